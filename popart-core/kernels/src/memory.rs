@@ -1,0 +1,1 @@
+//! Aligned storage, and the arena that lends parts of it to kernels.

@@ -1,0 +1,1 @@
+//! The compiler and runtime behind popart.

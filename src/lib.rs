@@ -1,0 +1,1 @@
+//! A tensor language embedded in Rust.
