@@ -7,8 +7,17 @@
 
 mod data_type;
 pub mod function;
+mod isa;
 pub mod memory;
+mod threads;
 mod window;
 
 pub use data_type::DataType;
+pub use isa::{Isa, IsaError, IsaKind};
+pub use threads::Pool;
 pub use window::{Window, WindowAxis};
+
+/// Whether this crate was compiled with optimisation. Without it, kernels are tens of times slower.
+pub const fn is_optimised() -> bool {
+    cfg!(optimised)
+}

@@ -1,0 +1,160 @@
+//! Worker threads, and how a job is handed to them.
+//!
+//! The caller posts a job and opens a gate. Workers pass it while it is open and are counted in and out. When the
+//! tasks run out, the caller shuts the gate and waits for those inside, so it never waits for a worker that is asleep.
+
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+/// How long a worker waits for the next job before it sleeps: longer than the gaps between one step's kernels.
+const PATIENCE: Duration = Duration::from_micros(300);
+/// How many times a waiting thread spins before it offers its core to others.
+const SPINS: u32 = 256;
+
+/// The gate's word counts the workers inside below this bit.
+const OPEN: u64 = 1 << 23;
+/// The gate's word counts jobs from this bit up.
+const NEXT_JOB: u64 = OPEN << 1;
+
+type Panic = Box<dyn Any + Send>;
+
+pub struct Crew {
+    board: Arc<Board>,
+    workers: Vec<JoinHandle<()>>,
+}
+
+/// What the caller and the workers share.
+struct Board {
+    gate: AtomicU64,
+    /// The posted [`Job`], which lives while the gate is open or a worker is inside.
+    job: AtomicPtr<()>,
+    /// The next task of each worker's run.
+    cursors: Box<[Cursor]>,
+    dismissed: AtomicBool,
+}
+
+#[derive(Default)]
+#[repr(align(128))] // Each in a cache line of its own.
+struct Cursor(AtomicUsize);
+
+struct Job<'a> {
+    work: &'a (dyn Fn(usize, usize) + Sync),
+    tasks: usize,
+    workers: usize,
+    panic: Mutex<Option<Panic>>,
+}
+
+impl Crew {
+    /// Starts all but one of `threads`. If the system refuses some, the others do their share.
+    pub fn start(threads: usize) -> Self {
+        let board = Arc::new(Board {
+            gate: AtomicU64::new(0),
+            job: AtomicPtr::default(),
+            cursors: (0..threads).map(|_| Cursor::default()).collect(),
+            dismissed: AtomicBool::new(false),
+        });
+        let spawn = |worker| {
+            let board = Arc::clone(&board);
+            thread::Builder::new().name(format!("popart-{worker}")).spawn(move || board.serve(worker)).ok()
+        };
+        let workers = (1..threads).map_while(spawn).collect();
+        Self { board, workers }
+    }
+
+    /// Runs the tasks on the caller and `workers - 1` others.
+    pub fn run(&mut self, workers: usize, tasks: usize, work: &(dyn Fn(usize, usize) + Sync)) -> Result<(), Panic> {
+        let board = &*self.board;
+        let job = Job { work, tasks, workers, panic: Mutex::new(None) };
+        for (worker, cursor) in board.cursors[..workers].iter().enumerate() {
+            cursor.0.store(job.first_task(worker), Relaxed);
+        }
+        board.job.store((&raw const job).cast_mut().cast(), Relaxed);
+        board.gate.fetch_add(NEXT_JOB + OPEN, Release);
+        self.workers.iter().take(workers - 1).for_each(|worker| worker.thread().unpark());
+
+        job.work_as(0, &board.cursors);
+        board.gate.fetch_and(!OPEN, AcqRel);
+        while !spin_until(|| board.gate.load(Acquire).is_multiple_of(OPEN)) {
+            thread::yield_now();
+        }
+        job.panic.into_inner().ok().flatten().map_or(Ok(()), Err)
+    }
+}
+
+impl Drop for Crew {
+    fn drop(&mut self) {
+        self.board.dismissed.store(true, Release);
+        for worker in self.workers.drain(..) {
+            worker.thread().unpark();
+            _ = worker.join();
+        }
+    }
+}
+
+impl Board {
+    /// A worker's life.
+    fn serve(&self, worker: usize) {
+        let mut last_job = 0;
+        let mut idle_since = Instant::now();
+        while !self.dismissed.load(Acquire) {
+            if spin_until(|| self.enter(&mut last_job)) {
+                // SAFETY: this worker is inside the gate, so the caller keeps the job alive.
+                let job = unsafe { &*self.job.load(Relaxed).cast::<Job<'_>>() };
+                if worker < job.workers {
+                    job.work_as(worker, &self.cursors);
+                    idle_since = Instant::now();
+                }
+                self.gate.fetch_sub(1, Release);
+            } else if idle_since.elapsed() < PATIENCE {
+                thread::yield_now();
+            } else {
+                thread::park();
+                idle_since = Instant::now();
+            }
+        }
+    }
+
+    /// Passes the gate, if it is open for a job other than the last.
+    fn enter(&self, last_job: &mut u64) -> bool {
+        let count_in = |gate| (gate & OPEN != 0 && gate / NEXT_JOB != *last_job).then_some(gate + 1);
+        self.gate.fetch_update(Acquire, Relaxed, count_in).map(|gate| *last_job = gate / NEXT_JOB).is_ok()
+    }
+}
+
+impl Job<'_> {
+    fn first_task(&self, worker: usize) -> usize {
+        worker * (self.tasks / self.workers) + worker.min(self.tasks % self.workers)
+    }
+
+    /// Works through the worker's own run of tasks, and then through what is left of the others'.
+    fn work_as(&self, worker: usize, cursors: &[Cursor]) {
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            for owner in (worker..self.workers).chain(0..worker) {
+                let end = self.first_task(owner + 1);
+                let claimed = std::iter::repeat_with(|| cursors[owner].0.fetch_add(1, Relaxed));
+                claimed.take_while(|&task| task < end).for_each(|task| (self.work)(task, worker));
+            }
+        }));
+        if let Err(panic) = outcome
+            && let Ok(mut first) = self.panic.lock()
+        {
+            first.get_or_insert(panic);
+        }
+    }
+}
+
+/// Whether `ready` came true within a few microseconds.
+fn spin_until(mut ready: impl FnMut() -> bool) -> bool {
+    (0..SPINS).any(|_| {
+        let done = ready();
+        if !done {
+            std::hint::spin_loop();
+        }
+        done
+    })
+}
