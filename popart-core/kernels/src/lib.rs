@@ -5,11 +5,18 @@
 
 #![allow(unsafe_code)]
 
+pub mod conv;
 mod data_type;
 pub mod function;
 mod isa;
+pub mod matmul;
 pub mod memory;
+mod number;
+mod scratch;
+#[cfg(test)]
+mod testing;
 mod threads;
+mod vector;
 mod window;
 
 pub use data_type::DataType;

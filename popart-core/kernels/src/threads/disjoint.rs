@@ -17,6 +17,11 @@ impl<'a, T> Disjoint<'a, T> {
         Self { start: data.as_mut_ptr(), length: data.len(), borrow: PhantomData }
     }
 
+    /// The first element, for parts that aren't slices.
+    pub fn start(&self) -> *mut T {
+        self.start
+    }
+
     /// The `length` elements from `start`. Panics if they are out of bounds.
     ///
     /// # Safety

@@ -1,0 +1,191 @@
+//! Pooling, unfolding and folding of `[batch, channels, spatial…]`, one plane at a time.
+
+use bytemuck::Pod;
+
+use super::runs::Plane;
+use crate::function::Reduction;
+use crate::number::{Number, Sum, sum_type, with_number};
+use crate::scratch::{LINE, elements, elements_mut, take};
+use crate::{DataType, Pool, Window};
+
+/// The least elements that are worth handing to another thread.
+const TASK_ELEMENTS: usize = 1 << 15;
+
+/// Shares out the planes of an input and of a result.
+#[derive(Clone, Debug)]
+struct Planes {
+    plane: Plane,
+    input_bytes: usize,
+    result_bytes: usize,
+    worker_bytes: usize,
+    threads: usize,
+}
+
+impl Planes {
+    fn scratch_bytes(&self) -> usize {
+        self.threads * self.worker_bytes
+    }
+
+    /// Calls `work(input, result, scratch)` for each plane.
+    fn run(
+        &self,
+        pool: &Pool,
+        input: &[u8],
+        result: &mut [u8],
+        scratch: &mut [u8],
+        work: &(dyn Fn(&[u8], &mut [u8], &mut [u8]) + Sync),
+    ) {
+        let planes = TASK_ELEMENTS.div_ceil((self.plane.taps() * self.plane.positions()).max(1));
+        let scratch = &mut scratch[..self.scratch_bytes()];
+        pool.chunks_with_scratch(
+            result,
+            planes * self.result_bytes,
+            scratch,
+            self.worker_bytes,
+            |task, results, scratch| {
+                for (index, result) in (task * planes..).zip(results.chunks_exact_mut(self.result_bytes)) {
+                    work(&input[index * self.input_bytes..][..self.input_bytes], result, scratch);
+                }
+            },
+        );
+    }
+}
+
+fn room_for_sums(data_type: DataType, count: usize) -> usize {
+    (count * sum_type(data_type).size()).next_multiple_of(LINE)
+}
+
+pub fn narrow<T: Number>(sums: &[T::Sum], result: &mut [u8]) {
+    elements_mut(result).iter_mut().zip(sums).for_each(|(element, &sum)| *element = T::narrow(sum));
+}
+
+/// The sum or the maximum of each window: `[n, c, spatial…]` to `[n, c, positions…]`. Padding takes no part.
+#[derive(Clone, Debug)]
+pub struct Pooling {
+    planes: Planes,
+    data_type: DataType,
+    reduction: Reduction,
+}
+
+impl Pooling {
+    /// Plans a `Sum` or a `Max` of numbers over planes of size `spatial`.
+    pub fn new(data_type: DataType, reduction: Reduction, spatial: &[usize], window: &Window, threads: usize) -> Self {
+        assert!(matches!(reduction, Reduction::Sum | Reduction::Max), "there is no pooling by {reduction:?}");
+        let plane = Plane::new(window, spatial);
+        let [input_bytes, result_bytes] = [plane.elements(), plane.positions()].map(|count| count * data_type.size());
+        let worker_bytes = room_for_sums(data_type, plane.positions());
+        Self { planes: Planes { plane, input_bytes, result_bytes, worker_bytes, threads }, data_type, reduction }
+    }
+
+    /// The scratch space that [`Self::run`] needs.
+    pub fn scratch_bytes(&self) -> usize {
+        self.planes.scratch_bytes()
+    }
+
+    /// Pools as many planes as `result` has.
+    pub fn run(&self, pool: &Pool, input: &[u8], result: &mut [u8], scratch: &mut [u8]) {
+        self.planes.run(pool, input, result, scratch, &|input, result, scratch| {
+            with_number!(self.data_type, T => self.pool_plane::<T>(elements(input), result, scratch));
+        });
+    }
+
+    fn pool_plane<T: Number>(&self, input: &[T], result: &mut [u8], mut scratch: &mut [u8]) {
+        let plane = &self.planes.plane;
+        let sums = take::<T::Sum>(&mut scratch, plane.positions());
+        if self.reduction == Reduction::Max {
+            sums.fill(Sum::LOWEST);
+            plane.for_each_run(&mut |run| run.gather(sums, input, |most, x| *most = most.larger(x.widen())));
+        } else {
+            sums.fill(Default::default());
+            plane.for_each_run(&mut |run| run.gather(sums, input, |sum, x| *sum = sum.plus(x.widen())));
+        }
+        narrow::<T>(sums, result);
+    }
+}
+
+/// Lays out what each tap meets: `[n, c, spatial…]` to `[n, c, taps, positions…]`.
+#[derive(Clone, Debug)]
+pub struct Unfold {
+    planes: Planes,
+}
+
+impl Unfold {
+    /// Plans the unfolding of planes of size `spatial`, of any type.
+    pub fn new(data_type: DataType, spatial: &[usize], window: &Window) -> Self {
+        let plane = Plane::new(window, spatial);
+        let [input_bytes, result_bytes] =
+            [plane.elements(), plane.taps() * plane.positions()].map(|count| count * data_type.size());
+        Self { planes: Planes { plane, input_bytes, result_bytes, worker_bytes: 0, threads: 0 } }
+    }
+
+    /// Unfolds as many planes as `result` has. `padding` is the one element that taps meet outside the input.
+    pub fn run(&self, pool: &Pool, input: &[u8], padding: &[u8], result: &mut [u8]) {
+        self.planes.run(pool, input, result, &mut [], &|input, result, _| match padding.len() {
+            1 => self.unfold_plane::<u8>(input, padding, result),
+            2 => self.unfold_plane::<u16>(input, padding, result),
+            4 => self.unfold_plane::<u32>(input, padding, result),
+            _ => self.unfold_plane::<u64>(input, padding, result),
+        });
+    }
+
+    fn unfold_plane<T: Pod>(&self, input: &[u8], padding: &[u8], result: &mut [u8]) {
+        let (input, result, positions) =
+            (elements::<T>(input), elements_mut::<T>(result), self.planes.plane.positions());
+        result.fill(bytemuck::pod_read_unaligned(padding));
+        self.planes
+            .plane
+            .for_each_run(&mut |run| run.gather(&mut result[run.tap * positions..], input, |to, x| *to = x));
+    }
+}
+
+/// The adjoint of [`Unfold`], which sums what belongs to each element: `[n, c, taps, positions…]` to `[n, c, spatial…]`.
+#[derive(Clone, Debug)]
+pub struct Fold {
+    planes: Planes,
+    data_type: DataType,
+    takes_sums: bool,
+}
+
+impl Fold {
+    /// Plans the folding of numbers into planes of size `spatial`.
+    pub fn new(data_type: DataType, spatial: &[usize], window: &Window, threads: usize) -> Self {
+        Self::from_type(data_type, data_type, Plane::new(window, spatial), threads)
+    }
+
+    /// A fold whose input is `data_type` or the type of its sums.
+    pub(super) fn from_type(input: DataType, data_type: DataType, plane: Plane, threads: usize) -> Self {
+        let (input_bytes, result_bytes) =
+            (plane.taps() * plane.positions() * input.size(), plane.elements() * data_type.size());
+        let worker_bytes = room_for_sums(data_type, plane.elements());
+        let planes = Planes { plane, input_bytes, result_bytes, worker_bytes, threads };
+        Self { planes, data_type, takes_sums: input == sum_type(data_type) }
+    }
+
+    /// The scratch space that [`Self::run`] needs.
+    pub fn scratch_bytes(&self) -> usize {
+        self.planes.scratch_bytes()
+    }
+
+    /// Folds as many planes as `result` has.
+    pub fn run(&self, pool: &Pool, input: &[u8], result: &mut [u8], scratch: &mut [u8]) {
+        self.planes.run(pool, input, result, scratch, &|input, result, mut scratch| {
+            with_number!(self.data_type, wrapping T => {
+                let sums = take(&mut scratch, self.planes.plane.elements());
+                if self.takes_sums {
+                    self.fold_plane::<<T as Number>::Sum>(elements(input), sums);
+                } else {
+                    self.fold_plane::<T>(elements(input), sums);
+                }
+                narrow::<T>(sums, result);
+            });
+        });
+    }
+
+    fn fold_plane<T: Number>(&self, input: &[T], sums: &mut [T::Sum]) {
+        let positions = self.planes.plane.positions();
+        sums.fill(Default::default());
+        self.planes.plane.for_each_run(&mut |run| {
+            run.scatter(&input[run.tap * positions..], sums, |x, sum| *sum = sum.plus(x.widen()));
+        });
+    }
+}

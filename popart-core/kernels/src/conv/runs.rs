@@ -1,0 +1,128 @@
+//! Which elements of a plane each tap of a sliding window meets.
+
+use std::ops::Range;
+
+use crate::{Window, WindowAxis};
+
+/// A window sliding over one channel of one image.
+#[derive(Clone, Debug)]
+pub struct Plane {
+    axes: Vec<Axis>,
+}
+
+/// A window sliding along one axis.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Axis {
+    pub window: WindowAxis,
+    pub length: usize,
+    pub positions: usize,
+}
+
+/// Consecutive positions at which one tap meets the input and not its padding.
+pub struct Run {
+    pub tap: usize,
+    pub positions: Range<usize>,
+    /// The element that it meets at the first of them.
+    pub first: usize,
+    pub stride: usize,
+}
+
+impl Axis {
+    /// An axis of one element, with a window of one tap.
+    pub const UNIT: Self = Self::new(WindowAxis { size: 1, stride: 1, dilation: 1, before: 0, after: 0 }, 1);
+
+    pub const fn new(window: WindowAxis, length: usize) -> Self {
+        Self { window, length, positions: window.positions(length) }
+    }
+
+    /// The element that a tap meets at a position. In the padding, it is outside `0..length`.
+    #[inline(always)]
+    pub fn element(&self, position: usize, tap: usize) -> isize {
+        (position * self.window.stride + tap * self.window.dilation) as isize - self.window.before
+    }
+
+    /// The positions at which a tap meets the input.
+    pub fn positions_of(&self, tap: usize) -> Range<usize> {
+        self.inside(self.element(0, tap), self.window.stride, self.positions)
+    }
+
+    /// The numbers of steps, below `count`, that lead from `start` to an element of the input.
+    #[inline(always)]
+    fn inside(&self, start: isize, step: usize, count: usize) -> Range<usize> {
+        let steps_to = |element: isize| {
+            let distance = (element - start).max(0) as usize;
+            count.min(if step == 1 { distance } else { distance.div_ceil(step) })
+        };
+        steps_to(0)..steps_to(self.length as isize)
+    }
+}
+
+impl Plane {
+    pub fn new(window: &Window, lengths: &[usize]) -> Self {
+        assert_eq!(window.len(), lengths.len(), "a window needs an axis for each spatial axis");
+        let axes = window.iter().zip(lengths).map(|(&window, &length)| Axis::new(window, length));
+        Self { axes: if window.is_empty() { vec![Axis::UNIT] } else { axes.collect() } }
+    }
+
+    pub fn elements(&self) -> usize {
+        self.axes.iter().map(|axis| axis.length).product()
+    }
+
+    pub fn taps(&self) -> usize {
+        self.axes.iter().map(|axis| axis.window.size).product()
+    }
+
+    pub fn positions(&self) -> usize {
+        self.axes.iter().map(|axis| axis.positions).product()
+    }
+
+    /// Whether each position is just the element at the same place.
+    pub fn is_pointwise(&self) -> bool {
+        self.axes.iter().all(|axis| matches!(axis.window, WindowAxis { size: 1, stride: 1, before: 0, after: 0, .. }))
+    }
+
+    /// Visits every run. Each position meets its taps in order.
+    pub fn for_each_run(&self, visit: &mut dyn FnMut(Run)) {
+        walk(&self.axes, 0, 0, 0, visit);
+    }
+}
+
+/// Visits the runs along `axes`, given a tap, a position and an element along the axes before them.
+fn walk(axes: &[Axis], tap: usize, position: usize, element: usize, visit: &mut dyn FnMut(Run)) {
+    let Some((axis, inner)) = axes.split_first() else { return };
+    let (position, element) = (position * axis.positions, element * axis.length);
+    for index in 0..axis.window.size {
+        let (tap, inside) = (tap * axis.window.size + index, axis.positions_of(index));
+        let element = |at| element + axis.element(at, index) as usize;
+        if !inner.is_empty() {
+            inside.for_each(|at| walk(inner, tap, position + at, element(at), visit));
+        } else if !inside.is_empty() {
+            let positions = position + inside.start..position + inside.end;
+            visit(Run { tap, positions, first: element(inside.start), stride: axis.window.stride });
+        }
+    }
+}
+
+impl Run {
+    /// Calls `visit` with the item of `by_position` at each position, and the element of `plane` that is met there.
+    #[inline(always)]
+    pub fn gather<P, E: Copy>(&self, by_position: &mut [P], plane: &[E], visit: impl Fn(&mut P, E)) {
+        let (items, elements) = (by_position[self.positions.clone()].iter_mut(), plane[self.first..].iter());
+        if self.stride == 1 {
+            items.zip(elements).for_each(|(item, &element)| visit(item, element));
+        } else {
+            items.zip(elements.step_by(self.stride)).for_each(|(item, &element)| visit(item, element));
+        }
+    }
+
+    /// As [`Self::gather`], but changes the plane.
+    #[inline(always)]
+    pub fn scatter<P: Copy, E>(&self, by_position: &[P], plane: &mut [E], visit: impl Fn(P, &mut E)) {
+        let (items, elements) = (by_position[self.positions.clone()].iter(), plane[self.first..].iter_mut());
+        if self.stride == 1 {
+            items.zip(elements).for_each(|(&item, element)| visit(item, element));
+        } else {
+            items.zip(elements.step_by(self.stride)).for_each(|(&item, element)| visit(item, element));
+        }
+    }
+}

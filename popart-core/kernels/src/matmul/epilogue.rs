@@ -1,0 +1,80 @@
+//! Work that is done on a product's result before it leaves the cache.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use super::tile::Finish;
+
+/// What happens to the `f32` sums of a product or a convolution, in this order.
+#[derive(Clone, Copy, Default)]
+pub struct Epilogue<'a> {
+    /// A value for each column, added in registers.
+    pub bias: Option<&'a [f32]>,
+    /// A value for each element of the result, added in registers. Only for an `f32` result.
+    pub addend: Option<&'a [f32]>,
+    /// The least and greatest value to let through, applied in registers. NaN is kept.
+    pub clamp: Option<[f32; 2]>,
+    /// Called on blocks of the result, in its own type, that between them cover it once.
+    pub then: Option<&'a (dyn Fn(Block<'_>) + Sync)>,
+}
+
+impl Epilogue<'_> {
+    /// Panics unless the operands suit a result of this many rows and columns.
+    pub(crate) fn check(&self, rows: usize, columns: usize) {
+        assert!(self.bias.is_none_or(|bias| bias.len() == columns), "the bias needs an element for each column");
+        assert!(self.addend.is_none_or(|addend| addend.len() == rows * columns), "the addend needs the result's size");
+    }
+
+    /// The part that is done in registers.
+    pub(crate) fn finish(&self) -> Finish {
+        Finish { bias: self.bias.map(<[f32]>::as_ptr), addend: self.addend.map(<[f32]>::as_ptr), clamp: self.clamp }
+    }
+
+    /// Hands a finished block of `result`, whose rows are `row_length` elements of `size` bytes, to the hook.
+    ///
+    /// # Safety
+    /// The block must lie in the result, and nothing else may use it meanwhile.
+    pub(crate) unsafe fn hand_over(
+        &self,
+        result: *mut u8,
+        size: usize,
+        row_length: usize,
+        [rows, columns]: [Range<usize>; 2],
+    ) {
+        if let Some(then) = self.then {
+            then(Block { result, size, row_length, rows, columns, borrow: PhantomData });
+        }
+    }
+}
+
+/// A finished rectangle of a result, which is seen as one matrix: all axes but the last count as rows.
+pub struct Block<'a> {
+    result: *mut u8,
+    size: usize,
+    row_length: usize,
+    rows: Range<usize>,
+    columns: Range<usize>,
+    borrow: PhantomData<&'a mut [u8]>,
+}
+
+impl<'a> Block<'a> {
+    /// Which rows of the result these are.
+    pub fn rows(&self) -> Range<usize> {
+        self.rows.clone()
+    }
+
+    /// Which columns of the result these are.
+    pub fn columns(&self) -> Range<usize> {
+        self.columns.clone()
+    }
+
+    /// Each contiguous run of the block, after the index in the result of its first element. Whole rows make one run.
+    pub fn runs(self) -> impl Iterator<Item = (usize, &'a mut [u8])> {
+        let joined = if self.columns.len() == self.row_length { self.rows.len().max(1) } else { 1 };
+        self.rows().step_by(joined).map(move |row| {
+            let (first, length) = (row * self.row_length + self.columns.start, joined * self.columns.len());
+            // SAFETY: the block has these elements to itself, and yields each once.
+            (first, unsafe { std::slice::from_raw_parts_mut(self.result.add(first * self.size), length * self.size) })
+        })
+    }
+}

@@ -1,0 +1,121 @@
+//! Strided matrices of floats, and copying them into the rows that the micro-kernel reads.
+
+use half::{bf16, f16};
+
+use super::Operand;
+use crate::number::Number;
+use crate::vector::{MAX_LANES, Vector, transpose, vectorised};
+use crate::{DataType, Isa};
+
+/// Where the elements of a matrix of `f32`, `f16` or `bf16` are. Strides count elements.
+#[derive(Clone, Copy)]
+pub struct Matrix {
+    pub start: *const u8,
+    pub data_type: DataType,
+    pub row_stride: usize,
+    pub column_stride: usize,
+}
+
+impl Matrix {
+    /// The matrix of `operand` that starts `offset` elements into `bytes`.
+    pub fn of(operand: &Operand, bytes: &[u8], offset: usize) -> Self {
+        let &Operand { data_type, row_stride, column_stride, .. } = operand;
+        Self { start: bytes.as_ptr().wrapping_add(offset * data_type.size()), data_type, row_stride, column_stride }
+    }
+
+    /// Rows of `f32`, `row_stride` apart.
+    pub fn rows(start: *const f32, row_stride: usize) -> Self {
+        Self { start: start.cast(), data_type: DataType::F32, row_stride, column_stride: 1 }
+    }
+
+    /// The part from this row and column on.
+    pub fn at(self, row: usize, column: usize) -> Self {
+        let offset = row * self.row_stride + column * self.column_stride;
+        Self { start: self.start.wrapping_add(offset * self.data_type.size()), ..self }
+    }
+
+    pub fn transposed(self) -> Self {
+        Self { row_stride: self.column_stride, column_stride: self.row_stride, ..self }
+    }
+
+    /// Whether each row is a run of `f32`.
+    pub fn has_float_rows(self) -> bool {
+        self.data_type == DataType::F32 && self.column_stride == 1
+    }
+
+    /// Copies `rows` by `columns` elements to rows of `f32`, each filled up with zeros to a whole vector.
+    ///
+    /// # Safety
+    /// The matrix must have those elements, and `to` room for those rows, `stride` apart.
+    pub unsafe fn copy(self, isa: Isa, [rows, columns]: [usize; 2], to: *mut f32, stride: usize) {
+        // SAFETY: the caller's promise is passed on, with the element type that the matrix says it has.
+        unsafe {
+            vectorised!(isa, V => match self.data_type {
+                DataType::F16 => self.copy_as::<V, f16>(rows, columns, to, stride),
+                DataType::BF16 => self.copy_as::<V, bf16>(rows, columns, to, stride),
+                _ => self.copy_as::<V, f32>(rows, columns, to, stride),
+            })
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn copy_as<V: Vector, T: Float>(self, rows: usize, columns: usize, to: *mut f32, stride: usize) {
+        let element =
+            |row, column| self.start.cast::<T>().wrapping_add(row * self.row_stride + column * self.column_stride);
+        // Whole vectors go along the rows if they are runs, and otherwise whole squares go down the columns.
+        let whole = |count: usize| count - count % V::LANES;
+        // SAFETY: only elements within `rows` and `columns` are read, and only vectors that hold one are written.
+        unsafe {
+            let mut first_row = 0;
+            if self.row_stride == 1 && self.column_stride != 1 {
+                first_row = whole(rows);
+                for column in (0..columns).step_by(V::LANES) {
+                    for row in (0..first_row).step_by(V::LANES) {
+                        let mut square = [V::splat(0.0); MAX_LANES];
+                        for (lane, vector) in square[..V::LANES].iter_mut().enumerate() {
+                            if column + lane < columns {
+                                *vector = T::load(element(row, column + lane));
+                            }
+                        }
+                        transpose(&mut square);
+                        for (lane, vector) in square[..V::LANES].iter().enumerate() {
+                            vector.store(to.add((row + lane) * stride + column));
+                        }
+                    }
+                }
+            }
+            let first_column = if self.column_stride == 1 { whole(columns) } else { 0 };
+            for row in first_row..rows {
+                let to = to.add(row * stride);
+                for column in (0..first_column).step_by(V::LANES) {
+                    T::load::<V>(element(row, column)).store(to.add(column));
+                }
+                if whole(columns) < columns {
+                    V::splat(0.0).store(to.add(whole(columns)));
+                }
+                for column in first_column..columns {
+                    to.add(column).write(element(row, column).read().widen());
+                }
+            }
+        }
+    }
+}
+
+/// An element type that loads as a vector of `f32`.
+trait Float: Number<Sum = f32> {
+    unsafe fn load<V: Vector>(from: *const Self) -> V;
+}
+
+macro_rules! floats {
+    ($($type:ty: $load:ident),*) => {$(
+        impl Float for $type {
+            #[inline(always)]
+            unsafe fn load<V: Vector>(from: *const Self) -> V {
+                // SAFETY: the caller has the instruction set and a vector's worth of elements.
+                unsafe { V::$load(from.cast()) }
+            }
+        }
+    )*};
+}
+
+floats!(f32: load, f16: load_f16, bf16: load_bf16);

@@ -1,0 +1,172 @@
+//! Matrix products.
+//!
+//! From the inside out: `tile` keeps sums in registers, `panels` lays out the right operand for it, and `blocks` cuts a
+//! product into tasks that stay in cache. Convolution and attention are built from the same parts.
+
+pub(crate) mod blocks;
+mod epilogue;
+pub(crate) mod matrix;
+pub(crate) mod panels;
+mod prepack;
+mod scalar;
+mod spec;
+#[cfg(test)]
+mod tests;
+pub(crate) mod tile;
+
+use std::ops::Range;
+
+pub use epilogue::{Block, Epilogue};
+pub use prepack::PackRight;
+pub use spec::{MatMulSpec, Operand};
+
+use crate::threads::Disjoint;
+use crate::vector::lanes;
+use crate::{DataType, Isa, Pool};
+use blocks::{Blocks, Operands, Problem, RightSource, Rows};
+use matrix::Matrix;
+use panels::Format;
+use tile::TILE_ROWS;
+
+/// The most bytes of a right operand that stay in the first-level cache however its rows lie.
+const SMALL_BYTES: usize = 16 << 10;
+
+/// A planned batch of matrix products.
+#[derive(Clone, Debug)]
+pub struct MatMul {
+    /// What was asked for, rearranged. A packed right operand is described as bytes.
+    spec: MatMulSpec,
+    /// The plan, if sums are `f32`.
+    blocks: Option<Blocks>,
+}
+
+impl MatMul {
+    /// Plans a product for a pool of `threads` threads. Panics if the types don't go together.
+    pub fn new(spec: &MatMulSpec, isa: Isa, threads: usize) -> Self {
+        let spec = spec.clone().with_batch_as_rows();
+        if !spec.is_single() {
+            assert!(spec.result.is_number() && [spec.left.data_type, spec.right.data_type] == [spec.result; 2]);
+            return Self { spec, blocks: None };
+        }
+        let is_small = spec.depth * spec.right.row_stride * spec.right.data_type.size() <= SMALL_BYTES;
+        let in_place = spec.right.column_stride == 1
+            && spec.columns.is_multiple_of(lanes(isa))
+            && (spec.rows <= TILE_ROWS || (is_small && !spec.multiplies_bf16()))
+            && (!spec.bf16_products || spec.right.data_type == DataType::BF16);
+        let (source, format) = match (in_place, spec.multiplies_bf16()) {
+            (true, _) => (RightSource::InPlace, Format::of(spec.right.data_type)),
+            (false, true) => (RightSource::Strided, Format::for_bf16_products(isa)),
+            (false, false) => (RightSource::Strided, Format::F32),
+        };
+        Self::blocked(spec, source, format, isa, threads)
+    }
+
+    /// Plans a product whose right operand is what [`PackRight`] makes for the same `spec` and `isa`.
+    pub fn prepacked(spec: &MatMulSpec, isa: Isa, threads: usize) -> Self {
+        let pack = PackRight::new(spec, isa);
+        let right = Operand {
+            data_type: DataType::U8,
+            batch_strides: pack.batch_strides(spec),
+            row_stride: 0,
+            column_stride: 1,
+        };
+        let spec = MatMulSpec { right, ..spec.clone() }.with_batch_as_rows();
+        Self::blocked(spec, RightSource::Packed, pack.packing.format, isa, threads)
+    }
+
+    fn blocked(spec: MatMulSpec, right: RightSource, format: Format, isa: Isa, threads: usize) -> Self {
+        let problem = Problem {
+            isa,
+            batches: spec.batches(),
+            rows: spec.rows,
+            depth: spec.depth,
+            columns: spec.columns,
+            copies_left: spec.left.data_type != DataType::F32 || spec.left.column_stride != 1,
+            rounds_left: spec.bf16_products || format == Format::Pairs,
+            right,
+            format,
+            result: spec.result,
+        };
+        Self { spec, blocks: Some(Blocks::new(problem, threads)) }
+    }
+
+    /// The scratch space that [`Self::run`] needs.
+    pub fn scratch_bytes(&self) -> usize {
+        self.blocks.as_ref().map_or(0, |blocks| blocks.workers() * blocks.worker_bytes())
+    }
+
+    /// Computes the product. Each operand's slice starts at its first element, and `scratch` on a cache line.
+    pub fn run(&self, pool: &Pool, left: &[u8], right: &[u8], result: &mut [u8], scratch: &mut [u8]) {
+        self.run_with(pool, left, right, result, scratch, &Epilogue::default());
+    }
+
+    /// Computes the product and its epilogue, which must be empty unless sums are `f32`.
+    pub fn run_with(
+        &self,
+        pool: &Pool,
+        left: &[u8],
+        right: &[u8],
+        result: &mut [u8],
+        scratch: &mut [u8],
+        epilogue: &Epilogue<'_>,
+    ) {
+        let spec = &self.spec;
+        assert_eq!(result.len(), spec.batches() * spec.rows * spec.columns * spec.result.size());
+        assert!(epilogue.addend.is_none() || spec.result == DataType::F32, "an addend needs an f32 result");
+        match &self.blocks {
+            _ if result.is_empty() => {}
+            None => {
+                assert!(epilogue.bias.is_none() && epilogue.clamp.is_none() && epilogue.then.is_none());
+                scalar::run(spec, pool, left, right, result);
+            }
+            Some(blocks) => self.run_blocks(blocks, pool, [left, right], result, scratch, epilogue),
+        }
+    }
+
+    fn run_blocks(
+        &self,
+        blocks: &Blocks,
+        pool: &Pool,
+        [left, right]: [&[u8]; 2],
+        result: &mut [u8],
+        scratch: &mut [u8],
+        epilogue: &Epilogue<'_>,
+    ) {
+        let (spec, &Problem { isa, format, rows, depth, columns, batches, .. }) = (&self.spec, blocks.problem());
+        spec.left.check(left, &spec.batch, [rows, depth]);
+        if blocks.problem().right == RightSource::Packed {
+            assert!(depth == 0 || right.as_ptr().cast::<f32>().is_aligned(), "a packed operand is misaligned");
+            spec.right.check(right, &spec.batch, [1, panels::Packing { isa, format, depth, columns }.bytes()]);
+        } else {
+            spec.right.check(right, &spec.batch, [depth, columns]);
+        }
+        assert!(result.as_ptr().addr().is_multiple_of(spec.result.size()), "the result is misaligned");
+        epilogue.check(batches * rows, columns);
+
+        let result = Disjoint::new(result);
+        pool.run_with_scratch(
+            blocks.task_count(),
+            &mut scratch[..self.scratch_bytes()],
+            blocks.worker_bytes(),
+            |task, scratch| {
+                let task = blocks.task(task);
+                let left = Matrix::of(&spec.left, left, spec.left.offset(&spec.batch, task.batch));
+                let left = |rows: Range<usize>, depth: Range<usize>, to: Rows<'_>| {
+                    let chunk = left.at(rows.start, depth.start);
+                    if chunk.has_float_rows() {
+                        return chunk;
+                    }
+                    // SAFETY: the operand's extent was checked, and `to` has room for a chunk.
+                    unsafe { chunk.copy(isa, [rows.len(), depth.len()], to.floats.as_mut_ptr(), to.stride) };
+                    Matrix::rows(to.floats.as_ptr(), to.stride)
+                };
+                let right = Matrix::of(&spec.right, right, spec.right.offset(&spec.batch, task.batch));
+                let corner = [task.batch * rows, 0];
+                let operands =
+                    Operands { left: &left, right, result: result.start(), row_length: columns, corner, epilogue };
+                // SAFETY: every extent was checked, and tasks don't overlap.
+                unsafe { blocks.run(&task, &operands, scratch) };
+            },
+        );
+    }
+}

@@ -1,0 +1,234 @@
+//! The right operand as the micro-kernel reads it: panels a few vectors wide, each a run of rows.
+
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+
+use super::matrix::Matrix;
+use super::tile::{self, Finish, TILE_ROWS, Tiles};
+use crate::number::Number;
+use crate::scratch::{LINE, elements_mut};
+use crate::vector::{MAX_LANES, Vector, lanes, vectorised, with_vector};
+use crate::{DataType, Isa};
+
+/// The widest that any panel is.
+const MAX_WIDTH: usize = 4 * MAX_LANES;
+
+/// How a panel holds its elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Format {
+    F32,
+    F16,
+    BF16,
+    /// Two rows of `bf16`, interleaved. The left operand's rows are `bf16` too.
+    Pairs,
+}
+
+impl Format {
+    /// The format that keeps the elements as they are.
+    pub fn of(data_type: DataType) -> Self {
+        match data_type {
+            DataType::F16 => Self::F16,
+            DataType::BF16 => Self::BF16,
+            _ => Self::F32,
+        }
+    }
+
+    /// The format that multiplies `bf16`s fastest.
+    pub fn for_bf16_products(isa: Isa) -> Self {
+        if isa.has_bf16_products() { Self::Pairs } else { Self::BF16 }
+    }
+
+    /// How many steps of the micro-kernel cover `depth` rows.
+    pub fn steps(self, depth: usize) -> usize {
+        if self == Self::Pairs { depth.div_ceil(2) } else { depth }
+    }
+
+    /// The bytes that one step reads for each column.
+    fn step_bytes(self) -> usize {
+        if matches!(self, Self::F16 | Self::BF16) { 2 } else { 4 }
+    }
+}
+
+/// The columns in a whole panel.
+pub fn panel_width(isa: Isa) -> usize {
+    with_vector!(isa, V => V::PANEL * V::LANES)
+}
+
+/// The layout of a packed matrix: whole panels one after another, and then one just wide enough for what is left.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Packing {
+    pub isa: Isa,
+    pub format: Format,
+    pub depth: usize,
+    pub columns: usize,
+}
+
+impl Packing {
+    /// The size of the packed matrix, up to a cache line.
+    pub fn bytes(self) -> usize {
+        (self.columns.next_multiple_of(lanes(self.isa)) * self.column_bytes()).next_multiple_of(LINE)
+    }
+
+    pub fn panel_count(self) -> usize {
+        self.columns.div_ceil(panel_width(self.isa))
+    }
+
+    /// Where a panel starts and how long it is, in bytes.
+    pub fn panel_bytes(self, panel: usize) -> (usize, usize) {
+        let first = panel * panel_width(self.isa);
+        (first * self.column_bytes(), self.width_at(first) * self.column_bytes())
+    }
+
+    fn column_bytes(self) -> usize {
+        self.format.steps(self.depth) * self.format.step_bytes()
+    }
+
+    fn width_at(self, column: usize) -> usize {
+        (self.columns - column).min(panel_width(self.isa)).next_multiple_of(lanes(self.isa))
+    }
+
+    /// Packs all of `matrix` into `to`.
+    ///
+    /// # Safety
+    /// The matrix must have `depth` rows and `columns` columns.
+    pub unsafe fn pack(self, matrix: Matrix, to: &mut [u8]) -> Panels {
+        for panel in 0..self.panel_count() {
+            let (start, length) = self.panel_bytes(panel);
+            // SAFETY: the caller's promise is passed on.
+            unsafe { self.pack_panel(matrix, panel, &mut to[start..][..length]) };
+        }
+        self.panels(to.as_ptr())
+    }
+
+    /// Packs one panel of `matrix` into `to`, which has just that length.
+    ///
+    /// # Safety
+    /// The matrix must have `depth` rows and `columns` columns.
+    pub unsafe fn pack_panel(self, matrix: Matrix, panel: usize, to: &mut [u8]) {
+        const ROWS: usize = 2 * MAX_LANES;
+        let first = panel * panel_width(self.isa);
+        let (width, columns) = (self.width_at(first), (self.columns - first).min(panel_width(self.isa)));
+        assert_eq!(to.len(), width * self.column_bytes());
+        if self.format == Format::F32 {
+            // SAFETY: the panel's elements are in the matrix, and `to` has a row of `width` for each of its rows.
+            return unsafe {
+                matrix.at(0, first).copy(self.isa, [self.depth, columns], elements_mut(to).as_mut_ptr(), width)
+            };
+        }
+        let mut floats = [0.0; ROWS * MAX_WIDTH];
+        for (index, to) in to.chunks_mut(ROWS * width * 2).enumerate() {
+            let rows = ROWS.min(self.depth - index * ROWS);
+            // SAFETY: these rows are in the matrix and fit in `floats`, and an `Isa` is all that `vectorised` needs.
+            unsafe {
+                matrix.at(index * ROWS, first).copy(self.isa, [rows, columns], floats.as_mut_ptr(), width);
+                floats[rows * width..to.len() / 2].fill(0.0);
+                vectorised!(self.isa, V => narrow(self.format, &floats[..to.len() / 2], width, to));
+            }
+        }
+    }
+
+    /// The panels of a matrix that was packed at `start`.
+    pub fn panels(self, start: *const u8) -> Panels {
+        Panels { isa: self.isa, format: self.format, start, depth: self.depth, first_row: 0, row_bytes: None }
+    }
+}
+
+/// Rounds rows of `width` floats to a 16-bit format.
+#[inline(always)]
+fn narrow(format: Format, floats: &[f32], width: usize, to: &mut [u8]) {
+    match format {
+        Format::F16 => elements_mut::<f16>(to).convert_from_f32_slice(floats),
+        Format::Pairs => {
+            for (to, rows) in elements_mut::<u32>(to).chunks_exact_mut(width).zip(floats.chunks_exact(2 * width)) {
+                for ((pair, &even), &odd) in to.iter_mut().zip(&rows[..width]).zip(&rows[width..]) {
+                    *pair = u32::from(bf16::narrow(even).to_bits()) | (u32::from(bf16::narrow(odd).to_bits()) << 16);
+                }
+            }
+        }
+        _ => {
+            for (to, &float) in elements_mut(to).iter_mut().zip(floats) {
+                *to = bf16::narrow(float);
+            }
+        }
+    }
+}
+
+/// A right operand that the micro-kernel can read, from some row and some panel on.
+#[derive(Clone, Copy)]
+pub struct Panels {
+    isa: Isa,
+    format: Format,
+    start: *const u8,
+    /// The rows that each packed panel has.
+    depth: usize,
+    first_row: usize,
+    /// The distance between rows, if the matrix is read where it lies and not packed.
+    row_bytes: Option<usize>,
+}
+
+impl Panels {
+    /// Reads a matrix where it lies. Its rows must be runs, and are read up to a whole vector.
+    pub fn in_place(isa: Isa, matrix: Matrix) -> Self {
+        let row_bytes = Some(matrix.row_stride * matrix.data_type.size());
+        Self { isa, format: Format::of(matrix.data_type), start: matrix.start, depth: 1, first_row: 0, row_bytes }
+    }
+
+    /// The part from this row, which is even, and this column, which starts a panel.
+    pub fn at(self, row: usize, column: usize) -> Self {
+        let offset = column * self.format.steps(self.depth) * self.format.step_bytes();
+        Self { start: self.start.wrapping_add(offset), first_row: self.first_row + row, ..self }
+    }
+
+    /// Where the first row of the panel at `column` is, and the distance to its next.
+    fn panel(self, column: usize, width: usize) -> (*const u8, usize) {
+        let step = self.row_bytes.unwrap_or(width * self.format.step_bytes());
+        (self.at(0, column).start.wrapping_add(self.format.steps(self.first_row) * step), step)
+    }
+
+    /// Sets `result`, whose rows are `result_row` apart, to `left` times these panels.
+    ///
+    /// # Safety
+    /// `left` must be `f32`, or pairs of `bf16` taken for `f32` if the panels are. All must have the given sizes, and
+    /// `columns` must end where a panel does.
+    pub unsafe fn multiply(
+        self,
+        left: Matrix,
+        [rows, depth, columns]: [usize; 3],
+        result: *mut f32,
+        result_row: usize,
+        finish: Finish,
+    ) {
+        let (lanes, full_width) = (lanes(self.isa), panel_width(self.isa));
+        // The rows are shared out evenly, so that no tile is left with too few to keep the multipliers busy.
+        let count = rows.div_ceil(TILE_ROWS);
+        let (height, taller) = (rows / count, rows % count);
+        for column in (0..columns).step_by(full_width) {
+            let width = full_width.min(columns - column);
+            let vectors = width.div_ceil(lanes);
+            let (panel, panel_step) = self.panel(column, vectors * lanes);
+            let mut tiles = Tiles {
+                count,
+                steps: self.format.steps(depth),
+                left: left.start.cast(),
+                left_row: left.row_stride,
+                left_step: left.column_stride,
+                panel,
+                panel_step,
+                result: result.wrapping_add(column),
+                result_row,
+                last_lanes: width - (vectors - 1) * lanes,
+                finish: finish.at(column, column),
+                // While these tiles reuse one panel, they fetch the next between them.
+                ahead: self.panel(column + full_width, full_width).0,
+                ahead_step: if self.row_bytes.is_some() { 0 } else { panel_step.div_ceil(count).min(LINE) },
+            };
+            for (count, height) in [(taller, height + 1), (count - taller, height)] {
+                if count > 0 {
+                    tiles.count = count;
+                    // SAFETY: the tiles cover `rows` rows and this panel's columns, which the caller vouches for.
+                    unsafe { tile::kernel(self.isa, self.format, height, vectors)(&mut tiles) };
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! Packing a right operand once, for many products.
+
+use super::matrix::Matrix;
+use super::panels::{Format, Packing};
+use super::spec::{MatMulSpec, Operand};
+use crate::threads::Disjoint;
+use crate::{Isa, Pool};
+
+/// Packs the right operand of a product of `f32`, `f16` or `bf16` for [`MatMul::prepacked`](super::MatMul::prepacked).
+///
+/// Halves keep their width. Nothing depends on the left operand's rows or on the batch dimensions that the right one is
+/// broadcast along, and two that are equal make the same bytes, so this can key a cache.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct PackRight {
+    /// The batch dimensions along which the operand varies, and its strides along those alone.
+    batch: Vec<usize>,
+    right: Operand,
+    pub(crate) packing: Packing,
+}
+
+impl PackRight {
+    /// Plans the packing of `spec`'s right operand.
+    pub fn new(spec: &MatMulSpec, isa: Isa) -> Self {
+        assert!(spec.is_single(), "only f32, f16 and bf16 are packed");
+        let axes = spec.batch.iter().copied().zip(spec.right.batch_strides.iter().copied());
+        let (batch, batch_strides) = axes.filter(|&(length, stride)| length != 1 && stride != 0).unzip();
+        let format =
+            if spec.multiplies_bf16() { Format::for_bf16_products(isa) } else { Format::of(spec.right.data_type) };
+        let packing = Packing { isa, format, depth: spec.depth, columns: spec.columns };
+        Self { batch, right: Operand { batch_strides, ..spec.right.clone() }, packing }
+    }
+
+    /// The size of the packed operand.
+    pub fn bytes(&self) -> usize {
+        self.batch.iter().product::<usize>() * self.packing.bytes()
+    }
+
+    /// Packs `right` into `packed`, which should start on a cache line.
+    pub fn run(&self, pool: &Pool, right: &[u8], packed: &mut [u8]) {
+        let packing = self.packing;
+        self.right.check(right, &self.batch, [packing.depth, packing.columns]);
+        let (panels, packed) = (packing.panel_count(), Disjoint::new(packed));
+        pool.run(self.batch.iter().product::<usize>() * panels, |task, _| {
+            let (index, panel) = (task / panels, task % panels);
+            let (start, length) = packing.panel_bytes(panel);
+            let matrix = Matrix::of(&self.right, right, self.right.offset(&self.batch, index));
+            // SAFETY: the operand's extent was checked, and each task has its own panel.
+            unsafe { packing.pack_panel(matrix, panel, packed.slice(index * packing.bytes() + start, length)) };
+        });
+    }
+
+    /// The strides between the packed matrices, in bytes, for each batch dimension of `spec`.
+    pub(super) fn batch_strides(&self, spec: &MatMulSpec) -> Vec<usize> {
+        let mut strides = spec.right.batch_strides.clone();
+        let mut size = self.packing.bytes();
+        for (stride, length) in strides.iter_mut().zip(&spec.batch).rev().filter(|(stride, _)| **stride != 0) {
+            *stride = size;
+            size *= length;
+        }
+        strides
+    }
+}

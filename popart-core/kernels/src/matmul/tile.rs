@@ -1,0 +1,258 @@
+//! The micro-kernel: a tile of sums, held in registers while a strip of the left operand meets a panel of the right.
+
+use std::marker::PhantomData;
+
+use super::panels::Format;
+use crate::Isa;
+use crate::vector::{Vector, prefetch, with_vector};
+
+/// The most rows in a tile.
+pub const TILE_ROWS: usize = 6;
+
+/// A column of tiles of one size. Strides count `f32`s, except in the panel, where they count bytes.
+pub struct Tiles {
+    pub count: usize,
+    pub steps: usize,
+    pub left: *const f32,
+    pub left_row: usize,
+    pub left_step: usize,
+    pub panel: *const u8,
+    pub panel_step: usize,
+    pub result: *mut f32,
+    pub result_row: usize,
+    /// The lanes of each row's last vector that belong to the result.
+    pub last_lanes: usize,
+    pub finish: Finish,
+    /// What to prefetch, and how far that moves at each step.
+    pub ahead: *const u8,
+    pub ahead_step: usize,
+}
+
+/// What happens to sums on their way out of registers, in this order.
+#[derive(Clone, Copy, Default)]
+pub struct Finish {
+    /// Added to each row.
+    pub bias: Option<*const f32>,
+    /// A matrix to add, with the result's strides. It may be the result itself.
+    pub addend: Option<*const f32>,
+    /// The least and greatest value to let through.
+    pub clamp: Option<[f32; 2]>,
+}
+
+impl Finish {
+    /// The same for the part of the result that starts `offset` elements on, in column `column`.
+    #[inline(always)]
+    pub fn at(self, offset: usize, column: usize) -> Self {
+        Self {
+            bias: self.bias.map(|bias| bias.wrapping_add(column)),
+            addend: self.addend.map(|addend| addend.wrapping_add(offset)),
+            clamp: self.clamp,
+        }
+    }
+
+    /// Finishes the first `lanes` of `sums`, which start the result, and stores them.
+    ///
+    /// # Safety
+    /// `to`, the bias and the addend must have that many elements.
+    #[inline(always)]
+    pub unsafe fn store<V: Vector>(self, mut sums: V, to: *mut f32, lanes: usize) {
+        // SAFETY: no more than `lanes` elements are touched, and `sums` proves the instruction set.
+        unsafe {
+            if let Some(bias) = self.bias {
+                sums = sums + V::load_first(bias, lanes);
+            }
+            if let Some(addend) = self.addend {
+                sums = sums + V::load_first(addend, lanes);
+            }
+            if let Some([low, high]) = self.clamp {
+                sums = sums.at_least(V::splat(low)).at_most(V::splat(high));
+            }
+            sums.store_first(to, lanes);
+        }
+    }
+}
+
+/// Computes a column of tiles, and leaves its pointers at the rows below. They must be valid for its sizes.
+pub type TileKernel = unsafe fn(&mut Tiles);
+
+/// The kernel for tiles of `rows` rows and `vectors` vectors.
+pub fn kernel(isa: Isa, format: Format, rows: usize, vectors: usize) -> TileKernel {
+    match format {
+        Format::F32 => with_vector!(isa, V => sized::<Floats<V>>(rows, vectors)),
+        Format::F16 => with_vector!(isa, V => sized::<Halves<V, false>>(rows, vectors)),
+        Format::BF16 => with_vector!(isa, V => sized::<Halves<V, true>>(rows, vectors)),
+        #[cfg(target_arch = "x86_64")]
+        Format::Pairs if isa.has_bf16_products() => sized::<Pairs>(rows, vectors),
+        Format::Pairs => unreachable!("{isa} has no bf16 products"),
+    }
+}
+
+fn sized<S: Step>(rows: usize, vectors: usize) -> TileKernel {
+    fn tall<S: Step, const VECTORS: usize>(rows: usize) -> TileKernel {
+        let kernels: [TileKernel; TILE_ROWS] = [
+            tiles::<S, 1, VECTORS>,
+            tiles::<S, 2, VECTORS>,
+            tiles::<S, 3, VECTORS>,
+            tiles::<S, 4, VECTORS>,
+            tiles::<S, 5, VECTORS>,
+            tiles::<S, 6, VECTORS>,
+        ];
+        kernels[rows - 1]
+    }
+    // The constant condition keeps tiles that don't fit in registers from being compiled.
+    if const { S::Vector::PANEL > 2 } && vectors > 2 {
+        if vectors == 3 { tall::<S, 3>(rows) } else { tall::<S, 4>(rows) }
+    } else if vectors == 1 {
+        tall::<S, 1>(rows)
+    } else {
+        tall::<S, 2>(rows)
+    }
+}
+
+/// How one step along the inner dimension reads a panel and multiplies.
+trait Step {
+    type Vector: Vector;
+
+    /// The vector at `index` in a row of a panel.
+    unsafe fn load(row: *const u8, index: usize) -> Self::Vector;
+
+    #[inline(always)]
+    unsafe fn enter(body: impl FnOnce()) {
+        // SAFETY: the caller has the instruction set.
+        unsafe { Self::Vector::enter(body) }
+    }
+
+    #[inline(always)]
+    unsafe fn add_product(sums: Self::Vector, left: Self::Vector, right: Self::Vector) -> Self::Vector {
+        left.mul_add(right, sums)
+    }
+}
+
+struct Floats<V>(PhantomData<V>);
+
+impl<V: Vector> Step for Floats<V> {
+    type Vector = V;
+
+    #[inline(always)]
+    unsafe fn load(row: *const u8, index: usize) -> V {
+        // SAFETY: the caller says that the row has this vector.
+        unsafe { V::load(row.cast::<f32>().add(index * V::LANES)) }
+    }
+}
+
+struct Halves<V, const BF16: bool>(PhantomData<V>);
+
+impl<V: Vector, const BF16: bool> Step for Halves<V, BF16> {
+    type Vector = V;
+
+    #[inline(always)]
+    unsafe fn load(row: *const u8, index: usize) -> V {
+        // SAFETY: the caller says that the row has this vector.
+        unsafe {
+            let from = row.cast::<u16>().add(index * V::LANES);
+            if BF16 { V::load_bf16(from) } else { V::load_f16(from) }
+        }
+    }
+}
+
+/// Each lane of both operands holds two `bf16`s, which one instruction multiplies and adds.
+#[cfg(target_arch = "x86_64")]
+struct Pairs;
+
+#[cfg(target_arch = "x86_64")]
+impl Step for Pairs {
+    type Vector = crate::vector::Avx512;
+
+    #[inline(always)]
+    unsafe fn load(row: *const u8, index: usize) -> Self::Vector {
+        // SAFETY: a pair is as wide as an `f32`.
+        unsafe { Floats::load(row, index) }
+    }
+
+    #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")]
+    unsafe fn enter(body: impl FnOnce()) {
+        body()
+    }
+
+    #[inline(always)]
+    unsafe fn add_product(sums: Self::Vector, left: Self::Vector, right: Self::Vector) -> Self::Vector {
+        use std::arch::x86_64::{__m512, __m512bh, _mm512_dpbf16_ps};
+        // SAFETY: the caller has the instruction, and both types are 512 bits of any value.
+        unsafe {
+            let pairs = std::mem::transmute::<__m512, __m512bh>;
+            crate::vector::Avx512(_mm512_dpbf16_ps(sums.0, pairs(left.0), pairs(right.0)))
+        }
+    }
+}
+
+unsafe fn tiles<S: Step, const ROWS: usize, const VECTORS: usize>(tiles: &mut Tiles) {
+    // SAFETY: `kernel` chose `S` by an `Isa`, and the caller vouches for the pointers.
+    unsafe {
+        S::enter(
+            #[inline(always)]
+            || {
+                for _ in 0..tiles.count {
+                    store(tiles, sum::<S, ROWS, VECTORS>(tiles));
+                    tiles.ahead = tiles.ahead.wrapping_add(tiles.steps * tiles.ahead_step);
+                    tiles.left = tiles.left.wrapping_add(ROWS * tiles.left_row);
+                    tiles.result = tiles.result.wrapping_add(ROWS * tiles.result_row);
+                    tiles.finish = tiles.finish.at(ROWS * tiles.result_row, 0);
+                }
+            },
+        );
+    }
+}
+
+#[inline(always)]
+unsafe fn sum<S: Step, const ROWS: usize, const VECTORS: usize>(tile: &Tiles) -> [[S::Vector; VECTORS]; ROWS] {
+    // SAFETY: the caller has the instruction set, `steps` columns of `ROWS` rows, and `steps` rows of the panel.
+    unsafe {
+        let zero = S::Vector::splat(0.0);
+        let mut sums = [[zero; VECTORS]; ROWS];
+        let (mut left, mut panel, mut ahead) = (tile.left, tile.panel, tile.ahead);
+        for _ in 0..tile.steps {
+            let mut right = [zero; VECTORS];
+            for (index, right) in right.iter_mut().enumerate() {
+                *right = S::load(panel, index);
+            }
+            for (row, sums) in sums.iter_mut().enumerate() {
+                let left = S::Vector::splat(left.add(row * tile.left_row).read());
+                for (sum, right) in sums.iter_mut().zip(right) {
+                    *sum = S::add_product(*sum, left, right);
+                }
+            }
+            prefetch(ahead);
+            left = left.wrapping_add(tile.left_step);
+            panel = panel.wrapping_add(tile.panel_step);
+            ahead = ahead.wrapping_add(tile.ahead_step);
+        }
+        sums
+    }
+}
+
+/// [`Finish::store`] for a whole tile, with each branch taken once.
+#[inline(always)]
+unsafe fn store<V: Vector, const ROWS: usize, const VECTORS: usize>(tile: &Tiles, mut sums: [[V; VECTORS]; ROWS]) {
+    let lanes = |index| if index + 1 == VECTORS { tile.last_lanes } else { V::LANES };
+    // SAFETY: only the lanes that belong to the result are touched, in it, the bias and the addend.
+    unsafe {
+        for (addend, stride) in [(tile.finish.bias, 0), (tile.finish.addend, tile.result_row)] {
+            let Some(addend) = addend else { continue };
+            for (row, sums) in sums.iter_mut().enumerate() {
+                for (index, sum) in sums.iter_mut().enumerate() {
+                    *sum = *sum + V::load_first(addend.add(row * stride + index * V::LANES), lanes(index));
+                }
+            }
+        }
+        if let Some([low, high]) = tile.finish.clamp {
+            for sum in sums.as_flattened_mut() {
+                *sum = sum.at_least(V::splat(low)).at_most(V::splat(high));
+            }
+        }
+        for (row, sums) in sums.iter().enumerate() {
+            for (index, sum) in sums.iter().enumerate() {
+                sum.store_first(tile.result.add(row * tile.result_row + index * V::LANES), lanes(index));
+            }
+        }
+    }
+}

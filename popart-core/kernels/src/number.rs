@@ -1,0 +1,124 @@
+//! Scalar arithmetic on every type of number, for the products and windows that aren't written in vectors.
+
+use std::ops::{Add, Mul};
+
+use bytemuck::Pod;
+use half::{bf16, f16};
+
+use crate::DataType;
+
+/// An element type with arithmetic.
+pub trait Number: Pod + Send + Sync {
+    /// What sums of this type are kept in.
+    type Sum: Sum;
+
+    fn widen(self) -> Self::Sum;
+    fn narrow(sum: Self::Sum) -> Self;
+}
+
+/// A type that sums are kept in. Integers wrap.
+pub trait Sum: Number<Sum = Self> + Default {
+    const LOWEST: Self;
+
+    fn plus(self, other: Self) -> Self;
+    fn times(self, other: Self) -> Self;
+    /// The larger, or NaN if either is.
+    fn larger(self, other: Self) -> Self;
+}
+
+macro_rules! sums {
+    ($($type:ident)*: $lowest:ident, $plus:ident, $times:ident, |$a:ident, $b:ident| $larger:expr) => {$(
+        impl Number for $type {
+            type Sum = Self;
+
+            fn widen(self) -> Self {
+                self
+            }
+
+            fn narrow(sum: Self) -> Self {
+                sum
+            }
+        }
+
+        impl Sum for $type {
+            const LOWEST: Self = Self::$lowest;
+
+            fn plus(self, other: Self) -> Self {
+                self.$plus(other)
+            }
+
+            fn times(self, other: Self) -> Self {
+                self.$times(other)
+            }
+
+            fn larger(self, $b: Self) -> Self {
+                let $a = self;
+                $larger
+            }
+        }
+    )*};
+}
+
+sums!(u8 u16 u32 u64 i8 i16 i32 i64: MIN, wrapping_add, wrapping_mul, |a, b| a.max(b));
+sums!(f32 f64: NEG_INFINITY, add, mul, |a, b| if a > b || a.is_nan() { a } else { b });
+
+impl Number for f16 {
+    type Sum = f32;
+
+    #[inline]
+    fn widen(self) -> f32 {
+        self.to_f32()
+    }
+
+    #[inline]
+    fn narrow(sum: f32) -> Self {
+        Self::from_f32(sum)
+    }
+}
+
+impl Number for bf16 {
+    type Sum = f32;
+
+    #[inline(always)]
+    fn widen(self) -> f32 {
+        f32::from_bits(u32::from(self.to_bits()) << 16)
+    }
+
+    /// Rounds to even without a branch, so that loops of it vectorise.
+    #[inline(always)]
+    fn narrow(sum: f32) -> Self {
+        let bits = sum.to_bits();
+        let rounded = if sum.is_nan() { bits | 0x40_0000 } else { bits + 0x7fff + ((bits >> 16) & 1) };
+        Self::from_bits((rounded >> 16) as u16)
+    }
+}
+
+/// The type that sums of `data_type` are kept in.
+pub fn sum_type(data_type: DataType) -> DataType {
+    if matches!(data_type, DataType::F16 | DataType::BF16) { DataType::F32 } else { data_type }
+}
+
+/// Evaluates an expression with `T` naming a [`Number`]. Panics if the `DataType` has no arithmetic.
+///
+/// With `wrapping`, signed integers are taken as unsigned ones, whose sums and products have the same bits.
+macro_rules! with_number {
+    ($data_type:expr, $T:ident => $body:expr) => {
+        $crate::number::with_number!(@ $data_type, $T, $body,
+            U8 u8, U16 u16, U32 u32, U64 u64, I8 i8, I16 i16, I32 i32, I64 i64, F16 half::f16, BF16 half::bf16, F32 f32, F64 f64)
+    };
+    ($data_type:expr, wrapping $T:ident => $body:expr) => {
+        $crate::number::with_number!(@ $data_type, $T, $body,
+            U8 | I8 u8, U16 | I16 u16, U32 | I32 u32, U64 | I64 u64, F16 half::f16, BF16 half::bf16, F32 f32, F64 f64)
+    };
+    (@ $data_type:expr, $T:ident, $body:expr, $($($variant:ident)|+ $type:ty),*) => {
+        match $data_type {
+            $($($crate::DataType::$variant)|+ => {
+                type $T = $type;
+                $body
+            })*
+            other => panic!("there is no arithmetic on {other}"),
+        }
+    };
+}
+
+pub(crate) use with_number;

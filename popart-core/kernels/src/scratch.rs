@@ -1,0 +1,27 @@
+//! Carving a kernel's scratch space, and viewing bytes as elements.
+
+use bytemuck::Pod;
+
+/// Bytes in a cache line. Scratch space starts on one, and so does each part of it.
+pub const LINE: usize = 64;
+
+/// The scratch bytes that [`take`] uses up for `count` elements.
+pub fn room<T>(count: usize) -> usize {
+    (count * size_of::<T>()).next_multiple_of(LINE)
+}
+
+/// Splits `count` elements off the front of `scratch`.
+pub fn take<'a, T: Pod>(scratch: &mut &'a mut [u8], count: usize) -> &'a mut [T] {
+    let part = scratch.split_off_mut(..room::<T>(count)).expect("the scratch space is too small");
+    &mut elements_mut(part)[..count]
+}
+
+/// The elements in `bytes`, which must be aligned unless there are none.
+pub fn elements<T: Pod>(bytes: &[u8]) -> &[T] {
+    if bytes.is_empty() { &[] } else { bytemuck::cast_slice(bytes) }
+}
+
+/// As [`elements`].
+pub fn elements_mut<T: Pod>(bytes: &mut [u8]) -> &mut [T] {
+    if bytes.is_empty() { &mut [] } else { bytemuck::cast_slice_mut(bytes) }
+}

@@ -1,0 +1,61 @@
+//! What the tests of products and windows share.
+
+use crate::{DataType, Isa, Pool};
+
+/// Bytes that start on a cache line.
+pub struct Aligned(Vec<u8>, usize);
+
+impl Aligned {
+    /// Bytes that read as NaN, so that a kernel that relies on their contents is found out.
+    pub fn dirty(length: usize) -> Self {
+        Self(vec![0xff; length + 64], length)
+    }
+
+    pub fn of(data_type: DataType, values: &[f64]) -> Self {
+        let mut bytes = Self::dirty(values.len() * data_type.size());
+        for (element, &value) in bytes.chunks_mut(data_type.size()).zip(values) {
+            match data_type {
+                DataType::F16 => element.copy_from_slice(&half::f16::from_f64(value).to_le_bytes()),
+                DataType::BF16 => element.copy_from_slice(&half::bf16::from_f64(value).to_le_bytes()),
+                DataType::F32 => element.copy_from_slice(&(value as f32).to_le_bytes()),
+                DataType::F64 => element.copy_from_slice(&value.to_le_bytes()),
+                _ => element.copy_from_slice(&(value as i64).to_le_bytes()[..data_type.size()]),
+            }
+        }
+        bytes
+    }
+
+    pub fn floats(&self) -> &[f32] {
+        bytemuck::cast_slice(self)
+    }
+}
+
+impl std::ops::Deref for Aligned {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0[self.0.as_ptr().align_offset(64)..][..self.1]
+    }
+}
+
+impl std::ops::DerefMut for Aligned {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        let start = self.0.as_ptr().align_offset(64);
+        &mut self.0[start..][..self.1]
+    }
+}
+
+/// Small whole numbers. Their sums of products are exact in any order, so results can be compared bit for bit.
+pub fn whole(rng: &mut fastrand::Rng, count: usize) -> Vec<f64> {
+    (0..count).map(|_| f64::from(rng.i8(-4..=4))).collect()
+}
+
+/// Numbers between -1 and 1 that use all the bits of an `f32`.
+pub fn fractions(rng: &mut fastrand::Rng, count: usize) -> Vec<f64> {
+    (0..count).map(|_| f64::from(rng.f32() * 2.0 - 1.0)).collect()
+}
+
+/// A pool of one thread and a pool of three for each instruction set.
+pub fn pools() -> Vec<Pool> {
+    Isa::available().flat_map(|isa| [Pool::new(1, isa), Pool::new(3, isa)]).collect()
+}

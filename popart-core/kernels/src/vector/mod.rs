@@ -1,0 +1,169 @@
+//! Vectors of `f32`, for the kernels that must say which values stay in registers.
+//!
+//! Such a kernel is written once, as an `#[inline(always)]` function generic over [`Vector`], and [`vectorised`]
+//! compiles it for each instruction set.
+
+#[cfg(target_arch = "aarch64")]
+mod neon;
+mod portable;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use std::ops::{Add, Mul, Sub};
+
+#[cfg(target_arch = "aarch64")]
+pub use neon::Neon;
+pub use portable::Portable;
+#[cfg(target_arch = "x86_64")]
+pub use x86::{Avx2, Avx512};
+
+/// The most lanes that any vector has.
+pub const MAX_LANES: usize = 16;
+
+/// A register of `f32`.
+///
+/// Whoever makes one promises that the processor has its instruction set, which makes its arithmetic safe. Pointers
+/// need only their element's alignment, and must be valid for the lanes that are read or written.
+pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> {
+    const LANES: usize;
+    /// How many vectors wide a six-row tile of sums can be and still fit in registers.
+    const PANEL: usize;
+
+    /// Calls `body` with the instruction set enabled for all that is inlined into it.
+    unsafe fn enter<R>(body: impl FnOnce() -> R) -> R;
+    unsafe fn splat(value: f32) -> Self;
+    unsafe fn load_f16(from: *const u16) -> Self;
+    unsafe fn load_bf16(from: *const u16) -> Self;
+
+    /// `self * factor + addend`, rounded once where there is an instruction for it.
+    fn mul_add(self, factor: Self, addend: Self) -> Self;
+    /// The larger of each pair of lanes. NaN in `self` is kept.
+    fn at_least(self, low: Self) -> Self;
+    /// The smaller of each pair of lanes. NaN in `self` is kept.
+    fn at_most(self, high: Self) -> Self;
+    /// The larger of each pair of lanes. NaN in either is kept.
+    fn max(self, other: Self) -> Self;
+    /// The lanes of both in turn: those of the low halves, and those of the high halves.
+    fn interleave(self, other: Self) -> [Self; 2];
+
+    #[inline(always)]
+    unsafe fn load(from: *const f32) -> Self {
+        // SAFETY: a vector is its lanes, which the caller says are there.
+        unsafe { from.cast::<Self>().read_unaligned() }
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f32) {
+        // SAFETY: a vector is its lanes, for which the caller says there is room.
+        unsafe { to.cast::<Self>().write_unaligned(self) }
+    }
+
+    /// Loads the first `count` lanes, at most `LANES`, and zeroes the rest.
+    #[inline(always)]
+    unsafe fn load_first(from: *const f32, count: usize) -> Self {
+        // SAFETY: only `count` lanes are read.
+        unsafe {
+            if count == Self::LANES {
+                return Self::load(from);
+            }
+            let mut lanes = [0.0; MAX_LANES];
+            from.copy_to_nonoverlapping(lanes.as_mut_ptr(), count);
+            Self::load(lanes.as_ptr())
+        }
+    }
+
+    /// Stores the first `count` lanes, at most `LANES`.
+    #[inline(always)]
+    unsafe fn store_first(self, to: *mut f32, count: usize) {
+        // SAFETY: only `count` lanes are written.
+        unsafe {
+            if count == Self::LANES {
+                return self.store(to);
+            }
+            let mut lanes = [0.0; MAX_LANES];
+            self.store(lanes.as_mut_ptr());
+            to.copy_from_nonoverlapping(lanes.as_ptr(), count);
+        }
+    }
+}
+
+/// Evaluates an expression with `V` naming the vector type of an [`Isa`](crate::Isa).
+macro_rules! with_vector {
+    ($isa:expr, $V:ident => $body:expr) => {
+        match $isa.kind() {
+            #[cfg(target_arch = "x86_64")]
+            $crate::IsaKind::Avx512 => {
+                type $V = $crate::vector::Avx512;
+                $body
+            }
+            #[cfg(target_arch = "x86_64")]
+            $crate::IsaKind::Avx2 => {
+                type $V = $crate::vector::Avx2;
+                $body
+            }
+            #[cfg(target_arch = "aarch64")]
+            $crate::IsaKind::Neon => {
+                type $V = $crate::vector::Neon;
+                $body
+            }
+            _ => {
+                type $V = $crate::vector::Portable;
+                $body
+            }
+        }
+    };
+}
+
+/// [`with_vector`], with the instruction set enabled. It needs `unsafe`, though an `Isa` is all the proof it takes.
+macro_rules! vectorised {
+    ($isa:expr, $V:ident => $body:expr) => {
+        $crate::vector::with_vector!($isa, $V => <$V as $crate::vector::Vector>::enter(#[inline(always)] || $body))
+    };
+}
+
+/// Implements `+`, `-` and `*` for a newtype of a register, with the given intrinsics.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! arithmetic {
+    ($vector:ident: $($trait:ident $method:ident $intrinsic:ident),*) => {$(
+        impl std::ops::$trait for $vector {
+            type Output = Self;
+
+            #[inline(always)]
+            fn $method(self, other: Self) -> Self {
+                // SAFETY: there is a vector, so there is its instruction set.
+                Self(unsafe { $intrinsic(self.0, other.0) })
+            }
+        }
+    )*};
+}
+
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+use arithmetic;
+pub(crate) use {vectorised, with_vector};
+
+/// The lanes in a vector of this instruction set.
+pub fn lanes(isa: crate::Isa) -> usize {
+    with_vector!(isa, V => V::LANES)
+}
+
+/// Transposes the square made of the first `V::LANES` vectors.
+#[inline(always)]
+pub fn transpose<V: Vector>(square: &mut [V; MAX_LANES]) {
+    for _ in 0..V::LANES.ilog2() {
+        let rows = *square;
+        for row in 0..V::LANES / 2 {
+            [square[2 * row], square[2 * row + 1]] = rows[row].interleave(rows[row + V::LANES / 2]);
+        }
+    }
+}
+
+/// Asks for the cache line at `address`, which needn't be valid, to be brought to the second-level cache.
+#[inline(always)]
+pub fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 has this instruction, and it never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    _ = address;
+}

@@ -1,0 +1,68 @@
+//! Vectors for AArch64.
+
+use std::arch::aarch64::*;
+
+use super::{Vector, arithmetic};
+
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Neon(float32x4_t);
+
+arithmetic!(Neon: Add add vaddq_f32, Sub sub vsubq_f32, Mul mul vmulq_f32);
+
+impl Vector for Neon {
+    const LANES: usize = 4;
+    const PANEL: usize = 4;
+
+    #[target_feature(enable = "neon")]
+    unsafe fn enter<R>(body: impl FnOnce() -> R) -> R {
+        body()
+    }
+
+    #[inline(always)]
+    unsafe fn splat(value: f32) -> Self {
+        // SAFETY: the caller has NEON.
+        Self(unsafe { vdupq_n_f32(value) })
+    }
+
+    #[inline(always)]
+    unsafe fn load_f16(from: *const u16) -> Self {
+        // SAFETY: the caller has NEON and four elements.
+        unsafe { Self::load(from.cast::<[half::f16; 4]>().read().map(half::f16::to_f32).as_ptr()) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_bf16(from: *const u16) -> Self {
+        // SAFETY: the caller has NEON and four elements.
+        Self(unsafe { vreinterpretq_f32_u32(vshll_n_u16::<16>(vld1_u16(from))) })
+    }
+
+    #[inline(always)]
+    fn mul_add(self, factor: Self, addend: Self) -> Self {
+        // SAFETY: there is a vector, so there is NEON.
+        Self(unsafe { vfmaq_f32(addend.0, self.0, factor.0) })
+    }
+
+    #[inline(always)]
+    fn at_least(self, low: Self) -> Self {
+        self.max(low)
+    }
+
+    #[inline(always)]
+    fn at_most(self, high: Self) -> Self {
+        // SAFETY: there is a vector, so there is NEON.
+        Self(unsafe { vminq_f32(self.0, high.0) })
+    }
+
+    #[inline(always)]
+    fn max(self, other: Self) -> Self {
+        // SAFETY: there is a vector, so there is NEON.
+        Self(unsafe { vmaxq_f32(self.0, other.0) })
+    }
+
+    #[inline(always)]
+    fn interleave(self, other: Self) -> [Self; 2] {
+        // SAFETY: there is a vector, so there is NEON.
+        unsafe { [Self(vzip1q_f32(self.0, other.0)), Self(vzip2q_f32(self.0, other.0))] }
+    }
+}
