@@ -1,1 +1,3 @@
 //! The compiler and runtime behind popart.
+
+pub mod shape;
