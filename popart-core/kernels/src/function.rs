@@ -6,6 +6,10 @@ use crate::DataType;
 ///
 /// Integer arithmetic wraps, and an integer divided by zero gives 0, as in NumPy. NaN passes through every function
 /// that returns a float. `f16` and `bf16` are computed in `f32` and rounded after each function.
+///
+/// In `f32`, arithmetic and `Sqrt` are correctly rounded. `Exp` is within 1.5 ULPs, `Expm1`, `Log` and `Log1p` within 2,
+/// and `Erf`, `Sigmoid` and `Tanh` within 3, except that a sigmoid below the least normal number may be zero. The other
+/// functions, and all of `f64`, are the `libm` crate's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)] // Those without a comment mean what they do in NumPy.
 pub enum Function {
@@ -38,7 +42,7 @@ pub enum Function {
     Erf,
     Sigmoid,
     /// Rust's `as`. Anything but zero is true, and the narrow floats round to even and overflow as ONNX's unsaturated
-    /// casts do.
+    /// casts do. The 4- and 2-bit integers take the low bits of an `i32`.
     Cast(DataType),
     /// The same bits as another type of the same size.
     Bitcast(DataType),

@@ -6,12 +6,19 @@
 #![allow(unsafe_code)]
 
 pub mod conv;
+pub mod copy;
 mod data_type;
 pub mod function;
+pub mod index;
 mod isa;
+mod layout;
+pub mod lines;
+pub mod map;
 pub mod matmul;
 pub mod memory;
 mod number;
+pub mod random;
+pub mod reduce;
 mod scratch;
 #[cfg(test)]
 mod testing;
@@ -21,6 +28,7 @@ mod window;
 
 pub use data_type::DataType;
 pub use isa::{Isa, IsaError, IsaKind};
+pub use layout::{Axis, Layout};
 pub use threads::Pool;
 pub use window::{Window, WindowAxis};
 

@@ -1,4 +1,4 @@
-//! Scalar arithmetic on every type of number, for the products and windows that aren't written in vectors.
+//! Scalar arithmetic on every type of number, for the kernels that aren't written in vectors.
 
 use std::ops::{Add, Mul};
 
@@ -17,17 +17,35 @@ pub trait Number: Pod + Send + Sync {
 }
 
 /// A type that sums are kept in. Integers wrap.
-pub trait Sum: Number<Sum = Self> + Default {
+pub trait Sum: Number<Sum = Self> + Default + PartialOrd {
     const LOWEST: Self;
+    const HIGHEST: Self;
+    const ONE: Self;
 
     fn plus(self, other: Self) -> Self;
     fn times(self, other: Self) -> Self;
+
+    /// Whether this is NaN.
+    #[inline(always)]
+    fn is_unordered(self) -> bool {
+        self.partial_cmp(&self).is_none()
+    }
+
     /// The larger, or NaN if either is.
-    fn larger(self, other: Self) -> Self;
+    #[inline(always)]
+    fn larger(self, other: Self) -> Self {
+        if (self > other) | self.is_unordered() { self } else { other }
+    }
+
+    /// The smaller, or NaN if either is.
+    #[inline(always)]
+    fn smaller(self, other: Self) -> Self {
+        if (self < other) | self.is_unordered() { self } else { other }
+    }
 }
 
 macro_rules! sums {
-    ($($type:ident)*: $lowest:ident, $plus:ident, $times:ident, |$a:ident, $b:ident| $larger:expr) => {$(
+    ($($type:ident)*: $lowest:ident, $highest:ident, $plus:ident, $times:ident) => {$(
         impl Number for $type {
             type Sum = Self;
 
@@ -42,6 +60,8 @@ macro_rules! sums {
 
         impl Sum for $type {
             const LOWEST: Self = Self::$lowest;
+            const HIGHEST: Self = Self::$highest;
+            const ONE: Self = 1 as Self;
 
             fn plus(self, other: Self) -> Self {
                 self.$plus(other)
@@ -50,17 +70,12 @@ macro_rules! sums {
             fn times(self, other: Self) -> Self {
                 self.$times(other)
             }
-
-            fn larger(self, $b: Self) -> Self {
-                let $a = self;
-                $larger
-            }
         }
     )*};
 }
 
-sums!(u8 u16 u32 u64 i8 i16 i32 i64: MIN, wrapping_add, wrapping_mul, |a, b| a.max(b));
-sums!(f32 f64: NEG_INFINITY, add, mul, |a, b| if a > b || a.is_nan() { a } else { b });
+sums!(u8 u16 u32 u64 i8 i16 i32 i64: MIN, MAX, wrapping_add, wrapping_mul);
+sums!(f32 f64: NEG_INFINITY, INFINITY, add, mul);
 
 impl Number for f16 {
     type Sum = f32;
@@ -121,4 +136,37 @@ macro_rules! with_number {
     };
 }
 
-pub(crate) use with_number;
+/// The type in which reductions, scans and sorts work on `data_type`: `f32`, `f64`, `i64` or `u64`.
+pub fn working_type(data_type: DataType) -> DataType {
+    match data_type {
+        DataType::F64 | DataType::U64 => data_type,
+        _ if data_type.is_integer() || data_type == DataType::Bool => DataType::I64,
+        _ => DataType::F32,
+    }
+}
+
+/// [`with_number`] for a [`working_type`].
+macro_rules! with_working_type {
+    ($data_type:expr, $T:ident => $body:expr) => {
+        $crate::number::with_number!(@ $data_type, $T, $body, U64 u64, I64 i64, F32 f32, F64 f64)
+    };
+}
+
+/// Evaluates an expression with `$identity` and `$combine` naming those of a `Reduction` on the [`Sum`] type `$T`.
+macro_rules! with_reduction {
+    ($reduction:expr, $T:ty, ($identity:pat, $combine:ident) => $body:expr) => {
+        $crate::number::with_reduction!(@ $reduction, $T, $identity, $combine, $body,
+            Sum <$T>::default(), plus; Product <$T as $crate::number::Sum>::ONE, times;
+            Max <$T as $crate::number::Sum>::LOWEST, larger; Min <$T as $crate::number::Sum>::HIGHEST, smaller)
+    };
+    (@ $reduction:expr, $T:ty, $identity:pat, $combine:ident, $body:expr, $($name:ident $value:expr, $method:ident);*) => {
+        match $reduction {
+            $($crate::function::Reduction::$name => {
+                let ($identity, $combine) = ($value, <$T as $crate::number::Sum>::$method);
+                $body
+            })*
+        }
+    };
+}
+
+pub(crate) use {with_number, with_reduction, with_working_type};

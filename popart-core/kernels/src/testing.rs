@@ -25,6 +25,13 @@ impl Aligned {
         bytes
     }
 
+    pub fn values(&self, data_type: DataType) -> Vec<f64> {
+        let data_type = if data_type == DataType::Bool { DataType::U8 } else { data_type };
+        crate::number::with_number!(data_type, T => {
+            crate::scratch::elements::<T>(self).iter().map(|&x| crate::number::Number::widen(x) as f64).collect()
+        })
+    }
+
     pub fn floats(&self) -> &[f32] {
         bytemuck::cast_slice(self)
     }

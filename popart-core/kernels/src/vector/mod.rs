@@ -3,13 +3,15 @@
 //! Such a kernel is written once, as an `#[inline(always)]` function generic over [`Vector`], and [`vectorised`]
 //! compiles it for each instruction set.
 
+pub mod math;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
+pub mod rows;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-use std::ops::{Add, Mul, Sub};
+use std::ops::{Add, Div, Mul, Sub};
 
 #[cfg(target_arch = "aarch64")]
 pub use neon::Neon;
@@ -24,7 +26,7 @@ pub const MAX_LANES: usize = 16;
 ///
 /// Whoever makes one promises that the processor has its instruction set, which makes its arithmetic safe. Pointers
 /// need only their element's alignment, and must be valid for the lanes that are read or written.
-pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> {
+pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self> {
     const LANES: usize;
     /// How many vectors wide a six-row tile of sums can be and still fit in registers.
     const PANEL: usize;
@@ -45,6 +47,33 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
     fn max(self, other: Self) -> Self;
     /// The lanes of both in turn: those of the low halves, and those of the high halves.
     fn interleave(self, other: Self) -> [Self; 2];
+    fn sqrt(self) -> Self;
+    /// The lanes of `then` where `self` is less than `other`, and those of `otherwise` elsewhere.
+    fn if_less(self, other: Self, then: Self, otherwise: Self) -> Self;
+    fn and_bits(self, other: Self) -> Self;
+    fn xor_bits(self, other: Self) -> Self;
+    /// Shifts each lane's bits left by the width of the mantissa.
+    fn shift_to_exponent(self) -> Self;
+    /// Shifts each lane's bits right by the width of the mantissa.
+    fn shift_from_exponent(self) -> Self;
+
+    /// [`Self::splat`], which is safe once there is a vector.
+    #[inline(always)]
+    fn constant(self, value: f32) -> Self {
+        // SAFETY: there is a vector, so there is its instruction set.
+        unsafe { Self::splat(value) }
+    }
+
+    /// Combines the lanes in pairs, the pairs in pairs, and so on, and gives the result in every lane.
+    #[inline(always)]
+    fn fold(self, combine: impl Fn(Self, Self) -> Self) -> Self {
+        let mut folded = self;
+        for _ in 0..Self::LANES.ilog2() {
+            let [low, high] = folded.interleave(folded);
+            folded = combine(low, high);
+        }
+        folded
+    }
 
     #[inline(always)]
     unsafe fn load(from: *const f32) -> Self {
@@ -121,7 +150,7 @@ macro_rules! vectorised {
     };
 }
 
-/// Implements `+`, `-` and `*` for a newtype of a register, with the given intrinsics.
+/// Implements `+`, `-`, `*` and `/` for a newtype of a register, with the given intrinsics.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! arithmetic {
     ($vector:ident: $($trait:ident $method:ident $intrinsic:ident),*) => {$(
@@ -137,8 +166,21 @@ macro_rules! arithmetic {
     )*};
 }
 
+/// Implements methods of [`Vector`] that take and give vectors, each by an expression on the registers.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-use arithmetic;
+macro_rules! on_registers {
+    ($($method:ident($first:ident $(, $other:ident)*) => $body:expr;)*) => {$(
+        #[inline(always)]
+        fn $method(self $(, $other: Self)*) -> Self {
+            let ($first, $($other,)*) = (self.0, $($other.0,)*);
+            // SAFETY: there is a vector, so there is its instruction set.
+            Self(unsafe { $body })
+        }
+    )*};
+}
+
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+use {arithmetic, on_registers};
 pub(crate) use {vectorised, with_vector};
 
 /// The lanes in a vector of this instruction set.

@@ -2,17 +2,26 @@
 
 use std::arch::aarch64::*;
 
-use super::{Vector, arithmetic};
+use super::{Vector, arithmetic, on_registers};
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub struct Neon(float32x4_t);
 
-arithmetic!(Neon: Add add vaddq_f32, Sub sub vsubq_f32, Mul mul vmulq_f32);
+arithmetic!(Neon: Add add vaddq_f32, Sub sub vsubq_f32, Mul mul vmulq_f32, Div div vdivq_f32);
 
 impl Vector for Neon {
     const LANES: usize = 4;
     const PANEL: usize = 4;
+
+    on_registers! {
+        sqrt(x) => vsqrtq_f32(x);
+        if_less(a, b, then, otherwise) => vbslq_f32(vcltq_f32(a, b), then, otherwise);
+        and_bits(a, b) => vreinterpretq_f32_u32(vandq_u32(vreinterpretq_u32_f32(a), vreinterpretq_u32_f32(b)));
+        xor_bits(a, b) => vreinterpretq_f32_u32(veorq_u32(vreinterpretq_u32_f32(a), vreinterpretq_u32_f32(b)));
+        shift_to_exponent(x) => vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(x)));
+        shift_from_exponent(x) => vreinterpretq_f32_u32(vshrq_n_u32::<23>(vreinterpretq_u32_f32(x)));
+    }
 
     #[target_feature(enable = "neon")]
     unsafe fn enter<R>(body: impl FnOnce() -> R) -> R {

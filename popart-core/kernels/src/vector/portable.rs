@@ -1,6 +1,6 @@
 //! Vectors as arrays, which the compiler maps to whatever the target is sure to have.
 
-use std::ops::{Add, Mul, Sub};
+use std::ops::{Add, Div, Mul, Sub};
 
 use half::{bf16, f16};
 
@@ -15,6 +15,11 @@ impl Portable {
     fn zip(self, other: Self, function: impl Fn(f32, f32) -> f32) -> Self {
         let (a, b) = (self.0, other.0);
         Self([function(a[0], b[0]), function(a[1], b[1]), function(a[2], b[2]), function(a[3], b[3])])
+    }
+
+    #[inline(always)]
+    fn zip_bits(self, other: Self, function: impl Fn(u32, u32) -> u32) -> Self {
+        self.zip(other, |a, b| f32::from_bits(function(a.to_bits(), b.to_bits())))
     }
 }
 
@@ -42,6 +47,15 @@ impl Mul for Portable {
     #[inline(always)]
     fn mul(self, other: Self) -> Self {
         self.zip(other, f32::mul)
+    }
+}
+
+impl Div for Portable {
+    type Output = Self;
+
+    #[inline(always)]
+    fn div(self, other: Self) -> Self {
+        self.zip(other, f32::div)
     }
 }
 
@@ -94,5 +108,36 @@ impl Vector for Portable {
     fn interleave(self, other: Self) -> [Self; 2] {
         let (a, b) = (self.0, other.0);
         [Self([a[0], b[0], a[1], b[1]]), Self([a[2], b[2], a[3], b[3]])]
+    }
+
+    #[inline(always)]
+    fn sqrt(self) -> Self {
+        self.zip(self, |x, _| x.sqrt())
+    }
+
+    #[inline(always)]
+    fn if_less(self, other: Self, then: Self, otherwise: Self) -> Self {
+        let lane = |lane: usize| if self.0[lane] < other.0[lane] { then.0[lane] } else { otherwise.0[lane] };
+        Self([lane(0), lane(1), lane(2), lane(3)])
+    }
+
+    #[inline(always)]
+    fn and_bits(self, other: Self) -> Self {
+        self.zip_bits(other, |a, b| a & b)
+    }
+
+    #[inline(always)]
+    fn xor_bits(self, other: Self) -> Self {
+        self.zip_bits(other, |a, b| a ^ b)
+    }
+
+    #[inline(always)]
+    fn shift_to_exponent(self) -> Self {
+        self.zip_bits(self, |x, _| x << 23)
+    }
+
+    #[inline(always)]
+    fn shift_from_exponent(self) -> Self {
+        self.zip_bits(self, |x, _| x >> 23)
     }
 }

@@ -2,17 +2,26 @@
 
 use std::arch::x86_64::*;
 
-use super::{Vector, arithmetic};
+use super::{Vector, arithmetic, on_registers};
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub struct Avx512(pub __m512);
 
-arithmetic!(Avx512: Add add _mm512_add_ps, Sub sub _mm512_sub_ps, Mul mul _mm512_mul_ps);
+arithmetic!(Avx512: Add add _mm512_add_ps, Sub sub _mm512_sub_ps, Mul mul _mm512_mul_ps, Div div _mm512_div_ps);
 
 impl Vector for Avx512 {
     const LANES: usize = 16;
     const PANEL: usize = 4;
+
+    on_registers! {
+        sqrt(x) => _mm512_sqrt_ps(x);
+        if_less(a, b, then, otherwise) => _mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_LT_OQ>(a, b), otherwise, then);
+        and_bits(a, b) => _mm512_and_ps(a, b);
+        xor_bits(a, b) => _mm512_xor_ps(a, b);
+        shift_to_exponent(x) => _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(x)));
+        shift_from_exponent(x) => _mm512_castsi512_ps(_mm512_srli_epi32::<23>(_mm512_castps_si512(x)));
+    }
 
     #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
     unsafe fn enter<R>(body: impl FnOnce() -> R) -> R {
@@ -90,7 +99,7 @@ impl Vector for Avx512 {
 #[repr(transparent)]
 pub struct Avx2(__m256);
 
-arithmetic!(Avx2: Add add _mm256_add_ps, Sub sub _mm256_sub_ps, Mul mul _mm256_mul_ps);
+arithmetic!(Avx2: Add add _mm256_add_ps, Sub sub _mm256_sub_ps, Mul mul _mm256_mul_ps, Div div _mm256_div_ps);
 
 #[inline]
 #[target_feature(enable = "avx2")]
@@ -101,6 +110,15 @@ fn first_lanes(count: usize) -> __m256i {
 impl Vector for Avx2 {
     const LANES: usize = 8;
     const PANEL: usize = 2;
+
+    on_registers! {
+        sqrt(x) => _mm256_sqrt_ps(x);
+        if_less(a, b, then, otherwise) => _mm256_blendv_ps(otherwise, then, _mm256_cmp_ps::<_CMP_LT_OQ>(a, b));
+        and_bits(a, b) => _mm256_and_ps(a, b);
+        xor_bits(a, b) => _mm256_xor_ps(a, b);
+        shift_to_exponent(x) => _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(x)));
+        shift_from_exponent(x) => _mm256_castsi256_ps(_mm256_srli_epi32::<23>(_mm256_castps_si256(x)));
+    }
 
     #[target_feature(enable = "avx2,fma,f16c")]
     unsafe fn enter<R>(body: impl FnOnce() -> R) -> R {

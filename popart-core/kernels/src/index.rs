@@ -1,0 +1,217 @@
+//! Reading and writing the rows of a table that indices name.
+
+use crate::copy::{TASK_BYTES, with_size};
+use crate::function::Reduction;
+use crate::number::{Number, Sum, with_number, with_reduction};
+use crate::scratch::{elements, elements_mut};
+use crate::{DataType, Pool};
+
+/// Which elements of a table of `[batch, rows, inner]` some indices of `[batch or 1, count, inner or 1]` name.
+///
+/// Element `[b, j, i]` of what is gathered or scattered is element `[b, indices[b, j, i], i]` of the table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Indexing {
+    /// The type of the table's elements.
+    pub data_type: DataType,
+    /// The table's shape.
+    pub table: [usize; 3],
+    /// The type of the indices: any integer.
+    pub index_type: DataType,
+    /// The shape of the indices.
+    pub indices: [usize; 3],
+    /// Whether a negative index counts from the end.
+    pub wrap: bool,
+}
+
+/// An index names no row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("index {index} is out of range for an axis of length {rows}")]
+pub struct OutOfRange {
+    /// The index as it was given.
+    pub index: i128,
+    /// How many rows there are.
+    pub rows: usize,
+}
+
+/// Index number `position` of a buffer of integers.
+#[inline(always)]
+pub fn index_at(index_type: DataType, indices: &[u8], position: usize) -> i128 {
+    with_number!(@ index_type, T, i128::from(elements::<T>(indices)[position]),
+        U8 u8, U16 u16, U32 u32, U64 u64, I8 i8, I16 i16, I32 i32, I64 i64)
+}
+
+impl Indexing {
+    /// Whether every index names a row.
+    pub fn check(&self, indices: &[u8]) -> Result<(), OutOfRange> {
+        let rows = self.table[1];
+        match (0..self.indices.iter().product()).find(|&position| self.row(indices, position) >= rows) {
+            Some(position) => Err(OutOfRange { index: index_at(self.index_type, indices, position), rows }),
+            None => Ok(()),
+        }
+    }
+
+    /// The row that an index names, which is beyond the table if there is none.
+    #[inline(always)]
+    fn row(&self, indices: &[u8], position: usize) -> usize {
+        let index = index_at(self.index_type, indices, position);
+        usize::try_from(if index < 0 && self.wrap { index + self.table[1] as i128 } else { index })
+            .unwrap_or(usize::MAX)
+    }
+
+    /// The size of a piece, which is what one index names: a whole row, or one element.
+    fn piece_bytes(&self) -> usize {
+        self.table[2] / self.indices[2].max(1) * self.data_type.size()
+    }
+
+    /// The number in the table of each piece that is gathered or scattered, from number `first` on.
+    fn pieces(&self, indices: &[u8], first: usize) -> impl Iterator<Item = usize> {
+        let [batches, count, columns] = self.indices;
+        let per_batch = count * columns;
+        let (mut batch, mut position, mut column) = (first / per_batch, first % per_batch, first % columns);
+        std::iter::repeat_with(move || {
+            let row = self.row(indices, if batches == 1 { position } else { batch * per_batch + position });
+            let piece = (batch * self.table[1] + row) * columns + column;
+            column = if column + 1 == columns { 0 } else { column + 1 };
+            (batch, position) = if position + 1 == per_batch { (batch + 1, 0) } else { (batch, position + 1) };
+            piece
+        })
+    }
+
+    /// Copies what each index names to `result`. Nothing is written if an index is out of range.
+    pub fn gather(&self, pool: &Pool, table: &[u8], indices: &[u8], result: &mut [u8]) -> Result<(), OutOfRange> {
+        self.check(indices)?;
+        let bytes = self.piece_bytes();
+        let group = TASK_BYTES.div_ceil(bytes + 32);
+        pool.chunks(result, group * bytes, |task, part| {
+            for (to, piece) in part.chunks_exact_mut(bytes).zip(self.pieces(indices, task * group)) {
+                copy_piece(&table[piece * bytes..][..bytes], to);
+            }
+        });
+        Ok(())
+    }
+
+    /// Combines each of `updates`, in order, into what its index names, or with no reduction replaces it. Nothing is
+    /// written if an index is out of range.
+    pub fn scatter(
+        &self,
+        pool: &Pool,
+        reduction: Option<Reduction>,
+        table: &mut [u8],
+        indices: &[u8],
+        updates: &[u8],
+    ) -> Result<(), OutOfRange> {
+        self.check(indices)?;
+        if updates.is_empty() {
+            return Ok(());
+        }
+        // Each task reads every index and keeps to its own part of the table, so sharing pays only for long pieces.
+        let bytes = self.piece_bytes();
+        let tasks = if bytes >= 128 { pool.threads().min(updates.len().div_ceil(TASK_BYTES)) } else { 1 };
+        let group = (table.len() / bytes).div_ceil(tasks);
+        pool.chunks(table, group * bytes, |task, part| {
+            for (update, piece) in updates.chunks_exact(bytes).zip(self.pieces(indices, 0)) {
+                let piece = piece.wrapping_sub(task * group);
+                if piece < group {
+                    combine_piece(reduction, self.data_type, update, &mut part[piece * bytes..][..bytes]);
+                }
+            }
+        });
+        Ok(())
+    }
+}
+
+/// `copy_from_slice`, without a call for a single element.
+#[inline(always)]
+fn copy_piece(from: &[u8], to: &mut [u8]) {
+    match to.len() {
+        size @ (1 | 2 | 4 | 8) => with_size!(size, T => to[..size_of::<T>()].copy_from_slice(&from[..size_of::<T>()])),
+        _ => to.copy_from_slice(from),
+    }
+}
+
+fn combine_piece(reduction: Option<Reduction>, data_type: DataType, update: &[u8], row: &mut [u8]) {
+    let (reduction, data_type) = match (reduction, data_type) {
+        (None, _) => return copy_piece(update, row),
+        (Some(Reduction::Sum | Reduction::Max), DataType::Bool) => (Reduction::Max, DataType::U8),
+        (Some(reduction), DataType::Bool) => (reduction, DataType::U8),
+        (Some(reduction), _) => (reduction, data_type),
+    };
+    with_number!(data_type, T => {
+        let pairs = elements_mut::<T>(row).iter_mut().zip(elements::<T>(update));
+        if reduction == Reduction::Sum && data_type == DataType::F32 {
+            return pairs.for_each(|(x, y)| *x = T::narrow(x.widen().plus(y.widen())));
+        }
+        // Other combinations are rare, so they share one loop for each type.
+        type Wide = <T as Number>::Sum;
+        let combine = with_reduction!(reduction, Wide, (_, combine) => combine as fn(Wide, Wide) -> Wide);
+        pairs.for_each(|(x, y)| *x = T::narrow(combine(x.widen(), y.widen())));
+    });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Layout;
+    use crate::layout::tests::places;
+    use crate::testing::{Aligned, pools, whole};
+
+    #[test]
+    fn gathers_and_scatters_match_a_loop() {
+        let (mut rng, pools) = (fastrand::Rng::with_seed(5), pools());
+        for _ in 0..100 {
+            let data_type = [DataType::F32, DataType::F64, DataType::I32][rng.usize(..3)];
+            let index_type = [DataType::I8, DataType::I32, DataType::I64][rng.usize(..3)];
+            let [batch, rows, count] = [rng.usize(..3), rng.usize(1..20), rng.usize(..90)];
+            let inner = [0, 1, 3, 400][rng.usize(..4)];
+            let shape = [if rng.bool() { batch } else { 1 }, count, if rng.bool() { inner } else { 1 }];
+            let table = Indexing { data_type, table: [batch, rows, inner], index_type, indices: shape, wrap: true };
+            let named: Vec<_> =
+                (0..shape.iter().product()).map(|_| rng.isize(-(rows as isize)..rows as isize)).collect();
+            let indices = Aligned::of(index_type, &named.iter().map(|&index| index as f64).collect::<Vec<_>>());
+            let positions = places(&Layout::contiguous(&shape).broadcast(&[batch, count, inner]));
+            let place = |(element, &position): (usize, &usize)| {
+                let row = named[position].rem_euclid(rows as isize) as usize;
+                (element / (count * inner) * rows + row) * inner + element % inner
+            };
+            let places: Vec<_> = positions.iter().enumerate().map(place).collect();
+            let (values, updates) = (whole(&mut rng, batch * rows * inner), whole(&mut rng, places.len()));
+            let (reduction, combine): (_, fn(f64, f64) -> f64) = match rng.u8(..3) {
+                0 => (None, |_, update| update),
+                1 => (Some(Reduction::Min), f64::min),
+                _ => (Some(Reduction::Sum), |a, b| a + b),
+            };
+            let gathered: Vec<_> = places.iter().map(|&place| values[place]).collect();
+            let mut scattered = values.clone();
+            places
+                .iter()
+                .zip(&updates)
+                .for_each(|(&place, &update)| scattered[place] = combine(scattered[place], update));
+            let [updates, gathered, scattered] = [updates, gathered, scattered].map(|x| Aligned::of(data_type, &x));
+            for pool in &pools[..2] {
+                let (mut bytes, mut result) = (Aligned::of(data_type, &values), Aligned::dirty(gathered.len()));
+                table.gather(pool, &bytes, &indices, &mut result).unwrap();
+                table.scatter(pool, reduction, &mut bytes, &indices, &updates).unwrap();
+                assert!(*result == *gathered && *bytes == *scattered, "{table:?} {reduction:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn an_index_out_of_range_is_an_error_and_changes_nothing() {
+        let pool = &pools()[0];
+        for (wrap, index) in [(true, 3), (true, -4), (false, -1)] {
+            let table = Indexing {
+                data_type: DataType::U8,
+                table: [1, 3, 1],
+                index_type: DataType::I64,
+                indices: [1, 2, 1],
+                wrap,
+            };
+            let (indices, mut bytes) = (Aligned::of(DataType::I64, &[0.0, index as f64]), [1, 2, 3]);
+            let error = Err(OutOfRange { index, rows: 3 });
+            assert_eq!(table.gather(pool, &bytes, &indices, &mut [0; 2]), error);
+            assert_eq!(table.scatter(pool, None, &mut bytes, &indices, &[7, 7]), error);
+            assert_eq!(bytes, [1, 2, 3]);
+        }
+    }
+}

@@ -1,0 +1,207 @@
+//! Functions of whole lines along one axis: softmax, normalising, scans, sorting and finding extremes.
+//!
+//! Each is written for contiguous rows of a working type. Other types and axes are first converted to that in scratch
+//! space, and converted back afterwards.
+
+mod order;
+mod scale;
+#[cfg(test)]
+mod tests;
+
+use crate::function::Reduction;
+use crate::map::Map;
+use crate::matmul::{Block, Epilogue};
+use crate::number::{Sum, with_reduction, with_working_type, working_type};
+use crate::scratch::{elements, elements_mut, room, take};
+use crate::{DataType, Isa, Layout, Pool};
+
+/// The least elements that are worth handing to another thread. An epilogue finds them in the first-level cache.
+const TASK_ELEMENTS: usize = 4 << 10;
+/// The least tasks that are worth waking another thread for.
+const LEAST_TASKS: usize = 4;
+
+/// What is done to each line.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum LineFunction {
+    /// Exponentials that sum to one.
+    Softmax {
+        /// Whether to give their logarithms.
+        log: bool,
+    },
+    /// Divides by the root of the mean square.
+    Normalize {
+        /// What is added to the mean square.
+        epsilon: f64,
+        /// Whether the mean is subtracted first.
+        centre: bool,
+    },
+    /// The reduction of each element and those before it.
+    Scan {
+        /// How elements combine.
+        reduction: Reduction,
+        /// Whether to start from the end.
+        reverse: bool,
+        /// Whether to leave the element itself out.
+        exclusive: bool,
+    },
+    /// The `i64` position of the extreme element, or of a NaN if there is one. An empty line gives 0.
+    ArgReduce {
+        /// Whether that is the largest, and not the smallest.
+        largest: bool,
+        /// Whether the last of equal elements is picked, and not the first.
+        last: bool,
+    },
+    /// The `i64` positions of the elements in sorted order. NaN is the largest, and equal elements keep their order.
+    Sort {
+        /// Whether the largest comes first.
+        descending: bool,
+    },
+}
+
+/// A planned [`LineFunction`].
+#[derive(Clone, Debug)]
+pub struct Lines {
+    function: LineFunction,
+    lines: usize,
+    from: Rows,
+    to: Rows,
+}
+
+/// The operand or the result, as rows of a working type.
+#[derive(Clone, Debug)]
+struct Rows {
+    data_type: DataType,
+    length: usize,
+    /// Between these rows, which are then in scratch space, and the tensor.
+    conversion: Option<Map>,
+}
+
+impl Rows {
+    fn bytes(&self, lines: usize) -> usize {
+        lines * self.length * self.data_type.size()
+    }
+
+    fn scratch_bytes(&self, lines: usize) -> usize {
+        if self.conversion.is_some() { self.bytes(lines) } else { 0 }
+    }
+}
+
+impl Lines {
+    /// Plans a function along one axis of a contiguous tensor. Softmax and normalising take only floats.
+    pub fn new(function: LineFunction, data_type: DataType, shape: &[usize], axis: usize, isa: Isa) -> Self {
+        let (outer, inner) = (shape[..axis].iter().product(), shape[axis + 1..].iter().product());
+        let (working, length) = (working_type(data_type), shape[axis]);
+        let (result_type, result_working, result_length) = match function {
+            LineFunction::ArgReduce { .. } => (DataType::I64, DataType::I64, 1),
+            LineFunction::Sort { .. } => (DataType::I64, DataType::I64, length),
+            _ => (data_type, working, length),
+        };
+        let convert = |from, shape: [usize; 3], to| {
+            let view = Layout::contiguous(&shape).transposed(&[0, 2, 1]);
+            (from != to || !view.is_run()).then(|| Map::cast(from, &view, to, isa))
+        };
+        let from = Rows { data_type: working, length, conversion: convert(data_type, [outer, length, inner], working) };
+        let conversion = convert(result_working, [outer, inner, result_length], result_type);
+        let to = Rows { data_type: result_working, length: result_length, conversion };
+        Self { function, lines: outer * inner, from, to }
+    }
+
+    /// The scratch space that [`Self::run`] needs.
+    pub fn scratch_bytes(&self) -> usize {
+        room::<u8>(self.from.scratch_bytes(self.lines)) + room::<u8>(self.to.scratch_bytes(self.lines))
+    }
+
+    /// Computes the result, and then calls `then`, if it is given, on blocks that between them cover it once.
+    pub fn run(
+        &self,
+        pool: &Pool,
+        input: &[u8],
+        result: &mut [u8],
+        mut scratch: &mut [u8],
+        then: Option<&(dyn Fn(Block<'_>) + Sync)>,
+    ) {
+        let [converted, unconverted] =
+            [&self.from, &self.to].map(|rows| take(&mut scratch, rows.scratch_bytes(self.lines)));
+        let rows = self.from.conversion.as_ref().map_or(input, |conversion| {
+            conversion.run(pool, input, converted);
+            converted
+        });
+        let compute = |first: usize, to: &mut [u8]| {
+            let lines = to.len() / self.to.bytes(1);
+            self.compute(pool.isa(), &rows[self.from.bytes(first)..][..self.from.bytes(lines)], to);
+        };
+        match &self.to.conversion {
+            None => self.in_groups(pool, result, &compute, then),
+            Some(conversion) => {
+                self.in_groups(pool, unconverted, &compute, None);
+                conversion.run(pool, unconverted, result);
+                if then.is_some() {
+                    self.in_groups(pool, result, &|_, _| {}, then);
+                }
+            }
+        }
+    }
+
+    /// Calls `work` on each group of rows of `result`, after the number of its first, and hands the group to `then`.
+    fn in_groups(
+        &self,
+        pool: &Pool,
+        result: &mut [u8],
+        work: &(dyn Fn(usize, &mut [u8]) + Sync),
+        then: Option<&(dyn Fn(Block<'_>) + Sync)>,
+    ) {
+        let Some(row_bytes) = result.len().checked_div(self.lines) else { return };
+        let group = TASK_ELEMENTS.div_ceil(self.from.length.max(1));
+        let group = if self.lines * self.from.length < LEAST_TASKS * TASK_ELEMENTS { self.lines } else { group };
+        let (length, epilogue) = (self.to.length, Epilogue { then, ..Epilogue::default() });
+        pool.chunks(result, group * row_bytes, |task, rows| {
+            let first = task * group;
+            work(first, rows);
+            let block = [first..first + rows.len() / row_bytes, 0..length];
+            // SAFETY: the block is exactly this task's rows.
+            unsafe {
+                epilogue.hand_over(rows.as_mut_ptr().wrapping_sub(first * row_bytes), row_bytes / length, length, block)
+            };
+        });
+    }
+
+    fn compute(&self, isa: Isa, from: &[u8], to: &mut [u8]) {
+        let (data_type, length) = (self.from.data_type, self.from.length);
+        match self.function {
+            LineFunction::Softmax { log } => scale::softmax(isa, data_type, from, to, length, log),
+            LineFunction::Normalize { epsilon, centre } => {
+                scale::normalize(isa, data_type, from, to, length, epsilon, centre)
+            }
+            LineFunction::Scan { reduction, reverse, exclusive } => with_working_type!(data_type, T => {
+                pairs::<T, T>(from, to, length).for_each(|(from, to)| scan(reduction, reverse, exclusive, from, to));
+            }),
+            LineFunction::ArgReduce { largest, last } => with_working_type!(data_type, T => {
+                for (line, to) in elements_mut::<i64>(to).iter_mut().enumerate() {
+                    *to = order::extreme(&elements::<T>(from)[line * length..][..length], largest, last) as i64;
+                }
+            }),
+            LineFunction::Sort { descending } => with_working_type!(data_type, T => {
+                pairs::<T, u64>(from, to, length).for_each(|(from, to)| order::sort(from, to, descending));
+            }),
+        }
+    }
+}
+
+/// The rows of an operand and of a result, side by side.
+#[inline(always)]
+fn pairs<'a, T: Sum, U: Sum>(
+    from: &'a [u8],
+    to: &'a mut [u8],
+    length: usize,
+) -> impl Iterator<Item = (&'a [T], &'a mut [U])> {
+    elements(from).chunks_exact(length).zip(elements_mut(to).chunks_exact_mut(length))
+}
+
+fn scan<T: Sum>(reduction: Reduction, reverse: bool, exclusive: bool, from: &[T], to: &mut [T]) {
+    with_reduction!(reduction, T, (mut sum, combine) => for step in 0..from.len() {
+        let index = if reverse { from.len() - 1 - step } else { step };
+        let before = sum;
+        sum = combine(sum, from[index]);
+        to[index] = if exclusive { before } else { sum };
+    });
+}

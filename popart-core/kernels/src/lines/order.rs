@@ -1,0 +1,68 @@
+//! Sorting rows, and finding their extremes.
+
+use crate::number::Sum;
+
+/// A working type whose values can be ranked by unsigned integers of its own size. NaN ranks highest.
+pub trait Ranked: Sum {
+    fn rank(self) -> u64;
+}
+
+impl Ranked for u64 {
+    fn rank(self) -> u64 {
+        self
+    }
+}
+
+impl Ranked for i64 {
+    fn rank(self) -> u64 {
+        self.abs_diff(Self::MIN)
+    }
+}
+
+macro_rules! floats {
+    ($($type:ty: $bits:ty),*) => {$(
+        impl Ranked for $type {
+            fn rank(self) -> u64 {
+                let (middle, magnitude) = (1 << (<$bits>::BITS - 1), self.abs().to_bits());
+                let rank = if self < 0.0 { middle - magnitude } else { middle + magnitude };
+                if self.is_nan() { <$bits>::MAX } else { rank }.into()
+            }
+        }
+    )*};
+}
+
+floats!(f32: u32, f64: u64);
+
+/// The position of the largest or smallest element, or of a NaN.
+pub fn extreme<T: Ranked>(row: &[T], largest: bool, last: bool) -> usize {
+    let (mut position, mut best) = (0, 0);
+    for (index, x) in row.iter().enumerate() {
+        let merit =
+            if largest || x.is_unordered() { x.rank() } else { !x.rank() & u64::MAX >> (64 - 8 * size_of::<T>()) };
+        if merit > best || (last && merit == best) {
+            (position, best) = (index, merit);
+        }
+    }
+    position
+}
+
+/// Writes the positions of the elements in sorted order.
+pub fn sort<T: Ranked>(row: &[T], positions: &mut [u64], descending: bool) {
+    let key = |position: u64| row[position as usize].rank() ^ if descending { u64::MAX } else { 0 };
+    // Where a key and a position fit in one word together, there is no need to look keys up.
+    let is_packed = size_of::<T>() == size_of::<u32>() && u32::try_from(row.len()).is_ok();
+    for (position, word) in (0..).zip(&mut *positions) {
+        *word = if is_packed { key(position) << 32 | position } else { position };
+    }
+    if is_packed {
+        positions.sort_unstable();
+        positions.iter_mut().for_each(|word| *word &= u64::from(u32::MAX));
+    } else {
+        sort_by_key(positions, &key);
+    }
+}
+
+#[inline(never)]
+fn sort_by_key(positions: &mut [u64], key: &dyn Fn(u64) -> u64) {
+    positions.sort_unstable_by_key(|&position| (key(position), position));
+}

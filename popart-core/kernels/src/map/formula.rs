@@ -1,0 +1,143 @@
+//! Writing down what a map computes, and breaking it into steps.
+
+use smallvec::SmallVec;
+
+use super::casts;
+use super::steps::{self, CHUNK, Step};
+use crate::function::Function;
+use crate::{DataType, Isa, Layout};
+
+/// Elementwise functions of some inputs, and which of their values are written out.
+#[derive(Clone, Debug)]
+pub struct Formula {
+    pub(super) length: usize,
+    pub(crate) isa: Isa,
+    /// Each after those that it reads.
+    pub(super) nodes: Vec<Node>,
+    pub(super) outputs: Vec<Value>,
+    pub(super) block_output: Option<Value>,
+    /// Narrow values, and the wide ones that were made of them.
+    widened: Vec<(Value, Value)>,
+}
+
+/// A value in a [`Formula`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Value {
+    pub(super) node: usize,
+    data_type: DataType,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Node {
+    /// Bytes per element.
+    pub size: usize,
+    pub kind: Kind,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Kind {
+    Input(Layout),
+    Block,
+    /// A chunk of equal elements.
+    Constant(Box<[u8]>),
+    /// A step of fewer than three operands repeats its first.
+    Step(Step, [usize; 3]),
+}
+
+impl Value {
+    /// The type of its elements.
+    pub fn data_type(self) -> DataType {
+        self.data_type
+    }
+}
+
+impl Formula {
+    /// With no more inputs, outputs or functions than this, a map fits its registers and runs without allocating.
+    pub const ROOMY: usize = 32;
+
+    /// An empty formula whose values each have `length` elements.
+    pub fn new(length: usize, isa: Isa) -> Self {
+        Self { length, isa, nodes: Vec::new(), outputs: Vec::new(), block_output: None, widened: Vec::new() }
+    }
+
+    /// Adds the next input.
+    pub fn input(&mut self, data_type: DataType, layout: &Layout) -> Value {
+        assert_eq!(layout.count(), self.length, "an input has the wrong number of elements");
+        self.push(data_type, Kind::Input(layout.merged()))
+    }
+
+    /// The result of the kernel that the map runs [`after`](super::Bound::after). Ask for it once.
+    pub fn block(&mut self, data_type: DataType) -> Value {
+        self.push(data_type, Kind::Block)
+    }
+
+    /// A value whose every element is `element`.
+    pub fn constant(&mut self, data_type: DataType, element: &[u8]) -> Value {
+        assert_eq!(element.len(), data_type.size(), "a constant is one element");
+        self.push(data_type, Kind::Constant(element.repeat(CHUNK).into()))
+    }
+
+    /// Applies a function. Panics if it doesn't take these types.
+    pub fn apply(&mut self, function: Function, operands: &[Value]) -> Value {
+        let types: SmallVec<[_; 3]> = operands.iter().map(|operand| operand.data_type).collect();
+        let result = function.result(&types).unwrap_or_else(|| panic!("{function:?} doesn't take {types:?}"));
+        match function {
+            Function::Bitcast(data_type) => Value { data_type, ..operands[0] },
+            Function::Cast(to) => self.cast(operands[0], to),
+            Function::Select => self.step(result, steps::select(result.size(), self.isa), operands),
+            _ => {
+                let wide: SmallVec<[_; 3]> = operands.iter().map(|&operand| self.widen(operand)).collect();
+                let step = steps::of(function, wide[0].data_type, self.isa);
+                let value = self.step(if result == DataType::Bool { result } else { wide[0].data_type }, step, &wide);
+                self.cast(value, result)
+            }
+        }
+    }
+
+    /// Adds the next output.
+    pub fn output(&mut self, value: Value) {
+        self.outputs.push(value);
+    }
+
+    /// Writes a value over the block, whose elements must be of the same size.
+    pub fn output_to_block(&mut self, value: Value) {
+        self.block_output = Some(value);
+    }
+
+    /// A new value that equals `value`.
+    pub(super) fn copy(&mut self, value: Value) -> Value {
+        self.step(value.data_type, steps::copy(value.data_type.size(), self.isa), &[value])
+    }
+
+    /// The value in the type that its functions are computed in.
+    fn widen(&mut self, value: Value) -> Value {
+        let wide = match value.data_type {
+            DataType::F16 | DataType::BF16 => DataType::F32,
+            DataType::U8 | DataType::U16 | DataType::I8 | DataType::I16 => DataType::I32,
+            _ => return value,
+        };
+        if let Some(&(_, known)) = self.widened.iter().find(|(narrow, _)| *narrow == value) {
+            return known;
+        }
+        let wide = self.cast(value, wide);
+        self.widened.push((value, wide));
+        wide
+    }
+
+    fn cast(&mut self, mut value: Value, to: DataType) -> Value {
+        while value.data_type != to {
+            let (reached, step) = casts::towards(value.data_type, to, self.isa);
+            value = self.step(reached, step, &[value]);
+        }
+        value
+    }
+
+    fn step(&mut self, result: DataType, step: Step, operands: &[Value]) -> Value {
+        self.push(result, Kind::Step(step, [0, 1, 2].map(|index| operands.get(index).unwrap_or(&operands[0]).node)))
+    }
+
+    fn push(&mut self, data_type: DataType, kind: Kind) -> Value {
+        self.nodes.push(Node { size: data_type.size(), kind });
+        Value { node: self.nodes.len() - 1, data_type }
+    }
+}

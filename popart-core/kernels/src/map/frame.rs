@@ -1,0 +1,181 @@
+//! Running a map's steps on one block after another.
+
+use std::mem::MaybeUninit;
+
+use smallvec::SmallVec;
+
+use super::plan::{Access, FRAME_BYTES, Input, Instruction, Plan, Port, Slot};
+use super::steps::{CHUNK, Call, Stream};
+use super::{Bound, Formula};
+use crate::copy::gather;
+
+#[repr(align(64))]
+struct Registers(MaybeUninit<[u8; FRAME_BYTES]>);
+
+/// One task's registers, and where each slot points.
+pub struct Frame<'a> {
+    bound: &'a Bound<'a>,
+    registers: *mut u8,
+    streams: &'a mut [Stream],
+}
+
+impl Bound<'_> {
+    /// Calls `task` with a frame whose uniform values are ready.
+    pub(crate) fn with_frame(&self, task: impl FnOnce(&mut Frame<'_>)) {
+        let mut space = Registers(MaybeUninit::uninit());
+        let registers = space.0.as_mut_ptr().cast::<u8>();
+        let mut streams = SmallVec::<[Stream; 8 * Formula::ROOMY]>::new();
+        streams.extend(self.plan.slots.iter().map(|slot| match *slot {
+            Slot::Constant(ref chunk) => Stream { start: chunk.as_ptr(), advance: 0 },
+            Slot::Register { offset, advance } => Stream { start: registers.wrapping_add(offset), advance },
+        }));
+        let mut frame = Frame { bound: self, registers, streams: &mut streams };
+        frame.prepare();
+        task(&mut frame);
+    }
+}
+
+impl Frame<'_> {
+    fn prepare(&mut self) {
+        let Bound { plan, inputs, .. } = self.bound;
+        // SAFETY: a uniform input has an element, and the prelude reads only such inputs, constants and its own results.
+        unsafe {
+            for (input, start) in plan.inputs.iter().zip(inputs).filter(|(input, _)| input.access == Access::Uniform) {
+                self.repeat(input.port, start.add(input.layout.offset * input.port.size));
+            }
+            self.execute(&plan.prelude, 1);
+        }
+    }
+
+    /// The `count` elements from number `first` of a formula that writes only its block: in `room`, if not in an input.
+    pub fn values<'b>(&'b mut self, first: usize, count: usize, room: &'b mut [u8]) -> &'b [u8] {
+        let Bound { plan, inputs, outputs, .. } = self.bound;
+        let size = plan.block_output.expect("the formula writes no block").size;
+        assert!(outputs.is_empty() && first + count <= plan.length);
+        if let Some(index) = plan.passed_on {
+            let start = inputs[index].wrapping_add((plan.inputs[index].layout.offset + first) * size);
+            // SAFETY: the input is a run whose extent was checked, and no output shares it.
+            return unsafe { std::slice::from_raw_parts(start, count * size) };
+        }
+        let room = &mut room[..count * size];
+        // SAFETY: only the block is written, and it has room.
+        unsafe { self.run(first, count, room.as_mut_ptr()) };
+        room
+    }
+
+    /// Computes `count` elements from number `first`. Panics if there aren't that many.
+    ///
+    /// # Safety
+    /// Nothing else may use those elements of the outputs, and `block` must hold as many if the formula uses it.
+    pub unsafe fn run(&mut self, mut first: usize, count: usize, mut block: *mut u8) {
+        let (plan, end) = (self.bound.plan, first + count);
+        assert!(end <= plan.length, "the elements are out of range");
+        let block_size = plan.block_size().unwrap_or(0);
+        while first < end {
+            let length = block_length(plan, first, end);
+            // SAFETY: these elements are among the caller's.
+            unsafe { self.run_block(first, length, block) };
+            (first, block) = (first + length, block.wrapping_add(length * block_size));
+        }
+    }
+
+    /// Computes whole chunks where the operands lie, or less than one chunk by way of registers.
+    #[inline(always)]
+    unsafe fn run_block(&mut self, first: usize, count: usize, block: *mut u8) {
+        let Bound { plan, inputs, outputs, .. } = self.bound;
+        let outputs =
+            plan.outputs.iter().zip(outputs).map(|(&port, start)| (port, start.wrapping_add(first * port.size)));
+        let outputs = outputs.chain(plan.block_output.map(|port| (port, block)));
+        // SAFETY: every operand's extent was checked, and each register has room for what the plan puts in it.
+        unsafe {
+            for (input, &start) in plan.inputs.iter().zip(inputs) {
+                self.find(input, start, first, count);
+            }
+            if let Some(port) = plan.block_input {
+                self.read_run(port, block, count);
+            }
+            for (port, to) in outputs.clone() {
+                self.point(port, if count < CHUNK { self.register(port) } else { to });
+            }
+            self.execute(&plan.body, count.div_ceil(CHUNK));
+            if count < CHUNK {
+                outputs.for_each(|(port, to)| to.copy_from_nonoverlapping(self.register(port), count * port.size));
+            }
+        }
+    }
+
+    /// Points an input's slot at a block of its elements.
+    #[inline(always)]
+    unsafe fn find(&mut self, input: &Input, start: *const u8, first: usize, count: usize) {
+        let Input { port, ref layout, access, .. } = *input;
+        // SAFETY: the caller says that the elements are there.
+        unsafe {
+            match access {
+                Access::Uniform => {}
+                Access::Run => self.read_run(port, start.add((layout.offset + first) * port.size), count),
+                Access::Rows if layout.inner().stride == 0 => {
+                    self.repeat(port, start.add(layout.place(first) * port.size))
+                }
+                Access::Rows => self.read_run(port, start.add(layout.place(first) * port.size), count),
+                Access::Gathered => gather(port.size, start, layout, first, count, self.padded_register(port, count)),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn read_run(&mut self, port: Port, run: *const u8, count: usize) {
+        if count >= CHUNK {
+            return self.point(port, run);
+        }
+        // SAFETY: the caller says that the run is there, and it is shorter than the register.
+        unsafe { self.padded_register(port, count).copy_from_nonoverlapping(run, count * port.size) };
+        self.point(port, self.register(port));
+    }
+
+    /// Fills a port's chunk with the element at `from`. Its slot then stays on that chunk.
+    unsafe fn repeat(&mut self, port: Port, from: *const u8) {
+        let to = self.register(port);
+        // SAFETY: the caller says that the element is there, and a register holds a chunk.
+        unsafe {
+            crate::copy::with_size!(port.size, T => to.cast::<[T; CHUNK]>().write([from.cast::<T>().read_unaligned(); CHUNK]));
+        }
+        self.streams[port.slot].advance = 0;
+    }
+
+    fn point(&mut self, port: Port, start: *const u8) {
+        self.streams[port.slot].start = start;
+    }
+
+    fn register(&self, port: Port) -> *mut u8 {
+        self.registers.wrapping_add(port.register)
+    }
+
+    /// A register for `count` elements, zeroed if they won't fill a chunk.
+    #[inline(always)]
+    fn padded_register(&self, port: Port, count: usize) -> *mut u8 {
+        if count < CHUNK {
+            // SAFETY: every register holds a chunk.
+            unsafe { self.register(port).write_bytes(0, CHUNK * port.size) };
+        }
+        self.register(port)
+    }
+
+    /// # Safety
+    /// The slots that the instructions use must point at this many chunks.
+    #[inline(always)]
+    unsafe fn execute(&self, instructions: &[Instruction], chunks: usize) {
+        for &Instruction { step, to, from: [a, b, c] } in instructions {
+            let from = [self.streams[a], self.streams[b], self.streams[c]];
+            // SAFETY: the formula gave the step operands of its types.
+            unsafe { step(&Call { chunks, to: self.streams[to].start.cast_mut(), from }) };
+        }
+    }
+}
+
+/// The length of the block that starts at element `first`: whole chunks, or else less than one.
+#[inline(always)]
+fn block_length(plan: &Plan, first: usize, end: usize) -> usize {
+    let rows = plan.inputs.iter().filter(|input| input.access == Access::Rows).map(|input| input.layout.inner().length);
+    let length = rows.fold(plan.block_length.min(end - first), |length, row| length.min(row - first % row));
+    if length < CHUNK { length } else { length - length % CHUNK }
+}

@@ -1,0 +1,140 @@
+//! Fused elementwise functions.
+//!
+//! A [`Formula`] says what to compute. It becomes a [`Map`]: a list of `steps`, each a loop of one function over a block
+//! of elements, with intermediate blocks in registers that stay in the first-level cache. Each function rounds as it
+//! does alone, so fusing changes no result.
+//!
+//! Elements are known only by their number in row-major order, and each input has its own [`Layout`], so the values in
+//! one formula may differ in shape as long as they have as many elements.
+
+mod casts;
+mod formula;
+mod frame;
+mod minifloat;
+mod plan;
+mod steps;
+#[cfg(test)]
+mod tests;
+
+use std::marker::PhantomData;
+
+use smallvec::SmallVec;
+
+pub use formula::{Formula, Value};
+pub(crate) use frame::Frame;
+
+use crate::function::Function;
+use crate::matmul::Block;
+use crate::{DataType, Isa, Layout, Pool};
+use plan::Plan;
+
+/// A [`Formula`] that is ready to run.
+#[derive(Clone, Debug)]
+pub struct Map {
+    plan: Plan,
+}
+
+/// Where an input's elements are.
+#[derive(Clone, Copy, Debug)]
+pub enum Source<'a> {
+    /// In a buffer of its own.
+    Bytes(&'a [u8]),
+    /// In this output, which [`Map::may_share`] must allow.
+    Output(usize),
+}
+
+/// A [`Map`] and its operands.
+pub struct Bound<'a> {
+    plan: &'a Plan,
+    inputs: SmallVec<[*const u8; Formula::ROOMY]>,
+    outputs: SmallVec<[*mut u8; Formula::ROOMY]>,
+    borrow: PhantomData<&'a mut [u8]>,
+}
+
+// SAFETY: the pointers stand for borrowed slices, and whatever writes through them has its elements to itself.
+unsafe impl Sync for Bound<'_> {}
+
+impl Map {
+    /// Plans a formula. Panics if it has too many values in use at once, which [`Formula::ROOMY`] rules out.
+    pub fn new(formula: Formula) -> Self {
+        Self { plan: Plan::new(formula) }
+    }
+
+    /// The map that casts a view to a contiguous buffer.
+    pub fn cast(from: DataType, layout: &Layout, to: DataType, isa: Isa) -> Self {
+        let mut formula = Formula::new(layout.count(), isa);
+        let input = formula.input(from, layout);
+        let output = formula.apply(Function::Cast(to), &[input]);
+        formula.output(output);
+        Self::new(formula)
+    }
+
+    /// Whether an output may be written over an input.
+    pub fn may_share(&self, input: usize, output: usize) -> bool {
+        self.plan.may_share(input, output)
+    }
+
+    /// Takes the operands, in the order of the formula's inputs and outputs. Panics if one is too short.
+    pub fn bind<'a>(
+        &'a self,
+        inputs: impl IntoIterator<Item = Source<'a>>,
+        outputs: impl IntoIterator<Item = &'a mut [u8]>,
+    ) -> Bound<'a> {
+        let plan = &self.plan;
+        let mut bound = Bound { plan, inputs: SmallVec::new(), outputs: SmallVec::new(), borrow: PhantomData };
+        for (bytes, output) in outputs.into_iter().zip(&plan.outputs) {
+            assert!(bytes.len() / output.size >= plan.length, "an output is too short");
+            bound.outputs.push(bytes.as_mut_ptr());
+        }
+        for (index, (source, input)) in inputs.into_iter().zip(&plan.inputs).enumerate() {
+            bound.inputs.push(match source {
+                Source::Bytes(bytes) => {
+                    assert!(bytes.len() / input.port.size >= input.extent, "an input is too short for its layout");
+                    bytes.as_ptr()
+                }
+                Source::Output(output) => {
+                    assert!(plan.may_share(index, output), "an input would be written over before it is read");
+                    bound.outputs[output]
+                }
+            });
+        }
+        let counts = [bound.inputs.len(), bound.outputs.len()];
+        assert_eq!(counts, [plan.inputs.len(), plan.outputs.len()], "an operand is missing");
+        bound
+    }
+
+    /// Runs a map of one input and one output.
+    pub fn run(&self, pool: &Pool, input: &[u8], output: &mut [u8]) {
+        self.bind([Source::Bytes(input)], [output]).run(pool);
+    }
+}
+
+impl Bound<'_> {
+    /// Computes every element. The formula must not use a block.
+    pub fn run(self, pool: &Pool) {
+        assert!(self.plan.block_size().is_none(), "there is no block");
+        let (length, task_length) = (self.plan.length, self.plan.task_length());
+        pool.run(length.div_ceil(task_length), |task, _| {
+            let first = task * task_length;
+            // SAFETY: tasks don't overlap, and there is no block.
+            self.with_frame(|frame| unsafe { frame.run(first, task_length.min(length - first), std::ptr::null_mut()) });
+        });
+    }
+
+    /// Lends `kernel` a hook that computes the elements of each [`Block`] that it is given.
+    ///
+    /// The hook is for one kernel at a time, whose result is the formula's block.
+    pub fn after(self, kernel: impl FnOnce(&(dyn Fn(Block<'_>) + Sync))) {
+        kernel(&|block| self.finish(block));
+    }
+
+    fn finish(&self, block: Block<'_>) {
+        let size = self.plan.block_size().expect("the formula has no block");
+        self.with_frame(|frame| {
+            for (first, run) in block.runs() {
+                // SAFETY: one kernel's blocks don't overlap, and the run has this many elements.
+                unsafe { frame.run(first, run.len() / size, run.as_mut_ptr()) };
+            }
+        });
+    }
+}

@@ -1,0 +1,260 @@
+use super::*;
+use crate::DataType::*;
+use crate::function::Function::*;
+use crate::layout::tests::{any_shape, any_view, places};
+use crate::lines::{LineFunction, Lines};
+use crate::testing::{Aligned, pools, whole};
+
+const NAN: f64 = f64::NAN;
+const INF: f64 = f64::INFINITY;
+
+/// A function of operands of one type.
+fn apply(pool: &Pool, function: Function, data_type: DataType, operands: &[&[u8]]) -> (DataType, Aligned) {
+    let length = operands[0].len() / data_type.size();
+    let mut formula = Formula::new(length, pool.isa());
+    let inputs: Vec<_> = operands.iter().map(|_| formula.input(data_type, &Layout::contiguous(&[length]))).collect();
+    let value = formula.apply(function, &inputs);
+    formula.output(value);
+    let mut result = Aligned::dirty(length * value.data_type().size());
+    Map::new(formula).bind(operands.iter().map(|bytes| Source::Bytes(bytes)), [&mut *result]).run(pool);
+    (value.data_type(), result)
+}
+
+fn values(pool: &Pool, function: Function, data_type: DataType, operands: &[&[f64]]) -> Vec<f64> {
+    let operands: Vec<_> = operands.iter().map(|values| Aligned::of(data_type, values)).collect();
+    let (data_type, result) = apply(pool, function, data_type, &operands.iter().map(|x| &**x).collect::<Vec<_>>());
+    result.values(data_type)
+}
+
+fn is_same(a: f64, b: f64) -> bool {
+    a.to_bits() == b.to_bits() || (a.is_nan() && b.is_nan())
+}
+
+/// A function, its definition, and its bound in ULPs of `f32`.
+type Bounded = (Function, fn(f64) -> f64, f64);
+
+const BOUNDS: [Bounded; 19] = [
+    (Neg, |x| -x, 0.0),
+    (Abs, f64::abs, 0.0),
+    (Sign, |x| if x == 0.0 { 0.0 } else { x.signum() }, 0.0),
+    (Floor, f64::floor, 0.0),
+    (Ceil, f64::ceil, 0.0),
+    (Round, f64::round_ties_even, 0.0),
+    (Sqrt, f64::sqrt, 0.5),
+    (Exp, f64::exp, 1.5),
+    (Expm1, f64::exp_m1, 2.0),
+    (Log, f64::ln, 2.0),
+    (Log1p, f64::ln_1p, 2.0),
+    (Erf, libm::erf, 3.0),
+    (Sigmoid, |x| 1.0 / (1.0 + (-x).exp()), 3.0),
+    (Tanh, f64::tanh, 3.0),
+    (Sin, f64::sin, 1.0),
+    (Cos, f64::cos, 1.0),
+    (Asin, f64::asin, 1.0),
+    (Sinh, f64::sinh, 2.0),
+    (Acosh, |x| if x < 1.0 { NAN } else { x.acosh() }, 2.5),
+];
+
+#[test]
+fn functions_of_f32_keep_their_error_bounds() {
+    let mut points: Vec<_> = (0..=u32::MAX).step_by(19_997).map(|bits| f64::from(f32::from_bits(bits))).collect();
+    points.extend((-30_000..30_000).map(|step| f64::from(step) / 4096.0));
+    points.extend([-0.0, INF, -INF, 88.5, 88.75, -103.5, f32::MAX.into(), 8_388_607.5]);
+    let mut failures = Vec::new();
+    for (function, definition, bound) in BOUNDS {
+        for pool in pools().iter().step_by(2) {
+            let ulps = points.iter().zip(values(pool, function, F32, &[&points])).map(|(&x, found)| {
+                let exact = definition(x);
+                let is_flushed = function == Sigmoid && exact.max(found) < f32::MIN_POSITIVE.into();
+                let ulp = f64::from((exact as f32).abs().next_up() - (exact as f32).abs());
+                match is_same(found, (exact as f32).into()) || is_flushed {
+                    true => (0.0, x),
+                    false if exact == 0.0 => (INF, x),
+                    false => (((found - exact) / ulp).abs(), x),
+                }
+            });
+            let (worst, x) = ulps.max_by(|a, b| a.0.total_cmp(&b.0)).unwrap();
+            if worst.is_nan() || worst > bound {
+                failures.push(format!("{function:?}({x:e}) is {worst} ULPs out on {}", pool.isa()));
+            }
+        }
+    }
+    assert!(failures.is_empty(), "{failures:#?}");
+}
+
+#[test]
+fn other_floats_are_computed_as_accurately_as_they_are_stored() {
+    let (pool, points) = (&pools()[0], [-2.5, -0.5, 0.0, 0.25, 1.0, 3.0, NAN]);
+    for (function, definition, _) in BOUNDS {
+        for (data_type, tolerance) in [(F64, 1e-15), (F16, 5e-4), (BF16, 4e-3)] {
+            for (found, exact) in values(pool, function, data_type, &[&points]).into_iter().zip(points.map(definition))
+            {
+                assert!(
+                    is_same(found, exact) || (found / exact - 1.0).abs() < tolerance,
+                    "{function:?} of {data_type}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn functions_of_two_operands_handle_edge_cases() {
+    let (min, max) = (f64::from(i32::MIN), f64::from(i32::MAX));
+    let cases: &[(Function, &[DataType], &[[f64; 3]])] = &[
+        (Max, &[F16, F32, F64], &[[NAN, 1., NAN], [1., NAN, NAN], [-3., -6., -3.]]),
+        (Min, &[F16, F32, F64], &[[NAN, 1., NAN], [1., NAN, NAN], [-3., -6., -6.]]),
+        (Less, &[BF16, F32, F64], &[[NAN, 1., 0.], [-0., 0., 0.], [-INF, 1., 1.]]),
+        (NotEqual, &[F32, F64], &[[NAN, NAN, 1.], [-0., 0., 0.]]),
+        (Pow, &[F32, F64], &[[-3., 2., 9.], [-2., 3., -8.], [4., -0.5, 0.5], [NAN, 0., 1.]]),
+        (Pow, &[I8, I32, I64], &[[-3., 3., -27.], [2., -1., 0.], [-1., -3., -1.], [0., 0., 1.]]),
+        (Rem, &[I16, I64, F32], &[[-7., 2., -1.], [7., -2., 1.]]),
+        (Rem, &[I32], &[[1., 0., 0.], [min, -1., 0.]]),
+        (Div, &[I32], &[[1., 0., 0.], [min, -1., min], [-7., 2., -3.]]),
+        (Div, &[I8], &[[-128., -1., -128.]]),
+        (Div, &[U32], &[[4e9, 2., 2e9]]),
+        (Add, &[I32], &[[max, 1., min]]),
+        (Mul, &[U16], &[[65535., 65535., 1.]]),
+        (Sub, &[U8], &[[1., 2., 255.]]),
+        (ShiftLeft, &[U8], &[[129., 1., 2.], [1., 8., 0.], [1., 200., 0.]]),
+        (ShiftRight, &[I8, I32, I64], &[[-8., 1., -4.], [-8., 100., -1.], [8., -1., 0.]]),
+        (LessEqual, &[U8, U32, U64], &[[200., 1., 0.], [1., 1., 1.]]),
+        (Xor, &[Bool, U16], &[[1., 1., 0.], [0., 1., 1.]]),
+    ];
+    for pool in pools() {
+        for &(function, types, rows) in cases {
+            for (&data_type, &[a, b, expected]) in types.iter().flat_map(|t| rows.iter().map(move |row| (t, row))) {
+                let found = values(&pool, function, data_type, &[&[a], &[b]])[0];
+                assert!(is_same(found, expected), "{function:?}({a}, {b}) of {data_type} is {found}");
+            }
+        }
+    }
+}
+
+#[test]
+fn every_function_has_a_step_for_every_type_that_it_takes() {
+    let functions =
+        [Not, Tan, Acos, Atan, Cosh, Asinh, Atanh, Add, Sub, Mul, Div, Rem, Pow, Max, Min, Atan2, And, Or, Xor];
+    let others = [ShiftLeft, ShiftRight, Equal, NotEqual, Less, LessEqual];
+    for function in functions.into_iter().chain(others).chain(BOUNDS.map(|row| row.0)) {
+        for (&data_type, arity) in DataType::ALL.iter().flat_map(|t| [(t, 1), (t, 2)]) {
+            if let Some(expected) = function.result(&vec![data_type; arity]) {
+                let one = Aligned::of(data_type, &[1.0]);
+                assert_eq!(apply(&pools()[0], function, data_type, &vec![&*one; arity]).0, expected);
+            }
+        }
+    }
+}
+
+/// `x` after casts to each type in turn, and back.
+fn through(pool: &Pool, types: &[DataType], x: f64) -> f64 {
+    let start = (F64, Aligned::of(F64, &[x]));
+    types.iter().chain(&[F64]).fold(start, |(from, bytes), &to| apply(pool, Cast(to), from, &[&bytes])).1.values(F64)[0]
+}
+
+#[test]
+fn casts_round_wrap_and_saturate() {
+    let cases: &[(&[DataType], &[[f64; 2]])] = &[
+        (&[F32, U8], &[[300., 255.], [-1., 0.], [2.9, 2.], [NAN, 0.]]),
+        (&[I64, U8], &[[300., 44.], [-1., 255.]]),
+        (&[I8, U32], &[[-1., 4_294_967_295.]]),
+        (&[U32, I64], &[[4e9, 4e9]]),
+        (&[I64, Bool], &[[4_294_967_296., 1.], [0., 0.]]),
+        (&[F32, Bool], &[[NAN, 1.], [-0., 0.], [0.5, 1.]]),
+        (&[F32, F16], &[[65519., 65504.], [65520., INF], [2049., 2048.], [2051., 2052.]]),
+        (&[F16], &[[2049.000001, 2050.], [1e300, INF], [3e-8, 2f64.powi(-24)], [NAN, NAN], [-1e-300, -0.]]),
+        (&[F32, BF16], &[[257., 256.], [259., 260.], [NAN, NAN]]),
+        (&[I64, BF16], &[[2f64.powi(30) + 2f64.powi(22) + 1., 2f64.powi(30) + 2f64.powi(23)]]),
+        (&[F8E4M3FN], &[[464., 448.], [465., NAN], [INF, NAN], [0.001, 2f64.powi(-9)], [-0., -0.]]),
+        (&[F8E4M3FNUZ], &[[247., 240.], [248., NAN], [-0., 0.], [-0.001, -(2f64.powi(-10))]]),
+        (&[F8E5M2], &[[61439., 57344.], [-61440., -INF], [NAN, NAN], [1.125, 1.]]),
+        (&[F8E5M2FNUZ], &[[61439., 57344.], [INF, NAN], [1e-5, 2f64.powi(-17)]]),
+        (&[F4E2M1], &[[0.25, 0.], [0.48, 0.5], [-3.5, -4.], [INF, 6.], [NAN, -0.]]),
+        (&[F8E8M0], &[[1.4, 1.], [1.5, 2.], [0., NAN], [INF, NAN], [1e-50, 2f64.powi(-127)]]),
+        (&[I4], &[[-8., -8.], [7., 7.], [9., -7.]]),
+        (&[I2, U4], &[[-2., 14.], [5., 1.]]),
+    ];
+    for pool in pools() {
+        for (types, &[x, expected]) in cases.iter().flat_map(|(types, rows)| rows.iter().map(move |row| (types, row))) {
+            let found = through(&pool, types, x);
+            assert!(is_same(found, expected), "{x} through {types:?} is {found}");
+        }
+        for (&from, &to) in DataType::ALL.iter().flat_map(|from| DataType::ALL.iter().map(move |to| (from, to))) {
+            assert_eq!(through(&pool, &[from, to], 1.0), 1.0, "{from} to {to}");
+        }
+    }
+}
+
+#[test]
+fn a_fused_formula_reads_any_views_and_writes_in_place() {
+    let (mut rng, pools) = (fastrand::Rng::with_seed(8), pools());
+    for _ in 0..200 {
+        let (shape, data_type) = (any_shape(&mut rng), [F32, F32, F16, F64, I16][rng.usize(..5)]);
+        let views = [Layout::contiguous(&shape), any_view(&mut rng, &shape, true), any_view(&mut rng, &shape, true)];
+        let data = views.each_ref().map(|view| whole(&mut rng, view.extent()));
+        let [a, b, c] = [0, 1, 2].map(|i| places(&views[i]).iter().map(|&place| data[i][place]).collect::<Vec<_>>());
+        let sums: Vec<_> = (0..a.len()).map(|i| a[i] * (b[i] + 3.0) + c[i]).collect();
+        let picks: Vec<_> = (0..a.len()).map(|i| if sums[i] < b[i] { c[i] } else { sums[i] }).collect();
+        for pool in &pools {
+            let mut formula = Formula::new(a.len(), pool.isa());
+            let [x, y, z] = views.each_ref().map(|view| formula.input(data_type, view));
+            let three = formula.constant(data_type, &Aligned::of(data_type, &[3.0]));
+            let factor = formula.apply(Add, &[y, three]);
+            let product = formula.apply(Mul, &[x, factor]);
+            let sum = formula.apply(Add, &[product, z]);
+            let is_less = formula.apply(Less, &[sum, y]);
+            let pick = formula.apply(Select, &[is_less, z, sum]);
+            [pick, sum, y].into_iter().for_each(|value| formula.output(value));
+
+            let [mut first, second, third] = data.each_ref().map(|values| Aligned::of(data_type, values));
+            let (mut picked, mut copied) = (Aligned::dirty(first.len()), Aligned::dirty(first.len()));
+            let sources = [Source::Output(1), Source::Bytes(&second), Source::Bytes(&third)];
+            Map::new(formula).bind(sources, [&mut *picked, &mut *first, &mut *copied]).run(pool);
+            let found = [picked, first, copied].map(|bytes| bytes.values(data_type));
+            assert!(found.iter().eq([&picks, &sums, &b]), "{data_type} {views:?} on {pool:?}");
+        }
+    }
+}
+
+#[test]
+fn an_input_that_is_read_later_is_not_shared() {
+    let mut formula = Formula::new(4, Isa::PORTABLE);
+    let x = formula.input(F32, &Layout::contiguous(&[4]));
+    let turned = formula.input(F32, &Layout::contiguous(&[2, 2]).transposed(&[1, 0]));
+    let early = formula.apply(Add, &[x, turned]);
+    let late = formula.apply(Mul, &[early, x]);
+    formula.output(early);
+    formula.output(late);
+    let map = Map::new(formula);
+    assert_eq!([map.may_share(0, 0), map.may_share(0, 1), map.may_share(1, 1)], [false, true, false]);
+}
+
+#[test]
+fn a_map_runs_after_another_kernel() {
+    let mut rng = fastrand::Rng::with_seed(9);
+    for (pool, (shape, data_type)) in
+        pools().iter().zip([([300, 70], F32), ([40, 1031], F16), ([2, 3], F32)].iter().cycle())
+    {
+        let (input, bias) = (whole(&mut rng, shape[0] * shape[1]), whole(&mut rng, shape[1]));
+        let mut formula = Formula::new(input.len(), pool.isa());
+        let (block, row) =
+            (formula.block(*data_type), formula.input(*data_type, &Layout::contiguous(&shape[1..]).broadcast(shape)));
+        let sum = formula.apply(Add, &[block, row]);
+        formula.output_to_block(sum);
+        formula.output(block);
+
+        let function =
+            LineFunction::Scan { reduction: crate::function::Reduction::Max, reverse: false, exclusive: false };
+        let lines = Lines::new(function, *data_type, shape, 1, pool.isa());
+        let (bytes, row) = (Aligned::of(*data_type, &input), Aligned::of(*data_type, &bias));
+        let (mut result, mut plain) = (Aligned::dirty(bytes.len()), Aligned::dirty(bytes.len()));
+        Map::new(formula).bind([Source::Bytes(&row)], [&mut *plain]).after(|then| {
+            lines.run(pool, &bytes, &mut result, &mut Aligned::dirty(lines.scratch_bytes()), Some(then));
+        });
+        let (result, plain, mut largest) = (result.values(*data_type), plain.values(*data_type), 0.0);
+        for (index, &x) in input.iter().enumerate() {
+            largest = if index % shape[1] == 0 { x } else { x.max(largest) };
+            assert_eq!([plain[index], result[index]], [largest, largest + bias[index % shape[1]]]);
+        }
+    }
+}

@@ -1,0 +1,269 @@
+//! Reductions over any axes of what a [`Formula`] computes.
+//!
+//! A long reduction is cut into parts by its shape alone, and the parts are combined in order, so the result doesn't
+//! depend on the number of threads.
+
+use std::ops::Range;
+
+use crate::function::{Function, Reduction};
+use crate::map::{Formula, Frame, Map, Source, Value};
+use crate::number::{with_reduction, with_working_type, working_type};
+use crate::scratch::{elements, elements_mut, room};
+use crate::threads::Disjoint;
+use crate::vector::{Vector, math, rows, vectorised};
+use crate::{DataType, Isa, Layout, Pool};
+
+/// The most elements that are read at a time.
+const PIECE: usize = 1024;
+/// The least elements that are worth handing to another thread.
+const TASK_ELEMENTS: usize = 32 << 10;
+/// How many tasks are wanted before a reduction is no longer cut into parts.
+const ENOUGH_TASKS: usize = 64;
+
+/// A planned reduction.
+#[derive(Clone, Debug)]
+pub struct Reduce {
+    source: Map,
+    fold: Fold,
+    /// The numbers of the source's elements at which each result starts.
+    kept: Layout,
+    /// What to add to those for each element that a result combines.
+    reduced: Layout,
+    parts: usize,
+    results_per_task: usize,
+    /// Makes the result out of scratch space, unless it can be computed where it belongs.
+    finish: Option<Map>,
+}
+
+/// A reduction on bytes that hold a working type.
+#[derive(Clone, Copy, Debug)]
+struct Fold {
+    reduction: Reduction,
+    data_type: DataType,
+    isa: Isa,
+}
+
+impl Reduce {
+    /// Plans to reduce some axes of a value, taken to have `shape`. The formula must have no outputs and no block.
+    pub fn new(reduction: Reduction, mut formula: Formula, value: Value, shape: &[usize], axes: &[usize]) -> Self {
+        let (isa, data_type) = (formula.isa, working_type(value.data_type()));
+        let wide = formula.apply(Function::Cast(data_type), &[value]);
+        formula.output_to_block(wide);
+        let (reduced, kept): (Vec<_>, Vec<_>) = (0..shape.len()).partition(|axis| axes.contains(axis));
+        let [kept, reduced] = [kept, reduced].map(|axes| Layout::contiguous(shape).transposed(&axes).merged());
+
+        let (results, length) = (kept.count(), reduced.count());
+        let least_results = if is_along_rows(&reduced) { 1 } else { kept.inner().length.clamp(1, PIECE) };
+        let results_per_task = (TASK_ELEMENTS / length.max(1)).max(least_results);
+        let parts = (ENOUGH_TASKS / results.div_ceil(results_per_task).max(1))
+            .min(length.saturating_mul(results_per_task.min(results)) / TASK_ELEMENTS)
+            .max(1);
+        let finish = (parts > 1 || data_type != value.data_type())
+            .then(|| Map::cast(data_type, &Layout::contiguous(&[results]), value.data_type(), isa));
+        let fold = Fold { reduction, data_type, isa };
+        Self { source: Map::new(formula), fold, kept, reduced, parts, results_per_task, finish }
+    }
+
+    /// The scratch space that [`Self::run`] needs.
+    pub fn scratch_bytes(&self) -> usize {
+        if self.finish.is_some() { room::<u8>(self.parts * self.result_bytes()) } else { 0 }
+    }
+
+    fn result_bytes(&self) -> usize {
+        self.kept.count() * self.fold.data_type.size()
+    }
+
+    /// Computes the result from the formula's inputs.
+    pub fn run<'a>(
+        &'a self,
+        pool: &Pool,
+        inputs: impl IntoIterator<Item = &'a [u8]>,
+        result: &mut [u8],
+        scratch: &mut [u8],
+    ) {
+        self.run_bound(pool, &self.source.bind(inputs.into_iter().map(Source::Bytes), []), result, scratch);
+    }
+
+    fn run_bound(&self, pool: &Pool, source: &crate::map::Bound<'_>, result: &mut [u8], scratch: &mut [u8]) {
+        let (results, length, size) = (self.kept.count(), self.reduced.count(), self.fold.data_type.size());
+        let groups = results.div_ceil(self.results_per_task);
+        let sums = Disjoint::new(if self.finish.is_some() { &mut *scratch } else { &mut *result });
+        pool.run(self.parts * groups, |task, _| {
+            let (part, first) = (task / groups, task % groups * self.results_per_task);
+            let count = self.results_per_task.min(results - first);
+            // SAFETY: each task has its own results of its own part.
+            let sums = unsafe { sums.slice((part * results + first) * size, count * size) };
+            let span = part * length / self.parts..(part + 1) * length / self.parts;
+            source.with_frame(|frame| self.reduce_span(frame, first, span, sums));
+        });
+        if let Some(finish) = &self.finish {
+            let (total, others) = scratch[..self.parts * self.result_bytes()].split_at_mut(self.result_bytes());
+            others.chunks(self.result_bytes().max(1)).for_each(|part| self.fold.each(total, part));
+            finish.run(pool, total, result);
+        }
+    }
+
+    /// Combines a span of the elements of each result from number `first` on.
+    fn reduce_span(&self, frame: &mut Frame<'_>, first: usize, span: Range<usize>, mut sums: &mut [u8]) {
+        let (size, mut room) = (self.fold.data_type.size(), [0u64; PIECE]);
+        let room: &mut [u8] = bytemuck::cast_slice_mut(&mut room);
+        self.fold.start(sums);
+        if is_along_rows(&self.reduced) {
+            for (result, sum) in (first..).zip(sums.chunks_exact_mut(size)) {
+                let start = self.kept.place(result);
+                self.reduced.stretches(span.start, span.len(), |place, count| {
+                    for done in (0..count).step_by(PIECE) {
+                        self.fold.all(sum, frame.values(start + place + done, PIECE.min(count - done), room));
+                    }
+                });
+            }
+            return;
+        }
+        let stride = self.reduced.inner().stride.unsigned_abs();
+        self.kept.stretches(first, sums.len() / size, |start, width| {
+            let stretch = sums.split_off_mut(..width * size).unwrap_or_default();
+            for (start, sums) in (start..).step_by(PIECE).zip(stretch.chunks_mut(PIECE * size)) {
+                let width = sums.len() / size;
+                self.reduced.stretches(span.start, span.len(), |place, count| {
+                    (0..count)
+                        .for_each(|row| self.fold.each(sums, frame.values(start + place + row * stride, width, room)));
+                });
+            }
+        });
+    }
+}
+
+/// Whether the innermost axis is one that is reduced.
+fn is_along_rows(reduced: &Layout) -> bool {
+    reduced.inner().length > 1 && reduced.inner().stride == 1
+}
+
+impl Fold {
+    /// Sets each sum to the identity.
+    fn start(self, sums: &mut [u8]) {
+        with_working_type!(self.data_type, T => {
+            elements_mut::<T>(sums).fill(with_reduction!(self.reduction, T, (identity, _combine) => identity));
+        });
+    }
+
+    /// Combines each element of a row into a sum of its own.
+    fn each(self, sums: &mut [u8], row: &[u8]) {
+        #[inline(always)]
+        fn each<T: crate::number::Sum>(reduction: Reduction, sums: &mut [T], row: &[T]) {
+            with_reduction!(reduction, T, (_, combine) => for (sum, &x) in sums.iter_mut().zip(row) {
+                *sum = combine(*sum, x);
+            });
+        }
+        if self.data_type == DataType::F32 {
+            // SAFETY: there is an `Isa`.
+            return unsafe {
+                vectorised!(self.isa, V => each::<f32>(self.reduction, elements_mut(sums), elements(row)))
+            };
+        }
+        with_working_type!(self.data_type, T => each::<T>(self.reduction, elements_mut(sums), elements(row)));
+    }
+
+    /// Combines all of a row into one sum.
+    fn all(self, sum: &mut [u8], row: &[u8]) {
+        with_working_type!(self.data_type, T => with_reduction!(self.reduction, T, (identity, combine) => {
+            let total: T = match self.data_type {
+                DataType::F32 => bytemuck::pod_read_unaligned(&self.all_floats(elements(row)).to_ne_bytes()),
+                _ => elements(row).iter().copied().fold(identity, combine),
+            };
+            let sum = &mut elements_mut::<T>(sum)[0];
+            *sum = combine(*sum, total);
+        }));
+    }
+
+    #[inline(never)]
+    fn all_floats(self, row: &[f32]) -> f32 {
+        // SAFETY: there is an `Isa`.
+        unsafe {
+            vectorised!(self.isa, V => rows::first(match self.reduction {
+                Reduction::Sum => rows::fold(row, V::splat(0.0), |x| x, std::ops::Add::add),
+                Reduction::Product => rows::fold(row, V::splat(1.0), |x| x, std::ops::Mul::mul),
+                Reduction::Max => rows::fold(row, V::splat(f32::NEG_INFINITY), |x| x, V::max),
+                Reduction::Min => math::neg(rows::fold(row, V::splat(f32::INFINITY), math::neg, V::max)),
+            }))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::layout::tests::{any_shape, any_view, places};
+    use crate::testing::{Aligned, fractions, pools, whole};
+
+    fn reduce(pool: &Pool, reduction: Reduction, input: (DataType, &Layout, &[u8]), axes: &[usize]) -> Aligned {
+        let (data_type, view, bytes) = input;
+        let mut formula = Formula::new(view.count(), pool.isa());
+        let value = formula.input(data_type, view);
+        let reduce = Reduce::new(reduction, formula, value, &view.shape(), axes);
+        let mut result = Aligned::dirty(reduce.kept.count() * data_type.size());
+        reduce.run(pool, [bytes], &mut result, &mut Aligned::dirty(reduce.scratch_bytes()));
+        result
+    }
+
+    #[test]
+    fn reductions_match_a_loop() {
+        let (mut rng, pools) = (fastrand::Rng::with_seed(3), pools());
+        for _ in 0..400 {
+            let shape = any_shape(&mut rng);
+            let axes: Vec<_> = (0..shape.len()).filter(|_| rng.bool()).collect();
+            let data_type =
+                [DataType::F32, DataType::F32, DataType::F64, DataType::BF16, DataType::I64][rng.usize(..5)];
+            let view = if rng.bool() { Layout::contiguous(&shape) } else { any_view(&mut rng, &shape, true) };
+            let mut values = whole(&mut rng, view.extent());
+            let (reduction, identity, combine): (_, _, fn(f64, f64) -> f64) = match rng.u8(..4) {
+                0 => (Reduction::Max, f64::NEG_INFINITY, f64::max),
+                1 => (Reduction::Min, f64::INFINITY, f64::min),
+                2 => (Reduction::Product, 1.0, |a, b| a * b),
+                _ => (Reduction::Sum, 0.0, |a, b| a + b),
+            };
+            if reduction == Reduction::Product {
+                values.iter_mut().for_each(|value| *value = value.signum());
+            }
+            let kept: Vec<_> =
+                (0..shape.len()).map(|axis| if axes.contains(&axis) { 1 } else { shape[axis] }).collect();
+            let mut expected = vec![identity; kept.iter().product()];
+            for (from, to) in places(&view).into_iter().zip(places(&Layout::contiguous(&kept).broadcast(&shape))) {
+                expected[to] = combine(expected[to], values[from]);
+            }
+            let (input, expected) = (Aligned::of(data_type, &values), Aligned::of(data_type, &expected));
+            for pool in &pools {
+                let result = reduce(pool, reduction, (data_type, &view, &input), &axes);
+                assert!(*result == *expected, "{reduction:?} of {data_type} {view:?} over {axes:?} on {pool:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn long_sums_are_accurate_and_the_same_for_any_threads() {
+        let values: Vec<_> = fractions(&mut fastrand::Rng::with_seed(4), 1 << 20).iter().map(|x| x.abs()).collect();
+        let (input, view) = (Aligned::of(DataType::F32, &values), Layout::contiguous(&[1 << 18, 4]));
+        for pair in pools().chunks(2) {
+            for axes in [&[0][..], &[0, 1]] {
+                let [one, many] =
+                    [0, 1].map(|i| reduce(&pair[i], Reduction::Sum, (DataType::F32, &view, &input), axes));
+                assert!(*one == *many);
+                let exact: f64 = values.iter().step_by(one.floats().len()).sum();
+                assert!((f64::from(one.floats()[0]) / exact - 1.0).abs() < 1e-6);
+            }
+        }
+    }
+
+    #[test]
+    fn extremes_keep_nan() {
+        for (pool, place) in pools().iter().flat_map(|pool| (0..70).map(move |place| (pool, place))) {
+            let values: Vec<_> = (0..70).map(|index| if index == place { f64::NAN } else { 1.0 }).collect();
+            let (input, view) = (Aligned::of(DataType::F32, &values), Layout::contiguous(&[35, 2]));
+            for (reduction, axes) in
+                [Reduction::Max, Reduction::Min].into_iter().flat_map(|r| [(r, &[0][..]), (r, &[0, 1])])
+            {
+                let result = reduce(pool, reduction, (DataType::F32, &view, &input), axes);
+                assert!(result.floats()[place % result.floats().len()].is_nan());
+            }
+        }
+    }
+}

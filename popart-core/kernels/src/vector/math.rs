@@ -1,0 +1,172 @@
+//! Elementary functions of vectors. Their error bounds are stated on [`Function`](crate::function::Function).
+
+use std::f32::consts::{LOG2_E, SQRT_2};
+
+use super::Vector;
+
+/// Adding this to a small number rounds it to an integer, and leaves that integer, biased as exponents are, in the low
+/// bits.
+const ROUNDER: f32 = (3 << 22) as f32 + 127.0;
+/// From here up, every `f32` is an integer.
+const WHOLE: f32 = (1 << 23) as f32;
+/// The leading bits of ln 2, few enough that multiplying by an exponent is exact.
+const LN_2_HIGH: f32 = 355.0 / 512.0;
+const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
+
+/// Horner's rule, from the coefficient of the highest power down.
+#[inline(always)]
+fn polynomial<V: Vector, const N: usize>(x: V, coefficients: [f32; N]) -> V {
+    let mut sum = x.constant(coefficients[0]);
+    for &coefficient in &coefficients[1..] {
+        sum = sum.mul_add(x, x.constant(coefficient));
+    }
+    sum
+}
+
+#[inline(always)]
+pub fn neg<V: Vector>(x: V) -> V {
+    x.xor_bits(x.constant(-0.0))
+}
+
+#[inline(always)]
+pub fn abs<V: Vector>(x: V) -> V {
+    x.xor_bits(sign_bit(x))
+}
+
+#[inline(always)]
+fn sign_bit<V: Vector>(x: V) -> V {
+    x.and_bits(x.constant(-0.0))
+}
+
+#[inline(always)]
+fn copy_sign<V: Vector>(magnitude: V, sign: V) -> V {
+    abs(magnitude).xor_bits(sign_bit(sign))
+}
+
+#[inline(always)]
+pub fn sign<V: Vector>(x: V) -> V {
+    let zero = x.constant(0.0);
+    zero.if_less(x, x.constant(1.0), x.if_less(zero, x.constant(-1.0), x + zero))
+}
+
+/// The smaller, or NaN if either is.
+#[inline(always)]
+pub fn min<V: Vector>(a: V, b: V) -> V {
+    neg(neg(a).max(neg(b)))
+}
+
+/// To the nearest integer, ties to even.
+#[inline(always)]
+pub fn round<V: Vector>(x: V) -> V {
+    let whole = x.constant(WHOLE);
+    abs(x).if_less(whole, copy_sign(abs(x) + whole - whole, x), x)
+}
+
+#[inline(always)]
+pub fn floor<V: Vector>(x: V) -> V {
+    let nearest = round(x);
+    x.if_less(nearest, nearest - x.constant(1.0), nearest)
+}
+
+#[inline(always)]
+pub fn ceil<V: Vector>(x: V) -> V {
+    neg(floor(neg(x)))
+}
+
+/// Writes `exp(x)` as `2^n * (1 + excess)`, and gives `n + ROUNDER` and the excess.
+#[inline(always)]
+fn split_exp<V: Vector>(x: V) -> (V, V) {
+    let biased = x.mul_add(x.constant(LOG2_E), x.constant(ROUNDER));
+    let n = biased - x.constant(ROUNDER);
+    let rest = n.mul_add(x.constant(-LN_2_LOW), n.mul_add(x.constant(-LN_2_HIGH), x));
+    let series = polynomial(rest, [1.0 / 5040.0, 1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5]);
+    (biased, (rest * rest).mul_add(series, rest))
+}
+
+#[inline(always)]
+pub fn exp<V: Vector>(x: V) -> V {
+    let (biased, excess) = split_exp(x.at_least(x.constant(-105.0)).at_most(x.constant(89.0)));
+    // The power of two is applied in halves, because the whole may not be a normal number.
+    let rounder = x.constant(ROUNDER);
+    let half = (biased - rounder).mul_add(x.constant(0.5), rounder);
+    let (first, second) = (half.shift_to_exponent(), (biased - half + rounder).shift_to_exponent());
+    excess.mul_add(first, first) * second
+}
+
+/// A quicker [`exp`] for `x` up to 88, which may give zero for results below the least normal number.
+#[inline(always)]
+pub fn exp_flushed<V: Vector>(x: V) -> V {
+    let (biased, excess) = split_exp(x.at_least(x.constant(-88.0)));
+    let power = biased.shift_to_exponent();
+    excess.mul_add(power, power)
+}
+
+/// `exp(x) - 1` for `x` between -88 and 88.
+#[inline(always)]
+fn expm1_of_moderate<V: Vector>(x: V) -> V {
+    let (biased, excess) = split_exp(x);
+    let power = biased.shift_to_exponent();
+    excess.mul_add(power, power - x.constant(1.0))
+}
+
+#[inline(always)]
+pub fn expm1<V: Vector>(x: V) -> V {
+    copy_sign(x.if_less(x.constant(20.0), expm1_of_moderate(x.at_least(x.constant(-20.0))), exp(x)), x)
+}
+
+#[inline(always)]
+pub fn sigmoid<V: Vector>(x: V) -> V {
+    let (small, one) = (exp_flushed(neg(abs(x))), x.constant(1.0));
+    x.if_less(x.constant(0.0), small, one) / (one + small)
+}
+
+#[inline(always)]
+pub fn tanh<V: Vector>(x: V) -> V {
+    let lack = expm1_of_moderate(abs(x).at_most(x.constant(10.0)) * x.constant(-2.0));
+    copy_sign(lack / (lack + x.constant(2.0)), x)
+}
+
+#[inline(always)]
+pub fn erf<V: Vector>(x: V) -> V {
+    /// A minimax fit of `ln(1 - erf(x)) / x` between 0 and 4, where `erf` rounds to one.
+    const FIT: [f32; 9] = [
+        7.295_255_3e-6,
+        -1.016_889_6e-4,
+        5.817_571e-4,
+        -1.584_670_7e-3,
+        8.942_856e-5,
+        1.918_501_4e-2,
+        -0.102_784_604,
+        -0.636_618_85,
+        -std::f32::consts::FRAC_2_SQRT_PI,
+    ];
+    let size = abs(x).at_most(x.constant(4.0));
+    copy_sign(expm1_of_moderate(size * polynomial(size, FIT)), x)
+}
+
+#[inline(always)]
+pub fn log<V: Vector>(x: V) -> V {
+    let (zero, one, infinity) = (x.constant(0.0), x.constant(1.0), x.constant(f32::INFINITY));
+    let least_normal = x.constant(f32::MIN_POSITIVE);
+    let normal = x.if_less(least_normal, x * x.constant(WHOLE), x);
+    let bias = x.if_less(least_normal, x.constant(WHOLE + 127.0 + 23.0), x.constant(WHOLE + 127.0));
+    let exponent = normal.shift_from_exponent().xor_bits(x.constant(WHOLE)) - bias;
+    let mantissa = normal.and_bits(x.constant(f32::from_bits(0x7f_ffff))).xor_bits(one);
+    let exponent = mantissa.if_less(x.constant(SQRT_2), exponent, exponent + one);
+    let excess = mantissa.if_less(x.constant(SQRT_2), mantissa, mantissa * x.constant(0.5)) - one;
+
+    // ln(1 + e) is 2 atanh(s), where s is e / (2 + e), and 2s is e - se.
+    let s = excess / (excess + x.constant(2.0));
+    let series = s * s * polynomial(s * s, [2.0 / 9.0, 2.0 / 7.0, 2.0 / 5.0, 2.0 / 3.0]);
+    let small = s.mul_add(series - excess, exponent * x.constant(LN_2_LOW)) + excess;
+    let of_positive = x.if_less(infinity, exponent.mul_add(x.constant(LN_2_HIGH), small), x);
+    zero.if_less(x, of_positive, x.if_less(zero, x.constant(f32::NAN), x - infinity))
+}
+
+#[inline(always)]
+pub fn log1p<V: Vector>(x: V) -> V {
+    let (zero, one) = (x.constant(0.0), x.constant(1.0));
+    let sum = x + one;
+    let lost = (x - (sum - one)) / sum;
+    copy_sign(log(sum) + abs(lost).if_less(one, lost, zero), x)
+}
