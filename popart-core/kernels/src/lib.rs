@@ -5,6 +5,7 @@
 
 #![allow(unsafe_code)]
 
+pub mod attention;
 pub mod conv;
 pub mod copy;
 mod data_type;

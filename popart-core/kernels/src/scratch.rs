@@ -10,6 +10,12 @@ pub fn room<T>(count: usize) -> usize {
     (count * size_of::<T>()).next_multiple_of(LINE)
 }
 
+/// At least `count` `f32`s, as an odd number of cache lines, so that rows this far apart fall in different cache sets.
+pub fn odd_lines(count: usize) -> usize {
+    const FLOATS: usize = LINE / size_of::<f32>();
+    (count.div_ceil(FLOATS) | 1) * FLOATS
+}
+
 /// Splits `count` elements off the front of `scratch`.
 pub fn take<'a, T: Pod>(scratch: &mut &'a mut [u8], count: usize) -> &'a mut [T] {
     let part = scratch.split_off_mut(..room::<T>(count)).expect("the scratch space is too small");

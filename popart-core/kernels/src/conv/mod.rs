@@ -1,5 +1,6 @@
 //! Sliding windows: convolution and its gradients, pooling, unfolding and folding.
 
+pub mod channels_last;
 mod planes;
 mod runs;
 #[cfg(test)]
@@ -29,4 +30,11 @@ pub struct ConvSpec {
     pub spatial: Vec<usize>,
     /// How the filters slide.
     pub window: Window,
+}
+
+impl ConvSpec {
+    /// Whether each channel has a filter to itself.
+    pub fn is_depthwise(&self) -> bool {
+        self.groups == self.channels && self.groups == self.filters
+    }
 }

@@ -46,15 +46,44 @@ impl Axis {
         self.inside(self.element(0, tap), self.window.stride, self.positions)
     }
 
+    /// The position at which a tap meets an element, if it does.
+    pub fn position_meeting(&self, element: usize, tap: usize) -> Option<usize> {
+        let distance = usize::try_from(element as isize - self.element(0, tap)).ok()?;
+        let position = distance / self.window.stride;
+        (distance.is_multiple_of(self.window.stride) && position < self.positions).then_some(position)
+    }
+
+    pub fn is_pointwise(&self) -> bool {
+        matches!(self.window, WindowAxis { size: 1, stride: 1, before: 0, after: 0, .. })
+    }
+
+    /// The positions at which every tap meets the input.
+    pub fn interior(&self) -> Range<usize> {
+        overlap(&self.positions_of(0), &self.positions_of(self.window.size - 1))
+    }
+
+    /// The taps that meet the input at a position.
+    #[inline(always)]
+    pub fn taps_at(&self, position: usize) -> Range<usize> {
+        self.inside(self.element(position, 0), self.window.dilation, self.window.size)
+    }
+
     /// The numbers of steps, below `count`, that lead from `start` to an element of the input.
     #[inline(always)]
-    fn inside(&self, start: isize, step: usize, count: usize) -> Range<usize> {
+    pub fn inside(&self, start: isize, step: usize, count: usize) -> Range<usize> {
         let steps_to = |element: isize| {
             let distance = (element - start).max(0) as usize;
             count.min(if step == 1 { distance } else { distance.div_ceil(step) })
         };
         steps_to(0)..steps_to(self.length as isize)
     }
+}
+
+/// What two ranges share. If that is nothing, it still lies within the first.
+#[inline(always)]
+pub fn overlap(a: &Range<usize>, b: &Range<usize>) -> Range<usize> {
+    let start = b.start.max(a.start).min(a.end);
+    start..b.end.min(a.end).max(start)
 }
 
 impl Plane {
@@ -78,7 +107,7 @@ impl Plane {
 
     /// Whether each position is just the element at the same place.
     pub fn is_pointwise(&self) -> bool {
-        self.axes.iter().all(|axis| matches!(axis.window, WindowAxis { size: 1, stride: 1, before: 0, after: 0, .. }))
+        self.axes.iter().all(Axis::is_pointwise)
     }
 
     /// Visits every run. Each position meets its taps in order.

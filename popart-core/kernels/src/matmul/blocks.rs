@@ -4,18 +4,17 @@
 //! right operand unless it needn't, and multiplies it by one chunk of the left operand's rows after another. Only the
 //! blocks of the inner dimension decide the order of any sum, and they don't depend on the number of threads.
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
-
-use half::slice::HalfFloatSliceExt;
-use half::{bf16, f16};
 
 use super::epilogue::Epilogue;
 use super::matrix::Matrix;
-use super::panels::{Format, Packing, Panels, panel_width};
-use super::tile::{Finish, TILE_ROWS};
-use crate::number::Number;
+use super::panels::{Format, Packing, panel_width};
+use super::rounding::narrow_rows;
+use super::sides::{LeftSteps, Right, RightSource};
+use super::tile::{Finish, Left, TILE_ROWS};
 use crate::scratch::{room, take};
-use crate::vector::{MAX_LANES, lanes, vectorised};
+use crate::vector::MAX_LANES;
 use crate::{DataType, Isa};
 
 /// The most rows of the left operand that meet a panel at a time.
@@ -33,17 +32,6 @@ pub const TASK_WORK: usize = 1 << 18;
 /// Tasks for each thread, where that costs nothing, so that a slow one can be helped.
 pub const TASKS_PER_THREAD: usize = 4;
 
-/// Where a task finds the right operand.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum RightSource {
-    /// It was packed beforehand.
-    Packed,
-    /// Its rows are runs, and are read where they lie.
-    InPlace,
-    /// It is packed a block at a time.
-    Strided,
-}
-
 /// A batch of products of one size.
 #[derive(Clone, Copy, Debug)]
 pub struct Problem {
@@ -52,10 +40,9 @@ pub struct Problem {
     pub rows: usize,
     pub depth: usize,
     pub columns: usize,
-    /// Whether the left operand has to be copied into rows of `f32`.
-    pub copies_left: bool,
-    /// Whether the left operand is rounded to `bf16`.
-    pub rounds_left: bool,
+    /// Blocks of the inner dimension start at multiples of this.
+    pub depth_unit: usize,
+    pub left: LeftSteps,
     pub right: RightSource,
     /// The format of the packed right operand.
     pub format: Format,
@@ -64,8 +51,7 @@ pub struct Problem {
 
 /// One product of a batch.
 pub struct Operands<'a> {
-    /// Gives some rows and columns of the left operand as `f32`. It may copy them to the rows that it is offered.
-    pub left: &'a dyn Fn(Range<usize>, Range<usize>, Rows<'_>) -> Matrix,
+    pub left: LeftSource<'a>,
     /// If it is packed, only its start counts.
     pub right: Matrix,
     /// The whole batch's result, as one matrix with rows of `row_length`.
@@ -76,10 +62,11 @@ pub struct Operands<'a> {
     pub epilogue: &'a Epilogue<'a>,
 }
 
-/// Room for a chunk of the left operand. Each row has a vector to spare.
-pub struct Rows<'a> {
-    pub floats: &'a mut [f32],
-    pub stride: usize,
+/// Where a task finds the left operand.
+pub enum LeftSource<'a> {
+    Matrix(Matrix),
+    /// Gives some rows and columns as they are to be read, and may use the table that it is offered for those rows.
+    Windows(&'a dyn Fn(Range<usize>, Range<usize>, &mut [usize]) -> Left),
 }
 
 /// A rectangle of one product's result.
@@ -111,12 +98,13 @@ pub fn parts(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usi
 
 impl Blocks {
     pub fn new(problem: Problem, threads: usize) -> Self {
-        let Problem { batches, rows, depth, columns, right, .. } = problem;
+        let Problem { batches, rows, depth, columns, depth_unit, right, .. } = problem;
         let width = panel_width(problem.isa);
         let streams = right == RightSource::InPlace && depth * columns > BLOCK_ELEMENTS;
         let block_depth = match right {
-            RightSource::Packed if rows <= TILE_ROWS => even_part(depth, 8 * BLOCK_DEPTH, MAX_LANES),
-            _ => even_part(depth, if streams { STREAMED_DEPTH } else { BLOCK_DEPTH }, MAX_LANES),
+            RightSource::Packed if rows <= TILE_ROWS => even_part(depth, 8 * BLOCK_DEPTH, depth_unit),
+            RightSource::Columns => even_part(depth, 8 * BLOCK_DEPTH, depth_unit),
+            _ => even_part(depth, if streams { STREAMED_DEPTH } else { BLOCK_DEPTH }, depth_unit),
         };
         // A task that packs takes many chunks, to make that worth while.
         let (most_rows, most_columns) = match right {
@@ -130,7 +118,7 @@ impl Blocks {
         let work =
             batches.saturating_mul(rows.max(TILE_ROWS)).saturating_mul(depth * columns.next_multiple_of(MAX_LANES));
         let workers = threads.min(work / TASK_WORK).max(1);
-        let repeats_copies = right == RightSource::Strided || problem.copies_left || problem.rounds_left;
+        let repeats_copies = right == RightSource::Strided || problem.left.copies || problem.left.rounds;
         let wanted = if workers == 1 || repeats_copies { workers } else { workers * TASKS_PER_THREAD };
         let is_enough = |tasks: usize| tasks >= wanted && (tasks.is_multiple_of(workers) || tasks >= 8 * workers);
         while rows * columns > 0 && batches > 0 && !is_enough(batches * row_parts * column_parts) {
@@ -177,19 +165,12 @@ impl Blocks {
         }
     }
 
-    /// An odd number of cache lines, so that the rows of a chunk fall in different cache sets.
-    fn left_stride(&self) -> usize {
-        ((self.block_depth / MAX_LANES + 1) | 1) * MAX_LANES
-    }
-
-    /// The `f32`s of scratch space for the left operand, its rounded form, the right operand and the sums.
-    fn scratch_parts(&self) -> [usize; 4] {
+    /// The `f32`s of scratch space for the left operand, the right operand and the sums.
+    fn scratch_parts(&self) -> [usize; 3] {
         let problem = &self.problem;
-        let chunk = self.task_rows.min(CHUNK_ROWS) * self.left_stride();
         [
-            if problem.copies_left { chunk } else { 0 },
-            if problem.rounds_left { chunk } else { 0 },
-            if problem.right == RightSource::Strided { self.block_depth * self.task_columns } else { 0 },
+            problem.left.room([self.task_rows.min(CHUNK_ROWS), self.block_depth]),
+            problem.right.room(problem.isa, [self.block_depth, self.task_columns]),
             if problem.result == DataType::F32 { 0 } else { self.task_rows * self.task_columns },
         ]
     }
@@ -204,13 +185,13 @@ impl Blocks {
     /// # Safety
     /// The operands must have the problem's sizes, and nothing else may use the task's part of the result.
     pub unsafe fn run(&self, task: &Task, operands: &Operands<'_>, mut scratch: &mut [u8]) {
-        let Problem { isa, depth: whole_depth, result: result_type, .. } = self.problem;
-        let [copied, rounded, packed, wide] = self.scratch_parts().map(|count| take::<f32>(&mut scratch, count));
-        let (stride, width) = (self.left_stride(), task.columns.len());
+        let Problem { isa, format, depth: whole_depth, result: result_type, .. } = self.problem;
+        let [copied, packed, wide] = self.scratch_parts().map(|count| take::<f32>(&mut scratch, count));
+        let (mut table, width) = (MaybeUninit::uninit(), task.columns.len());
         let first_column = operands.corner[1] + task.columns.start;
         for depth in parts(0..whole_depth, self.block_depth) {
             // SAFETY: the block is within the right operand.
-            let panels = unsafe { self.panels(operands.right, &depth, &task.columns, packed) };
+            let right = unsafe { self.right(operands.right, &depth, &task.columns, packed) };
             for rows in parts(task.rows.clone(), even_part(task.rows.len(), CHUNK_ROWS, TILE_ROWS)) {
                 let first_row = operands.corner[0] + rows.start;
                 let offset = first_row * operands.row_length + first_column;
@@ -224,13 +205,18 @@ impl Blocks {
                 }
                 finish.clamp = finish.clamp.filter(|_| depth.end == whole_depth);
 
-                let mut left = (operands.left)(rows.clone(), depth.clone(), Rows { floats: copied, stride });
                 // SAFETY: the chunk is within the left operand, and its sums are within this task's part of the result.
                 unsafe {
-                    if self.problem.rounds_left {
-                        left = self.round(left, [rows.len(), depth.len()], rounded);
-                    }
-                    panels.multiply(left, [rows.len(), depth.len(), width], sums, sums_row, finish);
+                    let left = match operands.left {
+                        LeftSource::Matrix(matrix) => {
+                            let chunk = matrix.at(rows.start, depth.start);
+                            self.problem.left.take(isa, format, chunk, [rows.len(), depth.len()], copied)
+                        }
+                        LeftSource::Windows(windows) => {
+                            windows(rows.clone(), depth.clone(), table.write([0; CHUNK_ROWS]))
+                        }
+                    };
+                    right.multiply(left, [rows.len(), depth.len(), width], sums, sums_row, finish);
                     if depth.end == whole_depth {
                         if result_type != DataType::F32 {
                             let to = operands.result.cast::<u16>().add(offset);
@@ -245,92 +231,17 @@ impl Blocks {
     }
 
     /// A block of the right operand, which must have it, packed into `scratch` if need be.
-    unsafe fn panels(
-        &self,
-        right: Matrix,
-        depth: &Range<usize>,
-        columns: &Range<usize>,
-        scratch: &mut [f32],
-    ) -> Panels {
-        let Problem { isa, format, .. } = self.problem;
-        let block = right.at(depth.start, columns.start);
-        match self.problem.right {
-            RightSource::Packed => {
-                let packing = Packing { isa, format, depth: self.problem.depth, columns: self.problem.columns };
-                packing.panels(right.start).at(depth.start, columns.start)
-            }
-            RightSource::InPlace => {
-                debug_assert!(columns.len().is_multiple_of(lanes(isa)));
-                Panels::in_place(isa, block)
-            }
-            RightSource::Strided => {
-                let packing = Packing { isa, format, depth: depth.len(), columns: columns.len() };
-                // SAFETY: the caller says that the block is there.
-                unsafe { packing.pack(block, bytemuck::cast_slice_mut(scratch)) }
-            }
+    unsafe fn right(&self, right: Matrix, depth: &Range<usize>, columns: &Range<usize>, scratch: &mut [f32]) -> Right {
+        let Problem { isa, format, right: source, .. } = self.problem;
+        if source != RightSource::Packed {
+            // SAFETY: the caller says that the block is there.
+            return unsafe {
+                source.take(isa, format, right.at(depth.start, columns.start), [depth.len(), columns.len()], scratch)
+            };
         }
-    }
-
-    /// Rounds rows of `f32`, which `left` must have, to `bf16`: in pairs if the panels are, or else still as `f32`.
-    unsafe fn round(&self, left: Matrix, [rows, depth]: [usize; 2], to: &mut [f32]) -> Matrix {
-        let in_pairs = self.problem.format == Format::Pairs;
-        let stride =
-            if in_pairs { (self.block_depth.div_ceil(2 * MAX_LANES) | 1) * MAX_LANES } else { self.left_stride() };
-        for (row, to) in to.chunks_exact_mut(stride).take(rows).enumerate().filter(|_| depth > 0) {
-            // SAFETY: the caller says that the row is there. Pairs are chosen only where there are bf16 instructions.
-            unsafe {
-                let from = std::slice::from_raw_parts(left.at(row, 0).start.cast::<f32>(), depth);
-                #[cfg(target_arch = "x86_64")]
-                if in_pairs {
-                    round_to_pairs(from, to);
-                    continue;
-                }
-                vectorised!(self.problem.isa, V => for (to, &from) in to.iter_mut().zip(from) {
-                    *to = bf16::narrow(from).widen();
-                });
-            }
-        }
-        Matrix::rows(to.as_ptr(), stride)
-    }
-}
-
-/// Rounds `from` to `bf16`, and fills up the last vector of `to` with zeros.
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")]
-fn round_to_pairs(from: &[f32], to: &mut [f32]) {
-    use crate::vector::{Avx512, Vector};
-    use std::arch::x86_64::{__m512bh, _mm512_cvtne2ps_pbh};
-    for (from, to) in from.chunks(32).zip(to.chunks_exact_mut(16)) {
-        let (low, high) = from.split_at(from.len().min(16));
-        // SAFETY: each load stays in its half, and `to` is one vector long.
-        unsafe {
-            let (low, high) =
-                (Avx512::load_first(low.as_ptr(), low.len()), Avx512::load_first(high.as_ptr(), high.len()));
-            to.as_mut_ptr().cast::<__m512bh>().write_unaligned(_mm512_cvtne2ps_pbh(high.0, low.0));
-        }
-    }
-}
-
-/// Rounds contiguous rows of sums to rows of `f16` or `bf16` that are `stride` apart. Both must have that size.
-unsafe fn narrow_rows(
-    isa: Isa,
-    data_type: DataType,
-    sums: *const f32,
-    [rows, width]: [usize; 2],
-    to: *mut u16,
-    stride: usize,
-) {
-    for row in 0..rows {
-        // SAFETY: the caller says that both rows are there.
-        unsafe {
-            let (from, to) = (std::slice::from_raw_parts(sums.add(row * width), width), to.add(row * stride));
-            if data_type == DataType::F16 {
-                std::slice::from_raw_parts_mut(to.cast::<f16>(), width).convert_from_f32_slice(from);
-            } else {
-                vectorised!(isa, V => for (index, &sum) in from.iter().enumerate() {
-                    to.cast::<bf16>().add(index).write(bf16::narrow(sum));
-                });
-            }
-        }
+        let all = Packing { isa, format, depth: self.problem.depth, columns: self.problem.columns }.panels(right.start);
+        let next =
+            if depth.end < self.problem.depth { all.at(depth.end, columns.start) } else { all.at(0, columns.end) };
+        Right::Panels(all.at(depth.start, columns.start).followed_by(next))
     }
 }

@@ -34,13 +34,9 @@ impl Matrix {
         Self { start: self.start.wrapping_add(offset * self.data_type.size()), ..self }
     }
 
-    pub fn transposed(self) -> Self {
-        Self { row_stride: self.column_stride, column_stride: self.row_stride, ..self }
-    }
-
-    /// Whether each row is a run of `f32`.
-    pub fn has_float_rows(self) -> bool {
-        self.data_type == DataType::F32 && self.column_stride == 1
+    /// The first element, if they are `f32`.
+    pub fn floats(self) -> *const f32 {
+        self.start.cast()
     }
 
     /// Copies `rows` by `columns` elements to rows of `f32`, each filled up with zeros to a whole vector.
@@ -102,7 +98,7 @@ impl Matrix {
 }
 
 /// An element type that loads as a vector of `f32`.
-trait Float: Number<Sum = f32> {
+pub(super) trait Float: Number<Sum = f32> {
     unsafe fn load<V: Vector>(from: *const Self) -> V;
 }
 

@@ -1,35 +1,34 @@
 //! Matrix products.
 //!
-//! From the inside out: `tile` keeps sums in registers, `panels` lays out the right operand for it, and `blocks` cuts a
-//! product into tasks that stay in cache. Convolution and attention are built from the same parts.
+//! From the inside out: `tile` keeps sums in registers, `panels` lays out the right operand for it, `sides` gets a block
+//! of each operand ready, and `blocks` cuts a product into tasks that stay in cache. Convolution and attention are
+//! built from the same parts.
 
 pub(crate) mod blocks;
+mod dots;
 mod epilogue;
 pub(crate) mod matrix;
 pub(crate) mod panels;
 mod prepack;
+pub(crate) mod rounding;
 mod scalar;
+pub(crate) mod sides;
 mod spec;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 pub(crate) mod tile;
-
-use std::ops::Range;
 
 pub use epilogue::{Block, Epilogue};
 pub use prepack::PackRight;
 pub use spec::{MatMulSpec, Operand};
 
 use crate::threads::Disjoint;
-use crate::vector::lanes;
+use crate::vector::MAX_LANES;
 use crate::{DataType, Isa, Pool};
-use blocks::{Blocks, Operands, Problem, RightSource, Rows};
+use blocks::{Blocks, LeftSource, Operands, Problem};
 use matrix::Matrix;
 use panels::Format;
-use tile::TILE_ROWS;
-
-/// The most bytes of a right operand that stay in the first-level cache however its rows lie.
-const SMALL_BYTES: usize = 16 << 10;
+use sides::{LeftSteps, RightSource};
 
 /// A planned batch of matrix products.
 #[derive(Clone, Debug)]
@@ -48,16 +47,8 @@ impl MatMul {
             assert!(spec.result.is_number() && [spec.left.data_type, spec.right.data_type] == [spec.result; 2]);
             return Self { spec, blocks: None };
         }
-        let is_small = spec.depth * spec.right.row_stride * spec.right.data_type.size() <= SMALL_BYTES;
-        let in_place = spec.right.column_stride == 1
-            && spec.columns.is_multiple_of(lanes(isa))
-            && (spec.rows <= TILE_ROWS || (is_small && !spec.multiplies_bf16()))
-            && (!spec.bf16_products || spec.right.data_type == DataType::BF16);
-        let (source, format) = match (in_place, spec.multiplies_bf16()) {
-            (true, _) => (RightSource::InPlace, Format::of(spec.right.data_type)),
-            (false, true) => (RightSource::Strided, Format::for_bf16_products(isa)),
-            (false, false) => (RightSource::Strided, Format::F32),
-        };
+        let size = [spec.rows, spec.depth, spec.columns];
+        let (source, format) = RightSource::choose(isa, &spec.right, size, spec.bf16_products, spec.multiplies_bf16());
         Self::blocked(spec, source, format, isa, threads)
     }
 
@@ -81,8 +72,8 @@ impl MatMul {
             rows: spec.rows,
             depth: spec.depth,
             columns: spec.columns,
-            copies_left: spec.left.data_type != DataType::F32 || spec.left.column_stride != 1,
-            rounds_left: spec.bf16_products || format == Format::Pairs,
+            depth_unit: MAX_LANES,
+            left: LeftSteps::new(&spec.left, spec.bf16_products || format == Format::Pairs),
             right,
             format,
             result: spec.result,
@@ -151,19 +142,16 @@ impl MatMul {
             |task, scratch| {
                 let task = blocks.task(task);
                 let left = Matrix::of(&spec.left, left, spec.left.offset(&spec.batch, task.batch));
-                let left = |rows: Range<usize>, depth: Range<usize>, to: Rows<'_>| {
-                    let chunk = left.at(rows.start, depth.start);
-                    if chunk.has_float_rows() {
-                        return chunk;
-                    }
-                    // SAFETY: the operand's extent was checked, and `to` has room for a chunk.
-                    unsafe { chunk.copy(isa, [rows.len(), depth.len()], to.floats.as_mut_ptr(), to.stride) };
-                    Matrix::rows(to.floats.as_ptr(), to.stride)
-                };
                 let right = Matrix::of(&spec.right, right, spec.right.offset(&spec.batch, task.batch));
                 let corner = [task.batch * rows, 0];
-                let operands =
-                    Operands { left: &left, right, result: result.start(), row_length: columns, corner, epilogue };
+                let operands = Operands {
+                    left: LeftSource::Matrix(left),
+                    right,
+                    result: result.start(),
+                    row_length: columns,
+                    corner,
+                    epilogue,
+                };
                 // SAFETY: every extent was checked, and tasks don't overlap.
                 unsafe { blocks.run(&task, &operands, scratch) };
             },

@@ -4,14 +4,17 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use super::matrix::Matrix;
-use super::tile::{self, Finish, TILE_ROWS, Tiles};
+use super::tile::{self, Finish, Left, TILE_ROWS, Tiles};
 use crate::number::Number;
 use crate::scratch::{LINE, elements_mut};
 use crate::vector::{MAX_LANES, Vector, lanes, vectorised, with_vector};
 use crate::{DataType, Isa};
 
 /// The widest that any panel is.
-const MAX_WIDTH: usize = 4 * MAX_LANES;
+pub const MAX_WIDTH: usize = 4 * MAX_LANES;
+
+/// How many bytes ahead a panel is prefetched, if it is used only once.
+const STREAM_AHEAD: usize = 8 << 10;
 
 /// How a panel holds its elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -38,13 +41,23 @@ impl Format {
         if isa.has_bf16_products() { Self::Pairs } else { Self::BF16 }
     }
 
+    /// The format for products of `f32`, which may be rounded to `bf16` first.
+    pub fn for_floats(isa: Isa, bf16_products: bool) -> Self {
+        if bf16_products { Self::for_bf16_products(isa) } else { Self::F32 }
+    }
+
     /// How many steps of the micro-kernel cover `depth` rows.
     pub fn steps(self, depth: usize) -> usize {
         if self == Self::Pairs { depth.div_ceil(2) } else { depth }
     }
 
+    /// The rows that one step covers.
+    pub fn step_rows(self) -> usize {
+        if self == Self::Pairs { 2 } else { 1 }
+    }
+
     /// The bytes that one step reads for each column.
-    fn step_bytes(self) -> usize {
+    pub fn step_bytes(self) -> usize {
         if matches!(self, Self::F16 | Self::BF16) { 2 } else { 4 }
     }
 }
@@ -122,21 +135,30 @@ impl Packing {
             unsafe {
                 matrix.at(index * ROWS, first).copy(self.isa, [rows, columns], floats.as_mut_ptr(), width);
                 floats[rows * width..to.len() / 2].fill(0.0);
-                vectorised!(self.isa, V => narrow(self.format, &floats[..to.len() / 2], width, to));
+                vectorised!(self.isa, V => write_rows(self.format, &floats[..to.len() / 2], width, to));
             }
         }
     }
 
     /// The panels of a matrix that was packed at `start`.
     pub fn panels(self, start: *const u8) -> Panels {
-        Panels { isa: self.isa, format: self.format, start, depth: self.depth, first_row: 0, row_bytes: None }
+        Panels {
+            isa: self.isa,
+            format: self.format,
+            start,
+            depth: self.depth,
+            first_row: 0,
+            row_bytes: None,
+            next: None,
+        }
     }
 }
 
-/// Rounds rows of `width` floats to a 16-bit format.
+/// Writes rows of `width` floats as rows of a panel. For pairs, there must be an even number.
 #[inline(always)]
-fn narrow(format: Format, floats: &[f32], width: usize, to: &mut [u8]) {
+pub fn write_rows(format: Format, floats: &[f32], width: usize, to: &mut [u8]) {
     match format {
+        Format::F32 => elements_mut(to).copy_from_slice(floats),
         Format::F16 => elements_mut::<f16>(to).convert_from_f32_slice(floats),
         Format::Pairs => {
             for (to, rows) in elements_mut::<u32>(to).chunks_exact_mut(width).zip(floats.chunks_exact(2 * width)) {
@@ -145,7 +167,7 @@ fn narrow(format: Format, floats: &[f32], width: usize, to: &mut [u8]) {
                 }
             }
         }
-        _ => {
+        Format::BF16 => {
             for (to, &float) in elements_mut(to).iter_mut().zip(floats) {
                 *to = bf16::narrow(float);
             }
@@ -164,19 +186,34 @@ pub struct Panels {
     first_row: usize,
     /// The distance between rows, if the matrix is read where it lies and not packed.
     row_bytes: Option<usize>,
+    /// What to prefetch during the last panel, if not what lies after it.
+    next: Option<*const u8>,
 }
 
 impl Panels {
     /// Reads a matrix where it lies. Its rows must be runs, and are read up to a whole vector.
     pub fn in_place(isa: Isa, matrix: Matrix) -> Self {
         let row_bytes = Some(matrix.row_stride * matrix.data_type.size());
-        Self { isa, format: Format::of(matrix.data_type), start: matrix.start, depth: 1, first_row: 0, row_bytes }
+        Self {
+            isa,
+            format: Format::of(matrix.data_type),
+            start: matrix.start,
+            depth: 1,
+            first_row: 0,
+            row_bytes,
+            next: None,
+        }
     }
 
     /// The part from this row, which is even, and this column, which starts a panel.
     pub fn at(self, row: usize, column: usize) -> Self {
         let offset = column * self.format.steps(self.depth) * self.format.step_bytes();
         Self { start: self.start.wrapping_add(offset), first_row: self.first_row + row, ..self }
+    }
+
+    /// The same panels, given that `next` will be wanted after them.
+    pub fn followed_by(self, next: Self) -> Self {
+        Self { next: Some(next.panel(0, panel_width(self.isa)).0), ..self }
     }
 
     /// Where the first row of the panel at `column` is, and the distance to its next.
@@ -188,11 +225,10 @@ impl Panels {
     /// Sets `result`, whose rows are `result_row` apart, to `left` times these panels.
     ///
     /// # Safety
-    /// `left` must be `f32`, or pairs of `bf16` taken for `f32` if the panels are. All must have the given sizes, and
-    /// `columns` must end where a panel does.
+    /// `left` must be in pairs if the panels are. All must have the given sizes, and `columns` must end where a panel does.
     pub unsafe fn multiply(
         self,
-        left: Matrix,
+        left: Left,
         [rows, depth, columns]: [usize; 3],
         result: *mut f32,
         result_row: usize,
@@ -206,21 +242,27 @@ impl Panels {
             let width = full_width.min(columns - column);
             let vectors = width.div_ceil(lanes);
             let (panel, panel_step) = self.panel(column, vectors * lanes);
+            let (ahead, ahead_step) = match self.next.filter(|_| column + width == columns) {
+                _ if self.row_bytes.is_some() => {
+                    (panel.wrapping_add(depth * panel_step), if count == 1 { panel_step } else { 0 })
+                }
+                _ if count == 1 => (panel.wrapping_add(STREAM_AHEAD), panel_step),
+                // While these tiles reuse one panel, they fetch the next between them.
+                next => (next.unwrap_or(self.panel(column + width, width).0), panel_step.div_ceil(count)),
+            };
             let mut tiles = Tiles {
                 count,
-                steps: self.format.steps(depth),
-                left: left.start.cast(),
-                left_row: left.row_stride,
-                left_step: left.column_stride,
+                steps: self.format.steps(depth) / left.runs.len(),
+                left,
+                first_row: 0,
                 panel,
                 panel_step,
                 result: result.wrapping_add(column),
                 result_row,
                 last_lanes: width - (vectors - 1) * lanes,
                 finish: finish.at(column, column),
-                // While these tiles reuse one panel, they fetch the next between them.
-                ahead: self.panel(column + full_width, full_width).0,
-                ahead_step: if self.row_bytes.is_some() { 0 } else { panel_step.div_ceil(count).min(LINE) },
+                ahead,
+                ahead_step,
             };
             for (count, height) in [(taller, height + 1), (count - taller, height)] {
                 if count > 0 {

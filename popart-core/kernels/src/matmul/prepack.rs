@@ -15,7 +15,7 @@ pub struct PackRight {
     /// The batch dimensions along which the operand varies, and its strides along those alone.
     batch: Vec<usize>,
     right: Operand,
-    pub(crate) packing: Packing,
+    pub(super) packing: Packing,
 }
 
 impl PackRight {

@@ -43,6 +43,17 @@ impl Operand {
         offset
     }
 
+    /// Whether it is plain from the strides that no two elements of a batch of matrices of this size share a place.
+    pub(crate) fn is_one_to_one(&self, batch: &[usize], [rows, columns]: [usize; 2]) -> bool {
+        let matrix = [(self.row_stride, rows), (self.column_stride, columns)];
+        let mut axes: Vec<_> = self.batch_strides.iter().copied().zip(batch.iter().copied()).chain(matrix).collect();
+        axes.retain(|&(_, length)| length != 1);
+        axes.sort_unstable();
+        let fits =
+            |span: usize, &(stride, length): &(usize, usize)| (stride >= span).then(|| stride.saturating_mul(length));
+        axes.iter().any(|&(_, length)| length == 0) || axes.iter().try_fold(1, fits).is_some()
+    }
+
     /// Panics unless `bytes` holds every element of a batch of matrices of this size.
     pub(crate) fn check(&self, bytes: &[u8], batch: &[usize], [rows, columns]: [usize; 2]) {
         let axes = || {

@@ -5,7 +5,7 @@ use super::*;
 use crate::testing::{Aligned, fractions, pools, whole};
 
 /// An operand that is transposed, padded, spread out or broadcast at random, and how many elements it spans.
-fn operand(rng: &mut Rng, data_type: DataType, batch: &[usize], rows: usize, columns: usize) -> (Operand, usize) {
+pub fn operand(rng: &mut Rng, data_type: DataType, batch: &[usize], rows: usize, columns: usize) -> (Operand, usize) {
     let pad = rng.usize(0..2) * 3;
     let (row_stride, column_stride) = match rng.u8(0..8) {
         0..4 => (columns + pad, 1),
@@ -107,7 +107,7 @@ fn products_of_many_blocks_match_the_definition() {
 #[test]
 fn the_epilogue_sees_each_finished_element_once() {
     let mut rng = Rng::with_seed(3);
-    for [rows, depth, columns] in [[7, 0, 5], [160, 600, 75], [13, 20, 1500], [40, 30, 1]] {
+    for [rows, depth, columns] in [[7, 0, 5], [160, 600, 75], [200, 4200, 1], [13, 20, 1500], [40, 30, 1]] {
         let spec = MatMulSpec::contiguous(F32, &[2, 1, rows, depth], &[2, 1, depth, columns]);
         let [left, right, bias, addend] =
             [2 * rows * depth, 2 * depth * columns, columns, 2 * rows * columns].map(|n| whole(&mut rng, n));

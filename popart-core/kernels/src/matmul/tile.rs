@@ -4,18 +4,46 @@ use std::marker::PhantomData;
 
 use super::panels::Format;
 use crate::Isa;
+use crate::scratch::LINE;
 use crate::vector::{Vector, prefetch, with_vector};
 
 /// The most rows in a tile.
 pub const TILE_ROWS: usize = 6;
 
-/// A column of tiles of one size. Strides count `f32`s, except in the panel, where they count bytes.
+/// The left operand as the micro-kernel reads it: `f32`, or pairs of `bf16` taken for `f32`. Offsets count those.
+///
+/// Each row is some runs of one length. Tables let it be the windows of an image, or their transpose, without a copy.
+#[derive(Clone, Copy)]
+pub struct Left {
+    pub start: *const f32,
+    pub rows: Rows,
+    /// Where each run starts in a row.
+    pub runs: *const [usize],
+    /// The distance between the elements of a run.
+    pub step: usize,
+}
+
+/// Where each row of a [`Left`] starts.
+#[derive(Clone, Copy)]
+pub enum Rows {
+    Apart(usize),
+    At(*const usize),
+}
+
+impl Left {
+    /// Rows that are each one run, `stride` apart.
+    pub fn rows(start: *const f32, stride: usize) -> Self {
+        Self { start, rows: Rows::Apart(stride), runs: &[0], step: 1 }
+    }
+}
+
+/// A column of tiles of one size. Strides count bytes in the panel, and `f32`s in the result.
 pub struct Tiles {
     pub count: usize,
+    /// The steps in each run.
     pub steps: usize,
-    pub left: *const f32,
-    pub left_row: usize,
-    pub left_step: usize,
+    pub left: Left,
+    pub first_row: usize,
     pub panel: *const u8,
     pub panel_step: usize,
     pub result: *mut f32,
@@ -50,24 +78,39 @@ impl Finish {
         }
     }
 
-    /// Finishes the first `lanes` of `sums`, which start the result, and stores them.
+    /// Finishes a tile of sums that starts the result, and stores it in rows that are `stride` apart.
     ///
     /// # Safety
-    /// `to`, the bias and the addend must have that many elements.
+    /// `to`, the bias and the addend must have the tile's elements, of each row's last vector only `last_lanes`.
     #[inline(always)]
-    pub unsafe fn store<V: Vector>(self, mut sums: V, to: *mut f32, lanes: usize) {
-        // SAFETY: no more than `lanes` elements are touched, and `sums` proves the instruction set.
+    pub unsafe fn store<V: Vector, const ROWS: usize, const VECTORS: usize>(
+        self,
+        mut sums: [[V; VECTORS]; ROWS],
+        to: *mut f32,
+        stride: usize,
+        last_lanes: usize,
+    ) {
+        let lanes = |index| if index + 1 == VECTORS { last_lanes } else { V::LANES };
+        // SAFETY: only the lanes that belong to the result are touched, in it, the bias and the addend.
         unsafe {
-            if let Some(bias) = self.bias {
-                sums = sums + V::load_first(bias, lanes);
-            }
-            if let Some(addend) = self.addend {
-                sums = sums + V::load_first(addend, lanes);
+            for (addend, stride) in [(self.bias, 0), (self.addend, stride)] {
+                let Some(addend) = addend else { continue };
+                for (row, sums) in sums.iter_mut().enumerate() {
+                    for (index, sum) in sums.iter_mut().enumerate() {
+                        *sum = *sum + V::load_first(addend.add(row * stride + index * V::LANES), lanes(index));
+                    }
+                }
             }
             if let Some([low, high]) = self.clamp {
-                sums = sums.at_least(V::splat(low)).at_most(V::splat(high));
+                for sum in sums.as_flattened_mut() {
+                    *sum = sum.at_least(V::splat(low)).at_most(V::splat(high));
+                }
             }
-            sums.store_first(to, lanes);
+            for (row, sums) in sums.iter().enumerate() {
+                for (index, sum) in sums.iter().enumerate() {
+                    sum.store_first(to.add(row * stride + index * V::LANES), lanes(index));
+                }
+            }
         }
     }
 }
@@ -112,6 +155,8 @@ fn sized<S: Step>(rows: usize, vectors: usize) -> TileKernel {
 /// How one step along the inner dimension reads a panel and multiplies.
 trait Step {
     type Vector: Vector;
+    /// What a vector takes up in a panel.
+    const VECTOR_BYTES: usize = size_of::<Self::Vector>();
 
     /// The vector at `index` in a row of a panel.
     unsafe fn load(row: *const u8, index: usize) -> Self::Vector;
@@ -144,6 +189,7 @@ struct Halves<V, const BF16: bool>(PhantomData<V>);
 
 impl<V: Vector, const BF16: bool> Step for Halves<V, BF16> {
     type Vector = V;
+    const VECTOR_BYTES: usize = size_of::<V>() / 2;
 
     #[inline(always)]
     unsafe fn load(row: *const u8, index: usize) -> V {
@@ -192,9 +238,10 @@ unsafe fn tiles<S: Step, const ROWS: usize, const VECTORS: usize>(tiles: &mut Ti
             #[inline(always)]
             || {
                 for _ in 0..tiles.count {
-                    store(tiles, sum::<S, ROWS, VECTORS>(tiles));
-                    tiles.ahead = tiles.ahead.wrapping_add(tiles.steps * tiles.ahead_step);
-                    tiles.left = tiles.left.wrapping_add(ROWS * tiles.left_row);
+                    let sums = sum::<S, ROWS, VECTORS>(tiles);
+                    tiles.finish.store(sums, tiles.result, tiles.result_row, tiles.last_lanes);
+                    tiles.ahead = tiles.ahead.wrapping_add(tiles.left.runs.len() * tiles.steps * tiles.ahead_step);
+                    tiles.first_row += ROWS;
                     tiles.result = tiles.result.wrapping_add(ROWS * tiles.result_row);
                     tiles.finish = tiles.finish.at(ROWS * tiles.result_row, 0);
                 }
@@ -205,54 +252,40 @@ unsafe fn tiles<S: Step, const ROWS: usize, const VECTORS: usize>(tiles: &mut Ti
 
 #[inline(always)]
 unsafe fn sum<S: Step, const ROWS: usize, const VECTORS: usize>(tile: &Tiles) -> [[S::Vector; VECTORS]; ROWS] {
-    // SAFETY: the caller has the instruction set, `steps` columns of `ROWS` rows, and `steps` rows of the panel.
+    // Few rows use a panel up quickly, so they must fetch the next as quickly.
+    let lines_ahead = (VECTORS * S::VECTOR_BYTES).div_ceil(LINE).min(if ROWS > 4 { 2 } else { 4 });
+    // SAFETY: the caller has the instruction set, `ROWS` rows of these runs, and a row of the panel for each step.
     unsafe {
         let zero = S::Vector::splat(0.0);
-        let mut sums = [[zero; VECTORS]; ROWS];
-        let (mut left, mut panel, mut ahead) = (tile.left, tile.panel, tile.ahead);
-        for _ in 0..tile.steps {
-            let mut right = [zero; VECTORS];
-            for (index, right) in right.iter_mut().enumerate() {
-                *right = S::load(panel, index);
-            }
-            for (row, sums) in sums.iter_mut().enumerate() {
-                let left = S::Vector::splat(left.add(row * tile.left_row).read());
-                for (sum, right) in sums.iter_mut().zip(right) {
-                    *sum = S::add_product(*sum, left, right);
+        let (mut sums, mut rows) = ([[zero; VECTORS]; ROWS], [tile.left.start; ROWS]);
+        for (row, start) in (tile.first_row..).zip(&mut rows) {
+            *start = start.wrapping_add(match tile.left.rows {
+                Rows::Apart(stride) => row * stride,
+                Rows::At(table) => table.add(row).read(),
+            });
+        }
+        let (mut panel, mut ahead) = (tile.panel, tile.ahead);
+        for &run in &*tile.left.runs {
+            let mut at = run;
+            for _ in 0..tile.steps {
+                let mut right = [zero; VECTORS];
+                for (index, right) in right.iter_mut().enumerate() {
+                    *right = S::load(panel, index);
                 }
+                for (row, sums) in rows.iter().zip(&mut sums) {
+                    let left = S::Vector::splat(row.wrapping_add(at).read());
+                    for (sum, right) in sums.iter_mut().zip(right) {
+                        *sum = S::add_product(*sum, left, right);
+                    }
+                }
+                for line in 0..lines_ahead {
+                    prefetch(ahead.wrapping_add(line * LINE));
+                }
+                at = at.wrapping_add(tile.left.step);
+                panel = panel.wrapping_add(tile.panel_step);
+                ahead = ahead.wrapping_add(tile.ahead_step);
             }
-            prefetch(ahead);
-            left = left.wrapping_add(tile.left_step);
-            panel = panel.wrapping_add(tile.panel_step);
-            ahead = ahead.wrapping_add(tile.ahead_step);
         }
         sums
-    }
-}
-
-/// [`Finish::store`] for a whole tile, with each branch taken once.
-#[inline(always)]
-unsafe fn store<V: Vector, const ROWS: usize, const VECTORS: usize>(tile: &Tiles, mut sums: [[V; VECTORS]; ROWS]) {
-    let lanes = |index| if index + 1 == VECTORS { tile.last_lanes } else { V::LANES };
-    // SAFETY: only the lanes that belong to the result are touched, in it, the bias and the addend.
-    unsafe {
-        for (addend, stride) in [(tile.finish.bias, 0), (tile.finish.addend, tile.result_row)] {
-            let Some(addend) = addend else { continue };
-            for (row, sums) in sums.iter_mut().enumerate() {
-                for (index, sum) in sums.iter_mut().enumerate() {
-                    *sum = *sum + V::load_first(addend.add(row * stride + index * V::LANES), lanes(index));
-                }
-            }
-        }
-        if let Some([low, high]) = tile.finish.clamp {
-            for sum in sums.as_flattened_mut() {
-                *sum = sum.at_least(V::splat(low)).at_most(V::splat(high));
-            }
-        }
-        for (row, sums) in sums.iter().enumerate() {
-            for (index, sum) in sums.iter().enumerate() {
-                sum.store_first(tile.result.add(row * tile.result_row + index * V::LANES), lanes(index));
-            }
-        }
     }
 }

@@ -78,13 +78,13 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
     #[inline(always)]
     unsafe fn load(from: *const f32) -> Self {
         // SAFETY: a vector is its lanes, which the caller says are there.
-        unsafe { from.cast::<Self>().read_unaligned() }
+        unsafe { from.cast::<Unaligned<Self>>().read().0 }
     }
 
     #[inline(always)]
     unsafe fn store(self, to: *mut f32) {
         // SAFETY: a vector is its lanes, for which the caller says there is room.
-        unsafe { to.cast::<Self>().write_unaligned(self) }
+        unsafe { to.cast::<Unaligned<Self>>().write(Unaligned(self)) }
     }
 
     /// Loads the first `count` lanes, at most `LANES`, and zeroes the rest.
@@ -115,6 +115,10 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
         }
     }
 }
+
+/// Serves for `read_unaligned` and `write_unaligned`, whose debug assertions would halve the speed of a product.
+#[repr(C, packed)]
+struct Unaligned<T>(T);
 
 /// Evaluates an expression with `V` naming the vector type of an [`Isa`](crate::Isa).
 macro_rules! with_vector {

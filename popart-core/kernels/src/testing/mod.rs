@@ -1,14 +1,21 @@
-//! What the tests of products and windows share.
+//! What the kernels' tests share.
+
+mod guarded;
 
 use crate::{DataType, Isa, Pool};
+use guarded::Guarded;
 
-/// Bytes that start on a cache line.
-pub struct Aligned(Vec<u8>, usize);
+/// Bytes beside a page that can't be touched, so that a kernel that strays from them is killed.
+///
+/// Most end at the page, and the others start at it. They are aligned as their length is, up to a page.
+pub struct Aligned(Guarded);
 
 impl Aligned {
     /// Bytes that read as NaN, so that a kernel that relies on their contents is found out.
     pub fn dirty(length: usize) -> Self {
-        Self(vec![0xff; length + 64], length)
+        let mut bytes = Self(Guarded::new(length));
+        bytes.fill(0xff);
+        bytes
     }
 
     pub fn of(data_type: DataType, values: &[f64]) -> Self {
@@ -41,14 +48,15 @@ impl std::ops::Deref for Aligned {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &self.0[self.0.as_ptr().align_offset(64)..][..self.1]
+        // SAFETY: these bytes are owned and initialised.
+        unsafe { self.0.bytes.as_ref() }
     }
 }
 
 impl std::ops::DerefMut for Aligned {
     fn deref_mut(&mut self) -> &mut [u8] {
-        let start = self.0.as_ptr().align_offset(64);
-        &mut self.0[start..][..self.1]
+        // SAFETY: these bytes are owned and initialised.
+        unsafe { self.0.bytes.as_mut() }
     }
 }
 

@@ -1,0 +1,209 @@
+//! Attention that never forms the whole matrix of scores.
+//!
+//! A task takes some queries of one head through the keys a block at a time. It keeps each query's largest score, its
+//! sum of exponentials and its sum of weighted values, and scales both sums down when a later block holds a larger score.
+
+mod scores;
+mod spec;
+#[cfg(test)]
+mod tests;
+
+use std::ops::Range;
+
+pub use spec::AttentionSpec;
+
+use crate::matmul::blocks::{TASK_WORK, TASKS_PER_THREAD, even_part, parts};
+use crate::matmul::matrix::Matrix;
+use crate::matmul::panels::{Format, MAX_WIDTH, panel_width};
+use crate::matmul::sides::{LeftSteps, RightSource};
+use crate::matmul::tile::{Finish, TILE_ROWS};
+use crate::scratch::{elements_mut, odd_lines, room, take};
+use crate::threads::Disjoint;
+use crate::vector::{MAX_LANES, vectorised};
+use crate::{Isa, Pool};
+use scores::{Mask, Running, Scores};
+
+/// The most keys in a block.
+const BLOCK_KEYS: usize = 256;
+/// The queries that meet a block at a time, so that their scores stay in the first-level cache.
+const CHUNK_QUERIES: usize = 4 * TILE_ROWS;
+/// The most queries in a task: enough to repay packing the keys and values.
+const TASK_QUERIES: usize = 24 * CHUNK_QUERIES;
+
+/// A planned `softmax(scale * query @ key + mask) @ value`.
+#[derive(Clone, Debug)]
+pub struct Attention {
+    spec: AttentionSpec,
+    isa: Isa,
+    /// How the queries meet the keys, and how their weights meet the values.
+    products: [Product; 2],
+    block_keys: usize,
+    task_queries: usize,
+    workers: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Product {
+    left: LeftSteps,
+    right: RightSource,
+    format: Format,
+}
+
+/// One head's operands.
+struct Head<'a> {
+    query: Matrix,
+    key: Matrix,
+    value: Matrix,
+    mask: Option<Mask<'a>>,
+}
+
+impl Attention {
+    /// Plans attention for a pool of `threads` threads. Panics if the types are wrong, or the result overlaps itself.
+    pub fn new(spec: &AttentionSpec, isa: Isa, threads: usize) -> Self {
+        spec.check_types();
+        let &AttentionSpec { queries, keys, depth, value_depth, .. } = spec;
+        // With few queries the time goes on reading keys and values, and rounding them would only add to it.
+        let rounds = spec.bf16_products && queries > TILE_ROWS;
+        let product = |left, right, size| {
+            let (right, format) = RightSource::choose(isa, right, size, rounds, rounds);
+            Product { left, right, format }
+        };
+        let products = [
+            product(LeftSteps::new(&spec.query, rounds), &spec.key, [queries, depth, keys]),
+            product(LeftSteps { copies: false, rounds }, &spec.value, [queries, keys, value_depth]),
+        ];
+        let work = (spec.heads() * queries.max(TILE_ROWS)).saturating_mul(keys * (depth + value_depth));
+        let workers = threads.min(work / TASK_WORK).max(1);
+        let wanted = if spec.heads().is_multiple_of(workers) { 1 } else { workers * TASKS_PER_THREAD };
+        let most_queries = queries.div_ceil(wanted.div_ceil(spec.heads().max(1))).min(TASK_QUERIES);
+        let (block_keys, task_queries) =
+            (even_part(keys, BLOCK_KEYS, MAX_WIDTH), even_part(queries, most_queries, CHUNK_QUERIES));
+        Self { spec: spec.clone(), isa, products, block_keys, task_queries, workers }
+    }
+
+    fn sums_stride(&self) -> usize {
+        self.spec.value_depth.next_multiple_of(MAX_LANES)
+    }
+
+    /// The `f32`s of scratch space for each side of both products, for the scores and for the sums.
+    fn scratch_parts(&self) -> [usize; 6] {
+        let ([first, second], keys) = (self.products, self.block_keys);
+        [
+            first.left.room([CHUNK_QUERIES, self.spec.depth]),
+            first.right.room(self.isa, [self.spec.depth, keys]),
+            second.left.room([CHUNK_QUERIES, keys]),
+            second.right.room(self.isa, [keys, self.spec.value_depth]),
+            CHUNK_QUERIES * odd_lines(keys),
+            self.task_queries * self.sums_stride(),
+        ]
+    }
+
+    fn worker_bytes(&self) -> usize {
+        self.scratch_parts().map(room::<f32>).iter().sum::<usize>() + room::<Running>(self.task_queries)
+    }
+
+    /// The scratch space that [`Self::run`] needs.
+    pub fn scratch_bytes(&self) -> usize {
+        self.workers * self.worker_bytes()
+    }
+
+    /// Computes the result. Each slice starts at its operand's first element, and `mask` is unused if there is none.
+    pub fn run(
+        &self,
+        pool: &Pool,
+        [query, key, value]: [&[u8]; 3],
+        mask: &[u8],
+        result: &mut [u8],
+        scratch: &mut [u8],
+    ) {
+        let spec = &self.spec;
+        spec.check_extents([query, key, value, mask, result]);
+        let (result, tasks) = (Disjoint::new(elements_mut::<f32>(result)), spec.queries.div_ceil(self.task_queries));
+        let scratch = &mut scratch[..self.scratch_bytes()];
+        pool.run_with_scratch(spec.heads() * tasks, scratch, self.worker_bytes(), |task, mut scratch| {
+            let (index, first) = (task / tasks, task % tasks * self.task_queries);
+            let queries = first..spec.queries.min(first + self.task_queries);
+            let [query, key, value] = [(&spec.query, query), (&spec.key, key), (&spec.value, value)]
+                .map(|(operand, bytes)| Matrix::of(operand, bytes, operand.offset(&spec.batch, index)));
+            let mask = spec.mask.as_ref().map(|operand| Mask {
+                operand,
+                bytes: mask,
+                offset: operand.offset(&spec.batch, index),
+            });
+            let running = &mut take::<Running>(&mut scratch, self.task_queries)[..queries.len()];
+            let mut parts = self.scratch_parts().map(|count| take::<f32>(&mut scratch, count));
+            let to =
+                result.start().wrapping_add(spec.result.offset(&spec.batch, index) + first * spec.result.row_stride);
+            // SAFETY: every extent was checked, and each task has its own rows of the result.
+            unsafe {
+                self.attend(&Head { query, key, value, mask }, queries, running, &mut parts);
+                self.divide(running, parts[5], to);
+            }
+        });
+    }
+
+    /// Leaves each query's sum of weighted values in the last part of `scratch`, and the sum of its weights in `running`.
+    unsafe fn attend(
+        &self,
+        head: &Head<'_>,
+        queries: Range<usize>,
+        running: &mut [Running],
+        scratch: &mut [&mut [f32]; 6],
+    ) {
+        let (&AttentionSpec { depth, value_depth, scale, .. }, isa, [first, second]) =
+            (&self.spec, self.isa, self.products);
+        let [query_room, key_room, weight_room, value_room, floats, sums] = scratch;
+        let (stride, sums_stride) = (odd_lines(self.block_keys), self.sums_stride());
+        running.fill(Running::START);
+        sums.fill(0.0);
+        let blocks = parts(0..self.spec.keys, self.block_keys);
+        for keys in blocks.take_while(|keys| keys.start < self.spec.keys_seen(queries.end - 1)) {
+            // SAFETY: the blocks and chunks are within the operands, and the scratch space has room for each.
+            unsafe {
+                let key =
+                    first.right.take(isa, first.format, head.key.at(0, keys.start), [depth, keys.len()], key_room);
+                let value = head.value.at(keys.start, 0);
+                let value = second.right.take(isa, second.format, value, [keys.len(), value_depth], value_room);
+                for chunk in parts(queries.clone(), CHUNK_QUERIES) {
+                    let seen = self.spec.keys_seen(chunk.end - 1).saturating_sub(keys.start);
+                    let (rows, width) = (chunk.len(), keys.len().min(seen.next_multiple_of(panel_width(isa))));
+                    if width == 0 {
+                        continue;
+                    }
+                    let query =
+                        first.left.take(isa, first.format, head.query.at(chunk.start, 0), [rows, depth], query_room);
+                    key.multiply(query, [rows, depth, width], floats.as_mut_ptr(), stride, Finish::default());
+
+                    let row = chunk.start - queries.start;
+                    let (running, sums) = (&mut running[row..][..rows], &mut sums[row * sums_stride..]);
+                    let mut scores = Scores { floats, stride, queries: chunk, keys: keys.start..keys.start + width };
+                    vectorised!(isa, V => {
+                        scores.scale_and_mask(scale, head.mask.as_ref(), &self.spec);
+                        scores.exponentiate::<V>(running, sums, sums_stride);
+                    });
+
+                    let weights = Matrix::rows(floats.as_ptr(), stride);
+                    let weights = second.left.take(isa, second.format, weights, [rows, width], weight_room);
+                    let sums = sums.as_mut_ptr();
+                    let finish = Finish { addend: Some(sums), ..Finish::default() };
+                    value.multiply(weights, [rows, width, value_depth], sums, sums_stride, finish);
+                }
+            }
+        }
+    }
+
+    /// Divides the sums of weighted values by the sums of weights, into rows of the result that start at `to`.
+    unsafe fn divide(&self, running: &[Running], sums: &[f32], to: *mut f32) {
+        let (result, width) = (&self.spec.result, self.spec.value_depth);
+        // SAFETY: the caller has these rows to itself.
+        unsafe {
+            vectorised!(self.isa, V => for (row, running) in running.iter().enumerate() {
+                // A sum over no keys is zero, but a softmax of keys that are all masked is NaN.
+                let factor = if self.spec.keys == 0 { 0.0 } else { running.total().recip() };
+                for (column, sum) in sums[row * self.sums_stride()..][..width].iter().enumerate() {
+                    to.add(row * result.row_stride + column * result.column_stride).write(sum * factor);
+                }
+            });
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! Laying out what each tap meets, and the adjoint of that.
+
+use std::ops::Range;
+
+use super::images::Images;
+use crate::scratch::{elements, elements_mut};
+use crate::vector::vectorised;
+use crate::{Pool, Window};
+
+/// `[batch, spatial…, channels]` to `[batch, positions…, taps, channels]`.
+#[derive(Clone, Debug)]
+pub struct Unfold(Images);
+
+impl Unfold {
+    /// Plans the unfolding of images of this shape.
+    pub fn new(shape: &[usize], window: &Window) -> Self {
+        Self(Images::shaped(shape, window))
+    }
+
+    /// Unfolds `input`. `padding` is what taps meet outside it.
+    pub fn run(&self, pool: &Pool, input: &[u8], padding: f32, result: &mut [u8]) {
+        let (images, input, result) = (&self.0, elements::<f32>(input), elements_mut(result));
+        images.check(input, result, images.taps() * images.channels);
+        let (rows, row_length) = (images.task_rows(), images.across.positions * images.taps() * images.channels);
+        pool.chunks(result, rows * row_length, |task, chunk| {
+            for (row, unfolded) in (task * rows..).zip(chunk.chunks_exact_mut(row_length)) {
+                let (image, y) = (row / images.down.positions, row % images.down.positions);
+                let met = images.down.taps_at(y);
+                if met.len() < images.down.window.size || images.across.interior().len() < images.across.positions {
+                    unfolded.fill(padding);
+                }
+                for tap_y in met {
+                    let pixels = &input[images.row_of(image, images.down.element(y, tap_y) as usize)];
+                    runs(images, tap_y).for_each(|(taps, met)| unfolded[taps].copy_from_slice(&pixels[met]));
+                }
+            }
+        });
+    }
+}
+
+/// The adjoint of [`Unfold`], which sums what belongs to each pixel.
+#[derive(Clone, Debug)]
+pub struct Fold(Images);
+
+impl Fold {
+    /// Plans the folding into images of this shape.
+    pub fn new(shape: &[usize], window: &Window) -> Self {
+        Self(Images::shaped(shape, window))
+    }
+
+    /// Folds `input` into `result`.
+    pub fn run(&self, pool: &Pool, input: &[u8], result: &mut [u8]) {
+        let (images, input, result) = (&self.0, elements::<f32>(input), elements_mut(result));
+        images.check(result, input, images.taps() * images.channels);
+        let (down, rows, row_length) = (&images.down, images.task_rows(), images.across.length * images.channels);
+        pool.chunks(result, rows * row_length, |task, chunk| {
+            for (row, sums) in (task * rows..).zip(chunk.chunks_exact_mut(row_length)) {
+                sums.fill(0.0);
+                for tap_y in 0..down.window.size {
+                    let Some(y) = down.position_meeting(row % down.length, tap_y) else { continue };
+                    let length = images.across.positions * images.taps() * images.channels;
+                    let unfolded = &input[(row / down.length * down.positions + y) * length..][..length];
+                    // SAFETY: an `Isa` is all that `vectorised` needs.
+                    unsafe {
+                        vectorised!(pool.isa(), V => for (taps, met) in runs(images, tap_y) {
+                            sums[met].iter_mut().zip(&unfolded[taps]).for_each(|(sum, term)| *sum += term);
+                        });
+                    }
+                }
+            }
+        });
+    }
+}
+
+/// For one row of taps, each run of an unfolded row with the run of a row of pixels that it meets.
+#[inline(always)]
+fn runs(images: &Images, tap_y: usize) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
+    let (&Images { across, channels, .. }, taps) = (images, images.taps());
+    (0..across.positions).flat_map(move |x| {
+        let met = across.taps_at(x);
+        let together = if across.window.dilation == 1 { met.len().max(1) } else { 1 };
+        met.step_by(together).map(move |tap_x| {
+            let run = |first: usize| first * channels..(first + together) * channels;
+            (run(x * taps + tap_y * across.window.size + tap_x), run(across.element(x, tap_x) as usize))
+        })
+    })
+}

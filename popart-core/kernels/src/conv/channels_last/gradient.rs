@@ -1,0 +1,160 @@
+//! The gradient of a convolution's filters: the transposed windows times the gradient of the output.
+//!
+//! The inner dimension, the positions, is by far the longest. It is cut into spans, by the shape alone, whose products
+//! are then added in order.
+
+use std::ops::Range;
+
+use super::images::Images;
+use super::padded::Padded;
+use crate::conv::ConvSpec;
+use crate::matmul::blocks::{even_part, parts};
+use crate::matmul::matrix::Matrix;
+use crate::matmul::panels::{Format, Packing};
+use crate::matmul::tile::{Finish, Left, Rows};
+use crate::scratch::{elements, elements_mut, room, take};
+use crate::threads::Disjoint;
+use crate::vector::MAX_LANES;
+use crate::{Isa, Pool};
+
+/// The most positions that are multiplied at a time.
+const CHUNK: usize = 256;
+/// The most rows and columns of the result in a task.
+const TASK_SIZE: [usize; 2] = [384, 256];
+/// How many tasks the spans are to make, if there are enough positions.
+const TASKS: usize = 16;
+
+/// The gradient of a convolution's filters, from its input and the gradient of its output.
+#[derive(Clone, Debug)]
+pub struct ConvWeights {
+    images: Images,
+    padded: Padded,
+    /// Where each channel of each tap lies in a window.
+    rows: Vec<usize>,
+    isa: Isa,
+    groups: usize,
+    /// The rows and columns of one group's result, and of a task's part of it.
+    size: [usize; 2],
+    task_size: [usize; 2],
+    /// The rows of positions in a span.
+    span: usize,
+    threads: usize,
+}
+
+impl ConvWeights {
+    /// Plans the gradient for a pool of `threads` threads. Panics where [`Conv::new`](super::Conv::new) does.
+    pub fn new(spec: &ConvSpec, isa: Isa, threads: usize) -> Self {
+        let (images, groups) = (Images::of(spec), spec.groups);
+        let size = [images.taps() * spec.channels / groups, spec.filters / groups];
+        let task_size = [0, 1].map(|axis| even_part(size[axis], TASK_SIZE[axis], MAX_LANES));
+        let padded = Padded::new(images, groups, isa, None);
+        let rows = padded.taps().flat_map(|tap| tap..tap + spec.channels / groups).collect();
+        let mut gradient = Self { images, padded, rows, isa, groups, size, task_size, span: 0, threads };
+        gradient.span = gradient.lines().div_ceil(TASKS.div_ceil(gradient.blocks())).max(gradient.chunk_lines());
+        gradient
+    }
+
+    /// How many rows of positions there are.
+    fn lines(&self) -> usize {
+        self.images.batch * self.images.down.positions
+    }
+
+    fn chunk_lines(&self) -> usize {
+        (CHUNK / self.images.across.positions).max(1)
+    }
+
+    /// How many tasks share a span.
+    fn blocks(&self) -> usize {
+        self.groups * self.size[0].div_ceil(self.task_size[0]) * self.size[1].div_ceil(self.task_size[1])
+    }
+
+    fn result_elements(&self) -> usize {
+        self.groups * self.size[0] * self.size[1]
+    }
+
+    /// The elements of the products of all spans but the first, which goes straight to the result.
+    fn partial_elements(&self) -> usize {
+        (self.lines().div_ceil(self.span) - 1) * self.result_elements()
+    }
+
+    fn worker_bytes(&self) -> usize {
+        room::<f32>(CHUNK * self.task_size[1])
+    }
+
+    /// The scratch space that [`Self::run`] needs.
+    pub fn scratch_bytes(&self) -> usize {
+        self.padded.scratch_bytes() + room::<f32>(self.partial_elements()) + self.threads * self.worker_bytes()
+    }
+
+    /// Computes `filters`, which has the shape of the convolution's filters.
+    pub fn run(&self, pool: &Pool, input: &[u8], output: &[u8], filters: &mut [u8], mut scratch: &mut [u8]) {
+        let (input, output, filters) = (elements(input), elements(output), elements_mut::<f32>(filters));
+        self.images.check(input, output, self.groups * self.size[1]);
+        assert_eq!(filters.len(), self.result_elements());
+        let input = self.padded.of(pool, input, &mut scratch);
+        let partials = take::<f32>(&mut scratch, self.partial_elements());
+        let (first, others) = (Disjoint::new(filters), Disjoint::new(partials));
+        let tasks = self.lines().div_ceil(self.span) * self.blocks();
+        pool.run_with_scratch(tasks, scratch, self.worker_bytes(), |task, scratch| {
+            let (span, block) = (task / self.blocks(), task % self.blocks());
+            let sums = if span == 0 {
+                first.start()
+            } else {
+                others.start().wrapping_add((span - 1) * self.result_elements())
+            };
+            let lines = span * self.span..self.lines().min((span + 1) * self.span);
+            // SAFETY: every size was checked, and each task has its own block of its span's product.
+            unsafe { self.multiply(block, lines, [input, output], sums, scratch) };
+        });
+        for partial in partials.chunks_exact(filters.len()) {
+            filters.iter_mut().zip(partial).for_each(|(sum, term)| *sum += term);
+        }
+    }
+
+    unsafe fn multiply(
+        &self,
+        block: usize,
+        lines: Range<usize>,
+        [input, output]: [&[f32]; 2],
+        sums: *mut f32,
+        scratch: &mut [u8],
+    ) {
+        let (group, block) = (block % self.groups, block / self.groups);
+        let down = self.size[0].div_ceil(self.task_size[0]);
+        let [rows, columns] = [(0, block % down), (1, block / down)]
+            .map(|(axis, part)| part * self.task_size[axis]..self.size[axis].min((part + 1) * self.task_size[axis]));
+        let (filters, first) = (self.groups * self.size[1], group * self.size[1] + columns.start);
+        let (sums, width) = (sums.wrapping_add(rows.start * filters + first), self.images.across.positions);
+        let (mut runs, mut finish) = ([0; CHUNK], Finish::default());
+        // A chunk is some whole rows of positions, or a part of one. Each row is a run of the left operand.
+        for lines in parts(lines.clone(), even_part(lines.len(), self.chunk_lines(), 1)) {
+            for xs in parts(0..width, even_part(width, CHUNK, 1)) {
+                runs.iter_mut().zip(lines.clone()).for_each(|(run, line)| *run = self.padded.window(line, xs.start));
+                let left = Left {
+                    start: input[self.padded.group(group)..].as_ptr(),
+                    rows: Rows::At(self.rows[rows.clone()].as_ptr()),
+                    runs: &runs[..lines.len()],
+                    step: self.padded.window(0, 1),
+                };
+                let right = Matrix::rows(output.as_ptr(), filters).at(lines.start * width + xs.start, first);
+                let packing = Packing {
+                    isa: self.isa,
+                    format: Format::F32,
+                    depth: lines.len() * xs.len(),
+                    columns: columns.len(),
+                };
+                // SAFETY: the chunk is within both operands, and the block within the sums.
+                unsafe {
+                    packing.pack(right, scratch).multiply(
+                        left,
+                        [rows.len(), packing.depth, columns.len()],
+                        sums,
+                        filters,
+                        finish,
+                    )
+                };
+                finish.addend = Some(sums);
+            }
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! A window sliding over a batch of images.
+
+use std::ops::Range;
+
+use crate::conv::ConvSpec;
+use crate::conv::runs::Axis;
+use crate::{DataType, Window};
+
+/// The least elements that are worth handing to another thread.
+const TASK_ELEMENTS: usize = 1 << 16;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Images {
+    pub batch: usize,
+    pub down: Axis,
+    pub across: Axis,
+    pub channels: usize,
+}
+
+/// Some positions of one row of an image.
+pub struct Line {
+    pub image: usize,
+    pub y: usize,
+    pub xs: Range<usize>,
+    /// The number of its first position, counted through the whole batch.
+    pub first: usize,
+}
+
+impl Images {
+    /// Panics unless there are one or two spatial axes, and something on each side of the window.
+    fn new(batch: usize, spatial: &[usize], channels: usize, window: &Window) -> Self {
+        let (down, across) = match (spatial, &window[..]) {
+            (&[width], &[across]) => (Axis::UNIT, Axis::new(across, width)),
+            (&[height, width], &[down, across]) => (Axis::new(down, height), Axis::new(across, width)),
+            _ => panic!("channels-last windows have one or two axes"),
+        };
+        let images = Self { batch, down, across, channels };
+        assert!(images.elements() > 0 && images.positions() > 0 && images.taps() > 0, "the window is empty");
+        images
+    }
+
+    /// Images of `[batch, spatial…, channels]`.
+    pub fn shaped(shape: &[usize], window: &Window) -> Self {
+        Self::new(shape[0], &shape[1..shape.len() - 1], shape[shape.len() - 1], window)
+    }
+
+    pub fn of(spec: &ConvSpec) -> Self {
+        assert_eq!(spec.data_type, DataType::F32);
+        assert!(
+            spec.filters > 0 && [spec.channels, spec.filters].iter().all(|count| count.is_multiple_of(spec.groups))
+        );
+        Self::new(spec.batch, &spec.spatial, spec.channels, &spec.window)
+    }
+
+    pub fn elements(&self) -> usize {
+        self.batch * self.down.length * self.across.length * self.channels
+    }
+
+    /// How many windows there are in the whole batch.
+    pub fn positions(&self) -> usize {
+        self.batch * self.down.positions * self.across.positions
+    }
+
+    pub fn taps(&self) -> usize {
+        self.down.window.size * self.across.window.size
+    }
+
+    /// Panics unless these are the images, and `width` elements for each position.
+    pub fn check(&self, images: &[f32], by_position: &[f32], width: usize) {
+        assert_eq!([images.len(), by_position.len()], [self.elements(), self.positions() * width]);
+    }
+
+    /// Where the pixel is that a tap meets at a position, which must not be in the padding.
+    #[inline(always)]
+    pub fn offset(&self, image: usize, [y, x]: [usize; 2], [tap_y, tap_x]: [usize; 2]) -> usize {
+        let row = image * self.down.length + self.down.element(y, tap_y) as usize;
+        (row * self.across.length + self.across.element(x, tap_x) as usize) * self.channels
+    }
+
+    /// The elements of a row of pixels.
+    pub fn row_of(&self, image: usize, row: usize) -> Range<usize> {
+        let (row, length) = (image * self.down.length + row, self.across.length * self.channels);
+        row * length..(row + 1) * length
+    }
+
+    /// The lines that these positions make.
+    pub fn lines(&self, positions: Range<usize>) -> impl Iterator<Item = Line> {
+        lines([self.down.positions, self.across.positions], positions)
+    }
+
+    /// How many rows of positions make a task, where each tap costs about a load for each channel.
+    pub fn task_rows(&self) -> usize {
+        TASK_ELEMENTS.div_ceil(self.across.positions * self.taps() * self.channels)
+    }
+}
+
+/// The lines that these places make in a batch of grids, each of `height` by `width`.
+pub fn lines([height, width]: [usize; 2], places: Range<usize>) -> impl Iterator<Item = Line> {
+    (places.start / width..places.end.div_ceil(width)).map(move |row| {
+        let (first, end) = (places.start.max(row * width), places.end.min((row + 1) * width));
+        Line { image: row / height, y: row % height, xs: first - row * width..end - row * width, first }
+    })
+}

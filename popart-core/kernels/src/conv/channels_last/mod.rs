@@ -1,0 +1,129 @@
+//! The fast windows: `f32` images of `[batch, spatial…, channels]`, with one or two spatial axes.
+//!
+//! Filters are `[taps…, channels / groups, filters]`. A convolution is then a product with a row for each pixel, which
+//! takes the same [`Epilogue`], and vectors run along the channels whatever the size of the image.
+
+mod direct;
+mod fold;
+mod gradient;
+mod images;
+mod padded;
+mod points;
+mod slide;
+#[cfg(test)]
+mod tests;
+mod transforms;
+mod winograd;
+
+pub use fold::{Fold, Unfold};
+pub use gradient::ConvWeights;
+pub use slide::Pooling;
+
+use super::ConvSpec;
+use crate::matmul::Epilogue;
+use crate::scratch::{elements, elements_mut};
+use crate::{Isa, Pool};
+use direct::{Direct, Taps};
+use images::Images;
+use points::Points;
+use slide::Depthwise;
+use winograd::Winograd;
+
+/// A convolution, by whichever method suits its shape.
+#[derive(Clone, Debug)]
+pub struct Conv {
+    images: Images,
+    filters: usize,
+    method: Method,
+}
+
+#[derive(Clone, Debug)]
+enum Method {
+    Depthwise(Depthwise),
+    Direct(Direct),
+    Winograd(Winograd),
+}
+
+impl Conv {
+    /// Plans a convolution for a pool of `threads` threads. Panics if it is of another type or rank, or is empty.
+    ///
+    /// With `bf16_products`, what is multiplied is rounded to `bf16` first, except in a depthwise convolution.
+    pub fn new(spec: &ConvSpec, bf16_products: bool, isa: Isa, threads: usize) -> Self {
+        let images = Images::of(spec);
+        let method = if spec.is_depthwise() {
+            Method::Depthwise(Depthwise::new(images, isa))
+        } else if let Some(points) = Points::choose(spec, bf16_products, isa) {
+            Method::Winograd(Winograd::new(images, points, threads))
+        } else {
+            Method::Direct(Direct::new(spec, bf16_products, isa, threads))
+        };
+        Self { images, filters: spec.filters, method }
+    }
+
+    /// How the filters must be packed, unless they are used as they are.
+    pub fn packing(&self) -> Option<PackFilters> {
+        match &self.method {
+            Method::Depthwise(_) => None,
+            Method::Direct(direct) => Some(PackFilters(Packing::Direct(direct.taps()))),
+            Method::Winograd(winograd) => Some(PackFilters(Packing::Winograd(winograd.points()))),
+        }
+    }
+
+    /// The scratch space that [`Self::run`] needs.
+    pub fn scratch_bytes(&self) -> usize {
+        match &self.method {
+            Method::Depthwise(_) => 0,
+            Method::Direct(direct) => direct.scratch_bytes(),
+            Method::Winograd(winograd) => winograd.scratch_bytes(),
+        }
+    }
+
+    /// Computes the output and its epilogue, from filters that are as [`Self::packing`] says.
+    pub fn run(
+        &self,
+        pool: &Pool,
+        input: &[u8],
+        filters: &[u8],
+        output: &mut [u8],
+        scratch: &mut [u8],
+        epilogue: &Epilogue<'_>,
+    ) {
+        let (input, output) = (elements(input), elements_mut(output));
+        self.images.check(input, output, self.filters);
+        epilogue.check(self.images.positions(), self.filters);
+        let scratch = &mut scratch[..self.scratch_bytes()];
+        match &self.method {
+            Method::Depthwise(depthwise) => depthwise.run(pool, input, elements(filters), output, epilogue),
+            Method::Direct(direct) => direct.run(pool, input, elements(filters), output, scratch, epilogue),
+            Method::Winograd(winograd) => winograd.run(pool, input, elements(filters), output, scratch, epilogue),
+        }
+    }
+}
+
+/// Packs filters for a [`Conv`]. Two that are equal make the same bytes, so this can key a cache.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct PackFilters(Packing);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+enum Packing {
+    Direct(Taps),
+    Winograd(Points),
+}
+
+impl PackFilters {
+    /// The size of the packed filters.
+    pub fn bytes(&self) -> usize {
+        match &self.0 {
+            Packing::Direct(taps) => taps.bytes(),
+            Packing::Winograd(points) => points.bytes(),
+        }
+    }
+
+    /// Packs `filters` into `packed`, which should start on a cache line.
+    pub fn run(&self, pool: &Pool, filters: &[u8], packed: &mut [u8]) {
+        match &self.0 {
+            Packing::Direct(taps) => taps.pack(pool, elements(filters), packed),
+            Packing::Winograd(points) => points.pack(pool, elements(filters), packed),
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! Images with their padding written out, so that the micro-kernel can read every window where it lies.
+
+use std::ops::Range;
+
+use super::images::Images;
+use crate::conv::runs::Axis;
+use crate::matmul::matrix::Matrix;
+use crate::matmul::panels::Format;
+use crate::matmul::rounding::round_rows;
+use crate::scratch::{room, take};
+use crate::vector::MAX_LANES;
+use crate::{Isa, Pool};
+
+/// The least elements that are worth handing to another thread.
+const TASK_ELEMENTS: usize = 1 << 14;
+
+/// The layout of the padded images. Offsets count `f32`s, or the pairs of `bf16` that are taken for them.
+#[derive(Clone, Debug)]
+pub struct Padded {
+    images: Images,
+    groups: usize,
+    isa: Isa,
+    /// The format of the filters, if the images are rounded to `bf16` to meet them.
+    rounding: Option<Format>,
+    /// Whether the images differ at all from the padded ones.
+    copies: bool,
+    /// The rows of an image, and the pixels of a row.
+    size: [usize; 2],
+    /// The distances between rows, pixels and groups.
+    strides: [usize; 3],
+}
+
+impl Padded {
+    pub fn new(images: Images, groups: usize, isa: Isa, rounding: Option<Format>) -> Self {
+        let axes = [images.down, images.across];
+        let is_inside = |axis: &Axis| axis.window.before == 0 && axis.interior().len() == axis.positions;
+        let copies = rounding.is_some() || !axes.iter().all(is_inside);
+        let covered =
+            |axis: Axis| (axis.element(axis.positions - 1, axis.window.size - 1) + axis.window.before) as usize + 1;
+        let size = axes.map(|axis| if copies { covered(axis) } else { axis.length });
+        let group = rounding.unwrap_or(Format::F32).steps(images.channels / groups);
+        // Rounding writes whole vectors, so a row has one to spare.
+        let row = if copies {
+            (size[1] * groups * group + MAX_LANES).next_multiple_of(MAX_LANES)
+        } else {
+            size[1] * images.channels
+        };
+        Self { images, groups, isa, rounding, copies, size, strides: [row, groups * group, group] }
+    }
+
+    /// Where the window at `x` starts in a row of positions, which are numbered through the whole batch.
+    pub fn window(&self, line: usize, x: usize) -> usize {
+        let Images { down, across, .. } = &self.images;
+        let row = line / down.positions * self.size[0] + line % down.positions * down.window.stride;
+        row * self.strides[0] + x * across.window.stride * self.strides[1]
+    }
+
+    /// Where each tap lies in a window.
+    pub fn taps(&self) -> impl Iterator<Item = usize> {
+        let (down, across, [row, pixel, _]) = (self.images.down.window, self.images.across.window, self.strides);
+        (0..down.size)
+            .flat_map(move |y| (0..across.size).map(move |x| y * down.dilation * row + x * across.dilation * pixel))
+    }
+
+    /// Where a group's channels start in a pixel.
+    pub fn group(&self, group: usize) -> usize {
+        group * self.strides[2]
+    }
+
+    fn copied_elements(&self) -> usize {
+        if self.copies { self.images.batch * self.size[0] * self.strides[0] } else { 0 }
+    }
+
+    pub fn scratch_bytes(&self) -> usize {
+        room::<f32>(self.copied_elements())
+    }
+
+    /// The padded form of `input`, which is split off `scratch` if it needs any room.
+    pub fn of<'a, 's: 'a>(&self, pool: &Pool, input: &'a [f32], scratch: &mut &'s mut [u8]) -> &'a [f32] {
+        assert_eq!(input.len(), self.images.elements());
+        if !self.copies {
+            return input;
+        }
+        let (padded, Images { down, across, .. }) = (take(scratch, self.copied_elements()), &self.images);
+        let (rows, pixels) =
+            (TASK_ELEMENTS.div_ceil(self.strides[0]), across.inside(across.element(0, 0), 1, self.size[1]));
+        pool.chunks(padded, rows * self.strides[0], |task, chunk| {
+            for (row, to) in (task * rows..).zip(chunk.chunks_exact_mut(self.strides[0])) {
+                match usize::try_from((row % self.size[0]) as isize - down.window.before) {
+                    Ok(y) if y < down.length && !pixels.is_empty() => {
+                        self.copy_row(&input[self.images.row_of(row / self.size[0], y)], &pixels, to);
+                    }
+                    _ => to.fill(0.0),
+                }
+            }
+        });
+        padded
+    }
+
+    /// Copies a row of pixels to those places of a padded row that aren't padding.
+    fn copy_row(&self, from: &[f32], pixels: &Range<usize>, to: &mut [f32]) {
+        let (Images { across, channels, .. }, [_, pixel, group]) = (self.images, self.strides);
+        let from =
+            &from[(pixels.start as isize - across.window.before) as usize * channels..][..pixels.len() * channels];
+        let (before, rest) = to.split_at_mut(pixels.start * pixel);
+        if let Some(format) = self.rounding {
+            // A group of an odd number of channels has a zero to fill its last pair.
+            let length = if (channels / self.groups).is_multiple_of(2) { from.len() } else { channels / self.groups };
+            let size = [from.len() / length, length];
+            // SAFETY: these are all of `from`, and the row has room for them and a vector more.
+            unsafe {
+                round_rows(self.isa, format, Matrix::rows(from.as_ptr(), length), size, rest.as_mut_ptr(), group)
+            };
+        } else {
+            rest[..from.len()].copy_from_slice(from);
+        }
+        before.fill(0.0);
+        rest[pixels.len() * pixel..].fill(0.0);
+    }
+}

@@ -1,0 +1,173 @@
+use fastrand::Rng;
+
+use super::*;
+use crate::DataType::F32;
+use crate::WindowAxis;
+use crate::conv::tests::{by_definition, meetings, random_spec};
+use crate::function::Reduction;
+use crate::matmul::Block;
+use crate::testing::{Aligned, fractions, pools, whole};
+
+/// `[batch, rows, columns]` with its last two axes swapped.
+fn swapped(values: &[f64], batch: usize, rows: usize) -> Vec<f64> {
+    let columns = values.len() / batch / rows;
+    let place = |at: usize| (at / (rows * columns) * rows + at % rows) * columns + at / rows % columns;
+    (0..values.len()).map(|at| values[place(at)]).collect()
+}
+
+/// An input, filters and an output, moved to the layouts of this module.
+fn moved(spec: &ConvSpec, [input, filters, output]: &[Vec<f64>; 3]) -> [Vec<f64>; 3] {
+    let by_tap = swapped(filters, spec.filters, spec.channels / spec.groups);
+    [
+        swapped(input, spec.batch, spec.channels),
+        swapped(&by_tap, 1, spec.filters),
+        swapped(output, spec.batch, spec.filters),
+    ]
+}
+
+/// A convolution that isn't empty: depthwise, grouped or neither.
+fn any_spec(rng: &mut Rng) -> ConvSpec {
+    loop {
+        let (rank, groups, many) = (rng.usize(1..=4).min(2), rng.usize(1..=3), rng.usize(1..90));
+        let [groups, channels, filters] = match rng.u8(0..4) {
+            0 => [many; 3],
+            1 => [groups, groups * rng.usize(1..20), groups * rng.usize(1..20)],
+            2 => [1, many, rng.usize(1..9)],
+            _ => [1, rng.usize(1..9), many],
+        };
+        let spec = ConvSpec { groups, channels, filters, ..random_spec(rng, F32, rank) };
+        if spec.batch > 0 && !meetings(&spec).1.contains(&0) {
+            return spec;
+        }
+    }
+}
+
+fn square_spec(batch: usize, [channels, filters]: [usize; 2], spatial: [usize; 2], padding: isize) -> ConvSpec {
+    let axis = WindowAxis { size: 3, stride: 1, dilation: 1, before: padding, after: 1 };
+    ConvSpec {
+        data_type: F32,
+        batch,
+        channels,
+        filters,
+        groups: 1,
+        spatial: spatial.into(),
+        window: [axis; 2][..].into(),
+    }
+}
+
+/// Runs `conv` with an epilogue that has every part, and gives the largest error.
+fn worst_error(conv: &Conv, pool: &Pool, [input, filters, addend]: &[Vec<f64>; 3], sums: &[f64]) -> (f64, Aligned) {
+    let bias = &addend[..conv.filters];
+    let finished = |at: usize| (sums[at] + bias[at % bias.len()] + addend[at]).clamp(-9.0, 50.0) + (at % 7) as f64;
+    let [input, mut filters, addend, bias] = [input, filters, addend, bias].map(|values| Aligned::of(F32, values));
+    if let Some(packing) = conv.packing() {
+        let mut packed = Aligned::dirty(packing.bytes());
+        packing.run(pool, &filters, &mut packed);
+        filters = packed;
+    }
+    let then = |block: Block<'_>| {
+        for (first, run) in block.runs() {
+            (first..).zip(elements_mut::<f32>(run)).for_each(|(at, value)| *value += (at % 7) as f32);
+        }
+    };
+    let epilogue = Epilogue {
+        bias: Some(bias.floats()),
+        addend: Some(addend.floats()),
+        clamp: Some([-9.0, 50.0]),
+        then: Some(&then),
+    };
+    let mut output = Aligned::dirty(addend.len());
+    conv.run(pool, &input, &filters, &mut output, &mut Aligned::dirty(conv.scratch_bytes()), &epilogue);
+    let errors = output.floats().iter().enumerate().map(|(at, &value)| (f64::from(value) - finished(at)).abs());
+    (errors.max_by(f64::total_cmp).unwrap(), output)
+}
+
+#[test]
+fn convolutions_and_the_gradient_of_their_filters_match_the_definition() {
+    let (mut rng, pools) = (Rng::with_seed(1), pools());
+    let mut specs: Vec<_> = (0..200).map(|_| any_spec(&mut rng)).collect();
+    specs.extend([
+        square_spec(2, [3, 5], [40, 33], 1),
+        square_spec(1, [7, 300], [5, 9], 0),
+        square_spec(1, [2, 3], [3, 600], 1),
+        square_spec(1, [201, 7], [4, 4], 1),
+    ]);
+    for (case, spec) in specs.iter().enumerate() {
+        let [given, [_, gradient, sums]] =
+            by_definition(spec, |count| whole(&mut rng, count)).map(|all| moved(spec, &all));
+        let [input, _, output] = given.each_ref().map(|values| Aligned::of(F32, values));
+        for pool in &pools {
+            let conv = Conv::new(spec, case % 3 == 0, pool.isa(), pool.threads());
+            assert_eq!(worst_error(&conv, pool, &given, &sums).0, 0.0, "{spec:?} on {pool:?}");
+            let (conv, mut result) =
+                (ConvWeights::new(spec, pool.isa(), pool.threads()), Aligned::dirty(4 * gradient.len()));
+            conv.run(pool, &input, &output, &mut result, &mut Aligned::dirty(conv.scratch_bytes()));
+            assert!(*result == *Aligned::of(F32, &gradient), "{spec:?} on {pool:?}");
+        }
+    }
+}
+
+#[test]
+fn winograd_is_close_to_the_definition_with_the_same_bits_on_any_threads() {
+    let mut rng = Rng::with_seed(2);
+    for spec in [
+        square_spec(2, [17, 21], [23, 18], 1),
+        square_spec(1, [33, 150], [7, 5], 3),
+        square_spec(3, [64, 64], [3, 9], -1),
+        square_spec(1, [16, 16], [1, 1], 1),
+    ] {
+        let [given, [.., sums]] =
+            by_definition(&spec, |count| fractions(&mut rng, count)).map(|all| moved(&spec, &all));
+        for isa in Isa::available() {
+            for (side, bf16, bound) in [(2, false, 2e-5), (4, false, 1e-4), (2, true, 0.2)] {
+                let format = crate::matmul::panels::Format::for_floats(isa, bf16);
+                let points = Points { isa, format, side, channels: spec.channels, filters: spec.filters };
+                let [(error, one), (_, three)] = [1, 3].map(|threads| {
+                    let images = Images::of(&spec);
+                    let method = Method::Winograd(Winograd::new(images, points, threads));
+                    worst_error(
+                        &Conv { images, filters: spec.filters, method },
+                        &Pool::new(threads, isa),
+                        &given,
+                        &sums,
+                    )
+                });
+                assert!(error < bound && *one == *three, "{points:?}: {error}");
+            }
+        }
+    }
+}
+
+#[test]
+fn pooling_unfolding_and_folding_match_the_definition() {
+    let (mut rng, pools) = (Rng::with_seed(3), pools());
+    for _ in 0..150 {
+        let spec @ ConvSpec { batch, channels, .. } = &any_spec(&mut rng);
+        let (meetings, [taps, positions, pixels]) = meetings(spec);
+        let (shape, planes) = ([&[*batch], &spec.spatial[..], &[*channels]].concat(), batch * channels);
+        let (x, columns) = (whole(&mut rng, planes * pixels), whole(&mut rng, planes * taps * positions));
+        let (mut sums, mut maxima) = (vec![0.0; planes * positions], vec![f64::NEG_INFINITY; planes * positions]);
+        let (mut unfolded, mut folded) = (vec![7.0; columns.len()], vec![0.0; x.len()]);
+        for (plane, [tap, position, pixel]) in (0..planes).flat_map(|plane| meetings.iter().map(move |at| (plane, at)))
+        {
+            let at = |count: usize, place: usize| (plane / channels * count + place) * channels + plane % channels;
+            let (i, o, u) = (at(pixels, *pixel), at(positions, *position), at(positions * taps, position * taps + tap));
+            sums[o] += x[i];
+            maxima[o] = maxima[o].max(x[i]);
+            unfolded[u] = x[i];
+            folded[i] += columns[u];
+        }
+        let [x, columns] = [x, columns].map(|values| Aligned::of(F32, &values));
+        let expect = |expected: &[f64], run: &dyn Fn(&mut [u8])| {
+            let mut result = Aligned::dirty(4 * expected.len());
+            run(&mut result);
+            assert!(*result == *Aligned::of(F32, expected), "{spec:?}");
+        };
+        for pool in &pools {
+            expect(&sums, &|result| Pooling::new(Reduction::Sum, &shape, &spec.window).run(pool, &x, result));
+            expect(&maxima, &|result| Pooling::new(Reduction::Max, &shape, &spec.window).run(pool, &x, result));
+            expect(&unfolded, &|result| Unfold::new(&shape, &spec.window).run(pool, &x, 7.0, result));
+            expect(&folded, &|result| Fold::new(&shape, &spec.window).run(pool, &columns, result));
+        }
+    }
+}

@@ -1,0 +1,246 @@
+//! Winograd's convolution by 3 × 3 filters, which multiplies a quarter or four ninths as much as the direct one.
+//!
+//! The output is cut into square tiles. A task transforms the input under a few of them into points, multiplies each
+//! point by that point of the filters, and transforms the products back. A NaN or an infinity spoils its whole tile.
+
+use std::ops::Range;
+
+use super::images::{Images, lines};
+use super::points::Points;
+use super::transforms::{Input, Output, SPAN, Transform, with_side};
+use crate::Pool;
+use crate::matmul::Epilogue;
+use crate::matmul::blocks::{TASK_WORK, parts};
+use crate::matmul::matrix::Matrix;
+use crate::matmul::panels::{Format, panel_width};
+use crate::matmul::rounding::round_rows;
+use crate::matmul::tile::{Finish, Left, TILE_ROWS};
+use crate::scratch::{odd_lines, room, take};
+use crate::threads::Disjoint;
+use crate::vector::{MAX_LANES, Vector};
+
+/// The most tiles in a task: enough to repay reading the filters, and few enough for their points to stay in cache.
+const TASK_TILES: usize = 5 * TILE_ROWS;
+
+#[derive(Clone, Debug)]
+pub struct Winograd {
+    images: Images,
+    points: Points,
+    tiles: usize,
+    tile_parts: usize,
+    task_filters: usize,
+    workers: usize,
+}
+
+/// A matrix for each point, with a row for each tile. Strides count `f32`s.
+#[derive(Clone, Copy)]
+struct ByPoint {
+    tile: usize,
+    point: usize,
+}
+
+impl ByPoint {
+    fn new(tiles: usize, columns: usize) -> Self {
+        let tile = columns.next_multiple_of(MAX_LANES);
+        Self { tile, point: odd_lines(tiles * tile) }
+    }
+}
+
+/// The position at the top left of a tile.
+#[derive(Clone, Copy)]
+struct Tile {
+    image: usize,
+    y: usize,
+    x: usize,
+}
+
+impl Winograd {
+    pub fn new(images: Images, points: Points, threads: usize) -> Self {
+        let tiles = images.batch * points.grid(&images).iter().product::<usize>();
+        let workers = threads.min(tiles * points.count() * points.channels * points.filters / TASK_WORK).max(1);
+        // Tasks that share tiles each transform them, so filters are shared out only if tiles are too few.
+        let fewest = tiles.div_ceil(TASK_TILES);
+        let tile_parts = if fewest < workers { fewest } else { fewest.next_multiple_of(workers).min(tiles) };
+        let task_filters =
+            points.filters.div_ceil(workers.div_ceil(tile_parts)).next_multiple_of(panel_width(points.isa));
+        Self { images, points, tiles, tile_parts, task_filters, workers }
+    }
+
+    pub fn points(&self) -> Points {
+        self.points
+    }
+
+    /// The layouts of one tile's points before rounding, of the left operands, and of one panel's products.
+    fn layouts(&self) -> [ByPoint; 3] {
+        let (Points { isa, format, channels, .. }, tiles) = (self.points, self.tiles.div_ceil(self.tile_parts));
+        [ByPoint::new(1, channels), ByPoint::new(tiles, format.steps(channels)), ByPoint::new(tiles, panel_width(isa))]
+    }
+
+    fn worker_bytes(&self) -> usize {
+        let matrices = self.layouts().map(|layout| room::<f32>(layout.point * self.points.count()));
+        room::<f32>(self.points.channels) + matrices.iter().sum::<usize>()
+    }
+
+    pub fn scratch_bytes(&self) -> usize {
+        self.workers * self.worker_bytes()
+    }
+
+    /// The input, the output and the epilogue must have been checked.
+    pub fn run(
+        &self,
+        pool: &Pool,
+        input: &[f32],
+        packed: &[f32],
+        output: &mut [f32],
+        scratch: &mut [u8],
+        epilogue: &Epilogue<'_>,
+    ) {
+        assert_eq!(size_of_val(packed), self.points.bytes());
+        let (output, filter_parts) = (Disjoint::new(output), self.points.filters.div_ceil(self.task_filters));
+        pool.run_with_scratch(self.tile_parts * filter_parts, scratch, self.worker_bytes(), |task, mut scratch| {
+            let (part, first) = (task / filter_parts, task % filter_parts * self.task_filters);
+            let tiles = part * self.tiles / self.tile_parts..(part + 1) * self.tiles / self.tile_parts;
+            let filters = first..self.points.filters.min(first + self.task_filters);
+            let zeros = take::<f32>(&mut scratch, self.points.channels);
+            zeros.fill(0.0);
+            let [unrounded, left, products] =
+                self.layouts().map(|layout| take::<f32>(&mut scratch, layout.point * self.points.count()).as_mut_ptr());
+            // SAFETY: every size was checked, the scratch space has those layouts, and tasks don't overlap.
+            unsafe {
+                self.transform_inputs(&tiles, input, zeros, unrounded, left);
+                for filters in parts(filters.clone(), panel_width(self.points.isa)) {
+                    self.multiply(tiles.len(), &filters, left, packed, products);
+                    self.transform_outputs(&tiles, &filters, products, output.start(), epilogue.finish());
+                }
+                self.hand_over(tiles, filters, output.start(), epilogue);
+            }
+        });
+    }
+
+    fn tiles(&self, tiles: &Range<usize>) -> impl Iterator<Item = Tile> {
+        let side = self.points.side;
+        lines(self.points.grid(&self.images), tiles.clone())
+            .flat_map(move |line| line.xs.map(move |x| Tile { image: line.image, y: line.y * side, x: x * side }))
+    }
+
+    /// The number of a position, counted through the whole batch.
+    fn position(&self, image: usize, y: usize, x: usize) -> usize {
+        (image * self.images.down.positions + y) * self.images.across.positions + x
+    }
+
+    /// The channels of each pixel under a tile.
+    fn pixels(&self, Tile { image, y, x }: Tile, input: &[f32], zeros: &[f32]) -> [[*const f32; SPAN]; SPAN] {
+        let (images, span) = (&self.images, self.points.side + 2);
+        let mut pixels = [[zeros.as_ptr(); SPAN]; SPAN];
+        for row in images.down.inside(images.down.element(y, 0), 1, span) {
+            for column in images.across.inside(images.across.element(x, 0), 1, span) {
+                pixels[row][column] = input.as_ptr().wrapping_add(images.offset(image, [y, x], [row, column]));
+            }
+        }
+        pixels
+    }
+
+    unsafe fn transform_inputs(
+        &self,
+        tiles: &Range<usize>,
+        input: &[f32],
+        zeros: &[f32],
+        unrounded: *mut f32,
+        left: *mut f32,
+    ) {
+        let (Points { isa, format, side, channels, .. }, [single, layout, _]) = (self.points, self.layouts());
+        for (index, tile) in self.tiles(tiles).enumerate() {
+            let (pixels, left) = (self.pixels(tile, input, zeros), left.wrapping_add(index * layout.tile));
+            let (to, stride) = if format == Format::F32 { (left, layout.point) } else { (unrounded, single.point) };
+            // SAFETY: each pixel has its channels, and each point has room for them up to a whole vector.
+            unsafe {
+                with_side!(side, isa, SIDE, V => for channel in (0..channels).step_by(V::LANES) {
+                    Input::<SIDE>::square(
+                        V::splat(0.0),
+                        #[inline(always)]
+                        |y, x| V::load_first(pixels[y][x].add(channel), V::LANES.min(channels - channel)),
+                        #[inline(always)]
+                        |y, x, point| point.store(to.add((y * (SIDE + 2) + x) * stride + channel)),
+                    );
+                });
+                if format != Format::F32 {
+                    round_rows(
+                        isa,
+                        format,
+                        Matrix::rows(to, stride),
+                        [self.points.count(), channels],
+                        left,
+                        layout.point,
+                    );
+                }
+            }
+        }
+    }
+
+    unsafe fn multiply(
+        &self,
+        tiles: usize,
+        filters: &Range<usize>,
+        left: *const f32,
+        packed: &[f32],
+        products: *mut f32,
+    ) {
+        let ([_, from, to], panel) = (self.layouts(), filters.start / panel_width(self.points.isa));
+        for point in 0..self.points.count() {
+            // SAFETY: each point has a left operand, a packed matrix and room for their product.
+            unsafe {
+                self.points.matrix(packed, panel, point).multiply(
+                    Left::rows(left.add(point * from.point), from.tile),
+                    [tiles, self.points.channels, filters.len()],
+                    products.add(point * to.point),
+                    to.tile,
+                    Finish::default(),
+                );
+            }
+        }
+    }
+
+    unsafe fn transform_outputs(
+        &self,
+        tiles: &Range<usize>,
+        filters: &Range<usize>,
+        products: *const f32,
+        output: *mut f32,
+        finish: Finish,
+    ) {
+        let (Points { isa, side, filters: pixel, .. }, [.., layout]) = (self.points, self.layouts());
+        let (height, width) = (self.images.down.positions, self.images.across.positions);
+        for (index, tile) in self.tiles(tiles).enumerate() {
+            let corner = self.position(tile.image, tile.y, tile.x) * pixel;
+            // SAFETY: the products have whole vectors, and only this tile's pixels and these filters are written.
+            unsafe {
+                with_side!(side, isa, SIDE, V => for filter in filters.clone().step_by(V::LANES) {
+                    let from = products.add(index * layout.tile + filter - filters.start);
+                    Output::<SIDE>::square(
+                        V::splat(0.0),
+                        #[inline(always)]
+                        |y, x| V::load(from.add((y * (SIDE + 2) + x) * layout.point)),
+                        #[inline(always)]
+                        |y, x, sums| if tile.y + y < height && tile.x + x < width {
+                            let offset = corner + (y * width + x) * pixel + filter;
+                            finish.at(offset, filter).store([[sums]], output.add(offset), 0, V::LANES.min(filters.end - filter));
+                        },
+                    );
+                });
+            }
+        }
+    }
+
+    /// Hands each row of pixels that these tiles cover to the epilogue.
+    unsafe fn hand_over(&self, tiles: Range<usize>, filters: Range<usize>, output: *mut f32, epilogue: &Epilogue<'_>) {
+        let (Images { down, across, .. }, side) = (&self.images, self.points.side);
+        for line in lines(self.points.grid(&self.images), tiles) {
+            for y in line.y * side..down.positions.min((line.y + 1) * side) {
+                let at = |x: usize| self.position(line.image, y, across.positions.min(x * side));
+                let block = [at(line.xs.start)..at(line.xs.end), filters.clone()];
+                // SAFETY: these pixels and filters are this task's.
+                unsafe { epilogue.hand_over(output.cast(), size_of::<f32>(), self.points.filters, block) };
+            }
+        }
+    }
+}

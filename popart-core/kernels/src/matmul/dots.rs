@@ -1,0 +1,72 @@
+//! Products as dot products of rows and columns, for when each element is used too few times to repay packing.
+
+use half::{bf16, f16};
+
+use super::matrix::{Float, Matrix};
+use super::tile::{Finish, Left, Rows};
+use crate::vector::{MAX_LANES, Vector, prefetch, rows, vectorised};
+use crate::{DataType, Isa};
+
+/// The most rows, or else the most columns, that a product has if this is the best way.
+pub const MOST_USES: usize = 3;
+/// How many sums a dot product keeps, so that each needn't wait for the last.
+const SUMS: usize = 4;
+/// How many elements ahead a column is prefetched.
+const AHEAD: usize = 2 << 10;
+
+/// Sets `result`, whose rows are `result_row` apart, to `left` times `right`.
+///
+/// # Safety
+/// All must have the given sizes. The rows of `left` must be runs of `f32`, and the columns of `right` runs too.
+pub unsafe fn multiply(
+    isa: Isa,
+    left: Left,
+    right: Matrix,
+    [rows, depth, columns]: [usize; 3],
+    result: *mut f32,
+    result_row: usize,
+    finish: Finish,
+) {
+    let Rows::Apart(left_row) = left.rows else { unreachable!("windows meet packed filters") };
+    // SAFETY: each dot product is of a row and a column that are there, and only `lanes` of the result are written.
+    unsafe {
+        vectorised!(isa, V => for first in (0..columns).step_by(V::LANES) {
+            let lanes = V::LANES.min(columns - first);
+            for row in 0..rows {
+                let (left, mut sums) = (left.start.add(row * left_row), [0.0; MAX_LANES]);
+                for (column, sum) in (first..).zip(&mut sums[..lanes]) {
+                    let column = right.at(0, column).start;
+                    *sum = match right.data_type {
+                        DataType::F16 => dot::<V, f16>(left, column.cast(), depth),
+                        DataType::BF16 => dot::<V, bf16>(left, column.cast(), depth),
+                        _ => dot::<V, f32>(left, column.cast(), depth),
+                    };
+                }
+                let offset = row * result_row + first;
+                finish.at(offset, first).store([[V::load(sums.as_ptr())]], result.add(offset), 0, lanes);
+            }
+        });
+    }
+}
+
+#[inline(always)]
+unsafe fn dot<V: Vector, T: Float>(left: *const f32, right: *const T, length: usize) -> f32 {
+    let (unrolled, whole) = (length - length % (SUMS * V::LANES), length - length % V::LANES);
+    // SAFETY: the caller has the instruction set, and both have `length` elements.
+    unsafe {
+        let mut sums = [V::splat(0.0); SUMS];
+        for start in (0..unrolled).step_by(SUMS * V::LANES) {
+            for (index, sum) in sums.iter_mut().enumerate() {
+                let at = start + index * V::LANES;
+                *sum = V::load(left.add(at)).mul_add(T::load(right.add(at)), *sum);
+                prefetch(right.wrapping_add(at + AHEAD));
+            }
+        }
+        let mut sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+        for at in (unrolled..whole).step_by(V::LANES) {
+            sum = V::load(left.add(at)).mul_add(T::load(right.add(at)), sum);
+        }
+        let total = rows::first(sum.fold(V::add));
+        (whole..length).fold(total, |total, at| total + left.add(at).read() * right.add(at).read().widen())
+    }
+}
