@@ -1,3 +1,8 @@
-//! The compiler and runtime behind popart.
+//! The compiler and runtime behind popart. Use the `popart` crate: only what that exports is kept stable.
+//!
+//! Each module is a stage, and uses only those before it: [`types`], [`shape`], [`program`], [`primitives`].
 
+pub mod primitives;
+pub mod program;
 pub mod shape;
+pub mod types;

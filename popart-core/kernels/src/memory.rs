@@ -1,1 +1,215 @@
-//! Aligned storage, and the arena that lends parts of it to kernels.
+//! The arena: aligned blocks of bytes, and the lending of their regions to kernels.
+
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::ptr::{self, NonNull};
+
+use crate::scratch::LINE;
+
+/// Bytes that start on a cache line.
+#[derive(Debug, Default)]
+pub struct Bytes {
+    storage: Vec<u8>,
+    start: usize,
+}
+
+impl Bytes {
+    /// `length` zeros, or `None` if there is no room. Pages aren't touched until they are used.
+    pub fn zeroed(length: usize) -> Option<Self> {
+        let mut storage: Vec<u8> = bytemuck::try_zeroed_vec(length.checked_add(LINE)?).ok()?;
+        let start = storage.as_ptr().addr().wrapping_neg() % LINE;
+        storage.truncate(start + length);
+        Some(Self { storage, start })
+    }
+}
+
+impl Deref for Bytes {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        &self.storage[self.start..]
+    }
+}
+
+impl DerefMut for Bytes {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.storage[self.start..]
+    }
+}
+
+/// A run of bytes in one of a [`Memory`]'s blocks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Region {
+    /// The block's number.
+    pub block: usize,
+    /// The first byte.
+    pub start: usize,
+    /// How many bytes there are.
+    pub length: usize,
+}
+
+impl Region {
+    fn overlaps(&self, other: &Self) -> bool {
+        let end = |region: &Self| region.start.saturating_add(region.length);
+        self.block == other.block && self.start.max(other.start) < end(self).min(end(other))
+    }
+}
+
+/// The regions that one kernel uses, checked once so that they can be lent many times.
+#[derive(Debug)]
+pub struct Access {
+    reads: Vec<Region>,
+    shared: Vec<Option<usize>>,
+    /// The scratch space comes last.
+    writes: Vec<Region>,
+}
+
+impl Access {
+    /// Panics if a region that is written overlaps another, unless that is a read of the very same region.
+    pub fn new(reads: Vec<Region>, mut writes: Vec<Region>, scratch: Region) -> Self {
+        let shared: Vec<_> =
+            reads.iter().map(|read| writes.iter().position(|write| write == read && read.length > 0)).collect();
+        writes.push(scratch);
+        for (index, write) in writes.iter().enumerate() {
+            let lent = reads.iter().zip(&shared).filter(|(_, shared)| shared.is_none()).map(|(read, _)| read);
+            assert!(!lent.chain(&writes[..index]).any(|other| other.overlaps(write)), "operands overlap");
+        }
+        Self { reads, shared, writes }
+    }
+}
+
+/// What a kernel is lent. Each slice is aligned for its elements, unless it is empty.
+#[derive(Debug)]
+pub struct Operands<'a, 'b> {
+    /// What it reads. One that is `shared` is empty.
+    pub reads: &'a [&'b [u8]],
+    /// For each read, the write that holds its bytes, if the kernel runs in place.
+    pub shared: &'a [Option<usize>],
+    /// What it writes, which holds anything at all beforehand unless it is shared.
+    pub writes: &'a mut [&'b mut [u8]],
+    /// Space for its own use, which starts on a cache line and holds anything at all.
+    pub scratch: &'a mut [u8],
+}
+
+/// The lists behind a [`Memory`], kept from run to run so that a run allocates nothing.
+#[derive(Debug, Default)]
+pub struct Table {
+    blocks: Vec<Block>,
+    reads: Vec<*const [u8]>,
+    writes: Vec<*mut [u8]>,
+}
+
+// SAFETY: the pointers are followed only through a `Memory`, which borrows both the table and what they point to.
+unsafe impl Send for Table {}
+// SAFETY: as above, and a shared reference gives access to nothing.
+unsafe impl Sync for Table {}
+
+#[derive(Clone, Copy, Debug)]
+struct Block {
+    start: *mut u8,
+    length: usize,
+    is_writable: bool,
+}
+
+impl Table {
+    /// A memory of `blocks` blocks, all empty.
+    pub fn open<'a>(&'a mut self, blocks: usize) -> Memory<'a> {
+        self.blocks.clear();
+        self.blocks.resize(blocks, Block { start: NonNull::dangling().as_ptr(), length: 0, is_writable: true });
+        Memory { table: self, blocks: PhantomData }
+    }
+}
+
+/// Numbered blocks of borrowed bytes.
+#[derive(Debug)]
+pub struct Memory<'a> {
+    table: &'a mut Table,
+    blocks: PhantomData<fn(&'a ()) -> &'a mut [u8]>,
+}
+
+impl<'a> Memory<'a> {
+    /// Makes `bytes` a block that can only be read.
+    #[inline]
+    pub fn lend(&mut self, block: usize, bytes: &'a [u8]) {
+        self.table.blocks[block] = Block { start: bytes.as_ptr().cast_mut(), length: bytes.len(), is_writable: false };
+    }
+
+    /// Makes `bytes` a block that can be written too.
+    #[inline]
+    pub fn lend_mut(&mut self, block: usize, bytes: &'a mut [u8]) {
+        self.table.blocks[block] = Block { start: bytes.as_mut_ptr(), length: bytes.len(), is_writable: true };
+    }
+
+    /// The bytes of a region. Panics if it leaves its block.
+    pub fn read(&self, region: Region) -> &[u8] {
+        // SAFETY: the region lies in a borrowed block, and nothing is lent for writing while `self` is shared.
+        unsafe { &*locate(&self.table.blocks, region, false) }
+    }
+
+    /// Calls `work` with the regions of `access`. Panics if one leaves its block, or writes one that is read-only.
+    pub fn with<R>(&mut self, access: &Access, work: impl FnOnce(Operands<'_, '_>) -> R) -> R {
+        let Table { blocks, reads, writes } = &mut *self.table;
+        reads.clear();
+        for (&region, shared) in access.reads.iter().zip(&access.shared) {
+            let length = if shared.is_some() { 0 } else { region.length };
+            reads.push(locate(blocks, Region { length, ..region }, false));
+        }
+        writes.clear();
+        writes.extend(access.writes.iter().map(|&region| locate(blocks, region, true)));
+        // SAFETY: pointers and references to slices have one layout. Each lies in a block that is borrowed for longer
+        // than this call, writable blocks are exclusive, and `Access::new` made sure that no write overlaps another slice.
+        let (reads, writes) = unsafe {
+            (
+                &*(ptr::from_ref(reads.as_slice()) as *const [&[u8]]),
+                &mut *(ptr::from_mut(writes.as_mut_slice()) as *mut [&mut [u8]]),
+            )
+        };
+        let (scratch, writes) = writes.split_last_mut().expect("an access has scratch space");
+        work(Operands { reads, shared: &access.shared, writes, scratch })
+    }
+}
+
+#[inline]
+fn locate(blocks: &[Block], region: Region, for_writing: bool) -> *mut [u8] {
+    let block = blocks[region.block];
+    assert!(region.start <= block.length && region.length <= block.length - region.start, "a region leaves its block");
+    assert!(block.is_writable || !for_writing, "a read-only block is written");
+    ptr::slice_from_raw_parts_mut(block.start.wrapping_add(region.start), region.length)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const fn region(block: usize, start: usize, length: usize) -> Region {
+        Region { block, start, length }
+    }
+
+    #[test]
+    fn a_read_of_what_is_written_is_shared() {
+        let (mut table, mut arena) = (Table::default(), [1, 2, 3, 4]);
+        let mut memory = table.open(2);
+        memory.lend_mut(0, &mut arena);
+        let access = Access::new(vec![region(0, 0, 2), region(0, 2, 2)], vec![region(0, 2, 2)], region(1, 0, 0));
+        memory.with(&access, |operands| {
+            assert_eq!(operands.reads, [&[1, 2][..], &[]]);
+            assert_eq!(operands.shared, [None, Some(0)]);
+            operands.writes[0][1] += operands.reads[0][1];
+        });
+        assert_eq!(arena, [1, 2, 3, 6]);
+    }
+
+    #[test]
+    #[should_panic(expected = "operands overlap")]
+    fn a_partial_overlap_is_refused() {
+        Access::new(vec![region(0, 0, 3)], vec![region(0, 2, 2)], region(1, 0, 0));
+    }
+
+    #[test]
+    fn bytes_are_aligned_and_too_many_are_refused() {
+        assert!(Bytes::zeroed(3).is_some_and(|bytes| bytes.len() == 3 && bytes.as_ptr().addr() % LINE == 0));
+        assert!(Bytes::zeroed(1 << 60).is_none());
+    }
+}

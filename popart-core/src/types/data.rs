@@ -1,0 +1,190 @@
+//! A tensor's value on the host.
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use ndarray::{Array, ArrayBase, ArrayViewD, Data, Dimension};
+use popart_kernels::memory::Bytes;
+
+use super::{DataType, Element, Error, ErrorKind, Result, TensorInfo, bail, ensure, with_element};
+
+/// An array of any element type, in row-major order. Clones share their bytes until one is changed.
+#[derive(Clone)]
+pub struct TensorData {
+    info: TensorInfo,
+    bytes: Arc<Bytes>,
+}
+
+impl TensorData {
+    /// A tensor whose bytes are all zero, or an error if there is no room for it.
+    pub fn zeros(info: TensorInfo) -> Result<Self> {
+        info.check()?;
+        match Bytes::zeroed(info.bytes()) {
+            Some(bytes) => Ok(Self { info, bytes: Arc::new(bytes) }),
+            None => Err(Error::of(ErrorKind::OutOfMemory, format!("no room for {info}: {} bytes", info.bytes()))),
+        }
+    }
+
+    /// A copy of elements that are given as bytes in the host's order, aligned or not.
+    pub fn from_bytes(info: TensorInfo, bytes: &[u8]) -> Result<Self> {
+        ensure!(bytes.len() == info.bytes(), "{info} takes {} bytes, but there are {}", info.bytes(), bytes.len());
+        let mut data = Self::zeros(info)?;
+        data.bytes_mut()?.copy_from_slice(bytes);
+        if data.data_type() == DataType::Bool {
+            data.bytes_mut()?.iter_mut().for_each(|byte| *byte = (*byte).min(1));
+        }
+        Ok(data)
+    }
+
+    /// A copy of `elements`, which must fill `shape`.
+    pub fn from_slice<T: Element>(shape: impl AsRef<[usize]>, elements: &[T]) -> Result<Self> {
+        Self::from_bytes(TensorInfo::new(T::DATA_TYPE, shape), bytemuck::cast_slice(elements))
+    }
+
+    /// A tensor whose element number `i` is the nearest to `element(i)`.
+    pub(crate) fn from_fn(info: TensorInfo, mut element: impl FnMut(usize) -> f64) -> Result<Self> {
+        let (data_type, mut data) = (info.data_type(), Self::zeros(info)?);
+        let element: &mut dyn FnMut(usize) -> f64 = &mut element;
+        with_element!(data_type, T => {
+            data.as_slice_mut::<T>()?.iter_mut().enumerate().for_each(|(i, x)| *x = Element::from_f64(element(i)));
+        }, _ => bail!("{data_type} serves only storage and casts"));
+        Ok(data)
+    }
+
+    /// The element type and shape.
+    pub fn info(&self) -> &TensorInfo {
+        &self.info
+    }
+
+    /// The type of the elements.
+    pub fn data_type(&self) -> DataType {
+        self.info.data_type()
+    }
+
+    /// The length of each axis.
+    pub fn shape(&self) -> &[usize] {
+        self.info.shape()
+    }
+
+    /// The elements as bytes, in the host's order.
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    /// The bytes, copied first if they are shared.
+    pub(crate) fn bytes_mut(&mut self) -> Result<&mut [u8]> {
+        if Arc::get_mut(&mut self.bytes).is_none() {
+            *self = Self::from_bytes(self.info.clone(), &self.bytes)?;
+        }
+        Ok(Arc::get_mut(&mut self.bytes).expect("a fresh copy isn't shared"))
+    }
+
+    /// The elements, if they are of type `T`.
+    pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
+        self.expect(T::DATA_TYPE)?;
+        Ok(T::from_bytes(&self.bytes))
+    }
+
+    /// The elements, to be changed, if they are of type `T`.
+    pub fn as_slice_mut<T: Element>(&mut self) -> Result<&mut [T]> {
+        self.expect(T::DATA_TYPE)?;
+        Ok(T::from_bytes_mut(self.bytes_mut()?))
+    }
+
+    /// A view of the elements, if they are of type `T`.
+    pub fn view<T: Element>(&self) -> Result<ArrayViewD<'_, T>> {
+        Ok(ArrayViewD::from_shape(self.shape(), self.as_slice()?)?)
+    }
+
+    /// A copy of the elements, if they are of type `T` and there are as many axes as `D` has.
+    pub fn to_array<T: Element, D: Dimension>(&self) -> Result<Array<T, D>> {
+        let rank = D::NDIM.unwrap_or(self.info.rank());
+        ensure!(rank == self.info.rank(), "expected an array of rank {rank}, but found {}", self.info);
+        Ok(self.view()?.into_dimensionality()?.to_owned())
+    }
+
+    /// The elements, each as the nearest `f64`.
+    pub(crate) fn to_f64s(&self) -> Result<Vec<f64>> {
+        with_element!(self.data_type(), T => Ok(self.as_slice::<T>()?.iter().map(|&x| Element::to_f64(x)).collect()),
+            _ => bail!("{} serves only storage and casts", self.data_type()))
+    }
+
+    /// The elements of a tensor of integers or `bool`s. A `u64` beyond `i64::MAX` becomes that.
+    pub(crate) fn to_i64s(&self) -> Result<Vec<i64>> {
+        match self.data_type() {
+            DataType::I64 => Ok(self.as_slice()?.to_vec()),
+            DataType::U64 => Ok(self.as_slice::<u64>()?.iter().map(|&x| x.try_into().unwrap_or(i64::MAX)).collect()),
+            other if other.is_float() => bail!("expected integers, but found {}", self.info),
+            _ => Ok(self.to_f64s()?.into_iter().map(|x| x as i64).collect()),
+        }
+    }
+
+    /// The same bytes under another type or shape, which must take as many.
+    pub(crate) fn reinterpreted(&self, info: TensorInfo) -> Self {
+        assert_eq!(info.bytes(), self.info.bytes());
+        Self { info, bytes: self.bytes.clone() }
+    }
+
+    /// A number that is the same for all clones, and that no other tensor has while one of them lives.
+    pub(crate) fn identity(&self) -> usize {
+        Arc::as_ptr(&self.bytes).addr()
+    }
+
+    fn expect(&self, data_type: DataType) -> Result<()> {
+        ensure!(self.data_type() == data_type, "expected elements of {data_type}, but found {}", self.info);
+        Ok(())
+    }
+}
+
+impl<S: Data<Elem: Element>, D: Dimension> From<&ArrayBase<S, D>> for TensorData {
+    fn from(array: &ArrayBase<S, D>) -> Self {
+        let info = TensorInfo::new(S::Elem::DATA_TYPE, array.shape());
+        let mut bytes = Bytes::zeroed(info.bytes()).expect("no room for a copy of an array");
+        let elements = <S::Elem as super::element::Sealed>::from_bytes_mut(&mut bytes);
+        match array.as_slice() {
+            Some(slice) => elements.copy_from_slice(slice),
+            None => elements.iter_mut().zip(array).for_each(|(to, from)| *to = *from),
+        }
+        Self { info, bytes: Arc::new(bytes) }
+    }
+}
+
+impl<S: Data<Elem: Element>, D: Dimension> From<ArrayBase<S, D>> for TensorData {
+    fn from(array: ArrayBase<S, D>) -> Self {
+        Self::from(&array)
+    }
+}
+
+impl From<&Self> for TensorData {
+    fn from(data: &Self) -> Self {
+        data.clone()
+    }
+}
+
+/// Equal tensors have the same type, shape and bits.
+impl PartialEq for TensorData {
+    fn eq(&self, other: &Self) -> bool {
+        self.info == other.info && (self.identity() == other.identity() || self.bytes() == other.bytes())
+    }
+}
+
+impl Eq for TensorData {}
+
+impl Hash for TensorData {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        // The start tells most tensors apart, and a large one isn't read whole.
+        (&self.info, &self.bytes[..self.bytes.len().min(256)]).hash(state);
+    }
+}
+
+impl fmt::Debug for TensorData {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const SHOWN: usize = 8;
+        let more = if self.info.elements() > SHOWN { " …" } else { "" };
+        with_element!(self.data_type(), T => {
+            let elements = self.as_slice::<T>().map_err(|_| fmt::Error)?;
+            write!(f, "{} {:?}{more}", self.info, &elements[..elements.len().min(SHOWN)])
+        }, _ => write!(f, "{} {:02x?}{more}", self.info, &self.bytes[..self.bytes.len().min(SHOWN)]))
+    }
+}

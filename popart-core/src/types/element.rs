@@ -1,0 +1,106 @@
+//! The Rust types that tensors' elements can have.
+
+use std::fmt::Debug;
+
+use bytemuck::{CheckedBitPattern, NoUninit, Pod};
+use half::{bf16, f16};
+
+use super::DataType;
+
+/// A Rust type that a tensor's elements can have: `bool`, an integer of 8 to 64 bits, `f16`, `bf16`, `f32` or `f64`.
+pub trait Element: Copy + Debug + Default + PartialOrd + Send + Sync + Sealed + 'static {
+    /// Its name at run time.
+    const DATA_TYPE: DataType;
+
+    /// The nearest value, as `as` would give it.
+    fn from_f64(value: f64) -> Self;
+
+    /// The nearest `f64`.
+    fn to_f64(self) -> f64;
+}
+
+pub trait Sealed: NoUninit + CheckedBitPattern {
+    /// A type of the same size that any bytes are a value of.
+    type Raw: Pod + Send;
+
+    fn from_raw(raw: Vec<Self::Raw>) -> Vec<Self>;
+
+    /// Panics unless the bytes are aligned, or there are none.
+    fn from_bytes(bytes: &[u8]) -> &[Self] {
+        if bytes.is_empty() { &[] } else { bytemuck::checked::cast_slice(bytes) }
+    }
+
+    /// As `from_bytes`. For `bool`, each byte must be 0 or 1 already.
+    fn from_bytes_mut(bytes: &mut [u8]) -> &mut [Self] {
+        if bytes.is_empty() { &mut [] } else { bytemuck::checked::cast_slice_mut(bytes) }
+    }
+}
+
+macro_rules! elements {
+    ($($type:ident $variant:ident),*: |$value:ident| $from:expr, $to:expr) => {$(
+        impl Element for $type {
+            const DATA_TYPE: DataType = DataType::$variant;
+
+            #[inline]
+            fn from_f64($value: f64) -> Self {
+                $from
+            }
+
+            #[inline]
+            fn to_f64(self) -> f64 {
+                let $value = self;
+                $to
+            }
+        }
+
+        impl Sealed for $type {
+            type Raw = Self;
+
+            fn from_raw(raw: Vec<Self>) -> Vec<Self> {
+                raw
+            }
+        }
+    )*};
+}
+
+elements!(u8 U8, u16 U16, u32 U32, u64 U64, i8 I8, i16 I16, i32 I32, i64 I64, f32 F32, f64 F64: |x| x as Self, x as _);
+elements!(f16 F16, bf16 BF16: |x| Self::from_f64(x), x.into());
+
+impl Element for bool {
+    const DATA_TYPE: DataType = DataType::Bool;
+
+    fn from_f64(value: f64) -> Self {
+        value != 0.0
+    }
+
+    fn to_f64(self) -> f64 {
+        self.into()
+    }
+}
+
+impl Sealed for bool {
+    type Raw = u8;
+
+    fn from_raw(raw: Vec<u8>) -> Vec<Self> {
+        raw.into_iter().map(|byte| byte != 0).collect()
+    }
+}
+
+/// Evaluates an expression with `T` naming the [`Element`] of a `DataType`, or the last one if it has none.
+macro_rules! with_element {
+    ($data_type:expr, $T:ident => $body:expr, _ => $otherwise:expr) => {
+        $crate::types::with_element!(@ $data_type, $T, $body, $otherwise, Bool bool, U8 u8, U16 u16, U32 u32, U64 u64,
+            I8 i8, I16 i16, I32 i32, I64 i64, F16 half::f16, BF16 half::bf16, F32 f32, F64 f64)
+    };
+    (@ $data_type:expr, $T:ident, $body:expr, $otherwise:expr, $($variant:ident $type:ty),*) => {
+        match $data_type {
+            $($crate::types::DataType::$variant => {
+                type $T = $type;
+                $body
+            })*
+            _ => $otherwise,
+        }
+    };
+}
+
+pub(crate) use with_element;

@@ -1,0 +1,153 @@
+//! The one error type.
+
+use std::any::Any;
+use std::fmt::{self, Display};
+use std::panic::{AssertUnwindSafe, Location, catch_unwind};
+
+use super::{Origin, Source};
+
+/// The result of anything in popart that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong and, where a graph is at fault, the line or the node that says so.
+#[derive(Clone, thiserror::Error)]
+#[error(transparent)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{}{message}", place.as_ref().map_or_else(String::new, |place| format!("{place}: ")))]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    place: Option<Source>,
+}
+
+/// The broad cause of an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A graph, an option, an argument or a file's content is wrong.
+    Invalid,
+    /// A file couldn't be read or written.
+    Io,
+    /// A program failed as it ran.
+    Run,
+    /// The host, the memory budget or a tile has too little room.
+    OutOfMemory,
+    /// Another thread stopped the run.
+    Cancelled,
+}
+
+impl Error {
+    /// An error of kind [`ErrorKind::Invalid`], as a shape rule or a callback might give.
+    pub fn new(message: impl Display) -> Self {
+        Self::of(ErrorKind::Invalid, message)
+    }
+
+    pub(crate) fn of(kind: ErrorKind, message: impl Display) -> Self {
+        Self(Box::new(Details { kind, message: message.to_string(), place: None }))
+    }
+
+    /// The broad cause.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The text, without the place.
+    pub fn message(&self) -> &str {
+        &self.0.message
+    }
+
+    /// The Rust source that is at fault, if any is.
+    pub fn location(&self) -> Option<&'static Location<'static>> {
+        self.0.place.as_ref()?.location()
+    }
+
+    pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {
+        self.0.kind = kind;
+        self
+    }
+
+    /// Puts `context` and a colon before the message.
+    pub(crate) fn context(mut self, context: impl Display) -> Self {
+        self.0.message = format!("{context}: {}", self.0.message);
+        self
+    }
+
+    /// Puts `note` after the message.
+    pub(crate) fn note(mut self, note: impl Display) -> Self {
+        self.0.message = format!("{} ({note})", self.0.message);
+        self
+    }
+
+    /// Blames an op and its place, unless another is blamed already.
+    pub(crate) fn at(mut self, origin: &Origin) -> Self {
+        if self.0.place.is_some() {
+            return self;
+        }
+        self.0.place = Some(origin.source.clone());
+        let names_op = self.0.message.strip_prefix(origin.op).is_some_and(|rest| rest.starts_with(':'));
+        if names_op || origin.op.is_empty() { self } else { self.context(origin.op) }
+    }
+}
+
+/// The same as `Display`, because `unwrap` and `main` show it to people.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Display::fmt(self, f)
+    }
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        Self::of(ErrorKind::Io, error)
+    }
+}
+
+impl From<ndarray::ShapeError> for Error {
+    fn from(error: ndarray::ShapeError) -> Self {
+        Self::new(error)
+    }
+}
+
+/// Returns an [`ErrorKind::Invalid`] error with a formatted message.
+macro_rules! bail {
+    ($($message:tt)*) => {
+        return Err($crate::types::Error::new(format_args!($($message)*)))
+    };
+}
+
+/// [`bail`]s unless a condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)*) => {
+        match $condition {
+            true => {}
+            false => $crate::types::bail!($($message)*),
+        }
+    };
+}
+
+pub(crate) use {bail, ensure};
+
+/// Runs users' code, turning a panic into an error.
+pub(crate) fn catch_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| Err(Error::of(ErrorKind::Run, panic_message(&*panic))))
+}
+
+pub(crate) fn panic_message(panic: &(dyn Any + Send)) -> String {
+    let text = panic.downcast_ref::<String>().map(String::as_str).or_else(|| panic.downcast_ref::<&str>().copied());
+    format!("panicked: {}", text.unwrap_or("no message"))
+}
+
+/// `"; did you mean 'x'?"` for the candidate that `name` is probably a slip for, or else nothing.
+pub(crate) fn near_miss<S: AsRef<str>>(name: &str, candidates: impl IntoIterator<Item = S>) -> String {
+    let name = name.to_lowercase();
+    let distance = |candidate: &S| strsim::damerau_levenshtein(&name, &candidate.as_ref().to_lowercase());
+    let nearest = candidates.into_iter().map(|candidate| (distance(&candidate), candidate)).min_by_key(|pair| pair.0);
+    match nearest {
+        Some((distance, candidate)) if distance <= name.len().div_ceil(3) => {
+            format!("; did you mean '{}'?", candidate.as_ref())
+        }
+        _ => String::new(),
+    }
+}

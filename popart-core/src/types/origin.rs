@@ -1,0 +1,74 @@
+//! Where a piece of a graph came from.
+
+use std::fmt;
+use std::panic::Location;
+use std::sync::Arc;
+
+/// The op that a user wrote, and where. Whatever is made from that op inherits it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Origin {
+    /// The op's name, or nothing.
+    pub op: &'static str,
+    /// Where it was written.
+    pub source: Source,
+    /// What the blocks around it asked for.
+    pub marks: Marks,
+}
+
+impl Origin {
+    /// An op at the caller's line.
+    #[track_caller]
+    pub fn here(op: &'static str) -> Self {
+        Self { op, source: Source::Code(Location::caller()), marks: Marks::default() }
+    }
+}
+
+/// A place in a user's program or file.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Source {
+    /// A token of Rust.
+    Code(&'static Location<'static>),
+    /// Anything else, such as a node of an ONNX file, as messages should show it.
+    Text(Arc<str>),
+}
+
+impl Source {
+    /// The token, if this is Rust.
+    pub fn location(&self) -> Option<&'static Location<'static>> {
+        match self {
+            Self::Code(location) => Some(location),
+            Self::Text(_) => None,
+        }
+    }
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Code(location) => location.fmt(f),
+            Self::Text(text) => f.write_str(text),
+        }
+    }
+}
+
+/// How an op is to be run, as opposed to what it computes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Marks {
+    /// The chip that it is placed on.
+    pub ipu: Option<u16>,
+    /// Whether its result is computed again for the backward pass, rather than kept.
+    pub recompute: bool,
+    /// Whether it belongs to a backward pass.
+    pub backward: bool,
+}
+
+impl Marks {
+    /// These marks, inside a block that has `outer`.
+    pub fn within(self, outer: Self) -> Self {
+        Self {
+            ipu: self.ipu.or(outer.ipu),
+            recompute: self.recompute || outer.recompute,
+            backward: self.backward || outer.backward,
+        }
+    }
+}
