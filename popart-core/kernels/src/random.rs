@@ -2,16 +2,17 @@
 //! 1, 2, 3".
 
 use crate::Pool;
+use crate::scratch::elements_mut;
 use crate::vector::vectorised;
 
 /// The words that are worth handing to another thread.
 const TASK_WORDS: usize = 16 << 10;
 
-/// Fills `words` with the start of the sequence that `key` names, whatever the instruction set or number of threads.
+/// Fills a buffer of `u32` with the start of the sequence that `key` names, whatever the instruction set or number of threads.
 ///
 /// The first half of the key is Philox's key, and the second is the high half of its counter.
-pub fn random_bits(pool: &Pool, key: [u64; 2], words: &mut [u32]) {
-    pool.chunks(words, TASK_WORDS, |task, words| {
+pub fn random_bits(pool: &Pool, key: [u64; 2], words: &mut [u8]) {
+    pool.chunks(elements_mut::<u32>(words), TASK_WORDS, |task, words| {
         let first = (task * TASK_WORDS / 4) as u64;
         let (blocks, rest) = words.as_chunks_mut();
         rest.copy_from_slice(&philox(key, first + blocks.len() as u64)[..rest.len()]);
@@ -52,8 +53,8 @@ mod tests {
     fn every_pool_gives_the_same_sequence() {
         let expected: Vec<_> = (0..10_000).flat_map(|counter| philox([3, 4], counter)).collect();
         for (pool, count) in pools().iter().flat_map(|pool| [0, 1, 67, 39_999].map(|count| (pool, count))) {
-            let mut words = vec![0; count];
-            random_bits(pool, [3, 4], &mut words);
+            let mut words = vec![0u32; count];
+            random_bits(pool, [3, 4], bytemuck::cast_slice_mut(&mut words));
             assert_eq!(words, expected[..count]);
         }
     }

@@ -36,14 +36,7 @@ pub enum LineFunction {
         centre: bool,
     },
     /// The reduction of each element and those before it.
-    Scan {
-        /// How elements combine.
-        reduction: Reduction,
-        /// Whether to start from the end.
-        reverse: bool,
-        /// Whether to leave the element itself out.
-        exclusive: bool,
-    },
+    Scan(Reduction),
     /// The `i64` position of the extreme element, or of a NaN if there is one. An empty line gives 0.
     ArgReduce {
         /// Whether that is the largest, and not the smallest.
@@ -172,8 +165,8 @@ impl Lines {
             LineFunction::Normalize { epsilon, centre } => {
                 scale::normalize(isa, data_type, from, to, length, epsilon, centre)
             }
-            LineFunction::Scan { reduction, reverse, exclusive } => with_working_type!(data_type, T => {
-                pairs::<T, T>(from, to, length).for_each(|(from, to)| scan(reduction, reverse, exclusive, from, to));
+            LineFunction::Scan(reduction) => with_working_type!(data_type, T => {
+                pairs::<T, T>(from, to, length).for_each(|(from, to)| scan(reduction, from, to));
             }),
             LineFunction::ArgReduce { largest, last } => with_working_type!(data_type, T => {
                 for (line, to) in elements_mut::<i64>(to).iter_mut().enumerate() {
@@ -197,11 +190,9 @@ fn pairs<'a, T: Sum, U: Sum>(
     elements(from).chunks_exact(length).zip(elements_mut(to).chunks_exact_mut(length))
 }
 
-fn scan<T: Sum>(reduction: Reduction, reverse: bool, exclusive: bool, from: &[T], to: &mut [T]) {
-    with_reduction!(reduction, T, (mut sum, combine) => for step in 0..from.len() {
-        let index = if reverse { from.len() - 1 - step } else { step };
-        let before = sum;
-        sum = combine(sum, from[index]);
-        to[index] = if exclusive { before } else { sum };
+fn scan<T: Sum>(reduction: Reduction, from: &[T], to: &mut [T]) {
+    with_reduction!(reduction, T, (mut sum, combine) => for (&x, to) in from.iter().zip(to) {
+        sum = combine(sum, x);
+        *to = sum;
     });
 }

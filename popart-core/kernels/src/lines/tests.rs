@@ -35,13 +35,7 @@ fn define(function: LineFunction, line: &[f64]) -> Vec<f64> {
             let variance = line.iter().map(|x| (x - mean).powi(2)).sum::<f64>() / count;
             line.iter().map(|x| (x - mean) / (variance + epsilon).sqrt()).collect()
         }
-        LineFunction::Scan { reverse, exclusive, .. } => {
-            let own = usize::from(exclusive);
-            positions
-                .iter()
-                .map(|&i| if reverse { &line[i + own..] } else { &line[..i + 1 - own] }.iter().sum())
-                .collect()
-        }
+        LineFunction::Scan(_) => positions.iter().map(|&last| line[..=last].iter().sum()).collect(),
         LineFunction::ArgReduce { largest, last } => {
             let best = if last {
                 positions.into_iter().max_by(by_value(!largest))
@@ -69,10 +63,7 @@ fn line_functions_match_their_definitions() {
         let (function, other_type) = match rng.u8(..5) {
             0 => (LineFunction::Softmax { log: rng.bool() }, DataType::F16),
             1 => (LineFunction::Normalize { epsilon: 0.01, centre: rng.bool() }, DataType::F16),
-            2 => (
-                LineFunction::Scan { reduction: Reduction::Sum, reverse: rng.bool(), exclusive: rng.bool() },
-                DataType::I32,
-            ),
+            2 => (LineFunction::Scan(Reduction::Sum), DataType::I32),
             3 => (LineFunction::ArgReduce { largest: rng.bool(), last: rng.bool() }, DataType::I8),
             _ => (LineFunction::Sort { descending: rng.bool() }, DataType::I16),
         };

@@ -243,8 +243,7 @@ fn a_map_runs_after_another_kernel() {
         formula.output_to_block(sum);
         formula.output(block);
 
-        let function =
-            LineFunction::Scan { reduction: crate::function::Reduction::Max, reverse: false, exclusive: false };
+        let function = LineFunction::Scan(crate::function::Reduction::Max);
         let lines = Lines::new(function, *data_type, shape, 1, pool.isa());
         let (bytes, row) = (Aligned::of(*data_type, &input), Aligned::of(*data_type, &bias));
         let (mut result, mut plain) = (Aligned::dirty(bytes.len()), Aligned::dirty(bytes.len()));

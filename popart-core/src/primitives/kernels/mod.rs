@@ -1,8 +1,16 @@
 //! A plain kernel for each primitive, which fuses nothing and which faster paths are tested against.
 
+mod arithmetic;
+mod copies;
+mod indexed;
+mod products;
+
 use std::sync::Arc;
 
-use popart_kernels::Pool;
+use popart_kernels::{Layout, Pool};
+
+pub use arithmetic::{line_function, sources};
+pub use copies::Assemble;
 
 use super::Primitive;
 use crate::program::Kernel;
@@ -10,5 +18,29 @@ use crate::types::TensorInfo;
 
 /// The kernel that computes `result` from `operands`, which [`Primitive::infer`] has accepted, on pools like `pool`.
 pub fn plain(primitive: &Primitive, operands: &[TensorInfo], result: &TensorInfo, pool: &Pool) -> Arc<dyn Kernel> {
-    unimplemented!("{primitive:?} of {operands:?} to {result} on {pool:?}")
+    use Primitive::*;
+    let (x, isa) = (&operands[0], pool.isa());
+    match primitive {
+        Map(function) => Arc::new(arithmetic::map(*function, operands, result, isa)),
+        Reduce { reduction, axes } => Arc::new(arithmetic::reduce(*reduction, x, axes, isa)),
+        ArgReduce { .. } | Scan { .. } | Sort { .. } | Softmax { .. } | Normalize { .. } => {
+            Arc::new(arithmetic::lines(primitive, x, isa))
+        }
+        RandomBits(_) => Arc::new(arithmetic::RandomBits),
+        Reshape(_) | Transpose(_) | Slice(_) | Broadcast(_) | Concat { .. } | Pad(_) => {
+            let layouts: Vec<_> = operands.iter().map(|operand| Layout::contiguous(operand.shape())).collect();
+            Arc::new(Assemble::new(primitive, &layouts, result))
+        }
+        DynamicSlice { axis, .. } => Arc::new(copies::Dynamic::slice(x, result, *axis, &operands[1])),
+        DynamicUpdate { axis } => Arc::new(copies::Dynamic::update(x, &operands[1], *axis, &operands[2])),
+        Gather { wrap } => Arc::new(indexed::Gather::new(operands, *wrap)),
+        Scatter { wrap, reduction } => Arc::new(indexed::Scatter::new(operands, *wrap, *reduction)),
+        MatMul
+        | Conv { .. }
+        | ConvTranspose { .. }
+        | ConvWeights { .. }
+        | Pool { .. }
+        | Unfold { .. }
+        | Fold { .. } => products::plain(primitive, operands, result, pool),
+    }
 }
