@@ -1,0 +1,210 @@
+//! A recipe for a graph, which is traced again for each new set of input shapes.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::{Graph, Ir, Settings, Tensor, contain, input, or_fail, output, replay, trace};
+use crate::types::{DataType, Error, Result, TensorInfo, bail, ensure, near_miss};
+
+/// A graph for any shapes that its inputs allow. `graph!`, [`Builder`](super::Builder) and ONNX files all give one.
+#[derive(Clone)]
+pub struct Model(Arc<Recipe<Body>>);
+
+type Body = dyn Fn(Vec<Option<Tensor>>) -> Vec<Tensor> + Send + Sync;
+
+struct Recipe<B: ?Sized> {
+    name: String,
+    parameters: Vec<Parameter>,
+    outputs: Vec<String>,
+    body: B,
+}
+
+/// An input of a model, as it is declared.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Parameter {
+    /// Its name.
+    pub name: String,
+    /// Its element type, unless that is open.
+    pub data_type: Option<DataType>,
+    /// Its dimensions, unless even their number is open.
+    pub shape: Option<Vec<Dimension>>,
+    /// Whether it can be left out.
+    pub is_optional: bool,
+}
+
+/// A dimension of a [`Parameter`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Dimension {
+    /// This length.
+    Fixed(usize),
+    /// Whatever length the input has. The name, which may be empty, is for people.
+    Open(String),
+}
+
+impl Parameter {
+    #[doc(hidden)]
+    pub fn new(name: &str, data_type: Option<DataType>, shape: Option<Vec<Dimension>>, is_optional: bool) -> Self {
+        Self { name: name.into(), data_type, shape, is_optional }
+    }
+
+    /// Its type and shape, if nothing about them is open.
+    pub fn info(&self) -> Option<TensorInfo> {
+        let length =
+            |dimension: &Dimension| if let Dimension::Fixed(length) = dimension { Some(*length) } else { None };
+        Some(TensorInfo::new(self.data_type?, self.shape.as_ref()?.iter().map(length).collect::<Option<Vec<_>>>()?))
+    }
+
+    fn check(&self, given: Option<&TensorInfo>) -> Result<()> {
+        let Some(given) = given else {
+            ensure!(self.is_optional, "input '{}' is missing", self.name);
+            return Ok(());
+        };
+        let fits = |(dimension, length): (&Dimension, &usize)| !matches!(dimension, Dimension::Fixed(fixed) if fixed != length);
+        let has_shape = self
+            .shape
+            .as_ref()
+            .is_none_or(|shape| shape.len() == given.rank() && shape.iter().zip(given.shape()).all(fits));
+        let has_type = self.data_type.is_none_or(|data_type| data_type == given.data_type());
+        ensure!(has_shape && has_type, "input '{}' must be {self}, but is {given}", self.name);
+        Ok(())
+    }
+}
+
+/// Its type, as `graph!` spells it.
+impl fmt::Display for Parameter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let dimension = |dimension: &Dimension| match dimension {
+            Dimension::Fixed(length) => length.to_string(),
+            Dimension::Open(name) => if name.is_empty() { "_" } else { name }.into(),
+        };
+        let shape =
+            self.shape.as_ref().map_or("..".into(), |shape| shape.iter().map(dimension).collect::<Vec<_>>().join(", "));
+        write!(f, "{}[{shape}]", self.data_type.map_or("_", DataType::name))
+    }
+}
+
+impl Model {
+    /// A model whose `body` is graph code that takes a tensor for each parameter. Outputs beyond those named in `outputs`
+    /// are called `output_0`, `output_1` and so on, by position.
+    #[doc(hidden)]
+    pub fn new(
+        name: &str,
+        parameters: Vec<Parameter>,
+        outputs: Vec<String>,
+        body: impl Fn(Vec<Option<Tensor>>) -> Vec<Tensor> + Send + Sync + 'static,
+    ) -> Self {
+        Self(Arc::new(Recipe { name: name.into(), parameters, outputs, body }))
+    }
+
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// Its inputs, in order.
+    pub fn parameters(&self) -> &[Parameter] {
+        &self.0.parameters
+    }
+
+    /// The graph that it records for inputs of these types and shapes, in order.
+    pub fn ir(&self, inputs: &[TensorInfo]) -> Result<Ir> {
+        let positions = self.positions(inputs.len())?;
+        let mut infos = vec![None; self.parameters().len()];
+        positions.zip(inputs).for_each(|(position, info)| infos[position] = Some(info.clone()));
+        Ok(self.trace(&infos, Settings::default())?.into())
+    }
+
+    /// Records it in the graph that is being built, on inputs that are given by name. `graph!` spells this as a call.
+    #[track_caller]
+    pub fn call(&self, inputs: &[(&str, Tensor)]) -> Vec<Tensor> {
+        let arrange = || {
+            let mut tensors = vec![None; self.parameters().len()];
+            for &(name, tensor) in inputs {
+                let position = self.position(name)?;
+                let tensor = tensor.typed(self.parameters()[position].data_type);
+                ensure!(tensors[position].replace(tensor).is_none(), "input '{name}' is given twice");
+            }
+            self.check(&tensors.iter().map(|tensor| tensor.map(Tensor::info)).collect::<Vec<_>>())?;
+            Ok(tensors)
+        };
+        or_fail(arrange()).and_then(|tensors| contain(|| (self.0.body)(tensors))).unwrap_or_default()
+    }
+
+    pub(crate) fn output_name(&self, index: usize) -> String {
+        self.0.outputs.get(index).cloned().unwrap_or_else(|| format!("output_{index}"))
+    }
+
+    /// The position of the parameter of this name.
+    pub(crate) fn position(&self, name: &str) -> Result<usize> {
+        let names = || self.parameters().iter().map(|parameter| &parameter.name);
+        let unknown = || Error::new(format!("{} has no input '{name}'{}", self.name(), near_miss(name, names())));
+        names().position(|other| other == name).ok_or_else(unknown)
+    }
+
+    /// The parameters that `count` inputs without names go to: all that are needed, and as many others as are left.
+    pub(crate) fn positions(&self, count: usize) -> Result<impl Iterator<Item = usize>> {
+        let needed = self.parameters().iter().filter(|parameter| !parameter.is_optional).count();
+        if !(needed..=self.parameters().len()).contains(&count) {
+            let list = self.parameters().iter().map(|it| format!("{}: {it}", it.name)).collect::<Vec<_>>().join(", ");
+            bail!("{} takes {needed} inputs ({list}), but was given {count}", self.name());
+        }
+        let mut spare = 0..count - needed;
+        Ok((0..self.parameters().len()).filter(move |&at| !self.parameters()[at].is_optional || spare.next().is_some()))
+    }
+
+    fn check(&self, inputs: &[Option<TensorInfo>]) -> Result<()> {
+        self.parameters().iter().zip(inputs).try_for_each(|(parameter, given)| parameter.check(given.as_ref()))
+    }
+
+    /// The main graph for these inputs, one for each parameter.
+    pub(crate) fn trace(&self, inputs: &[Option<TensorInfo>], settings: Settings) -> Result<Graph> {
+        self.check(inputs)?;
+        trace(settings, || {
+            let declare =
+                |(parameter, info): (&Parameter, &Option<TensorInfo>)| Some(input(&parameter.name, info.clone()?));
+            let outputs = (self.0.body)(self.parameters().iter().zip(inputs).map(declare).collect());
+            outputs.into_iter().enumerate().for_each(|(index, tensor)| output(&self.output_name(index), tensor));
+        })
+    }
+}
+
+impl TryFrom<Ir> for Model {
+    type Error = Error;
+
+    /// A model that always gives the main graph, which must pass the verifier.
+    fn try_from(ir: Ir) -> Result<Self> {
+        ir.verify()?;
+        Ok(Self::of(ir.main_graph().clone()))
+    }
+}
+
+impl Model {
+    pub(crate) fn of(graph: Graph) -> Self {
+        let parameter = |(port, info): (&super::Port, TensorInfo)| {
+            let shape = info.shape().iter().copied().map(Dimension::Fixed).collect();
+            Parameter::new(&port.name, Some(info.data_type()), Some(shape), false)
+        };
+        let parameters = graph.inputs.iter().zip(graph.port_infos(&graph.inputs)).map(parameter).collect();
+        let outputs = graph.output_ids().into_iter().map(String::from).collect();
+        Self::new("the model", parameters, outputs, move |inputs| {
+            replay(&graph, &inputs.into_iter().flatten().collect::<Vec<_>>(), &mut |_, _| None)
+        })
+    }
+}
+
+impl From<&Self> for Model {
+    fn from(model: &Self) -> Self {
+        model.clone()
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Model")
+            .field("name", &self.name())
+            .field("parameters", &self.parameters())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,43 @@
+//! A graph's printed form, with its subgraphs before it.
+
+use std::fmt::{self, Formatter};
+
+use super::{Graph, Kind, TensorId};
+
+impl fmt::Display for Graph {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        self.subgraphs().into_iter().map(|graph| &**graph).chain([self]).try_for_each(|graph| print(graph, f))
+    }
+}
+
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        print(self, f)
+    }
+}
+
+fn print(graph: &Graph, f: &mut Formatter<'_>) -> fmt::Result {
+    let labels = graph.labels();
+    let label = |tensor: TensorId| match labels[tensor.index()] {
+        Some(name) => format!("%{}", name.escape_debug()),
+        None => format!("%{}", tensor.index()),
+    };
+    let typed = |tensor: TensorId| format!("{}: {}", label(tensor), graph.info(tensor));
+    let name = if graph.scope().is_empty() { "main" } else { graph.scope() };
+    writeln!(f, "graph {name}({}) {{", list(graph.inputs.iter().map(|port| typed(port.tensor))))?;
+    for node in &graph.nodes {
+        let mut arguments: Vec<_> = node.inputs.iter().map(|&tensor| label(tensor)).collect();
+        if let Kind::Op(call) = &node.kind {
+            arguments = call.spread(arguments).into_iter().map(|input| input.unwrap_or("_".into())).collect();
+            arguments.extend(call.attributes.iter().map(|(name, value)| format!("{name} = {value}")));
+        }
+        let results = list(node.outputs.iter().map(|&tensor| typed(tensor)));
+        write!(f, "    {results}{}{}", if results.is_empty() { "" } else { " = " }, node.kind)?;
+        if arguments.is_empty() { writeln!(f) } else { writeln!(f, "({})", arguments.join(", ")) }?;
+    }
+    writeln!(f, "    return {}\n}}", list(graph.outputs.iter().map(|port| label(port.tensor))))
+}
+
+fn list(items: impl Iterator<Item = String>) -> String {
+    items.collect::<Vec<_>>().join(", ")
+}

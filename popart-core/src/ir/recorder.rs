@@ -1,0 +1,256 @@
+//! The graphs that are open on this thread.
+//!
+//! A recorder holds a main graph and the subgraphs that are being written inside it, as a stack of frames. The last
+//! recorder is the active one. No borrow of them is held while users' code runs.
+
+use std::cell::RefCell;
+use std::num::NonZeroU32;
+use std::panic::Location;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use rustc_hash::FxHashMap;
+
+use super::evaluate::Known;
+use super::tensor::Handle;
+use super::{Graph, GraphId, Kind, Tensor, TensorId, Values, Variable};
+use crate::types::{Error, Marks, Origin, Result, Source, TensorInfo, bail, ensure};
+
+/// The deepest that subgraphs can nest.
+pub const MAX_DEPTH: usize = 64;
+
+/// How a graph is recorded.
+#[derive(Clone, Default)]
+pub struct Settings {
+    /// Whether it is for training or for evaluation, if that is known yet.
+    pub training: Option<bool>,
+    /// Which ops are recorded as their expansions.
+    pub expansion: Expansion,
+    /// The values of its inputs and variables, for what needs them to find a shape.
+    pub values: Option<Arc<Values>>,
+}
+
+/// Which ops are recorded as their expansions.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Expansion {
+    /// Only the inline ones.
+    #[default]
+    None,
+    /// Those that say nothing of their gradient.
+    WithoutGradient,
+    /// All that can be.
+    All,
+}
+
+/// Tells frames apart, so that a tensor of another graph is noticed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct FrameId(pub u32);
+
+impl FrameId {
+    pub fn tensor(self, id: TensorId) -> Tensor {
+        Tensor(Handle::Value { frame: self, id, variable: None })
+    }
+}
+
+/// Something outside a subgraph that it uses, and that becomes one of its inputs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Outer {
+    Tensor(FrameId, TensorId),
+    Variable(NonZeroU32),
+}
+
+/// A graph that is being written.
+pub(super) struct Frame {
+    pub id: FrameId,
+    pub graph: Graph,
+    /// What stands here for things outside, and the order in which those that aren't constants were first used.
+    pub stand_ins: FxHashMap<Outer, TensorId>,
+    pub captured: Vec<Outer>,
+    /// The latest value of each variable that is declared or assigned here.
+    pub assigned: FxHashMap<NonZeroU32, TensorId>,
+    pub known: FxHashMap<TensorId, Known>,
+}
+
+impl Frame {
+    fn new(id: GraphId) -> Self {
+        static FRAMES: AtomicU32 = AtomicU32::new(0);
+        Self {
+            id: FrameId(FRAMES.fetch_add(1, Ordering::Relaxed)),
+            graph: Graph::new(id),
+            stand_ins: FxHashMap::default(),
+            captured: Vec::new(),
+            assigned: FxHashMap::default(),
+            known: FxHashMap::default(),
+        }
+    }
+}
+
+/// What the blocks around the running graph code have set.
+#[derive(Clone, Default)]
+pub(super) struct Scope {
+    /// The names of the enclosing `as "…"`s, each followed by a dot.
+    pub prefix: String,
+    pub marks: Marks,
+    /// The op that is being expanded or replayed, which takes the credit and the blame.
+    pub pinned: Option<Origin>,
+    /// Whether something is waiting to catch an unwinding.
+    pub is_guarded: bool,
+}
+
+pub(super) struct Recorder {
+    pub settings: Settings,
+    pub frames: Vec<Frame>,
+    pub variables: Vec<Arc<Variable>>,
+    pub variable_numbers: FxHashMap<Arc<str>, NonZeroU32>,
+    /// How many subgraphs have had each name.
+    pub subgraph_names: FxHashMap<String, usize>,
+    pub scope: Scope,
+    pub error: Option<Error>,
+}
+
+thread_local! {
+    static RECORDERS: RefCell<Vec<Recorder>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Opens a main graph, and makes it the active one.
+pub(super) fn open(settings: Settings) -> FrameId {
+    let main = Frame::new(GraphId::default());
+    let id = main.id;
+    let recorder = Recorder {
+        settings,
+        frames: vec![main],
+        variables: Vec::new(),
+        variable_numbers: FxHashMap::default(),
+        subgraph_names: FxHashMap::default(),
+        scope: Scope::default(),
+        error: None,
+    };
+    RECORDERS.with_borrow_mut(|recorders| recorders.push(recorder));
+    id
+}
+
+/// Removes the recorder of this main graph.
+pub(super) fn close(main: FrameId) -> Option<Recorder> {
+    let remove = |recorders: &RefCell<Vec<Recorder>>| {
+        let mut recorders = recorders.borrow_mut();
+        let position = recorders.iter().rposition(|recorder| recorder.frames[0].id == main)?;
+        Some(recorders.remove(position))
+    };
+    RECORDERS.try_with(remove).ok()?
+}
+
+/// Makes the recorder of this main graph the active one, unless graph code is running in another.
+pub(super) fn activate(main: FrameId) {
+    RECORDERS.with_borrow_mut(|recorders| {
+        if recorders.last().is_some_and(|active| !active.scope.is_guarded)
+            && let Some(position) = recorders.iter().rposition(|recorder| recorder.frames[0].id == main)
+        {
+            recorders[position..].rotate_left(1);
+        }
+    });
+}
+
+/// Activates the recorder that the first of these tensors belongs to, so that several builders can be used in turn.
+pub(super) fn activate_for(tensors: impl IntoIterator<Item = Tensor>) {
+    let frame = |tensor: Tensor| if let Handle::Value { frame, .. } = tensor.0 { Some(frame) } else { None };
+    tensors.into_iter().find_map(frame).into_iter().for_each(activate);
+}
+
+/// Works on the active recorder.
+pub(super) fn with<T>(work: impl FnOnce(&mut Recorder) -> T) -> Result<T> {
+    let outcome = RECORDERS.with_borrow_mut(|recorders| recorders.last_mut().map(work));
+    outcome.ok_or_else(|| Error::new("no graph is being built: ops belong in a model, or beside a Builder"))
+}
+
+/// Looks at a tensor in the graph that defines it.
+pub(super) fn inspect<T>(tensor: Tensor, look: impl FnOnce(&Graph, TensorId) -> T) -> Result<T> {
+    activate_for([tensor]);
+    with(|recorder| recorder.locate(tensor).map(|(depth, id)| look(&recorder.frames[depth].graph, id)))?
+}
+
+impl Recorder {
+    pub fn frame(&mut self) -> &mut Frame {
+        self.frames.last_mut().expect("there is a main graph")
+    }
+
+    pub fn scoped(&self, name: &str) -> Arc<str> {
+        [&self.scope.prefix, name].concat().into()
+    }
+
+    pub fn origin(&self, op: &'static str, location: &'static Location<'static>) -> Origin {
+        match &self.scope.pinned {
+            Some(pinned) => Origin { marks: pinned.marks.within(self.scope.marks), ..pinned.clone() },
+            None => Origin { op, source: Source::Code(location), marks: self.scope.marks },
+        }
+    }
+
+    /// The depth of the frame that defines a tensor, and its id there.
+    pub fn locate(&self, tensor: Tensor) -> Result<(usize, TensorId)> {
+        let Handle::Value { frame, id, .. } = tensor.0 else {
+            bail!("a tensor was made while no graph was being built")
+        };
+        match self.frames.iter().rposition(|open| open.id == frame) {
+            Some(depth) => Ok((depth, id)),
+            None => bail!("a tensor belongs to another graph, or to a loop or a branch that has ended"),
+        }
+    }
+
+    /// A tensor's id in the innermost frame, which captures it if need be.
+    pub fn resolve(&mut self, tensor: Tensor) -> Result<TensorId> {
+        let (depth, id) = self.locate(tensor)?;
+        if depth == self.frames.len() - 1 {
+            return Ok(id);
+        }
+        let (home, graph) = (self.frames[depth].id, &self.frames[depth].graph);
+        let info = graph.info(id).clone();
+        let constant = graph.producer(id).filter(|node| matches!(node.kind, Kind::Constant(_))).cloned();
+        let frame = self.frame();
+        Ok(match constant {
+            Some(node) => *(frame.stand_ins.entry(Outer::Tensor(home, id)))
+                .or_insert_with(|| frame.graph.push(node.kind, &[], vec![info], node.origin).outputs[0]),
+            None => self.capture(Outer::Tensor(home, id), info),
+        })
+    }
+
+    pub fn capture(&mut self, outer: Outer, info: TensorInfo) -> TensorId {
+        let frame = self.frame();
+        *frame.stand_ins.entry(outer).or_insert_with(|| {
+            frame.captured.push(outer);
+            frame.graph.add_tensor(info)
+        })
+    }
+
+    pub fn push(
+        &mut self,
+        kind: Kind,
+        inputs: &[Tensor],
+        outputs: Vec<TensorInfo>,
+        origin: Origin,
+    ) -> Result<Vec<Tensor>> {
+        let inputs = inputs.iter().map(|&input| self.resolve(input)).collect::<Result<smallvec::SmallVec<[_; 4]>>>()?;
+        let Frame { id, graph, .. } = self.frame();
+        let outputs =
+            graph.push(kind, &inputs, outputs, origin).outputs.iter().map(|&output| id.tensor(output)).collect();
+        ensure!(graph.depth <= MAX_DEPTH, "subgraphs are nested more than {MAX_DEPTH} deep");
+        Ok(outputs)
+    }
+
+    pub fn name(&mut self, tensor: Tensor, name: Arc<str>) -> Result<()> {
+        let id = self.resolve(tensor)?;
+        self.frame().graph.add_name(name, id)
+    }
+
+    /// Opens a subgraph, and gives its first inputs.
+    pub fn open_frame(&mut self, id: GraphId, inputs: &[TensorInfo]) -> Result<Vec<Tensor>> {
+        ensure!(self.frames.len() <= MAX_DEPTH, "subgraphs are nested more than {MAX_DEPTH} deep");
+        let Frame { id, graph, .. } = self.frames.push_mut(Frame::new(id));
+        Ok(inputs.iter().map(|info| id.tensor(graph.add_tensor(info.clone()))).collect())
+    }
+
+    /// An id that no other subgraph of this recording has.
+    pub fn subgraph_id(&mut self, name: &str) -> GraphId {
+        let count = self.subgraph_names.entry(name.into()).or_default();
+        *count += 1;
+        if *count == 1 { GraphId::new(name) } else { GraphId::new(&format!("{name}_{count}")) }
+    }
+}

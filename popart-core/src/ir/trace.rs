@@ -1,0 +1,88 @@
+//! Running graph code to get a graph.
+
+use super::recorder::{self, Expansion, Settings};
+use super::{Graph, Node, OpCall, Port, Tensor, apply, attempt, or_fail, with_origin};
+use crate::types::{Origin, Result, TensorInfo};
+
+/// The main graph that `body` records, or its first error. It declares [`input`]s and [`output`]s.
+pub fn trace(settings: Settings, body: impl FnOnce()) -> Result<Graph> {
+    let main = recorder::open(settings);
+    let outcome = attempt(body);
+    let mut recorder = recorder::close(main).expect("a trace's recorder stays open");
+    outcome.map(|()| recorder.frames.swap_remove(0).graph)
+}
+
+/// Adds an input to the main graph.
+#[track_caller]
+pub fn input(name: &str, info: TensorInfo) -> Tensor {
+    let added = recorder::with(|recorder| {
+        let main = &mut recorder.frames[0];
+        main.graph.add_input(name, info)?;
+        Ok(main.id.tensor(main.graph.find(name)?))
+    });
+    or_fail(added.flatten()).unwrap_or(Tensor::POISONED)
+}
+
+/// Adds an output to the main graph. Its tensor takes the name too, unless another has it.
+#[track_caller]
+pub fn output(name: &str, tensor: Tensor) {
+    let tensor = tensor.typed(None);
+    let added = recorder::with(|recorder| {
+        let port = Port { name: name.into(), tensor: recorder.resolve(tensor)? };
+        let graph = &mut recorder.frame().graph;
+        graph.names.entry(port.name.clone()).or_insert(port.tensor);
+        graph.outputs.push(port);
+        Ok(())
+    });
+    or_fail(added.flatten());
+}
+
+/// An op's expansion for these inputs, all the way down, as a graph of its own.
+pub fn expansion(call: &OpCall, inputs: &[TensorInfo]) -> Result<Graph> {
+    let training = recorder::with(|recorder| recorder.settings.training).unwrap_or_default();
+    let origin = Origin::here(call.schema.function);
+    let graph = trace(Settings { training, expansion: Expansion::All, values: None }, || {
+        let inputs: Vec<_> =
+            inputs.iter().enumerate().map(|(index, info)| input(&index.to_string(), info.clone())).collect();
+        with_origin(origin, || apply::expand(call, &inputs, None).into_iter().for_each(|tensor| output("", tensor)));
+    });
+    // The caller knows where the op is.
+    graph.map_err(|error| crate::types::Error::of(error.kind(), error.message()))
+}
+
+/// The nodes of the innermost graph that lie on a path from one of `sources` to one of `sinks`, in order, each with its
+/// inputs and outputs. A path goes only through tensors that `passes` accepts.
+pub fn recorded_between(
+    sources: &[Tensor],
+    sinks: &[Tensor],
+    passes: fn(&TensorInfo) -> bool,
+) -> Result<Vec<(Node, Vec<Tensor>, Vec<Tensor>)>> {
+    recorder::with(|recorder| {
+        let mut resolve =
+            |tensors: &[Tensor]| tensors.iter().map(|&tensor| recorder.resolve(tensor)).collect::<Result<Vec<_>>>();
+        let (sources, sinks) = (resolve(sources)?, resolve(sinks)?);
+        let recorder::Frame { id: frame, graph, .. } = recorder.frame();
+        let first = sources.iter().map(|&source| graph.position(source).unwrap_or(0)).min().unwrap_or(0);
+        let mut depends = vec![false; graph.tensor_count()];
+        sources.iter().for_each(|source| depends[source.index()] = true);
+        let mut onward = Vec::new();
+        for node in &graph.nodes[first..] {
+            if node.inputs.iter().any(|input| depends[input.index()]) {
+                node.outputs.iter().for_each(|&output| depends[output.index()] |= passes(graph.info(output)));
+                onward.push(node);
+            }
+        }
+        let mut matters = vec![false; graph.tensor_count()];
+        sinks.iter().for_each(|sink| matters[sink.index()] = true);
+        let mut between = Vec::new();
+        for node in onward.into_iter().rev() {
+            if node.outputs.iter().any(|output| matters[output.index()] && depends[output.index()]) {
+                node.inputs.iter().for_each(|input| matters[input.index()] = true);
+                let handles = |ids: &[_]| ids.iter().map(|&id| frame.tensor(id)).collect();
+                between.push((node.clone(), handles(&node.inputs), handles(&node.outputs)));
+            }
+        }
+        between.reverse();
+        Ok(between)
+    })?
+}
