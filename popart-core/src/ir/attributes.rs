@@ -1,8 +1,10 @@
 //! Ops' attributes, in the form that graphs and files keep them.
 
+use std::any::Any;
 use std::borrow::Cow;
 use std::fmt;
 use std::hash::{Hash, Hasher};
+use std::sync::Arc;
 
 use crate::types::{DataType, Error, Result, TensorData, bail, near_miss};
 
@@ -20,6 +22,9 @@ pub enum Attribute {
     Tensor(TensorData),
     /// Several values of one kind.
     List(Vec<Attribute>),
+    /// Something of popart's own, such as a tile program, that no file can hold.
+    #[doc(hidden)]
+    Opaque(Arc<dyn Any + Send + Sync>),
 }
 
 /// Floats are compared by their bits, so that equal ops compute equal results.
@@ -31,6 +36,7 @@ impl PartialEq for Attribute {
             (Self::String(a), Self::String(b)) => a == b,
             (Self::Tensor(a), Self::Tensor(b)) => a == b,
             (Self::List(a), Self::List(b)) => a == b,
+            (Self::Opaque(a), Self::Opaque(b)) => Arc::ptr_eq(a, b),
             _ => false,
         }
     }
@@ -46,6 +52,7 @@ impl Hash for Attribute {
             Self::String(value) => value.hash(state),
             Self::Tensor(value) => value.hash(state),
             Self::List(values) => values.hash(state),
+            Self::Opaque(value) => Arc::as_ptr(value).addr().hash(state),
         }
     }
 }
@@ -58,6 +65,7 @@ impl fmt::Display for Attribute {
             Self::String(value) => write!(f, "{value:?}"),
             Self::Tensor(value) => write!(f, "{value:?}"),
             Self::List(values) => write!(f, "[{}]", values.iter().map(Self::to_string).collect::<Vec<_>>().join(", ")),
+            Self::Opaque(_) => f.write_str("…"),
         }
     }
 }

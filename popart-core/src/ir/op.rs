@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use super::{AttributeReader, Attributes, Slots, Tensor, Tensors};
+use super::{AttributeReader, Attributes, Graph, Slots, Tensor, Tensors};
 use crate::program::{ProgramBuilder, Value};
 use crate::types::{Origin, Result, TensorInfo};
 
@@ -59,10 +59,22 @@ pub type GradHook = fn(&Attributes, Vec<Option<Tensor>>, Vec<Tensor>, Vec<Tensor
 /// Writes an op that doesn't expand into a program, and gives its outputs.
 pub type LowerHook = fn(&Attributes, Site<'_>) -> Result<Vec<Value>>;
 
+/// What lowering does for a [`LowerHook`].
+pub trait Lowerer {
+    /// The program so far.
+    fn program(&mut self) -> &mut ProgramBuilder;
+
+    /// How many tiles of a chip compute, if the device has tiles.
+    fn tiles(&self) -> Option<usize>;
+
+    /// Writes an expanded graph that has no variables into the open block, and gives its outputs.
+    fn inline(&mut self, graph: &Graph, inputs: &[Value]) -> Result<Vec<Value>>;
+}
+
 /// Where a [`LowerHook`] writes.
 pub struct Site<'a> {
-    /// The program so far.
-    pub program: &'a mut ProgramBuilder,
+    /// The lowering that is under way.
+    pub lowerer: &'a mut dyn Lowerer,
     /// The op's origin.
     pub origin: &'a Origin,
     /// Its inputs, which it must not write.

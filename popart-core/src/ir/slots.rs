@@ -58,6 +58,9 @@ pub trait Slots<T: Slot>: Sized {
 pub trait Tensors: Slots<Tensor> {
     /// The same group with a [`TensorInfo`] in place of each tensor.
     type Infos: Slots<TensorInfo>;
+
+    /// The same group with a `T` in place of each tensor.
+    type Of<T: Slot>: Slots<T>;
 }
 
 impl<T: Slot> Slots<T> for T {
@@ -102,18 +105,22 @@ impl<T: Slot, const N: usize> Slots<T> for [T; N] {
 
 impl Tensors for Tensor {
     type Infos = TensorInfo;
+    type Of<T: Slot> = T;
 }
 
 impl Tensors for Option<Tensor> {
     type Infos = Option<TensorInfo>;
+    type Of<T: Slot> = Option<T>;
 }
 
 impl Tensors for Vec<Tensor> {
     type Infos = Vec<TensorInfo>;
+    type Of<T: Slot> = Vec<T>;
 }
 
 impl<const N: usize> Tensors for [Tensor; N] {
     type Infos = [TensorInfo; N];
+    type Of<T: Slot> = [T; N];
 }
 
 macro_rules! tuples {
@@ -139,6 +146,7 @@ macro_rules! tuples {
 
         impl<$($part: Tensors),*> Tensors for ($($part,)*) {
             type Infos = ($($part::Infos,)*);
+            type Of<T: Slot> = ($($part::Of<T>,)*);
         }
     };
 }
