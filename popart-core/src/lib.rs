@@ -1,8 +1,14 @@
 //! The compiler and runtime behind popart. Use the `popart` crate: only what that exports is kept stable.
 //!
-//! Each module is a stage, and uses only those before it: [`types`], [`shape`], [`program`], [`primitives`], [`ir`].
+//! Each module is a stage, and uses only those before it: [`types`], [`shape`], [`program`], [`primitives`], [`ir`],
+//! [`ops`]. [`language`] is what the macros need: declaring an op uses its twins, and its operators use ops.
 
+#[doc(hidden)]
+#[path = "private.rs"]
+pub mod __private;
 pub mod ir;
+pub mod language;
+pub mod ops;
 pub mod primitives;
 pub mod program;
 pub mod shape;

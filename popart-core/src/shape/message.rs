@@ -79,7 +79,7 @@ impl Message {
             Value::Named(name) => self.text(name),
             Value::Text(text) => self.text("\"").text(text).text("\""),
             Value::Type(data_type) => self.text(data_type.name()),
-            Value::Tensor(shape) => self.shape(shape),
+            Value::Tensor(shape) | Value::Lengths(shape) => self.shape(shape),
             Value::List(items) => {
                 self = self.text("[");
                 let mut index = 0;

@@ -5,14 +5,12 @@ use std::fmt;
 use popart_kernels::DataType;
 
 use super::{Dim, Message};
-
-/// The most axes that a tensor can have.
-pub const MAX_RANK: usize = 16;
+use crate::types::MAX_RANK;
 
 /// What is known of a tensor's element type and dimensions.
 ///
 /// If the rank is unknown, the last few dimensions may still be known, as in `f32[.., 64]`. A shape that would exceed
-/// [`MAX_RANK`] forgets its rank.
+/// 16 axes forgets its rank.
 #[derive(Clone, Copy)]
 pub struct Shape {
     data_type: Option<DataType>,

@@ -52,6 +52,11 @@ pub const fn either_type(a: Option<DataType>, b: Option<DataType>) -> Option<Dat
     if a.is_some() { a } else { b }
 }
 
+/// The better known of two lists of dimensions that must be equal.
+pub const fn either_rank(a: Shape, b: Shape) -> Shape {
+    if a.rank().is_some() { a } else { b }
+}
+
 /// Refuses a tensor, which `what` names, unless it may have the `declared` type. Gives all that the two say of it.
 pub const fn conform(what: &str, actual: Shape, declared: Shape) -> Ruling {
     let (longer, shorter) =

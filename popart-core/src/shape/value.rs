@@ -28,6 +28,8 @@ pub enum Value<'a> {
     Type(DataType),
     /// A tensor.
     Tensor(Shape),
+    /// The dimensions that a graph function names together, such as `..lead`.
+    Lengths(Shape),
     /// A list or a tuple.
     List(&'a [Value<'a>]),
 }
@@ -42,6 +44,11 @@ impl Value<'_> {
         }
     }
 
+    /// An element type as a value.
+    pub const fn from_type(data_type: Option<DataType>) -> Self {
+        if let Some(data_type) = data_type { Self::Type(data_type) } else { Self::Unknown }
+    }
+
     /// Whether this is certainly absent.
     pub const fn is_none(&self) -> bool {
         matches!(self, Self::None)
@@ -49,12 +56,21 @@ impl Value<'_> {
 
     /// Whether this is certainly the string `text`.
     pub const fn is_text(&self, text: &str) -> bool {
-        matches!(self, Self::Text(own) if same_text(own, text))
+        match self {
+            Self::Text(own) => same_text(own, text),
+            Self::Type(data_type) => same_text(data_type.name(), text),
+            _ => false,
+        }
     }
 
     /// The truth value, if it is known.
     pub const fn bool(&self) -> Option<bool> {
-        if let Self::Bool(truth) = self { Some(*truth) } else { None }
+        match self {
+            Self::Bool(truth) => Some(*truth),
+            // That is how graphs store them.
+            Self::Int(number @ (0 | 1)) => Some(*number == 1),
+            _ => None,
+        }
     }
 
     /// The integer, if it is known.
@@ -78,6 +94,9 @@ impl Value<'_> {
 
     /// This list of lengths as a shape of unknown element type.
     pub const fn dims(&self) -> Shape {
+        if let Self::Lengths(shape) = self {
+            return *shape;
+        }
         let Some(count) = self.count() else { return Shape::UNKNOWN };
         let (mut shape, mut index) = (Shape::scalar(None), 0);
         while index < count {
@@ -105,6 +124,7 @@ impl Value<'_> {
     pub const fn count(&self) -> Option<usize> {
         match self {
             Self::List(items) => Some(items.len()),
+            Self::Lengths(shape) => shape.rank(),
             Self::Int(_) | Self::Named(_) => Some(1),
             _ => None,
         }
@@ -114,6 +134,7 @@ impl Value<'_> {
     pub const fn item(&self, index: usize) -> Self {
         match self {
             Self::List(items) if index < items.len() => items[index],
+            Self::Lengths(shape) => Self::from_dim(shape.dim(index)),
             Self::Int(_) | Self::Named(_) if index == 0 => *self,
             _ => Self::Unknown,
         }

@@ -1,0 +1,117 @@
+//! Host values in the replay: arithmetic on them, and the reading of Rust constants.
+
+use std::marker::PhantomData;
+use std::ops::Deref;
+
+use crate::shape::Value;
+use crate::types::DataType;
+
+/// `-value`
+pub const fn negate(value: Value<'_>) -> Value<'static> {
+    match value {
+        Value::Tensor(shape) => Value::Tensor(shape),
+        _ => arithmetic("-", Value::Int(0), value),
+    }
+}
+
+/// A binary operator between host values.
+pub const fn arithmetic(operator: &str, left: Value<'_>, right: Value<'_>) -> Value<'static> {
+    let result = match (operator.as_bytes(), left, right) {
+        (b"+", Value::Int(a), Value::Int(b)) => a.checked_add(b),
+        (b"-", Value::Int(a), Value::Int(b)) => a.checked_sub(b),
+        (b"*", Value::Int(a), Value::Int(b)) => a.checked_mul(b),
+        (b"/", Value::Int(a), Value::Int(b)) => a.checked_div(b),
+        (b"%", Value::Int(a), Value::Int(b)) => a.checked_rem(b),
+        (b"==", Value::Int(a), Value::Int(b)) => return Value::Bool(a == b),
+        (b"!=", Value::Int(a), Value::Int(b)) => return Value::Bool(a != b),
+        (b"<", Value::Int(a), Value::Int(b)) => return Value::Bool(a < b),
+        (b"<=", Value::Int(a), Value::Int(b)) => return Value::Bool(a <= b),
+        (b">", Value::Int(a), Value::Int(b)) => return Value::Bool(a > b),
+        (b">=", Value::Int(a), Value::Int(b)) => return Value::Bool(a >= b),
+        (b"&&", Value::Bool(a), Value::Bool(b)) => return Value::Bool(a && b),
+        (b"||", Value::Bool(a), Value::Bool(b)) => return Value::Bool(a || b),
+        (b"+" | b"-" | b"*" | b"/" | b"%", _, _) if is_number(&left) && is_number(&right) => None,
+        _ => return Value::Unknown,
+    };
+    if let Some(number) = result { Value::Int(number) } else { Value::Number }
+}
+
+pub(super) const fn is_number(value: &Value<'_>) -> bool {
+    matches!(value, Value::Int(_) | Value::Named(_) | Value::Number)
+}
+
+/// Tells what kind of constant a path names, though only the compiler knows its type.
+///
+/// A constant can't call a trait's method, but it can hold a closure that does, and learn from the closure's type which
+/// method that was. So `reader(&|| Constant::of(&N).kind()).read(&N)` compiles for any `N`.
+pub struct Constant<T: ?Sized>(PhantomData<T>);
+
+/// What a [`Constant`] of any other type dereferences to.
+pub struct Unreadable;
+
+/// Reads constants of type `T`.
+pub struct Reader<T>(PhantomData<T>);
+
+pub trait Readable {}
+
+impl<T: ?Sized> Constant<T> {
+    /// Learns the type.
+    pub fn of(_: &T) -> Self {
+        Self(PhantomData)
+    }
+}
+
+impl<T: Readable> Constant<T> {
+    /// The type, for [`reader`].
+    pub fn kind(&self) -> PhantomData<T> {
+        PhantomData
+    }
+}
+
+impl<T: ?Sized> Deref for Constant<T> {
+    type Target = Unreadable;
+
+    fn deref(&self) -> &Unreadable {
+        &Unreadable
+    }
+}
+
+impl Unreadable {
+    /// No type, for [`reader`].
+    pub fn kind(&self) -> PhantomData<Self> {
+        PhantomData
+    }
+}
+
+/// The reader for the kind that a closure would return.
+pub const fn reader<T>(_: &impl FnOnce() -> PhantomData<T>) -> Reader<T> {
+    Reader(PhantomData)
+}
+
+impl Reader<Unreadable> {
+    /// Nothing.
+    pub const fn read<T: ?Sized>(self, _: &T) -> Value<'static> {
+        Value::Unknown
+    }
+}
+
+macro_rules! readers {
+    ($($($type:ty),+: |$constant:pat_param| $value:expr;)*) => {$($(
+        impl Readable for $type {}
+
+        impl Reader<$type> {
+            /// The constant's value.
+            pub const fn read(self, &$constant: &$type) -> Value<'static> {
+                $value
+            }
+        }
+    )+)*};
+}
+
+readers! {
+    i8, i16, i32, i64, isize, u8, u16, u32: |number| Value::Int(number as _);
+    u64, usize: |number| if number <= i64::MAX as _ { Value::Int(number as _) } else { Value::Number };
+    f32, f64: |_| Value::Number;
+    bool: |truth| Value::Bool(truth);
+    DataType: |data_type| Value::Type(data_type);
+}

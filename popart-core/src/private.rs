@@ -1,0 +1,12 @@
+//! All that the code written by the macros names. It is no part of the public API.
+
+pub use inventory;
+pub use std::option::Option::{None, Some};
+
+pub use crate::ir::{AttributeReader, Attributes, Op, Registration, Schema, Tensor, hooks};
+pub use crate::language::*;
+pub use crate::ops;
+pub use crate::shape::{
+    Accept, Dim, Layout, Ruling, Shape, TypeClass, Value, check, conform, either_rank, either_type, expect_class,
+};
+pub use crate::types::{DataType, Element, Result};

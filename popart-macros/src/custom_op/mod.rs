@@ -1,0 +1,49 @@
+//! `#[custom_op]`: implements `Op` for a type, registers it, and writes its function and its twin.
+//!
+//! The twin is a hidden type with the function's name. Through it `graph!` finds the op's shape rule and the names and
+//! types of its arguments.
+
+mod declaration;
+mod function;
+mod schema;
+mod twin;
+
+use proc_macro2::TokenStream;
+use quote::quote;
+use syn::ItemStruct;
+
+use self::declaration::Declaration;
+use crate::paths;
+
+pub fn expand(options: TokenStream, tokens: TokenStream) -> TokenStream {
+    let Ok(mut item) = syn::parse2::<ItemStruct>(tokens.clone()) else {
+        let error =
+            syn::Error::new(proc_macro2::Span::call_site(), "`#[custom_op]` goes on a struct").into_compile_error();
+        return quote!(#error #tokens);
+    };
+    let declaration = Declaration::new(options, &item);
+    for field in &mut item.fields {
+        field.attrs.retain(|attribute| !attribute.path().is_ident("default"));
+    }
+    let op = match declaration {
+        Ok(op) => op,
+        Err(error) => {
+            let error = error.into_compile_error();
+            return quote!(#error #item);
+        }
+    };
+    let private = paths::private();
+    let (function, setters) = (function::function(&op, &private), function::setters(&op, &private));
+    let (twin_type, twin, schema) = (twin::declare(&op), twin::implement(&op), schema::implement(&op, &private));
+    quote! {
+        #item
+        #function
+        #setters
+        #twin_type
+        const _: () = {
+            use #private as __popart;
+            #twin
+            #schema
+        };
+    }
+}

@@ -1,0 +1,100 @@
+//! The op's implementation of `Op`, its schema and its registration.
+
+use proc_macro2::TokenStream;
+use quote::{ToTokens, quote, quote_spanned};
+use syn::RangeLimits;
+
+use super::declaration::{Attribute, Declaration, rust_type};
+use super::function::{default_value, group};
+use super::twin;
+use crate::paths::{self, local};
+use crate::syntax::names;
+use crate::syntax::types::Type;
+
+pub fn implement(op: &Declaration, private: &TokenStream) -> TokenStream {
+    let (ty, reader, schema) = (&op.ty, local("reader"), schema(op));
+    let inputs = group(op.signature.parameters.iter().map(|input| rust_type(&input.ty, private)).collect());
+    let outputs = rust_type(&op.signature.result, private);
+    let stored = op.attributes.iter().map(|Attribute { name, .. }| {
+        let text = names::text(name);
+        quote!(.with(#text, &self.#name))
+    });
+    let read = op.attributes.iter().map(|Attribute { name, default, .. }| {
+        let text = names::text(name);
+        match default.as_ref().map(|default| default_value(default, private)) {
+            Some(default) => quote!(#name: #reader.optional(#text)?.unwrap_or_else(|| #default)),
+            None => quote!(#name: #reader.required(#text)?),
+        }
+    });
+    quote! {
+        static __SCHEMA: __popart::Schema = #schema;
+        __popart::inventory::submit!(__popart::Registration(&__SCHEMA));
+
+        impl __popart::Op for #ty {
+            type Inputs = #inputs;
+            type Outputs = #outputs;
+
+            fn schema() -> &'static __popart::Schema {
+                &__SCHEMA
+            }
+
+            fn attributes(&self) -> __popart::Attributes {
+                __popart::Attributes::new() #(#stored)*
+            }
+
+            fn from_attributes(#reader: &mut __popart::AttributeReader<'_>) -> __popart::Result<Self> {
+                ::core::result::Result::Ok(Self { #(#read),* })
+            }
+        }
+    }
+}
+
+fn schema(op: &Declaration) -> TokenStream {
+    let (ty, twin, options, function) = (&op.ty, twin::name(op), &op.options, names::text(&op.function));
+    let domain = match &options.domain {
+        Some(domain) => domain.to_token_stream(),
+        None if paths::inside_popart() => quote!("popart"),
+        None => quote!(::core::env!("CARGO_CRATE_NAME")),
+    };
+    let name = options.name.as_ref().map_or_else(|| names::text(ty), syn::LitStr::value);
+    let version = options.version.as_ref().map_or_else(|| quote!(1), ToTokens::to_token_stream);
+    let (inputs, side_effect, inline, no_grad) =
+        (input_counts(op), options.side_effect, options.inline, options.no_grad);
+    let declared_at = quote_spanned!(ty.span()=> (::core::file!(), ::core::line!()));
+    quote! {{
+        use __popart::hooks::Absent as _;
+        type __Hooks = __popart::hooks::Probe<#ty>;
+        __popart::Schema {
+            domain: #domain,
+            name: #name,
+            version: #version,
+            function: #function,
+            inputs: #inputs,
+            side_effect: #side_effect,
+            inline: #inline,
+            no_grad: #no_grad,
+            declared_at: #declared_at,
+            complete: __popart::hooks::complete::<#ty>,
+            infer: <#twin as __popart::OpTwin>::INFER,
+            expand: <#twin as __popart::OpTwin>::EXPAND,
+            grad: __Hooks::GRAD,
+            lower: __popart::first_hook(__Hooks::GROW, __Hooks::COMPUTE),
+        }
+    }}
+}
+
+/// How many inputs the op takes, as an inclusive range. A `Vec` holds at least one, unless `inputs` says otherwise.
+pub fn input_counts(op: &Declaration) -> TokenStream {
+    let inputs = &op.signature.parameters;
+    let needed = inputs.iter().take_while(|input| !matches!(input.ty, Type::Optional(_))).count();
+    let (unbounded, all) = (quote!(::core::primitive::usize::MAX), inputs.len());
+    let Some(range) = &op.options.inputs else {
+        return if op.list_position().is_some() { quote!(#needed..=#unbounded) } else { quote!(#needed..=#all) };
+    };
+    let least = range.start.as_ref().map_or_else(|| quote!(0), ToTokens::to_token_stream);
+    match (&range.end, range.limits) {
+        (None, _) => quote!(#least..=#unbounded),
+        (Some(end), RangeLimits::Closed(_)) => quote!(#least..=#end),
+        (Some(end), RangeLimits::HalfOpen(_)) => quote!(#least..=(#end) - 1),
+    }
+}

@@ -1,0 +1,166 @@
+//! The op's twin, and its shape rule.
+
+use proc_macro2::{Ident, TokenStream};
+use quote::{ToTokens, quote};
+use syn::visit_mut::VisitMut;
+use syn::{Expr, Member};
+
+use super::declaration::{Declaration, rust_type};
+use super::schema;
+use crate::paths::{self, local};
+use crate::syntax::signature::{self, Signature};
+use crate::syntax::types::Type;
+use crate::syntax::{names, values};
+
+/// The twin has the function's name, unless it is built in and takes no named argument: a type `log` in the prelude
+/// would hide the crate of that name.
+pub fn name(op: &Declaration) -> Ident {
+    if paths::inside_popart() && named_parameters(op).is_empty() { built_in_name(op) } else { op.function.clone() }
+}
+
+fn built_in_name(op: &Declaration) -> Ident {
+    paths::built_in_twin(&op.function, op.signature.parameters.len() + op.required().count())
+}
+
+pub fn declare(op: &Declaration) -> TokenStream {
+    let (vis, name, built_in) = (&op.vis, name(op), built_in_name(op));
+    let alias = (paths::inside_popart() && name != built_in).then(|| {
+        quote! {
+            #[doc(hidden)]
+            #[allow(unused_imports)]
+            #vis use #name as #built_in;
+        }
+    });
+    quote! {
+        #[doc(hidden)]
+        #[allow(dead_code, non_camel_case_types)]
+        #vis enum #name { __Twin }
+        #alias
+    }
+}
+
+/// The arguments that `graph!` can give by name, with their types.
+fn named_parameters(op: &Declaration) -> Vec<(&Ident, TokenStream)> {
+    let optional = op.signature.parameters.iter().filter(|input| matches!(input.ty, Type::Optional(_)));
+    let optional = optional.map(|input| (&input.name, rust_type(&input.ty, &quote!(__popart))));
+    optional.chain(op.attributes.iter().map(|attribute| (&attribute.name, attribute.ty.to_token_stream()))).collect()
+}
+
+pub fn implement(op: &Declaration) -> TokenStream {
+    let (ty, vis, twin, call, rule) = (&op.ty, &op.vis, name(op), local("call"), rule(op));
+    let keys = named_parameters(op).into_iter().map(|(name, ty)| {
+        let text = names::text(name);
+        quote!(#vis const #name: __popart::Key<#ty> = __popart::Key::new(#text);)
+    });
+    let parameters = op.parameters(&quote!(__popart));
+    let (texts, inputs) = (parameters.iter().map(|(name, _)| names::text(name)), op.signature.parameters.len());
+    let list = parameters.iter().rev().fold(quote!(()), |rest, (_, ty)| quote!((#ty, #rest)));
+    let (is_built_in, ends_in_list) = (paths::inside_popart(), op.list_position().is_some());
+    let is_complete =
+        op.fixed_outputs().is_some_and(|all| op.options.rule.is_some() || all.iter().all(|it| it.is_complete()));
+    quote! {
+        #[allow(dead_code, non_upper_case_globals, unused_variables)]
+        impl #twin {
+            #(#keys)*
+            #vis const fn __rule(self, #call: &__popart::replay::Call<'_>) -> __popart::replay::Verdict { #rule }
+        }
+
+        impl __popart::Twin for #twin {
+            type Parameters = #list;
+            const IS_BUILT_IN: bool = #is_built_in;
+        }
+
+        impl __popart::OpTwin for #twin {
+            type Op = #ty;
+            const DECLARED: __popart::Declared = {
+                use __popart::hooks::Absent as _;
+                __popart::Declared {
+                    parameters: &[#(#texts),*],
+                    inputs: #inputs,
+                    ends_in_list: #ends_in_list,
+                    rule: |#call| Self::__Twin.__rule(#call),
+                    is_complete: #is_complete,
+                    infer: __popart::hooks::Probe::<#ty>::INFER,
+                    expand: __popart::hooks::Probe::<#ty>::EXPAND,
+                }
+            };
+        }
+    }
+}
+
+/// The body of `__rule`: the signature's checks, and then the outputs from the signature or from the `rule`.
+fn rule(op: &Declaration) -> TokenStream {
+    let (signature, call) = (&op.signature, local("call"));
+    let needed = op.parameters(&TokenStream::new()).into_iter().enumerate().map(|(position, (name, _))| {
+        let (variable, text) = (Signature::variable(name), names::text(name));
+        match signature.parameters.get(position).map(|input| &input.ty) {
+            Some(Type::Optional(_)) => quote!(let #variable = #call.argument(#position, #text, __popart::Value::None);),
+            _ => quote!(let #variable = #call.argument(#position, #text, __popart::Value::Unknown);),
+        }
+    });
+    let named = op.attributes.iter().filter_map(|attribute| {
+        let (variable, text) = (Signature::variable(&attribute.name), names::text(&attribute.name));
+        let default = values::of(attribute.default.as_ref()?, &|_| None);
+        Some(quote!(let #variable = #default; let #variable = #call.named(#text, #variable);))
+    });
+    let count = op.list_position().map(|position| {
+        let (list, counts) = (Signature::variable(&signature.parameters[position].name), schema::input_counts(op));
+        quote!(__popart::check!(__popart::replay::expect_inputs(#position, #list.count(), #counts));)
+    });
+    let known = |expr: &Expr| attribute(op, expr).or_else(|| signature.known(expr));
+    let meaning = |expr: &Expr, role| signature::constant_meaning(expr, role, &known);
+    let (bound, checks) = (signature.bind(), signature.check(&meaning, &signature::propagate));
+    let outputs = match (&op.options.rule, &signature.result) {
+        (Some(rule), _) => ruled_outputs(op, rule),
+        (None, Type::Host) => quote!(__popart::replay::Outputs::several(&[])),
+        (None, _) => signature.outputs(&meaning),
+    };
+    quote!(#(#needed)* #(#named)* #count #bound #checks __popart::Accept(#outputs))
+}
+
+/// The variable that holds the `Value` of `self.name`.
+fn attribute(op: &Declaration, expr: &Expr) -> Option<TokenStream> {
+    let Expr::Field(syn::ExprField { base, member: Member::Named(name), .. }) = expr else { return None };
+    names::of_expr(base).filter(|base| *base == "self")?;
+    Some(match op.attributes.iter().any(|attribute| attribute.name == *name) {
+        true => Signature::variable(name).into_token_stream(),
+        false => syn::Error::new(name.span(), format!("`{}` has no attribute `{name}`", op.ty)).into_compile_error(),
+    })
+}
+
+/// Calls the user's rule. A bare path takes every input and then every attribute.
+fn ruled_outputs(op: &Declaration, rule: &Expr) -> TokenStream {
+    struct Attributes<'a>(&'a Declaration);
+    impl VisitMut for Attributes<'_> {
+        fn visit_expr_mut(&mut self, expr: &mut Expr) {
+            match attribute(self.0, expr) {
+                Some(variable) => *expr = Expr::Verbatim(variable),
+                None => syn::visit_mut::visit_expr_mut(self, expr),
+            }
+        }
+    }
+    let inputs =
+        op.signature.parameters.iter().map(|input| match (&input.name, Signature::variable(&input.name), &input.ty) {
+            (name, variable, Type::Tensor(_)) => quote!(let #name = #variable.shape();),
+            (name, variable, Type::Optional(_)) => quote!(let #name = #variable.optional_shape();),
+            (name, variable, _) => quote!(let #name = #variable;),
+        });
+    let mut rule = rule.clone();
+    if let Expr::Path(path) = &rule {
+        let names = op.signature.parameters.iter().map(|input| input.name.clone());
+        let arguments = names.chain(op.attributes.iter().map(|attribute| Signature::variable(&attribute.name)));
+        rule = Expr::Verbatim(quote::quote_spanned!(crate::syntax::types::start(path)=> #path(#(#arguments),*)));
+    }
+    Attributes(op).visit_expr_mut(&mut rule);
+    let (answer, count) = (local("answer"), op.signature.result.tensors().len());
+    let (ty, outputs) = match op.signature.result {
+        Type::Tensor(_) => (quote!(__popart::Shape), quote!(one(#answer))),
+        _ => (quote!([__popart::Shape; #count]), quote!(several(&#answer))),
+    };
+    quote!({
+        #(#inputs)*
+        let #answer: __popart::Ruling<#ty> = #rule;
+        let #answer = __popart::check!(#answer);
+        __popart::replay::Outputs::#outputs
+    })
+}

@@ -1,0 +1,99 @@
+//! What the source alone says of a host expression, as a constant expression of type `shape::Value`.
+
+use proc_macro2::{Ident, TokenStream};
+use quote::{ToTokens, quote};
+use syn::punctuated::Punctuated;
+use syn::{BinOp, Expr, ExprPath, Lit, Token, UnOp};
+
+use super::{names, types};
+
+pub fn unknown() -> TokenStream {
+    quote!(__popart::Value::Unknown)
+}
+
+/// The value of `expr`. `known` gives that of the names, and anything else, that only the caller knows.
+pub fn of(expr: &Expr, known: &dyn Fn(&Expr) -> Option<TokenStream>) -> TokenStream {
+    let expr = names::peel(expr);
+    if let Some(value) = known(expr) {
+        return value;
+    }
+    if let Some(items) = items(expr) {
+        let items = items.iter().map(|item| of(item, known));
+        return quote!(__popart::Value::List(&[#(#items),*]));
+    }
+    match expr {
+        Expr::Lit(literal) => of_literal(&literal.lit),
+        Expr::Path(path) => of_path(expr, path),
+        Expr::Unary(unary) if matches!(unary.op, UnOp::Neg(_)) => negated(&of(&unary.expr, known)),
+        Expr::Binary(binary) => arithmetic(&binary.op, &of(&binary.left, known), &of(&binary.right, known)),
+        Expr::Cast(cast) if names::of_type(&cast.ty).is_some_and(is_wide_integer) => of(&cast.expr, known),
+        _ => contents(expr).map_or_else(unknown, |inner| of(inner, known)),
+    }
+}
+
+/// Whether a cast to this type keeps any length as it is.
+pub fn is_wide_integer(name: &Ident) -> bool {
+    ["usize", "isize", "u64", "i64"].iter().any(|wide| name == wide)
+}
+
+/// The items of an array, a tuple or a `vec!`.
+pub fn items(expr: &Expr) -> Option<Vec<Expr>> {
+    let items = match expr {
+        Expr::Array(array) => array.elems.clone(),
+        Expr::Tuple(tuple) => tuple.elems.clone(),
+        Expr::Macro(call) if call.mac.path.is_ident("vec") => {
+            call.mac.parse_body_with(Punctuated::<Expr, Token![,]>::parse_terminated).ok()?
+        }
+        _ => return None,
+    };
+    items.iter().all(|item| !matches!(item, Expr::Range(_))).then(|| Vec::from_iter(items))
+}
+
+/// The `x` of `Some(x)` or `&x`, which have its value.
+pub fn contents(expr: &Expr) -> Option<&Expr> {
+    match expr {
+        Expr::Reference(reference) if reference.mutability.is_none() => Some(&reference.expr),
+        Expr::Call(call) if names::of_expr(&call.func).is_some_and(|name| name == "Some") => call.args.first(),
+        _ => None,
+    }
+}
+
+pub fn negated(value: &TokenStream) -> TokenStream {
+    quote!(__popart::replay::negate(#value))
+}
+
+/// The value of an operator between host values.
+pub fn arithmetic(operator: &BinOp, left: &impl ToTokens, right: &impl ToTokens) -> TokenStream {
+    let symbol = operator.to_token_stream().to_string();
+    quote!(__popart::replay::arithmetic(#symbol, #left, #right))
+}
+
+fn of_literal(literal: &Lit) -> TokenStream {
+    match literal {
+        Lit::Int(number) => match number.base10_parse::<i64>() {
+            Ok(value) if !number.suffix().starts_with('f') => quote!(__popart::Value::Int(#value)),
+            _ => quote!(__popart::Value::Number),
+        },
+        Lit::Float(_) => quote!(__popart::Value::Number),
+        Lit::Bool(truth) => quote!(__popart::Value::Bool(#truth)),
+        Lit::Str(text) => quote!(__popart::Value::Text(#text)),
+        _ => unknown(),
+    }
+}
+
+fn of_path(expr: &Expr, path: &ExprPath) -> TokenStream {
+    let segments = &path.path.segments;
+    let simple = path.qself.is_none() && segments.iter().all(|segment| segment.arguments.is_none());
+    if let Some(data_type) = types::literal_data_type(expr) {
+        quote!(__popart::Value::Type(#data_type))
+    } else if path.path.is_ident("None") {
+        quote!(__popart::Value::None)
+    } else if simple
+        && segments[0].ident != "Self"
+        && segments.last().is_some_and(|last| names::is_upper_case(&last.ident))
+    {
+        quote!(__popart::replay::reader(&|| __popart::replay::Constant::of(&#path).kind()).read(const { &#path }))
+    } else {
+        unknown()
+    }
+}
