@@ -65,6 +65,9 @@ pub enum Primitive {
     ConvWeights { window: Window, groups: usize },
     /// The sum or the maximum of each window over `[batch, channels, spatial…]`. Padding takes no part.
     Pool { window: Window, reduction: Reduction },
+    /// `(x, y)`: the gradient for the `x` of a `Pool` by `Max` whose result has gradient `y`. Each window's first maximum
+    /// takes all, and NaN counts as infinity.
+    Unpool { window: Window },
     /// `(x, padding)`: each window's elements, as `[batch, channels, taps, positions…]`.
     Unfold { window: Window },
     /// Adds what `Unfold` would take into zeros of this spatial size.

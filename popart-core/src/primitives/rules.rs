@@ -109,6 +109,9 @@ impl Primitive {
             (Self::Pool { window, reduction: Reduction::Sum | Reduction::Max }, []) if data_type.is_number() => {
                 x.with_shape(slide(shape, window)?)
             }
+            (Self::Unpool { window }, [y]) if data_type.is_float() => {
+                (x.with_shape(slide(shape, window)?) == *y).then(|| x.clone())?
+            }
             (Self::Unfold { window }, [padding]) if is_like(padding) && padding.elements() == 1 => unfolded(x, window)?,
             (Self::Fold { window, spatial }, []) if data_type.is_number() => {
                 let input = x.with_shape([shape.get(..2)?, spatial].concat());

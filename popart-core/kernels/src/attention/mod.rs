@@ -12,6 +12,7 @@ use std::ops::Range;
 
 pub use spec::AttentionSpec;
 
+use crate::matmul::Operand;
 use crate::matmul::blocks::{TASK_WORK, TASKS_PER_THREAD, even_part, parts};
 use crate::matmul::matrix::Matrix;
 use crate::matmul::panels::{Format, MAX_WIDTH, panel_width};
@@ -19,8 +20,8 @@ use crate::matmul::sides::{LeftSteps, RightSource};
 use crate::matmul::tile::{Finish, TILE_ROWS};
 use crate::scratch::{elements_mut, odd_lines, room, take};
 use crate::threads::Disjoint;
-use crate::vector::{MAX_LANES, vectorised};
-use crate::{Isa, Pool};
+use crate::vector::{MAX_LANES, Vector, rows, vectorised};
+use crate::{DataType, Isa, Pool};
 use scores::{Mask, Running, Scores};
 
 /// The most keys in a block.
@@ -64,13 +65,14 @@ impl Attention {
         let &AttentionSpec { queries, keys, depth, value_depth, .. } = spec;
         // With few queries the time goes on reading keys and values, and rounding them would only add to it.
         let rounds = spec.bf16_products && queries > TILE_ROWS;
-        let product = |left, right, size| {
+        let product = |left: &Operand, right, size| {
             let (right, format) = RightSource::choose(isa, right, size, rounds, rounds);
-            Product { left, right, format }
+            Product { left: LeftSteps::new(left, rounds, right), right, format }
         };
+        let weights = Operand::contiguous(DataType::F32, &[queries, keys], 0);
         let products = [
-            product(LeftSteps::new(&spec.query, rounds), &spec.key, [queries, depth, keys]),
-            product(LeftSteps { copies: false, rounds }, &spec.value, [queries, keys, value_depth]),
+            product(&spec.query, &spec.key, [queries, depth, keys]),
+            product(&weights, &spec.value, [queries, keys, value_depth]),
         ];
         let work = (spec.heads() * queries.max(TILE_ROWS)).saturating_mul(keys * (depth + value_depth));
         let workers = threads.min(work / TASK_WORK).max(1);
@@ -193,15 +195,22 @@ impl Attention {
     }
 
     /// Divides the sums of weighted values by the sums of weights, into rows of the result that start at `to`.
-    unsafe fn divide(&self, running: &[Running], sums: &[f32], to: *mut f32) {
-        let (result, width) = (&self.spec.result, self.spec.value_depth);
+    unsafe fn divide(&self, running: &[Running], sums: &mut [f32], to: *mut f32) {
+        let (&Operand { row_stride, column_stride, .. }, width) = (&self.spec.result, self.spec.value_depth);
         // SAFETY: the caller has these rows to itself.
         unsafe {
             vectorised!(self.isa, V => for (row, running) in running.iter().enumerate() {
-                // A sum over no keys is zero, but a softmax of keys that are all masked is NaN.
-                let factor = if self.spec.keys == 0 { 0.0 } else { running.total().recip() };
-                for (column, sum) in sums[row * self.sums_stride()..][..width].iter().enumerate() {
-                    to.add(row * result.row_stride + column * result.column_stride).write(sum * factor);
+                let (sums, to) = (&mut sums[row * self.sums_stride()..][..width], to.wrapping_add(row * row_stride));
+                let mut factor = running.total().recip();
+                // A sum over no keys is zero, but a softmax of keys that are all hidden is NaN.
+                if !factor.is_finite() && (self.spec.zeroes_nan || self.spec.keys == 0) {
+                    sums.fill(0.0);
+                    factor = 1.0;
+                }
+                if column_stride == 1 && width > 0 {
+                    rows::map(Some(sums), std::slice::from_raw_parts_mut(to, width), V::splat(0.0), |sums| sums * sums.constant(factor));
+                } else {
+                    sums.iter().enumerate().for_each(|(column, sum)| to.add(column * column_stride).write(sum * factor));
                 }
             });
         }

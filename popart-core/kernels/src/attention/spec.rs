@@ -32,6 +32,8 @@ pub struct AttentionSpec {
     pub mask: Option<Operand>,
     /// If set, query `i` sees only the keys up to `i + causal`.
     pub causal: Option<isize>,
+    /// Whether a query whose softmax is NaN, as it is when every key is hidden, gives zeros.
+    pub zeroes_nan: bool,
     /// Whether the operands of both products may be rounded to `bf16` first.
     pub bf16_products: bool,
 }

@@ -30,7 +30,7 @@ fn by_definition(spec: &AttentionSpec, [query, key, value, mask]: &[Vec<f64>; 4]
         for k in 0..spec.value_depth {
             let terms =
                 weights.iter().enumerate().map(|(j, weight)| weight / total * value[at(&spec.value, head, j, k)]);
-            result[at(&spec.result, head, i, k)] = terms.sum();
+            result[at(&spec.result, head, i, k)] = if spec.zeroes_nan && total == 0.0 { 0.0 } else { terms.sum() };
         }
     }
     result
@@ -68,6 +68,7 @@ fn check(rng: &mut Rng, [queries, keys, depth, value_depth]: [usize; 4]) {
         scale: [0.125, -0.03125][rng.usize(0..2)],
         mask: rng.bool().then_some(mask),
         causal: rng.bool().then(|| [0, -2, keys as isize - queries as isize][rng.usize(0..3)]),
+        zeroes_nan: rng.bool(),
         bf16_products: rng.u8(0..4) == 0,
     };
     let (expected, bound) = (by_definition(&spec, &values), if spec.bf16_products { 2e-2 } else { 1e-5 });

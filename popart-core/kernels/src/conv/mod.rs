@@ -7,7 +7,7 @@ mod runs;
 mod tests;
 mod unfolded;
 
-pub use planes::{Fold, Pooling, Unfold};
+pub use planes::{Fold, Pooling, Unfold, Unpool};
 pub use unfolded::{Conv, ConvTranspose, ConvWeights};
 
 use crate::{DataType, Window};

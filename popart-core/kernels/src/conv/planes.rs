@@ -1,11 +1,12 @@
 //! Pooling, unfolding and folding of `[batch, channels, spatial…]`, one plane at a time.
 
 use bytemuck::Pod;
+use half::{bf16, f16};
 
 use super::runs::Plane;
 use crate::function::Reduction;
 use crate::number::{Number, Sum, sum_type, with_number};
-use crate::scratch::{LINE, elements, elements_mut, take};
+use crate::scratch::{LINE, elements, elements_mut, room, take};
 use crate::{DataType, Pool, Window};
 
 /// The least elements that are worth handing to another thread.
@@ -26,14 +27,14 @@ impl Planes {
         self.threads * self.worker_bytes
     }
 
-    /// Calls `work(input, result, scratch)` for each plane.
+    /// Calls `work(index, input, result, scratch)` for each plane.
     fn run(
         &self,
         pool: &Pool,
         input: &[u8],
         result: &mut [u8],
         scratch: &mut [u8],
-        work: &(dyn Fn(&[u8], &mut [u8], &mut [u8]) + Sync),
+        work: &(dyn Fn(usize, &[u8], &mut [u8], &mut [u8]) + Sync),
     ) {
         let planes = TASK_ELEMENTS.div_ceil((self.plane.taps() * self.plane.positions()).max(1));
         let scratch = &mut scratch[..self.scratch_bytes()];
@@ -44,7 +45,7 @@ impl Planes {
             self.worker_bytes,
             |task, results, scratch| {
                 for (index, result) in (task * planes..).zip(results.chunks_exact_mut(self.result_bytes)) {
-                    work(&input[index * self.input_bytes..][..self.input_bytes], result, scratch);
+                    work(index, &input[index * self.input_bytes..][..self.input_bytes], result, scratch);
                 }
             },
         );
@@ -84,7 +85,7 @@ impl Pooling {
 
     /// Pools as many planes as `result` has.
     pub fn run(&self, pool: &Pool, input: &[u8], result: &mut [u8], scratch: &mut [u8]) {
-        self.planes.run(pool, input, result, scratch, &|input, result, scratch| {
+        self.planes.run(pool, input, result, scratch, &|_, input, result, scratch| {
             with_number!(self.data_type, T => self.pool_plane::<T>(elements(input), result, scratch));
         });
     }
@@ -98,6 +99,66 @@ impl Pooling {
         } else {
             sums.fill(Default::default());
             plane.for_each_run(&mut |run| run.gather(sums, input, |sum, x| *sum = sum.plus(x.widen())));
+        }
+        narrow::<T>(sums, result);
+    }
+}
+
+/// The gradient of the input of [`Pooling`] by `Max`. A window's first maximum takes all, and NaN counts as infinity.
+#[derive(Clone, Debug)]
+pub struct Unpool {
+    planes: Planes,
+    data_type: DataType,
+}
+
+impl Unpool {
+    /// Plans the gradient of planes of floats of size `spatial`.
+    pub fn new(data_type: DataType, spatial: &[usize], window: &Window, threads: usize) -> Self {
+        let plane = Plane::new(window, spatial);
+        let bytes = plane.elements() * data_type.size();
+        let worker_bytes = room::<usize>(plane.positions()) + room_for_sums(data_type, plane.elements());
+        Self { planes: Planes { plane, input_bytes: bytes, result_bytes: bytes, worker_bytes, threads }, data_type }
+    }
+
+    /// The scratch space that [`Self::run`] needs.
+    pub fn scratch_bytes(&self) -> usize {
+        self.planes.scratch_bytes()
+    }
+
+    /// Computes `result`, which has the shape of `input`, from the gradient of the `pooled` planes.
+    pub fn run(&self, pool: &Pool, input: &[u8], pooled: &[u8], result: &mut [u8], scratch: &mut [u8]) {
+        self.planes.run(pool, input, result, scratch, &|index, input, result, scratch| {
+            let pooled = &pooled[index * self.planes.plane.positions() * self.data_type.size()..];
+            match self.data_type {
+                DataType::F16 => self.unpool_plane::<f16>(elements(input), elements(pooled), result, scratch),
+                DataType::BF16 => self.unpool_plane::<bf16>(elements(input), elements(pooled), result, scratch),
+                DataType::F32 => self.unpool_plane::<f32>(elements(input), elements(pooled), result, scratch),
+                _ => self.unpool_plane::<f64>(elements(input), elements(pooled), result, scratch),
+            }
+        });
+    }
+
+    fn unpool_plane<T: Number + Into<f64>>(
+        &self,
+        input: &[T],
+        pooled: &[T],
+        result: &mut [u8],
+        mut scratch: &mut [u8],
+    ) {
+        let plane = &self.planes.plane;
+        let (winners, sums) = (take(&mut scratch, plane.positions()), take::<T::Sum>(&mut scratch, plane.elements()));
+        let rank = |element: usize| input.get(element).map(|&x| x.into().min(f64::INFINITY));
+        winners.fill(usize::MAX);
+        plane.for_each_run(&mut |run| {
+            for (winner, element) in winners[run.positions].iter_mut().zip((run.first..).step_by(run.stride)) {
+                if rank(element) > rank(*winner) {
+                    *winner = element;
+                }
+            }
+        });
+        sums.fill(Default::default());
+        for (&winner, share) in winners.iter().zip(pooled).filter(|&(&winner, _)| winner != usize::MAX) {
+            sums[winner] = sums[winner].plus(share.widen());
         }
         narrow::<T>(sums, result);
     }
@@ -120,7 +181,7 @@ impl Unfold {
 
     /// Unfolds as many planes as `result` has. `padding` is the one element that taps meet outside the input.
     pub fn run(&self, pool: &Pool, input: &[u8], padding: &[u8], result: &mut [u8]) {
-        self.planes.run(pool, input, result, &mut [], &|input, result, _| match padding.len() {
+        self.planes.run(pool, input, result, &mut [], &|_, input, result, _| match padding.len() {
             1 => self.unfold_plane::<u8>(input, padding, result),
             2 => self.unfold_plane::<u16>(input, padding, result),
             4 => self.unfold_plane::<u32>(input, padding, result),
@@ -168,7 +229,7 @@ impl Fold {
 
     /// Folds as many planes as `result` has.
     pub fn run(&self, pool: &Pool, input: &[u8], result: &mut [u8], scratch: &mut [u8]) {
-        self.planes.run(pool, input, result, scratch, &|input, result, mut scratch| {
+        self.planes.run(pool, input, result, scratch, &|_, input, result, mut scratch| {
             with_number!(self.data_type, wrapping T => {
                 let sums = take(&mut scratch, self.planes.plane.elements());
                 if self.takes_sums {

@@ -6,7 +6,7 @@ use crate::WindowAxis;
 use crate::function::Reduction;
 use crate::testing::{Aligned, pools, whole};
 
-/// Every `[tap, position, element]` at which a window meets the input, and how many of each there are.
+/// Every `[tap, position, element]` at which a window meets the input, in order, and how many of each there are.
 pub fn meetings(spec: &ConvSpec) -> (Vec<[usize; 3]>, [usize; 3]) {
     let (mut meetings, mut counts) = (vec![[0; 3]], [1; 3]);
     for (axis, &length) in spec.window.iter().zip(&spec.spatial) {
@@ -23,6 +23,7 @@ pub fn meetings(spec: &ConvSpec) -> (Vec<[usize; 3]>, [usize; 3]) {
         }
         counts = [counts[0] * axis.size, counts[1] * positions, counts[2] * length];
     }
+    meetings.sort_unstable();
     (meetings, counts)
 }
 
@@ -112,6 +113,13 @@ fn pooling_unfolding_and_folding_match_the_definition() {
             unfolded[u] = x[i];
             folded[i] += columns[u];
         }
+        let (shares, mut unpooled) = (whole(&mut rng, sums.len()), vec![0.0; x.len()]);
+        let mut unclaimed = shares.clone();
+        for (plane, [_, position, element]) in (0..planes).flat_map(|plane| meetings.iter().map(move |at| (plane, at)))
+        {
+            let (i, o) = (plane * elements + element, plane * positions + position);
+            unpooled[i] += if x[i] == maxima[o] { std::mem::take(&mut unclaimed[o]) } else { 0.0 };
+        }
         let [x, columns, seven] = [x, columns, vec![7.0]].map(|values| Aligned::of(data_type, &values));
         for (reduction, expected) in [(Reduction::Sum, sums), (Reduction::Max, maxima)] {
             let pooling = Pooling::new(data_type, reduction, &spec.spatial, &spec.window, 3);
@@ -120,6 +128,13 @@ fn pooling_unfolding_and_folding_match_the_definition() {
         expect(&spec, &unfolded, 0, |result, _| {
             Unfold::new(data_type, &spec.spatial, &spec.window).run(pool, &x, &seven, result)
         });
+        if data_type.is_float() {
+            let (unpool, shares) =
+                (Unpool::new(data_type, &spec.spatial, &spec.window, 3), Aligned::of(data_type, &shares));
+            expect(&spec, &unpooled, unpool.scratch_bytes(), |result, scratch| {
+                unpool.run(pool, &x, &shares, result, scratch)
+            });
+        }
         let fold = Fold::new(data_type, &spec.spatial, &spec.window, 3);
         expect(&spec, &folded, fold.scratch_bytes(), |result, scratch| fold.run(pool, &columns, result, scratch));
     }

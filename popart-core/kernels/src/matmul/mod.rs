@@ -73,7 +73,7 @@ impl MatMul {
             depth: spec.depth,
             columns: spec.columns,
             depth_unit: MAX_LANES,
-            left: LeftSteps::new(&spec.left, spec.bf16_products || format == Format::Pairs),
+            left: LeftSteps::new(&spec.left, spec.bf16_products || format == Format::Pairs, right),
             right,
             format,
             result: spec.result,

@@ -40,6 +40,7 @@ pub fn plain(primitive: &Primitive, operands: &[TensorInfo], result: &TensorInfo
         | ConvTranspose { .. }
         | ConvWeights { .. }
         | Pool { .. }
+        | Unpool { .. }
         | Unfold { .. }
         | Fold { .. } => products::plain(primitive, operands, result, pool),
     }

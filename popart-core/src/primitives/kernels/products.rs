@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use popart_kernels::conv::{Conv, ConvSpec, ConvTranspose, ConvWeights, Fold, Pooling, Unfold};
+use popart_kernels::conv::{Conv, ConvSpec, ConvTranspose, ConvWeights, Fold, Pooling, Unfold, Unpool};
 use popart_kernels::matmul::{MatMul, MatMulSpec};
 use popart_kernels::memory::Operands;
 use popart_kernels::{Pool, Window};
@@ -47,6 +47,12 @@ pub(super) fn plain(
         Primitive::Pool { window, reduction } => {
             let plan = Pooling::new(data_type, *reduction, spatial, window, threads);
             planned(plan.scratch_bytes(), move |pool, reads, to, scratch| plan.run(pool, reads[0], to, scratch))
+        }
+        Primitive::Unpool { window } => {
+            let plan = Unpool::new(data_type, spatial, window, threads);
+            planned(plan.scratch_bytes(), move |pool, reads, to, scratch| {
+                plan.run(pool, reads[0], reads[1], to, scratch)
+            })
         }
         Primitive::Unfold { window } => {
             let plan = Unfold::new(data_type, spatial, window);

@@ -13,11 +13,13 @@ mod slide;
 #[cfg(test)]
 mod tests;
 mod transforms;
+mod unpool;
 mod winograd;
 
 pub use fold::{Fold, Unfold};
 pub use gradient::ConvWeights;
 pub use slide::Pooling;
+pub use unpool::Unpool;
 
 use super::ConvSpec;
 use crate::matmul::Epilogue;

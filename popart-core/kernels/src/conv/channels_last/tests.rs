@@ -171,3 +171,26 @@ fn pooling_unfolding_and_folding_match_the_definition() {
         }
     }
 }
+
+#[test]
+fn unpooling_matches_the_plain_kernel() {
+    let (mut rng, pools) = (Rng::with_seed(4), pools());
+    for _ in 0..100 {
+        let spec @ ConvSpec { batch, channels, spatial, window, .. } = &any_spec(&mut rng);
+        let [_, positions, pixels] = meetings(spec).1;
+        let [mut x, shares] = [pixels, positions].map(|count| whole(&mut rng, batch * channels * count));
+        x.iter_mut().filter(|x| x.abs() == 4.0).for_each(|x| *x = if *x > 0.0 { f64::NAN } else { f64::NEG_INFINITY });
+        let (plain, mut expected) = (crate::conv::Unpool::new(F32, spatial, window, 1), Aligned::dirty(4 * x.len()));
+        let scratch = &mut Aligned::dirty(plain.scratch_bytes());
+        plain.run(&pools[0], &Aligned::of(F32, &x), &Aligned::of(F32, &shares), &mut expected, scratch);
+
+        let expected = expected.floats().iter().map(|&value| f64::from(value)).collect();
+        let [x, shares, expected] =
+            [x, shares, expected].map(|values| Aligned::of(F32, &swapped(&values, *batch, *channels)));
+        for pool in &pools {
+            let mut result = Aligned::dirty(x.len());
+            Unpool::new(&[&[*batch], &spatial[..], &[*channels]].concat(), window).run(pool, &x, &shares, &mut result);
+            assert!(*result == *expected, "{spec:?} on {pool:?}");
+        }
+    }
+}

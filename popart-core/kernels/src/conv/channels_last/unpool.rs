@@ -1,0 +1,72 @@
+//! The gradient of pooling by the maximum.
+
+use super::images::Images;
+use crate::scratch::{elements, elements_mut};
+use crate::vector::{Vector, vectorised};
+use crate::{Pool, Window};
+
+/// As [`conv::Unpool`](crate::conv::Unpool), for `[batch, spatial…, channels]`.
+#[derive(Clone, Debug)]
+pub struct Unpool(Images);
+
+impl Unpool {
+    /// Plans the gradient of images of this shape.
+    pub fn new(shape: &[usize], window: &Window) -> Self {
+        Self(Images::shaped(shape, window))
+    }
+
+    /// Computes `result`, which has the shape of `input`, from the gradient of the `pooled` images.
+    pub fn run(&self, pool: &Pool, input: &[u8], pooled: &[u8], result: &mut [u8]) {
+        let (input, pooled, result) = (elements::<f32>(input), elements::<f32>(pooled), elements_mut(result));
+        self.0.check(input, pooled, self.0.channels);
+        assert_eq!(result.len(), input.len());
+        let (length, pooled_length) = (input.len() / self.0.batch, pooled.len() / self.0.batch);
+        pool.chunks(result, length, |image, result| {
+            let (input, pooled) = (&input[image * length..], &pooled[image * pooled_length..]);
+            result.fill(0.0);
+            // SAFETY: each has a whole image.
+            unsafe {
+                vectorised!(pool.isa(), V => self.unpool::<V>(input.as_ptr(), pooled.as_ptr(), result.as_mut_ptr()))
+            };
+        });
+    }
+
+    /// Adds to one image's result.
+    #[inline(always)]
+    unsafe fn unpool<V: Vector>(&self, input: *const f32, pooled: *const f32, result: *mut f32) {
+        let images @ Images { down, across, channels, .. } = self.0;
+        for (y, rows) in (0..down.positions).map(|y| (y, down.taps_at(y))) {
+            for (x, columns) in (0..across.positions).map(|x| (x, across.taps_at(x))) {
+                for channel in (0..channels).step_by(V::LANES) {
+                    let lanes = V::LANES.min(channels - channel);
+                    // SAFETY: these taps meet the input, and `lanes` of each vector are channels.
+                    unsafe {
+                        let (zero, mut most) = (V::splat(0.0), V::splat(f32::NEG_INFINITY));
+                        for row in rows.clone() {
+                            for at in columns.clone().map(|column| images.offset(0, [y, x], [row, column]) + channel) {
+                                most = most.at_least(rank(V::load_first(input.add(at), lanes)));
+                            }
+                        }
+                        let mut unclaimed =
+                            V::load_first(pooled.add((y * across.positions + x) * channels + channel), lanes);
+                        for row in rows.clone() {
+                            for at in columns.clone().map(|column| images.offset(0, [y, x], [row, column]) + channel) {
+                                let rank = rank(V::load_first(input.add(at), lanes));
+                                let sum = V::load_first(result.add(at), lanes) + rank.if_less(most, zero, unclaimed);
+                                sum.store_first(result.add(at), lanes);
+                                unclaimed = rank.if_less(most, unclaimed, zero);
+                            }
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Infinity in place of NaN.
+#[inline(always)]
+fn rank<V: Vector>(x: V) -> V {
+    let infinity = x.constant(f32::INFINITY);
+    x.if_less(infinity, x, infinity)
+}
