@@ -2,7 +2,19 @@
 
 #[doc(hidden)]
 pub use popart_core::__private;
-pub use popart_core::ir::{Expand, Grad, Infer, Op, Tensor};
+pub use popart_core::devices::Device;
+pub use popart_core::ir::{
+    Attribute, AttributeValue, Attributes, Builder, Dimension, Expand, Grad, Graph, GraphId, Infer, Init, Ir, Model,
+    Op, OperatorIdentifier, Parameter, Subgraph, Tensor, Tensors, VariableKind, assign, cond, constant, current, fail,
+    named, register_op, repeat, training, variable, while_loop,
+};
 pub use popart_core::language::Argument;
+pub use popart_core::passes::Patterns;
+pub use popart_core::session::{
+    AnchorReturnType, Arrays, Canceller, DataFlow, ExperimentalSettings, InferenceSession, InputArray, InputShapeInfo,
+    Inputs, OutputArray, Outputs, ProgressLogger, Session, SessionBuilder, SessionOptions, StepIo, SyntheticDataMode,
+};
+pub use popart_core::types::{DataType, Element, Error, ErrorKind, RemoteBuffer, Result, TensorData, TensorInfo};
 pub use popart_core::{ops, shape};
 pub use popart_macros::custom_op;
+pub use {half, ndarray};

@@ -1,15 +1,20 @@
 //! The compiler and runtime behind popart. Use the `popart` crate: only what that exports is kept stable.
 //!
 //! Each module is a stage, and uses only those before it: [`types`], [`shape`], [`program`], [`primitives`], [`ir`],
-//! [`ops`]. [`language`] is what the macros need: declaring an op uses its twins, and its operators use ops.
+//! [`ops`], [`passes`], [`lowering`], [`devices`], [`session`].
+//! [`language`] is what the macros need: declaring an op uses its twins, and its operators use ops.
 
 #[doc(hidden)]
 #[path = "private.rs"]
 pub mod __private;
+pub mod devices;
 pub mod ir;
 pub mod language;
+pub mod lowering;
 pub mod ops;
+pub mod passes;
 pub mod primitives;
 pub mod program;
+pub mod session;
 pub mod shape;
 pub mod types;

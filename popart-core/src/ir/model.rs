@@ -56,7 +56,7 @@ impl Parameter {
         Some(TensorInfo::new(self.data_type?, self.shape.as_ref()?.iter().map(length).collect::<Option<Vec<_>>>()?))
     }
 
-    fn check(&self, given: Option<&TensorInfo>) -> Result<()> {
+    pub(crate) fn check(&self, given: Option<&TensorInfo>) -> Result<()> {
         let Some(given) = given else {
             ensure!(self.is_optional, "input '{}' is missing", self.name);
             return Ok(());

@@ -37,6 +37,19 @@ pub fn output(name: &str, tensor: Tensor) {
     or_fail(added.flatten());
 }
 
+/// The handle that the innermost graph has for a tensor, which it captures if need be.
+#[track_caller]
+pub fn local(tensor: Tensor) -> Tensor {
+    let tensor = tensor.typed(None);
+    or_fail(recorder::with(|recorder| recorder.resolve(tensor).map(|id| recorder.frame().id.tensor(id))).flatten())
+        .unwrap_or(tensor)
+}
+
+/// A number that tells the innermost graph from all others.
+pub fn open_graph() -> u32 {
+    recorder::with(|recorder| recorder.frame().id.0).unwrap_or_default()
+}
+
 /// An op's expansion for these inputs, all the way down, as a graph of its own.
 pub fn expansion(call: &OpCall, inputs: &[TensorInfo]) -> Result<Graph> {
     let training = recorder::with(|recorder| recorder.settings.training).unwrap_or_default();

@@ -13,7 +13,9 @@ use super::recorder::{self, Outer, Recorder};
 use super::tensor::Handle;
 use super::{Kind, Tensor, TensorId, apply, constant, or_fail, primitive};
 use crate::primitives::{Function, Primitive};
-use crate::types::{DataType, Element, Error, Origin, Result, TensorData, TensorInfo, bail, catch_panic, ensure};
+use crate::types::{
+    DataType, Element, Error, Origin, RemoteBuffer, Result, TensorData, TensorInfo, bail, catch_panic, ensure,
+};
 
 /// The name of the variable that keys random numbers.
 const RANDOM_KEY: &str = "popart.random_key";
@@ -68,7 +70,7 @@ impl Variable {
         let bytes = seed.to_le_bytes().into_iter().chain(self.name.bytes());
         let key =
             bytes.fold(0xcbf2_9ce4_8422_2325, |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
-        let make = || match &self.init.0 {
+        let make = || match &self.init.source {
             Source::Data(data) => Ok(data.clone()),
             Source::Rule(rule) => {
                 catch_panic(|| rule(&self.info, key)).and_then(|data| self.check(&data).map(|()| data))
@@ -86,7 +88,11 @@ impl Variable {
 
 /// A variable's first value: a function of `init`, or an array.
 #[derive(Clone)]
-pub struct Init(Source);
+pub struct Init {
+    source: Source,
+    /// The entry of a remote buffer that the value is put in, and stays in, if it isn't on the device.
+    pub(crate) home: Option<(RemoteBuffer, usize)>,
+}
 
 type Rule = dyn Fn(&TensorInfo, u64) -> Result<TensorData> + Send + Sync;
 
@@ -99,18 +105,18 @@ enum Source {
 impl Init {
     /// An initialiser that is given the variable's type and shape, and a key made from the seed and its name.
     pub fn from_fn(rule: impl Fn(&TensorInfo, u64) -> Result<TensorData> + Send + Sync + 'static) -> Self {
-        Self(Source::Rule(Arc::new(rule)))
+        Self { source: Source::Rule(Arc::new(rule)), home: None }
     }
 
     /// The array, if it is one.
     pub(crate) fn data(&self) -> Option<&TensorData> {
-        if let Source::Data(data) = &self.0 { Some(data) } else { None }
+        if let Source::Data(data) = &self.source { Some(data) } else { None }
     }
 }
 
 impl From<TensorData> for Init {
     fn from(data: TensorData) -> Self {
-        Self(Source::Data(data))
+        Self { source: Source::Data(data), home: None }
     }
 }
 

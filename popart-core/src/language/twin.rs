@@ -110,7 +110,7 @@ fn value<'a>(attribute: &'a Attribute, items: &'a [Value<'a>]) -> Value<'a> {
         }
         Attribute::Tensor(data) => Value::Tensor(data.info().into()),
         Attribute::List(list) if list.len() == items.len() => Value::List(items),
-        Attribute::List(_) => Value::Unknown,
+        Attribute::List(_) | Attribute::Opaque(_) => Value::Unknown,
     }
 }
 

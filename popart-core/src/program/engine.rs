@@ -33,7 +33,7 @@ pub struct Context<'a> {
     pub host: &'a mut dyn Host,
     /// Who watches.
     pub observer: Option<&'a mut dyn Observer>,
-    /// Ends the run at a loop's next round, once it is set.
+    /// Ends the run as it starts or at a loop's next round, once it is set.
     pub cancelled: &'a AtomicBool,
 }
 
@@ -125,7 +125,7 @@ impl Executable {
 
     /// Runs the program.
     pub fn run(&self, memory: &mut Memory<'_>, context: &mut Context<'_>) -> Result<()> {
-        self.run_steps(&self.program.steps, memory, context)
+        self.run_round(&self.program.steps, memory, context)
     }
 
     fn run_steps(&self, steps: &[Step], memory: &mut Memory<'_>, context: &mut Context<'_>) -> Result<()> {

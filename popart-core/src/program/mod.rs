@@ -25,7 +25,7 @@ pub use plan::Plan;
 pub use popart_kernels::memory::Operands;
 pub use work::Work;
 
-use crate::types::{Origin, TensorData, TensorInfo};
+use crate::types::{Origin, RemoteBuffer, TensorData, TensorInfo};
 
 /// Buffers, tasks, and the order in which the tasks run.
 #[derive(Default)]
@@ -38,6 +38,8 @@ pub struct Program {
     pub functions: Vec<Vec<Step>>,
     /// What runs.
     pub steps: Vec<Step>,
+    /// Whether an [`Observer`] may end a run after any kernel.
+    pub is_checked: bool,
 }
 
 /// A buffer's number in its program.
@@ -127,6 +129,16 @@ pub enum Action {
 pub enum Request {
     /// To call the host function that is connected to this handle.
     Function(Arc<str>),
+    /// To fill the one write with the next item of the stream of this name, which has this type and shape.
+    Load(Arc<str>, TensorInfo),
+    /// To add the one read to the stream of this name, which has this type and shape.
+    Store(Arc<str>, TensorInfo),
+    /// To fill the one write from the entry that the one read numbers.
+    RemoteLoad(RemoteBuffer),
+    /// To put the second read in the entry that the first numbers.
+    RemoteStore(RemoteBuffer),
+    /// To print the one read, which has this type and shape, under this title.
+    Print(Arc<str>, TensorInfo),
 }
 
 /// Control flow. A condition is a buffer of one `bool`.
@@ -146,9 +158,9 @@ pub enum Step {
 
 impl Task {
     /// Whether it can end a run with an error.
-    pub fn can_fail(&self) -> bool {
+    fn can_fail(&self, is_checked: bool) -> bool {
         match &self.action {
-            Action::Compute(kernel) => kernel.can_fail(),
+            Action::Compute(kernel) => is_checked || kernel.can_fail(),
             Action::Copy => false,
             Action::Host(_) => true,
         }

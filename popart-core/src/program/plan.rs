@@ -25,7 +25,7 @@ impl Plan {
         let ordered = |spans: Vec<Span>| spans.into_iter().map(|span| (span.start, span.end)).collect();
         let spans = spans(program, &points).into_iter().map(ordered).collect();
         let can_fail = |point: &Point| match point {
-            Point::Run(task) => program[*task].can_fail(),
+            Point::Run(task) => program[*task].can_fail(program.is_checked),
             // A loop can be cancelled.
             Point::End(start) => matches!(points[*start], Point::Repeat(_) | Point::While(_)),
             _ => false,

@@ -141,7 +141,7 @@ impl<S: Data<Elem: Element>, D: Dimension> From<&ArrayBase<S, D>> for TensorData
     fn from(array: &ArrayBase<S, D>) -> Self {
         let info = TensorInfo::new(S::Elem::DATA_TYPE, array.shape());
         let mut bytes = Bytes::zeroed(info.bytes()).expect("no room for a copy of an array");
-        let elements = <S::Elem as super::element::Sealed>::from_bytes_mut(&mut bytes);
+        let elements = <S::Elem as super::element::Bits>::from_bytes_mut(&mut bytes);
         match array.as_slice() {
             Some(slice) => elements.copy_from_slice(slice),
             None => elements.iter_mut().zip(array).for_each(|(to, from)| *to = *from),
@@ -186,5 +186,14 @@ impl fmt::Debug for TensorData {
             let elements = self.as_slice::<T>().map_err(|_| fmt::Error)?;
             write!(f, "{} {:?}{more}", self.info, &elements[..elements.len().min(SHOWN)])
         }, _ => write!(f, "{} {:02x?}{more}", self.info, &self.bytes[..self.bytes.len().min(SHOWN)]))
+    }
+}
+
+/// The type and shape, and then the elements as ndarray prints them.
+impl fmt::Display for TensorData {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let gap = if self.info.rank() > 1 { "\n" } else { " " };
+        with_element!(self.data_type(), T => write!(f, "{}{gap}{}", self.info, self.view::<T>().map_err(|_| fmt::Error)?),
+            _ => fmt::Debug::fmt(self, f))
     }
 }

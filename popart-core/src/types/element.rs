@@ -8,7 +8,7 @@ use half::{bf16, f16};
 use super::DataType;
 
 /// A Rust type that a tensor's elements can have: `bool`, an integer of 8 to 64 bits, `f16`, `bf16`, `f32` or `f64`.
-pub trait Element: Copy + Debug + Default + PartialOrd + Send + Sync + Sealed + 'static {
+pub trait Element: Copy + Debug + Default + PartialOrd + Send + Sync + Bits + 'static {
     /// Its name at run time.
     const DATA_TYPE: DataType;
 
@@ -19,7 +19,9 @@ pub trait Element: Copy + Debug + Default + PartialOrd + Send + Sync + Sealed + 
     fn to_f64(self) -> f64;
 }
 
-pub trait Sealed: NoUninit + CheckedBitPattern {
+/// How an element lies in memory. No one outside can name it, which seals [`Element`].
+#[doc(hidden)]
+pub trait Bits: NoUninit + CheckedBitPattern {
     /// A type of the same size that any bytes are a value of.
     type Raw: Pod + Send;
 
@@ -53,7 +55,7 @@ macro_rules! elements {
             }
         }
 
-        impl Sealed for $type {
+        impl Bits for $type {
             type Raw = Self;
 
             fn from_raw(raw: Vec<Self>) -> Vec<Self> {
@@ -78,7 +80,7 @@ impl Element for bool {
     }
 }
 
-impl Sealed for bool {
+impl Bits for bool {
     type Raw = u8;
 
     fn from_raw(raw: Vec<u8>) -> Vec<Self> {

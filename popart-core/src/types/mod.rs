@@ -5,12 +5,14 @@ mod element;
 mod error;
 mod info;
 mod origin;
+mod remote;
 
 pub use data::TensorData;
-pub use element::Element;
 pub(crate) use element::with_element;
+pub use element::{Bits, Element};
 pub use error::{Error, ErrorKind, Result};
 pub(crate) use error::{bail, catch_panic, ensure, near_miss, panic_message};
 pub use info::{Dims, MAX_RANK, TensorInfo};
 pub use origin::{Marks, Origin, Source};
 pub use popart_kernels::DataType;
+pub use remote::RemoteBuffer;

@@ -1,0 +1,83 @@
+//! What programs run on: the host's processor, or a simulated IPU.
+
+use std::num::NonZeroUsize;
+use std::sync::{Arc, OnceLock};
+
+use popart_kernels::{Isa, Pool};
+
+use crate::ir::Graph;
+use crate::lowering::{Plain, lower};
+use crate::program::Executable;
+use crate::types::{Error, Result, ensure};
+
+/// The most threads that a device can be given.
+const MAX_THREADS: usize = 1024;
+
+/// Where a session runs. Clones share their threads.
+#[derive(Clone, Debug)]
+pub struct Device {
+    kind: Kind,
+    threads: Option<usize>,
+    pool: Arc<OnceLock<Result<Pool>>>,
+}
+
+#[derive(Clone, Debug)]
+enum Kind {
+    Cpu,
+    IpuModel,
+}
+
+/// What a session asks of the compilation for its device.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct DeviceOptions {
+    /// Whether each primitive keeps a task of its own, with its plain kernel.
+    pub is_plain: bool,
+    /// Whether an observer may end a run after any kernel.
+    pub is_checked: bool,
+}
+
+impl Device {
+    /// The host's processor, with all its cores and its best instruction set.
+    pub fn cpu() -> Self {
+        Self { kind: Kind::Cpu, threads: None, pool: Arc::default() }
+    }
+
+    /// A simulated GC200, which computes values and estimates cycles and tile memory.
+    pub fn ipu_model() -> Self {
+        Self { kind: Kind::IpuModel, ..Self::cpu() }
+    }
+
+    /// The same device on this many of the host's threads. Results don't depend on the number.
+    pub fn with_threads(self, threads: usize) -> Self {
+        Self { threads: Some(threads), pool: Arc::default(), ..self }
+    }
+
+    /// Whether it is a simulated IPU.
+    pub fn is_ipu_model(&self) -> bool {
+        !matches!(self.kind, Kind::Cpu)
+    }
+
+    pub(crate) fn pool(&self) -> Result<&Pool> {
+        let start = || {
+            let threads =
+                self.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, NonZeroUsize::get));
+            ensure!((1..=MAX_THREADS).contains(&threads), "a device has 1 to {MAX_THREADS} threads, not {threads}");
+            static WARNED: OnceLock<()> = OnceLock::new();
+            if !popart_kernels::is_optimised() && WARNED.set(()).is_ok() {
+                eprintln!(
+                    "warning: popart's kernels aren't optimised, and are tens of times slower than they could be. Build with \
+                     --release, or add `[profile.dev.package.popart-kernels]` with `opt-level = 3` to Cargo.toml."
+                );
+            }
+            Ok(Pool::new(threads, Isa::from_env().map_err(Error::new)?))
+        };
+        self.pool.get_or_init(start).as_ref().map_err(Error::clone)
+    }
+
+    /// Lowers a graph of primitives, and plans its memory.
+    pub(crate) fn compile(&self, graph: &Graph, options: &DeviceOptions) -> Result<Executable> {
+        let mut program = lower(graph, &mut Plain(self.pool()?))?;
+        program.is_checked = options.is_checked;
+        Ok(Executable::new(program))
+    }
+}

@@ -1,0 +1,260 @@
+//! From a graph of primitives to a program.
+//!
+//! Lowering deals with what all devices share: inputs, outputs, variables, control flow and ops that write their own
+//! code. It hands the primitives between those to a [`Target`], which fuses, packs and partitions as suits its device.
+
+mod target;
+
+use std::sync::Arc;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+pub use target::{Plain, Run, Target};
+
+use crate::ir::{Control, Graph, Kind, Lowerer, Node, OpCall, Site, TensorId, VariableKind};
+use crate::program::{BufferId, Program, ProgramBuilder, Step, Storage, Value};
+use crate::types::{Marks, Origin, Result, Source, TensorInfo, bail, catch_panic, ensure};
+
+/// The program for a main graph whose ops are expanded. Its inputs and outputs are numbered as the graph's are.
+pub fn lower(graph: &Graph, target: &mut dyn Target) -> Result<Program> {
+    let assigned = graph
+        .nodes
+        .iter()
+        .filter_map(|node| if let Kind::Assign(it) = &node.kind { Some(it.name.clone()) } else { None });
+    let mut lowering = Lowering {
+        target,
+        program: ProgramBuilder::default(),
+        assigned: assigned.collect(),
+        variables: FxHashMap::default(),
+        updates: FxHashMap::default(),
+        functions: FxHashMap::default(),
+    };
+    let mut port = |index: usize, is_input: bool| {
+        let port = if is_input { &graph.inputs[index] } else { &graph.outputs[index] };
+        let (op, storage) =
+            if is_input { ("input", Storage::Input(index)) } else { ("output", Storage::Output(index)) };
+        let origin =
+            Origin { op, source: Source::Text(format!("{op} '{}'", port.name).into()), marks: Marks::default() };
+        let value = lowering.program.buffer(graph.info(port.tensor).clone(), storage, &origin);
+        lowering.program[value.buffer].name = Some(port.name.clone());
+        value
+    };
+    let inputs: Vec<_> = (0..graph.inputs.len()).map(|index| port(index, true)).collect();
+    let outputs: Vec<_> = (0..graph.outputs.len()).map(|index| port(index, false)).collect();
+    let results = lowering.graph(graph, &inputs)?;
+
+    // Variables are written last, so that a run which fails leaves them as they were.
+    let mut updates: Vec<_> = lowering.updates.drain().map(|(to, from)| (from, to)).collect();
+    updates.sort_unstable();
+    lowering.copy_all(pairs(&results, &outputs).chain(updates).collect());
+    let mut program = lowering.program.finish();
+    lowering.target.finish(&mut program)?;
+    Ok(program)
+}
+
+struct Lowering<'a> {
+    target: &'a mut dyn Target,
+    program: ProgramBuilder,
+    /// The names of the variables that the program writes.
+    assigned: FxHashSet<Arc<str>>,
+    variables: FxHashMap<Arc<str>, BufferId>,
+    /// For each variable's buffer, the one that holds its next value.
+    updates: FxHashMap<BufferId, BufferId>,
+    functions: FxHashMap<*const Graph, Function>,
+}
+
+/// A subgraph that is lowered once, with buffers of its own for its arguments.
+#[derive(Clone)]
+struct Function {
+    number: usize,
+    inputs: Vec<Value>,
+    outputs: Vec<Value>,
+}
+
+impl Lowering<'_> {
+    fn graph(&mut self, graph: &Graph, inputs: &[Value]) -> Result<Vec<Value>> {
+        let mut values = vec![None; graph.tensor_count()];
+        graph.inputs.iter().zip(inputs).for_each(|(port, input)| values[port.tensor.index()] = Some(input.clone()));
+        let last_reads = last_reads(graph);
+        let value = |values: &[Option<Value>], id: &TensorId| {
+            values[id.index()].clone().expect("a tensor is lowered before it is read")
+        };
+        let mut start = 0;
+        loop {
+            let ends_run =
+                |node: &Node| matches!(node.kind, Kind::Op(_) | Kind::Control(_) | Kind::Mode | Kind::Gradient);
+            let end = graph.nodes[start..].iter().position(ends_run).map_or(graph.nodes.len(), |length| start + length);
+            let nodes = self.primitives(graph, &graph.nodes[start..end], &mut values);
+            if !nodes.is_empty() {
+                let (program, assigned) = (&mut self.program, &self.assigned);
+                self.target.lower(&mut Run {
+                    graph,
+                    nodes: &nodes,
+                    program,
+                    values: &mut values,
+                    last_reads: &last_reads,
+                    end,
+                    assigned,
+                })?;
+            }
+            let Some(node) = graph.nodes.get(end) else { break };
+            let inputs: Vec<_> = node.inputs.iter().map(|id| value(&values, id)).collect();
+            let outputs =
+                self.node(node, inputs, &graph.infos(&node.outputs)).map_err(|error| error.at(&node.origin))?;
+            node.outputs.iter().zip(outputs).for_each(|(id, output)| values[id.index()] = Some(output));
+            start = end + 1;
+        }
+        for node in &graph.nodes {
+            if let Kind::Assign(variable) = &node.kind {
+                self.updates.insert(self.variables[&variable.name], value(&values, &node.inputs[0]).buffer);
+            }
+        }
+        for (label, value) in graph.labels().into_iter().zip(&values) {
+            if let (Some(label), Some(value)) = (label, value) {
+                self.program[value.buffer].name.get_or_insert_with(|| label.clone());
+            }
+        }
+        Ok(graph.outputs.iter().map(|port| value(&values, &port.tensor)).collect())
+    }
+
+    /// The primitives among `nodes`. The constants and variables among them get their buffers.
+    fn primitives<'g>(&mut self, graph: &Graph, nodes: &'g [Node], values: &mut [Option<Value>]) -> Vec<&'g Node> {
+        for node in nodes {
+            let storage = match &node.kind {
+                Kind::Constant(data) => Storage::Constant(data.clone()),
+                Kind::Variable(it) => {
+                    Storage::Variable { name: it.name.clone(), is_atomic: it.kind != VariableKind::State }
+                }
+                _ => continue,
+            };
+            let value = self.program.buffer(graph.info(node.outputs[0]).clone(), storage, &node.origin);
+            if let Kind::Variable(variable) = &node.kind {
+                self.program[value.buffer].name = Some(variable.name.clone());
+                self.variables.insert(variable.name.clone(), value.buffer);
+            }
+            values[node.outputs[0].index()] = Some(value);
+        }
+        nodes.iter().filter(|node| matches!(node.kind, Kind::Primitive(_))).collect()
+    }
+
+    fn node(&mut self, node: &Node, inputs: Vec<Value>, outputs: &[TensorInfo]) -> Result<Vec<Value>> {
+        let origin = &node.origin;
+        match &node.kind {
+            Kind::Op(call) => self.op(call, inputs, outputs, origin),
+            Kind::Control(Control::Call(graph)) if self.target.shares_code() => self.call(graph, &inputs, origin),
+            Kind::Control(Control::Call(graph)) => self.graph(graph, &inputs),
+            Kind::Control(Control::Repeat(count, body)) => {
+                self.rounds(body, &inputs, origin, |_, steps| Step::Repeat(*count, steps))
+            }
+            Kind::Control(Control::While(body)) => {
+                self.rounds(body, &inputs, origin, |carried, steps| Step::While(carried[0].buffer, steps))
+            }
+            Kind::Control(Control::If([then, otherwise])) => {
+                let results = self.temporaries(outputs, origin);
+                let (then, otherwise) =
+                    (self.block(then, &inputs[1..], &results)?, self.block(otherwise, &inputs[1..], &results)?);
+                self.program.steps.push(Step::If(inputs[0].buffer, then, otherwise));
+                Ok(results)
+            }
+            kind => bail!("'{kind}' should have been resolved before lowering"),
+        }
+    }
+
+    fn op(&mut self, call: &OpCall, inputs: Vec<Value>, outputs: &[TensorInfo], origin: &Origin) -> Result<Vec<Value>> {
+        let Some(hook) = call.schema.lower else {
+            bail!("it can't run: implement `Expand`, `Compute` or `Grow` for it")
+        };
+        let site = Site { lowerer: self, origin, inputs: &call.spread(inputs), outputs };
+        let values = catch_panic(|| hook(&call.attributes, site))?;
+        let found: Vec<_> = values.iter().map(|value| value.info.clone()).collect();
+        ensure!(found == outputs, "it gives {found:?}, but its shape rule says {outputs:?}");
+        Ok(values)
+    }
+
+    fn call(&mut self, graph: &Arc<Graph>, arguments: &[Value], origin: &Origin) -> Result<Vec<Value>> {
+        if !self.functions.contains_key(&Arc::as_ptr(graph)) {
+            let inputs = self.temporaries(&graph.port_infos(&graph.inputs), origin);
+            self.program.open_block();
+            let outputs = self.graph(graph, &inputs)?;
+            let steps = self.program.close_block();
+            self.functions
+                .insert(Arc::as_ptr(graph), Function { number: self.program.functions.len(), inputs, outputs });
+            self.program.functions.push(steps);
+        }
+        let Function { number, inputs, outputs } = self.functions[&Arc::as_ptr(graph)].clone();
+        self.copy_all(pairs(arguments, &inputs).collect());
+        self.program.steps.push(Step::Call(number));
+        let results = self.temporaries(&graph.port_infos(&graph.outputs), origin);
+        self.copy_all(pairs(&outputs, &results).collect());
+        Ok(results)
+    }
+
+    fn rounds(
+        &mut self,
+        body: &Graph,
+        inputs: &[Value],
+        origin: &Origin,
+        step: impl FnOnce(&[Value], Vec<Step>) -> Step,
+    ) -> Result<Vec<Value>> {
+        let carried = self.temporaries(&body.port_infos(&body.outputs), origin);
+        self.copy_all(pairs(inputs, &carried).collect());
+        let steps = self.block(body, &[&carried, &inputs[carried.len()..]].concat(), &carried)?;
+        self.program.steps.push(step(&carried, steps));
+        Ok(carried)
+    }
+
+    /// The steps that compute a subgraph and leave its outputs in `results`.
+    fn block(&mut self, graph: &Graph, inputs: &[Value], results: &[Value]) -> Result<Vec<Step>> {
+        self.program.open_block();
+        let outputs = self.graph(graph, inputs)?;
+        self.copy_all(pairs(&outputs, results).collect());
+        Ok(self.program.close_block())
+    }
+
+    fn temporaries(&mut self, infos: &[TensorInfo], origin: &Origin) -> Vec<Value> {
+        infos.iter().map(|info| self.program.temporary(info.clone(), origin)).collect()
+    }
+
+    /// Copies from each first buffer to each second, as if all at once.
+    fn copy_all(&mut self, mut copies: Vec<(BufferId, BufferId)>) {
+        copies.retain(|(from, to)| from != to);
+        let overwritten: FxHashSet<_> = copies.iter().map(|(_, to)| *to).collect();
+        for (from, _) in copies.iter_mut().filter(|(from, _)| overwritten.contains(from)) {
+            let (info, origin) = (self.program[*from].info.clone(), self.program[*from].origin.clone());
+            let staged = self.program.temporary(info, &origin).buffer;
+            self.program.copy(std::mem::replace(from, staged), staged, &origin);
+        }
+        for (from, to) in copies {
+            let origin = self.program[to].origin.clone();
+            self.program.copy(from, to, &origin);
+        }
+    }
+}
+
+impl Lowerer for Lowering<'_> {
+    fn program(&mut self) -> &mut ProgramBuilder {
+        &mut self.program
+    }
+
+    fn tiles(&self) -> Option<usize> {
+        self.target.tiles()
+    }
+
+    fn inline(&mut self, graph: &Graph, inputs: &[Value]) -> Result<Vec<Value>> {
+        self.graph(graph, inputs)
+    }
+}
+
+fn pairs(from: &[Value], to: &[Value]) -> impl Iterator<Item = (BufferId, BufferId)> {
+    from.iter().zip(to).map(|(from, to)| (from.buffer, to.buffer))
+}
+
+/// For each tensor, the position of the last node that reads it. Outputs and assignments are read after all nodes.
+fn last_reads(graph: &Graph) -> Vec<usize> {
+    let mut last = vec![0; graph.tensor_count()];
+    for (position, node) in graph.nodes.iter().enumerate() {
+        let position = if matches!(node.kind, Kind::Assign(_)) { usize::MAX } else { position };
+        node.inputs.iter().for_each(|input| last[input.index()] = position.max(last[input.index()]));
+    }
+    graph.outputs.iter().for_each(|port| last[port.tensor.index()] = usize::MAX);
+    last
+}

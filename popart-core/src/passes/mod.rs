@@ -1,0 +1,24 @@
+//! Passes from graph to graph. Each is linear, and none recurses once per op.
+
+mod autodiff;
+mod patterns;
+mod prune;
+mod simplify;
+
+pub use autodiff::{backpropagate, differentiate};
+pub use patterns::Patterns;
+pub use prune::prune;
+pub use simplify::simplify;
+
+use crate::ir::{Expansion, Graph, Settings, rebuild};
+use crate::types::Result;
+
+/// Replaces every op that has an expansion by its primitives.
+pub fn expand(graph: &Graph, training: bool) -> Result<Graph> {
+    rebuild(graph, Settings { training: Some(training), expansion: Expansion::All, values: None }, &mut |_, _| None)
+}
+
+/// A graph of primitives that is ready to be lowered, by way of the default passes.
+pub fn lower_to_primitives(graph: &Graph, training: bool) -> Result<Graph> {
+    simplify(expand(&differentiate(graph.clone(), training)?, training)?, &Patterns::default())
+}

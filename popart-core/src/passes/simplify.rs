@@ -1,0 +1,205 @@
+//! The built-in patterns, which work on primitives.
+//!
+//! One sweep visits each node once, after its inputs. A rule only ever replaces a node by one nearer to the graph's
+//! inputs, so rewriting ends.
+
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use super::{Patterns, prune};
+use crate::ir::{self, Control, Graph, Kind, Node, Settings, Tensor, rebuild, replay};
+use crate::primitives::{Function, PadAxis, Primitive, SliceAxis, broadcast_shapes};
+use crate::types::{Dims, Marks, Result, TensorData, TensorInfo};
+
+/// The built-in patterns' names.
+pub(super) const BUILT_IN: [&str; 6] = [
+    "fold_constants",
+    "common_subexpressions",
+    "merge_views",
+    "implicit_broadcasts",
+    "identities",
+    "constant_branches",
+];
+
+/// Folding makes no constant larger than its operands together, unless it has at most this many elements.
+const SMALL_CONSTANT: usize = 64;
+/// Folding stops when the constants that it has made come to this.
+const FOLDED_BYTES: usize = 256 << 20;
+
+/// Applies the patterns that are on, and prunes.
+pub fn simplify(graph: Graph, patterns: &Patterns) -> Result<Graph> {
+    let [folds, shares, merges_views, broadcasts, identities, branches] = BUILT_IN.map(|name| patterns.is_on(name));
+    let switches = Switches { folds, shares, merges_views, broadcasts, identities, branches };
+    let mut simplifier = Simplifier { on: switches, ..Simplifier::default() };
+    Ok(prune(rebuild(&prune(graph), Settings::default(), &mut |node, inputs| simplifier.node(node, inputs))?))
+}
+
+#[derive(Default)]
+struct Switches {
+    folds: bool,
+    shares: bool,
+    merges_views: bool,
+    broadcasts: bool,
+    identities: bool,
+    branches: bool,
+}
+
+#[derive(Default)]
+struct Simplifier {
+    on: Switches,
+    computed: FxHashMap<(Primitive, SmallVec<[Option<u64>; 3]>, Marks), Tensor>,
+    constants: FxHashMap<(u32, TensorData), Tensor>,
+    folded_bytes: usize,
+}
+
+impl Simplifier {
+    fn node(&mut self, node: &Node, inputs: &[Tensor]) -> Option<Vec<Tensor>> {
+        match &node.kind {
+            Kind::Constant(data) => Some(vec![self.constant(data.clone())]),
+            Kind::Primitive(primitive) => Some(vec![self.primitive(primitive.clone(), inputs, node.origin.marks)]),
+            Kind::Control(Control::If(branches)) if self.on.branches => {
+                let taken = &branches[usize::from(inputs[0].literal()?.bytes()[0] == 0)];
+                Some(replay(taken, &inputs[1..], &mut |node, inputs| self.node(node, inputs)))
+            }
+            _ => None,
+        }
+    }
+
+    fn constant(&mut self, data: TensorData) -> Tensor {
+        // Telling large constants apart would take as long as reading them.
+        if !self.on.shares || data.info().elements() > SMALL_CONSTANT {
+            return ir::constant(data);
+        }
+        *self.constants.entry((ir::open_graph(), data)).or_insert_with_key(|(_, data)| ir::constant(data))
+    }
+
+    fn primitive(&mut self, mut primitive: Primitive, inputs: &[Tensor], marks: Marks) -> Tensor {
+        let mut inputs = SmallVec::<[_; 3]>::from_slice(inputs);
+        let infos: SmallVec<[_; 3]> = inputs.iter().map(|input| input.info()).collect();
+        let Some(result) = ir::or_fail(primitive.infer(&infos)) else { return inputs[0] };
+        if let Some(data) = self.fold(&primitive, &inputs, &result) {
+            return self.constant(data);
+        }
+        if self.on.identities
+            && let Some(same) = identity(&primitive, &inputs, &result)
+        {
+            return same;
+        }
+        if self.on.merges_views {
+            while let Some((merged, source)) = merge_view(&primitive, inputs[0], &result) {
+                (primitive, inputs[0]) = (merged, source);
+            }
+            if is_unchanged(&primitive, inputs[0], &result) {
+                return inputs[0];
+            }
+        }
+        if self.on.broadcasts && matches!(primitive, Primitive::Map(_)) {
+            let narrow: SmallVec<[_; 3]> = inputs.iter().map(|&input| without_broadcast(input)).collect();
+            let shapes: SmallVec<[_; 3]> = narrow.iter().map(|input| input.dims()).collect();
+            if broadcast_shapes(shapes.iter().map(|shape| &shape[..])).is_some_and(|shape| *shape != *result.shape()) {
+                let small = self.primitive(primitive, &narrow, marks);
+                return self.primitive(Primitive::Broadcast(result.shape().into()), &[small], marks);
+            }
+            inputs = narrow;
+        }
+        if !self.on.shares {
+            return ir::primitive(primitive, &inputs);
+        }
+        // What is recomputed for the backward pass must stay apart from what it recomputes.
+        let marks = Marks { backward: false, recompute: marks.recompute && marks.backward, ..marks };
+        let key = (primitive, inputs.iter().map(|input| input.key()).collect(), marks);
+        *self.computed.entry(key).or_insert_with_key(|(primitive, ..)| ir::primitive(primitive.clone(), &inputs))
+    }
+
+    fn fold(&mut self, primitive: &Primitive, inputs: &[Tensor], result: &TensorInfo) -> Option<TensorData> {
+        let operands: Vec<_> =
+            inputs.iter().map(|input| input.literal().filter(|_| self.on.folds)).collect::<Option<_>>()?;
+        let allowed = operands.iter().map(|operand| operand.info().elements()).sum::<usize>().max(SMALL_CONSTANT);
+        if result.elements() > allowed || self.folded_bytes + result.bytes() > FOLDED_BYTES {
+            return None;
+        }
+        self.folded_bytes += result.bytes();
+        // What fails is left to fail if it ever runs.
+        primitive.evaluate(&operands).ok()
+    }
+}
+
+/// The primitive that defines a tensor, and its first operand.
+fn source(tensor: Tensor) -> Option<(Primitive, Tensor)> {
+    match tensor.producer()? {
+        (Node { kind: Kind::Primitive(primitive), .. }, inputs) => Some((primitive, inputs[0])),
+        _ => None,
+    }
+}
+
+fn without_broadcast(tensor: Tensor) -> Tensor {
+    if let Some((Primitive::Broadcast(_), narrow)) = source(tensor) { narrow } else { tensor }
+}
+
+/// A simpler view with the same result, and what it views.
+fn merge_view(outer: &Primitive, x: Tensor, result: &TensorInfo) -> Option<(Primitive, Tensor)> {
+    let keeps_order = match outer {
+        Primitive::Transpose(order) => order.iter().zip(result.shape()).filter(|(_, length)| **length != 1).is_sorted(),
+        Primitive::Broadcast(_) => x.info().elements() == result.elements(),
+        Primitive::Reshape(_) | Primitive::Slice(_) => false,
+        _ => return None,
+    };
+    if keeps_order {
+        return Some((Primitive::Reshape(result.shape().into()), x));
+    }
+    let (inner, source) = source(x)?;
+    let merged = match (outer, inner) {
+        (Primitive::Reshape(_), Primitive::Reshape(_)) | (Primitive::Broadcast(_), Primitive::Broadcast(_)) => {
+            outer.clone()
+        }
+        (Primitive::Transpose(outer), Primitive::Transpose(inner)) => {
+            Primitive::Transpose(outer.iter().map(|&axis| inner[axis]).collect::<Dims>())
+        }
+        (Primitive::Slice(outer), Primitive::Slice(inner)) if result.elements() > 0 => {
+            let compose = |(outer, inner): (&SliceAxis, SliceAxis)| SliceAxis {
+                start: inner.start.wrapping_add_signed(outer.start as isize * inner.step),
+                length: outer.length,
+                step: if outer.length > 1 { outer.step * inner.step } else { 1 },
+            };
+            Primitive::Slice(outer.iter().zip(inner).map(compose).collect())
+        }
+        _ => return None,
+    };
+    Some((merged, source))
+}
+
+/// Whether a view gives its first operand as it is.
+fn is_unchanged(primitive: &Primitive, x: Tensor, result: &TensorInfo) -> bool {
+    let moves_nothing = match primitive {
+        Primitive::Reshape(_) | Primitive::Concat { .. } => true,
+        Primitive::Slice(axes) => axes.iter().all(|axis| axis.step == 1 || axis.length == 1),
+        Primitive::Pad(axes) => axes.iter().all(|axis| *axis == PadAxis::default()),
+        _ => false,
+    };
+    moves_nothing && x.info() == *result
+}
+
+/// The operand that a map or a reduction gives back bit for bit.
+fn identity(primitive: &Primitive, inputs: &[Tensor], result: &TensorInfo) -> Option<Tensor> {
+    let uniform = |tensor: Tensor| {
+        let data = without_broadcast(tensor).literal().filter(|data| data.info().elements() == 1)?;
+        Some(data.to_f64s().ok()?[0])
+    };
+    let is = |tensor: Tensor, value: f64| uniform(tensor).is_some_and(|found| found.to_bits() == value.to_bits());
+    // Adding +0.0 would turn -0.0 into +0.0.
+    let nothing = if result.data_type().is_float() { -0.0 } else { 0.0 };
+    let same = match (primitive, inputs) {
+        (Primitive::Map(Function::Cast(_) | Function::Bitcast(_)), &[x]) => x,
+        (Primitive::Map(Function::Mul | Function::Div | Function::Pow), &[x, y]) if is(y, 1.0) => x,
+        (Primitive::Map(Function::Mul), &[y, x]) if is(y, 1.0) => x,
+        (Primitive::Map(Function::Add), &[x, y] | &[y, x]) if is(y, nothing) => x,
+        (Primitive::Map(Function::Sub), &[x, y]) if is(y, 0.0) => x,
+        (Primitive::Map(Function::Select), &[mask, x, y]) => [y, x][usize::from(uniform(mask)? != 0.0)],
+        (Primitive::Map(twice @ (Function::Neg | Function::Not)), &[x]) => {
+            source(x).filter(|(inner, _)| *inner == Primitive::Map(*twice))?.1
+        }
+        (Primitive::Reduce { .. }, &[x]) => x,
+        _ => return None,
+    };
+    (same.info() == *result).then_some(same)
+}

@@ -1,0 +1,65 @@
+//! Compiled programs by input shapes, up to a number of bytes. Those that were used longest ago go first.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::{Compiled, Variant};
+use crate::types::TensorInfo;
+
+type Key = (Variant, Vec<Option<TensorInfo>>);
+
+pub(super) struct Cache {
+    /// Each program with the time of its last use. Those with one key differ in the values that they relied on.
+    programs: FxHashMap<Key, Vec<(u64, Arc<Compiled>)>>,
+    by_time: BTreeMap<u64, Arc<Compiled>>,
+    time: u64,
+    bytes: usize,
+    limit: usize,
+}
+
+impl Cache {
+    pub fn new(limit: usize) -> Self {
+        Self { programs: FxHashMap::default(), by_time: BTreeMap::new(), time: 0, bytes: 0, limit }
+    }
+
+    pub fn candidates(&self, variant: Variant, inputs: &[Option<TensorInfo>]) -> Vec<Arc<Compiled>> {
+        self.programs
+            .get(&(variant, inputs.to_vec()))
+            .into_iter()
+            .flatten()
+            .map(|(_, compiled)| compiled.clone())
+            .collect()
+    }
+
+    /// Adds a program, or marks it as used.
+    pub fn touch(&mut self, compiled: &Arc<Compiled>) {
+        self.remove(compiled);
+        self.time += 1;
+        self.bytes += compiled.bytes();
+        self.programs.entry(key(compiled)).or_default().push((self.time, compiled.clone()));
+        self.by_time.insert(self.time, compiled.clone());
+        while self.bytes > self.limit
+            && let Some((_, oldest)) = self.by_time.pop_first()
+        {
+            self.remove(&oldest);
+        }
+    }
+
+    fn remove(&mut self, compiled: &Arc<Compiled>) {
+        let key = key(compiled);
+        let Some(list) = self.programs.get_mut(&key) else { return };
+        for (time, _) in list.extract_if(.., |(_, other)| Arc::ptr_eq(other, compiled)) {
+            self.by_time.remove(&time);
+            self.bytes -= compiled.bytes();
+        }
+        if list.is_empty() {
+            self.programs.remove(&key);
+        }
+    }
+}
+
+fn key(compiled: &Compiled) -> Key {
+    (compiled.variant, compiled.input_infos.clone())
+}

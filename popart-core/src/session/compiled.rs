@@ -1,0 +1,122 @@
+//! A program for one set of input shapes, linked to the session's variables.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use rustc_hash::FxHashSet;
+
+use super::derived::{Derivations, Derived};
+use super::store::Catalogue;
+use super::{Variant, compile::Stages};
+use crate::ir::Graph;
+use crate::program::{Action, Executable, Request, Storage};
+use crate::types::{TensorData, TensorInfo};
+
+/// A program, and what to lend it for each of its blocks.
+pub(super) struct Compiled {
+    pub variant: Variant,
+    /// One for each of the model's parameters.
+    pub input_infos: Vec<Option<TensorInfo>>,
+    pub output_names: Vec<Arc<str>>,
+    pub output_infos: Vec<TensorInfo>,
+    /// The outputs from this one on are anchors.
+    first_anchor: usize,
+    /// The model's graph, if its trace relied on values.
+    pub guarded: Option<Graph>,
+    pub executable: Executable,
+    /// What it asks of the host.
+    pub requests: Vec<Request>,
+    /// Each block with its parameter's position.
+    pub inputs: Vec<(usize, usize)>,
+    /// Each output's block.
+    pub outputs: Vec<usize>,
+    /// By rising number.
+    pub variables: Vec<VariableUse>,
+    pub constants: Vec<(usize, TensorData)>,
+    pub derived: Vec<(usize, Arc<Derived>)>,
+    /// How many variables the catalogue had when it was linked.
+    pub declared: usize,
+}
+
+pub(super) struct VariableUse {
+    pub number: usize,
+    pub block: usize,
+    pub is_written: bool,
+}
+
+impl Compiled {
+    pub fn link(stages: Stages, catalogue: &Catalogue, derivations: &mut Derivations) -> Self {
+        let Stages {
+            variant,
+            input_infos,
+            positions,
+            output_names,
+            output_infos,
+            first_anchor,
+            guarded,
+            executable,
+            ..
+        } = stages;
+        let program = &executable.program;
+        let linked = derivations.link(program, catalogue);
+        let written: FxHashSet<_> =
+            program.tasks.iter().flat_map(|task| &task.writes).map(|&id| executable.plan.owner(id)).collect();
+        let (mut inputs, mut outputs) = (Vec::new(), vec![0; output_infos.len()]);
+        let (mut variables, mut constants, mut derived) = (Vec::new(), Vec::new(), Vec::new());
+        for (block, id) in executable.externals() {
+            match &program[id].storage {
+                Storage::Input(index) => inputs.push((block, positions[*index])),
+                Storage::Output(index) => outputs[*index] = block,
+                Storage::Variable { name, .. } => {
+                    variables.push(VariableUse {
+                        number: catalogue.numbers[name],
+                        block,
+                        is_written: written.contains(&id),
+                    });
+                }
+                Storage::Constant(data) => constants.push((block, data.clone())),
+                Storage::Derived(_) => derived.push((block, linked[&id].clone())),
+                Storage::Temporary => {}
+            }
+        }
+        variables.sort_unstable_by_key(|variable| variable.number);
+        let request = |task: &crate::program::Task| {
+            if let Action::Host(request) = &task.action { Some(request.clone()) } else { None }
+        };
+        let (requests, declared) = (program.tasks.iter().filter_map(request).collect(), catalogue.variables.len());
+        Self {
+            variant,
+            input_infos,
+            output_names,
+            output_infos,
+            first_anchor,
+            guarded,
+            executable,
+            requests,
+            inputs,
+            outputs,
+            variables,
+            constants,
+            derived,
+            declared,
+        }
+    }
+
+    /// The outputs that `run` returns.
+    pub fn returned(&self) -> Range<usize> {
+        (if self.variant.is_anchored { self.first_anchor } else { 0 })..self.output_infos.len()
+    }
+
+    /// About how much memory it keeps alive.
+    pub fn bytes(&self) -> usize {
+        const BYTES_PER_ITEM: usize = 1024;
+        let program = &self.executable.program;
+        let items = 1
+            + program.tasks.len()
+            + program.buffers.len()
+            + self.guarded.as_ref().map_or(0, |graph| graph.nodes.len());
+        let guards = self.guarded.iter().flat_map(|graph| &graph.guards).map(|guard| &guard.expected);
+        items * BYTES_PER_ITEM
+            + self.constants.iter().map(|(_, data)| data).chain(guards).map(|data| data.bytes().len()).sum::<usize>()
+    }
+}

@@ -1,0 +1,213 @@
+//! Finding the program for some inputs, and running it.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use rustc_hash::FxHashMap;
+
+use super::arrays::LentList;
+use super::compile::Stages;
+use super::host::Services;
+use super::store::{Store, new_version};
+use super::{Compiled, Inputs, Lent, Outputs, Session, StepIo, Variant, lock};
+use crate::ir::Values;
+use crate::program::Context;
+use crate::types::{Error, ErrorKind, Result, TensorData, TensorInfo, ensure};
+
+/// How many programs a session finds without the cache.
+const RECENT: usize = 4;
+
+impl Session {
+    pub(super) fn call<O: Outputs>(&mut self, variant: Variant, inputs: &impl Inputs) -> Result<O> {
+        let inputs = self.arrange(inputs.lend_all())?;
+        let compiled = self.specialise(variant, &inputs)?;
+        self.watch.begin_step();
+        self.execute_into(&compiled, &inputs, None)
+    }
+
+    /// Puts inputs that are given in order at their parameters' positions.
+    pub(super) fn arrange<'a>(&self, given: LentList<'a>) -> Result<LentList<'a>> {
+        let parameters = self.model().parameters().len();
+        if given.len() == parameters {
+            return Ok(given);
+        }
+        let mut inputs: LentList<'_> = smallvec::smallvec![None; parameters];
+        self.model().positions(given.len())?.zip(given).for_each(|(position, input)| inputs[position] = input);
+        Ok(inputs)
+    }
+
+    /// The program for these inputs, one for each parameter.
+    pub(super) fn specialise(&mut self, variant: Variant, inputs: &[Option<Lent<'_>>]) -> Result<Arc<Compiled>> {
+        let infos = || inputs.iter().map(|input| input.as_ref().map(Lent::info));
+        let suits = |it: &Arc<Compiled>| {
+            it.variant == variant
+                && it.guarded.is_none()
+                && it.input_infos.iter().zip(infos()).all(|(a, b)| a.as_ref() == b)
+        };
+        match self.recent.iter().position(suits) {
+            Some(position) => {
+                self.recent[..=position].rotate_right(1);
+                Ok(self.recent[0].clone())
+            }
+            None => self.specialise_for(variant, &infos().map(Option::<&_>::cloned).collect::<Vec<_>>(), Some(inputs)),
+        }
+    }
+
+    /// As `specialise`. Without the inputs' values, a model whose shapes depend on them is an error.
+    pub(super) fn specialise_for(
+        &mut self,
+        variant: Variant,
+        infos: &[Option<TensorInfo>],
+        inputs: Option<&[Option<Lent<'_>>]>,
+    ) -> Result<Arc<Compiled>> {
+        let candidates = lock(&self.shared.cache).candidates(variant, infos);
+        let compiled = match candidates.first() {
+            Some(only) if only.guarded.is_none() => only.clone(),
+            _ => {
+                let values = self.values(inputs.unwrap_or_default())?;
+                match first_valid(candidates, &values)? {
+                    Some(compiled) => compiled,
+                    None => Arc::new(self.link(self.shared.compile(variant, infos, values)?)?),
+                }
+            }
+        };
+        lock(&self.shared.cache).touch(&compiled);
+        self.recent.retain(|other| !Arc::ptr_eq(other, &compiled));
+        self.recent.truncate(RECENT - 1);
+        self.recent.insert(0, compiled.clone());
+        Ok(compiled)
+    }
+
+    /// What a trace may look at to find a shape.
+    pub(super) fn values(&self, inputs: &[Option<Lent<'_>>]) -> Result<Values> {
+        let mut values = Values { seed: self.options().seed, ..Values::default() };
+        for (parameter, input) in self.model().parameters().iter().zip(inputs) {
+            // Synthetic inputs have no bytes.
+            if let Some(input) = input.as_ref().filter(|input| input.bytes().len() == input.info().bytes()) {
+                values.inputs.insert(parameter.name.as_str().into(), input.to_data()?);
+            }
+        }
+        values.variables.extend(self.store.early.iter().map(|(name, data)| (name.as_str().into(), data.clone())));
+        values.variables.extend(self.store.slots.iter().map(|slot| (slot.variable.name.clone(), slot.data.clone())));
+        Ok(values)
+    }
+
+    fn link(&mut self, stages: Stages) -> Result<Compiled> {
+        self.check_budget(&stages)?;
+        self.accept_variables(&stages.variables)?;
+        self.check_updatable_buffers()?;
+        Ok(Compiled::link(stages, &lock(&self.shared.catalogue), &mut lock(&self.shared.derivations)))
+    }
+
+    fn check_budget(&self, stages: &Stages) -> Result<()> {
+        let Some(budget) = self.options().memory_budget else { return Ok(()) };
+        let executable = &stages.executable;
+        let external = executable.externals().map(|(_, id)| &executable.program[id]);
+        let kept = external.filter(|buffer| !matches!(buffer.storage, crate::program::Storage::Input(_)));
+        let (kept, temporary) =
+            (kept.map(|buffer| buffer.info.bytes()).sum::<usize>(), executable.arena_bytes + executable.scratch_bytes);
+        if kept + temporary <= budget {
+            return Ok(());
+        }
+        let needs = format!("{kept} bytes for weights and outputs and {temporary} for temporaries");
+        Err(Error::of(ErrorKind::OutOfMemory, format!("the program needs {needs}, but memory_budget is {budget}")))
+    }
+
+    /// Runs a program into new arrays.
+    pub(super) fn execute_into<O: Outputs>(
+        &mut self,
+        compiled: &Compiled,
+        inputs: &[Option<Lent<'_>>],
+        io: Option<&mut StepIo<'_>>,
+    ) -> Result<O> {
+        let (names, mut infos) = (&compiled.output_names, compiled.output_infos.iter());
+        let asked = O::COUNT.unwrap_or(names.len());
+        ensure!(
+            asked == names.len(),
+            "{} has {} outputs, but {asked} were asked for",
+            self.model().name(),
+            names.len()
+        );
+        let buffers = O::allocate_all(&mut infos);
+        let mut buffers = buffers
+            .map_err(|error| error.context(format_args!("output '{}'", names[names.len() - infos.len() - 1])))?;
+        self.execute(compiled, inputs, &mut O::all_bytes(&mut buffers), io)?;
+        Ok(O::finish_all(buffers))
+    }
+
+    /// Runs a program. If it fails, weights and buffers are as they were.
+    pub(super) fn execute(
+        &mut self,
+        compiled: &Compiled,
+        inputs: &[Option<Lent<'_>>],
+        outputs: &mut [&mut [u8]],
+        io: Option<&mut StepIo<'_>>,
+    ) -> Result<()> {
+        let outcome = self.lend_and_run(compiled, inputs, outputs, io);
+        self.derived.clear();
+        if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Cancelled) {
+            self.cancelled.store(false, Ordering::Relaxed);
+        }
+        outcome
+    }
+
+    fn lend_and_run(
+        &mut self,
+        compiled: &Compiled,
+        inputs: &[Option<Lent<'_>>],
+        outputs: &mut [&mut [u8]],
+        io: Option<&mut StepIo<'_>>,
+    ) -> Result<()> {
+        if self.store.slots.len() < compiled.declared {
+            self.fill_store()?;
+        }
+        let pool = self.shared.setup.device.pool()?;
+        for (_, derived) in &compiled.derived {
+            self.derived.push(derived.value(&self.store, pool)?);
+        }
+
+        let mut memory = self.workspace.open(&compiled.executable)?;
+        compiled
+            .inputs
+            .iter()
+            .for_each(|&(block, at)| memory.lend(block, inputs[at].as_ref().map_or(&[], Lent::bytes)));
+        compiled.outputs.iter().zip(outputs).for_each(|(&block, bytes)| memory.lend_mut(block, bytes));
+        compiled.constants.iter().for_each(|(block, data)| memory.lend(*block, data.bytes()));
+        compiled.derived.iter().zip(&self.derived).for_each(|((block, _), data)| memory.lend(*block, data.bytes()));
+        let Store { slots, remote, .. } = &mut self.store;
+        let (mut slots, mut next, version) = (slots.iter_mut(), 0, new_version());
+        for used in &compiled.variables {
+            let slot = slots.nth(used.number - next).expect("the store has been filled");
+            next = used.number + 1;
+            if used.is_written {
+                slot.version = version;
+                memory.lend_mut(used.block, slot.data.bytes_mut()?);
+            } else {
+                memory.lend(used.block, slot.data.bytes());
+            }
+        }
+
+        let host = &mut Services { functions: &self.functions, remote, io };
+        let observer = self.watch.observer(&compiled.executable.program, &self.shared.setup.options);
+        compiled.executable.run(&mut memory, &mut Context { pool, host, observer, cancelled: &self.cancelled })
+    }
+}
+
+/// The candidate whose guards all hold. Traces agree up to the first guard where their values differ, so each guard's
+/// value is computed once.
+fn first_valid(candidates: Vec<Arc<Compiled>>, values: &Values) -> Result<Option<Arc<Compiled>>> {
+    let (mut found, mut memo) = (Vec::<TensorData>::new(), FxHashMap::default());
+    'candidates: for candidate in candidates.into_iter().rev() {
+        let Some(graph) = &candidate.guarded else { continue };
+        for (index, guard) in graph.guards.iter().enumerate() {
+            if index == found.len() {
+                found.push(graph.value_of(guard.tensor, values, &mut memo)?);
+            }
+            if found[index] != guard.expected {
+                continue 'candidates;
+            }
+        }
+        return Ok(Some(candidate));
+    }
+    Ok(None)
+}

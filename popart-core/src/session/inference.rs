@@ -1,0 +1,56 @@
+//! Sessions that run a model and don't train it.
+
+use std::ops::{Deref, DerefMut};
+
+use super::{Arrays, Entry, Inputs, Outputs, Session, SessionBuilder, StepIo, Variant, run};
+use crate::devices::Device;
+use crate::ir::Model;
+use crate::types::Result;
+
+/// Runs a model in evaluation mode. See [`Session`] for weights and the rest.
+#[derive(Debug)]
+pub struct InferenceSession(Session);
+
+impl InferenceSession {
+    /// A session with the default options.
+    pub fn new(model: impl Into<Model>, device: &Device) -> Result<Self> {
+        Self::builder(model, device).build()
+    }
+
+    /// Starts a session that has options, a data flow or input shapes.
+    pub fn builder(model: impl Into<Model>, device: &Device) -> SessionBuilder<Self> {
+        let entry = || Entry { training: false, extend: None };
+        SessionBuilder::new(model.into(), device, move |setup| Session::new(setup, vec![entry()]).map(Self))
+    }
+
+    /// Runs the model once, on an array or a tuple of them, and gives an array or a tuple of them.
+    pub fn call<O: Outputs>(&mut self, inputs: impl Inputs) -> Result<O> {
+        self.0.call(Variant { entry: 0, is_anchored: false }, &inputs)
+    }
+
+    /// Runs the batches of one step on arrays that are given by name, and gives the anchors by name. Without anchors, it
+    /// gives the model's outputs.
+    pub fn run(&mut self, io: StepIo<'_>) -> Result<Arrays> {
+        run::step(self, io, &[], |session, inputs, io| session.0.run_batch(session.anchored(0), inputs, io))
+    }
+
+    /// A session for another thread. It shares the weights and the compiled programs, and has `state` of its own.
+    /// Weights that are written later, to either, don't reach the other.
+    pub fn fork(&self) -> Result<Self> {
+        self.0.forked().map(Self)
+    }
+}
+
+impl Deref for InferenceSession {
+    type Target = Session;
+
+    fn deref(&self) -> &Session {
+        &self.0
+    }
+}
+
+impl DerefMut for InferenceSession {
+    fn deref_mut(&mut self) -> &mut Session {
+        &mut self.0
+    }
+}

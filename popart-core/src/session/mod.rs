@@ -1,0 +1,168 @@
+//! Sessions: a model, its weights and its compiled programs, on a device.
+
+mod arrays;
+mod builder;
+mod cache;
+mod compile;
+mod compiled;
+mod data_flow;
+mod derived;
+mod execute;
+mod host;
+mod inference;
+mod named;
+mod options;
+mod remote;
+mod run;
+mod step_io;
+mod store;
+mod watch;
+mod weights;
+
+use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+pub use arrays::{InputArray, Inputs, Lent, OutputArray, Outputs};
+pub use builder::SessionBuilder;
+pub use data_flow::{AnchorReturnType, DataFlow, GRADIENT_PREFIX, InputShapeInfo};
+pub use inference::InferenceSession;
+pub use named::Arrays;
+pub use options::{ExperimentalSettings, ProgressLogger, SessionOptions, SyntheticDataMode};
+pub use step_io::StepIo;
+
+use crate::devices::{Device, DeviceOptions};
+use crate::ir::{Graph, Model};
+use crate::program::Workspace;
+use crate::types::{Result, TensorData};
+use compiled::Compiled;
+
+/// What inference and training sessions have in common. Both dereference to it.
+///
+/// It traces and compiles its model for each new set of input shapes, and keeps the programs in a bounded cache.
+pub struct Session {
+    shared: Arc<Shared>,
+    store: store::Store,
+    functions: host::Functions,
+    workspace: Workspace,
+    /// The programs that ran last, the latest first, which are found without the cache's lock.
+    recent: Vec<Arc<Compiled>>,
+    /// The derived buffers of the run that is under way.
+    derived: Vec<TensorData>,
+    watch: watch::Watch,
+    cancelled: Arc<AtomicBool>,
+}
+
+/// What a session is built from.
+pub(crate) struct Setup {
+    model: Model,
+    device: Device,
+    options: SessionOptions,
+    data_flow: DataFlow,
+    input_shapes: InputShapeInfo,
+}
+
+/// What a session shares with its forks.
+struct Shared {
+    setup: Setup,
+    device_options: DeviceOptions,
+    entries: Vec<Entry>,
+    cache: Mutex<cache::Cache>,
+    catalogue: Mutex<store::Catalogue>,
+    derivations: Mutex<derived::Derivations>,
+}
+
+/// Makes a whole step of the model's graph. It is told the anchors, so that it can name the gradients among them.
+type Extend = dyn Fn(&Graph, &[&str]) -> Result<Graph> + Send + Sync;
+
+/// One of the things that a session can do with its model, such as a training step or an evaluation.
+pub(crate) struct Entry {
+    /// The mode that the model is traced in.
+    training: bool,
+    /// Without this, the model's graph is the whole program.
+    extend: Option<Box<Extend>>,
+}
+
+/// An entry, by its number, and whether its program returns the anchors too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Variant {
+    entry: usize,
+    is_anchored: bool,
+}
+
+/// Stops a session's run from another thread.
+#[derive(Clone, Debug)]
+pub struct Canceller(Arc<AtomicBool>);
+
+impl Canceller {
+    /// Makes the run that is under way fail at the next round of a loop, or else the next run fail as it starts.
+    pub fn cancel(&self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
+
+impl Session {
+    /// The first of `entries` is the one that `prepare_device` compiles.
+    fn new(setup: Setup, entries: Vec<Entry>) -> Result<Self> {
+        setup.device.pool()?;
+        setup.data_flow.check()?;
+        setup.input_shapes.check(&setup.model)?;
+        let device_options = setup.options.check(&setup.device)?;
+        let cache = Mutex::new(cache::Cache::new(setup.options.program_cache_bytes));
+        let shared = Shared {
+            setup,
+            device_options,
+            entries,
+            cache,
+            catalogue: Mutex::default(),
+            derivations: Mutex::default(),
+        };
+        Ok(Self::sharing(Arc::new(shared), store::Store::default(), host::Functions::default()))
+    }
+
+    fn sharing(shared: Arc<Shared>, store: store::Store, functions: host::Functions) -> Self {
+        let (workspace, watch, cancelled) = Default::default();
+        Self { shared, store, functions, workspace, recent: Vec::new(), derived: Vec::new(), watch, cancelled }
+    }
+
+    /// A session with the same weights, programs and host functions, and fresh state.
+    fn forked(&self) -> Result<Self> {
+        let mut fork = Self::sharing(self.shared.clone(), self.store.clone(), self.functions.clone());
+        fork.reset_state().map(|()| fork)
+    }
+
+    /// The model that it runs.
+    pub fn model(&self) -> &Model {
+        &self.shared.setup.model
+    }
+
+    /// The options that it was built with.
+    pub fn options(&self) -> &SessionOptions {
+        &self.shared.setup.options
+    }
+
+    /// Compiles now instead of at the first run, if the model or its [`InputShapeInfo`] fixes every input's shape.
+    pub fn prepare_device(&mut self) -> Result<()> {
+        if let Ok(inputs) = self.declared_inputs() {
+            self.specialise_for(self.anchored(0), &inputs, None)?;
+        }
+        Ok(())
+    }
+
+    /// A handle with which another thread can stop a run. The weights stay as they were before that run.
+    pub fn canceller(&self) -> Canceller {
+        Canceller(self.cancelled.clone())
+    }
+}
+
+impl fmt::Debug for Session {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Setup { model, device, .. } = &self.shared.setup;
+        f.debug_struct("Session").field("model", model).field("device", device).finish_non_exhaustive()
+    }
+}
+
+/// No lock is held while anything is half changed, so a panic elsewhere doesn't matter.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,64 @@
+//! The contents of a session's remote buffers.
+
+use rustc_hash::FxHashMap;
+
+use super::Session;
+use crate::types::{RemoteBuffer, Result, TensorData, ensure};
+
+/// The entries that have been written. The others are zeros.
+#[derive(Clone, Default)]
+pub(super) struct Remote(FxHashMap<String, (RemoteBuffer, FxHashMap<usize, TensorData>)>);
+
+impl Remote {
+    fn entries(&self, buffer: &RemoteBuffer) -> Result<Option<&FxHashMap<usize, TensorData>>> {
+        let Some((first, entries)) = self.0.get(buffer.name()) else { return Ok(None) };
+        ensure!(
+            first == buffer,
+            "remote buffer '{}' has {} entries of {} already",
+            first.name(),
+            first.entries(),
+            first.info()
+        );
+        Ok(Some(entries))
+    }
+
+    pub fn read(&self, buffer: &RemoteBuffer, entry: usize) -> Result<TensorData> {
+        let written = self.entries(buffer)?.and_then(|entries| entries.get(&entry));
+        written.cloned().map_or_else(|| TensorData::zeros(buffer.info().clone()), Ok)
+    }
+
+    pub fn write(&mut self, buffer: &RemoteBuffer, entry: usize, data: TensorData) -> Result<()> {
+        self.entries(buffer)?;
+        self.0
+            .entry(buffer.name().into())
+            .or_insert_with(|| (buffer.clone(), FxHashMap::default()))
+            .1
+            .insert(entry, data);
+        Ok(())
+    }
+
+    /// As `write`, into the entry's own bytes once it has some.
+    pub fn write_bytes(&mut self, buffer: &RemoteBuffer, entry: usize, bytes: &[u8]) -> Result<()> {
+        self.entries(buffer)?;
+        match self.0.get_mut(buffer.name()).and_then(|(_, entries)| entries.get_mut(&entry)) {
+            Some(data) => data.bytes_mut().map(|to| to.copy_from_slice(bytes)),
+            None => self.write(buffer, entry, TensorData::from_bytes(buffer.info().clone(), bytes)?),
+        }
+    }
+}
+
+impl Session {
+    /// An entry of a remote buffer.
+    pub fn read_remote(&mut self, buffer: &RemoteBuffer, entry: usize) -> Result<TensorData> {
+        self.discover_variables()?;
+        self.store.remote.read(buffer, buffer.entry(entry as i128)?)
+    }
+
+    /// Replaces an entry of a remote buffer.
+    pub fn write_remote(&mut self, buffer: &RemoteBuffer, entry: usize, array: impl Into<TensorData>) -> Result<()> {
+        let data = array.into();
+        buffer.check(data.info())?;
+        self.discover_variables()?;
+        self.store.remote.write(buffer, buffer.entry(entry as i128)?, data)
+    }
+}

@@ -1,0 +1,177 @@
+//! A step of several batches, with arrays by name.
+
+use std::collections::BTreeMap;
+use std::ops::DerefMut;
+use std::sync::Arc;
+
+use super::arrays::LentList;
+use super::{AnchorReturnType, Arrays, Compiled, Lent, Session, StepIo, SyntheticDataMode, Variant};
+use crate::primitives::{Function, Primitive};
+use crate::program::Request;
+use crate::types::{Dims, Result, TensorData, TensorInfo, bail, ensure, near_miss};
+
+/// What one batch gave, by name.
+pub(super) type Batch = Vec<(Arc<str>, TensorData)>;
+
+/// Runs a step. `batch` is called once for each index of `inner`, within each of the data flow's batches.
+pub(super) fn step<S: DerefMut<Target = Session>>(
+    session: &mut S,
+    mut io: StepIo<'_>,
+    inner: &[usize],
+    mut batch: impl FnMut(&mut S, &[Option<Lent<'_>>], &mut StepIo<'_>) -> Result<Batch>,
+) -> Result<Arrays> {
+    let shared = session.shared.clone();
+    let data_flow = &shared.setup.data_flow;
+    let (batches, each) = (data_flow.batches_per_step(), inner.iter().product::<usize>());
+    let mut kept = BTreeMap::<Arc<str>, TensorData>::new();
+    let mut anchors = Vec::new();
+    session.watch.begin_step();
+    for index in 0..batches * each {
+        let inputs = session.next_inputs(&mut io, &leading(batches, inner))?;
+        let results = batch(session, &inputs, &mut io)?;
+        anchors = results.iter().map(|(name, _)| name.clone()).collect();
+        for (name, value) in results {
+            match (data_flow.return_type(&name), kept.remove(&name)) {
+                (AnchorReturnType::EveryN(period), _) if !(index / each + 1).is_multiple_of(period) => {}
+                (AnchorReturnType::All | AnchorReturnType::EveryN(_), _) => io.give(&name, value)?,
+                (AnchorReturnType::Sum, Some(sum)) => {
+                    let sum = Primitive::Map(Function::Add).evaluate(&[sum, value]);
+                    kept.insert(name.clone(), sum.map_err(|error| error.context(format_args!("anchor '{name}'")))?);
+                }
+                _ => _ = kept.insert(name, value),
+            }
+        }
+    }
+    kept.into_iter().try_for_each(|(name, value)| io.give(&name, value))?;
+
+    let mut returned = Arrays::new();
+    for (name, items) in io.results {
+        let is_anchor = anchors.iter().any(|anchor| **anchor == name);
+        let axes = if is_anchor {
+            anchor_axes(data_flow.return_type(&name), batches, inner)
+        } else {
+            leading(items.len(), &[])
+        };
+        let array = stack(items, &axes).map_err(|error| error.context(format_args!("'{name}'")))?;
+        match &mut io.destination {
+            Some(arrays) if arrays.contains(&name) => {
+                let (given, found) = (arrays[&name].info(), array.info());
+                ensure!(given == found, "the array for '{name}' is {given}, but the run gives {found}");
+                arrays.insert(name, array)
+            }
+            _ => returned.insert(name, array),
+        };
+    }
+    Ok(returned)
+}
+
+/// The axes that come before a batch's own. Those of length 1 are left out.
+fn leading(batches: usize, inner: &[usize]) -> Dims {
+    [batches].iter().chain(inner).copied().filter(|&length| length != 1).collect()
+}
+
+fn anchor_axes(return_type: AnchorReturnType, batches: usize, inner: &[usize]) -> Dims {
+    match return_type {
+        AnchorReturnType::All => leading(batches, inner),
+        AnchorReturnType::EveryN(period) => leading(batches / period, inner),
+        AnchorReturnType::Final | AnchorReturnType::Sum => Dims::new(),
+    }
+}
+
+fn stack(mut items: Vec<TensorData>, leading: &[usize]) -> Result<TensorData> {
+    let item = items[0].info().clone();
+    if items.len() == 1 {
+        return Ok(items.remove(0));
+    }
+    if let Some(other) = items.iter().find(|other| *other.info() != item) {
+        bail!("one batch gives {item} and another {}, which make no array; take them with `output_with`", other.info());
+    }
+    let mut stacked = TensorData::zeros(item.with_shape([leading, item.shape()].concat()))?;
+    let rows = stacked.bytes_mut()?.chunks_mut(item.bytes().max(1));
+    rows.zip(&items).for_each(|(row, item)| row.copy_from_slice(item.bytes()));
+    Ok(stacked)
+}
+
+impl Session {
+    /// Zeroed arrays of the types and shapes that a `run` returns its anchors in.
+    pub fn init_anchor_arrays(&mut self) -> Result<Arrays> {
+        let compiled = self.specialise_for(self.anchored(0), &self.declared_inputs()?, None)?;
+        let data_flow = &self.shared.setup.data_flow;
+        let zeros = |index: usize| {
+            let (name, info) = (&compiled.output_names[index], &compiled.output_infos[index]);
+            let axes =
+                anchor_axes(data_flow.return_type(name), data_flow.batches_per_step(), &self.options().micro_batches());
+            Ok((&**name, TensorData::zeros(info.with_shape([&axes, info.shape()].concat()))?))
+        };
+        compiled.returned().map(zeros).collect()
+    }
+
+    /// The variant of an entry that `run` uses.
+    pub(super) fn anchored(&self, entry: usize) -> Variant {
+        Variant { entry, is_anchored: !self.shared.setup.data_flow.anchors.is_empty() }
+    }
+
+    /// Runs one batch, and gives what `run` returns of it.
+    pub(super) fn run_batch(
+        &mut self,
+        variant: Variant,
+        inputs: &[Option<Lent<'_>>],
+        io: &mut StepIo<'_>,
+    ) -> Result<Batch> {
+        let compiled = self.specialise(variant, inputs)?;
+        self.check_names(&compiled, io)?;
+        let outputs: Vec<TensorData> = self.execute_into(&compiled, inputs, Some(io))?;
+        Ok(compiled.returned().map(|index| (compiled.output_names[index].clone(), outputs[index].clone())).collect())
+    }
+
+    /// The type and shape of each input, where the model or the session's `InputShapeInfo` gives them all.
+    pub(super) fn declared_inputs(&self) -> Result<Vec<Option<TensorInfo>>> {
+        let declared = |parameter: &crate::ir::Parameter| match self.shared.setup.input_shapes.0.get(&parameter.name) {
+            Some(info) => Ok(Some(info.clone())),
+            None if parameter.is_optional => Ok(None),
+            None if parameter.info().is_some() => Ok(parameter.info()),
+            None => bail!("input '{}' is {parameter}, so its shape must be given in an InputShapeInfo", parameter.name),
+        };
+        self.model().parameters().iter().map(declared).collect()
+    }
+
+    fn next_inputs<'a>(&self, io: &mut StepIo<'a>, leading: &[usize]) -> Result<LentList<'a>> {
+        if self.options().synthetic_data_mode != SyntheticDataMode::Off && io.sources.is_empty() {
+            return Ok(self.declared_inputs()?.into_iter().map(|info| Some(Lent::Borrowed(info?, &[]))).collect());
+        }
+        let mut inputs = LentList::new();
+        for parameter in self.model().parameters() {
+            let (name, input) = (&parameter.name, io.next_batch(&parameter.name, leading)?);
+            if input.is_none() && !parameter.is_optional {
+                bail!(
+                    "the StepIo has nothing for input '{name}', only for {:?}",
+                    io.sources.keys().collect::<Vec<_>>()
+                );
+            }
+            inputs.push(input);
+        }
+        Ok(inputs)
+    }
+
+    /// Fails if `io` has a name that the program doesn't, or lacks a stream.
+    fn check_names(&self, compiled: &Compiled, io: &StepIo<'_>) -> Result<()> {
+        let mut taken: Vec<&str> = self.model().parameters().iter().map(|parameter| &*parameter.name).collect();
+        let mut given: Vec<&str> = compiled.returned().map(|index| &*compiled.output_names[index]).collect();
+        for request in &compiled.requests {
+            match request {
+                Request::Load(name, _) => taken.push(name),
+                Request::Store(name, _) => given.push(name),
+                _ => {}
+            }
+        }
+        if let Some(name) = io.sources.keys().find(|name| !taken.contains(&name.as_str())) {
+            bail!("there is no input or stream '{name}'{}", near_miss(name, taken));
+        }
+        let mut wanted =
+            io.callbacks.keys().map(String::as_str).chain(io.destination.iter().flat_map(|arrays| arrays.names()));
+        match wanted.find(|name| !given.contains(name)) {
+            Some(name) => bail!("there is no anchor or stream '{name}'{}", near_miss(name, given)),
+            None => Ok(()),
+        }
+    }
+}

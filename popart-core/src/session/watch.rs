@@ -1,0 +1,79 @@
+//! Watching runs: counting and timing their tasks, and checking their floats.
+
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashSet;
+
+use super::SessionOptions;
+use crate::program::{Action, BufferId, Observer, Program, Storage, TaskId};
+use crate::types::{Bits, DataType, Element, Result, bail, with_element};
+
+/// What has been seen of a session's runs.
+#[derive(Default)]
+pub(super) struct Watch {
+    /// Whether tasks are timed.
+    pub is_timing: bool,
+    /// For each task, how often it ran in the last step, if runs are counted or timed, and for how long.
+    pub tasks: Vec<(u64, Duration)>,
+    last_task_ended: Option<Instant>,
+    checks_floats: bool,
+    /// The buffers whose infinities come from a constant, as a mask's do.
+    meant_infinite: FxHashSet<BufferId>,
+}
+
+impl Watch {
+    pub fn begin_step(&mut self) {
+        self.tasks.clear();
+    }
+
+    /// The observer for a run, if anything needs one.
+    pub fn observer(&mut self, program: &Program, options: &SessionOptions) -> Option<&mut dyn Observer> {
+        self.checks_floats = options.enable_floating_point_checks;
+        if !(self.is_timing || self.checks_floats || options.instrument_with_hardware_cycle_counter) {
+            return None;
+        }
+        self.tasks.resize(program.tasks.len(), Default::default());
+        self.meant_infinite.clear();
+        for (id, buffer) in program.buffers().filter(|_| self.checks_floats) {
+            if matches!(&buffer.storage, Storage::Constant(data) if non_finite(data.data_type(), data.bytes()).is_some())
+            {
+                self.meant_infinite.insert(id);
+            }
+        }
+        self.last_task_ended = self.is_timing.then(Instant::now);
+        Some(self)
+    }
+}
+
+impl Observer for Watch {
+    fn ran(&mut self, program: &Program, id: TaskId, writes: &[&mut [u8]]) -> Result<()> {
+        self.tasks[id.0].0 += 1;
+        if let Some(last) = &mut self.last_task_ended {
+            let started = std::mem::replace(last, Instant::now());
+            self.tasks[id.0].1 += *last - started;
+        }
+        let task = &program[id];
+        if !self.checks_floats {
+            return Ok(());
+        }
+        let is_meant = task.reads.iter().any(|read| self.meant_infinite.contains(read));
+        for (&write, bytes) in task.writes.iter().zip(writes) {
+            match non_finite(program[write].info.data_type(), bytes) {
+                Some((_, value)) if is_meant && value.is_infinite() => _ = self.meant_infinite.insert(write),
+                Some((index, value)) if !matches!(task.action, Action::Copy) => {
+                    bail!("floating-point check: element {index} of {} is {value}", program[write].info)
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The position and value of the first NaN, or else of the first infinity.
+fn non_finite(data_type: DataType, bytes: &[u8]) -> Option<(usize, f64)> {
+    with_element!(data_type, T => {
+        let values = T::from_bytes(bytes).iter().map(|&element| Element::to_f64(element)).enumerate();
+        values.filter(|(_, value)| data_type.is_float() && !value.is_finite()).min_by_key(|(_, value)| !value.is_nan())
+    }, _ => None)
+}
