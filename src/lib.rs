@@ -8,7 +8,7 @@ pub use popart_core::ir::{
     Op, OperatorIdentifier, Parameter, Subgraph, Tensor, Tensors, VariableKind, assign, cond, constant, current, fail,
     named, register_op, repeat, training, variable, while_loop,
 };
-pub use popart_core::language::Argument;
+pub use popart_core::language::{Argument, grad, on_ipu, recompute};
 pub use popart_core::passes::Patterns;
 pub use popart_core::session::{
     AnchorReturnType, Arrays, Canceller, DataFlow, ExperimentalSettings, InferenceSession, InputArray, InputShapeInfo,
@@ -16,5 +16,5 @@ pub use popart_core::session::{
 };
 pub use popart_core::types::{DataType, Element, Error, ErrorKind, RemoteBuffer, Result, TensorData, TensorInfo};
 pub use popart_core::{ops, shape};
-pub use popart_macros::custom_op;
+pub use popart_macros::{custom_op, graph};
 pub use {half, ndarray};

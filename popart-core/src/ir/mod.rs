@@ -37,7 +37,7 @@ pub use op::{Expand, ExpandHook, Grad, GradHook, Infer, InferHook, LowerHook, Lo
 pub use recorder::{Expansion, Settings};
 pub use registry::{OperatorIdentifier, Registration, find_op, register_op, registered_ops};
 pub use replay::{Rewrite, rebuild, replay};
-pub use scopes::{attempt, contain, fail, marked, named, or_fail, with_origin};
+pub use scopes::{attempt, called, contain, fail, marked, named, offer_name, or_fail, with_origin};
 pub use slots::{Slot, Slots, Tensors};
 pub use tensor::{Scalar, Tensor};
 pub use trace::{expansion, input, local, open_graph, output, recorded_between, trace};

@@ -90,6 +90,8 @@ impl Frame {
 pub(super) struct Scope {
     /// The names of the enclosing `as "…"`s, each followed by a dot.
     pub prefix: String,
+    /// Where the enclosing graph functions and `as "…"`s were called, outermost first.
+    pub calls: Vec<&'static Location<'static>>,
     pub marks: Marks,
     /// The op that is being expanded or replayed, which takes the credit and the blame.
     pub pinned: Option<Origin>,

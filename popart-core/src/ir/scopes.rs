@@ -74,13 +74,26 @@ pub fn contain<T>(body: impl FnOnce() -> T) -> Option<T> {
 }
 
 /// Runs `body` with `name` and a dot before the name of each weight that it declares. `graph!` spells this `as "name"`.
+#[track_caller]
 pub fn named<T>(name: &str, body: impl FnOnce() -> T) -> T {
     let enter = |scope: &mut Scope| {
         let length = scope.prefix.len();
         scope.prefix.extend([name, "."].into_iter().filter(|_| !name.is_empty()));
         length
     };
-    within(enter, body, |scope, length| scope.prefix.truncate(length))
+    called(|| within(enter, body, |scope, length| scope.prefix.truncate(length)))
+}
+
+/// Gives a tensor this name, under the enclosing `as "…"`s, unless another has it.
+pub fn offer_name(tensor: Tensor, name: &str) {
+    _ = recorder::with(|recorder| recorder.name(tensor, recorder.scoped(name)));
+}
+
+/// Runs `body`, noting the caller's place for the error about a name that is made twice.
+#[track_caller]
+pub fn called<T>(body: impl FnOnce() -> T) -> T {
+    let location = Location::caller();
+    within(|scope| scope.calls.push(location), body, |scope, ()| _ = scope.calls.pop())
 }
 
 /// Runs `body`, giving these marks to what it records.

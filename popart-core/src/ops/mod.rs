@@ -3,12 +3,14 @@
 //! Related ops share a file. No file has the name of an op, whose twin (see `#[custom_op]`) it would hide.
 
 mod arithmetic;
+mod comparisons;
 mod normalization;
 mod products;
 mod reductions;
 mod views;
 
 pub use arithmetic::*;
+pub use comparisons::*;
 pub use normalization::*;
 pub use products::*;
 pub use reductions::*;

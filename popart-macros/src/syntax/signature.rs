@@ -323,6 +323,16 @@ pub fn constant_meaning(expr: &Expr, role: Role, known: &dyn Fn(&Expr) -> Option
     }
 }
 
+/// The `Value` of a name that the arguments bind, when there are no arguments.
+pub fn open_value(name: &Ident, role: Role) -> TokenStream {
+    let text = names::text(name);
+    match role {
+        Role::Element => values::unknown(),
+        Role::Length => quote!(__popart::Value::Named(#text)),
+        Role::Lengths => quote!(__popart::Value::Lengths(__popart::Shape::UNKNOWN)),
+    }
+}
+
 /// Returns a refusal from the enclosing rule.
 pub fn propagate(ruling: TokenStream) -> TokenStream {
     quote!(__popart::check!(#ruling))

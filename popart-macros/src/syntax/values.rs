@@ -88,10 +88,7 @@ fn of_path(expr: &Expr, path: &ExprPath) -> TokenStream {
         quote!(__popart::Value::Type(#data_type))
     } else if path.path.is_ident("None") {
         quote!(__popart::Value::None)
-    } else if simple
-        && segments[0].ident != "Self"
-        && segments.last().is_some_and(|last| names::is_upper_case(&last.ident))
-    {
+    } else if simple && segments.last().is_some_and(|last| names::is_upper_case(&last.ident)) {
         quote!(__popart::replay::reader(&|| __popart::replay::Constant::of(&#path).kind()).read(const { &#path }))
     } else {
         unknown()

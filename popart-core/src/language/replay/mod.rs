@@ -1,7 +1,13 @@
 //! What the constant that replays a graph function on shapes calls.
 
 mod call;
+mod callee;
 mod host;
+mod steps;
 
 pub use call::{Call, Outputs, Verdict, expect_inputs, has_item};
-pub use host::{Constant, arithmetic, negate, reader};
+pub use callee::{Callee, Opaque, Pair, answer, is_declared};
+pub use host::{Constant, arithmetic, cast, dim, either, may_be, negate, not, number, reader};
+pub use steps::{annotate, assign, index, operator, step, update};
+
+pub use super::subscript::Index;

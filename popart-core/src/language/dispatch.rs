@@ -1,0 +1,281 @@
+//! Forms that mean one thing for tensors and another for host values, told apart by type.
+//!
+//! Each wrapper has inherent methods for tensors, and dereferences to another with methods of the same names for
+//! everything else. Method resolution picks the first that applies.
+
+use std::cell::OnceCell;
+use std::ops::{self, Add, Deref, Range};
+
+use super::subscript::{Bound, IntoSubscript, Subscript, subscript};
+use crate::ir::{self, Tensor};
+use crate::types::DataType;
+
+macro_rules! falls_back {
+    ($($wrapper:ident<$($lifetime:lifetime,)? $($type:ident $(: ?$sized:ident)?),*> => $target:ty;)*) => {$(
+        impl<$($lifetime,)? $($type $(: ?$sized)?),*> Deref for $wrapper<$($lifetime,)? $($type),*> {
+            type Target = $target;
+
+            fn deref(&self) -> &Self::Target {
+                &self.fallback
+            }
+        }
+    )*};
+}
+
+falls_back! {
+    Compared<'a, L: ?Sized, R: ?Sized> => ComparedToTensor<'a, L, R>;
+    ComparedToTensor<'a, L: ?Sized, R: ?Sized> => ComparedOnHost<'a, L, R>;
+    Beside<'a, T> => Host;
+    Cast<'a, T> => Host;
+    Signed<T> => Unchanged<T>;
+    Start<T> => Unchanged<T>;
+}
+
+/// The operands of a comparison.
+pub struct Compared<'a, L: ?Sized, R: ?Sized> {
+    fallback: ComparedToTensor<'a, L, R>,
+}
+
+pub struct ComparedToTensor<'a, L: ?Sized, R: ?Sized> {
+    fallback: ComparedOnHost<'a, L, R>,
+}
+
+pub struct ComparedOnHost<'a, L: ?Sized, R: ?Sized> {
+    left: &'a L,
+    right: &'a R,
+}
+
+impl<'a, L: ?Sized, R: ?Sized> Compared<'a, L, R> {
+    /// Borrows them, as Rust's comparisons do.
+    pub fn of(left: &'a L, right: &'a R) -> Self {
+        Self { fallback: ComparedToTensor { fallback: ComparedOnHost { left, right } } }
+    }
+}
+
+macro_rules! comparisons {
+    ($($name:ident $operator:tt $trait:ident;)*) => {
+        impl<R: Into<Tensor> + Copy> Compared<'_, Tensor, R> {$(
+            #[doc = concat!("`tensor ", stringify!($operator), " right`")]
+            #[track_caller]
+            pub fn $name(&self) -> Tensor {
+                crate::ops::$name(*self.left, *self.right)
+            }
+        )*}
+
+        impl<L: Into<Tensor> + Copy> ComparedToTensor<'_, L, Tensor> {$(
+            #[track_caller]
+            pub fn $name(&self) -> Tensor {
+                crate::ops::$name(*self.left, *self.right)
+            }
+        )*}
+
+        impl<L: ?Sized, R: ?Sized> ComparedOnHost<'_, L, R> {$(
+            pub fn $name(&self) -> bool
+            where
+                L: $trait<R>,
+            {
+                *self.left $operator *self.right
+            }
+        )*}
+    };
+}
+
+comparisons! {
+    equal == PartialEq;
+    not_equal != PartialEq;
+    less < PartialOrd;
+    less_equal <= PartialOrd;
+    greater > PartialOrd;
+    greater_equal >= PartialOrd;
+}
+
+/// What the wrappers of a host value dereference to.
+#[derive(Clone, Copy)]
+pub struct Host;
+
+impl Host {
+    pub fn lift<T>(&self, scalar: T) -> T {
+        scalar
+    }
+
+    pub fn name(&self, _: &str) {}
+
+    pub fn kind(&self) -> Self {
+        Self
+    }
+
+    pub fn host<T>(self, value: T) -> T {
+        value
+    }
+
+    pub fn finish<T>(self, value: T, _: DataType) -> T {
+        value
+    }
+}
+
+/// A value that decides what happens beside it.
+pub struct Beside<'a, T> {
+    value: &'a T,
+    fallback: Host,
+}
+
+impl<'a, T> Beside<'a, T> {
+    /// Borrows it.
+    pub fn of(value: &'a T) -> Self {
+        Self { value, fallback: Host }
+    }
+}
+
+impl Beside<'_, Tensor> {
+    /// Makes a tensor of the scalar on the other side of an operator.
+    pub fn lift(&self, scalar: impl Into<Tensor>) -> Tensor {
+        scalar.into()
+    }
+
+    /// Gives the tensor the name of its `as "…"`.
+    pub fn name(&self, name: &str) {
+        ir::offer_name(*self.value, name);
+    }
+}
+
+/// The operand of `as f32`. The host's cast is written between `host` and `finish`, where a tensor's ignores it.
+pub struct Cast<'a, T> {
+    value: &'a T,
+    fallback: Host,
+}
+
+#[derive(Clone, Copy)]
+pub struct TensorCast(Tensor);
+
+impl<'a, T> Cast<'a, T> {
+    /// Borrows it.
+    pub fn of(value: &'a T) -> Self {
+        Self { value, fallback: Host }
+    }
+}
+
+impl Cast<'_, Tensor> {
+    /// What does the cast.
+    pub fn kind(&self) -> TensorCast {
+        TensorCast(*self.value)
+    }
+}
+
+impl TensorCast {
+    pub fn host(self, _: Tensor) -> u8 {
+        0
+    }
+
+    #[track_caller]
+    pub fn finish<T>(self, _: T, data_type: DataType) -> Tensor {
+        crate::ops::cast(self.0, data_type)
+    }
+}
+
+pub struct Unchanged<T>(T);
+
+impl<T: Copy> Unchanged<T> {
+    pub fn get(&self) -> T {
+        self.0
+    }
+
+    pub fn window<N>(&self, length: N) -> Range<T>
+    where
+        T: Add<N, Output = T>,
+    {
+        self.0..self.0 + length
+    }
+}
+
+/// An item of an array that also has a negative number.
+pub struct Signed<T> {
+    fallback: Unchanged<T>,
+}
+
+impl<T> Signed<T> {
+    /// Takes it.
+    pub fn of(item: T) -> Self {
+        Self { fallback: Unchanged(item) }
+    }
+}
+
+impl Signed<usize> {
+    /// A length, in a type that can be negative.
+    #[track_caller]
+    pub fn get(&self) -> i64 {
+        Bound::get(self.fallback.0)
+    }
+}
+
+/// The start of `x[start..start + length]`.
+pub struct Start<T> {
+    fallback: Unchanged<T>,
+}
+
+impl<T> Start<T> {
+    /// Takes it.
+    pub fn of(start: T) -> Self {
+        Self { fallback: Unchanged(start) }
+    }
+}
+
+impl Start<Tensor> {
+    /// The subscript.
+    #[track_caller]
+    pub fn window(&self, length: impl Bound) -> Subscript {
+        Subscript::window(self.fallback.0, length)
+    }
+}
+
+/// What `base[index]` indexes: a host value itself, and for a tensor a [`Subscripted`].
+pub trait Subscriptable {
+    #[doc(hidden)]
+    fn __subscriptable(&self) -> &Self {
+        self
+    }
+}
+
+impl<T: ?Sized> Subscriptable for T {}
+
+/// A temporary that keeps the part of a tensor for as long as `Index` lends it.
+pub struct Subscripted {
+    whole: Tensor,
+    part: OnceCell<Tensor>,
+}
+
+impl Tensor {
+    #[doc(hidden)]
+    pub fn __subscriptable(&self) -> Subscripted {
+        Subscripted { whole: *self, part: OnceCell::new() }
+    }
+}
+
+impl<I: IntoSubscript> ops::Index<I> for Subscripted {
+    type Output = Tensor;
+
+    #[track_caller]
+    fn index(&self, index: I) -> &Tensor {
+        let part = subscript(self.whole, &[index.into_subscript()]);
+        self.part.get_or_init(|| part)
+    }
+}
+
+/// The condition of an `if` or a `while`.
+#[diagnostic::on_unimplemented(
+    message = "`if` and `while` run while the graph is built, and need a `bool`, not `{Self}`",
+    note = "on the device, use `select` for elements, `cond` for a branch and `while_loop` for a loop"
+)]
+pub trait HostCondition {
+    fn holds(self) -> bool;
+}
+
+impl HostCondition for bool {
+    fn holds(self) -> bool {
+        self
+    }
+}
+
+/// Whether the condition holds.
+pub fn host_condition(condition: impl HostCondition) -> bool {
+    condition.holds()
+}

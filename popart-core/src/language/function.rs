@@ -1,0 +1,160 @@
+//! What a graph function calls as it runs: the checks of its types, its variables, and its blocks.
+
+use super::Argument;
+use crate::ir::{self, Dimension, Init, Parameter, Slot, Tensor, Tensors, VariableKind, or_fail};
+use crate::shape::{Dim, Ruling, Shape, Value};
+use crate::types::{DataType, Error, Marks, TensorInfo};
+
+/// `var`
+pub const VAR: VariableKind = VariableKind::Weight;
+/// `buffer`
+pub const BUFFER: VariableKind = VariableKind::Buffer;
+/// `state`
+pub const STATE: VariableKind = VariableKind::State;
+
+/// The shapes in an argument. It has the methods of [`Value`] that the checks of a signature call.
+#[allow(clippy::large_enum_variant)] // Nearly all are tensors.
+pub enum Description {
+    /// A tensor.
+    Tensor(Shape),
+    /// A list or a tuple.
+    List(Vec<Self>),
+    /// Anything else, or nothing.
+    Other,
+}
+
+impl Description {
+    /// Describes a tensor.
+    #[track_caller]
+    pub fn tensor(tensor: &Tensor) -> Self {
+        Self::Tensor((*tensor).into())
+    }
+
+    /// Describes a list or a tuple.
+    pub fn list(items: impl IntoIterator<Item = Self>) -> Self {
+        Self::List(items.into_iter().collect())
+    }
+
+    /// As [`Value::shape`].
+    pub fn shape(&self) -> Shape {
+        if let Self::Tensor(shape) = self { *shape } else { Shape::UNKNOWN }
+    }
+
+    /// As [`Value::count`].
+    pub fn count(&self) -> Option<usize> {
+        if let Self::List(items) = self { Some(items.len()) } else { None }
+    }
+
+    /// As [`Value::item`].
+    pub fn item(&self, index: usize) -> &Self {
+        if let Self::List(items) = self { items.get(index).unwrap_or(&Self::Other) } else { &Self::Other }
+    }
+}
+
+/// What a rule accepts. Its refusal becomes the graph's error, in the words that `cargo check` would have used.
+#[track_caller]
+pub fn enforce<T>(op: &str, ruling: Ruling<T>) -> Option<T> {
+    or_fail(ruling.into_result().map_err(|message| Error::new(message).context(op)))
+}
+
+/// Runs a graph function's body, noting where the function was called.
+#[track_caller]
+pub fn enter<T>(body: impl FnOnce() -> T) -> T {
+    ir::called(body)
+}
+
+/// Runs a closure, so that `return` leaves only that.
+pub fn run<T>(body: impl FnOnce() -> T) -> T {
+    body()
+}
+
+/// The element type that a name is bound to, or `f32` if no tensor has bound it.
+pub fn bound_type(value: &Value<'_>) -> DataType {
+    value.data_type().unwrap_or(DataType::F32)
+}
+
+/// The length that a name is bound to: 0 if only absent tensors have it, and 1 if the arguments are about to be refused.
+pub fn bound_length(value: &Value<'_>) -> usize {
+    match value.dim() {
+        Dim::Known(length) => length,
+        Dim::Named(_) => 1,
+        Dim::Unknown => 0,
+    }
+}
+
+/// The lengths that a `..name` is bound to.
+pub fn bound_lengths(value: &Value<'_>) -> Vec<usize> {
+    value.dims().dims().iter().filter_map(|dim| dim.known()).collect()
+}
+
+/// A host expression as a dimension.
+#[track_caller]
+pub fn declared_length(length: impl Argument<usize>) -> Value<'static> {
+    Value::from_dim(Dim::Known(length.convert()))
+}
+
+/// A host expression as several dimensions.
+pub fn declared_lengths(lengths: &(impl AsRef<[usize]> + ?Sized)) -> Value<'static> {
+    Value::Lengths(Shape::known(DataType::F32, lengths.as_ref()))
+}
+
+/// A length or a list of them, as a piece of `[..lead, -1]`.
+#[track_caller]
+pub fn integers(lengths: impl Argument<Vec<i64>>) -> Vec<i64> {
+    lengths.convert()
+}
+
+/// An input of `name::model()`.
+pub fn model_input(name: &str, declared: Shape, is_optional: bool) -> Parameter {
+    let dimension = |dim: &Dim| match *dim {
+        Dim::Known(length) => Dimension::Fixed(length),
+        Dim::Named(name) => Dimension::Open(name.into()),
+        Dim::Unknown => Dimension::Open(String::new()),
+    };
+    let shape = declared.rank().map(|_| declared.dims().iter().map(dimension).collect());
+    Parameter::new(name, declared.data_type(), shape, is_optional)
+}
+
+/// `var name: declared = init;`
+#[track_caller]
+pub fn declare(kind: VariableKind, name: &str, declared: Shape, init: impl Into<Init>) -> Tensor {
+    match declared.to_known() {
+        Some((data_type, shape)) => ir::variable(kind, name, TensorInfo::new(data_type, shape), init),
+        None => ir::fail(Error::new(format!("`{name}` is too large, or has more than 16 dimensions"))),
+    }
+}
+
+/// `variable = value`
+#[track_caller]
+pub fn assign(name: &str, variable: Tensor, value: impl Into<Tensor>) {
+    let value = value.into();
+    let what = format!("the value for `{name}`");
+    if value.scalar().is_some()
+        || enforce("assign", crate::shape::conform(&what, value.into(), variable.into())).is_some()
+    {
+        ir::assign(variable, value);
+    }
+}
+
+/// Places what `body` records on one of several IPUs. `graph!` spells this `#[ipu(chip)] { … }`.
+#[track_caller]
+pub fn on_ipu<T>(chip: usize, body: impl FnOnce() -> T) -> T {
+    let ipu = or_fail(u16::try_from(chip).map_err(|_| Error::new(format!("there is no IPU {chip}"))));
+    ir::marked(Marks { ipu, ..Marks::default() }, body)
+}
+
+/// Has what `body` records computed again for the backward pass, rather than kept. `graph!` spells this
+/// `#[recompute] { … }`.
+pub fn recompute<T>(body: impl FnOnce() -> T) -> T {
+    ir::marked(Marks { recompute: true, ..Marks::default() }, body)
+}
+
+/// The gradient of the sum of `y` with respect to `x`, which is a tensor, or a tuple, an array or a `Vec` of them.
+///
+/// The result is graph code like any other, so `grad` applies to it in turn.
+#[track_caller]
+pub fn grad<X: Tensors>(y: Tensor, x: X) -> X {
+    let slots = x.into_slots();
+    let mut gradients = ir::gradient(y, &Vec::from_iter(slots.iter().flatten().copied())).into_iter();
+    X::from_slots(slots.iter().map(|slot| slot.map(|_| gradients.next().unwrap_or_else(Tensor::missing))).collect())
+}

@@ -1,0 +1,159 @@
+//! Records the primitives that read or replace part of a tensor.
+
+use super::rule::{fit_update, position, sliced, span};
+use super::{Stride, Subscript, host_integer};
+use crate::ir::{Slot, Tensor, constant, or_fail, primitive};
+use crate::language::enforce;
+use crate::primitives::{Primitive, SliceAxis};
+use crate::shape::Shape;
+use crate::types::{DataType, Dims, TensorData, TensorInfo};
+
+/// What the subscripts take along one axis.
+#[derive(Clone, Copy)]
+enum Pick {
+    Fixed(SliceAxis),
+    /// So many elements, from an offset on the device.
+    Window(Tensor, usize),
+    /// The elements that a tensor lists.
+    Listed(Tensor),
+}
+
+/// Subscripts that suit their tensor.
+struct Selection {
+    picks: Vec<Pick>,
+    /// The type and shape of what they select.
+    part: TensorInfo,
+}
+
+/// `x[subscripts]`
+#[track_caller]
+pub fn subscript(x: impl Into<Tensor>, subscripts: &[Subscript]) -> Tensor {
+    let x = x.into().typed(None);
+    match Selection::new(x, subscripts) {
+        Some(Selection { picks, part }) => reshaped(take(x, &picks), part.shape()),
+        None => Tensor::missing(),
+    }
+}
+
+/// `x` with `x[subscripts]` replaced by `value`, which broadcasts.
+#[track_caller]
+pub fn update(x: Tensor, subscripts: &[Subscript], value: impl Into<Tensor>) -> Tensor {
+    let value = value.into();
+    let Some(Selection { picks, part }) = Selection::new(x, subscripts) else { return Tensor::missing() };
+    if enforce("assign", fit_update((&part).into(), value.into())).is_none() {
+        return Tensor::missing();
+    }
+    let mut value = value.typed(Some(part.data_type()));
+    if value.shape() != part.shape() {
+        value = primitive(Primitive::Broadcast(part.shape().into()), &[value]);
+    }
+    let shape = x.shape();
+    let is_partial = |axis: &usize| !picks[*axis].is_whole(shape[*axis]);
+    let (axis, start, length) = match Vec::from_iter((0..shape.len()).filter(is_partial))[..] {
+        [] => return reshaped(value, &shape),
+        [axis] if let Pick::Window(start, length) = picks[axis] => (axis, start, length),
+        [axis] if let Pick::Fixed(SliceAxis { start, length, step: 1 }) = picks[axis] => {
+            (axis, Tensor::from(start).typed(None), length)
+        }
+        [.., last] => return scatter(x, &picks[..=last], value),
+    };
+    let value = reshaped(value, x.info().with_length(axis, length).shape());
+    primitive(Primitive::DynamicUpdate { axis }, &[x, value, start])
+}
+
+/// Replaces what `picks` take from the leading axes, having picked from the numbers of the rows to learn which those are.
+#[track_caller]
+fn scatter(x: Tensor, picks: &[Pick], value: Tensor) -> Tensor {
+    let shape = x.shape();
+    let (leading, row) = shape.split_at(picks.len());
+    let (rows, inner) = (leading.iter().product(), row.iter().product());
+    let Some(numbers) = or_fail(TensorData::from_fn(TensorInfo::new(DataType::I64, leading), |row| row as f64)) else {
+        return Tensor::missing();
+    };
+    let picked = take(constant(numbers), picks);
+    let count = picked.info().elements();
+    let inputs =
+        [reshaped(x, &[1, rows, inner]), reshaped(picked, &[1, count, 1]), reshaped(value, &[1, count, inner])];
+    reshaped(primitive(Primitive::Scatter { wrap: false, reduction: None }, &inputs), &shape)
+}
+
+/// Applies each pick, and keeps one axis for it.
+#[track_caller]
+fn take(mut x: Tensor, picks: &[Pick]) -> Tensor {
+    let shape = x.shape();
+    let fixed = picks.iter().zip(&shape).map(|(pick, &length)| match pick {
+        Pick::Fixed(slice) => *slice,
+        _ => SliceAxis::run(0, length),
+    });
+    if fixed.clone().zip(&shape).any(|(slice, &length)| !Pick::Fixed(slice).is_whole(length)) {
+        x = primitive(Primitive::Slice(fixed.collect()), &[x]);
+    }
+    for (axis, pick) in picks.iter().enumerate() {
+        x = match *pick {
+            Pick::Fixed(_) => x,
+            Pick::Window(start, size) => primitive(Primitive::DynamicSlice { axis, size }, &[x, start]),
+            Pick::Listed(indices) => {
+                let (info, count) = (x.info(), indices.info().elements());
+                let (before, after) = (&info.shape()[..axis], &info.shape()[axis + 1..]);
+                let table = reshaped(x, &[before.iter().product(), info.shape()[axis], after.iter().product()]);
+                let rows = primitive(Primitive::Gather { wrap: true }, &[table, reshaped(indices, &[1, count, 1])]);
+                reshaped(rows, info.with_length(axis, count).shape())
+            }
+        };
+    }
+    x
+}
+
+#[track_caller]
+fn reshaped(x: Tensor, shape: &[usize]) -> Tensor {
+    if x.shape() == shape { x } else { primitive(Primitive::Reshape(Dims::from_slice(shape)), &[x]) }
+}
+
+impl Selection {
+    #[track_caller]
+    fn new(x: Tensor, subscripts: &[Subscript]) -> Option<Self> {
+        let (info, indices) = (x.info(), Vec::from_iter(subscripts.iter().map(|subscript| subscript.index())));
+        let part: Shape = enforce("slice", sliced((&info).into(), &indices))?;
+        let Some((data_type, lengths)) = part.to_known() else {
+            return or_fail(Err(crate::types::Error::new("slice: the result has too many dimensions")));
+        };
+
+        let takes_axis = |subscript: &&Subscript| !matches!(subscript, Subscript::Ellipsis | Subscript::NewAxis);
+        let ellipsis = subscripts.iter().position(|it| matches!(it, Subscript::Ellipsis)).unwrap_or(subscripts.len());
+        let (before, after) = subscripts.split_at(ellipsis);
+        let whole = std::iter::repeat_n(
+            &Subscript::Range(Stride::ALL),
+            info.rank() - subscripts.iter().filter(takes_axis).count(),
+        );
+        let each = before.iter().chain(whole).chain(after).filter(takes_axis);
+        let picks =
+            each.zip(info.shape()).map(|(subscript, &length)| Pick::new(*subscript, length)).collect::<Option<_>>()?;
+        Some(Self { picks, part: TensorInfo::new(data_type, lengths) })
+    }
+}
+
+impl Pick {
+    /// What a subscript that the rule has accepted takes from an axis of this length.
+    fn new(subscript: Subscript, length: usize) -> Option<Self> {
+        Some(match subscript {
+            Subscript::At(index) => match host_integer(index) {
+                Some(index) => Self::Fixed(SliceAxis::run(position(index, length)?, 1)),
+                None => Self::Listed(index),
+            },
+            Subscript::Window(start, count) => match host_integer(start) {
+                Some(start) => Self::Fixed(SliceAxis::run(span(Some(start), None, false, length)?.0, count as usize)),
+                None => Self::Window(start, count as usize),
+            },
+            Subscript::Range(Stride { start, end, inclusive, step }) => {
+                let ((start, count), step) = (span(start, end, inclusive, length)?, step.unwrap_or(1) as isize);
+                let start = if step < 0 { (start + count).saturating_sub(1) } else { start };
+                Self::Fixed(SliceAxis { start, length: count.div_ceil(step.unsigned_abs()), step })
+            }
+            Subscript::Ellipsis | Subscript::NewAxis => return None,
+        })
+    }
+
+    fn is_whole(self, length: usize) -> bool {
+        matches!(self, Self::Fixed(slice) if slice == SliceAxis::run(0, length))
+    }
+}

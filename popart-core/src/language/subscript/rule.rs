@@ -1,0 +1,157 @@
+//! The shape rule of `x[…]`.
+
+use crate::shape::{Accept, Dim, Ruling, Shape, TypeClass, Value, check, expect_class, refuse, same_type};
+
+/// A subscript, as far as it is known. A bound that is left out is `Value::None`.
+#[derive(Clone, Copy)]
+#[allow(missing_docs, clippy::large_enum_variant)] // As in `Subscript`, and a const fn cannot box.
+pub enum Index<'a> {
+    Ellipsis,
+    NewAxis,
+    At(Value<'a>),
+    Window { start: Value<'a>, length: Value<'a> },
+    Range { start: Value<'a>, end: Value<'a>, inclusive: bool, step: Value<'a> },
+}
+
+/// The shape of `x[subscripts]`.
+pub const fn sliced(x: Shape, subscripts: &[Index<'_>]) -> Ruling {
+    let (mut used, mut ellipses, mut lists, mut rest) = (0, 0, 0, subscripts);
+    while let [first, later @ ..] = rest {
+        match first {
+            Index::Ellipsis => ellipses += 1,
+            Index::NewAxis => {}
+            _ => used += 1,
+        }
+        lists += matches!(first, Index::At(Value::Tensor(indices)) if !indices.dims().is_empty()) as usize;
+        rest = later;
+    }
+    if ellipses > 1 {
+        refuse!("there can be only one `...`");
+    }
+    if lists > 1 {
+        refuse!("only one subscript can be a tensor that has axes");
+    }
+    let Some(rank) = x.rank() else { return Accept(x.without_dims()) };
+    if used > rank {
+        refuse!(used, " subscripts are too many for ", x, ", which has rank ", rank);
+    }
+
+    let (mut result, mut axis, mut rest) = (Shape::scalar(x.data_type()), 0, subscripts);
+    while let [first, later @ ..] = rest {
+        let (dims, taken) = match first {
+            Index::Ellipsis => (x.trim(axis, used - axis), rank - used),
+            Index::NewAxis => (Shape::scalar(None).push(Dim::Known(1)), 0),
+            _ => (check!(along(x, axis, first)), 1),
+        };
+        (result, axis, rest) = (result.extend(dims), axis + taken, later);
+    }
+    Accept(result.extend(x.trim(axis, 0)))
+}
+
+/// The dimensions that one subscript leaves of an axis.
+const fn along(x: Shape, axis: usize, subscript: &Index<'_>) -> Ruling {
+    let (none, length) = (Shape::scalar(None), x.dim(axis));
+    let left = match *subscript {
+        Index::At(Value::Tensor(indices)) => return expect_class("the subscript", indices, TypeClass::Integer),
+        Index::At(Value::Int(index)) if matches!(length, Dim::Known(length) if position(index, length).is_none()) => {
+            refuse!("index ", index, " is out of range for axis ", axis, " of ", x)
+        }
+        Index::At(Value::Int(_) | Value::Named(_) | Value::Number) => return Accept(none),
+        Index::Window { start, length: wanted } => check!(window(x, axis, start, wanted)),
+        Index::Range { start: Value::None, end: Value::None, step: Value::None, .. } => length,
+        Index::Range { step: Value::Int(0), .. } => refuse!("a step can't be 0"),
+        Index::Range { start, end, inclusive, step } => match (length, bound(start), bound(end), bound(step)) {
+            (Dim::Known(length), Some(from), Some(to), Some(step)) => match span(from, to, inclusive, length) {
+                Some((_, count)) => {
+                    Dim::Known(count.div_ceil(if let Some(step) = step { step.unsigned_abs() as usize } else { 1 }))
+                }
+                None => refuse!(
+                    shown(start).as_str(),
+                    if inclusive { "..=" } else { ".." },
+                    shown(end).as_str(),
+                    " is out of range for axis ",
+                    axis,
+                    " of ",
+                    x
+                ),
+            },
+            (_, Some(None | Some(0)), _, Some(None)) if !inclusive => end.dim(),
+            (_, Some(Some(from @ 0..)), Some(Some(to)), Some(None)) if to >= from => {
+                Dim::Known((to - from) as usize + inclusive as usize)
+            }
+            _ => Dim::Unknown,
+        },
+        _ => return Accept(Shape::UNKNOWN),
+    };
+    Accept(none.push(left))
+}
+
+const fn window(x: Shape, axis: usize, start: Value<'_>, length: Value<'_>) -> Ruling<Dim> {
+    if let Value::Tensor(offset) = start {
+        check!(expect_class("the offset", offset, TypeClass::Integer));
+        if offset.elements().differs(Dim::Known(1)) {
+            refuse!("an offset is one integer, not ", offset);
+        }
+    }
+    let fits = match (x.dim(axis), start.int(), length.int()) {
+        (_, _, Some(..0)) => false,
+        (Dim::Known(all), Some(start @ 0..), Some(length)) => start as u64 + length as u64 <= all as u64,
+        (Dim::Known(all), Some(start), Some(length)) => start.unsigned_abs() <= all as u64 && start + length <= 0,
+        (Dim::Known(all), None, Some(length)) => length as u64 <= all as u64,
+        _ => true,
+    };
+    if !fits {
+        refuse!(length, " elements from ", start, " are out of range for axis ", axis, " of ", x);
+    }
+    Accept(length.dim())
+}
+
+/// A bound, which may be left out, if it is known.
+const fn bound(value: Value<'_>) -> Option<Option<i64>> {
+    match value {
+        Value::None => Some(None),
+        Value::Int(number) => Some(Some(number)),
+        _ => None,
+    }
+}
+
+const fn shown(bound: Value<'_>) -> crate::shape::Message {
+    let nothing = crate::shape::Message::new();
+    if bound.is_none() { nothing } else { crate::shape::Part(bound).write(nothing) }
+}
+
+/// The element that an index names. A negative one counts from the end.
+pub const fn position(index: i64, length: usize) -> Option<usize> {
+    let position = if index < 0 { index as i128 + length as i128 } else { index as i128 };
+    if 0 <= position && position < length as i128 { Some(position as usize) } else { None }
+}
+
+/// Where a range starts and how many elements it spans, if it is within the axis. One that runs backwards is empty.
+pub const fn span(start: Option<i64>, end: Option<i64>, inclusive: bool, length: usize) -> Option<(usize, usize)> {
+    const fn resolve(bound: Option<i64>, default: i128, length: usize) -> i128 {
+        match bound {
+            Some(bound @ ..0) => bound as i128 + length as i128,
+            Some(bound) => bound as i128,
+            None => default,
+        }
+    }
+    let (start, end) = (resolve(start, 0, length), resolve(end, length as i128, length) + inclusive as i128);
+    if start < 0 || end < 0 || start > length as i128 || end > length as i128 {
+        return None;
+    }
+    Some((start as usize, (end as usize).saturating_sub(start as usize)))
+}
+
+/// Refuses a value that can't be broadcast over the part that it is assigned to.
+pub const fn fit_update(part: Shape, value: Shape) -> Ruling<()> {
+    check!(same_type(part, value));
+    let (mut fits, mut back) = (!matches!(part.rank(), Some(rank) if value.dims().len() > rank), 0);
+    while back < value.dims().len() {
+        fits &= value.dim_from_end(back).is(1) || !value.dim_from_end(back).differs(part.dim_from_end(back));
+        back += 1;
+    }
+    if !fits {
+        refuse!("the part is ", part, ", and can't be given ", value);
+    }
+    Accept(())
+}

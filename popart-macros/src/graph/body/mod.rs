@@ -1,0 +1,235 @@
+//! Rewrites a function's body into Rust that records ops.
+//!
+//! The macro sees no types. Where a form has one meaning for tensors and another for host values, it writes a call
+//! that `language::dispatch` resolves by type. Each call that can fail has the span of the user's token, which is how
+//! `#[track_caller]` finds the same place that the replay would blame.
+
+mod calls;
+mod operators;
+mod statements;
+mod subscripts;
+
+use proc_macro2::TokenStream;
+use quote::quote;
+use syn::visit_mut::{self, VisitMut};
+use syn::{Arm, Attribute, Block, Expr, Pat, Result, Stmt};
+
+use super::function::Function;
+use super::{Context, forms};
+use crate::syntax::names::{self, Scope};
+use crate::syntax::signature::Role;
+use crate::syntax::types::{self, Erase};
+
+pub struct Body<'a> {
+    context: &'a Context,
+    function: String,
+    scope: Scope<Kind>,
+}
+
+/// What a local name is known to be.
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    /// A host number.
+    Number,
+    /// An element type that the arguments bind.
+    Element,
+    /// The dimensions that a `..lead` binds.
+    Lengths,
+    /// A `var`, a `buffer` or a `state`.
+    Variable,
+    /// Something that a method or an assignment may change in place.
+    Mutable,
+    Other,
+}
+
+impl<'a> Body<'a> {
+    pub fn rewrite(function: &Function, context: &'a Context) -> Block {
+        let mut body = Self { context, function: function.name(), scope: Scope::default() };
+        for (name, role) in &function.signature.names {
+            let kind = match role {
+                Role::Element => Kind::Element,
+                Role::Length => Kind::Number,
+                Role::Lengths => Kind::Lengths,
+            };
+            body.scope.bind(name, kind);
+        }
+        for (_, written) in function.parameters() {
+            body.bind(&Pat::Type(written.clone()), false);
+        }
+        let mut block = (*function.item.block).clone();
+        body.visit_block_mut(&mut block);
+        block
+    }
+
+    fn kind(&self, expr: &Expr) -> Option<Kind> {
+        self.scope.get(names::of_expr(expr)?).copied()
+    }
+
+    fn bind(&mut self, pattern: &Pat, is_number: bool) {
+        let ty = if let Pat::Type(typed) = pattern { Some(&*typed.ty) } else { None };
+        let is_number = is_number || ty.and_then(names::of_type).is_some_and(names::is_number);
+        let is_borrowed = matches!(ty, Some(syn::Type::Reference(reference)) if reference.mutability.is_some());
+        for binding in names::bound_by(pattern) {
+            let is_mutable = is_borrowed || binding.mutability.is_some();
+            let kind = match (is_number, is_mutable) {
+                (true, _) => Kind::Number,
+                (_, true) => Kind::Mutable,
+                _ => Kind::Other,
+            };
+            self.scope.bind(&binding.ident, kind);
+        }
+    }
+
+    /// Whether an expression is certainly a host scalar, or a range of them.
+    fn is_host(&self, expr: &Expr) -> bool {
+        match names::peel(expr) {
+            Expr::Lit(_) => true,
+            Expr::Path(path) => match self.kind(expr) {
+                Some(kind) => kind == Kind::Number,
+                None => path.path.segments.last().is_some_and(|last| names::is_upper_case(&last.ident)),
+            },
+            Expr::Unary(unary) => self.is_host(&unary.expr),
+            Expr::Binary(binary) => self.is_host(&binary.left) && self.is_host(&binary.right),
+            Expr::Cast(cast) => self.is_host(&cast.expr) && names::of_type(&cast.ty).is_some_and(names::is_number),
+            Expr::Range(range) => range.start.iter().chain(&range.end).all(|end| self.is_host(end)),
+            _ => false,
+        }
+    }
+
+    /// A rewritten copy.
+    fn rewritten(&mut self, expr: &Expr) -> Expr {
+        let mut expr = expr.clone();
+        self.visit_expr_mut(&mut expr);
+        expr
+    }
+
+    fn scoped(&mut self, visit: impl FnOnce(&mut Self)) {
+        let mark = self.scope.enter();
+        visit(self);
+        self.scope.leave(mark);
+    }
+
+    /// What replaces an expression, unless it stays as it is but for its parts.
+    fn replacement(&mut self, expr: &Expr) -> Result<Option<TokenStream>> {
+        Ok(match expr {
+            Expr::Assign(assign) => Some(self.assignment(&assign.left, &assign.eq_token, &assign.right)?),
+            Expr::Binary(binary) if forms::is_compound(&binary.op) => {
+                Some(self.assignment(&binary.left, &binary.op, &binary.right)?)
+            }
+            Expr::Binary(binary) => self.binary(binary),
+            Expr::Block(block) => self.marked_block(block)?,
+            Expr::Call(call) => Some(self.call(call)?),
+            Expr::Cast(cast) => self.cast(cast)?,
+            Expr::Index(index) => Some(self.index(index)?),
+            Expr::Macro(call) => self.vec(&call.mac),
+            Expr::MethodCall(call) => Some(self.method_call(call)?),
+            Expr::Path(_) => match self.kind(expr) {
+                Some(Kind::Variable) => Some(quote::quote_spanned!(types::start(expr)=> __popart::current(#expr))),
+                Some(_) => None,
+                None => types::literal_data_type(expr),
+            },
+            Expr::Reference(reference) if reference.mutability.is_some() => {
+                let place = self.place(&reference.expr);
+                Some(quote!((&mut #place)))
+            }
+            _ => None,
+        })
+    }
+
+    /// The condition of an `if` or a `while`, which must be known on the host.
+    fn condition(&mut self, condition: &mut Expr) {
+        let is_plain = self.is_host(condition) || names::within(quote!(#condition)).iter().any(|word| word == "let");
+        self.visit_expr_mut(condition);
+        if !is_plain {
+            *condition = Expr::Verbatim(quote!(__popart::host_condition(#condition)));
+        }
+    }
+}
+
+impl VisitMut for Body<'_> {
+    fn visit_expr_mut(&mut self, expr: &mut Expr) {
+        match self.replacement(expr) {
+            Ok(Some(tokens)) => *expr = Expr::Verbatim(tokens),
+            Ok(None) => visit_mut::visit_expr_mut(self, expr),
+            Err(error) => *expr = Expr::Verbatim(error.into_compile_error()),
+        }
+    }
+
+    fn visit_block_mut(&mut self, block: &mut Block) {
+        self.scoped(|body| {
+            for statement in std::mem::take(&mut block.stmts) {
+                let rewritten = body.statement(statement);
+                block.stmts.push(
+                    rewritten.unwrap_or_else(|error| Stmt::Item(syn::Item::Verbatim(error.into_compile_error()))),
+                );
+            }
+        });
+    }
+
+    fn visit_expr_closure_mut(&mut self, closure: &mut syn::ExprClosure) {
+        self.scoped(|body| {
+            closure.inputs.iter().for_each(|input| body.bind(input, false));
+            visit_mut::visit_expr_closure_mut(body, closure);
+        });
+    }
+
+    fn visit_expr_for_loop_mut(&mut self, each: &mut syn::ExprForLoop) {
+        let counts = matches!(names::peel(&each.expr), Expr::Range(_));
+        self.visit_attributes_mut(&mut each.attrs);
+        self.visit_expr_mut(&mut each.expr);
+        self.scoped(|body| {
+            body.bind(&each.pat, counts);
+            body.visit_block_mut(&mut each.body);
+        });
+    }
+
+    fn visit_expr_if_mut(&mut self, branch: &mut syn::ExprIf) {
+        self.visit_attributes_mut(&mut branch.attrs);
+        self.scoped(|body| {
+            body.condition(&mut branch.cond);
+            body.visit_block_mut(&mut branch.then_branch);
+        });
+        if let Some((_, otherwise)) = &mut branch.else_branch {
+            self.visit_expr_mut(otherwise);
+        }
+    }
+
+    fn visit_expr_while_mut(&mut self, repeat: &mut syn::ExprWhile) {
+        self.visit_attributes_mut(&mut repeat.attrs);
+        self.scoped(|body| {
+            body.condition(&mut repeat.cond);
+            body.visit_block_mut(&mut repeat.body);
+        });
+    }
+
+    fn visit_expr_let_mut(&mut self, binding: &mut syn::ExprLet) {
+        self.visit_expr_mut(&mut binding.expr);
+        self.bind(&binding.pat, false);
+    }
+
+    fn visit_arm_mut(&mut self, arm: &mut Arm) {
+        self.scoped(|body| {
+            body.bind(&arm.pat, false);
+            visit_mut::visit_arm_mut(body, arm);
+        });
+    }
+
+    fn visit_field_value_mut(&mut self, field: &mut syn::FieldValue) {
+        self.visit_expr_mut(&mut field.expr);
+        if matches!(field.expr, Expr::Verbatim(_)) {
+            field.colon_token.get_or_insert_default();
+        }
+    }
+
+    fn visit_pat_mut(&mut self, pattern: &mut Pat) {
+        Erase(&self.context.private).visit_pat_mut(pattern);
+    }
+
+    fn visit_type_mut(&mut self, ty: &mut syn::Type) {
+        Erase(&self.context.private).visit_type_mut(ty);
+    }
+
+    fn visit_attributes_mut(&mut self, attributes: &mut Vec<Attribute>) {
+        attributes.retain(|attribute| !attribute.path().is_ident(forms::UNCHECKED));
+    }
+}

@@ -1,0 +1,126 @@
+//! Operators, casts and `as "name"`.
+
+use proc_macro2::{Ident, Span, TokenStream};
+use quote::{quote, quote_spanned};
+use syn::visit_mut::{self, VisitMut};
+use syn::{Expr, ExprBinary, ExprCast, LitStr, Result};
+
+use super::{Body, Kind};
+use crate::graph::forms;
+use crate::paths::local;
+use crate::syntax::{names, types};
+
+impl Body<'_> {
+    pub(super) fn binary(&mut self, binary: &ExprBinary) -> Option<TokenStream> {
+        if let Some((left, span)) = forms::matmul(binary) {
+            let (left, right) = (self.operand(left), self.operand(&binary.right));
+            return Some(quote_spanned!(span=> __popart::ops::matmul(#left, #right)));
+        }
+        let starts_on_host = self.is_host(&binary.left);
+        if forms::operator_name(&binary.op).is_none() || starts_on_host && self.is_host(&binary.right) {
+            return None;
+        }
+        let (operator, span) = (binary.op, types::start(&binary.op));
+        let (left, right) = (self.operand(&binary.left), self.operand(&binary.right));
+        if let Some(name) = forms::comparison_name(&operator) {
+            let (operands, method) = (quote!(__popart::Compared::of(&(#left), &(#right))), Ident::new(name, span));
+            return Some(quote!(#operands.#method()));
+        }
+        if starts_on_host {
+            // `2.0 * x` would leave the type of the product open until that of the literal is settled.
+            let variable = local("right");
+            let product = located(&quote!(__popart::Beside::of(&#variable).lift(#left)), operator, &variable, span);
+            return Some(quote!((match #right { #variable => #product })));
+        }
+        let result = located(&left, operator, &right, span);
+        Some(quote!((#result)))
+    }
+
+    /// A rewritten copy, without parentheses that its new place doesn't need.
+    pub(super) fn operand(&mut self, expr: &Expr) -> Expr {
+        self.rewritten(names::peel(expr))
+    }
+
+    pub(super) fn cast(&mut self, cast: &ExprCast) -> Result<Option<TokenStream>> {
+        let span = cast.as_token.span;
+        if let Some(name) = forms::scope_name(cast) {
+            return Ok(Some(self.named(&cast.expr, &name?)));
+        }
+        let Some(target) = names::of_type(&cast.ty) else { return Ok(None) };
+        let data_type = match (self.scope.get(target), names::data_type(target)) {
+            (Some(kind), _) if *kind == Kind::Element || names::is_lower_case(target) => quote!(#target),
+            (_, Some(variant)) => quote!(__popart::DataType::#variant),
+            _ => return Ok(None),
+        };
+        if !names::is_number(target) {
+            let value = self.operand(&cast.expr);
+            return Ok(Some(quote_spanned!(span=> __popart::ops::cast(#value, #data_type))));
+        }
+        if self.is_host(&cast.expr) {
+            return Ok(None);
+        }
+        let (value, variable, kind) = (self.operand(&cast.expr), local("value"), local("kind"));
+        let finish = Ident::new("finish", span);
+        Ok(Some(quote! {
+            (match #value {
+                #variable => {
+                    let #kind = __popart::Cast::of(&#variable).kind();
+                    #kind.#finish(#kind.host(#variable) as #target, #data_type)
+                }
+            })
+        }))
+    }
+
+    /// `value as "name"`. The arguments of a call that have names of their own are evaluated first, outside this one,
+    /// so that writing a binding's value in its place renames no weight.
+    fn named(&mut self, value: &Expr, name: &LitStr) -> TokenStream {
+        let (mut value, mut hoisted) = (names::peel(value).clone(), Hoisted(Vec::new()));
+        if let Expr::Call(_) | Expr::MethodCall(_) = value {
+            hoisted.visit_expr_mut(&mut value);
+        }
+        let arguments: Vec<Expr> = hoisted.0.iter().map(|argument| self.rewritten(argument)).collect();
+        let variables = (0..arguments.len()).map(Hoisted::variable);
+        self.visit_expr_mut(&mut value);
+        let (text, result, closure) = (local("name"), local("result"), quote!(|| #value));
+        let call = quote_spanned!(name.span()=> __popart::named(&#text, #closure));
+        quote!(({
+            let (#(#variables,)* #text,) = (#(#arguments,)* ::std::format!(#name),);
+            let #result = #call;
+            __popart::Beside::of(&#result).name(&#text);
+            #result
+        }))
+    }
+}
+
+/// `left + right` with the span of the operator, which parentheses around each side give it.
+pub(super) fn located(
+    left: &impl quote::ToTokens,
+    operator: syn::BinOp,
+    right: &impl quote::ToTokens,
+    span: Span,
+) -> TokenStream {
+    quote_spanned!(span=> (#left) #operator (#right))
+}
+
+/// Takes the named expressions out of a call's arguments, and leaves variables.
+struct Hoisted(Vec<Expr>);
+
+impl Hoisted {
+    fn variable(index: usize) -> Ident {
+        local(format_args!("named_{index}"))
+    }
+}
+
+impl VisitMut for Hoisted {
+    fn visit_expr_mut(&mut self, expr: &mut Expr) {
+        match expr {
+            Expr::Cast(cast) if forms::scope_name(cast).is_some() => {
+                let variable = Self::variable(self.0.len());
+                self.0.push(std::mem::replace(expr, syn::parse_quote!(#variable)));
+            }
+            Expr::Block(_) | Expr::Closure(_) | Expr::If(_) | Expr::Match(_) => {}
+            Expr::ForLoop(_) | Expr::Loop(_) | Expr::While(_) => {}
+            _ => visit_mut::visit_expr_mut(self, expr),
+        }
+    }
+}

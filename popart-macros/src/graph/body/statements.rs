@@ -1,0 +1,127 @@
+//! Bindings, variables, and blocks that ask for placement or recomputation.
+
+use proc_macro2::{Ident, TokenStream};
+use quote::{ToTokens, format_ident, quote, quote_spanned};
+use syn::visit_mut::VisitMut;
+use syn::{Attribute, Error, Expr, ExprBlock, Item, Local, Pat, Result, Stmt};
+
+use super::{Body, Kind};
+use crate::graph::forms;
+use crate::graph::function::{check_value, host_value};
+use crate::paths::local;
+use crate::syntax::types::{self, Type};
+use crate::syntax::{names, signature};
+
+impl Body<'_> {
+    pub(super) fn statement(&mut self, statement: Stmt) -> Result<Stmt> {
+        let verbatim = |tokens| Stmt::Item(Item::Verbatim(tokens));
+        Ok(match statement {
+            Stmt::Local(binding) => match forms::declaration(&binding) {
+                Some(kind) => verbatim(self.variable(&kind, binding)?),
+                None => Stmt::Local(self.binding(binding)?),
+            },
+            Stmt::Item(item) => verbatim(self.context.item(item)),
+            mut statement => {
+                self.visit_stmt_mut(&mut statement);
+                statement
+            }
+        })
+    }
+
+    fn binding(&mut self, mut binding: Local) -> Result<Local> {
+        self.visit_attributes_mut(&mut binding.attrs);
+        let mut is_number = false;
+        if let Some(init) = &mut binding.init {
+            is_number = self.is_host(&init.expr) && !matches!(names::peel(&init.expr), Expr::Path(_) | Expr::Range(_));
+            self.visit_local_init_mut(init);
+            if let Some(marked) = self.marked(&mut binding.attrs, init.expr.to_token_stream())? {
+                *init.expr = Expr::Verbatim(marked);
+            }
+            if let Pat::Type(typed) = &binding.pat {
+                *init.expr = self.annotated(typed, &init.expr)?;
+            }
+        } else if let Pat::Type(typed) = &binding.pat
+            && Type::new(&typed.ty)?.constrains()
+        {
+            return Err(Error::new_spanned(&typed.pat, "a binding with a tensor type needs its value at once"));
+        }
+        self.bind(&binding.pat, is_number);
+        self.visit_pat_mut(&mut binding.pat);
+        Ok(binding)
+    }
+
+    /// Checks a value against the tensor type of its binding.
+    fn annotated(&self, typed: &syn::PatType, value: &Expr) -> Result<Expr> {
+        let ty = Type::new(&typed.ty)?;
+        if !ty.constrains() {
+            return Ok(value.clone());
+        }
+        let (variable, rust_type) = (local("annotated"), types::erased(&typed.ty, &self.context.private));
+        let (what, span) = (forms::binding_name(&typed.pat), types::start(&typed.pat));
+        let meaning = |expr: &Expr, role| host_value(expr, role, self.kind(expr).is_some());
+        let check = check_value(&ty, &variable, (&what, &self.function, span), &meaning);
+        Ok(Expr::Verbatim(quote!(({ let #variable: #rust_type = #value; #check #variable }))))
+    }
+
+    fn variable(&mut self, kind: &Ident, mut binding: Local) -> Result<TokenStream> {
+        let parts = match &binding.pat {
+            Pat::Type(typed) => {
+                names::bound_by(&typed.pat).first().map(|name| name.ident.clone()).zip(Some(Type::new(&typed.ty)?))
+            }
+            _ => None,
+        };
+        let declared = match (&parts, &binding.init) {
+            (Some((name, Type::Tensor(tensor))), Some(init)) if tensor.is_complete() => {
+                let meaning = |expr: &Expr, role| host_value(expr, role, self.kind(expr).is_some());
+                Some((name, signature::declared(tensor, None, &meaning), self.rewritten(&init.expr)))
+            }
+            _ => None,
+        };
+        let Some((name, shape, init)) = declared else {
+            let message =
+                format!("a `{kind}` needs a full type and an initialiser: `{kind} w: f32[3, 4] = init::zeros();`");
+            let (names, error) = (names::bound_by(&binding.pat), Error::new(kind.span(), message).into_compile_error());
+            let names = names.iter().map(|name| &name.ident).inspect(|name| self.scope.bind(name, Kind::Variable));
+            return Ok(quote!(#(let #names: __popart::Tensor = #error;)*));
+        };
+        self.scope.bind(name, Kind::Variable);
+        binding.attrs.retain(|attribute| !forms::is_declaration(attribute));
+        self.visit_attributes_mut(&mut binding.attrs);
+        let (text, kind) = (names::text(name), format_ident!("{}", kind.to_string().to_uppercase()));
+        let mut value = quote_spanned!(name.span()=> __popart::declare(__popart::#kind, #text, #shape, #init));
+        value = self.marked(&mut binding.attrs, value.clone())?.unwrap_or(value);
+        let attrs = &binding.attrs;
+        Ok(quote!(#(#attrs)* let #name = #value;))
+    }
+
+    pub(super) fn marked_block(&mut self, block: &ExprBlock) -> Result<Option<TokenStream>> {
+        if !block.attrs.iter().any(is_mark) {
+            return Ok(None);
+        }
+        let (mut attrs, mut inner) = (block.attrs.clone(), block.block.clone());
+        self.visit_attributes_mut(&mut attrs);
+        self.visit_block_mut(&mut inner);
+        let marked = self.marked(&mut attrs, inner.into_token_stream())?;
+        Ok(Some(quote!(#(#attrs)* { #marked })))
+    }
+
+    /// Takes `#[recompute]` and `#[ipu(n)]` from the attributes, and applies them to `code`.
+    fn marked(&mut self, attrs: &mut Vec<Attribute>, mut code: TokenStream) -> Result<Option<TokenStream>> {
+        let marks: Vec<Attribute> = attrs.extract_if(.., |attribute| is_mark(attribute)).collect();
+        for mark in marks.iter().rev() {
+            let span = types::start(mark.path());
+            code = if mark.path().is_ident("ipu") {
+                let chip = self.rewritten(&mark.parse_args()?);
+                quote_spanned!(span=> __popart::on_ipu(#chip, || #code))
+            } else {
+                mark.meta.require_path_only()?;
+                quote_spanned!(span=> __popart::recompute(|| #code))
+            };
+        }
+        Ok((!marks.is_empty()).then_some(code))
+    }
+}
+
+fn is_mark(attribute: &Attribute) -> bool {
+    attribute.path().is_ident("ipu") || attribute.path().is_ident("recompute")
+}

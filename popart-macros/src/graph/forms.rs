@@ -1,0 +1,186 @@
+//! Recognises the language's own forms in desugared syntax.
+
+use proc_macro2::{Ident, Span, TokenStream, TokenTree};
+use quote::ToTokens;
+use syn::{Attribute, BinOp, Expr, ExprBinary, ExprCast, ExprIndex, LitStr, Local, RangeLimits, UnOp};
+
+use crate::syntax::{desugar, names};
+
+/// The attribute that switches the replay off for a statement or a function.
+pub const UNCHECKED: &str = "unchecked";
+
+/// The left operand of `a @ b`, and the `@`.
+pub fn matmul(binary: &ExprBinary) -> Option<(&Expr, Span)> {
+    let Expr::Binary(inner) = &*binary.left else { return None };
+    let marker = names::of_expr(&inner.right).filter(|name| *name == desugar::MATMUL)?;
+    Some((&inner.left, marker.span()))
+}
+
+/// The format string of `a as "name"`.
+pub fn scope_name(cast: &ExprCast) -> Option<syn::Result<LitStr>> {
+    let syn::Type::Macro(marker) = &*cast.ty else { return None };
+    marker.mac.path.is_ident(desugar::NAME).then(|| marker.mac.parse_body())
+}
+
+/// Which of `var`, `buffer` and `state` declares this.
+pub fn declaration(local: &Local) -> Option<Ident> {
+    local.attrs.iter().find(|attribute| is_declaration(attribute))?.parse_args().ok()
+}
+
+pub fn is_declaration(attribute: &Attribute) -> bool {
+    attribute.path().is_ident(desugar::DECLARE)
+}
+
+/// The two sides of an argument such as `axis = -1`.
+pub fn named_argument(argument: &Expr) -> Option<(&Ident, &Expr)> {
+    let Expr::Assign(assignment) = argument else { return None };
+    Some((names::of_expr(&assignment.left)?, &assignment.right))
+}
+
+/// The path of a callee that is spelled like a free function, and so may be an op or a graph function.
+pub fn function_path(callee: &Expr) -> Option<&syn::Path> {
+    let Expr::Path(syn::ExprPath { qself: None, path, .. }) = names::peel(callee) else { return None };
+    let is_module = |name: &Ident| names::is_lower_case(name) && !names::is_primitive(name);
+    path.segments.iter().all(|segment| is_module(&segment.ident) && segment.arguments.is_none()).then_some(path)
+}
+
+/// How messages name the binding that a pattern makes.
+pub fn binding_name(pattern: &syn::Pat) -> String {
+    match pattern {
+        syn::Pat::Ident(binding) => format!("`{}`", names::text(&binding.ident)),
+        _ => "the value".into(),
+    }
+}
+
+/// Whether this is `+=` or the like.
+pub fn is_compound(operator: &BinOp) -> bool {
+    operator.to_token_stream().to_string().ends_with('=') && comparison_name(operator).is_none()
+}
+
+/// The `+` of `+=`.
+pub fn compound_operator(sign: &impl ToTokens) -> Option<BinOp> {
+    let mut tokens = Vec::from_iter(sign.to_token_stream());
+    tokens.pop();
+    syn::parse2(tokens.into_iter().collect()).ok()
+}
+
+/// The op that an operator stands for when an operand is a tensor.
+pub fn operator_name(operator: &BinOp) -> Option<&'static str> {
+    Some(match operator {
+        BinOp::Add(_) => "add",
+        BinOp::Sub(_) => "subtract",
+        BinOp::Mul(_) => "multiply",
+        BinOp::Div(_) => "divide",
+        BinOp::Rem(_) => "remainder",
+        BinOp::BitAnd(_) => "and",
+        BinOp::BitOr(_) => "or",
+        BinOp::BitXor(_) => "xor",
+        _ => return comparison_name(operator),
+    })
+}
+
+pub fn comparison_name(operator: &BinOp) -> Option<&'static str> {
+    Some(match operator {
+        BinOp::Eq(_) => "equal",
+        BinOp::Ne(_) => "not_equal",
+        BinOp::Lt(_) => "less",
+        BinOp::Le(_) => "less_equal",
+        BinOp::Gt(_) => "greater",
+        BinOp::Ge(_) => "greater_equal",
+        _ => return None,
+    })
+}
+
+/// One of the subscripts between a pair of brackets.
+pub enum Subscript<'a> {
+    /// `...`
+    Ellipsis,
+    /// `None`
+    NewAxis,
+    /// `start..start + length`, whose start may be known only on the device.
+    Window {
+        start: &'a Expr,
+        length: &'a Expr,
+    },
+    Range {
+        start: Option<&'a Expr>,
+        end: Option<&'a Expr>,
+        inclusive: bool,
+        step: Option<&'a Expr>,
+    },
+    /// An index, or a variable that holds a range.
+    Other(&'a Expr),
+}
+
+impl<'a> Subscript<'a> {
+    fn new(expr: &'a Expr, step: Option<&'a Expr>) -> syn::Result<Self> {
+        match (names::peel(expr), names::of_expr(expr)) {
+            (Expr::Range(range), _) => {
+                let (start, end) = (range.start.as_deref(), range.end.as_deref());
+                let inclusive = matches!(range.limits, RangeLimits::Closed(_));
+                Ok(match (start, end.map(names::peel)) {
+                    (Some(start), Some(Expr::Binary(sum)))
+                        if is_sum_from(sum, start) && !inclusive && step.is_none() =>
+                    {
+                        Self::Window { start, length: &sum.right }
+                    }
+                    _ => Self::Range { start, end, inclusive, step },
+                })
+            }
+            _ if step.is_some() => Err(syn::Error::new_spanned(step, "a step follows a range, as in `..;2`")),
+            (_, Some(name)) if name == desugar::ELLIPSIS => Ok(Self::Ellipsis),
+            (_, Some(name)) if name == "None" => Ok(Self::NewAxis),
+            _ => Ok(Self::Other(expr)),
+        }
+    }
+
+    /// Whether this means nothing for a Rust slice.
+    pub fn needs_tensor(&self) -> bool {
+        match self {
+            Self::Ellipsis | Self::NewAxis => true,
+            Self::Range { start, end, step, .. } => {
+                step.is_some() || start.iter().chain(end).any(|end| is_negative(end))
+            }
+            Self::Window { .. } | Self::Other(_) => false,
+        }
+    }
+}
+
+fn is_sum_from(sum: &ExprBinary, start: &Expr) -> bool {
+    let text = |expr| names::peel(expr).to_token_stream().to_string();
+    matches!(sum.op, BinOp::Add(_)) && text(&sum.left) == text(start)
+}
+
+pub fn subscripts(index: &ExprIndex) -> syn::Result<Vec<Subscript<'_>>> {
+    let is_marker = |expr: &Expr, marker| names::of_expr(expr).is_some_and(|name| name == marker);
+    let items: Vec<&Expr> = match &*index.index {
+        Expr::Call(call) if is_marker(&call.func, desugar::INDICES) => call.args.iter().collect(),
+        single => vec![single],
+    };
+    let (mut subscripts, mut rest) = (Vec::new(), &items[..]);
+    loop {
+        let (subscript, later) = match rest {
+            [range, marker, step, later @ ..] if is_marker(marker, desugar::STEP) => {
+                (Subscript::new(range, Some(step)), later)
+            }
+            [item, later @ ..] => (Subscript::new(item, None), later),
+            [] => return Ok(subscripts),
+        };
+        subscripts.push(subscript?);
+        rest = later;
+    }
+}
+
+pub fn is_negative(expr: &Expr) -> bool {
+    matches!(names::peel(expr), Expr::Unary(unary) if matches!(unary.op, UnOp::Neg(_)))
+}
+
+/// Whether these tokens, outside any brackets, have an attribute that `matches` the name of.
+pub fn has_attribute(tokens: TokenStream, matches: impl Fn(&Ident) -> bool) -> bool {
+    Vec::from_iter(tokens).windows(2).any(|pair| match pair {
+        [TokenTree::Punct(hash), TokenTree::Group(group)] if hash.as_char() == '#' => {
+            matches!(group.stream().into_iter().next(), Some(TokenTree::Ident(name)) if matches(&name))
+        }
+        _ => false,
+    })
+}

@@ -1,0 +1,108 @@
+//! Finds the shape rule of a callee, of which the macro knows only the name.
+//!
+//! The callee is a graph function or a user's op, whose twin has its name; a built-in op, whose twin is in `popart::ops`;
+//! or any other function, which has no rule. What is written here compiles in all three cases, because of two facts:
+//!
+//! - `use name as __n` imports a type only if there is one, and otherwise leaves an outer `__n` in view.
+//! - `use __n::*` brings the variant `__Twin` from a twin, and nothing of that name from a module, so that a helper may
+//!   share its name with the module that it is in.
+//!
+//! A built-in op's rule applies only if the callee is that very function, and not a user's own of the same name.
+
+use proc_macro2::{Ident, Span, TokenStream};
+use quote::{ToTokens, format_ident, quote};
+use syn::Path;
+
+use crate::paths::{self, local};
+
+/// The callees of one function, each with its number of arguments.
+#[derive(Default)]
+pub struct Lookups(Vec<(Path, usize)>);
+
+impl Lookups {
+    /// The `const fn` that is the rule of `callee`.
+    pub fn rule(&mut self, callee: &Path, arguments: usize) -> TokenStream {
+        let text = |path: &Path| path.to_token_stream().to_string();
+        let known = self.0.iter().position(|(path, count)| *count == arguments && text(path) == text(callee));
+        let index = known.unwrap_or_else(|| {
+            self.0.push((callee.clone(), arguments));
+            self.0.len() - 1
+        });
+        format_ident!("__rule_{index}").into_token_stream()
+    }
+
+    pub fn expand(&self, private: &TokenStream) -> Option<TokenStream> {
+        let distinct = |mut names: Vec<Ident>| {
+            names.sort();
+            names.dedup();
+            names
+        };
+        let names = distinct(self.0.iter().map(|(path, _)| last(path)).collect());
+        let twins = distinct(self.0.iter().map(|(path, count)| paths::built_in_twin(&last(path), *count)).collect());
+        let rules = self.0.iter().enumerate().map(|(index, (path, count))| rule(index, path, *count));
+        // The empty functions let each name be imported whether or not it is also a type's.
+        (!self.0.is_empty()).then(|| {
+            quote! {
+                mod __scope {
+                    pub(super) use super::*;
+                    #(pub(super) fn #names() {})*
+                }
+                mod __built_in {
+                    pub(super) use #private::built_in::*;
+                    #(pub(super) fn #twins() {})*
+                }
+                use __popart::replay::Opaque::__Twin;
+                #(#rules)*
+            }
+        })
+    }
+}
+
+/// The callee's name, with a span that sends no editor and no lint to the user's token.
+fn last(path: &Path) -> Ident {
+    let mut name = path.segments.last().expect("a path has a segment").ident.clone();
+    name.set_span(Span::call_site());
+    name
+}
+
+fn rule(index: usize, path: &Path, arguments: usize) -> TokenStream {
+    let (function, call, name) = (format_ident!("__rule_{index}"), local("call"), last(path));
+    let (twin, callee) =
+        (paths::built_in_twin(&name, arguments), &path.segments.last().expect("a path has a segment").ident);
+    let (source, import) = match path.get_ident() {
+        Some(_) => (quote!(__scope::#name), None),
+        None => (quote!(#path), Some(quote!(use #path;))),
+    };
+    quote! {
+        const fn #function(#call: &__popart::replay::Call<'_>) -> __popart::replay::Verdict {
+            // Stands in for the callee, whose type parameters might not be inferred, unless there is such a built-in op.
+            mod __n {
+                pub(super) fn #name() {}
+            }
+            {
+                use #source as __n;
+                {
+                    use __n::*;
+                    if __popart::replay::is_declared(&__Twin) {
+                        return __Twin.__rule(#call);
+                    }
+                }
+            }
+            {
+                use __built_in::#twin as __n;
+                #import
+                if __popart::replay::answer(&|| {
+                    __popart::replay::Pair::of(
+                        { use __n::*; __popart::replay::Callee::of(&__Twin, #callee).pinned() },
+                        { use __popart::built_in::*; { use __n::*; __popart::replay::Callee::of(&__Twin, #name).pinned() } },
+                    )
+                    .is_same()
+                }) {
+                    use __n::*;
+                    return __Twin.__rule(#call);
+                }
+            }
+            __Twin.__rule(#call)
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! `graph!`. Each function becomes three things:
+//!
+//! - a Rust function that records ops when it is called ([`function`], [`body`]);
+//! - a constant that replays its body on shapes, so that mistakes show under `cargo check` ([`replay`], [`lookup`]);
+//! - its twin: a type of the same name, with `model` and the rule that its callers' replays use ([`twin`]).
+
+mod body;
+mod forms;
+mod function;
+mod lookup;
+mod replay;
+mod twin;
+
+use proc_macro2::{TokenStream, TokenTree};
+use quote::{ToTokens, quote};
+use syn::parse::{Parse, ParseStream, Parser};
+use syn::visit_mut::VisitMut;
+use syn::{Attribute, Error, Generics, ImplItem, Item, ItemFn, ItemImpl, Result, Visibility};
+
+use self::function::Function;
+use crate::paths;
+use crate::syntax::desugar;
+use crate::syntax::types::Erase;
+
+pub fn expand(input: TokenStream) -> TokenStream {
+    let mut errors = Vec::new();
+    let items = (|input: ParseStream| parse_items(input, &mut errors)).parse2(desugar::code(input));
+    let items = items.map_err(|error| errors.push(error)).unwrap_or_default();
+    let siblings =
+        items.iter().filter_map(|item| if let Item::Fn(item) = item { Some(item.sig.ident.clone()) } else { None });
+    let context = Context { private: paths::private(), siblings: siblings.collect() };
+    let items = items.into_iter().map(|item| context.item(item));
+    errors.into_iter().map(Error::into_compile_error).chain(items).collect()
+}
+
+/// What the items of one `graph!` share.
+struct Context {
+    private: TokenStream,
+    /// The names of its functions.
+    siblings: Vec<syn::Ident>,
+}
+
+impl Context {
+    fn item(&self, item: Item) -> TokenStream {
+        match item {
+            Item::Fn(item) => self.free_function(item),
+            Item::Impl(item) => self.implementation(item),
+            mut item => {
+                Erase(&self.private).visit_item_mut(&mut item);
+                item.into_token_stream()
+            }
+        }
+    }
+
+    fn free_function(&self, item: ItemFn) -> TokenStream {
+        let (function, error) = Function::new(item, &Generics::default());
+        let (rust, replay, twin) =
+            (function.expand(self), replay::expand(&function, self), twin::expand(&function, self));
+        let conditions = conditions(&function.item.attrs);
+        let extras = replay.into_iter().chain(twin).map(|item| quote!(#conditions #item));
+        quote!(#error #rust #(#extras)*)
+    }
+
+    fn implementation(&self, mut block: ItemImpl) -> TokenStream {
+        let mut extras = Vec::new();
+        for member in &mut block.items {
+            let ImplItem::Fn(method) = member else { continue };
+            let syn::ImplItemFn { attrs, vis, sig, block: body, .. } = method.clone();
+            let (function, error) = Function::new(ItemFn { attrs, vis, sig, block: Box::new(body) }, &block.generics);
+            let conditions = conditions(block.attrs.iter().chain(&method.attrs));
+            extras
+                .extend(error.into_iter().chain(replay::expand(&function, self)).map(|item| quote!(#conditions #item)));
+            *member = ImplItem::Verbatim(function.expand(self));
+        }
+        Erase(&self.private).visit_item_impl_mut(&mut block);
+        quote!(#block #(#extras)*)
+    }
+}
+
+/// The `#[cfg]` attributes among some.
+fn conditions<'a>(attributes: impl IntoIterator<Item = &'a Attribute>) -> TokenStream {
+    attributes.into_iter().filter(|attribute| attribute.path().is_ident("cfg")).map(ToTokens::to_token_stream).collect()
+}
+
+/// Parses items. A function whose body doesn't parse is kept as a stub, so that its callers raise no more errors.
+fn parse_items(input: ParseStream, errors: &mut Vec<Error>) -> Result<Vec<Item>> {
+    let mut items = Vec::new();
+    while !input.is_empty() {
+        if input.fork().parse::<Header>().is_err() {
+            items.push(input.parse()?);
+            continue;
+        }
+        let (Header { attrs, vis, sig }, body) = (input.parse()?, input.parse::<TokenTree>()?);
+        let block = syn::parse2(body.into()).unwrap_or_else(|error| {
+            errors.push(error);
+            function::stub()
+        });
+        items.push(Item::Fn(ItemFn { attrs, vis, sig, block: Box::new(block) }));
+    }
+    Ok(items)
+}
+
+/// All of a function but its body.
+struct Header {
+    attrs: Vec<Attribute>,
+    vis: Visibility,
+    sig: syn::Signature,
+}
+
+impl Parse for Header {
+    fn parse(input: ParseStream) -> Result<Self> {
+        Ok(Self { attrs: Attribute::parse_outer(input)?, vis: input.parse()?, sig: input.parse()? })
+    }
+}

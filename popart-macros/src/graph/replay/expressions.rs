@@ -1,0 +1,208 @@
+//! What the replay knows of each kind of expression.
+
+use quote::{ToTokens, quote};
+use syn::visit::Visit;
+use syn::{BinOp, Expr, ExprBinary, ExprCall, ExprCast, ExprIndex, ExprMethodCall, Member, UnOp};
+
+use super::{Known, Replay, or_unknown};
+use crate::graph::forms::{self, Subscript};
+use crate::paths;
+use crate::syntax::{names, types, values};
+
+/// Methods that make a number of a number.
+const NUMERIC: &[&str] = &["abs", "div_ceil", "exp", "ln", "max", "min", "pow", "powf", "powi", "recip", "sqrt"];
+
+impl Replay<'_> {
+    pub(super) fn expr(&mut self, expr: &Expr) -> Known {
+        let expr = names::peel(expr);
+        if let Some(items) = values::items(expr) {
+            let items: Vec<_> = items.iter().map(|item| or_unknown(self.expr(item))).collect();
+            return Some(self.define(quote!(__popart::Value::List(&[#(#items),*]))));
+        }
+        if let Some(contents) = values::contents(expr) {
+            return self.expr(contents);
+        }
+        match expr {
+            Expr::Assign(assign) => self.assignment(expr, &assign.left, None, &assign.right),
+            Expr::Binary(binary) if forms::is_compound(&binary.op) => {
+                self.assignment(expr, &binary.left, forms::compound_operator(&binary.op), &binary.right)
+            }
+            Expr::Binary(binary) => self.binary(binary),
+            Expr::Block(block) if block.label.is_none() => self.block(&block.block),
+            Expr::Block(block) => self.repetition(expr, None, &block.block),
+            Expr::Call(call) => self.call(call),
+            Expr::Cast(cast) => self.cast(cast),
+            Expr::Closure(closure) => self.closure(closure),
+            Expr::Field(syn::ExprField { base, member: Member::Unnamed(field), .. }) => {
+                let (tuple, index) = (self.expr(base)?, field.index as usize);
+                Some(self.define(quote!(#tuple.item(#index))))
+            }
+            Expr::ForLoop(each) => self.each(each),
+            Expr::If(branch) => self.branch(branch),
+            Expr::Index(index) => {
+                let base = self.expr(&index.expr);
+                self.index(base, index)
+            }
+            Expr::Let(binding) => {
+                let (value, is_free) = (self.expr(&binding.expr), self.is_free(&binding.expr));
+                self.bind(&binding.pat, value, is_free);
+                None
+            }
+            Expr::Lit(_) | Expr::Path(_) => match names::of_expr(expr).and_then(|name| self.scope.get(name)) {
+                Some(binding) => binding.value.clone(),
+                None => Some(self.define(values::of(expr, &|expr| self.known(expr)))),
+            },
+            Expr::Loop(repeat) => self.repetition(expr, None, &repeat.body),
+            Expr::Match(choice) => self.arms(choice),
+            Expr::MethodCall(call) => self.method_call(expr, call),
+            Expr::Return(syn::ExprReturn { expr: Some(result), .. }) => {
+                let value = self.expr(result);
+                self.give(value, result);
+                self.skip(|changes| changes.visit_expr(expr))
+            }
+            Expr::Unary(unary) => {
+                let value = self.expr(&unary.expr)?;
+                match unary.op {
+                    UnOp::Neg(_) => Some(self.define(values::negated(&quote!(#value)))),
+                    UnOp::Not(_) => Some(self.define(quote!(__popart::replay::not(#value)))),
+                    _ => None,
+                }
+            }
+            Expr::While(repeat) => self.repetition(expr, Some(&repeat.cond), &repeat.body),
+            _ => self.skip(|changes| changes.visit_expr(expr)),
+        }
+    }
+
+    fn binary(&mut self, binary: &ExprBinary) -> Known {
+        let Some((left, span)) = forms::matmul(binary) else {
+            let (left, right) = (self.expr(&binary.left), self.expr(&binary.right));
+            return self.operator(binary.op, left, right);
+        };
+        let at = proc_macro2::Ident::new("matmul", span);
+        let (left, right) = (or_unknown(self.expr(left)), or_unknown(self.expr(&binary.right)));
+        let twin = paths::built_in_twin(&at, 2);
+        let call = quote!(__popart::replay::Call { positional: &[#left, #right], named: &[] });
+        self.step("matmul", &quote!(__popart::ops::#twin::__Twin.__rule(&#call)), &at)
+    }
+
+    fn operator(&mut self, operator: BinOp, left: Known, right: Known) -> Known {
+        left.as_ref().or(right.as_ref())?;
+        let (left, right) = (or_unknown(left), or_unknown(right));
+        let Some(name) = forms::operator_name(&operator) else {
+            return Some(self.define(values::arithmetic(&operator, &left, &right)));
+        };
+        let symbol = operator.to_token_stream().to_string();
+        self.step(name, &quote!(__popart::replay::operator(#symbol, #left, #right)), &operator)
+    }
+
+    fn call(&mut self, call: &ExprCall) -> Known {
+        let (mut positional, mut named) = (Vec::new(), Vec::new());
+        for argument in &call.args {
+            match forms::named_argument(argument).map(|(name, value)| (names::text(name), value)) {
+                Some((name, value)) => {
+                    let value = or_unknown(self.expr(value));
+                    named.push(quote!((#name, #value)));
+                }
+                None => positional.push(or_unknown(self.expr(argument))),
+            }
+        }
+        let path = forms::function_path(&call.func).filter(|path| self.scope.get(&path.segments[0].ident).is_none())?;
+        let name = &path.segments.last().filter(|last| last.ident != "model" || path.segments.len() == 1)?.ident;
+        let arguments = quote!(&__popart::replay::Call { positional: &[#(#positional),*], named: &[#(#named),*] });
+        let has_twin = !named.is_empty() || path.get_ident().is_some_and(|name| self.context.siblings.contains(name));
+        let rule = if has_twin { quote!(#path::__Twin.__rule) } else { self.lookups.rule(path, positional.len()) };
+        self.step(&names::text(name), &quote!(#rule(#arguments)), path)
+    }
+
+    fn method_call(&mut self, whole: &Expr, call: &ExprMethodCall) -> Known {
+        let receiver = self.expr(&call.receiver);
+        let values = call.args.iter().map(|it| self.expr(forms::named_argument(it).map_or(it, |(_, value)| value)));
+        let first = Vec::from_iter(values).into_iter().next().flatten();
+        self.skip(|changes| changes.visit_expr(whole));
+        let (receiver, axis) = (receiver?, or_unknown(first));
+        if call.method == "dim" {
+            return Some(self.define(quote!(__popart::replay::dim(#receiver, #axis))));
+        }
+        NUMERIC.iter().any(|name| call.method == name).then(|| self.define(quote!(__popart::replay::number(#receiver))))
+    }
+
+    fn cast(&mut self, cast: &ExprCast) -> Known {
+        let value = self.expr(&cast.expr);
+        if forms::scope_name(cast).is_some() {
+            return value;
+        }
+        let (value, target) = (value?, names::of_type(&cast.ty)?);
+        let data_type = match names::data_type(target) {
+            Some(variant) => quote!(__popart::Some(__popart::DataType::#variant)),
+            None => quote!(__popart::None),
+        };
+        let keeps_integers = values::is_wide_integer(target);
+        Some(self.define(quote!(__popart::replay::cast(#value, #data_type, #keeps_integers))))
+    }
+
+    fn index(&mut self, base: Known, index: &ExprIndex) -> Known {
+        let mut subscripts = Vec::new();
+        for subscript in forms::subscripts(index).ok()? {
+            let mut value =
+                |part: Option<&Expr>| part.map_or(quote!(__popart::Value::None), |it| or_unknown(self.expr(it)));
+            subscripts.push(match subscript {
+                Subscript::Ellipsis => quote!(Ellipsis),
+                Subscript::NewAxis => quote!(NewAxis),
+                Subscript::Window { start, length } => {
+                    let [start, length] = [Some(start), Some(length)].map(value);
+                    quote!(Window { start: #start, length: #length })
+                }
+                Subscript::Range { start, end, inclusive, step } => {
+                    let [start, end, step] = [start, end, step].map(value);
+                    quote!(Range { start: #start, end: #end, inclusive: #inclusive, step: #step })
+                }
+                Subscript::Other(other) => {
+                    let other = value(Some(other));
+                    quote!(At(#other))
+                }
+            });
+        }
+        let (base, brackets) = (base?, quote::quote_spanned!(index.bracket_token.span.join()=> []));
+        self.step(
+            "slice",
+            &quote!(__popart::replay::index(#base, &[#(__popart::replay::Index::#subscripts),*])),
+            &brackets,
+        )
+    }
+
+    /// `target = value`, or `target += value` with an operator.
+    fn assignment(&mut self, whole: &Expr, target: &Expr, operator: Option<BinOp>, value: &Expr) -> Known {
+        let mut value = self.expr(value);
+        let (part, base) = match names::peel(target) {
+            Expr::Index(index) => (Some(index), &*index.expr),
+            _ => (None, target),
+        };
+        let name = names::of_expr(base);
+        let Some(binding) = name.and_then(|name| self.scope.get(name)).cloned() else {
+            return self.skip(|changes| changes.visit_expr(whole));
+        };
+        let old = match part {
+            Some(index) => self.index(binding.value.clone(), index),
+            None => binding.value.clone(),
+        };
+        if let Some(operator) = operator {
+            value = self.operator(operator, old.clone(), value);
+        }
+        let (old, new) = (or_unknown(old), or_unknown(value.clone()));
+        let after = match (part, binding.value) {
+            (Some(index), Some(base)) => {
+                let brackets = quote::quote_spanned!(index.bracket_token.span.join()=> []);
+                self.step("assign", &quote!(__popart::replay::update(#base, #old, #new)), &brackets)
+            }
+            (Some(_), None) => None,
+            (None, _) if binding.is_variable => {
+                let what = format!("the value for `{}`", types::written(&name));
+                self.step("assign", &quote!(__popart::replay::assign(#what, #old, #new)), target)
+            }
+            (None, _) => value,
+        };
+        let binding = self.scope.get_mut(name?).filter(|binding| !binding.is_variable)?;
+        (binding.value, binding.is_free) = (after, false);
+        None
+    }
+}

@@ -1,0 +1,252 @@
+//! Writes the constant that replays a function's body on shapes.
+//!
+//! The constant is one flat list of `let`s, each holding what is known of an expression. A step that a rule refuses
+//! panics, with the span of the user's token, and so there is one error at most. Whatever can't be followed is unknown,
+//! and a step that might never run is not `live`: a correct program must never be refused.
+
+mod control;
+mod expressions;
+
+use proc_macro2::{Ident, Span, TokenStream};
+use quote::{ToTokens, quote, quote_spanned};
+use syn::{Block, Expr, Item, Local, Pat, Stmt};
+
+use super::function::Function;
+use super::lookup::Lookups;
+use super::{Context, forms};
+use crate::paths::local;
+use crate::syntax::names::{self, Scope};
+use crate::syntax::signature::{self, Role};
+use crate::syntax::types::{self, Type};
+use crate::syntax::values;
+
+/// The variable that holds an expression's `Value`, unless nothing is known of it.
+type Known = Option<Ident>;
+
+struct Replay<'a> {
+    context: &'a Context,
+    function: &'a Function,
+    steps: Vec<TokenStream>,
+    lookups: Lookups,
+    scope: Scope<Binding>,
+    /// A `bool` that says whether the code being replayed can run.
+    live: TokenStream,
+    /// What `return` must give, which is unknown in a closure.
+    result: Known,
+}
+
+#[derive(Clone, Default)]
+struct Binding {
+    value: Known,
+    /// Whether it is a `var`, a `buffer` or a `state`, whose type no assignment changes.
+    is_variable: bool,
+    /// Whether a method might change it.
+    is_mutable: bool,
+    /// Whether the caller decides it, so that a branch on it can go either way.
+    is_free: bool,
+}
+
+pub fn expand(function: &Function, context: &Context) -> Option<TokenStream> {
+    if function.item.attrs.iter().any(|attribute| attribute.path().is_ident(forms::UNCHECKED)) {
+        return None;
+    }
+    let (steps, lookups, scope) = (Vec::new(), Lookups::default(), Scope::default());
+    let mut replay = Replay { context, function, steps, lookups, scope, live: quote!(true), result: None };
+    replay.enter();
+    let result = replay.block(&function.item.block);
+    replay.give(result, &function.result_tokens());
+    let (private, lookups, steps) = (&context.private, replay.lookups.expand(&context.private), replay.steps);
+    Some(quote! {
+        #[allow(unused, deprecated, clippy::all, clippy::pedantic, clippy::nursery, clippy::restriction)]
+        const _: () = {
+            use #private as __popart;
+            #lookups
+            #(#steps)*
+        };
+    })
+}
+
+impl Replay<'_> {
+    /// Binds the parameters, and the names that their types bind.
+    fn enter(&mut self) {
+        let function = self.function;
+        for (name, role) in &function.signature.names {
+            let value = self.define(signature::open_value(name, *role));
+            self.scope.bind(name, Binding { value: Some(value), is_free: true, ..Binding::default() });
+        }
+        for (parameter, written) in function.parameters().filter(|(parameter, _)| parameter.ty.is_host()) {
+            let text = names::text(&parameter.name);
+            let value = names::of_type(&written.ty).filter(|ty| names::is_number(ty)).map(|ty| {
+                self.define(if ty == "usize" {
+                    quote!(__popart::Value::Named(#text))
+                } else {
+                    quote!(__popart::Value::Number)
+                })
+            });
+            self.bind(&written.pat, value, true);
+        }
+        for (parameter, written) in function.parameters().filter(|(parameter, _)| !parameter.ty.is_host()) {
+            let value = self.declared(&parameter.ty);
+            self.bind(&written.pat, value, matches!(parameter.ty, Type::Optional(_) | Type::List(_)));
+        }
+        self.result = self.declared(&function.signature.result);
+    }
+
+    fn define(&mut self, value: TokenStream) -> Ident {
+        let variable = local(self.steps.len());
+        self.steps.push(quote!(let #variable = #value;));
+        variable
+    }
+
+    /// Runs a rule, whose refusal is put down to `op` and blamed on some tokens.
+    fn step(&mut self, op: &str, verdict: &TokenStream, blame: &impl ToTokens) -> Known {
+        let (first, last) = (
+            types::start(blame),
+            blame.to_token_stream().into_iter().last().map_or_else(Span::call_site, |it| it.span()),
+        );
+        let (live, answer) = (&self.live, local("answer"));
+        let (name, input) = (quote_spanned!(first=> ::core::panic!), quote_spanned!(last=> ("{}", #answer.as_str())));
+        let outputs = self.define(quote! {
+            match __popart::replay::step(#live, #op, #verdict) {
+                __popart::Accept(#answer) => #answer,
+                __popart::Ruling::Refuse(#answer) => #name #input,
+            }
+        });
+        Some(self.define(quote!(#outputs.value())))
+    }
+
+    /// What a type says of a value.
+    fn declared(&mut self, ty: &Type) -> Known {
+        let value = match ty {
+            Type::Tensor(tensor) => {
+                let meaning =
+                    |expr: &Expr, role: Role| signature::constant_meaning(expr, role, &|expr| self.known(expr));
+                let shape = signature::declared(tensor, None, &meaning);
+                quote!(__popart::Value::Tensor(#shape))
+            }
+            Type::Optional(inner) => return self.declared(inner),
+            Type::Tuple(items) => {
+                let items: Vec<_> = items.iter().map(|item| or_unknown(self.declared(item))).collect();
+                quote!(__popart::Value::List(&[#(#items),*]))
+            }
+            Type::List(_) | Type::Host => return None,
+        };
+        Some(self.define(value))
+    }
+
+    /// The value of a local name, or of something else that a constant outside the function can't name.
+    fn known(&self, expr: &Expr) -> Option<TokenStream> {
+        let Expr::Path(path) = expr else { return None };
+        match self.scope.get(&path.path.segments.first()?.ident) {
+            Some(binding) if path.path.segments.len() == 1 => Some(or_unknown(binding.value.clone())),
+            Some(_) => Some(values::unknown()),
+            None => self.function.generic_value(expr),
+        }
+    }
+
+    /// Checks a value against the one that its type declares, and gives all that the two say.
+    fn conform(&mut self, what: &str, value: Known, declared: Known, blame: &impl ToTokens) -> Known {
+        match (value, declared) {
+            (Some(value), Some(declared)) => {
+                self.step(&self.function.name(), &quote!(__popart::replay::annotate(#what, #value, #declared)), blame)
+            }
+            (value, declared) => value.or(declared),
+        }
+    }
+
+    /// Checks a value that the function returns.
+    fn give(&mut self, value: Known, blame: &impl ToTokens) {
+        self.conform("the result", value, self.result.clone(), blame);
+    }
+
+    fn block(&mut self, block: &Block) -> Known {
+        let mark = self.scope.enter();
+        let value = self.statements(block);
+        self.scope.leave(mark);
+        value
+    }
+
+    fn statements(&mut self, block: &Block) -> Known {
+        for statement in &block.stmts {
+            let Stmt::Item(item) = statement else { continue };
+            match item {
+                Item::Const(syn::ItemConst { ident, .. })
+                | Item::Static(syn::ItemStatic { ident, .. })
+                | Item::Enum(syn::ItemEnum { ident, .. })
+                | Item::Struct(syn::ItemStruct { ident, .. })
+                | Item::Type(syn::ItemType { ident, .. })
+                | Item::Fn(syn::ItemFn { sig: syn::Signature { ident, .. }, .. }) => {
+                    self.scope.bind(ident, Binding::default())
+                }
+                // There is no telling what names now mean.
+                _ => return self.skip(|changes| syn::visit::Visit::visit_block(changes, block)),
+            }
+        }
+        block.stmts.iter().fold(None, |_, statement| self.statement(statement))
+    }
+
+    fn statement(&mut self, statement: &Stmt) -> Known {
+        let is_off = forms::has_attribute(statement.to_token_stream(), |name| name == forms::UNCHECKED);
+        let is_conditional = forms::has_attribute(statement.to_token_stream(), |name| name == "cfg");
+        match statement {
+            Stmt::Item(_) => None,
+            Stmt::Macro(call) => self.macro_call(&call.mac),
+            Stmt::Expr(expr, semicolon) if !is_off && !is_conditional => {
+                self.expr(expr).filter(|_| semicolon.is_none())
+            }
+            Stmt::Local(binding) if !is_off && !is_conditional => self.binding(binding, true),
+            _ => {
+                self.skip(|changes| syn::visit::Visit::visit_stmt(changes, statement));
+                match statement {
+                    Stmt::Local(binding) if is_conditional => self.bind(&binding.pat, None, false),
+                    Stmt::Local(binding) => drop(self.binding(binding, false)),
+                    _ => {}
+                }
+                None
+            }
+        }
+    }
+
+    fn binding(&mut self, binding: &Local, is_checked: bool) -> Known {
+        let is_variable = forms::declaration(binding).is_some();
+        let init = binding.init.as_ref().filter(|_| is_checked && !is_variable).map(|init| &*init.expr);
+        let (mut value, is_free) = (init.and_then(|init| self.expr(init)), init.is_some_and(|init| self.is_free(init)));
+        if let Pat::Type(typed) = &binding.pat {
+            let declared = Type::new(&typed.ty).ok().and_then(|ty| self.declared(&ty));
+            value = self.conform(&forms::binding_name(&typed.pat), value, declared, &typed.pat);
+        }
+        self.bind(&binding.pat, value, is_free);
+        for name in names::bound_by(&binding.pat).into_iter().filter(|_| is_variable) {
+            self.scope.get_mut(&name.ident).into_iter().for_each(|binding| binding.is_variable = true);
+        }
+        None
+    }
+
+    fn bind(&mut self, pattern: &Pat, value: Known, is_free: bool) {
+        let items = match pattern {
+            Pat::Type(typed) => return self.bind(&typed.pat, value, is_free),
+            Pat::Paren(inner) => return self.bind(&inner.pat, value, is_free),
+            Pat::TupleStruct(some) if some.path.is_ident("Some") && some.elems.len() == 1 => {
+                return self.bind(&some.elems[0], value, is_free);
+            }
+            Pat::Tuple(syn::PatTuple { elems, .. }) if !elems.iter().any(|item| matches!(item, Pat::Rest(_))) => elems,
+            _ => {
+                let value = value.filter(|_| matches!(pattern, Pat::Ident(name) if name.subpat.is_none()));
+                for name in names::bound_by(pattern) {
+                    let is_mutable = name.mutability.is_some();
+                    self.scope
+                        .bind(&name.ident, Binding { value: value.clone(), is_variable: false, is_mutable, is_free });
+                }
+                return;
+            }
+        };
+        for (index, item) in items.iter().enumerate() {
+            let value = value.as_ref().map(|tuple| self.define(quote!(#tuple.item(#index))));
+            self.bind(item, value, is_free);
+        }
+    }
+}
+
+fn or_unknown(value: Known) -> TokenStream {
+    value.map_or_else(values::unknown, ToTokens::into_token_stream)
+}

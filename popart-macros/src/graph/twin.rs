@@ -1,0 +1,212 @@
+//! A graph function's twin: the type of the same name, which has `model` and the function's shape rule.
+
+use proc_macro2::{Ident, TokenStream};
+use quote::{ToTokens, quote, quote_spanned};
+use syn::visit::Visit;
+use syn::{Expr, GenericParam, PatType, ReturnType, parse_quote};
+
+use super::Context;
+use super::function::{Function, host_value};
+use crate::paths::local;
+use crate::syntax::signature::{self, Parameter, Signature};
+use crate::syntax::types::{self, Type};
+use crate::syntax::{names, values};
+
+/// The type, and its implementations.
+pub fn expand(function: &Function, context: &Context) -> [TokenStream; 2] {
+    let (vis, name, private) = (&function.item.vis, &function.item.sig.ident, &context.private);
+    let (call, rule, model) = (local("call"), rule(function), model(function, context));
+    let summary = format!(" The graph function [`{}()`], as a model.", function.name());
+    let hidden = model.is_none().then(|| quote!(#[doc(hidden)]));
+    let mut twin = name.clone();
+    twin.set_span(name.span().located_at(proc_macro2::Span::call_site()));
+    let declaration = quote! {
+        #[doc = #summary]
+        #hidden
+        #[allow(dead_code, non_camel_case_types)]
+        #vis enum #twin {
+            #[doc(hidden)]
+            __Twin,
+        }
+    };
+    let implementations = quote! {
+        const _: () = {
+            use #private as __popart;
+
+            #[allow(dead_code, deprecated, unused_variables, clippy::all, clippy::pedantic, clippy::nursery)]
+            impl #twin {
+                #model
+
+                #[doc(hidden)]
+                #vis const fn __rule(self, #call: &__popart::replay::Call<'_>) -> __popart::replay::Verdict { #rule }
+            }
+
+            impl __popart::Twin for #twin {
+                type Parameters = ();
+            }
+        };
+    };
+    [declaration, implementations]
+}
+
+/// The body of `__rule`, which is the signature.
+fn rule(function: &Function) -> TokenStream {
+    let (signature, call) = (&function.signature, local("call"));
+    let arguments = signature.parameters.iter().enumerate().map(|(position, parameter)| {
+        let variable = Signature::variable(&parameter.name);
+        quote!(let #variable = #call.argument(#position, "", __popart::Value::Unknown);)
+    });
+    let known = |expr: &Expr| signature.known(expr).or_else(|| function.generic_value(expr));
+    let meaning = |expr: &Expr, role| signature::constant_meaning(expr, role, &known);
+    let (bound, checks, outputs) =
+        (signature.bind(), signature.check(&meaning, &signature::propagate), signature.outputs(&meaning));
+    quote!(#(#arguments)* #bound #checks __popart::Accept(#outputs))
+}
+
+/// `model`, unless the function's inputs can't be listed or its host values can't be kept.
+///
+/// Its bounds have a `for<'__any>` so that one that fails is an error where `model` is called, and not here.
+fn model(function: &Function, context: &Context) -> Option<TokenStream> {
+    let sig = function.rust_signature(context);
+    let (slots, mut model) = (local("slots"), Model::default());
+    for (parameter, written) in function.parameters() {
+        match parameter.ty {
+            Type::Host => model.keep(&parameter.name, written)?,
+            _ if borrows(&written.ty) => return None,
+            _ => {
+                model.list(function, &names::text(&parameter.name), &parameter.ty, false)?;
+                model.arguments.push(quote!(__popart::Slots::take(&mut #slots)));
+            }
+        }
+    }
+    if let ReturnType::Type(_, result) = &sig.output {
+        model
+            .bounds
+            .push((!borrows(result) && !is_opaque(result)).then(|| quote!(for<'__any> #result: __popart::Tensors))?);
+    }
+    let mut turbofish = Vec::new();
+    for parameter in &sig.generics.params {
+        match parameter {
+            GenericParam::Lifetime(_) => return None,
+            GenericParam::Const(constant) => turbofish.push(&constant.ident),
+            GenericParam::Type(syn::TypeParam { ident, .. }) => {
+                turbofish.push(ident);
+                model.bounds.push(quote!(#ident: 'static));
+            }
+        }
+    }
+
+    let Model { parameters, bounds, inputs, kept, arguments } = model;
+    let (vis, name, text, generics) = (&function.item.vis, &sig.ident, function.name(), &sig.generics);
+    let own_bounds = generics.where_clause.iter().flat_map(|clause| &clause.predicates);
+    let (list, call) = (local("inputs"), quote_spanned!(name.span()=> #name::<#(#turbofish),*>(#(#arguments),*)));
+    Some(quote! {
+        /// The model whose inputs are the function's tensors. It keeps a copy of each host value.
+        #vis fn model #generics (#(#parameters),*) -> __popart::Model where #(#own_bounds,)* #(#bounds),* {
+            let #list = ::std::vec![#(#inputs),*];
+            #(#kept)*
+            __popart::Model::new(#text, #list, ::std::vec::Vec::new(), move |#slots| {
+                #[allow(unused_mut)]
+                let mut #slots = ::core::iter::IntoIterator::into_iter(#slots);
+                __popart::Slots::<__popart::Tensor>::into_list(#call)
+            })
+        }
+    })
+}
+
+/// The parts of `model`.
+#[derive(Default)]
+struct Model {
+    parameters: Vec<TokenStream>,
+    bounds: Vec<TokenStream>,
+    /// The `ir::Parameter`s.
+    inputs: Vec<TokenStream>,
+    /// Statements that copy borrowed host values.
+    kept: Vec<TokenStream>,
+    /// What the function is called with.
+    arguments: Vec<TokenStream>,
+}
+
+impl Model {
+    /// Takes a host value.
+    fn keep(&mut self, name: &Ident, written: &PatType) -> Option<()> {
+        let keepable = quote!(::core::marker::Send + ::core::marker::Sync + 'static);
+        let mut ty = (*written.ty).clone();
+        let mut argument = quote!(::core::clone::Clone::clone(&#name));
+        match &mut ty {
+            syn::Type::Reference(syn::TypeReference { mutability: None, lifetime: None, elem, .. }) => {
+                if borrows(elem) || is_opaque(elem) {
+                    return None;
+                }
+                self.bounds.push(quote!(for<'__any> #elem: ::std::borrow::ToOwned<Owned: #keepable>));
+                self.kept.push(quote!(let #name = <#elem as ::std::borrow::ToOwned>::to_owned(#name);));
+                argument = quote!(::core::borrow::Borrow::<#elem>::borrow(&#name));
+            }
+            syn::Type::ImplTrait(syn::TypeImplTrait { bounds, .. }) => {
+                ty = parse_quote!(impl #bounds + ::core::clone::Clone + #keepable)
+            }
+            other if borrows(other) || is_opaque(other) => return None,
+            other => self.bounds.push(quote!(for<'__any> #other: ::core::clone::Clone + #keepable)),
+        }
+        self.parameters.push(quote!(#name: #ty));
+        self.arguments.push(argument);
+        Some(())
+    }
+
+    /// Lists the tensors of a parameter as inputs.
+    fn list(&mut self, function: &Function, name: &str, ty: &Type, is_optional: bool) -> Option<()> {
+        match ty {
+            Type::Tensor(tensor) => {
+                let shape = signature::declared(tensor, None, &|expr, role| meaning(function, expr, role));
+                self.inputs.push(quote!(__popart::model_input(#name, #shape, #is_optional)));
+                Some(())
+            }
+            Type::Optional(inner) if matches!(**inner, Type::Tensor(_)) => self.list(function, name, inner, true),
+            Type::Tuple(items) => items
+                .iter()
+                .enumerate()
+                .try_for_each(|(index, item)| self.list(function, &format!("{name}.{index}"), item, false)),
+            _ => None,
+        }
+    }
+}
+
+/// What is known of an expression in a tensor type before there are any tensors.
+fn meaning(function: &Function, expr: &Expr, role: signature::Role) -> TokenStream {
+    let signature = &function.signature;
+    let is_tensor =
+        |name: &Ident| signature.parameters.iter().any(|Parameter { name: own, ty }| own == name && !ty.is_host());
+    match names::of_expr(expr) {
+        Some(name) if signature.binds(name) => signature::open_value(name, role),
+        _ if names::within(expr.to_token_stream()).iter().any(|name| signature.binds(name) || is_tensor(name)) => {
+            values::unknown()
+        }
+        _ => host_value(expr, role, false),
+    }
+}
+
+/// Whether a type holds a reference that isn't `'static`.
+fn borrows(ty: &syn::Type) -> bool {
+    struct Borrows(bool);
+    impl Visit<'_> for Borrows {
+        fn visit_type_reference(&mut self, reference: &syn::TypeReference) {
+            self.0 |= reference.lifetime.is_none();
+            syn::visit::visit_type_reference(self, reference);
+        }
+
+        fn visit_lifetime(&mut self, lifetime: &syn::Lifetime) {
+            self.0 |= lifetime.ident != "static";
+        }
+
+        fn visit_type_bare_fn(&mut self, _: &syn::TypeBareFn) {}
+    }
+    let mut borrows = Borrows(false);
+    borrows.visit_type(ty);
+    borrows.0
+}
+
+/// Whether a type can't be written in a `where` clause.
+fn is_opaque(ty: &syn::Type) -> bool {
+    let text = types::written(ty);
+    text == "!" || text.starts_with("dyn ") || names::within(ty.to_token_stream()).iter().any(|word| word == "impl")
+}
