@@ -166,7 +166,6 @@ pub(super) fn with<T>(work: impl FnOnce(&mut Recorder) -> T) -> Result<T> {
 
 /// Looks at a tensor in the graph that defines it.
 pub(super) fn inspect<T>(tensor: Tensor, look: impl FnOnce(&Graph, TensorId) -> T) -> Result<T> {
-    activate_for([tensor]);
     with(|recorder| recorder.locate(tensor).map(|(depth, id)| look(&recorder.frames[depth].graph, id)))?
 }
 

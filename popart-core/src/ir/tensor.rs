@@ -98,6 +98,7 @@ impl Tensor {
     /// Its element type and shape.
     #[track_caller]
     pub fn info(self) -> TensorInfo {
+        recorder::activate_for([self]);
         let info = match self.0 {
             Handle::Scalar(scalar) => Some(TensorInfo::new(scalar.default_type(), [])),
             _ => or_fail(recorder::inspect(self, |graph, id| graph.info(id).clone())),
@@ -135,6 +136,7 @@ impl Tensor {
     /// Gives it a name, under the enclosing `as "…"`s, by which a session can return it.
     #[track_caller]
     pub fn named(self, name: &str) -> Self {
+        recorder::activate_for([self]);
         let tensor = self.typed(None);
         or_fail(recorder::with(|recorder| recorder.name(tensor, recorder.scoped(name))).flatten());
         tensor
