@@ -1,5 +1,7 @@
 //! What programs run on: the host's processor, or a simulated IPU.
 
+mod cpu;
+
 use std::num::NonZeroUsize;
 use std::sync::{Arc, OnceLock};
 
@@ -9,6 +11,7 @@ use crate::ir::Graph;
 use crate::lowering::{Plain, lower};
 use crate::program::Executable;
 use crate::types::{Error, Result, ensure};
+use cpu::Cpu;
 
 /// The most threads that a device can be given.
 const MAX_THREADS: usize = 1024;
@@ -34,6 +37,8 @@ pub(crate) struct DeviceOptions {
     pub is_plain: bool,
     /// Whether an observer may end a run after any kernel.
     pub is_checked: bool,
+    /// Whether the CPU takes products of `f32` in `bf16`.
+    pub bf16_products: bool,
 }
 
 impl Device {
@@ -76,7 +81,11 @@ impl Device {
 
     /// Lowers a graph of primitives, and plans its memory.
     pub(crate) fn compile(&self, graph: &Graph, options: &DeviceOptions) -> Result<Executable> {
-        let mut program = lower(graph, &mut Plain(self.pool()?))?;
+        let pool = self.pool()?;
+        let mut program = match self.kind {
+            Kind::Cpu if !options.is_plain => lower(graph, &mut Cpu { pool, bf16_products: options.bf16_products })?,
+            _ => lower(graph, &mut Plain(pool))?,
+        };
         program.is_checked = options.is_checked;
         Ok(Executable::new(program))
     }

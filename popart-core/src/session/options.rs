@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use crate::devices::{Device, DeviceOptions};
 use crate::passes::Patterns;
-use crate::types::Result;
+use crate::types::{Result, ensure};
 
 /// How a session compiles and runs. Assigning checks nothing; building the session does.
 #[derive(Clone, Debug)]
@@ -17,6 +17,9 @@ pub struct SessionOptions {
     pub seed: u64,
     /// Which rewrites run. With none, the CPU fuses nothing either.
     pub patterns: Patterns,
+    /// Whether the CPU rounds the operands of `f32` matrix products and convolutions to `bf16`, and keeps their sums in
+    /// `f32`. That is quicker where the processor has `bf16` instructions, and leaves two or three digits.
+    pub enable_bf16_products: bool,
     /// Whether repeated sequences of ops become one called subgraph on the IPU model, to save code. The default is true.
     pub enable_outlining: bool,
     /// Options for the IPU model's arithmetic and reports, under Poplar's names.
@@ -56,6 +59,7 @@ impl Default for SessionOptions {
         Self {
             seed: 0,
             patterns: Patterns::default(),
+            enable_bf16_products: false,
             enable_outlining: true,
             engine_options: BTreeMap::new(),
             convolution_options: BTreeMap::new(),
@@ -83,10 +87,15 @@ impl SessionOptions {
     }
 
     /// Checks every option, whatever the device and the graph, and gives those that are the device's.
-    pub(super) fn check(&self, _device: &Device) -> Result<DeviceOptions> {
+    pub(super) fn check(&self, device: &Device) -> Result<DeviceOptions> {
         self.patterns.check()?;
         let is_checked = self.enable_floating_point_checks;
-        Ok(DeviceOptions { is_plain: is_checked || self.patterns == Patterns::none(), is_checked })
+        let (is_plain, bf16_products) = (is_checked || self.patterns == Patterns::none(), self.enable_bf16_products);
+        ensure!(
+            !bf16_products || !(is_plain || device.is_ipu_model()),
+            "enable_bf16_products needs the CPU device, with patterns on and floating-point checks off"
+        );
+        Ok(DeviceOptions { is_plain, is_checked, bf16_products })
     }
 }
 

@@ -20,13 +20,16 @@ pub fn map(function: Function, operands: &[TensorInfo], result: &TensorInfo, isa
 }
 
 /// A map's inputs, given a task's reads and the writes that they share.
-pub fn sources<'a>(reads: &[&'a [u8]], shared: &[Option<usize>]) -> impl Iterator<Item = Source<'a>> {
+pub fn sources<'a>(
+    reads: &[&'a [u8]],
+    shared: impl Iterator<Item = Option<usize>>,
+) -> impl Iterator<Item = Source<'a>> {
     reads.iter().zip(shared).map(|(&bytes, shared)| shared.map_or(Source::Bytes(bytes), Source::Output))
 }
 
 impl Kernel for Map {
     fn run(&self, Operands { reads, shared, writes, .. }: Operands<'_, '_>, pool: &Pool) -> Result<()> {
-        self.bind(sources(reads, shared), writes.iter_mut().map(|bytes| &mut **bytes)).run(pool);
+        self.bind(sources(reads, shared.iter().copied()), writes.iter_mut().map(|bytes| &mut **bytes)).run(pool);
         Ok(())
     }
 
@@ -52,22 +55,18 @@ impl Kernel for Reduce {
     }
 }
 
-/// What a primitive does to each line of an operand of this rank, and along which axis, if it works by lines.
-pub fn line_function(primitive: &Primitive, rank: usize) -> Option<(LineFunction, usize)> {
-    Some(match *primitive {
+/// The kernel of a primitive that works on each line along one axis of `x`.
+pub fn lines(primitive: &Primitive, x: &TensorInfo, isa: Isa) -> Lines {
+    let (function, axis) = match *primitive {
         Primitive::ArgReduce { largest, axis, last } => (LineFunction::ArgReduce { largest, last }, axis),
         Primitive::Scan { reduction, axis } => (LineFunction::Scan(reduction), axis),
         Primitive::Sort { axis, descending } => (LineFunction::Sort { descending }, axis),
         Primitive::Softmax { axis, log } => (LineFunction::Softmax { log }, axis),
         Primitive::Normalize { epsilon, centre } => {
-            (LineFunction::Normalize { epsilon: epsilon.get(), centre }, rank - 1)
+            (LineFunction::Normalize { epsilon: epsilon.get(), centre }, x.rank() - 1)
         }
-        _ => return None,
-    })
-}
-
-pub fn lines(primitive: &Primitive, x: &TensorInfo, isa: Isa) -> Lines {
-    let (function, axis) = line_function(primitive, x.rank()).expect("the primitive works by lines");
+        _ => unreachable!("{primitive:?} doesn't work by lines"),
+    };
     Lines::new(function, x.data_type(), x.shape(), axis, isa)
 }
 

@@ -59,7 +59,7 @@ impl Assemble {
     }
 
     /// Makes a view contiguous.
-    pub fn of_view(view: &Layout, data_type: DataType) -> Self {
+    fn of_view(view: &Layout, data_type: DataType) -> Self {
         Self(vec![(0, StridedCopy::new(data_type.size(), view, &Layout::contiguous(&view.shape())))])
     }
 }

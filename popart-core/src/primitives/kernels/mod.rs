@@ -9,8 +9,9 @@ use std::sync::Arc;
 
 use popart_kernels::{Layout, Pool};
 
-pub use arithmetic::{line_function, sources};
+pub use arithmetic::{lines, sources};
 pub use copies::Assemble;
+pub use products::planned;
 
 use super::Primitive;
 use crate::program::Kernel;
