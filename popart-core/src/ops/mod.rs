@@ -1,17 +1,46 @@
 //! Every built-in op.
 //!
-//! Related ops share a file. No file has the name of an op, whose twin (see `#[custom_op]`) it would hide.
+//! An op is a function, whose inputs and required attributes are its parameters. Attributes that have a default are named
+//! arguments in `graph!`, as in `sum(x, axis = 0)`. Elsewhere they are methods of the op's type:
+//! `Sum::new().axis(0).apply(x)`.
 
+// Related ops share a file. No file has the name of an op, whose twin (see `#[custom_op]`) it would hide.
+mod activations;
 mod arithmetic;
-mod comparisons;
+pub(crate) mod basis;
+mod contraction;
+mod convolution;
+mod creation;
+mod criteria;
+mod elementwise;
+mod functions;
+pub(crate) mod gradients;
+mod indexing;
+mod joining;
+mod logic;
 mod normalization;
+mod operators;
+mod ordering;
+mod pooling;
 mod products;
 mod reductions;
+mod rules;
+mod sliding;
 mod views;
 
+pub use activations::*;
 pub use arithmetic::*;
-pub use comparisons::*;
+pub use contraction::*;
+pub use convolution::*;
+pub use creation::*;
+pub use criteria::*;
+pub use functions::*;
+pub use indexing::*;
+pub use joining::*;
+pub use logic::*;
 pub use normalization::*;
+pub use ordering::*;
+pub use pooling::*;
 pub use products::*;
 pub use reductions::*;
 pub use views::*;
@@ -20,14 +49,12 @@ pub use views::*;
 mod prelude {
     pub(super) use popart_macros::custom_op;
 
+    pub(super) use super::basis::*;
+    pub(super) use super::elementwise::{binary_ops, unary_ops};
+    pub(super) use super::rules::*;
     pub(super) use super::*;
-    pub(super) use crate::ir::{Expand, Tensor, primitive};
-    pub(super) use crate::primitives::{Function, Primitive, Reduction};
+    pub(super) use crate::ir::{Expand, Grad, Op, Tensor, fail, primitive};
+    pub(super) use crate::primitives::{Function, Primitive, Reduction, broadcast_shapes};
     pub(super) use crate::shape::{self, Accept, Dim, Ruling, Shape, Value, check, refuse};
-    pub(super) use crate::types::Dims;
-}
-
-/// The position of an axis that a shape rule has accepted.
-fn position(axis: i64, rank: usize) -> usize {
-    (if axis < 0 { axis + rank as i64 } else { axis }) as usize
+    pub(super) use crate::types::{DataType, Dims, Error, TensorInfo};
 }

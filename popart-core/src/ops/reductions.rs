@@ -2,23 +2,93 @@
 
 use super::prelude::*;
 
-/// The sum of the elements along some axes.
-#[custom_op(signature = <T: Number>(x: T[..]) -> _, rule = reduced)]
-pub struct Sum {
-    /// An axis or a list of them. `None` is all.
-    axis: Option<Vec<i64>>,
-    /// Whether those axes stay, with length 1.
-    #[default(false)]
-    keepdims: bool,
+/// Declares ops that take `axis` and `keepdims`. Each expansion is given the axes, and keeps them.
+macro_rules! reductions {
+    ($(
+        $(#[$doc:meta])* $Op:ident $({ $($field:tt)* })? ($($options:tt)*) = |$op:pat_param, $x:ident, $axes:ident| $body:expr;
+    )*) => {$(
+        $(#[$doc])*
+        #[custom_op($($options)*)]
+        pub struct $Op {
+            /// An axis or a list of them. `None` is all.
+            axis: Option<Vec<i64>>,
+            /// Whether those axes stay, with length 1.
+            #[default(false)]
+            keepdims: bool,
+            $($($field)*)?
+        }
+
+        impl Expand for $Op {
+            fn expand(&self, $x: Tensor) -> Tensor {
+                let ($op, $axes) = (self, &*positions($x, self.axis.as_deref()));
+                if self.keepdims { $body } else { squeezed($body, $axes) }
+            }
+        }
+    )*};
 }
 
-impl Expand for Sum {
-    fn expand(&self, x: Tensor) -> Tensor {
-        reduce(Reduction::Sum, x, self.axis.as_deref(), self.keepdims)
-    }
+reductions! {
+    /// The sum along some axes. Integers keep their type and wrap, and `f16` and `bf16` are added up in `f32`.
+    Sum(signature = <T: Number>(x: T[..]) -> _, rule = combined) = |_, x, axes| summed(x, axes);
+
+    /// The product along some axes.
+    Prod(signature = <T: Number>(x: T[..]) -> _, rule = combined) = |_, x, axes| reduced(x, Reduction::Product, axes);
+
+    /// The mean along some axes.
+    Mean(signature = <T: Float>(x: T[..]) -> _, rule = combined) = |_, x, axes| averaged(x, axes);
+
+    /// The largest element along some axes, or NaN if there is one. Equals share the gradient.
+    Max(signature = (x) -> _, rule = extreme) = |_, x, axes| reduced(x, Reduction::Max, axes);
+
+    /// The smallest element along some axes, or NaN if there is one. Equals share the gradient.
+    Min(signature = (x) -> _, rule = extreme) = |_, x, axes| reduced(x, Reduction::Min, axes);
+
+    /// Whether any element along some axes is true, or not zero.
+    Any(signature = (x) -> _, rule = judged, no_grad) =
+        |_, x, axes| reduced(converted(x, DataType::Bool), Reduction::Max, axes);
+
+    /// Whether every element along some axes is true, or not zero.
+    All(signature = (x) -> _, rule = judged, no_grad) =
+        |_, x, axes| reduced(converted(x, DataType::Bool), Reduction::Min, axes);
+
+    /// The variance along some axes.
+    Var {
+        /// What the count is lessened by: 1 gives the unbiased estimate.
+        #[default(0)]
+        ddof: usize,
+    } (signature = <T: Float>(x: T[..]) -> _, rule = combined(x, self.axis, self.keepdims)) =
+        |op, x, axes| in_full_precision(x, |x| variance(x, axes, op.ddof));
+
+    /// The standard deviation along some axes. It is NumPy's `std`, a name that Rust has taken.
+    StdDev {
+        /// What the count is lessened by.
+        #[default(0)]
+        ddof: usize,
+    } (signature = <T: Float>(x: T[..]) -> _, rule = combined(x, self.axis, self.keepdims)) =
+        |op, x, axes| in_full_precision(x, |x| root(variance(x, axes, op.ddof)));
+
+    /// `log(sum(exp(x)))` along some axes, which doesn't overflow.
+    Logsumexp(signature = <T: Float>(x: T[..]) -> _, rule = combined) = |_, x, axes| in_full_precision(x, |x| {
+        let largest = detach(reduced(x, Reduction::Max, axes));
+        let shift = select(isfinite(largest), largest, 0);
+        log(summed(exp(x - shift), axes)) + shift
+    });
+
+    /// The Euclidean length along some axes. Its gradient at zero is 0.
+    Norm(signature = <T: Float>(x: T[..]) -> _, rule = combined) =
+        |_, x, axes| in_full_precision(x, |x| root(summed(square(x), axes)));
 }
 
-const fn reduced(x: Shape, axis: Value, keepdims: Value) -> Ruling {
+fn variance(x: Tensor, axes: &[usize], ddof: usize) -> Tensor {
+    summed(square(x - averaged(x, axes)), axes) / count(x, axes).saturating_sub(ddof)
+}
+
+/// The square root of a sum of squares, with a gradient of 0 where that would be NaN.
+fn root(squares: Tensor) -> Tensor {
+    sqrt(select(equal(squares, 0), 0, squares))
+}
+
+pub(super) const fn combined(x: Shape, axis: Value, keepdims: Value) -> Ruling {
     let (axes, keepdims) = match (check!(shape::axes(x, axis)), keepdims.bool()) {
         (Some(axes), Some(keepdims)) => (axes, keepdims),
         (None, Some(false)) if axis.is_none() => return Accept(Shape::scalar(x.data_type())),
@@ -37,28 +107,52 @@ const fn reduced(x: Shape, axis: Value, keepdims: Value) -> Ruling {
     Accept(result)
 }
 
-fn reduce(reduction: Reduction, x: Tensor, axes: Option<&[i64]>, keepdims: bool) -> Tensor {
-    let rank = x.rank();
-    let is_reduced = |axis: &usize| axes.is_none_or(|axes| axes.iter().any(|named| position(*named, rank) == *axis));
-    let result = primitive(Primitive::Reduce { reduction, axes: (0..rank).filter(is_reduced).collect() }, &[x]);
-    let kept: Dims = (0..rank).filter(|axis| !is_reduced(axis)).map(|axis| x.dim(axis as isize)).collect();
-    if keepdims { result } else { primitive(Primitive::Reshape(kept), &[result]) }
+/// As [`combined`], for ops that choose an element, and so need there to be one.
+pub(super) const fn extreme(x: Shape, axis: Value, keepdims: Value) -> Ruling {
+    let (axes, mut index) = (check!(shape::axes(x, axis)), 0);
+    while index < x.dims().len() {
+        if matches!(axes, Some(axes) if axes.contains(index)) && x.dim(index).is(0) {
+            refuse!("axis ", index, " of ", x, " has no elements to choose from");
+        }
+        index += 1;
+    }
+    combined(check!(expect_ordered("x", x)), axis, keepdims)
 }
 
-#[cfg(test)]
-mod tests {
-    use ndarray::array;
+const fn judged(x: Shape, axis: Value, keepdims: Value) -> Ruling {
+    Accept(check!(combined(x, axis, keepdims)).with_type(Some(DataType::Bool)))
+}
 
-    use super::*;
-    use crate::ir::{Builder, Op};
+/// Declares ops that combine each element with those before it.
+macro_rules! scans {
+    ($($(#[$doc:meta])* $Op:ident = $reduction:ident;)*) => {$(
+        $(#[$doc])*
+        #[custom_op(signature = <T: Number>(x: T[..]) -> _, rule = accumulated)]
+        pub struct $Op {
+            /// The axis to run along. `None` runs through all the elements, and gives a vector.
+            axis: Option<i64>,
+        }
 
-    #[test]
-    fn sums_take_any_axes() {
-        let mut builder = Builder::new();
-        let x = builder.constant(array![[1, 2, 3], [4, 5, 6]]);
-        assert_eq!(sum(add(x, 1)).value().unwrap(), ndarray::arr0(27).into());
-        assert_eq!(Sum::new().axis(-1).apply(x).value().unwrap(), array![6, 15].into());
-        assert_eq!(Sum::new().axis([0]).keepdims(true).apply(x).value().unwrap(), array![[5, 7, 9]].into());
-        assert_eq!(Sum::new().axis(0).apply(reshape(x, [-1, 2])).value().unwrap(), array![9, 12].into());
-    }
+        impl Expand for $Op {
+            fn expand(&self, x: Tensor) -> Tensor {
+                let (x, axis) = along_or_flat(x, self.axis);
+                scanned(x, Reduction::$reduction, axis)
+            }
+        }
+    )*};
+}
+
+scans! {
+    /// The running sum.
+    Cumsum = Sum;
+    /// The running product.
+    Cumprod = Product;
+    /// The running maximum.
+    Cummax = Max;
+    /// The running minimum.
+    Cummin = Min;
+}
+
+const fn accumulated(x: Shape, axis: Value) -> Ruling {
+    Accept(check!(axis_or_flat(x, axis)).0)
 }

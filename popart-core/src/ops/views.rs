@@ -1,19 +1,20 @@
 //! Ops that rearrange elements and compute nothing.
 
 use super::prelude::*;
+use crate::types::MAX_RANK;
 
 /// The same elements, in row-major order, with another shape.
-#[custom_op(signature = (x) -> _, rule = reshaped)]
+#[custom_op(signature = (x) -> _, rule = relaid)]
 pub struct Reshape {
     /// The new lengths. One may be -1, for whatever makes the count the same.
     shape: Vec<i64>,
 }
 
-const fn reshaped(x: Shape, lengths: Value) -> Ruling {
+const fn relaid(x: Shape, lengths: Value) -> Ruling {
     let result = lengths.dims().with_type(x.data_type());
     let Some(rank) = result.rank() else {
         if let Some(count) = lengths.count() {
-            refuse!(lengths, " has ", count, " dimensions, and the limit is ", crate::types::MAX_RANK);
+            refuse!(lengths, " has ", count, " dimensions, and the limit is ", MAX_RANK);
         }
         return Accept(result);
     };
@@ -66,6 +67,198 @@ impl Expand for Reshape {
             .filter(|length| **length >= 0)
             .fold(1usize, |count, length| count.saturating_mul(*length as usize));
         let length = |length: &i64| usize::try_from(*length).unwrap_or_else(|_| x.info().elements() / given);
-        primitive(Primitive::Reshape(self.shape.iter().map(length).collect()), &[x])
+        reshaped(x, &self.shape.iter().map(length).collect::<Dims>())
+    }
+}
+
+/// `x` with a run of axes merged into one.
+#[custom_op(signature = (x) -> _, rule = flattened)]
+pub struct Flatten {
+    /// The first axis of the run.
+    #[default(0)]
+    start: i64,
+    /// The last axis of the run.
+    #[default(-1)]
+    end: i64,
+}
+
+const fn flattened(x: Shape, start: Value, end: Value) -> Ruling {
+    let x = if matches!(x.rank(), Some(0)) { x.push(Dim::Known(1)) } else { x };
+    let (Some(first), Some(last)) = (check!(shape::axis(x, start)), check!(shape::axis(x, end))) else {
+        return Accept(x.without_dims());
+    };
+    if first > last {
+        refuse!("axis ", start, " of ", x, " comes after axis ", end);
+    }
+    let rank = x.dims().len();
+    Accept(x.trim(0, rank - first).push(x.trim(first, rank - last - 1).elements()).extend(x.trim(last + 1, 0)))
+}
+
+impl Expand for Flatten {
+    fn expand(&self, x: Tensor) -> Tensor {
+        let x = if x.rank() == 0 { reshaped(x, &[1]) } else { x };
+        let (first, last) = (position(x, self.start), position(x, self.end));
+        regrouped(x, first, last + 1 - first, &[x.dims()[first..=last].iter().product()])
+    }
+}
+
+/// `x` without some axes of length 1.
+#[custom_op(signature = (x) -> _, rule = without_axes)]
+pub struct Squeeze {
+    /// An axis or a list of them. `None` is all that have length 1.
+    axis: Option<Vec<i64>>,
+}
+
+const fn without_axes(x: Shape, list: Value) -> Ruling {
+    let Some(axes) = check!(shape::axes(x, list)) else { return Accept(x.without_dims()) };
+    let (mut result, mut axis) = (Shape::scalar(x.data_type()), 0);
+    while axis < x.dims().len() {
+        match (x.dim(axis), axes.contains(axis), list.is_none()) {
+            (Dim::Known(1), true, _) => {}
+            (dim, false, _) | (dim @ Dim::Known(_), true, true) => result = result.push(dim),
+            (Dim::Known(length), true, false) => refuse!("axis ", axis, " of ", x, " has length ", length, ", not 1"),
+            (_, true, true) => return Accept(x.without_dims()),
+            (_, true, false) => {}
+        }
+        axis += 1;
+    }
+    Accept(result)
+}
+
+impl Expand for Squeeze {
+    fn expand(&self, x: Tensor) -> Tensor {
+        let mut axes = positions(x, self.axis.as_deref());
+        axes.retain(|axis| x.dims()[*axis] == 1);
+        squeezed(x, &axes)
+    }
+}
+
+/// `x` with more axes of length 1.
+#[custom_op(signature = (x) -> _, rule = with_axes)]
+pub struct ExpandDims {
+    /// The result's axis, or a list of them, that is new.
+    axis: Vec<i64>,
+}
+
+pub(super) const fn with_axes(x: Shape, list: Value) -> Ruling {
+    let (Some(rank), Some(count)) = (x.rank(), list.count()) else { return Accept(x.without_dims()) };
+    let mut larger = x.without_lengths();
+    if rank + count > MAX_RANK {
+        refuse!(x, " would have ", rank + count, " dimensions, and the limit is ", MAX_RANK);
+    }
+    while larger.dims().len() < rank + count {
+        larger = larger.push(Dim::Unknown);
+    }
+    let Accept(axes) = shape::axes(larger, list) else {
+        refuse!("new axes must differ, and be in range for rank ", rank + count, ": ", list, " for ", x);
+    };
+    let Some(axes) = axes else { return Accept(larger) };
+    let (mut result, mut axis) = (x, 0);
+    while axis < rank + count {
+        if axes.contains(axis) {
+            result = result.insert(axis, Dim::Known(1));
+        }
+        axis += 1;
+    }
+    Accept(result)
+}
+
+impl Expand for ExpandDims {
+    fn expand(&self, x: Tensor) -> Tensor {
+        let rank = (x.rank() + self.axis.len()) as i64;
+        let mut axes: Dims = self.axis.iter().map(|axis| axis.rem_euclid(rank) as usize).collect();
+        axes.sort_unstable();
+        let mut shape = x.dims();
+        axes.into_iter().for_each(|axis| shape.insert(axis, 1));
+        reshaped(x, &shape)
+    }
+}
+
+/// `x` with its axes in another order.
+#[custom_op(signature = (x) -> _, rule = reordered)]
+pub struct Transpose {
+    /// For each axis of the result, the axis of `x` that it is. `None` reverses them.
+    axes: Option<Vec<i64>>,
+}
+
+const fn reordered(x: Shape, axes: Value) -> Ruling {
+    let Some(rank) = x.rank() else { return Accept(x.without_dims()) };
+    if matches!(axes.count(), Some(count) if count != rank) {
+        refuse!("`axes` is ", axes, ", but ", x, " has ", rank, " axes");
+    }
+    check!(shape::axes(x, axes));
+    let (mut result, mut axis) = (x, 0);
+    while axis < rank {
+        let from = if axes.is_none() { Some(rank - 1 - axis) } else { check!(shape::axis(x, axes.item(axis))) };
+        result = result.with_dim(axis, length_of(x, from));
+        axis += 1;
+    }
+    Accept(result)
+}
+
+impl Expand for Transpose {
+    fn expand(&self, x: Tensor) -> Tensor {
+        let order: Dims = match &self.axes {
+            Some(axes) => axes.iter().map(|&axis| position(x, axis)).collect(),
+            None => (0..x.rank()).rev().collect(),
+        };
+        permuted(x, &order)
+    }
+}
+
+/// `x` with two axes exchanged.
+#[custom_op(signature = (x) -> _, rule = exchanged)]
+pub struct Swapaxes {
+    /// One axis.
+    axis1: i64,
+    /// The other.
+    axis2: i64,
+}
+
+const fn exchanged(x: Shape, first: Value, second: Value) -> Ruling {
+    Accept(match (check!(shape::axis(x, first)), check!(shape::axis(x, second))) {
+        (Some(first), Some(second)) => x.with_dim(first, x.dim(second)).with_dim(second, x.dim(first)),
+        _ => x.without_lengths(),
+    })
+}
+
+impl Expand for Swapaxes {
+    fn expand(&self, x: Tensor) -> Tensor {
+        swapped(x, position(x, self.axis1), position(x, self.axis2))
+    }
+}
+
+/// `x` repeated along new leading axes, and along those of length 1.
+#[custom_op(signature = (x) -> _, rule = stretched)]
+pub struct BroadcastTo {
+    /// The result's shape.
+    shape: Vec<usize>,
+}
+
+const fn stretched(x: Shape, lengths: Value) -> Ruling {
+    expect_broadcast_to("x", x, check!(listed(lengths, x.data_type())))
+}
+
+impl Expand for BroadcastTo {
+    fn expand(&self, x: Tensor) -> Tensor {
+        broadcasted(x, &self.shape)
+    }
+}
+
+/// `x` backwards along some axes.
+#[custom_op(signature = (x) -> _, rule = along_axes)]
+pub struct Flip {
+    /// An axis or a list of them. `None` is all.
+    axis: Option<Vec<i64>>,
+}
+
+const fn along_axes(x: Shape, axes: Value) -> Ruling {
+    check!(shape::axes(x, axes));
+    Accept(x)
+}
+
+impl Expand for Flip {
+    fn expand(&self, x: Tensor) -> Tensor {
+        flipped(x, &positions(x, self.axis.as_deref()))
     }
 }

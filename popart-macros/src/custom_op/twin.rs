@@ -28,7 +28,7 @@ pub fn declare(op: &Declaration) -> TokenStream {
         quote! {
             #[doc(hidden)]
             #[allow(unused_imports)]
-            #vis use #name as #built_in;
+            #vis use self::#name as #built_in;
         }
     });
     quote! {

@@ -1,0 +1,141 @@
+//! Ops that make tensors from numbers.
+
+use super::indexing::diagonals;
+use super::prelude::*;
+
+macro_rules! uniform_tensors {
+    ($($word:literal: $Op:ident, $Like:ident = $value:literal;)*) => {$(
+        #[doc = concat!(" A tensor of ", $word, ".")]
+        #[custom_op(signature = () -> _, rule = shaped, no_grad)]
+        pub struct $Op {
+            /// Its shape.
+            shape: Vec<usize>,
+            /// Its element type.
+            #[default(DataType::F32)]
+            dtype: DataType,
+        }
+
+        impl Expand for $Op {
+            fn expand(&self, (): ()) -> Tensor {
+                filled(&TensorInfo::new(self.dtype, &self.shape), $value)
+            }
+        }
+
+        #[doc = concat!(" A tensor of ", $word, " with the type and shape of `x`.")]
+        #[custom_op(signature = (x: T[..s]) -> T[..s], no_grad)]
+        pub struct $Like;
+
+        impl Expand for $Like {
+            fn expand(&self, x: Tensor) -> Tensor {
+                filled(&x.info(), $value)
+            }
+        }
+    )*};
+}
+
+uniform_tensors! {
+    "zeros": Zeros, ZerosLike = 0.0;
+    "ones": Ones, OnesLike = 1.0;
+}
+
+const fn shaped(lengths: Value, dtype: Value) -> Ruling {
+    listed(lengths, dtype.data_type())
+}
+
+/// A tensor whose elements are all the same.
+#[custom_op(signature = () -> _, rule = shaped(self.shape, self.dtype), no_grad)]
+pub struct Full {
+    /// Its shape.
+    shape: Vec<usize>,
+    /// Each element. A type of integers must hold it exactly.
+    value: f64,
+    /// Its element type.
+    #[default(DataType::F32)]
+    dtype: DataType,
+}
+
+impl Expand for Full {
+    fn expand(&self, (): ()) -> Tensor {
+        broadcasted(exactly(self.dtype, self.value), &self.shape)
+    }
+}
+
+/// Evenly spaced whole numbers: `arange(3)` is `[0, 1, 2]`.
+#[custom_op(signature = () -> _, rule = counted, no_grad)]
+pub struct Arange {
+    /// The number to stop before.
+    stop: i64,
+    /// The first.
+    #[default(0)]
+    start: i64,
+    /// The distance from each to the next, which may be negative.
+    #[default(1)]
+    step: i64,
+    /// The element type.
+    #[default(DataType::I64)]
+    dtype: DataType,
+}
+
+const fn counted(stop: Value, start: Value, step: Value, dtype: Value) -> Ruling {
+    let length = match (start.int(), stop.int(), step.int()) {
+        (_, _, Some(0)) => refuse!("the step from ", start, " to ", stop, " can't be 0"),
+        (Some(start), Some(stop), Some(step)) => Dim::Known(steps(start, stop, step)),
+        (Some(0), _, Some(1)) => stop.dim(),
+        _ => Dim::Unknown,
+    };
+    Accept(Shape::scalar(dtype.data_type()).push(length))
+}
+
+const fn steps(start: i64, stop: i64, step: i64) -> usize {
+    if (start < stop) == (step > 0) { start.abs_diff(stop).div_ceil(step.unsigned_abs()) as usize } else { 0 }
+}
+
+impl Expand for Arange {
+    fn expand(&self, (): ()) -> Tensor {
+        let Self { stop, start, step, dtype } = *self;
+        converted(iota(DataType::I64, steps(start, stop, step), 0) * step + start, dtype)
+    }
+}
+
+/// An identity matrix.
+#[custom_op(signature = () -> _, rule = squared, no_grad)]
+pub struct Eye {
+    /// How many rows and columns.
+    size: usize,
+    /// The element type.
+    #[default(DataType::F32)]
+    dtype: DataType,
+}
+
+const fn squared(size: Value, dtype: Value) -> Ruling {
+    shaped(Value::List(&[size, size]), dtype)
+}
+
+impl Expand for Eye {
+    fn expand(&self, (): ()) -> Tensor {
+        converted(equal(diagonals(self.size, self.size), 0), self.dtype)
+    }
+}
+
+/// For each label, a last axis that is 1 there and 0 elsewhere. A label that names no class is an error.
+#[custom_op(signature = <I: Integer>(labels: I[..]) -> _, rule = encoded, no_grad)]
+pub struct OneHot {
+    /// How many classes there are.
+    classes: usize,
+    /// The element type.
+    #[default(DataType::F32)]
+    dtype: DataType,
+}
+
+const fn encoded(labels: Shape, classes: Value, dtype: Value) -> Ruling {
+    check!(expect_at_least("classes", classes, 0));
+    Accept(labels.push(classes.dim()).with_type(dtype.data_type()))
+}
+
+impl Expand for OneHot {
+    fn expand(&self, labels: Tensor) -> Tensor {
+        let classes = iota(DataType::I32, self.classes, 0);
+        let checked = taken(classes, regrouped(labels, labels.rank(), 0, &[1]), 0, false);
+        converted(equal(checked, classes), self.dtype)
+    }
+}

@@ -1,0 +1,229 @@
+//! Ops that put tensors together, take them apart, repeat them and pad them.
+
+use super::prelude::*;
+use super::views::with_axes;
+use crate::primitives::PadAxis;
+
+/// Tensors joined along an axis that they have. NumPy's `concatenate`.
+#[custom_op(signature = (parts: Vec<_>) -> _, rule = concatenated)]
+pub struct Concat {
+    /// The axis along which their lengths add up.
+    #[default(0)]
+    axis: i64,
+}
+
+const fn concatenated(parts: Value, named: Value) -> Ruling {
+    let (mut result, mut index) = (parts.item(0).shape(), 1);
+    let axis = check!(shape::axis(result, named));
+    let mut length = length_of(result, axis);
+    while index < known_count(parts) {
+        let part = parts.item(index).shape();
+        result = check!(agree_beside(result, part, axis)).with_type(check!(shape::same_type(result, part)));
+        length = length.plus(length_of(part, axis));
+        index += 1;
+    }
+    Accept(resized(result, axis, length))
+}
+
+impl Expand for Concat {
+    fn expand(&self, parts: Vec<Tensor>) -> Tensor {
+        joined(&parts, position(parts[0], self.axis))
+    }
+}
+
+/// Tensors of one shape, joined along a new axis.
+#[custom_op(signature = (parts: Vec<_>) -> _, rule = stacked)]
+pub struct Stack {
+    /// The result's axis that is new.
+    #[default(0)]
+    axis: i64,
+}
+
+const fn stacked(parts: Value, axis: Value) -> Ruling {
+    let (mut each, mut index) = (parts.item(0).shape(), 1);
+    while index < known_count(parts) {
+        let part = parts.item(index).shape();
+        let Accept(merged) = shape::conform("", part, each) else { refuse!("parts differ: ", each, " and ", part) };
+        (each, index) = (merged, index + 1);
+    }
+    let Value::Int(_) = axis else { return Accept(each.without_dims()) };
+    let result = check!(with_axes(each, axis));
+    Accept(resized(result, check!(shape::axis(result, axis)), Dim::Known(index)))
+}
+
+impl Expand for Stack {
+    fn expand(&self, parts: Vec<Tensor>) -> Tensor {
+        let parts: Vec<_> = parts.into_iter().map(|part| expand_dims(part, self.axis)).collect();
+        Concat { axis: self.axis }.apply(parts)
+    }
+}
+
+/// `x` cut along an axis into parts of one length.
+#[custom_op(signature = (x) -> Vec<_>)]
+pub struct Split {
+    /// How many parts.
+    sections: usize,
+    /// The axis to cut.
+    #[default(0)]
+    axis: i64,
+}
+
+impl Expand for Split {
+    fn expand(&self, x: Tensor) -> Vec<Tensor> {
+        let (axis, sections) = (position(x, self.axis), self.sections);
+        let length = x.dims()[axis];
+        if length.checked_rem(sections) != Some(0) {
+            return vec![fail(Error::new(format!("axis {axis} of {} has no {sections} equal parts", x.info())))];
+        }
+        (0..sections).map(|part| sliced(x, axis, part * (length / sections), length / sections)).collect()
+    }
+}
+
+/// `x` moved along an axis, with what leaves at one end coming in at the other.
+#[custom_op(signature = (x) -> _, rule = along_axis(x, self.axis))]
+pub struct Roll {
+    /// How many places towards the end.
+    shift: i64,
+    /// The axis. `None` moves through all the elements in row-major order.
+    axis: Option<i64>,
+}
+
+impl Expand for Roll {
+    fn expand(&self, x: Tensor) -> Tensor {
+        let (lines, axis) = along_or_flat(x, self.axis);
+        let length = lines.dims()[axis];
+        let moved = self.shift.rem_euclid(length.max(1) as i64) as usize;
+        let parts = [sliced(lines, axis, length - moved, moved), sliced(lines, axis, 0, length - moved)];
+        reshaped(joined(&parts, axis), &x.dims())
+    }
+}
+
+/// Copies of the whole of `x`, side by side.
+#[custom_op(signature = (x) -> _, rule = tiled)]
+pub struct Tile {
+    /// How many along each of the last axes. A list longer than the rank adds axes in front.
+    reps: Vec<usize>,
+}
+
+const fn tiled(mut x: Shape, reps: Value) -> Ruling {
+    check!(expect_at_least("reps", reps, 0));
+    let (reps, mut back) = (reps.dims(), 0);
+    let (Some(_), Some(count)) = (x.rank(), reps.rank()) else { return Accept(x.without_dims()) };
+    while back < count {
+        if back == x.dims().len() {
+            x = x.insert(0, Dim::Known(1));
+        }
+        x = x.with_dim(x.dims().len() - 1 - back, x.dim_from_end(back).times(reps.dim_from_end(back)));
+        back += 1;
+    }
+    Accept(x)
+}
+
+impl Expand for Tile {
+    fn expand(&self, x: Tensor) -> Tensor {
+        let x = regrouped(x, 0, 0, &vec![1; self.reps.len().saturating_sub(x.rank())]);
+        (0..x.rank()).rev().zip(self.reps.iter().rev()).fold(x, |x, (axis, &copies)| repeated(x, axis, copies, 0))
+    }
+}
+
+/// Each element of `x` several times in a row. NumPy's `repeat`.
+#[custom_op(signature = (x) -> _, rule = interleaved)]
+pub struct RepeatInterleave {
+    /// How many times.
+    repeats: usize,
+    /// The axis that grows. `None` gives a vector.
+    axis: Option<i64>,
+}
+
+const fn interleaved(x: Shape, repeats: Value, axis: Value) -> Ruling {
+    check!(expect_at_least("repeats", repeats, 0));
+    let (x, axis) = check!(axis_or_flat(x, axis));
+    Accept(resized(x, axis, length_of(x, axis).times(repeats.dim())))
+}
+
+impl Expand for RepeatInterleave {
+    fn expand(&self, x: Tensor) -> Tensor {
+        let (x, axis) = along_or_flat(x, self.axis);
+        repeated(x, axis, self.repeats, 1)
+    }
+}
+
+/// `x` with an axis lengthened by copies: of the whole axis if `offset` is 0, and of each element if it is 1.
+fn repeated(x: Tensor, axis: usize, copies: usize, offset: usize) -> Tensor {
+    if copies == 1 {
+        return x;
+    }
+    let once = regrouped(around(x, axis), 1 + offset, 0, &[1]);
+    let all = broadcasted(once, once.info().with_length(1 + offset, copies).shape());
+    reshaped(all, x.info().with_length(axis, x.dims()[axis].saturating_mul(copies)).shape())
+}
+
+/// `x` with more elements around it: `pad(x, [[0, 0], [1, 2]])`.
+#[custom_op(signature = (x) -> _, rule = surrounded(x, self.widths, self.mode))]
+pub struct Pad {
+    /// How many elements go before and after each axis. One pair serves all axes.
+    widths: Vec<[usize; 2]>,
+    /// Which elements, as in NumPy: `"constant"`, `"edge"`, `"reflect"`, `"symmetric"` or `"wrap"`.
+    #[default("constant")]
+    mode: String,
+    /// The constant.
+    #[default(0.0)]
+    value: f64,
+}
+
+const fn surrounded(x: Shape, widths: Value, mode: Value) -> Ruling {
+    check!(expect_choice("mode", mode, r#""constant", "edge", "reflect", "symmetric" or "wrap""#));
+    let (Some(rank), Value::List(pairs)) = (x.rank(), widths) else { return Accept(x.without_lengths()) };
+    if pairs.len() != 1 && pairs.len() != rank {
+        refuse!("`widths` has ", pairs.len(), " pairs, but ", x, " has ", rank, " axes");
+    }
+    let (mut result, mut axis) = (x, 0);
+    while axis < rank {
+        let pair = pairs[axis % pairs.len()];
+        check!(expect_at_least("widths", pair, 0));
+        result = result.with_dim(axis, x.dim(axis).plus(pair.item(0).dim()).plus(pair.item(1).dim()));
+        axis += 1;
+    }
+    Accept(result)
+}
+
+impl Pad {
+    fn along(&self, axis: usize) -> PadAxis {
+        let [before, after] = self.widths[axis % self.widths.len()];
+        PadAxis { before, after, between: 0 }
+    }
+
+    /// The position along an axis of `length` elements whose element goes at `place`, which may be outside it.
+    fn source(&self, place: i64, length: i64) -> i64 {
+        let bounced = |period: i64, turn: i64| place.rem_euclid(period).min(turn - place.rem_euclid(period));
+        match &*self.mode {
+            "reflect" if length > 1 => bounced(2 * length - 2, 2 * length - 2),
+            "symmetric" => bounced(2 * length, 2 * length - 1),
+            "wrap" => place.rem_euclid(length),
+            _ => place.clamp(0, length - 1),
+        }
+    }
+
+    fn extended(&self, x: Tensor, axis: usize) -> Tensor {
+        let (PadAxis { before, after, .. }, length) = (self.along(axis), x.dims()[axis]);
+        match (before.saturating_add(after), length) {
+            (0, _) => x,
+            (_, 0) => fail(Error::new(format!("axis {axis} of {} has no elements to pad with", x.info()))),
+            (more, _) => {
+                let info = TensorInfo::new(DataType::I64, [length.saturating_add(more)]);
+                let sources = tabulated(info, |place| self.source(place as i64 - before as i64, length as i64) as f64);
+                taken(x, sources, axis, false)
+            }
+        }
+    }
+}
+
+impl Expand for Pad {
+    fn expand(&self, x: Tensor) -> Tensor {
+        match &*self.mode {
+            "constant" => padded(x, exactly(x.data_type(), self.value), |axis| self.along(axis)),
+            mode if self.value != 0.0 => fail(Error::new(format!("`value` means nothing in mode \"{mode}\""))),
+            _ => (0..x.rank()).fold(x, |x, axis| self.extended(x, axis)),
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! Ops that rank elements. NaN counts as the largest, and equals keep their order.
+
+use super::prelude::*;
+use super::reductions::extreme;
+
+macro_rules! extremes {
+    ($($(#[$doc:meta])* $Op:ident: $largest:literal;)*) => {$(
+        $(#[$doc])*
+        #[custom_op(signature = (x) -> _, rule = located, no_grad)]
+        pub struct $Op {
+            /// The axis to search. `None` counts through all the elements in row-major order.
+            axis: Option<i64>,
+            /// Whether what is searched stays, with length 1.
+            #[default(false)]
+            keepdims: bool,
+        }
+
+        impl Expand for $Op {
+            fn expand(&self, x: Tensor) -> Tensor {
+                locate(x, self.axis, self.keepdims, $largest)
+            }
+        }
+    )*};
+}
+
+extremes! {
+    /// The `i64` position of the first largest element, or of the first NaN.
+    Argmax: true;
+    /// The `i64` position of the first smallest element, or of the first NaN.
+    Argmin: false;
+}
+
+const fn located(x: Shape, axis: Value, keepdims: Value) -> Ruling {
+    Accept(check!(extreme(x, axis, keepdims)).with_type(Some(DataType::I64)))
+}
+
+fn locate(x: Tensor, named: Option<i64>, keepdims: bool, largest: bool) -> Tensor {
+    let (lines, axis) = along_or_flat(x, named);
+    let found = primitive(Primitive::ArgReduce { largest, axis, last: false }, &[lines]);
+    let kept = if named.is_some() { 1 } else { x.rank() };
+    regrouped(found, axis, 1, &vec![1; if keepdims { kept } else { 0 }])
+}
+
+/// The elements in order along an axis.
+#[custom_op(signature = (x) -> _, rule = sorted(x, self.axis))]
+pub struct Sort {
+    /// The axis to sort.
+    #[default(-1)]
+    axis: i64,
+    /// Whether the largest comes first.
+    #[default(false)]
+    descending: bool,
+}
+
+const fn sorted(x: Shape, axis: Value) -> Ruling {
+    along_axis(check!(expect_ordered("x", x)), axis)
+}
+
+impl Expand for Sort {
+    fn expand(&self, x: Tensor) -> Tensor {
+        let Self { axis, descending } = *self;
+        picked(x, Argsort { axis, descending }.apply(x), position(x, axis), false)
+    }
+}
+
+/// The `i64` positions that would [`sort()`] an axis.
+#[custom_op(signature = (x) -> _, rule = ranked(x, self.axis), no_grad)]
+pub struct Argsort {
+    /// The axis to sort.
+    #[default(-1)]
+    axis: i64,
+    /// Whether the largest comes first.
+    #[default(false)]
+    descending: bool,
+}
+
+const fn ranked(x: Shape, axis: Value) -> Ruling {
+    Accept(check!(sorted(x, axis)).with_type(Some(DataType::I64)))
+}
+
+impl Expand for Argsort {
+    fn expand(&self, x: Tensor) -> Tensor {
+        primitive(Primitive::Sort { axis: position(x, self.axis), descending: self.descending }, &[x])
+    }
+}
+
+/// The `k` largest elements along an axis, largest first, and their `i64` positions.
+#[custom_op(signature = (x) -> (_, _), rule = leading(x, self.k, self.axis))]
+pub struct Topk {
+    /// How many.
+    k: usize,
+    /// The axis to search.
+    #[default(-1)]
+    axis: i64,
+    /// `false` gives the smallest, smallest first.
+    #[default(true)]
+    largest: bool,
+}
+
+const fn leading(x: Shape, k: Value, axis: Value) -> Ruling<[Shape; 2]> {
+    check!(expect_at_least("k", k, 0));
+    let axis = check!(shape::axis(check!(expect_ordered("x", x)), axis));
+    if let (Dim::Known(k), Dim::Known(length)) = (k.dim(), length_of(x, axis))
+        && k > length
+    {
+        refuse!("`k` is ", k, ", but the axis of ", x, " has only ", length, " elements");
+    }
+    let values = resized(x, axis, k.dim());
+    Accept([values, values.with_type(Some(DataType::I64))])
+}
+
+impl Expand for Topk {
+    fn expand(&self, x: Tensor) -> (Tensor, Tensor) {
+        let axis = position(x, self.axis);
+        let order = Argsort { axis: self.axis, descending: self.largest }.apply(x);
+        let best = sliced(order, axis, 0, self.k);
+        (picked(x, best, axis, false), best)
+    }
+}
