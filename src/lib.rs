@@ -1,5 +1,7 @@
 //! A tensor language embedded in Rust.
 
+pub mod prelude;
+
 #[doc(hidden)]
 pub use popart_core::__private;
 pub use popart_core::devices::Device;
@@ -15,6 +17,6 @@ pub use popart_core::session::{
     Inputs, OutputArray, Outputs, ProgressLogger, Session, SessionBuilder, SessionOptions, StepIo, SyntheticDataMode,
 };
 pub use popart_core::types::{DataType, Element, Error, ErrorKind, RemoteBuffer, Result, TensorData, TensorInfo};
-pub use popart_core::{ops, shape};
 pub use popart_macros::{custom_op, graph};
+pub use popart_core::{init, ops, shape};
 pub use {half, ndarray};

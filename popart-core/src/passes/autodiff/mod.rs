@@ -8,6 +8,7 @@ mod control;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::ir::{self, Expansion, Graph, Kind, Node, OpCall, Settings, Tensor, or_fail, primitive};
+use crate::ops::gradients::primitive_gradient;
 use crate::primitives::{Function, Primitive, Reduction, broadcast_shapes};
 use crate::types::{DataType, Dims, Marks, Origin, Result, TensorInfo, bail, ensure};
 
@@ -153,8 +154,4 @@ fn or_zeros(gradient: Option<Tensor>, of: Tensor) -> Tensor {
 /// The same value as another tensor, whose gradient is counted by itself.
 fn distinct(tensor: Tensor) -> Tensor {
     primitive(Primitive::Reshape(tensor.dims()), &[tensor])
-}
-
-fn primitive_gradient(_: &Primitive, _: &[Tensor], _: Tensor, _: Tensor) -> Vec<Option<Tensor>> {
-    unimplemented!()
 }

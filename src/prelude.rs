@@ -1,0 +1,13 @@
+//! The everyday names: `use popart::prelude::*`. Every other op is in [`ops`].
+
+pub use half::{bf16, f16};
+pub use ndarray::{Array, Array0, Array1, Array2, Array3, Array4, ArrayD, arr0, array};
+
+pub use crate::ops::{
+    abs, arange, argmax, argmin, avg_pool2d, broadcast_to, cast, clip, concat, conv2d, cos, cross_entropy, cumprod,
+    cumsum, detach, einsum, elu, erf, exp, expand_dims, flatten, gather, gelu, layer_norm, leaky_relu, log,
+    log_softmax, matmul, max, max_pool2d, maximum, mean, min, minimum, mse_loss, one_hot, ones_like, pad, power, prod,
+    relu, reshape, rsqrt, scatter, select, sigmoid, silu, sin, softmax, softplus, split, sqrt, square, squeeze, stack,
+    sum, swapaxes, take, tanh, transpose, zeros_like,
+};
+pub use crate::{DataType, Device, InferenceSession, Op, SessionOptions, Tensor, custom_op, grad, graph, init, ops};
