@@ -136,7 +136,8 @@ mod tests {
 
     fn value(init: Init, data_type: DataType, shape: &[usize], seed: u64) -> Result<TensorData> {
         let info = TensorInfo::new(data_type, shape);
-        Variable { name: "w".into(), kind: VariableKind::Weight, info, init, origin: Origin::here("") }.initial_value(seed)
+        Variable { name: "w".into(), kind: VariableKind::Weight, info, init, origin: Origin::here("") }
+            .initial_value(seed)
     }
 
     #[test]

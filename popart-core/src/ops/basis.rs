@@ -132,7 +132,9 @@ pub fn sliced(x: Tensor, axis: usize, start: usize, length: usize) -> Tensor {
 
 /// `x` backwards along some axes.
 pub fn flipped(x: Tensor, axes: &[usize]) -> Tensor {
-    strided(x, |axis, length| (axes.contains(&axis) && length > 1).then(|| SliceAxis { start: length - 1, length, step: -1 }))
+    strided(x, |axis, length| {
+        (axes.contains(&axis) && length > 1).then(|| SliceAxis { start: length - 1, length, step: -1 })
+    })
 }
 
 /// `x` with `value` put where `pad(axis)` says.

@@ -16,7 +16,8 @@ pub struct Einsum {
 
 impl Expand for Einsum {
     fn expand(&self, operands: Vec<Tensor>) -> Tensor {
-        contract(&self.equation, &operands).unwrap_or_else(|error| fail(error.context(format_args!("{:?}", self.equation))))
+        contract(&self.equation, &operands)
+            .unwrap_or_else(|error| fail(error.context(format_args!("{:?}", self.equation))))
     }
 }
 
@@ -55,7 +56,12 @@ fn parse(equation: &str, operands: &[Tensor]) -> Result<(Vec<Term>, Vec<Label>)>
     ensure!(count == operands.len(), "the equation has {count} operands, but there are {}", operands.len());
     let term = |(text, &tensor): (&str, &Tensor)| {
         let labels = labels(text, tensor.rank().saturating_sub(text.replace("...", "").len()))?;
-        ensure!(labels.len() == tensor.rank(), "'{text}' names {} axes, but its operand is {}", labels.len(), tensor.info());
+        ensure!(
+            labels.len() == tensor.rank(),
+            "'{text}' names {} axes, but its operand is {}",
+            labels.len(),
+            tensor.info()
+        );
         Ok(Term { tensor, labels })
     };
     let terms = left.split(',').zip(operands).map(term).collect::<Result<Vec<_>>>()?;
@@ -68,13 +74,17 @@ fn parse(equation: &str, operands: &[Tensor]) -> Result<(Vec<Term>, Vec<Label>)>
     };
     let result = labels(right, runs().filter(|run| is_unnamed(run)).count())?;
     let is_sound = |(index, label)| all.contains(label) && !result[..index].contains(label);
-    ensure!(result.iter().enumerate().all(is_sound), "each letter of '{right}' must be an operand's, and be there once");
+    ensure!(
+        result.iter().enumerate().all(is_sound),
+        "each letter of '{right}' must be an operand's, and be there once"
+    );
     Ok((terms, result))
 }
 
 /// The labels of some subscripts, whose `...`, if they have one, stands for `unnamed` axes.
 fn labels(text: &str, unnamed: usize) -> Result<Vec<Label>> {
-    let (before, unnamed, after) = text.split_once("...").map_or((text, 0, ""), |(before, after)| (before, unnamed, after));
+    let (before, unnamed, after) =
+        text.split_once("...").map_or((text, 0, ""), |(before, after)| (before, unnamed, after));
     if let Some(stray) = before.chars().chain(after.chars()).find(|letter| !letter.is_ascii_alphabetic()) {
         bail!("'{stray}' in '{text}' isn't a letter");
     }
@@ -113,7 +123,8 @@ impl Term {
             let (first, shape) = (self.axis(self.labels[second]), self.tensor.dims());
             let length = shape[first];
             ensure!(shape[second] == length, "{} has no diagonal along axes {first} and {second}", self.tensor.info());
-            let order: Dims = [first, second].into_iter().chain((0..shape.len()).filter(|a| ![first, second].contains(a))).collect();
+            let order: Dims =
+                [first, second].into_iter().chain((0..shape.len()).filter(|a| ![first, second].contains(a))).collect();
             let pairs = regrouped(permuted(self.tensor, &order), 0, 2, &[length * length]);
             let diagonal = SliceAxis { start: 0, length, step: length as isize + 1 };
             let labels = order[1..].iter().map(|&axis| self.labels[axis]).collect();

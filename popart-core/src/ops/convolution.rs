@@ -116,7 +116,14 @@ const fn with_filters(y: Shape, filters: Dim, bias: Option<Shape>) -> Ruling {
     Accept(y.with_dim(1, filters))
 }
 
-const fn convolved(axes: usize, x: Shape, weight: Shape, bias: Option<Shape>, window: [Value; 3], groups: Value) -> Ruling {
+const fn convolved(
+    axes: usize,
+    x: Shape,
+    weight: Shape,
+    bias: Option<Shape>,
+    window: [Value; 3],
+    groups: Value,
+) -> Ruling {
     let (x, weight) = check!(operands(axes, x, weight, groups));
     let channels = weight.dim(1).times(groups.dim());
     if x.dim(1).differs(channels) {
@@ -136,7 +143,16 @@ const fn spread(
 ) -> Ruling {
     let (x, weight) = check!(operands(axes, x, weight, groups));
     if x.dim(1).differs(weight.dim(0)) {
-        refuse!("channels differ: `x` is ", x, ", with ", x.dim(1), ", but `weight` is ", weight, ", for ", weight.dim(0));
+        refuse!(
+            "channels differ: `x` is ",
+            x,
+            ", with ",
+            x.dim(1),
+            ", but `weight` is ",
+            weight,
+            ", for ",
+            weight.dim(0)
+        );
     }
     let (sliding, mut y, mut axis) = (sliding(weight, window), x, 0);
     check!(sliding.check(axes));

@@ -113,7 +113,8 @@ impl Expand for CrossEntropy {
             likelihoods = likelihoods * (1.0 - smoothing) + averaged(log_probabilities, &[axis]) * smoothing;
         }
         let terms = squeezed(classes.masked(-likelihoods), &[axis]);
-        let loss = if self.reduction == "mean" { sum(terms) / classes.total } else { reduced_loss(terms, &self.reduction) };
+        let loss =
+            if self.reduction == "mean" { sum(terms) / classes.total } else { reduced_loss(terms, &self.reduction) };
         converted(loss, logits.data_type())
     }
 }
@@ -128,7 +129,8 @@ impl Grad for CrossEntropy {
             "sum" => widened(dy),
             _ => regrouped(widened(dy), axis, 0, &[1]),
         };
-        let is_label = equal(converted(classes.labels, DataType::I32), iota(DataType::I32, count, labels.rank() - axis));
+        let is_label =
+            equal(converted(classes.labels, DataType::I32), iota(DataType::I32, count, labels.rank() - axis));
         let spread = smoothing / count as f64;
         let [right, wrong] = [1.0 - smoothing + spread, spread].map(|target| scalar(scale.data_type(), target));
         let excess = exp(classes.log_probabilities) - select(is_label, right, wrong);

@@ -11,7 +11,12 @@ use crate::types::{DataType, Dims};
 /// The gradient of each of a primitive's inputs, given that of its output, which is a float. `None` is zero.
 ///
 /// Where an input was broadcast, its gradient may still have the broadcast shape.
-pub fn primitive_gradient(primitive: &Primitive, inputs: &[Tensor], output: Tensor, gradient: Tensor) -> Vec<Option<Tensor>> {
+pub fn primitive_gradient(
+    primitive: &Primitive,
+    inputs: &[Tensor],
+    output: Tensor,
+    gradient: Tensor,
+) -> Vec<Option<Tensor>> {
     let (x, y, dy) = (inputs[0], output, gradient);
     let record = |primitive, operands: &[Tensor]| Some(ir::primitive(primitive, operands));
     let zeros = |like: Tensor| filled(&like.info(), 0.0);
@@ -27,7 +32,9 @@ pub fn primitive_gradient(primitive: &Primitive, inputs: &[Tensor], output: Tens
         Primitive::Broadcast(_) => vec![Some(dy)],
         Primitive::Concat { axis } => concat(axis, inputs, dy),
         Primitive::Pad(axes) => vec![Some(pad(&axes, x, dy)), Some(filler(primitive, inputs, dy))],
-        Primitive::DynamicSlice { axis, .. } => vec![record(Primitive::DynamicUpdate { axis }, &[zeros(x), dy, inputs[1]])],
+        Primitive::DynamicSlice { axis, .. } => {
+            vec![record(Primitive::DynamicUpdate { axis }, &[zeros(x), dy, inputs[1]])]
+        }
         Primitive::DynamicUpdate { axis } => vec![
             record(Primitive::DynamicUpdate { axis }, &[dy, zeros(inputs[1]), inputs[2]]),
             record(Primitive::DynamicSlice { axis, size: inputs[1].dims()[axis] }, &[dy, inputs[2]]),
@@ -188,7 +195,14 @@ impl Rows {
     }
 }
 
-fn scatter(rows: Rows, reduction: Option<Reduction>, table: Tensor, updates: Tensor, y: Tensor, dy: Tensor) -> [Tensor; 2] {
+fn scatter(
+    rows: Rows,
+    reduction: Option<Reduction>,
+    table: Tensor,
+    updates: Tensor,
+    y: Tensor,
+    dy: Tensor,
+) -> [Tensor; 2] {
     let counted = |holds: Tensor| converted(holds, DataType::I32);
     match reduction {
         None => [
@@ -295,7 +309,8 @@ fn sum_pool(window: Window, x: Tensor, dy: Tensor) -> Tensor {
 /// The element of `dy` at each window's first maximum of `x`.
 fn unpool(window: Window, x: Tensor, dy: Tensor) -> Tensor {
     let unfolded = |x, padding: f64| ir::primitive(Primitive::Unfold { window: window.clone() }, &[x, padding.into()]);
-    let first = ir::primitive(Primitive::ArgReduce { largest: true, axis: 2, last: false }, &[unfolded(x, f64::NEG_INFINITY)]);
+    let first =
+        ir::primitive(Primitive::ArgReduce { largest: true, axis: 2, last: false }, &[unfolded(x, f64::NEG_INFINITY)]);
     squeezed(picked(unfolded(dy, 0.0), first, 2, false), &[2])
 }
 

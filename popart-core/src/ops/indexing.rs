@@ -221,7 +221,8 @@ impl Expand for Scatter {
             _ => None,
         };
         let axis = position(x, self.axis);
-        let mut result = placed(reach(x, indices, axis), indices, broadcasted(updates, &indices.dims()), axis, reduction);
+        let mut result =
+            placed(reach(x, indices, axis), indices, broadcasted(updates, &indices.dims()), axis, reduction);
         // What the indices are too short to reach is put back, an axis at a time.
         for (other, &length) in x.dims().iter().enumerate() {
             let done = result.dims();

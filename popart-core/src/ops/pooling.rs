@@ -97,7 +97,8 @@ pub(crate) fn window_means(x: Tensor, window: &Window, ceil_mode: bool, counts_p
             .map(|axis| (0..positions[axis]).map(|at| taps(window[axis], at, lengths[axis], counts_padding)).collect())
             .collect();
         // Along an axis where every window has as many taps, one count serves.
-        let shape: Dims = counts.iter().map(|line| if line.iter().all(|n| *n == line[0]) { 1 } else { line.len() }).collect();
+        let shape: Dims =
+            counts.iter().map(|line| if line.iter().all(|n| *n == line[0]) { 1 } else { line.len() }).collect();
         let divisor = |mut index: usize| {
             let along = |(line, length): (&Vec<usize>, &usize)| {
                 let at = index % length;

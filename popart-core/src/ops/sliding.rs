@@ -27,7 +27,8 @@ impl Sliding<'_> {
 
     /// The window along one of `axes` spatial axes, if that is known. The attributes have been checked.
     pub const fn along(self, axis: usize, axes: usize) -> Option<WindowAxis> {
-        let (first, second) = if known_count(self.padding) == 2 * axes { (2 * axis, 2 * axis + 1) } else { (axis, axis) };
+        let (first, second) =
+            if known_count(self.padding) == 2 * axes { (2 * axis, 2 * axis + 1) } else { (axis, axis) };
         let (Some(before), Some(after)) = (for_axis(self.padding, first), for_axis(self.padding, second)) else {
             return None;
         };
