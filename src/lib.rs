@@ -5,6 +5,7 @@ pub mod prelude;
 #[doc(hidden)]
 pub use popart_core::__private;
 pub use popart_core::devices::Device;
+pub use popart_core::devices::ipu::{Chip, IpuModel, Profile, profile};
 pub use popart_core::ir::{
     Attribute, AttributeValue, Attributes, Builder, Dimension, Expand, Grad, Graph, GraphId, Infer, Init, Ir, Model,
     Op, OperatorIdentifier, Parameter, Subgraph, Tensor, Tensors, VariableKind, assign, cond, constant, current, fail,
@@ -17,6 +18,6 @@ pub use popart_core::session::{
     Inputs, OutputArray, Outputs, ProgressLogger, Session, SessionBuilder, SessionOptions, StepIo, SyntheticDataMode,
 };
 pub use popart_core::types::{DataType, Element, Error, ErrorKind, RemoteBuffer, Result, TensorData, TensorInfo};
-pub use popart_macros::{custom_op, graph};
 pub use popart_core::{init, ops, shape};
+pub use popart_macros::{custom_op, graph};
 pub use {half, ndarray};

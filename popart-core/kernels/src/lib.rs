@@ -11,6 +11,7 @@ pub mod copy;
 mod data_type;
 pub mod function;
 pub mod index;
+pub mod ipu;
 mod isa;
 mod layout;
 pub mod lines;

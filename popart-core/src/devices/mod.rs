@@ -2,6 +2,8 @@
 
 mod cpu;
 
+pub mod ipu;
+
 use std::num::NonZeroUsize;
 use std::sync::{Arc, OnceLock};
 
@@ -12,6 +14,7 @@ use crate::lowering::{Plain, lower};
 use crate::program::Executable;
 use crate::types::{Error, Result, ensure};
 use cpu::Cpu;
+use ipu::{Decisions, IpuModel, IpuOptions, Profile};
 
 /// The most threads that a device can be given.
 const MAX_THREADS: usize = 1024;
@@ -27,7 +30,7 @@ pub struct Device {
 #[derive(Clone, Debug)]
 enum Kind {
     Cpu,
-    IpuModel,
+    Ipu(IpuModel),
 }
 
 /// What a session asks of the compilation for its device.
@@ -37,6 +40,8 @@ pub(crate) struct DeviceOptions {
     pub is_plain: bool,
     /// Whether an observer may end a run after any kernel.
     pub is_checked: bool,
+    /// What only the IPU model heeds.
+    pub ipu: IpuOptions,
     /// Whether the CPU takes products of `f32` in `bf16`.
     pub bf16_products: bool,
 }
@@ -49,7 +54,12 @@ impl Device {
 
     /// A simulated GC200, which computes values and estimates cycles and tile memory.
     pub fn ipu_model() -> Self {
-        Self { kind: Kind::IpuModel, ..Self::cpu() }
+        Self::ipu(IpuModel::default())
+    }
+
+    /// Simulated chips of any kind, size and number.
+    pub fn ipu(model: IpuModel) -> Self {
+        Self { kind: Kind::Ipu(model), ..Self::cpu() }
     }
 
     /// The same device on this many of the host's threads. Results don't depend on the number.
@@ -79,12 +89,39 @@ impl Device {
         self.pool.get_or_init(start).as_ref().map_err(Error::clone)
     }
 
+    /// Refuses options that don't suit it.
+    pub(crate) fn check(&self, options: &DeviceOptions) -> Result<()> {
+        let model = if let Kind::Ipu(model) = self.kind { model } else { IpuModel::default() };
+        model.check(&options.ipu)
+    }
+
+    /// Gives a graph the variables that the device needs for itself. They change only in a run that `has_effects`.
+    pub(crate) fn equip(&self, graph: Graph, options: &DeviceOptions, has_effects: bool) -> Result<Graph> {
+        match self.is_ipu_model() && options.ipu.engine.stochastic_rounding {
+            true => ipu::with_rounding_key(&graph, has_effects),
+            false => Ok(graph),
+        }
+    }
+
+    /// What a program of its own would take over this many batches, if it is a simulated IPU.
+    pub(crate) fn profile(
+        &self,
+        executable: &Executable,
+        options: &DeviceOptions,
+        batches: usize,
+        decisions: Option<&Decisions>,
+    ) -> Option<Profile> {
+        let Kind::Ipu(model) = self.kind else { return None };
+        Some(model.profile(executable, &options.ipu, batches, decisions))
+    }
+
     /// Lowers a graph of primitives, and plans its memory.
     pub(crate) fn compile(&self, graph: &Graph, options: &DeviceOptions) -> Result<Executable> {
         let pool = self.pool()?;
         let mut program = match self.kind {
             Kind::Cpu if !options.is_plain => lower(graph, &mut Cpu { pool, bf16_products: options.bf16_products })?,
-            _ => lower(graph, &mut Plain(pool))?,
+            Kind::Cpu => lower(graph, &mut Plain(pool))?,
+            Kind::Ipu(model) => lower(graph, &mut model.target(&options.ipu, pool))?,
         };
         program.is_checked = options.is_checked;
         Ok(Executable::new(program))

@@ -23,6 +23,9 @@ pub trait Host {
 pub trait Observer {
     /// Is told of each task that has run, and what it wrote. An error ends the run.
     fn ran(&mut self, program: &Program, task: TaskId, writes: &[&mut [u8]]) -> Result<()>;
+
+    /// Is told each time that a loop or a branch reads its condition.
+    fn decided(&mut self, _condition: BufferId, _holds: bool) {}
 }
 
 /// What a run needs besides memory.
@@ -129,18 +132,22 @@ impl Executable {
     }
 
     fn run_steps(&self, steps: &[Step], memory: &mut Memory<'_>, context: &mut Context<'_>) -> Result<()> {
-        let holds = |condition: &BufferId, memory: &Memory<'_>| memory.read(self.regions[condition.0])[0] != 0;
+        let holds = |condition: &BufferId, memory: &Memory<'_>, context: &mut Context<'_>| {
+            let holds = memory.read(self.regions[condition.0])[0] != 0;
+            context.observer.iter_mut().for_each(|observer| observer.decided(*condition, holds));
+            holds
+        };
         for step in steps {
             match step {
                 Step::Run(task) => self.run_task(*task, memory, context)?,
                 Step::Repeat(count, body) => (0..*count).try_for_each(|_| self.run_round(body, memory, context))?,
                 Step::While(condition, body) => {
-                    while holds(condition, memory) {
+                    while holds(condition, memory, context) {
                         self.run_round(body, memory, context)?;
                     }
                 }
                 Step::If(condition, then, otherwise) => {
-                    self.run_steps(if holds(condition, memory) { then } else { otherwise }, memory, context)?;
+                    self.run_steps(if holds(condition, memory, context) { then } else { otherwise }, memory, context)?;
                 }
                 Step::Call(function) => self.run_steps(&self.program.functions[*function], memory, context)?,
             }

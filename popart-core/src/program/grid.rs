@@ -44,11 +44,6 @@ impl Cut {
         Self { length: 1, units: self.parts, first: 0, stride: 0, span: 1, ..self }
     }
 
-    /// An axis with one element for each of this cut's parts.
-    pub fn one_each(self) -> Self {
-        Self::even(self.parts, 1, self.parts, self.tile_stride)
-    }
-
     /// What this cut's parts need of an axis of `length` elements, where element `i` needs the `span` elements from
     /// `first + i * stride`.
     pub fn through(self, length: usize, first: isize, stride: usize, span: usize) -> Self {
@@ -70,6 +65,10 @@ impl Cut {
     pub fn largest(&self) -> usize {
         let units = self.units.div_ceil(self.parts);
         if units == 0 { 0 } else { ((units - 1) * self.stride + self.span).min(self.length) }
+    }
+
+    fn is_whole(&self) -> bool {
+        self.parts == 1 && self.extent().len() == self.length
     }
 
     fn elements(&self, units: Range<usize>) -> Range<usize> {
@@ -122,9 +121,24 @@ pub struct Grid {
 }
 
 impl Grid {
-    /// Other cuts over the same tiles.
+    /// Other cuts over the same tiles. Whole axes are joined, so that grids which mean the same are mostly equal.
     pub fn with_cuts(&self, cuts: impl IntoIterator<Item = Cut>) -> Self {
-        Self { cuts: cuts.into_iter().collect(), tiles: self.tiles.clone(), offset: self.offset }
+        let mut joined = Cuts::new();
+        for cut in cuts {
+            match joined.last_mut() {
+                _ if !cut.is_whole() => joined.push(cut),
+                Some(last) if last.is_whole() => *last = Cut::whole(last.length * cut.length),
+                _ if cut.length == 1 => {}
+                _ => joined.push(Cut::whole(cut.length)),
+            }
+        }
+        Self { cuts: joined, tiles: self.tiles.clone(), offset: self.offset }
+    }
+
+    /// Whether each element is in exactly one block.
+    pub fn is_partition(&self) -> bool {
+        let tiles_axis = |cut: &Cut| cut.first == 0 && cut.stride == cut.span && cut.extent().len() == cut.length;
+        self.cuts.iter().all(|cut| cut.is_whole() || tiles_axis(cut))
     }
 
     /// How many blocks there are.

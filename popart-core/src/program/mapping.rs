@@ -8,7 +8,7 @@ use popart_kernels::DataType;
 use super::grid::{Cut, Grid, volume};
 
 /// The fewest bytes that a linear mapping gives a tile.
-const MIN_BYTES_PER_TILE: usize = 128;
+pub const MIN_BYTES_PER_TILE: usize = 128;
 
 /// The width of a tile's vector unit and of its loads.
 pub const VECTOR_BYTES: usize = 8;

@@ -142,14 +142,26 @@ pub struct Access {
     pub slot: Slot,
     /// Each tile's elements, over all passes.
     pub regions: Regions,
-    /// A pass touches one of this many equal slices of the regions.
+    /// A tile has one of this many equal slices of its regions at a time.
     pub slices: usize,
+    /// How often a slice is exchanged, over all passes. If that isn't in every pass, it is kept in between.
+    pub exchanges: usize,
 }
 
 impl Access {
-    /// An access to all of `regions` in every pass.
+    /// An access to all of `regions`, which are exchanged once.
     pub fn new(slot: Slot, regions: impl Into<Regions>) -> Self {
-        Self { slot, regions: regions.into(), slices: 1 }
+        Self { slot, regions: regions.into(), slices: 1, exchanges: 1 }
+    }
+
+    /// The same regions, a slice at a time.
+    pub fn in_slices(self, slices: usize) -> Self {
+        Self { slices, exchanges: slices, ..self }
+    }
+
+    /// The same regions, with new values in each of `passes` passes.
+    pub fn in_every_pass(self, passes: usize) -> Self {
+        Self { exchanges: passes, ..self }
     }
 }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::{Shared, Variant};
+use crate::devices::ipu::Profile;
 use crate::ir::{Expansion, Graph, Port, Settings, Values, Variable, verify};
 use crate::passes::{differentiate, expand, simplify};
 use crate::program::Executable;
@@ -21,6 +22,7 @@ pub(super) struct Stages {
     /// Every variable, including those that the program doesn't use.
     pub variables: Vec<Arc<Variable>>,
     pub executable: Executable,
+    pub profile: Option<Profile>,
 }
 
 impl Shared {
@@ -33,7 +35,7 @@ impl Shared {
     }
 
     pub(super) fn compile(&self, variant: Variant, inputs: &[Option<TensorInfo>], values: Values) -> Result<Stages> {
-        let (entry, options) = (&self.entries[variant.entry], &self.setup.options);
+        let (entry, options, device) = (&self.entries[variant.entry], &self.setup.options, &self.setup.device);
         let mut graph = self.trace(variant.entry, inputs, values)?;
         let guarded = (!graph.guards.is_empty()).then(|| graph.clone());
         let mut variables = declarations(&graph);
@@ -53,9 +55,16 @@ impl Shared {
         graph = expand(&differentiate(graph, entry.training)?, entry.training)?;
         variables.extend(declarations(&graph));
         graph = simplify(graph, &options.patterns)?;
+        // Evaluating in a training session changes nothing.
+        graph = device.equip(graph, &self.device_options, entry.training || self.entries.len() == 1)?;
+        variables.extend(declarations(&graph));
         if cfg!(debug_assertions) {
             verify(&graph)?;
         }
+
+        let executable = device.compile(&graph, &self.device_options)?;
+        let profile = device.profile(&executable, &self.device_options, 1, None);
+        profile.iter().try_for_each(|profile| profile.auto_report(&self.device_options.ipu.engine))?;
 
         Ok(Stages {
             variant,
@@ -66,7 +75,8 @@ impl Shared {
             first_anchor,
             guarded,
             variables,
-            executable: self.setup.device.compile(&graph, &self.device_options)?,
+            executable,
+            profile,
         })
     }
 }

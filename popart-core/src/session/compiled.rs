@@ -8,6 +8,7 @@ use rustc_hash::FxHashSet;
 use super::derived::{Derivations, Derived};
 use super::store::Catalogue;
 use super::{Variant, compile::Stages};
+use crate::devices::ipu::Profile;
 use crate::ir::Graph;
 use crate::program::{Action, Executable, Request, Storage};
 use crate::types::{TensorData, TensorInfo};
@@ -24,6 +25,8 @@ pub(super) struct Compiled {
     /// The model's graph, if its trace relied on values.
     pub guarded: Option<Graph>,
     pub executable: Executable,
+    /// Of one batch, on the IPU model.
+    pub profile: Option<Profile>,
     /// What it asks of the host.
     pub requests: Vec<Request>,
     /// Each block with its parameter's position.
@@ -55,6 +58,7 @@ impl Compiled {
             first_anchor,
             guarded,
             executable,
+            profile,
             ..
         } = stages;
         let program = &executable.program;
@@ -92,6 +96,7 @@ impl Compiled {
             first_anchor,
             guarded,
             executable,
+            profile,
             requests,
             inputs,
             outputs,

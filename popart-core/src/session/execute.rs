@@ -116,7 +116,7 @@ impl Session {
     /// Runs a program into new arrays.
     pub(super) fn execute_into<O: Outputs>(
         &mut self,
-        compiled: &Compiled,
+        compiled: &Arc<Compiled>,
         inputs: &[Option<Lent<'_>>],
         io: Option<&mut StepIo<'_>>,
     ) -> Result<O> {
@@ -138,22 +138,23 @@ impl Session {
     /// Runs a program. If it fails, weights and buffers are as they were.
     pub(super) fn execute(
         &mut self,
-        compiled: &Compiled,
+        compiled: &Arc<Compiled>,
         inputs: &[Option<Lent<'_>>],
         outputs: &mut [&mut [u8]],
         io: Option<&mut StepIo<'_>>,
     ) -> Result<()> {
+        self.check_fit(compiled)?;
         let outcome = self.lend_and_run(compiled, inputs, outputs, io);
         self.derived.clear();
         if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Cancelled) {
             self.cancelled.store(false, Ordering::Relaxed);
         }
-        outcome
+        outcome.and_then(|()| self.report_run(compiled))
     }
 
     fn lend_and_run(
         &mut self,
-        compiled: &Compiled,
+        compiled: &Arc<Compiled>,
         inputs: &[Option<Lent<'_>>],
         outputs: &mut [&mut [u8]],
         io: Option<&mut StepIo<'_>>,
@@ -188,7 +189,7 @@ impl Session {
         }
 
         let host = &mut Services { functions: &self.functions, remote, io };
-        let observer = self.watch.observer(&compiled.executable.program, &self.shared.setup.options);
+        let observer = self.watch.observer(compiled, &self.shared.setup.options);
         compiled.executable.run(&mut memory, &mut Context { pool, host, observer, cancelled: &self.cancelled })
     }
 }

@@ -12,6 +12,7 @@ mod host;
 mod inference;
 mod named;
 mod options;
+mod profile;
 mod remote;
 mod run;
 mod step_io;
@@ -144,7 +145,8 @@ impl Session {
     /// Compiles now instead of at the first run, if the model or its [`InputShapeInfo`] fixes every input's shape.
     pub fn prepare_device(&mut self) -> Result<()> {
         if let Ok(inputs) = self.declared_inputs() {
-            self.specialise_for(self.anchored(0), &inputs, None)?;
+            let compiled = self.specialise_for(self.anchored(0), &inputs, None)?;
+            self.check_fit(&compiled)?;
         }
         Ok(())
     }

@@ -5,6 +5,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use crate::devices::ipu::IpuOptions;
 use crate::devices::{Device, DeviceOptions};
 use crate::passes::Patterns;
 use crate::types::{Result, ensure};
@@ -95,7 +96,16 @@ impl SessionOptions {
             !bf16_products || !(is_plain || device.is_ipu_model()),
             "enable_bf16_products needs the CPU device, with patterns on and floating-point checks off"
         );
-        Ok(DeviceOptions { is_plain, is_checked, bf16_products })
+        let maps = IpuOptions::parse(
+            &self.engine_options,
+            &self.convolution_options,
+            &self.matmul_options,
+            &self.report_options,
+        )?;
+        let offsets_transfers = self.experimental_settings.create_host_transferable_tensor_with_offset;
+        let ipu = IpuOptions { io_tiles: self.num_io_tiles, offsets_transfers, ..maps };
+        let options = DeviceOptions { is_plain, is_checked, bf16_products, ipu };
+        device.check(&options).map(|()| options)
     }
 }
 

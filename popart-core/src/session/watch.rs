@@ -1,10 +1,12 @@
 //! Watching runs: counting and timing their tasks, and checking their floats.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashSet;
 
-use super::SessionOptions;
+use super::profile::Tally;
+use super::{Compiled, SessionOptions};
 use crate::program::{Action, BufferId, Observer, Program, Storage, TaskId};
 use crate::types::{Bits, DataType, Element, Result, bail, with_element};
 
@@ -15,6 +17,8 @@ pub(super) struct Watch {
     pub is_timing: bool,
     /// For each task, how often it ran in the last step, if runs are counted or timed, and for how long.
     pub tasks: Vec<(u64, Duration)>,
+    /// The programs that the last step ran on the IPU model, the latest last.
+    pub tallies: Vec<Tally>,
     last_task_ended: Option<Instant>,
     checks_floats: bool,
     /// The buffers whose infinities come from a constant, as a mask's do.
@@ -24,12 +28,21 @@ pub(super) struct Watch {
 impl Watch {
     pub fn begin_step(&mut self) {
         self.tasks.clear();
+        self.tallies.clear();
     }
 
     /// The observer for a run, if anything needs one.
-    pub fn observer(&mut self, program: &Program, options: &SessionOptions) -> Option<&mut dyn Observer> {
+    pub fn observer(&mut self, compiled: &Arc<Compiled>, options: &SessionOptions) -> Option<&mut dyn Observer> {
+        let program = &compiled.executable.program;
+        if compiled.profile.is_some() {
+            let earlier = self.tallies.iter().position(|tally| Arc::ptr_eq(&tally.compiled, compiled));
+            let (batches, decisions) = earlier
+                .map(|at| self.tallies.remove(at))
+                .map_or_else(Default::default, |tally| (tally.batches, tally.decisions));
+            self.tallies.push(Tally { compiled: compiled.clone(), batches: batches + 1, decisions });
+        }
         self.checks_floats = options.enable_floating_point_checks;
-        if !(self.is_timing || self.checks_floats || options.instrument_with_hardware_cycle_counter) {
+        if !(self.is_timing || self.checks_floats || compiled.profile.is_some()) {
             return None;
         }
         self.tasks.resize(program.tasks.len(), Default::default());
@@ -46,6 +59,10 @@ impl Watch {
 }
 
 impl Observer for Watch {
+    fn decided(&mut self, condition: BufferId, holds: bool) {
+        self.tallies.last_mut().into_iter().for_each(|tally| tally.decisions.note(condition, holds));
+    }
+
     fn ran(&mut self, program: &Program, id: TaskId, writes: &[&mut [u8]]) -> Result<()> {
         self.tasks[id.0].0 += 1;
         if let Some(last) = &mut self.last_task_ended {

@@ -110,6 +110,16 @@ impl MatMulSpec {
         }
     }
 
+    /// The product with the transposes of the left operand's matrices instead. Their rows must be the right's.
+    pub fn with_left_transposed(self) -> Self {
+        Self { rows: self.depth, depth: self.rows, left: self.left.transposed(), ..self }
+    }
+
+    /// The product with the transposes of the right operand's matrices instead, which have this many rows.
+    pub fn with_right_transposed(self, rows: usize) -> Self {
+        Self { columns: rows, right: self.right.transposed(), ..self }
+    }
+
     pub(super) fn batches(&self) -> usize {
         self.batch.iter().product()
     }

@@ -11,7 +11,7 @@ use popart_kernels::{Layout, Pool};
 
 pub use arithmetic::{lines, sources};
 pub use copies::Assemble;
-pub use products::planned;
+pub use products::{conv_spec, planned};
 
 use super::Primitive;
 use crate::program::Kernel;

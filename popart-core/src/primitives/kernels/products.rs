@@ -67,7 +67,7 @@ pub(super) fn plain(
 }
 
 /// The convolution from `input` to `output`.
-fn conv_spec(input: &TensorInfo, output: &TensorInfo, window: &Window, groups: usize) -> ConvSpec {
+pub fn conv_spec(input: &TensorInfo, output: &TensorInfo, window: &Window, groups: usize) -> ConvSpec {
     let (shape, filters) = (input.shape(), output.shape()[1]);
     let (data_type, spatial, window) = (input.data_type(), shape[2..].into(), window.clone());
     ConvSpec { data_type, batch: shape[0], channels: shape[1], filters, groups, spatial, window }

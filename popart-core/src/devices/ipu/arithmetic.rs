@@ -1,0 +1,165 @@
+//! The kernels that compute values where the IPU's differ from the host's: products, which are summed as they are
+//! planned, and `f16` results, if they are rounded at random or don't overflow to infinity.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use popart_kernels::Pool;
+use popart_kernels::ipu::{self, Order, Overflow, Rounding};
+
+use super::planner::{Method, Plan, Product, Role, fan_ins};
+use crate::primitives::{Function, Primitive, Reduction, kernels};
+use crate::program::grid::Grid;
+use crate::program::{Kernel, Operands};
+use crate::types::{DataType, Result, TensorInfo};
+
+/// The terms that the matrix engine sums before it stores a partial.
+const AMP_TERMS: usize = 16;
+
+/// Scratch space is divided at multiples of this.
+const ALIGNMENT: usize = 64;
+
+/// The order in which a plan sums its product's depth.
+pub(super) fn order(product: &Product, plan: &Plan) -> Order {
+    let span = product.span(Role::Depth);
+    let terms = span.inner * span.taps;
+    let mut passes = vec![Vec::new(); plan.depth_passes];
+    let grid = Grid { cuts: plan.cuts[Role::Depth as usize].clone(), tiles: 0..1, offset: 0 };
+    let slice = (grid.largest() * span.inner).div_ceil(plan.depth_passes) * span.taps;
+    grid.for_each(|_, block| {
+        // The tile's terms, in slices of one pass each.
+        let (mut slices, mut taken) = (vec![Vec::<Range<usize>>::new(); plan.depth_passes], 0);
+        grid.for_each_run(block, |run| {
+            let Range { mut start, end } = run.start * terms..run.end * terms;
+            while start < end {
+                let length = (end - start).min(slice - taken % slice);
+                slices[taken / slice].push(start..start + length);
+                (start, taken) = (start + length, taken + length);
+            }
+        });
+        passes.iter_mut().zip(slices).filter(|(_, runs)| !runs.is_empty()).for_each(|(pass, runs)| pass.push(runs));
+    });
+    passes.retain(|tiles| !tiles.is_empty());
+    let every = if matches!(plan.method, Method::MultiplyAdd) { 1 } else { AMP_TERMS };
+    let half_every = (plan.partials == DataType::F16).then_some(every);
+    Order { passes, fan_ins: fan_ins(plan.parts(Role::Depth)).to_vec(), half_every }
+}
+
+/// How a kernel's `f16` results are rounded.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct Rounder {
+    pub overflow: Overflow,
+    /// Whether at random. The kernel's last read and second write are then a key of `u64[2]`, which it advances.
+    pub is_stochastic: bool,
+}
+
+impl Rounder {
+    fn next(self, writes: &mut [&mut [u8]]) -> Rounding {
+        let mut rounding = Rounding { overflow: self.overflow, key: None };
+        if self.is_stochastic {
+            let key: &mut [u64] = bytemuck::cast_slice_mut(writes[1]);
+            rounding = Rounding { key: Some(key[0]), ..rounding }.split(key[1]);
+            key[0] = key[0].wrapping_add(1);
+        }
+        rounding
+    }
+}
+
+/// A product, summed in the order of its plan.
+pub(super) struct Ordered(pub ipu::Product, pub Rounder);
+
+impl Kernel for Ordered {
+    fn run(&self, Operands { reads, writes, scratch, .. }: Operands<'_, '_>, pool: &Pool) -> Result<()> {
+        let rounding = self.1.next(writes);
+        self.0.run(pool, [reads[0], reads[1]], writes[0], scratch, rounding);
+        Ok(())
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        self.0.scratch_bytes()
+    }
+}
+
+/// Whether a primitive's result can be a value that none of its operands has, so that it must be rounded.
+pub(super) fn rounds(primitive: &Primitive, operands: &[TensorInfo]) -> bool {
+    use Function::*;
+    match primitive {
+        Primitive::Map(Cast(_)) => operands[0].data_type() != DataType::F16,
+        Primitive::Map(function) => {
+            !matches!(function, Neg | Abs | Sign | Floor | Ceil | Round | Bitcast(_) | Max | Min | Select)
+        }
+        Primitive::Reduce { reduction, .. }
+        | Primitive::Scan { reduction, .. }
+        | Primitive::Pool { reduction, .. }
+        | Primitive::Scatter { reduction: Some(reduction), .. } => {
+            matches!(reduction, Reduction::Sum | Reduction::Product)
+        }
+        Primitive::Softmax { .. } | Primitive::Normalize { .. } | Primitive::Fold { .. } => true,
+        _ => false,
+    }
+}
+
+/// A primitive that [`rounds`] to `f16`, computed in `f32` and then rounded.
+pub(super) struct Rounded {
+    inner: Arc<dyn Kernel>,
+    rounder: Rounder,
+    /// For each operand, its bytes as `f32` if it is `f16`.
+    widened: Vec<Option<usize>>,
+    result_bytes: usize,
+}
+
+impl Rounded {
+    pub fn new(
+        primitive: &Primitive,
+        operands: &[TensorInfo],
+        result: &TensorInfo,
+        rounder: Rounder,
+        pool: &Pool,
+    ) -> Self {
+        let widen = |info: &TensorInfo| (info.data_type() == DataType::F16).then(|| info.with_data_type(DataType::F32));
+        let wide: Vec<_> = operands.iter().map(|info| widen(info).unwrap_or_else(|| info.clone())).collect();
+        let (result, cast) = (result.with_data_type(DataType::F32), Primitive::Map(Function::Cast(DataType::F32)));
+        let primitive = if matches!(primitive, Primitive::Map(Function::Cast(_))) { &cast } else { primitive };
+        let widened = operands.iter().map(|info| widen(info).map(|info| info.bytes())).collect();
+        Self { inner: kernels::plain(primitive, &wide, &result, pool), rounder, widened, result_bytes: result.bytes() }
+    }
+}
+
+impl Kernel for Rounded {
+    fn run(&self, Operands { reads, shared, writes, mut scratch }: Operands<'_, '_>, pool: &Pool) -> Result<()> {
+        let mut take = |bytes: usize| {
+            &mut scratch.split_off_mut(..bytes.next_multiple_of(ALIGNMENT)).expect("there is scratch space for it")
+                [..bytes]
+        };
+        let (mut wide, count): ([&[u8]; 3], _) = ([&[]; 3], self.widened.len());
+        for (index, widened) in self.widened.iter().enumerate() {
+            wide[index] = shared[index].map_or(reads[index], |write| &*writes[write]);
+            if let Some(bytes) = *widened {
+                let singles = take(bytes);
+                ipu::widen(wide[index], singles);
+                wide[index] = singles;
+            }
+        }
+        let singles = take(self.result_bytes);
+        self.inner.run(
+            Operands { reads: &wide[..count], shared: &[None; 3][..count], writes: &mut [&mut *singles], scratch },
+            pool,
+        )?;
+        self.rounder.next(writes).narrow(singles, writes[0]);
+        Ok(())
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        let own =
+            self.widened.iter().flatten().chain([&self.result_bytes]).map(|bytes| bytes.next_multiple_of(ALIGNMENT));
+        own.sum::<usize>() + self.inner.scratch_bytes()
+    }
+
+    fn shares(&self, read: usize, write: usize) -> bool {
+        write == 0 && read < self.widened.len() && self.inner.shares(read, write)
+    }
+
+    fn can_fail(&self) -> bool {
+        self.inner.can_fail()
+    }
+}

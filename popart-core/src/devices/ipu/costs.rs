@@ -1,0 +1,202 @@
+//! How many of a tile's cycles each built-in vertex takes. `docs/ipu-model.md` gives the source of each formula.
+
+use popart_kernels::DataType;
+use popart_kernels::function::{Function, Reduction};
+
+use super::chip::Chip;
+use crate::program::mapping::VECTOR_BYTES;
+use crate::program::work::WORKERS;
+
+/// Tile cycles for a vertex whose six workers share `turns` turns of a loop. The supervisor takes `launch` of the
+/// tile's cycles to start them, and each takes `setup` of its own and then `turn` for each turn.
+fn shared_loop(launch: usize, setup: usize, turns: usize, turn: usize) -> u64 {
+    (launch + WORKERS * (setup + turn * turns.div_ceil(WORKERS))) as u64
+}
+
+/// The inner loop of an elementwise vertex.
+#[derive(Clone, Copy, Debug)]
+struct Loop {
+    cycles: usize,
+    elements: usize,
+}
+
+impl Loop {
+    fn of(function: Function, data_type: DataType) -> Self {
+        use DataType::*;
+        let (cycles, elements) = match (function, data_type) {
+            (Function::Cast(F16 | BF16 | F32), F16 | BF16 | F32) => (3, 4),
+            (Function::Cast(_), _) => (7, 1),
+            (_, F16) => Self::of_floats(function)[1],
+            (_, BF16 | F32 | F64) => Self::of_floats(function)[0],
+            (_, Bool) => (3, 4),
+            (Function::Div | Function::Rem | Function::Pow, _) => (277, 1),
+            _ => (7, 1),
+        };
+        // The chip has no 64-bit arithmetic: integers take two words, and floats a software routine.
+        let emulation = match data_type {
+            F64 => 32,
+            I64 | U64 => 2,
+            _ => 1,
+        };
+        Self { cycles: cycles * emulation, elements }
+    }
+
+    /// Cycles and elements of a turn, for `f32` and for `f16`.
+    fn of_floats(function: Function) -> [(usize, usize); 2] {
+        use Function::*;
+        match function {
+            Max | Min => [(3, 2), (4, 4)],
+            Div | Rem => [(10, 2), (21, 4)],
+            Exp | Expm1 => [(6, 2), (4, 4)],
+            Log | Log1p | Tanh => [(12, 2), (4, 4)],
+            Sigmoid => [(12, 2), (6, 4)],
+            Sqrt => [(10, 2), (23, 4)],
+            Erf => [(41, 1), (13, 1)],
+            Pow | Asin | Acos | Atan | Atan2 | Sinh | Cosh | Asinh | Acosh | Atanh => [(312, 1), (325, 1)],
+            Sin | Cos | Tan => [(2304, 1), (25, 1)],
+            _ => [(3, 2), (3, 4)],
+        }
+    }
+}
+
+/// Applying `functions` in turn to each of `elements` elements, in a vertex with this many inputs.
+pub(super) fn map(functions: &[Function], data_type: DataType, inputs: usize, elements: usize) -> u64 {
+    let (launch, setup) = match (inputs, data_type) {
+        (0 | 1, _) => (20, 17),
+        (_, DataType::F32) => (11, 29),
+        _ => (11, 26),
+    };
+    let loops = functions.iter().map(|&function| Loop::of(function, data_type));
+    let turns = loops.map(|Loop { cycles, elements: width }| shared_loop(0, 0, elements.div_ceil(width), cycles));
+    shared_loop(launch, setup, 0, 0) + turns.sum::<u64>()
+}
+
+/// The fixed cost of a copy on six workers.
+const COPY_CALL_CYCLES: usize = 288;
+
+/// Copying within a tile, a 64-bit word in each cycle.
+pub(super) fn copy(bytes: usize) -> u64 {
+    (COPY_CALL_CYCLES + bytes.div_ceil(VECTOR_BYTES)) as u64
+}
+
+/// Changing the order of elements within a tile, which stores them 32 bits at a time.
+pub(super) fn transpose(bytes: usize) -> u64 {
+    copy(2 * bytes)
+}
+
+/// Looking up `count` indices and moving `bytes` for each: a load, two comparisons, a multiplication and a branch, then
+/// a load and a store for each word.
+pub(super) fn look_up(count: usize, bytes: usize) -> u64 {
+    shared_loop(COPY_CALL_CYCLES, 0, count, 5 + 2 * bytes.div_ceil(4))
+}
+
+/// Heap-sorting `lanes` lanes of `length` keys, each on one worker, at a scalar operation's cost for each comparison.
+pub(super) fn sort(lanes: usize, length: usize) -> u64 {
+    let comparisons = 2 * length * length.next_power_of_two().ilog2() as usize;
+    shared_loop(20, 17, lanes, 7 * comparisons)
+}
+
+/// Elements that a reducing instruction takes: sums take two vectors at once.
+fn reduced_at_once(reduction: Reduction, data_type: DataType) -> usize {
+    let vector = match data_type {
+        DataType::F16 => 4,
+        DataType::BF16 | DataType::F32 => 2,
+        _ => return 1,
+    };
+    if reduction == Reduction::Sum { 2 * vector } else { vector }
+}
+
+/// Combining `partials` contiguous partial results into each of `outputs` elements.
+pub(super) fn combine(reduction: Reduction, data_type: DataType, outputs: usize, partials: usize) -> u64 {
+    shared_loop(33, 20, outputs.div_ceil(reduced_at_once(reduction, data_type)), 2 * partials + 8)
+}
+
+/// The general reduction of `inputs` elements to `outputs`.
+pub(super) fn reduce(reduction: Reduction, data_type: DataType, inputs: usize, outputs: usize) -> u64 {
+    let width = reduced_at_once(reduction, data_type);
+    let per_vector = if reduction == Reduction::Sum { 9 } else { 6 };
+    shared_loop(0, 33 + 30, outputs.div_ceil(width), 10) + shared_loop(0, 0, inputs.div_ceil(width), per_vector)
+}
+
+/// A tile's matrix engine, set up for some types. It holds a block of weights and streams rows past it.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Amp {
+    /// The block's depth.
+    pub depth: usize,
+    /// The block's columns.
+    pub columns: usize,
+    /// For each row of each worker.
+    row_cycles: usize,
+    /// To fill and drain the pipeline.
+    run_cycles: usize,
+    /// For each row of each worker, where the first block's partials must be zeroed beforehand.
+    zeroing_cycles: usize,
+    /// To load a block.
+    load_cycles: usize,
+}
+
+impl Amp {
+    /// The engine for these types, if it takes them. The chip has no `bf16`, which is costed as `f32`.
+    pub fn new(chip: Chip, inputs: DataType, partials: DataType, wide_loads: bool) -> Option<Self> {
+        let units = chip.amp_units();
+        let (depth, columns, row_cycles, run_cycles, zeroing_cycles) = match (inputs, partials) {
+            (DataType::F16, DataType::F16) => (16, units, 24, 139, 0),
+            (DataType::F16, _) => (16, 8, 24, 139, 0),
+            (DataType::BF16 | DataType::F32, _) => (8, units, 48, 157, 3 * units),
+            _ => return None,
+        };
+        let load_cycles = 32 * columns / if wide_loads { 2 * VECTOR_BYTES } else { VECTOR_BYTES };
+        Some(Self { depth, columns, row_cycles, run_cycles, zeroing_cycles, load_cycles })
+    }
+
+    /// Streaming `rows` rows, in contiguous runs of `run`, past `depth_blocks` by `column_blocks` blocks.
+    pub fn cycles(&self, rows: usize, run: usize, depth_blocks: usize, column_blocks: usize) -> u64 {
+        let worker_rows = rows.div_ceil(WORKERS);
+        let block = self.row_cycles * worker_rows + self.run_cycles * worker_rows.div_ceil(run) + self.load_cycles;
+        (115 + column_blocks * (depth_blocks * block + self.zeroing_cycles * worker_rows)) as u64
+    }
+}
+
+/// The supervisor's part in a product on the vector unit.
+const PRODUCT_LAUNCH_CYCLES: usize = 111;
+
+/// A worker's preparation for one.
+const PRODUCT_SETUP_CYCLES: usize = 51;
+
+/// `count` dot products of `length` floats on the vector unit.
+pub(super) fn dot_products(data_type: DataType, count: usize, length: usize) -> u64 {
+    let product = if data_type == DataType::F16 { 6 + length.div_ceil(4) } else { 4 + length };
+    shared_loop(PRODUCT_LAUNCH_CYCLES, PRODUCT_SETUP_CYCLES, count, product)
+}
+
+/// Adding `terms` elementwise products to each of `outputs` sums.
+pub(super) fn multiply_adds(data_type: DataType, outputs: usize, terms: usize) -> u64 {
+    let Loop { cycles, elements } = Loop::of(Function::Mul, data_type);
+    shared_loop(PRODUCT_LAUNCH_CYCLES, PRODUCT_SETUP_CYCLES, outputs.div_ceil(elements), cycles * terms)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addition_takes_what_poplibs_estimates() {
+        assert_eq!([10, 1024].map(|elements| map(&[Function::Add], DataType::F32, 2, elements)), [203, 1733]);
+    }
+
+    #[test]
+    fn long_runs_approach_each_chips_published_peak() {
+        for (chip, inputs, partials, teraflops) in [
+            (Chip::Gc2, DataType::F32, DataType::F32, 31.1),
+            (Chip::Gc2, DataType::F16, DataType::F32, 124.5),
+            (Chip::Gc200, DataType::F32, DataType::F32, 62.5),
+            (Chip::Gc200, DataType::F16, DataType::F16, 250.0),
+            (Chip::C600, DataType::F16, DataType::F16, 280.0),
+        ] {
+            let (amp, rows, blocks) = (Amp::new(chip, inputs, partials, false).unwrap(), 600_000, 1000);
+            let flops = 2 * rows * blocks * amp.depth * amp.columns * chip.tiles();
+            let rate = flops as f64 / amp.cycles(rows, rows, blocks, 1) as f64 * chip.gigahertz() / 1e3;
+            assert!((rate / teraflops - 1.0).abs() < 0.01, "{chip} {inputs}: {rate}");
+        }
+    }
+}

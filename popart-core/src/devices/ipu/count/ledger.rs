@@ -1,0 +1,76 @@
+//! The bytes on each tile, as buffers come and go.
+
+use super::phases::Holding;
+use crate::devices::ipu::profile::TileMemory;
+
+#[derive(Clone, Copy)]
+struct Tile {
+    /// All that it holds now.
+    bytes: usize,
+    /// The exchange buffers among that.
+    exchanged: usize,
+    /// The same two when it held most, and the step at which that was.
+    peak: (usize, usize, Option<usize>),
+}
+
+pub struct Ledger {
+    /// What each tile needs throughout.
+    fixed: Vec<TileMemory>,
+    tiles: Vec<Tile>,
+    tiles_per_ipu: usize,
+    /// The bytes on all tiles.
+    pub total: usize,
+    /// The tiles from this one on have had nothing added.
+    reach: usize,
+    fullest_fixed: usize,
+}
+
+impl Ledger {
+    pub fn new(fixed: Vec<TileMemory>, tiles_per_ipu: usize) -> Self {
+        let bytes = || fixed.iter().map(TileMemory::total);
+        let tiles = bytes().map(|bytes| Tile { bytes, exchanged: 0, peak: (bytes, 0, None) }).collect();
+        let (total, fullest_fixed) = (bytes().sum(), bytes().max().unwrap_or(0));
+        Self { fixed, tiles, tiles_per_ipu, total, reach: 0, fullest_fixed }
+    }
+
+    /// Adds what `step` is the first to need.
+    pub fn add(&mut self, holding: &Holding, step: usize) {
+        let first = holding.ipu * self.tiles_per_ipu;
+        holding.for_each(|tile, bytes| {
+            let tile = &mut self.tiles[first + tile];
+            tile.bytes += bytes;
+            tile.exchanged += if holding.is_exchanged { bytes } else { 0 };
+            if tile.bytes > tile.peak.0 {
+                tile.peak = (tile.bytes, tile.exchanged, Some(step));
+            }
+            self.total += bytes;
+        });
+        self.reach = self.reach.max(holding.shares.last().map_or(0, |&(tile, _)| first + tile + 1));
+    }
+
+    pub fn remove(&mut self, holding: &Holding) {
+        let first = holding.ipu * self.tiles_per_ipu;
+        holding.for_each(|tile, bytes| {
+            let tile = &mut self.tiles[first + tile];
+            tile.bytes -= bytes;
+            tile.exchanged -= if holding.is_exchanged { bytes } else { 0 };
+            self.total -= bytes;
+        });
+    }
+
+    /// The bytes on the tile that has most now.
+    pub fn fullest(&self) -> usize {
+        let mut fullest = self.fullest_fixed;
+        for tile in &self.tiles[..self.reach] {
+            fullest = if tile.bytes > fullest { tile.bytes } else { fullest };
+        }
+        fullest
+    }
+
+    /// Each tile at its peak, with the step at which that is.
+    pub fn peaks(&self) -> impl Iterator<Item = (TileMemory, Option<usize>)> {
+        self.fixed.iter().zip(&self.tiles).map(|(fixed, &Tile { peak: (bytes, exchange_buffers, step), .. })| {
+            (TileMemory { temporaries: bytes - exchange_buffers - fixed.total(), exchange_buffers, ..*fixed }, step)
+        })
+    }
+}

@@ -1,0 +1,157 @@
+//! Gives buffers their chips and tiles, and tasks their work, as the program grows.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::IpuModel;
+use super::layout::Layouts;
+use super::options::IpuOptions;
+use super::schedule::{Job, Operand, Placing, Schedule};
+use crate::program::{Action, BufferId, Mapping, Program, Storage, TaskId, Value};
+use crate::types::{Error, Origin, Result, TensorInfo};
+
+pub(super) struct Placement {
+    model: IpuModel,
+    offsets_transfers: bool,
+    layouts: Layouts,
+    /// How many of the program's tasks have been looked at.
+    seen: usize,
+    /// Buffers that were copied from others before either had a mapping. They will share their first user's.
+    twins: FxHashMap<BufferId, BufferId>,
+    /// What the host or remote memory fills.
+    transferred: FxHashSet<BufferId>,
+}
+
+impl Placement {
+    pub fn new(model: IpuModel, options: &IpuOptions) -> Self {
+        Self {
+            model,
+            offsets_transfers: options.offsets_transfers,
+            layouts: Layouts::new(model.tiles - options.io_tiles),
+            seen: 0,
+            twins: FxHashMap::default(),
+            transferred: FxHashSet::default(),
+        }
+    }
+
+    /// The chip on which an op runs: where it was placed, or else where its largest operand lies.
+    pub fn chip_for(&mut self, program: &Program, origin: &Origin, operands: &[Value]) -> Result<usize> {
+        let mut placed = Vec::new();
+        for value in operands.iter().rev() {
+            placed.extend(self.chip_of(program, value.buffer).map(|chip| (value.info.bytes(), chip)));
+        }
+        let inherited = placed.into_iter().max_by_key(|&(bytes, _)| bytes).map_or(0, |(_, chip)| chip);
+        Ok(self.marked_chip(origin)?.unwrap_or(inherited))
+    }
+
+    /// The chip that a buffer is tied to, if it is yet.
+    pub fn chip_of(&mut self, program: &Program, id: BufferId) -> Option<usize> {
+        self.mapping(program, id)
+            .filter(|_| self.placing(program, id) != Placing::Immediate)
+            .map(|mapping| mapping.chip)
+    }
+
+    /// Gives the latest task its work. Its first reads are `operands`, and its first write is the result.
+    pub fn schedule(&mut self, program: &mut Program, job: &Job, ipu: usize, operands: &[Value]) {
+        let task = TaskId(program.tasks.len() - 1);
+        let written = program[task].writes[0];
+        let reads = operands.iter().map(|value| self.operand(program, value.buffer, &value.info)).collect();
+        let result = self.operand(program, written, &program[written].info);
+        let mut schedule = Schedule::new(&mut self.layouts, self.model.chip, ipu, reads, result);
+        program[task].work = Some(schedule.run(job));
+        let Schedule { reads, result, .. } = schedule;
+        for (id, operand) in operands.iter().map(|value| value.buffer).zip(reads).chain([(written, result)]) {
+            self.map(program, id, operand.mapping);
+        }
+    }
+
+    /// Looks at the tasks that have been added meanwhile. A copy's two buffers are laid out alike, if either still can be.
+    pub fn catch_up(&mut self, program: &mut Program) -> Result<()> {
+        for task in (std::mem::replace(&mut self.seen, program.tasks.len())..self.seen).map(TaskId) {
+            let task = &program[task];
+            match task.action {
+                Action::Host(_) => self.transferred.extend(&task.writes),
+                Action::Copy if task.work.is_none() => {
+                    let (from, to, chip) = (task.reads[0], task.writes[0], self.marked_chip(&task.origin)?);
+                    match (self.mapping(program, from), self.mapping(program, to)) {
+                        (Some(_), Some(_)) => {}
+                        (Some(source), None) => {
+                            self.map(program, to, Some(Mapping { chip: chip.unwrap_or(source.chip), ..source }))
+                        }
+                        (None, destination @ Some(_)) => self.map(program, from, destination),
+                        (None, None) => {
+                            let (from, to) = (self.eldest(from), self.eldest(to));
+                            self.twins.extend((from != to).then_some((to, from)));
+                        }
+                    }
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Spreads the buffers that nothing has laid out.
+    pub fn finish(&mut self, program: &mut Program) -> Result<()> {
+        self.catch_up(program)?;
+        for id in (0..program.buffers.len()).map(BufferId) {
+            if self.mapping(program, id).is_none() {
+                let chip = self.marked_chip(&program[id].origin)?.unwrap_or(0);
+                let cuts = self.layouts.spread(&program[id].info, &[], self.layouts.tiles());
+                let mut grid = self.layouts.grid(cuts);
+                if self.placing(program, id) != Placing::Plain {
+                    grid = self.layouts.moved_along(grid);
+                }
+                self.map(program, id, Some(Mapping { chip, regions: grid.into() }));
+            }
+            program[id].mapping = self.mapping(program, id);
+        }
+        Ok(())
+    }
+
+    fn marked_chip(&self, origin: &Origin) -> Result<Option<usize>> {
+        match (origin.marks.ipu.map(usize::from), self.model.ipus) {
+            (Some(chip), ipus) if chip >= ipus => {
+                Err(Error::new(format_args!("it is placed on IPU {chip}, but the device has only {ipus}")).at(origin))
+            }
+            (chip, _) => Ok(chip),
+        }
+    }
+
+    fn operand(&mut self, program: &Program, id: BufferId, info: &TensorInfo) -> Operand {
+        Operand { info: info.clone(), mapping: self.mapping(program, id), placing: self.placing(program, id) }
+    }
+
+    fn placing(&self, program: &Program, id: BufferId) -> Placing {
+        match program[id].storage {
+            Storage::Constant(_) if program[id].info.elements() == 1 => Placing::Immediate,
+            Storage::Constant(_) | Storage::Variable { .. } => Placing::Staggered,
+            Storage::Input(_) if self.offsets_transfers => Placing::Offset,
+            _ if self.offsets_transfers && self.transferred.contains(&id) => Placing::Offset,
+            _ => Placing::Plain,
+        }
+    }
+
+    fn mapping(&mut self, program: &Program, id: BufferId) -> Option<Mapping> {
+        program[id].mapping.clone().or_else(|| program[self.eldest(id)].mapping.clone())
+    }
+
+    /// Maps a buffer and its twins, unless it is mapped already.
+    fn map(&mut self, program: &mut Program, id: BufferId, mapping: Option<Mapping>) {
+        let mapping = self.mapping(program, id).or(mapping);
+        for id in [id, self.eldest(id)] {
+            if program[id].mapping.is_none() {
+                program[id].mapping.clone_from(&mapping);
+            }
+        }
+    }
+
+    /// The buffer that keeps the mapping for all of a set of twins.
+    fn eldest(&mut self, id: BufferId) -> BufferId {
+        let mut eldest = id;
+        while let Some(&elder) = self.twins.get(&eldest) {
+            eldest = elder;
+        }
+        self.twins.extend((eldest != id).then_some((id, eldest)));
+        eldest
+    }
+}

@@ -1,0 +1,158 @@
+//! Primitives that only move elements. Each tile copies its block of the result together from what it receives.
+
+use super::{RESULT, Schedule, Step};
+use crate::devices::ipu::costs;
+use crate::devices::ipu::layout::Reach;
+use crate::primitives::{Function, PadAxis, Reduction, SliceAxis, WindowAxis};
+use crate::program::grid::{Cut, Cuts, Grid};
+use crate::program::work::{Access, Slot};
+
+const SOURCE: Slot = Slot::Read(0);
+
+impl Schedule<'_> {
+    pub(super) fn reshape(&mut self) {
+        let grid = self.layout(SOURCE, &[]).grid;
+        let source = self.read(SOURCE, grid.clone());
+        self.copy(&grid, vec![source]);
+    }
+
+    /// Every element stays on its tile.
+    pub(super) fn transpose(&mut self, order: &[usize]) {
+        let (info, layout) = (self.info(SOURCE), self.layout(SOURCE, &[]));
+        let grid = layout.map(|axis, _| layout.axes[order[axis]].clone());
+        let keeps_rows = order.last().is_none_or(|&last| last + 1 == order.len());
+        let cost = if keeps_rows { costs::copy } else { costs::transpose };
+        let step = Step::new("Transpose", info.data_type(), &grid, cost(grid.largest() * info.data_type().size()));
+        let source = self.read(SOURCE, layout.grid);
+        self.push_to(step, vec![source], RESULT);
+    }
+
+    /// Elements that a step skips are left out, as if the rest had closed up.
+    pub(super) fn slice(&mut self, axes: &[SliceAxis]) {
+        let lowest = |axis: &SliceAxis| axis.start as isize + (axis.length as isize - 1) * axis.step.min(0);
+        let (cuts, grid) = self.result_cuts(&[]);
+        let source = self.read_through(SOURCE, &cuts, |axis| Reach::shifted(lowest(&axes[axis])));
+        self.copy(&grid, vec![source]);
+    }
+
+    pub(super) fn pad(&mut self, axes: &[PadAxis]) {
+        let ((cuts, grid), info) = (self.result_cuts(&[]), self.info(SOURCE));
+        let blocks = cuts.iter().zip(axes).zip(info.shape()).map(|((&cut, axis), &length)| match axis.between {
+            0 => Reach::shifted(-(axis.before as isize)).cut(cut, length),
+            _ => Cut::even(length, 1, cut.parts, cut.tile_stride),
+        });
+        let inputs = vec![self.read(SOURCE, grid.with_cuts(blocks)), self.read_everywhere(Slot::Read(1), &grid)];
+        self.copy(&grid, inputs);
+    }
+
+    pub(super) fn concat(&mut self, along: usize) {
+        let ((cuts, grid), mut start) = (self.result_cuts(&[]), 0);
+        let inputs = (0..self.reads.len()).map(|index| {
+            let first = -start;
+            start += self.reads[index].info.shape()[along] as isize;
+            self.read_through(Slot::Read(index), &cuts, |axis| Reach::shifted(if axis == along { first } else { 0 }))
+        });
+        let inputs = inputs.collect();
+        self.copy(&grid, inputs);
+    }
+
+    /// An exchange is fixed at compile time, so it is costed as at the start of the axis wherever the slice lies.
+    pub(super) fn dynamic_slice(&mut self) {
+        let (cuts, grid) = self.result_cuts(&[]);
+        let source = self.read_through(SOURCE, &cuts, |_| Reach::shifted(0));
+        let inputs = vec![source, self.read_everywhere(Slot::Read(1), &grid)];
+        self.copy(&grid, inputs);
+    }
+
+    /// The tiles that hold the tensor update it in place, and are costed as for an update at the start of the axis.
+    pub(super) fn dynamic_update(&mut self, along: usize) {
+        let (layout, update) = (self.layout(SOURCE, &[along]), self.info(Slot::Read(1)));
+        let length = update.shape()[along];
+        let blocks = layout.map(|axis, cuts| match cuts[..] {
+            _ if axis != along => cuts.clone(),
+            [cut] => Cuts::from_slice(&[Reach::shifted(0).cut(cut, length)]),
+            [cut, ..] => Cuts::from_slice(&[Cut::even(length, 1, cut.parts, cut.tile_stride)]),
+            [] => Cuts::from_slice(&[Cut::whole(length)]),
+        });
+        let step = self.copy_step(&blocks);
+        let inputs = vec![
+            self.read(SOURCE, layout.grid.clone()),
+            self.read(Slot::Read(1), blocks),
+            self.read_everywhere(Slot::Read(2), &layout.grid),
+        ];
+        let output = self.write(RESULT, layout.grid);
+        self.push(step, inputs, vec![output]);
+    }
+
+    pub(super) fn unfold(&mut self, window: &[WindowAxis]) {
+        let (mut cuts, grid) = self.result_cuts(&[2]);
+        cuts.remove(2);
+        let source = self.read_windows(&cuts, window);
+        let data_type = self.result.info.data_type();
+        let step = Step::new("Unfold", data_type, &grid, costs::transpose(grid.largest() * data_type.size()));
+        self.push_to(step, vec![source], RESULT);
+    }
+
+    pub(super) fn fold(&mut self, window: &[WindowAxis]) {
+        let (source, data_type) = (self.info(SOURCE), self.result.info.data_type());
+        let (grid, mut windows) = self.strides(window, &source.shape()[3..]);
+        windows.insert(2, Cut::whole(source.shape()[2]));
+        let blocks = self.layouts.grid(windows);
+        let cycles = costs::map(&[Function::Add], data_type, 2, blocks.largest());
+        let source = self.read(SOURCE, blocks);
+        self.push_to(Step::new("Fold", data_type, &grid, cycles), vec![source], RESULT);
+    }
+
+    /// A tile finds each window's maximum again, and adds the window's gradient there.
+    pub(super) fn unpool(&mut self, window: &[WindowAxis]) {
+        let (gradient, data_type) = (self.info(Slot::Read(1)), self.result.info.data_type());
+        let (grid, windows) = self.strides(window, &gradient.shape()[2..]);
+        let (blocks, taps) = (self.layouts.grid(windows.clone()), window.iter().map(|axis| axis.size).product());
+        let cycles = costs::combine(Reduction::Max, data_type, blocks.largest(), taps)
+            + costs::look_up(blocks.largest(), data_type.size());
+        let inputs = vec![self.read_windows(&windows, window), self.read(Slot::Read(1), blocks)];
+        self.push_to(Step::new("Unpool", data_type, &grid, cycles).with_large_code(), inputs, RESULT);
+    }
+
+    /// A grid of whole strides of the result, and the cuts of the windows that lie over them, which have `positions`.
+    fn strides(&mut self, window: &[WindowAxis], positions: &[usize]) -> (Grid, Cuts) {
+        let result = self.info(RESULT);
+        let mut strides = result.shape().to_vec();
+        strides[2..].iter_mut().zip(window).for_each(|(length, axis)| *length = length.div_ceil(axis.stride));
+        let cuts = self.spread(&result.with_shape(strides), &[]);
+        let through = |reach: fn(&WindowAxis) -> Reach, lengths: &[usize]| -> Cuts {
+            let spatial = (0..window.len()).map(|axis| reach(&window[axis]).cut(cuts[2 + axis], lengths[axis]));
+            [cuts[0], cuts[1]].into_iter().chain(spatial).collect()
+        };
+        (self.layouts.grid(through(Reach::stride, &result.shape()[2..])), through(Reach::over, positions))
+    }
+
+    /// An even cut of each of the result's axes, and their grid.
+    pub(super) fn result_cuts(&mut self, kept: &[usize]) -> (Cuts, Grid) {
+        let info = self.info(RESULT);
+        let cuts = self.spread(&info, kept);
+        (cuts.clone(), self.layouts.grid(cuts))
+    }
+
+    /// Reads what lies under the windows at the positions that `cuts` give each tile.
+    pub(super) fn read_windows(&mut self, cuts: &[Cut], window: &[WindowAxis]) -> Access {
+        let reach = |axis: usize| axis.checked_sub(2).map_or(Reach::shifted(0), |axis| Reach::under(&window[axis]));
+        self.read_through(SOURCE, cuts, reach)
+    }
+
+    fn read_through(&mut self, slot: Slot, cuts: &[Cut], reach: impl Fn(usize) -> Reach) -> Access {
+        let info = self.info(slot);
+        let blocks =
+            cuts.iter().zip(info.shape()).enumerate().map(|(axis, (&cut, &length))| reach(axis).cut(cut, length));
+        self.read(slot, self.layouts.grid(blocks))
+    }
+
+    fn copy_step(&self, grid: &Grid) -> Step {
+        let data_type = self.result.info.data_type();
+        Step::new("Copy", data_type, grid, costs::copy(grid.largest() * data_type.size()))
+    }
+
+    fn copy(&mut self, grid: &Grid, inputs: Vec<Access>) {
+        self.push_to(self.copy_step(grid), inputs, RESULT);
+    }
+}

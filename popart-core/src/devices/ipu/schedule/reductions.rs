@@ -1,0 +1,179 @@
+//! Reductions, which run on each tile first and then across tiles in stages, and what is made of them.
+
+use super::{RESULT, Schedule, Step};
+use crate::devices::ipu::costs;
+use crate::devices::ipu::layout::vector;
+use crate::devices::ipu::planner::fan_ins;
+use crate::primitives::{Function, Reduction, WindowAxis};
+use crate::program::grid::{Cut, Cuts, Grid};
+use crate::program::work::{Access, Slot};
+use crate::types::{DataType, TensorInfo};
+
+const SOURCE: Slot = Slot::Read(0);
+
+/// A temporary with a row of partial results on each of the first tiles.
+#[derive(Clone, Copy)]
+pub(super) struct Partials {
+    slot: Slot,
+    data_type: DataType,
+    tiles: usize,
+    row: usize,
+}
+
+impl Schedule<'_> {
+    /// Makes room for `row` partial results on each of `tiles` tiles. The access writes them.
+    pub(super) fn partials(&mut self, data_type: DataType, tiles: usize, row: usize) -> (Partials, Access) {
+        let slot = self.temporary(TensorInfo::new(data_type, [tiles, row]));
+        let rows = self.layouts.grid([Cut::even(tiles, 1, tiles, 1), Cut::whole(row)]);
+        (Partials { slot, data_type, tiles, row }, self.write(slot, rows))
+    }
+
+    /// Combines each `count` rows into one, in stages. In each, a few tiles swap slices of their rows, so that all stay
+    /// busy. The last stage leaves its results in `to`, or if there is none, in the partials that are returned.
+    pub(super) fn combine(
+        &mut self,
+        reduction: Reduction,
+        mut from: Partials,
+        count: usize,
+        passes: usize,
+        to: Option<Slot>,
+    ) -> Partials {
+        let fan_ins = fan_ins(count);
+        for (stage, &fan_in) in fan_ins.iter().enumerate() {
+            let slices = Cut::even(from.row, vector(from.data_type), fan_in.min(from.tiles), 1);
+            let blocks = self.layouts.grid([Cut::even(from.tiles, 1, from.tiles / fan_in, slices.parts), slices]);
+            let cycles = costs::combine(reduction, from.data_type, slices.largest(), fan_in);
+            let step = Step::new(&format!("Combine{reduction:?}"), from.data_type, &blocks, cycles);
+            let (tiles, input) = (blocks.block_count(), Access::new(from.slot, blocks).in_every_pass(passes));
+            let output;
+            match to.filter(|_| stage + 1 == fan_ins.len()) {
+                Some(to) => output = self.write_spread(to, tiles),
+                None => (from, output) = self.partials(from.data_type, tiles, slices.largest()),
+            }
+            self.push(step.with_large_code().repeated(passes), vec![input], vec![output]);
+        }
+        from
+    }
+
+    /// Reads partials on the tiles that have them.
+    pub(super) fn read_partials(&mut self, partials: Partials) -> (Grid, Access) {
+        let grid = self.grid_of(partials.slot).expect("partials are mapped by a rule");
+        (grid.clone(), Access::new(partials.slot, grid))
+    }
+
+    /// The first `tiles` tiles each write an even share of a tensor, which stays there.
+    pub(super) fn write_spread(&mut self, to: Slot, tiles: usize) -> Access {
+        let info = self.info(to);
+        let cuts = self.layouts.spread(&info, &[], tiles);
+        self.write(to, self.layouts.grid(cuts))
+    }
+
+    pub(super) fn reduce(&mut self, reduction: Reduction, from: Slot, axes: &[usize], to: Slot) {
+        let data_type = self.info(from).data_type();
+        self.reduce_as(&format!("Reduce{reduction:?}"), reduction, data_type, from, axes, to);
+    }
+
+    /// Keeping positions is scalar work, whatever the type.
+    pub(super) fn arg_reduce(&mut self, axis: usize) {
+        self.reduce_as("ArgReduce", Reduction::Max, DataType::I64, SOURCE, &[axis], RESULT);
+    }
+
+    /// A reduction at the speed of one of `data_type`.
+    fn reduce_as(
+        &mut self,
+        name: &str,
+        reduction: Reduction,
+        data_type: DataType,
+        from: Slot,
+        axes: &[usize],
+        to: Slot,
+    ) {
+        let layout = self.layout(from, axes);
+        let results = layout.map(|axis, cuts| if axes.contains(&axis) { Cuts::new() } else { cuts.clone() });
+        let cycles = costs::reduce(reduction, data_type, layout.grid.largest(), results.largest());
+        let step = Step::new(name, self.info(from).data_type(), &layout.grid, cycles).with_large_code();
+        let input = self.read(from, layout.grid.clone());
+        let count: usize = axes.iter().map(|&axis| layout.parts(axis)).product();
+        if count == 1 {
+            let output = self.write(to, results);
+            return self.push(step, vec![input], vec![output]);
+        }
+        let widens = reduction == Reduction::Sum && matches!(data_type, DataType::F16 | DataType::BF16);
+        let partial_type = if widens { DataType::F32 } else { data_type };
+        let (partials, output) = self.partials(partial_type, layout.grid.block_count(), results.largest());
+        self.push(step, vec![input], vec![output]);
+        self.combine(reduction, partials, count, 1, Some(to));
+    }
+
+    /// Reduces one axis into a new temporary.
+    fn statistic(&mut self, reduction: Reduction, from: Slot, axis: usize) -> Slot {
+        let info = self.info(from);
+        let mut shape = info.shape().to_vec();
+        shape[axis] = 1;
+        let to = self.temporary(info.with_shape(shape));
+        self.reduce(reduction, from, &[axis], to);
+        to
+    }
+
+    pub(super) fn softmax(&mut self, axis: usize, log: bool) {
+        let largest = self.statistic(Reduction::Max, SOURCE, axis);
+        self.map(&[Function::Sub, Function::Exp], &[SOURCE, largest], RESULT);
+        let sum = self.statistic(Reduction::Sum, RESULT, axis);
+        match log {
+            true => self.map(&[Function::Sub], &[SOURCE, sum], RESULT),
+            false => self.map(&[Function::Mul], &[RESULT, sum], RESULT),
+        }
+    }
+
+    /// Summing squares is one instruction, as summing is.
+    pub(super) fn normalize(&mut self, centre: bool) {
+        let (axis, mut centred) = (self.result.info.rank() - 1, SOURCE);
+        if centre {
+            let mean = self.statistic(Reduction::Sum, SOURCE, axis);
+            self.map(&[Function::Sub], &[SOURCE, mean], RESULT);
+            centred = RESULT;
+        }
+        let scale = self.statistic(Reduction::Sum, centred, axis);
+        self.map(&[Function::Sqrt, Function::Div], &[scale], scale);
+        self.map(&[Function::Mul], &[centred, scale], RESULT);
+    }
+
+    /// Each tile scans its own part, an element at a time. Parts then learn the totals of those before them.
+    pub(super) fn scan(&mut self, reduction: Reduction, axis: usize) {
+        let (layout, data_type) = (self.layout(SOURCE, &[axis]), self.result.info.data_type());
+        let cycles = costs::map(&[Function::Add], DataType::I32, 1, layout.grid.largest());
+        let input = self.read(SOURCE, layout.grid.clone());
+        self.push_to(Step::new("Scan", data_type, &layout.grid, cycles), vec![input], RESULT);
+        if layout.parts(axis) > 1 {
+            let totals = self.statistic(reduction, RESULT, axis);
+            self.map(&[Function::Add], &[RESULT, totals], RESULT);
+        }
+    }
+
+    /// Each tile sorts its own part. Parts are then merged in a bitonic network, each round with one partner.
+    pub(super) fn sort(&mut self, axis: usize) {
+        let (layout, data_type) = (self.layout(SOURCE, &[axis]), self.info(SOURCE).data_type());
+        let (grid, length) = (&layout.grid, layout.largest(axis));
+        let step = Step::new("Sort", data_type, grid, costs::sort(grid.largest() / length, length));
+        let input = self.read(SOURCE, grid.clone());
+        self.push_to(step.with_large_code(), vec![input], RESULT);
+
+        let depth = layout.parts(axis).next_power_of_two().ilog2() as usize;
+        if depth > 0 {
+            let partner = Grid { offset: grid.offset + 1, ..grid.clone() };
+            let rounds = depth * (depth + 1) / 2;
+            let inputs = [SOURCE, RESULT].map(|slot| Access::new(slot, partner.clone()).in_every_pass(rounds));
+            let step = Step::new("Merge", data_type, grid, costs::look_up(2 * grid.largest(), data_type.size() + 8));
+            self.push_to(step.repeated(rounds), inputs.into(), RESULT);
+        }
+    }
+
+    pub(super) fn pool(&mut self, window: &[WindowAxis], reduction: Reduction) {
+        let ((cuts, grid), data_type) = (self.result_cuts(&[]), self.result.info.data_type());
+        let taps: usize = window.iter().map(|axis| axis.size).product();
+        let input = self.read_windows(&cuts, window);
+        let cycles = costs::combine(reduction, data_type, grid.largest(), taps);
+        let step = Step::new(&format!("Pool{reduction:?}"), data_type, &grid, cycles).with_large_code();
+        self.push_to(step, vec![input], RESULT);
+    }
+}
