@@ -21,7 +21,7 @@ impl Flow<'_> {
             MatMul => {
                 self.attention(&operands[0], &operands[1], info).or_else(|| self.product(&operands[0], &operands[1]))
             }
-            _ => None,
+            _ => self.window(primitive, operands, info),
         };
         if let Some(view) = special {
             return view;
@@ -45,8 +45,13 @@ impl Flow<'_> {
 
     /// Adds a function of operands that broadcast.
     pub fn map(&mut self, function: Function, operands: &[View]) -> View {
-        let (primitive, infos) = (Primitive::Map(function), operands.iter().map(|x| self.info(x)).collect::<Vec<_>>());
-        self.push(&primitive, operands, &primitive.infer(&infos).expect("the operands suit the function"))
+        self.infer_and_push(&Primitive::Map(function), operands)
+    }
+
+    /// Adds a primitive that its operands suit.
+    pub fn infer_and_push(&mut self, primitive: &Primitive, operands: &[View]) -> View {
+        let infos: Vec<_> = operands.iter().map(|operand| self.info(operand)).collect();
+        self.push(primitive, operands, &primitive.infer(&infos).expect("the operands suit the primitive"))
     }
 
     fn push_in_order(&mut self, primitive: &Primitive, operands: &[View], info: &TensorInfo) -> View {
@@ -70,7 +75,7 @@ impl Flow<'_> {
     }
 
     fn push_map(&mut self, function: Function, operands: &[View], info: TensorInfo) -> View {
-        self.recognise(function, operands, &info).unwrap_or_else(|| {
+        self.folded(function, operands).or_else(|| self.recognise(function, operands, &info)).unwrap_or_else(|| {
             let readable = |x: &View| if is_crosswise(&x.layout) { self.whole(x) } else { x.clone() };
             let operands: Vec<_> = operands.iter().map(readable).collect();
             self.add(Op::Primitive(Primitive::Map(function)), operands, info)

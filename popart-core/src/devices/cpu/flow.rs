@@ -8,6 +8,7 @@ use popart_kernels::{Layout, Pool};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
+use super::convolution::Convolution;
 use super::product::Product;
 use crate::primitives::{Function, Primitive};
 use crate::program::{BufferId, Kernel};
@@ -56,6 +57,8 @@ pub enum Op {
     Primitive(Primitive),
     /// A product of floats.
     Product(Arc<Product>),
+    /// A channels-last convolution.
+    Convolution(Arc<Convolution>),
     /// Any other kernel that takes an epilogue.
     Anchor(Arc<dyn Anchor>),
     /// Any other kernel, which can't fail. Kernels with the same key make the same bytes from the same operands.
@@ -144,7 +147,7 @@ impl<'a> Flow<'a> {
             Op::Primitive(Gather { .. } | Scatter { .. } | DynamicSlice { .. } | DynamicUpdate { .. }) => false,
             Op::Primitive(_) => info.elements() <= DERIVED_GROWTH + sources().map(|x| x.info.elements()).sum::<usize>(),
             Op::Kernel { .. } => true,
-            Op::Given(..) | Op::Product(_) | Op::Anchor(_) => false,
+            Op::Given(..) | Op::Product(_) | Op::Convolution(_) | Op::Anchor(_) => false,
         };
         (is_derived && nodes <= MOST_DERIVING_NODES).then_some(nodes)
     }
@@ -237,6 +240,9 @@ impl Node {
     /// Whether maps can be fused after it.
     pub fn is_anchor(&self) -> bool {
         use Primitive::{Normalize, Softmax};
-        matches!(self.op, Op::Product(_) | Op::Anchor(_) | Op::Primitive(Softmax { .. } | Normalize { .. }))
+        matches!(
+            self.op,
+            Op::Product(_) | Op::Convolution(_) | Op::Anchor(_) | Op::Primitive(Softmax { .. } | Normalize { .. })
+        )
     }
 }

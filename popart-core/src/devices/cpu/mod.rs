@@ -1,12 +1,14 @@
 //! The host's processor.
 //!
 //! A run of primitives becomes a `flow`, in which views cost nothing. As it is built, `recognise` and `attention` put
-//! fused kernels in place of their spelt-out forms, and `product` packs weights. Then `groups` decides what shares a
-//! task, `fuse` and `anchored` make each task's kernel, and `derive` takes out what depends only on weights.
+//! fused kernels in place of their spelt-out forms, `windows` turns images channels-last, and `product` and
+//! `convolution` pack weights. Then `groups` decides what shares a task, `fuse` and `anchored` make each task's kernel,
+//! and `derive` takes out what depends only on weights.
 
 mod anchored;
 mod attention;
 mod build;
+mod convolution;
 mod derive;
 mod emit;
 mod flow;
@@ -16,6 +18,7 @@ mod product;
 mod recognise;
 #[cfg(test)]
 mod tests;
+mod windows;
 
 use popart_kernels::Pool;
 use rustc_hash::FxHashMap;

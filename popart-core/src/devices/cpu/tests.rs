@@ -70,7 +70,7 @@ impl Case {
         ir::constant(self.data(shape))
     }
 
-    fn leaf(&mut self, shape: &[usize]) -> Tensor {
+    pub fn leaf(&mut self, shape: &[usize]) -> Tensor {
         if self.rng.bool() { self.input(shape) } else { self.weight(shape) }
     }
 }

@@ -17,8 +17,8 @@ impl Unfold {
         Self(Images::shaped(shape, window))
     }
 
-    /// Unfolds `input`. `padding` is what taps meet outside it.
-    pub fn run(&self, pool: &Pool, input: &[u8], padding: f32, result: &mut [u8]) {
+    /// Unfolds `input`. Taps meet zeros outside it.
+    pub fn run(&self, pool: &Pool, input: &[u8], result: &mut [u8]) {
         let (images, input, result) = (&self.0, elements::<f32>(input), elements_mut(result));
         images.check(input, result, images.taps() * images.channels);
         let (rows, row_length) = (images.task_rows(), images.across.positions * images.taps() * images.channels);
@@ -27,7 +27,7 @@ impl Unfold {
                 let (image, y) = (row / images.down.positions, row % images.down.positions);
                 let met = images.down.taps_at(y);
                 if met.len() < images.down.window.size || images.across.interior().len() < images.across.positions {
-                    unfolded.fill(padding);
+                    unfolded.fill(0.0);
                 }
                 for tap_y in met {
                     let pixels = &input[images.row_of(image, images.down.element(y, tap_y) as usize)];

@@ -31,6 +31,24 @@ use points::Points;
 use slide::Depthwise;
 use winograd::Winograd;
 
+impl ConvSpec {
+    /// The shape of the channels-last input.
+    pub fn input_shape(&self) -> Vec<usize> {
+        [&[self.batch], &self.spatial[..], &[self.channels]].concat()
+    }
+
+    /// The shape of the channels-last output.
+    pub fn output_shape(&self) -> Vec<usize> {
+        let positions = self.window.iter().zip(&self.spatial).map(|(axis, &length)| axis.positions(length));
+        [self.batch].into_iter().chain(positions).chain([self.filters]).collect()
+    }
+
+    /// The shape of the filters that go with channels-last images.
+    pub fn filters_shape(&self) -> Vec<usize> {
+        self.window.iter().map(|axis| axis.size).chain([self.channels / self.groups, self.filters]).collect()
+    }
+}
+
 /// A convolution, by whichever method suits its shape.
 #[derive(Clone, Debug)]
 pub struct Conv {

@@ -144,10 +144,10 @@ fn pooling_unfolding_and_folding_match_the_definition() {
     for _ in 0..150 {
         let spec @ ConvSpec { batch, channels, .. } = &any_spec(&mut rng);
         let (meetings, [taps, positions, pixels]) = meetings(spec);
-        let (shape, planes) = ([&[*batch], &spec.spatial[..], &[*channels]].concat(), batch * channels);
+        let (shape, planes) = (spec.input_shape(), batch * channels);
         let (x, columns) = (whole(&mut rng, planes * pixels), whole(&mut rng, planes * taps * positions));
         let (mut sums, mut maxima) = (vec![0.0; planes * positions], vec![f64::NEG_INFINITY; planes * positions]);
-        let (mut unfolded, mut folded) = (vec![7.0; columns.len()], vec![0.0; x.len()]);
+        let (mut unfolded, mut folded) = (vec![0.0; columns.len()], vec![0.0; x.len()]);
         for (plane, [tap, position, pixel]) in (0..planes).flat_map(|plane| meetings.iter().map(move |at| (plane, at)))
         {
             let at = |count: usize, place: usize| (plane / channels * count + place) * channels + plane % channels;
@@ -166,7 +166,7 @@ fn pooling_unfolding_and_folding_match_the_definition() {
         for pool in &pools {
             expect(&sums, &|result| Pooling::new(Reduction::Sum, &shape, &spec.window).run(pool, &x, result));
             expect(&maxima, &|result| Pooling::new(Reduction::Max, &shape, &spec.window).run(pool, &x, result));
-            expect(&unfolded, &|result| Unfold::new(&shape, &spec.window).run(pool, &x, 7.0, result));
+            expect(&unfolded, &|result| Unfold::new(&shape, &spec.window).run(pool, &x, result));
             expect(&folded, &|result| Fold::new(&shape, &spec.window).run(pool, &columns, result));
         }
     }
@@ -189,7 +189,7 @@ fn unpooling_matches_the_plain_kernel() {
             [x, shares, expected].map(|values| Aligned::of(F32, &swapped(&values, *batch, *channels)));
         for pool in &pools {
             let mut result = Aligned::dirty(x.len());
-            Unpool::new(&[&[*batch], &spatial[..], &[*channels]].concat(), window).run(pool, &x, &shares, &mut result);
+            Unpool::new(&spec.input_shape(), window).run(pool, &x, &shares, &mut result);
             assert!(*result == *expected, "{spec:?} on {pool:?}");
         }
     }
