@@ -1,5 +1,6 @@
 //! Tests of the public API, in one binary.
 
 mod common;
+mod ipu;
 mod ir;
 mod sessions;

@@ -22,10 +22,11 @@ const ALIGNMENT: usize = 64;
 /// The order in which a plan sums its product's depth.
 pub(super) fn order(product: &Product, plan: &Plan) -> Order {
     let span = product.span(Role::Depth);
-    let terms = span.inner * span.taps;
+    let taps = if product.sums_taps_last { 1 } else { span.taps };
+    let terms = span.inner * taps;
     let mut passes = vec![Vec::new(); plan.depth_passes];
     let grid = Grid { cuts: plan.cuts[Role::Depth as usize].clone(), tiles: 0..1, offset: 0 };
-    let slice = (grid.largest() * span.inner).div_ceil(plan.depth_passes) * span.taps;
+    let slice = (grid.largest() * span.inner).div_ceil(plan.depth_passes) * taps;
     grid.for_each(|_, block| {
         // The tile's terms, in slices of one pass each.
         let (mut slices, mut taken) = (vec![Vec::<Range<usize>>::new(); plan.depth_passes], 0);

@@ -95,6 +95,8 @@ impl Side {
 pub struct Product {
     /// The type of both operands and of the result.
     pub data_type: DataType,
+    /// Whether a sum runs over a window's taps only once the rest of the depth is done.
+    pub sums_taps_last: bool,
     /// By [`Role`].
     spans: [Span; 4],
     /// By [`Side`], in the order of their buffers' axes.
@@ -104,7 +106,12 @@ pub struct Product {
 impl Product {
     /// A batched matrix product of buffers of these shapes, whose last two axes are swapped where `transposed`.
     pub fn matmul(data_type: DataType, shapes: [&[usize]; 2], transposed: [bool; 2]) -> Self {
-        let mut product = Self { data_type, spans: Role::ALL.map(|_| Span::of([])), tensors: Default::default() };
+        let mut product = Self {
+            data_type,
+            sums_taps_last: false,
+            spans: Role::ALL.map(|_| Span::of([])),
+            tensors: Default::default(),
+        };
         let rank = shapes[0].len().max(shapes[1].len());
         let length = |side: usize, axis: usize| {
             let axis = if transposed[side] && axis + 2 >= rank { 2 * rank - 3 - axis } else { axis };
@@ -167,7 +174,7 @@ impl Product {
             conv.weights(Role::Depth, Role::Column),
             conv.images(Role::Row, Axis::of(Role::Column, 0, conv.channels), input),
         ];
-        conv.product([depth, rows, Span::of([conv.channels])], tensors)
+        Self { sums_taps_last: true, ..conv.product([depth, rows, Span::of([conv.channels])], tensors) }
     }
 
     /// The gradient of a convolution's weights: its input by its output. Of the positions, only the first axis is cut.
@@ -255,6 +262,11 @@ impl<'a> Convolution<'a> {
     }
 
     fn product(&self, [depth, rows, columns]: [Span; 3], tensors: [Vec<Axis>; 3]) -> Product {
-        Product { data_type: self.spec.data_type, spans: [Span::of([self.spec.groups]), depth, rows, columns], tensors }
+        Product {
+            data_type: self.spec.data_type,
+            sums_taps_last: false,
+            spans: [Span::of([self.spec.groups]), depth, rows, columns],
+            tensors,
+        }
     }
 }

@@ -1,0 +1,245 @@
+//! Published cycles and bytes, and the same work on the IPU model. `docs/ipu-model.md` says where they were published.
+
+use std::time::{Duration, Instant};
+
+use popart::DataType::{F16, F32};
+use popart::ops::{Conv2d, Max, Sum, matmul, square};
+use popart::{
+    Builder, Chip, DataType, Device, InferenceSession, IpuModel, Op, Profile, Result, SessionOptions, Tensor,
+    TensorInfo, grad,
+};
+
+const HARDWARE: &str = "hardware";
+const ESTIMATES: &str = "Graphcore's estimates";
+
+/// What reading the cycle counter adds to a measurement.
+const COUNTER_CYCLES: u64 = 45;
+
+pub struct Row {
+    pub name: String,
+    pub published: u64,
+    pub estimate: u64,
+    /// From the graph to its profile.
+    pub time: Duration,
+}
+
+impl Row {
+    pub fn error(&self) -> f64 {
+        self.estimate as f64 / self.published as f64 - 1.0
+    }
+}
+
+pub struct Table {
+    pub title: String,
+    pub source: &'static str,
+    pub rows: Vec<Row>,
+}
+
+impl Table {
+    fn new(title: impl Into<String>, source: &'static str, rows: impl Iterator<Item = Result<Row>>) -> Result<Self> {
+        Ok(Self { title: title.into(), source, rows: rows.collect::<Result<_>>()? })
+    }
+
+    pub fn median(&self) -> f64 {
+        let errors = self.errors();
+        errors[(errors.len() - 1) / 2].midpoint(errors[errors.len() / 2])
+    }
+
+    pub fn worst(&self) -> f64 {
+        self.errors()[self.rows.len() - 1]
+    }
+
+    fn errors(&self) -> Vec<f64> {
+        let mut errors: Vec<_> = self.rows.iter().map(|row| row.error().abs()).collect();
+        errors.sort_by(f64::total_cmp);
+        errors
+    }
+}
+
+pub fn tables() -> Result<Vec<Table>> {
+    let mut tables = vec![one_amp_vertex()?, one_addition()?, whole_chip_products()?];
+    for (column, chip) in [Chip::Gc200, Chip::Gc2].into_iter().enumerate() {
+        tables.extend(products_with_addition(column, chip)?);
+        tables.push(layers(column, chip)?);
+    }
+    Ok(tables)
+}
+
+/// A graph of inputs of one type, and how it is compiled.
+struct Workload {
+    model: IpuModel,
+    data_type: DataType,
+    shapes: Vec<Vec<usize>>,
+    matmul_options: &'static [(&'static str, &'static str)],
+}
+
+impl Workload {
+    fn new(chip: Chip, data_type: DataType, shapes: &[&[usize]]) -> Self {
+        let shapes = shapes.iter().map(|shape| shape.to_vec()).collect();
+        Self { model: IpuModel::new(chip), data_type, shapes, matmul_options: &[] }
+    }
+
+    fn row(
+        self,
+        name: String,
+        published: u64,
+        figure: fn(&Profile) -> u64,
+        body: impl FnOnce(&[Tensor]) -> Vec<Tensor>,
+    ) -> Result<Row> {
+        let (start, mut builder) = (Instant::now(), Builder::new());
+        let input = |(index, shape)| builder.input(&format!("x{index}"), TensorInfo::new(self.data_type, shape));
+        let inputs: Vec<_> = self.shapes.iter().enumerate().map(input).collect();
+        for (index, output) in body(&inputs).into_iter().enumerate() {
+            builder.output(&format!("y{index}"), output);
+        }
+        let mut options = SessionOptions::default();
+        options.matmul_options.extend(self.matmul_options.iter().map(|&(key, value)| (key.into(), value.into())));
+        let session = InferenceSession::builder(builder.finish()?, &Device::ipu(self.model)).options(options);
+        let estimate = figure(&session.build()?.profile()?);
+        Ok(Row { name, published, estimate, time: start.elapsed() })
+    }
+}
+
+fn compute(profile: &Profile) -> u64 {
+    profile.cycles.compute
+}
+
+/// Everything but the transfers, which the published programs don't have.
+fn on_chip(profile: &Profile) -> u64 {
+    profile.cycles.total - profile.cycles.host
+}
+
+fn total_bytes(profile: &Profile) -> u64 {
+    profile.memory.total_bytes as u64
+}
+
+fn product(x: &[Tensor]) -> Vec<Tensor> {
+    vec![matmul(x[0], x[1])]
+}
+
+fn one_amp_vertex() -> Result<Table> {
+    const ROWS: [usize; 10] = [16, 32, 48, 64, 128, 256, 512, 1024, 1536, 2048];
+    const CYCLES: [u64; 10] = [402, 461, 524, 584, 845, 1352, 2381, 4424, 6476, 8525];
+    let rows = ROWS.into_iter().zip(CYCLES).map(|(rows, cycles)| {
+        let workload = Workload::new(Chip::Bow, F16, &[&[1472, rows, 16], &[1472, 16, 16]]);
+        let matmul_options = &[("partialsType", "half"), ("use128BitConvUnitLoad", "true")];
+        Workload { matmul_options, ..workload }.row(format!("f16 {rows} × 16 × 16"), cycles, compute, product)
+    });
+    Table::new("One matrix vertex on each tile, bow: cycles", HARDWARE, rows)
+}
+
+fn one_addition() -> Result<Table> {
+    let rows = [4, 16, 128, 1024].into_iter().map(|tiles| {
+        let workload = Workload::new(Chip::Bow, F32, &[&[tiles, 1024], &[tiles, 1024]]);
+        let workload = Workload { model: workload.model.with_tiles(tiles), ..workload };
+        workload.row(format!("f32, on {tiles} tiles"), 1860 - COUNTER_CYCLES, compute, |x| vec![x[0] + x[1]])
+    });
+    Table::new("Adding 1,024 elements on each tile, bow: cycles", HARDWARE, rows)
+}
+
+fn whole_chip_products() -> Result<Table> {
+    let rows = [(F32, 512, 606_000), (F16, 1024, 321_000), (F16, 2048, 603_000)].into_iter();
+    let rows = rows.map(|(data_type, columns, cycles)| {
+        let workload = Workload::new(Chip::Bow, data_type, &[&[4096, 4096], &[4096, columns]]);
+        let workload = Workload { matmul_options: &[("partialsType", "half")], ..workload };
+        workload.row(format!("{data_type} 4096 × 4096 × {columns}"), cycles, on_chip, product)
+    });
+    Table::new("Matrix products on the whole chip, bow: cycles", HARDWARE, rows)
+}
+
+/// Rows, depth and columns; then cycles and total bytes on the GC200, and the same on the GC2.
+const PRODUCTS: [([usize; 3], [[u64; 2]; 2]); 14] = [
+    ([200, 64, 10_000], [[10_128, 37_024_768], [11_690, 35_719_236]]),
+    ([200, 64, 30_000], [[22_142, 71_140_708], [25_060, 68_983_980]]),
+    ([200, 256, 20_000], [[50_820, 115_942_868], [59_035, 106_677_696]]),
+    ([200, 512, 10_000], [[51_094, 111_984_408], [62_001, 108_516_740]]),
+    ([200, 512, 30_000], [[123_952, 256_639_880], [164_152, 193_325_448]]),
+    ([600, 64, 20_000], [[36_759, 178_965_268], [43_120, 177_780_184]]),
+    ([600, 256, 10_000], [[64_309, 251_909_440], [80_492, 146_443_556]]),
+    ([600, 256, 30_000], [[164_997, 320_499_456], [252_043, 232_848_450]]),
+    ([600, 512, 20_000], [[228_667, 378_481_604], [328_585, 232_171_564]]),
+    ([1000, 64, 10_000], [[29_172, 123_858_780], [34_947, 110_825_160]]),
+    ([1000, 64, 30_000], [[76_353, 255_963_304], [91_397, 252_498_136]]),
+    ([1000, 256, 20_000], [[170_108, 361_530_000], [254_923, 247_687_912]]),
+    ([1000, 512, 10_000], [[178_134, 541_286_644], [273_226, 228_162_034]]),
+    ([1000, 512, 30_000], [[506_247, 621_957_560], [940_609, 299_729_126]]),
+];
+
+fn products_with_addition(column: usize, chip: Chip) -> Result<[Table; 2]> {
+    let table = |index: usize, what: &str, figure: fn(&Profile) -> u64| {
+        let rows = PRODUCTS.into_iter().map(|([m, k, n], figures)| {
+            let workload = Workload::new(chip, F16, &[&[m, k], &[k, n], &[m, n]]);
+            workload
+                .row(format!("{m} × {k} × {n}"), figures[column][index], figure, |x| vec![x[2] + matmul(x[0], x[1])])
+        });
+        Table::new(format!("`c + a @ b` in f16, {chip}: {what}"), ESTIMATES, rows)
+    };
+    Ok([table(0, "cycles", on_chip)?, table(1, "total bytes", total_bytes)?])
+}
+
+/// Batch, inputs and outputs; then cycles on the GC200 and on the GC2.
+const DENSE_LAYERS: [(DataType, [usize; 3], [u64; 2]); 7] = [
+    (F16, [1, 1000, 5], [6902, 6824]),
+    (F16, [1, 1000, 1000], [12_185, 12_349]),
+    (F16, [16, 1000, 1000], [19_538, 20_205]),
+    (F32, [16, 1000, 1000], [19_388, 24_815]),
+    (F16, [1440, 200, 400], [36_606, 40_627]),
+    (F16, [128, 768, 3072], [63_478, 71_123]),
+    (F16, [512, 1024, 4096], [268_904, 328_324]),
+];
+
+/// Side, channels, filters, window and stride, at batch 4.
+const CONVOLUTIONS: [([usize; 5], [u64; 2]); 3] = [
+    ([224, 4, 64, 7, 2], [148_450, 152_083]),
+    ([56, 64, 64, 3, 1], [84_246, 91_024]),
+    ([7, 512, 2048, 1, 1], [49_368, 57_531]),
+];
+
+/// What is done to which shape along which axes, and on how many tiles if not all.
+type Reduction = (&'static str, &'static [usize], &'static [i64], Option<usize>, [u64; 2]);
+
+const REDUCTIONS: [Reduction; 6] = [
+    ("max", &[16, 4, 16, 32, 8], &[1, 3], Some(1024), [1466, 1466]),
+    ("sum", &[16, 4, 16, 32, 8], &[1, 3], Some(1024), [1882, 1882]),
+    ("sum", &[16, 256, 8, 4], &[1, 3], Some(1024), [2758, 2758]),
+    ("sum", &[128, 16, 8, 16], &[0, 2], None, [2587, 2446]),
+    ("sum of squares", &[4, 25_088, 8], &[1], None, [3040, 3232]),
+    ("sum", &[4, 12_544, 8], &[1], None, [3357, 3125]),
+];
+
+/// A layer's result, its input's gradient and its updated weights, given input, weights and the result's gradient.
+fn training_step(x: &[Tensor], layer: impl Fn(Tensor, Tensor) -> Tensor) -> Vec<Tensor> {
+    let y = layer(x[0], x[1]);
+    let (input, weights) = grad(Sum::new().apply(y * x[2]), (x[0], x[1]));
+    vec![y, input, x[1] - weights]
+}
+
+fn layers(column: usize, chip: Chip) -> Result<Table> {
+    let dense = DENSE_LAYERS.into_iter().map(|(data_type, [batch, inputs, outputs], cycles)| {
+        let workload = Workload::new(chip, data_type, &[&[batch, inputs], &[inputs, outputs], &[batch, outputs]]);
+        let name = format!("dense {data_type}, batch {batch}, {inputs} to {outputs}");
+        workload.row(name, cycles[column], on_chip, |x| training_step(x, |x, weights| matmul(x, weights)))
+    });
+    let convolutions = CONVOLUTIONS.into_iter().map(|([side, channels, filters, window, stride], cycles)| {
+        let shapes = [
+            [4, channels, side, side],
+            [filters, channels, window, window],
+            [4, filters, side / stride, side / stride],
+        ];
+        let layer = |x, weights| Conv2d::new().stride(stride).padding(window / 2).apply((x, weights, None));
+        let name = format!("{window} × {window} convolution of {side}², {channels} to {filters}");
+        Workload::new(chip, F16, &shapes.each_ref().map(|shape| &shape[..]))
+            .row(name, cycles[column], on_chip, |x| training_step(x, layer))
+    });
+    let reductions = REDUCTIONS.into_iter().map(|(what, shape, axes, tiles, cycles)| {
+        let workload = Workload::new(chip, F16, &[shape]);
+        let workload = Workload { model: workload.model.with_tiles(tiles.unwrap_or(chip.tiles())), ..workload };
+        workload.row(format!("{what} of {shape:?} on {axes:?}"), cycles[column], on_chip, |x| match what {
+            "max" => vec![Max::new().axis(axes.to_vec()).apply(x[0])],
+            "sum" => vec![Sum::new().axis(axes.to_vec()).apply(x[0])],
+            _ => vec![Sum::new().axis(axes.to_vec()).apply(square(x[0]))],
+        })
+    });
+    let title = format!("Training steps of layers, and reductions, {chip}: cycles");
+    Table::new(title, ESTIMATES, dense.chain(convolutions).chain(reductions))
+}
