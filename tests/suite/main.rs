@@ -3,4 +3,5 @@
 mod common;
 mod ipu;
 mod ir;
+mod language;
 mod sessions;

@@ -3,6 +3,7 @@
 use std::fmt::{self, Formatter};
 
 use super::{Graph, Kind, TensorId};
+use crate::types::Marks;
 
 impl fmt::Display for Graph {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -33,7 +34,12 @@ fn print(graph: &Graph, f: &mut Formatter<'_>) -> fmt::Result {
         }
         let results = list(node.outputs.iter().map(|&tensor| typed(tensor)));
         write!(f, "    {results}{}{}", if results.is_empty() { "" } else { " = " }, node.kind)?;
-        if arguments.is_empty() { writeln!(f) } else { writeln!(f, "({})", arguments.join(", ")) }?;
+        if !arguments.is_empty() {
+            write!(f, "({})", arguments.join(", "))?;
+        }
+        let Marks { ipu, recompute, .. } = node.origin.marks;
+        let placement = ipu.map(|chip| format!(" #[ipu({chip})]")).unwrap_or_default();
+        writeln!(f, "{placement}{}", if recompute { " #[recompute]" } else { "" })?;
     }
     writeln!(f, "    return {}\n}}", list(graph.outputs.iter().map(|port| label(port.tensor))))
 }

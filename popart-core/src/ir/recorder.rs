@@ -103,6 +103,8 @@ pub(super) struct Recorder {
     pub settings: Settings,
     pub frames: Vec<Frame>,
     pub variables: Vec<Arc<Variable>>,
+    /// The calls that led to each variable's declaration.
+    pub declared_through: Vec<Vec<&'static Location<'static>>>,
     pub variable_numbers: FxHashMap<Arc<str>, NonZeroU32>,
     /// How many subgraphs have had each name.
     pub subgraph_names: FxHashMap<String, usize>,
@@ -122,6 +124,7 @@ pub(super) fn open(settings: Settings) -> FrameId {
         settings,
         frames: vec![main],
         variables: Vec::new(),
+        declared_through: Vec::new(),
         variable_numbers: FxHashMap::default(),
         subgraph_names: FxHashMap::default(),
         scope: Scope::default(),

@@ -212,9 +212,10 @@ impl Recorder {
         variable.info.check()?;
         variable.init.data().map_or(Ok(()), |data| variable.check(data))?;
         if let Some(&number) = self.variable_numbers.get(&variable.name) {
-            let (name, first) = (&variable.name, &self.declaration(number).origin.source);
-            bail!("the name '{name}' is made twice, here and at {first}; set the two apart with `as \"…\"`");
+            let (name, places) = (&variable.name, self.both_places(number, &variable.origin));
+            bail!("the name '{name}' is made twice, {places}; set the two apart with `as \"…\"`");
         }
+        self.declared_through.push(self.scope.calls.clone());
         let variable = self.variables.push_mut(Arc::new(variable)).clone();
         let number = NonZeroU32::MIN.saturating_add(self.variables.len() as u32 - 1);
         self.variable_numbers.insert(variable.name.clone(), number);
@@ -225,6 +226,17 @@ impl Recorder {
         main.graph.names.entry(variable.name.clone()).or_insert(id);
         main.assigned.insert(number, id);
         Ok(self.current(number))
+    }
+
+    /// Where a variable was declared before, and is now. If one line declares both, what differs is a call that led to it.
+    fn both_places(&self, earlier: NonZeroU32, now: &Origin) -> String {
+        let first = &self.declaration(earlier).origin.source;
+        let mut calls = self.declared_through[earlier.get() as usize - 1].iter().zip(&self.scope.calls);
+        match calls.find(|(first, second)| first != second) {
+            _ if *first != now.source => format!("here and at {first}"),
+            Some((first, second)) => format!("through the calls at {first} and at {second}"),
+            None => "by this line running twice".into(),
+        }
     }
 
     pub(super) fn current(&mut self, number: NonZeroU32) -> Tensor {

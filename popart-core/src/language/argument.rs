@@ -10,7 +10,7 @@ use crate::types::Error;
 /// Beside a `T` itself, that is a number of another type, a `&str` for a `String`, an array, a slice or a lone number
 /// for a list, a scalar for a tensor, and any of those for an `Option`. An integer that doesn't fit is an error of the
 /// graph.
-#[diagnostic::on_unimplemented(message = "this argument is a `{T}`, and `{Self}` doesn't convert to that")]
+#[diagnostic::on_unimplemented(message = "this argument has type `{T}`, and `{Self}` doesn't convert to that")]
 pub trait Argument<T> {
     /// Converts it.
     #[track_caller]
@@ -33,6 +33,7 @@ impl<T> Argument<Option<T>> for T {
 macro_rules! conversions {
     ($([$($generics:tt)*] $from:ty => $to:ty, |$value:ident| $body:expr;)*) => {$(
         #[doc(hidden)]
+        #[diagnostic::do_not_recommend]
         impl<$($generics)*> Argument<$to> for $from {
             fn convert(self) -> $to {
                 let $value = self;
@@ -41,6 +42,7 @@ macro_rules! conversions {
         }
 
         #[doc(hidden)]
+        #[diagnostic::do_not_recommend]
         impl<$($generics)*> Argument<Option<$to>> for $from {
             fn convert(self) -> Option<$to> {
                 Some(Argument::<$to>::convert(self))

@@ -6,7 +6,7 @@
 use std::cell::OnceCell;
 use std::ops::{self, Add, Deref, Range};
 
-use super::subscript::{Bound, IntoSubscript, Subscript, subscript};
+use super::subscript::{Bound, IntoSubscript, Subscript, subscript, update};
 use crate::ir::{self, Tensor};
 use crate::types::DataType;
 
@@ -237,6 +237,25 @@ pub trait Subscriptable {
 
 impl<T: ?Sized> Subscriptable for T {}
 
+/// `base[index] = value` and `base[index] += value` on the host.
+#[allow(missing_docs)]
+pub trait Storable<I>: ops::IndexMut<I> {
+    #[track_caller]
+    fn __store(&mut self, index: I, value: Self::Output)
+    where
+        Self::Output: Sized,
+    {
+        self[index] = value;
+    }
+
+    #[track_caller]
+    fn __change(&mut self, index: I, change: impl FnOnce(&mut Self::Output)) {
+        change(&mut self[index]);
+    }
+}
+
+impl<T: ops::IndexMut<I> + ?Sized, I> Storable<I> for T {}
+
 /// A temporary that keeps the part of a tensor for as long as `Index` lends it.
 pub struct Subscripted {
     whole: Tensor,
@@ -247,6 +266,21 @@ impl Tensor {
     #[doc(hidden)]
     pub fn __subscriptable(&self) -> Subscripted {
         Subscripted { whole: *self, part: OnceCell::new() }
+    }
+
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn __store(&mut self, index: impl IntoSubscript, value: impl Into<Self>) {
+        *self = update(*self, &[index.into_subscript()], value);
+    }
+
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn __change(&mut self, index: impl IntoSubscript, change: impl FnOnce(&mut Self)) {
+        let at = [index.into_subscript()];
+        let mut part = subscript(*self, &at);
+        change(&mut part);
+        *self = update(*self, &at, part);
     }
 }
 

@@ -1,9 +1,11 @@
 //! What a graph function calls as it runs: the checks of its types, its variables, and its blocks.
 
+use ndarray::{ArrayBase, Data};
+
 use super::Argument;
 use crate::ir::{self, Dimension, Init, Parameter, Slot, Tensor, Tensors, VariableKind, or_fail};
 use crate::shape::{Dim, Ruling, Shape, Value};
-use crate::types::{DataType, Error, Marks, TensorInfo};
+use crate::types::{DataType, Element, Error, Marks, TensorData, TensorInfo};
 
 /// `var`
 pub const VAR: VariableKind = VariableKind::Weight;
@@ -114,6 +116,22 @@ pub fn model_input(name: &str, declared: Shape, is_optional: bool) -> Parameter 
     let shape = declared.rank().map(|_| declared.dims().iter().map(dimension).collect());
     Parameter::new(name, declared.data_type(), shape, is_optional)
 }
+
+/// What a variable whose elements are `E`s can start as.
+#[diagnostic::on_unimplemented(
+    message = "this variable starts as a function of `init` or an array of `{E}`, not `{Self}`"
+)]
+pub trait Initial<E>: Into<Init> {
+    /// Converts it.
+    fn into_init(self) -> Init {
+        self.into()
+    }
+}
+
+impl<E> Initial<E> for Init {}
+impl<E> Initial<E> for TensorData {}
+impl<S: Data<Elem: Element>, D: ndarray::Dimension> Initial<S::Elem> for ArrayBase<S, D> {}
+impl<S: Data<Elem: Element>, D: ndarray::Dimension> Initial<S::Elem> for &ArrayBase<S, D> {}
 
 /// `var name: declared = init;`
 #[track_caller]

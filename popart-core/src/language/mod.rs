@@ -8,7 +8,7 @@ mod subscript;
 mod twin;
 
 pub use argument::Argument;
-pub use dispatch::{Beside, Cast, Compared, Signed, Start, Subscriptable, host_condition};
+pub use dispatch::{Beside, Cast, Compared, Signed, Start, Storable, Subscriptable, host_condition};
 pub use function::*;
 pub use subscript::{Stride, Subscript, subscript, update};
 pub use twin::{Arguments, Declared, Key, OpTwin, Twin, arguments, first_hook};

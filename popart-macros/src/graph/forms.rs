@@ -72,9 +72,9 @@ pub fn operator_name(operator: &BinOp) -> Option<&'static str> {
         BinOp::Mul(_) => "multiply",
         BinOp::Div(_) => "divide",
         BinOp::Rem(_) => "remainder",
-        BinOp::BitAnd(_) => "and",
-        BinOp::BitOr(_) => "or",
-        BinOp::BitXor(_) => "xor",
+        BinOp::BitAnd(_) => "bitwise_and",
+        BinOp::BitOr(_) => "bitwise_or",
+        BinOp::BitXor(_) => "bitwise_xor",
         _ => return comparison_name(operator),
     })
 }

@@ -37,8 +37,8 @@ impl Function {
             Ok(signature) => (signature, None),
             Err(error) => {
                 *item.block = stub();
-                item.attrs.push(parse_quote!(#[allow(unused_variables)]));
-                (Signature::default(), Some(error.into_compile_error()))
+                loosen(&mut item.sig);
+                (parse_signature(&item.sig).unwrap_or_default(), Some(error.into_compile_error()))
             }
         };
         let generics = outer.params.iter().chain(&item.sig.generics.params).filter_map(|parameter| match parameter {
@@ -112,7 +112,7 @@ impl Function {
             #(#attrs)* #extra_attrs
             #vis #sig {
                 #[allow(unused_imports)]
-                use #private::{self as __popart, Subscriptable as _};
+                use #private::{self as __popart, Storable as _, Subscriptable as _};
                 #body
             }
         }
@@ -234,6 +234,17 @@ fn parse_signature(sig: &syn::Signature) -> Result<Signature> {
     }
     let result = if let ReturnType::Type(_, ty) = &sig.output { Type::new(ty)? } else { Type::Host };
     Signature::new(&sig.generics, parameters, result)
+}
+
+/// Leaves of a signature that is wrong only what Rust would see.
+fn loosen(sig: &mut syn::Signature) {
+    Erase(&crate::paths::private()).visit_signature_mut(sig);
+    *sig = syn::parse2(sig.to_token_stream()).unwrap_or_else(|_| sig.clone());
+    let (inputs, output) = (&sig.inputs, &sig.output);
+    let used = names::within(quote!(#inputs #output));
+    if sig.generics.type_params().all(|parameter| !used.contains(&parameter.ident)) {
+        sig.generics = Generics::default();
+    }
 }
 
 /// Turns `(a, b): T` into `argument_1: T`, and starts the body with `let (a, b) = argument_1;`.

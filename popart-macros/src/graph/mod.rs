@@ -41,6 +41,11 @@ struct Context {
 }
 
 impl Context {
+    /// Whether a path names one of its functions.
+    fn defines(&self, path: &syn::Path) -> bool {
+        path.get_ident().is_some_and(|name| self.siblings.contains(name))
+    }
+
     fn item(&self, item: Item) -> TokenStream {
         match item {
             Item::Fn(item) => self.free_function(item),

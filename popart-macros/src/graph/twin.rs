@@ -17,7 +17,8 @@ pub fn expand(function: &Function, context: &Context) -> [TokenStream; 2] {
     let (vis, name, private) = (&function.item.vis, &function.item.sig.ident, &context.private);
     let (call, rule, model) = (local("call"), rule(function), model(function, context));
     let summary = format!(" The graph function [`{}()`], as a model.", function.name());
-    let hidden = model.is_none().then(|| quote!(#[doc(hidden)]));
+    let is_hidden = |attribute: &syn::Attribute| types::written(&attribute.meta) == "doc(hidden)";
+    let hidden = (model.is_none() || function.item.attrs.iter().any(is_hidden)).then(|| quote!(#[doc(hidden)]));
     let mut twin = name.clone();
     twin.set_span(name.span().located_at(proc_macro2::Span::call_site()));
     let declaration = quote! {
@@ -83,6 +84,9 @@ fn model(function: &Function, context: &Context) -> Option<TokenStream> {
         model
             .bounds
             .push((!borrows(result) && !is_opaque(result)).then(|| quote!(for<'__any> #result: __popart::Tensors))?);
+    }
+    if model.inputs.is_empty() && function.signature.result.is_host() && matches!(sig.output, ReturnType::Type(..)) {
+        return None;
     }
     let mut turbofish = Vec::new();
     for parameter in &sig.generics.params {

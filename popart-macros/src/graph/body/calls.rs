@@ -35,10 +35,18 @@ impl Body<'_> {
         self.visit_attributes_mut(&mut attrs);
         let op = forms::function_path(&call.func).filter(|_| self.kind(&call.func).is_none());
         let rewritten = match op {
+            Some(function) if !arguments.named.is_empty() && self.context.defines(function) => {
+                let message =
+                    format!("`{}` is a graph function, and only ops take named arguments", types::written(function));
+                return Err(Error::new(arguments.named[0].0.span(), message));
+            }
             Some(op) if !arguments.named.is_empty() => {
-                let (positional, apply) = (&arguments.positional, Ident::new("apply", span));
-                let named = arguments.named.iter().map(|(name, value)| quote!(.named(#op::#name, #value)));
-                quote!(__popart::arguments(#op::__Twin) #(.next(#positional))* #(#named)* .#apply())
+                let positional = &arguments.positional;
+                let named = arguments
+                    .named
+                    .iter()
+                    .map(|(name, value)| quote_spanned!(name.span()=> .named(#op::#name, #value)));
+                quote_spanned!(span=> __popart::arguments(#op::__Twin) #(.next(#positional))* #(#named)* .apply())
             }
             _ => {
                 let callee = if op.is_some() { (*call.func).clone() } else { self.rewritten(&call.func) };

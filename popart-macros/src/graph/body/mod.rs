@@ -139,9 +139,10 @@ impl<'a> Body<'a> {
     /// The condition of an `if` or a `while`, which must be known on the host.
     fn condition(&mut self, condition: &mut Expr) {
         let is_plain = self.is_host(condition) || names::within(quote!(#condition)).iter().any(|word| word == "let");
+        let span = types::start(condition);
         self.visit_expr_mut(condition);
         if !is_plain {
-            *condition = Expr::Verbatim(quote!(__popart::host_condition(#condition)));
+            *condition = Expr::Verbatim(quote::quote_spanned!(span=> __popart::host_condition(#condition)));
         }
     }
 }

@@ -23,8 +23,8 @@ impl Body<'_> {
         let (operator, span) = (binary.op, types::start(&binary.op));
         let (left, right) = (self.operand(&binary.left), self.operand(&binary.right));
         if let Some(name) = forms::comparison_name(&operator) {
-            let (operands, method) = (quote!(__popart::Compared::of(&(#left), &(#right))), Ident::new(name, span));
-            return Some(quote!(#operands.#method()));
+            let (operands, method) = (quote_spanned!(span=> &(#left), &(#right)), Ident::new(name, span));
+            return Some(quote_spanned!(span=> __popart::Compared::of(#operands).#method()));
         }
         if starts_on_host {
             // `2.0 * x` would leave the type of the product open until that of the literal is settled.
@@ -33,7 +33,7 @@ impl Body<'_> {
             return Some(quote!((match #right { #variable => #product })));
         }
         let result = located(&left, operator, &right, span);
-        Some(quote!((#result)))
+        Some(quote!(::core::convert::identity(#result)))
     }
 
     /// A rewritten copy, without parentheses that its new place doesn't need.
@@ -60,12 +60,13 @@ impl Body<'_> {
             return Ok(None);
         }
         let (value, variable, kind) = (self.operand(&cast.expr), local("value"), local("kind"));
-        let finish = Ident::new("finish", span);
+        let on_host = quote!(#kind.host(#variable) as #target);
+        let finish = quote_spanned!(span=> #kind.finish(#on_host, #data_type));
         Ok(Some(quote! {
             (match #value {
                 #variable => {
                     let #kind = __popart::Cast::of(&#variable).kind();
-                    #kind.#finish(#kind.host(#variable) as #target, #data_type)
+                    #finish
                 }
             })
         }))

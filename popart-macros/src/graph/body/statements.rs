@@ -73,7 +73,8 @@ impl Body<'_> {
         let declared = match (&parts, &binding.init) {
             (Some((name, Type::Tensor(tensor))), Some(init)) if tensor.is_complete() => {
                 let meaning = |expr: &Expr, role| host_value(expr, role, self.kind(expr).is_some());
-                Some((name, signature::declared(tensor, None, &meaning), self.rewritten(&init.expr)))
+                let shape = signature::declared(tensor, None, &meaning);
+                Some((name, shape, self.initialiser(tensor.element.as_ref(), &init.expr)))
             }
             _ => None,
         };
@@ -92,6 +93,15 @@ impl Body<'_> {
         value = self.marked(&mut binding.attrs, value.clone())?.unwrap_or(value);
         let attrs = &binding.attrs;
         Ok(quote!(#(#attrs)* let #name = #value;))
+    }
+
+    /// An array's literals take the variable's element type, if that is one of Rust's.
+    fn initialiser(&mut self, element: Option<&Expr>, init: &Expr) -> TokenStream {
+        let (span, init) = (types::start(init), self.rewritten(init));
+        match element.and_then(names::of_expr).filter(|element| names::is_number(element)) {
+            Some(element) => quote_spanned!(span=> __popart::Initial::<#element>::into_init(#init)),
+            None => init.into_token_stream(),
+        }
     }
 
     pub(super) fn marked_block(&mut self, block: &ExprBlock) -> Result<Option<TokenStream>> {

@@ -19,15 +19,40 @@ impl Body<'_> {
             let subscripts = self.subscripts(&subscripts);
             return Ok(quote_spanned!(span=> __popart::subscript(#base, &#subscripts)));
         }
-        let only = match subscripts[0] {
+        let only = self.only_subscript(index, &subscripts[0]);
+        Ok(quote_spanned!(span=> (#base).__subscriptable()[#only]))
+    }
+
+    /// A lone subscript, in a form that suits a tensor and a host collection alike.
+    fn only_subscript(&mut self, index: &ExprIndex, subscript: &Subscript) -> TokenStream {
+        match *subscript {
             Subscript::Window { start, length } if !self.is_host(start) => {
                 let (start, length) = (self.operand(start), self.operand(length));
                 quote!(__popart::Start::of(#start).window(#length))
             }
             _ => self.rewritten(&index.index).into_token_stream(),
+        }
+    }
+
+    /// `name[subscript] = value`, where `name` is a tensor or a host collection.
+    fn element_assignment(
+        &mut self,
+        index: &ExprIndex,
+        subscript: &Subscript,
+        sign: &impl ToTokens,
+        value: &Expr,
+    ) -> TokenStream {
+        let (value, at, base) = (self.rewritten(value), self.only_subscript(index, subscript), self.place(&index.expr));
+        let (new, position, old, span) =
+            (local("new"), local("position"), local("old"), index.bracket_token.span.open());
+        let store = match forms::compound_operator(sign) {
+            Some(_) => {
+                let change = quote!(|#old| *#old #sign #new);
+                quote_spanned!(span=> #base.__change(#position, #change))
+            }
+            None => quote_spanned!(span=> #base.__store(#position, #new)),
         };
-        let subscriptable = quote!((#base).__subscriptable());
-        Ok(quote_spanned!(span=> (#subscriptable)[#only]))
+        quote!({ let (#new, #position) = (#value, #at); #store; })
     }
 
     /// Whether the base must be a tensor. Otherwise only its type can tell.
@@ -46,9 +71,12 @@ impl Body<'_> {
                 quote!(__popart::Subscript::window(#start, #length))
             }
             Subscript::Range { start, end, inclusive, step } => {
-                let last = if inclusive { quote!(through) } else { quote!(until) };
-                let parts = [(quote!(from), start), (last, end), (quote!(step), step)]
-                    .map(|(method, part)| part.map(|part| self.operand(part)).map(|part| quote!(.#method(#part))));
+                let last = if inclusive { "through" } else { "until" };
+                let parts = [("from", start), (last, end), ("step", step)].map(|(method, part)| {
+                    let (span, part) = (types::start(part?), self.operand(part?));
+                    let method = proc_macro2::Ident::new(method, span);
+                    Some(quote_spanned!(span=> .#method(#part)))
+                });
                 quote!(__popart::Subscript::Range(__popart::Stride::ALL #(#parts)*))
             }
             Subscript::Other(other) => {
@@ -65,6 +93,12 @@ impl Body<'_> {
             Expr::Index(index) => Some((index, forms::subscripts(index)?)),
             _ => None,
         };
+        if let Some((index, subscripts)) = &part
+            && !self.slices_tensor(index, subscripts)
+            && self.kind(&index.expr) == Some(Kind::Mutable)
+        {
+            return Ok(self.element_assignment(index, &subscripts[0], sign, value));
+        }
         let part = part.filter(|(index, subscripts)| self.slices_tensor(index, subscripts));
         let whole = part.as_ref().map_or(target, |(index, _)| &index.expr);
         let is_variable = self.kind(whole) == Some(Kind::Variable);

@@ -109,15 +109,24 @@ impl Replay<'_> {
         let path = forms::function_path(&call.func).filter(|path| self.scope.get(&path.segments[0].ident).is_none())?;
         let name = &path.segments.last().filter(|last| last.ident != "model" || path.segments.len() == 1)?.ident;
         let arguments = quote!(&__popart::replay::Call { positional: &[#(#positional),*], named: &[#(#named),*] });
-        let has_twin = !named.is_empty() || path.get_ident().is_some_and(|name| self.context.siblings.contains(name));
-        let rule = if has_twin { quote!(#path::__Twin.__rule) } else { self.lookups.rule(path, positional.len()) };
+        let has_twin = !named.is_empty() || self.context.defines(path);
+        let rule = if has_twin {
+            quote::quote_spanned!(types::start(path)=> #path::__Twin.__rule)
+        } else {
+            self.lookups.rule(path, positional.len())
+        };
         self.step(&names::text(name), &quote!(#rule(#arguments)), path)
     }
 
     fn method_call(&mut self, whole: &Expr, call: &ExprMethodCall) -> Known {
-        let receiver = self.expr(&call.receiver);
+        let (receiver, live) = (self.expr(&call.receiver), self.live.clone());
+        // The receiver decides whether a closure runs.
+        if !self.is_free(&call.receiver) && call.args.iter().any(|argument| matches!(argument, Expr::Closure(_))) {
+            self.live = quote!(false);
+        }
         let values = call.args.iter().map(|it| self.expr(forms::named_argument(it).map_or(it, |(_, value)| value)));
         let first = Vec::from_iter(values).into_iter().next().flatten();
+        self.live = live;
         self.skip(|changes| changes.visit_expr(whole));
         let (receiver, axis) = (receiver?, or_unknown(first));
         if call.method == "dim" {

@@ -1,0 +1,34 @@
+use popart::prelude::*;
+
+graph! {
+    fn unknown_attribute(x: f32[n]) -> f32[n] {
+        softmax(x, axes = 0)
+    }
+
+    fn wrong_attribute(x: f32[n]) -> f32[n] {
+        softmax(x, axis = "last")
+    }
+
+    fn device_condition(x: f32[]) -> f32[] {
+        if x > 0.0 { x } else { -x }
+    }
+
+    fn device_range(x: f32[n], from: i32[]) -> Tensor {
+        x[from.., ...]
+    }
+
+    fn unknown_function(x: f32[n]) -> f32[n] {
+        rleu(x)
+    }
+
+    fn unknown_dimension(x: f32[n]) -> f32[m] {
+        x
+    }
+
+    fn wrong_initialiser(x: f32[2]) -> f32[2] {
+        var w: f32[2] = array![1_i32, 2];
+        x + w
+    }
+}
+
+fn main() {}

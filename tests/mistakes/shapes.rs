@@ -1,0 +1,101 @@
+use popart::prelude::*;
+
+const HIDDEN: usize = 128;
+
+mod layers {
+    popart::graph! {
+        pub fn head(x: f32[batch, 64]) -> f32[batch, 10] {
+            x[.., ..10]
+        }
+    }
+}
+
+use layers::head;
+
+graph! {
+    fn dense(x: f32[batch, inputs], width: usize) -> f32[batch, width] {
+        var w: f32[inputs, width] = init::he_normal();
+        x @ w
+    }
+
+    fn inner_dimensions(x: f32[batch, 784]) -> f32[batch, 10] {
+        var w: f32[HIDDEN, 10] = init::he_normal();
+        var b: f32[11] = init::zeros();
+        x @ w + b
+    }
+
+    fn broadcasting(x: f32[batch, 2 * HIDDEN], b: f32[HIDDEN]) -> Tensor {
+        x * 2.0 - b
+    }
+
+    fn element_types(x: f32[n], y: f16[n]) -> Tensor {
+        x > y
+    }
+
+    fn element_class(x: f32[batch, 10], labels: f32[batch]) -> f32[] {
+        cross_entropy(x, labels)
+    }
+
+    fn axis(x: f32[batch, 10]) -> Tensor {
+        softmax(x, axis = 2)
+    }
+
+    fn through_several_ops(x: f32[batch, 8, 8], w: f32[60, 10]) -> Tensor {
+        let flat = log(reshape(relu(x), [batch, -1]));
+        popart::ops::exp(dense(flat, HIDDEN / 2) as "hidden") @ w
+    }
+
+    fn element_counts(x: f32[batch, 8, 8]) -> Tensor {
+        reshape(x, [batch, 65])
+    }
+
+    fn argument(x: f32[batch, 32]) -> Tensor {
+        head(x)
+    }
+
+    fn rank(x: f32[batch, 8, 8]) -> Tensor {
+        dense(x, 10)
+    }
+
+    fn result(x: f32[batch, 64]) -> f32[batch, 12] {
+        tanh(layers::head(x)) + 1.0
+    }
+
+    fn annotation(x: f32[3, 4]) -> Tensor {
+        let (_, totals) = (x, sum(x, axis = 0));
+        let rows: f32[3] = totals;
+        rows
+    }
+
+    fn generic<T>(x: T[..lead, 5], w: T[6, 7]) -> T[..lead, 7] {
+        x @ w
+    }
+
+    fn in_a_host_loop(x: f32[3, 4], layers: usize, is_biased: bool) {
+        for _ in 0..layers {
+            if is_biased {
+                let _ = x + x[.., 0];
+            }
+        }
+    }
+
+    fn index(x: f32[batch, 4]) -> Tensor {
+        x[.., 1..5]
+    }
+
+    fn too_many_subscripts(x: f32[4]) -> Tensor {
+        x[0, 0]
+    }
+
+    fn assignment(x: f32[3]) {
+        buffer mean: f32[4] = init::zeros();
+        mean = x;
+    }
+
+    fn assignment_in_part(x: f32[2, 3], at: i32[]) {
+        state cache: f32[16, 4] = init::zeros();
+        cache[at..at + 2] = x;
+    }
+}
+
+fn main() {}

@@ -1,0 +1,32 @@
+//! `graph!` and `#[custom_op]`.
+
+mod accepted;
+mod custom_ops;
+mod forms;
+mod late_errors;
+mod subscripts;
+mod variables;
+
+use popart::{DataType, InferenceSession, Inputs, Model, Outputs, TensorInfo};
+
+use crate::common::devices;
+
+/// The outputs of one call, which both devices must agree on.
+#[track_caller]
+fn run<O: Outputs + PartialEq + std::fmt::Debug>(model: Model, inputs: impl Inputs + Copy) -> O {
+    let [on_cpu, on_ipu] = devices().map(|device| InferenceSession::new(&model, &device)?.call::<O>(inputs));
+    let on_cpu = on_cpu.unwrap();
+    assert_eq!(on_cpu, on_ipu.unwrap());
+    on_cpu
+}
+
+/// Builds the graph for `f32` inputs of these shapes.
+fn build(model: Model, shapes: &[&[usize]]) -> popart::Result<popart::Ir> {
+    model.ir(&Vec::from_iter(shapes.iter().map(|shape| TensorInfo::new(DataType::F32, shape))))
+}
+
+/// Each file has several mistakes, and its snapshot has one error for each.
+#[test]
+fn mistakes_show_under_cargo_check() {
+    trybuild::TestCases::new().compile_fail("tests/mistakes/*.rs");
+}
