@@ -12,12 +12,29 @@ pub use popart_core::ir::{
     named, register_op, repeat, training, variable, while_loop,
 };
 pub use popart_core::language::{Argument, grad, on_ipu, recompute};
-pub use popart_core::passes::Patterns;
+pub use popart_core::passes::{Pattern, Patterns, Transform, register};
 pub use popart_core::session::{
     AnchorReturnType, Arrays, Canceller, DataFlow, ExperimentalSettings, InferenceSession, InputArray, InputShapeInfo,
     Inputs, OutputArray, Outputs, ProgressLogger, Session, SessionBuilder, SessionOptions, StepIo, SyntheticDataMode,
+    set_log_level,
 };
 pub use popart_core::types::{DataType, Element, Error, ErrorKind, RemoteBuffer, Result, TensorData, TensorInfo};
 pub use popart_core::{init, ops, shape};
 pub use popart_macros::{custom_op, graph};
 pub use {half, ndarray};
+
+/// The examples in the manual run as tests.
+#[cfg(doctest)]
+mod manual {
+    macro_rules! pages {
+        ($($name:ident: $path:literal,)*) => {$(
+            #[doc = include_str!(concat!("../", $path))]
+            mod $name {}
+        )*};
+    }
+
+    pages! {
+        options: "docs/options.md",
+        sessions: "docs/sessions.md",
+    }
+}

@@ -10,4 +10,5 @@ pub use crate::ops::{
     relu, reshape, rsqrt, scatter, select, sigmoid, silu, sin, softmax, softplus, split, sqrt, square, squeeze, stack,
     sum, swapaxes, take, tanh, transpose, zeros_like,
 };
+pub use crate::{AnchorReturnType, Builder, DataFlow, StepIo, TensorInfo, cond, repeat, while_loop};
 pub use crate::{DataType, Device, InferenceSession, Op, SessionOptions, Tensor, custom_op, grad, graph, init, ops};

@@ -1,7 +1,12 @@
 //! Tests of the public API, in one binary.
 
 mod common;
+mod control_flow;
+mod data_flow;
 mod ipu;
 mod ir;
 mod language;
+mod options;
+mod remote;
+mod rewriting;
 mod sessions;

@@ -243,16 +243,21 @@ impl Graph {
         &self.nodes[position]
     }
 
-    /// Keeps the nodes for whose positions `keep` holds. The tensors of the others lose their names.
+    /// Replaces the nodes by others over the same tensors. A tensor that none of them defines loses its names.
+    pub(crate) fn edit_nodes(&mut self, edit: impl FnOnce(Vec<Node>) -> Vec<Node>) {
+        self.nodes = edit(std::mem::take(&mut self.nodes));
+        self.tensors.iter_mut().for_each(|(_, position)| *position = None);
+        for (position, node) in self.nodes.iter().enumerate() {
+            node.outputs.iter().for_each(|tensor| self.tensors[tensor.index()].1 = Some(position as u32));
+        }
+        let inputs: FxHashSet<_> = self.inputs.iter().map(|port| port.tensor).collect();
+        self.names.retain(|_, tensor| self.tensors[tensor.index()].1.is_some() || inputs.contains(tensor));
+    }
+
+    /// Keeps the nodes for whose positions `keep` holds.
     pub(crate) fn retain(&mut self, keep: impl Fn(usize) -> bool) {
-        let tensors = &mut self.tensors;
-        self.names.retain(|_, tensor| tensors[tensor.index()].1.is_none_or(|position| keep(position as usize)));
-        let (mut old, mut new) = (0, 0);
-        self.nodes.retain(|node| {
-            let is_kept = keep(old);
-            node.outputs.iter().for_each(|tensor| tensors[tensor.index()].1 = is_kept.then_some(new));
-            (old, new) = (old + 1, new + u32::from(is_kept));
-            is_kept
+        self.edit_nodes(|nodes| {
+            nodes.into_iter().enumerate().filter(|(at, _)| keep(*at)).map(|(_, node)| node).collect()
         });
     }
 }

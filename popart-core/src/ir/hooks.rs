@@ -5,7 +5,9 @@
 
 use std::marker::PhantomData;
 
-use super::{AttributeReader, Attributes, Expand, ExpandHook, Grad, GradHook, Infer, InferHook, LowerHook, Op, Slots};
+use super::{
+    AttributeReader, Attributes, Expand, ExpandHook, Grad, GradHook, Infer, InferHook, Lower, LowerHook, Op, Slots,
+};
 use crate::types::Result;
 
 /// The op that these attributes describe.
@@ -43,6 +45,11 @@ impl<O: Grad> Probe<O> {
     });
 }
 
+impl<O: Lower> Probe<O> {
+    /// A schema's `lower`.
+    pub const LOWER: Option<LowerHook> = Some(|attributes, site| rebuild::<O>(attributes)?.lower(site));
+}
+
 /// The hooks of an op that implements none of the traits.
 #[allow(missing_docs)]
 pub trait Absent {
@@ -50,6 +57,7 @@ pub trait Absent {
     const EXPAND: Option<ExpandHook> = None;
     const GRAD: Option<GradHook> = None;
     const COMPUTE: Option<LowerHook> = None;
+    const LOWER: Option<LowerHook> = None;
     const GROW: Option<LowerHook> = None;
 }
 

@@ -33,7 +33,7 @@ pub use evaluate::{Guard, Values, evaluate, evaluate_node};
 pub use graph::{Graph, GraphId, Ir, Port, TensorId};
 pub use model::{Dimension, Model, Parameter};
 pub use node::{Control, Kind, Node, OpCall};
-pub use op::{Expand, ExpandHook, Grad, GradHook, Infer, InferHook, LowerHook, Lowerer, Op, Schema, Site};
+pub use op::{Expand, ExpandHook, Grad, GradHook, Infer, InferHook, Lower, LowerHook, Lowerer, Op, Schema, Site};
 pub use recorder::{Expansion, Settings};
 pub use registry::{OperatorIdentifier, Registration, find_op, register_op, registered_ops};
 pub use replay::{Rewrite, rebuild, replay};

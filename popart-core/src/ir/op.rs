@@ -50,6 +50,12 @@ pub trait Grad: Op {
     fn grad(&self, inputs: Self::Inputs, outputs: Self::Outputs, gradients: Self::Outputs) -> Self::Inputs;
 }
 
+/// A built-in op that writes its own tasks, as those that speak to the host do.
+pub trait Lower: Op {
+    /// Adds the tasks, and gives the outputs.
+    fn lower(&self, site: Site<'_>) -> Result<Vec<Value>>;
+}
+
 /// An erased shape rule. Absent inputs are `None`.
 pub type InferHook = fn(&Attributes, &[Option<TensorInfo>]) -> Result<Vec<TensorInfo>>;
 /// An erased [`Expand`].

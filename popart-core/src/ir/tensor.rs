@@ -161,6 +161,11 @@ impl Tensor {
         self.info().shape().into()
     }
 
+    /// Whether it is a value of a variable.
+    pub(crate) fn is_assignable(self) -> bool {
+        matches!(self.0, Handle::Value { variable: Some(_), .. })
+    }
+
     /// A key that is the same for all handles of one value. A host scalar has none.
     pub(crate) fn key(self) -> Option<u64> {
         let Handle::Value { frame, id, .. } = self.0 else { return None };
@@ -186,7 +191,7 @@ impl Tensor {
     }
 
     /// Its value, if that follows from constants alone.
-    pub(crate) fn constant_value(self) -> Option<TensorData> {
+    pub fn constant_value(self) -> Option<TensorData> {
         evaluate::value(self, false).ok()
     }
 

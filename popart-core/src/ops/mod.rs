@@ -26,6 +26,7 @@ mod products;
 mod reductions;
 mod rules;
 mod sliding;
+mod transfers;
 mod views;
 
 pub use activations::*;
@@ -43,6 +44,7 @@ pub use ordering::*;
 pub use pooling::*;
 pub use products::*;
 pub use reductions::*;
+pub use transfers::*;
 pub use views::*;
 
 /// What every file of ops uses.

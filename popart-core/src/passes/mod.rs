@@ -1,13 +1,22 @@
 //! Passes from graph to graph. Each is linear, and none recurses once per op.
 
 mod autodiff;
+mod checkpoints;
+mod dot;
+mod outline;
 mod patterns;
 mod prune;
+mod rewriting;
 mod simplify;
 
 pub use autodiff::{backpropagate, differentiate};
+pub use checkpoints::{Checkpoint, Checkpoints};
+/// Registers a [`Pattern`] or a [`Transform`], anywhere that an item can stand.
+pub use inventory::submit as register;
+pub use outline::outline;
 pub use patterns::Patterns;
 pub use prune::prune;
+pub use rewriting::{Pattern, Transform};
 pub use simplify::simplify;
 
 use crate::ir::{Expansion, Graph, Settings, rebuild};

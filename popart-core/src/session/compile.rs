@@ -2,12 +2,15 @@
 
 use std::sync::Arc;
 
-use super::{Shared, Variant};
+use super::{Entry, Shared, SyntheticDataMode, Variant, synthetic};
 use crate::devices::ipu::Profile;
-use crate::ir::{Expansion, Graph, Port, Settings, Values, Variable, verify};
-use crate::passes::{differentiate, expand, simplify};
+use crate::ir::{Expansion, Graph, Port, Settings, Values, Variable};
+use crate::passes::{Checkpoint, differentiate, expand, outline, prune, simplify};
 use crate::program::Executable;
-use crate::types::{Result, TensorInfo};
+use crate::types::{Result, TensorInfo, catch_panic};
+
+/// The checkpoints, and then lowering.
+const STAGES: usize = Checkpoint::ALL.len() + 1;
 
 /// What compiling gives, before it is linked to a session's variables.
 pub(super) struct Stages {
@@ -36,35 +39,44 @@ impl Shared {
 
     pub(super) fn compile(&self, variant: Variant, inputs: &[Option<TensorInfo>], values: Values) -> Result<Stages> {
         let (entry, options, device) = (&self.entries[variant.entry], &self.setup.options, &self.setup.device);
+        log::info!(target: "popart::session", "compiling {} for {:?}", self.setup.model.name(), Vec::from_iter(inputs.iter().flatten()));
+        self.report_progress(0)?;
         let mut graph = self.trace(variant.entry, inputs, values)?;
         let guarded = (!graph.guards.is_empty()).then(|| graph.clone());
         let mut variables = declarations(&graph);
 
+        if options.synthetic_data_mode != SyntheticDataMode::Off {
+            graph = synthetic::without_inputs(&graph, options.synthetic_data_mode)?;
+        }
+        graph = self.reach(Checkpoint::Fwd0, graph, entry)?;
+        graph = self.reach(Checkpoint::Fwd1, options.patterns.apply_registered(graph)?, entry)?;
         let anchors: Vec<_> =
             self.setup.data_flow.anchors.keys().map(String::as_str).filter(|_| variant.is_anchored).collect();
         if let Some(extend) = &entry.extend {
             graph = extend(&graph, &anchors)?;
         }
         let first_anchor = graph.outputs.len();
-        for name in anchors {
-            let output = graph.outputs.iter().find(|port| *port.name == *name).map(|port| Ok(port.tensor));
-            let tensor =
-                output.unwrap_or_else(|| graph.find(name)).map_err(|error| error.context("an anchor is unknown"))?;
-            graph.outputs.push(Port { name: name.into(), tensor });
-        }
-        graph = expand(&differentiate(graph, entry.training)?, entry.training)?;
+        add_anchors(&mut graph, &anchors)?;
+        graph = self.reach(Checkpoint::Bwd0, differentiate(graph, entry.training)?, entry)?;
         variables.extend(declarations(&graph));
-        graph = simplify(graph, &options.patterns)?;
+        graph = self.reach(Checkpoint::PreAlias, prune(graph), entry)?;
+        graph = simplify(expand(&graph, entry.training)?, &options.patterns)?;
+        graph = self.reach(Checkpoint::MainLoops, graph, entry)?;
         // Evaluating in a training session changes nothing.
         graph = device.equip(graph, &self.device_options, entry.training || self.entries.len() == 1)?;
-        variables.extend(declarations(&graph));
-        if cfg!(debug_assertions) {
-            verify(&graph)?;
+        // The CPU has no code to save, and fuses more without calls.
+        if options.enable_outlining && device.is_ipu_model() {
+            graph = outline(graph);
         }
+        graph = self.reach(Checkpoint::Final, graph, entry)?;
+        variables.extend(declarations(&graph));
 
         let executable = device.compile(&graph, &self.device_options)?;
         let profile = device.profile(&executable, &self.device_options, 1, None);
         profile.iter().try_for_each(|profile| profile.auto_report(&self.device_options.ipu.engine))?;
+        let (tasks, bytes) = (executable.program.tasks.len(), executable.arena_bytes);
+        log::debug!(target: "popart::devicex", "{tasks} tasks, in an arena of {bytes} bytes");
+        self.report_progress(STAGES)?;
 
         Ok(Stages {
             variant,
@@ -79,6 +91,34 @@ impl Shared {
             profile,
         })
     }
+
+    fn reach(&self, checkpoint: Checkpoint, graph: Graph, entry: &Entry) -> Result<Graph> {
+        // What a transform adds must come as far as the rest of the graph has.
+        let settle = |graph| match checkpoint {
+            Checkpoint::Fwd0 | Checkpoint::Fwd1 => Ok(graph),
+            Checkpoint::Bwd0 | Checkpoint::PreAlias => differentiate(graph, entry.training),
+            Checkpoint::MainLoops | Checkpoint::Final => {
+                Ok(prune(expand(&differentiate(graph, entry.training)?, entry.training)?))
+            }
+        };
+        let graph = self.checkpoints.pass(checkpoint, graph, settle)?;
+        self.report_progress(checkpoint as usize + 1).map(|()| graph)
+    }
+
+    fn report_progress(&self, done: usize) -> Result<()> {
+        let Some(logger) = &self.setup.options.compilation_progress_logger else { return Ok(()) };
+        catch_panic(|| Ok((logger.0)(done, STAGES))).map_err(|error| error.context("compilation_progress_logger"))
+    }
+}
+
+fn add_anchors(graph: &mut Graph, anchors: &[&str]) -> Result<()> {
+    for &name in anchors {
+        let output = graph.outputs.iter().find(|port| *port.name == *name).map(|port| Ok(port.tensor));
+        let tensor =
+            output.unwrap_or_else(|| graph.find(name)).map_err(|error| error.context("an anchor is unknown"))?;
+        graph.outputs.push(Port { name: name.into(), tensor });
+    }
+    Ok(())
 }
 
 pub(super) fn declarations(graph: &Graph) -> Vec<Arc<Variable>> {

@@ -10,6 +10,7 @@ mod derived;
 mod execute;
 mod host;
 mod inference;
+mod logging;
 mod named;
 mod options;
 mod profile;
@@ -17,6 +18,7 @@ mod remote;
 mod run;
 mod step_io;
 mod store;
+mod synthetic;
 mod watch;
 mod weights;
 
@@ -28,12 +30,14 @@ pub use arrays::{InputArray, Inputs, Lent, OutputArray, Outputs};
 pub use builder::SessionBuilder;
 pub use data_flow::{AnchorReturnType, DataFlow, GRADIENT_PREFIX, InputShapeInfo};
 pub use inference::InferenceSession;
+pub use logging::set_log_level;
 pub use named::Arrays;
 pub use options::{ExperimentalSettings, ProgressLogger, SessionOptions, SyntheticDataMode};
 pub use step_io::StepIo;
 
 use crate::devices::{Device, DeviceOptions};
 use crate::ir::{Graph, Model};
+use crate::passes::Checkpoints;
 use crate::program::Workspace;
 use crate::types::{Result, TensorData};
 use compiled::Compiled;
@@ -67,6 +71,7 @@ pub(crate) struct Setup {
 struct Shared {
     setup: Setup,
     device_options: DeviceOptions,
+    checkpoints: Checkpoints,
     entries: Vec<Entry>,
     cache: Mutex<cache::Cache>,
     catalogue: Mutex<store::Catalogue>,
@@ -105,14 +110,19 @@ impl Canceller {
 impl Session {
     /// The first of `entries` is the one that `prepare_device` compiles.
     fn new(setup: Setup, entries: Vec<Entry>) -> Result<Self> {
+        logging::follow_environment()?;
         setup.device.pool()?;
         setup.data_flow.check()?;
         setup.input_shapes.check(&setup.model)?;
         let device_options = setup.options.check(&setup.device)?;
+        let SessionOptions { experimental_settings, dot_checks, log_dir, .. } = &setup.options;
+        let checkpoints =
+            Checkpoints::new(&experimental_settings.custom_transform_applier_settings, dot_checks, log_dir)?;
         let cache = Mutex::new(cache::Cache::new(setup.options.program_cache_bytes));
         let shared = Shared {
             setup,
             device_options,
+            checkpoints,
             entries,
             cache,
             catalogue: Mutex::default(),

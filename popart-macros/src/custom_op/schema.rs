@@ -78,7 +78,7 @@ fn schema(op: &Declaration) -> TokenStream {
             infer: <#twin as __popart::OpTwin>::INFER,
             expand: <#twin as __popart::OpTwin>::EXPAND,
             grad: __Hooks::GRAD,
-            lower: __popart::first_hook(__Hooks::GROW, __Hooks::COMPUTE),
+            lower: __popart::first_hook(__popart::first_hook(__Hooks::GROW, __Hooks::COMPUTE), __Hooks::LOWER),
         }
     }}
 }
