@@ -238,6 +238,11 @@ unsafe fn tiles<S: Step, const ROWS: usize, const VECTORS: usize>(tiles: &mut Ti
             #[inline(always)]
             || {
                 for _ in 0..tiles.count {
+                    if let Some(addend) = tiles.finish.addend {
+                        for (row, vector) in (0..ROWS * VECTORS).map(|index| (index / VECTORS, index % VECTORS)) {
+                            prefetch(addend.wrapping_add(row * tiles.result_row + vector * S::Vector::LANES));
+                        }
+                    }
                     let sums = sum::<S, ROWS, VECTORS>(tiles);
                     tiles.finish.store(sums, tiles.result, tiles.result_row, tiles.last_lanes);
                     tiles.ahead = tiles.ahead.wrapping_add(tiles.left.runs.len() * tiles.steps * tiles.ahead_step);
