@@ -1,6 +1,7 @@
 //! A tensor language embedded in Rust.
 
 pub mod prelude;
+pub mod tiles;
 
 #[doc(hidden)]
 pub use popart_core::__private;
@@ -18,9 +19,11 @@ pub use popart_core::session::{
     Inputs, OutputArray, Outputs, ProgressLogger, Session, SessionBuilder, SessionOptions, StepIo, SyntheticDataMode,
     set_log_level,
 };
+pub use popart_core::tiles::{Compute, Float, Grow, Operand, OperandMut};
 pub use popart_core::types::{DataType, Element, Error, ErrorKind, RemoteBuffer, Result, TensorData, TensorInfo};
+pub use popart_core::with_type;
 pub use popart_core::{init, ops, shape};
-pub use popart_macros::{custom_op, graph};
+pub use popart_macros::{custom_op, graph, vertex};
 pub use {half, ndarray};
 
 /// The examples in the manual run as tests.

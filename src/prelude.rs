@@ -11,4 +11,6 @@ pub use crate::ops::{
     sum, swapaxes, take, tanh, transpose, zeros_like,
 };
 pub use crate::{AnchorReturnType, Builder, DataFlow, StepIo, TensorInfo, cond, repeat, while_loop};
+pub use crate::tiles::{InOut, Input, MultiVertex, Output, Ragged, TileGraph, Vertex, View, test_vertex};
+pub use crate::{Compute, Expand, Float, Grad, Grow, Operand, OperandMut, vertex};
 pub use crate::{DataType, Device, InferenceSession, Op, SessionOptions, Tensor, custom_op, grad, graph, init, ops};

@@ -9,5 +9,6 @@ pub use crate::language::*;
 pub use crate::shape::{
     Accept, Dim, Layout, Ruling, Shape, TypeClass, Value, check, conform, either_rank, either_type, expect_class,
 };
+pub use crate::tiles::vertex;
 pub use crate::types::{DataType, Element, Result};
 pub use crate::{ops, ops as built_in};

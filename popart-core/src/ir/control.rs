@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use super::apply::record_at;
 use super::recorder::{self, Frame, Outer};
-use super::{Control, Graph, GraphId, Kind, Port, Slots, Tensor, TensorId, Tensors, contain, fail, or_fail};
+use super::{Control, Graph, GraphId, Kind, Port, Tensor, TensorId, Tensors, contain, fail, or_fail};
 use crate::types::{Error, Result, TensorInfo, ensure};
 
 /// A graph that is recorded once, and can be run from many places.

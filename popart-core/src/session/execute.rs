@@ -12,6 +12,7 @@ use super::store::{Store, new_version};
 use super::{Compiled, Inputs, Lent, Outputs, Session, StepIo, Variant, lock};
 use crate::ir::Values;
 use crate::program::Context;
+use crate::tiles::vertex::check_codelet_files;
 use crate::types::{Error, ErrorKind, Result, TensorData, TensorInfo, ensure};
 
 /// How many programs a session finds without the cache.
@@ -93,6 +94,7 @@ impl Session {
     }
 
     fn link(&mut self, stages: Stages) -> Result<Compiled> {
+        check_codelet_files(&self.options().custom_codelets)?;
         self.check_budget(&stages)?;
         self.accept_variables(&stages.variables)?;
         self.check_updatable_buffers()?;
@@ -143,6 +145,7 @@ impl Session {
         outputs: &mut [&mut [u8]],
         io: Option<&mut StepIo<'_>>,
     ) -> Result<()> {
+        self.check_handles(compiled)?;
         self.check_fit(compiled)?;
         let outcome = self.lend_and_run(compiled, inputs, outputs, io);
         self.derived.clear();

@@ -1,19 +1,10 @@
 //! Serves what a running program asks of the host.
 
-use std::sync::{Arc, Mutex};
-
-use rustc_hash::FxHashMap;
-
+use super::StepIo;
+use super::functions::Functions;
 use super::remote::Remote;
-use super::{StepIo, lock};
 use crate::program::{Host, Operands, Program, Request, Task};
 use crate::types::{RemoteBuffer, Result, TensorData, bail, with_element};
-
-/// A host function, which is given its task's buffers and their bytes.
-pub(super) type Function = dyn FnMut(&Program, &Task, Operands<'_, '_>) -> Result<()> + Send;
-
-/// The connected host functions, by handle. Forks share them.
-pub(super) type Functions = FxHashMap<Arc<str>, Arc<Mutex<Box<Function>>>>;
 
 pub(super) struct Services<'a, 'io> {
     pub functions: &'a Functions,
@@ -37,10 +28,7 @@ impl Host for Services<'_, '_> {
             buffer.entry(offset as i128)
         };
         match request {
-            Request::Function(handle) => match self.functions.get(handle) {
-                Some(function) => lock(function)(program, task, operands)?,
-                None => bail!("host function '{handle}' isn't connected"),
-            },
+            Request::Function(handle) => self.functions.call(handle, program, task, operands)?,
             Request::Load(name, info) => {
                 operands.writes[0].copy_from_slice(self.io(name)?.next_item(name, info)?.bytes())
             }

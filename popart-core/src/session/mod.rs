@@ -8,6 +8,7 @@ mod compiled;
 mod data_flow;
 mod derived;
 mod execute;
+mod functions;
 mod host;
 mod inference;
 mod logging;
@@ -39,6 +40,7 @@ use crate::devices::{Device, DeviceOptions};
 use crate::ir::{Graph, Model};
 use crate::passes::Checkpoints;
 use crate::program::Workspace;
+use crate::tiles::vertex::check_codelet_files;
 use crate::types::{Result, TensorData};
 use compiled::Compiled;
 
@@ -48,7 +50,7 @@ use compiled::Compiled;
 pub struct Session {
     shared: Arc<Shared>,
     store: store::Store,
-    functions: host::Functions,
+    functions: functions::Functions,
     workspace: Workspace,
     /// The programs that ran last, the latest first, which are found without the cache's lock.
     recent: Vec<Arc<Compiled>>,
@@ -128,10 +130,10 @@ impl Session {
             catalogue: Mutex::default(),
             derivations: Mutex::default(),
         };
-        Ok(Self::sharing(Arc::new(shared), store::Store::default(), host::Functions::default()))
+        Ok(Self::sharing(Arc::new(shared), store::Store::default(), functions::Functions::default()))
     }
 
-    fn sharing(shared: Arc<Shared>, store: store::Store, functions: host::Functions) -> Self {
+    fn sharing(shared: Arc<Shared>, store: store::Store, functions: functions::Functions) -> Self {
         let (workspace, watch, cancelled) = Default::default();
         Self { shared, store, functions, workspace, recent: Vec::new(), derived: Vec::new(), watch, cancelled }
     }
@@ -154,8 +156,10 @@ impl Session {
 
     /// Compiles now instead of at the first run, if the model or its [`InputShapeInfo`] fixes every input's shape.
     pub fn prepare_device(&mut self) -> Result<()> {
+        check_codelet_files(&self.options().custom_codelets)?;
         if let Ok(inputs) = self.declared_inputs() {
             let compiled = self.specialise_for(self.anchored(0), &inputs, None)?;
+            self.check_handles(&compiled)?;
             self.check_fit(&compiled)?;
         }
         Ok(())
@@ -175,6 +179,6 @@ impl fmt::Debug for Session {
 }
 
 /// No lock is held while anything is half changed, so a panic elsewhere doesn't matter.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -23,6 +23,8 @@ pub struct SessionOptions {
     pub enable_bf16_products: bool,
     /// Whether repeated sequences of ops become one called subgraph on the IPU model, to save code. The default is true.
     pub enable_outlining: bool,
+    /// Rust source files that declare vertices. Preparing the device checks that those are linked into the program.
+    pub custom_codelets: Vec<String>,
     /// Options for the IPU model's arithmetic and reports, under Poplar's names.
     pub engine_options: BTreeMap<String, String>,
     /// Options for planning convolutions on the IPU model.
@@ -62,6 +64,7 @@ impl Default for SessionOptions {
             patterns: Patterns::default(),
             enable_bf16_products: false,
             enable_outlining: true,
+            custom_codelets: Vec::new(),
             engine_options: BTreeMap::new(),
             convolution_options: BTreeMap::new(),
             matmul_options: BTreeMap::new(),

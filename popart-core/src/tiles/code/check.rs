@@ -1,0 +1,171 @@
+//! What real hardware would punish, as far as it shows before a run.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use rangemap::RangeSet;
+
+use super::{Action, Footprint, Statement, TileCode, Variable, at};
+use crate::tiles::vertex::Role;
+use crate::tiles::view::{Elements, Run};
+use crate::types::{Error, Result};
+
+impl TileCode {
+    /// Checks the code, and notes how each variable is written.
+    pub fn check(&mut self) -> Result<()> {
+        self.sets.iter().try_for_each(|set| set.check_races(&self.variables))?;
+        let mut uses = vec![Use::default(); self.variables.len()];
+        self.check_uses(&self.statements, false, &mut uses)?;
+
+        let constants = (0..self.variables.len()).filter(|&variable| self.variables[variable].constant.is_some());
+        let given = self.inputs.iter().copied().chain(constants).map(|variable| self.whole(variable));
+        let mut written = Footprint::new([], given).writes;
+        self.check_reads(&self.statements, Nesting::None, &mut written, &mut uses)?;
+        for &output in &self.outputs {
+            if let Some(element) = first_unwritten(&written, output, &self.whole(output).elements) {
+                let variable = &self.variables[output];
+                let when = if uses[output].is_written_in_branch { " when a branch isn't taken" } else { "" };
+                let error = Error::new(format!("{} is left unwritten{when}", variable.element(element)));
+                return Err(variable.line.into_iter().fold(error, at));
+            }
+        }
+        for (variable, uses) in self.variables.iter_mut().zip(uses) {
+            (variable.is_written, variable.needs_zeros) = (uses.is_written, uses.needs_zeros);
+        }
+        Ok(())
+    }
+
+    /// What a statement touches itself, leaving out the statements inside it.
+    pub fn footprint(&self, action: &Action) -> Cow<'_, Footprint> {
+        let whole = |variables: &[usize]| variables.iter().map(|&variable| self.whole(variable)).collect::<Vec<_>>();
+        let runs = |view: &Elements| view.runs().iter().map(|(_, run)| run.clone()).collect::<Vec<_>>();
+        Cow::Owned(match action {
+            Action::Execute(set) => return Cow::Borrowed(self.sets[*set].footprint()),
+            Action::Copy { from, to } => Footprint::new(runs(from), runs(to)),
+            Action::Repeat(..) => Footprint::default(),
+            Action::While(condition, _) | Action::If(condition, ..) => Footprint::new(whole(&[*condition]), []),
+            Action::Call { inputs, outputs, .. } => Footprint::new(whole(inputs), whole(outputs)),
+        })
+    }
+
+    /// Checks that what is used is mapped, and that no constant is written.
+    fn check_uses(&self, statements: &[Statement], is_branch: bool, uses: &mut [Use]) -> Result<()> {
+        for statement in statements {
+            let footprint = self.footprint(&statement.action);
+            for &index in footprint.reads.keys().chain(footprint.writes.keys()) {
+                if !std::mem::replace(&mut uses[index].is_used, true)
+                    && let Some(text) = unmapped(&self.variables[index])
+                {
+                    return Err(self.blame(statement, |_, run| run.variable == index, &text));
+                }
+            }
+            for &index in footprint.writes.keys() {
+                if self.variables[index].constant.is_some() {
+                    let text = format!("writes {}, which is constant", self.variables[index]);
+                    return Err(self.blame(statement, |role, run| role.writes() && run.variable == index, &text));
+                }
+                uses[index].is_written = true;
+                uses[index].is_written_in_branch |= is_branch;
+            }
+            match &statement.action {
+                Action::Repeat(_, body) => self.check_uses(body, is_branch, uses)?,
+                Action::While(_, body) => self.check_uses(body, true, uses)?,
+                Action::If(_, a, b) => [a, b].into_iter().try_for_each(|body| self.check_uses(body, true, uses))?,
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Checks that what is read has been written, and adds to `written` what is sure to be.
+    fn check_reads(&self, body: &[Statement], nesting: Nesting, written: &mut Written, uses: &mut [Use]) -> Result<()> {
+        for statement in body {
+            let footprint = self.footprint(&statement.action);
+            for (&index, ranges) in &footprint.reads {
+                let Some(element) = ranges.iter().find_map(|it| first_unwritten(written, index, it)) else { continue };
+                // Conditions can keep a program right in ways that don't show here.
+                if uses[index].is_written_in_branch || (uses[index].is_written && nesting == Nesting::BranchInLoop) {
+                    uses[index].needs_zeros = true;
+                    continue;
+                }
+                let text = format!("reads {}, which nothing has written", self.variables[index].element(element));
+                let has =
+                    |role: Role, run: &Run| role.reads() && run.variable == index && run.elements.contains(&element);
+                return Err(self.blame(statement, has, &text));
+            }
+            for (&index, ranges) in &footprint.writes {
+                written.entry(index).or_default().extend(ranges.iter().cloned());
+            }
+            let mut after = |body: &[Statement], nesting| {
+                let mut written = written.clone();
+                self.check_reads(body, nesting, &mut written, uses).map(|()| written)
+            };
+            match &statement.action {
+                Action::Repeat(0, _) => {}
+                Action::Repeat(_, body) => self.check_reads(body, nesting.max(Nesting::Loop), written, uses)?,
+                Action::While(_, body) => _ = after(body, nesting.in_branch().max(Nesting::Loop))?,
+                Action::If(_, a, b) => {
+                    *written = common(after(a, nesting.in_branch())?, &after(b, nesting.in_branch())?)
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// An error whose text follows the name of a statement, or of the first field in it that is at fault.
+    fn blame(&self, statement: &Statement, is_at_fault: impl Fn(Role, &Run) -> bool, text: &str) -> Error {
+        if let Action::Execute(set) = statement.action
+            && let Some(touch) = self.sets[set].touches().find(|touch| is_at_fault(touch.role, touch.run))
+        {
+            return touch.blame(text);
+        }
+        at(Error::new(format!("this statement {text}")), statement.line)
+    }
+}
+
+#[derive(Clone, Default)]
+struct Use {
+    is_used: bool,
+    is_written: bool,
+    is_written_in_branch: bool,
+    needs_zeros: bool,
+}
+
+/// What is around a statement.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Nesting {
+    None,
+    Loop,
+    /// It may not run until a later round.
+    BranchInLoop,
+}
+
+impl Nesting {
+    fn in_branch(self) -> Self {
+        if self == Self::None { self } else { Self::BranchInLoop }
+    }
+}
+
+/// Elements, by variable.
+type Written = BTreeMap<usize, RangeSet<usize>>;
+
+fn first_unwritten(written: &Written, variable: usize, range: &Range<usize>) -> Option<usize> {
+    match written.get(&variable) {
+        Some(ranges) => ranges.gaps(range).next().map(|gap| gap.start),
+        None => range.clone().next(),
+    }
+}
+
+fn common(a: Written, b: &Written) -> Written {
+    a.into_iter().filter_map(|(index, a)| Some((index, a.intersection(b.get(&index)?).collect()))).collect()
+}
+
+/// Says what of a variable is unmapped, if anything is.
+fn unmapped(variable: &Variable) -> Option<String> {
+    let gap = variable.tiles.as_ref()?.gaps(&(0..variable.info.elements())).next()?;
+    let what = if gap.len() == variable.info.elements() { "it".into() } else { variable.element(gap.start) };
+    let added = variable.line.map_or_else(String::new, |line| format!(", added at {line}"));
+    Some(format!("uses {variable}{added}, but {what} isn't mapped to a tile"))
+}

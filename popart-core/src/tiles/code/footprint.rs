@@ -1,0 +1,28 @@
+//! The elements that a statement touches.
+
+use std::collections::BTreeMap;
+
+use rangemap::RangeSet;
+
+use crate::tiles::view::Run;
+
+/// Elements that are read and that are written, by variable.
+#[derive(Clone, Default)]
+pub struct Footprint {
+    pub reads: BTreeMap<usize, RangeSet<usize>>,
+    pub writes: BTreeMap<usize, RangeSet<usize>>,
+}
+
+impl Footprint {
+    pub fn new(reads: impl IntoIterator<Item = Run>, writes: impl IntoIterator<Item = Run>) -> Self {
+        Self { reads: by_variable(reads), writes: by_variable(writes) }
+    }
+}
+
+fn by_variable(runs: impl IntoIterator<Item = Run>) -> BTreeMap<usize, RangeSet<usize>> {
+    let mut sets = BTreeMap::<_, RangeSet<_>>::new();
+    for run in runs.into_iter().filter(|run| !run.elements.is_empty()) {
+        sets.entry(run.variable).or_default().insert(run.elements);
+    }
+    sets
+}

@@ -1,0 +1,196 @@
+//! Compute sets, and the vertices in them.
+
+use std::fmt::Display;
+use std::sync::OnceLock;
+
+use rangemap::RangeMap;
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use super::{Footprint, Line, Variable, at};
+use crate::program::work::{WORKERS, Workers};
+use crate::tiles::vertex::{Binder, Binding, Connection, FieldKind, Form, Instance, Role, Setting, Wiring};
+use crate::tiles::view::Run;
+use crate::types::{Error, Result, bail, catch_panic, ensure};
+
+/// The size that is assumed for the code of a user's vertex, which is never compiled for a tile.
+pub const DEFAULT_CODE_BYTES: usize = 256;
+
+/// What a vertex with no estimate is taken to spend on starting and ending, besides a cycle for each element.
+const DEFAULT_OVERHEAD_CYCLES: usize = 10;
+
+/// A pointer or a length on a tile.
+const WORD_BYTES: usize = 4;
+
+/// Vertices that run in one superstep, in no promised order.
+pub struct Set {
+    pub name: String,
+    pub vertices: Vec<Placed>,
+    footprint: OnceLock<Footprint>,
+}
+
+/// A vertex on its tile.
+pub struct Placed {
+    pub instance: &'static Instance,
+    pub tile: usize,
+    pub line: Line,
+    /// For each field.
+    pub bindings: Box<[Binding]>,
+}
+
+/// What a vertex costs each of its workers.
+pub struct Estimate {
+    pub cycles: usize,
+    pub is_default: bool,
+}
+
+/// Elements that one field of one vertex touches.
+#[derive(Clone, Copy)]
+pub struct Touch<'a> {
+    pub vertex: &'a Placed,
+    pub field: usize,
+    pub role: Role,
+    pub run: &'a Run,
+}
+
+impl Placed {
+    /// Checks a vertex by itself, for the graph of this number, which has this many tiles.
+    pub fn new(wiring: &Wiring<Connection>, graph: usize, tiles: usize, line: Line) -> Result<Self> {
+        let name = wiring.declaration.name;
+        let Some(tile) = wiring.tile else { bail!("vertex {name} isn't mapped to a tile: call `on_tile`") };
+        let place = || {
+            ensure!(tile < tiles, "the tile is out of range: there are {tiles}");
+            let instance = wiring.instance()?;
+            let fields = instance.fields.iter().zip(&wiring.settings);
+            let bindings = fields.map(|(field, setting)| {
+                bind(field.kind, setting, graph).map_err(|error| Error::new(format!("field '{}' {error}", field.name)))
+            });
+            Ok(Self { instance, tile, line, bindings: bindings.collect::<Result<_>>()? })
+        };
+        place().map_err(|error| error.context(format_args!("vertex {name} on tile {tile}")))
+    }
+
+    /// Names the vertex, its tile and its line in an error.
+    pub fn blame(&self, error: Error) -> Error {
+        at(error.context(format_args!("vertex {} on tile {}", self.instance.name, self.tile)), self.line)
+    }
+
+    /// Each field that is connected to a tensor, with its number.
+    pub fn tensors(&self) -> impl Iterator<Item = (usize, Role, &Binding)> {
+        let fields = self.instance.fields.iter().zip(&self.bindings).enumerate();
+        fields.filter_map(|(index, (field, binding))| match field.kind {
+            FieldKind::Tensor(role, ..) => Some((index, role, binding)),
+            FieldKind::State(_) => None,
+        })
+    }
+
+    /// The room that its fields take while it runs.
+    pub fn room(&self) -> usize {
+        self.bindings.iter().map(Binding::room).sum()
+    }
+
+    /// What it takes on its tile: a pointer to its code, its state, and a descriptor for each tensor and row.
+    pub fn state_bytes(&self) -> usize {
+        let sizes = self.instance.fields.iter().zip(&self.bindings).map(|(field, binding)| match field.kind {
+            FieldKind::State(bytes) => bytes,
+            FieldKind::Tensor(_, Form::Scalar, _) => WORD_BYTES,
+            FieldKind::Tensor(..) => 2 * WORD_BYTES * binding.rows.len().max(1),
+        });
+        (WORD_BYTES + sizes.sum::<usize>()).next_multiple_of(WORD_BYTES)
+    }
+
+    /// Its cycles, for fields that hold `zeros`, of which there must be enough.
+    pub fn estimate(&self, zeros: &mut [u8]) -> Result<Estimate> {
+        let given = catch_panic(|| Ok((self.instance.cycles)(Binder::new(&self.bindings, zeros))))
+            .map_err(|error| self.blame(error.context("its cycle estimate")))?;
+        let default = || {
+            let elements: usize = self.bindings.iter().flat_map(|it| &it.runs).map(|run| run.elements.len()).sum();
+            let workers = if self.instance.workers == Workers::All { WORKERS } else { 1 };
+            DEFAULT_OVERHEAD_CYCLES + elements.div_ceil(workers)
+        };
+        Ok(Estimate { cycles: given.unwrap_or_else(default), is_default: given.is_none() })
+    }
+}
+
+/// An error's text follows the name of the field.
+fn bind(kind: FieldKind, setting: &Setting<Connection>, graph: usize) -> Result<Binding> {
+    let mut binding = Binding { runs: SmallVec::new(), bytes: 0, rows: Box::default(), state: None };
+    match (kind, setting) {
+        (FieldKind::Tensor(_, form, data_type), Setting::Tensor(connection)) => {
+            binding.rows = connection.rows_as(form)?.into();
+            binding.bytes = connection.elements() * data_type.size();
+            if let Some(view) = &connection.view {
+                ensure!(view.get()?.graph == graph, "is connected to a view of another graph");
+                binding.runs.extend(view.get()?.runs().iter().map(|(_, run)| run.clone()));
+            }
+        }
+        (_, Setting::State(value)) => binding.state = Some(value.clone()),
+        _ => unreachable!("an instance was found, so each field is given"),
+    }
+    Ok(binding)
+}
+
+impl Touch<'_> {
+    /// An error whose text follows the name of the field.
+    pub fn blame(&self, text: impl Display) -> Error {
+        self.vertex.blame(Error::new(format!("field '{}' {text}", self.name())))
+    }
+
+    fn name(&self) -> &'static str {
+        self.vertex.instance.fields[self.field].name
+    }
+}
+
+impl Set {
+    pub fn new(name: &str) -> Self {
+        Self { name: name.into(), vertices: Vec::new(), footprint: OnceLock::new() }
+    }
+
+    /// All that its vertices touch.
+    pub fn touches(&self) -> impl Iterator<Item = Touch<'_>> {
+        self.vertices.iter().flat_map(|vertex| {
+            let tensors = vertex.tensors();
+            tensors.flat_map(move |(field, role, it)| it.runs.iter().map(move |run| Touch { vertex, field, role, run }))
+        })
+    }
+
+    /// It must have all its vertices.
+    pub fn footprint(&self) -> &Footprint {
+        let runs = |does: fn(Role) -> bool| self.touches().filter(move |it| does(it.role)).map(|it| it.run.clone());
+        self.footprint.get_or_init(|| Footprint::new(runs(Role::reads), runs(Role::writes)))
+    }
+
+    /// Fails if an element that one field writes is touched through any other, or twice through that one.
+    pub fn check_races(&self, variables: &[Variable]) -> Result<()> {
+        let writers: Vec<_> = self.touches().filter(|touch| touch.role.writes()).collect();
+        let readers = self.touches().filter(|touch| !touch.role.writes());
+        let mut written = FxHashMap::<_, RangeMap<usize, usize>>::default();
+        for (index, touch) in writers.iter().copied().chain(readers).enumerate() {
+            let Run { variable, elements } = touch.run;
+            let written = written.entry(variable).or_default();
+            if let Some((range, &writer)) = written.overlapping(elements).next() {
+                let element = variables[*variable].element(range.start.max(elements.start));
+                return Err(self.race(touch, writers[writer], &element));
+            }
+            if touch.role.writes() {
+                written.insert(elements.clone(), index);
+            }
+        }
+        Ok(())
+    }
+
+    fn race(&self, touch: Touch<'_>, writer: Touch<'_>, element: &str) -> Error {
+        let (verb, too) = if touch.role.writes() { ("writes", " too") } else { ("reads", "") };
+        let (field, Placed { instance, tile, line, .. }) = (writer.name(), writer.vertex);
+        touch.blame(match std::ptr::eq(touch.vertex, writer.vertex) {
+            true if touch.field == writer.field => format!("writes {element} more than once"),
+            true if touch.role.writes() => format!("writes {element}, which its field '{field}' writes too"),
+            true => format!("reads {element}, which its field '{field}' writes: make them one InOut field"),
+            false => format!(
+                "{verb} {element}, which field '{field}' of vertex {} on tile {tile}, added at {line}, writes{too} in \
+                 the same compute set, '{}'",
+                instance.name, self.name
+            ),
+        })
+    }
+}

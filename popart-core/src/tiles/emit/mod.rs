@@ -1,0 +1,201 @@
+//! Writing checked tile code into a program.
+
+mod execution;
+mod slots;
+mod transfer;
+mod unwritten;
+
+use std::sync::Arc;
+
+pub(super) use execution::Execution;
+use slots::Slots;
+use transfer::{Transfer, Zeros};
+
+use super::code::{Action, Callee, Footprint, Line, Statement, TileCode, Variable};
+use super::view::Elements;
+use crate::ir::{Lowerer, Site};
+use crate::program::mapping::Interval;
+use crate::program::{self, BufferId, Kernel, Mapping, Request, Step, Storage, TaskId, Value, Work};
+use crate::types::{Origin, Result, Source, ensure};
+
+/// Writes the code at an op's site, and gives its outputs.
+pub(super) fn emit(code: &TileCode, site: Site<'_>) -> Result<Vec<Value>> {
+    let Site { lowerer, origin, inputs, .. } = site;
+    let tiles = lowerer.tiles();
+    if let Some(tiles) = tiles {
+        ensure!(code.tiles <= tiles, "it is for {} tiles, but the device has {tiles} that compute", code.tiles);
+    }
+    let chip = tiles.map(|_| origin.marks.ipu.unwrap_or(0).into());
+    let (values, tasks) = (vec![None; code.variables.len()], vec![None; code.sets.len()]);
+    let mut emitter = Emitter { code, lowerer, origin, chip, values, tasks };
+    code.inputs.iter().zip(inputs.iter().flatten()).for_each(|(&variable, input)| emitter.input(variable, input));
+    for variable in (0..code.variables.len()).filter(|&variable| code.variables[variable].needs_zeros) {
+        let footprint = Footprint::new([], [code.whole(variable)]);
+        let work = chip.map(|chip| Work { chip, ..Work::default() });
+        emitter.compute(Arc::new(Zeros), &footprint, work, origin);
+    }
+    emitter.statements(&code.statements)?;
+    Ok(code.outputs.iter().map(|&variable| emitter.value(variable)).collect())
+}
+
+struct Emitter<'a> {
+    code: &'a TileCode,
+    lowerer: &'a mut dyn Lowerer,
+    origin: &'a Origin,
+    /// The chip that the code is placed on, if the device has tiles.
+    chip: Option<usize>,
+    /// For each variable, once it is used.
+    values: Vec<Option<Value>>,
+    /// For each compute set, once it is executed.
+    tasks: Vec<Option<TaskId>>,
+}
+
+impl Emitter<'_> {
+    /// An input is read where it lies, unless the code writes it or cares where it is.
+    fn input(&mut self, variable: usize, input: &Value) {
+        if let Variable { is_written: false, tiles: None, .. } = self.code.variables[variable] {
+            self.values[variable] = Some(input.clone());
+        } else {
+            let buffer = self.mapped(variable);
+            self.lowerer.program().copy(input.buffer, buffer, self.origin);
+        }
+    }
+
+    fn statements(&mut self, statements: &[Statement]) -> Result<()> {
+        for Statement { action, line } in statements {
+            let step = match action {
+                Action::Execute(set) => self.execute(*set, &self.origin_at("execute", line)).map(|()| None),
+                Action::Copy { from, to } => {
+                    self.copy(from, to, &self.code.footprint(action), &self.origin_at("copy", line));
+                    Ok(None)
+                }
+                Action::Call { callee, inputs, outputs } => self.call(callee, inputs, outputs, line).map(|()| None),
+                Action::Repeat(0, _) => Ok(None),
+                Action::Repeat(count, body) => Ok(Some(Step::Repeat(*count, self.block(body)?))),
+                Action::While(flag, body) => Ok(Some(Step::While(self.value(*flag).buffer, self.block(body)?))),
+                Action::If(flag, a, b) => Ok(Some(Step::If(self.value(*flag).buffer, self.block(a)?, self.block(b)?))),
+            };
+            self.lowerer.program().steps.extend(step?);
+        }
+        Ok(())
+    }
+
+    fn block(&mut self, statements: &[Statement]) -> Result<Vec<Step>> {
+        self.lowerer.program().open_block();
+        let outcome = self.statements(statements);
+        let steps = self.lowerer.program().close_block();
+        outcome.map(|()| steps)
+    }
+
+    fn execute(&mut self, index: usize, origin: &Origin) -> Result<()> {
+        let set = &self.code.sets[index];
+        if let Some(task) = self.tasks[index] {
+            self.lowerer.program().steps.push(Step::Run(task));
+        } else if !set.vertices.is_empty() {
+            let execution = Execution::new(set.clone());
+            let work = self.chip.map(|chip| execution.work(chip)).transpose()?;
+            self.tasks[index] = Some(self.compute(Arc::new(execution), set.footprint(), work, origin));
+        }
+        Ok(())
+    }
+
+    fn copy(&mut self, from: &Elements, to: &Elements, footprint: &Footprint, origin: &Origin) {
+        match (from.runs(), to.runs()) {
+            ([], _) => {}
+            ([(_, a)], [(_, b)]) if [a, b].into_iter().all(|run| *run == self.code.whole(run.variable)) => {
+                let (from, to) = (self.value(a.variable).buffer, self.value(b.variable).buffer);
+                self.lowerer.program().copy(from, to, origin);
+            }
+            _ => {
+                let transfer = Transfer::new(from, to, footprint);
+                let work = self.chip.map(|chip| {
+                    let held = |&variable: &usize| (variable, self.mapping(variable, chip).intervals().to_vec());
+                    transfer.work(from, &transfer.slots.writes.iter().map(held).collect(), chip)
+                });
+                self.compute(Arc::new(transfer), footprint, work, origin);
+            }
+        }
+    }
+
+    fn call(&mut self, callee: &Callee, inputs: &[usize], outputs: &[usize], line: Line) -> Result<()> {
+        let origin = self.origin_at("call", line);
+        let inputs: Vec<_> = inputs.iter().map(|&variable| self.value(variable)).collect();
+        let outputs: Vec<_> = outputs.iter().map(|&variable| self.value(variable).buffer).collect();
+        match callee {
+            Callee::Host(handle) => {
+                let (request, reads) = (Request::Function(handle.clone()), inputs.iter().map(|it| it.buffer).collect());
+                self.lowerer.program().run(program::Action::Host(request), reads, outputs, &origin);
+            }
+            Callee::Ops(graph) => {
+                for (result, output) in self.lowerer.inline(graph, &inputs)?.into_iter().zip(outputs) {
+                    self.lowerer.program().copy(result.buffer, output, &origin);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn compute(
+        &mut self,
+        kernel: Arc<dyn Kernel>,
+        footprint: &Footprint,
+        work: Option<Work>,
+        origin: &Origin,
+    ) -> TaskId {
+        let Slots { mut reads, writes } = Slots::new(footprint);
+        // What a task writes only in part, it keeps the rest of.
+        for (&variable, ranges) in &footprint.writes {
+            if ranges.first() != Some(&self.code.whole(variable).elements) && !footprint.reads.contains_key(&variable) {
+                reads.push(variable);
+            }
+        }
+        let writes = writes.into_iter().map(|variable| self.mapped(variable)).collect();
+        let reads = reads.into_iter().map(|variable| self.value(variable).buffer).collect();
+        let program = self.lowerer.program();
+        let task = program.run(program::Action::Compute(kernel), reads, writes, origin);
+        program[task].work = work;
+        task
+    }
+
+    fn value(&mut self, index: usize) -> Value {
+        if let Some(value) = &self.values[index] {
+            return value.clone();
+        }
+        let Variable { name, info, line, constant, tiles, .. } = &self.code.variables[index];
+        let origin = line.map_or_else(|| self.origin.clone(), |line| self.origin_at("variable", line));
+        let mapping = self.chip.filter(|_| tiles.is_some()).map(|chip| self.mapping(index, chip));
+        let program = self.lowerer.program();
+        let value =
+            program.buffer(info.clone(), constant.clone().map_or(Storage::Temporary, Storage::Constant), &origin);
+        program[value.buffer].name = line.map(|_| name.clone());
+        program[value.buffer].mapping = mapping;
+        self.values[index].insert(value).clone()
+    }
+
+    /// A variable's buffer, which is no longer left to the device to map.
+    fn mapped(&mut self, variable: usize) -> BufferId {
+        let buffer = self.value(variable).buffer;
+        if self.lowerer.program()[buffer].mapping.is_none() {
+            self.lowerer.program()[buffer].mapping = self.chip.map(|chip| self.mapping(variable, chip));
+        }
+        buffer
+    }
+
+    /// Where a variable is, or else a linear mapping.
+    fn mapping(&self, variable: usize, chip: usize) -> Mapping {
+        let Variable { info, tiles, .. } = &self.code.variables[variable];
+        let linear = Mapping::linear(chip, info.data_type(), info.elements(), 0..self.code.tiles);
+        let Some(tiles) = tiles else { return linear };
+        let intervals: Vec<_> = tiles.iter().map(|(range, &tile)| Interval { elements: range.clone(), tile }).collect();
+        // Built-in ops can follow a rule, but not a list.
+        if *linear.intervals() == *intervals { linear } else { Mapping::listed(chip, intervals) }
+    }
+
+    /// An op's tile code is credited to the op, and a program of its own to each of its lines.
+    fn origin_at(&self, op: &'static str, line: Line) -> Origin {
+        match self.code.is_standalone {
+            true => Origin { op, source: Source::Code(line), ..self.origin.clone() },
+            false => self.origin.clone(),
+        }
+    }
+}

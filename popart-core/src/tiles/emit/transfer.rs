@@ -1,0 +1,84 @@
+//! Copies between views, and filling with zeros.
+
+use std::collections::BTreeMap;
+
+use popart_kernels::Pool;
+
+use super::slots::Slots;
+use crate::program::mapping::{Interval, VECTOR_BYTES};
+use crate::program::work::{Codelet, VertexList, WORKERS, Workers};
+use crate::program::{Kernel, Operands, Work};
+use crate::tiles::code::Footprint;
+use crate::tiles::view::{Elements, Run};
+use crate::types::Result;
+
+const COPY_CODE_BYTES: usize = 140;
+
+/// A source, a destination and a length.
+const COPY_PIECE_BYTES: usize = 12;
+
+/// The kernel that copies one view to another.
+pub struct Transfer {
+    pub slots: Slots,
+    from: Vec<Run>,
+    to: Vec<Run>,
+    element_bytes: usize,
+    bytes: usize,
+}
+
+impl Transfer {
+    pub fn new(from: &Elements, to: &Elements, footprint: &Footprint) -> Self {
+        let runs = |view: &Elements| view.runs().iter().map(|(_, run)| run.clone()).collect();
+        let (element_bytes, bytes) = (from.info.data_type().size(), from.info.bytes());
+        Self { slots: Slots::new(footprint), from: runs(from), to: runs(to), element_bytes, bytes }
+    }
+
+    /// Each tile fetches its own part of the destination. `held` has the mapping of each variable that is written.
+    pub fn work(&self, from: &Elements, held: &BTreeMap<usize, Vec<Interval>>, chip: usize) -> Work {
+        let (mut list, mut loads, mut start) = (VertexList::default(), BTreeMap::<_, (usize, usize)>::new(), 0);
+        for Run { variable, elements } in &self.to {
+            let held = &held[variable];
+            let held = &held[held.partition_point(|interval| interval.elements.end <= elements.start)..];
+            for &Interval { elements: ref own, tile } in held.iter().take_while(|it| it.elements.start < elements.end) {
+                let part = own.start.max(elements.start)..own.end.min(elements.end);
+                let (pieces, bytes) = loads.entry(tile).or_default();
+                for source in from.runs_in(start..start + part.len()) {
+                    *pieces += 1;
+                    *bytes += source.elements.len() * self.element_bytes;
+                    list.read(tile, self.slots.read(source.variable), source.elements);
+                }
+                start += part.len();
+                list.write(tile, self.slots.write(*variable), part);
+            }
+        }
+        let codelet = Codelet { name: "Copy".into(), code_bytes: COPY_CODE_BYTES, default_estimate: false };
+        for (tile, (pieces, bytes)) in loads {
+            let cycles = (pieces + bytes.div_ceil(VECTOR_BYTES)).div_ceil(WORKERS);
+            list.add(tile, &codelet, Workers::All, cycles as u64, pieces * COPY_PIECE_BYTES);
+        }
+        list.finish(chip)
+    }
+}
+
+impl Kernel for Transfer {
+    fn run(&self, mut operands: Operands<'_, '_>, _: &Pool) -> Result<()> {
+        let scratch = std::mem::take(&mut operands.scratch);
+        self.slots.gather(&operands, &self.from, self.element_bytes, scratch);
+        self.slots.scatter(&mut operands, &self.to, self.element_bytes, scratch);
+        Ok(())
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        self.bytes
+    }
+}
+
+/// The kernel that zeroes what it writes.
+pub struct Zeros;
+
+impl Kernel for Zeros {
+    fn run(&self, operands: Operands<'_, '_>, _: &Pool) -> Result<()> {
+        operands.writes.iter_mut().for_each(|bytes| bytes.fill(0));
+        Ok(())
+    }
+}

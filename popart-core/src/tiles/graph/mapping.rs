@@ -1,0 +1,87 @@
+//! Putting elements on tiles.
+
+use std::ops::Range;
+
+use rangemap::RangeMap;
+
+use super::TileGraph;
+use crate::program::Mapping;
+use crate::tiles::View;
+use crate::tiles::view::Elements;
+use crate::types::{Result, bail, ensure};
+
+/// Tile mappings. An element's last mapping holds for the whole program.
+impl TileGraph {
+    /// Puts a view's elements on a tile.
+    #[track_caller]
+    pub fn set_tile_mapping(&mut self, view: &View, tile: usize) {
+        self.attempt(|graph| {
+            let (view, tiles) = (graph.own(view)?, graph.tiles());
+            let name = || view.runs().first().map_or("", |(_, run)| &graph.code.variables[run.variable].name);
+            ensure!(tile < tiles, "'{}' is mapped to tile {tile}, which is out of range: there are {tiles}", name());
+            graph.map(view, 0..view.info.elements(), tile);
+            Ok(())
+        });
+    }
+
+    /// Shares a view's elements out in order from tile 0, in whole 8-byte vectors, and about 128 bytes or more to a tile.
+    #[track_caller]
+    pub fn map_linearly(&mut self, view: &View) {
+        self.attempt(|graph| {
+            graph.map_as(view, &Mapping::linear(0, view.data_type(), view.elements(), 0..graph.tiles()))
+        });
+    }
+
+    /// As [`map_linearly`](Self::map_linearly), in whole grains of `grain` elements, and about `least` or more to a tile.
+    #[track_caller]
+    pub fn map_linearly_with(&mut self, view: &View, least: usize, grain: usize) {
+        self.attempt(|graph| {
+            ensure!(grain > 0, "a grain must have an element");
+            let grain = grain.min(view.elements().max(1));
+            graph.map_as(view, &Mapping::linear_with(0, view.elements(), least, grain, 0..graph.tiles()))
+        });
+    }
+
+    /// Where a view's elements are: in order, each range of its flattened form with the tile that holds it.
+    #[track_caller]
+    pub fn tile_mapping(&mut self, view: &View) -> Vec<(Range<usize>, usize)> {
+        self.attempt(|graph| graph.mapping_of(graph.own(view)?)).unwrap_or_default()
+    }
+
+    pub(super) fn mapping_of(&mut self, view: &Elements) -> Result<Vec<(Range<usize>, usize)>> {
+        let mut mapping = RangeMap::new();
+        for (start, run) in view.runs() {
+            if let Some(gap) = self.tiles_of(run.variable).gaps(&run.elements).next() {
+                bail!("{} isn't mapped to a tile", self.code.variables[run.variable].element(gap.start));
+            }
+            let in_view = |index: usize| start + index.clamp(run.elements.start, run.elements.end) - run.elements.start;
+            let held = self.tiles_of(run.variable).overlapping(&run.elements);
+            mapping.extend(held.map(|(range, &tile)| (in_view(range.start)..in_view(range.end), tile)));
+        }
+        Ok(mapping.into_iter().collect())
+    }
+
+    /// Whether none of a view's elements has a tile.
+    pub(super) fn is_unmapped(&mut self, view: &Elements) -> bool {
+        view.runs().iter().all(|(_, run)| !self.tiles_of(run.variable).overlaps(&run.elements))
+    }
+
+    fn map_as(&mut self, view: &View, mapping: &Mapping) -> Result<()> {
+        let view = self.own(view)?;
+        mapping.intervals().iter().for_each(|interval| self.map(view, interval.elements.clone(), interval.tile));
+        Ok(())
+    }
+
+    fn map(&mut self, view: &Elements, range: Range<usize>, tile: usize) {
+        view.runs_in(range).for_each(|run| self.tiles_of(run.variable).insert(run.elements, tile));
+    }
+
+    /// A variable that was left to the device is mapped linearly once anything depends on where it is.
+    fn tiles_of(&mut self, variable: usize) -> &mut RangeMap<usize, usize> {
+        let (tiles, variable) = (self.tiles(), &mut self.code.variables[variable]);
+        variable.tiles.get_or_insert_with(|| {
+            let linear = Mapping::linear(0, variable.info.data_type(), variable.info.elements(), 0..tiles).intervals();
+            linear.iter().map(|interval| (interval.elements.clone(), interval.tile)).collect()
+        })
+    }
+}
