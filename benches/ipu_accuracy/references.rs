@@ -62,6 +62,7 @@ pub fn tables() -> Result<Vec<Table>> {
         tables.extend(products_with_addition(column, chip)?);
         tables.push(layers(column, chip)?);
     }
+    tables.push(later_rows()?);
     Ok(tables)
 }
 
@@ -165,13 +166,21 @@ const PRODUCTS: [([usize; 3], [[u64; 2]; 2]); 14] = [
     ([1000, 512, 30_000], [[506_247, 621_957_560], [940_609, 299_729_126]]),
 ];
 
+fn product_with_addition(
+    chip: Chip,
+    [m, k, n]: [usize; 3],
+    published: u64,
+    figure: fn(&Profile) -> u64,
+) -> Result<Row> {
+    let workload = Workload::new(chip, F16, &[&[m, k], &[k, n], &[m, n]]);
+    workload.row(format!("{m} × {k} × {n}"), published, figure, |x| vec![x[2] + matmul(x[0], x[1])])
+}
+
 fn products_with_addition(column: usize, chip: Chip) -> Result<[Table; 2]> {
     let table = |index: usize, what: &str, figure: fn(&Profile) -> u64| {
-        let rows = PRODUCTS.into_iter().map(|([m, k, n], figures)| {
-            let workload = Workload::new(chip, F16, &[&[m, k], &[k, n], &[m, n]]);
-            workload
-                .row(format!("{m} × {k} × {n}"), figures[column][index], figure, |x| vec![x[2] + matmul(x[0], x[1])])
-        });
+        let rows = PRODUCTS
+            .into_iter()
+            .map(|(sizes, figures)| product_with_addition(chip, sizes, figures[column][index], figure));
         Table::new(format!("`c + a @ b` in f16, {chip}: {what}"), ESTIMATES, rows)
     };
     Ok([table(0, "cycles", on_chip)?, table(1, "total bytes", total_bytes)?])
@@ -214,12 +223,15 @@ fn training_step(x: &[Tensor], layer: impl Fn(Tensor, Tensor) -> Tensor) -> Vec<
     vec![y, input, x[1] - weights]
 }
 
+fn dense_layer(chip: Chip, data_type: DataType, [batch, inputs, outputs]: [usize; 3], cycles: u64) -> Result<Row> {
+    let workload = Workload::new(chip, data_type, &[&[batch, inputs], &[inputs, outputs], &[batch, outputs]]);
+    let name = format!("dense {data_type}, batch {batch}, {inputs} to {outputs}");
+    workload.row(name, cycles, on_chip, |x| training_step(x, matmul))
+}
+
 fn layers(column: usize, chip: Chip) -> Result<Table> {
-    let dense = DENSE_LAYERS.into_iter().map(|(data_type, [batch, inputs, outputs], cycles)| {
-        let workload = Workload::new(chip, data_type, &[&[batch, inputs], &[inputs, outputs], &[batch, outputs]]);
-        let name = format!("dense {data_type}, batch {batch}, {inputs} to {outputs}");
-        workload.row(name, cycles[column], on_chip, |x| training_step(x, |x, weights| matmul(x, weights)))
-    });
+    let dense =
+        DENSE_LAYERS.into_iter().map(|(data_type, sizes, cycles)| dense_layer(chip, data_type, sizes, cycles[column]));
     let convolutions = CONVOLUTIONS.into_iter().map(|([side, channels, filters, window, stride], cycles)| {
         let shapes = [
             [4, channels, side, side],
@@ -242,4 +254,37 @@ fn layers(column: usize, chip: Chip) -> Result<Table> {
     });
     let title = format!("Training steps of layers, and reductions, {chip}: cycles");
     Table::new(title, ESTIMATES, dense.chain(convolutions).chain(reductions))
+}
+
+/// More of both kinds on the GC2, from another revision. They were looked up once the model was finished.
+fn later_rows() -> Result<Table> {
+    const PRODUCTS: [([usize; 3], u64); 13] = [
+        ([200, 64, 20_000], 18_352),
+        ([200, 256, 10_000], 36_043),
+        ([200, 256, 30_000], 77_620),
+        ([200, 512, 20_000], 105_623),
+        ([600, 64, 10_000], 23_096),
+        ([600, 64, 30_000], 60_256),
+        ([600, 256, 20_000], 143_000),
+        ([600, 512, 10_000], 156_339),
+        ([600, 512, 30_000], 502_036),
+        ([1000, 64, 20_000], 62_448),
+        ([1000, 256, 10_000], 113_300),
+        ([1000, 256, 30_000], 493_834),
+        ([1000, 512, 20_000], 609_693),
+    ];
+    const LAYERS: [([usize; 3], u64); 9] = [
+        ([128, 768, 768], 29_027),
+        ([128, 1024, 3072], 86_806),
+        ([128, 3072, 768], 75_431),
+        ([384, 768, 2304], 130_291),
+        ([384, 1024, 1024], 90_498),
+        ([384, 4096, 1024], 266_969),
+        ([512, 768, 768], 71_851),
+        ([512, 768, 3072], 202_686),
+        ([1440, 100, 200], 23_503),
+    ];
+    let products = PRODUCTS.into_iter().map(|(sizes, cycles)| product_with_addition(Chip::Gc2, sizes, cycles, on_chip));
+    let layers = LAYERS.into_iter().map(|(sizes, cycles)| dense_layer(Chip::Gc2, F16, sizes, cycles));
+    Table::new("Further products and layers, held out, gc2: cycles", ESTIMATES, products.chain(layers))
 }

@@ -122,6 +122,10 @@ impl Compiled {
             + self.guarded.as_ref().map_or(0, |graph| graph.nodes.len());
         let guards = self.guarded.iter().flat_map(|graph| &graph.guards).map(|guard| &guard.expected);
         items * BYTES_PER_ITEM
+            + self
+                .profile
+                .as_ref()
+                .map_or(0, |profile| size_of_val(&profile.memory.tiles[..]) + size_of_val(&profile.steps[..]))
             + self.constants.iter().map(|(_, data)| data).chain(guards).map(|data| data.bytes().len()).sum::<usize>()
     }
 }

@@ -17,6 +17,7 @@ fn estimates_are_near_the_published_figures() -> popart::Result<()> {
         ("f16, gc2: cycles", 0.25, 1.0),
         ("f16, gc2: total bytes", 0.35, 1.0),
         ("reductions, gc2:", 0.30, 1.0),
+        ("held out", 0.25, 0.50),
     ];
     assert_eq!(tables.len(), limits.len());
     for (title, median, worst) in limits {

@@ -1,6 +1,6 @@
 //! The IPU model: a compiler for a machine of tiles, whose programs the host then runs and counts.
 //!
-//! `target` lowers each primitive to a compute set. `planner` splits products, `placement` and `schedule` map buffers to
+//! `target` lowers each primitive to a compute set, by `recipes`. `planner` splits products, `placement` and `schedule` map buffers to
 //! tiles and say what each tile does, and `arithmetic` computes values in the order that was planned. `count` then reads
 //! cycles and bytes off the finished program, for `profile` to report.
 
@@ -13,6 +13,8 @@ mod options;
 mod placement;
 mod planner;
 pub mod profile;
+mod recipes;
+mod rounding_key;
 mod schedule;
 mod target;
 
@@ -26,8 +28,8 @@ use crate::lowering::Target;
 use crate::program::Executable;
 use crate::types::{Result, ensure};
 use profile::Machine;
+pub(crate) use rounding_key::with_rounding_key;
 use target::IpuTarget;
-pub(crate) use target::with_rounding_key;
 
 const MOST_TILES: usize = 1 << 14;
 const MOST_IPUS: usize = 64;

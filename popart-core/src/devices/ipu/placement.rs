@@ -50,9 +50,8 @@ impl Placement {
             .map(|mapping| mapping.chip)
     }
 
-    /// Gives the latest task its work. Its first reads are `operands`, and its first write is the result.
-    pub fn schedule(&mut self, program: &mut Program, job: &Job, ipu: usize, operands: &[Value]) {
-        let task = TaskId(program.tasks.len() - 1);
+    /// Gives a task its work. Its first reads are `operands`, and its first write is the result.
+    pub fn schedule(&mut self, program: &mut Program, task: TaskId, job: &Job, ipu: usize, operands: &[Value]) {
         let written = program[task].writes[0];
         let reads = operands.iter().map(|value| self.operand(program, value.buffer, &value.info)).collect();
         let result = self.operand(program, written, &program[written].info);

@@ -1,6 +1,6 @@
 //! Counts the cycles and bytes of a planned program, without running it.
 //!
-//! `phases` and `transfers` say what each task takes. `timing` puts those phases in time, and `memory` follows the bytes
+//! `phases`, `supersteps` and `transfers` say what each task takes. `timing` puts those phases in time, and `memory` follows the bytes
 //! on each tile through them.
 
 mod clock;
@@ -8,6 +8,7 @@ mod exchange;
 mod ledger;
 mod memory;
 mod phases;
+mod supersteps;
 mod timing;
 mod transfers;
 

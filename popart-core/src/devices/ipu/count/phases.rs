@@ -1,6 +1,5 @@
 //! What each task takes: its supersteps and transfers, and the code and state that it leaves on the tiles.
 
-use std::ops::Range;
 use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
@@ -9,8 +8,8 @@ use super::exchange::Traffic;
 use crate::devices::ipu::chip::{EXCHANGE_BYTES_PER_CYCLE, EXCHANGE_LATENCY_CYCLES, SYNC_CYCLES};
 use crate::devices::ipu::profile::{Codelet, Cycles, Machine, TileMemory};
 use crate::program::mapping::Regions;
-use crate::program::work::{Access, Slot, Superstep, Vertices};
-use crate::program::{Action, BufferId, Mapping, Program, Task, Work};
+use crate::program::work::Vertices;
+use crate::program::{Action, BufferId, Mapping, Program, Task};
 
 /// The stacks of a tile's workers and supervisor.
 const STACK_BYTES: usize = 3168;
@@ -211,50 +210,8 @@ impl<'a> Costing<'a> {
         (traffic.clone(), borrowed.clone())
     }
 
-    fn work(&mut self, task: &Task, work: &Work) -> Vec<Phase> {
-        let mut lives: Vec<Option<Range<usize>>> = vec![None; work.temporaries.len()];
-        for (index, superstep) in work.supersteps.iter().enumerate() {
-            for access in superstep.inputs.iter().chain(&superstep.outputs) {
-                if let Slot::Temporary(temporary) = access.slot {
-                    lives[temporary].get_or_insert(index..index).end = index + 1;
-                }
-            }
-        }
-        let needs_results = |superstep: &Superstep| {
-            superstep.passes > 1 || superstep.outputs.iter().any(|output| matches!(output.slot, Slot::Write(_)))
-        };
-        let first_result = work.supersteps.iter().position(needs_results).unwrap_or(0);
-        let (mut phases, mut kept) = (Vec::new(), Vec::new());
-        for (index, superstep) in work.supersteps.iter().enumerate() {
-            let mut phase = self.compute(work.chip, superstep);
-            (phase.holdings, phase.precedes_results) = (kept.clone(), index < first_result);
-            for ((data_type, mapping), life) in work.temporaries.iter().zip(&lives) {
-                if life.as_ref().is_some_and(|life| life.contains(&index)) {
-                    phase.holdings.push(self.holding(mapping.chip, &mapping.regions, data_type.size()));
-                }
-            }
-            let before = self.exchange(task, work, superstep, false, &mut phase, &mut kept);
-            let after = self.exchange(task, work, superstep, true, &mut phase, &mut kept);
-            phases.extend(before.into_iter().chain([phase]).chain(after));
-        }
-        phases
-    }
-
-    fn compute(&mut self, ipu: usize, superstep: &Superstep) -> Phase {
-        let names: Vec<_> = superstep.vertices.iter().map(|vertices| &*vertices.codelet.name).collect();
-        let (mut phase, passes, mut slowest) = (self.phase(names.join(", "), ipu), superstep.passes as u64, 0);
-        superstep.cycles.for_each(|_, cycles| {
-            slowest = slowest.max(cycles);
-            phase.tile_compute += cycles as f64 * passes as f64;
-            phase.tiles += 1;
-        });
-        phase.cycles = Cycles { compute: slowest.saturating_mul(passes), ..sync(passes) }.summed();
-        phase.codelets = superstep.vertices.iter().map(|vertices| self.load(ipu, vertices)).collect();
-        phase
-    }
-
     /// Puts vertices on their tiles. Returns their codelet's index.
-    fn load(&mut self, ipu: usize, Vertices { codelet, placement }: &Vertices) -> usize {
+    pub fn load(&mut self, ipu: usize, Vertices { codelet, placement }: &Vertices) -> usize {
         let (index, has_code) = self.loaded.entry(codelet.name.to_string()).or_insert_with_key(|name| {
             let default_estimate = codelet.default_estimate;
             self.codelets.push(Codelet { name: name.clone(), vertices: 0, cycles: 0, default_estimate });
@@ -270,57 +227,6 @@ impl<'a> Costing<'a> {
             self.codelets[*index].vertices += residents.count;
         });
         *index
-    }
-
-    /// Adds the exchange of a superstep's inputs or outputs to its phase, and the buffers that outlast a pass to `kept`.
-    /// Returns a phase for each operand that lies on another chip.
-    fn exchange(
-        &mut self,
-        task: &Task,
-        work: &Work,
-        superstep: &Superstep,
-        is_written: bool,
-        phase: &mut Phase,
-        kept: &mut Vec<Holding>,
-    ) -> Vec<Phase> {
-        let (program, mut exchange, mut links) = (self.program, Exchange::default(), Vec::new());
-        let buffer = |access: &Access| match access.slot {
-            Slot::Read(index) => Ok(task.reads[index]),
-            Slot::Write(index) => Ok(task.writes[index]),
-            Slot::Temporary(index) => Err(index),
-        };
-        let mut seen = rustc_hash::FxHashSet::default();
-        let accesses = if is_written { &superstep.outputs } else { &superstep.inputs };
-        for access in accesses.iter().filter(|access| seen.insert((buffer(access), &access.regions))) {
-            let (size, Some(mapping)) = (match buffer(access) {
-                Ok(id) => (program[id].info.data_type().size(), program[id].mapping.as_ref()),
-                Err(index) => (work.temporaries[index].0.size(), Some(&work.temporaries[index].1)),
-            }) else {
-                continue;
-            };
-            let shares = if mapping.chip == work.chip {
-                let (traffic, borrowed) = self.traffic(&access.regions, mapping);
-                exchange.add(&traffic, (size * access.exchanges) as f64 / access.slices as f64, is_written);
-                borrowed
-            } else {
-                let ends = [
-                    self.holding(mapping.chip, &mapping.regions, size),
-                    self.holding(work.chip, &access.regions, size),
-                ];
-                links.push(self.link(&ends[0], &ends[1]));
-                ends[1].shares.clone()
-            };
-            let holding = Holding { ipu: work.chip, shares, size, slices: access.slices, is_exchanged: true };
-            if access.exchanges < superstep.passes {
-                kept.push(holding.clone());
-            }
-            phase.holdings.push(holding);
-        }
-        // Outputs can leave only when every tile has computed.
-        if exchange.charge(phase, superstep.passes) > 0 && is_written {
-            phase.cycles = phase.cycles.plus(sync(superstep.passes as u64));
-        }
-        links
     }
 }
 

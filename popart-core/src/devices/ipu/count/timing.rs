@@ -36,7 +36,13 @@ impl Timing {
         let mut blocks = vec![Block { mark: clock.mark(), first_step: 0, then: Default::default() }];
         for (at, &point) in points.iter().enumerate() {
             let task = if let Point::Run(id) = point { Some(&program[id]) } else { None };
-            let ready = task.iter().flat_map(|task| &task.reads).map(|id| written[id.0]).max().unwrap_or(0);
+            // A transfer has one buffer on the IO tiles, so it also waits until its last load has left that.
+            let ready = task
+                .iter()
+                .flat_map(|task| task.reads.iter().chain(&task.writes))
+                .map(|id| written[id.0])
+                .max()
+                .unwrap_or(0);
             while let Some(Entry { phase, .. }) = entries.next_if(|entry| entry.point == at) {
                 timing.steps.push((clock.run(phase, ready), 1.0));
                 task.iter().flat_map(|task| &task.writes).for_each(|id| written[id.0] = clock.now(phase.ipu));

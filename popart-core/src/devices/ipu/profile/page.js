@@ -68,7 +68,7 @@ function showFigures() {
     [bytes(memory.total_bytes), `on all tiles, ${bytes(memory.always_live_bytes)} always live`],
     [`${count(cycles.total)} cycles`,
       `${count(cycles.total / machine.gigahertz / 1e3)} µs, ${percent(1 - onChipCycles / (cycles.total || 1))} waiting for transfers`],
-    [`${share("compute")} compute`, `${share("exchange")} exchange and ${share("sync")} sync, of the rest`],
+    [`${share("compute")} compute`, `on the chip; ${share("exchange")} exchange, ${share("sync")} sync`],
   ]) {
     const figure = add(byId("figures"), "div", "", className);
     add(figure, "b", value);
