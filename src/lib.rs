@@ -18,6 +18,11 @@ pub use popart_core::session::{
     AnchorReturnType, Arrays, Canceller, DataFlow, ExperimentalSettings, InferenceSession, InputArray, InputShapeInfo,
     Inputs, OutputArray, Outputs, ProgressLogger, Session, SessionBuilder, SessionOptions, StepIo, SyntheticDataMode,
     set_log_level,
+    TrainingSession,
+};
+pub use popart_core::training::{
+    Adadelta, Adagrad, Adam, AdamW, Adamax, Configured, GradientReduction, Hyperparameter, Lamb, LossScaling,
+    Optimizer, RmsProp, Schedule, Sgd, TrainingOptions, Update, UpdateRule,
 };
 pub use popart_core::tiles::{Compute, Float, Grow, Operand, OperandMut};
 pub use popart_core::types::{DataType, Element, Error, ErrorKind, RemoteBuffer, Result, TensorData, TensorInfo};

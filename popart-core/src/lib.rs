@@ -1,7 +1,7 @@
 //! The compiler and runtime behind popart. Use the `popart` crate: only what that exports is kept stable.
 //!
 //! Each module is a stage, and uses only those before it: [`types`], [`shape`], [`program`], [`primitives`], [`ir`],
-//! [`tiles`], [`ops`], [`passes`], [`lowering`], [`devices`], [`session`].
+//! [`tiles`], [`ops`], [`passes`], [`training`], [`lowering`], [`devices`], [`session`].
 //! [`language`] is what the macros need: declaring an op uses its twins, and its operators use ops.
 
 #[doc(hidden)]
@@ -19,4 +19,5 @@ pub mod program;
 pub mod session;
 pub mod shape;
 pub mod tiles;
+pub mod training;
 pub mod types;

@@ -10,3 +10,4 @@ mod options;
 mod remote;
 mod rewriting;
 mod sessions;
+mod training;

@@ -5,9 +5,6 @@ use std::collections::BTreeMap;
 use crate::ir::Model;
 use crate::types::{Result, TensorInfo, ensure};
 
-/// What the name of a tensor's gradient starts with, in a training session.
-pub const GRADIENT_PREFIX: &str = "Gradient___";
-
 /// Which of a tensor's values over the batches of a step are returned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]

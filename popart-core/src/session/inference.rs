@@ -5,7 +5,8 @@ use std::ops::{Deref, DerefMut};
 use super::{Arrays, Entry, Inputs, Outputs, Session, SessionBuilder, StepIo, Variant, run};
 use crate::devices::Device;
 use crate::ir::Model;
-use crate::types::Result;
+use crate::training::TrainingOptions;
+use crate::types::{Result, ensure};
 
 /// Runs a model in evaluation mode. See [`Session`] for weights and the rest.
 #[derive(Debug)]
@@ -19,8 +20,11 @@ impl InferenceSession {
 
     /// Starts a session that has options, a data flow or input shapes.
     pub fn builder(model: impl Into<Model>, device: &Device) -> SessionBuilder<Self> {
-        let entry = || Entry { training: false, extend: None };
-        SessionBuilder::new(model.into(), device, move |setup| Session::new(setup, vec![entry()]).map(Self))
+        SessionBuilder::new(model.into(), device, |setup| {
+            let is_default = setup.options.training == TrainingOptions::default();
+            ensure!(is_default, "the options under `training` are only available when training");
+            Session::new(setup, vec![Entry { training: false, extend: None }]).map(Self)
+        })
     }
 
     /// Runs the model once, on an array or a tuple of them, and gives an array or a tuple of them.

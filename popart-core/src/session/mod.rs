@@ -20,6 +20,7 @@ mod run;
 mod step_io;
 mod store;
 mod synthetic;
+mod training;
 mod watch;
 mod weights;
 
@@ -29,12 +30,13 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use arrays::{InputArray, Inputs, Lent, OutputArray, Outputs};
 pub use builder::SessionBuilder;
-pub use data_flow::{AnchorReturnType, DataFlow, GRADIENT_PREFIX, InputShapeInfo};
+pub use data_flow::{AnchorReturnType, DataFlow, InputShapeInfo};
 pub use inference::InferenceSession;
 pub use logging::set_log_level;
 pub use named::Arrays;
 pub use options::{ExperimentalSettings, ProgressLogger, SessionOptions, SyntheticDataMode};
 pub use step_io::StepIo;
+pub use training::TrainingSession;
 
 use crate::devices::{Device, DeviceOptions};
 use crate::ir::{Graph, Model};

@@ -34,6 +34,10 @@ impl Arrays {
             .ok_or_else(|| Error::new(format!("there is no array '{name}'{}", near_miss(name, self.names()))))
     }
 
+    pub(super) fn find(&self, name: &str) -> Option<&TensorData> {
+        self.0.get(name)
+    }
+
     /// A copy of the array of this name, whose element type and rank must be those asked for.
     pub fn array<T: Element, D: Dimension>(&self, name: &str) -> Result<Array<T, D>> {
         self.get(name)?.to_array().map_err(|error| error.context(format_args!("'{name}'")))

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use crate::devices::ipu::IpuOptions;
 use crate::devices::{Device, DeviceOptions};
 use crate::passes::Patterns;
+use crate::training::TrainingOptions;
 use crate::types::{Result, ensure};
 
 /// How a session compiles and runs. Assigning checks nothing; building the session does.
@@ -53,6 +54,8 @@ pub struct SessionOptions {
     pub memory_budget: Option<usize>,
     /// About how many bytes of compiled programs are kept for input shapes that may come again. The default is 64 MiB.
     pub program_cache_bytes: usize,
+    /// Accumulation, recomputation and precision in training.
+    pub training: TrainingOptions,
     /// What PopART calls experimental.
     pub experimental_settings: ExperimentalSettings,
 }
@@ -79,6 +82,7 @@ impl Default for SessionOptions {
             compilation_progress_logger: None,
             memory_budget: None,
             program_cache_bytes: 64 << 20,
+            training: TrainingOptions::default(),
             experimental_settings: ExperimentalSettings::default(),
         }
     }
@@ -87,7 +91,7 @@ impl Default for SessionOptions {
 impl SessionOptions {
     /// The axes that a `run`'s arrays have within each batch.
     pub(super) fn micro_batches(&self) -> Vec<usize> {
-        Vec::new()
+        vec![self.training.accumulation_factor]
     }
 
     /// Checks every option, whatever the device and the graph, and gives those that are the device's.

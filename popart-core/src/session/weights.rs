@@ -5,7 +5,8 @@ use std::sync::Arc;
 use super::compile::declarations;
 use super::{Arrays, Session, lock};
 use crate::ir::{Dimension, Parameter, Variable, VariableKind};
-use crate::types::{DataType, Result, TensorInfo, bail, ensure, near_miss};
+use crate::training::names;
+use crate::types::{DataType, Result, TensorData, TensorInfo, bail, ensure, near_miss};
 
 /// Lengths for open dimensions. Where both of a pair give the same variables, those don't depend on the inputs.
 const PROBES: [[usize; 2]; 3] = [[1, 2], [32, 64], [224, 256]];
@@ -56,6 +57,24 @@ impl Session {
         Ok(())
     }
 
+    /// A variable's value, unless it has only its initial one so far.
+    pub(super) fn variable(&self, name: &str) -> Option<&TensorData> {
+        self.number(name).map_or_else(|| self.store.early.find(name), |number| Some(&self.store.slots[number].data))
+    }
+
+    /// Writes a variable, which a later trace may declare. `data` must have its type and shape.
+    pub(super) fn set_variable(&mut self, name: &str, data: TensorData) -> Result<()> {
+        match self.number(name) {
+            Some(number) => self.store.set(number, data)?,
+            None => _ = self.store.early.insert(name, data),
+        }
+        Ok(())
+    }
+
+    fn number(&self, name: &str) -> Option<usize> {
+        lock(&self.shared.catalogue).numbers.get(name).copied().filter(|&number| number < self.store.slots.len())
+    }
+
     pub(super) fn read_variables(&self, wanted: impl Fn(&Variable) -> bool) -> Result<Arrays> {
         let slots = self.store.slots.iter().enumerate().filter(|(_, slot)| wanted(&slot.variable));
         slots.map(|(number, slot)| Ok((&*slot.variable.name, self.store.get(number)?))).collect()
@@ -104,7 +123,8 @@ impl Session {
     pub(super) fn accept_variables(&mut self, variables: &[Arc<Variable>]) -> Result<()> {
         let mut catalogue = lock(&self.shared.catalogue);
         if !catalogue.is_settled {
-            check_weights(&self.store.early, variables)?;
+            let weights = self.store.early.iter().filter(|(name, _)| !name.starts_with(names::RESERVED));
+            check_weights(&weights.collect(), variables)?;
         }
         catalogue.declare(variables)
     }
@@ -134,7 +154,7 @@ fn is_saved(variable: &Variable) -> bool {
 fn check_weights(weights: &Arrays, variables: &[Arc<Variable>]) -> Result<()> {
     let known: rustc_hash::FxHashMap<_, _> =
         variables.iter().filter(|it| is_saved(it)).map(|it| (&*it.name, &it.info)).collect();
-    let fault = |(name, data): (&String, &crate::types::TensorData)| match known.get(name.as_str()) {
+    let fault = |(name, data): (&String, &TensorData)| match known.get(name.as_str()) {
         None => Some(format!("'{name}' is unexpected{}", near_miss(name, known.keys()))),
         Some(&info) if info != data.info() => Some(format!("'{name}' must be {info}, but is {}", data.info())),
         Some(_) => None,

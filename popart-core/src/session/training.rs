@@ -1,0 +1,191 @@
+//! Sessions that train a model.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::{Arrays, Compiled, Entry, Inputs, OutputArray, Session, SessionBuilder, Setup, StepIo, Variant, run};
+use crate::devices::Device;
+use crate::ir::{Graph, Model};
+use crate::training::{Configured, Optimizer, Phase, Trainer, names};
+use crate::types::{Element, Error, Result, TensorData, bail, catch_panic, ensure, near_miss, with_element};
+
+// A session's entries.
+const UPDATE: usize = 0;
+const ACCUMULATE: usize = 1;
+const EVALUATE: usize = 2;
+
+/// Trains a model whose first output is its loss. Any others are metrics. See [`Session`] for weights and the rest.
+#[derive(Debug)]
+pub struct TrainingSession {
+    pub(super) session: Session,
+    pub(super) trainer: Arc<Trainer>,
+    /// How many batches' gradients wait for the next update.
+    pub(super) accumulated: usize,
+    latest: Latest,
+}
+
+/// The outputs of the last `step` or `evaluate`, whose arrays the next uses again.
+#[derive(Debug, Default)]
+struct Latest {
+    names: Vec<Arc<str>>,
+    values: Vec<TensorData>,
+}
+
+impl TrainingSession {
+    /// A session with the default options.
+    pub fn new(model: impl Into<Model>, optimizer: impl Optimizer, device: &Device) -> Result<Self> {
+        Self::builder(model, optimizer, device).build()
+    }
+
+    /// Starts a session that has options, a data flow or input shapes.
+    pub fn builder(model: impl Into<Model>, optimizer: impl Optimizer, device: &Device) -> SessionBuilder<Self> {
+        let optimizer = optimizer.configured();
+        SessionBuilder::new(model.into(), device, move |setup| Self::build(setup, optimizer))
+    }
+
+    fn build(setup: Setup, optimizer: Configured) -> Result<Self> {
+        let trainer = Arc::new(Trainer::new(optimizer, setup.options.training.clone())?);
+        let entry = |phase: Option<Phase>| {
+            let trainer = trainer.clone();
+            let extend = move |model: &Graph, anchors: &[&str]| match phase {
+                Some(phase) => trainer.step(model, phase, anchors),
+                None => trainer.evaluation(model),
+            };
+            Entry { training: phase.is_some(), extend: Some(Box::new(extend)) }
+        };
+        let session = Session::new(setup, [Some(Phase::Update), Some(Phase::Accumulate), None].map(entry).into())?;
+        Ok(Self { session, trainer, accumulated: 0, latest: Latest::default() })
+    }
+
+    /// Trains on one batch, an array or a tuple of them, and gives its loss from before the update.
+    ///
+    /// With an `accumulation_factor` of N, every N-th call updates the weights. A call that fails changes nothing.
+    pub fn step(&mut self, inputs: impl Inputs) -> Result<f32> {
+        let loss = self.train(|this, entry| this.measure(entry, &inputs));
+        loss.map_err(|error| error.note("the weights are unchanged"))
+    }
+
+    /// The loss of one batch in evaluation mode. It changes no weight, buffer or state.
+    pub fn evaluate(&mut self, inputs: impl Inputs) -> Result<f32> {
+        self.measure(EVALUATE, &inputs)
+    }
+
+    /// Trains on the batches of one step, which are given by name, and gives the anchors by name. Without anchors, it
+    /// gives the loss and the metrics.
+    pub fn run(&mut self, io: StepIo<'_>) -> Result<Arrays> {
+        let (inner, mut done) = (self.options().micro_batches(), 0);
+        let anchors = run::step(self, io, &inner, |this, inputs, io| {
+            let mut batch = this.train(|this, entry| this.session.run_batch(this.anchored(entry), inputs, io))?;
+            // Only updates have these, so they wouldn't fill an array with the batches' axes.
+            batch.retain(|(name, _)| inner.iter().all(|&length| length == 1) || !names::METRICS.contains(&&**name));
+            done += 1;
+            Ok(batch)
+        });
+        anchors.map_err(|error| match done {
+            0 => error.note("the weights are unchanged"),
+            done => error.note(format_args!("the weights are those after the first {done} batches")),
+        })
+    }
+
+    /// A metric of the last [`step`](Self::step) or [`evaluate`](Self::evaluate), as a number or an array.
+    ///
+    /// The model's further outputs go by the names that `named` gave them, or else by `output_1` and so on. An update
+    /// adds `gradient_norm` if it clips, and `loss_scale` if it scales.
+    pub fn metric<A: OutputArray>(&self, name: &str) -> Result<A> {
+        let Latest { names, values } = &self.latest;
+        ensure!(!names.is_empty(), "there are no metrics until a step or an evaluation has succeeded");
+        let Some(position) = names.iter().position(|other| **other == *name) else {
+            bail!("there is no metric '{name}', only {:?}{}", &names[1..], near_miss(name, names));
+        };
+        let value = &values[position];
+        let mut buffer = A::allocate(value.info()).map_err(|error| error.context(format_args!("metric '{name}'")))?;
+        A::bytes(&mut buffer).copy_from_slice(value.bytes());
+        Ok(A::finish(buffer))
+    }
+
+    /// How many updates have been applied, including those before the checkpoint that it resumed from.
+    pub fn step_count(&self) -> u64 {
+        self.session.variable(names::STEP).map_or(0.0, first) as u64
+    }
+
+    /// The value of a hyper-parameter such as `learning_rate`, without the schedule's factor.
+    pub fn hyperparameter(&self, name: &str) -> Result<f64> {
+        let setting = self.trainer.optimizer.find(name, None)?;
+        Ok(self.session.variable(&setting.variable()).map_or(setting.value, first))
+    }
+
+    /// Changes a hyper-parameter, except for weights that have their own. Nothing is compiled again.
+    pub fn set_hyperparameter(&mut self, name: &str, value: impl Into<f64>) -> Result<()> {
+        self.set(name, None, value.into())
+    }
+
+    /// Changes what [`Optimizer::with`] set for this pattern. Nothing is compiled again.
+    pub fn set_hyperparameter_for(&mut self, pattern: &str, name: &str, value: impl Into<f64>) -> Result<()> {
+        self.set(name, Some(pattern), value.into())
+    }
+
+    fn set(&mut self, name: &str, pattern: Option<&str>, value: f64) -> Result<()> {
+        let optimizer = &self.trainer.optimizer;
+        optimizer.check_value(name, value)?;
+        self.session.set_variable(&optimizer.find(name, pattern)?.variable(), TensorData::from_slice([], &[value])?)
+    }
+
+    /// Has `batch` run the entry whose turn it is.
+    fn train<T>(&mut self, batch: impl FnOnce(&mut Self, usize) -> Result<T>) -> Result<T> {
+        let updates = self.accumulated + 1 >= self.trainer.options.accumulation_factor;
+        if let Some(schedule) = self.trainer.optimizer.schedule.as_ref().filter(|_| updates) {
+            let step = self.step_count();
+            let factor = catch_panic(|| Ok(schedule.factor(step))).map_err(|error| error.context("the schedule"))?;
+            ensure!(factor >= 0.0 && factor.is_finite(), "the schedule gives {factor} after {step} updates");
+            self.session.set_variable(names::SCHEDULE, TensorData::from_slice([], &[factor])?)?;
+        }
+        let result = batch(self, if updates { UPDATE } else { ACCUMULATE })?;
+        self.accumulated = if updates { 0 } else { self.accumulated + 1 };
+        Ok(result)
+    }
+
+    /// Runs an entry, keeps its outputs and gives the loss.
+    fn measure(&mut self, entry: usize, inputs: &impl Inputs) -> Result<f32> {
+        let Self { session, latest, .. } = self;
+        latest.names.clear();
+        let inputs = session.arrange(inputs.lend_all())?;
+        let compiled = session.specialise(Variant { entry, is_anchored: false }, &inputs)?;
+        session.watch.begin_step();
+        session.execute(&compiled, &inputs, &mut latest.room_for(&compiled)?, None)?;
+        latest.names.extend_from_slice(&compiled.output_names);
+        Ok(first(&latest.values[0]) as f32)
+    }
+}
+
+impl Latest {
+    fn room_for(&mut self, compiled: &Compiled) -> Result<SmallVec<[&mut [u8]; 8]>, Error> {
+        if !self.values.iter().map(TensorData::info).eq(&compiled.output_infos) {
+            self.values = compiled.output_infos.iter().cloned().map(TensorData::zeros).collect::<Result<_>>()?;
+        }
+        self.values.iter_mut().map(TensorData::bytes_mut).collect()
+    }
+}
+
+/// The number in a tensor of one element.
+pub(super) fn first(data: &TensorData) -> f64 {
+    let number = with_element!(data.data_type(), T => {
+        data.as_slice::<T>().ok().and_then(<[T]>::first).map(|&x| Element::to_f64(x))
+    }, _ => None);
+    number.unwrap_or(f64::NAN)
+}
+
+impl Deref for TrainingSession {
+    type Target = Session;
+
+    fn deref(&self) -> &Session {
+        &self.session
+    }
+}
+
+impl DerefMut for TrainingSession {
+    fn deref_mut(&mut self) -> &mut Session {
+        &mut self.session
+    }
+}

@@ -1,0 +1,234 @@
+//! What an optimiser is: a rule for one weight, and settings that work with any rule.
+
+use std::any::type_name;
+use std::fmt;
+use std::sync::Arc;
+
+use super::{Schedule, Update, names};
+use crate::ir::Tensor;
+use crate::types::{Result, bail, ensure, near_miss};
+
+/// The hyper-parameter that schedules act on.
+pub(super) const LEARNING_RATE: &str = "learning_rate";
+/// The hyper-parameter that [`Optimizer::clip_norm`] adds.
+pub(super) const CLIP_NORM: &str = "clip_norm";
+
+/// How one weight follows its gradient, as graph code. Implementing it makes a type an [`Optimizer`].
+pub trait UpdateRule: Send + Sync + 'static {
+    /// The numbers that can differ from weight to weight and from step to step, with their first values.
+    fn hyperparameters(&self) -> Vec<Hyperparameter>;
+
+    /// The weight's next value. Every tensor here is `f32`, unless the weight is `f64`.
+    fn update(&self, weight: Tensor, gradient: Tensor, update: &Update<'_>) -> Tensor;
+
+    /// Refuses settings that don't go together, when a session is built.
+    fn check(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// What checkpoints and messages call it. The default is the type's name.
+    fn name(&self) -> &str {
+        let path = type_name::<Self>().split('<').next().unwrap_or_default();
+        path.rsplit("::").next().unwrap_or(path)
+    }
+}
+
+/// A number that an [`UpdateRule`] reads. It is finite, and not negative.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Hyperparameter {
+    name: &'static str,
+    value: f64,
+    limit: f64,
+}
+
+impl Hyperparameter {
+    /// Its name and first value.
+    pub fn new(name: &'static str, value: f64) -> Self {
+        Self { name, value, limit: f64::INFINITY }
+    }
+
+    /// Requires it to stay below `limit`.
+    #[must_use]
+    pub fn below(self, limit: f64) -> Self {
+        Self { limit, ..self }
+    }
+}
+
+mod sealed {
+    pub trait Sealed {}
+    impl<R: super::UpdateRule> Sealed for R {}
+    impl Sealed for super::Configured {}
+}
+
+/// Any [`UpdateRule`], with or without the settings that these methods add.
+///
+/// A pattern is a weight's whole name, in which `*` stands for any text. One that matches no weight is an error.
+pub trait Optimizer: sealed::Sealed + Sized {
+    /// The one type that holds any optimiser, for choosing among them at run time.
+    fn configured(self) -> Configured;
+
+    /// Gives the weights that match `pattern` their own value of a hyper-parameter. The last match counts.
+    fn with(self, pattern: &str, hyperparameter: &str, value: impl Into<f64>) -> Configured {
+        let mut all = self.configured();
+        let (name, pattern) = (hyperparameter.into(), Some(pattern.into()));
+        all.settings.retain(|other| (&other.name, &other.pattern) != (&name, &pattern));
+        all.settings.push(Setting { name, pattern, value: value.into() });
+        all
+    }
+
+    /// Leaves the weights that match `pattern` as they are. They get no gradient and no state.
+    fn freeze(self, pattern: &str) -> Configured {
+        let mut all = self.configured();
+        all.trained.push((pattern.into(), false));
+        all
+    }
+
+    /// Undoes an earlier [`freeze`](Self::freeze) for the weights that match `pattern`.
+    fn unfreeze(self, pattern: &str) -> Configured {
+        let mut all = self.configured();
+        all.trained.push((pattern.into(), true));
+        all
+    }
+
+    /// Scales the gradients down where their joint Euclidean norm exceeds `limit`, the hyper-parameter `clip_norm`.
+    fn clip_norm(self, limit: impl Into<f64>) -> Configured {
+        let mut all = self.configured();
+        all.settings.retain(|other| other.name != CLIP_NORM);
+        all.settings.push(Setting { name: CLIP_NORM.into(), pattern: None, value: limit.into() });
+        all
+    }
+
+    /// Multiplies every learning rate by what `schedule` gives for each update.
+    fn schedule(self, schedule: Schedule) -> Configured {
+        Configured { schedule: Some(schedule), ..self.configured() }
+    }
+}
+
+impl<R: UpdateRule> Optimizer for R {
+    fn configured(self) -> Configured {
+        let setting = |it: Hyperparameter| Setting { name: it.name.into(), pattern: None, value: it.value };
+        let settings = self.hyperparameters().into_iter().map(setting).collect();
+        Configured { rule: Arc::new(self), settings, trained: Vec::new(), schedule: None }
+    }
+}
+
+impl Optimizer for Configured {
+    fn configured(self) -> Configured {
+        self
+    }
+}
+
+/// An [`UpdateRule`] with the settings that [`Optimizer`]'s methods add.
+#[derive(Clone)]
+#[must_use]
+pub struct Configured {
+    pub(crate) rule: Arc<dyn UpdateRule>,
+    /// A later one overrides an earlier one.
+    pub(crate) settings: Vec<Setting>,
+    /// Patterns, and whether their weights are trained.
+    trained: Vec<(String, bool)>,
+    pub(crate) schedule: Option<Schedule>,
+}
+
+/// The first value of a hyper-parameter, for all weights or for those that match a pattern.
+#[derive(Clone, Debug)]
+pub(crate) struct Setting {
+    pub name: String,
+    pub pattern: Option<String>,
+    pub value: f64,
+}
+
+impl Setting {
+    pub fn variable(&self) -> String {
+        names::hyperparameter(&self.name, self.pattern.as_deref())
+    }
+}
+
+impl Configured {
+    pub(super) fn check(&self) -> Result<()> {
+        self.rule.check().map_err(|error| error.context(self.rule.name()))?;
+        for Setting { name, pattern, value } in &self.settings {
+            ensure!(name != CLIP_NORM || pattern.is_none(), "{CLIP_NORM} is one limit for all weights together");
+            self.check_value(name, *value)?;
+        }
+        self.schedule.as_ref().map_or(Ok(()), |_| self.find(LEARNING_RATE, None).map(drop))
+    }
+
+    pub(crate) fn check_value(&self, name: &str, value: f64) -> Result<()> {
+        self.find(name, None)?;
+        let limit = self.rule.hyperparameters().iter().find(|it| it.name == name).map_or(f64::INFINITY, |it| it.limit);
+        let bound = if limit.is_finite() { format!("below {limit}") } else { "finite".into() };
+        let rule = self.rule.name();
+        ensure!((0.0..limit).contains(&value), "{rule}: {name} is {value}, but must be at least 0 and {bound}");
+        Ok(())
+    }
+
+    /// The setting that was made for exactly this pattern.
+    pub(crate) fn find(&self, name: &str, pattern: Option<&str>) -> Result<&Setting> {
+        let found = self.settings.iter().find(|it| it.name == name && it.pattern.as_deref() == pattern);
+        let names = || self.settings.iter().filter(|it| it.pattern.is_none()).map(|it| &*it.name).collect::<Vec<_>>();
+        match (found, pattern) {
+            (Some(setting), _) => Ok(setting),
+            (None, Some(pattern)) => bail!("the optimiser wasn't built `with` a {name} for '{pattern}'"),
+            (None, None) => bail!(
+                "{} has no hyper-parameter '{name}', only {}{}",
+                self.rule.name(),
+                names().join(", "),
+                near_miss(name, names())
+            ),
+        }
+    }
+
+    /// The position of the setting that gives a weight this hyper-parameter.
+    pub(super) fn position(&self, name: &str, weight: &str) -> Result<usize> {
+        let applies = |it: &Setting| it.name == name && it.pattern.as_ref().is_none_or(|it| matches(it, weight));
+        self.settings.iter().rposition(applies).map_or_else(|| self.find(name, None).map(|_| 0), Ok)
+    }
+
+    pub(super) fn trains(&self, weight: &str) -> bool {
+        self.trained.iter().rfind(|(pattern, _)| matches(pattern, weight)).is_none_or(|(_, is_trained)| *is_trained)
+    }
+
+    /// Refuses a pattern that matches none of these weights.
+    pub(super) fn check_patterns(&self, weights: &[&str]) -> Result<()> {
+        let (set, trained) = (self.settings.iter().flat_map(|it| &it.pattern), self.trained.iter().map(|it| &it.0));
+        match set.chain(trained).find(|pattern| !weights.iter().any(|weight| matches(pattern, weight))) {
+            Some(pattern) if weights.iter().any(|weight| weight.starts_with(pattern)) => {
+                bail!("the optimiser's pattern '{pattern}' matches no weight; did you mean '{pattern}*'?")
+            }
+            Some(pattern) => {
+                bail!("the optimiser's pattern '{pattern}' matches no weight{}", near_miss(pattern, weights))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+impl fmt::Debug for Configured {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct(self.rule.name()).field("settings", &self.settings).finish_non_exhaustive()
+    }
+}
+
+/// Whether `name` is `pattern` with some text in place of each `*`.
+pub(crate) fn matches(pattern: &str, name: &str) -> bool {
+    let mut parts = pattern.split('*');
+    let Some(rest) = parts.next().and_then(|first| name.strip_prefix(first)) else { return false };
+    let Some(last) = parts.next_back() else { return rest.is_empty() };
+    parts.try_fold(rest, |rest, part| Some(rest.split_once(part)?.1)).is_some_and(|rest| rest.ends_with(last))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::matches;
+
+    #[test]
+    fn patterns_match_whole_names() {
+        for pattern in ["h.1.w", "*", "h.*", "*.w", "h.*.w", "*1*", "h*.*w", "h.1.w*"] {
+            assert!(matches(pattern, "h.1.w"), "{pattern}");
+        }
+        for pattern in ["", "h.1", "1.w", "*.b", "h.1*1.w", "*w*w", "H.*"] {
+            assert!(!matches(pattern, "h.1.w"), "{pattern}");
+        }
+    }
+}
