@@ -1,5 +1,8 @@
 //! A tensor language embedded in Rust.
 
+#[cfg(feature = "cli")]
+pub mod cli;
+pub mod onnx;
 pub mod prelude;
 pub mod tiles;
 
@@ -17,14 +20,13 @@ pub use popart_core::passes::{Pattern, Patterns, Transform, register};
 pub use popart_core::session::{
     AnchorReturnType, Arrays, Canceller, DataFlow, ExperimentalSettings, InferenceSession, InputArray, InputShapeInfo,
     Inputs, OutputArray, Outputs, ProgressLogger, Session, SessionBuilder, SessionOptions, StepIo, SyntheticDataMode,
-    set_log_level,
-    TrainingSession,
+    TrainingSession, set_log_level,
 };
+pub use popart_core::tiles::{Compute, Float, Grow, Operand, OperandMut};
 pub use popart_core::training::{
     Adadelta, Adagrad, Adam, AdamW, Adamax, Configured, GradientReduction, Hyperparameter, Lamb, LossScaling,
     Optimizer, RmsProp, Schedule, Sgd, TrainingOptions, Update, UpdateRule,
 };
-pub use popart_core::tiles::{Compute, Float, Grow, Operand, OperandMut};
 pub use popart_core::types::{DataType, Element, Error, ErrorKind, RemoteBuffer, Result, TensorData, TensorInfo};
 pub use popart_core::with_type;
 pub use popart_core::{init, ops, shape};

@@ -10,10 +10,10 @@ pub use crate::ops::{
     relu, reshape, rsqrt, scatter, select, sigmoid, silu, sin, softmax, softplus, split, sqrt, square, squeeze, stack,
     sum, swapaxes, take, tanh, transpose, zeros_like,
 };
-pub use crate::{AnchorReturnType, Builder, DataFlow, StepIo, TensorInfo, cond, repeat, while_loop};
 pub use crate::tiles::{InOut, Input, MultiVertex, Output, Ragged, TileGraph, Vertex, View, test_vertex};
-pub use crate::{Compute, Expand, Float, Grad, Grow, Operand, OperandMut, vertex};
 pub use crate::{
     Adadelta, Adagrad, Adam, AdamW, Adamax, DataType, Device, InferenceSession, Lamb, Op, Optimizer, RmsProp, Schedule,
     SessionOptions, Sgd, Tensor, TrainingSession, custom_op, grad, graph, init, ops,
 };
+pub use crate::{AnchorReturnType, Builder, DataFlow, StepIo, TensorInfo, cond, repeat, while_loop};
+pub use crate::{Compute, Expand, Float, Grad, Grow, Operand, OperandMut, vertex};

@@ -12,6 +12,7 @@ pub mod init;
 pub mod ir;
 pub mod language;
 pub mod lowering;
+pub mod onnx;
 pub mod ops;
 pub mod passes;
 pub mod primitives;

@@ -33,6 +33,11 @@ impl Subgraph {
         &self.graph
     }
 
+    /// The types and shapes of what a call gives.
+    pub(crate) fn result_infos(&self) -> Vec<TensorInfo> {
+        self.graph.port_infos(&self.graph.outputs[..self.links.results])
+    }
+
     /// Allows or forbids gradients through the calls that are made from now on.
     pub fn set_can_be_recursively_autodiffed(&mut self, value: bool) {
         Arc::make_mut(&mut self.graph).set_can_be_recursively_autodiffed(value);

@@ -23,7 +23,8 @@ pub struct Values {
 }
 
 impl Values {
-    fn variable(&self, variable: &Variable) -> Result<TensorData> {
+    /// A variable's value, which is its first if it doesn't exist yet.
+    pub(crate) fn variable(&self, variable: &Variable) -> Result<TensorData> {
         match self.variables.get(&variable.name) {
             Some(data) if *data.info() == variable.info => Ok(data.clone()),
             _ => variable.initial_value(self.seed),

@@ -34,7 +34,7 @@ pub use graph::{Graph, GraphId, Ir, Port, TensorId};
 pub use model::{Dimension, Model, Parameter};
 pub use node::{Control, Kind, Node, OpCall};
 pub use op::{Expand, ExpandHook, Grad, GradHook, Infer, InferHook, Lower, LowerHook, Lowerer, Op, Schema, Site};
-pub use recorder::{Expansion, Settings};
+pub use recorder::{Expansion, MAX_DEPTH, Settings};
 pub use registry::{OperatorIdentifier, Registration, find_op, register_op, registered_ops};
 pub use replay::{Rewrite, rebuild, replay};
 pub use scopes::{attempt, called, contain, fail, marked, named, offer_name, or_fail, with_origin};

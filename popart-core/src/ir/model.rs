@@ -110,10 +110,14 @@ impl Model {
 
     /// The graph that it records for inputs of these types and shapes, in order.
     pub fn ir(&self, inputs: &[TensorInfo]) -> Result<Ir> {
-        let positions = self.positions(inputs.len())?;
+        Ok(self.trace(&self.spread(inputs)?, Settings::default())?.into())
+    }
+
+    /// Inputs without names, each at the position of its parameter.
+    pub(crate) fn spread(&self, inputs: &[TensorInfo]) -> Result<Vec<Option<TensorInfo>>> {
         let mut infos = vec![None; self.parameters().len()];
-        positions.zip(inputs).for_each(|(position, info)| infos[position] = Some(info.clone()));
-        Ok(self.trace(&infos, Settings::default())?.into())
+        self.positions(inputs.len())?.zip(inputs).for_each(|(position, info)| infos[position] = Some(info.clone()));
+        Ok(infos)
     }
 
     /// Records it in the graph that is being built, on inputs that are given by name. `graph!` spells this as a call.
@@ -132,7 +136,8 @@ impl Model {
         or_fail(arrange()).and_then(|tensors| contain(|| (self.0.body)(tensors))).unwrap_or_default()
     }
 
-    pub(crate) fn output_name(&self, index: usize) -> String {
+    #[doc(hidden)]
+    pub fn output_name(&self, index: usize) -> String {
         self.0.outputs.get(index).cloned().unwrap_or_else(|| format!("output_{index}"))
     }
 

@@ -8,6 +8,7 @@
 mod activations;
 mod arithmetic;
 pub(crate) mod basis;
+pub(crate) mod choices;
 mod contraction;
 mod convolution;
 mod creation;
@@ -24,6 +25,7 @@ mod ordering;
 mod pooling;
 mod products;
 mod reductions;
+pub(crate) mod rounds;
 mod rules;
 mod sliding;
 mod transfers;

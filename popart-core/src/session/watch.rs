@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashSet;
 
 use super::profile::Tally;
-use super::{Compiled, SessionOptions};
+use super::{Compiled, Session, SessionOptions};
 use crate::program::{Action, BufferId, Observer, Program, Storage, TaskId};
-use crate::types::{Bits, DataType, Element, Result, bail, with_element};
+use crate::types::{Bits, DataType, Element, Origin, Result, bail, with_element};
 
 /// What has been seen of a session's runs.
 #[derive(Default)]
@@ -55,6 +55,21 @@ impl Watch {
         }
         self.last_task_ended = self.is_timing.then(Instant::now);
         Some(self)
+    }
+}
+
+impl Session {
+    /// Makes later runs time their tasks.
+    #[doc(hidden)]
+    pub fn time_tasks(&mut self) {
+        self.watch.is_timing = true;
+    }
+
+    /// Where each task of the last step came from, and how long it took.
+    #[doc(hidden)]
+    pub fn task_times(&self) -> impl Iterator<Item = (&Origin, Duration)> {
+        let tasks = self.recent.iter().take(1).flat_map(|compiled| &compiled.executable.program.tasks);
+        tasks.zip(&self.watch.tasks).map(|(task, (_, time))| (&task.origin, *time))
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::compile::declarations;
 use super::{Arrays, Session, lock};
-use crate::ir::{Dimension, Parameter, Variable, VariableKind};
+use crate::ir::{Dimension, Graph, Parameter, Settings, Values, Variable, VariableKind};
 use crate::training::names;
 use crate::types::{DataType, Result, TensorData, TensorInfo, bail, ensure, near_miss};
 
@@ -73,6 +73,18 @@ impl Session {
 
     fn number(&self, name: &str) -> Option<usize> {
         lock(&self.shared.catalogue).numbers.get(name).copied().filter(|&number| number < self.store.slots.len())
+    }
+
+    /// The model's own graph in evaluation mode, and the weights and buffers as they are now.
+    pub(crate) fn evaluation_graph(&mut self, inputs: &[TensorInfo]) -> Result<(Graph, Values)> {
+        self.discover_variables()?;
+        let mut values = self.values(&[])?;
+        let settings =
+            Settings { training: Some(false), values: Some(Arc::new(values.clone())), ..Settings::default() };
+        let graph = self.model().trace(&self.model().spread(inputs)?, settings)?;
+        self.accept_variables(&declarations(&graph))?;
+        graph.variables().filter(|(it, _)| !is_saved(it)).for_each(|(it, _)| _ = values.variables.remove(&it.name));
+        Ok((graph, values))
     }
 
     pub(super) fn read_variables(&self, wanted: impl Fn(&Variable) -> bool) -> Result<Arrays> {

@@ -1,0 +1,146 @@
+//! Rewrites the primitives that ONNX lacks, or that runtimes lack for some types, in terms of those that they have.
+
+use std::f64::consts::PI;
+
+use super::windows;
+use crate::ir::{Control, Expansion, Graph, Kind, Settings, Tensor, constant, or_fail, primitive, rebuild, replay};
+use crate::ops::basis::*;
+use crate::ops::rounds::scanned_with;
+use crate::primitives::{Function, PadAxis, Primitive, Reduction};
+use crate::types::{DataType, Result, TensorData, TensorInfo};
+
+/// A graph of primitives with the same results, each of which is one ONNX op or a few.
+pub fn rewrite(mut graph: Graph) -> Result<Graph> {
+    // What replaces a primitive may need replacing in turn, but is always simpler.
+    loop {
+        let mut has_changed = false;
+        let settings = Settings { expansion: Expansion::All, ..Settings::default() };
+        graph = rebuild(&graph, settings, &mut |node, inputs| {
+            let outputs = match &node.kind {
+                Kind::Control(Control::Call(callee)) => replay(callee, inputs, &mut |_, _| None),
+                Kind::Primitive(primitive) => vec![replace(primitive, inputs)?],
+                _ => return None,
+            };
+            has_changed = true;
+            Some(outputs)
+        })?;
+        if !has_changed {
+            return Ok(graph);
+        }
+    }
+}
+
+fn replace(original: &Primitive, inputs: &[Tensor]) -> Option<Tensor> {
+    let infos: Vec<_> = inputs.iter().map(|input| input.info()).collect();
+    let result = or_fail(original.infer(&infos))?;
+    if result.elements() == 0 {
+        return or_fail(TensorData::zeros(result)).map(constant);
+    }
+    let x = inputs[0];
+    let simpler = match original {
+        Primitive::Map(function) => function_of(*function, x, inputs[inputs.len() - 1]),
+        Primitive::Pad(axes) => {
+            axes.iter().position(|pad| pad.between > 0).map(|axis| spread(x, inputs[1], axes, axis))
+        }
+        Primitive::Scan { reduction, axis } if *reduction != Reduction::Sum => Some(doubled(x, *reduction, *axis)),
+        Primitive::Normalize { epsilon, centre } if !centre || x.data_type() == DataType::F64 => {
+            Some(in_full_precision(x, |x| normalized(x, epsilon.get(), *centre)))
+        }
+        Primitive::DynamicSlice { axis, size } => {
+            let rows = primitive(Primitive::Gather { wrap: false }, &[around(x, *axis), run(inputs[1], *size)]);
+            Some(reshaped(rows, result.shape()))
+        }
+        Primitive::DynamicUpdate { axis } => {
+            let operands = [around(x, *axis), run(inputs[2], inputs[1].dims()[*axis]), around(inputs[1], *axis)];
+            Some(reshaped(primitive(Primitive::Scatter { wrap: false, reduction: None }, &operands), result.shape()))
+        }
+        _ => windows::replace(original, inputs, &result),
+    };
+    simpler.or_else(|| in_common_type(original, inputs, &result))
+}
+
+fn function_of(function: Function, x: Tensor, y: Tensor) -> Option<Tensor> {
+    let select = |mask, x, y| map(Function::Select, [mask, x, y]);
+    let less = |x, y| map(Function::Less, [x, y]);
+    let equal = |x, y| map(Function::Equal, [x, y]);
+    Some(match function {
+        Function::NotEqual => !equal(x, y),
+        Function::Expm1 => map(Function::Tanh, [x * 0.5]) * (map(Function::Exp, [x]) + 1.0),
+        Function::Log1p => in_full_precision(x, |x| {
+            // Dividing by what was really added to 1 cancels the rounding of the sum.
+            let (sum, log) = (x + 1.0, map(Function::Log, [x + 1.0]));
+            select(equal(sum, 1.0.into()), x, select(less(x, 1.0.into()), log * x / (sum - 1.0), log))
+        }),
+        Function::Atan2 => {
+            let angle = map(Function::Atan, [select(equal(x, 0.0.into()), x, x / y)]);
+            select(less(y, 0.0.into()), select(less(x, 0.0.into()), angle - PI, angle + PI), angle)
+        }
+        Function::ShiftLeft | Function::ShiftRight if x.data_type() != DataType::U64 => {
+            let (wide, distance) = (converted(x, DataType::U64), converted(y, DataType::U64));
+            let shift = |bits| converted(map(function, [bits, distance]), x.data_type());
+            let is_arithmetic = function == Function::ShiftRight && !x.data_type().is_unsigned();
+            if is_arithmetic { select(less(x, 0.into()), !shift(!wide), shift(wide)) } else { shift(wide) }
+        }
+        _ => return None,
+    })
+}
+
+/// The primitive in a wider type, if runtimes commonly lack it in its own.
+fn in_common_type(original: &Primitive, inputs: &[Tensor], result: &TensorInfo) -> Option<Tensor> {
+    use {DataType::*, Function::*};
+    let own = inputs[usize::from(*original == Primitive::Map(Select))].data_type();
+    let common = match (original, own) {
+        (Primitive::Map(Cast(_) | Bitcast(_) | Not | And | Or | Xor | ShiftLeft | ShiftRight), _) => return None,
+        (Primitive::Reshape(_) | Primitive::Transpose(_) | Primitive::Slice(_) | Primitive::Concat { .. }, _) => {
+            return None;
+        }
+        (Primitive::Gather { .. } | Primitive::RandomBits(_) | Primitive::Scatter { reduction: None, .. }, _) => {
+            return None;
+        }
+        (Primitive::Map(Add | Sub | Mul | Div | Rem | Max | Min | Equal | Less | LessEqual | Abs | Sign), U64) => {
+            return None;
+        }
+        (_, BF16) | (Primitive::Scatter { .. }, F16) => F32,
+        (_, Bool | U8 | I8 | U16 | I16) => I32,
+        (_, U32 | U64) => I64,
+        _ => return None,
+    };
+    let is_position = |index| match original {
+        Primitive::Map(Select) => index == 0,
+        Primitive::Scatter { .. } => index == 1,
+        _ => false,
+    };
+    let widen = |(index, &input)| if is_position(index) { input } else { converted(input, common) };
+    let inputs: Vec<_> = inputs.iter().enumerate().map(widen).collect();
+    Some(converted(primitive(original.clone(), &inputs), result.data_type()))
+}
+
+/// Padding, with what goes between the elements of one axis put there first.
+fn spread(x: Tensor, value: Tensor, axes: &[PadAxis], axis: usize) -> Tensor {
+    let (length, gap) = (x.dims()[axis], axes[axis].between);
+    let after = |other| PadAxis { after: if other == axis + 1 { gap } else { 0 }, ..PadAxis::default() };
+    let spaced = regrouped(padded(regrouped(x, axis, 1, &[length, 1]), value, after), axis, 2, &[length * (gap + 1)]);
+    let spaced = sliced(spaced, axis, 0, (length * (gap + 1)).saturating_sub(gap));
+    padded(spaced, value, |other| if other == axis { PadAxis { between: 0, ..axes[axis] } } else { axes[other] })
+}
+
+fn doubled(x: Tensor, reduction: Reduction, axis: usize) -> Tensor {
+    let function = match reduction {
+        Reduction::Sum => Function::Add,
+        Reduction::Product => Function::Mul,
+        Reduction::Max => Function::Max,
+        Reduction::Min => Function::Min,
+    };
+    scanned_with(x, axis, |earlier, later| map(function, [earlier, later]))
+}
+
+fn normalized(x: Tensor, epsilon: f64, centre: bool) -> Tensor {
+    let last = [x.rank() - 1];
+    let x = if centre { x - averaged(x, &last) } else { x };
+    x / map(Function::Sqrt, [averaged(x * x, &last) + epsilon])
+}
+
+/// `length` indices from `start` on, as `Gather` takes them.
+fn run(start: Tensor, length: usize) -> Tensor {
+    reshaped(converted(start, DataType::I64), &[1, 1, 1]) + iota(DataType::I64, length, 1)
+}

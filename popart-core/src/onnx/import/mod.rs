@@ -1,0 +1,142 @@
+//! From a file's messages to a [`Model`].
+//!
+//! Whatever doesn't depend on shapes is done once: `graphs` resolves names, and `nodes` finds each op and reads its
+//! attributes. Tracing then only runs the resulting [`Block`].
+
+mod block;
+mod graphs;
+mod nodes;
+mod operator;
+mod order;
+mod problems;
+
+use std::path::Path;
+
+pub use block::{Block, Node};
+use block::{Frame, Slot};
+use graphs::{Importer, Initializer, Scope};
+pub(crate) use operator::operators;
+pub use operator::{Action, Fields, Operand, Operator, Role, Setting, Statistic, natural};
+use rustc_hash::FxHashSet;
+
+use super::data_types::from_code;
+use super::{Summary, proto};
+use crate::ir::{Dimension, Model, Parameter, Tensor, VariableKind, constant, offer_name, variable};
+use crate::types::{MAX_RANK, Result, bail, ensure};
+
+/// The model, which may be traced only if the summary has nothing unsupported.
+pub fn import(file: &proto::Model, folder: Option<&Path>) -> Result<(Model, Summary)> {
+    let Some(graph) = &file.graph else { bail!("it is not an ONNX model: it has no graph") };
+    let mut importer = Importer::default();
+    importer.folder = folder;
+    for function in &file.functions {
+        let key = (nodes::domain(&function.domain), function.name.as_str(), function.overload.as_str());
+        ensure!(
+            importer.functions.insert(key, function).is_none(),
+            "the function '{}' is defined twice",
+            function.name
+        );
+    }
+    // Opsets came with the format's third version.
+    let first = [proto::Opset { domain: String::new(), version: 1 }];
+    let opsets =
+        if file.opset_import.is_empty() && (1..3).contains(&file.ir_version) { &first } else { &file.opset_import[..] };
+    let mut scope = Scope::main(opsets);
+    let main = importer.graph(graph, &mut scope)?;
+    ensure!(!main.outputs.is_empty(), "the graph has no outputs");
+
+    let defaults: FxHashSet<Slot> = importer.initializers.iter().map(|initializer| initializer.slot).collect();
+    let mut declare = |side: &str, value: &proto::ValueInfo, is_optional| {
+        parameter(value, is_optional).unwrap_or_else(|error| {
+            importer.problems.add(error, format_args!("{side} '{}'", value.name));
+            Parameter::new(&value.name, None, None, is_optional)
+        })
+    };
+    let inputs =
+        graph.input.iter().zip(&main.inputs).map(|(input, slot)| declare("input", input, defaults.contains(slot)));
+    let inputs: Vec<_> = inputs.collect();
+    let outputs: Vec<_> = graph.output.iter().map(|output| declare("output", output, false)).collect();
+    let output_names = outputs.iter().map(|output| output.name.clone()).collect();
+
+    let stored = classify(importer.initializers, &importer.roles);
+    let weights = stored.iter().filter(|it| it.kind.is_some());
+    let summary = Summary {
+        producer: format!("{} {}", file.producer_name, file.producer_version).trim().into(),
+        opsets: opsets.iter().map(|opset| (nodes::domain(&opset.domain).into(), opset.version)).collect(),
+        inputs: inputs.clone(),
+        outputs,
+        ops: importer.op_counts,
+        weights: weights.map(|it| (it.name.clone(), it.data.info().clone())).collect(),
+        unsupported: importer.problems.lines(),
+    };
+    let names = scope.names.into_iter().filter_map(|(name, slot)| Some((name.into(), slot?))).collect();
+    let recipe = Recipe { main, stored, names, slots: importer.roles.len() };
+    let name = if graph.name.is_empty() { "the model" } else { &graph.name };
+    Ok((Model::new(name, inputs, output_names, move |inputs| recipe.trace(inputs)), summary))
+}
+
+fn parameter(value: &proto::ValueInfo, is_optional: bool) -> Result<Parameter> {
+    let tensor = match &value.kind {
+        None => return Ok(Parameter::new(&value.name, None, None, is_optional)),
+        Some(proto::Type { tensor: Some(tensor), .. }) => tensor,
+        Some(proto::Type { sequence: Some(()), .. }) => bail!("unsupported type: a sequence"),
+        Some(proto::Type { optional: Some(()), .. }) => bail!("unsupported type: an optional"),
+        Some(proto::Type { map: Some(()), .. }) => bail!("unsupported type: a map"),
+        Some(_) => &proto::TensorType::default(),
+    };
+    let data_type = (tensor.elem_type != 0).then(|| from_code(tensor.elem_type.into())).transpose()?;
+    let dimension = |dim: &proto::Dimension| match dim.value.map(usize::try_from) {
+        Some(Ok(length)) => Dimension::Fixed(length),
+        _ => Dimension::Open(dim.param.clone()),
+    };
+    let shape = tensor.shape.as_ref().map(|shape| shape.dim.iter().map(dimension).collect::<Vec<_>>());
+    let rank = shape.as_ref().map_or(0, Vec::len);
+    ensure!(rank <= MAX_RANK, "it has {rank} dimensions, and the limit is {MAX_RANK}");
+    Ok(Parameter::new(&value.name, data_type, shape, is_optional))
+}
+
+/// The initializers that are read, each with its kind settled.
+fn classify(initializers: Vec<Initializer>, roles: &[Option<Role>]) -> Vec<Initializer> {
+    let mut names = FxHashSet::default();
+    let classify = |mut it: Initializer| {
+        it.kind = match roles[it.slot]? {
+            _ if it.kind.is_some() => it.kind,
+            _ if !it.data.data_type().is_float() || it.data.shape().is_empty() => None,
+            Role::Weight => Some(VariableKind::Weight),
+            Role::Statistic => Some(VariableKind::Buffer),
+            Role::Setting => None,
+        };
+        // Subgraphs can reuse a name.
+        while it.kind.is_some() && !names.insert(it.name.clone()) {
+            it.name = format!("{}.{}", it.name, it.slot);
+        }
+        Some(it)
+    };
+    initializers.into_iter().filter_map(classify).collect()
+}
+
+struct Recipe {
+    main: Block,
+    stored: Vec<Initializer>,
+    /// The main graph's tensors, which a session can be asked for.
+    names: Vec<(String, Slot)>,
+    slots: usize,
+}
+
+impl Recipe {
+    fn trace(&self, inputs: Vec<Option<Tensor>>) -> Vec<Tensor> {
+        let frame = Frame::new(self.slots);
+        self.main
+            .inputs
+            .iter()
+            .zip(inputs)
+            .for_each(|(&slot, input)| input.into_iter().for_each(|it| frame.set(slot, it)));
+        for Initializer { slot, name, data, kind } in self.stored.iter().filter(|it| frame.get(it.slot).is_none()) {
+            let declare = |kind| variable(kind, name, data.info().clone(), data.clone());
+            frame.set(*slot, kind.map_or_else(|| constant(data), declare));
+        }
+        let outputs = frame.run(&self.main, &[]);
+        self.names.iter().for_each(|(name, slot)| frame.get(*slot).into_iter().for_each(|it| offer_name(it, name)));
+        outputs
+    }
+}

@@ -1,0 +1,201 @@
+//! How an op of a file is declared: its inputs, its attributes, and the graph code that it stands for.
+
+use std::sync::Arc;
+
+use super::{Block, Node};
+use crate::ir::{AttributeValue, Attributes, Tensor};
+use crate::types::{Error, Result, TensorData, bail};
+
+/// What a node does, once its attributes have been read.
+pub type Action = Box<dyn Fn(Node<'_>) -> Result<Vec<Tensor>> + Send + Sync>;
+
+/// An op, from one opset until the next in which its meaning changes.
+pub struct Operator {
+    pub name: &'static str,
+    pub since: u32,
+    pub inputs: &'static [Input],
+    pub attributes: &'static [&'static str],
+    /// Reads the attributes, or notes what is wrong with them.
+    pub prepare: fn(&mut Fields) -> Option<Action>,
+}
+
+/// Declares a file's `OPERATORS`, each as `Name since (inputs) [attributes] => outputs;`.
+///
+/// An input is a `Tensor` unless it names another [`Operand`]. An attribute is a [`Field`] with an optional default.
+macro_rules! operators {
+    ($(
+        $name:ident $since:literal ($($input:ident $(: $operand:ty)?),*)
+        $([$($attribute:ident: $field:ty $(= $default:expr)?),* $(,)?])? => $outputs:expr;
+    )*) => {
+        #[allow(non_snake_case, unused_mut, unused_variables)]
+        pub const OPERATORS: &[$crate::onnx::import::Operator] = &[$($crate::onnx::import::Operator {
+            name: stringify!($name),
+            since: $since,
+            inputs: &[$(<operators!(@operand $($operand)?) as $crate::onnx::import::Operand>::INPUT),*],
+            attributes: &[$($(stringify!($attribute)),*)?],
+            prepare: |fields| {
+                $($(let $attribute = fields.read::<$field>(stringify!($attribute), None$(.or(Some($default)))?);)*)?
+                $($(let $attribute = $attribute?;)*)?
+                Some(Box::new(move |mut node| {
+                    $(let $input: operators!(@operand $($operand)?) = $crate::onnx::import::Operand::take(&mut node)?;)*
+                    $($(let $attribute = Clone::clone(&$attribute);)*)?
+                    Ok($crate::ir::Slots::<Tensor>::into_list($outputs))
+                }))
+            },
+        }),*];
+    };
+    (@operand) => { Tensor };
+    (@operand $operand:ty) => { $operand };
+}
+
+pub(crate) use operators;
+
+/// What an op says of one of its inputs.
+#[derive(Clone, Copy)]
+pub struct Input {
+    /// How few and how many of the node's inputs it takes.
+    pub count: (usize, usize),
+    pub role: Role,
+}
+
+/// What a float initializer is to the op that reads it. Of several roles, the last here counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Role {
+    /// Something to train.
+    Weight,
+    /// A running statistic.
+    Statistic,
+    /// A part of the op's definition, such as a limit or a scale.
+    Setting,
+}
+
+/// A type in which an op can take an input.
+pub trait Operand<'a>: Sized {
+    const INPUT: Input;
+
+    /// Takes the next of the node's inputs.
+    fn take(node: &mut Node<'a>) -> Result<Self>;
+}
+
+/// A tensor that isn't trained.
+#[derive(Clone, Copy)]
+pub struct Setting(pub Tensor);
+
+/// A tensor that is saved with the weights, but isn't trained.
+#[derive(Clone, Copy)]
+pub struct Statistic(pub Tensor);
+
+macro_rules! operands {
+    ($($type:ty: $role:ident, |$tensor:ident| $value:expr;)*) => {$(
+        impl Operand<'_> for $type {
+            const INPUT: Input = Input { count: (1, 1), role: Role::$role };
+
+            fn take(node: &mut Node<'_>) -> Result<Self> {
+                let Some($tensor) = node.next().flatten() else { bail!("an input is missing") };
+                Ok($value)
+            }
+        }
+    )*};
+}
+
+// Host values are found while tracing. One that depends on the model's inputs specialises the trace.
+operands! {
+    Tensor: Weight, |tensor| tensor;
+    Setting: Setting, |tensor| Setting(tensor);
+    Statistic: Statistic, |tensor| Statistic(tensor);
+    Vec<i64>: Setting, |tensor| value(tensor)?.to_i64s()?;
+    Vec<f64>: Setting, |tensor| value(tensor)?.to_f64s()?;
+    Vec<usize>: Setting, |tensor| value(tensor)?.to_i64s()?.into_iter().map(natural).collect::<Result<_>>()?;
+    i64: Setting, |tensor| single(value(tensor)?.to_i64s()?)?;
+    f64: Setting, |tensor| single(value(tensor)?.to_f64s()?)?;
+    usize: Setting, |tensor| natural(single(value(tensor)?.to_i64s()?)?)?;
+}
+
+fn value(tensor: Tensor) -> Result<TensorData> {
+    tensor.literal().map_or_else(|| tensor.value(), Ok)
+}
+
+fn single<T: Copy>(values: Vec<T>) -> Result<T> {
+    let [value] = values[..] else { bail!("expected one number, but found {}", values.len()) };
+    Ok(value)
+}
+
+/// A number that mustn't be negative.
+pub fn natural(number: i64) -> Result<usize> {
+    usize::try_from(number).map_err(|_| Error::new(format!("expected a count, but found {number}")))
+}
+
+impl<'a, T: Operand<'a>> Operand<'a> for Option<T> {
+    const INPUT: Input = Input { count: (0, 1), ..T::INPUT };
+
+    fn take(node: &mut Node<'a>) -> Result<Self> {
+        if node.clone().next().flatten().is_some() { T::take(node).map(Some) } else { Ok(node.next().and(None)) }
+    }
+}
+
+/// All the inputs that are left.
+impl Operand<'_> for Vec<Tensor> {
+    const INPUT: Input = Input { count: (0, usize::MAX), role: Role::Weight };
+
+    fn take(node: &mut Node<'_>) -> Result<Self> {
+        node.map(|tensor| tensor.ok_or_else(|| Error::new("an input is missing"))).collect()
+    }
+}
+
+/// The node itself, which takes no input.
+impl<'a> Operand<'a> for Node<'a> {
+    const INPUT: Input = Input { count: (0, 0), role: Role::Weight };
+
+    fn take(node: &mut Node<'a>) -> Result<Self> {
+        Ok(*node)
+    }
+}
+
+/// A node's attributes, and what has been found wrong with them.
+#[derive(Default)]
+pub struct Fields {
+    pub values: Attributes,
+    pub graphs: Vec<(String, Arc<Block>)>,
+    pub problems: Vec<Error>,
+}
+
+impl Fields {
+    /// An attribute, or else its default, or else nothing and a note of the problem.
+    pub fn read<T: Field>(&mut self, name: &str, default: Option<T>) -> Option<T> {
+        let value = T::find(self, name)
+            .and_then(|value| value.or(default).or_else(T::absent).ok_or_else(|| Error::new("it is missing")));
+        value.map_err(|error| self.problems.push(error.context(format_args!("attribute '{name}'")))).ok()
+    }
+
+    fn graph(&self, name: &str) -> Option<Arc<Block>> {
+        self.graphs.iter().find(|(other, _)| other == name).map(|(_, block)| block.clone())
+    }
+}
+
+/// A type in which an op can take an attribute.
+pub trait Field: Sized {
+    fn find(fields: &Fields, name: &str) -> Result<Option<Self>>;
+
+    fn absent() -> Option<Self> {
+        None
+    }
+}
+
+impl<T: AttributeValue> Field for T {
+    fn find(fields: &Fields, name: &str) -> Result<Option<Self>> {
+        match fields.graph(name) {
+            Some(_) => bail!("it can't be a graph"),
+            None => fields.values.get(name).map(T::from_attribute).transpose(),
+        }
+    }
+
+    fn absent() -> Option<Self> {
+        <T as AttributeValue>::absent()
+    }
+}
+
+impl Field for Arc<Block> {
+    fn find(fields: &Fields, name: &str) -> Result<Option<Self>> {
+        Ok(fields.graph(name))
+    }
+}

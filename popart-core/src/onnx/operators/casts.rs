@@ -1,0 +1,68 @@
+//! Changes of element type.
+
+use super::elementwise::decoded;
+use super::prelude::*;
+use crate::ir::{Attribute, AttributeValue};
+use crate::onnx::data_types::per_byte;
+
+operators! {
+    Cast 1 (x) [to: Named] => converted(x, to.0);
+    Cast 6 (x) [to: Code, saturate: bool = true, round_mode: Rounding = Rounding::Up] => {
+        narrowed(x, to.0, saturate, round_mode)
+    };
+    CastLike 15 (x, like: Setting) [saturate: bool = true, round_mode: Rounding = Rounding::Up] => {
+        narrowed(x, like.0.data_type(), saturate, round_mode)
+    };
+    BitCast 26 (x) [to: Code] => {
+        let width = |data_type: DataType| 8 * data_type.size() / per_byte(data_type);
+        ensure!(width(x.data_type()) == width(to.0), "{} and {} differ in width", x.data_type(), to.0);
+        if to.0 == DataType::Bool { converted(bitcast(x, DataType::U8), to.0) } else { bitcast(x, to.0) }
+    };
+}
+
+choices!(Rounding: Up = "up", Down = "down", Nearest = "nearest");
+
+/// A type as the first opset named it.
+#[derive(Clone, Copy)]
+struct Named(DataType);
+
+impl AttributeValue for Named {
+    fn to_attribute(&self) -> Option<Attribute> {
+        Code(self.0).to_attribute()
+    }
+
+    fn from_attribute(attribute: &Attribute) -> Result<Self> {
+        const NAMES: &str = "FLOAT UINT8 INT8 UINT16 INT16 INT32 INT64 STRING BOOL FLOAT16 DOUBLE UINT32 UINT64";
+        let code = (1..).zip(NAMES.split(' ')).find(|(_, name)| *attribute == Attribute::String((*name).into()));
+        Code::from_attribute(&code.map_or(attribute.clone(), |(code, _)| Attribute::Int(code))).map(|code| Self(code.0))
+    }
+}
+
+/// `x` as another type. If that is an 8-bit float, what is out of its range may saturate.
+pub fn narrowed(x: Tensor, to: DataType, saturate: bool, rounding: Rounding) -> Tensor {
+    let largest = match to {
+        _ if x.data_type() == to => return x,
+        DataType::F8E8M0 => return power_of_two(converted(x, DataType::F64), saturate, rounding),
+        DataType::F8E4M3FN if saturate => 448.0,
+        DataType::F8E4M3FNUZ if saturate => 240.0,
+        DataType::F8E5M2 | DataType::F8E5M2FNUZ if saturate => 57344.0,
+        _ => return converted(x, to),
+    };
+    let x = if x.data_type().is_integer() { converted(x, DataType::F64) } else { decoded(x) };
+    converted(clip(x, -largest, largest), to)
+}
+
+/// Rounds an `f64` by adding to its mantissa, which may carry into its exponent, and then clearing it.
+fn power_of_two(x: Tensor, saturate: bool, rounding: Rounding) -> Tensor {
+    const MANTISSA: u64 = (1 << 52) - 1;
+    let (x, least, most) = (abs(x), 2f64.powi(-127), 2f64.powi(127));
+    let bounded = clip(x, least, most);
+    let increment = match rounding {
+        Rounding::Up => MANTISSA,
+        Rounding::Nearest => 1 << 51,
+        Rounding::Down => 0,
+    };
+    let power = bitcast((bitcast(bounded, DataType::U64) + increment) & !MANTISSA, DataType::F64);
+    let is_number = equal(if saturate { x } else { bounded }, x);
+    converted(select(is_number, power, f64::NAN), DataType::F8E8M0)
+}

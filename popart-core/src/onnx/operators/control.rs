@@ -1,0 +1,205 @@
+//! Branches and loops.
+//!
+//! They run on the device if every path and round has the same shapes. Otherwise tracing follows the data: it takes one
+//! branch or unrolls the loop, and the trace is kept for as long as the conditions come out the same.
+
+use std::sync::Arc;
+
+use super::prelude::*;
+use crate::ir::{Subgraph, cond, while_loop};
+use crate::onnx::import::Block;
+use crate::ops::rounds::{repeat_stacking, row, stacked, unrolled};
+use crate::primitives::PadAxis;
+
+/// The most rounds that are unrolled.
+const MAX_UNROLLED: usize = 100_000;
+
+type Flags = Option<Vec<bool>>;
+type Axes = Option<Vec<i64>>;
+
+operators! {
+    If 1 (node: Node, condition) [then_branch: Arc<Block>, else_branch: Arc<Block>] => {
+        expect_ports(&then_branch, 0, node.output_count())?;
+        expect_ports(&else_branch, 0, node.output_count())?;
+        let condition = single(condition, DataType::Bool)?;
+        let branch = |holds| node.run(if holds { &then_branch } else { &else_branch }, &[]);
+        match constant_truth(condition) {
+            Some(holds) => branch(holds),
+            None => node.on_device_or(|| Ok(cond(condition, || branch(true), || branch(false))), || Ok(branch(truth(condition)?)))?,
+        }
+    };
+    Loop 1 (node: Node, limit: Option<Tensor>, condition: Option<Tensor>, state: Vec<Tensor>) [body: Arc<Block>] => {
+        expect_ports(&body, state.len() + 2, state.len() + 1)?;
+        ensure!(limit.is_some() || condition.is_some(), "it has neither a count nor a condition, and would never end");
+        let limit = limit.map_or(Ok(Tensor::from(i64::MAX).typed(None)), |limit| single(limit, DataType::I64))?;
+        let first = condition.map_or(Ok(Tensor::from(true).typed(None)), |it| single(it, DataType::Bool))?;
+        let rounds = Loop { node, body: &body, limit, heeds_condition: condition.is_some(), state: [vec![first], state].concat() };
+        node.on_device_or(|| rounds.on_device(), || rounds.followed())?.split_off(1)
+    };
+    Scan 8 (node: Node, lengths: Option<Vec<usize>>, inputs: Vec<Tensor>)
+    [body: Arc<Block>, num_scan_inputs: usize, directions: Flags] => {
+        let scan = Scan::new(node, &body, inputs.len(), num_scan_inputs)?;
+        scan.batched(&inputs, lengths, &Order { axes: None, backwards: directions })?
+    };
+    Scan 9 (node: Node, inputs: Vec<Tensor>) [
+        body: Arc<Block>, num_scan_inputs: usize,
+        scan_input_axes: Axes, scan_input_directions: Flags, scan_output_axes: Axes, scan_output_directions: Flags,
+    ] => {
+        let reading = Order { axes: scan_input_axes, backwards: scan_input_directions };
+        let writing = Order { axes: scan_output_axes, backwards: scan_output_directions };
+        Scan::new(node, &body, inputs.len(), num_scan_inputs)?.run(&inputs, &reading, &writing)?
+    };
+}
+
+fn expect_ports(graph: &Block, inputs: usize, outputs: usize) -> Result<()> {
+    ensure!(graph.inputs.len() == inputs, "its graph takes {} inputs, but is given {inputs}", graph.inputs.len());
+    ensure!(
+        graph.outputs.len() >= outputs,
+        "its graph gives {} outputs, but {outputs} are needed",
+        graph.outputs.len()
+    );
+    Ok(())
+}
+
+fn single(x: Tensor, data_type: DataType) -> Result<Tensor> {
+    ensure!(x.data_type() == data_type && x.info().elements() == 1, "expected one {data_type}, but found {}", x.info());
+    Ok(reshaped(x, &[]))
+}
+
+fn truth(condition: Tensor) -> Result<bool> {
+    Ok(condition.value()?.bytes() == [1])
+}
+
+fn constant_truth(condition: Tensor) -> Option<bool> {
+    Some(condition.constant_value()?.bytes() == [1])
+}
+
+struct Loop<'a> {
+    node: Node<'a>,
+    body: &'a Arc<Block>,
+    limit: Tensor,
+    heeds_condition: bool,
+    /// The first values of what is carried, after that of the condition.
+    state: Vec<Tensor>,
+}
+
+impl Loop<'_> {
+    /// The next state, and then what is stacked.
+    fn round(&self, number: Tensor, state: &[Tensor]) -> Vec<Tensor> {
+        let mut outputs = self.node.run(self.body, &[&[number], state].concat());
+        outputs[0] = reshaped(outputs[0], &[]);
+        outputs
+    }
+
+    fn on_device(&self) -> Result<Vec<Tensor>> {
+        let (zero, carried, mut stays_true) = (scalar(DataType::I64, 0.0), self.state.len(), false);
+        let infos: Vec<_> = [zero].iter().chain(&self.state).map(|tensor| tensor.info()).collect();
+        let round = Subgraph::new("loop", &infos, |inputs| {
+            let outputs = self.round(inputs[0], &inputs[1..]);
+            stays_true = outputs[0].key() == inputs[1].key() || constant_truth(outputs[0]) == Some(true);
+            outputs
+        });
+        let is_counted = !self.heeds_condition || (stays_true && constant_truth(self.state[0]) == Some(true));
+        let stacks = self.body.outputs.len() > carried;
+        let count = if is_counted && (stacks || self.limit.constant_value().is_some()) {
+            self.limit
+        } else {
+            let goes_on = |(number, state): (Tensor, Vec<Tensor>)| less(number, self.limit) & (state[0] | is_counted);
+            let next = |(number, state): (Tensor, Vec<Tensor>)| {
+                (number + 1, round.call(&[&[number], &state[..]].concat())[..carried].to_vec())
+            };
+            let (count, last) = while_loop((zero, self.state.clone()), goes_on, next);
+            if !stacks {
+                return Ok(last);
+            }
+            // Stacking needs the number of rounds, so the loop runs once to count them.
+            count
+        };
+        Ok(repeat_stacking(count.value()?.to_i64s()?[0].max(0) as usize, &self.state, &round))
+    }
+
+    fn followed(&self) -> Result<Vec<Tensor>> {
+        let (limit, mut state, mut rows) = (self.limit.value()?.to_i64s()?[0], self.state.clone(), Vec::new());
+        while (rows.len() as i64) < limit && (!self.heeds_condition || truth(state[0])?) {
+            ensure!(rows.len() < MAX_UNROLLED, "its shapes vary, and it has more than {MAX_UNROLLED} rounds");
+            state = self.round(scalar(DataType::I64, rows.len() as f64), &state);
+            rows.push(state.split_off(self.state.len()));
+        }
+        Ok([state, stacked(&rows, self.body.outputs.len() - self.state.len())].concat())
+    }
+}
+
+/// For each sequence of a scan, the axis that it runs along, and whether it runs backwards.
+#[derive(Default)]
+struct Order {
+    axes: Axes,
+    backwards: Flags,
+}
+
+impl Order {
+    /// Turns sequences so that they run forwards along the first axis, or else `undoes` that.
+    fn apply(&self, sequences: &[Tensor], undoes: bool) -> Result<Vec<Tensor>> {
+        let axes = self.axes.clone().unwrap_or_else(|| vec![0; sequences.len()]);
+        let backwards = self.backwards.clone().unwrap_or_else(|| vec![false; sequences.len()]);
+        ensure!(
+            [axes.len(), backwards.len()] == [sequences.len(); 2],
+            "it needs an axis and a direction for each sequence"
+        );
+        let turn = |((&x, axis), is_backwards): ((&Tensor, i64), bool)| {
+            let mut order: Dims = (0..x.rank()).collect();
+            order[..=position(x, axis)].rotate_right(1);
+            let flip = |x| if is_backwards { flipped(x, &[0]) } else { x };
+            if undoes { permuted(flip(x), &inverse(&order)) } else { flip(permuted(x, &order)) }
+        };
+        Ok(sequences.iter().zip(axes).zip(backwards).map(turn).collect())
+    }
+}
+
+struct Scan<'a> {
+    node: Node<'a>,
+    body: &'a Arc<Block>,
+    carried: usize,
+}
+
+impl<'a> Scan<'a> {
+    fn new(node: Node<'a>, body: &'a Arc<Block>, inputs: usize, sequences: usize) -> Result<Self> {
+        ensure!((1..=inputs).contains(&sequences), "it has {inputs} inputs, so {sequences} can't be scanned");
+        expect_ports(body, inputs, inputs - sequences)?;
+        Ok(Self { node, body, carried: inputs - sequences })
+    }
+
+    fn run(&self, inputs: &[Tensor], reading: &Order, writing: &Order) -> Result<Vec<Tensor>> {
+        let (state, sequences) = (&inputs[..self.carried], reading.apply(&inputs[self.carried..], false)?);
+        let count = sequences[0].dim(0);
+        ensure!(sequences.iter().all(|sequence| sequence.dim(0) == count), "its sequences differ in length");
+        let round = |number, state: &[Tensor]| {
+            let inputs: Vec<_> = state.iter().copied().chain(sequences.iter().map(|&it| row(it, number))).collect();
+            self.node.run(self.body, &inputs)
+        };
+        let on_device = || Ok(crate::ops::rounds::looped(count, state, round));
+        let mut outputs = self.node.on_device_or(on_device, || {
+            ensure!(count <= MAX_UNROLLED, "its shapes vary, and it has more than {MAX_UNROLLED} rounds");
+            Ok(unrolled(count, state, self.body.outputs.len() - self.carried, round))
+        })?;
+        let stacks = writing.apply(&outputs.split_off(self.carried), true)?;
+        Ok([outputs, stacks].concat())
+    }
+
+    /// The first form, in which everything has a batch axis, and each sequence may stop early.
+    fn batched(&self, inputs: &[Tensor], lengths: Option<Vec<usize>>, reading: &Order) -> Result<Vec<Tensor>> {
+        let shape = at_least_rank(inputs[self.carried], 2)?;
+        ensure!(shape[0] <= MAX_UNROLLED, "its batch is larger than {MAX_UNROLLED}");
+        let lengths = lengths.unwrap_or_else(|| vec![shape[1]; shape[0]]);
+        let fits = lengths.len() == shape[0] && lengths.iter().all(|length| *length <= shape[1]);
+        ensure!(fits, "the lengths {lengths:?} don't fit {}", inputs[self.carried].info());
+        let example = |(example, length): (usize, usize)| {
+            let mut inputs: Vec<_> = inputs.iter().map(|&it| row(it, scalar(DataType::I64, example as f64))).collect();
+            inputs[self.carried..].iter_mut().for_each(|sequence| *sequence = sliced(*sequence, 0, 0, length));
+            let mut outputs = self.run(&inputs, reading, &Order::default())?;
+            let rest = |axis| PadAxis { after: if axis == 0 { shape[1] - length } else { 0 }, ..PadAxis::default() };
+            outputs[self.carried..].iter_mut().for_each(|it| *it = padded(*it, scalar(it.data_type(), 0.0), rest));
+            Ok(outputs)
+        };
+        Ok(stacked(&lengths.into_iter().enumerate().map(example).collect::<Result<Vec<_>>>()?, self.body.outputs.len()))
+    }
+}

@@ -1,0 +1,106 @@
+//! Ops that make tensors from numbers, or from chance.
+
+use std::f64::consts::TAU;
+
+use super::prelude::*;
+use crate::ir::{cond, random_key};
+
+operators! {
+    Constant 1 () [
+        value: Option<TensorData>, sparse_value: Option<TensorData>, value_float: Option<f32>,
+        value_floats: Option<Vec<f32>>, value_int: Option<i64>, value_ints: Option<Vec<i64>>,
+    ] => {
+        let given = [
+            value.map(Ok),
+            sparse_value.map(Ok),
+            value_float.map(|float| TensorData::from_slice([], &[float])),
+            value_floats.map(|floats| TensorData::from_slice([floats.len()], &floats)),
+            value_int.map(|int| TensorData::from_slice([], &[int])),
+            value_ints.map(|ints| TensorData::from_slice([ints.len()], &ints)),
+        ];
+        let mut given = given.into_iter().flatten();
+        let (Some(data), None) = (given.next(), given.next()) else { bail!("it must have exactly one value") };
+        constant(data?)
+    };
+    ConstantOfShape 9 (shape: Vec<usize>) [value: Option<TensorData>] => {
+        broadcasted(value.map_or_else(|| scalar(DataType::F32, 0.0), |value| reshaped(constant(value), &[])), &shape)
+    };
+    EyeLike 9 (x) [dtype: Option<Code>, k: i64 = 0] => {
+        let [rows, columns] = lengths("x", x)?;
+        converted(equal(iota(DataType::I64, columns, 0) - iota(DataType::I64, rows, 1), k), like(x, dtype).data_type())
+    };
+    Range 11 (start: Setting, limit: Setting, delta: Setting) [stash_type: Code = Code(DataType::F32)] => {
+        let data_type = start.0.data_type();
+        let stash = if data_type.is_float() && data_type.size() < 4 { stash_type.0 } else { data_type };
+        let [start, limit, delta] = [start, limit, delta].map(|bound| converted(reshaped(bound.0, &[]), stash));
+        converted(start + iota(stash, steps(start, limit, delta)?, 0) * delta, data_type)
+    };
+
+    RandomUniform 1 () [shape: Vec<usize>, dtype: Code = Code(DataType::F32), low: f64 = 0.0, high: f64 = 1.0, seed: Option<f64>] => {
+        converted(fractions(&shape, seed) * (high - low) + low, dtype.0)
+    };
+    RandomUniformLike 1 (x) [dtype: Option<Code>, low: f64 = 0.0, high: f64 = 1.0, seed: Option<f64>] => {
+        converted(fractions(&x.dims(), seed) * (high - low) + low, like(x, dtype).data_type())
+    };
+    RandomNormal 1 () [shape: Vec<usize>, dtype: Code = Code(DataType::F32), mean: f64 = 0.0, scale: f64 = 1.0, seed: Option<f64>] => {
+        converted(normals(&shape, seed) * scale + mean, dtype.0)
+    };
+    RandomNormalLike 1 (x) [dtype: Option<Code>, mean: f64 = 0.0, scale: f64 = 1.0, seed: Option<f64>] => {
+        converted(normals(&x.dims(), seed) * scale + mean, like(x, dtype).data_type())
+    };
+    Bernoulli 15 (x) [dtype: Option<Code>, seed: Option<f64>] => {
+        converted(less(fractions(&x.dims(), seed), converted(x, DataType::F32)), like(x, dtype).data_type())
+    };
+    Multinomial 7 (logits) [dtype: Code = Code(DataType::I32), sample_size: usize = 1, seed: Option<f64>] => {
+        let [batch, classes] = lengths("logits", logits)?;
+        let bounds = reshaped(scanned(softmax(converted(logits, DataType::F32)), Reduction::Sum, 1), &[batch, 1, classes]);
+        let draws = fractions(&[batch, sample_size, 1], seed) * reduced(bounds, Reduction::Max, &[2]);
+        squeezed(summed(converted(less_equal(bounds, draws), dtype.0), &[2]), &[2])
+    };
+    Dropout 1 (x) [is_test: bool = false, ratio: f64 = 0.5] => {
+        let (y, mask) = dropped(x, ratio.into(), (!is_test).into(), None);
+        (y, converted(mask, x.data_type()))
+    };
+    // From here until opset 12, it drops only in a runtime's own training mode.
+    Dropout 7 (x) [ratio: f64 = 0.5] => (x, ones_like(x));
+    Dropout 10 (x) [ratio: f64 = 0.5] => dropped(x, ratio.into(), false.into(), None);
+    Dropout 12 (x, ratio: Option<Setting>, training: Option<Tensor>) [seed: Option<i64>] => {
+        dropped(x, ratio.map_or(0.5.into(), |it| it.0), training.unwrap_or(false.into()), seed.map(|seed| seed as f64))
+    };
+}
+
+fn like(x: Tensor, data_type: Option<Code>) -> TensorInfo {
+    x.info().with_data_type(data_type.map_or(x.data_type(), |code| code.0))
+}
+
+/// How many numbers a range has. The host reads only that, so one trace serves ranges that start elsewhere.
+fn steps(start: Tensor, limit: Tensor, delta: Tensor) -> Result<usize> {
+    let (start, limit, delta) = match start.data_type().is_float() {
+        true => [start, limit, delta].map(|bound| converted(bound, DataType::F64)).into(),
+        false => [start, limit, delta].map(|bound| converted(bound, DataType::I64)).into(),
+    };
+    ensure!(delta.value()?.to_f64s()? != [0.0], "the step can't be 0");
+    let count = -floor_divide(subtract(start, limit), delta);
+    Ok(count.value()?.to_f64s()?[0] as usize)
+}
+
+/// Uniform `f32`s from 0 up to 1. A seed picks another stream of the session's random numbers.
+fn fractions(shape: &[usize], seed: Option<f64>) -> Tensor {
+    let key = random_key() ^ constant(ndarray::array![seed.map_or(0, f64::to_bits), 0]);
+    converted(primitive(Primitive::RandomBits(shape.into()), &[key]) >> 8, DataType::F32) / (1 << 24)
+}
+
+fn normals(shape: &[usize], seed: Option<f64>) -> Tensor {
+    sqrt(log(1 - fractions(shape, seed)) * -2) * cos(fractions(shape, seed) * TAU)
+}
+
+fn dropped(x: Tensor, ratio: Tensor, is_training: Tensor, seed: Option<f64>) -> (Tensor, Tensor) {
+    let keep_all = || (x, filled(&x.info().with_data_type(DataType::Bool), 1.0));
+    let drop_some = || {
+        let ratio = reshaped(converted(ratio, DataType::F32), &[]);
+        let mask = greater_equal(fractions(&x.dims(), seed), ratio);
+        (in_floats(x, |x| select(mask, x / converted(1 - ratio, x.data_type()), 0)), mask)
+    };
+    let is_training = is_training.constant_value().map_or(is_training, |data| data.bytes().contains(&1).into());
+    cond(is_training, drop_some, keep_all)
+}

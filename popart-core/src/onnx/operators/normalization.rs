@@ -1,0 +1,185 @@
+//! Ops that rescale along some axes, and the losses that are built on them.
+
+use super::prelude::*;
+use super::reductions::{lp_norm, spatial_axes};
+use super::views::as_matrix;
+use crate::onnx::import::Statistic;
+use crate::primitives::{Epsilon, WindowAxis};
+
+const FLOAT: Code = Code(DataType::F32);
+
+operators! {
+    // Until opset 13, these took all the axes from `axis` on together.
+    Softmax 1 (x) [axis: i64 = 1] => by_rows(x, axis, softmax);
+    LogSoftmax 1 (x) [axis: i64 = 1] => by_rows(x, axis, log_softmax);
+    Hardmax 1 (x) [axis: i64 = 1] => by_rows(x, axis, |x| hardmax(x, -1));
+    Softmax 13 (x) [axis: i64 = -1] => Softmax::new().axis(axis).apply(x);
+    LogSoftmax 13 (x) [axis: i64 = -1] => LogSoftmax::new().axis(axis).apply(x);
+    Hardmax 13 (x) [axis: i64 = -1] => hardmax(x, axis);
+
+    BatchNormalization 1 (x, scale, bias, mean: Statistic, var: Statistic)
+    [epsilon: f64 = 1e-5, momentum: f64 = 0.9, spatial: bool = true, is_test: bool = false] => {
+        batch_normalized(x, [scale, bias, mean.0, var.0], epsilon, (!is_test).then_some(momentum), spatial)?
+    };
+    BatchNormalization 7 (node: Node, x, scale, bias, mean: Statistic, var: Statistic)
+    [epsilon: f64 = 1e-5, momentum: f64 = 0.9, spatial: bool = true] => {
+        let is_training = (1..5).any(|output| node.wants(output));
+        batch_normalized(x, [scale, bias, mean.0, var.0], epsilon, is_training.then_some(momentum), spatial)?
+    };
+    BatchNormalization 14 (x, scale, bias, mean: Statistic, var: Statistic)
+    [epsilon: f64 = 1e-5, momentum: f64 = 0.9, training_mode: bool = false] => {
+        batch_normalized(x, [scale, bias, mean.0, var.0], epsilon, training_mode.then_some(momentum), true)?
+    };
+    InstanceNormalization 1 (x, scale, bias) [epsilon: f64 = 1e-5] => {
+        at_least_rank(x, 2)?;
+        standardized(x, 2, epsilon, true, FLOAT) * along(scale, x, 1)? + along(bias, x, 1)?
+    };
+    GroupNormalization 18 (x, scale, bias) [num_groups: usize, epsilon: f64 = 1e-5] => {
+        let groups = grouped(x, num_groups)?;
+        let y = standardized(groups, 2, epsilon, true, FLOAT) * along(scale, groups, 1)? + along(bias, groups, 1)?;
+        reshaped(y, &x.dims())
+    };
+    GroupNormalization 21 (x, scale, bias) [num_groups: usize, epsilon: f64 = 1e-5, stash_type: Code = FLOAT] => {
+        let y = reshaped(standardized(grouped(x, num_groups)?, 2, epsilon, true, stash_type), &x.dims());
+        y * along(scale, x, 1)? + along(bias, x, 1)?
+    };
+    LayerNormalization 17 (node: Node, x, scale, bias: Option<Tensor>)
+    [axis: i64 = -1, epsilon: f64 = 1e-5, stash_type: Code = FLOAT] => {
+        let axis = position(x, axis);
+        let y = standardized(x, axis, epsilon, true, stash_type) * scale;
+        let mut outputs = vec![bias.map_or(y, |bias| y + bias)];
+        if node.output_count() > 1 {
+            let (mean, variance) = moments(converted(x, stash_type.0), &(axis..x.rank()).collect::<Dims>());
+            outputs.extend([mean, rsqrt(variance + epsilon)]);
+        }
+        outputs
+    };
+    RMSNormalization 23 (x, scale) [axis: i64 = -1, epsilon: f64 = 1e-5, stash_type: Code = FLOAT] => {
+        converted(standardized(x, position(x, axis), epsilon, false, stash_type), scale.data_type()) * scale
+    };
+    MeanVarianceNormalization 9 (x) [axes: Vec<i64> = vec![0, 2, 3], epsilon: f64 = 1e-9] => {
+        let axes = positions(x, (!axes.is_empty()).then_some(&axes));
+        in_full_precision(x, |x| {
+            let (mean, variance) = moments(x, &axes);
+            (x - mean) / (sqrt(variance) + epsilon)
+        })
+    };
+    LpNormalization 1 (x) [axis: i64 = -1, p: u8 = 2] => {
+        ensure!(matches!(p, 1 | 2), "`p` is {p}, but must be 1 or 2");
+        let (axes, divide) = ([position(x, axis)], |x: Tensor, by| x / select(equal(by, 0), 1, by));
+        in_full_precision(x, |x| {
+            // Squares neither overflow nor vanish once the largest element is 1.
+            let largest = detach(reduced(abs(x), Reduction::Max, &axes));
+            let x = divide(x, select(isfinite(largest), largest, 1));
+            divide(x, lp_norm(x, &axes, p.into()))
+        })
+    };
+    LRN 1 (x) [size: u32, alpha: f64 = 1e-4, beta: f64 = 0.75, bias: f64 = 1.0] => {
+        ensure!(size > 0 && x.rank() > 1, "it needs channels and a size, but has {} and {size}", x.info());
+        let single = WindowAxis { size: 1, stride: 1, dilation: 1, before: 0, after: 0 };
+        let across = WindowAxis { size: size as usize, before: (size as isize - 1) / 2, after: size as isize / 2, ..single };
+        let pool = Primitive::Pool { window: [across, single][..].into(), reduction: Reduction::Sum };
+        in_full_precision(x, |x| {
+            let sums = reshaped(primitive(pool, &[regrouped(around(x * x, 1), 1, 0, &[1])]), &x.dims());
+            x / power(sums * (alpha / f64::from(size)) + bias, beta)
+        })
+    };
+
+    NegativeLogLikelihoodLoss 12 (x, labels, weights: Option<Setting>)
+    [ignore_index: Option<i64>, reduction: Total = Total::Mean] => {
+        likelihood_loss(x, labels, weights.map(|it| it.0), ignore_index, reduction)?
+    };
+    SoftmaxCrossEntropyLoss 12 (x, labels, weights: Option<Setting>)
+    [ignore_index: Option<i64>, reduction: Total = Total::Mean] => {
+        let logs = LogSoftmax::new().axis(1).apply(x);
+        (likelihood_loss(logs, labels, weights.map(|it| it.0), ignore_index, reduction)?, logs)
+    };
+}
+
+choices!(Total: None = "none", Sum = "sum", Mean = "mean");
+
+fn by_rows(x: Tensor, axis: i64, function: impl FnOnce(Tensor) -> Tensor) -> Tensor {
+    if position(x, axis) == x.rank() - 1 { function(x) } else { reshaped(function(as_matrix(x, axis)), &x.dims()) }
+}
+
+fn hardmax(x: Tensor, axis: i64) -> Tensor {
+    let places = iota(DataType::I64, x.dims()[position(x, axis)], x.rank() - position(x, axis) - 1);
+    converted(equal(Argmax::new().axis(axis).keepdims(true).apply(x), places), x.data_type())
+}
+
+/// The mean and the variance.
+pub fn moments(x: Tensor, axes: &[usize]) -> (Tensor, Tensor) {
+    let mean = averaged(x, axes);
+    (mean, averaged(square(x - mean), axes))
+}
+
+/// Normalises the axes from `axis` on together. The primitive works in `f32` or better, so only `f64` needs a cast.
+pub fn standardized(x: Tensor, axis: usize, epsilon: f64, centre: bool, stash: Code) -> Tensor {
+    let shape = x.dims();
+    let rows = regrouped(x, axis, shape.len() - axis, &[shape[axis..].iter().product()]);
+    let rows = if stash.0 == DataType::F64 { converted(rows, stash.0) } else { rows };
+    let normalize = Primitive::Normalize { epsilon: Epsilon::new(epsilon), centre };
+    reshaped(converted(primitive(normalize, &[rows]), x.data_type()), &shape)
+}
+
+/// `[batch, groups, the rest]`.
+pub fn grouped(x: Tensor, groups: usize) -> Result<Tensor> {
+    let shape = at_least_rank(x, 2)?;
+    ensure!(shape[1].checked_rem(groups) == Some(0), "the channels of {} don't make {groups} groups", x.info());
+    Ok(reshaped(x, &[shape[0], groups, shape[1..].iter().product::<usize>() / groups]))
+}
+
+/// With a momentum it uses the batch's statistics, and also gives the next running ones, and the batch's.
+fn batch_normalized(
+    x: Tensor,
+    parameters: [Tensor; 4],
+    epsilon: f64,
+    momentum: Option<f64>,
+    is_spatial: bool,
+) -> Result<Vec<Tensor>> {
+    let (data_type, wide) = (x.data_type(), widened(x));
+    let x = if x.rank() == 1 { reshaped(wide, &[x.dim(0), 1]) } else { wide };
+    let fit = |at: usize| match converted(parameters[at], x.data_type()) {
+        parameter if is_spatial => along(parameter, x, 1),
+        parameter => Ok(reshaped(parameter, &at_least_rank(x, 2)?[1..])),
+    };
+    let (scale, bias, running) = (fit(0)?, fit(1)?, [fit(2)?, fit(3)?]);
+    let axes: Dims = [0].into_iter().chain(if is_spatial { spatial_axes(x)? } else { Dims::new() }).collect();
+    let [mean, variance] = if momentum.is_some() { moments(x, &axes).into() } else { running };
+    let factor = scale / sqrt(variance + epsilon);
+    let y = if momentum.is_some() { (x - mean) * factor + bias } else { x * factor + (bias - mean * factor) };
+    let mut outputs = vec![converted(reshaped(y, &wide.dims()), data_type)];
+    if let Some(momentum) = momentum {
+        let next =
+            [(running[0], mean), (running[1], variance)].map(|(old, new)| old * momentum + new * (1.0 - momentum));
+        let restore = |statistic| converted(reshaped(statistic, &parameters[2].dims()), parameters[2].data_type());
+        outputs.extend(next.into_iter().chain([mean, variance]).map(restore));
+    }
+    Ok(outputs)
+}
+
+/// `logs` has its classes on axis 1.
+pub fn likelihood_loss(
+    logs: Tensor,
+    labels: Tensor,
+    weights: Option<Tensor>,
+    ignored: Option<i64>,
+    total: Total,
+) -> Result<Tensor> {
+    let shape = at_least_rank(logs, 2)?;
+    let fits = *labels.dims() == [&shape[..1], &shape[2..]].concat() && labels.data_type().is_integer();
+    ensure!(fits, "labels of {} don't fit {}", labels.info(), logs.info());
+    let labels = converted(labels, DataType::I64);
+    let counts = ignored.map_or_else(|| equal(labels, labels), |ignored| not_equal(labels, ignored));
+    let labels = select(counts, labels, 0);
+    let terms = -widened(squeezed(picked(logs, regrouped(labels, 1, 0, &[1]), 1, false), &[1]));
+    let weights = weights.map(|weights| reshaped(widened(weights), &shape[1..2]));
+    let weights = select(counts, weights.map_or_else(|| ones_like(terms), |it| taken(it, labels, 0, false)), 0);
+    let terms = select(counts, terms * weights, 0);
+    let loss = match total {
+        Total::None => terms,
+        Total::Sum => sum(terms),
+        Total::Mean => sum(terms) / sum(weights),
+    };
+    Ok(converted(loss, logs.data_type()))
+}

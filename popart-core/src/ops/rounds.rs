@@ -1,0 +1,81 @@
+//! Loops that carry a state and stack what each round yields, for scans and recurrent layers.
+//!
+//! A round is given its number, an `i64`, and the state. It gives the next state and then what it yields. A loop gives
+//! the last state and then the stacks.
+
+use super::prelude::*;
+use crate::ir::{Subgraph, repeat};
+
+/// A loop on the device.
+pub fn looped(count: usize, state: &[Tensor], round: impl FnOnce(Tensor, &[Tensor]) -> Vec<Tensor>) -> Vec<Tensor> {
+    let infos: Vec<_> =
+        [TensorInfo::new(DataType::I64, [])].into_iter().chain(state.iter().map(|it| it.info())).collect();
+    repeat_stacking(count, state, &Subgraph::new("round", &infos, |inputs| round(inputs[0], &inputs[1..])))
+}
+
+/// As [`looped`], with a round that is recorded already.
+pub fn repeat_stacking(count: usize, state: &[Tensor], round: &Subgraph) -> Vec<Tensor> {
+    let yields = round.result_infos().split_off(state.len());
+    let stacks = yields.iter().map(|info| filled(&info.with_shape([&[count], info.shape()].concat()), 0.0));
+    let first: Vec<_> = state.iter().copied().chain(stacks).collect();
+    if count == 0 {
+        return first;
+    }
+    let next = |(number, carried): (Tensor, Vec<Tensor>)| {
+        let mut outputs = round.call(&[&[number], &carried[..state.len()]].concat());
+        for (output, &stack) in outputs.iter_mut().zip(&carried).skip(state.len()) {
+            *output = dynamic_update(stack, regrouped(*output, 0, 0, &[1]), number);
+        }
+        (number + 1, outputs)
+    };
+    repeat(count, (scalar(DataType::I64, 0.0), first), next).1
+}
+
+/// A loop whose rounds are recorded one after another, each of which yields `yields` tensors.
+pub fn unrolled(
+    count: usize,
+    state: &[Tensor],
+    yields: usize,
+    round: impl Fn(Tensor, &[Tensor]) -> Vec<Tensor>,
+) -> Vec<Tensor> {
+    let (mut next, mut rows) = (state.to_vec(), Vec::new());
+    for number in 0..count {
+        next = round(scalar(DataType::I64, number as f64), &next);
+        rows.push(next.split_off(state.len()));
+    }
+    [next, stacked(&rows, yields)].concat()
+}
+
+/// Each column of some rows, stacked. With no rows nothing tells a stack's type, and it is `f32[0]`.
+pub fn stacked(rows: &[Vec<Tensor>], columns: usize) -> Vec<Tensor> {
+    let column = |at: usize| rows.iter().map(|row| row[at]).collect::<Vec<_>>();
+    (0..columns).map(|at| if rows.is_empty() { zeros([0]) } else { stack(column(at)) }).collect()
+}
+
+/// What a sequence has for a round.
+pub fn row(sequence: Tensor, number: Tensor) -> Tensor {
+    let known = number.literal().and_then(|data| data.to_i64s().ok());
+    let row = match known {
+        // A loop of no rounds is still recorded, to find its shapes.
+        _ if sequence.dim(0) == 0 => filled(&sequence.info().with_length(0, 1), 0.0),
+        Some(number) => sliced(sequence, 0, number[0] as usize, 1),
+        None => dynamic_slice(sequence, number, 1),
+    };
+    squeezed(row, &[0])
+}
+
+/// Each element combined with those before it along an axis, by an associative function, in logarithmically many steps.
+pub fn scanned_with(x: Tensor, axis: usize, combine: impl Fn(Tensor, Tensor) -> Tensor) -> Tensor {
+    let length = x.dims()[axis];
+    (0..usize::BITS).map(|power| 1 << power).take_while(|distance| *distance < length).fold(x, |x, distance| {
+        let [earlier, later] = [0, distance].map(|start| sliced(x, axis, start, length - distance));
+        joined(&[sliced(x, axis, 0, distance), combine(earlier, later)], axis)
+    })
+}
+
+/// `x` with the first `lengths` elements along an axis in reverse. The lengths broadcast against it.
+pub fn reversed_prefixes(x: Tensor, lengths: Tensor, axis: usize) -> Tensor {
+    let (lengths, steps) =
+        (converted(lengths, DataType::I64), iota(DataType::I64, x.dims()[axis], x.rank() - axis - 1));
+    picked(x, broadcasted(select(less(steps, lengths), lengths - 1 - steps, steps), &x.dims()), axis, false)
+}

@@ -1,0 +1,133 @@
+//! `popart bench`.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use clap::Args;
+use serde::Serialize;
+
+use super::inputs::{Files, Lengths, completed};
+use super::{Runtime, in_file, print};
+use crate::{Error, InferenceSession, Result, TensorData, onnx};
+
+/// How many of the slowest nodes the text lists.
+const SLOWEST: usize = 10;
+
+#[derive(Args)]
+pub struct Bench {
+    #[command(flatten)]
+    files: Files,
+    #[command(flatten)]
+    lengths: Lengths,
+    /// How many calls to time, after the first
+    #[arg(long, value_name = "N", default_value_t = 20, value_parser = clap::value_parser!(u32).range(1..))]
+    runs: u32,
+    /// Also time each op, in further calls. Ops that are fused count as one of them
+    #[arg(long)]
+    per_op: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    runtime: Runtime,
+}
+
+#[derive(Serialize)]
+struct Report {
+    /// From the file to the first result.
+    load_ms: f64,
+    median_ms: f64,
+    min_ms: f64,
+    max_ms: f64,
+    runs: u32,
+    inputs: BTreeMap<String, String>,
+    /// The slowest first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    ops: Vec<OpTime>,
+}
+
+#[derive(Serialize)]
+struct OpTime {
+    op: &'static str,
+    node: String,
+    /// The mean for one call.
+    ms: f64,
+}
+
+impl Bench {
+    pub fn execute(self) -> Result<()> {
+        let started = Instant::now();
+        let model = onnx::load(&self.files.model)?;
+        let reading = started.elapsed();
+        let given = self.files.read(&model)?;
+        let inputs = self.lengths.infos(&model, &given).and_then(|infos| completed(given, infos))?;
+        let describe = |(parameter, data): (&crate::Parameter, &Option<TensorData>)| {
+            Some((parameter.name.clone(), data.as_ref()?.info().to_string()))
+        };
+        let described = model.parameters().iter().zip(&inputs).filter_map(describe).collect();
+
+        let started = Instant::now();
+        let mut session = self.runtime.session(model)?;
+        time_call(&mut session, &inputs).map_err(in_file(&self.files.model))?;
+        let load_ms = milliseconds(reading + started.elapsed());
+        let mut times = (0..self.runs).map(|_| time_call(&mut session, &inputs)).collect::<Result<Vec<_>>>()?;
+        times.sort_by(f64::total_cmp);
+        let report = Report {
+            load_ms,
+            median_ms: times[times.len() / 2].midpoint(times[(times.len() - 1) / 2]),
+            min_ms: times[0],
+            max_ms: times[times.len() - 1],
+            runs: self.runs,
+            inputs: described,
+            ops: if self.per_op { self.time_ops(&mut session, &inputs)? } else { Vec::new() },
+        };
+        print(&if self.json { serde_json::to_string_pretty(&report).map_err(Error::new)? } else { report.text() })
+    }
+
+    fn time_ops(&self, session: &mut InferenceSession, inputs: &[Option<TensorData>]) -> Result<Vec<OpTime>> {
+        let mut totals = BTreeMap::<_, Duration>::new();
+        session.time_tasks();
+        for _ in 0..self.runs {
+            time_call(session, inputs)?;
+            session
+                .task_times()
+                .for_each(|(origin, time)| *totals.entry((origin.op, origin.source.to_string())).or_default() += time);
+        }
+        let mut ops: Vec<_> = totals
+            .into_iter()
+            .map(|((op, node), time)| OpTime { op, node, ms: milliseconds(time / self.runs) })
+            .collect();
+        ops.sort_by(|a, b| b.ms.total_cmp(&a.ms));
+        Ok(ops)
+    }
+}
+
+impl Report {
+    fn text(&self) -> String {
+        let Self { load_ms, median_ms, min_ms, max_ms, runs, inputs, ops } = self;
+        let mut lines: Vec<_> = inputs.iter().map(|(name, info)| format!("input {name}: {info}")).collect();
+        lines.push(format!("file to first result: {load_ms:.3} ms"));
+        lines.push(format!("one call: {median_ms:.3} ms (median of {runs}, from {min_ms:.3} to {max_ms:.3})"));
+        if !ops.is_empty() {
+            let (total, mut kinds) = (ops.iter().map(|op| op.ms).sum::<f64>(), BTreeMap::<_, f64>::new());
+            ops.iter().for_each(|op| *kinds.entry(op.op).or_default() += op.ms);
+            let mut kinds: Vec<_> = kinds.into_iter().collect();
+            kinds.sort_by(|a, b| b.1.total_cmp(&a.1));
+            let line = |ms: f64, label: &str| format!("{ms:10.3} ms {:5.1}%  {label}", 100.0 * ms / total);
+            lines.push("\nby op:".into());
+            lines.extend(kinds.iter().map(|(op, ms)| line(*ms, op)));
+            lines.push("\nslowest nodes:".into());
+            lines.extend(ops.iter().take(SLOWEST).map(|op| line(op.ms, &format!("{}, {}", op.op, op.node))));
+        }
+        lines.join("\n")
+    }
+}
+
+fn time_call(session: &mut InferenceSession, inputs: &[Option<TensorData>]) -> Result<f64> {
+    let started = Instant::now();
+    session.call(inputs).map(|_: Vec<TensorData>| milliseconds(started.elapsed()))
+}
+
+fn milliseconds(time: Duration) -> f64 {
+    time.as_secs_f64() * 1e3
+}

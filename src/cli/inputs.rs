@@ -1,0 +1,142 @@
+//! A model's inputs, from files or made up.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use popart_core::onnx::read_tensor;
+
+use super::npy;
+use crate::{DataType, Dimension, Element, Error, Model, Parameter, Result, TensorData, TensorInfo};
+
+#[derive(Args)]
+pub struct Files {
+    /// The ONNX file
+    pub model: PathBuf,
+    /// A .npy or TensorProto .pb file. Those without a name go to the inputs in order, skipping any with an initializer
+    #[arg(long = "input", value_name = "[NAME=]FILE")]
+    inputs: Vec<OsString>,
+}
+
+impl Files {
+    /// What is given for each of the model's inputs.
+    pub fn read(&self, model: &Model) -> Result<Vec<Option<TensorData>>> {
+        let parameters = model.parameters();
+        let (mut paths, mut unnamed) = (vec![None; parameters.len()], Vec::new());
+        for argument in &self.inputs {
+            match named(argument, parameters)? {
+                Some((at, _)) if paths[at].is_some() => {
+                    return Err(Error::new(format!("input '{}' is given twice", parameters[at].name)));
+                }
+                Some((at, path)) => paths[at] = Some(path),
+                None => unnamed.push(Path::new(argument)),
+            }
+        }
+        let mut free = paths.iter_mut().zip(parameters).filter(|(path, it)| path.is_none() && !it.is_optional);
+        for path in unnamed {
+            let surplus = || Error::new(format!("{} has no input to go to: {}", path.display(), listing(parameters)));
+            *free.next().ok_or_else(surplus)?.0 = Some(path);
+        }
+        let read = |path: &Path| if npy::is_npy(path) { npy::read(path) } else { read_tensor(path) };
+        paths.into_iter().map(|path| path.map(read).transpose()).collect()
+    }
+}
+
+/// The input that an argument names, and its file. A name or a path may have an `=` of its own.
+fn named<'a>(argument: &'a OsString, parameters: &[Parameter]) -> Result<Option<(usize, &'a Path)>> {
+    let Some(text) = argument.to_str() else { return Ok(None) };
+    let file = |parameter: &Parameter| text.strip_prefix(&parameter.name)?.strip_prefix('=').map(Path::new);
+    match (parameters.iter().enumerate().find_map(|(at, parameter)| Some((at, file(parameter)?))), text.split_once('='))
+    {
+        (None, Some((name, _))) if !Path::new(text).exists() => {
+            Err(Error::new(format!("there is no file '{text}', and no input '{name}': {}", listing(parameters))))
+        }
+        (found, _) => Ok(found),
+    }
+}
+
+fn listing(parameters: &[Parameter]) -> String {
+    let needed: Vec<_> =
+        parameters.iter().filter(|it| !it.is_optional).map(|it| format!("{}: {it}", it.name)).collect();
+    format!("the model takes ({})", needed.join(", "))
+}
+
+#[derive(Args)]
+pub struct Lengths {
+    /// The length of a named dimension, for inputs that are made up [default: that of a given input, or 1]
+    #[arg(long = "dim", value_name = "NAME=N", value_parser = name_and_length)]
+    dims: Vec<(String, usize)>,
+}
+
+fn name_and_length(text: &str) -> Result<(String, usize), &'static str> {
+    let pair = text.rsplit_once('=').and_then(|(name, length)| Some((name.into(), length.parse().ok()?)));
+    pair.ok_or("expected a name, '=' and a length")
+}
+
+impl Lengths {
+    /// The type and shape of each input that is given or needed.
+    pub fn infos(&self, model: &Model, given: &[Option<TensorData>]) -> Result<Vec<Option<TensorInfo>>> {
+        let mut lengths = BTreeMap::new();
+        for (parameter, data) in model.parameters().iter().zip(given) {
+            for (axis, dimension) in parameter.shape.iter().flatten().enumerate() {
+                if let Dimension::Open(name) = dimension {
+                    let length =
+                        data.as_ref().filter(|_| !name.is_empty()).and_then(|it| it.shape().get(axis).copied());
+                    lengths.entry(name.as_str()).and_modify(|known| *known = length.or(*known)).or_insert(length);
+                }
+            }
+        }
+        for (name, length) in &self.dims {
+            let unknown = || Error::new(format!("no input has a dimension '{name}': {}", listing(model.parameters())));
+            *lengths.get_mut(name.as_str()).ok_or_else(unknown)? = Some(*length);
+        }
+        let length = |dimension: &Dimension| match dimension {
+            Dimension::Fixed(length) => *length,
+            Dimension::Open(name) => lengths[name.as_str()].unwrap_or(1),
+            _ => 1,
+        };
+        let info = |(parameter, data): (&Parameter, &Option<TensorData>)| match (
+            data,
+            parameter.data_type,
+            &parameter.shape,
+        ) {
+            (Some(data), ..) => Ok(Some(data.info().clone())),
+            _ if parameter.is_optional => Ok(None),
+            (_, Some(data_type), Some(shape)) => {
+                Ok(Some(TensorInfo::new(data_type, shape.iter().map(length).collect::<Vec<_>>())))
+            }
+            _ => Err(Error::new(format!(
+                "input '{}' is {parameter}, too open to make up: give it a file",
+                parameter.name
+            ))),
+        };
+        model.parameters().iter().zip(given).map(info).collect()
+    }
+}
+
+/// The inputs that are given, and made-up ones for the others that have a type and shape.
+pub fn completed(given: Vec<Option<TensorData>>, infos: Vec<Option<TensorInfo>>) -> Result<Vec<Option<TensorData>>> {
+    given.into_iter().zip(infos).map(|(data, info)| data.map(Ok).or_else(|| info.map(made_up)).transpose()).collect()
+}
+
+/// Floats are spread evenly from 0 to 1. The rest are zero, which is a valid index.
+fn made_up(info: TensorInfo) -> Result<TensorData> {
+    fn spread<T: Element>(data: &mut TensorData) -> Result<()> {
+        const GOLDEN_RATIO: f64 = 0.618_033_988_749_895;
+        data.as_slice_mut()?
+            .iter_mut()
+            .zip(1u64..)
+            .for_each(|(x, i)| *x = T::from_f64((i as f64 * GOLDEN_RATIO).fract()));
+        Ok(())
+    }
+    let mut data = TensorData::zeros(info)?;
+    match data.data_type() {
+        DataType::F16 => spread::<half::f16>(&mut data)?,
+        DataType::BF16 => spread::<half::bf16>(&mut data)?,
+        DataType::F32 => spread::<f32>(&mut data)?,
+        DataType::F64 => spread::<f64>(&mut data)?,
+        _ => {}
+    }
+    Ok(data)
+}

@@ -1,0 +1,45 @@
+//! `popart inspect`.
+
+use std::path::PathBuf;
+
+use clap::Args;
+
+use super::print;
+use crate::{Parameter, Result, onnx};
+
+#[derive(Args)]
+pub struct Inspect {
+    /// The ONNX file
+    model: PathBuf,
+    /// List every weight
+    #[arg(long)]
+    weights: bool,
+}
+
+impl Inspect {
+    pub fn execute(self) -> Result<()> {
+        let summary = onnx::inspect(&self.model)?;
+        let declared = |parameter: &Parameter| format!("{}: {parameter}", parameter.name);
+        let (optional, needed): (Vec<_>, Vec<_>) = summary.inputs.iter().partition(|input| input.is_optional);
+        let defaults = (!optional.is_empty()).then(|| format!("and {} that have an initializer", optional.len()));
+        let mut ops: Vec<_> = summary.ops.iter().collect();
+        ops.sort_by(|a, b| b.1.cmp(a.1));
+        let (elements, bytes) =
+            summary.weights.iter().fold((0, 0), |sum, (_, it)| (sum.0 + it.elements(), sum.1 + it.bytes()));
+        let total = format!("{} tensors, {elements} parameters, {:.1} MB", summary.weights.len(), bytes as f64 / 1e6);
+        let each = summary.weights.iter().filter(|_| self.weights).map(|(name, info)| format!("{name}: {info}"));
+        let sections: [(_, Vec<_>); _] = [
+            ("producer", Some(summary.producer.clone()).into_iter().filter(|name| !name.is_empty()).collect()),
+            ("opsets", summary.opsets.iter().map(|(domain, version)| format!("{domain} {version}")).collect()),
+            ("inputs", needed.into_iter().map(declared).chain(defaults).collect()),
+            ("outputs", summary.outputs.iter().map(declared).collect()),
+            ("ops", ops.iter().map(|(op, count)| format!("{count:6} {op}")).collect()),
+            ("weights", each.chain([total]).collect()),
+            ("unsupported", summary.unsupported.clone()),
+        ];
+        sections.iter().try_for_each(|(title, lines)| match lines.is_empty() {
+            true => print(&format!("{title}: none")),
+            false => print(&format!("{title}:\n  {}", lines.join("\n  "))),
+        })
+    }
+}

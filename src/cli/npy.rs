@@ -1,0 +1,112 @@
+//! NumPy's `.npy` files, in either order and byte order.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::path::Path;
+
+use ndarray::ArrayViewD;
+use serde::Deserialize;
+
+use super::in_file;
+use crate::DataType::{self, *};
+use crate::{Error, Result, TensorData, TensorInfo};
+
+const MAGIC: &[u8; 6] = b"\x93NUMPY";
+const MAX_HEADER: usize = 10_000;
+
+#[rustfmt::skip]
+const TYPES: [(DataType, &str); 12] = [
+    (Bool, "b1"), (U8, "u1"), (U16, "u2"), (U32, "u4"), (U64, "u8"), (I8, "i1"), (I16, "i2"), (I32, "i4"), (I64, "i8"),
+    (F16, "f2"), (F32, "f4"), (F64, "f8"),
+];
+
+#[derive(Deserialize)]
+struct Header {
+    descr: serde_json::Value,
+    fortran_order: bool,
+    shape: Vec<usize>,
+}
+
+/// Whether a file's name or its first bytes say that it is one.
+pub fn is_npy(path: &Path) -> bool {
+    let mut start = [0; MAGIC.len()];
+    let has_magic =
+        path.is_file() && File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start == *MAGIC;
+    has_magic || path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("npy"))
+}
+
+pub fn read(path: &Path) -> Result<TensorData> {
+    decode(path).map_err(in_file(path))
+}
+
+fn decode(path: &Path) -> Result<TensorData> {
+    let (mut file, length) = popart_core::onnx::open_file(path)?;
+    let mut start = Vec::new();
+    (&mut file).take(MAX_HEADER as u64).read_to_end(&mut start)?;
+    let (header, offset) = header(&start)?;
+    let descr = header.descr.as_str().unwrap_or_default();
+    let Some(&(data_type, _)) = TYPES.iter().find(|(_, code)| descr.trim_start_matches(['<', '>', '|', '=']) == *code)
+    else {
+        return Err(Error::new(format!("its element type, {}, is unsupported", header.descr)));
+    };
+    let (info, available) = (TensorInfo::new(data_type, &header.shape), length.saturating_sub(offset as u64));
+    if info.bytes() as u64 != available {
+        return Err(Error::new(format!(
+            "it is truncated or damaged: {info} doesn't take the {available} bytes that it has"
+        )));
+    }
+    let mut bytes = start.split_off(offset);
+    bytes.try_reserve_exact(info.bytes()).map_err(Error::new)?;
+    file.read_to_end(&mut bytes)?;
+    if descr.starts_with('>') {
+        bytes.chunks_mut(data_type.size()).for_each(<[u8]>::reverse);
+    }
+    if header.fortran_order {
+        // The last axis is that of the bytes of an element.
+        let stored: Vec<_> = header.shape.iter().rev().copied().chain([data_type.size()]).collect();
+        let order: Vec<_> = (0..info.rank()).rev().chain([info.rank()]).collect();
+        bytes = ArrayViewD::from_shape(stored, &bytes)?.permuted_axes(order).iter().copied().collect();
+    }
+    TensorData::from_bytes(info, &bytes)
+}
+
+/// The header, and where the elements begin.
+fn header(start: &[u8]) -> Result<(Header, usize)> {
+    let (length, rest) = match start.strip_prefix(MAGIC) {
+        Some(&[1, _, a, b, ref rest @ ..]) => (u32::from_le_bytes([a, b, 0, 0]), rest),
+        Some(&[2 | 3, _, a, b, c, d, ref rest @ ..]) => (u32::from_le_bytes([a, b, c, d]), rest),
+        Some(_) => return Err(Error::new("it is truncated, or of an unknown version")),
+        None => return Err(popart_core::onnx::wrong_format(start, "a NumPy array")),
+    };
+    let text = rest.get(..length as usize).ok_or_else(|| Error::new("its header is truncated, or too long"))?;
+    // Python's literal differs from JSON only in spelling.
+    let spellings = [
+        (" ", ""),
+        ("'", "\""),
+        ("(", "["),
+        (")", "]"),
+        ("L", ""),
+        (",]", "]"),
+        (",}", "}"),
+        ("True", "true"),
+        ("False", "false"),
+    ];
+    let json =
+        spellings.iter().fold(String::from_utf8_lossy(text).into_owned(), |text, (from, to)| text.replace(from, to));
+    let header = serde_json::from_str(&json).map_err(|error| Error::new(format!("its header is damaged: {error}")))?;
+    Ok((header, start.len() - rest.len() + text.len()))
+}
+
+pub fn write(path: &Path, data: &TensorData) -> Result<()> {
+    let Some((_, code)) = TYPES.iter().find(|(data_type, _)| *data_type == data.data_type()) else {
+        return Err(Error::new(format!("a .npy file can't hold {}: use --output-format pb", data.data_type())));
+    };
+    let shape: String = data.shape().iter().map(|length| format!("{length},")).collect();
+    let header = format!("{{'descr': '<{code}', 'fortran_order': False, 'shape': ({shape}), }}");
+    // The elements start at a multiple of 64 bytes, after 10 before the header and a line break.
+    let width = (header.len() + 11).next_multiple_of(64) - 11;
+    let start =
+        [MAGIC, &[1, 0][..], &(width as u16 + 1).to_le_bytes(), format!("{header:width$}\n").as_bytes()].concat();
+    let write = |mut file: File| file.write_all(&start).and_then(|()| file.write_all(data.bytes()));
+    File::create(path).and_then(write).map_err(in_file(path))
+}

@@ -1,0 +1,70 @@
+//! `popart profile`.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+
+use super::inputs::{Files, Lengths, completed};
+use super::{in_file, print};
+use crate::{Chip, Device, InferenceSession, InputShapeInfo, IpuModel, Result, SessionOptions, TensorData, onnx};
+
+#[derive(Args)]
+pub struct Profile {
+    #[command(flatten)]
+    files: Files,
+    #[command(flatten)]
+    lengths: Lengths,
+    /// The chip to simulate
+    #[arg(long, default_value = "gc200")]
+    #[arg(value_parser = PossibleValuesParser::new(["gc2", "gc200", "bow", "c600"]).try_map(|name| name.parse::<Chip>()))]
+    target: Chip,
+    /// The type in which matrix products and convolutions of f16 add up
+    #[arg(long, default_value = "float", value_parser = ["float", "half"])]
+    partials: String,
+    /// Print JSON in place of the summary
+    #[arg(long)]
+    json: bool,
+    /// Also write a page with a timeline and a map of the tiles
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    /// Also write a trace for Perfetto or Chrome
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+}
+
+impl Profile {
+    pub fn execute(self) -> Result<()> {
+        let model = onnx::load(&self.files.model)?;
+        let given = self.files.read(&model)?;
+        let infos = self.lengths.infos(&model, &given)?;
+        let named = model
+            .parameters()
+            .iter()
+            .zip(&infos)
+            .filter_map(|(parameter, info)| Some((&parameter.name, info.clone()?)));
+        let shapes = named.fold(InputShapeInfo::new(), |shapes, (name, info)| shapes.with(name, info));
+        let mut options = SessionOptions::default();
+        options.matmul_options.insert("partialsType".into(), self.partials.clone());
+        options.convolution_options.insert("partialsType".into(), self.partials);
+        options.engine_options.insert("debug.allowOutOfMemory".into(), "true".into());
+        let device = Device::ipu(IpuModel::new(self.target));
+        let mut session =
+            InferenceSession::builder(model, &device).options(options).input_shape_info(shapes).build()?;
+
+        // Only a model whose shapes or control flow depend on data is run.
+        let profile = match session.profile() {
+            Ok(profile) if !profile.guesses_control_flow => profile,
+            _ => {
+                let _: Vec<TensorData> = session.call(completed(given, infos)?).map_err(in_file(&self.files.model))?;
+                session.profile()?
+            }
+        };
+        self.html.iter().try_for_each(|path| std::fs::write(path, profile.to_html()).map_err(in_file(path)))?;
+        self.trace
+            .iter()
+            .try_for_each(|path| std::fs::write(path, profile.to_chrome_trace()).map_err(in_file(path)))?;
+        print(&if self.json { profile.to_json() } else { profile.to_string() })?;
+        profile.check_memory()
+    }
+}

@@ -1,0 +1,5 @@
+//! The `popart` command.
+
+fn main() -> std::process::ExitCode {
+    popart::cli::main()
+}
