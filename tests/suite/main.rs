@@ -6,6 +6,7 @@ mod data_flow;
 mod ipu;
 mod ir;
 mod language;
+mod limits;
 mod options;
 mod remote;
 mod rewriting;

@@ -127,3 +127,15 @@ fn transforms_run_at_their_checkpoints() -> popart::Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn transforms_and_gradient_anchors_work_in_training() -> popart::Result<()> {
+    for device in devices() {
+        let data_flow = DataFlow::new(2).anchor("Gradient___w", AnchorReturnType::Sum);
+        let builder = TrainingSession::builder(loss::model(), Sgd::new(0.0), &device).data_flow(data_flow);
+        let mut training = builder.options(transforming("Fwd0", &["double_exponentials"])).build()?;
+        assert_eq!(training.step(3f32)?, 6.);
+        assert_eq!(training.run(StepIo::new().input("x", &array![3f32, 4.]))?["Gradient___w"], arr0(14f32).into());
+    }
+    Ok(())
+}

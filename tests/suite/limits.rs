@@ -1,0 +1,75 @@
+//! Stated limits, large graphs, and what a run allocates. `benches/limits.rs` measures the same at full size.
+
+use popart::prelude::*;
+
+use crate::common::assert_fails;
+
+graph! {
+    fn dense(x: f32[batch, inputs], width: usize) -> f32[batch, width] {
+        var w: f32[inputs, width] = init::he_normal();
+        x @ w
+    }
+
+    fn scores(x: f32[batch, 32]) -> f32[batch, 4] {
+        dense(gelu(dense(x, 64) as "hidden"), 4) as "scores"
+    }
+
+    fn loss(x: f32[batch, 32], labels: i32[batch]) -> f32[] {
+        cross_entropy(scores(x), labels)
+    }
+}
+
+#[test]
+fn a_warm_step_allocates_nothing_and_a_warm_call_only_its_result() -> popart::Result<()> {
+    let (x, labels) = (Array2::<f32>::ones((16, 32)), Array1::<i32>::zeros(16));
+    let mut training = TrainingSession::new(loss::model(), Adam::new(1e-3), &Device::cpu())?;
+    let mut inference = InferenceSession::new(scores::model(), &Device::cpu())?;
+    let mut both = || {
+        let step = allocation_counter::measure(|| _ = training.step((&x, &labels)).unwrap());
+        let call = allocation_counter::measure(|| _ = inference.call::<Array2<f32>>(&x).unwrap());
+        (step.count_total, call.count_total)
+    };
+    both();
+    assert_eq!(both(), (0, 1));
+    Ok(())
+}
+
+#[test]
+fn a_long_chain_is_differentiated_on_a_small_stack() {
+    let run = || {
+        let mut builder = Builder::new();
+        let x = builder.input("x", TensorInfo::new(DataType::F32, []));
+        builder.output("dx", grad((0..5000).fold(x, |y, _| y + x), x));
+        InferenceSession::new(builder.finish()?, &Device::cpu())?.call::<f32>(0.5f32)
+    };
+    let worker = std::thread::Builder::new().stack_size(256 << 10).spawn(run).unwrap();
+    assert_eq!(worker.join().unwrap().unwrap(), 5001.);
+}
+
+#[test]
+fn the_rank_is_at_most_sixteen() -> popart::Result<()> {
+    let doubled = |rank| {
+        let mut builder = Builder::new();
+        let x = builder.input("x", TensorInfo::new(DataType::F32, vec![1; rank]));
+        builder.output("y", transpose(x) * 2);
+        InferenceSession::new(builder.finish()?, &Device::cpu())?.call::<f32>(ArrayD::<f32>::ones(vec![1; rank]))
+    };
+    assert_eq!(doubled(16)?, 2.);
+    assert_fails(doubled(17), &["17 dimensions", "the limit is 16"]);
+    Ok(())
+}
+
+#[test]
+fn the_cache_of_programs_is_bounded() -> popart::Result<()> {
+    let mut options = SessionOptions::default();
+    options.program_cache_bytes = 200 << 10;
+    let mut session =
+        InferenceSession::builder(scores::model(), &Device::cpu().with_threads(1)).options(options).build()?;
+    let mut growth = |batches: std::ops::Range<usize>| {
+        let call = |batch| _ = session.call::<Array2<f32>>(Array2::<f32>::ones((batch, 32))).unwrap();
+        allocation_counter::measure(|| batches.rev().for_each(call)).bytes_current
+    };
+    growth(200..250);
+    assert!(growth(1..200) < 50 << 10);
+    Ok(())
+}
