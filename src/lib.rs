@@ -10,6 +10,7 @@ pub mod tiles;
 pub use popart_core::__private;
 pub use popart_core::devices::Device;
 pub use popart_core::devices::ipu::{Chip, IpuModel, Profile, profile};
+pub use popart_core::gradient_check::GradientCheck;
 pub use popart_core::ir::{
     Attribute, AttributeValue, Attributes, Builder, Dimension, Expand, Grad, Graph, GraphId, Infer, Init, Ir, Model,
     Op, OperatorIdentifier, Parameter, Subgraph, Tensor, Tensors, VariableKind, assign, cond, constant, current, fail,

@@ -8,6 +8,7 @@
 #[path = "private.rs"]
 pub mod __private;
 pub mod devices;
+pub mod gradient_check;
 pub mod init;
 pub mod ir;
 pub mod language;

@@ -163,6 +163,14 @@ impl Graph {
         tensors.iter().map(|&tensor| self.info(tensor).clone()).collect()
     }
 
+    pub(crate) fn all_infos(&self) -> impl Iterator<Item = &TensorInfo> {
+        self.tensors.iter().map(|(info, _)| info)
+    }
+
+    pub(crate) fn all_infos_mut(&mut self) -> impl Iterator<Item = &mut TensorInfo> {
+        self.tensors.iter_mut().map(|(info, _)| info)
+    }
+
     pub(crate) fn port_infos(&self, ports: &[Port]) -> Vec<TensorInfo> {
         ports.iter().map(|port| self.info(port.tensor).clone()).collect()
     }

@@ -212,10 +212,17 @@ fn scatter(
         Some(Reduction::Sum) => [dy, rows.read(dy)],
         Some(Reduction::Product) => {
             let is_zero = equal(updates, 0.0);
+            let of_others = |terms: Tensor| {
+                rows.read(rows.add(filled(&table.info().with_data_type(terms.data_type()), 0.0), terms)) - terms
+            };
+            // Zeros can't be divided out, so they are kept apart. A lone one is summed, which keeps its own gradient.
+            let (zeros, lone) = (of_others(counted(is_zero)), of_others(select(is_zero, updates, 0.0)));
             let factors = select(is_zero, 1.0, updates);
-            let zeros = rows.add(filled(&table.info().with_data_type(DataType::I32), 0.0), counted(is_zero));
             let others = rows.read(rows.combine(reduction, dy * table, factors)) / factors;
-            [rows.combine(reduction, dy, updates), select(equal(rows.read(zeros), counted(is_zero)), others, 0.0)]
+            [
+                rows.combine(reduction, dy, updates),
+                others * select(equal(zeros, 0), 1.0, select(equal(zeros, 1), lone, 0.0)),
+            ]
         }
         Some(Reduction::Max | Reduction::Min) => {
             let (stays, wins) = (attains(table, y), attains(updates, rows.read(y)));

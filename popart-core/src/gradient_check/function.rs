@@ -1,0 +1,144 @@
+//! A traced graph as a pure function, and the two programs that a check runs.
+
+use std::sync::Arc;
+
+use crate::devices::Device;
+use crate::ir::{self, Graph, Kind, Model, Settings, Values, VariableKind};
+use crate::ops::basis::converted;
+use crate::passes::{differentiate, expand};
+use crate::primitives::{self, Primitive};
+use crate::session::InferenceSession;
+use crate::types::{DataType, Result, TensorData, ensure, near_miss};
+
+/// A graph whose variables have become inputs and are never assigned, so that every run draws the same random numbers.
+/// It gives only its float outputs.
+pub struct Function {
+    graph: Graph,
+    /// A value for each input.
+    pub arguments: Vec<Argument>,
+}
+
+pub struct Argument {
+    pub name: Arc<str>,
+    pub value: TensorData,
+    /// Whether it is a float input or weight.
+    pub is_checked: bool,
+}
+
+impl Function {
+    pub fn new(traced: &Graph, values: &Values) -> Result<Self> {
+        let argument = |name: &Arc<str>, value: TensorData, has_gradient: bool| Argument {
+            name: name.clone(),
+            is_checked: has_gradient && value.data_type().is_float(),
+            value,
+        };
+        let mut arguments: Vec<_> =
+            traced.inputs.iter().map(|it| argument(&it.name, values.inputs[&it.name].clone(), true)).collect();
+        let names = traced.variable_names();
+        for name in values.variables.keys() {
+            ensure!(names.contains(&&**name), "the model has no weight '{name}'{}", near_miss(name, &names));
+        }
+        for (variable, _) in traced.variables() {
+            let ir::Variable { name, info, kind, .. } = &**variable;
+            let value = values.variables.get(name).cloned().map_or_else(|| variable.initial_value(values.seed), Ok)?;
+            ensure!(value.info() == info, "'{name}' must be {info}, but is {}", value.info());
+            arguments.push(argument(name, value, *kind == VariableKind::Weight));
+        }
+        let graph = ir::trace(Settings::default(), || {
+            let mut inputs = declare(&arguments);
+            let mut variables = inputs.split_off(traced.inputs.len()).into_iter();
+            let outputs = ir::replay(traced, &inputs, &mut |node, _| match node.kind {
+                Kind::Variable(_) => Some(variables.next().into_iter().collect()),
+                Kind::Assign(_) => Some(Vec::new()),
+                _ => None,
+            });
+            outputs
+                .into_iter()
+                .filter(|output| output.data_type().is_float())
+                .for_each(|output| ir::output("", output));
+        })?;
+        let has_both = !graph.outputs.is_empty() && arguments.iter().any(|argument| argument.is_checked);
+        ensure!(has_both, "there is no gradient to check: that takes a float input or weight, and a float output");
+        Ok(Self { graph, arguments })
+    }
+
+    /// How many elements each output has.
+    pub fn output_sizes(&self) -> Vec<usize> {
+        self.graph.port_infos(&self.graph.outputs).iter().map(|info| info.elements()).collect()
+    }
+
+    /// The gradient of each checked argument, given that of each output.
+    pub fn gradients(&self, seeds: &[Vec<f64>], device: &Device) -> Result<Vec<TensorData>> {
+        let graph = ir::trace(Settings::default(), || {
+            let inputs = declare(&self.arguments);
+            let outputs = ir::replay(&self.graph, &inputs, &mut |_, _| None);
+            let term = |(output, seed): (ir::Tensor, &Vec<f64>)| {
+                let seed = crate::ops::basis::tabulated(output.info(), |index| seed[index]);
+                converted(crate::ops::sum(output * seed), DataType::F32)
+            };
+            let objective =
+                outputs.into_iter().zip(seeds).map(term).fold(0.0.into(), |sum: ir::Tensor, term| sum + term);
+            let checked = inputs.iter().zip(&self.arguments).filter(|(_, argument)| argument.is_checked);
+            let gradients = ir::gradient(objective, &Vec::from_iter(checked.map(|(input, _)| *input)));
+            gradients.into_iter().for_each(|gradient| ir::output("", gradient));
+        })?;
+        let arguments: Vec<_> = self.arguments.iter().map(|argument| &argument.value).collect();
+        InferenceSession::new(Model::of(primitives(graph)?), device)?.call(arguments)
+    }
+
+    /// The narrowest float that it uses.
+    pub fn precision(&self) -> DataType {
+        let graphs = || self.graph.subgraphs().into_iter().map(|graph| &**graph).chain([&self.graph]);
+        let uses =
+            |data_type: &DataType| graphs().flat_map(Graph::all_infos).any(|info| info.data_type() == *data_type);
+        [DataType::BF16, DataType::F16, DataType::F32].into_iter().find(uses).unwrap_or(DataType::F64)
+    }
+
+    /// A session that computes it with every float as `f64` if it can, and the narrowest float that the session uses.
+    pub fn precise_session(&self, device: &Device) -> Result<(InferenceSession, DataType)> {
+        let graph = primitives(self.graph.clone())?;
+        let wide = widened(&graph)?;
+        let start = |graph| {
+            let mut session = InferenceSession::new(Model::of(graph), device)?;
+            session.prepare_device().map(|()| session)
+        };
+        match ir::verify(&wide).and_then(|()| start(wide)) {
+            Ok(session) => Ok((session, DataType::F64)),
+            Err(_) => Ok((start(graph)?, self.precision())),
+        }
+    }
+}
+
+/// Inputs are named by position, since a weight may have an input's name.
+fn declare(arguments: &[Argument]) -> Vec<ir::Tensor> {
+    let input = |(index, argument): (usize, &Argument)| ir::input(&index.to_string(), argument.value.info().clone());
+    arguments.iter().enumerate().map(input).collect()
+}
+
+/// Differentiates and expands in training mode, which a session for inference wouldn't.
+fn primitives(graph: Graph) -> Result<Graph> {
+    expand(&differentiate(graph, true)?, true)
+}
+
+/// The graph with `f64` for every float. It fails the verifier if an op or a bit cast needs the type that it had.
+fn widened(graph: &Graph) -> Result<Graph> {
+    const CAST: Primitive = Primitive::Map(primitives::Function::Cast(DataType::F64));
+    let mut wide = graph.clone();
+    for info in wide.all_infos_mut().filter(|info| info.data_type().is_float()) {
+        *info = info.with_data_type(DataType::F64);
+    }
+    for node in &mut wide.nodes {
+        node.kind = match &node.kind {
+            Kind::Constant(data) if data.data_type().is_float() => {
+                Kind::Constant(CAST.evaluate(std::slice::from_ref(data))?)
+            }
+            Kind::Primitive(Primitive::Map(primitives::Function::Cast(to))) if to.is_float() => Kind::Primitive(CAST),
+            Kind::Control(control) => {
+                let mut graphs = control.graphs().iter().map(|graph| widened(graph)).collect::<Result<Vec<_>>>()?;
+                Kind::Control(control.map(|_| Arc::new(graphs.remove(0))))
+            }
+            _ => continue,
+        };
+    }
+    Ok(wide)
+}
