@@ -4,11 +4,12 @@ pub use half::{bf16, f16};
 pub use ndarray::{Array, Array0, Array1, Array2, Array3, Array4, ArrayD, arr0, array};
 
 pub use crate::ops::{
-    abs, arange, argmax, argmin, avg_pool2d, broadcast_to, cast, clip, concat, conv2d, cos, cross_entropy, cumprod,
-    cumsum, detach, einsum, elu, erf, exp, expand_dims, flatten, gather, gelu, layer_norm, leaky_relu, log,
-    log_softmax, matmul, max, max_pool2d, maximum, mean, min, minimum, mse_loss, one_hot, ones_like, pad, power, prod,
-    relu, reshape, rsqrt, scatter, select, sigmoid, silu, sin, softmax, softplus, split, sqrt, square, squeeze, stack,
-    sum, swapaxes, take, tanh, transpose, zeros_like,
+    abs, arange, argmax, argmin, attention, avg_pool2d, batch_norm, broadcast_to, cast, clip, concat, conv2d, cos,
+    cross_entropy, cumprod, cumsum, detach, dropout, einsum, elu, embedding, erf, exp, expand_dims, flatten, gather,
+    gelu, group_norm, layer_norm, leaky_relu, log, log_softmax, matmul, max, max_pool2d, maximum, mean, min, minimum,
+    mse_loss, one_hot, ones_like, pad, power, prod, relu, reshape, rms_norm, rotary, rsqrt, scatter, select, sigmoid,
+    silu, sin, softmax, softplus, split, sqrt, square, squeeze, stack, sum, swapaxes, take, tanh, transpose,
+    zeros_like,
 };
 pub use crate::tiles::{InOut, Input, MultiVertex, Output, Ragged, TileGraph, Vertex, View, test_vertex};
 pub use crate::{

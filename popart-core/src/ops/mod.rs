@@ -6,8 +6,10 @@
 
 // Related ops share a file. No file has the name of an op, whose twin (see `#[custom_op]`) it would hide.
 mod activations;
+mod alignment;
 mod arithmetic;
 pub(crate) mod basis;
+mod channels;
 pub(crate) mod choices;
 mod contraction;
 mod convolution;
@@ -19,20 +21,25 @@ pub(crate) mod gradients;
 mod indexing;
 mod joining;
 mod logic;
+mod losses;
 mod normalization;
 mod operators;
 mod ordering;
 mod pooling;
 mod products;
+mod random;
 mod reductions;
 pub(crate) mod rounds;
 mod rules;
+mod sequences;
 mod sliding;
 mod transfers;
 mod views;
 
 pub use activations::*;
+pub use alignment::*;
 pub use arithmetic::*;
+pub use channels::*;
 pub use contraction::*;
 pub use convolution::*;
 pub use creation::*;
@@ -41,11 +48,14 @@ pub use functions::*;
 pub use indexing::*;
 pub use joining::*;
 pub use logic::*;
+pub use losses::*;
 pub use normalization::*;
 pub use ordering::*;
 pub use pooling::*;
 pub use products::*;
+pub use random::*;
 pub use reductions::*;
+pub use sequences::*;
 pub use transfers::*;
 pub use views::*;
 

@@ -59,11 +59,36 @@ const fn rescaled(x: Shape, weight: Option<Shape>, bias: Option<Shape>, axis: Va
 
 impl Expand for LayerNorm {
     fn expand(&self, (x, weight, bias): Self::Inputs) -> Tensor {
-        let (axis, shape) = (position(x, self.axis), x.dims());
-        let lines = regrouped(x, axis, shape.len() - axis, &[shape[axis..].iter().product()]);
-        let normalize = Primitive::Normalize { epsilon: Epsilon::new(self.eps), centre: true };
-        let standard = reshaped(primitive(normalize, &[lines]), &shape);
-        let scaled = weight.map_or(standard, |weight| standard * weight);
+        let scaled = normalized(x, weight, self.axis, self.eps, true);
         bias.map_or(scaled, |bias| scaled + bias)
     }
+}
+
+/// `x` with a mean square of 1 along its last axes, times `weight`.
+#[custom_op(signature = <T: Float>(x: T[..], weight: Option<_>) -> _, rule = weighted(x, weight, self.axis))]
+pub struct RmsNorm {
+    /// The first of the axes that are normalised together.
+    #[default(-1)]
+    axis: i64,
+    /// What is added to the mean square. `None` is the machine epsilon of `f32`, or for `f64` its own.
+    eps: Option<f64>,
+}
+
+const fn weighted(x: Shape, weight: Option<Shape>, axis: Value) -> Ruling {
+    rescaled(x, weight, None, axis)
+}
+
+impl Expand for RmsNorm {
+    fn expand(&self, (x, weight): Self::Inputs) -> Tensor {
+        let epsilon = if x.data_type() == DataType::F64 { f64::EPSILON } else { f32::EPSILON.into() };
+        normalized(x, weight, self.axis, self.eps.unwrap_or(epsilon), false)
+    }
+}
+
+fn normalized(x: Tensor, weight: Option<Tensor>, axis: i64, epsilon: f64, centre: bool) -> Tensor {
+    let (axis, shape) = (position(x, axis), x.dims());
+    let lines = regrouped(x, axis, shape.len() - axis, &[shape[axis..].iter().product()]);
+    let standard =
+        reshaped(primitive(Primitive::Normalize { epsilon: Epsilon::new(epsilon), centre }, &[lines]), &shape);
+    weight.map_or(standard, |weight| standard * weight)
 }

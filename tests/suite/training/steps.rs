@@ -9,6 +9,7 @@ graph! {
     fn line(x: f32[batch], y: f32[batch]) -> (f32[], f32[]) {
         var slope: f32[] = arr0(2f32);
         var unused: f32[2] = init::ones();
+        let _ = unused;
         let error = (x * slope - y).named("error");
         (mean(error * error), max(abs(error)).named("worst"))
     }

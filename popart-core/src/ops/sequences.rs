@@ -1,0 +1,212 @@
+//! The layers of transformers: embeddings, attention and rotary positions.
+
+use super::indexing::diagonals;
+use super::prelude::*;
+
+/// The rows of `table` that `ids` name. An id that names none is an error, even if it is negative.
+///
+/// To update only the rows that a batch uses, see [`Optimizer::sparse`](crate::training::Optimizer::sparse).
+#[custom_op(signature = <T: Float, I: Integer>(table: T[rows, width], ids: I[..lead]) -> T[..lead, width])]
+pub struct Embedding {
+    /// A row that gets no gradient.
+    padding_idx: Option<usize>,
+}
+
+impl Expand for Embedding {
+    fn expand(&self, (table, ids): (Tensor, Tensor)) -> Tensor {
+        let rows = taken(table, ids, 0, false);
+        match self.padding_idx {
+            Some(padding) if padding >= table.dim(0) => {
+                fail(Error::new(format!("`padding_idx` is {padding}, but the table is {}", table.info())))
+            }
+            Some(padding) => {
+                let is_padding = equal(converted(regrouped(ids, ids.rank(), 0, &[1]), DataType::I64), padding);
+                select(is_padding, detach(rows), rows)
+            }
+            None => rows,
+        }
+    }
+}
+
+/// A causal mask of up to this many elements is a constant, which lets a device skip the hidden scores.
+const LARGEST_CONSTANT_MASK: usize = 1 << 22;
+
+/// `softmax(query @ keyᵀ * scale + mask) @ value`, over `[…, heads, positions, depth]`.
+///
+/// Keys and values may have fewer heads, each of which serves a group of neighbouring query heads. `mask` broadcasts to
+/// `[…, heads, queries, keys]`, and is either added or a `bool` that is true where a query sees a key. A query that sees
+/// no key gives zeros. `offset`, one integer, is the first query's position among the keys, as in a cache.
+#[custom_op(
+    signature = <T: Float>(query: T[..], key, value, mask: Option<_>, offset: Option<_>) -> _,
+    rule = attended(query, key, value, mask, offset, self.causal),
+    inline,
+)]
+pub struct Attention {
+    /// Whether each query sees only the keys up to its own position.
+    #[default(false)]
+    causal: bool,
+    /// What the scores are multiplied by. `None` is `1 / sqrt(depth)`.
+    scale: Option<f64>,
+    /// The probability that a weight is dropped, in training mode.
+    #[default(0.0)]
+    dropout: f64,
+}
+
+const fn attended(
+    query: Shape,
+    key: Shape,
+    value: Shape,
+    mask: Option<Shape>,
+    offset: Option<Shape>,
+    causal: Value,
+) -> Ruling {
+    check!(shape::same_type(query, key));
+    check!(shape::same_type(query, value));
+    if let Some(offset) = offset {
+        check!(shape::expect_class("offset", offset, shape::TypeClass::Integer));
+        if offset.elements().differs(Dim::Known(1)) || matches!(causal.bool(), Some(false)) {
+            refuse!("`offset` is ", offset, ", but must be 1 integer, and needs `causal = true`");
+        }
+    }
+    if matches!(query.rank(), Some(0 | 1)) {
+        refuse!("`query` is ", query, ", but must have axes for positions and depth");
+    }
+    check!(agree_beside(query, key, None));
+    check!(agree_beside(key, value, if let Some(rank) = key.rank() { rank.checked_sub(1) } else { None }));
+    let mut back = 0;
+    while back < query.dims().len() {
+        match (back, query.dim_from_end(back), key.dim_from_end(back)) {
+            (2, Dim::Known(heads), Dim::Known(shared)) if !heads.is_multiple_of(shared) => {
+                refuse!("the ", heads, " heads of ", query, " can't share the ", shared, " of ", key)
+            }
+            (0, mine, other) if mine.differs(other) => refuse!("depths differ: ", query, " and ", key),
+            (3.., mine, other) if mine.differs(other) && !other.is(1) => {
+                refuse!("batches differ: ", query, " and ", key)
+            }
+            _ => back += 1,
+        }
+    }
+    if let Some(mask) = mask {
+        if !matches!(mask.data_type(), Some(DataType::Bool)) {
+            check!(shape::same_type(query, mask));
+        }
+        check!(expect_broadcast_to("mask", mask, query.trim(0, 1).push(key.dim_from_end(1))));
+    }
+    Accept(query.trim(0, 1).push(value.dim_from_end(0)))
+}
+
+impl Expand for Attention {
+    fn expand(&self, (query, key, value, mask, offset): Self::Inputs) -> Tensor {
+        let (shape, heads) = (query.info().with_length(query.rank() - 1, value.dim(-1)), Heads::of(query, key));
+        let scores = self.scores(heads.split(query), heads.split(key));
+        let in_order = self.causal.then(|| earlier_keys(query.dim(-2), key.dim(-2), offset));
+        let (scores, sees_any) = masked(scores, mask.map(|mask| heads.split(mask)), in_order, offset.is_some());
+        let result = matmul(dropout(softmax(scores), self.dropout), heads.split(value));
+        reshaped(sees_any.map_or(result, |sees_any| select(sees_any, result, 0)), shape.shape())
+    }
+}
+
+impl Attention {
+    fn scores(&self, query: Tensor, key: Tensor) -> Tensor {
+        let scale = self.scale.unwrap_or_else(|| (query.dim(-1).max(1) as f64).sqrt().recip());
+        let keys = swapped(key, key.rank() - 2, key.rank() - 1);
+        // Unscaled scores may not fit an `f16`.
+        if query.data_type() == DataType::F16 { matmul(query * scale, keys) } else { matmul(query, keys) * scale }
+    }
+}
+
+/// How many heads the queries and the keys have.
+#[derive(Clone, Copy)]
+struct Heads {
+    queries: usize,
+    keys: usize,
+}
+
+impl Heads {
+    fn of(query: Tensor, key: Tensor) -> Self {
+        let count = |x: Tensor| if x.rank() > 2 { x.dim(-3) } else { 1 };
+        Self { queries: count(query), keys: count(key) }
+    }
+
+    /// `x` with an axis for the heads within a group, so that a key's head broadcasts over its group.
+    fn split(self, x: Tensor) -> Tensor {
+        if self.queries == self.keys || x.rank() < 3 {
+            return x;
+        }
+        let lengths = if x.dim(-3) == self.queries { [self.keys, self.queries / self.keys] } else { [x.dim(-3), 1] };
+        regrouped(x, x.rank() - 3, 1, &lengths)
+    }
+}
+
+/// Whether each key comes no later than each query.
+fn earlier_keys(queries: usize, keys: usize, offset: Option<Tensor>) -> Tensor {
+    if offset.is_none() && queries * keys <= LARGEST_CONSTANT_MASK {
+        return crate::ir::constant(ndarray::Array2::from_shape_fn((queries, keys), |(query, key)| key <= query));
+    }
+    less_equal(diagonals(queries, keys), offset.map_or(0.into(), |it| reshaped(converted(it, DataType::I64), &[])))
+}
+
+/// The scores under the masks, and whether each query sees a key, unless all must. One that sees none is left unmasked,
+/// so that its softmax and gradients stay finite.
+fn masked(
+    scores: Tensor,
+    mask: Option<Tensor>,
+    in_order: Option<Tensor>,
+    has_offset: bool,
+) -> (Tensor, Option<Tensor>) {
+    let addend = mask.filter(|mask| mask.data_type() != DataType::Bool);
+    let allowed = addend.map(|addend| not_equal(addend, f64::NEG_INFINITY)).or(mask);
+    let Some(sees) = allowed.into_iter().chain(in_order).reduce(|a, b| a & b) else { return (scores, None) };
+    if mask.is_none() && !has_offset {
+        return (select(sees, scores, f64::NEG_INFINITY), None);
+    }
+    let sees_any = reduced(sees, Reduction::Max, sees.rank().checked_sub(1).as_slice());
+    let scores = match addend {
+        Some(addend) => scores + select(sees_any, select(sees, addend, f64::NEG_INFINITY), 0),
+        None => select(sees | !sees_any, scores, f64::NEG_INFINITY),
+    };
+    (scores, Some(sees_any))
+}
+
+/// Rotary position embedding: turns pairs along the last axis of `[…, positions, depth]` by angles that grow with position.
+///
+/// `positions` are integers that broadcast to the other axes. Without them, they count from 0.
+#[custom_op(signature = <T: Float>(x: T[..], positions: Option<_>) -> _, rule = turned(x, positions))]
+pub struct Rotary {
+    /// Pair `i` turns by `position / base ^ (2 i / depth)`.
+    #[default(10000.0)]
+    base: f64,
+    /// Whether a pair is two neighbours, as in GPT-J, rather than one element of each half, as in Llama.
+    #[default(false)]
+    interleaved: bool,
+}
+
+const fn turned(x: Shape, positions: Option<Shape>) -> Ruling {
+    if matches!(x.rank(), Some(0 | 1)) || matches!(x.dim_from_end(0), Dim::Known(depth) if depth % 2 == 1) {
+        refuse!("`x` is ", x, ", but must have axes for positions and for an even depth");
+    }
+    if let Some(positions) = positions {
+        check!(shape::expect_class("positions", positions, shape::TypeClass::Integer));
+        check!(expect_broadcast_to("positions", positions, x.trim(0, 1)));
+    }
+    Accept(x)
+}
+
+impl Expand for Rotary {
+    fn expand(&self, (x, positions): Self::Inputs) -> Tensor {
+        if !(self.base > 0.0 && self.base.is_finite()) {
+            return fail(Error::new(format!("`base` is {}, but must be positive", self.base)));
+        }
+        in_full_precision(x, |x| {
+            let (last, pairs) = (x.rank() - 1, x.dim(-1) / 2);
+            let (axis, lengths) = if self.interleaved { (last + 1, [pairs, 2]) } else { (last, [2, pairs]) };
+            let rate = |pair: usize| self.base.powf(-(pair as f64) / pairs as f64);
+            let rates = tabulated(TensorInfo::new(x.data_type(), lengths).with_length(axis - last, 1), rate);
+            let positions = positions.unwrap_or_else(|| iota(DataType::I64, x.dim(-2), 0));
+            let angles = regrouped(converted(positions, x.data_type()), positions.rank(), 0, &[1, 1]) * rates;
+            let [first, second] = [0, 1].map(|part| sliced(regrouped(x, last, 1, &lengths), axis, part, 1));
+            let (cosine, sine) = (cos(angles), sin(angles));
+            reshaped(joined(&[first * cosine - second * sine, second * cosine + first * sine], axis), &x.dims())
+        })
+    }
+}
