@@ -45,7 +45,9 @@ mod manual {
     }
 
     pages! {
+        custom_ops: "docs/custom-ops.md",
         options: "docs/options.md",
         sessions: "docs/sessions.md",
+        vertices: "docs/vertices.md",
     }
 }

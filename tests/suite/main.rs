@@ -11,4 +11,5 @@ mod options;
 mod remote;
 mod rewriting;
 mod sessions;
+mod tiles;
 mod training;
