@@ -72,10 +72,3 @@ pub fn scanned_with(x: Tensor, axis: usize, combine: impl Fn(Tensor, Tensor) -> 
         joined(&[sliced(x, axis, 0, distance), combine(earlier, later)], axis)
     })
 }
-
-/// `x` with the first `lengths` elements along an axis in reverse. The lengths broadcast against it.
-pub fn reversed_prefixes(x: Tensor, lengths: Tensor, axis: usize) -> Tensor {
-    let (lengths, steps) =
-        (converted(lengths, DataType::I64), iota(DataType::I64, x.dims()[axis], x.rank() - axis - 1));
-    picked(x, broadcasted(select(less(steps, lengths), lengths - 1 - steps, steps), &x.dims()), axis, false)
-}

@@ -3,13 +3,18 @@
 mod casts;
 mod control;
 mod creation;
+mod detection;
 mod elementwise;
 mod indexing;
 mod normalization;
 mod products;
 mod quantization;
+mod recurrent;
 mod reductions;
+mod resampling;
 mod selection;
+mod signals;
+mod transformers;
 mod views;
 mod windows;
 
@@ -26,13 +31,18 @@ const STANDARD: &[&[Operator]] = &[
     casts::OPERATORS,
     control::OPERATORS,
     creation::OPERATORS,
+    detection::OPERATORS,
     elementwise::OPERATORS,
     indexing::OPERATORS,
     normalization::OPERATORS,
     products::OPERATORS,
     quantization::OPERATORS,
+    recurrent::OPERATORS,
     reductions::OPERATORS,
+    resampling::OPERATORS,
     selection::OPERATORS,
+    signals::OPERATORS,
+    transformers::OPERATORS,
     views::OPERATORS,
     windows::OPERATORS,
 ];
@@ -86,7 +96,7 @@ mod prelude {
     pub(super) use crate::onnx::import::{Node, Setting, natural, operators};
     pub(super) use crate::ops::basis::*;
     pub(super) use crate::ops::choices::choices;
-    pub(super) use crate::ops::rounds::{reversed_prefixes, scanned_with};
+    pub(super) use crate::ops::rounds::scanned_with;
     pub(super) use crate::ops::*;
     pub(super) use crate::primitives::{Primitive, Reduction};
     pub(super) use crate::types::{DataType, Dims, Result, TensorData, TensorInfo, bail, ensure};
@@ -95,6 +105,12 @@ mod prelude {
     pub(super) fn lengths<const N: usize>(name: &str, x: Tensor) -> Result<[usize; N]> {
         let Some(&lengths) = x.dims().as_array() else { bail!("`{name}` is {}, but must have rank {N}", x.info()) };
         Ok(lengths)
+    }
+
+    /// Checks the shape of a tensor, if it is given.
+    pub(super) fn expect_shape(name: &str, x: Option<Tensor>, shape: &[usize]) -> Result<()> {
+        let wrong = x.filter(|x| *x.dims() != *shape);
+        wrong.map_or(Ok(()), |x| bail!("`{name}` is {}, but must have the shape {shape:?}", x.info()))
     }
 
     /// The shape of a tensor that must have at least this rank.

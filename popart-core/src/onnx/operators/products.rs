@@ -4,6 +4,7 @@ use super::prelude::*;
 
 operators! {
     MatMul 1 (a, b) => matmul(a, b);
+    Det 11 (x) => det(x);
     Einsum 12 (operands: Vec<Tensor>) [equation: String] => einsum(operands, equation);
     // Until opset 7, a `c` that broadcasts had to say so.
     Gemm 1 (a, b, c) [alpha: f64 = 1.0, beta: f64 = 1.0, transA: i64 = 0, transB: i64 = 0, broadcast: i64 = 0] => {
