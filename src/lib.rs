@@ -17,11 +17,11 @@ pub use popart_core::ir::{
     named, register_op, repeat, training, variable, while_loop,
 };
 pub use popart_core::language::{Argument, grad, on_ipu, recompute};
-pub use popart_core::passes::{Pattern, Patterns, Transform, register};
+pub use popart_core::passes::{Pattern, Patterns, Recomputation, Transform, register};
 pub use popart_core::session::{
     AnchorReturnType, Arrays, Canceller, DataFlow, ExperimentalSettings, InferenceSession, InputArray, InputShapeInfo,
     Inputs, OutputArray, Outputs, ProgressLogger, Session, SessionBuilder, SessionOptions, StepIo, SyntheticDataMode,
-    TrainingSession, set_log_level,
+    TrainingSession, WeightFile, set_log_level,
 };
 pub use popart_core::tiles::{Compute, Float, Grow, Operand, OperandMut};
 pub use popart_core::training::{

@@ -39,7 +39,7 @@ fn print(graph: &Graph, f: &mut Formatter<'_>) -> fmt::Result {
         }
         let Marks { ipu, recompute, .. } = node.origin.marks;
         let placement = ipu.map(|chip| format!(" #[ipu({chip})]")).unwrap_or_default();
-        writeln!(f, "{placement}{}", if recompute { " #[recompute]" } else { "" })?;
+        writeln!(f, "{placement}{}", if recompute.is_some() { " #[recompute]" } else { "" })?;
     }
     writeln!(f, "    return {}\n}}", list(graph.outputs.iter().map(|port| label(port.tensor))))
 }

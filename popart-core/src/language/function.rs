@@ -3,6 +3,8 @@
 use ndarray::{ArrayBase, Data};
 
 use super::Argument;
+use std::sync::atomic::{AtomicU32, Ordering};
+
 use crate::ir::{self, Dimension, Init, Parameter, Slot, Tensor, Tensors, VariableKind, or_fail};
 use crate::shape::{Dim, Ruling, Shape, Value};
 use crate::types::{DataType, Element, Error, Marks, TensorData, TensorInfo};
@@ -164,7 +166,8 @@ pub fn on_ipu<T>(chip: usize, body: impl FnOnce() -> T) -> T {
 /// Has what `body` records computed again for the backward pass, rather than kept. `graph!` spells this
 /// `#[recompute] { … }`.
 pub fn recompute<T>(body: impl FnOnce() -> T) -> T {
-    ir::marked(Marks { recompute: true, ..Marks::default() }, body)
+    static BLOCKS: AtomicU32 = AtomicU32::new(0);
+    ir::marked(Marks { recompute: Some(BLOCKS.fetch_add(1, Ordering::Relaxed)), ..Marks::default() }, body)
 }
 
 /// The gradient of the sum of `y` with respect to `x`, which is a tensor, or a tuple, an array or a `Vec` of them.

@@ -6,6 +6,7 @@ mod dot;
 mod outline;
 mod patterns;
 mod prune;
+mod recompute;
 mod rewriting;
 mod simplify;
 
@@ -16,6 +17,7 @@ pub use inventory::submit as register;
 pub use outline::outline;
 pub use patterns::Patterns;
 pub use prune::prune;
+pub use recompute::{Recomputation, recompute};
 pub use rewriting::{Pattern, Transform};
 pub use simplify::simplify;
 

@@ -105,8 +105,7 @@ impl Simplifier {
         if !self.on.shares {
             return ir::primitive(primitive, &inputs);
         }
-        // What is recomputed for the backward pass must stay apart from what it recomputes.
-        let marks = Marks { backward: false, recompute: marks.recompute && marks.backward, ..marks };
+        let marks = Marks { backward: false, recompute: None, ..marks };
         let key = (primitive, inputs.iter().map(|input| input.key()).collect(), marks);
         *self.computed.entry(key).or_insert_with_key(|(primitive, ..)| ir::primitive(primitive.clone(), &inputs))
     }

@@ -160,7 +160,7 @@ impl Task {
     /// Whether it can end a run with an error.
     fn can_fail(&self, is_checked: bool) -> bool {
         match &self.action {
-            Action::Compute(kernel) => is_checked || kernel.can_fail(),
+            Action::Compute(kernel) => is_checked || (kernel.can_fail() && !self.origin.marks.in_range),
             Action::Copy => false,
             Action::Host(_) => true,
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Entry, Shared, SyntheticDataMode, Variant, synthetic};
 use crate::devices::ipu::Profile;
 use crate::ir::{Expansion, Graph, Port, Settings, Values, Variable};
-use crate::passes::{Checkpoint, differentiate, expand, outline, prune, simplify};
+use crate::passes::{Checkpoint, differentiate, expand, outline, prune, recompute, simplify};
 use crate::program::Executable;
 use crate::types::{Result, TensorInfo, catch_panic};
 
@@ -61,6 +61,7 @@ impl Shared {
         variables.extend(declarations(&graph));
         graph = self.reach(Checkpoint::PreAlias, prune(graph), entry)?;
         graph = simplify(expand(&graph, entry.training)?, &options.patterns)?;
+        graph = recompute(graph, options.training.recomputation);
         graph = self.reach(Checkpoint::MainLoops, graph, entry)?;
         // Evaluating in a training session changes nothing.
         graph = device.equip(graph, &self.device_options, entry.training || self.entries.len() == 1)?;

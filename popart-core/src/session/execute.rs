@@ -81,7 +81,7 @@ impl Session {
 
     /// What a trace may look at to find a shape.
     pub(super) fn values(&self, inputs: &[Option<Lent<'_>>]) -> Result<Values> {
-        let mut values = Values { seed: self.options().seed, ..Values::default() };
+        let mut values = Values { seed: self.store.seed, ..Values::default() };
         for (parameter, input) in self.model().parameters().iter().zip(inputs) {
             // Synthetic inputs have no bytes.
             if let Some(input) = input.as_ref().filter(|input| input.bytes().len() == input.info().bytes()) {
@@ -137,7 +137,7 @@ impl Session {
         Ok(O::finish_all(buffers))
     }
 
-    /// Runs a program. If it fails, weights and buffers are as they were.
+    /// Runs a program. Unless that adds to `runs`, weights and buffers are as they were.
     pub(super) fn execute(
         &mut self,
         compiled: &Arc<Compiled>,
@@ -152,6 +152,7 @@ impl Session {
         if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Cancelled) {
             self.cancelled.store(false, Ordering::Relaxed);
         }
+        self.runs += u64::from(outcome.is_ok());
         outcome.and_then(|()| self.report_run(compiled))
     }
 

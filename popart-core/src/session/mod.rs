@@ -3,11 +3,14 @@
 mod arrays;
 mod builder;
 mod cache;
+mod checkpoint;
 mod compile;
 mod compiled;
 mod data_flow;
 mod derived;
 mod execute;
+mod files;
+mod fit;
 mod functions;
 mod host;
 mod inference;
@@ -31,6 +34,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 pub use arrays::{InputArray, Inputs, Lent, OutputArray, Outputs};
 pub use builder::SessionBuilder;
 pub use data_flow::{AnchorReturnType, DataFlow, InputShapeInfo};
+pub use files::WeightFile;
 pub use inference::InferenceSession;
 pub use logging::set_log_level;
 pub use named::Arrays;
@@ -58,6 +62,8 @@ pub struct Session {
     recent: Vec<Arc<Compiled>>,
     /// The derived buffers of the run that is under way.
     derived: Vec<TensorData>,
+    /// How many runs have got as far as writing their variables.
+    runs: u64,
     watch: watch::Watch,
     cancelled: Arc<AtomicBool>,
 }
@@ -123,6 +129,7 @@ impl Session {
         let checkpoints =
             Checkpoints::new(&experimental_settings.custom_transform_applier_settings, dot_checks, log_dir)?;
         let cache = Mutex::new(cache::Cache::new(setup.options.program_cache_bytes));
+        let store = store::Store::new(setup.options.seed);
         let shared = Shared {
             setup,
             device_options,
@@ -132,12 +139,12 @@ impl Session {
             catalogue: Mutex::default(),
             derivations: Mutex::default(),
         };
-        Ok(Self::sharing(Arc::new(shared), store::Store::default(), functions::Functions::default()))
+        Ok(Self::sharing(Arc::new(shared), store, functions::Functions::default()))
     }
 
     fn sharing(shared: Arc<Shared>, store: store::Store, functions: functions::Functions) -> Self {
         let (workspace, watch, cancelled) = Default::default();
-        Self { shared, store, functions, workspace, recent: Vec::new(), derived: Vec::new(), watch, cancelled }
+        Self { shared, store, functions, workspace, recent: Vec::new(), derived: Vec::new(), runs: 0, watch, cancelled }
     }
 
     /// A session with the same weights, programs and host functions, and fresh state.

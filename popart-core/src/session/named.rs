@@ -38,6 +38,10 @@ impl Arrays {
         self.0.get(name)
     }
 
+    pub(super) fn retain(&mut self, keep: impl Fn(&str) -> bool) {
+        self.0.retain(|name, _| keep(name));
+    }
+
     /// A copy of the array of this name, whose element type and rank must be those asked for.
     pub fn array<T: Element, D: Dimension>(&self, name: &str) -> Result<Array<T, D>> {
         self.get(name)?.to_array().map_err(|error| error.context(format_args!("'{name}'")))

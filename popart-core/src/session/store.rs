@@ -6,9 +6,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use rustc_hash::FxHashMap;
 
 use super::Arrays;
+use super::fit::Supply;
 use super::remote::Remote;
 use crate::ir::Variable;
-use crate::types::{Error, Result, TensorData};
+use crate::types::{Error, Result, TensorData, ensure};
 
 /// The variables that traces have declared, numbered alike for a session and its forks.
 #[derive(Default)]
@@ -16,10 +17,15 @@ pub(super) struct Catalogue {
     pub variables: Vec<Arc<Variable>>,
     pub numbers: FxHashMap<Arc<str>, usize>,
     /// Whether a trace has been accepted, so that a name which isn't here is unknown.
-    pub is_settled: bool,
+    is_settled: bool,
 }
 
 impl Catalogue {
+    /// The variables, if a trace has been accepted.
+    pub fn settled(&self) -> Option<Vec<Arc<Variable>>> {
+        self.is_settled.then(|| self.variables.clone())
+    }
+
     /// Adds a trace's variables, unless one of them disagrees with an earlier trace.
     pub fn declare(&mut self, variables: &[Arc<Variable>]) -> Result<()> {
         for variable in variables {
@@ -64,17 +70,25 @@ pub(super) struct Store {
     pub slots: Vec<Slot>,
     /// What was written for variables that no trace has declared yet.
     pub early: Arrays,
+    /// Where the weights in `early` came from, if they wait to be checked against a trace.
+    pub unchecked: Option<Supply>,
+    /// What initial values are made from.
+    pub seed: u64,
     pub remote: Remote,
 }
 
 impl Store {
+    pub fn new(seed: u64) -> Self {
+        Self { seed, ..Self::default() }
+    }
+
     /// Gives a value to each of `variables` that has none: the one that was written early, or else its initial one.
-    pub fn fill(&mut self, variables: &[Arc<Variable>], seed: u64) -> Result<()> {
+    pub fn fill(&mut self, variables: &[Arc<Variable>]) -> Result<()> {
         for variable in &variables[self.slots.len().min(variables.len())..] {
-            let data = match self.early.remove(&variable.name).filter(|data| *data.info() == variable.info) {
-                Some(data) => data,
-                None => variable.initial_value(seed)?,
-            };
+            let Variable { name, info, .. } = &**variable;
+            let data = self.early.find(name).cloned().map_or_else(|| variable.initial_value(self.seed), Ok)?;
+            ensure!(data.info() == info, "'{name}' must be {info}, but was loaded as {}", data.info());
+            self.early.remove(name);
             self.slots.push(Slot { variable: variable.clone(), data: data.clone(), version: 0 });
             self.set(self.slots.len() - 1, data)?;
         }

@@ -61,10 +61,10 @@ impl TrainingSession {
 
     /// Trains on one batch, an array or a tuple of them, and gives its loss from before the update.
     ///
-    /// With an `accumulation_factor` of N, every N-th call updates the weights. A call that fails changes nothing.
+    /// With an `accumulation_factor` of N, every N-th call updates the weights. After an error they are all as they
+    /// were, or all updated, and the error says which.
     pub fn step(&mut self, inputs: impl Inputs) -> Result<f32> {
-        let loss = self.train(|this, entry| this.measure(entry, &inputs));
-        loss.map_err(|error| error.note("the weights are unchanged"))
+        self.saying_how_far(|this| this.train(|this, entry| this.measure(entry, &inputs)))
     }
 
     /// The loss of one batch in evaluation mode. It changes no weight, buffer or state.
@@ -75,17 +75,24 @@ impl TrainingSession {
     /// Trains on the batches of one step, which are given by name, and gives the anchors by name. Without anchors, it
     /// gives the loss and the metrics.
     pub fn run(&mut self, io: StepIo<'_>) -> Result<Arrays> {
-        let (inner, mut done) = (self.options().micro_batches(), 0);
-        let anchors = run::step(self, io, &inner, |this, inputs, io| {
-            let mut batch = this.train(|this, entry| this.session.run_batch(this.anchored(entry), inputs, io))?;
-            // Only updates have these, so they wouldn't fill an array with the batches' axes.
-            batch.retain(|(name, _)| inner.iter().all(|&length| length == 1) || !names::METRICS.contains(&&**name));
-            done += 1;
-            Ok(batch)
-        });
-        anchors.map_err(|error| match done {
+        let inner = self.options().micro_batches();
+        self.saying_how_far(|this| {
+            run::step(this, io, &inner, |this, inputs, io| {
+                let mut batch = this.train(|this, entry| this.session.run_batch(this.anchored(entry), inputs, io))?;
+                // Only updates have these, so they wouldn't fill an array with the batches' axes.
+                batch.retain(|(name, _)| inner.iter().all(|&length| length == 1) || !names::METRICS.contains(&&**name));
+                Ok(batch)
+            })
+        })
+    }
+
+    /// Adds to an error what has become of the weights.
+    fn saying_how_far<T>(&mut self, batches: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let before = self.runs;
+        batches(self).map_err(|error| match self.runs - before {
             0 => error.note("the weights are unchanged"),
-            done => error.note(format_args!("the weights are those after the first {done} batches")),
+            1 => error.note("the weights are all new: those after the first batch"),
+            done => error.note(format_args!("the weights are all new: those after the first {done} batches")),
         })
     }
 
@@ -141,9 +148,12 @@ impl TrainingSession {
             ensure!(factor >= 0.0 && factor.is_finite(), "the schedule gives {factor} after {step} updates");
             self.session.set_variable(names::SCHEDULE, TensorData::from_slice([], &[factor])?)?;
         }
-        let result = batch(self, if updates { UPDATE } else { ACCUMULATE })?;
-        self.accumulated = if updates { 0 } else { self.accumulated + 1 };
-        Ok(result)
+        let before = self.runs;
+        let result = batch(self, if updates { UPDATE } else { ACCUMULATE });
+        if self.runs > before {
+            self.accumulated = if updates { 0 } else { self.accumulated + 1 };
+        }
+        result
     }
 
     /// Runs an entry, keeps its outputs and gives the loss.

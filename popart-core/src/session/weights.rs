@@ -3,6 +3,8 @@
 use std::sync::Arc;
 
 use super::compile::declarations;
+use super::fit::{Supply, is_saved};
+use super::store::Store;
 use super::{Arrays, Session, lock};
 use crate::ir::{Dimension, Graph, Parameter, Settings, Values, Variable, VariableKind};
 use crate::training::names;
@@ -26,16 +28,22 @@ impl Session {
     /// If any name or shape is wrong, one error lists them all and nothing is written. Where the shapes depend on the
     /// inputs, the first run makes that check.
     pub fn write_weights(&mut self, weights: &Arrays) -> Result<()> {
-        if self.store.slots.is_empty() && !lock(&self.shared.catalogue).is_settled {
-            // Written first, they take the place of initial values that would only be thrown away.
-            let earlier = self.store.early.clone();
-            self.store.early.extend(weights);
-            return self.discover_variables().map(drop).inspect_err(|_| self.store.early = earlier);
+        self.install(weights.clone(), Supply::partial())
+    }
+
+    /// Writes all of `weights` or none. If their shapes can't be known yet, they wait for the first trace.
+    pub(super) fn install(&mut self, weights: Arrays, supply: Supply) -> Result<()> {
+        if self.settle()? {
+            let weights = supply.fit(weights, &lock(&self.shared.catalogue).variables)?;
+            return weights.into_iter().try_for_each(|(name, data)| self.set_variable(&name, data));
         }
-        self.fill_store()?;
-        let catalogue = lock(&self.shared.catalogue);
-        check_weights(weights, &catalogue.variables)?;
-        weights.iter().try_for_each(|(name, data)| self.store.set(catalogue.numbers[name.as_str()], data.clone()))
+        ensure!(supply.faults.is_empty(), "{}", supply.refusal(&supply.faults));
+        let Store { early, unchecked, .. } = &mut self.store;
+        early.retain(|name| name.starts_with(names::RESERVED) || supply.may_lack(name));
+        early.extend(weights);
+        // What is written over a file's weights doesn't excuse the file.
+        *unchecked = unchecked.take().filter(|_| supply.file.is_none()).or(Some(supply));
+        Ok(())
     }
 
     /// Replaces only the variables in [`updatable_named_buffers`](super::SessionOptions::updatable_named_buffers) by their
@@ -48,10 +56,14 @@ impl Session {
 
     /// Gives every `state` its initial value again.
     pub fn reset_state(&mut self) -> Result<()> {
+        self.reset_variables(|variable| variable.kind == VariableKind::State)
+    }
+
+    pub(super) fn reset_variables(&mut self, wanted: impl Fn(&Variable) -> bool) -> Result<()> {
         for number in 0..self.store.slots.len() {
             let variable = self.store.slots[number].variable.clone();
-            if variable.kind == VariableKind::State {
-                self.store.set(number, variable.initial_value(self.options().seed)?)?;
+            if wanted(&variable) {
+                self.store.set(number, variable.initial_value(self.store.seed)?)?;
             }
         }
         Ok(())
@@ -94,11 +106,16 @@ impl Session {
 
     /// Makes sure that the model's variables exist, if their shapes can be known yet, and says whether they do.
     pub(super) fn discover_variables(&mut self) -> Result<bool> {
-        if !lock(&self.shared.catalogue).is_settled {
-            let Some(variables) = self.probe_variables()? else { return Ok(false) };
-            self.accept_variables(&variables)?;
+        if self.settle()? { self.fill_store().map(|()| true) } else { Ok(false) }
+    }
+
+    /// The same for their declarations alone, which spares making initial values that are about to be replaced.
+    fn settle(&mut self) -> Result<bool> {
+        let variables = lock(&self.shared.catalogue).settled();
+        match variables {
+            Some(variables) => self.check_early_weights(&variables).map(|()| true),
+            None => self.probe_variables()?.map_or(Ok(false), |found| self.accept_variables(&found).map(|()| true)),
         }
-        self.fill_store().map(|()| true)
     }
 
     fn probe_variables(&self) -> Result<Option<Vec<Arc<Variable>>>> {
@@ -133,17 +150,22 @@ impl Session {
 
     /// Adds a trace's variables to the catalogue, having checked what was written before any trace.
     pub(super) fn accept_variables(&mut self, variables: &[Arc<Variable>]) -> Result<()> {
-        let mut catalogue = lock(&self.shared.catalogue);
-        if !catalogue.is_settled {
-            let weights = self.store.early.iter().filter(|(name, _)| !name.starts_with(names::RESERVED));
-            check_weights(&weights.collect(), variables)?;
-        }
-        catalogue.declare(variables)
+        self.check_early_weights(variables)?;
+        lock(&self.shared.catalogue).declare(variables)
+    }
+
+    fn check_early_weights(&mut self, variables: &[Arc<Variable>]) -> Result<()> {
+        let Store { early, unchecked: Some(supply), .. } = &mut self.store else { return Ok(()) };
+        let weights = early.iter().filter(|(name, _)| !name.starts_with(names::RESERVED)).collect();
+        early.extend(supply.fit(weights, variables)?);
+        self.store.unchecked = None;
+        Ok(())
     }
 
     pub(super) fn fill_store(&mut self) -> Result<()> {
         let variables = lock(&self.shared.catalogue).variables.clone();
-        self.store.fill(&variables, self.shared.setup.options.seed)
+        self.check_early_weights(&variables)?;
+        self.store.fill(&variables)
     }
 
     pub(super) fn check_updatable_buffers(&self) -> Result<()> {
@@ -156,22 +178,4 @@ impl Session {
             None => Ok(()),
         }
     }
-}
-
-fn is_saved(variable: &Variable) -> bool {
-    matches!(variable.kind, VariableKind::Weight | VariableKind::Buffer)
-}
-
-/// Lists every one of `weights` that isn't among `variables` with its type and shape.
-fn check_weights(weights: &Arrays, variables: &[Arc<Variable>]) -> Result<()> {
-    let known: rustc_hash::FxHashMap<_, _> =
-        variables.iter().filter(|it| is_saved(it)).map(|it| (&*it.name, &it.info)).collect();
-    let fault = |(name, data): (&String, &TensorData)| match known.get(name.as_str()) {
-        None => Some(format!("'{name}' is unexpected{}", near_miss(name, known.keys()))),
-        Some(&info) if info != data.info() => Some(format!("'{name}' must be {info}, but is {}", data.info())),
-        Some(_) => None,
-    };
-    let faults: Vec<_> = weights.iter().filter_map(fault).collect();
-    ensure!(faults.is_empty(), "these weights don't suit the model:\n  {}", faults.join("\n  "));
-    Ok(())
 }

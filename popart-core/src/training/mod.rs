@@ -6,9 +6,11 @@ mod precision;
 mod rules;
 mod scaling;
 mod schedule;
+mod sparse;
 mod step;
 mod update;
 
+pub(crate) use optimizer::matches;
 pub use optimizer::{Configured, Hyperparameter, Optimizer, UpdateRule};
 pub use options::{GradientReduction, LossScaling, TrainingOptions};
 pub use rules::{Adadelta, Adagrad, Adam, AdamW, Adamax, Lamb, RmsProp, Sgd};
@@ -45,6 +47,11 @@ pub(crate) mod names {
     /// Something that is kept for each weight.
     pub fn state(state: &str, weight: &str) -> String {
         format!("{RESERVED}{state}/{weight}")
+    }
+
+    /// The weight that a variable is kept for, if it is a [`state`].
+    pub fn owner(variable: &str) -> Option<&str> {
+        variable.split_once('/').filter(|(state, _)| !state.contains('[')).map(|(_, weight)| weight)
     }
 }
 

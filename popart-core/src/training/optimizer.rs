@@ -21,6 +21,12 @@ pub trait UpdateRule: Send + Sync + 'static {
     /// The weight's next value. Every tensor here is `f32`, unless the weight is `f64`.
     fn update(&self, weight: Tensor, gradient: Tensor, update: &Update<'_>) -> Tensor;
 
+    /// What an element is multiplied by when its gradient is zero, if the rule treats each element alone and keeps no state.
+    /// An embedding's update then costs only the rows that are looked up, as long as this is 1.
+    fn idle_factor(&self, _update: &Update<'_>) -> Option<Tensor> {
+        None
+    }
+
     /// Refuses settings that don't go together, when a session is built.
     fn check(&self) -> Result<()> {
         Ok(())
@@ -90,6 +96,14 @@ pub trait Optimizer: sealed::Sealed + Sized {
         all
     }
 
+    /// Updates only the rows that a batch looks up, in the embedding tables that match `pattern`. The other rows and
+    /// their state stay as they are, as with PyTorch's `SparseAdam`, so a step's cost doesn't grow with the table.
+    fn sparse(self, pattern: &str) -> Configured {
+        let mut all = self.configured();
+        all.sparse.push(pattern.into());
+        all
+    }
+
     /// Scales the gradients down where their joint Euclidean norm exceeds `limit`, the hyper-parameter `clip_norm`.
     fn clip_norm(self, limit: impl Into<f64>) -> Configured {
         let mut all = self.configured();
@@ -108,7 +122,7 @@ impl<R: UpdateRule> Optimizer for R {
     fn configured(self) -> Configured {
         let setting = |it: Hyperparameter| Setting { name: it.name.into(), pattern: None, value: it.value };
         let settings = self.hyperparameters().into_iter().map(setting).collect();
-        Configured { rule: Arc::new(self), settings, trained: Vec::new(), schedule: None }
+        Configured { rule: Arc::new(self), settings, trained: Vec::new(), sparse: Vec::new(), schedule: None }
     }
 }
 
@@ -127,6 +141,8 @@ pub struct Configured {
     pub(crate) settings: Vec<Setting>,
     /// Patterns, and whether their weights are trained.
     trained: Vec<(String, bool)>,
+    /// Patterns for the tables whose unused rows rest.
+    sparse: Vec<String>,
     pub(crate) schedule: Option<Schedule>,
 }
 
@@ -185,14 +201,22 @@ impl Configured {
         self.settings.iter().rposition(applies).map_or_else(|| self.find(name, None).map(|_| 0), Ok)
     }
 
-    pub(super) fn trains(&self, weight: &str) -> bool {
+    pub(crate) fn trains(&self, weight: &str) -> bool {
         self.trained.iter().rfind(|(pattern, _)| matches(pattern, weight)).is_none_or(|(_, is_trained)| *is_trained)
+    }
+
+    pub(super) fn is_sparse(&self, weight: &str) -> bool {
+        self.sparse.iter().any(|pattern| matches(pattern, weight))
     }
 
     /// Refuses a pattern that matches none of these weights.
     pub(super) fn check_patterns(&self, weights: &[&str]) -> Result<()> {
         let (set, trained) = (self.settings.iter().flat_map(|it| &it.pattern), self.trained.iter().map(|it| &it.0));
-        match set.chain(trained).find(|pattern| !weights.iter().any(|weight| matches(pattern, weight))) {
+        match set
+            .chain(trained)
+            .chain(&self.sparse)
+            .find(|pattern| !weights.iter().any(|weight| matches(pattern, weight)))
+        {
             Some(pattern) if weights.iter().any(|weight| weight.starts_with(pattern)) => {
                 bail!("the optimiser's pattern '{pattern}' matches no weight; did you mean '{pattern}*'?")
             }

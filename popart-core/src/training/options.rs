@@ -1,5 +1,6 @@
 //! The options that only a training session has.
 
+use crate::passes::Recomputation;
 use crate::types::{DataType, Result, ensure};
 
 /// How a training step is computed. An inference session refuses anything but the defaults.
@@ -10,6 +11,8 @@ pub struct TrainingOptions {
     pub accumulation_factor: usize,
     /// How those gradients are combined.
     pub gradient_reduction: GradientReduction,
+    /// Which activations are computed twice, to save memory.
+    pub recomputation: Recomputation,
     /// `F16` or `BF16`, in which the `f32` products and convolutions of both passes are then computed.
     pub mixed_precision: Option<DataType>,
     /// Whether `f16` and `bf16` weights are updated through an `f32` master. The default is true.
@@ -23,6 +26,7 @@ impl Default for TrainingOptions {
         Self {
             accumulation_factor: 1,
             gradient_reduction: GradientReduction::Mean,
+            recomputation: Recomputation::Marked,
             mixed_precision: None,
             master_weights: true,
             loss_scaling: LossScaling::Automatic,

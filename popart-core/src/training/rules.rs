@@ -108,6 +108,10 @@ impl UpdateRule for Sgd {
         weight - direction * update.get(LEARNING_RATE)
     }
 
+    fn idle_factor(&self, update: &Update<'_>) -> Option<Tensor> {
+        self.momentum.is_none().then(|| 1 - update.get(LEARNING_RATE) * update.get("weight_decay"))
+    }
+
     fn check(&self) -> Result<()> {
         let has_momentum = self.momentum.is_some_and(|momentum| momentum > 0.0);
         ensure!(!self.nesterov || (has_momentum && self.dampening == 0.0), "nesterov needs momentum, and no dampening");

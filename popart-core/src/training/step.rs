@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use super::precision::with_half_products;
 use super::scaling::Scale;
-use super::update::{Controls, state_of};
+use super::sparse::Rows;
+use super::update::{Controls, Gradient, state_of};
 use super::{Configured, GRADIENT_PREFIX, GradientReduction, TrainingOptions, names};
 use crate::ir::{self, Expansion, Graph, Kind, Port, Settings, Tensor, Variable, VariableKind};
 use crate::ops::basis::{broadcasted, converted, filled, widened};
@@ -144,8 +145,9 @@ impl Trainer {
         // Whatever multiplies the gradients is gathered into one scalar, so that each is read once more at most.
         let share = is_mean.then(|| Tensor::from(1.0 / batches as f64).typed(Some(DataType::F64)));
         let mut factor = product(share, scale.map(|scale| 1 / converted(scale.value, DataType::F64)));
+        let rows: Vec<_> = trained.iter().map(|it| it.record(|| self.rows(it))).collect();
         // Unless clipping or scaling reads it, this is pruned.
-        let norm = joint_norm(&trained) * factor.unwrap_or(1.into());
+        let norm = joint_norm(&trained, &rows) * factor.unwrap_or(1.into());
         let is_finite = scale.map(|scale| {
             ir::output(names::LOSS_SCALE_METRIC, scale.value);
             scale.adapt(isfinite(norm));
@@ -156,12 +158,20 @@ impl Trainer {
             ir::output(names::GRADIENT_NORM_METRIC, converted(norm, DataType::F32));
             factor = product(factor, Some(minimum(limit / (norm + 1e-6), 1)));
         }
-        for it in &trained {
+        let scaled = |gradient| factor.map_or(gradient, |factor| times(gradient, factor));
+        for (it, rows) in trained.iter().zip(&rows) {
             it.record(|| {
-                let gradient = factor.map_or(it.gradient, |factor| times(it.gradient, factor));
-                controls.apply(&it.variable, it.weight, gradient, self.options.master_weights);
+                let rows = rows.as_ref().map(|(rows, sums)| (rows, scaled(*sums)));
+                let gradient = Gradient { whole: scaled(it.gradient), rows };
+                controls.apply(&it.variable.name, it.weight, gradient, self.options.master_weights);
             });
         }
+    }
+
+    /// The rows of a table that have a gradient, and that gradient, if it is worth keeping apart.
+    fn rows(&self, trained: &Trained) -> Option<(Rows, Tensor)> {
+        let is_wanted = self.optimizer.is_sparse(&trained.variable.name);
+        Rows::of(trained.gradient).filter(|(_, sums)| is_wanted || sums.dim(0) * 4 <= trained.gradient.dim(0))
     }
 }
 
@@ -174,8 +184,11 @@ fn accumulate(trained: &Trained, phase: Phase) -> Tensor {
 }
 
 /// The Euclidean norm of all the gradients together, as an `f64`.
-fn joint_norm(trained: &[Trained]) -> Tensor {
-    let squares = trained.iter().map(|it| it.record(|| converted(sum(square(it.gradient)), DataType::F64)));
+fn joint_norm(trained: &[Trained], rows: &[Option<(Rows, Tensor)>]) -> Tensor {
+    let squares = trained.iter().zip(rows).map(|(it, rows)| {
+        let gradient = rows.as_ref().map_or(it.gradient, |(_, sums)| *sums);
+        it.record(|| converted(sum(square(gradient)), DataType::F64))
+    });
     sqrt(squares.fold(Tensor::from(0.0).typed(Some(DataType::F64)), |total, part| total + part))
 }
 

@@ -1,11 +1,12 @@
 //! The update of one weight, and the scalars that all weights share.
 
 use super::optimizer::{CLIP_NORM, LEARNING_RATE};
+use super::sparse::Rows;
 use super::{Configured, names};
 use crate::init;
-use crate::ir::{self, Tensor, Variable, VariableKind, or_fail};
+use crate::ir::{self, Tensor, VariableKind, or_fail};
 use crate::ops::basis::{converted, widened};
-use crate::ops::select;
+use crate::ops::{equal, select};
 use crate::types::{DataType, Error, TensorInfo};
 
 /// What the updates of all weights read.
@@ -30,7 +31,7 @@ impl<'a> Controls<'a> {
         });
         let earlier = control(names::STEP, 0i64);
         let controls = Self { optimizer, settings: settings.collect(), step: earlier + 1, is_applied };
-        controls.assign(earlier, controls.step);
+        ir::assign(earlier, controls.if_applied(controls.step, earlier));
         controls
     }
 
@@ -39,36 +40,36 @@ impl<'a> Controls<'a> {
     }
 
     /// Records a weight's update. With `has_master`, a half is updated as if it had been kept in `f32`.
-    pub fn apply(&self, variable: &Variable, weight: Tensor, gradient: Tensor, has_master: bool) {
-        let (weight, info) = (ir::current(weight), gradient.info());
-        let update = Update { controls: self, weight: &variable.name, info: &info };
-        let next = |master: Tensor| {
-            let next = self.optimizer.rule.update(master, gradient, &update).typed(Some(info.data_type()));
-            if next.info() != info {
-                let (rule, name) = (self.optimizer.rule.name(), &variable.name);
-                ir::fail(Error::new(format!("{rule} gives {} for '{name}', which is {info}", next.info())));
+    pub fn apply(&self, name: &str, weight: Tensor, gradient: Gradient<'_>, has_master: bool) {
+        let (weight, info) = (ir::current(weight), gradient.whole.info());
+        let dense = Update { controls: self, weight: name, info: &info, rows: None };
+        let is_half = weight.data_type() != info.data_type();
+        match (gradient.rows, self.optimizer.is_sparse(name)) {
+            (Some((rows, sums)), true) => Update { rows: Some(rows), ..dense }.apply(weight, sums, has_master),
+            (None, true) => drop(ir::fail(Error::new(format!(
+                "'{name}' can't be `sparse`: only look-ups of its rows may use it, without accumulation or replicas"
+            )))),
+            (Some((rows, sums)), false) if !is_half && let Some(factor) = self.optimizer.rule.idle_factor(&dense) => {
+                let used = rows.read(weight);
+                let used = self.if_applied(dense.next(used, sums), used);
+                let factor = self.if_applied(factor, 1.into());
+                ir::assign(weight, rows.write(ir::cond(equal(factor, 1), || weight, || weight * factor), used));
             }
-            next
-        };
-        let round = |master: Tensor| {
-            let rounded = converted(master, weight.data_type());
-            self.assign(weight, rounded);
-            rounded
-        };
-        if has_master && weight.data_type() != info.data_type() {
-            // The master is kept as its distance from the half, so that the half alone says what the weight is.
-            update.state(names::RESIDUAL, |residual| {
-                let master = next(widened(weight) + residual);
-                master - widened(round(master))
-            });
-        } else {
-            round(next(widened(weight)));
+            _ => dense.apply(weight, gradient.whole, has_master),
         }
     }
 
-    fn assign(&self, variable: Tensor, value: Tensor) {
-        ir::assign(variable, self.is_applied.map_or(value, |is_applied| select(is_applied, value, variable)));
+    fn if_applied(&self, next: Tensor, earlier: Tensor) -> Tensor {
+        self.is_applied.map_or(next, |is_applied| select(is_applied, next, earlier))
     }
+}
+
+/// A weight's gradient, of which an update uses one form. The other is pruned.
+#[derive(Clone, Copy)]
+pub(super) struct Gradient<'a> {
+    pub whole: Tensor,
+    /// The only rows in which it isn't zero, and its values there.
+    pub rows: Option<(&'a Rows, Tensor)>,
 }
 
 /// Declares a scalar that checkpoints hold.
@@ -86,6 +87,8 @@ pub struct Update<'a> {
     controls: &'a Controls<'a>,
     weight: &'a str,
     info: &'a TensorInfo,
+    /// The part of the weight that is updated, unless all is.
+    rows: Option<&'a Rows>,
 }
 
 impl Update<'_> {
@@ -104,8 +107,49 @@ impl Update<'_> {
     /// Advances a state that has the weight's shape and starts at zero, and gives its new value.
     pub fn state(&self, name: &str, advance: impl FnOnce(Tensor) -> Tensor) -> Tensor {
         let state = state_of(self.weight, name, self.info.clone());
-        let next = advance(state);
-        self.controls.assign(state, next);
+        let next = advance(self.read(state));
+        self.assign(state, next);
         next
+    }
+
+    fn apply(&self, weight: Tensor, gradient: Tensor, has_master: bool) {
+        let round = |master: Tensor| {
+            let rounded = converted(master, weight.data_type());
+            self.assign(weight, rounded);
+            rounded
+        };
+        let earlier = widened(self.read(weight));
+        if has_master && weight.data_type() != self.info.data_type() {
+            // The master is kept as its distance from the half, so that the half alone says what the weight is.
+            self.state(names::RESIDUAL, |residual| {
+                let master = self.next(earlier + residual, gradient);
+                master - widened(round(master))
+            });
+        } else {
+            round(self.next(earlier, gradient));
+        }
+    }
+
+    fn next(&self, weight: Tensor, gradient: Tensor) -> Tensor {
+        let rule = &self.controls.optimizer.rule;
+        let (next, info) = (rule.update(weight, gradient, self).typed(Some(weight.data_type())), weight.info());
+        if next.info() != info {
+            ir::fail(Error::new(format!(
+                "{} gives {} for '{}', which is {info}",
+                rule.name(),
+                next.info(),
+                self.weight
+            )));
+        }
+        next
+    }
+
+    fn read(&self, variable: Tensor) -> Tensor {
+        self.rows.map_or(variable, |rows| rows.read(variable))
+    }
+
+    fn assign(&self, variable: Tensor, next: Tensor) {
+        let next = self.controls.if_applied(next, self.read(variable));
+        ir::assign(variable, self.rows.map_or(next, |rows| rows.write(variable, next)));
     }
 }

@@ -56,8 +56,10 @@ impl fmt::Display for Source {
 pub struct Marks {
     /// The chip that it is placed on.
     pub ipu: Option<u16>,
-    /// Whether its result is computed again for the backward pass, rather than kept.
-    pub recompute: bool,
+    /// The number of the block with which its result is computed again for the backward pass, rather than kept.
+    pub recompute: Option<u32>,
+    /// Whether an earlier op has checked its indices, so that it can't fail.
+    pub in_range: bool,
     /// Whether it belongs to a backward pass.
     pub backward: bool,
 }
@@ -67,7 +69,8 @@ impl Marks {
     pub fn within(self, outer: Self) -> Self {
         Self {
             ipu: self.ipu.or(outer.ipu),
-            recompute: self.recompute || outer.recompute,
+            recompute: outer.recompute.or(self.recompute),
+            in_range: self.in_range || outer.in_range,
             backward: self.backward || outer.backward,
         }
     }

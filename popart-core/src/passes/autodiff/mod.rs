@@ -53,7 +53,7 @@ pub fn backpropagate(seeds: &[(Tensor, Tensor)], sources: &[Tensor]) -> Vec<Opti
         if given.iter().all(Option::is_none) {
             continue;
         }
-        let marks = Marks { backward: true, recompute: false, ..node.origin.marks };
+        let marks = Marks { backward: true, recompute: None, ..node.origin.marks };
         ir::with_origin(Origin { marks, ..node.origin.clone() }, || {
             let wanted: Vec<_> = inputs.iter().map(|input| gradients.0.contains_key(&input.key())).collect();
             let results = or_fail(rule(node, inputs, outputs, &given, &wanted)).unwrap_or_default();

@@ -1,0 +1,122 @@
+//! Checkpoints: safetensors files of the weights and buffers, and of training's own variables under `popart.`.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::fit::{Supply, is_saved};
+use super::{Arrays, TrainingSession, files};
+use crate::ir::{Variable, VariableKind};
+use crate::training::names;
+use crate::types::{Error, Result, TensorData, bail, ensure};
+
+/// The key of the [`Manifest`] among a file's notes.
+const KEY: &str = "popart.checkpoint";
+const VERSION: u64 = 1;
+
+#[derive(Serialize, Deserialize)]
+struct Manifest {
+    version: u64,
+    optimizer: String,
+    /// The variables that hold its hyper-parameters.
+    settings: Vec<String>,
+    /// What the variables that nothing has used yet will start from.
+    seed: u64,
+    /// How many batches' gradients wait for the next update.
+    accumulated: usize,
+    /// The type and shape of each of training's own variables.
+    variables: BTreeMap<String, String>,
+}
+
+fn is_progress(variable: &Variable) -> bool {
+    matches!(variable.kind, VariableKind::Optimizer | VariableKind::Random)
+}
+
+impl TrainingSession {
+    /// Writes all that training needs to go on with the same bits: weights, buffers, the optimiser's state and
+    /// hyper-parameters, the step count, the loss scale and the random state.
+    ///
+    /// If that fails, or the process dies, the path keeps what it had.
+    pub fn save_checkpoint(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        let (weights, mut progress) = (self.read_weights()?, Arrays::new());
+        for setting in &self.trainer.optimizer.settings {
+            progress.insert(setting.variable(), TensorData::from_slice([], &[setting.value])?);
+        }
+        progress.extend(self.store.early.iter().filter(|(name, _)| *name != names::SCHEDULE));
+        progress.extend(self.read_variables(is_progress)?);
+        let manifest = Manifest {
+            version: VERSION,
+            optimizer: self.trainer.optimizer.rule.name().into(),
+            settings: self.trainer.optimizer.settings.iter().map(|setting| setting.variable()).collect(),
+            seed: self.store.seed,
+            accumulated: self.accumulated,
+            variables: progress.iter().map(|(name, data)| (name.clone(), data.info().to_string())).collect(),
+        };
+        progress.extend(weights);
+        files::write(path.as_ref(), &progress, (KEY, &serde_json::to_string(&manifest).map_err(Error::new)?))
+    }
+
+    /// Goes on from a checkpoint of the same model and kind of optimiser, whose hyper-parameters replace this session's.
+    ///
+    /// One error lists all that doesn't suit, and then nothing is changed.
+    pub fn load_checkpoint(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
+        let (arrays, notes) = files::read(path, &|_| true)?;
+        let manifest = self.manifest(&notes).map_err(|error| error.context(path.display()))?;
+        let (progress, weights): (Arrays, Arrays) =
+            arrays.into_iter().partition(|(name, _)| name.starts_with(names::RESERVED));
+        let faults = self.faults(&manifest, &progress);
+        self.install(weights, Supply { file: Some(path.into()), optional: Vec::new(), faults })?;
+
+        self.store.seed = manifest.seed;
+        self.store.early.retain(|name| !name.starts_with(names::RESERVED));
+        self.reset_variables(|variable| !is_saved(variable) && !progress.contains(&variable.name))?;
+        self.accumulated = manifest.accumulated;
+        let trainer = self.trainer.clone();
+        let is_used = |name: &str| names::owner(name).is_none_or(|weight| trainer.optimizer.trains(weight));
+        progress
+            .into_iter()
+            .filter(|(name, _)| is_used(name))
+            .try_for_each(|(name, data)| self.set_variable(&name, data))
+    }
+
+    fn manifest(&self, notes: &BTreeMap<String, String>) -> Result<Manifest> {
+        let Some(text) = notes.get(KEY) else {
+            bail!("it holds weights but is no checkpoint; `load_weights` reads it")
+        };
+        let invalid = |error| Error::new(error).context("its manifest is invalid");
+        let fields: serde_json::Value = serde_json::from_str(text).map_err(invalid)?;
+        let version = &fields["version"];
+        ensure!(*version == VERSION, "its format is version {version}, and this popart reads version {VERSION}");
+        let manifest @ Manifest { accumulated, .. } = Manifest::deserialize(fields).map_err(invalid)?;
+        let (theirs, ours) = (&manifest.optimizer, self.trainer.optimizer.rule.name());
+        ensure!(theirs == ours, "it was trained with {theirs}, not {ours}; `load_weights` takes its weights alone");
+        let factor = self.trainer.options.accumulation_factor;
+        ensure!(accumulated < factor, "it has accumulated {accumulated} batches, but accumulation_factor is {factor}");
+        Ok(manifest)
+    }
+
+    /// What is wrong with training's own variables in a checkpoint.
+    fn faults(&self, manifest: &Manifest, progress: &Arrays) -> Vec<String> {
+        let optimizer = &self.trainer.optimizer;
+        let mut wanted = manifest.variables.clone();
+        manifest.settings.iter().for_each(|setting| _ = wanted.remove(setting));
+        wanted.extend(optimizer.settings.iter().map(|setting| (setting.variable(), "f64[]".into())));
+        let missing = wanted.iter().filter(|(name, _)| !progress.contains(name));
+        let mut faults: Vec<_> = missing.map(|(name, info)| format!("'{name}' is missing: {info}")).collect();
+        for (name, data) in progress {
+            let declared = self.variable(name).map(|it| it.info().to_string());
+            let setting = optimizer.settings.iter().find(|setting| setting.variable() == *name);
+            let value = setting.map_or(Ok(()), |it| optimizer.check_value(&it.name, super::training::first(data)));
+            match (wanted.get(name).map(|listed| declared.as_ref().unwrap_or(listed)), data.info().to_string()) {
+                (None, _) => faults.push(format!("'{name}' is unexpected")),
+                (Some(info), found) if *info != found => {
+                    faults.push(format!("'{name}' must be {info}, but is {found}"))
+                }
+                _ => faults.extend(value.err().map(|error| error.to_string())),
+            }
+        }
+        faults
+    }
+}

@@ -1,0 +1,52 @@
+//! Weights as Hugging Face lays them out: one file, or shards with an index.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io::BufReader;
+use std::path::{Component, Path};
+
+use serde::Deserialize;
+
+use super::format;
+use crate::session::Arrays;
+use crate::types::{Error, Result, bail, ensure};
+
+const IN_A_FOLDER: [&str; 2] = ["model.safetensors", "model.safetensors.index.json"];
+
+#[derive(Deserialize)]
+struct Index {
+    /// Each array's shard.
+    weight_map: BTreeMap<String, String>,
+}
+
+/// The arrays of a file, an index or a folder whose names are `wanted`.
+pub fn read(path: &Path, wanted: &dyn Fn(&str) -> bool) -> Result<Arrays> {
+    if path.is_dir() {
+        let Some(file) = IN_A_FOLDER.map(|name| path.join(name)).into_iter().find(|file| file.is_file()) else {
+            bail!("{}: the folder has neither {} nor {}", path.display(), IN_A_FOLDER[0], IN_A_FOLDER[1]);
+        };
+        read(&file, wanted)
+    } else if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")) {
+        read_indexed(path, wanted).map_err(|error| error.context(path.display()))
+    } else {
+        Ok(format::read(path, wanted)?.0)
+    }
+}
+
+fn read_indexed(path: &Path, wanted: &dyn Fn(&str) -> bool) -> Result<Arrays> {
+    let Index { weight_map } = serde_json::from_reader(BufReader::new(File::open(path)?))
+        .map_err(|error| Error::new(error).context("it is no index of safetensors shards"))?;
+    let mut arrays = Arrays::new();
+    for shard in weight_map.values().collect::<BTreeSet<_>>() {
+        let stays_inside =
+            Path::new(shard).components().all(|it| matches!(it, Component::Normal(_) | Component::CurDir));
+        ensure!(stays_inside, "the shard '{shard}' lies outside its folder");
+        for (name, data) in format::read(&path.with_file_name(shard), wanted)?.0 {
+            ensure!(arrays.insert(&name, data).is_none(), "'{name}' is in '{shard}' and in another shard");
+        }
+    }
+    match weight_map.iter().find(|(name, _)| wanted(name) && !arrays.contains(name)) {
+        Some((name, shard)) => bail!("it lists '{name}', which '{shard}' doesn't have"),
+        None => Ok(arrays),
+    }
+}

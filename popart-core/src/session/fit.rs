@@ -1,0 +1,87 @@
+//! Checking arrays against the weights that they are meant for.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::Arrays;
+use crate::ir::{Variable, VariableKind};
+use crate::primitives::{Function, Primitive};
+use crate::training::matches;
+use crate::types::{DataType, Error, Result, TensorData, TensorInfo, near_miss};
+
+/// Finding a near miss reads every name, so only this many are looked for.
+const MOST_HINTS: usize = 16;
+
+/// Where some weights come from, and which they may leave out.
+#[derive(Clone)]
+pub(super) struct Supply {
+    /// A file's floats may have another width than the model's.
+    pub file: Option<PathBuf>,
+    /// Patterns for the weights that may be missing.
+    pub optional: Vec<String>,
+    /// What is known to be wrong with the rest of the file.
+    pub faults: Vec<String>,
+}
+
+pub(super) fn is_saved(variable: &Variable) -> bool {
+    matches!(variable.kind, VariableKind::Weight | VariableKind::Buffer)
+}
+
+impl Supply {
+    /// Any of the weights, from memory.
+    pub fn partial() -> Self {
+        Self { file: None, optional: vec!["*".into()], faults: Vec::new() }
+    }
+
+    pub fn may_lack(&self, weight: &str) -> bool {
+        self.optional.iter().any(|pattern| matches(pattern, weight))
+    }
+
+    /// The arrays in the types of `variables`, or one error that lists everything which keeps them from fitting.
+    pub fn fit(&self, arrays: Arrays, variables: &[Arc<Variable>]) -> Result<Arrays> {
+        let wanted: BTreeMap<_, _> =
+            variables.iter().filter(|it| is_saved(it)).map(|it| (&*it.name, &it.info)).collect();
+        let faults = self.all_faults(&arrays, &wanted);
+        if !faults.is_empty() {
+            return Err(self.refusal(&faults));
+        }
+        let convert = |(name, data): (String, TensorData)| {
+            let data_type = wanted[&*name].data_type();
+            let cast = Primitive::Map(Function::Cast(data_type));
+            Ok((name, if data.data_type() == data_type { data } else { cast.evaluate(&[data])? }))
+        };
+        arrays.into_iter().map(convert).collect()
+    }
+
+    pub fn refusal(&self, faults: &[String]) -> Error {
+        let source = self.file.as_ref().map_or_else(String::new, |path| format!("{}: ", path.display()));
+        Error::new(format!("{source}these weights don't suit the model:\n  {}", faults.join("\n  ")))
+    }
+
+    fn all_faults(&self, arrays: &Arrays, wanted: &BTreeMap<&str, &TensorInfo>) -> Vec<String> {
+        let absent: Vec<_> = wanted.keys().copied().filter(|name| !arrays.contains(name)).collect();
+        let mut faults = Vec::new();
+        for (name, data) in arrays {
+            let converts = |to: DataType| self.file.is_some() && to.is_float() && data.data_type().is_float();
+            match wanted.get(name.as_str()) {
+                None if faults.len() >= MOST_HINTS => faults.push(format!("'{name}' is unexpected")),
+                None => faults.push(format!("'{name}' is unexpected{}", hint(name, &absent))),
+                Some(&info) if info == data.info() || (info.shape() == data.shape() && converts(info.data_type())) => {}
+                Some(info) => faults.push(format!("'{name}' must be {info}, but is {}", data.info())),
+            }
+        }
+        let missing = absent.iter().filter(|name| !self.may_lack(name));
+        faults.extend(missing.map(|name| format!("'{name}' is missing: {}", wanted[name])));
+        faults.extend_from_slice(&self.faults);
+        faults
+    }
+}
+
+fn hint(name: &str, absent: &[&str]) -> String {
+    let prefixes = absent.iter().filter_map(|wanted| name.strip_suffix(wanted)).filter(|prefix| prefix.ends_with('.'));
+    match prefixes.min_by_key(|prefix| prefix.len()) {
+        Some(prefix) => format!("; strip the prefix '{prefix}'?"),
+        None => near_miss(name, absent),
+    }
+}
