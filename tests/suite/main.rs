@@ -7,6 +7,7 @@ mod ipu;
 mod ir;
 mod language;
 mod limits;
+mod ops;
 mod options;
 mod remote;
 mod rewriting;
