@@ -46,6 +46,7 @@ mod manual {
 
     pages! {
         custom_ops: "docs/custom-ops.md",
+        language: "docs/language.md",
         options: "docs/options.md",
         sessions: "docs/sessions.md",
         vertices: "docs/vertices.md",

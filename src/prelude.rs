@@ -16,5 +16,5 @@ pub use crate::{
     Adadelta, Adagrad, Adam, AdamW, Adamax, DataType, Device, InferenceSession, Lamb, Op, Optimizer, RmsProp, Schedule,
     SessionOptions, Sgd, Tensor, TrainingSession, custom_op, grad, graph, init, ops,
 };
-pub use crate::{AnchorReturnType, Builder, DataFlow, StepIo, TensorInfo, cond, repeat, while_loop};
+pub use crate::{AnchorReturnType, Builder, DataFlow, StepIo, TensorInfo, cond, constant, repeat, while_loop};
 pub use crate::{Compute, Expand, Float, Grad, Grow, Operand, OperandMut, vertex};

@@ -1,4 +1,4 @@
-//! The macros of popart. Use them through the `popart` crate, which documents them.
+//! The macros of popart. Use them through the `popart` crate.
 //!
 //! They know no op: what they write calls the hidden module `popart::__private`, and the meaning lives there.
 
@@ -10,13 +10,68 @@ mod vertex;
 
 use proc_macro::TokenStream;
 
-#[allow(missing_docs)]
+/// Declares an op. The struct's fields are its attributes.
+///
+/// ```text
+/// #[custom_op(domain = "com.acme", signature = <T: Float>(x: T[..s]) -> T[..s])]
+/// pub struct Leaky {
+///     #[default(0.01)]
+///     alpha: f32,
+/// }
+/// ```
+///
+/// This implements `Op`, registers the op, and writes the function `leaky`, which takes the inputs and then the
+/// attributes that have no default. The others are named arguments in `graph!`, `leaky(x, alpha = 0.1)`, and methods
+/// elsewhere: `Leaky::new().alpha(0.1).apply(x)`. An attribute that is an `Option` defaults to `None`.
+///
+/// Implement `Expand`, `Compute` or `Grow` to say how the op runs, and `Grad` to give it a gradient of its own.
+///
+/// | Option | Meaning | Default |
+/// |---|---|---|
+/// | `signature = (…) -> …` | The inputs and outputs, in the types of `graph!`. An input may be an `Option`, and the last a `Vec`. The result may be a tuple, a `Vec` or nothing. `_`, or an input with no type, is any tensor, and `self.name` is an attribute | needed |
+/// | `rule = f` or `rule = f(x, self.axis)` | A `const fn` that gives the outputs' shapes: see `popart::shape`. A bare name is given every input and then every attribute | the signature |
+/// | `domain`, `name`, `version` | What `Builder` and ONNX files know it by | the crate's name, the struct's name, 1 |
+/// | `function = name` | The function's name | the struct's, in snake case |
+/// | `inputs = 1..=64` | How many inputs there are in all, when the last is a `Vec` | at least one in the `Vec` |
+/// | `side_effect` | It runs, in order, even if nothing reads its outputs | |
+/// | `inline` | Its expansion is recorded in its place, as it must be if it assigns or draws random numbers | |
+/// | `no_grad` | It passes no gradient back, and that is no error | |
+///
+/// The signature and the rule are checked under `cargo check`. Outputs that they leave open come from the op's
+/// implementation of `Infer`, or else from its expansion.
 #[proc_macro_attribute]
 pub fn custom_op(options: TokenStream, item: TokenStream) -> TokenStream {
     custom_op::expand(options.into(), item.into()).into()
 }
 
-#[allow(missing_docs)]
+/// Functions on tensors, whose shapes `cargo check` checks.
+///
+/// ```text
+/// graph! {
+///     pub fn dense(x: f32[batch, inputs], width: usize) -> f32[batch, width] {
+///         var w: f32[inputs, width] = init::he_normal();
+///         var b: f32[width] = init::zeros();
+///         x @ w + b
+///     }
+/// }
+/// ```
+///
+/// Each function becomes a Rust function on `Tensor`s, and `dense::model(128)` is the model that a session runs. An
+/// `impl` block's methods may be graph code too. The code is Rust, with these additions:
+///
+/// | Form | Meaning |
+/// |---|---|
+/// | `f32[batch, 64]`, `T[..lead, d]` | A tensor's type. A new lower-case name in a parameter's type is bound by the argument |
+/// | `a @ b` | The matrix product, with the precedence of `*` |
+/// | `a < b`, `x as f16` | Comparisons and casts of tensors |
+/// | `sum(x, axis = 0)` | An op's attributes |
+/// | `x[.., 1..3]`, `x[..., -1]`, `x[at..at + n]` | Part of a tensor, to read or to assign |
+/// | `var`, `buffer`, `state` | A tensor that is trained and saved, only saved, or kept by one session |
+/// | `dense(x, 10) as "h.{i}"` | A name for the result, and a prefix for the weights' names |
+/// | `#[ipu(1)] { … }`, `#[recompute] { … }` | Placement and recomputation |
+/// | `#[unchecked]` | Leaves a statement or a function to be checked when the graph is built |
+///
+/// `docs/language.md` is the full guide.
 #[proc_macro]
 pub fn graph(items: TokenStream) -> TokenStream {
     graph::expand(items.into()).into()

@@ -18,11 +18,19 @@ graph! {
     }
 
     fn unknown_function(x: f32[n]) -> f32[n] {
-        rleu(x)
+        not_defined_anywhere(x)
     }
 
     fn unknown_dimension(x: f32[n]) -> f32[m] {
         x
+    }
+
+    fn unknown_constant(x: f32[n, WIDTH]) -> Tensor {
+        x
+    }
+
+    fn scalar_for_tensor() -> Tensor {
+        unknown_attribute(1.0)
     }
 
     fn wrong_initialiser(x: f32[2]) -> f32[2] {

@@ -1,6 +1,7 @@
 use popart::prelude::*;
 
 const HIDDEN: usize = 128;
+const SIZES: [usize; 2] = [784, 100];
 
 mod layers {
     popart::graph! {
@@ -95,6 +96,42 @@ graph! {
     fn assignment_in_part(x: f32[2, 3], at: i32[]) {
         state cache: f32[16, 4] = init::zeros();
         cache[at..at + 2] = x;
+    }
+
+    fn list_of_constants(x: f32[batch, SIZES[0]]) -> Tensor {
+        var w: f32[..SIZES] = init::he_normal();
+        (x @ w).named("hidden") + x[.., ..SIZES[1].div_ceil(3)]
+    }
+
+    fn local_constant(x: f32[batch, 3]) -> Tensor {
+        const WIDTH: usize = 1 << 2;
+        var w: f32[WIDTH, 2] = init::ones();
+        x @ w
+    }
+
+    fn one_branch(x: f32[2, 3], is_flipped: bool) -> f32[2, 3] {
+        if is_flipped { transpose(x) } else { x }
+    }
+
+    fn initial_value(x: f32[3, 2]) -> Tensor {
+        var w: f32[3, 2] = array![[1., 2., 3.], [4., 5., 6.]];
+        x * w
+    }
+
+    fn fraction(x: i32[n]) -> Tensor {
+        0.5 * x
+    }
+
+    fn large_scalar(x: u8[n]) -> Tensor {
+        x + 256
+    }
+
+    fn bits_of_floats(x: f32[n]) -> Tensor {
+        !x
+    }
+
+    fn sum_of_bools(x: f32[n]) -> Tensor {
+        (x > 0.0) + (x > 1.0)
     }
 }
 

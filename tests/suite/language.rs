@@ -4,6 +4,7 @@ mod accepted;
 mod custom_ops;
 mod forms;
 mod late_errors;
+mod mistakes;
 mod subscripts;
 mod variables;
 
@@ -23,10 +24,4 @@ fn run<O: Outputs + PartialEq + std::fmt::Debug>(model: Model, inputs: impl Inpu
 /// Builds the graph for `f32` inputs of these shapes.
 fn build(model: Model, shapes: &[&[usize]]) -> popart::Result<popart::Ir> {
     model.ir(&Vec::from_iter(shapes.iter().map(|shape| TensorInfo::new(DataType::F32, shape))))
-}
-
-/// Each file has several mistakes, and its snapshot has one error for each.
-#[test]
-fn mistakes_show_under_cargo_check() {
-    trybuild::TestCases::new().compile_fail("tests/mistakes/*.rs");
 }

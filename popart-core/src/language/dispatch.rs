@@ -53,8 +53,8 @@ impl<'a, L: ?Sized, R: ?Sized> Compared<'a, L, R> {
 }
 
 macro_rules! comparisons {
-    ($($name:ident $operator:tt $trait:ident;)*) => {
-        impl<R: Into<Tensor> + Copy> Compared<'_, Tensor, R> {$(
+    (@ $tensor:ty: $($name:ident $operator:tt)*) => {
+        impl<R: Into<Tensor> + Copy> Compared<'_, $tensor, R> {$(
             #[doc = concat!("`tensor ", stringify!($operator), " right`")]
             #[track_caller]
             pub fn $name(&self) -> Tensor {
@@ -62,12 +62,16 @@ macro_rules! comparisons {
             }
         )*}
 
-        impl<L: Into<Tensor> + Copy> ComparedToTensor<'_, L, Tensor> {$(
+        impl<L: Into<Tensor> + Copy> ComparedToTensor<'_, L, $tensor> {$(
             #[track_caller]
             pub fn $name(&self) -> Tensor {
                 crate::ops::$name(*self.left, *self.right)
             }
         )*}
+    };
+    ($($name:ident $operator:tt $trait:ident;)*) => {
+        comparisons!(@ Tensor: $($name $operator)*);
+        comparisons!(@ &Tensor: $($name $operator)*);
 
         impl<L: ?Sized, R: ?Sized> ComparedOnHost<'_, L, R> {$(
             pub fn $name(&self) -> bool

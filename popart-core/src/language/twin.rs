@@ -90,11 +90,11 @@ impl Declared {
         positional.resize(single, Value::None);
         positional.extend(self.ends_in_list.then_some(Value::List(&list)));
 
-        let items = |(_, attribute): (_, _)| match attribute {
-            &Attribute::List(ref items) => items.iter().map(|item| value(item, &[])).collect(),
+        let items = attributes.iter().map(|(_, attribute)| match attribute {
+            Attribute::List(items) => items.iter().map(|item| value(item, &[])).collect(),
             _ => Vec::new(),
-        };
-        let items: Vec<Vec<_>> = attributes.iter().map(items).collect();
+        });
+        let items: Vec<Vec<_>> = items.collect();
         let named: Vec<_> = attributes.iter().zip(&items).map(|((name, it), items)| (name, value(it, items))).collect();
         (self.rule)(&Call { positional: &positional, named: &named }).into_result().map_err(Error::new)
     }

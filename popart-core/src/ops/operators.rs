@@ -1,5 +1,6 @@
-//! Rust's operators on tensors. A Rust number may stand on either side.
+//! Rust's operators on tensors. A Rust number or a reference to a tensor may stand on either side.
 
+use std::iter::Sum;
 use std::ops;
 
 use half::{bf16, f16};
@@ -14,6 +15,15 @@ macro_rules! binary_operators {
             #[track_caller]
             fn $method(self, right: T) -> Self {
                 super::$op(self, right.into())
+            }
+        }
+
+        impl<T: Into<Tensor>> ops::$Operator<T> for &Tensor {
+            type Output = Tensor;
+
+            #[track_caller]
+            fn $method(self, right: T) -> Tensor {
+                super::$op(*self, right.into())
             }
         }
 
@@ -33,6 +43,16 @@ macro_rules! binary_operators {
             #[track_caller]
             fn $method(self, right: Tensor) -> Tensor {
                 super::$op(Tensor::from(self), right)
+            }
+        }
+
+        #[doc(hidden)]
+        impl ops::$Operator<&Tensor> for $number {
+            type Output = Tensor;
+
+            #[track_caller]
+            fn $method(self, right: &Tensor) -> Tensor {
+                super::$op(Tensor::from(self), *right)
             }
         }
     )*};
@@ -60,20 +80,34 @@ binary_operators! {
     Shr shr, ShrAssign shr_assign: right_shift;
 }
 
-impl ops::Neg for Tensor {
-    type Output = Self;
+macro_rules! unary_operators {
+    ($($Operator:ident $method:ident for $Operand:ty: $op:ident;)*) => {$(
+        impl ops::$Operator for $Operand {
+            type Output = Tensor;
 
-    #[track_caller]
-    fn neg(self) -> Self {
-        super::negative(self)
-    }
+            #[track_caller]
+            fn $method(self) -> Tensor {
+                super::$op(self)
+            }
+        }
+    )*};
 }
 
-impl ops::Not for Tensor {
-    type Output = Self;
+unary_operators! {
+    Neg neg for Tensor: negative;
+    Neg neg for &Tensor: negative;
+    Not not for Tensor: bitwise_not;
+    Not not for &Tensor: bitwise_not;
+}
 
+/// The sum of no tensors is the host scalar 0.
+impl<T: Into<Self>> Sum<T> for Tensor {
     #[track_caller]
-    fn not(self) -> Self {
-        super::bitwise_not(self)
+    fn sum<I: Iterator<Item = T>>(mut terms: I) -> Self {
+        let mut total = terms.next().map_or(0.into(), Into::into);
+        for term in terms {
+            total += term;
+        }
+        total
     }
 }

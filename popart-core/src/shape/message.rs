@@ -76,7 +76,7 @@ impl Message {
             Value::None => self.text("None"),
             Value::Bool(truth) => self.text(if *truth { "true" } else { "false" }),
             Value::Int(number) => self.integer(*number),
-            Value::Named(name) => self.text(name),
+            Value::Named(text) | Value::Fraction(text) => self.text(text),
             Value::Text(text) => self.text("\"").text(text).text("\""),
             Value::Type(data_type) => self.text(data_type.name()),
             Value::Tensor(shape) | Value::Lengths(shape) => self.shape(shape),

@@ -5,6 +5,7 @@ use super::{Message, Shape};
 /// A rule's answer: like a `Result`, with [`check!`] for `?`, which a `const fn` cannot use.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
+#[allow(clippy::large_enum_variant, reason = "a const fn cannot box")]
 pub enum Ruling<T = Shape> {
     /// Nothing is certainly wrong.
     Accept(T),

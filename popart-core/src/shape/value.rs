@@ -20,6 +20,8 @@ pub enum Value<'a> {
     Int(i64),
     /// A length that a graph function names, such as `batch`.
     Named(&'static str),
+    /// A literal that is no whole number, as it is written.
+    Fraction(&'static str),
     /// Some number, integer or not.
     Number,
     /// A string.
@@ -110,7 +112,7 @@ impl Value<'_> {
     pub const fn shape(&self) -> Shape {
         match self {
             Self::Tensor(shape) => *shape,
-            Self::Bool(_) | Self::Int(_) | Self::Named(_) | Self::Number => Shape::scalar(None),
+            Self::Bool(_) | Self::Int(_) | Self::Named(_) | Self::Fraction(_) | Self::Number => Shape::scalar(None),
             _ => Shape::UNKNOWN,
         }
     }

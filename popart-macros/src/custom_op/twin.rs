@@ -33,7 +33,7 @@ pub fn declare(op: &Declaration) -> TokenStream {
     });
     quote! {
         #[doc(hidden)]
-        #[allow(dead_code, non_camel_case_types)]
+        #[allow(dead_code, missing_debug_implementations, non_camel_case_types)]
         #vis enum #name { __Twin }
         #alias
     }

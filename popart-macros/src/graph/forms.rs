@@ -75,6 +75,8 @@ pub fn operator_name(operator: &BinOp) -> Option<&'static str> {
         BinOp::BitAnd(_) => "bitwise_and",
         BinOp::BitOr(_) => "bitwise_or",
         BinOp::BitXor(_) => "bitwise_xor",
+        BinOp::Shl(_) => "left_shift",
+        BinOp::Shr(_) => "right_shift",
         _ => return comparison_name(operator),
     })
 }

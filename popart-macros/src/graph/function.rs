@@ -37,6 +37,7 @@ impl Function {
             Ok(signature) => (signature, None),
             Err(error) => {
                 *item.block = stub();
+                item.attrs.push(parse_quote!(#[allow(unused_variables)]));
                 loosen(&mut item.sig);
                 (parse_signature(&item.sig).unwrap_or_default(), Some(error.into_compile_error()))
             }
@@ -110,6 +111,7 @@ impl Function {
         };
         quote! {
             #(#attrs)* #extra_attrs
+            #[allow(unused_qualifications)]
             #vis #sig {
                 #[allow(unused_imports)]
                 use #private::{self as __popart, Storable as _, Subscriptable as _};

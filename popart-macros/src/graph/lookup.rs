@@ -73,6 +73,8 @@ fn rule(index: usize, path: &Path, arguments: usize) -> TokenStream {
         Some(_) => (quote!(__scope::#name), None),
         None => (quote!(#path), Some(quote!(use #path;))),
     };
+    // Both imports of a path that doesn't exist then have one span, and rustc reports them as one.
+    let alias = Ident::new("__n", if import.is_some() { callee.span() } else { Span::call_site() });
     quote! {
         const fn #function(#call: &__popart::replay::Call<'_>) -> __popart::replay::Verdict {
             // Stands in for the callee, whose type parameters might not be inferred, unless there is such a built-in op.
@@ -80,7 +82,7 @@ fn rule(index: usize, path: &Path, arguments: usize) -> TokenStream {
                 pub(super) fn #name() {}
             }
             {
-                use #source as __n;
+                use #source as #alias;
                 {
                     use __n::*;
                     if __popart::replay::is_declared(&__Twin) {

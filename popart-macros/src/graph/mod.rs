@@ -23,9 +23,9 @@ use crate::syntax::desugar;
 use crate::syntax::types::Erase;
 
 pub fn expand(input: TokenStream) -> TokenStream {
-    let mut errors = Vec::new();
-    let items = (|input: ParseStream| parse_items(input, &mut errors)).parse2(desugar::code(input));
-    let items = items.map_err(|error| errors.push(error)).unwrap_or_default();
+    let (mut items, mut errors) = (Vec::new(), Vec::new());
+    let parsed = (|input: ParseStream| parse_items(input, &mut items, &mut errors)).parse2(desugar::code(input));
+    errors.extend(parsed.err());
     let siblings =
         items.iter().filter_map(|item| if let Item::Fn(item) = item { Some(item.sig.ident.clone()) } else { None });
     let context = Context { private: paths::private(), siblings: siblings.collect() };
@@ -88,8 +88,7 @@ fn conditions<'a>(attributes: impl IntoIterator<Item = &'a Attribute>) -> TokenS
 }
 
 /// Parses items. A function whose body doesn't parse is kept as a stub, so that its callers raise no more errors.
-fn parse_items(input: ParseStream, errors: &mut Vec<Error>) -> Result<Vec<Item>> {
-    let mut items = Vec::new();
+fn parse_items(input: ParseStream, items: &mut Vec<Item>, errors: &mut Vec<Error>) -> Result<()> {
     while !input.is_empty() {
         if input.fork().parse::<Header>().is_err() {
             items.push(input.parse()?);
@@ -102,7 +101,7 @@ fn parse_items(input: ParseStream, errors: &mut Vec<Error>) -> Result<Vec<Item>>
         });
         items.push(Item::Fn(ItemFn { attrs, vis, sig, block: Box::new(block) }));
     }
-    Ok(items)
+    Ok(())
 }
 
 /// All of a function but its body.

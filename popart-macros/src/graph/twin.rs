@@ -24,7 +24,7 @@ pub fn expand(function: &Function, context: &Context) -> [TokenStream; 2] {
     let declaration = quote! {
         #[doc = #summary]
         #hidden
-        #[allow(dead_code, non_camel_case_types)]
+        #[allow(dead_code, missing_debug_implementations, non_camel_case_types)]
         #vis enum #twin {
             #[doc(hidden)]
             __Twin,
@@ -55,7 +55,10 @@ fn rule(function: &Function) -> TokenStream {
     let (signature, call) = (&function.signature, local("call"));
     let arguments = signature.parameters.iter().enumerate().map(|(position, parameter)| {
         let variable = Signature::variable(&parameter.name);
-        quote!(let #variable = #call.argument(#position, "", __popart::Value::Unknown);)
+        match parameter.ty {
+            Type::Tensor(_) => quote!(let #variable = #call.tensor(#position);),
+            _ => quote!(let #variable = #call.argument(#position, "", __popart::Value::Unknown);),
+        }
     });
     let known = |expr: &Expr| signature.known(expr).or_else(|| function.generic_value(expr));
     let meaning = |expr: &Expr, role| signature::constant_meaning(expr, role, &known);

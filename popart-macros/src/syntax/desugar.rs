@@ -9,7 +9,8 @@
 //! | `var w: T = init;` | `#[__declare(var)] let w: T = init;` |
 
 use proc_macro2::{Delimiter, Group, Ident, Spacing, TokenStream, TokenTree};
-use quote::{ToTokens, quote_spanned};
+use quote::{ToTokens, quote, quote_spanned};
+use syn::Expr;
 
 pub const TENSOR: &str = "__tensor";
 pub const MATMUL: &str = "__matmul";
@@ -43,7 +44,8 @@ pub fn types(mut tokens: &[TokenTree]) -> TokenStream {
     while let [first, ..] = tokens {
         let count = match (tensor_type_length(tokens), first) {
             (Some(count), _) => {
-                output.extend(marker_macro(TENSOR, &tokens[..count]));
+                let (element, dims) = (&tokens[..count - 1], code(tokens[count - 1].to_token_stream()));
+                output.extend(marker_macro(TENSOR, &Vec::from_iter(element.iter().cloned().chain(dims))));
                 count
             }
             (_, TokenTree::Punct(quote)) if quote.as_char() == '\'' => {
@@ -109,7 +111,16 @@ fn header_length(before: &[TokenTree], tokens: &[TokenTree]) -> Option<usize> {
 }
 
 fn opens_closure(before: &[TokenTree]) -> bool {
-    before.last().is_none_or(|last| is_word(last, "move") || [',', '=', ':'].iter().any(|mark| is_punct(last, *mark)))
+    match before {
+        [] => true,
+        [.., shaft, head] if is_joint(shaft, '=') && is_punct(head, '>') => true,
+        [.., last] if is_punct(last, '|') => !is_joint(last, '|'),
+        [.., last] => {
+            is_word(last, "move")
+                || is_word(last, "return")
+                || [',', '=', ':', ';'].iter().any(|it| is_punct(last, *it))
+        }
+    }
 }
 
 fn binding_length(tokens: &[TokenTree]) -> usize {
@@ -192,6 +203,11 @@ fn marker_macro(name: &str, tokens: &[TokenTree]) -> TokenStream {
 }
 
 fn with_contents(group: &Group, contents: TokenStream) -> TokenStream {
+    // The compiler ignores the invisible brackets around a fragment of `macro_rules!` once they have been through a macro.
+    let has_operator = |expr| matches!(expr, Expr::Binary(_) | Expr::Cast(_) | Expr::Range(_) | Expr::Unary(_));
+    if group.delimiter() == Delimiter::None && syn::parse2(contents.clone()).is_ok_and(has_operator) {
+        return quote!((#contents));
+    }
     let mut rewritten = Group::new(group.delimiter(), contents);
     rewritten.set_span(group.span());
     rewritten.into_token_stream()

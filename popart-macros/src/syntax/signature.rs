@@ -106,7 +106,7 @@ impl Signature {
             each_tensor(ty, &quote!(#variable), &mut |tensor, actual| {
                 let class = self.class_of(tensor).map(|class| {
                     let check = enforce(quote!(__popart::expect_class(#what, #actual, __popart::TypeClass::#class)));
-                    quote!(#check;)
+                    quote!(let _ = #check;)
                 });
                 let fit =
                     self.can_misfit(tensor).then(|| conform(&format!("`{what}`"), tensor, actual, meaning, enforce));
@@ -283,7 +283,7 @@ pub fn conform(
 ) -> TokenStream {
     let declared = declared(tensor, Some(actual), meaning);
     let check = enforce(quote!(__popart::conform(#what, #actual, #declared)));
-    quote!(#check;)
+    quote!(let _ = #check;)
 }
 
 /// The `Shape` that a tensor type declares. A bare `..` takes its dimensions from `actual`.

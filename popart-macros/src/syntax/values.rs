@@ -26,6 +26,10 @@ pub fn of(expr: &Expr, known: &dyn Fn(&Expr) -> Option<TokenStream>) -> TokenStr
         Expr::Path(path) => of_path(expr, path),
         Expr::Unary(unary) if matches!(unary.op, UnOp::Neg(_)) => negated(&of(&unary.expr, known)),
         Expr::Binary(binary) => arithmetic(&binary.op, &of(&binary.left, known), &of(&binary.right, known)),
+        Expr::Index(index) => {
+            let (list, position) = (of(&index.expr, known), of(&index.index, known));
+            quote!(__popart::replay::item(#list, #position))
+        }
         Expr::Cast(cast) if names::of_type(&cast.ty).is_some_and(is_wide_integer) => of(&cast.expr, known),
         _ => contents(expr).map_or_else(unknown, |inner| of(inner, known)),
     }
@@ -47,6 +51,18 @@ pub fn items(expr: &Expr) -> Option<Vec<Expr>> {
         _ => return None,
     };
     items.iter().all(|item| !matches!(item, Expr::Range(_))).then(|| Vec::from_iter(items))
+}
+
+/// The lengths of an `array!`.
+pub fn array_lengths(expr: &Expr) -> Option<Vec<usize>> {
+    let Expr::Macro(syn::ExprMacro { mac, .. }) = names::peel(expr) else { return None };
+    let tokens = mac.path.is_ident("array").then_some(&mac.tokens)?;
+    let (mut first, mut lengths) = (syn::parse2(quote!([#tokens])).ok()?, Vec::new());
+    while let Expr::Array(array) = first {
+        lengths.push(array.elems.len());
+        first = array.elems.into_iter().next()?;
+    }
+    (!lengths.is_empty()).then_some(lengths)
 }
 
 /// The `x` of `Some(x)` or `&x`, which have its value.
@@ -74,7 +90,13 @@ fn of_literal(literal: &Lit) -> TokenStream {
             Ok(value) if !number.suffix().starts_with('f') => quote!(__popart::Value::Int(#value)),
             _ => quote!(__popart::Value::Number),
         },
-        Lit::Float(_) => quote!(__popart::Value::Number),
+        Lit::Float(number) => match number.base10_parse::<f64>().ok().filter(|value| value.fract() != 0.0) {
+            Some(_) => {
+                let text = number.base10_digits();
+                quote!(__popart::Value::Fraction(#text))
+            }
+            None => quote!(__popart::Value::Number),
+        },
         Lit::Bool(truth) => quote!(__popart::Value::Bool(#truth)),
         Lit::Str(text) => quote!(__popart::Value::Text(#text)),
         _ => unknown(),
@@ -89,7 +111,9 @@ fn of_path(expr: &Expr, path: &ExprPath) -> TokenStream {
     } else if path.path.is_ident("None") {
         quote!(__popart::Value::None)
     } else if simple && segments.last().is_some_and(|last| names::is_upper_case(&last.ident)) {
-        quote!(__popart::replay::reader(&|| __popart::replay::Constant::of(&#path).kind()).read(const { &#path }))
+        // In a tuple, a path that doesn't exist spoils the reader's type too, and so causes no second error.
+        let reader = quote!(__popart::replay::reader(&|| __popart::replay::Constant::of(&#path).kind()));
+        quote!((#reader, const { &#path }).0.read(const { &#path }))
     } else {
         unknown()
     }

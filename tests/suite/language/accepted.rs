@@ -1,10 +1,12 @@
 //! Correct programs that the replay must not refuse. Each is also built, to show that it is correct.
 
+#![allow(clippy::reversed_empty_ranges, clippy::const_is_empty, clippy::needless_late_init)]
+
 use std::sync::LazyLock;
 
 use popart::ops::zeros;
 use popart::prelude::*;
-use popart::{DataType, Model};
+use popart::{Model, TensorInfo};
 
 use super::build;
 
@@ -181,7 +183,8 @@ fn any_rust_may_give_a_dimension() {
             const SHAPE: [usize; 2] = [3, 2];
             let a: f32[two(&SIZES) + SIZES.name.len(), *LATE] = x;
             let b: f32[ROWS as usize, _] = transpose(reshape(a, SHAPE));
-            cast(b, HALF)
+            let one = TensorInfo::new(HALF, []).elements();
+            cast(b * reshape(b[..1, ..one], []), HALF)
         }
     }
     accepts(sized::model());

@@ -139,7 +139,7 @@ fn grad_applies_to_its_own_result() {
 fn loops_and_branches_run_on_the_device() {
     graph! {
         fn collatz(start: i64[]) -> (i64[], i64[]) {
-            let (_, steps) = while_loop((start, start * 0), |(n, _)| n != 1, |(n, steps)| {
+            let (_, steps) = while_loop((start, zeros_like(start)), |(n, _)| n != 1, |(n, steps)| {
                 (cond(n % 2 == 0, || n / 2, || 3 * n + 1), steps + 1)
             });
             (steps, repeat(10, start, |n: i64[]| n * 2))
@@ -180,4 +180,19 @@ fn marks_leave_values_as_they_are() -> popart::Result<()> {
     let printed = build(marked::model(), &[&[2]])?.to_string();
     assert_eq!((printed.matches("recompute").count(), printed.matches("ipu").count()), (2, 1), "{printed}");
     Ok(())
+}
+
+#[test]
+fn references_to_tensors_are_operands() {
+    graph! {
+        fn combined(x: f32[2]) -> f32[2] {
+            let terms = [x, x * 10.0];
+            let mut total: Tensor = terms.iter().map(|t| select(t > 1.0, -t, 2.0 * t) + t * 3).sum();
+            for scale in [0.5, 4.0] {
+                total = (scale * total)[..];
+            }
+            total
+        }
+    }
+    assert_eq!(run::<Array1<f32>>(combined::model(), &array![1f32, 2.]), array![50., 88.]);
 }

@@ -14,7 +14,7 @@ graph! {
 
     fn faulty(x: f32[2, n], case: &str) -> f32[2, 3] {
         var w: f32[4, 3] = init::zeros();
-        match case {
+        let outcome = match case {
             "product" => x @ w,
             "sum" => x
                 + w[.., 0],
@@ -29,9 +29,10 @@ graph! {
             "annotation" => { let y: f32[2, 4] = x; y }
             "assignment" => { w = w[..n]; x }
             "part" => { w[.., 0] = x[0]; x }
-            "unchecked" => { #[unchecked] let y = w @ w; y }
+            "unchecked" => { #[unchecked] let y = w @ w; -y }
             _ => x[.., ..n - 1],
-        }
+        };
+        -outcome
     }
 }
 
@@ -51,8 +52,8 @@ fn errors_name_the_op_the_values_and_the_token() {
         ("annotation", "y: f32", "faulty: `y` is f32[2, 3], but must be f32[2, 4]"),
         ("assignment", "w = w", "assign: the value for `w` is f32[3, 3], but must be f32[4, 3]"),
         ("part", "[.., 0] =", "assign: the part is f32[4], and can't be given f32[3]"),
-        ("unchecked", "@ w; y", "matmul: inner dimensions differ: f32[4, 3] @ f32[4, 3]"),
-        ("result", "match case", "faulty: the result is f32[2, 2], but must be f32[2, 3]"),
+        ("unchecked", "@ w; -y", "matmul: inner dimensions differ: f32[4, 3] @ f32[4, 3]"),
+        ("result", "-outcome", "faulty: the result is f32[2, 2], but must be f32[2, 3]"),
     ];
     let place = |token| {
         let mut lines = include_str!("late_errors.rs").lines().zip(1..);

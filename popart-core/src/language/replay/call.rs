@@ -25,6 +25,14 @@ impl<'a> Call<'a> {
         if position < self.positional.len() { self.positional[position] } else { self.named(name, default) }
     }
 
+    /// The argument at a position, where a graph function takes a tensor. Anything else there is rustc's to refuse.
+    pub const fn tensor(&self, position: usize) -> Value<'a> {
+        match self.argument(position, "", Value::Unknown) {
+            tensor @ Value::Tensor(_) => tensor,
+            _ => Value::Unknown,
+        }
+    }
+
     /// The argument of this name.
     pub const fn named(&self, name: &str, default: Value<'a>) -> Value<'a> {
         let mut named = self.named;

@@ -8,17 +8,13 @@ use crate::types::DataType;
 
 /// `-value`
 pub const fn negate(value: Value<'_>) -> Value<'static> {
-    match value {
-        Value::Tensor(shape) => Value::Tensor(shape),
-        _ => arithmetic("-", Value::Int(0), value),
-    }
+    arithmetic("-", Value::Int(0), value)
 }
 
-/// `!value`
-pub const fn not(value: Value<'_>) -> Value<'static> {
-    match value {
-        Value::Tensor(shape) => Value::Tensor(shape),
-        Value::Bool(truth) => Value::Bool(!truth),
+/// `list[position]`
+pub const fn item<'a>(list: Value<'a>, position: Value<'_>) -> Value<'a> {
+    match (list, position) {
+        (Value::List(_) | Value::Lengths(_), Value::Int(position @ 0..)) => list.item(position as usize),
         _ => Value::Unknown,
     }
 }
@@ -33,13 +29,25 @@ pub const fn cast(value: Value<'_>, data_type: Option<DataType>, keeps_integers:
     }
 }
 
-/// A method such as `sqrt`, if `receiver` is a number.
-pub const fn number(receiver: Value<'_>) -> Value<'static> {
-    if is_number(&receiver) { Value::Number } else { Value::Unknown }
+/// `receiver.name(argument)`
+pub const fn method(receiver: Value<'_>, name: &str, argument: Value<'_>) -> Value<'static> {
+    match (name.as_bytes(), receiver) {
+        (b"dim", _) => dim(receiver, argument),
+        (b"named", Value::Tensor(shape)) => Value::Tensor(shape),
+        (b"div_ceil" | b"max" | b"min" | b"pow", _) if is_number(&argument) => arithmetic(name, receiver, argument),
+        (
+            b"abs" | b"div_ceil" | b"exp" | b"ln" | b"max" | b"min" | b"pow" | b"powf" | b"powi" | b"recip" | b"sqrt",
+            _,
+        ) => number(receiver),
+        _ => Value::Unknown,
+    }
 }
 
-/// `receiver.dim(axis)`
-pub const fn dim(receiver: Value<'_>, axis: Value<'_>) -> Value<'static> {
+const fn number(operand: Value<'_>) -> Value<'static> {
+    if is_number(&operand) { Value::Number } else { Value::Unknown }
+}
+
+const fn dim(receiver: Value<'_>, axis: Value<'_>) -> Value<'static> {
     let length = match (receiver, axis) {
         (Value::Tensor(shape), Value::Int(axis @ 0..)) => shape.dim(axis as usize),
         (Value::Tensor(shape), Value::Int(axis)) => shape.dim_from_end(!axis as usize),
@@ -80,7 +88,7 @@ const fn common(a: Shape, b: Shape) -> Shape {
     shape.with_type(data_type)
 }
 
-/// A binary operator between host values.
+/// A binary operator, or a method of numbers that takes another, between host values.
 pub const fn arithmetic(operator: &str, left: Value<'_>, right: Value<'_>) -> Value<'static> {
     let result = match (operator.as_bytes(), left, right) {
         (b"+", Value::Int(a), Value::Int(b)) => a.checked_add(b),
@@ -88,6 +96,12 @@ pub const fn arithmetic(operator: &str, left: Value<'_>, right: Value<'_>) -> Va
         (b"*", Value::Int(a), Value::Int(b)) => a.checked_mul(b),
         (b"/", Value::Int(a), Value::Int(b)) => a.checked_div(b),
         (b"%", Value::Int(a), Value::Int(b)) => a.checked_rem(b),
+        (b"<<", Value::Int(a), Value::Int(b @ 0..63)) => a.checked_mul(1 << b),
+        (b">>", Value::Int(a), Value::Int(b @ 0..63)) => Some(a >> b),
+        (b"pow", Value::Int(a), Value::Int(b @ 0..63)) => a.checked_pow(b as u32),
+        (b"div_ceil", Value::Int(a @ 0..), Value::Int(b @ 1..)) => Some((a as u64).div_ceil(b as u64) as i64),
+        (b"max", Value::Int(a), Value::Int(b)) => Some(if a > b { a } else { b }),
+        (b"min", Value::Int(a), Value::Int(b)) => Some(if a < b { a } else { b }),
         (b"==", Value::Int(a), Value::Int(b)) => return Value::Bool(a == b),
         (b"!=", Value::Int(a), Value::Int(b)) => return Value::Bool(a != b),
         (b"<", Value::Int(a), Value::Int(b)) => return Value::Bool(a < b),
@@ -96,14 +110,15 @@ pub const fn arithmetic(operator: &str, left: Value<'_>, right: Value<'_>) -> Va
         (b">=", Value::Int(a), Value::Int(b)) => return Value::Bool(a >= b),
         (b"&&", Value::Bool(a), Value::Bool(b)) => return Value::Bool(a && b),
         (b"||", Value::Bool(a), Value::Bool(b)) => return Value::Bool(a || b),
-        (b"+" | b"-" | b"*" | b"/" | b"%", _, _) if is_number(&left) && is_number(&right) => None,
+        (b"==" | b"!=" | b"<" | b"<=" | b">" | b">=", ..) => return Value::Unknown,
+        _ if is_number(&left) && is_number(&right) => None,
         _ => return Value::Unknown,
     };
     if let Some(number) = result { Value::Int(number) } else { Value::Number }
 }
 
 pub(super) const fn is_number(value: &Value<'_>) -> bool {
-    matches!(value, Value::Int(_) | Value::Named(_) | Value::Number)
+    matches!(value, Value::Int(_) | Value::Named(_) | Value::Fraction(_) | Value::Number)
 }
 
 /// Tells what kind of constant a path names, though only the compiler knows its type.
@@ -180,4 +195,19 @@ readers! {
     f32, f64: |_| Value::Number;
     bool: |truth| Value::Bool(truth);
     DataType: |data_type| Value::Type(data_type);
+    &[usize]: |list| lengths(list);
+}
+
+impl<const N: usize> Readable for [usize; N] {}
+
+impl<const N: usize> Reader<[usize; N]> {
+    /// The constant's value.
+    pub const fn read(self, list: &[usize; N]) -> Value<'static> {
+        lengths(list)
+    }
+}
+
+const fn lengths(list: &[usize]) -> Value<'static> {
+    let shape = Shape::known(DataType::F32, list).with_type(None);
+    if shape.rank().is_some() { Value::Lengths(shape) } else { Value::Unknown }
 }

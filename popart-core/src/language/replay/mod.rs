@@ -7,7 +7,7 @@ mod steps;
 
 pub use call::{Call, Outputs, Verdict, expect_inputs, has_item};
 pub use callee::{Callee, Opaque, Pair, answer, is_declared};
-pub use host::{Constant, arithmetic, cast, dim, either, may_be, negate, not, number, reader};
-pub use steps::{annotate, assign, index, operator, step, update};
+pub use host::{Constant, arithmetic, cast, either, item, may_be, method, negate, reader};
+pub use steps::{annotate, assign, index, negative, not, operator, step, update};
 
 pub use super::subscript::Index;

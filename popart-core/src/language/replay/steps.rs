@@ -1,9 +1,10 @@
 //! The rules of the language's own forms.
 
-use super::host::{arithmetic, is_number};
-use super::{Index, Outputs, Verdict};
+use super::host::{arithmetic, is_number, item, negate};
+use super::{Call, Index, Outputs, Verdict};
 use crate::language::subscript::{fit_update, sliced};
-use crate::shape::{Accept, Ruling, Shape, Value, broadcast, check, conform, refuse};
+use crate::ops;
+use crate::shape::{Accept, Ruling, Shape, Value, check, conform, refuse};
 use crate::types::DataType;
 
 /// Puts the op's name before a refusal, or drops it if the step can't be shown to run.
@@ -17,19 +18,58 @@ pub const fn step(live: bool, op: &str, verdict: Verdict) -> Verdict {
 
 /// An arithmetic, logical or comparing operator, between tensors or host values.
 pub const fn operator(symbol: &str, left: Value<'_>, right: Value<'_>) -> Verdict {
-    if !matches!(left, Value::Tensor(_)) && !matches!(right, Value::Tensor(_)) {
-        return Accept(Outputs::of(arithmetic(symbol, left, right)));
+    match (left, right) {
+        (Value::Tensor(tensor), other) | (other, Value::Tensor(tensor)) => check!(fit_scalar(other, tensor)),
+        _ => return Accept(Outputs::of(arithmetic(symbol, left, right))),
     }
-    let result = check!(broadcast(left.shape(), right.shape()));
-    match (symbol.as_bytes(), result.data_type()) {
-        ([b'=' | b'!' | b'<' | b'>', ..], _) => Accept(Outputs::one(result.with_type(Some(DataType::Bool)))),
-        (b"&" | b"|" | b"^", Some(data_type)) if data_type.is_float() => {
-            refuse!("takes bools or integers, not ", left.shape(), " and ", right.shape())
-        }
-        (b"+" | b"-" | b"*" | b"/" | b"%", Some(data_type)) if !data_type.is_number() => {
-            refuse!("takes numbers, not ", left.shape(), " and ", right.shape())
-        }
-        _ => Accept(Outputs::one(result)),
+    let call = &Call { positional: &[left, right], named: &[] };
+    match symbol.as_bytes() {
+        b"+" => ops::__add_2::__Twin.__rule(call),
+        b"-" => ops::__subtract_2::__Twin.__rule(call),
+        b"*" => ops::__multiply_2::__Twin.__rule(call),
+        b"/" => ops::__divide_2::__Twin.__rule(call),
+        b"%" => ops::__remainder_2::__Twin.__rule(call),
+        b"&" | b"|" | b"^" => ops::__bitwise_and_2::__Twin.__rule(call),
+        b"<<" | b">>" => ops::__left_shift_2::__Twin.__rule(call),
+        b"==" | b"!=" => ops::__equal_2::__Twin.__rule(call),
+        _ => ops::__less_2::__Twin.__rule(call),
+    }
+}
+
+/// Refuses a host scalar beside a tensor of integers that can't hold it.
+const fn fit_scalar(scalar: Value<'_>, tensor: Shape) -> Ruling<()> {
+    let Some(data_type) = tensor.data_type() else { return Accept(()) };
+    let (least, most) = match data_type {
+        DataType::U8 => (0, u8::MAX as i64),
+        DataType::U16 => (0, u16::MAX as i64),
+        DataType::U32 => (0, u32::MAX as i64),
+        DataType::U64 => (0, i64::MAX),
+        DataType::I8 => (i8::MIN as i64, i8::MAX as i64),
+        DataType::I16 => (i16::MIN as i64, i16::MAX as i64),
+        DataType::I32 => (i32::MIN as i64, i32::MAX as i64),
+        DataType::I64 => (i64::MIN, i64::MAX),
+        _ => return Accept(()),
+    };
+    if matches!(scalar, Value::Fraction(_)) || matches!(scalar, Value::Int(number) if number < least || number > most) {
+        refuse!("the scalar ", scalar, " doesn't fit ", data_type);
+    }
+    Accept(())
+}
+
+/// `-value`
+pub const fn negative(value: Value<'_>) -> Verdict {
+    match value {
+        Value::Tensor(_) => ops::__negative_1::__Twin.__rule(&Call { positional: &[value], named: &[] }),
+        _ => Accept(Outputs::of(negate(value))),
+    }
+}
+
+/// `!value`
+pub const fn not(value: Value<'_>) -> Verdict {
+    match value {
+        Value::Tensor(_) => ops::__bitwise_not_1::__Twin.__rule(&Call { positional: &[value], named: &[] }),
+        Value::Bool(truth) => Accept(Outputs::of(Value::Bool(!truth))),
+        _ => Accept(Outputs::UNKNOWN),
     }
 }
 
@@ -60,8 +100,9 @@ pub const fn assign(what: &str, variable: Value<'_>, value: Value<'_>) -> Verdic
 pub const fn index(base: Value<'_>, subscripts: &[Index<'_>]) -> Verdict {
     match (base, subscripts) {
         (Value::Tensor(shape), _) => Accept(Outputs::one(check!(sliced(shape, subscripts)))),
-        (Value::List(_), [Index::At(Value::Int(position))]) => match base.item(*position as usize) {
+        (_, [Index::At(position)]) => match item(base, *position) {
             Value::Tensor(shape) => Accept(Outputs::one(shape)),
+            Value::Int(number) => Accept(Outputs::of(Value::Int(number))),
             _ => Accept(Outputs::UNKNOWN),
         },
         _ => Accept(Outputs::UNKNOWN),

@@ -31,9 +31,13 @@ impl Arguments {
 
 impl Body<'_> {
     pub(super) fn call(&mut self, call: &ExprCall) -> Result<TokenStream> {
-        let (arguments, span, mut attrs) = (self.arguments(&call.args)?, types::start(&call.func), call.attrs.clone());
+        let (mut arguments, span, mut attrs) =
+            (self.arguments(&call.args)?, types::start(&call.func), call.attrs.clone());
         self.visit_attributes_mut(&mut attrs);
         let op = forms::function_path(&call.func).filter(|_| self.kind(&call.func).is_none());
+        // An op takes a list of any integers, which leaves nothing to tell the type of an empty one.
+        let values = arguments.positional.iter_mut().chain(arguments.named.iter_mut().map(|(_, value)| value));
+        values.filter(|value| op.is_some() && value.to_string() == "[]").for_each(|empty| *empty = quote!([0; 0]));
         let rewritten = match op {
             Some(function) if !arguments.named.is_empty() && self.context.defines(function) => {
                 let message =
@@ -97,9 +101,6 @@ impl Body<'_> {
     /// An array may mix `usize` lengths with negative numbers and with `..lead`, which Rust's would refuse.
     fn argument(&mut self, argument: &Expr) -> TokenStream {
         let Expr::Array(array) = argument else { return self.rewritten(argument).into_token_stream() };
-        if array.elems.is_empty() {
-            return quote!([0_i64; 0]);
-        }
         if array.elems.iter().any(|item| self.spread(item).is_some()) {
             let items = array.elems.iter().map(|item| match self.spread(item) {
                 Some(lengths) => quote!(__popart::integers(#lengths)),

@@ -175,7 +175,10 @@ impl VisitMut for Body<'_> {
     }
 
     fn visit_expr_for_loop_mut(&mut self, each: &mut syn::ExprForLoop) {
-        let counts = matches!(names::peel(&each.expr), Expr::Range(_));
+        let counts = match names::peel(&each.expr) {
+            Expr::Array(array) => array.elems.iter().all(|item| self.is_host(item)),
+            other => matches!(other, Expr::Range(_)),
+        };
         self.visit_attributes_mut(&mut each.attrs);
         self.visit_expr_mut(&mut each.expr);
         self.scoped(|body| {

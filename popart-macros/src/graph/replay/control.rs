@@ -3,7 +3,7 @@
 use proc_macro2::{Ident, TokenStream};
 use quote::quote;
 use syn::visit::{self, Visit};
-use syn::{Block, Expr, ExprClosure, ExprForLoop, ExprIf, ExprMatch, Macro};
+use syn::{Block, Expr, ExprClosure, ExprForLoop, ExprIf, ExprMatch, Macro, Stmt};
 
 use super::{Known, Replay, or_unknown};
 use crate::graph::forms;
@@ -11,7 +11,11 @@ use crate::syntax::names;
 
 /// Macros that never return, and others that can't change or make a binding.
 const DIVERGING: &[&str] = &["panic", "todo", "unimplemented", "unreachable"];
-const HARMLESS: &[&str] = &["assert", "assert_eq", "assert_ne", "debug_assert", "eprintln", "format", "println"];
+#[rustfmt::skip]
+const HARMLESS: &[&str] = &[
+    "assert", "assert_eq", "assert_ne", "debug_assert", "debug_assert_eq", "debug_assert_ne",
+    "dbg", "eprint", "eprintln", "format", "matches", "print", "println",
+];
 
 impl Replay<'_> {
     pub(super) fn branch(&mut self, branch: &ExprIf) -> Known {
@@ -164,6 +168,31 @@ impl Replay<'_> {
         paths.0.retain(|path| !path.segments.last().is_some_and(|last| is_variant(&last.ident)));
         let is_free = |name: &Ident| name == "self" || self.scope.get(name).is_some_and(|binding| binding.is_free);
         !paths.0.is_empty() && paths.0.iter().all(|path| path.get_ident().is_some_and(is_free))
+    }
+}
+
+/// Has each branch of a function's last expression `return` its value, so that each is checked as the result.
+pub(super) fn return_from_branches(block: &mut Block) {
+    fn visit(expr: &mut Expr) {
+        match expr {
+            Expr::Block(block) if block.label.is_none() => return_from_branches(&mut block.block),
+            Expr::If(branch) => {
+                return_from_branches(&mut branch.then_branch);
+                branch.else_branch.iter_mut().for_each(|(_, otherwise)| visit(otherwise));
+            }
+            Expr::Match(choice) => choice.arms.iter_mut().for_each(|arm| visit(&mut arm.body)),
+            _ => {
+                let value = Box::new(std::mem::replace(expr, Expr::PLACEHOLDER));
+                *expr = Expr::Return(syn::ExprReturn {
+                    attrs: Vec::new(),
+                    return_token: Default::default(),
+                    expr: Some(value),
+                });
+            }
+        }
+    }
+    if let Some(Stmt::Expr(last, None)) = block.stmts.last_mut() {
+        visit(last);
     }
 }
 

@@ -9,9 +9,6 @@ use crate::graph::forms::{self, Subscript};
 use crate::paths;
 use crate::syntax::{names, types, values};
 
-/// Methods that make a number of a number.
-const NUMERIC: &[&str] = &["abs", "div_ceil", "exp", "ln", "max", "min", "pow", "powf", "powi", "recip", "sqrt"];
-
 impl Replay<'_> {
     pub(super) fn expr(&mut self, expr: &Expr) -> Known {
         let expr = names::peel(expr);
@@ -63,8 +60,8 @@ impl Replay<'_> {
             Expr::Unary(unary) => {
                 let value = self.expr(&unary.expr)?;
                 match unary.op {
-                    UnOp::Neg(_) => Some(self.define(values::negated(&quote!(#value)))),
-                    UnOp::Not(_) => Some(self.define(quote!(__popart::replay::not(#value)))),
+                    UnOp::Neg(_) => self.step("negative", &quote!(__popart::replay::negative(#value)), &unary.op),
+                    UnOp::Not(_) => self.step("bitwise_not", &quote!(__popart::replay::not(#value)), &unary.op),
                     _ => None,
                 }
             }
@@ -128,11 +125,8 @@ impl Replay<'_> {
         let first = Vec::from_iter(values).into_iter().next().flatten();
         self.live = live;
         self.skip(|changes| changes.visit_expr(whole));
-        let (receiver, axis) = (receiver?, or_unknown(first));
-        if call.method == "dim" {
-            return Some(self.define(quote!(__popart::replay::dim(#receiver, #axis))));
-        }
-        NUMERIC.iter().any(|name| call.method == name).then(|| self.define(quote!(__popart::replay::number(#receiver))))
+        let (receiver, method, argument) = (receiver?, call.method.to_string(), or_unknown(first));
+        Some(self.define(quote!(__popart::replay::method(#receiver, #method, #argument))))
     }
 
     fn cast(&mut self, cast: &ExprCast) -> Known {

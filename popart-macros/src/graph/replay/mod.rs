@@ -53,8 +53,9 @@ pub fn expand(function: &Function, context: &Context) -> Option<TokenStream> {
     let (steps, lookups, scope) = (Vec::new(), Lookups::default(), Scope::default());
     let mut replay = Replay { context, function, steps, lookups, scope, live: quote!(true), result: None };
     replay.enter();
-    let result = replay.block(&function.item.block);
-    replay.give(result, &function.result_tokens());
+    let mut block = (*function.item.block).clone();
+    control::return_from_branches(&mut block);
+    replay.block(&block);
     let (private, lookups, steps) = (&context.private, replay.lookups.expand(&context.private), replay.steps);
     Some(quote! {
         #[allow(unused, deprecated, clippy::all, clippy::pedantic, clippy::nursery, clippy::restriction)]
@@ -182,6 +183,14 @@ impl Replay<'_> {
                 _ => return self.skip(|changes| syn::visit::Visit::visit_block(changes, block)),
             }
         }
+        for statement in &block.stmts {
+            if let Stmt::Item(Item::Const(constant)) = statement
+                && super::conditions(&constant.attrs).is_empty()
+            {
+                let value = self.define(values::of(&constant.expr, &|expr| self.known(expr)));
+                self.scope.bind(&constant.ident, Binding { value: Some(value), ..Binding::default() });
+            }
+        }
         block.stmts.iter().fold(None, |_, statement| self.statement(statement))
     }
 
@@ -213,6 +222,14 @@ impl Replay<'_> {
         let (mut value, is_free) = (init.and_then(|init| self.expr(init)), init.is_some_and(|init| self.is_free(init)));
         if let Pat::Type(typed) = &binding.pat {
             let declared = Type::new(&typed.ty).ok().and_then(|ty| self.declared(&ty));
+            if let Some(init) = binding.init.as_ref().filter(|_| is_checked && is_variable)
+                && let Some(lengths) = values::array_lengths(&init.expr)
+            {
+                let shape = quote!(__popart::Shape::scalar(__popart::None) #(.push(__popart::Dim::Known(#lengths)))*);
+                let (array, name) =
+                    (self.define(quote!(__popart::Value::Tensor(#shape))), forms::binding_name(&typed.pat));
+                self.conform(&format!("the initial value of {name}"), Some(array), declared.clone(), &init.expr);
+            }
             value = self.conform(&forms::binding_name(&typed.pat), value, declared, &typed.pat);
         }
         self.bind(&binding.pat, value, is_free);
