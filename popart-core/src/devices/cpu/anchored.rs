@@ -113,7 +113,8 @@ fn anchor_of(flow: &Flow<'_>, node: &Node) -> Arc<dyn Anchor> {
 ///
 /// An output replaces the anchor's result, unless that is needed too, or the map may be updating a variable in place.
 fn place_outputs(flow: &Flow<'_>, head: NodeId, mut outputs: Vec<NodeId>, then: &mut Maps<'_>) -> Vec<NodeId> {
-    let is_like = |id: NodeId| flow[id].info.bytes() == flow[head].info.bytes();
+    let extent = |id: NodeId| (flow[id].info.elements(), flow[id].info.data_type().size());
+    let is_like = |id: NodeId| extent(id) == extent(head);
     let updates =
         then.reads.iter().any(|&read| is_like(read) && !flow[read].is_computed() && flow[read].derivation.is_none());
     let place =
