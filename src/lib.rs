@@ -2,6 +2,8 @@
 
 #[cfg(feature = "cli")]
 pub mod cli;
+#[cfg(feature = "mpi")]
+pub mod mpi;
 pub mod onnx;
 pub mod prelude;
 pub mod tiles;
@@ -18,10 +20,11 @@ pub use popart_core::ir::{
 };
 pub use popart_core::language::{Argument, grad, on_ipu, recompute};
 pub use popart_core::passes::{Pattern, Patterns, Recomputation, Transform, register};
+pub use popart_core::replicas::Replicas;
 pub use popart_core::session::{
     AnchorReturnType, Arrays, Canceller, DataFlow, ExperimentalSettings, InferenceSession, InputArray, InputShapeInfo,
-    Inputs, OutputArray, Outputs, ProgressLogger, Session, SessionBuilder, SessionOptions, StepIo, SyntheticDataMode,
-    TrainingSession, WeightFile, set_log_level,
+    Inputs, OutputArray, Outputs, ProgressLogger, Replica, Session, SessionBuilder, SessionOptions, StepIo,
+    SyntheticDataMode, TrainingSession, WeightFile, set_log_level,
 };
 pub use popart_core::tiles::{Compute, Float, Grow, Operand, OperandMut};
 pub use popart_core::training::{
@@ -46,6 +49,7 @@ mod manual {
 
     pages! {
         custom_ops: "docs/custom-ops.md",
+        distributed: "docs/distributed.md",
         language: "docs/language.md",
         options: "docs/options.md",
         sessions: "docs/sessions.md",

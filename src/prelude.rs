@@ -13,8 +13,8 @@ pub use crate::ops::{
 };
 pub use crate::tiles::{InOut, Input, MultiVertex, Output, Ragged, TileGraph, Vertex, View, test_vertex};
 pub use crate::{
-    Adadelta, Adagrad, Adam, AdamW, Adamax, DataType, Device, InferenceSession, Lamb, Op, Optimizer, RmsProp, Schedule,
-    SessionOptions, Sgd, Tensor, TrainingSession, custom_op, grad, graph, init, ops,
+    Adadelta, Adagrad, Adam, AdamW, Adamax, DataType, Device, InferenceSession, Lamb, Op, Optimizer, Replicas, RmsProp,
+    Schedule, SessionOptions, Sgd, Tensor, TrainingSession, custom_op, grad, graph, init, ops,
 };
 pub use crate::{AnchorReturnType, Builder, DataFlow, StepIo, TensorInfo, cond, constant, repeat, while_loop};
 pub use crate::{Compute, Expand, Float, Grad, Grow, Operand, OperandMut, vertex};

@@ -1,7 +1,7 @@
 //! The compiler and runtime behind popart. Use the `popart` crate: only what that exports is kept stable.
 //!
 //! Each module is a stage, and uses only those before it: [`types`], [`shape`], [`program`], [`primitives`], [`ir`],
-//! [`tiles`], [`ops`], [`passes`], [`training`], [`lowering`], [`devices`], [`session`].
+//! [`tiles`], [`ops`], [`passes`], [`training`], [`lowering`], [`devices`], [`replicas`], [`session`].
 //! [`language`] is what the macros need: declaring an op uses its twins, and its operators use ops.
 
 #[doc(hidden)]
@@ -18,6 +18,7 @@ pub mod ops;
 pub mod passes;
 pub mod primitives;
 pub mod program;
+pub mod replicas;
 pub mod session;
 pub mod shape;
 pub mod tiles;

@@ -10,6 +10,7 @@ mod limits;
 mod ops;
 mod options;
 mod remote;
+mod replicas;
 mod rewriting;
 mod sessions;
 mod tiles;

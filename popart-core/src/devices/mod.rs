@@ -72,10 +72,15 @@ impl Device {
         !matches!(self.kind, Kind::Cpu)
     }
 
+    /// The same device for one of a process's `replicas`, on a host whose cores serve this many `processes`.
+    pub(crate) fn divided(&self, replicas: usize, processes: usize) -> Self {
+        let threads = self.threads.unwrap_or_else(|| cores() / processes);
+        self.clone().with_threads((threads / replicas).max(1))
+    }
+
     pub(crate) fn pool(&self) -> Result<&Pool> {
         let start = || {
-            let threads =
-                self.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, NonZeroUsize::get));
+            let threads = self.threads.unwrap_or_else(cores);
             ensure!((1..=MAX_THREADS).contains(&threads), "a device has 1 to {MAX_THREADS} threads, not {threads}");
             static WARNED: OnceLock<()> = OnceLock::new();
             if !popart_kernels::is_optimised() && WARNED.set(()).is_ok() {
@@ -126,4 +131,8 @@ impl Device {
         program.is_checked = options.is_checked;
         Ok(Executable::new(program))
     }
+}
+
+fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, NonZeroUsize::get)
 }

@@ -20,6 +20,8 @@ pub struct Values {
     pub variables: FxHashMap<Arc<str>, TensorData>,
     /// What the others are initialised from.
     pub seed: u64,
+    /// How many replicas will run it.
+    pub replicas: usize,
 }
 
 impl Values {

@@ -40,6 +40,6 @@ pub use replay::{Rewrite, rebuild, replay};
 pub use scopes::{attempt, called, contain, fail, marked, named, offer_name, or_fail, with_origin};
 pub use slots::{Slot, Slots, Tensors};
 pub use tensor::{Scalar, Tensor};
-pub use trace::{expansion, input, local, open_graph, output, recorded_between, trace};
+pub use trace::{expansion, input, local, open_graph, output, recorded_between, replicas, trace};
 pub use variables::{Init, Variable, VariableKind, assign, current, random_key, variable, variables};
 pub use verify::verify;

@@ -45,6 +45,13 @@ pub fn local(tensor: Tensor) -> Tensor {
         .unwrap_or(tensor)
 }
 
+/// How many replicas will run the graph, if a session is tracing it.
+pub fn replicas() -> Option<usize> {
+    recorder::with(|recorder| recorder.settings.values.as_ref().map(|values| values.replicas))
+        .ok()?
+        .filter(|&it| it > 0)
+}
+
 /// A number that tells the innermost graph from all others.
 pub fn open_graph() -> u32 {
     recorder::with(|recorder| recorder.frame().id.0).unwrap_or_default()

@@ -73,14 +73,33 @@ impl Variable {
         let make = || match &self.init.source {
             Source::Data(data) => Ok(data.clone()),
             Source::Rule(rule) => {
-                catch_panic(|| rule(&self.info, key)).and_then(|data| self.check(&data).map(|()| data))
+                catch_panic(|| rule(self.whole(), key)).and_then(|data| self.check(&data).map(|()| data))
             }
         };
         make().map_err(|error| error.at(&self.origin))
     }
 
+    /// Its type and shape as the host sees it, which for a shard are those of all the shards together.
+    pub fn whole(&self) -> &TensorInfo {
+        self.init.whole.as_ref().unwrap_or(&self.info)
+    }
+
+    /// What a replica holds when the host has given it this value: its own shard, or its own stream of random numbers.
+    pub(crate) fn part_for(&self, replica: usize, mut whole: TensorData) -> Result<TensorData> {
+        if self.init.whole.is_some() {
+            let mut shard = TensorData::zeros(self.info.clone())?;
+            let own = whole.bytes().chunks(self.info.bytes()).nth(replica).unwrap_or_default();
+            shard.bytes_mut()?[..own.len()].copy_from_slice(own);
+            return Ok(shard);
+        }
+        if replica > 0 && *self.name == *RANDOM_KEY {
+            whole.as_slice_mut::<u64>()?[0] ^= (replica as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        }
+        Ok(whole)
+    }
+
     fn check(&self, data: &TensorData) -> Result<()> {
-        let Self { name, info, .. } = self;
+        let (name, info) = (&self.name, self.whole());
         ensure!(data.info() == info, "'{name}' is {info}, but its initial value is {}", data.info());
         Ok(())
     }
@@ -92,6 +111,8 @@ pub struct Init {
     source: Source,
     /// The entry of a remote buffer that the value is put in, and stays in, if it isn't on the device.
     pub(crate) home: Option<(RemoteBuffer, usize)>,
+    /// The value's type and shape, if the variable holds only one replica's shard of it.
+    pub(crate) whole: Option<TensorInfo>,
 }
 
 type Rule = dyn Fn(&TensorInfo, u64) -> Result<TensorData> + Send + Sync;
@@ -105,7 +126,7 @@ enum Source {
 impl Init {
     /// An initialiser that is given the variable's type and shape, and a key made from the seed and its name.
     pub fn from_fn(rule: impl Fn(&TensorInfo, u64) -> Result<TensorData> + Send + Sync + 'static) -> Self {
-        Self { source: Source::Rule(Arc::new(rule)), home: None }
+        Self { source: Source::Rule(Arc::new(rule)), home: None, whole: None }
     }
 
     /// The array, if it is one.
@@ -116,7 +137,7 @@ impl Init {
 
 impl From<TensorData> for Init {
     fn from(data: TensorData) -> Self {
-        Self { source: Source::Data(data), home: None }
+        Self { source: Source::Data(data), home: None, whole: None }
     }
 }
 

@@ -5,6 +5,7 @@
 
 mod arena;
 mod builder;
+mod collective;
 mod engine;
 pub mod grid;
 mod kernel;
@@ -17,6 +18,7 @@ use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
 pub use builder::{ProgramBuilder, Value};
+pub use collective::{Collective, Groups};
 pub use engine::{Context, Executable, Host, Observer, Workspace};
 pub use kernel::{Kernel, run_kernel};
 pub use liveness::{Point, Span, timeline};
@@ -139,6 +141,10 @@ pub enum Request {
     RemoteStore(RemoteBuffer),
     /// To print the one read, which has this type and shape, under this title.
     Print(Arc<str>, TensorInfo),
+    /// To fill the one write, an `i64`, with this replica's number.
+    ReplicaIndex,
+    /// To fill the one write from the one read of each replica in this one's group.
+    Collective(Collective, Groups),
 }
 
 /// Control flow. A condition is a buffer of one `bool`.
@@ -162,7 +168,7 @@ impl Task {
         match &self.action {
             Action::Compute(kernel) => is_checked || (kernel.can_fail() && !self.origin.marks.in_range),
             Action::Copy => false,
-            Action::Host(_) => true,
+            Action::Host(_) => is_checked || !self.origin.marks.in_range,
         }
     }
 

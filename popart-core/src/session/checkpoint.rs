@@ -37,14 +37,28 @@ impl TrainingSession {
     /// Writes all that training needs to go on with the same bits: weights, buffers, the optimiser's state and
     /// hyper-parameters, the step count, the loss scale and the random state.
     ///
-    /// If that fails, or the process dies, the path keeps what it had.
+    /// If that fails, or the process dies, the path keeps what it had. Under MPI all ranks call this, and rank 0 writes.
     pub fn save_checkpoint(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        let (weights, mut progress) = (self.read_weights()?, Arrays::new());
+        let replicas = self.options().replicas.clone();
+        let is_whole = self.accumulated == 0 || !self.is_replicated();
+        ensure!(is_whole, "replicas can save a checkpoint only after an update, not while they accumulate gradients");
+        let weights = self.read_weights().and_then(|weights| self.share_writes().map(|()| weights));
+        let weights = replicas.agree_after(weights, |_| format!("saves a checkpoint\n{}", self.list_variables()))?;
+        let progress = self.read_variables(is_progress)?;
+        let written = match replicas.local().start {
+            0 => self.write_checkpoint(path.as_ref(), weights, progress),
+            _ => Ok(()),
+        };
+        replicas.agree_after(written, |()| "has saved a checkpoint".into())
+    }
+
+    fn write_checkpoint(&self, path: &Path, weights: Arrays, declared: Arrays) -> Result<()> {
+        let mut progress = Arrays::new();
         for setting in &self.trainer.optimizer.settings {
             progress.insert(setting.variable(), TensorData::from_slice([], &[setting.value])?);
         }
         progress.extend(self.store.early.iter().filter(|(name, _)| *name != names::SCHEDULE));
-        progress.extend(self.read_variables(is_progress)?);
+        progress.extend(declared);
         let manifest = Manifest {
             version: VERSION,
             optimizer: self.trainer.optimizer.rule.name().into(),
@@ -54,7 +68,7 @@ impl TrainingSession {
             variables: progress.iter().map(|(name, data)| (name.clone(), data.info().to_string())).collect(),
         };
         progress.extend(weights);
-        files::write(path.as_ref(), &progress, (KEY, &serde_json::to_string(&manifest).map_err(Error::new)?))
+        files::write(path, &progress, (KEY, &serde_json::to_string(&manifest).map_err(Error::new)?))
     }
 
     /// Goes on from a checkpoint of the same model and kind of optimiser, whose hyper-parameters replace this session's.
@@ -94,6 +108,7 @@ impl TrainingSession {
         ensure!(theirs == ours, "it was trained with {theirs}, not {ours}; `load_weights` takes its weights alone");
         let factor = self.trainer.options.accumulation_factor;
         ensure!(accumulated < factor, "it has accumulated {accumulated} batches, but accumulation_factor is {factor}");
+        ensure!(accumulated == 0 || !self.is_replicated(), "it has accumulated gradients, which replicas can't divide");
         Ok(manifest)
     }
 
@@ -106,7 +121,7 @@ impl TrainingSession {
         let missing = wanted.iter().filter(|(name, _)| !progress.contains(name));
         let mut faults: Vec<_> = missing.map(|(name, info)| format!("'{name}' is missing: {info}")).collect();
         for (name, data) in progress {
-            let declared = self.variable(name).map(|it| it.info().to_string());
+            let declared = self.variable_info(name).map(ToString::to_string);
             let setting = optimizer.settings.iter().find(|setting| setting.variable() == *name);
             let value = setting.map_or(Ok(()), |it| optimizer.check_value(&it.name, super::training::first(data)));
             match (wanted.get(name).map(|listed| declared.as_ref().unwrap_or(listed)), data.info().to_string()) {

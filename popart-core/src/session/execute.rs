@@ -8,10 +8,12 @@ use rustc_hash::FxHashMap;
 use super::arrays::LentList;
 use super::compile::Stages;
 use super::host::Services;
+use super::replicated::{Division, as_one_batch};
 use super::store::{Store, new_version};
 use super::{Compiled, Inputs, Lent, Outputs, Session, StepIo, Variant, lock};
 use crate::ir::Values;
 use crate::program::Context;
+use crate::replicas::Link;
 use crate::tiles::vertex::check_codelet_files;
 use crate::types::{Error, ErrorKind, Result, TensorData, TensorInfo, ensure};
 
@@ -21,6 +23,16 @@ const RECENT: usize = 4;
 impl Session {
     pub(super) fn call<O: Outputs>(&mut self, variant: Variant, inputs: &impl Inputs) -> Result<O> {
         let inputs = self.arrange(inputs.lend_all())?;
+        if self.is_replicated() {
+            self.watch.begin_step();
+            let (compiled, results) = self.run_replicas(variant, &inputs, Division::Rows, None)?;
+            let joined: Vec<_> =
+                results.iter().zip(&compiled.output_infos).map(|(it, each)| as_one_batch(it, each)).collect();
+            let infos: Vec<_> = joined.iter().map(|result| result.info().clone()).collect();
+            let mut buffers = self.allocate::<O>(&compiled.output_names, &infos)?;
+            O::all_bytes(&mut buffers).into_iter().zip(&joined).for_each(|(to, from)| to.copy_from_slice(from.bytes()));
+            return Ok(O::finish_all(buffers));
+        }
         let compiled = self.specialise(variant, &inputs)?;
         self.watch.begin_step();
         self.execute_into(&compiled, &inputs, None)
@@ -81,7 +93,8 @@ impl Session {
 
     /// What a trace may look at to find a shape.
     pub(super) fn values(&self, inputs: &[Option<Lent<'_>>]) -> Result<Values> {
-        let mut values = Values { seed: self.store.seed, ..Values::default() };
+        let mut values =
+            Values { seed: self.store.seed, replicas: self.options().replicas.count(), ..Values::default() };
         for (parameter, input) in self.model().parameters().iter().zip(inputs) {
             // Synthetic inputs have no bytes.
             if let Some(input) = input.as_ref().filter(|input| input.bytes().len() == input.info().bytes()) {
@@ -98,7 +111,8 @@ impl Session {
         self.check_budget(&stages)?;
         self.accept_variables(&stages.variables)?;
         self.check_updatable_buffers()?;
-        Ok(Compiled::link(stages, &lock(&self.shared.catalogue), &mut lock(&self.shared.derivations)))
+        let compiled = Compiled::link(stages, &lock(&self.shared.catalogue), &mut lock(&self.shared.derivations));
+        self.check_broadcast_inputs(&compiled).map(|()| compiled)
     }
 
     fn check_budget(&self, stages: &Stages) -> Result<()> {
@@ -122,8 +136,13 @@ impl Session {
         inputs: &[Option<Lent<'_>>],
         io: Option<&mut StepIo<'_>>,
     ) -> Result<O> {
-        let (names, mut infos) = (&compiled.output_names, compiled.output_infos.iter());
-        let asked = O::COUNT.unwrap_or(names.len());
+        let mut buffers = self.allocate::<O>(&compiled.output_names, &compiled.output_infos)?;
+        self.execute(compiled, inputs, &mut O::all_bytes(&mut buffers), io)?;
+        Ok(O::finish_all(buffers))
+    }
+
+    fn allocate<O: Outputs>(&self, names: &[Arc<str>], infos: &[TensorInfo]) -> Result<O::Buffers> {
+        let (asked, mut infos) = (O::COUNT.unwrap_or(names.len()), infos.iter());
         ensure!(
             asked == names.len(),
             "{} has {} outputs, but {asked} were asked for",
@@ -131,10 +150,7 @@ impl Session {
             names.len()
         );
         let buffers = O::allocate_all(&mut infos);
-        let mut buffers = buffers
-            .map_err(|error| error.context(format_args!("output '{}'", names[names.len() - infos.len() - 1])))?;
-        self.execute(compiled, inputs, &mut O::all_bytes(&mut buffers), io)?;
-        Ok(O::finish_all(buffers))
+        buffers.map_err(|error| error.context(format_args!("output '{}'", names[names.len() - infos.len() - 1])))
     }
 
     /// Runs a program. Unless that adds to `runs`, weights and buffers are as they were.
@@ -145,10 +161,20 @@ impl Session {
         outputs: &mut [&mut [u8]],
         io: Option<&mut StepIo<'_>>,
     ) -> Result<()> {
+        self.check_runnable(compiled)?;
+        let outcome = self.lend_and_run(compiled, inputs, outputs, io, Link::ALONE);
+        self.conclude(compiled, outcome)
+    }
+
+    pub(super) fn check_runnable(&mut self, compiled: &Arc<Compiled>) -> Result<()> {
         self.check_handles(compiled)?;
-        self.check_fit(compiled)?;
-        let outcome = self.lend_and_run(compiled, inputs, outputs, io);
+        self.check_fit(compiled)
+    }
+
+    /// Takes note of a run that has ended, on all the replicas of this process.
+    pub(super) fn conclude(&mut self, compiled: &Compiled, outcome: Result<()>) -> Result<()> {
         self.derived.clear();
+        self.others.iter_mut().for_each(|other| other.derived.clear());
         if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Cancelled) {
             self.cancelled.store(false, Ordering::Relaxed);
         }
@@ -156,17 +182,19 @@ impl Session {
         outcome.and_then(|()| self.report_run(compiled))
     }
 
-    fn lend_and_run(
+    /// Runs a program as one replica.
+    pub(super) fn lend_and_run(
         &mut self,
         compiled: &Arc<Compiled>,
         inputs: &[Option<Lent<'_>>],
         outputs: &mut [&mut [u8]],
         io: Option<&mut StepIo<'_>>,
+        link: Link<'_>,
     ) -> Result<()> {
         if self.store.slots.len() < compiled.declared {
             self.fill_store()?;
         }
-        let pool = self.shared.setup.device.pool()?;
+        let pool = self.device.pool()?;
         for (_, derived) in &compiled.derived {
             self.derived.push(derived.value(&self.store, pool)?);
         }
@@ -192,8 +220,9 @@ impl Session {
             }
         }
 
-        let host = &mut Services { functions: &self.functions, remote, io };
-        let observer = self.watch.observer(compiled, &self.shared.setup.options);
+        let options = &self.shared.setup.options;
+        let host = &mut Services { functions: &self.functions, remote, io, link, options };
+        let observer = self.watch.observer(compiled, options);
         compiled.executable.run(&mut memory, &mut Context { pool, host, observer, cancelled: &self.cancelled })
     }
 }

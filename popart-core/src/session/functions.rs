@@ -9,7 +9,7 @@ use crate::program::{BufferId, Operands, Program, Request, Task};
 use crate::tiles::{Operand, OperandMut, lend};
 use crate::types::{Result, bail, catch_panic, near_miss};
 
-type Function = dyn FnMut(&[Operand<'_>], &mut [OperandMut<'_>]) -> Result<()> + Send;
+pub(super) type Function = dyn FnMut(&[Operand<'_>], &mut [OperandMut<'_>]) -> Result<()> + Send;
 
 /// The connected host functions. Forks share each one.
 #[derive(Clone, Default)]
@@ -35,17 +35,24 @@ impl Session {
     /// Makes `function` serve the calls that tile code makes to `handle`, in place of any that did before.
     ///
     /// It is given the call's inputs and outputs, in order. Its error or its panic ends the run. A handle that nothing
-    /// calls is an error: at once if a program has been compiled, and otherwise when the first one is.
+    /// calls is an error: at once if a program has been compiled, and otherwise when the first one is. It serves all replicas, one at a time.
     pub fn connect_host_function(
         &mut self,
         handle: &str,
         function: impl FnMut(&[Operand<'_>], &mut [OperandMut<'_>]) -> Result<()> + Send + 'static,
     ) -> Result<()> {
+        let function: Arc<Mutex<Function>> = Arc::new(Mutex::new(function));
+        self.connect(handle, function.clone())?;
+        self.others.iter_mut().for_each(|other| _ = other.functions.by_handle.insert(handle.into(), function.clone()));
+        Ok(())
+    }
+
+    pub(super) fn connect(&mut self, handle: &str, function: Arc<Mutex<Function>>) -> Result<()> {
         match self.recent.first().cloned() {
             Some(compiled) => self.check_handle(handle, &compiled)?,
             None => self.functions.unchecked.push(handle.into()),
         }
-        self.functions.by_handle.insert(handle.into(), Arc::new(Mutex::new(function)));
+        self.functions.by_handle.insert(handle.into(), function);
         Ok(())
     }
 

@@ -23,7 +23,7 @@ impl InferenceSession {
         SessionBuilder::new(model.into(), device, |setup| {
             let is_default = setup.options.training == TrainingOptions::default();
             ensure!(is_default, "the options under `training` are only available when training");
-            Session::new(setup, vec![Entry { training: false, extend: None }]).map(Self)
+            Session::new(setup, vec![Entry { purpose: "infer", training: false, extend: None }]).map(Self)
         })
     }
 

@@ -19,6 +19,7 @@ mod named;
 mod options;
 mod profile;
 mod remote;
+mod replicated;
 mod run;
 mod step_io;
 mod store;
@@ -39,6 +40,7 @@ pub use inference::InferenceSession;
 pub use logging::set_log_level;
 pub use named::Arrays;
 pub use options::{ExperimentalSettings, ProgressLogger, SessionOptions, SyntheticDataMode};
+pub use replicated::Replica;
 pub use step_io::StepIo;
 pub use training::TrainingSession;
 
@@ -47,7 +49,7 @@ use crate::ir::{Graph, Model};
 use crate::passes::Checkpoints;
 use crate::program::Workspace;
 use crate::tiles::vertex::check_codelet_files;
-use crate::types::{Result, TensorData};
+use crate::types::{Result, TensorData, ensure};
 use compiled::Compiled;
 
 /// What inference and training sessions have in common. Both dereference to it.
@@ -66,6 +68,10 @@ pub struct Session {
     runs: u64,
     watch: watch::Watch,
     cancelled: Arc<AtomicBool>,
+    /// The setup's device, with this replica's threads.
+    device: Device,
+    /// The other replicas of this process.
+    others: Vec<Session>,
 }
 
 /// What a session is built from.
@@ -93,6 +99,8 @@ type Extend = dyn Fn(&Graph, &[&str]) -> Result<Graph> + Send + Sync;
 
 /// One of the things that a session can do with its model, such as a training step or an evaluation.
 pub(crate) struct Entry {
+    /// What it does, as a verb.
+    purpose: &'static str,
     /// The mode that the model is traced in.
     training: bool,
     /// Without this, the model's graph is the whole program.
@@ -119,9 +127,14 @@ impl Canceller {
 
 impl Session {
     /// The first of `entries` is the one that `prepare_device` compiles.
-    fn new(setup: Setup, entries: Vec<Entry>) -> Result<Self> {
+    fn new(mut setup: Setup, entries: Vec<Entry>) -> Result<Self> {
         logging::follow_environment()?;
         setup.device.pool()?;
+        let replicas = setup.options.replicas.clone();
+        replicas.check()?;
+        if replicas.count() > 1 {
+            setup.device = setup.device.divided(replicas.local().len(), replicas.processes_on_host());
+        }
         setup.data_flow.check()?;
         setup.input_shapes.check(&setup.model)?;
         let device_options = setup.options.check(&setup.device)?;
@@ -129,7 +142,7 @@ impl Session {
         let checkpoints =
             Checkpoints::new(&experimental_settings.custom_transform_applier_settings, dot_checks, log_dir)?;
         let cache = Mutex::new(cache::Cache::new(setup.options.program_cache_bytes));
-        let store = store::Store::new(setup.options.seed);
+        let store = store::Store::new(setup.options.seed, (replicas.count() > 1).then_some(replicas.local().start));
         let shared = Shared {
             setup,
             device_options,
@@ -139,17 +152,25 @@ impl Session {
             catalogue: Mutex::default(),
             derivations: Mutex::default(),
         };
-        Ok(Self::sharing(Arc::new(shared), store, functions::Functions::default()))
+        Ok(Self::sharing(Arc::new(shared), store, functions::Functions::default()).with_replicas())
     }
 
     fn sharing(shared: Arc<Shared>, store: store::Store, functions: functions::Functions) -> Self {
-        let (workspace, watch, cancelled) = Default::default();
-        Self { shared, store, functions, workspace, recent: Vec::new(), derived: Vec::new(), runs: 0, watch, cancelled }
+        let (workspace, recent, derived, watch, cancelled, others) = Default::default();
+        let device = shared.setup.device.clone();
+        Self { shared, store, functions, workspace, recent, derived, runs: 0, watch, cancelled, device, others }
     }
 
     /// A session with the same weights, programs and host functions, and fresh state.
     fn forked(&self) -> Result<Self> {
-        let mut fork = Self::sharing(self.shared.clone(), self.store.clone(), self.functions.clone());
+        ensure!(self.options().replicas.processes().is_none(), "a session whose replicas are MPI ranks can't fork");
+        let cancelled = Arc::default();
+        let copy = |replica: &Self| Self {
+            device: replica.device.clone(),
+            cancelled: Arc::clone(&cancelled),
+            ..Self::sharing(self.shared.clone(), replica.store.clone(), replica.functions.clone())
+        };
+        let mut fork = Self { others: self.others.iter().map(copy).collect(), ..copy(self) };
         fork.reset_state().map(|()| fork)
     }
 
@@ -168,8 +189,7 @@ impl Session {
         check_codelet_files(&self.options().custom_codelets)?;
         if let Ok(inputs) = self.declared_inputs() {
             let compiled = self.specialise_for(self.anchored(0), &inputs, None)?;
-            self.check_handles(&compiled)?;
-            self.check_fit(&compiled)?;
+            self.check_runnable(&compiled)?;
         }
         Ok(())
     }

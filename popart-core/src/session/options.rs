@@ -2,12 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use crate::devices::ipu::IpuOptions;
 use crate::devices::{Device, DeviceOptions};
 use crate::passes::Patterns;
+use crate::replicas::Replicas;
 use crate::training::TrainingOptions;
 use crate::types::{Result, ensure};
 
@@ -54,6 +56,12 @@ pub struct SessionOptions {
     pub memory_budget: Option<usize>,
     /// About how many bytes of compiled programs are kept for input shapes that may come again. The default is 64 MiB.
     pub program_cache_bytes: usize,
+    /// How many copies of the model run side by side, each on its share of a batch, and where. The default is one.
+    pub replicas: Replicas,
+    /// The inputs and streams that every replica gets whole, instead of a share.
+    pub broadcast_inputs: BTreeSet<String>,
+    /// Whether an MPI rank is given only its own share of each batch, and gives only its own results.
+    pub local_inputs: bool,
     /// Accumulation, recomputation and precision in training.
     pub training: TrainingOptions,
     /// What PopART calls experimental.
@@ -82,6 +90,9 @@ impl Default for SessionOptions {
             compilation_progress_logger: None,
             memory_budget: None,
             program_cache_bytes: 64 << 20,
+            replicas: Replicas::default(),
+            broadcast_inputs: BTreeSet::new(),
+            local_inputs: false,
             training: TrainingOptions::default(),
             experimental_settings: ExperimentalSettings::default(),
         }
@@ -92,6 +103,11 @@ impl SessionOptions {
     /// The axes that a `run`'s arrays have within each batch.
     pub(super) fn micro_batches(&self) -> Vec<usize> {
         vec![self.training.accumulation_factor]
+    }
+
+    /// The replicas whose inputs and results this process has in its arrays.
+    pub(super) fn seen_replicas(&self) -> Range<usize> {
+        if self.local_inputs { self.replicas.local() } else { 0..self.replicas.count() }
     }
 
     /// Checks every option, whatever the device and the graph, and gives those that are the device's.

@@ -48,17 +48,20 @@ impl Remote {
 }
 
 impl Session {
-    /// An entry of a remote buffer.
+    /// An entry of a remote buffer, which is that of the first replica in this process.
     pub fn read_remote(&mut self, buffer: &RemoteBuffer, entry: usize) -> Result<TensorData> {
         self.discover_variables()?;
         self.store.remote.read(buffer, buffer.entry(entry as i128)?)
     }
 
-    /// Replaces an entry of a remote buffer.
+    /// Replaces an entry of a remote buffer, for every replica in this process.
     pub fn write_remote(&mut self, buffer: &RemoteBuffer, entry: usize, array: impl Into<TensorData>) -> Result<()> {
         let data = array.into();
+        self.options().replicas.local().try_for_each(|number| self.replica(number)?.write_remote(buffer, entry, &data))
+    }
+
+    pub(super) fn write_own_remote(&mut self, buffer: &RemoteBuffer, entry: usize, data: TensorData) -> Result<()> {
         buffer.check(data.info())?;
-        self.discover_variables()?;
         self.store.remote.write(buffer, buffer.entry(entry as i128)?, data)
     }
 }

@@ -5,6 +5,7 @@ use std::ops::DerefMut;
 use std::sync::Arc;
 
 use super::arrays::LentList;
+use super::replicated::{Division, stacked};
 use super::{AnchorReturnType, Arrays, Compiled, Lent, Session, StepIo, SyntheticDataMode, Variant};
 use crate::primitives::{Function, Primitive};
 use crate::program::Request;
@@ -98,7 +99,8 @@ impl Session {
         let compiled = self.specialise_for(self.anchored(0), &self.declared_inputs()?, None)?;
         let data_flow = &self.shared.setup.data_flow;
         let zeros = |index: usize| {
-            let (name, info) = (&compiled.output_names[index], &compiled.output_infos[index]);
+            let name = &compiled.output_names[index];
+            let info = stacked(&compiled.output_infos[index], self.options().seen_replicas().len());
             let axes =
                 anchor_axes(data_flow.return_type(name), data_flow.batches_per_step(), &self.options().micro_batches());
             Ok((&**name, TensorData::zeros(info.with_shape([&axes, info.shape()].concat()))?))
@@ -118,9 +120,13 @@ impl Session {
         inputs: &[Option<Lent<'_>>],
         io: &mut StepIo<'_>,
     ) -> Result<Batch> {
-        let compiled = self.specialise(variant, inputs)?;
-        self.check_names(&compiled, io)?;
-        let outputs: Vec<TensorData> = self.execute_into(&compiled, inputs, Some(io))?;
+        let (compiled, outputs) = if self.is_replicated() {
+            self.run_replicas(variant, inputs, Division::Stacked, Some(io))?
+        } else {
+            let compiled = self.specialise(variant, inputs)?;
+            self.check_names(&compiled, io)?;
+            (compiled.clone(), self.execute_into(&compiled, inputs, Some(io))?)
+        };
         Ok(compiled.returned().map(|index| (compiled.output_names[index].clone(), outputs[index].clone())).collect())
     }
 
@@ -154,7 +160,7 @@ impl Session {
     }
 
     /// Fails if `io` has a name that the program doesn't, or lacks a stream.
-    fn check_names(&self, compiled: &Compiled, io: &StepIo<'_>) -> Result<()> {
+    pub(super) fn check_names(&self, compiled: &Compiled, io: &StepIo<'_>) -> Result<()> {
         let mut taken: Vec<&str> = self.model().parameters().iter().map(|parameter| &*parameter.name).collect();
         let mut given: Vec<&str> = compiled.returned().map(|index| &*compiled.output_names[index]).collect();
         for request in &compiled.requests {

@@ -57,6 +57,8 @@ pub(super) struct Slot {
     pub data: TensorData,
     /// Changes with the value, to a number that no other value has had.
     pub version: u64,
+    /// The value that the host has written, until the other replicas have had it too.
+    pub unshared: Option<TensorData>,
 }
 
 pub(super) fn new_version() -> u64 {
@@ -75,21 +77,23 @@ pub(super) struct Store {
     /// What initial values are made from.
     pub seed: u64,
     pub remote: Remote,
+    /// Whose they are, if there are several replicas.
+    pub replica: Option<usize>,
 }
 
 impl Store {
-    pub fn new(seed: u64) -> Self {
-        Self { seed, ..Self::default() }
+    pub fn new(seed: u64, replica: Option<usize>) -> Self {
+        Self { seed, replica, ..Self::default() }
     }
 
     /// Gives a value to each of `variables` that has none: the one that was written early, or else its initial one.
     pub fn fill(&mut self, variables: &[Arc<Variable>]) -> Result<()> {
         for variable in &variables[self.slots.len().min(variables.len())..] {
-            let Variable { name, info, .. } = &**variable;
+            let (name, info) = (&variable.name, variable.whole());
             let data = self.early.find(name).cloned().map_or_else(|| variable.initial_value(self.seed), Ok)?;
             ensure!(data.info() == info, "'{name}' must be {info}, but was loaded as {}", data.info());
             self.early.remove(name);
-            self.slots.push(Slot { variable: variable.clone(), data: data.clone(), version: 0 });
+            self.slots.push(Slot { variable: variable.clone(), data: data.clone(), version: 0, unshared: None });
             self.set(self.slots.len() - 1, data)?;
         }
         Ok(())
@@ -102,13 +106,28 @@ impl Store {
         }
     }
 
-    /// `data` must have the variable's type and shape.
+    /// `data` must have the variable's [`whole`](Variable::whole) type and shape.
     pub fn set(&mut self, number: usize, data: TensorData) -> Result<()> {
         let slot = &mut self.slots[number];
+        slot.unshared = self.replica.map(|_| data.clone());
+        let data = slot.variable.part_for(self.replica.unwrap_or(0), data)?;
         if let Some((buffer, entry)) = &slot.variable.init.home {
             self.remote.write(buffer, *entry, data.clone())?;
         }
         (slot.data, slot.version) = (data, new_version());
+        Ok(())
+    }
+
+    /// Takes over what the host has written to another replica's slot.
+    pub fn adopt(&mut self, number: usize, written: &Slot, data: TensorData) -> Result<()> {
+        self.slots.extend((number == self.slots.len()).then(|| written.clone()));
+        self.set(number, data)?;
+        let slot = &mut self.slots[number];
+        slot.unshared = None;
+        // With one version, they share what is derived from it too.
+        if slot.data.identity() == written.data.identity() {
+            slot.version = written.version;
+        }
         Ok(())
     }
 }

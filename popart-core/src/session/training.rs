@@ -5,11 +5,14 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::replicated::{Division, as_one_batch};
 use super::{Arrays, Compiled, Entry, Inputs, OutputArray, Session, SessionBuilder, Setup, StepIo, Variant, run};
 use crate::devices::Device;
 use crate::ir::{Graph, Model};
-use crate::training::{Configured, Optimizer, Phase, Trainer, names};
-use crate::types::{Element, Error, Result, TensorData, bail, catch_panic, ensure, near_miss, with_element};
+use crate::training::{Configured, GradientReduction, Optimizer, Phase, Trainer, names};
+use crate::types::{
+    Element, Error, Result, TensorData, TensorInfo, bail, catch_panic, ensure, near_miss, with_element,
+};
 
 // A session's entries.
 const UPDATE: usize = 0;
@@ -46,16 +49,18 @@ impl TrainingSession {
     }
 
     fn build(setup: Setup, optimizer: Configured) -> Result<Self> {
-        let trainer = Arc::new(Trainer::new(optimizer, setup.options.training.clone())?);
-        let entry = |phase: Option<Phase>| {
+        let trainer =
+            Arc::new(Trainer::new(optimizer, setup.options.training.clone(), setup.options.replicas.count())?);
+        let entry = |(purpose, phase): (_, Option<Phase>)| {
             let trainer = trainer.clone();
             let extend = move |model: &Graph, anchors: &[&str]| match phase {
                 Some(phase) => trainer.step(model, phase, anchors),
                 None => trainer.evaluation(model),
             };
-            Entry { training: phase.is_some(), extend: Some(Box::new(extend)) }
+            Entry { purpose, training: phase.is_some(), extend: Some(Box::new(extend)) }
         };
-        let session = Session::new(setup, [Some(Phase::Update), Some(Phase::Accumulate), None].map(entry).into())?;
+        let entries = [("update", Some(Phase::Update)), ("accumulate", Some(Phase::Accumulate)), ("evaluate", None)];
+        let session = Session::new(setup, entries.map(entry).into())?;
         Ok(Self { session, trainer, accumulated: 0, latest: Latest::default() })
     }
 
@@ -161,15 +166,38 @@ impl TrainingSession {
         let Self { session, latest, .. } = self;
         latest.names.clear();
         let inputs = session.arrange(inputs.lend_all())?;
-        let compiled = session.specialise(Variant { entry, is_anchored: false }, &inputs)?;
+        let variant = Variant { entry, is_anchored: false };
         session.watch.begin_step();
-        session.execute(&compiled, &inputs, &mut latest.room_for(&compiled)?, None)?;
+        let compiled = if session.is_replicated() {
+            let (compiled, results) = session.run_replicas(variant, &inputs, Division::Rows, None)?;
+            latest.combine(&compiled, &results, session.options().training.gradient_reduction)?;
+            compiled
+        } else {
+            let compiled = session.specialise(variant, &inputs)?;
+            session.execute(&compiled, &inputs, &mut latest.room_for(&compiled)?, None)?;
+            compiled
+        };
         latest.names.extend_from_slice(&compiled.output_names);
         Ok(first(&latest.values[0]) as f32)
     }
 }
 
 impl Latest {
+    /// Keeps the replicas' outputs as if they were one batch's. The loss is reduced as its gradients are, and other
+    /// scalar floats are averaged.
+    fn combine(&mut self, compiled: &Compiled, results: &[TensorData], reduction: GradientReduction) -> Result<()> {
+        let combine = |(index, (all, each)): (usize, (&TensorData, &TensorInfo))| {
+            if index > 0 && !(each.data_type().is_float() && each.rank() == 0) {
+                return Ok(as_one_batch(all, each));
+            }
+            let numbers = all.to_f64s()?;
+            let divisor = if index == 0 && reduction == GradientReduction::Sum { 1 } else { numbers.len() };
+            TensorData::from_fn(each.clone(), |_| numbers.iter().sum::<f64>() / divisor as f64)
+        };
+        self.values = results.iter().zip(&compiled.output_infos).enumerate().map(combine).collect::<Result<_>>()?;
+        Ok(())
+    }
+
     fn room_for(&mut self, compiled: &Compiled) -> Result<SmallVec<[&mut [u8]; 8]>, Error> {
         if !self.values.iter().map(TensorData::info).eq(&compiled.output_infos) {
             self.values = compiled.output_infos.iter().cloned().map(TensorData::zeros).collect::<Result<_>>()?;

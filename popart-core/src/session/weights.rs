@@ -83,6 +83,12 @@ impl Session {
         Ok(())
     }
 
+    /// The type and shape that a variable has for the host, unless it has only its initial value so far.
+    pub(super) fn variable_info(&self, name: &str) -> Option<&TensorInfo> {
+        let declared = self.number(name).map(|number| self.store.slots[number].variable.whole());
+        declared.or_else(|| self.store.early.find(name).map(TensorData::info))
+    }
+
     fn number(&self, name: &str) -> Option<usize> {
         lock(&self.shared.catalogue).numbers.get(name).copied().filter(|&number| number < self.store.slots.len())
     }
@@ -101,7 +107,7 @@ impl Session {
 
     pub(super) fn read_variables(&self, wanted: impl Fn(&Variable) -> bool) -> Result<Arrays> {
         let slots = self.store.slots.iter().enumerate().filter(|(_, slot)| wanted(&slot.variable));
-        slots.map(|(number, slot)| Ok((&*slot.variable.name, self.store.get(number)?))).collect()
+        slots.map(|(number, slot)| Ok((&*slot.variable.name, self.whole_value(number)?))).collect()
     }
 
     /// Makes sure that the model's variables exist, if their shapes can be known yet, and says whether they do.

@@ -1,8 +1,10 @@
 //! Training as graph code: optimisers, and the step that is made of a model's graph.
 
+mod offload;
 mod optimizer;
 mod options;
 mod precision;
+mod replicated;
 mod rules;
 mod scaling;
 mod schedule;

@@ -9,7 +9,7 @@ use crate::types::{DataType, Result, ensure};
 pub struct TrainingOptions {
     /// How many batches' gradients make one update. The default is 1.
     pub accumulation_factor: usize,
-    /// How those gradients are combined.
+    /// How those gradients, and those of the replicas, are combined.
     pub gradient_reduction: GradientReduction,
     /// Which activations are computed twice, to save memory.
     pub recomputation: Recomputation,
@@ -19,6 +19,12 @@ pub struct TrainingOptions {
     pub master_weights: bool,
     /// How small gradients are kept from vanishing in `f16`.
     pub loss_scaling: LossScaling,
+    /// Replicas sum gradients together up to this many bytes, to send fewer messages. The default is 4 MiB.
+    pub bucket_bytes: usize,
+    /// Whether each replica keeps only its share of the optimiser's state, and gathers the rest for each update.
+    pub shard_optimizer_state: bool,
+    /// Whether the optimiser's state lives in remote memory, and is on the device only for its weight's update.
+    pub remote_optimizer_state: bool,
 }
 
 impl Default for TrainingOptions {
@@ -30,6 +36,9 @@ impl Default for TrainingOptions {
             mixed_precision: None,
             master_weights: true,
             loss_scaling: LossScaling::Automatic,
+            bucket_bytes: 4 << 20,
+            shard_optimizer_state: false,
+            remote_optimizer_state: false,
         }
     }
 }

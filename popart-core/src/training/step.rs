@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
+use super::offload::offload;
 use super::precision::with_half_products;
+use super::replicated::Replicated;
 use super::scaling::Scale;
 use super::sparse::Rows;
 use super::update::{Controls, Gradient, state_of};
@@ -27,6 +29,7 @@ pub(crate) enum Phase {
 pub(crate) struct Trainer {
     pub optimizer: Configured,
     pub options: TrainingOptions,
+    replicas: usize,
 }
 
 /// A weight that is trained, and its gradient, which is never a half.
@@ -46,10 +49,10 @@ impl Trained {
 }
 
 impl Trainer {
-    pub fn new(optimizer: Configured, options: TrainingOptions) -> Result<Self> {
+    pub fn new(optimizer: Configured, options: TrainingOptions, replicas: usize) -> Result<Self> {
         optimizer.check()?;
         options.check()?;
-        Ok(Self { optimizer, options })
+        Ok(Self { optimizer, options, replicas })
     }
 
     /// The model's graph without its assignments.
@@ -72,23 +75,40 @@ impl Trainer {
             ensure!(info.data_type().is_float(), "anchor '{anchor}': only floats have gradients, not {info}");
             forward.outputs.push(Port { name: anchor.into(), tensor });
         }
-        ir::trace(Settings { training: Some(true), expansion: Expansion::WithoutGradient, values: None }, || {
-            let declare = |port: &Port| ir::input(&port.name, forward.info(port.tensor).clone());
-            let inputs: Vec<_> = forward.inputs.iter().map(declare).collect();
-            let outputs = ir::replay(&forward, &inputs, &mut |_, _| None);
-            let outputs: Vec<_> = forward.outputs.iter().map(|port| &*port.name).zip(outputs).collect();
-            let (outputs, anchored) = outputs.split_at(first_anchor);
-            outputs.iter().for_each(|&(name, tensor)| ir::output(name, tensor));
+        let step =
+            ir::trace(Settings { training: Some(true), expansion: Expansion::WithoutGradient, values: None }, || {
+                let declare = |port: &Port| ir::input(&port.name, forward.info(port.tensor).clone());
+                let inputs: Vec<_> = forward.inputs.iter().map(declare).collect();
+                let outputs = ir::replay(&forward, &inputs, &mut |_, _| None);
+                let outputs: Vec<_> = forward.outputs.iter().map(|port| &*port.name).zip(outputs).collect();
+                let (outputs, anchored) = outputs.split_at(first_anchor);
+                outputs.iter().for_each(|&(name, tensor)| ir::output(name, tensor));
 
-            let scale = self.options.scaling().and_then(Scale::declare);
-            let mut trained = self.gradients(outputs[0].1, scale.as_ref().map(|scale| scale.value), anchored);
-            if self.options.accumulation_factor > 1 {
-                trained.iter_mut().for_each(|it| it.gradient = it.record(|| accumulate(it, phase)));
+                let scale = self.options.scaling().and_then(Scale::declare);
+                let mut trained = self.gradients(outputs[0].1, scale.as_ref().map(|scale| scale.value), anchored);
+                if self.options.accumulation_factor > 1 {
+                    trained.iter_mut().for_each(|it| it.gradient = it.record(|| accumulate(it, phase)));
+                }
+                if self.replicas > 1 {
+                    self.join_replicas(&mut trained, phase);
+                }
+                if phase == Phase::Update {
+                    self.update(trained, scale.as_ref());
+                }
+            })?;
+        offload(step, &self.options, self.replicas)
+    }
+
+    /// Sums the gradients of an update over the replicas. In any phase, none of them gets past this unless all do.
+    fn join_replicas(&self, trained: &mut [Trained], phase: Phase) {
+        let replicas = Replicated { count: self.replicas, bucket_bytes: self.options.bucket_bytes };
+        match phase {
+            Phase::Accumulate => replicas.meet(),
+            Phase::Update => {
+                replicas.average_buffers();
+                replicas.sum(&mut trained.iter_mut().map(|it| (&it.variable, &mut it.gradient)).collect::<Vec<_>>());
             }
-            if phase == Phase::Update {
-                self.update(trained, scale.as_ref());
-            }
-        })
+        }
     }
 
     /// The model's graph in the precision that is asked for, with its metrics under the names of their tensors.
@@ -140,7 +160,7 @@ impl Trainer {
     }
 
     fn update(&self, trained: Vec<Trained>, scale: Option<&Scale>) {
-        let batches = self.options.accumulation_factor;
+        let batches = self.options.accumulation_factor * self.replicas;
         let is_mean = batches > 1 && self.options.gradient_reduction == GradientReduction::Mean;
         // Whatever multiplies the gradients is gathered into one scalar, so that each is read once more at most.
         let share = is_mean.then(|| Tensor::from(1.0 / batches as f64).typed(Some(DataType::F64)));

@@ -58,7 +58,7 @@ pub struct Marks {
     pub ipu: Option<u16>,
     /// The number of the block with which its result is computed again for the backward pass, rather than kept.
     pub recompute: Option<u32>,
-    /// Whether an earlier op has checked its indices, so that it can't fail.
+    /// Whether earlier ops have checked its indices, or that the other replicas are there, so that it can't fail.
     pub in_range: bool,
     /// Whether it belongs to a backward pass.
     pub backward: bool,

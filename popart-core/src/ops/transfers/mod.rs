@@ -2,6 +2,7 @@
 
 mod requests;
 
+pub(super) use requests::ask;
 use requests::{HostLoad, HostStore, Placeholder, PrintTensor, RemoteLoad, RemoteLoadInplace, RemoteStore};
 
 use crate::ir::{self, Init, Op, Tensor, VariableKind, or_fail};

@@ -108,7 +108,7 @@ fn input<'a>(site: &Site<'a>, index: usize) -> &'a Value {
 }
 
 /// Asks the host to read these of an op's inputs and to write its outputs.
-fn ask(request: Request, inputs: &[usize], site: Site<'_>) -> Vec<Value> {
+pub fn ask(request: Request, inputs: &[usize], site: Site<'_>) -> Vec<Value> {
     let reads = inputs.iter().map(|&index| input(&site, index).buffer).collect();
     let program = site.lowerer.program();
     let outputs: Vec<_> = site.outputs.iter().map(|info| program.temporary(info.clone(), site.origin)).collect();

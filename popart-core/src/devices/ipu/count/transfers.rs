@@ -4,7 +4,7 @@ use super::phases::{Costing, Exchange, Holding, Lane, Phase};
 use crate::devices::ipu::chip::{EXCHANGE_BYTES_PER_CYCLE, EXCHANGE_LATENCY_CYCLES, GLOBAL_SYNC_CYCLES, Link};
 use crate::devices::ipu::costs;
 use crate::devices::ipu::profile::Cycles;
-use crate::program::{BufferId, Mapping, Request, Task};
+use crate::program::{BufferId, Groups, Mapping, Request, Task};
 
 /// A movement of one buffer over the host's link.
 #[derive(Clone, Copy)]
@@ -69,6 +69,8 @@ impl Costing<'_> {
             Request::Print(..) => self.host_call(task, "Print"),
             Request::Load(..) => self.transfers(&task.writes, Transfer::INPUT),
             Request::Store(..) => self.transfers(&task.reads, Transfer::OUTPUT),
+            Request::ReplicaIndex => Vec::new(),
+            Request::Collective(_, groups) => self.collective(task.writes[0], *groups).into_iter().collect(),
             // The offset travels in the request.
             Request::RemoteLoad(_) => {
                 self.transfers(&task.writes, Transfer { name: "Remote load", is_remote: true, ..Transfer::INPUT })
@@ -77,6 +79,15 @@ impl Costing<'_> {
                 self.transfers(&task.reads[1..], Transfer { name: "Remote store", is_remote: true, ..Transfer::OUTPUT })
             }
         }
+    }
+
+    /// All of a result but this replica's own part comes over the links, while as much leaves.
+    fn collective(&mut self, result: BufferId, Groups { size, stride }: Groups) -> Option<Phase> {
+        let (to, chip) = (self.buffer(result)?, self.machine.chip);
+        let (link, (bytes, tile_bytes)) = (Link::to_chip((size - 1) * stride * self.machine.ipus), extent(&to));
+        let inter_ipu = link.latency(chip) + link.duration(chip, bytes - bytes / size, tile_bytes);
+        let cycles = Cycles { sync: GLOBAL_SYNC_CYCLES, inter_ipu, ..Cycles::default() }.summed();
+        Some(Phase { cycles, tiles: to.shares.len(), ..self.phase("Exchange between replicas", to.ipu) })
     }
 
     /// The operands go to the host, and the results come back. The host's own time isn't known.

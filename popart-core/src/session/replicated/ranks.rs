@@ -1,0 +1,100 @@
+//! What replicas in separate processes must tell each other, as they share no host.
+
+use std::hash::{Hash, Hasher};
+
+use rustc_hash::FxHasher;
+
+use crate::ir::VariableKind;
+use crate::program::{Action, Request};
+use crate::replicas::Link;
+use crate::session::{Compiled, Lent, Session};
+use crate::types::{Result, TensorData};
+
+/// About how many of an input's bytes are compared between ranks.
+const SAMPLES: usize = 256;
+
+impl Session {
+    /// What must be the same on all ranks before they run a program, in the order that best explains a difference.
+    pub(super) fn plan(&self, compiled: &Compiled, inputs: &[Option<Lent<'_>>]) -> String {
+        let (options, entry) = (self.options(), &self.shared.entries[compiled.variant.entry]);
+        let (batches, factor) = (self.shared.setup.data_flow.batches_per_step(), options.training.accumulation_factor);
+        let mut lines = vec![
+            format!("has local_inputs {}", options.local_inputs),
+            format!("has {batches} batches per step and an accumulation_factor of {factor}"),
+            format!("is about to {}", entry.purpose),
+            self.list_variables(),
+        ];
+        if !options.local_inputs {
+            for (parameter, input) in self.model().parameters().iter().zip(inputs) {
+                let (name, Some(input)) = (&parameter.name, input) else { continue };
+                let (info, sum) = (input.info(), checksum(input.bytes()));
+                lines
+                    .push(format!("has the whole batch's '{name}' (see local_inputs) as {info} with checksum {sum:x}"));
+            }
+            lines.push(format!("gives {:?}", compiled.output_infos));
+        }
+        let program = &compiled.executable.program;
+        for task in &program.tasks {
+            if let Action::Host(Request::Collective(collective, groups)) = &task.action {
+                let (op, info) = (task.origin.op, &program[task.reads[0]].info);
+                lines.push(format!("passes {info} in {op} ({collective:?}, {groups:?})"));
+            }
+        }
+        lines.join("\n")
+    }
+
+    /// The lines of a plan for the variables.
+    pub(in crate::session) fn list_variables(&self) -> String {
+        let line = |number: usize| {
+            let variable = &self.store.slots[number].variable;
+            format!("has {} '{}' of {}\n", variable.kind, variable.name, variable.info)
+        };
+        self.common_variables().into_iter().map(line).collect::<String>() + "has no more variables"
+    }
+
+    /// Gives every rank what any has written or initialised, from the lowest rank that has.
+    pub(super) fn broadcast_writes(&mut self, link: Link<'_>) -> Result<()> {
+        let numbers = self.common_variables();
+        let own: Vec<_> = numbers.iter().map(|&number| u8::from(self.store.slots[number].unshared.is_some())).collect();
+        let all = link.gather("writes", &own)?;
+        for (position, &number) in numbers.iter().enumerate() {
+            let Some(source) = all.chunks(own.len()).position(|written| written[position] != 0) else { continue };
+            let slot = &mut self.store.slots[number];
+            let mut data = slot.unshared.take().map_or_else(|| TensorData::zeros(slot.variable.whole().clone()), Ok)?;
+            link.broadcast(&slot.variable.name, source, data.bytes_mut()?)?;
+            self.store.set(number, data)?;
+        }
+        self.store.slots.iter_mut().for_each(|slot| slot.unshared = None);
+        Ok(())
+    }
+
+    /// The value of a variable as the host sees it. If it is sharded, all ranks must ask for it.
+    pub(in crate::session) fn whole_value(&self, number: usize) -> Result<TensorData> {
+        let slot = &self.store.slots[number];
+        let Some(whole) = &slot.variable.init.whole else { return self.store.get(number) };
+        let mut bytes = Vec::from(self.store.get(number)?.bytes());
+        for other in &self.others {
+            bytes.extend_from_slice(other.store.get(number)?.bytes());
+        }
+        if let Some(link) = self.options().replicas.processes() {
+            bytes = link.gather(&slot.variable.name, &bytes)?;
+        }
+        TensorData::from_bytes(whole.clone(), &bytes[..whole.bytes()])
+    }
+
+    /// The variables that all ranks have in common, in the order of their names.
+    fn common_variables(&self) -> Vec<usize> {
+        let variable = |number: usize| &self.store.slots[number].variable;
+        let mut numbers: Vec<_> =
+            (0..self.store.slots.len()).filter(|&number| variable(number).kind != VariableKind::State).collect();
+        numbers.sort_unstable_by_key(|&number| &variable(number).name);
+        numbers
+    }
+}
+
+fn checksum(bytes: &[u8]) -> u16 {
+    let mut hasher = FxHasher::default();
+    // An odd step meets every byte of an element in turn.
+    bytes.iter().step_by((bytes.len() / SAMPLES) | 1).for_each(|byte| byte.hash(&mut hasher));
+    hasher.finish() as u16
+}

@@ -1,0 +1,118 @@
+//! One batch on every replica.
+
+use std::iter::once;
+use std::sync::Arc;
+
+use super::{Division, stacked};
+use crate::program::{Collective, Groups};
+use crate::replicas::{Link, side_by_side};
+use crate::session::arrays::LentList;
+use crate::session::{Compiled, Lent, Session, StepIo, Variant};
+use crate::types::{Result, TensorData, ensure};
+
+/// What one replica is about to do.
+struct Job<'a> {
+    compiled: Arc<Compiled>,
+    inputs: LentList<'a>,
+    outputs: Vec<TensorData>,
+}
+
+impl Session {
+    /// Runs a batch, and gives the first replica's program and the [`stacked`] outputs of all that this process sees.
+    pub(in crate::session) fn run_replicas(
+        &mut self,
+        variant: Variant,
+        inputs: &[Option<Lent<'_>>],
+        division: Division,
+        io: Option<&mut StepIo<'_>>,
+    ) -> Result<(Arc<Compiled>, Vec<TensorData>)> {
+        let replicas = self.options().replicas.clone();
+        let jobs = self.jobs(variant, inputs, division, io.as_deref());
+        let mut jobs = replicas.agree_after(jobs, |jobs| self.plan(&jobs[0].compiled, inputs))?;
+        match replicas.processes() {
+            Some(link) => self.run_as_rank(jobs.remove(0), link, io).inspect_err(|error| link.transport.abandon(error)),
+            None => self.run_on_threads(jobs, io),
+        }
+    }
+
+    /// A job for each replica of this process.
+    fn jobs<'a>(
+        &mut self,
+        variant: Variant,
+        inputs: &'a [Option<Lent<'_>>],
+        division: Division,
+        io: Option<&StepIo<'_>>,
+    ) -> Result<Vec<Job<'a>>> {
+        let mut jobs = vec![self.job(variant, inputs, division)?];
+        io.map_or(Ok(()), |io| self.check_names(&jobs[0].compiled, io))?;
+        self.fill_store()?;
+        self.share_writes()?;
+        for other in &mut self.others {
+            let job = other.job(variant, inputs, division)?;
+            let (first, own) = (&jobs[0].compiled.output_infos, &job.compiled.output_infos);
+            ensure!(first == own, "one replica gives {first:?} and another {own:?}, which make no arrays");
+            jobs.push(job);
+        }
+        Ok(jobs)
+    }
+
+    fn job<'a>(&mut self, variant: Variant, inputs: &'a [Option<Lent<'_>>], division: Division) -> Result<Job<'a>> {
+        let (options, mut shares) = (self.options(), LentList::new());
+        let seen = options.seen_replicas();
+        let position = self.store.replica.unwrap_or(0) - seen.start;
+        for (parameter, input) in self.model().parameters().iter().zip(inputs) {
+            let count = if options.broadcast_inputs.contains(&parameter.name) { 1 } else { seen.len() };
+            let share = input.as_ref().map(|input| division.share(input, position, count)).transpose();
+            shares.push(share.map_err(|error| error.context(format_args!("input '{}'", parameter.name)))?);
+        }
+        let compiled = self.specialise(variant, &shares)?;
+        self.check_runnable(&compiled)?;
+        let outputs = compiled.output_infos.iter().cloned().map(TensorData::zeros).collect::<Result<_>>()?;
+        Ok(Job { compiled, inputs: shares, outputs })
+    }
+
+    fn work(&mut self, job: &mut Job<'_>, link: Link<'_>, io: Option<&mut StepIo<'_>>) -> Result<()> {
+        let mut outputs = job.outputs.iter_mut().map(TensorData::bytes_mut).collect::<Result<Vec<_>>>()?;
+        self.lend_and_run(&job.compiled, &job.inputs, &mut outputs, io, link)
+    }
+
+    fn run_on_threads(
+        &mut self,
+        mut jobs: Vec<Job<'_>>,
+        mut io: Option<&mut StepIo<'_>>,
+    ) -> Result<(Arc<Compiled>, Vec<TensorData>)> {
+        let mut others = std::mem::take(&mut self.others);
+        others.iter_mut().for_each(|other| other.watch.begin_step());
+        let replicas =
+            once(&mut *self).chain(&mut others).zip(&mut jobs).map(|(session, job)| (session, job, io.take()));
+        let outcome = side_by_side(replicas.collect(), |(session, job, io), link| session.work(job, link, io));
+        self.others = others;
+        let compiled = jobs[0].compiled.clone();
+        self.conclude(&compiled, outcome)?;
+
+        let join = |(index, info)| {
+            let parts: Vec<_> = jobs.iter().map(|job| TensorData::bytes(&job.outputs[index])).collect();
+            TensorData::from_bytes(stacked(info, jobs.len()), &parts.concat())
+        };
+        let outputs = compiled.output_infos.iter().enumerate().map(join).collect::<Result<_>>()?;
+        Ok((compiled, outputs))
+    }
+
+    fn run_as_rank(
+        &mut self,
+        mut job: Job<'_>,
+        link: Link<'_>,
+        io: Option<&mut StepIo<'_>>,
+    ) -> Result<(Arc<Compiled>, Vec<TensorData>)> {
+        self.broadcast_writes(link)?;
+        let outcome = self.work(&mut job, link, io);
+        self.conclude(&job.compiled, outcome)?;
+
+        let seen = Groups::whole(self.options().seen_replicas().len());
+        let gather = |own: &TensorData| {
+            let mut all = TensorData::zeros(stacked(own.info(), seen.size))?;
+            link.collect("output", Collective::AllGather, seen, own.bytes(), all.bytes_mut()?).map(|()| all)
+        };
+        Ok((job.compiled, job.outputs.iter().map(gather).collect::<Result<_>>()?))
+    }
+}

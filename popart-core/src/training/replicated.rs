@@ -1,0 +1,75 @@
+//! What keeps the replicas of a training step alike.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use crate::ir::{self, Op, Tensor, Variable, VariableKind};
+use crate::ops::basis::{along_or_flat, converted, joined, reshaped, sliced, widened};
+use crate::ops::collectives::exchanges::{Barrier, all_reduced};
+use crate::primitives::Reduction;
+use crate::program::Groups;
+use crate::types::{Marks, Origin};
+
+/// Several replicas, and the size up to which they sum tensors together.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Replicated {
+    pub count: usize,
+    pub bucket_bytes: usize,
+}
+
+impl Replicated {
+    /// Replaces each tensor, which belongs to a variable, by its sum over the replicas.
+    pub fn sum(self, tensors: &mut [(&Arc<Variable>, &mut Tensor)]) {
+        for bucket in self.buckets(tensors) {
+            let origin = &tensors[bucket[0]].0.origin;
+            let marks = Marks { ipu: origin.marks.ipu, ..Marks::default() };
+            ir::with_origin(Origin { op: "all_reduce", marks, ..origin.clone() }, || {
+                let flat: Vec<_> = bucket.iter().map(|&at| along_or_flat(*tensors[at].1, None).0).collect();
+                let (total, mut start) = (all_reduced(joined(&flat, 0), Reduction::Sum, Groups::whole(self.count)), 0);
+                for (at, part) in bucket.into_iter().zip(flat) {
+                    *tensors[at].1 = reshaped(sliced(total, 0, start, part.dim(0)), &tensors[at].1.dims());
+                    start += part.dim(0);
+                }
+            });
+        }
+    }
+
+    /// Gives each float `buffer` that has been assigned, such as a running statistic, its mean over the replicas.
+    pub fn average_buffers(self) {
+        let is_changed = |(variable, before): &(Arc<Variable>, Tensor)| {
+            let is_float_buffer = variable.kind == VariableKind::Buffer && variable.info.data_type().is_float();
+            is_float_buffer && ir::current(*before).key() != before.key()
+        };
+        let buffers: Vec<_> = ir::variables().into_iter().filter(is_changed).collect();
+        let mut values: Vec<_> = buffers.iter().map(|(_, before)| widened(ir::current(*before))).collect();
+        self.sum(&mut buffers.iter().map(|(variable, _)| variable).zip(&mut values).collect::<Vec<_>>());
+        for ((_, before), total) in buffers.into_iter().zip(values) {
+            ir::assign(before, converted(total / self.count, before.data_type()));
+        }
+    }
+
+    /// Makes every replica fail, before it has changed anything, if one has so far.
+    pub fn meet(self) {
+        Barrier { replicas: self.count }.apply(());
+    }
+
+    /// The positions of the tensors in each bucket. Those share a type and a chip.
+    fn buckets(self, tensors: &[(&Arc<Variable>, &mut Tensor)]) -> Vec<Vec<usize>> {
+        let (mut buckets, mut open) = (Vec::<Vec<usize>>::new(), FxHashMap::<_, (usize, usize)>::default());
+        for (position, (variable, tensor)) in tensors.iter().enumerate() {
+            let (kind, bytes) = ((tensor.data_type(), variable.origin.marks.ipu), tensor.info().bytes());
+            match open.get_mut(&kind) {
+                Some((bucket, filled)) if *filled + bytes <= self.bucket_bytes => {
+                    buckets[*bucket].push(position);
+                    *filled += bytes;
+                }
+                _ => {
+                    open.extend((bytes < self.bucket_bytes).then_some((kind, (buckets.len(), bytes))));
+                    buckets.push(vec![position]);
+                }
+            }
+        }
+        buckets
+    }
+}

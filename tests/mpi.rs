@@ -1,0 +1,160 @@
+//! Replicas as MPI ranks. Each test starts itself again under `mpirun`, and its body then runs on every rank.
+
+use std::env;
+use std::path::Path;
+use std::process::Command;
+
+use popart::ops::{all_gather, all_reduce, host_load, host_store, replica_index};
+use popart::prelude::*;
+use popart::{Model, Result};
+
+/// Holds a folder that the ranks share, and tells them that they are ranks.
+const FOLDER: &str = "POPART_TEST_FOLDER";
+
+/// A test's name, its ranks, its body, and what the job must fail with, if anything.
+type Case = (&'static str, usize, fn(usize, &Path) -> Result<()>, &'static [&'static str]);
+
+const CASES: &[Case] = &[
+    ("ranks_train_as_threads_do", 3, ranks_train_as_threads_do, &[]),
+    ("streams_and_groups", 4, streams_and_groups, &[]),
+    ("differences_are_errors", 2, differences_are_errors, &[]),
+    ("a_failed_run_ends_the_job", 2, a_failed_run_ends_the_job, &["error on rank 1", "cross_entropy"]),
+    ("a_rank_gives_up", 2, a_rank_gives_up, &["no data"]),
+    ("ranks_take_other_branches", 2, ranks_take_other_branches, &["must take the same branches"]),
+];
+
+fn main() -> Result<()> {
+    if let Some(folder) = env::var_os(FOLDER) {
+        let (_, _, body, _) = CASES.iter().find(|case| env::args().any(|it| it == case.0)).expect("a test is named");
+        return body(popart::mpi::replicas()?.local().start, folder.as_ref());
+    }
+    for (name, ranks, _, fragments) in CASES {
+        let folder = tempfile::tempdir()?;
+        let mut mpirun = Command::new("mpirun");
+        mpirun
+            .args(["--oversubscribe", "--timeout", "120", "-n", &ranks.to_string()])
+            .arg(env::current_exe()?)
+            .arg(name);
+        let output = mpirun.env(FOLDER, folder.path()).output()?;
+        let text = String::from_utf8_lossy(&output.stderr);
+        assert_eq!(output.status.code(), Some(i32::from(!fragments.is_empty())), "{name}: {text}");
+        assert!(fragments.iter().all(|fragment| text.contains(fragment)), "{name}: {text}");
+        println!("test {name} ... ok");
+    }
+    Ok(())
+}
+
+graph! {
+    fn loss(x: f32[batch, 4], labels: i32[batch], classes: usize) -> f32[] {
+        var w: f32[4, classes] = init::he_normal();
+        var b: f32[classes] = init::zeros();
+        cross_entropy(dropout(x, 0.25) @ w + b, labels)
+    }
+
+    fn streaming() -> f32[] {
+        let x = host_load("x", scalar());
+        host_store("pairs", all_gather(x, group_size = 2));
+        all_reduce(x, stride = 2)
+    }
+
+    fn gathering(x: f32[n]) -> f32[] {
+        sum(all_gather(x))
+    }
+
+    fn branching(x: f32[n]) -> f32[n] {
+        cond(ops::equal(replica_index(), 0), || all_reduce(x), || x)
+    }
+}
+
+fn scalar() -> TensorInfo {
+    TensorInfo::new(DataType::F32, [])
+}
+
+fn batch(rows: usize) -> (Array2<f32>, Array1<i32>) {
+    let x = Array2::from_shape_fn((rows, 4), |(row, column)| ((row * 4 + column) as f32).sin());
+    (x, Array1::from_shape_fn(rows, |row| row as i32 % 5))
+}
+
+fn options(configure: impl FnOnce(&mut SessionOptions)) -> Result<SessionOptions> {
+    let mut options = SessionOptions::default();
+    options.replicas = popart::mpi::replicas()?;
+    configure(&mut options);
+    Ok(options)
+}
+
+fn training(classes: usize, configure: impl FnOnce(&mut SessionOptions)) -> Result<TrainingSession> {
+    TrainingSession::builder(loss::model(classes), Adam::new(0.1), &Device::cpu()).options(options(configure)?).build()
+}
+
+fn inference(model: Model, configure: impl FnOnce(&mut SessionOptions)) -> Result<InferenceSession> {
+    InferenceSession::builder(model, &Device::cpu()).options(options(configure)?).build()
+}
+
+/// The ranks have seeds of their own and sharded state, and yet follow rank 0's seed on threads.
+fn ranks_train_as_threads_do(rank: usize, folder: &Path) -> Result<()> {
+    let sharded = || training(5, |it| (it.seed, it.training.shard_optimizer_state) = (rank as u64, true));
+    let (mut ranks, mut threads) = (sharded()?, training(5, |it| it.replicas = Replicas::new(3))?);
+    let (shared, own) = (folder.join("shared"), folder.join(rank.to_string()));
+    for step in 0..4 {
+        assert_eq!(ranks.step(batch(12))?, threads.step(batch(12))?);
+        assert_eq!(ranks.read_weights()?, threads.read_weights()?);
+        if step == 1 {
+            ranks.save_checkpoint(&own)?;
+            assert_eq!(own.exists(), rank == 0);
+            ranks.save_checkpoint(&shared)?;
+            ranks = sharded()?;
+            ranks.load_checkpoint(&shared)?;
+        }
+    }
+    Ok(())
+}
+
+fn streams_and_groups(rank: usize, _: &Path) -> Result<()> {
+    let x = array![1f32, 20., 300., 4000.];
+    let all = inference(streaming::model(), |_| ())?.run(StepIo::new().input("x", &x))?;
+    assert_eq!(all["output_0"], array![301f32, 4020., 301., 4020.].into());
+    assert_eq!(all["pairs"], array![[1f32, 20.], [1., 20.], [300., 4000.], [300., 4000.]].into());
+    let own = inference(streaming::model(), |it| it.local_inputs = true)?.run(StepIo::new().input("x", &x[rank]))?;
+    assert_eq!(own["output_0"], arr0([301f32, 4020.][rank % 2]).into());
+    Ok(())
+}
+
+fn differences_are_errors(rank: usize, folder: &Path) -> Result<()> {
+    let fails = |result: Result<f32>, fragment: &str| {
+        let text = result.expect_err(fragment).to_string();
+        assert!(text.contains(fragment), "{fragment:?} isn't in: {text}");
+    };
+    fails(training(5 + rank, |_| ())?.step(batch(4)), "rank 0 has var 'b' of f32[5], but rank 1 has var 'b' of f32[6]");
+    fails(training(5, |it| it.training.accumulation_factor = 1 + rank)?.step(batch(4)), "accumulation_factor of 2");
+    fails(
+        inference(gathering::model(), |it| it.local_inputs = true)?.call(Array1::<f32>::ones(1 + rank)),
+        "all_gather",
+    );
+
+    let (mut session, (x, labels)) = (training(5, |_| ())?, batch(4));
+    fails(session.step((&x + rank as f32, &labels)), "local_inputs");
+    fails(session.step(batch(4 + rank)), "f32[5, 4] doesn't divide among 2 replicas");
+    fails(if rank == 0 { session.step(batch(4)) } else { session.evaluate(batch(4)) }, "rank 1 is about to evaluate");
+    std::fs::write(folder.join("no_folder"), "")?;
+    fails(session.save_checkpoint(folder.join("no_folder/file")).map(|()| 0.), "no_folder");
+    session.step(batch(4))?;
+    assert_eq!(session.step_count(), 1);
+
+    // Batches of different sizes have gradients of one shape.
+    training(5, |it| it.local_inputs = true)?.step(batch(3 + rank)).map(drop)
+}
+
+fn a_failed_run_ends_the_job(rank: usize, _: &Path) -> Result<()> {
+    let (x, labels) = batch(4);
+    training(5, |it| it.local_inputs = true)?.step((x, labels + 9 * rank as i32)).map(drop)
+}
+
+fn a_rank_gives_up(rank: usize, _: &Path) -> Result<()> {
+    let mut session = training(5, |_| ())?;
+    session.step(batch(4))?;
+    if rank == 1 { Err(popart::Error::new("no data")) } else { session.step(batch(4)).map(drop) }
+}
+
+fn ranks_take_other_branches(_: usize, _: &Path) -> Result<()> {
+    inference(branching::model(), |_| ())?.call::<Array1<f32>>(Array1::<f32>::ones(4)).map(drop)
+}
