@@ -6,7 +6,7 @@ macro_rules! data_types {
     ($($(#[$doc:meta])* $variant:ident: $name:literal, $bytes:literal;)*) => {
         /// The type of a tensor's elements.
         ///
-        /// The 8-bit floats and the 4- and 2-bit types serve storage, casts and quantisation only. Each of their
+        /// The 8-bit floats and the narrower types serve storage, casts and quantisation only. Each of their
         /// elements takes the low bits of a byte of its own.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
         #[non_exhaustive]
@@ -72,6 +72,10 @@ data_types! {
     F8E5M2FNUZ: "f8e5m2fnuz", 1;
     /// A power of two.
     F8E8M0: "f8e8m0", 1;
+    /// Two exponent and three mantissa bits, with no infinity or NaN.
+    F6E2M3: "f6e2m3", 1;
+    /// Three exponent and two mantissa bits, with no infinity or NaN.
+    F6E3M2: "f6e3m2", 1;
     /// Two exponent bits and one mantissa bit, with no infinity or NaN.
     F4E2M1: "f4e2m1", 1;
     /// An unsigned 4-bit integer.

@@ -41,6 +41,8 @@ struct Fold {
     reduction: Reduction,
     data_type: DataType,
     isa: Isa,
+    /// The extreme of no elements, where they are narrower than the `i64`s that they are combined as.
+    limit: Option<i64>,
 }
 
 impl Reduce {
@@ -60,7 +62,7 @@ impl Reduce {
             .max(1);
         let finish = (parts > 1 || data_type != value.data_type())
             .then(|| Map::cast(data_type, &Layout::contiguous(&[results]), value.data_type(), isa));
-        let fold = Fold { reduction, data_type, isa };
+        let fold = Fold { reduction, data_type, isa, limit: limit(reduction, value.data_type()) };
         Self { source: Map::new(formula), fold, kept, reduced, parts, results_per_task, finish }
     }
 
@@ -133,6 +135,21 @@ impl Reduce {
     }
 }
 
+fn limit(reduction: Reduction, data_type: DataType) -> Option<i64> {
+    let bits = 8 * data_type.size();
+    let (least, most) = match data_type {
+        DataType::Bool => (0, 1),
+        DataType::U8 | DataType::U16 | DataType::U32 => (0, (1 << bits) - 1),
+        DataType::I8 | DataType::I16 | DataType::I32 => (-1 << (bits - 1), (1 << (bits - 1)) - 1),
+        _ => return None,
+    };
+    match reduction {
+        Reduction::Max => Some(least),
+        Reduction::Min => Some(most),
+        Reduction::Sum | Reduction::Product => None,
+    }
+}
+
 /// Whether the innermost axis is one that is reduced.
 fn is_along_rows(reduced: &Layout) -> bool {
     reduced.inner().length > 1 && reduced.inner().stride == 1
@@ -141,6 +158,9 @@ fn is_along_rows(reduced: &Layout) -> bool {
 impl Fold {
     /// Sets each sum to the identity.
     fn start(self, sums: &mut [u8]) {
+        if let Some(limit) = self.limit {
+            return elements_mut(sums).fill(limit);
+        }
         with_working_type!(self.data_type, T => {
             elements_mut::<T>(sums).fill(with_reduction!(self.reduction, T, (identity, _combine) => identity));
         });

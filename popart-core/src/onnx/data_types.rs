@@ -9,8 +9,7 @@ use crate::types::{Result, bail};
 const TYPES: [Result<DataType, &str>; 29] = [
     Err("undefined"), Ok(F32), Ok(U8), Ok(I8), Ok(U16), Ok(I16), Ok(I32), Ok(I64), Err("string"), Ok(Bool),
     Ok(F16), Ok(F64), Ok(U32), Ok(U64), Err("complex64"), Err("complex128"), Ok(BF16), Ok(F8E4M3FN), Ok(F8E4M3FNUZ),
-    Ok(F8E5M2), Ok(F8E5M2FNUZ), Ok(U4), Ok(I4), Ok(F4E2M1), Ok(F8E8M0), Ok(U2), Ok(I2), Err("float6e2m3"),
-    Err("float6e3m2"),
+    Ok(F8E5M2), Ok(F8E5M2FNUZ), Ok(U4), Ok(I4), Ok(F4E2M1), Ok(F8E8M0), Ok(U2), Ok(I2), Ok(F6E2M3), Ok(F6E3M2),
 ];
 
 /// The type that has this number.
@@ -27,12 +26,13 @@ pub fn code(data_type: DataType) -> i32 {
     TYPES.iter().position(|other| *other == Ok(data_type)).unwrap_or(0) as i32
 }
 
-/// How many elements share a byte in a file.
-pub fn per_byte(data_type: DataType) -> usize {
+/// How many bits an element takes in a file.
+pub fn bits(data_type: DataType) -> usize {
     match data_type {
-        U4 | I4 | F4E2M1 => 2,
-        U2 | I2 => 4,
-        _ => 1,
+        U2 | I2 => 2,
+        U4 | I4 | F4E2M1 => 4,
+        F6E2M3 | F6E3M2 => 6,
+        _ => 8 * data_type.size(),
     }
 }
 
@@ -42,6 +42,7 @@ pub fn first_opset(data_type: DataType) -> u32 {
         F4E2M1 => 23,
         F8E8M0 => 24,
         U2 | I2 => 25,
+        F6E2M3 | F6E3M2 => 28,
         _ => 21,
     }
 }

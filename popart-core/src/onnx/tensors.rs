@@ -3,7 +3,7 @@
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Component, Path};
 
-use super::data_types::{code, from_code, per_byte};
+use super::data_types::{bits, code, from_code};
 use super::{file, proto};
 use crate::ir::VariableKind;
 use crate::types::{DataType, Dims, Error, Result, TensorData, TensorInfo, bail, ensure};
@@ -13,7 +13,7 @@ pub fn decode(tensor: &proto::Tensor, folder: Option<&Path>) -> Result<TensorDat
     let fields = &tensor.fields;
     ensure!(fields.segment.is_none(), "tensors in segments are unsupported");
     let info = info(fields.data_type, &fields.dims)?;
-    let size = info.bytes().div_ceil(per_byte(info.data_type()));
+    let size = stored_size(&info);
     let stored = match &tensor.raw_data {
         _ if fields.is_external => external(&fields.external_data, size, folder)?,
         Some(bytes) => bytes.clone()?,
@@ -22,7 +22,7 @@ pub fn decode(tensor: &proto::Tensor, folder: Option<&Path>) -> Result<TensorDat
     ensure!(stored.bytes().len() == size, "{info} takes {size} bytes, but there are {}", stored.bytes().len());
     match info.data_type() {
         DataType::Bool => TensorData::from_bytes(info, stored.bytes()),
-        narrow if per_byte(narrow) > 1 => unpack(stored.bytes(), info),
+        narrow if bits(narrow) < 8 => unpack(stored.bytes(), info),
         _ => Ok(stored.reinterpreted(info)),
     }
 }
@@ -52,7 +52,7 @@ pub fn encode(name: &str, data: &TensorData) -> proto::Tensor {
     let dims = data.shape().iter().map(|&length| length as i64).collect();
     let fields =
         proto::TensorFields { name: name.into(), dims, data_type: code(data.data_type()), ..Default::default() };
-    let raw_data = if per_byte(data.data_type()) > 1 { pack(data) } else { Ok(data.clone()) };
+    let raw_data = if bits(data.data_type()) < 8 { pack(data) } else { Ok(data.clone()) };
     proto::Tensor { fields, raw_data: Some(raw_data) }
 }
 
@@ -93,6 +93,11 @@ fn listed(fields: &proto::TensorFields, data_type: DataType) -> Result<TensorDat
         DataType::F64 => whole(&fields.double_data),
         DataType::I64 => whole(&fields.int64_data),
         DataType::U32 | DataType::U64 => narrowed(&mut fields.uint64_data.iter().map(|&word| word.into())),
+        // Unlike the narrower types, these are listed one by one.
+        DataType::F6E2M3 | DataType::F6E3M2 => {
+            let codes = narrowed(&mut fields.int32_data.iter().map(|&word| word.into()))?;
+            pack(&codes.reinterpreted(codes.info().with_data_type(data_type)))
+        }
         _ => narrowed(&mut fields.int32_data.iter().map(|&word| word.into())),
     }
 }
@@ -124,21 +129,26 @@ fn external(entries: &[proto::Entry], size: usize, folder: Option<&Path>) -> Res
     read().map_err(|error: Error| error.context(format_args!("external data '{location}'")))
 }
 
+fn stored_size(info: &TensorInfo) -> usize {
+    (info.elements() as u128 * bits(info.data_type()) as u128).div_ceil(8) as usize
+}
+
+/// Narrow elements lie in a stream of bits, the lowest first.
 fn unpack(packed: &[u8], info: TensorInfo) -> Result<TensorData> {
-    let count = per_byte(info.data_type());
-    let bits = 8 / count;
-    let mut data = TensorData::zeros(info)?;
-    for (elements, byte) in data.bytes_mut()?.chunks_mut(count).zip(packed) {
-        elements.iter_mut().enumerate().for_each(|(i, element)| *element = (byte >> (i * bits)) % (1 << bits));
+    let (bits, mut data) = (bits(info.data_type()), TensorData::zeros(info)?);
+    for (element, at) in data.bytes_mut()?.iter_mut().zip((0..).step_by(bits)) {
+        let pair = u16::from_le_bytes([packed[at / 8], packed[(at + bits - 1) / 8]]);
+        *element = (pair >> (at % 8)) as u8 % (1 << bits);
     }
     Ok(data)
 }
 
 fn pack(data: &TensorData) -> Result<TensorData> {
-    let count = per_byte(data.data_type());
-    let bits = 8 / count;
-    let byte =
-        |elements: &[u8]| elements.iter().rev().fold(0u8, |byte, element| (byte << bits) | (element % (1 << bits)));
-    let packed: Vec<u8> = data.bytes().chunks(count).map(byte).collect();
+    let (bits, mut packed) = (bits(data.data_type()), vec![0u8; stored_size(data.info())]);
+    for (element, at) in data.bytes().iter().zip((0..).step_by(bits)) {
+        let [low, high] = (u16::from(element % (1 << bits)) << (at % 8)).to_le_bytes();
+        packed[at / 8] |= low;
+        packed[(at + bits - 1) / 8] |= high;
+    }
     TensorData::from_slice([packed.len()], &packed)
 }

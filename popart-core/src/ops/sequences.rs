@@ -198,15 +198,21 @@ impl Expand for Rotary {
             return fail(Error::new(format!("`base` is {}, but must be positive", self.base)));
         }
         in_full_precision(x, |x| {
-            let (last, pairs) = (x.rank() - 1, x.dim(-1) / 2);
-            let (axis, lengths) = if self.interleaved { (last + 1, [pairs, 2]) } else { (last, [2, pairs]) };
-            let rate = |pair: usize| self.base.powf(-(pair as f64) / pairs as f64);
-            let rates = tabulated(TensorInfo::new(x.data_type(), lengths).with_length(axis - last, 1), rate);
+            let pairs = x.dim(-1) / 2;
+            let rates = tabulated(x.info().with_shape([pairs]), |pair| self.base.powf(-(pair as f64) / pairs as f64));
             let positions = positions.unwrap_or_else(|| iota(DataType::I64, x.dim(-2), 0));
-            let angles = regrouped(converted(positions, x.data_type()), positions.rank(), 0, &[1, 1]) * rates;
-            let [first, second] = [0, 1].map(|part| sliced(regrouped(x, last, 1, &lengths), axis, part, 1));
-            let (cosine, sine) = (cos(angles), sin(angles));
-            reshaped(joined(&[first * cosine - second * sine, second * cosine + first * sine], axis), &x.dims())
+            let angles = regrouped(converted(positions, x.data_type()), positions.rank(), 0, &[1]) * rates;
+            rotated(x, cos(angles), sin(angles), self.interleaved)
         })
     }
+}
+
+/// Turns each pair along the last axis. The cosines and sines have an element for each, and broadcast.
+pub(crate) fn rotated(x: Tensor, cosine: Tensor, sine: Tensor, is_interleaved: bool) -> Tensor {
+    let (last, pairs) = (x.rank() - 1, x.dim(-1) / 2);
+    let lengths = |parts| if is_interleaved { [pairs, parts] } else { [parts, pairs] };
+    let axis = last + usize::from(is_interleaved);
+    let [first, second] = [0, 1].map(|part| sliced(regrouped(x, last, 1, &lengths(2)), axis, part, 1));
+    let [cosine, sine] = [cosine, sine].map(|it| regrouped(it, it.rank() - 1, 1, &lengths(1)));
+    reshaped(joined(&[first * cosine - second * sine, second * cosine + first * sine], axis), &x.dims())
 }

@@ -9,8 +9,8 @@ use crate::types::{Error, Result};
 /// Logs to standard error from this level up: `TRACE`, `DEBUG`, `INFO`, `WARN`, `ERR` or `OFF`, in either case. The
 /// environment variable `POPART_LOG_LEVEL` does the same.
 ///
-/// popart logs through the `log` facade, under `popart::session`, `popart::ir`, `popart::pattern`, `popart::transform` and
-/// `popart::devicex`. If the program has a logger already, that one decides what is shown.
+/// popart logs through the `log` facade, under `popart::session`, `popart::ir`, `popart::pattern`, `popart::transform`,
+/// `popart::devicex` and `popart::onnx`. If the program has a logger already, that one decides what is shown.
 pub fn set_log_level(level: &str) -> Result<()> {
     static IS_OURS: OnceLock<bool> = OnceLock::new();
     let unknown =

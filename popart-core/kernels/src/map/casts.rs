@@ -51,6 +51,8 @@ pub fn towards(from: DataType, to: DataType, isa: Isa) -> (DataType, Step) {
         F8E4M3FNUZ => (F32, elements!(|x: u8| Minifloat::F8E4M3FNUZ.decode(x))),
         F8E5M2 => (F32, elements!(|x: u8| Minifloat::F8E5M2.decode(x))),
         F8E5M2FNUZ => (F32, elements!(|x: u8| Minifloat::F8E5M2FNUZ.decode(x))),
+        F6E2M3 => (F32, elements!(|x: u8| Minifloat::F6E2M3.decode(x))),
+        F6E3M2 => (F32, elements!(|x: u8| Minifloat::F6E3M2.decode(x))),
         F4E2M1 => (F32, elements!(|x: u8| Minifloat::F4E2M1.decode(x))),
         F8E8M0 => (F32, elements!(|x: u8| minifloat::decode_power(x))),
     }
@@ -103,6 +105,8 @@ fn from_f64(to: DataType) -> (DataType, Step) {
         F8E4M3FNUZ => (to, elements!(|x: f64| Minifloat::F8E4M3FNUZ.encode(x) as u8)),
         F8E5M2 => (to, elements!(|x: f64| Minifloat::F8E5M2.encode(x) as u8)),
         F8E5M2FNUZ => (to, elements!(|x: f64| Minifloat::F8E5M2FNUZ.encode(x) as u8)),
+        F6E2M3 => (to, elements!(|x: f64| Minifloat::F6E2M3.encode(x) as u8)),
+        F6E3M2 => (to, elements!(|x: f64| Minifloat::F6E3M2.encode(x) as u8)),
         F4E2M1 => (to, elements!(|x: f64| Minifloat::F4E2M1.encode(x) as u8)),
         F8E8M0 => (to, elements!(|x: f64| minifloat::encode_power(x))),
         _ => as_cast!(

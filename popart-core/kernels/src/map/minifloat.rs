@@ -28,6 +28,8 @@ impl Minifloat {
     pub const F8E4M3FNUZ: Self = Self::new(4, 3, 8, Specials::NegativeZeroIsNan);
     pub const F8E5M2: Self = Self::new(5, 2, 15, Specials::Ieee);
     pub const F8E5M2FNUZ: Self = Self::new(5, 2, 16, Specials::NegativeZeroIsNan);
+    pub const F6E2M3: Self = Self::new(2, 3, 1, Specials::None);
+    pub const F6E3M2: Self = Self::new(3, 2, 3, Specials::None);
     pub const F4E2M1: Self = Self::new(2, 1, 1, Specials::None);
 
     const fn new(exponent_bits: u32, mantissa_bits: u32, bias: i32, specials: Specials) -> Self {

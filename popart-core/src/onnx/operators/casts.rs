@@ -3,19 +3,20 @@
 use super::elementwise::decoded;
 use super::prelude::*;
 use crate::ir::{Attribute, AttributeValue};
-use crate::onnx::data_types::per_byte;
+use crate::onnx::data_types::bits;
 
 operators! {
     Cast 1 (x) [to: Named] => converted(x, to.0);
-    Cast 6 (x) [to: Code, saturate: bool = true, round_mode: Rounding = Rounding::Up] => {
+    Cast 6 (x) [to: Code, saturate: bool = true] => first_narrowed(x, to.0, saturate);
+    Cast 24 (x) [to: Code, saturate: bool = true, round_mode: Rounding = Rounding::Up] => {
         narrowed(x, to.0, saturate, round_mode)
     };
-    CastLike 15 (x, like: Setting) [saturate: bool = true, round_mode: Rounding = Rounding::Up] => {
+    CastLike 15 (x, like: Setting) [saturate: bool = true] => first_narrowed(x, like.0.data_type(), saturate);
+    CastLike 24 (x, like: Setting) [saturate: bool = true, round_mode: Rounding = Rounding::Up] => {
         narrowed(x, like.0.data_type(), saturate, round_mode)
     };
     BitCast 26 (x) [to: Code] => {
-        let width = |data_type: DataType| 8 * data_type.size() / per_byte(data_type);
-        ensure!(width(x.data_type()) == width(to.0), "{} and {} differ in width", x.data_type(), to.0);
+        ensure!(bits(x.data_type()) == bits(to.0), "{} and {} differ in width", x.data_type(), to.0);
         if to.0 == DataType::Bool { converted(bitcast(x, DataType::U8), to.0) } else { bitcast(x, to.0) }
     };
 }
@@ -50,6 +51,13 @@ pub fn narrowed(x: Tensor, to: DataType, saturate: bool, rounding: Rounding) -> 
     };
     let x = if x.data_type().is_integer() { converted(x, DataType::F64) } else { decoded(x) };
     converted(clip(x, -largest, largest), to)
+}
+
+/// Until opset 24, an infinity didn't saturate in the types that have no negative zero, but became NaN.
+fn first_narrowed(x: Tensor, to: DataType, saturate: bool) -> Tensor {
+    let y = narrowed(x, to, saturate, Rounding::Up);
+    let has_one_zero = matches!(to, DataType::F8E4M3FNUZ | DataType::F8E5M2FNUZ);
+    if has_one_zero { select(isinf(converted(x, DataType::F64)), scalar(to, f64::NAN), y) } else { y }
 }
 
 /// Rounds an `f64` by adding to its mantissa, which may carry into its exponent, and then clearing it.

@@ -9,7 +9,6 @@ use super::prelude::*;
 use crate::ir::{Subgraph, cond, while_loop};
 use crate::onnx::import::Block;
 use crate::ops::rounds::{repeat_stacking, row, stacked, unrolled};
-use crate::primitives::PadAxis;
 
 /// The most rounds that are unrolled.
 const MAX_UNROLLED: usize = 100_000;
@@ -196,8 +195,7 @@ impl<'a> Scan<'a> {
             let mut inputs: Vec<_> = inputs.iter().map(|&it| row(it, scalar(DataType::I64, example as f64))).collect();
             inputs[self.carried..].iter_mut().for_each(|sequence| *sequence = sliced(*sequence, 0, 0, length));
             let mut outputs = self.run(&inputs, reading, &Order::default())?;
-            let rest = |axis| PadAxis { after: if axis == 0 { shape[1] - length } else { 0 }, ..PadAxis::default() };
-            outputs[self.carried..].iter_mut().for_each(|it| *it = padded(*it, scalar(it.data_type(), 0.0), rest));
+            outputs[self.carried..].iter_mut().for_each(|stack| *stack = fitted(*stack, 0, shape[1], 0.0));
             Ok(outputs)
         };
         Ok(stacked(&lengths.into_iter().enumerate().map(example).collect::<Result<Vec<_>>>()?, self.body.outputs.len()))

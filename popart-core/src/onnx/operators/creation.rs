@@ -1,7 +1,5 @@
 //! Ops that make tensors from numbers, or from chance.
 
-use std::f64::consts::TAU;
-
 use super::prelude::*;
 use crate::ir::{cond, random_key};
 
@@ -37,24 +35,24 @@ operators! {
     };
 
     RandomUniform 1 () [shape: Vec<usize>, dtype: Code = Code(DataType::F32), low: f64 = 0.0, high: f64 = 1.0, seed: Option<f64>] => {
-        converted(fractions(&shape, seed) * (high - low) + low, dtype.0)
+        converted(fractions(&shape, key(seed)) * (high - low) + low, dtype.0)
     };
     RandomUniformLike 1 (x) [dtype: Option<Code>, low: f64 = 0.0, high: f64 = 1.0, seed: Option<f64>] => {
-        converted(fractions(&x.dims(), seed) * (high - low) + low, like(x, dtype).data_type())
+        converted(fractions(&x.dims(), key(seed)) * (high - low) + low, like(x, dtype).data_type())
     };
     RandomNormal 1 () [shape: Vec<usize>, dtype: Code = Code(DataType::F32), mean: f64 = 0.0, scale: f64 = 1.0, seed: Option<f64>] => {
-        converted(normals(&shape, seed) * scale + mean, dtype.0)
+        converted(normals(&shape, || key(seed)) * scale + mean, dtype.0)
     };
     RandomNormalLike 1 (x) [dtype: Option<Code>, mean: f64 = 0.0, scale: f64 = 1.0, seed: Option<f64>] => {
-        converted(normals(&x.dims(), seed) * scale + mean, like(x, dtype).data_type())
+        converted(normals(&x.dims(), || key(seed)) * scale + mean, like(x, dtype).data_type())
     };
     Bernoulli 15 (x) [dtype: Option<Code>, seed: Option<f64>] => {
-        converted(less(fractions(&x.dims(), seed), converted(x, DataType::F32)), like(x, dtype).data_type())
+        converted(less(fractions(&x.dims(), key(seed)), converted(x, DataType::F32)), like(x, dtype).data_type())
     };
     Multinomial 7 (logits) [dtype: Code = Code(DataType::I32), sample_size: usize = 1, seed: Option<f64>] => {
         let [batch, classes] = lengths("logits", logits)?;
         let bounds = reshaped(scanned(softmax(converted(logits, DataType::F32)), Reduction::Sum, 1), &[batch, 1, classes]);
-        let draws = fractions(&[batch, sample_size, 1], seed) * reduced(bounds, Reduction::Max, &[2]);
+        let draws = fractions(&[batch, sample_size, 1], key(seed)) * reduced(bounds, Reduction::Max, &[2]);
         squeezed(summed(converted(less_equal(bounds, draws), dtype.0), &[2]), &[2])
     };
     Dropout 1 (x) [is_test: bool = false, ratio: f64 = 0.5] => {
@@ -84,21 +82,16 @@ fn steps(start: Tensor, limit: Tensor, delta: Tensor) -> Result<usize> {
     Ok(count.value()?.to_f64s()?[0] as usize)
 }
 
-/// Uniform `f32`s from 0 up to 1. A seed picks another stream of the session's random numbers.
-fn fractions(shape: &[usize], seed: Option<f64>) -> Tensor {
-    let key = random_key() ^ constant(ndarray::array![seed.map_or(0, f64::to_bits), 0]);
-    converted(primitive(Primitive::RandomBits(shape.into()), &[key]) >> 8, DataType::F32) / (1 << 24)
-}
-
-fn normals(shape: &[usize], seed: Option<f64>) -> Tensor {
-    sqrt(log(1 - fractions(shape, seed)) * -2) * cos(fractions(shape, seed) * TAU)
+/// The key of a draw. A seed picks another stream of the session's random numbers.
+fn key(seed: Option<f64>) -> Tensor {
+    random_key() ^ constant(ndarray::array![seed.map_or(0, f64::to_bits), 0])
 }
 
 fn dropped(x: Tensor, ratio: Tensor, is_training: Tensor, seed: Option<f64>) -> (Tensor, Tensor) {
     let keep_all = || (x, filled(&x.info().with_data_type(DataType::Bool), 1.0));
     let drop_some = || {
         let ratio = reshaped(converted(ratio, DataType::F32), &[]);
-        let mask = greater_equal(fractions(&x.dims(), seed), ratio);
+        let mask = greater_equal(fractions(&x.dims(), key(seed)), ratio);
         (in_floats(x, |x| select(mask, x / converted(1 - ratio, x.data_type()), 0)), mask)
     };
     let is_training = is_training.constant_value().map_or(is_training, |data| data.bytes().contains(&1).into());

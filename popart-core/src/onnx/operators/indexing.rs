@@ -40,14 +40,8 @@ operators! {
         placed(cache, broadcasted(places, &shape), update, axis, None)
     };
 
-    OneHot 9 (indices, depth: f64, values: Setting) [axis: i64 = -1] => {
-        ensure!(values.0.info().elements() == 2, "`values` is {}, but must be the off and the on value", values.0.info());
-        let (depth, indices) = (natural(depth as i64)?, expand_dims(converted(indices, DataType::I64), axis));
-        let classes = iota(DataType::I64, depth, indices.rank() - position(indices, axis) - 1);
-        let is_on = equal(select(less(indices, 0), indices + depth, indices), classes);
-        let [off, on] = [0, 1].map(|at| sliced(reshaped(values.0, &[2]), 0, at, 1));
-        select(is_on, on, off)
-    };
+    OneHot 9 (indices, depth: f64, values: Setting) [axis: i64 = -1] => on_and_off(indices, depth, values.0, axis, false)?;
+    OneHot 11 (indices, depth: f64, values: Setting) [axis: i64 = -1] => on_and_off(indices, depth, values.0, axis, true)?;
     Trilu 14 (x, k: Option<i64>) [upper: bool = true] => {
         if upper { Triu::new().k(k.unwrap_or(0)).apply(x) } else { Tril::new().k(k.unwrap_or(0)).apply(x) }
     };
@@ -90,6 +84,15 @@ impl Combine {
         };
         scatter(x, updates, reduction)
     }
+}
+
+/// With `wrap`, a negative index counts from the end.
+fn on_and_off(indices: Tensor, depth: f64, values: Tensor, axis: i64, wrap: bool) -> Result<Tensor> {
+    ensure!(values.info().elements() == 2, "`values` is {}, but must be the off and the on value", values.info());
+    let (depth, indices) = (natural(depth as i64)?, expand_dims(converted(indices, DataType::I64), axis));
+    let classes = iota(DataType::I64, depth, indices.rank() - position(indices, axis) - 1);
+    let [off, on] = [0, 1].map(|at| sliced(reshaped(values, &[2]), 0, at, 1));
+    Ok(select(equal(select(less(indices, 0) & wrap, indices + depth, indices), classes), on, off))
 }
 
 /// Tuples of indices, as rows of a table that the primitives can gather from or scatter to.

@@ -5,8 +5,11 @@ mod control;
 mod creation;
 mod detection;
 mod elementwise;
+mod gguf;
+mod grams;
 mod indexing;
 mod normalization;
+mod packing;
 mod products;
 mod quantization;
 mod recurrent;
@@ -18,7 +21,7 @@ mod transformers;
 mod views;
 mod windows;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
 
 use super::import::Operator;
@@ -33,8 +36,11 @@ const STANDARD: &[&[Operator]] = &[
     creation::OPERATORS,
     detection::OPERATORS,
     elementwise::OPERATORS,
+    gguf::OPERATORS,
+    grams::OPERATORS,
     indexing::OPERATORS,
     normalization::OPERATORS,
+    packing::OPERATORS,
     products::OPERATORS,
     quantization::OPERATORS,
     recurrent::OPERATORS,
@@ -74,16 +80,18 @@ pub fn find(domain: &str, name: &str, opset: u32) -> Option<Result<&'static Oper
     Some(Err(Error::new(problem)))
 }
 
-/// A Markdown table of the ops that can be imported, with the first opset and the attributes of each.
+/// A Markdown page of the ops that can be imported.
 pub fn supported_ops() -> String {
-    let mut page = String::new();
+    let mut page = format!(
+        "# ONNX ops\n\n`popart ops` writes this page. An op loads in every opset from its first up to {NEWEST_OPSET}. \
+         Its later opsets here are\nthose from which it is read differently.\n"
+    );
     for (domain, ops) in INDEX.iter().rev() {
-        page += &format!("\n## `{domain}`: {} ops\n\n| Op | From opset | Attributes |\n|---|---|---|\n", ops.len());
+        page += &format!("\n## `{domain}`: {} ops\n\n| Op | Opsets | Attributes |\n|---|---|---|\n", ops.len());
         for (name, versions) in ops {
-            let mut attributes: Vec<_> = versions.iter().flat_map(|version| version.attributes).copied().collect();
-            attributes.sort_unstable();
-            attributes.dedup();
-            page += &format!("| {name} | {} | {} |\n", versions[0].since, attributes.join(", "));
+            let opsets: Vec<_> = versions.iter().map(|version| version.since.to_string()).collect();
+            let attributes: BTreeSet<_> = versions.iter().flat_map(|version| version.attributes).copied().collect();
+            page += &format!("| {name} | {} | {} |\n", opsets.join(", "), Vec::from_iter(attributes).join(", "));
         }
     }
     page
@@ -98,7 +106,7 @@ mod prelude {
     pub(super) use crate::ops::choices::choices;
     pub(super) use crate::ops::rounds::scanned_with;
     pub(super) use crate::ops::*;
-    pub(super) use crate::primitives::{Primitive, Reduction};
+    pub(super) use crate::primitives::{PadAxis, Primitive, Reduction};
     pub(super) use crate::types::{DataType, Dims, Result, TensorData, TensorInfo, bail, ensure};
 
     /// The shape of a tensor that must have this rank.
@@ -135,6 +143,13 @@ mod prelude {
         Ok(reshaped(vector, &[&[length], &vec![1; shape.len() - axis - 1][..]].concat()))
     }
 
+    /// `x` with another length along an axis, whose end is cut off or filled with `value`.
+    pub(super) fn fitted(x: Tensor, axis: usize, length: usize, value: f64) -> Tensor {
+        let kept = x.dims()[axis].min(length);
+        let rest = |other| PadAxis { after: if other == axis { length - kept } else { 0 }, ..PadAxis::default() };
+        padded(sliced(x, axis, 0, kept), scalar(x.data_type(), value), rest)
+    }
+
     /// A constant vector.
     pub(super) fn integers(values: &[i64]) -> Result<Tensor> {
         TensorData::from_slice([values.len()], values).map(constant)
@@ -142,7 +157,7 @@ mod prelude {
 
     /// A function that needs floats, of a tensor that may hold integers.
     pub(super) fn in_floats(x: Tensor, function: impl FnOnce(Tensor) -> Tensor) -> Tensor {
-        let floats = if x.data_type().is_integer() { converted(x, DataType::F64) } else { widened(x) };
+        let floats = if x.data_type().is_float() { widened(x) } else { converted(x, DataType::F64) };
         converted(function(floats), x.data_type())
     }
 }

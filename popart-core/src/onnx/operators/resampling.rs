@@ -26,6 +26,9 @@ operators! {
             let Some(roi) = roi.filter(|roi| roi.len() == 2 * axes.len()) else { bail!("`roi` needs two numbers for each axis") };
             lines.iter_mut().enumerate().for_each(|(at, line)| line.region = [roi[at], roi[at + axes.len()]]);
         }
+        if coordinate_transformation_mode == Coordinates::AlignCorners && lines.iter().any(|line| line.unrounded.fract() > 1e-3) {
+            log::warn!(target: "popart::onnx", "Resize aligns {} with a fractional length, which some runtimes round", x.info());
+        }
         let filter = Filter { mode, cubic: cubic_coeff_a, stretch: 1.0, excludes_outside: exclude_outside };
         let coordinates = coordinate_transformation_mode;
         Resizing { filter, coordinates, nearest: nearest_mode, antialias, outside: extrapolation_value }.apply(x, &lines)
@@ -66,6 +69,8 @@ struct Stretch {
     axis: usize,
     from: usize,
     to: usize,
+    /// The new length that a scale gives, before it is rounded down.
+    unrounded: f64,
     scale: f64,
     /// The part of it that is read, from 0 to 1.
     region: [f64; 2],
@@ -74,7 +79,8 @@ struct Stretch {
 impl Stretch {
     fn new(x: Tensor, axis: usize, scale: f64, length: impl FnOnce(f64) -> f64) -> Self {
         let from = x.dims()[axis];
-        Self { axis, from, to: length(from as f64 * scale) as usize, scale, region: [0.0, 1.0] }
+        let unrounded = length(from as f64 * scale);
+        Self { axis, from, to: unrounded as usize, unrounded, scale, region: [0.0, 1.0] }
     }
 
     /// Where an element of the result comes from.
@@ -85,7 +91,7 @@ impl Stretch {
             Coordinates::Pytorch | Coordinates::AlignCorners if self.to == 1 => 0.0,
             Coordinates::HalfPixel | Coordinates::Pytorch => centred,
             Coordinates::Symmetric => from / 2.0 * (1.0 - to / (from * self.scale)) + centred,
-            Coordinates::AlignCorners => at * (from - 1.0) / (to - 1.0),
+            Coordinates::AlignCorners => at * (from - 1.0) / (self.unrounded - 1.0),
             Coordinates::Asymmetric => at / self.scale,
             Coordinates::Shifted => (at + 0.5) / self.scale,
             Coordinates::Crop if self.to == 1 => (start + end) / 2.0 * (from - 1.0),
@@ -97,7 +103,7 @@ impl Stretch {
 fn by_scales(x: Tensor, axes: &[usize], scales: &[f64]) -> Result<Vec<Stretch>> {
     let is_sound = scales.len() == axes.len() && scales.iter().all(|scale| *scale > 0.0);
     ensure!(is_sound, "the scales {scales:?} must be {} positive numbers", axes.len());
-    Ok(axes.iter().zip(scales).map(|(&axis, &scale)| Stretch::new(x, axis, scale, f64::floor)).collect())
+    Ok(axes.iter().zip(scales).map(|(&axis, &scale)| Stretch::new(x, axis, scale, |length| length)).collect())
 }
 
 fn by_sizes(x: Tensor, axes: &[usize], sizes: &[usize], aspect: Aspect) -> Result<Vec<Stretch>> {

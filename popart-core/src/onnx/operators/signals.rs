@@ -3,7 +3,6 @@
 use std::f64::consts::TAU;
 
 use super::prelude::*;
-use crate::primitives::PadAxis;
 
 const FLOAT: Code = Code(DataType::F32);
 
@@ -66,13 +65,8 @@ fn transformed(x: Tensor, axis: i64, length: Option<usize>, is_inverse: bool, is
     let length = length.unwrap_or(if is_halved { 2 * given.saturating_sub(1) } else { given });
     let half = length.min(length / 2 + 1);
     let part = |at: usize| {
-        let (line, needed) =
-            (swapped(squeezed(sliced(x, last, at, 1), &[last]), axis, last - 1), if is_halved { half } else { length });
-        let rest = |other| PadAxis {
-            after: if other == last - 1 { needed.saturating_sub(given) } else { 0 },
-            ..PadAxis::default()
-        };
-        let line = padded(sliced(line, last - 1, 0, needed.min(given)), scalar(x.data_type(), 0.0), rest);
+        let line = swapped(squeezed(sliced(x, last, at, 1), &[last]), axis, last - 1);
+        let line = fitted(line, last - 1, if is_halved { half } else { length }, 0.0);
         if !is_halved {
             return line;
         }

@@ -3,7 +3,6 @@
 use super::prelude::*;
 use super::windows::biased;
 use crate::ops::rounds::{looped, row};
-use crate::primitives::PadAxis;
 
 operators! {
     Attention 23 (q, k, v, mask: Option<Setting>, past_k: Option<Tensor>, past_v: Option<Tensor>, valid: Option<Tensor>) [
@@ -34,7 +33,9 @@ operators! {
         let [cos, sin] = [cos.0, sin.0].map(|table| positions.map_or(table, |positions| Take::new().axis(0).apply((table, positions))));
         let ([_, _, pairs], [_, _, _]) = (lengths("cos_cache", cos)?, lengths("sin_cache", sin)?);
         ensure!(2 * pairs == turned && turned <= split.dim(3), "{} doesn't turn {turned} elements of {}", cos.info(), split.info());
-        merged_like(rotated(split, regrouped(cos, 1, 0, &[1]), regrouped(sin, 1, 0, &[1]), interleaved), x)
+        let [cos, sin] = [cos, sin].map(|table| widened(regrouped(table, 1, 0, &[1])));
+        let first = in_full_precision(sliced(split, 3, 0, turned), |first| rotated(first, cos, sin, interleaved));
+        merged_like(joined(&[first, sliced(split, 3, turned, split.dim(3) - turned)], 3), x)
     };
     // The size of a chunk is a hint that changes no result.
     LinearAttention 27 (node: Node, q, k, v, past: Option<Tensor>, decay: Option<Tensor>, beta: Option<Tensor>) [
@@ -99,10 +100,11 @@ impl Sight {
             DataType::Bool => select(mask, scalar(data_type, 0.0), never),
             _ => converted(mask, data_type),
         };
-        let rest = |mask: Tensor, axis| if axis + 1 == mask.rank() { keys.saturating_sub(mask.dim(-1)) } else { 0 };
-        let mask = self
-            .mask
-            .map(|mask| padded(as_bias(mask), never, |axis| PadAxis { after: rest(mask, axis), ..PadAxis::default() }));
+        let lengthened = |bias: Tensor| match bias.dims().last() {
+            Some(&length) if length < keys => fitted(bias, bias.rank() - 1, keys, f64::NEG_INFINITY),
+            _ => bias,
+        };
+        let mask = self.mask.map(as_bias).map(lengthened);
         let valid = self.valid.map(|valid| along(valid, scores, 0)).transpose()?;
         let key = iota(DataType::I64, keys, 0);
         let ahead = key - (iota(DataType::I64, queries, 1) + valid.map_or(self.past.into(), |valid| valid - queries));
@@ -141,7 +143,8 @@ fn attend(
     let capped = if cap > 0.0 { tanh(raw / cap) * cap } else { raw };
     let weigh =
         |scores| converted(softmax(converted(scores, precision.map_or(q.data_type(), |code| code.0))), q.data_type());
-    let (biased, probabilities) = match sight.bias(raw)? {
+    let bias = sight.bias(raw)?;
+    let (biased, probabilities) = match bias {
         None => (capped, weigh(capped)),
         Some(bias) => {
             let is_blind = equal(
@@ -151,24 +154,11 @@ fn attend(
             (capped + bias, select(is_blind, 0, weigh(capped + select(is_blind, 0, bias))))
         }
     };
-    Ok((by_group(probabilities, v), [raw, capped, biased, probabilities]))
-}
-
-/// Turns the first pairs of each head, which are neighbours if `is_interleaved`, and otherwise half of them apart.
-fn rotated(x: Tensor, cos: Tensor, sin: Tensor, is_interleaved: bool) -> Tensor {
-    let (pairs, axis) = (cos.dim(-1), if is_interleaved { 4 } else { 3 });
-    let turned =
-        regrouped(widened(sliced(x, 3, 0, 2 * pairs)), 3, 1, &if is_interleaved { [pairs, 2] } else { [2, pairs] });
-    let ([a, b], [cos, sin]) =
-        ([0, 1].map(|at| squeezed(sliced(turned, axis, at, 1), &[axis])), [cos, sin].map(widened));
-    let turned = Stack::new().axis(axis).apply(vec![cos * a - sin * b, sin * a + cos * b]);
-    joined(
-        &[
-            converted(regrouped(turned, 3, 2, &[2 * pairs]), x.data_type()),
-            sliced(x, 3, 2 * pairs, x.dim(3) - 2 * pairs),
-        ],
-        3,
-    )
+    // The usual case is an op that devices fuse. Stages that no output names are pruned.
+    let is_usual = cap <= 0.0 && precision.is_none_or(|code| code.0 == q.data_type());
+    let y =
+        if is_usual { Attention::new().scale(scale).apply((q, k, v, bias, None)) } else { by_group(probabilities, v) };
+    Ok((y, [raw, capped, biased, probabilities]))
 }
 
 /// The result, the last state, and if wanted every state. `counts` are the heads of the queries, keys and values.

@@ -1,7 +1,7 @@
 //! Ops that rearrange elements and compute nothing.
 
 use super::prelude::*;
-use crate::primitives::{PadAxis, broadcast_shapes};
+use crate::primitives::broadcast_shapes;
 
 operators! {
     Shape 1 (x) [start: i64 = 0, end: Option<i64>] => {
@@ -143,12 +143,14 @@ fn extended(x: Tensor, pads: &[i64], axes: Option<&[i64]>, mode: &str, value: Te
     let (mut x, mut widths) = (x, vec![[0; 2]; x.rank()]);
     for (at, &axis) in axes.iter().enumerate() {
         let sides = [pads[at], pads[at + axes.len()]];
-        let [before, after] = sides.map(|pad| pad.min(0).unsigned_abs() as usize);
-        let Some(length) = x.dims()[axis].checked_sub(before.saturating_add(after)) else {
+        let (length, [before, after]) = (x.dims()[axis], sides.map(|pad| pad.min(0).unsigned_abs() as usize));
+        let Ok(total) = usize::try_from(length as i128 + sides[0] as i128 + sides[1] as i128) else {
             bail!("the pads {pads:?} crop more than there is");
         };
-        x = sliced(x, axis, before, length);
-        widths[axis] = sides.map(|pad| pad.max(0) as usize);
+        let kept = length.saturating_sub(before.saturating_add(after));
+        x = sliced(x, axis, before.min(length), kept);
+        // A crop that goes past the other end takes from the padding there.
+        widths[axis] = sides.map(|pad| (pad.max(0) as usize).min(total - kept));
     }
     Ok(match mode {
         "constant" => padded(x, value, |axis| PadAxis { before: widths[axis][0], after: widths[axis][1], between: 0 }),

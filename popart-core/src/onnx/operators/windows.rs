@@ -50,10 +50,13 @@ operators! {
     MaxUnpool 9 (x, places, shape: Option<Vec<usize>>) [kernel_shape: List, pads: List, strides: List] => {
         ensure!(x.dims() == places.dims(), "the indices are {}, but the values {}", places.info(), x.info());
         let geometry = Geometry { auto_pad: AutoPad::NotSet, dilations: None, kernel_shape, pads, strides };
-        let spatial = geometry.transposed(x, &None, None)?.1;
-        let zeros = filled(&x.info().with_shape(shape.unwrap_or_else(|| [&x.dims()[..2], &spatial].concat())), 0.0);
-        let [table, places, values] = [zeros, places, x].map(flatten);
-        reshaped(placed(table, places, values, 0, None), &zeros.dims())
+        let (window, least) = geometry.transposed(x, &None, None)?;
+        let least = [&x.dims()[..2], &least].concat();
+        let shape = shape.unwrap_or_else(|| least.clone());
+        ensure!(shape.len() == x.rank(), "the shape {shape:?} doesn't fit {}", x.info());
+        let places = if shape == least { places } else { recounted(places, &window, &least, &shape) };
+        let [table, places, values] = [filled(&x.info().with_shape(&shape[..]), 0.0), places, x].map(flatten);
+        reshaped(placed(table, places, values, 0, None), &shape)
     };
     Col2Im 18 (x, image: Vec<usize>, block: Vec<i64>) [dilations: List, pads: List, strides: List] => {
         let ([batch, rows, blocks], block) = (lengths("x", x)?, block.iter().map(|&size| u32::try_from(size).unwrap_or(0)));
@@ -64,7 +67,8 @@ operators! {
         let fits = rows % taps == 0 && blocks == positions.iter().copied().fold(1, usize::saturating_mul);
         ensure!(fits, "{} doesn't hold blocks of {taps} at {positions:?} positions", x.info());
         let columns = reshaped(x, &[&[batch, rows / taps, taps], &positions[..]].concat());
-        primitive(Primitive::Fold { window, spatial: image.into() }, &[columns])
+        let fold = |columns| primitive(Primitive::Fold { window, spatial: image.into() }, &[columns]);
+        if x.data_type().is_number() { fold(columns) } else { in_floats(columns, fold) }
     };
 }
 
@@ -114,7 +118,9 @@ impl Geometry {
         let mut window = self.window(spatial.len())?;
         if self.is_same() {
             for (axis, &length) in window.iter_mut().zip(spatial) {
+                let given = [axis.before, axis.after];
                 self.share(axis, (reach(axis, length.div_ceil(axis.stride))? - length as isize).max(0));
+                ensure!([[0; 2], [axis.before, axis.after]].contains(&given), "`pads` and `auto_pad` disagree");
             }
         }
         Ok(window)
@@ -202,4 +208,22 @@ fn places_of_maxima(x: Tensor, window: &Window, is_column_major: bool) -> Tensor
     let (places, values) = (unfolded(places, -1.0), unfolded(x, f64::NEG_INFINITY));
     let is_largest = (equal(values, reduced(values, Reduction::Max, &[2])) | isnan(values)) & greater_equal(places, 0);
     squeezed(picked(places, Argmax::new().axis(2).keepdims(true).apply(is_largest), 2, false), &[2])
+}
+
+/// The places of maxima, counted in `shape`.
+///
+/// That is how a pool counts them. But ONNX also used to count them in the `least` shape that the windows cover, which is
+/// what is meant if only that puts each in its own window.
+fn recounted(places: Tensor, window: &Window, least: &[usize], shape: &[usize]) -> Tensor {
+    let coordinate = |shape: &[usize], axis: usize| places / shape[axis + 1..].iter().product::<usize>() % shape[axis];
+    let are_in_windows = |shape| {
+        let is_inside = |(axis, window): (usize, &WindowAxis)| {
+            let starts = iota(DataType::I64, places.dims()[axis], places.rank() - axis - 1) * window.stride;
+            let tap = coordinate(shape, axis) + window.before - starts;
+            greater_equal(tap, 0) & less(tap, window.size)
+        };
+        all((2..).zip(window).map(is_inside).fold(true.into(), bitwise_and))
+    };
+    let moved = (0..shape.len()).fold(zeros_like(places), |place, axis| place * shape[axis] + coordinate(least, axis));
+    select(are_in_windows(least) & !are_in_windows(shape), moved, places)
 }
