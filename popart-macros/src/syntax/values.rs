@@ -6,6 +6,7 @@ use syn::punctuated::Punctuated;
 use syn::{BinOp, Expr, ExprPath, Lit, Token, UnOp};
 
 use super::{names, types};
+use crate::paths::local;
 
 pub fn unknown() -> TokenStream {
     quote!(__popart::Value::Unknown)
@@ -104,17 +105,24 @@ fn of_literal(literal: &Lit) -> TokenStream {
 }
 
 fn of_path(expr: &Expr, path: &ExprPath) -> TokenStream {
-    let segments = &path.path.segments;
-    let simple = path.qself.is_none() && segments.iter().all(|segment| segment.arguments.is_none());
-    if let Some(data_type) = types::literal_data_type(expr) {
-        quote!(__popart::Value::Type(#data_type))
-    } else if path.path.is_ident("None") {
-        quote!(__popart::Value::None)
-    } else if simple && segments.last().is_some_and(|last| names::is_upper_case(&last.ident)) {
-        // In a tuple, a path that doesn't exist spoils the reader's type too, and so causes no second error.
-        let reader = quote!(__popart::replay::reader(&|| __popart::replay::Constant::of(&#path).kind()));
-        quote!((#reader, const { &#path }).0.read(const { &#path }))
-    } else {
-        unknown()
+    match types::literal_data_type(expr) {
+        Some(data_type) => quote!(__popart::Value::Type(#data_type)),
+        None if path.path.is_ident("None") => quote!(__popart::Value::None),
+        None => constant(path).map_or_else(unknown, read),
     }
+}
+
+/// The path, if it is spelled like that of a Rust constant.
+pub fn constant(path: &ExprPath) -> Option<&syn::Path> {
+    let segments = &path.path.segments;
+    let is_simple = path.qself.is_none() && segments.iter().all(|segment| segment.arguments.is_none());
+    (is_simple && names::is_upper_case(&segments.last()?.ident)).then_some(&path.path)
+}
+
+/// The value of a Rust constant.
+pub fn read(path: &syn::Path) -> TokenStream {
+    let (reader, constant) = (local("reader"), local("constant"));
+    // In a tuple, a path that doesn't exist spoils the reader's type too, and so causes no second error.
+    let pair = quote!((__popart::replay::reader(&|| __popart::replay::Constant::of(&#path).kind()), const { &#path }));
+    quote!((match #pair { (#reader, #constant) => #reader.read(#constant) }))
 }

@@ -34,11 +34,8 @@ fn library() -> Vec<String> {
 }
 
 /// The first line of an error or a warning, and the tokens that it blames. The notes after that quote popart's source.
-fn summary(diagnostic: &Value, file: &Path) -> Option<String> {
-    let mut span = diagnostic["spans"].as_array()?.iter().find(|span| span["is_primary"] == true)?;
-    while span["file_name"].as_str().expect("the user's file is to blame") != file {
-        span = &span["expansion"]["span"];
-    }
+fn summary(diagnostic: &Value) -> Option<String> {
+    let span = diagnostic["spans"].as_array()?.iter().find(|span| span["is_primary"] == true)?;
     let (first_line, source) = (diagnostic["rendered"].as_str()?.lines().next()?, &span["text"][0]);
     let (start, end) = (source["highlight_start"].as_u64()? as usize, source["highlight_end"].as_u64()? as usize);
     let (line, text, carets) = (span["line_start"].as_u64()?, source["text"].as_str()?, "^".repeat(end - start));
@@ -51,7 +48,7 @@ fn errors(source: &Path, library: &[String]) -> String {
     rustc.env("CARGO_CRATE_NAME", "mistakes");
     rustc.args(["--edition=2024", "--emit=metadata", "--error-format=json", "-Adead_code"]).args(library);
     let checked = rustc.arg("--out-dir").arg(directory.path()).arg(source).output().unwrap();
-    Vec::from_iter(json_lines(&checked.stderr).filter_map(|diagnostic| summary(&diagnostic, source))).join("\n")
+    Vec::from_iter(json_lines(&checked.stderr).filter_map(|diagnostic| summary(&diagnostic))).join("\n")
 }
 
 #[test]

@@ -4,15 +4,16 @@ use super::host::{arithmetic, is_number, item, negate};
 use super::{Call, Index, Outputs, Verdict};
 use crate::language::subscript::{fit_update, sliced};
 use crate::ops;
-use crate::shape::{Accept, Ruling, Shape, Value, check, conform, refuse};
+use crate::shape::{Accept, Message, Ruling, Shape, Value, check, conform, refuse};
 use crate::types::DataType;
 
-/// Puts the op's name before a refusal, or drops it if the step can't be shown to run.
-pub const fn step(live: bool, op: &str, verdict: Verdict) -> Verdict {
+/// What a rule accepts. Its refusal is a compile error where this is called, unless the step can't be shown to run.
+#[track_caller]
+pub const fn step(live: bool, op: &str, verdict: Verdict) -> Outputs {
     match verdict {
-        Ruling::Refuse(message) if live => refuse!(op, ": ", message.as_str()),
-        Ruling::Refuse(_) => Accept(Outputs::UNKNOWN),
-        Accept(_) => verdict,
+        Accept(outputs) => outputs,
+        Ruling::Refuse(message) if live => panic!("{}", Message::new().text(op).text(": ").text(message.as_str()).as_str()),
+        Ruling::Refuse(_) => Outputs::UNKNOWN,
     }
 }
 

@@ -7,6 +7,8 @@
 mod control;
 mod expressions;
 
+use std::cell::RefCell;
+
 use proc_macro2::{Ident, Span, TokenStream};
 use quote::{ToTokens, quote, quote_spanned};
 use syn::{Block, Expr, Item, Local, Pat, Stmt};
@@ -28,6 +30,8 @@ struct Replay<'a> {
     function: &'a Function,
     steps: Vec<TokenStream>,
     lookups: Lookups,
+    /// The Rust constants that it mentions. Each is read once, since that costs the compiler much.
+    constants: RefCell<Vec<syn::Path>>,
     scope: Scope<Binding>,
     /// A `bool` that says whether the code being replayed can run.
     live: TokenStream,
@@ -50,18 +54,23 @@ pub fn expand(function: &Function, context: &Context) -> Option<TokenStream> {
     if function.item.attrs.iter().any(|attribute| attribute.path().is_ident(forms::UNCHECKED)) {
         return None;
     }
-    let (steps, lookups, scope) = (Vec::new(), Lookups::default(), Scope::default());
-    let mut replay = Replay { context, function, steps, lookups, scope, live: quote!(true), result: None };
+    let (steps, lookups, constants, scope) = Default::default();
+    let mut replay = Replay { context, function, steps, lookups, constants, scope, live: quote!(true), result: None };
     replay.enter();
     let mut block = (*function.item.block).clone();
     control::return_from_branches(&mut block);
     replay.block(&block);
     let (private, lookups, steps) = (&context.private, replay.lookups.expand(&context.private), replay.steps);
+    let constants = replay.constants.into_inner().into_iter().enumerate().map(|(index, path)| {
+        let (variable, value) = (constant_variable(index), values::read(&path));
+        quote!(let #variable = #value;)
+    });
     Some(quote! {
         #[allow(unused, deprecated, clippy::all, clippy::pedantic, clippy::nursery, clippy::restriction)]
         const _: () = {
             use #private as __popart;
             #lookups
+            #(#constants)*
             #(#steps)*
         };
     })
@@ -105,14 +114,8 @@ impl Replay<'_> {
             types::start(blame),
             blame.to_token_stream().into_iter().last().map_or_else(Span::call_site, |it| it.span()),
         );
-        let (live, answer) = (&self.live, local("answer"));
-        let (name, input) = (quote_spanned!(first=> ::core::panic!), quote_spanned!(last=> ("{}", #answer.as_str())));
-        let outputs = self.define(quote! {
-            match __popart::replay::step(#live, #op, #verdict) {
-                __popart::Accept(#answer) => #answer,
-                __popart::Ruling::Refuse(#answer) => #name #input,
-            }
-        });
+        let (live, callee) = (&self.live, quote_spanned!(first=> __popart::replay::step));
+        let outputs = self.define(quote_spanned!(last=> #callee(#live, #op, #verdict)));
         Some(self.define(quote!(#outputs.value())))
     }
 
@@ -120,8 +123,10 @@ impl Replay<'_> {
     fn declared(&mut self, ty: &Type) -> Known {
         let value = match ty {
             Type::Tensor(tensor) => {
-                let meaning =
-                    |expr: &Expr, role: Role| signature::constant_meaning(expr, role, &|expr| self.known(expr));
+                let meaning = |expr: &Expr, role| match role {
+                    Role::Element => signature::constant_meaning(expr, role, &|expr| self.local(expr)),
+                    _ => values::of(expr, &|expr| self.known(expr)),
+                };
                 let shape = signature::declared(tensor, None, &meaning);
                 quote!(__popart::Value::Tensor(#shape))
             }
@@ -135,14 +140,29 @@ impl Replay<'_> {
         Some(self.define(value))
     }
 
-    /// The value of a local name, or of something else that a constant outside the function can't name.
+    /// The value of a local name or of a Rust constant.
     fn known(&self, expr: &Expr) -> Option<TokenStream> {
+        let Expr::Path(path) = expr else { return None };
+        self.local(expr).or_else(|| Some(self.constant(values::constant(path)?)))
+    }
+
+    /// The value of a local name, or of something else that a constant outside the function can't name.
+    fn local(&self, expr: &Expr) -> Option<TokenStream> {
         let Expr::Path(path) = expr else { return None };
         match self.scope.get(&path.path.segments.first()?.ident) {
             Some(binding) if path.path.segments.len() == 1 => Some(or_unknown(binding.value.clone())),
             Some(_) => Some(values::unknown()),
             None => self.function.generic_value(expr),
         }
+    }
+
+    fn constant(&self, path: &syn::Path) -> TokenStream {
+        let mut constants = self.constants.borrow_mut();
+        let index = constants.iter().position(|other| types::written(other) == types::written(path)).unwrap_or_else(|| {
+            constants.push(path.clone());
+            constants.len() - 1
+        });
+        constant_variable(index).into_token_stream()
     }
 
     /// Checks a value against the one that its type declares, and gives all that the two say.
@@ -262,6 +282,10 @@ impl Replay<'_> {
             self.bind(item, value, is_free);
         }
     }
+}
+
+fn constant_variable(index: usize) -> Ident {
+    local(format_args!("constant_{index}"))
 }
 
 fn or_unknown(value: Known) -> TokenStream {
