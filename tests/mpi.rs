@@ -17,6 +17,7 @@ type Case = (&'static str, usize, fn(usize, &Path) -> Result<()>, &'static [&'st
 const CASES: &[Case] = &[
     ("ranks_train_as_threads_do", 3, ranks_train_as_threads_do, &[]),
     ("streams_and_groups", 4, streams_and_groups, &[]),
+    ("ranks_share_their_hosts_cores", 2, ranks_share_their_hosts_cores, &[]),
     ("differences_are_errors", 2, differences_are_errors, &[]),
     ("a_failed_run_ends_the_job", 2, a_failed_run_ends_the_job, &["error on rank 1", "cross_entropy"]),
     ("a_rank_gives_up", 2, a_rank_gives_up, &["no data"]),
@@ -32,7 +33,7 @@ fn main() -> Result<()> {
         let folder = tempfile::tempdir()?;
         let mut mpirun = Command::new("mpirun");
         mpirun
-            .args(["--oversubscribe", "--timeout", "120", "-n", &ranks.to_string()])
+            .args(["--oversubscribe", "--bind-to", "none", "--timeout", "120", "-n", &ranks.to_string()])
             .arg(env::current_exe()?)
             .arg(name);
         let output = mpirun.env(FOLDER, folder.path()).output()?;
@@ -116,6 +117,12 @@ fn streams_and_groups(rank: usize, _: &Path) -> Result<()> {
     assert_eq!(all["pairs"], array![[1f32, 20.], [1., 20.], [300., 4000.], [300., 4000.]].into());
     let own = inference(streaming::model(), |it| it.local_inputs = true)?.run(StepIo::new().input("x", &x[rank]))?;
     assert_eq!(own["output_0"], arr0([301f32, 4020.][rank % 2]).into());
+    Ok(())
+}
+
+fn ranks_share_their_hosts_cores(_: usize, _: &Path) -> Result<()> {
+    let share = (std::thread::available_parallelism()?.get() / 2).max(1);
+    assert!(format!("{:?}", training(5, |_| ())?).contains(&format!("threads: Some({share})")));
     Ok(())
 }
 

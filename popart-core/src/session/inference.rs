@@ -2,6 +2,7 @@
 
 use std::ops::{Deref, DerefMut};
 
+use super::replicated::all_or_none;
 use super::{Arrays, Entry, Inputs, Outputs, Session, SessionBuilder, StepIo, Variant, run};
 use crate::devices::Device;
 use crate::ir::Model;
@@ -23,7 +24,8 @@ impl InferenceSession {
         SessionBuilder::new(model.into(), device, |setup| {
             let is_default = setup.options.training == TrainingOptions::default();
             ensure!(is_default, "the options under `training` are only available when training");
-            Session::new(setup, vec![Entry { purpose: "infer", training: false, extend: None }]).map(Self)
+            let extend = all_or_none(setup.options.replicas.count());
+            Session::new(setup, vec![Entry { purpose: "infer".into(), training: false, extend }]).map(Self)
         })
     }
 

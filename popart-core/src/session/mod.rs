@@ -100,7 +100,7 @@ type Extend = dyn Fn(&Graph, &[&str]) -> Result<Graph> + Send + Sync;
 /// One of the things that a session can do with its model, such as a training step or an evaluation.
 pub(crate) struct Entry {
     /// What it does, as a verb.
-    purpose: &'static str,
+    purpose: String,
     /// The mode that the model is traced in.
     training: bool,
     /// Without this, the model's graph is the whole program.

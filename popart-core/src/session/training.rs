@@ -51,15 +51,16 @@ impl TrainingSession {
     fn build(setup: Setup, optimizer: Configured) -> Result<Self> {
         let trainer =
             Arc::new(Trainer::new(optimizer, setup.options.training.clone(), setup.options.replicas.count())?);
-        let entry = |(purpose, phase): (_, Option<Phase>)| {
+        let entry = |(purpose, phase): (&str, Option<Phase>)| {
             let trainer = trainer.clone();
             let extend = move |model: &Graph, anchors: &[&str]| match phase {
                 Some(phase) => trainer.step(model, phase, anchors),
                 None => trainer.evaluation(model),
             };
-            Entry { purpose, training: phase.is_some(), extend: Some(Box::new(extend)) }
+            Entry { purpose: purpose.into(), training: phase.is_some(), extend: Some(Box::new(extend)) }
         };
-        let entries = [("update", Some(Phase::Update)), ("accumulate", Some(Phase::Accumulate)), ("evaluate", None)];
+        let update = format!("update with {}", trainer.optimizer.rule.name());
+        let entries = [(&*update, Some(Phase::Update)), ("accumulate", Some(Phase::Accumulate)), ("evaluate", None)];
         let session = Session::new(setup, entries.map(entry).into())?;
         Ok(Self { session, trainer, accumulated: 0, latest: Latest::default() })
     }

@@ -2,8 +2,10 @@
 
 use crate::ir::{self, Kind, Tensor};
 use crate::ops::basis::*;
+use crate::ops::collectives::exchanges::gathered_from;
 use crate::ops::{less, less_equal, not_equal, select};
 use crate::primitives::{Function, Primitive, Reduction};
+use crate::program::Groups;
 use crate::types::{DataType, Marks};
 
 /// The rows that have a gradient. There is a slot for each look-up, and those after the distinct rows' hold zeros.
@@ -18,12 +20,16 @@ pub(super) struct Rows {
 }
 
 impl Rows {
-    /// The rows and each slot's gradient, if a table's gradient comes from look-ups along its first axis alone.
-    pub fn of(gradient: Tensor) -> Option<(Self, Tensor)> {
+    /// The rows and each slot's gradient, if a table's gradient comes from look-ups along its first axis alone. Those of
+    /// all the `replicas` count.
+    pub fn of(gradient: Tensor, replicas: usize) -> Option<(Self, Tensor)> {
         let table = *gradient.dims().first()?;
         let (ids, parts): (Vec<_>, Vec<_>) = look_ups(gradient, table)?.into_iter().unzip();
+        let [ids, parts] = [ids, parts].map(|own| {
+            let own = joined(&own, 0);
+            regrouped(gathered_from(own, Groups::whole(replicas)), 0, 2, &[replicas * own.dim(0)])
+        });
         Some(in_range(|| {
-            let (ids, parts) = (joined(&ids, 0), joined(&parts, 0));
             let ids = select(less(ids, 0), ids + table, ids);
             let order = ir::primitive(Primitive::Sort { axis: 0, descending: false }, &[ids]);
             let sorted = taken(ids, order, 0, false);

@@ -106,7 +106,9 @@ impl Trainer {
             Phase::Accumulate => replicas.meet(),
             Phase::Update => {
                 replicas.average_buffers();
-                replicas.sum(&mut trained.iter_mut().map(|it| (&it.variable, &mut it.gradient)).collect::<Vec<_>>());
+                // A sparse update gathers the replicas' rows instead.
+                let dense = trained.iter_mut().filter(|it| !self.optimizer.is_sparse(&it.variable.name));
+                replicas.sum(&mut dense.map(|it| (&it.variable, &mut it.gradient)).collect::<Vec<_>>());
             }
         }
     }
@@ -191,7 +193,7 @@ impl Trainer {
     /// The rows of a table that have a gradient, and that gradient, if it is worth keeping apart.
     fn rows(&self, trained: &Trained) -> Option<(Rows, Tensor)> {
         let is_wanted = self.optimizer.is_sparse(&trained.variable.name);
-        Rows::of(trained.gradient).filter(|(_, sums)| is_wanted || sums.dim(0) * 4 <= trained.gradient.dim(0))
+        Rows::of(trained.gradient, self.replicas).filter(|(_, sums)| is_wanted || sums.dim(0) * 4 <= trained.gradient.dim(0))
     }
 }
 

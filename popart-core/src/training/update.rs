@@ -47,7 +47,7 @@ impl<'a> Controls<'a> {
         match (gradient.rows, self.optimizer.is_sparse(name)) {
             (Some((rows, sums)), true) => Update { rows: Some(rows), ..dense }.apply(weight, sums, has_master),
             (None, true) => drop(ir::fail(Error::new(format!(
-                "'{name}' can't be `sparse`: only look-ups of its rows may use it, without accumulation or replicas"
+                "'{name}' can't be `sparse`: only look-ups of its rows may use it, without accumulation"
             )))),
             (Some((rows, sums)), false) if !is_half && let Some(factor) = self.optimizer.rule.idle_factor(&dense) => {
                 let used = rows.read(weight);

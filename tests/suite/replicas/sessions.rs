@@ -38,6 +38,12 @@ graph! {
         total
     }
 
+    fn counting(at: i32[1]) -> f32[1] {
+        buffer counts: f32[2] = init::zeros();
+        counts += 1.0;
+        counts[at]
+    }
+
     fn noise() -> f32[1, 8] {
         random_uniform([1, 8])
     }
@@ -144,6 +150,14 @@ fn each_replica_has_its_own_remote_buffers_and_host_functions() -> Result<()> {
         session.replica(1)?.connect_host_function("ask", answer(3.))?;
         assert_eq!(session.call::<Array1<f32>>(Array1::<f32>::zeros(3))?, array![2., 3., 2.]);
     }
+    Ok(())
+}
+
+#[test]
+fn a_failure_on_one_replica_writes_no_buffer() -> Result<()> {
+    let mut session = inference(counting::model(), 2, &Device::cpu())?;
+    assert_fails(session.call::<Array1<f32>>(array![0, 2]), &["out of range", "in replica 1"]);
+    assert_eq!(session.call::<Array1<f32>>(array![0, 1])?, array![1., 1.]);
     Ok(())
 }
 

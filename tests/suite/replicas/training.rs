@@ -1,7 +1,7 @@
 //! Training on replicas.
 
 use popart::prelude::*;
-use popart::{Arrays, Chip, GradientReduction, IpuModel, Model, Profile, Result};
+use popart::{Arrays, Chip, GradientReduction, IpuModel, LossScaling, Model, Profile, Result};
 
 use super::options;
 use crate::common::{assert_fails, devices};
@@ -21,6 +21,16 @@ graph! {
         }
         let scores = dense(x, 3) as "last";
         (cross_entropy(scores, labels), scores.named("scores"))
+    }
+
+    fn looked_up(ids: i32[batch]) -> f32[] {
+        var table: f32[9, 2] = init::he_normal();
+        mean(square(table[ids] - 1.0))
+    }
+
+    fn halves(x: f32[batch, 4]) -> f32[] {
+        var w: f16[4, 5] = init::he_normal();
+        mean(cast(square(dropout(cast(x, DataType::F16), 0.25) @ w), DataType::F32))
     }
 
     fn linear(x: f32[batch]) -> f32[] {
@@ -106,6 +116,37 @@ fn a_run_has_axes_for_batches_accumulation_and_replicas() -> Result<()> {
     let anchors = session.run(StepIo::new().input("x", &x))?;
     assert_eq!(anchors["Gradient___w"], x.into_shape_with_order((4, 3, 2))?.into());
     assert_near(&session.read_weights()?, &Arrays::from_iter([("w", arr0(1f32 - 276. / 6.))]));
+    Ok(())
+}
+
+#[test]
+fn sparse_updates_take_the_rows_of_all_replicas() -> Result<()> {
+    for device in devices() {
+        let build = |replicas| session(looked_up::model(), Adam::new(0.1).sparse("table"), (replicas, &device), |_| ());
+        let (mut one, mut two) = (build(1)?, build(2)?);
+        for ids in [array![0, 3, 3, -1], array![1, 1, 2, 0], array![5, 6, 7, 3]] {
+            assert!((two.step(&ids)? - one.step(&ids)?).abs() < 1e-5);
+        }
+        assert_near(&two.read_weights()?, &one.read_weights()?);
+        assert_eq!(two.replica(1)?.read_weights()?, two.read_weights()?);
+    }
+    Ok(())
+}
+
+#[test]
+fn halves_stay_alike_through_stochastic_rounding_and_an_overflow() -> Result<()> {
+    let mut options = options(2);
+    options.engine_options.insert("prng.enableStochasticRounding".into(), "true".into());
+    (options.training.loss_scaling, options.training.shard_optimizer_state) = (LossScaling::Fixed(8.), true);
+    let builder = TrainingSession::builder(halves::model(), Adam::new(0.01), &Device::ipu_model());
+    let mut session = builder.options(options).build()?;
+    for step in 0..4 {
+        let (mut x, before) = (batch(8, step).0, session.read_weights()?);
+        x.row_mut(7).fill(if step == 2 { 6e4 } else { 1. });
+        session.step(x)?;
+        assert_eq!(session.read_weights()? == before, step == 2);
+        assert_eq!(session.replica(1)?.read_weights()?, session.read_weights()?);
+    }
     Ok(())
 }
 

@@ -11,8 +11,11 @@ use std::sync::{Arc, Mutex};
 
 pub(super) use shares::{Division, as_one_batch, stacked};
 
+use super::fit::is_saved;
 use super::store::Store;
-use super::{Arrays, Compiled, Session};
+use super::{Arrays, Compiled, Extend, Session};
+use crate::ir::{self, Graph, Kind, Node, Op, Port, Settings};
+use crate::ops::collectives::exchanges::Barrier;
 use crate::program::Request;
 use crate::tiles::{Operand, OperandMut};
 use crate::types::{RemoteBuffer, Result, TensorData, bail, ensure, near_miss};
@@ -45,6 +48,21 @@ impl Replica<'_> {
     pub fn read_weights(&mut self) -> Result<Arrays> {
         self.0.read_weights()
     }
+}
+
+/// Makes several replicas of a graph that assigns weights or buffers meet at its end, so that all write them or none does.
+pub(super) fn all_or_none(replicas: usize) -> Option<Box<Extend>> {
+    let extend = move |graph: &Graph, _: &[&str]| {
+        let saves = |node: &Node| matches!(&node.kind, Kind::Assign(variable) if is_saved(variable));
+        let Some(last) = graph.nodes.last().filter(|_| graph.nodes.iter().any(saves)) else { return Ok(graph.clone()) };
+        ir::trace(Settings { training: Some(false), ..Settings::default() }, || {
+            let declare = |port: &Port| ir::input(&port.name, graph.info(port.tensor).clone());
+            let outputs = ir::replay(graph, &graph.inputs.iter().map(declare).collect::<Vec<_>>(), &mut |_, _| None);
+            graph.outputs.iter().zip(outputs).for_each(|(port, tensor)| ir::output(&port.name, tensor));
+            ir::with_origin(last.origin.clone(), || Barrier { replicas }.apply(()));
+        })
+    };
+    (replicas > 1).then(|| Box::new(extend) as _)
 }
 
 impl Session {

@@ -4,10 +4,11 @@ use std::hash::{Hash, Hasher};
 
 use rustc_hash::FxHasher;
 
-use crate::ir::VariableKind;
+use crate::ir::{Variable, VariableKind};
 use crate::program::{Action, Request};
 use crate::replicas::Link;
 use crate::session::{Compiled, Lent, Session};
+use crate::training::names;
 use crate::types::{Result, TensorData};
 
 /// About how many of an input's bytes are compared between ranks.
@@ -40,6 +41,7 @@ impl Session {
                 lines.push(format!("passes {info} in {op} ({collective:?}, {groups:?})"));
             }
         }
+        lines.push(format!("has {:?}", options.training));
         lines.join("\n")
     }
 
@@ -85,8 +87,8 @@ impl Session {
     /// The variables that all ranks have in common, in the order of their names.
     fn common_variables(&self) -> Vec<usize> {
         let variable = |number: usize| &self.store.slots[number].variable;
-        let mut numbers: Vec<_> =
-            (0..self.store.slots.len()).filter(|&number| variable(number).kind != VariableKind::State).collect();
+        let is_common = |it: &Variable| it.kind != VariableKind::State || it.name.starts_with(names::RESERVED);
+        let mut numbers: Vec<_> = (0..self.store.slots.len()).filter(|&number| is_common(variable(number))).collect();
         numbers.sort_unstable_by_key(|&number| &variable(number).name);
         numbers
     }
