@@ -51,6 +51,8 @@ mod manual {
         custom_ops: "docs/custom-ops.md",
         distributed: "docs/distributed.md",
         language: "docs/language.md",
+        ipu_fitting: "docs/ipu-fitting.md",
+        ipu_model: "docs/ipu-model.md",
         options: "docs/options.md",
         sessions: "docs/sessions.md",
         vertices: "docs/vertices.md",

@@ -1,11 +1,13 @@
 //! Prints how far the IPU model's estimates are from published figures: `cargo bench --bench ipu_accuracy`.
 
+mod matrix_vector;
 mod references;
 
 use references::Table;
 
 fn main() -> popart::Result<()> {
-    let tables = references::tables()?;
+    let mut tables = references::tables()?;
+    tables.extend(matrix_vector::tables()?);
     for Table { title, rows, .. } in &tables {
         println!("\n{title}\n  {:<44}{:>14}{:>14}{:>9}{:>13}", "", "published", "popart", "error", "profiled in");
         for row in rows {
@@ -15,8 +17,9 @@ fn main() -> popart::Result<()> {
     }
     println!("\n| Figures | From | Rows | Median error | Worst error |\n|---|---|--:|--:|--:|");
     for table in &tables {
-        let (Table { title, source, rows }, median, worst) = (table, 100.0 * table.median(), 100.0 * table.worst());
+        let (Table { title, source, rows, .. }, median, worst) = (table, 100.0 * table.median(), 100.0 * table.worst());
         println!("| {title} | {source} | {} | {median:.0}% | {worst:.0}% |", rows.len());
     }
+    assert!(tables.iter().all(Table::is_within_limits), "an error is beyond its limit");
     Ok(())
 }

@@ -9,8 +9,8 @@ use popart::{
     TensorInfo, grad,
 };
 
-const HARDWARE: &str = "hardware";
-const ESTIMATES: &str = "Graphcore's estimates";
+pub const HARDWARE: &str = "hardware";
+pub const ESTIMATES: &str = "Graphcore's estimates";
 
 /// What reading the cycle counter adds to a measurement.
 const COUNTER_CYCLES: u64 = 45;
@@ -32,12 +32,18 @@ impl Row {
 pub struct Table {
     pub title: String,
     pub source: &'static str,
+    /// The median and the worst error that it should stay within.
+    pub limits: [f64; 2],
     pub rows: Vec<Row>,
 }
 
 impl Table {
-    fn new(title: impl Into<String>, source: &'static str, rows: impl Iterator<Item = Result<Row>>) -> Result<Self> {
-        Ok(Self { title: title.into(), source, rows: rows.collect::<Result<_>>()? })
+    pub fn new(title: impl Into<String>, source: &'static str, limits: [f64; 2], rows: impl Iterator<Item = Result<Row>>) -> Result<Self> {
+        Ok(Self { title: title.into(), source, limits, rows: rows.collect::<Result<_>>()? })
+    }
+
+    pub fn is_within_limits(&self) -> bool {
+        self.median() <= self.limits[0] && self.worst() <= self.limits[1]
     }
 
     pub fn median(&self) -> f64 {
@@ -126,7 +132,7 @@ fn one_amp_vertex() -> Result<Table> {
         let matmul_options = &[("partialsType", "half"), ("use128BitConvUnitLoad", "true")];
         Workload { matmul_options, ..workload }.row(format!("f16 {rows} × 16 × 16"), cycles, compute, product)
     });
-    Table::new("One matrix vertex on each tile, bow: cycles", HARDWARE, rows)
+    Table::new("One matrix vertex on each tile, bow: cycles", HARDWARE, [0.15; 2], rows)
 }
 
 fn one_addition() -> Result<Table> {
@@ -135,7 +141,7 @@ fn one_addition() -> Result<Table> {
         let workload = Workload { model: workload.model.with_tiles(tiles), ..workload };
         workload.row(format!("f32, on {tiles} tiles"), 1860 - COUNTER_CYCLES, compute, |x| vec![x[0] + x[1]])
     });
-    Table::new("Adding 1,024 elements on each tile, bow: cycles", HARDWARE, rows)
+    Table::new("Adding 1,024 elements on each tile, bow: cycles", HARDWARE, [0.15; 2], rows)
 }
 
 fn whole_chip_products() -> Result<Table> {
@@ -145,7 +151,7 @@ fn whole_chip_products() -> Result<Table> {
         let workload = Workload { matmul_options: &[("partialsType", "half")], ..workload };
         workload.row(format!("{data_type} 4096 × 4096 × {columns}"), cycles, on_chip, product)
     });
-    Table::new("Matrix products on the whole chip, bow: cycles", HARDWARE, rows)
+    Table::new("Matrix products on the whole chip, bow: cycles", HARDWARE, [0.2; 2], rows)
 }
 
 /// Rows, depth and columns; then cycles and total bytes on the GC200, and the same on the GC2.
@@ -177,13 +183,14 @@ fn product_with_addition(
 }
 
 fn products_with_addition(column: usize, chip: Chip) -> Result<[Table; 2]> {
-    let table = |index: usize, what: &str, figure: fn(&Profile) -> u64| {
+    let table = |index: usize, what: &str, limits, figure: fn(&Profile) -> u64| {
         let rows = PRODUCTS
             .into_iter()
             .map(|(sizes, figures)| product_with_addition(chip, sizes, figures[column][index], figure));
-        Table::new(format!("`c + a @ b` in f16, {chip}: {what}"), ESTIMATES, rows)
+        Table::new(format!("`c + a @ b` in f16, {chip}: {what}"), ESTIMATES, limits, rows)
     };
-    Ok([table(0, "cycles", on_chip)?, table(1, "total bytes", total_bytes)?])
+    let median = if chip == Chip::Gc2 { 0.25 } else { 0.15 };
+    Ok([table(0, "cycles", [median, 0.5], on_chip)?, table(1, "total bytes", [0.35, 0.6], total_bytes)?])
 }
 
 /// Batch, inputs and outputs; then cycles on the GC200 and on the GC2.
@@ -253,7 +260,7 @@ fn layers(column: usize, chip: Chip) -> Result<Table> {
         })
     });
     let title = format!("Training steps of layers, and reductions, {chip}: cycles");
-    Table::new(title, ESTIMATES, dense.chain(convolutions).chain(reductions))
+    Table::new(title, ESTIMATES, [0.3, 0.6], dense.chain(convolutions).chain(reductions))
 }
 
 /// More of both kinds on the GC2, from another revision. They were looked up once the model was finished.
@@ -286,5 +293,5 @@ fn later_rows() -> Result<Table> {
     ];
     let products = PRODUCTS.into_iter().map(|(sizes, cycles)| product_with_addition(Chip::Gc2, sizes, cycles, on_chip));
     let layers = LAYERS.into_iter().map(|(sizes, cycles)| dense_layer(Chip::Gc2, F16, sizes, cycles));
-    Table::new("Further products and layers, held out, gc2: cycles", ESTIMATES, products.chain(layers))
+    Table::new("Further products and layers, held out, gc2: cycles", ESTIMATES, [0.25, 0.5], products.chain(layers))
 }

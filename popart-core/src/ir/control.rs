@@ -176,6 +176,7 @@ impl Body {
             links.assigned.iter().zip(&variables).map(|((number, _), before)| *assigned.get(number).unwrap_or(before));
         let port = |tensor| Port { name: "".into(), tensor };
         graph.outputs = self.results.iter().copied().chain(latest).map(port).collect();
+        graph.captures = captures.len();
         let (carried, others) = self.formals.split_at(links.results.min(self.formals.len()));
         graph.inputs = [carried, &variables, others, &captures].concat().into_iter().map(port).collect();
         self.frame.graph

@@ -78,6 +78,8 @@ pub struct Graph {
     pub(crate) has_side_effect: bool,
     /// How deep the subgraphs under this one nest.
     pub(crate) depth: usize,
+    /// How many of its last inputs stand for tensors around it, and so are likely to be the same in every call.
+    pub(crate) captures: usize,
     can_be_recursively_autodiffed: bool,
 }
 
@@ -94,6 +96,7 @@ impl Graph {
             guards: Vec::new(),
             has_side_effect: false,
             depth: 0,
+            captures: 0,
             can_be_recursively_autodiffed: true,
         }
     }

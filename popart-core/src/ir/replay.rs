@@ -106,6 +106,7 @@ impl Replay<'_> {
             fail(Error::new("an op that uses variables or random numbers inside a subgraph must be declared `inline`"));
         }
         let mut replayed = body.into_graph(&Links::default());
+        replayed.captures = graph.captures;
         replayed.set_can_be_recursively_autodiffed(graph.can_be_recursively_autodiffed());
         self.subgraphs.entry(Arc::as_ptr(graph)).insert_entry(Arc::new(replayed)).get().clone()
     }

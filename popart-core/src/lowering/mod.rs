@@ -59,10 +59,11 @@ struct Lowering<'a> {
     variables: FxHashMap<Arc<str>, BufferId>,
     /// For each variable's buffer, the one that holds its next value.
     updates: FxHashMap<BufferId, BufferId>,
-    functions: FxHashMap<*const Graph, Function>,
+    /// By their graphs and the buffers that they capture.
+    functions: FxHashMap<(*const Graph, Vec<BufferId>), Function>,
 }
 
-/// A subgraph that is lowered once, with buffers of its own for its arguments.
+/// A subgraph that is lowered once, with buffers of its own for its arguments. It reads what it captures in place.
 #[derive(Clone)]
 struct Function {
     number: usize,
@@ -171,17 +172,22 @@ impl Lowering<'_> {
     }
 
     fn call(&mut self, graph: &Arc<Graph>, arguments: &[Value], origin: &Origin) -> Result<Vec<Value>> {
-        if !self.functions.contains_key(&Arc::as_ptr(graph)) {
-            let inputs = self.temporaries(&graph.port_infos(&graph.inputs), origin);
+        let (arguments, captured) = arguments.split_at(arguments.len().saturating_sub(graph.captures));
+        let key = (Arc::as_ptr(graph), captured.iter().map(|value| value.buffer).collect());
+        let inputs = match self.functions.get(&key) {
+            Some(function) => function.inputs.clone(),
+            None => self.temporaries(&graph.port_infos(&graph.inputs[..arguments.len()]), origin),
+        };
+        // The copies come first, so that the body finds its inputs laid out as the first call's arguments are.
+        self.copy_all(pairs(arguments, &inputs).collect());
+        if !self.functions.contains_key(&key) {
             self.program.open_block();
-            let outputs = self.graph(graph, &inputs)?;
+            let outputs = self.graph(graph, &[&inputs, captured].concat())?;
             let steps = self.program.close_block();
-            self.functions
-                .insert(Arc::as_ptr(graph), Function { number: self.program.functions.len(), inputs, outputs });
+            self.functions.insert(key.clone(), Function { number: self.program.functions.len(), inputs, outputs });
             self.program.functions.push(steps);
         }
-        let Function { number, inputs, outputs } = self.functions[&Arc::as_ptr(graph)].clone();
-        self.copy_all(pairs(arguments, &inputs).collect());
+        let Function { number, outputs, .. } = self.functions[&key].clone();
         self.program.steps.push(Step::Call(number));
         let results = self.temporaries(&graph.port_infos(&graph.outputs), origin);
         self.copy_all(pairs(&outputs, &results).collect());

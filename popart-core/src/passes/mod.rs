@@ -5,6 +5,7 @@ mod checkpoints;
 mod dot;
 mod outline;
 mod patterns;
+pub mod pipeline;
 mod prune;
 mod recompute;
 mod rewriting;

@@ -7,7 +7,8 @@ use crate::devices::ipu::Profile;
 use crate::ir::{Expansion, Graph, Port, Settings, Values, Variable};
 use crate::passes::{Checkpoint, differentiate, expand, outline, prune, recompute, simplify};
 use crate::program::Executable;
-use crate::types::{Result, TensorInfo, catch_panic};
+use crate::training::names::METRICS;
+use crate::types::{Result, TensorInfo, catch_panic, ensure};
 
 /// The checkpoints, and then lowering.
 const STAGES: usize = Checkpoint::ALL.len() + 1;
@@ -50,18 +51,35 @@ impl Shared {
         }
         graph = self.reach(Checkpoint::Fwd0, graph, entry)?;
         graph = self.reach(Checkpoint::Fwd1, options.patterns.apply_registered(graph)?, entry)?;
+        let pipeline = variant.pipeline();
+        if let Some(pipeline) = &pipeline {
+            ensure!(guarded.is_none(), "enable_pipelining needs a model whose shapes don't depend on values");
+            pipeline.place(&mut graph);
+        }
         let anchors: Vec<_> =
             self.setup.data_flow.anchors.keys().map(String::as_str).filter(|_| variant.is_anchored).collect();
         if let Some(extend) = &entry.extend {
             graph = extend(&graph, &anchors)?;
         }
-        let first_anchor = graph.outputs.len();
+        let mut first_anchor = graph.outputs.len();
         add_anchors(&mut graph, &anchors)?;
+        let mut streamed = None;
+        if let Some(pipeline) = &pipeline {
+            // It sends the host only what `run` returns.
+            graph.outputs.drain(..if variant.is_anchored { std::mem::take(&mut first_anchor) } else { 0 });
+            graph.outputs.retain(|port| variant.is_anchored || !entry.training || !METRICS.contains(&&*port.name));
+            let ports = (0..pipeline.micro_batches).flat_map(|_| &graph.outputs);
+            streamed = Some(ports.map(|port| (port.name.clone(), graph.info(port.tensor).clone())).unzip());
+            pipeline.keep_assignments(&mut graph);
+        }
         graph = self.reach(Checkpoint::Bwd0, differentiate(graph, entry.training)?, entry)?;
         variables.extend(declarations(&graph));
         graph = self.reach(Checkpoint::PreAlias, prune(graph), entry)?;
         graph = simplify(expand(&graph, entry.training)?, &options.patterns)?;
         graph = recompute(graph, options.training.recomputation);
+        if let Some(pipeline) = &pipeline {
+            graph = pipeline.apply(&graph)?;
+        }
         graph = self.reach(Checkpoint::MainLoops, graph, entry)?;
         // Evaluating in a training session changes nothing.
         graph = device.equip(graph, &self.device_options, entry.training || self.entries.len() == 1)?;
@@ -79,12 +97,14 @@ impl Shared {
         log::debug!(target: "popart::devicex", "{tasks} tasks, in an arena of {bytes} bytes");
         self.report_progress(STAGES)?;
 
+        let names = graph.outputs.iter().map(|port| port.name.clone());
+        let (output_names, output_infos) = streamed.unwrap_or_else(|| (names.collect(), graph.port_infos(&graph.outputs)));
         Ok(Stages {
             variant,
             input_infos: inputs.to_vec(),
             positions: graph.inputs.iter().map(|port| self.setup.model.position(&port.name)).collect::<Result<_>>()?,
-            output_names: graph.outputs.iter().map(|port| port.name.clone()).collect(),
-            output_infos: graph.port_infos(&graph.outputs),
+            output_names,
+            output_infos,
             first_anchor,
             guarded,
             variables,

@@ -1,5 +1,6 @@
 //! A program for one set of input shapes, linked to the session's variables.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -65,12 +66,12 @@ impl Compiled {
         let linked = derivations.link(program, catalogue);
         let written: FxHashSet<_> =
             program.tasks.iter().flat_map(|task| &task.writes).map(|&id| executable.plan.owner(id)).collect();
-        let (mut inputs, mut outputs) = (Vec::new(), vec![0; output_infos.len()]);
+        let (mut inputs, mut outputs) = (Vec::new(), BTreeMap::new());
         let (mut variables, mut constants, mut derived) = (Vec::new(), Vec::new(), Vec::new());
         for (block, id) in executable.externals() {
             match &program[id].storage {
                 Storage::Input(index) => inputs.push((block, positions[*index])),
-                Storage::Output(index) => outputs[*index] = block,
+                Storage::Output(index) => _ = outputs.insert(*index, block),
                 Storage::Variable { name, .. } => {
                     variables.push(VariableUse {
                         number: catalogue.numbers[name],
@@ -99,7 +100,7 @@ impl Compiled {
             profile,
             requests,
             inputs,
-            outputs,
+            outputs: outputs.into_values().collect(),
             variables,
             constants,
             derived,

@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 use super::arrays::LentList;
 use super::compile::Stages;
 use super::host::Services;
+use super::pipelined::MicroBatches;
 use super::replicated::{Division, as_one_batch};
 use super::store::{Store, new_version};
 use super::{Compiled, Inputs, Lent, Outputs, Session, StepIo, Variant, lock};
@@ -49,8 +50,9 @@ impl Session {
         Ok(inputs)
     }
 
-    /// The program for these inputs, one for each parameter.
+    /// The program for these inputs, one for each parameter and micro-batch.
     pub(super) fn specialise(&mut self, variant: Variant, inputs: &[Option<Lent<'_>>]) -> Result<Arc<Compiled>> {
+        let inputs = &inputs[..inputs.len() / variant.micro_batches];
         let infos = || inputs.iter().map(|input| input.as_ref().map(Lent::info));
         let suits = |it: &Arc<Compiled>| {
             it.variant == variant
@@ -204,6 +206,8 @@ impl Session {
             .inputs
             .iter()
             .for_each(|&(block, at)| memory.lend(block, inputs[at].as_ref().map_or(&[], Lent::bytes)));
+        // A pipeline has no blocks for its outputs, and streams them instead.
+        let (outputs, streamed) = outputs.split_at_mut(compiled.outputs.len());
         compiled.outputs.iter().zip(outputs).for_each(|(&block, bytes)| memory.lend_mut(block, bytes));
         compiled.constants.iter().for_each(|(block, data)| memory.lend(*block, data.bytes()));
         compiled.derived.iter().zip(&self.derived).for_each(|((block, _), data)| memory.lend(*block, data.bytes()));
@@ -220,8 +224,9 @@ impl Session {
             }
         }
 
-        let options = &self.shared.setup.options;
-        let host = &mut Services { functions: &self.functions, remote, io, link, options };
+        let (model, options) = (&self.shared.setup.model, &self.shared.setup.options);
+        let micro_batches = MicroBatches { model, compiled, inputs, outputs: streamed, counts: FxHashMap::default() };
+        let host = &mut Services { micro_batches, functions: &self.functions, remote, io, link, options };
         let observer = self.watch.observer(compiled, options);
         compiled.executable.run(&mut memory, &mut Context { pool, host, observer, cancelled: &self.cancelled })
     }

@@ -1,6 +1,7 @@
 //! Serves what a running program asks of the host.
 
 use super::functions::Functions;
+use super::pipelined::MicroBatches;
 use super::remote::Remote;
 use super::replicated::stacked;
 use super::{SessionOptions, StepIo};
@@ -8,7 +9,8 @@ use crate::program::{Collective, Groups, Host, Operands, Program, Request, Task}
 use crate::replicas::Link;
 use crate::types::{RemoteBuffer, Result, TensorData, TensorInfo, bail, with_element};
 
-pub(super) struct Services<'a, 'io> {
+pub(super) struct Services<'a, 'io, 'out> {
+    pub micro_batches: MicroBatches<'a, 'out>,
     pub functions: &'a Functions,
     pub remote: &'a mut Remote,
     /// Only the first replica of a process has this.
@@ -17,7 +19,7 @@ pub(super) struct Services<'a, 'io> {
     pub options: &'a SessionOptions,
 }
 
-impl<'io> Services<'_, 'io> {
+impl<'io> Services<'_, 'io, '_> {
     fn io(&mut self, stream: &str) -> Result<&mut StepIo<'io>> {
         let Some(io) = &mut self.io else { bail!("stream '{stream}' needs `run` and a StepIo") };
         Ok(io)
@@ -45,7 +47,7 @@ impl<'io> Services<'_, 'io> {
     }
 }
 
-impl Host for Services<'_, '_> {
+impl Host for Services<'_, '_, '_> {
     fn serve(&mut self, program: &Program, task: &Task, request: &Request, operands: Operands<'_, '_>) -> Result<()> {
         let entry = |buffer: &RemoteBuffer| {
             let offset = with_element!(program[task.reads[0]].info.data_type(), T => {
@@ -55,6 +57,12 @@ impl Host for Services<'_, '_> {
         };
         match request {
             Request::Function(handle) => self.functions.call(handle, program, task, operands)?,
+            Request::Load(name, _) if let Some(item) = self.micro_batches.next_input(name) => {
+                operands.writes[0].copy_from_slice(item)
+            }
+            Request::Store(name, _) if let Some(item) = self.micro_batches.next_output(name) => {
+                item.copy_from_slice(operands.reads[0])
+            }
             Request::Load(name, info) => self.load(name, info, operands.writes[0])?,
             Request::Store(name, info) => self.store(name, info, operands.reads[0])?,
             Request::ReplicaIndex => operands.writes[0].copy_from_slice(&(self.link.replica as i64).to_ne_bytes()),

@@ -31,7 +31,7 @@ impl InferenceSession {
 
     /// Runs the model once, on an array or a tuple of them, and gives an array or a tuple of them.
     pub fn call<O: Outputs>(&mut self, inputs: impl Inputs) -> Result<O> {
-        self.0.call(Variant { entry: 0, is_anchored: false }, &inputs)
+        self.0.call(Variant::plain(0), &inputs)
     }
 
     /// Runs the batches of one step on arrays that are given by name, and gives the anchors by name. Without anchors, it

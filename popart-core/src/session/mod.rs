@@ -17,6 +17,7 @@ mod inference;
 mod logging;
 mod named;
 mod options;
+mod pipelined;
 mod profile;
 mod remote;
 mod replicated;
@@ -89,6 +90,8 @@ struct Shared {
     device_options: DeviceOptions,
     checkpoints: Checkpoints,
     entries: Vec<Entry>,
+    /// How many micro-batches `run` passes to the first entry at once.
+    pipeline_depth: usize,
     cache: Mutex<cache::Cache>,
     catalogue: Mutex<store::Catalogue>,
     derivations: Mutex<derived::Derivations>,
@@ -112,6 +115,15 @@ pub(crate) struct Entry {
 pub(crate) struct Variant {
     entry: usize,
     is_anchored: bool,
+    /// How many its program takes at once. More than one make a pipeline.
+    micro_batches: usize,
+}
+
+impl Variant {
+    /// For one batch, without anchors.
+    fn plain(entry: usize) -> Self {
+        Self { entry, is_anchored: false, micro_batches: 1 }
+    }
 }
 
 /// Stops a session's run from another thread.
@@ -144,6 +156,7 @@ impl Session {
         let cache = Mutex::new(cache::Cache::new(setup.options.program_cache_bytes));
         let store = store::Store::new(setup.options.seed, (replicas.count() > 1).then_some(replicas.local().start));
         let shared = Shared {
+            pipeline_depth: setup.pipeline_depth(entries[0].training)?,
             setup,
             device_options,
             checkpoints,

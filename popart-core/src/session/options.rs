@@ -26,6 +26,8 @@ pub struct SessionOptions {
     pub enable_bf16_products: bool,
     /// Whether repeated sequences of ops become one called subgraph on the IPU model, to save code. The default is true.
     pub enable_outlining: bool,
+    /// Whether `run` overlaps micro-batches on several IPUs: in training those of an update, and otherwise those of a step.
+    pub enable_pipelining: bool,
     /// Rust source files that declare vertices. Preparing the device checks that those are linked into the program.
     pub custom_codelets: Vec<String>,
     /// Options for the IPU model's arithmetic and reports, under Poplar's names.
@@ -75,6 +77,7 @@ impl Default for SessionOptions {
             patterns: Patterns::default(),
             enable_bf16_products: false,
             enable_outlining: true,
+            enable_pipelining: false,
             custom_codelets: Vec::new(),
             engine_options: BTreeMap::new(),
             convolution_options: BTreeMap::new(),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Compiled, Session};
+use super::{Compiled, Session, Variant};
 use crate::devices::ipu::{Decisions, Profile};
 use crate::types::{Error, Result, ensure};
 
@@ -26,7 +26,7 @@ impl Session {
         };
         match self.watch.tallies.iter().find(|tally| Arc::ptr_eq(&tally.compiled, &compiled)) {
             Some(tally) => self.count(&compiled, tally.batches, Some(&tally.decisions)),
-            None => self.count(&compiled, self.shared.setup.data_flow.batches_per_step(), None),
+            None => self.count(&compiled, self.runs_per_step(&compiled), None),
         }
     }
 
@@ -60,6 +60,13 @@ impl Session {
             }
             _ => Ok(()),
         }
+    }
+
+    /// Outside training, a pipeline takes all the batches of a step at once.
+    fn runs_per_step(&self, compiled: &Compiled) -> usize {
+        let Variant { entry, micro_batches, .. } = compiled.variant;
+        let batches = self.shared.setup.data_flow.batches_per_step();
+        if self.shared.entries[entry].training { batches } else { batches / micro_batches }
     }
 
     fn count(&self, compiled: &Compiled, batches: usize, decisions: Option<&Decisions>) -> Result<Profile> {

@@ -14,7 +14,8 @@ use crate::types::{Dims, Result, TensorData, TensorInfo, bail, ensure, near_miss
 /// What one batch gave, by name.
 pub(super) type Batch = Vec<(Arc<str>, TensorData)>;
 
-/// Runs a step. `batch` is called once for each index of `inner`, within each of the data flow's batches.
+/// Runs a step. `batch` is called once for each index of `inner`, within each of the data flow's batches, or with
+/// a pipeline once for as many as that takes.
 pub(super) fn step<S: DerefMut<Target = Session>>(
     session: &mut S,
     mut io: StepIo<'_>,
@@ -27,11 +28,12 @@ pub(super) fn step<S: DerefMut<Target = Session>>(
     let mut kept = BTreeMap::<Arc<str>, TensorData>::new();
     let mut anchors = Vec::new();
     session.watch.begin_step();
-    for index in 0..batches * each {
-        let inputs = session.next_inputs(&mut io, &leading(batches, inner))?;
+    for first in (0..batches * each).step_by(shared.pipeline_depth) {
+        let inputs = session.next_micro_batches(&mut io, &leading(batches, inner))?;
         let results = batch(session, &inputs, &mut io)?;
-        anchors = results.iter().map(|(name, _)| name.clone()).collect();
-        for (name, value) in results {
+        anchors = results[..results.len() / shared.pipeline_depth].iter().map(|(name, _)| name.clone()).collect();
+        for (position, (name, value)) in results.into_iter().enumerate() {
+            let index = first + position / anchors.len();
             match (data_flow.return_type(&name), kept.remove(&name)) {
                 (AnchorReturnType::EveryN(period), _) if !(index / each + 1).is_multiple_of(period) => {}
                 (AnchorReturnType::All | AnchorReturnType::EveryN(_), _) => io.give(&name, value)?,
@@ -110,7 +112,8 @@ impl Session {
 
     /// The variant of an entry that `run` uses.
     pub(super) fn anchored(&self, entry: usize) -> Variant {
-        Variant { entry, is_anchored: !self.shared.setup.data_flow.anchors.is_empty() }
+        let is_anchored = !self.shared.setup.data_flow.anchors.is_empty();
+        Variant { entry, is_anchored, micro_batches: self.shared.pipeline_depth }
     }
 
     /// Runs one batch, and gives what `run` returns of it.
@@ -139,6 +142,19 @@ impl Session {
             None => bail!("input '{}' is {parameter}, so its shape must be given in an InputShapeInfo", parameter.name),
         };
         self.model().parameters().iter().map(declared).collect()
+    }
+
+    /// The inputs of as many micro-batches as a program takes at once.
+    fn next_micro_batches<'a>(&self, io: &mut StepIo<'a>, leading: &[usize]) -> Result<LentList<'a>> {
+        let infos = |inputs: &[Option<Lent<'_>>]| Vec::from_iter(inputs.iter().flatten().map(|input| input.info().clone()));
+        let mut all = self.next_inputs(io, leading)?;
+        for _ in 1..self.shared.pipeline_depth {
+            let next = self.next_inputs(io, leading)?;
+            let (first, found) = (infos(&all[..next.len()]), infos(&next));
+            ensure!(first == found, "a pipeline's micro-batches must be alike, but one is {first:?} and another {found:?}");
+            all.extend(next);
+        }
+        Ok(all)
     }
 
     fn next_inputs<'a>(&self, io: &mut StepIo<'a>, leading: &[usize]) -> Result<LentList<'a>> {

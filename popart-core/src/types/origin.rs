@@ -56,6 +56,8 @@ impl fmt::Display for Source {
 pub struct Marks {
     /// The chip that it is placed on.
     pub ipu: Option<u16>,
+    /// The stage of a pipeline that it belongs to.
+    pub stage: Option<u32>,
     /// The number of the block with which its result is computed again for the backward pass, rather than kept.
     pub recompute: Option<u32>,
     /// Whether earlier ops have checked its indices, or that the other replicas are there, so that it can't fail.
@@ -69,6 +71,7 @@ impl Marks {
     pub fn within(self, outer: Self) -> Self {
         Self {
             ipu: self.ipu.or(outer.ipu),
+            stage: self.stage.or(outer.stage),
             recompute: outer.recompute.or(self.recompute),
             in_range: self.in_range || outer.in_range,
             backward: self.backward || outer.backward,

@@ -2,6 +2,7 @@
 
 mod accuracy;
 mod costs;
+mod pipelines;
 mod reports;
 mod values;
 

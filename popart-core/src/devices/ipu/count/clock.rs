@@ -1,5 +1,7 @@
 //! When each phase runs. Each chip keeps its own time, and so do its IO tiles.
 
+use std::ops::Range;
+
 use super::phases::{Lane, Phase};
 use crate::devices::ipu::profile::{Cycles, Loop};
 
@@ -29,6 +31,8 @@ impl IoTiles {
 
 /// The moment at which a loop or a branch began.
 pub struct Mark {
+    /// Those that take part in it.
+    pub chips: Range<usize>,
     time: Time,
     io: Vec<IoTiles>,
 }
@@ -53,7 +57,7 @@ impl Clock {
         match phase.lane {
             Lane::Tiles => {}
             Lane::AfterIo => self.wait_for_io(phase.ipu),
-            Lane::Chips => return self.all_spend(phase.cycles),
+            Lane::Chips => return self.spend(0..self.chips.len(), phase.cycles),
             Lane::IoAhead => return self.run_on_io_tiles(phase, ready),
             Lane::IoBehind => return self.run_on_io_tiles(phase, self.now(phase.ipu)),
         }
@@ -61,29 +65,29 @@ impl Clock {
         std::mem::replace(spent, spent.plus(phase.cycles)).total
     }
 
-    /// Every chip waits for the last, and then they spend these cycles together. Returns when they start to.
-    pub fn all_spend(&mut self, cycles: Cycles) -> u64 {
-        let time = self.meet();
-        self.chips.fill(Time { spent: time.spent.plus(cycles), ..time });
+    /// Some chips wait for the last of them, and then spend these cycles together. Returns when they start to.
+    pub fn spend(&mut self, chips: Range<usize>, cycles: Cycles) -> u64 {
+        let time = self.meet(chips.clone());
+        self.chips[chips].fill(Time { spent: time.spent.plus(cycles), ..time });
         time.spent.total
     }
 
-    /// Control flow is global, so chips enter a loop or a branch together.
-    pub fn mark(&mut self) -> Mark {
-        Mark { time: self.meet(), io: self.io.clone() }
+    /// Has some chips enter a loop or a branch together.
+    pub fn mark(&mut self, chips: Range<usize>) -> Mark {
+        Mark { time: self.meet(chips.clone()), chips, io: self.io.clone() }
     }
 
     /// Goes back to a mark, and returns what was spent since.
     pub fn rewind(&mut self, mark: &Mark) -> Cycles {
-        let spent = self.meet().spent.minus(mark.time.spent);
-        self.chips.fill(mark.time);
+        let spent = self.meet(mark.chips.clone()).spent.minus(mark.time.spent);
+        self.chips[mark.chips.clone()].fill(mark.time);
         self.io.clone_from(&mark.io);
         spent
     }
 
     /// Makes what has run since a mark the first of `rounds` rounds. In the others, IO tiles work a round ahead.
     pub fn repeat(&mut self, mark: &Mark, rounds: f64) -> Loop {
-        let (start, now) = (mark.time, self.meet());
+        let (start, now) = (mark.time, self.meet(mark.chips.clone()));
         let first = now.spent.minus(start.spent);
         let unhindered = first.minus(now.waited.minus(start.waited));
         let busy = self.io.iter().zip(&mark.io).map(|(io, before)| (io.busy - before.busy, *io));
@@ -91,7 +95,7 @@ impl Clock {
         let (others, waiting) = ((rounds - 1.0).max(0.0), io.wait(busy.saturating_sub(unhindered.total)));
         let rest = unhindered.plus(waiting).scaled(others);
         let spent = start.spent.plus(first.scaled(rounds.min(1.0))).plus(rest);
-        self.chips.fill(Time { spent, waited: now.waited.plus(waiting.scaled(others)) });
+        self.chips[mark.chips.clone()].fill(Time { spent, waited: now.waited.plus(waiting.scaled(others)) });
         for (io, before) in self.io.iter_mut().zip(&mark.io).filter(|(io, before)| io.busy > before.busy) {
             io.busy = before.busy.saturating_add(((io.busy - before.busy) as f64 * rounds) as u64);
             io.free_at = if rounds < 1.0 { before.free_at } else { io.free_at.saturating_add(rest.total) };
@@ -102,12 +106,12 @@ impl Clock {
     /// All that the program takes.
     pub fn finish(mut self) -> Cycles {
         (0..self.chips.len()).for_each(|ipu| self.wait_for_io(ipu));
-        self.meet().spent
+        self.meet(0..self.chips.len()).spent
     }
 
-    fn meet(&mut self) -> Time {
-        let last = *self.chips.iter().max_by_key(|time| time.spent.total).expect("there is a chip");
-        self.chips.fill(last);
+    fn meet(&mut self, chips: Range<usize>) -> Time {
+        let last = *self.chips[chips.clone()].iter().max_by_key(|time| time.spent.total).expect("there is a chip");
+        self.chips[chips].fill(last);
         last
     }
 

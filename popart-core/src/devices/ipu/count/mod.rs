@@ -8,6 +8,7 @@ mod exchange;
 mod ledger;
 mod memory;
 mod phases;
+mod stages;
 mod supersteps;
 mod timing;
 mod transfers;
@@ -19,7 +20,7 @@ use rustc_hash::FxHashMap;
 
 use super::options::ReportOptions;
 use super::profile::{Cycles, Machine, Op, Profile, Step, TileAverage, VERSION};
-use crate::program::{BufferId, Plan, Point, Program, Storage};
+use crate::program::{Action, BufferId, Plan, Point, Program, Storage, Task};
 use crate::types::{Origin, Source};
 use phases::{Costing, Lane, Phase};
 use timing::Timing;
@@ -103,6 +104,7 @@ pub(super) fn count(
         codelets,
         steps,
         loops: timing.loops,
+        stages: timing.stages.runs,
         sections: ReportOptions::default(),
     }
 }
@@ -140,6 +142,14 @@ fn uses_of_inputs(program: &Program, points: &[Point]) -> FxHashMap<BufferId, Ra
     uses
 }
 
+/// Whether a task at this point copies an input that isn't needed again to where it lies already. The host must, since the
+/// input is the caller's, but tiles would just go on using it.
+fn only_renames(program: &Program, task: &Task, point: usize, uses: &FxHashMap<BufferId, Range<usize>>) -> bool {
+    matches!(task.action, Action::Copy)
+        && uses.get(&task.reads[0]).is_some_and(|points| points.end == point + 1)
+        && program[task.reads[0]].mapping == program[task.writes[0]].mapping
+}
+
 /// Lists a program's phases in order, and the ops that they belong to.
 struct Listing<'a> {
     costing: Costing<'a>,
@@ -172,7 +182,7 @@ impl Listing<'_> {
                 list(self.cost(&host("inputs"), |costing| costing.transfers(arrivals, Transfer::INPUT)));
             }
             match plan.points[point] {
-                Point::Run(id) if !plan.is_elided(&program[id]) => {
+                Point::Run(id) if !plan.is_elided(&program[id]) && !only_renames(program, &program[id], point, uses) => {
                     let cost = || self.cost(&program[id].origin, |costing| costing.task(&program[id]));
                     list(costed[id.0].get_or_insert_with(cost).clone());
                 }

@@ -1,22 +1,29 @@
 //! Following a program's control flow on the clock.
 
+use std::ops::Range;
+
 use super::clock::{Clock, Mark};
-use super::phases::sync;
+use super::phases::{Lane, sync};
+use super::stages::Stages;
 use super::{Decisions, Entry};
 use crate::devices::ipu::profile::{Cycles, Loop};
 use crate::program::{Point, Program};
 
 /// When each entry first starts, and how often it runs.
+#[derive(Default)]
 pub struct Timing {
     pub cycles: Cycles,
     pub steps: Vec<(u64, f64)>,
     pub loops: Vec<Loop>,
+    pub stages: Stages,
 }
 
 /// A loop or a pair of branches that hasn't ended yet.
 struct Block {
     mark: Mark,
     first_step: usize,
+    /// How many runs of stages came before it.
+    first_stage: usize,
     /// What the first branch took, and the second's first step.
     then: (Cycles, usize),
 }
@@ -30,10 +37,11 @@ impl Timing {
         batches: usize,
         decisions: Option<&Decisions>,
     ) -> Self {
-        let mut timing = Self { cycles: Cycles::default(), steps: Vec::new(), loops: Vec::new() };
+        let mut timing = Self::default();
+        let chips = chips_of_blocks(program, points, entries, ipus);
         let (mut clock, mut entries, mut written) =
             (Clock::new(ipus), entries.iter().peekable(), vec![0; program.buffers.len()]);
-        let mut blocks = vec![Block { mark: clock.mark(), first_step: 0, then: Default::default() }];
+        let mut blocks = vec![timing.open(clock.mark(0..ipus))];
         for (at, &point) in points.iter().enumerate() {
             let task = if let Point::Run(id) = point { Some(&program[id]) } else { None };
             // A transfer has one buffer on the IO tiles, so it also waits until its last load has left that.
@@ -43,6 +51,7 @@ impl Timing {
                 .map(|id| written[id.0])
                 .max()
                 .unwrap_or(0);
+            task.inspect(|task| timing.stages.enter(task.origin.marks, &clock));
             while let Some(Entry { phase, .. }) = entries.next_if(|entry| entry.point == at) {
                 timing.steps.push((clock.run(phase, ready), 1.0));
                 task.iter().flat_map(|task| &task.writes).for_each(|id| written[id.0] = clock.now(phase.ipu));
@@ -51,8 +60,8 @@ impl Timing {
                 Point::Start | Point::Run(_) => {}
                 Point::Repeat(_) | Point::While(_) | Point::If(_) => {
                     // Every tile must hear a condition.
-                    clock.all_spend(sync(u64::from(!matches!(point, Point::Repeat(_)))));
-                    blocks.push(Block { mark: clock.mark(), first_step: timing.steps.len(), then: Default::default() });
+                    clock.spend(chips[at].clone(), sync(u64::from(!matches!(point, Point::Repeat(_)))));
+                    blocks.push(timing.open(clock.mark(chips[at].clone())));
                 }
                 Point::Else => {
                     let block = blocks.last_mut().expect("a block is open");
@@ -65,17 +74,25 @@ impl Timing {
                             timing.branch(&mut clock, &block, decisions.map(|seen| seen.of(condition)))
                         }
                         Point::While(condition) => {
-                            clock.all_spend(sync(1));
+                            clock.spend(block.mark.chips.clone(), sync(1));
                             let [ends, rounds] = decisions.map_or([1.0; 2], |seen| seen.of(condition));
                             timing.repeat(&mut clock, &block, rounds / ends.max(1.0));
                         }
-                        Point::Repeat(rounds) => timing.repeat(&mut clock, &block, rounds as f64),
+                        Point::Repeat(rounds) => {
+                            timing.repeat(&mut clock, &block, rounds as f64);
+                            timing.loops.last().inspect(|it| timing.stages.repeat(block.first_stage, rounds, it));
+                        }
                         _ => timing.repeat(&mut clock, &block, batches as f64),
                     }
                 }
             }
+            timing.stages.extend(&clock);
         }
         Self { cycles: clock.finish(), ..timing }
+    }
+
+    fn open(&self, mark: Mark) -> Block {
+        Block { mark, first_step: self.steps.len(), first_stage: self.stages.runs.len(), then: Default::default() }
     }
 
     fn repeat(&mut self, clock: &mut Clock, block: &Block, rounds: f64) {
@@ -91,11 +108,29 @@ impl Timing {
         let slower = if then.total >= otherwise.total { [0.0, 1.0] } else { [1.0, 0.0] };
         let [falses, trues] = counts.unwrap_or(slower);
         let part = trues / (trues + falses).max(1.0);
-        let start = clock.all_spend(then.scaled(part).plus(otherwise.scaled(1.0 - part)));
+        let start = clock.spend(block.mark.chips.clone(), then.scaled(part).plus(otherwise.scaled(1.0 - part)));
         self.steps[block.first_step..second].iter_mut().for_each(|(_, runs)| *runs *= part);
         for (first_start, runs) in &mut self.steps[second..] {
             *first_start = (*first_start).max(start).saturating_add(then.scaled(part).total);
             *runs *= 1.0 - part;
         }
     }
+}
+
+/// For the point at which each loop or branch begins, the chips that take part: one, if it stays on one, or else all.
+fn chips_of_blocks(program: &Program, points: &[Point], entries: &[Entry], ipus: usize) -> Vec<Range<usize>> {
+    let mut chips = vec![0..ipus; points.len()];
+    for (end, point) in points.iter().enumerate() {
+        let &Point::End(start) = point else { continue };
+        let [first, last] = [start, end].map(|point| entries.partition_point(|entry| entry.point < point));
+        let Some(chip) = entries[first..last].first().map(|entry| entry.phase.ipu) else { continue };
+        let decides_here = match points[start] {
+            Point::While(id) | Point::If(id) => program[id].mapping.as_ref().is_none_or(|mapping| mapping.chip == chip),
+            _ => true,
+        };
+        if decides_here && entries[first..last].iter().all(|it| it.phase.ipu == chip && it.phase.lane != Lane::Chips) {
+            chips[start] = chip..chip + 1;
+        }
+    }
+    chips
 }

@@ -42,6 +42,9 @@ pub struct Profile {
     pub steps: Vec<Step>,
     /// The loops around those steps, inner ones first.
     pub loops: Vec<Loop>,
+    /// In a pipeline, each stage's work on each micro-batch of the first batch.
+    #[serde(default)]
+    pub stages: Vec<StageRun>,
     #[serde(skip)]
     pub(super) sections: ReportOptions,
 }
@@ -221,6 +224,22 @@ pub struct Loop {
     pub rounds: f64,
 }
 
+/// A stage of a pipeline at work on one micro-batch. Between these, its chip copies or waits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct StageRun {
+    /// The stage, counted from 0.
+    pub stage: usize,
+    /// Its chip.
+    pub ipu: usize,
+    /// The micro-batch, counted from 0.
+    pub micro_batch: usize,
+    /// The cycle at which it starts.
+    pub start: u64,
+    /// The cycle at which it ends.
+    pub end: u64,
+}
+
 impl Profile {
     /// Whether every tile has room.
     pub fn fits(&self) -> bool {
@@ -251,7 +270,8 @@ impl Profile {
         let is_consistent = machine.ipus.checked_mul(machine.tiles_per_ipu) == Some(memory.tiles.len())
             && memory.fullest_tile < memory.tiles.len()
             && memory.peak_step.is_none_or(|step| step < steps.len())
-            && steps.iter().all(|step| step.op < ops.len() && step.ipu < machine.ipus);
+            && steps.iter().all(|step| step.op < ops.len() && step.ipu < machine.ipus)
+            && profile.stages.iter().all(|run| run.ipu < machine.ipus && run.start <= run.end);
         ensure!(is_consistent, "the profile refers to a tile, a step or an op that it doesn't have");
         Ok(profile)
     }

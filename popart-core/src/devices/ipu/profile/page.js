@@ -3,7 +3,7 @@
 
 const byId = (id) => document.getElementById(id);
 const profile = JSON.parse(byId("data").textContent);
-const { machine, memory, cycles, ops, steps } = profile;
+const { machine, memory, cycles, ops, steps, stages } = profile;
 
 const MEMORY = [
   ["stack", "stack", "#9aa4b2"], ["code", "code", "#5b6575"], ["vertex_state", "vertex state", "#a78bda"],
@@ -15,6 +15,7 @@ const PHASES = [
   ["inter_ipu", "inter-IPU", "#3fb6a8"], ["exchange", "exchange", "#3b78d8"], ["compute", "compute", "#e4606d"],
 ];
 const BALANCE = "#7fb77e";
+const BUBBLE = "#d1242f22";
 const MOST_ROWS = 500;
 const LEFT = 66;
 const BOTTOM = 18;
@@ -173,8 +174,12 @@ function showMemory() {
 function showTimeline() {
   const [PHASE_HEIGHT, BALANCE_HEIGHT, IO_HEIGHT, GAP] = machine.ipus > 2 ? [22, 12, 10, 6] : [44, 34, 16, 8];
   const loopsHeight = profile.loops.length ? 20 : 0;
-  const rowHeight = PHASE_HEIGHT + BALANCE_HEIGHT + (machine.io_tiles ? IO_HEIGHT : 0) + GAP;
+  const stagesHeight = stages.length ? 20 : 0;
+  const rowHeight = stagesHeight + PHASE_HEIGHT + BALANCE_HEIGHT + (machine.io_tiles ? IO_HEIGHT : 0) + GAP;
   byId("timeline").style.height = `${loopsHeight + machine.ipus * rowHeight + BOTTOM}px`;
+  const top = (ipu) => loopsHeight + ipu * rowHeight + stagesHeight;
+  const stageColour = (stage) => `hsl(${(215 + 47 * stage) % 360} 55% 48%)`;
+  const pipelineEnd = stages.reduce((end, run) => Math.max(end, run.end), 0);
   const shown = steps.filter((step) => step.runs > 0);
   const whole = [0, cycles.total || 1];
   let [from, to] = whole;
@@ -189,13 +194,22 @@ function showTimeline() {
       if (x(loop.end) - x(loop.start) > 200) label(pen, `${count(loop.rounds)} rounds; the first is shown`, x(loop.start) + 4, 9, "left");
     }
     for (let ipu = 0; ipu < machine.ipus; ipu++) {
-      const y = loopsHeight + ipu * rowHeight;
+      const y = top(ipu);
+      if (stages.length) {
+        label(pen, "stages", -6, y - stagesHeight / 2, "right");
+        span(BUBBLE, stages[0].start, pipelineEnd, y - stagesHeight, stagesHeight - 2);
+      }
       label(pen, `IPU ${ipu}`, -6, y + PHASE_HEIGHT / 2, "right");
       label(pen, "balance", -6, y + PHASE_HEIGHT + BALANCE_HEIGHT / 2, "right");
       if (machine.io_tiles) label(pen, "IO tiles", -6, y + PHASE_HEIGHT + BALANCE_HEIGHT + IO_HEIGHT / 2, "right");
     }
+    for (const run of stages.filter((run) => run.start < to && run.end > from)) {
+      const [y, left, right] = [top(run.ipu) - stagesHeight, x(run.start), x(run.end)];
+      span(stageColour(run.stage), run.start, run.end, y, stagesHeight - 2);
+      if (right - left > 12) label(pen, run.micro_batch, (left + right) / 2, y + stagesHeight / 2, "center", "#fff");
+    }
     for (const step of shown.filter((step) => step.start < to && step.start + step.cycles.total > from)) {
-      const y = loopsHeight + step.ipu * rowHeight;
+      const y = top(step.ipu);
       const base = y + PHASE_HEIGHT + BALANCE_HEIGHT;
       let start = step.start;
       for (const [key, , fill] of PHASES) {
@@ -210,7 +224,12 @@ function showTimeline() {
   const describe = (x, y) => {
     const cycle = from + x * (to - from);
     const ipu = Math.floor((y - loopsHeight) / rowHeight);
-    const isIo = machine.io_tiles > 0 && (y - loopsHeight) % rowHeight > PHASE_HEIGHT + BALANCE_HEIGHT;
+    if (stages.length && y < top(ipu)) {
+      const run = stages.find((run) => run.ipu === ipu && run.start <= cycle && cycle < run.end);
+      if (run) return `stage ${run.stage}, micro-batch ${run.micro_batch}\n${count(run.end - run.start)} cycles`;
+      return cycle < pipelineEnd ? "a bubble: this IPU copies or waits" : null;
+    }
+    const isIo = machine.io_tiles > 0 && y - top(ipu) > PHASE_HEIGHT + BALANCE_HEIGHT;
     const step = shown.find((step) =>
       step.ipu === ipu && step.on_io_tiles === isIo && step.start <= cycle && cycle < step.start + step.cycles.total);
     if (!step) return null;
@@ -232,6 +251,9 @@ function showTimeline() {
   });
   on("dblclick", () => ([from, to] = whole));
   legend("timeline-legend", [...PHASES.filter(([key]) => shown.some((step) => step.cycles[key])), [0, "tile balance", BALANCE]]);
+  const firstRuns = stages.filter((run) => run.micro_batch === 0);
+  legend("timeline-legend", firstRuns.map(({ stage }) => [0, `stage ${stage}`, stageColour(stage)]));
+  if (stages.length) legend("timeline-legend", [[0, "bubble", BUBBLE]]);
 }
 
 // A column is a title, a row's value, and for numbers how to write it. Returns a function that filters the rows.

@@ -1,6 +1,7 @@
 //! The text summary.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::fmt::{self, Display, Formatter};
 
 use super::{Allocation, Profile, TileMemory, grouped};
@@ -24,6 +25,7 @@ impl Display for Profile {
             write_allocations(f, "Alive at the fullest tile's peak", &self.memory.alive_at_peak)?;
         }
         self.write_execution(f)?;
+        self.write_pipeline(f)?;
         self.write_slowest(f)?;
         if self.sections.execution_steps {
             self.write_steps(f)?;
@@ -96,6 +98,25 @@ impl Profile {
         writeln!(f, "  The average tile computes for {compute} cycles and exchanges for {exchange}.")?;
         if self.guesses_control_flow {
             writeln!(f, "  Until the program has run, loops on data count once, and the slower branch is taken.")?;
+        }
+        Ok(())
+    }
+
+    fn write_pipeline(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let Some(end) = self.stages.iter().map(|run| run.end).max() else { return Ok(()) };
+        let span = end - self.stages[0].start;
+        let micro_batches = self.stages.iter().filter(|run| run.stage == 0).count() as u64;
+        let mut chips = BTreeMap::<usize, BTreeMap<usize, u64>>::new();
+        for run in &self.stages {
+            *chips.entry(run.ipu).or_default().entry(run.stage).or_default() += run.end - run.start;
+        }
+        writeln!(f, "\nPipeline of {micro_batches} micro-batches, in {} cycles", grouped(span))?;
+        for (ipu, stages) in chips {
+            write!(f, "  IPU {ipu:<3}{:>6.1}% bubbles", 100.0 - percent(stages.values().sum(), span))?;
+            for (stage, cycles) in stages {
+                write!(f, "   stage {stage}: {} cycles", grouped(cycles / micro_batches.max(1)))?;
+            }
+            writeln!(f)?;
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::{Profile, VERSION};
 
 /// The threads of a chip's process.
-const TRACKS: [&str; 4] = ["ops", "phases", "IO tiles", "loops"];
+const TRACKS: [&str; 5] = ["ops", "phases", "IO tiles", "loops", "pipeline stages"];
 
 impl Profile {
     /// The timeline as a Chrome trace, which [Perfetto](https://ui.perfetto.dev) opens. Each chip is a process.
@@ -49,6 +49,10 @@ impl Profile {
         for repeat in &self.loops {
             let name = format!("{} rounds, of which the first is shown", repeat.rounds);
             events.push(span(&name, 0, 3, repeat.start, repeat.end.saturating_sub(repeat.start), json!({})));
+        }
+        for run in &self.stages {
+            let (name, args) = (format!("stage {}", run.stage), json!({ "micro-batch": run.micro_batch }));
+            events.push(span(&name, run.ipu, 4, run.start, run.end - run.start, args));
         }
         json!({ "traceEvents": events, "displayTimeUnit": "ns", "otherData": { "version": VERSION } }).to_string()
     }

@@ -1,0 +1,51 @@
+//! Pipelining: the graph of one micro-batch becomes a program for many, in which the chips work at the same time.
+//!
+//! `flow` cuts the graph into stages, `stages` finds what each computes and what they pass on, `routines` records them and
+//! `rounds` runs them. The results are those of running the micro-batches one after another.
+
+mod flow;
+mod rounds;
+mod routines;
+mod stages;
+
+use crate::ir::{Graph, Kind, Node};
+use crate::types::{Result, ensure};
+use flow::Flow;
+
+/// What the name of an input is put after to name its stream.
+pub const INPUT_STREAM: &str = "popart.input/";
+/// The same for an output.
+pub const OUTPUT_STREAM: &str = "popart.output/";
+
+/// A pipeline, whose three passes come at three points of compiling.
+pub struct Pipeline {
+    /// How many go through it in one run.
+    pub micro_batches: usize,
+    /// What the names start with of the variables that are zero between runs, and are read only to add to them. What
+    /// follows the last such addition runs once, after the pipeline: in training, that is the update.
+    pub totals: String,
+}
+
+impl Pipeline {
+    /// Puts each op of a model that has no chip on that of the op before it, so that its gradient goes there too.
+    pub fn place(&self, model: &mut Graph) {
+        let computes = |node: &Node| !matches!(node.kind, Kind::Constant(_) | Kind::Variable(_) | Kind::Assign(_));
+        let mut chip = model.nodes.iter().filter(|node| computes(node)).find_map(|node| node.origin.marks.ipu);
+        for node in model.nodes.iter_mut().filter(|node| computes(node)) {
+            chip = node.origin.marks.ipu.or(chip);
+            node.origin.marks.ipu = chip;
+        }
+    }
+
+    /// Keeps what a micro-batch assigns from being pruned, even if the update assigns the same variable again.
+    pub fn keep_assignments(&self, step: &mut Graph) {
+        flow::keep_assignments(step, &self.totals);
+    }
+
+    /// The program for a graph of primitives. Its inputs and outputs become streams, with an item for each micro-batch.
+    pub fn apply(&self, graph: &Graph) -> Result<Graph> {
+        let flow = Flow::new(graph, &self.totals);
+        ensure!(flow.chips.len() > 1, "enable_pipelining needs ops on at least two IPUs: place them with `#[ipu(n)]`");
+        rounds::record(&flow, &stages::plan(&flow)?, self.micro_batches)
+    }
+}

@@ -1,0 +1,249 @@
+//! Each stage as a subgraph, whose code exists once however many rounds call it.
+//!
+//! Rounds pass on a state. It has an item for each link, then one for each carried variable, and then each stage's count
+//! of micro-batches.
+
+use std::collections::BTreeSet;
+use std::collections::hash_map::Entry;
+
+use rustc_hash::FxHashMap;
+
+use super::{INPUT_STREAM, OUTPUT_STREAM};
+use super::flow::Flow;
+use super::stages::{Link, Plan};
+use crate::ir::{self, Graph, Kind, Port, Subgraph, Tensor, TensorId};
+use crate::ops::basis::{filled, map, reshaped, scalar};
+use crate::ops::{host_load, host_store};
+use crate::primitives::{Function, Primitive};
+use crate::types::{DataType, Marks, Origin, Source, TensorInfo};
+
+/// The values that some of the graph's tensors have in the new graph.
+type Known = FxHashMap<TensorId, Tensor>;
+
+/// A subgraph, and the items of the state that it takes and gives.
+pub(super) struct Routine {
+    body: Subgraph,
+    marks: Marks,
+    takes: Vec<usize>,
+    gives: Vec<usize>,
+}
+
+impl Routine {
+    pub fn run(&self, state: &mut [Tensor]) {
+        let arguments: Vec<_> = self.takes.iter().map(|&item| state[item]).collect();
+        let results = ir::with_origin(own_origin("call", self.marks), || self.body.call(&arguments));
+        self.gives.iter().zip(results).for_each(|(&item, result)| state[item] = result);
+    }
+
+    /// Copies items to a chip, which is where a call puts its arguments.
+    fn copy(items: Vec<usize>, infos: &[TensorInfo], chip: u16) -> Self {
+        let body = Subgraph::new("copy", infos, <[_]>::to_vec);
+        Self { body, marks: on(chip), takes: items.clone(), gives: items }
+    }
+}
+
+pub(super) struct Recorder<'a> {
+    flow: &'a Flow<'a>,
+    plan: &'a Plan,
+    micro_batches: usize,
+    variables: Known,
+    /// The chip of each weight that a stage has read.
+    homes: FxHashMap<TensorId, u16>,
+    /// The copies of weights on other chips.
+    copies: FxHashMap<(TensorId, u16), Tensor>,
+}
+
+impl<'a> Recorder<'a> {
+    /// Declares the graph's variables, but for the totals.
+    pub fn new(flow: &'a Flow<'a>, plan: &'a Plan, micro_batches: usize) -> Self {
+        let totals: BTreeSet<_> = flow.carried.iter().filter(|it| it.is_total).map(|it| it.before).collect();
+        let variables = flow.graph.variables().filter(|(_, id)| !totals.contains(id)).map(|(it, id)| {
+            (id, ir::with_origin(it.origin.clone(), || ir::variable(it.kind, &it.name, it.info.clone(), it.init.clone())))
+        });
+        let (homes, copies) = Default::default();
+        Self { flow, plan, micro_batches, variables: variables.collect(), homes, copies }
+    }
+
+    /// A link between chips has nothing until its first stage has run.
+    pub fn first_state(&self) -> Vec<Tensor> {
+        let (flow, plan) = (self.flow, self.plan);
+        let mut state = vec![Tensor::from(0); self.counter(plan.stages.len())];
+        for (item, link) in plan.links.iter().enumerate().filter(|(_, link)| self.depth(link).is_some()) {
+            let origin = Origin { marks: on(flow.chips[link.from]), ..self.origin("stash", link.tensor) };
+            state[item] = ir::with_origin(origin, || filled(&self.info(item), 0.0));
+        }
+        for (number, stage) in plan.stages.iter().enumerate() {
+            for &index in &stage.carried {
+                let before = flow.carried[index].before;
+                let origin = Origin { marks: on(flow.chips[number]), ..self.origin("gradient_sum", before) };
+                let zeros = || ir::with_origin(origin, || filled(flow.graph.info(before), 0.0));
+                state[plan.links.len() + index] = self.variables.get(&before).copied().unwrap_or_else(zeros);
+            }
+            let origin = own_origin("stash", on(flow.chips[number]));
+            state[self.counter(number)] = ir::with_origin(origin, || scalar(DataType::U32, 0.0));
+        }
+        state
+    }
+
+    /// A stage's work, and its copies to the next chip.
+    pub fn stage(&mut self, number: usize) -> [Routine; 2] {
+        let (stage, chips) = (&self.plan.stages[number], &self.flow.chips);
+        let weights = stage.weights.iter().map(|&weight| (weight, self.weight_on(chips[number], weight))).collect();
+        let links = |chosen: &dyn Fn(&Link, bool) -> bool| -> Vec<usize> {
+            let items = self.plan.links.iter().enumerate();
+            items.filter(|(_, link)| chosen(link, self.depth(link).is_some())).map(|(item, _)| item).collect()
+        };
+        let mut kept = links(&|link, is_stash| is_stash && [link.from, link.to].contains(&number));
+        kept.extend((!kept.is_empty()).then_some(self.counter(number)));
+        kept.extend(stage.carried.iter().map(|index| self.plan.links.len() + index));
+        let received = links(&|link, is_stash| !is_stash && link.to == number);
+        let sent = links(&|link, is_stash| !is_stash && link.from == number);
+        let (takes, gives) = ([&kept[..], &received].concat(), [&kept[..], &sent].concat());
+
+        let infos = |items: &[usize]| items.iter().map(|&item| self.info(item)).collect::<Vec<_>>();
+        let marks = Marks { stage: Some(number as u32), ..on(chips[number]) };
+        let body = Subgraph::new(&format!("stage_{number}"), &infos(&takes), |arguments| {
+            let mut state = takes.iter().copied().zip(arguments.iter().copied()).collect();
+            ir::marked(marks, || ir::with_origin(own_origin("stash", marks), || self.work(number, weights, &mut state)));
+            gives.iter().map(|item| state[item]).collect()
+        });
+        let copies = Routine::copy(sent.clone(), &infos(&sent), chips[(number + 1).min(chips.len() - 1)]);
+        [Routine { body, marks, takes, gives }, copies]
+    }
+
+    /// Assigns what the micro-batches have made of the variables, and records what follows the pipeline.
+    pub fn finish(&self, state: &[Tensor]) {
+        let (graph, mut known) = (self.flow.graph, self.variables.clone());
+        for (carried, &last) in self.flow.carried.iter().zip(&state[self.plan.links.len()..]) {
+            known.insert(carried.after, last);
+            if !carried.is_total {
+                ir::assign(self.variables[&carried.before], last);
+            }
+        }
+        let named: FxHashMap<_, _> = graph.variables().map(|(variable, id)| (&variable.name, id)).collect();
+        let assignments = self.plan.finish.iter().filter_map(|&position| match &graph.nodes[position] {
+            ir::Node { kind: Kind::Assign(variable), inputs, .. } => Some((named[&variable.name], inputs[0])),
+            _ => None,
+        });
+        let (variables, values): (Vec<_>, Vec<_>) = assignments.unzip();
+        for (variable, value) in variables.iter().zip(replay(part(graph, &self.plan.finish), &known, &values)) {
+            ir::assign(self.variables[variable], value);
+        }
+    }
+
+    /// Records a stage's work on one micro-batch, which changes its items of the state.
+    fn work(&self, number: usize, mut known: Known, state: &mut FxHashMap<usize, Tensor>) {
+        let (graph, stage, first_variable) = (self.flow.graph, &self.plan.stages[number], self.plan.links.len());
+        let (count, mut slots) = (state.get(&self.counter(number)).copied(), FxHashMap::default());
+        let mut slot = |depth: usize| {
+            let count = count.expect("a stage with a stash counts");
+            *slots.entry(depth).or_insert_with(|| map(Function::Rem, [count, scalar(DataType::U32, depth as f64)]))
+        };
+        for (item, link) in self.plan.links.iter().enumerate().filter(|(_, link)| link.to == number) {
+            let restore = |depth| {
+                let operands = [state[&item], slot(depth)];
+                let column = || ir::primitive(Primitive::DynamicSlice { axis: 1, size: 1 }, &operands);
+                let shape = graph.info(link.tensor).shape();
+                ir::with_origin(self.origin("restore", link.tensor), || reshaped(column(), shape))
+            };
+            known.insert(link.tensor, self.depth(link).map(restore).unwrap_or(state[&item]));
+        }
+        for port in &stage.loads {
+            let load = || host_load(&[INPUT_STREAM, &port.name].concat(), graph.info(port.tensor).clone());
+            known.insert(port.tensor, ir::with_origin(port_origin("input", port), load));
+        }
+        let carried = || stage.carried.iter().map(|&index| (first_variable + index, &self.flow.carried[index]));
+        known.extend(carried().map(|(item, it)| (it.before, state[&item])));
+
+        let sent: Vec<_> = self.plan.links.iter().enumerate().filter(|(_, link)| link.from == number).collect();
+        let mut wanted: Vec<_> = sent.iter().map(|(_, link)| link.tensor).collect();
+        wanted.extend(carried().map(|(_, it)| it.after).chain(stage.stores.iter().map(|port| port.tensor)));
+        let mut nodes = part(graph, &stage.nodes);
+        nodes.nodes.iter_mut().for_each(|node| node.origin.marks.ipu = None);
+        let values = replay(nodes, &known, &wanted);
+        known.extend(wanted.into_iter().zip(values));
+
+        for (item, link) in sent {
+            let value = known[&link.tensor];
+            let stash = |depth| {
+                let slot = slot(depth);
+                ir::with_origin(self.origin("stash", link.tensor), || {
+                    let column = reshaped(value, &[value.info().elements(), 1]);
+                    ir::primitive(Primitive::DynamicUpdate { axis: 1 }, &[state[&item], column, slot])
+                })
+            };
+            state.insert(item, self.depth(link).map_or(value, stash));
+        }
+        state.extend(carried().map(|(item, it)| (item, known[&it.after])));
+        state.extend(count.map(|count| (self.counter(number), map(Function::Add, [count, scalar(DataType::U32, 1.0)]))));
+        for port in &stage.stores {
+            ir::with_origin(port_origin("output", port), || host_store(&[OUTPUT_STREAM, &port.name].concat(), known[&port.tensor]));
+        }
+    }
+
+    /// A weight, or a copy of it if another chip has read it first.
+    fn weight_on(&mut self, chip: u16, weight: TensorId) -> Tensor {
+        let original = self.variables[&weight];
+        match self.copies.entry((weight, chip)) {
+            _ if *self.homes.entry(weight).or_insert(chip) == chip => original,
+            Entry::Occupied(copy) => *copy.get(),
+            Entry::Vacant(copy) => {
+                let mut state = [original];
+                Routine::copy(vec![0], &[original.info()], chip).run(&mut state);
+                *copy.insert(state[0])
+            }
+        }
+    }
+
+    /// How many micro-batches a link holds, if it is a stash.
+    fn depth(&self, link: &Link) -> Option<usize> {
+        (self.flow.chips[link.from] == self.flow.chips[link.to]).then_some(self.micro_batches.min(link.to - link.from))
+    }
+
+    fn counter(&self, stage: usize) -> usize {
+        self.plan.links.len() + self.flow.carried.len() + stage
+    }
+
+    /// An item's type and shape. A stash has a column for each micro-batch, so that every tile has a share of each.
+    fn info(&self, item: usize) -> TensorInfo {
+        let graph = self.flow.graph;
+        let Some(link) = self.plan.links.get(item) else {
+            let carried = self.flow.carried.get(item - self.plan.links.len());
+            return carried.map_or(TensorInfo::new(DataType::U32, []), |it| graph.info(it.before).clone());
+        };
+        let info = graph.info(link.tensor);
+        self.depth(link).map_or(info.clone(), |depth| info.with_shape([info.elements(), depth]))
+    }
+
+    /// An op that is credited to the line that made a tensor.
+    fn origin(&self, op: &'static str, tensor: TensorId) -> Origin {
+        let own = own_origin(op, Marks::default());
+        self.flow.graph.producer(tensor).map_or(own.clone(), |node| Origin { source: node.origin.source.clone(), ..own })
+    }
+}
+
+pub(super) fn own_origin(op: &'static str, marks: Marks) -> Origin {
+    Origin { op, source: Source::Text("the pipeline".into()), marks }
+}
+
+fn port_origin(op: &'static str, port: &Port) -> Origin {
+    Origin { op, source: Source::Text(format!("{op} '{}'", port.name).into()), marks: Marks::default() }
+}
+
+fn on(chip: u16) -> Marks {
+    Marks { ipu: Some(chip), ..Marks::default() }
+}
+
+/// The nodes at these positions, but for those that declare and assign variables.
+fn part(graph: &Graph, positions: &BTreeSet<usize>) -> Graph {
+    let mut part = graph.clone();
+    part.retain(|at| positions.contains(&at) && !matches!(graph.nodes[at].kind, Kind::Variable(_) | Kind::Assign(_)));
+    part
+}
+
+/// Records a part of the graph on what is known, and gives the tensors that are wanted.
+fn replay(mut part: Graph, known: &Known, wanted: &[TensorId]) -> Vec<Tensor> {
+    let port = |&tensor: &TensorId| Port { name: "".into(), tensor };
+    (part.inputs, part.outputs) = (known.keys().map(port).collect(), wanted.iter().map(port).collect());
+    ir::replay(&part, &Vec::from_iter(known.values().copied()), &mut |_, _| None)
+}
