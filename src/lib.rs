@@ -55,6 +55,7 @@ mod manual {
         ipu_model: "docs/ipu-model.md",
         options: "docs/options.md",
         sessions: "docs/sessions.md",
+        training: "docs/training.md",
         vertices: "docs/vertices.md",
     }
 }

@@ -82,12 +82,15 @@ struct Walk {
     read_by_loop: FxHashMap<usize, Vec<BufferId>>,
 }
 
+#[derive(Default)]
 struct Block {
     end: usize,
     reads: usize,
     written: usize,
     /// What the second branch overwrites without reading.
     replaced_by_else: FxHashSet<BufferId>,
+    /// What the second branch is the last to read. The first needn't keep that.
+    used_up_by_else: Vec<BufferId>,
 }
 
 impl Walk {
@@ -117,7 +120,7 @@ impl Walk {
             }
             Point::End(start) => {
                 let (reads, written) = (self.reads.len(), self.written.len());
-                self.blocks.push(Block { end: at, reads, written, replaced_by_else: FxHashSet::default() });
+                self.blocks.push(Block { end: at, reads, written, ..Block::default() });
                 self.read_by_loop.remove(&start).into_iter().flatten().for_each(|id| self.need(id, at));
                 if let Point::While(condition) = points[start] {
                     self.need(condition, at);
@@ -130,14 +133,15 @@ impl Walk {
             }
             Point::Else => {
                 let block = self.blocks.pop().expect("a block is open");
+                let used_up_by_else = self.close_used_up(&block, at);
                 let replaced_by_else = self.replaced(&block).into_iter().collect::<FxHashSet<_>>();
                 replaced_by_else.iter().for_each(|&id| self.need(id, at));
-                self.blocks.push(Block { end: at, written: self.written.len(), replaced_by_else, ..block });
+                self.blocks.push(Block { end: at, written: self.written.len(), replaced_by_else, used_up_by_else, ..block });
             }
             Point::If(condition) => {
                 let block = self.blocks.pop().expect("a block is open");
                 let kept_by_else = self.replaced(&block).into_iter().filter(|id| !block.replaced_by_else.contains(id));
-                kept_by_else.chain([condition]).for_each(|id| self.need(id, at));
+                kept_by_else.chain(block.used_up_by_else.iter().copied()).chain([condition]).for_each(|id| self.need(id, at));
             }
         }
     }
@@ -149,6 +153,18 @@ impl Walk {
         if may_not_run {
             self.replaced(&block).into_iter().for_each(|id| self.need(id, at));
         }
+    }
+
+    /// Begins here the spans of the values that a block is the last to read, and gives their buffers.
+    fn close_used_up(&mut self, block: &Block, at: usize) -> Vec<BufferId> {
+        let mut used_up = Vec::new();
+        for &id in &self.reads[block.reads..] {
+            if let Some(end) = self.needed_until[id.0].take_if(|end| *end < block.end) {
+                self.spans[id.0].push(Span { start: at, end });
+                used_up.push(id);
+            }
+        }
+        used_up
     }
 
     /// The buffers that are needed after a block, and that it overwrites without reading.

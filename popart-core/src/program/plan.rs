@@ -112,7 +112,8 @@ impl Plan {
     }
 
     fn hands_over(&mut self, program: &Program, at: usize, from: BufferId, to: BufferId) -> bool {
-        let Point::Run(task) = self.points[at] else { return false };
+        // What the first branch leaves and what the second starts from never exist together.
+        let Point::Run(task) = self.points[at] else { return self.points[at] == Point::Else };
         let task = &program[task];
         let mut among =
             |ids: &[BufferId], owner| (0..ids.len()).filter(|&i| self.find(ids[i]) == owner).collect::<Vec<_>>();

@@ -1,6 +1,12 @@
 //! Training sessions.
 
+mod checkpoints;
+mod files;
+mod layers;
+mod memory;
 mod optimizers;
+mod precision;
+mod serving;
 mod steps;
 
 use popart::prelude::*;

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::types::{Result, bail, ensure};
@@ -11,7 +11,6 @@ const SUFFIX: &str = ".partial";
 
 /// Has `write` fill a new file beside `path`, which takes its place once it is on the disk. Folders are created.
 pub fn replace(path: &Path, write: impl FnOnce(&mut BufWriter<&File>) -> io::Result<()>) -> Result<()> {
-    static WRITES: AtomicU64 = AtomicU64::new(0);
     let (Some(folder), Some(name)) = (path.parent(), path.file_name()) else { bail!("it names no file") };
     ensure!(path.is_file() || !path.exists(), "something that isn't a file has this name");
     let folder = if folder.as_os_str().is_empty() { Path::new(".") } else { folder };
@@ -19,11 +18,7 @@ pub fn replace(path: &Path, write: impl FnOnce(&mut BufWriter<&File>) -> io::Res
     let prefix = format!(".{}.", name.display());
     remove_abandoned(folder, &prefix);
 
-    let partial =
-        folder.join(format!("{prefix}{}-{}{SUFFIX}", std::process::id(), WRITES.fetch_add(1, Ordering::Relaxed)));
-    let file = File::create(&partial)?;
-    // The lock tells others that its writer lives. A file system without locks only keeps abandoned files.
-    _ = file.lock();
+    let (partial, file) = create_locked(folder, &prefix)?;
     let finish = || {
         let mut writer = BufWriter::new(&file);
         write(&mut writer)?;
@@ -36,14 +31,28 @@ pub fn replace(path: &Path, write: impl FnOnce(&mut BufWriter<&File>) -> io::Res
     Ok(())
 }
 
+/// A new file, whose lock tells others that its writer lives. A file system without locks only keeps abandoned files.
+fn create_locked(folder: &Path, prefix: &str) -> io::Result<(PathBuf, File)> {
+    static WRITES: AtomicU64 = AtomicU64::new(0);
+    loop {
+        let number = WRITES.fetch_add(1, Ordering::Relaxed);
+        let path = folder.join(format!("{prefix}{}-{number}{SUFFIX}", std::process::id()));
+        let file = File::create(&path)?;
+        _ = file.lock();
+        // Until it was locked, it looked abandoned.
+        if path.try_exists()? {
+            return Ok((path, file));
+        }
+    }
+}
+
 /// Removes what writers that were killed have left.
 fn remove_abandoned(folder: &Path, prefix: &str) {
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-        let is_partial =
-            entry.file_name().to_str().is_some_and(|name| name.starts_with(prefix) && name.ends_with(SUFFIX));
-        // An empty one may be a moment away from being locked.
-        let has_bytes = || entry.metadata().is_ok_and(|it| it.is_file() && it.len() > 0);
-        if is_partial && has_bytes() && File::open(entry.path()).is_ok_and(|file| file.try_lock().is_ok()) {
+        if entry.file_name().to_str().is_some_and(|name| name.starts_with(prefix) && name.ends_with(SUFFIX))
+            && let Ok(file) = File::open(entry.path())
+            && file.try_lock().is_ok()
+        {
             _ = fs::remove_file(entry.path());
         }
     }

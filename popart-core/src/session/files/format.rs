@@ -1,12 +1,14 @@
 //! One safetensors file. Arrays go straight between it and their own memory, so neither is held twice.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 use std::fs::File;
 use std::io::{BufReader, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo as Entry};
+use serde::de::{self, Deserializer, IgnoredAny, MapAccess, Visitor};
 
 use super::atomic;
 use crate::session::Arrays;
@@ -70,12 +72,34 @@ fn read_header(file: &mut BufReader<File>) -> Result<Metadata> {
     let mut text = vec![0; length as usize];
     file.seek(SeekFrom::Start(WORD as u64))?;
     file.read_exact(&mut text)?;
-    let header: Metadata =
-        serde_json::from_slice(&text).map_err(|error| Error::new(error).context("its header is invalid"))?;
+    let invalid = |error| Error::new(error).context("its header is invalid");
+    serde_json::Deserializer::from_slice(&text).deserialize_map(DistinctNames).map_err(invalid)?;
+    let header: Metadata = serde_json::from_slice(&text).map_err(invalid)?;
     let needed = header.data_len() as u64;
     ensure!(needed <= rest, "it is truncated: its arrays take {needed} bytes, but there are {rest}");
     ensure!(needed == rest, "it has {} bytes that belong to no array", rest - needed);
     Ok(header)
+}
+
+/// Refuses a header that has a name twice, of which [`Metadata`] would silently keep the last.
+struct DistinctNames;
+
+impl<'de> Visitor<'de> for DistinctNames {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("arrays by name")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<(), A::Error> {
+        let mut names = BTreeSet::<String>::new();
+        while let Some((name, IgnoredAny)) = entries.next_entry()? {
+            if let Some(name) = names.replace(name) {
+                return Err(de::Error::custom(format_args!("it lists '{name}' twice")));
+            }
+        }
+        Ok(())
+    }
 }
 
 fn what_it_is(opening: &[u8]) -> &'static str {
