@@ -2,6 +2,10 @@
 //!
 //! Everything runs on a thread with a 2 MB stack. An argument picks the cases whose names contain it.
 
+#[allow(dead_code)] // The tests use the rest.
+#[path = "../tests/suite/models/message.rs"]
+mod message;
+
 use std::time::Instant;
 
 use popart::prelude::*;
@@ -23,6 +27,7 @@ type Case = fn(usize) -> Result<()>;
 /// Cases whose time should be in proportion to their size.
 const TIMED: &[(&str, usize, Case)] = &[
     ("chain of ops", 100_000, |ops| call(model(|x| chain(x, ops))?)),
+    ("ONNX chain", 100_000, |nodes| call(popart::onnx::from_bytes(message::chain(nodes).as_ref())?)),
     ("gradient of a chain", 100_000, |ops| call(model(|x| grad(chain(x, ops), x))?)),
     ("wide graph", 100_000, |ops| call(model(|x| concat(Vec::from_iter((0..ops / 2).map(|i| sin(x + i)))))?)),
     ("weights, inference", 10_000, |weights| call(model(|x| weighted(x, weights))?)),

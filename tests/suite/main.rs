@@ -8,6 +8,7 @@ mod ir;
 mod language;
 mod limits;
 mod ops;
+mod models;
 mod options;
 mod remote;
 mod replicas;

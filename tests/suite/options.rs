@@ -92,9 +92,13 @@ fn the_option_maps_are_apart() {
 }
 
 #[test]
-fn an_unknown_key_is_refused_on_every_device() {
+fn an_unknown_key_is_refused_on_every_device() -> popart::Result<()> {
+    let mut builder = Builder::new();
+    let [a, b] = ["a", "b"].map(|name| builder.input(name, TensorInfo::new(DataType::F32, [1, 2, 32, 32])));
+    builder.output("sum", a + b);
+    let proto = builder.model_proto()?;
     for (device, field) in devices().iter().flat_map(|device| MAPS.map(|field| (device, field))) {
-        let built = session(plus::model(), device, |options| *field(options) = map(&[("option", "value")]));
+        let built = session(popart::onnx::from_bytes(&proto)?, device, |options| *field(options) = map(&[("option", "value")]));
         let text = assert_fails(built.and_then(|mut session| session.prepare_device()), &[]);
         assert!(text.ends_with("Unrecognised option 'option'"), "{text}");
     }
@@ -104,6 +108,7 @@ fn an_unknown_key_is_refused_on_every_device() {
     let wrong =
         session(plus::model(), &Device::cpu(), |options| options.matmul_options = map(&[("partialsType", "int")]));
     assert_fails(wrong, &["'float' or 'half'"]);
+    Ok(())
 }
 
 #[test]

@@ -17,7 +17,7 @@ fn addition() -> Result<Model> {
     let mut builder = Builder::new();
     let [a, b] = ["a", "b"].map(|name| builder.input(name, TensorInfo::new(DataType::F16, [2])));
     builder.output("sum", a + b);
-    builder.finish()
+    popart::onnx::from_bytes(&builder.model_proto()?)
 }
 
 fn session(files: &[&str]) -> Result<InferenceSession> {

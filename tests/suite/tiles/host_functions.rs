@@ -43,7 +43,7 @@ fn model(inputs: usize) -> Result<Model> {
     let id = OperatorIdentifier::new("test.custom_ops", "HostOp", 2);
     let c = builder.custom_op(&id, [a, b].into_iter().cycle().take(inputs), attributes)?[0];
     builder.output("c", c);
-    builder.finish()
+    popart::onnx::from_bytes(&builder.model_proto()?)
 }
 
 fn add(inputs: &[Operand<'_>], outputs: &mut [OperandMut<'_>]) -> Result<()> {

@@ -1,15 +1,18 @@
 //! Writing a graph's nodes as messages.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use prost::Message;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::ir::{Attributes, Control, Graph, Kind, Node, OpCall, TensorId, Values, Variable, VariableKind};
+use crate::ir::{
+    Attributes, Control, Graph, Kind, Node, OpCall, OperatorIdentifier, TensorId, Values, Variable, VariableKind,
+    find_op,
+};
 use crate::onnx::data_types::{code, first_opset};
 use crate::onnx::proto::{self, AttributeKind};
 use crate::onnx::{attributes, tensors};
-use crate::types::{DataType, Result, TensorData, TensorInfo, bail};
+use crate::types::{DataType, Result, TensorData, TensorInfo, bail, ensure};
 
 /// The opset that is written, unless a type or an op needs a later one.
 const OPSET: u32 = 21;
@@ -21,13 +24,17 @@ pub struct Writer<'a> {
     constants: FxHashMap<TensorData, String>,
     taken: FxHashSet<String>,
     opsets: BTreeMap<&'static str, u32>,
+    /// The domain, name and version of each op that is written as itself.
+    custom_ops: BTreeSet<(&'static str, &'static str, u32)>,
 }
 
 /// The model whose main graph this is.
 pub fn model(name: &str, graph: &Graph, values: &Values) -> Result<proto::Model> {
     let (main, opsets) = (proto::Graph { name: name.into(), ..Default::default() }, [("", OPSET)].into());
-    let mut writer = Writer { values, graph: main, constants: Default::default(), taken: Default::default(), opsets };
+    let (constants, taken, custom_ops) = Default::default();
+    let mut writer = Writer { values, graph: main, constants, taken, opsets, custom_ops };
     writer.main(graph)?;
+    writer.check_versions()?;
     let opset =
         |(domain, version): (&&str, &u32)| proto::Opset { domain: (*domain).into(), version: (*version).into() };
     Ok(proto::Model {
@@ -77,6 +84,7 @@ impl Writer<'_> {
 
     /// A variable is an initializer. State is an input too, so that the caller can carry it from run to run.
     fn variable(&mut self, variable: &Variable) -> Result<String> {
+        ensure!(variable.init.home.is_none(), "'{}' lives in a remote buffer, which ONNX can't say", variable.name);
         let name = self.claim(&variable.name);
         let declaration = self.declaration(&name, &variable.info);
         let mut initializer = tensors::encode(&name, &self.values.variable(variable)?);
@@ -131,10 +139,24 @@ impl Writer<'_> {
     }
 
     fn custom(&mut self, call: &OpCall, inputs: &[&str], outputs: usize) -> Result<Vec<String>> {
+        self.custom_ops.insert((call.schema.domain, call.schema.name, call.schema.version));
         let opset = self.opsets.entry(call.schema.domain).or_default();
         *opset = call.schema.version.max(*opset);
         let inputs: Vec<_> = call.spread(inputs.iter().copied()).into_iter().map(Option::unwrap_or_default).collect();
         self.node(call.schema.domain, call.schema.name, &inputs, outputs, &call.attributes)
+    }
+
+    /// A file has one opset for each domain, which must lead back to the versions that were written.
+    fn check_versions(&self) -> Result<()> {
+        self.custom_ops.iter().try_for_each(|&(domain, name, version)| {
+            let opset = self.opsets[domain];
+            let found = find_op(&OperatorIdentifier::new(domain, name, opset))?.version;
+            ensure!(
+                found == version,
+                "{domain}.{name}:{version} would load as version {found}, since another op needs opset {opset}"
+            );
+            Ok(())
+        })
     }
 
     fn branch(&mut self, graph: &Graph, inputs: &[&str]) -> Result<proto::Graph> {

@@ -14,6 +14,9 @@ use crate::onnx::data_types::from_code;
 use crate::onnx::{proto, tensors};
 use crate::types::{Error, Result, TensorData, bail, ensure};
 
+/// The most nodes that inlining functions may make.
+const MAX_INLINED: usize = 1_000_000;
+
 /// The domain, name and overload of a function.
 pub type FunctionKey<'a> = (&'a str, &'a str, &'a str);
 
@@ -30,7 +33,7 @@ pub struct Importer<'a> {
     pub custom_ops: FxHashMap<OperatorIdentifier, Result<&'static Schema>>,
     /// The functions that are being inlined, and how many nodes inlining has made.
     pub calls: Vec<&'a proto::Function>,
-    pub inlined: usize,
+    inlined: usize,
     /// Every read of a slot by the nodes that are being imported, their subgraphs included.
     reads: Vec<Slot>,
 }
@@ -115,6 +118,8 @@ impl Importer<'_> {
         scope: &mut Scope<'s>,
     ) -> Result<Block> {
         ensure!(scope.depth <= MAX_DEPTH, "subgraphs and functions are nested more than {MAX_DEPTH} deep");
+        self.inlined += if self.calls.is_empty() { 0 } else { nodes.len() };
+        ensure!(self.inlined <= MAX_INLINED, "the file's functions expand to more than {MAX_INLINED} nodes");
         let (first, mut producers) = (self.roles.len(), Vec::new());
         for (position, node) in nodes.iter().enumerate() {
             for name in node.output.iter().filter(|name| !name.is_empty()) {

@@ -16,7 +16,7 @@ pub use block::{Block, Node};
 use block::{Frame, Slot};
 use graphs::{Importer, Initializer, Scope};
 pub(crate) use operator::operators;
-pub use operator::{Action, Fields, Operand, Operator, Role, Setting, Statistic, natural};
+pub use operator::{Action, Fields, Operand, Operator, Role, Setting, Statistic, Target, natural};
 use rustc_hash::FxHashSet;
 
 use super::data_types::from_code;
@@ -101,6 +101,7 @@ fn classify(initializers: Vec<Initializer>, roles: &[Option<Role>]) -> Vec<Initi
     let classify = |mut it: Initializer| {
         it.kind = match roles[it.slot]? {
             _ if it.kind.is_some() => it.kind,
+            Role::Target => Some(VariableKind::Buffer),
             _ if !it.data.data_type().is_float() || it.data.shape().is_empty() => None,
             Role::Weight => Some(VariableKind::Weight),
             Role::Statistic => Some(VariableKind::Buffer),

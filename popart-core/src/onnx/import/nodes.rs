@@ -9,9 +9,6 @@ use crate::ir::{OperatorIdentifier, Schema, apply, find_op};
 use crate::onnx::{attributes, operators, proto};
 use crate::types::{Error, Marks, Origin, Result, Source, ensure, near_miss};
 
-/// The most nodes that inlining functions may make.
-const MAX_INLINED: usize = 1_000_000;
-
 pub fn origin(node: &proto::Node, op: &'static str) -> Origin {
     let text = match node.output.iter().find(|name| !name.is_empty()) {
         Some(output) if node.name.is_empty() => format!("the node of '{output}'"),
@@ -105,8 +102,6 @@ impl<'a> Importer<'a> {
     ) -> Result<Action> {
         let name = &function.name;
         ensure!(!self.calls.iter().any(|open| std::ptr::eq(*open, function)), "the function '{name}' calls itself");
-        self.inlined += function.node.len() + 1;
-        ensure!(self.inlined <= MAX_INLINED, "the file's functions expand to more than {MAX_INLINED} nodes");
         ensure!(node.input.len() <= function.input.len(), "'{name}' takes {} inputs", function.input.len());
         let declared = || function.attribute.iter().chain(function.defaults.iter().map(|default| &default.name));
         for (unknown, ..) in attributes.iter().filter(|(given, ..)| !declared().any(|other| other == given)) {

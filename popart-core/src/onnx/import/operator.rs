@@ -67,6 +67,8 @@ pub enum Role {
     Statistic,
     /// A part of the op's definition, such as a limit or a scale.
     Setting,
+    /// What the op assigns, whatever its type.
+    Target,
 }
 
 /// A type in which an op can take an input.
@@ -84,6 +86,10 @@ pub struct Setting(pub Tensor);
 /// A tensor that is saved with the weights, but isn't trained.
 #[derive(Clone, Copy)]
 pub struct Statistic(pub Tensor);
+
+/// A tensor that the op assigns.
+#[derive(Clone, Copy)]
+pub struct Target(pub Tensor);
 
 macro_rules! operands {
     ($($type:ty: $role:ident, |$tensor:ident| $value:expr;)*) => {$(
@@ -103,6 +109,7 @@ operands! {
     Tensor: Weight, |tensor| tensor;
     Setting: Setting, |tensor| Setting(tensor);
     Statistic: Statistic, |tensor| Statistic(tensor);
+    Target: Target, |tensor| Target(tensor);
     Vec<i64>: Setting, |tensor| value(tensor)?.to_i64s()?;
     Vec<f64>: Setting, |tensor| value(tensor)?.to_f64s()?;
     Vec<usize>: Setting, |tensor| value(tensor)?.to_i64s()?.into_iter().map(natural).collect::<Result<_>>()?;
@@ -139,6 +146,15 @@ impl Operand<'_> for Vec<Tensor> {
 
     fn take(node: &mut Node<'_>) -> Result<Self> {
         node.map(|tensor| tensor.ok_or_else(|| Error::new("an input is missing"))).collect()
+    }
+}
+
+/// All the inputs that are left, of which any may be left out.
+impl Operand<'_> for Vec<Option<Tensor>> {
+    const INPUT: Input = Vec::<Tensor>::INPUT;
+
+    fn take(node: &mut Node<'_>) -> Result<Self> {
+        Ok(node.collect())
     }
 }
 

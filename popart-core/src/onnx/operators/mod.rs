@@ -7,6 +7,7 @@ mod detection;
 mod elementwise;
 mod gguf;
 mod grams;
+mod graphcore;
 mod indexing;
 mod normalization;
 mod packing;
@@ -53,7 +54,7 @@ const STANDARD: &[&[Operator]] = &[
     windows::OPERATORS,
 ];
 
-const DOMAINS: &[(&str, &[&[Operator]])] = &[("ai.onnx", STANDARD)];
+const DOMAINS: &[(&str, &[&[Operator]])] = &[("ai.onnx", STANDARD), ("ai.graphcore", graphcore::TABLES)];
 
 /// For each domain and name, the op's versions, oldest first.
 static INDEX: LazyLock<BTreeMap<&str, BTreeMap<&str, Vec<&Operator>>>> = LazyLock::new(|| {

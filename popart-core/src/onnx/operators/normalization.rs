@@ -130,7 +130,7 @@ pub fn grouped(x: Tensor, groups: usize) -> Result<Tensor> {
 }
 
 /// With a momentum it uses the batch's statistics, and also gives the next running ones, and the batch's.
-fn batch_normalized(
+pub fn batch_normalized(
     x: Tensor,
     parameters: [Tensor; 4],
     epsilon: f64,

@@ -1,0 +1,186 @@
+//! The `popart` command.
+
+use std::fs;
+use std::process::Command;
+
+use popart::prelude::*;
+use popart::{Error, Result};
+use serde_json::Value;
+
+use super::message::{Message, graph, model, node, tensor};
+use crate::common::assert_fails;
+
+/// A folder in which the command runs.
+pub struct Folder(pub tempfile::TempDir);
+
+impl Folder {
+    pub fn new() -> Result<Self> {
+        Ok(Self(tempfile::Builder::new().prefix("modèles et données ").tempdir()?))
+    }
+
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> Result<()> {
+        Ok(fs::write(self.0.path().join(name), content)?)
+    }
+
+    fn read(&self, name: &str) -> Result<Vec<u8>> {
+        Ok(fs::read(self.0.path().join(name))?)
+    }
+
+    /// What the command prints, or else its refusal. On Linux it has 4 GB of address space.
+    #[track_caller]
+    pub fn popart(&self, arguments: &str) -> Result<String> {
+        let cap = if cfg!(target_os = "linux") { &["sh", "-c", "ulimit -v 4194304 && exec \"$@\"", "sh"][..] } else { &[] };
+        let mut words = cap.iter().copied().chain([env!("CARGO_BIN_EXE_popart")]).chain(arguments.split_whitespace());
+        let output = Command::new(words.next().unwrap()).args(words).current_dir(&self.0).output()?;
+        let [printed, refusal] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        match output.status.code() {
+            Some(0) => Ok(printed),
+            Some(1) if !refusal.contains("panicked") => Err(Error::new(refusal)),
+            _ => panic!("`{arguments}` ended with {}: {refusal}", output.status),
+        }
+    }
+}
+
+/// A file of the format's first version, laid out as NumPy does it.
+pub fn npy(descr: &str, is_fortran: bool, shape: &str, elements: &[u8]) -> Vec<u8> {
+    let order = if is_fortran { "True" } else { "False" };
+    let header = format!("{:117}\n", format!("{{'descr': '{descr}', 'fortran_order': {order}, 'shape': {shape}, }}"));
+    [b"\x93NUMPY\x01\x00", &(header.len() as u16).to_le_bytes()[..], header.as_bytes(), elements].concat()
+}
+
+fn floats(shape: &str, values: &[f32]) -> Vec<u8> {
+    npy("<f4", false, shape, &Vec::from_iter(values.iter().flat_map(|x| x.to_le_bytes())))
+}
+
+pub fn identity() -> Message {
+    model(graph(&["x"], [node("y = Identity(x)")], &["y"]))
+}
+
+/// `m.onnx` gives `a @ w - b` and `a`.
+fn folder() -> Result<Folder> {
+    let nodes = [node("product = MatMul(a, w)").bytes(3, "multiply"), node("y = Sub(product, b)")];
+    let main = graph(&["w: f32[2, 2]", "a: f32[batch, 2]", "b: f32[2]"], nodes, &["y: f32[batch, 2]", "a"]);
+    let folder = Folder::new()?;
+    folder.write("m.onnx", model(main.holding(tensor("w", array![[1f32, 2.], [3., 4.]]))))?;
+    folder.write("a.npy", floats("(1, 2)", &[1., 10.]))?;
+    folder.write("b.pb", tensor("", array![1f32, 2.]))?;
+    Ok(folder)
+}
+
+#[test]
+fn run_takes_inputs_in_order_or_by_name() -> Result<()> {
+    let folder = folder()?;
+    folder.write("x=é.NPY", floats("(2, 2)", &[1., 0., 0., 1.]))?;
+    for (arguments, y) in [
+        ("--input a.npy --input b.pb", [30., 40.]),
+        ("--input b=b.pb --input a.npy --device ipu-model", [30., 40.]),
+        ("--input b.pb --input a=a.npy --patterns none --threads 1", [30., 40.]),
+        ("--input a.npy --input w=x=é.NPY --input b.pb", [0., 8.]),
+    ] {
+        let printed = folder.popart(&format!("run m.onnx {arguments} --output-dir new/folder"))?;
+        assert!(printed.contains("output_0.npy: y f32[1, 2]"), "{printed}");
+        assert_eq!(folder.read("new/folder/output_0.npy")?, floats("(1, 2)", &y));
+        assert_eq!(folder.read("new/folder/output_1.npy")?, folder.read("a.npy")?);
+    }
+    folder.popart("run m.onnx --input a.npy --input b.pb --output-format pb")?;
+    assert_eq!(folder.read("output_0.pb")?, tensor("y", array![[30f32, 40.]]).as_ref());
+    Ok(())
+}
+
+#[test]
+fn arrays_of_any_order_and_byte_order_are_read() -> Result<()> {
+    let folder = Folder::new()?;
+    folder.write("m.onnx", identity())?;
+    let shorts = npy("<i2", false, "(2, 1, 3)", &[1, 0, 2, 0, 3, 0, 4, 0, 5, 0, 6, 1]);
+    let second_version = [b"\x93NUMPY\x02\x00", &shorts[8..10], &[0, 0], &shorts[10..]].concat();
+    for (given, expected) in [
+        (npy(">i2", false, "(2, 1, 3)", &[0, 1, 0, 2, 0, 3, 0, 4, 0, 5, 1, 6]), Some(&shorts)),
+        (npy("<i2", true, "(2, 1, 3)", &[1, 0, 4, 0, 2, 0, 5, 0, 3, 0, 6, 1]), Some(&shorts)),
+        (npy(">i2", true, "(2L, 1L, 3L)", &[0, 1, 0, 4, 0, 2, 0, 5, 0, 3, 1, 6]), Some(&shorts)),
+        (second_version, Some(&shorts)),
+        (npy("|b1", false, "(2,)", &[0, 1]), None),
+        (npy("<f2", false, "()", &[0, 0x3C]), None),
+        (npy("<u8", false, "(0, 3)", &[]), None),
+    ] {
+        folder.write("x", &given)?;
+        folder.popart("run m.onnx --input x")?;
+        assert_eq!(&folder.read("output_0.npy")?, expected.unwrap_or(&given));
+    }
+    Ok(())
+}
+
+#[test]
+fn mistakes_are_refused() -> Result<()> {
+    let folder = folder()?;
+    for (arguments, cause) in [
+        ("run m.onnx --input a.npy", "input 'b' is missing"),
+        ("run m.onnx --input b.pb --input a.npy", "input 'a' must be f32[batch, 2], but is f32[2]"),
+        ("run m.onnx --input a.npy --input b.pb --input b.pb", "b.pb has no input to go to"),
+        ("run m.onnx --input a=a.npy --input a=a.npy", "input 'a' is given twice"),
+        ("run m.onnx --input c=a.npy", "no input 'c'"),
+        ("run m.onnx --input a.npy --input b.pb --output-dir a.npy", "a.npy: "),
+        ("run m.onnx --input a.npy --input b.pb --threads 0", "thread"),
+        ("run m.onnx --device gpu", "ipu-model"),
+        ("bench m.onnx --runs 0", "--runs"),
+        ("bench m.onnx --dim length=3", "no input has a dimension 'length'"),
+        ("bench m.onnx --dim batch=1000000000000", "no room"),
+        ("profile m.onnx --target gc3", "gc200"),
+        ("rn m.onnx", "run"),
+    ] {
+        assert_fails(folder.popart(arguments), &[cause]);
+    }
+    Ok(())
+}
+
+fn json(printed: &str) -> Value {
+    serde_json::from_str(printed).expect("it prints JSON and nothing else")
+}
+
+#[test]
+fn bench_makes_up_inputs_and_times_each_op() -> Result<()> {
+    let folder = folder()?;
+    let report = json(&folder.popart("bench m.onnx --runs 3 --dim batch=5 --per-op --json")?);
+    assert!(report["load_ms"].as_f64() > Some(0.0) && report["median_ms"].as_f64() > Some(0.0));
+    assert_eq!((&report["runs"], &report["inputs"]["a"]), (&3.into(), &"f32[5, 2]".into()));
+    assert!(report["ops"].as_array().unwrap().iter().any(|op| op["op"] == "MatMul" && op["node"] == "node 'multiply'"));
+    let text = folder.popart("bench m.onnx --input a.npy --per-op --device ipu-model")?;
+    assert!(["input a: f32[1, 2]", "median of 20", "MatMul"].iter().all(|part| text.contains(part)), "{text}");
+    Ok(())
+}
+
+#[test]
+fn profile_reports_cycles_and_memory() -> Result<()> {
+    let folder = folder()?;
+    for target in ["gc2", "gc200", "bow", "c600"] {
+        let report = json(&folder.popart(&format!("profile m.onnx --target {target} --partials half --json"))?);
+        let count = |group: &str, name: &str| report[group][name].as_u64().unwrap();
+        let parts = ["compute", "exchange", "sync", "host"].map(|part| count("cycles", part));
+        assert!(parts[0] > 0 && parts[3] > 0 && count("cycles", "total") == parts.iter().sum::<u64>());
+        assert!((1..=count("memory", "total_bytes")).contains(&count("memory", "max_tile_bytes")));
+    }
+    assert!(folder.popart("profile m.onnx --input a.npy --html page.html")?.contains("cycles"));
+    assert!(String::from_utf8_lossy(&folder.read("page.html")?).contains("multiply"));
+    Ok(())
+}
+
+#[test]
+fn inspect_describes_even_what_cannot_be_loaded() -> Result<()> {
+    let folder = folder()?;
+    let text = folder.popart("inspect m.onnx --weights")?;
+    for part in ["ai.onnx 21", "a: f32[batch, 2]", "y: f32[batch, 2]", "1 MatMul", "w: f32[2, 2]", "unsupported: none"] {
+        assert!(text.contains(part), "{part}: {text}");
+    }
+    folder.write("custom.onnx", include_bytes!("../formats/export-v1.onnx"))?;
+    assert!(folder.popart("inspect custom.onnx")?.contains("unknown op com.example.Cube"));
+    assert_fails(folder.popart("bench custom.onnx"), &["custom.onnx", "unknown op com.example.Cube"]);
+    Ok(())
+}
+
+#[test]
+fn help_lists_the_flags() -> Result<()> {
+    let folder = Folder::new()?;
+    for (command, flag) in [("", "inspect"), ("run", "--output-dir"), ("bench", "--runs"), ("profile", "--html")] {
+        assert!(folder.popart(&format!("{command} --help"))?.contains(flag));
+    }
+    Ok(())
+}

@@ -1,0 +1,41 @@
+//! Whole ONNX files: loading them, writing them, and the command that runs them.
+
+#[cfg(feature = "cli")]
+mod broken;
+#[cfg(feature = "cli")]
+mod command;
+mod export;
+mod graphcore;
+mod import;
+mod message;
+mod portable;
+
+use popart::prelude::*;
+use popart::{Result, TensorData, onnx, with_type};
+
+use message::Message;
+
+fn session(file: &Message) -> Result<InferenceSession> {
+    InferenceSession::new(onnx::from_bytes(file.as_ref())?, &Device::cpu())
+}
+
+/// A tensor's elements, whatever their type.
+fn numbers(data: &TensorData) -> Result<Vec<f64>> {
+    with_type!(data.data_type(), T in [bool, u8, i8, u16, i16, u32, i32, u64, i64, f16, f32, f64] => {
+        Ok(data.as_slice::<T>()?.iter().map(|&x| popart::Element::to_f64(x)).collect())
+    })
+}
+
+/// Floats may differ by this share of the largest one.
+#[track_caller]
+fn assert_close(label: &str, found: &[TensorData], expected: &[TensorData], tolerance: f64) -> Result<()> {
+    assert_eq!(found.len(), expected.len(), "{label}");
+    for (index, (found, expected)) in found.iter().zip(expected).enumerate() {
+        let (ours, theirs) = (numbers(found)?, numbers(expected)?);
+        let largest = theirs.iter().filter(|x| x.is_finite() && expected.data_type().is_float());
+        let slack = tolerance * largest.fold(0.0, |largest, x| x.abs().max(largest));
+        let is_close = ours.iter().zip(&theirs).all(|(a, b)| a == b || (a - b).abs() <= slack);
+        assert!(found.info() == expected.info() && is_close, "{label}, output {index}: {found} isn't {expected}");
+    }
+    Ok(())
+}
