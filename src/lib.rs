@@ -53,6 +53,7 @@ mod manual {
         language: "docs/language.md",
         ipu_fitting: "docs/ipu-fitting.md",
         ipu_model: "docs/ipu-model.md",
+        ops: "docs/ops.md",
         options: "docs/options.md",
         sessions: "docs/sessions.md",
         training: "docs/training.md",

@@ -265,7 +265,7 @@ cases! {
     "F.rms_norm(matrix, [4], four, 0.25)": (matrix, four) => RmsNorm::new().eps(0.25).apply((matrix, Some(four)));
     "F.embedding(places, matrix)": (matrix, places) => embedding(matrix, places);
     "F.scaled_dot_product_attention(signal, -signal, taps, is_causal=True)": (signal, taps) => Attention::new().causal(true).apply((signal, -signal, taps, None, None));
-    "F.scaled_dot_product_attention(two_by_two, six_by_two[:3], matrix, mask)": (two_by_two, six_by_two, matrix, mask) => attention(two_by_two, split(six_by_two, 2)[0], matrix, mask, None);
+    "F.scaled_dot_product_attention(two_by_two, six_by_two[:3], matrix, mask)": (two_by_two, six_by_two, matrix, mask) => attention(two_by_two, Slice::new().stop(3).apply(six_by_two), matrix, mask, None);
     (cube) => rotary(cube, None);
     "F.l1_loss(a, b)": (a, b) => l1_loss(a, b);
     "F.huber_loss(wide, b)": (wide, b) => huber_loss(wide, b);

@@ -5,8 +5,11 @@ mod checker;
 mod element_types;
 mod generated;
 mod mistakes;
+mod operands;
 mod pitfalls;
 mod table;
+
+use std::ops::Range;
 
 use popart::half::{bf16, f16};
 use popart::ndarray::ArrayD;
@@ -98,6 +101,13 @@ fn model(inputs: &[TensorData], body: impl FnOnce(&[Tensor]) -> Vec<Tensor>) -> 
         builder.output(&format!("y{index}"), output);
     }
     builder.finish()
+}
+
+/// The seeds of a property test: the first `quick`, unless `POPART_SEEDS` is a range such as `100..5000`.
+fn seeds(quick: u64) -> Range<u64> {
+    let Ok(range) = std::env::var("POPART_SEEDS") else { return 0..quick };
+    let (start, end) = range.split_once("..").expect("POPART_SEEDS is a range, such as 100..5000");
+    start.parse().unwrap()..end.parse().unwrap()
 }
 
 /// Fails with every fault, so that one run shows them all.

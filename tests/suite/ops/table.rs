@@ -72,7 +72,7 @@ impl Case {
         self.source.split(|letter: char| !letter.is_alphanumeric() && letter != '_').next().unwrap()
     }
 
-    fn inputs(&self, float: DataType) -> Vec<TensorData> {
+    pub fn inputs(&self, float: DataType) -> Vec<TensorData> {
         self.inputs.iter().flat_map(|name| arrays(name, float)).collect()
     }
 

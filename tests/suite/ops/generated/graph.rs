@@ -83,6 +83,10 @@ impl Generated {
         self.nodes[tensor].value.shape().to_vec()
     }
 
+    pub fn is_finite(&self, tensor: usize) -> bool {
+        self.nodes[tensor].value.iter().all(|element| element.is_finite())
+    }
+
     pub fn any_length(&mut self) -> usize {
         let lengths = [0, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3, 3, 4, 4, 4, 5, 5, 5, 7, 8, 16, 17, 35];
         self.random.choice(lengths).unwrap()

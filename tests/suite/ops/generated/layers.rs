@@ -103,7 +103,9 @@ pub fn window(graph: &mut Generated, x: usize) -> Option<usize> {
             let groups =
                 graph.random.choice([1, 1, 2, shape[1]]).filter(|&groups| shape[1].checked_rem(groups) == Some(0))?;
             let filters = groups * if groups > 2 { graph.random.usize(1..3) } else { graph.any_length().min(17) };
-            let w = graph.operand(&[[filters, shape[1] / groups], size].concat());
+            // Whether padding times infinity makes a NaN is left open.
+            let w = Some(graph.operand(&[[filters, shape[1] / groups], size].concat()))
+                .filter(|&w| padding == [0, 0] || graph.is_finite(w))?;
             step!(graph, false, [x, w] with conv, groups =>
                 Conv2d::new().stride(stride).padding(conv.padding).dilation(dilation).groups(groups).apply((x, w, None)),
                 conv.convolve(x, w, groups))

@@ -1,4 +1,4 @@
-//! Generated graphs against a naive reference. `POPART_GRAPHS=100..5000` tries other ones than a quick run does.
+//! Generated graphs against a naive reference.
 
 mod graph;
 mod layers;
@@ -11,17 +11,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use popart::{DataType, GradientCheck, Tensor, TensorData};
 
-use super::{Setting, assert_no_faults, epsilon, is_near, model, settings, typed, values};
+use super::{Setting, assert_no_faults, epsilon, is_near, model, seeds, settings, typed, values};
 use graph::{Generated, Kind};
 use reference::Array;
 
 /// Lists what `fault` finds in each graph of a kind, or how it panics.
 fn faults(kind: Kind, quick: u64, fault: impl Fn(&Generated) -> Result<(), String>) -> Vec<String> {
-    let parse = |range: String| {
-        let (start, end) = range.split_once("..").expect("POPART_GRAPHS is a range, such as 100..5000");
-        start.parse().unwrap()..end.parse().unwrap()
-    };
-    let tried = std::env::var("POPART_GRAPHS").map_or(0..quick, parse).filter_map(|number| {
+    let tried = seeds(quick).filter_map(|number| {
         let graph = Generated::new(kind, number);
         let outcome = catch_unwind(AssertUnwindSafe(|| fault(&graph))).unwrap_or_else(|_| Err("it panicked".into()));
         Some(format!("graph {number}: {}\n{graph}", outcome.err()?))
@@ -83,7 +79,7 @@ fn compare(graph: &Generated, setting: &Setting, outputs: &[usize], expected: &[
 fn values_match_a_naive_reference() {
     let settings = settings();
     assert_no_faults(faults(Kind::Values, 120, |graph| {
-        let mut others: Vec<_> = (0..4).map(|trial| graph.evaluate(Some(trial)).into_iter()).collect();
+        let mut others: Vec<_> = (0..6).map(|trial| graph.evaluate(Some(trial)).into_iter()).collect();
         let expect = |values| Expected { values, others: others.iter_mut().flat_map(Iterator::next).collect() };
         let expected: Vec<_> = graph.evaluate(None).into_iter().map(expect).collect();
         settings.iter().try_for_each(|setting| compare(graph, setting, &graph.results(), &expected))?;

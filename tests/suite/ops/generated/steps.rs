@@ -183,8 +183,9 @@ fn along_lines(graph: &mut Generated, x: usize) -> Option<usize> {
             reference::lines(x, axis, running)),
         1 => step!(graph, true, [x] with axis => Sort::new().axis(axis).apply(x), reference::lines(x, axis, sorted)),
         2 => softmax_along(graph, x, axis),
-        3 => step!(graph, false, [x] with axis => LogSoftmax::new().axis(axis).apply(x),
-            reference::lines(x, axis, reference::log_softmax)),
+        // Near zero its error is absolute, and that of a step is taken to be relative.
+        3 => step!(graph, false, [x] with axis => LogSoftmax::new().axis(axis).apply(x) - 1,
+            reference::lines(x, axis, reference::log_softmax) - 1.0),
         _ => step!(graph, false, [x] => LayerNorm::new().eps(0.1).apply((x, None, None)),
             reference::lines(x, last, |line| reference::standardise(line, 0.1))),
     })
