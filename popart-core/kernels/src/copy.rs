@@ -1,7 +1,7 @@
 //! Copies between views: transposes, slices, broadcasts, padding and concatenation.
 
 use crate::threads::Disjoint;
-use crate::vector::{MAX_LANES, Vector, transpose, vectorised};
+use crate::vector::{MAX_LANES, Vector, vectorised};
 use crate::{Axis, Isa, Layout, Pool};
 
 /// The least bytes that are worth handing to another thread.
@@ -119,9 +119,13 @@ impl StridedCopy {
                 let (from, to) = ((from.cast(), read.columns.stride), (to.cast(), written.rows.stride));
                 return vectorised!(isa, V => transpose_tile::<V>(from, to, rows, columns));
             }
-            with_size!(self.size, T => for row in 0..rows as isize {
-                let from = (from.cast::<T>().offset(row * read.rows.stride), read.columns.stride);
-                copy_row(from, (to.cast::<T>().offset(row * written.rows.stride), written.columns.stride), columns);
+            // Rows as short as a pixel's colours are not worth a loop each.
+            let by_columns = columns < 4 && rows > columns;
+            let [read, written] = [read, written].map(|side| [side.rows.stride, side.columns.stride]);
+            let (outer, inner, size) = (usize::from(by_columns), usize::from(!by_columns), [rows, columns]);
+            with_size!(self.size, T => for line in 0..size[outer] as isize {
+                let from = (from.cast::<T>().offset(line * read[outer]), read[inner]);
+                copy_row(from, (to.cast::<T>().offset(line * written[outer]), written[inner]), size[inner]);
             });
         }
     }
@@ -176,7 +180,7 @@ unsafe fn transpose_tile<V: Vector>(
                     *vector =
                         V::load_first(from.offset((column + lane.min(width - 1)) as isize * read).add(row), height);
                 }
-                transpose(&mut square);
+                V::transpose(&mut square);
                 for (lane, vector) in square[..height].iter().enumerate() {
                     vector.store_first(to.offset((row + lane) as isize * written).add(column), width);
                 }

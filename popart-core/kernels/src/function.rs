@@ -41,6 +41,8 @@ pub enum Function {
     Atanh,
     Erf,
     Sigmoid,
+    /// `x * (1 + erf(x / √2)) / 2`, within `1.5e-7 * |x|` in `f32`. Only the CPU's fusion makes it.
+    Gelu,
     /// Rust's `as`. Anything but zero is true, and the narrow floats round to even and overflow as ONNX's unsaturated
     /// casts do. The 4- and 2-bit integers take the low bits of an `i32`.
     Cast(DataType),
@@ -84,7 +86,7 @@ impl Function {
             (Not, &[t]) => bits(t).then_some(t),
             (
                 Floor | Ceil | Round | Sqrt | Exp | Expm1 | Log | Log1p | Sin | Cos | Tan | Asin | Acos | Atan | Sinh
-                | Cosh | Tanh | Asinh | Acosh | Atanh | Erf | Sigmoid,
+                | Cosh | Tanh | Asinh | Acosh | Atanh | Erf | Sigmoid | Gelu,
                 &[t],
             ) => t.is_float().then_some(t),
             (_, &[t, u]) if t != u => None,

@@ -20,6 +20,9 @@ pub enum IsaKind {
     Neon,
     /// Whatever the compiler assumes of the target.
     Portable,
+    /// The lanes, tiles and pairs of `bf16` that `Avx512` has, made of `Portable`, so that any processor can test them.
+    #[cfg(test)]
+    Imitation,
 }
 
 /// `POPART_ISA` names no instruction set that this processor has.
@@ -35,10 +38,15 @@ impl Isa {
 
     /// Every instruction set that this processor has, fastest first.
     pub fn available() -> impl Iterator<Item = Self> {
-        [IsaKind::Avx512, IsaKind::Avx2, IsaKind::Neon, IsaKind::Portable]
-            .into_iter()
-            .filter(|kind| kind.is_detected())
-            .map(Self)
+        let kinds = [
+            IsaKind::Avx512,
+            IsaKind::Avx2,
+            IsaKind::Neon,
+            #[cfg(test)]
+            IsaKind::Imitation,
+            IsaKind::Portable,
+        ];
+        kinds.into_iter().filter(|kind| kind.is_detected()).map(Self)
     }
 
     /// The fastest instruction set that this processor has.
@@ -72,6 +80,8 @@ impl Isa {
             IsaKind::Avx2 => "avx2",
             IsaKind::Neon => "neon",
             IsaKind::Portable => "portable",
+            #[cfg(test)]
+            IsaKind::Imitation => "imitation",
         }
     }
 
@@ -80,6 +90,8 @@ impl Isa {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
             IsaKind::Avx512 => is_x86_feature_detected!("avx512bf16"),
+            #[cfg(test)]
+            IsaKind::Imitation => true,
             _ => false,
         }
     }
@@ -102,6 +114,8 @@ impl IsaKind {
             }
             #[cfg(target_arch = "aarch64")]
             Self::Neon => std::arch::is_aarch64_feature_detected!("neon"),
+            #[cfg(test)]
+            Self::Imitation => true,
             other => other == Self::Portable,
         }
     }

@@ -1,14 +1,15 @@
 //! From one block of scores to the weights of its values.
 
+use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use super::AttentionSpec;
 use crate::DataType;
 use crate::matmul::Operand;
 use crate::scratch::elements;
-use crate::vector::math::exp_flushed;
-use crate::vector::rows::first;
-use crate::vector::{MAX_LANES, Vector};
+use crate::vector::math::exp2_of_moderate;
+use crate::vector::rows::{self, first};
+use crate::vector::{Four, MAX_LANES, Twice, Vector};
 
 /// One head's mask, which starts `offset` elements into `bytes`.
 pub struct Mask<'a> {
@@ -82,33 +83,46 @@ impl Scores<'_> {
     #[inline(always)]
     pub unsafe fn exponentiate<V: Vector>(&mut self, running: &mut [Running], sums: &mut [f32], sums_stride: usize) {
         let width = self.keys.len().next_multiple_of(V::LANES);
-        // SAFETY: each chunk is one vector.
+        // SAFETY: the caller has the instruction set.
         unsafe {
             for (index, (row, running)) in self.floats.chunks_exact(self.stride).zip(running.iter_mut()).enumerate() {
-                // A NaN that is dropped here still shows in the total.
-                let mut peaks = V::splat(running.peak);
-                for scores in row[..width].chunks_exact(V::LANES) {
-                    peaks = peaks.at_least(V::load(scores.as_ptr()));
-                }
-                let peak = first(peaks.fold(V::at_least));
+                // A NaN shows in the total, whether or not it is kept here.
+                let peak = first(rows::fold(&row[..width], V::splat(running.peak), |x| x, V::at_least));
                 if self.keys.start > 0 && peak != running.peak {
-                    let factor = first(exp_flushed(V::splat(running.peak - peak)));
+                    let factor = first(weight(V::splat(running.peak - peak)));
                     running.total *= factor;
                     sums[index * sums_stride..][..sums_stride].iter_mut().for_each(|sum| *sum *= factor);
                 }
                 running.peak = peak;
             }
             for (row, running) in self.floats.chunks_exact_mut(self.stride).zip(running) {
-                let (peak, mut totals) = (V::splat(running.peak), V::splat(0.0));
-                for scores in row[..width].chunks_exact_mut(V::LANES) {
-                    let weights = exp_flushed(V::load(scores.as_ptr()) - peak);
-                    weights.store(scores.as_mut_ptr());
-                    totals = totals + weights;
-                }
-                running.total += first(totals.fold(V::add));
+                let (most, rest) = row[..width].split_at_mut(width - width % Four::<V>::LANES);
+                let Twice(Twice(a, b), Twice(c, d)) = weigh(most, Four::<V>::splat(running.peak));
+                running.total += first(((a + b) + (c + d) + weigh(rest, V::splat(running.peak))).fold(V::add));
             }
         }
     }
+}
+
+/// The exponential of how far a score is above the peak, which is at most zero.
+#[inline(always)]
+fn weight<V: Vector>(excess: V) -> V {
+    exp2_of_moderate((excess * excess.constant(LOG2_E)).at_least(excess.constant(-127.0)))
+}
+
+/// Replaces whole vectors of scores by their weights, and sums those in each lane.
+#[inline(always)]
+fn weigh<V: Vector>(scores: &mut [f32], peak: V) -> V {
+    let mut totals = peak.constant(0.0);
+    for scores in scores.chunks_exact_mut(V::LANES) {
+        // SAFETY: there is a vector, so there is its instruction set, and the chunk is as long as one.
+        unsafe {
+            let weights = weight(V::load(scores.as_ptr()) - peak);
+            weights.store(scores.as_mut_ptr());
+            totals = totals + weights;
+        }
+    }
+    totals
 }
 
 /// Replaces each score by a function of it and of its element of `mask`, which are `step` apart.

@@ -8,7 +8,7 @@ use bytemuck::Pod;
 use crate::copy::with_size;
 use crate::function::Function;
 use crate::number::Sum;
-use crate::vector::{MAX_LANES, Vector, math};
+use crate::vector::{Four, MAX_LANES, Twice, Vector, math};
 use crate::{DataType, Isa};
 
 /// The elements that a step takes at a time.
@@ -65,6 +65,24 @@ impl Call {
         }
     }
 
+    /// Applies a long function of one `f32` to four vectors at a time. At the end, some are the same one.
+    #[inline(always)]
+    unsafe fn side_by_side<V: Vector>(self, function: impl Fn(Four<V>) -> Four<V>) {
+        let length = self.chunks * CHUNK;
+        for first in (0..length).step_by(Four::<V>::LANES) {
+            let place = |index: usize| (first + index * V::LANES).min(length - V::LANES);
+            let from = |index| self.operand(0, place(index) / CHUNK).cast::<f32>().wrapping_add(place(index) % CHUNK);
+            // SAFETY: the caller says that the chunks are there.
+            unsafe {
+                let x = Twice(Twice(V::load(from(0)), V::load(from(1))), Twice(V::load(from(2)), V::load(from(3))));
+                let Twice(Twice(a, b), Twice(c, d)) = function(x);
+                for (index, vector) in [a, b, c, d].into_iter().enumerate() {
+                    vector.store(self.to.cast::<f32>().add(place(index)));
+                }
+            }
+        }
+    }
+
     #[inline(always)]
     pub fn operand(&self, index: usize, chunk: usize) -> *const u8 {
         self.from[index].start.wrapping_add(chunk * self.from[index].advance)
@@ -109,6 +127,13 @@ macro_rules! vectors {
             let ($a, $b) = (V::load(a), V::load(b));
             $body
         }))
+    };
+}
+
+/// The step of a long function of one `f32`.
+macro_rules! long {
+    ($function:path, $isa:expr) => {
+        step!($isa, V, call => call.side_by_side::<V>(#[inline(always)] |x| $function(x)))
     };
 }
 
@@ -216,13 +241,14 @@ fn of_f32(function: Function, isa: Isa) -> Step {
         Function::Ceil => vectors!(|x| math::ceil(x), isa),
         Function::Round => vectors!(|x| math::round(x), isa),
         Function::Sqrt => vectors!(|x| x.sqrt(), isa),
-        Function::Exp => vectors!(|x| math::exp(x), isa),
-        Function::Expm1 => vectors!(|x| math::expm1(x), isa),
-        Function::Log => vectors!(|x| math::log(x), isa),
-        Function::Log1p => vectors!(|x| math::log1p(x), isa),
-        Function::Tanh => vectors!(|x| math::tanh(x), isa),
-        Function::Erf => vectors!(|x| math::erf(x), isa),
-        Function::Sigmoid => vectors!(|x| math::sigmoid(x), isa),
+        Function::Exp => long!(math::exp, isa),
+        Function::Expm1 => long!(math::expm1, isa),
+        Function::Log => long!(math::log, isa),
+        Function::Log1p => long!(math::log1p, isa),
+        Function::Tanh => long!(math::tanh, isa),
+        Function::Erf => long!(math::erf, isa),
+        Function::Sigmoid => long!(math::sigmoid, isa),
+        Function::Gelu => long!(math::gelu, isa),
         Function::Add => vectors!(|a, b| a + b, isa),
         Function::Sub => vectors!(|a, b| a - b, isa),
         Function::Mul => vectors!(|a, b| a * b, isa),
@@ -241,6 +267,7 @@ fn of_f64(function: Function) -> Step {
         Function::Round => elements!(|x: f64| x.round_ties_even()),
         Function::Sqrt => elements!(|x: f64| x.sqrt()),
         Function::Sigmoid => elements!(|x: f64| 1.0 / (1.0 + libm::exp(-x))),
+        Function::Gelu => elements!(|x: f64| 0.5 * x * libm::erfc(-x / std::f64::consts::SQRT_2)),
         Function::Add => elements!(|a, b: f64| a + b),
         Function::Sub => elements!(|a, b: f64| a - b),
         Function::Mul => elements!(|a, b: f64| a * b),

@@ -83,6 +83,21 @@ fn functions_of_f32_keep_their_error_bounds() {
 }
 
 #[test]
+fn gelu_keeps_its_error_bound() {
+    let points: Vec<_> = (-50_000..=50_000).map(|step| f64::from(step) / 4096.0).collect();
+    for pool in pools().iter().step_by(2) {
+        for (data_type, bound) in [(F32, 1.5e-7), (F64, 1e-15)] {
+            for (&x, found) in points.iter().zip(values(pool, Gelu, data_type, &[&points])) {
+                let exact = x * (1.0 + libm::erf(x / 2f64.sqrt())) / 2.0;
+                assert!((found - exact).abs() <= bound * x.abs(), "gelu({x}) is {found} on {}", pool.isa());
+            }
+        }
+        let found = values(pool, Gelu, F32, &[&[-INF, -1e30, -10.0, 65536.0, INF, NAN]]);
+        assert!(found.into_iter().zip([0.0, 0.0, 0.0, 65536.0, INF, NAN]).all(|(a, b)| is_same(a, b)));
+    }
+}
+
+#[test]
 fn other_floats_are_computed_as_accurately_as_they_are_stored() {
     let (pool, points) = (&pools()[0], [-2.5, -0.5, 0.0, 0.25, 1.0, 3.0, NAN]);
     for (function, definition, _) in BOUNDS {

@@ -240,8 +240,10 @@ impl Blocks {
             };
         }
         let all = Packing { isa, format, depth: self.problem.depth, columns: self.problem.columns }.panels(right.start);
-        let next =
-            if depth.end < self.problem.depth { all.at(depth.end, columns.start) } else { all.at(0, columns.end) };
+        let next = match depth.end < self.problem.depth {
+            true => all.at(depth.end, columns.start),
+            false => all.at(0, columns.end % self.problem.columns),
+        };
         Right::Panels(all.at(depth.start, columns.start).followed_by(next))
     }
 }

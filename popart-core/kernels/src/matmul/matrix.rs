@@ -4,7 +4,7 @@ use half::{bf16, f16};
 
 use super::Operand;
 use crate::number::Number;
-use crate::vector::{MAX_LANES, Vector, prefetch, transpose, vectorised};
+use crate::vector::{MAX_LANES, Vector, prefetch, vectorised};
 use crate::{DataType, Isa};
 
 /// Where the elements of a matrix of `f32`, `f16` or `bf16` are. Strides count elements.
@@ -74,7 +74,7 @@ impl Matrix {
                                 *vector = T::load(element(row, column + lane));
                             }
                         }
-                        transpose(&mut square);
+                        V::transpose(&mut square);
                         for (lane, vector) in square[..V::LANES].iter().enumerate() {
                             vector.store(to.add((row + lane) * stride + column));
                         }

@@ -1,8 +1,8 @@
 //! Matrix products.
 //!
-//! From the inside out: `tile` keeps sums in registers, `panels` lays out the right operand for it, `sides` gets a block
-//! of each operand ready, and `blocks` cuts a product into tasks that stay in cache. Convolution and attention are
-//! built from the same parts.
+//! From the inside out: `tile` keeps sums in registers, `panels` lays out the right operand for it, `sweep` runs
+//! tiles over those, `sides` gets a block of each operand ready, and `blocks` cuts a product into tasks that stay in
+//! cache. Convolution and attention are built from the same parts.
 
 pub(crate) mod blocks;
 mod dots;
@@ -14,6 +14,7 @@ pub(crate) mod rounding;
 mod scalar;
 pub(crate) mod sides;
 mod spec;
+pub(crate) mod sweep;
 #[cfg(test)]
 pub(crate) mod tests;
 pub(crate) mod tile;

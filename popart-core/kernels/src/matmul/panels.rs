@@ -1,10 +1,10 @@
-//! The right operand as the micro-kernel reads it: panels a few vectors wide, each a run of rows.
+//! Packing the right operand as the micro-kernel reads it: in panels a few vectors wide, each a run of rows.
 
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use super::matrix::Matrix;
-use super::tile::{self, Finish, Left, TILE_ROWS, Tiles};
+use super::sweep::Panels;
 use crate::number::Number;
 use crate::scratch::{LINE, elements_mut};
 use crate::vector::{MAX_LANES, Vector, lanes, vectorised, with_vector};
@@ -12,9 +12,6 @@ use crate::{DataType, Isa};
 
 /// The widest that any panel is.
 pub const MAX_WIDTH: usize = 4 * MAX_LANES;
-
-/// How many bytes ahead a panel is prefetched, if it is used only once.
-const STREAM_AHEAD: usize = 8 << 10;
 
 /// How a panel holds its elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -142,15 +139,7 @@ impl Packing {
 
     /// The panels of a matrix that was packed at `start`.
     pub fn panels(self, start: *const u8) -> Panels {
-        Panels {
-            isa: self.isa,
-            format: self.format,
-            start,
-            depth: self.depth,
-            first_row: 0,
-            row_bytes: None,
-            next: None,
-        }
+        Panels::packed(self, start)
     }
 }
 
@@ -170,106 +159,6 @@ pub fn write_rows(format: Format, floats: &[f32], width: usize, to: &mut [u8]) {
         Format::BF16 => {
             for (to, &float) in elements_mut(to).iter_mut().zip(floats) {
                 *to = bf16::narrow(float);
-            }
-        }
-    }
-}
-
-/// A right operand that the micro-kernel can read, from some row and some panel on.
-#[derive(Clone, Copy)]
-pub struct Panels {
-    isa: Isa,
-    format: Format,
-    start: *const u8,
-    /// The rows that each packed panel has.
-    depth: usize,
-    first_row: usize,
-    /// The distance between rows, if the matrix is read where it lies and not packed.
-    row_bytes: Option<usize>,
-    /// What to prefetch during the last panel, if not what lies after it.
-    next: Option<*const u8>,
-}
-
-impl Panels {
-    /// Reads a matrix where it lies. Its rows must be runs, and are read up to a whole vector.
-    pub fn in_place(isa: Isa, matrix: Matrix) -> Self {
-        let row_bytes = Some(matrix.row_stride * matrix.data_type.size());
-        Self {
-            isa,
-            format: Format::of(matrix.data_type),
-            start: matrix.start,
-            depth: 1,
-            first_row: 0,
-            row_bytes,
-            next: None,
-        }
-    }
-
-    /// The part from this row, which is even, and this column, which starts a panel.
-    pub fn at(self, row: usize, column: usize) -> Self {
-        let offset = column * self.format.steps(self.depth) * self.format.step_bytes();
-        Self { start: self.start.wrapping_add(offset), first_row: self.first_row + row, ..self }
-    }
-
-    /// The same panels, given that `next` will be wanted after them.
-    pub fn followed_by(self, next: Self) -> Self {
-        Self { next: Some(next.panel(0, panel_width(self.isa)).0), ..self }
-    }
-
-    /// Where the first row of the panel at `column` is, and the distance to its next.
-    fn panel(self, column: usize, width: usize) -> (*const u8, usize) {
-        let step = self.row_bytes.unwrap_or(width * self.format.step_bytes());
-        (self.at(0, column).start.wrapping_add(self.format.steps(self.first_row) * step), step)
-    }
-
-    /// Sets `result`, whose rows are `result_row` apart, to `left` times these panels.
-    ///
-    /// # Safety
-    /// `left` must be in pairs if the panels are. All must have the given sizes, and `columns` must end where a panel does.
-    pub unsafe fn multiply(
-        self,
-        left: Left,
-        [rows, depth, columns]: [usize; 3],
-        result: *mut f32,
-        result_row: usize,
-        finish: Finish,
-    ) {
-        let (lanes, full_width) = (lanes(self.isa), panel_width(self.isa));
-        // The rows are shared out evenly, so that no tile is left with too few to keep the multipliers busy.
-        let count = rows.div_ceil(TILE_ROWS);
-        let (height, taller) = (rows / count, rows % count);
-        for column in (0..columns).step_by(full_width) {
-            let width = full_width.min(columns - column);
-            let vectors = width.div_ceil(lanes);
-            let (panel, panel_step) = self.panel(column, vectors * lanes);
-            let (ahead, ahead_step) = match self.next.filter(|_| column + width == columns) {
-                _ if self.row_bytes.is_some() => {
-                    (panel.wrapping_add(depth * panel_step), if count == 1 { panel_step } else { 0 })
-                }
-                _ if count == 1 => (panel.wrapping_add(STREAM_AHEAD), panel_step),
-                // While these tiles reuse one panel, they fetch the next between them.
-                next => (next.unwrap_or(self.panel(column + width, width).0), panel_step.div_ceil(count)),
-            };
-            let mut tiles = Tiles {
-                count,
-                steps: self.format.steps(depth) / left.runs.len(),
-                left,
-                first_row: 0,
-                panel,
-                panel_step,
-                result: result.wrapping_add(column),
-                result_row,
-                last_lanes: width - (vectors - 1) * lanes,
-                finish: finish.at(column, column),
-                ahead,
-                ahead_step,
-            };
-            for (count, height) in [(taller, height + 1), (count - taller, height)] {
-                if count > 0 {
-                    tiles.count = count;
-                    // SAFETY: the tiles cover `rows` rows and this panel's columns, which the caller vouches for.
-                    unsafe { tile::kernel(self.isa, self.format, height, vectors)(&mut tiles) };
-                }
             }
         }
     }

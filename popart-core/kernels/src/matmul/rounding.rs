@@ -8,6 +8,7 @@ use super::panels::Format;
 use super::tile::Left;
 use crate::number::Number;
 use crate::scratch::odd_lines;
+use crate::vector::pairs::{PairVector, with_pair_vector};
 use crate::vector::vectorised;
 use crate::{DataType, Isa};
 
@@ -33,8 +34,7 @@ pub unsafe fn round_rows(
     // SAFETY: the caller says that the rows are there. Pairs are chosen only where there are bf16 instructions.
     unsafe {
         match format {
-            #[cfg(target_arch = "x86_64")]
-            Format::Pairs => round_to_pairs(from, size, to, stride),
+            Format::Pairs => with_pair_vector!(isa, V => round_to_pairs::<V>(from, size, to, stride)),
             _ => vectorised!(isa, V => for row in 0..size[0] {
                 let (from, to) = (from.floats().wrapping_add(row * from.row_stride), to.add(row * stride));
                 for index in 0..size[1] {
@@ -46,27 +46,30 @@ pub unsafe fn round_rows(
     Left::rows(to, stride)
 }
 
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")]
-unsafe fn round_to_pairs(from: Matrix, [rows, depth]: [usize; 2], to: *mut f32, stride: usize) {
-    use crate::vector::{Avx512, Vector};
-    use std::arch::x86_64::{__m512bh, _mm512_cvtne2ps_pbh};
-    let (whole, rest) = (depth / 32, depth % 32);
-    for row in 0..rows {
-        let (from, to) = (from.floats().wrapping_add(row * from.row_stride), to.wrapping_add(row * stride));
-        // SAFETY: only `count` elements are read, and there is a vector at `to` for each 32.
-        let round = |index: usize, count: usize| unsafe {
-            let low = Avx512::load_first(from.add(32 * index), count.min(16));
-            let high =
-                if count > 16 { Avx512::load_first(from.add(32 * index + 16), count - 16) } else { Avx512::splat(0.0) };
-            to.cast::<__m512bh>().add(index).write_unaligned(_mm512_cvtne2ps_pbh(high.0, low.0));
-        };
-        for index in 0..whole {
-            round(index, 32);
-        }
-        if rest > 0 {
-            round(whole, rest);
-        }
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+unsafe fn round_to_pairs<V: PairVector>(from: Matrix, [rows, depth]: [usize; 2], to: *mut f32, stride: usize) {
+    let (whole, rest) = (depth - depth % (2 * V::LANES), depth % (2 * V::LANES));
+    // SAFETY: only `depth` elements of each row are read, and there is a vector at `to` for each two of those.
+    unsafe {
+        V::enter_pairs(
+            #[inline(always)]
+            || {
+                for row in 0..rows {
+                    let (from, to) = (from.floats().wrapping_add(row * from.row_stride), to.wrapping_add(row * stride));
+                    for at in (0..whole).step_by(2 * V::LANES) {
+                        V::round_to_pairs(V::load(from.add(at)), V::load(from.add(at + V::LANES))).store(to.add(at / 2));
+                    }
+                    if rest > 0 {
+                        let first = V::load_first(from.add(whole), rest.min(V::LANES));
+                        let second = match rest > V::LANES {
+                            true => V::load_first(from.add(whole + V::LANES), rest - V::LANES),
+                            false => V::splat(0.0),
+                        };
+                        V::round_to_pairs(first, second).store(to.add(whole / 2));
+                    }
+                }
+            },
+        );
     }
 }
 

@@ -2,9 +2,10 @@
 
 use super::dots;
 use super::matrix::Matrix;
-use super::panels::{Format, Packing, Panels};
+use super::panels::{Format, Packing, panel_width};
 use super::rounding::{round_rows, rounded_stride};
 use super::spec::Operand;
+use super::sweep::Panels;
 use super::tile::{Finish, Left, TILE_ROWS};
 use crate::scratch::odd_lines;
 use crate::vector::{MAX_LANES, lanes};
@@ -66,7 +67,7 @@ impl LeftSteps {
 pub enum RightSource {
     /// It was packed beforehand.
     Packed,
-    /// Its rows are runs, and are read where they lie.
+    /// Its rows are runs, and are read where they lie, except for a last panel that doesn't end with a vector.
     InPlace,
     /// Its columns are runs, and are read where they lie.
     Columns,
@@ -78,6 +79,8 @@ pub enum RightSource {
 #[derive(Clone, Copy)]
 pub enum Right {
     Panels(Panels),
+    /// Some panels, and others from a column on.
+    Split(Panels, usize, Panels),
     Columns(Isa, Matrix),
 }
 
@@ -89,8 +92,8 @@ impl RightSource {
         let [rows, depth, columns] = size;
         let is_small = depth * operand.row_stride * operand.data_type.size() <= SMALL_BYTES;
         let (is_exact, own_format) = (!rounds || operand.data_type == DataType::BF16, Format::of(operand.data_type));
-        let has_whole_rows = operand.column_stride == 1 && columns.is_multiple_of(lanes(isa));
-        if is_exact && has_whole_rows && (rows <= TILE_ROWS || (is_small && !is_bf16)) {
+        let has_long_rows = operand.column_stride == 1 && columns_in_place(isa, columns) > 0;
+        if is_exact && has_long_rows && (rows <= TILE_ROWS || (is_small && !is_bf16)) {
             (Self::InPlace, own_format)
         } else if is_exact && operand.row_stride == 1 && depth >= MAX_LANES && rows.min(columns) <= dots::MOST_USES {
             (Self::Columns, own_format)
@@ -101,7 +104,11 @@ impl RightSource {
 
     /// The `f32`s of scratch space that a block of up to this size needs.
     pub fn room(self, isa: Isa, [depth, columns]: [usize; 2]) -> usize {
-        if self == Self::Strided { depth * columns.next_multiple_of(lanes(isa)) } else { 0 }
+        match self {
+            Self::Packed | Self::Columns => 0,
+            Self::InPlace => depth * panel_width(isa),
+            Self::Strided => depth * columns.next_multiple_of(lanes(isa)),
+        }
     }
 
     /// Gets `block` ready, as [`Self::choose`] said.
@@ -116,17 +123,24 @@ impl RightSource {
         [depth, columns]: [usize; 2],
         scratch: &mut [f32],
     ) -> Right {
-        match self {
-            Self::Packed => unreachable!("a packed operand has no strides"),
-            Self::InPlace => Right::Panels(Panels::in_place(isa, block)),
-            Self::Columns => Right::Columns(isa, block),
-            Self::Strided => {
-                let packing = Packing { isa, format, depth, columns };
-                // SAFETY: the caller says that the block is there.
-                Right::Panels(unsafe { packing.pack(block, bytemuck::cast_slice_mut(scratch)) })
-            }
+        // SAFETY: the caller says that the block is there.
+        let mut pack_from = |first: usize| unsafe {
+            let packing = Packing { isa, format, depth, columns: columns - first };
+            packing.pack(block.at(0, first), bytemuck::cast_slice_mut(scratch))
+        };
+        match (self, columns_in_place(isa, columns)) {
+            (Self::Packed, _) => unreachable!("a packed operand has no strides"),
+            (Self::InPlace, all) if all == columns => Right::Panels(Panels::in_place(isa, block, all)),
+            (Self::InPlace, most) => Right::Split(Panels::in_place(isa, block, most), most, pack_from(most)),
+            (Self::Columns, _) => Right::Columns(isa, block),
+            (Self::Strided, _) => Right::Panels(pack_from(0)),
         }
     }
+}
+
+/// How many of a row's columns can be read in whole vectors, by panels.
+fn columns_in_place(isa: Isa, columns: usize) -> usize {
+    if columns.is_multiple_of(lanes(isa)) { columns } else { columns - columns % panel_width(isa) }
 }
 
 impl Right {
@@ -139,6 +153,12 @@ impl Right {
         unsafe {
             match self {
                 Self::Panels(panels) => panels.multiply(left, size, result, result_row, finish),
+                Self::Split(first, split, rest) => {
+                    let [rows, depth, columns] = size;
+                    first.multiply(left, [rows, depth, columns.min(split)], result, result_row, finish);
+                    let (size, result) = ([rows, depth, columns.saturating_sub(split)], result.wrapping_add(split));
+                    rest.multiply(left, size, result, result_row, finish.at(split, split));
+                }
                 Self::Columns(isa, right) => dots::multiply(isa, left, right, size, result, result_row, finish),
             }
         }

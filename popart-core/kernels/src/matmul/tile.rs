@@ -5,7 +5,8 @@ use std::marker::PhantomData;
 use super::panels::Format;
 use crate::Isa;
 use crate::scratch::LINE;
-use crate::vector::{Vector, prefetch, with_vector};
+use crate::vector::pairs::{PairVector, with_pair_vector};
+use crate::vector::{Vector, opaque, prefetch, with_vector};
 
 /// The most rows in a tile.
 pub const TILE_ROWS: usize = 6;
@@ -103,7 +104,12 @@ impl Finish {
             }
             if let Some([low, high]) = self.clamp {
                 for sum in sums.as_flattened_mut() {
-                    *sum = sum.at_least(V::splat(low)).at_most(V::splat(high));
+                    *sum = sum.at_least(V::splat(low));
+                }
+                if high < f32::INFINITY {
+                    for sum in sums.as_flattened_mut() {
+                        *sum = sum.at_most(V::splat(high));
+                    }
                 }
             }
             for (row, sums) in sums.iter().enumerate() {
@@ -124,9 +130,7 @@ pub fn kernel(isa: Isa, format: Format, rows: usize, vectors: usize) -> TileKern
         Format::F32 => with_vector!(isa, V => sized::<Floats<V>>(rows, vectors)),
         Format::F16 => with_vector!(isa, V => sized::<Halves<V, false>>(rows, vectors)),
         Format::BF16 => with_vector!(isa, V => sized::<Halves<V, true>>(rows, vectors)),
-        #[cfg(target_arch = "x86_64")]
-        Format::Pairs if isa.has_bf16_products() => sized::<Pairs>(rows, vectors),
-        Format::Pairs => unreachable!("{isa} has no bf16 products"),
+        Format::Pairs => with_pair_vector!(isa, V => sized::<Pairs<V>>(rows, vectors)),
     }
 }
 
@@ -202,32 +206,28 @@ impl<V: Vector, const BF16: bool> Step for Halves<V, BF16> {
 }
 
 /// Each lane of both operands holds two `bf16`s, which one instruction multiplies and adds.
-#[cfg(target_arch = "x86_64")]
-struct Pairs;
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+struct Pairs<V>(PhantomData<V>);
 
-#[cfg(target_arch = "x86_64")]
-impl Step for Pairs {
-    type Vector = crate::vector::Avx512;
+impl<V: PairVector> Step for Pairs<V> {
+    type Vector = V;
 
     #[inline(always)]
-    unsafe fn load(row: *const u8, index: usize) -> Self::Vector {
+    unsafe fn load(row: *const u8, index: usize) -> V {
         // SAFETY: a pair is as wide as an `f32`.
         unsafe { Floats::load(row, index) }
     }
 
-    #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")]
+    #[inline(always)]
     unsafe fn enter(body: impl FnOnce()) {
-        body()
+        // SAFETY: the caller has the instructions.
+        unsafe { V::enter_pairs(body) }
     }
 
     #[inline(always)]
-    unsafe fn add_product(sums: Self::Vector, left: Self::Vector, right: Self::Vector) -> Self::Vector {
-        use std::arch::x86_64::{__m512, __m512bh, _mm512_dpbf16_ps};
-        // SAFETY: the caller has the instruction, and both types are 512 bits of any value.
-        unsafe {
-            let pairs = std::mem::transmute::<__m512, __m512bh>;
-            crate::vector::Avx512(_mm512_dpbf16_ps(sums.0, pairs(left.0), pairs(right.0)))
-        }
+    unsafe fn add_product(sums: V, left: V, right: V) -> V {
+        // SAFETY: the caller has the instructions.
+        unsafe { sums.add_pair_products(left, right) }
     }
 }
 
@@ -238,9 +238,11 @@ unsafe fn tiles<S: Step, const ROWS: usize, const VECTORS: usize>(tiles: &mut Ti
             #[inline(always)]
             || {
                 for _ in 0..tiles.count {
-                    if let Some(addend) = tiles.finish.addend {
-                        for (row, vector) in (0..ROWS * VECTORS).map(|index| (index / VECTORS, index % VECTORS)) {
-                            prefetch(addend.wrapping_add(row * tiles.result_row + vector * S::Vector::LANES));
+                    for start in [Some(tiles.result.cast_const()), tiles.finish.addend].into_iter().flatten() {
+                        for row in 0..ROWS {
+                            for column in (0..VECTORS * S::Vector::LANES).step_by(LINE / size_of::<f32>()) {
+                                prefetch(start.wrapping_add(row * tiles.result_row + column));
+                            }
                         }
                     }
                     let sums = sum::<S, ROWS, VECTORS>(tiles);
@@ -286,7 +288,7 @@ unsafe fn sum<S: Step, const ROWS: usize, const VECTORS: usize>(tile: &Tiles) ->
                 for line in 0..lines_ahead {
                     prefetch(ahead.wrapping_add(line * LINE));
                 }
-                at = at.wrapping_add(tile.left.step);
+                at = opaque(at.wrapping_add(tile.left.step));
                 panel = panel.wrapping_add(tile.panel_step);
                 ahead = ahead.wrapping_add(tile.ahead_step);
             }

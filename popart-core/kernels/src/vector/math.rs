@@ -101,6 +101,15 @@ pub fn exp_flushed<V: Vector>(x: V) -> V {
     excess.mul_add(power, power)
 }
 
+/// `2^x` within 3 ULPs for `x` from -127 to 127, which may give zero for results below the least normal number.
+#[inline(always)]
+pub fn exp2_of_moderate<V: Vector>(x: V) -> V {
+    /// A minimax fit between -0.5 and 0.5.
+    const FIT: [f32; 6] = [1.326_474_2e-3, 9.671_518e-3, 5.550_733_6e-2, 0.240_222_42, 0.693_147, 1.0];
+    let biased = x + x.constant(ROUNDER);
+    polynomial(x - (biased - x.constant(ROUNDER)), FIT) * biased.shift_to_exponent()
+}
+
 /// `exp(x) - 1` for `x` between -88 and 88.
 #[inline(always)]
 fn expm1_of_moderate<V: Vector>(x: V) -> V {
@@ -142,6 +151,27 @@ pub fn erf<V: Vector>(x: V) -> V {
     ];
     let size = abs(x).at_most(x.constant(4.0));
     copy_sign(expm1_of_moderate(size * polynomial(size, FIT)), x)
+}
+
+/// `max(x, 0)`, less `|x|` times the probability that a standard normal variable is above that.
+#[inline(always)]
+pub fn gelu<V: Vector>(x: V) -> V {
+    /// A fit of that probability's binary logarithm, minimax in the probability.
+    const FIT: [f32; 9] = [
+        -2.834_921_4e-6,
+        3.937_779_5e-5,
+        -1.861_807_4e-4,
+        -1.369_351_2e-4,
+        7.063_418_6e-3,
+        -5.249_617_6e-2,
+        -0.459_208_2,
+        -1.151_105_2,
+        -1.0,
+    ];
+    /// Where the fit comes to -127, and so the probability to zero.
+    const FARTHEST: f32 = 9.957;
+    let size = abs(x).at_most(x.constant(FARTHEST));
+    x.at_least(x.constant(0.0)) - size * exp2_of_moderate(polynomial(size, FIT))
 }
 
 #[inline(always)]

@@ -6,8 +6,10 @@
 pub mod math;
 #[cfg(target_arch = "aarch64")]
 mod neon;
+pub mod pairs;
 mod portable;
 pub mod rows;
+mod twice;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
@@ -16,10 +18,11 @@ use std::ops::{Add, Div, Mul, Sub};
 #[cfg(target_arch = "aarch64")]
 pub use neon::Neon;
 pub use portable::Portable;
+pub use twice::{Four, Twice};
 #[cfg(target_arch = "x86_64")]
 pub use x86::{Avx2, Avx512};
 
-/// The most lanes that any vector has.
+/// The most lanes that any register has.
 pub const MAX_LANES: usize = 16;
 
 /// A register of `f32`.
@@ -75,6 +78,17 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
         folded
     }
 
+    /// Transposes the square made of the first `LANES` vectors.
+    #[inline(always)]
+    fn transpose(square: &mut [Self; MAX_LANES]) {
+        for _ in 0..Self::LANES.ilog2() {
+            let rows = *square;
+            for row in 0..Self::LANES / 2 {
+                [square[2 * row], square[2 * row + 1]] = rows[row].interleave(rows[row + Self::LANES / 2]);
+            }
+        }
+    }
+
     #[inline(always)]
     unsafe fn load(from: *const f32) -> Self {
         // SAFETY: a vector is its lanes, which the caller says are there.
@@ -95,7 +109,7 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
             if count == Self::LANES {
                 return Self::load(from);
             }
-            let mut lanes = [0.0; MAX_LANES];
+            let mut lanes = room_for::<Self>();
             from.copy_to_nonoverlapping(lanes.as_mut_ptr(), count);
             Self::load(lanes.as_ptr())
         }
@@ -109,11 +123,18 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
             if count == Self::LANES {
                 return self.store(to);
             }
-            let mut lanes = [0.0; MAX_LANES];
+            let mut lanes = room_for::<Self>();
             self.store(lanes.as_mut_ptr());
             to.copy_from_nonoverlapping(lanes.as_ptr(), count);
         }
     }
+}
+
+/// Zeros, enough for the lanes of a vector.
+#[inline(always)]
+fn room_for<V: Vector>() -> [f32; MAX_LANES] {
+    const { assert!(V::LANES <= MAX_LANES) };
+    [0.0; MAX_LANES]
 }
 
 /// Serves for `read_unaligned` and `write_unaligned`, whose debug assertions would halve the speed of a product.
@@ -137,6 +158,11 @@ macro_rules! with_vector {
             #[cfg(target_arch = "aarch64")]
             $crate::IsaKind::Neon => {
                 type $V = $crate::vector::Neon;
+                $body
+            }
+            #[cfg(test)]
+            $crate::IsaKind::Imitation => {
+                type $V = $crate::vector::Four<$crate::vector::Portable>;
                 $body
             }
             _ => {
@@ -192,15 +218,18 @@ pub fn lanes(isa: crate::Isa) -> usize {
     with_vector!(isa, V => V::LANES)
 }
 
-/// Transposes the square made of the first `V::LANES` vectors.
+/// `index`, of which the compiler is told nothing. It then adds it to several addresses as it reads them, where it would
+/// otherwise spend an instruction on advancing each.
 #[inline(always)]
-pub fn transpose<V: Vector>(square: &mut [V; MAX_LANES]) {
-    for _ in 0..V::LANES.ilog2() {
-        let rows = *square;
-        for row in 0..V::LANES / 2 {
-            [square[2 * row], square[2 * row + 1]] = rows[row].interleave(rows[row + V::LANES / 2]);
-        }
-    }
+pub fn opaque(index: usize) -> usize {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: there is no instruction.
+    let index = unsafe {
+        let mut index = index;
+        std::arch::asm!("/* {} */", inout(reg) index, options(pure, nomem, nostack, preserves_flags));
+        index
+    };
+    index
 }
 
 /// Asks for the cache line at `address`, which needn't be valid, to be brought to the second-level cache.

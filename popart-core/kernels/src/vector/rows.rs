@@ -1,11 +1,12 @@
 //! Loops over rows of `f32` of any length. Each is given some vector, as proof that there is the instruction set.
 
-use super::{MAX_LANES, Vector};
+use super::{MAX_LANES, Vector, room_for};
 
 /// The vector at `start` of a row, with lanes beyond its end taken from `fill`.
 #[inline(always)]
 fn load_or<V: Vector>(row: &[f32], start: usize, fill: V) -> V {
     const NUMBERS: [f32; MAX_LANES] = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
+    const { assert!(V::LANES <= NUMBERS.len()) };
     let rest = &row[start..];
     // SAFETY: there is a vector, so there is its instruction set, and only lanes within each slice are read.
     unsafe {
@@ -20,8 +21,8 @@ fn load_or<V: Vector>(row: &[f32], start: usize, fill: V) -> V {
 /// The first lane.
 #[inline(always)]
 pub fn first<V: Vector>(vector: V) -> f32 {
-    let mut lanes = [0.0; MAX_LANES];
-    // SAFETY: there is room for any vector.
+    let mut lanes = room_for::<V>();
+    // SAFETY: there is room for the vector.
     unsafe { vector.store(lanes.as_mut_ptr()) };
     lanes[0]
 }

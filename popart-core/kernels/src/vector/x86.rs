@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{Vector, arithmetic, on_registers};
+use super::{MAX_LANES, Vector, arithmetic, on_registers};
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
@@ -193,6 +193,38 @@ impl Vector for Avx2 {
         unsafe {
             let (low, high) = (_mm256_unpacklo_ps(self.0, other.0), _mm256_unpackhi_ps(self.0, other.0));
             [Self(_mm256_permute2f128_ps::<0x20>(low, high)), Self(_mm256_permute2f128_ps::<0x31>(low, high))]
+        }
+    }
+
+    /// Lanes cross between the halves of a register only once, because that is slow on some processors.
+    #[inline(always)]
+    fn fold(self, combine: impl Fn(Self, Self) -> Self) -> Self {
+        // SAFETY: there is a vector, so there is AVX2.
+        unsafe {
+            let pairs = combine(self, Self(_mm256_permute_ps::<0b10_11_00_01>(self.0)));
+            let halves = combine(pairs, Self(_mm256_permute_ps::<0b01_00_11_10>(pairs.0)));
+            let high = Self(_mm256_zextps128_ps256(_mm256_extractf128_ps::<1>(halves.0)));
+            Self(_mm256_broadcastss_ps(_mm256_castps256_ps128(combine(halves, high).0)))
+        }
+    }
+
+    /// Transposes each quarter, and then swaps two of them.
+    #[inline(always)]
+    fn transpose(square: &mut [Self; MAX_LANES]) {
+        // SAFETY: there are vectors, so there is AVX2.
+        unsafe {
+            for _ in 0..2 {
+                let rows = *square;
+                for (from, to) in [(0, 0), (1, 2), (4, 4), (5, 6)] {
+                    square[to] = Self(_mm256_unpacklo_ps(rows[from].0, rows[from + 2].0));
+                    square[to + 1] = Self(_mm256_unpackhi_ps(rows[from].0, rows[from + 2].0));
+                }
+            }
+            for row in 0..4 {
+                let (upper, lower) = (square[row].0, square[row + 4].0);
+                square[row] = Self(_mm256_permute2f128_ps::<0x20>(upper, lower));
+                square[row + 4] = Self(_mm256_permute2f128_ps::<0x31>(upper, lower));
+            }
         }
     }
 }

@@ -103,7 +103,6 @@ fn anchor_of(flow: &Flow<'_>, node: &Node) -> Arc<dyn Anchor> {
     match &node.op {
         Op::Product(product) => product.clone(),
         Op::Convolution(convolution) => convolution.clone(),
-        Op::Anchor(anchor) => anchor.clone(),
         Op::Primitive(primitive) => Arc::new(lines(primitive, &node.info, flow.pool.isa())),
         Op::Given(..) | Op::Kernel { .. } => unreachable!("the node is no anchor"),
     }

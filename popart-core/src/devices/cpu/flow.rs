@@ -59,8 +59,6 @@ pub enum Op {
     Product(Arc<Product>),
     /// A channels-last convolution.
     Convolution(Arc<Convolution>),
-    /// Any other kernel that takes an epilogue.
-    Anchor(Arc<dyn Anchor>),
     /// Any other kernel, which can't fail. Kernels with the same key make the same bytes from the same operands.
     Kernel { kernel: Arc<dyn Kernel>, key: String },
 }
@@ -147,7 +145,7 @@ impl<'a> Flow<'a> {
             Op::Primitive(Gather { .. } | Scatter { .. } | DynamicSlice { .. } | DynamicUpdate { .. }) => false,
             Op::Primitive(_) => info.elements() <= DERIVED_GROWTH + sources().map(|x| x.info.elements()).sum::<usize>(),
             Op::Kernel { .. } => true,
-            Op::Given(..) | Op::Product(_) | Op::Convolution(_) | Op::Anchor(_) => false,
+            Op::Given(..) | Op::Product(_) | Op::Convolution(_) => false,
         };
         (is_derived && nodes <= MOST_DERIVING_NODES).then_some(nodes)
     }
@@ -242,7 +240,7 @@ impl Node {
         use Primitive::{Normalize, Softmax};
         matches!(
             self.op,
-            Op::Product(_) | Op::Convolution(_) | Op::Anchor(_) | Op::Primitive(Softmax { .. } | Normalize { .. })
+            Op::Product(_) | Op::Convolution(_) | Op::Primitive(Softmax { .. } | Normalize { .. })
         )
     }
 }

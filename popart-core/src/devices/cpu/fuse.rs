@@ -55,7 +55,7 @@ pub fn unanchored(flow: &Flow<'_>, members: &[NodeId], writes: Vec<NodeId>) -> F
             (plain(primitive, &infos, &node.info, flow.pool), operands())
         }
         Op::Kernel { kernel, .. } => (kernel.clone(), operands()),
-        Op::Given(..) | Op::Product(_) | Op::Convolution(_) | Op::Anchor(_) => {
+        Op::Given(..) | Op::Product(_) | Op::Convolution(_) => {
             unreachable!("the node has no kernel of its own")
         }
     };

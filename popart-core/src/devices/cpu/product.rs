@@ -71,7 +71,8 @@ impl Flow<'_> {
             result,
             bf16_products: self.bf16_products && result == DataType::F32,
         };
-        let is_packed = self[right.node].derivation.is_some();
+        // One column is best read as it is, for dot products.
+        let is_packed = self[right.node].derivation.is_some() && columns > 1;
         if is_packed {
             right = self.packed(&spec, right);
         }

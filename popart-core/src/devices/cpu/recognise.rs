@@ -1,15 +1,24 @@
-//! Finding normalisation and softmax where they are spelt out in maps and reductions, as exported graphs do.
+//! Finding normalisation, softmax and GELU where they are spelt out in maps and reductions, as exported graphs do.
+
+use std::f64::consts::FRAC_1_SQRT_2;
 
 use popart_kernels::Layout;
 
 use super::flow::{Flow, Op, View};
 use crate::primitives::{Epsilon, Function, Primitive, Reduction};
-use crate::types::TensorInfo;
+use crate::types::{DataType, TensorInfo};
 
 impl Flow<'_> {
     /// A quicker way to a map of operands that have the result's shape, if there is one.
     pub fn recognise(&mut self, function: Function, operands: &[View], info: &TensorInfo) -> Option<View> {
         let ([a, b], true) = (operands, info.data_type().is_float() && info.elements() > 0) else { return None };
+        if function == Function::Mul
+            && info.data_type() == DataType::F32
+            && let Some(x) = self.before_gelu(operands)
+        {
+            let x = View { node: x.node, layout: x.layout.reshaped(info.shape())? };
+            return Some(self.map(Function::Gelu, &[x]));
+        }
         let rows = Rows { flow: self, length: *info.shape().last().unwrap_or(&1) };
         let (primitive, x) = match function {
             Function::Pow => return self.power(a, self.number(b)?),
@@ -19,6 +28,30 @@ impl Flow<'_> {
         };
         let x = View { layout: Layout::contiguous(info.shape()), ..self.whole(&x) };
         (info.rank() > 0).then(|| self.add(Op::Primitive(primitive), [x], info.clone()))
+    }
+
+    /// `x`, if the product of `factors` is `x * (1 + erf(x / √2)) / 2`, wherever the halving is done.
+    fn before_gelu(&self, factors: &[View]) -> Option<&View> {
+        let (factors, outer) = match self.and_number(factors) {
+            Some((product, outer)) => (self.operands_of(Function::Mul, self.unshared(product)?)?, outer),
+            None => (factors, 1.0),
+        };
+        [0, 1].into_iter().find_map(|side| {
+            let (sum, inner) = self.multiple_of(self.unshared(&factors[side])?).unwrap_or((&factors[side], 1.0));
+            let (term, offset) = self.and_number(self.operands_of(Function::Add, self.unshared(sum)?)?)?;
+            let (erf, slope) = self.multiple_of(self.unshared(term)?).unwrap_or((term, 1.0));
+            let (x, spread) = self.multiple_of(&self.operands_of(Function::Erf, self.unshared(erf)?)?[0])?;
+            let is_x = |view: &View| view.merged() == x.merged();
+            let other = &factors[1 - side];
+            let (_, own) = if is_x(other) { (other, 1.0) } else { self.multiple_of(other).filter(|(x, _)| is_x(x))? };
+            let is_half = slope == offset && outer * inner * offset * own == 0.5;
+            (is_half && (spread - FRAC_1_SQRT_2).abs() <= f32::EPSILON.into()).then_some(x)
+        })
+    }
+
+    /// The view, unless the run has another use for its node.
+    fn unshared<'v>(&self, view: &'v View) -> Option<&'v View> {
+        (self[view.node].other_uses == 0).then_some(view)
     }
 
     /// A square or a cube as the products that `Pow` makes of it, which for halves are rounded only once.

@@ -244,6 +244,27 @@ fn spelt_out_norms_and_softmax_are_recognised() {
     assert!(check(0, |case| vec![map(Div, [case.input(&[6, 20]), root(case.input(&[6, 20]))])]) > 1);
 }
 
+#[test]
+fn gelu_is_recognised_only_as_it_is_defined() {
+    let (times, plus) = (|x, y| map(Mul, [x, number(y)]), |x, y| map(Add, [x, number(y)]));
+    let forms = |case: &mut Case, root: f32, half: f32, one: f32| {
+        let forms: [&dyn Fn(Tensor, Tensor) -> Tensor; 4] = [
+            &|x, erf| times(map(Mul, [x, plus(erf, one)]), half),
+            &|x, erf| map(Mul, [plus(erf, one), times(x, half)]),
+            &|x, erf| map(Mul, [x, times(plus(erf, one), half)]),
+            &|x, erf| map(Mul, [x, plus(times(erf, half), one / 2.0)]),
+        ];
+        let apply = |x, form: &dyn Fn(_, _) -> _| form(x, map(Erf, [map(Div, [x, number(root)])]));
+        // A task takes 32 functions.
+        vec![forms.iter().cycle().take(12).fold(case.input(&[5, 9]), |x, form| plus(apply(x, *form), 0.3))]
+    };
+    let root = std::f32::consts::SQRT_2;
+    assert_eq!(check(0, |case| forms(case, root, 0.5, 1.0)), 1);
+    for (root, half, one) in [(1.4, 0.5, 1.0), (root, 0.6, 1.0), (root, 0.5, 0.9)] {
+        assert!(check(0, |case| forms(case, root, half, one)) > 1);
+    }
+}
+
 /// Attention over three heads, whose scores go through `mask`, and whose weights through `guard`.
 fn attention(case: &mut Case, mask: impl Fn(&mut Case, Tensor) -> Tensor, guard: fn(Tensor) -> Tensor) -> Vec<Tensor> {
     let mut heads =

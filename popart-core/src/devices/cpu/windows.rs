@@ -6,7 +6,7 @@
 use std::fmt::Debug;
 
 use popart_kernels::conv::ConvSpec;
-use popart_kernels::conv::channels_last::{ConvWeights, Fold, Pooling, Unfold, Unpool};
+use popart_kernels::conv::channels_last::{ConvWeights, Fold, LEAST_CHANNELS, Pooling, Unfold, Unpool};
 use popart_kernels::{Layout, Pool};
 
 use super::flow::{Flow, Op, View};
@@ -14,13 +14,10 @@ use crate::primitives::kernels::{conv_spec, planned};
 use crate::primitives::{Function, PadAxis, Primitive, Reduction, WindowAxis};
 use crate::types::{DataType, Dims, TensorInfo};
 
-/// With fewer channels than this, vectors along them would be mostly empty.
-const LEAST_CHANNELS: usize = 4;
-
 impl Flow<'_> {
     /// Adds a primitive that slides a window, if the channels-last kernels suit it. Halves are widened for them.
     pub fn window(&mut self, primitive: &Primitive, operands: &[View], info: &TensorInfo) -> Option<View> {
-        let spec = geometry(primitive, operands.iter().map(|x| self.info(x)), info).filter(suits)?;
+        let spec = geometry(primitive, operands.iter().map(|x| self.info(x)), info).filter(|spec| suits(primitive, spec))?;
         let data_type = spec.data_type;
         let bf16_products = data_type == DataType::BF16 || (self.bf16_products && data_type == DataType::F32);
         let spec = ConvSpec { data_type: DataType::F32, ..spec };
@@ -167,7 +164,7 @@ fn geometry(
     })
 }
 
-fn suits(spec: &ConvSpec) -> bool {
+fn suits(primitive: &Primitive, spec: &ConvSpec) -> bool {
     // Padding is written out, so it must be in proportion to the image.
     let is_modest = |(axis, &length): (&WindowAxis, &usize)| {
         let most = length.saturating_mul(2).saturating_add(axis.size);
@@ -181,7 +178,7 @@ fn suits(spec: &ConvSpec) -> bool {
         && spec.window.len() <= 2
         && spec.window.iter().zip(&spec.spatial).all(is_modest)
         && !(spec.input_shape().contains(&0) || spec.output_shape().contains(&0))
-        && is_wide()
+        && (is_wide() || matches!(primitive, Primitive::Conv { .. }))
 }
 
 /// The convolution of stride 1 that takes an output, spread out to size `spatial`, back to the input.

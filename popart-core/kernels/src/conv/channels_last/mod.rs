@@ -9,6 +9,7 @@ mod gradient;
 mod images;
 mod padded;
 mod points;
+mod row;
 mod slide;
 #[cfg(test)]
 mod tests;
@@ -30,6 +31,9 @@ use images::Images;
 use points::Points;
 use slide::Depthwise;
 use winograd::Winograd;
+
+/// With fewer channels than this, vectors along them would be mostly empty.
+pub const LEAST_CHANNELS: usize = 4;
 
 impl ConvSpec {
     /// The shape of the channels-last input.
@@ -70,7 +74,7 @@ impl Conv {
     /// With `bf16_products`, what is multiplied is rounded to `bf16` first, except in a depthwise convolution.
     pub fn new(spec: &ConvSpec, bf16_products: bool, isa: Isa, threads: usize) -> Self {
         let images = Images::of(spec);
-        let method = if spec.is_depthwise() {
+        let method = if spec.is_depthwise() && spec.channels >= LEAST_CHANNELS {
             Method::Depthwise(Depthwise::new(images, isa))
         } else if let Some(points) = Points::choose(spec, bf16_products, isa) {
             Method::Winograd(Winograd::new(images, points, threads))

@@ -3,7 +3,8 @@
 use super::images::Images;
 use super::transforms::{Filter, SPAN, Transform, with_side};
 use crate::conv::ConvSpec;
-use crate::matmul::panels::{Format, MAX_WIDTH, Packing, Panels, panel_width, write_rows};
+use crate::matmul::panels::{Format, MAX_WIDTH, Packing, panel_width, write_rows};
+use crate::matmul::sweep::Panels;
 use crate::threads::Disjoint;
 use crate::vector::{Vector, lanes};
 use crate::{Isa, Pool, WindowAxis};
@@ -73,9 +74,17 @@ impl Points {
         (start * self.count() + point * length, length)
     }
 
-    /// The matrix of a panel and a point.
+    /// The matrix of a panel and a point, followed by the next in order, or by the first.
     pub fn matrix(self, packed: &[f32], panel: usize, point: usize) -> Panels {
-        self.packing(self.filters).panels(packed.as_ptr().cast::<u8>().wrapping_add(self.place(panel, point).0))
+        let matrix = |panel: usize, point: usize| {
+            let start = packed.as_ptr().cast::<u8>().wrapping_add(self.place(panel, point).0);
+            self.packing(self.filters - panel * panel_width(self.isa)).panels(start)
+        };
+        let next = match point + 1 < self.count() {
+            true => matrix(panel, point + 1),
+            false => matrix((panel + 1) % self.packing(self.filters).panel_count(), 0),
+        };
+        matrix(panel, point).followed_by(next)
     }
 
     /// Transforms and packs `[3, 3, channels, filters]`.

@@ -42,6 +42,17 @@ fn any_spec(rng: &mut Rng) -> ConvSpec {
     }
 }
 
+/// A depthwise convolution of the sizes whose windows share their elements, and of some that nearly do.
+fn wide_spec(rng: &mut Rng) -> ConvSpec {
+    let (size, stride, channels) = ([3, 3, 5, 7][rng.usize(..4)], rng.usize(1..3), rng.usize(1..40));
+    let [down, across] = [rng.usize(1..3), 1].map(|dilation| {
+        let [before, after] = [(); 2].map(|()| size as isize / 2 + [0, 0, 0, -1, -2, 1][rng.usize(..6)]);
+        WindowAxis { size, stride, dilation, before, after }
+    });
+    let spatial = [rng.usize(11..14), rng.usize(7..35)];
+    ConvSpec { groups: channels, window: [down, across][..].into(), ..square_spec(2, [channels; 2], spatial, 0) }
+}
+
 fn square_spec(batch: usize, [channels, filters]: [usize; 2], spatial: [usize; 2], padding: isize) -> ConvSpec {
     let axis = WindowAxis { size: 3, stride: 1, dilation: 1, before: padding, after: 1 };
     ConvSpec {
@@ -86,6 +97,7 @@ fn worst_error(conv: &Conv, pool: &Pool, [input, filters, addend]: &[Vec<f64>; 3
 fn convolutions_and_the_gradient_of_their_filters_match_the_definition() {
     let (mut rng, pools) = (Rng::with_seed(1), pools());
     let mut specs: Vec<_> = (0..200).map(|_| any_spec(&mut rng)).collect();
+    specs.extend((0..40).map(|_| wide_spec(&mut rng)));
     specs.extend([
         square_spec(2, [3, 5], [40, 33], 1),
         square_spec(1, [7, 300], [5, 9], 0),
@@ -141,8 +153,8 @@ fn winograd_is_close_to_the_definition_with_the_same_bits_on_any_threads() {
 #[test]
 fn pooling_unfolding_and_folding_match_the_definition() {
     let (mut rng, pools) = (Rng::with_seed(3), pools());
-    for _ in 0..150 {
-        let spec @ ConvSpec { batch, channels, .. } = &any_spec(&mut rng);
+    for case in 0..180 {
+        let spec @ ConvSpec { batch, channels, .. } = &if case < 150 { any_spec(&mut rng) } else { wide_spec(&mut rng) };
         let (meetings, [taps, positions, pixels]) = meetings(spec);
         let (shape, planes) = (spec.input_shape(), batch * channels);
         let (x, columns) = (whole(&mut rng, planes * pixels), whole(&mut rng, planes * taps * positions));

@@ -1,0 +1,252 @@
+//! A row of windows that keep channels apart.
+
+use std::hint::select_unpredictable;
+use std::ops::Range;
+
+use super::images::{Images, Line};
+use crate::matmul::tile::Finish;
+use crate::scratch::LINE;
+use crate::vector::{MAX_LANES, Vector, opaque, prefetch, vectorised};
+use crate::{Isa, WindowAxis};
+
+/// How many neighbouring windows are worked out together.
+const TOGETHER: usize = 4;
+
+/// How many windows share the elements that they overlap on, where their width and stride are common ones.
+const SHARING: usize = 7;
+
+/// How a window takes in each tap.
+pub trait Combine {
+    const START: f32;
+    /// What stands in for padding.
+    const PADDING: &[f32; MAX_LANES] = &[Self::START; MAX_LANES];
+    const HAS_WEIGHTS: bool;
+
+    fn combine<V: Vector>(total: V, element: V, weight: V) -> V;
+}
+
+macro_rules! combinations {
+    ($($name:ident: $start:expr, $has_weights:expr, |$total:ident, $element:ident, $weight:pat_param| $body:expr;)*) => {$(
+        pub struct $name;
+
+        impl Combine for $name {
+            const START: f32 = $start;
+            const HAS_WEIGHTS: bool = $has_weights;
+
+            #[inline(always)]
+            fn combine<V: Vector>($total: V, $element: V, $weight: V) -> V {
+                $body
+            }
+        }
+    )*};
+}
+
+combinations! {
+    Weighted: 0.0, true, |total, element, weight| element.mul_add(weight, total);
+    Sum: 0.0, false, |total, element, _| total + element;
+    Max: f32::NEG_INFINITY, false, |total, element, _| total.max(element);
+}
+
+/// A whole row of windows.
+pub struct Row<'a> {
+    pub images: &'a Images,
+    pub input: &'a [f32],
+    pub weights: &'a [f32],
+    pub line: Line,
+    /// The rows of taps that meet the input.
+    pub rows: Range<usize>,
+    pub output: *mut f32,
+    pub finish: Finish,
+}
+
+impl Row<'_> {
+    /// Computes the row.
+    ///
+    /// # Safety
+    /// The input, the weights, the output and the epilogue must have the images' sizes, and the row be the caller's own.
+    pub unsafe fn run<C: Combine>(&self, isa: Isa) {
+        let across = &self.images.across;
+        let WindowAxis { size, stride, dilation, before, after } = across.window;
+        let shares = dilation == 1 && before.max(after) <= size as isize / 2 && across.positions >= SHARING;
+        // SAFETY: the caller's promise is passed on.
+        unsafe {
+            match (size, stride) {
+                (3, 1) if shares => vectorised!(isa, V => self.run_sharing::<V, C, 3, 1>()),
+                (3, 2) if shares => vectorised!(isa, V => self.run_sharing::<V, C, 3, 2>()),
+                (5, 1) if shares && C::HAS_WEIGHTS => vectorised!(isa, V => self.run_sharing::<V, Weighted, 5, 1>()),
+                (5, 2) if shares && C::HAS_WEIGHTS => vectorised!(isa, V => self.run_sharing::<V, Weighted, 5, 2>()),
+                (7, 1) if shares && C::HAS_WEIGHTS => vectorised!(isa, V => self.run_sharing::<V, Weighted, 7, 1>()),
+                _ => vectorised!(isa, V => self.run_any::<V, C>()),
+            }
+        }
+    }
+
+    /// Takes [`SHARING`] windows at a time. The last of those groups may overlap the one before.
+    #[inline(always)]
+    unsafe fn run_sharing<V: Vector, C: Combine, const SIZE: usize, const STRIDE: usize>(&self) {
+        let (images @ &Images { down, across, channels, .. }, line) = (self.images, &self.line);
+        let row_length = across.length * channels;
+        let at_tap = |tap| images.row_of(line.image, 0).start as isize + down.element(line.y, tap) * row_length as isize;
+        let top = self.input.as_ptr().wrapping_offset(at_tap(self.rows.start));
+        // Tiles jump between pixels, so they fetch in order what the next row will be the first to touch.
+        let mut ahead = [
+            self.input.as_ptr().wrapping_offset(at_tap(down.window.size - 1)).wrapping_add(row_length),
+            self.output.wrapping_add((line.first + across.positions) * channels).cast_const(),
+        ];
+        for x in (0..across.positions).step_by(SHARING).map(|x| x.min(across.positions - SHARING)) {
+            let group = Group {
+                corner: top.wrapping_offset(across.element(x, 0) * channels as isize),
+                weights: self.weights.as_ptr().wrapping_add(self.rows.start * SIZE * channels),
+                rows: self.rows.len(),
+                strides: [down.window.dilation * row_length, channels],
+                inside: across.inside(across.element(x, 0), 1, (SHARING - 1) * STRIDE + SIZE),
+            };
+            for channel in (0..channels).step_by(V::LANES) {
+                for (ahead, vectors) in ahead.iter_mut().zip([SHARING * STRIDE * STRIDE, SHARING]) {
+                    (0..vectors * size_of::<V>()).step_by(LINE).for_each(|at| prefetch(ahead.wrapping_byte_add(at)));
+                    *ahead = ahead.wrapping_add(vectors * V::LANES);
+                }
+                // SAFETY: the windows are in the row, and these lanes are channels.
+                unsafe {
+                    match channels - channel {
+                        lanes if lanes < V::LANES => {
+                            self.store::<V, C, _, _>(group.totals::<V, C, SIZE, STRIDE>(channel, lanes), x, channel, lanes)
+                        }
+                        _ => {
+                            let totals = group.totals::<V, C, SIZE, STRIDE>(channel, V::LANES);
+                            self.store::<V, C, _, _>(totals, x, channel, V::LANES)
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn run_any<V: Vector, C: Combine>(&self) {
+        let (across, mut x) = (&self.images.across, 0);
+        let interior = across.interior();
+        while x < across.positions {
+            // SAFETY: the windows are in the row, and those that go together meet the input with the same taps.
+            unsafe {
+                if interior.start <= x && x + TOGETHER <= interior.end {
+                    self.windows::<V, C, TOGETHER, 2>(x);
+                    x += TOGETHER;
+                } else {
+                    self.windows::<V, C, 1, 4>(x);
+                    x += 1;
+                }
+            }
+        }
+    }
+
+    /// Every channel of `WINDOWS` windows, `VECTORS` vectors at a time while there are that many.
+    #[inline(always)]
+    unsafe fn windows<V: Vector, C: Combine, const WINDOWS: usize, const VECTORS: usize>(&self, x: usize) {
+        let (channels, columns) = (self.images.channels, self.images.across.taps_at(x));
+        let whole = channels - channels % (VECTORS * V::LANES);
+        // SAFETY: the tiles cover the channels and no more.
+        unsafe {
+            for channel in (0..whole).step_by(VECTORS * V::LANES) {
+                self.tile::<V, C, WINDOWS, VECTORS>(x, &columns, channel, V::LANES);
+            }
+            for channel in (whole..channels).step_by(V::LANES) {
+                self.tile::<V, C, WINDOWS, 1>(x, &columns, channel, V::LANES.min(channels - channel));
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn tile<V: Vector, C: Combine, const WINDOWS: usize, const VECTORS: usize>(
+        &self,
+        x: usize,
+        columns: &Range<usize>,
+        channel: usize,
+        lanes: usize,
+    ) {
+        let (images @ Images { across, channels, .. }, line) = (self.images, &self.line);
+        // SAFETY: these taps meet the input, and `lanes` of each vector are channels.
+        unsafe {
+            let mut totals = [[V::splat(C::START); VECTORS]; WINDOWS];
+            for row in self.rows.clone() {
+                for column in columns.clone() {
+                    let from = self.input.as_ptr().add(images.offset(line.image, [line.y, x], [row, column]) + channel);
+                    let weights =
+                        self.weights.as_ptr().wrapping_add((row * across.window.size + column) * channels + channel);
+                    for vector in 0..VECTORS {
+                        let at = vector * V::LANES;
+                        let weight = if C::HAS_WEIGHTS { V::load_first(weights.add(at), lanes) } else { V::splat(1.0) };
+                        for (window, totals) in totals.iter_mut().enumerate() {
+                            let element = V::load_first(from.add(window * across.window.stride * channels + at), lanes);
+                            totals[vector] = C::combine(totals[vector], element, weight);
+                        }
+                    }
+                }
+            }
+            self.store::<V, C, WINDOWS, VECTORS>(totals, x, channel, lanes);
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store<V: Vector, C: Combine, const WINDOWS: usize, const VECTORS: usize>(
+        &self,
+        totals: [[V; VECTORS]; WINDOWS],
+        x: usize,
+        channel: usize,
+        lanes: usize,
+    ) {
+        let offset = (self.line.first + x) * self.images.channels + channel;
+        let finish = if C::HAS_WEIGHTS { self.finish.at(offset, channel) } else { Finish::default() };
+        // SAFETY: the caller says that these are windows of the row, and channels.
+        unsafe { finish.store(totals, self.output.add(offset), self.images.channels, lanes) };
+    }
+}
+
+/// [`SHARING`] neighbouring windows, of which only the outer half windows can meet padding at the sides.
+struct Group {
+    /// The first pixel and the first weights of the first row of taps that meets the input.
+    corner: *const f32,
+    weights: *const f32,
+    rows: usize,
+    /// The distances between rows of taps, and between pixels.
+    strides: [usize; 2],
+    /// Which of the columns under the windows are in the input.
+    inside: Range<usize>,
+}
+
+impl Group {
+    /// Loads each element once, for all the windows that it is in.
+    #[inline(always)]
+    unsafe fn totals<V: Vector, C: Combine, const SIZE: usize, const STRIDE: usize>(
+        &self,
+        channel: usize,
+        lanes: usize,
+    ) -> [[V; 1]; SHARING] {
+        let ([row_stride, pixel], span) = (self.strides, (SHARING - 1) * STRIDE + SIZE);
+        // SAFETY: only elements of the input are read, and the caller says that `lanes` of each vector are channels.
+        unsafe {
+            let (mut totals, mut weight_at) = ([[V::splat(C::START)]; SHARING], channel);
+            for row in 0..self.rows {
+                let mut weights = [V::splat(1.0); SIZE];
+                for weight in weights.iter_mut().filter(|_| C::HAS_WEIGHTS) {
+                    *weight = V::load_first(self.weights.add(weight_at), lanes);
+                    weight_at = opaque(weight_at + pixel);
+                }
+                let (mut elements, mut at) = ([V::splat(0.0); 2 * SHARING + 3], channel + row * row_stride);
+                for (window, [total]) in totals.iter_mut().enumerate() {
+                    for (tap, &weight) in weights.iter().enumerate() {
+                        let column = window * STRIDE + tap;
+                        if window == 0 || tap + STRIDE >= SIZE {
+                            let is_inside = (column >= SIZE / 2 || column >= self.inside.start)
+                                && (column < span - SIZE / 2 || column < self.inside.end);
+                            let from = select_unpredictable(is_inside, self.corner.wrapping_add(at), C::PADDING.as_ptr());
+                            (elements[column], at) = (V::load_first(from, lanes), opaque(at + pixel));
+                        }
+                        *total = C::combine(*total, elements[column], weight);
+                    }
+                }
+            }
+            totals
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! Sweeping tiles down one panel after another, while the next is fetched.
+//!
+//! What is prefetched stays within the operand where it can. Beyond it there may be a page that was never touched, and
+//! then every prefetch takes a walk through the page tables, which costs more than ten steps of a tile.
+
+use std::mem::MaybeUninit;
+
+use super::matrix::Matrix;
+use super::panels::{Format, Packing, panel_width};
+use super::tile::{self, Finish, Left, TILE_ROWS, Tiles};
+use crate::vector::lanes;
+use crate::{DataType, Isa};
+
+/// How many bytes ahead a panel is prefetched, if it is used only once.
+const STREAM_AHEAD: usize = 8 << 10;
+/// A panel of halves that meets more rows than this is widened once, and not by each tile.
+const WIDENING_ROWS: usize = 3 * TILE_ROWS;
+
+/// Room for a widened panel, which is of use only if it stays near the first-level cache.
+#[repr(align(64))]
+struct Widened {
+    _floats: [f32; 12 << 10],
+}
+
+/// A right operand that the micro-kernel can read, from some row and some panel on.
+#[derive(Clone, Copy)]
+pub struct Panels {
+    isa: Isa,
+    format: Format,
+    start: *const u8,
+    /// The rows that each packed panel has.
+    depth: usize,
+    first_row: usize,
+    columns: usize,
+    /// The distance between rows, if the matrix is read where it lies and not packed.
+    row_bytes: Option<usize>,
+    /// What to prefetch during the last panel.
+    next: Option<Panel>,
+}
+
+/// Where a panel's first row is, and the distance to its next.
+#[derive(Clone, Copy)]
+struct Panel {
+    start: *const u8,
+    step: usize,
+}
+
+impl Panels {
+    /// A matrix that was packed at `start`.
+    pub fn packed(Packing { isa, format, depth, columns }: Packing, start: *const u8) -> Self {
+        Self { isa, format, start, depth, first_row: 0, columns, row_bytes: None, next: None }
+    }
+
+    /// Reads a matrix where it lies. Its rows must be runs, and are read up to a whole vector.
+    pub fn in_place(isa: Isa, matrix: Matrix, columns: usize) -> Self {
+        let packing = Packing { isa, format: Format::of(matrix.data_type), depth: 1, columns };
+        Self { row_bytes: Some(matrix.row_stride * matrix.data_type.size()), ..Self::packed(packing, matrix.start) }
+    }
+
+    /// The part from this row, which is even, and this column, which starts a panel.
+    pub fn at(self, row: usize, column: usize) -> Self {
+        let start = self.start.wrapping_add(column * self.format.steps(self.depth) * self.format.step_bytes());
+        Self { start, first_row: self.first_row + row, columns: self.columns - column, ..self }
+    }
+
+    /// The same panels, given that `next` will be wanted after them.
+    pub fn followed_by(self, next: Self) -> Self {
+        Self { next: Some(next.first()), ..self }
+    }
+
+    fn first(self) -> Panel {
+        let width = self.columns.min(panel_width(self.isa)).next_multiple_of(lanes(self.isa));
+        let step = self.row_bytes.unwrap_or(width * self.format.step_bytes());
+        Panel { start: self.start.wrapping_add(self.format.steps(self.first_row) * step), step }
+    }
+
+    /// Sets `result`, whose rows are `result_row` apart, to `left` times these panels.
+    ///
+    /// # Safety
+    /// `left` must be in pairs if the panels are. All must have the given sizes, and `columns` must end where a panel does.
+    pub unsafe fn multiply(
+        self,
+        left: Left,
+        [rows, depth, columns]: [usize; 3],
+        result: *mut f32,
+        result_row: usize,
+        finish: Finish,
+    ) {
+        let width = panel_width(self.isa);
+        let widens = rows > WIDENING_ROWS && depth * width * size_of::<f32>() <= size_of::<Widened>();
+        for column in (0..columns).step_by(width) {
+            let next = if column + width < columns { Some(self.at(0, column + width).first()) } else { self.next };
+            let (panels, size) = (Self { next, ..self.at(0, column) }, [rows, depth, width.min(columns - column)]);
+            let (result, finish) = (result.wrapping_add(column), finish.at(column, column));
+            // SAFETY: this is one panel's part of what the caller vouches for.
+            unsafe {
+                match self.format {
+                    Format::F16 | Format::BF16 if widens => panels.sweep_widened(left, size, result, result_row, finish),
+                    _ => panels.sweep(left, size, result, result_row, finish),
+                }
+            }
+        }
+    }
+
+    #[inline(never)] // Other products needn't make room on the stack.
+    unsafe fn sweep_widened(self, left: Left, size: [usize; 3], result: *mut f32, result_row: usize, finish: Finish) {
+        let (isa, Panel { start, step }, [_, depth, columns]) = (self.isa, self.first(), size);
+        let data_type = if self.format == Format::F16 { DataType::F16 } else { DataType::BF16 };
+        let halves = Matrix { start, data_type, row_stride: step / data_type.size(), column_stride: 1 };
+        let (mut room, width) = (MaybeUninit::<Widened>::uninit(), columns.next_multiple_of(lanes(isa)));
+        let floats = room.as_mut_ptr().cast::<f32>();
+        let widened = Self::packed(Packing { isa, format: Format::F32, depth, columns }, floats.cast());
+        // SAFETY: a panel's rows are whole vectors, there is room for them, and the caller vouches for the rest.
+        unsafe {
+            halves.copy(isa, [depth, width], floats, width);
+            Self { next: self.next, ..widened }.sweep(left, size, result, result_row, finish);
+        }
+    }
+
+    /// Multiplies by the first panel.
+    #[inline(always)]
+    unsafe fn sweep(self, left: Left, size: [usize; 3], result: *mut f32, result_row: usize, finish: Finish) {
+        let ([rows, depth, columns], lanes, panel) = (size, lanes(self.isa), self.first());
+        // The rows are shared out evenly, so that no tile is left with too few to keep the multipliers busy.
+        let (count, vectors) = (rows.div_ceil(TILE_ROWS), columns.div_ceil(lanes));
+        let (height, taller) = (rows / count, rows % count);
+        let ahead = self.ahead(count, depth);
+        let mut tiles = Tiles {
+            count,
+            steps: self.format.steps(depth) / left.runs.len(),
+            left,
+            first_row: 0,
+            panel: panel.start,
+            panel_step: panel.step,
+            result,
+            result_row,
+            last_lanes: columns - (vectors - 1) * lanes,
+            finish,
+            ahead: ahead.start,
+            ahead_step: ahead.step,
+        };
+        for (count, height) in [(taller, height + 1), (count - taller, height)] {
+            if count > 0 {
+                tiles.count = count;
+                // SAFETY: the tiles cover `rows` rows and this panel's columns, which the caller vouches for.
+                unsafe { tile::kernel(self.isa, self.format, height, vectors)(&mut tiles) };
+            }
+        }
+    }
+
+    /// What to prefetch while this many tiles go through `depth` rows of the first panel.
+    #[inline(always)]
+    fn ahead(self, tiles: usize, depth: usize) -> Panel {
+        let Panel { start, step } = self.first();
+        let is_long = self.format.steps(self.depth) * step > STREAM_AHEAD;
+        match (self.row_bytes, tiles, self.next) {
+            (Some(_), 1, _) => Panel { start: start.wrapping_add(depth * step), step },
+            (None, 1, next) if is_long || next.is_some() => Panel { start: start.wrapping_add(STREAM_AHEAD), step },
+            // While the tiles reuse one panel, they fetch the next between them.
+            (None, _, Some(next)) => Panel { step: next.step.div_ceil(tiles), ..next },
+            _ => Panel { start, step: 0 },
+        }
+    }
+}

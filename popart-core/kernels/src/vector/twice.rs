@@ -1,0 +1,87 @@
+//! Two vectors as one.
+
+use std::ops::{Add, Div, Mul, Sub};
+
+use super::Vector;
+
+/// Two vectors side by side, which may be more than [`MAX_LANES`](super::MAX_LANES).
+///
+/// Each step of a long function waits for the one before, and a processor can't look far enough ahead to start on the
+/// next vector meanwhile. Given one of these, it has two chains of steps to take turns with.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Twice<V>(pub V, pub V);
+
+/// Enough chains to keep the multipliers busy.
+pub type Four<V> = Twice<Twice<V>>;
+
+/// Implements methods by applying them to each half.
+macro_rules! by_halves {
+    ($($method:ident($($other:ident),*);)*) => {$(
+        #[inline(always)]
+        fn $method(self $(, $other: Self)*) -> Self {
+            Self(self.0.$method($($other.0),*), self.1.$method($($other.1),*))
+        }
+    )*};
+}
+
+macro_rules! operators {
+    ($($trait:ident $method:ident),*) => {$(
+        impl<V: Vector> $trait for Twice<V> {
+            type Output = Self;
+
+            by_halves!($method(other););
+        }
+    )*};
+}
+
+operators!(Add add, Sub sub, Mul mul, Div div);
+
+impl<V: Vector> Vector for Twice<V> {
+    const LANES: usize = 2 * V::LANES;
+    /// Only tests multiply these, in imitation of AVX-512.
+    const PANEL: usize = 4;
+
+    by_halves! {
+        mul_add(factor, addend);
+        at_least(low);
+        at_most(high);
+        max(other);
+        sqrt();
+        if_less(other, then, otherwise);
+        and_bits(other);
+        xor_bits(other);
+        shift_to_exponent();
+        shift_from_exponent();
+    }
+
+    #[inline(always)]
+    unsafe fn enter<R>(body: impl FnOnce() -> R) -> R {
+        // SAFETY: the caller has the instruction set.
+        unsafe { V::enter(body) }
+    }
+
+    #[inline(always)]
+    unsafe fn splat(value: f32) -> Self {
+        // SAFETY: the caller has the instruction set.
+        unsafe { Self(V::splat(value), V::splat(value)) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_f16(from: *const u16) -> Self {
+        // SAFETY: the caller has the instruction set and the elements of both halves.
+        unsafe { Self(V::load_f16(from), V::load_f16(from.add(V::LANES))) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_bf16(from: *const u16) -> Self {
+        // SAFETY: the caller has the instruction set and the elements of both halves.
+        unsafe { Self(V::load_bf16(from), V::load_bf16(from.add(V::LANES))) }
+    }
+
+    #[inline(always)]
+    fn interleave(self, other: Self) -> [Self; 2] {
+        let ([a, b], [c, d]) = (self.0.interleave(other.0), self.1.interleave(other.1));
+        [Self(a, b), Self(c, d)]
+    }
+}
