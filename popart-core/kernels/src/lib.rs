@@ -14,6 +14,7 @@ pub mod index;
 pub mod ipu;
 mod isa;
 mod layout;
+pub mod limits;
 pub mod lines;
 pub mod map;
 pub mod matmul;

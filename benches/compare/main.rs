@@ -1,0 +1,143 @@
+//! popart's worker for `scripts/compare`, whose `workers.py` says what it prints.
+
+mod models;
+
+use std::hint::black_box;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use popart::ndarray::{Ix2, s};
+use popart::prelude::*;
+use popart::{Arrays, Error, Model, Result, TensorData};
+use popart_kernels::{Isa, Pool, limits};
+
+const CHECKED_STEPS: usize = 3;
+const SAMPLES: usize = 2048;
+/// The multiply-adds in one call that measures the machine's peak.
+const PEAK_MULTIPLY_ADDS: usize = 50_000_000;
+
+/// Does the work once, and gives its result if that is to be compared.
+type Call = Box<dyn FnMut() -> Result<Option<TensorData>>>;
+
+struct Job {
+    folder: PathBuf,
+    threads: usize,
+    options: SessionOptions,
+    inputs: Vec<TensorData>,
+}
+
+impl Job {
+    fn device(&self) -> Device {
+        Device::cpu().with_threads(self.threads)
+    }
+
+    fn weights(&self) -> Result<Arrays> {
+        load(self.folder.join("weights.safetensors"))
+    }
+
+    fn onnx(&self) -> Result<InferenceSession> {
+        let model = chain::model();
+        InferenceSession::builder(model, &self.device()).options(self.options.clone()).build()
+    }
+
+    fn infer(self) -> Result<Call> {
+        let mut session = self.onnx()?;
+        Ok(Box::new(move || session.call(&self.inputs).map(Some)))
+    }
+
+    /// Each call has a length of its own: 128, 129, 127, 130 and so on.
+    fn lengthen(self) -> Result<Call> {
+        let (mut session, mut calls) = (self.onnx()?, 0);
+        let doubled = |input: &TensorData| {
+            let row = input.to_array::<i64, Ix2>()?;
+            Ok(popart::ndarray::concatenate![popart::ndarray::Axis(1), row, row])
+        };
+        let inputs = self.inputs.iter().map(doubled).collect::<Result<Vec<_>>>()?;
+        Ok(Box::new(move || {
+            calls += 1;
+            let length = if calls % 2 == 0 { 128 + calls / 2 } else { 128 - calls / 2 };
+            session.call(inputs.iter().map(|input| input.slice(s![.., ..length])).collect::<Vec<_>>()).map(Some)
+        }))
+    }
+
+    fn train(self, model: Model) -> Result<Call> {
+        let mut session = TrainingSession::new(model, Adam::new(1e-3), &self.device())?;
+        session.write_weights(&self.weights()?)?;
+        Ok(Box::new(move || Ok(Some(arr0(session.step(&self.inputs)?).into()))))
+    }
+
+    fn peak(self) -> Result<Call> {
+        let pool = Pool::new(self.threads, Isa::best());
+        Ok(Box::new(move || Ok(limits::multiply_adds(&pool, PEAK_MULTIPLY_ADDS)).map(|()| None)))
+    }
+
+    fn memory(self) -> Result<Call> {
+        let (pool, mut result) = (Pool::new(self.threads, Isa::best()), self.inputs[0].clone());
+        Ok(Box::new(move || {
+            let [a, b, c] = [0, 1, 2].map(|input| self.inputs[input].as_slice());
+            limits::stream(&pool, [a?, b?, c?], result.as_slice_mut()?);
+            Ok(None)
+        }))
+    }
+}
+
+/// Quick calls are timed in batches, so that the clock costs nothing.
+fn median_ms(call: &mut Call, duration: Duration) -> Result<f64> {
+    let (mut times, mut batch, start) = (Vec::new(), 1, Instant::now());
+    while times.is_empty() || start.elapsed() < duration {
+        let before = Instant::now();
+        (0..batch).try_for_each(|_| call().map(|result| drop(black_box(result))))?;
+        match before.elapsed().as_secs_f64() {
+            ..2e-4 => batch *= 2,
+            seconds => times.push(seconds * 1e3 / f64::from(batch)),
+        }
+    }
+    times.sort_by(f64::total_cmp);
+    Ok(times[times.len() / 2])
+}
+
+fn main() -> Result<()> {
+    let arguments: Vec<_> = std::env::args().skip(1).collect();
+    let [kind, folder, threads, variant] = &arguments[..] else {
+        println!("scripts/compare/run drives this benchmark");
+        return Ok(());
+    };
+    let (folder, mut options) = (PathBuf::from(folder), SessionOptions::default());
+    options.enable_bf16_products = variant == "bf16";
+    let inputs = load(folder.join("inputs.safetensors"))?.into_iter().map(|(_, input)| input).collect();
+    let job = Job { folder, threads: threads.parse().map_err(Error::new)?, options, inputs };
+
+    let start = Instant::now();
+    let (mut call, checked_calls) = match &**kind {
+        "onnx" => (job.infer()?, 1),
+        "lengths" => (job.lengthen()?, 1),
+        "mlp" => (job.train(models::mlp::model())?, CHECKED_STEPS),
+        "transformer" => (job.train(models::transformer::model())?, CHECKED_STEPS),
+        "convnet" => (job.train(models::convnet::model())?, CHECKED_STEPS),
+        "peak" => (job.peak()?, 1),
+        "memory" => (job.memory()?, 1),
+        other => return Err(Error::new(format!("there is no work of kind '{other}'"))),
+    };
+    let results = (0..checked_calls).map(|_| call()).collect::<Result<Vec<_>>>()?;
+    let first_ms = start.elapsed().as_secs_f64() * 1e3;
+    let mut sample = Vec::<f32>::new();
+    for result in results.into_iter().flatten() {
+        sample.extend(result.as_slice::<f32>()?.iter().step_by(result.info().elements().div_ceil(SAMPLES)));
+    }
+    println!("{}", serde_json::json!({ "first_ms": first_ms, "result": sample, "version": env!("CARGO_PKG_VERSION") }));
+
+    for line in std::io::stdin().lines() {
+        let seconds = line?.parse().map_err(Error::new)?;
+        println!("{}", median_ms(&mut call, Duration::from_secs_f64(if kind == "lengths" { 0.0 } else { seconds }))?);
+    }
+    Ok(())
+}
+// TEMP
+graph! { fn chain(a: f32[n], b: f32[n], c: f32[n]) -> f32[n] { tanh(a * b + c) * sigmoid(a) } }
+fn load(path: PathBuf) -> Result<Arrays> {
+    let b = std::fs::read(path)?; let n = u64::from_le_bytes(b[..8].try_into().unwrap()) as usize;
+    let h: serde_json::Map<String, serde_json::Value> = serde_json::from_slice(&b[8..8+n]).unwrap();
+    h.iter().map(|(k, v)| { let l = |f: &str| v[f].as_array().unwrap().iter().map(|x| x.as_u64().unwrap() as usize).collect::<Vec<_>>();
+      let t = match v["dtype"].as_str().unwrap() { "F32" => DataType::F32, "I32" => DataType::I32, _ => DataType::I64 };
+      Ok((k.clone(), TensorData::from_bytes(popart::TensorInfo::new(t, l("shape")), &b[8+n..][l("data_offsets")[0]..l("data_offsets")[1]])?)) }).collect()
+}

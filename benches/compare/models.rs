@@ -1,0 +1,57 @@
+//! The models that are trained. The worker is given their weights.
+
+use popart::prelude::*;
+
+graph! {
+    fn dense(x: f32[..lead, inputs], width: usize) -> f32[..lead, width] {
+        var w: f32[inputs, width] = init::zeros();
+        var b: f32[width] = init::zeros();
+        x @ w + b
+    }
+
+    fn norm(x: f32[..lead, width]) -> f32[..lead, width] {
+        var scale: f32[width] = init::ones();
+        var shift: f32[width] = init::zeros();
+        layer_norm(x, scale, shift)
+    }
+
+    fn conv(x: f32[batch, channels, rows, columns], filters: usize) -> f32[batch, filters, rows, columns] {
+        var w: f32[filters, channels, 3, 3] = init::zeros();
+        var b: f32[filters] = init::zeros();
+        relu(conv2d(x, w, b, padding = 1))
+    }
+
+    fn block(x: f32[batch, length, 256]) -> f32[batch, length, 256] {
+        let qkv = dense(norm(x) as "before", 768) as "qkv";
+        let heads = swapaxes(reshape(qkv, [batch, length, 12, 64]), 1, 2);
+        let seen = popart::constant(Array2::from_shape_fn((length, length), |(q, k)| k <= q));
+let mixed = softmax(select(seen, heads[.., 0..4] @ swapaxes(heads[.., 4..8], 2, 3) * 0.125, f32::NEG_INFINITY)) @ heads[.., 8..12];
+        let x = x + (dense(reshape(swapaxes(mixed, 1, 2), [batch, length, 256]), 256) as "out");
+        let hidden = gelu(dense(norm(x) as "between", 1024) as "up");
+        x + (dense(hidden, 256) as "down")
+    }
+
+    pub fn mlp(x: f32[batch, 784], labels: i32[batch]) -> f32[] {
+        let x = relu(dense(x, 512) as "0");
+        let x = relu(dense(x, 512) as "1");
+        cross_entropy(dense(x, 10) as "head", labels)
+    }
+
+    pub fn transformer(ids: i32[batch, 128], labels: i32[batch, 128]) -> f32[] {
+        var tokens: f32[256, 256] = init::zeros();
+        var positions: f32[128, 256] = init::zeros();
+        let mut x = tokens[ids] + positions;
+        for layer in 0..4 {
+            x = block(x) as "{layer}";
+        }
+        let scores = dense(norm(x) as "last", 256) as "head";
+        cross_entropy(reshape(scores, [-1, 256]), reshape(labels, [-1]))
+    }
+
+    pub fn convnet(x: f32[batch, 3, 32, 32], labels: i32[batch]) -> f32[] {
+        let x = max_pool2d(conv(x, 32) as "0", 2);
+        let x = max_pool2d(conv(x, 64) as "1", 2);
+        let x = mean(conv(x, 128) as "2", axis = [2, 3]);
+        cross_entropy(dense(x, 10) as "head", labels)
+    }
+}

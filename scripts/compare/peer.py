@@ -1,0 +1,71 @@
+"""A worker that runs one work on one peer: peer.py PEER KIND FOLDER THREADS VARIANT. See workers.py for what it says."""
+
+import importlib
+import itertools
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import load_file
+
+Call = Callable[[], Any]
+
+DECODED_TOKENS = 32
+CHECKED_STEPS = 3
+SAMPLES = 2048
+
+
+@dataclass
+class Job:
+    kind: str
+    folder: Path
+    threads: int
+    variant: str
+    inputs: list[Any]
+
+    def weights(self) -> dict[str, Any]:
+        return load_file(self.folder / "weights.safetensors")
+
+
+def median_ms(call: Call, seconds: float) -> float:
+    """Quick calls are timed in batches, so that the clock costs nothing."""
+    times: list[float] = []
+    batch, end = 1, time.perf_counter() + seconds
+    while not times or time.perf_counter() < end:
+        start = time.perf_counter()
+        for _ in itertools.repeat(None, batch):
+            call()
+        elapsed = time.perf_counter() - start
+        if elapsed < 2e-4:
+            batch *= 2
+        else:
+            times.append(elapsed / batch * 1e3)
+    return statistics.median(times)
+
+
+def main() -> None:
+    peer, kind, folder, threads, variant = sys.argv[1:]
+    inputs = load_file(Path(folder) / "inputs.safetensors")
+    job = Job(kind, Path(folder), int(threads), variant, [inputs[name] for name in sorted(inputs)])
+    module = importlib.import_module(f"on_{peer}")
+    start = time.perf_counter()
+    call = module.prepare(job)
+    result = call()
+    first_ms = (time.perf_counter() - start) * 1e3
+    if kind not in ("onnx", "decode"):
+        result = [result, *(call() for _ in range(CHECKED_STEPS - 1))]
+    values = np.asarray(result, np.float64).ravel()
+    sample = values[:: -(-values.size // SAMPLES)].tolist()
+    print(json.dumps({"first_ms": first_ms, "result": sample, "version": module.VERSION}), flush=True)
+    for line in sys.stdin:
+        print(median_ms(call, float(line)), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+"""What was measured, as a table, as notes and as the figures of docs/performance.md."""
+
+import os
+import re
+import statistics
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from chart import Bar, chart
+from works import LENGTH, LOAD, TINY, Work
+
+NAMES = {"openvino": "OpenVINO", "pytorch": "PyTorch", "jax": "JAX", "memory": "a bare pass over memory"}
+# The arithmetic in one call of the worker that measures the peak.
+PEAK_GFLOP = 0.1
+
+
+@dataclass
+class Measurement:
+    work: Work
+    threads: int
+    turns: dict[str, list[float]] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+    peak_bytes: dict[str, int] = field(default_factory=dict)
+    errors: dict[str, float] = field(default_factory=dict)
+    started_threads: int = 0
+    model_bytes: int = 0
+
+    def add(self, runtime: str, ms: float) -> None:
+        self.turns.setdefault(runtime, []).append(ms)
+
+    def ms(self, runtime: str) -> float:
+        return statistics.median(self.turns[runtime])
+
+    def fastest_peer(self) -> str:
+        return min(self.work.peers, key=self.ms)
+
+    def ratio(self) -> float:
+        """The median over the rounds, each of which saw the machine in one state."""
+        pairs = zip(self.turns[self.fastest_peer()], self.turns["popart"], strict=True)
+        return statistics.median(theirs / ours for theirs, ours in pairs)
+
+    def peak_gflops(self) -> float:
+        return PEAK_GFLOP / self.ms("peak") * 1e3
+
+    def notes(self) -> list[str]:
+        if self.errors:
+            errors = " and ".join(f"{error:.1e} for {name(runtime)}" for runtime, error in self.errors.items())
+            return [f"- {self.work.title}: the largest error is {errors}, as a share of the largest `f32` output."]
+        if self.work is LOAD:
+            ours, theirs = self.peak_bytes["popart"], self.peak_bytes[self.fastest_peer()]
+            return [
+                f"- MiniLM's peak memory on {threads(self.threads)} is {ours / 2**20:.0f} MiB, arena and code included:"
+                f" {ours / self.model_bytes:.2f}× its file. onnxruntime's is {theirs / 2**20:.0f} MiB, Python included."
+            ]
+        if self.work is TINY and self.threads > 1:
+            return [f"- With {threads(self.threads)} allowed, the one addition started {self.started_threads} of them."]
+        return []
+
+
+def name(runtime: str) -> str:
+    return NAMES.get(runtime, runtime)
+
+
+def threads(count: int) -> str:
+    return f"{count} thread{'s' * (count > 1)}"
+
+
+def duration(ms: float) -> str:
+    value, unit = (ms, "ms") if ms >= 0.1 else (ms * 1e3, "µs")
+    return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f} {unit}"
+
+
+def table_head() -> str:
+    return "| Work | Threads | popart | Peers | Speed | Aim | Share of peak |\n|---|--:|--:|---|--:|---|--:|"
+
+
+def row(found: Measurement) -> str:
+    work, ratio = found.work, found.ratio()
+    peers = ", ".join(f"{name(peer)} {duration(found.ms(peer))}" for peer in sorted(work.peers, key=found.ms))
+    aim = f"{work.aim}×{'' if ratio >= work.aim else ', missed'}"
+    share = f"{work.gflop / found.ms('popart') * 1e3 / found.peak_gflops():.0%}" if work.gflop else ""
+    return f"| {work.title} | {found.threads} | {duration(found.ms('popart'))} | {peers} | **{ratio:.2f}×** | {aim} | {share} |"
+
+
+def machine(measurements: list[Measurement]) -> str:
+    facts = dict(re.findall(r"^(model name|cpu family)\s*: (.*?)\s*$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    peaks: dict[int, list[float]] = {}
+    for found in measurements:
+        if found.work.gflop:
+            peaks.setdefault(found.threads, []).append(found.peak_gflops())
+    peak = " and ".join(f"{statistics.median(rates):.0f} GFLOP/s on {threads(count)}" for count, rates in peaks.items())
+    versions = {runtime: version for found in measurements for runtime, version in found.versions.items()}
+    peers = ", ".join(f"{name(peer)} {versions[peer]}" for peer in ("onnxruntime", "openvino", "pytorch", "jax"))
+    processor = f"{facts.get('model name', 'an unnamed processor')} (family {facts.get('cpu family', 'unknown')})"
+    return f"Measured on {os.cpu_count()} cores of {processor}, against {peers}.\nThe measured peak was {peak}."
+
+
+def publish(measurements: list[Measurement], docs: Path) -> None:
+    notes = dict.fromkeys(note for found in measurements for note in found.notes())
+    figures = "\n".join([machine(measurements), "", table_head(), *map(row, measurements), "", *notes])
+    page, start, end = docs / "performance.md", "<!-- figures -->", "<!-- end of figures -->"
+    before, after = page.read_text().split(start)[0], page.read_text().split(end)[1]
+    page.write_text(f"{before}{start}\n{figures}\n{end}{after}")
+
+    charted = [it for it in measurements if it.work not in (TINY, LOAD, LENGTH) and "memory" not in it.work.peers]
+    bars = [Bar(it.work.title, threads(it.threads), it.ratio(), name(it.fastest_peer())) for it in charted]
+    (docs / "performance.svg").write_text(chart(bars))

@@ -1,0 +1,188 @@
+"""The work that is compared, and the files that every runtime reads for it.
+
+A work's folder has `inputs.safetensors`, whose names are positions, and `model.onnx` or `weights.safetensors` or both.
+"""
+
+import os
+import subprocess
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx.parser
+from huggingface_hub import hf_hub_download
+from safetensors.numpy import save_file
+
+Array = np.ndarray[Any, Any]
+Random = np.random.Generator
+
+
+@dataclass(frozen=True)
+class Work:
+    name: str
+    title: str
+    kind: str
+    """What a worker is told to do."""
+    peers: tuple[str, ...]
+    aim: float
+    """How many times as fast as the fastest peer popart aims to be."""
+    inputs: Callable[[Random], list[Array]]
+    model: str | None = None
+    """One of export_models.py's, or a graph in ONNX's text form."""
+    weights: dict[str, tuple[int, ...]] | str | None = None
+    """The shapes of random ones, or a model on the Hugging Face hub."""
+    gflop: float | None = None
+    """Twice the multiply-adds of its products and direct convolutions."""
+    variant: str = "f32"
+
+    def prepare(self, folder: Path, models: Path) -> None:
+        random = np.random.default_rng(0)
+        folder.mkdir(parents=True, exist_ok=True)
+        for stale in folder.iterdir():
+            stale.unlink()
+        save_file({str(place): x for place, x in enumerate(self.inputs(random))}, folder / "inputs.safetensors")
+        if isinstance(self.weights, str):
+            (folder / "weights.safetensors").symlink_to(hf_hub_download(self.weights, "model.safetensors"))
+        elif self.weights:
+            weights = {name: initial(random, name, shape) for name, shape in self.weights.items()}
+            save_file(weights, folder / "weights.safetensors")
+        if self.model and self.model.isidentifier():
+            (folder / "model.onnx").symlink_to(exported(self.model, models))
+        elif self.model:
+            onnx.save(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {self.model}'), folder / "model.onnx")
+
+
+def exported(name: str, models: Path) -> Path:
+    path = models.absolute() / f"{name}.onnx"
+    if not path.exists():
+        subprocess.run([os.environ["POPART_TORCH"], Path(__file__).parents[1] / "export_models.py", models, name], check=True)
+    return path
+
+
+def initial(random: Random, name: str, shape: tuple[int, ...]) -> Array:
+    fan_in = np.prod(shape[1:]) if len(shape) == 4 else shape[0]
+    return normal(random, *shape) / np.float32(np.sqrt(fan_in)) + np.float32(name.endswith(".scale"))
+
+
+def normal(random: Random, *shape: int) -> Array:
+    return random.standard_normal(shape, dtype=np.float32)
+
+
+def labels(random: Random, classes: int, *shape: int) -> Array:
+    return random.integers(0, classes, shape, dtype=np.int32)
+
+
+def sentences(batch: int) -> Callable[[Random], list[Array]]:
+    shape = (batch, 128)
+    return lambda random: [random.integers(1000, 20000, shape), np.ones(shape, np.int64), np.zeros(shape, np.int64)]
+
+
+def image(random: Random) -> list[Array]:
+    return [normal(random, 1, 3, 224, 224)]
+
+
+def dense(name: str, inputs: int, outputs: int) -> dict[str, tuple[int, ...]]:
+    return {f"{name}.w": (inputs, outputs), f"{name}.b": (outputs,)}
+
+
+def conv(name: str, channels: int, filters: int) -> dict[str, tuple[int, ...]]:
+    return {f"{name}.w": (filters, channels, 3, 3), f"{name}.b": (filters,)}
+
+
+def norm(name: str) -> dict[str, tuple[int, ...]]:
+    return {f"{name}.scale": (256,), f"{name}.shift": (256,)}
+
+
+def transformer() -> dict[str, tuple[int, ...]]:
+    shapes = {"tokens": (256, 256), "positions": (128, 256), **norm("last"), **dense("head", 256, 256)}
+    for layer in range(4):
+        shapes |= norm(f"{layer}.before") | dense(f"{layer}.qkv", 256, 768) | dense(f"{layer}.out", 256, 256)
+        shapes |= norm(f"{layer}.between") | dense(f"{layer}.up", 256, 1024) | dense(f"{layer}.down", 1024, 256)
+    return shapes
+
+
+RUNTIMES = ("onnxruntime", "openvino")
+TRAINERS = ("pytorch", "jax")
+CHAIN = """chain (float[n] a, float[n] b, float[n] c) => (float[n] y)
+    { p = Mul(a, b) s = Add(p, c) t = Tanh(s) g = Sigmoid(a) y = Mul(t, g) }"""
+
+MINILM = Work("minilm", "MiniLM, 1 × 128", "onnx", RUNTIMES, 1.05, sentences(1), "minilm", gflop=2.87)
+RESNET18 = Work("resnet18", "ResNet-18", "onnx", RUNTIMES, 1.3, image, "resnet18", gflop=3.63)
+LOAD = Work("load", "MiniLM, file to first result", "onnx", ("onnxruntime",), 2, sentences(1), "minilm")
+LENGTH = Work("length", "MiniLM, first call at a new length", "lengths", ("warm call",), 0.5, sentences(1), "minilm")
+TINY = Work(
+    "tiny",
+    "One addition of 4 elements",
+    "onnx",
+    ("onnxruntime",),
+    3,
+    lambda random: [normal(random, 4), normal(random, 4)],
+    "tiny (float[4] a, float[4] b) => (float[4] y) { y = Add(a, b) }",
+)
+WORKS = [
+    MINILM,
+    replace(MINILM, name="minilm8", title="MiniLM, 8 × 128", inputs=sentences(8), gflop=22.95),
+    RESNET18,
+    Work("resnet50", "ResNet-50", "onnx", RUNTIMES, 1, image, "resnet50", gflop=8.18),
+    Work("vit", "ViT-base", "onnx", RUNTIMES, 1, image, "vit_base", gflop=35.1),
+    Work("mobilenet", "MobileNetV2", "onnx", RUNTIMES, 1, image, "mobilenet_v2", gflop=0.6),
+    *(
+        replace(work, name=f"{work.name}-{variant}", title=f"{work.title}, {label}", peers=("openvino",), aim=1, gflop=None, variant=variant)
+        for variant, label in [("bf16", "bf16"), ("avx2", "AVX2")]
+        for work in (MINILM, RESNET18)
+    ),
+    Work(
+        "decode",
+        "distilgpt2, 32 tokens",
+        "decode",
+        ("onnxruntime", "pytorch"),
+        1.1,
+        lambda _: [np.array([[464]])],
+        "distilgpt2",
+        "distilbert/distilgpt2",
+    ),
+    Work(
+        "mlp",
+        "Training step, MLP",
+        "mlp",
+        TRAINERS,
+        1.2,
+        lambda random: [normal(random, 256, 784), labels(random, 10, 256)],
+        weights=dense("0", 784, 512) | dense("1", 512, 512) | dense("head", 512, 10),
+        gflop=0.82,
+    ),
+    Work(
+        "transformer",
+        "Training step, transformer",
+        "transformer",
+        TRAINERS,
+        1.3,
+        lambda random: [labels(random, 256, 8, 128), labels(random, 256, 8, 128)],
+        weights=transformer(),
+        gflop=21.3,
+    ),
+    Work(
+        "convnet",
+        "Training step, convolutional net",
+        "convnet",
+        TRAINERS,
+        1,
+        lambda random: [normal(random, 64, 3, 32, 32), labels(random, 10, 64)],
+        weights=conv("0", 3, 32) | conv("1", 32, 64) | conv("2", 64, 128) | dense("head", 128, 10),
+        gflop=3.85,
+    ),
+    Work(
+        "chain",
+        "Elementwise chain",
+        "onnx",
+        ("memory", "onnxruntime", "jax"),
+        0.85,
+        lambda random: [normal(random, 4 << 20) for _ in range(3)],
+        CHAIN,
+    ),
+    TINY,
+    LOAD,
+    LENGTH,
+]
