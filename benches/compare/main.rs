@@ -135,9 +135,24 @@ fn main() -> Result<()> {
 // TEMP
 graph! { fn chain(a: f32[n], b: f32[n], c: f32[n]) -> f32[n] { tanh(a * b + c) * sigmoid(a) } }
 fn load(path: PathBuf) -> Result<Arrays> {
-    let b = std::fs::read(path)?; let n = u64::from_le_bytes(b[..8].try_into().unwrap()) as usize;
-    let h: serde_json::Map<String, serde_json::Value> = serde_json::from_slice(&b[8..8+n]).unwrap();
-    h.iter().map(|(k, v)| { let l = |f: &str| v[f].as_array().unwrap().iter().map(|x| x.as_u64().unwrap() as usize).collect::<Vec<_>>();
-      let t = match v["dtype"].as_str().unwrap() { "F32" => DataType::F32, "I32" => DataType::I32, _ => DataType::I64 };
-      Ok((k.clone(), TensorData::from_bytes(popart::TensorInfo::new(t, l("shape")), &b[8+n..][l("data_offsets")[0]..l("data_offsets")[1]])?)) }).collect()
+    let b = std::fs::read(path)?;
+    let n = u64::from_le_bytes(b[..8].try_into().unwrap()) as usize;
+    let h: serde_json::Map<String, serde_json::Value> = serde_json::from_slice(&b[8..8 + n]).unwrap();
+    h.iter()
+        .map(|(k, v)| {
+            let l = |f: &str| v[f].as_array().unwrap().iter().map(|x| x.as_u64().unwrap() as usize).collect::<Vec<_>>();
+            let t = match v["dtype"].as_str().unwrap() {
+                "F32" => DataType::F32,
+                "I32" => DataType::I32,
+                _ => DataType::I64,
+            };
+            Ok((
+                k.clone(),
+                TensorData::from_bytes(
+                    popart::TensorInfo::new(t, l("shape")),
+                    &b[8 + n..][l("data_offsets")[0]..l("data_offsets")[1]],
+                )?,
+            ))
+        })
+        .collect()
 }

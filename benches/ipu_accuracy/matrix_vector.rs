@@ -42,10 +42,17 @@ impl Vertex for Total<'_> {
 pub fn tables() -> Result<[Table; 2]> {
     let start = Instant::now();
     let (average, time) = (profile()?.tile_average, start.elapsed());
-    let row = |name: &str, published, estimate: f64| Ok(Row { name: name.into(), published, estimate: estimate as u64, time });
+    let row = |name: &str, published, estimate: f64| {
+        Ok(Row { name: name.into(), published, estimate: estimate as u64, time })
+    };
     let title = |what: &str| format!("A matrix by a vector in 80,000 vertices, gc200: {what}");
     Ok([
-        Table::new(title("on-chip exchange"), HARDWARE, [0.25; 2], [row("exchange", 8743, average.exchange)].into_iter())?,
+        Table::new(
+            title("on-chip exchange"),
+            HARDWARE,
+            [0.25; 2],
+            [row("exchange", 8743, average.exchange)].into_iter(),
+        )?,
         Table::new(title("compute"), ESTIMATES, [0.05; 2], [row("compute", 3802, average.compute)].into_iter())?,
     ])
 }

@@ -38,7 +38,12 @@ pub struct Table {
 }
 
 impl Table {
-    pub fn new(title: impl Into<String>, source: &'static str, limits: [f64; 2], rows: impl Iterator<Item = Result<Row>>) -> Result<Self> {
+    pub fn new(
+        title: impl Into<String>,
+        source: &'static str,
+        limits: [f64; 2],
+        rows: impl Iterator<Item = Result<Row>>,
+    ) -> Result<Self> {
         Ok(Self { title: title.into(), source, limits, rows: rows.collect::<Result<_>>()? })
     }
 

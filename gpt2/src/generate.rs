@@ -34,7 +34,11 @@ impl Generate {
         // The last new token is never read.
         let (given, most) = (tokens.len(), config.n_positions);
         let room = (given - 1).saturating_add(self.tokens);
-        ensure!(room <= most, "{given} tokens of prompt and {} new ones exceed the model's {most} positions", self.tokens);
+        ensure!(
+            room <= most,
+            "{given} tokens of prompt and {} new ones exceed the model's {most} positions",
+            self.tokens
+        );
         ensure!(self.temperature >= 0.0 && self.temperature.is_finite(), "the temperature must be a number from 0 up");
 
         let mut options = SessionOptions::default();

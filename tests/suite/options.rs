@@ -98,7 +98,8 @@ fn an_unknown_key_is_refused_on_every_device() -> popart::Result<()> {
     builder.output("sum", a + b);
     let proto = builder.model_proto()?;
     for (device, field) in devices().iter().flat_map(|device| MAPS.map(|field| (device, field))) {
-        let built = session(popart::onnx::from_bytes(&proto)?, device, |options| *field(options) = map(&[("option", "value")]));
+        let built =
+            session(popart::onnx::from_bytes(&proto)?, device, |options| *field(options) = map(&[("option", "value")]));
         let text = assert_fails(built.and_then(|mut session| session.prepare_device()), &[]);
         assert!(text.ends_with("Unrecognised option 'option'"), "{text}");
     }

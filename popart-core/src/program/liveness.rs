@@ -136,12 +136,21 @@ impl Walk {
                 let used_up_by_else = self.close_used_up(&block, at);
                 let replaced_by_else = self.replaced(&block).into_iter().collect::<FxHashSet<_>>();
                 replaced_by_else.iter().for_each(|&id| self.need(id, at));
-                self.blocks.push(Block { end: at, written: self.written.len(), replaced_by_else, used_up_by_else, ..block });
+                self.blocks.push(Block {
+                    end: at,
+                    written: self.written.len(),
+                    replaced_by_else,
+                    used_up_by_else,
+                    ..block
+                });
             }
             Point::If(condition) => {
                 let block = self.blocks.pop().expect("a block is open");
                 let kept_by_else = self.replaced(&block).into_iter().filter(|id| !block.replaced_by_else.contains(id));
-                kept_by_else.chain(block.used_up_by_else.iter().copied()).chain([condition]).for_each(|id| self.need(id, at));
+                kept_by_else
+                    .chain(block.used_up_by_else.iter().copied())
+                    .chain([condition])
+                    .for_each(|id| self.need(id, at));
             }
         }
     }

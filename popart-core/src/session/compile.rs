@@ -98,7 +98,8 @@ impl Shared {
         self.report_progress(STAGES)?;
 
         let names = graph.outputs.iter().map(|port| port.name.clone());
-        let (output_names, output_infos) = streamed.unwrap_or_else(|| (names.collect(), graph.port_infos(&graph.outputs)));
+        let (output_names, output_infos) =
+            streamed.unwrap_or_else(|| (names.collect(), graph.port_infos(&graph.outputs)));
         Ok(Stages {
             variant,
             input_infos: inputs.to_vec(),

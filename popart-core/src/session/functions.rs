@@ -69,7 +69,11 @@ impl Session {
         // A model may call it in only one of its modes.
         for entry in 0..self.shared.entries.len() {
             if !known.iter().any(|known| **known == *handle) {
-                let other = self.specialise_for(Variant { entry, micro_batches: 1, ..compiled.variant }, &compiled.input_infos, None);
+                let other = self.specialise_for(
+                    Variant { entry, micro_batches: 1, ..compiled.variant },
+                    &compiled.input_infos,
+                    None,
+                );
                 known.extend(other.iter().flat_map(|program| handles(program)));
             }
         }

@@ -146,12 +146,16 @@ impl Session {
 
     /// The inputs of as many micro-batches as a program takes at once.
     fn next_micro_batches<'a>(&self, io: &mut StepIo<'a>, leading: &[usize]) -> Result<LentList<'a>> {
-        let infos = |inputs: &[Option<Lent<'_>>]| Vec::from_iter(inputs.iter().flatten().map(|input| input.info().clone()));
+        let infos =
+            |inputs: &[Option<Lent<'_>>]| Vec::from_iter(inputs.iter().flatten().map(|input| input.info().clone()));
         let mut all = self.next_inputs(io, leading)?;
         for _ in 1..self.shared.pipeline_depth {
             let next = self.next_inputs(io, leading)?;
             let (first, found) = (infos(&all[..next.len()]), infos(&next));
-            ensure!(first == found, "a pipeline's micro-batches must be alike, but one is {first:?} and another {found:?}");
+            ensure!(
+                first == found,
+                "a pipeline's micro-batches must be alike, but one is {first:?} and another {found:?}"
+            );
             all.extend(next);
         }
         Ok(all)

@@ -70,7 +70,10 @@ impl TrainingSession {
     /// With an `accumulation_factor` of N, every N-th call updates the weights. After an error they are all as they
     /// were, or all updated, and the error says which.
     pub fn step(&mut self, inputs: impl Inputs) -> Result<f32> {
-        ensure!(!self.options().enable_pipelining, "a pipeline takes its micro-batches together, so train it with `run`");
+        ensure!(
+            !self.options().enable_pipelining,
+            "a pipeline takes its micro-batches together, so train it with `run`"
+        );
         self.saying_how_far(|this| this.train(|this, entry| this.measure(entry, &inputs)))
     }
 
@@ -149,7 +152,10 @@ impl TrainingSession {
     /// Has `batch` run the entry whose turn it is.
     fn train<T>(&mut self, batch: impl FnOnce(&mut Self, usize) -> Result<T>) -> Result<T> {
         let (earlier, depth) = (self.accumulated, self.shared.pipeline_depth);
-        ensure!(depth == 1 || earlier == 0, "a pipeline can't go on from {earlier} accumulated batches, only from an update");
+        ensure!(
+            depth == 1 || earlier == 0,
+            "a pipeline can't go on from {earlier} accumulated batches, only from an update"
+        );
         let updates = earlier + depth >= self.trainer.options.accumulation_factor;
         if let Some(schedule) = self.trainer.optimizer.schedule.as_ref().filter(|_| updates) {
             let step = self.step_count();

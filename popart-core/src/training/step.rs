@@ -193,7 +193,8 @@ impl Trainer {
     /// The rows of a table that have a gradient, and that gradient, if it is worth keeping apart.
     fn rows(&self, trained: &Trained) -> Option<(Rows, Tensor)> {
         let is_wanted = self.optimizer.is_sparse(&trained.variable.name);
-        Rows::of(trained.gradient, self.replicas).filter(|(_, sums)| is_wanted || sums.dim(0) * 4 <= trained.gradient.dim(0))
+        Rows::of(trained.gradient, self.replicas)
+            .filter(|(_, sums)| is_wanted || sums.dim(0) * 4 <= trained.gradient.dim(0))
     }
 }
 

@@ -3,9 +3,7 @@
 use popart::ndarray::Axis;
 use popart::ops::{host_load, remote_load, remote_store};
 use popart::prelude::*;
-use popart::{
-    Arrays, Chip, IpuModel, LossScaling, Model, Profile, Recomputation, RemoteBuffer,
-};
+use popart::{Arrays, Chip, IpuModel, LossScaling, Model, Profile, Recomputation, RemoteBuffer};
 
 use crate::common::assert_fails;
 
@@ -84,7 +82,8 @@ fn trainer(model: Model, device: &Device, options: SessionOptions, flow: DataFlo
 fn train(model: &Model, device: &Device, options: SessionOptions, flow: &DataFlow) -> Vec<Arrays> {
     let leading = [2, options.training.accumulation_factor];
     let mut session = trainer(model.clone(), device, options, flow.clone());
-    let mut run = |seed| session.run(StepIo::new().input("x", &random(&leading, seed)).input("y", &random(&leading, 9)));
+    let mut run =
+        |seed| session.run(StepIo::new().input("x", &random(&leading, seed)).input("y", &random(&leading, 9)));
     let results = [run(1).unwrap(), run(2).unwrap()];
     assert_eq!(session.step_count(), 4);
     results.into_iter().chain(session.read_weights()).collect()
@@ -93,10 +92,12 @@ fn train(model: &Model, device: &Device, options: SessionOptions, flow: &DataFlo
 #[test]
 fn training_gives_the_bits_of_plain_accumulation() {
     // Fewer micro-batches than stages, as many, and more; and chips that come twice.
-    let cases = [(vec![0, 1], 2), (vec![0, 1, 2, 3], 2), (vec![0, 1, 2, 3], 7), (vec![3, 1, 0], 9), (vec![0, 1, 2, 0], 8)];
+    let cases =
+        [(vec![0, 1], 2), (vec![0, 1, 2, 3], 2), (vec![0, 1, 2, 3], 7), (vec![3, 1, 0], 9), (vec![0, 1, 2, 0], 8)];
     for (chips, depth) in cases {
         let model = chain_loss::model(&chips);
-        let [plain, pipelined] = [false, true].map(|on| train(&model, &four_chips(), options(on, depth), &DataFlow::new(2)));
+        let [plain, pipelined] =
+            [false, true].map(|on| train(&model, &four_chips(), options(on, depth), &DataFlow::new(2)));
         assert_eq!(plain, pipelined, "{depth} micro-batches on {chips:?}");
     }
 }
@@ -121,7 +122,8 @@ fn state_skips_ties_and_anchors_come_through_a_pipeline() {
 
 #[test]
 fn the_cpu_runs_a_pipeline_too() {
-    let [plain, pipelined] = [false, true].map(|on| train(&tangle::model(), &Device::cpu(), options(on, 8), &DataFlow::new(2)));
+    let [plain, pipelined] =
+        [false, true].map(|on| train(&tangle::model(), &Device::cpu(), options(on, 8), &DataFlow::new(2)));
     for name in plain[2].names() {
         let [expected, found]: [ArrayD<f32>; 2] = [&plain, &pipelined].map(|it| it[2].array(name).unwrap());
         assert!((expected - found).iter().all(|difference| difference.abs() < 1e-4), "{name}");
@@ -165,11 +167,16 @@ fn the_profile_has_every_stage_of_every_micro_batch() {
     for (at, a) in profile.stages.iter().enumerate() {
         assert!(a.start < a.end && a.end <= profile.cycles.total);
         assert!(a.stage == 0 || run(a.stage - 1, a.micro_batch).end <= a.start, "a stage waits for the one before");
-        assert!(profile.stages[..at].iter().all(|b| b.ipu != a.ipu || b.end <= a.start), "a chip does one thing at a time");
+        assert!(
+            profile.stages[..at].iter().all(|b| b.ipu != a.ipu || b.end <= a.start),
+            "a chip does one thing at a time"
+        );
     }
     // In round 8, which is one of the loop's later ones, all four chips start together.
     assert!((4..7).all(|stage| run(stage, 8 - stage).start == run(3, 5).start));
-    assert!(profile.to_string().contains("Pipeline of 10 micro-batches") && profile.to_chrome_trace().contains("stage 6"));
+    assert!(
+        profile.to_string().contains("Pipeline of 10 micro-batches") && profile.to_chrome_trace().contains("stage 6")
+    );
     assert_eq!(Profile::from_json(&profile.to_json()).unwrap().stages, profile.stages);
 }
 
@@ -182,7 +189,9 @@ fn stashes_grow_with_the_stages_and_not_with_the_micro_batches() {
     let [few, many] = [8, 800].map(|depth| training_profile(depth, Recomputation::Off));
     assert_eq!(few.memory, many.memory);
     // The first chip keeps its input and its two layers' results, for six rounds.
-    let (activation, first_chip) = (ROWS * WIDTH * 4, |profile: &Profile| profile.memory.tiles[..8].iter().map(|tile| tile.temporaries).sum::<usize>());
+    let (activation, first_chip) = (ROWS * WIDTH * 4, |profile: &Profile| {
+        profile.memory.tiles[..8].iter().map(|tile| tile.temporaries).sum::<usize>()
+    });
     assert_eq!(stashed(&few), 3 * 6 * activation);
     assert!(first_chip(&training_profile(8, Recomputation::Marked)) + 6 * activation <= first_chip(&few));
 }
@@ -225,7 +234,8 @@ graph! {
 fn a_stage_reads_its_own_stream_in_order() {
     let (x, extra) = (array![[1f32, 2.], [3., 4.], [5., 6.]], array![[10f32, 20.], [30., 40.], [50., 60.]]);
     let mut session = inference(streaming::model(), true, DataFlow::new(3)).unwrap();
-    let found: Array2<f32> = session.run(StepIo::new().input("x", &x).input("extra", &extra)).unwrap().array("output_0").unwrap();
+    let found: Array2<f32> =
+        session.run(StepIo::new().input("x", &x).input("extra", &extra)).unwrap().array("output_0").unwrap();
     assert_eq!(found, x * 2.0 + extra);
 }
 

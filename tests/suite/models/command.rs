@@ -29,7 +29,8 @@ impl Folder {
     /// What the command prints, or else its refusal. On Linux it has 4 GB of address space.
     #[track_caller]
     pub fn popart(&self, arguments: &str) -> Result<String> {
-        let cap = if cfg!(target_os = "linux") { &["sh", "-c", "ulimit -v 4194304 && exec \"$@\"", "sh"][..] } else { &[] };
+        let cap =
+            if cfg!(target_os = "linux") { &["sh", "-c", "ulimit -v 4194304 && exec \"$@\"", "sh"][..] } else { &[] };
         let mut words = cap.iter().copied().chain([env!("CARGO_BIN_EXE_popart")]).chain(arguments.split_whitespace());
         let output = Command::new(words.next().unwrap()).args(words).current_dir(&self.0).output()?;
         let [printed, refusal] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
@@ -167,7 +168,8 @@ fn profile_reports_cycles_and_memory() -> Result<()> {
 fn inspect_describes_even_what_cannot_be_loaded() -> Result<()> {
     let folder = folder()?;
     let text = folder.popart("inspect m.onnx --weights")?;
-    for part in ["ai.onnx 21", "a: f32[batch, 2]", "y: f32[batch, 2]", "1 MatMul", "w: f32[2, 2]", "unsupported: none"] {
+    for part in ["ai.onnx 21", "a: f32[batch, 2]", "y: f32[batch, 2]", "1 MatMul", "w: f32[2, 2]", "unsupported: none"]
+    {
         assert!(text.contains(part), "{part}: {text}");
     }
     folder.write("custom.onnx", include_bytes!("../formats/export-v1.onnx"))?;

@@ -13,8 +13,14 @@ fn file(graph: Message) -> Message {
     model(graph).importing("ai.graphcore", 1)
 }
 
-fn check(op: &str, with: impl FnOnce(Message) -> Message, inputs: &[TensorData], expected: &[TensorData]) -> Result<()> {
-    let (names, results) = (&["a", "b", "c", "d", "e", "f"][..inputs.len()], &["v", "w", "x", "y", "z"][..expected.len()]);
+fn check(
+    op: &str,
+    with: impl FnOnce(Message) -> Message,
+    inputs: &[TensorData],
+    expected: &[TensorData],
+) -> Result<()> {
+    let (names, results) =
+        (&["a", "b", "c", "d", "e", "f"][..inputs.len()], &["v", "w", "x", "y", "z"][..expected.len()]);
     let node = with(node(&format!("{} = ai.graphcore.{op}({})", results.join(", "), names.join(", "))));
     let model = onnx::from_bytes(file(graph(names, [node], results)).as_ref())?;
     devices().iter().try_for_each(|device| {
@@ -131,7 +137,8 @@ fn gathers_scatters_and_counts() -> Result<()> {
 fn layers() -> Result<()> {
     let (one, zero, line) = (&floats![1.], &floats![0.], &floats![[[1., 2., 3.]]]);
     // The gates' inputs are 1, 2, 3 and 4 times x = 0.5, plus h = 0.25, and c is 2.
-    let (sigmoid, weights) = (|x: f32| 1. / (1. + (-x).exp()), floats![[[1.], [1.]], [[2.], [1.]], [[3.], [1.]], [[4.], [1.]]]);
+    let (sigmoid, weights) =
+        (|x: f32| 1. / (1. + (-x).exp()), floats![[[1.], [1.]], [[2.], [1.]], [[3.], [1.]], [[4.], [1.]]]);
     let c = sigmoid(0.75) * 2. + sigmoid(1.25) * 1.75f32.tanh();
     cases! {
         GroupNormalization [num_groups = 1, epsilon = 0.] (floats![[1., 5.]], floats![2., 3.], floats![0., 1.])
@@ -174,7 +181,8 @@ fn losses() -> Result<()> {
 fn calls_assignments_and_transfers() -> Result<()> {
     let nodes = [
         node("item = ai.graphcore.HostLoad(count)").with("streamid", "in"),
-        node("sum = ai.graphcore.Call(count, item)").with("callee", graph(&["a", "b"], [node("c = Add(a, b)")], &["c"])),
+        node("sum = ai.graphcore.Call(count, item)")
+            .with("callee", graph(&["a", "b"], [node("c = Add(a, b)")], &["c"])),
         node("next = ai.graphcore.CopyVarUpdate(count, sum)"),
         node("earlier = ai.graphcore.RemoteLoad(count, entry)").with("bufferid", 3),
         node("ai.graphcore.RemoteStore(item, entry)").with("bufferid", 3),

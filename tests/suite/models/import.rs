@@ -158,7 +158,14 @@ fn a_loaded_model_is_called_and_trained_inside_a_graph() -> Result<()> {
 }
 
 fn on_a_small_stack<T: Send>(work: impl FnOnce() -> T + Send) -> T {
-    std::thread::scope(|scope| std::thread::Builder::new().stack_size(2 << 20).spawn_scoped(scope, work)?.join().map_err(|_| std::io::Error::other("it panicked"))).unwrap()
+    std::thread::scope(|scope| {
+        std::thread::Builder::new()
+            .stack_size(2 << 20)
+            .spawn_scoped(scope, work)?
+            .join()
+            .map_err(|_| std::io::Error::other("it panicked"))
+    })
+    .unwrap()
 }
 
 #[test]

@@ -109,19 +109,28 @@ pub fn tensor(name: &str, data: impl Into<TensorData>) -> Message {
 
 /// A tensor that has no data yet.
 pub fn hollow(name: &str, data_type: &str, shape: &[i64]) -> Message {
-    shape.iter().fold(Message::default(), |message, &length| message.int(1, length)).int(2, code(data_type)).bytes(8, name)
+    shape
+        .iter()
+        .fold(Message::default(), |message, &length| message.int(1, length))
+        .int(2, code(data_type))
+        .bytes(8, name)
 }
 
 /// A model that adds `x` to itself, and to each sum in turn.
 pub fn chain(nodes: usize) -> Message {
     let sum = |at: usize| if at == 0 { "x".into() } else { format!("sum{at}") };
-    model(graph(&["x: f32[8]"], (0..nodes).map(|at| node(&format!("{} = Add({}, x)", sum(at + 1), sum(at)))), &[&sum(nodes)]))
+    model(graph(
+        &["x: f32[8]"],
+        (0..nodes).map(|at| node(&format!("{} = Add({}, x)", sum(at + 1), sum(at)))),
+        &[&sum(nodes)],
+    ))
 }
 
 fn value(text: &&str) -> Message {
     let Some((name, kind)) = text.split_once(": ") else { return Message::default().bytes(1, text) };
     let (data_type, shape) = kind.trim_end_matches(']').split_once('[').expect("a shape follows a type");
-    let dimension = |text: &str| text.parse().map_or(Message::default().bytes(2, text), |n| Message::default().int(1, n));
+    let dimension =
+        |text: &str| text.parse().map_or(Message::default().bytes(2, text), |n| Message::default().int(1, n));
     let shape = Message::default().each(1, list(shape).into_iter().map(dimension));
     let tensor = Message::default().int(1, code(data_type)).bytes(2, shape);
     Message::default().bytes(1, name).bytes(2, Message::default().bytes(1, tensor))

@@ -19,15 +19,21 @@ const INTEGERS: [DataType; 8] = [U8, I8, U16, I16, U32, I32, U64, I64];
 fn check(name: &str, types: &[DataType], body: impl Fn(Tensor, Tensor) -> Vec<Tensor>) -> Result<()> {
     for &data_type in types {
         let name = format!("{name}.{data_type}");
-        let (unit, middle) = if data_type.is_float() { (0.25, 5) } else { (1.0, 5 * i32::from(!data_type.is_unsigned())) };
-        let input = |step| Array::from_iter((0..24).map(|at| (at * step % 11 - middle) as f32 * unit)).into_shape_with_order((2, 4, 3));
+        let (unit, middle) =
+            if data_type.is_float() { (0.25, 5) } else { (1.0, 5 * i32::from(!data_type.is_unsigned())) };
+        let input = |step| {
+            Array::from_iter((0..24).map(|at| (at * step % 11 - middle) as f32 * unit)).into_shape_with_order((2, 4, 3))
+        };
         let inputs = [TensorData::from(input(7)?), input(4)?.into()];
 
         let mut builder = Builder::new();
         let [x, y] = ["x", "y"].map(|name| cast(builder.input(name, inputs[0].info().clone()), data_type));
         for (index, output) in body(x, y).into_iter().enumerate() {
             // NumPy has no bf16.
-            builder.output(&format!("output_{index}"), if output.data_type() == BF16 { cast(output, F32) } else { output });
+            builder.output(
+                &format!("output_{index}"),
+                if output.data_type() == BF16 { cast(output, F32) } else { output },
+            );
         }
         let file = builder.model_proto()?;
         let run = |model| InferenceSession::new(model, &Device::cpu())?.call::<Vec<TensorData>>(&inputs[..]);
@@ -39,7 +45,12 @@ fn check(name: &str, types: &[DataType], body: impl Fn(Tensor, Tensor) -> Vec<Te
         _ = fs::remove_dir_all(&folder);
         fs::create_dir_all(&folder)?;
         fs::write(folder.join("model.onnx"), file)?;
-        for (name, data) in ["x", "y"].map(String::from).into_iter().zip(inputs).chain((0..).map(|at| format!("output_{at}")).zip(outputs)) {
+        for (name, data) in ["x", "y"]
+            .map(String::from)
+            .into_iter()
+            .zip(inputs)
+            .chain((0..).map(|at| format!("output_{at}")).zip(outputs))
+        {
             fs::write(folder.join(format!("{name}.pb")), tensor(&name, data))?;
         }
     }
@@ -58,7 +69,9 @@ fn all_types() -> Vec<DataType> {
 fn maps() -> Result<()> {
     check("functions", &FLOATS, |x, y| {
         let (positive, small) = (abs(x) + 1, x * 0.5);
-        let mut outputs = [floor, ceil, round, exp, expm1, sin, cos, tan, atan, sinh, cosh, tanh, asinh, erf, sigmoid].map(|f| f(x)).to_vec();
+        let mut outputs = [floor, ceil, round, exp, expm1, sin, cos, tan, atan, sinh, cosh, tanh, asinh, erf, sigmoid]
+            .map(|f| f(x))
+            .to_vec();
         outputs.extend([sqrt(positive), log(positive), acosh(positive), log1p(small), log1p(positive), asin(small)]);
         outputs.extend([acos(small), atanh(small), atan2(x, y), atan2(x * 0, y), power(positive, y), expm1(x / 1024)]);
         outputs
@@ -68,7 +81,8 @@ fn maps() -> Result<()> {
         vec![x + y, x - y, x * y, x / divisor, x % divisor, fmod(x, divisor), -x, sign(x), power(x, 2)]
     })?;
     check("comparisons", &all_types(), |x, y| {
-        let mut outputs = [equal, not_equal, less, less_equal, maximum, minimum].map(|f: fn(_, _) -> _| f(x, y)).to_vec();
+        let mut outputs =
+            [equal, not_equal, less, less_equal, maximum, minimum].map(|f: fn(_, _) -> _| f(x, y)).to_vec();
         outputs.extend([select(less(y, x), y, x), cast(x, Bool), cast(x, I32), cast(x, F16)]);
         outputs
     })?;
@@ -84,15 +98,29 @@ fn maps() -> Result<()> {
 fn movement() -> Result<()> {
     check("views", &all_types(), |x, y| {
         let empty = Slice::new().stop(0).apply(x);
-        vec![reshape(x, [4, -1]), transpose(x), flip(x), roll(x, 1), concat([x, empty, y]), broadcast_to(x, [2, 2, 4, 3]), pad(x, [[0, 1], [2, 0], [1, 1]]), empty, x, x]
+        vec![
+            reshape(x, [4, -1]),
+            transpose(x),
+            flip(x),
+            roll(x, 1),
+            concat([x, empty, y]),
+            broadcast_to(x, [2, 2, 4, 3]),
+            pad(x, [[0, 1], [2, 0], [1, 1]]),
+            empty,
+            x,
+            x,
+        ]
     })?;
     check("indexing", &all_types(), |x, y| {
         let (places, start) = (Argsort::new().axis(1).apply(y), argmax(y) % 2);
         let scattered = |reduction| Scatter::new().axis(1).reduction(reduction).apply((x, places / 2, y));
         let row = dynamic_slice(y, start, 1);
-        let mut outputs = vec![places, Take::new().axis(1).apply((x, -places)), Gather::new().axis(1).apply((x, cast(places, U8)))];
+        let mut outputs =
+            vec![places, Take::new().axis(1).apply((x, -places)), Gather::new().axis(1).apply((x, cast(places, U8)))];
         outputs.extend([dynamic_update(x, row, 1 - start), Scatter::new().axis(1).apply((x, places, y))]);
-        outputs.extend(["max", "min", "sum", "prod"].into_iter().take(if x.data_type() == Bool { 2 } else { 4 }).map(scattered));
+        outputs.extend(
+            ["max", "min", "sum", "prod"].into_iter().take(if x.data_type() == Bool { 2 } else { 4 }).map(scattered),
+        );
         outputs
     })
 }
@@ -100,11 +128,23 @@ fn movement() -> Result<()> {
 #[test]
 fn reductions() -> Result<()> {
     check("extremes", &all_types(), |x, _| {
-        vec![max(x), Min::new().axis(1).apply(x), argmin(x), Argmax::new().axis(2).apply(x), Sort::new().descending(true).apply(x)]
+        vec![
+            max(x),
+            Min::new().axis(1).apply(x),
+            argmin(x),
+            Argmax::new().axis(2).apply(x),
+            Sort::new().descending(true).apply(x),
+        ]
     })?;
     check("totals", &numbers(), |x, y| {
         let third = x / 4;
-        vec![sum(third), Prod::new().axis(0).apply(x), Cumsum::new().axis(1).apply(x), Cumprod::new().axis(1).apply(third), matmul(third, swapaxes(y, 1, 2))]
+        vec![
+            sum(third),
+            Prod::new().axis(0).apply(x),
+            Cumsum::new().axis(1).apply(x),
+            Cumprod::new().axis(1).apply(third),
+            matmul(third, swapaxes(y, 1, 2)),
+        ]
     })?;
     check("normalization", &FLOATS, |x, _| {
         vec![softmax(x), LogSoftmax::new().axis(1).apply(x), layer_norm(x, None, None), rms_norm(x, None)]
@@ -145,9 +185,20 @@ fn control_flow_and_ops_that_expand() -> Result<()> {
     check("control", &[F32, I32], |x, y| {
         let twice = popart::Subgraph::new("twice", &[x.info()], |inputs| vec![inputs[0] * 2 + y]);
         let choose = |x: Tensor| cond(less(sum(x), sum(y)), || x + 3, || halved(x));
-        let (rounds, grown) = while_loop((Tensor::from(0), abs(x)), |(_, x)| less(sum(x), 500), |(n, x)| (n + 1, x * 2));
+        let (rounds, grown) =
+            while_loop((Tensor::from(0), abs(x)), |(_, x)| less(sum(x), 500), |(n, x)| (n + 1, x * 2));
         let (first, second) = repeat(3, (x, y), |(a, b)| (b, a));
-        vec![choose(x), choose(x + 9), repeat(4, x, choose), repeat(0, x, choose), rounds, grown, first, second, twice.call(&twice.repeat(2, &[x]))[0]]
+        vec![
+            choose(x),
+            choose(x + 9),
+            repeat(4, x, choose),
+            repeat(0, x, choose),
+            rounds,
+            grown,
+            first,
+            second,
+            twice.call(&twice.repeat(2, &[x]))[0],
+        ]
     })?;
     check("loops", &[F32], |x, y| {
         let looped = repeat(3, x, |x| cond(less(sum(x), 0), || tanh(x * y), || x - y));

@@ -71,9 +71,8 @@ fn fault(case: &Case, inputs: &[TensorData]) -> Option<String> {
     if let Err(refusal) = model(inputs, case.body) {
         return refusal.message().contains("panicked").then(|| refusal.to_string());
     }
-    let [cpu, ipu, plain, _] = settings().map(|setting| {
-        move || -> Result<_> { setting.run(inputs, |inputs| with_gradients(case, inputs)) }
-    });
+    let [cpu, ipu, plain, _] =
+        settings().map(|setting| move || -> Result<_> { setting.run(inputs, |inputs| with_gradients(case, inputs)) });
     let expected = plain();
     [("CPU", cpu()), ("IPU", ipu())].into_iter().find_map(|(device, found)| match (found, &expected) {
         (Ok(found), Ok(expected)) => found.iter().zip(expected).enumerate().find_map(|(index, (found, expected))| {

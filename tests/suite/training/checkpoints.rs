@@ -87,7 +87,11 @@ fn a_checkpoint_that_does_not_suit_changes_nothing() -> Result<()> {
     };
     let same = || Sgd::new(0.1).momentum(0.9).configured();
     refuses(loss::model(), Adam::new(0.1).configured(), &["run.safetensors", "trained with Sgd, not Adam"])?;
-    refuses(noisy::model(), Sgd::new(0.1).clip_norm(1), &["'centre' is missing", "momentum' is unexpected", "clip_norm' is missing"])?;
+    refuses(
+        noisy::model(),
+        Sgd::new(0.1).clip_norm(1),
+        &["'centre' is missing", "momentum' is unexpected", "clip_norm' is missing"],
+    )?;
 
     let (mut bytes, version) = (fs::read(&path)?, br#"version\":1"#);
     let at = bytes.windows(version.len()).position(|window| window == version).unwrap();
@@ -114,7 +118,8 @@ fn frozen_weights_have_no_state() -> Result<()> {
 #[test]
 fn the_stored_checkpoint_resumes() -> Result<()> {
     let mut training = TrainingSession::new(counter::model(2), Sgd::new(0).momentum(0), &Device::cpu())?;
-    training.load_checkpoint(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/suite/formats/checkpoint-v1.safetensors"))?;
+    training
+        .load_checkpoint(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/suite/formats/checkpoint-v1.safetensors"))?;
     assert_eq!(training.step(())?, -10.);
     assert_eq!((floats(&training.read_weights()?["first"]), training.step_count()), (&[4.25; 2][..], 3));
     Ok(())
@@ -159,7 +164,8 @@ fn two_hundred_kills_during_saving_never_cost_a_checkpoint() -> Result<()> {
     training.save_checkpoint(&path)?;
     for _ in 0..200 {
         let mut command = Command::new(env::current_exe()?);
-        let mut saver = command.args(SAVER).env(PATH_VARIABLE, &path).stdout(Stdio::null()).stderr(Stdio::piped()).spawn()?;
+        let mut saver =
+            command.args(SAVER).env(PATH_VARIABLE, &path).stdout(Stdio::null()).stderr(Stdio::piped()).spawn()?;
         let first_line = BufReader::new(saver.stderr.take().unwrap()).lines().next();
         thread::sleep(Duration::from_micros(random.u64(..5000)));
         saver.kill()?;

@@ -86,8 +86,11 @@ fn a_saved_file_is_what_the_format_defines() -> Result<()> {
 fn halves_unaligned_data_prefixes_other_names_and_extras_load() -> Result<()> {
     let folder = tempdir()?;
     let path = folder.path().join("model.safetensors");
-    let arrays: [(_, _, &[usize], &[u8]); 3] =
-        [("net.h.gamma", "F16", &[2], F16_2_AND_3), ("net.h.mask", "U8", &[1], &[7]), ("net.h.b", "BF16", &[], BF16_HALF)];
+    let arrays: [(_, _, &[usize], &[u8]); 3] = [
+        ("net.h.gamma", "F16", &[2], F16_2_AND_3),
+        ("net.h.mask", "U8", &[1], &[7]),
+        ("net.h.b", "BF16", &[], BF16_HALF),
+    ];
     fs::write(&path, unaligned(&arrays))?;
     let file = WeightFile::new(folder.path()).strip_prefix("net.").rename(|name| name.replace("gamma", "w"));
     assert_eq!(after_loading(file.clone().ignore("*.mask"))?, array![2.5, 30.5]);
@@ -148,7 +151,8 @@ fn weights_whose_shapes_follow_the_inputs_are_checked_by_the_first_run() -> Resu
     let folder = tempdir()?;
     let (path, x) = (folder.path().join("dense.safetensors"), array![[1f32, 2., 3.]]);
     let mut session = InferenceSession::new(dense::model(1), &Device::cpu())?;
-    let mut arrays = Arrays::from_iter([("w", Array2::from_elem((3, 1), f16::ONE)), ("extra", Array2::default((1, 1)))]);
+    let mut arrays =
+        Arrays::from_iter([("w", Array2::from_elem((3, 1), f16::ONE)), ("extra", Array2::default((1, 1)))]);
     arrays.save(&path)?;
     session.load_weights(&path)?;
     assert_fails(session.call::<f32>(&x), &["dense.safetensors", "'extra' is unexpected", "'b' is missing"]);

@@ -19,7 +19,8 @@ fn digest(y: Tensor) -> Tensor {
 
 fn model(inputs: &[ArrayD<f32>], body: impl Fn(&[Tensor]) -> Tensor) -> Result<Model> {
     let mut builder = Builder::new();
-    let declare = |(i, x): (usize, &ArrayD<f32>)| builder.input(&format!("x{i}"), TensorInfo::new(DataType::F32, x.shape()));
+    let declare =
+        |(i, x): (usize, &ArrayD<f32>)| builder.input(&format!("x{i}"), TensorInfo::new(DataType::F32, x.shape()));
     let tensors: Vec<_> = inputs.iter().enumerate().map(declare).collect();
     builder.output("y", body(&tensors));
     builder.finish()
@@ -29,7 +30,9 @@ fn model(inputs: &[ArrayD<f32>], body: impl Fn(&[Tensor]) -> Tensor) -> Result<M
 #[track_caller]
 fn check(inputs: &[ArrayD<f32>], expected: &[f32], body: impl Fn(&[Tensor]) -> Tensor) {
     let model = model(inputs, body).unwrap();
-    for (device, patterns) in devices().iter().flat_map(|device| [(device, Patterns::default()), (device, Patterns::none())]) {
+    for (device, patterns) in
+        devices().iter().flat_map(|device| [(device, Patterns::default()), (device, Patterns::none())])
+    {
         let mut options = SessionOptions::default();
         options.patterns = patterns;
         let mut session = InferenceSession::builder(&model, device).options(options).build().unwrap();

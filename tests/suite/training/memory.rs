@@ -69,7 +69,8 @@ fn automatic_recomputation_saves_memory_and_changes_no_result() -> Result<()> {
     let [kept, marked, chosen] = CHOICES.map(|choice| needs(plain::model(), Sgd::new(0.1), choice, batch(2048, 0))[1]);
     assert!(marked == kept && chosen < kept / 2, "{kept}, {marked} and {chosen} bytes");
     let [kept, chosen] = [Recomputation::Off, Recomputation::Automatic].map(|choice| {
-        let mut training = session(plain::model(), Sgd::new(0.1), &Device::cpu(), |it| it.training.recomputation = choice)?;
+        let mut training =
+            session(plain::model(), Sgd::new(0.1), &Device::cpu(), |it| it.training.recomputation = choice)?;
         training.step(batch(64, 0))?;
         training.read_weights()
     });

@@ -48,7 +48,9 @@ fn scaled(scaling: LossScaling, rate: f64, device: &Device) -> Result<TrainingSe
 #[test]
 fn loss_scaling_rescues_gradients_that_f16_would_lose() -> Result<()> {
     for device in devices() {
-        for (scaling, expected) in [(LossScaling::Off, 1.), (LossScaling::Automatic, 0.5), (LossScaling::Fixed(1024.), 0.5)] {
+        for (scaling, expected) in
+            [(LossScaling::Off, 1.), (LossScaling::Automatic, 0.5), (LossScaling::Fixed(1024.), 0.5)]
+        {
             let mut training = scaled(scaling, 2f64.powi(27), &device)?;
             training.step((array![[1f32]], 2f32.powi(-28)))?;
             assert_eq!(floats(&training.read_weights()?["w"]), [expected]);

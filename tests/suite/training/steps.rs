@@ -87,10 +87,14 @@ fn a_failed_step_changes_nothing_and_says_so() -> Result<()> {
 
 #[test]
 fn a_run_that_fails_after_an_update_says_that_the_weights_are_new() -> Result<()> {
-    let [mut disturbed, mut calm] = [(); 2].map(|()| TrainingSession::new(loss::model(), Adam::new(0.1), &Device::cpu()).unwrap());
+    let [mut disturbed, mut calm] =
+        [(); 2].map(|()| TrainingSession::new(loss::model(), Adam::new(0.1), &Device::cpu()).unwrap());
     let (x, labels) = batch(4, 0);
     let io = StepIo::new().input("x", &x).input("labels", &labels);
-    assert_fails(disturbed.run(io.output_with("output_0", |_| Err(popart::Error::new("no room")))), &["no room", "all new"]);
+    assert_fails(
+        disturbed.run(io.output_with("output_0", |_| Err(popart::Error::new("no room")))),
+        &["no room", "all new"],
+    );
     calm.step((&x, &labels))?;
     assert_eq!(disturbed.read_weights()?, calm.read_weights()?);
     Ok(())

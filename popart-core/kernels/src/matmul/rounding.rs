@@ -57,7 +57,8 @@ unsafe fn round_to_pairs<V: PairVector>(from: Matrix, [rows, depth]: [usize; 2],
                 for row in 0..rows {
                     let (from, to) = (from.floats().wrapping_add(row * from.row_stride), to.wrapping_add(row * stride));
                     for at in (0..whole).step_by(2 * V::LANES) {
-                        V::round_to_pairs(V::load(from.add(at)), V::load(from.add(at + V::LANES))).store(to.add(at / 2));
+                        V::round_to_pairs(V::load(from.add(at)), V::load(from.add(at + V::LANES)))
+                            .store(to.add(at / 2));
                     }
                     if rest > 0 {
                         let first = V::load_first(from.add(whole), rest.min(V::LANES));

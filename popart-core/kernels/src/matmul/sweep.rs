@@ -95,7 +95,9 @@ impl Panels {
             // SAFETY: this is one panel's part of what the caller vouches for.
             unsafe {
                 match self.format {
-                    Format::F16 | Format::BF16 if widens => panels.sweep_widened(left, size, result, result_row, finish),
+                    Format::F16 | Format::BF16 if widens => {
+                        panels.sweep_widened(left, size, result, result_row, finish)
+                    }
                     _ => panels.sweep(left, size, result, result_row, finish),
                 }
             }

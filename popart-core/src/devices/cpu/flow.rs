@@ -238,9 +238,6 @@ impl Node {
     /// Whether maps can be fused after it.
     pub fn is_anchor(&self) -> bool {
         use Primitive::{Normalize, Softmax};
-        matches!(
-            self.op,
-            Op::Product(_) | Op::Convolution(_) | Op::Primitive(Softmax { .. } | Normalize { .. })
-        )
+        matches!(self.op, Op::Product(_) | Op::Convolution(_) | Op::Primitive(Softmax { .. } | Normalize { .. }))
     }
 }

@@ -17,7 +17,8 @@ use crate::types::{DataType, Dims, TensorInfo};
 impl Flow<'_> {
     /// Adds a primitive that slides a window, if the channels-last kernels suit it. Halves are widened for them.
     pub fn window(&mut self, primitive: &Primitive, operands: &[View], info: &TensorInfo) -> Option<View> {
-        let spec = geometry(primitive, operands.iter().map(|x| self.info(x)), info).filter(|spec| suits(primitive, spec))?;
+        let spec =
+            geometry(primitive, operands.iter().map(|x| self.info(x)), info).filter(|spec| suits(primitive, spec))?;
         let data_type = spec.data_type;
         let bf16_products = data_type == DataType::BF16 || (self.bf16_products && data_type == DataType::F32);
         let spec = ConvSpec { data_type: DataType::F32, ..spec };

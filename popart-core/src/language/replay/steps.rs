@@ -12,7 +12,9 @@ use crate::types::DataType;
 pub const fn step(live: bool, op: &str, verdict: Verdict) -> Outputs {
     match verdict {
         Accept(outputs) => outputs,
-        Ruling::Refuse(message) if live => panic!("{}", Message::new().text(op).text(": ").text(message.as_str()).as_str()),
+        Ruling::Refuse(message) if live => {
+            panic!("{}", Message::new().text(op).text(": ").text(message.as_str()).as_str())
+        }
         Ruling::Refuse(_) => Outputs::UNKNOWN,
     }
 }

@@ -59,13 +59,16 @@ impl<'a> Flow<'a> {
         carried.iter().for_each(|it| ancestries[it.before.index()].varies = true);
         let mut flow = Self { graph, end, chips: Vec::new(), stages: vec![None; end], carried, ancestries };
         for (position, node) in graph.nodes[..end].iter().enumerate() {
-            let mut ancestry = node.inputs.iter().fold(Ancestry::default(), |all, &input| all.join(flow.ancestry(input)));
+            let mut ancestry =
+                node.inputs.iter().fold(Ancestry::default(), |all, &input| all.join(flow.ancestry(input)));
             if !is_cheap(node, ancestry) {
                 ancestry.stage = Some(flow.stage_for(node, ancestry.stage));
                 ancestry.varies |= node.kind.has_side_effect();
                 flow.stages[position] = ancestry.stage;
             }
-            node.outputs.iter().for_each(|&output| flow.ancestries[output.index()] = ancestry.join(flow.ancestry(output)));
+            node.outputs
+                .iter()
+                .for_each(|&output| flow.ancestries[output.index()] = ancestry.join(flow.ancestry(output)));
         }
         flow
     }

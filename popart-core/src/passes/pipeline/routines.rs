@@ -8,9 +8,9 @@ use std::collections::hash_map::Entry;
 
 use rustc_hash::FxHashMap;
 
-use super::{INPUT_STREAM, OUTPUT_STREAM};
 use super::flow::Flow;
 use super::stages::{Link, Plan};
+use super::{INPUT_STREAM, OUTPUT_STREAM};
 use crate::ir::{self, Graph, Kind, Port, Subgraph, Tensor, TensorId};
 use crate::ops::basis::{filled, map, reshaped, scalar};
 use crate::ops::{host_load, host_store};
@@ -58,7 +58,12 @@ impl<'a> Recorder<'a> {
     pub fn new(flow: &'a Flow<'a>, plan: &'a Plan, micro_batches: usize) -> Self {
         let totals: BTreeSet<_> = flow.carried.iter().filter(|it| it.is_total).map(|it| it.before).collect();
         let variables = flow.graph.variables().filter(|(_, id)| !totals.contains(id)).map(|(it, id)| {
-            (id, ir::with_origin(it.origin.clone(), || ir::variable(it.kind, &it.name, it.info.clone(), it.init.clone())))
+            (
+                id,
+                ir::with_origin(it.origin.clone(), || {
+                    ir::variable(it.kind, &it.name, it.info.clone(), it.init.clone())
+                }),
+            )
         });
         let (homes, copies) = Default::default();
         Self { flow, plan, micro_batches, variables: variables.collect(), homes, copies }
@@ -104,7 +109,9 @@ impl<'a> Recorder<'a> {
         let marks = Marks { stage: Some(number as u32), ..on(chips[number]) };
         let body = Subgraph::new(&format!("stage_{number}"), &infos(&takes), |arguments| {
             let mut state = takes.iter().copied().zip(arguments.iter().copied()).collect();
-            ir::marked(marks, || ir::with_origin(own_origin("stash", marks), || self.work(number, weights, &mut state)));
+            ir::marked(marks, || {
+                ir::with_origin(own_origin("stash", marks), || self.work(number, weights, &mut state))
+            });
             gives.iter().map(|item| state[item]).collect()
         });
         let copies = Routine::copy(sent.clone(), &infos(&sent), chips[(number + 1).min(chips.len() - 1)]);
@@ -175,9 +182,12 @@ impl<'a> Recorder<'a> {
             state.insert(item, self.depth(link).map_or(value, stash));
         }
         state.extend(carried().map(|(item, it)| (item, known[&it.after])));
-        state.extend(count.map(|count| (self.counter(number), map(Function::Add, [count, scalar(DataType::U32, 1.0)]))));
+        state
+            .extend(count.map(|count| (self.counter(number), map(Function::Add, [count, scalar(DataType::U32, 1.0)]))));
         for port in &stage.stores {
-            ir::with_origin(port_origin("output", port), || host_store(&[OUTPUT_STREAM, &port.name].concat(), known[&port.tensor]));
+            ir::with_origin(port_origin("output", port), || {
+                host_store(&[OUTPUT_STREAM, &port.name].concat(), known[&port.tensor])
+            });
         }
     }
 
@@ -218,7 +228,10 @@ impl<'a> Recorder<'a> {
     /// An op that is credited to the line that made a tensor.
     fn origin(&self, op: &'static str, tensor: TensorId) -> Origin {
         let own = own_origin(op, Marks::default());
-        self.flow.graph.producer(tensor).map_or(own.clone(), |node| Origin { source: node.origin.source.clone(), ..own })
+        self.flow
+            .graph
+            .producer(tensor)
+            .map_or(own.clone(), |node| Origin { source: node.origin.source.clone(), ..own })
     }
 }
 

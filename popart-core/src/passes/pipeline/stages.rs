@@ -69,7 +69,8 @@ impl Planner<'_> {
         stage.nodes.extend((0..flow.end).filter(|&position| flow.stages[position] == Some(number)));
         stage.stores.extend(flow.outputs().filter(|port| is_ready_here(port.tensor)).cloned());
 
-        let mut needed: Vec<_> = stage.nodes.iter().flat_map(|&position| graph.nodes[position].inputs.clone()).collect();
+        let mut needed: Vec<_> =
+            stage.nodes.iter().flat_map(|&position| graph.nodes[position].inputs.clone()).collect();
         needed.extend(stage.stores.iter().map(|port| port.tensor));
         let changed = flow.carried.iter().filter(|it| is_ready_here(it.after) && !self.homes.contains_key(&it.before));
         needed.extend(changed.map(|it| it.before));
@@ -94,7 +95,9 @@ impl Planner<'_> {
                     self.homes.insert(tensor, number);
                     stage.loads.extend(graph.inputs.iter().find(|port| port.tensor == tensor).cloned());
                 }
-                (None, None, Some(at)) if matches!(graph.nodes[at].kind, Kind::Variable(_)) => stage.weights.push(tensor),
+                (None, None, Some(at)) if matches!(graph.nodes[at].kind, Kind::Variable(_)) => {
+                    stage.weights.push(tensor)
+                }
                 (None, None, Some(at)) => {
                     stage.nodes.insert(at);
                     needed.extend(&graph.nodes[at].inputs);
@@ -117,7 +120,9 @@ impl Planner<'_> {
     /// The next micro-batch reaches a stage before this one reaches the stage after it.
     fn check_carried(&self, index: usize, read: usize) -> Result<()> {
         let carried = &self.flow.carried[index];
-        let Some(written) = self.flow.ancestry(carried.after).stage.filter(|&stage| stage > read) else { return Ok(()) };
+        let Some(written) = self.flow.ancestry(carried.after).stage.filter(|&stage| stage > read) else {
+            return Ok(());
+        };
         let message = format!(
             "'{}' is read in stage {read} of the pipeline, on IPU {}, but its next value isn't known until stage \
              {written}, on IPU {}; the next micro-batch would read it too early",
@@ -133,14 +138,17 @@ fn finish(flow: &Flow<'_>) -> Result<BTreeSet<usize>> {
     let graph = flow.graph;
     let left: FxHashSet<_> = flow.carried.iter().map(|it| it.after).collect();
     let totals: FxHashSet<_> = flow.carried.iter().filter(|it| it.is_total).map(|it| &it.variable.name).collect();
-    let is_kept = |&position: &usize| !matches!(&graph.nodes[position].kind, Kind::Assign(it) if totals.contains(&it.name));
+    let is_kept =
+        |&position: &usize| !matches!(&graph.nodes[position].kind, Kind::Assign(it) if totals.contains(&it.name));
     let (mut nodes, mut pending) = (BTreeSet::new(), Vec::from_iter((flow.end..graph.nodes.len()).filter(is_kept)));
     while let Some(position) = pending.pop() {
         let node = &graph.nodes[position];
         if nodes.insert(position) {
             for &input in node.inputs.iter().filter(|input| !left.contains(input)) {
                 if flow.ancestry(input).varies {
-                    return Err(Error::new("in a pipeline, the update can't read a micro-batch's tensors").at(&node.origin));
+                    return Err(
+                        Error::new("in a pipeline, the update can't read a micro-batch's tensors").at(&node.origin)
+                    );
                 }
                 pending.extend(graph.position(input));
             }
@@ -161,7 +169,8 @@ fn check_transfers(flow: &Flow<'_>) -> Result<()> {
             let (first, all_read) = users.entry(name).or_insert((stage, true));
             *all_read &= only_reads;
             if *first != stage && !*all_read {
-                let message = format!("two stages of a pipeline can't share '{name}', as they would use it out of order");
+                let message =
+                    format!("two stages of a pipeline can't share '{name}', as they would use it out of order");
                 return Err(Error::new(message).at(&node.origin));
             }
             *first = first.filter(|_| *first == stage);

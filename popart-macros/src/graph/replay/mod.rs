@@ -158,10 +158,11 @@ impl Replay<'_> {
 
     fn constant(&self, path: &syn::Path) -> TokenStream {
         let mut constants = self.constants.borrow_mut();
-        let index = constants.iter().position(|other| types::written(other) == types::written(path)).unwrap_or_else(|| {
-            constants.push(path.clone());
-            constants.len() - 1
-        });
+        let index =
+            constants.iter().position(|other| types::written(other) == types::written(path)).unwrap_or_else(|| {
+                constants.push(path.clone());
+                constants.len() - 1
+            });
         constant_variable(index).into_token_stream()
     }
 

@@ -86,7 +86,8 @@ impl Row<'_> {
     unsafe fn run_sharing<V: Vector, C: Combine, const SIZE: usize, const STRIDE: usize>(&self) {
         let (images @ &Images { down, across, channels, .. }, line) = (self.images, &self.line);
         let row_length = across.length * channels;
-        let at_tap = |tap| images.row_of(line.image, 0).start as isize + down.element(line.y, tap) * row_length as isize;
+        let at_tap =
+            |tap| images.row_of(line.image, 0).start as isize + down.element(line.y, tap) * row_length as isize;
         let top = self.input.as_ptr().wrapping_offset(at_tap(self.rows.start));
         // Tiles jump between pixels, so they fetch in order what the next row will be the first to touch.
         let mut ahead = [
@@ -109,9 +110,12 @@ impl Row<'_> {
                 // SAFETY: the windows are in the row, and these lanes are channels.
                 unsafe {
                     match channels - channel {
-                        lanes if lanes < V::LANES => {
-                            self.store::<V, C, _, _>(group.totals::<V, C, SIZE, STRIDE>(channel, lanes), x, channel, lanes)
-                        }
+                        lanes if lanes < V::LANES => self.store::<V, C, _, _>(
+                            group.totals::<V, C, SIZE, STRIDE>(channel, lanes),
+                            x,
+                            channel,
+                            lanes,
+                        ),
                         _ => {
                             let totals = group.totals::<V, C, SIZE, STRIDE>(channel, V::LANES);
                             self.store::<V, C, _, _>(totals, x, channel, V::LANES)
@@ -239,7 +243,8 @@ impl Group {
                         if window == 0 || tap + STRIDE >= SIZE {
                             let is_inside = (column >= SIZE / 2 || column >= self.inside.start)
                                 && (column < span - SIZE / 2 || column < self.inside.end);
-                            let from = select_unpredictable(is_inside, self.corner.wrapping_add(at), C::PADDING.as_ptr());
+                            let from =
+                                select_unpredictable(is_inside, self.corner.wrapping_add(at), C::PADDING.as_ptr());
                             (elements[column], at) = (V::load_first(from, lanes), opaque(at + pixel));
                         }
                         *total = C::combine(*total, elements[column], weight);

@@ -154,7 +154,8 @@ fn winograd_is_close_to_the_definition_with_the_same_bits_on_any_threads() {
 fn pooling_unfolding_and_folding_match_the_definition() {
     let (mut rng, pools) = (Rng::with_seed(3), pools());
     for case in 0..180 {
-        let spec @ ConvSpec { batch, channels, .. } = &if case < 150 { any_spec(&mut rng) } else { wide_spec(&mut rng) };
+        let spec @ ConvSpec { batch, channels, .. } =
+            &if case < 150 { any_spec(&mut rng) } else { wide_spec(&mut rng) };
         let (meetings, [taps, positions, pixels]) = meetings(spec);
         let (shape, planes) = (spec.input_shape(), batch * channels);
         let (x, columns) = (whole(&mut rng, planes * pixels), whole(&mut rng, planes * taps * positions));

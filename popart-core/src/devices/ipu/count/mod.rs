@@ -182,7 +182,9 @@ impl Listing<'_> {
                 list(self.cost(&host("inputs"), |costing| costing.transfers(arrivals, Transfer::INPUT)));
             }
             match plan.points[point] {
-                Point::Run(id) if !plan.is_elided(&program[id]) && !only_renames(program, &program[id], point, uses) => {
+                Point::Run(id)
+                    if !plan.is_elided(&program[id]) && !only_renames(program, &program[id], point, uses) =>
+                {
                     let cost = || self.cost(&program[id].origin, |costing| costing.task(&program[id]));
                     list(costed[id.0].get_or_insert_with(cost).clone());
                 }
