@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Fetch or export the real models that compare_models.py runs.
+"""Fetch or export the real models that compare_models.py and compare/run use.
 
 pip install torch transformers timm onnx
 scripts/export_models.py FOLDER [NAME]...
@@ -39,15 +39,29 @@ def minilm(path: Path) -> None:
     path.symlink_to(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
 
 
-def resnet18(path: Path) -> None:
-    model = timm.create_model("hf-hub:timm/resnet18.a1_in1k", pretrained=True)
+def export_classifier(model: Any, path: Path) -> None:
     export(model, path, {"images": torch.randn(1, 3, 224, 224)}, ["logits"], {"images": {0: "batch"}})
+
+
+def resnet18(path: Path) -> None:
+    export_classifier(timm.create_model("hf-hub:timm/resnet18.a1_in1k", pretrained=True), path)
+
+
+def resnet50(path: Path) -> None:
+    export_classifier(timm.create_model("hf-hub:timm/resnet50.a1_in1k", pretrained=True), path)
+
+
+def mobilenet_v2(path: Path) -> None:
+    """Its weights are random, and its batch norms are fitted to noise so that the activations keep their size."""
+    torch.manual_seed(0)
+    model = timm.create_model("mobilenetv2_100")
+    torch.optim.swa_utils.update_bn([torch.randn(4, 3, 224, 224)], model)
+    export_classifier(model, path)
 
 
 def vit_base(path: Path) -> None:
     vit = transformers.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
-    model = Adapter(vit, lambda vit, images: vit(images).logits)
-    export(model, path, {"images": torch.randn(1, 3, 224, 224)}, ["logits"], {"images": {0: "batch"}})
+    export_classifier(Adapter(vit, lambda vit, images: vit(images).logits), path)
 
 
 def distilgpt2(path: Path) -> None:
@@ -56,7 +70,9 @@ def distilgpt2(path: Path) -> None:
         for layer in range(len(past) // 2):
             cache.update(past[2 * layer], past[2 * layer + 1], layer)
         total = mask.shape[1]
-        is_seen = (torch.arange(total) <= torch.arange(total - ids.shape[1], total)[:, None]) & (mask[:, None, None] > 0)
+        is_seen = (torch.arange(total) <= torch.arange(total - ids.shape[1], total)[:, None]) & (
+            mask[:, None, None] > 0
+        )
         bias = torch.where(is_seen, 0.0, torch.finfo(torch.float32).min)
         logits = gpt(ids, attention_mask=bias, position_ids=positions, past_key_values=cache).logits
         return logits, *(tensor for layer in cache.layers for tensor in (layer.keys, layer.values))
@@ -84,7 +100,7 @@ def whisper_tiny(path: Path) -> None:
 def main() -> None:
     folder, names = Path(sys.argv[1]), sys.argv[2:]
     folder.mkdir(parents=True, exist_ok=True)
-    for make in (minilm, resnet18, distilgpt2, vit_base, whisper_tiny):
+    for make in (minilm, resnet18, resnet50, mobilenet_v2, distilgpt2, vit_base, whisper_tiny):
         path = folder / f"{make.__name__}.onnx"
         if not path.exists() and (not names or make.__name__ in names):
             make(path)

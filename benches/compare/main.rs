@@ -1,17 +1,19 @@
 //! popart's worker for `scripts/compare`, whose `workers.py` says what it prints.
 
+mod decoder;
 mod models;
 
 use std::hint::black_box;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use popart::ndarray::{Ix2, s};
+use popart::ndarray::{Axis, Ix2, concatenate, s};
 use popart::prelude::*;
-use popart::{Arrays, Error, Model, Result, TensorData};
+use popart::{Error, Model, Result, TensorData, WeightFile};
 use popart_kernels::{Isa, Pool, limits};
 
 const CHECKED_STEPS: usize = 3;
+const DECODED_TOKENS: usize = 32;
 const SAMPLES: usize = 2048;
 /// The multiply-adds in one call that measures the machine's peak.
 const PEAK_MULTIPLY_ADDS: usize = 50_000_000;
@@ -31,12 +33,12 @@ impl Job {
         Device::cpu().with_threads(self.threads)
     }
 
-    fn weights(&self) -> Result<Arrays> {
-        load(self.folder.join("weights.safetensors"))
+    fn weights(&self) -> WeightFile {
+        WeightFile::new(self.folder.join("weights.safetensors"))
     }
 
     fn onnx(&self) -> Result<InferenceSession> {
-        let model = chain::model();
+        let model = popart::onnx::load(self.folder.join("model.onnx"))?;
         InferenceSession::builder(model, &self.device()).options(self.options.clone()).build()
     }
 
@@ -50,7 +52,7 @@ impl Job {
         let (mut session, mut calls) = (self.onnx()?, 0);
         let doubled = |input: &TensorData| {
             let row = input.to_array::<i64, Ix2>()?;
-            Ok(popart::ndarray::concatenate![popart::ndarray::Axis(1), row, row])
+            Ok(concatenate![Axis(1), row, row])
         };
         let inputs = self.inputs.iter().map(doubled).collect::<Result<Vec<_>>>()?;
         Ok(Box::new(move || {
@@ -60,9 +62,23 @@ impl Job {
         }))
     }
 
+    fn decode(self, matrices: DataType) -> Result<Call> {
+        let mut session = InferenceSession::new(decoder::next_token::model(DECODED_TOKENS, matrices), &self.device())?;
+        session.load_weights(self.weights().strip_prefix("transformer.").ignore("*.attn.bias"))?;
+        Ok(Box::new(move || {
+            session.reset_state()?;
+            let (mut token, mut tokens) = (self.inputs[0].as_slice::<i64>()?[0], Array1::zeros(DECODED_TOKENS));
+            for place in &mut tokens {
+                token = session.call(token)?;
+                *place = token as f32;
+            }
+            Ok(Some(tokens.into()))
+        }))
+    }
+
     fn train(self, model: Model) -> Result<Call> {
         let mut session = TrainingSession::new(model, Adam::new(1e-3), &self.device())?;
-        session.write_weights(&self.weights()?)?;
+        session.load_weights(self.weights())?;
         Ok(Box::new(move || Ok(Some(arr0(session.step(&self.inputs)?).into()))))
     }
 
@@ -104,13 +120,15 @@ fn main() -> Result<()> {
     };
     let (folder, mut options) = (PathBuf::from(folder), SessionOptions::default());
     options.enable_bf16_products = variant == "bf16";
-    let inputs = load(folder.join("inputs.safetensors"))?.into_iter().map(|(_, input)| input).collect();
+    let inputs =
+        WeightFile::new(folder.join("inputs.safetensors")).read()?.into_iter().map(|(_, input)| input).collect();
     let job = Job { folder, threads: threads.parse().map_err(Error::new)?, options, inputs };
 
     let start = Instant::now();
     let (mut call, checked_calls) = match &**kind {
         "onnx" => (job.infer()?, 1),
         "lengths" => (job.lengthen()?, 1),
+        "decode" => (job.decode(if variant == "f16" { DataType::F16 } else { DataType::F32 })?, 1),
         "mlp" => (job.train(models::mlp::model())?, CHECKED_STEPS),
         "transformer" => (job.train(models::transformer::model())?, CHECKED_STEPS),
         "convnet" => (job.train(models::convnet::model())?, CHECKED_STEPS),
@@ -131,28 +149,4 @@ fn main() -> Result<()> {
         println!("{}", median_ms(&mut call, Duration::from_secs_f64(if kind == "lengths" { 0.0 } else { seconds }))?);
     }
     Ok(())
-}
-// TEMP
-graph! { fn chain(a: f32[n], b: f32[n], c: f32[n]) -> f32[n] { tanh(a * b + c) * sigmoid(a) } }
-fn load(path: PathBuf) -> Result<Arrays> {
-    let b = std::fs::read(path)?;
-    let n = u64::from_le_bytes(b[..8].try_into().unwrap()) as usize;
-    let h: serde_json::Map<String, serde_json::Value> = serde_json::from_slice(&b[8..8 + n]).unwrap();
-    h.iter()
-        .map(|(k, v)| {
-            let l = |f: &str| v[f].as_array().unwrap().iter().map(|x| x.as_u64().unwrap() as usize).collect::<Vec<_>>();
-            let t = match v["dtype"].as_str().unwrap() {
-                "F32" => DataType::F32,
-                "I32" => DataType::I32,
-                _ => DataType::I64,
-            };
-            Ok((
-                k.clone(),
-                TensorData::from_bytes(
-                    popart::TensorInfo::new(t, l("shape")),
-                    &b[8 + n..][l("data_offsets")[0]..l("data_offsets")[1]],
-                )?,
-            ))
-        })
-        .collect()
 }

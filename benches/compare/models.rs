@@ -24,8 +24,7 @@ graph! {
     fn block(x: f32[batch, length, 256]) -> f32[batch, length, 256] {
         let qkv = dense(norm(x) as "before", 768) as "qkv";
         let heads = swapaxes(reshape(qkv, [batch, length, 12, 64]), 1, 2);
-        let seen = popart::constant(Array2::from_shape_fn((length, length), |(q, k)| k <= q));
-let mixed = softmax(select(seen, heads[.., 0..4] @ swapaxes(heads[.., 4..8], 2, 3) * 0.125, f32::NEG_INFINITY)) @ heads[.., 8..12];
+        let mixed = attention(heads[.., 0..4], heads[.., 4..8], heads[.., 8..12], causal = true);
         let x = x + (dense(reshape(swapaxes(mixed, 1, 2), [batch, length, 256]), 256) as "out");
         let hidden = gelu(dense(norm(x) as "between", 1024) as "up");
         x + (dense(hidden, 256) as "down")

@@ -32,9 +32,14 @@ def chart(bars: list[Bar]) -> str:
     scale = (WIDTH - LEFT - RIGHT) / halves * 2
 
     parts = [box(0, 0, WIDTH, floor + BOTTOM, "#fff")]
-    parts.append(text(16, 26, "popart's speed, as a multiple of the fastest peer's", 'font-size="15" font-weight="600"'))
+    parts.append(
+        text(16, 26, "popart's speed, as a multiple of the fastest peer's", 'font-size="15" font-weight="600"')
+    )
     for place, label in enumerate(series):
-        parts += [box(LEFT + 100 * place, 38, 11, 11, COLOURS[place % len(COLOURS)]), text(LEFT + 100 * place + 16, 48, label)]
+        parts += [
+            box(LEFT + 100 * place, 38, 11, 11, COLOURS[place % len(COLOURS)]),
+            text(LEFT + 100 * place + 16, 48, label),
+        ]
     for half in range(halves + 1):
         parts.append(box(LEFT + half / 2 * scale, TOP - 4, 1, floor - TOP + 4, "#e2e2e2"))
         parts.append(text(LEFT + half / 2 * scale, floor + 16, f"{half / 2:g}×", 'text-anchor="middle"'))
@@ -44,7 +49,9 @@ def chart(bars: list[Bar]) -> str:
         place = series.index(bar.series)
         y = TOP + pitch * groups.index(bar.group) + BAR * place
         parts.append(box(LEFT, y, bar.ratio * scale, BAR - 1, COLOURS[place % len(COLOURS)]))
-        parts.append(text(LEFT + max(bar.ratio, 1) * scale + 6, y + 10, f"{bar.ratio:.2f}× {bar.peer}", 'font-size="11"'))
+        parts.append(
+            text(LEFT + max(bar.ratio, 1) * scale + 6, y + 10, f"{bar.ratio:.2f}× {bar.peer}", 'font-size="11"')
+        )
     parts.append(box(LEFT + scale, TOP - 4, 1, floor - TOP + 4, "#222"))
     head = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {floor + BOTTOM}" width="{WIDTH}"'
     return "\n".join([f'{head} font-family="sans-serif" font-size="12" fill="#222">', *parts, "</svg>\n"])

@@ -1,47 +1,59 @@
 """Takes turns with popart's peers on the same work, checks that the results agree, and prints the ratios."""
 
 import argparse
+import os
 import sys
 from contextlib import ExitStack
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 from report import Measurement, publish, row, table_head
-from workers import Worker, build
+from workers import First, Worker, build
 from works import LOAD, WORKS, Work
 
-TURN_SECONDS = 0.25
+TURN_SECONDS = 0.2
 # How far a result may be from popart's, as a share of its largest element.
-TOLERANCES = {"f32": 2e-4, "avx2": 2e-4, "bf16": 6e-2}
+TOLERANCES = {"f32": 2e-4, "avx2": 2e-4, "f16": 2e-4, "bf16": 6e-2}
 
 
-def measure(work: Work, threads: int, folder: Path, options: argparse.Namespace) -> Measurement:
-    found = Measurement(work, threads)
-    runtimes = ["popart", *work.peers, *(["peak"] if work.gflop else [])]
+def compare(work: Work, options: argparse.Namespace) -> list[Measurement]:
+    """A measurement for each number of threads. All the workers load at once, and then only one runs at a time."""
+    with TemporaryDirectory() as folder, ExitStack() as stack:
+        work.prepare(Path(folder), options.models)
 
-    def start(runtime: str, work: Work = work) -> Worker:
-        return Worker(runtime, work, folder, threads, options.worker)
+        def start(runtime: str, threads: int, work: Work = work) -> Worker:
+            return stack.enter_context(Worker(runtime, work, Path(folder), threads, options.worker))
 
-    with ExitStack() as stack:
-        workers = {runtime: stack.enter_context(start(runtime)) for runtime in runtimes}
-        for _ in range(options.rounds):
-            for runtime, worker in workers.items():
+        runtimes = ["popart", *work.peers, *(["peak"] if work.gflop else [])]
+        teams = {threads: {runtime: start(runtime, threads) for runtime in runtimes} for threads in options.threads}
+        exact = start("popart", 1, replace(work, variant="f32")).first() if work.variant == "bf16" else None
+        measurements = [checked(work, threads, team, exact) for threads, team in teams.items()]
+
+        for found in measurements:
+            team = teams[found.threads]
+            for _, runtime in product(range(options.rounds), runtimes):
                 if work is LOAD:
-                    with start(runtime) as fresh:
-                        found.add(runtime, fresh.first_ms)
+                    found.add(runtime, start(runtime, found.threads).first().first_ms)
                 else:
-                    found.add(runtime, worker.turn(TURN_SECONDS / (5 if runtime == "peak" else 1)))
-        ours = workers["popart"]
-        for runtime, worker in workers.items():
-            found.versions[runtime] = worker.version
-            found.peak_bytes[runtime] = worker.status("VmHWM") * 1024
-            if worker.result and (difference := distance(worker.result, ours.result)) > TOLERANCES[work.variant]:
-                sys.exit(f"{worker.name} differs from popart by {difference:.1e} of the largest element")
-        found.started_threads = ours.status("Threads") - 1
-        found.model_bytes = (folder / "model.onnx").stat().st_size if work.model else 0
-        if work.variant == "bf16":
-            with start("popart", next(plain for plain in WORKS if work.name == f"{plain.name}-bf16")) as exact:
-                found.errors = {runtime: distance(worker.result, exact.result) for runtime, worker in workers.items()}
+                    found.add(runtime, team[runtime].turn(TURN_SECONDS / (4 if runtime == "peak" else 1)))
+            found.peak_bytes = {runtime: worker.status("VmHWM") * 1024 for runtime, worker in team.items()}
+            found.started_threads = team["popart"].status("Threads") - 1
+            found.model_bytes = Path(folder, "model.onnx").stat().st_size if work.model else 0
+        return measurements
+
+
+def checked(work: Work, threads: int, team: dict[str, Worker], exact: First | None) -> Measurement:
+    """A measurement with no turns yet, once every worker has a result that agrees with popart's."""
+    found, firsts = Measurement(work, threads), {runtime: worker.first() for runtime, worker in team.items()}
+    for runtime, first in firsts.items():
+        found.versions[runtime] = first.version
+        if first.result and (difference := distance(first.result, firsts["popart"].result)) > TOLERANCES[work.variant]:
+            sys.exit(f"{team[runtime].name} differs from popart by {difference:.1e} of the largest element")
+        if exact:
+            found.errors[runtime] = distance(first.result, exact.result)
     return found
 
 
@@ -54,8 +66,9 @@ def main() -> None:
     parser = argparse.ArgumentParser("scripts/compare/run", description=__doc__)
     parser.add_argument("works", nargs="*", metavar="WORK", help=f"all, or some of: {', '.join(names)}")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--rounds", type=int, default=7, help="how many turns each runtime has")
-    parser.add_argument("--models", type=Path, default=Path("target/compare/models"), help="where ONNX files are kept")
+    parser.add_argument("--rounds", type=int, default=5, help="how many turns each runtime has")
+    models = os.environ.get("POPART_MODELS", "target/compare/models")
+    parser.add_argument("--models", type=Path, default=models, help="where ONNX files are kept (or POPART_MODELS)")
     parser.add_argument("--worker", type=Path, help="a build of benches/compare to use as it is")
     parser.add_argument("--publish", action="store_true", help="write the figures and the chart into docs/")
     options = parser.parse_args()
@@ -63,17 +76,17 @@ def main() -> None:
         parser.error(f"unknown work: {', '.join(sorted(unknown))}")
     if options.publish and options.works:
         parser.error("--publish takes all the work")
+    if not all(0 < threads <= len(os.sched_getaffinity(0)) for threads in options.threads) or options.rounds < 1:
+        parser.error("--threads must be from 1 to the number of cores, and --rounds at least 1")
     options.worker = options.worker or build()
 
     measurements = []
     print(table_head())
     for work in WORKS:
         if work.name in (options.works or names):
-            folder = Path("target/compare/works") / work.name
-            work.prepare(folder, options.models)
-            for threads in options.threads:
-                measurements.append(measure(work, threads, folder, options))
-                print(row(measurements[-1]), flush=True)
+            for found in compare(work, options):
+                measurements.append(found)
+                print(row(found), flush=True)
     print("", *dict.fromkeys(note for found in measurements for note in found.notes()), sep="\n")
     if options.publish:
         publish(measurements, Path("docs"))

@@ -15,7 +15,9 @@ def prepare(job: Job) -> Call:
     torch.set_num_threads(job.threads)
     if job.kind == "decode":
         return decoder(torch.tensor(job.inputs[0]))
-    weights = {name: laid_out(torch.tensor(w), name.endswith(".w")).requires_grad_() for name, w in job.weights().items()}
+    weights = {
+        name: laid_out(torch.tensor(w), name.endswith(".w")).requires_grad_() for name, w in job.weights().items()
+    }
     optimiser = torch.optim.Adam(weights.values(), 1e-3, fused=True)
     model = {"mlp": mlp, "transformer": transformer, "convnet": convnet}[job.kind]
     x, labels = laid_out(torch.tensor(job.inputs[0]), False), torch.tensor(job.inputs[1]).long().flatten()

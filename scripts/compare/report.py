@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from chart import Bar, chart
-from works import LENGTH, LOAD, TINY, Work
+from works import LOAD, TINY, Work
 
+PEERS = ("onnxruntime", "openvino", "pytorch", "jax")
 NAMES = {"openvino": "OpenVINO", "pytorch": "PyTorch", "jax": "JAX", "memory": "a bare pass over memory"}
 # The arithmetic in one call of the worker that measures the peak.
 PEAK_GFLOP = 0.1
@@ -48,10 +49,9 @@ class Measurement:
             return [f"- {self.work.title}: the largest error is {errors}, as a share of the largest `f32` output."]
         if self.work is LOAD:
             ours, theirs = self.peak_bytes["popart"], self.peak_bytes[self.fastest_peer()]
-            return [
-                f"- MiniLM's peak memory on {threads(self.threads)} is {ours / 2**20:.0f} MiB, arena and code included:"
-                f" {ours / self.model_bytes:.2f}× its file. onnxruntime's is {theirs / 2**20:.0f} MiB, Python included."
-            ]
+            size = f"{ours / 2**20:.0f} MiB, arena and code included: {ours / self.model_bytes:.2f}× its file"
+            other = f"onnxruntime's is {theirs / 2**20:.0f} MiB, Python included"
+            return [f"- MiniLM's peak memory on {threads(self.threads)} is {size}. {other}."]
         if self.work is TINY and self.threads > 1:
             return [f"- With {threads(self.threads)} allowed, the one addition started {self.started_threads} of them."]
         return []
@@ -90,7 +90,7 @@ def machine(measurements: list[Measurement]) -> str:
             peaks.setdefault(found.threads, []).append(found.peak_gflops())
     peak = " and ".join(f"{statistics.median(rates):.0f} GFLOP/s on {threads(count)}" for count, rates in peaks.items())
     versions = {runtime: version for found in measurements for runtime, version in found.versions.items()}
-    peers = ", ".join(f"{name(peer)} {versions[peer]}" for peer in ("onnxruntime", "openvino", "pytorch", "jax"))
+    peers = ", ".join(f"{name(peer)} {versions[peer]}" for peer in PEERS)
     processor = f"{facts.get('model name', 'an unnamed processor')} (family {facts.get('cpu family', 'unknown')})"
     return f"Measured on {os.cpu_count()} cores of {processor}, against {peers}.\nThe measured peak was {peak}."
 
@@ -102,6 +102,6 @@ def publish(measurements: list[Measurement], docs: Path) -> None:
     before, after = page.read_text().split(start)[0], page.read_text().split(end)[1]
     page.write_text(f"{before}{start}\n{figures}\n{end}{after}")
 
-    charted = [it for it in measurements if it.work not in (TINY, LOAD, LENGTH) and "memory" not in it.work.peers]
+    charted = [it for it in measurements if it.work not in (TINY, LOAD) and set(it.work.peers) <= set(PEERS)]
     bars = [Bar(it.work.title, threads(it.threads), it.ratio(), name(it.fastest_peer())) for it in charted]
     (docs / "performance.svg").write_text(chart(bars))

@@ -9,7 +9,9 @@ import os
 import signal
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from works import Work
 
@@ -20,7 +22,16 @@ def build() -> Path:
     """Builds popart's worker."""
     command = ["cargo", "build", "--release", "--bench", "compare", "--message-format=json-render-diagnostics"]
     lines = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
-    return next(Path(it["executable"]) for it in map(json.loads, lines) if it.get("target", {}).get("name") == "compare")
+    return next(
+        Path(it["executable"]) for it in map(json.loads, lines) if it.get("target", {}).get("name") == "compare"
+    )
+
+
+@dataclass
+class First:
+    first_ms: float
+    result: list[float]
+    version: str
 
 
 class Worker:
@@ -28,23 +39,23 @@ class Worker:
 
     def __init__(self, runtime: str, work: Work, folder: Path, threads: int, popart: Path) -> None:
         python = os.environ["POPART_TORCH"] if runtime == "pytorch" else sys.executable
-        kinds = {"popart": work.kind, "warm call": "onnx", "memory": "memory", "peak": "peak"}
+        kinds = {"popart": work.kind, "f32 weights": work.kind, "warm call": "onnx", "memory": "memory", "peak": "peak"}
+        variant = "f32" if runtime == "f32 weights" else work.variant
         program = [popart, kinds[runtime]] if runtime in kinds else [python, HERE / "peer.py", runtime, work.kind]
         forced = {"POPART_ISA": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2"} if work.variant == "avx2" else {}
-        cores = sorted(os.sched_getaffinity(0))[:threads]
+        cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:threads]))
         self.name = f"{runtime} on {work.name}"
         self.process = subprocess.Popen(
-            [*map(str, program), str(folder), str(threads), work.variant],
+            ["taskset", "--cpu-list", cores, *map(str, program), str(folder), str(threads), variant],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
             env=os.environ | forced,
-            preexec_fn=lambda: os.sched_setaffinity(0, cores),
         )
-        first = json.loads(self.answer())
-        self.first_ms: float = first["first_ms"]
-        self.result: list[float] = first["result"]
-        self.version: str = first["version"]
+
+    def first(self) -> First:
+        """Waits until it has done the work once."""
+        return First(**json.loads(self.answer()))
 
     def turn(self, seconds: float) -> float:
         self.process.send_signal(signal.SIGCONT)
@@ -63,9 +74,9 @@ class Worker:
         lines = Path(f"/proc/{self.process.pid}/status").read_text().splitlines()
         return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:"))
 
-    def __enter__(self) -> "Worker":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.process.kill()
-        self.process.wait()
+        self.process.communicate()

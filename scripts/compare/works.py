@@ -39,9 +39,6 @@ class Work:
 
     def prepare(self, folder: Path, models: Path) -> None:
         random = np.random.default_rng(0)
-        folder.mkdir(parents=True, exist_ok=True)
-        for stale in folder.iterdir():
-            stale.unlink()
         save_file({str(place): x for place, x in enumerate(self.inputs(random))}, folder / "inputs.safetensors")
         if isinstance(self.weights, str):
             (folder / "weights.safetensors").symlink_to(hf_hub_download(self.weights, "model.safetensors"))
@@ -51,13 +48,17 @@ class Work:
         if self.model and self.model.isidentifier():
             (folder / "model.onnx").symlink_to(exported(self.model, models))
         elif self.model:
-            onnx.save(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {self.model}'), folder / "model.onnx")
+            onnx.save(
+                onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {self.model}'), folder / "model.onnx"
+            )
 
 
 def exported(name: str, models: Path) -> Path:
     path = models.absolute() / f"{name}.onnx"
     if not path.exists():
-        subprocess.run([os.environ["POPART_TORCH"], Path(__file__).parents[1] / "export_models.py", models, name], check=True)
+        subprocess.run(
+            [os.environ["POPART_TORCH"], Path(__file__).parents[1] / "export_models.py", models, name], check=True
+        )
     return path
 
 
@@ -112,6 +113,16 @@ MINILM = Work("minilm", "MiniLM, 1 × 128", "onnx", RUNTIMES, 1.05, sentences(1)
 RESNET18 = Work("resnet18", "ResNet-18", "onnx", RUNTIMES, 1.3, image, "resnet18", gflop=3.63)
 LOAD = Work("load", "MiniLM, file to first result", "onnx", ("onnxruntime",), 2, sentences(1), "minilm")
 LENGTH = Work("length", "MiniLM, first call at a new length", "lengths", ("warm call",), 0.5, sentences(1), "minilm")
+DECODE = Work(
+    "decode",
+    "distilgpt2, 32 tokens",
+    "decode",
+    ("onnxruntime", "pytorch"),
+    1.1,
+    lambda _: [np.array([[464]])],
+    "distilgpt2",
+    "distilbert/distilgpt2",
+)
 TINY = Work(
     "tiny",
     "One addition of 4 elements",
@@ -129,20 +140,20 @@ WORKS = [
     Work("vit", "ViT-base", "onnx", RUNTIMES, 1, image, "vit_base", gflop=35.1),
     Work("mobilenet", "MobileNetV2", "onnx", RUNTIMES, 1, image, "mobilenet_v2", gflop=0.6),
     *(
-        replace(work, name=f"{work.name}-{variant}", title=f"{work.title}, {label}", peers=("openvino",), aim=1, gflop=None, variant=variant)
+        replace(
+            work,
+            name=f"{work.name}-{variant}",
+            title=f"{work.title}, {label}",
+            peers=("openvino",),
+            aim=1,
+            gflop=None,
+            variant=variant,
+        )
         for variant, label in [("bf16", "bf16"), ("avx2", "AVX2")]
         for work in (MINILM, RESNET18)
     ),
-    Work(
-        "decode",
-        "distilgpt2, 32 tokens",
-        "decode",
-        ("onnxruntime", "pytorch"),
-        1.1,
-        lambda _: [np.array([[464]])],
-        "distilgpt2",
-        "distilbert/distilgpt2",
-    ),
+    DECODE,
+    replace(DECODE, name="decode-f16", title=f"{DECODE.title}, f16 weights", peers=("f32 weights",), variant="f16"),
     Work(
         "mlp",
         "Training step, MLP",
