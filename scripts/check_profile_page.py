@@ -42,6 +42,10 @@ seen.zooms = pixels("#timeline").join() !== whole;
 point("#timeline", "dblclick", 0.5);
 seen.zoomsOut = pixels("#timeline").join() === whole;
 
+find("#ops tbody tr").click();
+seen.bringsOut = pixels("#timeline").join() !== whole;
+seen.error = find("#error").hidden ? null : find("#error pre").textContent;
+
 find("#ops th").click();
 seen.names = column(0);
 find("#filter").value = "onerror";
@@ -108,16 +112,20 @@ def main() -> None:
         profile = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
         assert page.stat().st_size < MOST_BYTES, "a page that large would be slow to open"
         seen = use(page)
+        refusal = subprocess.run([*command, "--target", "gc2"], capture_output=True)
+        overfull = use(page)
 
     assert not seen["errors"], seen["errors"]
     assert f"{profile['cycles']['total']:,} cycles" in seen["figures"] and "Fits" in seen["figures"], seen["figures"]
     assert min(seen["painted"]) > 0.05, seen["painted"]
     assert [tip.split()[0] for tip in seen["tips"]] == ["tile", "step", "step"], seen["tips"]
-    assert seen["zooms"] and seen["zoomsOut"]
+    assert seen["zooms"] and seen["zoomsOut"] and seen["bringsOut"] and seen["error"] is None
     assert seen["cycles"] == [f"{cycles:,}" for cycles in sorted(op["cycles"]["total"] for op in profile["ops"])][::-1]
     assert seen["names"] == sorted(op["name"] for op in profile["ops"])
     assert len(seen["filtered"]) == 1 and AWKWARD in seen["filtered"][0], seen["filtered"]
     assert AWKWARD in seen["alive"] and seen["images"] == 0
+    assert refusal.returncode == 1 and overfull["error"] in refusal.stderr.decode(), overfull["error"]
+    assert "Out of memory" in overfull["figures"] and not overfull["errors"] and overfull["images"] == 0
     print(f"the page for {len(profile['steps'])} steps opened in {seen['loaded']:.0f} ms")
 
 

@@ -55,6 +55,7 @@ mod manual {
         ipu_model: "docs/ipu-model.md",
         ops: "docs/ops.md",
         options: "docs/options.md",
+        pipelining: "docs/pipelining.md",
         sessions: "docs/sessions.md",
         training: "docs/training.md",
         vertices: "docs/vertices.md",

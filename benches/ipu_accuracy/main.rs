@@ -1,5 +1,6 @@
 //! Prints how far the IPU model's estimates are from published figures: `cargo bench --bench ipu_accuracy`.
 
+mod held_out;
 mod matrix_vector;
 mod references;
 
@@ -8,6 +9,7 @@ use references::Table;
 fn main() -> popart::Result<()> {
     let mut tables = references::tables()?;
     tables.extend(matrix_vector::tables()?);
+    tables.extend(held_out::tables()?);
     for Table { title, rows, .. } in &tables {
         println!("\n{title}\n  {:<44}{:>14}{:>14}{:>9}{:>13}", "", "published", "popart", "error", "profiled in");
         for row in rows {

@@ -73,7 +73,6 @@ pub fn tables() -> Result<Vec<Table>> {
         tables.extend(products_with_addition(column, chip)?);
         tables.push(layers(column, chip)?);
     }
-    tables.push(later_rows()?);
     Ok(tables)
 }
 
@@ -117,11 +116,11 @@ fn compute(profile: &Profile) -> u64 {
 }
 
 /// Everything but the transfers, which the published programs don't have.
-fn on_chip(profile: &Profile) -> u64 {
+pub fn on_chip(profile: &Profile) -> u64 {
     profile.cycles.total - profile.cycles.host
 }
 
-fn total_bytes(profile: &Profile) -> u64 {
+pub fn total_bytes(profile: &Profile) -> u64 {
     profile.memory.total_bytes as u64
 }
 
@@ -177,7 +176,7 @@ const PRODUCTS: [([usize; 3], [[u64; 2]; 2]); 14] = [
     ([1000, 512, 30_000], [[506_247, 621_957_560], [940_609, 299_729_126]]),
 ];
 
-fn product_with_addition(
+pub fn product_with_addition(
     chip: Chip,
     [m, k, n]: [usize; 3],
     published: u64,
@@ -235,26 +234,32 @@ fn training_step(x: &[Tensor], layer: impl Fn(Tensor, Tensor) -> Tensor) -> Vec<
     vec![y, input, x[1] - weights]
 }
 
-fn dense_layer(chip: Chip, data_type: DataType, [batch, inputs, outputs]: [usize; 3], cycles: u64) -> Result<Row> {
-    let workload = Workload::new(chip, data_type, &[&[batch, inputs], &[inputs, outputs], &[batch, outputs]]);
-    let name = format!("dense {data_type}, batch {batch}, {inputs} to {outputs}");
-    workload.row(name, cycles, on_chip, |x| training_step(x, matmul))
+/// `groups` independent layers.
+pub fn dense_layer(chip: Chip, data_type: DataType, groups: usize, sizes: [usize; 3], cycles: u64) -> Result<Row> {
+    let [batch, inputs, outputs] = sizes;
+    let shapes = [[groups, batch, inputs], [groups, inputs, outputs], [groups, batch, outputs]];
+    let name = format!("{groups} dense {data_type}, batch {batch}, {inputs} to {outputs}");
+    Workload::new(chip, data_type, &shapes.each_ref().map(|shape| &shape[..]))
+        .row(name, cycles, on_chip, |x| training_step(x, matmul))
+}
+
+pub fn convolution(chip: Chip, groups: usize, sizes: [usize; 5], cycles: u64) -> Result<Row> {
+    let [side, channels, filters, window, stride] = sizes;
+    let shapes = [
+        [4, channels, side, side],
+        [filters, channels / groups, window, window],
+        [4, filters, side / stride, side / stride],
+    ];
+    let op = || Conv2d::new().stride(stride).padding(window / 2).groups(groups);
+    let name = format!("{window} × {window} by {stride} on {side}², {channels} to {filters}");
+    Workload::new(chip, F16, &shapes.each_ref().map(|shape| &shape[..]))
+        .row(name, cycles, on_chip, |x| training_step(x, |x, weights| op().apply((x, weights, None))))
 }
 
 fn layers(column: usize, chip: Chip) -> Result<Table> {
     let dense =
-        DENSE_LAYERS.into_iter().map(|(data_type, sizes, cycles)| dense_layer(chip, data_type, sizes, cycles[column]));
-    let convolutions = CONVOLUTIONS.into_iter().map(|([side, channels, filters, window, stride], cycles)| {
-        let shapes = [
-            [4, channels, side, side],
-            [filters, channels, window, window],
-            [4, filters, side / stride, side / stride],
-        ];
-        let layer = |x, weights| Conv2d::new().stride(stride).padding(window / 2).apply((x, weights, None));
-        let name = format!("{window} × {window} convolution of {side}², {channels} to {filters}");
-        Workload::new(chip, F16, &shapes.each_ref().map(|shape| &shape[..]))
-            .row(name, cycles[column], on_chip, |x| training_step(x, layer))
-    });
+        DENSE_LAYERS.into_iter().map(|(data_type, sizes, cycles)| dense_layer(chip, data_type, 1, sizes, cycles[column]));
+    let convolutions = CONVOLUTIONS.into_iter().map(|(sizes, cycles)| convolution(chip, 1, sizes, cycles[column]));
     let reductions = REDUCTIONS.into_iter().map(|(what, shape, axes, tiles, cycles)| {
         let workload = Workload::new(chip, F16, &[shape]);
         let workload = Workload { model: workload.model.with_tiles(tiles.unwrap_or(chip.tiles())), ..workload };
@@ -266,37 +271,4 @@ fn layers(column: usize, chip: Chip) -> Result<Table> {
     });
     let title = format!("Training steps of layers, and reductions, {chip}: cycles");
     Table::new(title, ESTIMATES, [0.3, 0.6], dense.chain(convolutions).chain(reductions))
-}
-
-/// More of both kinds on the GC2, from another revision. They were looked up once the model was finished.
-fn later_rows() -> Result<Table> {
-    const PRODUCTS: [([usize; 3], u64); 13] = [
-        ([200, 64, 20_000], 18_352),
-        ([200, 256, 10_000], 36_043),
-        ([200, 256, 30_000], 77_620),
-        ([200, 512, 20_000], 105_623),
-        ([600, 64, 10_000], 23_096),
-        ([600, 64, 30_000], 60_256),
-        ([600, 256, 20_000], 143_000),
-        ([600, 512, 10_000], 156_339),
-        ([600, 512, 30_000], 502_036),
-        ([1000, 64, 20_000], 62_448),
-        ([1000, 256, 10_000], 113_300),
-        ([1000, 256, 30_000], 493_834),
-        ([1000, 512, 20_000], 609_693),
-    ];
-    const LAYERS: [([usize; 3], u64); 9] = [
-        ([128, 768, 768], 29_027),
-        ([128, 1024, 3072], 86_806),
-        ([128, 3072, 768], 75_431),
-        ([384, 768, 2304], 130_291),
-        ([384, 1024, 1024], 90_498),
-        ([384, 4096, 1024], 266_969),
-        ([512, 768, 768], 71_851),
-        ([512, 768, 3072], 202_686),
-        ([1440, 100, 200], 23_503),
-    ];
-    let products = PRODUCTS.into_iter().map(|(sizes, cycles)| product_with_addition(Chip::Gc2, sizes, cycles, on_chip));
-    let layers = LAYERS.into_iter().map(|(sizes, cycles)| dense_layer(Chip::Gc2, F16, sizes, cycles));
-    Table::new("Further products and layers, held out, gc2: cycles", ESTIMATES, [0.25, 0.5], products.chain(layers))
 }

@@ -22,6 +22,12 @@ pub struct Profile {
     /// The type in which matrix products and convolutions of f16 add up
     #[arg(long, default_value = "float", value_parser = ["float", "half"])]
     partials: String,
+    /// The share of a tile that their temporaries should stay within: availableMemoryProportion [default: 0.6]
+    #[arg(long, value_name = "0..1")]
+    memory_proportion: Option<String>,
+    /// Also list every step, and what is in memory
+    #[arg(long, conflicts_with = "json")]
+    verbose: bool,
     /// Print JSON in place of the summary
     #[arg(long)]
     json: bool,
@@ -38,17 +44,13 @@ impl Profile {
         let model = onnx::load(&self.files.model)?;
         let given = self.files.read(&model)?;
         let infos = self.lengths.infos(&model, &given)?;
-        let named = model
-            .parameters()
-            .iter()
-            .zip(&infos)
-            .filter_map(|(parameter, info)| Some((&parameter.name, info.clone()?)));
-        let shapes = named.fold(InputShapeInfo::new(), |shapes, (name, info)| shapes.with(name, info));
-        let mut options = SessionOptions::default();
-        options.matmul_options.insert("partialsType".into(), self.partials.clone());
-        options.convolution_options.insert("partialsType".into(), self.partials);
-        options.engine_options.insert("debug.allowOutOfMemory".into(), "true".into());
-        let device = Device::ipu(IpuModel::new(self.target));
+        let (mut shapes, mut heading) = (InputShapeInfo::new(), String::new());
+        for (parameter, info) in model.parameters().iter().zip(&infos) {
+            let Some(info) = info else { continue };
+            heading += &format!("Input '{}': {info}\n", parameter.name);
+            shapes = shapes.with(&parameter.name, info.clone());
+        }
+        let (device, options) = (Device::ipu(IpuModel::new(self.target)), self.options());
         let mut session =
             InferenceSession::builder(model, &device).options(options).input_shape_info(shapes).build()?;
 
@@ -64,7 +66,19 @@ impl Profile {
         self.trace
             .iter()
             .try_for_each(|path| std::fs::write(path, profile.to_chrome_trace()).map_err(in_file(path)))?;
-        print(&if self.json { profile.to_json() } else { profile.to_string() })?;
+        print(&if self.json { profile.to_json() } else { format!("{heading}{profile}") })?;
         profile.check_memory()
+    }
+
+    fn options(&self) -> SessionOptions {
+        let mut options = SessionOptions::default();
+        options.matmul_options.insert("partialsType".into(), self.partials.clone());
+        options.matmul_options.extend(self.memory_proportion.clone().map(|it| ("availableMemoryProportion".into(), it)));
+        options.convolution_options.clone_from(&options.matmul_options);
+        options.engine_options.insert("debug.allowOutOfMemory".into(), "true".into());
+        for section in ["showExecutionSteps", "showVarStorage"] {
+            options.report_options.insert(section.into(), self.verbose.to_string());
+        }
+        options
     }
 }

@@ -1,7 +1,7 @@
 //! Pipelines give what the same micro-batches give one after another, sooner.
 
 use popart::ndarray::Axis;
-use popart::ops::{host_load, remote_load, remote_store};
+use popart::ops::{all_reduce, host_load, remote_load, remote_store};
 use popart::prelude::*;
 use popart::{Arrays, Chip, IpuModel, LossScaling, Model, Profile, Recomputation, RemoteBuffer};
 
@@ -130,6 +130,35 @@ fn the_cpu_runs_a_pipeline_too() {
     }
 }
 
+#[test]
+fn replicas_of_a_pipeline_give_the_bits_of_plain_replicas() {
+    let (x, y) = (random(&[2, 8, 2], 1), random(&[2, 8], 2));
+    for (shards, is_remote) in [(false, false), (true, false), (true, true)] {
+        let [plain, pipelined] = [false, true].map(|on| {
+            let mut options = options(on, 8);
+            (options.replicas, options.broadcast_inputs) = (Replicas::new(2), ["y".into()].into());
+            (options.training.shard_optimizer_state, options.training.remote_optimizer_state) = (shards, is_remote);
+            let mut session = trainer(tangle::model(), &four_chips(), options, DataFlow::new(2));
+            let results = session.run(StepIo::new().input("x", &x).input("y", &y)).unwrap();
+            let [first, second] = [0, 1].map(|number| session.replica(number).unwrap().read_weights().unwrap());
+            assert_eq!(first, second);
+            (results, first)
+        });
+        assert_eq!(plain, pipelined);
+        assert_eq!(plain.0["output_0"].shape(), [2, 8, 2]);
+    }
+}
+
+#[test]
+fn replicas_meet_within_a_stage() {
+    let mut options = options(true, 1);
+    options.replicas = Replicas::new(2);
+    let builder = InferenceSession::builder(shared_sum::model(), &four_chips()).options(options);
+    let x = array![[1f32, 2.], [3., 4.], [5., 6.]];
+    let results = builder.data_flow(DataFlow::new(3)).build().unwrap().run(StepIo::new().input("x", &x)).unwrap();
+    assert_eq!(results.array::<Array2<f32>>("output_0").unwrap(), array![[7., 8.], [17., 18.], [27., 28.]]);
+}
+
 fn inference(model: Model, enable_pipelining: bool, flow: DataFlow) -> popart::Result<InferenceSession> {
     InferenceSession::builder(model, &four_chips()).options(options(enable_pipelining, 1)).data_flow(flow).build()
 }
@@ -181,6 +210,14 @@ fn the_profile_has_every_stage_of_every_micro_batch() {
 }
 
 #[test]
+fn the_chips_update_their_weights_side_by_side() {
+    let profile = training_profile(10, Recomputation::Off);
+    let roots = |ipu| profile.steps.iter().filter(move |step| step.ipu == ipu && step.name == "Sqrt<f32>");
+    let first_end = (0..4).map(|ipu| roots(ipu).next_back().unwrap().start).min().unwrap();
+    assert!((0..4).all(|ipu| roots(ipu).next().unwrap().start < first_end));
+}
+
+#[test]
 fn stashes_grow_with_the_stages_and_not_with_the_micro_batches() {
     let stashed = |profile: &Profile| {
         let stashes = profile.memory.alive_at_peak.iter().filter(|it| it.name.starts_with("result of stash"));
@@ -225,6 +262,14 @@ graph! {
         sum
     }
 
+    fn shared_sum(x: f32[]) -> f32[] {
+        #[ipu(0)]
+        let sum = all_reduce(x * 2.0);
+        #[ipu(1)]
+        let own = sum + x;
+        own
+    }
+
     fn labelled(x: f32[ROWS, WIDTH], labels: i32[ROWS]) -> f32[] {
         cross_entropy(chain(x, &vec![0, 1]), labels)
     }
@@ -265,4 +310,15 @@ fn a_run_that_fails_leaves_the_weights() {
     labels.fill(1);
     session.run(StepIo::new().input("x", &x).input("labels", &labels)).unwrap();
     assert_ne!(session.read_weights().unwrap(), before);
+}
+
+#[test]
+fn a_run_that_fails_on_one_replica_leaves_the_weights_of_all() {
+    let mut options = options(true, 4);
+    options.replicas = Replicas::new(2);
+    let mut session = trainer(labelled::model(), &four_chips(), options, DataFlow::new(1));
+    let (before, x, mut labels) = (session.read_weights().unwrap(), random(&[4, 2], 0), Array3::zeros((4, 2, ROWS)));
+    labels[[3, 1, 0]] = 99i32;
+    assert_fails(session.run(StepIo::new().input("x", &x).input("labels", &labels)), &["99", "unchanged"]);
+    assert!((0..2).all(|number| session.replica(number).unwrap().read_weights().unwrap() == before));
 }

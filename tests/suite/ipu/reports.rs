@@ -39,6 +39,7 @@ fn json_reads_back_and_adds_up() {
     let parts = ["compute", "exchange", "sync", "host"].map(|part| json["cycles"][part].as_u64().unwrap());
     assert_eq!(json["cycles"]["total"], parts.iter().sum::<u64>());
     assert_eq!(found.ops.iter().map(|op| op.cycles.total).sum::<u64>(), found.cycles.total);
+    assert_eq!(found.ops.iter().find(|op| op.name == "matmul").unwrap().runs, 3);
     assert_eq!(json["memory"]["max_tile_bytes"], found.steps.iter().map(|step| step.max_tile_bytes).max().unwrap());
 }
 

@@ -8,6 +8,7 @@ mod export;
 mod graphcore;
 mod import;
 mod message;
+mod profile;
 mod portable;
 
 use popart::prelude::*;

@@ -10,6 +10,7 @@ mod costs;
 mod count;
 mod layout;
 mod options;
+mod order;
 mod placement;
 mod planner;
 pub mod profile;

@@ -4,6 +4,7 @@ use popart_kernels::Pool;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::options::IpuOptions;
+use super::order::{Turn, turns};
 use super::placement::Placement;
 use super::recipes::{Problem, Recipe, Recipes, is_ordered};
 use super::{IpuModel, rounding_key};
@@ -29,11 +30,18 @@ impl Target for IpuTarget<'_> {
     fn lower(&mut self, run: &mut Run<'_>) -> Result<()> {
         self.copies.clear();
         let views = transposed_views(run);
-        for node in run.nodes.iter().filter(|node| !views.contains_key(&node.outputs[0])) {
-            match &node.kind {
-                Kind::Primitive(Primitive::Reshape(_)) => run.lower_plainly(node, self.pool),
-                Kind::Primitive(primitive) => self.compute_set(run, node, primitive, &views)?,
-                _ => unreachable!("a run has only primitives"),
+        for turn in turns(run.graph, run.nodes) {
+            match turn {
+                Turn::Compute(node) if views.contains_key(&node.outputs[0]) => {}
+                Turn::Compute(node) => match &node.kind {
+                    Kind::Primitive(Primitive::Reshape(_)) => run.lower_plainly(node, self.pool),
+                    Kind::Primitive(primitive) => self.compute_set(run, node, primitive, &views)?,
+                    _ => unreachable!("a run has only primitives"),
+                },
+                Turn::Fetch(scalar, reader) => {
+                    let mut value = run.value(scalar).cloned();
+                    self.gather_on_one_chip(run.program, value.as_mut_slice(), &reader.origin)?;
+                }
             }
         }
         Ok(())

@@ -21,8 +21,8 @@ use rustc_hash::FxHashSet;
 
 use super::data_types::from_code;
 use super::{Summary, proto};
-use crate::ir::{Dimension, Model, Parameter, Tensor, VariableKind, constant, offer_name, variable};
-use crate::types::{MAX_RANK, Result, bail, ensure};
+use crate::ir::{Dimension, Model, Parameter, Tensor, VariableKind, constant, offer_name, variable, with_origin};
+use crate::types::{MAX_RANK, Origin, Result, Source, bail, ensure};
 
 /// The model, which may be traced only if the summary has nothing unsupported.
 pub fn import(file: &proto::Model, folder: Option<&Path>) -> Result<(Model, Summary)> {
@@ -132,9 +132,10 @@ impl Recipe {
             .iter()
             .zip(inputs)
             .for_each(|(&slot, input)| input.into_iter().for_each(|it| frame.set(slot, it)));
+        let file = Origin { source: Source::Text("the ONNX file".into()), ..Origin::here("") };
         for Initializer { slot, name, data, kind } in self.stored.iter().filter(|it| frame.get(it.slot).is_none()) {
             let declare = |kind| variable(kind, name, data.info().clone(), data.clone());
-            frame.set(*slot, kind.map_or_else(|| constant(data), declare));
+            frame.set(*slot, with_origin(file.clone(), || kind.map_or_else(|| constant(data), declare)));
         }
         let outputs = frame.run(&self.main, &[]);
         self.names.iter().for_each(|(name, slot)| frame.get(*slot).into_iter().for_each(|it| offer_name(it, name)));

@@ -26,7 +26,7 @@ impl Session {
             self.list_variables(),
         ];
         if !options.local_inputs {
-            for (parameter, input) in self.model().parameters().iter().zip(inputs) {
+            for (parameter, input) in self.model().parameters().iter().cycle().zip(inputs) {
                 let (name, Some(input)) = (&parameter.name, input) else { continue };
                 let (info, sum) = (input.info(), checksum(input.bytes()));
                 lines

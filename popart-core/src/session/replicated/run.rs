@@ -60,7 +60,8 @@ impl Session {
         let (options, mut shares) = (self.options(), LentList::new());
         let seen = options.seen_replicas();
         let position = self.store.replica.unwrap_or(0) - seen.start;
-        for (parameter, input) in self.model().parameters().iter().zip(inputs) {
+        // A pipeline has a list of inputs for each micro-batch.
+        for (parameter, input) in self.model().parameters().iter().cycle().zip(inputs) {
             let count = if options.broadcast_inputs.contains(&parameter.name) { 1 } else { seen.len() };
             let share = input.as_ref().map(|input| division.share(input, position, count)).transpose();
             shares.push(share.map_err(|error| error.context(format_args!("input '{}'", parameter.name)))?);

@@ -68,11 +68,15 @@ pub(super) fn count(
     let timing = Timing::new(program, &plan.points, &entries, machine.ipus, batches, decisions);
 
     let (mut codelets, mut tile_average, mut steps) = (costing.codelets, TileAverage::default(), Vec::new());
+    let mut runs_of_phases = FxHashMap::<_, f64>::default();
     for ((Entry { op, phase, .. }, (start, runs)), (live_bytes, max_tile_bytes)) in
         entries.iter().zip(timing.steps).zip(levels)
     {
         let (cycles, tiles) = (phase.cycles.scaled(runs), memory.tiles.len() as f64);
         ops[*op].cycles = ops[*op].cycles.plus(cycles);
+        let shared_runs = runs_of_phases.entry(Rc::as_ptr(phase)).or_insert(0.0);
+        *shared_runs += runs;
+        ops[*op].runs = ops[*op].runs.max(shared_runs.round() as u64);
         for &codelet in &phase.codelets {
             codelets[codelet].cycles = codelets[codelet].cycles.saturating_add(cycles.compute);
         }
@@ -211,6 +215,7 @@ impl Listing<'_> {
                 source: origin.source.to_string(),
                 backward,
                 cycles: Cycles::default(),
+                runs: 0,
                 code_bytes: 0,
             });
             self.ops.len() - 1

@@ -43,7 +43,6 @@ pub struct Profile {
     /// The loops around those steps, inner ones first.
     pub loops: Vec<Loop>,
     /// In a pipeline, each stage's work on each micro-batch of the first batch.
-    #[serde(default)]
     pub stages: Vec<StageRun>,
     #[serde(skip)]
     pub(super) sections: ReportOptions,
@@ -164,6 +163,8 @@ pub struct Op {
     pub backward: bool,
     /// The cycles of its steps, however often they run and whatever runs meanwhile.
     pub cycles: Cycles,
+    /// How often its busiest step runs: once for each batch and round of a loop, and each layer that shares its code.
+    pub runs: u64,
     /// Its control and exchange code and its vertex state, on all tiles.
     pub code_bytes: usize,
 }

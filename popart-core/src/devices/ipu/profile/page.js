@@ -2,7 +2,7 @@
 // Names from the profile reach the page only through `textContent` and canvases, so they stay text.
 
 const byId = (id) => document.getElementById(id);
-const profile = JSON.parse(byId("data").textContent);
+const [profile, error] = JSON.parse(byId("data").textContent);
 const { machine, memory, cycles, ops, steps, stages } = profile;
 
 const MEMORY = [
@@ -16,6 +16,7 @@ const PHASES = [
 ];
 const BALANCE = "#7fb77e";
 const BUBBLE = "#d1242f22";
+const LONG = ["What", "Source", "Codelet"];
 const MOST_ROWS = 500;
 const LEFT = 66;
 const BOTTOM = 18;
@@ -61,7 +62,9 @@ function showFigures() {
   const guess = profile.guesses_control_flow ? " Loops on data count once, and the slower branch is taken." : "";
   byId("machine").textContent = `${machine.ipus} × ${machine.chip} at ${machine.gigahertz} GHz with ` +
     `${count(machine.tiles_per_ipu)} tiles of ${bytes(machine.tile_bytes)}${io}. All figures are estimates.${guess}`;
-  const fits = memory.max_tile_bytes <= machine.tile_bytes;
+  const fits = !error;
+  byId("error").hidden = fits;
+  byId("error").lastChild.textContent = error;
   const share = (key) => percent(cycles[key] / (onChipCycles || 1));
   for (const [value, note, className] of [
     [fits ? "Fits" : "Out of memory",
@@ -114,14 +117,21 @@ function box(pen, fill, x, y, width, height) {
   pen.fillRect(x, y, width, height);
 }
 
-function ticks(pen, width, height, text) {
-  for (const [part, align] of [[0, "left"], [0.25, "center"], [0.5, "center"], [0.75, "center"], [1, "right"]]) {
-    label(pen, text(part), part * width, height + 11, align);
+// Marks the multiples of `gap` on an axis, which by default is a round number.
+function ticks(pen, width, height, noun, from, to, gap) {
+  const least = Math.max((to - from) * (20 + 8 * count(to).length) / width, 1);
+  const power = 10 ** Math.floor(Math.log10(least));
+  gap = gap ? gap * Math.ceil(least / gap) : [1, 2, 5, 10].map((digit) => digit * power).find((round) => round >= least);
+  label(pen, noun, -6, height + 11, "right");
+  for (let value = Math.ceil(from / gap) * gap; value < to - least / 2; value += gap) {
+    const x = (value - from) / (to - from) * width;
+    box(pen, colour("--faint"), Math.round(x), height, 1, 4);
+    label(pen, count(value), x + (x < 30 ? 3 : 0), height + 11, x < 30 ? "left" : "center");
   }
 }
 
 // Stacked bars of a tile's bytes, against its capacity. Where items share a pixel, the largest is drawn.
-function bars(id, noun, items, layers, describe) {
+function bars(id, noun, items, layers, describe, gap) {
   const total = (item) => sum(layers, ([value]) => value(item));
   const largestOf = (from, to) => {
     let best = Math.floor(from * items.length);
@@ -147,7 +157,7 @@ function bars(id, noun, items, layers, describe) {
     const line = showsCapacity ? height - machine.tile_bytes * scale : 14;
     if (showsCapacity) box(pen, colour("--bad"), 0, line, width, 1.5);
     label(pen, `capacity ${bytes(machine.tile_bytes)}${showsCapacity ? "" : " ↑"}`, width, line - 7, "right", colour("--bad"));
-    ticks(pen, width, height, (part) => (part ? "" : `${noun} `) + count(part * Math.max(items.length - 1, 0)));
+    ticks(pen, width, height, noun, 0, items.length || 1, gap);
   };
   chart(id, draw, (x) => items.length ? describe(largestOf(x, Math.min(x + 1 / byId(id).clientWidth, 1))) : null);
   legend(`${id}-legend`, layers);
@@ -157,7 +167,7 @@ function showMemory() {
   bars("tiles", "tile", memory.tiles, MEMORY.map(([key, ...rest]) => [(tile) => tile[key], ...rest]), (index) => {
     const tile = memory.tiles[index];
     return [`${tileName(index)}: ${count(tileBytes(tile))} bytes`, ...MEMORY.map(([key, name]) => `${name}: ${count(tile[key])}`)].join("\n");
-  });
+  }, machine.ipus > 1 ? machine.tiles_per_ipu : null);
   const floor = memory.always_live_bytes / memory.tiles.length;
   const mean = (step) => step.live_bytes / memory.tiles.length;
   const layers = [
@@ -171,19 +181,55 @@ function showMemory() {
   });
 }
 
+// For each pixel across a span of cycles, the part of it that these steps fill with each phase, and last their balance.
+function columnsOf(steps, from, to, width) {
+  const columns = Array.from({ length: width }, () => new Float32Array(PHASES.length + 1));
+  const x = (cycle) => (cycle - from) / (to - from) * width;
+  const fill = (layer, start, end, weight) => {
+    for (let pixel = Math.max(Math.floor(x(start)), 0); pixel < Math.min(x(end), width); pixel++) {
+      columns[pixel][layer] += weight * (Math.min(x(end), pixel + 1) - Math.max(x(start), pixel));
+    }
+  };
+  for (const step of steps) {
+    let start = step.start;
+    PHASES.forEach(([key], layer) => fill(layer, start, (start += step.cycles[key]), 1));
+    fill(PHASES.length, step.start, start, step.balance);
+  }
+  return columns;
+}
+
+// Returns a function that brings out the steps of one op, or with `null` those of all.
 function showTimeline() {
-  const [PHASE_HEIGHT, BALANCE_HEIGHT, IO_HEIGHT, GAP] = machine.ipus > 2 ? [22, 12, 10, 6] : [44, 34, 16, 8];
+  const [PHASE_HEIGHT, BALANCE_HEIGHT, IO_HEIGHT, GAP] = machine.ipus > 2 ? [26, 12, 10, 8] : [64, 30, 16, 8];
   const loopsHeight = profile.loops.length ? 20 : 0;
   const stagesHeight = stages.length ? 20 : 0;
   const rowHeight = stagesHeight + PHASE_HEIGHT + BALANCE_HEIGHT + (machine.io_tiles ? IO_HEIGHT : 0) + GAP;
   byId("timeline").style.height = `${loopsHeight + machine.ipus * rowHeight + BOTTOM}px`;
   const top = (ipu) => loopsHeight + ipu * rowHeight + stagesHeight;
-  const stageColour = (stage) => `hsl(${(215 + 47 * stage) % 360} 55% 48%)`;
+  const stageCount = stages.reduce((most, run) => Math.max(most, run.stage + 1), 1);
+  const stageColour = (stage) => `hsl(${190 + 130 * stage / stageCount} 50% ${stage % 2 ? 52 : 38}%)`;
   const pipelineEnd = stages.reduce((end, run) => Math.max(end, run.end), 0);
   const shown = steps.filter((step) => step.runs > 0);
   const whole = [0, cycles.total || 1];
   let [from, to] = whole;
-  let drag = null;
+  let [drag, chosen] = [null, null];
+
+  // Phases that share a pixel are stacked in it.
+  const drawSteps = (pen, width, steps) => {
+    for (let ipu = 0; ipu < machine.ipus; ipu++) {
+      const base = top(ipu) + PHASE_HEIGHT + BALANCE_HEIGHT;
+      for (const [isIo, bottom, size] of [[false, top(ipu) + PHASE_HEIGHT, PHASE_HEIGHT], [true, base + IO_HEIGHT, IO_HEIGHT - 2]]) {
+        const own = steps.filter((step) => step.ipu === ipu && step.on_io_tiles === isIo);
+        columnsOf(own, from, to, own.length && width).forEach((column, x) => {
+          let y = bottom;
+          for (let layer = PHASES.length - 1; layer >= 0; layer--) {
+            if (column[layer]) box(pen, PHASES[layer][2], x, (y -= column[layer] * size), 1, column[layer] * size);
+          }
+          if (!isIo) box(pen, BALANCE, x, base, 1, -column[PHASES.length] * (BALANCE_HEIGHT - 2));
+        });
+      }
+    }
+  };
 
   const draw = (pen, width, height) => {
     const x = (cycle) => Math.min(Math.max((cycle - from) / (to - from), 0), 1) * width;
@@ -205,21 +251,15 @@ function showTimeline() {
     }
     for (const run of stages.filter((run) => run.start < to && run.end > from)) {
       const [y, left, right] = [top(run.ipu) - stagesHeight, x(run.start), x(run.end)];
-      span(stageColour(run.stage), run.start, run.end, y, stagesHeight - 2);
+      box(pen, stageColour(run.stage), left, y, Math.max(right - left - 1, 0.5), stagesHeight - 2);
       if (right - left > 12) label(pen, run.micro_batch, (left + right) / 2, y + stagesHeight / 2, "center", "#fff");
     }
-    for (const step of shown.filter((step) => step.start < to && step.start + step.cycles.total > from)) {
-      const y = top(step.ipu);
-      const base = y + PHASE_HEIGHT + BALANCE_HEIGHT;
-      let start = step.start;
-      for (const [key, , fill] of PHASES) {
-        span(fill, start, (start += step.cycles[key]), ...(step.on_io_tiles ? [base + 2, IO_HEIGHT - 2] : [y, PHASE_HEIGHT]));
-      }
-      const size = step.balance * (BALANCE_HEIGHT - 2);
-      if (!step.on_io_tiles) span(BALANCE, step.start, start, base - size, size);
-    }
+    pen.globalAlpha = chosen === null ? 1 : 0.15;
+    drawSteps(pen, width, shown);
+    pen.globalAlpha = 1;
+    drawSteps(pen, width, shown.filter((step) => step.op === chosen));
     if (drag) box(pen, "#8884", drag[0] * width, 0, (drag[1] - drag[0]) * width, height);
-    ticks(pen, width, height, (part) => (part ? "" : "cycle ") + count(from + part * (to - from)));
+    ticks(pen, width, height, "cycle", from, to);
   };
   const describe = (x, y) => {
     const cycle = from + x * (to - from);
@@ -254,11 +294,13 @@ function showTimeline() {
   const firstRuns = stages.filter((run) => run.micro_batch === 0);
   legend("timeline-legend", firstRuns.map(({ stage }) => [0, `stage ${stage}`, stageColour(stage)]));
   if (stages.length) legend("timeline-legend", [[0, "bubble", BUBBLE]]);
+  return (op) => ((chosen = op), paint());
 }
 
-// A column is a title, a row's value, and for numbers how to write it. Returns a function that filters the rows.
-function table(id, rows, columns, sortedBy) {
-  let [descending, wanted] = [true, ""];
+// A column is a title, a row's value, and for numbers how to write it. `choose` is told of the row that is clicked, and of
+// `null` at a second click. Returns a function that filters the rows.
+function table(id, rows, columns, sortedBy, choose) {
+  let [descending, wanted, chosen] = [true, "", null];
   const header = add(add(byId(id), "thead"), "tr");
   const body = add(byId(id), "tbody");
   const fill = () => {
@@ -270,7 +312,13 @@ function table(id, rows, columns, sortedBy) {
     body.replaceChildren();
     for (const row of kept.slice(0, MOST_ROWS)) {
       const line = add(body, "tr");
-      for (const [, value, format] of columns) add(line, "td", format ? format(value(row)) : value(row), format ? "number" : "");
+      for (const [title, value, format] of columns) {
+        const cell = add(line, "td", format ? format(value(row)) : value(row), format ? "number" : LONG.includes(title) ? "long" : "");
+        if (format === percent) cell.style.setProperty("--part", cell.textContent);
+        if (!format) cell.title = cell.textContent;
+      }
+      line.ariaSelected = row === chosen;
+      if (choose) line.addEventListener("click", () => (choose((chosen = row === chosen ? null : row)), fill()));
     }
     if (kept.length > MOST_ROWS) add(add(body, "tr"), "td", `and ${count(kept.length - MOST_ROWS)} more`).colSpan = columns.length;
   };
@@ -282,20 +330,21 @@ function table(id, rows, columns, sortedBy) {
   return (text) => ((wanted = text.toLowerCase()), fill());
 }
 
-function showTables() {
-  const rows = ops.map((op) => ({ ...op, busy: 0, peak: 0 }));
+function showTables(bringOut) {
+  const rows = ops.map((op, index) => ({ ...op, index, busy: 0, peak: 0 }));
+  const allCycles = sum(ops, (op) => op.cycles.total) || 1;
   for (const step of steps) {
     rows[step.op].busy += step.balance * step.cycles.total * step.runs;
     rows[step.op].peak = Math.max(rows[step.op].peak, step.max_tile_bytes);
   }
   const filter = table("ops", rows, [
     ["Op", opName], ["Source", (op) => op.source], ["Cycles", (op) => op.cycles.total, count],
-    ["Share", (op) => op.cycles.total / (cycles.total || 1), percent],
+    ["Runs", (op) => op.runs, count], ["Share", (op) => op.cycles.total / allCycles, percent],
     ["Compute", (op) => op.cycles.compute, count], ["Exchange", (op) => op.cycles.exchange, count],
     ["Sync", (op) => op.cycles.sync, count], ["Transfer", (op) => op.cycles.host + op.cycles.remote + op.cycles.inter_ipu, count],
     ["Balance", (op) => op.busy / (op.cycles.total || 1), percent], ["Fullest tile", (op) => op.peak, bytes],
     ["Code", (op) => op.code_bytes, bytes],
-  ], 2);
+  ], 2, (op) => bringOut(op?.index ?? null));
   byId("filter").addEventListener("input", (event) => filter(event.target.value));
   table("alive", memory.alive_at_peak, [
     ["What", (thing) => thing.name], ["Source", (thing) => thing.source],
@@ -309,5 +358,4 @@ function showTables() {
 
 showFigures();
 showMemory();
-showTimeline();
-showTables();
+showTables(showTimeline());

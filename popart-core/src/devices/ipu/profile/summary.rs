@@ -124,9 +124,9 @@ impl Profile {
     fn write_slowest(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let mut ops: Vec<_> = self.ops.iter().collect();
         ops.sort_by_key(|op| Reverse(op.cycles.total));
-        writeln!(f, "\nSlowest ops")?;
+        writeln!(f, "\nSlowest ops\n  {:>14}{:>8}", "cycles", "runs")?;
         for op in ops.into_iter().take(SLOWEST) {
-            writeln!(f, "  {:>14}  {:<26} {}", grouped(op.cycles.total), op.label(), op.source)?;
+            writeln!(f, "  {:>14}{:>8}  {:<26} {}", grouped(op.cycles.total), grouped(op.runs), op.label(), op.source)?;
         }
 
         // A default estimate is a warning, so it is shown however few cycles it stands for.
@@ -138,7 +138,7 @@ impl Profile {
         {
             let note = if codelet.default_estimate { " (default estimate)" } else { "" };
             let (cycles, vertices) = (grouped(codelet.cycles), grouped(codelet.vertices));
-            writeln!(f, "  {cycles:>14}  {:<26} {vertices} vertices{note}", codelet.name)?;
+            writeln!(f, "  {cycles:>14}  {:<34} {vertices} vertices{note}", codelet.name)?;
         }
         Ok(())
     }

@@ -11,7 +11,10 @@ impl Profile {
     /// The timeline as a Chrome trace, which [Perfetto](https://ui.perfetto.dev) opens. Each chip is a process.
     pub fn to_chrome_trace(&self) -> String {
         let time = |cycles: u64| self.machine.microseconds(cycles);
-        let span = |name: &str, ipu: usize, track: usize, start: u64, cycles: u64, args: Value| json!({ "ph": "X", "name": name, "pid": ipu, "tid": track, "ts": time(start), "dur": time(cycles), "args": args });
+        let span = |name: &str, ipu: usize, track: usize, start: u64, cycles: u64, args: Value| {
+            let (ts, dur) = (time(start), time(cycles));
+            json!({ "ph": "X", "name": name, "pid": ipu, "tid": track, "ts": ts, "dur": dur, "args": args })
+        };
         let mut events = Vec::new();
         for ipu in 0..self.machine.ipus {
             events.push(
