@@ -1,40 +1,35 @@
 """Write test cases in the layout of ONNX's own, with the results of its reference evaluator.
 
-python -m scripts.onnx_cases KIND FOLDER
+python -m scripts.onnx_cases FOLDER [--graphs N] [--nodes N] [--package] [--seed N]
 """
 
 import argparse
-import shutil
+import itertools
+import warnings
 from pathlib import Path
 
 import numpy as np
 
-from . import package, recipes
+from . import nodes, package, recipes
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument(
-        "kind",
-        choices=["graphs", "package", "variants"],
-        help="random graphs of many ops, the onnx package's cases, or those in every other opset and element type",
-    )
-    parser.add_argument("folder", type=Path, help="where they go, in a subfolder KIND that is replaced")
-    parser.add_argument("--count", type=int, default=200, help="how many graphs")
-    parser.add_argument("--seed", type=int, default=0, help="that of the first graph")
+    parser.add_argument("folder", type=Path, help="where they go; it must be new or empty")
+    parser.add_argument("--graphs", type=int, default=0, metavar="N", help="random graphs of many ops")
+    parser.add_argument("--nodes", type=int, default=0, metavar="N", help="tries at a random node of each op")
+    parser.add_argument("--package", action="store_true", help="the onnx package's, in each opset and element type")
+    parser.add_argument("--seed", type=int, default=0, help="the first seed")
     arguments = parser.parse_args()
+    if any(arguments.folder.glob("*")):
+        parser.error(f"{arguments.folder} isn't empty")
 
-    cases = {
-        "graphs": map(recipes.generate, range(arguments.seed, arguments.seed + arguments.count)),
-        "package": package.cases(),
-        "variants": package.variants(),
-    }[arguments.kind]
-    folder = arguments.folder / arguments.kind
-    if folder.exists():
-        shutil.rmtree(folder)
-    with np.errstate(all="ignore"):
-        for case in cases:
-            case.write(folder)
+    graphs = map(recipes.generate, range(arguments.seed, arguments.seed + arguments.graphs))
+    singles = nodes.cases(range(arguments.seed, arguments.seed + arguments.nodes))
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        for case in itertools.chain(graphs, singles, package.cases() if arguments.package else []):
+            case.write(arguments.folder)
 
 
-main()
+if __name__ == "__main__":
+    main()

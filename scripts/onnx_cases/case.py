@@ -5,23 +5,39 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from onnx.reference import ReferenceEvaluator
 
 
 @dataclass
 class Case:
     name: str
     model: onnx.ModelProto
-    inputs: list[np.ndarray]
+    inputs: dict[str, np.ndarray]
     outputs: list[np.ndarray]
 
     def write(self, root: Path) -> None:
         data = root / self.name / "test_data_set_0"
         data.mkdir(parents=True)
         onnx.save(self.model, data.parent / "model.onnx")
-        for stem, arrays in [("input", self.inputs), ("output", self.outputs)]:
+        for stem, arrays in [("input", list(self.inputs.values())), ("output", self.outputs)]:
             for index, array in enumerate(arrays):
                 onnx.save_tensor(onnx.numpy_helper.from_array(array), data / f"{stem}_{index}.pb")
 
 
 def describe(name: str, array: np.ndarray) -> onnx.ValueInfoProto:
     return onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+
+
+def evaluated(model: onnx.ModelProto, inputs: dict[str, np.ndarray]) -> list[np.ndarray] | None:
+    """The outputs of a model of one node, unless it is invalid or the reference evaluator fails on it."""
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version, context.opset_imports = model.ir_version, {"": model.opset_import[0].version}
+    try:
+        onnx.checker.check_node(model.graph.node[0], context)
+        ports = onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True).graph.output
+        outputs = [np.asarray(it) for it in ReferenceEvaluator(model).run(None, inputs)]
+    except Exception:
+        return None
+    types = [describe("", it).type.tensor_type.elem_type for it in outputs]
+    agree = all(port.type.tensor_type.elem_type in (0, it) for port, it in zip(ports, types, strict=True))
+    return outputs if agree else None

@@ -6,7 +6,6 @@ shaken copies, which get a little noise wherever a result may have been rounded.
 
 import itertools
 import random
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -114,11 +113,10 @@ class Graph:
         feeds = [{it.name: [it.array, *it.shaken][copy] for it in known} for copy in range(3)]
         types = {name: describe(name, feeds[0][name]).type for name in node.input if name}
         try:
-            with warnings.catch_warnings(action="ignore"):
-                if not any(attribute.HasField("g") for attribute in node.attribute):
-                    onnx.shape_inference.infer_node_outputs(onnx.defs.get_schema(node.op_type, OPSET), node, types)
-                evaluator = ReferenceEvaluator(node, opsets={"": OPSET})
-                return [[np.asarray(result) for result in evaluator.run(None, feed)] for feed in feeds]
+            if not any(attribute.HasField("g") for attribute in node.attribute):
+                onnx.shape_inference.infer_node_outputs(onnx.defs.get_schema(node.op_type, OPSET), node, types)
+            evaluator = ReferenceEvaluator(node, opsets={"": OPSET})
+            return [[np.asarray(result) for result in evaluator.run(None, feed)] for feed in feeds]
         except Exception as error:
             raise Unfit from error
 
@@ -158,4 +156,4 @@ class Graph:
             [onnx.numpy_helper.from_array(value.array, value.name) for value in self.initializers],
         )
         model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", OPSET)])
-        return Case(name, model, [value.array for value in self.inputs], [value.array for value in outputs])
+        return Case(name, model, {it.name: it.array for it in self.inputs}, [it.array for it in outputs])

@@ -44,8 +44,7 @@ pub struct BatchNorm {
 const fn tracked(x: Shape, mean: Shape, variance: Shape, weight: Option<Shape>, bias: Option<Shape>) -> Ruling {
     check!(per_channel("mean", Some(mean), x));
     check!(per_channel("variance", Some(variance), x));
-    check!(per_channel("weight", weight, x));
-    per_channel("bias", bias, x)
+    scaled(x, weight, bias)
 }
 
 impl Expand for BatchNorm {
@@ -96,13 +95,13 @@ pub struct GroupNorm {
 
 const fn grouped(x: Shape, weight: Option<Shape>, bias: Option<Shape>, groups: Value) -> Ruling {
     check!(expect_at_least("groups", groups, 1));
-    check!(per_channel("weight", weight, x));
+    check!(scaled(x, weight, bias));
     if let (Dim::Known(channels), Dim::Known(groups)) = (x.dim(1), groups.dim())
         && !channels.is_multiple_of(groups)
     {
         refuse!("the ", channels, " channels of ", x, " don't make ", groups, " equal groups");
     }
-    per_channel("bias", bias, x)
+    Accept(x)
 }
 
 impl Expand for GroupNorm {
@@ -115,5 +114,24 @@ impl Expand for GroupNorm {
             let scaled = weight.map_or(standard, |weight| standard * across(weight, x));
             bias.map_or(scaled, |bias| scaled + across(bias, x))
         })
+    }
+}
+
+/// Each channel of each sample with a mean of 0 and a variance of 1, times `weight`, plus `bias`.
+#[custom_op(signature = <T: Float>(x: T[..], weight: Option<_>, bias: Option<_>) -> _, rule = scaled(x, weight, bias))]
+pub struct InstanceNorm {
+    /// What is added to the variance.
+    #[default(1e-5)]
+    eps: f64,
+}
+
+const fn scaled(x: Shape, weight: Option<Shape>, bias: Option<Shape>) -> Ruling {
+    check!(per_channel("weight", weight, x));
+    per_channel("bias", bias, x)
+}
+
+impl Expand for InstanceNorm {
+    fn expand(&self, inputs: Self::Inputs) -> Tensor {
+        GroupNorm::new(inputs.0.dim(1).max(1)).eps(self.eps).apply(inputs)
     }
 }

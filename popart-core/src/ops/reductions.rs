@@ -153,6 +153,20 @@ scans! {
     Cummin = Min;
 }
 
+/// The running `logsumexp`.
+#[custom_op(signature = <T: Float>(x: T[..]) -> _, rule = accumulated)]
+pub struct Logcumsumexp {
+    /// The axis to run along. `None` runs through all the elements, and gives a vector.
+    axis: Option<i64>,
+}
+
+impl Expand for Logcumsumexp {
+    fn expand(&self, x: Tensor) -> Tensor {
+        let (x, axis) = along_or_flat(x, self.axis);
+        in_full_precision(x, |x| rounds::scanned_with(x, axis, logaddexp))
+    }
+}
+
 const fn accumulated(x: Shape, axis: Value) -> Ruling {
     Accept(check!(axis_or_flat(x, axis)).0)
 }

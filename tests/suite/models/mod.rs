@@ -7,6 +7,7 @@ mod command;
 mod export;
 mod graphcore;
 mod import;
+mod meanings;
 mod message;
 mod profile;
 mod portable;

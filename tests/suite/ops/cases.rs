@@ -162,6 +162,7 @@ cases! {
     "holes.cumprod(1)": (holes) => Cumprod::new().axis(1).apply(holes);
     "T.cummax(cube, 1)[0]": (cube) => Cummax::new().axis(1).apply(cube);
     "T.cummin(cube, 2)[0]": (cube) => Cummin::new().axis(2).apply(cube);
+    "T.logcumsumexp(cube, 2)": (cube) => Logcumsumexp::new().axis(2).apply(cube);
     "cube.argmax(keepdims=True)": (cube) => Argmax::new().keepdims(true).apply(cube);
     "holes.argmin(1)": (holes) => Argmin::new().axis(1).apply(holes);
     "np.sort(cube, 1)": (cube) => Sort::new().axis(1).apply(cube);
@@ -261,6 +262,9 @@ cases! {
     () => random_normal([2, 3]);
     "matrix + 0": (matrix) => dropout(matrix, 0.5);
     "F.batch_norm(image, np.ones(2), np.ones(2), pair, -pair)": (image, pair) => batch_norm(image, running("mean", pair), running("variance", pair), pair, -pair);
+    "F.instance_norm(signal, weight=pair, bias=-pair)": (signal, pair) => instance_norm(signal, pair, -pair);
+    "F.pixel_shuffle(filters.reshape(1, 8, 2, 3), 2)": (filters) => pixel_shuffle(reshape(filters, [1, 8, 2, 3]), 2);
+    "F.pixel_unshuffle(filters.reshape(1, 2, 4, 6), 2)": (filters) => pixel_unshuffle(reshape(filters, [1, 2, 4, 6]), 2);
     "F.group_norm(batch, 2, four, -four)": (batch, four) => group_norm(batch, four, -four, 2);
     "F.rms_norm(matrix, [4], four, 0.25)": (matrix, four) => RmsNorm::new().eps(0.25).apply((matrix, Some(four)));
     "F.embedding(places, matrix)": (matrix, places) => embedding(matrix, places);

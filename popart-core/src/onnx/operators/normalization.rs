@@ -103,6 +103,9 @@ fn by_rows(x: Tensor, axis: i64, function: impl FnOnce(Tensor) -> Tensor) -> Ten
 }
 
 fn hardmax(x: Tensor, axis: i64) -> Tensor {
+    if x.dims()[position(x, axis)] == 0 {
+        return x;
+    }
     let places = iota(DataType::I64, x.dims()[position(x, axis)], x.rank() - position(x, axis) - 1);
     converted(equal(Argmax::new().axis(axis).keepdims(true).apply(x), places), x.data_type())
 }

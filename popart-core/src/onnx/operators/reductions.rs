@@ -53,7 +53,7 @@ with_reductions! {
     CumProd 26 (x, axis: i64) [exclusive: bool = false, reverse: bool = false] => {
         accumulate(x, position(x, axis), Reduction::Product, exclusive, reverse)
     };
-    LogCumSumExp 29 (x) [axis: i64 = 0] => in_full_precision(x, |x| scanned_with(x, position(x, axis), logaddexp));
+    LogCumSumExp 29 (x) [axis: i64 = 0] => Logcumsumexp::new().axis(axis).apply(x);
 }
 
 /// `rule` keeps the axes. No axes mean all, unless `noop_with_empty_axes`.

@@ -26,8 +26,10 @@ operators! {
             let Some(roi) = roi.filter(|roi| roi.len() == 2 * axes.len()) else { bail!("`roi` needs two numbers for each axis") };
             lines.iter_mut().enumerate().for_each(|(at, line)| line.region = [roi[at], roi[at + axes.len()]]);
         }
-        if coordinate_transformation_mode == Coordinates::AlignCorners && lines.iter().any(|line| line.unrounded.fract() > 1e-3) {
-            log::warn!(target: "popart::onnx", "Resize aligns {} with a fractional length, which some runtimes round", x.info());
+        if coordinate_transformation_mode == Coordinates::AlignCorners
+            && let Some(line) = lines.iter().find(|line| line.to > 1 && line.from > 1 && line.unrounded.fract() > 1e-3)
+        {
+            bail!("ONNX has published two results for aligning corners at the fractional length {:.3}: give `sizes`", line.unrounded);
         }
         let filter = Filter { mode, cubic: cubic_coeff_a, stretch: 1.0, excludes_outside: exclude_outside };
         let coordinates = coordinate_transformation_mode;
@@ -91,7 +93,7 @@ impl Stretch {
             Coordinates::Pytorch | Coordinates::AlignCorners if self.to == 1 => 0.0,
             Coordinates::HalfPixel | Coordinates::Pytorch => centred,
             Coordinates::Symmetric => from / 2.0 * (1.0 - to / (from * self.scale)) + centred,
-            Coordinates::AlignCorners => at * (from - 1.0) / (self.unrounded - 1.0),
+            Coordinates::AlignCorners => at * (from - 1.0) / (to - 1.0),
             Coordinates::Asymmetric => at / self.scale,
             Coordinates::Shifted => (at + 0.5) / self.scale,
             Coordinates::Crop if self.to == 1 => (start + end) / 2.0 * (from - 1.0),

@@ -15,7 +15,7 @@ operators! {
         if allowzero { reshape(x, shape) } else { reshape_copying_zeros(x, shape)? }
     };
     Flatten 1 (x) [axis: i64 = 1] => as_matrix(x, axis);
-    Squeeze 1 (x) [axes: Option<Vec<i64>>] => Squeeze::new().axis(axes).apply(x);
+    Squeeze 1 (x) [axes: Option<Vec<i64>>] => Squeeze::new().axis(axes.filter(|axes| !axes.is_empty())).apply(x);
     Squeeze 13 (x, axes: Option<Vec<i64>>) => Squeeze::new().axis(axes).apply(x);
     Unsqueeze 1 (x) [axes: Vec<i64>] => expand_dims(x, axes);
     Unsqueeze 13 (x, axes: Vec<i64>) => expand_dims(x, axes);
@@ -33,7 +33,7 @@ operators! {
         tile(x, repeats)
     };
     DepthToSpace 1 (x) [blocksize: u16, mode: Blocks = Blocks::DepthFirst] => depth_to_space(x, blocksize.into(), mode)?;
-    SpaceToDepth 1 (x) [blocksize: u16, mode: Blocks = Blocks::DepthFirst] => space_to_depth(x, blocksize.into(), mode)?;
+    SpaceToDepth 1 (x) [blocksize: u16, mode: Blocks = Blocks::DepthFirst] => space_to_depth(x, blocksize.into(), mode);
 
     Concat 1 (parts: Vec<Tensor>) [axis: i64 = 1] => Concat::new().axis(axis).apply(parts);
     Concat 4 (parts: Vec<Tensor>) [axis: i64] => Concat::new().axis(axis).apply(parts);
@@ -86,22 +86,19 @@ pub fn as_matrix(x: Tensor, axis: i64) -> Tensor {
 }
 
 pub fn depth_to_space(x: Tensor, size: usize, mode: Blocks) -> Result<Tensor> {
-    let [batch, channels, height, width] = lengths("x", x)?;
+    let [_, channels, _, _] = lengths("x", x)?;
     ensure!(channels.checked_rem(size * size) == Some(0), "{} has no whole blocks of {size}", x.info());
-    let depth = channels / (size * size);
-    let blocks = match mode {
-        Blocks::DepthFirst => permuted(regrouped(x, 1, 1, &[size, size, depth]), &[0, 3, 4, 1, 5, 2]),
-        Blocks::ChannelFirst => permuted(regrouped(x, 1, 1, &[depth, size, size]), &[0, 1, 4, 2, 5, 3]),
-    };
-    Ok(reshaped(blocks, &[batch, depth, height * size, width * size]))
+    Ok(pixel_shuffle(if mode == Blocks::DepthFirst { interleaved(x, size * size) } else { x }, size))
 }
 
-fn space_to_depth(x: Tensor, size: usize, mode: Blocks) -> Result<Tensor> {
-    let [batch, channels, height, width] = lengths("x", x)?;
-    ensure!(size > 0 && height % size == 0 && width % size == 0, "{} has no whole blocks of {size}", x.info());
-    let order = if mode == Blocks::DepthFirst { [0, 3, 5, 1, 2, 4] } else { [0, 1, 3, 5, 2, 4] };
-    let blocks = permuted(regrouped(x, 2, 2, &[height / size, size, width / size, size]), &order);
-    Ok(reshaped(blocks, &[batch, channels * size * size, height / size, width / size]))
+fn space_to_depth(x: Tensor, size: usize, mode: Blocks) -> Tensor {
+    let y = pixel_unshuffle(x, size);
+    if mode == Blocks::DepthFirst { interleaved(y, x.dim(1).max(1)) } else { y }
+}
+
+/// The channels as the first of each of so many groups, then the second of each, and so on.
+fn interleaved(x: Tensor, groups: usize) -> Tensor {
+    reshaped(swapped(regrouped(x, 1, 1, &[groups, x.dim(1) / groups]), 1, 2), &x.dims())
 }
 
 /// Without lengths, the parts are equal, except that the last ones may be shorter.

@@ -1,0 +1,164 @@
+//! What ONNX's ops mean where no other runtime can say: old opsets, chance and gradients. And faults that others had.
+
+use std::path::Path;
+
+use popart::prelude::*;
+use popart::{GradientCheck, Patterns, Result, TensorData, onnx};
+
+use super::message::{Message, graph, node, tensor};
+use super::{assert_close, numbers};
+use crate::common::{assert_fails, devices};
+
+/// A file of an opset, whose nodes read `a`, `b` and so on, and give `y`.
+fn file(opset: i64, nodes: &[Message], inputs: &[TensorData], are_stored: bool) -> Message {
+    let names = &["a", "b", "c", "d", "e"][..inputs.len()];
+    let main = graph(if are_stored { &[] } else { names }, nodes.to_vec(), &["y"]);
+    let stored = names.iter().zip(inputs).filter(|_| are_stored).map(|(name, data)| tensor(name, data.clone()));
+    Message::default().int(1, 10).bytes(7, stored.fold(main, Message::holding)).importing("", opset)
+}
+
+/// `y` on both devices, with patterns on and off, from inputs and from initializers.
+fn results(opset: i64, nodes: &[Message], inputs: &[TensorData]) -> Result<Vec<TensorData>> {
+    let mut results = Vec::new();
+    for device in devices() {
+        for (patterns, are_stored) in [(Patterns::none(), false), (Patterns::default(), false), (Patterns::default(), true)] {
+            let mut options = SessionOptions::default();
+            options.patterns = patterns;
+            let model = onnx::from_bytes(file(opset, nodes, inputs, are_stored).as_ref())?;
+            let mut session = InferenceSession::builder(model, &device).options(options).build()?;
+            results.push(session.call(if are_stored { &[] } else { inputs })?);
+        }
+    }
+    Ok(results)
+}
+
+macro_rules! assert_gives {
+    ($opset:literal $nodes:expr; $($input:expr),* => $expected:expr) => {{
+        let found = results($opset, &$nodes, &[$($input.into()),*])?;
+        assert_close(stringify!($nodes), &found, &vec![$expected.into(); found.len()], 1e-6)?;
+    }};
+}
+
+#[test]
+fn the_first_opsets_broadcast_from_an_axis() -> Result<()> {
+    let (add, a) = (node("y = Add(a, b)"), array![[1f32, 2.], [3., 4.]]);
+    assert_gives!(6 [add.clone().with("broadcast", 1)]; a.clone(), array![10f32, 20.] => array![[11f32, 22.], [13., 24.]]);
+    assert_gives!(6 [add.clone().with("broadcast", 1).with("axis", 0)]; a.clone(), array![10f32, 20.] => array![[11f32, 12.], [23., 24.]]);
+    assert_fails(results(6, &[add], &[a.into(), array![1f32].into()]), &["`broadcast` is 0"]);
+    assert_gives!(6 [node("y = PRelu(a, b)")]; -Array3::<f32>::ones((1, 2, 2)), array![2f32, 3.] => array![[[-2f32, -2.], [-3., -3.]]]);
+    Ok(())
+}
+
+#[test]
+fn the_first_opsets_have_their_own_forms() -> Result<()> {
+    let a = || array![[1f32, 2.], [3., 4.]];
+    assert_gives!(1 [node("y = Cast(a)").with("to", "INT32")]; a() => array![[1, 2], [3, 4]]);
+    assert_gives!(1 [node("y = Reshape(a)").with("shape", [-1]).with("consumed_inputs", [0])]; a() => array![1f32, 2., 3., 4.]);
+    assert_gives!(1 [node("y = Concat(a, a)")]; a() => array![[1f32, 2., 1., 2.], [3., 4., 3., 4.]]);
+    assert_gives!(1 [node("y = Tile(a, b, c)")]; a(), 2f32, 1f32 => array![[1f32, 2., 1., 2.], [3., 4., 3., 4.]]);
+    assert_gives!(1 [node("y = Pad(a)").with("paddings", [0, 1, 0, 0]).with("value", 9.)]; a() => array![[9f32, 1., 2.], [9., 3., 4.]]);
+    let upsample = node("y = Upsample(a)").with("height_scale", 1.).with("width_scale", 2.).with("mode", "bilinear");
+    assert_gives!(1 [upsample]; array![[[[1f32, 2.]]]] => array![[[[1f32, 1.5, 2., 2.]]]]);
+    assert_gives!(11 [node("y = Squeeze(a)").with("axes", [0; 0])]; array![[7f32]] => 7f32);
+    assert_gives!(11 [node("y = Softmax(a)").with("axis", 0)]; a() * 0. => Array2::from_elem((2, 2), 0.25f32));
+    assert_gives!(13 [node("y = Softmax(a)").with("axis", 0)]; a() * 0. => Array2::from_elem((2, 2), 0.5f32));
+    Ok(())
+}
+
+#[test]
+fn the_first_scan_stops_each_sequence_at_its_length() -> Result<()> {
+    let body = graph(&["sum", "x"], [node("next = Add(sum, x)"), node("row = Identity(next)")], &["next", "row"]);
+    let scan = node("y, rows = Scan(a, b, c)").with("body", body).with("num_scan_inputs", 1);
+    assert_gives!(8 [scan]; array![3i64, 1], array![0f32, 10.], array![[1f32, 2., 3.], [4., 5., 6.]] => array![6f32, 14.]);
+    Ok(())
+}
+
+#[test]
+fn a_resize_that_has_two_published_results_is_refused() -> Result<()> {
+    let resize = [node("y = Resize(a, , b)").with("mode", "linear").with("coordinate_transformation_mode", "align_corners")];
+    assert_gives!(19 resize; array![0f32, 1., 2., 3.], array![0.75f32] => array![0f32, 1.5, 3.]);
+    assert_fails(results(19, &resize, &[array![0f32, 1., 2., 3.].into(), array![0.6f32].into()]), &["give `sizes`"]);
+    Ok(())
+}
+
+#[test]
+fn draws_have_the_mean_and_deviation_of_their_distribution() -> Result<()> {
+    let (chances, logits) = (Array1::from_elem(4000, 0.2f32), array![[1f32, 0., 1.]].mapv(f32::ln));
+    let inputs = [chances.into(), logits.into(), 0.75f32.into(), true.into()];
+    for (draw, mean, deviation) in [
+        (node("y = RandomUniform()").with("shape", [4000]).with("low", 1.).with("high", 4.), 2.5, 0.75f64.sqrt()),
+        (node("y = RandomUniformLike(a)").with("seed", 1.), 0.5, 12f64.sqrt().recip()),
+        (node("y = RandomNormal()").with("shape", [4000]).with("mean", 3.).with("scale", 2.), 3., 2.),
+        (node("y = RandomNormalLike(a)").with("dtype", 11), 0., 1.),
+        (node("y = Bernoulli(a)"), 0.2, 0.4),
+        (node("y = Multinomial(b)").with("sample_size", 4000), 1., 1.),
+        (node("y = Dropout(a, c, d)"), 0.2, 0.2 * 3f64.sqrt()),
+    ] {
+        for drawn in results(22, &[draw], &inputs)? {
+            let drawn = Array1::from(numbers(&drawn)?);
+            let errors = [drawn.sum() / 4000. - mean, drawn.std(0.) - deviation];
+            assert!(errors.iter().all(|error| error.abs() < 0.07 * deviation), "{mean} ± {deviation}: {errors:?}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn rewrites_keep_attributes_and_shapes() -> Result<()> {
+    let a = || array![[1f32, 2.], [3., 4.]];
+    let nodes = [node("t = Transpose(a)").with("perm", [0, 1]), node("p = MatMul(t, b)"), node("y = Add(p, c)")];
+    assert_gives!(21 nodes; a(), Array2::<f32>::eye(2), Array1::<f32>::zeros(2) => a());
+    assert_gives!(21 [node("y = Gather(a, b)").with("axis", 1)]; a(), array![1i64] => array![[2f32], [4.]]);
+    assert_gives!(21 [node("y = Mul(a, b)")]; Array2::<f32>::ones((4, 1)), 0f32 => Array2::<f32>::zeros((4, 1)));
+    assert_gives!(21 [node("y = Where(a, b, c)")]; array![[true, false], [false, true]], array![[7]], array![[1, 2]] => array![[7, 2], [1, 7]]);
+    Ok(())
+}
+
+#[test]
+fn nothing_is_written_over_what_is_still_read() -> Result<()> {
+    assert_gives!(21 [node("e = Expand(a, b)"), node("y = Add(e, c)")]; array![0, 1, 2], array![2i64, 3], 2 => array![[2, 3, 4], [2, 3, 4]]);
+    assert_gives!(21 [node("t = Transpose(a)"), node("y = And(a, t)")]; array![[true, true], [false, true]] => array![[true, false], [false, true]]);
+    Ok(())
+}
+
+#[test]
+fn steps_and_indices_may_be_negative() -> Result<()> {
+    let (slice, one) = ([node("y = Slice(a, b, c, , d)")], |number: i64| array![number]);
+    assert_gives!(21 slice; Array1::from_iter(0..10), one(9), one(0), one(-3) => array![9, 6, 3]);
+    assert_gives!(21 slice; Array1::from_iter(0..5), one(0), one(5), one(-1) => Array1::<i32>::zeros(0));
+    assert_gives!(21 [node("s = Shape(a)"), node("y = Gather(s, b)")]; Array3::<f32>::zeros((2, 3, 4)), one(-1) => one(4));
+    Ok(())
+}
+
+#[test]
+fn empty_axes_and_integer_division_have_values() -> Result<()> {
+    let zeros = |rows, columns| Array2::<f32>::zeros((rows, columns));
+    assert_gives!(21 [node("y = MatMul(a, b)")]; zeros(4, 0), zeros(0, 4) => zeros(4, 4));
+    assert_gives!(21 [node("y = ReduceSum(a)")]; Array1::<f32>::zeros(0) => array![0f32]);
+    assert_gives!(21 [node("y = Hardmax(a)")]; zeros(2, 0) => zeros(2, 0));
+    assert_gives!(21 [node("y = Div(a, b)")]; array![1, i32::MIN], array![0, -1] => array![0, i32::MIN]);
+    Ok(())
+}
+
+/// Checks every case, in the layout of ONNX's own, that has a float input and a finite float output.
+#[test]
+#[ignore = "needs a folder of cases in POPART_ONNX_CASES"]
+fn gradients_agree_with_finite_differences() -> Result<()> {
+    let check = |case: &Path| {
+        let files = (0..).map(|at| case.join(format!("test_data_set_0/input_{at}.pb"))).take_while(|path| path.exists());
+        let inputs = files.map(|path| popart_core::onnx::read_tensor(&path)).collect::<Result<Vec<_>>>()?;
+        GradientCheck::new(onnx::load(case.join("model.onnx"))?).run(inputs)
+    };
+    let (mut passed, mut faults) = (0, Vec::new());
+    for case in std::fs::read_dir(std::env::var("POPART_ONNX_CASES").expect("POPART_ONNX_CASES names a folder"))? {
+        let case = case?.path();
+        match check(&case).map_err(|error| error.to_string()) {
+            Ok(()) => passed += 1,
+            Err(error) if error.contains("no gradient to check") || error.contains("no finite differences") => {}
+            Err(error) => faults.push(format!("{}: {error}", case.display())),
+        }
+    }
+    println!("gradients: {passed} cases agree");
+    assert!(passed > 0 && faults.is_empty(), "{}", faults.join("\n"));
+    Ok(())
+}
