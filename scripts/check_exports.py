@@ -3,8 +3,8 @@
 
 scripts/check_exports.py FOLDER...
 
-Each folder has a model.onnx, and a NAME.pb for each of its inputs and outputs. `cargo test` leaves such folders in
-target/tmp/exports.
+Each folder has a model.onnx, and its inputs and outputs in sample.safetensors. `cargo test` leaves such folders in
+target/tmp/exports, and the `finetune` example writes one.
 """
 
 import sys
@@ -13,6 +13,7 @@ from pathlib import Path
 
 import onnx
 from runtimes import Arrays, difference, run_onnxruntime
+from safetensors.numpy import load_file
 
 # The largest difference allowed, as a share of an output's largest value, by the type that ends a folder's name.
 TOLERANCES = {".f16": 4e-3, ".bf16": 2e-2}
@@ -20,8 +21,10 @@ TOLERANCE = 1e-5
 
 
 def faults(folder: Path) -> list[str]:
+    sample = load_file(folder / "sample.safetensors")
+
     def stored(values: Iterable[onnx.ValueInfoProto]) -> Arrays:
-        return {it.name: onnx.numpy_helper.to_array(onnx.load_tensor(folder / f"{it.name}.pb")) for it in values}
+        return {it.name: sample[it.name] for it in values}
 
     path = folder / "model.onnx"
     graph = onnx.load(path).graph

@@ -11,7 +11,7 @@ use crate::{Parameter, Result, onnx};
 pub struct Inspect {
     /// The ONNX file
     model: PathBuf,
-    /// List every weight
+    /// List every weight, with the first node that reads it
     #[arg(long)]
     weights: bool,
 }
@@ -25,9 +25,12 @@ impl Inspect {
         let mut ops: Vec<_> = summary.ops.iter().collect();
         ops.sort_by(|a, b| b.1.cmp(a.1));
         let (elements, bytes) =
-            summary.weights.iter().fold((0, 0), |sum, (_, it)| (sum.0 + it.elements(), sum.1 + it.bytes()));
+            summary.weights.iter().fold((0, 0), |sum, it| (sum.0 + it.info.elements(), sum.1 + it.info.bytes()));
         let total = format!("{} tensors, {elements} parameters, {:.1} MB", summary.weights.len(), bytes as f64 / 1e6);
-        let each = summary.weights.iter().filter(|_| self.weights).map(|(name, info)| format!("{name}: {info}"));
+        let each = summary.weights.iter().filter(|_| self.weights).map(|weight| {
+            let reader = weight.reader.as_ref().map_or_else(String::new, |reader| format!(", read by {reader}"));
+            format!("{}: {}{reader}", weight.name, weight.info)
+        });
         let sections: [(_, Vec<_>); _] = [
             ("producer", Some(summary.producer.clone()).into_iter().filter(|name| !name.is_empty()).collect()),
             ("opsets", summary.opsets.iter().map(|(domain, version)| format!("{domain} {version}")).collect()),

@@ -55,19 +55,26 @@ fn decode(path: &Path) -> Result<TensorData> {
             "it is truncated or damaged: {info} doesn't take the {available} bytes that it has"
         )));
     }
-    let mut bytes = start.split_off(offset);
-    bytes.try_reserve_exact(info.bytes()).map_err(Error::new)?;
-    file.read_to_end(&mut bytes)?;
+    let mut bytes = room_for(&info)?;
+    start[offset..].chain(file).read_to_end(&mut bytes)?;
     if descr.starts_with('>') {
         bytes.chunks_mut(data_type.size()).for_each(<[u8]>::reverse);
     }
-    if header.fortran_order {
+    if header.fortran_order && !bytes.is_empty() {
         // The last axis is that of the bytes of an element.
         let stored: Vec<_> = header.shape.iter().rev().copied().chain([data_type.size()]).collect();
         let order: Vec<_> = (0..info.rank()).rev().chain([info.rank()]).collect();
-        bytes = ArrayViewD::from_shape(stored, &bytes)?.permuted_axes(order).iter().copied().collect();
+        let mut ordered = room_for(&info)?;
+        ordered.extend(ArrayViewD::from_shape(stored, &bytes)?.permuted_axes(order));
+        bytes = ordered;
     }
     TensorData::from_bytes(info, &bytes)
+}
+
+fn room_for(info: &TensorInfo) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    bytes.try_reserve_exact(info.bytes()).map_err(|_| Error::new(format!("there is no room for {info}")))?;
+    Ok(bytes)
 }
 
 /// The header, and where the elements begin.
@@ -99,10 +106,12 @@ fn header(start: &[u8]) -> Result<(Header, usize)> {
 
 pub fn write(path: &Path, data: &TensorData) -> Result<()> {
     let Some((_, code)) = TYPES.iter().find(|(data_type, _)| *data_type == data.data_type()) else {
-        return Err(Error::new(format!("a .npy file can't hold {}: use --output-format pb", data.data_type())));
+        return Err(in_file(path)(format!("NumPy has no {}: use --output-format pb", data.data_type())));
     };
-    let shape: String = data.shape().iter().map(|length| format!("{length},")).collect();
-    let header = format!("{{'descr': '<{code}', 'fortran_order': False, 'shape': ({shape}), }}");
+    let shape = Vec::from_iter(data.shape().iter().map(usize::to_string)).join(", ");
+    let shape = if data.shape().len() == 1 { shape + "," } else { shape };
+    let order = if data.data_type().size() == 1 { '|' } else { '<' };
+    let header = format!("{{'descr': '{order}{code}', 'fortran_order': False, 'shape': ({shape}), }}");
     // The elements start at a multiple of 64 bytes, after 10 before the header and a line break.
     let width = (header.len() + 11).next_multiple_of(64) - 11;
     let start =

@@ -9,16 +9,22 @@ use prost::bytes::Buf;
 
 use crate::types::{Error, Result, ensure};
 
-/// How files begin that are mistaken for ONNX's.
-const IMPOSTORS: &[(&[u8], &str)] = &[
-    (b"version https://git-lfs", "a Git LFS pointer; fetch the real file with `git lfs pull`"),
-    (b"PK\x03\x04", "a zip archive, such as a PyTorch checkpoint"),
-    (b"\x1f\x8b", "compressed with gzip"),
-    (b"\x93NUMPY", "a NumPy array"),
-    (b"GGUF", "a GGUF file"),
-    (b"\x89HDF", "an HDF5 file"),
-    (b"<!DOCTYPE", "a web page"),
-    (b"<html", "a web page"),
+const LFS_POINTER: &[u8] = b"version https://git-lfs";
+
+/// What other kinds of file have at which offset.
+const IMPOSTORS: &[(usize, &[u8], &str)] = &[
+    (0, LFS_POINTER, "a Git LFS pointer; fetch the real file with `git lfs pull`"),
+    (0, b"PK\x03\x04", "a zip archive, such as a PyTorch checkpoint or NumPy's .npz"),
+    (0, b"\x1f\x8b", "compressed with gzip"),
+    (0, b"\x93NUMPY", "a NumPy array"),
+    (0, b"GGUF", "a GGUF file"),
+    (0, b"\x89HDF", "an HDF5 file"),
+    (0, b"<!DOCTYPE", "a web page"),
+    (0, b"<!doctype", "a web page"),
+    (0, b"<html", "a web page"),
+    (4, b"\0\0\0\0{\"", "a safetensors file"),
+    (4, b"ORTM", "in onnxruntime's own format"),
+    (4, b"TFL3", "a TensorFlow Lite model"),
 ];
 
 /// Opens a regular file, and gives its length. Anything else might block or never end.
@@ -30,6 +36,15 @@ pub fn open(path: &Path) -> Result<(File, u64)> {
         if metadata.is_dir() { "a folder, not a file" } else { "not a regular file" }
     );
     Ok((File::open(path)?, metadata.len()))
+}
+
+/// As [`open`], for a file of raw bytes, which only Git LFS's stand-in is known not to be.
+pub fn open_raw(path: &Path) -> Result<(File, u64)> {
+    let ((mut file, length), mut start) = (open(path)?, [0; LFS_POINTER.len()]);
+    match file.read_exact(&mut start) {
+        Ok(()) if start == LFS_POINTER => Err(wrong_format(&start, "the data")),
+        _ => Ok((file, length)),
+    }
 }
 
 /// Decodes a file that should hold `what`.
@@ -60,8 +75,8 @@ pub fn wrong_format(start: &[u8], what: &str) -> Error {
 }
 
 fn impostor(start: &[u8]) -> Option<&'static str> {
-    let safetensors = (start.get(4..10) == Some(b"\0\0\0\0{\"")).then_some("a safetensors file");
-    IMPOSTORS.iter().find(|(magic, _)| start.starts_with(magic)).map(|(_, kind)| *kind).or(safetensors)
+    let has = |offset: usize, magic| start.get(offset..).is_some_and(|rest| rest.starts_with(magic));
+    IMPOSTORS.iter().find(|(offset, magic, _)| has(*offset, magic)).map(|(.., kind)| *kind)
 }
 
 /// A file as a buffer. A buffer can't fail, so after an error it gives bytes that end the decoding.

@@ -17,7 +17,7 @@ pub use operators::supported_ops;
 use prost::Message;
 
 use crate::ir::{Model, Parameter};
-use crate::types::{Error, Result, TensorData, TensorInfo, bail};
+use crate::types::{Error, Result, TensorData, TensorInfo, bail, ensure};
 
 const MODEL: &str = "an ONNX model";
 
@@ -53,14 +53,31 @@ pub struct Summary {
     /// How many nodes there are of each op, with functions inlined.
     pub ops: BTreeMap<String, usize>,
     /// The initializers that become weights or buffers.
-    pub weights: Vec<(String, TensorInfo)>,
+    pub weights: Vec<Weight>,
     /// A line for each op, attribute or type that keeps it from loading.
     pub unsupported: Vec<String>,
 }
 
+/// An initializer that becomes a weight or a buffer.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Weight {
+    /// Its name, which it keeps in a session.
+    pub name: String,
+    /// Its type and shape.
+    pub info: TensorInfo,
+    /// The first node of the main graph that reads it, as errors cite that. It tells where a weight belongs that an
+    /// exporter has only numbered.
+    pub reader: Option<String>,
+}
+
 /// Reads a `TensorProto` file.
 pub fn read_tensor(path: &Path) -> Result<TensorData> {
-    about(path, |path| tensors::decode(&file::read(path, "a TensorProto")?, path.parent()))
+    about(path, |path| {
+        let tensor: proto::Tensor = file::read(path, "a TensorProto")?;
+        ensure!(tensor.fields.data_type != 0, "it is not a TensorProto: it has no element type");
+        tensors::decode(&tensor, path.parent())
+    })
 }
 
 /// Writes a `TensorProto` file.

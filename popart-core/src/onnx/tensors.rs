@@ -118,7 +118,7 @@ fn external(entries: &[proto::Entry], size: usize, folder: Option<&Path>) -> Res
         let Some(folder) = folder else { bail!("only a model that is loaded from a file can have any") };
         let (offset, length) = (number("offset")?.unwrap_or(0), number("length")?.unwrap_or(size as u64));
         ensure!(length == size as u64, "the tensor takes {size} bytes, but its length is {length}");
-        let (mut file, available) = file::open(&folder.join(location))?;
+        let (mut file, available) = file::open_raw(&folder.join(location))?;
         let is_there = offset.checked_add(length).is_some_and(|end| end <= available);
         ensure!(is_there, "the file has {available} bytes, too few for {length} at offset {offset}");
         let mut data = TensorData::zeros(TensorInfo::new(DataType::U8, [size]))?;

@@ -37,6 +37,7 @@ pub use arrays::{InputArray, Inputs, Lent, OutputArray, Outputs};
 pub use builder::SessionBuilder;
 pub use data_flow::{AnchorReturnType, DataFlow, InputShapeInfo};
 pub use files::WeightFile;
+pub(crate) use files::replace_file;
 pub use inference::InferenceSession;
 pub use logging::set_log_level;
 pub use named::Arrays;

@@ -10,12 +10,13 @@ use crate::common::assert_fails;
 
 const LFS_POINTER: &str = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 90387606\n";
 
-/// Gives each content to the command as the file `name`, in a folder that also has `m.onnx` and eight bytes of `data`.
+/// Gives each content to the command as the file `name`, in a folder that also has `m.onnx`, `pointer` and 8 bytes of `data`.
 #[track_caller]
 fn assert_refused(arguments: &str, name: &str, cases: &[(&dyn AsRef<[u8]>, &str)]) -> Result<()> {
     let folder = Folder::new()?;
     folder.write("m.onnx", identity())?;
     folder.write("data", [0; 8])?;
+    folder.write("pointer", LFS_POINTER)?;
     for (content, cause) in cases {
         folder.write(name, content)?;
         assert_fails(folder.popart(&format!("{arguments} {name}")), &[name, cause]);
@@ -39,6 +40,7 @@ fn tensors() -> Vec<(Message, &'static str)> {
         (pair().stored_at(&[]), "no location"),
         (at("absent", "0"), "external data 'absent'"),
         (at(".", "0"), "a folder"),
+        (at("pointer", "0"), "Git LFS pointer"),
         (at("data", "1"), "too few"),
         (at("data", "18446744073709551615"), "too few"),
         (at("data", "-1"), "isn't a count"),
@@ -65,6 +67,7 @@ fn what_is_no_model() -> Result<()> {
             (&LFS_POINTER, "Git LFS pointer"),
             (b"PK\x03\x04", "zip archive"),
             (b"\x02\0\0\0\0\0\0\0{\"", "safetensors"),
+            (b"\x14\0\0\0ORTM", "onnxruntime's own format"),
             (&npy("<f4", false, "(0,)", &[]), "NumPy"),
             (&"Some text.\n", "not an ONNX model"),
             (&tensor("w", array![1f32]), "not an ONNX model"),

@@ -126,7 +126,7 @@ fn mistakes_are_refused() -> Result<()> {
         ("bench m.onnx --dim length=3", "no input has a dimension 'length'"),
         ("bench m.onnx --dim batch=1000000000000", "no room"),
         ("profile m.onnx --target gc3", "gc200"),
-        ("rn m.onnx", "run"),
+        ("inspcet m.onnx", "'inspect'"),
     ] {
         assert_fails(folder.popart(arguments), &[cause]);
     }
@@ -168,7 +168,7 @@ fn profile_reports_cycles_and_memory() -> Result<()> {
 fn inspect_describes_even_what_cannot_be_loaded() -> Result<()> {
     let folder = folder()?;
     let text = folder.popart("inspect m.onnx --weights")?;
-    for part in ["ai.onnx 21", "a: f32[batch, 2]", "y: f32[batch, 2]", "1 MatMul", "w: f32[2, 2]", "unsupported: none"]
+    for part in ["ai.onnx 21", "a: f32[batch, 2]", "y: f32[batch, 2]", "1 MatMul", "w: f32[2, 2], read by node 'multiply'", "unsupported: none"]
     {
         assert!(text.contains(part), "{part}: {text}");
     }

@@ -40,7 +40,6 @@ fn f32s<const N: usize>(shape: [usize; N]) -> TensorInfo {
 #[test]
 fn a_stored_export_and_a_fresh_one_keep_weights_buffers_state_and_custom_ops() -> Result<()> {
     let fresh = InferenceSession::new(stored::model(), &Device::cpu())?.model_proto(&[f32s([1, 2])])?;
-    std::fs::write("tests/suite/formats/export-v1.onnx", &fresh)?; // ONCE
     for (file, device) in [&fresh[..], include_bytes!("../formats/export-v1.onnx")].into_iter().zip(devices()) {
         let mut session = InferenceSession::new(onnx::from_bytes(file)?, &device)?;
         let results = session.run(StepIo::new().input("x", &array![[2f32, 3.]]).input("total", &array![10f32, 20.]))?;
@@ -64,7 +63,7 @@ fn a_training_session_exports_its_current_weights() -> Result<()> {
     assert!(session.read_weights()?.names().eq(["w"]));
 
     assert_fails(training.export_onnx(&path, &[f32s([2, 3])]), &["input 'x' must be f32[batch, 2]"]);
-    assert_fails(training.export_onnx(folder.path().join("absent/m.onnx"), &[f32s([2, 2])]), &["absent/m.onnx"]);
+    assert_fails(training.export_onnx(path.join("m.onnx"), &[f32s([2, 2])]), &["1.onnx/m.onnx"]);
     assert_eq!(folder.path().read_dir()?.count(), 1);
     Ok(())
 }

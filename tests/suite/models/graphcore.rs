@@ -178,6 +178,36 @@ fn losses() -> Result<()> {
 }
 
 #[test]
+fn collectives() -> Result<()> {
+    let run = |op: &str, attributes: &dyn Fn(Message) -> Message| {
+        let file = file(graph(&["x"], [attributes(node(&format!("y = ai.graphcore.Replicated{op}(x)")))], &["y"]));
+        let mut options = SessionOptions::default();
+        options.replicas = Replicas::new(4);
+        let builder = InferenceSession::builder(onnx::from_bytes(file.as_ref())?, &Device::cpu()).options(options);
+        let y: ArrayD<f32> = builder.build()?.call(floats![[1., 0., 2.], [3., 0., 4.], [5., 6., 7.], [0., 1., 2.]])?;
+        Ok(Vec::from_iter(y))
+    };
+    let by = |operator: i64| move |node: Message| node.with("__collectiveOperator", operator);
+    let columns = [[9., 7., 15.], [2.25, 1.75, 3.75], [0., 0., 112.], [0., 0., 2.], [5., 6., 7.], [0., 0., 1.], [1., 1., 1.], [35., 37., 73.]];
+    for (operator, expected) in (0..).zip(columns) {
+        assert_eq!(run("AllReduce", &by(operator))?, expected.repeat(4), "operator {operator}");
+    }
+    assert_eq!(run("ReduceScatter", &by(0))?, [9., 7., 15., 0.]);
+    assert_eq!(run("ReduceScatter", &by(8))?, [1., 0., 7., 0.]);
+    let apart = [6., 6., 9., 3., 1., 6.].repeat(2);
+    assert_eq!(run("AllReduceInplace", &|node| node.with("__collectiveReplicaGrouping", [4, 2, 2]))?, apart);
+    assert_eq!(run("AllReduce", &|node| node.with("__collectiveCommGroup", [2, 2]))?, apart);
+    let pairs = [[1., 0., 2., 3., 0., 4.].repeat(2), [5., 6., 7., 0., 1., 2.].repeat(2)].concat();
+    assert_eq!(run("AllGather", &|node| node.with("__collectiveCommGroup", [1, 2]))?, pairs);
+    assert_fails(run("AllGather", &|node| node.with("__collectiveCommGroup", [1, 0])), &["groups of 0"]);
+    assert_fails(run("AllGather", &|node| node.with("__collectiveReplicaGrouping", [8, 1, 2])), &["for 8 replicas"]);
+    cases! {
+        AllReduce [ipus = [0, 1]] (array![1, 2], array![10, 20]) => (array![11, 22], array![11, 22]);
+    }
+    Ok(())
+}
+
+#[test]
 fn calls_assignments_and_transfers() -> Result<()> {
     let nodes = [
         node("item = ai.graphcore.HostLoad(count)").with("streamid", "in"),

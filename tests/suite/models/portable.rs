@@ -7,10 +7,9 @@ use std::path::Path;
 use popart::DataType::*;
 use popart::ops::*;
 use popart::prelude::*;
-use popart::{Result, TensorData, onnx};
+use popart::{Arrays, Result, TensorData, onnx};
 
 use super::assert_close;
-use super::message::tensor;
 
 const FLOATS: [DataType; 4] = [F16, BF16, F32, F64];
 const INTEGERS: [DataType; 8] = [U8, I8, U16, I16, U32, I32, U64, I64];
@@ -42,17 +41,10 @@ fn check(name: &str, types: &[DataType], body: impl Fn(Tensor, Tensor) -> Vec<Te
         assert_close(&name, &run(onnx::from_bytes(&file)?)?, &outputs, tolerance)?;
 
         let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("exports").join(name);
-        _ = fs::remove_dir_all(&folder);
         fs::create_dir_all(&folder)?;
         fs::write(folder.join("model.onnx"), file)?;
-        for (name, data) in ["x", "y"]
-            .map(String::from)
-            .into_iter()
-            .zip(inputs)
-            .chain((0..).map(|at| format!("output_{at}")).zip(outputs))
-        {
-            fs::write(folder.join(format!("{name}.pb")), tensor(&name, data))?;
-        }
+        let names = ["x", "y"].map(String::from).into_iter().chain((0..).map(|at| format!("output_{at}")));
+        Arrays::from_iter(names.zip(inputs.into_iter().chain(outputs))).save(folder.join("sample.safetensors"))?;
     }
     Ok(())
 }
@@ -74,6 +66,7 @@ fn maps() -> Result<()> {
             .to_vec();
         outputs.extend([sqrt(positive), log(positive), acosh(positive), log1p(small), log1p(positive), asin(small)]);
         outputs.extend([acos(small), atanh(small), atan2(x, y), atan2(x * 0, y), power(positive, y), expm1(x / 1024)]);
+        outputs.extend([atan2(x, y * 0), atan2(x * 0, y * 0), atan2(positive / 0, -positive / 0)]);
         outputs
     })?;
     check("arithmetic", &numbers(), |x, y| {

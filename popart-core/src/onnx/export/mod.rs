@@ -8,16 +8,15 @@ mod primitives;
 mod windows;
 mod writer;
 
-use std::fs::{self, File};
-use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::io::{self, Write};
+use std::path::Path;
 
 use prost::Message;
 
 use super::{about, proto};
 use crate::ir::{Builder, Graph, Values};
 use crate::passes::{lower_to_primitives, prune};
-use crate::session::Session;
+use crate::session::{Session, replace_file};
 use crate::types::{Result, TensorInfo, ensure};
 
 /// The largest message that Protocol Buffers' readers accept.
@@ -25,7 +24,8 @@ const MAX_MESSAGE: usize = i32::MAX as usize;
 
 impl Session {
     /// Writes the model in evaluation mode, with its current weights, as an ONNX file for inputs of these types and
-    /// shapes. Beyond 2 GB, the weights go to a second file, whose name ends in `.data`.
+    /// shapes. Beyond 2 GB, the weights go to a second file, whose name ends in `.data`. Folders are created, and a
+    /// failure leaves what was there.
     pub fn export_onnx(&mut self, path: impl AsRef<Path>, inputs: &[TensorInfo]) -> Result<()> {
         let model = self.export(inputs)?;
         about(path.as_ref(), |path| save(model, path, MAX_MESSAGE))
@@ -66,9 +66,9 @@ fn save(mut model: proto::Model, path: &Path, limit: usize) -> Result<()> {
     if model.encoded_len() > limit {
         let data = path.with_added_extension("data");
         let (location, mut offset) = (data.file_name().unwrap_or_default().to_string_lossy(), 0);
-        replace(&data, |file| {
+        replace_file(&data, |file| {
             for tensor in model.graph.iter_mut().flat_map(|graph| &mut graph.initializer) {
-                let Some(bytes) = tensor.raw_data.take().transpose()? else { continue };
+                let Some(bytes) = tensor.raw_data.take().transpose().map_err(io::Error::other)? else { continue };
                 let length = bytes.bytes().len();
                 let entries = [
                     ("location", location.to_string()),
@@ -85,14 +85,7 @@ fn save(mut model: proto::Model, path: &Path, limit: usize) -> Result<()> {
         })?;
     }
     let bytes = encode(&model)?;
-    replace(path, |file| Ok(file.write_all(&bytes)?))
-}
-
-/// Writes a file in one step, so that a failure leaves what was there.
-fn replace(path: &Path, write: impl FnOnce(&mut File) -> Result<()>) -> Result<()> {
-    let partial: PathBuf = path.with_added_extension("partial");
-    let outcome = write(&mut File::create(&partial)?).and_then(|()| Ok(fs::rename(&partial, path)?));
-    outcome.inspect_err(|_| _ = fs::remove_file(&partial))
+    replace_file(path, |file| file.write_all(&bytes))
 }
 
 #[cfg(test)]

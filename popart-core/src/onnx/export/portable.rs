@@ -72,8 +72,11 @@ fn function_of(function: Function, x: Tensor, y: Tensor) -> Option<Tensor> {
             select(equal(sum, 1.0.into()), x, select(less(x, 1.0.into()), log * x / (sum - 1.0), log))
         }),
         Function::Atan2 => {
-            let angle = map(Function::Atan, [select(equal(x, 0.0.into()), x, x / y)]);
-            select(less(y, 0.0.into()), select(less(x, 0.0.into()), angle - PI, angle + PI), angle)
+            // Zeros and infinities have no ratio to their like, and only its reciprocal shows a zero's sign.
+            let is_diagonal = equal(map(Function::Abs, [x]), map(Function::Abs, [y]));
+            let ratio = select(is_diagonal, map(Function::Sign, [x]) * map(Function::Sign, [y]), x / y);
+            let (angle, is_negative) = (map(Function::Atan, [ratio]), |x: Tensor| less(x + 1.0 / x, 0.0.into()));
+            select(is_negative(y), select(is_negative(x), angle - PI, angle + PI), angle)
         }
         Function::ShiftLeft | Function::ShiftRight if x.data_type() != DataType::U64 => {
             let (wide, distance) = (converted(x, DataType::U64), converted(y, DataType::U64));

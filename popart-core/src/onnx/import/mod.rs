@@ -17,12 +17,12 @@ use block::{Frame, Slot};
 use graphs::{Importer, Initializer, Scope};
 pub(crate) use operator::operators;
 pub use operator::{Action, Fields, Operand, Operator, Role, Setting, Statistic, Target, natural};
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::data_types::from_code;
-use super::{Summary, proto};
 use crate::ir::{Dimension, Model, Parameter, Tensor, VariableKind, constant, offer_name, variable, with_origin};
 use crate::types::{MAX_RANK, Origin, Result, Source, bail, ensure};
+use super::{Summary, Weight, proto};
 
 /// The model, which may be traced only if the summary has nothing unsupported.
 pub fn import(file: &proto::Model, folder: Option<&Path>) -> Result<(Model, Summary)> {
@@ -59,14 +59,13 @@ pub fn import(file: &proto::Model, folder: Option<&Path>) -> Result<(Model, Summ
     let output_names = outputs.iter().map(|output| output.name.clone()).collect();
 
     let stored = classify(importer.initializers, &importer.roles);
-    let weights = stored.iter().filter(|it| it.kind.is_some());
     let summary = Summary {
         producer: format!("{} {}", file.producer_name, file.producer_version).trim().into(),
         opsets: opsets.iter().map(|opset| (nodes::domain(&opset.domain).into(), opset.version)).collect(),
         inputs: inputs.clone(),
         outputs,
         ops: importer.op_counts,
-        weights: weights.map(|it| (it.name.clone(), it.data.info().clone())).collect(),
+        weights: weights(&stored, &main),
         unsupported: importer.problems.lines(),
     };
     let names = scope.names.into_iter().filter_map(|(name, slot)| Some((name.into(), slot?))).collect();
@@ -114,6 +113,17 @@ fn classify(initializers: Vec<Initializer>, roles: &[Option<Role>]) -> Vec<Initi
         Some(it)
     };
     initializers.into_iter().filter_map(classify).collect()
+}
+
+fn weights(stored: &[Initializer], main: &Block) -> Vec<Weight> {
+    let reads = main.steps.iter().rev().flat_map(|step| step.inputs.iter().flatten().map(move |slot| (slot, step)));
+    let first_readers: FxHashMap<_, _> = reads.collect();
+    let describe = |it: &Initializer| Weight {
+        name: it.name.clone(),
+        info: it.data.info().clone(),
+        reader: first_readers.get(&it.slot).map(|step| step.origin.source.to_string()),
+    };
+    stored.iter().filter(|it| it.kind.is_some()).map(describe).collect()
 }
 
 struct Recipe {

@@ -8,6 +8,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub(crate) use atomic::replace as replace_file;
 pub(super) use format::{read, write};
 
 use super::fit::Supply;

@@ -1,5 +1,6 @@
 //! PopART's own domain, `ai.graphcore`.
 
+mod collectives;
 mod effects;
 mod elementwise;
 mod indexing;
@@ -9,4 +10,4 @@ mod views;
 use super::Operator;
 
 pub const TABLES: &[&[Operator]] =
-    &[effects::OPERATORS, elementwise::OPERATORS, indexing::OPERATORS, layers::OPERATORS, views::OPERATORS];
+    &[collectives::OPERATORS, effects::OPERATORS, elementwise::OPERATORS, indexing::OPERATORS, layers::OPERATORS, views::OPERATORS];
