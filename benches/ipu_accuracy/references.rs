@@ -257,8 +257,9 @@ pub fn convolution(chip: Chip, groups: usize, sizes: [usize; 5], cycles: u64) ->
 }
 
 fn layers(column: usize, chip: Chip) -> Result<Table> {
-    let dense =
-        DENSE_LAYERS.into_iter().map(|(data_type, sizes, cycles)| dense_layer(chip, data_type, 1, sizes, cycles[column]));
+    let dense = DENSE_LAYERS
+        .into_iter()
+        .map(|(data_type, sizes, cycles)| dense_layer(chip, data_type, 1, sizes, cycles[column]));
     let convolutions = CONVOLUTIONS.into_iter().map(|(sizes, cycles)| convolution(chip, 1, sizes, cycles[column]));
     let reductions = REDUCTIONS.into_iter().map(|(what, shape, axes, tiles, cycles)| {
         let workload = Workload::new(chip, F16, &[shape]);

@@ -45,7 +45,8 @@ impl Pretrained {
     pub fn encode(&self, sentences: Vec<&str>) -> Result<[Array2<i64>; 2]> {
         let rows = self.tokenizer.encode_batch_fast(sentences, true).map_err(Error::msg)?;
         let shape = (rows.len(), rows.first().map_or(0, Encoding::len));
-        let matrix = |part: fn(&Encoding) -> &[u32]| Array2::from_shape_fn(shape, |(row, at)| part(&rows[row])[at].into());
+        let matrix =
+            |part: fn(&Encoding) -> &[u32]| Array2::from_shape_fn(shape, |(row, at)| part(&rows[row])[at].into());
         Ok([matrix(Encoding::get_ids), matrix(Encoding::get_attention_mask)])
     }
 }

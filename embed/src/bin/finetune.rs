@@ -67,16 +67,19 @@ fn optimizer(body: &Path, layers: Option<&[usize]>) -> Result<Configured> {
     for layer in layers {
         // The matrices have names like `onnx::MatMul_853`, but the nodes that read them have their layer's.
         let scope = format!("/layer.{layer}/");
-        let own: Vec<_> = weights.iter().filter(|it| it.reader.as_ref().is_some_and(|node| node.contains(&scope))).collect();
+        let own: Vec<_> =
+            weights.iter().filter(|it| it.reader.as_ref().is_some_and(|node| node.contains(&scope))).collect();
         ensure!(!own.is_empty(), "{} has no layer {layer}", body.display());
-        optimizer = own.iter().fold(optimizer, |optimizer, weight| optimizer.unfreeze(&format!("body.{}", weight.name)));
+        optimizer =
+            own.iter().fold(optimizer, |optimizer, weight| optimizer.unfreeze(&format!("body.{}", weight.name)));
     }
     Ok(optimizer)
 }
 
 fn run(Arguments { file, output, layers, steps, batch, model }: Arguments) -> Result<()> {
     let text = fs::read_to_string(&file).context(file.display().to_string())?;
-    let (labels, sentences): (Vec<_>, Vec<_>) = examples(&text).context(file.display().to_string())?.into_iter().unzip();
+    let (labels, sentences): (Vec<_>, Vec<_>) =
+        examples(&text).context(file.display().to_string())?.into_iter().unzip();
     let classes = Vec::from_iter(BTreeSet::from_iter(labels.iter().copied()));
     ensure!(classes.len() > 1, "{}: there must be two labels or more", file.display());
     let labels = Array1::from_iter(labels.iter().map(|label| classes.partition_point(|class| class < label) as i64));

@@ -168,8 +168,14 @@ fn profile_reports_cycles_and_memory() -> Result<()> {
 fn inspect_describes_even_what_cannot_be_loaded() -> Result<()> {
     let folder = folder()?;
     let text = folder.popart("inspect m.onnx --weights")?;
-    for part in ["ai.onnx 21", "a: f32[batch, 2]", "y: f32[batch, 2]", "1 MatMul", "w: f32[2, 2], read by node 'multiply'", "unsupported: none"]
-    {
+    for part in [
+        "ai.onnx 21",
+        "a: f32[batch, 2]",
+        "y: f32[batch, 2]",
+        "1 MatMul",
+        "w: f32[2, 2], read by node 'multiply'",
+        "unsupported: none",
+    ] {
         assert!(text.contains(part), "{part}: {text}");
     }
     folder.write("custom.onnx", include_bytes!("../formats/export-v1.onnx"))?;

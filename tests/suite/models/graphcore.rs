@@ -188,7 +188,16 @@ fn collectives() -> Result<()> {
         Ok(Vec::from_iter(y))
     };
     let by = |operator: i64| move |node: Message| node.with("__collectiveOperator", operator);
-    let columns = [[9., 7., 15.], [2.25, 1.75, 3.75], [0., 0., 112.], [0., 0., 2.], [5., 6., 7.], [0., 0., 1.], [1., 1., 1.], [35., 37., 73.]];
+    let columns = [
+        [9., 7., 15.],
+        [2.25, 1.75, 3.75],
+        [0., 0., 112.],
+        [0., 0., 2.],
+        [5., 6., 7.],
+        [0., 0., 1.],
+        [1., 1., 1.],
+        [35., 37., 73.],
+    ];
     for (operator, expected) in (0..).zip(columns) {
         assert_eq!(run("AllReduce", &by(operator))?, expected.repeat(4), "operator {operator}");
     }

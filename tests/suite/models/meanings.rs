@@ -21,7 +21,9 @@ fn file(opset: i64, nodes: &[Message], inputs: &[TensorData], are_stored: bool) 
 fn results(opset: i64, nodes: &[Message], inputs: &[TensorData]) -> Result<Vec<TensorData>> {
     let mut results = Vec::new();
     for device in devices() {
-        for (patterns, are_stored) in [(Patterns::none(), false), (Patterns::default(), false), (Patterns::default(), true)] {
+        for (patterns, are_stored) in
+            [(Patterns::none(), false), (Patterns::default(), false), (Patterns::default(), true)]
+        {
             let mut options = SessionOptions::default();
             options.patterns = patterns;
             let model = onnx::from_bytes(file(opset, nodes, inputs, are_stored).as_ref())?;
@@ -75,7 +77,8 @@ fn the_first_scan_stops_each_sequence_at_its_length() -> Result<()> {
 
 #[test]
 fn a_resize_that_has_two_published_results_is_refused() -> Result<()> {
-    let resize = [node("y = Resize(a, , b)").with("mode", "linear").with("coordinate_transformation_mode", "align_corners")];
+    let resize =
+        [node("y = Resize(a, , b)").with("mode", "linear").with("coordinate_transformation_mode", "align_corners")];
     assert_gives!(19 resize; array![0f32, 1., 2., 3.], array![0.75f32] => array![0f32, 1.5, 3.]);
     assert_fails(results(19, &resize, &[array![0f32, 1., 2., 3.].into(), array![0.6f32].into()]), &["give `sizes`"]);
     Ok(())
@@ -145,7 +148,8 @@ fn empty_axes_and_integer_division_have_values() -> Result<()> {
 #[ignore = "needs a folder of cases in POPART_ONNX_CASES"]
 fn gradients_agree_with_finite_differences() -> Result<()> {
     let check = |case: &Path| {
-        let files = (0..).map(|at| case.join(format!("test_data_set_0/input_{at}.pb"))).take_while(|path| path.exists());
+        let files =
+            (0..).map(|at| case.join(format!("test_data_set_0/input_{at}.pb"))).take_while(|path| path.exists());
         let inputs = files.map(|path| popart_core::onnx::read_tensor(&path)).collect::<Result<Vec<_>>>()?;
         GradientCheck::new(onnx::load(case.join("model.onnx"))?).run(inputs)
     };

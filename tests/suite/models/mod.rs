@@ -9,8 +9,8 @@ mod graphcore;
 mod import;
 mod meanings;
 mod message;
-mod profile;
 mod portable;
+mod profile;
 
 use popart::prelude::*;
 use popart::{Result, TensorData, onnx, with_type};

@@ -17,7 +17,9 @@ fn folder() -> Result<Folder> {
 #[test]
 fn a_product_takes_what_graphcore_estimates_and_flags_steer_it() -> Result<()> {
     let folder = folder()?;
-    let profile = |flags| Profile::from_json(&folder.popart(&format!("profile m.onnx --json --dim m=600 --dim n=10000 {flags}"))?);
+    let profile = |flags| {
+        Profile::from_json(&folder.popart(&format!("profile m.onnx --json --dim m=600 --dim n=10000 {flags}"))?)
+    };
     let plain = profile("--partials float")?;
     for (found, published) in [(&plain, 64_309), (&profile("--target gc2")?, 80_492)] {
         assert!((found.cycles.total - found.cycles.host).abs_diff(published) < published * 15 / 100);

@@ -20,9 +20,9 @@ pub use operator::{Action, Fields, Operand, Operator, Role, Setting, Statistic, 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::data_types::from_code;
+use super::{Summary, Weight, proto};
 use crate::ir::{Dimension, Model, Parameter, Tensor, VariableKind, constant, offer_name, variable, with_origin};
 use crate::types::{MAX_RANK, Origin, Result, Source, bail, ensure};
-use super::{Summary, Weight, proto};
 
 /// The model, which may be traced only if the summary has nothing unsupported.
 pub fn import(file: &proto::Model, folder: Option<&Path>) -> Result<(Model, Summary)> {

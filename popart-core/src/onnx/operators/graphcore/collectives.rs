@@ -45,8 +45,14 @@ fn all_reduce(x: Tensor, operator: usize, groups: Groups) -> Result<Tensor> {
 }
 
 /// What PopART's operator of this number makes of the members' `x`, given a way to reduce over them.
-fn combined(x: Tensor, operator: usize, members: usize, reduce: impl Fn(Tensor, Reduction) -> Tensor) -> Result<Tensor> {
-    let logical = |reduction| converted(reduce(converted(converted(x, DataType::Bool), DataType::U8), reduction), x.data_type());
+fn combined(
+    x: Tensor,
+    operator: usize,
+    members: usize,
+    reduce: impl Fn(Tensor, Reduction) -> Tensor,
+) -> Result<Tensor> {
+    let logical =
+        |reduction| converted(reduce(converted(converted(x, DataType::Bool), DataType::U8), reduction), x.data_type());
     Ok(match operator {
         0 => reduce(x, Reduction::Sum),
         1 => in_floats(x, |x| reduce(x, Reduction::Sum) / members),
@@ -65,7 +71,9 @@ fn groups(grouping: Grouping, older: CommGroup) -> Result<Groups> {
     let Some(replicas) = replicas() else { bail!("only a session knows how many replicas there are") };
     let groups = match (grouping, older) {
         (Some(_), Some(_)) => bail!("it has two attributes for its groups"),
-        (Some([count, ..]), _) if count != replicas => bail!("it is for {count} replicas, but the session has {replicas}"),
+        (Some([count, ..]), _) if count != replicas => {
+            bail!("it is for {count} replicas, but the session has {replicas}")
+        }
         (Some([_, stride, size]), _) => Groups { size, stride },
         (_, None | Some([0, _])) => Groups::whole(replicas),
         (_, Some([1, size])) => Groups { size, stride: 1 },

@@ -9,5 +9,11 @@ mod views;
 
 use super::Operator;
 
-pub const TABLES: &[&[Operator]] =
-    &[collectives::OPERATORS, effects::OPERATORS, elementwise::OPERATORS, indexing::OPERATORS, layers::OPERATORS, views::OPERATORS];
+pub const TABLES: &[&[Operator]] = &[
+    collectives::OPERATORS,
+    effects::OPERATORS,
+    elementwise::OPERATORS,
+    indexing::OPERATORS,
+    layers::OPERATORS,
+    views::OPERATORS,
+];
