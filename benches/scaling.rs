@@ -1,6 +1,11 @@
 //! How many samples a second two MPI ranks train on, against one rank. Each has one thread and a batch of its own.
 //!
-//! `cargo bench --features mpi --bench scaling` starts itself under `mpirun`, with one rank and with two in turn.
+//! `cargo bench --features mpi --bench scaling` starts itself under `mpirun` in three ways, which take turns: one rank,
+//! two that train together, and two that train apart. The last shows what the machine's second core is worth.
+
+#[allow(dead_code)]
+#[path = "../examples/train_models/models.rs"]
+mod models;
 
 use std::env;
 use std::process::Command;
@@ -11,94 +16,55 @@ use popart::{Error, Result};
 
 const BATCH: usize = 8;
 const LENGTH: usize = 128;
+const LAYERS: usize = 4;
 const WIDTH: usize = 256;
-const HEADS: usize = 4;
-const VOCABULARY: usize = 256;
 
 const ROUNDS: usize = 3;
-const WARM_UP_STEPS: usize = 2;
+const WARM_UP_STEPS: usize = 1;
 const TIMED_STEPS: usize = 5;
 
-graph! {
-    fn dense(x: f32[..lead, inputs], width: usize) -> f32[..lead, width] {
-        var w: f32[inputs, width] = init::lecun_normal();
-        var b: f32[width] = init::zeros();
-        x @ w + b
-    }
-
-    fn norm(x: f32[..lead, WIDTH]) -> f32[..lead, WIDTH] {
-        var scale: f32[WIDTH] = init::ones();
-        var shift: f32[WIDTH] = init::zeros();
-        layer_norm(x, scale, shift)
-    }
-
-    fn heads(x: f32[BATCH, LENGTH, WIDTH]) -> f32[BATCH, HEADS, LENGTH, WIDTH / HEADS] {
-        swapaxes(reshape(dense(x, WIDTH), [BATCH, LENGTH, HEADS, WIDTH / HEADS]), 1, 2)
-    }
-
-    fn block(x: f32[BATCH, LENGTH, WIDTH]) -> f32[BATCH, LENGTH, WIDTH] {
-        let y = norm(x) as "before";
-        let mixed = attention(heads(y) as "query", heads(y) as "key", heads(y) as "value", causal = true);
-        let x = x + (dense(reshape(swapaxes(mixed, 1, 2), [BATCH, LENGTH, WIDTH]), WIDTH) as "out");
-        let hidden = gelu(dense(norm(x) as "between", 4 * WIDTH) as "up");
-        x + (dense(hidden, WIDTH) as "down")
-    }
-
-    fn transformer(ids: i32[BATCH, LENGTH], labels: i32[BATCH * LENGTH]) -> f32[] {
-        var tokens: f32[VOCABULARY, WIDTH] = init::lecun_normal();
-        var positions: f32[LENGTH, WIDTH] = init::zeros();
-        let mut x = tokens[ids] + positions;
-        for layer in 0..4 {
-            x = block(x) as "{layer}";
-        }
-        let scores = dense(norm(x) as "last", VOCABULARY) as "head";
-        cross_entropy(reshape(scores, [BATCH * LENGTH, VOCABULARY]), labels)
+fn main() -> Result<()> {
+    match env::args().nth(1).as_deref() {
+        Some("together") => train(true),
+        Some("apart") => train(false),
+        _ => compare(),
     }
 }
 
-fn main() -> Result<()> {
-    if env::args().any(|argument| argument == "--rank") {
-        return train();
-    }
-    let mut ratios = Vec::new();
+fn compare() -> Result<()> {
+    let (mut gains, mut limits) = (Vec::new(), Vec::new());
     for _ in 0..ROUNDS {
-        let ((one, bytes), (two, _)) = (launch(1)?, launch(2)?);
-        let [rate_of_one, rate_of_two] = [BATCH as f64 / one, 2.0 * BATCH as f64 / two];
-        println!(
-            "one rank: {:.0} ms a step, {rate_of_one:.1} samples/s; two: {:.0} ms, {rate_of_two:.1} samples/s; {bytes} bytes reduced",
-            one * 1e3,
-            two * 1e3,
-        );
-        ratios.push(rate_of_two / rate_of_one);
+        let [(one, bytes), (together, _), (apart, _)] = [launch(1, "apart")?, launch(2, "together")?, launch(2, "apart")?];
+        println!("ms a step: {one:.0} on one rank, {together:.0} on two that reduce {bytes} bytes, {apart:.0} on two apart");
+        gains.push(2.0 * one / together);
+        limits.push(2.0 * one / apart);
     }
-    println!("two ranks train on {:.2} times the samples a second of one", median(ratios));
+    println!("samples a second, against one rank's: {:.2} times together, {:.2} apart", median(gains), median(limits));
     Ok(())
 }
 
-/// The seconds that a step takes on this many ranks, and the bytes of its gradients.
-fn launch(ranks: usize) -> Result<(f64, usize)> {
-    let output =
-        Command::new("mpirun").args(["-n", &ranks.to_string()]).arg(env::current_exe()?).arg("--rank").output()?;
+/// The milliseconds that a step takes on the first of this many ranks, and the bytes of its gradients.
+fn launch(ranks: usize, manner: &str) -> Result<(f64, usize)> {
+    let output = Command::new("mpirun").args(["-n", &ranks.to_string()]).arg(env::current_exe()?).arg(manner).output()?;
     let failed = |_| Error::new(format!("mpirun failed: {}", String::from_utf8_lossy(&output.stderr)));
     serde_json::from_slice(&output.stdout).map_err(failed)
 }
 
-fn train() -> Result<()> {
-    let mut options = SessionOptions::default();
-    options.replicas = popart::mpi::replicas()?;
-    options.local_inputs = true;
-    let (rank, device) = (options.replicas.local().start, Device::cpu().with_threads(1));
-    let mut training =
-        TrainingSession::builder(transformer::model(), AdamW::new(1e-4), &device).options(options).build()?;
+fn train(together: bool) -> Result<()> {
+    let (ranks, mut options) = (popart::mpi::replicas()?, SessionOptions::default());
+    let rank = ranks.local().start;
+    if together {
+        (options.replicas, options.local_inputs) = (ranks, true);
+    }
+    let (model, device) = (models::transformer::model(LAYERS, WIDTH, false), Device::cpu().with_threads(1));
+    let mut training = TrainingSession::builder(model, AdamW::new(1e-4), &device).options(options).build()?;
 
     let (mut random, mut times) = (fastrand::Rng::with_seed(rank as u64), Vec::new());
-    let mut token = || random.i32(0..VOCABULARY as i32);
     for _ in 0..WARM_UP_STEPS + TIMED_STEPS {
-        let ids = Array2::from_shape_simple_fn((BATCH, LENGTH), &mut token);
-        let labels = Array1::from_shape_simple_fn(BATCH * LENGTH, &mut token);
+        let batch = [(); 2].map(|()| Array2::from_shape_simple_fn((BATCH, LENGTH), || i64::from(random.u8(..))));
         let start = Instant::now();
-        training.step((&ids, &labels))?;
-        times.push(start.elapsed().as_secs_f64());
+        training.step(batch)?;
+        times.push(start.elapsed().as_secs_f64() * 1e3);
     }
     if rank == 0 {
         let bytes: usize = training.read_weights()?.iter().map(|(_, weight)| weight.bytes().len()).sum();

@@ -6,6 +6,7 @@ cargo build --release -p gpt2
 scripts/check_gpt2.py target/release/gpt2
 """
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -16,6 +17,7 @@ from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
 PUBLISHED = "distilbert/distilgpt2"
 PROMPTS = ["The meaning of life is", "Hello", "def main():\n    x = [1, 2,", "日本語の文章を", "- Café 😀 costs "]
+LOGGING = os.environ | {"POPART_LOG_LEVEL": "info"}
 SENTENCE = "The quick brown fox jumps over the lazy dog."
 
 
@@ -25,7 +27,10 @@ def check_generation(gpt2: str, source: str, prompts: list[str], tokens: int) ->
         ids = model.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=tokens, do_sample=False)[0]
         expected = tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False) + "\n"
         options = ["--tokens", str(tokens)] + ([] if source == PUBLISHED else ["--model", source])
-        found = subprocess.check_output([gpt2, "generate", prompt, *options]).decode()
+        run = subprocess.run([gpt2, "generate", prompt, *options], capture_output=True, check=False, env=LOGGING)
+        found, compilations = run.stdout.decode(), run.stderr.count(b"compiling")
+        assert run.returncode == 0, run.stderr.decode()
+        assert compilations in (1, 2), f"{compilations} programs, where the prompt needs one and all other tokens one"
         assert found == expected, f"{found!r} isn't {expected!r}"
         print(f"the same for {tokens} tokens: {found!r}", flush=True)
     return found
@@ -41,7 +46,7 @@ def check_training(gpt2: str, folder: Path) -> None:
     train += ["--steps", "60", "--length", "16", "--output"]
     subprocess.run([*train, folder / "steady"], check=True)
     with subprocess.Popen([*train, folder / "resumed"], stderr=subprocess.PIPE) as process:
-        assert process.stderr and b"saved" in process.stderr.readline()
+        assert process.stderr and any(b"saved" in line for line in process.stderr)
         process.kill()
     assert b"Resuming from step 20" in subprocess.check_output([*train, folder / "resumed"], stderr=subprocess.STDOUT)
     steady, resumed = ((folder / run / "model.safetensors").read_bytes() for run in ["steady", "resumed"])

@@ -10,12 +10,13 @@ use std::path::Path;
 use popart::prelude::*;
 use popart::{Configured, Error, Model, Recomputation, Result, WeightFile};
 
-fn model(name: &str) -> Result<Model> {
+fn model(name: &str, recomputation: Recomputation) -> Result<Model> {
+    let marked = recomputation == Recomputation::Marked;
     Ok(match name {
         "mlp" => models::mlp::model(),
         "convnet" => models::convnet::model(),
-        "transformer" => models::transformer::model(2, 32),
-        "large-transformer" => models::transformer::model(4, 256),
+        "transformer" => models::transformer::model(2, 32, marked),
+        "large-transformer" => models::transformer::model(4, 256, marked),
         _ => return Err(Error::new(format!("there is no model '{name}'"))),
     })
 }
@@ -50,9 +51,10 @@ fn main() -> Result<()> {
     };
     let (folder, mut options) = (Path::new(folder), SessionOptions::default());
     options.training.recomputation = recomputation(recomputed)?;
+    let model = model(network, options.training.recomputation)?;
     let batches = WeightFile::new(folder.join("batches.safetensors")).read()?;
     for name in optimizers {
-        let builder = TrainingSession::builder(model(network)?, optimizer(name)?, &Device::cpu());
+        let builder = TrainingSession::builder(model.clone(), optimizer(name)?, &Device::cpu());
         let mut training = builder.options(options.clone()).build()?;
         training.save_weights(folder.join("first.safetensors"))?;
         let step = |i| training.step((batches.get(&format!("x{i}"))?, batches.get(&format!("labels{i}"))?));

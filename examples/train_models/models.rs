@@ -46,13 +46,13 @@ graph! {
         x + (linear(wide, width) as "down")
     }
 
-    /// It has four heads and a vocabulary of 256.
-    pub fn transformer(tokens: i64[batch, n], labels: i64[batch, n], layers: usize, width: usize) -> f32[] {
+    /// It has four heads and a vocabulary of 256. Its layers may be `marked` for recomputation.
+    pub fn transformer(tokens: i64[batch, n], labels: i64[batch, n], layers: usize, width: usize, marked: bool) -> f32[] {
         var words: f32[256, width] = init::normal(0.0, 0.5);
         var places: f32[128, width] = init::normal(0.0, 0.5);
         let mut x = embedding(words, tokens) + places[..n];
         for i in 0..layers {
-            x = #[recompute] { layer(x) as "{i}" };
+            x = if marked { #[recompute] { layer(x) as "{i}" } } else { layer(x) as "{i}" };
         }
         let normed = norm(x) as "last";
         cross_entropy(linear(normed, 256) as "scores", labels)

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use popart::ndarray::{Axis, aview1};
 use popart::prelude::*;
 
@@ -29,7 +29,7 @@ impl Generate {
     pub fn run(&self, pretrained: &Pretrained) -> Result<()> {
         let (config, mut tokens) = (&pretrained.config, pretrained.encode(&self.prompt)?);
         if tokens.is_empty() {
-            tokens.push(config.bos_token_id);
+            tokens.push(config.bos_token_id.context("the prompt is empty, and the model has no token to begin a text")?);
         }
         // The last new token is never read.
         let (given, most) = (tokens.len(), config.n_positions);
@@ -52,7 +52,7 @@ impl Generate {
         for _ in 0..self.tokens {
             out.flush()?;
             let token: u32 = session.call(aview1(&tokens[read..]).insert_axis(Axis(0)))?;
-            if token == config.eos_token_id {
+            if Some(token) == config.eos_token_id {
                 break;
             }
             read = tokens.len();

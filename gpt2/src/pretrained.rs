@@ -16,6 +16,7 @@ const WEIGHTS: &str = "model.safetensors";
 
 /// What the model needs of `config.json`.
 #[derive(Clone, Deserialize)]
+#[serde(default)]
 pub struct Config {
     pub vocab_size: usize,
     pub n_positions: usize,
@@ -27,8 +28,28 @@ pub struct Config {
     pub attn_pdrop: f64,
     pub embd_pdrop: f64,
     pub resid_pdrop: f64,
-    pub bos_token_id: u32,
-    pub eos_token_id: u32,
+    pub bos_token_id: Option<u32>,
+    pub eos_token_id: Option<u32>,
+}
+
+/// What a file that leaves a field out means by that, in `transformers`.
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            vocab_size: 50257,
+            n_positions: 1024,
+            n_embd: 768,
+            n_inner: None,
+            n_head: 12,
+            n_layer: 12,
+            layer_norm_epsilon: 1e-5,
+            attn_pdrop: 0.1,
+            embd_pdrop: 0.1,
+            resid_pdrop: 0.1,
+            bos_token_id: Some(50256),
+            eos_token_id: Some(50256),
+        }
+    }
 }
 
 impl Config {
@@ -45,8 +66,17 @@ impl Config {
             let found = fields.get(name).unwrap_or(&value);
             ensure!(*found == value, "{name} is {found}, and only {value} is supported");
         }
-        Ok(Self::deserialize(fields)?)
+        let config @ Self { n_embd, n_head, .. } = Self::deserialize(fields)?;
+        ensure!(n_head > 0 && n_embd % n_head == 0, "an n_embd of {n_embd} doesn't divide among {n_head} heads");
+        Ok(config)
     }
+}
+
+/// It neither cuts nor pads a text, whatever it was last set to do.
+fn read_tokenizer(path: &Path) -> tokenizers::Result<Tokenizer> {
+    let mut tokenizer = Tokenizer::from_file(path)?;
+    tokenizer.with_padding(None).with_truncation(None)?;
+    Ok(tokenizer)
 }
 
 pub struct Pretrained {
@@ -62,7 +92,7 @@ impl Pretrained {
         let (config, tokenizer) = (folder.join(CONFIG), folder.join(TOKENIZER));
         Ok(Self {
             config: Config::read(&config).context(config.display().to_string())?,
-            tokenizer: Tokenizer::from_file(&tokenizer).map_err(Error::msg).context(tokenizer.display().to_string())?,
+            tokenizer: read_tokenizer(&tokenizer).map_err(Error::msg).context(tokenizer.display().to_string())?,
             folder,
         })
     }

@@ -45,6 +45,10 @@ impl Train {
         let (checkpoint, steps) = (output.join("checkpoint.safetensors"), self.steps.get());
         fs::create_dir_all(&output).context(output.display().to_string())?;
         let mut training = self.session(pretrained, &checkpoint)?;
+        match steps.saturating_sub(training.step_count()) {
+            0 => eprintln!("No steps are left: raise --steps to go on, or choose another --output to start again"),
+            left => eprintln!("Training for {left} steps on {} tokens", tokens.len()),
+        }
 
         let style = ProgressStyle::with_template("{wide_bar} {pos}/{len}, {msg}, {eta} left")?;
         let bar = ProgressBar::new(steps).with_style(style).with_position(training.step_count());

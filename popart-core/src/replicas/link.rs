@@ -66,6 +66,11 @@ impl Link<'_> {
                 incoming.push((member, room));
             }
         }
+        // Each starts with its own neighbours, or all would queue for the link of the first member.
+        let earlier = incoming.partition_point(|(member, _)| *member < self.replica);
+        incoming.rotate_left(earlier);
+        outgoing.rotate_left(earlier);
+        outgoing.reverse();
         self.exchange((topic, collective, groups), &outgoing, &mut incoming)
     }
 

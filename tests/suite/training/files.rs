@@ -184,6 +184,7 @@ fn broken_files_are_refused_by_name_and_cause() -> Result<()> {
         (file("{\"w\": 1", &[]), "header is invalid"),
         (of(&[entry("w", "F32", "1099511627776", [0, 1 << 42])], 8), "truncated"),
         (of(&[entry("w", "F32", "4294967296,4294967296", [0, 0])], 0), "header is invalid"),
+        (of(&[entry("w", "F32", "0,4611686018427387904,4611686018427387904", [0, 0])], 0), "'w'"),
         (of(&[entry("w", "F32", "99999999999999999999", [0, 8])], 8), "header is invalid"),
         (of(&[entry("w", "F32", "3", [0, 8])], 8), "header is invalid"),
         (of(&[entry("w", "F32", "2", [0, 8]), entry("b", "F32", "1", [4, 8])], 8), "header is invalid"),

@@ -85,6 +85,41 @@ fn a_failed_step_changes_nothing_and_says_so() -> Result<()> {
     Ok(())
 }
 
+/// The look-up that fails is needed only by a metric, and comes after every gradient could have been applied.
+#[test]
+fn a_step_that_fails_late_changes_no_weight_buffer_or_optimizer_state() -> Result<()> {
+    graph! {
+        fn fragile(x: f32[batch, 4], labels: i32[batch], row: i32[n]) -> (f32[], f32[]) {
+            buffer seen: f32[] = init::zeros();
+            seen += sum(x);
+            (loss(x, labels), sum(embedding(x, row)))
+        }
+    }
+    let settings: [fn(&mut SessionOptions); 5] = [
+        |_| (),
+        |it| it.training.accumulation_factor = 2,
+        |it| it.training.mixed_precision = Some(DataType::F16),
+        |it| it.training.remote_optimizer_state = true,
+        |it| (it.replicas, it.training.shard_optimizer_state) = (Replicas::new(2), true),
+    ];
+    let folder = tempfile::tempdir()?;
+    let everything = |training: &mut TrainingSession| {
+        let path = folder.path().join("checkpoint");
+        training.save_checkpoint(&path).and_then(|()| Ok(std::fs::read(path)?))
+    };
+    let (x, labels) = batch(4, 0);
+    for configure in settings {
+        let mut training = session(fragile::model(), Adam::new(0.1), &Device::cpu(), configure)?;
+        (0..3).try_for_each(|_| training.step((&x, &labels, array![0, 1])).map(drop))?;
+        let before = everything(&mut training)?;
+        assert_fails(training.step((&x, &labels, array![0, 9])), &["embedding", "weights are unchanged"]);
+        training.canceller().cancel();
+        assert_fails(training.step((&x, &labels, array![0, 1])), &["cancelled", "weights are unchanged"]);
+        assert!(everything(&mut training)? == before);
+    }
+    Ok(())
+}
+
 #[test]
 fn a_run_that_fails_after_an_update_says_that_the_weights_are_new() -> Result<()> {
     let [mut disturbed, mut calm] =

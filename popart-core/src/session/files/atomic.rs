@@ -37,7 +37,11 @@ fn create_locked(folder: &Path, prefix: &str) -> io::Result<(PathBuf, File)> {
     loop {
         let number = WRITES.fetch_add(1, Ordering::Relaxed);
         let path = folder.join(format!("{prefix}{}-{number}{SUFFIX}", std::process::id()));
-        let file = File::create(&path)?;
+        let file = match File::create_new(&path) {
+            // Processes in other containers, or on other hosts, may have this one's id.
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => continue,
+            file => file?,
+        };
         _ = file.lock();
         // Until it was locked, it looked abandoned.
         if path.try_exists()? {
