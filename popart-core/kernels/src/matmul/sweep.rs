@@ -7,7 +7,8 @@ use std::mem::MaybeUninit;
 
 use super::matrix::Matrix;
 use super::panels::{Format, Packing, panel_width};
-use super::tile::{self, Finish, Left, TILE_ROWS, Tiles};
+use super::tile::{self, Ahead, Finish, Left, TILE_ROWS, Tiles};
+use crate::scratch::LINE;
 use crate::vector::lanes;
 use crate::{DataType, Isa};
 
@@ -126,7 +127,6 @@ impl Panels {
         // The rows are shared out evenly, so that no tile is left with too few to keep the multipliers busy.
         let (count, vectors) = (rows.div_ceil(TILE_ROWS), columns.div_ceil(lanes));
         let (height, taller) = (rows / count, rows % count);
-        let ahead = self.ahead(count, depth);
         let mut tiles = Tiles {
             count,
             steps: self.format.steps(depth) / left.runs.len(),
@@ -138,8 +138,7 @@ impl Panels {
             result_row,
             last_lanes: columns - (vectors - 1) * lanes,
             finish,
-            ahead: ahead.start,
-            ahead_step: ahead.step,
+            ahead: self.ahead(count, depth),
         };
         for (count, height) in [(taller, height + 1), (count - taller, height)] {
             if count > 0 {
@@ -152,15 +151,18 @@ impl Panels {
 
     /// What to prefetch while this many tiles go through `depth` rows of the first panel.
     #[inline(always)]
-    fn ahead(self, tiles: usize, depth: usize) -> Panel {
+    fn ahead(self, tiles: usize, depth: usize) -> Ahead {
         let Panel { start, step } = self.first();
         let is_long = self.format.steps(self.depth) * step > STREAM_AHEAD;
+        let onwards = |bytes| Ahead { start: start.wrapping_add(bytes), apart: LINE, step };
         match (self.row_bytes, tiles, self.next) {
-            (Some(_), 1, _) => Panel { start: start.wrapping_add(depth * step), step },
-            (None, 1, next) if is_long || next.is_some() => Panel { start: start.wrapping_add(STREAM_AHEAD), step },
-            // While the tiles reuse one panel, they fetch the next between them.
-            (None, _, Some(next)) => Panel { step: next.step.div_ceil(tiles), ..next },
-            _ => Panel { start, step: 0 },
+            (Some(_), 1, _) => onwards(depth * step),
+            (None, 1, next) if is_long || next.is_some() => onwards(STREAM_AHEAD),
+            // While the tiles reuse one panel, they fetch the next between them. Two streams come faster than one.
+            (None, _, Some(Panel { start, step })) => {
+                Ahead { start, apart: self.format.steps(depth) * step / 2, step: step.div_ceil(2 * tiles) }
+            }
+            _ => Ahead { start, apart: 0, step: 0 },
         }
     }
 }

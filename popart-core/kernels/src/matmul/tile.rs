@@ -1,15 +1,19 @@
 //! The micro-kernel: a tile of sums, held in registers while a strip of the left operand meets a panel of the right.
 
+#![allow(clippy::needless_range_loop)] // Constant ranges take far less time to compile than chains of iterators.
+
 use std::marker::PhantomData;
 
 use super::panels::Format;
 use crate::Isa;
 use crate::scratch::LINE;
 use crate::vector::pairs::{PairVector, with_pair_vector};
-use crate::vector::{Vector, opaque, prefetch, with_vector};
+use crate::vector::{Vector, opaque, prefetch, prefetch_near, with_vector};
 
 /// The most rows in a tile.
 pub const TILE_ROWS: usize = 6;
+/// How many bytes ahead of its use a packed panel is brought to the first-level cache.
+const NEAR: usize = 1 << 10;
 
 /// The left operand as the micro-kernel reads it: `f32`, or pairs of `bf16` taken for `f32`. Offsets count those.
 ///
@@ -52,9 +56,25 @@ pub struct Tiles {
     /// The lanes of each row's last vector that belong to the result.
     pub last_lanes: usize,
     pub finish: Finish,
-    /// What to prefetch, and how far that moves at each step.
-    pub ahead: *const u8,
-    pub ahead_step: usize,
+    pub ahead: Ahead,
+}
+
+/// What is fetched from memory for later: a few lines that are `apart`, and all move on by `step` bytes at each step.
+#[derive(Clone, Copy)]
+pub struct Ahead {
+    pub start: *const u8,
+    pub apart: usize,
+    pub step: usize,
+}
+
+impl Ahead {
+    #[inline(always)]
+    fn fetch(&mut self, lines: usize, steps: usize) {
+        for line in 0..lines {
+            prefetch(self.start.wrapping_add(line * self.apart));
+        }
+        self.start = self.start.wrapping_add(steps * self.step);
+    }
 }
 
 /// What happens to sums on their way out of registers, in this order.
@@ -247,7 +267,7 @@ unsafe fn tiles<S: Step, const ROWS: usize, const VECTORS: usize>(tiles: &mut Ti
                     }
                     let sums = sum::<S, ROWS, VECTORS>(tiles);
                     tiles.finish.store(sums, tiles.result, tiles.result_row, tiles.last_lanes);
-                    tiles.ahead = tiles.ahead.wrapping_add(tiles.left.runs.len() * tiles.steps * tiles.ahead_step);
+                    tiles.ahead.fetch(0, tiles.left.runs.len() * tiles.steps);
                     tiles.first_row += ROWS;
                     tiles.result = tiles.result.wrapping_add(ROWS * tiles.result_row);
                     tiles.finish = tiles.finish.at(ROWS * tiles.result_row, 0);
@@ -259,40 +279,66 @@ unsafe fn tiles<S: Step, const ROWS: usize, const VECTORS: usize>(tiles: &mut Ti
 
 #[inline(always)]
 unsafe fn sum<S: Step, const ROWS: usize, const VECTORS: usize>(tile: &Tiles) -> [[S::Vector; VECTORS]; ROWS] {
+    let step_bytes = VECTORS * S::VECTOR_BYTES;
     // Few rows use a panel up quickly, so they must fetch the next as quickly.
-    let lines_ahead = (VECTORS * S::VECTOR_BYTES).div_ceil(LINE).min(if ROWS > 4 { 2 } else { 4 });
+    let lines_ahead = if ROWS > 3 { 2 } else { step_bytes.div_ceil(LINE) };
+    // Tall tiles of wide vectors are held back by the loop's own instructions, unless it takes a few steps at a time.
+    let together = if step_bytes > 2 * LINE { 2 } else { 4 };
+    let groups = if tile.panel_step == step_bytes { tile.steps / together } else { 0 };
     // SAFETY: the caller has the instruction set, `ROWS` rows of these runs, and a row of the panel for each step.
     unsafe {
-        let zero = S::Vector::splat(0.0);
-        let (mut sums, mut rows) = ([[zero; VECTORS]; ROWS], [tile.left.start; ROWS]);
-        for (row, start) in (tile.first_row..).zip(&mut rows) {
-            *start = start.wrapping_add(match tile.left.rows {
-                Rows::Apart(stride) => row * stride,
-                Rows::At(table) => table.add(row).read(),
+        let (mut sums, mut rows) = ([[S::Vector::splat(0.0); VECTORS]; ROWS], [tile.left.start; ROWS]);
+        for row in 0..ROWS {
+            rows[row] = rows[row].wrapping_add(match tile.left.rows {
+                Rows::Apart(stride) => (tile.first_row + row) * stride,
+                Rows::At(table) => table.add(tile.first_row + row).read(),
             });
         }
         let (mut panel, mut ahead) = (tile.panel, tile.ahead);
         for &run in &*tile.left.runs {
-            let mut at = run;
-            for _ in 0..tile.steps {
-                let mut right = [zero; VECTORS];
-                for (index, right) in right.iter_mut().enumerate() {
-                    *right = S::load(panel, index);
-                }
-                for (row, sums) in rows.iter().zip(&mut sums) {
-                    let left = S::Vector::splat(row.wrapping_add(at).read());
-                    for (sum, right) in sums.iter_mut().zip(right) {
-                        *sum = S::add_product(*sum, left, right);
+            let (mut at, mut steps) = (run, tile.steps);
+            if const { ROWS > 3 && S::VECTOR_BYTES >= 32 } {
+                for _ in 0..groups {
+                    for _ in 0..together {
+                        step::<S, ROWS, VECTORS, true>(&mut sums, &rows, at, panel);
+                        (at, panel) = (opaque(at.wrapping_add(tile.left.step)), panel.wrapping_add(step_bytes));
                     }
+                    ahead.fetch(lines_ahead, together);
                 }
-                for line in 0..lines_ahead {
-                    prefetch(ahead.wrapping_add(line * LINE));
-                }
-                at = opaque(at.wrapping_add(tile.left.step));
-                panel = panel.wrapping_add(tile.panel_step);
-                ahead = ahead.wrapping_add(tile.ahead_step);
+                steps -= groups * together;
+            }
+            for _ in 0..steps {
+                step::<S, ROWS, VECTORS, false>(&mut sums, &rows, at, panel);
+                (at, panel) = (opaque(at.wrapping_add(tile.left.step)), panel.wrapping_add(tile.panel_step));
+                ahead.fetch(lines_ahead, 1);
             }
         }
         sums
+    }
+}
+
+/// Adds the products of element `at` of each row and a row of the panel. Prefetches do least harm between those.
+#[inline(always)]
+unsafe fn step<S: Step, const ROWS: usize, const VECTORS: usize, const IS_PACKED: bool>(
+    sums: &mut [[S::Vector; VECTORS]; ROWS],
+    rows: &[*const f32; ROWS],
+    at: usize,
+    panel: *const u8,
+) {
+    // SAFETY: the caller has the instruction set and these elements.
+    unsafe {
+        let mut right = [S::Vector::splat(0.0); VECTORS];
+        for index in 0..VECTORS {
+            right[index] = S::load(panel, index);
+        }
+        for row in 0..ROWS {
+            let left = S::Vector::splat(rows[row].wrapping_add(at).read());
+            if IS_PACKED && row * LINE < VECTORS * S::VECTOR_BYTES {
+                prefetch_near(panel.wrapping_add(NEAR + row * LINE));
+            }
+            for index in 0..VECTORS {
+                sums[row][index] = S::add_product(sums[row][index], left, right[index]);
+            }
+        }
     }
 }

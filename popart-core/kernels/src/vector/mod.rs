@@ -35,6 +35,8 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
     const PANEL: usize;
 
     /// Calls `body` with the instruction set enabled for all that is inlined into it.
+    ///
+    /// Implementations are `#[inline]`, so that each kernel is compiled with its own module, and not all in one unit.
     unsafe fn enter<R>(body: impl FnOnce() -> R) -> R;
     unsafe fn splat(value: f32) -> Self;
     unsafe fn load_f16(from: *const u16) -> Self;
@@ -239,6 +241,17 @@ pub fn prefetch<T>(address: *const T) {
     // SAFETY: every x86-64 has this instruction, and it never faults.
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    _ = address;
+}
+
+/// As [`prefetch`], to the first-level cache.
+#[inline(always)]
+pub fn prefetch_near<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 has this instruction, and it never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
     }
     _ = address;
 }

@@ -23,6 +23,7 @@ impl Vector for Neon {
         shift_from_exponent(x) => vreinterpretq_f32_u32(vshrq_n_u32::<23>(vreinterpretq_u32_f32(x)));
     }
 
+    #[inline]
     #[target_feature(enable = "neon")]
     unsafe fn enter<R>(body: impl FnOnce() -> R) -> R {
         body()

@@ -43,6 +43,7 @@ mod avx512 {
     use crate::vector::Avx512;
 
     impl super::PairVector for Avx512 {
+        #[inline]
         #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")]
         unsafe fn enter_pairs(body: impl FnOnce()) {
             body()
@@ -72,6 +73,7 @@ mod imitation {
     use crate::vector::{Four, Portable};
 
     impl super::PairVector for Four<Portable> {
+        #[inline]
         unsafe fn enter_pairs(body: impl FnOnce()) {
             body()
         }

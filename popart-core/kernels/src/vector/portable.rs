@@ -63,6 +63,7 @@ impl Vector for Portable {
     const LANES: usize = 4;
     const PANEL: usize = 2;
 
+    #[inline]
     unsafe fn enter<R>(body: impl FnOnce() -> R) -> R {
         body()
     }

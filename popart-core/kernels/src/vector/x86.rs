@@ -23,6 +23,7 @@ impl Vector for Avx512 {
         shift_from_exponent(x) => _mm512_castsi512_ps(_mm512_srli_epi32::<23>(_mm512_castps_si512(x)));
     }
 
+    #[inline]
     #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
     unsafe fn enter<R>(body: impl FnOnce() -> R) -> R {
         body()
@@ -120,6 +121,7 @@ impl Vector for Avx2 {
         shift_from_exponent(x) => _mm256_castsi256_ps(_mm256_srli_epi32::<23>(_mm256_castps_si256(x)));
     }
 
+    #[inline]
     #[target_feature(enable = "avx2,fma,f16c")]
     unsafe fn enter<R>(body: impl FnOnce() -> R) -> R {
         body()
