@@ -34,8 +34,11 @@ fn main() -> Result<()> {
 fn compare() -> Result<()> {
     let (mut gains, mut limits) = (Vec::new(), Vec::new());
     for _ in 0..ROUNDS {
-        let [(one, bytes), (together, _), (apart, _)] = [launch(1, "apart")?, launch(2, "together")?, launch(2, "apart")?];
-        println!("ms a step: {one:.0} on one rank, {together:.0} on two that reduce {bytes} bytes, {apart:.0} on two apart");
+        let [(one, bytes), (together, _), (apart, _)] =
+            [launch(1, "apart")?, launch(2, "together")?, launch(2, "apart")?];
+        println!(
+            "ms a step: {one:.0} on one rank, {together:.0} on two that reduce {bytes} bytes, {apart:.0} on two apart"
+        );
         gains.push(2.0 * one / together);
         limits.push(2.0 * one / apart);
     }
@@ -45,7 +48,8 @@ fn compare() -> Result<()> {
 
 /// The milliseconds that a step takes on the first of this many ranks, and the bytes of its gradients.
 fn launch(ranks: usize, manner: &str) -> Result<(f64, usize)> {
-    let output = Command::new("mpirun").args(["-n", &ranks.to_string()]).arg(env::current_exe()?).arg(manner).output()?;
+    let output =
+        Command::new("mpirun").args(["-n", &ranks.to_string()]).arg(env::current_exe()?).arg(manner).output()?;
     let failed = |_| Error::new(format!("mpirun failed: {}", String::from_utf8_lossy(&output.stderr)));
     serde_json::from_slice(&output.stdout).map_err(failed)
 }

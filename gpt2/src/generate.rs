@@ -29,7 +29,8 @@ impl Generate {
     pub fn run(&self, pretrained: &Pretrained) -> Result<()> {
         let (config, mut tokens) = (&pretrained.config, pretrained.encode(&self.prompt)?);
         if tokens.is_empty() {
-            tokens.push(config.bos_token_id.context("the prompt is empty, and the model has no token to begin a text")?);
+            tokens
+                .push(config.bos_token_id.context("the prompt is empty, and the model has no token to begin a text")?);
         }
         // The last new token is never read.
         let (given, most) = (tokens.len(), config.n_positions);

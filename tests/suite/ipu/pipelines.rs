@@ -156,7 +156,7 @@ fn replicas_meet_within_a_stage() {
     let builder = InferenceSession::builder(shared_sum::model(), &four_chips()).options(options);
     let x = array![[1f32, 2.], [3., 4.], [5., 6.]];
     let results = builder.data_flow(DataFlow::new(3)).build().unwrap().run(StepIo::new().input("x", &x)).unwrap();
-    assert_eq!(results.array::<Array2<f32>>("output_0").unwrap(), array![[7., 8.], [17., 18.], [27., 28.]]);
+    assert_eq!(results.array::<f32, _>("output_0").unwrap(), array![[7., 8.], [17., 18.], [27., 28.]]);
 }
 
 fn inference(model: Model, enable_pipelining: bool, flow: DataFlow) -> popart::Result<InferenceSession> {

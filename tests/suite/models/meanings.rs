@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use popart::ndarray::arr0;
 use popart::prelude::*;
 use popart::{GradientCheck, Patterns, Result, TensorData, onnx};
 
@@ -57,11 +58,11 @@ fn the_first_opsets_have_their_own_forms() -> Result<()> {
     assert_gives!(1 [node("y = Cast(a)").with("to", "INT32")]; a() => array![[1, 2], [3, 4]]);
     assert_gives!(1 [node("y = Reshape(a)").with("shape", [-1]).with("consumed_inputs", [0])]; a() => array![1f32, 2., 3., 4.]);
     assert_gives!(1 [node("y = Concat(a, a)")]; a() => array![[1f32, 2., 1., 2.], [3., 4., 3., 4.]]);
-    assert_gives!(1 [node("y = Tile(a, b, c)")]; a(), 2f32, 1f32 => array![[1f32, 2., 1., 2.], [3., 4., 3., 4.]]);
+    assert_gives!(1 [node("y = Tile(a, b, c)")]; a(), arr0(2f32), arr0(1f32) => array![[1f32, 2., 1., 2.], [3., 4., 3., 4.]]);
     assert_gives!(1 [node("y = Pad(a)").with("paddings", [0, 1, 0, 0]).with("value", 9.)]; a() => array![[9f32, 1., 2.], [9., 3., 4.]]);
     let upsample = node("y = Upsample(a)").with("height_scale", 1.).with("width_scale", 2.).with("mode", "bilinear");
     assert_gives!(1 [upsample]; array![[[[1f32, 2.]]]] => array![[[[1f32, 1.5, 2., 2.]]]]);
-    assert_gives!(11 [node("y = Squeeze(a)").with("axes", [0; 0])]; array![[7f32]] => 7f32);
+    assert_gives!(11 [node("y = Squeeze(a)").with("axes", [0; 0])]; array![[7f32]] => arr0(7f32));
     assert_gives!(11 [node("y = Softmax(a)").with("axis", 0)]; a() * 0. => Array2::from_elem((2, 2), 0.25f32));
     assert_gives!(13 [node("y = Softmax(a)").with("axis", 0)]; a() * 0. => Array2::from_elem((2, 2), 0.5f32));
     Ok(())
@@ -87,7 +88,7 @@ fn a_resize_that_has_two_published_results_is_refused() -> Result<()> {
 #[test]
 fn draws_have_the_mean_and_deviation_of_their_distribution() -> Result<()> {
     let (chances, logits) = (Array1::from_elem(4000, 0.2f32), array![[1f32, 0., 1.]].mapv(f32::ln));
-    let inputs = [chances.into(), logits.into(), 0.75f32.into(), true.into()];
+    let inputs = [chances.into(), logits.into(), arr0(0.75f32).into(), arr0(true).into()];
     for (draw, mean, deviation) in [
         (node("y = RandomUniform()").with("shape", [4000]).with("low", 1.).with("high", 4.), 2.5, 0.75f64.sqrt()),
         (node("y = RandomUniformLike(a)").with("seed", 1.), 0.5, 12f64.sqrt().recip()),
@@ -112,14 +113,14 @@ fn rewrites_keep_attributes_and_shapes() -> Result<()> {
     let nodes = [node("t = Transpose(a)").with("perm", [0, 1]), node("p = MatMul(t, b)"), node("y = Add(p, c)")];
     assert_gives!(21 nodes; a(), Array2::<f32>::eye(2), Array1::<f32>::zeros(2) => a());
     assert_gives!(21 [node("y = Gather(a, b)").with("axis", 1)]; a(), array![1i64] => array![[2f32], [4.]]);
-    assert_gives!(21 [node("y = Mul(a, b)")]; Array2::<f32>::ones((4, 1)), 0f32 => Array2::<f32>::zeros((4, 1)));
+    assert_gives!(21 [node("y = Mul(a, b)")]; Array2::<f32>::ones((4, 1)), arr0(0f32) => Array2::<f32>::zeros((4, 1)));
     assert_gives!(21 [node("y = Where(a, b, c)")]; array![[true, false], [false, true]], array![[7]], array![[1, 2]] => array![[7, 2], [1, 7]]);
     Ok(())
 }
 
 #[test]
 fn nothing_is_written_over_what_is_still_read() -> Result<()> {
-    assert_gives!(21 [node("e = Expand(a, b)"), node("y = Add(e, c)")]; array![0, 1, 2], array![2i64, 3], 2 => array![[2, 3, 4], [2, 3, 4]]);
+    assert_gives!(21 [node("e = Expand(a, b)"), node("y = Add(e, c)")]; array![0, 1, 2], array![2i64, 3], arr0(2) => array![[2, 3, 4], [2, 3, 4]]);
     assert_gives!(21 [node("t = Transpose(a)"), node("y = And(a, t)")]; array![[true, true], [false, true]] => array![[true, false], [false, true]]);
     Ok(())
 }

@@ -105,7 +105,6 @@ mod prelude {
     pub(super) use crate::onnx::import::{Node, Setting, natural, operators};
     pub(super) use crate::ops::basis::*;
     pub(super) use crate::ops::choices::choices;
-    pub(super) use crate::ops::rounds::scanned_with;
     pub(super) use crate::ops::*;
     pub(super) use crate::primitives::{PadAxis, Primitive, Reduction};
     pub(super) use crate::types::{DataType, Dims, Result, TensorData, TensorInfo, bail, ensure};
