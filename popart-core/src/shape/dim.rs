@@ -2,6 +2,7 @@
 
 /// The length of an axis, as far as it is known.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Dim {
     /// A number.
     Known(usize),

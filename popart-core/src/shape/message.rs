@@ -106,6 +106,7 @@ impl fmt::Debug for Message {
 }
 
 /// An argument of `refuse!`. Inherent methods stand in for a trait, which a `const fn` cannot call.
+#[doc(hidden)]
 pub struct Part<T>(pub T);
 
 macro_rules! parts {

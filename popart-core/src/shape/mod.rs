@@ -14,12 +14,9 @@ mod value;
 
 pub use dim::Dim;
 pub(crate) use dim::same_text;
-pub use message::Message;
-#[doc(hidden)]
-pub use message::Part;
+pub use message::{Message, Part};
 pub use partial::Shape;
 pub use rules::{Axes, TypeClass, axes, axis, broadcast, broadcast_dims, expect_class, expect_rank, same_type};
 pub use ruling::{Ruling, Ruling::Accept, check, refuse};
-#[doc(hidden)]
 pub use signature::{Layout, conform, either_rank, either_type};
 pub use value::Value;

@@ -9,6 +9,7 @@ use super::{Accept, Dim, Ruling, Shape, refuse};
 
 /// How many single dimensions a declared type has before and after its `..`.
 #[derive(Clone, Copy, Debug)]
+#[doc(hidden)]
 pub struct Layout {
     /// The dimensions before the `..`, if there is one.
     pub before: Option<usize>,
@@ -48,16 +49,19 @@ impl Layout {
 }
 
 /// The better known of two element types that must be equal.
+#[doc(hidden)]
 pub const fn either_type(a: Option<DataType>, b: Option<DataType>) -> Option<DataType> {
     if a.is_some() { a } else { b }
 }
 
 /// The better known of two lists of dimensions that must be equal.
+#[doc(hidden)]
 pub const fn either_rank(a: Shape, b: Shape) -> Shape {
     if a.rank().is_some() { a } else { b }
 }
 
 /// Refuses a tensor, which `what` names, unless it may have the `declared` type. Gives all that the two say of it.
+#[doc(hidden)]
 pub const fn conform(what: &str, actual: Shape, declared: Shape) -> Ruling {
     let (longer, shorter) =
         if actual.dims().len() > declared.dims().len() { (&actual, &declared) } else { (&declared, &actual) };

@@ -24,11 +24,14 @@ fn built_in_name(op: &Declaration) -> Ident {
 
 pub fn declare(op: &Declaration) -> TokenStream {
     let (vis, name, built_in) = (&op.vis, name(op), built_in_name(op));
+    // A module, as rustdoc would show a hidden `use` in the crates that re-export it.
     let alias = (paths::inside_popart() && name != built_in).then(|| {
         quote! {
             #[doc(hidden)]
             #[allow(unused_imports)]
-            #vis use self::#name as #built_in;
+            #vis mod #built_in {
+                pub use super::#name::*;
+            }
         }
     });
     quote! {
