@@ -1,4 +1,52 @@
-//! A tensor language embedded in Rust.
+//! A tensor language embedded in Rust. It trains and runs models on the CPU, or on a simulated IPU that estimates
+//! cycles and tile memory, and it reads and writes ONNX.
+//!
+//! Shapes are checked under `cargo check`, but stay out of Rust's types: to Rust, every tensor is a [`Tensor`].
+//!
+//! ```
+//! use popart::prelude::*;
+//!
+//! graph! {
+//!     fn line(x: f32[points, 1]) -> f32[points, 1] {
+//!         var slope: f32[1, 1] = init::zeros();
+//!         x @ slope
+//!     }
+//!
+//!     fn loss(x: f32[points, 1], y: f32[points, 1]) -> f32[] {
+//!         mse_loss(line(x), y)
+//!     }
+//! }
+//!
+//! let mut training = TrainingSession::new(loss::model(), Sgd::new(0.1), &Device::cpu())?;
+//! for _ in 0..50 {
+//!     training.step((array![[1_f32], [2.]], array![[3_f32], [6.]]))?;
+//! }
+//!
+//! let mut session = InferenceSession::new(line::model(), &Device::ipu_model())?;
+//! session.write_weights(&training.read_weights()?)?;
+//! let y: f32 = session.call(array![[10_f32]])?;
+//! assert!((y - 30.0).abs() < 1e-3);
+//! println!("{}", session.profile()?);
+//! # Ok::<(), popart::Error>(())
+//! ```
+//!
+//! | To | Start at |
+//! |---|---|
+//! | Write a model | [`graph!`], [`ops`] and [`init`]; or [`Builder`], at run time |
+//! | Run or train it | [`InferenceSession`], [`TrainingSession`], [`Session`] and [`SessionOptions`] |
+//! | Load or export ONNX | [`onnx`] |
+//! | Add an op | [`custom_op`], with [`Expand`], [`Compute`] or [`Grow`], and [`Grad`] |
+//! | Program tiles | [`vertex`] and [`tiles`] |
+//! | See whether it fits an IPU | [`IpuModel`] and [`Profile`] |
+//!
+//! The guides are in the package's `docs` folder.
+//!
+//! # Features
+//!
+//! | Feature | Default | Adds |
+//! |---|---|---|
+//! | `cli` | yes | The `popart` command, and the module that builds it with your own ops |
+//! | `mpi` | no | Replicas across machines. It needs an MPI library and libclang |
 
 #[cfg(feature = "cli")]
 pub mod cli;
@@ -48,6 +96,7 @@ mod manual {
     }
 
     pages! {
+        readme: "README.md",
         custom_ops: "docs/custom-ops.md",
         distributed: "docs/distributed.md",
         language: "docs/language.md",
