@@ -60,7 +60,7 @@ def encoder() -> onnx.ModelProto:
     nodes: list[onnx.NodeProto] = []
     inputs: list[onnx.ValueInfoProto] = []
 
-    def given(*shape: int, name: str = "") -> str:
+    def given(*shape: int | str, name: str = "") -> str:
         inputs.append(helper.make_tensor_value_info(name or f"w{len(inputs)}", TensorProto.FLOAT16, shape))
         return inputs[-1].name
 
@@ -86,7 +86,7 @@ def encoder() -> onnx.ModelProto:
         mixed = op("Transpose", op("MatMul", scores, heads(x, 1, 0, 2)), perm=(1, 0, 2))
         x = residual(x, dense(reshape(mixed, TOKENS, WIDTH), WIDTH, WIDTH))
         x = residual(x, dense(op("Gelu", dense(x, WIDTH, 4 * WIDTH)), 4 * WIDTH, WIDTH))
-    x = op("MatMul", x, given(WIDTH, 8 * WIDTH, name=AWKWARD), name=AWKWARD)
+    x = op("MatMul", x, given(WIDTH, "words", name=AWKWARD), name=AWKWARD)
     outputs = [helper.make_tensor_value_info(x, TensorProto.FLOAT16, None)]
     graph = helper.make_graph(nodes, "encoder", inputs, outputs)
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)])
@@ -109,10 +109,10 @@ def main() -> None:
         model, page = Path(folder, "encoder.onnx"), Path(folder, "profile.html")
         onnx.save(encoder(), model)
         command = [sys.argv[1], "profile", str(model), "--json", "--html", str(page)]
-        profile = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+        profile = json.loads(subprocess.check_output([*command, "--dim", "words=6000"]))
         assert page.stat().st_size < MOST_BYTES, "a page that large would be slow to open"
         seen = use(page)
-        refusal = subprocess.run([*command, "--target", "gc2"], capture_output=True)
+        refusal = subprocess.run([*command, "--dim", "words=600000"], capture_output=True)
         overfull = use(page)
 
     assert not seen["errors"], seen["errors"]
@@ -125,6 +125,7 @@ def main() -> None:
     assert len(seen["filtered"]) == 1 and AWKWARD in seen["filtered"][0], seen["filtered"]
     assert AWKWARD in seen["alive"] and seen["images"] == 0
     assert refusal.returncode == 1 and overfull["error"] in refusal.stderr.decode(), overfull["error"]
+    assert json.loads(refusal.stdout)["memory"]["max_tile_bytes"] > profile["machine"]["tile_bytes"]
     assert "Out of memory" in overfull["figures"] and not overfull["errors"] and overfull["images"] == 0
     print(f"the page for {len(profile['steps'])} steps opened in {seen['loaded']:.0f} ms")
 

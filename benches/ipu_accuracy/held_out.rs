@@ -1,79 +1,140 @@
-//! Whole families of Graphcore's estimates for the GC2, from a later revision. They were looked up once the model was
-//! finished.
+//! Further families of Graphcore's estimates, from revision 53a4707a of PopLibs. Each pair of figures is for the GC200 and
+//! the GC2.
 
-use popart::Chip::Gc2;
-use popart::DataType::F16;
-use popart::Result;
+use popart::DataType::{F16, F32};
+use popart::{Chip, DataType, Result};
 
-use crate::references::{ESTIMATES, Row, Table, convolution, dense_layer, on_chip, product_with_addition, total_bytes};
+use crate::references::{
+    CHIPS, ESTIMATES, Row, Table, convolution, dense_layer, embedding, on_chip, pooling, product_with_addition,
+    total_bytes,
+};
 
 /// Rows, depth and columns; then cycles and total bytes.
-const PRODUCTS: [([usize; 3], [u64; 2]); 13] = [
-    ([200, 64, 20_000], [18_352, 51_817_260]),
-    ([200, 256, 10_000], [36_043, 67_007_952]),
-    ([200, 256, 30_000], [77_620, 148_237_252]),
-    ([200, 512, 20_000], [105_623, 179_090_912]),
-    ([600, 64, 10_000], [23_096, 94_407_912]),
-    ([600, 64, 30_000], [60_256, 165_936_986]),
-    ([600, 256, 20_000], [143_000, 207_820_140]),
-    ([600, 512, 10_000], [156_339, 195_496_228]),
-    ([600, 512, 30_000], [502_036, 258_000_392]),
-    ([1000, 64, 20_000], [62_448, 183_599_118]),
-    ([1000, 256, 10_000], [113_300, 198_339_250]),
-    ([1000, 256, 30_000], [493_834, 302_131_032]),
-    ([1000, 512, 20_000], [609_693, 252_255_996]),
+const PRODUCTS: [([usize; 3], [[u64; 2]; 2]); 13] = [
+    ([200, 64, 20_000], [[16_581, 51_360_852], [18_559, 49_248_992]]),
+    ([200, 256, 10_000], [[31_355, 67_629_796], [36_346, 64_442_132]]),
+    ([200, 256, 30_000], [[69_359, 151_974_484], [78_115, 145_671_480]]),
+    ([200, 512, 20_000], [[88_869, 182_618_996], [106_118, 176_525_092]]),
+    ([600, 64, 10_000], [[20_022, 93_026_568], [23_213, 91_844_608]]),
+    ([600, 64, 30_000], [[51_743, 166_346_008], [60_553, 163_371_214]]),
+    ([600, 256, 20_000], [[118_823, 487_570_040], [144_005, 205_256_836]]),
+    ([600, 512, 10_000], [[123_253, 463_559_252], [157_344, 192_932_924]]),
+    ([600, 512, 30_000], [[315_081, 520_089_932], [504_388, 255_429_296]]),
+    ([1000, 64, 20_000], [[53_607, 183_762_632], [62_715, 181_030_874]]),
+    ([1000, 256, 10_000], [[93_056, 302_765_936], [113_999, 195_771_006]]),
+    ([1000, 256, 30_000], [[238_426, 518_772_792], [494_942, 299_164_916]]),
+    ([1000, 512, 20_000], [[324_655, 588_411_104], [683_780, 269_854_268]]),
 ];
 
 /// Width and tokens; then the cycles of the layer that makes keys, queries and values, of the heads' scores, of the
 /// projection, and of the two feed-forward layers.
-const BERT: [([usize; 2], [u64; 5]); 6] = [
-    ([768, 128], [58_166, 13_888, 29_027, 70_998, 75_431]),
-    ([768, 384], [130_291, 36_432, 58_709, 163_031, 163_493]),
-    ([768, 512], [163_337, 54_216, 71_851, 202_686, 203_476]),
-    ([1024, 128], [86_806, 15_374, 42_523, 111_828, 113_828]),
-    ([1024, 384], [200_550, 44_456, 90_498, 258_484, 266_969]),
-    ([1024, 512], [251_718, 71_077, 112_213, 330_965, 336_747]),
+const BERT: [([usize; 2], [[u64; 5]; 2]); 6] = [
+    ([768, 128], [[51_137, 13_656, 27_836, 63_927, 66_942], [57_621, 13_298, 28_664, 71_365, 75_755]]),
+    ([768, 384], [[111_746, 31_956, 50_686, 138_121, 140_875], [128_933, 36_117, 58_700, 161_217, 164_205]]),
+    ([768, 512], [[139_819, 51_509, 62_250, 175_378, 178_468], [162_196, 54_102, 71_965, 201_073, 204_090]]),
+    ([1024, 128], [[75_842, 14_570, 35_467, 93_622, 99_392], [87_268, 14_951, 42_748, 110_398, 116_056]]),
+    ([1024, 384], [[173_314, 42_559, 77_193, 217_994, 222_876], [200_844, 44_822, 90_447, 257_357, 264_520]]),
+    ([1024, 512], [[216_514, 59_329, 98_506, 270_870, 276_611], [252_335, 70_899, 112_298, 328_519, 337_738]]),
 ];
 
-/// Side, channels, filters, window and stride.
-const RESNET: [([usize; 5], u64); 17] = [
-    ([56, 64, 256, 1, 1], 55_972),
-    ([56, 64, 64, 1, 1], 26_036),
-    ([56, 256, 64, 1, 1], 56_538),
-    ([56, 256, 512, 1, 2], 98_804),
-    ([56, 256, 128, 1, 2], 44_168),
-    ([28, 128, 128, 3, 1], 98_685),
-    ([28, 128, 512, 1, 1], 52_543),
-    ([28, 512, 128, 1, 1], 53_278),
-    ([28, 512, 1024, 1, 2], 97_908),
-    ([28, 512, 256, 1, 2], 38_786),
-    ([14, 256, 256, 3, 1], 99_183),
-    ([14, 256, 1024, 1, 1], 53_995),
-    ([14, 1024, 256, 1, 1], 55_122),
-    ([14, 1024, 2048, 1, 2], 98_709),
-    ([14, 1024, 512, 1, 2], 39_840),
-    ([7, 512, 512, 3, 1], 104_648),
-    ([7, 2048, 512, 1, 1], 57_735),
+/// Batch, inputs and outputs.
+const SMALL_LAYERS: [(DataType, [usize; 3], [u64; 2]); 16] = [
+    (F16, [1440, 100, 200], [20_994, 22_713]),
+    (F16, [16, 1324, 100], [13_002, 11_894]),
+    (F16, [80, 1324, 100], [15_312, 16_677]),
+    (F16, [4, 1000, 1000], [24_863, 21_573]),
+    (F16, [8, 1000, 1000], [16_798, 19_131]),
+    (F16, [4, 1000, 5], [8935, 8800]),
+    (F16, [8, 1000, 5], [9969, 8869]),
+    (F16, [16, 1000, 5], [8583, 8593]),
+    (F32, [1, 1000, 1000], [15_395, 34_433]),
+    (F32, [4, 1000, 1000], [15_525, 17_645]),
+    (F32, [8, 1000, 1000], [14_773, 16_865]),
+    (F32, [16, 1000, 1000], [19_342, 24_815]),
+    (F32, [1, 1000, 5], [6829, 6389]),
+    (F32, [4, 1000, 5], [8175, 7863]),
+    (F32, [8, 1000, 5], [8247, 7586]),
+    (F32, [16, 1000, 5], [9080, 8112]),
+];
+
+/// Side, channels, filters, window and stride: ResNet-50's, and then MobileNet's pointwise ones.
+const CONVOLUTIONS: [([usize; 5], [u64; 2]); 26] = [
+    ([56, 64, 256, 1, 1], [47_273, 53_529]),
+    ([56, 64, 64, 1, 1], [22_233, 24_406]),
+    ([56, 256, 64, 1, 1], [46_848, 54_079]),
+    ([56, 256, 512, 1, 2], [80_758, 93_777]),
+    ([56, 256, 128, 1, 2], [36_645, 40_609]),
+    ([28, 128, 128, 3, 1], [83_153, 97_912]),
+    ([28, 128, 512, 1, 1], [47_059, 52_630]),
+    ([28, 512, 128, 1, 1], [47_737, 53_331]),
+    ([28, 512, 1024, 1, 2], [81_648, 94_966]),
+    ([28, 512, 256, 1, 2], [34_537, 39_239]),
+    ([14, 256, 256, 3, 1], [85_358, 99_459]),
+    ([14, 256, 1024, 1, 1], [45_842, 54_244]),
+    ([14, 1024, 256, 1, 1], [46_904, 55_205]),
+    ([14, 1024, 2048, 1, 2], [81_104, 98_227]),
+    ([14, 1024, 512, 1, 2], [34_071, 40_087]),
+    ([7, 512, 512, 3, 1], [81_411, 103_551]),
+    ([7, 2048, 512, 1, 1], [50_789, 57_874]),
+    ([112, 32, 64, 1, 1], [30_973, 35_255]),
+    ([56, 64, 128, 1, 1], [29_935, 33_475]),
+    ([56, 128, 128, 1, 1], [48_358, 54_660]),
+    ([28, 128, 256, 1, 1], [31_199, 34_228]),
+    ([28, 256, 256, 1, 1], [50_817, 56_470]),
+    ([14, 256, 512, 1, 1], [30_851, 35_643]),
+    ([14, 512, 512, 1, 1], [49_600, 56_104]),
+    ([7, 512, 1024, 1, 1], [31_197, 36_401]),
+    ([7, 1024, 1024, 1, 1], [48_225, 58_334]),
 ];
 
 /// Side, channels and stride, with a window of 3.
-const DEPTHWISE: [([usize; 3], u64); 9] = [
-    ([112, 32, 1], 43_122),
-    ([112, 64, 2], 130_133),
-    ([56, 128, 1], 45_830),
-    ([56, 128, 2], 72_928),
-    ([28, 256, 1], 35_695),
-    ([28, 256, 2], 54_575),
-    ([14, 512, 1], 13_428),
-    ([14, 512, 2], 48_519),
-    ([7, 1024, 1], 21_074),
+const DEPTHWISE: [([usize; 3], [u64; 2]); 9] = [
+    ([112, 32, 1], [30_980, 28_118]),
+    ([112, 64, 2], [40_593, 34_509]),
+    ([56, 128, 1], [31_493, 30_385]),
+    ([56, 128, 2], [29_698, 31_240]),
+    ([28, 256, 1], [22_018, 23_039]),
+    ([28, 256, 2], [14_417, 25_079]),
+    ([14, 512, 1], [16_089, 18_252]),
+    ([14, 512, 2], [12_413, 21_820]),
+    ([7, 1024, 1], [12_778, 12_722]),
 ];
 
-pub fn tables() -> Result<[Table; 5]> {
-    let products = |column: usize, figure| {
-        PRODUCTS.into_iter().map(move |(sizes, figures)| product_with_addition(Gc2, sizes, figures[column], figure))
+/// The same for Inception's largest of each window.
+const POOLS: [([usize; 3], [u64; 2]); 10] = [
+    ([147, 64, 2], [16_066, 17_812]),
+    ([71, 192, 2], [13_128, 14_557]),
+    ([35, 192, 1], [13_081, 15_762]),
+    ([35, 256, 1], [15_129, 15_913]),
+    ([35, 288, 1], [15_234, 17_868]),
+    ([35, 288, 2], [10_042, 10_945]),
+    ([17, 768, 1], [13_002, 14_951]),
+    ([17, 768, 2], [9350, 10_151]),
+    ([8, 1280, 1], [16_326, 19_201]),
+    ([8, 2048, 1], [12_667, 13_347]),
+];
+
+/// Rows, columns and indices.
+const EMBEDDINGS: [([usize; 3], [u64; 2]); 3] = [
+    ([1000, 200, 21_600], [178_024, 204_268]),
+    ([100_000, 200, 1440], [155_603, 155_268]),
+    ([100_000, 200, 11_520], [1_152_142, 1_154_570]),
+];
+
+pub fn tables() -> Result<Vec<Table>> {
+    let tables: Result<Vec<_>> = CHIPS.into_iter().enumerate().map(|(column, chip)| tables_of(column, chip)).collect();
+    Ok(tables?.into_iter().flatten().collect())
+}
+
+fn tables_of(column: usize, chip: Chip) -> Result<[Table; 8]> {
+    // These have no limits, so that nothing is ever tuned to them.
+    let table = |title: &str, what: &str, rows: &mut dyn Iterator<Item = Result<Row>>| {
+        Table::new(format!("Held out: {title}, {chip}: {what}"), ESTIMATES, [f64::INFINITY; 2], rows)
     };
-    let bert = BERT.into_iter().flat_map(|([width, tokens], cycles)| {
+    let products = |index: usize, figure| {
+        PRODUCTS.iter().map(move |&(sizes, figures)| product_with_addition(chip, sizes, figures[column][index], figure))
+    };
+    let mut bert = BERT.into_iter().flat_map(|([width, tokens], cycles)| {
         let layers = [
             (1, [tokens, width, 3 * width]),
             (width / 64, [tokens, 64, tokens]),
@@ -81,22 +142,24 @@ pub fn tables() -> Result<[Table; 5]> {
             (1, [tokens, width, 4 * width]),
             (1, [tokens, 4 * width, width]),
         ];
-        layers.into_iter().zip(cycles).map(|((groups, sizes), cycles)| dense_layer(Gc2, F16, groups, sizes, cycles))
+        let row = |((groups, sizes), cycles)| dense_layer(chip, F16, groups, sizes, cycles);
+        layers.into_iter().zip(cycles[column]).map(row)
     });
-    let resnet = RESNET.into_iter().map(|(sizes, cycles)| convolution(Gc2, 1, sizes, cycles));
-    let depthwise = DEPTHWISE.into_iter().map(|([side, channels, stride], cycles)| {
-        convolution(Gc2, channels, [side, channels, channels, 3, stride], cycles)
+    let mut small = SMALL_LAYERS.iter().map(|&(it, sizes, cycles)| dense_layer(chip, it, 1, sizes, cycles[column]));
+    let mut convolutions = CONVOLUTIONS.iter().map(|&(sizes, cycles)| convolution(chip, 1, sizes, cycles[column]));
+    let mut depthwise = DEPTHWISE.iter().map(|&([side, channels, stride], cycles)| {
+        convolution(chip, channels, [side, channels, channels, 3, stride], cycles[column])
     });
+    let mut pools = POOLS.iter().map(|&(sizes, cycles)| pooling(chip, sizes, cycles[column]));
+    let mut embeddings = EMBEDDINGS.iter().map(|&(sizes, cycles)| embedding(chip, sizes, cycles[column]));
     Ok([
-        table("`c + a @ b` in f16, gc2: cycles", products(0, on_chip))?,
-        table("`c + a @ b` in f16, gc2: total bytes", products(1, total_bytes))?,
-        table("training steps of BERT's layers, gc2: cycles", bert)?,
-        table("training steps of ResNet-50's convolutions, gc2: cycles", resnet)?,
-        table("training steps of MobileNet's depthwise convolutions, gc2: cycles", depthwise)?,
+        table("`c + a @ b` in f16", "cycles", &mut products(0, on_chip))?,
+        table("`c + a @ b` in f16", "total bytes", &mut products(1, total_bytes))?,
+        table("BERT's dense layers", "cycles", &mut bert)?,
+        table("small dense layers", "cycles", &mut small)?,
+        table("convolutions", "cycles", &mut convolutions)?,
+        table("depthwise convolutions", "cycles", &mut depthwise)?,
+        table("max pooling", "cycles", &mut pools)?,
+        table("embeddings", "cycles", &mut embeddings)?,
     ])
-}
-
-/// These have no limits, so that nothing is ever tuned to them.
-fn table(title: &str, rows: impl Iterator<Item = Result<Row>>) -> Result<Table> {
-    Table::new(format!("Held out: {title}"), ESTIMATES, [f64::INFINITY; 2], rows)
 }

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use popart::DataType::{F16, F32};
-use popart::ops::{Conv2d, Max, Sum, matmul, square};
+use popart::DataType::{F16, F32, I32};
+use popart::ops::{Conv2d, Max, MaxPool2d, Sum, Take, cast, matmul, square};
 use popart::{
     Builder, Chip, DataType, Device, InferenceSession, IpuModel, Op, Profile, Result, SessionOptions, Tensor,
     TensorInfo, grad,
@@ -14,6 +14,9 @@ pub const ESTIMATES: &str = "Graphcore's estimates";
 
 /// What reading the cycle counter adds to a measurement.
 const COUNTER_CYCLES: u64 = 45;
+
+/// In the order of the tables' columns.
+pub const CHIPS: [Chip; 2] = [Chip::Gc200, Chip::Gc2];
 
 pub struct Row {
     pub name: String,
@@ -69,7 +72,7 @@ impl Table {
 
 pub fn tables() -> Result<Vec<Table>> {
     let mut tables = vec![one_amp_vertex()?, one_addition()?, whole_chip_products()?];
-    for (column, chip) in [Chip::Gc200, Chip::Gc2].into_iter().enumerate() {
+    for (column, chip) in CHIPS.into_iter().enumerate() {
         tables.extend(products_with_addition(column, chip)?);
         tables.push(layers(column, chip)?);
     }
@@ -254,6 +257,26 @@ pub fn convolution(chip: Chip, groups: usize, sizes: [usize; 5], cycles: u64) ->
     let name = format!("{window} × {window} by {stride} on {side}², {channels} to {filters}");
     Workload::new(chip, F16, &shapes.each_ref().map(|shape| &shape[..]))
         .row(name, cycles, on_chip, |x| training_step(x, |x, weights| op().apply((x, weights, None))))
+}
+
+/// The largest of each window of 3 in one image, and its gradient.
+pub fn pooling(chip: Chip, [side, channels, stride]: [usize; 3], cycles: u64) -> Result<Row> {
+    let padding = usize::from(stride == 1);
+    let pooled = (side + 2 * padding - 3) / stride + 1;
+    let workload = Workload::new(chip, F16, &[&[1, channels, side, side], &[1, channels, pooled, pooled]]);
+    workload.row(format!("3 × 3 by {stride} on {side}², {channels} channels"), cycles, on_chip, |x| {
+        let y = MaxPool2d::new(3).stride(stride).padding(padding).apply(x[0]);
+        vec![y, grad(Sum::new().apply(y * x[1]), x[0])]
+    })
+}
+
+/// Looking rows up in a table, and updating them.
+pub fn embedding(chip: Chip, [rows, columns, count]: [usize; 3], cycles: u64) -> Result<Row> {
+    let workload = Workload::new(chip, F16, &[&[rows, columns], &[count], &[count, columns]]);
+    workload.row(format!("{count} of {rows} rows of {columns}"), cycles, on_chip, |x| {
+        let y = Take::new().axis(0).apply((x[0], cast(x[1], I32)));
+        vec![y, x[0] - grad(Sum::new().apply(y * x[2]), x[0])]
+    })
 }
 
 fn layers(column: usize, chip: Chip) -> Result<Table> {

@@ -99,7 +99,7 @@ fn failures_name_the_handle_and_leave_the_session_usable() -> Result<()> {
         session.connect_host_function("early", add)?;
         assert_fails(session.prepare_device(), &["host function 'early' is unknown"]);
         assert_fails(session.connect_host_function("late", add), &["host function 'late' is unknown"]);
-        assert_fails(call(&mut session), &["host function '' isn't connected", file!()]);
+        assert_fails(call(&mut session), &["host function '' isn't connected", "the node of 'c'"]);
 
         session.connect_host_function("", |_, _| Err(Error::new("no luck")))?;
         assert_fails(call(&mut session), &["host function '': no luck"]);

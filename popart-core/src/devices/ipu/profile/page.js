@@ -16,7 +16,7 @@ const PHASES = [
 ];
 const BALANCE = "#7fb77e";
 const BUBBLE = "#d1242f22";
-const LONG = ["What", "Source", "Codelet"];
+const CELL_CLASSES = { What: "long", Source: "long source", Codelet: "long" };
 const MOST_ROWS = 500;
 const LEFT = 66;
 const BOTTOM = 18;
@@ -313,7 +313,8 @@ function table(id, rows, columns, sortedBy, choose) {
     for (const row of kept.slice(0, MOST_ROWS)) {
       const line = add(body, "tr");
       for (const [title, value, format] of columns) {
-        const cell = add(line, "td", format ? format(value(row)) : value(row), format ? "number" : LONG.includes(title) ? "long" : "");
+        const cell = add(line, "td", "", format ? "number" : CELL_CLASSES[title]);
+        add(cell, "span", format ? format(value(row)) : value(row)).dir = "ltr";
         if (format === percent) cell.style.setProperty("--part", cell.textContent);
         if (!format) cell.title = cell.textContent;
       }
