@@ -10,11 +10,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
-from report import Measurement, publish, row, table_head
+from report import Measurement, publish, recall, row, table_head
 from workers import First, Worker, build
 from works import LOAD, WORKS, Work
 
 TURN_SECONDS = 0.2
+# The latest measurement of each row, so that one row can be taken again.
+KEPT = Path("target/compare/measurements")
 # How far a result may be from popart's, as a share of its largest element.
 TOLERANCES = {"f32": 2e-4, "avx2": 2e-4, "f16": 2e-4, "bf16": 6e-2}
 
@@ -70,12 +72,10 @@ def main() -> None:
     models = os.environ.get("POPART_MODELS", "target/compare/models")
     parser.add_argument("--models", type=Path, default=models, help="where ONNX files are kept (or POPART_MODELS)")
     parser.add_argument("--worker", type=Path, help="a build of benches/compare to use as it is")
-    parser.add_argument("--publish", action="store_true", help="write the figures and the chart into docs/")
+    parser.add_argument("--publish", action="store_true", help="write the latest of every row into docs/, with a chart")
     options = parser.parse_args()
     if unknown := set(options.works) - set(names):
         parser.error(f"unknown work: {', '.join(sorted(unknown))}")
-    if options.publish and options.works:
-        parser.error("--publish takes all the work")
     if not all(0 < threads <= len(os.sched_getaffinity(0)) for threads in options.threads) or options.rounds < 1:
         parser.error("--threads must be from 1 to the number of cores, and --rounds at least 1")
     options.worker = options.worker or build()
@@ -86,10 +86,11 @@ def main() -> None:
         if work.name in (options.works or names):
             for found in compare(work, options):
                 measurements.append(found)
+                found.keep(KEPT)
                 print(row(found), flush=True)
     print("", *dict.fromkeys(note for found in measurements for note in found.notes()), sep="\n")
     if options.publish:
-        publish(measurements, Path("docs"))
+        publish(recall(KEPT), Path("docs"))
 
 
 if __name__ == "__main__":

@@ -1,13 +1,14 @@
 """What was measured, as a table, as notes and as the figures of docs/performance.md."""
 
+import json
 import os
-import re
 import statistics
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from chart import Bar, chart
-from works import LOAD, TINY, Work
+from works import DECODERS, HAS_AVX512, LOAD, PROCESSOR, RUNTIMES, TINY, TRAINERS, WORKS, Work
 
 PEERS = ("onnxruntime", "openvino", "pytorch", "jax")
 NAMES = {"openvino": "OpenVINO", "pytorch": "PyTorch", "jax": "JAX", "memory": "a bare pass over memory"}
@@ -28,6 +29,10 @@ class Measurement:
 
     def add(self, runtime: str, ms: float) -> None:
         self.turns.setdefault(runtime, []).append(ms)
+
+    def keep(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / f"{self.work.name}.{self.threads}.json").write_text(json.dumps(vars(self) | {"work": None}))
 
     def ms(self, runtime: str) -> float:
         return statistics.median(self.turns[runtime])
@@ -57,6 +62,14 @@ class Measurement:
         return []
 
 
+def recall(folder: Path) -> list[Measurement]:
+    """What has been kept, in the table's order."""
+    files = [(work, sorted(folder.glob(f"{work.name}.*.json"))) for work in WORKS]
+    if missing := [work.name for work, paths in files if not paths]:
+        sys.exit(f"nothing is published until these are measured too: {' '.join(missing)}")
+    return [Measurement(**json.loads(path.read_text()) | {"work": work}) for work, paths in files for path in paths]
+
+
 def name(runtime: str) -> str:
     return NAMES.get(runtime, runtime)
 
@@ -83,7 +96,6 @@ def row(found: Measurement) -> str:
 
 
 def machine(measurements: list[Measurement]) -> str:
-    facts = dict(re.findall(r"^(model name|cpu family)\s*: (.*?)\s*$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
     peaks: dict[int, list[float]] = {}
     for found in measurements:
         if found.work.gflop:
@@ -91,8 +103,13 @@ def machine(measurements: list[Measurement]) -> str:
     peak = " and ".join(f"{statistics.median(rates):.0f} GFLOP/s on {threads(count)}" for count, rates in peaks.items())
     versions = {runtime: version for found in measurements for runtime, version in found.versions.items()}
     peers = ", ".join(f"{name(peer)} {versions[peer]}" for peer in PEERS)
-    processor = f"{facts.get('model name', 'an unnamed processor')} (family {facts.get('cpu family', 'unknown')})"
-    return f"Measured on {os.cpu_count()} cores of {processor}, against {peers}.\nThe measured peak was {peak}."
+    processor = f"{PROCESSOR.get('model name', 'an unnamed processor')} (family {PROCESSOR.get('cpu family', '?')})"
+    vectors = "AVX-512" if HAS_AVX512 else "no AVX-512"
+    halves = "" if "avx512_bf16" in PROCESSOR.get("flags", "") else "no "
+    return (
+        f"Measured on {os.cpu_count()} cores of {processor}, with {vectors} and {halves}bf16 instructions.\n"
+        f"The peers were {peers}.\nThe measured peak was {peak}."
+    )
 
 
 def publish(measurements: list[Measurement], docs: Path) -> None:
@@ -102,6 +119,8 @@ def publish(measurements: list[Measurement], docs: Path) -> None:
     before, after = page.read_text().split(start)[0], page.read_text().split(end)[1]
     page.write_text(f"{before}{start}\n{figures}\n{end}{after}")
 
-    charted = [it for it in measurements if it.work not in (TINY, LOAD) and set(it.work.peers) <= set(PEERS)]
+    # These have two peers each, and scales that are alike.
+    charted = [it for it in measurements if it.work.peers in (RUNTIMES, DECODERS, TRAINERS)]
     bars = [Bar(it.work.title, threads(it.threads), it.ratio(), name(it.fastest_peer())) for it in charted]
-    (docs / "performance.svg").write_text(chart(bars))
+    (docs / "images").mkdir(exist_ok=True)
+    (docs / "images/speed.svg").write_text(chart(bars))

@@ -4,6 +4,7 @@ A work's folder has `inputs.safetensors`, whose names are positions, and `model.
 """
 
 import os
+import re
 import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -17,6 +18,9 @@ from safetensors.numpy import save_file
 
 Array = np.ndarray[Any, Any]
 Random = np.random.Generator
+
+PROCESSOR = dict(re.findall(r"^(\w[\w ]*?)\s*: (.*?)\s*$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+HAS_AVX512 = "avx512f" in PROCESSOR.get("flags", "")
 
 
 @dataclass(frozen=True)
@@ -105,6 +109,7 @@ def transformer() -> dict[str, tuple[int, ...]]:
 
 
 RUNTIMES = ("onnxruntime", "openvino")
+DECODERS = ("onnxruntime", "pytorch")
 TRAINERS = ("pytorch", "jax")
 CHAIN = """chain (float[n] a, float[n] b, float[n] c) => (float[n] y)
     { p = Mul(a, b) s = Add(p, c) t = Tanh(s) g = Sigmoid(a) y = Mul(t, g) }"""
@@ -117,7 +122,7 @@ DECODE = Work(
     "decode",
     "distilgpt2, 32 tokens",
     "decode",
-    ("onnxruntime", "pytorch"),
+    DECODERS,
     1.1,
     lambda _: [np.array([[464]])],
     "distilgpt2",
@@ -150,6 +155,7 @@ WORKS = [
             variant=variant,
         )
         for variant, label in [("bf16", "bf16"), ("avx2", "AVX2")]
+        if variant != "avx2" or HAS_AVX512
         for work in (MINILM, RESNET18)
     ),
     DECODE,
