@@ -8,6 +8,7 @@ use std::{env, fs, io};
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
 use tempfile::NamedTempFile;
+use ureq::tls::{RootCerts, TlsConfig};
 
 /// A folder in the user's cache that has these files of a repository. Each is downloaded once.
 pub fn fetch(repository: &str, files: &[&str]) -> Result<PathBuf> {
@@ -22,13 +23,14 @@ pub fn fetch(repository: &str, files: &[&str]) -> Result<PathBuf> {
 
 /// The file appears only when it is whole.
 fn download(url: &str, path: &Path) -> Result<()> {
-    let response = ureq::get(url).call()?;
-    let bytes = response.header("content-length").and_then(|length| length.parse().ok()).unwrap_or(0);
+    let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build();
+    let body = ureq::Agent::config_builder().tls_config(tls).build().new_agent().get(url).call()?.into_body();
+    let bytes = body.content_length().unwrap_or(0);
     let bar = ProgressBar::new(bytes).with_style(ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes}")?);
     let folder = path.with_file_name("");
     fs::create_dir_all(&folder)?;
     let mut file = NamedTempFile::new_in(folder)?;
-    io::copy(&mut bar.wrap_read(response.into_reader()), &mut file)?;
+    io::copy(&mut bar.wrap_read(body.into_reader()), &mut file)?;
     file.persist(path)?;
     Ok(())
 }
