@@ -97,11 +97,14 @@ mod manual {
 
     pages! {
         readme: "README.md",
+        command: "docs/command.md",
         custom_ops: "docs/custom-ops.md",
         distributed: "docs/distributed.md",
+        fine_tuning: "docs/fine-tuning.md",
         language: "docs/language.md",
         ipu_fitting: "docs/ipu-fitting.md",
         ipu_model: "docs/ipu-model.md",
+        onnx: "docs/onnx.md",
         ops: "docs/ops.md",
         options: "docs/options.md",
         pipelining: "docs/pipelining.md",

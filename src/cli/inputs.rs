@@ -43,6 +43,17 @@ impl Files {
     }
 }
 
+/// Refuses inputs that lack one which the model needs.
+pub fn check_all_given(model: &Model, given: &[Option<TensorData>]) -> Result<()> {
+    let parameters = model.parameters();
+    match parameters.iter().zip(given).find(|(parameter, data)| data.is_none() && !parameter.is_optional) {
+        Some((it, _)) => {
+            Err(Error::new(format!("input '{}' is missing; give it with --input: {}", it.name, listing(parameters))))
+        }
+        None => Ok(()),
+    }
+}
+
 /// The input that an argument names, and its file. A name or a path may have an `=` of its own.
 fn named<'a>(argument: &'a OsString, parameters: &[Parameter]) -> Result<Option<(usize, &'a Path)>> {
     let Some(text) = argument.to_str() else { return Ok(None) };

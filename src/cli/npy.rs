@@ -5,6 +5,7 @@ use std::io::{Read, Write};
 use std::path::Path;
 
 use ndarray::ArrayViewD;
+use popart_core::types::file::{open, wrong_format};
 use serde::Deserialize;
 
 use super::in_file;
@@ -40,7 +41,7 @@ pub fn read(path: &Path) -> Result<TensorData> {
 }
 
 fn decode(path: &Path) -> Result<TensorData> {
-    let (mut file, length) = popart_core::onnx::open_file(path)?;
+    let (mut file, length) = open(path)?;
     let mut start = Vec::new();
     (&mut file).take(MAX_HEADER as u64).read_to_end(&mut start)?;
     let (header, offset) = header(&start)?;
@@ -83,7 +84,7 @@ fn header(start: &[u8]) -> Result<(Header, usize)> {
         Some(&[1, _, a, b, ref rest @ ..]) => (u32::from_le_bytes([a, b, 0, 0]), rest),
         Some(&[2 | 3, _, a, b, c, d, ref rest @ ..]) => (u32::from_le_bytes([a, b, c, d]), rest),
         Some(_) => return Err(Error::new("it is truncated, or of an unknown version")),
-        None => return Err(popart_core::onnx::wrong_format(start, "a NumPy array")),
+        None => return Err(wrong_format(start, "a NumPy array")),
     };
     let text = rest.get(..length as usize).ok_or_else(|| Error::new("its header is truncated, or too long"))?;
     // Python's literal differs from JSON only in spelling.

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::{Args, ValueEnum};
 use popart_core::onnx::write_tensor;
 
-use super::inputs::Files;
+use super::inputs::{Files, check_all_given};
 use super::{Runtime, in_file, npy, print};
 use crate::{Result, TensorData, onnx};
 
@@ -17,7 +17,7 @@ pub struct Run {
     #[arg(long, value_name = "DIR", default_value = ".")]
     output_dir: PathBuf,
     /// NumPy's format, or TensorProto
-    #[arg(long, value_enum, default_value_t = Format::Npy)]
+    #[arg(long, value_name = "FORMAT", value_enum, default_value_t = Format::Npy)]
     output_format: Format,
     #[command(flatten)]
     runtime: Runtime,
@@ -33,6 +33,7 @@ impl Run {
     pub fn execute(self) -> Result<()> {
         let model = onnx::load(&self.files.model)?;
         let inputs = self.files.read(&model)?;
+        check_all_given(&model, &inputs)?;
         let mut session = self.runtime.session(model)?;
         let outputs: Vec<TensorData> = session.call(inputs).map_err(in_file(&self.files.model))?;
         std::fs::create_dir_all(&self.output_dir).map_err(in_file(&self.output_dir))?;

@@ -7,45 +7,8 @@ use std::path::Path;
 use prost::Message;
 use prost::bytes::Buf;
 
-use crate::types::{Error, Result, ensure};
-
-const LFS_POINTER: &[u8] = b"version https://git-lfs";
-
-/// What other kinds of file have at which offset.
-const IMPOSTORS: &[(usize, &[u8], &str)] = &[
-    (0, LFS_POINTER, "a Git LFS pointer; fetch the real file with `git lfs pull`"),
-    (0, b"PK\x03\x04", "a zip archive, such as a PyTorch checkpoint or NumPy's .npz"),
-    (0, b"\x1f\x8b", "compressed with gzip"),
-    (0, b"\x93NUMPY", "a NumPy array"),
-    (0, b"GGUF", "a GGUF file"),
-    (0, b"\x89HDF", "an HDF5 file"),
-    (0, b"<!DOCTYPE", "a web page"),
-    (0, b"<!doctype", "a web page"),
-    (0, b"<html", "a web page"),
-    (4, b"\0\0\0\0{\"", "a safetensors file"),
-    (4, b"ORTM", "in onnxruntime's own format"),
-    (4, b"TFL3", "a TensorFlow Lite model"),
-];
-
-/// Opens a regular file, and gives its length. Anything else might block or never end.
-pub fn open(path: &Path) -> Result<(File, u64)> {
-    let metadata = path.metadata()?;
-    ensure!(
-        metadata.is_file(),
-        "it is {}",
-        if metadata.is_dir() { "a folder, not a file" } else { "not a regular file" }
-    );
-    Ok((File::open(path)?, metadata.len()))
-}
-
-/// As [`open`], for a file of raw bytes, which only Git LFS's stand-in is known not to be.
-pub fn open_raw(path: &Path) -> Result<(File, u64)> {
-    let ((mut file, length), mut start) = (open(path)?, [0; LFS_POINTER.len()]);
-    match file.read_exact(&mut start) {
-        Ok(()) if start == LFS_POINTER => Err(wrong_format(&start, "the data")),
-        _ => Ok((file, length)),
-    }
-}
+use crate::types::file::{impostor, open, wrong_format};
+use crate::types::{Error, Result};
 
 /// Decodes a file that should hold `what`.
 pub fn read<M: Message + Default>(path: &Path, what: &str) -> Result<M> {
@@ -63,20 +26,6 @@ pub fn decode<M: Message + Default>(bytes: impl Buf, what: &str) -> Result<M> {
         return Err(wrong_format(bytes.chunk(), what));
     }
     M::decode(bytes).map_err(|error| Error::new(format!("it is truncated, damaged or not {what} ({error})")))
-}
-
-/// The error for a file that begins like this, and so isn't `what`.
-pub fn wrong_format(start: &[u8], what: &str) -> Error {
-    Error::new(match impostor(start) {
-        _ if start.is_empty() => format!("it is empty, and should be {what}"),
-        Some(kind) => format!("it is not {what}, but {kind}"),
-        None => format!("it is not {what}"),
-    })
-}
-
-fn impostor(start: &[u8]) -> Option<&'static str> {
-    let has = |offset: usize, magic| start.get(offset..).is_some_and(|rest| rest.starts_with(magic));
-    IMPOSTORS.iter().find(|(offset, magic, _)| has(*offset, magic)).map(|(.., kind)| *kind)
 }
 
 /// A file as a buffer. A buffer can't fail, so after an error it gives bytes that end the decoding.

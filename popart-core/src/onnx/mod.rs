@@ -12,7 +12,6 @@ mod tensors;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-pub use file::{open as open_file, wrong_format};
 pub use operators::supported_ops;
 use prost::Message;
 

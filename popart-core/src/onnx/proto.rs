@@ -101,9 +101,9 @@ pub struct Attribute {
     /// A [`Graph`], left encoded so that the limit on nesting is ours and not the decoder's.
     #[prost(bytes = "bytes", optional, tag = "6")]
     pub graph: Option<Bytes>,
-    #[prost(float, repeated, tag = "7")]
+    #[prost(float, repeated, packed = "false", tag = "7")]
     pub floats: Vec<f32>,
-    #[prost(int64, repeated, tag = "8")]
+    #[prost(int64, repeated, packed = "false", tag = "8")]
     pub ints: Vec<i64>,
     #[prost(bytes = "vec", repeated, tag = "9")]
     pub strings: Vec<Vec<u8>>,
@@ -196,7 +196,7 @@ pub struct Entry {
 /// All of a tensor but its raw data.
 #[derive(Clone, Message)]
 pub struct TensorFields {
-    #[prost(int64, repeated, tag = "1")]
+    #[prost(int64, repeated, packed = "false", tag = "1")]
     pub dims: Vec<i64>,
     #[prost(int32, tag = "2")]
     pub data_type: i32,

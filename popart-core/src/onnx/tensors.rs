@@ -1,12 +1,12 @@
 //! Tensors, to and from their messages.
 
 use std::io::{Read, Seek, SeekFrom};
-use std::path::{Component, Path};
+use std::path::Path;
 
 use super::data_types::{bits, code, from_code};
-use super::{file, proto};
+use super::proto;
 use crate::ir::VariableKind;
-use crate::types::{DataType, Dims, Error, Result, TensorData, TensorInfo, bail, ensure};
+use crate::types::{DataType, Dims, Error, Result, TensorData, TensorInfo, bail, ensure, file};
 
 /// A tensor's value. External data are looked for in `folder`.
 pub fn decode(tensor: &proto::Tensor, folder: Option<&Path>) -> Result<TensorData> {
@@ -111,10 +111,10 @@ fn external(entries: &[proto::Entry], size: usize, folder: Option<&Path>) -> Res
     };
     let Some(location) = entry("location") else { bail!("its external data have no location") };
     let read = || {
-        // The path is judged as written, because Hugging Face's cache is made of links that lead elsewhere.
-        let is_inside =
-            Path::new(location).components().all(|it| matches!(it, Component::Normal(_) | Component::CurDir));
-        ensure!(is_inside, "the path is absolute or has '..', and must stay inside the model's folder");
+        ensure!(
+            file::stays_inside(location),
+            "the path is absolute or has '..', and must stay inside the model's folder"
+        );
         let Some(folder) = folder else { bail!("only a model that is loaded from a file can have any") };
         let (offset, length) = (number("offset")?.unwrap_or(0), number("length")?.unwrap_or(size as u64));
         ensure!(length == size as u64, "the tensor takes {size} bytes, but its length is {length}");

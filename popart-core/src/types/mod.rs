@@ -1,8 +1,9 @@
-//! What every stage speaks of: errors, origins, element types, shapes and data.
+//! What every stage speaks of: errors, origins, element types, shapes, data and files.
 
 mod data;
 mod element;
 mod error;
+pub mod file;
 mod info;
 mod origin;
 mod remote;

@@ -1,8 +1,10 @@
 //! What an export holds, and loading it again.
 
 use popart::prelude::*;
-use popart::{Result, onnx};
+use popart::{Model, Result, onnx};
 
+use super::message::{graph, model, node};
+use super::session;
 use crate::common::{assert_fails, devices};
 
 #[custom_op(domain = "com.example", version = 1, signature = (x: f32[..s]) -> f32[..s])]
@@ -65,6 +67,24 @@ fn a_training_session_exports_its_current_weights() -> Result<()> {
     assert_fails(training.export_onnx(&path, &[f32s([2, 3])]), &["input 'x' must be f32[batch, 2]"]);
     assert_fails(training.export_onnx(path.join("m.onnx"), &[f32s([2, 2])]), &["1.onnx/m.onnx"]);
     assert_eq!(folder.path().read_dir()?.count(), 1);
+    Ok(())
+}
+
+#[test]
+fn shapes_that_follow_an_input_or_a_state_are_refused() -> Result<()> {
+    graph! {
+        fn growing(body: &Model) -> f32[_] {
+            state length: i64[1] = init::ones();
+            length += 1;
+            body(length = length)[0]
+        }
+    }
+    let zeros = model(graph(&["length: i64[1]"], [node("y = ConstantOfShape(length)")], &["y"]));
+    let length = TensorInfo::new(DataType::I64, [1]);
+    assert_fails(session(&zeros)?.model_proto(&[length]), &["depends on the value of input 'length'"]);
+    let mut growing = InferenceSession::new(growing::model(&onnx::from_bytes(zeros.as_ref())?), &Device::cpu())?;
+    assert_eq!([growing.call::<Array1<f32>>(())?.len(), growing.call::<Array1<f32>>(())?.len()], [2, 3]);
+    assert_fails(growing.model_proto(&[]), &["depends on the value of 'length'"]);
     Ok(())
 }
 

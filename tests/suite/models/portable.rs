@@ -81,6 +81,20 @@ fn maps() -> Result<()> {
     })?;
     check("bits", &[&INTEGERS[..], &[Bool]].concat(), |x, y| vec![!x, x & y, x | y, x ^ y])?;
     check("shifts", &INTEGERS, |x, y| vec![x << (y & 3), x >> (y & 3)])?;
+    check("casts", &FLOATS, |x, y| {
+        // Quotients by 0 are infinite or NaN.
+        let large = [x * 200, x * 2000 / y, x / (y * 0), cast(x, F32) * 1e19];
+        INTEGERS.into_iter().flat_map(|to| large.map(|x| cast(x, to))).collect()
+    })?;
+    check("bitcasts", &[I32], |x, y| vec![bitcast(x, U32), bitcast(less(x, y), U8)])?;
+    check("narrow", &[F32], |x, _| {
+        let moved = |x| [concat([flip(x), x]), reshape(transpose(x), [-1]), take(x, constant(array![5, 0]))];
+        [F8E4M3FN, F8E5M2, I4, U4]
+            .into_iter()
+            .flat_map(|to| moved(cast(round(x) + 1, to)))
+            .map(|x| cast(x, F32))
+            .collect()
+    })?;
     check("storage", &[F32], |x, _| {
         let narrowed = [F8E4M3FN, F8E4M3FNUZ, F8E5M2, F8E5M2FNUZ].map(|narrow| cast(cast(x * 1.1, narrow), F32));
         [&narrowed[..], &[bitcast(x, I32)]].concat()

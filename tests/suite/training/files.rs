@@ -178,7 +178,7 @@ fn broken_files_are_refused_by_name_and_cause() -> Result<()> {
         (whole[..whole.len() - 1].into(), "truncated"),
         ([&whole[..], &[0]].concat(), "belong to no array"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n".into(), "Git LFS pointer"),
-        (b"PK\x03\x04 and the rest of an archive".into(), "as PyTorch writes"),
+        (b"PK\x03\x04 and the rest of an archive".into(), "such as a PyTorch checkpoint"),
         (b"\x93NUMPY\x01\x00v\x00{'descr': '<f4'}".into(), "not a safetensors file"),
         ([&u64::MAX.to_le_bytes()[..], b"{}"].concat(), "header claims"),
         (file("{\"w\": 1", &[]), "header is invalid"),

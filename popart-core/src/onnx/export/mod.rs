@@ -12,12 +12,13 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use prost::Message;
+use rustc_hash::FxHashSet;
 
 use super::{about, proto};
-use crate::ir::{Builder, Graph, Values};
+use crate::ir::{Builder, Graph, Kind, Node, Values};
 use crate::passes::{lower_to_primitives, prune};
 use crate::session::{Session, replace_file};
-use crate::types::{Result, TensorInfo, ensure};
+use crate::types::{Result, TensorInfo, bail, ensure};
 
 /// The largest message that Protocol Buffers' readers accept.
 const MAX_MESSAGE: usize = i32::MAX as usize;
@@ -50,7 +51,26 @@ impl Builder {
 }
 
 fn export(name: &str, graph: &Graph, values: &Values) -> Result<proto::Model> {
+    check_guards(graph)?;
     writer::model(name, &prune(portable::rewrite(lower_to_primitives(graph, false)?)?), values)
+}
+
+/// A file's shapes are fixed, so they can't follow a variable that changes from run to run.
+fn check_guards(graph: &Graph) -> Result<()> {
+    let assigned = |node: &Node| if let Kind::Assign(it) = &node.kind { Some(it.name.clone()) } else { None };
+    let assigned: FxHashSet<_> = graph.nodes.iter().filter_map(assigned).collect();
+    let mut follows = vec![None; graph.tensor_count()];
+    for node in &graph.nodes {
+        let variable = match &node.kind {
+            Kind::Variable(variable) => assigned.get(&variable.name),
+            _ => node.inputs.iter().find_map(|input| follows[input.index()]),
+        };
+        node.outputs.iter().for_each(|output| follows[output.index()] = variable);
+    }
+    match graph.guards.iter().find_map(|guard| follows[guard.tensor.index()]) {
+        Some(name) => bail!("a shape depends on the value of '{name}', which changes from run to run"),
+        None => Ok(()),
+    }
 }
 
 fn encode(model: &proto::Model) -> Result<Vec<u8>> {

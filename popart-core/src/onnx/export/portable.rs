@@ -11,11 +11,10 @@ use crate::types::{DataType, Result, TensorData, TensorInfo};
 
 /// A graph of primitives with the same results, each of which is one ONNX op or a few.
 pub fn rewrite(mut graph: Graph) -> Result<Graph> {
+    let (settings, mut has_changed) = (|| Settings { expansion: Expansion::All, ..Settings::default() }, true);
     // What replaces a primitive may need replacing in turn, but is always simpler.
-    loop {
-        let mut has_changed = false;
-        let settings = Settings { expansion: Expansion::All, ..Settings::default() };
-        graph = rebuild(&graph, settings, &mut |node, inputs| {
+    while std::mem::take(&mut has_changed) {
+        graph = rebuild(&graph, settings(), &mut |node, inputs| {
             let outputs = match &node.kind {
                 Kind::Control(Control::Call(callee)) => replay(callee, inputs, &mut |_, _| None),
                 Kind::Primitive(primitive) => vec![replace(primitive, inputs)?],
@@ -24,9 +23,27 @@ pub fn rewrite(mut graph: Graph) -> Result<Graph> {
             has_changed = true;
             Some(outputs)
         })?;
-        if !has_changed {
-            return Ok(graph);
+    }
+    // This leaves a cast of the kind that it replaces, so it is done once.
+    rebuild(&graph, settings(), &mut |node, inputs| match node.kind {
+        Kind::Primitive(Primitive::Map(Function::Cast(to))) if to.is_integer() && inputs[0].data_type().is_float() => {
+            Some(vec![saturated(inputs[0], to)])
         }
+        _ => None,
+    })
+}
+
+/// Floats as integers, which stop at the ends of their range and take NaN to 0. ONNX's cast leaves both undefined.
+fn saturated(x: Tensor, to: DataType) -> Tensor {
+    let x = if to.size() <= 2 { widened(x) } else { converted(x, DataType::F64) };
+    let beyond = 2f64.powi(8 * to.size() as i32 - i32::from(!to.is_unsigned()));
+    let (lowest, highest) = (if to.is_unsigned() { 0.0 } else { -beyond }, beyond.next_down().floor());
+    let number = map(Function::Select, [map(Function::Equal, [x, x]), x, 0.0.into()]);
+    let inside = converted(map(Function::Max, [map(Function::Min, [number, highest.into()]), lowest.into()]), to);
+    // No float is the largest 64-bit integer.
+    match (beyond - highest) as i32 - 1 {
+        0 => inside,
+        shortfall => inside + converted(map(Function::Less, [highest.into(), x]), to) * shortfall,
     }
 }
 
@@ -38,7 +55,9 @@ fn replace(original: &Primitive, inputs: &[Tensor]) -> Option<Tensor> {
     }
     let x = inputs[0];
     let simpler = match original {
-        Primitive::Map(function) => function_of(*function, x, inputs[inputs.len() - 1]),
+        Primitive::Map(function) => {
+            function_of(*function, x, inputs[inputs.len() - 1]).or_else(|| function_of_doubles(*function, x))
+        }
         Primitive::Pad(axes) => {
             axes.iter().position(|pad| pad.between > 0).map(|axis| spread(x, inputs[1], axes, axis))
         }
@@ -65,6 +84,9 @@ fn function_of(function: Function, x: Tensor, y: Tensor) -> Option<Tensor> {
     let equal = |x, y| map(Function::Equal, [x, y]);
     Some(match function {
         Function::NotEqual => !equal(x, y),
+        Function::Bitcast(to) if to.is_integer() && (x.data_type().is_integer() || x.data_type() == DataType::Bool) => {
+            converted(x, to)
+        }
         Function::Expm1 => map(Function::Tanh, [x * 0.5]) * (map(Function::Exp, [x]) + 1.0),
         Function::Log1p => in_full_precision(x, |x| {
             // Dividing by what was really added to 1 cancels the rounding of the sum.
@@ -88,12 +110,37 @@ fn function_of(function: Function, x: Tensor, y: Tensor) -> Option<Tensor> {
     })
 }
 
+/// The functions that onnxruntime lacks in `f64`.
+fn function_of_doubles(function: Function, x: Tensor) -> Option<Tensor> {
+    use Function::*;
+    let of = |function, x| map(function, [x]);
+    let complement = || of(Sqrt, (1.0 - x) * (1.0 + x));
+    Some(match function {
+        _ if x.data_type() != DataType::F64 => return None,
+        Tan => of(Sin, x) / of(Cos, x),
+        Asin => of(Atan, x / complement()),
+        Acos => map(Atan2, [complement(), x]),
+        Sinh => of(Tanh, x) * of(Cosh, x),
+        Cosh => (of(Exp, x) + of(Exp, -x)) * 0.5,
+        Asinh => {
+            let (size, inverse) = (of(Abs, x), 1.0 / of(Abs, x));
+            of(Sign, x) * of(Log1p, size + size / (inverse + of(Sqrt, inverse * inverse + 1.0)))
+        }
+        Acosh => of(Log1p, x - 1.0 + of(Sqrt, x - 1.0) * of(Sqrt, x + 1.0)),
+        Atanh => (of(Log1p, x) - of(Log1p, -x)) * 0.5,
+        // These have no closed form, but are bounded, so `f32` loses only digits.
+        Atan | Erf => converted(of(function, converted(x, DataType::F32)), DataType::F64),
+        _ => return None,
+    })
+}
+
 /// The primitive in a wider type, if runtimes commonly lack it in its own.
 fn in_common_type(original: &Primitive, inputs: &[Tensor], result: &TensorInfo) -> Option<Tensor> {
     use {DataType::*, Function::*};
     let own = inputs[usize::from(*original == Primitive::Map(Select))].data_type();
     let common = match (original, own) {
         (Primitive::Map(Cast(_) | Bitcast(_) | Not | And | Or | Xor | ShiftLeft | ShiftRight), _) => return None,
+        _ if !own.is_number() && own != Bool => F32,
         (Primitive::Reshape(_) | Primitive::Transpose(_) | Primitive::Slice(_) | Primitive::Concat { .. }, _) => {
             return None;
         }
@@ -110,7 +157,7 @@ fn in_common_type(original: &Primitive, inputs: &[Tensor], result: &TensorInfo) 
     };
     let is_position = |index| match original {
         Primitive::Map(Select) => index == 0,
-        Primitive::Scatter { .. } => index == 1,
+        Primitive::Gather { .. } | Primitive::Scatter { .. } => index == 1,
         _ => false,
     };
     let widen = |(index, &input)| if is_position(index) { input } else { converted(input, common) };

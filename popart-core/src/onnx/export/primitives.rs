@@ -87,17 +87,19 @@ impl Writer<'_> {
     }
 
     fn map(&mut self, function: Function, inputs: &[&str], from: DataType) -> Result<String> {
+        use DataType::*;
         let none = Attributes::new();
         let (op, attributes) = match function {
             Function::Cast(to) => {
-                let attributes = none.with("to", &Code(to)).with("saturate", &(!to.is_number()).then_some(false));
-                ("Cast".into(), attributes.with("round_mode", &(to == DataType::F8E8M0).then(|| "nearest".to_owned())))
+                let is_8_bit_float = matches!(to, F8E4M3FN | F8E4M3FNUZ | F8E5M2 | F8E5M2FNUZ | F8E8M0);
+                let attributes = none.with("to", &Code(to)).with("saturate", &is_8_bit_float.then_some(false));
+                ("Cast".into(), attributes.with("round_mode", &(to == F8E8M0).then(|| "nearest".to_owned())))
             }
             Function::Bitcast(to) => {
                 self.need_opset(26);
                 ("BitCast".into(), none.with("to", &Code(to)))
             }
-            Function::Not | Function::And | Function::Or | Function::Xor if from != DataType::Bool => {
+            Function::Not | Function::And | Function::Or | Function::Xor if from != Bool => {
                 (format!("Bitwise{function:?}"), none)
             }
             Function::ShiftLeft => ("BitShift".into(), none.with("direction", &"LEFT".to_owned())),

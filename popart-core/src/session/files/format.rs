@@ -12,6 +12,7 @@ use serde::de::{self, Deserializer, IgnoredAny, MapAccess, Visitor};
 
 use super::atomic;
 use crate::session::Arrays;
+use crate::types::file::{open, wrong_format};
 use crate::types::{DataType, Error, Result, TensorData, TensorInfo, bail, ensure};
 
 /// The format's own limit.
@@ -43,9 +44,9 @@ const TYPES: [(DataType, Dtype); 18] = [
 /// The arrays whose names are `wanted`, and the file's notes.
 pub fn read(path: &Path, wanted: &dyn Fn(&str) -> bool) -> Result<(Arrays, BTreeMap<String, String>)> {
     let read = || {
-        ensure!(path.metadata()?.is_file(), "it isn't a file");
-        let mut file = BufReader::new(File::open(path)?);
-        let header = read_header(&mut file)?;
+        let (file, size) = open(path)?;
+        let mut file = BufReader::new(file);
+        let header = read_header(&mut file, size)?;
         let (start, mut arrays) = (file.stream_position()?, Arrays::new());
         for name in header.offset_keys().into_iter().filter(|name| wanted(name)) {
             let entry = header.info(&name).expect("the header has listed the name");
@@ -55,15 +56,16 @@ pub fn read(path: &Path, wanted: &dyn Fn(&str) -> bool) -> Result<(Arrays, BTree
         }
         Ok((arrays, header.metadata().clone().into_iter().flatten().collect()))
     };
-    read().map_err(|error| error.context(path.display()))
+    read().map_err(|error: Error| error.context(path.display()))
 }
 
-fn read_header(file: &mut BufReader<File>) -> Result<Metadata> {
-    let (size, mut opening) = (file.get_ref().metadata()?.len(), Vec::new());
+fn read_header(file: &mut BufReader<File>, size: u64) -> Result<Metadata> {
+    let mut opening = Vec::new();
     file.take(32).read_to_end(&mut opening)?;
     let length = match opening.split_first_chunk::<WORD>() {
         Some((length, [b'{', ..])) => u64::from_le_bytes(*length),
-        _ => bail!("{}", what_it_is(&opening)),
+        _ if (1..=WORD).contains(&opening.len()) => bail!("it is truncated, or not a safetensors file"),
+        _ => return Err(wrong_format(&opening, "a safetensors file")),
     };
     ensure!(length <= LARGEST_HEADER, "its header claims {length} bytes, and the limit is {LARGEST_HEADER}");
     let Some(rest) = size.checked_sub(WORD as u64 + length) else {
@@ -99,20 +101,6 @@ impl<'de> Visitor<'de> for DistinctNames {
             }
         }
         Ok(())
-    }
-}
-
-fn what_it_is(opening: &[u8]) -> &'static str {
-    match opening {
-        [] => "it is empty",
-        _ if opening.starts_with(b"version https://git-lfs") => {
-            "it is a Git LFS pointer; `git lfs pull` fetches the file"
-        }
-        [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..] => {
-            "it is a zip or a pickle, as PyTorch writes, and not a safetensors file"
-        }
-        _ if opening.len() <= WORD => "it is truncated, or not a safetensors file",
-        _ => "it is not a safetensors file",
     }
 }
 

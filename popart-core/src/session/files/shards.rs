@@ -1,15 +1,14 @@
 //! Weights as Hugging Face lays them out: one file, or shards with an index.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
 use std::io::BufReader;
-use std::path::{Component, Path};
+use std::path::Path;
 
 use serde::Deserialize;
 
 use super::format;
 use crate::session::Arrays;
-use crate::types::{Error, Result, bail, ensure};
+use crate::types::{Error, Result, bail, ensure, file};
 
 const IN_A_FOLDER: [&str; 2] = ["model.safetensors", "model.safetensors.index.json"];
 
@@ -34,13 +33,11 @@ pub fn read(path: &Path, wanted: &dyn Fn(&str) -> bool) -> Result<Arrays> {
 }
 
 fn read_indexed(path: &Path, wanted: &dyn Fn(&str) -> bool) -> Result<Arrays> {
-    let Index { weight_map } = serde_json::from_reader(BufReader::new(File::open(path)?))
+    let Index { weight_map } = serde_json::from_reader(BufReader::new(file::open(path)?.0))
         .map_err(|error| Error::new(error).context("it is no index of safetensors shards"))?;
     let mut arrays = Arrays::new();
     for shard in weight_map.values().collect::<BTreeSet<_>>() {
-        let stays_inside =
-            Path::new(shard).components().all(|it| matches!(it, Component::Normal(_) | Component::CurDir));
-        ensure!(stays_inside, "the shard '{shard}' lies outside its folder");
+        ensure!(file::stays_inside(shard), "the shard '{shard}' lies outside its folder");
         for (name, data) in format::read(&path.with_file_name(shard), wanted)?.0 {
             ensure!(arrays.insert(&name, data).is_none(), "'{name}' is in '{shard}' and in another shard");
         }
