@@ -81,8 +81,33 @@ fn a_resize_that_has_two_published_results_is_refused() -> Result<()> {
     let resize =
         [node("y = Resize(a, , b)").with("mode", "linear").with("coordinate_transformation_mode", "align_corners")];
     assert_gives!(19 resize; array![0f32, 1., 2., 3.], array![0.75f32] => array![0f32, 1.5, 3.]);
+    assert_gives!(19 resize; array![0f32, 1., 3.], array![1.9f32] => array![0f32, 0.5, 1., 2., 3.]);
     assert_fails(results(19, &resize, &[array![0f32, 1., 2., 3.].into(), array![0.6f32].into()]), &["give `sizes`"]);
     Ok(())
+}
+
+#[test]
+fn a_scale_that_was_rounded_picks_the_elements_that_were_meant() -> Result<()> {
+    let resize = node("y = Resize(a, , b)").with("coordinate_transformation_mode", "asymmetric");
+    let resize = [resize.with("nearest_mode", "floor")];
+    assert_gives!(19 resize; Array1::from_iter(0..9), array![1f32 / 3.] => array![0, 3, 6]);
+    assert_gives!(19 resize; Array1::from_iter(0..10), array![0.6f32] => array![0, 1, 3, 5, 6, 8]);
+    Ok(())
+}
+
+#[test]
+fn products_of_bytes_are_exact_beyond_what_f32_holds() -> Result<()> {
+    let (a, b) = (Array2::from_elem((3, 1001), 255u8), Array2::from_elem((1001, 2), -128i8));
+    assert_gives!(10 [node("y = MatMulInteger(a, b, , c)")]; a, b, arr0(127i8) => Array2::from_elem((3, 2), -255 * 255 * 1001));
+    let (x, w) = (Array4::from_elem((1, 65, 18, 18), 255u8), Array4::from_elem((32, 65, 3, 3), 255u8));
+    assert_gives!(10 [node("y = ConvInteger(a, b)")]; x, w => Array4::from_elem((1, 32, 16, 16), 255 * 255 * 65 * 9));
+    Ok(())
+}
+
+#[test]
+fn the_table_of_ops_is_current() {
+    let is_current = include_str!("../../../docs/onnx-ops.md").lines().eq(popart_core::onnx::supported_ops().lines());
+    assert!(is_current, "run `cargo run -- ops > docs/onnx-ops.md`");
 }
 
 #[test]

@@ -10,8 +10,11 @@ use popart::{DataType, Op, Tensor, VariableKind, init, variable};
 use super::table::{Case, Results};
 
 /// The files or folders of ops that no line can run, and the tests that run those on both devices.
-pub const TESTED_ELSEWHERE: &[(&str, &str)] =
-    &[("transfers", "remote.rs and data_flow.rs"), ("collectives", "replicas/collectives.rs")];
+pub const TESTED_ELSEWHERE: &[(&str, &str)] = &[
+    ("transfers", "remote.rs and data_flow.rs"),
+    ("collectives", "replicas/collectives.rs"),
+    ("onnx", "models/graphcore.rs"),
+];
 
 /// A running statistic of ones.
 fn running(name: &str, like: Tensor) -> Tensor {

@@ -2,7 +2,7 @@
 
 use super::casts::{Rounding, narrowed};
 use super::prelude::*;
-use super::windows::{AutoPad, Geometry, convolved};
+use super::windows::{AutoPad, Geometry, biased};
 
 operators! {
     QuantizeLinear 10 (x, scale: Setting, zero: Option<Setting>)
@@ -17,7 +17,7 @@ operators! {
     DequantizeLinear 10 (x, scale: Setting, zero: Option<Setting>)
     [axis: i64 = 1, block_size: usize = 0, output_dtype: i64 = 0] => {
         let spread = |parameter: Setting| spread(converted(parameter.0, DataType::F32), x, axis, block_size);
-        let centred = centred(x, zero.map(spread).transpose()?, DataType::F32);
+        let centred = centred(x, zero.map(spread).transpose()?);
         converted(centred * spread(scale)?, type_or(output_dtype, scale.0.data_type())?)
     };
     DynamicQuantizeLinear 11 (x) => {
@@ -29,28 +29,29 @@ operators! {
     };
 
     MatMulInteger 10 (a, b, a_zero: Option<Tensor>, b_zero: Option<Tensor>) => {
-        matmul(centred(a, a_zero.map(per_row), DataType::I32), centred(b, b_zero, DataType::I32))
+        exact_product(centred(bytes(a)?, a_zero.map(per_row)), centred(bytes(b)?, b_zero))?
     };
     QLinearMatMul 10 (a, a_scale: Setting, a_zero, b, b_scale: Setting, b_zero, scale: Setting, zero) => {
-        let exact = if a.data_type().is_integer() && b.data_type().is_integer() { DataType::I32 } else { DataType::F32 };
-        let product = matmul(centred(a, Some(per_row(a_zero)), exact), centred(b, Some(b_zero), exact));
+        let are_bytes = bytes(a).and(bytes(b)).is_ok();
+        let (a, b) = (centred(a, Some(per_row(a_zero))), centred(b, Some(b_zero)));
+        let product = if are_bytes { exact_product(a, b)? } else { matmul(a, b) };
         requantized(product, [per_row(a_scale.0), b_scale.0, per_row(scale.0)], per_row(zero))?
     };
     ConvInteger 10 (x, w, x_zero: Option<Tensor>, w_zero: Option<Tensor>) [
         auto_pad: AutoPad = AutoPad::NotSet, dilations: Option<Vec<u32>>, group: usize = 1,
         kernel_shape: Option<Vec<u32>>, pads: Option<Vec<u32>>, strides: Option<Vec<u32>>,
     ] => {
-        let w = centred(w, w_zero.map(|zero| along(zero, w, 0)).transpose()?, DataType::I32);
+        let w = centred(bytes(w)?, w_zero.map(|zero| along(zero, w, 0)).transpose()?);
         let geometry = Geometry { auto_pad, dilations, kernel_shape, pads, strides };
-        convolved(centred(x, x_zero, DataType::I32), w, None, geometry, group)?
+        exact_convolution(centred(bytes(x)?, x_zero), w, geometry, group)?
     };
     QLinearConv 10 (x, x_scale: Setting, x_zero, w, w_scale: Setting, w_zero, scale: Setting, zero, bias: Option<Tensor>) [
         auto_pad: AutoPad = AutoPad::NotSet, dilations: Option<Vec<u32>>, group: usize = 1,
         kernel_shape: Option<Vec<u32>>, pads: Option<Vec<u32>>, strides: Option<Vec<u32>>,
     ] => {
-        let w = centred(w, Some(along(w_zero, w, 0)?), DataType::I32);
+        let w = centred(bytes(w)?, Some(along(w_zero, w, 0)?));
         let geometry = Geometry { auto_pad, dilations, kernel_shape, pads, strides };
-        let y = convolved(centred(x, Some(x_zero), DataType::I32), w, bias, geometry, group)?;
+        let y = biased(exact_convolution(centred(bytes(x)?, Some(x_zero)), w, geometry, group)?, bias)?;
         requantized(y, [x_scale.0, along(w_scale.0, y, 1)?, scale.0], zero)?
     };
 }
@@ -92,9 +93,41 @@ fn per_row(parameter: Tensor) -> Tensor {
     }
 }
 
-fn centred(x: Tensor, zero: Option<Tensor>, data_type: DataType) -> Tensor {
-    let x = converted(x, data_type);
-    zero.map_or(x, |zero| x - converted(zero, data_type))
+fn bytes(x: Tensor) -> Result<Tensor> {
+    ensure!(matches!(x.data_type(), DataType::U8 | DataType::I8), "expected u8 or i8, but found {}", x.info());
+    Ok(x)
+}
+
+fn centred(x: Tensor, zero: Option<Tensor>) -> Tensor {
+    let x = converted(x, DataType::F32);
+    zero.map_or(x, |zero| x - converted(zero, DataType::F32))
+}
+
+/// The `i32` product of [`centred`] bytes. It is taken in parts by the kernels for `f32`, which are far the fastest.
+fn exact_product(a: Tensor, b: Tensor) -> Result<Tensor> {
+    /// So many products of at most 255² have a sum below 2²⁴, up to which `f32` holds every integer.
+    const EXACT_TERMS: usize = 256;
+    let (a_axis, b_axis) = (at_least_rank(a, 1)?.len() - 1, at_least_rank(b, 1)?.len().saturating_sub(2));
+    let depth = a.dims()[a_axis];
+    ensure!(depth == b.dims()[b_axis], "inner dimensions differ: {:?} @ {:?}", a.dims(), b.dims());
+    let each = depth.div_ceil(depth.div_ceil(EXACT_TERMS).max(1)).max(1);
+    let part = |start: usize| {
+        let length = each.min(depth - start);
+        converted(matmul(sliced(a, a_axis, start, length), sliced(b, b_axis, start, length)), DataType::I32)
+    };
+    Ok((each..depth).step_by(each).map(part).fold(part(0), add))
+}
+
+/// As a product with the unfolded image, since a convolution of floats may transform its tiles, and so round.
+fn exact_convolution(x: Tensor, w: Tensor, geometry: Geometry, groups: usize) -> Result<Tensor> {
+    let (window, filters) = (geometry.with_filters(w)?.over(x)?, w.dim(0));
+    let fits = filters.checked_rem(groups) == Some(0) && w.dim(1).checked_mul(groups) == Some(x.dim(1));
+    ensure!(fits, "weights of {:?} don't fit {:?} in {groups} groups", w.dims(), x.dims());
+    let columns = primitive(Primitive::Unfold { window }, &[x, scalar(DataType::F32, 0.0)]);
+    let (shape, depth) = (at_least_rank(columns, 3)?, w.dims()[1..].iter().product());
+    let columns = reshaped(columns, &[shape[0], groups, depth, shape[3..].iter().product()]);
+    let y = exact_product(reshaped(w, &[groups, filters / groups, depth]), columns)?;
+    Ok(reshaped(y, &[&[shape[0], filters], &shape[3..]].concat()))
 }
 
 fn requantized(product: Tensor, scales: [Tensor; 3], zero: Tensor) -> Result<Tensor> {

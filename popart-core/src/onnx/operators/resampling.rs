@@ -27,9 +27,9 @@ operators! {
             lines.iter_mut().enumerate().for_each(|(at, line)| line.region = [roi[at], roi[at + axes.len()]]);
         }
         if coordinate_transformation_mode == Coordinates::AlignCorners
-            && let Some(line) = lines.iter().find(|line| line.to > 1 && line.from > 1 && line.unrounded.fract() > 1e-3)
+            && let Some(line) = lines.iter().find(|line| (2..line.from).contains(&line.to) && line.unrounded.fract() > 1e-3)
         {
-            bail!("ONNX has published two results for aligning corners at the fractional length {:.3}: give `sizes`", line.unrounded);
+            bail!("ONNX has published two results for shrinking with aligned corners to the fractional length {:.3}: give `sizes`", line.unrounded);
         }
         let filter = Filter { mode, cubic: cubic_coeff_a, stretch: 1.0, excludes_outside: exclude_outside };
         let coordinates = coordinate_transformation_mode;
@@ -65,6 +65,19 @@ choices!(Coordinates:
     AlignCorners = "align_corners", Asymmetric = "asymmetric", Shifted = "tf_half_pixel_for_nn",
     Crop = "tf_crop_and_resize",
 );
+
+impl Nearest {
+    fn of(self, place: f64) -> f64 {
+        // A scale is only an `f32`, so a third puts the second element just short of the fourth.
+        let place = if place < 1e6 { f64::from(place as f32) } else { place };
+        match self {
+            Self::PreferFloor => (place - 0.5).ceil(),
+            Self::PreferCeil => (place + 0.5).floor(),
+            Self::Floor => place.floor(),
+            Self::Ceil => place.ceil(),
+        }
+    }
+}
 
 /// An axis that is resized.
 struct Stretch {
@@ -147,12 +160,9 @@ impl Resizing {
 
     fn along(&self, x: Tensor, line: &Stretch) -> Tensor {
         let filter = Filter { stretch: if self.antialias { line.scale.recip().max(1.0) } else { 1.0 }, ..self.filter };
-        filter.apply(x, line.axis, line.to, |at| match (line.source(at, self.coordinates), self.nearest) {
-            (place, _) if filter.mode != Interpolation::Nearest => place,
-            (place, Nearest::PreferFloor) => (place - 0.5).ceil(),
-            (place, Nearest::PreferCeil) => (place + 0.5).floor(),
-            (place, Nearest::Floor) => place.floor(),
-            (place, Nearest::Ceil) => place.ceil(),
+        filter.apply(x, line.axis, line.to, |at| {
+            let place = line.source(at, self.coordinates);
+            if filter.mode == Interpolation::Nearest { self.nearest.of(place) } else { place }
         })
     }
 }
