@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Entry, Shared, SyntheticDataMode, Variant, synthetic};
 use crate::devices::ipu::Profile;
 use crate::ir::{Expansion, Graph, Port, Settings, Values, Variable};
-use crate::passes::{Checkpoint, differentiate, expand, outline, prune, recompute, simplify};
+use crate::passes::{Checkpoint, differentiate, expand, outline, place, prune, recompute, simplify};
 use crate::program::Executable;
 use crate::training::names::METRICS;
 use crate::types::{Result, TensorInfo, catch_panic, ensure};
@@ -52,10 +52,11 @@ impl Shared {
         graph = self.reach(Checkpoint::Fwd0, graph, entry)?;
         graph = self.reach(Checkpoint::Fwd1, options.patterns.apply_registered(graph)?, entry)?;
         let pipeline = variant.pipeline();
-        if let Some(pipeline) = &pipeline {
-            ensure!(guarded.is_none(), "enable_pipelining needs a model whose shapes don't depend on values");
-            pipeline.place(&mut graph);
-        }
+        ensure!(
+            pipeline.is_none() || guarded.is_none(),
+            "enable_pipelining needs a model whose shapes don't depend on values"
+        );
+        place(&mut graph);
         let anchors: Vec<_> =
             self.setup.data_flow.anchors.keys().map(String::as_str).filter(|_| variant.is_anchored).collect();
         if let Some(extend) = &entry.extend {

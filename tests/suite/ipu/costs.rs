@@ -2,10 +2,10 @@
 
 use popart::DataType::{F16, F32};
 use popart::ndarray::{Array1, Array2, Array3, arr0};
-use popart::ops::{self, matmul, relu, transpose};
+use popart::ops::{self, AvgPool2d, MaxPool2d, matmul, relu, transpose};
 use popart::{
-    Chip, DataFlow, Device, ErrorKind, InferenceSession, IpuModel, Model, Profile, SessionOptions, StepIo, cond,
-    on_ipu, repeat, while_loop,
+    Chip, DataFlow, Device, ErrorKind, InferenceSession, IpuModel, Model, Op, Profile, SessionOptions, StepIo, cond,
+    grad, on_ipu, repeat, while_loop,
 };
 
 use super::{chip, engine_options, model, product_options, profile, session};
@@ -68,6 +68,22 @@ fn a_program_that_does_not_fit_is_refused_and_still_profiled() {
 
     let mut allowed = session(&large, &chip(1), engine_options(&[("debug.allowOutOfMemory", "true")]));
     assert_eq!(allowed.call::<f32>(&input).unwrap(), 512. * 512.);
+}
+
+#[test]
+fn large_windows_are_spread_over_tiles_and_passes() {
+    // Side and stride of the windows: one to a plane, a few, and a few that overlap.
+    for (shape, side, stride) in
+        [([1, 3, 512, 512], 512, 512), ([8, 64, 112, 112], 56, 56), ([1, 1, 600, 600], 500, 50)]
+    {
+        let pools = model(F32, &[&shape], |x| {
+            let largest = MaxPool2d::new(side).stride(stride).apply(x[0]);
+            let y = largest + AvgPool2d::new(side).stride(stride).apply(x[0]);
+            if side == stride { vec![y, grad(ops::sum(y * y), x[0])] } else { vec![y] }
+        });
+        let bytes = plain(&pools, &Device::ipu_model()).memory.max_tile_bytes;
+        assert!(bytes < Chip::Gc200.tile_bytes() / 2, "{bytes} bytes for {shape:?}");
+    }
 }
 
 #[test]

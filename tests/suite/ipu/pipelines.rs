@@ -217,6 +217,36 @@ fn the_chips_update_their_weights_side_by_side() {
     assert!((0..4).all(|ipu| roots(ipu).next().unwrap().start < first_end));
 }
 
+graph! {
+    /// Its weights have 4, 8 and 16 KiB.
+    fn scattered(x: f32[ROWS, WIDTH]) -> f32[] {
+        var early: f32[WIDTH, WIDTH] = init::lecun_normal();
+        #[ipu(0)]
+        var apart: f32[WIDTH, 64] = init::lecun_normal();
+        #[ipu(1)]
+        let first = x @ early;
+        #[ipu(2)]
+        let second = first @ apart;
+        #[ipu(3)]
+        let third = tanh(second);
+        var last: f32[64, 64] = init::lecun_normal();
+        mean(square(third @ last))
+    }
+}
+
+#[test]
+fn a_weight_and_its_state_lie_where_it_is_placed_or_else_first_read() {
+    for is_pipelined in [false, true] {
+        let builder = TrainingSession::builder(scattered::model(), Adam::new(0.01), &four_chips());
+        let profile = builder.options(options(is_pipelined, 8)).build().unwrap().profile().unwrap();
+        let kibibytes =
+            profile.memory.tiles.chunks(8).map(|chip| chip.iter().map(|it| it.variables).sum::<usize>() >> 10);
+        // Each has two moments, and outside a pipeline its accumulated gradient is a variable too.
+        let copies = if is_pipelined { 3 } else { 4 };
+        assert_eq!(Vec::from_iter(kibibytes), [8, 4, 0, 16].map(|size| size * copies), "{is_pipelined}");
+    }
+}
+
 #[test]
 fn stashes_grow_with_the_stages_and_not_with_the_micro_batches() {
     let stashed = |profile: &Profile| {

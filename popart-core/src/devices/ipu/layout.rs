@@ -111,10 +111,10 @@ pub(super) fn vector(data_type: DataType) -> usize {
     VECTOR_BYTES / data_type.size()
 }
 
-/// The most even cut of a tensor over at most `tiles` tiles, in whole vectors, that leaves no tile with a scrap. Axes
-/// that are `kept` stay whole.
-fn spread(data_type: DataType, shape: &[usize], kept: &[usize], tiles: usize) -> Cuts {
-    let bytes = shape.iter().product::<usize>() * data_type.size();
+/// The most even cut of a tensor over at most `tiles` tiles, in whole vectors, that leaves no tile with a scrap of work,
+/// when each element stands for `work` elements of that. Axes that are `kept` stay whole.
+fn spread(info: &TensorInfo, work: usize, kept: &[usize], tiles: usize) -> Cuts {
+    let (data_type, shape, bytes) = (info.data_type(), info.shape(), info.bytes().saturating_mul(work));
     let free = |axis: usize| shape[axis] > 1 && !kept.contains(&axis);
     let lengths: SmallVec<[usize; 6]> = (0..shape.len()).filter(|&axis| free(axis)).map(|axis| shape[axis]).collect();
     let innermost = shape.iter().rposition(|&length| length > 1);
@@ -144,7 +144,12 @@ impl Layouts {
     /// A cut for each axis of a tensor, as even as can be over at most `tiles` tiles. Axes that are `kept` stay whole.
     pub fn spread(&mut self, info: &TensorInfo, kept: &[usize], tiles: usize) -> Cuts {
         let key = (info.clone(), Dims::from_slice(kept), tiles);
-        self.spreads.entry(key).or_insert_with(|| spread(info.data_type(), info.shape(), kept, tiles)).clone()
+        self.spreads.entry(key).or_insert_with(|| spread(info, 1, kept, tiles)).clone()
+    }
+
+    /// The same over all tiles, for a tensor of which each element stands for a window of `taps` elements.
+    pub fn spread_windows(&self, info: &TensorInfo, taps: usize) -> Cuts {
+        spread(info, taps, &[], self.tiles)
     }
 
     /// A grid from the first tile.

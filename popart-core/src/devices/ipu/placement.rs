@@ -37,17 +37,19 @@ impl Placement {
     pub fn chip_for(&mut self, program: &Program, origin: &Origin, operands: &[Value]) -> Result<usize> {
         let mut placed = Vec::new();
         for value in operands.iter().rev() {
-            placed.extend(self.chip_of(program, value.buffer).map(|chip| (value.info.bytes(), chip)));
+            placed.extend(self.chip_of(program, value.buffer)?.map(|chip| (value.info.bytes(), chip)));
         }
         let inherited = placed.into_iter().max_by_key(|&(bytes, _)| bytes).map_or(0, |(_, chip)| chip);
         Ok(self.marked_chip(origin)?.unwrap_or(inherited))
     }
 
     /// The chip that a buffer is tied to, if it is yet.
-    pub fn chip_of(&mut self, program: &Program, id: BufferId) -> Option<usize> {
-        self.mapping(program, id)
-            .filter(|_| self.placing(program, id) != Placing::Immediate)
-            .map(|mapping| mapping.chip)
+    pub fn chip_of(&mut self, program: &Program, id: BufferId) -> Result<Option<usize>> {
+        match (self.mapping(program, id), &program[id].storage) {
+            (Some(mapping), _) => Ok((self.placing(program, id) != Placing::Immediate).then_some(mapping.chip)),
+            (None, Storage::Variable { .. }) => self.marked_chip(&program[id].origin),
+            (None, _) => Ok(None),
+        }
     }
 
     /// Gives a task its work. Its first reads are `operands`, and its first write is the result.
@@ -71,6 +73,10 @@ impl Placement {
                 Action::Host(_) => self.transferred.extend(&task.writes),
                 Action::Copy if task.work.is_none() => {
                     let (from, to, chip) = (task.reads[0], task.writes[0], self.marked_chip(&task.origin)?);
+                    // A variable stays on its own chip, though another is the first to read it.
+                    if let Some(home) = self.chip_of(program, from)?.filter(|&home| chip.is_some_and(|it| it != home)) {
+                        self.spread(program, from, home);
+                    }
                     match (self.mapping(program, from), self.mapping(program, to)) {
                         (Some(_), Some(_)) => {}
                         (Some(source), None) => {
@@ -93,18 +99,22 @@ impl Placement {
     pub fn finish(&mut self, program: &mut Program) -> Result<()> {
         self.catch_up(program)?;
         for id in (0..program.buffers.len()).map(BufferId) {
-            if self.mapping(program, id).is_none() {
-                let chip = self.marked_chip(&program[id].origin)?.unwrap_or(0);
-                let cuts = self.layouts.spread(&program[id].info, &[], self.layouts.tiles());
-                let mut grid = self.layouts.grid(cuts);
-                if self.placing(program, id) != Placing::Plain {
-                    grid = self.layouts.moved_along(grid);
-                }
-                self.map(program, id, Some(Mapping { chip, regions: grid.into() }));
-            }
+            self.spread(program, id, self.marked_chip(&program[id].origin)?.unwrap_or(0));
             program[id].mapping = self.mapping(program, id);
         }
         Ok(())
+    }
+
+    /// Spreads a buffer over a chip, unless it is mapped already.
+    fn spread(&mut self, program: &mut Program, id: BufferId, chip: usize) {
+        if self.mapping(program, id).is_none() {
+            let cuts = self.layouts.spread(&program[id].info, &[], self.layouts.tiles());
+            let mut grid = self.layouts.grid(cuts);
+            if self.placing(program, id) != Placing::Plain {
+                grid = self.layouts.moved_along(grid);
+            }
+            self.map(program, id, Some(Mapping { chip, regions: grid.into() }));
+        }
     }
 
     fn marked_chip(&self, origin: &Origin) -> Result<Option<usize>> {

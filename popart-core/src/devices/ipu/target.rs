@@ -107,7 +107,7 @@ impl<'a> IpuTarget<'a> {
         self.placement.catch_up(program)?;
         let ipu = self.placement.chip_for(program, origin, operands)?;
         for Value { buffer, .. } in operands {
-            if self.placement.chip_of(program, *buffer).is_some_and(|chip| chip != ipu) {
+            if self.placement.chip_of(program, *buffer)?.is_some_and(|chip| chip != ipu) {
                 *buffer =
                     *self.copies.entry((*buffer, ipu)).or_insert_with(|| copy_to_chip(program, *buffer, ipu, origin));
             }

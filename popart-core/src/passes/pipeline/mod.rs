@@ -8,7 +8,7 @@ mod rounds;
 mod routines;
 mod stages;
 
-use crate::ir::{Graph, Kind, Node};
+use crate::ir::Graph;
 use crate::types::{Result, ensure};
 use flow::Flow;
 
@@ -17,7 +17,7 @@ pub const INPUT_STREAM: &str = "popart.input/";
 /// The same for an output.
 pub const OUTPUT_STREAM: &str = "popart.output/";
 
-/// A pipeline, whose three passes come at three points of compiling.
+/// A pipeline, whose two passes come at two points of compiling.
 pub struct Pipeline {
     /// How many go through it in one run.
     pub micro_batches: usize,
@@ -27,16 +27,6 @@ pub struct Pipeline {
 }
 
 impl Pipeline {
-    /// Puts each op of a model that has no chip on that of the op before it, so that its gradient goes there too.
-    pub fn place(&self, model: &mut Graph) {
-        let computes = |node: &Node| !matches!(node.kind, Kind::Constant(_) | Kind::Variable(_) | Kind::Assign(_));
-        let mut chip = model.nodes.iter().filter(|node| computes(node)).find_map(|node| node.origin.marks.ipu);
-        for node in model.nodes.iter_mut().filter(|node| computes(node)) {
-            chip = node.origin.marks.ipu.or(chip);
-            node.origin.marks.ipu = chip;
-        }
-    }
-
     /// Keeps what a micro-batch assigns from being pruned, even if the update assigns the same variable again.
     pub fn keep_assignments(&self, step: &mut Graph) {
         flow::keep_assignments(step, &self.totals);

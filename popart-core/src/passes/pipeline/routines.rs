@@ -47,8 +47,6 @@ pub(super) struct Recorder<'a> {
     plan: &'a Plan,
     micro_batches: usize,
     variables: Known,
-    /// The chip of each weight that a stage has read.
-    homes: FxHashMap<TensorId, u16>,
     /// The copies of weights on other chips.
     copies: FxHashMap<(TensorId, u16), Tensor>,
 }
@@ -65,8 +63,7 @@ impl<'a> Recorder<'a> {
                 }),
             )
         });
-        let (homes, copies) = Default::default();
-        Self { flow, plan, micro_batches, variables: variables.collect(), homes, copies }
+        Self { flow, plan, micro_batches, variables: variables.collect(), copies: FxHashMap::default() }
     }
 
     /// A link between chips has nothing until its first stage has run.
@@ -191,11 +188,12 @@ impl<'a> Recorder<'a> {
         }
     }
 
-    /// A weight, or a copy of it if another chip has read it first.
+    /// A weight, or a copy of it if it lies on another chip.
     fn weight_on(&mut self, chip: u16, weight: TensorId) -> Tensor {
         let original = self.variables[&weight];
+        let home = self.flow.graph.producer(weight).and_then(|node| node.origin.marks.ipu);
         match self.copies.entry((weight, chip)) {
-            _ if *self.homes.entry(weight).or_insert(chip) == chip => original,
+            _ if home.is_none_or(|home| home == chip) => original,
             Entry::Occupied(copy) => *copy.get(),
             Entry::Vacant(copy) => {
                 let mut state = [original];

@@ -16,9 +16,6 @@ const TABLE: Slot = Slot::Read(0);
 const INDICES: Slot = Slot::Read(1);
 const UPDATES: Slot = Slot::Read(2);
 
-/// Look-ups are split in time until their buffers take at most one part in this many of a tile.
-const MEMORY_SHARE: usize = 4;
-
 /// A cut of each axis of `[batch, rows, inner]`.
 type Strips = [Cut; 3];
 
@@ -97,10 +94,6 @@ impl Schedule<'_> {
         let (count, bytes) = self.look_ups(blocks);
         let index_bytes = self.info(INDICES).data_type().size();
         self.passes(count * (bytes + index_bytes))
-    }
-
-    fn passes(&self, bytes: usize) -> usize {
-        bytes.div_ceil(self.chip.tile_bytes() / MEMORY_SHARE).max(1)
     }
 
     fn look_up(&mut self, name: &str, grid: &Grid, blocks: Strips, passes: usize) -> Step {

@@ -35,6 +35,9 @@ const FIELD_BYTES: usize = 4;
 /// A layout is kept while its fullest tile has at most this many times the even share.
 const TOLERATED_IMBALANCE: usize = 2;
 
+/// Look-ups and pools are split in time until their buffers take at most one part in this many of a tile.
+const MEMORY_SHARE: usize = 4;
+
 /// What a task computes.
 #[derive(Clone)]
 pub(super) enum Job {
@@ -195,6 +198,11 @@ impl<'a> Schedule<'a> {
     fn temporary(&mut self, info: TensorInfo) -> Slot {
         self.temporaries.push(Operand { info, mapping: None, placing: Placing::Plain });
         Slot::Temporary(self.temporaries.len() - 1)
+    }
+
+    /// In how many passes a tile works through this many bytes.
+    fn passes(&self, bytes: usize) -> usize {
+        bytes.div_ceil(self.chip.tile_bytes() / MEMORY_SHARE).max(1)
     }
 
     /// An even cut of each axis, over all tiles.

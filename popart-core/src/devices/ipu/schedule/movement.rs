@@ -1,11 +1,13 @@
 //! Primitives that only move elements. Each tile copies its block of the result together from what it receives.
 
+use super::reductions::is_one_window;
 use super::{RESULT, Schedule, Step};
 use crate::devices::ipu::costs;
 use crate::devices::ipu::layout::Reach;
 use crate::primitives::{Function, PadAxis, Reduction, SliceAxis, WindowAxis};
 use crate::program::grid::{Cut, Cuts, Grid};
 use crate::program::work::{Access, Slot};
+use crate::types::TensorInfo;
 
 const SOURCE: Slot = Slot::Read(0);
 
@@ -87,14 +89,20 @@ impl Schedule<'_> {
     pub(super) fn unfold(&mut self, window: &[WindowAxis]) {
         let (mut cuts, grid) = self.result_cuts(&[2]);
         cuts.remove(2);
-        let source = self.read_windows(&cuts, window);
-        let data_type = self.result.info.data_type();
-        let step = Step::new("Unfold", data_type, &grid, costs::transpose(grid.largest() * data_type.size()));
-        self.push_to(step, vec![source], RESULT);
+        let ((source, passes), data_type) = (self.read_windows(&cuts, window), self.result.info.data_type());
+        let cycles = costs::transpose(grid.largest().div_ceil(passes) * data_type.size());
+        self.push_to(Step::new("Unfold", data_type, &grid, cycles).repeated(passes), vec![source], RESULT);
     }
 
     pub(super) fn fold(&mut self, window: &[WindowAxis]) {
         let (source, data_type) = (self.info(SOURCE), self.result.info.data_type());
+        // One window to a plane overlaps no other, so its taps only move.
+        if source.shape()[3..].iter().all(|&length| length == 1) {
+            let (from, (_, grid)) = (self.spread_grid(&source), self.result_cuts(&[]));
+            let source =
+                self.read(SOURCE, if source.elements() == self.result.info.elements() { grid.clone() } else { from });
+            return self.copy(&grid, vec![source]);
+        }
         let (grid, mut windows) = self.strides(window, &source.shape()[3..]);
         windows.insert(2, Cut::whole(source.shape()[2]));
         let blocks = self.layouts.grid(windows);
@@ -106,12 +114,17 @@ impl Schedule<'_> {
     /// A tile finds each window's maximum again, and adds the window's gradient there.
     pub(super) fn unpool(&mut self, window: &[WindowAxis]) {
         let (gradient, data_type) = (self.info(Slot::Read(1)), self.result.info.data_type());
+        if is_one_window(&gradient) {
+            return self.unpool_planes();
+        }
         let (grid, windows) = self.strides(window, &gradient.shape()[2..]);
         let (blocks, taps) = (self.layouts.grid(windows.clone()), window.iter().map(|axis| axis.size).product());
         let cycles = costs::combine(Reduction::Max, data_type, blocks.largest(), taps)
             + costs::look_up(blocks.largest(), data_type.size());
-        let inputs = vec![self.read_windows(&windows, window), self.read(Slot::Read(1), blocks)];
-        self.push_to(Step::new("Unpool", data_type, &grid, cycles).with_large_code(), inputs, RESULT);
+        let (source, passes) = self.read_windows(&windows, window);
+        let inputs = vec![source, self.read(Slot::Read(1), blocks)];
+        let step = Step::new("Unpool", data_type, &grid, cycles.div_ceil(passes as u64));
+        self.push_to(step.with_large_code().repeated(passes), inputs, RESULT);
     }
 
     /// A grid of whole strides of the result, and the cuts of the windows that lie over them, which have `positions`.
@@ -119,7 +132,8 @@ impl Schedule<'_> {
         let result = self.info(RESULT);
         let mut strides = result.shape().to_vec();
         strides[2..].iter_mut().zip(window).for_each(|(length, axis)| *length = length.div_ceil(axis.stride));
-        let cuts = self.spread(&result.with_shape(strides), &[]);
+        let cuts =
+            self.layouts.spread_windows(&result.with_shape(strides), window.iter().map(|axis| axis.stride).product());
         let through = |reach: fn(&WindowAxis) -> Reach, lengths: &[usize]| -> Cuts {
             let spatial = (0..window.len()).map(|axis| reach(&window[axis]).cut(cuts[2 + axis], lengths[axis]));
             [cuts[0], cuts[1]].into_iter().chain(spatial).collect()
@@ -128,23 +142,29 @@ impl Schedule<'_> {
     }
 
     /// An even cut of each of the result's axes, and their grid.
-    pub(super) fn result_cuts(&mut self, kept: &[usize]) -> (Cuts, Grid) {
+    fn result_cuts(&mut self, kept: &[usize]) -> (Cuts, Grid) {
         let info = self.info(RESULT);
         let cuts = self.spread(&info, kept);
         (cuts.clone(), self.layouts.grid(cuts))
     }
 
-    /// Reads what lies under the windows at the positions that `cuts` give each tile.
-    pub(super) fn read_windows(&mut self, cuts: &[Cut], window: &[WindowAxis]) -> Access {
+    /// Reads what lies under the windows at the positions that `cuts` give each tile, in some passes.
+    pub(super) fn read_windows(&mut self, cuts: &[Cut], window: &[WindowAxis]) -> (Access, usize) {
         let reach = |axis: usize| axis.checked_sub(2).map_or(Reach::shifted(0), |axis| Reach::under(&window[axis]));
-        self.read_through(SOURCE, cuts, reach)
+        let info = self.info(SOURCE);
+        let blocks = self.blocks_through(&info, cuts, reach);
+        let passes = self.passes(blocks.largest() * info.data_type().size());
+        (self.read(SOURCE, blocks).in_slices(passes), passes)
     }
 
     fn read_through(&mut self, slot: Slot, cuts: &[Cut], reach: impl Fn(usize) -> Reach) -> Access {
         let info = self.info(slot);
-        let blocks =
-            cuts.iter().zip(info.shape()).enumerate().map(|(axis, (&cut, &length))| reach(axis).cut(cut, length));
-        self.read(slot, self.layouts.grid(blocks))
+        self.read(slot, self.blocks_through(&info, cuts, reach))
+    }
+
+    fn blocks_through(&self, info: &TensorInfo, cuts: &[Cut], reach: impl Fn(usize) -> Reach) -> Grid {
+        let axes = cuts.iter().zip(info.shape()).enumerate();
+        self.layouts.grid(axes.map(|(axis, (&cut, &length))| reach(axis).cut(cut, length)))
     }
 
     fn copy_step(&self, grid: &Grid) -> Step {

@@ -168,12 +168,37 @@ impl Schedule<'_> {
         }
     }
 
+    /// One window to a plane is a reduction. Otherwise each tile fetches what lies under its own windows.
     pub(super) fn pool(&mut self, window: &[WindowAxis], reduction: Reduction) {
-        let ((cuts, grid), data_type) = (self.result_cuts(&[]), self.result.info.data_type());
-        let taps: usize = window.iter().map(|axis| axis.size).product();
-        let input = self.read_windows(&cuts, window);
-        let cycles = costs::combine(reduction, data_type, grid.largest(), taps);
-        let step = Step::new(&format!("Pool{reduction:?}"), data_type, &grid, cycles).with_large_code();
-        self.push_to(step, vec![input], RESULT);
+        let result = self.info(RESULT);
+        if is_one_window(&result) {
+            return self.reduce(reduction, SOURCE, &Vec::from_iter(2..result.rank()), RESULT);
+        }
+        let (data_type, taps) = (result.data_type(), window.iter().map(|axis| axis.size).product());
+        let cuts = self.layouts.spread_windows(&result, taps);
+        let (grid, (input, passes)) = (self.layouts.grid(cuts.clone()), self.read_windows(&cuts, window));
+        let (outputs, taps) = (grid.largest(), taps.div_ceil(passes));
+        // Workers share the windows, or if those are few, each window's taps.
+        let cycles = costs::combine(reduction, data_type, outputs, taps).min(costs::reduce(
+            reduction,
+            data_type,
+            outputs * taps,
+            outputs,
+        ));
+        let step = Step::new(&format!("Pool{reduction:?}"), data_type, &grid, cycles);
+        self.push_to(step.with_large_code().repeated(passes), vec![input], RESULT);
     }
+
+    /// The gradient of the largest element of each plane.
+    pub(super) fn unpool_planes(&mut self) {
+        let (gradient, axes) = (Slot::Read(1), Vec::from_iter(2..self.result.info.rank()));
+        let largest = self.temporary(self.reads[1].info.clone());
+        self.reduce(Reduction::Max, SOURCE, &axes, largest);
+        self.map(&[Function::Equal, Function::Select], &[SOURCE, largest, gradient], RESULT);
+    }
+}
+
+/// Whether each plane of `[batch, channels, …]` has one element.
+pub(super) fn is_one_window(positions: &TensorInfo) -> bool {
+    positions.shape()[2..].iter().all(|&length| length == 1)
 }
