@@ -2,7 +2,7 @@ use popart::prelude::*;
 
 graph! {
     fn unknown_attribute(x: f32[n]) -> f32[n] {
-        softmax(x, axes = 0)
+        sum(x[.., None], axes = 1)
     }
 
     fn wrong_attribute(x: f32[n]) -> f32[n] {

@@ -35,7 +35,7 @@ fn wrong_arrays_are_errors_and_the_session_stays_usable() -> popart::Result<()> 
     type Both = (Array2<f32>, Array2<f32>);
     assert_fails(session.call::<Both>(Array2::<f32>::eye(3)), &["input 'x'", "f32[2, 2]", "f32[3, 3]"]);
     assert_fails(session.call::<Both>(Array2::<f64>::eye(2)), &["input 'x'", "f32[2, 2]", "f64[2, 2]"]);
-    assert_fails(session.call::<Both>((&x, &x)), &["takes 1 inputs", "given 2"]);
+    assert_fails(session.call::<Both>((&x, &x)), &["takes 1 input ", "given 2"]);
     assert_fails(session.call::<Array2<f32>>(&x), &["has 2 outputs"]);
     assert_fails(session.call::<(Array2<f32>, Array1<f32>)>(&x), &["output 'x_again'", "f32[2, 2]", "rank 1"]);
     assert_eq!(session.call::<Both>(&x)?.0, array![[11., 12.], [13., 14.]]);

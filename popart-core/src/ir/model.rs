@@ -153,7 +153,8 @@ impl Model {
         let needed = self.parameters().iter().filter(|parameter| !parameter.is_optional).count();
         if !(needed..=self.parameters().len()).contains(&count) {
             let list = self.parameters().iter().map(|it| format!("{}: {it}", it.name)).collect::<Vec<_>>().join(", ");
-            bail!("{} takes {needed} inputs ({list}), but was given {count}", self.name());
+            let inputs = if needed == 1 { "input" } else { "inputs" };
+            bail!("{} takes {needed} {inputs} ({list}), but was given {count}", self.name());
         }
         let mut spare = 0..count - needed;
         Ok((0..self.parameters().len()).filter(move |&at| !self.parameters()[at].is_optional || spare.next().is_some()))

@@ -118,7 +118,15 @@ fn rule(op: &Declaration) -> TokenStream {
         (None, Type::Host) => quote!(__popart::replay::Outputs::several(&[])),
         (None, _) => signature.outputs(&meaning),
     };
-    quote!(#(#needed)* #(#named)* #count #bound #checks __popart::Accept(#outputs))
+    let inputs = signature.parameters.iter().map(|input| &input.name);
+    let names = inputs.chain(op.attributes.iter().map(|attribute| &attribute.name)).map(names::text);
+    quote! {
+        // rustc reports a misspelt name, and nothing that follows from it should be reported as well.
+        if !#call.has_only(&[#(#names),*]) {
+            return __popart::Accept(__popart::replay::Outputs::UNKNOWN);
+        }
+        #(#needed)* #(#named)* #count #bound #checks __popart::Accept(#outputs)
+    }
 }
 
 /// The variable that holds the `Value` of `self.name`.

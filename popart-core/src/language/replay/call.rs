@@ -33,6 +33,16 @@ impl<'a> Call<'a> {
         }
     }
 
+    /// Whether each named argument has one of these names.
+    pub const fn has_only(&self, names: &[&str]) -> bool {
+        let (mut found, mut index) = (0, 0);
+        while index < self.named.len() * names.len() {
+            found += same_text(self.named[index / names.len()].0, names[index % names.len()]) as usize;
+            index += 1;
+        }
+        found == self.named.len()
+    }
+
     /// The argument of this name.
     pub const fn named(&self, name: &str, default: Value<'a>) -> Value<'a> {
         let mut named = self.named;
