@@ -7,7 +7,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use super::inputs::{Files, Lengths, completed};
 use super::{in_file, print};
-use crate::{Chip, Device, InferenceSession, InputShapeInfo, IpuModel, Result, SessionOptions, TensorData, onnx};
+use crate::{Chip, Device, Error, InferenceSession, InputShapeInfo, IpuModel, Result, SessionOptions, TensorData, onnx};
 
 #[derive(Args)]
 pub struct Profile {
@@ -58,7 +58,13 @@ impl Profile {
         let profile = match session.profile() {
             Ok(profile) if !profile.guesses_control_flow => profile,
             _ => {
-                let _: Vec<TensorData> = session.call(completed(given, infos)?).map_err(in_file(&self.files.model))?;
+                let is_made_up = given.iter().zip(&infos).any(|(data, info)| data.is_none() && info.is_some());
+                let hint = |error: Error| match is_made_up {
+                    true => error.context("with inputs made up for want of --input"),
+                    false => error,
+                };
+                let results = session.call::<Vec<TensorData>>(completed(given, infos)?);
+                results.map_err(hint).map_err(in_file(&self.files.model))?;
                 session.profile()?
             }
         };

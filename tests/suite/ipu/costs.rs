@@ -87,6 +87,12 @@ fn large_windows_are_spread_over_tiles_and_passes() {
 }
 
 #[test]
+fn an_input_is_not_laid_out_for_windows_that_no_tile_could_hold() {
+    let halves = model(F32, &[&[1, 1, 2, 1_000_000]], |x| vec![MaxPool2d::new([1, 1_000_000]).apply(x[0])]);
+    assert!(plain(&halves, &Device::ipu_model()).fits());
+}
+
+#[test]
 fn loops_multiply_cycles_and_not_memory() {
     let rounds = |count| plain(&model(F32, &[&[4096]], |x| vec![repeat(count, x[0], ops::tanh)]), &chip(8));
     let (few, many) = (rounds(10), rounds(1_000_000));

@@ -42,6 +42,14 @@ fn the_summary_names_the_shapes_and_where_weights_come_from() -> Result<()> {
 }
 
 #[test]
+fn a_failure_says_that_inputs_were_made_up() -> Result<()> {
+    let (folder, inputs) = (Folder::new()?, ["x: f32[2, 3, 4]", "shape: i64[2]"]);
+    folder.write("m.onnx", model(graph(&inputs, [node("y = Reshape(x, shape)")], &["y"])))?;
+    assert_fails(folder.popart("profile m.onnx"), &["Reshape", "made up", "--input"]);
+    Ok(())
+}
+
+#[test]
 fn a_model_that_does_not_fit_is_reported_and_then_refused() -> Result<()> {
     let folder = folder()?;
     let refused = folder.popart("profile m.onnx --dim m=20000 --dim n=20000 --html p.html --trace t.json");

@@ -48,7 +48,11 @@ impl Profile {
                 "this tile has far more than the average: map tensors more evenly, or for many small streams set \
                  create_host_transferable_tensor_with_offset",
             ),
-            (tile.variables, "keep weights in f16, place layers on several IPUs, or stream them from a RemoteBuffer"),
+            (
+                tile.variables,
+                "keep weights in f16, place layers on several IPUs, or stream them from a RemoteBuffer; in training, set \
+                 remote_optimizer_state",
+            ),
             (
                 tile.temporaries,
                 "use a smaller batch or f16; in training, accumulate gradients or recompute activations",

@@ -154,6 +154,10 @@ impl Schedule<'_> {
         let info = self.info(SOURCE);
         let blocks = self.blocks_through(&info, cuts, reach);
         let passes = self.passes(blocks.largest() * info.data_type().size());
+        if passes > 1 {
+            let spread = self.spread_grid(&info);
+            self.lay_out(SOURCE, spread, false);
+        }
         (self.read(SOURCE, blocks).in_slices(passes), passes)
     }
 
