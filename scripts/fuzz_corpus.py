@@ -18,7 +18,8 @@ def main(cases: Path, corpus: Path) -> None:
     corpus.mkdir(parents=True, exist_ok=True)
     for path in cases.rglob("model.onnx"):
         model = onnx.load(path)
-        for index, declared in enumerate(model.graph.input):
+        defaults = {it.name for it in model.graph.initializer}
+        for index, declared in enumerate(it for it in model.graph.input if it.name not in defaults):
             tensor = onnx.load_tensor(path.parent / f"test_data_set_0/input_{index}.pb")
             tensor.name = declared.name
             model.graph.initializer.append(tensor)

@@ -14,7 +14,7 @@ const NESTED_ONNX: &str = "onnx/model.onnx";
 
 graph! {
     /// Each sentence as a vector of length 1: the direction of the mean of its tokens' features.
-    pub fn embed(input_ids: i64[batch, tokens], attention_mask: i64[batch, tokens], body: &Model) -> f32[batch, _] {
+    pub fn embeddings(input_ids: i64[batch, tokens], attention_mask: i64[batch, tokens], body: &Model) -> f32[batch, _] {
         let token_type_ids = zeros_like(input_ids);
         let outputs = body(input_ids = input_ids, attention_mask = attention_mask, token_type_ids = token_type_ids) as "body";
         let total = sum(outputs[0] * (attention_mask[..., None] as f32), axis = 1);
@@ -41,7 +41,7 @@ impl Pretrained {
         Ok(Self { path, tokenizer })
     }
 
-    /// The inputs of [`embed()`]: a row of tokens for each sentence, padded to the longest, and which of them are real.
+    /// The inputs of [`embeddings()`]: a row of tokens for each sentence, padded to the longest, and which of them are real.
     pub fn encode(&self, sentences: Vec<&str>) -> Result<[Array2<i64>; 2]> {
         let rows = self.tokenizer.encode_batch_fast(sentences, true).map_err(Error::msg)?;
         let shape = (rows.len(), rows.first().map_or(0, Encoding::len));

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use embed::{Pretrained, embed, finish};
+use embed::{Pretrained, embeddings, finish};
 use popart::onnx;
 use popart::prelude::*;
 
@@ -25,7 +25,7 @@ struct Arguments {
 
 fn run(Arguments { sentences, model }: Arguments) -> Result<()> {
     let pretrained = Pretrained::open(model, MOST_TOKENS)?;
-    let mut session = InferenceSession::new(embed::model(&onnx::load(&pretrained.path)?), &Device::cpu())?;
+    let mut session = InferenceSession::new(embeddings::model(&onnx::load(&pretrained.path)?), &Device::cpu())?;
     let vectors: Array2<f32> = session.call(pretrained.encode(sentences.iter().map(String::as_str).collect())?)?;
     for (at, first) in sentences.iter().enumerate() {
         for (other, second) in sentences.iter().enumerate().skip(at + 1) {

@@ -6,18 +6,17 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Parser;
-use embed::{Pretrained, embed, finish};
+use embed::{Pretrained, embeddings, finish};
 use popart::ndarray::Axis;
 use popart::prelude::*;
 use popart::{Arrays, Configured, Model, TensorData, onnx};
 
-const MOST_TOKENS: usize = 128;
-
 graph! {
     fn classify(input_ids: i64[batch, n], attention_mask: i64[batch, n], body: &Model, classes: usize) -> f32[batch, classes] {
-        head(embed(input_ids, attention_mask, body), classes) as "head"
+        let vectors = embeddings(input_ids, attention_mask, body);
+        head(vectors, classes) as "head"
     }
 
     fn head(x: f32[batch, width], classes: usize) -> f32[batch, classes] {
@@ -34,7 +33,7 @@ graph! {
 /// Fine-tunes MiniLM to classify sentences, and exports it as ONNX.
 #[derive(Parser)]
 struct Arguments {
-    /// A file whose lines are a label, a tab and a sentence, which is read up to its 128th token
+    /// A file whose lines are a label, a tab and a sentence
     file: PathBuf,
     /// The folder for model.onnx, labels.txt and sample.safetensors
     #[arg(long, value_name = "DIR", default_value = "tuned")]
@@ -48,6 +47,9 @@ struct Arguments {
     /// How many sentences each update sees
     #[arg(long, value_name = "N", default_value = "8")]
     batch: NonZeroUsize,
+    /// How many tokens of a sentence are read. The export takes one sentence, padded to this length
+    #[arg(long, value_name = "N", default_value_t = 128, value_parser = clap::value_parser!(u16).range(3..))]
+    tokens: u16,
     /// A folder with tokenizer.json, and model.onnx or onnx/model.onnx [default: fetch Xenova/all-MiniLM-L6-v2]
     #[arg(long, value_name = "DIR")]
     model: Option<PathBuf>,
@@ -56,7 +58,11 @@ struct Arguments {
 /// Each line's label and sentence.
 fn examples(text: &str) -> Result<Vec<(&str, &str)>> {
     let lines = text.trim_start_matches('\u{feff}').lines().zip(1..).filter(|(line, _)| !line.trim().is_empty());
-    lines.map(|(line, number)| line.split_once('\t').with_context(|| format!("line {number} has no tab"))).collect()
+    let example = |(line, number)| match Vec::from_iter(str::trim_end(line).split('\t').map(str::trim))[..] {
+        [label, sentence] if !label.is_empty() => Ok((label, sentence)),
+        _ => bail!("line {number} must be a label, one tab and a sentence"),
+    };
+    lines.map(example).collect()
 }
 
 /// The new head learns fast, and the body slowly.
@@ -76,16 +82,20 @@ fn optimizer(body: &Path, layers: Option<&[usize]>) -> Result<Configured> {
     Ok(optimizer)
 }
 
-fn run(Arguments { file, output, layers, steps, batch, model }: Arguments) -> Result<()> {
+fn run(Arguments { file, output, layers, steps, batch, tokens, model }: Arguments) -> Result<()> {
     let text = fs::read_to_string(&file).context(file.display().to_string())?;
     let (labels, sentences): (Vec<_>, Vec<_>) =
         examples(&text).context(file.display().to_string())?.into_iter().unzip();
     let classes = Vec::from_iter(BTreeSet::from_iter(labels.iter().copied()));
     ensure!(classes.len() > 1, "{}: there must be two labels or more", file.display());
+    let is_alone = |label: &str| labels.iter().filter(|other| **other == label).count() == 1;
+    if let Some(label) = classes.iter().find(|label| is_alone(label)) {
+        bail!("{}: only one line has the label '{label}'; remove it if it is a heading", file.display());
+    }
     let labels = Array1::from_iter(labels.iter().map(|label| classes.partition_point(|class| class < label) as i64));
     fs::create_dir_all(&output).context(output.display().to_string())?;
 
-    let pretrained = Pretrained::open(model, MOST_TOKENS)?;
+    let pretrained = Pretrained::open(model, tokens.into())?;
     let (body, [ids, mask]) = (onnx::load(&pretrained.path)?, pretrained.encode(sentences)?);
     let optimizer = optimizer(&pretrained.path, layers.as_deref())?;
     let mut training = TrainingSession::new(loss::model(&body, classes.len()), optimizer, &Device::cpu())?;
@@ -100,7 +110,8 @@ fn run(Arguments { file, output, layers, steps, batch, model }: Arguments) -> Re
 
     let mut session = InferenceSession::new(classify::model(&body, classes.len()), &Device::cpu())?;
     session.write_weights(&training.read_weights()?)?;
-    let [ids, mask] = [ids, mask].map(|rows| TensorData::from(rows.select(Axis(0), &[0])));
+    let padded = |rows: Array2<i64>| Array2::from_shape_fn((1, tokens.into()), |at| *rows.get(at).unwrap_or(&0));
+    let [ids, mask] = [ids, mask].map(padded).map(TensorData::from);
     session.export_onnx(output.join("model.onnx"), &[ids.info().clone(), mask.info().clone()])?;
     fs::write(output.join("labels.txt"), classes.join("\n") + "\n")?;
     println!("{}: it takes {}, and scores {classes:?}", output.join("model.onnx").display(), ids.info());
