@@ -48,23 +48,25 @@ impl Generate {
         let mut session = InferenceSession::builder(model, &Device::cpu()).options(options).build()?;
         session.load_weights(pretrained.weights())?;
 
-        let (mut out, mut read, mut printed) = (io::stdout(), 0, given);
-        write!(out, "{}", self.prompt)?;
+        let (mut read, mut printed) = (0, String::new());
         for _ in 0..self.tokens {
-            out.flush()?;
+            // A character may take several tokens, and is a replacement until it has them all.
+            print_rest(pretrained.decode(&tokens)?.trim_end_matches(char::REPLACEMENT_CHARACTER), &mut printed)?;
             let token: u32 = session.call(aview1(&tokens[read..]).insert_axis(Axis(0)))?;
             if Some(token) == config.eos_token_id {
                 break;
             }
             read = tokens.len();
             tokens.push(token);
-            // A character may take several tokens.
-            let text = pretrained.decode(&tokens[printed..])?;
-            if !text.ends_with(char::REPLACEMENT_CHARACTER) {
-                write!(out, "{text}")?;
-                printed = tokens.len();
-            }
         }
-        Ok(writeln!(out, "{}", pretrained.decode(&tokens[printed..])?)?)
+        print_rest(&(pretrained.decode(&tokens)? + "\n"), &mut printed)
     }
+}
+
+/// Prints what `text` adds to `printed`. It is decoded whole, since a token's spacing may depend on its neighbours.
+fn print_rest(text: &str, printed: &mut String) -> Result<()> {
+    let rest = text.strip_prefix(&**printed).context("the tokenizer has changed text that was printed")?;
+    io::stdout().write_all(rest.as_bytes())?;
+    *printed += rest;
+    Ok(io::stdout().flush()?)
 }

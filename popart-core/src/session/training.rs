@@ -84,6 +84,8 @@ impl TrainingSession {
 
     /// Trains on the batches of one step, which are given by name, and gives the anchors by name. Without anchors, it
     /// gives the loss and the metrics.
+    ///
+    /// If a batch after the first fails, the updates before it stay, and the gradients since then are dropped.
     pub fn run(&mut self, io: StepIo<'_>) -> Result<Arrays> {
         let inner = self.options().micro_batches();
         self.saying_how_far(|this| {
@@ -99,10 +101,21 @@ impl TrainingSession {
     /// Adds to an error what has become of the weights.
     fn saying_how_far<T>(&mut self, batches: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let before = self.runs;
-        batches(self).map_err(|error| match self.runs - before {
-            0 => error.note("the weights are unchanged"),
-            1 => error.note("the weights are all new: those after the first batch"),
-            done => error.note(format_args!("the weights are all new: those after the first {done} batches")),
+        batches(self).or_else(|error| {
+            let done = self.runs - before;
+            let mut note = match done.saturating_sub(self.accumulated as u64) {
+                0 => "the weights are unchanged".into(),
+                1 => "the weights are all new: those after the first batch".into(),
+                applied => format!("the weights are all new: those after the first {applied} batches"),
+            };
+            // If they stayed, every later run would update in its middle.
+            if done > 0 && self.accumulated > 0 {
+                let prefix = names::state(names::ACCUMULATED, "");
+                self.session.reset_variables(|variable| variable.name.starts_with(&prefix))?;
+                self.accumulated = 0;
+                note += "; the gradients since the last update are dropped";
+            }
+            Err(error.note(note))
         })
     }
 
@@ -114,7 +127,12 @@ impl TrainingSession {
         let Latest { names, values } = &self.latest;
         ensure!(!names.is_empty(), "there are no metrics until a step or an evaluation has succeeded");
         let Some(position) = names.iter().position(|other| **other == *name) else {
-            bail!("there is no metric '{name}', only {:?}{}", &names[1..], near_miss(name, names));
+            let hint = match name {
+                names::GRADIENT_NORM_METRIC => "; a step has it if it updates the weights, under `clip_norm`".into(),
+                names::LOSS_SCALE_METRIC => "; a step has it if it updates the weights, under `loss_scaling`".into(),
+                _ => near_miss(name, names),
+            };
+            bail!("there is no metric '{name}', only {:?}{hint}", &names[1..]);
         };
         let value = &values[position];
         let mut buffer = A::allocate(value.info()).map_err(|error| error.context(format_args!("metric '{name}'")))?;

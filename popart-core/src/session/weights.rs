@@ -16,10 +16,9 @@ const PROBES: [[usize; 2]; 3] = [[1, 2], [32, 64], [224, 256]];
 impl Session {
     /// Every weight and buffer, by name. The arrays are shared with the session until either changes them.
     pub fn read_weights(&mut self) -> Result<Arrays> {
-        ensure!(
-            self.discover_variables()?,
-            "the weights' shapes depend on the inputs: run once, or give an InputShapeInfo"
-        );
+        if !self.discover_variables()? {
+            self.probe_variables()?;
+        }
         self.read_variables(is_saved)
     }
 
@@ -120,17 +119,19 @@ impl Session {
         let variables = lock(&self.shared.catalogue).settled();
         match variables {
             Some(variables) => self.check_early_weights(&variables).map(|()| true),
-            None => self.probe_variables()?.map_or(Ok(false), |found| self.accept_variables(&found).map(|()| true)),
+            None => self.probe_variables().map_or(Ok(false), |found| self.accept_variables(&found).map(|()| true)),
         }
     }
 
-    fn probe_variables(&self) -> Result<Option<Vec<Arc<Variable>>>> {
+    /// The variables that the model has whatever its inputs, or why a run must come first.
+    fn probe_variables(&self) -> Result<Vec<Arc<Variable>>> {
+        const ADVICE: &str = "run once, or give an InputShapeInfo";
         let values = self.values(&[])?;
         let trace = |inputs: &[Option<TensorInfo>]| {
             self.shared.trace(0, inputs, values.clone()).map(|graph| declarations(&graph))
         };
         if let Ok(inputs) = self.declared_inputs() {
-            return Ok(trace(&inputs).ok());
+            return trace(&inputs);
         }
         let probe = |open: usize| {
             let length = |dimension: &Dimension| if let Dimension::Fixed(length) = dimension { *length } else { open };
@@ -142,16 +143,20 @@ impl Session {
                     .filter(|_| !it.is_optional)
                     .map(|data_type: DataType| TensorInfo::new(data_type, shape)))
             };
-            trace(&self.model().parameters().iter().map(guess).collect::<Vec<_>>()).ok()
+            trace(&self.model().parameters().iter().map(guess).collect::<Vec<_>>())
         };
-        let Some((one, other)) = PROBES.into_iter().find_map(|[one, other]| probe(one).zip(probe(other))) else {
-            return Ok(None);
-        };
+        let pair = |[one, other]: [usize; 2]| Result::<_>::Ok((probe(one)?, probe(other)?));
+        let [first, others @ ..] = PROBES;
+        let (one, other) = pair(first).or_else(|error| {
+            let failed = error.note(format_args!("on inputs that were made up to find the weights; {ADVICE}"));
+            others.into_iter().find_map(|lengths| pair(lengths).ok()).ok_or(failed)
+        })?;
         // State may follow the batch, and is declared by the first run.
         let saved = |variables: Vec<Arc<Variable>>| variables.into_iter().filter(|it| is_saved(it)).collect::<Vec<_>>();
         let (one, other) = (saved(one), saved(other));
         let agree = one.iter().map(|it| (&it.name, &it.info)).eq(other.iter().map(|it| (&it.name, &it.info)));
-        Ok(agree.then_some(one))
+        ensure!(agree, "the weights' shapes depend on the inputs: {ADVICE}");
+        Ok(one)
     }
 
     /// Adds a trace's variables to the catalogue, having checked what was written before any trace.

@@ -212,19 +212,17 @@ impl Configured {
     /// Refuses a pattern that matches none of these weights.
     pub(super) fn check_patterns(&self, weights: &[&str]) -> Result<()> {
         let (set, trained) = (self.settings.iter().flat_map(|it| &it.pattern), self.trained.iter().map(|it| &it.0));
-        match set
-            .chain(trained)
-            .chain(&self.sparse)
-            .find(|pattern| !weights.iter().any(|weight| matches(pattern, weight)))
-        {
-            Some(pattern) if weights.iter().any(|weight| weight.starts_with(pattern)) => {
-                bail!("the optimiser's pattern '{pattern}' matches no weight; did you mean '{pattern}*'?")
-            }
-            Some(pattern) => {
-                bail!("the optimiser's pattern '{pattern}' matches no weight{}", near_miss(pattern, weights))
-            }
-            None => Ok(()),
-        }
+        let is_used = |pattern: &str| weights.iter().any(|weight| matches(pattern, weight));
+        let Some(pattern) = set.chain(trained).chain(&self.sparse).find(|pattern| !is_used(pattern))
+        else {
+            return Ok(());
+        };
+        let wider = [format!("{pattern}.*"), format!("*.{pattern}"), format!("{pattern}*"), format!("*{pattern}*")];
+        let hint = match wider.iter().find(|wider| is_used(wider)) {
+            Some(wider) => format!("; did you mean '{wider}'?"),
+            None => near_miss(pattern, weights),
+        };
+        bail!("the optimiser's pattern '{pattern}' matches no weight{hint}")
     }
 }
 

@@ -136,6 +136,53 @@ fn a_run_that_fails_after_an_update_says_that_the_weights_are_new() -> Result<()
 }
 
 #[test]
+fn a_run_that_fails_between_updates_drops_the_gradients_since_the_last() -> Result<()> {
+    let (x, labels) = batch(12, 0);
+    let (x, labels) = (x.into_shape_with_order((3, 2, 2, 4))?, labels.into_shape_with_order((3, 2, 2))?);
+    let mut wrong = labels.clone();
+    wrong[[2, 1, 0]] = 3;
+    let [mut disturbed, mut calm] = [(); 2].map(|()| {
+        let configure = |it: &mut SessionOptions| (it.training.accumulation_factor, it.replicas) = (3, Replicas::new(2));
+        session(loss::model(), Sgd::new(0.1), &Device::cpu(), configure).unwrap()
+    });
+    for _ in 0..2 {
+        let failed = disturbed.run(StepIo::new().input("x", &x).input("labels", &wrong));
+        assert_fails(failed, &["weights are unchanged", "gradients since the last update are dropped"]);
+        assert_eq!(disturbed.read_weights()?, calm.read_weights()?);
+        for training in [&mut disturbed, &mut calm] {
+            training.run(StepIo::new().input("x", &x).input("labels", &labels))?;
+        }
+        assert_eq!(disturbed.read_weights()?, calm.read_weights()?);
+    }
+    Ok(())
+}
+
+#[test]
+fn mistakes_come_with_their_cause() -> Result<()> {
+    graph! {
+        fn split_unevenly(x: f32[batch, 4], heads: usize) -> f32[] {
+            sum(reshape(dense(x, 8), [batch, heads, 8 / heads]))
+        }
+    }
+    let device = Device::cpu();
+    let weights = |model: Model| TrainingSession::new(model, Sgd::new(0.1), &device)?.read_weights();
+    assert_fails(weights(split_unevenly::model(3)), &["steps.rs", "reshape", "made up"]);
+    assert_fails(weights(dense::model(3)), &["depend on the inputs", "InputShapeInfo"]);
+
+    for (pattern, meant) in [("hidden", "'hidden.*'?"), ("b", "'*.b'?"), ("scores.v", "'scores.")] {
+        let mut training = TrainingSession::new(loss::model(), Sgd::new(0.1).freeze(pattern), &device)?;
+        assert_fails(training.step(batch(2, 0)), &["matches no weight; did you mean", meant]);
+    }
+
+    let mut training = session(loss::model(), Sgd::new(0.1).clip_norm(1), &device, |options| {
+        options.training.accumulation_factor = 2;
+    })?;
+    training.step(batch(2, 0))?;
+    assert_fails(training.metric::<f32>("gradient_norm"), &["if it updates the weights"]);
+    Ok(())
+}
+
+#[test]
 fn accumulated_batches_follow_one_large_batch() -> Result<()> {
     for device in devices() {
         let optimizer = |rate: f64| Sgd::new(rate).momentum(0.9);
