@@ -1,6 +1,6 @@
 """Write test cases in the layout of ONNX's own, with the results of its reference evaluator.
 
-python -m scripts.onnx_cases FOLDER [--graphs N] [--nodes N] [--package] [--seed N]
+python -m scripts.onnx_cases FOLDER [--graphs N] [--nodes N] [--package] [--smooth] [--seed N]
 """
 
 import argparse
@@ -19,13 +19,14 @@ def main() -> None:
     parser.add_argument("--graphs", type=int, default=0, metavar="N", help="random graphs of many ops")
     parser.add_argument("--nodes", type=int, default=0, metavar="N", help="tries at a random node of each op")
     parser.add_argument("--package", action="store_true", help="the onnx package's, in each opset and element type")
+    parser.add_argument("--smooth", action="store_true", help="floats without ties or extremes, to check gradients")
     parser.add_argument("--seed", type=int, default=0, help="the first seed")
     arguments = parser.parse_args()
     if any(arguments.folder.glob("*")):
         parser.error(f"{arguments.folder} isn't empty")
 
-    graphs = map(recipes.generate, range(arguments.seed, arguments.seed + arguments.graphs))
-    singles = nodes.cases(range(arguments.seed, arguments.seed + arguments.nodes))
+    graphs = (recipes.generate(arguments.seed + at, arguments.smooth) for at in range(arguments.graphs))
+    singles = nodes.cases(range(arguments.seed, arguments.seed + arguments.nodes), arguments.smooth)
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
         for case in itertools.chain(graphs, singles, package.cases() if arguments.package else []):
             case.write(arguments.folder)

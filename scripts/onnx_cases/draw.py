@@ -32,7 +32,8 @@ def element_type(name: str) -> np.dtype:
 
 
 class Draw:
-    def __init__(self, schemas: list[onnx.defs.OpSchema], seed: int) -> None:
+    def __init__(self, schemas: list[onnx.defs.OpSchema], seed: int, is_smooth: bool) -> None:
+        self.is_smooth = is_smooth
         self.random = random.Random(f"{schemas[0].name} {seed}")
         self.numbers = np.random.default_rng(self.random.getrandbits(64))
         self.schema = self.pick(*schemas)
@@ -80,8 +81,10 @@ class Draw:
         return [axis - self.pick(0, rank * (self.opset >= 11)) for axis in chosen]
 
     def tensor(self, shape: Any, dtype: Any = None) -> np.ndarray:
-        """Small numbers, with many ties."""
+        """Small numbers, with many ties unless they are smooth."""
         dtype, numbers = np.dtype(dtype or self.dtype), self.numbers.integers(-8, 9, shape)
+        if self.is_smooth and dtype.kind == "f":
+            return np.asarray(self.numbers.uniform(-2, 2, shape), dtype)
         return np.asarray({"f": numbers / 4, "b": numbers > 0, "u": abs(numbers)}.get(dtype.kind, numbers), dtype)
 
     def positive(self, shape: Any, dtype: Any = None) -> np.ndarray:
@@ -91,7 +94,7 @@ class Draw:
     def extreme(self, shape: Any) -> np.ndarray:
         """Floats are sometimes huge, infinite or NaN."""
         x = self.tensor(shape)
-        is_extreme = self.numbers.random(shape) < self.pick(0, 0.2) * (x.dtype.kind == "f")
+        is_extreme = self.numbers.random(shape) < self.pick(0, 0.2) * (x.dtype.kind == "f" and not self.is_smooth)
         return np.where(is_extreme, self.numbers.choice(EXTREMES, shape).astype(x.dtype), x)
 
     def indices(self, shape: Any, least: Any, limit: Any, dtype: Any = np.int64) -> np.ndarray:

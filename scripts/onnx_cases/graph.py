@@ -51,14 +51,14 @@ class Value:
 
 
 class Graph:
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, is_smooth: bool) -> None:
         self.random, self.numbers = random.Random(seed), np.random.default_rng(seed)
         self.names = (f"t{number}" for number in itertools.count())
         self.nodes: list[onnx.NodeProto] = []
         self.inputs: list[Value] = []
         self.initializers: list[Value] = []
         self.results: list[Value] = []
-        self.has_extremes = self.chance(0.2)
+        self.is_smooth, self.has_extremes = is_smooth, self.chance(0.2) and not is_smooth
 
     def chance(self, probability: float) -> bool:
         return self.random.random() < probability
@@ -70,11 +70,12 @@ class Graph:
         return Value(next(self.names), array, [array, array])
 
     def fresh(self, shape: list[int], dtype: Any = np.float32) -> Value:
-        """An input or an initializer of small numbers, with many ties."""
+        """An input or an initializer of small numbers, with many ties unless they are smooth."""
         if np.prod(shape) > LARGEST:
             raise Unfit
         array = self.numbers.integers(-8, 9, shape)
         if np.dtype(dtype).kind == "f":
+            array = self.numbers.uniform(-8, 8, shape) if self.is_smooth else array
             is_extreme = self.numbers.random(shape) < 0.1 * (self.has_extremes and self.chance(0.3))
             array = np.where(is_extreme, self.numbers.choice(EXTREMES, shape), array / 4)
         return self.given(np.asarray(array > 0 if dtype == np.bool_ else array, dtype))
@@ -112,13 +113,20 @@ class Graph:
         known = self.inputs + self.initializers + self.results
         feeds = [{it.name: [it.array, *it.shaken][copy] for it in known} for copy in range(3)]
         types = {name: describe(name, feeds[0][name]).type for name in node.input if name}
+        has_graph = any(attribute.HasField("g") for attribute in node.attribute)
         try:
-            if not any(attribute.HasField("g") for attribute in node.attribute):
-                onnx.shape_inference.infer_node_outputs(onnx.defs.get_schema(node.op_type, OPSET), node, types)
+            schema = onnx.defs.get_schema(node.op_type, OPSET)
+            inferred = {} if has_graph else onnx.shape_inference.infer_node_outputs(schema, node, types)
             evaluator = ReferenceEvaluator(node, opsets={"": OPSET})
-            return [[np.asarray(result) for result in evaluator.run(None, feed)] for feed in feeds]
+            results = [[np.asarray(result) for result in evaluator.run(None, feed)] for feed in feeds]
         except Exception as error:
             raise Unfit from error
+        # The evaluator misreads some pools' padding, which shows in their shapes.
+        for name, array in zip(node.output, results[0], strict=True):
+            dims = inferred[name].tensor_type.shape.dim if name in inferred else []
+            if any(dim.dim_value not in (0, length) for dim, length in zip(dims, array.shape, strict=False)):
+                raise Unfit
+        return results
 
     def settled(self, kind: str, name: str, array: np.ndarray, *shaken: np.ndarray) -> Value:
         if array.size > LARGEST or array.ndim > 6 or any(copy.shape != array.shape for copy in shaken):

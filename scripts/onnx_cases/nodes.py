@@ -21,10 +21,10 @@ def second_opinion(model: bytes, inputs: Arrays) -> list[np.ndarray] | None:
         return None
 
 
-def candidates(seeds: Iterable[int]) -> Iterator[Case]:
+def candidates(seeds: Iterable[int], is_smooth: bool) -> Iterator[Case]:
     for seed in seeds:
         for op, caller in CALLERS.items():
-            draw = Draw(versions()[op], seed)
+            draw = Draw(versions()[op], seed, is_smooth)
             try:
                 model, inputs = draw.model(caller(draw))
             except (ValueError, TypeError):
@@ -33,10 +33,10 @@ def candidates(seeds: Iterable[int]) -> Iterator[Case]:
                 yield Case(f"{op}_{seed}", model, inputs, outputs)
 
 
-def cases(seeds: Iterable[int]) -> Iterator[Case]:
+def cases(seeds: Iterable[int], is_smooth: bool) -> Iterator[Case]:
     # Some nodes crash onnxruntime.
     worker = ProcessPoolExecutor(1)
-    for case in candidates(seeds):
+    for case in candidates(seeds, is_smooth):
         try:
             outputs = worker.submit(second_opinion, case.model.SerializeToString(), case.inputs).result()
         except BrokenProcessPool:

@@ -14,11 +14,18 @@ from .case import Case, describe, evaluated
 from .draw import element_type
 
 # Random results, other domains, and types that aren't tensors of real numbers.
-SKIPPED = re.compile(r"Bernoulli|Random|training_dropout(?!_zero)|ai\.onnx\.|seq\(|optional\(|string\[|complex\d")
-# The reference evaluator departs from the specification, or rounds each step to the narrow type.
-MISJUDGED = re.compile(
+SKIPPED = re.compile(
+    rf"Bernoulli|Random|training_dropout(?!_zero)|= ai\.onnx\.|= \w*({LEFT_OUT.pattern})\w* [<(]"
+    r"|seq\(|optional\(|string\[|complex\d"
+)
+DISPUTED = re.compile(
+    # The reference evaluator departs from the specification, or rounds each step to the narrow type.
     r"test_averagepool.*_in_opset_1$|test_batchnorm.*_in_opset_9|test_gridsample_with_(T1_as_(u?int|bool)|T2_as_bf)"
     r"|test_(reduce_log_sum_exp|rms_normalization).*_as_bfloat16"
+    # The specification leaves open what becomes of a float that is out of an integer type's range.
+    r"|test_cast(like)?_FLOAT(16)?_to_(U?INT|FLOAT16_with_T2_as_u?int)"
+    # ONNX has published two results for each of these.
+    r"|test_averagepool_3d.*pad_is_1_ceil_mode_is_True|test_resize_downsample_scales_.*_align_corners"
 )
 NUMBERS = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 bfloat16 float16 float double".split()
 
@@ -26,6 +33,10 @@ Variant = tuple[str, onnx.ModelProto, Arrays]
 
 
 def cases() -> Iterator[Case]:
+    return (case for case in with_variants() if not DISPUTED.match(case.name))
+
+
+def with_variants() -> Iterator[Case]:
     done: set[tuple[str, str]] = set()
     for case in originals():
         yield case
@@ -33,15 +44,13 @@ def cases() -> Iterator[Case]:
             for label, model, inputs in [*in_other_opsets(case), *in_other_types(case)]:
                 if (op, label) not in done and (outputs := evaluated(model, inputs)):
                     done.add((op, label))
-                    if not MISJUDGED.match(name := f"{case.name}_{label}"):
-                        yield Case(name, model, inputs, outputs)
+                    yield Case(f"{case.name}_{label}", model, inputs, outputs)
 
 
 def originals() -> Iterator[Case]:
     for case in collect_testcases():
         assert case.model and case.data_sets
-        text = case.name + onnx.printer.to_text(case.model)
-        if not (LEFT_OUT.search(text) or SKIPPED.search(text)):
+        if not SKIPPED.search(case.name + onnx.printer.to_text(case.model)):
             inputs, outputs = ([as_array(it) for it in side] for side in case.data_sets[0])
             names = [port.name for port in case.model.graph.input]
             yield Case(case.name, case.model, dict(zip(names, inputs, strict=True)), outputs)

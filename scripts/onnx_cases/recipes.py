@@ -15,8 +15,8 @@ TYPES: list[Any] = [np.float32] * 10 + [np.float64, np.float16, np.int32, np.int
 SMOOTH = "Relu Tanh Sigmoid Neg Abs LeakyRelu HardSigmoid HardSwish Softsign Elu Gelu Erf Sin Identity".split()
 
 
-def generate(seed: int) -> Case:
-    g = Graph(seed)
+def generate(seed: int, is_smooth: bool) -> Case:
+    g = Graph(seed, is_smooth)
     wanted = g.random.randint(4, 25)
     while len(g.nodes) < wanted:
         before = [g.nodes[:], g.results[:], g.inputs[:], g.initializers[:]]

@@ -22,9 +22,16 @@ pub struct Values {
     pub seed: u64,
     /// How many replicas will run it.
     pub replicas: usize,
+    /// Tensors that depend on the inputs, and have been computed for an earlier trace that began as this one will.
+    pub known: FxHashMap<TensorId, TensorData>,
 }
 
 impl Values {
+    /// What a trace needn't compute.
+    pub(super) fn head_start(&self) -> FxHashMap<TensorId, Known> {
+        self.known.iter().map(|(&tensor, data)| (tensor, Known { data: data.clone(), is_constant: false })).collect()
+    }
+
     /// A variable's value, which is its first if it doesn't exist yet.
     pub(crate) fn variable(&self, variable: &Variable) -> Result<TensorData> {
         match self.variables.get(&variable.name) {
@@ -35,7 +42,7 @@ impl Values {
 }
 
 /// A value that a trace relied on.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Guard {
     /// The tensor, in the main graph.
     pub tensor: TensorId,

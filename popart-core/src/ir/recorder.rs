@@ -118,7 +118,8 @@ thread_local! {
 
 /// Opens a main graph, and makes it the active one.
 pub(super) fn open(settings: Settings) -> FrameId {
-    let main = Frame::new(GraphId::default());
+    let known = settings.values.as_deref().map(Values::head_start).unwrap_or_default();
+    let main = Frame { known, ..Frame::new(GraphId::default()) };
     let id = main.id;
     let recorder = Recorder {
         settings,

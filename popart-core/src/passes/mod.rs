@@ -2,6 +2,7 @@
 
 mod autodiff;
 mod checkpoints;
+mod cut;
 mod dot;
 mod outline;
 mod patterns;
@@ -14,6 +15,7 @@ mod simplify;
 
 pub use autodiff::{backpropagate, differentiate};
 pub use checkpoints::{Checkpoint, Checkpoints};
+pub use cut::{Cut, Part};
 /// Registers a [`Pattern`] or a [`Transform`], anywhere that an item can stand.
 pub use inventory::submit as register;
 pub use outline::outline;

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::{Entry, Shared, SyntheticDataMode, Variant, synthetic};
 use crate::devices::ipu::Profile;
-use crate::ir::{Expansion, Graph, Port, Settings, Values, Variable};
-use crate::passes::{Checkpoint, differentiate, expand, outline, place, prune, recompute, simplify};
+use crate::ir::{Expansion, Graph, Port, Settings, TensorId, Values, Variable};
+use crate::passes::{Checkpoint, Cut, differentiate, expand, outline, place, prune, recompute, simplify};
 use crate::program::Executable;
 use crate::training::names::METRICS;
 use crate::types::{Result, TensorInfo, catch_panic, ensure};
@@ -17,8 +17,9 @@ const STAGES: usize = Checkpoint::ALL.len() + 1;
 pub(super) struct Stages {
     pub variant: Variant,
     pub input_infos: Vec<Option<TensorInfo>>,
-    /// For each input of the program, the position of its parameter.
+    /// For each input of the program, its position among the parameters and, after those, what is `carried`.
     pub positions: Vec<usize>,
+    pub carried: Vec<TensorId>,
     pub output_names: Vec<Arc<str>>,
     pub output_infos: Vec<TensorInfo>,
     pub first_anchor: usize,
@@ -44,7 +45,12 @@ impl Shared {
         self.report_progress(0)?;
         let mut graph = self.trace(variant.entry, inputs, values)?;
         let guarded = (!graph.guards.is_empty()).then(|| graph.clone());
-        let mut variables = declarations(&graph);
+        let (mut variables, mut carried) = (declarations(&graph), Vec::new());
+        if self.cuts(variant, &graph) {
+            let (cut, rest) = (Cut::new(&graph), graph.guards.len());
+            carried.extend(&cut.parts[rest].reads);
+            graph = cut.graph(rest);
+        }
 
         if options.synthetic_data_mode != SyntheticDataMode::Off {
             graph = synthetic::without_inputs(&graph, options.synthetic_data_mode)?;
@@ -101,10 +107,13 @@ impl Shared {
         let names = graph.outputs.iter().map(|port| port.name.clone());
         let (output_names, output_infos) =
             streamed.unwrap_or_else(|| (names.collect(), graph.port_infos(&graph.outputs)));
+        let parameters = &graph.inputs[..graph.inputs.len() - carried.len()];
+        let positions = parameters.iter().map(|port| self.setup.model.position(&port.name));
         Ok(Stages {
             variant,
             input_infos: inputs.to_vec(),
-            positions: graph.inputs.iter().map(|port| self.setup.model.position(&port.name)).collect::<Result<_>>()?,
+            positions: positions.chain((inputs.len()..).take(carried.len()).map(Ok)).collect::<Result<_>>()?,
+            carried,
             output_names,
             output_infos,
             first_anchor,

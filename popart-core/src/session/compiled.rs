@@ -7,10 +7,11 @@ use std::sync::Arc;
 use rustc_hash::FxHashSet;
 
 use super::derived::{Derivations, Derived};
+use super::guards::Heads;
 use super::store::Catalogue;
 use super::{Variant, compile::Stages};
 use crate::devices::ipu::Profile;
-use crate::ir::Graph;
+use crate::ir::{Graph, TensorId};
 use crate::program::{Action, Executable, Request, Storage};
 use crate::types::{TensorData, TensorInfo};
 
@@ -25,6 +26,9 @@ pub(super) struct Compiled {
     first_anchor: usize,
     /// The model's graph, if its trace relied on values.
     pub guarded: Option<Graph>,
+    /// If that has been cut, the programs that run first, and the tensors that this one takes after its parameters.
+    pub heads: Heads,
+    pub carried: Vec<TensorId>,
     pub executable: Executable,
     /// Of one batch, on the IPU model.
     pub profile: Option<Profile>,
@@ -54,6 +58,7 @@ impl Compiled {
             variant,
             input_infos,
             positions,
+            carried,
             output_names,
             output_infos,
             first_anchor,
@@ -96,6 +101,8 @@ impl Compiled {
             output_infos,
             first_anchor,
             guarded,
+            heads: Heads::new(),
+            carried,
             executable,
             profile,
             requests,
@@ -123,6 +130,7 @@ impl Compiled {
             + self.guarded.as_ref().map_or(0, |graph| graph.nodes.len());
         let guards = self.guarded.iter().flat_map(|graph| &graph.guards).map(|guard| &guard.expected);
         items * BYTES_PER_ITEM
+            + self.heads.values().map(|head| head.program.bytes()).sum::<usize>()
             + self
                 .profile
                 .as_ref()

@@ -16,7 +16,7 @@ use crate::ir::Values;
 use crate::program::Context;
 use crate::replicas::Link;
 use crate::tiles::vertex::check_codelet_files;
-use crate::types::{Error, ErrorKind, Result, TensorData, TensorInfo, ensure};
+use crate::types::{Error, ErrorKind, Result, TensorInfo, ensure};
 
 /// How many programs a session finds without the cache.
 const RECENT: usize = 4;
@@ -80,10 +80,7 @@ impl Session {
             Some(only) if only.guarded.is_none() => only.clone(),
             _ => {
                 let values = self.values(inputs.unwrap_or_default())?;
-                match first_valid(candidates, &values)? {
-                    Some(compiled) => compiled,
-                    None => Arc::new(self.link(self.shared.compile(variant, infos, values)?)?),
-                }
+                self.find_or_compile(variant, infos, candidates, values)?
             }
         };
         lock(&self.shared.cache).touch(&compiled);
@@ -108,7 +105,7 @@ impl Session {
         Ok(values)
     }
 
-    fn link(&mut self, stages: Stages) -> Result<Compiled> {
+    pub(super) fn link(&mut self, stages: Stages) -> Result<Compiled> {
         check_codelet_files(&self.options().custom_codelets)?;
         self.check_budget(&stages)?;
         self.accept_variables(&stages.variables)?;
@@ -117,7 +114,7 @@ impl Session {
         self.check_broadcast_inputs(&compiled).map(|()| compiled)
     }
 
-    fn check_budget(&self, stages: &Stages) -> Result<()> {
+    pub(super) fn check_budget(&self, stages: &Stages) -> Result<()> {
         let Some(budget) = self.options().memory_budget else { return Ok(()) };
         let executable = &stages.executable;
         let external = executable.externals().map(|(_, id)| &executable.program[id]);
@@ -175,13 +172,19 @@ impl Session {
 
     /// Takes note of a run that has ended, on all the replicas of this process.
     pub(super) fn conclude(&mut self, compiled: &Compiled, outcome: Result<()>) -> Result<()> {
+        self.release(&outcome);
+        self.runs += u64::from(outcome.is_ok());
+        outcome.and_then(|()| self.report_run(compiled))
+    }
+
+    /// Lets go of what a program was lent, and of any cancellation that it has obeyed.
+    pub(super) fn release(&mut self, outcome: &Result<()>) {
+        self.carried.clear();
         self.derived.clear();
         self.others.iter_mut().for_each(|other| other.derived.clear());
         if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Cancelled) {
             self.cancelled.store(false, Ordering::Relaxed);
         }
-        self.runs += u64::from(outcome.is_ok());
-        outcome.and_then(|()| self.report_run(compiled))
     }
 
     /// Runs a program as one replica.
@@ -202,10 +205,12 @@ impl Session {
         }
 
         let mut memory = self.workspace.open(&compiled.executable)?;
-        compiled
-            .inputs
-            .iter()
-            .for_each(|&(block, at)| memory.lend(block, inputs[at].as_ref().map_or(&[], Lent::bytes)));
+        for &(block, at) in &compiled.inputs {
+            match inputs.get(at) {
+                Some(input) => memory.lend(block, input.as_ref().map_or(&[], Lent::bytes)),
+                None => memory.lend(block, self.carried[at - inputs.len()].bytes()),
+            }
+        }
         // A pipeline has no blocks for its outputs, and streams them instead.
         let (outputs, streamed) = outputs.split_at_mut(compiled.outputs.len());
         compiled.outputs.iter().zip(outputs).for_each(|(&block, bytes)| memory.lend_mut(block, bytes));
@@ -230,23 +235,4 @@ impl Session {
         let observer = self.watch.observer(compiled, options);
         compiled.executable.run(&mut memory, &mut Context { pool, host, observer, cancelled: &self.cancelled })
     }
-}
-
-/// The candidate whose guards all hold. Traces agree up to the first guard where their values differ, so each guard's
-/// value is computed once.
-fn first_valid(candidates: Vec<Arc<Compiled>>, values: &Values) -> Result<Option<Arc<Compiled>>> {
-    let (mut found, mut memo) = (Vec::<TensorData>::new(), FxHashMap::default());
-    'candidates: for candidate in candidates.into_iter().rev() {
-        let Some(graph) = &candidate.guarded else { continue };
-        for (index, guard) in graph.guards.iter().enumerate() {
-            if index == found.len() {
-                found.push(graph.value_of(guard.tensor, values, &mut memo)?);
-            }
-            if found[index] != guard.expected {
-                continue 'candidates;
-            }
-        }
-        return Ok(Some(candidate));
-    }
-    Ok(None)
 }

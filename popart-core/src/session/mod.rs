@@ -12,6 +12,7 @@ mod execute;
 mod files;
 mod fit;
 mod functions;
+mod guards;
 mod host;
 mod inference;
 mod logging;
@@ -66,6 +67,8 @@ pub struct Session {
     recent: Vec<Arc<Compiled>>,
     /// The derived buffers of the run that is under way.
     derived: Vec<TensorData>,
+    /// What the next program takes from the parts before it, if it has been cut.
+    carried: Vec<TensorData>,
     /// How many runs have got as far as writing their variables.
     runs: u64,
     watch: watch::Watch,
@@ -170,9 +173,9 @@ impl Session {
     }
 
     fn sharing(shared: Arc<Shared>, store: store::Store, functions: functions::Functions) -> Self {
-        let (workspace, recent, derived, watch, cancelled, others) = Default::default();
+        let (workspace, recent, derived, carried, watch, cancelled, others) = Default::default();
         let device = shared.setup.device.clone();
-        Self { shared, store, functions, workspace, recent, derived, runs: 0, watch, cancelled, device, others }
+        Self { shared, store, functions, workspace, recent, derived, carried, runs: 0, watch, cancelled, device, others }
     }
 
     /// A session with the same weights, programs and host functions, and fresh state.

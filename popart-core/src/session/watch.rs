@@ -17,6 +17,8 @@ pub(super) struct Watch {
     pub is_timing: bool,
     /// For each task, how often it ran in the last step, if runs are counted or timed, and for how long.
     pub tasks: Vec<(u64, Duration)>,
+    /// The times of the tasks that ran before the last program, if that has been cut.
+    pub head_times: Vec<(Origin, Duration)>,
     /// The programs that the last step ran on the IPU model, the latest last.
     pub tallies: Vec<Tally>,
     last_task_ended: Option<Instant>,
@@ -29,6 +31,12 @@ impl Watch {
     pub fn begin_step(&mut self) {
         self.tasks.clear();
         self.tallies.clear();
+    }
+
+    /// Sets aside the times of a program that another will follow.
+    pub fn end_head(&mut self, head: &Compiled) {
+        let times = head.executable.program.tasks.iter().zip(self.tasks.drain(..));
+        self.head_times.extend(times.map(|(task, (_, time))| (task.origin.clone(), time)));
     }
 
     /// The observer for a run, if anything needs one.
@@ -69,7 +77,8 @@ impl Session {
     #[doc(hidden)]
     pub fn task_times(&self) -> impl Iterator<Item = (&Origin, Duration)> {
         let tasks = self.recent.iter().take(1).flat_map(|compiled| &compiled.executable.program.tasks);
-        tasks.zip(&self.watch.tasks).map(|(task, (_, time))| (&task.origin, *time))
+        let heads = self.watch.head_times.iter().map(|(origin, time)| (origin, *time));
+        heads.chain(tasks.zip(&self.watch.tasks).map(|(task, (_, time))| (&task.origin, *time)))
     }
 }
 

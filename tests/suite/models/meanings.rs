@@ -77,6 +77,14 @@ fn the_first_scan_stops_each_sequence_at_its_length() -> Result<()> {
 }
 
 #[test]
+fn a_loop_that_stops_on_a_condition_is_trained() -> Result<()> {
+    let round = [node("next = Mul(x, b)"), node("more = Less(next, c)")];
+    let power = node("y = Loop(, d, a)").with("body", graph(&["number", "_", "x"], round, &["more", "next"]));
+    let inputs = [arr0(1f32).into(), arr0(3f32).into(), arr0(20f32).into(), arr0(true).into()];
+    GradientCheck::new(onnx::from_bytes(file(21, &[power], &inputs, false).as_ref())?).run(&inputs[..])
+}
+
+#[test]
 fn a_resize_that_has_two_published_results_is_refused() -> Result<()> {
     let resize =
         [node("y = Resize(a, , b)").with("mode", "linear").with("coordinate_transformation_mode", "align_corners")];

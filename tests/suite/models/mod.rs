@@ -4,6 +4,7 @@
 mod broken;
 #[cfg(feature = "cli")]
 mod command;
+mod cut;
 mod export;
 mod graphcore;
 mod import;

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use super::prelude::*;
-use crate::ir::{Subgraph, cond, while_loop};
+use crate::ir::{Subgraph, cond, training, while_loop};
 use crate::onnx::import::Block;
 use crate::ops::rounds::{repeat_stacking, row, stacked, unrolled};
 
@@ -99,8 +99,10 @@ impl Loop<'_> {
             outputs
         });
         let is_counted = !self.heeds_condition || (stays_true && constant_truth(self.state[0]) == Some(true));
-        let stacks = self.body.outputs.len() > carried;
-        let count = if is_counted && (stacks || self.limit.constant_value().is_some()) {
+        // Stacking needs the number of rounds, and so does a gradient.
+        let is_trained = constant_truth(training()) == Some(true) && infos.iter().any(|it| it.data_type().is_float());
+        let needs_count = is_trained || self.body.outputs.len() > carried;
+        let count = if is_counted && (needs_count || self.limit.constant_value().is_some()) {
             self.limit
         } else {
             let goes_on = |(number, state): (Tensor, Vec<Tensor>)| less(number, self.limit) & (state[0] | is_counted);
@@ -108,10 +110,9 @@ impl Loop<'_> {
                 (number + 1, round.call(&[&[number], &state[..]].concat())[..carried].to_vec())
             };
             let (count, last) = while_loop((zero, self.state.clone()), goes_on, next);
-            if !stacks {
+            if !needs_count {
                 return Ok(last);
             }
-            // Stacking needs the number of rounds, so the loop runs once to count them.
             count
         };
         Ok(repeat_stacking(count.value()?.to_i64s()?[0].max(0) as usize, &self.state, &round))
