@@ -62,6 +62,15 @@ pub(crate) struct Filter {
 impl Filter {
     /// `length` elements along an axis, each from where `source` says. For the nearest, that is a whole number.
     pub fn apply(&self, x: Tensor, axis: usize, length: usize, source: impl Fn(f64) -> f64) -> Tensor {
+        if axis < 2 {
+            return self.along(x, axis, length, source);
+        }
+        // With channels last, as convolutions leave them, each index takes a run of elements and not one.
+        let order: Vec<_> = [0].into_iter().chain(2..x.rank()).chain([1]).collect();
+        permuted(self.along(permuted(x, &order), axis - 1, length, source), &inverse(&order))
+    }
+
+    fn along(&self, x: Tensor, axis: usize, length: usize, source: impl Fn(f64) -> f64) -> Tensor {
         let last = x.dims()[axis] as f64 - 1.0;
         let inside = |place: f64| place.min(last).max(0.0);
         if self.mode == Interpolation::Nearest || length == 0 {

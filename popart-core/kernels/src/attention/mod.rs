@@ -63,8 +63,8 @@ impl Attention {
     pub fn new(spec: &AttentionSpec, isa: Isa, threads: usize) -> Self {
         spec.check_types();
         let &AttentionSpec { queries, keys, depth, value_depth, .. } = spec;
-        // With few queries the time goes on reading keys and values, and rounding them would only add to it.
-        let rounds = spec.bf16_products && queries > TILE_ROWS;
+        // Rounding only takes time unless there are instructions for it, and queries enough to reuse the keys and values.
+        let rounds = spec.bf16_products && isa.has_bf16_products() && queries > TILE_ROWS;
         let product = |left: &Operand, right, size| {
             let (right, format) = RightSource::choose(isa, right, size, rounds, rounds);
             Product { left: LeftSteps::new(left, rounds, right), right, format }

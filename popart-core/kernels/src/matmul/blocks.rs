@@ -19,7 +19,14 @@ use crate::{DataType, Isa};
 
 /// The most rows of the left operand that meet a panel at a time.
 const CHUNK_ROWS: usize = 24 * TILE_ROWS;
-/// The most rows of the right operand in a block.
+/// The most elements in those rows, which stay in the second-level cache.
+const CHUNK_ELEMENTS: usize = 100 << 10;
+/// The least rows that repay a thread for reading all of a packed operand. It then finds its rows where it left them,
+/// in its own cache, from one product to the next.
+const OWN_ROWS: usize = 4 * TILE_ROWS;
+/// The most elements of a packed panel of `f32` in a block. The deeper it is, the less often sums leave registers.
+const PANEL_ELEMENTS: usize = 32 << 10;
+/// The most rows of any other right operand in a block.
 const BLOCK_DEPTH: usize = 512;
 /// The same where each element is used only a few times, so that every row of the block is a stream from memory.
 const STREAMED_DEPTH: usize = 16;
@@ -83,6 +90,8 @@ pub struct Blocks {
     block_depth: usize,
     task_rows: usize,
     task_columns: usize,
+    /// Whether consecutive tasks share their rows, and not their columns.
+    by_rows: bool,
     workers: usize,
 }
 
@@ -103,13 +112,17 @@ impl Blocks {
         let streams = right == RightSource::InPlace && depth * columns > BLOCK_ELEMENTS;
         let block_depth = match right {
             RightSource::Packed if rows <= TILE_ROWS => even_part(depth, 8 * BLOCK_DEPTH, depth_unit),
+            RightSource::Packed if problem.format == Format::F32 => {
+                even_part(depth, PANEL_ELEMENTS / width, depth_unit)
+            }
             RightSource::Columns => even_part(depth, 8 * BLOCK_DEPTH, depth_unit),
             _ => even_part(depth, if streams { STREAMED_DEPTH } else { BLOCK_DEPTH }, depth_unit),
         };
+        let chunk_rows = (CHUNK_ELEMENTS / block_depth).clamp(OWN_ROWS, CHUNK_ROWS);
         // A task that packs takes many chunks, to make that worth while.
         let (most_rows, most_columns) = match right {
             RightSource::Strided => (8 * CHUNK_ROWS, BLOCK_ELEMENTS / block_depth.max(BLOCK_DEPTH / 4)),
-            _ => (CHUNK_ROWS, RESULT_ELEMENTS / rows.clamp(16, CHUNK_ROWS)),
+            _ => (chunk_rows, RESULT_ELEMENTS / rows.clamp(16, chunk_rows)),
         };
         let most_rows = if problem.result == DataType::F32 { most_rows } else { most_rows.min(2 * CHUNK_ROWS) };
         let (mut row_parts, mut column_parts) = (rows.div_ceil(most_rows), columns.div_ceil(most_columns));
@@ -121,6 +134,10 @@ impl Blocks {
         let repeats_copies = right == RightSource::Strided || problem.left.copies || problem.left.rounds;
         let wanted = if workers == 1 || repeats_copies { workers } else { workers * TASKS_PER_THREAD };
         let is_enough = |tasks: usize| tasks >= wanted && (tasks.is_multiple_of(workers) || tasks >= 8 * workers);
+        let by_rows = right == RightSource::Packed && rows >= workers * OWN_ROWS;
+        if by_rows && batches == 1 {
+            row_parts = row_parts.next_multiple_of(workers);
+        }
         while rows * columns > 0 && batches > 0 && !is_enough(batches * row_parts * column_parts) {
             let (height, breadth) = (rows / row_parts, columns / column_parts);
             match (height >= 2 * TILE_ROWS, breadth >= 2 * width) {
@@ -131,7 +148,7 @@ impl Blocks {
         }
         let task_rows = rows.div_ceil(row_parts.max(1)).max(1);
         let task_columns = columns.div_ceil(column_parts.max(1)).max(1).next_multiple_of(width);
-        Self { problem, block_depth, task_rows, task_columns, workers }
+        Self { problem, block_depth, task_rows, task_columns, by_rows: by_rows || rows > columns, workers }
     }
 
     pub fn problem(&self) -> &Problem {
@@ -151,12 +168,11 @@ impl Blocks {
         self.problem.batches * self.grid()[0] * self.grid()[1]
     }
 
-    /// Consecutive tasks, which tend to share a thread, share their part of the larger operand.
+    /// Consecutive tasks tend to share a thread.
     pub fn task(&self, index: usize) -> Task {
         let ([down, across], Problem { rows, columns, .. }) = (self.grid(), self.problem);
         let (batch, index) = (index / (down * across), index % (down * across));
-        let (row, column) =
-            if rows > columns { (index / across, index % across) } else { (index % down, index / down) };
+        let (row, column) = if self.by_rows { (index / across, index % across) } else { (index % down, index / down) };
         let (row, column) = (row * self.task_rows, column * self.task_columns);
         Task {
             batch,

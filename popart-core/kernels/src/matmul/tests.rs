@@ -158,7 +158,7 @@ fn bf16_products_round_both_operands() {
 #[test]
 fn bits_are_the_same_for_any_number_of_threads() {
     let mut rng = Rng::with_seed(4);
-    for [rows, depth, columns] in [[101, 700, 203], [2, 900, 1024], [500, 64, 32]] {
+    for [rows, depth, columns] in [[101, 700, 203], [75, 2100, 40], [2, 900, 1024], [500, 64, 32]] {
         let spec = MatMulSpec::contiguous(F32, &[rows, depth], &[depth, columns]);
         let (left, right) = (fractions(&mut rng, rows * depth), fractions(&mut rng, depth * columns));
         for (isa, prepack) in Isa::available().flat_map(|isa| [(isa, false), (isa, true)]) {

@@ -8,7 +8,7 @@ use super::panels::Format;
 use crate::Isa;
 use crate::scratch::LINE;
 use crate::vector::pairs::{PairVector, with_pair_vector};
-use crate::vector::{Vector, opaque, prefetch, prefetch_near, with_vector};
+use crate::vector::{Vector, opaque, prefetch, prefetch_near, prefetch_to_write, with_vector};
 
 /// The most rows in a tile.
 pub const TILE_ROWS: usize = 6;
@@ -258,12 +258,9 @@ unsafe fn tiles<S: Step, const ROWS: usize, const VECTORS: usize>(tiles: &mut Ti
             #[inline(always)]
             || {
                 for _ in 0..tiles.count {
-                    for start in [Some(tiles.result.cast_const()), tiles.finish.addend].into_iter().flatten() {
-                        for row in 0..ROWS {
-                            for column in (0..VECTORS * S::Vector::LANES).step_by(LINE / size_of::<f32>()) {
-                                prefetch(start.wrapping_add(row * tiles.result_row + column));
-                            }
-                        }
+                    each_line::<S, ROWS, VECTORS>(tiles.result, tiles.result_row, prefetch_to_write);
+                    if let Some(addend) = tiles.finish.addend {
+                        each_line::<S, ROWS, VECTORS>(addend, tiles.result_row, prefetch);
                     }
                     let sums = sum::<S, ROWS, VECTORS>(tiles);
                     tiles.finish.store(sums, tiles.result, tiles.result_row, tiles.last_lanes);
@@ -274,6 +271,20 @@ unsafe fn tiles<S: Step, const ROWS: usize, const VECTORS: usize>(tiles: &mut Ti
                 }
             },
         );
+    }
+}
+
+/// Fetches each line of a tile whose rows are `stride` apart.
+#[inline(always)]
+fn each_line<S: Step, const ROWS: usize, const VECTORS: usize>(
+    tile: *const f32,
+    stride: usize,
+    fetch: impl Fn(*const f32),
+) {
+    for row in 0..ROWS {
+        for line in 0..(VECTORS * size_of::<S::Vector>()).div_ceil(LINE) {
+            fetch(tile.wrapping_add(row * stride).wrapping_byte_add(line * LINE));
+        }
     }
 }
 

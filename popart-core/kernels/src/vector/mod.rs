@@ -255,3 +255,14 @@ pub fn prefetch_near<T>(address: *const T) {
     }
     _ = address;
 }
+
+/// As [`prefetch_near`], for a line that is to be written, so that any other core gives it up in the same exchange.
+#[inline(always)]
+pub fn prefetch_to_write<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: an x86-64 either has this instruction or ignores it, and it never faults.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+    }
+    _ = address;
+}

@@ -49,7 +49,8 @@ impl Flow<'_> {
         let (zeroes_nan, mut scores) = (unguarded.is_some(), self.scores(&softmax.operands[0], MOST_MAPS)?);
 
         // Heads may be an axis of their own in some steps and not in others, and a mask needs them to be.
-        let finest = scores.masks.first().map_or(shape.clone(), |mask| mask.view().layout.shape());
+        let finest = scores.masks.iter().map(|mask| mask.view().layout.shape()).max_by_key(|shape| shape.len());
+        let finest = finest.unwrap_or_else(|| shape.clone());
         let batch = finest.strip_suffix(&[queries, keys])?;
         let (depth, value_depth) = (scores.query.layout.inner().length, value.layout.inner().length);
         let value = value.broadcast(&[&shape[..shape.len() - 2], &[keys, value_depth]].concat());
@@ -60,8 +61,8 @@ impl Flow<'_> {
         };
         let [query, key] = [with_batch(&scores.query, [queries, depth])?, with_batch(&scores.key, [depth, keys])?];
         let operands = [query, key, with_batch(&value, [keys, value_depth])?];
-        if scores.masks.iter().any(|mask| mask.view().layout.shape() != finest) {
-            return None;
+        for Mask::Added(view) | Mask::Chosen { flags: view, .. } in &mut scores.masks {
+            view.layout = view.layout.reshaped(&finest)?;
         }
 
         let causal = self.take_causal(&mut scores.masks);

@@ -283,6 +283,11 @@ fn attention_is_recognised_with_any_masks() {
     let nan_guard = |x| map(Select, [map(NotEqual, [x, x]), number(0.0), x]);
     assert_eq!(check(0, |case| attention(case, |_, scores| scores, |x| x)), 1);
     assert_eq!(check(0, |case| attention(case, added, |x| x)), 1);
+    let by_window = |case: &mut Case, scores| {
+        let windows = reshape(map(Add, [scores, case.input(&[3, 7, 9])]), &[1, 2, 3, 7, 9]);
+        reshape(map(Add, [windows, case.input(&[2, 1, 7, 9])]), &[2, 3, 7, 9])
+    };
+    assert_eq!(check(0, |case| attention(case, by_window, |x| x)), 2);
     for fill in [f32::MIN, f32::NEG_INFINITY] {
         let hidden = |_: &mut Case, scores| map(Select, [causal(), scores, number(fill)]);
         assert_eq!(check(0, |case| attention(case, hidden, |x| x)), 1);

@@ -115,7 +115,8 @@ impl Direct {
         assert_eq!(size_of_val(packed), self.taps.bytes());
         let (input, output) = (self.padded.of(pool, input, &mut scratch), Disjoint::new(output));
         pool.run_with_scratch(self.blocks.task_count(), scratch, self.blocks.worker_bytes(), |task, scratch| {
-            let task = self.blocks.task(task);
+            // The groups take turns, so that a thread keeps to the same pixels.
+            let task = self.blocks.task(task % groups * (self.blocks.task_count() / groups) + task / groups);
             let channels = &input[self.padded.group(task.batch)..];
             let operands = Operands {
                 left: LeftSource::Windows(&|rows, depth, table| self.windows(channels, rows, depth, table)),
@@ -133,14 +134,17 @@ impl Direct {
     /// A block of the inner dimension, which is whole runs or a part of the only one, of some windows.
     fn windows(&self, input: &[f32], positions: Range<usize>, depth: Range<usize>, table: &mut [usize]) -> Left {
         let (&Problem { format, depth: whole, .. }, step) = (self.blocks.problem(), self.padded.window(0, 1));
+        let run = whole / self.runs.len();
+        let input = &input[format.steps(depth.start % run)..];
+        let runs = &self.runs[depth.start / run..depth.end.div_ceil(run)];
+        if self.padded.is_evenly_spaced() {
+            return Left { runs, ..Left::rows(input[positions.start * step..].as_ptr(), step) };
+        }
         for line in self.images.lines(positions.clone()) {
             let first = self.padded.window(line.image * self.images.down.positions + line.y, line.xs.start);
             let offsets = table[line.first - positions.start..][..line.xs.len()].iter_mut();
             offsets.enumerate().for_each(|(index, offset)| *offset = first + index * step);
         }
-        let run = whole / self.runs.len();
-        let (start, runs) =
-            (input[format.steps(depth.start % run)..].as_ptr(), depth.start / run..depth.end.div_ceil(run));
-        Left { start, rows: Rows::At(table.as_ptr()), runs: &self.runs[runs], step: 1 }
+        Left { start: input.as_ptr(), rows: Rows::At(table.as_ptr()), runs, step: 1 }
     }
 }

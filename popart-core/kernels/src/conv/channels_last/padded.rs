@@ -55,6 +55,11 @@ impl Padded {
         row * self.strides[0] + x * across.window.stride * self.strides[1]
     }
 
+    /// Whether each window is as far from the one before, through all rows and images.
+    pub fn is_evenly_spaced(&self) -> bool {
+        !self.copies && self.images.down.is_pointwise() && self.images.across.is_pointwise()
+    }
+
     /// Where each tap lies in a window.
     pub fn taps(&self) -> impl Iterator<Item = usize> {
         let (down, across, [row, pixel, _]) = (self.images.down.window, self.images.across.window, self.strides);

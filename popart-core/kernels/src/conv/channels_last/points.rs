@@ -1,7 +1,7 @@
 //! 3 × 3 filters as Winograd's convolution reads them, and when that pays.
 
 use super::images::Images;
-use super::transforms::{Filter, SPAN, Transform, with_side};
+use super::transforms::{Filter, SPAN, Transform, store_points, with_side};
 use crate::conv::ConvSpec;
 use crate::matmul::panels::{Format, MAX_WIDTH, Packing, panel_width, write_rows};
 use crate::matmul::sweep::Panels;
@@ -122,8 +122,8 @@ impl Points {
                             #[inline(always)]
                             |y, x| V::load_first(from.add((y * 3 + x) * self.channels * self.filters), lanes),
                             #[inline(always)]
-                            |y, x, point| {
-                                point.store(rows.add((y * (SIDE + 2) + x) * 2 * MAX_WIDTH + row * width + column))
+                            |y, points| {
+                                store_points::<V, SIDE>(y, points, rows.add(row * width + column), 2 * MAX_WIDTH)
                             },
                         );
                     }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::images::{Images, Line};
 use crate::matmul::tile::Finish;
 use crate::scratch::LINE;
-use crate::vector::{MAX_LANES, Vector, opaque, prefetch, vectorised};
+use crate::vector::{MAX_LANES, Vector, opaque, prefetch, prefetch_to_write, vectorised};
 use crate::{Isa, WindowAxis};
 
 /// How many neighbouring windows are worked out together.
@@ -90,10 +90,8 @@ impl Row<'_> {
             |tap| images.row_of(line.image, 0).start as isize + down.element(line.y, tap) * row_length as isize;
         let top = self.input.as_ptr().wrapping_offset(at_tap(self.rows.start));
         // Tiles jump between pixels, so they fetch in order what the next row will be the first to touch.
-        let mut ahead = [
-            self.input.as_ptr().wrapping_offset(at_tap(down.window.size - 1)).wrapping_add(row_length),
-            self.output.wrapping_add((line.first + across.positions) * channels).cast_const(),
-        ];
+        let mut next_input = self.input.as_ptr().wrapping_offset(at_tap(down.window.size - 1)).wrapping_add(row_length);
+        let mut next_output = self.output.wrapping_add((line.first + across.positions) * channels).cast_const();
         for x in (0..across.positions).step_by(SHARING).map(|x| x.min(across.positions - SHARING)) {
             let group = Group {
                 corner: top.wrapping_offset(across.element(x, 0) * channels as isize),
@@ -103,10 +101,8 @@ impl Row<'_> {
                 inside: across.inside(across.element(x, 0), 1, (SHARING - 1) * STRIDE + SIZE),
             };
             for channel in (0..channels).step_by(V::LANES) {
-                for (ahead, vectors) in ahead.iter_mut().zip([SHARING * STRIDE * STRIDE, SHARING]) {
-                    (0..vectors * size_of::<V>()).step_by(LINE).for_each(|at| prefetch(ahead.wrapping_byte_add(at)));
-                    *ahead = ahead.wrapping_add(vectors * V::LANES);
-                }
+                fetch_on(&mut next_input, SHARING * STRIDE * STRIDE * size_of::<V>(), prefetch);
+                fetch_on(&mut next_output, SHARING * size_of::<V>(), prefetch_to_write);
                 // SAFETY: the windows are in the row, and these lanes are channels.
                 unsafe {
                     match channels - channel {
@@ -204,6 +200,13 @@ impl Row<'_> {
         // SAFETY: the caller says that these are windows of the row, and channels.
         unsafe { finish.store(totals, self.output.add(offset), self.images.channels, lanes) };
     }
+}
+
+/// Fetches the next `bytes` of a stream.
+#[inline(always)]
+fn fetch_on(stream: &mut *const f32, bytes: usize, fetch: impl Fn(*const f32)) {
+    (0..bytes).step_by(LINE).for_each(|at| fetch(stream.wrapping_byte_add(at)));
+    *stream = stream.wrapping_byte_add(bytes);
 }
 
 /// [`SHARING`] neighbouring windows, of which only the outer half windows can meet padding at the sides.

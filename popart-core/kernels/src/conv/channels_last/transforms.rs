@@ -19,9 +19,9 @@ pub trait Transform {
     /// Only the first `INPUTS` vectors are read, and only the first `OUTPUTS` of the result mean anything.
     fn apply<V: Vector>(values: [V; SPAN]) -> [V; SPAN];
 
-    /// Applies the map down and across a square, whose `(row, column)` is read by `load` and written by `store`.
+    /// Applies the map down and across a square. `load` reads a `(row, column)`, and `store` is given each row.
     #[inline(always)]
-    fn square<V: Vector>(zero: V, load: impl Fn(usize, usize) -> V, store: impl Fn(usize, usize, V)) {
+    fn square<V: Vector>(zero: V, load: impl Fn(usize, usize) -> V, store: impl Fn(usize, [V; SPAN])) {
         let mut halfway = [[zero; SPAN]; SPAN];
         for column in 0..Self::INPUTS {
             let mut values = [zero; SPAN];
@@ -33,10 +33,20 @@ pub trait Transform {
             }
         }
         for (row, &values) in halfway[..Self::OUTPUTS].iter().enumerate() {
-            for (column, &value) in Self::apply(values)[..Self::OUTPUTS].iter().enumerate() {
-                store(row, column, value);
-            }
+            store(row, Self::apply(values));
         }
+    }
+}
+
+/// Stores a row of a square of points that are `stride` apart.
+///
+/// # Safety
+/// Each point must have room for a vector.
+#[inline(always)]
+pub unsafe fn store_points<V: Vector, const SIDE: usize>(row: usize, points: [V; SPAN], to: *mut f32, stride: usize) {
+    for (column, point) in points[..SIDE + 2].iter().enumerate() {
+        // SAFETY: the caller says that there is room.
+        unsafe { point.store(to.add((row * (SIDE + 2) + column) * stride)) };
     }
 }
 

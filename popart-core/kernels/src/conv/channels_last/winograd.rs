@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::images::{Images, lines};
 use super::points::Points;
-use super::transforms::{Input, Output, SPAN, Transform, with_side};
+use super::transforms::{Input, Output, SPAN, Transform, store_points, with_side};
 use crate::Pool;
 use crate::matmul::Epilogue;
 use crate::matmul::blocks::{TASK_WORK, parts};
@@ -15,12 +15,14 @@ use crate::matmul::matrix::Matrix;
 use crate::matmul::panels::{Format, panel_width};
 use crate::matmul::rounding::round_rows;
 use crate::matmul::tile::{Finish, Left, TILE_ROWS};
-use crate::scratch::{odd_lines, room, take};
+use crate::scratch::{LINE, odd_lines, room, take};
 use crate::threads::Disjoint;
-use crate::vector::{MAX_LANES, Vector};
+use crate::vector::{MAX_LANES, Vector, prefetch, prefetch_to_write};
 
 /// The most tiles in a task: enough to repay reading the filters, and few enough for their points to stay in cache.
 const TASK_TILES: usize = 5 * TILE_ROWS;
+/// How many tiles ahead the output and the addend are fetched.
+const TILES_AHEAD: usize = 2;
 
 #[derive(Clone, Debug)]
 pub struct Winograd {
@@ -117,6 +119,7 @@ impl Winograd {
         });
     }
 
+    #[inline(always)]
     fn tiles(&self, tiles: &Range<usize>) -> impl Iterator<Item = Tile> {
         let side = self.points.side;
         lines(self.points.grid(&self.images), tiles.clone())
@@ -154,15 +157,7 @@ impl Winograd {
             let (to, stride) = if format == Format::F32 { (left, layout.point) } else { (unrounded, single.point) };
             // SAFETY: each pixel has its channels, and each point has room for them up to a whole vector.
             unsafe {
-                with_side!(side, isa, SIDE, V => for channel in (0..channels).step_by(V::LANES) {
-                    Input::<SIDE>::square(
-                        V::splat(0.0),
-                        #[inline(always)]
-                        |y, x| V::load_first(pixels[y][x].add(channel), V::LANES.min(channels - channel)),
-                        #[inline(always)]
-                        |y, x, point| point.store(to.add((y * (SIDE + 2) + x) * stride + channel)),
-                    );
-                });
+                with_side!(side, isa, SIDE, V => to_points::<V, SIDE>(&pixels, channels, to, stride));
                 if format != Format::F32 {
                     round_rows(
                         isa,
@@ -210,24 +205,18 @@ impl Winograd {
     ) {
         let (Points { isa, side, filters: pixel, .. }, [.., layout]) = (self.points, self.layouts());
         let (height, width) = (self.images.down.positions, self.images.across.positions);
-        for (index, tile) in self.tiles(tiles).enumerate() {
-            let corner = self.position(tile.image, tile.y, tile.x) * pixel;
-            // SAFETY: the products have whole vectors, and only this tile's pixels and these filters are written.
-            unsafe {
-                with_side!(side, isa, SIDE, V => for filter in filters.clone().step_by(V::LANES) {
-                    let from = products.add(index * layout.tile + filter - filters.start);
-                    Output::<SIDE>::square(
-                        V::splat(0.0),
-                        #[inline(always)]
-                        |y, x| V::load(from.add((y * (SIDE + 2) + x) * layout.point)),
-                        #[inline(always)]
-                        |y, x, sums| if tile.y + y < height && tile.x + x < width {
-                            let offset = corner + (y * width + x) * pixel + filter;
-                            finish.at(offset, filter).store([[sums]], output.add(offset), 0, V::LANES.min(filters.end - filter));
-                        },
-                    );
-                });
-            }
+        // SAFETY: the products have whole vectors, and only these tiles' pixels and these filters are written.
+        unsafe {
+            with_side!(side, isa, SIDE, V => for (index, Tile { image, y, x }) in self.tiles(tiles).enumerate() {
+                let corner = self.position(image, y, x) * pixel + filters.start;
+                let patch = Patch {
+                    start: output.add(corner),
+                    size: [height - y, width - x, filters.len()],
+                    strides: [width * pixel, pixel],
+                    finish: finish.at(corner, filters.start),
+                };
+                patch.fill::<V, SIDE>(products.add(index * layout.tile), layout.point);
+            });
         }
     }
 
@@ -240,6 +229,81 @@ impl Winograd {
                 let block = [at(line.xs.start)..at(line.xs.end), filters.clone()];
                 // SAFETY: these pixels and filters are this task's.
                 unsafe { epilogue.hand_over(output.cast(), size_of::<f32>(), self.points.filters, block) };
+            }
+        }
+    }
+}
+
+/// Transforms the pixels under a tile into points that are `stride` apart, each with room for whole vectors.
+#[inline(always)]
+unsafe fn to_points<V: Vector, const SIDE: usize>(
+    pixels: &[[*const f32; SPAN]; SPAN],
+    channels: usize,
+    to: *mut f32,
+    stride: usize,
+) {
+    for channel in (0..channels).step_by(V::LANES) {
+        // SAFETY: the caller says that each pixel has its channels, and that the points have room.
+        unsafe {
+            Input::<SIDE>::square(
+                V::splat(0.0),
+                #[inline(always)]
+                |y, x| V::load_first(pixels[y][x].add(channel), V::LANES.min(channels - channel)),
+                #[inline(always)]
+                |y, points| store_points::<V, SIDE>(y, points, to.add(channel), stride),
+            );
+        }
+    }
+}
+
+/// Some filters of the output, from the top left of a tile on.
+struct Patch {
+    start: *mut f32,
+    /// The rows and columns that are left of the image, and the filters.
+    size: [usize; 3],
+    /// The distances between rows and between pixels.
+    strides: [usize; 2],
+    finish: Finish,
+}
+
+impl Patch {
+    /// Transforms products that are `stride` apart into the tile's pixels.
+    #[inline(always)]
+    unsafe fn fill<V: Vector, const SIDE: usize>(self, products: *const f32, stride: usize) {
+        for filter in (0..self.size[2]).step_by(V::LANES) {
+            // SAFETY: the caller says that the products have whole vectors, and that the tile's pixels are its own.
+            unsafe {
+                Output::<SIDE>::square(
+                    V::splat(0.0),
+                    #[inline(always)]
+                    |y, x| V::load(products.add((y * (SIDE + 2) + x) * stride + filter)),
+                    #[inline(always)]
+                    |y, sums| self.store::<V, SIDE>(y, filter, sums),
+                );
+            }
+        }
+    }
+
+    /// Finishes what the image has of a row of the tile, and fetches that row of a tile to come.
+    #[inline(always)]
+    unsafe fn store<V: Vector, const SIDE: usize>(&self, y: usize, filter: usize, sums: [V; SPAN]) {
+        let ([height, width, filters], [row, pixel]) = (self.size, self.strides);
+        let (offset, lanes) = (y * row + filter, V::LANES.min(filters - filter));
+        let (to, finish) = (self.start.wrapping_add(offset), self.finish.at(offset, filter));
+        // SAFETY: only pixels of the image and these filters are touched.
+        unsafe {
+            if y < height && width >= SIDE {
+                if (filter * size_of::<f32>()).is_multiple_of(LINE) {
+                    for ahead in TILES_AHEAD * SIDE..(TILES_AHEAD + 1) * SIDE {
+                        prefetch_to_write(to.wrapping_add(ahead * pixel));
+                        finish.addend.inspect(|addend| prefetch(addend.wrapping_add(ahead * pixel)));
+                    }
+                }
+                finish.store::<V, SIDE, 1>(std::array::from_fn(|x| [sums[x]]), to, pixel, lanes);
+            } else if y < height {
+                for (x, &sums) in sums[..width].iter().enumerate() {
+                    finish.at(x * pixel, 0).store([[sums]], to.add(x * pixel), 0, lanes);
+                }
             }
         }
     }
