@@ -43,6 +43,7 @@ def compare(work: Work, options: argparse.Namespace) -> list[Measurement]:
                     found.add(runtime, team[runtime].turn(TURN_SECONDS / (4 if runtime == "peak" else 1)))
             found.peak_bytes = {runtime: worker.status("VmHWM") * 1024 for runtime, worker in team.items()}
             found.started_threads = team["popart"].status("Threads") - 1
+            found.idle_ms = team["popart"].idle_ms() if work is LOAD and found.threads > 1 else None
             found.model_bytes = Path(folder, "model.onnx").stat().st_size if work.model else 0
         return measurements
 

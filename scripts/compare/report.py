@@ -25,6 +25,7 @@ class Measurement:
     peak_bytes: dict[str, int] = field(default_factory=dict)
     errors: dict[str, float] = field(default_factory=dict)
     started_threads: int = 0
+    idle_ms: float | None = None
     model_bytes: int = 0
 
     def add(self, runtime: str, ms: float) -> None:
@@ -56,7 +57,10 @@ class Measurement:
             ours, theirs = self.peak_bytes["popart"], self.peak_bytes[self.fastest_peer()]
             size = f"{ours / 2**20:.0f} MiB, arena and code included: {ours / self.model_bytes:.2f}× its file"
             other = f"onnxruntime's is {theirs / 2**20:.0f} MiB, Python included"
-            return [f"- MiniLM's peak memory on {threads(self.threads)} is {size}. {other}."]
+            notes = [f"- MiniLM's peak memory on {threads(self.threads)} is {size}. {other}."]
+            if self.idle_ms is not None:
+                notes.append(f"- Idle for a second, with {threads(self.threads)}, it took {self.idle_ms:.1f} ms of CPU time.")
+            return notes
         if self.work is TINY and self.threads > 1:
             return [f"- With {threads(self.threads)} allowed, the one addition started {self.started_threads} of them."]
         return []

@@ -9,6 +9,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -73,6 +74,20 @@ class Worker:
         """A number that the kernel keeps for the process, such as `Threads`."""
         lines = Path(f"/proc/{self.process.pid}/status").read_text().splitlines()
         return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:"))
+
+    def idle_ms(self) -> float:
+        """The processor time that its threads take in a second with no work, which starts soon after a call."""
+
+        def used_ms() -> float:
+            threads = Path(f"/proc/{self.process.pid}/task").glob("*/schedstat")
+            return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e6
+
+        self.turn(0)
+        self.process.send_signal(signal.SIGCONT)
+        time.sleep(0.01)
+        before = used_ms()
+        time.sleep(1)
+        return used_ms() - before
 
     def __enter__(self) -> Self:
         return self

@@ -73,3 +73,25 @@ fn the_cache_of_programs_is_bounded() -> popart::Result<()> {
     assert!(growth(1..200) < 50 << 10);
     Ok(())
 }
+
+#[test]
+fn a_packed_weight_replaces_its_original_and_reads_back_the_same() -> popart::Result<()> {
+    let (x, device) = (Array2::<f32>::eye(300), Device::cpu().with_threads(1));
+    let w = Array2::from_shape_fn((300, 300), |(row, column)| (300 * row + column) as f32);
+    for turns in [false, true] {
+        let mut builder = Builder::new();
+        let input = builder.input("x", TensorInfo::new(DataType::F32, [1, 300]));
+        let weight = builder.weight("w", &w);
+        builder.output("y", matmul(input, if turns { transpose(weight) } else { weight }));
+        let (model, row) = (builder.finish()?, x.slice(popart::ndarray::s![7..8, ..]));
+        // The second session finds the model's own array packed.
+        for first in [true, false] {
+            let mut session = InferenceSession::new(model.clone(), &device)?;
+            let held = allocation_counter::measure(|| _ = session.call::<Array2<f32>>(row).unwrap()).bytes_current;
+            assert!(!first || held < 100_000, "the first call kept {held} more bytes");
+            assert_eq!(session.call::<Array2<f32>>(row)?.row(0), if turns { w.column(7) } else { w.row(7) });
+            assert_eq!(session.read_weights()?.get("w")?, &TensorData::from(&w));
+        }
+    }
+    Ok(())
+}

@@ -6,7 +6,10 @@ use std::ptr::{self, NonNull};
 
 use crate::scratch::LINE;
 
-/// Bytes that start on a cache line.
+/// One of these takes a single fault to map, and a single entry in the processor's cache of addresses.
+const HUGE_PAGE: usize = 2 << 20;
+
+/// Bytes that start on a cache line, and lie in huge pages where they fill those.
 #[derive(Debug, Default)]
 pub struct Bytes {
     storage: Vec<u8>,
@@ -16,9 +19,17 @@ pub struct Bytes {
 impl Bytes {
     /// `length` zeros, or `None` if there is no room. Pages aren't touched until they are used.
     pub fn zeroed(length: usize) -> Option<Self> {
-        let mut storage: Vec<u8> = bytemuck::try_zeroed_vec(length.checked_add(LINE)?).ok()?;
-        let start = storage.as_ptr().addr().wrapping_neg() % LINE;
+        let alignment = if length < HUGE_PAGE { LINE } else { HUGE_PAGE };
+        let mut storage: Vec<u8> = bytemuck::try_zeroed_vec(length.checked_add(alignment)?).ok()?;
+        let start = storage.as_ptr().addr().wrapping_neg() % alignment;
         storage.truncate(start + length);
+        #[cfg(target_os = "linux")]
+        if alignment == HUGE_PAGE {
+            // SAFETY: these pages are the vector's own, and the advice changes no byte. A refusal only costs speed.
+            unsafe {
+                libc::madvise(storage[start..].as_mut_ptr().cast(), length - length % HUGE_PAGE, libc::MADV_HUGEPAGE)
+            };
+        }
         Some(Self { storage, start })
     }
 }

@@ -86,7 +86,7 @@ impl<'a> GradientCheck<'a> {
             Subject::Closure(_) => (0..inputs.len()).map(|index| format!("input {index}").into()).collect(),
         };
         let given: Vec<_> = names.into_iter().zip(inputs).filter_map(|(name, data)| Some((name, data?))).collect();
-        let variables = self.weights.iter().map(|(name, data)| (name.as_str().into(), data.clone())).collect();
+        let variables = self.weights.iter().map(|(name, data)| (name.as_str().into(), data.clone().into())).collect();
         let values = Arc::new(Values { inputs: given.iter().cloned().collect(), variables, ..Values::default() });
         let settings = Settings { training: Some(true), expansion: Expansion::None, values: Some(values.clone()) };
         let graph = match &self.subject {

@@ -9,7 +9,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::recorder::{self, Outer};
 use super::{Control, Graph, Kind, Node, Tensor, TensorId, Variable, expansion};
-use crate::types::{Error, Result, TensorData, bail, ensure};
+use crate::types::{Error, Result, Stored, TensorData, bail, ensure};
 
 /// The values that a main graph is about to be run with.
 #[derive(Clone, Default)]
@@ -17,7 +17,7 @@ pub struct Values {
     /// The inputs, by name.
     pub inputs: FxHashMap<Arc<str>, TensorData>,
     /// The variables that exist already, by name.
-    pub variables: FxHashMap<Arc<str>, TensorData>,
+    pub variables: FxHashMap<Arc<str>, Stored>,
     /// What the others are initialised from.
     pub seed: u64,
     /// How many replicas will run it.
@@ -35,7 +35,7 @@ impl Values {
     /// A variable's value, which is its first if it doesn't exist yet.
     pub(crate) fn variable(&self, variable: &Variable) -> Result<TensorData> {
         match self.variables.get(&variable.name) {
-            Some(data) if *data.info() == variable.info => Ok(data.clone()),
+            Some(data) if *data.info() == variable.info => data.get(),
             _ => variable.initial_value(self.seed),
         }
     }

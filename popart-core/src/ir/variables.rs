@@ -5,7 +5,7 @@
 use std::fmt;
 use std::num::NonZeroU32;
 use std::panic::Location;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use ndarray::{ArrayBase, Data, Dimension};
 
@@ -14,7 +14,7 @@ use super::tensor::Handle;
 use super::{Kind, Tensor, TensorId, apply, constant, or_fail, primitive};
 use crate::primitives::{Function, Primitive};
 use crate::types::{
-    DataType, Element, Error, Origin, RemoteBuffer, Result, TensorData, TensorInfo, bail, catch_panic, ensure,
+    DataType, Element, Error, Origin, RemoteBuffer, Result, Stored, TensorData, TensorInfo, bail, catch_panic, ensure,
 };
 
 /// The name of the variable that keys random numbers.
@@ -71,9 +71,9 @@ impl Variable {
         let key =
             bytes.fold(0xcbf2_9ce4_8422_2325, |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
         let make = || match &self.init.source {
-            Source::Data(data) => Ok(data.clone()),
+            Source::Data(data) => lock(data).get(),
             Source::Rule(rule) => {
-                catch_panic(|| rule(self.whole(), key)).and_then(|data| self.check(&data).map(|()| data))
+                catch_panic(|| rule(self.whole(), key)).and_then(|data| self.check(data.info()).map(|()| data))
             }
         };
         make().map_err(|error| error.at(&self.origin))
@@ -98,9 +98,9 @@ impl Variable {
         Ok(whole)
     }
 
-    fn check(&self, data: &TensorData) -> Result<()> {
+    fn check(&self, initial: &TensorInfo) -> Result<()> {
         let (name, info) = (&self.name, self.whole());
-        ensure!(data.info() == info, "'{name}' is {info}, but its initial value is {}", data.info());
+        ensure!(initial == info, "'{name}' is {info}, but its initial value is {initial}");
         Ok(())
     }
 }
@@ -119,8 +119,12 @@ type Rule = dyn Fn(&TensorInfo, u64) -> Result<TensorData> + Send + Sync;
 
 #[derive(Clone)]
 enum Source {
-    Data(TensorData),
+    Data(Arc<Mutex<Stored>>),
     Rule(Arc<Rule>),
+}
+
+fn lock(data: &Mutex<Stored>) -> MutexGuard<'_, Stored> {
+    data.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Init {
@@ -129,15 +133,15 @@ impl Init {
         Self { source: Source::Rule(Arc::new(rule)), home: None, whole: None }
     }
 
-    /// The array, if it is one.
-    pub(crate) fn data(&self) -> Option<&TensorData> {
-        if let Source::Data(data) = &self.source { Some(data) } else { None }
+    /// The array, if it is one. Clones share it, so its form may change but never its value.
+    pub(crate) fn data(&self) -> Option<MutexGuard<'_, Stored>> {
+        if let Source::Data(data) = &self.source { Some(lock(data)) } else { None }
     }
 }
 
 impl From<TensorData> for Init {
     fn from(data: TensorData) -> Self {
-        Self { source: Source::Data(data), home: None, whole: None }
+        Self { source: Source::Data(Arc::new(Mutex::new(data.into()))), home: None, whole: None }
     }
 }
 
@@ -155,7 +159,7 @@ impl<S: Data<Elem: Element>, D: Dimension> From<&ArrayBase<S, D>> for Init {
 
 impl fmt::Debug for Init {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Init").field(&self.data()).finish()
+        f.debug_tuple("Init").field(&self.data().map(|data| data.info().clone())).finish()
     }
 }
 
@@ -231,7 +235,7 @@ impl Recorder {
 
     fn declare(&mut self, variable: Variable) -> Result<Tensor> {
         variable.info.check()?;
-        variable.init.data().map_or(Ok(()), |data| variable.check(data))?;
+        variable.init.data().map_or(Ok(()), |data| variable.check(data.info()))?;
         if let Some(&number) = self.variable_numbers.get(&variable.name) {
             let (name, places) = (&variable.name, self.both_places(number, &variable.origin));
             bail!("the name '{name}' is made twice, {places}; set the two apart with `as \"…\"`");

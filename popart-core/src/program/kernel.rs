@@ -3,7 +3,7 @@
 use popart_kernels::Pool;
 use popart_kernels::memory::Operands;
 
-use crate::types::{DataType, Result, TensorData, TensorInfo};
+use crate::types::{DataType, Result, TensorData, TensorInfo, Unpack};
 
 /// Code that is planned for operands of known types and shapes, and allocates nothing when it runs.
 pub trait Kernel: Send + Sync {
@@ -24,6 +24,11 @@ pub trait Kernel: Send + Sync {
     /// Whether `run` can return an error or panic. No weight is overwritten until every such kernel has run.
     fn can_fail(&self) -> bool {
         false
+    }
+
+    /// The way from its one write back to its one read, if it only rearranges that.
+    fn inverse(&self) -> Option<Unpack> {
+        None
     }
 }
 

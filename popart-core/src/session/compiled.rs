@@ -13,7 +13,7 @@ use super::{Variant, compile::Stages};
 use crate::devices::ipu::Profile;
 use crate::ir::{Graph, TensorId};
 use crate::program::{Action, Executable, Request, Storage};
-use crate::types::{TensorData, TensorInfo};
+use crate::types::{TensorData, TensorInfo, Unpack};
 
 /// A program, and what to lend it for each of its blocks.
 pub(super) struct Compiled {
@@ -41,7 +41,7 @@ pub(super) struct Compiled {
     /// By rising number.
     pub variables: Vec<VariableUse>,
     pub constants: Vec<(usize, TensorData)>,
-    pub derived: Vec<(usize, Arc<Derived>)>,
+    pub derived: Vec<DerivedUse>,
     /// How many variables the catalogue had when it was linked.
     pub declared: usize,
 }
@@ -50,6 +50,13 @@ pub(super) struct VariableUse {
     pub number: usize,
     pub block: usize,
     pub is_written: bool,
+}
+
+pub(super) struct DerivedUse {
+    pub derived: Arc<Derived>,
+    pub block: usize,
+    /// The variable that the program needs only in this form, and the way back to it.
+    pub replaces: Option<(usize, Unpack)>,
 }
 
 impl Compiled {
@@ -71,6 +78,13 @@ impl Compiled {
         let linked = derivations.link(program, catalogue);
         let written: FxHashSet<_> =
             program.tasks.iter().flat_map(|task| &task.writes).map(|&id| executable.plan.owner(id)).collect();
+        let operands = program.tasks.iter().flat_map(|task| task.reads.iter().chain(&task.writes));
+        let used_as_they_are: FxHashSet<_> = operands
+            .filter_map(|&id| match &program[executable.plan.owner(id)].storage {
+                Storage::Variable { name, .. } => Some(catalogue.numbers[name]),
+                _ => None,
+            })
+            .collect();
         let (mut inputs, mut outputs) = (Vec::new(), BTreeMap::new());
         let (mut variables, mut constants, mut derived) = (Vec::new(), Vec::new(), Vec::new());
         for (block, id) in executable.externals() {
@@ -85,10 +99,15 @@ impl Compiled {
                     });
                 }
                 Storage::Constant(data) => constants.push((block, data.clone())),
-                Storage::Derived(_) => derived.push((block, linked[&id].clone())),
+                Storage::Derived(_) => {
+                    let replaces = linked[&id].stands_for().filter(|(number, _)| !used_as_they_are.contains(number));
+                    derived.push(DerivedUse { derived: linked[&id].clone(), block, replaces });
+                }
                 Storage::Temporary => {}
             }
         }
+        let replaced: FxHashSet<_> = derived.iter().flat_map(|it| &it.replaces).map(|(number, _)| number).collect();
+        variables.retain(|variable| !replaced.contains(&variable.number));
         variables.sort_unstable_by_key(|variable| variable.number);
         let request = |task: &crate::program::Task| {
             if let Action::Host(request) = &task.action { Some(request.clone()) } else { None }

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use super::lock;
 use super::store::{Catalogue, Store};
 use crate::program::{BufferId, Kernel, Program, Storage, run_kernel};
-use crate::types::{Result, TensorData, TensorInfo, catch_panic};
+use crate::types::{Result, TensorData, TensorInfo, Unpack, catch_panic};
 
 /// A derived buffer. It lives as long as a program uses it.
 pub(super) struct Derived {
@@ -28,6 +28,12 @@ enum Source {
 }
 
 impl Derived {
+    /// The number of the variable that it is a lossless packing of, and the way back to that.
+    pub fn stands_for(&self) -> Option<(usize, Unpack)> {
+        let [Source::Variable(number)] = self.sources[..] else { return None };
+        Some((number, self.kernel.inverse()?))
+    }
+
     /// Its value for the weights in `store`, made now unless it was made for those last.
     pub fn value(&self, store: &Store, pool: &Pool) -> Result<TensorData> {
         let versions = || self.variables.iter().map(|&number| store.slots[number].version);
@@ -37,7 +43,7 @@ impl Derived {
         }
         *value = None;
         let read = |source: &Source| match source {
-            Source::Variable(number) => Ok(store.slots[*number].data.clone()),
+            Source::Variable(number) => store.slots[*number].data.get(),
             Source::Constant(data) => Ok(data.clone()),
             Source::Derived(derived) => derived.value(store, pool),
         };

@@ -100,7 +100,7 @@ impl Session {
                 values.inputs.insert(parameter.name.as_str().into(), input.to_data()?);
             }
         }
-        values.variables.extend(self.store.early.iter().map(|(name, data)| (name.as_str().into(), data.clone())));
+        values.variables.extend(self.store.early.iter().map(|(name, data)| (name.as_str().into(), data.clone().into())));
         values.variables.extend(self.store.slots.iter().map(|slot| (slot.variable.name.clone(), slot.data.clone())));
         Ok(values)
     }
@@ -200,8 +200,11 @@ impl Session {
             self.fill_store()?;
         }
         let pool = self.device.pool()?;
-        for (_, derived) in &compiled.derived {
-            self.derived.push(derived.value(&self.store, pool)?);
+        for used in &compiled.derived {
+            let value = self.derived.push_mut(used.derived.value(&self.store, pool)?);
+            if let Some((number, unpack)) = &used.replaces {
+                self.store.slots[*number].replace_by(value, unpack);
+            }
         }
 
         let mut memory = self.workspace.open(&compiled.executable)?;
@@ -215,7 +218,7 @@ impl Session {
         let (outputs, streamed) = outputs.split_at_mut(compiled.outputs.len());
         compiled.outputs.iter().zip(outputs).for_each(|(&block, bytes)| memory.lend_mut(block, bytes));
         compiled.constants.iter().for_each(|(block, data)| memory.lend(*block, data.bytes()));
-        compiled.derived.iter().zip(&self.derived).for_each(|((block, _), data)| memory.lend(*block, data.bytes()));
+        compiled.derived.iter().zip(&self.derived).for_each(|(used, data)| memory.lend(used.block, data.bytes()));
         let Store { slots, remote, .. } = &mut self.store;
         let (mut slots, mut next, version) = (slots.iter_mut(), 0, new_version());
         for used in &compiled.variables {
@@ -223,9 +226,9 @@ impl Session {
             next = used.number + 1;
             if used.is_written {
                 slot.version = version;
-                memory.lend_mut(used.block, slot.data.bytes_mut()?);
+                memory.lend_mut(used.block, slot.lend()?.bytes_mut()?);
             } else {
-                memory.lend(used.block, slot.data.bytes());
+                memory.lend(used.block, slot.lend()?.bytes());
             }
         }
 

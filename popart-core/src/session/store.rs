@@ -9,7 +9,7 @@ use super::Arrays;
 use super::fit::Supply;
 use super::remote::Remote;
 use crate::ir::Variable;
-use crate::types::{Error, Result, TensorData, ensure};
+use crate::types::{Error, Result, Stored, TensorData, Unpack, ensure};
 
 /// The variables that traces have declared, numbered alike for a session and its forks.
 #[derive(Default)]
@@ -54,11 +54,32 @@ impl Catalogue {
 #[derive(Clone)]
 pub(super) struct Slot {
     pub variable: Arc<Variable>,
-    pub data: TensorData,
+    pub data: Stored,
+    /// Whether a program has used it as it is, after which no packing takes its place.
+    is_lent: bool,
     /// Changes with the value, to a number that no other value has had.
     pub version: u64,
     /// The value that the host has written, until the other replicas have had it too.
     pub unshared: Option<TensorData>,
+}
+
+impl Slot {
+    /// The value, for a program that uses it as it is.
+    pub fn lend(&mut self) -> Result<&mut TensorData> {
+        self.is_lent = true;
+        self.data.plain()
+    }
+
+    /// Lets go of the value in favour of a packing of it, and has its initialiser do so too.
+    pub fn replace_by(&mut self, packed: &TensorData, unpack: &Unpack) {
+        if !self.is_lent && matches!(self.data, Stored::Plain(_)) {
+            let packed = Stored::Packed(self.data.info().clone(), packed.clone(), unpack.clone());
+            if let Some(mut first) = self.variable.init.data().filter(|first| first.is_shared_with(&self.data)) {
+                *first = packed.clone();
+            }
+            self.data = packed;
+        }
+    }
 }
 
 pub(super) fn new_version() -> u64 {
@@ -93,7 +114,7 @@ impl Store {
             let data = self.early.find(name).cloned().map_or_else(|| variable.initial_value(self.seed), Ok)?;
             ensure!(data.info() == info, "'{name}' must be {info}, but was loaded as {}", data.info());
             self.early.remove(name);
-            self.slots.push(Slot { variable: variable.clone(), data: data.clone(), version: 0, unshared: None });
+            self.slots.push(Slot { variable: variable.clone(), data: data.clone().into(), is_lent: false, version: 0, unshared: None });
             self.set(self.slots.len() - 1, data)?;
         }
         Ok(())
@@ -102,7 +123,7 @@ impl Store {
     pub fn get(&self, number: usize) -> Result<TensorData> {
         match &self.slots[number].variable.init.home {
             Some((buffer, entry)) => self.remote.read(buffer, *entry),
-            None => Ok(self.slots[number].data.clone()),
+            None => self.slots[number].data.get(),
         }
     }
 
@@ -114,7 +135,7 @@ impl Store {
         if let Some((buffer, entry)) = &slot.variable.init.home {
             self.remote.write(buffer, *entry, data.clone())?;
         }
-        (slot.data, slot.version) = (data, new_version());
+        (slot.data, slot.version) = (data.into(), new_version());
         Ok(())
     }
 
@@ -125,7 +146,7 @@ impl Store {
         let slot = &mut self.slots[number];
         slot.unshared = None;
         // With one version, they share what is derived from it too.
-        if slot.data.identity() == written.data.identity() {
+        if slot.data.is_shared_with(&written.data) {
             slot.version = written.version;
         }
         Ok(())

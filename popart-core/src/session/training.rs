@@ -142,13 +142,13 @@ impl TrainingSession {
 
     /// How many updates have been applied, including those before the checkpoint that it resumed from.
     pub fn step_count(&self) -> u64 {
-        self.session.variable(names::STEP).map_or(0.0, first) as u64
+        self.session.variable(names::STEP).as_ref().map_or(0.0, first) as u64
     }
 
     /// The value of a hyper-parameter such as `learning_rate`, without the schedule's factor.
     pub fn hyperparameter(&self, name: &str) -> Result<f64> {
         let setting = self.trainer.optimizer.find(name, None)?;
-        Ok(self.session.variable(&setting.variable()).map_or(setting.value, first))
+        Ok(self.session.variable(&setting.variable()).as_ref().map_or(setting.value, first))
     }
 
     /// Changes a hyper-parameter, except for weights that have their own. Nothing is compiled again.

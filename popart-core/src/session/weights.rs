@@ -14,7 +14,7 @@ use crate::types::{DataType, Result, TensorData, TensorInfo, bail, ensure, near_
 const PROBES: [[usize; 2]; 3] = [[1, 2], [32, 64], [224, 256]];
 
 impl Session {
-    /// Every weight and buffer, by name. The arrays are shared with the session until either changes them.
+    /// Every weight and buffer, by name. Unless it keeps them packed, the session shares the arrays until either changes them.
     pub fn read_weights(&mut self) -> Result<Arrays> {
         if !self.discover_variables()? {
             self.probe_variables()?;
@@ -69,8 +69,8 @@ impl Session {
     }
 
     /// A variable's value, unless it has only its initial one so far.
-    pub(super) fn variable(&self, name: &str) -> Option<&TensorData> {
-        self.number(name).map_or_else(|| self.store.early.find(name), |number| Some(&self.store.slots[number].data))
+    pub(super) fn variable(&self, name: &str) -> Option<TensorData> {
+        self.number(name).map_or_else(|| self.store.early.find(name).cloned(), |at| self.store.slots[at].data.get().ok())
     }
 
     /// Writes a variable, which a later trace may declare. `data` must have its type and shape.

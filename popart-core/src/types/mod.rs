@@ -7,6 +7,7 @@ pub mod file;
 mod info;
 mod origin;
 mod remote;
+mod stored;
 
 pub use data::TensorData;
 pub(crate) use element::with_element;
@@ -17,3 +18,4 @@ pub use info::{Dims, MAX_RANK, TensorInfo};
 pub use origin::{Marks, Origin, Source};
 pub use popart_kernels::DataType;
 pub use remote::RemoteBuffer;
+pub use stored::{Stored, Unpack};

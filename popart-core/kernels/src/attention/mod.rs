@@ -67,7 +67,7 @@ impl Attention {
         let rounds = spec.bf16_products && isa.has_bf16_products() && queries > TILE_ROWS;
         let product = |left: &Operand, right, size| {
             let (right, format) = RightSource::choose(isa, right, size, rounds, rounds);
-            Product { left: LeftSteps::new(left, rounds, right), right, format }
+            Product { left: LeftSteps::new(left, rounds), right, format }
         };
         let weights = Operand::contiguous(DataType::F32, &[queries, keys], 0);
         let products = [

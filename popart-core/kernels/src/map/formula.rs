@@ -31,6 +31,8 @@ pub struct Value {
 pub(super) struct Node {
     /// Bytes per element.
     pub size: usize,
+    /// Whether it is a step that is [long](steps::is_long).
+    pub is_long: bool,
     pub kind: Kind,
 }
 
@@ -89,6 +91,7 @@ impl Formula {
                 let wide: SmallVec<[_; 3]> = operands.iter().map(|&operand| self.widen(operand)).collect();
                 let step = steps::of(function, wide[0].data_type, self.isa);
                 let value = self.step(if result == DataType::Bool { result } else { wide[0].data_type }, step, &wide);
+                self.nodes[value.node].is_long = wide[0].data_type == DataType::F32 && steps::is_long(function);
                 self.cast(value, result)
             }
         }
@@ -137,7 +140,7 @@ impl Formula {
     }
 
     fn push(&mut self, data_type: DataType, kind: Kind) -> Value {
-        self.nodes.push(Node { size: data_type.size(), kind });
+        self.nodes.push(Node { size: data_type.size(), is_long: false, kind });
         Value { node: self.nodes.len() - 1, data_type }
     }
 }

@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 
 use smallvec::SmallVec;
 
-use super::plan::{Access, FRAME_BYTES, Input, Instruction, Plan, Port, Slot};
+use super::plan::{Access, FRAME_BYTES, Input, Instruction, MOST_FETCHED, Plan, Port, Slot};
 use super::steps::{CHUNK, Call, Stream};
 use super::{Bound, Formula};
 use crate::copy::gather;
@@ -17,6 +17,10 @@ pub struct Frame<'a> {
     bound: &'a Bound<'a>,
     registers: *mut u8,
     streams: &'a mut [Stream],
+    /// The elements from the start of one run that it is asked for to the start of the next, if they aren't adjacent.
+    pub(super) gap: Option<usize>,
+    /// Where the next block of each fetched slot is.
+    ahead: [Stream; MOST_FETCHED],
 }
 
 impl Bound<'_> {
@@ -29,7 +33,8 @@ impl Bound<'_> {
             Slot::Constant(ref chunk) => Stream { start: chunk.as_ptr(), advance: 0 },
             Slot::Register { offset, advance } => Stream { start: registers.wrapping_add(offset), advance },
         }));
-        let mut frame = Frame { bound: self, registers, streams: &mut streams };
+        let ahead = [Stream { start: registers, advance: 0 }; MOST_FETCHED];
+        let mut frame = Frame { bound: self, registers, streams: &mut streams, gap: None, ahead };
         frame.prepare();
         task(&mut frame);
     }
@@ -96,6 +101,10 @@ impl Frame<'_> {
             }
             for (port, to) in outputs.clone() {
                 self.point(port, if count < CHUNK { self.register(port) } else { to });
+            }
+            for (ahead, &slot) in self.ahead.iter_mut().zip(&plan.fetched) {
+                let Stream { start, advance } = self.streams[slot];
+                *ahead = Stream { start: start.wrapping_add(self.gap.unwrap_or(count) * (advance / CHUNK)), advance };
             }
             self.execute(&plan.body, count.div_ceil(CHUNK));
             if count < CHUNK {
@@ -164,10 +173,11 @@ impl Frame<'_> {
     /// The slots that the instructions use must point at this many chunks.
     #[inline(always)]
     unsafe fn execute(&self, instructions: &[Instruction], chunks: usize) {
-        for &Instruction { step, to, from: [a, b, c] } in instructions {
+        for &Instruction { step, to, from: [a, b, c], ref fetches } in instructions {
+            let ahead = &self.ahead[fetches.clone()];
             let from = [self.streams[a], self.streams[b], self.streams[c]];
             // SAFETY: the formula gave the step operands of its types.
-            unsafe { step(&Call { chunks, to: self.streams[to].start.cast_mut(), from }) };
+            unsafe { step(&Call { chunks, to: self.streams[to].start.cast_mut(), from, ahead }) };
         }
     }
 }

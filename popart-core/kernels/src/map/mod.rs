@@ -131,6 +131,7 @@ impl Bound<'_> {
     fn finish(&self, block: Block<'_>) {
         let size = self.plan.block_size().expect("the formula has no block");
         self.with_frame(|frame| {
+            frame.gap = block.gap();
             for (first, run) in block.runs() {
                 // SAFETY: one kernel's blocks don't overlap, and the run has this many elements.
                 unsafe { frame.run(first, run.len() / size, run.as_mut_ptr()) };

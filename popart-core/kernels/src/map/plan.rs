@@ -1,5 +1,7 @@
 //! Giving each value of a formula a place.
 
+use std::ops::Range;
+
 use super::formula::{Formula, Kind, Value};
 use super::steps::{CHUNK, Step};
 use crate::Layout;
@@ -10,6 +12,10 @@ pub const FRAME_BYTES: usize = 32 << 10;
 const CHUNK_BYTES: usize = CHUNK * size_of::<u64>();
 /// The most elements in a block: enough to hide the cost of calling a step.
 const BLOCK_LENGTH: usize = 512;
+/// The least elements that are unlikely to be in the second-level cache.
+const FETCHED_LENGTH: usize = 1 << 16;
+/// The most operands that are fetched ahead.
+pub const MOST_FETCHED: usize = 8;
 /// The least work, in elements times steps, that is worth handing to another thread.
 const TASK_WORK: usize = 1 << 16;
 
@@ -28,6 +34,8 @@ pub struct Plan {
     /// The steps whose elements are all equal, which a task runs once, on one chunk.
     pub prelude: Vec<Instruction>,
     pub body: Vec<Instruction>,
+    /// The slots whose next block is fetched from memory while this one is computed.
+    pub fetched: Vec<usize>,
     /// The last slot that reads each.
     last_readers: Vec<usize>,
 }
@@ -71,11 +79,13 @@ pub enum Access {
     Gathered,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Instruction {
     pub step: Step,
     pub to: usize,
     pub from: [usize; 3],
+    /// Its share of the plan's `fetched`.
+    pub fetches: Range<usize>,
 }
 
 /// A register, before the length of a block is known.
@@ -127,10 +137,14 @@ impl Plan {
             passed_on: None,
             prelude: Vec::new(),
             body: Vec::new(),
+            fetched: Vec::new(),
             last_readers,
         };
         for (slot, node) in formula.nodes.iter().enumerate() {
             plan.add(&node.kind, port(slot), uniform[slot]);
+        }
+        if plan.length >= FETCHED_LENGTH {
+            plan.share_out_fetches(&formula);
         }
         plan.passed_on =
             plan.inputs.iter().position(|input| Some(input.port.slot) == block_source && input.access == Access::Run);
@@ -148,10 +162,26 @@ impl Plan {
             }
             &Kind::Step(step, from) => {
                 let list = if uniform { &mut self.prelude } else { &mut self.body };
-                list.push(Instruction { step, to: port.slot, from });
+                list.push(Instruction { step, to: port.slot, from, fetches: 0..0 });
             }
         }
         self.slots.push(Slot::Register { offset: port.register, advance: if uniform { 0 } else { CHUNK * port.size } });
+    }
+
+    /// A step uses memory in a burst and the others leave it idle, so they fetch ahead: the long ones, if there are any.
+    fn share_out_fetches(&mut self, formula: &Formula) {
+        let runs = self.inputs.iter().filter(|input| input.access == Access::Run).map(|input| &input.port);
+        self.fetched = runs.chain(&self.outputs).map(|port| port.slot).take(MOST_FETCHED).collect();
+        let is_long = |instruction: &Instruction| formula.nodes[instruction.to].is_long;
+        let has_long = self.body.iter().any(is_long);
+        let fetchers: Vec<_> = self.body.iter_mut().filter(|it| is_long(it) == has_long).collect();
+        let (slots, count) = (self.fetched.len(), fetchers.len());
+        // With too few steps to hide it behind, the processor's own prefetching does better.
+        if has_long || count >= slots {
+            for (index, fetcher) in fetchers.into_iter().enumerate() {
+                fetcher.fetches = index * slots / count..(index + 1) * slots / count;
+            }
+        }
     }
 
     pub fn may_share(&self, input: usize, output: usize) -> bool {

@@ -8,7 +8,7 @@ use bytemuck::Pod;
 use crate::copy::with_size;
 use crate::function::Function;
 use crate::number::Sum;
-use crate::vector::{Four, MAX_LANES, Twice, Vector, math};
+use crate::vector::{Four, MAX_LANES, Twice, Vector, math, prefetch};
 use crate::{DataType, Isa};
 
 /// The elements that a step takes at a time.
@@ -22,18 +22,27 @@ pub struct Stream {
     pub advance: usize,
 }
 
+impl Stream {
+    #[inline(always)]
+    fn chunk(self, chunk: usize) -> *const u8 {
+        self.start.wrapping_add(chunk * self.advance)
+    }
+}
+
 /// A step's operands and the place of its result.
 #[derive(Clone, Copy)]
-pub struct Call {
+pub struct Call<'a> {
     pub chunks: usize,
     pub to: *mut u8,
     pub from: [Stream; 3],
+    /// Memory that the next block needs. A long step fetches it all as it goes, and another step of `f32` the first.
+    pub ahead: &'a [Stream],
 }
 
 /// Its caller promises that the chunks are there, and that the step was picked for this processor.
-pub type Step = unsafe fn(&Call);
+pub type Step = unsafe fn(&Call<'_>);
 
-impl Call {
+impl Call<'_> {
     /// Applies a function to one element at a time. Operands that it doesn't have are of type `()`.
     #[inline(always)]
     pub unsafe fn elements<A: Pod, B: Pod, C: Pod, R: Pod>(self, function: impl Fn(A, B, C) -> R) {
@@ -55,7 +64,11 @@ impl Call {
     /// Makes each vector of an `f32` result from the first two operands, whose elements are of type `T`.
     #[inline(always)]
     pub unsafe fn vectors<V: Vector, T>(self, function: impl Fn(*const T, *const T) -> V) {
+        let ahead = self.ahead.first().copied();
         for chunk in 0..self.chunks {
+            if let Some(ahead) = ahead {
+                prefetch(ahead.chunk(chunk));
+            }
             let (a, b) = (self.operand(0, chunk).cast::<T>(), self.operand(1, chunk).cast::<T>());
             for part in 0..CHUNK / V::LANES {
                 let lane = part * V::LANES;
@@ -68,10 +81,13 @@ impl Call {
     /// Applies a long function of one `f32` to four vectors at a time. At the end, some are the same one.
     #[inline(always)]
     unsafe fn side_by_side<V: Vector>(self, function: impl Fn(Four<V>) -> Four<V>) {
-        let length = self.chunks * CHUNK;
+        let (length, Stream { start, advance }) = (self.chunks * CHUNK, self.from[0]);
         for first in (0..length).step_by(Four::<V>::LANES) {
+            for ahead in self.ahead {
+                (0..Four::<V>::LANES / CHUNK).for_each(|chunk| prefetch(ahead.chunk(first / CHUNK + chunk)));
+            }
             let place = |index: usize| (first + index * V::LANES).min(length - V::LANES);
-            let from = |index| self.operand(0, place(index) / CHUNK).cast::<f32>().wrapping_add(place(index) % CHUNK);
+            let from = |index| start.wrapping_add(place(index) * (advance / CHUNK)).cast::<f32>();
             // SAFETY: the caller says that the chunks are there.
             unsafe {
                 let x = Twice(Twice(V::load(from(0)), V::load(from(1))), Twice(V::load(from(2)), V::load(from(3))));
@@ -85,7 +101,7 @@ impl Call {
 
     #[inline(always)]
     pub fn operand(&self, index: usize, chunk: usize) -> *const u8 {
-        self.from[index].start.wrapping_add(chunk * self.from[index].advance)
+        self.from[index].chunk(chunk)
     }
 }
 
@@ -257,6 +273,12 @@ fn of_f32(function: Function, isa: Isa) -> Step {
         Function::Min => vectors!(|a, b| math::min(a, b), isa),
         other => library!(other, f32, isa;),
     }
+}
+
+/// Whether a function's step on `f32` takes long enough for several operands to come from memory meanwhile.
+pub fn is_long(function: Function) -> bool {
+    use Function::*;
+    matches!(function, Exp | Expm1 | Log | Log1p | Tanh | Erf | Sigmoid | Gelu)
 }
 
 fn of_f64(function: Function) -> Step {

@@ -30,8 +30,8 @@ const PANEL_ELEMENTS: usize = 32 << 10;
 const BLOCK_DEPTH: usize = 512;
 /// The same where each element is used only a few times, so that every row of the block is a stream from memory.
 const STREAMED_DEPTH: usize = 16;
-/// The most elements in a block that a task packs: part of a second-level cache.
-const BLOCK_ELEMENTS: usize = 96 << 10;
+/// The most elements in a block that a task packs: about a second-level cache.
+const BLOCK_ELEMENTS: usize = 128 << 10;
 /// The most elements of the result that a chunk makes, so that they are still in cache for the epilogue.
 const RESULT_ELEMENTS: usize = 64 << 10;
 /// The least multiply-adds that are worth handing to another thread.

@@ -68,6 +68,11 @@ impl<'a> Block<'a> {
         self.columns.clone()
     }
 
+    /// The elements from the start of one run to the start of the next, if there are several.
+    pub(crate) fn gap(&self) -> Option<usize> {
+        (self.columns.len() < self.row_length).then_some(self.row_length)
+    }
+
     /// Each contiguous run of the block, after the index in the result of its first element. Whole rows make one run.
     pub fn runs(self) -> impl Iterator<Item = (usize, &'a mut [u8])> {
         let joined = if self.columns.len() == self.row_length { self.rows.len().max(1) } else { 1 };

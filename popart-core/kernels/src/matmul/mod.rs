@@ -4,6 +4,7 @@
 //! tiles over those, `sides` gets a block of each operand ready, and `blocks` cuts a product into tasks that stay in
 //! cache. Convolution and attention are built from the same parts.
 
+mod abreast;
 pub(crate) mod blocks;
 mod dots;
 mod epilogue;
@@ -74,7 +75,7 @@ impl MatMul {
             depth: spec.depth,
             columns: spec.columns,
             depth_unit: MAX_LANES,
-            left: LeftSteps::new(&spec.left, spec.bf16_products || format == Format::Pairs, right),
+            left: LeftSteps::new(&spec.left, spec.bf16_products || format == Format::Pairs),
             right,
             format,
             result: spec.result,

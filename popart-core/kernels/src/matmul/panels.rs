@@ -7,7 +7,7 @@ use super::matrix::Matrix;
 use super::sweep::Panels;
 use crate::number::Number;
 use crate::scratch::{LINE, elements_mut};
-use crate::vector::{MAX_LANES, Vector, lanes, vectorised, with_vector};
+use crate::vector::{MAX_LANES, Vector, lanes, prefetch, vectorised, with_vector};
 use crate::{DataType, Isa};
 
 /// The widest that any panel is.
@@ -102,12 +102,40 @@ impl Packing {
     /// # Safety
     /// The matrix must have `depth` rows and `columns` columns.
     pub unsafe fn pack(self, matrix: Matrix, to: &mut [u8]) -> Panels {
-        for panel in 0..self.panel_count() {
+        let is_by_rows = self.format == Format::F32 && matrix.data_type == DataType::F32 && matrix.column_stride == 1;
+        let whole = if is_by_rows { self.columns / panel_width(self.isa) } else { 0 };
+        if whole > 0 {
+            let to = elements_mut::<f32>(&mut to[..self.panel_bytes(whole - 1).0 + self.panel_bytes(0).1]).as_mut_ptr();
+            // SAFETY: these panels' elements are in the matrix, and `to` has room for them.
+            unsafe { vectorised!(self.isa, V => self.pack_by_rows::<V>(matrix, whole, to)) };
+        }
+        for panel in whole..self.panel_count() {
             let (start, length) = self.panel_bytes(panel);
             // SAFETY: the caller's promise is passed on.
             unsafe { self.pack_panel(matrix, panel, &mut to[start..][..length]) };
         }
         self.panels(to.as_ptr())
+    }
+
+    /// Packs the first whole panels from runs of `f32`. A few rows are read from end to end, which memory serves best.
+    #[inline(always)]
+    unsafe fn pack_by_rows<V: Vector>(self, matrix: Matrix, panels: usize, to: *mut f32) {
+        const BAND: usize = 4;
+        let width = V::PANEL * V::LANES;
+        for first in (0..self.depth).step_by(BAND) {
+            for panel in 0..panels {
+                for row in first..self.depth.min(first + BAND) {
+                    let from = matrix.floats().wrapping_add(row * matrix.row_stride + panel * width);
+                    for lane in (0..V::PANEL).map(|vector| vector * V::LANES) {
+                        if lane % MAX_LANES == 0 {
+                            prefetch(from.wrapping_add(BAND * matrix.row_stride + lane));
+                        }
+                        // SAFETY: the caller vouches for both.
+                        unsafe { V::load(from.add(lane)).store(to.add((panel * self.depth + row) * width + lane)) };
+                    }
+                }
+            }
+        }
     }
 
     /// Packs one panel of `matrix` into `to`, which has just that length.

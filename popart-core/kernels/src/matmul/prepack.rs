@@ -1,10 +1,12 @@
 //! Packing a right operand once, for many products.
 
+use super::blocks::parts;
 use super::matrix::Matrix;
-use super::panels::{Format, Packing};
+use super::panels::{Format, Packing, panel_width};
+use crate::scratch::{elements, elements_mut};
 use super::spec::{MatMulSpec, Operand};
 use crate::threads::Disjoint;
-use crate::{Isa, Pool};
+use crate::{DataType, Isa, Pool};
 
 /// Packs the right operand of a product of `f32`, `f16` or `bf16` for [`MatMul::prepacked`](super::MatMul::prepacked).
 ///
@@ -47,6 +49,32 @@ impl PackRight {
             // SAFETY: the operand's extent was checked, and each task has its own panel.
             unsafe { packing.pack_panel(matrix, panel, packed.slice(index * packing.bytes() + start, length)) };
         });
+    }
+
+    /// Whether [`Self::unpack`] can restore an operand that fills this many bytes, bit for bit.
+    pub fn is_lossless(&self, bytes: usize) -> bool {
+        let Packing { format, depth, columns, .. } = self.packing;
+        (format, self.right.data_type) == (Format::F32, DataType::F32)
+            && bytes == self.batch.iter().product::<usize>() * depth * columns * size_of::<f32>()
+            && self.right.is_one_to_one(&self.batch, [depth, columns])
+    }
+
+    /// Undoes [`Self::run`]. Panics unless that was lossless.
+    pub fn unpack(&self, packed: &[u8], right: &mut [u8]) {
+        assert!(self.is_lossless(right.len()), "the packing can't be undone");
+        let (packing, right) = (self.packing, elements_mut::<u32>(right));
+        for (index, matrix) in packed.chunks_exact(packing.bytes()).enumerate() {
+            let offset = self.right.offset(&self.batch, index);
+            for (panel, columns) in parts(0..packing.columns, panel_width(packing.isa)).enumerate() {
+                let (start, length) = packing.panel_bytes(panel);
+                let panel = elements::<u32>(&matrix[start..][..length]);
+                for (row, bits) in panel.chunks_exact(panel.len() / packing.depth).enumerate() {
+                    for (column, &bits) in columns.clone().zip(bits) {
+                        right[offset + row * self.right.row_stride + column * self.right.column_stride] = bits;
+                    }
+                }
+            }
+        }
     }
 
     /// The strides between the packed matrices, in bytes, for each batch dimension of `spec`.

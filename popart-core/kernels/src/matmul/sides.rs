@@ -24,10 +24,9 @@ pub struct LeftSteps {
 }
 
 impl LeftSteps {
-    /// The micro-kernel reads a transposed operand as it lies, but rounding and dot products need its rows as runs.
-    pub fn new(operand: &Operand, rounds: bool, right: RightSource) -> Self {
-        let takes_columns = operand.row_stride == 1 && !rounds && right != RightSource::Columns;
-        Self { copies: operand.data_type != DataType::F32 || !(operand.column_stride == 1 || takes_columns), rounds }
+    /// A transposed operand is copied too: read as it lies, each step would take another line of the cache.
+    pub fn new(operand: &Operand, rounds: bool) -> Self {
+        Self { copies: operand.data_type != DataType::F32 || operand.column_stride != 1, rounds }
     }
 
     /// The `f32`s of scratch space that a block of up to this size needs.
@@ -58,7 +57,7 @@ impl LeftSteps {
                 return round_rows(isa, format, block, size, to, rounded_stride(format, size[1]));
             }
         }
-        Left { step: block.column_stride, ..Left::rows(block.floats(), block.row_stride) }
+        Left::rows(block.floats(), block.row_stride)
     }
 }
 

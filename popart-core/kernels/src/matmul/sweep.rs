@@ -5,9 +5,11 @@
 
 use std::mem::MaybeUninit;
 
+use super::abreast::{self, Abreast};
+use super::blocks::parts;
 use super::matrix::Matrix;
 use super::panels::{Format, Packing, panel_width};
-use super::tile::{self, Ahead, Finish, Left, TILE_ROWS, Tiles};
+use super::tile::{self, Ahead, Finish, Left, Rows, TILE_ROWS, Tiles};
 use crate::scratch::LINE;
 use crate::vector::lanes;
 use crate::{DataType, Isa};
@@ -89,7 +91,9 @@ impl Panels {
     ) {
         let width = panel_width(self.isa);
         let widens = rows > WIDENING_ROWS && depth * width * size_of::<f32>() <= size_of::<Widened>();
-        for column in (0..columns).step_by(width) {
+        // SAFETY: the caller's promise is passed on.
+        let done = unsafe { self.multiply_abreast(left, [rows, depth, columns], result, result_row, finish) };
+        for column in (done..columns).step_by(width) {
             let next = if column + width < columns { Some(self.at(0, column + width).first()) } else { self.next };
             let (panels, size) = (Self { next, ..self.at(0, column) }, [rows, depth, width.min(columns - column)]);
             let (result, finish) = (result.wrapping_add(column), finish.at(column, column));
@@ -103,6 +107,44 @@ impl Panels {
                 }
             }
         }
+    }
+
+    /// As [`Self::multiply`], for as many of the columns as are best taken several panels at a time. Says how many.
+    #[inline(always)]
+    unsafe fn multiply_abreast(
+        self,
+        left: Left,
+        [rows, depth, columns]: [usize; 3],
+        result: *mut f32,
+        result_row: usize,
+        finish: Finish,
+    ) -> usize {
+        // SAFETY: a left operand's runs are there.
+        let (Rows::Apart(left_row), &[0], 1, None) = (left.rows, unsafe { &*left.runs }, left.step, self.row_bytes) else {
+            return 0;
+        };
+        let (width, mut done) = (panel_width(self.isa), 0);
+        // The second half of the rows finds the panels in cache.
+        let height = if rows > abreast::MOST_ROWS { rows.div_ceil(2) } else { rows };
+        while let Some(panels) = abreast::panels(height, (columns - done) / width) {
+            for rows in parts(0..rows, height) {
+                let offset = rows.start * result_row + done;
+                let work = Abreast {
+                    left: left.start.wrapping_add(rows.start * left_row),
+                    left_row,
+                    steps: self.format.steps(depth),
+                    panel: self.at(0, done).first().start,
+                    panel_bytes: width * self.format.steps(self.depth) * self.format.step_bytes(),
+                    result: result.wrapping_add(offset),
+                    result_row,
+                    finish: finish.at(offset, done),
+                };
+                // SAFETY: these rows and whole panels are among the caller's.
+                unsafe { abreast::kernel(self.isa, self.format, rows.len(), panels)(&work) };
+            }
+            done += panels * width;
+        }
+        done
     }
 
     #[inline(never)] // Other products needn't make room on the stack.

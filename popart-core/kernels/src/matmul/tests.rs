@@ -168,3 +168,23 @@ fn bits_are_the_same_for_any_number_of_threads() {
         }
     }
 }
+
+#[test]
+fn a_lossless_packing_is_undone_bit_for_bit() {
+    let (mut rng, mut undone) = (Rng::with_seed(5), 0);
+    for pool in pools().iter().cycle().take(200) {
+        let (batch, depth, columns) = ([2, rng.usize(1..3)], rng.usize(1..20), rng.usize(1..150));
+        let (right, size) = operand(&mut rng, F32, &batch, depth, columns);
+        let spec = MatMulSpec::contiguous(F32, &[2, batch[1], 1, depth], &[2, batch[1], depth, columns]);
+        let (pack, mut original) = (PackRight::new(&MatMulSpec { right, ..spec }, pool.isa()), Aligned::dirty(4 * size));
+        if pack.is_lossless(original.len()) {
+            rng.fill(&mut original);
+            let (mut packed, mut restored) = (Aligned::dirty(pack.bytes()), Aligned::dirty(original.len()));
+            pack.run(pool, &original, &mut packed);
+            pack.unpack(&packed, &mut restored);
+            assert!(*restored == *original, "{pack:?}");
+            undone += 1;
+        }
+    }
+    assert!(undone > 50);
+}

@@ -177,7 +177,7 @@ fn sized<S: Step>(rows: usize, vectors: usize) -> TileKernel {
 }
 
 /// How one step along the inner dimension reads a panel and multiplies.
-trait Step {
+pub(super) trait Step {
     type Vector: Vector;
     /// What a vector takes up in a panel.
     const VECTOR_BYTES: usize = size_of::<Self::Vector>();
@@ -197,7 +197,7 @@ trait Step {
     }
 }
 
-struct Floats<V>(PhantomData<V>);
+pub(super) struct Floats<V>(PhantomData<V>);
 
 impl<V: Vector> Step for Floats<V> {
     type Vector = V;
@@ -209,7 +209,7 @@ impl<V: Vector> Step for Floats<V> {
     }
 }
 
-struct Halves<V, const BF16: bool>(PhantomData<V>);
+pub(super) struct Halves<V, const BF16: bool>(PhantomData<V>);
 
 impl<V: Vector, const BF16: bool> Step for Halves<V, BF16> {
     type Vector = V;
@@ -227,7 +227,7 @@ impl<V: Vector, const BF16: bool> Step for Halves<V, BF16> {
 
 /// Each lane of both operands holds two `bf16`s, which one instruction multiplies and adds.
 #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
-struct Pairs<V>(PhantomData<V>);
+pub(super) struct Pairs<V>(PhantomData<V>);
 
 impl<V: PairVector> Step for Pairs<V> {
     type Vector = V;

@@ -10,7 +10,7 @@ use popart_kernels::memory::Operands;
 use super::flow::{Flow, NodeId, Op};
 use super::fuse::unanchored;
 use crate::program::{Derivation, Kernel, run_kernel};
-use crate::types::{DataType, Result, TensorData, TensorInfo};
+use crate::types::{DataType, Result, TensorData, TensorInfo, Unpack};
 
 /// Kernels that run one after another, of which only the last one's result is kept.
 struct Recipe(Vec<Stage>);
@@ -80,5 +80,9 @@ impl Kernel for Recipe {
         let mut scratch = TensorData::zeros(TensorInfo::new(DataType::U8, [last.kernel.scratch_bytes()]))?;
         let (shared, writes) = (&vec![None; reads.len()], &mut [&mut *operands.writes[0]]);
         last.kernel.run(Operands { reads, shared, writes, scratch: scratch.bytes_mut()? }, pool)
+    }
+
+    fn inverse(&self) -> Option<Unpack> {
+        if let [only] = &self.0[..] { only.kernel.inverse() } else { None }
     }
 }

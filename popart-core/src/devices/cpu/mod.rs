@@ -1,6 +1,6 @@
 //! The host's processor.
 //!
-//! A run of primitives becomes a `flow`, in which views cost nothing. As it is built, `recognise` and `attention` put
+//! A run of primitives becomes a `flow`, in which views cost nothing. As it is built, `recognise`, `joins` and `attention` put
 //! fused kernels in place of their spelt-out forms, `windows` turns images channels-last, and `product` and
 //! `convolution` pack weights. Then `groups` decides what shares a task, `fuse` and `anchored` make each task's kernel,
 //! and `derive` takes out what depends only on weights.
@@ -14,6 +14,7 @@ mod emit;
 mod flow;
 mod fuse;
 mod groups;
+mod joins;
 mod product;
 mod recognise;
 #[cfg(test)]

@@ -6,9 +6,9 @@ use popart_kernels::Pool;
 use popart_kernels::matmul::{Epilogue, MatMul, MatMulSpec, Operand, PackRight};
 
 use super::flow::{Anchor, Flow, Op, View};
-use crate::primitives::kernels::planned;
 use crate::primitives::{Function, broadcast_shapes};
-use crate::types::{DataType, Dims, TensorInfo};
+use crate::program::{Kernel, Operands};
+use crate::types::{DataType, Dims, Result, TensorInfo, Unpack};
 
 /// A planned product. Its node's operands have the result's batch dimensions, unless the right one is packed.
 pub struct Product {
@@ -26,6 +26,25 @@ impl Anchor for Product {
 
     fn scratch_bytes(&self) -> usize {
         self.plan.scratch_bytes()
+    }
+}
+
+/// Packs a right operand that begins `start` bytes into its buffer.
+struct Pack {
+    plan: PackRight,
+    start: usize,
+    is_lossless: bool,
+}
+
+impl Kernel for Pack {
+    fn run(&self, operands: Operands<'_, '_>, pool: &Pool) -> Result<()> {
+        self.plan.run(pool, &operands.reads[0][self.start..], operands.writes[0]);
+        Ok(())
+    }
+
+    fn inverse(&self) -> Option<Unpack> {
+        let plan = self.is_lossless.then(|| self.plan.clone())?;
+        Some(Arc::new(move |packed, right| plan.unpack(packed, right)))
     }
 }
 
@@ -84,8 +103,8 @@ impl Flow<'_> {
     fn packed(&mut self, spec: &MatMulSpec, right: View) -> View {
         let (pack, start) = (PackRight::new(spec, self.pool.isa()), self.first_byte(&right));
         let (key, info) = (format!("{pack:?} from {start}"), TensorInfo::new(DataType::U8, [pack.bytes()]));
-        let kernel = planned(0, move |pool, reads, packed, _| pack.run(pool, &reads[0][start..], packed));
-        self.add(Op::Kernel { kernel, key }, [right], info)
+        let is_lossless = start == 0 && pack.is_lossless(self[right.node].info.bytes());
+        self.add(Op::Kernel { kernel: Arc::new(Pack { plan: pack, start, is_lossless }), key }, [right], info)
     }
 
     /// The same view of the halves that a view's node was cast from, since a product reads those at their own width.

@@ -21,6 +21,7 @@ impl Flow<'_> {
         }
         let rows = Rows { flow: self, length: *info.shape().last().unwrap_or(&1) };
         let (primitive, x) = match function {
+            Function::Add => return self.joined(a, b),
             Function::Pow => return self.power(a, self.number(b)?),
             Function::Div => rows.normalized(a, &rows.statistic(b)?).or_else(|| rows.softmax(a, b, info.rank()))?,
             Function::Mul => [(a, b), (b, a)].into_iter().find_map(|(x, factor)| rows.normalized_by(x, factor))?,

@@ -21,7 +21,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::data_types::from_code;
 use super::{Summary, Weight, proto};
-use crate::ir::{Dimension, Model, Parameter, Tensor, VariableKind, constant, offer_name, variable, with_origin};
+use crate::ir::{Dimension, Init, Model, Parameter, Tensor, VariableKind, constant, offer_name, variable, with_origin};
 use crate::types::{MAX_RANK, Origin, Result, Source, bail, ensure};
 
 /// The model, which may be traced only if the summary has nothing unsupported.
@@ -69,7 +69,7 @@ pub fn import(file: &proto::Model, folder: Option<&Path>) -> Result<(Model, Summ
         unsupported: importer.problems.lines(),
     };
     let names = scope.names.into_iter().filter_map(|(name, slot)| Some((name.into(), slot?))).collect();
-    let recipe = Recipe { main, stored, names, slots: importer.roles.len() };
+    let recipe = Recipe { main, stored: stored.into_iter().map(declaration).collect(), names, slots: importer.roles.len() };
     let name = if graph.name.is_empty() { "the model" } else { &graph.name };
     Ok((Model::new(name, inputs, output_names, move |inputs| recipe.trace(inputs)), summary))
 }
@@ -126,9 +126,18 @@ fn weights(stored: &[Initializer], main: &Block) -> Vec<Weight> {
     stored.iter().filter(|it| it.kind.is_some()).map(describe).collect()
 }
 
+type Declare = Box<dyn Fn() -> Tensor + Send + Sync>;
+
+/// A variable's array is held by its `Init` alone, so that a session can put a packing in its place.
+fn declaration(Initializer { slot, name, data, kind }: Initializer) -> (Slot, Declare) {
+    let Some(kind) = kind else { return (slot, Box::new(move || constant(&data))) };
+    let (info, init) = (data.info().clone(), Init::from(data));
+    (slot, Box::new(move || variable(kind, &name, info.clone(), init.clone())))
+}
+
 struct Recipe {
     main: Block,
-    stored: Vec<Initializer>,
+    stored: Vec<(Slot, Declare)>,
     /// The main graph's tensors, which a session can be asked for.
     names: Vec<(String, Slot)>,
     slots: usize,
@@ -143,9 +152,8 @@ impl Recipe {
             .zip(inputs)
             .for_each(|(&slot, input)| input.into_iter().for_each(|it| frame.set(slot, it)));
         let file = Origin { source: Source::Text("the ONNX file".into()), ..Origin::here("") };
-        for Initializer { slot, name, data, kind } in self.stored.iter().filter(|it| frame.get(it.slot).is_none()) {
-            let declare = |kind| variable(kind, name, data.info().clone(), data.clone());
-            frame.set(*slot, with_origin(file.clone(), || kind.map_or_else(|| constant(data), declare)));
+        for (slot, declare) in self.stored.iter().filter(|(slot, _)| frame.get(*slot).is_none()) {
+            frame.set(*slot, with_origin(file.clone(), declare));
         }
         let outputs = frame.run(&self.main, &[]);
         self.names.iter().for_each(|(name, slot)| frame.get(*slot).into_iter().for_each(|it| offer_name(it, name)));

@@ -1,0 +1,62 @@
+//! A weight at rest, which a lossless packing may stand in for so that the two aren't both kept.
+
+use std::sync::Arc;
+
+use super::{Result, TensorData, TensorInfo};
+
+/// Restores a tensor's bytes from their packing.
+pub type Unpack = Arc<dyn Fn(&[u8], &mut [u8]) + Send + Sync>;
+
+/// A tensor's value, as it is or packed. Clones share their bytes.
+#[derive(Clone)]
+pub enum Stored {
+    /// As it is.
+    Plain(TensorData),
+    /// Its own type and shape, its packing, and the way back.
+    Packed(TensorInfo, TensorData, Unpack),
+}
+
+impl Stored {
+    /// The value's type and shape.
+    pub fn info(&self) -> &TensorInfo {
+        match self {
+            Self::Plain(data) => data.info(),
+            Self::Packed(info, ..) => info,
+        }
+    }
+
+    /// The value, unpacked if need be.
+    pub fn get(&self) -> Result<TensorData> {
+        match self {
+            Self::Plain(data) => Ok(data.clone()),
+            Self::Packed(info, packed, unpack) => {
+                let mut data = TensorData::zeros(info.clone())?;
+                unpack(packed.bytes(), data.bytes_mut()?);
+                Ok(data)
+            }
+        }
+    }
+
+    /// The value, which stays unpacked from now on.
+    pub fn plain(&mut self) -> Result<&mut TensorData> {
+        match self {
+            Self::Plain(data) => Ok(data),
+            Self::Packed(..) => {
+                *self = Self::Plain(self.get()?);
+                self.plain()
+            }
+        }
+    }
+
+    /// Whether one is a clone of the other.
+    pub fn is_shared_with(&self, other: &Self) -> bool {
+        let identity = |(Self::Plain(data) | Self::Packed(_, data, _)): &Self| data.identity();
+        identity(self) == identity(other)
+    }
+}
+
+impl From<TensorData> for Stored {
+    fn from(data: TensorData) -> Self {
+        Self::Plain(data)
+    }
+}
