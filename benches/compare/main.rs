@@ -84,7 +84,10 @@ impl Job {
 
     fn peak(self) -> Result<Call> {
         let pool = Pool::new(self.threads, Isa::best());
-        Ok(Box::new(move || Ok(limits::multiply_adds(&pool, PEAK_MULTIPLY_ADDS)).map(|()| None)))
+        Ok(Box::new(move || {
+            limits::multiply_adds(&pool, PEAK_MULTIPLY_ADDS);
+            Ok(None)
+        }))
     }
 
     fn memory(self) -> Result<Call> {

@@ -7,7 +7,9 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use super::inputs::{Files, Lengths, completed};
 use super::{in_file, print};
-use crate::{Chip, Device, Error, InferenceSession, InputShapeInfo, IpuModel, Result, SessionOptions, TensorData, onnx};
+use crate::{
+    Chip, Device, Error, InferenceSession, InputShapeInfo, IpuModel, Result, SessionOptions, TensorData, onnx,
+};
 
 #[derive(Args)]
 pub struct Profile {
@@ -60,7 +62,7 @@ impl Profile {
             _ => {
                 let is_made_up = given.iter().zip(&infos).any(|(data, info)| data.is_none() && info.is_some());
                 let hint = |error: Error| match is_made_up {
-                    true => error.context("with inputs made up for want of --input"),
+                    true => Error::new(format_args!("with inputs made up for want of --input: {error}")),
                     false => error,
                 };
                 let results = session.call::<Vec<TensorData>>(completed(given, infos)?);

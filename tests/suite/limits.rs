@@ -90,7 +90,7 @@ fn a_packed_weight_replaces_its_original_and_reads_back_the_same() -> popart::Re
             let held = allocation_counter::measure(|| _ = session.call::<Array2<f32>>(row).unwrap()).bytes_current;
             assert!(!first || held < 100_000, "the first call kept {held} more bytes");
             assert_eq!(session.call::<Array2<f32>>(row)?.row(0), if turns { w.column(7) } else { w.row(7) });
-            assert_eq!(session.read_weights()?.get("w")?, &TensorData::from(&w));
+            assert_eq!(session.read_weights()?.get("w")?, &popart::TensorData::from(&w));
         }
     }
     Ok(())

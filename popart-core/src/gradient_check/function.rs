@@ -40,7 +40,8 @@ impl Function {
         }
         for (variable, _) in traced.variables() {
             let ir::Variable { name, info, kind, .. } = &**variable;
-            let value = values.variables.get(name).map_or_else(|| variable.initial_value(values.seed), |it| it.get())?;
+            let value =
+                values.variables.get(name).map_or_else(|| variable.initial_value(values.seed), |it| it.get())?;
             ensure!(value.info() == info, "'{name}' must be {info}, but is {}", value.info());
             arguments.push(argument(name, value, *kind == VariableKind::Weight));
         }

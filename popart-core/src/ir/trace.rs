@@ -70,13 +70,16 @@ pub fn expansion(call: &OpCall, inputs: &[TensorInfo]) -> Result<Graph> {
     graph.map_err(|error| crate::types::Error::of(error.kind(), error.message()))
 }
 
-/// The nodes of the innermost graph that lie on a path from one of `sources` to one of `sinks`, in order, each with its
-/// inputs and outputs. A path goes only through tensors that `passes` accepts.
+/// A node with its inputs and its outputs.
+type Recorded = (Node, Vec<Tensor>, Vec<Tensor>);
+
+/// The nodes of the innermost graph that lie on a path from one of `sources` to one of `sinks`, in order.
+/// A path goes only through tensors that `passes` accepts.
 pub fn recorded_between(
     sources: &[Tensor],
     sinks: &[Tensor],
     passes: fn(&TensorInfo) -> bool,
-) -> Result<Vec<(Node, Vec<Tensor>, Vec<Tensor>)>> {
+) -> Result<Vec<Recorded>> {
     recorder::with(|recorder| {
         let mut resolve =
             |tensors: &[Tensor]| tensors.iter().map(|&tensor| recorder.resolve(tensor)).collect::<Result<Vec<_>>>();

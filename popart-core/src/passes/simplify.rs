@@ -44,10 +44,13 @@ struct Switches {
     branches: bool,
 }
 
+/// All that decides the value of a node.
+type Computation = (Primitive, SmallVec<[Option<u64>; 3]>, Marks);
+
 #[derive(Default)]
 struct Simplifier {
     on: Switches,
-    computed: FxHashMap<(Primitive, SmallVec<[Option<u64>; 3]>, Marks), Tensor>,
+    computed: FxHashMap<Computation, Tensor>,
     constants: FxHashMap<(u32, TensorData), Tensor>,
     folded_bytes: usize,
 }

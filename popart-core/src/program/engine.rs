@@ -167,7 +167,10 @@ impl Executable {
         let task = &self.program[id];
         let act = |operands: Operands<'_, '_>| match &task.action {
             Action::Compute(kernel) => kernel.run(operands, context.pool),
-            Action::Copy => Ok(operands.writes[0].copy_from_slice(operands.reads[0])),
+            Action::Copy => {
+                operands.writes[0].copy_from_slice(operands.reads[0]);
+                Ok(())
+            }
             Action::Host(request) => context.host.serve(&self.program, task, request, operands),
         };
         let mut outcome = catch_panic(|| memory.with(access, act));

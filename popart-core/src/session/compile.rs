@@ -139,7 +139,11 @@ impl Shared {
 
     fn report_progress(&self, done: usize) -> Result<()> {
         let Some(logger) = &self.setup.options.compilation_progress_logger else { return Ok(()) };
-        catch_panic(|| Ok((logger.0)(done, STAGES))).map_err(|error| error.context("compilation_progress_logger"))
+        let report = || {
+            (logger.0)(done, STAGES);
+            Ok(())
+        };
+        catch_panic(report).map_err(|error| error.context("compilation_progress_logger"))
     }
 }
 

@@ -100,7 +100,9 @@ impl Session {
                 values.inputs.insert(parameter.name.as_str().into(), input.to_data()?);
             }
         }
-        values.variables.extend(self.store.early.iter().map(|(name, data)| (name.as_str().into(), data.clone().into())));
+        values
+            .variables
+            .extend(self.store.early.iter().map(|(name, data)| (name.as_str().into(), data.clone().into())));
         values.variables.extend(self.store.slots.iter().map(|slot| (slot.variable.name.clone(), slot.data.clone())));
         Ok(values)
     }

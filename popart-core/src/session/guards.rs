@@ -86,7 +86,10 @@ impl Session {
             let compiled = Arc::new(compiled);
             // The trace interpreted the new heads. Their programs round differently, and it is they that count.
             let (known, mut memo) = (values.known.len(), values.known.clone());
-            if compiled.heads.is_empty() || self.holds(&compiled, &mut values, &mut memo)? || values.known.len() == known {
+            if compiled.heads.is_empty()
+                || self.holds(&compiled, &mut values, &mut memo)?
+                || values.known.len() == known
+            {
                 return self.carry(&compiled, &compiled, &values, &mut memo).map(|()| compiled);
             }
             candidates.push(compiled);

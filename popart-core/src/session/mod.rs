@@ -175,7 +175,20 @@ impl Session {
     fn sharing(shared: Arc<Shared>, store: store::Store, functions: functions::Functions) -> Self {
         let (workspace, recent, derived, carried, watch, cancelled, others) = Default::default();
         let device = shared.setup.device.clone();
-        Self { shared, store, functions, workspace, recent, derived, carried, runs: 0, watch, cancelled, device, others }
+        Self {
+            shared,
+            store,
+            functions,
+            workspace,
+            recent,
+            derived,
+            carried,
+            runs: 0,
+            watch,
+            cancelled,
+            device,
+            others,
+        }
     }
 
     /// A session with the same weights, programs and host functions, and fresh state.

@@ -89,7 +89,10 @@ impl<'a> StepIo<'a> {
             Some(take) => {
                 catch_panic(|| take(item)).map_err(|error| error.context(format_args!("the callback for '{name}'")))
             }
-            None => Ok(self.results.entry(name.into()).or_default().push(item)),
+            None => {
+                self.results.entry(name.into()).or_default().push(item);
+                Ok(())
+            }
         }
     }
 }

@@ -114,7 +114,13 @@ impl Store {
             let data = self.early.find(name).cloned().map_or_else(|| variable.initial_value(self.seed), Ok)?;
             ensure!(data.info() == info, "'{name}' must be {info}, but was loaded as {}", data.info());
             self.early.remove(name);
-            self.slots.push(Slot { variable: variable.clone(), data: data.clone().into(), is_lent: false, version: 0, unshared: None });
+            self.slots.push(Slot {
+                variable: variable.clone(),
+                data: data.clone().into(),
+                is_lent: false,
+                version: 0,
+                unshared: None,
+            });
             self.set(self.slots.len() - 1, data)?;
         }
         Ok(())

@@ -70,7 +70,8 @@ impl Session {
 
     /// A variable's value, unless it has only its initial one so far.
     pub(super) fn variable(&self, name: &str) -> Option<TensorData> {
-        self.number(name).map_or_else(|| self.store.early.find(name).cloned(), |at| self.store.slots[at].data.get().ok())
+        self.number(name)
+            .map_or_else(|| self.store.early.find(name).cloned(), |at| self.store.slots[at].data.get().ok())
     }
 
     /// Writes a variable, which a later trace may declare. `data` must have its type and shape.

@@ -213,8 +213,7 @@ impl Configured {
     pub(super) fn check_patterns(&self, weights: &[&str]) -> Result<()> {
         let (set, trained) = (self.settings.iter().flat_map(|it| &it.pattern), self.trained.iter().map(|it| &it.0));
         let is_used = |pattern: &str| weights.iter().any(|weight| matches(pattern, weight));
-        let Some(pattern) = set.chain(trained).chain(&self.sparse).find(|pattern| !is_used(pattern))
-        else {
+        let Some(pattern) = set.chain(trained).chain(&self.sparse).find(|pattern| !is_used(pattern)) else {
             return Ok(());
         };
         let wider = [format!("{pattern}.*"), format!("*.{pattern}"), format!("{pattern}*"), format!("*{pattern}*")];

@@ -30,7 +30,8 @@ fn sieve() -> Message {
 }
 
 fn sieved(x: &Array2<f32>, w: &Array2<f32>) -> (Array2<f32>, Array2<f32>) {
-    let kept = |all: &Array2<f32>| all.select(Axis(0), &Vec::from_iter((0..all.nrows()).filter(|&at| all[[at, 0]] > 0.)));
+    let kept =
+        |all: &Array2<f32>| all.select(Axis(0), &Vec::from_iter((0..all.nrows()).filter(|&at| all[[at, 0]] > 0.)));
     (kept(&kept(&x.dot(w)).dot(w)), x.dot(w))
 }
 
@@ -56,14 +57,16 @@ fn each_part_follows_the_inputs_and_the_weights() -> Result<()> {
 /// Sums that should be 0 come out on either side of it, as they are rounded.
 #[test]
 fn a_size_fits_the_values_that_it_came_from() -> Result<()> {
-    let nodes = [node("c = Conv(x, w)"), node("m = Greater(c, zero)"), node("f = Reshape(m, flat)"), node("y = NonZero(f)")];
+    let nodes =
+        [node("c = Conv(x, w)"), node("m = Greater(c, zero)"), node("f = Reshape(m, flat)"), node("y = NonZero(f)")];
     let w = Array4::from_shape_fn((64, 64, 3, 3), |(filter, channel, row, column)| {
         (((filter + channel / 2) * 9 + row * 3 + column) as f32).sin() * [1., -1.][channel % 2]
     });
     let stored = [tensor("w", w), tensor("zero", arr0(0f32)), tensor("flat", array![-1i64])];
     let file = model(stored.into_iter().fold(graph(&["x"], nodes, &["y", "f"]), Message::holding));
     let mut session = super::session(&file)?;
-    let x = Array4::from_shape_fn((1, 64, 18, 18), |(_, channel, row, column)| ((channel / 2 + row * column) as f32).cos());
+    let x =
+        Array4::from_shape_fn((1, 64, 18, 18), |(_, channel, row, column)| ((channel / 2 + row * column) as f32).cos());
     let [first, second] = [(); 2].map(|()| session.call::<(Array2<i64>, Array1<bool>)>(&x));
     let (places, mask) = first?;
     assert!(places.iter().copied().eq((0..).zip(&mask).filter(|(_, is_set)| **is_set).map(|(place, _)| place)));

@@ -142,7 +142,8 @@ fn a_run_that_fails_between_updates_drops_the_gradients_since_the_last() -> Resu
     let mut wrong = labels.clone();
     wrong[[2, 1, 0]] = 3;
     let [mut disturbed, mut calm] = [(); 2].map(|()| {
-        let configure = |it: &mut SessionOptions| (it.training.accumulation_factor, it.replicas) = (3, Replicas::new(2));
+        let configure =
+            |it: &mut SessionOptions| (it.training.accumulation_factor, it.replicas) = (3, Replicas::new(2));
         session(loss::model(), Sgd::new(0.1), &Device::cpu(), configure).unwrap()
     });
     for _ in 0..2 {

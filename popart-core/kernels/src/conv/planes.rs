@@ -22,20 +22,16 @@ struct Planes {
     threads: usize,
 }
 
+/// Takes a plane's index, its input, its result, and scratch.
+type PlaneWork<'a> = dyn Fn(usize, &[u8], &mut [u8], &mut [u8]) + Sync + 'a;
+
 impl Planes {
     fn scratch_bytes(&self) -> usize {
         self.threads * self.worker_bytes
     }
 
-    /// Calls `work(index, input, result, scratch)` for each plane.
-    fn run(
-        &self,
-        pool: &Pool,
-        input: &[u8],
-        result: &mut [u8],
-        scratch: &mut [u8],
-        work: &(dyn Fn(usize, &[u8], &mut [u8], &mut [u8]) + Sync),
-    ) {
+    /// Calls `work` for each plane.
+    fn run(&self, pool: &Pool, input: &[u8], result: &mut [u8], scratch: &mut [u8], work: &PlaneWork<'_>) {
         let planes = TASK_ELEMENTS.div_ceil((self.plane.taps() * self.plane.positions()).max(1));
         let scratch = &mut scratch[..self.scratch_bytes()];
         pool.chunks_with_scratch(

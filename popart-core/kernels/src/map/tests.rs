@@ -116,7 +116,8 @@ fn other_floats_are_computed_as_accurately_as_they_are_stored() {
 #[test]
 fn functions_of_two_operands_handle_edge_cases() {
     let (min, max) = (f64::from(i32::MIN), f64::from(i32::MAX));
-    let cases: &[(Function, &[DataType], &[[f64; 3]])] = &[
+    type Case<'a> = (Function, &'a [DataType], &'a [[f64; 3]]);
+    let cases: &[Case<'_>] = &[
         (Max, &[F16, F32, F64], &[[NAN, 1., NAN], [1., NAN, NAN], [-3., -6., -3.]]),
         (Min, &[F16, F32, F64], &[[NAN, 1., NAN], [1., NAN, NAN], [-3., -6., -6.]]),
         (Less, &[BF16, F32, F64], &[[NAN, 1., 0.], [-0., 0., 0.], [-INF, 1., 1.]]),

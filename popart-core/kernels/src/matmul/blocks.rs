@@ -72,9 +72,11 @@ pub struct Operands<'a> {
 /// Where a task finds the left operand.
 pub enum LeftSource<'a> {
     Matrix(Matrix),
-    /// Gives some rows and columns as they are to be read, and may use the table that it is offered for those rows.
-    Windows(&'a dyn Fn(Range<usize>, Range<usize>, &mut [usize]) -> Left),
+    Windows(&'a Windows<'a>),
 }
+
+/// Gives some rows and columns as they are to be read, and may use the table that it is offered for those rows.
+type Windows<'a> = dyn Fn(Range<usize>, Range<usize>, &mut [usize]) -> Left + 'a;
 
 /// A rectangle of one product's result.
 pub struct Task {

@@ -3,8 +3,8 @@
 use super::blocks::parts;
 use super::matrix::Matrix;
 use super::panels::{Format, Packing, panel_width};
-use crate::scratch::{elements, elements_mut};
 use super::spec::{MatMulSpec, Operand};
+use crate::scratch::{elements, elements_mut};
 use crate::threads::Disjoint;
 use crate::{DataType, Isa, Pool};
 

@@ -120,7 +120,8 @@ impl Panels {
         finish: Finish,
     ) -> usize {
         // SAFETY: a left operand's runs are there.
-        let (Rows::Apart(left_row), &[0], 1, None) = (left.rows, unsafe { &*left.runs }, left.step, self.row_bytes) else {
+        let (Rows::Apart(left_row), &[0], 1, None) = (left.rows, unsafe { &*left.runs }, left.step, self.row_bytes)
+        else {
             return 0;
         };
         let (width, mut done) = (panel_width(self.isa), 0);

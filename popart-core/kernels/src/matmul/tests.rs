@@ -176,7 +176,8 @@ fn a_lossless_packing_is_undone_bit_for_bit() {
         let (batch, depth, columns) = ([2, rng.usize(1..3)], rng.usize(1..20), rng.usize(1..150));
         let (right, size) = operand(&mut rng, F32, &batch, depth, columns);
         let spec = MatMulSpec::contiguous(F32, &[2, batch[1], 1, depth], &[2, batch[1], depth, columns]);
-        let (pack, mut original) = (PackRight::new(&MatMulSpec { right, ..spec }, pool.isa()), Aligned::dirty(4 * size));
+        let (pack, mut original) =
+            (PackRight::new(&MatMulSpec { right, ..spec }, pool.isa()), Aligned::dirty(4 * size));
         if pack.is_lossless(original.len()) {
             rng.fill(&mut original);
             let (mut packed, mut restored) = (Aligned::dirty(pack.bytes()), Aligned::dirty(original.len()));

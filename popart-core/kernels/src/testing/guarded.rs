@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 const PAGE: usize = 64 << 10;
 
 thread_local! {
-    static PLACES: RefCell<fastrand::Rng> = RefCell::new(fastrand::Rng::with_seed(0));
+    static PLACES: RefCell<fastrand::Rng> = const { RefCell::new(fastrand::Rng::with_seed(0)) };
 }
 
 pub struct Guarded {

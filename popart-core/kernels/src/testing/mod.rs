@@ -35,6 +35,7 @@ impl Aligned {
     pub fn values(&self, data_type: DataType) -> Vec<f64> {
         let data_type = if data_type == DataType::Bool { DataType::U8 } else { data_type };
         crate::number::with_number!(data_type, T => {
+            #[allow(clippy::unnecessary_cast, reason = "one of the types is f64")]
             crate::scratch::elements::<T>(self).iter().map(|&x| crate::number::Number::widen(x) as f64).collect()
         })
     }

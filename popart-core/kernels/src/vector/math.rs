@@ -105,6 +105,7 @@ pub fn exp_flushed<V: Vector>(x: V) -> V {
 #[inline(always)]
 pub fn exp2_of_moderate<V: Vector>(x: V) -> V {
     /// A minimax fit between -0.5 and 0.5.
+    #[expect(clippy::approx_constant, reason = "the best linear term is a little below ln 2")]
     const FIT: [f32; 6] = [1.326_474_2e-3, 9.671_518e-3, 5.550_733_6e-2, 0.240_222_42, 0.693_147, 1.0];
     let biased = x + x.constant(ROUNDER);
     polynomial(x - (biased - x.constant(ROUNDER)), FIT) * biased.shift_to_exponent()

@@ -41,7 +41,8 @@ impl Flow<'_> {
 
     /// The primitive that makes just this view and has no other use, and its operands.
     fn sole_primitive(&self, view: &View) -> Option<(&Primitive, &[View])> {
-        let node = self.producer(view).filter(|it| it.other_uses == 0 && it.info.shape() == &view.layout.shape()[..])?;
+        let node =
+            self.producer(view).filter(|it| it.other_uses == 0 && it.info.shape() == &view.layout.shape()[..])?;
         if let Op::Primitive(primitive) = &node.op { Some((primitive, &node.operands)) } else { None }
     }
 }
@@ -83,7 +84,8 @@ mod tests {
         for seed in 0..200 {
             check(seed, |case| {
                 let [a, b, c] = [(); 3].map(|()| {
-                    let (axis, before, length) = (case.rng.usize(..6) / 5, 2 * case.rng.usize(..3), case.rng.usize(1..3));
+                    let (axis, before, length) =
+                        (case.rng.usize(..6) / 5, 2 * case.rng.usize(..3), case.rng.usize(1..3));
                     let fill = f32::from(case.rng.u8(..8) / 7);
                     part(case, axis, before, length, fill)
                 });

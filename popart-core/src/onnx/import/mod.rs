@@ -69,7 +69,8 @@ pub fn import(file: &proto::Model, folder: Option<&Path>) -> Result<(Model, Summ
         unsupported: importer.problems.lines(),
     };
     let names = scope.names.into_iter().filter_map(|(name, slot)| Some((name.into(), slot?))).collect();
-    let recipe = Recipe { main, stored: stored.into_iter().map(declaration).collect(), names, slots: importer.roles.len() };
+    let recipe =
+        Recipe { main, stored: stored.into_iter().map(declaration).collect(), names, slots: importer.roles.len() };
     let name = if graph.name.is_empty() { "the model" } else { &graph.name };
     Ok((Model::new(name, inputs, output_names, move |inputs| recipe.trace(inputs)), summary))
 }

@@ -64,7 +64,7 @@ pub struct Conv {
 #[derive(Clone, Debug)]
 enum Method {
     Depthwise(Depthwise),
-    Direct(Direct),
+    Direct(Box<Direct>),
     Winograd(Winograd),
 }
 
@@ -79,7 +79,7 @@ impl Conv {
         } else if let Some(points) = Points::choose(spec, bf16_products, isa) {
             Method::Winograd(Winograd::new(images, points, threads))
         } else {
-            Method::Direct(Direct::new(spec, bf16_products, isa, threads))
+            Method::Direct(Direct::new(spec, bf16_products, isa, threads).into())
         };
         Self { images, filters: spec.filters, method }
     }

@@ -25,7 +25,7 @@ operators! {
         if let [_, _, running, _, batch] = &mut outputs[..] {
             // The running variance is unbiased.
             let samples = x.info().elements() as f64 / batch.info().elements() as f64;
-            *running = *running + *batch * ((1.0 - momentum) / (samples - 1.0));
+            *running += *batch * ((1.0 - momentum) / (samples - 1.0));
         }
         outputs
     };
