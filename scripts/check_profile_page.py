@@ -112,7 +112,7 @@ def main() -> None:
         profile = json.loads(subprocess.check_output([*command, "--dim", "words=6000"]))
         assert page.stat().st_size < MOST_BYTES, "a page that large would be slow to open"
         seen = use(page)
-        refusal = subprocess.run([*command, "--dim", "words=600000"], capture_output=True)
+        refusal = subprocess.run([*command, "--dim", "words=600000"], capture_output=True, check=False)
         overfull = use(page)
 
     assert not seen["errors"], seen["errors"]

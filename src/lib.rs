@@ -102,6 +102,7 @@ mod manual {
         distributed: "docs/distributed.md",
         fine_tuning: "docs/fine-tuning.md",
         language: "docs/language.md",
+        limits: "docs/limits.md",
         ipu_fitting: "docs/ipu-fitting.md",
         ipu_model: "docs/ipu-model.md",
         onnx: "docs/onnx.md",

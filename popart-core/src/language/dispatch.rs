@@ -231,7 +231,7 @@ impl Start<Tensor> {
     }
 }
 
-/// What `base[index]` indexes: a host value itself, and for a tensor a [`Subscripted`].
+/// What `base[index]` indexes: a host value itself, and for a tensor a `Subscripted`.
 pub trait Subscriptable {
     #[doc(hidden)]
     fn __subscriptable(&self) -> &Self {

@@ -18,7 +18,7 @@ graph! {
     }
 
     /// A layer on each of these chips in turn.
-    fn chain(mut x: f32[ROWS, WIDTH], chips: &Vec<usize>) -> f32[ROWS, WIDTH] {
+    fn chain(mut x: f32[ROWS, WIDTH], chips: &[usize]) -> f32[ROWS, WIDTH] {
         for (index, &chip) in chips.iter().enumerate() {
             #[ipu(chip)]
             {
@@ -31,7 +31,7 @@ graph! {
         x
     }
 
-    fn chain_loss(x: f32[ROWS, WIDTH], y: f32[ROWS, WIDTH], chips: &Vec<usize>) -> f32[] {
+    fn chain_loss(x: f32[ROWS, WIDTH], y: f32[ROWS, WIDTH], chips: &[usize]) -> f32[] {
         mean(square(chain(x, chips) - y))
     }
 
@@ -165,7 +165,7 @@ fn inference(model: Model, enable_pipelining: bool, flow: DataFlow) -> popart::R
 
 #[test]
 fn inference_gives_each_batch_its_own_result_in_fewer_cycles() {
-    let (model, x) = (chain::model(&vec![0, 1, 2, 3]), random(&[24], 0));
+    let (model, x) = (chain::model(&[0, 1, 2, 3]), random(&[24], 0));
     let [mut plain, mut pipelined] = [false, true].map(|on| inference(model.clone(), on, DataFlow::new(24)).unwrap());
     let (slow, fast) = (plain.profile().unwrap(), pipelined.profile().unwrap());
     assert!(fast.cycles.compute * 3 < slow.cycles.compute && fast.cycles.total < slow.cycles.total);
@@ -184,7 +184,7 @@ fn inference_gives_each_batch_its_own_result_in_fewer_cycles() {
 fn training_profile(depth: usize, recomputation: Recomputation) -> Profile {
     let mut options = options(true, depth);
     options.training.recomputation = recomputation;
-    trainer(chain_loss::model(&vec![0, 1, 2, 3]), &four_chips(), options, DataFlow::new(1)).profile().unwrap()
+    trainer(chain_loss::model(&[0, 1, 2, 3]), &four_chips(), options, DataFlow::new(1)).profile().unwrap()
 }
 
 #[test]
@@ -288,20 +288,18 @@ graph! {
         #[ipu(0)]
         let doubled = x * 2.0;
         #[ipu(1)]
-        let sum = doubled + host_load("extra", x.info());
-        sum
+        { doubled + host_load("extra", x.info()) }
     }
 
     fn shared_sum(x: f32[]) -> f32[] {
         #[ipu(0)]
         let sum = all_reduce(x * 2.0);
         #[ipu(1)]
-        let own = sum + x;
-        own
+        { sum + x }
     }
 
     fn labelled(x: f32[ROWS, WIDTH], labels: i32[ROWS]) -> f32[] {
-        cross_entropy(chain(x, &vec![0, 1]), labels)
+        cross_entropy(chain(x, &[0, 1]), labels)
     }
 }
 
@@ -320,9 +318,9 @@ fn what_a_pipeline_would_get_wrong_is_refused() {
     assert_fails(prepare(late::model(), 4), &["pipelines.rs", "'last' is read in stage 0", "until stage 1"]);
     let table = RemoteBuffer::new("table", TensorInfo::new(DataType::F32, [2]), 1).unwrap();
     assert_fails(prepare(shared_buffer::model(&table), 4), &["pipelines.rs", "can't share 'table'"]);
-    assert_fails(prepare(chain::model(&vec![1, 1]), 4), &["at least two IPUs"]);
-    assert_fails(prepare(chain::model(&vec![0, 4]), 4), &["IPU 4", "only 4"]);
-    assert_fails(prepare(chain::model(&vec![0, 1]), 1), &["at least 2 micro-batches", "batches per step"]);
+    assert_fails(prepare(chain::model(&[1, 1]), 4), &["at least two IPUs"]);
+    assert_fails(prepare(chain::model(&[0, 4]), 4), &["IPU 4", "only 4"]);
+    assert_fails(prepare(chain::model(&[0, 1]), 1), &["at least 2 micro-batches", "batches per step"]);
 
     let mut lengths = [2, 3].into_iter();
     let ragged = StepIo::new().input_with("x", move || Ok(Array1::<f32>::zeros(lengths.next().unwrap())));

@@ -96,7 +96,7 @@ fn views_and_windows() -> Result<()> {
         DepthToSpace [blocksize = 2] (array![[[[1]], [[2]], [[3]], [[4]]]]) => (array![[[[1, 2], [3, 4]]]]);
         Init [shape = [2], data_type = 6, tensor_type = 0, init_type = 1] () => (array![0, 0]);
         Zeros [shape = [2]] () => (floats![0., 0.]);
-        ZerosLike [] (x) => (x * 0);
+        ZerosLike [] (x) => (array![[0, 0, 0], [0, 0, 0]]);
         DynamicSlice [axes = [0, 1], sizes = [1, 2]] (x, at) => (array![[5, 6]]);
         DynamicUpdate [axes = [0, 1], sizes = [1, 2]] (x, at, part) => (array![[1, 2, 3], [4, 10, 20]]);
         DynamicAdd [axes = [1, 0], sizes = [2, 1], noOverlap = 1] (x, at, part) => (array![[1, 2, 3], [4, 15, 26]]);

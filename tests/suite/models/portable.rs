@@ -65,8 +65,15 @@ fn maps() -> Result<()> {
             .map(|f| f(x))
             .to_vec();
         outputs.extend([sqrt(positive), log(positive), acosh(positive), log1p(small), log1p(positive), asin(small)]);
-        outputs.extend([acos(small), atanh(small), atan2(x, y), atan2(x * 0, y), power(positive, y), expm1(x / 1024)]);
-        outputs.extend([atan2(x, y * 0), atan2(x * 0, y * 0), atan2(positive / 0, -positive / 0)]);
+        outputs.extend([
+            acos(small),
+            atanh(small),
+            atan2(x, y),
+            atan2(x * 0.0, y),
+            power(positive, y),
+            expm1(x / 1024),
+        ]);
+        outputs.extend([atan2(x, y * 0.0), atan2(x * 0.0, y * 0.0), atan2(positive / 0, -positive / 0)]);
         outputs
     })?;
     check("arithmetic", &numbers(), |x, y| {
@@ -83,7 +90,7 @@ fn maps() -> Result<()> {
     check("shifts", &INTEGERS, |x, y| vec![x << (y & 3), x >> (y & 3)])?;
     check("casts", &FLOATS, |x, y| {
         // Quotients by 0 are infinite or NaN.
-        let large = [x * 200, x * 2000 / y, x / (y * 0), cast(x, F32) * 1e19];
+        let large = [x * 200, x * 2000 / y, x / (y * 0.0), cast(x, F32) * 1e19];
         INTEGERS.into_iter().flat_map(|to| large.map(|x| cast(x, to))).collect()
     })?;
     check("bitcasts", &[I32], |x, y| vec![bitcast(x, U32), bitcast(less(x, y), U8)])?;

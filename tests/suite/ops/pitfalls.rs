@@ -134,7 +134,8 @@ fn nan_passes_through_maxima() {
 
 #[test]
 fn a_label_or_an_index_out_of_range_is_an_error() {
-    let ops: [(&str, fn(Tensor, Tensor) -> Tensor); 5] = [
+    type Indexing = fn(Tensor, Tensor) -> Tensor;
+    let ops: [(&str, Indexing); 5] = [
         ("cross_entropy", |x, at| cross_entropy(x, at)),
         ("take", |x, at| Take::new().axis(1).apply((x, at))),
         ("gather", |x, at| Gather::new().axis(1).apply((x, expand_dims(at, 1)))),

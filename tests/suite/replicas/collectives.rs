@@ -8,8 +8,8 @@ use super::inference;
 use crate::common::{assert_fails, devices};
 
 graph! {
-    fn reduced(x: f32[n], reduction: &String) -> f32[n] {
-        all_reduce(x, reduction = reduction.as_str())
+    fn reduced(x: f32[n], reduction: &str) -> f32[n] {
+        all_reduce(x, reduction = reduction)
     }
 
     fn members(size: usize, stride: usize) -> i64[1, size] {
@@ -42,12 +42,13 @@ graph! {
 
 #[test]
 fn all_reduce_folds_the_replicas_in_order() -> Result<()> {
-    let folds: [(&str, fn(f32, f32) -> f32); 5] =
+    type Fold = fn(f32, f32) -> f32;
+    let folds: [(&str, Fold); 5] =
         [("sum", |a, b| a + b), ("mean", |a, b| a + b), ("prod", |a, b| a * b), ("max", f32::max), ("min", f32::min)];
     for (device, (replicas, length)) in devices().iter().cycle().zip([(1, 2), (2, 0), (3, 5), (3, 7), (4, 1)]) {
         let x = Array1::from_shape_fn(replicas * length, |index| (index * 7 % 11) as f32 - 4.);
         for (name, fold) in folds {
-            let found: Array1<f32> = inference(reduced::model(&name.into()), replicas, device)?.call(&x)?;
+            let found: Array1<f32> = inference(reduced::model(name), replicas, device)?.call(&x)?;
             let total = |index: usize| (0..replicas).map(|it| x[it * length + index % length]).reduce(fold).unwrap();
             let divisor = if name == "mean" { replicas as f32 } else { 1. };
             assert_eq!(found, Array1::from_shape_fn(x.len(), total) / divisor, "{name} of {replicas}");
@@ -117,7 +118,7 @@ fn a_builder_needs_the_size_of_a_group() -> Result<()> {
 fn misuse_is_an_error() -> Result<()> {
     let call = |model, x: Array1<f32>| inference(model, 2, &Device::cpu())?.call::<Array1<f32>>(x);
     assert_fails(call(only_the_first::model(), array![1., 2.]), &["all_reduce", "same branches"]);
-    assert_fails(call(reduced::model(&"add".into()), array![1., 2.]), &["\"add\"", "\"sum\""]);
+    assert_fails(call(reduced::model("add"), array![1., 2.]), &["\"add\"", "\"sum\""]);
     assert_fails(call(scattered::model(), Array1::ones(6)), &["f32[3] has no 2 equal parts"]);
     let uneven = inference(members::model(2, 2), 6, &Device::cpu())?.call::<Array2<i64>>(());
     assert_fails(uneven, &["6 replicas", "groups of 2", "stride of 2"]);

@@ -43,7 +43,7 @@ impl Role {
     }
 }
 
-/// A [`Layout`], at run time.
+/// A `Layout`, at run time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Form {
     /// One element.

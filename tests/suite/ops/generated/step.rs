@@ -37,7 +37,7 @@ macro_rules! step {
 /// Adds an elementwise step, whose definition is of one element of each operand.
 macro_rules! map {
     ($graph:expr, [$($x:ident),*] $(with $with:ident)? => $record:expr, $define:expr) => {
-        step!($graph, false, [$($x),*] $(with $with)? => $record, elementwise(&[$($x.clone()),*], |elements| {
+        step!($graph, false, [$($x),*] $(with $with)? => $record, elementwise(&[$($x),*].map(Clone::clone), |elements| {
             let &[$($x),*] = elements else { unreachable!() };
             $define
         }))
