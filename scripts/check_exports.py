@@ -31,7 +31,7 @@ def faults(folder: Path) -> list[str]:
     try:
         onnx.checker.check_model(path, full_check=True)
         results = run_onnxruntime(path)(stored(graph.input))
-    except Exception as error:
+    except Exception as error:  # noqa: BLE001 (their errors share no other class)
         return [str(error)]
     pairs = zip(stored(graph.output).items(), results, strict=True)
     errors = {name: difference([theirs], [ours]) for (name, ours), theirs in pairs}

@@ -36,7 +36,7 @@ def evaluated(model: onnx.ModelProto, inputs: dict[str, np.ndarray]) -> list[np.
         onnx.checker.check_node(model.graph.node[0], context)
         ports = onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True).graph.output
         outputs = [np.asarray(it) for it in ReferenceEvaluator(model).run(None, inputs)]
-    except Exception:
+    except Exception:  # noqa: BLE001 (its errors share no other class)
         return None
     types = [describe("", it).type.tensor_type.elem_type for it in outputs]
     agree = all(port.type.tensor_type.elem_type in (0, it) for port, it in zip(ports, types, strict=True))

@@ -23,7 +23,9 @@ class Call:
     outputs: int | None
 
 
-def call(*operands: np.ndarray | None, outputs: int | None = None, **settings: Any) -> Call:
+def call(*operands: np.ndarray | None, **settings: Any) -> Call:
+    """The setting `outputs` says how many the node has."""
+    outputs = settings.pop("outputs", None)
     return Call(operands, {name: value for name, value in settings.items() if value is not None}, outputs)
 
 

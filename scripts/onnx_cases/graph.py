@@ -73,7 +73,7 @@ class Graph:
         """An input or an initializer of small numbers, with many ties unless they are smooth."""
         if np.prod(shape) > LARGEST:
             raise Unfit
-        array = self.numbers.integers(-8, 9, shape)
+        array: np.ndarray = self.numbers.integers(-8, 9, shape)
         if np.dtype(dtype).kind == "f":
             array = self.numbers.uniform(-8, 8, shape) if self.is_smooth else array
             is_extreme = self.numbers.random(shape) < 0.1 * (self.has_extremes and self.chance(0.3))
@@ -97,7 +97,9 @@ class Graph:
         names = []
         for operand in inputs:
             if isinstance(operand, int | float):
-                operand = self.given(np.asarray(operand, operands[-1].array.dtype), as_input=0.1)
+                # A power of a negative number has no slope along its exponent.
+                as_input = 0 if self.is_smooth else 0.1
+                operand = self.given(np.asarray(operand, operands[-1].array.dtype), as_input)
             operands += [operand] if operand else []
             names.append(operand.name if operand else "")
         if kind not in TOTAL and not all(np.isfinite(operand.array).all() for operand in operands):
@@ -149,8 +151,8 @@ class Graph:
         nodes, self.nodes = self.nodes[first_node:], self.nodes[:first_node]
         inner = {name for node in nodes for name in node.output} | {value.name for value in inputs}
         self.results = [value for value in self.results if value.name not in inner]
-        ports = [[describe(value.name, value.array) for value in side] for side in (inputs, outputs)]
-        return onnx.helper.make_graph(nodes, next(self.names), *ports)
+        taken, given = ([describe(value.name, value.array) for value in side] for side in (inputs, outputs))
+        return onnx.helper.make_graph(nodes, next(self.names), taken, given)
 
     def finish(self, name: str) -> Case:
         """The outputs are what nothing reads, and some of the rest, since an output keeps its op from being fused."""

@@ -36,7 +36,7 @@ def convolution(d: Draw) -> Call:
         return call(x, w, d.maybe(d.tensor([])), d.maybe(d.tensor(d.pick([], [filters]))), **window)
     if d.op == "QLinearConv":
         each = d.pick([], [filters])
-        scales = [np.asarray(d.numbers.uniform(0.5, 2, shape), "f") for shape in ([], each, [])]
+        scales = [np.asarray(d.numbers.uniform(0.5, 2, shape), "f") for shape in ((), each, ())]
         pairs = [(scale, d.tensor(scale.shape)) for scale in scales]
         return call(x, *pairs[0], w, *pairs[1], *pairs[2], d.maybe(d.tensor([filters], np.int32)), **window)
     strides = window["strides"] or [1] * axes
@@ -275,5 +275,5 @@ def quantized_product(d: Draw) -> Call:
     a, b, each = d.tensor([*batch, rows, depth]), d.tensor([*d.narrowed(batch), depth, columns]), d.pick([], [columns])
     if d.op == "MatMulInteger":
         return call(a, b, d.maybe(d.tensor(d.pick([], [1]))), d.maybe(d.tensor(each)))
-    pairs = [(np.asarray(d.numbers.uniform(0.5, 2, shape), "f"), d.tensor(shape)) for shape in ([], each, [])]
+    pairs = [(np.asarray(d.numbers.uniform(0.5, 2, shape), "f"), d.tensor(shape)) for shape in ((), each, ())]
     return call(a, *pairs[0], b, *pairs[1], *pairs[2])

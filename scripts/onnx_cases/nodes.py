@@ -17,7 +17,7 @@ from .draw import Draw
 def second_opinion(model: bytes, inputs: Arrays) -> list[np.ndarray] | None:
     try:
         return run_onnxruntime(model, log_level=4)(inputs)
-    except Exception:
+    except Exception:  # noqa: BLE001 (its errors share no other class)
         return None
 
 

@@ -68,7 +68,7 @@ def in_other_opsets(case: Case) -> Iterator[Variant]:
 def in_other_types(case: Case) -> Iterator[Variant]:
     node = case.model.graph.node[0]
     schema = onnx.defs.get_schema(node.op_type, case.model.opset_import[0].version)
-    formals = [*schema.inputs, *schema.inputs[-1:] * len(node.input)]
+    formals = [*schema.inputs, *list(schema.inputs)[-1:] * len(node.input)]
     for constraint in schema.type_constraints:
         typed = {
             name for name, it in zip(node.input, formals, strict=False) if it.type_str == constraint.type_param_str

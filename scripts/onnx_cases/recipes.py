@@ -19,7 +19,7 @@ def generate(seed: int, is_smooth: bool) -> Case:
     g = Graph(seed, is_smooth)
     wanted = g.random.randint(4, 25)
     while len(g.nodes) < wanted:
-        before = [g.nodes[:], g.results[:], g.inputs[:], g.initializers[:]]
+        before = g.nodes[:], g.results[:], g.inputs[:], g.initializers[:]
         try:
             if not g.results or g.chance(0.1):
                 x = g.fresh(g.lengths(g.random.choice([0, 1, 2, 2, 3, 3, 4, 4, 4, 5])), g.random.choice(TYPES))

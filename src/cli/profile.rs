@@ -8,7 +8,8 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use super::inputs::{Files, Lengths, completed};
 use super::{in_file, print};
 use crate::{
-    Chip, Device, Error, InferenceSession, InputShapeInfo, IpuModel, Result, SessionOptions, TensorData, onnx,
+    Chip, Device, Error, ErrorKind, InferenceSession, InputShapeInfo, IpuModel, Result, SessionOptions, TensorData,
+    onnx,
 };
 
 #[derive(Args)]
@@ -59,6 +60,7 @@ impl Profile {
         // Only a model whose shapes or control flow depend on data is run.
         let profile = match session.profile() {
             Ok(profile) if !profile.guesses_control_flow => profile,
+            Err(error) if error.kind() != ErrorKind::NeedsValues => return Err(in_file(&self.files.model)(error)),
             _ => {
                 let is_made_up = given.iter().zip(&infos).any(|(data, info)| data.is_none() && info.is_some());
                 let hint = |error: Error| match is_made_up {

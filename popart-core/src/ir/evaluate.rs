@@ -4,12 +4,14 @@
 //! [`Guard`] records that, and the session checks it before it runs the program again.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::recorder::{self, Outer};
 use super::{Control, Graph, Kind, Node, Tensor, TensorId, Variable, expansion};
-use crate::types::{Error, Result, Stored, TensorData, bail, ensure};
+use crate::program::check_cancelled;
+use crate::types::{Error, ErrorKind, Result, Stored, TensorData, bail, ensure};
 
 /// The values that a main graph is about to be run with.
 #[derive(Clone, Default)]
@@ -24,6 +26,8 @@ pub struct Values {
     pub replicas: usize,
     /// Tensors that depend on the inputs, and have been computed for an earlier trace that began as this one will.
     pub known: FxHashMap<TensorId, TensorData>,
+    /// Stops the loops that are interpreted.
+    pub cancelled: Arc<AtomicBool>,
 }
 
 impl Values {
@@ -57,49 +61,57 @@ pub(super) struct Known {
     is_constant: bool,
 }
 
-/// The outputs of a graph that has no variables.
-pub fn evaluate(graph: &Graph, inputs: &[TensorData]) -> Result<Vec<TensorData>> {
-    let mut values: FxHashMap<_, _> = graph.inputs.iter().map(|port| port.tensor).zip(inputs.iter().cloned()).collect();
-    for node in &graph.nodes {
-        let inputs: Vec<_> = node.inputs.iter().map(|id| values[id].clone()).collect();
-        values.extend(node.outputs.iter().copied().zip(evaluate_node(node, &inputs)?));
+impl Values {
+    /// The outputs of a graph that has no variables.
+    pub fn evaluate(&self, graph: &Graph, inputs: &[TensorData]) -> Result<Vec<TensorData>> {
+        let mut values: FxHashMap<_, _> =
+            graph.inputs.iter().map(|port| port.tensor).zip(inputs.iter().cloned()).collect();
+        for node in &graph.nodes {
+            let inputs: Vec<_> = node.inputs.iter().map(|id| values[id].clone()).collect();
+            values.extend(node.outputs.iter().copied().zip(self.evaluate_node(node, &inputs)?));
+        }
+        Ok(graph.outputs.iter().map(|port| values[&port.tensor].clone()).collect())
     }
-    Ok(graph.outputs.iter().map(|port| values[&port.tensor].clone()).collect())
-}
 
-/// The outputs of a node that isn't a variable.
-pub fn evaluate_node(node: &Node, inputs: &[TensorData]) -> Result<Vec<TensorData>> {
-    let holds = |condition: &TensorData| condition.bytes()[0] != 0;
-    let round = |body: &Graph, mut state: Vec<TensorData>| {
-        state.splice(..body.outputs.len(), evaluate(body, &state)?);
-        Ok::<_, Error>(state)
-    };
-    let mut outputs = match &node.kind {
-        Kind::Constant(data) => vec![data.clone()],
-        Kind::Primitive(primitive) => vec![primitive.evaluate(inputs).map_err(|error| error.at(&node.origin))?],
-        Kind::Op(call) if call.schema.expand.is_some() => {
-            let infos: Vec<_> = inputs.iter().map(|input| input.info().clone()).collect();
-            let outputs = expansion(call, &infos).and_then(|graph| evaluate(&graph, inputs));
-            outputs.map_err(|error| Error::of(error.kind(), error.message()).at(&node.origin))?
-        }
-        Kind::Control(Control::Call(graph)) => evaluate(graph, inputs)?,
-        Kind::Control(Control::If(branches)) => evaluate(&branches[usize::from(!holds(&inputs[0]))], &inputs[1..])?,
-        Kind::Control(Control::Repeat(count, body)) => {
-            (0..*count).try_fold(inputs.to_vec(), |state, _| round(body, state))?
-        }
-        Kind::Control(Control::While(body)) => {
-            let mut state = inputs.to_vec();
-            while holds(&state[0]) {
-                state = round(body, state)?;
+    /// The outputs of a node that isn't a variable.
+    fn evaluate_node(&self, node: &Node, inputs: &[TensorData]) -> Result<Vec<TensorData>> {
+        let holds = |condition: &TensorData| condition.bytes()[0] != 0;
+        let round = |body: &Graph, mut state: Vec<TensorData>| {
+            check_cancelled(&self.cancelled)?;
+            state.splice(..body.outputs.len(), self.evaluate(body, &state)?);
+            Ok::<_, Error>(state)
+        };
+        let mut outputs = match &node.kind {
+            Kind::Constant(data) => vec![data.clone()],
+            Kind::Primitive(primitive) => vec![primitive.evaluate(inputs).map_err(|error| error.at(&node.origin))?],
+            Kind::Op(call) if call.schema.expand.is_some() => {
+                let infos: Vec<_> = inputs.iter().map(|input| input.info().clone()).collect();
+                let outputs = expansion(call, &infos).and_then(|graph| self.evaluate(&graph, inputs));
+                outputs.map_err(|error| Error::of(error.kind(), error.message()).at(&node.origin))?
             }
-            state
-        }
-        _ => {
-            return Err(Error::new("its result decides a shape, but isn't known until the graph runs").at(&node.origin));
-        }
-    };
-    outputs.truncate(node.outputs.len());
-    Ok(outputs)
+            Kind::Control(Control::Call(graph)) => self.evaluate(graph, inputs)?,
+            Kind::Control(Control::If(branches)) => {
+                self.evaluate(&branches[usize::from(!holds(&inputs[0]))], &inputs[1..])?
+            }
+            Kind::Control(Control::Repeat(count, body)) => {
+                (0..*count).try_fold(inputs.to_vec(), |state, _| round(body, state))?
+            }
+            Kind::Control(Control::While(body)) => {
+                let mut state = inputs.to_vec();
+                while holds(&state[0]) {
+                    state = round(body, state)?;
+                }
+                state
+            }
+            _ => {
+                return Err(
+                    Error::new("its result decides a shape, but isn't known until the graph runs").at(&node.origin)
+                );
+            }
+        };
+        outputs.truncate(node.outputs.len());
+        Ok(outputs)
+    }
 }
 
 /// The nodes that `tensor` needs, in order, and the tensors among their inputs that no node defines, leaving out
@@ -135,7 +147,7 @@ impl Graph {
         for node in nodes {
             let outputs = match &node.kind {
                 Kind::Variable(variable) => vec![values.variable(variable)?],
-                _ => evaluate_node(&node, &node.inputs.iter().map(|id| memo[id].clone()).collect::<Vec<_>>())?,
+                _ => values.evaluate_node(&node, &node.inputs.iter().map(|id| memo[id].clone()).collect::<Vec<_>>())?,
             };
             memo.extend(node.outputs.iter().copied().zip(outputs));
         }
@@ -149,7 +161,7 @@ fn input_value(graph: &Graph, tensor: TensorId, values: &Values) -> Result<Tenso
         .inputs
         .get(name)
         .cloned()
-        .ok_or_else(|| Error::new(format!("a shape depends on the value of input '{name}'")))
+        .ok_or_else(|| Error::of(ErrorKind::NeedsValues, format!("a shape depends on the value of input '{name}'")))
 }
 
 /// The value of a tensor that is being traced. Unless `may_guard`, it must follow from constants alone.
@@ -196,7 +208,7 @@ fn compute(depth: usize, tensor: TensorId, may_guard: bool) -> Result<Known> {
                 is_constant = false;
                 vec![values.variable(variable)?]
             }
-            _ => evaluate_node(&node, &inputs.into_iter().map(|input| input.data).collect::<Vec<_>>())?,
+            _ => values.evaluate_node(&node, &inputs.into_iter().map(|input| input.data).collect::<Vec<_>>())?,
         };
         node.outputs.iter().zip(outputs).try_for_each(|(&id, data)| learn(id, Known { data, is_constant }))?;
     }

@@ -29,7 +29,7 @@ pub use apply::{apply, constant, gradient, primitive, record, training};
 pub use attributes::{Attribute, AttributeReader, AttributeValue, Attributes};
 pub use builder::Builder;
 pub use control::{Subgraph, cond, repeat, while_loop};
-pub use evaluate::{Guard, Values, evaluate, evaluate_node};
+pub use evaluate::{Guard, Values};
 pub use graph::{Graph, GraphId, Ir, Port, TensorId};
 pub use model::{Dimension, Model, Parameter};
 pub use node::{Control, Kind, Node, OpCall};

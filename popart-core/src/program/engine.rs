@@ -156,10 +156,8 @@ impl Executable {
     }
 
     fn run_round(&self, body: &[Step], memory: &mut Memory<'_>, context: &mut Context<'_>) -> Result<()> {
-        match context.cancelled.load(Ordering::Relaxed) {
-            true => Err(Error::of(ErrorKind::Cancelled, "the run was cancelled")),
-            false => self.run_steps(body, memory, context),
-        }
+        check_cancelled(context.cancelled)?;
+        self.run_steps(body, memory, context)
     }
 
     fn run_task(&self, id: TaskId, memory: &mut Memory<'_>, context: &mut Context<'_>) -> Result<()> {
@@ -181,5 +179,13 @@ impl Executable {
             ErrorKind::Invalid => error.with_kind(ErrorKind::Run).at(&task.origin),
             _ => error.at(&task.origin),
         })
+    }
+}
+
+/// Fails once another thread has asked for the run to stop.
+pub fn check_cancelled(cancelled: &AtomicBool) -> Result<()> {
+    match cancelled.load(Ordering::Relaxed) {
+        true => Err(Error::of(ErrorKind::Cancelled, "the run was cancelled")),
+        false => Ok(()),
     }
 }

@@ -19,7 +19,7 @@ use std::sync::Arc;
 
 pub use builder::{ProgramBuilder, Value};
 pub use collective::{Collective, Groups};
-pub use engine::{Context, Executable, Host, Observer, Workspace};
+pub use engine::{Context, Executable, Host, Observer, Workspace, check_cancelled};
 pub use kernel::{Kernel, run_kernel};
 pub use liveness::{Point, Span, timeline};
 pub use mapping::Mapping;

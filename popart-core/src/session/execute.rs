@@ -80,7 +80,8 @@ impl Session {
             Some(only) if only.guarded.is_none() => only.clone(),
             _ => {
                 let values = self.values(inputs.unwrap_or_default())?;
-                self.find_or_compile(variant, infos, candidates, values)?
+                self.find_or_compile(variant, infos, candidates, values)
+                    .inspect_err(|error| self.release(Some(error)))?
             }
         };
         lock(&self.shared.cache).touch(&compiled);
@@ -92,8 +93,12 @@ impl Session {
 
     /// What a trace may look at to find a shape.
     pub(super) fn values(&self, inputs: &[Option<Lent<'_>>]) -> Result<Values> {
-        let mut values =
-            Values { seed: self.store.seed, replicas: self.options().replicas.count(), ..Values::default() };
+        let mut values = Values {
+            seed: self.store.seed,
+            replicas: self.options().replicas.count(),
+            cancelled: self.cancelled.clone(),
+            ..Values::default()
+        };
         for (parameter, input) in self.model().parameters().iter().zip(inputs) {
             // Synthetic inputs have no bytes.
             if let Some(input) = input.as_ref().filter(|input| input.bytes().len() == input.info().bytes()) {
@@ -174,17 +179,17 @@ impl Session {
 
     /// Takes note of a run that has ended, on all the replicas of this process.
     pub(super) fn conclude(&mut self, compiled: &Compiled, outcome: Result<()>) -> Result<()> {
-        self.release(&outcome);
+        self.release(outcome.as_ref().err());
         self.runs += u64::from(outcome.is_ok());
         outcome.and_then(|()| self.report_run(compiled))
     }
 
     /// Lets go of what a program was lent, and of any cancellation that it has obeyed.
-    pub(super) fn release(&mut self, outcome: &Result<()>) {
+    pub(super) fn release(&mut self, failure: Option<&Error>) {
         self.carried.clear();
         self.derived.clear();
         self.others.iter_mut().for_each(|other| other.derived.clear());
-        if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Cancelled) {
+        if failure.is_some_and(|error| error.kind() == ErrorKind::Cancelled) {
             self.cancelled.store(false, Ordering::Relaxed);
         }
     }

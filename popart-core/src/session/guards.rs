@@ -152,7 +152,7 @@ impl Session {
         self.watch.tasks.clear();
         let outcome = self.lend_and_run(program, &[], &mut outputs, None, Link::ALONE);
         self.watch.end_head(program);
-        self.release(&outcome);
+        self.release(None);
         outcome.map(|()| results)
     }
 }

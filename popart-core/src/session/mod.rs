@@ -52,7 +52,7 @@ use crate::ir::{Graph, Model};
 use crate::passes::Checkpoints;
 use crate::program::Workspace;
 use crate::tiles::vertex::check_codelet_files;
-use crate::types::{Result, TensorData, ensure};
+use crate::types::{ErrorKind, Result, TensorData, ensure};
 use compiled::Compiled;
 
 /// What inference and training sessions have in common. Both dereference to it.
@@ -214,14 +214,15 @@ impl Session {
         &self.shared.setup.options
     }
 
-    /// Compiles now instead of at the first run, if the model or its [`InputShapeInfo`] fixes every input's shape.
+    /// Compiles now instead of at the first run, if the model or its [`InputShapeInfo`] fixes every input's shape, and
+    /// no shape depends on their values.
     pub fn prepare_device(&mut self) -> Result<()> {
         check_codelet_files(&self.options().custom_codelets)?;
-        if let Ok(inputs) = self.declared_inputs() {
-            let compiled = self.specialise_for(self.anchored(0), &inputs, None)?;
-            self.check_runnable(&compiled)?;
+        let Ok(inputs) = self.declared_inputs() else { return Ok(()) };
+        match self.specialise_for(self.anchored(0), &inputs, None) {
+            Err(error) if error.kind() == ErrorKind::NeedsValues => Ok(()),
+            compiled => self.check_runnable(&compiled?),
         }
-        Ok(())
     }
 
     /// A handle with which another thread can stop a run. The weights stay as they were before that run.

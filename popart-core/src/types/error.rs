@@ -36,6 +36,8 @@ pub enum ErrorKind {
     OutOfMemory,
     /// Another thread stopped the run.
     Cancelled,
+    /// A shape depends on an input's value, and only the inputs' shapes were given.
+    NeedsValues,
 }
 
 impl Error {

@@ -2,7 +2,7 @@
 
 use popart::ndarray::Axis;
 use popart::prelude::*;
-use popart::{Result, onnx};
+use popart::{ErrorKind, Result, onnx};
 
 use super::message::{Message, graph, model, node, tensor};
 use crate::common::devices;
@@ -71,5 +71,36 @@ fn a_size_fits_the_values_that_it_came_from() -> Result<()> {
     let (places, mask) = first?;
     assert!(places.iter().copied().eq((0..).zip(&mask).filter(|(_, is_set)| **is_set).map(|(place, _)| place)));
     assert_eq!(second?, (places, mask));
+    Ok(())
+}
+
+#[test]
+fn preparing_leaves_a_size_that_depends_on_data_to_the_first_run() -> Result<()> {
+    let mut session = super::session(&model(graph(&["x: f32[3]"], [node("y = NonZero(x)")], &["y"])))?;
+    for _ in 0..2 {
+        session.prepare_device()?;
+        assert_eq!(session.call::<Array2<i64>>(array![1f32, 0., 2.])?, array![[0, 2]]);
+    }
+    Ok(())
+}
+
+/// The loop's result has a row for each round, so it is run to find a size: while tracing, or to check a cached program.
+#[test]
+fn an_endless_loop_that_decides_a_size_is_cancelled() -> Result<()> {
+    let round = [node("next = Sub(x, step)"), node("more = Greater(next, zero)")];
+    let countdown = node("last, y = Loop(, yes, start)");
+    let countdown = countdown.with("body", graph(&["number", "_", "x"], round, &["more", "next", "x"]));
+    let main = graph(&["start", "step"], [countdown], &["y"]);
+    let mut session = super::session(&model(main.holding(tensor("zero", arr0(0))).holding(tensor("yes", arr0(true)))))?;
+    for _ in 0..2 {
+        let canceller = session.canceller();
+        let stopper = std::thread::spawn(move || {
+            std::thread::sleep(std::time::Duration::from_millis(20));
+            canceller.cancel();
+        });
+        assert_eq!(session.call::<Array1<i32>>((5, 0)).unwrap_err().kind(), ErrorKind::Cancelled);
+        stopper.join().unwrap();
+        assert_eq!(session.call::<Array1<i32>>((5, 2))?, array![5, 3, 1]);
+    }
     Ok(())
 }

@@ -125,7 +125,7 @@ fn shape_arithmetic_folds_away_and_inner_annotations_are_hints() -> Result<()> {
 
 #[test]
 fn weights_go_from_the_file_to_the_session_in_one_copy() -> Result<()> {
-    const BYTES: usize = 16 << 20;
+    const BYTES: usize = 64 << 20;
     let file = tempfile::NamedTempFile::new()?;
     let main = graph(&["i: i64[]"], [node("y = Gather(table, i)")], &["y"]);
     fs::write(&file, model(main.holding(tensor("table", Array1::<f32>::ones(BYTES / 4)))))?;

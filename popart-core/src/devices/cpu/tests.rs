@@ -84,7 +84,7 @@ pub fn check(seed: u64, body: impl FnOnce(&mut Case) -> Vec<Tensor>) -> usize {
     let [(found, kernels), (threaded, _)] =
         [1, 3].map(|threads| execute(&graph, &case.inputs, &Pool::new(threads, isa)));
     assert!(found == threaded, "seed {seed}: threads change the result");
-    for (found, expected) in found.iter().zip(ir::evaluate(&graph, &case.inputs).unwrap()) {
+    for (found, expected) in found.iter().zip(ir::Values::default().evaluate(&graph, &case.inputs).unwrap()) {
         let [found, expected] = [found, &expected].map(|data| data.to_f64s().unwrap());
         let scale = expected.iter().filter(|x| x.is_finite()).fold(1.0, |scale, x| x.abs().max(scale));
         for (a, b) in found.into_iter().zip(expected) {

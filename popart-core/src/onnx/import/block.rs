@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::Action;
 use crate::ir::{Tensor, attempt, or_fail, with_origin};
-use crate::types::{Origin, Result, ensure};
+use crate::types::{ErrorKind, Origin, Result, ensure};
 
 /// The number of a value. Those of all a model's graphs are counted together.
 pub type Slot = usize;
@@ -99,7 +99,10 @@ impl Node<'_> {
         if self.frame.is_following.get() {
             return follow();
         }
-        attempt(on_device).flatten().or_else(|_| {
+        attempt(on_device).flatten().or_else(|error| {
+            if error.kind() == ErrorKind::Cancelled {
+                return Err(error);
+            }
             self.frame.is_following.set(true);
             let outputs = attempt(follow).flatten();
             self.frame.is_following.set(false);
