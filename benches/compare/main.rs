@@ -77,7 +77,8 @@ impl Job {
     }
 
     fn train(self, model: Model) -> Result<Call> {
-        let mut session = TrainingSession::new(model, Adam::new(1e-3), &self.device())?;
+        let mut session =
+            TrainingSession::builder(model, Adam::new(1e-3), &self.device()).options(self.options.clone()).build()?;
         session.load_weights(self.weights())?;
         Ok(Box::new(move || Ok(Some(arr0(session.step(&self.inputs)?).into()))))
     }
@@ -123,6 +124,7 @@ fn main() -> Result<()> {
     };
     let (folder, mut options) = (PathBuf::from(folder), SessionOptions::default());
     options.enable_bf16_products = variant == "bf16";
+    options.training.mixed_precision = (variant == "mixed").then_some(DataType::BF16);
     let inputs =
         WeightFile::new(folder.join("inputs.safetensors")).read()?.into_iter().map(|(_, input)| input).collect();
     let job = Job { folder, threads: threads.parse().map_err(Error::new)?, options, inputs };

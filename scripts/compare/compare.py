@@ -18,7 +18,7 @@ TURN_SECONDS = 0.2
 # The latest measurement of each row, so that one row can be taken again.
 KEPT = Path("target/compare/measurements")
 # How far a result may be from popart's, as a share of its largest element.
-TOLERANCES = {"f32": 2e-4, "avx2": 2e-4, "f16": 2e-4, "bf16": 6e-2}
+TOLERANCES = {"f32": 2e-4, "avx2": 2e-4, "f16": 2e-4, "bf16": 6e-2, "mixed": 6e-2}
 
 
 def compare(work: Work, options: argparse.Namespace) -> list[Measurement]:
@@ -31,7 +31,7 @@ def compare(work: Work, options: argparse.Namespace) -> list[Measurement]:
 
         runtimes = ["popart", *work.peers, *(["peak"] if work.gflop else [])]
         teams = {threads: {runtime: start(runtime, threads) for runtime in runtimes} for threads in options.threads}
-        exact = start("popart", 1, replace(work, variant="f32")).first() if work.variant == "bf16" else None
+        exact = start("popart", 1, replace(work, variant="f32")).first() if work.variant in ("bf16", "mixed") else None
         measurements = [checked(work, threads, team, exact) for threads, team in teams.items()]
 
         for found in measurements:

@@ -24,7 +24,7 @@ def prepare(job: Job) -> Call:
 
     def update(state: Any, x: Any, labels: Any) -> Any:
         value, gradients = jax.value_and_grad(loss)(state[0], x, labels)
-        return value, adam(*state, gradients)
+        return value, adam(state, gradients)
 
     weights = {name: jnp.asarray(w.transpose(2, 3, 1, 0) if w.ndim == 4 else w) for name, w in job.weights().items()}
     state = weights, jax.tree.map(jnp.zeros_like, weights), jax.tree.map(jnp.zeros_like, weights), jnp.float32(0)
@@ -38,7 +38,8 @@ def prepare(job: Job) -> Call:
     return step
 
 
-def adam(weights: Weights, means: Weights, squares: Weights, steps: Any, gradients: Weights) -> Any:
+def adam(state: Any, gradients: Weights) -> Any:
+    weights, means, squares, steps = state
     means = jax.tree.map(lambda mean, g: 0.9 * mean + 0.1 * g, means, gradients)
     squares = jax.tree.map(lambda square, g: 0.999 * square + 0.001 * g * g, squares, gradients)
     rate, scale = 1e-3 / (1 - 0.9 ** (steps + 1)), (1 - 0.999 ** (steps + 1)) ** -0.5

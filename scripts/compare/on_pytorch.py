@@ -24,7 +24,8 @@ def prepare(job: Job) -> Call:
 
     def step() -> float:
         optimiser.zero_grad()
-        loss = F.cross_entropy(dense(weights, "head", model(weights, x)).flatten(0, -2), labels)
+        with torch.autocast("cpu", torch.bfloat16, enabled=job.variant == "mixed"):
+            loss = F.cross_entropy(dense(weights, "head", model(weights, x)).flatten(0, -2), labels)
         loss.backward()
         optimiser.step()
         return loss.item()

@@ -11,7 +11,13 @@ from chart import Bar, chart
 from works import DECODERS, HAS_AVX512, LOAD, PROCESSOR, RUNTIMES, TINY, TRAINERS, WORKS, Work
 
 PEERS = ("onnxruntime", "openvino", "pytorch", "jax")
-NAMES = {"openvino": "OpenVINO", "pytorch": "PyTorch", "jax": "JAX", "memory": "a bare pass over memory"}
+NAMES = {
+    "openvino": "OpenVINO",
+    "pytorch": "PyTorch",
+    "jax": "JAX",
+    "f32": "popart in `f32`",
+    "memory": "a bare pass over memory",
+}
 # The arithmetic in one call of the worker that measures the peak.
 PEAK_GFLOP = 0.1
 
@@ -51,7 +57,9 @@ class Measurement:
 
     def notes(self) -> list[str]:
         if self.errors:
-            errors = " and ".join(f"{error:.1e} for {name(runtime)}" for runtime, error in self.errors.items())
+            errors = " and ".join(
+                f"{error:.1e} for {name(runtime)}" for runtime, error in self.errors.items() if runtime != "f32"
+            )
             return [f"- {self.work.title}: the largest error is {errors}, as a share of the largest `f32` output."]
         if self.work is LOAD:
             ours, theirs = self.peak_bytes["popart"], self.peak_bytes[self.fastest_peer()]
@@ -59,7 +67,9 @@ class Measurement:
             other = f"onnxruntime's is {theirs / 2**20:.0f} MiB, Python included"
             notes = [f"- MiniLM's peak memory on {threads(self.threads)} is {size}. {other}."]
             if self.idle_ms is not None:
-                notes.append(f"- Idle for a second, with {threads(self.threads)}, it took {self.idle_ms:.1f} ms of CPU time.")
+                notes.append(
+                    f"- Idle for a second, with {threads(self.threads)}, it took {self.idle_ms:.1f} ms of CPU time."
+                )
             return notes
         if self.work is TINY and self.threads > 1:
             return [f"- With {threads(self.threads)} allowed, the one addition started {self.started_threads} of them."]

@@ -40,8 +40,8 @@ class Worker:
 
     def __init__(self, runtime: str, work: Work, folder: Path, threads: int, popart: Path) -> None:
         python = os.environ["POPART_TORCH"] if runtime == "pytorch" else sys.executable
-        kinds = {"popart": work.kind, "f32 weights": work.kind, "warm call": "onnx", "memory": "memory", "peak": "peak"}
-        variant = "f32" if runtime == "f32 weights" else work.variant
+        kinds = {"popart": work.kind, "f32": work.kind, "warm call": "onnx", "memory": "memory", "peak": "peak"}
+        variant = "f32" if runtime == "f32" else work.variant
         program = [popart, kinds[runtime]] if runtime in kinds else [python, HERE / "peer.py", runtime, work.kind]
         forced = {"POPART_ISA": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2"} if work.variant == "avx2" else {}
         cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:threads]))

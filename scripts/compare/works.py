@@ -128,6 +128,16 @@ DECODE = Work(
     "distilgpt2",
     "distilbert/distilgpt2",
 )
+TRANSFORMER = Work(
+    "transformer",
+    "Training step, transformer",
+    "transformer",
+    TRAINERS,
+    1.3,
+    lambda random: [labels(random, 256, 8, 128), labels(random, 256, 8, 128)],
+    weights=transformer(),
+    gflop=21.3,
+)
 TINY = Work(
     "tiny",
     "One addition of 4 elements",
@@ -159,7 +169,7 @@ WORKS = [
         for work in (MINILM, RESNET18)
     ),
     DECODE,
-    replace(DECODE, name="decode-f16", title=f"{DECODE.title}, f16 weights", peers=("f32 weights",), variant="f16"),
+    replace(DECODE, name="decode-f16", title=f"{DECODE.title}, f16 weights", peers=("f32",), variant="f16"),
     Work(
         "mlp",
         "Training step, MLP",
@@ -170,15 +180,15 @@ WORKS = [
         weights=dense("0", 784, 512) | dense("1", 512, 512) | dense("head", 512, 10),
         gflop=0.82,
     ),
-    Work(
-        "transformer",
-        "Training step, transformer",
-        "transformer",
-        TRAINERS,
-        1.3,
-        lambda random: [labels(random, 256, 8, 128), labels(random, 256, 8, 128)],
-        weights=transformer(),
-        gflop=21.3,
+    TRANSFORMER,
+    replace(
+        TRANSFORMER,
+        name="transformer-bf16",
+        title=f"{TRANSFORMER.title}, bf16",
+        peers=("pytorch", "f32"),
+        aim=1,
+        gflop=None,
+        variant="mixed",
     ),
     Work(
         "convnet",

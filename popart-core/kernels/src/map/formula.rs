@@ -3,6 +3,7 @@
 use smallvec::SmallVec;
 
 use super::casts;
+use super::floats::Operation;
 use super::steps::{self, CHUNK, Step};
 use crate::function::Function;
 use crate::{DataType, Isa, Layout};
@@ -31,8 +32,6 @@ pub struct Value {
 pub(super) struct Node {
     /// Bytes per element.
     pub size: usize,
-    /// Whether it is a step that is [long](steps::is_long).
-    pub is_long: bool,
     pub kind: Kind,
 }
 
@@ -43,7 +42,16 @@ pub(super) enum Kind {
     /// A chunk of equal elements.
     Constant(Box<[u8]>),
     /// A step of fewer than three operands repeats its first.
-    Step(Step, [usize; 3]),
+    Step(Work, [usize; 3]),
+}
+
+/// How a step is computed.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Work {
+    /// By a loop of its own.
+    Alone(Step),
+    /// By an [`Operation`], in one loop with its neighbours.
+    Floats(Function),
 }
 
 impl Value {
@@ -86,12 +94,14 @@ impl Formula {
         match function {
             Function::Bitcast(data_type) => Value { data_type, ..operands[0] },
             Function::Cast(to) => self.cast(operands[0], to),
-            Function::Select => self.step(result, steps::select(result.size(), self.isa), operands),
+            Function::Select => self.step(result, Work::Alone(steps::select(result.size(), self.isa)), operands),
             _ => {
                 let wide: SmallVec<[_; 3]> = operands.iter().map(|&operand| self.widen(operand)).collect();
-                let step = steps::of(function, wide[0].data_type, self.isa);
-                let value = self.step(if result == DataType::Bool { result } else { wide[0].data_type }, step, &wide);
-                self.nodes[value.node].is_long = wide[0].data_type == DataType::F32 && steps::is_long(function);
+                let work = match (wide[0].data_type, Operation::of(function, 0)) {
+                    (DataType::F32, Some(_)) => Work::Floats(function),
+                    (data_type, _) => Work::Alone(steps::of(function, data_type, self.isa)),
+                };
+                let value = self.step(if result == DataType::Bool { result } else { wide[0].data_type }, work, &wide);
                 self.cast(value, result)
             }
         }
@@ -109,7 +119,7 @@ impl Formula {
 
     /// A new value that equals `value`.
     pub(super) fn copy(&mut self, value: Value) -> Value {
-        self.step(value.data_type, steps::copy(value.data_type.size(), self.isa), &[value])
+        self.step(value.data_type, Work::Alone(steps::copy(value.data_type.size(), self.isa)), &[value])
     }
 
     /// The value in the type that its functions are computed in.
@@ -130,17 +140,17 @@ impl Formula {
     fn cast(&mut self, mut value: Value, to: DataType) -> Value {
         while value.data_type != to {
             let (reached, step) = casts::towards(value.data_type, to, self.isa);
-            value = self.step(reached, step, &[value]);
+            value = self.step(reached, Work::Alone(step), &[value]);
         }
         value
     }
 
-    fn step(&mut self, result: DataType, step: Step, operands: &[Value]) -> Value {
-        self.push(result, Kind::Step(step, [0, 1, 2].map(|index| operands.get(index).unwrap_or(&operands[0]).node)))
+    fn step(&mut self, result: DataType, work: Work, operands: &[Value]) -> Value {
+        self.push(result, Kind::Step(work, [0, 1, 2].map(|index| operands.get(index).unwrap_or(&operands[0]).node)))
     }
 
     fn push(&mut self, data_type: DataType, kind: Kind) -> Value {
-        self.nodes.push(Node { size: data_type.size(), is_long: false, kind });
+        self.nodes.push(Node { size: data_type.size(), kind });
         Value { node: self.nodes.len() - 1, data_type }
     }
 }

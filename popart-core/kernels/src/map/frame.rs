@@ -4,10 +4,13 @@ use std::mem::MaybeUninit;
 
 use smallvec::SmallVec;
 
-use super::plan::{Access, FRAME_BYTES, Input, Instruction, MOST_FETCHED, Plan, Port, Slot};
+use super::plan::{Access, FRAME_BYTES, Input, Instruction, Plan, Port, Slot};
 use super::steps::{CHUNK, Call, Stream};
-use super::{Bound, Formula};
+use super::{Bound, Formula, floats};
 use crate::copy::gather;
+
+/// How many elements ahead a long run is fetched from memory.
+const AHEAD: usize = 768;
 
 #[repr(align(64))]
 struct Registers(MaybeUninit<[u8; FRAME_BYTES]>);
@@ -19,8 +22,6 @@ pub struct Frame<'a> {
     streams: &'a mut [Stream],
     /// The elements from the start of one run that it is asked for to the start of the next, if they aren't adjacent.
     pub(super) gap: Option<usize>,
-    /// Where the next block of each fetched slot is.
-    ahead: [Stream; MOST_FETCHED],
 }
 
 impl Bound<'_> {
@@ -33,8 +34,7 @@ impl Bound<'_> {
             Slot::Constant(ref chunk) => Stream { start: chunk.as_ptr(), advance: 0 },
             Slot::Register { offset, advance } => Stream { start: registers.wrapping_add(offset), advance },
         }));
-        let ahead = [Stream { start: registers, advance: 0 }; MOST_FETCHED];
-        let mut frame = Frame { bound: self, registers, streams: &mut streams, gap: None, ahead };
+        let mut frame = Frame { bound: self, registers, streams: &mut streams, gap: None };
         frame.prepare();
         task(&mut frame);
     }
@@ -101,10 +101,6 @@ impl Frame<'_> {
             }
             for (port, to) in outputs.clone() {
                 self.point(port, if count < CHUNK { self.register(port) } else { to });
-            }
-            for (ahead, &slot) in self.ahead.iter_mut().zip(&plan.fetched) {
-                let Stream { start, advance } = self.streams[slot];
-                *ahead = Stream { start: start.wrapping_add(self.gap.unwrap_or(count) * (advance / CHUNK)), advance };
             }
             self.execute(&plan.body, count.div_ceil(CHUNK));
             if count < CHUNK {
@@ -173,11 +169,19 @@ impl Frame<'_> {
     /// The slots that the instructions use must point at this many chunks.
     #[inline(always)]
     unsafe fn execute(&self, instructions: &[Instruction], chunks: usize) {
-        for &Instruction { step, to, from: [a, b, c], ref fetches } in instructions {
-            let ahead = &self.ahead[fetches.clone()];
-            let from = [self.streams[a], self.streams[b], self.streams[c]];
-            // SAFETY: the formula gave the step operands of its types.
-            unsafe { step(&Call { chunks, to: self.streams[to].start.cast_mut(), from, ahead }) };
+        for instruction in instructions {
+            // SAFETY: the formula gave each function operands of its types.
+            unsafe {
+                match *instruction {
+                    Instruction::Step { step, to, from: [a, b, c] } => {
+                        let from = [self.streams[a], self.streams[b], self.streams[c]];
+                        step(&Call { chunks, to: self.streams[to].start.cast_mut(), from });
+                    }
+                    Instruction::Floats(ref operations) => {
+                        floats::run(self.bound.plan.isa, operations, self.streams, chunks, self.gap.unwrap_or(AHEAD));
+                    }
+                }
+            }
         }
     }
 }

@@ -1,10 +1,9 @@
 //! Giving each value of a formula a place.
 
-use std::ops::Range;
-
-use super::formula::{Formula, Kind, Value};
+use super::floats::{self, Operation};
+use super::formula::{Formula, Kind, Value, Work};
 use super::steps::{CHUNK, Step};
-use crate::Layout;
+use crate::{Isa, Layout};
 
 /// The bytes of registers that a task has on its stack.
 pub const FRAME_BYTES: usize = 32 << 10;
@@ -14,14 +13,13 @@ const CHUNK_BYTES: usize = CHUNK * size_of::<u64>();
 const BLOCK_LENGTH: usize = 512;
 /// The least elements that are unlikely to be in the second-level cache.
 const FETCHED_LENGTH: usize = 1 << 16;
-/// The most operands that are fetched ahead.
-pub const MOST_FETCHED: usize = 8;
 /// The least work, in elements times steps, that is worth handing to another thread.
 const TASK_WORK: usize = 1 << 16;
 
 /// A formula's steps, and where their operands are. A slot is the number of one of its nodes.
 #[derive(Clone, Debug)]
 pub struct Plan {
+    pub isa: Isa,
     pub length: usize,
     pub block_length: usize,
     pub slots: Vec<Slot>,
@@ -34,8 +32,6 @@ pub struct Plan {
     /// The steps whose elements are all equal, which a task runs once, on one chunk.
     pub prelude: Vec<Instruction>,
     pub body: Vec<Instruction>,
-    /// The slots whose next block is fetched from memory while this one is computed.
-    pub fetched: Vec<usize>,
     /// The last slot that reads each.
     last_readers: Vec<usize>,
 }
@@ -80,12 +76,9 @@ pub enum Access {
 }
 
 #[derive(Clone, Debug)]
-pub struct Instruction {
-    pub step: Step,
-    pub to: usize,
-    pub from: [usize; 3],
-    /// Its share of the plan's `fetched`.
-    pub fetches: Range<usize>,
+pub enum Instruction {
+    Step { step: Step, to: usize, from: [usize; 3] },
+    Floats(Vec<Operation>),
 }
 
 /// A register, before the length of a block is known.
@@ -127,6 +120,7 @@ impl Plan {
         let port = |slot: usize| Port { slot, size: formula.nodes[slot].size, register: offset(slot) };
 
         let mut plan = Self {
+            isa: formula.isa,
             length: formula.length,
             block_length,
             slots: Vec::with_capacity(formula.nodes.len()),
@@ -137,14 +131,13 @@ impl Plan {
             passed_on: None,
             prelude: Vec::new(),
             body: Vec::new(),
-            fetched: Vec::new(),
             last_readers,
         };
         for (slot, node) in formula.nodes.iter().enumerate() {
-            plan.add(&node.kind, port(slot), uniform[slot]);
+            plan.add(&node.kind, port(slot), uniform[slot], &written);
         }
         if plan.length >= FETCHED_LENGTH {
-            plan.share_out_fetches(&formula);
+            plan.add_fetches();
         }
         plan.passed_on =
             plan.inputs.iter().position(|input| Some(input.port.slot) == block_source && input.access == Access::Run);
@@ -152,7 +145,7 @@ impl Plan {
         plan
     }
 
-    fn add(&mut self, kind: &Kind, port: Port, uniform: bool) {
+    fn add(&mut self, kind: &Kind, port: Port, uniform: bool, written: &[usize]) {
         match kind {
             Kind::Constant(chunk) => return self.slots.push(Slot::Constant(chunk.clone())),
             Kind::Block => assert!(self.block_input.replace(port).is_none(), "a formula has one block"),
@@ -160,26 +153,36 @@ impl Plan {
                 let (extent, access) = (layout.extent(), Access::of(layout));
                 self.inputs.push(Input { port, layout: layout.clone(), extent, access });
             }
-            &Kind::Step(step, from) => {
-                let list = if uniform { &mut self.prelude } else { &mut self.body };
-                list.push(Instruction { step, to: port.slot, from, fetches: 0..0 });
+            &Kind::Step(work, from) => {
+                let (list, to) = (if uniform { &mut self.prelude } else { &mut self.body }, port.slot);
+                match work {
+                    Work::Alone(step) => list.push(Instruction::Step { step, to, from }),
+                    Work::Floats(function) => {
+                        let mut operations = match list.pop_if(|last| matches!(last, Instruction::Floats(_))) {
+                            Some(Instruction::Floats(operations)) => operations,
+                            _ => Vec::new(),
+                        };
+                        let is_spent = |slot: usize| self.last_readers[slot] == to && !written.contains(&slot);
+                        floats::append(&mut operations, function, [from[0], from[1]], to, is_spent);
+                        list.push(Instruction::Floats(operations));
+                    }
+                }
             }
         }
         self.slots.push(Slot::Register { offset: port.register, advance: if uniform { 0 } else { CHUNK * port.size } });
     }
 
-    /// A step uses memory in a burst and the others leave it idle, so they fetch ahead: the long ones, if there are any.
-    fn share_out_fetches(&mut self, formula: &Formula) {
+    /// Has the first use of each run of memory ask for what comes later, since a loop uses memory in bursts.
+    fn add_fetches(&mut self) {
         let runs = self.inputs.iter().filter(|input| input.access == Access::Run).map(|input| &input.port);
-        self.fetched = runs.chain(&self.outputs).map(|port| port.slot).take(MOST_FETCHED).collect();
-        let is_long = |instruction: &Instruction| formula.nodes[instruction.to].is_long;
-        let has_long = self.body.iter().any(is_long);
-        let fetchers: Vec<_> = self.body.iter_mut().filter(|it| is_long(it) == has_long).collect();
-        let (slots, count) = (self.fetched.len(), fetchers.len());
-        // With too few steps to hide it behind, the processor's own prefetching does better.
-        if has_long || count >= slots {
-            for (index, fetcher) in fetchers.into_iter().enumerate() {
-                fetcher.fetches = index * slots / count..(index + 1) * slots / count;
+        let mut slots: Vec<_> = runs.chain(&self.outputs).map(|port| port.slot).collect();
+        for instruction in &mut self.body {
+            let Instruction::Floats(operations) = instruction else { continue };
+            for operation in std::mem::take(operations) {
+                operations.push(operation);
+                if let Some(index) = slots.iter().position(|&slot| operation.slot() == Some(slot)) {
+                    operations.push(Operation::Fetch(slots.swap_remove(index)));
+                }
             }
         }
     }
@@ -196,7 +199,7 @@ impl Plan {
     }
 
     pub fn task_length(&self) -> usize {
-        (TASK_WORK / (self.body.len() + 1)).max(16 * BLOCK_LENGTH).next_multiple_of(BLOCK_LENGTH)
+        (TASK_WORK / self.slots.len().max(1)).max(16 * BLOCK_LENGTH).next_multiple_of(BLOCK_LENGTH)
     }
 }
 

@@ -1,4 +1,4 @@
-//! The loop of each function.
+//! The loop of each function that `floats` doesn't have.
 //!
 //! A step works on whole chunks, so it has no code for a remainder, and reads each before it writes it, so it may run in
 //! place. Those that models spend time in are compiled for each instruction set, and the rest only once.
@@ -8,7 +8,7 @@ use bytemuck::Pod;
 use crate::copy::with_size;
 use crate::function::Function;
 use crate::number::Sum;
-use crate::vector::{Four, MAX_LANES, Twice, Vector, math, prefetch};
+use crate::vector::{MAX_LANES, Vector, math};
 use crate::{DataType, Isa};
 
 /// The elements that a step takes at a time.
@@ -31,18 +31,16 @@ impl Stream {
 
 /// A step's operands and the place of its result.
 #[derive(Clone, Copy)]
-pub struct Call<'a> {
+pub struct Call {
     pub chunks: usize,
     pub to: *mut u8,
     pub from: [Stream; 3],
-    /// Memory that the next block needs. A long step fetches it all as it goes, and another step of `f32` the first.
-    pub ahead: &'a [Stream],
 }
 
 /// Its caller promises that the chunks are there, and that the step was picked for this processor.
-pub type Step = unsafe fn(&Call<'_>);
+pub type Step = unsafe fn(&Call);
 
-impl Call<'_> {
+impl Call {
     /// Applies a function to one element at a time. Operands that it doesn't have are of type `()`.
     #[inline(always)]
     pub unsafe fn elements<A: Pod, B: Pod, C: Pod, R: Pod>(self, function: impl Fn(A, B, C) -> R) {
@@ -61,40 +59,15 @@ impl Call<'_> {
         }
     }
 
-    /// Makes each vector of an `f32` result from the first two operands, whose elements are of type `T`.
+    /// Makes each vector of an `f32` result from the first operand, whose elements are of type `T`.
     #[inline(always)]
-    pub unsafe fn vectors<V: Vector, T>(self, function: impl Fn(*const T, *const T) -> V) {
-        let ahead = self.ahead.first().copied();
+    pub unsafe fn vectors<V: Vector, T>(self, function: impl Fn(*const T) -> V) {
         for chunk in 0..self.chunks {
-            if let Some(ahead) = ahead {
-                prefetch(ahead.chunk(chunk));
-            }
-            let (a, b) = (self.operand(0, chunk).cast::<T>(), self.operand(1, chunk).cast::<T>());
+            let from = self.operand(0, chunk).cast::<T>();
             for part in 0..CHUNK / V::LANES {
                 let lane = part * V::LANES;
                 // SAFETY: the caller says that the chunks are there.
-                unsafe { function(a.add(lane), b.add(lane)).store(self.to.cast::<f32>().add(chunk * CHUNK + lane)) };
-            }
-        }
-    }
-
-    /// Applies a long function of one `f32` to four vectors at a time. At the end, some are the same one.
-    #[inline(always)]
-    unsafe fn side_by_side<V: Vector>(self, function: impl Fn(Four<V>) -> Four<V>) {
-        let (length, Stream { start, advance }) = (self.chunks * CHUNK, self.from[0]);
-        for first in (0..length).step_by(Four::<V>::LANES) {
-            for ahead in self.ahead {
-                (0..Four::<V>::LANES / CHUNK).for_each(|chunk| prefetch(ahead.chunk(first / CHUNK + chunk)));
-            }
-            let place = |index: usize| (first + index * V::LANES).min(length - V::LANES);
-            let from = |index| start.wrapping_add(place(index) * (advance / CHUNK)).cast::<f32>();
-            // SAFETY: the caller says that the chunks are there.
-            unsafe {
-                let x = Twice(Twice(V::load(from(0)), V::load(from(1))), Twice(V::load(from(2)), V::load(from(3))));
-                let Twice(Twice(a, b), Twice(c, d)) = function(x);
-                for (index, vector) in [a, b, c, d].into_iter().enumerate() {
-                    vector.store(self.to.cast::<f32>().add(place(index)));
-                }
+                unsafe { function(from.add(lane)).store(self.to.cast::<f32>().add(chunk * CHUNK + lane)) };
             }
         }
     }
@@ -135,21 +108,8 @@ pub(super) use {elements, step};
 
 /// The step of a function on vectors of `f32`.
 macro_rules! vectors {
-    (|$a:ident| $body:expr, $isa:expr) => {
-        vectors!(|$a, _b| $body, $isa)
-    };
-    (|$a:ident, $b:ident| $body:expr, $isa:expr) => {
-        step!($isa, V, call => call.vectors(#[inline(always)] |a, b| {
-            let ($a, $b) = (V::load(a), V::load(b));
-            $body
-        }))
-    };
-}
-
-/// The step of a long function of one `f32`.
-macro_rules! long {
-    ($function:path, $isa:expr) => {
-        step!($isa, V, call => call.side_by_side::<V>(#[inline(always)] |x| $function(x)))
+    ($function:expr, $isa:expr) => {
+        step!($isa, V, call => call.vectors(#[inline(always)] |from| $function(V::load(from))))
     };
 }
 
@@ -250,35 +210,14 @@ fn of_bool(function: Function) -> Step {
 
 fn of_f32(function: Function, isa: Isa) -> Step {
     match function {
-        Function::Neg => vectors!(|x| math::neg(x), isa),
-        Function::Abs => vectors!(|x| math::abs(x), isa),
-        Function::Sign => vectors!(|x| math::sign(x), isa),
-        Function::Floor => vectors!(|x| math::floor(x), isa),
-        Function::Ceil => vectors!(|x| math::ceil(x), isa),
-        Function::Round => vectors!(|x| math::round(x), isa),
-        Function::Sqrt => vectors!(|x| x.sqrt(), isa),
-        Function::Exp => long!(math::exp, isa),
-        Function::Expm1 => long!(math::expm1, isa),
-        Function::Log => long!(math::log, isa),
-        Function::Log1p => long!(math::log1p, isa),
-        Function::Tanh => long!(math::tanh, isa),
-        Function::Erf => long!(math::erf, isa),
-        Function::Sigmoid => long!(math::sigmoid, isa),
-        Function::Gelu => long!(math::gelu, isa),
-        Function::Add => vectors!(|a, b| a + b, isa),
-        Function::Sub => vectors!(|a, b| a - b, isa),
-        Function::Mul => vectors!(|a, b| a * b, isa),
-        Function::Div => vectors!(|a, b| a / b, isa),
-        Function::Max => vectors!(|a, b| a.max(b), isa),
-        Function::Min => vectors!(|a, b| math::min(a, b), isa),
+        Function::Sign => vectors!(math::sign, isa),
+        Function::Floor => vectors!(math::floor, isa),
+        Function::Ceil => vectors!(math::ceil, isa),
+        Function::Round => vectors!(math::round, isa),
+        Function::Expm1 => vectors!(math::expm1, isa),
+        Function::Log1p => vectors!(math::log1p, isa),
         other => library!(other, f32, isa;),
     }
-}
-
-/// Whether a function's step on `f32` takes long enough for several operands to come from memory meanwhile.
-pub fn is_long(function: Function) -> bool {
-    use Function::*;
-    matches!(function, Exp | Expm1 | Log | Log1p | Tanh | Erf | Sigmoid | Gelu)
 }
 
 fn of_f64(function: Function) -> Step {
@@ -315,7 +254,11 @@ pub fn select(size: usize, isa: Isa) -> Step {
 
 /// The step that copies elements of `size` bytes.
 pub fn copy(size: usize, isa: Isa) -> Step {
-    if size == size_of::<f32>() { vectors!(|x| x, isa) } else { with_size!(size, T => elements!(|x: T| x)) }
+    if size == size_of::<f32>() {
+        vectors!(std::convert::identity, isa)
+    } else {
+        with_size!(size, T => elements!(|x: T| x))
+    }
 }
 
 /// The low bits of a power, rounded towards zero if the exponent is negative.

@@ -1,0 +1,223 @@
+//! Consecutive functions of `f32` as one loop, in which each hands its value to the next in vector registers.
+//!
+//! A loop for each function would spend most of its time storing and loading. This one holds a few vectors, takes them
+//! through a list of operations, and goes on to the next few.
+
+#![allow(clippy::needless_range_loop)] // Constant ranges take far less time to compile than chains of iterators.
+
+use super::steps::{CHUNK, Stream};
+use crate::Isa;
+use crate::function::Function;
+use crate::vector::{Four, Twice, Vector, math, prefetch_near, vectorised};
+
+/// Enough vectors to hide the cost of choosing an operation, and few enough to stay in registers.
+type Held<V> = Twice<Four<V>>;
+const HELD: usize = 8;
+
+/// Something that is done to the held vectors. A number is the slot that it reads or writes.
+#[derive(Clone, Copy, Debug)]
+pub enum Operation {
+    Load(usize),
+    Store(usize),
+    /// Asks for elements that will be wanted later.
+    Fetch(usize),
+    Add(usize),
+    Sub(usize),
+    SubFrom(usize),
+    Mul(usize),
+    Div(usize),
+    DivInto(usize),
+    Max(usize),
+    Min(usize),
+    Square,
+    Neg,
+    Abs,
+    Sqrt,
+    Exp,
+    Log,
+    Tanh,
+    Erf,
+    Sigmoid,
+    Gelu,
+}
+
+impl Operation {
+    /// The one that applies a function to what is held and, if it takes two operands, to `second`.
+    pub fn of(function: Function, second: usize) -> Option<Self> {
+        Some(match function {
+            Function::Add => Self::Add(second),
+            Function::Sub => Self::Sub(second),
+            Function::Mul => Self::Mul(second),
+            Function::Div => Self::Div(second),
+            Function::Max => Self::Max(second),
+            Function::Min => Self::Min(second),
+            Function::Neg => Self::Neg,
+            Function::Abs => Self::Abs,
+            Function::Sqrt => Self::Sqrt,
+            Function::Exp => Self::Exp,
+            Function::Log => Self::Log,
+            Function::Tanh => Self::Tanh,
+            Function::Erf => Self::Erf,
+            Function::Sigmoid => Self::Sigmoid,
+            Function::Gelu => Self::Gelu,
+            _ => return None,
+        })
+    }
+
+    /// The one that applies a function to `first` and to what is held.
+    fn reversed(function: Function, first: usize) -> Option<Self> {
+        match function {
+            Function::Add | Function::Mul => Self::of(function, first),
+            Function::Sub => Some(Self::SubFrom(first)),
+            Function::Div => Some(Self::DivInto(first)),
+            _ => None,
+        }
+    }
+
+    /// The slot whose elements it reads or writes.
+    pub fn slot(self) -> Option<usize> {
+        use Operation::*;
+        match self {
+            Load(slot) | Store(slot) | Add(slot) | Sub(slot) | SubFrom(slot) => Some(slot),
+            Mul(slot) | Div(slot) | DivInto(slot) | Max(slot) | Min(slot) => Some(slot),
+            _ => None,
+        }
+    }
+}
+
+/// Adds the operations that compute slot `to`. They end by storing it.
+///
+/// The store before them is dropped if it `is_spent`, so that no later function needs it, and these don't either.
+pub fn append(
+    operations: &mut Vec<Operation>,
+    function: Function,
+    [first, second]: [usize; 2],
+    to: usize,
+    is_spent: impl Fn(usize) -> bool,
+) {
+    let held = operations.last().and_then(|store| store.slot());
+    let forwards = match function {
+        Function::Mul if first == second => Operation::Square,
+        _ => Operation::of(function, second).expect("the function has an operation"),
+    };
+    let on_held = match held {
+        Some(held) if held == first => Some(forwards),
+        Some(held) if held == second => Operation::reversed(function, first),
+        _ => None,
+    };
+    if on_held.is_some_and(|operation| operation.slot() != held) && held.is_some_and(is_spent) {
+        operations.pop();
+    }
+    operations.extend(on_held.is_none().then_some(Operation::Load(first)));
+    operations.extend([on_held.unwrap_or(forwards), Operation::Store(to)]);
+}
+
+/// Applies a long function to what is held.
+///
+/// Where there are too few registers for that, it takes a half at a time from memory. The compiler would otherwise keep
+/// some of the vectors there for every operation.
+macro_rules! long {
+    ($function:path, $held:ident) => {
+        if const { V::PANEL > 2 } {
+            $function($held)
+        } else {
+            let mut halves = [$held.0, $held.1];
+            for half in std::hint::black_box(&mut halves[..]) {
+                *half = $function(*half);
+            }
+            Twice(halves[0], halves[1])
+        }
+    };
+}
+
+/// Takes some chunks through the operations. What is fetched is `ahead` elements on.
+///
+/// # Safety
+/// The slots that they use must point at this many chunks of `f32`.
+pub unsafe fn run(isa: Isa, operations: &[Operation], streams: &[Stream], chunks: usize, ahead: usize) {
+    // SAFETY: there is an `Isa`, and the caller vouches for the slots.
+    unsafe { vectorised!(isa, V => run_with::<V>(operations, streams, chunks * CHUNK, ahead)) }
+}
+
+#[inline(always)]
+unsafe fn run_with<V: Vector>(operations: &[Operation], streams: &[Stream], length: usize, ahead: usize) {
+    for first in (0..length).step_by(Held::<V>::LANES) {
+        // At the end some are the same vector, which does no harm, as each operation is done to all before the next.
+        let mut places = [0; HELD];
+        for index in 0..HELD {
+            places[index] = (first + index * V::LANES).min(length - V::LANES);
+        }
+        // SAFETY: the caller has the instruction set, and every place is within the chunks.
+        unsafe {
+            let mut x = Held::<V>::splat(0.0);
+            for operation in operations {
+                macro_rules! with {
+                    ($slot:ident, $y:ident => $result:expr) => {
+                        match streams[$slot] {
+                            Stream { start, advance: 0 } => {
+                                let $y = Held::<V>::splat(start.cast::<f32>().read_unaligned());
+                                $result
+                            }
+                            Stream { start, .. } => {
+                                let $y = load::<V>(start.cast(), places);
+                                $result
+                            }
+                        }
+                    };
+                }
+                x = match *operation {
+                    Operation::Load(slot) => with!(slot, y => y),
+                    Operation::Store(slot) => {
+                        store::<V>(x, streams[slot].start.cast_mut().cast(), places);
+                        x
+                    }
+                    Operation::Fetch(slot) => {
+                        let start = streams[slot].start.cast::<f32>().wrapping_add(first + ahead);
+                        for chunk in 0..Held::<V>::LANES / CHUNK {
+                            prefetch_near(start.wrapping_add(chunk * CHUNK));
+                        }
+                        x
+                    }
+                    Operation::Add(slot) => with!(slot, y => x + y),
+                    Operation::Sub(slot) => with!(slot, y => x - y),
+                    Operation::SubFrom(slot) => with!(slot, y => y - x),
+                    Operation::Mul(slot) => with!(slot, y => x * y),
+                    Operation::Div(slot) => with!(slot, y => x / y),
+                    Operation::DivInto(slot) => with!(slot, y => y / x),
+                    Operation::Max(slot) => with!(slot, y => x.max(y)),
+                    Operation::Min(slot) => with!(slot, y => math::min(x, y)),
+                    Operation::Square => x * x,
+                    Operation::Neg => math::neg(x),
+                    Operation::Abs => math::abs(x),
+                    Operation::Sqrt => x.sqrt(),
+                    Operation::Exp => long!(math::exp, x),
+                    Operation::Log => long!(math::log, x),
+                    Operation::Tanh => long!(math::tanh, x),
+                    Operation::Erf => long!(math::erf, x),
+                    Operation::Sigmoid => long!(math::sigmoid, x),
+                    Operation::Gelu => long!(math::gelu, x),
+                };
+            }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn load<V: Vector>(from: *const f32, places: [usize; HELD]) -> Held<V> {
+    macro_rules! pair {
+        ($index:literal) => {
+            Twice(V::load(from.add(places[$index])), V::load(from.add(places[$index + 1])))
+        };
+    }
+    // SAFETY: the caller has the instruction set and these places.
+    unsafe { Twice(Twice(pair!(0), pair!(2)), Twice(pair!(4), pair!(6))) }
+}
+
+#[inline(always)]
+unsafe fn store<V: Vector>(held: Held<V>, to: *mut f32, places: [usize; HELD]) {
+    let Twice(Twice(Twice(a, b), Twice(c, d)), Twice(Twice(e, f), Twice(g, h))) = held;
+    for index in 0..HELD {
+        // SAFETY: the caller has these places.
+        unsafe { [a, b, c, d, e, f, g, h][index].store(to.add(places[index])) };
+    }
+}
