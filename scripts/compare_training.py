@@ -24,7 +24,8 @@ TOLERANCE = 1e-3
 
 def write_batches(folder: Path, model: str, steps: int) -> None:
     """Random inputs, and labels that can be learnt from them."""
-    random, shape, batches = np.random.default_rng(0), INPUT_SHAPES[model], {}
+    random, shape = np.random.default_rng(0), INPUT_SHAPES[model]
+    batches: dict[str, np.ndarray] = {}
     for i in range(steps):
         if model.endswith("transformer"):
             tokens = random.integers(32, size=shape)

@@ -1,7 +1,5 @@
 //! What ONNX's ops mean where no other runtime can say: old opsets, chance and gradients. And faults that others had.
 
-use std::path::Path;
-
 use popart::ndarray::arr0;
 use popart::prelude::*;
 use popart::{GradientCheck, Patterns, Result, TensorData, onnx};
@@ -174,29 +172,5 @@ fn empty_axes_and_integer_division_have_values() -> Result<()> {
     assert_gives!(21 [node("y = ReduceSum(a)")]; Array1::<f32>::zeros(0) => array![0f32]);
     assert_gives!(21 [node("y = Hardmax(a)")]; zeros(2, 0) => zeros(2, 0));
     assert_gives!(21 [node("y = Div(a, b)")]; array![1, i32::MIN], array![0, -1] => array![0, i32::MIN]);
-    Ok(())
-}
-
-/// Checks every case, in the layout of ONNX's own, that has a float input and a finite float output.
-#[test]
-#[ignore = "needs a folder of cases in POPART_ONNX_CASES"]
-fn gradients_agree_with_finite_differences() -> Result<()> {
-    let check = |case: &Path| {
-        let files =
-            (0..).map(|at| case.join(format!("test_data_set_0/input_{at}.pb"))).take_while(|path| path.exists());
-        let inputs = files.map(|path| popart_core::onnx::read_tensor(&path)).collect::<Result<Vec<_>>>()?;
-        GradientCheck::new(onnx::load(case.join("model.onnx"))?).run(inputs)
-    };
-    let (mut passed, mut faults) = (0, Vec::new());
-    for case in std::fs::read_dir(std::env::var("POPART_ONNX_CASES").expect("POPART_ONNX_CASES names a folder"))? {
-        let case = case?.path();
-        match check(&case).map_err(|error| error.to_string()) {
-            Ok(()) => passed += 1,
-            Err(error) if error.contains("no gradient to check") || error.contains("no finite differences") => {}
-            Err(error) => faults.push(format!("{}: {error}", case.display())),
-        }
-    }
-    println!("gradients: {passed} cases agree");
-    assert!(passed > 0 && faults.is_empty(), "{}", faults.join("\n"));
     Ok(())
 }

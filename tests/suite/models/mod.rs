@@ -2,6 +2,7 @@
 
 #[cfg(feature = "cli")]
 mod broken;
+mod cases;
 #[cfg(feature = "cli")]
 mod command;
 mod cut;

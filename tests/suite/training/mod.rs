@@ -8,6 +8,7 @@ mod optimizers;
 mod precision;
 mod serving;
 mod steps;
+mod together;
 
 use popart::prelude::*;
 use popart::{Arrays, Model, Result, TensorData};
