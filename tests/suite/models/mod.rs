@@ -30,7 +30,7 @@ fn numbers(data: &TensorData) -> Result<Vec<f64>> {
     })
 }
 
-/// Floats may differ by this share of the largest one.
+/// Floats may differ by this share of the largest one. NaN matches only NaN.
 #[track_caller]
 fn assert_close(label: &str, found: &[TensorData], expected: &[TensorData], tolerance: f64) -> Result<()> {
     assert_eq!(found.len(), expected.len(), "{label}");
@@ -38,7 +38,8 @@ fn assert_close(label: &str, found: &[TensorData], expected: &[TensorData], tole
         let (ours, theirs) = (numbers(found)?, numbers(expected)?);
         let largest = theirs.iter().filter(|x| x.is_finite() && expected.data_type().is_float());
         let slack = tolerance * largest.fold(0.0, |largest, x| x.abs().max(largest));
-        let is_close = ours.iter().zip(&theirs).all(|(a, b)| a == b || (a - b).abs() <= slack);
+        let is_close =
+            ours.iter().zip(&theirs).all(|(a, b)| a == b || (a.is_nan() && b.is_nan()) || (a - b).abs() <= slack);
         assert!(found.info() == expected.info() && is_close, "{label}, output {index}: {found} isn't {expected}");
     }
     Ok(())
