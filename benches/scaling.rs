@@ -3,7 +3,7 @@
 //! `cargo bench --features mpi --bench scaling` starts itself under `mpirun` in three ways, which take turns: one rank,
 //! two that train together, and two that train apart. The last shows what the machine's second core is worth.
 
-#[allow(dead_code)]
+#[allow(dead_code)] // The example uses the rest.
 #[path = "../examples/train_models/models.rs"]
 mod models;
 

@@ -5,7 +5,7 @@
 use std::fmt;
 use std::num::NonZeroU32;
 use std::panic::Location;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use ndarray::{ArrayBase, Data, Dimension};
 
@@ -15,6 +15,7 @@ use super::{Kind, Tensor, TensorId, apply, constant, or_fail, primitive};
 use crate::primitives::{Function, Primitive};
 use crate::types::{
     DataType, Element, Error, Origin, RemoteBuffer, Result, Stored, TensorData, TensorInfo, bail, catch_panic, ensure,
+    lock,
 };
 
 /// The name of the variable that keys random numbers.
@@ -121,10 +122,6 @@ type Rule = dyn Fn(&TensorInfo, u64) -> Result<TensorData> + Send + Sync;
 enum Source {
     Data(Arc<Mutex<Stored>>),
     Rule(Arc<Rule>),
-}
-
-fn lock(data: &Mutex<Stored>) -> MutexGuard<'_, Stored> {
-    data.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Init {

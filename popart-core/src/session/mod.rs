@@ -32,7 +32,7 @@ mod weights;
 
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 pub use arrays::{InputArray, Inputs, Lent, OutputArray, Outputs};
 pub use builder::SessionBuilder;
@@ -52,7 +52,7 @@ use crate::ir::{Graph, Model};
 use crate::passes::Checkpoints;
 use crate::program::Workspace;
 use crate::tiles::vertex::check_codelet_files;
-use crate::types::{ErrorKind, Result, TensorData, ensure};
+use crate::types::{ErrorKind, Result, TensorData, ensure, lock};
 use compiled::Compiled;
 
 /// What inference and training sessions have in common. Both dereference to it.
@@ -236,9 +236,4 @@ impl fmt::Debug for Session {
         let Setup { model, device, .. } = &self.shared.setup;
         f.debug_struct("Session").field("model", model).field("device", device).finish_non_exhaustive()
     }
-}
-
-/// No lock is held while anything is half changed, so a panic elsewhere doesn't matter.
-fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,9 +1,8 @@
 //! Fused elementwise functions.
 //!
-//! A [`Formula`] says what to compute. It becomes a [`Map`]: loops over a block of elements, with
-//! intermediate blocks in registers that stay in the first-level cache. The usual functions of `f32` share a loop, in
-//! `floats`, and each of the others has one of the `steps` to itself. Each function rounds as it
-//! does alone, so fusing changes no result.
+//! A [`Formula`] says what to compute. It becomes a [`Map`]: loops over a block of elements, with intermediate blocks in
+//! registers that stay in the first-level cache. The usual functions of `f32` share a loop, in `floats`, and each of the
+//! others has one of the `steps` to itself. Each function rounds as it does alone, so fusing changes no result.
 //!
 //! Elements are known only by their number in row-major order, and each input has its own [`Layout`], so the values in
 //! one formula may differ in shape as long as they have as many elements.

@@ -22,13 +22,6 @@ pub struct Stream {
     pub advance: usize,
 }
 
-impl Stream {
-    #[inline(always)]
-    fn chunk(self, chunk: usize) -> *const u8 {
-        self.start.wrapping_add(chunk * self.advance)
-    }
-}
-
 /// A step's operands and the place of its result.
 #[derive(Clone, Copy)]
 pub struct Call {
@@ -74,7 +67,7 @@ impl Call {
 
     #[inline(always)]
     pub fn operand(&self, index: usize, chunk: usize) -> *const u8 {
-        self.from[index].chunk(chunk)
+        self.from[index].start.wrapping_add(chunk * self.from[index].advance)
     }
 }
 
