@@ -5,7 +5,7 @@ use std::path::Path;
 use popart::prelude::*;
 use popart::{ErrorKind, GradientCheck, Model, Result, TensorData, onnx};
 
-use super::assert_close;
+use super::assert_close_or_nan;
 
 /// `check` takes a case's folder, model and inputs, and says whether it applied.
 fn check_each(check: impl Fn(&Path, Model, Vec<TensorData>) -> Result<bool>) -> Result<()> {
@@ -54,6 +54,6 @@ fn exports_give_the_same_results() -> Result<()> {
         }
         let found: Vec<TensorData> = InferenceSession::new(onnx::load(&path)?, &Device::cpu())?.call(&inputs[..])?;
         let expected: Vec<TensorData> = session.call(inputs)?;
-        assert_close(&case.display().to_string(), &found, &expected, 1e-2).map(|()| true)
+        assert_close_or_nan(&case.display().to_string(), &found, &expected, 1e-2).map(|()| true)
     })
 }

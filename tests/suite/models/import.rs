@@ -125,7 +125,9 @@ fn shape_arithmetic_folds_away_and_inner_annotations_are_hints() -> Result<()> {
 
 #[test]
 fn weights_go_from_the_file_to_the_session_in_one_copy() -> Result<()> {
-    const BYTES: usize = 64 << 20;
+    const BYTES: usize = 16 << 20;
+    /// What a large tensor reserves, to start on a huge page.
+    const ALIGNMENT: usize = 2 << 20;
     let file = tempfile::NamedTempFile::new()?;
     let main = graph(&["i: i64[]"], [node("y = Gather(table, i)")], &["y"]);
     fs::write(&file, model(main.holding(tensor("table", Array1::<f32>::ones(BYTES / 4)))))?;
@@ -134,7 +136,7 @@ fn weights_go_from_the_file_to_the_session_in_one_copy() -> Result<()> {
         assert_eq!(session.call::<f32>(7i64).unwrap(), 1.);
         assert_eq!(session.fork().unwrap().read_weights().unwrap()["table"].bytes().len(), BYTES);
     });
-    assert!(allocated.bytes_total < BYTES as u64 * 9 / 8, "{allocated:?}");
+    assert!(allocated.bytes_total < (BYTES + ALIGNMENT + BYTES / 64) as u64, "{allocated:?}");
     Ok(())
 }
 

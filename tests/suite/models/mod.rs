@@ -30,9 +30,18 @@ fn numbers(data: &TensorData) -> Result<Vec<f64>> {
     })
 }
 
-/// Floats may differ by this share of the largest one. NaN matches only NaN.
+/// Floats may differ by this share of the largest one, and none may be NaN.
 #[track_caller]
 fn assert_close(label: &str, found: &[TensorData], expected: &[TensorData], tolerance: f64) -> Result<()> {
+    for expected in expected {
+        assert!(!numbers(expected)?.into_iter().any(f64::is_nan), "{label}: {expected} has NaN");
+    }
+    assert_close_or_nan(label, found, expected, tolerance)
+}
+
+/// As [`assert_close`], but both may have NaN in the same places.
+#[track_caller]
+fn assert_close_or_nan(label: &str, found: &[TensorData], expected: &[TensorData], tolerance: f64) -> Result<()> {
     assert_eq!(found.len(), expected.len(), "{label}");
     for (index, (found, expected)) in found.iter().zip(expected).enumerate() {
         let (ours, theirs) = (numbers(found)?, numbers(expected)?);
