@@ -1,7 +1,11 @@
 //! The summary, the JSON, the trace and the page. `scripts/check_profile_page.py` opens the page in a browser.
 
+use std::collections::BTreeMap;
+use std::ops::Range;
+
 use popart::ops::{matmul, relu};
-use popart::{Builder, Chip, DataType, Model, Profile, SessionOptions, TensorInfo, VariableKind, init, repeat};
+use popart::prelude::*;
+use popart::{Builder, Chip, IpuModel, Model, Profile, VariableKind};
 use serde_json::Value;
 
 use super::{chip, engine_options, profile, session};
@@ -67,8 +71,82 @@ fn auto_report_writes_the_files_that_are_asked_for() {
     let [json, trace, page] = report("all/new", "autoReport.all").map(Option::unwrap);
     assert!(json.contains(AWKWARD) && !page.contains("<img") && !page.contains("http:") && !page.contains("https:"));
 
-    let (found, trace) = (Profile::from_json(&json).unwrap(), serde_json::from_str::<Value>(&trace).unwrap());
-    let spans = trace["traceEvents"].as_array().unwrap().iter().filter(|event| event["ph"] == "X");
-    let end = spans.map(|span| span["ts"].as_f64().unwrap() + span["dur"].as_f64().unwrap()).fold(0., f64::max);
-    assert!((end - 1e6 * found.seconds()).abs() < 1e-6);
+    let end = tracks(&trace).into_values().flatten().map(|span| span.end).max().unwrap();
+    assert_eq!(end as f64, (1e9 * Profile::from_json(&json).unwrap().seconds()).round());
+}
+
+/// The spans of each process and thread, in the file's order. Perfetto rounds `ts` and `dur` to nanoseconds separately.
+fn tracks(trace: &str) -> BTreeMap<[u64; 2], Vec<Range<i64>>> {
+    let (trace, mut tracks) = (serde_json::from_str::<Value>(trace).unwrap(), BTreeMap::<_, Vec<_>>::new());
+    for event in trace["traceEvents"].as_array().unwrap().iter().filter(|event| event["ph"] == "X") {
+        let [start, length] = ["ts", "dur"].map(|key| (event[key].as_f64().unwrap() * 1e3).round() as i64);
+        tracks.entry(["pid", "tid"].map(|key| event[key].as_u64().unwrap())).or_default().push(start..start + length);
+    }
+    tracks
+}
+
+graph! {
+    /// Each chip has a loop in a loop, and they take different times.
+    fn looping(mut x: f32[8, 16], chips: usize) -> f32[] {
+        for chip in 0..chips {
+            #[ipu(chip)]
+            {
+                x = rounds(x, chip) as "{chip}";
+            }
+        }
+        mean(square(x))
+    }
+
+    fn rounds(x: f32[8, 16], chip: usize) -> f32[8, 16] {
+        var w: f32[16, 16] = init::he_normal();
+        repeat(2 + chip, x, |x| relu(repeat(3, x, |x| tanh(x @ w))))
+    }
+
+    fn branching(x: f32[16, 16]) -> f32[16, 16] {
+        cond(ops::greater(sum(x), 0), || softmax(x, axis = 1) @ x, || tanh(x @ x) @ x)
+    }
+}
+
+#[test]
+fn the_spans_of_a_track_nest_in_perfetto() {
+    let trained = |chips, enable_pipelining, num_io_tiles| {
+        let mut options = SessionOptions::default();
+        (options.enable_pipelining, options.num_io_tiles) = (enable_pipelining, num_io_tiles);
+        options.training.accumulation_factor = 6;
+        let device = Device::ipu(IpuModel::new(Chip::Gc200).with_tiles(64).with_ipus(chips));
+        let builder = TrainingSession::builder(looping::model(chips), Adam::new(0.1), &device);
+        builder.options(options).build().unwrap().profile().unwrap()
+    };
+    let mut branched =
+        InferenceSession::builder(branching::model(), &chip(4)).data_flow(DataFlow::new(4)).build().unwrap();
+    let signs = Array3::from_shape_fn((4, 16, 16), |(batch, ..)| [1f32, -1.][batch % 2]);
+    branched.run(StepIo::new().input("x", &signs)).unwrap();
+    let profiles = [
+        ("branches", branched.profile().unwrap()),
+        ("inference", profile(&layers(), &chip(4), SessionOptions::default())),
+        ("stored", Profile::from_json(include_str!("../formats/profile-v1.json")).unwrap()),
+        ("training", trained(1, false, 0)),
+        ("IO tiles", trained(1, false, 32)),
+        ("three chips", trained(3, false, 0)),
+        ("pipeline", trained(3, true, 0)),
+    ];
+    for (name, profile) in profiles {
+        assert_eq!(profile.stages.is_empty(), name != "pipeline");
+        let trace = profile.to_chrome_trace();
+        // Only spans that truly cross may take another thread.
+        let threads = ["\"ops\"", "\"phases\""].map(|track| trace.matches(track).count());
+        assert!(name == "branches" || threads == [profile.machine.ipus; 2], "{name}: {threads:?}");
+        let tracks = tracks(&trace);
+        assert!(tracks.values().flatten().count() > profile.steps.len() + profile.loops.len() + profile.stages.len());
+        for (track, mut spans) in tracks {
+            // Perfetto drops a span that outlasts the one in which it starts.
+            spans.sort_by_key(|span| span.start);
+            let mut open = Vec::<Range<i64>>::new();
+            for span in spans {
+                open.retain(|outer| outer.end > span.start);
+                assert!(open.iter().all(|outer| span.end <= outer.end), "{name}, {track:?}: {span:?} leaves {open:?}");
+                open.push(span);
+            }
+        }
+    }
 }

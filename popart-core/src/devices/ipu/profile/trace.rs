@@ -1,5 +1,8 @@
 //! The timeline in Chrome's trace event format.
 
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
 use serde_json::{Value, json};
 
 use super::{Profile, VERSION};
@@ -7,56 +10,83 @@ use super::{Profile, VERSION};
 /// The threads of a chip's process.
 const TRACKS: [&str; 5] = ["ops", "phases", "IO tiles", "loops", "pipeline stages"];
 
+/// Its times are whole nanoseconds. Perfetto rounds a start and a duration separately, so finer ones would overlap.
+struct Span {
+    name: String,
+    start: u64,
+    end: u64,
+    args: Value,
+}
+
 impl Profile {
     /// The timeline as a Chrome trace, which [Perfetto](https://ui.perfetto.dev) opens. Each chip is a process.
     pub fn to_chrome_trace(&self) -> String {
-        let time = |cycles: u64| self.machine.microseconds(cycles);
-        let span = |name: &str, ipu: usize, track: usize, start: u64, cycles: u64, args: Value| {
-            let (ts, dur) = (time(start), time(cycles));
-            json!({ "ph": "X", "name": name, "pid": ipu, "tid": track, "ts": ts, "dur": dur, "args": args })
+        let nanoseconds = |cycles: u64| (cycles as f64 / self.machine.gigahertz).round() as u64;
+        let mut tracks = BTreeMap::<_, Vec<_>>::new();
+        let mut add = |name: String, ipu: usize, track: usize, start: u64, cycles: u64, args: Value| {
+            let [start, end] = [start, start.saturating_add(cycles)].map(nanoseconds);
+            tracks.entry((ipu, track)).or_default().push(Span { name, start, end, args });
         };
-        let mut events = Vec::new();
-        for ipu in 0..self.machine.ipus {
-            events.push(
-                json!({ "ph": "M", "name": "process_name", "pid": ipu, "args": { "name": format!("IPU {ipu}") } }),
-            );
-            for (track, name) in TRACKS.into_iter().enumerate() {
-                events.push(
-                    json!({ "ph": "M", "name": "thread_name", "pid": ipu, "tid": track, "args": { "name": name } }),
-                );
-            }
-        }
+        let process =
+            |ipu| json!({ "ph": "M", "name": "process_name", "pid": ipu, "args": { "name": format!("IPU {ipu}") } });
+        let mut events = Vec::from_iter((0..self.machine.ipus).map(process));
         for step in self.steps.iter().filter(|step| step.runs > 0) {
             let (op, mut start) = (&self.ops[step.op], step.start);
             let args =
                 json!({ "step": step.name, "source": op.source, "cycles": step.cycles.total, "tiles": step.tiles });
-            events.push(span(
-                &op.label(),
-                step.ipu,
-                if step.on_io_tiles { 2 } else { 0 },
-                start,
-                step.cycles.total,
-                args,
-            ));
+            add(op.label(), step.ipu, if step.on_io_tiles { 2 } else { 0 }, start, step.cycles.total, args);
             if !step.on_io_tiles {
-                let memory = json!({ "bytes": step.max_tile_bytes });
-                events.push(
-                    json!({ "ph": "C", "name": "fullest tile", "pid": step.ipu, "ts": time(start), "args": memory }),
-                );
+                let (ts, memory) = (microseconds(nanoseconds(start)), json!({ "bytes": step.max_tile_bytes }));
+                events.push(json!({ "ph": "C", "name": "fullest tile", "pid": step.ipu, "ts": ts, "args": memory }));
                 for (name, cycles) in step.cycles.parts().into_iter().filter(|&(_, cycles)| cycles > 0) {
-                    events.push(span(name, step.ipu, 1, start, cycles, json!({ "cycles": cycles })));
+                    add(name.into(), step.ipu, 1, start, cycles, json!({ "cycles": cycles }));
                     start = start.saturating_add(cycles);
                 }
             }
         }
         for repeat in &self.loops {
             let name = format!("{} rounds, of which the first is shown", repeat.rounds);
-            events.push(span(&name, 0, 3, repeat.start, repeat.end.saturating_sub(repeat.start), json!({})));
+            add(name, 0, 3, repeat.start, repeat.end.saturating_sub(repeat.start), json!({}));
         }
         for run in &self.stages {
             let (name, args) = (format!("stage {}", run.stage), json!({ "micro-batch": run.micro_batch }));
-            events.push(span(&name, run.ipu, 4, run.start, run.end - run.start, args));
+            add(name, run.ipu, 4, run.start, run.end - run.start, args);
+        }
+        for ((ipu, track), spans) in tracks {
+            for (lane, spans) in lanes(spans).into_iter().enumerate() {
+                let (tid, args) = (track + lane * TRACKS.len(), json!({ "name": TRACKS[track] }));
+                events.push(json!({ "ph": "M", "name": "thread_name", "pid": ipu, "tid": tid, "args": args }));
+                events.extend(spans.into_iter().map(|Span { name, start, end, args }| {
+                    let (ts, dur) = (microseconds(start), microseconds(end.saturating_sub(start)));
+                    json!({ "ph": "X", "name": name, "pid": ipu, "tid": tid, "ts": ts, "dur": dur, "args": args })
+                }));
+            }
         }
         json!({ "traceEvents": events, "displayTimeUnit": "ns", "otherData": { "version": VERSION } }).to_string()
     }
+}
+
+fn microseconds(nanoseconds: u64) -> f64 {
+    nanoseconds as f64 / 1e3
+}
+
+/// Divides a track into threads whose spans nest, outer ones first, because Perfetto drops a span that crosses another.
+/// Loops on several chips may cross, and so may the steps of a condition's two branches.
+fn lanes(mut spans: Vec<Span>) -> Vec<Vec<Span>> {
+    spans.sort_by_key(|span| (span.start, Reverse(span.end)));
+    // Each lane's spans, and the ends of those that are still open.
+    let mut lanes = Vec::<(Vec<Span>, Vec<u64>)>::new();
+    for span in spans {
+        let fitting = lanes.iter_mut().position(|(_, open)| {
+            open.retain(|&end| end > span.start);
+            open.last().is_none_or(|&end| span.end <= end)
+        });
+        let (placed, open) = match fitting {
+            Some(lane) => &mut lanes[lane],
+            None => lanes.push_mut(Default::default()),
+        };
+        open.push(span.end);
+        placed.push(span);
+    }
+    lanes.into_iter().map(|(placed, _)| placed).collect()
 }
