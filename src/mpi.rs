@@ -1,13 +1,15 @@
 //! Replicas across machines, one for each rank of an MPI job.
 
 use std::cell::OnceCell;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::thread::{self, ThreadId};
 
 use mpi::Threading;
-use mpi::environment::Universe;
+use mpi::attribute::CommAttribute;
+use mpi::environment::{self, Universe};
 use mpi::request::WaitGuard;
 use mpi::topology::SimpleCommunicator;
-use mpi::traits::{Communicator, Destination, Equivalence, Source};
+use mpi::traits::{AnyCommunicator, Communicator, Destination, Equivalence, Source};
 use popart_core::replicas::{Transport, out_of_step};
 
 use crate::{Error, Replicas, Result};
@@ -17,69 +19,109 @@ const PIECE_BYTES: usize = 1 << 30;
 
 /// A replica for each rank of the job that `mpirun` started, for [`SessionOptions::replicas`](crate::SessionOptions::replicas).
 ///
-/// The first call initialises MPI, and the process leaves the job when the thread that made that call ends. A rank that
-/// then still needs this one gets an error.
+/// Every rank must call it. The replicas talk on a duplicate of the world communicator, apart from the program's own
+/// messages.
+///
+/// A program that has initialised MPI also finalises it. Otherwise the first call initialises MPI, and finalises it
+/// when the thread that made that call ends. Either way, a rank that then still needs this one gets an error.
 pub fn replicas() -> Result<Replicas> {
     static REPLICAS: OnceLock<Result<Replicas>> = OnceLock::new();
     REPLICAS.get_or_init(join).clone()
 }
 
 fn join() -> Result<Replicas> {
-    thread_local!(static MEMBERSHIP: OnceCell<Membership> = const { OnceCell::new() });
+    thread_local!(static UNIVERSE: OnceCell<Universe> = const { OnceCell::new() });
 
-    let Some((universe, threading)) = mpi::initialize_with_threading(Threading::Serialized) else {
-        return Err(Error::new("something else in this process has initialised MPI"));
-    };
-    if threading < Threading::Serialized {
-        return Err(Error::new("this MPI library can't be called from several threads"));
+    if environment::is_finalized() {
+        return Err(finalised());
     }
-    let (world, transport) = (universe.world(), Arc::new(World { is_open: Mutex::new(true) }));
-    let [count, rank, on_host] = [world.size(), world.rank(), world.split_shared(0).size()].map(|it| it as usize);
+    if let Some((universe, _)) = mpi::initialize_with_threading(Threading::Serialized) {
+        UNIVERSE.with(|cell| _ = cell.set(universe));
+    }
+    let own = &*Box::leak(Box::new(SimpleCommunicator::world().duplicate()));
+    SimpleCommunicator::world().set_attr(Duplicate(own));
+
+    let is_shared = environment::threading_support() >= Threading::Serialized;
+    let access = if is_shared { Access::AnyThread } else { Access::Only(thread::current().id()) };
+    let transport = Arc::new(Ranks(Mutex::new(access)));
+    let [count, rank, on_host] = [own.size(), own.rank(), own.split_shared(0).size()].map(|it| it as usize);
     let replicas = Replicas::in_processes(count, rank, on_host, transport.clone());
-    MEMBERSHIP
-        .with(|cell| _ = cell.set(Membership { universe: Some(universe), replicas: replicas.clone(), transport }));
+    SimpleCommunicator::self_comm().set_attr(Membership { own, replicas: replicas.clone(), transport });
     Ok(replicas)
 }
 
-/// Keeps this process in the job.
-struct Membership {
-    universe: Option<Universe>,
-    replicas: Replicas,
-    transport: Arc<World>,
+fn finalised() -> Error {
+    Error::new("MPI has been finalised, by the program or at the end of the thread that first called `mpi::replicas`")
 }
+
+/// The replicas' communicator. Its handle isn't `Send`, so threads find it as an attribute of the world's.
+#[derive(Clone)]
+struct Duplicate(&'static SimpleCommunicator);
+
+impl CommAttribute for Duplicate {}
+
+/// An attribute of `MPI_COMM_SELF`, which `MPI_Finalize` drops before it does anything else, whoever calls it.
+#[derive(Clone)]
+struct Membership {
+    own: &'static SimpleCommunicator,
+    replicas: Replicas,
+    transport: Arc<Ranks>,
+}
+
+impl CommAttribute for Membership {}
 
 impl Drop for Membership {
     fn drop(&mut self) {
-        // Finalising waits for every rank. Ending without it makes `mpirun` end the others.
-        if !self.replicas.leave() {
-            std::mem::forget(self.universe.take());
-        }
-        *self.transport.is_open.lock().unwrap_or_else(PoisonError::into_inner) = false;
+        // A `Universe` frees the attributes' keys just before it finalises.
+        SimpleCommunicator::world().set_attr(Duplicate(self.own));
+        *self.transport.lock() = Access::AnyThread;
+        // Finalising waits for every rank. Until they all leave, each thing that one asks of this rank is an error.
+        while !self.replicas.leave() {}
+        *self.transport.lock() = Access::Finalised;
     }
 }
 
-struct World {
-    /// Its lock keeps threads from calling MPI at once.
-    is_open: Mutex<bool>,
+/// Who may call MPI.
+enum Access {
+    AnyThread,
+    Only(ThreadId),
+    Finalised,
 }
 
-impl Transport for World {
+/// Its lock keeps threads from calling MPI at once.
+struct Ranks(Mutex<Access>);
+
+impl Ranks {
+    fn lock(&self) -> MutexGuard<'_, Access> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Transport for Ranks {
     fn exchange(&self, tag: u16, outgoing: &[(usize, &[u8])], incoming: &mut [(usize, &mut [u8])]) -> Result<()> {
-        let is_open = self.is_open.lock().unwrap_or_else(PoisonError::into_inner);
-        if !*is_open {
-            return Err(Error::new("this process left the job when the thread that called `mpi::replicas` ended"));
+        let access = self.lock();
+        match *access {
+            Access::Finalised => return Err(finalised()),
+            Access::Only(thread) if thread != thread::current().id() => {
+                return Err(Error::new(
+                    "MPI was initialised for one thread: use the session on the thread that first called \
+                     `mpi::replicas`, or initialise MPI with `Threading::Serialized`",
+                ));
+            }
+            _ => (),
         }
         let (world, tag) = (SimpleCommunicator::world(), i32::from(tag));
+        let Duplicate(own) = world.get_attr().expect("it is set before there is a transport");
         mpi::request::scope(|scope| {
             let mut sends = Vec::new();
             for (to, bytes) in outgoing {
-                let to = world.process_at_rank(*to as i32);
+                let to = own.process_at_rank(*to as i32);
                 let send = |piece| WaitGuard::from(to.immediate_send_with_tag(scope, piece, tag));
                 sends.extend(bytes.chunks(PIECE_BYTES).map(send));
             }
             for (from, room) in incoming {
                 for piece in room.chunks_mut(PIECE_BYTES) {
-                    let (message, status) = world.process_at_rank(*from as i32).matched_probe();
+                    let (message, status) = own.process_at_rank(*from as i32).matched_probe();
                     if status.tag() != tag || status.count(u8::equivalent_datatype()) as usize != piece.len() {
                         end_job(&out_of_step(*from));
                     }

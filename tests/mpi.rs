@@ -1,9 +1,12 @@
 //! Replicas as MPI ranks. Each test starts itself again under `mpirun`, and its body then runs on every rank.
 
-use std::env;
 use std::path::Path;
 use std::process::Command;
+use std::{env, thread};
 
+use mpi::topology::SimpleCommunicator;
+use mpi::traits::{Communicator, CommunicatorCollectives, Destination, Source};
+use mpi::{Threading, environment};
 use popart::ops::{all_gather, all_reduce, host_load, host_store, replica_index};
 use popart::prelude::*;
 use popart::{Model, Result};
@@ -20,28 +23,59 @@ const CASES: &[Case] = &[
     ("ranks_share_their_hosts_cores", 2, ranks_share_their_hosts_cores, &[]),
     ("differences_are_errors", 2, differences_are_errors, &[]),
     ("a_failed_run_ends_the_job", 2, a_failed_run_ends_the_job, &["error on rank 1", "cross_entropy"]),
-    ("a_rank_gives_up", 2, a_rank_gives_up, &["no data"]),
+    ("a_rank_gives_up", 2, a_rank_gives_up, &["no data", "rank 1 has left the job"]),
+    ("a_rank_panics", 3, a_rank_panics, &["no data", "rank 1 has left the job"]),
     ("ranks_take_other_branches", 2, ranks_take_other_branches, &["must take the same branches"]),
+    ("the_programs_messages_stay_apart", 2, the_programs_messages_stay_apart, &[]),
+    ("a_session_moves_to_another_thread", 2, a_session_moves_to_another_thread, &[]),
 ];
+
+/// Each case runs in a program that leaves MPI to popart, and in one that initialises it in each of these ways.
+const STARTS: [(&str, Option<Threading>); 3] =
+    [("by popart", None), ("single", Some(Threading::Single)), ("multiple", Some(Threading::Multiple))];
 
 fn main() -> Result<()> {
     if let Some(folder) = env::var_os(FOLDER) {
-        let (_, _, body, _) = CASES.iter().find(|case| env::args().any(|it| it == case.0)).expect("a test is named");
-        return body(popart::mpi::replicas()?.local().start, folder.as_ref());
+        return be_a_rank(folder.as_ref());
     }
     for (name, ranks, _, fragments) in CASES {
-        let folder = tempfile::tempdir()?;
-        let mut mpirun = Command::new("mpirun");
-        mpirun
-            .args(["--oversubscribe", "--bind-to", "none", "--timeout", "120", "-n", &ranks.to_string()])
-            .arg(env::current_exe()?)
-            .arg(name);
-        let output = mpirun.env(FOLDER, folder.path()).output()?;
-        let text = String::from_utf8_lossy(&output.stderr);
-        assert_eq!(output.status.code(), Some(i32::from(!fragments.is_empty())), "{name}: {text}");
-        assert!(fragments.iter().all(|fragment| text.contains(fragment)), "{name}: {text}");
-        println!("test {name} ... ok");
+        for (start, _) in STARTS {
+            let folder = tempfile::tempdir()?;
+            let mut mpirun = Command::new("mpirun");
+            mpirun
+                .args(["--oversubscribe", "--bind-to", "none", "--timeout", "120", "-n", &ranks.to_string()])
+                .arg(env::current_exe()?)
+                .args([name, start]);
+            let output = mpirun.env(FOLDER, folder.path()).output()?;
+            let text = String::from_utf8_lossy(&output.stderr);
+            assert_eq!(output.status.code(), Some(i32::from(!fragments.is_empty())), "{name}, {start}: {text}");
+            assert!(fragments.iter().all(|fragment| text.contains(fragment)), "{name}, {start}: {text}");
+            println!("test {name}, {start} ... ok");
+        }
     }
+    Ok(())
+}
+
+fn be_a_rank(folder: &Path) -> Result<()> {
+    let is_named = |name| env::args().any(|it| it == name);
+    let (_, _, body, _) = CASES.iter().find(|case| is_named(case.0)).expect("a test is named");
+    let (_, threading) = STARTS.into_iter().find(|start| is_named(start.0)).expect("a start is named");
+    let Some(threading) = threading else { return body(popart::mpi::replicas()?.local().start, folder) };
+
+    let (universe, _) = mpi::initialize_with_threading(threading).unwrap();
+    if threading == Threading::Multiple {
+        // This thread's end must not finalise MPI.
+        thread::spawn(popart::mpi::replicas).join().unwrap()?;
+    }
+    let rank = universe.world().rank() as usize;
+    assert_eq!(popart::mpi::replicas()?.local(), rank..rank + 1);
+    // `mpirun` ends the other ranks when one fails, which may be before they return from `main`.
+    body(rank, folder).inspect_err(|error| eprintln!("{error}"))?;
+    let mut session = training(5, |_| ())?;
+    assert!(!environment::is_finalized());
+    universe.world().barrier();
+    drop(universe);
+    assert!(session.step(batch(12)).unwrap_err().to_string().contains("MPI has been finalised"));
     Ok(())
 }
 
@@ -121,7 +155,7 @@ fn streams_and_groups(rank: usize, _: &Path) -> Result<()> {
 }
 
 fn ranks_share_their_hosts_cores(_: usize, _: &Path) -> Result<()> {
-    let share = (std::thread::available_parallelism()?.get() / 2).max(1);
+    let share = (thread::available_parallelism()?.get() / 2).max(1);
     assert!(format!("{:?}", training(5, |_| ())?).contains(&format!("threads: Some({share})")));
     Ok(())
 }
@@ -162,6 +196,49 @@ fn a_rank_gives_up(rank: usize, _: &Path) -> Result<()> {
     if rank == 1 { Err(popart::Error::new("no data")) } else { session.step(batch(4)).map(drop) }
 }
 
+fn a_rank_panics(rank: usize, _: &Path) -> Result<()> {
+    let mut session = training(5, |_| ())?;
+    assert!(rank != 1, "no data");
+    // The rank answers for as long as the others ask.
+    session.step(batch(6)).unwrap_err();
+    session.step(batch(6)).map(drop)
+}
+
 fn ranks_take_other_branches(_: usize, _: &Path) -> Result<()> {
     inference(branching::model(), |_| ())?.call::<Array1<f32>>(Array1::<f32>::ones(4)).map(drop)
+}
+
+/// While they train, rank 0 has a message on its way and waits for one from anybody.
+fn the_programs_messages_stay_apart(rank: usize, _: &Path) -> Result<()> {
+    let world = SimpleCommunicator::world();
+    let other = world.process_at_rank(1 - rank as i32);
+    let train = || -> Result<()> {
+        let (mut ranks, mut threads) = (training(5, |_| ())?, training(5, |it| it.replicas = Replicas::new(2))?);
+        assert_eq!(ranks.step(batch(4))?, threads.step(batch(4))?);
+        Ok(())
+    };
+    if rank == 0 {
+        let awaited = world.any_process().immediate_receive::<u64>();
+        mpi::request::scope(|scope| {
+            let _sent = mpi::request::WaitGuard::from(other.immediate_send(scope, &17u64));
+            train()
+        })?;
+        assert_eq!(awaited.get().0, 23);
+    } else {
+        train()?;
+        assert_eq!(other.receive::<u64>().0, 17);
+        other.send(&23u64);
+    }
+    Ok(())
+}
+
+fn a_session_moves_to_another_thread(_: usize, _: &Path) -> Result<()> {
+    let mut session = inference(gathering::model(), |_| ())?;
+    let sums = thread::spawn(move || session.call::<Array1<f32>>(array![1f32, 2.])).join().unwrap();
+    if environment::threading_support() == Threading::Single {
+        assert!(sums.unwrap_err().to_string().contains("Threading::Serialized"));
+    } else {
+        assert_eq!(sums?, array![3., 3.]);
+    }
+    Ok(())
 }
