@@ -1,36 +1,66 @@
-//! Fetches published models from Hugging Face, or from the mirror that `HF_ENDPOINT` names.
+//! Fetches published models from Hugging Face, into the cache that Python's `huggingface_hub` uses.
 //!
-//! It makes plain requests, because the `hf-hub` crate's blocking client needs headers on ranged replies that mirrors drop.
+//! It makes plain requests. The `hf-hub` crate needs headers on ranged replies that mirrors drop, and builds an async
+//! runtime and a Xet client.
 
-use std::path::{Path, PathBuf};
-use std::{env, fs, io};
+mod cache;
+mod checksum;
+mod remote;
+mod settings;
+#[cfg(test)]
+mod tests;
 
-use anyhow::{Context, Result};
-use indicatif::{ProgressBar, ProgressStyle};
-use tempfile::NamedTempFile;
-use ureq::tls::{RootCerts, TlsConfig};
+use std::env;
+use std::path::PathBuf;
 
-/// A folder in the user's cache that has these files of a repository. Each is downloaded once.
+use anyhow::{Context, Result, ensure};
+use cache::Cache;
+pub use checksum::sha256;
+use remote::Remote;
+use settings::Settings;
+
+/// A folder in the cache that has these files of a repository, all from the last commit of its main branch.
+///
+/// If the hub doesn't give them, it is the folder of an earlier call.
 pub fn fetch(repository: &str, files: &[&str]) -> Result<PathBuf> {
-    let folder = dirs::cache_dir().context("there is no folder for caches")?.join("popart").join(repository);
-    let endpoint = env::var("HF_ENDPOINT").unwrap_or_else(|_| "https://huggingface.co".into());
-    for file in files.iter().filter(|file| !folder.join(file).exists()) {
-        let url = format!("{}/{repository}/resolve/main/{file}", endpoint.trim_end_matches('/'));
-        download(&url, &folder.join(file)).with_context(|| format!("fetching {file} of {repository}"))?;
-    }
-    Ok(folder)
+    fetch_with(&Settings::read(&|name| env::var(name))?, repository, files)
 }
 
-/// The file appears only when it is whole.
-fn download(url: &str, path: &Path) -> Result<()> {
-    let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build();
-    let body = ureq::Agent::config_builder().tls_config(tls).build().new_agent().get(url).call()?.into_body();
-    let bytes = body.content_length().unwrap_or(0);
-    let bar = ProgressBar::new(bytes).with_style(ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes}")?);
-    let folder = path.with_file_name("");
-    fs::create_dir_all(&folder)?;
-    let mut file = NamedTempFile::new_in(folder)?;
-    io::copy(&mut bar.wrap_read(body.into_reader()), &mut file)?;
-    file.persist(path)?;
-    Ok(())
+fn fetch_with(settings: &Settings, repository: &str, files: &[&str]) -> Result<PathBuf> {
+    let cache = Cache::new(&settings.cache, repository);
+    let cached = cache.main().filter(|folder| files.iter().all(|file| folder.join(file).is_file()));
+    if let Some(variable) = settings.offline {
+        let (files, root) = (files.join(", "), settings.cache.display());
+        return cached.with_context(|| format!("{variable} is set, and {root} doesn't have {files} of {repository}"));
+    }
+    // With a copy at hand, nobody should wait for a hub that is down.
+    let remote = Remote::new(settings, repository, if cached.is_some() { 0 } else { 3 });
+    match (update(&remote, &cache, files).with_context(|| format!("fetching {repository}")), cached) {
+        (Err(error), Some(folder)) => {
+            eprintln!("Using the cached copy after an error in {error:#}");
+            Ok(folder)
+        }
+        (outcome, _) => outcome,
+    }
+}
+
+fn update(remote: &Remote, cache: &Cache, files: &[&str]) -> Result<PathBuf> {
+    let describe = |&file| remote.describe(file).with_context(|| file.to_owned());
+    let entries: Vec<_> = files.iter().map(describe).collect::<Result<_>>()?;
+    let commit = &entries.first().context("no file is named")?.commit;
+    ensure!(entries.iter().all(|entry| entry.commit == *commit), "it changed in the meantime; try again");
+    for entry in &entries {
+        cache.add(entry, |file| remote.download(entry, file)).with_context(|| entry.name.clone())?;
+    }
+    // This comes last, so that the earlier snapshot serves until the new one is whole.
+    cache.set_main(commit)
+}
+
+/// What the hub says of a file.
+struct Entry {
+    /// Its path in the repository.
+    name: String,
+    commit: String,
+    checksum: checksum::Checksum,
+    size: Option<u64>,
 }
