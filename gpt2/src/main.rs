@@ -2,6 +2,7 @@
 
 mod generate;
 mod model;
+mod output;
 mod pretrained;
 mod train;
 

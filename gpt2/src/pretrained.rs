@@ -1,6 +1,7 @@
 //! A model's folder, as Hugging Face lays it out.
 
 use std::fs;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Error, Result, ensure};
@@ -13,6 +14,8 @@ const DEFAULT_MODEL: &str = "distilbert/distilgpt2";
 const CONFIG: &str = "config.json";
 const TOKENIZER: &str = "tokenizer.json";
 const WEIGHTS: &str = "model.safetensors";
+/// The files that show a folder to hold a model.
+pub const FILES: [&str; 4] = [WEIGHTS, "model.safetensors.index.json", CONFIG, TOKENIZER];
 
 /// What the model needs of `config.json`.
 #[derive(Clone, Deserialize)]
@@ -53,8 +56,8 @@ impl Default for Config {
 }
 
 impl Config {
-    fn read(path: &Path) -> Result<Self> {
-        let fields: Value = serde_json::from_slice(&fs::read(path)?)?;
+    fn parse(json: &[u8]) -> Result<Self> {
+        let fields: Value = serde_json::from_slice(json)?;
         let assumed = [
             ("model_type", json!("gpt2")),
             ("activation_function", json!("gelu_new")),
@@ -73,8 +76,8 @@ impl Config {
 }
 
 /// It neither cuts nor pads a text, whatever it was last set to do.
-fn read_tokenizer(path: &Path) -> tokenizers::Result<Tokenizer> {
-    let mut tokenizer = Tokenizer::from_file(path)?;
+fn parse_tokenizer(json: &[u8]) -> tokenizers::Result<Tokenizer> {
+    let mut tokenizer = Tokenizer::from_bytes(json)?;
     tokenizer.with_padding(None).with_truncation(None)?;
     Ok(tokenizer)
 }
@@ -83,18 +86,30 @@ pub struct Pretrained {
     folder: PathBuf,
     pub config: Config,
     tokenizer: Tokenizer,
+    /// The files that these two came from, which a tuned model gets too.
+    config_json: Vec<u8>,
+    tokenizer_json: Vec<u8>,
 }
 
 impl Pretrained {
     /// The model in a folder, or else the default one.
     pub fn open(folder: Option<PathBuf>) -> Result<Self> {
         let folder = folder.map_or_else(|| hub::fetch(DEFAULT_MODEL, &[CONFIG, TOKENIZER, WEIGHTS]), Ok)?;
-        let (config, tokenizer) = (folder.join(CONFIG), folder.join(TOKENIZER));
-        Ok(Self {
-            config: Config::read(&config).context(config.display().to_string())?,
-            tokenizer: read_tokenizer(&tokenizer).map_err(Error::msg).context(tokenizer.display().to_string())?,
-            folder,
-        })
+        let path = |name| folder.join(name).display().to_string();
+        let read = |name| fs::read(folder.join(name)).context(path(name));
+        let (config_json, tokenizer_json) = (read(CONFIG)?, read(TOKENIZER)?);
+        let config = Config::parse(&config_json).context(path(CONFIG))?;
+        let tokenizer = parse_tokenizer(&tokenizer_json).map_err(Error::msg).context(path(TOKENIZER))?;
+        Ok(Self { folder, config, tokenizer, config_json, tokenizer_json })
+    }
+
+    /// A hash of the configuration, the tokenizer and the weights, wherever they lie.
+    pub fn sha256(&self) -> Result<String> {
+        let mut hashes = hub::sha256(self.config_json.chain(&*self.tokenizer_json))?;
+        for (name, data) in &self.weights().read()? {
+            hashes += &hub::sha256(name.as_bytes().chain(data.bytes()))?;
+        }
+        Ok(hub::sha256(hashes.as_bytes())?)
     }
 
     /// The weights, without the masks and the copy of the embeddings that some files have.
@@ -105,11 +120,12 @@ impl Pretrained {
 
     /// Makes `folder` this model with a session's weights.
     pub fn save(&self, session: &mut Session, folder: &Path) -> Result<()> {
-        session.save_weights(folder.join(WEIGHTS))?;
-        for name in [CONFIG, TOKENIZER] {
-            fs::write(folder.join(name), fs::read(self.folder.join(name))?)?;
+        for (name, json) in [(CONFIG, &self.config_json), (TOKENIZER, &self.tokenizer_json)] {
+            let (partial, path) = (folder.join(format!(".{name}.partial")), folder.join(name));
+            fs::write(&partial, json).and_then(|()| fs::rename(partial, &path)).context(path.display().to_string())?;
         }
-        Ok(())
+        // They come last, so a folder that has weights has the rest.
+        Ok(session.save_weights(folder.join(WEIGHTS))?)
     }
 
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {

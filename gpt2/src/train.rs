@@ -9,6 +9,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use popart::prelude::*;
 
 use crate::model::loss;
+use crate::output::{Output, Run};
 use crate::pretrained::Pretrained;
 
 #[derive(clap::Args)]
@@ -33,19 +34,33 @@ pub struct Train {
     /// The rate that a warm-up rises to, and that a cosine then falls from
     #[arg(long, value_name = "RATE", default_value_t = 1e-4)]
     learning_rate: f64,
+    /// Go on from the folder's checkpoint even if it is from another text, model or settings
+    #[arg(long)]
+    force_resume: bool,
 }
 
 impl Train {
     pub fn run(&self, pretrained: &Pretrained) -> Result<()> {
         let text = fs::read_to_string(&self.file).context(self.file.display().to_string())?;
+        // An editor's byte order mark and line endings are no part of what is to be learnt.
+        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
         let tokens = pretrained.encode(&text)?;
         ensure!(tokens.len() > 1, "{}: there must be two tokens or more to learn from", self.file.display());
         let named_after_file = || format!("{}-gpt2", self.file.file_stem().unwrap_or_default().display()).into();
-        let output = self.output.clone().unwrap_or_else(named_after_file);
-        let (checkpoint, steps) = (output.join("checkpoint.safetensors"), self.steps.get());
-        fs::create_dir_all(&output).context(output.display().to_string())?;
+        let folder = self.output.clone().unwrap_or_else(named_after_file);
+        let run = Run {
+            file: self.file.display().to_string(),
+            text_sha256: hub::sha256(text.as_bytes())?,
+            model_sha256: pretrained.sha256()?,
+            batch: self.batch.get(),
+            length: self.length.get(),
+            learning_rate: self.learning_rate.to_string(),
+        };
+        let mut output = Output::open(&folder, &run, self.force_resume).context(folder.display().to_string())?;
+        let (checkpoint, steps) = (output.checkpoint.clone(), self.steps.get());
         let mut training = self.session(pretrained, &checkpoint)?;
-        match steps.saturating_sub(training.step_count()) {
+        output.record(&run).context(folder.display().to_string())?;
+        match steps - training.step_count() {
             0 => eprintln!("No steps are left: raise --steps to go on, or choose another --output to start again"),
             left => eprintln!("Training for {left} steps on {} tokens", tokens.len()),
         }
@@ -64,8 +79,8 @@ impl Train {
             }
         }
         bar.finish_and_clear();
-        pretrained.save(&mut training, &output)?;
-        eprintln!("The tuned model is in {0}; generate with --model {0}", output.display());
+        pretrained.save(&mut training, &folder)?;
+        eprintln!("The tuned model is in {0}; generate with --model {0}", folder.display());
         Ok(())
     }
 
@@ -81,7 +96,12 @@ impl Train {
         if checkpoint.exists() {
             training.load_checkpoint(checkpoint)?;
             training.set_hyperparameter("learning_rate", self.learning_rate)?;
-            eprintln!("Resuming from step {} in {}", training.step_count(), checkpoint.display());
+            let (step, path) = (training.step_count(), checkpoint.display());
+            ensure!(
+                step <= steps,
+                "{path} is at step {step}, past --steps {steps}: raise it, or choose another --output"
+            );
+            eprintln!("Resuming from step {step} in {path}");
         } else {
             training.load_weights(pretrained.weights())?;
         }
