@@ -1,5 +1,7 @@
 //! MiniLM from its ONNX file, as a function from sentences to vectors.
 
+pub mod output;
+
 use std::path::PathBuf;
 use std::process::ExitCode;
 

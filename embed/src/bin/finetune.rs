@@ -8,6 +8,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Parser;
+use embed::output::{LABELS, MODEL, Output, SAMPLE};
 use embed::{Pretrained, embeddings, finish};
 use popart::ndarray::Axis;
 use popart::prelude::*;
@@ -35,9 +36,9 @@ graph! {
 struct Arguments {
     /// A file whose lines are a label, a tab and a sentence
     file: PathBuf,
-    /// The folder for model.onnx, labels.txt and sample.safetensors
-    #[arg(long, value_name = "DIR", default_value = "tuned")]
-    output: PathBuf,
+    /// The folder for model.onnx, labels.txt and sample.safetensors [default: tuned, unless that has them]
+    #[arg(long, value_name = "DIR")]
+    output: Option<PathBuf>,
     /// Train only the head and these layers, such as 4,5, or with no list only the head [default: train everything]
     #[arg(long, value_name = "LIST", value_delimiter = ',', num_args = 0..=1)]
     layers: Option<Vec<usize>>,
@@ -57,7 +58,9 @@ struct Arguments {
 
 /// Each line's label and sentence.
 fn examples(text: &str) -> Result<Vec<(&str, &str)>> {
-    let lines = text.trim_start_matches('\u{feff}').lines().zip(1..).filter(|(line, _)| !line.trim().is_empty());
+    // Files that were joined have a byte order mark at the start of each.
+    let lines = text.lines().map(|line| line.trim_start_matches('\u{feff}'));
+    let lines = lines.zip(1..).filter(|(line, _)| !line.trim().is_empty());
     let example = |(line, number)| match Vec::from_iter(str::trim_end(line).split('\t').map(str::trim))[..] {
         [label, sentence] if !label.is_empty() => Ok((label, sentence)),
         _ => bail!("line {number} must be a label, one tab and a sentence"),
@@ -93,9 +96,9 @@ fn run(Arguments { file, output, layers, steps, batch, tokens, model }: Argument
         bail!("{}: only one line has the label '{label}'; remove it if it is a heading", file.display());
     }
     let labels = Array1::from_iter(labels.iter().map(|label| classes.partition_point(|class| class < label) as i64));
-    fs::create_dir_all(&output).context(output.display().to_string())?;
 
     let pretrained = Pretrained::open(model, tokens.into())?;
+    let output = Output::open(output, &[&file, &pretrained.path])?;
     let (body, [ids, mask]) = (onnx::load(&pretrained.path)?, pretrained.encode(sentences)?);
     let optimizer = optimizer(&pretrained.path, layers.as_deref())?;
     let mut training = TrainingSession::new(loss::model(&body, classes.len()), optimizer, &Device::cpu())?;
@@ -112,14 +115,18 @@ fn run(Arguments { file, output, layers, steps, batch, tokens, model }: Argument
     session.write_weights(&training.read_weights()?)?;
     let padded = |rows: Array2<i64>| Array2::from_shape_fn((1, tokens.into()), |at| *rows.get(at).unwrap_or(&0));
     let [ids, mask] = [ids, mask].map(padded).map(TensorData::from);
-    session.export_onnx(output.join("model.onnx"), &[ids.info().clone(), mask.info().clone()])?;
-    fs::write(output.join("labels.txt"), classes.join("\n") + "\n")?;
-    println!("{}: it takes {}, and scores {classes:?}", output.join("model.onnx").display(), ids.info());
+    let infos = [ids.info().clone(), mask.info().clone()];
 
     // What another runtime should make of the first sentence.
     let scores: TensorData = session.call((&ids, &mask))?;
     let sample = Arrays::from_iter([("input_ids", ids), ("attention_mask", mask), ("output_0", scores)]);
-    Ok(sample.save(output.join("sample.safetensors"))?)
+    let path = output.write(|folder| {
+        session.export_onnx(folder.join(MODEL), &infos)?;
+        fs::write(folder.join(LABELS), classes.join("\n") + "\n")?;
+        Ok(sample.save(folder.join(SAMPLE))?)
+    })?;
+    println!("{}: it takes {}, and scores {classes:?}", path.display(), infos[0]);
+    Ok(())
 }
 
 fn main() -> ExitCode {
