@@ -2,6 +2,8 @@
 
 use smallvec::SmallVec;
 
+use crate::size::product;
+
 /// One axis of a [`Layout`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Axis {
@@ -39,7 +41,7 @@ impl Layout {
 
     /// How many elements there are.
     pub fn count(&self) -> usize {
-        self.axes.iter().fold(1, |count, axis| count.saturating_mul(axis.length))
+        product(self.axes.iter().map(|axis| axis.length))
     }
 
     /// Whether the elements are consecutive, in row-major order.

@@ -19,10 +19,13 @@ pub mod lines;
 pub mod map;
 pub mod matmul;
 pub mod memory;
+#[cfg(test)]
+mod misuse;
 mod number;
 pub mod random;
 pub mod reduce;
 mod scratch;
+mod size;
 #[cfg(test)]
 mod testing;
 mod threads;

@@ -9,6 +9,7 @@ use crate::function::{Function, Reduction};
 use crate::map::{Formula, Frame, Map, Source, Value};
 use crate::number::{with_reduction, with_working_type, working_type};
 use crate::scratch::{elements, elements_mut, room};
+use crate::size::product;
 use crate::threads::Disjoint;
 use crate::vector::{Vector, math, rows, vectorised};
 use crate::{DataType, Isa, Layout, Pool};
@@ -48,6 +49,7 @@ struct Fold {
 impl Reduce {
     /// Plans to reduce some axes of a value, taken to have `shape`. The formula must have no outputs and no block.
     pub fn new(reduction: Reduction, mut formula: Formula, value: Value, shape: &[usize], axes: &[usize]) -> Self {
+        assert_eq!(product(shape.iter().copied()), formula.length, "the shape has the wrong number of elements");
         let (isa, data_type) = (formula.isa, working_type(value.data_type()));
         let wide = formula.apply(Function::Cast(data_type), &[value]);
         formula.output_to_block(wide);
@@ -68,11 +70,16 @@ impl Reduce {
 
     /// The scratch space that [`Self::run`] needs.
     pub fn scratch_bytes(&self) -> usize {
-        if self.finish.is_some() { room::<u8>(self.parts * self.result_bytes()) } else { 0 }
+        if self.finish.is_some() { room::<u8>(self.sums_bytes()) } else { 0 }
     }
 
     fn result_bytes(&self) -> usize {
-        self.kept.count() * self.fold.data_type.size()
+        product([self.kept.count(), self.fold.data_type.size()])
+    }
+
+    /// The results of all parts.
+    fn sums_bytes(&self) -> usize {
+        product([self.parts, self.result_bytes()])
     }
 
     /// Computes the result from the formula's inputs.
@@ -89,7 +96,9 @@ impl Reduce {
     fn run_bound(&self, pool: &Pool, source: &crate::map::Bound<'_>, result: &mut [u8], scratch: &mut [u8]) {
         let (results, length, size) = (self.kept.count(), self.reduced.count(), self.fold.data_type.size());
         let groups = results.div_ceil(self.results_per_task);
-        let sums = Disjoint::new(if self.finish.is_some() { &mut *scratch } else { &mut *result });
+        let sums = if self.finish.is_some() { &mut *scratch } else { &mut *result };
+        assert!(sums.len() >= self.sums_bytes(), "the result or the scratch space is too short");
+        let sums = Disjoint::new(sums);
         pool.run(self.parts * groups, |task, _| {
             let (part, first) = (task / groups, task % groups * self.results_per_task);
             let count = self.results_per_task.min(results - first);
@@ -99,7 +108,7 @@ impl Reduce {
             source.with_frame(|frame| self.reduce_span(frame, first, span, sums));
         });
         if let Some(finish) = &self.finish {
-            let (total, others) = scratch[..self.parts * self.result_bytes()].split_at_mut(self.result_bytes());
+            let (total, others) = scratch[..self.sums_bytes()].split_at_mut(self.result_bytes());
             others.chunks(self.result_bytes().max(1)).for_each(|part| self.fold.each(total, part));
             finish.run(pool, total, result);
         }

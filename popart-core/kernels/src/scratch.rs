@@ -2,18 +2,20 @@
 
 use bytemuck::Pod;
 
+use crate::size::{TOO_LARGE, product};
+
 /// Bytes in a cache line. Scratch space starts on one, and so does each part of it.
 pub const LINE: usize = 64;
 
 /// The scratch bytes that [`take`] uses up for `count` elements.
 pub fn room<T>(count: usize) -> usize {
-    (count * size_of::<T>()).next_multiple_of(LINE)
+    product([count, size_of::<T>()]).next_multiple_of(LINE)
 }
 
 /// At least `count` `f32`s, as an odd number of cache lines, so that rows this far apart fall in different cache sets.
 pub fn odd_lines(count: usize) -> usize {
     const FLOATS: usize = LINE / size_of::<f32>();
-    (count.div_ceil(FLOATS) | 1) * FLOATS
+    (count.min(TOO_LARGE).div_ceil(FLOATS) | 1) * FLOATS
 }
 
 /// Splits `count` elements off the front of `scratch`.

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::size::{TOO_LARGE, product};
 use crate::{Window, WindowAxis};
 
 /// A window sliding over one channel of one image.
@@ -33,6 +34,13 @@ impl Axis {
 
     pub const fn new(window: WindowAxis, length: usize) -> Self {
         Self { window, length, positions: window.positions(length) }
+    }
+
+    /// Whether the distances between the input, its padding and the taps all fit in an `isize`.
+    pub fn is_addressable(&self) -> bool {
+        let WindowAxis { size, dilation, before, after, .. } = self.window;
+        let parts = [before.unsigned_abs(), after.unsigned_abs(), product([size, dilation])];
+        parts.into_iter().fold(self.length, usize::saturating_add) < TOO_LARGE
     }
 
     /// The element that a tap meets at a position. In the padding, it is outside `0..length`.

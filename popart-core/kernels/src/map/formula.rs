@@ -1,17 +1,24 @@
 //! Writing down what a map computes, and breaking it into steps.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
 use smallvec::SmallVec;
 
 use super::casts;
 use super::floats::Operation;
 use super::steps::{self, CHUNK, Step};
 use crate::function::Function;
+use crate::size::TOO_LARGE;
 use crate::{DataType, Isa, Layout};
 
 /// Elementwise functions of some inputs, and which of their values are written out.
-#[derive(Clone, Debug)]
+///
+/// It panics if it is given a [`Value`] of another formula.
+#[derive(Debug)]
 pub struct Formula {
-    pub(super) length: usize,
+    /// No other formula has this number, so none is a clone.
+    id: u64,
+    pub(crate) length: usize,
     pub(crate) isa: Isa,
     /// Each after those that it reads.
     pub(super) nodes: Vec<Node>,
@@ -24,6 +31,7 @@ pub struct Formula {
 /// A value in a [`Formula`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Value {
+    formula: u64,
     pub(super) node: usize,
     data_type: DataType,
 }
@@ -67,7 +75,10 @@ impl Formula {
 
     /// An empty formula whose values each have `length` elements.
     pub fn new(length: usize, isa: Isa) -> Self {
-        Self { length, isa, nodes: Vec::new(), outputs: Vec::new(), block_output: None, widened: Vec::new() }
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        assert!(length < TOO_LARGE, "a formula is too large");
+        let id = NEXT_ID.fetch_add(1, Relaxed);
+        Self { id, length, isa, nodes: Vec::new(), outputs: Vec::new(), block_output: None, widened: Vec::new() }
     }
 
     /// Adds the next input.
@@ -89,7 +100,7 @@ impl Formula {
 
     /// Applies a function. Panics if it doesn't take these types.
     pub fn apply(&mut self, function: Function, operands: &[Value]) -> Value {
-        let types: SmallVec<[_; 3]> = operands.iter().map(|operand| operand.data_type).collect();
+        let types: SmallVec<[_; 3]> = operands.iter().map(|&operand| self.own(operand).data_type).collect();
         let result = function.result(&types).unwrap_or_else(|| panic!("{function:?} doesn't take {types:?}"));
         match function {
             Function::Bitcast(data_type) => Value { data_type, ..operands[0] },
@@ -109,17 +120,23 @@ impl Formula {
 
     /// Adds the next output.
     pub fn output(&mut self, value: Value) {
-        self.outputs.push(value);
+        self.outputs.push(self.own(value));
     }
 
     /// Writes a value over the block, whose elements must be of the same size.
     pub fn output_to_block(&mut self, value: Value) {
-        self.block_output = Some(value);
+        self.block_output = Some(self.own(value));
     }
 
     /// A new value that equals `value`.
     pub(super) fn copy(&mut self, value: Value) -> Value {
         self.step(value.data_type, Work::Alone(steps::copy(value.data_type.size(), self.isa)), &[value])
+    }
+
+    /// Steps read a value as the type that it claims, which only its own formula's node is sure to have.
+    fn own(&self, value: Value) -> Value {
+        assert_eq!(value.formula, self.id, "a value belongs to another formula");
+        value
     }
 
     /// The value in the type that its functions are computed in.
@@ -151,6 +168,6 @@ impl Formula {
 
     fn push(&mut self, data_type: DataType, kind: Kind) -> Value {
         self.nodes.push(Node { size: data_type.size(), kind });
-        Value { node: self.nodes.len() - 1, data_type }
+        Value { formula: self.id, node: self.nodes.len() - 1, data_type }
     }
 }

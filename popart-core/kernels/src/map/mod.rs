@@ -18,6 +18,7 @@ mod steps;
 mod tests;
 
 use std::marker::PhantomData;
+use std::sync::OnceLock;
 
 use smallvec::SmallVec;
 
@@ -124,17 +125,22 @@ impl Bound<'_> {
 
     /// Lends `kernel` a hook that computes the elements of each [`Block`] that it is given.
     ///
-    /// The hook is for one kernel at a time, whose result is the formula's block.
+    /// The hook is for one kernel, whose result is the formula's block. It panics on a block of any other result.
     pub fn after(self, kernel: impl FnOnce(&(dyn Fn(Block<'_>) + Sync))) {
-        kernel(&|block| self.finish(block));
+        let result = OnceLock::new();
+        kernel(&|block| self.finish(block, &result));
     }
 
-    fn finish(&self, block: Block<'_>) {
+    /// `result` is the address of the result that the first block was a part of.
+    fn finish(&self, block: Block<'_>, result: &OnceLock<usize>) {
         let size = self.plan.block_size().expect("the formula has no block");
+        assert_eq!(block.element_size(), size, "the block's elements are of another size");
+        assert_eq!(block.result_address(), *result.get_or_init(|| block.result_address()), "a hook is for one kernel");
         self.with_frame(|frame| {
             frame.gap = block.gap();
             for (first, run) in block.runs() {
-                // SAFETY: one kernel's blocks don't overlap, and the run has this many elements.
+                // SAFETY: runs don't overlap, and these all count from one address in elements of one size, so no
+                // other has these numbers.
                 unsafe { frame.run(first, run.len() / size, run.as_mut_ptr()) };
             }
         });

@@ -68,6 +68,16 @@ impl<'a> Block<'a> {
         self.columns.clone()
     }
 
+    /// Where the whole result starts.
+    pub(crate) fn result_address(&self) -> usize {
+        self.result.addr()
+    }
+
+    /// Bytes per element.
+    pub(crate) fn element_size(&self) -> usize {
+        self.size
+    }
+
     /// The elements from the start of one run to the start of the next, if there are several.
     pub(crate) fn gap(&self) -> Option<usize> {
         (self.columns.len() < self.row_length).then_some(self.row_length)

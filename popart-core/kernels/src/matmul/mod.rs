@@ -24,6 +24,7 @@ pub use epilogue::{Block, Epilogue};
 pub use prepack::PackRight;
 pub use spec::{MatMulSpec, Operand};
 
+use crate::size::product;
 use crate::threads::Disjoint;
 use crate::vector::MAX_LANES;
 use crate::{DataType, Isa, Pool};
@@ -104,7 +105,8 @@ impl MatMul {
         epilogue: &Epilogue<'_>,
     ) {
         let spec = &self.spec;
-        assert_eq!(result.len(), spec.batches() * spec.rows * spec.columns * spec.result.size());
+        let bytes = product([spec.batches(), spec.rows, spec.columns, spec.result.size()]);
+        assert_eq!(result.len(), bytes, "the result has the wrong size");
         assert!(epilogue.addend.is_none() || spec.result == DataType::F32, "an addend needs an f32 result");
         match &self.blocks {
             _ if result.is_empty() => {}

@@ -7,6 +7,7 @@ use super::matrix::Matrix;
 use super::sweep::Panels;
 use crate::number::Number;
 use crate::scratch::{LINE, elements_mut};
+use crate::size::product;
 use crate::vector::{MAX_LANES, Vector, lanes, prefetch, vectorised, with_vector};
 use crate::{DataType, Isa};
 
@@ -76,7 +77,8 @@ pub struct Packing {
 impl Packing {
     /// The size of the packed matrix, up to a cache line.
     pub fn bytes(self) -> usize {
-        (self.columns.next_multiple_of(lanes(self.isa)) * self.column_bytes()).next_multiple_of(LINE)
+        let lanes = lanes(self.isa);
+        product([self.columns.div_ceil(lanes), lanes, self.column_bytes()]).next_multiple_of(LINE)
     }
 
     pub fn panel_count(self) -> usize {
@@ -90,7 +92,7 @@ impl Packing {
     }
 
     fn column_bytes(self) -> usize {
-        self.format.steps(self.depth) * self.format.step_bytes()
+        product([self.format.steps(self.depth), self.format.step_bytes()])
     }
 
     fn width_at(self, column: usize) -> usize {

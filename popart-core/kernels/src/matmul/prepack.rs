@@ -5,6 +5,7 @@ use super::matrix::Matrix;
 use super::panels::{Format, Packing, panel_width};
 use super::spec::{MatMulSpec, Operand};
 use crate::scratch::{elements, elements_mut};
+use crate::size::product;
 use crate::threads::Disjoint;
 use crate::{DataType, Isa, Pool};
 
@@ -34,13 +35,14 @@ impl PackRight {
 
     /// The size of the packed operand.
     pub fn bytes(&self) -> usize {
-        self.batch.iter().product::<usize>() * self.packing.bytes()
+        product(self.batch.iter().copied().chain([self.packing.bytes()]))
     }
 
     /// Packs `right` into `packed`, which should start on a cache line.
     pub fn run(&self, pool: &Pool, right: &[u8], packed: &mut [u8]) {
         let packing = self.packing;
         self.right.check(right, &self.batch, [packing.depth, packing.columns]);
+        assert!(packed.len() >= self.bytes(), "the packed operand is too short");
         let (panels, packed) = (packing.panel_count(), Disjoint::new(packed));
         pool.run(self.batch.iter().product::<usize>() * panels, |task, _| {
             let (index, panel) = (task / panels, task % panels);

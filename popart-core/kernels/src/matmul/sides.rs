@@ -8,6 +8,7 @@ use super::spec::Operand;
 use super::sweep::Panels;
 use super::tile::{Finish, Left, TILE_ROWS};
 use crate::scratch::odd_lines;
+use crate::size::product;
 use crate::vector::{MAX_LANES, lanes};
 use crate::{DataType, Isa};
 
@@ -31,7 +32,7 @@ impl LeftSteps {
 
     /// The `f32`s of scratch space that a block of up to this size needs.
     pub fn room(self, [rows, depth]: [usize; 2]) -> usize {
-        (usize::from(self.copies) + usize::from(self.rounds)) * rows * odd_lines(depth)
+        product([usize::from(self.copies) + usize::from(self.rounds), rows, odd_lines(depth)])
     }
 
     /// Gets `block` ready for panels of this `format`.
@@ -105,8 +106,8 @@ impl RightSource {
     pub fn room(self, isa: Isa, [depth, columns]: [usize; 2]) -> usize {
         match self {
             Self::Packed | Self::Columns => 0,
-            Self::InPlace => depth * panel_width(isa),
-            Self::Strided => depth * columns.next_multiple_of(lanes(isa)),
+            Self::InPlace => product([depth, panel_width(isa)]),
+            Self::Strided => product([depth, columns.div_ceil(lanes(isa)), lanes(isa)]),
         }
     }
 

@@ -1,6 +1,7 @@
 //! What a matrix product is asked to compute.
 
 use crate::DataType;
+use crate::size::product;
 
 /// The type of an operand and where its elements lie. Strides count elements, and may be zero.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -56,6 +57,7 @@ impl Operand {
 
     /// Panics unless `bytes` holds every element of a batch of matrices of this size.
     pub(crate) fn check(&self, bytes: &[u8], batch: &[usize], [rows, columns]: [usize; 2]) {
+        assert_eq!(self.batch_strides.len(), batch.len(), "an operand needs a stride for each batch dimension");
         let axes = || {
             batch.iter().zip(&self.batch_strides).chain([(&rows, &self.row_stride), (&columns, &self.column_stride)])
         };
@@ -121,7 +123,7 @@ impl MatMulSpec {
     }
 
     pub(super) fn batches(&self) -> usize {
-        self.batch.iter().product()
+        product(self.batch.iter().copied())
     }
 
     /// Whether sums are `f32`.
@@ -148,7 +150,7 @@ impl MatMulSpec {
                 if self.rows == 1 {
                     self.left.row_stride = stride;
                 }
-                self.rows *= length;
+                self.rows = product([self.rows, length]);
             }
             self.batch.pop();
             self.left.batch_strides.pop();

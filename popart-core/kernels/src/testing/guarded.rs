@@ -47,7 +47,9 @@ mod system {
             let start =
                 libc::mmap(std::ptr::null_mut(), length, libc::PROT_NONE, libc::MAP_PRIVATE | libc::MAP_ANON, -1, 0);
             assert_ne!(start, libc::MAP_FAILED);
-            assert_eq!(libc::mprotect(start.byte_add(PAGE), length - 2 * PAGE, libc::PROT_READ | libc::PROT_WRITE), 0);
+            // QEMU refuses an empty range.
+            let room = length - 2 * PAGE;
+            assert!(room == 0 || libc::mprotect(start.byte_add(PAGE), room, libc::PROT_READ | libc::PROT_WRITE) == 0);
             NonNull::slice_from_raw_parts(NonNull::new_unchecked(start.cast()), length)
         }
     }

@@ -46,7 +46,13 @@ struct Job<'a> {
     work: &'a (dyn Fn(usize, usize) + Sync),
     tasks: usize,
     workers: usize,
-    panic: Mutex<Option<Panic>>,
+    /// Dropping a payload can panic, so all are kept until the workers have left.
+    panics: Mutex<Vec<Panic>>,
+}
+
+/// An open gate. Dropping it shuts the gate and waits for those inside, so the job outlives them even in a panic.
+struct Posted<'a> {
+    gate: &'a AtomicU64,
 }
 
 impl Crew {
@@ -66,23 +72,14 @@ impl Crew {
         Self { board, workers }
     }
 
-    /// Runs the tasks on the caller and `workers - 1` others.
-    pub fn run(&mut self, workers: usize, tasks: usize, work: &(dyn Fn(usize, usize) + Sync)) -> Result<(), Panic> {
-        let board = &*self.board;
-        let job = Job { work, tasks, workers, panic: Mutex::new(None) };
-        for (worker, cursor) in board.cursors[..workers].iter().enumerate() {
-            cursor.0.store(job.first_task(worker), Relaxed);
-        }
-        board.job.store((&raw const job).cast_mut().cast(), Relaxed);
-        board.gate.fetch_add(NEXT_JOB + OPEN, Release);
+    /// Runs the tasks on the caller and `workers - 1` others, and gives their panics in the order that they came.
+    pub fn run(&mut self, workers: usize, tasks: usize, work: &(dyn Fn(usize, usize) + Sync)) -> Vec<Panic> {
+        let job = Job { work, tasks, workers, panics: Mutex::default() };
+        let posted = self.board.post(&job);
         self.workers.iter().take(workers - 1).for_each(|worker| worker.thread().unpark());
-
-        job.work_as(0, &board.cursors);
-        board.gate.fetch_and(!OPEN, AcqRel);
-        while !spin_until(|| board.gate.load(Acquire).is_multiple_of(OPEN)) {
-            thread::yield_now();
-        }
-        job.panic.into_inner().ok().flatten().map_or(Ok(()), Err)
+        job.work_as(0, &self.board.cursors);
+        drop(posted);
+        job.panics.into_inner().unwrap_or_default()
     }
 }
 
@@ -96,7 +93,25 @@ impl Drop for Crew {
     }
 }
 
+impl Drop for Posted<'_> {
+    fn drop(&mut self) {
+        self.gate.fetch_and(!OPEN, AcqRel);
+        while !spin_until(|| self.gate.load(Acquire).is_multiple_of(OPEN)) {
+            thread::yield_now();
+        }
+    }
+}
+
 impl Board {
+    fn post<'a>(&'a self, job: &'a Job<'_>) -> Posted<'a> {
+        for (worker, cursor) in self.cursors[..job.workers].iter().enumerate() {
+            cursor.0.store(job.first_task(worker), Relaxed);
+        }
+        self.job.store(std::ptr::from_ref(job).cast_mut().cast(), Relaxed);
+        self.gate.fetch_add(NEXT_JOB + OPEN, Release);
+        Posted { gate: &self.gate }
+    }
+
     /// A worker's life.
     fn serve(&self, worker: usize) {
         let mut last_job = 0;
@@ -141,9 +156,9 @@ impl Job<'_> {
             }
         }));
         if let Err(panic) = outcome
-            && let Ok(mut first) = self.panic.lock()
+            && let Ok(mut panics) = self.panics.lock()
         {
-            first.get_or_insert(panic);
+            panics.push(panic);
         }
     }
 }

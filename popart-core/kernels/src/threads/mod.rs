@@ -94,9 +94,13 @@ impl Pool {
         if workers > 1
             && let Ok(mut crew) = self.crew.try_lock()
         {
-            let outcome = crew.get_or_insert_with(|| Crew::start(self.threads)).run(workers, tasks, work);
+            let mut panics = crew.get_or_insert_with(|| Crew::start(self.threads)).run(workers, tasks, work);
             drop(crew);
-            outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+            // The others go first, since a payload that panics as it is dropped would abort an unwinding thread.
+            panics.truncate(1);
+            if let Some(panic) = panics.pop() {
+                std::panic::resume_unwind(panic);
+            }
         } else {
             (0..tasks).for_each(|task| work(task, 0));
         }
@@ -111,7 +115,7 @@ impl fmt::Debug for Pool {
 
 #[cfg(test)]
 mod tests {
-    use std::panic::{AssertUnwindSafe, catch_unwind};
+    use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
     use std::sync::Barrier;
     use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
     use std::time::Duration;
@@ -164,6 +168,34 @@ mod tests {
         let panic = catch_unwind(AssertUnwindSafe(|| pool.run(2, failing))).unwrap_err();
         assert_eq!(panic.downcast_ref(), Some(&"from the worker"));
         pool.run(2, |_, _| _ = both_here.wait());
+    }
+
+    #[test]
+    fn a_panic_that_panics_as_it_is_dropped_still_waits_for_the_workers() {
+        struct Bomb;
+        impl Drop for Bomb {
+            fn drop(&mut self) {
+                panic!("from the payload");
+            }
+        }
+        let (pool, all_here) = (Pool::new(3, Isa::PORTABLE), Barrier::new(3));
+        for bomber in [0, 1] {
+            let finished = AtomicUsize::new(0);
+            let failing = |_, worker| {
+                all_here.wait();
+                if worker == 1 - bomber {
+                    resume_unwind(Box::new(()));
+                }
+                std::thread::sleep(Duration::from_millis(if worker == bomber { 50 } else { 300 }));
+                if worker == bomber {
+                    resume_unwind(Box::new(Bomb));
+                }
+                finished.fetch_add(1, Relaxed);
+            };
+            // On a busy machine the bomb may come first, and be what is caught.
+            std::mem::forget(catch_unwind(AssertUnwindSafe(|| pool.run(3, failing))).unwrap_err());
+            assert_eq!(finished.into_inner(), 1);
+        }
     }
 
     #[test]

@@ -4,10 +4,14 @@ use std::ops::Range;
 
 use crate::conv::ConvSpec;
 use crate::conv::runs::Axis;
+use crate::size::{TOO_LARGE, product};
+use crate::vector::MAX_LANES;
 use crate::{DataType, Window};
 
 /// The least elements that are worth handing to another thread.
 const TASK_ELEMENTS: usize = 1 << 16;
+/// The most bytes that any packing takes for one weight: an `f32`, in a vector and a pair of rows that are otherwise empty.
+const PACKED_BYTES: usize = size_of::<f32>() * MAX_LANES * 2;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Images {
@@ -34,6 +38,7 @@ impl Images {
             (&[height, width], &[down, across]) => (Axis::new(down, height), Axis::new(across, width)),
             _ => panic!("channels-last windows have one or two axes"),
         };
+        assert!(down.is_addressable() && across.is_addressable(), "the window is too large");
         let images = Self { batch, down, across, channels };
         assert!(images.elements() > 0 && images.positions() > 0 && images.taps() > 0, "the window is empty");
         images
@@ -44,30 +49,35 @@ impl Images {
         Self::new(shape[0], &shape[1..shape.len() - 1], shape[shape.len() - 1], window)
     }
 
+    /// Panics unless the filters' size, packed or not, can be worked out without wrapping.
     pub fn of(spec: &ConvSpec) -> Self {
         assert_eq!(spec.data_type, DataType::F32);
         assert!(
             spec.filters > 0 && [spec.channels, spec.filters].iter().all(|count| count.is_multiple_of(spec.groups))
         );
-        Self::new(spec.batch, &spec.spatial, spec.channels, &spec.window)
+        let images = Self::new(spec.batch, &spec.spatial, spec.channels, &spec.window);
+        let packed = product([images.taps(), spec.channels / spec.groups, spec.filters, PACKED_BYTES]);
+        assert!(packed < TOO_LARGE, "the filters are too large");
+        images
     }
 
     pub fn elements(&self) -> usize {
-        self.batch * self.down.length * self.across.length * self.channels
+        product([self.batch, self.down.length, self.across.length, self.channels])
     }
 
     /// How many windows there are in the whole batch.
     pub fn positions(&self) -> usize {
-        self.batch * self.down.positions * self.across.positions
+        product([self.batch, self.down.positions, self.across.positions])
     }
 
     pub fn taps(&self) -> usize {
-        self.down.window.size * self.across.window.size
+        product([self.down.window.size, self.across.window.size])
     }
 
     /// Panics unless these are the images, and `width` elements for each position.
     pub fn check(&self, images: &[f32], by_position: &[f32], width: usize) {
-        assert_eq!([images.len(), by_position.len()], [self.elements(), self.positions() * width]);
+        let lengths = [self.elements(), product([self.positions(), width])];
+        assert_eq!([images.len(), by_position.len()], lengths, "an operand has the wrong size");
     }
 
     /// Where the pixel is that a tap meets at a position, which must not be in the padding.
@@ -90,7 +100,7 @@ impl Images {
 
     /// How many rows of positions make a task, where each tap costs about a load for each channel.
     pub fn task_rows(&self) -> usize {
-        TASK_ELEMENTS.div_ceil(self.across.positions * self.taps() * self.channels)
+        TASK_ELEMENTS.div_ceil(product([self.across.positions, self.taps(), self.channels]))
     }
 }
 

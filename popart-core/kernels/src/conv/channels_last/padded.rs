@@ -8,6 +8,7 @@ use crate::matmul::matrix::Matrix;
 use crate::matmul::panels::Format;
 use crate::matmul::rounding::round_rows;
 use crate::scratch::{room, take};
+use crate::size::product;
 use crate::vector::MAX_LANES;
 use crate::{Isa, Pool};
 
@@ -41,7 +42,7 @@ impl Padded {
         let group = rounding.unwrap_or(Format::F32).steps(images.channels / groups);
         // Rounding writes whole vectors, so a row has one to spare.
         let row = if copies {
-            (size[1] * groups * group + MAX_LANES).next_multiple_of(MAX_LANES)
+            (product([size[1], groups, group]) + MAX_LANES).next_multiple_of(MAX_LANES)
         } else {
             size[1] * images.channels
         };
@@ -73,7 +74,7 @@ impl Padded {
     }
 
     fn copied_elements(&self) -> usize {
-        if self.copies { self.images.batch * self.size[0] * self.strides[0] } else { 0 }
+        if self.copies { product([self.images.batch, self.size[0], self.strides[0]]) } else { 0 }
     }
 
     pub fn scratch_bytes(&self) -> usize {

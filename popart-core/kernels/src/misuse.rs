@@ -1,0 +1,201 @@
+//! Safe calls that must be refused, because they would stray from their buffers or race.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use crate::DataType::{F32, F64, U8};
+use crate::attention::{Attention, AttentionSpec};
+use crate::conv::ConvSpec;
+use crate::conv::channels_last::{Conv, ConvWeights, Pooling};
+use crate::function::{Function, Reduction};
+use crate::lines::{LineFunction, Lines};
+use crate::map::{Formula, Map};
+use crate::matmul::{Epilogue, MatMul, MatMulSpec, Operand, PackRight};
+use crate::reduce::Reduce;
+use crate::testing::Aligned;
+use crate::{Isa, Layout, Pool, WindowAxis};
+
+const ISA: Isa = Isa::PORTABLE;
+const POINTWISE: WindowAxis = WindowAxis { size: 1, stride: 1, dilation: 1, before: 0, after: 0 };
+
+#[track_caller]
+fn assert_refused<T>(reason: &str, call: impl FnOnce(&Pool) -> T) {
+    let Err(panic) = catch_unwind(AssertUnwindSafe(|| call(&Pool::new(1, ISA)))) else { panic!("it was accepted") };
+    let said = panic.downcast_ref::<String>().map_or_else(|| *panic.downcast_ref().unwrap(), String::as_str);
+    // A build with overflow checks may stop sooner.
+    assert!(said.contains(reason) || said.ends_with("with overflow"), "{said}");
+}
+
+fn floats(count: usize) -> Aligned {
+    Aligned::dirty(count * size_of::<f32>())
+}
+
+/// One element that stands for all of a matrix.
+fn repeated() -> Operand {
+    Operand { data_type: F32, batch_strides: Vec::new(), row_stride: 0, column_stride: 0 }
+}
+
+fn product_of_repeats([rows, depth, columns]: [usize; 3]) -> MatMulSpec {
+    let spec = MatMulSpec::contiguous(F32, &[1, 1], &[1, 1]);
+    MatMulSpec { rows, depth, columns, left: repeated(), right: repeated(), ..spec }
+}
+
+fn attention_of_repeats(depth: usize) -> AttentionSpec {
+    AttentionSpec {
+        batch: Vec::new(),
+        queries: 1,
+        keys: 1,
+        depth,
+        value_depth: 1,
+        query: repeated(),
+        key: repeated(),
+        value: repeated(),
+        result: repeated(),
+        scale: 1.0,
+        mask: None,
+        causal: None,
+        zeroes_nan: false,
+        bf16_products: false,
+    }
+}
+
+fn attend(pool: &Pool, spec: &AttentionSpec) {
+    let (attention, one) = (Attention::new(spec, ISA, 1), floats(1));
+    let mut scratch = Aligned::dirty(attention.scratch_bytes().min(1 << 20));
+    attention.run(pool, [&one, &one, &one], &[], &mut floats(1), &mut scratch);
+}
+
+/// A convolution of one pixel.
+fn convolution([channels, filters, groups]: [usize; 3], axes: [WindowAxis; 2]) -> ConvSpec {
+    ConvSpec { data_type: F32, batch: 1, channels, filters, groups, spatial: vec![1, 1], window: axes[..].into() }
+}
+
+#[test]
+fn a_value_from_another_formula() {
+    let uses: [fn(&mut Formula, _); 4] = [
+        |formula, value| _ = formula.apply(Function::Neg, &[value]),
+        |formula, value| _ = formula.apply(Function::Cast(F64), &[value]),
+        Formula::output,
+        Formula::output_to_block,
+    ];
+    for use_in in uses {
+        let [(mut bytes, _), (_, double)] = [U8, F64].map(|data_type| {
+            let mut formula = Formula::new(64, ISA);
+            let value = formula.input(data_type, &Layout::contiguous(&[64]));
+            (formula, value)
+        });
+        assert_refused("another formula", |_| use_in(&mut bytes, double));
+    }
+}
+
+#[test]
+fn a_view_of_more_elements_than_can_be_counted() {
+    let view = Layout::contiguous(&[]).broadcast(&[1 << 32, 1 << 32]);
+    assert_refused("too large", |_| Formula::new(view.count(), ISA).input(F32, &view));
+}
+
+#[test]
+fn a_hook_on_a_second_kernel_or_on_elements_of_another_size() {
+    let lines = Lines::new(LineFunction::Scan(Reduction::Sum), F32, &[1, 4], 1, ISA);
+    for (data_type, kernels, reason) in [(F32, 2, "one kernel"), (U8, 1, "another size")] {
+        let mut formula = Formula::new(16, ISA);
+        let block = formula.block(data_type);
+        formula.output(block);
+        let (map, mut results) = (Map::new(formula), [floats(4), floats(4)]);
+        assert_refused(reason, |pool| {
+            map.bind([], [&mut *floats(16)]).after(|then| {
+                results[..kernels].iter_mut().for_each(|to| lines.run(pool, &floats(4), to, &mut [], Some(then)));
+            });
+        });
+    }
+}
+
+#[test]
+fn a_reduction_over_a_shape_that_its_formula_lacks() {
+    let mut formula = Formula::new(4, ISA);
+    let value = formula.input(F32, &Layout::contiguous(&[4]));
+    assert_refused("wrong number", |_| Reduce::new(Reduction::Sum, formula, value, &[(1 << 62) + 1, 4], &[1]));
+}
+
+#[test]
+fn a_reduction_whose_results_wrap() {
+    let mut formula = Formula::new(0, ISA);
+    let value = formula.input(F32, &Layout::contiguous(&[0]));
+    let reduce = Reduce::new(Reduction::Sum, formula, value, &[(1 << 62) + 1, 0], &[1]);
+    assert_refused("too short", |pool| reduce.run(pool, [&[][..]], &mut floats(1), &mut []));
+}
+
+#[test]
+fn a_product_whose_result_wraps() {
+    assert_refused("wrong size", |pool| {
+        let product = MatMul::new(&product_of_repeats([(1 << 62) + 1, 1, 1]), ISA, 1);
+        product.run(pool, &floats(1), &floats(1), &mut floats(1), &mut Aligned::dirty(product.scratch_bytes()));
+    });
+}
+
+#[test]
+fn a_batch_that_wraps_as_it_becomes_rows() {
+    assert_refused("wrong size", |pool| {
+        let operand = Operand { batch_strides: vec![0], ..repeated() };
+        let (left, right) = (operand.clone(), operand);
+        let spec = MatMulSpec { batch: vec![(1 << 62) + 1], left, right, ..product_of_repeats([4, 1, 1]) };
+        let product = MatMul::new(&spec, ISA, 1);
+        product.run(pool, &floats(1), &floats(1), &mut floats(4), &mut Aligned::dirty(product.scratch_bytes()));
+    });
+}
+
+#[test]
+fn a_packed_operand_that_wraps() {
+    let spec = product_of_repeats([1, 1 << 62, 1]);
+    assert_refused("too short", |pool| PackRight::new(&spec, ISA).run(pool, &floats(1), &mut floats(16)));
+    assert_refused("too short", |pool| {
+        let product = MatMul::prepacked(&spec, ISA, 1);
+        product.run(pool, &floats(1), &floats(16), &mut floats(1), &mut Aligned::dirty(product.scratch_bytes()));
+    });
+}
+
+#[test]
+fn heads_that_share_a_result_for_want_of_a_stride() {
+    assert_refused("a stride for each", |pool| {
+        attend(pool, &AttentionSpec { batch: vec![2], ..attention_of_repeats(1) });
+    });
+}
+
+#[test]
+fn attention_whose_scratch_space_wraps() {
+    for depth in [1 << 62, usize::MAX] {
+        assert_refused("too small", |pool| attend(pool, &attention_of_repeats(depth)));
+    }
+}
+
+#[test]
+fn images_that_wrap() {
+    assert_refused("wrong size", |pool| {
+        let pooling = Pooling::new(Reduction::Sum, &[(1 << 62) + 1, 1, 4], &[POINTWISE][..].into());
+        pooling.run(pool, &floats(4), &mut floats(4));
+    });
+}
+
+#[test]
+fn a_window_whose_reach_wraps() {
+    let axis = WindowAxis { stride: 1 << 63, before: isize::MAX, after: isize::MAX, ..POINTWISE };
+    assert_refused("too large", |_| Pooling::new(Reduction::Sum, &[1, 4, 4], &[axis][..].into()));
+}
+
+#[test]
+fn filters_that_wrap() {
+    let axis = WindowAxis { size: 1 << 31, before: (1 << 31) - 1, ..POINTWISE };
+    assert_refused("too large", |pool| {
+        let conv = Conv::new(&convolution([4; 3], [axis; 2]), false, ISA, 1);
+        conv.run(pool, &floats(4), &[], &mut floats(4), &mut [], &Epilogue::default());
+    });
+}
+
+#[test]
+fn padding_that_wraps() {
+    // The padded image has 2^32 rows of 2^36 elements, and a window at each corner.
+    let axes = [(1 << 32) - 1, (1 << 32) - 2].map(|before| WindowAxis { stride: before as usize, before, ..POINTWISE });
+    assert_refused("too small", |pool| {
+        let gradient = ConvWeights::new(&convolution([16, 1, 1], axes), ISA, 1);
+        gradient.run(pool, &floats(16), &floats(4), &mut floats(16), &mut floats(1 << 16));
+    });
+}
