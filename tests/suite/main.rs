@@ -7,6 +7,7 @@ mod ipu;
 mod ir;
 mod language;
 mod limits;
+mod logging;
 mod models;
 mod ops;
 mod options;

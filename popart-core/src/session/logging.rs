@@ -7,11 +7,17 @@ use log::LevelFilter;
 use crate::types::{Error, Result};
 
 /// Logs to standard error from this level up: `TRACE`, `DEBUG`, `INFO`, `WARN`, `ERR` or `OFF`, in either case. The
-/// environment variable `POPART_LOG_LEVEL` does the same.
+/// environment variable `POPART_LOG_LEVEL` does the same, unless this is called.
 ///
-/// popart logs through the `log` facade, under `popart::session`, `popart::ir`, `popart::pattern`, `popart::transform`,
-/// `popart::devicex` and `popart::onnx`. If the program has a logger already, that one decides what is shown.
+/// popart logs through the `log` facade, under `popart::session`, `popart::ir`, `popart::pattern`, `popart::transform`
+/// and `popart::devicex`. If the program has a logger already, that one decides what is shown.
 pub fn set_log_level(level: &str) -> Result<()> {
+    // Otherwise the first session would undo this call. That session still reports a bad value.
+    _ = follow_environment();
+    set_level(level)
+}
+
+fn set_level(level: &str) -> Result<()> {
     static IS_OURS: OnceLock<bool> = OnceLock::new();
     let unknown =
         |_| Error::new(format!("unknown log level '{level}': there are TRACE, DEBUG, INFO, WARN, ERR and OFF"));
@@ -29,7 +35,7 @@ pub fn set_log_level(level: &str) -> Result<()> {
 pub(super) fn follow_environment() -> Result<()> {
     static OUTCOME: OnceLock<Result<()>> = OnceLock::new();
     let follow = || match std::env::var_os("POPART_LOG_LEVEL").filter(|level| !level.is_empty()) {
-        Some(level) => set_log_level(&level.to_string_lossy()).map_err(|error| error.context("POPART_LOG_LEVEL")),
+        Some(level) => set_level(&level.to_string_lossy()).map_err(|error| error.context("POPART_LOG_LEVEL")),
         None => Ok(()),
     };
     OUTCOME.get_or_init(follow).clone()
