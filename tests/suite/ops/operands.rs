@@ -1,6 +1,6 @@
 //! The table's lines on other operands: empty, long, of another rank or of another type.
 //!
-//! An op must refuse those, or else give the same values and gradients in every setting.
+//! An op must refuse those, or else give the same values and gradients in every setting. Refusing them all won't do.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
@@ -14,6 +14,10 @@ use super::table::Case;
 use super::{assert_no_faults, epsilon, is_near, model, seeds, settings, typed, values};
 
 const MAX_ELEMENTS: usize = 50_000;
+/// The draws within which every line must accept some operands.
+const MAX_DRAWS: usize = 2000;
+/// The share of first draws that must be accepted.
+const LEAST_ACCEPTED: f64 = 0.6;
 
 /// The refusals that come only when a program is compiled or run.
 const LATE_REFUSALS: [&str; 5] = ["out of range", "rows of weights", "a grid of", "`theta` is", "`size` is"];
@@ -67,31 +71,49 @@ fn difference(found: &TensorData, expected: &TensorData) -> Option<String> {
     found.iter().zip(&expected).find(differs).map(|(found, expected)| format!("{found}, not {expected}"))
 }
 
-fn fault(case: &Case, inputs: &[TensorData]) -> Option<String> {
+/// Whether the operands are accepted, or else the fault.
+fn accepts(case: &Case, inputs: &[TensorData]) -> Result<bool, String> {
     if let Err(refusal) = model(inputs, case.body) {
-        return refusal.message().contains("panicked").then(|| refusal.to_string());
+        return if refusal.message().contains("panicked") { Err(refusal.to_string()) } else { Ok(false) };
     }
     let [cpu, ipu, plain, _] =
         settings().map(|setting| move || -> Result<_> { setting.run(inputs, |inputs| with_gradients(case, inputs)) });
     let expected = plain();
-    [("CPU", cpu()), ("IPU", ipu())].into_iter().find_map(|(device, found)| match (found, &expected) {
+    let fault = [("CPU", cpu()), ("IPU", ipu())].into_iter().find_map(|(device, found)| match (found, &expected) {
         (Ok(found), Ok(expected)) => found.iter().zip(expected).enumerate().find_map(|(index, (found, expected))| {
             Some(format!("on the {device}, tensor {index} has {}", difference(found, expected)?))
         }),
         (Err(error), Err(_)) if LATE_REFUSALS.iter().any(|text| error.message().contains(text)) => None,
         (Err(error), _) => Some(format!("on the {device}: {error}")),
         (_, Err(error)) => Some(format!("without patterns: {error}")),
-    })
+    });
+    fault.map_or(Ok(expected.is_ok()), Err)
+}
+
+/// How many times operands are drawn until the line accepts some, or else the fault.
+fn draws_needed(case: &Case, seed: u64) -> Result<usize, String> {
+    // A new line leaves the others' operands as they were.
+    let mut random = Rng::with_seed(BuildHasherDefault::<DefaultHasher>::default().hash_one((seed, case.source)));
+    let usual = case.inputs(DataType::F32);
+    let is_new = |inputs: &Vec<TensorData>| inputs.iter().map(TensorData::info).ne(usual.iter().map(TensorData::info));
+    let draws = std::iter::repeat_with(|| varied(&usual, &mut random)).flatten().filter(is_new);
+    for (count, inputs) in (1..=MAX_DRAWS).zip(draws) {
+        let infos: Vec<_> = inputs.iter().map(|input| input.info().to_string()).collect();
+        if accepts(case, &inputs)
+            .map_err(|fault| format!("{seed}: {} of {}: {fault}", case.source, infos.join(", ")))?
+        {
+            return Ok(count);
+        }
+    }
+    Err(format!("{seed}: {} refuses all other operands", case.source))
 }
 
 #[test]
 fn ops_refuse_other_operands_or_agree_on_them() {
     let trials = seeds(2).flat_map(|seed| CASES.iter().map(move |case| (seed, case)));
-    assert_no_faults(trials.filter(|(_, case)| !case.inputs.is_empty()).filter_map(|(seed, case)| {
-        // A new line leaves the others' operands as they were.
-        let mut random = Rng::with_seed(BuildHasherDefault::<DefaultHasher>::default().hash_one((seed, case.source)));
-        let inputs = varied(&case.inputs(DataType::F32), &mut random)?;
-        let infos: Vec<_> = inputs.iter().map(|input| input.info().to_string()).collect();
-        Some(format!("{seed}: {} of {}: {}", case.source, infos.join(", "), fault(case, &inputs)?))
-    }));
+    let outcomes: Vec<_> =
+        trials.filter(|(_, case)| !case.inputs.is_empty()).map(|(seed, case)| draws_needed(case, seed)).collect();
+    assert_no_faults(outcomes.iter().cloned().filter_map(Result::err));
+    let share = outcomes.iter().filter(|&draws| *draws == Ok(1)).count() as f64 / outcomes.len() as f64;
+    assert!(share >= LEAST_ACCEPTED, "only {share:.2} of the first draws are accepted");
 }
