@@ -1,6 +1,6 @@
 """Write test cases in the layout of ONNX's own, with the results of its reference evaluator.
 
-python -m scripts.onnx_cases FOLDER [--graphs N] [--nodes N] [--package] [--smooth] [--seed N]
+python -m scripts.onnx_cases FOLDER [--graphs N] [--nodes N] [--published] [--variants] [--smooth] [--seed N]
 """
 
 import argparse
@@ -18,7 +18,8 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="where they go; it must be new or empty")
     parser.add_argument("--graphs", type=int, default=0, metavar="N", help="random graphs of many ops")
     parser.add_argument("--nodes", type=int, default=0, metavar="N", help="tries at a random node of each op")
-    parser.add_argument("--package", action="store_true", help="the onnx package's, in each opset and element type")
+    parser.add_argument("--published", action="store_true", help="ONNX's own, as the onnx package defines them")
+    parser.add_argument("--variants", action="store_true", help="those, and again in each other opset and element type")
     parser.add_argument("--smooth", action="store_true", help="floats without ties or extremes, to check gradients")
     parser.add_argument("--seed", type=int, default=0, help="the first seed")
     arguments = parser.parse_args()
@@ -27,8 +28,9 @@ def main() -> None:
 
     graphs = (recipes.generate(arguments.seed + at, arguments.smooth) for at in range(arguments.graphs))
     singles = nodes.cases(range(arguments.seed, arguments.seed + arguments.nodes), arguments.smooth)
+    published = package.cases(arguments.variants) if arguments.published or arguments.variants else []
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-        for case in itertools.chain(graphs, singles, package.cases() if arguments.package else []):
+        for case in itertools.chain(graphs, singles, published):
             case.write(arguments.folder)
 
 

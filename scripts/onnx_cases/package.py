@@ -24,16 +24,16 @@ DISPUTED = re.compile(
     r"|test_(reduce_log_sum_exp|rms_normalization).*_as_bfloat16"
     # The specification leaves open what becomes of a float that is out of an integer type's range.
     r"|test_cast(like)?_FLOAT(16)?_to_(U?INT|FLOAT16_with_T2_as_u?int)"
-    # ONNX has published two results for each of these.
-    r"|test_averagepool_3d.*pad_is_1_ceil_mode_is_True|test_resize_downsample_scales_.*_align_corners"
+    # ONNX has published two results for this.
+    r"|test_averagepool_3d.*pad_is_1_ceil_mode_is_True"
 )
 NUMBERS = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 bfloat16 float16 float double".split()
 
 Variant = tuple[str, onnx.ModelProto, Arrays]
 
 
-def cases() -> Iterator[Case]:
-    return (case for case in with_variants() if not DISPUTED.match(case.name))
+def cases(has_variants: bool) -> Iterator[Case]:
+    return (case for case in (with_variants() if has_variants else originals()) if not DISPUTED.match(case.name))
 
 
 def with_variants() -> Iterator[Case]:
