@@ -42,7 +42,7 @@ struct Digits {
 impl Digits {
     fn load() -> Result<Self, Box<dyn Error>> {
         let fields = include_str!("digits.csv").lines().flat_map(|line| line.split(','));
-        let numbers = fields.map(str::parse).collect::<Result<Vec<u8>, _>>()?;
+        let numbers = fields.map(str::parse::<u8>).collect::<Result<Vec<u8>, _>>()?;
         let table = Array2::from_shape_vec((numbers.len() / (PIXELS + 1), PIXELS + 1), numbers)?;
         Ok(Self { images: table.slice(s![.., ..PIXELS]).mapv(f32::from), labels: table.column(PIXELS).mapv(i32::from) })
     }

@@ -28,11 +28,11 @@ impl Expand for GridSample {
         let (Some(mode), Some(outside)) = (or_fail(self.mode.parse()), or_fail(self.padding_mode.parse())) else {
             return x;
         };
-        let (shape, points) = (x.dims(), &grid.dims()[1..grid.rank() - 1]);
-        let (spatial, count) = (&shape[2..], points.iter().product());
-        if grid.dim(-1) != spatial.len() || !(1..=4).contains(&spatial.len()) {
+        if !(3..=6).contains(&x.rank()) || grid.rank() < 2 || grid.dim(-1) != x.rank() - 2 {
             return fail(Error::new(format!("a grid of {} doesn't fit {}", grid.info(), x.info())));
         }
+        let (shape, points) = (x.dims(), &grid.dims()[1..grid.rank() - 1]);
+        let (spatial, count) = (&shape[2..], points.iter().product());
         in_full_precision(x, |x| {
             let grid = reshaped(converted(grid, x.data_type()), &[shape[0], count, spatial.len()]);
             let line = |(axis, &length): (usize, &usize)| {
