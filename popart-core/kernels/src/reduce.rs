@@ -21,6 +21,9 @@ const TASK_ELEMENTS: usize = 32 << 10;
 /// How many tasks are wanted before a reduction is no longer cut into parts.
 const ENOUGH_TASKS: usize = 64;
 
+/// How many terms an `f32` sum takes before it is [carried](Carry).
+const CARRY_TERMS: usize = 32;
+
 /// A planned reduction.
 #[derive(Clone, Debug)]
 pub struct Reduce {
@@ -118,6 +121,8 @@ impl Reduce {
     fn reduce_span(&self, frame: &mut Frame<'_>, first: usize, span: Range<usize>, mut sums: &mut [u8]) {
         let (size, mut room) = (self.fold.data_type.size(), [0u64; PIECE]);
         let room: &mut [u8] = bytemuck::cast_slice_mut(&mut room);
+        let is_sum = self.fold.reduction == Reduction::Sum && self.fold.data_type == DataType::F32;
+        let mut carry = Carry { totals: None, terms: 0, is_wanted: is_sum };
         self.fold.start(sums);
         if is_along_rows(&self.reduced) {
             for (result, sum) in (first..).zip(sums.chunks_exact_mut(size)) {
@@ -125,8 +130,10 @@ impl Reduce {
                 self.reduced.stretches(span.start, span.len(), |place, count| {
                     for done in (0..count).step_by(PIECE) {
                         self.fold.all(sum, frame.values(start + place + done, PIECE.min(count - done), room));
+                        carry.count_term(sum);
                     }
                 });
+                carry.finish(sum);
             }
             return;
         }
@@ -136,11 +143,43 @@ impl Reduce {
             for (start, sums) in (start..).step_by(PIECE).zip(stretch.chunks_mut(PIECE * size)) {
                 let width = sums.len() / size;
                 self.reduced.stretches(span.start, span.len(), |place, count| {
-                    (0..count)
-                        .for_each(|row| self.fold.each(sums, frame.values(start + place + row * stride, width, room)));
+                    for row in 0..count {
+                        self.fold.each(sums, frame.values(start + place + row * stride, width, room));
+                        carry.count_term(sums);
+                    }
                 });
+                carry.finish(sums);
             }
         });
+    }
+}
+
+/// Moves `f32` sums into `f64` every few terms, so that a long sum's rounding errors don't add up.
+struct Carry {
+    totals: Option<[f64; PIECE]>,
+    terms: usize,
+    is_wanted: bool,
+}
+
+impl Carry {
+    #[inline(always)]
+    fn count_term(&mut self, sums: &mut [u8]) {
+        self.terms += usize::from(self.is_wanted);
+        if self.is_wanted && self.terms.is_multiple_of(CARRY_TERMS) {
+            for (total, sum) in self.totals.get_or_insert_with(|| [0.0; PIECE]).iter_mut().zip(elements_mut::<f32>(sums)) {
+                *total += f64::from(std::mem::take(sum));
+            }
+        }
+    }
+
+    /// Completes the sums, and makes ready for others.
+    #[inline(always)]
+    fn finish(&mut self, sums: &mut [u8]) {
+        if let (CARRY_TERMS.., Some(totals)) = (std::mem::take(&mut self.terms), &mut self.totals) {
+            for (total, sum) in totals.iter_mut().zip(elements_mut::<f32>(sums)) {
+                *sum = (std::mem::take(total) + f64::from(*sum)) as f32;
+            }
+        }
     }
 }
 

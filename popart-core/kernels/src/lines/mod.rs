@@ -13,6 +13,7 @@ use crate::map::Map;
 use crate::matmul::{Block, Epilogue};
 use crate::number::{Sum, with_reduction, with_working_type, working_type};
 use crate::scratch::{elements, elements_mut, room, take};
+use crate::size::product;
 use crate::{DataType, Isa, Layout, Pool};
 
 /// The least elements that are worth handing to another thread. An epilogue finds them in the first-level cache.
@@ -143,6 +144,8 @@ impl Lines {
         work: &(dyn Fn(usize, &mut [u8]) + Sync),
         then: Option<&(dyn Fn(Block<'_>) + Sync)>,
     ) {
+        // Otherwise a block's runs would reach into another task's rows.
+        assert!(result.len().is_multiple_of(product([self.lines, self.to.length])), "the result has the wrong size");
         let Some(row_bytes) = result.len().checked_div(self.lines) else { return };
         let group = TASK_ELEMENTS.div_ceil(self.from.length.max(1));
         let group = if self.lines * self.from.length < LEAST_TASKS * TASK_ELEMENTS { self.lines } else { group };
@@ -164,6 +167,9 @@ impl Lines {
             LineFunction::Softmax { log } => scale::softmax(isa, data_type, from, to, length, log),
             LineFunction::Normalize { epsilon, centre } => {
                 scale::normalize(isa, data_type, from, to, length, epsilon, centre)
+            }
+            LineFunction::Scan(reduction) if data_type == DataType::F32 => {
+                pairs(from, to, length).for_each(|(from, to)| scan_in_f64(reduction, from, to));
             }
             LineFunction::Scan(reduction) => with_working_type!(data_type, T => {
                 pairs::<T, T>(from, to, length).for_each(|(from, to)| scan(reduction, from, to));
@@ -194,5 +200,13 @@ fn scan<T: Sum>(reduction: Reduction, from: &[T], to: &mut [T]) {
     with_reduction!(reduction, T, (mut sum, combine) => for (&x, to) in from.iter().zip(to) {
         sum = combine(sum, x);
         *to = sum;
+    });
+}
+
+/// A scan whose running value is an `f64`. In `f32`, its rounding errors would add up along the line.
+fn scan_in_f64(reduction: Reduction, from: &[f32], to: &mut [f32]) {
+    with_reduction!(reduction, f64, (mut sum, combine) => for (&x, to) in from.iter().zip(to) {
+        sum = combine(sum, f64::from(x));
+        *to = sum as f32;
     });
 }

@@ -172,7 +172,8 @@ pub fn gelu<V: Vector>(x: V) -> V {
     /// Where the fit comes to -127, and so the probability to zero.
     const FARTHEST: f32 = 9.957;
     let size = abs(x).at_most(x.constant(FARTHEST));
-    x.at_least(x.constant(0.0)) - size * exp2_of_moderate(polynomial(size, FIT))
+    // Minus infinity times a probability of zero is NaN, as it is where the definition is spelt out.
+    x.at_least(x.constant(0.0)) - neg(x).at_least(size) * exp2_of_moderate(polynomial(size, FIT))
 }
 
 #[inline(always)]
