@@ -51,8 +51,7 @@ fn attention_of_repeats(depth: usize) -> AttentionSpec {
         value: repeated(),
         result: repeated(),
         scale: 1.0,
-        mask: None,
-        causal: None,
+        masks: Vec::new(),
         zeroes_nan: false,
         bf16_products: false,
     }
@@ -61,7 +60,7 @@ fn attention_of_repeats(depth: usize) -> AttentionSpec {
 fn attend(pool: &Pool, spec: &AttentionSpec) {
     let (attention, one) = (Attention::new(spec, ISA, 1), floats(1));
     let mut scratch = Aligned::dirty(attention.scratch_bytes().min(1 << 20));
-    attention.run(pool, [&one, &one, &one], &[], &mut floats(1), &mut scratch);
+    attention.run(pool, [&one, &one, &one], &Default::default(), &mut floats(1), &mut scratch);
 }
 
 /// A convolution of one pixel.
@@ -107,6 +106,12 @@ fn a_hook_on_a_second_kernel_or_on_elements_of_another_size() {
             });
         });
     }
+}
+
+#[test]
+fn lines_whose_result_is_not_whole_rows() {
+    let lines = Lines::new(LineFunction::Scan(Reduction::Sum), F32, &[2, 3], 1, ISA);
+    assert_refused("wrong size", |pool| lines.run(pool, &floats(6), &mut floats(4), &mut [], Some(&|_| {})));
 }
 
 #[test]

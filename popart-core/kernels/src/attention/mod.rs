@@ -4,13 +4,15 @@
 //! sum of exponentials and its sum of weighted values, and scales both sums down when a later block holds a larger score.
 
 mod scores;
+mod skip;
 mod spec;
 #[cfg(test)]
 mod tests;
 
 use std::ops::Range;
 
-pub use spec::AttentionSpec;
+pub use skip::OVERWHELMING;
+pub use spec::{AttentionSpec, MOST_MASKS, Mask};
 
 use crate::matmul::Operand;
 use crate::matmul::blocks::{TASK_WORK, TASKS_PER_THREAD, even_part, parts};
@@ -22,7 +24,9 @@ use crate::scratch::{elements_mut, odd_lines, room, take};
 use crate::threads::Disjoint;
 use crate::vector::{MAX_LANES, Vector, rows, vectorised};
 use crate::{DataType, Isa, Pool};
-use scores::{Mask, Running, Scores};
+use scores::{Masks, Running, Scores};
+use skip::{Skip, Sums, Term};
+use spec::keys_seen;
 
 /// The most keys in a block.
 const BLOCK_KEYS: usize = 256;
@@ -31,13 +35,14 @@ const CHUNK_QUERIES: usize = 4 * TILE_ROWS;
 /// The most queries in a task: enough to repay packing the keys and values.
 const TASK_QUERIES: usize = 24 * CHUNK_QUERIES;
 
-/// A planned `softmax(scale * query @ key + mask) @ value`.
+/// A planned `softmax(masks(scale * query @ key)) @ value`.
 #[derive(Clone, Debug)]
 pub struct Attention {
     spec: AttentionSpec,
     isa: Isa,
     /// How the queries meet the keys, and how their weights meet the values.
     products: [Product; 2],
+    skip: Option<Skip>,
     block_keys: usize,
     task_queries: usize,
     workers: usize,
@@ -55,7 +60,7 @@ struct Head<'a> {
     query: Matrix,
     key: Matrix,
     value: Matrix,
-    mask: Option<Mask<'a>>,
+    masks: Masks<'a>,
 }
 
 impl Attention {
@@ -80,7 +85,7 @@ impl Attention {
         let most_queries = queries.div_ceil(wanted.div_ceil(spec.heads().max(1))).min(TASK_QUERIES);
         let (block_keys, task_queries) =
             (even_part(keys, BLOCK_KEYS, MAX_WIDTH), even_part(queries, most_queries, CHUNK_QUERIES));
-        Self { spec: spec.clone(), isa, products, block_keys, task_queries, workers }
+        Self { spec: spec.clone(), isa, products, skip: Skip::plan(spec), block_keys, task_queries, workers }
     }
 
     fn sums_stride(&self) -> usize {
@@ -109,17 +114,17 @@ impl Attention {
         self.workers * self.worker_bytes()
     }
 
-    /// Computes the result. Each slice starts at its operand's first element, and `mask` is unused if there is none.
+    /// Computes the result. Each slice starts at its operand's first element, and a mask that has no operand reads none.
     pub fn run(
         &self,
         pool: &Pool,
         [query, key, value]: [&[u8]; 3],
-        mask: &[u8],
+        masks: &[&[u8]; MOST_MASKS],
         result: &mut [u8],
         scratch: &mut [u8],
     ) {
         let spec = &self.spec;
-        spec.check_extents([query, key, value, mask, result]);
+        spec.check_extents([query, key, value, result], masks);
         let (result, tasks) = (Disjoint::new(elements_mut::<f32>(result)), spec.queries.div_ceil(self.task_queries));
         let scratch = &mut scratch[..self.scratch_bytes()];
         pool.run_with_scratch(spec.heads() * tasks, scratch, self.worker_bytes(), |task, mut scratch| {
@@ -127,28 +132,59 @@ impl Attention {
             let queries = first..spec.queries.min(first + self.task_queries);
             let [query, key, value] = [(&spec.query, query), (&spec.key, key), (&spec.value, value)]
                 .map(|(operand, bytes)| Matrix::of(operand, bytes, operand.offset(&spec.batch, index)));
-            let mask = spec.mask.as_ref().map(|operand| Mask {
-                operand,
-                bytes: mask,
-                offset: operand.offset(&spec.batch, index),
-            });
+            let offset =
+                |number| spec.masks.get(number).and_then(Mask::operand).map_or(0, |it| it.offset(&spec.batch, index));
+            let masks = Masks { masks: &spec.masks, bytes: masks, offsets: std::array::from_fn(offset) };
             let running = &mut take::<Running>(&mut scratch, self.task_queries)[..queries.len()];
             let mut parts = self.scratch_parts().map(|count| take::<f32>(&mut scratch, count));
             let to =
                 result.start().wrapping_add(spec.result.offset(&spec.batch, index) + first * spec.result.row_stride);
             // SAFETY: every extent was checked, and each task has its own rows of the result.
-            unsafe {
-                self.attend(&Head { query, key, value, mask }, queries, running, &mut parts);
-                self.divide(running, parts[5], to);
-            }
+            unsafe { self.run_task(&Head { query, key, value, masks }, queries, running, &mut parts, to) };
         });
     }
 
+    /// Computes some queries' rows of the result, which start at `to`.
+    ///
+    /// Whether keys are skipped is decided for a head and for a chunk, never for a task, so that threads change no bit.
+    ///
+    /// # Safety
+    /// The head must have the extents of the spec, and the caller those rows to itself.
+    unsafe fn run_task(
+        &self,
+        head: &Head<'_>,
+        queries: Range<usize>,
+        running: &mut [Running],
+        scratch: &mut [&mut [f32]; 6],
+        to: *mut f32,
+    ) {
+        let (spec, isa) = (&self.spec, self.isa);
+        // SAFETY: the caller's promise is passed on.
+        unsafe {
+            let skip = self.skip.filter(|skip| skip.suits_head(spec, head, &mut Sums { isa, room: scratch[4] }));
+            self.attend(head, queries.clone(), skip.map(|skip| skip.ahead), running, scratch);
+            self.divide(head, running, scratch, to);
+            let Some(skip) = skip else { return };
+            for (chunk, running) in parts(queries.clone(), CHUNK_QUERIES).zip(running.chunks_mut(CHUNK_QUERIES)) {
+                if !skip.suits_queries(spec, head, chunk.clone(), running, &mut Sums { isa, room: scratch[4] }) {
+                    let to = to.wrapping_add((chunk.start - queries.start) * spec.result.row_stride);
+                    self.attend(head, chunk, None, running, scratch);
+                    self.divide(head, running, scratch, to);
+                }
+            }
+        }
+    }
+
     /// Leaves each query's sum of weighted values in the last part of `scratch`, and the sum of its weights in `running`.
+    /// It skips most of the keys that are more than `ahead` of a query.
+    ///
+    /// # Safety
+    /// The head must have the extents of the spec, and those these queries.
     unsafe fn attend(
         &self,
         head: &Head<'_>,
         queries: Range<usize>,
+        ahead: Option<isize>,
         running: &mut [Running],
         scratch: &mut [&mut [f32]; 6],
     ) {
@@ -159,7 +195,7 @@ impl Attention {
         running.fill(Running::START);
         sums.fill(0.0);
         let blocks = parts(0..self.spec.keys, self.block_keys);
-        for keys in blocks.take_while(|keys| keys.start < self.spec.keys_seen(queries.end - 1)) {
+        for keys in blocks.take_while(|keys| keys.start < keys_seen(queries.end - 1, ahead, self.spec.keys)) {
             // SAFETY: the blocks and chunks are within the operands, and the scratch space has room for each.
             unsafe {
                 let key =
@@ -167,7 +203,7 @@ impl Attention {
                 let value = head.value.at(keys.start, 0);
                 let value = second.right.take(isa, second.format, value, [keys.len(), value_depth], value_room);
                 for chunk in parts(queries.clone(), CHUNK_QUERIES) {
-                    let seen = self.spec.keys_seen(chunk.end - 1).saturating_sub(keys.start);
+                    let seen = keys_seen(chunk.end - 1, ahead, self.spec.keys).saturating_sub(keys.start);
                     let (rows, width) = (chunk.len(), keys.len().min(seen.next_multiple_of(panel_width(isa))));
                     if width == 0 {
                         continue;
@@ -180,7 +216,7 @@ impl Attention {
                     let (running, sums) = (&mut running[row..][..rows], &mut sums[row * sums_stride..]);
                     let mut scores = Scores { floats, stride, queries: chunk, keys: keys.start..keys.start + width };
                     vectorised!(isa, V => {
-                        scores.scale_and_mask(scale, head.mask.as_ref(), &self.spec);
+                        scores.scale_and_mask(scale, &head.masks);
                         scores.exponentiate::<V>(running, sums, sums_stride);
                     });
 
@@ -195,7 +231,16 @@ impl Attention {
     }
 
     /// Divides the sums of weighted values by the sums of weights, into rows of the result that start at `to`.
-    unsafe fn divide(&self, running: &[Running], sums: &mut [f32], to: *mut f32) {
+    ///
+    /// # Safety
+    /// The head must have the extents of the spec, and the caller those rows to itself.
+    unsafe fn divide(
+        &self,
+        head: &Head<'_>,
+        running: &[Running],
+        [.., room, sums]: &mut [&mut [f32]; 6],
+        to: *mut f32,
+    ) {
         let (&Operand { row_stride, column_stride, .. }, width) = (&self.spec.result, self.spec.value_depth);
         // SAFETY: the caller has these rows to itself.
         unsafe {
@@ -204,8 +249,11 @@ impl Attention {
                 let mut factor = running.total().recip();
                 // A sum over no keys is zero, but a softmax of keys that are all hidden is NaN.
                 if !factor.is_finite() && (self.spec.zeroes_nan || self.spec.keys == 0) {
-                    sums.fill(0.0);
                     factor = 1.0;
+                    // The weights are zeros, and so are the sums unless a value isn't finite.
+                    for (column, sum) in sums.iter_mut().enumerate().filter(|_| running.total() != 0.0) {
+                        *sum = Sums { isa: self.isa, room }.of(head.value.at(0, column), [self.spec.keys, 1], Term::Zero);
+                    }
                 }
                 if column_stride == 1 && width > 0 {
                     rows::map(Some(sums), std::slice::from_raw_parts_mut(to, width), V::splat(0.0), |sums| sums * sums.constant(factor));

@@ -3,19 +3,19 @@
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
-use super::AttentionSpec;
-use crate::DataType;
+use super::spec::{MOST_MASKS, Mask, keys_seen};
 use crate::matmul::Operand;
 use crate::scratch::elements;
 use crate::vector::math::exp2_of_moderate;
 use crate::vector::rows::{self, first};
 use crate::vector::{Four, MAX_LANES, Twice, Vector};
 
-/// One head's mask, which starts `offset` elements into `bytes`.
-pub struct Mask<'a> {
-    pub operand: &'a Operand,
-    pub bytes: &'a [u8],
-    pub offset: usize,
+/// One head's masks.
+pub struct Masks<'a> {
+    pub masks: &'a [Mask],
+    pub bytes: &'a [&'a [u8]; MOST_MASKS],
+    /// How many elements into its bytes each starts.
+    pub offsets: [usize; MOST_MASKS],
 }
 
 /// What a query has met so far.
@@ -36,6 +36,10 @@ unsafe impl bytemuck::Pod for Running {}
 impl Running {
     pub const START: Self = Self { peak: f32::MIN, total: 0.0 };
 
+    pub fn peak(self) -> f32 {
+        self.peak
+    }
+
     pub fn total(self) -> f32 {
         self.total
     }
@@ -52,26 +56,36 @@ pub struct Scores<'a> {
 impl Scores<'_> {
     /// Also hides the room after the last key.
     #[inline(always)]
-    pub fn scale_and_mask(&mut self, scale: f32, mask: Option<&Mask<'_>>, spec: &AttentionSpec) {
+    pub fn scale_and_mask(&mut self, scale: f32, masks: &Masks<'_>) {
         for (query, row) in self.queries.clone().zip(self.floats.chunks_exact_mut(self.stride)) {
-            let seen = spec.keys_seen(query).saturating_sub(self.keys.start).min(self.keys.len());
-            let (scores, hidden) = row[..self.keys.len().next_multiple_of(MAX_LANES)].split_at_mut(seen);
-            hidden.fill(f32::NEG_INFINITY);
-            let Some(&Mask { operand, bytes, offset }) = mask else {
+            let (scores, room) = row[..self.keys.len().next_multiple_of(MAX_LANES)].split_at_mut(self.keys.len());
+            room.fill(f32::NEG_INFINITY);
+            if masks.masks.is_empty() {
                 scores.iter_mut().for_each(|score| *score *= scale);
-                continue;
-            };
-            let (start, step) =
-                (offset + query * operand.row_stride + self.keys.start * operand.column_stride, operand.column_stride);
-            if operand.data_type == DataType::Bool {
-                combine(
-                    scores,
-                    &bytes[start..],
-                    step,
-                    |score, keeps| if keeps != 0 { score * scale } else { f32::NEG_INFINITY },
-                );
-            } else {
-                combine(scores, &elements::<f32>(bytes)[start..], step, |score, addend| score * scale + addend);
+            }
+            for (number, mask) in masks.masks.iter().enumerate() {
+                // The first mask's pass scales too.
+                let (scale, bytes) = (if number == 0 { scale } else { 1.0 }, masks.bytes[number]);
+                let start =
+                    |it: &Operand| masks.offsets[number] + query * it.row_stride + self.keys.start * it.column_stride;
+                match *mask {
+                    Mask::Add(ref operand) => {
+                        let addends = &elements::<f32>(bytes)[start(operand)..];
+                        combine(scores, addends, operand.column_stride, |score, addend| score * scale + addend);
+                    }
+                    Mask::Select { ref flags, keeps, fill } => {
+                        let select = |score: f32, flag: u8| if (flag != 0) == keeps { score * scale } else { fill };
+                        combine(scores, &bytes[start(flags)..], flags.column_stride, select);
+                    }
+                    Mask::Causal { ahead, fill, is_added } => {
+                        let seen = keys_seen(query, Some(ahead), self.keys.end).saturating_sub(self.keys.start);
+                        let (shown, hidden) = scores.split_at_mut(seen);
+                        shown.iter_mut().for_each(|score| *score *= scale);
+                        hidden
+                            .iter_mut()
+                            .for_each(|score| *score = if is_added { *score * scale + fill } else { fill });
+                    }
+                }
             }
         }
     }
@@ -128,7 +142,10 @@ fn weigh<V: Vector>(scores: &mut [f32], peak: V) -> V {
 /// Replaces each score by a function of it and of its element of `mask`, which are `step` apart.
 #[inline(always)]
 fn combine<T: Copy>(scores: &mut [f32], mask: &[T], step: usize, function: impl Fn(f32, T) -> f32) {
-    if step == 1 {
+    if step == 0 {
+        let element = mask[0];
+        scores.iter_mut().for_each(|score| *score = function(*score, element));
+    } else if step == 1 {
         scores.iter_mut().zip(mask).for_each(|(score, &element)| *score = function(*score, element));
     } else {
         scores.iter_mut().enumerate().for_each(|(at, score)| *score = function(*score, mask[at * step]));

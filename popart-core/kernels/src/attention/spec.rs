@@ -3,7 +3,48 @@
 use crate::DataType;
 use crate::matmul::Operand;
 
-/// A batch of `softmax(scale * query @ key + mask) @ value`. Heads that share keys and values have a stride of zero.
+/// The most masks that attention takes.
+pub const MOST_MASKS: usize = 6;
+
+/// What is done to the scaled scores, which are `[queries, keys]`.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Mask {
+    /// These `f32`s are added to them.
+    Add(Operand),
+    /// Some are replaced, whatever they are.
+    Select {
+        /// A `bool` for each score.
+        flags: Operand,
+        /// The flag of the scores that stay.
+        keeps: bool,
+        /// What the others become.
+        fill: f32,
+    },
+    /// Query `i`'s scores for the keys after `i + ahead` are changed.
+    Causal {
+        /// How far beyond its own position a query sees.
+        ahead: isize,
+        /// What replaces those scores, or is added to them.
+        fill: f32,
+        /// Whether it is added.
+        is_added: bool,
+    },
+}
+
+impl Mask {
+    /// What it reads, if anything.
+    pub fn operand(&self) -> Option<&Operand> {
+        if let Self::Add(operand) | Self::Select { flags: operand, .. } = self { Some(operand) } else { None }
+    }
+}
+
+/// How many of `keys`, from the first, a query sees when it sees `ahead` of its own position.
+#[inline(always)]
+pub(super) fn keys_seen(query: usize, ahead: Option<isize>, keys: usize) -> usize {
+    ahead.map_or(keys, |ahead| keys.min((query + 1).saturating_add_signed(ahead)))
+}
+
+/// A batch of `softmax(masks(scale * query @ key)) @ value`. Heads that share keys and values have a stride of zero.
 ///
 /// Queries, keys and values may each be `f32`, `f16` or `bf16`. Scores, sums and the result are `f32`.
 #[derive(Clone, Debug, PartialEq)]
@@ -28,11 +69,9 @@ pub struct AttentionSpec {
     pub result: Operand,
     /// What the products of queries and keys are multiplied by.
     pub scale: f32,
-    /// `[queries, keys]`. An `f32` is added to its score, and a `bool` that is false hides its key.
-    pub mask: Option<Operand>,
-    /// If set, query `i` sees only the keys up to `i + causal`.
-    pub causal: Option<isize>,
-    /// Whether a query whose softmax is NaN, as it is when every key is hidden, gives zeros.
+    /// These are applied in order.
+    pub masks: Vec<Mask>,
+    /// Whether a query whose softmax is NaN, as it is when every key is hidden, has weights of zero.
     pub zeroes_nan: bool,
     /// Whether the operands of both products may be rounded to `bf16` first.
     pub bf16_products: bool,
@@ -43,26 +82,25 @@ impl AttentionSpec {
         self.batch.iter().product()
     }
 
-    /// How many keys, from the first, a query isn't too early for.
-    #[inline(always)]
-    pub(super) fn keys_seen(&self, query: usize) -> usize {
-        self.causal.map_or(self.keys, |ahead| self.keys.min((query + 1).saturating_add_signed(ahead)))
-    }
-
     pub(super) fn check_types(&self) {
         use DataType::*;
         assert!(
             [&self.query, &self.key, &self.value].iter().all(|operand| matches!(operand.data_type, F32 | F16 | BF16))
         );
-        assert!(self.result.data_type == F32 && self.mask.iter().all(|mask| matches!(mask.data_type, F32 | Bool)));
+        let is_typed = |mask: &Mask| {
+            mask.operand().is_none_or(|it| it.data_type == if matches!(mask, Mask::Add(_)) { F32 } else { Bool })
+        };
+        assert!(self.result.data_type == F32 && self.masks.len() <= MOST_MASKS && self.masks.iter().all(is_typed));
         assert!(self.result.is_one_to_one(&self.batch, [self.queries, self.value_depth]), "the result overlaps itself");
     }
 
-    pub(super) fn check_extents(&self, [query, key, value, mask, result]: [&[u8]; 5]) {
+    pub(super) fn check_extents(&self, [query, key, value, result]: [&[u8]; 4], masks: &[&[u8]; MOST_MASKS]) {
         self.query.check(query, &self.batch, [self.queries, self.depth]);
         self.key.check(key, &self.batch, [self.depth, self.keys]);
         self.value.check(value, &self.batch, [self.keys, self.value_depth]);
-        self.mask.iter().for_each(|operand| operand.check(mask, &self.batch, [self.queries, self.keys]));
+        for (mask, bytes) in self.masks.iter().zip(masks) {
+            mask.operand().inspect(|operand| operand.check(bytes, &self.batch, [self.queries, self.keys]));
+        }
         self.result.check(result, &self.batch, [self.queries, self.value_depth]);
     }
 }

@@ -11,26 +11,42 @@ fn at(operand: &Operand, head: [usize; 2], row: usize, column: usize) -> usize {
     batch + row * operand.row_stride + column * operand.column_stride
 }
 
-fn by_definition(spec: &AttentionSpec, [query, key, value, mask]: &[Vec<f64>; 4]) -> Vec<f64> {
+fn by_definition(spec: &AttentionSpec, [query, key, value, addends, flags]: &[Vec<f64>; 5]) -> Vec<f64> {
     let mut result = vec![0.0; spec.heads() * spec.queries * spec.value_depth];
     for (head, i) in (0..spec.heads()).flat_map(|head| (0..spec.queries).map(move |i| (head, i))) {
         let head = [head / spec.batch[1], head % spec.batch[1]];
         let score = |j: usize| {
             let products = (0..spec.depth).map(|k| query[at(&spec.query, head, i, k)] * key[at(&spec.key, head, k, j)]);
             let score = products.sum::<f64>() * f64::from(spec.scale);
-            match spec.mask.as_ref().map(|operand| (operand.data_type, mask[at(operand, head, i, j)])) {
-                _ if spec.causal.is_some_and(|ahead| j as isize > i as isize + ahead) => f64::NEG_INFINITY,
-                Some((Bool, 0.0)) => f64::NEG_INFINITY,
-                Some((F32, addend)) => score + addend,
+            // A huge fill swallows a score, as it does in `f32`.
+            let add = |score: f64, addend: f64| {
+                if addend.abs() < 1e9 { score + addend } else { f64::from((score + addend) as f32) }
+            };
+            spec.masks.iter().fold(score, |score, mask| match *mask {
+                Mask::Add(ref operand) => add(score, addends[at(operand, head, i, j)]),
+                Mask::Select { flags: ref operand, keeps, fill }
+                    if (flags[at(operand, head, i, j)] != 0.0) != keeps =>
+                {
+                    fill.into()
+                }
+                Mask::Causal { ahead, fill, is_added } if j as isize > i as isize + ahead => {
+                    if is_added {
+                        add(score, fill.into())
+                    } else {
+                        fill.into()
+                    }
+                }
                 _ => score,
-            }
+            })
         };
-        let weights: Vec<_> = (0..spec.keys).map(|j| score(j).exp()).collect();
-        let total: f64 = weights.iter().sum();
+        let scores: Vec<_> = (0..spec.keys).map(score).collect();
+        let peak = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+        let total: f64 = scores.iter().map(|score| (score - peak).exp()).sum();
+        let weight = |score: &f64| if spec.zeroes_nan && total.is_nan() { 0.0 } else { (score - peak).exp() / total };
+        let weights: Vec<_> = scores.iter().map(weight).collect();
         for k in 0..spec.value_depth {
-            let terms =
-                weights.iter().enumerate().map(|(j, weight)| weight / total * value[at(&spec.value, head, j, k)]);
-            result[at(&spec.result, head, i, k)] = if spec.zeroes_nan && total == 0.0 { 0.0 } else { terms.sum() };
+            let terms = weights.iter().enumerate().map(|(j, weight)| weight * value[at(&spec.value, head, j, k)]);
+            result[at(&spec.result, head, i, k)] = terms.sum();
         }
     }
     result
@@ -39,14 +55,26 @@ fn by_definition(spec: &AttentionSpec, [query, key, value, mask]: &[Vec<f64>; 4]
 fn check(rng: &mut Rng, [queries, keys, depth, value_depth]: [usize; 4]) {
     let batch = [rng.usize(1..3), rng.usize(1..4)];
     let mut float = || [F32, F32, F32, F16, BF16][rng.usize(0..5)];
-    let types: [DataType; 4] = [float(), float(), float(), [F32, Bool][rng.usize(0..2)]];
-    let sizes = [[queries, depth], [depth, keys], [keys, value_depth], [queries, keys]];
-    let operands = [0, 1, 2, 3].map(|index| operand(rng, types[index], &batch, sizes[index][0], sizes[index][1]));
+    let types: [DataType; 5] = [float(), float(), float(), F32, Bool];
+    let sizes = [[queries, depth], [depth, keys], [keys, value_depth], [queries, keys], [queries, keys]];
+    let operands = [0, 1, 2, 3, 4].map(|index| operand(rng, types[index], &batch, sizes[index][0], sizes[index][1]));
     let mut values = operands.each_ref().map(|(_, size)| whole(rng, *size));
-    if types[3] == Bool {
-        values[3].iter_mut().for_each(|value| *value = f64::from(*value > -3.0));
+    let least_kept = [-3.0, 2.0][rng.usize(..2)];
+    values[4].iter_mut().for_each(|value| *value = f64::from(*value > least_kept));
+    for values in values[..4].iter_mut().filter(|values| !values.is_empty()) {
+        let place = rng.usize(..values.len());
+        values[place] = if rng.u8(..8) == 0 { f64::NAN } else { values[place] };
     }
-    let [query, key, value, mask] = operands.map(|(operand, _)| operand);
+    let [query, key, value, addends, flags] = operands.map(|(operand, _)| operand);
+    let mask = |rng: &mut Rng| {
+        let fill = [f32::NEG_INFINITY, f32::MIN, f32::MIN, -1e4][rng.usize(..4)];
+        let ahead = [0, -2, keys as isize - queries as isize][rng.usize(0..3)];
+        match rng.u8(..4) {
+            0 => Mask::Add(addends.clone()),
+            1 => Mask::Select { flags: flags.clone(), keeps: rng.bool(), fill },
+            _ => Mask::Causal { ahead, fill, is_added: rng.bool() },
+        }
+    };
     // The heads are interleaved, as in a transformer.
     let row_stride = batch[1] * value_depth;
     let result = Operand {
@@ -66,18 +94,18 @@ fn check(rng: &mut Rng, [queries, keys, depth, value_depth]: [usize; 4]) {
         value,
         result,
         scale: [0.125, -0.03125][rng.usize(0..2)],
-        mask: rng.bool().then_some(mask),
-        causal: rng.bool().then(|| [0, -2, keys as isize - queries as isize][rng.usize(0..3)]),
+        masks: (0..rng.usize(..4)).map(|_| mask(rng)).collect(),
         zeroes_nan: rng.bool(),
         bf16_products: rng.u8(0..4) == 0,
     };
     let (expected, bound) = (by_definition(&spec, &values), if spec.bf16_products { 2e-2 } else { 1e-5 });
-    let [query, key, value, mask] = [0, 1, 2, 3].map(|index| Aligned::of(types[index], &values[index]));
+    let [query, key, value, addends, flags] = [0, 1, 2, 3, 4].map(|index| Aligned::of(types[index], &values[index]));
+    let masks = std::array::from_fn(|at| if let Some(Mask::Add(_)) = spec.masks.get(at) { &*addends } else { &*flags });
     for isa in Isa::available() {
         let [one, five] = [1, 5].map(|threads| {
             let (plan, mut result) = (Attention::new(&spec, isa, threads), Aligned::dirty(4 * expected.len()));
             let scratch = &mut Aligned::dirty(plan.scratch_bytes());
-            plan.run(&Pool::new(threads, isa), [&query, &key, &value], &mask, &mut result, scratch);
+            plan.run(&Pool::new(threads, isa), [&query, &key, &value], &masks, &mut result, scratch);
             result
         });
         assert!(*one == *five, "{spec:?} on {isa}");
@@ -103,6 +131,6 @@ fn small_attention_of_every_layout_and_mask_matches_the_definition() {
 fn attention_over_many_blocks_matches_the_definition() {
     let mut rng = Rng::with_seed(2);
     for size in [[1, 1000, 64, 64], [2, 528, 32, 17], [130, 301, 9, 16], [601, 70, 3, 5], [300, 300, 8, 2]] {
-        (0..5).for_each(|_| check(&mut rng, size));
+        (0..10).for_each(|_| check(&mut rng, size));
     }
 }

@@ -1,18 +1,13 @@
 //! Finding attention by its structure: a product of values and the softmax of a scaled and masked product.
 
 use popart_kernels::Layout;
-use popart_kernels::attention::{Attention, AttentionSpec};
+use popart_kernels::attention::{self, Attention, AttentionSpec, MOST_MASKS, OVERWHELMING};
 
 use super::build::{inverse, memory_order};
 use super::flow::{Flow, Node, Op, View};
 use crate::primitives::kernels::planned;
 use crate::primitives::{Function, Primitive};
 use crate::types::{DataType, Dims, TensorInfo};
-
-/// Adding this or less to any likely score gives the same as putting it in the score's place.
-const OVERWHELMING: f64 = -1e30;
-/// The most maps that are looked through between a product and its softmax.
-const MOST_MAPS: usize = 6;
 
 /// A product, scaled and then masked.
 struct Scores {
@@ -24,11 +19,11 @@ struct Scores {
 
 enum Mask {
     Added(View),
-    /// Where the flags differ from `keeps`, scores are replaced by an overwhelming constant.
+    /// Where the flags differ from `keeps`, scores are replaced by a constant.
     Chosen {
         flags: View,
         keeps: bool,
-        fill: View,
+        fill: f32,
     },
 }
 
@@ -46,7 +41,7 @@ impl Flow<'_> {
         if !(is_softmax && is_plain && softmax.info.shape()[last] == keys) {
             return None;
         }
-        let (zeroes_nan, mut scores) = (unguarded.is_some(), self.scores(&softmax.operands[0], MOST_MAPS)?);
+        let (zeroes_nan, mut scores) = (unguarded.is_some(), self.scores(&softmax.operands[0], MOST_MASKS)?);
 
         // Heads may be an axis of their own in some steps and not in others, and a mask needs them to be.
         let finest = scores.masks.iter().map(|mask| mask.view().layout.shape()).max_by_key(|shape| shape.len());
@@ -65,21 +60,14 @@ impl Flow<'_> {
             view.layout = view.layout.reshaped(&finest)?;
         }
 
-        let causal = self.take_causal(&mut scores.masks);
-        let mask = self.combined(scores.masks).map(|mask| mask.broadcast(&finest));
-        let result = self.add_attention(operands, mask, scores.scale as f32, causal, zeroes_nan);
+        let result = self.add_attention(operands, scores.masks, scores.scale as f32, zeroes_nan);
         Some(self.push(&Primitive::Reshape(info.shape().into()), &[result], info))
     }
 
-    fn add_attention(
-        &mut self,
-        operands: [View; 3],
-        mask: Option<View>,
-        scale: f32,
-        causal: Option<isize>,
-        zeroes_nan: bool,
-    ) -> View {
-        let reads: Vec<_> = operands.iter().chain(&mask).map(|operand| self.forwards(operand)).collect();
+    fn add_attention(&mut self, operands: [View; 3], masks: Vec<Mask>, scale: f32, zeroes_nan: bool) -> View {
+        let mut reads: Vec<_> = operands.iter().map(|operand| self.forwards(operand)).collect();
+        // For each of the kernel's masks, the number of its read.
+        let (masks, mask_reads): (Vec<_>, Vec<_>) = masks.iter().map(|mask| self.kernel_mask(mask, &mut reads)).unzip();
         let (mut shape, value) = (reads[0].layout.shape(), &reads[2]);
         let rank = shape.len();
         let depth = std::mem::replace(&mut shape[rank - 1], value.layout.inner().length);
@@ -100,8 +88,7 @@ impl Flow<'_> {
             value: self.matrices(value),
             result: self.matrices(&result),
             scale,
-            mask: reads.get(3).map(|mask| self.matrices(mask)),
-            causal,
+            masks,
             zeroes_nan,
             bf16_products: self.bf16_products,
         };
@@ -109,8 +96,9 @@ impl Flow<'_> {
         let (plan, key) =
             (Attention::new(&spec, self.pool.isa(), self.pool.threads()), format!("{spec:?} from {starts:?}"));
         let kernel = planned(plan.scratch_bytes(), move |pool, reads, result, scratch| {
-            let read = |index: usize| reads.get(index).map_or(&[][..], |bytes| &bytes[starts[index]..]);
-            plan.run(pool, [0, 1, 2].map(read), read(3), result, scratch);
+            let read = |index: usize| &reads[index][starts[index]..];
+            let masks = std::array::from_fn(|number| mask_reads.get(number).copied().flatten().map_or(&[][..], read));
+            plan.run(pool, [0, 1, 2].map(read), &masks, result, scratch);
         });
         View {
             node: self.add(Op::Kernel { kernel, key }, reads, TensorInfo::new(DataType::F32, stored)).node,
@@ -141,8 +129,7 @@ impl Flow<'_> {
             Some(scores)
         };
         let chosen = |scores: &View, flags: &View, keeps: bool, fill: &View| {
-            self.number(fill).filter(|&fill| fill <= OVERWHELMING)?;
-            masked(scores, Mask::Chosen { flags: flags.clone(), keeps, fill: fill.clone() })
+            masked(scores, Mask::Chosen { flags: flags.clone(), keeps, fill: self.number(fill)? as f32 })
         };
         match (&node.op, node.function(), &node.operands[..]) {
             (Op::Product(product), _, [query, key]) if !product.is_packed => {
@@ -163,22 +150,28 @@ impl Flow<'_> {
         }
     }
 
-    /// Removes a constant mask that hides each query's later keys, and says how far ahead a query sees.
-    fn take_causal(&self, masks: &mut Vec<Mask>) -> Option<isize> {
-        // A finite fill gives way in a row that another mask hides whole, and the kernel's own masking doesn't.
-        let least_fill = if masks.len() == 1 { OVERWHELMING } else { f64::NEG_INFINITY };
-        let (place, ahead) = masks.iter().enumerate().find_map(|(place, mask)| {
-            let (shown, hidden, ahead) = self.triangle(mask.view())?;
-            let hides = match mask {
-                Mask::Added(_) => self.number(&shown)? == 0.0 && self.number(&hidden)? <= least_fill,
-                Mask::Chosen { keeps, fill, .. } => {
-                    self.element(&shown)? == [u8::from(*keeps)] && self.number(fill)? <= least_fill
-                }
-            };
-            hides.then_some((place, ahead))
-        })?;
-        masks.remove(place);
-        Some(ahead as isize)
+    /// A mask as the kernel takes it, and which of `reads` it has added, if any.
+    fn kernel_mask(&mut self, mask: &Mask, reads: &mut Vec<View>) -> (attention::Mask, Option<usize>) {
+        if let Some(causal) = self.causal(mask) {
+            return (causal, None);
+        }
+        let view = self.forwards(mask.view());
+        let operand = self.matrices(reads.push_mut(view));
+        let mask = match *mask {
+            Mask::Added(_) => attention::Mask::Add(operand),
+            Mask::Chosen { keeps, fill, .. } => attention::Mask::Select { flags: operand, keeps, fill },
+        };
+        (mask, Some(reads.len() - 1))
+    }
+
+    /// The same mask without its matrix, if that is a constant which hides each query's later keys.
+    fn causal(&self, mask: &Mask) -> Option<attention::Mask> {
+        let (shown, hidden, ahead) = self.triangle(mask.view())?;
+        let (shows, fill, is_added) = match *mask {
+            Mask::Added(_) => (self.number(&shown)? == 0.0, self.number(&hidden)? as f32, true),
+            Mask::Chosen { keeps, fill, .. } => (self.element(&shown)? == [u8::from(keeps)], fill, false),
+        };
+        (shows && fill <= OVERWHELMING).then_some(attention::Mask::Causal { ahead: ahead as isize, fill, is_added })
     }
 
     /// If a constant is one matrix with one element up to some diagonal and another after it: those, and the diagonal.
@@ -201,29 +194,6 @@ impl Flow<'_> {
         };
         is_triangle.then(|| (element(0), element(shown), shown - 1))
     }
-
-    /// One mask that the kernel takes and that does the work of all.
-    fn combined(&mut self, masks: Vec<Mask>) -> Option<View> {
-        let is_alone = masks.len() == 1;
-        let addends = masks.into_iter().map(|mask| match mask {
-            Mask::Added(addend) => without_repeats(addend),
-            Mask::Chosen { flags, keeps, fill } => {
-                let is_infinite = self.number(&fill) == Some(f64::NEG_INFINITY);
-                let flags = without_repeats(flags);
-                let flags = if keeps == is_infinite { flags } else { self.map(Function::Not, &[flags]) };
-                if is_infinite && is_alone {
-                    return flags;
-                }
-                let ones = self.map(Function::Cast(DataType::F32), &[flags]);
-                if is_infinite {
-                    self.map(Function::Log, &[ones])
-                } else {
-                    self.map(Function::Mul, &[ones, without_repeats(fill)])
-                }
-            }
-        });
-        addends.collect::<Vec<_>>().into_iter().reduce(|a, b| self.map(Function::Add, &[a, b]))
-    }
 }
 
 impl Mask {
@@ -231,10 +201,4 @@ impl Mask {
         let (Self::Added(view) | Self::Chosen { flags: view, .. }) = self;
         view
     }
-}
-
-/// The least that broadcasts to a view.
-fn without_repeats(mut view: View) -> View {
-    view.layout.axes.iter_mut().filter(|axis| axis.stride == 0).for_each(|axis| axis.length = 1);
-    view
 }

@@ -52,6 +52,8 @@ fn execute(graph: &Graph, inputs: &[TensorData], pool: &Pool) -> (Vec<TensorData
 /// Makes random inputs and weights for a graph that is being traced.
 pub struct Case {
     pub rng: Rng,
+    /// Whether inputs have masked runs of zeros, outliers and values that aren't finite.
+    pub is_awkward: bool,
     inputs: Vec<TensorData>,
 }
 
@@ -61,7 +63,15 @@ impl Case {
     }
 
     pub fn input(&mut self, shape: &[usize]) -> Tensor {
-        let data = self.data(shape);
+        let mut data = self.data(shape);
+        let values = data.as_slice_mut::<f32>().unwrap();
+        for _ in 0..if self.is_awkward && !values.is_empty() { self.rng.usize(..4) } else { 0 } {
+            let (at, kinds) =
+                (self.rng.usize(..values.len()), [0.0, 0.0, 100.0, f32::INFINITY, f32::NEG_INFINITY, f32::NAN]);
+            let value = kinds[self.rng.usize(..kinds.len())];
+            let end = if value == 0.0 { self.rng.usize(at..values.len()) } else { at };
+            values[at..=end].fill(value);
+        }
         self.inputs.push(data.clone());
         ir::input(&format!("x{}", self.inputs.len()), data.info().clone())
     }
@@ -77,7 +87,7 @@ impl Case {
 
 /// Checks a graph against the plain kernels and across numbers of threads, and says how many kernels it runs.
 pub fn check(seed: u64, body: impl FnOnce(&mut Case) -> Vec<Tensor>) -> usize {
-    let mut case = Case { rng: Rng::with_seed(seed), inputs: Vec::new() };
+    let mut case = Case { rng: Rng::with_seed(seed), is_awkward: false, inputs: Vec::new() };
     let name_outputs = || body(&mut case).into_iter().enumerate().for_each(|(i, y)| ir::output(&format!("y{i}"), y));
     let graph = ir::trace(Settings::default(), name_outputs).unwrap();
     let isa = case.rng.choice(Isa::available().collect::<Vec<_>>()).unwrap();
@@ -176,8 +186,9 @@ fn any_step(case: &mut Case, x: Tensor, earlier: &[Tensor]) -> Tensor {
 
 #[test]
 fn generated_graphs_match_the_plain_kernels() {
-    for seed in 0..400 {
+    for seed in 0..800 {
         check(seed, |case| {
+            case.is_awkward = seed >= 400;
             let shape =
                 [[1, 2, 3], [0, 1, 5, 9, 33][case.rng.usize(..5)..][..1].repeat(3).try_into().unwrap(), [1, 7, 64]];
             let shape = shape.map(|lengths| lengths[case.rng.usize(..3)]);
@@ -287,7 +298,7 @@ fn attention_is_recognised_with_any_masks() {
         let windows = reshape(map(Add, [scores, case.input(&[3, 7, 9])]), &[1, 2, 3, 7, 9]);
         reshape(map(Add, [windows, case.input(&[2, 1, 7, 9])]), &[2, 3, 7, 9])
     };
-    assert_eq!(check(0, |case| attention(case, by_window, |x| x)), 2);
+    assert_eq!(check(0, |case| attention(case, by_window, |x| x)), 1);
     for fill in [f32::MIN, f32::NEG_INFINITY] {
         let hidden = |_: &mut Case, scores| map(Select, [causal(), scores, number(fill)]);
         assert_eq!(check(0, |case| attention(case, hidden, |x| x)), 1);
@@ -298,6 +309,53 @@ fn attention_is_recognised_with_any_masks() {
             let scores = map(Select, [flags(case, &[2, 1, 1, 9]), hidden(case, scores), number(fill)]);
             added(case, scores)
         };
-        assert!(check(2, |case| attention(case, all, |x| x)) <= 4);
+        assert!(check(2, |case| attention(case, all, |x| x)) <= 2);
+    }
+}
+
+#[test]
+fn attention_under_generated_masks_matches_the_plain_kernels() {
+    let mask = |case: &mut Case, scores| {
+        let fill = [f32::MIN, f32::MIN, f32::NEG_INFINITY, -1e4][case.rng.usize(..4)];
+        let shape = [&[2, 1, 1, 9][..], &[7, 1], &[3, 7, 9]][case.rng.usize(..3)];
+        let is_shown = ndarray::Array2::from_shape_fn((7, 9), |(query, key)| key <= query);
+        match case.rng.u8(..6) {
+            0 => map(Add, [scores, case.input(shape)]),
+            1 => map(Add, [scores, ir::constant(is_shown.mapv(|is_shown| if is_shown { 0.0 } else { fill }))]),
+            2 => map(Select, [ir::constant(is_shown), scores, number(fill)]),
+            3 => map(Select, [map(Less, [case.input(shape), number(0.0)]), number(fill), scores]),
+            _ => map(Select, [map(Less, [case.input(shape), number(0.0)]), scores, number(fill)]),
+        }
+    };
+    let masks = |case: &mut Case, scores| (0..case.rng.usize(1..4)).fold(scores, |scores, _| mask(case, scores));
+    for seed in 0..400 {
+        check(seed, |case| {
+            case.is_awkward = seed % 2 == 1;
+            attention(
+                case,
+                masks,
+                if seed % 3 == 0 { |x| map(Select, [map(NotEqual, [x, x]), number(0.0), x]) } else { |x| x },
+            )
+        });
+    }
+}
+
+#[test]
+fn spelt_out_functions_of_awkward_values_match_the_plain_kernels() {
+    for seed in 0..100 {
+        check(seed, |case| {
+            case.is_awkward = true;
+            let [a, b, c, d] = [(); 4].map(|()| case.input(&[6, 20]));
+            let mean = |x| map(Div, [reduce(Reduction::Sum, x, &[1]), number(20.0)]);
+            let normalized = |x| map(Div, [x, map(Sqrt, [map(Add, [mean(map(Pow, [x, number(2.0)])), number(0.1)])])]);
+            let powers = map(Exp, [map(Sub, [c, reduce(Reduction::Max, c, &[1])])]);
+            let erf = map(Erf, [map(Div, [d, number(std::f32::consts::SQRT_2)])]);
+            vec![
+                normalized(a),
+                normalized(map(Sub, [b, mean(b)])),
+                map(Div, [powers, reduce(Reduction::Sum, powers, &[1])]),
+                map(Mul, [map(Mul, [d, map(Add, [erf, number(1.0)])]), number(0.5)]),
+            ]
+        });
     }
 }

@@ -1,0 +1,136 @@
+//! When the keys that a causal mask hides can be skipped.
+//!
+//! Skipping takes their weights times their values to be exactly zero. That is wrong if such a value isn't finite, if a
+//! score outweighs the mask that is added to it, or if other masks hide all the keys that are left.
+
+use std::ops::Range;
+
+use super::scores::Running;
+use super::spec::keys_seen;
+use super::{AttentionSpec, Head, Mask};
+use crate::Isa;
+use crate::matmul::blocks::parts;
+use crate::matmul::matrix::Matrix;
+use crate::vector::rows::{self, first};
+use crate::vector::{MAX_LANES, Vector, vectorised};
+
+/// A score of this or less has no weight beside any likely one.
+pub const OVERWHELMING: f32 = -1e30;
+/// Operands whose squares sum to no more than this make no score that comes near that.
+const MODERATE: f32 = 1e20;
+
+/// A causal mask whose hidden keys may be skipped, for the operands that pass its checks.
+#[derive(Clone, Copy, Debug)]
+pub struct Skip {
+    pub ahead: isize,
+    is_added: bool,
+    /// A query whose largest score is above this gives the hidden keys no weight.
+    least_peak: f32,
+}
+
+impl Skip {
+    pub fn plan(spec: &AttentionSpec) -> Option<Self> {
+        let fill = |mask: &Mask| {
+            if let Mask::Select { fill, .. } | Mask::Causal { fill, .. } = mask { Some(*fill) } else { None }
+        };
+        let fills = || spec.masks.iter().filter_map(fill);
+        let least_peak = if fills().all(f32::is_infinite) { f32::NEG_INFINITY } else { OVERWHELMING / 10.0 };
+        let skip = spec.masks.iter().find_map(|mask| match *mask {
+            Mask::Causal { ahead, is_added, .. } => Some(Self { ahead, is_added, least_peak }),
+            _ => None,
+        });
+        skip.filter(|_| fills().all(|fill| fill <= OVERWHELMING) && spec.scale.abs() <= 1e6)
+    }
+
+    /// Whether a head's keys and values allow it.
+    ///
+    /// # Safety
+    /// The head must have the extents of `spec`.
+    pub unsafe fn suits_head(self, spec: &AttentionSpec, head: &Head<'_>, sums: &mut Sums<'_>) -> bool {
+        let seen = keys_seen(0, Some(self.ahead), spec.keys);
+        // SAFETY: these keys are the head's.
+        unsafe {
+            sums.of(head.value.at(seen, 0), [spec.keys - seen, spec.value_depth], Term::Zero) == 0.0
+                && (!self.is_added
+                    || sums.of(head.key.at(0, seen), [spec.depth, spec.keys - seen], Term::Square) <= MODERATE)
+        }
+    }
+
+    /// Whether it has given the right results for some queries, whose state is `running`.
+    ///
+    /// # Safety
+    /// The head must have the extents of `spec`, and those these queries.
+    pub unsafe fn suits_queries(
+        self,
+        spec: &AttentionSpec,
+        head: &Head<'_>,
+        queries: Range<usize>,
+        running: &[Running],
+        sums: &mut Sums<'_>,
+    ) -> bool {
+        let seen = keys_seen(queries.end - 1, Some(self.ahead), spec.keys);
+        // SAFETY: these queries and keys are the head's.
+        let is_moderate = |sums: &mut Sums<'_>| unsafe {
+            let masks = &head.masks;
+            let addends = masks.masks.iter().enumerate().filter_map(|(number, mask)| match mask {
+                Mask::Add(operand) => Some(Matrix::of(operand, masks.bytes[number], masks.offsets[number])),
+                _ => None,
+            });
+            let mut addends = addends.map(|addend| addend.at(queries.start, seen));
+            addends.all(|addend| sums.of(addend, [queries.len(), spec.keys - seen], Term::PositiveSquare) <= MODERATE)
+                && (!self.is_added
+                    || sums.of(head.query.at(queries.start, 0), [queries.len(), spec.depth], Term::Square) <= MODERATE)
+        };
+        seen == spec.keys || (running.iter().all(|it| it.peak() > self.least_peak) && is_moderate(sums))
+    }
+}
+
+/// What is summed for each element. All of them pass NaN on.
+#[derive(Clone, Copy)]
+pub enum Term {
+    /// Zero times it, which is NaN unless it is finite.
+    Zero,
+    Square,
+    PositiveSquare,
+}
+
+/// Sums over matrices of any layout, through some scratch space.
+pub struct Sums<'a> {
+    pub isa: Isa,
+    /// At least a vector.
+    pub room: &'a mut [f32],
+}
+
+impl Sums<'_> {
+    /// The sum of a term of each element. Elements that a stride of zero repeats count once.
+    ///
+    /// # Safety
+    /// The matrix must have these elements.
+    pub unsafe fn of(&mut self, mut matrix: Matrix, [mut rows, mut columns]: [usize; 2], term: Term) -> f32 {
+        if matrix.column_stride != 1 {
+            (matrix.row_stride, matrix.column_stride, rows, columns) =
+                (matrix.column_stride, matrix.row_stride, columns, rows);
+        }
+        rows = if matrix.row_stride == 0 { rows.min(1) } else { rows };
+        let mut sum = 0.0;
+        for columns in parts(0..columns, self.room.len() / MAX_LANES * MAX_LANES).filter(|part| !part.is_empty()) {
+            // SAFETY: each block is within the matrix, and fills whole vectors of the room.
+            unsafe {
+                vectorised!(self.isa, V => {
+                    let (stride, zero) = (columns.len().next_multiple_of(V::LANES), V::splat(0.0));
+                    for rows in parts(0..rows, self.room.len() / stride) {
+                        let block = &mut self.room[..rows.len() * stride];
+                        let corner = matrix.at(rows.start, columns.start);
+                        corner.copy(self.isa, [rows.len(), columns.len()], block.as_mut_ptr(), stride);
+                        sum += first(match term {
+                            Term::Zero => rows::fold(block, zero, |x| x * zero, |a, b| a + b),
+                            Term::Square => rows::fold(block, zero, |x| x * x, |a, b| a + b),
+                            Term::PositiveSquare => rows::fold(block, zero, |x| x.max(zero) * x.max(zero), |a, b| a + b),
+                        });
+                    }
+                });
+            }
+        }
+        sum
+    }
+}
