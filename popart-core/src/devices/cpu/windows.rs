@@ -272,6 +272,28 @@ mod tests {
     }
 
     #[test]
+    fn windows_over_masks_outliers_and_nan_match_the_plain_kernels() {
+        for seed in 0..40 {
+            check(seed, |case| {
+                case.is_awkward = true;
+                let image = case.input(&[1, 32, 24, 24]);
+                let mask = map(Cast(DataType::F32), [map(Less, [number(0.99), image])]);
+                let ones = ir::constant(ndarray::Array4::<f32>::ones((32, 32, 3, 3)));
+                let counts = ir::primitive(Primitive::Conv { window: square(3, 1), groups: 1 }, &[mask, ones]);
+                let pool = |reduction| ir::primitive(Primitive::Pool { window: square(3, 2), reduction }, &[image]);
+                let [is_whole, y] = [map(Equal, [counts, map(Floor, [counts])]), conv(case, image, 32, 3)];
+                vec![
+                    is_whole,
+                    map(Max, [y, number(0.0)]),
+                    conv(case, image, 8, 1),
+                    pool(Reduction::Max),
+                    pool(Reduction::Sum),
+                ]
+            });
+        }
+    }
+
+    #[test]
     fn images_stay_channels_last_and_each_layer_is_one_kernel() {
         let network = |case: &mut Case| {
             let image = case.input(&[2, 3, 20, 20]);

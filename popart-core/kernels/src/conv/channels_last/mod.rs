@@ -3,6 +3,7 @@
 //! Filters are `[taps…, channels / groups, filters]`. A convolution is then a product with a row for each pixel, which
 //! takes the same [`Epilogue`], and vectors run along the channels whatever the size of the image.
 
+mod conditioning;
 mod direct;
 mod fold;
 mod gradient;

@@ -207,3 +207,63 @@ fn unpooling_matches_the_plain_kernel() {
         }
     }
 }
+
+/// Images that Winograd's method gets wrong unless it watches for them.
+fn awkward_images(rng: &mut Rng, spec: &ConvSpec) -> Vec<f64> {
+    let pixels = spec.spatial.iter().product::<usize>();
+    let (mut values, scale) = (fractions(rng, spec.channels * pixels), [1.0, 1.0, 1e-25, 1e20][rng.usize(..4)]);
+    let hole = [rng.usize(..8), rng.usize(..8)];
+    for (at, value) in values.iter_mut().enumerate() {
+        let [y, x] = [at % pixels / spec.spatial[1], at % spec.spatial[1]];
+        *value *= if (hole[0]..hole[0] + 5).contains(&y) && (hole[1]..hole[1] + 4).contains(&x) { 0.0 } else { scale };
+    }
+    for _ in 0..rng.usize(..4) {
+        let (pixel, factor) = (rng.usize(..pixels), [5.0, 12.0, 30.0, 1e6, f64::INFINITY, f64::NAN][rng.usize(..6)]);
+        let channels = if rng.bool() { spec.channels } else { 1 };
+        (0..channels).for_each(|channel| values[channel * pixels + pixel] *= factor);
+    }
+    values.iter().map(|&value| f64::from(value as f32)).collect()
+}
+
+/// The bound is the one that the manual gives.
+#[test]
+fn winograd_errs_by_the_size_of_each_window_whatever_lies_beside_it() {
+    let mut rng = Rng::with_seed(5);
+    for case in 0..24 {
+        let spec = square_spec(1, [[16, 17, 40][case % 3], 19], [14, 13], 1);
+        let (is_whole, count) = (case % 6 == 5, 9 * spec.channels * spec.filters);
+        let images = if is_whole { whole(&mut rng, 14 * 13 * spec.channels) } else { awkward_images(&mut rng, &spec) };
+        let filters = if is_whole { whole(&mut rng, count) } else { fractions(&mut rng, count) };
+        let convolve = |images: Vec<f64>, filters: Vec<f64>| {
+            let mut operands = [images, filters].into_iter();
+            by_definition(&spec, |count| operands.next().unwrap_or_else(|| vec![0.0; count]))
+                .map(|all| moved(&spec, &all))
+        };
+        let squares = |values: &[f64]| Vec::from_iter(values.iter().map(|value| value * value));
+        let [_, [.., window_energies]] = convolve(squares(&images), vec![1.0; count]);
+        let filter_energies: Vec<f64> = squares(&filters).chunks(9 * spec.channels).map(|it| it.iter().sum()).collect();
+        let [[images, filters, _], [.., sums]] = convolve(images, filters);
+        for (isa, side) in Isa::available().flat_map(|isa| [(isa, 2), (isa, 4)]) {
+            let format = crate::matmul::panels::Format::F32;
+            let points = Points { isa, format, side, channels: spec.channels, filters: spec.filters };
+            let [one, three] = [1, 3].map(|threads| {
+                let (winograd, pool) = (Winograd::new(Images::of(&spec), points, threads), Pool::new(threads, isa));
+                let conv =
+                    Conv { images: Images::of(&spec), filters: spec.filters, method: Method::Winograd(winograd) };
+                let [mut packed, mut output, mut scratch] =
+                    [points.bytes(), 4 * sums.len(), conv.scratch_bytes()].map(Aligned::dirty);
+                points.pack(&pool, Aligned::of(F32, &filters).floats(), &mut packed);
+                conv.run(&pool, &Aligned::of(F32, &images), &packed, &mut output, &mut scratch, &Epilogue::default());
+                output
+            });
+            assert!(*one == *three, "case {case}, {points:?}");
+            for (at, (&found, &expected)) in one.floats().iter().zip(&sums).enumerate() {
+                let (found, size) =
+                    (f64::from(found), (window_energies[at] * filter_energies[at % spec.filters]).sqrt());
+                let is_close = expected.is_finite() && !is_whole && (found - expected).abs() <= 1e-5 * size;
+                let is_right = found == expected || (found.is_nan() && expected.is_nan()) || is_close;
+                assert!(is_right, "case {case}, {points:?}: {found} for {expected}, in a window of {size}");
+            }
+        }
+    }
+}

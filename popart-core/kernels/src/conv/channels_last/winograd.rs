@@ -1,12 +1,14 @@
 //! Winograd's convolution by 3 × 3 filters, which multiplies a quarter or four ninths as much as the direct one.
 //!
 //! The output is cut into square tiles. A task transforms the input under a few of them into points, multiplies each
-//! point by that point of the filters, and transforms the products back. A NaN or an infinity spoils its whole tile.
+//! point by that point of the filters, and transforms the products back. The tiles that [this doesn't suit](super::conditioning)
+//! keep their pixels in place of points, and are convolved directly.
 
 use std::ops::Range;
 
+use super::conditioning::suits_tile;
 use super::images::{Images, lines};
-use super::points::Points;
+use super::points::{Points, TAPS};
 use super::transforms::{Input, Output, SPAN, Transform, store_points, with_side};
 use crate::Pool;
 use crate::matmul::Epilogue;
@@ -14,7 +16,7 @@ use crate::matmul::blocks::{TASK_WORK, parts};
 use crate::matmul::matrix::Matrix;
 use crate::matmul::panels::{Format, panel_width};
 use crate::matmul::rounding::round_rows;
-use crate::matmul::tile::{Finish, Left, TILE_ROWS};
+use crate::matmul::tile::{Finish, Left, Rows, TILE_ROWS};
 use crate::scratch::{LINE, odd_lines, room, take};
 use crate::threads::Disjoint;
 use crate::vector::{MAX_LANES, Vector, prefetch, prefetch_to_write};
@@ -49,7 +51,7 @@ impl ByPoint {
 }
 
 /// The position at the top left of a tile.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Tile {
     image: usize,
     y: usize,
@@ -109,10 +111,27 @@ impl Winograd {
                 self.layouts().map(|layout| take::<f32>(&mut scratch, layout.point * self.points.count()).as_mut_ptr());
             // SAFETY: every size was checked, the scratch space has those layouts, and tasks don't overlap.
             unsafe {
-                self.transform_inputs(&tiles, input, zeros, unrounded, left);
+                let mut ordered = [Tile::default(); TASK_TILES];
+                let ordered = &mut ordered[..tiles.len()];
+                let count = self.transform_inputs(
+                    &tiles,
+                    ordered,
+                    self.points.are_usable(packed),
+                    input,
+                    zeros,
+                    [unrounded, left],
+                );
+                let (transformed, direct) = ordered.split_at(count);
                 for filters in parts(filters.clone(), panel_width(self.points.isa)) {
-                    self.multiply(tiles.len(), &filters, left, packed, products);
-                    self.transform_outputs(&tiles, &filters, products, output.start(), epilogue.finish());
+                    let (output, finish) = (output.start(), epilogue.finish());
+                    if !transformed.is_empty() {
+                        self.multiply(count, &filters, left, packed, products);
+                        self.finish_tiles::<true>(transformed, &filters, products, output, finish);
+                    }
+                    if !direct.is_empty() {
+                        self.convolve(count..tiles.len(), &filters, left, packed, products);
+                        self.finish_tiles::<false>(direct, &filters, products, output, finish);
+                    }
                 }
                 self.hand_over(tiles, filters, output.start(), epilogue);
             }
@@ -143,21 +162,42 @@ impl Winograd {
         pixels
     }
 
+    /// Fills `left` with points for the tiles that suit them, and after those with the pixels of the others. It lists
+    /// the tiles in that order, and says how many have points.
+    ///
+    /// # Safety
+    /// The input must have been checked, and `unrounded` and `left` must have their [layouts](Self::layouts).
     unsafe fn transform_inputs(
         &self,
         tiles: &Range<usize>,
+        ordered: &mut [Tile],
+        may_transform: bool,
         input: &[f32],
         zeros: &[f32],
-        unrounded: *mut f32,
-        left: *mut f32,
-    ) {
+        [unrounded, left]: [*mut f32; 2],
+    ) -> usize {
         let (Points { isa, format, side, channels, .. }, [single, layout, _]) = (self.points, self.layouts());
-        for (index, tile) in self.tiles(tiles).enumerate() {
-            let (pixels, left) = (self.pixels(tile, input, zeros), left.wrapping_add(index * layout.tile));
-            let (to, stride) = if format == Format::F32 { (left, layout.point) } else { (unrounded, single.point) };
+        let mut free = 0..ordered.len();
+        for tile in self.tiles(tiles) {
+            let pixels = self.pixels(tile, input, zeros);
+            let size = [self.images.down.positions - tile.y, self.images.across.positions - tile.x];
             // SAFETY: each pixel has its channels, and each point has room for them up to a whole vector.
             unsafe {
-                with_side!(side, isa, SIDE, V => to_points::<V, SIDE>(&pixels, channels, to, stride));
+                let transforms =
+                    may_transform && with_side!(side, isa, SIDE, V => suits_tile::<V, SIDE>(&pixels, channels, size));
+                let index = if transforms { free.next() } else { free.next_back() }.expect("each tile has a place");
+                ordered[index] = tile;
+                let left = left.add(index * layout.tile);
+                let (to, stride) = if format == Format::F32 { (left, layout.point) } else { (unrounded, single.point) };
+                if transforms {
+                    with_side!(side, isa, SIDE, V => to_points::<V, SIDE>(&pixels, channels, to, stride));
+                } else {
+                    for (number, &pixel) in
+                        pixels.iter().flat_map(|row| &row[..side + 2]).take(self.points.count()).enumerate()
+                    {
+                        to.add(number * stride).copy_from_nonoverlapping(pixel, channels);
+                    }
+                }
                 if format != Format::F32 {
                     round_rows(
                         isa,
@@ -170,6 +210,7 @@ impl Winograd {
                 }
             }
         }
+        free.start
     }
 
     unsafe fn multiply(
@@ -195,9 +236,41 @@ impl Winograd {
         }
     }
 
-    unsafe fn transform_outputs(
+    /// Convolves the pixels that `left` has for these tiles. `sums` gets a row for each output, tile after tile.
+    ///
+    /// # Safety
+    /// `left` and `sums` must have the [layouts](Self::layouts) of the left operands and of the products.
+    unsafe fn convolve(
         &self,
-        tiles: &Range<usize>,
+        tiles: Range<usize>,
+        filters: &Range<usize>,
+        left: *const f32,
+        packed: &[f32],
+        sums: *mut f32,
+    ) {
+        let (Points { isa, side, channels, .. }, [_, from, to]) = (self.points, self.layouts());
+        let pixel = |y: usize, x: usize| (y * (side + 2) + x) * from.point;
+        let (mut corners, rows) = ([0; TASK_TILES * (SPAN - 2) * (SPAN - 2)], tiles.len() * side * side);
+        for (row, corner) in corners[..rows].iter_mut().enumerate() {
+            *corner = (tiles.start + row / (side * side)) * from.tile + pixel(row / side % side, row % side);
+        }
+        for tap in 0..TAPS {
+            let left =
+                Left { rows: Rows::At(corners.as_ptr()), ..Left::rows(left.wrapping_add(pixel(tap / 3, tap % 3)), 0) };
+            let finish = Finish { addend: (tap > 0).then_some(sums), ..Finish::default() };
+            let weights = self.points.tap(packed, filters.start / panel_width(isa), tap);
+            // SAFETY: every window lies within its tile, and a tile has fewer outputs than points.
+            unsafe { weights.multiply(left, [rows, channels, filters.len()], sums, to.tile, finish) };
+        }
+    }
+
+    /// Writes tiles to the output, from the products of their points or else from their sums.
+    ///
+    /// # Safety
+    /// The products must be those of these tiles, whose pixels the caller must have to itself.
+    unsafe fn finish_tiles<const FROM_POINTS: bool>(
+        &self,
+        tiles: &[Tile],
         filters: &Range<usize>,
         products: *const f32,
         output: *mut f32,
@@ -207,7 +280,7 @@ impl Winograd {
         let (height, width) = (self.images.down.positions, self.images.across.positions);
         // SAFETY: the products have whole vectors, and only these tiles' pixels and these filters are written.
         unsafe {
-            with_side!(side, isa, SIDE, V => for (index, Tile { image, y, x }) in self.tiles(tiles).enumerate() {
+            with_side!(side, isa, SIDE, V => for (index, &Tile { image, y, x }) in tiles.iter().enumerate() {
                 let corner = self.position(image, y, x) * pixel + filters.start;
                 let patch = Patch {
                     start: output.add(corner),
@@ -215,7 +288,11 @@ impl Winograd {
                     strides: [width * pixel, pixel],
                     finish: finish.at(corner, filters.start),
                 };
-                patch.fill::<V, SIDE>(products.add(index * layout.tile), layout.point);
+                if FROM_POINTS {
+                    patch.fill::<V, SIDE>(products.add(index * layout.tile), layout.point);
+                } else {
+                    patch.copy::<V, SIDE>(products.add(index * SIDE * SIDE * layout.tile), layout.tile);
+                }
             });
         }
     }
@@ -280,6 +357,26 @@ impl Patch {
                     #[inline(always)]
                     |y, sums| self.store::<V, SIDE>(y, filter, sums),
                 );
+            }
+        }
+    }
+
+    /// Finishes the tile's pixels from their sums, which are `stride` apart.
+    ///
+    /// # Safety
+    /// The sums must have whole vectors, and the caller the tile's pixels to itself.
+    #[inline(always)]
+    unsafe fn copy<V: Vector, const SIDE: usize>(self, sums: *const f32, stride: usize) {
+        for y in 0..SIDE {
+            for filter in (0..self.size[2]).step_by(V::LANES) {
+                // SAFETY: the caller's promise is passed on.
+                unsafe {
+                    let mut row = [V::splat(0.0); SPAN];
+                    for (x, vector) in row[..SIDE].iter_mut().enumerate() {
+                        *vector = V::load(sums.add((y * SIDE + x) * stride + filter));
+                    }
+                    self.store::<V, SIDE>(y, filter, row);
+                }
             }
         }
     }

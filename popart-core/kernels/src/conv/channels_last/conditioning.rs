@@ -1,0 +1,92 @@
+//! Which filters and tiles Winograd's method can be trusted with.
+//!
+//! Its rounding error follows the size of a whole tile, where that of a direct convolution follows the size of one
+//! window. So it would hide a quiet window beside a loud one, and spread a NaN over the tile.
+
+use super::transforms::SPAN;
+use crate::Isa;
+use crate::vector::rows::first;
+use crate::vector::{Vector, vectorised};
+
+/// A tile's sum of squares may be this many times that of its quietest window.
+const MOST_ENERGY_RATIO: f32 = 256.0;
+/// Below this, squares may have vanished.
+const LEAST_ENERGY: f32 = 1e-30;
+/// Neither transforms nor products overflow with filters up to this, given pixels whose squares don't.
+const LARGEST_WEIGHT: f32 = 1e12;
+
+/// Whether filters look learnt. People expect exact results of those that they write: counts from whole numbers or
+/// their halves and quarters, and zeros from filters that read only one channel.
+pub fn suits_filters(isa: Isa, filters: &[f32]) -> bool {
+    let (mut zeros, mut is_moderate) = (0, true);
+    // SAFETY: an `Isa` is one that the processor has.
+    unsafe {
+        vectorised!(isa, _V => for weight in filters {
+            zeros += usize::from(*weight == 0.0);
+            is_moderate &= weight.abs() <= LARGEST_WEIGHT;
+        });
+    }
+    is_moderate && 16 * zeros < 15 * filters.len() && filters.iter().any(|weight| (weight * 256.0).fract() != 0.0)
+}
+
+/// Whether the windows of a tile, of which the image has `rows` by `columns`, are finite and alike in size.
+///
+/// # Safety
+/// The processor must have the instruction set, and each pixel its channels.
+#[inline(always)]
+pub unsafe fn suits_tile<V: Vector, const SIDE: usize>(
+    pixels: &[[*const f32; SPAN]; SPAN],
+    channels: usize,
+    [rows, columns]: [usize; 2],
+) -> bool {
+    // SAFETY: the caller has the instruction set.
+    let zero = unsafe { V::splat(0.0) };
+    // Each lane has the sum of some channels' squares: for the tile, and for each three neighbours of a row.
+    let (mut total, mut triples) = (zero, [[zero; SIDE]; SPAN]);
+    for y in 0..SIDE + 2 {
+        let mut squares = [zero; SPAN];
+        for channel in (0..channels).step_by(V::LANES) {
+            for x in 0..SIDE + 2 {
+                // SAFETY: the caller says that each pixel has its channels.
+                let values = unsafe { V::load_first(pixels[y][x].add(channel), V::LANES.min(channels - channel)) };
+                squares[x] = values.mul_add(values, squares[x]);
+            }
+        }
+        for x in 0..SIDE {
+            triples[y][x] = squares[x] + squares[x + 1] + squares[x + 2];
+        }
+        total = total + triples[y][0] + if SIDE == 2 { squares[3] } else { triples[y][SIDE - 1] };
+    }
+    let total = sum_lanes(total);
+    if total < LEAST_ENERGY {
+        // SAFETY: as above.
+        let is_zero = |&pixel: &*const f32| {
+            unsafe { std::slice::from_raw_parts(pixel, channels) }.iter().fold(true, |all, x| all & (*x == 0.0))
+        };
+        return pixels.iter().flatten().all(is_zero);
+    }
+    let (least, mut windows) = (total / MOST_ENERGY_RATIO, [[zero.constant(f32::INFINITY); SIDE]; SIDE]);
+    let mut quietest = windows[0][0];
+    for y in 0..SIDE {
+        for x in 0..SIDE {
+            if y < rows && x < columns {
+                windows[y][x] = triples[y][x] + triples[y + 1][x] + triples[y + 2][x];
+                quietest = quietest.at_most(windows[y][x]);
+            }
+        }
+    }
+    // The sum of each lane's least is at most the least sum, and mostly spares summing the lanes of every window.
+    if !total.is_finite() || sum_lanes(quietest) >= least {
+        return total.is_finite();
+    }
+    let mut is_even = true;
+    for &window in windows.as_flattened() {
+        is_even &= sum_lanes(window) >= least;
+    }
+    is_even
+}
+
+#[inline(always)]
+fn sum_lanes<V: Vector>(vector: V) -> f32 {
+    first(vector.fold(V::add))
+}
