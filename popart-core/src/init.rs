@@ -11,7 +11,7 @@ use popart_kernels::random::random_bits;
 use popart_kernels::{Isa, Pool};
 
 use crate::ir::{Init, Tensor};
-use crate::types::{DataType, Error, Result, TensorData, TensorInfo, ensure};
+use crate::types::{DataType, Error, Result, TensorData, TensorInfo, ensure, floats_within};
 
 /// All zero, or all false.
 pub fn zeros() -> Init {
@@ -41,11 +41,12 @@ pub fn eye() -> Init {
     })
 }
 
-/// Uniform between `low` and `high`.
+/// Uniform from `low` up to `high`, which it never reaches.
 pub fn uniform(low: f64, high: f64) -> Init {
     Init::from_fn(move |info, key| {
         ensure!(low <= high && (high - low).is_finite(), "init::uniform can't draw from {low} to {high}");
-        draw(info, key, |fractions| fractions.map(|fraction| low + (high - low) * fraction))
+        let (least, most) = floats_within(info.data_type(), low, high);
+        draw(info, key, |fractions| fractions.map(|fraction| (low + (high - low) * fraction).clamp(least, most)))
     })
 }
 

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use clap::Args;
+use popart_core::onnx::load_and_inspect;
 use serde::Serialize;
 
-use super::inputs::{Files, Lengths, completed};
+use super::inputs::{Files, Lengths, Loaded, completed};
 use super::{Runtime, in_file, print};
-use crate::{Error, InferenceSession, Result, TensorData, onnx};
+use crate::{Error, InferenceSession, Result, TensorData};
 
 /// How many of the slowest nodes the text lists.
 const SLOWEST: usize = 10;
@@ -57,9 +58,9 @@ struct OpTime {
 impl Bench {
     pub fn execute(self) -> Result<()> {
         let started = Instant::now();
-        let model = onnx::load(&self.files.model)?;
+        let read = load_and_inspect(&self.files.model)?;
         let reading = started.elapsed();
-        let given = self.files.read(&model)?;
+        let Loaded { model, ipus, inputs: given, .. } = self.files.with_inputs(read)?;
         let inputs = self.lengths.infos(&model, &given).and_then(|infos| completed(given, infos))?;
         let describe = |(parameter, data): (&crate::Parameter, &Option<TensorData>)| {
             Some((parameter.name.clone(), data.as_ref()?.info().to_string()))
@@ -67,7 +68,7 @@ impl Bench {
         let described = model.parameters().iter().zip(&inputs).filter_map(describe).collect();
 
         let started = Instant::now();
-        let mut session = self.runtime.session(model)?;
+        let mut session = self.runtime.session(&model, ipus)?;
         time_call(&mut session, &inputs).map_err(in_file(&self.files.model))?;
         let load_ms = milliseconds(reading + started.elapsed());
         let mut times = (0..self.runs).map(|_| time_call(&mut session, &inputs)).collect::<Result<Vec<_>>>()?;

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use popart_core::onnx::read_tensor;
+use popart_core::onnx::{Summary, load_and_inspect, read_tensor};
 
 use super::npy;
 use crate::{DataType, Dimension, Element, Error, Model, Parameter, Result, TensorData, TensorInfo};
@@ -19,9 +19,35 @@ pub struct Files {
     inputs: Vec<OsString>,
 }
 
-impl Files {
+/// What a command's files hold.
+pub struct Loaded {
+    pub model: Model,
+    /// How many IPUs the model is placed on.
+    pub ipus: usize,
+    /// How many outputs it has.
+    pub outputs: usize,
     /// What is given for each of the model's inputs.
-    pub fn read(&self, model: &Model) -> Result<Vec<Option<TensorData>>> {
+    pub inputs: Vec<Option<TensorData>>,
+    /// Every file that was read.
+    pub paths: Vec<PathBuf>,
+}
+
+impl Files {
+    pub fn load(&self) -> Result<Loaded> {
+        self.with_inputs(load_and_inspect(&self.model)?)
+    }
+
+    /// Reads the inputs of a model that has been loaded.
+    pub fn with_inputs(&self, (model, summary): (Model, Summary)) -> Result<Loaded> {
+        let given = self.paths(&model)?;
+        let inputs = given.iter().map(|path| path.map(read_array).transpose()).collect::<Result<_>>()?;
+        let paths =
+            given.into_iter().flatten().chain([&*self.model]).map(PathBuf::from).chain(summary.data_files).collect();
+        Ok(Loaded { model, ipus: summary.ipus, outputs: summary.outputs.len(), inputs, paths })
+    }
+
+    /// The file for each of the model's inputs.
+    fn paths(&self, model: &Model) -> Result<Vec<Option<&Path>>> {
         let parameters = model.parameters();
         let (mut paths, mut unnamed) = (vec![None; parameters.len()], Vec::new());
         for argument in &self.inputs {
@@ -38,9 +64,19 @@ impl Files {
             let surplus = || Error::new(format!("{} has no input to go to: {}", path.display(), listing(parameters)));
             *free.next().ok_or_else(surplus)?.0 = Some(path);
         }
-        let read = |path: &Path| if npy::is_npy(path) { npy::read(path) } else { read_tensor(path) };
-        paths.into_iter().map(|path| path.map(read).transpose()).collect()
+        Ok(paths)
     }
+}
+
+fn read_array(path: &Path) -> Result<TensorData> {
+    const WANTED: &str = "an input is an array, in a .npy file from `numpy.save` or in a TensorProto .pb file";
+    if npy::is_npy(path) {
+        return npy::read(path);
+    }
+    let is_named_so = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("pb"));
+    read_tensor(path).map_err(|error| {
+        if is_named_so || !path.exists() { error } else { Error::new(format_args!("{error}; {WANTED}")) }
+    })
 }
 
 /// Refuses inputs that lack one which the model needs.

@@ -11,7 +11,7 @@ use crate::{Parameter, Result, onnx};
 pub struct Inspect {
     /// The ONNX file
     model: PathBuf,
-    /// List every weight, with the first node that reads it
+    /// List every weight, with the first node that reads it, and whether it trains
     #[arg(long)]
     weights: bool,
 }
@@ -27,9 +27,16 @@ impl Inspect {
         let (elements, bytes) =
             summary.weights.iter().fold((0, 0), |sum, it| (sum.0 + it.info.elements(), sum.1 + it.info.bytes()));
         let total = format!("{} tensors, {elements} parameters, {:.1} MB", summary.weights.len(), bytes as f64 / 1e6);
+        let frozen = summary.weights.iter().filter(|weight| !weight.is_trained).count();
+        let total = if frozen > 0 { format!("{total}; training leaves {frozen} of the tensors alone") } else { total };
         let each = summary.weights.iter().filter(|_| self.weights).map(|weight| {
             let reader = weight.reader.as_ref().map_or_else(String::new, |reader| format!(", read by {reader}"));
-            format!("{}: {}{reader}", weight.name, weight.info)
+            format!(
+                "{}: {}{reader} ({})",
+                weight.name,
+                weight.info,
+                if weight.is_trained { "trains" } else { "frozen" }
+            )
         });
         let sections: [(_, Vec<_>); _] = [
             ("producer", Some(summary.producer.clone()).into_iter().filter(|name| !name.is_empty()).collect()),

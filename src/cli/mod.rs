@@ -4,6 +4,7 @@ mod bench;
 mod inputs;
 mod inspect;
 mod npy;
+mod outputs;
 mod profile;
 mod run;
 
@@ -13,7 +14,7 @@ use std::process::ExitCode;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
-use crate::{Device, Error, InferenceSession, Model, Patterns, Result, SessionOptions};
+use crate::{Device, Error, InferenceSession, IpuModel, Model, Patterns, Result, SessionOptions};
 
 /// Runs, times, profiles and describes ONNX models, on the CPU or a simulated IPU.
 #[derive(Parser)]
@@ -86,10 +87,10 @@ enum PatternSet {
 }
 
 impl Runtime {
-    fn session(&self, model: Model) -> Result<InferenceSession> {
+    fn session(&self, model: &Model, ipus: usize) -> Result<InferenceSession> {
         let device = match self.device {
             DeviceName::Cpu => Device::cpu(),
-            DeviceName::IpuModel => Device::ipu_model(),
+            DeviceName::IpuModel => Device::ipu(IpuModel::default().with_ipus(ipus)),
         };
         let device = self.threads.into_iter().fold(device, Device::with_threads);
         let mut options = SessionOptions::default();

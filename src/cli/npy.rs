@@ -1,12 +1,12 @@
 //! NumPy's `.npy` files, in either order and byte order.
 
 use std::fs::File;
-use std::io::{Read, Write};
+use std::io::Read;
 use std::path::Path;
 
 use ndarray::ArrayViewD;
 use popart_core::types::file::{open, wrong_format};
-use serde::Deserialize;
+use py_literal::Value;
 
 use super::in_file;
 use crate::DataType::{self, *};
@@ -21,11 +21,39 @@ const TYPES: [(DataType, &str); 12] = [
     (F16, "f2"), (F32, "f4"), (F64, "f8"),
 ];
 
-#[derive(Deserialize)]
 struct Header {
-    descr: serde_json::Value,
+    descr: String,
     fortran_order: bool,
     shape: Vec<usize>,
+}
+
+impl Header {
+    /// From a Python dictionary.
+    fn parse(text: &str) -> Result<Self> {
+        // A list is the type of a record, and the parser's time grows exponentially with the depth of brackets.
+        if text.contains('[') {
+            return Err(Error::new("its element type, a record, is unsupported"));
+        }
+        let damaged =
+            || Error::new("its header is damaged: it must be a dictionary of 'descr', 'fortran_order' and 'shape'");
+        // Python 2 wrote an L after a long integer.
+        let text =
+            Some(text.trim().replace("L,", ",").replace("L)", ")")).filter(|it| it.matches(['{', '(']).count() <= 2);
+        let entries = text.and_then(|text| text.parse::<Value>().ok()).ok_or_else(damaged)?;
+        let entry = |name: &str| {
+            entries.as_dict()?.iter().find(|(key, _)| key.as_string().is_some_and(|it| it == name)).map(|it| &it.1)
+        };
+        let length = |length: &Value| length.as_integer()?.try_into().ok();
+        let header = || {
+            let shape = entry("shape")?.as_tuple()?.iter().map(length).collect::<Option<_>>()?;
+            Some(Self {
+                descr: entry("descr")?.as_string()?.clone(),
+                fortran_order: entry("fortran_order")?.as_boolean()?,
+                shape,
+            })
+        };
+        header().ok_or_else(damaged)
+    }
 }
 
 /// Whether a file's name or its first bytes say that it is one.
@@ -45,10 +73,10 @@ fn decode(path: &Path) -> Result<TensorData> {
     let mut start = Vec::new();
     (&mut file).take(MAX_HEADER as u64).read_to_end(&mut start)?;
     let (header, offset) = header(&start)?;
-    let descr = header.descr.as_str().unwrap_or_default();
+    let descr = &header.descr;
     let Some(&(data_type, _)) = TYPES.iter().find(|(_, code)| descr.trim_start_matches(['<', '>', '|', '=']) == *code)
     else {
-        return Err(Error::new(format!("its element type, {}, is unsupported", header.descr)));
+        return Err(Error::new(format!("its element type, '{descr}', is unsupported")));
     };
     let (info, available) = (TensorInfo::new(data_type, &header.shape), length.saturating_sub(offset as u64));
     if info.bytes() as u64 != available {
@@ -87,27 +115,14 @@ fn header(start: &[u8]) -> Result<(Header, usize)> {
         None => return Err(wrong_format(start, "a NumPy array")),
     };
     let text = rest.get(..length as usize).ok_or_else(|| Error::new("its header is truncated, or too long"))?;
-    // Python's literal differs from JSON only in spelling.
-    let spellings = [
-        (" ", ""),
-        ("'", "\""),
-        ("(", "["),
-        (")", "]"),
-        ("L", ""),
-        (",]", "]"),
-        (",}", "}"),
-        ("True", "true"),
-        ("False", "false"),
-    ];
-    let json =
-        spellings.iter().fold(String::from_utf8_lossy(text).into_owned(), |text, (from, to)| text.replace(from, to));
-    let header = serde_json::from_str(&json).map_err(|error| Error::new(format!("its header is damaged: {error}")))?;
+    let header = Header::parse(&String::from_utf8_lossy(text))?;
     Ok((header, start.len() - rest.len() + text.len()))
 }
 
-pub fn write(path: &Path, data: &TensorData) -> Result<()> {
+/// What comes before an array's elements in its file.
+pub fn preamble(data: &TensorData) -> Result<Vec<u8>> {
     let Some((_, code)) = TYPES.iter().find(|(data_type, _)| *data_type == data.data_type()) else {
-        return Err(in_file(path)(format!("NumPy has no {}: use --output-format pb", data.data_type())));
+        return Err(Error::new(format!("NumPy has no {}: use --output-format pb", data.data_type())));
     };
     let shape = Vec::from_iter(data.shape().iter().map(usize::to_string)).join(", ");
     let shape = if data.shape().len() == 1 { shape + "," } else { shape };
@@ -115,8 +130,5 @@ pub fn write(path: &Path, data: &TensorData) -> Result<()> {
     let header = format!("{{'descr': '{order}{code}', 'fortran_order': False, 'shape': ({shape}), }}");
     // The elements start at a multiple of 64 bytes, after 10 before the header and a line break.
     let width = (header.len() + 11).next_multiple_of(64) - 11;
-    let start =
-        [MAGIC, &[1, 0][..], &(width as u16 + 1).to_le_bytes(), format!("{header:width$}\n").as_bytes()].concat();
-    let write = |mut file: File| file.write_all(&start).and_then(|()| file.write_all(data.bytes()));
-    File::create(path).and_then(write).map_err(in_file(path))
+    Ok([MAGIC, &[1, 0][..], &(width as u16 + 1).to_le_bytes(), format!("{header:width$}\n").as_bytes()].concat())
 }

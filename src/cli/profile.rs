@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
-use super::inputs::{Files, Lengths, completed};
+use super::inputs::{Files, Lengths, Loaded, completed};
+use super::outputs::Outputs;
 use super::{in_file, print};
 use crate::{
     Chip, Device, Error, ErrorKind, InferenceSession, InputShapeInfo, IpuModel, Result, SessionOptions, TensorData,
-    onnx,
 };
 
 #[derive(Args)]
@@ -44,8 +44,9 @@ pub struct Profile {
 
 impl Profile {
     pub fn execute(self) -> Result<()> {
-        let model = onnx::load(&self.files.model)?;
-        let given = self.files.read(&model)?;
+        let Loaded { model, ipus, inputs: given, paths, .. } = self.files.load()?;
+        let mut files = Outputs::new(paths);
+        self.html.iter().chain(&self.trace).try_for_each(|path| files.claim(path))?;
         let infos = self.lengths.infos(&model, &given)?;
         let (mut shapes, mut heading) = (InputShapeInfo::new(), String::new());
         for (parameter, info) in model.parameters().iter().zip(&infos) {
@@ -53,7 +54,7 @@ impl Profile {
             heading += &format!("Input '{}': {info}\n", parameter.name);
             shapes = shapes.with(&parameter.name, info.clone());
         }
-        let (device, options) = (Device::ipu(IpuModel::new(self.target)), self.options());
+        let (device, options) = (Device::ipu(IpuModel::new(self.target).with_ipus(ipus)), self.options());
         let mut session =
             InferenceSession::builder(model, &device).options(options).input_shape_info(shapes).build()?;
 
@@ -72,10 +73,9 @@ impl Profile {
                 session.profile()?
             }
         };
-        self.html.iter().try_for_each(|path| std::fs::write(path, profile.to_html()).map_err(in_file(path)))?;
-        self.trace
-            .iter()
-            .try_for_each(|path| std::fs::write(path, profile.to_chrome_trace()).map_err(in_file(path)))?;
+        self.html.iter().try_for_each(|path| files.stage(path, &[profile.to_html().as_bytes()]))?;
+        self.trace.iter().try_for_each(|path| files.stage(path, &[profile.to_chrome_trace().as_bytes()]))?;
+        files.commit()?;
         print(&if self.json { profile.to_json() } else { format!("{heading}{profile}") })?;
         profile.check_memory()
     }

@@ -95,3 +95,19 @@ fn a_packed_weight_replaces_its_original_and_reads_back_the_same() -> popart::Re
     }
     Ok(())
 }
+
+graph! {
+    /// Each product is allocated without complaint, and all must be held at once.
+    fn beyond_the_machine(x: f32[n, 1], count: usize) -> Vec<f32[n, n]> {
+        (0..count).map(|index| (x + index as f32) @ transpose(x)).collect()
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_program_too_large_for_the_machine_is_an_error_with_no_budget() -> popart::Result<()> {
+    let mut session = InferenceSession::new(beyond_the_machine::model(2048), &Device::cpu())?;
+    let error = session.call::<Vec<popart::TensorData>>(Array2::<f32>::ones((32_768, 1))).unwrap_err();
+    assert!(error.kind() == popart::ErrorKind::OutOfMemory && error.message().contains("left"), "{error}");
+    session.call::<Vec<popart::TensorData>>(Array2::<f32>::ones((2, 1))).map(drop)
+}

@@ -7,7 +7,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::devices::Device;
-use crate::ir::{self, Expansion, Graph, Model, Settings, Tensors, Values};
+use crate::ir::{self, Graph, Model, Settings, Tensors, Values};
 use crate::session::{Arrays, Inputs};
 use crate::types::{Result, TensorData, ensure};
 use function::Function;
@@ -88,7 +88,7 @@ impl<'a> GradientCheck<'a> {
         let given: Vec<_> = names.into_iter().zip(inputs).filter_map(|(name, data)| Some((name, data?))).collect();
         let variables = self.weights.iter().map(|(name, data)| (name.as_str().into(), data.clone().into())).collect();
         let values = Arc::new(Values { inputs: given.iter().cloned().collect(), variables, ..Values::default() });
-        let settings = Settings { training: Some(true), expansion: Expansion::None, values: Some(values.clone()) };
+        let settings = Settings { training: Some(true), values: Some(values.clone()), ..Settings::default() };
         let graph = match &self.subject {
             Subject::Model(model) => {
                 let info = |name: &str| values.inputs.get(name).map(|data| data.info().clone());

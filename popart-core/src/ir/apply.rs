@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use super::recorder::{self, Expansion};
 use super::scopes::fail_as;
-use super::{Attributes, Control, Kind, OpCall, Schema, Slots, Tensor, contain, expansion, fail, with_origin};
+use super::{
+    Attributes, Control, Kind, OpCall, Schema, Slots, Tensor, contain, excess_precision, expansion, fail, with_origin,
+};
 use crate::primitives::Primitive;
 use crate::types::{DataType, Error, Result, TensorData, TensorInfo, bail, catch_panic, ensure};
 
@@ -70,8 +72,15 @@ pub(super) fn record_at(
     };
     recorder::activate_for(inputs.iter().copied());
     let attempt = || {
-        let (origin, mode) = recorder::with(|recorder| (recorder.origin(op, location), recorder.settings.expansion))?;
-        let is_inline = matches!(&kind, Kind::Op(call) if call.schema.inline);
+        let (origin, mut mode, may_widen) = recorder::with(|recorder| {
+            (recorder.origin(op, location), recorder.settings.expansion, recorder.settings.excess_precision)
+        })?;
+        let widens = may_widen && excess_precision::applies(&kind, inputs, &origin);
+        if widens && mode == Expansion::None {
+            // Its primitives can tell moving halves from computing with them.
+            mode = Expansion::WithoutGradient;
+        }
+        let (given, is_inline) = (inputs, matches!(&kind, Kind::Op(call) if call.schema.inline));
         let (inputs, outputs) = match (outputs, &kind) {
             (Some(outputs), _) => (inputs.iter().map(|input| input.typed(None)).collect(), Some(outputs)),
             // Its expansion is its only shape rule, and gives the scalars their types.
@@ -82,6 +91,7 @@ pub(super) fn record_at(
             Kind::Op(call) if expands(call.schema, mode) => {
                 Ok(contain(|| with_origin(origin, || expand(call, &inputs, outputs))).unwrap_or_default())
             }
+            _ if widens => excess_precision::record(kind, given, &outputs.unwrap_or_default(), origin),
             _ => recorder::with(|recorder| recorder.push(kind, &inputs, outputs.unwrap_or_default(), origin))?,
         }
     };
@@ -112,7 +122,7 @@ pub(super) fn expand(call: &OpCall, inputs: &[Tensor], expected: Option<Vec<Tens
 }
 
 /// Finds a type for the host scalars among `inputs` that the shape rule accepts: a tensor's, or else their own.
-fn settle(kind: &Kind, inputs: &[Tensor]) -> Result<(Vec<Tensor>, Vec<TensorInfo>)> {
+pub(super) fn settle(kind: &Kind, inputs: &[Tensor]) -> Result<(Vec<Tensor>, Vec<TensorInfo>)> {
     let info = |input: &Tensor| match input.scalar() {
         Some(scalar) => Ok(TensorInfo::new(scalar.default_type(), [])),
         None => recorder::inspect(*input, |graph, id| graph.info(id).clone()),

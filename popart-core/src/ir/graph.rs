@@ -62,6 +62,19 @@ pub struct Port {
     pub tensor: TensorId,
 }
 
+/// What a model's file says about it, which an export says again byte for byte.
+#[derive(Clone, Debug, Default)]
+pub struct Metadata {
+    /// Its description.
+    pub description: Vec<u8>,
+    /// Its namespace, such as `com.example`.
+    pub domain: Vec<u8>,
+    /// Its version.
+    pub version: i64,
+    /// Any other keys and values.
+    pub properties: Vec<[Vec<u8>; 2]>,
+}
+
 /// Tensors, and the ops that compute them in the order written. `Display` gives its printed form.
 #[derive(Clone)]
 pub struct Graph {
@@ -75,6 +88,8 @@ pub struct Graph {
     pub(crate) outputs: Vec<Port>,
     /// What must hold for this trace to be right.
     pub(crate) guards: Vec<Guard>,
+    /// Those of the files whose models it has called.
+    pub(crate) metadata: Vec<Arc<Metadata>>,
     pub(crate) has_side_effect: bool,
     /// How deep the subgraphs under this one nest.
     pub(crate) depth: usize,
@@ -94,6 +109,7 @@ impl Graph {
             inputs: Vec::new(),
             outputs: Vec::new(),
             guards: Vec::new(),
+            metadata: Vec::new(),
             has_side_effect: false,
             depth: 0,
             captures: 0,

@@ -8,6 +8,7 @@ mod attributes;
 mod builder;
 mod control;
 mod evaluate;
+mod excess_precision;
 mod graph;
 pub mod hooks;
 mod model;
@@ -30,7 +31,8 @@ pub use attributes::{Attribute, AttributeReader, AttributeValue, Attributes};
 pub use builder::Builder;
 pub use control::{Subgraph, cond, repeat, while_loop};
 pub use evaluate::{Guard, Values};
-pub use graph::{Graph, GraphId, Ir, Port, TensorId};
+pub use excess_precision::{has_excess_precision, unrounded};
+pub use graph::{Graph, GraphId, Ir, Metadata, Port, TensorId};
 pub use model::{Dimension, Model, Parameter};
 pub use node::{Control, Kind, Node, OpCall};
 pub use op::{Expand, ExpandHook, Grad, GradHook, Infer, InferHook, Lower, LowerHook, Lowerer, Op, Schema, Site};
@@ -40,6 +42,8 @@ pub use replay::{Rewrite, rebuild, replay};
 pub use scopes::{attempt, called, contain, fail, marked, named, offer_name, or_fail, with_origin};
 pub use slots::{Slot, Slots, Tensors};
 pub use tensor::{Scalar, Tensor};
-pub use trace::{expansion, input, local, open_graph, output, recorded_between, replicas, trace};
-pub use variables::{Init, Variable, VariableKind, assign, current, random_key, variable, variables};
+pub use trace::{add_metadata, expansion, input, local, open_graph, output, recorded_between, replicas, trace};
+pub use variables::{
+    Init, RANDOM_KEY, Variable, VariableKind, assign, current, first_random_key, random_key, variable, variables,
+};
 pub use verify::verify;

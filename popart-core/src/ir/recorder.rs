@@ -28,6 +28,8 @@ pub struct Settings {
     pub expansion: Expansion,
     /// The values of its inputs and variables, for what needs them to find a shape.
     pub values: Option<Arc<Values>>,
+    /// Whether the ops that allow it keep halves in `f32` from one to the next.
+    pub excess_precision: bool,
 }
 
 /// Which ops are recorded as their expansions.

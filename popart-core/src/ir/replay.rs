@@ -8,7 +8,10 @@ use rustc_hash::FxHashMap;
 use super::apply::record_at;
 use super::control::{Body, Links};
 use super::recorder::{self, Settings};
-use super::{Graph, Kind, Node, Tensor, assign, fail, input, or_fail, output, trace, training, variable, with_origin};
+use super::{
+    Graph, Kind, Node, Tensor, add_metadata, assign, fail, input, or_fail, output, trace, training, variable,
+    with_origin,
+};
 use crate::types::{Error, Result};
 
 /// Is given each node, with its inputs in the new graph. It records what replaces the node and gives the outputs, or
@@ -41,6 +44,7 @@ impl Replay<'_> {
     fn graph(&mut self, graph: &Graph, inputs: &[Tensor]) -> Vec<Tensor> {
         let mut tensors = vec![Tensor::POISONED; graph.tensor_count()];
         graph.inputs.iter().zip(inputs).for_each(|(port, &input)| tensors[port.tensor.index()] = input);
+        graph.metadata.iter().for_each(add_metadata);
         let mut variables = FxHashMap::default();
         for node in &graph.nodes {
             let inputs: Vec<_> = node.inputs.iter().map(|id| tensors[id.index()]).collect();

@@ -1,7 +1,9 @@
 //! Running graph code to get a graph.
 
+use std::sync::Arc;
+
 use super::recorder::{self, Expansion, Settings};
-use super::{Graph, Node, OpCall, Port, Tensor, apply, attempt, or_fail, with_origin};
+use super::{Graph, Metadata, Node, OpCall, Port, Tensor, apply, attempt, or_fail, with_origin};
 use crate::types::{Origin, Result, TensorInfo};
 
 /// The main graph that `body` records, or its first error. It declares [`input`]s and [`output`]s.
@@ -37,6 +39,14 @@ pub fn output(name: &str, tensor: Tensor) {
     or_fail(added.flatten());
 }
 
+/// Notes that the main graph has a part which a file describes so.
+pub fn add_metadata(metadata: &Arc<Metadata>) {
+    _ = recorder::with(|recorder| {
+        let known = &mut recorder.frames[0].graph.metadata;
+        known.extend((!known.iter().any(|other| Arc::ptr_eq(other, metadata))).then(|| metadata.clone()));
+    });
+}
+
 /// The handle that the innermost graph has for a tensor, which it captures if need be.
 #[track_caller]
 pub fn local(tensor: Tensor) -> Tensor {
@@ -61,7 +71,7 @@ pub fn open_graph() -> u32 {
 pub fn expansion(call: &OpCall, inputs: &[TensorInfo]) -> Result<Graph> {
     let training = recorder::with(|recorder| recorder.settings.training).unwrap_or_default();
     let origin = Origin::here(call.schema.function);
-    let graph = trace(Settings { training, expansion: Expansion::All, values: None }, || {
+    let graph = trace(Settings { training, expansion: Expansion::All, ..Settings::default() }, || {
         let inputs: Vec<_> =
             inputs.iter().enumerate().map(|(index, info)| input(&index.to_string(), info.clone())).collect();
         with_origin(origin, || apply::expand(call, &inputs, None).into_iter().for_each(|tensor| output("", tensor)));

@@ -19,7 +19,7 @@ use crate::types::{
 };
 
 /// The name of the variable that keys random numbers.
-const RANDOM_KEY: &str = "popart.random_key";
+pub const RANDOM_KEY: &str = "popart.random_key";
 
 /// What becomes of a variable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -67,10 +67,7 @@ pub struct Variable {
 impl Variable {
     /// Its first value, which depends on nothing but the session's seed and its own declaration.
     pub fn initial_value(&self, seed: u64) -> Result<TensorData> {
-        // FNV-1a, spelled out because a seed must give the same weights in every release.
-        let bytes = seed.to_le_bytes().into_iter().chain(self.name.bytes());
-        let key =
-            bytes.fold(0xcbf2_9ce4_8422_2325, |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
+        let key = key_of(&self.name, seed);
         let make = || match &self.init.source {
             Source::Data(data) => lock(data).get(),
             Source::Rule(rule) => {
@@ -106,6 +103,17 @@ impl Variable {
     }
 }
 
+/// What a variable's initialiser draws from: FNV-1a, spelled out because a seed must give the same weights in every release.
+fn key_of(name: &str, seed: u64) -> u64 {
+    let bytes = seed.to_le_bytes().into_iter().chain(name.bytes());
+    bytes.fold(0xcbf2_9ce4_8422_2325, |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
+}
+
+/// The value of [`RANDOM_KEY`] in a new session.
+pub fn first_random_key(seed: u64) -> Result<TensorData> {
+    TensorData::from_slice([2], &[key_of(RANDOM_KEY, seed), 0])
+}
+
 /// A variable's first value: a function of `init`, or an array.
 #[derive(Clone)]
 pub struct Init {
@@ -114,6 +122,12 @@ pub struct Init {
     pub(crate) home: Option<(RemoteBuffer, usize)>,
     /// The value's type and shape, if the variable holds only one replica's shard of it.
     pub(crate) whole: Option<TensorInfo>,
+    /// Whether the variable is a mask or another fixed table, which is trained only on request.
+    pub(crate) is_frozen: bool,
+    /// Whether a file of weights may leave it out.
+    pub(crate) is_optional: bool,
+    /// Whether a run that fails must leave it as it was, even if it is `state`.
+    pub(crate) is_atomic: bool,
 }
 
 type Rule = dyn Fn(&TensorInfo, u64) -> Result<TensorData> + Send + Sync;
@@ -127,7 +141,11 @@ enum Source {
 impl Init {
     /// An initialiser that is given the variable's type and shape, and a key made from the seed and its name.
     pub fn from_fn(rule: impl Fn(&TensorInfo, u64) -> Result<TensorData> + Send + Sync + 'static) -> Self {
-        Self { source: Source::Rule(Arc::new(rule)), home: None, whole: None }
+        Self::of(Source::Rule(Arc::new(rule)))
+    }
+
+    fn of(source: Source) -> Self {
+        Self { source, home: None, whole: None, is_frozen: false, is_optional: false, is_atomic: false }
     }
 
     /// The array, if it is one. Clones share it, so its form may change but never its value.
@@ -138,7 +156,7 @@ impl Init {
 
 impl From<TensorData> for Init {
     fn from(data: TensorData) -> Self {
-        Self { source: Source::Data(Arc::new(Mutex::new(data.into()))), home: None, whole: None }
+        Self::of(Source::Data(Arc::new(Mutex::new(data.into()))))
     }
 }
 

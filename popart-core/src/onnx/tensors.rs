@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::data_types::{bits, code, from_code};
 use super::proto;
-use crate::ir::VariableKind;
+use crate::ir::{Variable, VariableKind};
 use crate::types::{DataType, Dims, Error, Result, TensorData, TensorInfo, bail, ensure, file};
 
 /// A tensor's value. External data are looked for in `folder`.
@@ -17,7 +17,7 @@ pub fn decode(tensor: &proto::Tensor, folder: Option<&Path>) -> Result<TensorDat
     let stored = match &tensor.raw_data {
         _ if fields.is_external => external(&fields.external_data, size, folder)?,
         Some(bytes) => bytes.clone()?,
-        None => listed(fields, info.data_type())?,
+        None => listed(fields, &info)?,
     };
     ensure!(stored.bytes().len() == size, "{info} takes {size} bytes, but there are {}", stored.bytes().len());
     match info.data_type() {
@@ -25,6 +25,12 @@ pub fn decode(tensor: &proto::Tensor, folder: Option<&Path>) -> Result<TensorDat
         narrow if bits(narrow) < 8 => unpack(stored.bytes(), info),
         _ => Ok(stored.reinterpreted(info)),
     }
+}
+
+/// The file that holds a tensor's data, if they are external.
+pub fn location(tensor: &proto::Tensor) -> Option<&str> {
+    let entry = tensor.fields.external_data.iter().find(|entry| entry.key == "location");
+    entry.filter(|_| tensor.fields.is_external).map(|entry| entry.value.as_str())
 }
 
 /// A sparse tensor's value, with its zeros.
@@ -56,15 +62,44 @@ pub fn encode(name: &str, data: &TensorData) -> proto::Tensor {
     proto::Tensor { fields, raw_data: Some(raw_data) }
 }
 
-/// The note on an exported initializer that says what kind of variable it was.
-pub fn kind_entry(kind: VariableKind) -> proto::Entry {
-    proto::Entry { key: "popart.kind".into(), value: kind.to_string() }
+/// What an initializer becomes in a session.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Class {
+    /// A weight that is trained.
+    Weight,
+    /// A weight that is trained only on request, such as a mask.
+    Table,
+    /// A running statistic, or what an op assigns.
+    Buffer,
+    Constant,
 }
 
-/// The kind of variable that an initializer says it is.
-pub fn kind(tensor: &proto::Tensor) -> Option<VariableKind> {
-    let is_noted = |kind: &VariableKind| tensor.fields.metadata.contains(&kind_entry(*kind));
-    [VariableKind::Weight, VariableKind::Buffer].into_iter().find(is_noted)
+impl Class {
+    /// The class of a variable that is saved with the weights.
+    pub fn of(variable: &Variable) -> Self {
+        match variable.kind {
+            VariableKind::Weight if variable.init.is_frozen => Self::Table,
+            VariableKind::Weight => Self::Weight,
+            _ => Self::Buffer,
+        }
+    }
+
+    /// The class that an exported initializer says it has.
+    pub fn noted(tensor: &proto::Tensor) -> Option<Self> {
+        let all = [Self::Weight, Self::Table, Self::Buffer, Self::Constant];
+        all.into_iter().find(|class| tensor.fields.metadata.contains(&class.note()))
+    }
+
+    /// What says so.
+    pub fn note(self) -> proto::Entry {
+        let value = match self {
+            Self::Weight => "var",
+            Self::Table => "table",
+            Self::Buffer => "buffer",
+            Self::Constant => "constant",
+        };
+        proto::Entry { key: "popart.kind".into(), value: value.into() }
+    }
 }
 
 fn info(data_type: i32, dims: &[i64]) -> Result<TensorInfo> {
@@ -76,7 +111,8 @@ fn info(data_type: i32, dims: &[i64]) -> Result<TensorInfo> {
 }
 
 /// The bytes of elements that are kept in one of the lists of numbers.
-fn listed(fields: &proto::TensorFields, data_type: DataType) -> Result<TensorData> {
+fn listed(fields: &proto::TensorFields, info: &TensorInfo) -> Result<TensorData> {
+    let data_type = info.data_type();
     fn whole<T: crate::types::Element>(list: &[T]) -> Result<TensorData> {
         TensorData::from_slice([list.len()], list)
     }
@@ -92,14 +128,30 @@ fn listed(fields: &proto::TensorFields, data_type: DataType) -> Result<TensorDat
         DataType::F32 => whole(&fields.float_data),
         DataType::F64 => whole(&fields.double_data),
         DataType::I64 => whole(&fields.int64_data),
+        DataType::U32 if let Some(bytes) = packed_by_popart(&fields.uint64_data, info) => whole(bytes),
         DataType::U32 | DataType::U64 => narrowed(&mut fields.uint64_data.iter().map(|&word| word.into())),
         // Unlike the narrower types, these are listed one by one.
         DataType::F6E2M3 | DataType::F6E3M2 => {
             let codes = narrowed(&mut fields.int32_data.iter().map(|&word| word.into()))?;
             pack(&codes.reinterpreted(codes.info().with_data_type(data_type)))
         }
+        _ if let Some(bytes) = packed_by_popart(&fields.int32_data, info) => whole(bytes),
         _ => narrowed(&mut fields.int32_data.iter().map(|&word| word.into())),
     }
+}
+
+/// The elements of a list that can't have one in each word, as ONNX's do, and is laid out as Graphcore's PopART writes
+/// it: bytes side by side, in half as many words for `f16`, and otherwise in as many words with zeros at the end.
+fn packed_by_popart<'a, T: bytemuck::Pod + Into<i128>>(words: &'a [T], info: &TensorInfo) -> Option<&'a [u8]> {
+    let (data_type, count) = (info.data_type(), info.elements());
+    let (elements, rest) = bytemuck::cast_slice::<T, u8>(words).split_at_checked(info.bytes())?;
+    let overflows = |&word: &T| !matches!(word.into() >> (8 * data_type.size()), 0 | -1);
+    let is_packed = match data_type {
+        DataType::F16 => words.len() == count.div_ceil(2),
+        _ if data_type.is_float() || bits(data_type) < 8 => false,
+        _ => words.len() == count && words.iter().any(overflows) && rest.iter().all(|&byte| byte == 0),
+    };
+    is_packed.then_some(elements)
 }
 
 fn external(entries: &[proto::Entry], size: usize, folder: Option<&Path>) -> Result<TensorData> {

@@ -28,6 +28,11 @@ pub fn map<const N: usize>(function: Function, operands: [Tensor; N]) -> Tensor 
     primitive(Primitive::Map(function), &operands)
 }
 
+/// `x`, of which a run can make no use unless `holds` is true throughout. Otherwise the run fails with `message`.
+pub fn checked(x: Tensor, holds: Tensor, message: &'static str) -> Tensor {
+    map(Function::Select, [primitive(Primitive::Assert(message), &[holds]), x, x])
+}
+
 /// `x` with another element type.
 pub fn converted(x: Tensor, data_type: DataType) -> Tensor {
     let x = x.typed(Some(data_type));

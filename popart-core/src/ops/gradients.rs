@@ -3,7 +3,9 @@
 use std::f64::consts::FRAC_2_SQRT_PI;
 
 use super::basis::*;
-use super::{cos, cosh, equal, exp, greater_equal, isnan, less, log, round, select, sign, sin, sinh, sqrt};
+use super::{
+    abs, cos, cosh, detach, equal, exp, greater_equal, isnan, less, log, maximum, round, select, sign, sin, sinh, sqrt,
+};
 use crate::ir::{self, Tensor};
 use crate::primitives::{Function, PadAxis, Primitive, Reduction, SliceAxis, Window};
 use crate::types::{DataType, Dims};
@@ -69,7 +71,9 @@ pub fn primitive_gradient(
             vec![record(Primitive::Fold { window, spatial: spatial(x) }, &[dy]), Some(filler(primitive, inputs, dy))]
         }
         Primitive::Fold { window, .. } => vec![record(Primitive::Unfold { window }, &[dy, 0.0.into()])],
-        Primitive::ArgReduce { .. } | Primitive::Sort { .. } | Primitive::RandomBits(_) => Vec::new(),
+        Primitive::ArgReduce { .. } | Primitive::Sort { .. } | Primitive::RandomBits(_) | Primitive::Assert(_) => {
+            Vec::new()
+        }
     };
     gradients.resize(inputs.len(), None);
     gradients
@@ -122,9 +126,13 @@ fn binary(function: Function, a: Tensor, b: Tensor, y: Tensor, dy: Tensor) -> Op
         Function::Max => [unless(less(a, b)), unless(less(b, a))],
         Function::Min => [unless(less(b, a)), unless(less(a, b))],
         Function::Atan2 => {
-            let (wide_a, wide_b) = (widened(a), widened(b));
-            let square = wide_a * wide_a + wide_b * wide_b;
-            [wide_b, -wide_a].map(|side| dy * converted(side / square, dy.data_type()))
+            // Squares neither overflow nor vanish once the larger side is 1. At the origin the gradient is 0.
+            let (a, b) = (widened(a), widened(b));
+            let larger = detach(maximum(abs(a), abs(b)));
+            let [scale, is_origin] = [select(equal(larger, 0.0), 1.0, larger), equal(larger, 0.0)];
+            let (a, b) = (a / scale, b / scale);
+            let square = select(is_origin, 1.0, a * a + b * b);
+            [b, -a].map(|side| dy * converted(side / square / scale, dy.data_type()))
         }
         _ => return None,
     })

@@ -1,10 +1,12 @@
 //! Recurrent layers, with PyTorch's layouts and order of gates.
 //!
 //! Each takes `x` of `[time, batch, inputs]`, and gives every step's hidden state and then the last state. A state that is
-//! left out starts at zero. Past its entry in `lengths`, a sequence keeps its state and gives zeros.
+//! left out starts at zero. Past its entry in `lengths`, a sequence keeps its state and gives zeros. A length that is
+//! negative or beyond `time` is an error of the run.
 
 use super::prelude::*;
 use super::rounds::{looped, row, unrolled};
+use crate::ir::has_excess_precision;
 
 /// The most steps that are unrolled, which makes them faster and their gradient smaller than a loop's.
 const MAX_UNROLLED: usize = 128;
@@ -92,6 +94,12 @@ pub(crate) fn gates<const N: usize>(x: Tensor, hidden: usize) -> [Tensor; N] {
     std::array::from_fn(|gate| sliced(x, x.rank() - 1, gate * hidden, hidden))
 }
 
+/// Lengths as `i64`s. One that isn't from 0 to `most` fails the run with `message`.
+pub(crate) fn lengths_within(lengths: Tensor, most: usize, message: &'static str) -> Tensor {
+    let lengths = converted(lengths, DataType::I64);
+    checked(lengths, greater_equal(lengths, 0) & less_equal(lengths, most), message)
+}
+
 /// Runs `step` over `[time, batch, any]`, and gives the first part of every state, and the whole of the last.
 pub(crate) fn recur<const N: usize>(
     x: Tensor,
@@ -103,16 +111,22 @@ pub(crate) fn recur<const N: usize>(
 ) -> (Tensor, [Tensor; N]) {
     let (time, batch) = (x.dim(0), x.dim(1));
     let turn = |x| if is_reversed { flipped(x, &[0]) } else { x };
-    let is_within =
-        |lengths| less(iota(DataType::I64, time, 2), reshaped(converted(lengths, DataType::I64), &[batch, 1]));
+    let is_within = |lengths| {
+        let lengths = lengths_within(lengths, time, "one of the lengths is negative, or beyond the input's time steps");
+        less(iota(DataType::I64, time, 2), reshaped(lengths, &[batch, 1]))
+    };
     let (x, masks) = (turn(x), lengths.map(is_within).map(turn));
     let first = first.map(|state| state.unwrap_or_else(|| filled(&x.info().with_shape([batch, hidden]), 0.0)));
+    // Where halves aren't rounded between ops, they aren't between the rounds of a loop either.
+    let (own, kept) = (x.data_type(), |x: Tensor| if has_excess_precision() { widened(x) } else { x });
     let round = |number, state: &[Tensor]| {
-        let next = step(row(x, number), std::array::from_fn(|part| state[part]));
-        let masked = |new, old| masks.map_or(new, |masks| select(row(masks, number), new, old));
-        next.iter().zip(state).map(|(&new, &old)| masked(new, old)).chain([masked(next[0], 0.into())]).collect()
+        let state: [_; N] = std::array::from_fn(|part| converted(state[part], own));
+        let next = step(row(x, number), state);
+        let masked = |new, old| kept(masks.map_or(new, |masks| select(row(masks, number), new, old)));
+        next.iter().zip(state).map(|(&new, old)| masked(new, old)).chain([masked(next[0], 0.into())]).collect()
     };
+    let first = first.map(kept);
     let outputs =
         if (1..=MAX_UNROLLED).contains(&time) { unrolled(time, &first, 1, round) } else { looped(time, &first, round) };
-    (turn(outputs[N]), std::array::from_fn(|part| outputs[part]))
+    (turn(converted(outputs[N], own)), std::array::from_fn(|part| converted(outputs[part], own)))
 }

@@ -31,7 +31,11 @@ use crate::types::Result;
 
 /// Replaces every op that has an expansion by its primitives.
 pub fn expand(graph: &Graph, training: bool) -> Result<Graph> {
-    rebuild(graph, Settings { training: Some(training), expansion: Expansion::All, values: None }, &mut |_, _| None)
+    rebuild(
+        graph,
+        Settings { training: Some(training), expansion: Expansion::All, ..Settings::default() },
+        &mut |_, _| None,
+    )
 }
 
 /// A graph of primitives that is ready to be lowered, by way of the default passes.

@@ -74,6 +74,8 @@ pub enum Primitive {
     Fold { window: Window, spatial: Dims },
     /// Random `u32`s of this shape, which depend only on their position and on a key of `u64[2]`.
     RandomBits(Dims),
+    /// Gives back its `bool`s if all are true, and otherwise fails with this message.
+    Assert(&'static str),
 }
 
 /// Which elements a slice takes along one axis.

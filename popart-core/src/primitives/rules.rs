@@ -117,6 +117,7 @@ impl Primitive {
                 let input = x.with_shape([shape.get(..2)?, spatial].concat());
                 (unfolded(&input, window)? == *x).then_some(input)?
             }
+            (Self::Assert(_), []) if data_type == DataType::Bool => x.clone(),
             (Self::RandomBits(to), []) if data_type == DataType::U64 && shape == [2] => {
                 TensorInfo::new(DataType::U32, to)
             }

@@ -6,6 +6,7 @@ use popart_kernels::Pool;
 use popart_kernels::memory::{Access, Bytes, Memory, Operands, Region, Table};
 
 use super::{Action, BufferId, Plan, Program, Request, Span, Step, Storage, Task, TaskId, arena};
+use crate::types::memory::no_room;
 use crate::types::{Error, ErrorKind, Result, catch_panic};
 
 const ARENA: usize = 0;
@@ -49,6 +50,12 @@ pub struct Workspace {
 }
 
 impl Workspace {
+    /// How many bytes [`open`](Self::open) would add.
+    pub fn growth(&self, executable: &Executable) -> usize {
+        let arena = executable.arena_bytes.saturating_sub(self.arena.len());
+        arena.saturating_add(executable.scratch_bytes.saturating_sub(self.scratch.len()))
+    }
+
     /// Grows to suit `executable`, and lends it all but its [externals](Executable::externals).
     pub fn open<'a>(&'a mut self, executable: &'a Executable) -> Result<Memory<'a>> {
         for (block, bytes) in [(&mut self.arena, executable.arena_bytes), (&mut self.scratch, executable.scratch_bytes)]
@@ -56,8 +63,7 @@ impl Workspace {
             if block.len() < bytes {
                 // The old block goes first, so that both are never held.
                 *block = Bytes::default();
-                let no_room = || Error::of(ErrorKind::OutOfMemory, format!("no room for {bytes} bytes of temporaries"));
-                *block = Bytes::zeroed(bytes).ok_or_else(no_room)?;
+                *block = Bytes::zeroed(bytes).ok_or_else(|| no_room("temporaries", bytes))?;
             }
         }
         let mut memory = self.table.open(FIRST_EXTERNAL + executable.externals.len());

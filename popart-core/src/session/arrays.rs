@@ -5,7 +5,8 @@ use std::slice;
 use ndarray::{Array, ArrayBase, Data, Dimension, IxDyn};
 use smallvec::SmallVec;
 
-use crate::types::{Element, Error, ErrorKind, Result, TensorData, TensorInfo, ensure};
+use crate::types::memory::{check_room, no_room};
+use crate::types::{Element, Result, TensorData, TensorInfo, ensure};
 
 /// An input's elements in row-major order, borrowed if they were so already.
 #[derive(Clone)]
@@ -129,8 +130,8 @@ impl<T: Element, D: Dimension> OutputArray for Array<T, D> {
             info.data_type() == data_type && info.rank() == rank,
             "it is {info}, not an array of {data_type} and rank {rank}"
         );
-        let no_room = |()| Error::of(ErrorKind::OutOfMemory, format!("no room for {info}: {} bytes", info.bytes()));
-        let elements = bytemuck::try_zeroed_vec(info.elements()).map_err(no_room)?;
+        check_room(info.bytes(), info)?;
+        let elements = bytemuck::try_zeroed_vec(info.elements()).map_err(|()| no_room(info, info.bytes()))?;
         Ok((D::from_dimension(&IxDyn(info.shape())).expect("the ranks are equal"), elements))
     }
 

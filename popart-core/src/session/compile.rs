@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Entry, Shared, SyntheticDataMode, Variant, synthetic};
 use crate::devices::ipu::Profile;
-use crate::ir::{Expansion, Graph, Port, Settings, TensorId, Values, Variable};
+use crate::ir::{Graph, Port, Settings, TensorId, Values, Variable};
 use crate::passes::{Checkpoint, Cut, differentiate, expand, outline, place, prune, recompute, simplify};
 use crate::program::Executable;
 use crate::training::names::METRICS;
@@ -33,10 +33,14 @@ pub(super) struct Stages {
 impl Shared {
     /// The model's own graph.
     pub(super) fn trace(&self, entry: usize, inputs: &[Option<TensorInfo>], values: Values) -> Result<Graph> {
-        let training = Some(self.entries[entry].training);
-        self.setup
-            .model
-            .trace(inputs, Settings { training, expansion: Expansion::None, values: Some(Arc::new(values)) })
+        let settings = Settings {
+            training: Some(self.entries[entry].training),
+            values: Some(Arc::new(values)),
+            // A chip's memory and cycles are those of the types that the model has.
+            excess_precision: !self.setup.device.is_ipu_model(),
+            ..Settings::default()
+        };
+        self.setup.model.trace(inputs, settings)
     }
 
     pub(super) fn compile(&self, variant: Variant, inputs: &[Option<TensorInfo>], values: Values) -> Result<Stages> {

@@ -17,8 +17,69 @@ pub(super) struct Derived {
     sources: Vec<Source>,
     /// The variables that it depends on, directly or not.
     variables: Vec<usize>,
-    /// Its value, and the versions of those variables that it was made from.
-    value: Mutex<Option<(TensorData, Vec<u64>)>>,
+    values: Mutex<Values>,
+}
+
+/// A derived buffer's value, and the versions of the variables that it was made from.
+struct Value {
+    data: TensorData,
+    versions: Vec<u64>,
+}
+
+/// A derived buffer has a value for each set of weights that forks have been given.
+#[derive(Default)]
+struct Values {
+    /// Each lives while a session holds it.
+    all: Vec<Weak<Value>>,
+    /// This one is kept for the forks to come, since those of a server may each live for one request.
+    latest: Option<Arc<Value>>,
+}
+
+/// The values that one session uses, by their buffers' addresses. It finds them with no lock.
+#[derive(Default)]
+pub(super) struct Held(FxHashMap<usize, (Weak<Derived>, Arc<Value>)>);
+
+impl Held {
+    /// A buffer's value for the weights in `store`, made now unless a session has it already.
+    pub fn value(&mut self, derived: &Arc<Derived>, store: &Store, pool: &Pool) -> Result<TensorData> {
+        let address = Arc::as_ptr(derived).addr();
+        if let Some((_, value)) = self.0.get(&address).filter(|(_, value)| derived.is_current(value, store)) {
+            return Ok(value.data.clone());
+        }
+        // What is stale goes first, so that both are never held.
+        self.0.remove(&address);
+        let mut values = lock(&derived.values);
+        values.all.retain(|value| value.strong_count() > 0);
+        let found = values.all.iter().filter_map(Weak::upgrade).find(|value| derived.is_current(value, store));
+        let value = match found {
+            Some(value) => value,
+            None => {
+                values.latest = None;
+                let value = Arc::new(self.make(derived, store, pool)?);
+                values.all.push(Arc::downgrade(&value));
+                values.latest.insert(value).clone()
+            }
+        };
+        self.0.insert(address, (Arc::downgrade(derived), value.clone()));
+        Ok(value.data.clone())
+    }
+
+    fn make(&mut self, derived: &Derived, store: &Store, pool: &Pool) -> Result<Value> {
+        let read = |source: &Source| match source {
+            Source::Variable(number) => store.slots[*number].data.get(),
+            Source::Constant(data) => Ok(data.clone()),
+            Source::Derived(derived) => self.value(derived, store, pool),
+        };
+        let sources = derived.sources.iter().map(read).collect::<Result<Vec<_>>>()?;
+        let reads: Vec<_> = sources.iter().map(TensorData::bytes).collect();
+        let data = catch_panic(|| run_kernel(&*derived.kernel, &reads, derived.info.clone(), pool))?;
+        Ok(Value { data, versions: derived.versions(store).collect() })
+    }
+
+    /// Lets go of the values that no program uses any more.
+    pub fn prune(&mut self) {
+        self.0.retain(|_, (derived, _)| derived.strong_count() > 0);
+    }
 }
 
 enum Source {
@@ -34,23 +95,12 @@ impl Derived {
         Some((number, self.kernel.inverse()?))
     }
 
-    /// Its value for the weights in `store`, made now unless it was made for those last.
-    pub fn value(&self, store: &Store, pool: &Pool) -> Result<TensorData> {
-        let versions = || self.variables.iter().map(|&number| store.slots[number].version);
-        let mut value = lock(&self.value);
-        if let Some((data, _)) = value.as_ref().filter(|(_, made_from)| versions().eq(made_from.iter().copied())) {
-            return Ok(data.clone());
-        }
-        *value = None;
-        let read = |source: &Source| match source {
-            Source::Variable(number) => store.slots[*number].data.get(),
-            Source::Constant(data) => Ok(data.clone()),
-            Source::Derived(derived) => derived.value(store, pool),
-        };
-        let sources = self.sources.iter().map(read).collect::<Result<Vec<_>>>()?;
-        let reads: Vec<_> = sources.iter().map(TensorData::bytes).collect();
-        let data = catch_panic(|| run_kernel(&*self.kernel, &reads, self.info.clone(), pool))?;
-        Ok(value.insert((data, versions().collect())).0.clone())
+    fn versions(&self, store: &Store) -> impl Iterator<Item = u64> {
+        self.variables.iter().map(|&number| store.slots[number].data.version())
+    }
+
+    fn is_current(&self, value: &Value, store: &Store) -> bool {
+        self.versions(store).eq(value.versions.iter().copied())
     }
 }
 
@@ -94,7 +144,7 @@ impl Derivations {
             let (kernel, info) = (derivation.kernel.clone(), buffer.info.clone());
             let derived = known
                 .upgrade()
-                .unwrap_or_else(|| Arc::new(Derived { kernel, info, sources, variables, value: Mutex::new(None) }));
+                .unwrap_or_else(|| Arc::new(Derived { kernel, info, sources, variables, values: Mutex::default() }));
             *known = Arc::downgrade(&derived);
             linked.insert(id, derived);
         }

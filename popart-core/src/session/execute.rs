@@ -10,12 +10,13 @@ use super::compile::Stages;
 use super::host::Services;
 use super::pipelined::MicroBatches;
 use super::replicated::{Division, as_one_batch};
-use super::store::{Store, new_version};
+use super::store::Store;
 use super::{Compiled, Inputs, Lent, Outputs, Session, StepIo, Variant, lock};
 use crate::ir::Values;
-use crate::program::Context;
+use crate::program::{Buffer, Context, Storage};
 use crate::replicas::Link;
 use crate::tiles::vertex::check_codelet_files;
+use crate::types::memory::{check_capacity, check_room};
 use crate::types::{Error, ErrorKind, Result, TensorInfo, ensure};
 
 /// How many programs a session finds without the cache.
@@ -88,6 +89,8 @@ impl Session {
         self.recent.retain(|other| !Arc::ptr_eq(other, &compiled));
         self.recent.truncate(RECENT - 1);
         self.recent.insert(0, compiled.clone());
+        self.held.prune();
+        self.others.iter_mut().for_each(|other| other.held.prune());
         Ok(compiled)
     }
 
@@ -122,13 +125,20 @@ impl Session {
     }
 
     pub(super) fn check_budget(&self, stages: &Stages) -> Result<()> {
-        let Some(budget) = self.options().memory_budget else { return Ok(()) };
         let executable = &stages.executable;
         let external = executable.externals().map(|(_, id)| &executable.program[id]);
-        let kept = external.filter(|buffer| !matches!(buffer.storage, crate::program::Storage::Input(_)));
-        let (kept, temporary) =
-            (kept.map(|buffer| buffer.info.bytes()).sum::<usize>(), executable.arena_bytes + executable.scratch_bytes);
-        if kept + temporary <= budget {
+        let (inputs, kept): (Vec<_>, Vec<_>) = external.partition(|buffer| matches!(buffer.storage, Storage::Input(_)));
+        let total = |buffers: &[&Buffer]| buffers.iter().map(|it| it.info.bytes()).fold(0, usize::saturating_add);
+        let temporary = executable.arena_bytes.saturating_add(executable.scratch_bytes);
+        // The IPU model can profile what the host has no room to run.
+        if stages.profile.is_none() {
+            // A packing may take its weight's place.
+            let all = kept.iter().copied().chain(inputs).filter(|it| !matches!(it.storage, Storage::Derived(_)));
+            check_capacity(total(&Vec::from_iter(all)).saturating_add(temporary), "the program")?;
+        }
+        let budget = self.options().memory_budget.unwrap_or(usize::MAX);
+        let kept = total(&kept);
+        if kept.saturating_add(temporary) <= budget {
             return Ok(());
         }
         let needs = format!("{kept} bytes for weights and outputs and {temporary} for temporaries");
@@ -208,12 +218,18 @@ impl Session {
         }
         let pool = self.device.pool()?;
         for used in &compiled.derived {
-            let value = self.derived.push_mut(used.derived.value(&self.store, pool)?);
+            let value = self.derived.push_mut(self.held.value(&used.derived, &self.store, pool)?);
             if let Some((number, unpack)) = &used.replaces {
                 self.store.slots[*number].replace_by(value, unpack);
             }
         }
 
+        // Neither the outputs nor a new arena have been touched yet, so the system hasn't counted them.
+        let untouched = outputs
+            .iter()
+            .map(|bytes| bytes.len())
+            .fold(self.workspace.growth(&compiled.executable), usize::saturating_add);
+        check_room(untouched, "the outputs and temporaries")?;
         let mut memory = self.workspace.open(&compiled.executable)?;
         for &(block, at) in &compiled.inputs {
             match inputs.get(at) {
@@ -227,12 +243,11 @@ impl Session {
         compiled.constants.iter().for_each(|(block, data)| memory.lend(*block, data.bytes()));
         compiled.derived.iter().zip(&self.derived).for_each(|(used, data)| memory.lend(used.block, data.bytes()));
         let Store { slots, remote, .. } = &mut self.store;
-        let (mut slots, mut next, version) = (slots.iter_mut(), 0, new_version());
+        let (mut slots, mut next) = (slots.iter_mut(), 0);
         for used in &compiled.variables {
             let slot = slots.nth(used.number - next).expect("the store has been filled");
             next = used.number + 1;
             if used.is_written {
-                slot.version = version;
                 memory.lend_mut(used.block, slot.lend()?.bytes_mut()?);
             } else {
                 memory.lend(used.block, slot.lend()?.bytes());

@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use rustc_hash::FxHashSet;
+
 use super::Arrays;
 use crate::ir::{Variable, VariableKind};
-use crate::primitives::{Function, Primitive};
+use crate::primitives::{Function, Primitive, Reduction};
 use crate::training::matches;
 use crate::types::{DataType, Error, Result, TensorData, TensorInfo, near_miss};
 
@@ -42,16 +44,21 @@ impl Supply {
     pub fn fit(&self, arrays: Arrays, variables: &[Arc<Variable>]) -> Result<Arrays> {
         let wanted: BTreeMap<_, _> =
             variables.iter().filter(|it| is_saved(it)).map(|it| (&*it.name, &it.info)).collect();
-        let faults = self.all_faults(&arrays, &wanted);
-        if !faults.is_empty() {
-            return Err(self.refusal(&faults));
-        }
-        let convert = |(name, data): (String, TensorData)| {
+        let optional: FxHashSet<_> = variables.iter().filter(|it| it.init.is_optional).map(|it| &*it.name).collect();
+        let mut faults = self.all_faults(&arrays, &wanted, &optional);
+        let mut fitted = Arrays::new();
+        for (name, data) in if faults.is_empty() { arrays } else { Arrays::new() } {
             let data_type = wanted[&*name].data_type();
-            let cast = Primitive::Map(Function::Cast(data_type));
-            Ok((name, if data.data_type() == data_type { data } else { cast.evaluate(&[data])? }))
-        };
-        arrays.into_iter().map(convert).collect()
+            if data.data_type() == data_type {
+                fitted.insert(name, data);
+                continue;
+            }
+            let converted = Primitive::Map(Function::Cast(data_type)).evaluate(std::slice::from_ref(&data))?;
+            let overflow = first_overflow(&data, &converted)?;
+            faults.extend(overflow.map(|value| format!("'{name}' holds {value}, which is too large for {data_type}")));
+            fitted.insert(name, converted);
+        }
+        if faults.is_empty() { Ok(fitted) } else { Err(self.refusal(&faults)) }
     }
 
     pub fn refusal(&self, faults: &[String]) -> Error {
@@ -59,7 +66,12 @@ impl Supply {
         Error::new(format!("{source}these weights don't suit the model:\n  {}", faults.join("\n  ")))
     }
 
-    fn all_faults(&self, arrays: &Arrays, wanted: &BTreeMap<&str, &TensorInfo>) -> Vec<String> {
+    fn all_faults(
+        &self,
+        arrays: &Arrays,
+        wanted: &BTreeMap<&str, &TensorInfo>,
+        optional: &FxHashSet<&str>,
+    ) -> Vec<String> {
         let absent: Vec<_> = wanted.keys().copied().filter(|name| !arrays.contains(name)).collect();
         let mut faults = Vec::new();
         for (name, data) in arrays {
@@ -71,11 +83,30 @@ impl Supply {
                 Some(info) => faults.push(format!("'{name}' must be {info}, but is {}", data.info())),
             }
         }
-        let missing = absent.iter().filter(|name| !self.may_lack(name));
+        let missing = absent.iter().filter(|name| !self.may_lack(name) && !optional.contains(*name));
         faults.extend(missing.map(|name| format!("'{name}' is missing: {}", wanted[name])));
         faults.extend_from_slice(&self.faults);
         faults
     }
+}
+
+/// The least and the greatest of some floats, which are NaN if any is.
+pub(super) fn extremes(data: &TensorData) -> Result<[f64; 2]> {
+    let flat = [data.reinterpreted(data.info().with_shape([data.info().elements()]))];
+    let extreme = |reduction| match data.info().elements() {
+        0 => Ok(0.0),
+        _ => Ok::<_, Error>(Primitive::Reduce { reduction, axes: [0][..].into() }.evaluate(&flat)?.to_f64s()?[0]),
+    };
+    Ok([extreme(Reduction::Min)?, extreme(Reduction::Max)?])
+}
+
+/// The first finite value that converting has made infinite.
+fn first_overflow(data: &TensorData, converted: &TensorData) -> Result<Option<f64>> {
+    if converted.data_type().size() > data.data_type().size() || extremes(converted)?.iter().all(|x| x.is_finite()) {
+        return Ok(None);
+    }
+    let mut pairs = data.to_f64s()?.into_iter().zip(converted.to_f64s()?);
+    Ok(pairs.find(|(before, after)| before.is_finite() && !after.is_finite()).map(|(before, _)| before))
 }
 
 fn hint(name: &str, absent: &[&str]) -> String {

@@ -42,6 +42,8 @@ impl InferenceSession {
 
     /// A session for another thread. It shares the weights and the compiled programs, and has `state` of its own.
     /// Weights that are written later, to either, don't reach the other.
+    ///
+    /// It has its own random numbers too, which follow from this session's seed and from how many forks came before.
     pub fn fork(&self) -> Result<Self> {
         self.0.forked().map(Self)
     }

@@ -20,6 +20,7 @@ mod named;
 mod options;
 mod pipelined;
 mod profile;
+mod random;
 mod remote;
 mod replicated;
 mod run;
@@ -37,8 +38,8 @@ use std::sync::{Arc, Mutex};
 pub use arrays::{InputArray, Inputs, Lent, OutputArray, Outputs};
 pub use builder::SessionBuilder;
 pub use data_flow::{AnchorReturnType, DataFlow, InputShapeInfo};
-pub use files::WeightFile;
-pub(crate) use files::replace_file;
+pub(crate) use files::keep_from_nan;
+pub use files::{StagedFile, WeightFile};
 pub use inference::InferenceSession;
 pub use logging::set_log_level;
 pub use named::Arrays;
@@ -65,8 +66,10 @@ pub struct Session {
     workspace: Workspace,
     /// The programs that ran last, the latest first, which are found without the cache's lock.
     recent: Vec<Arc<Compiled>>,
-    /// The derived buffers of the run that is under way.
+    /// Its derived buffers, and those of the run that is under way.
+    held: derived::Held,
     derived: Vec<TensorData>,
+    random: random::Stream,
     /// What the next program takes from the parts before it, if it has been cut.
     carried: Vec<TensorData>,
     /// How many runs have got as far as writing their variables.
@@ -173,15 +176,17 @@ impl Session {
     }
 
     fn sharing(shared: Arc<Shared>, store: store::Store, functions: functions::Functions) -> Self {
-        let (workspace, recent, derived, carried, watch, cancelled, others) = Default::default();
-        let device = shared.setup.device.clone();
+        let (workspace, recent, held, derived, carried, watch, cancelled, others) = Default::default();
+        let (device, random) = (shared.setup.device.clone(), random::Stream::new(store.seed));
         Self {
             shared,
             store,
             functions,
             workspace,
             recent,
+            held,
             derived,
+            random,
             carried,
             runs: 0,
             watch,
@@ -191,7 +196,7 @@ impl Session {
         }
     }
 
-    /// A session with the same weights, programs and host functions, and fresh state.
+    /// A session with the same weights, programs and host functions, and its own state and random numbers.
     fn forked(&self) -> Result<Self> {
         ensure!(self.options().replicas.processes().is_none(), "a session whose replicas are MPI ranks can't fork");
         let cancelled = Arc::default();
@@ -201,6 +206,7 @@ impl Session {
             ..Self::sharing(self.shared.clone(), replica.store.clone(), replica.functions.clone())
         };
         let mut fork = Self { others: self.others.iter().map(copy).collect(), ..copy(self) };
+        fork.set_random_seed(self.random.seed_for_fork())?;
         fork.reset_state().map(|()| fork)
     }
 

@@ -1,15 +1,15 @@
 //! The variables of a session, which outlive every program that uses them.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::collections::hash_map::Entry;
+use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
 
 use super::Arrays;
-use super::fit::Supply;
+use super::fit::{Supply, is_saved};
 use super::remote::Remote;
 use crate::ir::Variable;
-use crate::types::{Error, Result, Stored, TensorData, Unpack, ensure};
+use crate::types::{Error, Result, Stored, TensorData, Unpack, ensure, lock};
 
 /// The variables that traces have declared, numbered alike for a session and its forks.
 #[derive(Default)]
@@ -57,8 +57,6 @@ pub(super) struct Slot {
     pub data: Stored,
     /// Whether a program has used it as it is, after which no packing takes its place.
     is_lent: bool,
-    /// Changes with the value, to a number that no other value has had.
-    pub version: u64,
     /// The value that the host has written, until the other replicas have had it too.
     pub unshared: Option<TensorData>,
 }
@@ -73,18 +71,14 @@ impl Slot {
     /// Lets go of the value in favour of a packing of it, and has its initialiser do so too.
     pub fn replace_by(&mut self, packed: &TensorData, unpack: &Unpack) {
         if !self.is_lent && matches!(self.data, Stored::Plain(_)) {
-            let packed = Stored::Packed(self.data.info().clone(), packed.clone(), unpack.clone());
-            if let Some(mut first) = self.variable.init.data().filter(|first| first.is_shared_with(&self.data)) {
+            let version = self.data.version();
+            let packed = Stored::Packed(self.data.info().clone(), version, packed.clone(), unpack.clone());
+            if let Some(mut first) = self.variable.init.data().filter(|first| first.version() == version) {
                 *first = packed.clone();
             }
             self.data = packed;
         }
     }
-}
-
-pub(super) fn new_version() -> u64 {
-    static VERSIONS: AtomicU64 = AtomicU64::new(0);
-    VERSIONS.fetch_add(1, Ordering::Relaxed)
 }
 
 /// The values of a catalogue's variables. Clones share each one until it is written.
@@ -97,6 +91,8 @@ pub(super) struct Store {
     pub unchecked: Option<Supply>,
     /// What initial values are made from.
     pub seed: u64,
+    /// The initial weights that forks have made, which are shared until each fork has taken them.
+    initial: Arc<Mutex<FxHashMap<Arc<str>, TensorData>>>,
     pub remote: Remote,
     /// Whose they are, if there are several replicas.
     pub replica: Option<usize>,
@@ -111,19 +107,31 @@ impl Store {
     pub fn fill(&mut self, variables: &[Arc<Variable>]) -> Result<()> {
         for variable in &variables[self.slots.len().min(variables.len())..] {
             let (name, info) = (&variable.name, variable.whole());
-            let data = self.early.find(name).cloned().map_or_else(|| variable.initial_value(self.seed), Ok)?;
+            let early = self.early.find(name).map(|data| Ok(data.clone().into()));
+            let data = early.unwrap_or_else(|| self.initial_value(variable))?;
             ensure!(data.info() == info, "'{name}' must be {info}, but was loaded as {}", data.info());
             self.early.remove(name);
-            self.slots.push(Slot {
-                variable: variable.clone(),
-                data: data.clone().into(),
-                is_lent: false,
-                version: 0,
-                unshared: None,
-            });
-            self.set(self.slots.len() - 1, data)?;
+            self.slots.push(Slot { variable: variable.clone(), data: data.clone(), is_lent: false, unshared: None });
+            if self.replica.is_some() || variable.init.home.is_some() {
+                self.set(self.slots.len() - 1, data.get()?)?;
+            }
         }
+        self.initial = Arc::default();
         Ok(())
+    }
+
+    /// A variable's first value, in the very bytes that other forks have it in.
+    fn initial_value(&self, variable: &Variable) -> Result<Stored> {
+        if let Some(data) = variable.init.data() {
+            return Ok(data.clone());
+        }
+        if !is_saved(variable) {
+            return variable.initial_value(self.seed).map(Stored::from);
+        }
+        Ok(match lock(&self.initial).entry(variable.name.clone()) {
+            Entry::Occupied(made) => made.get().clone().into(),
+            Entry::Vacant(room) => room.insert(variable.initial_value(self.seed)?).clone().into(),
+        })
     }
 
     pub fn get(&self, number: usize) -> Result<TensorData> {
@@ -141,7 +149,7 @@ impl Store {
         if let Some((buffer, entry)) = &slot.variable.init.home {
             self.remote.write(buffer, *entry, data.clone())?;
         }
-        (slot.data, slot.version) = (data.into(), new_version());
+        slot.data = data.into();
         Ok(())
     }
 
@@ -149,12 +157,7 @@ impl Store {
     pub fn adopt(&mut self, number: usize, written: &Slot, data: TensorData) -> Result<()> {
         self.slots.extend((number == self.slots.len()).then(|| written.clone()));
         self.set(number, data)?;
-        let slot = &mut self.slots[number];
-        slot.unshared = None;
-        // With one version, they share what is derived from it too.
-        if slot.data.is_shared_with(&written.data) {
-            slot.version = written.version;
-        }
+        self.slots[number].unshared = None;
         Ok(())
     }
 }

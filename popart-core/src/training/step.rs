@@ -76,7 +76,7 @@ impl Trainer {
             forward.outputs.push(Port { name: anchor.into(), tensor });
         }
         let step =
-            ir::trace(Settings { training: Some(true), expansion: Expansion::WithoutGradient, values: None }, || {
+            ir::trace(Settings { training: Some(true), expansion: Expansion::WithoutGradient, ..Settings::default() }, || {
                 let declare = |port: &Port| ir::input(&port.name, forward.info(port.tensor).clone());
                 let inputs: Vec<_> = forward.inputs.iter().map(declare).collect();
                 let outputs = ir::replay(&forward, &inputs, &mut |_, _| None);

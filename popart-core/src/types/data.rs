@@ -2,28 +2,38 @@
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use ndarray::{Array, ArrayBase, ArrayViewD, Data, Dimension};
 use popart_kernels::memory::Bytes;
 
-use super::{DataType, Element, Error, ErrorKind, Result, TensorInfo, bail, ensure, with_element};
+use super::memory::{check_room, no_room};
+use super::{DataType, Element, Result, TensorInfo, bail, ensure, with_element};
 
 /// An array of any element type, in row-major order. Clones share their bytes until one is changed.
 #[derive(Clone)]
 pub struct TensorData {
     info: TensorInfo,
-    bytes: Arc<Bytes>,
+    shared: Arc<Shared>,
+}
+
+struct Shared {
+    bytes: Bytes,
+    version: OnceLock<u64>,
 }
 
 impl TensorData {
     /// A tensor whose bytes are all zero, or an error if there is no room for it.
     pub fn zeros(info: TensorInfo) -> Result<Self> {
         info.check()?;
-        match Bytes::zeroed(info.bytes()) {
-            Some(bytes) => Ok(Self { info, bytes: Arc::new(bytes) }),
-            None => Err(Error::of(ErrorKind::OutOfMemory, format!("no room for {info}: {} bytes", info.bytes()))),
-        }
+        check_room(info.bytes(), &info)?;
+        let bytes = Bytes::zeroed(info.bytes()).ok_or_else(|| no_room(&info, info.bytes()))?;
+        Ok(Self::holding(info, bytes))
+    }
+
+    fn holding(info: TensorInfo, bytes: Bytes) -> Self {
+        Self { info, shared: Arc::new(Shared { bytes, version: OnceLock::new() }) }
     }
 
     /// A copy of elements that are given as bytes in the host's order, aligned or not.
@@ -69,21 +79,23 @@ impl TensorData {
 
     /// The elements as bytes, in the host's order.
     pub fn bytes(&self) -> &[u8] {
-        &self.bytes
+        &self.shared.bytes
     }
 
     /// The bytes, copied first if they are shared.
     pub(crate) fn bytes_mut(&mut self) -> Result<&mut [u8]> {
-        if Arc::get_mut(&mut self.bytes).is_none() {
-            *self = Self::from_bytes(self.info.clone(), &self.bytes)?;
+        if Arc::get_mut(&mut self.shared).is_none() {
+            *self = Self::from_bytes(self.info.clone(), self.bytes())?;
         }
-        Ok(Arc::get_mut(&mut self.bytes).expect("a fresh copy isn't shared"))
+        let own = Arc::get_mut(&mut self.shared).expect("a fresh copy isn't shared");
+        own.version.take();
+        Ok(&mut own.bytes)
     }
 
     /// The elements, if they are of type `T`.
     pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
         self.expect(T::DATA_TYPE)?;
-        Ok(T::from_bytes(&self.bytes))
+        Ok(T::from_bytes(self.bytes()))
     }
 
     /// The elements, to be changed, if they are of type `T`.
@@ -123,12 +135,19 @@ impl TensorData {
     /// The same bytes under another type or shape, which must take as many.
     pub(crate) fn reinterpreted(&self, info: TensorInfo) -> Self {
         assert_eq!(info.bytes(), self.info.bytes());
-        Self { info, bytes: self.bytes.clone() }
+        Self { info, shared: self.shared.clone() }
     }
 
-    /// A number that is the same for all clones, and that no other tensor has while one of them lives.
-    pub(crate) fn identity(&self) -> usize {
-        Arc::as_ptr(&self.bytes).addr()
+    /// A number that clones share, that changes with the bytes, and that no other bytes have had.
+    pub(crate) fn version(&self) -> u64 {
+        static VERSIONS: AtomicU64 = AtomicU64::new(0);
+        *self.shared.version.get_or_init(|| VERSIONS.fetch_add(1, Ordering::Relaxed))
+    }
+
+    /// Gives a new tensor the version of an earlier one that had the same bytes.
+    pub(super) fn with_version(self, version: u64) -> Self {
+        _ = self.shared.version.set(version);
+        self
     }
 
     fn expect(&self, data_type: DataType) -> Result<()> {
@@ -146,7 +165,7 @@ impl<S: Data<Elem: Element>, D: Dimension> From<&ArrayBase<S, D>> for TensorData
             Some(slice) => elements.copy_from_slice(slice),
             None => elements.iter_mut().zip(array).for_each(|(to, from)| *to = *from),
         }
-        Self { info, bytes: Arc::new(bytes) }
+        Self::holding(info, bytes)
     }
 }
 
@@ -165,7 +184,7 @@ impl From<&Self> for TensorData {
 /// Equal tensors have the same type, shape and bits.
 impl PartialEq for TensorData {
     fn eq(&self, other: &Self) -> bool {
-        self.info == other.info && (self.identity() == other.identity() || self.bytes() == other.bytes())
+        self.info == other.info && (Arc::ptr_eq(&self.shared, &other.shared) || self.bytes() == other.bytes())
     }
 }
 
@@ -174,7 +193,7 @@ impl Eq for TensorData {}
 impl Hash for TensorData {
     fn hash<H: Hasher>(&self, state: &mut H) {
         // The start tells most tensors apart, and a large one isn't read whole.
-        (&self.info, &self.bytes[..self.bytes.len().min(256)]).hash(state);
+        (&self.info, &self.bytes()[..self.bytes().len().min(256)]).hash(state);
     }
 }
 
@@ -185,7 +204,7 @@ impl fmt::Debug for TensorData {
         with_element!(self.data_type(), T => {
             let elements = self.as_slice::<T>().map_err(|_| fmt::Error)?;
             write!(f, "{} {:?}{more}", self.info, &elements[..elements.len().min(SHOWN)])
-        }, _ => write!(f, "{} {:02x?}{more}", self.info, &self.bytes[..self.bytes.len().min(SHOWN)]))
+        }, _ => write!(f, "{} {:02x?}{more}", self.info, &self.bytes()[..self.bytes().len().min(SHOWN)]))
     }
 }
 

@@ -106,3 +106,22 @@ macro_rules! with_element {
 }
 
 pub(crate) use with_element;
+
+/// The least and the greatest float of a type that are at least `low` and below `high`. If there is none, they are the
+/// bounds themselves, in order.
+pub(crate) fn floats_within(data_type: DataType, low: f64, high: f64) -> (f64, f64) {
+    let (digits, least_exponent) = match data_type {
+        DataType::F16 => (f16::MANTISSA_DIGITS, f16::MIN_EXP),
+        DataType::BF16 => (bf16::MANTISSA_DIGITS, bf16::MIN_EXP),
+        DataType::F32 => (f32::MANTISSA_DIGITS, f32::MIN_EXP),
+        _ => (f64::MANTISSA_DIGITS, f64::MIN_EXP),
+    };
+    let round_down = |x: f64| {
+        // The exponent bits alone are the power of two at or below a number.
+        let power = f64::from_bits(x.to_bits() & f64::INFINITY.to_bits()).max(2f64.powi(least_exponent - 1));
+        let ulp = power / 2f64.powi(digits as i32 - 1);
+        (x / ulp).floor() * ulp
+    };
+    let (least, most) = (-round_down(-low), round_down(high.next_down()));
+    if least <= most { (least, most) } else { (low.min(high), low.max(high)) }
+}

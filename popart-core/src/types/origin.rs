@@ -4,6 +4,8 @@ use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
 
+use super::DataType;
+
 /// The op that a user wrote, and where. Whatever is made from that op inherits it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Origin {
@@ -28,7 +30,9 @@ impl Origin {
 pub enum Source {
     /// A token of Rust.
     Code(&'static Location<'static>),
-    /// Anything else, such as a node of an ONNX file, as messages should show it.
+    /// The node of this name in a model's file.
+    Node(Arc<str>),
+    /// Anything else, as messages should show it.
     Text(Arc<str>),
 }
 
@@ -37,7 +41,7 @@ impl Source {
     pub fn location(&self) -> Option<&'static Location<'static>> {
         match self {
             Self::Code(location) => Some(location),
-            Self::Text(_) => None,
+            Self::Node(_) | Self::Text(_) => None,
         }
     }
 }
@@ -46,6 +50,7 @@ impl fmt::Display for Source {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Code(location) => location.fmt(f),
+            Self::Node(name) => write!(f, "node '{name}'"),
             Self::Text(text) => f.write_str(text),
         }
     }
@@ -64,6 +69,23 @@ pub struct Marks {
     pub in_range: bool,
     /// Whether it belongs to a backward pass.
     pub backward: bool,
+    /// Whether its `f16` and `bf16` results must be rounded.
+    pub precision: Option<Precision>,
+    /// The IPU model's `partialsType` for its products, in place of the session's.
+    pub partials: Option<DataType>,
+    /// The bits of an `f32` that is their `availableMemoryProportion`, in the same way.
+    pub memory_proportion: Option<u32>,
+}
+
+/// Whether halves are rounded between two ops.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Precision {
+    /// They are, as with no mark.
+    Strict,
+    /// A device may keep them in `f32`, if both ops have this mark.
+    Excess,
+    /// It is the cast that rounds such an `f32`, for the ops that need that.
+    Rounding,
 }
 
 impl Marks {
@@ -75,6 +97,9 @@ impl Marks {
             recompute: outer.recompute.or(self.recompute),
             in_range: self.in_range || outer.in_range,
             backward: self.backward || outer.backward,
+            precision: self.precision.or(outer.precision),
+            partials: self.partials.or(outer.partials),
+            memory_proportion: self.memory_proportion.or(outer.memory_proportion),
         }
     }
 }

@@ -12,8 +12,8 @@ pub type Unpack = Arc<dyn Fn(&[u8], &mut [u8]) + Send + Sync>;
 pub enum Stored {
     /// As it is.
     Plain(TensorData),
-    /// Its own type and shape, its packing, and the way back.
-    Packed(TensorInfo, TensorData, Unpack),
+    /// Its own type and shape, its own version, its packing, and the way back.
+    Packed(TensorInfo, u64, TensorData, Unpack),
 }
 
 impl Stored {
@@ -29,10 +29,10 @@ impl Stored {
     pub fn get(&self) -> Result<TensorData> {
         match self {
             Self::Plain(data) => Ok(data.clone()),
-            Self::Packed(info, packed, unpack) => {
+            Self::Packed(info, version, packed, unpack) => {
                 let mut data = TensorData::zeros(info.clone())?;
                 unpack(packed.bytes(), data.bytes_mut()?);
-                Ok(data)
+                Ok(data.with_version(*version))
             }
         }
     }
@@ -48,10 +48,12 @@ impl Stored {
         }
     }
 
-    /// Whether one is a clone of the other.
-    pub fn is_shared_with(&self, other: &Self) -> bool {
-        let identity = |(Self::Plain(data) | Self::Packed(_, data, _)): &Self| data.identity();
-        identity(self) == identity(other)
+    /// A number that changes with the value, and not with its form. No other value has had it.
+    pub fn version(&self) -> u64 {
+        match self {
+            Self::Plain(data) => data.version(),
+            Self::Packed(_, version, ..) => *version,
+        }
     }
 }
 

@@ -192,3 +192,56 @@ fn help_lists_the_flags() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn no_command_writes_over_what_it_reads() -> Result<()> {
+    let folder = folder()?;
+    let before = folder.read("m.onnx")?;
+    for (arguments, cause) in [
+        ("profile m.onnx --html m.onnx", "would overwrite"),
+        ("profile m.onnx --trace new/../m.onnx", "would overwrite"),
+        ("profile m.onnx --input a.npy --html a.npy", "would overwrite"),
+        ("profile m.onnx --html page --trace ./page", "two outputs"),
+    ] {
+        assert_fails(folder.popart(arguments), &[cause]);
+    }
+    folder.write("output_1.npy", floats("(1, 2)", &[3., 4.]))?;
+    assert_fails(folder.popart("run m.onnx --input output_1.npy --input b.pb"), &["output_1.npy", "would overwrite"]);
+    assert_eq!((folder.read("m.onnx")?, folder.read("output_1.npy")?), (before, floats("(1, 2)", &[3., 4.])));
+
+    let stored = super::message::hollow("w", "f32", &[1]).stored_at(&[("location", "data")]);
+    folder.write("split.onnx", model(graph(&[], [node("y = Neg(w)")], &["y"]).holding(stored)))?;
+    folder.write("data", [0; 4])?;
+    assert_fails(folder.popart("profile split.onnx --html data"), &["would overwrite"]);
+    Ok(())
+}
+
+#[test]
+fn a_run_leaves_all_its_outputs_and_no_others_or_else_none() -> Result<()> {
+    let folder = folder()?;
+    folder.popart("run m.onnx --input a.npy --input b.pb")?;
+    let first = folder.read("output_0.npy")?;
+    folder.write(
+        "narrow.onnx",
+        model(graph(&["x"], [node("y = Neg(x)"), node("z = Cast(x)").with("to", 16)], &["y", "z"])),
+    )?;
+    assert_fails(folder.popart("run narrow.onnx --input a.npy"), &["NumPy has no bf16"]);
+    assert_eq!(folder.read("output_0.npy")?, first);
+
+    folder.write("one.onnx", identity())?;
+    folder.write("output_1.txt", "notes")?;
+    folder.popart("run one.onnx --input a.npy")?;
+    assert!(folder.read("output_1.npy").is_err() && folder.read("output_1.txt").is_ok());
+    Ok(())
+}
+
+#[test]
+fn a_file_of_another_kind_is_told_what_is_wanted() -> Result<()> {
+    let folder = folder()?;
+    folder.write("table.csv", "1.0,2.0\n3.0,4.0\n")?;
+    folder.write("cat.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR")?;
+    assert_fails(folder.popart("run m.onnx --input table.csv --input b.pb"), &["table.csv", ".npy", ".pb"]);
+    assert_fails(folder.popart("run m.onnx --input cat.png --input b.pb"), &["PNG", ".npy", ".pb"]);
+    assert_fails(folder.popart("inspect ."), &["folder", "such as ./m.onnx"]);
+    Ok(())
+}

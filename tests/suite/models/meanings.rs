@@ -83,12 +83,12 @@ fn a_loop_that_stops_on_a_condition_is_trained() -> Result<()> {
 }
 
 #[test]
-fn a_resize_that_has_two_published_results_is_refused() -> Result<()> {
+fn a_resize_with_aligned_corners_keeps_both_ends() -> Result<()> {
     let resize =
         [node("y = Resize(a, , b)").with("mode", "linear").with("coordinate_transformation_mode", "align_corners")];
     assert_gives!(19 resize; array![0f32, 1., 2., 3.], array![0.75f32] => array![0f32, 1.5, 3.]);
     assert_gives!(19 resize; array![0f32, 1., 3.], array![1.9f32] => array![0f32, 0.5, 1., 2., 3.]);
-    assert_fails(results(19, &resize, &[array![0f32, 1., 2., 3.].into(), array![0.6f32].into()]), &["give `sizes`"]);
+    assert_gives!(19 resize; array![0f32, 1., 2., 3.], array![0.6f32] => array![0f32, 3.]);
     Ok(())
 }
 
@@ -98,6 +98,7 @@ fn a_scale_that_was_rounded_picks_the_elements_that_were_meant() -> Result<()> {
     let resize = [resize.with("nearest_mode", "floor")];
     assert_gives!(19 resize; Array1::from_iter(0..9), array![1f32 / 3.] => array![0, 3, 6]);
     assert_gives!(19 resize; Array1::from_iter(0..10), array![0.6f32] => array![0, 1, 3, 5, 6, 8]);
+    assert_gives!(19 resize; Array1::from_iter(0..10), array![0.7f32] => array![0, 1, 2, 4, 5, 7, 8]);
     Ok(())
 }
 
@@ -173,4 +174,64 @@ fn empty_axes_and_integer_division_have_values() -> Result<()> {
     assert_gives!(21 [node("y = Hardmax(a)")]; zeros(2, 0) => zeros(2, 0));
     assert_gives!(21 [node("y = Div(a, b)")]; array![1, i32::MIN], array![0, -1] => array![0, i32::MIN]);
     Ok(())
+}
+
+#[test]
+fn a_loop_with_no_first_condition_heeds_its_break() -> Result<()> {
+    let body =
+        || graph(&["number", "_", "x"], [node("next = Add(x, x)"), node("more = Less(next, c)")], &["more", "next"]);
+    for head in ["y = Loop(a, , b)", "y = Loop(, , b)"] {
+        assert_gives!(17 [node(head).with("body", body())]; arr0(10i64), arr0(1f32), arr0(5f32) => arr0(8f32));
+    }
+    assert_gives!(17 [node("y = Loop(a, , b)").with("body", body())]; arr0(2i64), arr0(1f32), arr0(5f32) => arr0(4f32));
+    Ok(())
+}
+
+#[test]
+fn a_loop_has_the_shapes_of_its_body_even_with_no_rounds() -> Result<()> {
+    let rows = graph(
+        &["i: i64[1]", "go: bool[1]"],
+        [node("more = Identity(go)"), node("row = Gather(b, i)")],
+        &["more", "row"],
+    );
+    assert_gives!(13 [node("y = Loop(a)").with("body", rows)]; arr0(2i64), array![1f32, 2., 3.] => array![[1f32], [2.]]);
+    let round = [node("next = Concat(x, b)").with("axis", 0), node("row = Cast(b)").with("to", 7)];
+    let growing = node("last, y = Loop(a, , b)").with("body", graph(&["i", "go", "x"], round, &["go", "next", "row"]));
+    assert_gives!(13 [growing]; arr0(0i64), array![1f32, 2., 3.] => Array2::<i64>::zeros((0, 3)));
+    Ok(())
+}
+
+#[test]
+fn long_sums_do_not_drift() -> Result<()> {
+    let (step, count) = (220f32 / 24_000., 100_000);
+    let phases = Array1::from_shape_fn(count, |at| ((at + 1) as f64 * f64::from(step)) as f32);
+    assert_gives!(17 [node("y = CumSum(a, b)")]; Array1::from_elem(count, step), arr0(0i64) => phases.clone());
+    let sums = Array2::from_elem((1, 3), phases[count - 1]);
+    assert_gives!(17 [node("y = ReduceSum(a, b)")]; Array2::from_elem((count, 3), step), array![0i64] => sums);
+    Ok(())
+}
+
+#[test]
+fn bounds_are_left_out_and_odd_powers_stay_odd() -> Result<()> {
+    assert_gives!(11 [node("y = Range(a, b, c)")]; arr0(0f64), arr0(1f64), arr0(1f64 / 3.) => array![0., 1. / 3., 2. / 3.]);
+    assert_gives!(11 [node("y = Range(a, b, c)")]; arr0(1f64), arr0(0f64), arr0(-1f64 / 3.) => array![1., 2. / 3., 1. / 3.]);
+    assert_gives!(15 [node("y = Pow(a, b)")]; array![-1f32, -1.], array![(1i64 << 24) + 1, 1 << 24] => array![-1f32, 1.]);
+    assert_gives!(15 [node("y = Pow(a, b)")]; array![0i32], array![1i64 << 32] => array![0i32]);
+    for (data_type, low, high) in [(10, 0f32, 1f32), (10, 0.1, 0.2), (10, -3., -1.), (1, 16_777_000., 16_777_216.)] {
+        let draw = node("y = RandomUniform()").with("shape", [20_000]).with("dtype", data_type);
+        for drawn in results(22, &[draw.with("low", low).with("high", high)], &[])? {
+            assert!(numbers(&drawn)?.iter().all(|x| (f64::from(low)..f64::from(high)).contains(x)), "{low} to {high}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn lengths_beyond_a_sequence_are_errors() {
+    let (x, weights) = (Array3::<f32>::ones((2, 1, 1)), Array3::<f32>::ones((1, 1, 1)));
+    for length in [3, -1] {
+        let inputs = [x.clone().into(), weights.clone().into(), array![length].into()];
+        assert_fails(results(14, &[node("y = RNN(a, b, b, , c)")], &inputs), &["lengths", "beyond"]);
+        assert_fails(results(14, &[node("y = ReverseSequence(a, c)")], &inputs), &["lengths", "beyond"]);
+    }
 }

@@ -1,7 +1,7 @@
 //! Writes ONNX's messages field by field, by the numbers that its specification gives them.
 
 use popart::TensorData;
-use prost::encoding::{WireType, encode_key, encode_varint};
+use prost::encoding::{WireType, decode_key, decode_varint, encode_key, encode_varint, skip_field};
 
 /// Element types, each at its number.
 const TYPES: [&str; 14] =
@@ -42,6 +42,11 @@ impl Message {
     /// Gives a graph an initializer.
     pub fn holding(self, tensor: Self) -> Self {
         self.bytes(5, tensor)
+    }
+
+    /// Gives a `Constant` node its value.
+    pub fn valued(self, data: impl Into<TensorData>) -> Self {
+        self.bytes(5, Self::default().bytes(1, "value").bytes(5, tensor("", data)).int(20, 4))
     }
 
     /// Gives a model an opset.
@@ -149,4 +154,19 @@ fn parts(text: &str) -> (Vec<&str>, &str, &str, Vec<&str>) {
 
 fn list(text: &str) -> Vec<&str> {
     text.split_terminator(", ").collect()
+}
+
+/// The contents of each field of this number that is a message, a string or bytes.
+pub fn fields(mut message: &[u8], wanted: u32) -> Vec<&[u8]> {
+    let mut found = Vec::new();
+    while !message.is_empty() {
+        let ((field, wire_type), rest) = (decode_key(&mut message).unwrap(), message);
+        skip_field(wire_type, field, &mut message, Default::default()).unwrap();
+        let mut content = &rest[..rest.len() - message.len()];
+        if field == wanted {
+            decode_varint(&mut content).unwrap();
+            found.push(content);
+        }
+    }
+    found
 }

@@ -1,5 +1,6 @@
 //! Whole ONNX files: loading them, writing them, and the command that runs them.
 
+mod annotations;
 #[cfg(feature = "cli")]
 mod broken;
 mod cases;
@@ -8,6 +9,7 @@ mod command;
 mod cut;
 mod export;
 mod graphcore;
+mod halves;
 mod import;
 mod meanings;
 mod message;

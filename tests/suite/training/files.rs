@@ -211,3 +211,47 @@ fn the_stored_weight_file_opens() -> Result<()> {
     assert_eq!(after_loading(path)?, array![2.5, 30.5]);
     Ok(())
 }
+
+#[test]
+fn a_header_may_start_with_spaces() -> Result<()> {
+    let (folder, header) = (tempfile::tempdir()?, br#"  {"w":{"dtype":"U8","shape":[1],"data_offsets":[0,1]}}"#);
+    let path = folder.path().join("padded.safetensors");
+    std::fs::write(&path, [&(header.len() as u64).to_le_bytes()[..], header, &[7]].concat())?;
+    assert_eq!(popart::WeightFile::new(&path).read()?["w"], array![7u8].into());
+    Ok(())
+}
+
+graph! {
+    fn narrow(x: f16[2]) -> f16[2] {
+        var w: f16[2] = init::ones();
+        x * w
+    }
+}
+
+#[test]
+fn a_weight_that_is_too_large_for_its_type_is_refused() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("weights.safetensors");
+    let mut session = InferenceSession::new(narrow::model(), &Device::cpu())?;
+    Arrays::from_iter([("w", array![1e5f32, 2.])]).save(&path)?;
+    assert_fails(session.load_weights(&path), &["'w' holds 100000", "too large for f16"]);
+    assert_eq!(session.read_weights()?["w"].as_slice::<f16>()?, [f16::ONE; 2]);
+    Arrays::from_iter([("w", array![f32::NEG_INFINITY, 2.])]).save(&path)?;
+    session.load_weights(&path)
+}
+
+#[cfg(unix)]
+#[test]
+fn saving_keeps_the_permissions_of_a_file() -> Result<()> {
+    use std::os::unix::fs::PermissionsExt;
+    let folder = tempfile::tempdir()?;
+    let (path, mut session) = (folder.path().join("private"), InferenceSession::new(narrow::model(), &Device::cpu())?);
+    session.save_weights(&path)?;
+    for mode in [0o600, 0o664] {
+        std::fs::set_permissions(&path, PermissionsExt::from_mode(mode))?;
+        session.save_weights(&path)?;
+        session.export_onnx(&path, &[TensorInfo::new(DataType::F16, [2])])?;
+        assert_eq!(path.metadata()?.permissions().mode() & 0o777, mode);
+    }
+    Ok(())
+}

@@ -2,6 +2,7 @@
 
 mod checkpoints;
 mod files;
+mod forks;
 mod layers;
 mod memory;
 mod optimizers;

@@ -142,7 +142,9 @@ impl<'a> Flow<'a> {
         let nodes = sources().try_fold(1, |nodes, source| Some(nodes + source.derivation?))?;
         let is_derived = match op {
             // These can fail, which they must not do unless they are reached.
-            Op::Primitive(Gather { .. } | Scatter { .. } | DynamicSlice { .. } | DynamicUpdate { .. }) => false,
+            Op::Primitive(Gather { .. } | Scatter { .. } | DynamicSlice { .. } | DynamicUpdate { .. } | Assert(_)) => {
+                false
+            }
             Op::Primitive(_) => info.elements() <= DERIVED_GROWTH + sources().map(|x| x.info.elements()).sum::<usize>(),
             Op::Kernel { .. } => true,
             Op::Given(..) | Op::Product(_) | Op::Convolution(_) => false,

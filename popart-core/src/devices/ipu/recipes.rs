@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 use super::arithmetic::{self, Ordered, Rounded, Rounder};
 use super::chip::Chip;
 use super::options::IpuOptions;
+use super::options::ProductOptions;
 use super::planner::{self, Product};
 use super::schedule::{Job, PlannedProduct};
 use crate::primitives::{Primitive, kernels};
@@ -24,6 +25,9 @@ pub(super) struct Problem {
     /// Whether a matrix product takes the transposes of its operands.
     pub transposed: [bool; 2],
     pub result: TensorInfo,
+    /// What its [marks](crate::types::Marks) put in place of the session's options.
+    pub partials: Option<DataType>,
+    pub memory_proportion: Option<u32>,
 }
 
 #[derive(Clone)]
@@ -70,6 +74,13 @@ impl<'a> Recipes<'a> {
             Form::ConvTranspose(_) => (&self.options.convolution, [false, true]),
             Form::ConvWeights(_) => (&self.options.convolution, [true; 2]),
         };
+        let options = &ProductOptions {
+            partials: problem.partials.unwrap_or(options.partials),
+            memory_proportion: problem
+                .memory_proportion
+                .map_or(options.memory_proportion, |it| f32::from_bits(it).into()),
+            ..*options
+        };
         let (product, rounder) = (form.product(problem), self.rounder(result));
         let plan = planner::plan(&product, self.chip, self.tiles, options);
         let kernel: Arc<dyn Kernel> = match is_ordered(result.data_type()) {
@@ -108,7 +119,7 @@ enum Form {
 
 impl Form {
     /// Nothing, unless the problem is a product that has terms.
-    fn of(Problem { primitive, operands, transposed, result }: &Problem) -> Option<Self> {
+    fn of(Problem { primitive, operands, transposed, result, .. }: &Problem) -> Option<Self> {
         let [left, right] = &operands[..] else { return None };
         Some(match primitive {
             _ if [left, right, result].iter().any(|info| info.elements() == 0) => return None,

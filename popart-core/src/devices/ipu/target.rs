@@ -86,6 +86,8 @@ impl<'a> IpuTarget<'a> {
             operands: operands.iter().map(|operand| operand.info.clone()).collect(),
             transposed: [0, 1].map(|side| node.inputs.get(side).is_some_and(|input| views.contains_key(input))),
             result: result.info,
+            partials: origin.marks.partials,
+            memory_proportion: origin.marks.memory_proportion,
         });
         let key =
             draws.then(|| *self.key.get_or_insert_with(|| run.program.temporary(rounding_key::info(), origin).buffer));

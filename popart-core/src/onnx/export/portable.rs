@@ -58,6 +58,8 @@ fn replace(original: &Primitive, inputs: &[Tensor]) -> Option<Tensor> {
         Primitive::Map(function) => {
             function_of(*function, x, inputs[inputs.len() - 1]).or_else(|| function_of_doubles(*function, x))
         }
+        // ONNX has no way to fail.
+        Primitive::Assert(_) => Some(x),
         Primitive::Pad(axes) => {
             axes.iter().position(|pad| pad.between > 0).map(|axis| spread(x, inputs[1], axes, axis))
         }

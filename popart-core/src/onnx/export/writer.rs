@@ -5,12 +5,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use prost::Message;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::annotate::{NodeNames, annotate};
+use super::save::LEAST_EXTERNAL_BYTES;
 use crate::ir::{
-    Attributes, Control, Graph, Kind, Node, OpCall, OperatorIdentifier, TensorId, Values, Variable, VariableKind,
-    find_op,
+    Attributes, Control, Graph, Kind, Metadata, Node, OpCall, OperatorIdentifier, TensorId, Values, Variable,
+    VariableKind, find_op,
 };
 use crate::onnx::data_types::{code, first_opset};
 use crate::onnx::proto::{self, AttributeKind};
+use crate::onnx::tensors::Class;
 use crate::onnx::{attributes, tensors};
 use crate::types::{DataType, Result, TensorData, TensorInfo, bail, ensure};
 
@@ -22,7 +25,11 @@ pub struct Writer<'a> {
     /// The graph that is being written, and the constants that it has.
     graph: proto::Graph,
     constants: FxHashMap<TensorData, String>,
+    /// The constants that are initializers of the main graph, where they can go to external data.
+    large_constants: FxHashMap<TensorData, String>,
+    initializers: Vec<proto::Tensor>,
     taken: FxHashSet<String>,
+    node_names: NodeNames,
     opsets: BTreeMap<&'static str, u32>,
     /// The domain, name and version of each op that is written as itself.
     custom_ops: BTreeSet<(&'static str, &'static str, u32)>,
@@ -31,10 +38,14 @@ pub struct Writer<'a> {
 /// The model whose main graph this is.
 pub fn model(name: &str, graph: &Graph, values: &Values) -> Result<proto::Model> {
     let (main, opsets) = (proto::Graph { name: name.into(), ..Default::default() }, [("", OPSET)].into());
-    let (constants, taken, custom_ops) = Default::default();
-    let mut writer = Writer { values, graph: main, constants, taken, opsets, custom_ops };
+    let (constants, large_constants, initializers, taken, node_names, custom_ops) = Default::default();
+    let mut writer =
+        Writer { values, graph: main, constants, large_constants, initializers, taken, node_names, opsets, custom_ops };
     writer.main(graph)?;
     writer.check_versions()?;
+    let first = graph.metadata.first().map(|it| Metadata::clone(it)).unwrap_or_default();
+    let mut keys = FxHashSet::default();
+    let properties = graph.metadata.iter().flat_map(|it| &it.properties).filter(|[key, _]| keys.insert(key));
     let opset =
         |(domain, version): (&&str, &u32)| proto::Opset { domain: (*domain).into(), version: (*version).into() };
     Ok(proto::Model {
@@ -47,7 +58,11 @@ pub fn model(name: &str, graph: &Graph, values: &Values) -> Result<proto::Model>
         producer_name: "popart".into(),
         producer_version: env!("CARGO_PKG_VERSION").into(),
         opset_import: writer.opsets.iter().map(opset).collect(),
-        graph: Some(writer.graph),
+        domain: first.domain,
+        model_version: first.version,
+        doc_string: first.description,
+        metadata_props: properties.cloned().map(|[key, value]| proto::Property { key, value }).collect(),
+        graph: Some(proto::Graph { initializer: writer.initializers, ..writer.graph }),
         functions: Vec::new(),
     })
 }
@@ -90,14 +105,15 @@ impl Writer<'_> {
         let mut initializer = tensors::encode(&name, &self.values.variable(variable)?);
         match variable.kind {
             VariableKind::State => self.graph.input.push(declaration),
-            kind => initializer.fields.metadata.push(tensors::kind_entry(kind)),
+            _ => initializer.fields.metadata.push(Class::of(variable).note()),
         }
-        self.graph.initializer.push(initializer);
+        self.initializers.push(initializer);
         Ok(name)
     }
 
     /// Writes a graph's nodes. A tensor that has no name yet is given one.
     fn nodes(&mut self, graph: &Graph, names: &mut [String]) -> Result<()> {
+        let mut makers = vec![None; self.graph.node.len()];
         for node in &graph.nodes {
             let inputs: Vec<_> = node.inputs.iter().map(|input| names[input.index()].as_str()).collect();
             let outputs = self.translate(graph, node, &inputs).map_err(|error| error.at(&node.origin))?;
@@ -109,8 +125,9 @@ impl Writer<'_> {
                     wanted => self.rename(&made, wanted),
                 }
             }
+            makers.resize(self.graph.node.len(), Some(node).filter(|node| !matches!(node.kind, Kind::Constant(_))));
         }
-        Ok(())
+        annotate(graph, &makers, &mut self.graph.node, &mut self.node_names)
     }
 
     fn translate(&mut self, graph: &Graph, node: &Node, inputs: &[&str]) -> Result<Vec<String>> {
@@ -268,13 +285,18 @@ impl Writer<'_> {
         Ok(self.node("", op, inputs, 1, &attributes)?.swap_remove(0))
     }
 
-    /// A node and not an initializer, which would be loaded as a weight.
+    /// A small constant is a node, which no tool takes for a weight.
     pub fn constant(&mut self, data: &TensorData) -> Result<String> {
-        if !self.constants.contains_key(data) {
-            let name = self.op("Constant", &[], Attributes::new().with("value", data))?;
-            self.constants.insert(data.clone(), name);
+        if let Some(name) = self.constants.get(data).or_else(|| self.large_constants.get(data)) {
+            return Ok(name.clone());
         }
-        Ok(self.constants[data].clone())
+        if data.bytes().len() < LEAST_EXTERNAL_BYTES {
+            let name = self.op("Constant", &[], Attributes::new().with("value", data))?;
+            return Ok(self.constants.entry(data.clone()).or_insert(name).clone());
+        }
+        let name = self.claim("");
+        self.initializers.push_mut(tensors::encode(&name, data)).fields.metadata.push(Class::Constant.note());
+        Ok(self.large_constants.entry(data.clone()).or_insert(name).clone())
     }
 
     pub fn need_opset(&mut self, version: u32) {

@@ -4,8 +4,8 @@ use std::cell::Cell;
 use std::sync::Arc;
 
 use super::Action;
-use crate::ir::{Tensor, attempt, or_fail, with_origin};
-use crate::types::{ErrorKind, Origin, Result, ensure};
+use crate::ir::{Parameter, Tensor, attempt, marked, or_fail, with_origin};
+use crate::types::{ErrorKind, Marks, Origin, Result, ensure};
 
 /// The number of a value. Those of all a model's graphs are counted together.
 pub type Slot = usize;
@@ -16,11 +16,16 @@ pub struct Block {
     pub inputs: Vec<Slot>,
     pub steps: Vec<Step>,
     pub outputs: Vec<Slot>,
+    /// What a subgraph says of its inputs and outputs.
+    pub declared_inputs: Vec<Parameter>,
+    pub declared_outputs: Vec<Parameter>,
 }
 
 /// A node.
 pub struct Step {
     pub origin: Origin,
+    /// These hold for the nodes of its subgraphs too, unless those have their own.
+    pub marks: Marks,
     pub inputs: Vec<Option<Slot>>,
     pub outputs: Vec<Option<Slot>>,
     pub action: Action,
@@ -50,13 +55,14 @@ impl Frame {
     pub fn run(&self, block: &Block, inputs: &[Tensor]) -> Vec<Tensor> {
         block.inputs.iter().zip(inputs).for_each(|(&slot, &tensor)| self.set(slot, tensor));
         for step in &block.steps {
-            with_origin(step.origin.clone(), || or_fail(self.step(step)));
+            with_origin(step.origin.clone(), || marked(step.marks, || or_fail(self.step(step))));
         }
         block.outputs.iter().filter_map(|&slot| self.get(slot)).collect()
     }
 
     fn step(&self, step: &Step) -> Result<()> {
-        let outputs = (step.action)(Node { frame: self, inputs: &step.inputs, outputs: &step.outputs })?;
+        let outputs =
+            (step.action)(Node { frame: self, inputs: &step.inputs, outputs: &step.outputs, adapt: |input| input })?;
         let wanted = step.outputs.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
         ensure!(wanted <= outputs.len(), "it gives {} outputs, but the node has {wanted}", outputs.len());
         step.outputs.iter().zip(outputs).for_each(|(slot, tensor)| slot.iter().for_each(|&it| self.set(it, tensor)));
@@ -70,6 +76,7 @@ pub struct Node<'a> {
     frame: &'a Frame,
     inputs: &'a [Option<Slot>],
     outputs: &'a [Option<Slot>],
+    adapt: fn(Tensor) -> Tensor,
 }
 
 impl Node<'_> {
@@ -81,6 +88,11 @@ impl Node<'_> {
     /// Whether it has this output.
     pub fn wants(&self, output: usize) -> bool {
         self.outputs.get(output).is_some_and(Option::is_some)
+    }
+
+    /// Records an action on a function of each input.
+    pub fn with_inputs(self, adapt: fn(Tensor) -> Tensor, action: &Action) -> Result<Vec<Tensor>> {
+        action(Self { adapt, ..self })
     }
 
     /// Records one of its graphs, which must take as many inputs as are given.
@@ -115,6 +127,6 @@ impl Iterator for Node<'_> {
     type Item = Option<Tensor>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        Some(self.inputs.split_off_first()?.and_then(|slot| self.frame.get(slot)))
+        Some(self.inputs.split_off_first()?.and_then(|slot| self.frame.get(slot)).map(self.adapt))
     }
 }

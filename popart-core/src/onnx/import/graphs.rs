@@ -1,18 +1,20 @@
 //! Checking a file's graphs and resolving their names.
 
-use std::collections::BTreeMap;
-use std::path::Path;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
 use super::block::{Slot, Step};
+use super::dataflow::Dataflow;
 use super::problems::Problems;
-use super::{Block, Role, order};
-use crate::ir::{MAX_DEPTH, OperatorIdentifier, Schema, VariableKind};
+use super::weights::Initializer;
+use super::{Block, Role, order, parameter};
+use crate::ir::{MAX_DEPTH, OperatorIdentifier, Parameter, Schema};
 use crate::onnx::data_types::from_code;
 use crate::onnx::{proto, tensors};
-use crate::types::{Error, Result, TensorData, bail, ensure};
+use crate::types::{Error, Result, bail, ensure};
 
 /// The most nodes that inlining functions may make.
 const MAX_INLINED: usize = 1_000_000;
@@ -28,6 +30,10 @@ pub struct Importer<'a> {
     /// For each slot, what it is to the nodes that read it, if any do.
     pub roles: Vec<Option<Role>>,
     pub initializers: Vec<Initializer>,
+    pub dataflow: Dataflow,
+    pub data_files: BTreeSet<PathBuf>,
+    /// The highest IPU that a node is placed on.
+    pub last_ipu: u16,
     pub problems: Problems,
     pub op_counts: BTreeMap<String, usize>,
     pub custom_ops: FxHashMap<OperatorIdentifier, Result<&'static Schema>>,
@@ -36,14 +42,6 @@ pub struct Importer<'a> {
     inlined: usize,
     /// Every read of a slot by the nodes that are being imported, their subgraphs included.
     reads: Vec<Slot>,
-}
-
-pub struct Initializer {
-    pub slot: Slot,
-    pub name: String,
-    pub data: TensorData,
-    /// The kind of variable that it becomes, unless it is a constant.
-    pub kind: Option<VariableKind>,
 }
 
 /// An attribute under the name that a node gives it, and the scope in which it was written.
@@ -98,7 +96,9 @@ impl Importer<'_> {
                 None => tensors::decode(tensor, self.folder),
             };
             let data = data.map_err(|error| error.context(format_args!("initializer '{name}'")))?;
-            self.initializers.push(Initializer { slot, name: name.clone(), data, kind: tensors::kind(tensor) });
+            self.note_data_file(tensor);
+            let class = tensors::Class::noted(tensor);
+            self.initializers.push(Initializer { slot, name: name.clone(), data, class, is_node: false });
         }
         let block = self.body(&graph.node, graph.output.iter().map(|output| output.name.as_str()), scope)?;
         Ok(Block { inputs, ..block })
@@ -107,7 +107,20 @@ impl Importer<'_> {
     /// Imports the graph of an attribute.
     pub fn subgraph(&mut self, encoded: &prost::bytes::Bytes, outer: &Scope<'_>, depth: usize) -> Result<Arc<Block>> {
         let graph: proto::Graph = crate::onnx::file::decode(encoded.clone(), "a graph")?;
-        self.graph(&graph, &mut Scope { depth, ..outer.inner() }).map(Arc::new)
+        let block = self.graph(&graph, &mut Scope { depth, ..outer.inner() })?;
+        let declared = |values: &[proto::ValueInfo]| {
+            let unknown = |_| Parameter::new("", None, None, false);
+            values.iter().map(|value| parameter(value, false).unwrap_or_else(unknown)).collect()
+        };
+        Ok(Arc::new(Block {
+            declared_inputs: declared(&graph.input),
+            declared_outputs: declared(&graph.output),
+            ..block
+        }))
+    }
+
+    pub fn note_data_file(&mut self, tensor: &proto::Tensor) {
+        self.data_files.extend(self.folder.zip(tensors::location(tensor)).map(|(folder, name)| folder.join(name)));
     }
 
     /// Imports the nodes of a graph or a function, whose inputs are in `scope` already.
@@ -143,7 +156,7 @@ impl Importer<'_> {
             Some(slot) => Ok(slot),
             None => bail!("the output '{name}' has no value"),
         };
-        Ok(Block { inputs: Vec::new(), steps, outputs: outputs.map(output).collect::<Result<_>>()? })
+        Ok(Block { steps, outputs: outputs.map(output).collect::<Result<_>>()?, ..Block::default() })
     }
 
     /// The slot of a node's input, unless that is left out.

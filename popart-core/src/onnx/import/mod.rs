@@ -1,27 +1,36 @@
 //! From a file's messages to a [`Model`].
 //!
-//! Whatever doesn't depend on shapes is done once: `graphs` resolves names, and `nodes` finds each op and reads its
-//! attributes. Tracing then only runs the resulting [`Block`].
+//! Whatever doesn't depend on shapes is done once: `graphs` resolves names, `nodes` finds each op and reads its
+//! attributes, and `weights` decides what is trained. Tracing then only runs the resulting [`Block`].
 
 mod block;
+mod dataflow;
 mod graphs;
 mod nodes;
 mod operator;
 mod order;
 mod problems;
+mod tables;
+mod weights;
 
 use std::path::Path;
+use std::sync::Arc;
 
 pub use block::{Block, Node};
 use block::{Frame, Slot};
-use graphs::{Importer, Initializer, Scope};
+use graphs::{Importer, Scope};
 pub(crate) use operator::operators;
 pub use operator::{Action, Fields, Operand, Operator, Role, Setting, Statistic, Target, natural};
 use rustc_hash::{FxHashMap, FxHashSet};
+use weights::Initializer;
 
 use super::data_types::from_code;
+use super::tensors::Class;
 use super::{Summary, Weight, proto};
-use crate::ir::{Dimension, Init, Model, Parameter, Tensor, VariableKind, constant, offer_name, variable, with_origin};
+use crate::ir::{
+    Dimension, Init, Metadata, Model, Parameter, Tensor, VariableKind, add_metadata, constant, offer_name, variable,
+    with_origin,
+};
 use crate::types::{MAX_RANK, Origin, Result, Source, bail, ensure};
 
 /// The model, which may be traced only if the summary has nothing unsupported.
@@ -58,19 +67,32 @@ pub fn import(file: &proto::Model, folder: Option<&Path>) -> Result<(Model, Summ
     let outputs: Vec<_> = graph.output.iter().map(|output| declare("output", output, false)).collect();
     let output_names = outputs.iter().map(|output| output.name.clone()).collect();
 
-    let stored = classify(importer.initializers, &importer.roles);
+    let fed = main.inputs.iter().zip(&inputs).filter(|(_, input)| !input.is_optional);
+    let fed = fed.map(|(&slot, input)| (slot, input.data_type.is_none_or(|data_type| data_type.is_float())));
+    let floats = importer.initializers.iter().filter(|it| it.data.data_type().is_float());
+    let uses =
+        importer.dataflow.analyse(importer.roles.len(), fed, floats.map(|it| (it.slot, it.data.info())), &main.outputs);
+    let stored = weights::classify(importer.initializers, &importer.roles, &uses, &file.producer_name);
     let summary = Summary {
         producer: format!("{} {}", file.producer_name, file.producer_version).trim().into(),
         opsets: opsets.iter().map(|opset| (nodes::domain(&opset.domain).into(), opset.version)).collect(),
         inputs: inputs.clone(),
         outputs,
         ops: importer.op_counts,
-        weights: weights(&stored, &main),
+        weights: describe_weights(&stored, &main),
+        data_files: importer.data_files,
+        ipus: usize::from(importer.last_ipu) + 1,
         unsupported: importer.problems.lines(),
     };
     let names = scope.names.into_iter().filter_map(|(name, slot)| Some((name.into(), slot?))).collect();
-    let recipe =
-        Recipe { main, stored: stored.into_iter().map(declaration).collect(), names, slots: importer.roles.len() };
+    let metadata = Arc::new(Metadata {
+        description: file.doc_string.clone(),
+        domain: file.domain.clone(),
+        version: file.model_version,
+        properties: file.metadata_props.iter().map(|it| [it.key.clone(), it.value.clone()]).collect(),
+    });
+    let stored = stored.into_iter().map(declaration).collect();
+    let recipe = Recipe { main, stored, names, slots: importer.roles.len(), metadata };
     let name = if graph.name.is_empty() { "the model" } else { &graph.name };
     Ok((Model::new(name, inputs, output_names, move |inputs| recipe.trace(inputs)), summary))
 }
@@ -95,44 +117,30 @@ fn parameter(value: &proto::ValueInfo, is_optional: bool) -> Result<Parameter> {
     Ok(Parameter::new(&value.name, data_type, shape, is_optional))
 }
 
-/// The initializers that are read, each with its kind settled.
-fn classify(initializers: Vec<Initializer>, roles: &[Option<Role>]) -> Vec<Initializer> {
-    let mut names = FxHashSet::default();
-    let classify = |mut it: Initializer| {
-        it.kind = match roles[it.slot]? {
-            _ if it.kind.is_some() => it.kind,
-            Role::Target => Some(VariableKind::Buffer),
-            _ if !it.data.data_type().is_float() || it.data.shape().is_empty() => None,
-            Role::Weight => Some(VariableKind::Weight),
-            Role::Statistic => Some(VariableKind::Buffer),
-            Role::Setting => None,
-        };
-        // Subgraphs can reuse a name.
-        while it.kind.is_some() && !names.insert(it.name.clone()) {
-            it.name = format!("{}.{}", it.name, it.slot);
-        }
-        Some(it)
-    };
-    initializers.into_iter().filter_map(classify).collect()
-}
-
-fn weights(stored: &[Initializer], main: &Block) -> Vec<Weight> {
+fn describe_weights(stored: &[Initializer], main: &Block) -> Vec<Weight> {
     let reads = main.steps.iter().rev().flat_map(|step| step.inputs.iter().flatten().map(move |slot| (slot, step)));
     let first_readers: FxHashMap<_, _> = reads.collect();
     let describe = |it: &Initializer| Weight {
         name: it.name.clone(),
         info: it.data.info().clone(),
+        is_trained: it.class == Some(Class::Weight),
         reader: first_readers.get(&it.slot).map(|step| step.origin.source.to_string()),
     };
-    stored.iter().filter(|it| it.kind.is_some()).map(describe).collect()
+    stored.iter().filter(|it| it.class != Some(Class::Constant)).map(describe).collect()
 }
 
 type Declare = Box<dyn Fn() -> Tensor + Send + Sync>;
 
 /// A variable's array is held by its `Init` alone, so that a session can put a packing in its place.
-fn declaration(Initializer { slot, name, data, kind }: Initializer) -> (Slot, Declare) {
-    let Some(kind) = kind else { return (slot, Box::new(move || constant(&data))) };
-    let (info, init) = (data.info().clone(), Init::from(data));
+fn declaration(Initializer { slot, name, data, class, is_node }: Initializer) -> (Slot, Declare) {
+    let kind = match class {
+        Some(Class::Weight | Class::Table) => VariableKind::Weight,
+        Some(Class::Buffer) => VariableKind::Buffer,
+        _ => return (slot, Box::new(move || constant(&data))),
+    };
+    let (info, mut init) = (data.info().clone(), Init::from(data));
+    // A file of weights needn't have what the model's own file calls a constant.
+    (init.is_frozen, init.is_optional) = (class == Some(Class::Table), is_node);
     (slot, Box::new(move || variable(kind, &name, info.clone(), init.clone())))
 }
 
@@ -142,11 +150,13 @@ struct Recipe {
     /// The main graph's tensors, which a session can be asked for.
     names: Vec<(String, Slot)>,
     slots: usize,
+    metadata: Arc<Metadata>,
 }
 
 impl Recipe {
     fn trace(&self, inputs: Vec<Option<Tensor>>) -> Vec<Tensor> {
         let frame = Frame::new(self.slots);
+        add_metadata(&self.metadata);
         self.main
             .inputs
             .iter()

@@ -4,17 +4,20 @@ use std::sync::Arc;
 
 use super::block::Step;
 use super::graphs::{Importer, Resolved, Scope};
-use super::{Action, Fields, Operator, Role};
-use crate::ir::{OperatorIdentifier, Schema, apply, find_op};
+use super::weights::Initializer;
+use super::{Action, Block, Fields, Node, Operator, Role};
+use crate::ir::{Attribute, OperatorIdentifier, Schema, apply, find_op};
+use crate::onnx::annotations::Annotations;
 use crate::onnx::{attributes, operators, proto};
-use crate::types::{Error, Marks, Origin, Result, Source, ensure, near_miss};
+use crate::ops::basis::{converted, widened};
+use crate::types::{DataType, Error, Marks, Origin, Precision, Result, Source, ensure, near_miss};
 
 pub fn origin(node: &proto::Node, op: &'static str) -> Origin {
-    let text = match node.output.iter().find(|name| !name.is_empty()) {
-        Some(output) if node.name.is_empty() => format!("the node of '{output}'"),
-        _ => format!("node '{}'", node.name),
+    let source = match node.output.iter().find(|name| !name.is_empty()) {
+        Some(output) if node.name.is_empty() => Source::Text(format!("the node of '{output}'").into()),
+        _ => Source::Node(node.name.as_str().into()),
     };
-    Origin { op, source: Source::Text(text.into()), marks: Marks::default() }
+    Origin { op, source, marks: Marks::default() }
 }
 
 /// The default domain has two spellings.
@@ -23,30 +26,36 @@ pub fn domain(name: &str) -> &str {
 }
 
 impl<'a> Importer<'a> {
-    /// Imports a node. One that is unsupported gives no step, and is added to the problems.
+    /// Imports a node. One that is unsupported gives no step, and is added to the problems. Nor does one that only holds floats.
     pub fn node(&mut self, node: &proto::Node, scope: &Scope<'_>) -> Result<Option<Step>> {
         let (domain, name) = (domain(&node.domain), node.op_type.as_str());
         let label = if domain == "ai.onnx" { name.into() } else { format!("{domain}.{name}") };
-        let attributes = resolve(node, scope)?;
-        let (mut roles, mut op) = (Vec::new(), "");
+        let mut attributes = resolve(node, scope)?;
+        let Annotations { mut marks, output_type } = self.annotations(&mut attributes, node);
+        let (mut roles, mut op, mut graphs, mut fields) = (Vec::new(), "", Vec::new(), Fields::default());
         let function = self.functions.get(&(domain, name, node.overload.as_str())).copied();
         let action = match function {
-            Some(function) => Ok(self.inline(function, node, &attributes, scope)?),
+            Some(function) => {
+                let body = graphs.push_mut(self.inline(function, node, &attributes, scope)?).clone();
+                Ok(Box::new(move |node: Node<'_>| Ok(node.run(&body, &[]))) as Action)
+            }
             None => {
                 *self.op_counts.entry(label.clone()).or_default() += 1;
-                let mut fields = self.fields(&attributes, scope)?;
+                fields = self.fields(&attributes, scope)?;
+                graphs.extend(fields.graphs.iter().map(|(_, graph)| graph.clone()));
                 let action = self.meaning(domain, name, scope).map(|meaning| match meaning {
                     Meaning::Table(operator, opset) => {
                         roles.extend(operator.inputs.iter().filter(|it| it.count.1 > 0).map(|it| it.role));
-                        op = operator.name;
+                        (op, marks.precision) = (operator.name, Some(Precision::Excess));
                         prepare(operator, opset, node, &attributes, &mut fields)
                     }
                     Meaning::Registered(schema) => {
-                        op = schema.function;
+                        // Its author's casts mean what they do anywhere.
+                        (op, marks.precision) = (schema.function, Some(Precision::Strict));
                         prepare_registered(schema, &mut fields)
                     }
                 });
-                let problems = fields.problems.into_iter().map(|problem| problem.context(&label));
+                let problems = fields.problems.drain(..).map(|problem| problem.context(&label));
                 match action {
                     Ok(Some(action)) if problems.len() == 0 => Ok(action),
                     Ok(_) => Err(problems.collect()),
@@ -55,12 +64,44 @@ impl<'a> Importer<'a> {
             }
         };
         let origin = origin(node, op);
-        let roles = roles.into_iter().chain(std::iter::repeat(Role::Weight));
-        let inputs = node.input.iter().zip(roles).map(|(name, role)| self.read(name, role, scope));
-        let inputs = inputs.collect::<Result<_>>()?;
-        let outputs = node.output.iter().map(|name| scope.names.get(name.as_str()).copied().flatten()).collect();
+        roles.resize(node.input.len(), Role::Weight);
+        let inputs = node.input.iter().zip(&roles).map(|(name, role)| self.read(name, *role, scope));
+        let inputs: Vec<_> = inputs.collect::<Result<_>>()?;
+        let outputs: Vec<_> =
+            node.output.iter().map(|name| scope.names.get(name.as_str()).copied().flatten()).collect();
         let report = |problems: Vec<Error>| problems.iter().for_each(|it| self.problems.add(it, &origin.source));
-        Ok(action.map_err(report).ok().map(|action| Step { origin, inputs, outputs, action }))
+        let Ok(mut action) = action.map_err(report) else { return Ok(None) };
+        if let Some(data_type) = output_type {
+            action = with_output_type(action, data_type);
+        }
+        match function {
+            Some(_) => self.dataflow.add_call(&graphs[0], &outputs),
+            None => self.dataflow.add_node(op, &fields.values, inputs.iter().copied().zip(roles), &outputs, &graphs),
+        }
+        // Some exporters keep weights in `Constant` nodes. A function's would be one for each call, and so are none.
+        if let ("Constant", [Some(slot)], Some(Attribute::Tensor(data))) =
+            (op, &outputs[..], fields.values.get("value"))
+            && data.data_type().is_float()
+            && attributes.len() == 1
+            && self.calls.is_empty()
+        {
+            let (name, data) = (node.output[0].clone(), data.clone());
+            self.initializers.push(Initializer { slot: *slot, name, data, class: None, is_node: true });
+            return Ok(None);
+        }
+        Ok(Some(Step { origin, marks, inputs, outputs, action }))
+    }
+
+    /// Takes a node's annotations out of its attributes.
+    fn annotations(&mut self, attributes: &mut Vec<Resolved<'_>>, node: &proto::Node) -> Annotations {
+        let mut annotations = Annotations::default();
+        for (name, attribute, _) in attributes.extract_if(.., |(name, ..)| Annotations::include(name)) {
+            if let Err(error) = annotations.read(name, attribute) {
+                self.problems.add(format_args!("attribute '{name}': {error}"), origin(node, "").source);
+            }
+        }
+        self.last_ipu = self.last_ipu.max(annotations.marks.ipu.unwrap_or(0));
+        annotations
     }
 
     fn meaning(&mut self, domain: &str, name: &str, scope: &Scope<'_>) -> Result<Meaning> {
@@ -81,6 +122,7 @@ impl<'a> Importer<'a> {
     fn fields(&mut self, attributes: &[Resolved<'_>], scope: &Scope<'_>) -> Result<Fields> {
         let mut fields = Fields::default();
         for &(name, attribute, home) in attributes {
+            attribute.tensor.iter().for_each(|tensor| self.note_data_file(tensor));
             match &attribute.graph {
                 Some(graph) => fields.graphs.push((name.into(), self.subgraph(graph, home, scope.depth + 1)?)),
                 None => match attributes::decode(attribute, self.folder) {
@@ -99,7 +141,7 @@ impl<'a> Importer<'a> {
         node: &proto::Node,
         attributes: &[Resolved<'_>],
         caller: &Scope<'_>,
-    ) -> Result<Action> {
+    ) -> Result<Arc<Block>> {
         let name = &function.name;
         ensure!(!self.calls.iter().any(|open| std::ptr::eq(*open, function)), "the function '{name}' calls itself");
         ensure!(node.input.len() <= function.input.len(), "'{name}' takes {} inputs", function.input.len());
@@ -119,8 +161,16 @@ impl<'a> Importer<'a> {
         self.calls.push(function);
         let body = Arc::new(self.body(&function.node, function.output.iter().map(String::as_str), &mut scope)?);
         self.calls.pop();
-        Ok(Box::new(move |node| Ok(node.run(&body, &[]))))
+        Ok(body)
     }
+}
+
+/// An action whose results have another type. If that is `f32`, they aren't rounded to a half on the way.
+fn with_output_type(action: Action, data_type: DataType) -> Action {
+    Box::new(move |node| {
+        let results = if data_type == DataType::F32 { node.with_inputs(widened, &action)? } else { action(node)? };
+        Ok(results.into_iter().map(|result| converted(result, data_type)).collect())
+    })
 }
 
 enum Meaning {

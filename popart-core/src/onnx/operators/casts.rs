@@ -2,22 +2,28 @@
 
 use super::elementwise::decoded;
 use super::prelude::*;
-use crate::ir::{Attribute, AttributeValue};
+use crate::ir::{Attribute, AttributeValue, marked};
 use crate::onnx::data_types::bits;
+use crate::primitives::Function;
+use crate::types::{Marks, Precision};
 
 operators! {
-    Cast 1 (x) [to: Named] => converted(x, to.0);
-    Cast 6 (x) [to: Code, saturate: bool = true] => first_narrowed(x, to.0, saturate);
+    Cast 1 (x) [to: Named] => asked_for(x, to.0, |x| converted(x, to.0));
+    Cast 6 (x) [to: Code, saturate: bool = true] => asked_for(x, to.0, |x| first_narrowed(x, to.0, saturate));
     Cast 24 (x) [to: Code, saturate: bool = true, round_mode: Rounding = Rounding::Up] => {
-        narrowed(x, to.0, saturate, round_mode)
+        asked_for(x, to.0, |x| narrowed(x, to.0, saturate, round_mode))
     };
-    CastLike 15 (x, like: Setting) [saturate: bool = true] => first_narrowed(x, like.0.data_type(), saturate);
+    CastLike 15 (x, like: Setting) [saturate: bool = true] => {
+        let to = like.0.data_type();
+        asked_for(x, to, |x| first_narrowed(x, to, saturate))
+    };
     CastLike 24 (x, like: Setting) [saturate: bool = true, round_mode: Rounding = Rounding::Up] => {
-        narrowed(x, like.0.data_type(), saturate, round_mode)
+        let to = like.0.data_type();
+        asked_for(x, to, |x| narrowed(x, to, saturate, round_mode))
     };
     BitCast 26 (x) [to: Code] => {
         ensure!(bits(x.data_type()) == bits(to.0), "{} and {} differ in width", x.data_type(), to.0);
-        if to.0 == DataType::Bool { converted(bitcast(x, DataType::U8), to.0) } else { bitcast(x, to.0) }
+        rounding(|| if to.0 == DataType::Bool { converted(bitcast(x, DataType::U8), to.0) } else { bitcast(x, to.0) })
     };
 }
 
@@ -37,6 +43,21 @@ impl AttributeValue for Named {
         let code = (1..).zip(NAMES.split(' ')).find(|(_, name)| *attribute == Attribute::String((*name).into()));
         Code::from_attribute(&code.map_or(attribute.clone(), |(code, _)| Attribute::Int(code))).map(|code| Self(code.0))
     }
+}
+
+/// Records a cast that the file asks for. Only one that widens may skip the rounding of a half.
+fn asked_for(x: Tensor, to: DataType, cast: impl FnOnce(Tensor) -> Tensor) -> Tensor {
+    match to {
+        DataType::F32 | DataType::F64 => cast(x),
+        // Even to the type that it has, since later ops would otherwise read the `f32`s behind it.
+        DataType::F16 | DataType::BF16 => rounding(|| map(Function::Cast(to), [x])),
+        _ => rounding(|| cast(x)),
+    }
+}
+
+/// Records ops that take and give halves as halves, on any device.
+fn rounding<T>(body: impl FnOnce() -> T) -> T {
+    marked(Marks { precision: Some(Precision::Strict), ..Marks::default() }, body)
 }
 
 /// `x` as another type. If that is an 8-bit float, what is out of its range may saturate.

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use super::prelude::*;
-use crate::ir::{Subgraph, cond, training, while_loop};
+use crate::ir::{Dimension, Parameter, Subgraph, attempt, cond, training, while_loop};
 use crate::onnx::import::Block;
 use crate::ops::rounds::{repeat_stacking, row, stacked, unrolled};
 
@@ -29,10 +29,11 @@ operators! {
     };
     Loop 1 (node: Node, limit: Option<Tensor>, condition: Option<Tensor>, state: Vec<Tensor>) [body: Arc<Block>] => {
         expect_ports(&body, state.len() + 2, state.len() + 1)?;
-        ensure!(limit.is_some() || condition.is_some(), "it has neither a count nor a condition, and would never end");
+        let has_limit = limit.is_some();
         let limit = limit.map_or(Ok(Tensor::from(i64::MAX).typed(None)), |limit| single(limit, DataType::I64))?;
+        // The body's condition counts even with no first one, as in onnxruntime. ONNX Script writes `break` so.
         let first = condition.map_or(Ok(Tensor::from(true).typed(None)), |it| single(it, DataType::Bool))?;
-        let rounds = Loop { node, body: &body, limit, heeds_condition: condition.is_some(), state: [vec![first], state].concat() };
+        let rounds = Loop { node, body: &body, limit, has_limit, state: [vec![first], state].concat() };
         node.on_device_or(|| rounds.on_device(), || rounds.followed())?.split_off(1)
     };
     Scan 8 (node: Node, lengths: Option<Vec<usize>>, inputs: Vec<Tensor>)
@@ -77,7 +78,7 @@ struct Loop<'a> {
     node: Node<'a>,
     body: &'a Arc<Block>,
     limit: Tensor,
-    heeds_condition: bool,
+    has_limit: bool,
     /// The first values of what is carried, after that of the condition.
     state: Vec<Tensor>,
 }
@@ -85,22 +86,36 @@ struct Loop<'a> {
 impl Loop<'_> {
     /// The next state, and then what is stacked.
     fn round(&self, number: Tensor, state: &[Tensor]) -> Vec<Tensor> {
-        let mut outputs = self.node.run(self.body, &[&[number], state].concat());
-        outputs[0] = reshaped(outputs[0], &[]);
+        let mut inputs = [&[number], state].concat();
+        // The number and the condition have the rank that the body declares.
+        for (input, declared) in inputs.iter_mut().zip(&self.body.declared_inputs).take(2) {
+            *input = reshaped(*input, &vec![1; declared.shape.as_ref().map_or(0, Vec::len)]);
+        }
+        let mut outputs = self.node.run(self.body, &inputs);
+        outputs[0] = if outputs[0].key() == inputs[1].key() { state[0] } else { reshaped(outputs[0], &[]) };
         outputs
     }
 
-    fn on_device(&self) -> Result<Vec<Tensor>> {
-        let (zero, carried, mut stays_true) = (scalar(DataType::I64, 0.0), self.state.len(), false);
-        let infos: Vec<_> = [zero].iter().chain(&self.state).map(|tensor| tensor.info()).collect();
+    /// A round for the shapes that the loop starts with, and whether its condition can't turn false.
+    fn record_round(&self) -> (Subgraph, bool) {
+        let (number, mut stays_true) = (TensorInfo::new(DataType::I64, []), false);
+        let infos: Vec<_> = [number].into_iter().chain(self.state.iter().map(|tensor| tensor.info())).collect();
         let round = Subgraph::new("loop", &infos, |inputs| {
             let outputs = self.round(inputs[0], &inputs[1..]);
             stays_true = outputs[0].key() == inputs[1].key() || constant_truth(outputs[0]) == Some(true);
             outputs
         });
-        let is_counted = !self.heeds_condition || (stays_true && constant_truth(self.state[0]) == Some(true));
+        (round, stays_true)
+    }
+
+    fn on_device(&self) -> Result<Vec<Tensor>> {
+        let (zero, carried) = (scalar(DataType::I64, 0.0), self.state.len());
+        let (round, stays_true) = self.record_round();
+        let is_counted = stays_true && constant_truth(self.state[0]) == Some(true);
+        ensure!(self.has_limit || !is_counted, "it would never end");
         // Stacking needs the number of rounds, and so does a gradient.
-        let is_trained = constant_truth(training()) == Some(true) && infos.iter().any(|it| it.data_type().is_float());
+        let is_trained =
+            constant_truth(training()) == Some(true) && self.state.iter().any(|it| it.data_type().is_float());
         let needs_count = is_trained || self.body.outputs.len() > carried;
         let count = if is_counted && (needs_count || self.limit.constant_value().is_some()) {
             self.limit
@@ -120,12 +135,31 @@ impl Loop<'_> {
 
     fn followed(&self) -> Result<Vec<Tensor>> {
         let (limit, mut state, mut rows) = (self.limit.value()?.to_i64s()?[0], self.state.clone(), Vec::new());
-        while (rows.len() as i64) < limit && (!self.heeds_condition || truth(state[0])?) {
-            ensure!(rows.len() < MAX_UNROLLED, "its shapes vary, and it has more than {MAX_UNROLLED} rounds");
+        while (rows.len() as i64) < limit && truth(state[0])? {
+            let cause = if self.has_limit { "its shapes vary" } else { "it has no count" };
+            ensure!(rows.len() < MAX_UNROLLED, "{cause}, and it has more than {MAX_UNROLLED} rounds");
             state = self.round(scalar(DataType::I64, rows.len() as f64), &state);
             rows.push(state.split_off(self.state.len()));
         }
-        Ok([state, stacked(&rows, self.body.outputs.len() - self.state.len())].concat())
+        let stacks = if rows.is_empty() { self.empty_stacks() } else { stacked(&rows, rows[0].len()) };
+        Ok([state, stacks].concat())
+    }
+
+    /// What no rounds give. A row is like the first round's if that can be recorded, and otherwise as it is declared.
+    fn empty_stacks(&self) -> Vec<Tensor> {
+        let declared = |row: &Parameter| {
+            let length = |dimension: &Dimension| if let Dimension::Fixed(length) = dimension { *length } else { 0 };
+            TensorInfo::new(
+                row.data_type.unwrap_or(DataType::F32),
+                Vec::from_iter(row.shape.iter().flatten().map(length)),
+            )
+        };
+        let outputs = attempt(|| self.record_round().0.result_infos())
+            .unwrap_or_else(|_| self.body.declared_outputs.iter().map(declared).collect());
+        outputs[self.state.len()..]
+            .iter()
+            .map(|row| filled(&row.with_shape([&[0], row.shape()].concat()), 0.0))
+            .collect()
     }
 }
 

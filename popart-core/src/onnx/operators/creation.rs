@@ -2,6 +2,7 @@
 
 use super::prelude::*;
 use crate::ir::{cond, random_key};
+use crate::types::floats_within;
 
 operators! {
     Constant 1 () [
@@ -35,10 +36,10 @@ operators! {
     };
 
     RandomUniform 1 () [shape: Vec<usize>, dtype: Code = Code(DataType::F32), low: f64 = 0.0, high: f64 = 1.0, seed: Option<f64>] => {
-        converted(fractions(&shape, key(seed)) * (high - low) + low, dtype.0)
+        uniform(&TensorInfo::new(dtype.0, shape), low, high, seed)?
     };
     RandomUniformLike 1 (x) [dtype: Option<Code>, low: f64 = 0.0, high: f64 = 1.0, seed: Option<f64>] => {
-        converted(fractions(&x.dims(), key(seed)) * (high - low) + low, like(x, dtype).data_type())
+        uniform(&like(x, dtype), low, high, seed)?
     };
     RandomNormal 1 () [shape: Vec<usize>, dtype: Code = Code(DataType::F32), mean: f64 = 0.0, scale: f64 = 1.0, seed: Option<f64>] => {
         converted(normals(&shape, || key(seed)) * scale + mean, dtype.0)
@@ -78,8 +79,22 @@ fn steps(start: Tensor, limit: Tensor, delta: Tensor) -> Result<usize> {
         false => [start, limit, delta].map(|bound| converted(bound, DataType::I64)).into(),
     };
     ensure!(delta.value()?.to_f64s()? != [0.0], "the step can't be 0");
-    let count = -floor_divide(subtract(start, limit), delta);
+    // The rounded quotient counts: three steps of a third reach 1, though the exact quotient is a little above 3.
+    let count = match delta.data_type().is_float() {
+        true => ceil((limit - start) / delta),
+        false => -floor_divide(start - limit, delta),
+    };
     Ok(count.value()?.to_f64s()?[0] as usize)
+}
+
+/// Draws from `low` up to `high`, which rounding to their type doesn't take them past.
+fn uniform(info: &TensorInfo, low: f64, high: f64, seed: Option<f64>) -> Result<Tensor> {
+    let data_type = info.data_type();
+    ensure!(data_type.is_float(), "it draws floats, not {data_type}");
+    let draws = fractions(info.shape(), key(seed));
+    let draws = if data_type == DataType::F64 { converted(draws, data_type) } else { draws };
+    let (least, most) = floats_within(data_type, low, high);
+    Ok(converted(clip(draws * (high - low) + low, least, most), data_type))
 }
 
 /// The key of a draw. A seed picks another stream of the session's random numbers.

@@ -121,15 +121,21 @@ fn lined_up(a: Tensor, b: Tensor, broadcast: bool, axis: Option<i64>) -> Result<
     Ok(regrouped(b, b.rank(), 0, &vec![1; trailing]))
 }
 
-/// The exponent may have another type than the base.
+/// The exponent may have another type than the base. It isn't rounded to that, which could make an odd one even.
 fn mixed_power(base: Tensor, exponent: Tensor) -> Tensor {
-    let raise = |base: Tensor| power(base, converted(exponent, base.data_type()));
-    let is_alike = base.data_type() == exponent.data_type();
-    if is_alike || (base.data_type().is_integer() && exponent.data_type().is_integer()) {
-        raise(base)
-    } else {
-        in_floats(base, raise)
-    }
+    let (own, other) = (base.data_type(), exponent.data_type());
+    let is_small = |number: &i64| number.unsigned_abs() <= 1 << f32::MANTISSA_DIGITS;
+    let fits_f32 = || match exponent.literal().and_then(|data| data.to_i64s().ok()) {
+        Some(numbers) => numbers.iter().all(is_small),
+        None => other == DataType::F32 || other.size() <= 2,
+    };
+    let common = match own {
+        _ if own == other => own,
+        _ if own.is_integer() && other.is_integer() => [own, other][usize::from(other.size() > own.size())],
+        DataType::F16 | DataType::BF16 | DataType::F32 if fits_f32() => DataType::F32,
+        _ => DataType::F64,
+    };
+    converted(power(converted(base, common), converted(exponent, common)), own)
 }
 
 fn swish(x: Tensor, alpha: f64) -> Tensor {

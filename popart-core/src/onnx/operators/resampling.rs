@@ -26,11 +26,6 @@ operators! {
             let Some(roi) = roi.filter(|roi| roi.len() == 2 * axes.len()) else { bail!("`roi` needs two numbers for each axis") };
             lines.iter_mut().enumerate().for_each(|(at, line)| line.region = [roi[at], roi[at + axes.len()]]);
         }
-        if coordinate_transformation_mode == Coordinates::AlignCorners
-            && let Some(line) = lines.iter().find(|line| (2..line.from).contains(&line.to) && line.unrounded.fract() > 1e-3)
-        {
-            bail!("ONNX has published two results for shrinking with aligned corners to the fractional length {:.3}: give `sizes`", line.unrounded);
-        }
         let filter = Filter { mode, cubic: cubic_coeff_a, stretch: 1.0, excludes_outside: exclude_outside };
         let coordinates = coordinate_transformation_mode;
         Resizing { filter, coordinates, nearest: nearest_mode, antialias, outside: extrapolation_value }.apply(x, &lines)
@@ -66,10 +61,14 @@ choices!(Coordinates:
     Crop = "tf_crop_and_resize",
 );
 
+/// What a length or a place was meant to be. A scale is only an `f32`, so ten times 0.7 falls just short of seven.
+fn to_scale_precision(value: f64) -> f64 {
+    if value < 1e6 { f64::from(value as f32) } else { value }
+}
+
 impl Nearest {
     fn of(self, place: f64) -> f64 {
-        // A scale is only an `f32`, so a third puts the second element just short of the fourth.
-        let place = if place < 1e6 { f64::from(place as f32) } else { place };
+        let place = to_scale_precision(place);
         match self {
             Self::PreferFloor => (place - 0.5).ceil(),
             Self::PreferCeil => (place + 0.5).floor(),
@@ -84,8 +83,6 @@ struct Stretch {
     axis: usize,
     from: usize,
     to: usize,
-    /// The new length that a scale gives, before it is rounded down.
-    unrounded: f64,
     scale: f64,
     /// The part of it that is read, from 0 to 1.
     region: [f64; 2],
@@ -94,8 +91,7 @@ struct Stretch {
 impl Stretch {
     fn new(x: Tensor, axis: usize, scale: f64, length: impl FnOnce(f64) -> f64) -> Self {
         let from = x.dims()[axis];
-        let unrounded = length(from as f64 * scale);
-        Self { axis, from, to: unrounded as usize, unrounded, scale, region: [0.0, 1.0] }
+        Self { axis, from, to: length(from as f64 * scale) as usize, scale, region: [0.0, 1.0] }
     }
 
     /// Where an element of the result comes from.
@@ -118,7 +114,7 @@ impl Stretch {
 fn by_scales(x: Tensor, axes: &[usize], scales: &[f64]) -> Result<Vec<Stretch>> {
     let is_sound = scales.len() == axes.len() && scales.iter().all(|scale| *scale > 0.0);
     ensure!(is_sound, "the scales {scales:?} must be {} positive numbers", axes.len());
-    Ok(axes.iter().zip(scales).map(|(&axis, &scale)| Stretch::new(x, axis, scale, |length| length)).collect())
+    Ok(axes.iter().zip(scales).map(|(&axis, &scale)| Stretch::new(x, axis, scale, to_scale_precision)).collect())
 }
 
 fn by_sizes(x: Tensor, axes: &[usize], sizes: &[usize], aspect: Aspect) -> Result<Vec<Stretch>> {

@@ -8,6 +8,7 @@ mod control;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::ir::{self, Expansion, Graph, Kind, Node, OpCall, Settings, Tensor, or_fail, primitive};
+use crate::ops::basis::converted;
 use crate::ops::gradients::primitive_gradient;
 use crate::primitives::{Function, Primitive, Reduction, broadcast_shapes};
 use crate::types::{DataType, Dims, Marks, Origin, Result, TensorInfo, bail, ensure};
@@ -24,7 +25,7 @@ pub fn differentiate(graph: Graph, training: bool) -> Result<Graph> {
         return Ok(graph);
     }
     let sources: FxHashSet<_> = graphs().flat_map(sources).collect();
-    let settings = Settings { training: Some(training), expansion: Expansion::WithoutGradient, values: None };
+    let settings = Settings { training: Some(training), expansion: Expansion::WithoutGradient, ..Settings::default() };
     ir::rebuild(&graph, settings, &mut |node, inputs| match &node.kind {
         Kind::Gradient => {
             let gradients = backpropagate(&[(inputs[0], filled(1.0, &inputs[0].info()))], &inputs[1..]);
@@ -43,7 +44,8 @@ pub fn differentiate(graph: Graph, training: bool) -> Result<Graph> {
 /// The graph must have been recorded with [`Expansion::WithoutGradient`].
 pub fn backpropagate(seeds: &[(Tensor, Tensor)], sources: &[Tensor]) -> Vec<Option<Tensor>> {
     let sinks: Vec<_> = seeds.iter().map(|(tensor, _)| *tensor).collect();
-    let sources: Vec<_> = sources.iter().map(|&source| ir::local(source)).collect();
+    let asked = sources;
+    let sources: Vec<_> = asked.iter().map(|&source| ir::local(ir::unrounded(source).unwrap_or(source))).collect();
     let nodes = or_fail(ir::recorded_between(&sources, &sinks, |info| info.data_type().is_float())).unwrap_or_default();
     let on_path = nodes.iter().flat_map(|(_, _, outputs)| outputs).chain(&sources);
     let mut gradients = Gradients(on_path.filter(|it| it.data_type().is_float()).map(|it| (it.key(), None)).collect());
@@ -53,7 +55,7 @@ pub fn backpropagate(seeds: &[(Tensor, Tensor)], sources: &[Tensor]) -> Vec<Opti
         if given.iter().all(Option::is_none) {
             continue;
         }
-        let marks = Marks { backward: true, recompute: None, ..node.origin.marks };
+        let marks = Marks { backward: true, recompute: None, precision: None, ..node.origin.marks };
         ir::with_origin(Origin { marks, ..node.origin.clone() }, || {
             let wanted: Vec<_> = inputs.iter().map(|input| gradients.0.contains_key(&input.key())).collect();
             let results = or_fail(rule(node, inputs, outputs, &given, &wanted)).unwrap_or_default();
@@ -65,7 +67,11 @@ pub fn backpropagate(seeds: &[(Tensor, Tensor)], sources: &[Tensor]) -> Vec<Opti
             }
         });
     }
-    sources.iter().map(|&source| gradients.of(source)).collect()
+    sources
+        .iter()
+        .zip(asked)
+        .map(|(&source, asked)| Some(converted(gradients.of(source)?, asked.data_type())))
+        .collect()
 }
 
 /// The sum so far for each tensor that lies on a path from a source.

@@ -1,6 +1,7 @@
 //! A plain kernel for each primitive, which fuses nothing and which faster paths are tested against.
 
 mod arithmetic;
+mod assert;
 mod copies;
 mod indexed;
 mod products;
@@ -27,6 +28,7 @@ pub fn plain(primitive: &Primitive, operands: &[TensorInfo], result: &TensorInfo
         ArgReduce { .. } | Scan { .. } | Sort { .. } | Softmax { .. } | Normalize { .. } => {
             Arc::new(arithmetic::lines(primitive, x, isa))
         }
+        Assert(message) => Arc::new(assert::Assert(message)),
         RandomBits(_) => Arc::new(arithmetic::RandomBits),
         Reshape(_) | Transpose(_) | Slice(_) | Broadcast(_) | Concat { .. } | Pad(_) => {
             let layouts: Vec<_> = operands.iter().map(|operand| Layout::contiguous(operand.shape())).collect();

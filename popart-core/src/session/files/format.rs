@@ -10,8 +10,9 @@ use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo as Entry};
 use serde::de::{self, Deserializer, IgnoredAny, MapAccess, Visitor};
 
-use super::atomic;
+use super::{StagedFile, keep_from_nan};
 use crate::session::Arrays;
+use crate::training::names;
 use crate::types::file::{open, wrong_format};
 use crate::types::{DataType, Error, Result, TensorData, TensorInfo, bail, ensure};
 
@@ -63,11 +64,14 @@ fn read_header(file: &mut BufReader<File>, size: u64) -> Result<Metadata> {
     let mut opening = Vec::new();
     file.take(32).read_to_end(&mut opening)?;
     let length = match opening.split_first_chunk::<WORD>() {
-        Some((length, [b'{', ..])) => u64::from_le_bytes(*length),
         _ if (1..=WORD).contains(&opening.len()) => bail!("it is truncated, or not a safetensors file"),
-        _ => return Err(wrong_format(&opening, "a safetensors file")),
+        Some((length, _)) => u64::from_le_bytes(*length),
+        None => return Err(wrong_format(&opening, "a safetensors file")),
     };
-    ensure!(length <= LARGEST_HEADER, "its header claims {length} bytes, and the limit is {LARGEST_HEADER}");
+    if length > LARGEST_HEADER {
+        let claim = format_args!("its header claims {length} bytes, and the limit is {LARGEST_HEADER}");
+        return Err(wrong_format(&opening, "a safetensors file").note(claim));
+    }
     let Some(rest) = size.checked_sub(WORD as u64 + length) else {
         bail!("it is truncated: its header claims {length} bytes, but the file has {size}");
     };
@@ -121,11 +125,16 @@ pub fn write(path: &Path, arrays: &Arrays, note: (&str, &str)) -> Result<()> {
     ordered.sort_by_key(|(_, data)| std::cmp::Reverse(data.data_type().size()));
     let write = || {
         let header = header(&ordered, note)?;
-        atomic::replace(path, |file| {
+        // Under loss scaling, the update that follows skips gradients which have overflowed.
+        let accumulated = names::state(names::ACCUMULATED, "");
+        let lasting = ordered.iter().filter(|(name, _)| !name.starts_with(&accumulated));
+        keep_from_nan(path, lasting.map(|&(name, data)| (name.as_str(), data)))?;
+        let staged = StagedFile::new(path, |file| {
             file.write_all(&(header.len() as u64).to_le_bytes())?;
             file.write_all(&header)?;
             ordered.iter().try_for_each(|(_, data)| file.write_all(data.bytes()))
-        })
+        });
+        staged?.commit()
     };
     write().map_err(|error: Error| error.context(path.display()))
 }

@@ -8,13 +8,13 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-pub(crate) use atomic::replace as replace_file;
+pub use atomic::StagedFile;
 pub(super) use format::{read, write};
 
-use super::fit::Supply;
+use super::fit::{Supply, extremes};
 use super::{Arrays, Session};
 use crate::training::{matches, names};
-use crate::types::{Result, ensure};
+use crate::types::{Result, TensorData, bail, ensure};
 
 /// Weights on disk, and how their names become a model's. A plain path converts into one.
 ///
@@ -91,8 +91,19 @@ impl fmt::Debug for WeightFile {
     }
 }
 
+/// Refuses to replace a file by arrays of which one holds NaN, since it may be the last good copy.
+pub(crate) fn keep_from_nan<'a>(path: &Path, arrays: impl Iterator<Item = (&'a str, &'a TensorData)>) -> Result<()> {
+    for (name, data) in arrays.filter(|(_, data)| data.data_type().is_float() && path.is_file()) {
+        if extremes(data)?[1].is_nan() {
+            bail!("'{name}' holds NaN, so the file is kept as it is; to look into that, save to a new path");
+        }
+    }
+    Ok(())
+}
+
 impl Arrays {
-    /// Writes a safetensors file, which [`WeightFile::read`] reads. If that fails, the path keeps what it had.
+    /// Writes a safetensors file, which [`WeightFile::read`] reads. If that fails, the path keeps what it had. Arrays
+    /// that hold NaN don't replace a file.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         // Hugging Face's libraries refuse a file that names no framework.
         write(path.as_ref(), self, ("format", "pt"))
@@ -100,12 +111,13 @@ impl Arrays {
 }
 
 impl Session {
-    /// Writes every weight and buffer to a safetensors file. If that fails, the path keeps what it had.
+    /// Writes every weight and buffer to a safetensors file, as [`Arrays::save`] does.
     pub fn save_weights(&mut self, path: impl AsRef<Path>) -> Result<()> {
         self.read_weights()?.save(path)
     }
 
-    /// Replaces every weight and buffer from a path or a [`WeightFile`]. Floats are converted to the model's types.
+    /// Replaces every weight and buffer from a path or a [`WeightFile`]. Floats are converted to the model's types,
+    /// and one that is too large for its type is an error.
     ///
     /// One error lists all that is missing, unexpected or misshapen, and then nothing is written. Where the shapes depend
     /// on the inputs, the first run makes that check.

@@ -153,6 +153,8 @@ impl<'a> Schedule<'a> {
             Concat { axis } => self.concat(*axis),
             _ if self.reads[0].info.elements() == 0 => self.fill("Fill"),
             Map(function) => self.map_primitive(*function),
+            // It costs what any pass over `bool`s does.
+            Assert(_) => self.map_primitive(crate::primitives::Function::Not),
             Broadcast(_) => self.broadcast(),
             RandomBits(_) => self.fill("Random"),
             Reshape(_) => self.reshape(),

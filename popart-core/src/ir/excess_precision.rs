@@ -1,0 +1,82 @@
+//! Keeping `f16` and `bf16` in `f32` from one op to the next, as onnxruntime does on a CPU.
+//!
+//! An op that is [marked](Precision::Excess) is recorded in `f32`, and a cast after it gives its
+//! result the type that graph code expects. The next marked op reads what was there before that cast. Whatever else
+//! reads the result gets the rounded value, and a cast that nothing reads is pruned.
+//!
+//! This happens while recording and not in a pass, so that the values which decide shapes are the ones that will run.
+
+use super::apply::settle;
+use super::{Kind, Tensor, recorder};
+use crate::primitives::{Function, Primitive};
+use crate::types::{DataType, Marks, Origin, Precision, Result, TensorInfo};
+
+/// Whether a node is to be recorded in `f32`.
+pub(super) fn applies(kind: &Kind, inputs: &[Tensor], origin: &Origin) -> bool {
+    use Primitive::*;
+    origin.marks.precision == Some(Precision::Excess)
+        && match kind {
+            // Tables of halves are read at their own width.
+            Kind::Primitive(
+                Reshape(_)
+                | Transpose(_)
+                | Slice(_)
+                | Broadcast(_)
+                | Concat { .. }
+                | Gather { .. }
+                | DynamicSlice { .. },
+            ) => inputs.iter().any(|&input| unrounded(input).is_some()),
+            Kind::Primitive(Map(Function::Bitcast(_))) => false,
+            Kind::Primitive(Map(Function::Cast(to))) if is_half(*to) => true,
+            Kind::Primitive(_) => inputs.iter().any(|&input| holds_halves(input)),
+            Kind::Op(call) => call.schema.expand.is_some() && inputs.iter().any(|&input| holds_halves(input)),
+            _ => false,
+        }
+}
+
+/// Records a node in `f32`, and gives its results the types of `outputs`.
+pub(super) fn record(kind: Kind, inputs: &[Tensor], outputs: &[TensorInfo], origin: Origin) -> Result<Vec<Tensor>> {
+    let push = |kind: Kind, inputs: &[Tensor], origin: &Origin| {
+        let (inputs, outputs) = settle(&kind, inputs)?;
+        recorder::with(|recorder| recorder.push(kind, &inputs, outputs, origin.clone()))?
+    };
+    let rounding = Origin { marks: Marks { precision: Some(Precision::Rounding), ..origin.marks }, ..origin.clone() };
+    let cast = |x: Tensor, to: DataType| {
+        let (cast, origin) =
+            (Kind::Primitive(Primitive::Map(Function::Cast(to))), if is_half(to) { &rounding } else { &origin });
+        if x.data_type() == to { Ok(x.typed(None)) } else { push(cast, &[x], origin).map(|results| results[0]) }
+    };
+    let widen =
+        |&x: &Tensor| if holds_halves(x) { unrounded(x).map_or_else(|| cast(x, DataType::F32), Ok) } else { Ok(x) };
+    let inputs = inputs.iter().map(widen).collect::<Result<Vec<_>>>()?;
+    let results = match kind {
+        Kind::Primitive(Primitive::Map(Function::Cast(to))) => {
+            vec![cast(inputs[0], if is_half(to) { DataType::F32 } else { to })?]
+        }
+        _ => push(kind, &inputs, &origin)?,
+    };
+    results.into_iter().zip(outputs).map(|(result, info)| cast(result, info.data_type())).collect()
+}
+
+/// Whether the ops that are being recorded keep halves in `f32`.
+pub fn has_excess_precision() -> bool {
+    let is_marked = |recorder: &mut recorder::Recorder| {
+        let precision = recorder.origin("", std::panic::Location::caller()).marks.precision;
+        recorder.settings.excess_precision && precision == Some(Precision::Excess)
+    };
+    recorder::with(is_marked).unwrap_or(false)
+}
+
+/// The `f32`s that were rounded to give this tensor, and that marked ops read in its place.
+pub fn unrounded(tensor: Tensor) -> Option<Tensor> {
+    let (node, inputs) = holds_halves(tensor).then(|| tensor.producer())??;
+    (node.origin.marks.precision == Some(Precision::Rounding)).then(|| inputs[0])
+}
+
+fn holds_halves(tensor: Tensor) -> bool {
+    recorder::inspect(tensor, |graph, id| is_half(graph.info(id).data_type())).unwrap_or(false)
+}
+
+fn is_half(data_type: DataType) -> bool {
+    matches!(data_type, DataType::F16 | DataType::BF16)
+}

@@ -1,0 +1,71 @@
+//! Deciding which of the tensors that a file holds are trained.
+//!
+//! ONNX doesn't say: exporters store masks and tables of positions just as they do weights, and some store weights in
+//! `Constant` nodes. So an initializer trains unless its use and its values show it to be a table.
+
+use rustc_hash::FxHashSet;
+
+use super::Role;
+use super::block::Slot;
+use super::dataflow::Uses;
+use super::tables::{hides, is_binary, is_progression, is_sinusoidal};
+use crate::onnx::tensors::Class;
+use crate::types::TensorData;
+
+pub struct Initializer {
+    pub slot: Slot,
+    pub name: String,
+    pub data: TensorData,
+    /// What it becomes, once the file or [`classify`] has said.
+    pub class: Option<Class>,
+    /// Whether it is the value of a `Constant` node.
+    pub is_node: bool,
+}
+
+/// The initializers that are read, each with its class and with a name that no other variable has.
+pub fn classify(mut all: Vec<Initializer>, roles: &[Option<Role>], uses: &Uses, producer: &str) -> Vec<Initializer> {
+    all.retain(|it| roles[it.slot].is_some());
+    for it in all.iter_mut().filter(|it| it.class.is_none()) {
+        it.class = Some(match roles[it.slot] {
+            Some(Role::Target) if !it.is_node => Class::Buffer,
+            _ if !it.data.data_type().is_float() || it.data.shape().is_empty() => Class::Constant,
+            Some(Role::Weight) if is_table(it, uses) => Class::Table,
+            Some(Role::Weight) => Class::Weight,
+            Some(Role::Statistic) => Class::Buffer,
+            _ => Class::Constant,
+        });
+    }
+    let has_initializers = all.iter().any(|it| !it.is_node && it.class == Some(Class::Weight));
+    // These two keep every weight in an initializer, so their `Constant`s are what a program has spelt out.
+    let are_literals = producer == "popart" || (producer == "pytorch" && has_initializers);
+    for it in all.iter_mut().filter(|it| it.is_node) {
+        let is_many = it.data.info().elements() > 1;
+        let is_learnt = uses.in_layer[it.slot] || (is_many && (uses.is_looked_up[it.slot] || !has_initializers));
+        if are_literals || !is_learnt || it.class != Some(Class::Weight) {
+            it.class = Some(Class::Constant);
+        }
+    }
+    // Subgraphs can reuse a name. Initializers have the first claim, since weight files know them by it.
+    let mut names = FxHashSet::default();
+    all.sort_by_key(|it| it.is_node);
+    for it in all.iter_mut().filter(|it| it.class != Some(Class::Constant)) {
+        while !names.insert(it.name.clone()) {
+            it.name = format!("{}.{}", it.name, it.slot);
+        }
+    }
+    all
+}
+
+fn is_table(&Initializer { slot, ref data, .. }: &Initializer, uses: &Uses) -> bool {
+    if !uses.has_gradient[slot] || uses.is_fixed[slot] {
+        true
+    } else if uses.in_angle[slot] && (uses.meets_positions[slot] || is_progression(data)) {
+        // Rotary frequencies.
+        true
+    } else if uses.in_layer[slot] {
+        // A layer may start from any values, except those of a mask that is added where its bias would be.
+        hides(data) && is_binary(data)
+    } else {
+        hides(data) || is_binary(data) || is_sinusoidal(data) || (uses.in_scores[slot] && is_progression(data))
+    }
+}

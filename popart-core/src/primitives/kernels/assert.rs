@@ -1,0 +1,20 @@
+//! The kernel that ends a run whose data are wrong.
+
+use popart_kernels::Pool;
+
+use crate::program::{Kernel, Operands};
+use crate::types::{Result, ensure};
+
+pub struct Assert(pub &'static str);
+
+impl Kernel for Assert {
+    fn run(&self, operands: Operands<'_, '_>, _: &Pool) -> Result<()> {
+        ensure!(!operands.reads[0].contains(&0), "{}", self.0);
+        operands.writes[0].fill(1);
+        Ok(())
+    }
+
+    fn can_fail(&self) -> bool {
+        true
+    }
+}

@@ -1,0 +1,69 @@
+//! Writing a command's files: all or none, and never over a file that the command reads.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use popart_core::session::StagedFile;
+
+use super::in_file;
+use crate::{Error, Result};
+
+/// The files that a command has read, and those that wait to take their places.
+pub struct Outputs {
+    sources: BTreeSet<PathBuf>,
+    claimed: BTreeSet<PathBuf>,
+    staged: Vec<StagedFile>,
+}
+
+impl Outputs {
+    pub fn new(sources: impl IntoIterator<Item = impl AsRef<Path>>) -> Self {
+        let sources = sources.into_iter().map(|path| resolved(path.as_ref())).collect();
+        Self { sources, claimed: BTreeSet::new(), staged: Vec::new() }
+    }
+
+    /// Whether the command reads this file, under any name.
+    pub fn is_source(&self, path: &Path) -> bool {
+        self.sources.contains(&resolved(path))
+    }
+
+    /// Refuses a path that would destroy an input or another output. It comes before the work, which may be long.
+    pub fn claim(&mut self, path: &Path) -> Result<()> {
+        let cause = match path {
+            _ if self.is_source(path) => "the command reads this file, and would overwrite it",
+            _ if !self.claimed.insert(resolved(path)) => "two outputs would go to this file",
+            _ => return Ok(()),
+        };
+        Err(in_file(path)(format!("{cause}; write to another place")))
+    }
+
+    /// Writes a file, which stays hidden until [`commit`](Self::commit).
+    pub fn stage(&mut self, path: &Path, parts: &[&[u8]]) -> Result<()> {
+        let write = |file: &mut dyn Write| parts.iter().try_for_each(|part| file.write_all(part));
+        // A terminal or a pipe has nothing to lose, and can't be replaced.
+        if path.metadata().is_ok_and(|found| !found.is_file() && !found.is_dir()) {
+            return File::create(path).and_then(|mut file| write(&mut file)).map_err(in_file(path));
+        }
+        self.staged.push(StagedFile::new(&resolved(path), |file| write(file)).map_err(in_file(path))?);
+        Ok(())
+    }
+
+    pub fn commit(&self) -> Result<()> {
+        StagedFile::commit_all(&self.staged).map_err(|error| Error::new(format_args!("no file was written: {error}")))
+    }
+}
+
+/// A path without links or dots, as far as it exists.
+fn resolved(path: &Path) -> PathBuf {
+    let path = std::path::absolute(path).unwrap_or_else(|_| path.into());
+    let mut resolved = PathBuf::new();
+    for part in path.components() {
+        match part {
+            std::path::Component::ParentDir => _ = resolved.pop(),
+            _ => resolved.push(part),
+        }
+        resolved = resolved.canonicalize().unwrap_or(resolved);
+    }
+    resolved
+}

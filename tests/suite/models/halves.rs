@@ -1,0 +1,87 @@
+//! Files in `f16`, which the CPU keeps in `f32` between their ops.
+
+use popart::ndarray::arr0;
+use popart::prelude::*;
+use popart::{Model, Patterns, Result, onnx};
+
+use super::message::{Message, graph, model, node, tensor};
+use super::session;
+
+fn half(value: f32) -> f16 {
+    f16::from_f32(value)
+}
+
+/// A root-mean-square norm, written out. The square of 300 is beyond `f16`.
+fn norm() -> Message {
+    let nodes = ["p = Mul(x, x)", "q = Transpose(p)", "v = ReduceMean(q)", "r = Sqrt(v)", "y = Div(x, r)"];
+    model(graph(&["x: f16[4]"], nodes.map(node), &["y"]))
+}
+
+graph! {
+    fn wrapped(x: f16[4], body: &Model) -> f16[4] {
+        body(x = x)[0]
+    }
+}
+
+#[test]
+fn a_norm_that_is_written_out_does_not_overflow() -> Result<()> {
+    let (x, body) = (array![300f32, 1., -2., 40.], onnx::from_bytes(norm().as_ref())?);
+    let expected = (&x / (x.dot(&x) / 4.).sqrt()).mapv(half);
+    let mut builder = Builder::new();
+    let input = builder.input("x", TensorInfo::new(DataType::F16, [4]));
+    builder.output("y", body.call(&[("x", input)])[0]);
+    for model in [builder.finish()?, wrapped::model(&body), body] {
+        for patterns in [Patterns::none(), Patterns::default()] {
+            let mut options = SessionOptions::default();
+            options.patterns = patterns;
+            let mut session = InferenceSession::builder(&model, &Device::cpu()).options(options).build()?;
+            assert_eq!(session.call::<Array1<f16>>(x.mapv(half))?, expected);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_cast_that_the_file_asks_for_rounds() -> Result<()> {
+    // 2049 lies between two halves.
+    let run = |middle: &[Message]| {
+        let nodes = [&[node("sum = Add(x, one)")], middle, &[node("y = Sub(z, x)")]].concat();
+        let file = model(graph(&["x: f16[]"], nodes, &["y"]).holding(tensor("one", arr0(half(1.)))));
+        session(&file)?.call::<f16>(half(2048.)).map(f16::to_f32)
+    };
+    assert_eq!(run(&[node("z = Identity(sum)")])?, 1.);
+    assert_eq!(run(&[node("z = Cast(sum)").with("to", 10)])?, 0.);
+    assert_eq!(run(&[node("wide = Cast(sum)").with("to", 1), node("z = CastLike(wide, x)")])?, 0.);
+    Ok(())
+}
+
+#[test]
+fn a_size_that_depends_on_halves_follows_the_values_that_run() -> Result<()> {
+    let nodes = ["sum = Add(x, one)", "is_more = Greater(sum, x)", "y = Compress(x, is_more)"];
+    let file = model(graph(&["x: f16[2]"], nodes.map(node), &["y"]).holding(tensor("one", arr0(half(1.)))));
+    let x = array![2048., 1.].mapv(half);
+    assert_eq!(session(&file)?.call::<Array1<f16>>(&x)?, x);
+    Ok(())
+}
+
+#[test]
+fn a_long_recurrence_keeps_its_state_in_f32() -> Result<()> {
+    let rnn =
+        node("all, y = RNN(x, w, w)").bytes(5, Message::default().bytes(1, "activations").bytes(9, "Relu").int(20, 8));
+    let file = model(graph(&["x"], [rnn], &["y"]).holding(tensor("w", array![[[half(1.)]]])));
+    assert_eq!(session(&file)?.call::<f16>(Array3::from_elem((3000, 1, 1), half(1.)))?, half(3000.));
+    Ok(())
+}
+
+#[test]
+fn a_tensor_between_two_ops_keeps_its_type_and_its_gradient() -> Result<()> {
+    let nodes = ["twice = Mul(x, w)", "square = Mul(twice, twice)", "y = ReduceSum(square)"];
+    let file = model(graph(&["x: f16[2]"], nodes.map(node), &["y"]).holding(tensor("w", array![half(2.), half(2.)])));
+    let anchors = ["twice", "Gradient___twice"];
+    let data_flow = anchors.iter().fold(DataFlow::new(1), |flow, name| flow.anchor(name, AnchorReturnType::Final));
+    let builder = TrainingSession::builder(onnx::from_bytes(file.as_ref())?, Sgd::new(0.0), &Device::cpu());
+    let results = builder.data_flow(data_flow).build()?.run(StepIo::new().input("x", &array![half(1.), half(3.)]))?;
+    assert_eq!(results[anchors[0]].as_slice::<f16>()?, [2., 6.].map(half));
+    assert_eq!(results[anchors[1]].as_slice::<f16>()?, [4., 12.].map(half));
+    Ok(())
+}
