@@ -67,7 +67,7 @@ fn main() -> Result<()> {
         training.load_checkpoint(path)?;
         report(format!("resumed at step {}", training.step_count()));
     }
-    for step in training.step_count() + 1..=steps {
+    for step in training.batch_count() + 1..=steps {
         let samples: Vec<_> = local.clone().flat_map(|replica| spirals(seed, step, replica)).collect();
         let points = Array2::from_shape_fn((samples.len(), 2), |(row, axis)| samples[row].0[axis]);
         let loss = training.step((&points, &Array1::from_iter(samples.iter().map(|sample| sample.1))))?;

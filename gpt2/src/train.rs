@@ -60,16 +60,16 @@ impl Train {
         let (checkpoint, steps) = (output.checkpoint.clone(), self.steps.get());
         let mut training = self.session(pretrained, &checkpoint)?;
         output.record(&run).context(folder.display().to_string())?;
-        match steps - training.step_count() {
+        match steps - training.batch_count() {
             0 => eprintln!("No steps are left: raise --steps to go on, or choose another --output to start again"),
             left => eprintln!("Training for {left} steps on {} tokens", tokens.len()),
         }
 
         let style = ProgressStyle::with_template("{wide_bar} {pos}/{len}, {msg}, {eta} left")?;
-        let bar = ProgressBar::new(steps).with_style(style).with_position(training.step_count());
+        let bar = ProgressBar::new(steps).with_style(style).with_position(training.batch_count());
         bar.reset_eta();
         let length = self.length.get().min(pretrained.config.n_positions).min(tokens.len() - 1);
-        for step in training.step_count() + 1..=steps {
+        for step in training.batch_count() + 1..=steps {
             let loss = training.step(self.passages(&tokens, length, step))?;
             bar.set_message(format!("loss {loss:.3}"));
             bar.inc(1);
@@ -96,7 +96,7 @@ impl Train {
         if checkpoint.exists() {
             training.load_checkpoint(checkpoint)?;
             training.set_hyperparameter("learning_rate", self.learning_rate)?;
-            let (step, path) = (training.step_count(), checkpoint.display());
+            let (step, path) = (training.batch_count(), checkpoint.display());
             ensure!(
                 step <= steps,
                 "{path} is at step {step}, past --steps {steps}: raise it, or choose another --output"

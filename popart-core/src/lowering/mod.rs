@@ -122,9 +122,10 @@ impl Lowering<'_> {
         for node in nodes {
             let storage = match &node.kind {
                 Kind::Constant(data) => Storage::Constant(data.clone()),
-                Kind::Variable(it) => {
-                    Storage::Variable { name: it.name.clone(), is_atomic: it.kind != VariableKind::State }
-                }
+                Kind::Variable(it) => Storage::Variable {
+                    name: it.name.clone(),
+                    is_atomic: it.kind != VariableKind::State || it.init.is_atomic,
+                },
                 _ => continue,
             };
             let value = self.program.buffer(graph.info(node.outputs[0]).clone(), storage, &node.origin);

@@ -37,7 +37,7 @@ impl Expand for MseLoss {
 
 /// The mean of `-log_softmax(logits)` at each label. A label that names no class is an error.
 ///
-/// `labels` has the shape of `logits` without the axis of classes.
+/// `labels` has the shape of `logits` without the axis of classes. That is the last by default, where PyTorch's is 1.
 #[custom_op(
     signature = <T: Float, I: Integer>(logits: T[..], labels: I[..]) -> _,
     rule = labelled(logits, labels, self.axis, self.reduction),
@@ -46,7 +46,7 @@ pub struct CrossEntropy {
     /// The axis of classes.
     #[default(-1)]
     axis: i64,
-    /// A label that adds nothing to the loss, and that the mean doesn't count.
+    /// A label that adds nothing to the loss, and that the mean doesn't count. `None` is -100, as in PyTorch.
     ignore_index: Option<i64>,
     /// The share of each target, from 0 to 1, that is spread evenly over all classes.
     #[default(0.0)]
@@ -74,15 +74,15 @@ struct Classes {
     log_probabilities: Tensor,
     /// With 0 in place of those that are ignored.
     labels: Tensor,
-    /// Whether each label counts, unless all do.
-    counts: Option<Tensor>,
+    /// Whether each label counts.
+    counts: Tensor,
     /// How many labels count.
     total: Tensor,
 }
 
 impl Classes {
     fn masked(&self, terms: Tensor) -> Tensor {
-        self.counts.map_or(terms, |counts| select(counts, terms, 0))
+        select(self.counts, terms, 0)
     }
 }
 
@@ -90,13 +90,13 @@ impl CrossEntropy {
     fn classes(&self, logits: Tensor, labels: Tensor) -> Classes {
         let (axis, logits) = (position(logits, self.axis), widened(logits));
         let labels = regrouped(labels, axis, 0, &[1]);
-        let counts = self.ignore_index.map(|ignored| not_equal(converted(labels, DataType::I64), ignored));
+        let counts = not_equal(converted(labels, DataType::I64), self.ignore_index.unwrap_or(-100));
         Classes {
             axis,
             log_probabilities: primitive(Primitive::Softmax { axis, log: true }, &[logits]),
-            labels: counts.map_or(labels, |counts| select(counts, labels, 0)),
+            labels: select(counts, labels, 0),
             counts,
-            total: counts.map_or(labels.info().elements().into(), |counts| sum(converted(counts, logits.data_type()))),
+            total: sum(converted(counts, logits.data_type())),
         }
     }
 }

@@ -25,6 +25,8 @@ struct Manifest {
     seed: u64,
     /// How many batches' gradients wait for the next update.
     accumulated: usize,
+    /// How many batches have been trained on. The first release left this out.
+    batches: Option<u64>,
     /// The type and shape of each of training's own variables.
     variables: BTreeMap<String, String>,
 }
@@ -35,9 +37,10 @@ fn is_progress(variable: &Variable) -> bool {
 
 impl TrainingSession {
     /// Writes all that training needs to go on with the same bits: weights, buffers, the optimiser's state and
-    /// hyper-parameters, the step count, the loss scale and the random state.
+    /// hyper-parameters, the counts of steps and batches, the loss scale and the random state.
     ///
-    /// If that fails, or the process dies, the path keeps what it had. Under MPI all ranks call this, and rank 0 writes.
+    /// If that fails, or the process dies, the path keeps what it had, as it does if a weight holds NaN. Under MPI all
+    /// ranks call this, and rank 0 writes.
     pub fn save_checkpoint(&mut self, path: impl AsRef<Path>) -> Result<()> {
         let replicas = self.options().replicas.clone();
         let is_whole = self.accumulated == 0 || !self.is_replicated();
@@ -65,6 +68,7 @@ impl TrainingSession {
             settings: self.trainer.optimizer.settings.iter().map(|setting| setting.variable()).collect(),
             seed: self.store.seed,
             accumulated: self.accumulated,
+            batches: Some(self.batches),
             variables: progress.iter().map(|(name, data)| (name.clone(), data.info().to_string())).collect(),
         };
         progress.extend(weights);
@@ -88,11 +92,15 @@ impl TrainingSession {
         self.reset_variables(|variable| !is_saved(variable) && !progress.contains(&variable.name))?;
         self.accumulated = manifest.accumulated;
         let trainer = self.trainer.clone();
-        let is_used = |name: &str| names::owner(name).is_none_or(|weight| trainer.optimizer.trains(weight));
+        let is_used = |name: &str| names::owner(name).is_none_or(|weight| !trainer.optimizer.freezes(weight));
         progress
             .into_iter()
             .filter(|(name, _)| is_used(name))
-            .try_for_each(|(name, data)| self.set_variable(&name, data))
+            .try_for_each(|(name, data)| self.set_variable(&name, data))?;
+        let counted = self.step_count().saturating_mul(trainer.options.accumulation_factor as u64);
+        self.batches =
+            manifest.batches.unwrap_or(counted.saturating_add(self.accumulated as u64)).max(self.accumulated as u64);
+        Ok(())
     }
 
     fn manifest(&self, notes: &BTreeMap<String, String>) -> Result<Manifest> {

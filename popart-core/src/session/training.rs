@@ -26,6 +26,8 @@ pub struct TrainingSession {
     pub(super) trainer: Arc<Trainer>,
     /// How many batches' gradients wait for the next update.
     pub(super) accumulated: usize,
+    /// How many batches it has trained on, those included.
+    pub(super) batches: u64,
     latest: Latest,
 }
 
@@ -62,13 +64,14 @@ impl TrainingSession {
         let update = format!("update with {}", trainer.optimizer.rule.name());
         let entries = [(&*update, Some(Phase::Update)), ("accumulate", Some(Phase::Accumulate)), ("evaluate", None)];
         let session = Session::new(setup, entries.map(entry).into())?;
-        Ok(Self { session, trainer, accumulated: 0, latest: Latest::default() })
+        Ok(Self { session, trainer, accumulated: 0, batches: 0, latest: Latest::default() })
     }
 
     /// Trains on one batch, an array or a tuple of them, and gives its loss from before the update.
     ///
     /// With an `accumulation_factor` of N, every N-th call updates the weights. After an error they are all as they
-    /// were, or all updated, and the error says which.
+    /// were, or all updated, and the error says which. Without loss scaling, a loss that isn't finite is an error, and
+    /// changes nothing.
     pub fn step(&mut self, inputs: impl Inputs) -> Result<f32> {
         ensure!(
             !self.options().enable_pipelining,
@@ -112,7 +115,7 @@ impl TrainingSession {
             if done > 0 && self.accumulated > 0 {
                 let prefix = names::state(names::ACCUMULATED, "");
                 self.session.reset_variables(|variable| variable.name.starts_with(&prefix))?;
-                self.accumulated = 0;
+                self.batches -= std::mem::take(&mut self.accumulated) as u64;
                 note += "; the gradients since the last update are dropped";
             }
             Err(error.note(note))
@@ -143,6 +146,13 @@ impl TrainingSession {
     /// How many updates have been applied, including those before the checkpoint that it resumed from.
     pub fn step_count(&self) -> u64 {
         self.session.variable(names::STEP).as_ref().map_or(0.0, first) as u64
+    }
+
+    /// How many batches it has trained on, and so the number of the next. Checkpoints keep it.
+    ///
+    /// It counts batches that wait for an update, and those whose update was skipped. It doesn't count one that failed.
+    pub fn batch_count(&self) -> u64 {
+        self.batches
     }
 
     /// The value of a hyper-parameter such as `learning_rate`, without the schedule's factor.
@@ -185,6 +195,7 @@ impl TrainingSession {
         let result = batch(self, if updates { UPDATE } else { ACCUMULATE });
         if self.runs > before {
             self.accumulated = if updates { 0 } else { self.accumulated + 1 };
+            self.batches += depth as u64;
         }
         result
     }

@@ -1,15 +1,18 @@
 //! Training as graph code: optimisers, and the step that is made of a model's graph.
 
+mod forward;
 mod offload;
 mod optimizer;
 mod options;
 mod precision;
+mod remote;
 mod replicated;
 mod rules;
 mod scaling;
 mod schedule;
 mod sparse;
 mod step;
+mod trained;
 mod update;
 
 pub(crate) use optimizer::matches;

@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{TrainingOptions, names};
 use crate::ir::{self, Graph, Kind, Settings, Tensor, Variable, VariableKind, or_fail};
@@ -14,40 +14,57 @@ use crate::ops::{remote_load, remote_store, replica_index};
 use crate::program::Groups;
 use crate::types::{Marks, RemoteBuffer, Result};
 
-/// A step whose optimiser state lives where the options say.
-pub(super) fn offload(step: Graph, options: &TrainingOptions, replicas: usize) -> Result<Graph> {
+/// A step whose optimiser state lives where the options say. That of a remote weight among `trained` is always remote.
+pub(super) fn offload(
+    step: Graph,
+    options: &TrainingOptions,
+    replicas: usize,
+    trained: &[Arc<Variable>],
+) -> Result<Graph> {
+    let remote_weights: FxHashSet<_> = trained.iter().filter(|it| it.init.home.is_some()).map(|it| &*it.name).collect();
     let shards = if options.shard_optimizer_state { replicas } else { 1 };
-    let mut homes = Homes { shards, is_remote: options.remote_optimizer_state, kept: FxHashMap::default() };
-    if shards == 1 && !homes.is_remote {
+    let home = |state: &Variable| {
+        // Accumulated gradients differ between replicas, and every batch needs them.
+        let is_accumulated = state.name.starts_with(&names::state(names::ACCUMULATED, ""));
+        let has_remote_owner = names::owner(&state.name).is_some_and(|weight| remote_weights.contains(weight));
+        let is_remote = has_remote_owner || (options.remote_optimizer_state && !is_accumulated);
+        let home = Home { shards: if is_accumulated { 1 } else { shards }, is_remote };
+        let can_move = state.kind == VariableKind::Optimizer && state.info.elements() > 1;
+        (can_move && (home.shards > 1 || is_remote)).then_some(home)
+    };
+    if step.variables().all(|(state, _)| home(state).is_none()) {
         return Ok(step);
     }
+    let mut kept = FxHashMap::default();
     // Whatever can fail has run on every replica by now, so weights may still be updated in place.
     let is_safe = Marks { in_range: true, ..Marks::default() };
     ir::rebuild(&step, Settings::default(), &mut |node, inputs| match &node.kind {
-        Kind::Variable(state) if is_moved(state) => Some(vec![ir::marked(is_safe, || homes.load(state))]),
-        Kind::Assign(state) if is_moved(state) => {
-            ir::marked(is_safe, || homes.store(state, inputs[0]));
+        Kind::Variable(state) if let Some(home) = home(state) => {
+            let (place, value) = ir::marked(is_safe, || home.load(state));
+            kept.insert(state.name.clone(), place);
+            Some(vec![value])
+        }
+        Kind::Assign(state) if let Some(home) = home(state) => {
+            ir::marked(is_safe, || home.store(&kept[&state.name], inputs[0]));
             Some(Vec::new())
         }
         _ => None,
     })
 }
 
-/// Accumulated gradients differ between replicas, and every batch needs them.
-fn is_moved(variable: &Variable) -> bool {
-    let is_accumulated = variable.name.starts_with(&names::state(names::ACCUMULATED, ""));
-    variable.kind == VariableKind::Optimizer && variable.info.elements() > 1 && !is_accumulated
-}
-
-struct Homes {
+/// How one state is kept.
+#[derive(Clone, Copy)]
+struct Home {
     shards: usize,
     is_remote: bool,
-    /// The variable that stands for each state, and its remote buffer.
-    kept: FxHashMap<Arc<str>, (Tensor, Option<RemoteBuffer>)>,
 }
 
-impl Homes {
-    fn load(&mut self, state: &Variable) -> Tensor {
+/// The variable that stands for a state, and its remote buffer.
+type Place = (Tensor, Option<RemoteBuffer>);
+
+impl Home {
+    /// Declares a state, and gives the whole of it.
+    fn load(self, state: &Variable) -> (Place, Tensor) {
         let (mut info, mut init) = (state.info.clone(), state.init.clone());
         if self.shards > 1 {
             (info, init.whole) = (info.with_shape([info.elements().div_ceil(self.shards)]), Some(info));
@@ -56,17 +73,13 @@ impl Homes {
         init.home = buffer.clone().map(|buffer| (buffer, 0));
         let variable = ir::variable(state.kind, &state.name, info, init);
         let own = buffer.as_ref().map_or(variable, |buffer| remote_load(buffer, 0));
-        self.kept.insert(state.name.clone(), (variable, buffer));
-        if self.shards == 1 {
-            own
-        } else {
-            from_parts(gathered_from(own, Groups::whole(self.shards)), state.info.shape())
-        }
+        let gathered = || from_parts(gathered_from(own, Groups::whole(self.shards)), state.info.shape());
+        ((variable, buffer), if self.shards == 1 { own } else { gathered() })
     }
 
-    fn store(&self, state: &Variable, whole: Tensor) {
+    fn store(self, place: &Place, whole: Tensor) {
         let own = if self.shards == 1 { whole } else { taken(in_parts(whole, self.shards), replica_index(), 0, false) };
-        match &self.kept[&state.name] {
+        match place {
             (_, Some(buffer)) => remote_store(buffer, 0, own),
             (variable, None) => _ = ir::assign(*variable, own),
         }

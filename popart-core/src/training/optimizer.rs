@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::{Schedule, Update, names};
-use crate::ir::Tensor;
+use crate::ir::{Tensor, Variable};
 use crate::types::{Result, bail, ensure, near_miss};
 
 /// The hyper-parameter that schedules act on.
@@ -201,8 +201,30 @@ impl Configured {
         self.settings.iter().rposition(applies).map_or_else(|| self.find(name, None).map(|_| 0), Ok)
     }
 
-    pub(crate) fn trains(&self, weight: &str) -> bool {
-        self.trained.iter().rfind(|(pattern, _)| matches(pattern, weight)).is_none_or(|(_, is_trained)| *is_trained)
+    /// Whether `freeze` has the last word on a weight.
+    pub(crate) fn freezes(&self, weight: &str) -> bool {
+        is_frozen(&self.trained, weight)
+    }
+
+    /// Those of a model's weights that are trained.
+    pub(super) fn choose(&self, weights: &[&Arc<Variable>]) -> Vec<Arc<Variable>> {
+        // A pattern that undoes a `freeze` is meant for the weights that this froze, and not for the masks among them.
+        let is_for_tables = |&position: &usize| {
+            let ((pattern, unfreezes), earlier) = (&self.trained[position], &self.trained[..position]);
+            let thaws =
+                |it: &&Arc<Variable>| !it.init.is_frozen && matches(pattern, &it.name) && is_frozen(earlier, &it.name);
+            !*unfreezes || !weights.iter().any(thaws)
+        };
+        let for_tables: Vec<_> = (0..self.trained.len()).filter(is_for_tables).map(|at| &self.trained[at]).collect();
+        let is_trained = |it: &&Arc<Variable>| match it.init.is_frozen {
+            true => for_tables.iter().rfind(|(pattern, _)| matches(pattern, &it.name)).is_some_and(|last| last.1),
+            false => !self.freezes(&it.name),
+        };
+        weights.iter().copied().filter(|it| it.info.data_type().is_float()).filter(is_trained).cloned().collect()
+    }
+
+    pub(super) fn clips(&self) -> bool {
+        self.settings.iter().any(|it| it.name == CLIP_NORM)
     }
 
     pub(super) fn is_sparse(&self, weight: &str) -> bool {
@@ -229,6 +251,10 @@ impl fmt::Debug for Configured {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct(self.rule.name()).field("settings", &self.settings).finish_non_exhaustive()
     }
+}
+
+fn is_frozen(patterns: &[(String, bool)], weight: &str) -> bool {
+    patterns.iter().rfind(|(pattern, _)| matches(pattern, weight)).is_some_and(|(_, is_trained)| !is_trained)
 }
 
 /// Whether `name` is `pattern` with some text in place of each `*`.

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use crate::ir::{self, Op, Tensor, Variable, VariableKind};
+use super::trained::{Trained, assigned_buffers};
+use crate::ir::{self, Op, Tensor, Variable};
 use crate::ops::basis::{along_or_flat, converted, joined, reshaped, sliced, widened};
 use crate::ops::collectives::exchanges::{Barrier, all_reduced};
 use crate::primitives::Reduction;
@@ -19,8 +20,15 @@ pub(super) struct Replicated {
 }
 
 impl Replicated {
+    /// Replaces each weight's gradient by its sum over the replicas.
+    pub fn sum_gradients(self, trained: &mut [&mut Trained]) {
+        let mut gradients: Vec<_> = trained.iter().map(|it| it.gradient()).collect();
+        self.sum(&mut trained.iter().map(|it| &it.variable).zip(&mut gradients).collect::<Vec<_>>());
+        trained.iter_mut().zip(gradients).for_each(|(it, sum)| it.set_gradient(sum));
+    }
+
     /// Replaces each tensor, which belongs to a variable, by its sum over the replicas.
-    pub fn sum(self, tensors: &mut [(&Arc<Variable>, &mut Tensor)]) {
+    fn sum(self, tensors: &mut [(&Arc<Variable>, &mut Tensor)]) {
         for bucket in self.buckets(tensors) {
             let origin = &tensors[bucket[0]].0.origin;
             let marks = Marks { ipu: origin.marks.ipu, ..Marks::default() };
@@ -37,11 +45,7 @@ impl Replicated {
 
     /// Gives each float `buffer` that has been assigned, such as a running statistic, its mean over the replicas.
     pub fn average_buffers(self) {
-        let is_changed = |(variable, before): &(Arc<Variable>, Tensor)| {
-            let is_float_buffer = variable.kind == VariableKind::Buffer && variable.info.data_type().is_float();
-            is_float_buffer && ir::current(*before).key() != before.key()
-        };
-        let buffers: Vec<_> = ir::variables().into_iter().filter(is_changed).collect();
+        let buffers = assigned_buffers();
         let mut values: Vec<_> = buffers.iter().map(|(_, before)| widened(ir::current(*before))).collect();
         self.sum(&mut buffers.iter().map(|(variable, _)| variable).zip(&mut values).collect::<Vec<_>>());
         for ((_, before), total) in buffers.into_iter().zip(values) {

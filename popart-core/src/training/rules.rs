@@ -5,7 +5,7 @@
 use super::optimizer::LEARNING_RATE;
 use super::{Hyperparameter, Update, UpdateRule};
 use crate::ir::Tensor;
-use crate::ops::{abs, equal, expm1, greater, log, maximum, norm, select, sqrt, square};
+use crate::ops::{abs, equal, expm1, greater, less, log, maximum, norm, select, sqrt, square};
 use crate::types::{Result, ensure};
 
 /// Declares an optimiser. Its hyper-parameters, with defaults and limits, come first, and then what fixes its formula.
@@ -48,7 +48,12 @@ macro_rules! optimizer {
 
 /// The gradient with the L2 penalty's.
 fn decayed(weight: Tensor, gradient: Tensor, update: &Update<'_>) -> Tensor {
-    gradient + weight * update.get("weight_decay")
+    gradient + finite_part(weight) * update.get("weight_decay")
+}
+
+/// A weight with zeros in place of its infinities, which ban a class or mask a score, and stay as they are.
+fn finite_part(weight: Tensor) -> Tensor {
+    select(less(abs(weight), f64::INFINITY), weight, 0)
 }
 
 /// An exponential moving average of `value`, which is kept as `state`.
@@ -191,7 +196,7 @@ with_moments! {
     Lamb(eps = 1e-6, weight_decay = 0.01: "The share of each weight that is added to its direction.")
         = |weight, gradient, update| {
         let direction = decayed(weight, adam_step(gradient, 1.into(), update), update);
-        let (size, length) = (norm(weight), norm(direction));
+        let (size, length) = (norm(finite_part(weight)), norm(direction));
         let trust = select(greater(size, 0) & greater(length, 0), size / length, 1);
         weight - direction * (update.get(LEARNING_RATE) * trust)
     }

@@ -2,18 +2,21 @@
 
 use std::sync::Arc;
 
+use rustc_hash::FxHashSet;
+
 use super::offload::offload;
 use super::precision::with_half_products;
 use super::replicated::Replicated;
 use super::scaling::Scale;
 use super::sparse::Rows;
+use super::trained::{Trained, assigned_buffers, record_for};
 use super::update::{Controls, Gradient, state_of};
-use super::{Configured, GRADIENT_PREFIX, GradientReduction, TrainingOptions, names};
+use super::{Configured, GRADIENT_PREFIX, GradientReduction, TrainingOptions, forward, names, remote};
 use crate::ir::{self, Expansion, Graph, Kind, Port, Settings, Tensor, Variable, VariableKind};
-use crate::ops::basis::{broadcasted, converted, filled, widened};
+use crate::ops::basis::{broadcasted, checked, converted, filled, scalar, widened};
 use crate::ops::{isfinite, minimum, sqrt, square, sum};
 use crate::passes::{backpropagate, differentiate};
-use crate::types::{DataType, Marks, Origin, Result, bail, ensure};
+use crate::types::{DataType, Error, Result, bail, ensure};
 
 /// What a step does with its gradients.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,22 +33,6 @@ pub(crate) struct Trainer {
     pub optimizer: Configured,
     pub options: TrainingOptions,
     replicas: usize,
-}
-
-/// A weight that is trained, and its gradient, which is never a half.
-struct Trained {
-    variable: Arc<Variable>,
-    weight: Tensor,
-    gradient: Tensor,
-}
-
-impl Trained {
-    /// Records what the weight's declaration is to take the credit for, on its chip.
-    fn record<T>(&self, body: impl FnOnce() -> T) -> T {
-        let origin = &self.variable.origin;
-        let marks = Marks { ipu: origin.marks.ipu, ..Marks::default() };
-        ir::with_origin(Origin { op: "update", marks, ..origin.clone() }, body)
-    }
 }
 
 impl Trainer {
@@ -65,8 +52,9 @@ impl Trainer {
 
     /// A step. It gives the model's outputs and then its own metrics, and names the gradients among `anchors`.
     pub fn step(&self, model: &Graph, phase: Phase, anchors: &[&str]) -> Result<Graph> {
-        self.check_weights(model)?;
+        let mut weights = self.weights(model)?;
         let mut forward = self.prepared(model, true)?;
+        let has_remote = remote::connect(&mut forward, &mut weights)?;
         let first_anchor = forward.outputs.len();
         for &anchor in anchors {
             let Some(name) = anchor.strip_prefix(GRADIENT_PREFIX) else { continue };
@@ -75,41 +63,47 @@ impl Trainer {
             ensure!(info.data_type().is_float(), "anchor '{anchor}': only floats have gradients, not {info}");
             forward.outputs.push(Port { name: anchor.into(), tensor });
         }
-        let step =
-            ir::trace(Settings { training: Some(true), expansion: Expansion::WithoutGradient, ..Settings::default() }, || {
-                let declare = |port: &Port| ir::input(&port.name, forward.info(port.tensor).clone());
-                let inputs: Vec<_> = forward.inputs.iter().map(declare).collect();
-                let outputs = ir::replay(&forward, &inputs, &mut |_, _| None);
-                let outputs: Vec<_> = forward.outputs.iter().map(|port| &*port.name).zip(outputs).collect();
-                let (outputs, anchored) = outputs.split_at(first_anchor);
-                outputs.iter().for_each(|&(name, tensor)| ir::output(name, tensor));
+        let settings = Settings { training: Some(true), expansion: Expansion::WithoutGradient, ..Settings::default() };
+        let step = ir::trace(settings, || {
+            let declare = |port: &Port| ir::input(&port.name, forward.info(port.tensor).clone());
+            let mut inputs: Vec<_> = forward.inputs[..model.inputs.len()].iter().map(declare).collect();
+            let remote = has_remote.then(|| *inputs.push_mut(scalar(DataType::F32, 0.0)));
+            let outputs = forward::replay(&forward, &inputs, self.options.scaling().is_some());
+            let outputs: Vec<_> = forward.outputs.iter().map(|port| &*port.name).zip(outputs).collect();
+            let (outputs, anchored) = outputs.split_at(first_anchor);
+            outputs.iter().for_each(|&(name, tensor)| ir::output(name, tensor));
 
-                let scale = self.options.scaling().and_then(Scale::declare);
-                let mut trained = self.gradients(outputs[0].1, scale.as_ref().map(|scale| scale.value), anchored);
-                if self.options.accumulation_factor > 1 {
-                    trained.iter_mut().for_each(|it| it.gradient = it.record(|| accumulate(it, phase)));
-                }
-                if self.replicas > 1 {
-                    self.join_replicas(&mut trained, phase);
-                }
-                if phase == Phase::Update {
-                    self.update(trained, scale.as_ref());
-                }
-            })?;
-        offload(step, &self.options, self.replicas)
+            let scale = self.options.scaling().and_then(Scale::declare);
+            let mut trained = gradients(outputs[0].1, scale.as_ref().map(|it| it.value), &weights, remote, anchored);
+            if trained.is_empty() && anchored.is_empty() {
+                ir::fail(nothing_to_train(model, &weights));
+            }
+            self.combine(&mut trained, phase);
+            if phase == Phase::Update {
+                self.update(trained, scale.as_ref());
+            }
+        })?;
+        offload(step, &self.options, self.replicas, &weights)
     }
 
-    /// Sums the gradients of an update over the replicas. In any phase, none of them gets past this unless all do.
-    fn join_replicas(&self, trained: &mut [Trained], phase: Phase) {
-        let replicas = Replicated { count: self.replicas, bucket_bytes: self.options.bucket_bytes };
-        match phase {
-            Phase::Accumulate => replicas.meet(),
-            Phase::Update => {
-                replicas.average_buffers();
-                // A sparse update gathers the replicas' rows instead.
-                let dense = trained.iter_mut().filter(|it| !self.optimizer.is_sparse(&it.variable.name));
-                replicas.sum(&mut dense.map(|it| (&it.variable, &mut it.gradient)).collect::<Vec<_>>());
-            }
+    /// Sums gradients over batches and, in an update, over the replicas. None of those gets past this unless all do.
+    fn combine(&self, trained: &mut [Trained], phase: Phase) {
+        let replicas =
+            (self.replicas > 1).then_some(Replicated { count: self.replicas, bucket_bytes: self.options.bucket_bytes });
+        // What is stored in remote memory can't be taken back.
+        if phase == Phase::Accumulate || trained.iter().any(Trained::is_remote) {
+            replicas.into_iter().for_each(Replicated::meet);
+        }
+        for it in trained.iter_mut().filter(|_| self.options.accumulation_factor > 1) {
+            it.set_gradient(it.record(|| accumulate(it, phase)));
+        }
+        if let (Some(replicas), Phase::Update) = (replicas, phase) {
+            replicas.average_buffers();
+            // A sparse update gathers the replicas' rows instead.
+            let dense = trained.iter_mut().filter(|it| !self.optimizer.is_sparse(&it.variable.name));
+            let (remote, mut resident): (Vec<_>, Vec<_>) = dense.partition(|it| it.is_remote());
+            replicas.sum_gradients(&mut resident);
+            remote.into_iter().for_each(|it| replicas.sum_gradients(&mut [it]));
         }
     }
 
@@ -132,33 +126,11 @@ impl Trainer {
         }
     }
 
-    fn check_weights(&self, model: &Graph) -> Result<()> {
-        let weights = model.variables().filter(|(variable, _)| variable.kind == VariableKind::Weight);
-        self.optimizer.check_patterns(&weights.map(|(variable, _)| &*variable.name).collect::<Vec<_>>())
-    }
-
-    fn trains(&self, variable: &Variable) -> bool {
-        let is_weight = variable.kind == VariableKind::Weight && variable.info.data_type().is_float();
-        is_weight && self.optimizer.trains(&variable.name)
-    }
-
-    /// Records the backward pass, and gives the weights that it reaches. Their gradients still have the loss scale.
-    fn gradients(&self, loss: Tensor, scale: Option<Tensor>, anchored: &[(&str, Tensor)]) -> Vec<Trained> {
-        let weights: Vec<_> = ir::variables().into_iter().filter(|(variable, _)| self.trains(variable)).collect();
-        let sources: Vec<_> = weights.iter().map(|it| it.1).chain(anchored.iter().map(|it| it.1)).collect();
-        let seed = broadcasted(converted(scale.unwrap_or(1.into()), loss.data_type()), &loss.dims());
-        let gradients = backpropagate(&[(loss, seed)], &sources);
-        for (&(name, tensor), gradient) in anchored.iter().zip(&gradients[weights.len()..]) {
-            let gradient = gradient.unwrap_or_else(|| filled(&tensor.info(), 0.0));
-            let unscaled = |scale| converted(times(widened(gradient), 1 / scale), gradient.data_type());
-            ir::offer_name(scale.map_or(gradient, unscaled), name);
-        }
-        let reached = |((variable, weight), gradient): (_, Option<Tensor>)| {
-            let mut trained = Trained { variable, weight, gradient: gradient? };
-            trained.gradient = trained.record(|| widened(trained.gradient));
-            Some(trained)
-        };
-        weights.into_iter().zip(gradients).filter_map(reached).collect()
+    /// The weights that the optimiser is to train.
+    fn weights(&self, model: &Graph) -> Result<Vec<Arc<Variable>>> {
+        let all: Vec<_> = model.variables().map(|it| it.0).filter(|it| it.kind == VariableKind::Weight).collect();
+        self.optimizer.check_patterns(&all.iter().map(|variable| &*variable.name).collect::<Vec<_>>())?;
+        Ok(self.optimizer.choose(&all))
     }
 
     fn update(&self, trained: Vec<Trained>, scale: Option<&Scale>) {
@@ -168,40 +140,92 @@ impl Trainer {
         let share = is_mean.then(|| Tensor::from(1.0 / batches as f64).typed(Some(DataType::F64)));
         let mut factor = product(share, scale.map(|scale| 1 / converted(scale.value, DataType::F64)));
         let rows: Vec<_> = trained.iter().map(|it| it.record(|| self.rows(it))).collect();
-        // Unless clipping or scaling reads it, this is pruned.
-        let norm = joint_norm(&trained, &rows) * factor.unwrap_or(1.into());
-        let is_finite = scale.map(|scale| {
+        let is_measured = scale.is_some() || self.optimizer.clips();
+        let norm = is_measured.then(|| joint_norm(&trained, &rows) * factor.unwrap_or(1.into()));
+        let is_finite = scale.zip(norm).map(|(scale, norm)| {
             ir::output(names::LOSS_SCALE_METRIC, scale.value);
             scale.adapt(isfinite(norm));
             isfinite(norm)
         });
         let controls = Controls::declare(&self.optimizer, is_finite);
-        if let Some(limit) = controls.clip_norm() {
+        if let Some((limit, norm)) = controls.clip_norm().zip(norm) {
             ir::output(names::GRADIENT_NORM_METRIC, converted(norm, DataType::F32));
+            let norm = if scale.is_some() {
+                norm
+            } else {
+                checked(norm, isfinite(norm), "the gradients' norm is NaN or infinite")
+            };
             factor = product(factor, Some(minimum(limit / (norm + 1e-6), 1)));
         }
         let scaled = |gradient| factor.map_or(gradient, |factor| times(gradient, factor));
         for (it, rows) in trained.iter().zip(&rows) {
             it.record(|| {
                 let rows = rows.as_ref().map(|(rows, sums)| (rows, scaled(*sums)));
-                let gradient = Gradient { whole: scaled(it.gradient), rows };
-                controls.apply(&it.variable.name, it.weight, gradient, self.options.master_weights);
+                let gradient = Gradient { whole: scaled(it.gradient()), rows };
+                it.update(|weight| controls.updated(&it.variable.name, weight, gradient, self.options.master_weights));
             });
+        }
+        // A step that is skipped whole leaves the running statistics alone too.
+        if is_finite.is_some() && self.options.accumulation_factor == 1 {
+            for (variable, before) in assigned_buffers() {
+                record_for(&variable, || ir::assign(before, controls.if_applied(ir::current(before), before)));
+            }
         }
     }
 
     /// The rows of a table that have a gradient, and that gradient, if it is worth keeping apart.
     fn rows(&self, trained: &Trained) -> Option<(Rows, Tensor)> {
         let is_wanted = self.optimizer.is_sparse(&trained.variable.name);
-        Rows::of(trained.gradient, self.replicas)
-            .filter(|(_, sums)| is_wanted || sums.dim(0) * 4 <= trained.gradient.dim(0))
+        let gradient = (!trained.is_remote()).then(|| trained.gradient())?;
+        Rows::of(gradient, self.replicas).filter(|(_, sums)| is_wanted || sums.dim(0) * 4 <= gradient.dim(0))
     }
+}
+
+/// Records the backward pass, and gives those of `weights` that it reaches. Their gradients still have the loss scale.
+fn gradients(
+    loss: Tensor,
+    scale: Option<Tensor>,
+    weights: &[Arc<Variable>],
+    remote: Option<Tensor>,
+    anchored: &[(&str, Tensor)],
+) -> Vec<Trained> {
+    let names: FxHashSet<_> = weights.iter().map(|it| &it.name).collect();
+    let weights = ir::variables().into_iter().filter(|(variable, _)| names.contains(&variable.name));
+    let (resident, others): (Vec<_>, Vec<_>) = weights.partition(|(variable, _)| variable.init.home.is_none());
+    let others: Vec<_> = others.into_iter().filter_map(|(variable, _)| Trained::remote(variable)).collect();
+    let sources: Vec<_> = resident.iter().map(|it| it.1).chain(anchored.iter().map(|it| it.1)).chain(remote).collect();
+    let seed = converted(scale.unwrap_or(1.into()), loss.data_type());
+    let seed = if scale.is_some() { seed } else { forward::checked_seed(loss, seed) };
+    let gradients = backpropagate(&[(loss, broadcasted(seed, &loss.dims()))], &sources);
+    for (&(name, tensor), gradient) in anchored.iter().zip(&gradients[resident.len()..]) {
+        let gradient = gradient.unwrap_or_else(|| filled(&tensor.info(), 0.0));
+        let unscaled = |scale| converted(times(widened(gradient), 1 / scale), gradient.data_type());
+        ir::offer_name(scale.map_or(gradient, unscaled), name);
+    }
+    let reached = |((variable, weight), gradient): ((Arc<Variable>, _), Option<Tensor>)| {
+        let gradient = record_for(&variable, || gradient.map(widened))?;
+        Some(Trained::on_device(variable, weight, gradient))
+    };
+    resident.into_iter().zip(gradients).filter_map(reached).chain(others).collect()
+}
+
+fn nothing_to_train(model: &Graph, trained: &[Arc<Variable>]) -> Error {
+    let cause =
+        match model.variables().find(|(it, _)| it.kind == VariableKind::Weight && it.info.data_type().is_float()) {
+            None => "the model has no weights of floats".into(),
+            Some((first, _)) if trained.is_empty() => {
+                format!("every weight, such as '{}', is frozen or is set by the model itself", first.name)
+            }
+            Some(_) => "the loss has no gradient for any weight that isn't frozen".into(),
+        };
+    Error::new(format!("there is nothing to train: {cause}"))
 }
 
 /// The sum of a weight's gradients since the last update, which starts again if this is an update.
 fn accumulate(trained: &Trained, phase: Phase) -> Tensor {
-    let earlier = state_of(&trained.variable.name, names::ACCUMULATED, trained.gradient.info());
-    let total = earlier + trained.gradient;
+    let gradient = trained.gradient();
+    let earlier = state_of(&trained.variable.name, names::ACCUMULATED, gradient.info());
+    let total = earlier + gradient;
     ir::assign(earlier, if phase == Phase::Update { 0.into() } else { total });
     total
 }
@@ -209,7 +233,7 @@ fn accumulate(trained: &Trained, phase: Phase) -> Tensor {
 /// The Euclidean norm of all the gradients together, as an `f64`.
 fn joint_norm(trained: &[Trained], rows: &[Option<(Rows, Tensor)>]) -> Tensor {
     let squares = trained.iter().zip(rows).map(|(it, rows)| {
-        let gradient = rows.as_ref().map_or(it.gradient, |(_, sums)| *sums);
+        let gradient = rows.as_ref().map_or_else(|| it.gradient(), |(_, sums)| *sums);
         it.record(|| converted(sum(square(gradient)), DataType::F64))
     });
     sqrt(squares.fold(Tensor::from(0.0).typed(Some(DataType::F64)), |total, part| total + part))

@@ -6,7 +6,7 @@ use super::{Configured, names};
 use crate::init;
 use crate::ir::{self, Tensor, VariableKind, or_fail};
 use crate::ops::basis::{converted, widened};
-use crate::ops::{equal, select};
+use crate::ops::{equal, isfinite, select};
 use crate::types::{DataType, Error, TensorInfo};
 
 /// What the updates of all weights read.
@@ -39,27 +39,27 @@ impl<'a> Controls<'a> {
         self.optimizer.settings.iter().position(|it| it.name == CLIP_NORM).map(|position| self.settings[position])
     }
 
-    /// Records a weight's update. With `has_master`, a half is updated as if it had been kept in `f32`.
-    pub fn apply(&self, name: &str, weight: Tensor, gradient: Gradient<'_>, has_master: bool) {
-        let (weight, info) = (ir::current(weight), gradient.whole.info());
+    /// A weight's next value. With `has_master`, a half is updated as if it had been kept in `f32`.
+    pub fn updated(&self, name: &str, weight: Tensor, gradient: Gradient<'_>, has_master: bool) -> Tensor {
+        let info = gradient.whole.info();
         let dense = Update { controls: self, weight: name, info: &info, rows: None };
         let is_half = weight.data_type() != info.data_type();
         match (gradient.rows, self.optimizer.is_sparse(name)) {
             (Some((rows, sums)), true) => Update { rows: Some(rows), ..dense }.apply(weight, sums, has_master),
-            (None, true) => drop(ir::fail(Error::new(format!(
+            (None, true) => ir::fail(Error::new(format!(
                 "'{name}' can't be `sparse`: only look-ups of its rows may use it, without accumulation"
-            )))),
+            ))),
             (Some((rows, sums)), false) if !is_half && let Some(factor) = self.optimizer.rule.idle_factor(&dense) => {
                 let used = rows.read(weight);
                 let used = self.if_applied(dense.next(used, sums), used);
                 let factor = self.if_applied(factor, 1.into());
-                ir::assign(weight, rows.write(ir::cond(equal(factor, 1), || weight, || weight * factor), used));
+                rows.write(ir::cond(equal(factor, 1), || weight, || weight * factor), used)
             }
             _ => dense.apply(weight, gradient.whole, has_master),
         }
     }
 
-    fn if_applied(&self, next: Tensor, earlier: Tensor) -> Tensor {
+    pub fn if_applied(&self, next: Tensor, earlier: Tensor) -> Tensor {
         self.is_applied.map_or(next, |is_applied| select(is_applied, next, earlier))
     }
 }
@@ -108,26 +108,24 @@ impl Update<'_> {
     pub fn state(&self, name: &str, advance: impl FnOnce(Tensor) -> Tensor) -> Tensor {
         let state = state_of(self.weight, name, self.info.clone());
         let next = advance(self.read(state));
-        self.assign(state, next);
+        ir::assign(state, self.written(state, next));
         next
     }
 
-    fn apply(&self, weight: Tensor, gradient: Tensor, has_master: bool) {
-        let round = |master: Tensor| {
-            let rounded = converted(master, weight.data_type());
-            self.assign(weight, rounded);
-            rounded
-        };
-        let earlier = widened(self.read(weight));
+    fn apply(&self, weight: Tensor, gradient: Tensor, has_master: bool) -> Tensor {
+        let (mut next, round) = (widened(self.read(weight)), |master| converted(master, weight.data_type()));
         if has_master && weight.data_type() != self.info.data_type() {
             // The master is kept as its distance from the half, so that the half alone says what the weight is.
             self.state(names::RESIDUAL, |residual| {
-                let master = self.next(earlier + residual, gradient);
-                master - widened(round(master))
+                let master = self.next(next + residual, gradient);
+                next = round(master);
+                let residual = master - widened(next);
+                select(isfinite(residual), residual, 0)
             });
         } else {
-            round(self.next(earlier, gradient));
+            next = round(self.next(next, gradient));
         }
+        self.written(weight, next)
     }
 
     fn next(&self, weight: Tensor, gradient: Tensor) -> Tensor {
@@ -148,8 +146,9 @@ impl Update<'_> {
         self.rows.map_or(variable, |rows| rows.read(variable))
     }
 
-    fn assign(&self, variable: Tensor, next: Tensor) {
+    /// The whole of a variable, with `next` in place of what [`read`](Self::read) gives.
+    fn written(&self, variable: Tensor, next: Tensor) -> Tensor {
         let next = self.controls.if_applied(next, self.read(variable));
-        ir::assign(variable, self.rows.map_or(next, |rows| rows.write(variable, next)));
+        self.rows.map_or(next, |rows| rows.write(variable, next))
     }
 }

@@ -15,6 +15,7 @@ mod meanings;
 mod message;
 mod portable;
 mod profile;
+mod tables;
 
 use popart::prelude::*;
 use popart::{Result, TensorData, onnx, with_type};

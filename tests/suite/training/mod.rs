@@ -1,5 +1,6 @@
 //! Training sessions.
 
+mod bad_batches;
 mod checkpoints;
 mod files;
 mod forks;
@@ -7,6 +8,7 @@ mod layers;
 mod memory;
 mod optimizers;
 mod precision;
+mod remote;
 mod serving;
 mod steps;
 mod together;

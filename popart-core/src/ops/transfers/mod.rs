@@ -1,9 +1,12 @@
 //! Moving data between the device and the host while a program runs: streams, remote buffers and printing.
 
 mod requests;
+mod weights;
 
 pub(super) use requests::ask;
-use requests::{HostLoad, HostStore, Placeholder, PrintTensor, RemoteLoad, RemoteLoadInplace, RemoteStore};
+use requests::{HostLoad, HostStore, Placeholder, PrintTensor};
+pub(crate) use requests::{RemoteLoad, RemoteLoadInplace, RemoteStore};
+pub(crate) use weights::{RemoteLoadWeight, gradients_of};
 
 use crate::ir::{self, Init, Op, Tensor, VariableKind, or_fail};
 use crate::types::{DataType, RemoteBuffer, TensorInfo};
@@ -50,13 +53,13 @@ pub fn remote_store(buffer: &RemoteBuffer, offset: impl Into<Tensor>, x: Tensor)
     RemoteStore { buffer: buffer.name().into(), entries: buffer.entries() }.apply((x, entry(buffer, offset.into())));
 }
 
-/// Declares a variable that lives in entry `offset` of a remote buffer. The graph loads and stores it there, and it is
-/// read, written and saved with the weights, under `name`.
+/// Declares a weight that lives in entry `offset` of a remote buffer, where the graph loads it from. It is read, written
+/// and saved under `name`, and trained there. If the model itself stores to that entry, training leaves it alone.
 #[track_caller]
 pub fn remote_variable(name: &str, buffer: &RemoteBuffer, offset: usize, init: impl Into<Init>) {
     let mut init = init.into();
     init.home = or_fail(buffer.entry(offset as i128)).map(|entry| (buffer.clone(), entry));
-    ir::variable(VariableKind::Buffer, name, buffer.info().clone(), init);
+    ir::variable(VariableKind::Weight, name, buffer.info().clone(), init);
 }
 
 #[track_caller]

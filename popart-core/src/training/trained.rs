@@ -1,0 +1,95 @@
+//! A weight that is being trained, and where its value and its gradient are.
+
+use std::sync::Arc;
+
+use crate::ir::{self, Tensor, Variable, VariableKind, or_fail};
+use crate::ops::basis::filled;
+use crate::ops::{gradients_of, remote_load, remote_store};
+use crate::types::{Marks, Origin, RemoteBuffer};
+
+pub(super) struct Trained {
+    pub variable: Arc<Variable>,
+    place: Place,
+}
+
+/// The gradient is never a half.
+enum Place {
+    Device {
+        weight: Tensor,
+        gradient: Tensor,
+    },
+    /// Each is loaded where it is needed, so that the device holds one at a time.
+    Remote {
+        weights: RemoteBuffer,
+        gradients: RemoteBuffer,
+        entry: usize,
+    },
+}
+
+impl Trained {
+    pub fn on_device(variable: Arc<Variable>, weight: Tensor, gradient: Tensor) -> Self {
+        Self { variable, place: Place::Device { weight, gradient } }
+    }
+
+    /// A weight that lives in a remote buffer, whose gradient starts from zero.
+    pub fn remote(variable: Arc<Variable>) -> Option<Self> {
+        let (weights, entry) = variable.init.home.clone()?;
+        let gradients = or_fail(gradients_of(&weights))?;
+        record_for(&variable, || remote_store(&gradients, entry, filled(gradients.info(), 0.0)));
+        Some(Self { variable, place: Place::Remote { weights, gradients, entry } })
+    }
+
+    pub fn is_remote(&self) -> bool {
+        matches!(self.place, Place::Remote { .. })
+    }
+
+    pub fn gradient(&self) -> Tensor {
+        match &self.place {
+            Place::Device { gradient, .. } => *gradient,
+            Place::Remote { gradients, entry, .. } => self.transfer(|| remote_load(gradients, *entry)),
+        }
+    }
+
+    pub fn set_gradient(&mut self, next: Tensor) {
+        match &self.place {
+            Place::Device { weight, .. } => self.place = Place::Device { weight: *weight, gradient: next },
+            Place::Remote { gradients, entry, .. } => self.transfer(|| remote_store(gradients, *entry, next)),
+        }
+    }
+
+    /// Replaces the weight by a function of it.
+    pub fn update(&self, next: impl FnOnce(Tensor) -> Tensor) {
+        match &self.place {
+            Place::Device { weight, .. } => _ = ir::assign(*weight, next(ir::current(*weight))),
+            Place::Remote { weights, entry, .. } => {
+                let next = next(self.transfer(|| remote_load(weights, *entry)));
+                self.transfer(|| remote_store(weights, *entry, next));
+            }
+        }
+    }
+
+    /// Records what the weight's declaration is to take the credit for.
+    pub fn record<T>(&self, body: impl FnOnce() -> T) -> T {
+        record_for(&self.variable, body)
+    }
+
+    /// A transfer of a known entry can't fail, and so lets other weights be updated in place.
+    fn transfer<T>(&self, body: impl FnOnce() -> T) -> T {
+        self.record(|| ir::marked(Marks { in_range: true, ..Marks::default() }, body))
+    }
+}
+
+/// Records a part of a variable's update, on its chip.
+pub(super) fn record_for<T>(variable: &Variable, body: impl FnOnce() -> T) -> T {
+    let marks = Marks { ipu: variable.origin.marks.ipu, ..Marks::default() };
+    ir::with_origin(Origin { op: "update", marks, ..variable.origin.clone() }, body)
+}
+
+/// Each float `buffer` that the step has assigned, such as a running statistic, with its value from before the step.
+pub(super) fn assigned_buffers() -> Vec<(Arc<Variable>, Tensor)> {
+    let is_changed = |(variable, before): &(Arc<Variable>, Tensor)| {
+        let is_float_buffer = variable.kind == VariableKind::Buffer && variable.info.data_type().is_float();
+        is_float_buffer && ir::current(*before).key() != before.key()
+    };
+    ir::variables().into_iter().filter(is_changed).collect()
+}
