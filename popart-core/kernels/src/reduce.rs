@@ -166,7 +166,8 @@ impl Carry {
     fn count_term(&mut self, sums: &mut [u8]) {
         self.terms += usize::from(self.is_wanted);
         if self.is_wanted && self.terms.is_multiple_of(CARRY_TERMS) {
-            for (total, sum) in self.totals.get_or_insert_with(|| [0.0; PIECE]).iter_mut().zip(elements_mut::<f32>(sums)) {
+            let totals = self.totals.get_or_insert([0.0; PIECE]);
+            for (total, sum) in totals.iter_mut().zip(elements_mut::<f32>(sums)) {
                 *total += f64::from(std::mem::take(sum));
             }
         }

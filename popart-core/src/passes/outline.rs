@@ -25,6 +25,7 @@ pub fn outline(mut graph: Graph) -> Graph {
     let (mut tokens, mut calls) = (sequence.tokens(), Vec::new());
     for _ in 0..ROUNDS {
         for places in sequence.repeats(&tokens) {
+            #[expect(clippy::mutable_key_type, reason = "a constant's version takes no part in its hash")]
             let mut alike = FxHashMap::<_, Vec<_>>::default();
             for place in places.into_iter().filter(|place| tokens[place.clone()].iter().all(Option::is_some)) {
                 let (wiring, arguments) = sequence.wiring(place.clone());

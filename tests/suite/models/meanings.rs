@@ -96,6 +96,7 @@ fn a_resize_with_aligned_corners_keeps_both_ends() -> Result<()> {
 fn a_scale_that_was_rounded_picks_the_elements_that_were_meant() -> Result<()> {
     let resize = node("y = Resize(a, , b)").with("coordinate_transformation_mode", "asymmetric");
     let resize = [resize.with("nearest_mode", "floor")];
+    assert_gives!(19 resize; Array1::from_iter(0..4), array![1.1f32] => array![0, 1, 2, 3]);
     assert_gives!(19 resize; Array1::from_iter(0..9), array![1f32 / 3.] => array![0, 3, 6]);
     assert_gives!(19 resize; Array1::from_iter(0..10), array![0.6f32] => array![0, 1, 3, 5, 6, 8]);
     assert_gives!(19 resize; Array1::from_iter(0..10), array![0.7f32] => array![0, 1, 2, 4, 5, 7, 8]);
@@ -215,6 +216,7 @@ fn long_sums_do_not_drift() -> Result<()> {
 fn bounds_are_left_out_and_odd_powers_stay_odd() -> Result<()> {
     assert_gives!(11 [node("y = Range(a, b, c)")]; arr0(0f64), arr0(1f64), arr0(1f64 / 3.) => array![0., 1. / 3., 2. / 3.]);
     assert_gives!(11 [node("y = Range(a, b, c)")]; arr0(1f64), arr0(0f64), arr0(-1f64 / 3.) => array![1., 2. / 3., 1. / 3.]);
+    assert_gives!(11 [node("y = Range(a, b, c)")]; arr0(0f32), arr0(0.3f32), arr0(0.1f32) => array![0f32, 0.1, 0.2]);
     assert_gives!(15 [node("y = Pow(a, b)")]; array![-1f32, -1.], array![(1i64 << 24) + 1, 1 << 24] => array![-1f32, 1.]);
     assert_gives!(15 [node("y = Pow(a, b)")]; array![0i32], array![1i64 << 32] => array![0i32]);
     for (data_type, low, high) in [(10, 0f32, 1f32), (10, 0.1, 0.2), (10, -3., -1.), (1, 16_777_000., 16_777_216.)] {

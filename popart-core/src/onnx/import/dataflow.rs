@@ -102,6 +102,8 @@ pub struct Uses {
     pub meets_positions: Vec<bool>,
     /// A term or a factor of attention's scores.
     pub in_scores: Vec<bool>,
+    /// A factor of attention's queries or keys.
+    pub in_queries: Vec<bool>,
     /// A rotary op's sines and cosines, or the mean and the deviation that an input is standardised by.
     pub is_fixed: Vec<bool>,
 }
@@ -163,6 +165,11 @@ impl Dataflow {
         let is_multiplied = backward.reach(operands(&[Product]), through(&[Select]));
         let softmaxes = edges(&[Softmax]).filter(|edge| edge.outputs.iter().any(|&slot| is_multiplied[slot]));
         let masks = edges(&[Attention]).filter_map(|edge| *edge.inputs.get(3)?);
+        let in_scores = backward.reach(
+            softmaxes.flat_map(Edge::inputs).chain(masks),
+            through(&[Lookup, Add, Subtract, Multiply, Divide, Select]),
+        );
+        let scoring = edges(&[Product]).filter(|edge| edge.outputs.iter().any(|&slot| in_scores[slot]));
         let is_position = |slot: Slot| !follows_floats[slot] && !is_number[slot];
 
         let caches = edges(&[Rotary]).flat_map(|edge| edge.inputs().skip(1));
@@ -181,10 +188,8 @@ impl Dataflow {
             in_angle: backward.reach(operands(&[Wave]), through(&[Lookup, Product, Multiply, Divide])),
             meets_positions: backward
                 .reach(edges(&[Product, Multiply, Divide]).flat_map(|edge| edge.beside(is_position)), through(&[])),
-            in_scores: backward.reach(
-                softmaxes.flat_map(Edge::inputs).chain(masks),
-                through(&[Lookup, Add, Subtract, Multiply, Divide, Select]),
-            ),
+            in_queries: backward.reach(scoring.flat_map(Edge::inputs), through(&[Multiply, Divide])),
+            in_scores,
             is_fixed: backward
                 .reach(caches.chain(centring.flat_map(Edge::inputs)).chain(deviations), through(&[Lookup])),
         }

@@ -62,6 +62,9 @@ fn is_table(&Initializer { slot, ref data, .. }: &Initializer, uses: &Uses) -> b
     } else if uses.in_angle[slot] && (uses.meets_positions[slot] || is_progression(data)) {
         // Rotary frequencies.
         true
+    } else if data.info().elements() == 1 && !uses.in_layer[slot] {
+        // Attention's scale, which PyTorch's exporter stores as a vector.
+        uses.in_scores[slot] || uses.in_queries[slot] || hides(data)
     } else if uses.in_layer[slot] {
         // A layer may start from any values, except those of a mask that is added where its bias would be.
         hides(data) && is_binary(data)

@@ -74,15 +74,13 @@ fn like(x: Tensor, data_type: Option<Code>) -> TensorInfo {
 
 /// How many numbers a range has. The host reads only that, so one trace serves ranges that start elsewhere.
 fn steps(start: Tensor, limit: Tensor, delta: Tensor) -> Result<usize> {
-    let (start, limit, delta) = match start.data_type().is_float() {
-        true => [start, limit, delta].map(|bound| converted(bound, DataType::F64)).into(),
-        false => [start, limit, delta].map(|bound| converted(bound, DataType::I64)).into(),
-    };
     ensure!(delta.value()?.to_f64s()? != [0.0], "the step can't be 0");
-    // The rounded quotient counts: three steps of a third reach 1, though the exact quotient is a little above 3.
-    let count = match delta.data_type().is_float() {
-        true => ceil((limit - start) / delta),
-        false => -floor_divide(start - limit, delta),
+    let count = if delta.data_type().is_float() {
+        // The rounded quotient counts: three steps of a third reach 1, though the exact quotient is a little above 3.
+        ceil((limit - start) / delta)
+    } else {
+        let [start, limit, delta] = [start, limit, delta].map(|bound| converted(bound, DataType::I64));
+        -floor_divide(start - limit, delta)
     };
     Ok(count.value()?.to_f64s()?[0] as usize)
 }

@@ -139,6 +139,10 @@ struct Resizing {
 
 impl Resizing {
     fn apply(&self, x: Tensor, lines: &[Stretch]) -> Tensor {
+        // PyTorch and onnxruntime copy an image whose shape stays, though a scale near 1 would shift its pixels.
+        if lines.iter().all(|line| line.from == line.to && line.region == [0.0, 1.0]) {
+            return x;
+        }
         let changed = || lines.iter().filter(|line| line.scale != 1.0 || line.region != [0.0, 1.0]);
         let resize = |x| changed().fold(x, |x, line| self.along(x, line));
         let y = match self.filter.mode {

@@ -59,9 +59,10 @@ pub unsafe fn suits_tile<V: Vector, const SIDE: usize>(
     }
     let total = sum_lanes(total);
     if total < LEAST_ENERGY {
-        // SAFETY: as above.
         let is_zero = |&pixel: &*const f32| {
-            unsafe { std::slice::from_raw_parts(pixel, channels) }.iter().fold(true, |all, x| all & (*x == 0.0))
+            // SAFETY: the caller vouches for each pixel's channels.
+            let pixel = unsafe { std::slice::from_raw_parts(pixel, channels) };
+            pixel.iter().fold(true, |all, x| all & (*x == 0.0))
         };
         return pixels.iter().flatten().all(is_zero);
     }
