@@ -51,8 +51,10 @@ impl TrainingSession {
     }
 
     fn build(setup: Setup, optimizer: Configured) -> Result<Self> {
+        let options = &setup.options;
         let trainer =
-            Arc::new(Trainer::new(optimizer, setup.options.training.clone(), setup.options.replicas.count())?);
+            Trainer::new(optimizer, options.training.clone(), options.replicas.count(), options.enable_pipelining);
+        let trainer = Arc::new(trainer?);
         let entry = |(purpose, phase): (&str, Option<Phase>)| {
             let trainer = trainer.clone();
             let extend = move |model: &Graph, anchors: &[&str]| match phase {

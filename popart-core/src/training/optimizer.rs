@@ -90,6 +90,8 @@ pub trait Optimizer: sealed::Sealed + Sized {
     }
 
     /// Undoes an earlier [`freeze`](Self::freeze) for the weights that match `pattern`.
+    ///
+    /// A pattern that undoes none trains the masks and tables of an ONNX file that it matches, which start frozen.
     fn unfreeze(self, pattern: &str) -> Configured {
         let mut all = self.configured();
         all.trained.push((pattern.into(), true));

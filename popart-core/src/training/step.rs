@@ -33,13 +33,14 @@ pub(crate) struct Trainer {
     pub optimizer: Configured,
     pub options: TrainingOptions,
     replicas: usize,
+    is_pipelined: bool,
 }
 
 impl Trainer {
-    pub fn new(optimizer: Configured, options: TrainingOptions, replicas: usize) -> Result<Self> {
+    pub fn new(optimizer: Configured, options: TrainingOptions, replicas: usize, is_pipelined: bool) -> Result<Self> {
         optimizer.check()?;
         options.check()?;
-        Ok(Self { optimizer, options, replicas })
+        Ok(Self { optimizer, options, replicas, is_pipelined })
     }
 
     /// The model's graph without its assignments.
@@ -55,6 +56,10 @@ impl Trainer {
         let mut weights = self.weights(model)?;
         let mut forward = self.prepared(model, true)?;
         let has_remote = remote::connect(&mut forward, &mut weights)?;
+        // Its stages would use the buffer of gradients out of order.
+        if let Some(weight) = weights.iter().find(|it| self.is_pipelined && it.init.home.is_some()) {
+            bail!("a pipeline can't train the remote weight '{}': `freeze` it, or accumulate without one", weight.name);
+        }
         let first_anchor = forward.outputs.len();
         for &anchor in anchors {
             let Some(name) = anchor.strip_prefix(GRADIENT_PREFIX) else { continue };

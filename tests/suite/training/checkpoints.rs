@@ -122,6 +122,7 @@ fn the_stored_checkpoint_resumes() -> Result<()> {
         .load_checkpoint(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/suite/formats/checkpoint-v1.safetensors"))?;
     assert_eq!(training.step(())?, -10.);
     assert_eq!((floats(&training.read_weights()?["first"]), training.step_count()), (&[4.25; 2][..], 3));
+    assert_eq!(training.batch_count(), 3);
     Ok(())
 }
 

@@ -43,6 +43,23 @@ graph! {
         mean(square(y @ weight(0) - x))
     }
 
+    fn staged(x: f32[batch, width], home: Home) -> f32[] {
+        let mut y = x;
+        for index in 0..2 {
+            let store = RemoteBuffer::new(&format!("{index}"), TensorInfo::new(DataType::F32, [width, width]), 1).unwrap();
+            #[ipu(index)]
+            {
+                if home == Home::Device {
+                    y = tanh(y @ (own_weight(width) as "{index}"));
+                } else {
+                    remote_variable(&format!("{index}.w"), &store, 0, init::lecun_normal());
+                    y = tanh(y @ remote_load(&store, 0));
+                }
+            }
+        }
+        mean(square(y))
+    }
+
     fn counting(x: f32[], store: &RemoteBuffer, offset: Option<usize>) -> f32[] {
         var w: f32[] = init::ones();
         remote_variable("calls", store, 0, init::zeros());
@@ -112,5 +129,30 @@ fn an_entry_that_the_model_stores_to_is_its_own() -> Result<()> {
     (0..3).try_for_each(|_| training.step(0f32).map(drop))?;
     assert_eq!(floats(&training.read_weights()?["calls"]), [3.]);
     assert_fails(new(None)?.step(0f32), &["'store'", "`freeze`"]);
+    Ok(())
+}
+
+#[test]
+fn a_pipeline_survives_a_bad_batch_and_refuses_to_train_remote_weights() -> Result<()> {
+    let batches = |seed| batch(12, seed).0.into_shape_with_order((3, 4, 4)).unwrap();
+    for device in [Device::cpu(), Device::ipu(IpuModel::new(Chip::Gc200).with_ipus(2))] {
+        let train = |home, is_pipelined| {
+            let mut training = session(staged::model(home), Adam::new(0.01), &device, |options| {
+                (options.enable_pipelining, options.training.accumulation_factor) = (is_pipelined, 3);
+            })?;
+            for seed in 0..2 {
+                training.run(StepIo::new().input("x", &batches(seed)))?;
+                let mut spoilt = batches(seed);
+                spoilt[[1, 0, 0]] = f32::NAN;
+                assert_fails(training.run(StepIo::new().input("x", &spoilt)), &["loss is NaN"]);
+            }
+            assert_eq!(training.batch_count(), 6);
+            training.read_weights()
+        };
+        let expected = train(Home::Device, false)?;
+        assert_weights_near(&train(Home::Device, true)?, &expected, 1e-5);
+        assert_weights_near(&train(Home::Unrolled, false)?, &expected, 1e-5);
+        assert_fails(train(Home::Unrolled, true), &["pipeline", "'0.w'", "`freeze`"]);
+    }
     Ok(())
 }
