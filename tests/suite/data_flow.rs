@@ -115,3 +115,15 @@ fn streams_move_one_item_each_time_they_are_reached() -> popart::Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_sum_of_many_batches_does_not_stall() -> popart::Result<()> {
+    let mut builder = Builder::new();
+    let x = builder.input("x", TensorInfo::new(DataType::BF16, []));
+    builder.output("y", -x);
+    let flow = DataFlow::new(1024).anchor("y", AnchorReturnType::Sum);
+    let mut session = InferenceSession::builder(builder.finish()?, &Device::cpu()).data_flow(flow).build()?;
+    let results = session.run(StepIo::new().input("x", &Array1::from_elem(1024, bf16::ONE)))?;
+    assert_eq!(results["y"].as_slice::<bf16>()?, [bf16::from_f32(-1024.)]);
+    Ok(())
+}

@@ -9,7 +9,7 @@ use super::replicated::{Division, stacked};
 use super::{AnchorReturnType, Arrays, Compiled, Lent, Session, StepIo, SyntheticDataMode, Variant};
 use crate::primitives::{Function, Primitive};
 use crate::program::Request;
-use crate::types::{Dims, Result, TensorData, TensorInfo, bail, ensure, near_miss};
+use crate::types::{DataType, Dims, Result, TensorData, TensorInfo, bail, ensure, near_miss};
 
 /// What one batch gave, by name.
 pub(super) type Batch = Vec<(Arc<str>, TensorData)>;
@@ -25,7 +25,7 @@ pub(super) fn step<S: DerefMut<Target = Session>>(
     let shared = session.shared.clone();
     let data_flow = &shared.setup.data_flow;
     let (batches, each) = (data_flow.batches_per_step(), inner.iter().product::<usize>());
-    let mut kept = BTreeMap::<Arc<str>, TensorData>::new();
+    let mut kept = BTreeMap::<Arc<str>, (DataType, TensorData)>::new();
     let mut anchors = Vec::new();
     session.watch.begin_step();
     for first in (0..batches * each).step_by(shared.pipeline_depth) {
@@ -34,18 +34,19 @@ pub(super) fn step<S: DerefMut<Target = Session>>(
         anchors = results[..results.len() / shared.pipeline_depth].iter().map(|(name, _)| name.clone()).collect();
         for (position, (name, value)) in results.into_iter().enumerate() {
             let index = first + position / anchors.len();
-            match (data_flow.return_type(&name), kept.remove(&name)) {
-                (AnchorReturnType::EveryN(period), _) if !(index / each + 1).is_multiple_of(period) => {}
-                (AnchorReturnType::All | AnchorReturnType::EveryN(_), _) => io.give(&name, value)?,
-                (AnchorReturnType::Sum, Some(sum)) => {
-                    let sum = Primitive::Map(Function::Add).evaluate(&[sum, value]);
-                    kept.insert(name.clone(), sum.map_err(|error| error.context(format_args!("anchor '{name}'")))?);
+            match data_flow.return_type(&name) {
+                AnchorReturnType::EveryN(period) if !(index / each + 1).is_multiple_of(period) => {}
+                AnchorReturnType::All | AnchorReturnType::EveryN(_) => io.give(&name, value)?,
+                AnchorReturnType::Final => _ = kept.insert(name, (value.data_type(), value)),
+                AnchorReturnType::Sum => {
+                    let (data_type, earlier) = (value.data_type(), kept.remove(&name).map(|(_, sum)| sum));
+                    let sum = added(earlier, value).map_err(|error| error.context(format_args!("anchor '{name}'")))?;
+                    kept.insert(name, (data_type, sum));
                 }
-                _ => _ = kept.insert(name, value),
             }
         }
     }
-    kept.into_iter().try_for_each(|(name, value)| io.give(&name, value))?;
+    kept.into_iter().try_for_each(|(name, (data_type, value))| io.give(&name, converted(value, data_type)?))?;
 
     let mut returned = Arrays::new();
     for (name, items) in io.results {
@@ -66,6 +67,19 @@ pub(super) fn step<S: DerefMut<Target = Session>>(
         };
     }
     Ok(returned)
+}
+
+/// Floats are summed in `f64`, since a sum of halves stops growing after some hundreds of batches.
+fn added(sum: Option<TensorData>, term: TensorData) -> Result<TensorData> {
+    let term = if term.data_type().is_float() { converted(term, DataType::F64)? } else { term };
+    match sum {
+        Some(sum) => Primitive::Map(Function::Add).evaluate(&[sum, term]),
+        None => Ok(term),
+    }
+}
+
+fn converted(data: TensorData, to: DataType) -> Result<TensorData> {
+    if data.data_type() == to { Ok(data) } else { Primitive::Map(Function::Cast(to)).evaluate(&[data]) }
 }
 
 /// The axes that come before a batch's own. Those of length 1 are left out.
