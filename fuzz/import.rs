@@ -20,7 +20,7 @@ fn run(file: &[u8]) -> Result<Vec<TensorData>> {
     InferenceSession::builder(onnx::from_bytes(file)?, &DEVICE).options(options).build()?.call(())
 }
 
-fuzz_target!(|file: &[u8]| _ = run(file));
+fuzz_target!(|file: &[u8]| drop(run(file)));
 
 // A change to a byte mostly breaks the lengths around it, so most changes are to a field.
 fuzz_mutator!(|file: &mut [u8], size: usize, room: usize, seed: u32| {
