@@ -19,6 +19,8 @@ TRAITS = "#trait-implementations-list h3.code-header"
 AUTO_TRAITS = "#synthetic-implementations-list h3.code-header"
 IMPLEMENTORS = "#implementors-list h3.code-header, h2#foreign-impls ~ * h3.code-header"
 PLAIN_IMPL = re.compile(r"impl(?:<[^>]*>)? (!?\w+) for \w+(?:<[^>]*>)?")
+# Rustdoc lists these only for the number types that some dependency's type happens to dereference to.
+OPERATOR_OF_NUMBER = re.compile(r"impl \w+<Tensor> for [fiu]\d+")
 
 
 def lines(page: LexborHTMLParser, selector: str) -> Iterator[str]:
@@ -34,7 +36,8 @@ def describe(page: LexborHTMLParser) -> Iterator[str]:
     yield from list(lines(page, DECLARATION))[:1]
     yield from sorted(lines(page, MEMBERS))
     threading = [line for line in lines(page, AUTO_TRAITS) if re.search(r" (Send|Sync) for", line)]
-    impls = {line: PLAIN_IMPL.fullmatch(line) for line in [*lines(page, TRAITS), *threading]}
+    traits = [line for line in lines(page, TRAITS) if not OPERATOR_OF_NUMBER.fullmatch(line)]
+    impls = {line: PLAIN_IMPL.fullmatch(line) for line in [*traits, *threading]}
     if names := sorted(plain[1] for plain in impls.values() if plain):
         yield "impl " + ", ".join(names)
     yield from sorted({*(line for line, plain in impls.items() if not plain), *lines(page, IMPLEMENTORS)})
