@@ -93,8 +93,10 @@ pub struct Dataflow(Vec<Edge>);
 pub struct Uses {
     /// A gradient of the model's outputs can reach it.
     pub has_gradient: Vec<bool>,
-    /// The weight or the bias of a layer.
+    /// An operand of a layer.
     pub in_layer: Vec<bool>,
+    /// It is added to a layer's result.
+    pub is_bias: Vec<bool>,
     pub is_looked_up: Vec<bool>,
     /// A factor of what a sine or a cosine is taken of.
     pub in_angle: Vec<bool>,
@@ -156,7 +158,7 @@ impl Dataflow {
         let is_number = forward.reach(numbers, through(&[]));
         let floats = inputs.clone().filter(|input| input.1).map(|input| input.0);
         let follows_floats = forward.reach(floats.chain(tensors), |flow| flow != Shape);
-        let is_input = forward.reach(inputs.map(|input| input.0), through(&[]));
+        let is_input = forward.reach(inputs.map(|input| input.0), through(&[Multiply, Divide]));
 
         let layers = edges(&[Product, Layer]).filter(|edge| edge.inputs().any(|slot| is_stored[slot]));
         let is_layer_output = forward.reach(layers.flat_map(|edge| edge.outputs.iter().copied()), through(&[]));
@@ -183,7 +185,8 @@ impl Dataflow {
 
         Uses {
             has_gradient: backward.reach(outputs.iter().copied(), |flow| !matches!(flow, Shape | Discrete)),
-            in_layer: backward.reach(operands(&[Product, Layer]).chain(biases), through(&[])),
+            in_layer: backward.reach(operands(&[Product, Layer]), through(&[])),
+            is_bias: backward.reach(biases, through(&[])),
             is_looked_up: backward.reach(operands(&[Lookup]), through(&[])),
             in_angle: backward.reach(operands(&[Wave]), through(&[Lookup, Product, Multiply, Divide])),
             meets_positions: backward

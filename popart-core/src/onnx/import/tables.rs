@@ -16,10 +16,31 @@ fn values_from(data: &TensorData, first: usize) -> Box<dyn Iterator<Item = f64> 
         _ => Box::new(std::iter::empty()))
 }
 
+fn is_hiding(x: f64) -> bool {
+    x <= HIDING || !x.is_finite()
+}
+
 /// Whether it starts or ends with values that hide scores.
 pub fn hides(data: &TensorData) -> bool {
     let end = values_from(data, data.info().elements().saturating_sub(SAMPLE));
-    values(data).take(SAMPLE).chain(end).any(|x| x <= HIDING || !x.is_finite())
+    values(data).take(SAMPLE).chain(end).any(is_hiding)
+}
+
+/// Whether it holds nothing else but zeros.
+pub fn only_hides(data: &TensorData) -> bool {
+    hides(data) && values(data).all(|x| x == 0.0 || is_hiding(x))
+}
+
+/// Whether it is a mask that hides nothing: zeros that all heads share. A learnt bias that starts so has a part for each.
+pub fn is_open_mask(data: &TensorData) -> bool {
+    matches!(data.shape(), [.., 1, _, _]) && values(data).all(|x| x == 0.0)
+}
+
+/// Whether it is one number: the square root or the fourth root of a length, or the reciprocal of that.
+pub fn is_root_of_length(data: &TensorData) -> bool {
+    let slack = if data.data_type().size() < 4 { 2e-2 } else { 1e-5 };
+    let is_length = |x: f64| x > 1.5 && (x - x.round()).abs() <= slack * x;
+    data.info().elements() == 1 && values(data).any(|x| [2, 4, -2, -4].iter().any(|&power| is_length(x.powi(power))))
 }
 
 /// Whether it holds zeros and one other value, and nothing else.

@@ -8,7 +8,7 @@ use rustc_hash::FxHashSet;
 use super::Role;
 use super::block::Slot;
 use super::dataflow::Uses;
-use super::tables::{hides, is_binary, is_progression, is_sinusoidal};
+use super::tables::{hides, is_binary, is_open_mask, is_progression, is_root_of_length, is_sinusoidal, only_hides};
 use crate::onnx::tensors::Class;
 use crate::types::TensorData;
 
@@ -40,7 +40,9 @@ pub fn classify(mut all: Vec<Initializer>, roles: &[Option<Role>], uses: &Uses, 
     let are_literals = producer == "popart" || (producer == "pytorch" && has_initializers);
     for it in all.iter_mut().filter(|it| it.is_node) {
         let is_many = it.data.info().elements() > 1;
-        let is_learnt = uses.in_layer[it.slot] || (is_many && (uses.is_looked_up[it.slot] || !has_initializers));
+        let is_learnt = uses.in_layer[it.slot]
+            || uses.is_bias[it.slot]
+            || (is_many && (uses.is_looked_up[it.slot] || !has_initializers));
         if are_literals || !is_learnt || it.class != Some(Class::Weight) {
             it.class = Some(Class::Constant);
         }
@@ -62,13 +64,14 @@ fn is_table(&Initializer { slot, ref data, .. }: &Initializer, uses: &Uses) -> b
     } else if uses.in_angle[slot] && (uses.meets_positions[slot] || is_progression(data)) {
         // Rotary frequencies.
         true
-    } else if data.info().elements() == 1 && !uses.in_layer[slot] {
-        // Attention's scale, which PyTorch's exporter stores as a vector.
-        uses.in_scores[slot] || uses.in_queries[slot] || hides(data)
-    } else if uses.in_layer[slot] {
-        // A layer may start from any values, except those of a mask that is added where its bias would be.
-        hides(data) && is_binary(data)
+    } else if uses.in_layer[slot] || uses.is_bias[slot] {
+        // A layer may start from any values, but a mask or a position encoding may be added where its bias would be.
+        only_hides(data) || (uses.is_bias[slot] && is_sinusoidal(data))
+    } else if uses.in_scores[slot] && (is_progression(data) || is_open_mask(data)) {
+        true
     } else {
-        hides(data) || is_binary(data) || is_sinusoidal(data) || (uses.in_scores[slot] && is_progression(data))
+        // PyTorch's exporter stores attention's scale as a vector.
+        let is_scale = (uses.in_scores[slot] || uses.in_queries[slot]) && is_root_of_length(data);
+        is_scale || hides(data) || is_binary(data) || is_sinusoidal(data)
     }
 }
