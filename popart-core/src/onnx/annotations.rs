@@ -2,13 +2,15 @@
 
 use super::{attributes, proto};
 use crate::ir::{Attribute, AttributeValue};
-use crate::types::{DataType, Marks, Result, bail, ensure};
+use crate::types::{DataType, Marks, Precision, Result, bail, ensure};
 
 const IPU_NUMBER: &str = "__ipu_number";
 const RECOMPUTE: &str = "__recompute_output_in_backward_pass";
 const PARTIALS_TYPE: &str = "__partials_type";
 const AVAILABLE_MEMORY: &str = "__available_memory";
 const OUTPUT_TYPE: &str = "__output_type";
+/// This one is popart's own. It marks a `Cast` that an export made of a part of another op, and that nobody asked for.
+const IMPLICIT_CAST: &str = "__implicit_cast";
 
 /// Hints to PopART's own compiler and debugger, which change no result. A pipeline's stages follow from placement here.
 const HINTS: [&str; 15] = [
@@ -41,12 +43,17 @@ pub struct Annotations {
     pub marks: Marks,
     /// The type of a product's result, if that isn't its operands'.
     pub output_type: Option<DataType>,
+    /// Whether it is a `Cast` whose rounding may be left out.
+    pub is_implicit_cast: bool,
 }
 
 impl Annotations {
     /// Whether an attribute is an annotation, and not its op's own.
     pub fn include(name: &str) -> bool {
-        [IPU_NUMBER, RECOMPUTE, PARTIALS_TYPE, AVAILABLE_MEMORY, OUTPUT_TYPE].iter().chain(&HINTS).any(|it| *it == name)
+        [IPU_NUMBER, RECOMPUTE, PARTIALS_TYPE, AVAILABLE_MEMORY, OUTPUT_TYPE, IMPLICIT_CAST]
+            .iter()
+            .chain(&HINTS)
+            .any(|it| *it == name)
     }
 
     /// Takes note of one.
@@ -57,6 +64,7 @@ impl Annotations {
             RECOMPUTE => self.marks.recompute = (i64::from_attribute(&value()?)? >= RECOMPUTED).then_some(BLOCK),
             PARTIALS_TYPE => self.marks.partials = Some(float_type(&value()?)?),
             OUTPUT_TYPE => self.output_type = Some(float_type(&value()?)?),
+            IMPLICIT_CAST => self.is_implicit_cast = bool::from_attribute(&value()?)?,
             AVAILABLE_MEMORY => {
                 let proportion = f32::from_attribute(&value()?)?;
                 ensure!((0.0..=1.0).contains(&proportion), "it is {proportion}, but must be from 0 to 1");
@@ -69,13 +77,14 @@ impl Annotations {
 }
 
 /// The attributes that say what `marks` do. What a recomputed block hands to another `is_kept`.
-pub fn encode(marks: Marks, is_kept: bool) -> Result<Vec<proto::Attribute>> {
+pub fn encode(marks: Marks, is_kept: bool, casts_to_half: bool) -> Result<Vec<proto::Attribute>> {
     let partials = |data_type| Attribute::String(if data_type == DataType::F16 { "half" } else { "float" }.into());
     let values = [
         (IPU_NUMBER, marks.ipu.map(|ipu| Attribute::Int(ipu.into()))),
         (RECOMPUTE, marks.recompute.map(|_| Attribute::Int(if is_kept { KEPT } else { RECOMPUTED }))),
         (PARTIALS_TYPE, marks.partials.map(partials)),
         (AVAILABLE_MEMORY, marks.memory_proportion.map(|bits| Attribute::Float(f32::from_bits(bits).into()))),
+        (IMPLICIT_CAST, (casts_to_half && marks.precision == Some(Precision::Excess)).then_some(Attribute::Int(1))),
     ];
     values.iter().filter_map(|(name, value)| Some(attributes::encode(name, value.as_ref()?))).collect()
 }

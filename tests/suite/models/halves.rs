@@ -30,7 +30,8 @@ fn a_norm_that_is_written_out_does_not_overflow() -> Result<()> {
     let mut builder = Builder::new();
     let input = builder.input("x", TensorInfo::new(DataType::F16, [4]));
     builder.output("y", body.call(&[("x", input)])[0]);
-    for model in [builder.finish()?, wrapped::model(&body), body] {
+    let exported = session(&norm())?.model_proto(&[TensorInfo::new(DataType::F16, [4])])?;
+    for model in [builder.finish()?, wrapped::model(&body), onnx::from_bytes(&exported)?, body] {
         for patterns in [Patterns::none(), Patterns::default()] {
             let mut options = SessionOptions::default();
             options.patterns = patterns;
@@ -50,8 +51,16 @@ fn a_cast_that_the_file_asks_for_rounds() -> Result<()> {
         session(&file)?.call::<f16>(half(2048.)).map(f16::to_f32)
     };
     assert_eq!(run(&[node("z = Identity(sum)")])?, 1.);
-    assert_eq!(run(&[node("z = Cast(sum)").with("to", 10)])?, 0.);
+    assert_eq!(run(&[node("z = Cast(sum)").with("to", 10)])?, 1.);
     assert_eq!(run(&[node("wide = Cast(sum)").with("to", 1), node("z = CastLike(wide, x)")])?, 0.);
+    Ok(())
+}
+
+#[test]
+fn a_product_beyond_f16_is_a_whole_integer_and_an_infinite_half() -> Result<()> {
+    let nodes = [node("p = Mul(x, x)"), node("whole = Cast(p)").with("to", 6), node("is_over = IsInf(p)")];
+    let file = model(graph(&["x: f16[]"], nodes, &["whole", "is_over"]));
+    assert_eq!(session(&file)?.call::<(i32, bool)>(half(300.))?, (90_000, true));
     Ok(())
 }
 

@@ -6,8 +6,9 @@ use super::block::Step;
 use super::graphs::{Importer, Resolved, Scope};
 use super::weights::Initializer;
 use super::{Action, Block, Fields, Node, Operator, Role};
-use crate::ir::{Attribute, OperatorIdentifier, Schema, apply, find_op};
+use crate::ir::{Attribute, AttributeValue, OperatorIdentifier, Schema, apply, find_op};
 use crate::onnx::annotations::Annotations;
+use crate::onnx::data_types::Code;
 use crate::onnx::{attributes, operators, proto};
 use crate::ops::basis::{converted, widened};
 use crate::types::{DataType, Error, Marks, Origin, Precision, Result, Source, ensure, near_miss};
@@ -31,7 +32,7 @@ impl<'a> Importer<'a> {
         let (domain, name) = (domain(&node.domain), node.op_type.as_str());
         let label = if domain == "ai.onnx" { name.into() } else { format!("{domain}.{name}") };
         let mut attributes = resolve(node, scope)?;
-        let Annotations { mut marks, output_type } = self.annotations(&mut attributes, node);
+        let Annotations { mut marks, output_type, is_implicit_cast } = self.annotations(&mut attributes, node);
         let (mut roles, mut op, mut graphs, mut fields) = (Vec::new(), "", Vec::new(), Fields::default());
         let function = self.functions.get(&(domain, name, node.overload.as_str())).copied();
         let action = match function {
@@ -71,6 +72,11 @@ impl<'a> Importer<'a> {
             node.output.iter().map(|name| scope.names.get(name.as_str()).copied().flatten()).collect();
         let report = |problems: Vec<Error>| problems.iter().for_each(|it| self.problems.add(it, &origin.source));
         let Ok(mut action) = action.map_err(report) else { return Ok(None) };
+        if let (true, "Cast", Some(Ok(Code(to)))) =
+            (is_implicit_cast, op, fields.values.get("to").map(Code::from_attribute))
+        {
+            action = Box::new(move |node| Ok(node.flatten().map(|x| converted(x, to)).collect()));
+        }
         if let Some(data_type) = output_type {
             action = with_output_type(action, data_type);
         }

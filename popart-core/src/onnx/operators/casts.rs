@@ -4,7 +4,6 @@ use super::elementwise::decoded;
 use super::prelude::*;
 use crate::ir::{Attribute, AttributeValue, marked};
 use crate::onnx::data_types::bits;
-use crate::primitives::Function;
 use crate::types::{Marks, Precision};
 
 operators! {
@@ -45,18 +44,14 @@ impl AttributeValue for Named {
     }
 }
 
-/// Records a cast that the file asks for. Only one that widens may skip the rounding of a half.
+/// Records a cast that the file asks for, which rounds to the type that it names. Converters to `f16` leave casts that
+/// change no type, and those change nothing, as in onnxruntime.
 fn asked_for(x: Tensor, to: DataType, cast: impl FnOnce(Tensor) -> Tensor) -> Tensor {
-    match to {
-        DataType::F32 | DataType::F64 => cast(x),
-        // Even to the type that it has, since later ops would otherwise read the `f32`s behind it.
-        DataType::F16 | DataType::BF16 => rounding(|| map(Function::Cast(to), [x])),
-        _ => rounding(|| cast(x)),
-    }
+    if matches!(to, DataType::F16 | DataType::BF16) { rounding(|| cast(x)) } else { cast(x) }
 }
 
 /// Records ops that take and give halves as halves, on any device.
-fn rounding<T>(body: impl FnOnce() -> T) -> T {
+pub fn rounding<T>(body: impl FnOnce() -> T) -> T {
     marked(Marks { precision: Some(Precision::Strict), ..Marks::default() }, body)
 }
 

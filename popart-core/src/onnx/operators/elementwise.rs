@@ -1,5 +1,6 @@
 //! Functions of each element.
 
+use super::casts::rounding;
 use super::prelude::*;
 
 operators! {
@@ -34,7 +35,8 @@ operators! {
     IsNaN 9 (x) => isnan(decoded(x));
     IsInf 10 (x) [detect_negative: bool = true, detect_positive: bool = true] => {
         let x = decoded(x);
-        equal(x, f64::NEG_INFINITY) & detect_negative | equal(x, f64::INFINITY) & detect_positive
+        // Models ask this to find what has overflowed its own type.
+        rounding(|| equal(x, f64::NEG_INFINITY) & detect_negative | equal(x, f64::INFINITY) & detect_positive)
     };
 
     Add 1 (a, b) [broadcast: bool = false, axis: Option<i64>] => a + lined_up(a, b, broadcast, axis)?;
