@@ -152,9 +152,15 @@ impl TrainingSession {
 
     /// How many batches it has trained on, and so the number of the next. Checkpoints keep it.
     ///
-    /// It counts batches that wait for an update, and those whose update was skipped. It doesn't count one that failed.
+    /// It counts batches that wait for an update, and those whose update was skipped. It doesn't count one that
+    /// failed, until [`skip_batch`](Self::skip_batch) gives that up.
     pub fn batch_count(&self) -> u64 {
         self.batches
+    }
+
+    /// Counts a batch without training on it, so that a run which resumes doesn't come back to a bad one.
+    pub fn skip_batch(&mut self) {
+        self.batches += 1;
     }
 
     /// The value of a hyper-parameter such as `learning_rate`, without the schedule's factor.

@@ -156,6 +156,12 @@ fn a_checkpoint_says_which_batch_comes_next() -> Result<()> {
     assert_eq!((resumed.step_count(), resumed.batch_count()), (1, 5));
     (resumed.batch_count()..9).try_for_each(|number| resumed.step(batch(4, number)).map(drop))?;
     assert_eq!(resumed.read_weights()?, unbroken.read_weights()?);
+
+    unbroken.step(spoilt(f32::NAN)).unwrap_err();
+    unbroken.skip_batch();
+    unbroken.save_checkpoint(&path)?;
+    resumed.load_checkpoint(&path)?;
+    assert_eq!((resumed.step_count(), resumed.batch_count()), (3, 10));
     Ok(())
 }
 
