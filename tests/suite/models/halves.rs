@@ -57,6 +57,15 @@ fn a_cast_that_the_file_asks_for_rounds() -> Result<()> {
 }
 
 #[test]
+fn bf16_is_kept_in_f32_too() -> Result<()> {
+    // 257 lies between two of them.
+    let main = graph(&["x: bf16[]"], ["sum = Add(x, one)", "y = Sub(sum, x)"].map(node), &["y"]);
+    let file = model(main.holding(tensor("one", arr0(bf16::ONE))));
+    assert_eq!(session(&file)?.call::<bf16>(bf16::from_f32(256.))?, bf16::ONE);
+    Ok(())
+}
+
+#[test]
 fn a_product_beyond_f16_is_a_whole_integer_and_an_infinite_half() -> Result<()> {
     let nodes = [node("p = Mul(x, x)"), node("whole = Cast(p)").with("to", 6), node("is_over = IsInf(p)")];
     let file = model(graph(&["x: f16[]"], nodes, &["whole", "is_over"]));

@@ -4,8 +4,25 @@ use popart::TensorData;
 use prost::encoding::{WireType, decode_key, decode_varint, encode_key, encode_varint, skip_field};
 
 /// Element types, each at its number.
-const TYPES: [&str; 14] =
-    ["", "f32", "u8", "i8", "u16", "i16", "i32", "i64", "string", "bool", "f16", "f64", "u32", "u64"];
+const TYPES: [&str; 17] = [
+    "",
+    "f32",
+    "u8",
+    "i8",
+    "u16",
+    "i16",
+    "i32",
+    "i64",
+    "string",
+    "bool",
+    "f16",
+    "f64",
+    "u32",
+    "u64",
+    "complex64",
+    "complex128",
+    "bf16",
+];
 
 #[derive(Clone, Default)]
 pub struct Message(Vec<u8>);

@@ -36,6 +36,11 @@ graph! {
         grad(ops::atan2(y, x), (y, x))
     }
 
+    fn two_steps(lengths: i32[1]) -> f32[1, 1] {
+        let gates = ops::ones([4, 1]);
+        ops::lstm(ops::ones([2, 1, 1]), gates, gates, None, None, None, lengths).1
+    }
+
     fn labelled(logits: f32[n, 2], labels: i64[n]) -> f32[] {
         cross_entropy(logits, labels)
     }
@@ -181,6 +186,16 @@ fn the_angle_of_any_point_has_a_finite_gradient() -> Result<()> {
         InferenceSession::new(angles::model(), &Device::cpu())?.call((&points, &points))?;
     assert_near(&(&dy * &points).to_vec(), &[0., 0.5, 0.5], 1e-6);
     assert_eq!((dy[0], dx), (0., -dy));
+    Ok(())
+}
+
+#[test]
+fn lstm_refuses_a_length_beyond_its_input() -> Result<()> {
+    for device in devices() {
+        let mut session = InferenceSession::new(two_steps::model(), &device)?;
+        assert_fails(session.call::<f32>(array![3]), &["lengths", "beyond"]);
+        assert!(session.call::<f32>(array![2])? > 0.);
+    }
     Ok(())
 }
 
