@@ -49,11 +49,7 @@ impl Supply {
         let mut fitted = Arrays::new();
         for (name, data) in if faults.is_empty() { arrays } else { Arrays::new() } {
             let data_type = wanted[&*name].data_type();
-            if data.data_type() == data_type {
-                fitted.insert(name, data);
-                continue;
-            }
-            let converted = Primitive::Map(Function::Cast(data_type)).evaluate(std::slice::from_ref(&data))?;
+            let converted = converted(data.clone(), data_type)?;
             let overflow = first_overflow(&data, &converted)?;
             faults.extend(overflow.map(|value| format!("'{name}' holds {value}, which is too large for {data_type}")));
             fitted.insert(name, converted);
@@ -90,19 +86,25 @@ impl Supply {
     }
 }
 
-/// The least and the greatest of some floats, which are NaN if any is.
-pub(super) fn extremes(data: &TensorData) -> Result<[f64; 2]> {
-    let flat = [data.reinterpreted(data.info().with_shape([data.info().elements()]))];
-    let extreme = |reduction| match data.info().elements() {
+/// An array as another type.
+pub(super) fn converted(data: TensorData, to: DataType) -> Result<TensorData> {
+    if data.data_type() == to { Ok(data) } else { Primitive::Map(Function::Cast(to)).evaluate(&[data]) }
+}
+
+/// The least or the greatest of some floats, which is NaN if any is.
+pub(super) fn extreme(data: &TensorData, reduction: Reduction) -> Result<f64> {
+    let flat = data.reinterpreted(data.info().with_shape([data.info().elements()]));
+    match data.info().elements() {
         0 => Ok(0.0),
-        _ => Ok::<_, Error>(Primitive::Reduce { reduction, axes: [0][..].into() }.evaluate(&flat)?.to_f64s()?[0]),
-    };
-    Ok([extreme(Reduction::Min)?, extreme(Reduction::Max)?])
+        _ => Ok(Primitive::Reduce { reduction, axes: [0][..].into() }.evaluate(&[flat])?.to_f64s()?[0]),
+    }
 }
 
 /// The first finite value that converting has made infinite.
 fn first_overflow(data: &TensorData, converted: &TensorData) -> Result<Option<f64>> {
-    if converted.data_type().size() > data.data_type().size() || extremes(converted)?.iter().all(|x| x.is_finite()) {
+    let (from, to) = (data.data_type(), converted.data_type());
+    let is_finite = |reduction| extreme(converted, reduction).map(f64::is_finite);
+    if from == to || from.size() < to.size() || (is_finite(Reduction::Min)? && is_finite(Reduction::Max)?) {
         return Ok(None);
     }
     let mut pairs = data.to_f64s()?.into_iter().zip(converted.to_f64s()?);

@@ -5,6 +5,7 @@ use std::ops::DerefMut;
 use std::sync::Arc;
 
 use super::arrays::LentList;
+use super::fit::converted;
 use super::replicated::{Division, stacked};
 use super::{AnchorReturnType, Arrays, Compiled, Lent, Session, StepIo, SyntheticDataMode, Variant};
 use crate::primitives::{Function, Primitive};
@@ -76,10 +77,6 @@ fn added(sum: Option<TensorData>, term: TensorData) -> Result<TensorData> {
         Some(sum) => Primitive::Map(Function::Add).evaluate(&[sum, term]),
         None => Ok(term),
     }
-}
-
-fn converted(data: TensorData, to: DataType) -> Result<TensorData> {
-    if data.data_type() == to { Ok(data) } else { Primitive::Map(Function::Cast(to)).evaluate(&[data]) }
 }
 
 /// The axes that come before a batch's own. Those of length 1 are left out.

@@ -11,8 +11,9 @@ use std::sync::Arc;
 pub use atomic::StagedFile;
 pub(super) use format::{read, write};
 
-use super::fit::{Supply, extremes};
+use super::fit::{Supply, extreme};
 use super::{Arrays, Session};
+use crate::primitives::Reduction;
 use crate::training::{matches, names};
 use crate::types::{Result, TensorData, bail, ensure};
 
@@ -93,8 +94,11 @@ impl fmt::Debug for WeightFile {
 
 /// Refuses to replace a file by arrays of which one holds NaN, since it may be the last good copy.
 pub(crate) fn keep_from_nan<'a>(path: &Path, arrays: impl Iterator<Item = (&'a str, &'a TensorData)>) -> Result<()> {
-    for (name, data) in arrays.filter(|(_, data)| data.data_type().is_float() && path.is_file()) {
-        if extremes(data)?[1].is_nan() {
+    if !path.is_file() {
+        return Ok(());
+    }
+    for (name, data) in arrays.filter(|(_, data)| data.data_type().is_float()) {
+        if extreme(data, Reduction::Max)?.is_nan() {
             bail!("'{name}' holds NaN, so the file is kept as it is; to look into that, save to a new path");
         }
     }
