@@ -94,6 +94,11 @@ impl DataType {
         matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
     }
 
+    /// Whether this is `f16` or `bf16`.
+    pub const fn is_half(self) -> bool {
+        matches!(self, Self::F16 | Self::BF16)
+    }
+
     /// Whether this is an integer of 8 to 64 bits.
     pub const fn is_integer(self) -> bool {
         self.is_unsigned() || matches!(self, Self::I8 | Self::I16 | Self::I32 | Self::I64)

@@ -27,7 +27,7 @@ pub(super) fn applies(kind: &Kind, inputs: &[Tensor], origin: &Origin) -> bool {
                 | DynamicSlice { .. },
             ) => inputs.iter().any(|&input| unrounded(input).is_some()),
             Kind::Primitive(Map(Function::Bitcast(_))) => false,
-            Kind::Primitive(Map(Function::Cast(to))) if is_half(*to) => true,
+            Kind::Primitive(Map(Function::Cast(to))) if to.is_half() => true,
             Kind::Primitive(_) => inputs.iter().any(|&input| holds_halves(input)),
             Kind::Op(call) => call.schema.expand.is_some() && inputs.iter().any(|&input| holds_halves(input)),
             _ => false,
@@ -43,7 +43,7 @@ pub(super) fn record(kind: Kind, inputs: &[Tensor], outputs: &[TensorInfo], orig
     let rounding = Origin { marks: Marks { precision: Some(Precision::Rounding), ..origin.marks }, ..origin.clone() };
     let cast = |x: Tensor, to: DataType| {
         let (cast, origin) =
-            (Kind::Primitive(Primitive::Map(Function::Cast(to))), if is_half(to) { &rounding } else { &origin });
+            (Kind::Primitive(Primitive::Map(Function::Cast(to))), if to.is_half() { &rounding } else { &origin });
         if x.data_type() == to { Ok(x.typed(None)) } else { push(cast, &[x], origin).map(|results| results[0]) }
     };
     let widen =
@@ -51,7 +51,7 @@ pub(super) fn record(kind: Kind, inputs: &[Tensor], outputs: &[TensorInfo], orig
     let inputs = inputs.iter().map(widen).collect::<Result<Vec<_>>>()?;
     let results = match kind {
         Kind::Primitive(Primitive::Map(Function::Cast(to))) => {
-            vec![cast(inputs[0], if is_half(to) { DataType::F32 } else { to })?]
+            vec![cast(inputs[0], if to.is_half() { DataType::F32 } else { to })?]
         }
         _ => push(kind, &inputs, &origin)?,
     };
@@ -74,9 +74,5 @@ pub fn unrounded(tensor: Tensor) -> Option<Tensor> {
 }
 
 fn holds_halves(tensor: Tensor) -> bool {
-    recorder::inspect(tensor, |graph, id| is_half(graph.info(id).data_type())).unwrap_or(false)
-}
-
-fn is_half(data_type: DataType) -> bool {
-    matches!(data_type, DataType::F16 | DataType::BF16)
+    recorder::inspect(tensor, |graph, id| graph.info(id).data_type().is_half()).unwrap_or(false)
 }

@@ -41,7 +41,7 @@ pub fn converted(x: Tensor, data_type: DataType) -> Tensor {
 
 /// `x` as `f32` if it is a narrower float, for steps that would overflow or lose too much in that.
 pub fn widened(x: Tensor) -> Tensor {
-    if matches!(x.data_type(), DataType::F16 | DataType::BF16) { converted(x, DataType::F32) } else { x }
+    if x.data_type().is_half() { converted(x, DataType::F32) } else { x }
 }
 
 /// A function of [`widened`] `x`, rounded once to the type of `x`.

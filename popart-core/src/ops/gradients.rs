@@ -129,7 +129,8 @@ fn binary(function: Function, a: Tensor, b: Tensor, y: Tensor, dy: Tensor) -> Op
             // Squares neither overflow nor vanish once the larger side is 1. At the origin the gradient is 0.
             let (a, b) = (widened(a), widened(b));
             let larger = detach(maximum(abs(a), abs(b)));
-            let [scale, is_origin] = [select(equal(larger, 0.0), 1.0, larger), equal(larger, 0.0)];
+            let is_origin = equal(larger, 0.0);
+            let scale = select(is_origin, 1.0, larger);
             let (a, b) = (a / scale, b / scale);
             let square = select(is_origin, 1.0, a * a + b * b);
             [b, -a].map(|side| dy * converted(side / square / scale, dy.data_type()))

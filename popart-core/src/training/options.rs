@@ -47,7 +47,7 @@ impl TrainingOptions {
     pub(super) fn check(&self) -> Result<()> {
         ensure!(self.accumulation_factor > 0, "accumulation_factor must be at least 1");
         if let Some(data_type) = self.mixed_precision {
-            let is_half = matches!(data_type, DataType::F16 | DataType::BF16);
+            let is_half = data_type.is_half();
             ensure!(is_half, "mixed_precision is {data_type}, but must be f16 or bf16");
         }
         if let LossScaling::Fixed(scale) | LossScaling::Dynamic { initial: scale, .. } = self.loss_scaling {

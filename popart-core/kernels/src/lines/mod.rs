@@ -168,11 +168,12 @@ impl Lines {
             LineFunction::Normalize { epsilon, centre } => {
                 scale::normalize(isa, data_type, from, to, length, epsilon, centre)
             }
+            // In `f32`, rounding errors would add up along the line.
             LineFunction::Scan(reduction) if data_type == DataType::F32 => {
-                pairs(from, to, length).for_each(|(from, to)| scan_in_f64(reduction, from, to));
+                pairs(from, to, length).for_each(|(from, to)| scan(reduction, from, to, |sum: f64| sum as f32));
             }
             LineFunction::Scan(reduction) => with_working_type!(data_type, T => {
-                pairs::<T, T>(from, to, length).for_each(|(from, to)| scan(reduction, from, to));
+                pairs::<T, T>(from, to, length).for_each(|(from, to)| scan(reduction, from, to, |sum: T| sum));
             }),
             LineFunction::ArgReduce { largest, last } => with_working_type!(data_type, T => {
                 for (line, to) in elements_mut::<i64>(to).iter_mut().enumerate() {
@@ -196,17 +197,10 @@ fn pairs<'a, T: Sum, U: Sum>(
     elements(from).chunks_exact(length).zip(elements_mut(to).chunks_exact_mut(length))
 }
 
-fn scan<T: Sum>(reduction: Reduction, from: &[T], to: &mut [T]) {
-    with_reduction!(reduction, T, (mut sum, combine) => for (&x, to) in from.iter().zip(to) {
-        sum = combine(sum, x);
-        *to = sum;
-    });
-}
-
-/// A scan whose running value is an `f64`. In `f32`, its rounding errors would add up along the line.
-fn scan_in_f64(reduction: Reduction, from: &[f32], to: &mut [f32]) {
-    with_reduction!(reduction, f64, (mut sum, combine) => for (&x, to) in from.iter().zip(to) {
-        sum = combine(sum, f64::from(x));
-        *to = sum as f32;
+/// A scan whose running value is an `S`.
+fn scan<T: Copy, S: Sum + From<T>>(reduction: Reduction, from: &[T], to: &mut [T], round: impl Fn(S) -> T) {
+    with_reduction!(reduction, S, (mut sum, combine) => for (&x, to) in from.iter().zip(to) {
+        sum = combine(sum, S::from(x));
+        *to = round(sum);
     });
 }

@@ -111,7 +111,7 @@ impl Flow<'_> {
     fn before_widening(&self, view: &View) -> Option<View> {
         let node = Some(&self[view.node]).filter(|node| node.function() == Some(Function::Cast(DataType::F32)))?;
         let halves = &node.operands[0];
-        let is_narrow = matches!(self.data_type(halves), DataType::F16 | DataType::BF16) && self.is_whole(halves);
+        let is_narrow = self.data_type(halves).is_half() && self.is_whole(halves);
         is_narrow.then(|| View { node: halves.node, layout: view.layout.clone() })
     }
 

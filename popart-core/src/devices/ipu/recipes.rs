@@ -9,8 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::arithmetic::{self, Ordered, Rounded, Rounder};
 use super::chip::Chip;
-use super::options::IpuOptions;
-use super::options::ProductOptions;
+use super::options::{IpuOptions, ProductOptions};
 use super::planner::{self, Product};
 use super::schedule::{Job, PlannedProduct};
 use crate::primitives::{Primitive, kernels};

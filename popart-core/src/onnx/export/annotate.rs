@@ -5,7 +5,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::ir::{Graph, Kind, Node, TensorId};
 use crate::onnx::{annotations, proto};
 use crate::primitives::{Function, Primitive};
-use crate::types::{DataType, Origin, Result, Source};
+use crate::types::{Origin, Result, Source};
 
 /// The names that nodes have, each with the number of its last variant. Runtimes refuse a name that comes twice.
 #[derive(Default)]
@@ -44,8 +44,7 @@ pub fn annotate(
     for (maker, node) in firsts.into_iter().chain(others) {
         node.name = name(&maker.origin).map(|name| names.claim(name)).unwrap_or_default();
         let is_kept = maker.outputs.iter().any(|output| kept.contains(output));
-        let casts_to_half =
-            matches!(maker.kind, Kind::Primitive(Primitive::Map(Function::Cast(DataType::F16 | DataType::BF16))));
+        let casts_to_half = matches!(maker.kind, Kind::Primitive(Primitive::Map(Function::Cast(to))) if to.is_half());
         node.attribute.extend(annotations::encode(maker.origin.marks, is_kept, casts_to_half)?);
     }
     Ok(())

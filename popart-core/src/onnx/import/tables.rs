@@ -1,4 +1,4 @@
-//! Telling from a tensor's values that a formula made them, and training didn't. Only a sample of each is read.
+//! Telling from a tensor's values that a formula made them, and training didn't. Of a learnt tensor, little is read.
 
 use crate::types::{Bits, DataType, Element, TensorData, with_element};
 

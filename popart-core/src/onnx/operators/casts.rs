@@ -47,7 +47,7 @@ impl AttributeValue for Named {
 /// Records a cast that the file asks for, which rounds to the type that it names. Converters to `f16` leave casts that
 /// change no type, and those change nothing, as in onnxruntime.
 fn asked_for(x: Tensor, to: DataType, cast: impl FnOnce(Tensor) -> Tensor) -> Tensor {
-    if matches!(to, DataType::F16 | DataType::BF16) { rounding(|| cast(x)) } else { cast(x) }
+    if to.is_half() { rounding(|| cast(x)) } else { cast(x) }
 }
 
 /// Records ops that take and give halves as halves, on any device.

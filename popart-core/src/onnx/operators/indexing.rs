@@ -47,7 +47,7 @@ operators! {
     };
     ReverseSequence 10 (x, lengths) [batch_axis: usize = 1, time_axis: usize = 0] => {
         ensure!(matches!([batch_axis, time_axis], [0, 1] | [1, 0]), "the batch and time axes must be 0 and 1");
-        let (shape, lengths) = (at_least_rank(x, 2)?, along(converted(lengths, DataType::I64), x, batch_axis)?);
+        let (shape, lengths) = (at_least_rank(x, 2)?, along(lengths, x, batch_axis)?);
         let lengths = lengths_within(lengths, shape[time_axis], "one of the lengths is negative, or beyond the input's");
         let steps = iota(DataType::I64, shape[time_axis], shape.len() - time_axis - 1);
         picked(x, broadcasted(select(less(steps, lengths), lengths - 1 - steps, steps), &shape), time_axis, false)

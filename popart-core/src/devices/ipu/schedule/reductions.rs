@@ -98,7 +98,7 @@ impl Schedule<'_> {
             let output = self.write(to, results);
             return self.push(step, vec![input], vec![output]);
         }
-        let widens = reduction == Reduction::Sum && matches!(data_type, DataType::F16 | DataType::BF16);
+        let widens = reduction == Reduction::Sum && data_type.is_half();
         let partial_type = if widens { DataType::F32 } else { data_type };
         let (partials, output) = self.partials(partial_type, layout.grid.block_count(), results.largest());
         self.push(step, vec![input], vec![output]);
