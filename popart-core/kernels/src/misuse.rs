@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use crate::DataType::{F32, F64, U8};
-use crate::attention::{Attention, AttentionSpec};
+use crate::attention::{Attention, AttentionSpec, Zeroed};
 use crate::conv::ConvSpec;
 use crate::conv::channels_last::{Conv, ConvWeights, Pooling};
 use crate::function::{Function, Reduction};
@@ -52,7 +52,7 @@ fn attention_of_repeats(depth: usize) -> AttentionSpec {
         result: repeated(),
         scale: 1.0,
         masks: Vec::new(),
-        zeroes_nan: false,
+        zeroed: Zeroed::Never,
         bf16_products: false,
     }
 }
@@ -60,7 +60,7 @@ fn attention_of_repeats(depth: usize) -> AttentionSpec {
 fn attend(pool: &Pool, spec: &AttentionSpec) {
     let (attention, one) = (Attention::new(spec, ISA, 1), floats(1));
     let mut scratch = Aligned::dirty(attention.scratch_bytes().min(1 << 20));
-    attention.run(pool, [&one, &one, &one], &Default::default(), &mut floats(1), &mut scratch);
+    attention.run(pool, [&one, &one, &one], &Default::default(), 0, &mut floats(1), &mut scratch);
 }
 
 /// A convolution of one pixel.
@@ -190,7 +190,8 @@ fn a_window_whose_reach_wraps() {
 fn filters_that_wrap() {
     let axis = WindowAxis { size: 1 << 31, before: (1 << 31) - 1, ..POINTWISE };
     assert_refused("too large", |pool| {
-        let conv = Conv::new(&convolution([4; 3], [axis; 2]), false, ISA, 1);
+        let conv =
+            Conv::new(&convolution([4; 3], [axis; 2]), crate::conv::channels_last::Algorithm::Direct, false, ISA, 1);
         conv.run(pool, &floats(4), &[], &mut floats(4), &mut [], &Epilogue::default());
     });
 }

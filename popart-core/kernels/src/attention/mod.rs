@@ -12,7 +12,7 @@ mod tests;
 use std::ops::Range;
 
 pub use skip::OVERWHELMING;
-pub use spec::{AttentionSpec, MOST_MASKS, Mask};
+pub use spec::{AttentionSpec, MOST_MASKS, Mask, Zeroed};
 
 use crate::matmul::Operand;
 use crate::matmul::blocks::{TASK_WORK, TASKS_PER_THREAD, even_part, parts};
@@ -115,11 +115,13 @@ impl Attention {
     }
 
     /// Computes the result. Each slice starts at its operand's first element, and a mask that has no operand reads none.
+    /// `offset` is the first query's position among the keys, for a causal mask.
     pub fn run(
         &self,
         pool: &Pool,
         [query, key, value]: [&[u8]; 3],
         masks: &[&[u8]; MOST_MASKS],
+        offset: isize,
         result: &mut [u8],
         scratch: &mut [u8],
     ) {
@@ -132,9 +134,9 @@ impl Attention {
             let queries = first..spec.queries.min(first + self.task_queries);
             let [query, key, value] = [(&spec.query, query), (&spec.key, key), (&spec.value, value)]
                 .map(|(operand, bytes)| Matrix::of(operand, bytes, operand.offset(&spec.batch, index)));
-            let offset =
+            let start =
                 |number| spec.masks.get(number).and_then(Mask::operand).map_or(0, |it| it.offset(&spec.batch, index));
-            let masks = Masks { masks: &spec.masks, bytes: masks, offsets: std::array::from_fn(offset) };
+            let masks = Masks { masks: &spec.masks, bytes: masks, starts: std::array::from_fn(start), offset };
             let running = &mut take::<Running>(&mut scratch, self.task_queries)[..queries.len()];
             let mut parts = self.scratch_parts().map(|count| take::<f32>(&mut scratch, count));
             let to =
@@ -161,15 +163,16 @@ impl Attention {
         let (spec, isa) = (&self.spec, self.isa);
         // SAFETY: the caller's promise is passed on.
         unsafe {
-            let skip = self.skip.filter(|skip| skip.suits_head(spec, head, &mut Sums { isa, room: scratch[4] }));
+            let skip = self.skip.map(|skip| skip.shifted(head.masks.offset));
+            let skip = skip.filter(|skip| skip.suits_head(spec, head, &mut Sums { isa, room: scratch[4] }));
             self.attend(head, queries.clone(), skip.map(|skip| skip.ahead), running, scratch);
-            self.divide(head, running, scratch, to);
+            self.divide(head, queries.start, running, scratch, to);
             let Some(skip) = skip else { return };
             for (chunk, running) in parts(queries.clone(), CHUNK_QUERIES).zip(running.chunks_mut(CHUNK_QUERIES)) {
                 if !skip.suits_queries(spec, head, chunk.clone(), running, &mut Sums { isa, room: scratch[4] }) {
                     let to = to.wrapping_add((chunk.start - queries.start) * spec.result.row_stride);
-                    self.attend(head, chunk, None, running, scratch);
-                    self.divide(head, running, scratch, to);
+                    self.attend(head, chunk.clone(), None, running, scratch);
+                    self.divide(head, chunk.start, running, scratch, to);
                 }
             }
         }
@@ -237,6 +240,7 @@ impl Attention {
     unsafe fn divide(
         &self,
         head: &Head<'_>,
+        first_query: usize,
         running: &[Running],
         [.., room, sums]: &mut [&mut [f32]; 6],
         to: *mut f32,
@@ -248,12 +252,15 @@ impl Attention {
                 let (sums, to) = (&mut sums[row * self.sums_stride()..][..width], to.wrapping_add(row * row_stride));
                 let mut factor = running.total().recip();
                 // A sum over no keys is zero, but a softmax of keys that are all hidden is NaN.
-                if !factor.is_finite() && (self.spec.zeroes_nan || self.spec.keys == 0) {
+                if !factor.is_finite() && (self.spec.zeroed == Zeroed::NanRows || self.spec.keys == 0) {
                     factor = 1.0;
                     // The weights are zeros, and so are the sums unless a value isn't finite.
                     for (column, sum) in sums.iter_mut().enumerate().filter(|_| running.total() != 0.0) {
                         *sum = Sums { isa: self.isa, room }.of(head.value.at(0, column), [self.spec.keys, 1], Term::Zero);
                     }
+                } else if !factor.is_finite() && self.spec.zeroed == Zeroed::MaskedRows && head.masks.hide_all(first_query + row, self.spec.keys) {
+                    factor = 1.0;
+                    sums.fill(0.0);
                 }
                 if column_stride == 1 && width > 0 {
                     rows::map(Some(sums), std::slice::from_raw_parts_mut(to, width), V::splat(0.0), |sums| sums * sums.constant(factor));

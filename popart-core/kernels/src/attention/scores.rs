@@ -15,7 +15,25 @@ pub struct Masks<'a> {
     pub masks: &'a [Mask],
     pub bytes: &'a [&'a [u8]; MOST_MASKS],
     /// How many elements into its bytes each starts.
-    pub offsets: [usize; MOST_MASKS],
+    pub starts: [usize; MOST_MASKS],
+    /// The first query's position among the keys.
+    pub offset: isize,
+}
+
+impl Masks<'_> {
+    /// Whether a query sees none of these keys.
+    #[cold]
+    pub fn hide_all(&self, query: usize, keys: usize) -> bool {
+        let hides = |key: usize, (number, mask): (usize, &Mask)| {
+            let at = |it: &Operand| self.starts[number] + query * it.row_stride + key * it.column_stride;
+            match mask {
+                Mask::Add(addends) => elements::<f32>(self.bytes[number])[at(addends)] == f32::NEG_INFINITY,
+                Mask::Select { flags, keeps, .. } => (self.bytes[number][at(flags)] != 0) != *keeps,
+                Mask::Causal { ahead, .. } => key >= keys_seen(query, Some(ahead.saturating_add(self.offset)), keys),
+            }
+        };
+        (0..keys).all(|key| self.masks.iter().enumerate().any(|mask| hides(key, mask)))
+    }
 }
 
 /// What a query has met so far.
@@ -67,7 +85,7 @@ impl Scores<'_> {
                 // The first mask's pass scales too.
                 let (scale, bytes) = (if number == 0 { scale } else { 1.0 }, masks.bytes[number]);
                 let start =
-                    |it: &Operand| masks.offsets[number] + query * it.row_stride + self.keys.start * it.column_stride;
+                    |it: &Operand| masks.starts[number] + query * it.row_stride + self.keys.start * it.column_stride;
                 match *mask {
                     Mask::Add(ref operand) => {
                         let addends = &elements::<f32>(bytes)[start(operand)..];
@@ -78,7 +96,8 @@ impl Scores<'_> {
                         combine(scores, &bytes[start(flags)..], flags.column_stride, select);
                     }
                     Mask::Causal { ahead, fill, is_added } => {
-                        let seen = keys_seen(query, Some(ahead), self.keys.end).saturating_sub(self.keys.start);
+                        let ahead = Some(ahead.saturating_add(masks.offset));
+                        let seen = keys_seen(query, ahead, self.keys.end).saturating_sub(self.keys.start);
                         let (shown, hidden) = scores.split_at_mut(seen);
                         shown.iter_mut().for_each(|score| *score *= scale);
                         hidden

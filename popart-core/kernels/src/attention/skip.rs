@@ -42,6 +42,11 @@ impl Skip {
         skip.filter(|_| fills().all(|fill| fill <= OVERWHELMING) && spec.scale.abs() <= 1e6)
     }
 
+    /// The same for queries that start at this position among the keys.
+    pub fn shifted(self, offset: isize) -> Self {
+        Self { ahead: self.ahead.saturating_add(offset), ..self }
+    }
+
     /// Whether a head's keys and values allow it.
     ///
     /// # Safety
@@ -73,7 +78,7 @@ impl Skip {
         let is_moderate = |sums: &mut Sums<'_>| unsafe {
             let masks = &head.masks;
             let addends = masks.masks.iter().enumerate().filter_map(|(number, mask)| match mask {
-                Mask::Add(operand) => Some(Matrix::of(operand, masks.bytes[number], masks.offsets[number])),
+                Mask::Add(operand) => Some(Matrix::of(operand, masks.bytes[number], masks.starts[number])),
                 _ => None,
             });
             let mut addends = addends.map(|addend| addend.at(queries.start, seen));

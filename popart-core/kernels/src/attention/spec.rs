@@ -20,7 +20,7 @@ pub enum Mask {
         /// What the others become.
         fill: f32,
     },
-    /// Query `i`'s scores for the keys after `i + ahead` are changed.
+    /// Query `i`'s scores for the keys after `i + ahead + offset` are changed. The offset comes with each run.
     Causal {
         /// How far beyond its own position a query sees.
         ahead: isize,
@@ -36,6 +36,17 @@ impl Mask {
     pub fn operand(&self) -> Option<&Operand> {
         if let Self::Add(operand) | Self::Select { flags: operand, .. } = self { Some(operand) } else { None }
     }
+}
+
+/// Which queries give zeros where the softmax is undefined.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Zeroed {
+    /// None: they give NaN.
+    Never,
+    /// Those whose softmax is NaN have weights of zero, as under `select(isnan(weights), 0, weights)`.
+    NanRows,
+    /// Those that see no key give zeros, whatever the operands hold. Only minus infinity hides a key.
+    MaskedRows,
 }
 
 /// How many of `keys`, from the first, a query sees when it sees `ahead` of its own position.
@@ -71,8 +82,8 @@ pub struct AttentionSpec {
     pub scale: f32,
     /// These are applied in order.
     pub masks: Vec<Mask>,
-    /// Whether a query whose softmax is NaN, as it is when every key is hidden, has weights of zero.
-    pub zeroes_nan: bool,
+    /// Which queries give zeros.
+    pub zeroed: Zeroed,
     /// Whether the operands of both products may be rounded to `bf16` first.
     pub bf16_products: bool,
 }

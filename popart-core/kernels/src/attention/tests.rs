@@ -11,7 +11,7 @@ fn at(operand: &Operand, head: [usize; 2], row: usize, column: usize) -> usize {
     batch + row * operand.row_stride + column * operand.column_stride
 }
 
-fn by_definition(spec: &AttentionSpec, [query, key, value, addends, flags]: &[Vec<f64>; 5]) -> Vec<f64> {
+fn by_definition(spec: &AttentionSpec, offset: isize, [query, key, value, addends, flags]: &[Vec<f64>; 5]) -> Vec<f64> {
     let mut result = vec![0.0; spec.heads() * spec.queries * spec.value_depth];
     for (head, i) in (0..spec.heads()).flat_map(|head| (0..spec.queries).map(move |i| (head, i))) {
         let head = [head / spec.batch[1], head % spec.batch[1]];
@@ -29,7 +29,7 @@ fn by_definition(spec: &AttentionSpec, [query, key, value, addends, flags]: &[Ve
                 {
                     fill.into()
                 }
-                Mask::Causal { ahead, fill, is_added } if j as isize > i as isize + ahead => {
+                Mask::Causal { ahead, fill, is_added } if j as isize > i as isize + ahead + offset => {
                     if is_added {
                         add(score, fill.into())
                     } else {
@@ -39,10 +39,22 @@ fn by_definition(spec: &AttentionSpec, [query, key, value, addends, flags]: &[Ve
                 _ => score,
             })
         };
+        let is_hidden = |j: usize| {
+            spec.masks.iter().any(|mask| match *mask {
+                Mask::Add(ref operand) => addends[at(operand, head, i, j)] == f64::NEG_INFINITY,
+                Mask::Select { flags: ref operand, keeps, .. } => (flags[at(operand, head, i, j)] != 0.0) != keeps,
+                Mask::Causal { ahead, .. } => j as isize > i as isize + ahead + offset,
+            })
+        };
+        if spec.zeroed == Zeroed::MaskedRows && (0..spec.keys).all(is_hidden) {
+            continue;
+        }
         let scores: Vec<_> = (0..spec.keys).map(score).collect();
         let peak = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
         let total: f64 = scores.iter().map(|score| (score - peak).exp()).sum();
-        let weight = |score: &f64| if spec.zeroes_nan && total.is_nan() { 0.0 } else { (score - peak).exp() / total };
+        let weight = |score: &f64| {
+            if spec.zeroed == Zeroed::NanRows && total.is_nan() { 0.0 } else { (score - peak).exp() / total }
+        };
         let weights: Vec<_> = scores.iter().map(weight).collect();
         for k in 0..spec.value_depth {
             let terms = weights.iter().enumerate().map(|(j, weight)| weight * value[at(&spec.value, head, j, k)]);
@@ -66,8 +78,11 @@ fn check(rng: &mut Rng, [queries, keys, depth, value_depth]: [usize; 4]) {
         values[place] = if rng.u8(..8) == 0 { f64::NAN } else { values[place] };
     }
     let [query, key, value, addends, flags] = operands.map(|(operand, _)| operand);
+    let zeroed = [Zeroed::Never, Zeroed::NanRows, Zeroed::MaskedRows][rng.usize(..3)];
+    let offset = [0, 0, 3, -1][rng.usize(..4)];
     let mask = |rng: &mut Rng| {
-        let fill = [f32::NEG_INFINITY, f32::MIN, f32::MIN, -1e4][rng.usize(..4)];
+        let fills = if zeroed == Zeroed::MaskedRows { 1 } else { 4 };
+        let fill = [f32::NEG_INFINITY, f32::MIN, f32::MIN, -1e4][rng.usize(..fills)];
         let ahead = [0, -2, keys as isize - queries as isize][rng.usize(0..3)];
         match rng.u8(..4) {
             0 => Mask::Add(addends.clone()),
@@ -95,17 +110,17 @@ fn check(rng: &mut Rng, [queries, keys, depth, value_depth]: [usize; 4]) {
         result,
         scale: [0.125, -0.03125][rng.usize(0..2)],
         masks: (0..rng.usize(..4)).map(|_| mask(rng)).collect(),
-        zeroes_nan: rng.bool(),
+        zeroed,
         bf16_products: rng.u8(0..4) == 0,
     };
-    let (expected, bound) = (by_definition(&spec, &values), if spec.bf16_products { 2e-2 } else { 1e-5 });
+    let (expected, bound) = (by_definition(&spec, offset, &values), if spec.bf16_products { 2e-2 } else { 1e-5 });
     let [query, key, value, addends, flags] = [0, 1, 2, 3, 4].map(|index| Aligned::of(types[index], &values[index]));
     let masks = std::array::from_fn(|at| if let Some(Mask::Add(_)) = spec.masks.get(at) { &*addends } else { &*flags });
     for isa in Isa::available() {
         let [one, five] = [1, 5].map(|threads| {
             let (plan, mut result) = (Attention::new(&spec, isa, threads), Aligned::dirty(4 * expected.len()));
             let scratch = &mut Aligned::dirty(plan.scratch_bytes());
-            plan.run(&Pool::new(threads, isa), [&query, &key, &value], &masks, &mut result, scratch);
+            plan.run(&Pool::new(threads, isa), [&query, &key, &value], &masks, offset, &mut result, scratch);
             result
         });
         assert!(*one == *five, "{spec:?} on {isa}");

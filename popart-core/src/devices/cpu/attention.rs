@@ -89,7 +89,7 @@ impl Flow<'_> {
             result: self.matrices(&result),
             scale,
             masks,
-            zeroes_nan,
+            zeroed: if zeroes_nan { attention::Zeroed::NanRows } else { attention::Zeroed::Never },
             bf16_products: self.bf16_products,
         };
         let starts: Vec<_> = reads.iter().map(|operand| self.first_byte(operand)).collect();
@@ -98,7 +98,7 @@ impl Flow<'_> {
         let kernel = planned(plan.scratch_bytes(), move |pool, reads, result, scratch| {
             let read = |index: usize| &reads[index][starts[index]..];
             let masks = std::array::from_fn(|number| mask_reads.get(number).copied().flatten().map_or(&[][..], read));
-            plan.run(pool, [0, 1, 2].map(read), &masks, result, scratch);
+            plan.run(pool, [0, 1, 2].map(read), &masks, 0, result, scratch);
         });
         View {
             node: self.add(Op::Kernel { kernel, key }, reads, TensorInfo::new(DataType::F32, stored)).node,

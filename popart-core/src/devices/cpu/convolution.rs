@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use popart_kernels::conv::ConvSpec;
-use popart_kernels::conv::channels_last::Conv;
+use popart_kernels::conv::channels_last::{Algorithm, Conv};
 use popart_kernels::matmul::Epilogue;
 use popart_kernels::{Layout, Pool};
 
@@ -34,7 +34,13 @@ impl Anchor for Convolution {
 impl Flow<'_> {
     /// Adds the convolution of whole channels-last images by a view of `[taps…, channels / groups, filters]`.
     pub fn convolution(&mut self, spec: ConvSpec, bf16_products: bool, [images, filters]: [View; 2]) -> View {
-        let plan = Conv::new(&spec, bf16_products, self.pool.isa(), self.pool.threads());
+        let plan = Conv::new(
+            &spec,
+            Algorithm::best(&spec, bf16_products, self.pool.isa()),
+            bf16_products,
+            self.pool.isa(),
+            self.pool.threads(),
+        );
         let mut packed = self.whole(&filters);
         if let Some(pack) = plan.packing() {
             let (key, info) = (format!("{pack:?}"), TensorInfo::new(DataType::U8, [pack.bytes()]));

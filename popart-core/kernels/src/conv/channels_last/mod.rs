@@ -54,7 +54,23 @@ impl ConvSpec {
     }
 }
 
-/// A convolution, by whichever method suits its shape.
+/// How a convolution is computed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Algorithm {
+    /// As a sum over taps.
+    Direct,
+    /// By Winograd's minimal filtering.
+    Winograd,
+}
+
+impl Algorithm {
+    /// The one that is expected to be quicker.
+    pub fn best(spec: &ConvSpec, bf16_products: bool, isa: Isa) -> Self {
+        if Points::choose(spec, bf16_products, isa).is_some() { Self::Winograd } else { Self::Direct }
+    }
+}
+
+/// A planned convolution.
 #[derive(Clone, Debug)]
 pub struct Conv {
     images: Images,
@@ -70,14 +86,16 @@ enum Method {
 }
 
 impl Conv {
-    /// Plans a convolution for a pool of `threads` threads. Panics if it is of another type or rank, or is empty.
+    /// Plans a convolution for a pool of `threads` threads. Panics if it is of another type or rank, or is empty, or
+    /// if the algorithm is Winograd's and that isn't the [best](Algorithm::best).
     ///
     /// With `bf16_products`, what is multiplied is rounded to `bf16` first, except in a depthwise convolution.
-    pub fn new(spec: &ConvSpec, bf16_products: bool, isa: Isa, threads: usize) -> Self {
+    pub fn new(spec: &ConvSpec, algorithm: Algorithm, bf16_products: bool, isa: Isa, threads: usize) -> Self {
         let images = Images::of(spec);
         let method = if spec.is_depthwise() && spec.channels >= LEAST_CHANNELS {
             Method::Depthwise(Depthwise::new(images, isa))
-        } else if let Some(points) = Points::choose(spec, bf16_products, isa) {
+        } else if algorithm == Algorithm::Winograd {
+            let points = Points::choose(spec, bf16_products, isa).expect("the convolution suits Winograd's algorithm");
             Method::Winograd(Winograd::new(images, points, threads))
         } else {
             Method::Direct(Direct::new(spec, bf16_products, isa, threads).into())

@@ -109,7 +109,13 @@ fn convolutions_and_the_gradient_of_their_filters_match_the_definition() {
             by_definition(spec, |count| whole(&mut rng, count)).map(|all| moved(spec, &all));
         let [input, _, output] = given.each_ref().map(|values| Aligned::of(F32, values));
         for pool in &pools {
-            let conv = Conv::new(spec, case % 3 == 0, pool.isa(), pool.threads());
+            let conv = Conv::new(
+                spec,
+                Algorithm::best(spec, case % 3 == 0, pool.isa()),
+                case % 3 == 0,
+                pool.isa(),
+                pool.threads(),
+            );
             assert_eq!(worst_error(&conv, pool, &given, &sums).0, 0.0, "{spec:?} on {pool:?}");
             let (conv, mut result) =
                 (ConvWeights::new(spec, pool.isa(), pool.threads()), Aligned::dirty(4 * gradient.len()));
