@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use popart::ndarray::{Axis, Ix2, concatenate, s};
 use popart::prelude::*;
 use popart::{Error, Model, Result, TensorData, WeightFile};
-use popart_kernels::{Isa, Pool, limits};
+use popart_kernels::{Isa, ThreadPool, limits};
 
 const CHECKED_STEPS: usize = 3;
 const DECODED_TOKENS: usize = 32;
@@ -84,7 +84,7 @@ impl Job {
     }
 
     fn peak(self) -> Result<Call> {
-        let pool = Pool::new(self.threads, Isa::best());
+        let pool = ThreadPool::new(self.threads, Isa::best());
         Ok(Box::new(move || {
             limits::multiply_adds(&pool, PEAK_MULTIPLY_ADDS);
             Ok(None)
@@ -92,7 +92,7 @@ impl Job {
     }
 
     fn memory(self) -> Result<Call> {
-        let (pool, mut result) = (Pool::new(self.threads, Isa::best()), self.inputs[0].clone());
+        let (pool, mut result) = (ThreadPool::new(self.threads, Isa::best()), self.inputs[0].clone());
         Ok(Box::new(move || {
             let [a, b, c] = [0, 1, 2].map(|input| self.inputs[input].as_slice());
             limits::stream(&pool, [a?, b?, c?], result.as_slice_mut()?);

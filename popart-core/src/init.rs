@@ -8,7 +8,7 @@
 use std::f64::consts::TAU;
 
 use popart_kernels::random::random_bits;
-use popart_kernels::{Isa, Pool};
+use popart_kernels::{Isa, ThreadPool};
 
 use crate::ir::{Init, Tensor};
 use crate::types::{DataType, Error, Result, TensorData, TensorInfo, ensure, floats_within};
@@ -118,7 +118,7 @@ fn box_muller([first, second]: [f64; 2]) -> [f64; 2] {
 fn draw(info: &TensorInfo, key: u64, distribution: impl Fn([f64; 2]) -> [f64; 2]) -> Result<TensorData> {
     ensure!(info.data_type().is_float(), "a random initialiser makes floats, not {info}");
     let mut bits = TensorData::zeros(TensorInfo::new(DataType::U32, [info.elements().next_multiple_of(2)]))?;
-    random_bits(&Pool::new(1, Isa::best()), [key, 0], bits.bytes_mut()?);
+    random_bits(&ThreadPool::new(1, Isa::best()), [key, 0], bits.bytes_mut()?);
     let fraction = |word: u32| (f64::from(word) + 0.5) / (1u64 << u32::BITS) as f64;
     let (pairs, mut pair) = (bits.as_slice::<u32>()?.as_chunks::<2>().0, [0.0; 2]);
     TensorData::from_fn(info.clone(), |index| {

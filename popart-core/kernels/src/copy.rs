@@ -2,7 +2,7 @@
 
 use crate::threads::Disjoint;
 use crate::vector::{MAX_LANES, Vector, vectorised};
-use crate::{Axis, Isa, Layout, Pool};
+use crate::{Axis, Isa, Layout, ThreadPool};
 
 /// The least bytes that are worth handing to another thread.
 pub(crate) const TASK_BYTES: usize = 128 << 10;
@@ -90,7 +90,7 @@ impl StridedCopy {
     }
 
     /// Copies the elements. Panics if a buffer is too short for its view.
-    pub fn run(&self, pool: &Pool, from: &[u8], to: &mut [u8]) {
+    pub fn run(&self, pool: &ThreadPool, from: &[u8], to: &mut [u8]) {
         assert!(self.from.extent <= from.len() / self.size && self.to.extent <= to.len() / self.size);
         let ([height, width], rows, columns) = (self.tile, self.to.rows.length, self.to.columns.length);
         let (down, across) = (rows.div_ceil(height), columns.div_ceil(width));
@@ -202,7 +202,7 @@ pub(crate) unsafe fn gather(size: usize, from: *const u8, view: &Layout, first: 
 }
 
 /// Copies all of a buffer to another of the same length.
-pub fn copy_bytes(pool: &Pool, from: &[u8], to: &mut [u8]) {
+pub fn copy_bytes(pool: &ThreadPool, from: &[u8], to: &mut [u8]) {
     assert_eq!(from.len(), to.len(), "a copy's buffers differ in length");
     pool.chunks(to, TASK_BYTES, |task, to| to.copy_from_slice(&from[task * TASK_BYTES..][..to.len()]));
 }

@@ -4,7 +4,7 @@ use crate::copy::{TASK_BYTES, with_size};
 use crate::function::Reduction;
 use crate::number::{Number, Sum, with_number, with_reduction};
 use crate::scratch::{elements, elements_mut};
-use crate::{DataType, Pool};
+use crate::{DataType, ThreadPool};
 
 /// Which elements of a table of `[batch, rows, inner]` some indices of `[batch or 1, count, inner or 1]` name.
 ///
@@ -78,7 +78,7 @@ impl Indexing {
     }
 
     /// Copies what each index names to `result`. Nothing is written if an index is out of range.
-    pub fn gather(&self, pool: &Pool, table: &[u8], indices: &[u8], result: &mut [u8]) -> Result<(), OutOfRange> {
+    pub fn gather(&self, pool: &ThreadPool, table: &[u8], indices: &[u8], result: &mut [u8]) -> Result<(), OutOfRange> {
         self.check(indices)?;
         let bytes = self.piece_bytes();
         let group = TASK_BYTES.div_ceil(bytes + 32);
@@ -94,7 +94,7 @@ impl Indexing {
     /// written if an index is out of range.
     pub fn scatter(
         &self,
-        pool: &Pool,
+        pool: &ThreadPool,
         reduction: Option<Reduction>,
         table: &mut [u8],
         indices: &[u8],

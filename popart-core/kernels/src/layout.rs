@@ -45,7 +45,7 @@ impl Layout {
     }
 
     /// Whether the elements are consecutive, in row-major order.
-    pub fn is_run(&self) -> bool {
+    pub fn is_contiguous(&self) -> bool {
         self.merged().axes[..] == [Axis { length: self.count(), stride: 1 }]
     }
 

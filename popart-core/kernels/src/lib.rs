@@ -35,7 +35,7 @@ mod window;
 pub use data_type::DataType;
 pub use isa::{Isa, IsaError, IsaKind};
 pub use layout::{Axis, Layout};
-pub use threads::Pool;
+pub use threads::ThreadPool;
 pub use window::{Window, WindowAxis};
 
 /// Whether this crate was compiled with optimisation. Without it, kernels are tens of times slower.

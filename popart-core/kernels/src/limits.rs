@@ -1,6 +1,6 @@
 //! Loops that do nothing but meet a limit of the machine, for benchmarks to compare with.
 
-use crate::Pool;
+use crate::ThreadPool;
 use crate::vector::{Vector, rows, vectorised};
 
 /// How many independent sums hide the latency of a multiply-add, and still fit in registers.
@@ -9,7 +9,7 @@ const SUMS: usize = 12;
 const STREAM_TASK: usize = 1 << 16;
 
 /// Does about `count` multiply-adds of `f32` in registers, shared among the threads.
-pub fn multiply_adds(pool: &Pool, count: usize) {
+pub fn multiply_adds(pool: &ThreadPool, count: usize) {
     pool.run(pool.threads(), |_, _| {
         // SAFETY: there is an `Isa`.
         unsafe {
@@ -27,7 +27,7 @@ pub fn multiply_adds(pool: &Pool, count: usize) {
 }
 
 /// Reads three arrays and writes `a * b + c` to a fourth.
-pub fn stream(pool: &Pool, inputs: [&[f32]; 3], result: &mut [f32]) {
+pub fn stream(pool: &ThreadPool, inputs: [&[f32]; 3], result: &mut [f32]) {
     pool.chunks(result, STREAM_TASK, |task, result| {
         let [a, b, c] = inputs.map(|input| &input[task * STREAM_TASK..]);
         // SAFETY: there is an `Isa`.

@@ -5,21 +5,23 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use crate::DataType::{F32, F64, U8};
 use crate::attention::{Attention, AttentionSpec, Zeroed};
 use crate::conv::ConvSpec;
-use crate::conv::channels_last::{Conv, ConvWeights, Pooling};
+use crate::conv::nhwc::{Conv, ConvWeights, Pooling};
 use crate::function::{Function, Reduction};
 use crate::lines::{LineFunction, Lines};
 use crate::map::{Formula, Map};
 use crate::matmul::{Epilogue, MatMul, MatMulSpec, Operand, PackRight};
 use crate::reduce::Reduce;
 use crate::testing::Aligned;
-use crate::{Isa, Layout, Pool, WindowAxis};
+use crate::{Isa, Layout, ThreadPool, WindowAxis};
 
 const ISA: Isa = Isa::PORTABLE;
 const POINTWISE: WindowAxis = WindowAxis { size: 1, stride: 1, dilation: 1, before: 0, after: 0 };
 
 #[track_caller]
-fn assert_refused<T>(reason: &str, call: impl FnOnce(&Pool) -> T) {
-    let Err(panic) = catch_unwind(AssertUnwindSafe(|| call(&Pool::new(1, ISA)))) else { panic!("it was accepted") };
+fn assert_refused<T>(reason: &str, call: impl FnOnce(&ThreadPool) -> T) {
+    let Err(panic) = catch_unwind(AssertUnwindSafe(|| call(&ThreadPool::new(1, ISA)))) else {
+        panic!("it was accepted")
+    };
     let said = panic.downcast_ref::<String>().map_or_else(|| *panic.downcast_ref().unwrap(), String::as_str);
     // A build with overflow checks may stop sooner.
     assert!(said.contains(reason) || said.ends_with("with overflow"), "{said}");
@@ -57,7 +59,7 @@ fn attention_of_repeats(depth: usize) -> AttentionSpec {
     }
 }
 
-fn attend(pool: &Pool, spec: &AttentionSpec) {
+fn attend(pool: &ThreadPool, spec: &AttentionSpec) {
     let (attention, one) = (Attention::new(spec, ISA, 1), floats(1));
     let mut scratch = Aligned::dirty(attention.scratch_bytes().min(1 << 20));
     attention.run(pool, [&one, &one, &one], &Default::default(), 0, &mut floats(1), &mut scratch);
@@ -74,7 +76,7 @@ fn a_value_from_another_formula() {
         |formula, value| _ = formula.apply(Function::Neg, &[value]),
         |formula, value| _ = formula.apply(Function::Cast(F64), &[value]),
         Formula::output,
-        Formula::output_to_block,
+        Formula::output_to_root,
     ];
     for use_in in uses {
         let [(mut bytes, _), (_, double)] = [U8, F64].map(|data_type| {
@@ -97,7 +99,7 @@ fn a_hook_on_a_second_kernel_or_on_elements_of_another_size() {
     let lines = Lines::new(LineFunction::Scan(Reduction::Sum), F32, &[1, 4], 1, ISA);
     for (data_type, kernels, reason) in [(F32, 2, "one kernel"), (U8, 1, "another size")] {
         let mut formula = Formula::new(16, ISA);
-        let block = formula.block(data_type);
+        let block = formula.root(data_type);
         formula.output(block);
         let (map, mut results) = (Map::new(formula), [floats(4), floats(4)]);
         assert_refused(reason, |pool| {
@@ -190,8 +192,7 @@ fn a_window_whose_reach_wraps() {
 fn filters_that_wrap() {
     let axis = WindowAxis { size: 1 << 31, before: (1 << 31) - 1, ..POINTWISE };
     assert_refused("too large", |pool| {
-        let conv =
-            Conv::new(&convolution([4; 3], [axis; 2]), crate::conv::channels_last::Algorithm::Direct, false, ISA, 1);
+        let conv = Conv::new(&convolution([4; 3], [axis; 2]), crate::conv::nhwc::Algorithm::Direct, false, ISA, 1);
         conv.run(pool, &floats(4), &[], &mut floats(4), &mut [], &Epilogue::default());
     });
 }

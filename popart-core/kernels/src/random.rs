@@ -1,7 +1,7 @@
 //! Counter-based random bits: Philox4x32-10, from Salmon, Moraes, Dror and Shaw's "Parallel random numbers: as easy as
 //! 1, 2, 3".
 
-use crate::Pool;
+use crate::ThreadPool;
 use crate::scratch::elements_mut;
 use crate::vector::vectorised;
 
@@ -11,7 +11,7 @@ const TASK_WORDS: usize = 16 << 10;
 /// Fills a buffer of `u32` with the start of the sequence that `key` names, whatever the instruction set or number of threads.
 ///
 /// The first half of the key is Philox's key, and the second is the high half of its counter.
-pub fn random_bits(pool: &Pool, key: [u64; 2], words: &mut [u8]) {
+pub fn random_bits(pool: &ThreadPool, key: [u64; 2], words: &mut [u8]) {
     pool.chunks(elements_mut::<u32>(words), TASK_WORDS, |task, words| {
         let first = (task * TASK_WORDS / 4) as u64;
         let (blocks, rest) = words.as_chunks_mut();

@@ -12,7 +12,7 @@ use crate::scratch::{elements, elements_mut, room};
 use crate::size::product;
 use crate::threads::Disjoint;
 use crate::vector::{Vector, math, rows, vectorised};
-use crate::{DataType, Isa, Layout, Pool};
+use crate::{DataType, Isa, Layout, ThreadPool};
 
 /// The most elements that are read at a time.
 const PIECE: usize = 1024;
@@ -55,7 +55,7 @@ impl Reduce {
         assert_eq!(product(shape.iter().copied()), formula.length, "the shape has the wrong number of elements");
         let (isa, data_type) = (formula.isa, working_type(value.data_type()));
         let wide = formula.apply(Function::Cast(data_type), &[value]);
-        formula.output_to_block(wide);
+        formula.output_to_root(wide);
         let (reduced, kept): (Vec<_>, Vec<_>) = (0..shape.len()).partition(|axis| axes.contains(axis));
         let [kept, reduced] = [kept, reduced].map(|axes| Layout::contiguous(shape).transposed(&axes).merged());
 
@@ -88,7 +88,7 @@ impl Reduce {
     /// Computes the result from the formula's inputs.
     pub fn run<'a>(
         &'a self,
-        pool: &Pool,
+        pool: &ThreadPool,
         inputs: impl IntoIterator<Item = &'a [u8]>,
         result: &mut [u8],
         scratch: &mut [u8],
@@ -96,7 +96,7 @@ impl Reduce {
         self.run_bound(pool, &self.source.bind(inputs.into_iter().map(Source::Bytes), []), result, scratch);
     }
 
-    fn run_bound(&self, pool: &Pool, source: &crate::map::Bound<'_>, result: &mut [u8], scratch: &mut [u8]) {
+    fn run_bound(&self, pool: &ThreadPool, source: &crate::map::Bound<'_>, result: &mut [u8], scratch: &mut [u8]) {
         let (results, length, size) = (self.kept.count(), self.reduced.count(), self.fold.data_type.size());
         let groups = results.div_ceil(self.results_per_task);
         let sums = if self.finish.is_some() { &mut *scratch } else { &mut *result };
@@ -264,7 +264,7 @@ mod tests {
     use crate::layout::tests::{any_shape, any_view, places};
     use crate::testing::{Aligned, fractions, pools, whole};
 
-    fn reduce(pool: &Pool, reduction: Reduction, input: (DataType, &Layout, &[u8]), axes: &[usize]) -> Aligned {
+    fn reduce(pool: &ThreadPool, reduction: Reduction, input: (DataType, &Layout, &[u8]), axes: &[usize]) -> Aligned {
         let (data_type, view, bytes) = input;
         let mut formula = Formula::new(view.count(), pool.isa());
         let value = formula.input(data_type, view);

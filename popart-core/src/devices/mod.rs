@@ -7,7 +7,7 @@ pub mod ipu;
 use std::num::NonZeroUsize;
 use std::sync::{Arc, OnceLock};
 
-use popart_kernels::{Isa, Pool};
+use popart_kernels::{Isa, ThreadPool};
 
 use crate::ir::Graph;
 use crate::lowering::{Plain, lower};
@@ -24,7 +24,7 @@ const MAX_THREADS: usize = 1024;
 pub struct Device {
     kind: Kind,
     threads: Option<usize>,
-    pool: Arc<OnceLock<Result<Pool>>>,
+    pool: Arc<OnceLock<Result<ThreadPool>>>,
 }
 
 #[derive(Clone, Debug)]
@@ -78,7 +78,7 @@ impl Device {
         self.clone().with_threads((threads / replicas).max(1))
     }
 
-    pub(crate) fn pool(&self) -> Result<&Pool> {
+    pub(crate) fn pool(&self) -> Result<&ThreadPool> {
         let start = || {
             let threads = self.threads.unwrap_or_else(cores);
             ensure!((1..=MAX_THREADS).contains(&threads), "a device has 1 to {MAX_THREADS} threads, not {threads}");
@@ -89,7 +89,7 @@ impl Device {
                      --release, or add `[profile.dev.package.popart-kernels]` with `opt-level = 3` to Cargo.toml."
                 );
             }
-            Ok(Pool::new(threads, Isa::from_env().map_err(Error::new)?))
+            Ok(ThreadPool::new(threads, Isa::from_env().map_err(Error::new)?))
         };
         self.pool.get_or_init(start).as_ref().map_err(Error::clone)
     }

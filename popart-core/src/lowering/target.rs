@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use popart_kernels::Pool;
+use popart_kernels::ThreadPool;
 use rustc_hash::FxHashSet;
 
 use crate::ir::{Graph, Kind, Node, TensorId};
@@ -71,7 +71,7 @@ impl Run<'_> {
     }
 
     /// Lowers a node, whose inputs must be bound, to its plain kernel. A reshape needs none.
-    pub fn lower_plainly(&mut self, node: &Node, pool: &Pool) {
+    pub fn lower_plainly(&mut self, node: &Node, pool: &ThreadPool) {
         let Kind::Primitive(primitive) = &node.kind else { unreachable!("a run has only primitives") };
         let reads: Vec<_> =
             node.inputs.iter().map(|&input| self.value(input).expect("an input is bound").buffer).collect();
@@ -88,7 +88,7 @@ impl Run<'_> {
 }
 
 /// The target that gives each primitive its plain kernel, for threads like these.
-pub struct Plain<'a>(pub &'a Pool);
+pub struct Plain<'a>(pub &'a ThreadPool);
 
 impl Target for Plain<'_> {
     fn lower(&mut self, run: &mut Run<'_>) -> Result<()> {

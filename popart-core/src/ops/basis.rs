@@ -123,7 +123,7 @@ pub fn swapped(x: Tensor, first: usize, second: usize) -> Tensor {
 
 /// What `take(axis, length)` says of each axis. It gives `None` for a whole one.
 pub fn strided(x: Tensor, take: impl Fn(usize, usize) -> Option<SliceAxis>) -> Tensor {
-    let whole = |length| SliceAxis::run(0, length);
+    let whole = |length| SliceAxis::contiguous(0, length);
     let shape = x.dims();
     let axes = shape.iter().enumerate().map(|(axis, &length)| take(axis, length).unwrap_or(whole(length)));
     let axes: smallvec::SmallVec<_> = axes.collect();
@@ -132,7 +132,7 @@ pub fn strided(x: Tensor, take: impl Fn(usize, usize) -> Option<SliceAxis>) -> T
 
 /// `length` neighbours along an axis.
 pub fn sliced(x: Tensor, axis: usize, start: usize, length: usize) -> Tensor {
-    strided(x, |other, _| (other == axis).then_some(SliceAxis::run(start, length)))
+    strided(x, |other, _| (other == axis).then_some(SliceAxis::contiguous(start, length)))
 }
 
 /// `x` backwards along some axes.

@@ -154,7 +154,7 @@ const fn gathered(x: Shape, indices: Shape, axis: Value) -> Ruling {
 /// The part of `x` that is as long as `indices` along every axis but one.
 fn reach(x: Tensor, indices: Tensor, axis: usize) -> Tensor {
     let shape = indices.dims();
-    strided(x, |other, _| (other != axis).then_some(SliceAxis::run(0, shape[other])))
+    strided(x, |other, _| (other != axis).then_some(SliceAxis::contiguous(0, shape[other])))
 }
 
 impl Expand for Gather {
@@ -228,8 +228,8 @@ impl Expand for Scatter {
             let done = result.dims();
             if done[other] < length {
                 let rest = |axis, _| match axis == other {
-                    true => Some(SliceAxis::run(done[axis], length - done[axis])),
-                    false => Some(SliceAxis::run(0, done[axis])),
+                    true => Some(SliceAxis::contiguous(done[axis], length - done[axis])),
+                    false => Some(SliceAxis::contiguous(0, done[axis])),
                 };
                 result = joined(&[result, strided(x, rest)], other);
             }

@@ -7,7 +7,7 @@ pub mod kernels;
 mod rules;
 
 pub use popart_kernels::function::{Function, Reduction};
-use popart_kernels::{Isa, Pool};
+use popart_kernels::{Isa, ThreadPool};
 pub use popart_kernels::{Window, WindowAxis};
 pub use rules::broadcast_shapes;
 use smallvec::SmallVec;
@@ -91,7 +91,7 @@ pub struct SliceAxis {
 
 impl SliceAxis {
     /// `length` neighbours.
-    pub const fn run(start: usize, length: usize) -> Self {
+    pub const fn contiguous(start: usize, length: usize) -> Self {
         Self { start, length, step: 1 }
     }
 }
@@ -137,7 +137,7 @@ impl Primitive {
         if let Self::Reshape(_) = self {
             return Ok(operands[0].reinterpreted(result));
         }
-        let pool = Pool::new(1, Isa::from_env().unwrap_or_else(|_| Isa::best()));
+        let pool = ThreadPool::new(1, Isa::from_env().unwrap_or_else(|_| Isa::best()));
         let reads: Vec<_> = operands.iter().map(TensorData::bytes).collect();
         run_kernel(&*kernels::plain(self, &infos, &result, &pool), &reads, result, &pool)
     }

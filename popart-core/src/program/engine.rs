@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use popart_kernels::Pool;
+use popart_kernels::ThreadPool;
 use popart_kernels::memory::{Access, Bytes, Memory, Operands, Region, Table};
 
 use super::{Action, BufferId, Plan, Program, Request, Span, Step, Storage, Task, TaskId, arena};
@@ -32,7 +32,7 @@ pub trait Observer {
 /// What a run needs besides memory.
 pub struct Context<'a> {
     /// The threads.
-    pub pool: &'a Pool,
+    pub pool: &'a ThreadPool,
     /// Who serves requests.
     pub host: &'a mut dyn Host,
     /// Who watches.

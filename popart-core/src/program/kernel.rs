@@ -1,6 +1,6 @@
 //! The code that a task runs.
 
-use popart_kernels::Pool;
+use popart_kernels::ThreadPool;
 use popart_kernels::memory::Operands;
 
 use crate::types::{DataType, Result, TensorData, TensorInfo, Unpack};
@@ -8,7 +8,7 @@ use crate::types::{DataType, Result, TensorData, TensorInfo, Unpack};
 /// Code that is planned for operands of known types and shapes, and allocates nothing when it runs.
 pub trait Kernel: Send + Sync {
     /// Fills the writes. An error needn't name the op, which the engine adds.
-    fn run(&self, operands: Operands<'_, '_>, pool: &Pool) -> Result<()>;
+    fn run(&self, operands: Operands<'_, '_>, pool: &ThreadPool) -> Result<()>;
 
     /// The scratch space that it needs.
     fn scratch_bytes(&self) -> usize {
@@ -33,7 +33,7 @@ pub trait Kernel: Send + Sync {
 }
 
 /// Runs a kernel of one write with no program around it.
-pub fn run_kernel(kernel: &dyn Kernel, reads: &[&[u8]], result: TensorInfo, pool: &Pool) -> Result<TensorData> {
+pub fn run_kernel(kernel: &dyn Kernel, reads: &[&[u8]], result: TensorInfo, pool: &ThreadPool) -> Result<TensorData> {
     let mut result = TensorData::zeros(result)?;
     let mut scratch = TensorData::zeros(TensorInfo::new(DataType::U8, [kernel.scratch_bytes()]))?;
     let (shared, writes) = (&vec![None; reads.len()], &mut [result.bytes_mut()?]);

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, Weak};
 
-use popart_kernels::Pool;
+use popart_kernels::ThreadPool;
 use rustc_hash::FxHashMap;
 
 use super::lock;
@@ -41,7 +41,7 @@ pub(super) struct Held(FxHashMap<usize, (Weak<Derived>, Arc<Value>)>);
 
 impl Held {
     /// A buffer's value for the weights in `store`, made now unless a session has it already.
-    pub fn value(&mut self, derived: &Arc<Derived>, store: &Store, pool: &Pool) -> Result<TensorData> {
+    pub fn value(&mut self, derived: &Arc<Derived>, store: &Store, pool: &ThreadPool) -> Result<TensorData> {
         let address = Arc::as_ptr(derived).addr();
         if let Some((_, value)) = self.0.get(&address).filter(|(_, value)| derived.is_current(value, store)) {
             return Ok(value.data.clone());
@@ -64,7 +64,7 @@ impl Held {
         Ok(value.data.clone())
     }
 
-    fn make(&mut self, derived: &Derived, store: &Store, pool: &Pool) -> Result<Value> {
+    fn make(&mut self, derived: &Derived, store: &Store, pool: &ThreadPool) -> Result<Value> {
         let read = |source: &Source| match source {
             Source::Variable(number) => store.slots[*number].data.get(),
             Source::Constant(data) => Ok(data.clone()),

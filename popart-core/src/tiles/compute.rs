@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use popart_kernels::Pool;
+use popart_kernels::ThreadPool;
 
 use super::{Operand, OperandMut, lend};
 use crate::ir::hooks::{Probe, rebuild};
@@ -45,7 +45,7 @@ struct Computation<O> {
 }
 
 impl<O: Compute> Kernel for Computation<O> {
-    fn run(&self, operands: Operands<'_, '_>, _: &Pool) -> Result<()> {
+    fn run(&self, operands: Operands<'_, '_>, _: &ThreadPool) -> Result<()> {
         let (present, outputs) = lend(operands, self.inputs.iter().flatten(), &self.outputs);
         let mut present = present.into_iter();
         let inputs = self.inputs.iter().map(|input| input.as_ref().and_then(|_| present.next())).collect();

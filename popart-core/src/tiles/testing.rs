@@ -3,7 +3,7 @@
 use std::panic::Location;
 use std::sync::Arc;
 
-use popart_kernels::{Isa, Pool};
+use popart_kernels::{Isa, ThreadPool};
 
 use super::TileGraph;
 use super::emit::Execution;
@@ -42,7 +42,7 @@ pub fn test_vertex<'a>(vertex: impl Into<Wiring<Loan<'a>>>) -> Result<usize> {
     let mut scratch = TensorData::zeros(TensorInfo::new(DataType::U8, [execution.scratch_bytes()]))?;
     let cycles = code.sets[0].vertices[0].estimate(scratch.bytes_mut()?)?.cycles;
     let operands = Operands { reads: &reads, shared: &[], writes: &mut writes, scratch: scratch.bytes_mut()? };
-    execution.run(operands, &Pool::new(1, Isa::PORTABLE))?;
+    execution.run(operands, &ThreadPool::new(1, Isa::PORTABLE))?;
     for (&index, data) in execution.slots.writes.iter().zip(&written) {
         loans[index].owner.iter_mut().for_each(|store| store(data.bytes()));
     }

@@ -11,8 +11,8 @@ mod tests;
 
 use std::ops::Range;
 
-pub use skip::OVERWHELMING;
-pub use spec::{AttentionSpec, MOST_MASKS, Mask, Zeroed};
+pub use skip::MASKED_SCORE;
+pub use spec::{AttentionSpec, MAX_MASKS, Mask, Zeroed};
 
 use crate::matmul::Operand;
 use crate::matmul::blocks::{TASK_WORK, TASKS_PER_THREAD, even_part, parts};
@@ -23,7 +23,7 @@ use crate::matmul::tile::{Finish, TILE_ROWS};
 use crate::scratch::{elements_mut, odd_lines, room, take};
 use crate::threads::Disjoint;
 use crate::vector::{MAX_LANES, Vector, rows, vectorised};
-use crate::{DataType, Isa, Pool};
+use crate::{DataType, Isa, ThreadPool};
 use scores::{Masks, Running, Scores};
 use skip::{Skip, Sums, Term};
 use spec::keys_seen;
@@ -118,9 +118,9 @@ impl Attention {
     /// `offset` is the first query's position among the keys, for a causal mask.
     pub fn run(
         &self,
-        pool: &Pool,
+        pool: &ThreadPool,
         [query, key, value]: [&[u8]; 3],
-        masks: &[&[u8]; MOST_MASKS],
+        masks: &[&[u8]; MAX_MASKS],
         offset: isize,
         result: &mut [u8],
         scratch: &mut [u8],

@@ -3,7 +3,7 @@
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
-use super::spec::{MOST_MASKS, Mask, keys_seen};
+use super::spec::{MAX_MASKS, Mask, keys_seen};
 use crate::matmul::Operand;
 use crate::scratch::elements;
 use crate::vector::math::exp2_of_moderate;
@@ -13,9 +13,9 @@ use crate::vector::{Four, MAX_LANES, Twice, Vector};
 /// One head's masks.
 pub struct Masks<'a> {
     pub masks: &'a [Mask],
-    pub bytes: &'a [&'a [u8]; MOST_MASKS],
+    pub bytes: &'a [&'a [u8]; MAX_MASKS],
     /// How many elements into its bytes each starts.
-    pub starts: [usize; MOST_MASKS],
+    pub starts: [usize; MAX_MASKS],
     /// The first query's position among the keys.
     pub offset: isize,
 }

@@ -15,7 +15,7 @@ use crate::vector::rows::{self, first};
 use crate::vector::{MAX_LANES, Vector, vectorised};
 
 /// A score of this or less has no weight beside any likely one.
-pub const OVERWHELMING: f32 = -1e30;
+pub const MASKED_SCORE: f32 = -1e30;
 /// Operands whose squares sum to no more than this make no score that comes near that.
 const MODERATE: f32 = 1e20;
 
@@ -34,12 +34,12 @@ impl Skip {
             if let Mask::Select { fill, .. } | Mask::Causal { fill, .. } = mask { Some(*fill) } else { None }
         };
         let fills = || spec.masks.iter().filter_map(fill);
-        let least_peak = if fills().all(f32::is_infinite) { f32::NEG_INFINITY } else { OVERWHELMING / 10.0 };
+        let least_peak = if fills().all(f32::is_infinite) { f32::NEG_INFINITY } else { MASKED_SCORE / 10.0 };
         let skip = spec.masks.iter().find_map(|mask| match *mask {
             Mask::Causal { ahead, is_added, .. } => Some(Self { ahead, is_added, least_peak }),
             _ => None,
         });
-        skip.filter(|_| fills().all(|fill| fill <= OVERWHELMING) && spec.scale.abs() <= 1e6)
+        skip.filter(|_| fills().all(|fill| fill <= MASKED_SCORE) && spec.scale.abs() <= 1e6)
     }
 
     /// The same for queries that start at this position among the keys.

@@ -4,7 +4,7 @@ use crate::DataType;
 use crate::matmul::Operand;
 
 /// The most masks that attention takes.
-pub const MOST_MASKS: usize = 6;
+pub const MAX_MASKS: usize = 6;
 
 /// What is done to the scaled scores, which are `[queries, keys]`.
 #[derive(Clone, Debug, PartialEq)]
@@ -101,11 +101,11 @@ impl AttentionSpec {
         let is_typed = |mask: &Mask| {
             mask.operand().is_none_or(|it| it.data_type == if matches!(mask, Mask::Add(_)) { F32 } else { Bool })
         };
-        assert!(self.result.data_type == F32 && self.masks.len() <= MOST_MASKS && self.masks.iter().all(is_typed));
+        assert!(self.result.data_type == F32 && self.masks.len() <= MAX_MASKS && self.masks.iter().all(is_typed));
         assert!(self.result.is_one_to_one(&self.batch, [self.queries, self.value_depth]), "the result overlaps itself");
     }
 
-    pub(super) fn check_extents(&self, [query, key, value, result]: [&[u8]; 4], masks: &[&[u8]; MOST_MASKS]) {
+    pub(super) fn check_extents(&self, [query, key, value, result]: [&[u8]; 4], masks: &[&[u8]; MAX_MASKS]) {
         self.query.check(query, &self.batch, [self.queries, self.depth]);
         self.key.check(key, &self.batch, [self.depth, self.keys]);
         self.value.check(value, &self.batch, [self.keys, self.value_depth]);

@@ -120,7 +120,7 @@ fn check(rng: &mut Rng, [queries, keys, depth, value_depth]: [usize; 4]) {
         let [one, five] = [1, 5].map(|threads| {
             let (plan, mut result) = (Attention::new(&spec, isa, threads), Aligned::dirty(4 * expected.len()));
             let scratch = &mut Aligned::dirty(plan.scratch_bytes());
-            plan.run(&Pool::new(threads, isa), [&query, &key, &value], &masks, offset, &mut result, scratch);
+            plan.run(&ThreadPool::new(threads, isa), [&query, &key, &value], &masks, offset, &mut result, scratch);
             result
         });
         assert!(*one == *five, "{spec:?} on {isa}");

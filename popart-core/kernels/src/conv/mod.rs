@@ -1,6 +1,6 @@
 //! Sliding windows: convolution and its gradients, pooling, unfolding and folding.
 
-pub mod channels_last;
+pub mod nhwc;
 mod planes;
 mod runs;
 #[cfg(test)]

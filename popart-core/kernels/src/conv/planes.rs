@@ -7,7 +7,7 @@ use super::runs::Plane;
 use crate::function::Reduction;
 use crate::number::{Number, Sum, sum_type, with_number};
 use crate::scratch::{LINE, elements, elements_mut, room, take};
-use crate::{DataType, Pool, Window};
+use crate::{DataType, ThreadPool, Window};
 
 /// The least elements that are worth handing to another thread.
 const TASK_ELEMENTS: usize = 1 << 15;
@@ -31,7 +31,7 @@ impl Planes {
     }
 
     /// Calls `work` for each plane.
-    fn run(&self, pool: &Pool, input: &[u8], result: &mut [u8], scratch: &mut [u8], work: &PlaneWork<'_>) {
+    fn run(&self, pool: &ThreadPool, input: &[u8], result: &mut [u8], scratch: &mut [u8], work: &PlaneWork<'_>) {
         let planes = TASK_ELEMENTS.div_ceil((self.plane.taps() * self.plane.positions()).max(1));
         let scratch = &mut scratch[..self.scratch_bytes()];
         pool.chunks_with_scratch(
@@ -80,7 +80,7 @@ impl Pooling {
     }
 
     /// Pools as many planes as `result` has.
-    pub fn run(&self, pool: &Pool, input: &[u8], result: &mut [u8], scratch: &mut [u8]) {
+    pub fn run(&self, pool: &ThreadPool, input: &[u8], result: &mut [u8], scratch: &mut [u8]) {
         self.planes.run(pool, input, result, scratch, &|_, input, result, scratch| {
             with_number!(self.data_type, T => self.pool_plane::<T>(elements(input), result, scratch));
         });
@@ -122,7 +122,7 @@ impl Unpool {
     }
 
     /// Computes `result`, which has the shape of `input`, from the gradient of the `pooled` planes.
-    pub fn run(&self, pool: &Pool, input: &[u8], pooled: &[u8], result: &mut [u8], scratch: &mut [u8]) {
+    pub fn run(&self, pool: &ThreadPool, input: &[u8], pooled: &[u8], result: &mut [u8], scratch: &mut [u8]) {
         self.planes.run(pool, input, result, scratch, &|index, input, result, scratch| {
             let pooled = &pooled[index * self.planes.plane.positions() * self.data_type.size()..];
             match self.data_type {
@@ -176,7 +176,7 @@ impl Unfold {
     }
 
     /// Unfolds as many planes as `result` has. `padding` is the one element that taps meet outside the input.
-    pub fn run(&self, pool: &Pool, input: &[u8], padding: &[u8], result: &mut [u8]) {
+    pub fn run(&self, pool: &ThreadPool, input: &[u8], padding: &[u8], result: &mut [u8]) {
         self.planes.run(pool, input, result, &mut [], &|_, input, result, _| match padding.len() {
             1 => self.unfold_plane::<u8>(input, padding, result),
             2 => self.unfold_plane::<u16>(input, padding, result),
@@ -224,7 +224,7 @@ impl Fold {
     }
 
     /// Folds as many planes as `result` has.
-    pub fn run(&self, pool: &Pool, input: &[u8], result: &mut [u8], scratch: &mut [u8]) {
+    pub fn run(&self, pool: &ThreadPool, input: &[u8], result: &mut [u8], scratch: &mut [u8]) {
         self.planes.run(pool, input, result, scratch, &|_, input, result, mut scratch| {
             with_number!(self.data_type, wrapping T => {
                 let sums = take(&mut scratch, self.planes.plane.elements());

@@ -7,7 +7,7 @@ use super::{ConvSpec, Fold, Unfold};
 use crate::matmul::{MatMul, MatMulSpec};
 use crate::number::{Number, Sum, sum_type, with_number};
 use crate::scratch::{elements, elements_mut, room, take};
-use crate::{Isa, Pool};
+use crate::{Isa, ThreadPool};
 
 /// The sizes of one image's product: `[groups, filters, depth]` times `[groups, depth, positions]`.
 #[derive(Clone, Debug)]
@@ -71,7 +71,7 @@ impl Columns {
         }
     }
 
-    fn of<'a>(&self, pool: &Pool, image: &'a [u8], scratch: &'a mut [u8]) -> &'a [u8] {
+    fn of<'a>(&self, pool: &ThreadPool, image: &'a [u8], scratch: &'a mut [u8]) -> &'a [u8] {
         let Some(unfold) = &self.unfold else { return image };
         unfold.run(pool, image, &[0; 8][..self.element_size], scratch);
         scratch
@@ -100,7 +100,7 @@ impl Conv {
     }
 
     /// Computes the output.
-    pub fn run(&self, pool: &Pool, input: &[u8], weights: &[u8], output: &mut [u8], mut scratch: &mut [u8]) {
+    pub fn run(&self, pool: &ThreadPool, input: &[u8], weights: &[u8], output: &mut [u8], mut scratch: &mut [u8]) {
         let unfolded = take(&mut scratch, self.columns.bytes);
         for (index, output) in output.chunks_exact_mut(self.image.output_bytes().max(1)).enumerate() {
             let columns = self.columns.of(pool, part(input, index, self.image.input_bytes()), unfolded);
@@ -137,7 +137,7 @@ impl ConvTranspose {
     }
 
     /// Computes `input`, which has the shape of the convolution's input.
-    pub fn run(&self, pool: &Pool, output: &[u8], weights: &[u8], input: &mut [u8], mut scratch: &mut [u8]) {
+    pub fn run(&self, pool: &ThreadPool, output: &[u8], weights: &[u8], input: &mut [u8], mut scratch: &mut [u8]) {
         let unfolded = take(&mut scratch, self.unfolded_bytes());
         for (index, input) in input.chunks_exact_mut(self.image.input_bytes().max(1)).enumerate() {
             self.product.run(pool, weights, part(output, index, self.image.output_bytes()), unfolded, scratch);
@@ -177,7 +177,7 @@ impl ConvWeights {
     }
 
     /// Computes `weights`, which has the shape of the convolution's weights.
-    pub fn run(&self, pool: &Pool, input: &[u8], output: &[u8], weights: &mut [u8], mut scratch: &mut [u8]) {
+    pub fn run(&self, pool: &ThreadPool, input: &[u8], output: &[u8], weights: &mut [u8], mut scratch: &mut [u8]) {
         let (image, data_type) = (&self.image, self.image.spec.data_type);
         let [unfolded, terms, sums] =
             [self.columns.bytes, self.sums_bytes(), self.sums_bytes()].map(|bytes| take::<u8>(&mut scratch, bytes));

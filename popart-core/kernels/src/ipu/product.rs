@@ -8,7 +8,7 @@ use crate::conv::{ConvSpec, Fold, Unfold};
 use crate::matmul::MatMulSpec;
 use crate::number::Number;
 use crate::scratch::{elements, elements_mut, room, take};
-use crate::{DataType, Isa, Pool};
+use crate::{DataType, Isa, ThreadPool};
 
 /// A planned product of `f32`, `f16` or `bf16`. A convolution is a matrix product with its input unfolded, in which the
 /// depth counts taps within channels.
@@ -98,7 +98,7 @@ impl Product {
     /// Computes the result.
     pub fn run(
         &self,
-        pool: &Pool,
+        pool: &ThreadPool,
         operands: [&[u8]; 2],
         result: &mut [u8],
         mut scratch: &mut [u8],

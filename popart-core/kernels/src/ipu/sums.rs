@@ -7,7 +7,7 @@ use std::ops::Range;
 use super::Rounding;
 use crate::matmul::{Epilogue, MatMul, MatMulSpec};
 use crate::scratch::{room, take};
-use crate::{DataType, Isa, Pool};
+use crate::{DataType, Isa, ThreadPool};
 
 /// The most stages in which partial sums are added.
 const MOST_STAGES: usize = 3;
@@ -93,7 +93,7 @@ impl Sums {
     /// The sums, which lie in `scratch`.
     pub fn run<'a>(
         &self,
-        pool: &Pool,
+        pool: &ThreadPool,
         factors: [&[u8]; 2],
         mut scratch: &'a mut [u8],
         rounding: Rounding,

@@ -14,7 +14,7 @@ use crate::matmul::{Block, Epilogue};
 use crate::number::{Sum, with_reduction, with_working_type, working_type};
 use crate::scratch::{elements, elements_mut, room, take};
 use crate::size::product;
-use crate::{DataType, Isa, Layout, Pool};
+use crate::{DataType, Isa, Layout, ThreadPool};
 
 /// The least elements that are worth handing to another thread. An epilogue finds them in the first-level cache.
 const TASK_ELEMENTS: usize = 4 << 10;
@@ -92,7 +92,7 @@ impl Lines {
         };
         let convert = |from, shape: [usize; 3], to| {
             let view = Layout::contiguous(&shape).transposed(&[0, 2, 1]);
-            (from != to || !view.is_run()).then(|| Map::cast(from, &view, to, isa))
+            (from != to || !view.is_contiguous()).then(|| Map::cast(from, &view, to, isa))
         };
         let from = Rows { data_type: working, length, conversion: convert(data_type, [outer, length, inner], working) };
         let conversion = convert(result_working, [outer, inner, result_length], result_type);
@@ -108,7 +108,7 @@ impl Lines {
     /// Computes the result, and then calls `then`, if it is given, on blocks that between them cover it once.
     pub fn run(
         &self,
-        pool: &Pool,
+        pool: &ThreadPool,
         input: &[u8],
         result: &mut [u8],
         mut scratch: &mut [u8],
@@ -139,7 +139,7 @@ impl Lines {
     /// Calls `work` on each group of rows of `result`, after the number of its first, and hands the group to `then`.
     fn in_groups(
         &self,
-        pool: &Pool,
+        pool: &ThreadPool,
         result: &mut [u8],
         work: &(dyn Fn(usize, &mut [u8]) + Sync),
         then: Option<&(dyn Fn(Block<'_>) + Sync)>,

@@ -3,7 +3,7 @@ use crate::layout::tests::{any_shape, places};
 use crate::testing::{Aligned, fractions, pools, whole};
 
 fn run(
-    pool: &Pool,
+    pool: &ThreadPool,
     function: LineFunction,
     data_type: DataType,
     shape: &[usize],

@@ -71,7 +71,7 @@ impl Value {
 
 impl Formula {
     /// With no more inputs, outputs or functions than this, a map fits its registers and runs without allocating.
-    pub const ROOMY: usize = 32;
+    pub const MAX_FUSED_OPS: usize = 32;
 
     /// An empty formula whose values each have `length` elements.
     pub fn new(length: usize, isa: Isa) -> Self {
@@ -88,7 +88,7 @@ impl Formula {
     }
 
     /// The result of the kernel that the map runs [`after`](super::Bound::after). Ask for it once.
-    pub fn block(&mut self, data_type: DataType) -> Value {
+    pub fn root(&mut self, data_type: DataType) -> Value {
         self.push(data_type, Kind::Block)
     }
 
@@ -124,7 +124,7 @@ impl Formula {
     }
 
     /// Writes a value over the block, whose elements must be of the same size.
-    pub fn output_to_block(&mut self, value: Value) {
+    pub fn output_to_root(&mut self, value: Value) {
         self.block_output = Some(self.own(value));
     }
 

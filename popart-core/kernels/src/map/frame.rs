@@ -29,7 +29,7 @@ impl Bound<'_> {
     pub(crate) fn with_frame(&self, task: impl FnOnce(&mut Frame<'_>)) {
         let mut space = Registers(MaybeUninit::uninit());
         let registers = space.0.as_mut_ptr().cast::<u8>();
-        let mut streams = SmallVec::<[Stream; 8 * Formula::ROOMY]>::new();
+        let mut streams = SmallVec::<[Stream; 8 * Formula::MAX_FUSED_OPS]>::new();
         streams.extend(self.plan.slots.iter().map(|slot| match *slot {
             Slot::Constant(ref chunk) => Stream { start: chunk.as_ptr(), advance: 0 },
             Slot::Register { offset, advance } => Stream { start: registers.wrapping_add(offset), advance },

@@ -27,7 +27,7 @@ pub(crate) use frame::Frame;
 
 use crate::function::Function;
 use crate::matmul::Block;
-use crate::{DataType, Isa, Layout, Pool};
+use crate::{DataType, Isa, Layout, ThreadPool};
 use plan::Plan;
 
 /// A [`Formula`] that is ready to run.
@@ -48,8 +48,8 @@ pub enum Source<'a> {
 /// A [`Map`] and its operands.
 pub struct Bound<'a> {
     plan: &'a Plan,
-    inputs: SmallVec<[*const u8; Formula::ROOMY]>,
-    outputs: SmallVec<[*mut u8; Formula::ROOMY]>,
+    inputs: SmallVec<[*const u8; Formula::MAX_FUSED_OPS]>,
+    outputs: SmallVec<[*mut u8; Formula::MAX_FUSED_OPS]>,
     borrow: PhantomData<&'a mut [u8]>,
 }
 
@@ -57,7 +57,7 @@ pub struct Bound<'a> {
 unsafe impl Sync for Bound<'_> {}
 
 impl Map {
-    /// Plans a formula. Panics if it has too many values in use at once, which [`Formula::ROOMY`] rules out.
+    /// Plans a formula. Panics if it has too many values in use at once, which [`Formula::MAX_FUSED_OPS`] rules out.
     pub fn new(formula: Formula) -> Self {
         Self { plan: Plan::new(formula) }
     }
@@ -106,14 +106,14 @@ impl Map {
     }
 
     /// Runs a map of one input and one output.
-    pub fn run(&self, pool: &Pool, input: &[u8], output: &mut [u8]) {
+    pub fn run(&self, pool: &ThreadPool, input: &[u8], output: &mut [u8]) {
         self.bind([Source::Bytes(input)], [output]).run(pool);
     }
 }
 
 impl Bound<'_> {
     /// Computes every element. The formula must not use a block.
-    pub fn run(self, pool: &Pool) {
+    pub fn run(self, pool: &ThreadPool) {
         assert!(self.plan.block_size().is_none(), "there is no block");
         let (length, task_length) = (self.plan.length, self.plan.task_length());
         pool.run(length.div_ceil(task_length), |task, _| {

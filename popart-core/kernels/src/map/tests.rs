@@ -9,7 +9,7 @@ const NAN: f64 = f64::NAN;
 const INF: f64 = f64::INFINITY;
 
 /// A function of operands of one type.
-fn apply(pool: &Pool, function: Function, data_type: DataType, operands: &[&[u8]]) -> (DataType, Aligned) {
+fn apply(pool: &ThreadPool, function: Function, data_type: DataType, operands: &[&[u8]]) -> (DataType, Aligned) {
     let length = operands[0].len() / data_type.size();
     let mut formula = Formula::new(length, pool.isa());
     let inputs: Vec<_> = operands.iter().map(|_| formula.input(data_type, &Layout::contiguous(&[length]))).collect();
@@ -20,7 +20,7 @@ fn apply(pool: &Pool, function: Function, data_type: DataType, operands: &[&[u8]
     (value.data_type(), result)
 }
 
-fn values(pool: &Pool, function: Function, data_type: DataType, operands: &[&[f64]]) -> Vec<f64> {
+fn values(pool: &ThreadPool, function: Function, data_type: DataType, operands: &[&[f64]]) -> Vec<f64> {
     let operands: Vec<_> = operands.iter().map(|values| Aligned::of(data_type, values)).collect();
     let (data_type, result) = apply(pool, function, data_type, &operands.iter().map(|x| &**x).collect::<Vec<_>>());
     result.values(data_type)
@@ -163,7 +163,7 @@ fn every_function_has_a_step_for_every_type_that_it_takes() {
 }
 
 /// `x` after casts to each type in turn, and back.
-fn through(pool: &Pool, types: &[DataType], x: f64) -> f64 {
+fn through(pool: &ThreadPool, types: &[DataType], x: f64) -> f64 {
     let start = (F64, Aligned::of(F64, &[x]));
     types.iter().chain(&[F64]).fold(start, |(from, bytes), &to| apply(pool, Cast(to), from, &[&bytes])).1.values(F64)[0]
 }
@@ -256,9 +256,9 @@ fn a_map_runs_after_another_kernel() {
         let (input, bias) = (whole(&mut rng, shape[0] * shape[1]), whole(&mut rng, shape[1]));
         let mut formula = Formula::new(input.len(), pool.isa());
         let (block, row) =
-            (formula.block(*data_type), formula.input(*data_type, &Layout::contiguous(&shape[1..]).broadcast(shape)));
+            (formula.root(*data_type), formula.input(*data_type, &Layout::contiguous(&shape[1..]).broadcast(shape)));
         let sum = formula.apply(Add, &[block, row]);
-        formula.output_to_block(sum);
+        formula.output_to_root(sum);
         formula.output(block);
 
         let function = LineFunction::Scan(crate::function::Reduction::Max);

@@ -27,7 +27,7 @@ pub use spec::{MatMulSpec, Operand};
 use crate::size::product;
 use crate::threads::Disjoint;
 use crate::vector::MAX_LANES;
-use crate::{DataType, Isa, Pool};
+use crate::{DataType, Isa, ThreadPool};
 use blocks::{Blocks, LeftSource, Operands, Problem};
 use matrix::Matrix;
 use panels::Format;
@@ -90,14 +90,14 @@ impl MatMul {
     }
 
     /// Computes the product. Each operand's slice starts at its first element, and `scratch` on a cache line.
-    pub fn run(&self, pool: &Pool, left: &[u8], right: &[u8], result: &mut [u8], scratch: &mut [u8]) {
+    pub fn run(&self, pool: &ThreadPool, left: &[u8], right: &[u8], result: &mut [u8], scratch: &mut [u8]) {
         self.run_with(pool, left, right, result, scratch, &Epilogue::default());
     }
 
     /// Computes the product and its epilogue, which must be empty unless sums are `f32`.
     pub fn run_with(
         &self,
-        pool: &Pool,
+        pool: &ThreadPool,
         left: &[u8],
         right: &[u8],
         result: &mut [u8],
@@ -121,7 +121,7 @@ impl MatMul {
     fn run_blocks(
         &self,
         blocks: &Blocks,
-        pool: &Pool,
+        pool: &ThreadPool,
         [left, right]: [&[u8]; 2],
         result: &mut [u8],
         scratch: &mut [u8],

@@ -7,7 +7,7 @@ use super::spec::{MatMulSpec, Operand};
 use crate::scratch::{elements, elements_mut};
 use crate::size::product;
 use crate::threads::Disjoint;
-use crate::{DataType, Isa, Pool};
+use crate::{DataType, Isa, ThreadPool};
 
 /// Packs the right operand of a product of `f32`, `f16` or `bf16` for [`MatMul::prepacked`](super::MatMul::prepacked).
 ///
@@ -39,7 +39,7 @@ impl PackRight {
     }
 
     /// Packs `right` into `packed`, which should start on a cache line.
-    pub fn run(&self, pool: &Pool, right: &[u8], packed: &mut [u8]) {
+    pub fn run(&self, pool: &ThreadPool, right: &[u8], packed: &mut [u8]) {
         let packing = self.packing;
         self.right.check(right, &self.batch, [packing.depth, packing.columns]);
         assert!(packed.len() >= self.bytes(), "the packed operand is too short");

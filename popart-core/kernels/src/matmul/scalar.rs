@@ -2,12 +2,12 @@
 
 use super::blocks::TASK_WORK;
 use super::spec::MatMulSpec;
-use crate::Pool;
+use crate::ThreadPool;
 use crate::number::{Number, Sum, with_number};
 use crate::scratch::{elements, elements_mut};
 
 /// Computes a product whose result isn't empty.
-pub fn run(spec: &MatMulSpec, pool: &Pool, left: &[u8], right: &[u8], result: &mut [u8]) {
+pub fn run(spec: &MatMulSpec, pool: &ThreadPool, left: &[u8], right: &[u8], result: &mut [u8]) {
     let row_bytes = spec.columns * spec.result.size();
     let task_rows = TASK_WORK.div_ceil((spec.depth * spec.columns).max(1));
     pool.chunks(result, task_rows * row_bytes, |task, rows| {

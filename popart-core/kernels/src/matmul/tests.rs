@@ -42,7 +42,7 @@ fn naive(spec: &MatMulSpec, left: &[f64], right: &[f64]) -> Vec<f64> {
 
 fn product(
     spec: &MatMulSpec,
-    pool: &Pool,
+    pool: &ThreadPool,
     prepack: bool,
     left: &[f64],
     right: &[f64],
@@ -61,7 +61,13 @@ fn product(
     result
 }
 
-fn check(rng: &mut Rng, pools: &[Pool], batch: [usize; 2], [rows, depth, columns]: [usize; 3], types: [DataType; 3]) {
+fn check(
+    rng: &mut Rng,
+    pools: &[ThreadPool],
+    batch: [usize; 2],
+    [rows, depth, columns]: [usize; 3],
+    types: [DataType; 3],
+) {
     let (left, left_size) = operand(rng, types[0], &batch, rows, depth);
     let (right, right_size) = operand(rng, types[1], &batch, depth, columns);
     let bf16_products = rng.u8(0..4) == 0;
@@ -162,8 +168,8 @@ fn bits_are_the_same_for_any_number_of_threads() {
         let spec = MatMulSpec::contiguous(F32, &[rows, depth], &[depth, columns]);
         let (left, right) = (fractions(&mut rng, rows * depth), fractions(&mut rng, depth * columns));
         for (isa, prepack) in Isa::available().flat_map(|isa| [(isa, false), (isa, true)]) {
-            let [one, two, five] =
-                [1, 2, 5].map(|n| product(&spec, &Pool::new(n, isa), prepack, &left, &right, &Epilogue::default()));
+            let [one, two, five] = [1, 2, 5]
+                .map(|n| product(&spec, &ThreadPool::new(n, isa), prepack, &left, &right, &Epilogue::default()));
             assert!(*one == *two && *one == *five);
         }
     }

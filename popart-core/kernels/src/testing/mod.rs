@@ -2,7 +2,7 @@
 
 mod guarded;
 
-use crate::{DataType, Isa, Pool};
+use crate::{DataType, Isa, ThreadPool};
 use guarded::Guarded;
 
 /// Bytes beside a page that can't be touched, so that a kernel that strays from them is killed.
@@ -72,6 +72,6 @@ pub fn fractions(rng: &mut fastrand::Rng, count: usize) -> Vec<f64> {
 }
 
 /// A pool of one thread and a pool of three for each instruction set.
-pub fn pools() -> Vec<Pool> {
-    Isa::available().flat_map(|isa| [Pool::new(1, isa), Pool::new(3, isa)]).collect()
+pub fn pools() -> Vec<ThreadPool> {
+    Isa::available().flat_map(|isa| [ThreadPool::new(1, isa), ThreadPool::new(3, isa)]).collect()
 }

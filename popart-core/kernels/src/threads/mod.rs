@@ -14,13 +14,13 @@ pub(crate) use disjoint::Disjoint;
 ///
 /// The caller is one of the threads. The others start at the first call that needs them, spin briefly between calls
 /// and then sleep. A caller that finds the pool busy, as a task of the same pool does, runs its tasks by itself.
-pub struct Pool {
+pub struct ThreadPool {
     threads: usize,
     isa: Isa,
     crew: Mutex<Option<Crew>>,
 }
 
-impl Pool {
+impl ThreadPool {
     /// A pool of `threads` threads, the caller among them, or of one if that is zero.
     pub fn new(threads: usize, isa: Isa) -> Self {
         Self { threads: threads.max(1), isa, crew: Mutex::new(None) }
@@ -107,9 +107,9 @@ impl Pool {
     }
 }
 
-impl fmt::Debug for Pool {
+impl fmt::Debug for ThreadPool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Pool").field("threads", &self.threads).field("isa", &self.isa).finish_non_exhaustive()
+        f.debug_struct("ThreadPool").field("threads", &self.threads).field("isa", &self.isa).finish_non_exhaustive()
     }
 }
 
@@ -124,7 +124,7 @@ mod tests {
 
     #[test]
     fn every_task_runs_once() {
-        let pool = Pool::new(3, Isa::PORTABLE);
+        let pool = ThreadPool::new(3, Isa::PORTABLE);
         for tasks in 0..200 {
             let counts: Vec<_> = (0..tasks).map(|_| AtomicUsize::new(0)).collect();
             pool.run(tasks, |task, worker| {
@@ -137,7 +137,7 @@ mod tests {
 
     #[test]
     fn sleeping_workers_wake() {
-        let (pool, all_here) = (Pool::new(3, Isa::PORTABLE), Barrier::new(3));
+        let (pool, all_here) = (ThreadPool::new(3, Isa::PORTABLE), Barrier::new(3));
         for _ in 0..3 {
             pool.run(3, |_, _| _ = all_here.wait());
             std::thread::sleep(Duration::from_millis(10));
@@ -146,21 +146,21 @@ mod tests {
 
     #[test]
     fn one_task_starts_no_thread() {
-        let pool = Pool::new(4, Isa::PORTABLE);
+        let pool = ThreadPool::new(4, Isa::PORTABLE);
         pool.run(1, |_, worker| assert_eq!(worker, 0));
         assert!(pool.crew.lock().unwrap().is_none());
     }
 
     #[test]
     fn a_busy_pool_still_runs_tasks() {
-        let (pool, count) = (Pool::new(2, Isa::PORTABLE), AtomicUsize::new(0));
+        let (pool, count) = (ThreadPool::new(2, Isa::PORTABLE), AtomicUsize::new(0));
         pool.run(4, |_, _| pool.run(5, |_, _| _ = count.fetch_add(1, Relaxed)));
         assert_eq!(count.into_inner(), 20);
     }
 
     #[test]
     fn a_workers_panic_reaches_the_caller_and_spares_the_pool() {
-        let (pool, both_here) = (Pool::new(2, Isa::PORTABLE), Barrier::new(2));
+        let (pool, both_here) = (ThreadPool::new(2, Isa::PORTABLE), Barrier::new(2));
         let failing = |_, worker| {
             both_here.wait();
             assert!(worker == 0, "from the worker");
@@ -178,7 +178,7 @@ mod tests {
                 panic!("from the payload");
             }
         }
-        let (pool, all_here) = (Pool::new(3, Isa::PORTABLE), Barrier::new(3));
+        let (pool, all_here) = (ThreadPool::new(3, Isa::PORTABLE), Barrier::new(3));
         for bomber in [0, 1] {
             let finished = AtomicUsize::new(0);
             let failing = |_, worker| {
@@ -201,7 +201,7 @@ mod tests {
     #[test]
     fn chunks_cover_the_data_with_scratch_for_fewer_workers() {
         let mut data = [0; 23];
-        Pool::new(4, Isa::PORTABLE).chunks_with_scratch(&mut data, 5, &mut [0; 17], 8, |task, chunk, part| {
+        ThreadPool::new(4, Isa::PORTABLE).chunks_with_scratch(&mut data, 5, &mut [0; 17], 8, |task, chunk, part| {
             assert_eq!(part.len(), 8);
             chunk.fill(task);
         });

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use popart_kernels::lines::Lines;
 use popart_kernels::map::Map;
 use popart_kernels::matmul::Epilogue;
-use popart_kernels::{Layout, Pool};
+use popart_kernels::{Layout, ThreadPool};
 
 use super::flow::{Anchor, Flow, Node, NodeId, Op, View};
 use super::fuse::{Fused, Maps};
@@ -26,7 +26,7 @@ struct Anchored {
 }
 
 impl Kernel for Anchored {
-    fn run(&self, Operands { reads, shared, writes, scratch }: Operands<'_, '_>, pool: &Pool) -> Result<()> {
+    fn run(&self, Operands { reads, shared, writes, scratch }: Operands<'_, '_>, pool: &ThreadPool) -> Result<()> {
         let (result, outputs) = writes.split_first_mut().expect("an anchor has a result");
         let [bias, addend] = [self.bias, self.addend].map(|read| read.map(|read| bytemuck::cast_slice(reads[read])));
         let epilogue = Epilogue { bias, addend, clamp: self.clamp, then: None };
@@ -55,7 +55,7 @@ impl Kernel for Anchored {
 }
 
 impl Anchor for Lines {
-    fn run(&self, pool: &Pool, reads: &[&[u8]], result: &mut [u8], scratch: &mut [u8], epilogue: &Epilogue<'_>) {
+    fn run(&self, pool: &ThreadPool, reads: &[&[u8]], result: &mut [u8], scratch: &mut [u8], epilogue: &Epilogue<'_>) {
         self.run(pool, reads[0], result, scratch, epilogue.then);
     }
 
@@ -120,7 +120,7 @@ fn place_outputs(flow: &Flow<'_>, head: NodeId, mut outputs: Vec<NodeId>, then: 
         outputs.iter().position(|&id| id == head).or_else(|| outputs.iter().position(|&id| is_like(id) && !updates));
     let first = place.map_or(head, |place| outputs.remove(place));
     if let Some(value) = then.value(first).filter(|_| first != head) {
-        then.formula.output_to_block(value);
+        then.formula.output_to_root(value);
     }
     outputs.iter().for_each(|&id| then.output(id));
     outputs.insert(0, first);

@@ -1,7 +1,7 @@
 //! Finding attention by its structure: a product of values and the softmax of a scaled and masked product.
 
 use popart_kernels::Layout;
-use popart_kernels::attention::{self, Attention, AttentionSpec, MOST_MASKS, OVERWHELMING};
+use popart_kernels::attention::{self, Attention, AttentionSpec, MASKED_SCORE, MAX_MASKS};
 
 use super::build::{inverse, memory_order};
 use super::flow::{Flow, Node, Op, View};
@@ -41,7 +41,7 @@ impl Flow<'_> {
         if !(is_softmax && is_plain && softmax.info.shape()[last] == keys) {
             return None;
         }
-        let (zeroes_nan, mut scores) = (unguarded.is_some(), self.scores(&softmax.operands[0], MOST_MASKS)?);
+        let (zeroes_nan, mut scores) = (unguarded.is_some(), self.scores(&softmax.operands[0], MAX_MASKS)?);
 
         // Heads may be an axis of their own in some steps and not in others, and a mask needs them to be.
         let finest = scores.masks.iter().map(|mask| mask.view().layout.shape()).max_by_key(|shape| shape.len());
@@ -171,7 +171,7 @@ impl Flow<'_> {
             Mask::Added(_) => (self.number(&shown)? == 0.0, self.number(&hidden)? as f32, true),
             Mask::Chosen { keeps, fill, .. } => (self.element(&shown)? == [u8::from(keeps)], fill, false),
         };
-        (shows && fill <= OVERWHELMING).then_some(attention::Mask::Causal { ahead: ahead as isize, fill, is_added })
+        (shows && fill <= MASKED_SCORE).then_some(attention::Mask::Causal { ahead: ahead as isize, fill, is_added })
     }
 
     /// If a constant is one matrix with one element up to some diagonal and another after it: those, and the diagonal.

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use popart_kernels::conv::ConvSpec;
-use popart_kernels::conv::channels_last::{Algorithm, Conv};
+use popart_kernels::conv::nhwc::{Algorithm, Conv};
 use popart_kernels::matmul::Epilogue;
-use popart_kernels::{Layout, Pool};
+use popart_kernels::{Layout, ThreadPool};
 
 use super::flow::{Anchor, Flow, Op, View};
 use crate::primitives::Function;
@@ -22,7 +22,7 @@ pub struct Convolution {
 }
 
 impl Anchor for Convolution {
-    fn run(&self, pool: &Pool, reads: &[&[u8]], result: &mut [u8], scratch: &mut [u8], epilogue: &Epilogue<'_>) {
+    fn run(&self, pool: &ThreadPool, reads: &[&[u8]], result: &mut [u8], scratch: &mut [u8], epilogue: &Epilogue<'_>) {
         self.plan.run(pool, reads[0], reads[1], result, scratch, epilogue);
     }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::sync::Arc;
 
-use popart_kernels::Pool;
+use popart_kernels::ThreadPool;
 use popart_kernels::memory::Operands;
 
 use super::flow::{Flow, NodeId, Op};
@@ -70,7 +70,7 @@ impl Stage {
 
 /// It runs outside any step, and so it may allocate.
 impl Kernel for Recipe {
-    fn run(&self, operands: Operands<'_, '_>, pool: &Pool) -> Result<()> {
+    fn run(&self, operands: Operands<'_, '_>, pool: &ThreadPool) -> Result<()> {
         let (last, earlier) = self.0.split_last().expect("a recipe has a stage");
         let mut made = Vec::new();
         for stage in earlier {

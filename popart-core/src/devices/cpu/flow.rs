@@ -4,7 +4,7 @@ use std::ops::Index;
 use std::sync::Arc;
 
 use popart_kernels::matmul::Epilogue;
-use popart_kernels::{Layout, Pool};
+use popart_kernels::{Layout, ThreadPool};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
@@ -24,7 +24,7 @@ pub struct Flow<'a> {
     /// Indexed by [`NodeId`].
     pub nodes: Vec<Node>,
     /// Like the pools that will run the kernels.
-    pub pool: &'a Pool,
+    pub pool: &'a ThreadPool,
     /// Whether products of `f32` are to be taken in `bf16`.
     pub bf16_products: bool,
     /// What new nodes are blamed on.
@@ -66,7 +66,7 @@ pub enum Op {
 /// A kernel that maps can be fused after. It reads the whole buffer of each of its node's operands.
 pub trait Anchor: Send + Sync {
     /// Fills `result`, and applies the epilogue.
-    fn run(&self, pool: &Pool, reads: &[&[u8]], result: &mut [u8], scratch: &mut [u8], epilogue: &Epilogue<'_>);
+    fn run(&self, pool: &ThreadPool, reads: &[&[u8]], result: &mut [u8], scratch: &mut [u8], epilogue: &Epilogue<'_>);
 
     /// The scratch space that it needs.
     fn scratch_bytes(&self) -> usize;
@@ -116,7 +116,7 @@ impl Index<NodeId> for Flow<'_> {
 
 impl<'a> Flow<'a> {
     /// A flow with no nodes.
-    pub fn new(pool: &'a Pool, bf16_products: bool) -> Self {
+    pub fn new(pool: &'a ThreadPool, bf16_products: bool) -> Self {
         Self { nodes: Vec::new(), pool, bf16_products, origin: Origin::here(""), copies: FxHashMap::default() }
     }
 
@@ -164,7 +164,7 @@ impl<'a> Flow<'a> {
 
     /// Whether a view is all of its node, in order.
     pub fn is_whole(&self, view: &View) -> bool {
-        view.layout.offset == 0 && view.layout.count() == self[view.node].info.elements() && view.layout.is_run()
+        view.layout.offset == 0 && view.layout.count() == self[view.node].info.elements() && view.layout.is_contiguous()
     }
 
     /// The same elements as all of a node, which is a copy unless they already are that.

@@ -80,7 +80,7 @@ impl<'a> Maps<'a> {
 
     /// Makes a node the formula's block.
     pub fn start_from(&mut self, id: NodeId) {
-        self.computed.push((id, self.formula.block(self.flow[id].info.data_type())));
+        self.computed.push((id, self.formula.root(self.flow[id].info.data_type())));
     }
 
     /// Adds maps, each after those that it reads.

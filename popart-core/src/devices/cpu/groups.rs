@@ -121,7 +121,7 @@ impl Scheduler<'_> {
 impl Group {
     fn has_room_for(&self, other: &Self) -> bool {
         let size = (self.members.len() + other.members.len()).max(self.inputs + other.inputs);
-        size <= Formula::ROOMY && !(self.has_anchor && other.has_anchor)
+        size <= Formula::MAX_FUSED_OPS && !(self.has_anchor && other.has_anchor)
     }
 
     /// Takes in a group that the latest member reads `links` times.

@@ -21,7 +21,7 @@ mod recognise;
 mod tests;
 mod windows;
 
-use popart_kernels::Pool;
+use popart_kernels::ThreadPool;
 use rustc_hash::FxHashMap;
 
 use crate::ir::{Kind, TensorId};
@@ -33,7 +33,7 @@ use flow::{Flow, View};
 /// The target that fuses and packs.
 pub struct Cpu<'a> {
     /// Like the pools that will run the program.
-    pub pool: &'a Pool,
+    pub pool: &'a ThreadPool,
     /// Whether the operands of products and convolutions of `f32` are rounded to `bf16`.
     pub bf16_products: bool,
 }

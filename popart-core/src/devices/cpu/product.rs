@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use popart_kernels::Pool;
+use popart_kernels::ThreadPool;
 use popart_kernels::matmul::{Epilogue, MatMul, MatMulSpec, Operand, PackRight};
 
 use super::flow::{Anchor, Flow, Op, View};
@@ -20,7 +20,7 @@ pub struct Product {
 }
 
 impl Anchor for Product {
-    fn run(&self, pool: &Pool, reads: &[&[u8]], result: &mut [u8], scratch: &mut [u8], epilogue: &Epilogue<'_>) {
+    fn run(&self, pool: &ThreadPool, reads: &[&[u8]], result: &mut [u8], scratch: &mut [u8], epilogue: &Epilogue<'_>) {
         self.plan.run_with(pool, &reads[0][self.starts[0]..], &reads[1][self.starts[1]..], result, scratch, epilogue);
     }
 
@@ -37,7 +37,7 @@ struct Pack {
 }
 
 impl Kernel for Pack {
-    fn run(&self, operands: Operands<'_, '_>, pool: &Pool) -> Result<()> {
+    fn run(&self, operands: Operands<'_, '_>, pool: &ThreadPool) -> Result<()> {
         self.plan.run(pool, &operands.reads[0][self.start..], operands.writes[0]);
         Ok(())
     }

@@ -22,7 +22,7 @@ impl Host for NoHost {
 }
 
 /// The outputs of a program's second run, and how many kernels it has.
-fn execute(graph: &Graph, inputs: &[TensorData], pool: &Pool) -> (Vec<TensorData>, usize) {
+fn execute(graph: &Graph, inputs: &[TensorData], pool: &ThreadPool) -> (Vec<TensorData>, usize) {
     let executable = Executable::new(lower(graph, &mut Cpu { pool, bf16_products: false }).unwrap());
     let mut contents: Vec<TensorData> = Vec::new();
     for (_, buffer) in executable.program.buffers() {
@@ -92,7 +92,7 @@ pub fn check(seed: u64, body: impl FnOnce(&mut Case) -> Vec<Tensor>) -> usize {
     let graph = ir::trace(Settings::default(), name_outputs).unwrap();
     let isa = case.rng.choice(Isa::available().collect::<Vec<_>>()).unwrap();
     let [(found, kernels), (threaded, _)] =
-        [1, 3].map(|threads| execute(&graph, &case.inputs, &Pool::new(threads, isa)));
+        [1, 3].map(|threads| execute(&graph, &case.inputs, &ThreadPool::new(threads, isa)));
     assert!(found == threaded, "seed {seed}: threads change the result");
     for (found, expected) in found.iter().zip(ir::Values::default().evaluate(&graph, &case.inputs).unwrap()) {
         let [found, expected] = [found, &expected].map(|data| data.to_f64s().unwrap());
@@ -158,7 +158,7 @@ fn any_step(case: &mut Case, x: Tensor, earlier: &[Tensor]) -> Tensor {
         9 | 10 => Primitive::Transpose(order[..].into()),
         11 => Primitive::Reshape(order.iter().map(|&axis| shape[axis]).collect()),
         12 => {
-            let mut axes: Vec<_> = shape.iter().map(|&length| SliceAxis::run(0, length)).collect();
+            let mut axes: Vec<_> = shape.iter().map(|&length| SliceAxis::contiguous(0, length)).collect();
             let step = [1, -1, 2][case.rng.usize(..3)];
             axes[axis] = SliceAxis {
                 start: shape[axis] / if step == 2 { usize::MAX } else { 2 },

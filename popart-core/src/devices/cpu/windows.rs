@@ -6,8 +6,8 @@
 use std::fmt::Debug;
 
 use popart_kernels::conv::ConvSpec;
-use popart_kernels::conv::channels_last::{ConvWeights, Fold, LEAST_CHANNELS, Pooling, Unfold, Unpool};
-use popart_kernels::{Layout, Pool};
+use popart_kernels::conv::nhwc::{ConvWeights, Fold, MIN_CHANNELS, Pooling, Unfold, Unpool};
+use popart_kernels::{Layout, ThreadPool};
 
 use super::flow::{Flow, Op, View};
 use crate::primitives::kernels::{conv_spec, planned};
@@ -38,14 +38,16 @@ impl Flow<'_> {
             }
             Primitive::Pool { window, reduction } => {
                 let (plan, reads) = (Pooling::new(*reduction, &spec.input_shape(), window), [self.images(x)]);
-                let run = |plan: &Pooling, pool: &Pool, reads: &[&[u8]], to: &mut [u8]| plan.run(pool, reads[0], to);
+                let run =
+                    |plan: &Pooling, pool: &ThreadPool, reads: &[&[u8]], to: &mut [u8]| plan.run(pool, reads[0], to);
                 channels_first(&self.slide(plan, run, reads, &spec.output_shape()))
             }
             Primitive::Unpool { window } => {
                 let (plan, reads) =
                     (Unpool::new(&spec.input_shape(), window), [self.images(x), self.images(&operands[1])]);
-                let run =
-                    |plan: &Unpool, pool: &Pool, reads: &[&[u8]], to: &mut [u8]| plan.run(pool, reads[0], reads[1], to);
+                let run = |plan: &Unpool, pool: &ThreadPool, reads: &[&[u8]], to: &mut [u8]| {
+                    plan.run(pool, reads[0], reads[1], to)
+                };
                 channels_first(&self.slide(plan, run, reads, &spec.input_shape()))
             }
             _ => channels_first(&self.fold(&spec, &x.transposed(&order([0], 3..rank + 1, [2, 1])))),
@@ -73,7 +75,7 @@ impl Flow<'_> {
     fn slide<P: Debug + Send + Sync + 'static>(
         &mut self,
         plan: P,
-        run: fn(&P, &Pool, &[&[u8]], &mut [u8]),
+        run: fn(&P, &ThreadPool, &[&[u8]], &mut [u8]),
         reads: impl IntoIterator<Item = View>,
         shape: &[usize],
     ) -> View {
@@ -172,8 +174,8 @@ fn suits(primitive: &Primitive, spec: &ConvSpec) -> bool {
         axis.before.unsigned_abs().max(axis.after.unsigned_abs()).max(axis.stride).max(axis.dilation) <= most
     };
     let is_wide = || match spec.is_depthwise() {
-        true => spec.channels >= LEAST_CHANNELS,
-        false => spec.channels.max(spec.filters) / spec.groups >= LEAST_CHANNELS,
+        true => spec.channels >= MIN_CHANNELS,
+        false => spec.channels.max(spec.filters) / spec.groups >= MIN_CHANNELS,
     };
     matches!(spec.data_type, DataType::F32 | DataType::F16 | DataType::BF16)
         && spec.window.len() <= 2

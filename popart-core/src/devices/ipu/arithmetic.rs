@@ -4,7 +4,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use popart_kernels::Pool;
+use popart_kernels::ThreadPool;
 use popart_kernels::ipu::{self, Order, Overflow, Rounding};
 
 use super::planner::{Method, Plan, Product, Role, fan_ins};
@@ -70,7 +70,7 @@ impl Rounder {
 pub(super) struct Ordered(pub ipu::Product, pub Rounder);
 
 impl Kernel for Ordered {
-    fn run(&self, Operands { reads, writes, scratch, .. }: Operands<'_, '_>, pool: &Pool) -> Result<()> {
+    fn run(&self, Operands { reads, writes, scratch, .. }: Operands<'_, '_>, pool: &ThreadPool) -> Result<()> {
         let rounding = self.1.next(writes);
         self.0.run(pool, [reads[0], reads[1]], writes[0], scratch, rounding);
         Ok(())
@@ -115,7 +115,7 @@ impl Rounded {
         operands: &[TensorInfo],
         result: &TensorInfo,
         rounder: Rounder,
-        pool: &Pool,
+        pool: &ThreadPool,
     ) -> Self {
         let widen = |info: &TensorInfo| (info.data_type() == DataType::F16).then(|| info.with_data_type(DataType::F32));
         let wide: Vec<_> = operands.iter().map(|info| widen(info).unwrap_or_else(|| info.clone())).collect();
@@ -127,7 +127,7 @@ impl Rounded {
 }
 
 impl Kernel for Rounded {
-    fn run(&self, Operands { reads, shared, writes, mut scratch }: Operands<'_, '_>, pool: &Pool) -> Result<()> {
+    fn run(&self, Operands { reads, shared, writes, mut scratch }: Operands<'_, '_>, pool: &ThreadPool) -> Result<()> {
         let mut take = |bytes: usize| {
             &mut scratch.split_off_mut(..bytes.next_multiple_of(ALIGNMENT)).expect("there is scratch space for it")
                 [..bytes]

@@ -22,7 +22,7 @@ mod target;
 pub use chip::Chip;
 pub use count::Decisions;
 pub use options::{IpuOptions, OptionMap};
-use popart_kernels::Pool;
+use popart_kernels::ThreadPool;
 pub use profile::Profile;
 
 use crate::lowering::Target;
@@ -83,7 +83,7 @@ impl IpuModel {
     }
 
     /// What lowers one program for these chips, to be run on threads like those of `pool`.
-    pub(crate) fn target<'a>(self, options: &'a IpuOptions, pool: &'a Pool) -> impl Target + 'a {
+    pub(crate) fn target<'a>(self, options: &'a IpuOptions, pool: &'a ThreadPool) -> impl Target + 'a {
         IpuTarget::new(self, options, pool)
     }
 

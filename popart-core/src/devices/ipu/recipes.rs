@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use popart_kernels::conv::ConvSpec;
 use popart_kernels::matmul::MatMulSpec;
-use popart_kernels::{Pool, ipu};
+use popart_kernels::{ThreadPool, ipu};
 use rustc_hash::FxHashMap;
 
 use super::arithmetic::{self, Ordered, Rounded, Rounder};
@@ -42,7 +42,7 @@ pub(super) struct Recipes<'a> {
     chip: Chip,
     tiles: usize,
     options: &'a IpuOptions,
-    pool: &'a Pool,
+    pool: &'a ThreadPool,
     known: FxHashMap<Problem, Recipe>,
 }
 
@@ -53,7 +53,7 @@ pub(super) fn is_ordered(data_type: DataType) -> bool {
 }
 
 impl<'a> Recipes<'a> {
-    pub fn new(chip: Chip, tiles: usize, options: &'a IpuOptions, pool: &'a Pool) -> Self {
+    pub fn new(chip: Chip, tiles: usize, options: &'a IpuOptions, pool: &'a ThreadPool) -> Self {
         Self { chip, tiles, options, pool, known: FxHashMap::default() }
     }
 
@@ -148,7 +148,7 @@ impl Form {
         }
     }
 
-    fn kernel(&self, order: &ipu::Order, pool: &Pool) -> ipu::Product {
+    fn kernel(&self, order: &ipu::Order, pool: &ThreadPool) -> ipu::Product {
         let (isa, threads) = (pool.isa(), pool.threads());
         match self {
             Self::MatMul(spec) => ipu::Product::matmul(spec, order, isa, threads),

@@ -1,6 +1,6 @@
 //! Lowering for the IPU: a compute set for each primitive.
 
-use popart_kernels::Pool;
+use popart_kernels::ThreadPool;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::options::IpuOptions;
@@ -15,7 +15,7 @@ use crate::program::{Action, BufferId, Program, ProgramBuilder, Value};
 use crate::types::{Origin, Result};
 
 pub(super) struct IpuTarget<'a> {
-    pool: &'a Pool,
+    pool: &'a ThreadPool,
     /// Those of each chip that compute.
     tiles: usize,
     recipes: Recipes<'a>,
@@ -64,7 +64,7 @@ impl Target for IpuTarget<'_> {
 }
 
 impl<'a> IpuTarget<'a> {
-    pub fn new(model: IpuModel, options: &'a IpuOptions, pool: &'a Pool) -> Self {
+    pub fn new(model: IpuModel, options: &'a IpuOptions, pool: &'a ThreadPool) -> Self {
         let tiles = model.tiles - options.io_tiles;
         let (recipes, placement) = (Recipes::new(model.chip, tiles, options, pool), Placement::new(model, options));
         Self { pool, tiles, recipes, placement, copies: FxHashMap::default(), key: None }

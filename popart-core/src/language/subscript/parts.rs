@@ -83,7 +83,7 @@ fn take(mut x: Tensor, picks: &[Pick]) -> Tensor {
     let shape = x.shape();
     let fixed = picks.iter().zip(&shape).map(|(pick, &length)| match pick {
         Pick::Fixed(slice) => *slice,
-        _ => SliceAxis::run(0, length),
+        _ => SliceAxis::contiguous(0, length),
     });
     if fixed.clone().zip(&shape).any(|(slice, &length)| !Pick::Fixed(slice).is_whole(length)) {
         x = primitive(Primitive::Slice(fixed.collect()), &[x]);
@@ -137,11 +137,13 @@ impl Pick {
     fn new(subscript: Subscript, length: usize) -> Option<Self> {
         Some(match subscript {
             Subscript::At(index) => match host_integer(index) {
-                Some(index) => Self::Fixed(SliceAxis::run(position(index, length)?, 1)),
+                Some(index) => Self::Fixed(SliceAxis::contiguous(position(index, length)?, 1)),
                 None => Self::Listed(index),
             },
             Subscript::Window(start, count) => match host_integer(start) {
-                Some(start) => Self::Fixed(SliceAxis::run(span(Some(start), None, false, length)?.0, count as usize)),
+                Some(start) => {
+                    Self::Fixed(SliceAxis::contiguous(span(Some(start), None, false, length)?.0, count as usize))
+                }
                 None => Self::Window(start, count as usize),
             },
             Subscript::Range(Stride { start, end, inclusive, step }) => {
@@ -154,6 +156,6 @@ impl Pick {
     }
 
     fn is_whole(self, length: usize) -> bool {
-        matches!(self, Self::Fixed(slice) if slice == SliceAxis::run(0, length))
+        matches!(self, Self::Fixed(slice) if slice == SliceAxis::contiguous(0, length))
     }
 }

@@ -4,7 +4,7 @@ use popart_kernels::lines::{LineFunction, Lines};
 use popart_kernels::map::{Formula, Map, Source};
 use popart_kernels::random::random_bits;
 use popart_kernels::reduce::Reduce;
-use popart_kernels::{Isa, Layout, Pool};
+use popart_kernels::{Isa, Layout, ThreadPool};
 
 use crate::primitives::{Function, Primitive, Reduction};
 use crate::program::{Kernel, Operands};
@@ -28,7 +28,7 @@ pub fn sources<'a>(
 }
 
 impl Kernel for Map {
-    fn run(&self, Operands { reads, shared, writes, .. }: Operands<'_, '_>, pool: &Pool) -> Result<()> {
+    fn run(&self, Operands { reads, shared, writes, .. }: Operands<'_, '_>, pool: &ThreadPool) -> Result<()> {
         self.bind(sources(reads, shared.iter().copied()), writes.iter_mut().map(|bytes| &mut **bytes)).run(pool);
         Ok(())
     }
@@ -45,7 +45,7 @@ pub fn reduce(reduction: Reduction, x: &TensorInfo, axes: &[usize], isa: Isa) ->
 }
 
 impl Kernel for Reduce {
-    fn run(&self, operands: Operands<'_, '_>, pool: &Pool) -> Result<()> {
+    fn run(&self, operands: Operands<'_, '_>, pool: &ThreadPool) -> Result<()> {
         self.run(pool, operands.reads.iter().copied(), operands.writes[0], operands.scratch);
         Ok(())
     }
@@ -71,7 +71,7 @@ pub fn lines(primitive: &Primitive, x: &TensorInfo, isa: Isa) -> Lines {
 }
 
 impl Kernel for Lines {
-    fn run(&self, operands: Operands<'_, '_>, pool: &Pool) -> Result<()> {
+    fn run(&self, operands: Operands<'_, '_>, pool: &ThreadPool) -> Result<()> {
         self.run(pool, operands.reads[0], operands.writes[0], operands.scratch, None);
         Ok(())
     }
@@ -84,7 +84,7 @@ impl Kernel for Lines {
 pub struct RandomBits;
 
 impl Kernel for RandomBits {
-    fn run(&self, operands: Operands<'_, '_>, pool: &Pool) -> Result<()> {
+    fn run(&self, operands: Operands<'_, '_>, pool: &ThreadPool) -> Result<()> {
         random_bits(pool, bytemuck::pod_read_unaligned(operands.reads[0]), operands.writes[0]);
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use popart_kernels::copy::{StridedCopy, copy_bytes};
 use popart_kernels::index::index_at;
-use popart_kernels::{Layout, Pool};
+use popart_kernels::{Layout, ThreadPool};
 
 use crate::primitives::Primitive;
 use crate::program::{Kernel, Operands};
@@ -65,7 +65,7 @@ impl Assemble {
 }
 
 impl Kernel for Assemble {
-    fn run(&self, operands: Operands<'_, '_>, pool: &Pool) -> Result<()> {
+    fn run(&self, operands: Operands<'_, '_>, pool: &ThreadPool) -> Result<()> {
         self.0.iter().for_each(|(read, copy)| copy.run(pool, operands.reads[*read], operands.writes[0]));
         Ok(())
     }
@@ -111,7 +111,7 @@ impl Dynamic {
 }
 
 impl Kernel for Dynamic {
-    fn run(&self, Operands { reads, shared, writes, .. }: Operands<'_, '_>, pool: &Pool) -> Result<()> {
+    fn run(&self, Operands { reads, shared, writes, .. }: Operands<'_, '_>, pool: &ThreadPool) -> Result<()> {
         let first = self.first_byte(reads[reads.len() - 1])?;
         if !self.is_update {
             self.copy.run(pool, &reads[0][first..], writes[0]);

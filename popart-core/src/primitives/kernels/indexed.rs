@@ -1,6 +1,6 @@
 //! Kernels that gather and scatter.
 
-use popart_kernels::Pool;
+use popart_kernels::ThreadPool;
 use popart_kernels::copy::copy_bytes;
 use popart_kernels::index::Indexing;
 
@@ -22,7 +22,7 @@ impl Gather {
 }
 
 impl Kernel for Gather {
-    fn run(&self, Operands { reads, writes, .. }: Operands<'_, '_>, pool: &Pool) -> Result<()> {
+    fn run(&self, Operands { reads, writes, .. }: Operands<'_, '_>, pool: &ThreadPool) -> Result<()> {
         self.0.gather(pool, reads[0], reads[1], writes[0]).map_err(Error::new)
     }
 
@@ -40,7 +40,7 @@ impl Scatter {
 }
 
 impl Kernel for Scatter {
-    fn run(&self, Operands { reads, shared, writes, .. }: Operands<'_, '_>, pool: &Pool) -> Result<()> {
+    fn run(&self, Operands { reads, shared, writes, .. }: Operands<'_, '_>, pool: &ThreadPool) -> Result<()> {
         if shared[0].is_none() {
             copy_bytes(pool, reads[0], writes[0]);
         }

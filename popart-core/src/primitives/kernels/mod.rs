@@ -8,7 +8,7 @@ mod products;
 
 use std::sync::Arc;
 
-use popart_kernels::{Layout, Pool};
+use popart_kernels::{Layout, ThreadPool};
 
 pub use arithmetic::{lines, sources};
 pub use copies::Assemble;
@@ -19,7 +19,12 @@ use crate::program::Kernel;
 use crate::types::TensorInfo;
 
 /// The kernel that computes `result` from `operands`, which [`Primitive::infer`] has accepted, on pools like `pool`.
-pub fn plain(primitive: &Primitive, operands: &[TensorInfo], result: &TensorInfo, pool: &Pool) -> Arc<dyn Kernel> {
+pub fn plain(
+    primitive: &Primitive,
+    operands: &[TensorInfo],
+    result: &TensorInfo,
+    pool: &ThreadPool,
+) -> Arc<dyn Kernel> {
     use Primitive::*;
     let (x, isa) = (&operands[0], pool.isa());
     match primitive {

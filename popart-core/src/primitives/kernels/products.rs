@@ -5,7 +5,7 @@ use std::sync::Arc;
 use popart_kernels::conv::{Conv, ConvSpec, ConvTranspose, ConvWeights, Fold, Pooling, Unfold, Unpool};
 use popart_kernels::matmul::{MatMul, MatMulSpec};
 use popart_kernels::memory::Operands;
-use popart_kernels::{Pool, Window};
+use popart_kernels::{ThreadPool, Window};
 
 use crate::primitives::Primitive;
 use crate::program::Kernel;
@@ -15,7 +15,7 @@ pub(super) fn plain(
     primitive: &Primitive,
     operands: &[TensorInfo],
     result: &TensorInfo,
-    pool: &Pool,
+    pool: &ThreadPool,
 ) -> Arc<dyn Kernel> {
     let (x, isa, threads) = (&operands[0], pool.isa(), pool.threads());
     let (data_type, spatial) = (x.data_type(), &x.shape()[2..]);
@@ -76,12 +76,12 @@ pub fn conv_spec(input: &TensorInfo, output: &TensorInfo, window: &Window, group
 /// A kernel of one write that can't fail, and calls `run(pool, reads, write, scratch)`.
 pub fn planned(
     scratch_bytes: usize,
-    run: impl Fn(&Pool, &[&[u8]], &mut [u8], &mut [u8]) + Send + Sync + 'static,
+    run: impl Fn(&ThreadPool, &[&[u8]], &mut [u8], &mut [u8]) + Send + Sync + 'static,
 ) -> Arc<dyn Kernel> {
     struct Planned<F>(usize, F);
 
-    impl<F: Fn(&Pool, &[&[u8]], &mut [u8], &mut [u8]) + Send + Sync> Kernel for Planned<F> {
-        fn run(&self, operands: Operands<'_, '_>, pool: &Pool) -> Result<()> {
+    impl<F: Fn(&ThreadPool, &[&[u8]], &mut [u8], &mut [u8]) + Send + Sync> Kernel for Planned<F> {
+        fn run(&self, operands: Operands<'_, '_>, pool: &ThreadPool) -> Result<()> {
             self.1(pool, operands.reads, operands.writes[0], operands.scratch);
             Ok(())
         }

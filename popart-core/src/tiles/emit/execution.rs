@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use popart_kernels::Pool;
+use popart_kernels::ThreadPool;
 
 use super::slots::Slots;
 use super::unwritten::Mark;
@@ -80,7 +80,7 @@ impl Execution {
 }
 
 impl Kernel for Execution {
-    fn run(&self, mut operands: Operands<'_, '_>, _: &Pool) -> Result<()> {
+    fn run(&self, mut operands: Operands<'_, '_>, _: &ThreadPool) -> Result<()> {
         let scratch = std::mem::take(&mut operands.scratch);
         let run = |vertex| self.run_vertex(vertex, &mut operands, scratch).map_err(|error| vertex.blame(error));
         self.set.vertices.iter().try_for_each(run)

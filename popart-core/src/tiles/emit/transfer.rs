@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use popart_kernels::Pool;
+use popart_kernels::ThreadPool;
 
 use super::slots::Slots;
 use crate::program::mapping::{Interval, VECTOR_BYTES};
@@ -61,7 +61,7 @@ impl Transfer {
 }
 
 impl Kernel for Transfer {
-    fn run(&self, mut operands: Operands<'_, '_>, _: &Pool) -> Result<()> {
+    fn run(&self, mut operands: Operands<'_, '_>, _: &ThreadPool) -> Result<()> {
         let scratch = std::mem::take(&mut operands.scratch);
         self.slots.gather(&operands, &self.from, self.element_bytes, scratch);
         self.slots.scatter(&mut operands, &self.to, self.element_bytes, scratch);
@@ -77,7 +77,7 @@ impl Kernel for Transfer {
 pub struct Zeros;
 
 impl Kernel for Zeros {
-    fn run(&self, operands: Operands<'_, '_>, _: &Pool) -> Result<()> {
+    fn run(&self, operands: Operands<'_, '_>, _: &ThreadPool) -> Result<()> {
         operands.writes.iter_mut().for_each(|bytes| bytes.fill(0));
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::images::Images;
 use crate::scratch::{elements, elements_mut};
 use crate::vector::vectorised;
-use crate::{Pool, Window};
+use crate::{ThreadPool, Window};
 
 /// `[batch, spatial…, channels]` to `[batch, positions…, taps, channels]`.
 #[derive(Clone, Debug)]
@@ -18,7 +18,7 @@ impl Unfold {
     }
 
     /// Unfolds `input`. Taps meet zeros outside it.
-    pub fn run(&self, pool: &Pool, input: &[u8], result: &mut [u8]) {
+    pub fn run(&self, pool: &ThreadPool, input: &[u8], result: &mut [u8]) {
         let (images, input, result) = (&self.0, elements::<f32>(input), elements_mut(result));
         images.check(input, result, images.taps() * images.channels);
         let (rows, row_length) = (images.task_rows(), images.across.positions * images.taps() * images.channels);
@@ -49,7 +49,7 @@ impl Fold {
     }
 
     /// Folds `input` into `result`.
-    pub fn run(&self, pool: &Pool, input: &[u8], result: &mut [u8]) {
+    pub fn run(&self, pool: &ThreadPool, input: &[u8], result: &mut [u8]) {
         let (images, input, result) = (&self.0, elements::<f32>(input), elements_mut(result));
         images.check(result, input, images.taps() * images.channels);
         let (down, rows, row_length) = (&images.down, images.task_rows(), images.across.length * images.channels);

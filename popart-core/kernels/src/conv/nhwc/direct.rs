@@ -13,7 +13,7 @@ use crate::matmul::sides::{LeftSteps, RightSource};
 use crate::matmul::tile::{Left, Rows};
 use crate::threads::Disjoint;
 use crate::vector::MAX_LANES;
-use crate::{DataType, Isa, Pool};
+use crate::{DataType, Isa, ThreadPool};
 
 /// The most channels for which a row of taps is made one run. Longer runs would make blocks too deep.
 const JOINED_CHANNELS: usize = 32;
@@ -41,7 +41,7 @@ impl Taps {
     }
 
     /// Packs `[taps, channels / groups, filters]`.
-    pub fn pack(self, pool: &Pool, filters: &[f32], packed: &mut [u8]) {
+    pub fn pack(self, pool: &ThreadPool, filters: &[f32], packed: &mut [u8]) {
         let (Packing { depth, columns, .. }, panels) = (self.tap, self.tap.panel_count());
         assert_eq!(filters.len(), self.count * depth * self.groups * columns);
         let packed = Disjoint::new(packed);
@@ -104,7 +104,7 @@ impl Direct {
     /// The output and the epilogue must have been checked.
     pub fn run(
         &self,
-        pool: &Pool,
+        pool: &ThreadPool,
         input: &[f32],
         packed: &[f32],
         output: &mut [f32],

@@ -6,7 +6,7 @@ use crate::function::Reduction;
 use crate::matmul::Epilogue;
 use crate::scratch::{elements, elements_mut};
 use crate::threads::Disjoint;
-use crate::{Isa, Pool, Window};
+use crate::{Isa, ThreadPool, Window};
 
 /// A convolution with one filter for each channel.
 #[derive(Clone, Debug)]
@@ -21,7 +21,7 @@ impl Depthwise {
     }
 
     /// The input, the output and the epilogue must have been checked.
-    pub fn run(&self, pool: &Pool, input: &[f32], weights: &[f32], output: &mut [f32], epilogue: &Epilogue<'_>) {
+    pub fn run(&self, pool: &ThreadPool, input: &[f32], weights: &[f32], output: &mut [f32], epilogue: &Epilogue<'_>) {
         assert_eq!(weights.len(), self.images.taps() * self.images.channels);
         slide::<Weighted>(&self.images, self.isa, pool, [input, weights], output, epilogue);
     }
@@ -42,7 +42,7 @@ impl Pooling {
     }
 
     /// Pools `input` into `result`.
-    pub fn run(&self, pool: &Pool, input: &[u8], result: &mut [u8]) {
+    pub fn run(&self, pool: &ThreadPool, input: &[u8], result: &mut [u8]) {
         let (input, result) = (elements(input), elements_mut(result));
         self.images.check(input, result, self.images.channels);
         let slide = if self.reduction == Reduction::Max { slide::<Max> } else { slide::<Sum> };
@@ -54,7 +54,7 @@ impl Pooling {
 fn slide<C: Combine>(
     images: &Images,
     isa: Isa,
-    pool: &Pool,
+    pool: &ThreadPool,
     [input, weights]: [&[f32]; 2],
     output: &mut [f32],
     epilogue: &Epilogue<'_>,

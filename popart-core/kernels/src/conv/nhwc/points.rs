@@ -9,10 +9,10 @@ use crate::matmul::sweep::Panels;
 use crate::scratch::LINE;
 use crate::threads::Disjoint;
 use crate::vector::{Vector, lanes};
-use crate::{Isa, Pool, WindowAxis};
+use crate::{Isa, ThreadPool, WindowAxis};
 
 /// With fewer channels or filters than this, transforms cost more than they save.
-const LEAST_CHANNELS: usize = 16;
+const MIN_CHANNELS: usize = 16;
 /// Reading a matrix from memory takes about as long as multiplying it by this many rows.
 const READING_ROWS: usize = 20;
 /// Transforming a channel of a point takes about as long as this many multiply-adds.
@@ -39,7 +39,7 @@ impl Points {
         let &ConvSpec { channels, filters, .. } = spec;
         let fits = |axis: &WindowAxis| matches!(axis, WindowAxis { size: 3, stride: 1, dilation: 1, .. });
         if spec.groups > 1
-            || channels.min(filters) < LEAST_CHANNELS
+            || channels.min(filters) < MIN_CHANNELS
             || !matches!(&spec.window[..], [y, x] if fits(y) && fits(x))
         {
             return None;
@@ -105,7 +105,7 @@ impl Points {
     }
 
     /// Transforms and packs `[3, 3, channels, filters]`.
-    pub fn pack(self, pool: &Pool, filters: &[f32], packed: &mut [u8]) {
+    pub fn pack(self, pool: &ThreadPool, filters: &[f32], packed: &mut [u8]) {
         assert_eq!([filters.len(), packed.len()], [TAPS * self.channels * self.filters, self.bytes()]);
         packed[self.bytes() - LINE..].fill(suits_filters(self.isa, filters).into());
         let packed = Disjoint::new(packed);

@@ -15,7 +15,7 @@ use crate::matmul::tile::{Finish, Left, Rows};
 use crate::scratch::{elements, elements_mut, room, take};
 use crate::threads::Disjoint;
 use crate::vector::MAX_LANES;
-use crate::{Isa, Pool};
+use crate::{Isa, ThreadPool};
 
 /// The most positions that are multiplied at a time.
 const CHUNK: usize = 256;
@@ -87,7 +87,7 @@ impl ConvWeights {
     }
 
     /// Computes `filters`, which has the shape of the convolution's filters.
-    pub fn run(&self, pool: &Pool, input: &[u8], output: &[u8], filters: &mut [u8], mut scratch: &mut [u8]) {
+    pub fn run(&self, pool: &ThreadPool, input: &[u8], output: &[u8], filters: &mut [u8], mut scratch: &mut [u8]) {
         let (input, output, filters) = (elements(input), elements(output), elements_mut::<f32>(filters));
         self.images.check(input, output, self.groups * self.size[1]);
         assert_eq!(filters.len(), self.result_elements());

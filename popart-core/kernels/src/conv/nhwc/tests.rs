@@ -67,7 +67,12 @@ fn square_spec(batch: usize, [channels, filters]: [usize; 2], spatial: [usize; 2
 }
 
 /// Runs `conv` with an epilogue that has every part, and gives the largest error.
-fn worst_error(conv: &Conv, pool: &Pool, [input, filters, addend]: &[Vec<f64>; 3], sums: &[f64]) -> (f64, Aligned) {
+fn worst_error(
+    conv: &Conv,
+    pool: &ThreadPool,
+    [input, filters, addend]: &[Vec<f64>; 3],
+    sums: &[f64],
+) -> (f64, Aligned) {
     let bias = &addend[..conv.filters];
     let finished = |at: usize| (sums[at] + bias[at % bias.len()] + addend[at]).clamp(-9.0, 50.0) + (at % 7) as f64;
     let [input, mut filters, addend, bias] = [input, filters, addend, bias].map(|values| Aligned::of(F32, values));
@@ -145,7 +150,7 @@ fn winograd_is_close_to_the_definition_with_the_same_bits_on_any_threads() {
                     let method = Method::Winograd(Winograd::new(images, points, threads));
                     worst_error(
                         &Conv { images, filters: spec.filters, method },
-                        &Pool::new(threads, isa),
+                        &ThreadPool::new(threads, isa),
                         &given,
                         &sums,
                     )
@@ -253,7 +258,8 @@ fn winograd_errs_by_the_size_of_each_window_whatever_lies_beside_it() {
             let format = crate::matmul::panels::Format::F32;
             let points = Points { isa, format, side, channels: spec.channels, filters: spec.filters };
             let [one, three] = [1, 3].map(|threads| {
-                let (winograd, pool) = (Winograd::new(Images::of(&spec), points, threads), Pool::new(threads, isa));
+                let (winograd, pool) =
+                    (Winograd::new(Images::of(&spec), points, threads), ThreadPool::new(threads, isa));
                 let conv =
                     Conv { images: Images::of(&spec), filters: spec.filters, method: Method::Winograd(winograd) };
                 let [mut packed, mut output, mut scratch] =

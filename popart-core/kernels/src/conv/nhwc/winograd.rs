@@ -10,7 +10,7 @@ use super::conditioning::suits_tile;
 use super::images::{Images, lines};
 use super::points::{Points, TAPS};
 use super::transforms::{Input, Output, SPAN, Transform, store_points, with_side};
-use crate::Pool;
+use crate::ThreadPool;
 use crate::matmul::Epilogue;
 use crate::matmul::blocks::{TASK_WORK, parts};
 use crate::matmul::matrix::Matrix;
@@ -92,7 +92,7 @@ impl Winograd {
     /// The input, the output and the epilogue must have been checked.
     pub fn run(
         &self,
-        pool: &Pool,
+        pool: &ThreadPool,
         input: &[f32],
         packed: &[f32],
         output: &mut [f32],

@@ -10,7 +10,7 @@ use crate::matmul::rounding::round_rows;
 use crate::scratch::{room, take};
 use crate::size::product;
 use crate::vector::MAX_LANES;
-use crate::{Isa, Pool};
+use crate::{Isa, ThreadPool};
 
 /// The least elements that are worth handing to another thread.
 const TASK_ELEMENTS: usize = 1 << 14;
@@ -82,7 +82,7 @@ impl Padded {
     }
 
     /// The padded form of `input`, which is split off `scratch` if it needs any room.
-    pub fn of<'a, 's: 'a>(&self, pool: &Pool, input: &'a [f32], scratch: &mut &'s mut [u8]) -> &'a [f32] {
+    pub fn of<'a, 's: 'a>(&self, pool: &ThreadPool, input: &'a [f32], scratch: &mut &'s mut [u8]) -> &'a [f32] {
         assert_eq!(input.len(), self.images.elements());
         if !self.copies {
             return input;

@@ -3,7 +3,7 @@
 use super::images::Images;
 use crate::scratch::{elements, elements_mut};
 use crate::vector::{Vector, vectorised};
-use crate::{Pool, Window};
+use crate::{ThreadPool, Window};
 
 /// As [`conv::Unpool`](crate::conv::Unpool), for `[batch, spatial…, channels]`.
 #[derive(Clone, Debug)]
@@ -16,7 +16,7 @@ impl Unpool {
     }
 
     /// Computes `result`, which has the shape of `input`, from the gradient of the `pooled` images.
-    pub fn run(&self, pool: &Pool, input: &[u8], pooled: &[u8], result: &mut [u8]) {
+    pub fn run(&self, pool: &ThreadPool, input: &[u8], pooled: &[u8], result: &mut [u8]) {
         let (input, pooled, result) = (elements::<f32>(input), elements::<f32>(pooled), elements_mut(result));
         self.0.check(input, pooled, self.0.channels);
         assert_eq!(result.len(), input.len());

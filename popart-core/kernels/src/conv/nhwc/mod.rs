@@ -26,7 +26,7 @@ pub use unpool::Unpool;
 use super::ConvSpec;
 use crate::matmul::Epilogue;
 use crate::scratch::{elements, elements_mut};
-use crate::{Isa, Pool};
+use crate::{Isa, ThreadPool};
 use direct::{Direct, Taps};
 use images::Images;
 use points::Points;
@@ -34,7 +34,7 @@ use slide::Depthwise;
 use winograd::Winograd;
 
 /// With fewer channels than this, vectors along them would be mostly empty.
-pub const LEAST_CHANNELS: usize = 4;
+pub const MIN_CHANNELS: usize = 4;
 
 impl ConvSpec {
     /// The shape of the channels-last input.
@@ -92,7 +92,7 @@ impl Conv {
     /// With `bf16_products`, what is multiplied is rounded to `bf16` first, except in a depthwise convolution.
     pub fn new(spec: &ConvSpec, algorithm: Algorithm, bf16_products: bool, isa: Isa, threads: usize) -> Self {
         let images = Images::of(spec);
-        let method = if spec.is_depthwise() && spec.channels >= LEAST_CHANNELS {
+        let method = if spec.is_depthwise() && spec.channels >= MIN_CHANNELS {
             Method::Depthwise(Depthwise::new(images, isa))
         } else if algorithm == Algorithm::Winograd {
             let points = Points::choose(spec, bf16_products, isa).expect("the convolution suits Winograd's algorithm");
@@ -124,7 +124,7 @@ impl Conv {
     /// Computes the output and its epilogue, from filters that are as [`Self::packing`] says.
     pub fn run(
         &self,
-        pool: &Pool,
+        pool: &ThreadPool,
         input: &[u8],
         filters: &[u8],
         output: &mut [u8],
@@ -163,7 +163,7 @@ impl PackFilters {
     }
 
     /// Packs `filters` into `packed`, which should start on a cache line.
-    pub fn run(&self, pool: &Pool, filters: &[u8], packed: &mut [u8]) {
+    pub fn run(&self, pool: &ThreadPool, filters: &[u8], packed: &mut [u8]) {
         match &self.0 {
             Packing::Direct(taps) => taps.pack(pool, elements(filters), packed),
             Packing::Winograd(points) => points.pack(pool, elements(filters), packed),
