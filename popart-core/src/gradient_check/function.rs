@@ -74,7 +74,7 @@ impl Function {
             let inputs = declare(&self.arguments);
             let outputs = ir::replay(&self.graph, &inputs, &mut |_, _| None);
             let term = |(output, seed): (ir::Tensor, &Vec<f64>)| {
-                let seed = crate::ops::basis::tabulated(output.info(), |index| seed[index]);
+                let seed = crate::ops::basis::constant_from_fn(output.info(), |index| seed[index]);
                 converted(crate::ops::sum(output * seed), DataType::F32)
             };
             let objective =

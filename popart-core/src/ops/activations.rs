@@ -97,14 +97,14 @@ impl Expand for Celu {
 }
 
 /// `x` times the probability that a standard normal variable is below it.
-#[custom_op(signature = <T: Float>(x: T[..]) -> _, rule = approximated)]
+#[custom_op(signature = <T: Float>(x: T[..]) -> _, rule = gelu_shape)]
 pub struct Gelu {
     /// `"tanh"` for the approximation that GPT-2 uses.
     #[default("none")]
     approximate: String,
 }
 
-const fn approximated(x: Shape, approximate: Value) -> Ruling {
+const fn gelu_shape(x: Shape, approximate: Value) -> Ruling {
     check!(expect_choice("approximate", approximate, r#""none" or "tanh""#));
     Accept(x)
 }

@@ -101,10 +101,10 @@ fn rounded(x: Tensor, of_floats: impl FnOnce(Tensor) -> Tensor) -> Tensor {
 }
 
 /// `x`, raised to `min` and then lowered to `max`. NaN stays NaN.
-#[custom_op(signature = <T: Number>(x: T[..], min: Option<_>, max: Option<_>) -> _, rule = clipped)]
+#[custom_op(signature = <T: Number>(x: T[..], min: Option<_>, max: Option<_>) -> _, rule = clip_shape)]
 pub struct Clip;
 
-const fn clipped(x: Shape, min: Option<Shape>, max: Option<Shape>) -> Ruling {
+const fn clip_shape(x: Shape, min: Option<Shape>, max: Option<Shape>) -> Ruling {
     let x = if let Some(min) = min { check!(shape::broadcast(x, min)) } else { x };
     if let Some(max) = max { shape::broadcast(x, max) } else { Accept(x) }
 }

@@ -7,7 +7,7 @@ use crate::primitives::{Function, PadAxis, Primitive, Reduction, SliceAxis};
 use crate::types::{DataType, Dims, Error, TensorData, TensorInfo};
 
 /// The axis of `x` that `axis` names. A negative one counts from the end.
-pub fn position(x: Tensor, axis: i64) -> usize {
+pub fn resolve_axis(x: Tensor, axis: i64) -> usize {
     let rank = x.rank() as i64;
     if !(-rank..rank).contains(&axis) {
         fail(Error::new(format!("axis {axis} is out of range for {}, which has rank {rank}", x.info())));
@@ -16,9 +16,9 @@ pub fn position(x: Tensor, axis: i64) -> usize {
 }
 
 /// The axes of `x` that a list names, rising. No list names them all.
-pub fn positions(x: Tensor, axes: Option<&[i64]>) -> Dims {
+pub fn resolve_axes(x: Tensor, axes: Option<&[i64]>) -> Dims {
     let Some(axes) = axes else { return (0..x.rank()).collect() };
-    let mut axes: Dims = axes.iter().map(|&axis| position(x, axis)).collect();
+    let mut axes: Dims = axes.iter().map(|&axis| resolve_axis(x, axis)).collect();
     axes.sort_unstable();
     axes
 }
@@ -29,7 +29,7 @@ pub fn map<const N: usize>(function: Function, operands: [Tensor; N]) -> Tensor 
 }
 
 /// `x`, of which a run can make no use unless `holds` is true throughout. Otherwise the run fails with `message`.
-pub fn checked(x: Tensor, holds: Tensor, message: &'static str) -> Tensor {
+pub fn asserted(x: Tensor, holds: Tensor, message: &'static str) -> Tensor {
     map(Function::Select, [primitive(Primitive::Assert(message), &[holds]), x, x])
 }
 
@@ -52,7 +52,7 @@ pub fn in_full_precision(x: Tensor, function: impl FnOnce(Tensor) -> Tensor) -> 
 /// A tensor with no axes that holds the nearest value to `value`.
 pub fn scalar(data_type: DataType, value: f64) -> Tensor {
     if data_type.is_number() || data_type == DataType::Bool {
-        tabulated(TensorInfo::new(data_type, []), |_| value)
+        constant_from_fn(TensorInfo::new(data_type, []), |_| value)
     } else {
         converted(scalar(DataType::F32, value), data_type)
     }
@@ -64,14 +64,14 @@ pub fn filled(info: &TensorInfo, value: f64) -> Tensor {
 }
 
 /// A constant whose element number `i` is the nearest to `element(i)`.
-pub fn tabulated(info: TensorInfo, element: impl FnMut(usize) -> f64) -> Tensor {
+pub fn constant_from_fn(info: TensorInfo, element: impl FnMut(usize) -> f64) -> Tensor {
     or_fail(TensorData::from_fn(info, element)).map_or_else(crate::ir::Slot::missing, constant)
 }
 
 /// `0, 1, 2…` up to `length`, followed by `trailing` axes of length 1.
 pub fn iota(data_type: DataType, length: usize, trailing: usize) -> Tensor {
     let shape: Dims = std::iter::once(length).chain(std::iter::repeat_n(1, trailing)).collect();
-    tabulated(TensorInfo::new(data_type, shape), |index| index as f64)
+    constant_from_fn(TensorInfo::new(data_type, shape), |index| index as f64)
 }
 
 /// The same elements in another shape.
@@ -80,7 +80,7 @@ pub fn reshaped(x: Tensor, shape: &[usize]) -> Tensor {
 }
 
 /// `x` with `lengths` in place of the `count` axes from `axis` on.
-pub fn regrouped(x: Tensor, axis: usize, count: usize, lengths: &[usize]) -> Tensor {
+pub fn reshape_axes(x: Tensor, axis: usize, count: usize, lengths: &[usize]) -> Tensor {
     let shape = x.dims();
     reshaped(x, &[&shape[..axis], lengths, &shape[axis + count..]].concat())
 }
@@ -92,7 +92,7 @@ pub fn squeezed(x: Tensor, axes: &[usize]) -> Tensor {
 }
 
 /// `x` as three axes: those before `axis` together, `axis`, and those after it together.
-pub fn around(x: Tensor, axis: usize) -> Tensor {
+pub fn collapse_around(x: Tensor, axis: usize) -> Tensor {
     let shape = x.dims();
     reshaped(x, &[shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product()])
 }
@@ -108,7 +108,7 @@ pub fn permuted(x: Tensor, order: &[usize]) -> Tensor {
 }
 
 /// The order that undoes `order`.
-pub fn inverse(order: &[usize]) -> Dims {
+pub fn invert_order(order: &[usize]) -> Dims {
     let mut inverse: Dims = (0..order.len()).collect();
     inverse.sort_unstable_by_key(|&axis| order[axis]);
     inverse
@@ -122,7 +122,7 @@ pub fn swapped(x: Tensor, first: usize, second: usize) -> Tensor {
 }
 
 /// What `take(axis, length)` says of each axis. It gives `None` for a whole one.
-pub fn strided(x: Tensor, take: impl Fn(usize, usize) -> Option<SliceAxis>) -> Tensor {
+pub fn strided_slice(x: Tensor, take: impl Fn(usize, usize) -> Option<SliceAxis>) -> Tensor {
     let whole = |length| SliceAxis::contiguous(0, length);
     let shape = x.dims();
     let axes = shape.iter().enumerate().map(|(axis, &length)| take(axis, length).unwrap_or(whole(length)));
@@ -132,12 +132,12 @@ pub fn strided(x: Tensor, take: impl Fn(usize, usize) -> Option<SliceAxis>) -> T
 
 /// `length` neighbours along an axis.
 pub fn sliced(x: Tensor, axis: usize, start: usize, length: usize) -> Tensor {
-    strided(x, |other, _| (other == axis).then_some(SliceAxis::contiguous(start, length)))
+    strided_slice(x, |other, _| (other == axis).then_some(SliceAxis::contiguous(start, length)))
 }
 
 /// `x` backwards along some axes.
 pub fn flipped(x: Tensor, axes: &[usize]) -> Tensor {
-    strided(x, |axis, length| {
+    strided_slice(x, |axis, length| {
         (axes.contains(&axis) && length > 1).then(|| SliceAxis { start: length - 1, length, step: -1 })
     })
 }
@@ -159,7 +159,7 @@ pub fn shifted(x: Tensor, axis: usize, distance: isize, value: f64) -> Tensor {
 }
 
 /// Tensors joined along an axis.
-pub fn joined(parts: &[Tensor], axis: usize) -> Tensor {
+pub fn concatenate(parts: &[Tensor], axis: usize) -> Tensor {
     if let [only] = parts { *only } else { primitive(Primitive::Concat { axis }, parts) }
 }
 
@@ -192,32 +192,41 @@ pub fn scanned(x: Tensor, reduction: Reduction, axis: usize) -> Tensor {
 }
 
 /// For each of `indices`, the element of `x` that has that position along `axis`, and the index's own along the others.
-pub fn picked(x: Tensor, indices: Tensor, axis: usize, wrap: bool) -> Tensor {
-    reshaped(primitive(Primitive::Gather { wrap }, &[around(x, axis), around(indices, axis)]), &indices.dims())
+pub fn gather_elements(x: Tensor, indices: Tensor, axis: usize, wrap: bool) -> Tensor {
+    reshaped(
+        primitive(Primitive::Gather { wrap }, &[collapse_around(x, axis), collapse_around(indices, axis)]),
+        &indices.dims(),
+    )
 }
 
-/// `x` with `updates` combined into what [`picked`] would take, or replacing it if there is no reduction.
-pub fn placed(x: Tensor, indices: Tensor, updates: Tensor, axis: usize, reduction: Option<Reduction>) -> Tensor {
-    let operands = [x, indices, updates].map(|operand| around(operand, axis));
+/// `x` with `updates` combined into what [`gather_elements`] would take, or replacing it if there is no reduction.
+pub fn scatter_elements(
+    x: Tensor,
+    indices: Tensor,
+    updates: Tensor,
+    axis: usize,
+    reduction: Option<Reduction>,
+) -> Tensor {
+    let operands = [x, indices, updates].map(|operand| collapse_around(operand, axis));
     reshaped(primitive(Primitive::Scatter { wrap: true, reduction }, &operands), &x.dims())
 }
 
 /// `x` and the axis that is named, or with none named, all its elements as a vector and the axis of that.
 pub fn along_or_flat(x: Tensor, axis: Option<i64>) -> (Tensor, usize) {
     match axis {
-        Some(axis) => (x, position(x, axis)),
+        Some(axis) => (x, resolve_axis(x, axis)),
         None => (reshaped(x, &[x.info().elements()]), 0),
     }
 }
 
 /// `x` with an axis replaced by those of `indices`, each of which names a position along it.
-pub fn taken(x: Tensor, indices: Tensor, axis: usize, wrap: bool) -> Tensor {
+pub fn take_axis(x: Tensor, indices: Tensor, axis: usize, wrap: bool) -> Tensor {
     let (shape, list) = (x.dims(), reshaped(indices, &[1, indices.info().elements(), 1]));
-    let rows = primitive(Primitive::Gather { wrap }, &[around(x, axis), list]);
+    let rows = primitive(Primitive::Gather { wrap }, &[collapse_around(x, axis), list]);
     reshaped(rows, &[&shape[..axis], &indices.dims(), &shape[axis + 1..]].concat())
 }
 
 /// As [`scalar`], but it is an error if a type of integers doesn't hold `value`.
-pub fn exactly(data_type: DataType, value: f64) -> Tensor {
+pub fn exact_scalar(data_type: DataType, value: f64) -> Tensor {
     if data_type.is_integer() { Tensor::from(value).typed(Some(data_type)) } else { scalar(data_type, value) }
 }

@@ -1,7 +1,7 @@
 //! Convolutions over one, two and three spatial axes, and their transposes, as in PyTorch.
 
 use super::prelude::*;
-use super::sliding::{Sliding, expect_per_axis, for_axis, window};
+use super::windows::{Sliding, expect_per_axis, for_axis, window};
 use crate::primitives::WindowAxis;
 
 macro_rules! convolutions {
@@ -12,7 +12,7 @@ macro_rules! convolutions {
         /// filter. A window's attribute is one number, or one for each spatial axis.
         #[custom_op(
             signature = <T: Number>(x: T[..], weight, bias: Option<_>) -> _,
-            rule = convolved($axes, x, weight, bias, [self.stride, self.padding, self.dilation], self.groups),
+            rule = conv_shape($axes, x, weight, bias, [self.stride, self.padding, self.dilation], self.groups),
         )]
         pub struct $Conv {
             /// The distance between windows.
@@ -42,7 +42,7 @@ macro_rules! convolutions {
         /// convolution that leads from the result's shape back to that of `x`.
         #[custom_op(
             signature = <T: Number>(x: T[..], weight, bias: Option<_>) -> _,
-            rule = spread($axes, x, weight, bias, [self.stride, self.padding, self.dilation], self.groups, self.output_padding),
+            rule = conv_transpose_shape($axes, x, weight, bias, [self.stride, self.padding, self.dilation], self.groups, self.output_padding),
         )]
         pub struct $Transpose {
             /// The distance between windows.
@@ -82,7 +82,7 @@ convolutions! {
 }
 
 fn biased(y: Tensor, bias: Option<Tensor>) -> Tensor {
-    bias.map_or(y, |bias| y + regrouped(bias, 1, 0, &vec![1; y.rank() - 2]))
+    bias.map_or(y, |bias| y + reshape_axes(bias, 1, 0, &vec![1; y.rank() - 2]))
 }
 
 /// The length of an axis that `count` windows cover exactly.
@@ -116,7 +116,7 @@ const fn with_filters(y: Shape, filters: Dim, bias: Option<Shape>) -> Ruling {
     Accept(y.with_dim(1, filters))
 }
 
-const fn convolved(
+const fn conv_shape(
     axes: usize,
     x: Shape,
     weight: Shape,
@@ -132,7 +132,7 @@ const fn convolved(
     with_filters(check!(sliding(weight, window).over(x, Some(false))), weight.dim(0), bias)
 }
 
-const fn spread(
+const fn conv_transpose_shape(
     axes: usize,
     x: Shape,
     weight: Shape,

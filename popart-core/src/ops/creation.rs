@@ -6,7 +6,7 @@ use super::prelude::*;
 macro_rules! uniform_tensors {
     ($($word:literal: $Op:ident, $Like:ident = $value:literal;)*) => {$(
         #[doc = concat!(" A tensor of ", $word, ".")]
-        #[custom_op(signature = () -> _, rule = shaped, no_grad)]
+        #[custom_op(signature = () -> _, rule = filled_shape, no_grad)]
         pub struct $Op {
             /// Its shape.
             shape: Vec<usize>,
@@ -38,12 +38,12 @@ uniform_tensors! {
     "ones": Ones, OnesLike = 1.0;
 }
 
-const fn shaped(lengths: Value, dtype: Value) -> Ruling {
+const fn filled_shape(lengths: Value, dtype: Value) -> Ruling {
     listed(lengths, dtype.data_type())
 }
 
 /// A tensor whose elements are all the same.
-#[custom_op(signature = () -> _, rule = shaped(self.shape, self.dtype), no_grad)]
+#[custom_op(signature = () -> _, rule = filled_shape(self.shape, self.dtype), no_grad)]
 pub struct Full {
     /// Its shape.
     shape: Vec<usize>,
@@ -56,12 +56,12 @@ pub struct Full {
 
 impl Expand for Full {
     fn expand(&self, (): ()) -> Tensor {
-        broadcasted(exactly(self.dtype, self.value), &self.shape)
+        broadcasted(exact_scalar(self.dtype, self.value), &self.shape)
     }
 }
 
 /// Evenly spaced whole numbers: `arange(3)` is `[0, 1, 2]`.
-#[custom_op(signature = () -> _, rule = counted, no_grad)]
+#[custom_op(signature = () -> _, rule = arange_shape, no_grad)]
 pub struct Arange {
     /// The number to stop before.
     stop: i64,
@@ -76,7 +76,7 @@ pub struct Arange {
     dtype: DataType,
 }
 
-const fn counted(stop: Value, start: Value, step: Value, dtype: Value) -> Ruling {
+const fn arange_shape(stop: Value, start: Value, step: Value, dtype: Value) -> Ruling {
     let length = match (start.int(), stop.int(), step.int()) {
         (_, _, Some(0)) => refuse!("the step from ", start, " to ", stop, " can't be 0"),
         (Some(start), Some(stop), Some(step)) => Dim::Known(steps(start, stop, step)),
@@ -98,7 +98,7 @@ impl Expand for Arange {
 }
 
 /// An identity matrix.
-#[custom_op(signature = () -> _, rule = squared, no_grad)]
+#[custom_op(signature = () -> _, rule = eye_shape, no_grad)]
 pub struct Eye {
     /// How many rows and columns.
     size: usize,
@@ -107,8 +107,8 @@ pub struct Eye {
     dtype: DataType,
 }
 
-const fn squared(size: Value, dtype: Value) -> Ruling {
-    shaped(Value::List(&[size, size]), dtype)
+const fn eye_shape(size: Value, dtype: Value) -> Ruling {
+    filled_shape(Value::List(&[size, size]), dtype)
 }
 
 impl Expand for Eye {
@@ -118,7 +118,7 @@ impl Expand for Eye {
 }
 
 /// For each label, a last axis that is 1 there and 0 elsewhere. A label that names no class is an error.
-#[custom_op(signature = <I: Integer>(labels: I[..]) -> _, rule = encoded, no_grad)]
+#[custom_op(signature = <I: Integer>(labels: I[..]) -> _, rule = one_hot_shape, no_grad)]
 pub struct OneHot {
     /// How many classes there are.
     classes: usize,
@@ -127,7 +127,7 @@ pub struct OneHot {
     dtype: DataType,
 }
 
-const fn encoded(labels: Shape, classes: Value, dtype: Value) -> Ruling {
+const fn one_hot_shape(labels: Shape, classes: Value, dtype: Value) -> Ruling {
     check!(expect_at_least("classes", classes, 0));
     Accept(labels.push(classes.dim()).with_type(dtype.data_type()))
 }
@@ -135,7 +135,7 @@ const fn encoded(labels: Shape, classes: Value, dtype: Value) -> Ruling {
 impl Expand for OneHot {
     fn expand(&self, labels: Tensor) -> Tensor {
         let classes = iota(DataType::I32, self.classes, 0);
-        let checked = taken(classes, regrouped(labels, labels.rank(), 0, &[1]), 0, false);
+        let checked = take_axis(classes, reshape_axes(labels, labels.rank(), 0, &[1]), 0, false);
         converted(equal(checked, classes), self.dtype)
     }
 }

@@ -29,7 +29,7 @@ pub fn primitive_gradient(
             _ => vec![None, Some(select(x, dy, 0.0)), Some(select(x, 0.0, dy))],
         },
         Primitive::Reshape(_) => vec![Some(reshaped(dy, &x.dims()))],
-        Primitive::Transpose(order) => vec![Some(permuted(dy, &inverse(&order)))],
+        Primitive::Transpose(order) => vec![Some(permuted(dy, &invert_order(&order)))],
         Primitive::Slice(axes) => vec![Some(slice(&axes, x, dy))],
         Primitive::Broadcast(_) => vec![Some(dy)],
         Primitive::Concat { axis } => concat(axis, inputs, dy),
@@ -164,7 +164,7 @@ fn concat(axis: usize, parts: &[Tensor], dy: Tensor) -> Vec<Option<Tensor>> {
 
 fn pad(axes: &[PadAxis], x: Tensor, dy: Tensor) -> Tensor {
     let shape = x.dims();
-    strided(dy, |axis, _| {
+    strided_slice(dy, |axis, _| {
         Some(SliceAxis { start: axes[axis].before, length: shape[axis], step: axes[axis].between as isize + 1 })
     })
 }
@@ -173,7 +173,7 @@ fn pad(axes: &[PadAxis], x: Tensor, dy: Tensor) -> Tensor {
 fn filler(primitive: &Primitive, inputs: &[Tensor], dy: Tensor) -> Tensor {
     let nowhere = filled(&inputs[0].info().with_data_type(DataType::Bool), 0.0);
     let is_padding = ir::primitive(primitive.clone(), &[nowhere, true.into()]);
-    reshaped(summed(select(is_padding, dy, 0.0), &positions(dy, None)), &inputs[1].dims())
+    reshaped(summed(select(is_padding, dy, 0.0), &resolve_axes(dy, None)), &inputs[1].dims())
 }
 
 /// The part of a table that a gather or a scatter names.
@@ -261,10 +261,10 @@ fn reduce(reduction: Reduction, axes: &[usize], x: Tensor, y: Tensor, dy: Tensor
 fn product_of_others(x: Tensor, axes: &[usize]) -> Tensor {
     let order: Dims = axes.iter().copied().chain((0..x.rank()).filter(|axis| !axes.contains(axis))).collect();
     let in_front = permuted(x, &order);
-    let lines = regrouped(in_front, 0, axes.len(), &[count(x, axes)]);
+    let lines = reshape_axes(in_front, 0, axes.len(), &[count(x, axes)]);
     let earlier = |lines| shifted(scanned(lines, Reduction::Product, 0), 0, 1, 1.0);
     let others = earlier(lines) * flipped(earlier(flipped(lines, &[0])), &[0]);
-    permuted(reshaped(others, &in_front.dims()), &inverse(&order))
+    permuted(reshaped(others, &in_front.dims()), &invert_order(&order))
 }
 
 fn scan(reduction: Reduction, axis: usize, x: Tensor, y: Tensor, dy: Tensor) -> Tensor {
@@ -282,7 +282,13 @@ fn scan(reduction: Reduction, axis: usize, x: Tensor, y: Tensor, dy: Tensor) -> 
         }
         Reduction::Max | Reduction::Min => {
             let records = select(attains(x, y), iota(DataType::I64, length, x.rank() - axis - 1), 0);
-            placed(filled(&x.info(), 0.0), scanned(records, Reduction::Max, axis), dy, axis, Some(Reduction::Sum))
+            scatter_elements(
+                filled(&x.info(), 0.0),
+                scanned(records, Reduction::Max, axis),
+                dy,
+                axis,
+                Some(Reduction::Sum),
+            )
         }
     }
 }
@@ -302,7 +308,7 @@ fn matmul(a: Tensor, b: Tensor, dy: Tensor) -> [Tensor; 2] {
     // One product over all the rows of a batch spares a gradient for each member, and their sum.
     let rows = |x: Tensor| {
         let leading = x.rank() - 1;
-        if is_one_matrix { regrouped(x, 0, leading, &[x.dims()[..leading].iter().product()]) } else { x }
+        if is_one_matrix { reshape_axes(x, 0, leading, &[x.dims()[..leading].iter().product()]) } else { x }
     };
     let for_b = product(transposed(rows(a)), rows(dy));
     [product(dy, transposed(b)), if is_one_matrix { reshaped(for_b, &b.dims()) } else { for_b }]
@@ -310,7 +316,7 @@ fn matmul(a: Tensor, b: Tensor, dy: Tensor) -> [Tensor; 2] {
 
 /// `x` with an axis for a window's taps, as `Unfold` has.
 fn per_tap(x: Tensor) -> Tensor {
-    regrouped(x, 2, 0, &[1])
+    reshape_axes(x, 2, 0, &[1])
 }
 
 fn taps(window: &Window) -> usize {
@@ -327,7 +333,7 @@ fn unpool(window: Window, x: Tensor, dy: Tensor) -> Tensor {
     let unfolded = |x, padding: f64| ir::primitive(Primitive::Unfold { window: window.clone() }, &[x, padding.into()]);
     let first =
         ir::primitive(Primitive::ArgReduce { largest: true, axis: 2, last: false }, &[unfolded(x, f64::NEG_INFINITY)]);
-    squeezed(picked(unfolded(dy, 0.0), first, 2, false), &[2])
+    squeezed(gather_elements(unfolded(dy, 0.0), first, 2, false), &[2])
 }
 
 fn spatial(x: Tensor) -> Dims {

@@ -6,7 +6,7 @@ use super::prelude::*;
 use crate::primitives::SliceAxis;
 
 /// Python's `x[start:stop:step]` along an axis. `graph!` has subscripts for this: `x[.., 1..3]`.
-#[custom_op(signature = (x) -> _, rule = cut)]
+#[custom_op(signature = (x) -> _, rule = slice_shape)]
 pub struct Slice {
     /// The first position. `None` is the end that the step leads away from.
     start: Option<i64>,
@@ -20,7 +20,7 @@ pub struct Slice {
     axis: i64,
 }
 
-const fn cut(x: Shape, start: Value, stop: Value, step: Value, axis: Value) -> Ruling {
+const fn slice_shape(x: Shape, start: Value, stop: Value, step: Value, axis: Value) -> Ruling {
     let axis = check!(shape::axis(x, axis));
     let length = match (length_of(x, axis), start, stop, step) {
         (_, _, _, Value::Int(0)) => refuse!("the step through ", x, " can't be 0"),
@@ -51,13 +51,13 @@ pub(crate) const fn range(length: usize, start: Option<i64>, stop: Option<i64>, 
 
 impl Expand for Slice {
     fn expand(&self, x: Tensor) -> Tensor {
-        let axis = position(x, self.axis);
-        strided(x, |other, length| (other == axis).then(|| range(length, self.start, self.stop, self.step)))
+        let axis = resolve_axis(x, self.axis);
+        strided_slice(x, |other, length| (other == axis).then(|| range(length, self.start, self.stop, self.step)))
     }
 }
 
 /// `size` neighbours along an axis, from a `start` that is known only on the device. They must all be there.
-#[custom_op(signature = <I: Integer>(x, start: I[..]) -> _, rule = windowed)]
+#[custom_op(signature = <I: Integer>(x, start: I[..]) -> _, rule = dynamic_slice_shape)]
 pub struct DynamicSlice {
     /// How many.
     size: usize,
@@ -66,7 +66,7 @@ pub struct DynamicSlice {
     axis: i64,
 }
 
-const fn windowed(x: Shape, start: Shape, size: Value, axis: Value) -> Ruling {
+const fn dynamic_slice_shape(x: Shape, start: Shape, size: Value, axis: Value) -> Ruling {
     check!(expect_at_least("size", size, 0));
     let axis = check!(shape::axis(x, axis));
     if start.elements().differs(Dim::Known(1)) {
@@ -82,39 +82,39 @@ const fn windowed(x: Shape, start: Shape, size: Value, axis: Value) -> Ruling {
 
 impl Expand for DynamicSlice {
     fn expand(&self, (x, start): (Tensor, Tensor)) -> Tensor {
-        primitive(Primitive::DynamicSlice { axis: position(x, self.axis), size: self.size }, &[x, start])
+        primitive(Primitive::DynamicSlice { axis: resolve_axis(x, self.axis), size: self.size }, &[x, start])
     }
 }
 
 /// `x` with `update` in place of what [`dynamic_slice()`] would take.
-#[custom_op(signature = <I: Integer>(x, update, start: I[..]) -> _, rule = patched)]
+#[custom_op(signature = <I: Integer>(x, update, start: I[..]) -> _, rule = dynamic_update_shape)]
 pub struct DynamicUpdate {
     /// The axis that `start` is along.
     #[default(0)]
     axis: i64,
 }
 
-const fn patched(x: Shape, update: Shape, start: Shape, named: Value) -> Ruling {
+const fn dynamic_update_shape(x: Shape, update: Shape, start: Shape, named: Value) -> Ruling {
     let axis = check!(shape::axis(x, named));
     check!(shape::same_type(x, update));
-    check!(windowed(x, start, Value::from_dim(length_of(update, axis)), named));
+    check!(dynamic_slice_shape(x, start, Value::from_dim(length_of(update, axis)), named));
     agree_beside(x, update, axis)
 }
 
 impl Expand for DynamicUpdate {
     fn expand(&self, (x, update, start): Self::Inputs) -> Tensor {
-        primitive(Primitive::DynamicUpdate { axis: position(x, self.axis) }, &[x, update, start])
+        primitive(Primitive::DynamicUpdate { axis: resolve_axis(x, self.axis) }, &[x, update, start])
     }
 }
 
 /// The slices of `x` that indices name, as in NumPy: their axes take the place of one of its own. ONNX's `Gather`.
-#[custom_op(signature = <I: Integer>(x, indices: I[..]) -> _, rule = looked_up)]
+#[custom_op(signature = <I: Integer>(x, indices: I[..]) -> _, rule = take_shape)]
 pub struct Take {
     /// The axis that they index. `None` counts through all the elements in row-major order.
     axis: Option<i64>,
 }
 
-const fn looked_up(x: Shape, indices: Shape, axis: Value) -> Ruling {
+const fn take_shape(x: Shape, indices: Shape, axis: Value) -> Ruling {
     let (x, Some(axis)) = check!(axis_or_flat(x, axis)) else { return Accept(x.without_dims()) };
     Accept(x.trim(0, x.dims().len() - axis).extend(indices).extend(x.trim(axis + 1, 0)))
 }
@@ -122,21 +122,21 @@ const fn looked_up(x: Shape, indices: Shape, axis: Value) -> Ruling {
 impl Expand for Take {
     fn expand(&self, (x, indices): (Tensor, Tensor)) -> Tensor {
         let (x, axis) = along_or_flat(x, self.axis);
-        taken(x, indices, axis, true)
+        take_axis(x, indices, axis, true)
     }
 }
 
 /// One element of `x` for each index, as in PyTorch: with `axis = 1`, element `[i, j]` is `x[i, indices[i, j]]`.
 ///
 /// The two have one rank. Along the other axes, `indices` may be the shorter. ONNX's `GatherElements`.
-#[custom_op(signature = <I: Integer>(x, indices: I[..]) -> _, rule = gathered)]
+#[custom_op(signature = <I: Integer>(x, indices: I[..]) -> _, rule = gather_shape)]
 pub struct Gather {
     /// The axis that they index.
     #[default(0)]
     axis: i64,
 }
 
-const fn gathered(x: Shape, indices: Shape, axis: Value) -> Ruling {
+const fn gather_shape(x: Shape, indices: Shape, axis: Value) -> Ruling {
     check!(agree_beside(x, indices, None));
     let (axis, mut other) = (check!(shape::axis(x, axis)), 0);
     while other < x.dims().len() {
@@ -154,25 +154,25 @@ const fn gathered(x: Shape, indices: Shape, axis: Value) -> Ruling {
 /// The part of `x` that is as long as `indices` along every axis but one.
 fn reach(x: Tensor, indices: Tensor, axis: usize) -> Tensor {
     let shape = indices.dims();
-    strided(x, |other, _| (other != axis).then_some(SliceAxis::contiguous(0, shape[other])))
+    strided_slice(x, |other, _| (other != axis).then_some(SliceAxis::contiguous(0, shape[other])))
 }
 
 impl Expand for Gather {
     fn expand(&self, (x, indices): (Tensor, Tensor)) -> Tensor {
-        let axis = position(x, self.axis);
-        picked(reach(x, indices, axis), indices, axis, true)
+        let axis = resolve_axis(x, self.axis);
+        gather_elements(reach(x, indices, axis), indices, axis, true)
     }
 }
 
 /// As [`gather()`], except that along the other axes `x` and `indices` broadcast, as in NumPy.
-#[custom_op(signature = <I: Integer>(x, indices: I[..]) -> _, rule = aligned)]
+#[custom_op(signature = <I: Integer>(x, indices: I[..]) -> _, rule = take_along_axis_shape)]
 pub struct TakeAlongAxis {
     /// The axis that they index.
     #[default(-1)]
     axis: i64,
 }
 
-const fn aligned(x: Shape, indices: Shape, axis: Value) -> Ruling {
+const fn take_along_axis_shape(x: Shape, indices: Shape, axis: Value) -> Ruling {
     check!(agree_beside(x, indices, None));
     let Some(axis) = check!(shape::axis(x, axis)) else { return Accept(x.without_lengths()) };
     match shape::broadcast_dims(x.with_dim(axis, Dim::Known(1)), indices) {
@@ -183,15 +183,15 @@ const fn aligned(x: Shape, indices: Shape, axis: Value) -> Ruling {
 
 impl Expand for TakeAlongAxis {
     fn expand(&self, (x, indices): (Tensor, Tensor)) -> Tensor {
-        let axis = position(x, self.axis);
+        let axis = resolve_axis(x, self.axis);
         let shape = broadcast_shapes([x.info().with_length(axis, 1).shape(), &indices.dims()]).unwrap_or_default();
         let table = broadcasted(x, x.info().with_shape(&shape).with_length(axis, x.dims()[axis]).shape());
-        picked(table, broadcasted(indices, &shape), axis, true)
+        gather_elements(table, broadcasted(indices, &shape), axis, true)
     }
 }
 
 /// `x` with `updates`, which broadcast to the shape of `indices`, put where [`gather()`] would read.
-#[custom_op(signature = <I: Integer>(x, indices: I[..], updates) -> _, rule = scattered)]
+#[custom_op(signature = <I: Integer>(x, indices: I[..], updates) -> _, rule = scatter_shape)]
 pub struct Scatter {
     /// The axis that they index.
     #[default(0)]
@@ -201,13 +201,13 @@ pub struct Scatter {
     reduction: String,
 }
 
-const fn scattered(x: Shape, indices: Shape, updates: Shape, axis: Value, reduction: Value) -> Ruling {
+const fn scatter_shape(x: Shape, indices: Shape, updates: Shape, axis: Value, reduction: Value) -> Ruling {
     check!(expect_choice("reduction", reduction, r#""none", "sum", "prod", "max" or "min""#));
     if reduction.is_text("sum") || reduction.is_text("prod") {
         check!(shape::expect_class("x", x, shape::TypeClass::Number));
     }
     check!(shape::same_type(x, updates));
-    check!(expect_broadcast_to("updates", updates, check!(gathered(x, indices, axis))));
+    check!(expect_broadcast_to("updates", updates, check!(gather_shape(x, indices, axis))));
     Accept(x)
 }
 
@@ -220,9 +220,9 @@ impl Expand for Scatter {
             "min" => Some(Reduction::Min),
             _ => None,
         };
-        let axis = position(x, self.axis);
+        let axis = resolve_axis(x, self.axis);
         let mut result =
-            placed(reach(x, indices, axis), indices, broadcasted(updates, &indices.dims()), axis, reduction);
+            scatter_elements(reach(x, indices, axis), indices, broadcasted(updates, &indices.dims()), axis, reduction);
         // What the indices are too short to reach is put back, an axis at a time.
         for (other, &length) in x.dims().iter().enumerate() {
             let done = result.dims();
@@ -231,7 +231,7 @@ impl Expand for Scatter {
                     true => Some(SliceAxis::contiguous(done[axis], length - done[axis])),
                     false => Some(SliceAxis::contiguous(0, done[axis])),
                 };
-                result = joined(&[result, strided(x, rest)], other);
+                result = concatenate(&[result, strided_slice(x, rest)], other);
             }
         }
         result

@@ -67,15 +67,15 @@ impl Filter {
         }
         // With channels last, as convolutions leave them, each index takes a run of elements and not one.
         let order: Vec<_> = [0].into_iter().chain(2..x.rank()).chain([1]).collect();
-        permuted(self.along(permuted(x, &order), axis - 1, length, source), &inverse(&order))
+        permuted(self.along(permuted(x, &order), axis - 1, length, source), &invert_order(&order))
     }
 
     fn along(&self, x: Tensor, axis: usize, length: usize, source: impl Fn(f64) -> f64) -> Tensor {
         let last = x.dims()[axis] as f64 - 1.0;
         let inside = |place: f64| place.min(last).max(0.0);
         if self.mode == Interpolation::Nearest || length == 0 {
-            let places = tabulated(TensorInfo::new(DataType::I64, [length]), |at| inside(source(at as f64)));
-            return taken(x, places, axis, false);
+            let places = constant_from_fn(TensorInfo::new(DataType::I64, [length]), |at| inside(source(at as f64)));
+            return take_axis(x, places, axis, false);
         }
         let reach = (self.stretch * if self.mode == Interpolation::Linear { 1.0 } else { 2.0 }).ceil();
         let shape = [&[(2.0 * reach) as usize, length], &vec![1; x.rank() - axis - 1][..]].concat();
@@ -83,14 +83,14 @@ impl Filter {
             let centre = source((index % length) as f64);
             (centre.ceil() - reach + (index / length) as f64, centre)
         };
-        let places = tabulated(TensorInfo::new(DataType::I64, &shape[..2]), |index| inside(tap(index).0));
-        let weights = tabulated(x.info().with_shape(&shape), |index| match tap(index) {
+        let places = constant_from_fn(TensorInfo::new(DataType::I64, &shape[..2]), |index| inside(tap(index).0));
+        let weights = constant_from_fn(x.info().with_shape(&shape), |index| match tap(index) {
             (place, _) if self.excludes_outside && place != inside(place) => 0.0,
             (place, centre) => self.weight((place - centre).abs() / self.stretch),
         });
         let total = summed(weights, &[0]);
         let weights = weights / select(equal(total, 0), 1, total);
-        squeezed(summed(taken(x, places, axis, false) * weights, &[axis]), &[axis])
+        squeezed(summed(take_axis(x, places, axis, false) * weights, &[axis]), &[axis])
     }
 
     fn weight(&self, distance: f64) -> f64 {

@@ -1,18 +1,18 @@
 //! Ops that put tensors together, take them apart, repeat them and pad them.
 
 use super::prelude::*;
-use super::views::with_axes;
+use super::views::expand_dims_shape;
 use crate::primitives::PadAxis;
 
 /// Tensors joined along an axis that they have. NumPy's `concatenate`.
-#[custom_op(signature = (parts: Vec<_>) -> _, rule = concatenated)]
+#[custom_op(signature = (parts: Vec<_>) -> _, rule = concat_shape)]
 pub struct Concat {
     /// The axis along which their lengths add up.
     #[default(0)]
     axis: i64,
 }
 
-const fn concatenated(parts: Value, named: Value) -> Ruling {
+const fn concat_shape(parts: Value, named: Value) -> Ruling {
     let (mut result, mut index) = (parts.item(0).shape(), 1);
     let axis = check!(shape::axis(result, named));
     let mut length = length_of(result, axis);
@@ -27,19 +27,19 @@ const fn concatenated(parts: Value, named: Value) -> Ruling {
 
 impl Expand for Concat {
     fn expand(&self, parts: Vec<Tensor>) -> Tensor {
-        joined(&parts, position(parts[0], self.axis))
+        concatenate(&parts, resolve_axis(parts[0], self.axis))
     }
 }
 
 /// Tensors of one shape, joined along a new axis.
-#[custom_op(signature = (parts: Vec<_>) -> _, rule = stacked)]
+#[custom_op(signature = (parts: Vec<_>) -> _, rule = stack_shape)]
 pub struct Stack {
     /// The result's axis that is new.
     #[default(0)]
     axis: i64,
 }
 
-const fn stacked(parts: Value, axis: Value) -> Ruling {
+const fn stack_shape(parts: Value, axis: Value) -> Ruling {
     let (mut each, mut index) = (parts.item(0).shape(), 1);
     while index < known_count(parts) {
         let part = parts.item(index).shape();
@@ -47,7 +47,7 @@ const fn stacked(parts: Value, axis: Value) -> Ruling {
         (each, index) = (merged, index + 1);
     }
     let Value::Int(_) = axis else { return Accept(each.without_dims()) };
-    let result = check!(with_axes(each, axis));
+    let result = check!(expand_dims_shape(each, axis));
     Accept(resized(result, check!(shape::axis(result, axis)), Dim::Known(index)))
 }
 
@@ -70,7 +70,7 @@ pub struct Split {
 
 impl Expand for Split {
     fn expand(&self, x: Tensor) -> Vec<Tensor> {
-        let (axis, sections) = (position(x, self.axis), self.sections);
+        let (axis, sections) = (resolve_axis(x, self.axis), self.sections);
         let length = x.dims()[axis];
         if length.checked_rem(sections) != Some(0) {
             return vec![fail(Error::new(format!("axis {axis} of {} has no {sections} equal parts", x.info())))];
@@ -94,18 +94,18 @@ impl Expand for Roll {
         let length = lines.dims()[axis];
         let moved = self.shift.rem_euclid(length.max(1) as i64) as usize;
         let parts = [sliced(lines, axis, length - moved, moved), sliced(lines, axis, 0, length - moved)];
-        reshaped(joined(&parts, axis), &x.dims())
+        reshaped(concatenate(&parts, axis), &x.dims())
     }
 }
 
 /// Copies of the whole of `x`, side by side.
-#[custom_op(signature = (x) -> _, rule = tiled)]
+#[custom_op(signature = (x) -> _, rule = tile_shape)]
 pub struct Tile {
     /// How many along each of the last axes. A list longer than the rank adds axes in front.
     reps: Vec<usize>,
 }
 
-const fn tiled(mut x: Shape, reps: Value) -> Ruling {
+const fn tile_shape(mut x: Shape, reps: Value) -> Ruling {
     check!(expect_at_least("reps", reps, 0));
     let (reps, mut back) = (reps.dims(), 0);
     let (Some(_), Some(count)) = (x.rank(), reps.rank()) else { return Accept(x.without_dims()) };
@@ -121,13 +121,13 @@ const fn tiled(mut x: Shape, reps: Value) -> Ruling {
 
 impl Expand for Tile {
     fn expand(&self, x: Tensor) -> Tensor {
-        let x = regrouped(x, 0, 0, &vec![1; self.reps.len().saturating_sub(x.rank())]);
+        let x = reshape_axes(x, 0, 0, &vec![1; self.reps.len().saturating_sub(x.rank())]);
         (0..x.rank()).rev().zip(self.reps.iter().rev()).fold(x, |x, (axis, &copies)| repeated(x, axis, copies, 0))
     }
 }
 
 /// Each element of `x` several times in a row. NumPy's `repeat`.
-#[custom_op(signature = (x) -> _, rule = interleaved)]
+#[custom_op(signature = (x) -> _, rule = repeat_shape)]
 pub struct RepeatInterleave {
     /// How many times.
     repeats: usize,
@@ -135,7 +135,7 @@ pub struct RepeatInterleave {
     axis: Option<i64>,
 }
 
-const fn interleaved(x: Shape, repeats: Value, axis: Value) -> Ruling {
+const fn repeat_shape(x: Shape, repeats: Value, axis: Value) -> Ruling {
     check!(expect_at_least("repeats", repeats, 0));
     let (x, axis) = check!(axis_or_flat(x, axis));
     Accept(resized(x, axis, length_of(x, axis).times(repeats.dim())))
@@ -153,13 +153,13 @@ fn repeated(x: Tensor, axis: usize, copies: usize, offset: usize) -> Tensor {
     if copies == 1 {
         return x;
     }
-    let once = regrouped(around(x, axis), 1 + offset, 0, &[1]);
+    let once = reshape_axes(collapse_around(x, axis), 1 + offset, 0, &[1]);
     let all = broadcasted(once, once.info().with_length(1 + offset, copies).shape());
     reshaped(all, x.info().with_length(axis, x.dims()[axis].saturating_mul(copies)).shape())
 }
 
 /// `x` with more elements around it: `pad(x, [[0, 0], [1, 2]])`.
-#[custom_op(signature = (x) -> _, rule = surrounded(x, self.widths, self.mode))]
+#[custom_op(signature = (x) -> _, rule = pad_shape(x, self.widths, self.mode))]
 pub struct Pad {
     /// How many elements go before and after each axis. One pair serves all axes.
     widths: Vec<[usize; 2]>,
@@ -171,7 +171,7 @@ pub struct Pad {
     value: f64,
 }
 
-const fn surrounded(x: Shape, widths: Value, mode: Value) -> Ruling {
+const fn pad_shape(x: Shape, widths: Value, mode: Value) -> Ruling {
     check!(expect_choice("mode", mode, r#""constant", "edge", "reflect", "symmetric" or "wrap""#));
     let (Some(rank), Value::List(pairs)) = (x.rank(), widths) else { return Accept(x.without_lengths()) };
     if pairs.len() != 1 && pairs.len() != rank {
@@ -211,8 +211,9 @@ impl Pad {
             (_, 0) => fail(Error::new(format!("axis {axis} of {} has no elements to pad with", x.info()))),
             (more, _) => {
                 let info = TensorInfo::new(DataType::I64, [length.saturating_add(more)]);
-                let sources = tabulated(info, |place| self.source(place as i64 - before as i64, length as i64) as f64);
-                taken(x, sources, axis, false)
+                let sources =
+                    constant_from_fn(info, |place| self.source(place as i64 - before as i64, length as i64) as f64);
+                take_axis(x, sources, axis, false)
             }
         }
     }
@@ -221,7 +222,7 @@ impl Pad {
 impl Expand for Pad {
     fn expand(&self, x: Tensor) -> Tensor {
         match &*self.mode {
-            "constant" => padded(x, exactly(x.data_type(), self.value), |axis| self.along(axis)),
+            "constant" => padded(x, exact_scalar(x.data_type(), self.value), |axis| self.along(axis)),
             mode if self.value != 0.0 => fail(Error::new(format!("`value` means nothing in mode \"{mode}\""))),
             _ => (0..x.rank()).fold(x, |x, axis| self.extended(x, axis)),
         }

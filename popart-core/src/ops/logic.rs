@@ -3,7 +3,7 @@
 use super::arithmetic::ordered_pair;
 use super::prelude::*;
 
-binary_ops! { rule = compared:
+binary_ops! { rule = comparison_shape:
     /// Whether `a == b`.
     Equal(no_grad) = |a, b| map(Function::Equal, [a, b]);
     /// Whether `a != b`, which holds where either is NaN.
@@ -24,11 +24,11 @@ binary_ops! { rule = compared:
     LogicalXor(no_grad) = |a, b| truth(a) ^ truth(b);
 }
 
-const fn compared(a: Shape, b: Shape) -> Ruling {
+const fn comparison_shape(a: Shape, b: Shape) -> Ruling {
     Accept(check!(ordered_pair(a, b)).with_type(Some(DataType::Bool)))
 }
 
-unary_ops! { rule = tested:
+unary_ops! { rule = predicate_shape:
     /// Whether `x` is false or zero.
     LogicalNot(no_grad) = |x| !truth(x);
     /// Whether `x` is NaN.
@@ -39,7 +39,7 @@ unary_ops! { rule = tested:
     Isfinite(no_grad) = |x| less(magnitude(x), f64::INFINITY);
 }
 
-const fn tested(x: Shape) -> Ruling {
+const fn predicate_shape(x: Shape) -> Ruling {
     Accept(check!(expect_ordered("x", x)).with_type(Some(DataType::Bool)))
 }
 
@@ -87,10 +87,10 @@ binary_ops! { Integer:
 }
 
 /// `a` where the condition is true, and `b` elsewhere. All three broadcast. NumPy's `where`.
-#[custom_op(signature = (condition: bool[..], a, b) -> _, rule = selected)]
+#[custom_op(signature = (condition: bool[..], a, b) -> _, rule = select_shape)]
 pub struct Select;
 
-const fn selected(condition: Shape, a: Shape, b: Shape) -> Ruling {
+const fn select_shape(condition: Shape, a: Shape, b: Shape) -> Ruling {
     shape::broadcast_dims(check!(shape::broadcast(a, b)), condition)
 }
 
@@ -104,13 +104,13 @@ impl Expand for Select {
 ///
 /// As with Rust's `as`, a float is rounded towards zero and clamped to fit an integer, NaN becomes 0, and an integer keeps
 /// its low bits. Anything but zero is true.
-#[custom_op(signature = (x) -> _, rule = retyped)]
+#[custom_op(signature = (x) -> _, rule = cast_shape)]
 pub struct Cast {
     /// The new element type.
     dtype: DataType,
 }
 
-const fn retyped(x: Shape, dtype: Value) -> Ruling {
+const fn cast_shape(x: Shape, dtype: Value) -> Ruling {
     Accept(x.with_type(dtype.data_type()))
 }
 
@@ -121,17 +121,17 @@ impl Expand for Cast {
 }
 
 /// The same bits, read as another type of the same size.
-#[custom_op(signature = (x) -> _, rule = reread, no_grad)]
+#[custom_op(signature = (x) -> _, rule = bitcast_shape, no_grad)]
 pub struct Bitcast {
     /// The new element type, which isn't `bool`.
     dtype: DataType,
 }
 
-const fn reread(x: Shape, dtype: Value) -> Ruling {
+const fn bitcast_shape(x: Shape, dtype: Value) -> Ruling {
     match (x.data_type(), dtype.data_type()) {
         (Some(from), Some(to)) if from.size() != to.size() => refuse!("element sizes differ: ", x, " and ", to),
         (_, Some(DataType::Bool)) => refuse!("not every byte of ", x, " need be a bool: cast it instead"),
-        _ => retyped(x, dtype),
+        _ => cast_shape(x, dtype),
     }
 }
 

@@ -1,7 +1,142 @@
-//! Further losses. Each has `reduction`: `"mean"`, `"sum"`, or `"none"` for every term.
+//! Losses. Each has `reduction`: `"mean"`, `"sum"`, or `"none"` for every term.
 
-use super::criteria::{loss_shape, reduced_loss};
 use super::prelude::*;
+
+/// The shape of a loss, given that of its terms.
+pub(super) const fn loss_shape(terms: Shape, reduction: Value) -> Ruling {
+    check!(expect_choice("reduction", reduction, r#""mean", "sum" or "none""#));
+    Accept(match reduction {
+        Value::Text(_) if reduction.is_text("none") => terms,
+        Value::Text(_) => Shape::scalar(terms.data_type()),
+        _ => terms.without_dims(),
+    })
+}
+
+/// A loss from its terms, as [`loss_shape`] has accepted.
+pub(super) fn reduced_loss(terms: Tensor, reduction: &str) -> Tensor {
+    match reduction {
+        "mean" => mean(terms),
+        "sum" => sum(terms),
+        _ => terms,
+    }
+}
+
+/// The mean squared error. The two have one shape, since broadcasting them is nearly always a mistake.
+#[custom_op(signature = <T: Float>(x: T[..s], target: T[..s]) -> _, rule = loss_shape(x, self.reduction))]
+pub struct MseLoss {
+    /// `"mean"`, `"sum"`, or `"none"` for each term.
+    #[default("mean")]
+    reduction: String,
+}
+
+impl Expand for MseLoss {
+    fn expand(&self, (x, target): (Tensor, Tensor)) -> Tensor {
+        in_full_precision(x, |x| reduced_loss(square(x - widened(target)), &self.reduction))
+    }
+}
+
+/// The mean of `-log_softmax(logits)` at each label. A label that names no class is an error.
+///
+/// `labels` has the shape of `logits` without the axis of classes. That is the last by default, where PyTorch's is 1.
+#[custom_op(
+    signature = <T: Float, I: Integer>(logits: T[..], labels: I[..]) -> _,
+    rule = cross_entropy_shape(logits, labels, self.axis, self.reduction),
+)]
+pub struct CrossEntropy {
+    /// The axis of classes.
+    #[default(-1)]
+    axis: i64,
+    /// A label that adds nothing to the loss, and that the mean doesn't count. `None` is -100, as in PyTorch.
+    ignore_index: Option<i64>,
+    /// The share of each target, from 0 to 1, that is spread evenly over all classes.
+    #[default(0.0)]
+    label_smoothing: f64,
+    /// `"mean"`, `"sum"`, or `"none"` for each label's loss.
+    #[default("mean")]
+    reduction: String,
+}
+
+const fn cross_entropy_shape(logits: Shape, labels: Shape, axis: Value, reduction: Value) -> Ruling {
+    let wanted = match check!(shape::axis(logits, axis)) {
+        Some(axis) => logits.remove(axis),
+        None if matches!(axis, Value::Int(-1)) => logits.trim(0, 1),
+        None => Shape::UNKNOWN,
+    };
+    let Accept(terms) = shape::conform("", labels, wanted.with_type(labels.data_type())) else {
+        refuse!("`labels` is ", labels, ", but logits of ", logits, " need ", wanted.with_type(labels.data_type()));
+    };
+    loss_shape(terms.with_type(logits.data_type()), reduction)
+}
+
+/// What a cross-entropy and its gradient share. Each tensor keeps the axis of classes.
+struct Classes {
+    axis: usize,
+    log_probabilities: Tensor,
+    /// With 0 in place of those that are ignored.
+    labels: Tensor,
+    /// Whether each label counts.
+    counts: Tensor,
+    /// How many labels count.
+    total: Tensor,
+}
+
+impl Classes {
+    fn masked(&self, terms: Tensor) -> Tensor {
+        select(self.counts, terms, 0)
+    }
+}
+
+impl CrossEntropy {
+    fn classes(&self, logits: Tensor, labels: Tensor) -> Classes {
+        let (axis, logits) = (resolve_axis(logits, self.axis), widened(logits));
+        let labels = reshape_axes(labels, axis, 0, &[1]);
+        let counts = not_equal(converted(labels, DataType::I64), self.ignore_index.unwrap_or(-100));
+        Classes {
+            axis,
+            log_probabilities: primitive(Primitive::Softmax { axis, log: true }, &[logits]),
+            labels: select(counts, labels, 0),
+            counts,
+            total: sum(converted(counts, logits.data_type())),
+        }
+    }
+}
+
+impl Expand for CrossEntropy {
+    fn expand(&self, (logits, labels): (Tensor, Tensor)) -> Tensor {
+        let smoothing = self.label_smoothing;
+        if !(0.0..=1.0).contains(&smoothing) {
+            return fail(Error::new(format!("`label_smoothing` is {smoothing}, but must be from 0 to 1")));
+        }
+        let classes @ Classes { axis, log_probabilities, .. } = self.classes(logits, labels);
+        let mut likelihoods = gather_elements(log_probabilities, classes.labels, axis, false);
+        if smoothing > 0.0 {
+            likelihoods = likelihoods * (1.0 - smoothing) + averaged(log_probabilities, &[axis]) * smoothing;
+        }
+        let terms = squeezed(classes.masked(-likelihoods), &[axis]);
+        let loss =
+            if self.reduction == "mean" { sum(terms) / classes.total } else { reduced_loss(terms, &self.reduction) };
+        converted(loss, logits.data_type())
+    }
+}
+
+/// The probabilities less the targets, in one pass. The expansion's gradient would scatter, and then sum that again.
+impl Grad for CrossEntropy {
+    fn grad(&self, (logits, labels): (Tensor, Tensor), _: Tensor, dy: Tensor) -> (Tensor, Tensor) {
+        let classes @ Classes { axis, .. } = self.classes(logits, labels);
+        let (count, smoothing) = (logits.dims()[axis], self.label_smoothing);
+        let scale = match &*self.reduction {
+            "mean" => widened(dy) / classes.total,
+            "sum" => widened(dy),
+            _ => reshape_axes(widened(dy), axis, 0, &[1]),
+        };
+        let is_label =
+            equal(converted(classes.labels, DataType::I32), iota(DataType::I32, count, labels.rank() - axis));
+        let spread = smoothing / count as f64;
+        let [right, wrong] = [1.0 - smoothing + spread, spread].map(|target| scalar(scale.data_type(), target));
+        let excess = exp(classes.log_probabilities) - select(is_label, right, wrong);
+        (converted(classes.masked(excess * scale), logits.data_type()), 0.0.into())
+    }
+}
 
 /// Declares losses with a term for each element of `x` and `target`, which have one shape.
 macro_rules! pointwise_losses {

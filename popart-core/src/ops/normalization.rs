@@ -13,7 +13,7 @@ pub struct Softmax {
 
 impl Expand for Softmax {
     fn expand(&self, x: Tensor) -> Tensor {
-        primitive(Primitive::Softmax { axis: position(x, self.axis), log: false }, &[x])
+        primitive(Primitive::Softmax { axis: resolve_axis(x, self.axis), log: false }, &[x])
     }
 }
 
@@ -27,14 +27,14 @@ pub struct LogSoftmax {
 
 impl Expand for LogSoftmax {
     fn expand(&self, x: Tensor) -> Tensor {
-        primitive(Primitive::Softmax { axis: position(x, self.axis), log: true }, &[x])
+        primitive(Primitive::Softmax { axis: resolve_axis(x, self.axis), log: true }, &[x])
     }
 }
 
 /// `x` with a mean of 0 and a variance of 1 along its last axes, times `weight`, plus `bias`.
 #[custom_op(
     signature = <T: Float>(x: T[..], weight: Option<_>, bias: Option<_>) -> _,
-    rule = rescaled(x, weight, bias, self.axis),
+    rule = layer_norm_shape(x, weight, bias, self.axis),
 )]
 pub struct LayerNorm {
     /// The first of the axes that are normalised together.
@@ -45,7 +45,7 @@ pub struct LayerNorm {
     eps: f64,
 }
 
-const fn rescaled(x: Shape, weight: Option<Shape>, bias: Option<Shape>, axis: Value) -> Ruling {
+const fn layer_norm_shape(x: Shape, weight: Option<Shape>, bias: Option<Shape>, axis: Value) -> Ruling {
     if let Some(weight) = weight {
         check!(shape::same_type(x, weight));
         check!(expect_broadcast_to("weight", weight, x));
@@ -65,7 +65,7 @@ impl Expand for LayerNorm {
 }
 
 /// `x` with a mean square of 1 along its last axes, times `weight`.
-#[custom_op(signature = <T: Float>(x: T[..], weight: Option<_>) -> _, rule = weighted(x, weight, self.axis))]
+#[custom_op(signature = <T: Float>(x: T[..], weight: Option<_>) -> _, rule = rms_norm_shape(x, weight, self.axis))]
 pub struct RmsNorm {
     /// The first of the axes that are normalised together.
     #[default(-1)]
@@ -74,8 +74,8 @@ pub struct RmsNorm {
     eps: Option<f64>,
 }
 
-const fn weighted(x: Shape, weight: Option<Shape>, axis: Value) -> Ruling {
-    rescaled(x, weight, None, axis)
+const fn rms_norm_shape(x: Shape, weight: Option<Shape>, axis: Value) -> Ruling {
+    layer_norm_shape(x, weight, None, axis)
 }
 
 impl Expand for RmsNorm {
@@ -86,8 +86,8 @@ impl Expand for RmsNorm {
 }
 
 fn normalized(x: Tensor, weight: Option<Tensor>, axis: i64, epsilon: f64, centre: bool) -> Tensor {
-    let (axis, shape) = (position(x, axis), x.dims());
-    let lines = regrouped(x, axis, shape.len() - axis, &[shape[axis..].iter().product()]);
+    let (axis, shape) = (resolve_axis(x, axis), x.dims());
+    let lines = reshape_axes(x, axis, shape.len() - axis, &[shape[axis..].iter().product()]);
     let standard =
         reshaped(primitive(Primitive::Normalize { epsilon: Epsilon::new(epsilon), centre }, &[lines]), &shape);
     weight.map_or(standard, |weight| standard * weight)

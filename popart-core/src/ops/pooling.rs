@@ -1,7 +1,7 @@
 //! Pooling over one, two and three spatial axes, as in PyTorch.
 
 use super::prelude::*;
-use super::sliding::{Sliding, ceiled, window};
+use super::windows::{Sliding, ceiled, window};
 use crate::primitives::{Window, WindowAxis};
 
 macro_rules! pools {
@@ -11,7 +11,7 @@ macro_rules! pools {
         /// The first of equals gets the gradient. A window's attribute is one number, or one for each spatial axis.
         #[custom_op(
             signature = <T: Number>(x: T[..]) -> _,
-            rule = pooled($axes, x, [self.kernel_size, self.stride, self.padding, self.dilation], self.ceil_mode),
+            rule = pool_shape($axes, x, [self.kernel_size, self.stride, self.padding, self.dilation], self.ceil_mode),
         )]
         pub struct $Max {
             /// The size of a window.
@@ -42,7 +42,7 @@ macro_rules! pools {
         /// A window's attribute is one number, or one for each spatial axis.
         #[custom_op(
             signature = <T: Float>(x: T[..]) -> _,
-            rule = pooled($axes, x, [self.kernel_size, self.stride, self.padding, Value::Int(1)], self.ceil_mode),
+            rule = pool_shape($axes, x, [self.kernel_size, self.stride, self.padding, Value::Int(1)], self.ceil_mode),
         )]
         pub struct $Average {
             /// The size of a window.
@@ -76,7 +76,7 @@ pools! {
     3, "depth, height, width": MaxPool3d, AvgPool3d;
 }
 
-const fn pooled(axes: usize, x: Shape, [size, stride, padding, dilation]: [Value; 4], ceil_mode: Value) -> Ruling {
+const fn pool_shape(axes: usize, x: Shape, [size, stride, padding, dilation]: [Value; 4], ceil_mode: Value) -> Ruling {
     let sliding = Sliding { size, stride: if stride.is_none() { size } else { stride }, padding, dilation };
     sliding.over(check!(shape::expect_rank("x", x, axes + 2)), ceil_mode.bool())
 }
@@ -107,7 +107,7 @@ pub(crate) fn window_means(x: Tensor, window: &Window, ceil_mode: bool, counts_p
             };
             counts.iter().zip(&shape).rev().map(along).product()
         };
-        sums / tabulated(x.info().with_shape(&shape), divisor)
+        sums / constant_from_fn(x.info().with_shape(&shape), divisor)
     })
 }
 

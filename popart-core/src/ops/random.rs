@@ -15,12 +15,12 @@ pub(crate) fn normals(shape: &[usize], key: impl Fn() -> Tensor) -> Tensor {
     sqrt(log(1 - fractions(shape, key())) * -2) * cos(fractions(shape, key()) * TAU)
 }
 
-const fn drawn(lengths: Value) -> Ruling {
+const fn random_shape(lengths: Value) -> Ruling {
     listed(lengths, Some(DataType::F32))
 }
 
 /// Random `f32`s that are spread evenly from 0 up to 1.
-#[custom_op(signature = () -> _, rule = drawn, inline, no_grad)]
+#[custom_op(signature = () -> _, rule = random_shape, inline, no_grad)]
 pub struct RandomUniform {
     /// Their shape.
     shape: Vec<usize>,
@@ -33,7 +33,7 @@ impl Expand for RandomUniform {
 }
 
 /// Random `f32`s from the standard normal distribution.
-#[custom_op(signature = () -> _, rule = drawn, inline, no_grad)]
+#[custom_op(signature = () -> _, rule = random_shape, inline, no_grad)]
 pub struct RandomNormal {
     /// Their shape.
     shape: Vec<usize>,

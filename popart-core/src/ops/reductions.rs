@@ -20,7 +20,7 @@ macro_rules! reductions {
 
         impl Expand for $Op {
             fn expand(&self, $x: Tensor) -> Tensor {
-                let ($op, $axes) = (self, &*positions($x, self.axis.as_deref()));
+                let ($op, $axes) = (self, &*resolve_axes($x, self.axis.as_deref()));
                 if self.keepdims { $body } else { squeezed($body, $axes) }
             }
         }
@@ -29,26 +29,26 @@ macro_rules! reductions {
 
 reductions! {
     /// The sum along some axes. Integers keep their type and wrap, and `f16` and `bf16` are added up in `f32`.
-    Sum(signature = <T: Number>(x: T[..]) -> _, rule = combined) = |_, x, axes| summed(x, axes);
+    Sum(signature = <T: Number>(x: T[..]) -> _, rule = reduce_shape) = |_, x, axes| summed(x, axes);
 
     /// The product along some axes.
-    Prod(signature = <T: Number>(x: T[..]) -> _, rule = combined) = |_, x, axes| reduced(x, Reduction::Product, axes);
+    Prod(signature = <T: Number>(x: T[..]) -> _, rule = reduce_shape) = |_, x, axes| reduced(x, Reduction::Product, axes);
 
     /// The mean along some axes.
-    Mean(signature = <T: Float>(x: T[..]) -> _, rule = combined) = |_, x, axes| averaged(x, axes);
+    Mean(signature = <T: Float>(x: T[..]) -> _, rule = reduce_shape) = |_, x, axes| averaged(x, axes);
 
     /// The largest element along some axes, or NaN if there is one. Equals share the gradient.
-    Max(signature = (x) -> _, rule = extreme) = |_, x, axes| reduced(x, Reduction::Max, axes);
+    Max(signature = (x) -> _, rule = extremum_shape) = |_, x, axes| reduced(x, Reduction::Max, axes);
 
     /// The smallest element along some axes, or NaN if there is one. Equals share the gradient.
-    Min(signature = (x) -> _, rule = extreme) = |_, x, axes| reduced(x, Reduction::Min, axes);
+    Min(signature = (x) -> _, rule = extremum_shape) = |_, x, axes| reduced(x, Reduction::Min, axes);
 
     /// Whether any element along some axes is true, or not zero.
-    Any(signature = (x) -> _, rule = judged, no_grad) =
+    Any(signature = (x) -> _, rule = any_all_shape, no_grad) =
         |_, x, axes| reduced(converted(x, DataType::Bool), Reduction::Max, axes);
 
     /// Whether every element along some axes is true, or not zero.
-    All(signature = (x) -> _, rule = judged, no_grad) =
+    All(signature = (x) -> _, rule = any_all_shape, no_grad) =
         |_, x, axes| reduced(converted(x, DataType::Bool), Reduction::Min, axes);
 
     /// The variance along some axes.
@@ -56,7 +56,7 @@ reductions! {
         /// What the count is lessened by: 1 gives the unbiased estimate.
         #[default(0)]
         ddof: usize,
-    } (signature = <T: Float>(x: T[..]) -> _, rule = combined(x, self.axis, self.keepdims)) =
+    } (signature = <T: Float>(x: T[..]) -> _, rule = reduce_shape(x, self.axis, self.keepdims)) =
         |op, x, axes| in_full_precision(x, |x| variance(x, axes, op.ddof));
 
     /// The standard deviation along some axes. It is NumPy's `std`, a name that Rust has taken.
@@ -64,18 +64,18 @@ reductions! {
         /// What the count is lessened by.
         #[default(0)]
         ddof: usize,
-    } (signature = <T: Float>(x: T[..]) -> _, rule = combined(x, self.axis, self.keepdims)) =
+    } (signature = <T: Float>(x: T[..]) -> _, rule = reduce_shape(x, self.axis, self.keepdims)) =
         |op, x, axes| in_full_precision(x, |x| root(variance(x, axes, op.ddof)));
 
     /// `log(sum(exp(x)))` along some axes, which doesn't overflow.
-    Logsumexp(signature = <T: Float>(x: T[..]) -> _, rule = combined) = |_, x, axes| in_full_precision(x, |x| {
+    Logsumexp(signature = <T: Float>(x: T[..]) -> _, rule = reduce_shape) = |_, x, axes| in_full_precision(x, |x| {
         let largest = detach(reduced(x, Reduction::Max, axes));
         let shift = select(isfinite(largest), largest, 0);
         log(summed(exp(x - shift), axes)) + shift
     });
 
     /// The Euclidean length along some axes. Its gradient at zero is 0.
-    Norm(signature = <T: Float>(x: T[..]) -> _, rule = combined) =
+    Norm(signature = <T: Float>(x: T[..]) -> _, rule = reduce_shape) =
         |_, x, axes| in_full_precision(x, |x| root(summed(square(x), axes)));
 }
 
@@ -88,7 +88,7 @@ fn root(squares: Tensor) -> Tensor {
     sqrt(select(equal(squares, 0), 0, squares))
 }
 
-pub(super) const fn combined(x: Shape, axis: Value, keepdims: Value) -> Ruling {
+pub(super) const fn reduce_shape(x: Shape, axis: Value, keepdims: Value) -> Ruling {
     let (axes, keepdims) = match (check!(shape::axes(x, axis)), keepdims.bool()) {
         (Some(axes), Some(keepdims)) => (axes, keepdims),
         (None, Some(false)) if axis.is_none() => return Accept(Shape::scalar(x.data_type())),
@@ -107,8 +107,8 @@ pub(super) const fn combined(x: Shape, axis: Value, keepdims: Value) -> Ruling {
     Accept(result)
 }
 
-/// As [`combined`], for ops that choose an element, and so need there to be one.
-pub(super) const fn extreme(x: Shape, axis: Value, keepdims: Value) -> Ruling {
+/// As [`reduce_shape`], for ops that choose an element, and so need there to be one.
+pub(super) const fn extremum_shape(x: Shape, axis: Value, keepdims: Value) -> Ruling {
     let (axes, mut index) = (check!(shape::axes(x, axis)), 0);
     while index < x.dims().len() {
         if matches!(axes, Some(axes) if axes.contains(index)) && x.dim(index).is(0) {
@@ -116,18 +116,18 @@ pub(super) const fn extreme(x: Shape, axis: Value, keepdims: Value) -> Ruling {
         }
         index += 1;
     }
-    combined(check!(expect_ordered("x", x)), axis, keepdims)
+    reduce_shape(check!(expect_ordered("x", x)), axis, keepdims)
 }
 
-const fn judged(x: Shape, axis: Value, keepdims: Value) -> Ruling {
-    Accept(check!(combined(x, axis, keepdims)).with_type(Some(DataType::Bool)))
+const fn any_all_shape(x: Shape, axis: Value, keepdims: Value) -> Ruling {
+    Accept(check!(reduce_shape(x, axis, keepdims)).with_type(Some(DataType::Bool)))
 }
 
 /// Declares ops that combine each element with those before it.
 macro_rules! scans {
     ($($(#[$doc:meta])* $Op:ident = $reduction:ident;)*) => {$(
         $(#[$doc])*
-        #[custom_op(signature = <T: Number>(x: T[..]) -> _, rule = accumulated)]
+        #[custom_op(signature = <T: Number>(x: T[..]) -> _, rule = scan_shape)]
         pub struct $Op {
             /// The axis to run along. `None` runs through all the elements, and gives a vector.
             axis: Option<i64>,
@@ -154,7 +154,7 @@ scans! {
 }
 
 /// The running `logsumexp`.
-#[custom_op(signature = <T: Float>(x: T[..]) -> _, rule = accumulated)]
+#[custom_op(signature = <T: Float>(x: T[..]) -> _, rule = scan_shape)]
 pub struct Logcumsumexp {
     /// The axis to run along. `None` runs through all the elements, and gives a vector.
     axis: Option<i64>,
@@ -163,10 +163,10 @@ pub struct Logcumsumexp {
 impl Expand for Logcumsumexp {
     fn expand(&self, x: Tensor) -> Tensor {
         let (x, axis) = along_or_flat(x, self.axis);
-        in_full_precision(x, |x| rounds::scanned_with(x, axis, logaddexp))
+        in_full_precision(x, |x| loops::associative_scan(x, axis, logaddexp))
     }
 }
 
-const fn accumulated(x: Shape, axis: Value) -> Ruling {
+const fn scan_shape(x: Shape, axis: Value) -> Ruling {
     Accept(check!(axis_or_flat(x, axis)).0)
 }

@@ -39,9 +39,9 @@ impl Expand for GridSample {
                 let line = Line { length, outside, margin: if self.align_corners { 0.0 } else { 0.5 } };
                 line.taps((sliced(grid, 2, spatial.len() - 1 - axis, 1) + 1) * (line.span() / 2.0) - line.margin, mode)
             };
-            let pixels = swapped(regrouped(x, 2, spatial.len(), &[spatial.iter().product()]), 1, 2);
+            let pixels = swapped(reshape_axes(x, 2, spatial.len(), &[spatial.iter().product()]), 1, 2);
             let values = corners(pixels, spatial.iter().enumerate().map(line)).into_iter().reduce(add);
-            regrouped(swapped(values.expect("there is a corner"), 1, 2), 2, 1, points)
+            reshape_axes(swapped(values.expect("there is a corner"), 1, 2), 2, 1, points)
         })
     }
 }
@@ -62,10 +62,10 @@ impl Expand for AffineGrid {
         if theta.dims()[1..] != [axes, axes + 1] {
             return fail(Error::new(format!("`theta` is {}, which doesn't map {axes} axes", theta.info())));
         }
-        let column = |at| regrouped(sliced(theta, 2, at, 1), 1, 2, &[&vec![1; axes][..], &[axes]].concat());
+        let column = |at| reshape_axes(sliced(theta, 2, at, 1), 1, 2, &[&vec![1; axes][..], &[axes]].concat());
         self.size.iter().enumerate().fold(column(axes), |grid, (axis, &length)| {
             let info = theta.info().with_shape([&[length], &vec![1; axes - axis][..]].concat());
-            let coordinates = tabulated(info, |at| match self.align_corners {
+            let coordinates = constant_from_fn(info, |at| match self.align_corners {
                 true => 2.0 * at as f64 / (length - 1).max(1) as f64 - 1.0,
                 false => (2.0 * at as f64 + 1.0) / length as f64 - 1.0,
             });

@@ -4,13 +4,13 @@ use super::prelude::*;
 use crate::types::MAX_RANK;
 
 /// The same elements, in row-major order, with another shape.
-#[custom_op(signature = (x) -> _, rule = relaid)]
+#[custom_op(signature = (x) -> _, rule = reshape_shape)]
 pub struct Reshape {
     /// The new lengths. One may be -1, for whatever makes the count the same.
     shape: Vec<i64>,
 }
 
-const fn relaid(x: Shape, lengths: Value) -> Ruling {
+const fn reshape_shape(x: Shape, lengths: Value) -> Ruling {
     let result = lengths.dims().with_type(x.data_type());
     let Some(rank) = result.rank() else {
         if let Some(count) = lengths.count() {
@@ -72,7 +72,7 @@ impl Expand for Reshape {
 }
 
 /// `x` with a run of axes merged into one.
-#[custom_op(signature = (x) -> _, rule = flattened)]
+#[custom_op(signature = (x) -> _, rule = flatten_shape)]
 pub struct Flatten {
     /// The first axis of the run.
     #[default(0)]
@@ -82,7 +82,7 @@ pub struct Flatten {
     end: i64,
 }
 
-const fn flattened(x: Shape, start: Value, end: Value) -> Ruling {
+const fn flatten_shape(x: Shape, start: Value, end: Value) -> Ruling {
     let x = if matches!(x.rank(), Some(0)) { x.push(Dim::Known(1)) } else { x };
     let (Some(first), Some(last)) = (check!(shape::axis(x, start)), check!(shape::axis(x, end))) else {
         return Accept(x.without_dims());
@@ -97,19 +97,19 @@ const fn flattened(x: Shape, start: Value, end: Value) -> Ruling {
 impl Expand for Flatten {
     fn expand(&self, x: Tensor) -> Tensor {
         let x = if x.rank() == 0 { reshaped(x, &[1]) } else { x };
-        let (first, last) = (position(x, self.start), position(x, self.end));
-        regrouped(x, first, last + 1 - first, &[x.dims()[first..=last].iter().product()])
+        let (first, last) = (resolve_axis(x, self.start), resolve_axis(x, self.end));
+        reshape_axes(x, first, last + 1 - first, &[x.dims()[first..=last].iter().product()])
     }
 }
 
 /// `x` without some axes of length 1.
-#[custom_op(signature = (x) -> _, rule = without_axes)]
+#[custom_op(signature = (x) -> _, rule = squeeze_shape)]
 pub struct Squeeze {
     /// An axis or a list of them. `None` is all that have length 1.
     axis: Option<Vec<i64>>,
 }
 
-const fn without_axes(x: Shape, list: Value) -> Ruling {
+const fn squeeze_shape(x: Shape, list: Value) -> Ruling {
     let Some(axes) = check!(shape::axes(x, list)) else { return Accept(x.without_dims()) };
     let (mut result, mut axis) = (Shape::scalar(x.data_type()), 0);
     while axis < x.dims().len() {
@@ -127,20 +127,20 @@ const fn without_axes(x: Shape, list: Value) -> Ruling {
 
 impl Expand for Squeeze {
     fn expand(&self, x: Tensor) -> Tensor {
-        let mut axes = positions(x, self.axis.as_deref());
+        let mut axes = resolve_axes(x, self.axis.as_deref());
         axes.retain(|axis| x.dims()[*axis] == 1);
         squeezed(x, &axes)
     }
 }
 
 /// `x` with more axes of length 1.
-#[custom_op(signature = (x) -> _, rule = with_axes)]
+#[custom_op(signature = (x) -> _, rule = expand_dims_shape)]
 pub struct ExpandDims {
     /// The result's axis, or a list of them, that is new.
     axis: Vec<i64>,
 }
 
-pub(super) const fn with_axes(x: Shape, list: Value) -> Ruling {
+pub(super) const fn expand_dims_shape(x: Shape, list: Value) -> Ruling {
     let (Some(rank), Some(count)) = (x.rank(), list.count()) else { return Accept(x.without_dims()) };
     let mut larger = x.without_lengths();
     if rank + count > MAX_RANK {
@@ -175,13 +175,13 @@ impl Expand for ExpandDims {
 }
 
 /// `x` with its axes in another order.
-#[custom_op(signature = (x) -> _, rule = reordered)]
+#[custom_op(signature = (x) -> _, rule = transpose_shape)]
 pub struct Transpose {
     /// For each axis of the result, the axis of `x` that it is. `None` reverses them.
     axes: Option<Vec<i64>>,
 }
 
-const fn reordered(x: Shape, axes: Value) -> Ruling {
+const fn transpose_shape(x: Shape, axes: Value) -> Ruling {
     let Some(rank) = x.rank() else { return Accept(x.without_dims()) };
     if matches!(axes.count(), Some(count) if count != rank) {
         refuse!("`axes` is ", axes, ", but ", x, " has ", rank, " axes");
@@ -199,7 +199,7 @@ const fn reordered(x: Shape, axes: Value) -> Ruling {
 impl Expand for Transpose {
     fn expand(&self, x: Tensor) -> Tensor {
         let order: Dims = match &self.axes {
-            Some(axes) => axes.iter().map(|&axis| position(x, axis)).collect(),
+            Some(axes) => axes.iter().map(|&axis| resolve_axis(x, axis)).collect(),
             None => (0..x.rank()).rev().collect(),
         };
         permuted(x, &order)
@@ -207,7 +207,7 @@ impl Expand for Transpose {
 }
 
 /// `x` with two axes exchanged.
-#[custom_op(signature = (x) -> _, rule = exchanged)]
+#[custom_op(signature = (x) -> _, rule = swapaxes_shape)]
 pub struct Swapaxes {
     /// One axis.
     axis1: i64,
@@ -215,7 +215,7 @@ pub struct Swapaxes {
     axis2: i64,
 }
 
-const fn exchanged(x: Shape, first: Value, second: Value) -> Ruling {
+const fn swapaxes_shape(x: Shape, first: Value, second: Value) -> Ruling {
     Accept(match (check!(shape::axis(x, first)), check!(shape::axis(x, second))) {
         (Some(first), Some(second)) => x.with_dim(first, x.dim(second)).with_dim(second, x.dim(first)),
         _ => x.without_lengths(),
@@ -224,18 +224,18 @@ const fn exchanged(x: Shape, first: Value, second: Value) -> Ruling {
 
 impl Expand for Swapaxes {
     fn expand(&self, x: Tensor) -> Tensor {
-        swapped(x, position(x, self.axis1), position(x, self.axis2))
+        swapped(x, resolve_axis(x, self.axis1), resolve_axis(x, self.axis2))
     }
 }
 
 /// `x` repeated along new leading axes, and along those of length 1.
-#[custom_op(signature = (x) -> _, rule = stretched)]
+#[custom_op(signature = (x) -> _, rule = broadcast_to_shape)]
 pub struct BroadcastTo {
     /// The result's shape.
     shape: Vec<usize>,
 }
 
-const fn stretched(x: Shape, lengths: Value) -> Ruling {
+const fn broadcast_to_shape(x: Shape, lengths: Value) -> Ruling {
     expect_broadcast_to("x", x, check!(listed(lengths, x.data_type())))
 }
 
@@ -246,19 +246,19 @@ impl Expand for BroadcastTo {
 }
 
 /// `x` backwards along some axes.
-#[custom_op(signature = (x) -> _, rule = along_axes)]
+#[custom_op(signature = (x) -> _, rule = flip_shape)]
 pub struct Flip {
     /// An axis or a list of them. `None` is all.
     axis: Option<Vec<i64>>,
 }
 
-const fn along_axes(x: Shape, axes: Value) -> Ruling {
+const fn flip_shape(x: Shape, axes: Value) -> Ruling {
     check!(shape::axes(x, axes));
     Accept(x)
 }
 
 impl Expand for Flip {
     fn expand(&self, x: Tensor) -> Tensor {
-        flipped(x, &positions(x, self.axis.as_deref()))
+        flipped(x, &resolve_axes(x, self.axis.as_deref()))
     }
 }

@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use crate::ir::{self, Graph, Kind, Tensor, VariableKind};
-use crate::ops::basis::checked;
+use crate::ops::basis::asserted;
 use crate::ops::{all, equal, isfinite, select};
 use crate::types::{Marks, Origin};
 
@@ -37,5 +37,5 @@ pub(super) fn replay(model: &Graph, inputs: &[Tensor], has_scaling: bool) -> Vec
 pub(super) fn checked_seed(loss: Tensor, seed: Tensor) -> Tensor {
     let made = loss.producer().map_or_else(|| Origin::here(""), |(node, _)| node.origin);
     let origin = Origin { op: "", marks: Marks { ipu: made.marks.ipu, backward: true, ..Marks::default() }, ..made };
-    ir::with_origin(origin, || checked(seed, isfinite(loss), "the loss is NaN or infinite"))
+    ir::with_origin(origin, || asserted(seed, isfinite(loss), "the loss is NaN or infinite"))
 }

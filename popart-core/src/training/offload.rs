@@ -8,7 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{TrainingOptions, names};
 use crate::ir::{self, Graph, Kind, Settings, Tensor, Variable, VariableKind, or_fail};
-use crate::ops::basis::taken;
+use crate::ops::basis::take_axis;
 use crate::ops::collectives::exchanges::{from_parts, gathered_from, in_parts};
 use crate::ops::{remote_load, remote_store, replica_index};
 use crate::program::Groups;
@@ -78,7 +78,8 @@ impl Home {
     }
 
     fn store(self, place: &Place, whole: Tensor) {
-        let own = if self.shards == 1 { whole } else { taken(in_parts(whole, self.shards), replica_index(), 0, false) };
+        let own =
+            if self.shards == 1 { whole } else { take_axis(in_parts(whole, self.shards), replica_index(), 0, false) };
         match place {
             (_, Some(buffer)) => remote_store(buffer, 0, own),
             (variable, None) => _ = ir::assign(*variable, own),

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::trained::{Trained, assigned_buffers};
 use crate::ir::{self, Op, Tensor, Variable};
-use crate::ops::basis::{along_or_flat, converted, joined, reshaped, sliced, widened};
+use crate::ops::basis::{along_or_flat, concatenate, converted, reshaped, sliced, widened};
 use crate::ops::collectives::exchanges::{Barrier, all_reduced};
 use crate::primitives::Reduction;
 use crate::program::Groups;
@@ -34,7 +34,8 @@ impl Replicated {
             let marks = Marks { ipu: origin.marks.ipu, ..Marks::default() };
             ir::with_origin(Origin { op: "all_reduce", marks, ..origin.clone() }, || {
                 let flat: Vec<_> = bucket.iter().map(|&at| along_or_flat(*tensors[at].1, None).0).collect();
-                let (total, mut start) = (all_reduced(joined(&flat, 0), Reduction::Sum, Groups::whole(self.count)), 0);
+                let (total, mut start) =
+                    (all_reduced(concatenate(&flat, 0), Reduction::Sum, Groups::whole(self.count)), 0);
                 for (at, part) in bucket.into_iter().zip(flat) {
                     *tensors[at].1 = reshaped(sliced(total, 0, start, part.dim(0)), &tensors[at].1.dims());
                     start += part.dim(0);

@@ -26,31 +26,31 @@ impl Rows {
         let table = *gradient.dims().first()?;
         let (ids, parts): (Vec<_>, Vec<_>) = look_ups(gradient, table)?.into_iter().unzip();
         let [ids, parts] = [ids, parts].map(|own| {
-            let own = joined(&own, 0);
-            regrouped(gathered_from(own, Groups::whole(replicas)), 0, 2, &[replicas * own.dim(0)])
+            let own = concatenate(&own, 0);
+            reshape_axes(gathered_from(own, Groups::whole(replicas)), 0, 2, &[replicas * own.dim(0)])
         });
         Some(in_range(|| {
             let ids = select(less(ids, 0), ids + table, ids);
             let order = ir::primitive(Primitive::Sort { axis: 0, descending: false }, &[ids]);
-            let sorted = taken(ids, order, 0, false);
+            let sorted = take_axis(ids, order, 0, false);
             let starts = converted(not_equal(sorted, shifted(sorted, 0, 1, -1.0)), DataType::I64);
             let slots = scanned(starts, Reduction::Sum, 0) - 1;
             let distinct = put(filled(&ids.info(), 0.0), slots, sorted, None);
             let is_filled = less_equal(iota(DataType::I64, ids.dim(0), 1), reduced(slots, Reduction::Max, &[0]));
-            let sums = put(filled(&parts.info(), 0.0), slots, taken(parts, order, 0, false), Some(Reduction::Sum));
+            let sums = put(filled(&parts.info(), 0.0), slots, take_axis(parts, order, 0, false), Some(Reduction::Sum));
             (Self { sorted, slots, distinct, is_filled }, sums)
         }))
     }
 
     /// Each slot's row of a table, as a matrix.
     pub fn read(&self, table: Tensor) -> Tensor {
-        let rows = in_range(|| taken(table, self.distinct, 0, false));
+        let rows = in_range(|| take_axis(table, self.distinct, 0, false));
         select(self.is_filled, reshaped(rows, &[rows.dim(0), table.dims()[1..].iter().product()]), 0)
     }
 
     /// The table with `rows` in place of what [`read`](Self::read) gives.
     pub fn write(&self, table: Tensor, rows: Tensor) -> Tensor {
-        in_range(|| put(table, self.sorted, taken(rows, self.slots, 0, false), None))
+        in_range(|| put(table, self.sorted, take_axis(rows, self.slots, 0, false), None))
     }
 }
 
@@ -60,7 +60,7 @@ fn in_range<T>(body: impl FnOnce() -> T) -> T {
 }
 
 fn put(table: Tensor, ids: Tensor, rows: Tensor, reduction: Option<Reduction>) -> Tensor {
-    let operands = [table, ids, rows].map(|operand| around(operand, 0));
+    let operands = [table, ids, rows].map(|operand| collapse_around(operand, 0));
     reshaped(ir::primitive(Primitive::Scatter { wrap: false, reduction }, &operands), &table.dims())
 }
 

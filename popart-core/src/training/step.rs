@@ -13,7 +13,7 @@ use super::trained::{Trained, assigned_buffers, record_for};
 use super::update::{Controls, Gradient, state_of};
 use super::{Configured, GRADIENT_PREFIX, GradientReduction, TrainingOptions, forward, names, remote};
 use crate::ir::{self, Expansion, Graph, Kind, Port, Settings, Tensor, Variable, VariableKind};
-use crate::ops::basis::{broadcasted, checked, converted, filled, scalar, widened};
+use crate::ops::basis::{asserted, broadcasted, converted, filled, scalar, widened};
 use crate::ops::{isfinite, minimum, sqrt, square, sum};
 use crate::passes::{backpropagate, differentiate};
 use crate::types::{DataType, Error, Result, bail, ensure};
@@ -158,7 +158,7 @@ impl Trainer {
             let norm = if scale.is_some() {
                 norm
             } else {
-                checked(norm, isfinite(norm), "the gradients' norm is NaN or infinite")
+                asserted(norm, isfinite(norm), "the gradients' norm is NaN or infinite")
             };
             factor = product(factor, Some(minimum(limit / (norm + 1e-6), 1)));
         }

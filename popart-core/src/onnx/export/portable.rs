@@ -5,7 +5,7 @@ use std::f64::consts::PI;
 use super::windows;
 use crate::ir::{Control, Expansion, Graph, Kind, Settings, Tensor, constant, or_fail, primitive, rebuild, replay};
 use crate::ops::basis::*;
-use crate::ops::rounds::scanned_with;
+use crate::ops::loops::associative_scan;
 use crate::primitives::{Function, PadAxis, Primitive, Reduction};
 use crate::types::{DataType, Result, TensorData, TensorInfo};
 
@@ -68,11 +68,13 @@ fn replace(original: &Primitive, inputs: &[Tensor]) -> Option<Tensor> {
             Some(in_full_precision(x, |x| normalized(x, epsilon.get(), *centre)))
         }
         Primitive::DynamicSlice { axis, size } => {
-            let rows = primitive(Primitive::Gather { wrap: false }, &[around(x, *axis), run(inputs[1], *size)]);
+            let rows =
+                primitive(Primitive::Gather { wrap: false }, &[collapse_around(x, *axis), run(inputs[1], *size)]);
             Some(reshaped(rows, result.shape()))
         }
         Primitive::DynamicUpdate { axis } => {
-            let operands = [around(x, *axis), run(inputs[2], inputs[1].dims()[*axis]), around(inputs[1], *axis)];
+            let operands =
+                [collapse_around(x, *axis), run(inputs[2], inputs[1].dims()[*axis]), collapse_around(inputs[1], *axis)];
             Some(reshaped(primitive(Primitive::Scatter { wrap: false, reduction: None }, &operands), result.shape()))
         }
         _ => windows::replace(original, inputs, &result),
@@ -171,7 +173,8 @@ fn in_common_type(original: &Primitive, inputs: &[Tensor], result: &TensorInfo) 
 fn spread(x: Tensor, value: Tensor, axes: &[PadAxis], axis: usize) -> Tensor {
     let (length, gap) = (x.dims()[axis], axes[axis].between);
     let after = |other| PadAxis { after: if other == axis + 1 { gap } else { 0 }, ..PadAxis::default() };
-    let spaced = regrouped(padded(regrouped(x, axis, 1, &[length, 1]), value, after), axis, 2, &[length * (gap + 1)]);
+    let spaced =
+        reshape_axes(padded(reshape_axes(x, axis, 1, &[length, 1]), value, after), axis, 2, &[length * (gap + 1)]);
     let spaced = sliced(spaced, axis, 0, (length * (gap + 1)).saturating_sub(gap));
     padded(spaced, value, |other| if other == axis { PadAxis { between: 0, ..axes[axis] } } else { axes[other] })
 }
@@ -183,7 +186,7 @@ fn doubled(x: Tensor, reduction: Reduction, axis: usize) -> Tensor {
         Reduction::Max => Function::Max,
         Reduction::Min => Function::Min,
     };
-    scanned_with(x, axis, |earlier, later| map(function, [earlier, later]))
+    associative_scan(x, axis, |earlier, later| map(function, [earlier, later]))
 }
 
 fn normalized(x: Tensor, epsilon: f64, centre: bool) -> Tensor {

@@ -63,7 +63,7 @@ fn unfolded(x: Tensor, padding: Tensor, window: &Window) -> Tensor {
     let shape = x.dims();
     let (planes, places) = (shape[0] * shape[1], places(window, &shape[2..]));
     let padding = broadcasted(reshaped(padding, &[]), &[planes, 1, 1]);
-    let table = joined(&[reshaped(x, &[planes, shape[2..].iter().product(), 1]), padding], 1);
+    let table = concatenate(&[reshaped(x, &[planes, shape[2..].iter().product(), 1]), padding], 1);
     let rows =
         primitive(Primitive::Gather { wrap: false }, &[table, reshaped(places, &[1, places.info().elements(), 1])]);
     reshaped(rows, &[&shape[..2], &places.dims()].concat())
@@ -82,7 +82,7 @@ fn folded(columns: Tensor, window: &Window, shape: &[usize]) -> Tensor {
 fn places(window: &Window, spatial: &[usize]) -> Tensor {
     let taps = window.iter().map(|axis| axis.size).product();
     let positions = window.iter().zip(spatial).map(|(axis, &length)| axis.positions(length)).product();
-    tabulated(TensorInfo::new(DataType::I64, [taps, positions]), |index| {
+    constant_from_fn(TensorInfo::new(DataType::I64, [taps, positions]), |index| {
         let (mut tap, mut position, mut place, mut step) = (index / positions, index % positions, Some(0), 1);
         for (axis, &length) in window.iter().zip(spatial).rev() {
             let count = axis.positions(length);

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::prelude::*;
 use crate::ir::{Dimension, Parameter, Subgraph, attempt, cond, training, while_loop};
 use crate::onnx::import::Block;
-use crate::ops::rounds::{repeat_stacking, row, stacked, unrolled};
+use crate::ops::loops::{repeat_stacking, row, stacked, unrolled};
 
 /// The most rounds that are unrolled.
 const MAX_UNROLLED: usize = 100_000;
@@ -181,9 +181,9 @@ impl Order {
         );
         let turn = |((&x, axis), is_backwards): ((&Tensor, i64), bool)| {
             let mut order: Dims = (0..x.rank()).collect();
-            order[..=position(x, axis)].rotate_right(1);
+            order[..=resolve_axis(x, axis)].rotate_right(1);
             let flip = |x| if is_backwards { flipped(x, &[0]) } else { x };
-            if undoes { permuted(flip(x), &inverse(&order)) } else { flip(permuted(x, &order)) }
+            if undoes { permuted(flip(x), &invert_order(&order)) } else { flip(permuted(x, &order)) }
         };
         Ok(sequences.iter().zip(axes).zip(backwards).map(turn).collect())
     }
@@ -210,7 +210,7 @@ impl<'a> Scan<'a> {
             let inputs: Vec<_> = state.iter().copied().chain(sequences.iter().map(|&it| row(it, number))).collect();
             self.node.run(self.body, &inputs)
         };
-        let on_device = || Ok(crate::ops::rounds::looped(count, state, round));
+        let on_device = || Ok(crate::ops::loops::looped(count, state, round));
         let mut outputs = self.node.on_device_or(on_device, || {
             ensure!(count <= MAX_UNROLLED, "its shapes vary, and it has more than {MAX_UNROLLED} rounds");
             Ok(unrolled(count, state, self.body.outputs.len() - self.carried, round))

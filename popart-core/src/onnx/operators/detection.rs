@@ -49,8 +49,8 @@ impl Alignment {
         let regions = widened(regions) * self.scale - if self.shift == Shift::Both { 0.5 } else { 0.0 };
         let (rows, columns) = (self.samples_along(regions, 0, height)?, self.samples_along(regions, 1, width)?);
         // The axes are the region, the bin's row, the sample's row, the bin's column and the sample's column.
-        let [y, is_row, row_counts] = rows.map(|it| regrouped(it, 3, 0, &[1, 1]));
-        let [x_at, is_column, column_counts] = columns.map(|it| regrouped(it, 1, 0, &[1, 1]));
+        let [y, is_row, row_counts] = rows.map(|it| reshape_axes(it, 3, 0, &[1, 1]));
+        let [x_at, is_column, column_counts] = columns.map(|it| reshape_axes(it, 1, 0, &[1, 1]));
         let is_taken = is_row & is_column;
         let shape = is_taken.dims();
         let flat = |it| reshaped(broadcasted(it, &shape), &[1, is_taken.info().elements(), 1]);
@@ -62,8 +62,8 @@ impl Alignment {
         let pixels = reshaped(permuted(widened(x), &[0, 2, 3, 1]), &[1, batch * height * width, channels]);
         let corners = corners(pixels, [image, taps(y, height), taps(x_at, width)]).into_iter();
         let values = corners.reduce(if self.mode == Pooling::Mean { add } else { maximum }).expect("there is a corner");
-        let (values, is_taken) = (regrouped(values, 0, 2, &shape), regrouped(is_taken, 5, 0, &[1]));
-        let counts = regrouped(row_counts * column_counts, 5, 0, &[1]);
+        let (values, is_taken) = (reshape_axes(values, 0, 2, &shape), reshape_axes(is_taken, 5, 0, &[1]));
+        let counts = reshape_axes(row_counts * column_counts, 5, 0, &[1]);
         let pooled = match self.mode {
             Pooling::Mean => summed(select(is_taken, values, 0), &[2, 4]) / maximum(counts, 1),
             Pooling::Max => select(
@@ -78,7 +78,7 @@ impl Alignment {
     /// As `[region, bin, sample]`: where each sample is, whether its region has that many, and how many that has.
     fn samples_along(&self, regions: Tensor, axis: usize, length: usize) -> Result<[Tensor; 3]> {
         let (bins, data_type) = (self.bins[axis], regions.data_type());
-        let [start, end] = [1, 3].map(|column| regrouped(sliced(regions, 1, column - axis, 1), 2, 0, &[1]));
+        let [start, end] = [1, 3].map(|column| reshape_axes(sliced(regions, 1, column - axis, 1), 2, 0, &[1]));
         let bin = if self.shift == Shift::Both { end - start } else { maximum(end - start, 1) } / bins;
         let counts = if self.samples > 0 { filled(&bin.info(), self.samples.into()) } else { relu(ceil(bin)) };
         let most = match self.samples {
@@ -103,9 +103,9 @@ fn pool_regions(x: Tensor, regions: Tensor, bins: [usize; 2], scale: f64) -> Res
         let (bin, data_type) = (maximum(end - start + 1, 1) / bins[axis], start.data_type());
         let (numbers, pixel) = (iota(data_type, bins[axis], 2), iota(data_type, x.dim(3), 0) - start);
         let is_inside = greater_equal(pixel, floor(numbers * bin)) & less(pixel, ceil((numbers + 1) * bin));
-        squeezed(reduced(select(is_inside, regrouped(x, 2, 0, &[1]), f64::NEG_INFINITY), Reduction::Max, &[4]), &[4])
+        squeezed(reduced(select(is_inside, reshape_axes(x, 2, 0, &[1]), f64::NEG_INFINITY), Reduction::Max, &[4]), &[4])
     };
-    let pooled = pool(pool(taken(x, reshaped(converted(column(0), DataType::I64), &[count]), 0, false), 1), 0);
+    let pooled = pool(pool(take_axis(x, reshaped(converted(column(0), DataType::I64), &[count]), 0, false), 1), 0);
     Ok(select(equal(pooled, f64::NEG_INFINITY), 0, pooled))
 }
 
@@ -131,9 +131,9 @@ fn suppress(
     let ranks = argsort(order);
     let round = |(round, is_left, picks): (Tensor, Tensor, Tensor)| {
         let best = Argmin::new().axis(2).keepdims(true).apply(select(is_left, ranks, count));
-        let corner = |of| regrouped(primitive(Primitive::Gather { wrap: false }, &[of, best]), 2, 0, &[1]);
+        let corner = |of| reshape_axes(primitive(Primitive::Gather { wrap: false }, &[of, best]), 2, 0, &[1]);
         let ([best_low, best_high], [low, high]) =
-            ([low, high].map(corner), [low, high].map(|it| regrouped(it, 1, 0, &[1])));
+            ([low, high].map(corner), [low, high].map(|it| reshape_axes(it, 1, 0, &[1])));
         let shared = area(maximum(low, best_low), minimum(high, best_high));
         let is_close =
             greater(shared, 0) & greater(shared / (area(low, high) + area(best_low, best_high) - shared), overlap);

@@ -117,10 +117,10 @@ pub fn decoded(x: Tensor) -> Tensor {
 fn lined_up(a: Tensor, b: Tensor, broadcast: bool, axis: Option<i64>) -> Result<Tensor> {
     ensure!(broadcast || a.dims() == b.dims(), "{} and {} differ, and `broadcast` is 0", a.info(), b.info());
     let Some(axis) = axis.filter(|_| broadcast && b.info().elements() != 1) else { return Ok(b) };
-    let Some(trailing) = a.rank().checked_sub(position(a, axis) + b.rank()) else {
+    let Some(trailing) = a.rank().checked_sub(resolve_axis(a, axis) + b.rank()) else {
         bail!("{} doesn't fit {} from axis {axis} on", b.info(), a.info());
     };
-    Ok(regrouped(b, b.rank(), 0, &vec![1; trailing]))
+    Ok(reshape_axes(b, b.rank(), 0, &vec![1; trailing]))
 }
 
 /// The exponent may have another type than the base. It isn't rounded to that, which could make an odd one even.

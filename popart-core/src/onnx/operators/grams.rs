@@ -17,7 +17,7 @@ operators! {
             };
             Ok(occurrences(tokens, reshaped(integers(grams)?, &[grams.len() / length, length]), strides))
         };
-        let counts = joined(&by_length(&pool_int64s, &ngram_counts)?.into_iter().map(count).collect::<Result<Vec<_>>>()?, 1);
+        let counts = concatenate(&by_length(&pool_int64s, &ngram_counts)?.into_iter().map(count).collect::<Result<Vec<_>>>()?, 1);
         let weights = weights.unwrap_or_else(|| vec![1.0; ngram_indexes.len()]);
         let grams = counts.dim(1);
         ensure!([ngram_indexes.len(), weights.len()] == [grams; 2], "each of the {grams} n-grams needs an index and a weight");
@@ -29,7 +29,7 @@ operators! {
         };
         let width = ngram_indexes.iter().max().map_or(0, |&last| last as usize + 1);
         let places = broadcasted(constant(ndarray::Array1::from(ngram_indexes)), &scores.dims());
-        let y = placed(filled(&scores.info().with_length(1, width), 0.0), places, scores, 1, Some(Reduction::Sum));
+        let y = scatter_elements(filled(&scores.info().with_length(1, width), 0.0), places, scores, 1, Some(Reduction::Sum));
         if x.rank() == 2 { y } else { squeezed(y, &[0]) }
     };
 }
@@ -58,7 +58,7 @@ fn occurrences(tokens: Tensor, grams: Tensor, strides: usize) -> Tensor {
     let at_stride = |stride: usize| {
         let starts = total.checked_sub((length - 1) * stride)?;
         let matches =
-            |at| equal(regrouped(sliced(tokens, 1, at * stride, starts), 1, 0, &[1]), sliced(grams, 1, at, 1));
+            |at| equal(reshape_axes(sliced(tokens, 1, at * stride, starts), 1, 0, &[1]), sliced(grams, 1, at, 1));
         Some(squeezed(summed(converted((0..length).map(matches).reduce(bitwise_and)?, DataType::F32), &[2]), &[2]))
     };
     (1..=strides).map_while(at_stride).fold(zeros([tokens.dim(0), grams.dim(0)]), add)

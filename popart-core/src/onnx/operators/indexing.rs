@@ -31,13 +31,13 @@ operators! {
         reshaped(reduction.scatter(table, updates, scatter), &x.dims())
     };
     TensorScatter 24 (cache, update, starts: Option<Tensor>) [axis: i64 = -2, mode: Writing = Writing::Linear] => {
-        let (axis, shape) = (position(cache, axis), at_least_rank(update, cache.rank())?);
+        let (axis, shape) = (resolve_axis(cache, axis), at_least_rank(update, cache.rank())?);
         ensure!(axis > 0, "the axis can't be the batch's");
         ensure!(update.info() == cache.info().with_length(axis, shape[axis]), "{} doesn't fit {}", update.info(), cache.info());
         let steps = iota(DataType::I64, shape[axis], shape.len() - axis - 1);
         let places = starts.map_or(Ok(steps), |starts| along(starts, update, 0).map(|starts| starts + steps))?;
         let places = if mode == Writing::Circular { places % cache.dims()[axis] } else { places };
-        placed(cache, broadcasted(places, &shape), update, axis, None)
+        scatter_elements(cache, broadcasted(places, &shape), update, axis, None)
     };
 
     OneHot 9 (indices, depth: f64, values: Setting) [axis: i64 = -1] => on_and_off(indices, depth, values.0, axis, false)?;
@@ -50,7 +50,7 @@ operators! {
         let (shape, lengths) = (at_least_rank(x, 2)?, along(lengths, x, batch_axis)?);
         let lengths = lengths_within(lengths, shape[time_axis], "one of the lengths is negative, or beyond the input's");
         let steps = iota(DataType::I64, shape[time_axis], shape.len() - time_axis - 1);
-        picked(x, broadcasted(select(less(steps, lengths), lengths - 1 - steps, steps), &shape), time_axis, false)
+        gather_elements(x, broadcasted(select(less(steps, lengths), lengths - 1 - steps, steps), &shape), time_axis, false)
     };
 }
 
@@ -91,7 +91,7 @@ impl Combine {
 fn on_and_off(indices: Tensor, depth: f64, values: Tensor, axis: i64, wrap: bool) -> Result<Tensor> {
     ensure!(values.info().elements() == 2, "`values` is {}, but must be the off and the on value", values.info());
     let (depth, indices) = (natural(depth as i64)?, expand_dims(converted(indices, DataType::I64), axis));
-    let classes = iota(DataType::I64, depth, indices.rank() - position(indices, axis) - 1);
+    let classes = iota(DataType::I64, depth, indices.rank() - resolve_axis(indices, axis) - 1);
     let [off, on] = [0, 1].map(|at| sliced(reshaped(values, &[2]), 0, at, 1));
     Ok(select(equal(select(less(indices, 0) & wrap, indices + depth, indices), classes), on, off))
 }
@@ -115,7 +115,7 @@ impl Places {
             [&lead[..batch_axes], &lead[batch_axes..], indexed, rest].map(|lengths| lengths.iter().product());
         let tuples = reshaped(indices, &[batch, count, depth]);
         // Looking an index up among the positions both wraps it and checks its range.
-        let checked = |at, length| taken(iota(DataType::I64, length, 0), sliced(tuples, 2, at, 1), 0, true);
+        let checked = |at, length| take_axis(iota(DataType::I64, length, 0), sliced(tuples, 2, at, 1), 0, true);
         let first = filled(&TensorInfo::new(DataType::I64, [batch, count, 1]), 0.0);
         let rows = indexed.iter().enumerate().fold(first, |rows, (at, &length)| rows * length + checked(at, length));
         Ok(Self { table: reshaped(x, &[batch, length, width]), rows, shape: [lead, rest].concat() })

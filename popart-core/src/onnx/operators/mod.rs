@@ -131,7 +131,7 @@ mod prelude {
     pub(super) fn distinct_axes(x: Tensor, axes: Option<&[i64]>) -> Result<Dims> {
         let Some(axes) = axes else { return Ok((0..x.rank()).collect()) };
         ensure!(axes.len() <= x.rank(), "there are {} axes for {}", axes.len(), x.info());
-        let axes: Dims = axes.iter().map(|&axis| position(x, axis)).collect();
+        let axes: Dims = axes.iter().map(|&axis| resolve_axis(x, axis)).collect();
         ensure!((1..axes.len()).all(|at| !axes[..at].contains(&axes[at])), "the axes {axes:?} repeat");
         Ok(axes)
     }

@@ -45,7 +45,7 @@ operators! {
     };
     LayerNormalization 17 (node: Node, x, scale, bias: Option<Tensor>)
     [axis: i64 = -1, epsilon: f64 = 1e-5, stash_type: Code = FLOAT] => {
-        let axis = position(x, axis);
+        let axis = resolve_axis(x, axis);
         let y = standardized(x, axis, epsilon, true, stash_type) * scale;
         let mut outputs = vec![bias.map_or(y, |bias| y + bias)];
         if node.output_count() > 1 {
@@ -55,10 +55,10 @@ operators! {
         outputs
     };
     RMSNormalization 23 (x, scale) [axis: i64 = -1, epsilon: f64 = 1e-5, stash_type: Code = FLOAT] => {
-        converted(standardized(x, position(x, axis), epsilon, false, stash_type), scale.data_type()) * scale
+        converted(standardized(x, resolve_axis(x, axis), epsilon, false, stash_type), scale.data_type()) * scale
     };
     MeanVarianceNormalization 9 (x) [axes: Vec<i64> = vec![0, 2, 3], epsilon: f64 = 1e-9] => {
-        let axes = positions(x, (!axes.is_empty()).then_some(&axes));
+        let axes = resolve_axes(x, (!axes.is_empty()).then_some(&axes));
         in_full_precision(x, |x| {
             let (mean, variance) = moments(x, &axes);
             (x - mean) / (sqrt(variance) + epsilon)
@@ -66,7 +66,7 @@ operators! {
     };
     LpNormalization 1 (x) [axis: i64 = -1, p: u8 = 2] => {
         ensure!(matches!(p, 1 | 2), "`p` is {p}, but must be 1 or 2");
-        let (axes, divide) = ([position(x, axis)], |x: Tensor, by| x / select(equal(by, 0), 1, by));
+        let (axes, divide) = ([resolve_axis(x, axis)], |x: Tensor, by| x / select(equal(by, 0), 1, by));
         in_full_precision(x, |x| {
             // Squares neither overflow nor vanish once the largest element is 1.
             let largest = detach(reduced(abs(x), Reduction::Max, &axes));
@@ -80,7 +80,7 @@ operators! {
         let across = WindowAxis { size: size as usize, before: (size as isize - 1) / 2, after: size as isize / 2, ..single };
         let pool = Primitive::Pool { window: [across, single][..].into(), reduction: Reduction::Sum };
         in_full_precision(x, |x| {
-            let sums = reshaped(primitive(pool, &[regrouped(around(x * x, 1), 1, 0, &[1])]), &x.dims());
+            let sums = reshaped(primitive(pool, &[reshape_axes(collapse_around(x * x, 1), 1, 0, &[1])]), &x.dims());
             x / power(sums * (alpha / f64::from(size)) + bias, beta)
         })
     };
@@ -99,14 +99,14 @@ operators! {
 choices!(Total: None = "none", Sum = "sum", Mean = "mean");
 
 fn by_rows(x: Tensor, axis: i64, function: impl FnOnce(Tensor) -> Tensor) -> Tensor {
-    if position(x, axis) == x.rank() - 1 { function(x) } else { reshaped(function(as_matrix(x, axis)), &x.dims()) }
+    if resolve_axis(x, axis) == x.rank() - 1 { function(x) } else { reshaped(function(as_matrix(x, axis)), &x.dims()) }
 }
 
 fn hardmax(x: Tensor, axis: i64) -> Tensor {
-    if x.dims()[position(x, axis)] == 0 {
+    if x.dims()[resolve_axis(x, axis)] == 0 {
         return x;
     }
-    let places = iota(DataType::I64, x.dims()[position(x, axis)], x.rank() - position(x, axis) - 1);
+    let places = iota(DataType::I64, x.dims()[resolve_axis(x, axis)], x.rank() - resolve_axis(x, axis) - 1);
     converted(equal(Argmax::new().axis(axis).keepdims(true).apply(x), places), x.data_type())
 }
 
@@ -119,7 +119,7 @@ pub fn moments(x: Tensor, axes: &[usize]) -> (Tensor, Tensor) {
 /// Normalises the axes from `axis` on together. The primitive works in `f32` or better, so only `f64` needs a cast.
 pub fn standardized(x: Tensor, axis: usize, epsilon: f64, centre: bool, stash: Code) -> Tensor {
     let shape = x.dims();
-    let rows = regrouped(x, axis, shape.len() - axis, &[shape[axis..].iter().product()]);
+    let rows = reshape_axes(x, axis, shape.len() - axis, &[shape[axis..].iter().product()]);
     let rows = if stash.0 == DataType::F64 { converted(rows, stash.0) } else { rows };
     let normalize = Primitive::Normalize { epsilon: Epsilon::new(epsilon), centre };
     reshaped(converted(primitive(normalize, &[rows]), x.data_type()), &shape)
@@ -175,9 +175,9 @@ pub fn likelihood_loss(
     let labels = converted(labels, DataType::I64);
     let counts = ignored.map_or_else(|| equal(labels, labels), |ignored| not_equal(labels, ignored));
     let labels = select(counts, labels, 0);
-    let terms = -widened(squeezed(picked(logs, regrouped(labels, 1, 0, &[1]), 1, false), &[1]));
+    let terms = -widened(squeezed(gather_elements(logs, reshape_axes(labels, 1, 0, &[1]), 1, false), &[1]));
     let weights = weights.map(|weights| reshaped(widened(weights), &shape[1..2]));
-    let weights = select(counts, weights.map_or_else(|| ones_like(terms), |it| taken(it, labels, 0, false)), 0);
+    let weights = select(counts, weights.map_or_else(|| ones_like(terms), |it| take_axis(it, labels, 0, false)), 0);
     let terms = select(counts, terms * weights, 0);
     let loss = match total {
         Total::None => terms,

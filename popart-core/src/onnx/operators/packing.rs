@@ -23,7 +23,7 @@ fn word_width(data_type: DataType) -> Result<usize> {
 
 /// A function along the last axis of `u64`s, applied along an axis of `x`.
 fn along_last(x: Tensor, axis: i64, function: impl FnOnce(Tensor) -> Result<Tensor>) -> Result<Tensor> {
-    let turn = |y| swapped(y, position(x, axis), x.rank() - 1);
+    let turn = |y| swapped(y, resolve_axis(x, axis), x.rank() - 1);
     function(converted(turn(x), DataType::U64)).map(turn)
 }
 
@@ -54,7 +54,7 @@ impl Groups {
 
     fn pack(&self, codes: Tensor, word: usize) -> Tensor {
         let (last, count) = (codes.rank() - 1, codes.dim(-1).div_ceil(self.size));
-        let digits = regrouped(fitted(codes, last, count * self.size, 0.0), last, 1, &[count, self.size]);
+        let digits = reshape_axes(fitted(codes, last, count * self.size, 0.0), last, 1, &[count, self.size]);
         let numbers = squeezed(summed(digits * self.place_values(), &[last + 1]), &[last + 1]);
         recut(numbers, self.width, word, (count * self.width).div_ceil(word))
     }
@@ -63,9 +63,9 @@ impl Groups {
         let (last, count) = (words.rank() - 1, codes.div_ceil(self.size));
         let needed = count.saturating_mul(self.width).div_ceil(word);
         ensure!(words.dim(-1) == needed, "{codes} codes take {needed} words, but there are {}", words.dim(-1));
-        let numbers = regrouped(recut(words, word, self.width, count), last + 1, 0, &[1]);
+        let numbers = reshape_axes(recut(words, word, self.width, count), last + 1, 0, &[1]);
         let digits = numbers / self.place_values() % self.radix;
-        Ok(sliced(regrouped(digits, last, 2, &[count * self.size]), last, 0, codes))
+        Ok(sliced(reshape_axes(digits, last, 2, &[count * self.size]), last, 0, codes))
     }
 }
 
@@ -73,7 +73,7 @@ impl Groups {
 fn recut(x: Tensor, from: usize, to: usize, count: usize) -> Tensor {
     let (last, reads) = (x.rank() - 1, (from + to - 1).div_ceil(from));
     let (x, starts) = (fitted(x, last, x.dim(-1) + reads, 0.0), iota(DataType::U64, count, 0) * to);
-    let (read, skipped) = (|later: usize| taken(x, starts / from + later, last, false), starts % from);
+    let (read, skipped) = (|later: usize| take_axis(x, starts / from + later, last, false), starts % from);
     (1..reads).fold(read(0) >> skipped, |bits, later| bits | read(later) << (later * from - skipped))
         & ((1u64 << to) - 1)
 }

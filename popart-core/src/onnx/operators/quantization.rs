@@ -21,7 +21,7 @@ operators! {
         converted(centred * spread(scale)?, type_or(output_dtype, scale.0.data_type())?)
     };
     DynamicQuantizeLinear 11 (x) => {
-        let bound = |reduction| reshaped(reduced(x, reduction, &positions(x, None)), &[]);
+        let bound = |reduction| reshaped(reduced(x, reduction, &resolve_axes(x, None)), &[]);
         let (low, high) = (minimum(bound(Reduction::Min), 0), maximum(bound(Reduction::Max), 0));
         let scale = select(equal(low, high), 1, (high - low) / 255);
         let zero = round(clip(-low / scale, 0, 255));
@@ -70,7 +70,7 @@ fn spread(parameter: Tensor, x: Tensor, axis: i64, block_size: usize) -> Result<
     if parameter.info().elements() == 1 {
         return Ok(reshaped(parameter, &[]));
     }
-    let (axis, shape) = (position(x, axis), x.dims());
+    let (axis, shape) = (resolve_axis(x, axis), x.dims());
     if block_size == 0 {
         return along(parameter, x, axis);
     }
@@ -81,7 +81,7 @@ fn spread(parameter: Tensor, x: Tensor, axis: i64, block_size: usize) -> Result<
         parameter.info(),
         x.info()
     );
-    Ok(taken(parameter, iota(DataType::I64, shape[axis], 0) / block_size, axis, false))
+    Ok(take_axis(parameter, iota(DataType::I64, shape[axis], 0) / block_size, axis, false))
 }
 
 /// A vector that goes with a left operand has an element for each row.

@@ -173,7 +173,7 @@ impl Layer {
             let (all, last) = recur(x, first, hidden, self.lengths, is_reversed, |x, state| step(&cell, x, state));
             [&[all], &last[..]].concat()
         };
-        let outputs = crate::ops::rounds::stacked(&(0..directions).map(one_way).collect::<Vec<_>>(), N + 1);
+        let outputs = crate::ops::loops::stacked(&(0..directions).map(one_way).collect::<Vec<_>>(), N + 1);
         let all = permuted(outputs[0], if self.is_batch_first { &[2, 1, 0, 3] } else { &[1, 0, 2, 3] });
         Ok([all].into_iter().chain(outputs[1..].iter().copied().map(turn)).collect())
     }

@@ -48,10 +48,10 @@ with_reductions! {
     };
 
     CumSum 11 (x, axis: i64) [exclusive: bool = false, reverse: bool = false] => {
-        accumulate(x, position(x, axis), Reduction::Sum, exclusive, reverse)
+        accumulate(x, resolve_axis(x, axis), Reduction::Sum, exclusive, reverse)
     };
     CumProd 26 (x, axis: i64) [exclusive: bool = false, reverse: bool = false] => {
-        accumulate(x, position(x, axis), Reduction::Product, exclusive, reverse)
+        accumulate(x, resolve_axis(x, axis), Reduction::Product, exclusive, reverse)
     };
     LogCumSumExp 29 (x) [axis: i64 = 0] => Logcumsumexp::new().axis(axis).apply(x);
 }
@@ -65,7 +65,7 @@ fn reduce(
     rule: fn(Tensor, &[usize]) -> Tensor,
 ) -> Tensor {
     let listed = axes.unwrap_or_default();
-    let mut axes = positions(x, (noop_with_empty_axes || !listed.is_empty()).then_some(&listed));
+    let mut axes = resolve_axes(x, (noop_with_empty_axes || !listed.is_empty()).then_some(&listed));
     axes.dedup();
     if keepdims { rule(x, &axes) } else { squeezed(rule(x, &axes), &axes) }
 }
@@ -83,7 +83,7 @@ pub fn lp_norm(x: Tensor, axes: &[usize], p: f64) -> Tensor {
 }
 
 fn extreme(x: Tensor, axis: i64, keepdims: bool, largest: bool, last: bool) -> Tensor {
-    let axis = position(x, axis);
+    let axis = resolve_axis(x, axis);
     let places = primitive(Primitive::ArgReduce { largest, axis, last }, &[x]);
     if keepdims { places } else { squeezed(places, &[axis]) }
 }

@@ -154,7 +154,7 @@ impl Resizing {
             let is_inside =
                 |at: usize| (0.0..=line.from as f64 - 1.0).contains(&line.source(at as f64, self.coordinates));
             let info = TensorInfo::new(DataType::Bool, [&[line.to], &vec![1; y.rank() - line.axis - 1][..]].concat());
-            select(tabulated(info, |at| is_inside(at).into()), y, scalar(y.data_type(), self.outside))
+            select(constant_from_fn(info, |at| is_inside(at).into()), y, scalar(y.data_type(), self.outside))
         })
     }
 
@@ -175,7 +175,7 @@ fn first_form(x: Tensor, scales: &[f64], mode: Interpolation) -> Result<Tensor> 
         Resizing { filter, coordinates: Coordinates::Asymmetric, nearest, antialias: false, outside: 0.0 }
             .apply(x, &[line])
     };
-    Ok(by_scales(x, &positions(x, None), scales)?.into_iter().fold(x, resize))
+    Ok(by_scales(x, &resolve_axes(x, None), scales)?.into_iter().fold(x, resize))
 }
 
 /// What each displaced tap of a window reads, as `[batch, channels, taps, positions]`, and the positions along each axis.
@@ -202,8 +202,9 @@ fn deformed(
         let place = |index| {
             digit(index / points, &sizes) * window[at].dilation + digit(index % points, &counts) * window[at].stride
         };
-        let regular =
-            tabulated(x.info().with_shape([taps, 1, points]), |index| place(index) as f64 - window[at].before as f64);
+        let regular = constant_from_fn(x.info().with_shape([taps, 1, points]), |index| {
+            place(index) as f64 - window[at].before as f64
+        });
         let line = Line { length: spatial[at], outside: Outside::Zeros, margin: 0.0 };
         line.taps(reshaped(regular + sliced(offsets, 2, at, 1), &reads), Interpolation::Linear)
     };

@@ -24,15 +24,15 @@ pub fn marked(mask: Tensor) -> Result<Tensor> {
     // All that isn't marked goes to one spare place at the end.
     let targets = select(mask, scanned(ones, Reduction::Sum, 0) - 1, count);
     let places = filled(&TensorInfo::new(DataType::I64, [count + 1]), 0.0);
-    Ok(sliced(placed(places, targets, iota(DataType::I64, length, 0), 0, None), 0, 0, count))
+    Ok(sliced(scatter_elements(places, targets, iota(DataType::I64, length, 0), 0, None), 0, 0, count))
 }
 
 /// The distinct slices, where each comes first, which of them each slice is, and how often each comes.
 fn unique(x: Tensor, axis: Option<i64>, is_sorted: bool) -> Result<[Tensor; 4]> {
     let (x, axis) = along_or_flat(x, axis);
-    let slices = swapped(around(x, axis), 0, 1);
+    let slices = swapped(collapse_around(x, axis), 0, 1);
     let (length, width) = (slices.dim(0), slices.dim(1) * slices.dim(2));
-    let (rows, pick) = (reshaped(slices, &[length, width]), |x, indices| taken(x, indices, 0, false));
+    let (rows, pick) = (reshaped(slices, &[length, width]), |x, indices| take_axis(x, indices, 0, false));
     // Stable sorts by each column, from the last to the first, order the rows as words are ordered.
     let by_column = |order, column| pick(order, argsort(pick(reshaped(sliced(rows, 1, column, 1), &[length]), order)));
     let order = (0..width).rev().fold(iota(DataType::I64, length, 0), by_column);
@@ -44,5 +44,5 @@ fn unique(x: Tensor, axis: Option<i64>, is_sorted: bool) -> Result<[Tensor; 4]> 
     let groups = pick(scanned(converted(is_new, DataType::I64), Reduction::Sum, 0) - 1, argsort(order));
     let ranking = if is_sorted { iota(DataType::I64, starts.dim(0), 0) } else { argsort(firsts) };
     let firsts = pick(firsts, ranking);
-    Ok([taken(x, firsts, axis, false), firsts, pick(argsort(ranking), groups), pick(counts, ranking)])
+    Ok([take_axis(x, firsts, axis, false), firsts, pick(argsort(ranking), groups), pick(counts, ranking)])
 }

@@ -14,13 +14,13 @@ operators! {
         transformed(x, axis.unwrap_or(-2), length, inverse, onesided)?
     };
     STFT 17 (x, step: usize, window: Option<Tensor>, length: Option<usize>) [onesided: bool = true] => {
-        let x = if x.rank() == 2 { regrouped(x, 2, 0, &[1]) } else { x };
+        let x = if x.rank() == 2 { reshape_axes(x, 2, 0, &[1]) } else { x };
         let [_, total, _] = lengths("signal", x)?;
         let length = length.or(window.map(|window| window.dim(0))).unwrap_or(total);
         ensure!(step > 0 && length <= total, "frames of {length}, {step} apart, don't fit {}", x.info());
         expect_shape("window", window, &[length])?;
         let places = iota(DataType::I64, (total - length) / step + 1, 1) * step + iota(DataType::I64, length, 0);
-        let frames = taken(x, places, 1, false);
+        let frames = take_axis(x, places, 1, false);
         transformed(window.map_or(frames, |window| frames * reshaped(window, &[length, 1])), 2, None, false, onesided)?
     };
 
@@ -40,7 +40,7 @@ operators! {
         // The scale's constant factor cancels.
         let [low, high] = [lowest, highest].map(|hertz| (hertz / 700.0).ln_1p());
         let hertz = |point: usize| 700.0 * (low + point as f64 * (high - low) / (bands as f64 + 2.0)).exp_m1();
-        tabulated(TensorInfo::new(output_datatype.0, [length / 2 + 1, bands]), |index| {
+        constant_from_fn(TensorInfo::new(output_datatype.0, [length / 2 + 1, bands]), |index| {
             let [left, centre, right] = [0, 1, 2].map(|at| ((length as f64 + 1.0) * hertz(index % bands + at) / rate).floor());
             match (index / bands) as f64 {
                 bin if bin == centre => 1.0,
@@ -54,12 +54,14 @@ operators! {
 fn cosine_sum(size: usize, is_periodic: bool, data_type: Code, weights: &[f64]) -> Tensor {
     let period = size as f64 - if is_periodic { 0.0 } else { 1.0 };
     let term = |at: usize, harmonic: usize| weights[harmonic] * (TAU * (harmonic * at) as f64 / period).cos();
-    tabulated(TensorInfo::new(data_type.0, [size]), |at| (0..weights.len()).map(|harmonic| term(at, harmonic)).sum())
+    constant_from_fn(TensorInfo::new(data_type.0, [size]), |at| {
+        (0..weights.len()).map(|harmonic| term(at, harmonic)).sum()
+    })
 }
 
 /// One-sided, the transform gives only the half of the spectrum that a real signal needs, and the inverse takes that.
 fn transformed(x: Tensor, axis: i64, length: Option<usize>, is_inverse: bool, is_onesided: bool) -> Result<Tensor> {
-    let (axis, last) = (position(x, axis), x.rank() - 1);
+    let (axis, last) = (resolve_axis(x, axis), x.rank() - 1);
     ensure!(axis < last && matches!(x.dim(-1), 1 | 2), "{} isn't a signal along axis {axis}", x.info());
     let (given, is_halved) = (x.dims()[axis], is_inverse && is_onesided);
     let length = length.unwrap_or(if is_halved { 2 * given.saturating_sub(1) } else { given });
@@ -71,7 +73,7 @@ fn transformed(x: Tensor, axis: i64, length: Option<usize>, is_inverse: bool, is
             return line;
         }
         let mirrored = flipped(sliced(line, last - 1, 1, length - half), &[last - 1]);
-        joined(&[line, if at == 0 { mirrored } else { -mirrored }], last - 1)
+        concatenate(&[line, if at == 0 { mirrored } else { -mirrored }], last - 1)
     };
     let (real, imaginary) = Fft::new().inverse(is_inverse).apply((part(0), (x.dim(-1) == 2).then(|| part(1))));
     let parts = [real, imaginary].map(|part| swapped(part, axis, last - 1));

@@ -2,7 +2,7 @@
 
 use super::prelude::*;
 use super::windows::biased;
-use crate::ops::rounds::{looped, row};
+use crate::ops::loops::{looped, row};
 
 operators! {
     Attention 23 (q, k, v, mask: Option<Setting>, past_k: Option<Tensor>, past_v: Option<Tensor>, valid: Option<Tensor>) [
@@ -13,7 +13,7 @@ operators! {
         ensure!(past_k.is_some() == past_v.is_some(), "the past keys and values must come together");
         ensure!(past_k.is_none() || valid.is_none(), "`nonpad_kv_seqlen` can't go with past keys");
         ensure!(left_window_size.min(right_window_size) >= -1, "a window's size must be -1 or more");
-        let cached = |past: Option<Tensor>, x| heads(x, kv_num_heads).map(|x| past.map_or(x, |past| joined(&[past, x], 2)));
+        let cached = |past: Option<Tensor>, x| heads(x, kv_num_heads).map(|x| past.map_or(x, |past| concatenate(&[past, x], 2)));
         let (queries, keys, values) = (heads(q, q_num_heads)?, cached(past_k, k)?, cached(past_v, v)?);
         let sight = Sight {
             mask: mask.map(|mask| mask.0),
@@ -33,9 +33,9 @@ operators! {
         let [cos, sin] = [cos.0, sin.0].map(|table| positions.map_or(table, |positions| Take::new().axis(0).apply((table, positions))));
         let ([_, _, pairs], [_, _, _]) = (lengths("cos_cache", cos)?, lengths("sin_cache", sin)?);
         ensure!(2 * pairs == turned && turned <= split.dim(3), "{} doesn't turn {turned} elements of {}", cos.info(), split.info());
-        let [cos, sin] = [cos, sin].map(|table| widened(regrouped(table, 1, 0, &[1])));
+        let [cos, sin] = [cos, sin].map(|table| widened(reshape_axes(table, 1, 0, &[1])));
         let first = in_full_precision(sliced(split, 3, 0, turned), |first| rotated(first, cos, sin, interleaved));
-        merged_like(joined(&[first, sliced(split, 3, turned, split.dim(3) - turned)], 3), x)
+        merged_like(concatenate(&[first, sliced(split, 3, turned, split.dim(3) - turned)], 3), x)
     };
     // The size of a chunk is a hint that changes no result.
     LinearAttention 27 (node: Node, q, k, v, past: Option<Tensor>, decay: Option<Tensor>, beta: Option<Tensor>) [
@@ -52,7 +52,7 @@ operators! {
         let ([batch, channels, length], [_, _, taps]) = (lengths("input", x)?, lengths("weight", weights)?);
         let history = [batch, channels, taps.saturating_sub(1).saturating_mul(dilation as usize)];
         expect_shape("past_state", past, &history)?;
-        let all = joined(&[past.unwrap_or_else(|| filled(&x.info().with_shape(history), 0.0)), x], 2);
+        let all = concatenate(&[past.unwrap_or_else(|| filled(&x.info().with_shape(history), 0.0)), x], 2);
         let convolve = |all| Conv1d::new().dilation(dilation).groups(channels).apply((all, widened(weights), None));
         let y = biased(if length == 0 { widened(x) } else { convolve(widened(all)) }, bias.map(widened))?;
         (converted(if activation == Activation::Silu { silu(y) } else { y }, x.data_type()), sliced(all, 2, length, history[2]))
@@ -67,7 +67,7 @@ fn heads(x: Tensor, count: Option<usize>) -> Result<Tensor> {
     match (&x.dims()[..], count) {
         (&[_, heads, _, _], _) if count.is_none_or(|count| count == heads) => Ok(x),
         (&[_, _, width], Some(count @ 1..)) if width % count == 0 => {
-            Ok(swapped(regrouped(x, 2, 1, &[count, width / count]), 1, 2))
+            Ok(swapped(reshape_axes(x, 2, 1, &[count, width / count]), 1, 2))
         }
         (_, Some(count)) => bail!("{} doesn't have {count} heads", x.info()),
         _ => bail!("{} needs rank 4, or rank 3 and a number of heads", x.info()),
@@ -77,7 +77,7 @@ fn heads(x: Tensor, count: Option<usize>) -> Result<Tensor> {
 /// Undoes what [`heads`] did to `original`.
 fn merged_like(x: Tensor, original: Tensor) -> Tensor {
     let x = converted(x, original.data_type());
-    if original.rank() == 3 { regrouped(swapped(x, 1, 2), 2, 2, &[x.dim(1) * x.dim(3)]) } else { x }
+    if original.rank() == 3 { reshape_axes(swapped(x, 1, 2), 2, 2, &[x.dim(1) * x.dim(3)]) } else { x }
 }
 
 /// Which keys each query sees.
@@ -136,7 +136,7 @@ fn attend(
     );
     // The queries that share a head of keys are rows of one matrix.
     let by_group = |left: Tensor, right| {
-        let product = matmul(regrouped(left, 1, 2, &[groups, heads / groups * queries]), right);
+        let product = matmul(reshape_axes(left, 1, 2, &[groups, heads / groups * queries]), right);
         reshaped(product, &[batch, heads, queries, product.dim(3)])
     };
     let raw = by_group(q, swapped(k, 2, 3)) * scale.unwrap_or((width as f64).sqrt().recip());
@@ -179,9 +179,9 @@ fn attend_linearly(
         "the heads don't fit each other"
     );
     let repeated = |x: Tensor, count: usize| RepeatInterleave::new(count / x.dim(2)).axis(2).apply(x);
-    let q = regrouped(repeated(q, outputs), 2, 1, &[states, outputs / states]);
-    let [k, v] = [repeated(k, states), v].map(|x| regrouped(x, 3, 0, &[1]));
-    let column = |x, count| by_time(x, count).map(|x| regrouped(x, 4, 0, &[1]));
+    let q = reshape_axes(repeated(q, outputs), 2, 1, &[states, outputs / states]);
+    let [k, v] = [repeated(k, states), v].map(|x| reshape_axes(x, 3, 0, &[1]));
+    let column = |x, count| by_time(x, count).map(|x| reshape_axes(x, 4, 0, &[1]));
     let decay = decay.map(|decay| column(decay, states).map(exp)).transpose()?;
     let beta = beta.map(|beta| column(beta, beta.dim(-1))).transpose()?;
 

@@ -25,7 +25,7 @@ operators! {
         None => bail!("{} doesn't broadcast with {shape:?}", x.info()),
     };
     Tile 1 (x, tiles: f64, axis: f64) => {
-        let axis = position(x, axis as i64);
+        let axis = resolve_axis(x, axis as i64);
         tile(x, (0..x.rank()).map(|other| if other == axis { tiles as usize } else { 1 }).collect::<Vec<_>>())
     };
     Tile 6 (x, repeats: Vec<usize>) => {
@@ -81,7 +81,7 @@ pub fn reshape_copying_zeros(x: Tensor, mut shape: Vec<i64>) -> Result<Tensor> {
 /// The axes before `axis` as rows, and the others as columns.
 pub fn as_matrix(x: Tensor, axis: i64) -> Tensor {
     let shape = x.dims();
-    let (rows, columns) = shape.split_at(if axis == shape.len() as i64 { shape.len() } else { position(x, axis) });
+    let (rows, columns) = shape.split_at(if axis == shape.len() as i64 { shape.len() } else { resolve_axis(x, axis) });
     reshaped(x, &[rows.iter().product(), columns.iter().product()])
 }
 
@@ -98,12 +98,12 @@ fn space_to_depth(x: Tensor, size: usize, mode: Blocks) -> Tensor {
 
 /// The channels as the first of each of so many groups, then the second of each, and so on.
 fn interleaved(x: Tensor, groups: usize) -> Tensor {
-    reshaped(swapped(regrouped(x, 1, 1, &[groups, x.dim(1) / groups]), 1, 2), &x.dims())
+    reshaped(swapped(reshape_axes(x, 1, 1, &[groups, x.dim(1) / groups]), 1, 2), &x.dims())
 }
 
 /// Without lengths, the parts are equal, except that the last ones may be shorter.
 fn cut(x: Tensor, axis: i64, lengths: Option<Vec<usize>>, count: usize) -> Result<Vec<Tensor>> {
-    let axis = position(x, axis);
+    let axis = resolve_axis(x, axis);
     let total = x.dims()[axis];
     let each = total.div_ceil(count.max(1));
     let equal = || (0..count).map(|part| total.saturating_sub(part * each).min(each)).collect();
@@ -126,7 +126,7 @@ pub fn slice_of(
     let is_even = [ends.len(), axes.len(), steps.len()] == [starts.len(); 3];
     ensure!(is_even, "the starts {starts:?}, ends {ends:?}, axes {axes:?} and steps {steps:?} differ in number");
     ensure!(!steps.contains(&0), "a step can't be 0");
-    Ok(strided(x, |axis, length| {
+    Ok(strided_slice(x, |axis, length| {
         let at = axes.iter().position(|other| *other == axis)?;
         // Unlike Python's, a start before the first element is that element, even going backwards.
         Some(range(length, Some(starts[at].max(-(length as i64))), Some(ends[at]), steps[at]))

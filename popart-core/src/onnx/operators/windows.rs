@@ -56,7 +56,7 @@ operators! {
         ensure!(shape.len() == x.rank(), "the shape {shape:?} doesn't fit {}", x.info());
         let places = if shape == least { places } else { recounted(places, &window, &least, &shape) };
         let [table, places, values] = [filled(&x.info().with_shape(&shape[..]), 0.0), places, x].map(flatten);
-        reshaped(placed(table, places, values, 0, None), &shape)
+        reshaped(scatter_elements(table, places, values, 0, None), &shape)
     };
     Col2Im 18 (x, image: Vec<usize>, block: Vec<i64>) [dilations: List, pads: List, strides: List] => {
         let ([batch, rows, blocks], block) = (lengths("x", x)?, block.iter().map(|&size| u32::try_from(size).unwrap_or(0)));
@@ -207,7 +207,7 @@ fn places_of_maxima(x: Tensor, window: &Window, is_column_major: bool) -> Tensor
     let places = permuted(reshaped(iota(DataType::I64, x.info().elements(), 0), &permuted(x, &order).dims()), &order);
     let (places, values) = (unfolded(places, -1.0), unfolded(x, f64::NEG_INFINITY));
     let is_largest = (equal(values, reduced(values, Reduction::Max, &[2])) | isnan(values)) & greater_equal(places, 0);
-    squeezed(picked(places, Argmax::new().axis(2).keepdims(true).apply(is_largest), 2, false), &[2])
+    squeezed(gather_elements(places, Argmax::new().axis(2).keepdims(true).apply(is_largest), 2, false), &[2])
 }
 
 /// The places of maxima, counted in `shape`.

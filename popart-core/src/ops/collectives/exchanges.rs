@@ -82,7 +82,7 @@ impl Lower for Barrier {
 
 /// Each member's `x`, along a new first axis.
 pub fn gathered_from(x: Tensor, Groups { size, stride }: Groups) -> Tensor {
-    if size == 1 { regrouped(x, 0, 0, &[1]) } else { GatherReplicas { size, stride }.apply(x) }
+    if size == 1 { reshape_axes(x, 0, 0, &[1]) } else { GatherReplicas { size, stride }.apply(x) }
 }
 
 /// The reduction of what all members have for this one, along the first axis of their `parts`.

@@ -50,8 +50,8 @@ impl Expand for AllGather {
     fn expand(&self, x: Tensor) -> Tensor {
         let Some(groups) = or_fail(groups(self.group_size, self.stride)) else { return x };
         let x = if x.rank() == 0 { reshaped(x, &[1]) } else { x };
-        let axis = position(x, self.axis);
-        let joined = swapped(gathered_from(around(x, axis), groups), 0, 1);
+        let axis = resolve_axis(x, self.axis);
+        let joined = swapped(gathered_from(collapse_around(x, axis), groups), 0, 1);
         reshaped(joined, x.info().with_length(axis, x.dims()[axis] * groups.size).shape())
     }
 }
@@ -75,12 +75,12 @@ pub struct ReduceScatter {
 impl Expand for ReduceScatter {
     fn expand(&self, x: Tensor) -> Tensor {
         let Some(groups @ Groups { size, .. }) = or_fail(groups(self.group_size, self.stride)) else { return x };
-        let axis = position(x, self.axis);
+        let axis = resolve_axis(x, self.axis);
         let length = x.dims()[axis];
         if !length.is_multiple_of(size) {
             return fail(Error::new(format!("axis {axis} of {} has no {size} equal parts", x.info())));
         }
-        let parts = swapped(regrouped(around(x, axis), 1, 1, &[size, length / size]), 0, 1);
+        let parts = swapped(reshape_axes(collapse_around(x, axis), 1, 1, &[size, length / size]), 0, 1);
         let own = reduce(&self.reduction, parts, groups, |parts, reduction| reduced_parts(parts, reduction, groups));
         reshaped(own, x.info().with_length(axis, length / size).shape())
     }

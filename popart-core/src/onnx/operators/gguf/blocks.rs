@@ -26,7 +26,7 @@ impl Blocks {
 
     /// The fields of `bits` in `count` bytes. Each `run` of bytes gives all its lowest fields, then all its next.
     pub fn planes(self, offset: usize, count: usize, bits: usize, run: usize) -> Tensor {
-        let runs = regrouped(self.bytes(offset, count), 1, 1, &[count / run, 1, run]);
+        let runs = reshape_axes(self.bytes(offset, count), 1, 1, &[count / run, 1, run]);
         rows(runs >> (iota(DataType::U32, 8 / bits, 1) * bits) & ((1 << bits) - 1))
     }
 
@@ -52,19 +52,19 @@ pub fn half_of(bits: Tensor) -> Tensor {
 
 /// The lowest `count` fields of `bits` in each word.
 pub fn digits(words: Tensor, bits: usize, count: usize) -> Tensor {
-    rows(regrouped(words, 2, 0, &[1]) >> (iota(DataType::U32, count, 0) * bits) & ((1 << bits) - 1))
+    rows(reshape_axes(words, 2, 0, &[1]) >> (iota(DataType::U32, count, 0) * bits) & ((1 << bits) - 1))
 }
 
 /// Undoes [`digits`].
 pub fn assembled(digits: Tensor, bits: usize, count: usize) -> Tensor {
-    let groups = regrouped(digits, 1, 1, &[digits.dim(1) / count, count]);
+    let groups = reshape_axes(digits, 1, 1, &[digits.dim(1) / count, count]);
     rows(summed(groups << (iota(DataType::U32, count, 0) * bits), &[2]))
 }
 
 /// A function of each of `x` and the one of `shared` that serves its part of the block.
 pub fn by_parts(function: fn(Tensor, Tensor) -> Tensor, x: Tensor, shared: Tensor) -> Tensor {
     let parts = shared.dim(1);
-    rows(function(regrouped(x, 1, 1, &[parts, x.dim(1) / parts]), regrouped(shared, 2, 0, &[1])))
+    rows(function(reshape_axes(x, 1, 1, &[parts, x.dim(1) / parts]), reshape_axes(shared, 2, 0, &[1])))
 }
 
 pub fn scaled(x: Tensor, scales: Tensor) -> Tensor {
@@ -73,6 +73,6 @@ pub fn scaled(x: Tensor, scales: Tensor) -> Tensor {
 
 /// For each code, its row of a table of `[codes, width]`, whose elements are `element(code, column)`.
 pub fn looked_up(codes: Tensor, [count, width]: [usize; 2], element: impl Fn(usize, usize) -> f64) -> Tensor {
-    let table = tabulated(TensorInfo::new(DataType::F32, [count, width]), |at| element(at / width, at % width));
-    rows(taken(table, codes, 0, false))
+    let table = constant_from_fn(TensorInfo::new(DataType::F32, [count, width]), |at| element(at / width, at % width));
+    rows(take_axis(table, codes, 0, false))
 }

@@ -16,7 +16,7 @@ pub const FORMATS: &[Format] = &[
         scaled(points, half_of(assembled(scales >> 12, 4, 4)) * odd(digits(scales, 3, 4)))
     }),
     Format("gguf:iq2_xxs", 256, 66, |it| {
-        let pairs = regrouped(it.words(2, 16, 4), 1, 1, &[8, 2]);
+        let pairs = reshape_axes(it.words(2, 16, 4), 1, 1, &[8, 2]);
         let [codes, extras] = [0, 1].map(|at| rows(sliced(pairs, 2, at, 1)));
         let points = IQ2_XXS.points(digits(codes, 8, 4)) * even_signs(digits(extras, 7, 4));
         scaled(points, it.half(0) * odd(extras >> 28) / 8)

@@ -38,7 +38,7 @@ pub const FORMATS: &[Format] = &[
     Format("gguf:tq1_0", 256, 54, |it| {
         let runs =
             [(0, 32, 5), (32, 16, 5), (48, 4, 4)].map(|(offset, bytes, count)| trits(it.bytes(offset, bytes), count));
-        it.half(52) * (float(joined(&runs, 1)) - 1)
+        it.half(52) * (float(concatenate(&runs, 1)) - 1)
     }),
     Format("gguf:tq2_0", 256, 66, |it| it.half(64) * (float(it.planes(0, 64, 2, 32)) - 1)),
     Format("gguf:mxfp4", 32, 17, |it| {
@@ -66,7 +66,7 @@ fn lowered(codes: Tensor, scales: Tensor, drops: Tensor) -> Tensor {
 
 /// Eight scales and eight drops share twelve bytes.
 fn with_six_bit_scales(blocks: Blocks, codes: Tensor) -> Tensor {
-    let eight = |first: Tensor, low: Tensor| float(joined(&[first & 63, low | first >> 6 << 4], 1));
+    let eight = |first: Tensor, low: Tensor| float(concatenate(&[first & 63, low | first >> 6 << 4], 1));
     let [scales, drops, shared] = [4, 8, 12].map(|offset| blocks.bytes(offset, 4));
     lowered(codes, blocks.half(0) * eight(scales, shared & 15), blocks.half(2) * eight(drops, shared >> 4))
 }
@@ -84,6 +84,6 @@ fn doubled_floats(codes: Tensor) -> Tensor {
 
 /// The first digits in base 3 of each byte over 256: all the first, then all the second.
 fn trits(bytes: Tensor, count: usize) -> Tensor {
-    let powers = tabulated(TensorInfo::new(DataType::U32, [count, 1]), |place| 3f64.powi(place as i32));
-    rows((((regrouped(bytes, 1, 0, &[1]) * powers) & 255) * 3) >> 8)
+    let powers = constant_from_fn(TensorInfo::new(DataType::U32, [count, 1]), |place| 3f64.powi(place as i32));
+    rows((((reshape_axes(bytes, 1, 0, &[1]) * powers) & 255) * 3) >> 8)
 }

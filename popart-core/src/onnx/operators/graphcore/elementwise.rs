@@ -63,6 +63,6 @@ choices!(Wide: Half = "FLOAT16", Single = "FLOAT");
 
 /// An exact `f32`. The power is looked up, which refuses an exponent outside the IPU's range of -32 to 31.
 fn times_power_of_two(x: Tensor, exponent: Tensor) -> Tensor {
-    let powers = tabulated(TensorInfo::new(DataType::F32, [64]), |at| 2f64.powi(at as i32 - 32));
-    converted(x, DataType::F32) * taken(powers, converted(exponent, DataType::I64) + 32, 0, false)
+    let powers = constant_from_fn(TensorInfo::new(DataType::F32, [64]), |at| 2f64.powi(at as i32 - 32));
+    converted(x, DataType::F32) * take_axis(powers, converted(exponent, DataType::I64) + 32, 0, false)
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::onnx::import::Block;
 use crate::onnx::operators::prelude::*;
-use crate::ops::rounds::{looped, row};
+use crate::ops::loops::{looped, row};
 
 operators! {
     GroupedGather 1 (x, indices) [axis: i64 = 0, group_size: usize = 1] => {
@@ -14,7 +14,7 @@ operators! {
         axis_size: usize, axis: i64 = -1, reduction: Combine = Combine::Sum, group_size: usize = 1,
         enable_index_broadcast: bool = true,
     ] => {
-        let (axis, shape) = (position(updates, axis), at_least_rank(updates, indices.rank().max(1))?);
+        let (axis, shape) = (resolve_axis(updates, axis), at_least_rank(updates, indices.rank().max(1))?);
         ensure!(group_size == 1 || (axis > 0 && shape[0] == group_size), "{} doesn't lead with {group_size} groups", updates.info());
         let result = updates.info().with_length(axis, axis_size);
         ensure!(initial.is_none_or(|it| it.info() == result), "the initial values must be {result}");
@@ -32,12 +32,12 @@ operators! {
         ensure!(fits, "each of its {} inputs needs a length and an input of the graph, which has one output", packs.len());
         let (count, batch) = (offsets.info().elements(), callbackBatchSize);
         ensure!(count.checked_rem(batch) == Some(0), "{count} sequences don't make batches of {batch}");
-        let batches = |(&pack, longest)| unpacked(pack, longest as usize).map(|x| regrouped(x, 0, 1, &[count / batch, batch]));
+        let batches = |(&pack, longest)| unpacked(pack, longest as usize).map(|x| reshape_axes(x, 0, 1, &[count / batch, batch]));
         let batches = packs.iter().zip(maxSequenceLengths).map(batches).collect::<Result<Vec<_>>>()?;
         let round = |number, _: &[Tensor]| node.run(&callback, &Vec::from_iter(batches.iter().map(|&it| row(it, number))));
         let results = looped(count / batch, &[], round)[0];
         let longest = at_least_rank(results, 3)?[2];
-        let rows = regrouped(results, 0, 3, &[count * longest]);
+        let rows = reshape_axes(results, 0, 3, &[count * longest]);
         let zeros = filled(&rows.info().with_length(0, resultSize), 0.0);
         copied_rows(rows, zeros, [lengths, iota(DataType::I64, count, 0) * longest, offsets])?
     };
@@ -45,7 +45,7 @@ operators! {
     // Every sort is stable.
     Sort 1 (x) [axis: i64 = -1, descending: bool = false, stable: bool = false] => {
         let order = Argsort::new().axis(axis).descending(descending).apply(x);
-        (picked(x, order, position(x, axis), false), converted(order, DataType::I32))
+        (gather_elements(x, order, resolve_axis(x, axis), false), converted(order, DataType::I32))
     };
     ReduceMedian 1 (x) [axes: Option<Vec<i64>>, keepdims: bool = true] => {
         let mut axes = distinct_axes(x, axes.as_deref())?;
@@ -53,34 +53,34 @@ operators! {
         let kept: Dims = (0..x.rank()).filter(|axis| !axes.contains(axis)).collect();
         let (length, last) = (count(x, &axes), kept.len());
         ensure!(length > 0, "{} has no median", x.info());
-        let lines = regrouped(permuted(x, &[&kept[..], &axes].concat()), last, axes.len(), &[length]);
+        let lines = reshape_axes(permuted(x, &[&kept[..], &axes].concat()), last, axes.len(), &[length]);
         let middle = sliced(argsort(lines), last, (length - 1) / 2, 1);
         let shape = if keepdims { axes.iter().fold(x.info(), |info, &axis| info.with_length(axis, 1)) } else { squeezed(middle, &[last]).info() };
-        [picked(lines, middle, last, false), converted(middle, DataType::I32)].map(|it| reshaped(it, shape.shape()))
+        [gather_elements(lines, middle, last, false), converted(middle, DataType::I32)].map(|it| reshaped(it, shape.shape()))
     };
     Bucketize 1 (x, bounds: Setting) [right: bool = false] => buckets(x, bounds.0, right)?;
     Histogram 1 (x) [levels: Vec<f64>, absoluteOfInput: bool = false] => {
         let x = widened(flatten(if absoluteOfInput { abs(x) } else { x }));
-        let bins = buckets(x, tabulated(x.info().with_shape([levels.len()]), |at| levels[at]), true)?;
+        let bins = buckets(x, constant_from_fn(x.info().with_shape([levels.len()]), |at| levels[at]), true)?;
         let counts = |length, value| filled(&TensorInfo::new(DataType::U32, [length]), value);
-        placed(counts(levels.len() + 1, 0.0), bins, counts(x.dim(0), 1.0), 0, Some(Reduction::Sum))
+        scatter_elements(counts(levels.len() + 1, 0.0), bins, counts(x.dim(0), 1.0), 0, Some(Reduction::Sum))
     };
 }
 
 fn by_group(x: Tensor, indices: Tensor, axis: i64, groups: usize) -> Result<Tensor> {
-    let (axis, shape, index_shape) = (position(x, axis), at_least_rank(x, 2)?, at_least_rank(indices, 1)?);
+    let (axis, shape, index_shape) = (resolve_axis(x, axis), at_least_rank(x, 2)?, at_least_rank(indices, 1)?);
     let fits = axis > 0 && [shape[0], index_shape[0]] == [groups; 2];
     ensure!(fits, "{} and {} must lead with {groups} groups, and the axis can't be theirs", x.info(), indices.info());
     let [between, count] = [&shape[1..axis], &index_shape[1..]].map(|lengths| lengths.iter().product());
     let indices = broadcasted(reshaped(indices, &[groups, 1, count, 1]), &[groups, between, count, 1]);
-    let rows = primitive(Primitive::Gather { wrap: true }, &[around(x, axis), around(indices, 2)]);
+    let rows = primitive(Primitive::Gather { wrap: true }, &[collapse_around(x, axis), collapse_around(indices, 2)]);
     Ok(reshaped(rows, &[&shape[..axis], &index_shape[1..], &shape[axis + 1..]].concat()))
 }
 
 /// A vector of indices lies along the axis. Any others have the leading axes.
 fn spread(indices: Tensor, shape: &[usize], axis: usize) -> Tensor {
-    let indices = regrouped(indices, 0, 0, &vec![1; if indices.rank() == 1 { axis } else { 0 }]);
-    broadcasted(regrouped(indices, indices.rank(), 0, &vec![1; shape.len() - indices.rank()]), shape)
+    let indices = reshape_axes(indices, 0, 0, &vec![1; if indices.rank() == 1 { axis } else { 0 }]);
+    broadcasted(reshape_axes(indices, indices.rank(), 0, &vec![1; shape.len() - indices.rank()]), shape)
 }
 
 choices!(Combine: Sum = "sum", Product = "mul", Max = "max", Min = "min", Replace = "none");
@@ -123,7 +123,7 @@ fn copied_rows(source: Tensor, target: Tensor, runs: [Tensor; 3]) -> Result<Tens
         from + steps + shape[0],
         iota(DataType::I64, shape[0], 1),
     );
-    Ok(taken(joined(&[target, source], 0), squeezed(reduced(rows, Reduction::Max, &[1]), &[1]), 0, false))
+    Ok(take_axis(concatenate(&[target, source], 0), squeezed(reduced(rows, Reduction::Max, &[1]), &[1]), 0, false))
 }
 
 /// Packed sequences as `[sequences, longest, …]`, with zeros after the end of each.
@@ -132,13 +132,13 @@ fn unpacked([data, offsets, lengths]: [Tensor; 3], longest: usize) -> Result<Ten
     at_least_rank(data, 1)?;
     let zeros = filled(&data.info().with_length(0, count.saturating_mul(longest)), 0.0);
     let rows = copied_rows(data, zeros, [lengths, offsets, iota(DataType::I64, count, 0) * longest])?;
-    Ok(regrouped(rows, 0, 1, &[count, longest]))
+    Ok(reshape_axes(rows, 0, 1, &[count, longest]))
 }
 
 /// How many of some rising bounds each element is above, or if `is_closed` not below. NaN is above all.
 fn buckets(x: Tensor, bounds: Tensor, is_closed: bool) -> Result<Tensor> {
     let ([_], last) = (lengths("bounds", bounds)?, x.rank());
-    let x = regrouped(x, last, 0, &[1]);
+    let x = reshape_axes(x, last, 0, &[1]);
     let is_below = if is_closed { less(x, bounds) } else { less_equal(x, bounds) };
     Ok(squeezed(summed(converted(!is_below, DataType::I32), &[last]), &[last]))
 }

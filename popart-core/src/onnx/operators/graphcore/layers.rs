@@ -37,8 +37,8 @@ operators! {
         ensure!([gates, rows] == [4, inputs + hidden], "weights of {} don't fit {}", weights.info(), x.info());
         // The forget gate comes first here, and second in `Lstm`.
         let order = integers(&[1, 0, 2, 3])?;
-        let weights = regrouped(swapped(taken(weights, order, 0, false), 1, 2), 0, 2, &[4 * hidden]);
-        let bias = bias.map(|bias| flatten(taken(reshaped(bias, &[4, hidden]), order, 0, false)));
+        let weights = reshape_axes(swapped(take_axis(weights, order, 0, false), 1, 2), 0, 2, &[4 * hidden]);
+        let bias = bias.map(|bias| flatten(take_axis(reshaped(bias, &[4, hidden]), order, 0, false)));
         let [h, c] = [0, 1].map(|at| state.map(|it| squeezed(sliced(reshaped(it, &[2, x.dim(1), hidden]), 0, at, 1), &[0])));
         let (all, h, c) = Lstm::new().apply((x, sliced(weights, 1, 0, inputs), sliced(weights, 1, inputs, hidden), bias, h, c, steps));
         (if output_full_sequence { all } else { h }, c)
@@ -54,7 +54,7 @@ operators! {
     SplineBasis 1 (points, sizes, is_open) [degree: usize] => spline_basis(points, sizes, is_open, degree)?;
     SplineWeighting 1 (x, weights, basis, indices) => {
         let ([edges, inputs], [_, corners]) = (lengths("x", x)?, lengths("basis", basis)?);
-        let terms = matmul(reshaped(x, &[edges, 1, 1, inputs]), taken(weights, indices, 0, false));
+        let terms = matmul(reshaped(x, &[edges, 1, 1, inputs]), take_axis(weights, indices, 0, false));
         let terms = reshaped(terms, &[edges, corners, weights.dim(-1)]);
         squeezed(matmul(reshaped(basis, &[edges, 1, corners]), terms), &[1])
     };
@@ -66,7 +66,7 @@ operators! {
         ensure!(*labels.dims() == x.dims()[..last], "labels of {} don't fit {}", labels.info(), x.info());
         let labels = converted(labels, DataType::I64);
         let is_kept = ignoreIndex.map_or_else(|| equal(labels, labels), |ignored| not_equal(labels, ignored));
-        let chosen = squeezed(picked(x, regrouped(select(is_kept, labels, 0), last, 0, &[1]), last, false), &[last]);
+        let chosen = squeezed(gather_elements(x, reshape_axes(select(is_kept, labels, 0), last, 0, &[1]), last, false), &[last]);
         let least = if x.data_type() == DataType::F16 { 6.104e-5 } else { 1e-7 };
         in_full_precision(chosen, |chosen| {
             let terms = select(is_kept, -if inputIsLogProbability { chosen } else { log(maximum(chosen, least)) }, 0);
@@ -137,9 +137,9 @@ fn spline_basis(points: Tensor, sizes: Tensor, is_open: Tensor, degree: usize) -
     ensure!(axes <= 16, "{} has more than 16 axes to interpolate along", points.info());
     // The first axis varies fastest, in both.
     for axis in (0..axes).rev() {
-        let (place, size) = (regrouped(sliced(places, 1, axis, 1), 1, 0, &[1]), sliced(sizes, 0, axis, 1));
+        let (place, size) = (reshape_axes(sliced(places, 1, axis, 1), 1, 0, &[1]), sliced(sizes, 0, axis, 1));
         let knots = (converted(floor(place), DataType::I32) + iota(DataType::I32, degree + 1, 0)) % size;
-        let merged = |x: Tensor| regrouped(x, 1, 2, &[x.dim(1) * x.dim(2), 1]);
+        let merged = |x: Tensor| reshape_axes(x, 1, 2, &[x.dim(1) * x.dim(2), 1]);
         (weights, indices) =
             (merged(weights * uniform_spline(place - floor(place), degree)), merged(indices * size + knots));
     }
@@ -150,6 +150,6 @@ fn spline_basis(points: Tensor, sizes: Tensor, is_open: Tensor, degree: usize) -
 fn uniform_spline(fraction: Tensor, degree: usize) -> Tensor {
     (1..=degree).fold(ones_like(fraction), |lower, degree| {
         let (zero, rise) = (zeros_like(fraction), fraction + degree - iota(fraction.data_type(), degree + 1, 0));
-        (rise * joined(&[zero, lower], 2) + (degree + 1 - rise) * joined(&[lower, zero], 2)) / degree
+        (rise * concatenate(&[zero, lower], 2) + (degree + 1 - rise) * concatenate(&[lower, zero], 2)) / degree
     })
 }

@@ -14,7 +14,7 @@ operators! {
     Reverse 1 (x) [dimensions: Vec<i64>] => flipped(x, &distinct_axes(x, Some(&dimensions))?);
     Subsample 1 (x) [strides: Vec<u32>] => {
         ensure!(strides.len() <= x.rank() && !strides.contains(&0), "the strides {strides:?} don't suit {}", x.info());
-        strided(x, |axis, length| {
+        strided_slice(x, |axis, length| {
             let step = *strides.get(axis)? as usize;
             Some(SliceAxis { start: 0, length: length.div_ceil(step), step: step as isize })
         })

@@ -26,7 +26,8 @@ fn transform(real: Tensor, imaginary: Option<Tensor>, turn: f64) -> [Tensor; 2] 
     let (shape, length) = (real.dims(), real.dim(-1));
     let roots = |rows: usize, columns: usize| {
         let angle = |index: usize| turn * ((index / columns) * (index % columns) % length) as f64 / length as f64;
-        [f64::cos, f64::sin].map(|part| tabulated(real.info().with_shape([rows, columns]), |index| part(angle(index))))
+        [f64::cos, f64::sin]
+            .map(|part| constant_from_fn(real.info().with_shape([rows, columns]), |index| part(angle(index))))
     };
     let Some(inner) = (2..=length.isqrt()).rfind(|factor| length > MAX_DIRECT && length % factor == 0) else {
         return times(real, imaginary, roots(length, length), matmul);

@@ -24,7 +24,7 @@ pub fn repeat_stacking(count: usize, state: &[Tensor], round: &Subgraph) -> Vec<
     let next = |(number, carried): (Tensor, Vec<Tensor>)| {
         let mut outputs = round.call(&[&[number], &carried[..state.len()]].concat());
         for (output, &stack) in outputs.iter_mut().zip(&carried).skip(state.len()) {
-            *output = dynamic_update(stack, regrouped(*output, 0, 0, &[1]), number);
+            *output = dynamic_update(stack, reshape_axes(*output, 0, 0, &[1]), number);
         }
         (number + 1, outputs)
     };
@@ -65,10 +65,10 @@ pub fn row(sequence: Tensor, number: Tensor) -> Tensor {
 }
 
 /// Each element combined with those before it along an axis, by an associative function, in logarithmically many steps.
-pub fn scanned_with(x: Tensor, axis: usize, combine: impl Fn(Tensor, Tensor) -> Tensor) -> Tensor {
+pub fn associative_scan(x: Tensor, axis: usize, combine: impl Fn(Tensor, Tensor) -> Tensor) -> Tensor {
     let length = x.dims()[axis];
     (0..usize::BITS).map(|power| 1 << power).take_while(|distance| *distance < length).fold(x, |x, distance| {
         let [earlier, later] = [0, distance].map(|start| sliced(x, axis, start, length - distance));
-        joined(&[sliced(x, axis, 0, distance), combine(earlier, later)], axis)
+        concatenate(&[sliced(x, axis, 0, distance), combine(earlier, later)], axis)
     })
 }

@@ -3,7 +3,7 @@
 //! A target of `s` labels is a row of `2 s + 1` states, with a blank before, between and after the labels. An alignment
 //! stays in its state or moves to the next at each time, and may skip a blank between two labels that differ.
 
-use super::criteria::{loss_shape, reduced_loss};
+use super::losses::{loss_shape, reduced_loss};
 use super::prelude::*;
 use crate::ir::repeat;
 
@@ -15,7 +15,7 @@ use crate::ir::repeat;
     signature = <T: Float, I: Integer, J: Integer>(
         log_probs: T[time, batch, classes], targets: I[batch, labels], input_lengths: J[batch], target_lengths: J[batch]
     ) -> _,
-    rule = per_target(log_probs, self.blank, self.reduction),
+    rule = ctc_shape(log_probs, self.blank, self.reduction),
 )]
 pub struct CtcLoss {
     /// The class that stands for no label.
@@ -29,7 +29,7 @@ pub struct CtcLoss {
     zero_infinity: bool,
 }
 
-const fn per_target(log_probs: Shape, blank: Value, reduction: Value) -> Ruling {
+const fn ctc_shape(log_probs: Shape, blank: Value, reduction: Value) -> Ruling {
     if log_probs.dim(0).is(0) {
         refuse!("`log_probs` is ", log_probs, ", which has no time steps");
     }
@@ -60,18 +60,19 @@ impl CtcLoss {
         let (log_probs, [times, batch, labels]) =
             (widened(log_probs), [log_probs.dim(0), targets.dim(0), targets.dim(1)]);
         let checked =
-            |lengths, most| reshaped(taken(iota(DataType::I64, most + 1, 0), lengths, 0, false), &[1, batch, 1]);
+            |lengths, most| reshaped(take_axis(iota(DataType::I64, most + 1, 0), lengths, 0, false), &[1, batch, 1]);
         let (input_lengths, lengths) = (checked(input_lengths, times), checked(target_lengths, labels));
         let targets =
             select(less(iota(DataType::I64, labels, 0), lengths), converted(targets, DataType::I64), self.blank);
         let blanks = filled(&TensorInfo::new(DataType::I64, [1, batch, labels + 1, 1]), self.blank as f64);
-        let after = regrouped(joined(&[targets, sliced(squeezed(blanks, &[3]), 2, 0, 1)], 2), 3, 0, &[1]);
-        let classes = sliced(regrouped(joined(&[blanks, after], 3), 2, 2, &[2 * labels + 2]), 2, 0, 2 * labels + 1);
+        let after = reshape_axes(concatenate(&[targets, sliced(squeezed(blanks, &[3]), 2, 0, 1)], 2), 3, 0, &[1]);
+        let classes =
+            sliced(reshape_axes(concatenate(&[blanks, after], 3), 2, 2, &[2 * labels + 2]), 2, 0, 2 * labels + 1);
         let each_time = broadcasted(classes, &[times, batch, 2 * labels + 1]);
         let divisor = if self.reduction == "mean" { maximum(lengths, 1) } else { 1.into() };
         Lattice {
             classes: each_time,
-            emissions: picked(log_probs, each_time, 2, false),
+            emissions: gather_elements(log_probs, each_time, 2, false),
             skips: not_equal(classes, shifted(classes, 2, 2, self.blank as f64)),
             is_active: less(iota(DataType::I64, times, 2), input_lengths),
             last_state: lengths * 2,
@@ -110,7 +111,7 @@ impl Lattice {
     /// The forward arrivals, and each target's probability.
     fn forward(&self) -> (Tensor, Tensor) {
         let (arrivals, at_end) = self.sweep(0.into(), 1);
-        (arrivals, picked(at_end, self.last_state, 2, false))
+        (arrivals, gather_elements(at_end, self.last_state, 2, false))
     }
 }
 
@@ -130,10 +131,10 @@ impl Grad for CtcLoss {
         let ((before, likelihood), (after, _)) = (lattice.forward(), lattice.sweep(lattice.last_state, -1));
         let shares = select(lattice.is_active, exp(before + lattice.emissions + after - likelihood), 0);
         let batch = if self.reduction == "mean" { log_probs.dim(1) } else { 1 };
-        let scale = regrouped(widened(dy), dy.rank(), 0, &[1]) / (lattice.divisor * batch);
+        let scale = reshape_axes(widened(dy), dy.rank(), 0, &[1]) / (lattice.divisor * batch);
         let terms = self.unless_impossible(likelihood, shares) * -scale;
         let zeros = filled(&log_probs.info().with_data_type(terms.data_type()), 0.0);
-        let gradient = placed(zeros, lattice.classes, terms, 2, Some(Reduction::Sum));
+        let gradient = scatter_elements(zeros, lattice.classes, terms, 2, Some(Reduction::Sum));
         (converted(gradient, log_probs.data_type()), 0.0.into(), 0.0.into(), 0.0.into())
     }
 }

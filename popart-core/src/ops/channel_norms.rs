@@ -20,7 +20,7 @@ const fn per_channel(name: &str, input: Option<Shape>, x: Shape) -> Ruling {
 
 /// A vector, shaped to broadcast along the channels of `x`.
 fn across(vector: Tensor, x: Tensor) -> Tensor {
-    regrouped(widened(vector), 1, 0, &vec![1; x.rank() - 2])
+    reshape_axes(widened(vector), 1, 0, &vec![1; x.rank() - 2])
 }
 
 /// Each channel with a mean of 0 and a variance of 1, times `weight`, plus `bias`.
@@ -29,7 +29,7 @@ fn across(vector: Tensor, x: Tensor) -> Tensor {
 /// Otherwise it uses those.
 #[custom_op(
     signature = <T: Float>(x: T[..], mean, variance, weight: Option<_>, bias: Option<_>) -> _,
-    rule = tracked(x, mean, variance, weight, bias),
+    rule = batch_norm_shape(x, mean, variance, weight, bias),
     inline,
 )]
 pub struct BatchNorm {
@@ -41,10 +41,16 @@ pub struct BatchNorm {
     eps: f64,
 }
 
-const fn tracked(x: Shape, mean: Shape, variance: Shape, weight: Option<Shape>, bias: Option<Shape>) -> Ruling {
+const fn batch_norm_shape(
+    x: Shape,
+    mean: Shape,
+    variance: Shape,
+    weight: Option<Shape>,
+    bias: Option<Shape>,
+) -> Ruling {
     check!(per_channel("mean", Some(mean), x));
     check!(per_channel("variance", Some(variance), x));
-    scaled(x, weight, bias)
+    affine_shape(x, weight, bias)
 }
 
 impl Expand for BatchNorm {
@@ -83,7 +89,7 @@ impl Expand for BatchNorm {
 /// Each group of channels in each sample with a mean of 0 and a variance of 1, times `weight`, plus `bias`.
 #[custom_op(
     signature = <T: Float>(x: T[..], weight: Option<_>, bias: Option<_>) -> _,
-    rule = grouped(x, weight, bias, self.groups),
+    rule = group_norm_shape(x, weight, bias, self.groups),
 )]
 pub struct GroupNorm {
     /// How many groups of neighbouring channels there are.
@@ -93,9 +99,9 @@ pub struct GroupNorm {
     eps: f64,
 }
 
-const fn grouped(x: Shape, weight: Option<Shape>, bias: Option<Shape>, groups: Value) -> Ruling {
+const fn group_norm_shape(x: Shape, weight: Option<Shape>, bias: Option<Shape>, groups: Value) -> Ruling {
     check!(expect_at_least("groups", groups, 1));
-    check!(scaled(x, weight, bias));
+    check!(affine_shape(x, weight, bias));
     if let (Dim::Known(channels), Dim::Known(groups)) = (x.dim(1), groups.dim())
         && !channels.is_multiple_of(groups)
     {
@@ -118,14 +124,14 @@ impl Expand for GroupNorm {
 }
 
 /// Each channel of each sample with a mean of 0 and a variance of 1, times `weight`, plus `bias`.
-#[custom_op(signature = <T: Float>(x: T[..], weight: Option<_>, bias: Option<_>) -> _, rule = scaled(x, weight, bias))]
+#[custom_op(signature = <T: Float>(x: T[..], weight: Option<_>, bias: Option<_>) -> _, rule = affine_shape(x, weight, bias))]
 pub struct InstanceNorm {
     /// What is added to the variance.
     #[default(1e-5)]
     eps: f64,
 }
 
-const fn scaled(x: Shape, weight: Option<Shape>, bias: Option<Shape>) -> Ruling {
+const fn affine_shape(x: Shape, weight: Option<Shape>, bias: Option<Shape>) -> Ruling {
     check!(per_channel("weight", weight, x));
     per_channel("bias", bias, x)
 }

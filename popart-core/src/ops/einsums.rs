@@ -125,10 +125,10 @@ impl Term {
             ensure!(shape[second] == length, "{} has no diagonal along axes {first} and {second}", self.tensor.info());
             let order: Dims =
                 [first, second].into_iter().chain((0..shape.len()).filter(|a| ![first, second].contains(a))).collect();
-            let pairs = regrouped(permuted(self.tensor, &order), 0, 2, &[length * length]);
+            let pairs = reshape_axes(permuted(self.tensor, &order), 0, 2, &[length * length]);
             let diagonal = SliceAxis { start: 0, length, step: length as isize + 1 };
             let labels = order[1..].iter().map(|&axis| self.labels[axis]).collect();
-            self = Self { tensor: strided(pairs, |axis, _| (axis == 0).then_some(diagonal)), labels };
+            self = Self { tensor: strided_slice(pairs, |axis, _| (axis == 0).then_some(diagonal)), labels };
         }
         let long: Vec<_> = self.labels.iter().copied().filter(|label| self.lengths(&[*label])[0] != 1).collect();
         Ok(self.keeping(&long))

@@ -14,13 +14,13 @@ pub struct Embedding {
 
 impl Expand for Embedding {
     fn expand(&self, (table, ids): (Tensor, Tensor)) -> Tensor {
-        let rows = taken(table, ids, 0, false);
+        let rows = take_axis(table, ids, 0, false);
         match self.padding_idx {
             Some(padding) if padding >= table.dim(0) => {
                 fail(Error::new(format!("`padding_idx` is {padding}, but the table is {}", table.info())))
             }
             Some(padding) => {
-                let is_padding = equal(converted(regrouped(ids, ids.rank(), 0, &[1]), DataType::I64), padding);
+                let is_padding = equal(converted(reshape_axes(ids, ids.rank(), 0, &[1]), DataType::I64), padding);
                 select(is_padding, detach(rows), rows)
             }
             None => rows,
@@ -38,7 +38,7 @@ const LARGEST_CONSTANT_MASK: usize = 1 << 22;
 /// no key gives zeros. `offset`, one integer, is the first query's position among the keys, as in a cache.
 #[custom_op(
     signature = <T: Float>(query: T[..], key, value, mask: Option<_>, offset: Option<_>) -> _,
-    rule = attended(query, key, value, mask, offset, self.causal),
+    rule = attention_shape(query, key, value, mask, offset, self.causal),
     inline,
 )]
 pub struct Attention {
@@ -52,7 +52,7 @@ pub struct Attention {
     dropout: f64,
 }
 
-const fn attended(
+const fn attention_shape(
     query: Shape,
     key: Shape,
     value: Shape,
@@ -134,7 +134,7 @@ impl Heads {
             return x;
         }
         let lengths = if x.dim(-3) == self.queries { [self.keys, self.queries / self.keys] } else { [x.dim(-3), 1] };
-        regrouped(x, x.rank() - 3, 1, &lengths)
+        reshape_axes(x, x.rank() - 3, 1, &lengths)
     }
 }
 
@@ -171,7 +171,7 @@ fn masked(
 /// Rotary position embedding: turns pairs along the last axis of `[…, positions, depth]` by angles that grow with position.
 ///
 /// `positions` are integers that broadcast to the other axes. Without them, they count from 0.
-#[custom_op(signature = <T: Float>(x: T[..], positions: Option<_>) -> _, rule = turned(x, positions))]
+#[custom_op(signature = <T: Float>(x: T[..], positions: Option<_>) -> _, rule = rotary_shape(x, positions))]
 pub struct Rotary {
     /// Pair `i` turns by `position / base ^ (2 i / depth)`.
     #[default(10000.0)]
@@ -181,7 +181,7 @@ pub struct Rotary {
     interleaved: bool,
 }
 
-const fn turned(x: Shape, positions: Option<Shape>) -> Ruling {
+const fn rotary_shape(x: Shape, positions: Option<Shape>) -> Ruling {
     if matches!(x.rank(), Some(0 | 1)) || matches!(x.dim_from_end(0), Dim::Known(depth) if depth % 2 == 1) {
         refuse!("`x` is ", x, ", but must have axes for positions and for an even depth");
     }
@@ -199,9 +199,10 @@ impl Expand for Rotary {
         }
         in_full_precision(x, |x| {
             let pairs = x.dim(-1) / 2;
-            let rates = tabulated(x.info().with_shape([pairs]), |pair| self.base.powf(-(pair as f64) / pairs as f64));
+            let rates =
+                constant_from_fn(x.info().with_shape([pairs]), |pair| self.base.powf(-(pair as f64) / pairs as f64));
             let positions = positions.unwrap_or_else(|| iota(DataType::I64, x.dim(-2), 0));
-            let angles = regrouped(converted(positions, x.data_type()), positions.rank(), 0, &[1]) * rates;
+            let angles = reshape_axes(converted(positions, x.data_type()), positions.rank(), 0, &[1]) * rates;
             rotated(x, cos(angles), sin(angles), self.interleaved)
         })
     }
@@ -212,7 +213,7 @@ pub(crate) fn rotated(x: Tensor, cosine: Tensor, sine: Tensor, is_interleaved: b
     let (last, pairs) = (x.rank() - 1, x.dim(-1) / 2);
     let lengths = |parts| if is_interleaved { [pairs, parts] } else { [parts, pairs] };
     let axis = last + usize::from(is_interleaved);
-    let [first, second] = [0, 1].map(|part| sliced(regrouped(x, last, 1, &lengths(2)), axis, part, 1));
-    let [cosine, sine] = [cosine, sine].map(|it| regrouped(it, it.rank() - 1, 1, &lengths(1)));
-    reshaped(joined(&[first * cosine - second * sine, second * cosine + first * sine], axis), &x.dims())
+    let [first, second] = [0, 1].map(|part| sliced(reshape_axes(x, last, 1, &lengths(2)), axis, part, 1));
+    let [cosine, sine] = [cosine, sine].map(|it| reshape_axes(it, it.rank() - 1, 1, &lengths(1)));
+    reshaped(concatenate(&[first * cosine - second * sine, second * cosine + first * sine], axis), &x.dims())
 }

@@ -4,8 +4,8 @@
 //! left out starts at zero. Past its entry in `lengths`, a sequence keeps its state and gives zeros. A length that is
 //! negative or beyond `time` is an error of the run.
 
+use super::loops::{looped, row, unrolled};
 use super::prelude::*;
-use super::rounds::{looped, row, unrolled};
 use crate::ir::has_excess_precision;
 
 /// The most steps that are unrolled, which makes them faster and their gradient smaller than a loop's.
@@ -97,7 +97,7 @@ pub(crate) fn gates<const N: usize>(x: Tensor, hidden: usize) -> [Tensor; N] {
 /// Lengths as `i64`s. One that isn't from 0 to `most` fails the run with `message`.
 pub(crate) fn lengths_within(lengths: Tensor, most: usize, message: &'static str) -> Tensor {
     let lengths = converted(lengths, DataType::I64);
-    checked(lengths, greater_equal(lengths, 0) & less_equal(lengths, most), message)
+    asserted(lengths, greater_equal(lengths, 0) & less_equal(lengths, most), message)
 }
 
 /// Runs `step` over `[time, batch, any]`, and gives the first part of every state, and the whole of the last.

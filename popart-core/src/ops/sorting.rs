@@ -1,12 +1,12 @@
 //! Ops that rank elements. NaN counts as the largest, and equals keep their order.
 
 use super::prelude::*;
-use super::reductions::extreme;
+use super::reductions::extremum_shape;
 
 macro_rules! extremes {
     ($($(#[$doc:meta])* $Op:ident: $largest:literal;)*) => {$(
         $(#[$doc])*
-        #[custom_op(signature = (x) -> _, rule = located, no_grad)]
+        #[custom_op(signature = (x) -> _, rule = arg_reduce_shape, no_grad)]
         pub struct $Op {
             /// The axis to search. `None` counts through all the elements in row-major order.
             axis: Option<i64>,
@@ -30,19 +30,19 @@ extremes! {
     Argmin: false;
 }
 
-const fn located(x: Shape, axis: Value, keepdims: Value) -> Ruling {
-    Accept(check!(extreme(x, axis, keepdims)).with_type(Some(DataType::I64)))
+const fn arg_reduce_shape(x: Shape, axis: Value, keepdims: Value) -> Ruling {
+    Accept(check!(extremum_shape(x, axis, keepdims)).with_type(Some(DataType::I64)))
 }
 
 fn locate(x: Tensor, named: Option<i64>, keepdims: bool, largest: bool) -> Tensor {
     let (lines, axis) = along_or_flat(x, named);
     let found = primitive(Primitive::ArgReduce { largest, axis, last: false }, &[lines]);
     let kept = if named.is_some() { 1 } else { x.rank() };
-    regrouped(found, axis, 1, &vec![1; if keepdims { kept } else { 0 }])
+    reshape_axes(found, axis, 1, &vec![1; if keepdims { kept } else { 0 }])
 }
 
 /// The elements in order along an axis.
-#[custom_op(signature = (x) -> _, rule = sorted(x, self.axis))]
+#[custom_op(signature = (x) -> _, rule = sort_shape(x, self.axis))]
 pub struct Sort {
     /// The axis to sort.
     #[default(-1)]
@@ -52,19 +52,19 @@ pub struct Sort {
     descending: bool,
 }
 
-const fn sorted(x: Shape, axis: Value) -> Ruling {
+const fn sort_shape(x: Shape, axis: Value) -> Ruling {
     along_axis(check!(expect_ordered("x", x)), axis)
 }
 
 impl Expand for Sort {
     fn expand(&self, x: Tensor) -> Tensor {
         let Self { axis, descending } = *self;
-        picked(x, Argsort { axis, descending }.apply(x), position(x, axis), false)
+        gather_elements(x, Argsort { axis, descending }.apply(x), resolve_axis(x, axis), false)
     }
 }
 
 /// The `i64` positions that would [`sort()`] an axis.
-#[custom_op(signature = (x) -> _, rule = ranked(x, self.axis), no_grad)]
+#[custom_op(signature = (x) -> _, rule = argsort_shape(x, self.axis), no_grad)]
 pub struct Argsort {
     /// The axis to sort.
     #[default(-1)]
@@ -74,18 +74,18 @@ pub struct Argsort {
     descending: bool,
 }
 
-const fn ranked(x: Shape, axis: Value) -> Ruling {
-    Accept(check!(sorted(x, axis)).with_type(Some(DataType::I64)))
+const fn argsort_shape(x: Shape, axis: Value) -> Ruling {
+    Accept(check!(sort_shape(x, axis)).with_type(Some(DataType::I64)))
 }
 
 impl Expand for Argsort {
     fn expand(&self, x: Tensor) -> Tensor {
-        primitive(Primitive::Sort { axis: position(x, self.axis), descending: self.descending }, &[x])
+        primitive(Primitive::Sort { axis: resolve_axis(x, self.axis), descending: self.descending }, &[x])
     }
 }
 
 /// The `k` largest elements along an axis, largest first, and their `i64` positions.
-#[custom_op(signature = (x) -> (_, _), rule = leading(x, self.k, self.axis))]
+#[custom_op(signature = (x) -> (_, _), rule = topk_shape(x, self.k, self.axis))]
 pub struct Topk {
     /// How many.
     k: usize,
@@ -97,7 +97,7 @@ pub struct Topk {
     largest: bool,
 }
 
-const fn leading(x: Shape, k: Value, axis: Value) -> Ruling<[Shape; 2]> {
+const fn topk_shape(x: Shape, k: Value, axis: Value) -> Ruling<[Shape; 2]> {
     check!(expect_at_least("k", k, 0));
     let axis = check!(shape::axis(check!(expect_ordered("x", x)), axis));
     if let (Dim::Known(k), Dim::Known(length)) = (k.dim(), length_of(x, axis))
@@ -111,9 +111,9 @@ const fn leading(x: Shape, k: Value, axis: Value) -> Ruling<[Shape; 2]> {
 
 impl Expand for Topk {
     fn expand(&self, x: Tensor) -> (Tensor, Tensor) {
-        let axis = position(x, self.axis);
+        let axis = resolve_axis(x, self.axis);
         let order = Argsort { axis: self.axis, descending: self.largest }.apply(x);
         let best = sliced(order, axis, 0, self.k);
-        (picked(x, best, axis, false), best)
+        (gather_elements(x, best, axis, false), best)
     }
 }
