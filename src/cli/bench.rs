@@ -82,7 +82,7 @@ impl Bench {
             inputs: described,
             ops: if self.per_op { self.time_ops(&mut session, &inputs)? } else { Vec::new() },
         };
-        print(&if self.json { serde_json::to_string_pretty(&report).map_err(Error::new)? } else { report.text() })
+        print(&if self.json { serde_json::to_string_pretty(&report).map_err(Error::other)? } else { report.text() })
     }
 
     fn time_ops(&self, session: &mut InferenceSession, inputs: &[Option<TensorData>]) -> Result<Vec<OpTime>> {

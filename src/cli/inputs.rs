@@ -75,7 +75,7 @@ fn read_array(path: &Path) -> Result<TensorData> {
     }
     let is_named_so = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("pb"));
     read_tensor(path).map_err(|error| {
-        if is_named_so || !path.exists() { error } else { Error::new(format_args!("{error}; {WANTED}")) }
+        if is_named_so || !path.exists() { error } else { error.reworded(|error| format!("{error}; {WANTED}")) }
     })
 }
 

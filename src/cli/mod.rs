@@ -54,6 +54,7 @@ pub fn main() -> ExitCode {
         Command::Inspect(inspect) => inspect.execute(),
         Command::Ops => print(popart_core::onnx::supported_ops().trim()),
     };
+    // The message includes the error's source, so that isn't printed again.
     outcome.map_err(|error| writeln!(io::stderr(), "error: {error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
@@ -112,6 +113,6 @@ fn print(text: &str) -> Result<()> {
 }
 
 /// An error that names a file.
-fn in_file<E: std::fmt::Display>(path: &Path) -> impl Fn(E) -> Error {
-    move |error| Error::new(format!("{}: {error}", path.display()))
+fn in_file<E: Into<Error>>(path: &Path) -> impl Fn(E) -> Error {
+    move |error| error.into().reworded(|error| format!("{}: {error}", path.display()))
 }

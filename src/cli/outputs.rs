@@ -35,7 +35,7 @@ impl Outputs {
             _ if !self.claimed.insert(resolved(path)) => "two outputs would go to this file",
             _ => return Ok(()),
         };
-        Err(in_file(path)(format!("{cause}; write to another place")))
+        Err(Error::new(format!("{}: {cause}; write to another place", path.display())))
     }
 
     /// Writes a file, which stays hidden until [`commit`](Self::commit).
@@ -50,7 +50,7 @@ impl Outputs {
     }
 
     pub fn commit(&self) -> Result<()> {
-        StagedFile::commit_all(&self.staged).map_err(|error| Error::new(format_args!("no file was written: {error}")))
+        StagedFile::commit_all(&self.staged).map_err(|error| error.reworded(|it| format!("no file was written: {it}")))
     }
 }
 

@@ -65,7 +65,7 @@ impl Profile {
             _ => {
                 let is_made_up = given.iter().zip(&infos).any(|(data, info)| data.is_none() && info.is_some());
                 let hint = |error: Error| match is_made_up {
-                    true => Error::new(format_args!("with inputs made up for want of --input: {error}")),
+                    true => error.reworded(|error| format!("with inputs made up for want of --input: {error}")),
                     false => error,
                 };
                 let results = session.call::<Vec<TensorData>>(completed(given, infos)?);

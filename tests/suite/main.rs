@@ -3,6 +3,7 @@
 mod common;
 mod control_flow;
 mod data_flow;
+mod errors;
 mod ipu;
 mod ir;
 mod language;

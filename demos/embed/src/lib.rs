@@ -37,15 +37,19 @@ impl Pretrained {
         let folder = folder.map_or_else(|| hub::fetch(DEFAULT_MODEL, &[TOKENIZER, NESTED_ONNX]), Ok)?;
         let path = folder.join(if folder.join(NESTED_ONNX).exists() { NESTED_ONNX } else { "model.onnx" });
         let file = folder.join(TOKENIZER);
-        let mut tokenizer = Tokenizer::from_file(&file).map_err(Error::msg).context(file.display().to_string())?;
+        let mut tokenizer =
+            Tokenizer::from_file(&file).map_err(Error::from_boxed).context(file.display().to_string())?;
         let truncation = TruncationParams { max_length: most_tokens, ..TruncationParams::default() };
-        tokenizer.with_padding(Some(PaddingParams::default())).with_truncation(Some(truncation)).map_err(Error::msg)?;
+        tokenizer
+            .with_padding(Some(PaddingParams::default()))
+            .with_truncation(Some(truncation))
+            .map_err(Error::from_boxed)?;
         Ok(Self { path, tokenizer })
     }
 
     /// The inputs of [`embeddings()`]: a row of tokens for each sentence, padded to the longest, and which of them are real.
     pub fn encode(&self, sentences: Vec<&str>) -> Result<[Array2<i64>; 2]> {
-        let rows = self.tokenizer.encode_batch_fast(sentences, true).map_err(Error::msg)?;
+        let rows = self.tokenizer.encode_batch_fast(sentences, true).map_err(Error::from_boxed)?;
         let shape = (rows.len(), rows.first().map_or(0, Encoding::len));
         let matrix =
             |part: fn(&Encoding) -> &[u32]| Array2::from_shape_fn(shape, |(row, at)| part(&rows[row])[at].into());
@@ -55,5 +59,7 @@ impl Pretrained {
 
 /// Ends a command, with a line for its error.
 pub fn finish(outcome: Result<()>) -> ExitCode {
-    outcome.inspect_err(|error| eprintln!("error: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    outcome
+        .inspect_err(|error| eprintln!("error: {}", hub::one_line(error)))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }

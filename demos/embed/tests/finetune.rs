@@ -107,3 +107,11 @@ fn files_from_windows_give_the_same_result_even_when_joined() {
     });
     assert!(unix == windows);
 }
+
+#[test]
+fn a_cause_is_printed_once() {
+    let folder = workspace();
+    fs::remove_file(folder.path().join("base/model.onnx")).unwrap();
+    let error = finetune(&folder, "moods.tsv").unwrap_err();
+    assert_eq!(error.matches("(os error").count(), 1, "{error}");
+}

@@ -36,5 +36,7 @@ fn main() -> ExitCode {
         Command::Generate(generate) => generate.run(&pretrained),
         Command::Train(train) => train.run(&pretrained),
     });
-    outcome.inspect_err(|error| eprintln!("gpt2: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    outcome
+        .inspect_err(|error| eprintln!("gpt2: {}", hub::one_line(error)))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }

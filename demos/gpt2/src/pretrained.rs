@@ -99,7 +99,7 @@ impl Pretrained {
         let read = |name| fs::read(folder.join(name)).context(path(name));
         let (config_json, tokenizer_json) = (read(CONFIG)?, read(TOKENIZER)?);
         let config = Config::parse(&config_json).context(path(CONFIG))?;
-        let tokenizer = parse_tokenizer(&tokenizer_json).map_err(Error::msg).context(path(TOKENIZER))?;
+        let tokenizer = parse_tokenizer(&tokenizer_json).map_err(Error::from_boxed).context(path(TOKENIZER))?;
         Ok(Self { folder, config, tokenizer, config_json, tokenizer_json })
     }
 
@@ -129,10 +129,10 @@ impl Pretrained {
     }
 
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self.tokenizer.encode_fast(text, false).map_err(Error::msg)?.get_ids().into())
+        Ok(self.tokenizer.encode_fast(text, false).map_err(Error::from_boxed)?.get_ids().into())
     }
 
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
-        self.tokenizer.decode(tokens, false).map_err(Error::msg)
+        self.tokenizer.decode(tokens, false).map_err(Error::from_boxed)
     }
 }

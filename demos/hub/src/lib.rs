@@ -16,7 +16,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use cache::Cache;
 pub use checksum::sha256;
-use remote::Remote;
+use remote::{Remote, Transient};
 use settings::Settings;
 
 /// A folder in the cache that has these files of a repository, all from the last commit of its main branch.
@@ -24,6 +24,20 @@ use settings::Settings;
 /// If the hub doesn't give them, it is the folder of an earlier call.
 pub fn fetch(repository: &str, files: &[&str]) -> Result<PathBuf> {
     fetch_with(&Settings::read(&|name| env::var(name))?, repository, files)
+}
+
+/// An error and its causes as one line. A cause is left out if the error before it has told it, as popart's do.
+pub fn one_line(error: &anyhow::Error) -> String {
+    let mut line = error.to_string();
+    for (outer, cause) in error.chain().zip(error.chain().skip(1)) {
+        if outer.is::<Transient>() {
+            break;
+        }
+        if !outer.to_string().contains(&cause.to_string()) {
+            line += &format!(": {cause}");
+        }
+    }
+    line
 }
 
 fn fetch_with(settings: &Settings, repository: &str, files: &[&str]) -> Result<PathBuf> {
@@ -37,7 +51,7 @@ fn fetch_with(settings: &Settings, repository: &str, files: &[&str]) -> Result<P
     let remote = Remote::new(settings, repository, if cached.is_some() { 0 } else { 3 });
     match (update(&remote, &cache, files).with_context(|| format!("fetching {repository}")), cached) {
         (Err(error), Some(folder)) => {
-            eprintln!("Using the cached copy after an error in {error:#}");
+            eprintln!("Using the cached copy after an error in {}", one_line(&error));
             Ok(folder)
         }
         (outcome, _) => outcome,

@@ -59,7 +59,7 @@ impl<'a> Remote<'a> {
             let body = body.into_reader().take(size.unwrap_or(u64::MAX).saturating_add(1));
             let found = io::copy(&mut bar.wrap_read(body), &mut file).map_err(|error| classify(error.into()))?;
             match size {
-                Some(size) if found < size => Err(transient(format!("only {found} of its {size} bytes arrived"))),
+                Some(size) if found < size => Err(transient(format!("only {found} of its {size} bytes arrived"), None)),
                 Some(size) if found > size => bail!("more than its {size} bytes arrived"),
                 _ => Ok(()),
             }
@@ -135,7 +135,7 @@ fn refusal(host: &str, reply: &Response<Body>, had_token: bool) -> Error {
         404 => anyhow!("{answer}: there is no such file or repository"),
         408 | 429 | 500 | 502..=504 => {
             let seconds = header(reply, "retry-after").and_then(|seconds| seconds.parse().ok());
-            Transient { cause: answer, wait: Duration::from_secs(seconds.unwrap_or(0)) }.into()
+            Transient { message: answer, source: None, wait: Duration::from_secs(seconds.unwrap_or(0)) }.into()
         }
         _ => anyhow!(answer),
     }
@@ -143,33 +143,40 @@ fn refusal(host: &str, reply: &Response<Body>, had_token: bool) -> Error {
 
 /// A failure that may pass.
 #[derive(Debug)]
-struct Transient {
-    cause: String,
+pub struct Transient {
+    message: String,
+    source: Option<Error>,
     /// How long the hub asks to be left alone.
     wait: Duration,
 }
 
 impl fmt::Display for Transient {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.cause)
+        f.write_str(&self.message)
     }
 }
 
-impl std::error::Error for Transient {}
+impl std::error::Error for Transient {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(self.source.as_ref()?.as_ref())
+    }
+}
 
-fn transient(cause: impl ToString) -> Error {
-    Transient { cause: cause.to_string(), wait: Duration::ZERO }.into()
+fn transient(message: impl ToString, source: Option<Error>) -> Error {
+    Transient { message: message.to_string(), source, wait: Duration::ZERO }.into()
 }
 
 /// A lost connection may come back. A bad certificate or a full disk won't mend itself.
 fn classify(error: ureq::Error) -> Error {
     use ErrorKind::*;
     match error {
-        ureq::Error::Timeout(_) => transient("it timed out"),
-        ureq::Error::ConnectionFailed => transient(error),
+        ureq::Error::Timeout(_) => transient("it timed out", Some(error.into())),
+        ureq::Error::ConnectionFailed => transient(error.to_string(), Some(error.into())),
         ureq::Error::Io(error) => match error.kind() {
-            ConnectionRefused | ConnectionReset | ConnectionAborted | BrokenPipe | TimedOut => transient(error),
-            UnexpectedEof => transient("the connection closed early"),
+            ConnectionRefused | ConnectionReset | ConnectionAborted | BrokenPipe | TimedOut => {
+                transient(error.to_string(), Some(error.into()))
+            }
+            UnexpectedEof => transient("the connection closed early", Some(error.into())),
             _ => error.into(),
         },
         error => error.into(),

@@ -9,7 +9,7 @@ use crate::types::{Error, Result, bail};
 
 /// The value of any attribute but a graph.
 pub fn decode(attribute: &proto::Attribute, folder: Option<&Path>) -> Result<Attribute> {
-    let text = |bytes: &[u8]| Ok(Attribute::String(str::from_utf8(bytes).map_err(Error::new)?.into()));
+    let text = |bytes: &[u8]| Ok(Attribute::String(str::from_utf8(bytes).map_err(Error::other)?.into()));
     let tensor = |tensor| tensors::decode(tensor, folder).map(Attribute::Tensor);
     let list = |items: &mut dyn Iterator<Item = Result<Attribute>>| items.collect::<Result<_>>().map(Attribute::List);
     let proto::Attribute { float, int, string, floats, ints, strings, .. } = attribute;

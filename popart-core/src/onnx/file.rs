@@ -13,7 +13,7 @@ use crate::types::{Error, Result};
 /// Decodes a file that should hold `what`.
 pub fn read<M: Message + Default>(path: &Path, what: &str) -> Result<M> {
     let (file, length) = open(path)?;
-    let remaining = usize::try_from(length).map_err(Error::new)?;
+    let remaining = usize::try_from(length).map_err(Error::other)?;
     let mut stream = Stream { reader: BufReader::with_capacity(1 << 14, file), remaining, error: None };
     stream.refill();
     let message = decode(&mut stream, what);
@@ -25,7 +25,8 @@ pub fn decode<M: Message + Default>(bytes: impl Buf, what: &str) -> Result<M> {
     if bytes.chunk().is_empty() || impostor(bytes.chunk()).is_some() {
         return Err(wrong_format(bytes.chunk(), what));
     }
-    M::decode(bytes).map_err(|error| Error::new(format!("it is truncated, damaged or not {what} ({error})")))
+    M::decode(bytes)
+        .map_err(|error| Error::other(error).reworded(|it| format!("it is truncated, damaged or not {what} ({it})")))
 }
 
 /// A file as a buffer. A buffer can't fail, so after an error it gives bytes that end the decoding.

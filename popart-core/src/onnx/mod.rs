@@ -17,7 +17,7 @@ pub use operators::supported_ops;
 use prost::Message;
 
 use crate::ir::{Model, Parameter};
-use crate::types::{Error, Result, TensorData, TensorInfo, bail, ensure};
+use crate::types::{Result, TensorData, TensorInfo, bail, ensure};
 
 const MODEL: &str = "an ONNX model";
 const TENSOR: &str = "a TensorProto";
@@ -117,5 +117,5 @@ fn supported((model, summary): (Model, Summary)) -> Result<(Model, Summary)> {
 
 /// Works on a file, which any error then names.
 fn about<T>(path: &Path, work: impl FnOnce(&Path) -> Result<T>) -> Result<T> {
-    work(path).map_err(|error| Error::of(error.kind(), format_args!("{}: {error}", path.display())))
+    work(path).map_err(|error| error.reworded(|error| format!("{}: {error}", path.display())))
 }

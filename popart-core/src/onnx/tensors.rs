@@ -157,9 +157,8 @@ fn packed_by_popart<'a, T: bytemuck::Pod + Into<i128>>(words: &'a [T], info: &Te
 fn external(entries: &[proto::Entry], size: usize, folder: Option<&Path>) -> Result<TensorData> {
     let entry = |key: &str| entries.iter().find(|entry| entry.key == key).map(|entry| entry.value.as_str());
     let number = |key: &str| {
-        let parse =
-            |text: &str| text.parse::<u64>().map_err(|_| Error::new(format!("its {key} '{text}' isn't a count")));
-        entry(key).map(parse).transpose()
+        let invalid = |text, error| Error::other(error).reworded(|_| format!("its {key} '{text}' isn't a count"));
+        entry(key).map(|text| text.parse::<u64>().map_err(|error| invalid(text, error))).transpose()
     };
     let Some(location) = entry("location") else { bail!("its external data have no location") };
     let read = || {

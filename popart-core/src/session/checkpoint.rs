@@ -72,7 +72,7 @@ impl TrainingSession {
             variables: progress.iter().map(|(name, data)| (name.clone(), data.info().to_string())).collect(),
         };
         progress.extend(weights);
-        files::write(path, &progress, (KEY, &serde_json::to_string(&manifest).map_err(Error::new)?))
+        files::write(path, &progress, (KEY, &serde_json::to_string(&manifest).map_err(Error::other)?))
     }
 
     /// Goes on from a checkpoint of the same model and kind of optimiser, whose hyper-parameters replace this session's.
@@ -107,7 +107,7 @@ impl TrainingSession {
         let Some(text) = notes.get(KEY) else {
             bail!("it holds weights but is no checkpoint; `load_weights` reads it")
         };
-        let invalid = |error| Error::new(error).context("its manifest is invalid");
+        let invalid = |error| Error::other(error).context("its manifest is invalid");
         let fields: serde_json::Value = serde_json::from_str(text).map_err(invalid)?;
         let version = &fields["version"];
         ensure!(*version == VERSION, "its format is version {version}, and this popart reads version {VERSION}");

@@ -2,7 +2,8 @@
 
 use std::any::Any;
 use std::fmt::{self, Display};
-use std::panic::{AssertUnwindSafe, Location, catch_unwind};
+use std::panic::{AssertUnwindSafe, Location, RefUnwindSafe, UnwindSafe, catch_unwind};
+use std::sync::Arc;
 
 use super::{Origin, Source};
 
@@ -10,6 +11,9 @@ use super::{Origin, Source};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong and, where a graph is at fault, the line or the node that says so.
+///
+/// If another error caused it, such as an [`io::Error`](std::io::Error), [`source`](std::error::Error::source) gives that.
+/// The message is complete by itself, so there is no need to print the source too.
 #[derive(Clone, thiserror::Error)]
 #[error(transparent)]
 pub struct Error(Box<Details>);
@@ -20,7 +24,12 @@ struct Details {
     kind: ErrorKind,
     message: String,
     place: Option<Source>,
+    source: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
+
+// The source is only ever read.
+impl UnwindSafe for Error {}
+impl RefUnwindSafe for Error {}
 
 /// The broad cause of an [`Error`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,8 +55,17 @@ impl Error {
         Self::of(ErrorKind::Invalid, message)
     }
 
+    /// An error of kind [`ErrorKind::Invalid`] with the message of `source`, which it keeps. In a callback,
+    /// `.map_err(Error::other)` lets the session's caller find that error again.
+    pub fn other(source: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        let source = source.into();
+        let mut error = Self::new(&source);
+        error.0.source = Some(source.into());
+        error
+    }
+
     pub(crate) fn of(kind: ErrorKind, message: impl Display) -> Self {
-        Self(Box::new(Details { kind, message: message.to_string(), place: None }))
+        Self(Box::new(Details { kind, message: message.to_string(), place: None, source: None }))
     }
 
     /// The broad cause.
@@ -67,6 +85,13 @@ impl Error {
 
     pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {
         self.0.kind = kind;
+        self
+    }
+
+    /// Replaces the message and the place by a function of the error. The kind and the source stay.
+    #[doc(hidden)]
+    pub fn reworded<M: Display>(mut self, message: impl FnOnce(&Self) -> M) -> Self {
+        (self.0.message, self.0.place) = (message(&self).to_string(), None);
         self
     }
 
@@ -102,13 +127,13 @@ impl fmt::Debug for Error {
 
 impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Self {
-        Self::of(ErrorKind::Io, error)
+        Self::other(error).with_kind(ErrorKind::Io)
     }
 }
 
 impl From<ndarray::ShapeError> for Error {
     fn from(error: ndarray::ShapeError) -> Self {
-        Self::new(error)
+        Self::other(error)
     }
 }
 

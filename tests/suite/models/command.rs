@@ -245,3 +245,11 @@ fn a_file_of_another_kind_is_told_what_is_wanted() -> Result<()> {
     assert_fails(folder.popart("inspect ."), &["folder", "such as ./m.onnx"]);
     Ok(())
 }
+
+#[test]
+fn a_cause_is_printed_once() -> Result<()> {
+    let folder = Folder::new()?;
+    let cause = fs::metadata(folder.0.path().join("absent.onnx")).unwrap_err();
+    assert_eq!(assert_fails(folder.popart("run absent.onnx"), &[]), format!("error: absent.onnx: {cause}\n"));
+    Ok(())
+}

@@ -81,7 +81,7 @@ fn assert_has(folder: &Path, samples: [Sample; 2]) {
 
 #[track_caller]
 fn assert_fails<T>(outcome: Result<T>, fragment: &str) {
-    let text = format!("{:#}", outcome.err().expect(fragment));
+    let text = crate::one_line(&outcome.err().expect(fragment));
     assert!(text.contains(fragment) && !text.contains(TOKEN), "{fragment:?}: {text}");
 }
 

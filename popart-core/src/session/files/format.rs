@@ -78,7 +78,7 @@ fn read_header(file: &mut BufReader<File>, size: u64) -> Result<Metadata> {
     let mut text = vec![0; length as usize];
     file.seek(SeekFrom::Start(WORD as u64))?;
     file.read_exact(&mut text)?;
-    let invalid = |error| Error::new(error).context("its header is invalid");
+    let invalid = |error| Error::other(error).context("its header is invalid");
     serde_json::Deserializer::from_slice(&text).deserialize_map(DistinctNames).map_err(invalid)?;
     let header: Metadata = serde_json::from_slice(&text).map_err(invalid)?;
     let needed = header.data_len() as u64;
@@ -151,8 +151,8 @@ fn header(arrays: &[(&String, &TensorData)], (key, note): (&str, &str)) -> Resul
         entries.push((name.clone(), Entry { dtype, shape: data.shape().into(), data_offsets: (start, end) }));
     }
     let metadata =
-        Metadata::new(Some([(key.into(), note.into())].into_iter().collect()), entries).map_err(Error::new)?;
-    let mut header = serde_json::to_vec(&metadata).map_err(Error::new)?;
+        Metadata::new(Some([(key.into(), note.into())].into_iter().collect()), entries).map_err(Error::other)?;
+    let mut header = serde_json::to_vec(&metadata).map_err(Error::other)?;
     header.resize(header.len().next_multiple_of(WORD), b' ');
     ensure!(header.len() as u64 <= LARGEST_HEADER, "the header would exceed {LARGEST_HEADER} bytes");
     Ok(header)

@@ -34,7 +34,7 @@ pub fn read(path: &Path, wanted: &dyn Fn(&str) -> bool) -> Result<Arrays> {
 
 fn read_indexed(path: &Path, wanted: &dyn Fn(&str) -> bool) -> Result<Arrays> {
     let Index { weight_map } = serde_json::from_reader(BufReader::new(file::open(path)?.0))
-        .map_err(|error| Error::new(error).context("it is no index of safetensors shards"))?;
+        .map_err(|error| Error::other(error).context("it is no index of safetensors shards"))?;
     let mut arrays = Arrays::new();
     for shard in weight_map.values().collect::<BTreeSet<_>>() {
         ensure!(file::stays_inside(shard), "the shard '{shard}' lies outside its folder");
