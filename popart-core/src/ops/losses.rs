@@ -13,7 +13,7 @@ pub(super) const fn loss_shape(terms: Shape, reduction: Value) -> Ruling {
 }
 
 /// A loss from its terms, as [`loss_shape`] has accepted.
-pub(super) fn reduced_loss(terms: Tensor, reduction: &str) -> Tensor {
+pub(crate) fn reduced_loss(terms: Tensor, reduction: &str) -> Tensor {
     match reduction {
         "mean" => mean(terms),
         "sum" => sum(terms),

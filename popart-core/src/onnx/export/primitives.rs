@@ -6,6 +6,21 @@ use crate::onnx::data_types::Code;
 use crate::primitives::{Function, Primitive, Reduction, SliceAxis, Window, WindowAxis};
 use crate::types::{DataType, Result, TensorData, TensorInfo, bail};
 
+/// The functions that are one ONNX op with no attributes.
+#[rustfmt::skip]
+const PLAIN_OPS: &[(Function, &str)] = {
+    use Function::*;
+    &[
+        (Neg, "Neg"), (Abs, "Abs"), (Sign, "Sign"), (Floor, "Floor"), (Ceil, "Ceil"), (Round, "Round"), (Sqrt, "Sqrt"),
+        (Exp, "Exp"), (Log, "Log"), (Erf, "Erf"), (Sigmoid, "Sigmoid"), (Gelu, "Gelu"),
+        (Sin, "Sin"), (Cos, "Cos"), (Tan, "Tan"), (Asin, "Asin"), (Acos, "Acos"), (Atan, "Atan"),
+        (Sinh, "Sinh"), (Cosh, "Cosh"), (Tanh, "Tanh"), (Asinh, "Asinh"), (Acosh, "Acosh"), (Atanh, "Atanh"),
+        (Add, "Add"), (Sub, "Sub"), (Mul, "Mul"), (Div, "Div"), (Pow, "Pow"), (Max, "Max"), (Min, "Min"),
+        (Not, "Not"), (And, "And"), (Or, "Or"), (Xor, "Xor"),
+        (Equal, "Equal"), (Less, "Less"), (LessEqual, "LessOrEqual"), (Select, "Where"),
+    ]
+};
+
 impl Writer<'_> {
     /// Writes the nodes of a primitive, the last of which gives its result.
     pub fn primitive(
@@ -93,24 +108,23 @@ impl Writer<'_> {
             Function::Cast(to) => {
                 let is_8_bit_float = matches!(to, F8E4M3FN | F8E4M3FNUZ | F8E5M2 | F8E5M2FNUZ | F8E8M0);
                 let attributes = none.with("to", &Code(to)).with("saturate", &is_8_bit_float.then_some(false));
-                ("Cast".into(), attributes.with("round_mode", &(to == F8E8M0).then(|| "nearest".to_owned())))
+                ("Cast", attributes.with("round_mode", &(to == F8E8M0).then(|| "nearest".to_owned())))
             }
             Function::Bitcast(to) => {
                 self.need_opset(26);
-                ("BitCast".into(), none.with("to", &Code(to)))
+                ("BitCast", none.with("to", &Code(to)))
             }
-            Function::Not | Function::And | Function::Or | Function::Xor if from != Bool => {
-                (format!("Bitwise{function:?}"), none)
-            }
-            Function::ShiftLeft => ("BitShift".into(), none.with("direction", &"LEFT".to_owned())),
-            Function::ShiftRight => ("BitShift".into(), none.with("direction", &"RIGHT".to_owned())),
-            Function::Rem => ("Mod".into(), none.with("fmod", &true)),
-            Function::LessEqual => ("LessOrEqual".into(), none),
-            Function::Select => ("Where".into(), none),
-            // The others have ONNX's names.
-            _ => (format!("{function:?}"), none),
+            Function::Not if from != Bool => ("BitwiseNot", none),
+            Function::And if from != Bool => ("BitwiseAnd", none),
+            Function::Or if from != Bool => ("BitwiseOr", none),
+            Function::Xor if from != Bool => ("BitwiseXor", none),
+            Function::ShiftLeft => ("BitShift", none.with("direction", &"LEFT".to_owned())),
+            Function::ShiftRight => ("BitShift", none.with("direction", &"RIGHT".to_owned())),
+            Function::Rem => ("Mod", none.with("fmod", &true)),
+            _ if let Some((_, op)) = PLAIN_OPS.iter().find(|(plain, _)| *plain == function) => (*op, none),
+            _ => bail!("{function:?} has no ONNX form"),
         };
-        self.op(&op, inputs, attributes)
+        self.op(op, inputs, attributes)
     }
 
     fn slice(&mut self, x: &str, axes: &[SliceAxis]) -> Result<String> {

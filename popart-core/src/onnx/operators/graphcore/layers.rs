@@ -59,8 +59,8 @@ operators! {
         squeezed(matmul(reshaped(basis, &[edges, 1, corners]), terms), &[1])
     };
 
-    IdentityLoss 1 (x) [reduction: Total = Total::Mean] => reduction.of(x);
-    L1 1 (x) [lambda: f64, reduction: Total = Total::Mean] => in_full_precision(x, |x| reduction.of(abs(x) * lambda));
+    IdentityLoss 1 (x) [reduction: Total = Total::Mean] => reduced_loss(x, reduction.name());
+    L1 1 (x) [lambda: f64, reduction: Total = Total::Mean] => in_full_precision(x, |x| reduced_loss(abs(x) * lambda, reduction.name()));
     Nll 1 (x, labels) [reduction: Total = Total::Mean, ignoreIndex: Option<i64>, inputIsLogProbability: bool = false] => {
         let last = at_least_rank(x, 1)?.len() - 1;
         ensure!(*labels.dims() == x.dims()[..last], "labels of {} don't fit {}", labels.info(), x.info());
@@ -71,13 +71,13 @@ operators! {
         in_full_precision(chosen, |chosen| {
             let terms = select(is_kept, -if inputIsLogProbability { chosen } else { log(maximum(chosen, least)) }, 0);
             let kept = maximum(sum(converted(is_kept, terms.data_type())), 1);
-            if reduction == Total::Mean { sum(terms) / kept } else { reduction.of(terms) }
+            if reduction == Total::Mean { sum(terms) / kept } else { reduced_loss(terms, reduction.name()) }
         })
     };
     Ctc 1 (node: Node, logs, targets, steps, target_lengths)
     [reduction: Total = Total::Mean, blank: usize = 0, zeroInfinity: bool = false, outDataType: i64 = 0] => {
         let data_type = if outDataType == 0 { logs.data_type() } else { from_code(outDataType)? };
-        let (wide, name) = (widened(logs), format!("{reduction:?}").to_lowercase());
+        let (wide, name) = (widened(logs), reduction.name());
         let loss = CtcLoss::new().blank(blank).zero_infinity(zeroInfinity).reduction(name).apply((wide, targets, steps, target_lengths));
         (converted(loss, data_type), node.wants(1).then(|| converted(grad(sum(loss), wide), data_type)))
     };
@@ -86,11 +86,12 @@ operators! {
 choices!(Total: Sum = "Sum", Mean = "Mean", None = "None");
 
 impl Total {
-    fn of(self, terms: Tensor) -> Tensor {
+    /// What popart's own losses call it.
+    fn name(self) -> &'static str {
         match self {
-            Self::Sum => sum(terms),
-            Self::Mean => mean(terms),
-            Self::None => terms,
+            Self::Sum => "sum",
+            Self::Mean => "mean",
+            Self::None => "none",
         }
     }
 }
