@@ -58,6 +58,7 @@ pub mod tiles;
 
 #[doc(hidden)]
 pub use popart_core::__private;
+pub use popart_core::declaration::Argument;
 pub use popart_core::devices::Device;
 pub use popart_core::devices::ipu::{Chip, IpuModel, Profile, profile};
 pub use popart_core::gradient_check::GradientCheck;
@@ -66,7 +67,7 @@ pub use popart_core::ir::{
     Op, OperatorIdentifier, Parameter, Subgraph, Tensor, Tensors, VariableKind, assign, cond, constant, current, fail,
     named, register_op, repeat, training, variable, while_loop,
 };
-pub use popart_core::language::{Argument, grad, on_ipu, recompute};
+pub use popart_core::language::{grad, on_ipu, recompute};
 pub use popart_core::passes::{Pattern, Patterns, Recomputation, Transform, register};
 pub use popart_core::replicas::Replicas;
 pub use popart_core::session::{

@@ -1,12 +1,13 @@
 //! The compiler and runtime behind popart. Use the `popart` crate: only what that exports is kept stable.
 //!
 //! Each module is a stage, and uses only those before it: [`types`], [`shape`], [`program`], [`primitives`], [`ir`],
-//! [`tiles`], [`ops`], [`passes`], [`training`], [`lowering`], [`devices`], [`replicas`], [`session`].
-//! [`language`] is what the macros need: declaring an op uses its twins, and its operators use ops.
+//! [`tiles`], [`declaration`], [`ops`], [`init`], [`language`], [`passes`], [`training`], [`lowering`], [`devices`],
+//! [`replicas`], [`session`], [`gradient_check`], [`onnx`].
 
 #[doc(hidden)]
 #[path = "private.rs"]
 pub mod __private;
+pub mod declaration;
 pub mod devices;
 pub mod gradient_check;
 pub mod init;

@@ -4,17 +4,19 @@ use proc_macro_crate::{FoundCrate, crate_name};
 use proc_macro2::{Ident, Span, TokenStream};
 use quote::quote;
 
-/// The path of the hidden module that holds all that generated code uses, however the user's crate names popart.
+/// The path of the module that holds all that generated code uses, however the user's crate names popart.
+///
+/// Built-in ops get only `declaration`, since the rest of `__private` imports them.
 pub fn private() -> TokenStream {
-    if inside_popart() {
-        return quote!(crate::__private);
-    }
-    let name = match crate_name("popart") {
-        Ok(FoundCrate::Name(name)) => name,
-        Ok(FoundCrate::Itself) | Err(_) => "popart".into(),
+    let (root, module) = match (!inside_popart()).then(|| crate_name("popart")) {
+        None => (quote!(crate), quote!(declaration)),
+        Some(Ok(FoundCrate::Name(name))) => {
+            let name = Ident::new(&name, Span::call_site());
+            (quote!(::#name), quote!(__private))
+        }
+        Some(Ok(FoundCrate::Itself) | Err(_)) => (quote!(::popart), quote!(__private)),
     };
-    let name = Ident::new(&name, Span::call_site());
-    quote!(::#name::__private)
+    quote!(#root::#module)
 }
 
 /// Whether the macro was called in the crate that holds the built-in ops.

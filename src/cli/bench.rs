@@ -8,7 +8,8 @@ use popart_core::onnx::load_and_inspect;
 use serde::Serialize;
 
 use super::inputs::{Files, Lengths, Loaded, completed};
-use super::{Runtime, in_file, print};
+use super::outputs::{in_file, print};
+use super::runtime::Runtime;
 use crate::{Error, InferenceSession, Result, TensorData};
 
 /// How many of the slowest nodes the text lists.

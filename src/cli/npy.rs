@@ -8,7 +8,7 @@ use ndarray::ArrayViewD;
 use popart_core::types::file::{open, wrong_format};
 use py_literal::Value;
 
-use super::in_file;
+use super::outputs::in_file;
 use crate::DataType::{self, *};
 use crate::{Error, Result, TensorData, TensorInfo};
 

@@ -2,12 +2,11 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
-use std::io::Write;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use popart_core::session::StagedFile;
 
-use super::in_file;
 use crate::{Error, Result};
 
 /// The files that a command has read, and those that wait to take their places.
@@ -52,6 +51,19 @@ impl Outputs {
     pub fn commit(&self) -> Result<()> {
         StagedFile::commit_all(&self.staged).map_err(|error| error.reworded(|it| format!("no file was written: {it}")))
     }
+}
+
+/// Writes a line to standard output, whose reader may have left.
+pub fn print(text: &str) -> Result<()> {
+    match writeln!(io::stdout(), "{text}") {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+/// An error that names a file.
+pub fn in_file<E: Into<Error>>(path: &Path) -> impl Fn(E) -> Error {
+    move |error| error.into().reworded(|error| format!("{}: {error}", path.display()))
 }
 
 /// A path without links or dots, as far as it exists.

@@ -6,8 +6,7 @@ use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use super::inputs::{Files, Lengths, Loaded, completed};
-use super::outputs::Outputs;
-use super::{in_file, print};
+use super::outputs::{Outputs, in_file, print};
 use crate::{
     Chip, Device, Error, ErrorKind, InferenceSession, InputShapeInfo, IpuModel, Result, SessionOptions, TensorData,
 };

@@ -6,8 +6,9 @@ use clap::{Args, ValueEnum};
 use popart_core::onnx::encode_tensor;
 
 use super::inputs::{Files, Loaded, check_all_given};
-use super::outputs::Outputs;
-use super::{Runtime, in_file, npy, print};
+use super::npy;
+use super::outputs::{Outputs, in_file, print};
+use super::runtime::Runtime;
 use crate::{Result, TensorData};
 
 #[derive(Args)]

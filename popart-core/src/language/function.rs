@@ -1,10 +1,10 @@
 //! What a graph function calls as it runs: the checks of its types, its variables, and its blocks.
 
-use ndarray::{ArrayBase, Data};
-
-use super::Argument;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use ndarray::{ArrayBase, Data};
+
+use crate::declaration::Argument;
 use crate::ir::{self, Dimension, Init, Parameter, Slot, Tensor, Tensors, VariableKind, or_fail};
 use crate::shape::{Dim, Ruling, Shape, Value};
 use crate::types::{DataType, Element, Error, Marks, TensorData, TensorInfo};
@@ -59,12 +59,6 @@ impl Description {
 #[track_caller]
 pub fn enforce<T>(op: &str, ruling: Ruling<T>) -> Option<T> {
     or_fail(ruling.into_result().map_err(|message| Error::new(message).context(op)))
-}
-
-/// Runs a graph function's body, noting where the function was called.
-#[track_caller]
-pub fn enter<T>(body: impl FnOnce() -> T) -> T {
-    ir::called(body)
 }
 
 /// Runs a closure, so that `return` leaves only that.

@@ -10,6 +10,14 @@ use prost::bytes::Buf;
 use crate::types::file::{impostor, open, wrong_format};
 use crate::types::{Error, Result};
 
+/// What errors call a model's file.
+pub const MODEL: &str = "an ONNX model";
+
+/// Works on a file, which any error then names.
+pub fn about<T>(path: &Path, work: impl FnOnce(&Path) -> Result<T>) -> Result<T> {
+    work(path).map_err(|error| error.reworded(|error| format!("{}: {error}", path.display())))
+}
+
 /// Decodes a file that should hold `what`.
 pub fn read<M: Message + Default>(path: &Path, what: &str) -> Result<M> {
     let (file, length) = open(path)?;

@@ -2,24 +2,26 @@
 
 mod annotations;
 mod attributes;
+mod body;
 mod data_types;
 mod export;
 mod file;
 mod import;
 mod operators;
 mod proto;
+mod summary;
 mod tensors;
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
+use file::{MODEL, about};
 pub use operators::supported_ops;
 use prost::Message;
+pub use summary::{Summary, Weight};
 
-use crate::ir::{Model, Parameter};
-use crate::types::{Result, TensorData, TensorInfo, bail, ensure};
+use crate::ir::Model;
+use crate::types::{Result, TensorData, bail, ensure};
 
-const MODEL: &str = "an ONNX model";
 const TENSOR: &str = "a TensorProto";
 
 /// Loads a model from a file, with any external data that lie beside it.
@@ -55,45 +57,6 @@ fn read(path: &Path) -> Result<(Model, Summary)> {
     import::import(&file::read(path, MODEL)?, path.parent())
 }
 
-/// What an ONNX file holds.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Summary {
-    /// The program that wrote it.
-    pub producer: String,
-    /// The version of each domain.
-    pub opsets: BTreeMap<String, i64>,
-    /// Its inputs. Those that have an initializer are optional.
-    pub inputs: Vec<Parameter>,
-    /// Its outputs, as it declares them.
-    pub outputs: Vec<Parameter>,
-    /// How many nodes there are of each op, with functions inlined.
-    pub ops: BTreeMap<String, usize>,
-    /// The initializers and `Constant` nodes that become weights or buffers.
-    pub weights: Vec<Weight>,
-    /// The files beside it that hold its external data.
-    pub data_files: BTreeSet<PathBuf>,
-    /// How many IPUs its nodes are placed on, which is at least 1.
-    pub ipus: usize,
-    /// A line for each op, attribute or type that keeps it from loading.
-    pub unsupported: Vec<String>,
-}
-
-/// An initializer or a `Constant` node that becomes a weight or a buffer.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Weight {
-    /// Its name, which it keeps in a session.
-    pub name: String,
-    /// Its type and shape.
-    pub info: TensorInfo,
-    /// Whether training updates it unless told otherwise. It leaves masks, other fixed tables and running statistics alone.
-    pub is_trained: bool,
-    /// The first node of the main graph that reads it, as errors cite that. It tells where a weight belongs that an
-    /// exporter has only numbered.
-    pub reader: Option<String>,
-}
-
 /// Reads a `TensorProto` file.
 pub fn read_tensor(path: &Path) -> Result<TensorData> {
     about(path, |path| {
@@ -113,9 +76,4 @@ fn supported((model, summary): (Model, Summary)) -> Result<(Model, Summary)> {
         [] => Ok((model, summary)),
         lines => bail!("the model needs what is unsupported:\n  {}", lines.join("\n  ")),
     }
-}
-
-/// Works on a file, which any error then names.
-fn about<T>(path: &Path, work: impl FnOnce(&Path) -> Result<T>) -> Result<T> {
-    work(path).map_err(|error| error.reworded(|error| format!("{}: {error}", path.display())))
 }

@@ -1,12 +1,26 @@
-//! What replicas do together, written as messages.
+//! Collectives between replicas, written as point-to-point messages over a [`Transport`].
 
 use std::hash::{BuildHasher, Hash};
 
 use rustc_hash::FxBuildHasher;
 
-use super::Transport;
 use crate::program::{Collective, Groups};
-use crate::types::{Result, bail};
+use crate::types::{Error, Result, bail};
+
+/// Carries one replica's messages to and from the others.
+pub trait Transport {
+    /// Sends each of `outgoing` to its replica, and fills each of `incoming` from its own. Between two replicas, messages
+    /// keep their order. One that has another tag or length than is expected gives the error [`out_of_step`].
+    fn exchange(&self, tag: u16, outgoing: &[(usize, &[u8])], incoming: &mut [(usize, &mut [u8])]) -> Result<()>;
+
+    /// Is told that this replica's run has failed, so that the others mustn't wait for it.
+    fn abandon(&self, _error: &Error) {}
+}
+
+/// The error for a message from `sender` that isn't the one expected.
+pub fn out_of_step(sender: usize) -> Error {
+    Error::new(format!("replica {sender} is at another collective or stream; all replicas must take the same branches"))
+}
 
 /// One replica's place among the others.
 ///

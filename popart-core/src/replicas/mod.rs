@@ -10,27 +10,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 pub(crate) use link::Link;
+pub use link::{Transport, out_of_step};
 pub(crate) use threads::side_by_side;
 
-use crate::types::{Error, Result, ensure};
+use crate::types::{Result, ensure};
 
 /// The most replicas that one process can run.
 const MAX_LOCAL: usize = 256;
-
-/// Carries one replica's messages to and from the others.
-pub trait Transport {
-    /// Sends each of `outgoing` to its replica, and fills each of `incoming` from its own. Between two replicas, messages
-    /// keep their order. One that has another tag or length than is expected gives the error [`out_of_step`].
-    fn exchange(&self, tag: u16, outgoing: &[(usize, &[u8])], incoming: &mut [(usize, &mut [u8])]) -> Result<()>;
-
-    /// Is told that this replica's run has failed, so that the others mustn't wait for it.
-    fn abandon(&self, _error: &Error) {}
-}
-
-/// The error for a message from `sender` that isn't the one expected.
-pub fn out_of_step(sender: usize) -> Error {
-    Error::new(format!("replica {sender} is at another collective or stream; all replicas must take the same branches"))
-}
 
 /// How many copies of its model a session runs, and where. The default is one.
 ///

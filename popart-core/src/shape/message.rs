@@ -58,7 +58,7 @@ impl Message {
         }
     }
 
-    pub(super) const fn shape(mut self, shape: &Shape) -> Self {
+    const fn shape(mut self, shape: &Shape) -> Self {
         let open = shape.rank().is_none();
         self = self.text(if let Some(data_type) = shape.data_type() { data_type.name() } else { "_" });
         self = self.text(if open { "[.." } else { "[" });
@@ -102,6 +102,18 @@ impl fmt::Display for Message {
 impl fmt::Debug for Message {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Debug::fmt(self.as_str(), f)
+    }
+}
+
+impl fmt::Display for Shape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(Message::new().shape(self).as_str())
+    }
+}
+
+impl fmt::Debug for Shape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
     }
 }
 

@@ -1,11 +1,9 @@
 //! A tensor's element type and dimensions, any of which may be unknown.
 
-use std::fmt;
-
 use popart_kernels::DataType;
 
-use super::{Dim, Message};
-use crate::types::MAX_RANK;
+use super::Dim;
+use crate::types::{MAX_RANK, TensorInfo};
 
 /// What is known of a tensor's element type and dimensions.
 ///
@@ -164,15 +162,9 @@ impl Shape {
     }
 }
 
-impl fmt::Display for Shape {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(Message::new().shape(self).as_str())
-    }
-}
-
-impl fmt::Debug for Shape {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
+impl From<&TensorInfo> for Shape {
+    fn from(info: &TensorInfo) -> Self {
+        Self::known(info.data_type(), info.shape())
     }
 }
 

@@ -1,5 +1,6 @@
 //! Training as graph code: optimisers, and the step that is made of a model's graph.
 
+mod controls;
 mod forward;
 mod offload;
 mod optimizer;
@@ -16,12 +17,12 @@ mod trained;
 mod update;
 
 pub(crate) use optimizer::matches;
-pub use optimizer::{Configured, Hyperparameter, Optimizer, UpdateRule};
+pub use optimizer::{Configured, Optimizer};
 pub use options::{GradientReduction, LossScaling, TrainingOptions};
 pub use rules::{Adadelta, Adagrad, Adam, AdamW, Adamax, Lamb, RmsProp, Sgd};
 pub use schedule::Schedule;
 pub(crate) use step::{Phase, Trainer};
-pub use update::Update;
+pub use update::{Hyperparameter, Update, UpdateRule};
 
 /// The names of the variables that belong to training.
 pub(crate) mod names {

@@ -1,64 +1,15 @@
-//! What an optimiser is: a rule for one weight, and settings that work with any rule.
+//! An optimiser: an update rule, with the settings that work with any rule.
 
-use std::any::type_name;
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Schedule, Update, names};
-use crate::ir::{Tensor, Variable};
+use super::update::{Hyperparameter, LEARNING_RATE, UpdateRule};
+use super::{Schedule, names};
+use crate::ir::Variable;
 use crate::types::{Result, bail, ensure, near_miss};
 
-/// The hyper-parameter that schedules act on.
-pub(super) const LEARNING_RATE: &str = "learning_rate";
 /// The hyper-parameter that [`Optimizer::clip_norm`] adds.
 pub(super) const CLIP_NORM: &str = "clip_norm";
-
-/// How one weight follows its gradient, as graph code. Implementing it makes a type an [`Optimizer`].
-pub trait UpdateRule: Send + Sync + 'static {
-    /// The numbers that can differ from weight to weight and from step to step, with their first values.
-    fn hyperparameters(&self) -> Vec<Hyperparameter>;
-
-    /// The weight's next value. Every tensor here is `f32`, unless the weight is `f64`.
-    fn update(&self, weight: Tensor, gradient: Tensor, update: &Update<'_>) -> Tensor;
-
-    /// What an element is multiplied by when its gradient is zero, if the rule treats each element alone and keeps no state.
-    /// An embedding's update then costs only the rows that are looked up, as long as this is 1.
-    fn idle_factor(&self, _update: &Update<'_>) -> Option<Tensor> {
-        None
-    }
-
-    /// Refuses settings that don't go together, when a session is built.
-    fn check(&self) -> Result<()> {
-        Ok(())
-    }
-
-    /// What checkpoints and messages call it. The default is the type's name.
-    fn name(&self) -> &str {
-        let path = type_name::<Self>().split('<').next().unwrap_or_default();
-        path.rsplit("::").next().unwrap_or(path)
-    }
-}
-
-/// A number that an [`UpdateRule`] reads. It is finite, and not negative.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Hyperparameter {
-    name: &'static str,
-    value: f64,
-    limit: f64,
-}
-
-impl Hyperparameter {
-    /// Its name and first value.
-    pub fn new(name: &'static str, value: f64) -> Self {
-        Self { name, value, limit: f64::INFINITY }
-    }
-
-    /// Requires it to stay below `limit`.
-    #[must_use]
-    pub fn below(self, limit: f64) -> Self {
-        Self { limit, ..self }
-    }
-}
 
 mod sealed {
     pub trait Sealed {}

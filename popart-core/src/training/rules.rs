@@ -2,8 +2,7 @@
 //!
 //! Factors are grouped so that scalars meet each other before they meet a weight, and all weights then share them.
 
-use super::optimizer::LEARNING_RATE;
-use super::{Hyperparameter, Update, UpdateRule};
+use super::update::{Hyperparameter, LEARNING_RATE, Update, UpdateRule};
 use crate::ir::Tensor;
 use crate::ops::{abs, equal, expm1, greater, less, log, maximum, norm, select, sqrt, square};
 use crate::types::{Result, ensure};

@@ -1,6 +1,6 @@
 //! Loss scaling.
 
-use super::update::control;
+use super::controls::control;
 use super::{LossScaling, names};
 use crate::ir::{Tensor, assign};
 use crate::ops::{clip, greater_equal, select};

@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
 
+use super::controls::{Controls, Gradient};
 use super::offload::offload;
 use super::precision::with_half_products;
 use super::replicated::Replicated;
 use super::scaling::Scale;
 use super::sparse::Rows;
 use super::trained::{Trained, assigned_buffers, record_for};
-use super::update::{Controls, Gradient, state_of};
+use super::update::{if_applied, state_of};
 use super::{Configured, GRADIENT_PREFIX, GradientReduction, TrainingOptions, forward, names, remote};
 use crate::ir::{self, Expansion, Graph, Kind, Port, Settings, Tensor, Variable, VariableKind};
 use crate::ops::basis::{asserted, broadcasted, converted, filled, scalar, widened};
@@ -173,7 +174,7 @@ impl Trainer {
         // A step that is skipped whole leaves the running statistics alone too.
         if is_finite.is_some() && self.options.accumulation_factor == 1 {
             for (variable, before) in assigned_buffers() {
-                record_for(&variable, || ir::assign(before, controls.if_applied(ir::current(before), before)));
+                record_for(&variable, || ir::assign(before, if_applied(is_finite, ir::current(before), before)));
             }
         }
     }

@@ -1,80 +1,68 @@
-//! The update of one weight, and the scalars that all weights share.
+//! The update of one weight: the rule that computes it, and what the rule can read and keep.
 
-use super::optimizer::{CLIP_NORM, LEARNING_RATE};
+use std::any::type_name;
+
+use super::names;
 use super::sparse::Rows;
-use super::{Configured, names};
 use crate::init;
 use crate::ir::{self, Tensor, VariableKind, or_fail};
 use crate::ops::basis::{converted, widened};
-use crate::ops::{equal, isfinite, select};
-use crate::types::{DataType, Error, TensorInfo};
+use crate::ops::{isfinite, select};
+use crate::types::{Error, Result, TensorInfo};
 
-/// What the updates of all weights read.
-pub(super) struct Controls<'a> {
-    optimizer: &'a Configured,
-    /// One for each of the optimiser's settings.
-    settings: Vec<Tensor>,
-    step: Tensor,
-    /// Whether this update is applied, unless all are.
-    is_applied: Option<Tensor>,
-}
+/// The hyper-parameter that schedules act on.
+pub(super) const LEARNING_RATE: &str = "learning_rate";
 
-impl<'a> Controls<'a> {
-    /// Declares the hyper-parameters, and counts the update.
-    pub fn declare(optimizer: &'a Configured, is_applied: Option<Tensor>) -> Self {
-        let factor = optimizer.schedule.as_ref().map(|_| {
-            ir::variable(VariableKind::State, names::SCHEDULE, TensorInfo::new(DataType::F64, []), init::ones())
-        });
-        let settings = optimizer.settings.iter().map(|setting| {
-            let value = control(&setting.variable(), setting.value);
-            factor.filter(|_| setting.name == LEARNING_RATE).map_or(value, |factor| value * factor)
-        });
-        let earlier = control(names::STEP, 0i64);
-        let controls = Self { optimizer, settings: settings.collect(), step: earlier + 1, is_applied };
-        ir::assign(earlier, controls.if_applied(controls.step, earlier));
-        controls
+/// How one weight follows its gradient, as graph code. Implementing it makes a type an [`Optimizer`](super::Optimizer).
+pub trait UpdateRule: Send + Sync + 'static {
+    /// The numbers that can differ from weight to weight and from step to step, with their first values.
+    fn hyperparameters(&self) -> Vec<Hyperparameter>;
+
+    /// The weight's next value. Every tensor here is `f32`, unless the weight is `f64`.
+    fn update(&self, weight: Tensor, gradient: Tensor, update: &Update<'_>) -> Tensor;
+
+    /// What an element is multiplied by when its gradient is zero, if the rule treats each element alone and keeps no state.
+    /// An embedding's update then costs only the rows that are looked up, as long as this is 1.
+    fn idle_factor(&self, _update: &Update<'_>) -> Option<Tensor> {
+        None
     }
 
-    pub fn clip_norm(&self) -> Option<Tensor> {
-        self.optimizer.settings.iter().position(|it| it.name == CLIP_NORM).map(|position| self.settings[position])
+    /// Refuses settings that don't go together, when a session is built.
+    fn check(&self) -> Result<()> {
+        Ok(())
     }
 
-    /// A weight's next value. With `has_master`, a half is updated as if it had been kept in `f32`.
-    pub fn updated(&self, name: &str, weight: Tensor, gradient: Gradient<'_>, has_master: bool) -> Tensor {
-        let info = gradient.whole.info();
-        let dense = Update { controls: self, weight: name, info: &info, rows: None };
-        let is_half = weight.data_type() != info.data_type();
-        match (gradient.rows, self.optimizer.is_sparse(name)) {
-            (Some((rows, sums)), true) => Update { rows: Some(rows), ..dense }.apply(weight, sums, has_master),
-            (None, true) => ir::fail(Error::new(format!(
-                "'{name}' can't be `sparse`: only look-ups of its rows may use it, without accumulation"
-            ))),
-            (Some((rows, sums)), false) if !is_half && let Some(factor) = self.optimizer.rule.idle_factor(&dense) => {
-                let used = rows.read(weight);
-                let used = self.if_applied(dense.next(used, sums), used);
-                let factor = self.if_applied(factor, 1.into());
-                rows.write(ir::cond(equal(factor, 1), || weight, || weight * factor), used)
-            }
-            _ => dense.apply(weight, gradient.whole, has_master),
-        }
-    }
-
-    pub fn if_applied(&self, next: Tensor, earlier: Tensor) -> Tensor {
-        self.is_applied.map_or(next, |is_applied| select(is_applied, next, earlier))
+    /// What checkpoints and messages call it. The default is the type's name.
+    fn name(&self) -> &str {
+        let path = type_name::<Self>().split('<').next().unwrap_or_default();
+        path.rsplit("::").next().unwrap_or(path)
     }
 }
 
-/// A weight's gradient, of which an update uses one form. The other is pruned.
-#[derive(Clone, Copy)]
-pub(super) struct Gradient<'a> {
-    pub whole: Tensor,
-    /// The only rows in which it isn't zero, and its values there.
-    pub rows: Option<(&'a Rows, Tensor)>,
+/// A number that an [`UpdateRule`] reads. It is finite, and not negative.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Hyperparameter {
+    pub(super) name: &'static str,
+    pub(super) value: f64,
+    pub(super) limit: f64,
 }
 
-/// Declares a scalar that checkpoints hold.
-pub(super) fn control<T: crate::types::Element>(name: &str, value: T) -> Tensor {
-    ir::variable(VariableKind::Optimizer, name, TensorInfo::new(T::DATA_TYPE, []), ndarray::arr0(value))
+impl Hyperparameter {
+    /// Its name and first value.
+    pub fn new(name: &'static str, value: f64) -> Self {
+        Self { name, value, limit: f64::INFINITY }
+    }
+
+    /// Requires it to stay below `limit`.
+    #[must_use]
+    pub fn below(self, limit: f64) -> Self {
+        Self { limit, ..self }
+    }
+}
+
+/// `next`, or `earlier` if loss scaling skips this update.
+pub(super) fn if_applied(is_applied: Option<Tensor>, next: Tensor, earlier: Tensor) -> Tensor {
+    is_applied.map_or(next, |is_applied| select(is_applied, next, earlier))
 }
 
 /// Declares something that is kept for a weight, and starts at zero.
@@ -82,26 +70,30 @@ pub(super) fn state_of(weight: &str, state: &str, info: TensorInfo) -> Tensor {
     ir::variable(VariableKind::Optimizer, &names::state(state, weight), info, init::zeros())
 }
 
-/// What an [`UpdateRule`](super::UpdateRule) can read and keep for one weight.
+/// What an [`UpdateRule`] can read and keep for one weight.
 pub struct Update<'a> {
-    controls: &'a Controls<'a>,
-    weight: &'a str,
-    info: &'a TensorInfo,
-    /// The part of the weight that is updated, unless all is.
-    rows: Option<&'a Rows>,
+    pub(super) rule: &'a dyn UpdateRule,
+    /// Finds this weight's value of a hyper-parameter.
+    pub(super) setting: &'a (dyn Fn(&str) -> Result<Tensor> + Sync),
+    pub(super) step: Tensor,
+    /// Whether this update is applied. `None` if it always is.
+    pub(super) is_applied: Option<Tensor>,
+    pub(super) weight: &'a str,
+    pub(super) info: &'a TensorInfo,
+    /// The rows that a sparse update changes. `None` for a dense one.
+    pub(super) rows: Option<&'a Rows>,
 }
 
 impl Update<'_> {
     /// This weight's value of a hyper-parameter, as a scalar. A learning rate includes the schedule's factor.
     #[track_caller]
     pub fn get(&self, hyperparameter: &str) -> Tensor {
-        let position = or_fail(self.controls.optimizer.position(hyperparameter, self.weight));
-        converted(position.map_or(0.into(), |position| self.controls.settings[position]), self.info.data_type())
+        converted(or_fail((self.setting)(hyperparameter)).unwrap_or(0.into()), self.info.data_type())
     }
 
     /// The number of this update, counted from 1, as a scalar float.
     pub fn step(&self) -> Tensor {
-        converted(self.controls.step, self.info.data_type())
+        converted(self.step, self.info.data_type())
     }
 
     /// Advances a state that has the weight's shape and starts at zero, and gives its new value.
@@ -112,7 +104,7 @@ impl Update<'_> {
         next
     }
 
-    fn apply(&self, weight: Tensor, gradient: Tensor, has_master: bool) -> Tensor {
+    pub(super) fn apply(&self, weight: Tensor, gradient: Tensor, has_master: bool) -> Tensor {
         let (mut next, round) = (widened(self.read(weight)), |master| converted(master, weight.data_type()));
         if has_master && weight.data_type() != self.info.data_type() {
             // The master is kept as its distance from the half, so that the half alone says what the weight is.
@@ -128,8 +120,8 @@ impl Update<'_> {
         self.written(weight, next)
     }
 
-    fn next(&self, weight: Tensor, gradient: Tensor) -> Tensor {
-        let rule = &self.controls.optimizer.rule;
+    pub(super) fn next(&self, weight: Tensor, gradient: Tensor) -> Tensor {
+        let rule = self.rule;
         let (next, info) = (rule.update(weight, gradient, self).typed(Some(weight.data_type())), weight.info());
         if next.info() != info {
             ir::fail(Error::new(format!(
@@ -148,7 +140,7 @@ impl Update<'_> {
 
     /// The whole of a variable, with `next` in place of what [`read`](Self::read) gives.
     fn written(&self, variable: Tensor, next: Tensor) -> Tensor {
-        let next = self.controls.if_applied(next, self.read(variable));
+        let next = if_applied(self.is_applied, next, self.read(variable));
         self.rows.map_or(next, |rows| rows.write(variable, next))
     }
 }

@@ -4,7 +4,9 @@ use proc_macro2::{Ident, Span, TokenStream};
 use quote::{ToTokens, quote};
 use syn::parse::{ParseStream, Parser};
 use syn::visit_mut::VisitMut;
-use syn::{Error, Expr, ExprRange, Fields, Generics, ItemStruct, LitInt, LitStr, Meta, Result, Token, Visibility};
+use syn::{
+    Error, Expr, ExprRange, Fields, Generics, ItemStruct, LitInt, LitStr, Meta, RangeLimits, Result, Token, Visibility,
+};
 
 use crate::syntax::signature::{Parameter, Signature};
 use crate::syntax::types::{self, TensorType, Type};
@@ -119,6 +121,22 @@ impl Declaration {
     /// The position of the input that is a `Vec`.
     pub fn list_position(&self) -> Option<usize> {
         self.signature.parameters.iter().position(|input| matches!(input.ty, Type::List(_)))
+    }
+
+    /// How many inputs the op takes, as an inclusive range. A `Vec` holds at least one, unless `inputs` says otherwise.
+    pub fn input_counts(&self) -> TokenStream {
+        let inputs = &self.signature.parameters;
+        let needed = inputs.iter().take_while(|input| !matches!(input.ty, Type::Optional(_))).count();
+        let (unbounded, all) = (quote!(::core::primitive::usize::MAX), inputs.len());
+        let Some(range) = &self.options.inputs else {
+            return if self.list_position().is_some() { quote!(#needed..=#unbounded) } else { quote!(#needed..=#all) };
+        };
+        let least = range.start.as_ref().map_or_else(|| quote!(0), ToTokens::to_token_stream);
+        match (&range.end, range.limits) {
+            (None, _) => quote!(#least..=#unbounded),
+            (Some(end), RangeLimits::Closed(_)) => quote!(#least..=#end),
+            (Some(end), RangeLimits::HalfOpen(_)) => quote!(#least..=(#end) - 1),
+        }
     }
 
     /// The types of the outputs, if their number is fixed.

@@ -2,14 +2,12 @@
 
 use proc_macro2::TokenStream;
 use quote::{ToTokens, quote, quote_spanned};
-use syn::RangeLimits;
 
 use super::declaration::{Attribute, Declaration, rust_type};
 use super::function::{default_value, group};
 use super::twin;
 use crate::paths::{self, local};
 use crate::syntax::names;
-use crate::syntax::types::Type;
 
 pub fn implement(op: &Declaration, private: &TokenStream) -> TokenStream {
     let (ty, reader, schema) = (&op.ty, local("reader"), schema(op));
@@ -59,7 +57,7 @@ fn schema(op: &Declaration) -> TokenStream {
     let name = options.name.as_ref().map_or_else(|| names::text(ty), syn::LitStr::value);
     let version = options.version.as_ref().map_or_else(|| quote!(1), ToTokens::to_token_stream);
     let (inputs, side_effect, inline, no_grad) =
-        (input_counts(op), options.side_effect, options.inline, options.no_grad);
+        (op.input_counts(), options.side_effect, options.inline, options.no_grad);
     let declared_at = quote_spanned!(ty.span()=> (::core::file!(), ::core::line!()));
     quote! {{
         use __popart::hooks::Absent as _;
@@ -81,20 +79,4 @@ fn schema(op: &Declaration) -> TokenStream {
             lower: __popart::first_hook(__popart::first_hook(__Hooks::GROW, __Hooks::COMPUTE), __Hooks::LOWER),
         }
     }}
-}
-
-/// How many inputs the op takes, as an inclusive range. A `Vec` holds at least one, unless `inputs` says otherwise.
-pub fn input_counts(op: &Declaration) -> TokenStream {
-    let inputs = &op.signature.parameters;
-    let needed = inputs.iter().take_while(|input| !matches!(input.ty, Type::Optional(_))).count();
-    let (unbounded, all) = (quote!(::core::primitive::usize::MAX), inputs.len());
-    let Some(range) = &op.options.inputs else {
-        return if op.list_position().is_some() { quote!(#needed..=#unbounded) } else { quote!(#needed..=#all) };
-    };
-    let least = range.start.as_ref().map_or_else(|| quote!(0), ToTokens::to_token_stream);
-    match (&range.end, range.limits) {
-        (None, _) => quote!(#least..=#unbounded),
-        (Some(end), RangeLimits::Closed(_)) => quote!(#least..=#end),
-        (Some(end), RangeLimits::HalfOpen(_)) => quote!(#least..=(#end) - 1),
-    }
 }

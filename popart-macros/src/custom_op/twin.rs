@@ -6,7 +6,6 @@ use syn::visit_mut::VisitMut;
 use syn::{Expr, Member};
 
 use super::declaration::{Declaration, rust_type};
-use super::schema;
 use crate::paths::{self, local};
 use crate::syntax::signature::{self, Signature};
 use crate::syntax::types::Type;
@@ -65,7 +64,7 @@ pub fn implement(op: &Declaration) -> TokenStream {
         #[allow(dead_code, non_upper_case_globals, unused_variables)]
         impl #twin {
             #(#keys)*
-            #vis const fn __rule(self, #call: &__popart::replay::Call<'_>) -> __popart::replay::Verdict { #rule }
+            #vis const fn __rule(self, #call: &__popart::Call<'_>) -> __popart::Verdict { #rule }
         }
 
         impl __popart::Twin for #twin {
@@ -107,15 +106,15 @@ fn rule(op: &Declaration) -> TokenStream {
         Some(quote!(let #variable = #default; let #variable = #call.named(#text, #variable);))
     });
     let count = op.list_position().map(|position| {
-        let (list, counts) = (Signature::variable(&signature.parameters[position].name), schema::input_counts(op));
-        quote!(__popart::check!(__popart::replay::expect_inputs(#position, #list.count(), #counts));)
+        let (list, counts) = (Signature::variable(&signature.parameters[position].name), op.input_counts());
+        quote!(__popart::check!(__popart::expect_inputs(#position, #list.count(), #counts));)
     });
     let known = |expr: &Expr| attribute(op, expr).or_else(|| signature.known(expr));
     let meaning = |expr: &Expr, role| signature::constant_meaning(expr, role, &known);
     let (bound, checks) = (signature.bind(), signature.check(&meaning, &signature::propagate));
     let outputs = match (&op.options.rule, &signature.result) {
         (Some(rule), _) => ruled_outputs(op, rule),
-        (None, Type::Host) => quote!(__popart::replay::Outputs::several(&[])),
+        (None, Type::Host) => quote!(__popart::Outputs::several(&[])),
         (None, _) => signature.outputs(&meaning),
     };
     let inputs = signature.parameters.iter().map(|input| &input.name);
@@ -123,7 +122,7 @@ fn rule(op: &Declaration) -> TokenStream {
     quote! {
         // rustc reports a misspelt name, and nothing that follows from it should be reported as well.
         if !#call.has_only(&[#(#names),*]) {
-            return __popart::Accept(__popart::replay::Outputs::UNKNOWN);
+            return __popart::Accept(__popart::Outputs::UNKNOWN);
         }
         #(#needed)* #(#named)* #count #bound #checks __popart::Accept(#outputs)
     }
@@ -172,6 +171,6 @@ fn ruled_outputs(op: &Declaration, rule: &Expr) -> TokenStream {
         #(#inputs)*
         let #answer: __popart::Ruling<#ty> = #rule;
         let #answer = __popart::check!(#answer);
-        __popart::replay::Outputs::#outputs
+        __popart::Outputs::#outputs
     })
 }

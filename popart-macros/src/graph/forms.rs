@@ -186,3 +186,8 @@ pub fn has_attribute(tokens: TokenStream, matches: impl Fn(&Ident) -> bool) -> b
         _ => false,
     })
 }
+
+/// The `#[cfg]` attributes among some.
+pub fn conditions<'a>(attributes: impl IntoIterator<Item = &'a Attribute>) -> TokenStream {
+    attributes.into_iter().filter(|attribute| attribute.path().is_ident("cfg")).map(ToTokens::to_token_stream).collect()
+}

@@ -9,12 +9,25 @@ use syn::{
     Block, Expr, FnArg, GenericParam, Generics, ItemFn, Pat, Result, ReturnType, Stmt, WherePredicate, parse_quote,
 };
 
-use super::body::Body;
-use super::{Context, forms};
+use super::forms;
 use crate::paths::local;
 use crate::syntax::names;
 use crate::syntax::signature::{self, Parameter, Role, Signature};
 use crate::syntax::types::{self, Erase, Type};
+
+/// What the items of one `graph!` share.
+pub struct Context {
+    pub private: TokenStream,
+    /// The names of its functions.
+    pub siblings: Vec<syn::Ident>,
+}
+
+impl Context {
+    /// Whether a path names one of its functions.
+    pub fn defines(&self, path: &syn::Path) -> bool {
+        path.get_ident().is_some_and(|name| self.siblings.contains(name))
+    }
+}
 
 pub struct Function {
     /// As written, except that every parameter's pattern is a name.
@@ -96,14 +109,14 @@ impl Function {
         sig
     }
 
-    pub fn expand(&self, context: &Context) -> TokenStream {
+    /// The function, given its body as `body` has rewritten it.
+    pub fn expand(&self, context: &Context, block: &Block) -> TokenStream {
         let (vis, sig, private) = (&self.item.vis, self.rust_signature(context), &context.private);
         let attrs = self.item.attrs.iter().filter(|attribute| !attribute.path().is_ident(forms::UNCHECKED));
-        let block = Body::rewrite(self, context);
         let constrains =
             self.signature.result.constrains() || self.signature.parameters.iter().any(|p| p.ty.constrains());
         let (extra_attrs, body) = if constrains {
-            let (documentation, checked) = (self.documentation(), self.checked(&sig.output, &block));
+            let (documentation, checked) = (self.documentation(), self.checked(&sig.output, block));
             (quote!(#documentation #[track_caller]), checked)
         } else {
             let statements = &block.stmts;
@@ -161,11 +174,11 @@ impl Function {
         };
         let arguments = signature.check(&meaning, &|ruling| enforce(&name, &ruling, Span::call_site()));
         let run = if signature.result.is_host() {
-            quote!(__popart::enter(|| #block))
+            quote!(__popart::called(|| #block))
         } else {
             let (result, span) = (local("result"), types::start(&self.result_tokens()));
             let check = check_value(&signature.result, &result, ("the result", &name, span), &meaning);
-            quote!(__popart::enter(|| { let #result = __popart::run(|| #output #block); #check #result }))
+            quote!(__popart::called(|| { let #result = __popart::run(|| #output #block); #check #result }))
         };
         let evaluated = evaluated.into_inner();
         quote!(#(#described)* #bound #(#visible)* #(#evaluated)* #arguments #run)

@@ -48,10 +48,10 @@ impl Lookups {
                     #(pub(super) fn #names() {})*
                 }
                 mod __built_in {
-                    pub(super) use #private::built_in::*;
+                    pub(super) use #private::ops::*;
                     #(pub(super) fn #twins() {})*
                 }
-                use __popart::replay::Opaque::__Twin;
+                use __popart::shape_check::Opaque::__Twin;
                 #(#rules)*
             }
         })
@@ -76,7 +76,7 @@ fn rule(index: usize, path: &Path, arguments: usize) -> TokenStream {
     // Both imports of a path that doesn't exist then have one span, and rustc reports them as one.
     let alias = Ident::new("__n", if import.is_some() { callee.span() } else { Span::call_site() });
     quote! {
-        const fn #function(#call: &__popart::replay::Call<'_>) -> __popart::replay::Verdict {
+        const fn #function(#call: &__popart::Call<'_>) -> __popart::Verdict {
             // Stands in for the callee, whose type parameters might not be inferred, unless there is such a built-in op.
             mod __n {
                 pub(super) fn #name() {}
@@ -85,7 +85,7 @@ fn rule(index: usize, path: &Path, arguments: usize) -> TokenStream {
                 use #source as #alias;
                 {
                     use __n::*;
-                    if __popart::replay::is_declared(&__Twin) {
+                    if __popart::shape_check::is_declared(&__Twin) {
                         return __Twin.__rule(#call);
                     }
                 }
@@ -93,10 +93,10 @@ fn rule(index: usize, path: &Path, arguments: usize) -> TokenStream {
             {
                 use __built_in::#twin as __n;
                 #import
-                if __popart::replay::answer(&|| {
-                    __popart::replay::Pair::of(
-                        { use __n::*; __popart::replay::Callee::of(&__Twin, #callee).pinned() },
-                        { use __popart::built_in::*; { use __n::*; __popart::replay::Callee::of(&__Twin, #name).pinned() } },
+                if __popart::shape_check::answer(&|| {
+                    __popart::shape_check::Pair::of(
+                        { use __n::*; __popart::shape_check::Callee::of(&__Twin, #callee).pinned() },
+                        { use __popart::ops::*; { use __n::*; __popart::shape_check::Callee::of(&__Twin, #name).pinned() } },
                     )
                     .is_same()
                 }) {

@@ -1,14 +1,14 @@
 //! `graph!`. Each function becomes three things:
 //!
 //! - a Rust function that records ops when it is called ([`function`], [`body`]);
-//! - a constant that replays its body on shapes, so that mistakes show under `cargo check` ([`replay`], [`lookup`]);
+//! - a constant that replays its body on shapes, so that mistakes show under `cargo check` ([`shape_check`], [`lookup`]);
 //! - its twin: a type of the same name, with `model` and the rule that its callers' replays use ([`twin`]).
 
 mod body;
 mod forms;
 mod function;
 mod lookup;
-mod replay;
+mod shape_check;
 mod twin;
 
 use proc_macro2::{TokenStream, TokenTree};
@@ -17,7 +17,9 @@ use syn::parse::{Parse, ParseStream, Parser};
 use syn::visit_mut::VisitMut;
 use syn::{Attribute, Error, Generics, ImplItem, Item, ItemFn, ItemImpl, Result, Visibility};
 
-use self::function::Function;
+use self::body::Body;
+use self::forms::conditions;
+use self::function::{Context, Function};
 use crate::paths;
 use crate::syntax::desugar;
 use crate::syntax::types::Erase;
@@ -29,62 +31,48 @@ pub fn expand(input: TokenStream) -> TokenStream {
     let siblings =
         items.iter().filter_map(|item| if let Item::Fn(item) = item { Some(item.sig.ident.clone()) } else { None });
     let context = Context { private: paths::private(), siblings: siblings.collect() };
-    let items = items.into_iter().map(|item| context.item(item));
+    let items = items.into_iter().map(|item| expand_item(&context, item));
     errors.into_iter().map(Error::into_compile_error).chain(items).collect()
 }
 
-/// What the items of one `graph!` share.
-struct Context {
-    private: TokenStream,
-    /// The names of its functions.
-    siblings: Vec<syn::Ident>,
-}
-
-impl Context {
-    /// Whether a path names one of its functions.
-    fn defines(&self, path: &syn::Path) -> bool {
-        path.get_ident().is_some_and(|name| self.siblings.contains(name))
-    }
-
-    fn item(&self, item: Item) -> TokenStream {
-        match item {
-            Item::Fn(item) => self.free_function(item),
-            Item::Impl(item) => self.implementation(item),
-            mut item => {
-                Erase(&self.private).visit_item_mut(&mut item);
-                item.into_token_stream()
-            }
+fn expand_item(context: &Context, item: Item) -> TokenStream {
+    match item {
+        Item::Fn(item) => free_function(context, item),
+        Item::Impl(item) => implementation(context, item),
+        mut item => {
+            Erase(&context.private).visit_item_mut(&mut item);
+            item.into_token_stream()
         }
-    }
-
-    fn free_function(&self, item: ItemFn) -> TokenStream {
-        let (function, error) = Function::new(item, &Generics::default());
-        let (rust, replay, twin) =
-            (function.expand(self), replay::expand(&function, self), twin::expand(&function, self));
-        let conditions = conditions(&function.item.attrs);
-        let extras = replay.into_iter().chain(twin).map(|item| quote!(#conditions #item));
-        quote!(#error #rust #(#extras)*)
-    }
-
-    fn implementation(&self, mut block: ItemImpl) -> TokenStream {
-        let mut extras = Vec::new();
-        for member in &mut block.items {
-            let ImplItem::Fn(method) = member else { continue };
-            let syn::ImplItemFn { attrs, vis, sig, block: body, .. } = method.clone();
-            let (function, error) = Function::new(ItemFn { attrs, vis, sig, block: Box::new(body) }, &block.generics);
-            let conditions = conditions(block.attrs.iter().chain(&method.attrs));
-            extras
-                .extend(error.into_iter().chain(replay::expand(&function, self)).map(|item| quote!(#conditions #item)));
-            *member = ImplItem::Verbatim(function.expand(self));
-        }
-        Erase(&self.private).visit_item_impl_mut(&mut block);
-        quote!(#block #(#extras)*)
     }
 }
 
-/// The `#[cfg]` attributes among some.
-fn conditions<'a>(attributes: impl IntoIterator<Item = &'a Attribute>) -> TokenStream {
-    attributes.into_iter().filter(|attribute| attribute.path().is_ident("cfg")).map(ToTokens::to_token_stream).collect()
+fn free_function(context: &Context, item: ItemFn) -> TokenStream {
+    let (function, error) = Function::new(item, &Generics::default());
+    let (rust, replay, twin) =
+        (rust_function(&function, context), shape_check::expand(&function, context), twin::expand(&function, context));
+    let conditions = conditions(&function.item.attrs);
+    let extras = replay.into_iter().chain(twin).map(|item| quote!(#conditions #item));
+    quote!(#error #rust #(#extras)*)
+}
+
+fn implementation(context: &Context, mut block: ItemImpl) -> TokenStream {
+    let mut extras = Vec::new();
+    for member in &mut block.items {
+        let ImplItem::Fn(method) = member else { continue };
+        let syn::ImplItemFn { attrs, vis, sig, block: body, .. } = method.clone();
+        let (function, error) = Function::new(ItemFn { attrs, vis, sig, block: Box::new(body) }, &block.generics);
+        let conditions = conditions(block.attrs.iter().chain(&method.attrs));
+        extras.extend(
+            error.into_iter().chain(shape_check::expand(&function, context)).map(|item| quote!(#conditions #item)),
+        );
+        *member = ImplItem::Verbatim(rust_function(&function, context));
+    }
+    Erase(&context.private).visit_item_impl_mut(&mut block);
+    quote!(#block #(#extras)*)
+}
+
+fn rust_function(function: &Function, context: &Context) -> TokenStream {
+    function.expand(context, &Body::rewrite(function, context, expand_item))
 }
 
 /// Parses items. A function whose body doesn't parse is kept as a stub, so that its callers raise no more errors.

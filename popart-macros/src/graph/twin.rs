@@ -5,8 +5,7 @@ use quote::{ToTokens, quote, quote_spanned};
 use syn::visit::Visit;
 use syn::{Expr, GenericParam, PatType, ReturnType, parse_quote};
 
-use super::Context;
-use super::function::{Function, host_value};
+use super::function::{Context, Function, host_value};
 use crate::paths::local;
 use crate::syntax::signature::{self, Parameter, Signature};
 use crate::syntax::types::{self, Type};
@@ -39,7 +38,7 @@ pub fn expand(function: &Function, context: &Context) -> [TokenStream; 2] {
                 #model
 
                 #[doc(hidden)]
-                #vis const fn __rule(self, #call: &__popart::replay::Call<'_>) -> __popart::replay::Verdict { #rule }
+                #vis const fn __rule(self, #call: &__popart::Call<'_>) -> __popart::Verdict { #rule }
             }
 
             impl __popart::Twin for #twin {

@@ -116,20 +116,20 @@ impl Signature {
         checks.collect()
     }
 
-    /// The `replay::Outputs` that the result's type declares.
+    /// The `Outputs` that the result's type declares.
     pub fn outputs(&self, meaning: Meaning) -> TokenStream {
         let shape = |ty: &Type| match ty {
             Type::Tensor(tensor) => Some(declared(tensor, None, meaning)),
             _ => None,
         };
         match (&self.result, shape(&self.result)) {
-            (_, Some(shape)) => quote!(__popart::replay::Outputs::one(#shape)),
+            (_, Some(shape)) => quote!(__popart::Outputs::one(#shape)),
             (Type::Tuple(items), _) => {
                 let unknown = || quote!(__popart::Shape::UNKNOWN);
                 let shapes = items.iter().map(|item| shape(item).unwrap_or_else(unknown));
-                quote!(__popart::replay::Outputs::several(&[#(#shapes),*]))
+                quote!(__popart::Outputs::several(&[#(#shapes),*]))
             }
-            _ => quote!(__popart::replay::Outputs::UNKNOWN),
+            _ => quote!(__popart::Outputs::UNKNOWN),
         }
     }
 
@@ -262,7 +262,7 @@ pub fn each_tensor(
             }
             quote! {
                 let mut #index = 0;
-                while __popart::replay::has_item(#value.count(), #index) {
+                while __popart::has_item(#value.count(), #index) {
                     let #item = &#value.item(#index);
                     #index += 1;
                     { #body }

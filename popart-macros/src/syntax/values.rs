@@ -29,7 +29,7 @@ pub fn of(expr: &Expr, known: &dyn Fn(&Expr) -> Option<TokenStream>) -> TokenStr
         Expr::Binary(binary) => arithmetic(&binary.op, &of(&binary.left, known), &of(&binary.right, known)),
         Expr::Index(index) => {
             let (list, position) = (of(&index.expr, known), of(&index.index, known));
-            quote!(__popart::replay::item(#list, #position))
+            quote!(__popart::constants::item(#list, #position))
         }
         Expr::Cast(cast) if names::of_type(&cast.ty).is_some_and(is_wide_integer) => of(&cast.expr, known),
         _ => contents(expr).map_or_else(unknown, |inner| of(inner, known)),
@@ -76,13 +76,13 @@ pub fn contents(expr: &Expr) -> Option<&Expr> {
 }
 
 pub fn negated(value: &TokenStream) -> TokenStream {
-    quote!(__popart::replay::negate(#value))
+    quote!(__popart::constants::negate(#value))
 }
 
 /// The value of an operator between host values.
 pub fn arithmetic(operator: &BinOp, left: &impl ToTokens, right: &impl ToTokens) -> TokenStream {
     let symbol = operator.to_token_stream().to_string();
-    quote!(__popart::replay::arithmetic(#symbol, #left, #right))
+    quote!(__popart::constants::arithmetic(#symbol, #left, #right))
 }
 
 fn of_literal(literal: &Lit) -> TokenStream {
@@ -123,6 +123,7 @@ pub fn constant(path: &ExprPath) -> Option<&syn::Path> {
 pub fn read(path: &syn::Path) -> TokenStream {
     let (reader, constant) = (local("reader"), local("constant"));
     // In a tuple, a path that doesn't exist spoils the reader's type too, and so causes no second error.
-    let pair = quote!((__popart::replay::reader(&|| __popart::replay::Constant::of(&#path).kind()), const { &#path }));
+    let pair =
+        quote!((__popart::constants::reader(&|| __popart::constants::Constant::of(&#path).kind()), const { &#path }));
     quote!((match #pair { (#reader, #constant) => #reader.read(#constant) }))
 }

@@ -1,9 +1,9 @@
 //! Records the primitives that read or replace part of a tensor.
 
+use super::forms::{Stride, Subscript, host_integer};
 use super::rule::{fit_update, position, sliced, span};
-use super::{Stride, Subscript, host_integer};
 use crate::ir::{Slot, Tensor, constant, or_fail, primitive};
-use crate::language::enforce;
+use crate::language::function::enforce;
 use crate::primitives::{Primitive, SliceAxis};
 use crate::shape::Shape;
 use crate::types::{DataType, Dims, TensorData, TensorInfo};

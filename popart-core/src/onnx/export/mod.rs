@@ -14,7 +14,8 @@ use std::path::Path;
 
 use rustc_hash::FxHashSet;
 
-use super::{about, proto};
+use super::file::about;
+use super::proto;
 use crate::ir::{Builder, Graph, Kind, Node, Values};
 use crate::passes::{lower_to_primitives, prune};
 use crate::session::Session;

@@ -5,8 +5,9 @@ use std::path::Path;
 
 use prost::Message;
 
+use crate::onnx::file::{self, MODEL};
+use crate::onnx::proto;
 use crate::onnx::tensors::{self, Class};
-use crate::onnx::{MODEL, file, proto};
 use crate::session::{StagedFile, keep_from_nan};
 use crate::types::{Result, TensorData, ensure};
 

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::Role;
-use super::block::{Block, Slot};
 use crate::ir::{AttributeValue, Attributes};
+use crate::onnx::body::{Block, Slot};
 use crate::onnx::data_types::Code;
+use crate::onnx::operators::table::Role;
 use crate::types::TensorInfo;
 
 /// What an op does with its inputs.

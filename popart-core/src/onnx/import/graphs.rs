@@ -1,4 +1,4 @@
-//! Checking a file's graphs and resolving their names.
+//! The recursive walk over a file's graphs, their nodes, and the subgraphs and functions that those hold.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -6,15 +6,20 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::block::{Slot, Step};
 use super::dataflow::Dataflow;
+use super::nodes::{Meaning, domain, missing, origin, prepare, prepare_registered, resolve, with_output_type};
+use super::order;
 use super::problems::Problems;
+use super::scope::{Resolved, Scope};
 use super::weights::Initializer;
-use super::{Block, Role, order, parameter};
-use crate::ir::{MAX_DEPTH, OperatorIdentifier, Parameter, Schema};
-use crate::onnx::data_types::from_code;
-use crate::onnx::{proto, tensors};
-use crate::types::{Error, Result, bail, ensure};
+use crate::ir::{Attribute, AttributeValue, Dimension, MAX_DEPTH, OperatorIdentifier, Parameter, Schema, find_op};
+use crate::onnx::annotations::Annotations;
+use crate::onnx::body::{Action, Block, Node, Slot, Step};
+use crate::onnx::data_types::{Code, from_code};
+use crate::onnx::operators::table::{Fields, Role};
+use crate::onnx::{attributes, operators, proto, tensors};
+use crate::ops::basis::converted;
+use crate::types::{Error, MAX_RANK, Precision, Result, bail, ensure};
 
 /// The most nodes that inlining functions may make.
 const MAX_INLINED: usize = 1_000_000;
@@ -36,49 +41,15 @@ pub struct Importer<'a> {
     pub last_ipu: u16,
     pub problems: Problems,
     pub op_counts: BTreeMap<String, usize>,
-    pub custom_ops: FxHashMap<OperatorIdentifier, Result<&'static Schema>>,
+    custom_ops: FxHashMap<OperatorIdentifier, Result<&'static Schema>>,
     /// The functions that are being inlined, and how many nodes inlining has made.
-    pub calls: Vec<&'a proto::Function>,
+    calls: Vec<&'a proto::Function>,
     inlined: usize,
     /// Every read of a slot by the nodes that are being imported, their subgraphs included.
     reads: Vec<Slot>,
 }
 
-/// An attribute under the name that a node gives it, and the scope in which it was written.
-pub type Resolved<'s> = (&'s str, &'s proto::Attribute, &'s Scope<'s>);
-
-/// What a graph's nodes can refer to.
-pub struct Scope<'s> {
-    /// An input of a function that its call leaves out has no slot.
-    pub names: FxHashMap<&'s str, Option<Slot>>,
-    pub outer: Option<&'s Scope<'s>>,
-    pub opsets: &'s [proto::Opset],
-    /// The attributes of the enclosing function.
-    pub arguments: &'s [Resolved<'s>],
-    pub depth: usize,
-}
-
-impl<'s> Scope<'s> {
-    pub fn main(opsets: &'s [proto::Opset]) -> Self {
-        Self { names: FxHashMap::default(), outer: None, opsets, arguments: &[], depth: 0 }
-    }
-
-    pub fn inner(&'s self) -> Self {
-        Self { names: FxHashMap::default(), outer: Some(self), depth: self.depth + 1, ..*self }
-    }
-
-    pub fn define(&mut self, name: &'s str, slot: Option<Slot>) -> Result<()> {
-        ensure!(self.names.insert(name, slot).is_none(), "the name '{name}' is defined twice");
-        Ok(())
-    }
-
-    fn find(&self, name: &str) -> Result<Option<Slot>> {
-        let found = std::iter::successors(Some(self), |scope| scope.outer).find_map(|scope| scope.names.get(name));
-        found.copied().ok_or_else(|| Error::new(format!("'{name}' is used, but nothing defines it")))
-    }
-}
-
-impl Importer<'_> {
+impl<'a> Importer<'a> {
     /// Imports a graph, and leaves its names in `scope`.
     pub fn graph<'s>(&mut self, graph: &'s proto::Graph, scope: &mut Scope<'s>) -> Result<Block> {
         let inputs = graph.input.iter().map(|input| self.define(&input.name, scope)).collect::<Result<Vec<_>>>()?;
@@ -105,7 +76,7 @@ impl Importer<'_> {
     }
 
     /// Imports the graph of an attribute.
-    pub fn subgraph(&mut self, encoded: &prost::bytes::Bytes, outer: &Scope<'_>, depth: usize) -> Result<Arc<Block>> {
+    fn subgraph(&mut self, encoded: &prost::bytes::Bytes, outer: &Scope<'_>, depth: usize) -> Result<Arc<Block>> {
         let graph: proto::Graph = crate::onnx::file::decode(encoded.clone(), "a graph")?;
         let block = self.graph(&graph, &mut Scope { depth, ..outer.inner() })?;
         let declared = |values: &[proto::ValueInfo]| {
@@ -119,12 +90,12 @@ impl Importer<'_> {
         }))
     }
 
-    pub fn note_data_file(&mut self, tensor: &proto::Tensor) {
+    fn note_data_file(&mut self, tensor: &proto::Tensor) {
         self.data_files.extend(self.folder.zip(tensors::location(tensor)).map(|(folder, name)| folder.join(name)));
     }
 
     /// Imports the nodes of a graph or a function, whose inputs are in `scope` already.
-    pub fn body<'s>(
+    fn body<'s>(
         &mut self,
         nodes: &'s [proto::Node],
         outputs: impl Iterator<Item = &'s str>,
@@ -144,13 +115,12 @@ impl Importer<'_> {
         for node in nodes {
             let start = self.reads.len();
             let step = self.node(node, scope);
-            steps.push(step.map_err(|error| error.at(&super::nodes::origin(node, "")))?);
+            steps.push(step.map_err(|error| error.at(&origin(node, "")))?);
             let producer = |slot: &Slot| producers.get(slot.checked_sub(first)?).copied();
             needs.push(self.reads[start..].iter().filter_map(producer).collect());
         }
-        let order = order::sort(&needs).map_err(|position| {
-            Error::new("the graph has a cycle through it").at(&super::nodes::origin(&nodes[position], ""))
-        })?;
+        let order = order::sort(&needs)
+            .map_err(|position| Error::new("the graph has a cycle through it").at(&origin(&nodes[position], "")))?;
         let steps: Vec<Step> = order.into_iter().filter_map(|position| steps[position].take()).collect();
         let output = |name| match self.read(name, Role::Weight, scope)? {
             Some(slot) => Ok(slot),
@@ -160,7 +130,7 @@ impl Importer<'_> {
     }
 
     /// The slot of a node's input, unless that is left out.
-    pub fn read(&mut self, name: &str, role: Role, scope: &Scope<'_>) -> Result<Option<Slot>> {
+    fn read(&mut self, name: &str, role: Role, scope: &Scope<'_>) -> Result<Option<Slot>> {
         let slot = if name.is_empty() { None } else { scope.find(name)? };
         if let Some(slot) = slot {
             self.roles[slot] = self.roles[slot].max(Some(role));
@@ -174,4 +144,167 @@ impl Importer<'_> {
         self.roles.push(None);
         scope.define(name, Some(self.roles.len() - 1)).map(|()| self.roles.len() - 1)
     }
+
+    /// Imports a node. One that is unsupported gives no step, and is added to the problems. Nor does one that only holds floats.
+    fn node(&mut self, node: &proto::Node, scope: &Scope<'_>) -> Result<Option<Step>> {
+        let (domain, name) = (domain(&node.domain), node.op_type.as_str());
+        let label = if domain == "ai.onnx" { name.into() } else { format!("{domain}.{name}") };
+        let mut attributes = resolve(node, scope)?;
+        let Annotations { mut marks, output_type, is_implicit_cast } = self.annotations(&mut attributes, node);
+        let (mut roles, mut op, mut graphs, mut fields) = (Vec::new(), "", Vec::new(), Fields::default());
+        let function = self.functions.get(&(domain, name, node.overload.as_str())).copied();
+        let action = match function {
+            Some(function) => {
+                let body = graphs.push_mut(self.inline(function, node, &attributes, scope)?).clone();
+                Ok(Box::new(move |node: Node<'_>| Ok(node.run(&body, &[]))) as Action)
+            }
+            None => {
+                *self.op_counts.entry(label.clone()).or_default() += 1;
+                fields = self.fields(&attributes, scope)?;
+                graphs.extend(fields.graphs.iter().map(|(_, graph)| graph.clone()));
+                let action = self.meaning(domain, name, scope).map(|meaning| match meaning {
+                    Meaning::Table(operator, opset) => {
+                        roles.extend(operator.inputs.iter().filter(|it| it.count.1 > 0).map(|it| it.role));
+                        (op, marks.precision) = (operator.name, Some(Precision::Excess));
+                        prepare(operator, opset, node, &attributes, &mut fields)
+                    }
+                    Meaning::Registered(schema) => {
+                        // Its author's casts mean what they do anywhere.
+                        (op, marks.precision) = (schema.function, Some(Precision::Strict));
+                        prepare_registered(schema, &mut fields)
+                    }
+                });
+                let problems = fields.problems.drain(..).map(|problem| problem.context(&label));
+                match action {
+                    Ok(Some(action)) if problems.len() == 0 => Ok(action),
+                    Ok(_) => Err(problems.collect()),
+                    Err(unknown) => Err(vec![unknown]),
+                }
+            }
+        };
+        let origin = origin(node, op);
+        roles.resize(node.input.len(), Role::Weight);
+        let inputs = node.input.iter().zip(&roles).map(|(name, role)| self.read(name, *role, scope));
+        let inputs: Vec<_> = inputs.collect::<Result<_>>()?;
+        let outputs: Vec<_> =
+            node.output.iter().map(|name| scope.names.get(name.as_str()).copied().flatten()).collect();
+        let report = |problems: Vec<Error>| problems.iter().for_each(|it| self.problems.add(it, &origin.source));
+        let Ok(mut action) = action.map_err(report) else { return Ok(None) };
+        if let (true, "Cast", Some(Ok(Code(to)))) =
+            (is_implicit_cast, op, fields.values.get("to").map(Code::from_attribute))
+        {
+            action = Box::new(move |node| Ok(node.flatten().map(|x| converted(x, to)).collect()));
+        }
+        if let Some(data_type) = output_type {
+            action = with_output_type(action, data_type);
+        }
+        match function {
+            Some(_) => self.dataflow.add_call(&graphs[0], &outputs),
+            None => self.dataflow.add_node(op, &fields.values, inputs.iter().copied().zip(roles), &outputs, &graphs),
+        }
+        // Some exporters keep weights in `Constant` nodes. A function's would be one for each call, and so are none.
+        if let ("Constant", [Some(slot)], Some(Attribute::Tensor(data))) =
+            (op, &outputs[..], fields.values.get("value"))
+            && data.data_type().is_float()
+            && attributes.len() == 1
+            && self.calls.is_empty()
+        {
+            let (name, data) = (node.output[0].clone(), data.clone());
+            self.initializers.push(Initializer { slot: *slot, name, data, class: None, is_node: true });
+            return Ok(None);
+        }
+        Ok(Some(Step { origin, marks, inputs, outputs, action }))
+    }
+
+    /// Takes a node's annotations out of its attributes.
+    fn annotations(&mut self, attributes: &mut Vec<Resolved<'_>>, node: &proto::Node) -> Annotations {
+        let mut annotations = Annotations::default();
+        for (name, attribute, _) in attributes.extract_if(.., |(name, ..)| Annotations::include(name)) {
+            if let Err(error) = annotations.read(name, attribute) {
+                self.problems.add(format_args!("attribute '{name}': {error}"), origin(node, "").source);
+            }
+        }
+        self.last_ipu = self.last_ipu.max(annotations.marks.ipu.unwrap_or(0));
+        annotations
+    }
+
+    fn meaning(&mut self, domain: &str, name: &str, scope: &Scope<'_>) -> Result<Meaning> {
+        let import = scope.opsets.iter().filter(|opset| self::domain(&opset.domain) == domain);
+        let opset = import.map(|opset| opset.version.clamp(0, u32::MAX.into()) as u32).max();
+        ensure!(opset.is_some() || domain != "ai.onnx", "the file imports no opset of the default domain");
+        let opset = opset.unwrap_or(1);
+        let unknown = match operators::find(domain, name, opset) {
+            Some(Ok(operator)) => return Ok(Meaning::Table(operator, opset)),
+            Some(Err(error)) => Some(error),
+            None => None,
+        };
+        let registered =
+            self.custom_ops.entry(OperatorIdentifier::new(domain, name, opset)).or_insert_with_key(find_op);
+        registered.clone().map(Meaning::Registered).map_err(|error| unknown.unwrap_or(error))
+    }
+
+    fn fields(&mut self, attributes: &[Resolved<'_>], scope: &Scope<'_>) -> Result<Fields> {
+        let mut fields = Fields::default();
+        for &(name, attribute, home) in attributes {
+            attribute.tensor.iter().for_each(|tensor| self.note_data_file(tensor));
+            match &attribute.graph {
+                Some(graph) => fields.graphs.push((name.into(), self.subgraph(graph, home, scope.depth + 1)?)),
+                None => match attributes::decode(attribute, self.folder) {
+                    Ok(value) => fields.values = std::mem::take(&mut fields.values).with(name.to_owned(), &value),
+                    Err(error) => fields.problems.push(error.context(format_args!("attribute '{name}'"))),
+                },
+            }
+        }
+        Ok(fields)
+    }
+
+    /// Imports a function's body for one call. Its inputs are the caller's own slots.
+    fn inline(
+        &mut self,
+        function: &'a proto::Function,
+        node: &proto::Node,
+        attributes: &[Resolved<'_>],
+        caller: &Scope<'_>,
+    ) -> Result<Arc<Block>> {
+        let name = &function.name;
+        ensure!(!self.calls.iter().any(|open| std::ptr::eq(*open, function)), "the function '{name}' calls itself");
+        ensure!(node.input.len() <= function.input.len(), "'{name}' takes {} inputs", function.input.len());
+        let declared = || function.attribute.iter().chain(function.defaults.iter().map(|default| &default.name));
+        for (unknown, ..) in attributes.iter().filter(|(given, ..)| !declared().any(|other| other == given)) {
+            self.problems.add(format_args!("{name}: unknown attribute '{unknown}'"), origin(node, "").source);
+        }
+        let opsets = [&function.opset_import[..], &missing(&function.opset_import, caller.opsets)].concat();
+        let root = Scope::main(&opsets);
+        let defaults = function.defaults.iter().map(|default| (default.name.as_str(), default, &root));
+        let arguments: Vec<_> = attributes.iter().copied().chain(defaults).collect();
+        let mut scope = Scope { arguments: &arguments, depth: caller.depth + 1, ..Scope::main(&opsets) };
+        for (position, formal) in function.input.iter().enumerate() {
+            let actual = node.input.get(position).map_or("", String::as_str);
+            scope.define(formal, self.read(actual, Role::Weight, caller)?)?;
+        }
+        self.calls.push(function);
+        let body = Arc::new(self.body(&function.node, function.output.iter().map(String::as_str), &mut scope)?);
+        self.calls.pop();
+        Ok(body)
+    }
+}
+
+pub fn parameter(value: &proto::ValueInfo, is_optional: bool) -> Result<Parameter> {
+    let tensor = match &value.kind {
+        None => return Ok(Parameter::new(&value.name, None, None, is_optional)),
+        Some(proto::Type { tensor: Some(tensor), .. }) => tensor,
+        Some(proto::Type { sequence: Some(()), .. }) => bail!("unsupported type: a sequence"),
+        Some(proto::Type { optional: Some(()), .. }) => bail!("unsupported type: an optional"),
+        Some(proto::Type { map: Some(()), .. }) => bail!("unsupported type: a map"),
+        Some(_) => &proto::TensorType::default(),
+    };
+    let data_type = (tensor.elem_type != 0).then(|| from_code(tensor.elem_type.into())).transpose()?;
+    let dimension = |dim: &proto::Dimension| match dim.value.map(usize::try_from) {
+        Some(Ok(length)) => Dimension::Fixed(length),
+        _ => Dimension::Open(dim.param.clone()),
+    };
+    let shape = tensor.shape.as_ref().map(|shape| shape.dim.iter().map(dimension).collect::<Vec<_>>());
+    let rank = shape.as_ref().map_or(0, Vec::len);
+    ensure!(rank <= MAX_RANK, "it has {rank} dimensions, and the limit is {MAX_RANK}");
+    Ok(Parameter::new(&value.name, data_type, shape, is_optional))
 }

@@ -3,35 +3,31 @@
 //! Whatever doesn't depend on shapes is done once: `graphs` resolves names, `nodes` finds each op and reads its
 //! attributes, and `weights` decides what is trained. Tracing then only runs the resulting [`Block`].
 
-mod block;
 mod dataflow;
 mod graphs;
 mod nodes;
-mod operator;
 mod order;
 mod problems;
+mod scope;
 mod tables;
 mod weights;
 
 use std::path::Path;
 use std::sync::Arc;
 
-pub use block::{Block, Node};
-use block::{Frame, Slot};
-use graphs::{Importer, Scope};
-pub(crate) use operator::operators;
-pub use operator::{Action, Fields, Operand, Operator, Role, Setting, Statistic, Target, natural};
+use graphs::{Importer, parameter};
 use rustc_hash::{FxHashMap, FxHashSet};
+use scope::Scope;
 use weights::Initializer;
 
-use super::data_types::from_code;
+use super::body::{Block, Frame, Slot};
+use super::proto;
+use super::summary::{Summary, Weight};
 use super::tensors::Class;
-use super::{Summary, Weight, proto};
 use crate::ir::{
-    Dimension, Init, Metadata, Model, Parameter, Tensor, VariableKind, add_metadata, constant, offer_name, variable,
-    with_origin,
+    Init, Metadata, Model, Parameter, Tensor, VariableKind, add_metadata, constant, offer_name, variable, with_origin,
 };
-use crate::types::{MAX_RANK, Origin, Result, Source, bail, ensure};
+use crate::types::{Origin, Result, Source, bail, ensure};
 
 /// The model, which may be traced only if the summary has nothing unsupported.
 pub fn import(file: &proto::Model, folder: Option<&Path>) -> Result<(Model, Summary)> {
@@ -95,26 +91,6 @@ pub fn import(file: &proto::Model, folder: Option<&Path>) -> Result<(Model, Summ
     let recipe = Recipe { main, stored, names, slots: importer.roles.len(), metadata };
     let name = if graph.name.is_empty() { "the model" } else { &graph.name };
     Ok((Model::new(name, inputs, output_names, move |inputs| recipe.trace(inputs)), summary))
-}
-
-fn parameter(value: &proto::ValueInfo, is_optional: bool) -> Result<Parameter> {
-    let tensor = match &value.kind {
-        None => return Ok(Parameter::new(&value.name, None, None, is_optional)),
-        Some(proto::Type { tensor: Some(tensor), .. }) => tensor,
-        Some(proto::Type { sequence: Some(()), .. }) => bail!("unsupported type: a sequence"),
-        Some(proto::Type { optional: Some(()), .. }) => bail!("unsupported type: an optional"),
-        Some(proto::Type { map: Some(()), .. }) => bail!("unsupported type: a map"),
-        Some(_) => &proto::TensorType::default(),
-    };
-    let data_type = (tensor.elem_type != 0).then(|| from_code(tensor.elem_type.into())).transpose()?;
-    let dimension = |dim: &proto::Dimension| match dim.value.map(usize::try_from) {
-        Some(Ok(length)) => Dimension::Fixed(length),
-        _ => Dimension::Open(dim.param.clone()),
-    };
-    let shape = tensor.shape.as_ref().map(|shape| shape.dim.iter().map(dimension).collect::<Vec<_>>());
-    let rank = shape.as_ref().map_or(0, Vec::len);
-    ensure!(rank <= MAX_RANK, "it has {rank} dimensions, and the limit is {MAX_RANK}");
-    Ok(Parameter::new(&value.name, data_type, shape, is_optional))
 }
 
 fn describe_weights(stored: &[Initializer], main: &Block) -> Vec<Weight> {

@@ -5,10 +5,10 @@
 
 use rustc_hash::FxHashSet;
 
-use super::Role;
-use super::block::Slot;
 use super::dataflow::Uses;
 use super::tables::{hides, is_binary, is_open_mask, is_progression, is_root_of_length, is_sinusoidal, only_hides};
+use crate::onnx::body::Slot;
+use crate::onnx::operators::table::Role;
 use crate::onnx::tensors::Class;
 use crate::types::TensorData;
 

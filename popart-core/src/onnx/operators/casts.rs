@@ -1,6 +1,5 @@
 //! Changes of element type.
 
-use super::elementwise::decoded;
 use super::prelude::*;
 use crate::ir::{Attribute, AttributeValue, marked};
 use crate::onnx::data_types::bits;
@@ -89,4 +88,9 @@ fn power_of_two(x: Tensor, saturate: bool, rounding: Rounding) -> Tensor {
     let power = bitcast((bitcast(bounded, DataType::U64) + increment) & !MANTISSA, DataType::F64);
     let is_number = equal(if saturate { x } else { bounded }, x);
     converted(select(is_number, power, f64::NAN), DataType::F8E8M0)
+}
+
+/// A type that serves only storage, as one that has arithmetic.
+pub fn decoded(x: Tensor) -> Tensor {
+    if x.data_type().is_number() { x } else { converted(x, DataType::F32) }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::prelude::*;
 use crate::ir::{Dimension, Parameter, Subgraph, attempt, cond, training, while_loop};
-use crate::onnx::import::Block;
+use crate::onnx::body::Block;
 use crate::ops::loops::{repeat_stacking, row, stacked, unrolled};
 
 /// The most rounds that are unrolled.

@@ -1,6 +1,6 @@
 //! Functions of each element.
 
-use super::casts::rounding;
+use super::casts::{decoded, rounding};
 use super::prelude::*;
 
 operators! {
@@ -107,11 +107,6 @@ operators! {
 }
 
 choices!(Side: Left = "LEFT", Right = "RIGHT");
-
-/// A type that serves only storage, as one that has arithmetic.
-pub fn decoded(x: Tensor) -> Tensor {
-    if x.data_type().is_number() { x } else { converted(x, DataType::F32) }
-}
 
 /// Until opset 7, `b` broadcast only on request, with its first axis at `axis` of `a`.
 fn lined_up(a: Tensor, b: Tensor, broadcast: bool, axis: Option<i64>) -> Result<Tensor> {

@@ -3,7 +3,7 @@
 use super::prelude::*;
 use super::reductions::{lp_norm, spatial_axes};
 use super::views::as_matrix;
-use crate::onnx::import::Statistic;
+use crate::onnx::operators::table::Statistic;
 use crate::primitives::{Epsilon, WindowAxis};
 
 const FLOAT: Code = Code(DataType::F32);

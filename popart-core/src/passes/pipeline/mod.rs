@@ -11,11 +11,7 @@ mod stages;
 use crate::ir::Graph;
 use crate::types::{Result, ensure};
 use flow::Flow;
-
-/// What the name of an input is put after to name its stream.
-pub const INPUT_STREAM: &str = "popart.input/";
-/// The same for an output.
-pub const OUTPUT_STREAM: &str = "popart.output/";
+pub use routines::{INPUT_STREAM, OUTPUT_STREAM};
 
 /// A pipeline, whose two passes come at two points of compiling.
 pub struct Pipeline {

@@ -10,12 +10,16 @@ use rustc_hash::FxHashMap;
 
 use super::flow::Flow;
 use super::stages::{Link, Plan};
-use super::{INPUT_STREAM, OUTPUT_STREAM};
 use crate::ir::{self, Graph, Kind, Port, Subgraph, Tensor, TensorId};
 use crate::ops::basis::{filled, map, reshaped, scalar};
 use crate::ops::{host_load, host_store};
 use crate::primitives::{Function, Primitive};
 use crate::types::{DataType, Marks, Origin, Source, TensorInfo};
+
+/// What the name of an input is put after to name its stream.
+pub const INPUT_STREAM: &str = "popart.input/";
+/// The same for an output.
+pub const OUTPUT_STREAM: &str = "popart.output/";
 
 /// The values that some of the graph's tensors have in the new graph.
 type Known = FxHashMap<TensorId, Tensor>;

@@ -5,7 +5,9 @@ use std::io::{self, BufWriter};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::types::{Result, bail, ensure};
+use crate::primitives::Reduction;
+use crate::session::fit::extreme;
+use crate::types::{Result, TensorData, bail, ensure};
 
 const SUFFIX: &str = ".partial";
 
@@ -82,6 +84,19 @@ impl Drop for StagedFile {
     fn drop(&mut self) {
         _ = fs::remove_file(&self.partial);
     }
+}
+
+/// Refuses to replace a file by arrays of which one holds NaN, since it may be the last good copy.
+pub(crate) fn keep_from_nan<'a>(path: &Path, arrays: impl Iterator<Item = (&'a str, &'a TensorData)>) -> Result<()> {
+    if !path.is_file() {
+        return Ok(());
+    }
+    for (name, data) in arrays.filter(|(_, data)| data.data_type().is_float()) {
+        if extreme(data, Reduction::Max)?.is_nan() {
+            bail!("'{name}' holds NaN, so the file is kept as it is; to look into that, save to a new path");
+        }
+    }
+    Ok(())
 }
 
 fn folder_of(path: &Path) -> &Path {

@@ -10,7 +10,7 @@ use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo as Entry};
 use serde::de::{self, Deserializer, IgnoredAny, MapAccess, Visitor};
 
-use super::{StagedFile, keep_from_nan};
+use super::atomic::{StagedFile, keep_from_nan};
 use crate::session::Arrays;
 use crate::training::names;
 use crate::types::file::{open, wrong_format};

@@ -9,13 +9,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub use atomic::StagedFile;
+pub(crate) use atomic::keep_from_nan;
 pub(super) use format::{read, write};
 
-use super::fit::{Supply, extreme};
+use super::fit::Supply;
 use super::{Arrays, Session};
-use crate::primitives::Reduction;
 use crate::training::{matches, names};
-use crate::types::{Result, TensorData, bail, ensure};
+use crate::types::{Result, ensure};
 
 /// Weights on disk, and how their names become a model's. A plain path converts into one.
 ///
@@ -90,19 +90,6 @@ impl fmt::Debug for WeightFile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("WeightFile").field("path", &self.path).finish_non_exhaustive()
     }
-}
-
-/// Refuses to replace a file by arrays of which one holds NaN, since it may be the last good copy.
-pub(crate) fn keep_from_nan<'a>(path: &Path, arrays: impl Iterator<Item = (&'a str, &'a TensorData)>) -> Result<()> {
-    if !path.is_file() {
-        return Ok(());
-    }
-    for (name, data) in arrays.filter(|(_, data)| data.data_type().is_float()) {
-        if extreme(data, Reduction::Max)?.is_nan() {
-            bail!("'{name}' holds NaN, so the file is kept as it is; to look into that, save to a new path");
-        }
-    }
-    Ok(())
 }
 
 impl Arrays {

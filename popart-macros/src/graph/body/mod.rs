@@ -14,14 +14,18 @@ use quote::quote;
 use syn::visit_mut::{self, VisitMut};
 use syn::{Arm, Attribute, Block, Expr, Pat, Result, Stmt};
 
-use super::function::Function;
-use super::{Context, forms};
+use super::forms;
+use super::function::{Context, Function};
 use crate::syntax::names::{self, Scope};
 use crate::syntax::signature::Role;
 use crate::syntax::types::{self, Erase};
 
+type ExpandItem = fn(&Context, syn::Item) -> TokenStream;
+
 pub struct Body<'a> {
     context: &'a Context,
+    /// Expands an item inside the body, which may be a graph function in its turn.
+    expand_item: ExpandItem,
     function: String,
     scope: Scope<Kind>,
 }
@@ -43,8 +47,8 @@ enum Kind {
 }
 
 impl<'a> Body<'a> {
-    pub fn rewrite(function: &Function, context: &'a Context) -> Block {
-        let mut body = Self { context, function: function.name(), scope: Scope::default() };
+    pub fn rewrite(function: &Function, context: &'a Context, expand_item: ExpandItem) -> Block {
+        let mut body = Self { context, expand_item, function: function.name(), scope: Scope::default() };
         for (name, role) in &function.signature.names {
             let kind = match role {
                 Role::Element => Kind::Element,

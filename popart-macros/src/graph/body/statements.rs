@@ -20,7 +20,7 @@ impl Body<'_> {
                 Some(kind) => verbatim(self.variable(&kind, binding)?),
                 None => Stmt::Local(self.binding(binding)?),
             },
-            Stmt::Item(item) => verbatim(self.context.item(item)),
+            Stmt::Item(item) => verbatim((self.expand_item)(self.context, item)),
             mut statement => {
                 self.visit_stmt_mut(&mut statement);
                 statement

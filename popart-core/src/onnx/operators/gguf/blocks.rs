@@ -2,6 +2,10 @@
 
 use crate::onnx::operators::prelude::*;
 
+/// A name, how many elements and bytes a block has, and what gives each block's `f32`s.
+#[derive(Clone, Copy)]
+pub struct Format(pub &'static str, pub usize, pub usize, pub fn(Blocks) -> Tensor);
+
 /// The bytes, as `u8[blocks, bytes]`.
 #[derive(Clone, Copy)]
 pub struct Blocks(pub Tensor);

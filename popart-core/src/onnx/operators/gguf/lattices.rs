@@ -1,6 +1,5 @@
 //! The formats in which each code names a point of a lattice, which gives four or eight elements.
 
-use super::Format;
 use super::blocks::*;
 use crate::onnx::operators::prelude::*;
 

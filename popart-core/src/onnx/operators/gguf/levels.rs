@@ -1,6 +1,5 @@
 //! The formats in which each code is the level of one element.
 
-use super::Format;
 use super::blocks::*;
 use crate::onnx::operators::prelude::*;
 

@@ -4,7 +4,7 @@ mod blocks;
 mod lattices;
 mod levels;
 
-use blocks::Blocks;
+use blocks::{Blocks, Format};
 
 use super::prelude::*;
 use crate::ir::{Attribute, AttributeValue};
@@ -21,10 +21,6 @@ operators! {
         converted(reshaped(decode(Blocks(reshaped(x, &[count, bytes]))), &shape), output_dtype.0)
     };
 }
-
-/// A name, how many elements and bytes a block has, and what gives each block's `f32`s.
-#[derive(Clone, Copy)]
-struct Format(&'static str, usize, usize, fn(Blocks) -> Tensor);
 
 impl AttributeValue for Format {
     fn to_attribute(&self) -> Option<Attribute> {

@@ -7,8 +7,9 @@ use std::sync::Arc;
 use popart_macros::custom_op;
 
 use crate::ir::{Expand, Grad, assign};
-use crate::onnx::import::{Block, Target};
+use crate::onnx::body::Block;
 use crate::onnx::operators::prelude::*;
+use crate::onnx::operators::table::Target;
 use crate::tiles::{Compute, Operand};
 use crate::types::RemoteBuffer;
 

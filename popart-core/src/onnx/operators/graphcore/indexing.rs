@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::onnx::import::Block;
+use crate::onnx::body::Block;
 use crate::onnx::operators::prelude::*;
 use crate::ops::loops::{looped, row};
 

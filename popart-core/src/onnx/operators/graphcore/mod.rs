@@ -7,7 +7,7 @@ mod indexing;
 mod layers;
 mod views;
 
-use super::Operator;
+use super::table::Operator;
 
 pub const TABLES: &[&[Operator]] = &[
     collectives::OPERATORS,

@@ -3,12 +3,14 @@
 use std::cell::Cell;
 use std::sync::Arc;
 
-use super::Action;
 use crate::ir::{Parameter, Tensor, attempt, marked, or_fail, with_origin};
 use crate::types::{ErrorKind, Marks, Origin, Result, ensure};
 
 /// The number of a value. Those of all a model's graphs are counted together.
 pub type Slot = usize;
+
+/// What a node does, once its attributes have been read.
+pub type Action = Box<dyn Fn(Node<'_>) -> Result<Vec<Tensor>> + Send + Sync>;
 
 /// A graph, or the body of a function at one of its calls.
 #[derive(Default)]

@@ -13,9 +13,9 @@ use proc_macro2::{Ident, Span, TokenStream};
 use quote::{ToTokens, quote, quote_spanned};
 use syn::{Block, Expr, Item, Local, Pat, Stmt};
 
-use super::function::Function;
+use super::forms;
+use super::function::{Context, Function};
 use super::lookup::Lookups;
-use super::{Context, forms};
 use crate::paths::local;
 use crate::syntax::names::{self, Scope};
 use crate::syntax::signature::{self, Role};
@@ -58,7 +58,7 @@ pub fn expand(function: &Function, context: &Context) -> Option<TokenStream> {
     let mut replay = Replay { context, function, steps, lookups, constants, scope, live: quote!(true), result: None };
     replay.enter();
     let mut block = (*function.item.block).clone();
-    control::return_from_branches(&mut block);
+    return_from_branches(&mut block);
     replay.block(&block);
     let (private, lookups, steps) = (&context.private, replay.lookups.expand(&context.private), replay.steps);
     let constants = replay.constants.into_inner().into_iter().enumerate().map(|(index, path)| {
@@ -114,7 +114,7 @@ impl Replay<'_> {
             types::start(blame),
             blame.to_token_stream().into_iter().last().map_or_else(Span::call_site, |it| it.span()),
         );
-        let (live, callee) = (&self.live, quote_spanned!(first=> __popart::replay::step));
+        let (live, callee) = (&self.live, quote_spanned!(first=> __popart::shape_check::enforce));
         let outputs = self.define(quote_spanned!(last=> #callee(#live, #op, #verdict)));
         Some(self.define(quote!(#outputs.value())))
     }
@@ -169,9 +169,11 @@ impl Replay<'_> {
     /// Checks a value against the one that its type declares, and gives all that the two say.
     fn conform(&mut self, what: &str, value: Known, declared: Known, blame: &impl ToTokens) -> Known {
         match (value, declared) {
-            (Some(value), Some(declared)) => {
-                self.step(&self.function.name(), &quote!(__popart::replay::annotate(#what, #value, #declared)), blame)
-            }
+            (Some(value), Some(declared)) => self.step(
+                &self.function.name(),
+                &quote!(__popart::shape_check::annotate(#what, #value, #declared)),
+                blame,
+            ),
             (value, declared) => value.or(declared),
         }
     }
@@ -206,7 +208,7 @@ impl Replay<'_> {
         }
         for statement in &block.stmts {
             if let Stmt::Item(Item::Const(constant)) = statement
-                && super::conditions(&constant.attrs).is_empty()
+                && forms::conditions(&constant.attrs).is_empty()
             {
                 let value = self.define(values::of(&constant.expr, &|expr| self.known(expr)));
                 self.scope.bind(&constant.ident, Binding { value: Some(value), ..Binding::default() });
@@ -291,4 +293,29 @@ fn constant_variable(index: usize) -> Ident {
 
 fn or_unknown(value: Known) -> TokenStream {
     value.map_or_else(values::unknown, ToTokens::into_token_stream)
+}
+
+/// Has each branch of a function's last expression `return` its value, so that each is checked as the result.
+fn return_from_branches(block: &mut Block) {
+    fn visit(expr: &mut Expr) {
+        match expr {
+            Expr::Block(block) if block.label.is_none() => return_from_branches(&mut block.block),
+            Expr::If(branch) => {
+                return_from_branches(&mut branch.then_branch);
+                branch.else_branch.iter_mut().for_each(|(_, otherwise)| visit(otherwise));
+            }
+            Expr::Match(choice) => choice.arms.iter_mut().for_each(|arm| visit(&mut arm.body)),
+            _ => {
+                let value = Box::new(std::mem::replace(expr, Expr::PLACEHOLDER));
+                *expr = Expr::Return(syn::ExprReturn {
+                    attrs: Vec::new(),
+                    return_token: Default::default(),
+                    expr: Some(value),
+                });
+            }
+        }
+    }
+    if let Some(Stmt::Expr(last, None)) = block.stmts.last_mut() {
+        visit(last);
+    }
 }

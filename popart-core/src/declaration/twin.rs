@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use super::Argument;
-use super::replay::{Call, Outputs, Verdict};
+use super::call::{Call, Outputs, Verdict};
 use crate::ir::{self, Attribute, AttributeValue, Attributes, ExpandHook, InferHook, LowerHook, Op, OpCall, Schema};
 use crate::ir::{Slots, Tensor, or_fail};
 use crate::shape::{Shape, Value};
@@ -111,12 +111,6 @@ fn value<'a>(attribute: &'a Attribute, items: &'a [Value<'a>]) -> Value<'a> {
         Attribute::Tensor(data) => Value::Tensor(data.info().into()),
         Attribute::List(list) if list.len() == items.len() => Value::List(items),
         Attribute::List(_) | Attribute::Opaque(_) => Value::Unknown,
-    }
-}
-
-impl From<&TensorInfo> for Shape {
-    fn from(info: &TensorInfo) -> Self {
-        Self::known(info.data_type(), info.shape())
     }
 }
 

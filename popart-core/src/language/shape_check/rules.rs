@@ -1,15 +1,15 @@
 //! The rules of the language's own forms.
 
-use super::host::{arithmetic, is_number, item, negate};
-use super::{Call, Index, Outputs, Verdict};
-use crate::language::subscript::{fit_update, sliced};
+use crate::declaration::constants::{arithmetic, is_number, item, negate};
+use crate::declaration::{Call, Outputs, Verdict};
+use crate::language::subscript::{Index, fit_update, sliced};
 use crate::ops;
 use crate::shape::{Accept, Message, Ruling, Shape, Value, check, conform, refuse};
 use crate::types::DataType;
 
-/// What a rule accepts. Its refusal is a compile error where this is called, unless the step can't be shown to run.
+/// What a rule accepts. Its refusal is a compile error where this is called, unless that code can't be shown to run.
 #[track_caller]
-pub const fn step(live: bool, op: &str, verdict: Verdict) -> Outputs {
+pub const fn enforce(live: bool, op: &str, verdict: Verdict) -> Outputs {
     match verdict {
         Accept(outputs) => outputs,
         Ruling::Refuse(message) if live => {

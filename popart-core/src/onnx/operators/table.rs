@@ -2,12 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{Block, Node};
 use crate::ir::{AttributeValue, Attributes, Tensor};
+use crate::onnx::body::{Action, Block, Node};
 use crate::types::{Error, Result, TensorData, bail};
-
-/// What a node does, once its attributes have been read.
-pub type Action = Box<dyn Fn(Node<'_>) -> Result<Vec<Tensor>> + Send + Sync>;
 
 /// An op, from one opset until the next in which its meaning changes.
 pub struct Operator {
@@ -28,16 +25,16 @@ macro_rules! operators {
         $([$($attribute:ident: $field:ty $(= $default:expr)?),* $(,)?])? => $outputs:expr;
     )*) => {
         #[allow(non_snake_case, unused_mut, unused_variables)]
-        pub const OPERATORS: &[$crate::onnx::import::Operator] = &[$($crate::onnx::import::Operator {
+        pub const OPERATORS: &[$crate::onnx::operators::table::Operator] = &[$($crate::onnx::operators::table::Operator {
             name: stringify!($name),
             since: $since,
-            inputs: &[$(<operators!(@operand $($operand)?) as $crate::onnx::import::Operand>::INPUT),*],
+            inputs: &[$(<operators!(@operand $($operand)?) as $crate::onnx::operators::table::Operand>::INPUT),*],
             attributes: &[$($(stringify!($attribute)),*)?],
             prepare: |fields| {
                 $($(let $attribute = fields.read::<$field>(stringify!($attribute), None$(.or(Some($default)))?);)*)?
                 $($(let $attribute = $attribute?;)*)?
                 Some(Box::new(move |mut node| {
-                    $(let $input: operators!(@operand $($operand)?) = $crate::onnx::import::Operand::take(&mut node)?;)*
+                    $(let $input: operators!(@operand $($operand)?) = $crate::onnx::operators::table::Operand::take(&mut node)?;)*
                     $($(let $attribute = Clone::clone(&$attribute);)*)?
                     Ok($crate::ir::Slots::<Tensor>::into_list($outputs))
                 }))

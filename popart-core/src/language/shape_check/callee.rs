@@ -3,8 +3,7 @@
 use std::marker::PhantomData;
 use std::ops::Deref;
 
-use super::{Call, Outputs, Verdict};
-use crate::language::Twin;
+use crate::declaration::{Call, Outputs, Twin, Verdict};
 use crate::shape::Accept;
 
 /// Stands in for the twin of a function that has none.

@@ -60,8 +60,8 @@ impl Replay<'_> {
             Expr::Unary(unary) => {
                 let value = self.expr(&unary.expr)?;
                 match unary.op {
-                    UnOp::Neg(_) => self.step("negative", &quote!(__popart::replay::negative(#value)), &unary.op),
-                    UnOp::Not(_) => self.step("bitwise_not", &quote!(__popart::replay::not(#value)), &unary.op),
+                    UnOp::Neg(_) => self.step("negative", &quote!(__popart::shape_check::negative(#value)), &unary.op),
+                    UnOp::Not(_) => self.step("bitwise_not", &quote!(__popart::shape_check::not(#value)), &unary.op),
                     _ => None,
                 }
             }
@@ -78,7 +78,7 @@ impl Replay<'_> {
         let at = proc_macro2::Ident::new("matmul", span);
         let (left, right) = (or_unknown(self.expr(left)), or_unknown(self.expr(&binary.right)));
         let twin = paths::built_in_twin(&at, 2);
-        let call = quote!(__popart::replay::Call { positional: &[#left, #right], named: &[] });
+        let call = quote!(__popart::Call { positional: &[#left, #right], named: &[] });
         self.step("matmul", &quote!(__popart::ops::#twin::__Twin.__rule(&#call)), &at)
     }
 
@@ -89,7 +89,7 @@ impl Replay<'_> {
             return Some(self.define(values::arithmetic(&operator, &left, &right)));
         };
         let symbol = operator.to_token_stream().to_string();
-        self.step(name, &quote!(__popart::replay::operator(#symbol, #left, #right)), &operator)
+        self.step(name, &quote!(__popart::shape_check::operator(#symbol, #left, #right)), &operator)
     }
 
     fn call(&mut self, call: &ExprCall) -> Known {
@@ -105,7 +105,7 @@ impl Replay<'_> {
         }
         let path = forms::function_path(&call.func).filter(|path| self.scope.get(&path.segments[0].ident).is_none())?;
         let name = &path.segments.last().filter(|last| last.ident != "model" || path.segments.len() == 1)?.ident;
-        let arguments = quote!(&__popart::replay::Call { positional: &[#(#positional),*], named: &[#(#named),*] });
+        let arguments = quote!(&__popart::Call { positional: &[#(#positional),*], named: &[#(#named),*] });
         let has_twin = !named.is_empty() || self.context.defines(path);
         let rule = if has_twin {
             quote::quote_spanned!(types::start(path)=> #path::__Twin.__rule)
@@ -126,7 +126,7 @@ impl Replay<'_> {
         self.live = live;
         self.skip(|changes| changes.visit_expr(whole));
         let (receiver, method, argument) = (receiver?, call.method.to_string(), or_unknown(first));
-        Some(self.define(quote!(__popart::replay::method(#receiver, #method, #argument))))
+        Some(self.define(quote!(__popart::shape_check::method(#receiver, #method, #argument))))
     }
 
     fn cast(&mut self, cast: &ExprCast) -> Known {
@@ -140,7 +140,7 @@ impl Replay<'_> {
             None => quote!(__popart::None),
         };
         let keeps_integers = values::is_wide_integer(target);
-        Some(self.define(quote!(__popart::replay::cast(#value, #data_type, #keeps_integers))))
+        Some(self.define(quote!(__popart::shape_check::cast(#value, #data_type, #keeps_integers))))
     }
 
     fn index(&mut self, base: Known, index: &ExprIndex) -> Known {
@@ -168,7 +168,7 @@ impl Replay<'_> {
         let (base, brackets) = (base?, quote::quote_spanned!(index.bracket_token.span.join()=> []));
         self.step(
             "slice",
-            &quote!(__popart::replay::index(#base, &[#(__popart::replay::Index::#subscripts),*])),
+            &quote!(__popart::shape_check::index(#base, &[#(__popart::shape_check::Index::#subscripts),*])),
             &brackets,
         )
     }
@@ -195,12 +195,12 @@ impl Replay<'_> {
         let after = match (part, binding.value) {
             (Some(index), Some(base)) => {
                 let brackets = quote::quote_spanned!(index.bracket_token.span.join()=> []);
-                self.step("assign", &quote!(__popart::replay::update(#base, #old, #new)), &brackets)
+                self.step("assign", &quote!(__popart::shape_check::update(#base, #old, #new)), &brackets)
             }
             (Some(_), None) => None,
             (None, _) if binding.is_variable => {
                 let what = format!("the value for `{}`", types::written(&name));
-                self.step("assign", &quote!(__popart::replay::assign(#what, #old, #new)), target)
+                self.step("assign", &quote!(__popart::shape_check::assign(#what, #old, #new)), target)
             }
             (None, _) => value,
         };

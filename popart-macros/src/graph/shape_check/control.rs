@@ -3,7 +3,7 @@
 use proc_macro2::{Ident, TokenStream};
 use quote::quote;
 use syn::visit::{self, Visit};
-use syn::{Block, Expr, ExprClosure, ExprForLoop, ExprIf, ExprMatch, Macro, Stmt};
+use syn::{Block, Expr, ExprClosure, ExprForLoop, ExprIf, ExprMatch, Macro};
 
 use super::{Known, Replay, or_unknown};
 use crate::graph::forms;
@@ -22,7 +22,7 @@ impl Replay<'_> {
         let is_free = self.is_free(&branch.cond);
         let before = (self.live.clone(), self.scope.clone());
         let condition = or_unknown(self.expr(&branch.cond));
-        let reaches = |truth: bool| quote!(__popart::replay::may_be(#condition, #truth, #is_free));
+        let reaches = |truth: bool| quote!(__popart::shape_check::may_be(#condition, #truth, #is_free));
 
         self.narrow(&before.0, &reaches(true));
         let then = or_unknown(self.block(&branch.then_branch));
@@ -39,7 +39,7 @@ impl Replay<'_> {
         if exits {
             self.narrow(&before.0, &quote!((#after_then || #after_else)));
         }
-        Some(self.define(quote!(__popart::replay::either(#condition, #then, #otherwise))))
+        Some(self.define(quote!(__popart::shape_check::either(#condition, #then, #otherwise))))
     }
 
     pub(super) fn arms(&mut self, choice: &ExprMatch) -> Known {
@@ -62,7 +62,7 @@ impl Replay<'_> {
             let [start, end] =
                 [&range.start, &range.end].map(|end| or_unknown(end.as_ref().and_then(|end| self.expr(end))));
             let order = if let syn::RangeLimits::Closed(_) = range.limits { "<=" } else { "<" };
-            runs = quote!(__popart::replay::may_be(__popart::replay::arithmetic(#order, #start, #end), true, true));
+            runs = quote!(__popart::shape_check::may_be(__popart::constants::arithmetic(#order, #start, #end), true, true));
             item = Some(self.define(quote!(__popart::Value::Number)));
         } else {
             self.expr(&each.expr);
@@ -85,7 +85,7 @@ impl Replay<'_> {
             |replay| {
                 if let Some(condition) = condition {
                     let value = or_unknown(replay.expr(condition));
-                    replay.narrow(&replay.live.clone(), &quote!(__popart::replay::may_be(#value, true, true)));
+                    replay.narrow(&replay.live.clone(), &quote!(__popart::shape_check::may_be(#value, true, true)));
                 }
                 replay.block(body);
             },
@@ -168,31 +168,6 @@ impl Replay<'_> {
         paths.0.retain(|path| !path.segments.last().is_some_and(|last| is_variant(&last.ident)));
         let is_free = |name: &Ident| name == "self" || self.scope.get(name).is_some_and(|binding| binding.is_free);
         !paths.0.is_empty() && paths.0.iter().all(|path| path.get_ident().is_some_and(is_free))
-    }
-}
-
-/// Has each branch of a function's last expression `return` its value, so that each is checked as the result.
-pub(super) fn return_from_branches(block: &mut Block) {
-    fn visit(expr: &mut Expr) {
-        match expr {
-            Expr::Block(block) if block.label.is_none() => return_from_branches(&mut block.block),
-            Expr::If(branch) => {
-                return_from_branches(&mut branch.then_branch);
-                branch.else_branch.iter_mut().for_each(|(_, otherwise)| visit(otherwise));
-            }
-            Expr::Match(choice) => choice.arms.iter_mut().for_each(|arm| visit(&mut arm.body)),
-            _ => {
-                let value = Box::new(std::mem::replace(expr, Expr::PLACEHOLDER));
-                *expr = Expr::Return(syn::ExprReturn {
-                    attrs: Vec::new(),
-                    return_token: Default::default(),
-                    expr: Some(value),
-                });
-            }
-        }
-    }
-    if let Some(Stmt::Expr(last, None)) = block.stmts.last_mut() {
-        visit(last);
     }
 }
 

@@ -1,0 +1,20 @@
+//! What declaring an op needs: argument conversions, and the twin that holds its shape rule.
+//!
+//! The code that `#[custom_op]` writes names only what this module exports, so a built-in op imports nothing above `ops`.
+
+mod argument;
+mod call;
+pub mod constants;
+mod twin;
+
+pub use std::option::Option::{None, Some};
+
+pub use argument::Argument;
+pub use call::{Call, Outputs, Verdict, expect_inputs, has_item};
+pub use inventory;
+pub use twin::{Arguments, Declared, Key, OpTwin, Twin, arguments, first_hook};
+
+pub use crate::ir::{AttributeReader, Attributes, Op, Registration, Schema, Tensor, hooks};
+pub use crate::shape::{Accept, Dim, Layout, Ruling, Shape, TypeClass, Value};
+pub use crate::shape::{check, conform, either_rank, either_type, expect_class};
+pub use crate::types::{DataType, Element, Result};

@@ -1,0 +1,51 @@
+//! The options that `run` and `bench` share.
+
+use clap::{Args, ValueEnum};
+
+use crate::{Device, InferenceSession, IpuModel, Model, Patterns, Result, SessionOptions};
+
+/// Where and how a model runs.
+#[derive(Args)]
+pub struct Runtime {
+    /// Where the model runs
+    #[arg(long, value_enum, default_value_t = DeviceName::Cpu)]
+    device: DeviceName,
+    /// How many threads to use [default: one for each core]
+    #[arg(long, value_name = "N")]
+    threads: Option<usize>,
+    /// Whether the graph is rewritten and fused
+    #[arg(long, value_enum, default_value_t = PatternSet::Default)]
+    patterns: PatternSet,
+    /// Multiply f32 matrices and convolve in bf16, with f32 sums
+    #[arg(long)]
+    bf16: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum DeviceName {
+    Cpu,
+    IpuModel,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum PatternSet {
+    None,
+    Default,
+}
+
+impl Runtime {
+    pub fn session(&self, model: &Model, ipus: usize) -> Result<InferenceSession> {
+        let device = match self.device {
+            DeviceName::Cpu => Device::cpu(),
+            DeviceName::IpuModel => Device::ipu(IpuModel::default().with_ipus(ipus)),
+        };
+        let device = self.threads.into_iter().fold(device, Device::with_threads);
+        let mut options = SessionOptions::default();
+        options.enable_bf16_products = self.bf16;
+        options.patterns = match self.patterns {
+            PatternSet::None => Patterns::none(),
+            PatternSet::Default => Patterns::default(),
+        };
+        InferenceSession::builder(model, &device).options(options).build()
+    }
+}
