@@ -14,12 +14,10 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 ///
 /// If another error caused it, such as an [`io::Error`](std::io::Error), [`source`](std::error::Error::source) gives that.
 /// The message is complete by itself, so there is no need to print the source too.
-#[derive(Clone, thiserror::Error)]
-#[error(transparent)]
+#[derive(Clone)]
 pub struct Error(Box<Details>);
 
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{}{message}", place.as_ref().map_or_else(String::new, |place| format!("{place}: ")))]
+#[derive(Clone)]
 struct Details {
     kind: ErrorKind,
     message: String,
@@ -115,6 +113,20 @@ impl Error {
         self.0.place = Some(origin.source.clone());
         let names_op = self.0.message.strip_prefix(origin.op).is_some_and(|rest| rest.starts_with(':'));
         if names_op || origin.op.is_empty() { self } else { self.context(origin.op) }
+    }
+}
+
+impl Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.place.iter().try_for_each(|place| write!(f, "{place}: "))?;
+        f.write_str(&self.0.message)
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        // An `Arc` of an error is an error too, but it wouldn't downcast to the cause's type.
+        Some(self.0.source.as_deref()?)
     }
 }
 
