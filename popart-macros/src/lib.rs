@@ -9,6 +9,8 @@ mod syntax;
 mod vertex;
 
 use proc_macro::TokenStream;
+use proc_macro2::{Span, TokenStream as Tokens};
+use syn::{Error, ItemStruct, Result};
 
 /// Declares an op. The struct's fields are its attributes.
 ///
@@ -41,7 +43,7 @@ use proc_macro::TokenStream;
 /// implementation of `Infer`, or else from its expansion.
 #[proc_macro_attribute]
 pub fn custom_op(options: TokenStream, item: TokenStream) -> TokenStream {
-    custom_op::expand(options.into(), item.into()).into()
+    on_struct("custom_op", item, |item| custom_op::expand(options.into(), item))
 }
 
 /// Functions on tensors, whose shapes `cargo check` checks.
@@ -95,5 +97,16 @@ pub fn graph(items: TokenStream) -> TokenStream {
 /// `TileGraph::spread` and `test_vertex` take it.
 #[proc_macro_attribute]
 pub fn vertex(options: TokenStream, item: TokenStream) -> TokenStream {
-    vertex::expand(options.into(), item.into()).into()
+    on_struct("vertex", item, |item| vertex::expand(options.into(), item))
+}
+
+/// Runs an attribute macro, which may edit its struct and adds items after it. After an error the struct is still
+/// there, so that its users raise no more.
+fn on_struct(name: &str, tokens: TokenStream, expand: impl FnOnce(&mut ItemStruct) -> Result<Tokens>) -> TokenStream {
+    let Ok(mut item) = syn::parse::<ItemStruct>(tokens.clone()) else {
+        let error = Error::new(Span::call_site(), format!("`#[{name}]` goes on a struct"));
+        return [error.into_compile_error().into(), tokens].into_iter().collect();
+    };
+    let added = expand(&mut item).unwrap_or_else(Error::into_compile_error);
+    quote::quote!(#item #added).into()
 }

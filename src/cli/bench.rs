@@ -91,14 +91,12 @@ impl Bench {
         session.time_tasks();
         for _ in 0..self.runs {
             time_call(session, inputs)?;
-            session
-                .task_times()
-                .for_each(|(origin, time)| *totals.entry((origin.op, origin.source.to_string())).or_default() += time);
+            for (origin, time) in session.task_times() {
+                *totals.entry((origin.op, origin.source.to_string())).or_default() += time;
+            }
         }
-        let mut ops: Vec<_> = totals
-            .into_iter()
-            .map(|((op, node), time)| OpTime { op, node, ms: milliseconds(time / self.runs) })
-            .collect();
+        let mean = |((op, node), total): (_, Duration)| OpTime { op, node, ms: milliseconds(total / self.runs) };
+        let mut ops: Vec<_> = totals.into_iter().map(mean).collect();
         ops.sort_by(|a, b| b.ms.total_cmp(&a.ms));
         Ok(ops)
     }

@@ -8,7 +8,7 @@ use clap::Args;
 use popart_core::onnx::{Summary, load_and_inspect, read_tensor};
 
 use super::npy;
-use crate::{DataType, Dimension, Element, Error, Model, Parameter, Result, TensorData, TensorInfo};
+use crate::{Dimension, Element, Error, Model, Parameter, Result, TensorData, TensorInfo, with_type};
 
 #[derive(Args)]
 pub struct Files {
@@ -143,20 +143,13 @@ impl Lengths {
             Dimension::Open(name) => lengths[name.as_str()].unwrap_or(1),
             _ => 1,
         };
-        let info = |(parameter, data): (&Parameter, &Option<TensorData>)| match (
-            data,
-            parameter.data_type,
-            &parameter.shape,
-        ) {
+        let info = |(it, data): (&Parameter, &Option<TensorData>)| match (data, it.data_type, &it.shape) {
             (Some(data), ..) => Ok(Some(data.info().clone())),
-            _ if parameter.is_optional => Ok(None),
+            _ if it.is_optional => Ok(None),
             (_, Some(data_type), Some(shape)) => {
-                Ok(Some(TensorInfo::new(data_type, shape.iter().map(length).collect::<Vec<_>>())))
+                Ok(Some(TensorInfo::new(data_type, Vec::from_iter(shape.iter().map(length)))))
             }
-            _ => Err(Error::new(format!(
-                "input '{}' is {parameter}, too open to make up: give it a file",
-                parameter.name
-            ))),
+            _ => Err(Error::new(format!("input '{}' is {it}, too open to make up: give it a file", it.name))),
         };
         model.parameters().iter().zip(given).map(info).collect()
     }
@@ -169,21 +162,12 @@ pub fn completed(given: Vec<Option<TensorData>>, infos: Vec<Option<TensorInfo>>)
 
 /// Floats are spread evenly from 0 to 1. The rest are zero, which is a valid index.
 fn made_up(info: TensorInfo) -> Result<TensorData> {
-    fn spread<T: Element>(data: &mut TensorData) -> Result<()> {
-        const GOLDEN_RATIO: f64 = 0.618_033_988_749_895;
-        data.as_slice_mut()?
-            .iter_mut()
-            .zip(1u64..)
-            .for_each(|(x, i)| *x = T::from_f64((i as f64 * GOLDEN_RATIO).fract()));
-        Ok(())
-    }
+    const GOLDEN_RATIO: f64 = 0.618_033_988_749_895;
     let mut data = TensorData::zeros(info)?;
-    match data.data_type() {
-        DataType::F16 => spread::<half::f16>(&mut data)?,
-        DataType::BF16 => spread::<half::bf16>(&mut data)?,
-        DataType::F32 => spread::<f32>(&mut data)?,
-        DataType::F64 => spread::<f64>(&mut data)?,
-        _ => {}
+    if data.data_type().is_float() {
+        with_type!(data.data_type(), T in [half::f16, half::bf16, f32, f64] => data.as_slice_mut::<T>().map(|elements| {
+            elements.iter_mut().zip(1u64..).for_each(|(x, i)| *x = T::from_f64((i as f64 * GOLDEN_RATIO).fract()))
+        }))?;
     }
     Ok(data)
 }

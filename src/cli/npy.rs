@@ -46,11 +46,8 @@ impl Header {
         let length = |length: &Value| length.as_integer()?.try_into().ok();
         let header = || {
             let shape = entry("shape")?.as_tuple()?.iter().map(length).collect::<Option<_>>()?;
-            Some(Self {
-                descr: entry("descr")?.as_string()?.clone(),
-                fortran_order: entry("fortran_order")?.as_boolean()?,
-                shape,
-            })
+            let descr = entry("descr")?.as_string()?.clone();
+            Some(Self { descr, fortran_order: entry("fortran_order")?.as_boolean()?, shape })
         };
         header().ok_or_else(damaged)
     }

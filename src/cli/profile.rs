@@ -82,9 +82,8 @@ impl Profile {
     fn options(&self) -> SessionOptions {
         let mut options = SessionOptions::default();
         options.matmul_options.insert("partialsType".into(), self.partials.clone());
-        options
-            .matmul_options
-            .extend(self.memory_proportion.clone().map(|it| ("availableMemoryProportion".into(), it)));
+        let proportion = self.memory_proportion.clone().map(|it| ("availableMemoryProportion".into(), it));
+        options.matmul_options.extend(proportion);
         options.convolution_options.clone_from(&options.matmul_options);
         options.engine_options.insert("debug.allowOutOfMemory".into(), "true".into());
         for section in ["showExecutionSteps", "showVarStorage"] {

@@ -1,8 +1,8 @@
 //! Constant evaluation of host expressions in types and defaults: arithmetic, and the reading of Rust constants.
 
 use std::marker::PhantomData;
-use std::ops::Deref;
 
+use super::falls_back;
 use crate::shape::{Shape, Value};
 use crate::types::DataType;
 
@@ -81,13 +81,7 @@ impl<T: Readable> Constant<T> {
     }
 }
 
-impl<T: ?Sized> Deref for Constant<T> {
-    type Target = Unreadable;
-
-    fn deref(&self) -> &Unreadable {
-        &Unreadable
-    }
-}
+falls_back!([T: ?Sized] Constant<T> => Unreadable, |_| &Unreadable;);
 
 impl Unreadable {
     /// No type, for [`reader`].

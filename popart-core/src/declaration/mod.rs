@@ -5,12 +5,14 @@
 mod argument;
 mod call;
 pub mod constants;
+mod fallback;
 mod twin;
 
 pub use std::option::Option::{None, Some};
 
 pub use argument::Argument;
 pub use call::{Call, Outputs, Verdict, expect_inputs, has_item};
+pub(crate) use fallback::falls_back;
 pub use inventory;
 pub use twin::{Arguments, Declared, Key, OpTwin, Twin, arguments, first_hook};
 

@@ -53,10 +53,8 @@ impl Function {
                 Kind::Assign(_) => Some(Vec::new()),
                 _ => None,
             });
-            outputs
-                .into_iter()
-                .filter(|output| output.data_type().is_float())
-                .for_each(|output| ir::output("", output));
+            let floats = outputs.into_iter().filter(|output| output.data_type().is_float());
+            floats.for_each(|output| ir::output("", output));
         })?;
         let has_both = !graph.outputs.is_empty() && arguments.iter().any(|argument| argument.is_checked);
         ensure!(has_both, "there is no gradient to check: that takes a float input or weight, and a float output");

@@ -69,12 +69,9 @@ impl<'a> GradientCheck<'a> {
     /// Checks at these inputs. The error names the first element whose gradient is wrong, and gives both values.
     pub fn run(&self, inputs: impl Inputs) -> Result<()> {
         ensure!(self.tolerance.is_none_or(|tolerance| tolerance >= 0.0), "a tolerance is a number from 0 up");
-        let inputs = inputs
-            .lend_all()
-            .iter()
-            .map(|input| input.as_ref().map(|it| it.to_data()).transpose())
-            .collect::<Result<_>>()?;
-        let (graph, values) = self.trace(inputs)?;
+        let lent = inputs.lend_all();
+        let inputs = lent.iter().map(|input| input.as_ref().map(|it| it.to_data()).transpose());
+        let (graph, values) = self.trace(inputs.collect::<Result<_>>()?)?;
         differences::compare(&Function::new(&graph, &values)?, &self.device, self.tolerance)
     }
 

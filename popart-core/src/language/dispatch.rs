@@ -1,44 +1,27 @@
 //! Forms that mean one thing for tensors and another for host values, told apart by type.
 //!
-//! Each wrapper has inherent methods for tensors, and dereferences to another with methods of the same names for
-//! everything else. Method resolution picks the first that applies.
+//! This is autoderef specialisation: each wrapper has inherent methods for tensors, and falls back to another with
+//! methods of the same names for everything else.
 
 use std::cell::OnceCell;
-use std::ops::{self, Add, Deref, Range};
+use std::ops::{self, Add, Range};
 
 use super::subscript::{Bound, IntoSubscript, Subscript, subscript, update};
+use crate::declaration::falls_back;
 use crate::ir::{self, Tensor};
 use crate::types::DataType;
 
-macro_rules! falls_back {
-    ($($wrapper:ident<$($lifetime:lifetime,)? $($type:ident $(: ?$sized:ident)?),*> => $target:ty;)*) => {$(
-        impl<$($lifetime,)? $($type $(: ?$sized)?),*> Deref for $wrapper<$($lifetime,)? $($type),*> {
-            type Target = $target;
-
-            fn deref(&self) -> &Self::Target {
-                &self.fallback
-            }
-        }
-    )*};
-}
-
 falls_back! {
-    Compared<'a, L: ?Sized, R: ?Sized> => ComparedToTensor<'a, L, R>;
-    ComparedToTensor<'a, L: ?Sized, R: ?Sized> => ComparedOnHost<'a, L, R>;
-    Beside<'a, T> => Host;
-    Cast<'a, T> => Host;
-    Signed<T> => Unchanged<T>;
-    Start<T> => Unchanged<T>;
+    ['a, L: ?Sized, R: ?Sized] Compared<'a, L, R> => ComparedToTensor<'a, L, R>, |it| &it.0;
+    ['a, L: ?Sized, R: ?Sized] ComparedToTensor<'a, L, R> => ComparedOnHost<'a, L, R>, |it| &it.0;
+    [T] ByRef<'_, T> => Host, |_| &Host;
+    [T] ByValue<T> => Unchanged<T>, |it| &it.0;
 }
 
 /// The operands of a comparison.
-pub struct Compared<'a, L: ?Sized, R: ?Sized> {
-    fallback: ComparedToTensor<'a, L, R>,
-}
+pub struct Compared<'a, L: ?Sized, R: ?Sized>(ComparedToTensor<'a, L, R>);
 
-pub struct ComparedToTensor<'a, L: ?Sized, R: ?Sized> {
-    fallback: ComparedOnHost<'a, L, R>,
-}
+pub struct ComparedToTensor<'a, L: ?Sized, R: ?Sized>(ComparedOnHost<'a, L, R>);
 
 pub struct ComparedOnHost<'a, L: ?Sized, R: ?Sized> {
     left: &'a L,
@@ -48,21 +31,14 @@ pub struct ComparedOnHost<'a, L: ?Sized, R: ?Sized> {
 impl<'a, L: ?Sized, R: ?Sized> Compared<'a, L, R> {
     /// Borrows them, as Rust's comparisons do.
     pub fn of(left: &'a L, right: &'a R) -> Self {
-        Self { fallback: ComparedToTensor { fallback: ComparedOnHost { left, right } } }
+        Self(ComparedToTensor(ComparedOnHost { left, right }))
     }
 }
 
 macro_rules! comparisons {
-    (@ $tensor:ty: $($name:ident $operator:tt)*) => {
-        impl<R: Into<Tensor> + Copy> Compared<'_, $tensor, R> {$(
-            #[doc = concat!("`tensor ", stringify!($operator), " right`")]
-            #[track_caller]
-            pub fn $name(&self) -> Tensor {
-                crate::ops::$name(*self.left, *self.right)
-            }
-        )*}
-
-        impl<L: Into<Tensor> + Copy> ComparedToTensor<'_, L, $tensor> {$(
+    (@ $Other:ident, $wrapper:ty: $($name:ident $operator:tt)*) => {
+        impl<$Other: Into<Tensor> + Copy> $wrapper {$(
+            #[doc = concat!("`left ", stringify!($operator), " right`, where one is a tensor.")]
             #[track_caller]
             pub fn $name(&self) -> Tensor {
                 crate::ops::$name(*self.left, *self.right)
@@ -70,8 +46,10 @@ macro_rules! comparisons {
         )*}
     };
     ($($name:ident $operator:tt $trait:ident;)*) => {
-        comparisons!(@ Tensor: $($name $operator)*);
-        comparisons!(@ &Tensor: $($name $operator)*);
+        comparisons!(@ R, Compared<'_, Tensor, R>: $($name $operator)*);
+        comparisons!(@ R, Compared<'_, &Tensor, R>: $($name $operator)*);
+        comparisons!(@ L, ComparedToTensor<'_, L, Tensor>: $($name $operator)*);
+        comparisons!(@ L, ComparedToTensor<'_, L, &Tensor>: $($name $operator)*);
 
         impl<L: ?Sized, R: ?Sized> ComparedOnHost<'_, L, R> {$(
             pub fn $name(&self) -> bool
@@ -117,20 +95,10 @@ impl Host {
     }
 }
 
-/// A value that decides what happens beside it.
-pub struct Beside<'a, T> {
-    value: &'a T,
-    fallback: Host,
-}
+/// The operand of an operator or of `as`, which may be a tensor.
+pub struct ByRef<'a, T>(pub &'a T);
 
-impl<'a, T> Beside<'a, T> {
-    /// Borrows it.
-    pub fn of(value: &'a T) -> Self {
-        Self { value, fallback: Host }
-    }
-}
-
-impl Beside<'_, Tensor> {
+impl ByRef<'_, Tensor> {
     /// Makes a tensor of the scalar on the other side of an operator.
     pub fn lift(&self, scalar: impl Into<Tensor>) -> Tensor {
         scalar.into()
@@ -138,32 +106,18 @@ impl Beside<'_, Tensor> {
 
     /// Gives the tensor the name of its `as "…"`.
     pub fn name(&self, name: &str) {
-        ir::offer_name(*self.value, name);
+        ir::offer_name(*self.0, name);
+    }
+
+    /// What carries out `as f32`.
+    pub fn kind(&self) -> TensorCast {
+        TensorCast(*self.0)
     }
 }
 
-/// The operand of `as f32`. The host's cast is written between `host` and `finish`, where a tensor's ignores it.
-pub struct Cast<'a, T> {
-    value: &'a T,
-    fallback: Host,
-}
-
+/// Rust's own `as` is written between `host` and `finish`. For a tensor it casts a dummy, whose result is ignored.
 #[derive(Clone, Copy)]
 pub struct TensorCast(Tensor);
-
-impl<'a, T> Cast<'a, T> {
-    /// Borrows it.
-    pub fn of(value: &'a T) -> Self {
-        Self { value, fallback: Host }
-    }
-}
-
-impl Cast<'_, Tensor> {
-    /// What does the cast.
-    pub fn kind(&self) -> TensorCast {
-        TensorCast(*self.value)
-    }
-}
 
 impl TensorCast {
     pub fn host(self, _: Tensor) -> u8 {
@@ -191,43 +145,29 @@ impl<T: Copy> Unchanged<T> {
     }
 }
 
-/// An item of an array that also has a negative number.
-pub struct Signed<T> {
-    fallback: Unchanged<T>,
-}
+/// An item of an array, or the start of a range, whose type decides what is made of it.
+pub struct ByValue<T>(Unchanged<T>);
 
-impl<T> Signed<T> {
+impl<T> ByValue<T> {
     /// Takes it.
-    pub fn of(item: T) -> Self {
-        Self { fallback: Unchanged(item) }
+    pub fn of(value: T) -> Self {
+        Self(Unchanged(value))
     }
 }
 
-impl Signed<usize> {
-    /// A length, in a type that can be negative.
+impl ByValue<usize> {
+    /// A length as an `i64`, for an array that also has a negative number.
     #[track_caller]
     pub fn get(&self) -> i64 {
-        Bound::get(self.fallback.0)
+        Bound::get(self.0.0)
     }
 }
 
-/// The start of `x[start..start + length]`.
-pub struct Start<T> {
-    fallback: Unchanged<T>,
-}
-
-impl<T> Start<T> {
-    /// Takes it.
-    pub fn of(start: T) -> Self {
-        Self { fallback: Unchanged(start) }
-    }
-}
-
-impl Start<Tensor> {
-    /// The subscript.
+impl ByValue<Tensor> {
+    /// The subscript `start..start + length`.
     #[track_caller]
     pub fn window(&self, length: impl Bound) -> Subscript {
-        Subscript::window(self.fallback.0, length)
+        Subscript::window(self.0.0, length)
     }
 }
 

@@ -5,6 +5,6 @@ mod function;
 pub mod shape_check;
 mod subscript;
 
-pub use dispatch::{Beside, Cast, Compared, Signed, Start, Storable, Subscriptable, host_condition};
+pub use dispatch::{ByRef, ByValue, Compared, Storable, Subscriptable, host_condition};
 pub use function::*;
 pub use subscript::{Stride, Subscript, subscript, update};

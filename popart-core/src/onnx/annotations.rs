@@ -50,10 +50,8 @@ pub struct Annotations {
 impl Annotations {
     /// Whether an attribute is an annotation, and not its op's own.
     pub fn include(name: &str) -> bool {
-        [IPU_NUMBER, RECOMPUTE, PARTIALS_TYPE, AVAILABLE_MEMORY, OUTPUT_TYPE, IMPLICIT_CAST]
-            .iter()
-            .chain(&HINTS)
-            .any(|it| *it == name)
+        let read = [IPU_NUMBER, RECOMPUTE, PARTIALS_TYPE, AVAILABLE_MEMORY, OUTPUT_TYPE, IMPLICIT_CAST];
+        read.contains(&name) || HINTS.contains(&name)
     }
 
     /// Takes note of one.

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::proto::{self, AttributeKind};
+use super::proto::{self, AttributeKind as Kind};
 use super::tensors;
 use crate::ir::Attribute;
 use crate::types::{Error, Result, bail};
@@ -16,26 +16,33 @@ pub fn decode(attribute: &proto::Attribute, folder: Option<&Path>) -> Result<Att
     match (attribute.kind(), &attribute.tensor, &attribute.sparse_tensor) {
         (_, Some(dense), _) => tensor(dense),
         (_, _, Some(sparse)) => tensors::decode_sparse(sparse, folder).map(Attribute::Tensor),
-        (AttributeKind::Float, ..) => Ok(Attribute::Float(float.unwrap_or(0.0).into())),
-        (AttributeKind::Int, ..) => Ok(Attribute::Int(int.unwrap_or(0))),
-        (AttributeKind::String, ..) => text(string.as_deref().unwrap_or_default()),
-        (AttributeKind::Floats, ..) => list(&mut floats.iter().map(|&float| Ok(Attribute::Float(float.into())))),
-        (AttributeKind::Ints, ..) => list(&mut ints.iter().map(|&int| Ok(Attribute::Int(int)))),
-        (AttributeKind::Strings, ..) => list(&mut strings.iter().map(|string| text(string))),
-        (AttributeKind::Tensors, ..) => list(&mut attribute.tensors.iter().map(tensor)),
+        (Kind::Float, ..) => Ok(Attribute::Float(float.unwrap_or(0.0).into())),
+        (Kind::Int, ..) => Ok(Attribute::Int(int.unwrap_or(0))),
+        (Kind::String, ..) => text(string.as_deref().unwrap_or_default()),
+        (Kind::Floats, ..) => list(&mut floats.iter().map(|&float| Ok(Attribute::Float(float.into())))),
+        (Kind::Ints, ..) => list(&mut ints.iter().map(|&int| Ok(Attribute::Int(int)))),
+        (Kind::Strings, ..) => list(&mut strings.iter().map(|string| text(string))),
+        (Kind::Tensors, ..) => list(&mut attribute.tensors.iter().map(tensor)),
         _ => bail!("its kind, {}, is unsupported or doesn't match its value", attribute.kind),
     }
 }
 
 /// An attribute's message, in which floats are rounded to `f32`.
 pub fn encode(name: &str, value: &Attribute) -> Result<proto::Attribute> {
+    let kind;
     let mut message = proto::Attribute { name: name.into(), ..Default::default() };
     match value {
-        Attribute::Int(int) => message.int = Some(*int),
-        Attribute::Float(float) => message.float = Some(*float as f32),
-        Attribute::String(text) => message.string = Some(text.clone().into()),
-        Attribute::Tensor(data) => message.tensor = Some(tensors::encode("", data).into()),
+        Attribute::Int(int) => (kind, message.int) = (Kind::Int, Some(*int)),
+        Attribute::Float(float) => (kind, message.float) = (Kind::Float, Some(*float as f32)),
+        Attribute::String(text) => (kind, message.string) = (Kind::String, Some(text.clone().into())),
+        Attribute::Tensor(data) => (kind, message.tensor) = (Kind::Tensor, Some(tensors::encode("", data).into())),
         Attribute::List(items) => {
+            kind = match items.first() {
+                Some(Attribute::Float(_)) => Kind::Floats,
+                Some(Attribute::String(_)) => Kind::Strings,
+                Some(Attribute::Tensor(_)) => Kind::Tensors,
+                _ => Kind::Ints,
+            };
             for item in items {
                 match item {
                     Attribute::Int(int) => message.ints.push(*int),
@@ -48,21 +55,5 @@ pub fn encode(name: &str, value: &Attribute) -> Result<proto::Attribute> {
         }
         Attribute::Opaque(_) => bail!("attribute '{name}' is code, which ONNX can't hold"),
     }
-    Ok(proto::Attribute { kind: kind(value).into(), ..message })
-}
-
-fn kind(value: &Attribute) -> AttributeKind {
-    match value {
-        Attribute::Int(_) => AttributeKind::Int,
-        Attribute::Float(_) => AttributeKind::Float,
-        Attribute::String(_) => AttributeKind::String,
-        Attribute::Tensor(_) => AttributeKind::Tensor,
-        Attribute::List(items) => match items.first() {
-            Some(Attribute::Float(_)) => AttributeKind::Floats,
-            Some(Attribute::String(_)) => AttributeKind::Strings,
-            Some(Attribute::Tensor(_)) => AttributeKind::Tensors,
-            _ => AttributeKind::Ints,
-        },
-        Attribute::Opaque(_) => AttributeKind::Undefined,
-    }
+    Ok(proto::Attribute { kind: kind.into(), ..message })
 }

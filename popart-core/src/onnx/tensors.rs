@@ -162,10 +162,8 @@ fn external(entries: &[proto::Entry], size: usize, folder: Option<&Path>) -> Res
     };
     let Some(location) = entry("location") else { bail!("its external data have no location") };
     let read = || {
-        ensure!(
-            file::stays_inside(location),
-            "the path is absolute or has '..', and must stay inside the model's folder"
-        );
+        let is_inside = file::stays_inside(location);
+        ensure!(is_inside, "the path is absolute or has '..', and must stay inside the model's folder");
         let Some(folder) = folder else { bail!("only a model that is loaded from a file can have any") };
         let (offset, length) = (number("offset")?.unwrap_or(0), number("length")?.unwrap_or(size as u64));
         ensure!(length == size as u64, "the tensor takes {size} bytes, but its length is {length}");

@@ -3,7 +3,7 @@
 //! An op's shape rule has checked their arguments already, and axes count from the front.
 
 use crate::ir::{Tensor, constant, fail, or_fail, primitive};
-use crate::primitives::{Function, PadAxis, Primitive, Reduction, SliceAxis};
+use crate::primitives::{Epsilon, Function, PadAxis, Primitive, Reduction, SliceAxis};
 use crate::types::{DataType, Dims, Error, TensorData, TensorInfo};
 
 /// The axis of `x` that `axis` names. A negative one counts from the end.
@@ -75,6 +75,7 @@ pub fn iota(data_type: DataType, length: usize, trailing: usize) -> Tensor {
 }
 
 /// The same elements in another shape.
+#[track_caller]
 pub fn reshaped(x: Tensor, shape: &[usize]) -> Tensor {
     if *x.dims() == *shape { x } else { primitive(Primitive::Reshape(shape.into()), &[x]) }
 }
@@ -92,12 +93,14 @@ pub fn squeezed(x: Tensor, axes: &[usize]) -> Tensor {
 }
 
 /// `x` as three axes: those before `axis` together, `axis`, and those after it together.
+#[track_caller]
 pub fn collapse_around(x: Tensor, axis: usize) -> Tensor {
     let shape = x.dims();
     reshaped(x, &[shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product()])
 }
 
 /// `x` broadcast to a shape.
+#[track_caller]
 pub fn broadcasted(x: Tensor, shape: &[usize]) -> Tensor {
     if *x.dims() == *shape { x } else { primitive(Primitive::Broadcast(shape.into()), &[x]) }
 }
@@ -122,6 +125,7 @@ pub fn swapped(x: Tensor, first: usize, second: usize) -> Tensor {
 }
 
 /// What `take(axis, length)` says of each axis. It gives `None` for a whole one.
+#[track_caller]
 pub fn strided_slice(x: Tensor, take: impl Fn(usize, usize) -> Option<SliceAxis>) -> Tensor {
     let whole = |length| SliceAxis::contiguous(0, length);
     let shape = x.dims();
@@ -191,24 +195,22 @@ pub fn scanned(x: Tensor, reduction: Reduction, axis: usize) -> Tensor {
     primitive(Primitive::Scan { reduction, axis }, &[x])
 }
 
-/// For each of `indices`, the element of `x` that has that position along `axis`, and the index's own along the others.
-pub fn gather_elements(x: Tensor, indices: Tensor, axis: usize, wrap: bool) -> Tensor {
-    reshaped(
-        primitive(Primitive::Gather { wrap }, &[collapse_around(x, axis), collapse_around(indices, axis)]),
-        &indices.dims(),
-    )
+/// Rows of `[outer, rows, inner]`, by `indices` that broadcast to `[outer, count, inner]`. With `wrap`, negative ones count
+/// from the end.
+#[track_caller]
+pub fn gather_rows(table: Tensor, indices: Tensor, wrap: bool) -> Tensor {
+    primitive(Primitive::Gather { wrap }, &[table, indices])
 }
 
-/// `x` with `updates` combined into what [`gather_elements`] would take, or replacing it if there is no reduction.
-pub fn scatter_elements(
-    x: Tensor,
-    indices: Tensor,
-    updates: Tensor,
-    axis: usize,
-    reduction: Option<Reduction>,
-) -> Tensor {
-    let operands = [x, indices, updates].map(|operand| collapse_around(operand, axis));
-    reshaped(primitive(Primitive::Scatter { wrap: true, reduction }, &operands), &x.dims())
+/// For each of `indices`, the element of `x` that has that position along `axis`, and the index's own along the others.
+pub fn gather_elements(x: Tensor, indices: Tensor, axis: usize, wrap: bool) -> Tensor {
+    reshaped(gather_rows(collapse_around(x, axis), collapse_around(indices, axis), wrap), &indices.dims())
+}
+
+/// `x` with `values` combined into what [`gather_elements`] would take, or replacing it if there is no reduction.
+pub fn scatter_elements(x: Tensor, indices: Tensor, values: Tensor, axis: usize, combine: Option<Reduction>) -> Tensor {
+    let operands = [x, indices, values].map(|operand| collapse_around(operand, axis));
+    reshaped(primitive(Primitive::Scatter { wrap: true, reduction: combine }, &operands), &x.dims())
 }
 
 /// `x` and the axis that is named, or with none named, all its elements as a vector and the axis of that.
@@ -222,7 +224,7 @@ pub fn along_or_flat(x: Tensor, axis: Option<i64>) -> (Tensor, usize) {
 /// `x` with an axis replaced by those of `indices`, each of which names a position along it.
 pub fn take_axis(x: Tensor, indices: Tensor, axis: usize, wrap: bool) -> Tensor {
     let (shape, list) = (x.dims(), reshaped(indices, &[1, indices.info().elements(), 1]));
-    let rows = primitive(Primitive::Gather { wrap }, &[collapse_around(x, axis), list]);
+    let rows = gather_rows(collapse_around(x, axis), list, wrap);
     reshaped(rows, &[&shape[..axis], &indices.dims(), &shape[axis + 1..]].concat())
 }
 
@@ -230,3 +232,35 @@ pub fn take_axis(x: Tensor, indices: Tensor, axis: usize, wrap: bool) -> Tensor 
 pub fn exact_scalar(data_type: DataType, value: f64) -> Tensor {
     if data_type.is_integer() { Tensor::from(value).typed(Some(data_type)) } else { scalar(data_type, value) }
 }
+
+/// `x` with a mean square of 1 over its axes from `axis` on, and with `centre` also a mean of 0.
+pub fn normalized(x: Tensor, axis: usize, epsilon: f64, centre: bool) -> Tensor {
+    let lines = reshape_axes(x, axis, x.rank() - axis, &[x.dims()[axis..].iter().product()]);
+    reshaped(primitive(Primitive::Normalize { epsilon: Epsilon::new(epsilon), centre }, &[lines]), &x.dims())
+}
+
+/// What the `reduction` attribute of a scatter or a collective calls each reduction.
+const REDUCTIONS: [(&str, Reduction); 4] =
+    [("sum", Reduction::Sum), ("prod", Reduction::Product), ("max", Reduction::Max), ("min", Reduction::Min)];
+
+/// The reduction that such an attribute names.
+pub fn parse_reduction(name: &str) -> Option<Reduction> {
+    REDUCTIONS.iter().find(|entry| entry.0 == name).map(|entry| entry.1)
+}
+
+/// The attribute that names a reduction, or `"none"`.
+pub fn reduction_name(reduction: Option<Reduction>) -> &'static str {
+    REDUCTIONS.iter().find(|entry| Some(entry.1) == reduction).map_or("none", |entry| entry.0)
+}
+
+/// As `ensure!`, in graph code that gives a tensor: the error becomes the graph's.
+macro_rules! require {
+    ($condition:expr, $($message:tt)*) => {
+        let holds: bool = $condition;
+        if !holds {
+            return fail(Error::new(format_args!($($message)*)));
+        }
+    };
+}
+
+pub(super) use require;

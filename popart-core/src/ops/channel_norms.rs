@@ -2,7 +2,6 @@
 
 use super::prelude::*;
 use crate::ir::{assign, cond, current, training};
-use crate::primitives::Epsilon;
 
 /// Refuses an input `name` that hasn't one element for each channel of `x`.
 const fn per_channel(name: &str, input: Option<Shape>, x: Shape) -> Ruling {
@@ -56,9 +55,7 @@ const fn batch_norm_shape(
 impl Expand for BatchNorm {
     fn expand(&self, (x, mean, variance, weight, bias): Self::Inputs) -> Tensor {
         let (wide, momentum) = (widened(x), self.momentum);
-        if !(0.0..=1.0).contains(&momentum) {
-            return fail(Error::new(format!("`momentum` is {momentum}, but must be from 0 to 1")));
-        }
+        require!((0.0..=1.0).contains(&momentum), "`momentum` is {momentum}, but must be from 0 to 1");
         let factor = |variance: Tensor| weight.map_or(1.into(), |it| across(it, x)) / sqrt(variance + self.eps);
         let shifted = |y: Tensor| bias.map_or(y, |bias| y + across(bias, x));
         let track = |running: Tensor, batch: Tensor| {
@@ -68,9 +65,7 @@ impl Expand for BatchNorm {
         let by_batch = || {
             let axes: Dims = (0..x.rank()).filter(|&axis| axis != 1).collect();
             let samples = count(x, &axes) as f64;
-            if samples < 2.0 {
-                return fail(Error::new(format!("training needs two values or more in each channel of {}", x.info())));
-            }
+            require!(samples >= 2.0, "training needs two values or more in each channel of {}", x.info());
             let centre = averaged(wide, &axes);
             let deviation = wide - centre;
             let spread = averaged(square(deviation), &axes);
@@ -114,9 +109,8 @@ impl Expand for GroupNorm {
     fn expand(&self, (x, weight, bias): Self::Inputs) -> Tensor {
         let shape = x.dims();
         let lines = [shape[0], self.groups, shape[1..].iter().product::<usize>() / self.groups];
-        let normalize = Primitive::Normalize { epsilon: Epsilon::new(self.eps), centre: true };
         in_full_precision(x, |x| {
-            let standard = reshaped(primitive(normalize, &[reshaped(x, &lines)]), &shape);
+            let standard = reshaped(normalized(reshaped(x, &lines), 2, self.eps, true), &shape);
             let scaled = weight.map_or(standard, |weight| standard * across(weight, x));
             bias.map_or(scaled, |bias| scaled + across(bias, x))
         })

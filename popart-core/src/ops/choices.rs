@@ -19,12 +19,16 @@ macro_rules! choices {
             }
         }
 
+        impl $Name {
+            /// How an attribute spells it.
+            pub(crate) fn word(self) -> &'static str {
+                [$($word),+][self as usize]
+            }
+        }
+
         impl $crate::ir::AttributeValue for $Name {
             fn to_attribute(&self) -> Option<$crate::ir::Attribute> {
-                let word = match self {
-                    $(Self::$Variant => $word),+
-                };
-                Some($crate::ir::Attribute::String(word.into()))
+                Some($crate::ir::Attribute::String(self.word().into()))
             }
 
             fn from_attribute(attribute: &$crate::ir::Attribute) -> $crate::types::Result<Self> {

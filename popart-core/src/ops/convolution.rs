@@ -12,7 +12,7 @@ macro_rules! convolutions {
         /// filter. A window's attribute is one number, or one for each spatial axis.
         #[custom_op(
             signature = <T: Number>(x: T[..], weight, bias: Option<_>) -> _,
-            rule = conv_shape($axes, x, weight, bias, [self.stride, self.padding, self.dilation], self.groups),
+            rule = conv_shape($axes, x, weight, bias, [self.stride, self.padding, self.dilation, self.groups]),
         )]
         pub struct $Conv {
             /// The distance between windows.
@@ -42,7 +42,7 @@ macro_rules! convolutions {
         /// convolution that leads from the result's shape back to that of `x`.
         #[custom_op(
             signature = <T: Number>(x: T[..], weight, bias: Option<_>) -> _,
-            rule = conv_transpose_shape($axes, x, weight, bias, [self.stride, self.padding, self.dilation], self.groups, self.output_padding),
+            rule = transposed_shape($axes, x, weight, bias, [self.stride, self.padding, self.dilation, self.groups, self.output_padding]),
         )]
         pub struct $Transpose {
             /// The distance between windows.
@@ -104,10 +104,6 @@ const fn operands(axes: usize, x: Shape, weight: Shape, groups: Value) -> Ruling
     Accept((x, weight))
 }
 
-const fn sliding<'a>(weight: Shape, [stride, padding, dilation]: [Value<'a>; 3]) -> Sliding<'a> {
-    Sliding { size: Value::Lengths(weight.trim(2, 0).with_type(None)), stride, padding, dilation }
-}
-
 /// `y` with a channel for each filter, which `bias` must match.
 const fn with_filters(y: Shape, filters: Dim, bias: Option<Shape>) -> Ruling {
     if let Some(bias) = bias {
@@ -116,45 +112,26 @@ const fn with_filters(y: Shape, filters: Dim, bias: Option<Shape>) -> Ruling {
     Accept(y.with_dim(1, filters))
 }
 
-const fn conv_shape(
-    axes: usize,
-    x: Shape,
-    weight: Shape,
-    bias: Option<Shape>,
-    window: [Value; 3],
-    groups: Value,
-) -> Ruling {
-    let (x, weight) = check!(operands(axes, x, weight, groups));
-    let channels = weight.dim(1).times(groups.dim());
+/// Refuses an `x` that hasn't the `channels` that `weight` is for. Gives the window whose size is that of `weight`.
+const fn sliding<'a>(x: Shape, weight: Shape, channels: Dim, window: [Value<'a>; 3]) -> Ruling<Sliding<'a>> {
     if x.dim(1).differs(channels) {
         refuse!("channels differ: `x` is ", x, ", with ", x.dim(1), ", but `weight` is ", weight, ", for ", channels);
     }
-    with_filters(check!(sliding(weight, window).over(x, Some(false))), weight.dim(0), bias)
+    let [stride, padding, dilation] = window;
+    Accept(Sliding { size: Value::Lengths(weight.trim(2, 0).with_type(None)), stride, padding, dilation })
 }
 
-const fn conv_transpose_shape(
-    axes: usize,
-    x: Shape,
-    weight: Shape,
-    bias: Option<Shape>,
-    window: [Value; 3],
-    groups: Value,
-    output_padding: Value,
-) -> Ruling {
+const fn conv_shape(axes: usize, x: Shape, weight: Shape, bias: Option<Shape>, attributes: [Value; 4]) -> Ruling {
+    let [window @ .., groups] = attributes;
     let (x, weight) = check!(operands(axes, x, weight, groups));
-    if x.dim(1).differs(weight.dim(0)) {
-        refuse!(
-            "channels differ: `x` is ",
-            x,
-            ", with ",
-            x.dim(1),
-            ", but `weight` is ",
-            weight,
-            ", for ",
-            weight.dim(0)
-        );
-    }
-    let (sliding, mut y, mut axis) = (sliding(weight, window), x, 0);
+    let sliding = check!(sliding(x, weight, weight.dim(1).times(groups.dim()), window));
+    with_filters(check!(sliding.over(x, Some(false))), weight.dim(0), bias)
+}
+
+const fn transposed_shape(axes: usize, x: Shape, weight: Shape, bias: Option<Shape>, attributes: [Value; 5]) -> Ruling {
+    let [window @ .., groups, output_padding] = attributes;
+    let (x, weight) = check!(operands(axes, x, weight, groups));
+    let (sliding, mut y, mut axis) = (check!(sliding(x, weight, weight.dim(0), window)), x, 0);
     check!(sliding.check(axes));
     check!(expect_per_axis("output_padding", output_padding, axes, 0));
     while axis < axes {

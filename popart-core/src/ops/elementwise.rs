@@ -1,55 +1,41 @@
 //! Short forms for elementwise ops that have no attributes. Each is `Name = |operands| expansion;`, and options of
 //! `#[custom_op]` go in parentheses after the name.
 
-/// Declares ops of one operand of a class of types, whose type and shape they keep.
+/// Declares ops of one operand of a class of types, whose type and shape they keep, or else of what a rule accepts.
 macro_rules! unary_ops {
     ($class:ident: $($(#[$doc:meta])* $Op:ident $(($option:ident))? = |$x:ident| $body:expr;)*) => {$(
-        $(#[$doc])*
-        #[custom_op(signature = <T: $class>($x: T[..s]) -> T[..s] $(, $option)?)]
-        pub struct $Op;
-
-        impl Expand for $Op {
-            fn expand(&self, $x: Tensor) -> Tensor {
-                $body
-            }
-        }
+        plain_op!($(#[$doc])* $Op(signature = <T: $class>($x: T[..s]) -> T[..s] $(, $option)?) = |$x| $body);
     )*};
     (rule = $rule:ident: $($(#[$doc:meta])* $Op:ident $(($option:ident))? = |$x:ident| $body:expr;)*) => {$(
-        $(#[$doc])*
-        #[custom_op(signature = ($x) -> _, rule = $rule $(, $option)?)]
-        pub struct $Op;
-
-        impl Expand for $Op {
-            fn expand(&self, $x: Tensor) -> Tensor {
-                $body
-            }
-        }
+        plain_op!($(#[$doc])* $Op(signature = ($x) -> _, rule = $rule $(, $option)?) = |$x| $body);
     )*};
 }
 
 /// Declares ops of two operands that broadcast, and that have one type of a class or else what a rule accepts.
 macro_rules! binary_ops {
     ($class:ident: $($(#[$doc:meta])* $Op:ident $(($option:ident))? = |$a:ident, $b:ident| $body:expr;)*) => {$(
-        $(#[$doc])*
-        #[custom_op(signature = <T: $class, U: $class>($a: T[..], $b: U[..]) -> _, rule = shape::broadcast $(, $option)?)]
-        pub struct $Op;
-
-        binary_ops!(@ $Op $a $b $body);
+        plain_op!($(#[$doc])* $Op(
+            signature = <T: $class, U: $class>($a: T[..], $b: U[..]) -> _, rule = shape::broadcast $(, $option)?
+        ) = |($a, $b)| $body);
     )*};
     (rule = $rule:ident: $($(#[$doc:meta])* $Op:ident $(($option:ident))? = |$a:ident, $b:ident| $body:expr;)*) => {$(
+        plain_op!($(#[$doc])* $Op(signature = ($a, $b) -> _, rule = $rule $(, $option)?) = |($a, $b)| $body);
+    )*};
+}
+
+/// Declares an op that has no attributes, and its expansion.
+macro_rules! plain_op {
+    ($(#[$doc:meta])* $Op:ident($($options:tt)*) = |$inputs:pat_param| $body:expr) => {
         $(#[$doc])*
-        #[custom_op(signature = ($a, $b) -> _, rule = $rule $(, $option)?)]
+        #[custom_op($($options)*)]
         pub struct $Op;
 
-        binary_ops!(@ $Op $a $b $body);
-    )*};
-    (@ $Op:ident $a:ident $b:ident $body:expr) => {
         impl Expand for $Op {
-            fn expand(&self, ($a, $b): (Tensor, Tensor)) -> Tensor {
+            fn expand(&self, $inputs: Self::Inputs) -> Tensor {
                 $body
             }
         }
     };
 }
 
-pub(super) use {binary_ops, unary_ops};
+pub(super) use {binary_ops, plain_op, unary_ops};

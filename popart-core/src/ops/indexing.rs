@@ -213,14 +213,7 @@ const fn scatter_shape(x: Shape, indices: Shape, updates: Shape, axis: Value, re
 
 impl Expand for Scatter {
     fn expand(&self, (x, indices, updates): Self::Inputs) -> Tensor {
-        let reduction = match &*self.reduction {
-            "sum" => Some(Reduction::Sum),
-            "prod" => Some(Reduction::Product),
-            "max" => Some(Reduction::Max),
-            "min" => Some(Reduction::Min),
-            _ => None,
-        };
-        let axis = resolve_axis(x, self.axis);
+        let (axis, reduction) = (resolve_axis(x, self.axis), parse_reduction(&self.reduction));
         let mut result =
             scatter_elements(reach(x, indices, axis), indices, broadcasted(updates, &indices.dims()), axis, reduction);
         // What the indices are too short to reach is put back, an axis at a time.

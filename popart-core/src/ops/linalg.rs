@@ -37,17 +37,11 @@ const fn matmul_shape(a: Shape, b: Shape) -> Ruling {
 impl Expand for Matmul {
     fn expand(&self, (a, b): (Tensor, Tensor)) -> Tensor {
         let (is_row, is_column) = (a.rank() == 1, b.rank() == 1);
-        let a = if is_row { reshape(a, [1, a.dim(0)]) } else { a };
-        let b = if is_column { reshape(b, [b.dim(0), 1]) } else { b };
+        let a = if is_row { reshape_axes(a, 0, 0, &[1]) } else { a };
+        let b = if is_column { reshape_axes(b, 1, 0, &[1]) } else { b };
         let product = primitive(Primitive::MatMul, &[a, b]);
-        let mut shape = product.shape();
-        if is_row {
-            shape.remove(shape.len() - 2);
-        }
-        if is_column {
-            shape.pop();
-        }
-        if is_row || is_column { reshape(product, shape) } else { product }
+        let added = [is_row.then(|| product.rank() - 2), is_column.then(|| product.rank() - 1)];
+        squeezed(product, &added.into_iter().flatten().collect::<Dims>())
     }
 }
 
@@ -67,7 +61,7 @@ impl Expand for Det {
                 // The row that starts with the largest element changes places with the first.
                 let best = Argmax::new().axis(1).keepdims(true).apply(abs(sliced(rest, 2, 0, 1)));
                 let others = iota(DataType::I64, left, 1) + 1;
-                let rows = |rows| primitive(Primitive::Gather { wrap: false }, &[rest, rows]);
+                let rows = |rows| gather_rows(rest, rows, false);
                 let (top, below) = (rows(best), rows(select(equal(others, best), 0, others)));
                 let pivot = sliced(top, 2, 0, 1);
                 product *= select(equal(best, 0), pivot, -pivot);

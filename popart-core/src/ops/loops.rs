@@ -16,7 +16,7 @@ pub fn looped(count: usize, state: &[Tensor], round: impl FnOnce(Tensor, &[Tenso
 /// As [`looped`], with a round that is recorded already.
 pub fn repeat_stacking(count: usize, state: &[Tensor], round: &Subgraph) -> Vec<Tensor> {
     let yields = round.result_infos().split_off(state.len());
-    let stacks = yields.iter().map(|info| filled(&info.with_shape([&[count], info.shape()].concat()), 0.0));
+    let stacks = yields.iter().map(|info| zero_stack(count, info));
     let first: Vec<_> = state.iter().copied().chain(stacks).collect();
     if count == 0 {
         return first;
@@ -29,6 +29,11 @@ pub fn repeat_stacking(count: usize, state: &[Tensor], round: &Subgraph) -> Vec<
         (number + 1, outputs)
     };
     repeat(count, (scalar(DataType::I64, 0.0), first), next).1
+}
+
+/// Zeros with room for `count` rows of this type and shape.
+pub fn zero_stack(count: usize, row: &TensorInfo) -> Tensor {
+    filled(&row.with_shape([&[count], row.shape()].concat()), 0.0)
 }
 
 /// A loop whose rounds are recorded one after another, each of which yields `yields` tensors.

@@ -21,20 +21,6 @@ pub(crate) fn reduced_loss(terms: Tensor, reduction: &str) -> Tensor {
     }
 }
 
-/// The mean squared error. The two have one shape, since broadcasting them is nearly always a mistake.
-#[custom_op(signature = <T: Float>(x: T[..s], target: T[..s]) -> _, rule = loss_shape(x, self.reduction))]
-pub struct MseLoss {
-    /// `"mean"`, `"sum"`, or `"none"` for each term.
-    #[default("mean")]
-    reduction: String,
-}
-
-impl Expand for MseLoss {
-    fn expand(&self, (x, target): (Tensor, Tensor)) -> Tensor {
-        in_full_precision(x, |x| reduced_loss(square(x - widened(target)), &self.reduction))
-    }
-}
-
 /// The mean of `-log_softmax(logits)` at each label. A label that names no class is an error.
 ///
 /// `labels` has the shape of `logits` without the axis of classes. That is the last by default, where PyTorch's is 1.
@@ -80,12 +66,6 @@ struct Classes {
     total: Tensor,
 }
 
-impl Classes {
-    fn masked(&self, terms: Tensor) -> Tensor {
-        select(self.counts, terms, 0)
-    }
-}
-
 impl CrossEntropy {
     fn classes(&self, logits: Tensor, labels: Tensor) -> Classes {
         let (axis, logits) = (resolve_axis(logits, self.axis), widened(logits));
@@ -104,15 +84,13 @@ impl CrossEntropy {
 impl Expand for CrossEntropy {
     fn expand(&self, (logits, labels): (Tensor, Tensor)) -> Tensor {
         let smoothing = self.label_smoothing;
-        if !(0.0..=1.0).contains(&smoothing) {
-            return fail(Error::new(format!("`label_smoothing` is {smoothing}, but must be from 0 to 1")));
-        }
+        require!((0.0..=1.0).contains(&smoothing), "`label_smoothing` is {smoothing}, but must be from 0 to 1");
         let classes @ Classes { axis, log_probabilities, .. } = self.classes(logits, labels);
         let mut likelihoods = gather_elements(log_probabilities, classes.labels, axis, false);
         if smoothing > 0.0 {
             likelihoods = likelihoods * (1.0 - smoothing) + averaged(log_probabilities, &[axis]) * smoothing;
         }
-        let terms = squeezed(classes.masked(-likelihoods), &[axis]);
+        let terms = squeezed(select(classes.counts, -likelihoods, 0), &[axis]);
         let loss =
             if self.reduction == "mean" { sum(terms) / classes.total } else { reduced_loss(terms, &self.reduction) };
         converted(loss, logits.data_type())
@@ -134,7 +112,7 @@ impl Grad for CrossEntropy {
         let spread = smoothing / count as f64;
         let [right, wrong] = [1.0 - smoothing + spread, spread].map(|target| scalar(scale.data_type(), target));
         let excess = exp(classes.log_probabilities) - select(is_label, right, wrong);
-        (converted(classes.masked(excess * scale), logits.data_type()), 0.0.into())
+        (converted(select(classes.counts, excess * scale, 0), logits.data_type()), 0.0.into())
     }
 }
 
@@ -160,6 +138,9 @@ macro_rules! pointwise_losses {
 }
 
 pointwise_losses! {
+    /// The mean squared error. The two have one shape, since broadcasting them is nearly always a mistake.
+    MseLoss = |_, x, target| square(x - target);
+
     /// The mean absolute error.
     L1Loss = |_, x, target| abs(x - target);
 
@@ -182,9 +163,7 @@ pointwise_losses! {
 }
 
 fn huber(error: Tensor, delta: f64) -> Tensor {
-    if delta.is_nan() || delta <= 0.0 {
-        return fail(Error::new(format!("`delta` is {delta}, but must be positive")));
-    }
+    require!(delta > 0.0, "`delta` is {delta}, but must be positive");
     let near = clip(error, -delta, delta);
     near * (error - near * 0.5)
 }

@@ -74,7 +74,7 @@ mod prelude {
     pub(super) use popart_macros::custom_op;
 
     pub(super) use super::basis::*;
-    pub(super) use super::elementwise::{binary_ops, unary_ops};
+    pub(super) use super::elementwise::{binary_ops, plain_op, unary_ops};
     pub(super) use super::rules::*;
     pub(super) use super::*;
     pub(super) use crate::ir::{Expand, Grad, Op, Tensor, fail, primitive};

@@ -1,7 +1,6 @@
 //! Ops that rescale along an axis.
 
 use super::prelude::*;
-use crate::primitives::Epsilon;
 
 /// `exp(x)` divided by its sum along an axis.
 #[custom_op(signature = <T: Float>(x: T[..]) -> _, rule = along_axis)]
@@ -34,7 +33,7 @@ impl Expand for LogSoftmax {
 /// `x` with a mean of 0 and a variance of 1 along its last axes, times `weight`, plus `bias`.
 #[custom_op(
     signature = <T: Float>(x: T[..], weight: Option<_>, bias: Option<_>) -> _,
-    rule = layer_norm_shape(x, weight, bias, self.axis),
+    rule = norm_shape(x, weight, bias, self.axis),
 )]
 pub struct LayerNorm {
     /// The first of the axes that are normalised together.
@@ -45,7 +44,7 @@ pub struct LayerNorm {
     eps: f64,
 }
 
-const fn layer_norm_shape(x: Shape, weight: Option<Shape>, bias: Option<Shape>, axis: Value) -> Ruling {
+const fn norm_shape(x: Shape, weight: Option<Shape>, bias: Option<Shape>, axis: Value) -> Ruling {
     if let Some(weight) = weight {
         check!(shape::same_type(x, weight));
         check!(expect_broadcast_to("weight", weight, x));
@@ -59,13 +58,12 @@ const fn layer_norm_shape(x: Shape, weight: Option<Shape>, bias: Option<Shape>, 
 
 impl Expand for LayerNorm {
     fn expand(&self, (x, weight, bias): Self::Inputs) -> Tensor {
-        let scaled = normalized(x, weight, self.axis, self.eps, true);
-        bias.map_or(scaled, |bias| scaled + bias)
+        affine(normalized(x, resolve_axis(x, self.axis), self.eps, true), weight, bias)
     }
 }
 
 /// `x` with a mean square of 1 along its last axes, times `weight`.
-#[custom_op(signature = <T: Float>(x: T[..], weight: Option<_>) -> _, rule = rms_norm_shape(x, weight, self.axis))]
+#[custom_op(signature = <T: Float>(x: T[..], weight: Option<_>) -> _, rule = norm_shape(x, weight, None, self.axis))]
 pub struct RmsNorm {
     /// The first of the axes that are normalised together.
     #[default(-1)]
@@ -74,21 +72,15 @@ pub struct RmsNorm {
     eps: Option<f64>,
 }
 
-const fn rms_norm_shape(x: Shape, weight: Option<Shape>, axis: Value) -> Ruling {
-    layer_norm_shape(x, weight, None, axis)
-}
-
 impl Expand for RmsNorm {
     fn expand(&self, (x, weight): Self::Inputs) -> Tensor {
         let epsilon = if x.data_type() == DataType::F64 { f64::EPSILON } else { f32::EPSILON.into() };
-        normalized(x, weight, self.axis, self.eps.unwrap_or(epsilon), false)
+        affine(normalized(x, resolve_axis(x, self.axis), self.eps.unwrap_or(epsilon), false), weight, None)
     }
 }
 
-fn normalized(x: Tensor, weight: Option<Tensor>, axis: i64, epsilon: f64, centre: bool) -> Tensor {
-    let (axis, shape) = (resolve_axis(x, axis), x.dims());
-    let lines = reshape_axes(x, axis, shape.len() - axis, &[shape[axis..].iter().product()]);
-    let standard =
-        reshaped(primitive(Primitive::Normalize { epsilon: Epsilon::new(epsilon), centre }, &[lines]), &shape);
-    weight.map_or(standard, |weight| standard * weight)
+/// `x * weight + bias`, without whichever is absent.
+fn affine(x: Tensor, weight: Option<Tensor>, bias: Option<Tensor>) -> Tensor {
+    let scaled = weight.map_or(x, |weight| x * weight);
+    bias.map_or(scaled, |bias| scaled + bias)
 }

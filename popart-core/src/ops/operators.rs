@@ -9,23 +9,8 @@ use crate::ir::Tensor;
 
 macro_rules! binary_operators {
     ($numbers:tt $($Operator:ident $method:ident, $Assign:ident $assign:ident: $op:ident;)*) => {$(
-        impl<T: Into<Tensor>> ops::$Operator<T> for Tensor {
-            type Output = Self;
-
-            #[track_caller]
-            fn $method(self, right: T) -> Self {
-                super::$op(self, right.into())
-            }
-        }
-
-        impl<T: Into<Tensor>> ops::$Operator<T> for &Tensor {
-            type Output = Tensor;
-
-            #[track_caller]
-            fn $method(self, right: T) -> Tensor {
-                super::$op(*self, right.into())
-            }
-        }
+        binary_operators!(@ [T: Into<Tensor>] Tensor, T: $Operator $method $op);
+        binary_operators!(@ [T: Into<Tensor>] &Tensor, T: $Operator $method $op);
 
         impl<T: Into<Tensor>> ops::$Assign<T> for Tensor {
             #[track_caller]
@@ -34,28 +19,23 @@ macro_rules! binary_operators {
             }
         }
 
-        binary_operators!(@ $numbers $Operator $method $op);
+        binary_operators!(@numbers $numbers $Operator $method $op);
     )*};
-    (@ [$($number:ty),*] $Operator:ident $method:ident $op:ident) => {$(
-        impl ops::$Operator<Tensor> for $number {
+    (@numbers [$($number:ty),*] $Operator:ident $method:ident $op:ident) => {$(
+        binary_operators!(@ [] $number, Tensor: $Operator $method $op);
+        binary_operators!(@ #[doc(hidden)] [] $number, &Tensor: $Operator $method $op);
+    )*};
+    (@ $(#[$attribute:meta])* [$($generics:tt)*] $Left:ty, $Right:ty: $Operator:ident $method:ident $op:ident) => {
+        $(#[$attribute])*
+        impl<$($generics)*> ops::$Operator<$Right> for $Left {
             type Output = Tensor;
 
             #[track_caller]
-            fn $method(self, right: Tensor) -> Tensor {
-                super::$op(Tensor::from(self), right)
+            fn $method(self, right: $Right) -> Tensor {
+                super::$op(Tensor::from(self), Into::<Tensor>::into(right))
             }
         }
-
-        #[doc(hidden)]
-        impl ops::$Operator<&Tensor> for $number {
-            type Output = Tensor;
-
-            #[track_caller]
-            fn $method(self, right: &Tensor) -> Tensor {
-                super::$op(Tensor::from(self), *right)
-            }
-        }
-    )*};
+    };
 }
 
 binary_operators! {

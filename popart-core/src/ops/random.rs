@@ -55,9 +55,7 @@ pub struct Dropout {
 impl Expand for Dropout {
     fn expand(&self, x: Tensor) -> Tensor {
         let p = self.p;
-        if !(0.0..=1.0).contains(&p) {
-            return fail(Error::new(format!("the probability of dropping is {p}, but must be from 0 to 1")));
-        }
+        require!((0.0..=1.0).contains(&p), "the probability of dropping is {p}, but must be from 0 to 1");
         let dropped = || {
             let is_kept = greater_equal(fractions(&x.dims(), random_key()), p);
             select(is_kept, x * if p < 1.0 { 1.0 / (1.0 - p) } else { 0.0 }, 0)

@@ -125,9 +125,9 @@ const fn any_all_shape(x: Shape, axis: Value, keepdims: Value) -> Ruling {
 
 /// Declares ops that combine each element with those before it.
 macro_rules! scans {
-    ($($(#[$doc:meta])* $Op:ident = $reduction:ident;)*) => {$(
+    ($($(#[$doc:meta])* $Op:ident: $class:ident = |$x:ident, $axis:ident| $body:expr;)*) => {$(
         $(#[$doc])*
-        #[custom_op(signature = <T: Number>(x: T[..]) -> _, rule = scan_shape)]
+        #[custom_op(signature = <T: $class>(x: T[..]) -> _, rule = scan_shape)]
         pub struct $Op {
             /// The axis to run along. `None` runs through all the elements, and gives a vector.
             axis: Option<i64>,
@@ -135,8 +135,8 @@ macro_rules! scans {
 
         impl Expand for $Op {
             fn expand(&self, x: Tensor) -> Tensor {
-                let (x, axis) = along_or_flat(x, self.axis);
-                scanned(x, Reduction::$reduction, axis)
+                let ($x, $axis) = along_or_flat(x, self.axis);
+                $body
             }
         }
     )*};
@@ -144,27 +144,15 @@ macro_rules! scans {
 
 scans! {
     /// The running sum.
-    Cumsum = Sum;
+    Cumsum: Number = |x, axis| scanned(x, Reduction::Sum, axis);
     /// The running product.
-    Cumprod = Product;
+    Cumprod: Number = |x, axis| scanned(x, Reduction::Product, axis);
     /// The running maximum.
-    Cummax = Max;
+    Cummax: Number = |x, axis| scanned(x, Reduction::Max, axis);
     /// The running minimum.
-    Cummin = Min;
-}
-
-/// The running `logsumexp`.
-#[custom_op(signature = <T: Float>(x: T[..]) -> _, rule = scan_shape)]
-pub struct Logcumsumexp {
-    /// The axis to run along. `None` runs through all the elements, and gives a vector.
-    axis: Option<i64>,
-}
-
-impl Expand for Logcumsumexp {
-    fn expand(&self, x: Tensor) -> Tensor {
-        let (x, axis) = along_or_flat(x, self.axis);
-        in_full_precision(x, |x| loops::associative_scan(x, axis, logaddexp))
-    }
+    Cummin: Number = |x, axis| scanned(x, Reduction::Min, axis);
+    /// The running `logsumexp`.
+    Logcumsumexp: Float = |x, axis| in_full_precision(x, |x| loops::associative_scan(x, axis, logaddexp));
 }
 
 const fn scan_shape(x: Shape, axis: Value) -> Ruling {

@@ -95,12 +95,7 @@ pub const fn agree_beside(a: Shape, b: Shape, axis: Option<usize>) -> Ruling {
 
 /// Refuses an input `name` that would make `onto` larger if the two were broadcast.
 pub const fn expect_broadcast_to(name: &str, x: Shape, onto: Shape) -> Ruling {
-    let (mut fits, mut back) = (!matches!(onto.rank(), Some(rank) if rank < x.dims().len()), 0);
-    while back < x.dims().len() {
-        fits &= x.dim_from_end(back).is(1) || !x.dim_from_end(back).differs(onto.dim_from_end(back));
-        back += 1;
-    }
-    if !fits {
+    if !shape::broadcasts_to(x, onto) {
         refuse!("`", name, "` is ", x, ", which doesn't broadcast to ", onto);
     }
     Accept(onto)

@@ -28,9 +28,8 @@ impl Expand for GridSample {
         let (Some(mode), Some(outside)) = (or_fail(self.mode.parse()), or_fail(self.padding_mode.parse())) else {
             return x;
         };
-        if !(3..=6).contains(&x.rank()) || grid.rank() < 2 || grid.dim(-1) != x.rank() - 2 {
-            return fail(Error::new(format!("a grid of {} doesn't fit {}", grid.info(), x.info())));
-        }
+        let fits = (3..=6).contains(&x.rank()) && grid.rank() >= 2 && grid.dim(-1) == x.rank() - 2;
+        require!(fits, "a grid of {} doesn't fit {}", grid.info(), x.info());
         let (shape, points) = (x.dims(), &grid.dims()[1..grid.rank() - 1]);
         let (spatial, count) = (&shape[2..], points.iter().product());
         in_full_precision(x, |x| {
@@ -59,9 +58,7 @@ pub struct AffineGrid {
 impl Expand for AffineGrid {
     fn expand(&self, theta: Tensor) -> Tensor {
         let axes = self.size.len();
-        if theta.dims()[1..] != [axes, axes + 1] {
-            return fail(Error::new(format!("`theta` is {}, which doesn't map {axes} axes", theta.info())));
-        }
+        require!(theta.dims()[1..] == [axes, axes + 1], "`theta` is {}, which doesn't map {axes} axes", theta.info());
         let column = |at| reshape_axes(sliced(theta, 2, at, 1), 1, 2, &[&vec![1; axes][..], &[axes]].concat());
         self.size.iter().enumerate().fold(column(axes), |grid, (axis, &length)| {
             let info = theta.info().with_shape([&[length], &vec![1; axes - axis][..]].concat());
@@ -134,6 +131,6 @@ pub(crate) fn corners(pixels: Tensor, axes: impl IntoIterator<Item = Taps>) -> V
             |&(row, a): &(Tensor, Tensor)| inner.taps.iter().map(move |&(at, b)| (row * inner.length + at, a * b));
         Taps { length: outer.length * inner.length, taps: outer.taps.iter().flat_map(with_inner).collect() }
     };
-    let read = |(places, weights)| primitive(Primitive::Gather { wrap: false }, &[pixels, places]) * weights;
+    let read = |(places, weights)| gather_rows(pixels, places, false) * weights;
     axes.into_iter().reduce(combine).into_iter().flat_map(|all| all.taps).map(read).collect()
 }

@@ -194,9 +194,7 @@ const fn rotary_shape(x: Shape, positions: Option<Shape>) -> Ruling {
 
 impl Expand for Rotary {
     fn expand(&self, (x, positions): Self::Inputs) -> Tensor {
-        if !(self.base > 0.0 && self.base.is_finite()) {
-            return fail(Error::new(format!("`base` is {}, but must be positive", self.base)));
-        }
+        require!(self.base > 0.0 && self.base.is_finite(), "`base` is {}, but must be positive", self.base);
         in_full_precision(x, |x| {
             let pairs = x.dim(-1) / 2;
             let rates =

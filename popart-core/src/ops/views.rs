@@ -61,11 +61,7 @@ const fn uncancelled(mut a: Shape, mut b: Shape) -> Option<(usize, usize)> {
 
 impl Expand for Reshape {
     fn expand(&self, x: Tensor) -> Tensor {
-        let given = self
-            .shape
-            .iter()
-            .filter(|length| **length >= 0)
-            .fold(1usize, |count, length| count.saturating_mul(*length as usize));
+        let given = self.shape.iter().filter_map(|&length| usize::try_from(length).ok()).fold(1, usize::saturating_mul);
         let length = |length: &i64| usize::try_from(*length).unwrap_or_else(|_| x.info().elements() / given);
         reshaped(x, &self.shape.iter().map(length).collect::<Dims>())
     }

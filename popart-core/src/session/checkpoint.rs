@@ -93,10 +93,8 @@ impl TrainingSession {
         self.accumulated = manifest.accumulated;
         let trainer = self.trainer.clone();
         let is_used = |name: &str| names::owner(name).is_none_or(|weight| !trainer.optimizer.freezes(weight));
-        progress
-            .into_iter()
-            .filter(|(name, _)| is_used(name))
-            .try_for_each(|(name, data)| self.set_variable(&name, data))?;
+        let mut used = progress.into_iter().filter(|(name, _)| is_used(name));
+        used.try_for_each(|(name, data)| self.set_variable(&name, data))?;
         let counted = self.step_count().saturating_mul(trainer.options.accumulation_factor as u64);
         self.batches =
             manifest.batches.unwrap_or(counted.saturating_add(self.accumulated as u64)).max(self.accumulated as u64);

@@ -16,6 +16,7 @@ pub use dim::Dim;
 pub(crate) use dim::same_text;
 pub use message::{Message, Part};
 pub use partial::Shape;
+pub(crate) use rules::broadcasts_to;
 pub use rules::{Axes, TypeClass, axes, axis, broadcast, broadcast_dims, expect_class, expect_rank, same_type};
 pub use ruling::{Ruling, Ruling::Accept, check, refuse};
 pub use signature::{Layout, conform, either_rank, either_type};

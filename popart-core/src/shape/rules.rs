@@ -37,6 +37,16 @@ pub const fn broadcast_dims(a: Shape, b: Shape) -> Ruling {
     Accept(result)
 }
 
+/// Whether broadcasting `x` may leave `onto` as it is.
+pub(crate) const fn broadcasts_to(x: Shape, onto: Shape) -> bool {
+    let (mut fits, mut back) = (!matches!(onto.rank(), Some(rank) if rank < x.dims().len()), 0);
+    while back < x.dims().len() {
+        fits &= x.dim_from_end(back).is(1) || !x.dim_from_end(back).differs(onto.dim_from_end(back));
+        back += 1;
+    }
+    fits
+}
+
 /// A dimension counted from the end, with ones before the first axis.
 const fn padded(shape: &Shape, back: usize) -> Dim {
     match shape.rank() {

@@ -6,13 +6,14 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::trained::in_range;
 use super::{TrainingOptions, names};
 use crate::ir::{self, Graph, Kind, Settings, Tensor, Variable, VariableKind, or_fail};
 use crate::ops::basis::take_axis;
 use crate::ops::collectives::exchanges::{from_parts, gathered_from, in_parts};
 use crate::ops::{remote_load, remote_store, replica_index};
 use crate::program::Groups;
-use crate::types::{Marks, RemoteBuffer, Result};
+use crate::types::{RemoteBuffer, Result};
 
 /// A step whose optimiser state lives where the options say. That of a remote weight among `trained` is always remote.
 pub(super) fn offload(
@@ -37,15 +38,14 @@ pub(super) fn offload(
     }
     let mut kept = FxHashMap::default();
     // Whatever can fail has run on every replica by now, so weights may still be updated in place.
-    let is_safe = Marks { in_range: true, ..Marks::default() };
     ir::rebuild(&step, Settings::default(), &mut |node, inputs| match &node.kind {
         Kind::Variable(state) if let Some(home) = home(state) => {
-            let (place, value) = ir::marked(is_safe, || home.load(state));
+            let (place, value) = in_range(|| home.load(state));
             kept.insert(state.name.clone(), place);
             Some(vec![value])
         }
         Kind::Assign(state) if let Some(home) = home(state) => {
-            ir::marked(is_safe, || home.store(&kept[&state.name], inputs[0]));
+            in_range(|| home.store(&kept[&state.name], inputs[0]));
             Some(Vec::new())
         }
         _ => None,

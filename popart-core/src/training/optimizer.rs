@@ -135,16 +135,15 @@ impl Configured {
     /// The setting that was made for exactly this pattern.
     pub(crate) fn find(&self, name: &str, pattern: Option<&str>) -> Result<&Setting> {
         let found = self.settings.iter().find(|it| it.name == name && it.pattern.as_deref() == pattern);
-        let names = || self.settings.iter().filter(|it| it.pattern.is_none()).map(|it| &*it.name).collect::<Vec<_>>();
         match (found, pattern) {
             (Some(setting), _) => Ok(setting),
             (None, Some(pattern)) => bail!("the optimiser wasn't built `with` a {name} for '{pattern}'"),
-            (None, None) => bail!(
-                "{} has no hyper-parameter '{name}', only {}{}",
-                self.rule.name(),
-                names().join(", "),
-                near_miss(name, names())
-            ),
+            (None, None) => {
+                let names: Vec<_> =
+                    self.settings.iter().filter(|it| it.pattern.is_none()).map(|it| &*it.name).collect();
+                let (rule, hint) = (self.rule.name(), near_miss(name, &names));
+                bail!("{rule} has no hyper-parameter '{name}', only {}{hint}", names.join(", "))
+            }
         }
     }
 

@@ -15,8 +15,8 @@ type Place = (String, Option<usize>);
 fn place(graph: &Graph, node: &Node, is_store: bool) -> Option<Place> {
     let Kind::Op(call) = &node.kind else { return None };
     let is = |schema| std::ptr::eq(call.schema, schema);
-    if !(if is_store { is(RemoteStore::schema()) } else { is(RemoteLoad::schema()) || is(RemoteLoadInplace::schema()) })
-    {
+    let is_load = is(RemoteLoad::schema()) || is(RemoteLoadInplace::schema());
+    if !(if is_store { is(RemoteStore::schema()) } else { is_load }) {
         return None;
     }
     let entry = match graph.producer(node.inputs[1]).map(|maker| &maker.kind) {

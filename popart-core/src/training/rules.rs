@@ -7,26 +7,27 @@ use crate::ir::Tensor;
 use crate::ops::{abs, equal, expm1, greater, less, log, maximum, norm, select, sqrt, square};
 use crate::types::{Result, ensure};
 
-/// Declares an optimiser. Its hyper-parameters, with defaults and limits, come first, and then what fixes its formula.
+/// Declares an optimiser: its hyper-parameters with their defaults and limits, what fixes its formula, and its rule.
 macro_rules! optimizer {
     ($(#[$doc:meta])* $Name:ident {
         $($(#[$about:meta])* $name:ident = $default:literal $(below $limit:literal)?,)*
     } $({
-        $($(#[$about_switch:meta])* $switch:ident: $Switch:ty,)*
-    })?) => {
+        $(#[$about_momentum:meta])* $momentum:ident: Option<f64>,
+        $(#[$about_switch:meta])* $switch:ident: bool,
+    })? impl { $($rule:tt)* }) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq)]
         #[must_use]
         pub struct $Name {
             learning_rate: f64,
             $($name: f64,)*
-            $($($switch: $Switch,)*)?
+            $($momentum: Option<f64>, $switch: bool,)?
         }
 
         impl $Name {
             /// With this learning rate, and the defaults.
             pub fn new(learning_rate: impl Into<f64>) -> Self {
-                Self { learning_rate: learning_rate.into(), $($name: $default,)* $($($switch: Default::default(),)*)? }
+                Self { learning_rate: learning_rate.into(), $($name: $default,)* $($momentum: None, $switch: false,)? }
             }
 
             $(
@@ -37,10 +38,27 @@ macro_rules! optimizer {
                 }
             )*
 
-            fn listed(&self) -> Vec<Hyperparameter> {
+            $(
+                $(#[$about_momentum])*
+                pub fn $momentum(self, value: impl Into<f64>) -> Self {
+                    Self { $momentum: Some(value.into()), ..self }
+                }
+
+                $(#[$about_switch])*
+                pub fn $switch(self, $switch: bool) -> Self {
+                    Self { $switch, ..self }
+                }
+            )?
+        }
+
+        impl UpdateRule for $Name {
+            fn hyperparameters(&self) -> Vec<Hyperparameter> {
                 let rate = Hyperparameter::new(LEARNING_RATE, self.learning_rate);
-                vec![rate, $(Hyperparameter::new(stringify!($name), self.$name)$(.below($limit))?),*]
+                let all = [rate, $(Hyperparameter::new(stringify!($name), self.$name)$(.below($limit))?),*].into_iter();
+                all$(.chain(self.$momentum.map(|value| Hyperparameter::new("momentum", value))))?.collect()
             }
+
+            $($rule)*
         }
     };
 }
@@ -65,11 +83,6 @@ fn bias(update: &Update<'_>, decay: Tensor) -> Tensor {
     -expm1(log(decay) * update.step())
 }
 
-fn with_momentum(mut listed: Vec<Hyperparameter>, momentum: Option<f64>) -> Vec<Hyperparameter> {
-    listed.extend(momentum.map(|value| Hyperparameter::new("momentum", value)));
-    listed
-}
-
 optimizer! {
     /// Stochastic gradient descent, with or without momentum.
     Sgd {
@@ -78,49 +91,33 @@ optimizer! {
         /// The share of each gradient but the first that is kept out of the velocity.
         dampening = 0.0,
     } {
+        /// Keeps a velocity, of which this share lasts from step to step. Without this call there is no state, and no
+        /// momentum to change later.
         momentum: Option<f64>,
+        /// Whether the momentum is Nesterov's. The default is false.
         nesterov: bool,
-    }
-}
-
-impl Sgd {
-    /// Keeps a velocity, of which this share lasts from step to step. Without this call there is no state, and no
-    /// momentum to change later.
-    pub fn momentum(self, value: impl Into<f64>) -> Self {
-        Self { momentum: Some(value.into()), ..self }
-    }
-
-    /// Whether the momentum is Nesterov's. The default is false.
-    pub fn nesterov(self, nesterov: bool) -> Self {
-        Self { nesterov, ..self }
-    }
-}
-
-impl UpdateRule for Sgd {
-    fn hyperparameters(&self) -> Vec<Hyperparameter> {
-        with_momentum(self.listed(), self.momentum)
-    }
-
-    fn update(&self, weight: Tensor, gradient: Tensor, update: &Update<'_>) -> Tensor {
-        let mut direction = decayed(weight, gradient, update);
-        if self.momentum.is_some() {
-            let momentum = update.get("momentum");
-            let share = select(equal(update.step(), 1) | equal(momentum, 0), 1, 1 - update.get("dampening"));
-            let velocity = update.state("velocity", |velocity| velocity * momentum + direction * share);
-            direction = if self.nesterov { direction + velocity * momentum } else { velocity };
+    } impl {
+        fn update(&self, weight: Tensor, gradient: Tensor, update: &Update<'_>) -> Tensor {
+            let mut direction = decayed(weight, gradient, update);
+            if self.momentum.is_some() {
+                let momentum = update.get("momentum");
+                let share = select(equal(update.step(), 1) | equal(momentum, 0), 1, 1 - update.get("dampening"));
+                let velocity = update.state("velocity", |velocity| velocity * momentum + direction * share);
+                direction = if self.nesterov { direction + velocity * momentum } else { velocity };
+            }
+            weight - direction * update.get(LEARNING_RATE)
         }
-        weight - direction * update.get(LEARNING_RATE)
-    }
 
-    fn idle_factor(&self, update: &Update<'_>) -> Option<Tensor> {
-        self.momentum.is_none().then(|| 1 - update.get(LEARNING_RATE) * update.get("weight_decay"))
-    }
+        fn idle_factor(&self, update: &Update<'_>) -> Option<Tensor> {
+            self.momentum.is_none().then(|| 1 - update.get(LEARNING_RATE) * update.get("weight_decay"))
+        }
 
-    fn check(&self) -> Result<()> {
-        let has_momentum = self.momentum.is_some_and(|momentum| momentum > 0.0);
-        ensure!(!self.nesterov || (has_momentum && self.dampening == 0.0), "nesterov needs momentum, and no dampening");
-        ensure!(self.momentum.is_some() || self.dampening == 0.0, "dampening needs momentum");
-        Ok(())
+        fn check(&self) -> Result<()> {
+            let has_momentum = self.momentum.is_some_and(|momentum| momentum > 0.0);
+            ensure!(!self.nesterov || (has_momentum && self.dampening == 0.0), "nesterov needs momentum, and no dampening");
+            ensure!(self.momentum.is_some() || self.dampening == 0.0, "dampening needs momentum");
+            Ok(())
+        }
     }
 }
 
@@ -139,16 +136,10 @@ macro_rules! with_moments {
                 eps = $eps,
                 #[doc = $about]
                 weight_decay = $decay,
-            }
-        }
-
-        impl UpdateRule for $Name {
-            fn hyperparameters(&self) -> Vec<Hyperparameter> {
-                self.listed()
-            }
-
-            fn update(&self, $weight: Tensor, $gradient: Tensor, $update: &Update<'_>) -> Tensor {
-                $body
+            } impl {
+                fn update(&self, $weight: Tensor, $gradient: Tensor, $update: &Update<'_>) -> Tensor {
+                    $body
+                }
             }
         }
     };
@@ -211,40 +202,24 @@ optimizer! {
         /// The share of each weight that is added to its gradient.
         weight_decay = 0.0,
     } {
+        /// Keeps a velocity, as [`Sgd::momentum`] does.
         momentum: Option<f64>,
+        /// Whether it divides by the gradients' standard deviation instead. The default is false.
         centered: bool,
-    }
-}
-
-impl RmsProp {
-    /// Keeps a velocity, as [`Sgd::momentum`] does.
-    pub fn momentum(self, value: impl Into<f64>) -> Self {
-        Self { momentum: Some(value.into()), ..self }
-    }
-
-    /// Whether it divides by the gradients' standard deviation instead. The default is false.
-    pub fn centered(self, centered: bool) -> Self {
-        Self { centered, ..self }
-    }
-}
-
-impl UpdateRule for RmsProp {
-    fn hyperparameters(&self) -> Vec<Hyperparameter> {
-        with_momentum(self.listed(), self.momentum)
-    }
-
-    fn update(&self, weight: Tensor, gradient: Tensor, update: &Update<'_>) -> Tensor {
-        let (gradient, alpha) = (decayed(weight, gradient, update), update.get("alpha"));
-        let mut spread = average(update, "square", alpha, square(gradient));
-        if self.centered {
-            // Rounding can take a steady gradient's variance below zero.
-            spread = maximum(spread - square(average(update, "mean", alpha, gradient)), 0);
+    } impl {
+        fn update(&self, weight: Tensor, gradient: Tensor, update: &Update<'_>) -> Tensor {
+            let (gradient, alpha) = (decayed(weight, gradient, update), update.get("alpha"));
+            let mut spread = average(update, "square", alpha, square(gradient));
+            if self.centered {
+                // Rounding can take a steady gradient's variance below zero.
+                spread = maximum(spread - square(average(update, "mean", alpha, gradient)), 0);
+            }
+            let mut direction = gradient / (sqrt(spread) + update.get("eps"));
+            if self.momentum.is_some() {
+                direction = update.state("velocity", |velocity| velocity * update.get("momentum") + direction);
+            }
+            weight - direction * update.get(LEARNING_RATE)
         }
-        let mut direction = gradient / (sqrt(spread) + update.get("eps"));
-        if self.momentum.is_some() {
-            direction = update.state("velocity", |velocity| velocity * update.get("momentum") + direction);
-        }
-        weight - direction * update.get(LEARNING_RATE)
     }
 }
 
@@ -259,19 +234,13 @@ optimizer! {
         eps = 1e-10,
         /// The share of each weight that is added to its gradient.
         weight_decay = 0.0,
-    }
-}
-
-impl UpdateRule for Adagrad {
-    fn hyperparameters(&self) -> Vec<Hyperparameter> {
-        self.listed()
-    }
-
-    fn update(&self, weight: Tensor, gradient: Tensor, update: &Update<'_>) -> Tensor {
-        let gradient = decayed(weight, gradient, update);
-        let sum = update.state("square", |sum| sum + square(gradient)) + update.get("initial_accumulator_value");
-        let rate = update.get(LEARNING_RATE) / (1 + (update.step() - 1) * update.get("lr_decay"));
-        weight - gradient * rate / (sqrt(sum) + update.get("eps"))
+    } impl {
+        fn update(&self, weight: Tensor, gradient: Tensor, update: &Update<'_>) -> Tensor {
+            let gradient = decayed(weight, gradient, update);
+            let sum = update.state("square", |sum| sum + square(gradient)) + update.get("initial_accumulator_value");
+            let rate = update.get(LEARNING_RATE) / (1 + (update.step() - 1) * update.get("lr_decay"));
+            weight - gradient * rate / (sqrt(sum) + update.get("eps"))
+        }
     }
 }
 
@@ -284,21 +253,15 @@ optimizer! {
         eps = 1e-6,
         /// The share of each weight that is added to its gradient.
         weight_decay = 0.0,
-    }
-}
-
-impl UpdateRule for Adadelta {
-    fn hyperparameters(&self) -> Vec<Hyperparameter> {
-        self.listed()
-    }
-
-    fn update(&self, weight: Tensor, gradient: Tensor, update: &Update<'_>) -> Tensor {
-        let (mut change, rho, eps) = (decayed(weight, gradient, update), update.get("rho"), update.get("eps"));
-        let mean_square = average(update, "square", rho, square(change));
-        update.state("change", |earlier| {
-            change *= sqrt((earlier + eps) / (mean_square + eps));
-            earlier * rho + square(change) * (1 - rho)
-        });
-        weight - change * update.get(LEARNING_RATE)
+    } impl {
+        fn update(&self, weight: Tensor, gradient: Tensor, update: &Update<'_>) -> Tensor {
+            let (mut change, rho, eps) = (decayed(weight, gradient, update), update.get("rho"), update.get("eps"));
+            let mean_square = average(update, "square", rho, square(change));
+            update.state("change", |earlier| {
+                change *= sqrt((earlier + eps) / (mean_square + eps));
+                earlier * rho + square(change) * (1 - rho)
+            });
+            weight - change * update.get(LEARNING_RATE)
+        }
     }
 }

@@ -1,12 +1,13 @@
 //! Updates of only the rows of a table that a batch has looked up.
 
+use super::trained::in_range;
 use crate::ir::{self, Kind, Tensor};
 use crate::ops::basis::*;
 use crate::ops::collectives::exchanges::gathered_from;
 use crate::ops::{less, less_equal, not_equal, select};
 use crate::primitives::{Function, Primitive, Reduction};
 use crate::program::Groups;
-use crate::types::{DataType, Marks};
+use crate::types::DataType;
 
 /// The rows that have a gradient. There is a slot for each look-up, and those after the distinct rows' hold zeros.
 pub(super) struct Rows {
@@ -52,11 +53,6 @@ impl Rows {
     pub fn write(&self, table: Tensor, rows: Tensor) -> Tensor {
         in_range(|| put(table, self.sorted, take_axis(rows, self.slots, 0, false), None))
     }
-}
-
-/// The forward pass has checked the indices, and what can't fail may write over a weight.
-fn in_range<T>(body: impl FnOnce() -> T) -> T {
-    ir::marked(Marks { in_range: true, ..Marks::default() }, body)
 }
 
 fn put(table: Tensor, ids: Tensor, rows: Tensor, reduction: Option<Reduction>) -> Tensor {

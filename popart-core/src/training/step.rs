@@ -156,11 +156,9 @@ impl Trainer {
         let controls = Controls::declare(&self.optimizer, is_finite);
         if let Some((limit, norm)) = controls.clip_norm().zip(norm) {
             ir::output(names::GRADIENT_NORM_METRIC, converted(norm, DataType::F32));
-            let norm = if scale.is_some() {
-                norm
-            } else {
-                asserted(norm, isfinite(norm), "the gradients' norm is NaN or infinite")
-            };
+            // With loss scaling, a norm that isn't finite skips the update. Without it, that fails the step.
+            let must_be_finite = || asserted(norm, isfinite(norm), "the gradients' norm is NaN or infinite");
+            let norm = if scale.is_some() { norm } else { must_be_finite() };
             factor = product(factor, Some(minimum(limit / (norm + 1e-6), 1)));
         }
         let scaled = |gradient| factor.map_or(gradient, |factor| times(gradient, factor));

@@ -75,7 +75,7 @@ impl Trained {
 
     /// A transfer of a known entry can't fail, and so lets other weights be updated in place.
     fn transfer<T>(&self, body: impl FnOnce() -> T) -> T {
-        self.record(|| ir::marked(Marks { in_range: true, ..Marks::default() }, body))
+        self.record(|| in_range(body))
     }
 }
 
@@ -92,4 +92,9 @@ pub(super) fn assigned_buffers() -> Vec<(Arc<Variable>, Tensor)> {
         is_float_buffer && ir::current(*before).key() != before.key()
     };
     ir::variables().into_iter().filter(is_changed).collect()
+}
+
+/// Records ops that can't fail, because earlier ones have checked their indices. They let weights be updated in place.
+pub(super) fn in_range<T>(body: impl FnOnce() -> T) -> T {
+    ir::marked(Marks { in_range: true, ..Marks::default() }, body)
 }

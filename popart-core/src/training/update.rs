@@ -121,15 +121,10 @@ impl Update<'_> {
     }
 
     pub(super) fn next(&self, weight: Tensor, gradient: Tensor) -> Tensor {
-        let rule = self.rule;
-        let (next, info) = (rule.update(weight, gradient, self).typed(Some(weight.data_type())), weight.info());
+        let (next, info) = (self.rule.update(weight, gradient, self).typed(Some(weight.data_type())), weight.info());
         if next.info() != info {
-            ir::fail(Error::new(format!(
-                "{} gives {} for '{}', which is {info}",
-                rule.name(),
-                next.info(),
-                self.weight
-            )));
+            let (rule, weight) = (self.rule.name(), self.weight);
+            ir::fail(Error::new(format!("{rule} gives {} for '{weight}', which is {info}", next.info())));
         }
         next
     }

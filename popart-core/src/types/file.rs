@@ -34,11 +34,8 @@ const IMPOSTORS: &[(usize, &[u8], &str)] = &[
 /// Opens a regular file, and gives its length. Anything else might block or never end.
 pub fn open(path: &Path) -> Result<(File, u64)> {
     let metadata = path.metadata()?;
-    ensure!(
-        metadata.is_file(),
-        "it is {}",
-        if metadata.is_dir() { "a folder, not a file" } else { "not a regular file" }
-    );
+    ensure!(!metadata.is_dir(), "it is a folder, not a file");
+    ensure!(metadata.is_file(), "it is not a regular file");
     Ok((File::open(path)?, metadata.len()))
 }
 

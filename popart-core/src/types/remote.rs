@@ -39,20 +39,14 @@ impl RemoteBuffer {
     /// `offset`, if it numbers an entry.
     pub(crate) fn entry(&self, offset: i128) -> Result<usize> {
         let Self { name, entries, .. } = self;
-        ensure!(
-            (0..*entries as i128).contains(&offset),
-            "offset {offset} is out of range: remote buffer '{name}' has {entries} entries"
-        );
+        let is_entry = (0..*entries as i128).contains(&offset);
+        ensure!(is_entry, "offset {offset} is out of range: remote buffer '{name}' has {entries} entries");
         Ok(offset as usize)
     }
 
     pub(crate) fn check(&self, given: &TensorInfo) -> Result<()> {
-        ensure!(
-            *given == self.info,
-            "{given} doesn't match remote buffer '{}', whose entries are {}",
-            self.name,
-            self.info
-        );
+        let Self { name, info, .. } = self;
+        ensure!(given == info, "{given} doesn't match remote buffer '{name}', whose entries are {info}");
         Ok(())
     }
 }

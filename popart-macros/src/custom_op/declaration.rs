@@ -10,7 +10,7 @@ use syn::{
 
 use crate::syntax::signature::{Parameter, Signature};
 use crate::syntax::types::{self, TensorType, Type};
-use crate::syntax::{desugar, names};
+use crate::syntax::{desugar, docs, names};
 
 const OPTIONS: &str = "signature, rule, domain, name, version, function, inputs, side_effect, inline and no_grad";
 
@@ -78,18 +78,14 @@ impl Declaration {
     fn validate(&self) -> Result<()> {
         let inputs = &self.signature.parameters;
         for (earlier, later) in inputs.iter().zip(inputs.iter().skip(1)) {
-            match (&earlier.ty, &later.ty) {
-                (Type::List(_), _) => {
-                    return Err(Error::new(earlier.name.span(), "only the last input can be a `Vec`"));
-                }
+            let (input, fault) = match (&earlier.ty, &later.ty) {
+                (Type::List(_), _) => (earlier, "only the last input can be a `Vec`"),
                 (Type::Optional(_), Type::Tensor(_)) => {
-                    return Err(Error::new(
-                        later.name.span(),
-                        "an input that is needed comes before the optional ones",
-                    ));
+                    (later, "an input that is needed comes before the optional ones")
                 }
-                _ => {}
-            }
+                _ => continue,
+            };
+            return Err(Error::new(input.name.span(), fault));
         }
         if let Some(twice) = self.attributes.iter().find(|field| inputs.iter().any(|input| input.name == field.name)) {
             return Err(Error::new(twice.name.span(), format!("`{}` is both an input and an attribute", twice.name)));
@@ -98,10 +94,8 @@ impl Declaration {
             return Err(Error::new_spanned(range, "a range of inputs needs a last input that is a `Vec`"));
         }
         if let (Some(rule), None) = (&self.options.rule, self.fixed_outputs()) {
-            return Err(Error::new_spanned(
-                rule,
-                "a `rule` gives a fixed number of outputs: implement `Infer` instead",
-            ));
+            let message = "a `rule` gives a fixed number of outputs: implement `Infer` instead";
+            return Err(Error::new_spanned(rule, message));
         }
         let bound =
             |name: &Ident| self.signature.binds(name) || !names::is_lower_case(name) || names::is_primitive(name);
@@ -173,10 +167,6 @@ fn function_name(ty: &Ident) -> Ident {
     if syn::parse_str::<Ident>(&name).is_ok() { Ident::new(&name, ty.span()) } else { Ident::new_raw(&name, ty.span()) }
 }
 
-fn docs(attributes: &[syn::Attribute]) -> Vec<syn::Attribute> {
-    attributes.iter().filter(|attribute| attribute.path().is_ident("doc")).cloned().collect()
-}
-
 impl Attribute {
     fn new(field: &syn::Field) -> Result<Self> {
         let ty = &field.ty;
@@ -194,12 +184,8 @@ impl Attribute {
             return Err(Error::new_spanned(default, "the default of an `Option` is `None`"));
         }
         let default = default.or_else(|| is_optional.then(|| syn::parse_quote!(None)));
-        Ok(Self {
-            name: field.ident.clone().expect("fields are named"),
-            ty: ty.clone(),
-            docs: docs(&field.attrs),
-            default,
-        })
+        let name = field.ident.clone().expect("fields are named");
+        Ok(Self { name, ty: ty.clone(), docs: docs(&field.attrs), default })
     }
 }
 

@@ -15,28 +15,15 @@ use syn::ItemStruct;
 use self::declaration::Declaration;
 use crate::paths;
 
-pub fn expand(options: TokenStream, tokens: TokenStream) -> TokenStream {
-    let Ok(mut item) = syn::parse2::<ItemStruct>(tokens.clone()) else {
-        let error =
-            syn::Error::new(proc_macro2::Span::call_site(), "`#[custom_op]` goes on a struct").into_compile_error();
-        return quote!(#error #tokens);
-    };
-    let declaration = Declaration::new(options, &item);
+pub fn expand(options: TokenStream, item: &mut ItemStruct) -> syn::Result<TokenStream> {
+    let declaration = Declaration::new(options, item);
     for field in &mut item.fields {
         field.attrs.retain(|attribute| !attribute.path().is_ident("default"));
     }
-    let op = match declaration {
-        Ok(op) => op,
-        Err(error) => {
-            let error = error.into_compile_error();
-            return quote!(#error #item);
-        }
-    };
-    let private = paths::private();
+    let (op, private) = (declaration?, paths::private());
     let (function, setters) = (function::function(&op, &private), function::setters(&op, &private));
     let (twin_type, twin, schema) = (twin::declare(&op), twin::implement(&op), schema::implement(&op, &private));
-    quote! {
-        #item
+    Ok(quote! {
         #function
         #setters
         #twin_type
@@ -45,5 +32,5 @@ pub fn expand(options: TokenStream, tokens: TokenStream) -> TokenStream {
             #twin
             #schema
         };
-    }
+    })
 }

@@ -70,12 +70,8 @@ impl Function {
 
     /// The parameters other than `self`, with their patterns and types as written.
     pub fn parameters(&self) -> impl Iterator<Item = (&Parameter, &syn::PatType)> {
-        let written = self
-            .item
-            .sig
-            .inputs
-            .iter()
-            .filter_map(|input| if let FnArg::Typed(typed) = input { Some(typed) } else { None });
+        let inputs = self.item.sig.inputs.iter();
+        let written = inputs.filter_map(|input| if let FnArg::Typed(typed) = input { Some(typed) } else { None });
         self.signature.parameters.iter().zip(written)
     }
 

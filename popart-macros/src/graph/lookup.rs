@@ -14,6 +14,7 @@ use quote::{ToTokens, format_ident, quote};
 use syn::Path;
 
 use crate::paths::{self, local};
+use crate::syntax::{intern, types};
 
 /// The callees of one function, each with its number of arguments.
 #[derive(Default)]
@@ -22,12 +23,7 @@ pub struct Lookups(Vec<(Path, usize)>);
 impl Lookups {
     /// The `const fn` that is the rule of `callee`.
     pub fn rule(&mut self, callee: &Path, arguments: usize) -> TokenStream {
-        let text = |path: &Path| path.to_token_stream().to_string();
-        let known = self.0.iter().position(|(path, count)| *count == arguments && text(path) == text(callee));
-        let index = known.unwrap_or_else(|| {
-            self.0.push((callee.clone(), arguments));
-            self.0.len() - 1
-        });
+        let index = intern(&mut self.0, (callee.clone(), arguments), |(path, count)| (types::written(path), *count));
         format_ident!("__rule_{index}").into_token_stream()
     }
 

@@ -83,9 +83,8 @@ fn model(function: &Function, context: &Context) -> Option<TokenStream> {
         }
     }
     if let ReturnType::Type(_, result) = &sig.output {
-        model
-            .bounds
-            .push((!borrows(result) && !is_opaque(result)).then(|| quote!(for<'__any> #result: __popart::Tensors))?);
+        let is_nameable = !borrows(result) && !is_opaque(result);
+        model.bounds.push(is_nameable.then(|| quote!(for<'__any> #result: __popart::Tensors))?);
     }
     if model.inputs.is_empty() && function.signature.result.is_host() && matches!(sig.output, ReturnType::Type(..)) {
         return None;

@@ -22,14 +22,9 @@ pub fn data_type(name: &Ident) -> Option<Ident> {
     ELEMENT_TYPES.contains(&text.as_str()).then(|| Ident::new(&text.to_uppercase(), name.span()))
 }
 
-/// Whether this is one of Rust's integer types.
-pub fn is_integer(name: &Ident) -> bool {
-    INTEGERS.iter().any(|integer| name == integer)
-}
-
 /// Whether this is one of Rust's number types.
 pub fn is_number(name: &Ident) -> bool {
-    is_integer(name) || name == "f32" || name == "f64"
+    INTEGERS.iter().any(|integer| name == integer) || name == "f32" || name == "f64"
 }
 
 /// Whether this is a type whose name is in lower case.

@@ -25,7 +25,10 @@ pub fn of(expr: &Expr, known: &dyn Fn(&Expr) -> Option<TokenStream>) -> TokenStr
     match expr {
         Expr::Lit(literal) => of_literal(&literal.lit),
         Expr::Path(path) => of_path(expr, path),
-        Expr::Unary(unary) if matches!(unary.op, UnOp::Neg(_)) => negated(&of(&unary.expr, known)),
+        Expr::Unary(unary) if matches!(unary.op, UnOp::Neg(_)) => {
+            let value = of(&unary.expr, known);
+            quote!(__popart::constants::negate(#value))
+        }
         Expr::Binary(binary) => arithmetic(&binary.op, &of(&binary.left, known), &of(&binary.right, known)),
         Expr::Index(index) => {
             let (list, position) = (of(&index.expr, known), of(&index.index, known));
@@ -73,10 +76,6 @@ pub fn contents(expr: &Expr) -> Option<&Expr> {
         Expr::Call(call) if names::of_expr(&call.func).is_some_and(|name| name == "Some") => call.args.first(),
         _ => None,
     }
-}
-
-pub fn negated(value: &TokenStream) -> TokenStream {
-    quote!(__popart::constants::negate(#value))
 }
 
 /// The value of an operator between host values.

@@ -1,10 +1,12 @@
 //! Parsing and checking a vertex.
 
-use proc_macro2::{Ident, TokenStream, TokenTree};
+use proc_macro2::{Ident, TokenStream};
 use quote::{ToTokens, quote};
 use syn::parse::Parser;
 use syn::punctuated::Punctuated;
 use syn::{Error, Expr, Fields, ItemStruct, Result, Token, Type, parenthesized};
+
+use crate::syntax::{self, names};
 
 pub struct Declaration {
     /// The types that its type parameters stand for, for each instance. There is at least one.
@@ -95,8 +97,7 @@ impl Field {
             return Err(Error::new_spanned(name, "`on_tile` maps a vertex, so no field can have that name"));
         }
         let kind = kind(&ty, parameters)?;
-        let docs = field.attrs.iter().filter(|attribute| attribute.path().is_ident("doc")).cloned().collect();
-        Ok(Self { name, ty, kind, docs })
+        Ok(Self { name, ty, kind, docs: syntax::docs(&field.attrs) })
     }
 }
 
@@ -107,18 +108,9 @@ fn kind(ty: &Type, parameters: &[&Ident]) -> Result<Kind> {
         Type::Path(it) if it.path.segments.last().is_some_and(|last| is_tensor(&last.ident)) => Ok(Kind::Tensor),
         Type::Path(it) if parameters.iter().any(|parameter| it.path.is_ident(*parameter)) => Ok(Kind::Number),
         Type::Reference(_) => Err(Error::new_spanned(ty, "a vertex sees tensors through `Input`, `Output` or `InOut`")),
-        _ if find_ident(ty.to_token_stream(), &|name| parameters.contains(&name)).is_some() => {
+        _ if names::within(ty.to_token_stream()).iter().any(|name| parameters.contains(&name)) => {
             Err(Error::new_spanned(ty, "state can be a type parameter, but can't be made from one"))
         }
         _ => Ok(Kind::State),
     }
-}
-
-/// The first identifier among `tokens` that is wanted.
-pub fn find_ident(tokens: TokenStream, is_wanted: &dyn Fn(&Ident) -> bool) -> Option<Ident> {
-    tokens.into_iter().find_map(|token| match token {
-        TokenTree::Ident(name) => Some(name).filter(is_wanted),
-        TokenTree::Group(group) => find_ident(group.stream(), is_wanted),
-        _ => None,
-    })
 }

@@ -6,8 +6,9 @@ use syn::ext::IdentExt;
 use syn::spanned::Spanned;
 use syn::{ItemStruct, Type, parse_quote};
 
-use super::declaration::{Declaration, Field, Kind, find_ident};
+use super::declaration::{Declaration, Field, Kind};
 use crate::paths::local;
+use crate::syntax::names;
 
 /// Implements `Fields`, and declares and registers `__DECLARATION`.
 pub fn implement(vertex: &Declaration, item: &ItemStruct) -> TokenStream {
@@ -43,7 +44,7 @@ fn fields(vertex: &Declaration, item: &ItemStruct) -> TokenStream {
         Kind::State => quote_spanned!(ty.span()=> #name: #binder.state::<#ty>()),
     });
     // The estimate's own `self` is the only one that it can see, should a macro have written it.
-    let this = find_ident(vertex.cycles.to_token_stream(), &|name| name == "self");
+    let this = names::within(vertex.cycles.to_token_stream()).into_iter().find(|name| name == "self");
     let this = this.map_or_else(|| quote!(self), ToTokens::into_token_stream);
     let cycles =
         vertex.cycles.as_ref().map_or_else(|| quote!(__popart::None), |cycles| quote!(__popart::Some(#cycles)));

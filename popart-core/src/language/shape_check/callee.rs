@@ -1,10 +1,14 @@
 //! Tells, in a constant, whether a name means a built-in op or a user's own function of that name.
 
 use std::marker::PhantomData;
-use std::ops::Deref;
 
-use crate::declaration::{Call, Outputs, Twin, Verdict};
+use crate::declaration::{Call, Outputs, Twin, Verdict, falls_back};
 use crate::shape::Accept;
+
+falls_back! {
+    [F, Parameters] Callee<F, Parameters> => Loose<F>, |it| &it.0;
+    [A, B] Pair<A, B> => Different, |_| &Different;
+}
 
 /// Stands in for the twin of a function that has none.
 pub enum Opaque {
@@ -29,7 +33,7 @@ pub const fn is_declared<T: Twin>(_: &T) -> bool {
     !T::IS_BUILT_IN
 }
 
-/// A function that may be generic. `pinned` settles its type parameters as if it took `Parameters`, if it can.
+/// A function that may be generic. `pinned` infers its type parameters as if it took `Parameters`, if it can.
 pub struct Callee<F, Parameters>(Loose<F>, PhantomData<Parameters>);
 
 pub struct Loose<F>(PhantomData<F>);
@@ -45,14 +49,6 @@ impl<F: Takes<Parameters>, Parameters> Callee<F, Parameters> {
     /// Its type.
     pub fn pinned(&self) -> PhantomData<F> {
         PhantomData
-    }
-}
-
-impl<F, Parameters> Deref for Callee<F, Parameters> {
-    type Target = Loose<F>;
-
-    fn deref(&self) -> &Loose<F> {
-        &self.0
     }
 }
 
@@ -101,14 +97,6 @@ impl<A> Pair<A, A> {
     /// Yes.
     pub fn is_same(&self) -> Answer<true> {
         Answer
-    }
-}
-
-impl<A, B> Deref for Pair<A, B> {
-    type Target = Different;
-
-    fn deref(&self) -> &Different {
-        &Different
     }
 }
 

@@ -5,7 +5,6 @@ use crate::declaration::{Call, Outputs, Verdict};
 use crate::language::subscript::{Index, fit_update, sliced};
 use crate::ops;
 use crate::shape::{Accept, Message, Ruling, Shape, Value, check, conform, refuse};
-use crate::types::DataType;
 
 /// What a rule accepts. Its refusal is a compile error where this is called, unless that code can't be shown to run.
 #[track_caller]
@@ -42,18 +41,11 @@ pub const fn operator(symbol: &str, left: Value<'_>, right: Value<'_>) -> Verdic
 /// Refuses a host scalar beside a tensor of integers that can't hold it.
 const fn fit_scalar(scalar: Value<'_>, tensor: Shape) -> Ruling<()> {
     let Some(data_type) = tensor.data_type() else { return Accept(()) };
-    let (least, most) = match data_type {
-        DataType::U8 => (0, u8::MAX as i64),
-        DataType::U16 => (0, u16::MAX as i64),
-        DataType::U32 => (0, u32::MAX as i64),
-        DataType::U64 => (0, i64::MAX),
-        DataType::I8 => (i8::MIN as i64, i8::MAX as i64),
-        DataType::I16 => (i16::MIN as i64, i16::MAX as i64),
-        DataType::I32 => (i32::MIN as i64, i32::MAX as i64),
-        DataType::I64 => (i64::MIN, i64::MAX),
-        _ => return Accept(()),
-    };
-    if matches!(scalar, Value::Fraction(_)) || matches!(scalar, Value::Int(number) if number < least || number > most) {
+    let count = 1i128 << (8 * data_type.size());
+    let least = if data_type.is_unsigned() { 0 } else { -count / 2 };
+    let is_outside =
+        matches!(scalar, Value::Int(number) if (number as i128) < least || number as i128 >= least + count);
+    if data_type.is_integer() && (is_outside || matches!(scalar, Value::Fraction(_))) {
         refuse!("the scalar ", scalar, " doesn't fit ", data_type);
     }
     Accept(())

@@ -4,9 +4,10 @@ use super::forms::{Stride, Subscript, host_integer};
 use super::rule::{fit_update, position, sliced, span};
 use crate::ir::{Slot, Tensor, constant, or_fail, primitive};
 use crate::language::function::enforce;
+use crate::ops::basis::{broadcasted, collapse_around, gather_rows, reshaped, strided_slice};
 use crate::primitives::{Primitive, SliceAxis};
 use crate::shape::Shape;
-use crate::types::{DataType, Dims, TensorData, TensorInfo};
+use crate::types::{DataType, TensorData, TensorInfo};
 
 /// What the subscripts take along one axis.
 #[derive(Clone, Copy)]
@@ -43,10 +44,7 @@ pub fn update(x: Tensor, subscripts: &[Subscript], value: impl Into<Tensor>) -> 
     if enforce("assign", fit_update((&part).into(), value.into())).is_none() {
         return Tensor::missing();
     }
-    let mut value = value.typed(Some(part.data_type()));
-    if value.shape() != part.shape() {
-        value = primitive(Primitive::Broadcast(part.shape().into()), &[value]);
-    }
+    let value = broadcasted(value.typed(Some(part.data_type())), part.shape());
     let shape = x.shape();
     let is_partial = |axis: &usize| !picks[*axis].is_whole(shape[*axis]);
     let (axis, start, length) = match Vec::from_iter((0..shape.len()).filter(is_partial))[..] {
@@ -80,33 +78,19 @@ fn scatter(x: Tensor, picks: &[Pick], value: Tensor) -> Tensor {
 /// Applies each pick, and keeps one axis for it.
 #[track_caller]
 fn take(mut x: Tensor, picks: &[Pick]) -> Tensor {
-    let shape = x.shape();
-    let fixed = picks.iter().zip(&shape).map(|(pick, &length)| match pick {
-        Pick::Fixed(slice) => *slice,
-        _ => SliceAxis::contiguous(0, length),
-    });
-    if fixed.clone().zip(&shape).any(|(slice, &length)| !Pick::Fixed(slice).is_whole(length)) {
-        x = primitive(Primitive::Slice(fixed.collect()), &[x]);
-    }
+    x = strided_slice(x, |axis, _| if let Pick::Fixed(slice) = picks.get(axis)? { Some(*slice) } else { None });
     for (axis, pick) in picks.iter().enumerate() {
         x = match *pick {
             Pick::Fixed(_) => x,
             Pick::Window(start, size) => primitive(Primitive::DynamicSlice { axis, size }, &[x, start]),
             Pick::Listed(indices) => {
                 let (info, count) = (x.info(), indices.info().elements());
-                let (before, after) = (&info.shape()[..axis], &info.shape()[axis + 1..]);
-                let table = reshaped(x, &[before.iter().product(), info.shape()[axis], after.iter().product()]);
-                let rows = primitive(Primitive::Gather { wrap: true }, &[table, reshaped(indices, &[1, count, 1])]);
+                let rows = gather_rows(collapse_around(x, axis), reshaped(indices, &[1, count, 1]), true);
                 reshaped(rows, info.with_length(axis, count).shape())
             }
         };
     }
     x
-}
-
-#[track_caller]
-fn reshaped(x: Tensor, shape: &[usize]) -> Tensor {
-    if x.shape() == shape { x } else { primitive(Primitive::Reshape(Dims::from_slice(shape)), &[x]) }
 }
 
 impl Selection {
@@ -121,10 +105,8 @@ impl Selection {
         let takes_axis = |subscript: &&Subscript| !matches!(subscript, Subscript::Ellipsis | Subscript::NewAxis);
         let ellipsis = subscripts.iter().position(|it| matches!(it, Subscript::Ellipsis)).unwrap_or(subscripts.len());
         let (before, after) = subscripts.split_at(ellipsis);
-        let whole = std::iter::repeat_n(
-            &Subscript::Range(Stride::ALL),
-            info.rank() - subscripts.iter().filter(takes_axis).count(),
-        );
+        let unnamed = info.rank() - subscripts.iter().filter(takes_axis).count();
+        let whole = std::iter::repeat_n(&Subscript::Range(Stride::ALL), unnamed);
         let each = before.iter().chain(whole).chain(after).filter(takes_axis);
         let picks =
             each.zip(info.shape()).map(|(subscript, &length)| Pick::new(*subscript, length)).collect::<Option<_>>()?;

@@ -1,6 +1,8 @@
 //! The shape rule of `x[…]`.
 
-use crate::shape::{Accept, Dim, Ruling, Shape, TypeClass, Value, check, expect_class, refuse, same_type};
+use crate::shape::{
+    Accept, Dim, Message, Part, Ruling, Shape, TypeClass, Value, broadcasts_to, check, expect_class, refuse, same_type,
+};
 
 /// A subscript, as far as it is known. A bound that is left out is `Value::None`.
 #[derive(Clone, Copy)]
@@ -65,15 +67,7 @@ const fn along(x: Shape, axis: usize, subscript: &Index<'_>) -> Ruling {
                 Some((_, count)) => {
                     Dim::Known(count.div_ceil(if let Some(step) = step { step.unsigned_abs() as usize } else { 1 }))
                 }
-                None => refuse!(
-                    shown(start).as_str(),
-                    if inclusive { "..=" } else { ".." },
-                    shown(end).as_str(),
-                    " is out of range for axis ",
-                    axis,
-                    " of ",
-                    x
-                ),
+                None => refuse!(shown(start, inclusive, end).as_str(), " is out of range for axis ", axis, " of ", x),
             },
             (_, Some(None | Some(0)), _, Some(None)) if !inclusive => end.dim(),
             (_, Some(Some(from @ 0..)), Some(Some(to)), Some(None)) if to >= from => {
@@ -115,9 +109,11 @@ const fn bound(value: Value<'_>) -> Option<Option<i64>> {
     }
 }
 
-const fn shown(bound: Value<'_>) -> crate::shape::Message {
-    let nothing = crate::shape::Message::new();
-    if bound.is_none() { nothing } else { crate::shape::Part(bound).write(nothing) }
+/// A range as it was written.
+const fn shown(start: Value<'_>, inclusive: bool, end: Value<'_>) -> Message {
+    let text = if start.is_none() { Message::new() } else { Part(start).write(Message::new()) };
+    let text = text.text(if inclusive { "..=" } else { ".." });
+    if end.is_none() { text } else { Part(end).write(text) }
 }
 
 /// The element that an index names. A negative one counts from the end.
@@ -145,12 +141,7 @@ pub const fn span(start: Option<i64>, end: Option<i64>, inclusive: bool, length:
 /// Refuses a value that can't be broadcast over the part that it is assigned to.
 pub const fn fit_update(part: Shape, value: Shape) -> Ruling<()> {
     check!(same_type(part, value));
-    let (mut fits, mut back) = (!matches!(part.rank(), Some(rank) if value.dims().len() > rank), 0);
-    while back < value.dims().len() {
-        fits &= value.dim_from_end(back).is(1) || !value.dim_from_end(back).differs(part.dim_from_end(back));
-        back += 1;
-    }
-    if !fits {
+    if !broadcasts_to(value, part) {
         refuse!("the part is ", part, ", and can't be given ", value);
     }
     Accept(())

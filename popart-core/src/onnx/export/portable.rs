@@ -65,11 +65,10 @@ fn replace(original: &Primitive, inputs: &[Tensor]) -> Option<Tensor> {
         }
         Primitive::Scan { reduction, axis } if *reduction != Reduction::Sum => Some(doubled(x, *reduction, *axis)),
         Primitive::Normalize { epsilon, centre } if !centre || x.data_type() == DataType::F64 => {
-            Some(in_full_precision(x, |x| normalized(x, epsilon.get(), *centre)))
+            Some(in_full_precision(x, |x| written_out_norm(x, epsilon.get(), *centre)))
         }
         Primitive::DynamicSlice { axis, size } => {
-            let rows =
-                primitive(Primitive::Gather { wrap: false }, &[collapse_around(x, *axis), run(inputs[1], *size)]);
+            let rows = gather_rows(collapse_around(x, *axis), run(inputs[1], *size), false);
             Some(reshaped(rows, result.shape()))
         }
         Primitive::DynamicUpdate { axis } => {
@@ -189,7 +188,7 @@ fn doubled(x: Tensor, reduction: Reduction, axis: usize) -> Tensor {
     associative_scan(x, axis, |earlier, later| map(function, [earlier, later]))
 }
 
-fn normalized(x: Tensor, epsilon: f64, centre: bool) -> Tensor {
+fn written_out_norm(x: Tensor, epsilon: f64, centre: bool) -> Tensor {
     let last = [x.rank() - 1];
     let x = if centre { x - averaged(x, &last) } else { x };
     x / map(Function::Sqrt, [averaged(x * x, &last) + epsilon])

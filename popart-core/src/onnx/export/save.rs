@@ -17,10 +17,8 @@ pub const MAX_MESSAGE: usize = i32::MAX as usize;
 pub const LEAST_EXTERNAL_BYTES: usize = 1 << 10;
 
 pub fn encode(model: &proto::Model) -> Result<Vec<u8>> {
-    ensure!(
-        model.encoded_len() <= MAX_MESSAGE,
-        "the model takes more than 2 GB, which ONNX allows only for weights in a file"
-    );
+    let fits = model.encoded_len() <= MAX_MESSAGE;
+    ensure!(fits, "the model takes more than 2 GB, which ONNX allows only for weights in a file");
     Ok(model.encode_to_vec())
 }
 

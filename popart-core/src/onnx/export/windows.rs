@@ -64,8 +64,7 @@ fn unfolded(x: Tensor, padding: Tensor, window: &Window) -> Tensor {
     let (planes, places) = (shape[0] * shape[1], places(window, &shape[2..]));
     let padding = broadcasted(reshaped(padding, &[]), &[planes, 1, 1]);
     let table = concatenate(&[reshaped(x, &[planes, shape[2..].iter().product(), 1]), padding], 1);
-    let rows =
-        primitive(Primitive::Gather { wrap: false }, &[table, reshaped(places, &[1, places.info().elements(), 1])]);
+    let rows = gather_rows(table, reshaped(places, &[1, places.info().elements(), 1]), false);
     reshaped(rows, &[&shape[..2], &places.dims()].concat())
 }
 

@@ -191,10 +191,8 @@ impl Writer<'_> {
                 let input = writer.declaration(name, info);
                 writer.graph.input.push(input);
             }
-            writer.body(
-                graph,
-                &formals[2..].iter().map(String::as_str).chain(fixed.iter().copied()).collect::<Vec<_>>(),
-            )?;
+            let inputs: Vec<_> = formals[2..].iter().map(String::as_str).chain(fixed.iter().copied()).collect();
+            writer.body(graph, &inputs)?;
             let goes_on = if limits[1].is_empty() { formals[1].clone() } else { writer.graph.output[0].name.clone() };
             let goes_on = writer.shaped("Reshape", &goes_on, &[])?;
             let output = writer.declaration(&goes_on, &condition);

@@ -83,11 +83,8 @@ impl<'a> Importer<'a> {
             let unknown = |_| Parameter::new("", None, None, false);
             values.iter().map(|value| parameter(value, false).unwrap_or_else(unknown)).collect()
         };
-        Ok(Arc::new(Block {
-            declared_inputs: declared(&graph.input),
-            declared_outputs: declared(&graph.output),
-            ..block
-        }))
+        let (declared_inputs, declared_outputs) = (declared(&graph.input), declared(&graph.output));
+        Ok(Arc::new(Block { declared_inputs, declared_outputs, ..block }))
     }
 
     fn note_data_file(&mut self, tensor: &proto::Tensor) {

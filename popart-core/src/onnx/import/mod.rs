@@ -36,11 +36,8 @@ pub fn import(file: &proto::Model, folder: Option<&Path>) -> Result<(Model, Summ
     importer.folder = folder;
     for function in &file.functions {
         let key = (nodes::domain(&function.domain), function.name.as_str(), function.overload.as_str());
-        ensure!(
-            importer.functions.insert(key, function).is_none(),
-            "the function '{}' is defined twice",
-            function.name
-        );
+        let is_new = importer.functions.insert(key, function).is_none();
+        ensure!(is_new, "the function '{}' is defined twice", function.name);
     }
     // Opsets came with the format's third version.
     let first = [proto::Opset { domain: String::new(), version: 1 }];
@@ -133,11 +130,8 @@ impl Recipe {
     fn trace(&self, inputs: Vec<Option<Tensor>>) -> Vec<Tensor> {
         let frame = Frame::new(self.slots);
         add_metadata(&self.metadata);
-        self.main
-            .inputs
-            .iter()
-            .zip(inputs)
-            .for_each(|(&slot, input)| input.into_iter().for_each(|it| frame.set(slot, it)));
+        let given = self.main.inputs.iter().zip(inputs).filter_map(|(&slot, input)| Some((slot, input?)));
+        given.for_each(|(slot, input)| frame.set(slot, input));
         let file = Origin { source: Source::Text("the ONNX file".into()), ..Origin::here("") };
         for (slot, declare) in self.stored.iter().filter(|(slot, _)| frame.get(*slot).is_none()) {
             frame.set(*slot, with_origin(file.clone(), declare));

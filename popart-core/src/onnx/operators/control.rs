@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::prelude::*;
 use crate::ir::{Dimension, Parameter, Subgraph, attempt, cond, training, while_loop};
 use crate::onnx::body::Block;
-use crate::ops::loops::{repeat_stacking, row, stacked, unrolled};
+use crate::ops::loops::{repeat_stacking, row, stacked, unrolled, zero_stack};
 
 /// The most rounds that are unrolled.
 const MAX_UNROLLED: usize = 100_000;
@@ -53,11 +53,8 @@ operators! {
 
 fn expect_ports(graph: &Block, inputs: usize, outputs: usize) -> Result<()> {
     ensure!(graph.inputs.len() == inputs, "its graph takes {} inputs, but is given {inputs}", graph.inputs.len());
-    ensure!(
-        graph.outputs.len() >= outputs,
-        "its graph gives {} outputs, but {outputs} are needed",
-        graph.outputs.len()
-    );
+    let given = graph.outputs.len();
+    ensure!(given >= outputs, "its graph gives {given} outputs, but {outputs} are needed");
     Ok(())
 }
 
@@ -149,17 +146,12 @@ impl Loop<'_> {
     fn empty_stacks(&self) -> Vec<Tensor> {
         let declared = |row: &Parameter| {
             let length = |dimension: &Dimension| if let Dimension::Fixed(length) = dimension { *length } else { 0 };
-            TensorInfo::new(
-                row.data_type.unwrap_or(DataType::F32),
-                Vec::from_iter(row.shape.iter().flatten().map(length)),
-            )
+            let shape = Vec::from_iter(row.shape.iter().flatten().map(length));
+            TensorInfo::new(row.data_type.unwrap_or(DataType::F32), shape)
         };
         let outputs = attempt(|| self.record_round().0.result_infos())
             .unwrap_or_else(|_| self.body.declared_outputs.iter().map(declared).collect());
-        outputs[self.state.len()..]
-            .iter()
-            .map(|row| filled(&row.with_shape([&[0], row.shape()].concat()), 0.0))
-            .collect()
+        outputs[self.state.len()..].iter().map(|row| zero_stack(0, row)).collect()
     }
 }
 
@@ -175,10 +167,8 @@ impl Order {
     fn apply(&self, sequences: &[Tensor], undoes: bool) -> Result<Vec<Tensor>> {
         let axes = self.axes.clone().unwrap_or_else(|| vec![0; sequences.len()]);
         let backwards = self.backwards.clone().unwrap_or_else(|| vec![false; sequences.len()]);
-        ensure!(
-            [axes.len(), backwards.len()] == [sequences.len(); 2],
-            "it needs an axis and a direction for each sequence"
-        );
+        let is_even = [axes.len(), backwards.len()] == [sequences.len(); 2];
+        ensure!(is_even, "it needs an axis and a direction for each sequence");
         let turn = |((&x, axis), is_backwards): ((&Tensor, i64), bool)| {
             let mut order: Dims = (0..x.rank()).collect();
             order[..=resolve_axis(x, axis)].rotate_right(1);

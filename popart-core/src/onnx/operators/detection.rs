@@ -66,11 +66,10 @@ impl Alignment {
         let counts = reshape_axes(row_counts * column_counts, 5, 0, &[1]);
         let pooled = match self.mode {
             Pooling::Mean => summed(select(is_taken, values, 0), &[2, 4]) / maximum(counts, 1),
-            Pooling::Max => select(
-                greater(counts, 0),
-                reduced(select(is_taken, values, f64::NEG_INFINITY), Reduction::Max, &[2, 4]),
-                0,
-            ),
+            Pooling::Max => {
+                let largest = reduced(select(is_taken, values, f64::NEG_INFINITY), Reduction::Max, &[2, 4]);
+                select(greater(counts, 0), largest, 0)
+            }
         };
         Ok(converted(permuted(squeezed(pooled, &[2, 4]), &[0, 3, 1, 2]), x.data_type()))
     }
@@ -131,7 +130,7 @@ fn suppress(
     let ranks = argsort(order);
     let round = |(round, is_left, picks): (Tensor, Tensor, Tensor)| {
         let best = Argmin::new().axis(2).keepdims(true).apply(select(is_left, ranks, count));
-        let corner = |of| reshape_axes(primitive(Primitive::Gather { wrap: false }, &[of, best]), 2, 0, &[1]);
+        let corner = |of| reshape_axes(gather_rows(of, best, false), 2, 0, &[1]);
         let ([best_low, best_high], [low, high]) =
             ([low, high].map(corner), [low, high].map(|it| reshape_axes(it, 1, 0, &[1])));
         let shared = area(maximum(low, best_low), minimum(high, best_high));
@@ -142,11 +141,8 @@ fn suppress(
         (round + 1, is_left, DynamicUpdate::new().axis(2).apply((picks, pick, round)))
     };
     let is_candidate = least.map_or_else(|| equal(ranks, ranks), |least| greater(scores, least));
-    let first = (
-        scalar(DataType::I64, 0.0),
-        is_candidate,
-        filled(&TensorInfo::new(DataType::I64, [batch, classes, most]), -1.0),
-    );
+    let no_picks = filled(&TensorInfo::new(DataType::I64, [batch, classes, most]), -1.0);
+    let first = (scalar(DataType::I64, 0.0), is_candidate, no_picks);
     let (_, _, picks) = while_loop(first, |(round, is_left, _)| less(round, most) & any(is_left), round);
     let places = marked(greater_equal(picks, 0))?;
     Ok(Stack::new().axis(1).apply(vec![places / (classes * most), places / most % classes, take(picks, places)]))

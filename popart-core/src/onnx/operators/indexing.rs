@@ -7,20 +7,13 @@ operators! {
     GatherElements 11 (x, indices) [axis: i64 = 0] => Gather::new().axis(axis).apply((x, indices));
     GatherND 11 (x, indices) [batch_dims: usize = 0] => {
         let Places { table, rows, shape } = Places::new(x, indices, batch_dims)?;
-        reshaped(primitive(Primitive::Gather { wrap: false }, &[table, rows]), &shape)
+        reshaped(gather_rows(table, rows, false), &shape)
     };
     Scatter 9 (x, indices, updates) [axis: i64 = 0] => Scatter::new().axis(axis).apply((x, indices, updates));
     ScatterElements 11 (x, indices, updates) [axis: i64 = 0, reduction: Combine = Combine::None] => {
         ensure!(indices.dims() == updates.dims(), "the indices are {}, but the updates {}", indices.info(), updates.info());
         reduction.scatter(x, updates, |x, updates, reduction| {
-            let name = match reduction {
-                None => "none",
-                Some(Reduction::Sum) => "sum",
-                Some(Reduction::Product) => "prod",
-                Some(Reduction::Max) => "max",
-                Some(Reduction::Min) => "min",
-            };
-            Scatter::new().axis(axis).reduction(name).apply((x, indices, updates))
+            Scatter::new().axis(axis).reduction(reduction_name(reduction)).apply((x, indices, updates))
         })
     };
     ScatterND 11 (x, indices, updates) [reduction: Combine = Combine::None] => {
@@ -77,10 +70,8 @@ impl Combine {
                 let total = |x, updates| scatter(x, updates, Some(Reduction::Sum));
                 let (first, updates) = (widen(x), widen(updates));
                 let (sum, count) = (total(first, updates), total(ones_like(first), ones_like(updates)));
-                return converted(
-                    if x.data_type().is_float() { sum / count } else { floor_divide(sum, count) },
-                    x.data_type(),
-                );
+                let mean = if x.data_type().is_float() { sum / count } else { floor_divide(sum, count) };
+                return converted(mean, x.data_type());
             }
         };
         scatter(x, updates, reduction)

@@ -4,7 +4,7 @@ use super::prelude::*;
 use super::reductions::{lp_norm, spatial_axes};
 use super::views::as_matrix;
 use crate::onnx::operators::table::Statistic;
-use crate::primitives::{Epsilon, WindowAxis};
+use crate::primitives::WindowAxis;
 
 const FLOAT: Code = Code(DataType::F32);
 
@@ -118,11 +118,8 @@ pub fn moments(x: Tensor, axes: &[usize]) -> (Tensor, Tensor) {
 
 /// Normalises the axes from `axis` on together. The primitive works in `f32` or better, so only `f64` needs a cast.
 pub fn standardized(x: Tensor, axis: usize, epsilon: f64, centre: bool, stash: Code) -> Tensor {
-    let shape = x.dims();
-    let rows = reshape_axes(x, axis, shape.len() - axis, &[shape[axis..].iter().product()]);
-    let rows = if stash.0 == DataType::F64 { converted(rows, stash.0) } else { rows };
-    let normalize = Primitive::Normalize { epsilon: Epsilon::new(epsilon), centre };
-    reshaped(converted(primitive(normalize, &[rows]), x.data_type()), &shape)
+    let wide = if stash.0 == DataType::F64 { converted(x, stash.0) } else { x };
+    converted(normalized(wide, axis, epsilon, centre), x.data_type())
 }
 
 /// `[batch, groups, the rest]`.
@@ -179,10 +176,6 @@ pub fn likelihood_loss(
     let weights = weights.map(|weights| reshaped(widened(weights), &shape[1..2]));
     let weights = select(counts, weights.map_or_else(|| ones_like(terms), |it| take_axis(it, labels, 0, false)), 0);
     let terms = select(counts, terms * weights, 0);
-    let loss = match total {
-        Total::None => terms,
-        Total::Sum => sum(terms),
-        Total::Mean => sum(terms) / sum(weights),
-    };
+    let loss = if total == Total::Mean { sum(terms) / sum(weights) } else { reduced_loss(terms, total.word()) };
     Ok(converted(loss, logs.data_type()))
 }

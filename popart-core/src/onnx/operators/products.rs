@@ -20,7 +20,7 @@ operators! {
         // Multiplying by every group takes far less memory than gathering a matrix for each choice.
         let all = swapped(matmul(x, if transB == 0 { weights } else { swapped(weights, 1, 2) }), 0, 1);
         let all = bias.map_or(all, |bias| all + bias);
-        primitive(Primitive::Gather { wrap: false }, &[all, reshaped(groups, &[rows, choices, 1])])
+        gather_rows(all, reshaped(groups, &[rows, choices, 1]), false)
     };
 }
 

@@ -75,12 +75,8 @@ fn spread(parameter: Tensor, x: Tensor, axis: i64, block_size: usize) -> Result<
         return along(parameter, x, axis);
     }
     let blocks = x.info().with_length(axis, shape[axis].div_ceil(block_size));
-    ensure!(
-        *parameter.dims() == *blocks.shape(),
-        "{} doesn't fit {} in blocks of {block_size}",
-        parameter.info(),
-        x.info()
-    );
+    let fits = *parameter.dims() == *blocks.shape();
+    ensure!(fits, "{} doesn't fit {} in blocks of {block_size}", parameter.info(), x.info());
     Ok(take_axis(parameter, iota(DataType::I64, shape[axis], 0) / block_size, axis, false))
 }
 

@@ -77,9 +77,7 @@ impl Expand for ReduceScatter {
         let Some(groups @ Groups { size, .. }) = or_fail(groups(self.group_size, self.stride)) else { return x };
         let axis = resolve_axis(x, self.axis);
         let length = x.dims()[axis];
-        if !length.is_multiple_of(size) {
-            return fail(Error::new(format!("axis {axis} of {} has no {size} equal parts", x.info())));
-        }
+        require!(length.is_multiple_of(size), "axis {axis} of {} has no {size} equal parts", x.info());
         let parts = swapped(reshape_axes(collapse_around(x, axis), 1, 1, &[size, length / size]), 0, 1);
         let own = reduce(&self.reduction, parts, groups, |parts, reduction| reduced_parts(parts, reduction, groups));
         reshaped(own, x.info().with_length(axis, length / size).shape())
@@ -99,10 +97,7 @@ fn groups(size: Option<usize>, stride: usize) -> Result<Groups> {
 /// What `combine` makes of `x` by the reduction of this name.
 fn reduce(name: &str, x: Tensor, groups: Groups, combine: impl FnOnce(Tensor, Reduction) -> Tensor) -> Tensor {
     match name {
-        "sum" => combine(x, Reduction::Sum),
-        "prod" => combine(x, Reduction::Product),
-        "max" => combine(x, Reduction::Max),
-        "min" => combine(x, Reduction::Min),
+        _ if let Some(reduction) = parse_reduction(name) => combine(x, reduction),
         "mean" if x.data_type().is_float() => in_full_precision(x, |x| combine(x, Reduction::Sum) / groups.size),
         "mean" => fail(Error::new(format!("only floats have a mean, not {}", x.data_type()))),
         _ => fail(Error::new(format!(r#"`reduction` is {name:?}, but must be "sum", "mean", "prod", "max" or "min""#))),

@@ -4,13 +4,12 @@
 //! of micro-batches.
 
 use std::collections::BTreeSet;
-use std::collections::hash_map::Entry;
 
 use rustc_hash::FxHashMap;
 
 use super::flow::Flow;
 use super::stages::{Link, Plan};
-use crate::ir::{self, Graph, Kind, Port, Subgraph, Tensor, TensorId};
+use crate::ir::{self, Graph, Kind, Port, Subgraph, Tensor, TensorId, Variable};
 use crate::ops::basis::{filled, map, reshaped, scalar};
 use crate::ops::{host_load, host_store};
 use crate::primitives::{Function, Primitive};
@@ -59,14 +58,9 @@ impl<'a> Recorder<'a> {
     /// Declares the graph's variables, but for the totals.
     pub fn new(flow: &'a Flow<'a>, plan: &'a Plan, micro_batches: usize) -> Self {
         let totals: BTreeSet<_> = flow.carried.iter().filter(|it| it.is_total).map(|it| it.before).collect();
-        let variables = flow.graph.variables().filter(|(_, id)| !totals.contains(id)).map(|(it, id)| {
-            (
-                id,
-                ir::with_origin(it.origin.clone(), || {
-                    ir::variable(it.kind, &it.name, it.info.clone(), it.init.clone())
-                }),
-            )
-        });
+        let declare = |it: &Variable| ir::variable(it.kind, &it.name, it.info.clone(), it.init.clone());
+        let variables = flow.graph.variables().filter(|(_, id)| !totals.contains(id));
+        let variables = variables.map(|(it, id)| (id, ir::with_origin(it.origin.clone(), || declare(it))));
         Self { flow, plan, micro_batches, variables: variables.collect(), copies: FxHashMap::default() }
     }
 
@@ -196,14 +190,15 @@ impl<'a> Recorder<'a> {
     fn weight_on(&mut self, chip: u16, weight: TensorId) -> Tensor {
         let original = self.variables[&weight];
         let home = self.flow.graph.producer(weight).and_then(|node| node.origin.marks.ipu);
-        match self.copies.entry((weight, chip)) {
-            _ if home.is_none_or(|home| home == chip) => original,
-            Entry::Occupied(copy) => *copy.get(),
-            Entry::Vacant(copy) => {
-                let mut state = [original];
-                Routine::copy(vec![0], &[original.info()], chip).run(&mut state);
-                *copy.insert(state[0])
-            }
+        let copy = || {
+            let mut state = [original];
+            Routine::copy(vec![0], &[original.info()], chip).run(&mut state);
+            state[0]
+        };
+        if home.is_none_or(|home| home == chip) {
+            original
+        } else {
+            *self.copies.entry((weight, chip)).or_insert_with(copy)
         }
     }
 
@@ -230,10 +225,8 @@ impl<'a> Recorder<'a> {
     /// An op that is credited to the line that made a tensor.
     fn origin(&self, op: &'static str, tensor: TensorId) -> Origin {
         let own = own_origin(op, Marks::default());
-        self.flow
-            .graph
-            .producer(tensor)
-            .map_or(own.clone(), |node| Origin { source: node.origin.source.clone(), ..own })
+        let Some(node) = self.flow.graph.producer(tensor) else { return own };
+        Origin { source: node.origin.source.clone(), ..own }
     }
 }
 

@@ -146,9 +146,8 @@ fn finish(flow: &Flow<'_>) -> Result<BTreeSet<usize>> {
         if nodes.insert(position) {
             for &input in node.inputs.iter().filter(|input| !left.contains(input)) {
                 if flow.ancestry(input).varies {
-                    return Err(
-                        Error::new("in a pipeline, the update can't read a micro-batch's tensors").at(&node.origin)
-                    );
+                    let message = "in a pipeline, the update can't read a micro-batch's tensors";
+                    return Err(Error::new(message).at(&node.origin));
                 }
                 pending.extend(graph.position(input));
             }

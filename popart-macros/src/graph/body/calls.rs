@@ -46,10 +46,8 @@ impl Body<'_> {
             }
             Some(op) if !arguments.named.is_empty() => {
                 let positional = &arguments.positional;
-                let named = arguments
-                    .named
-                    .iter()
-                    .map(|(name, value)| quote_spanned!(name.span()=> .named(#op::#name, #value)));
+                let named = arguments.named.iter();
+                let named = named.map(|(name, value)| quote_spanned!(name.span()=> .named(#op::#name, #value)));
                 quote_spanned!(span=> __popart::arguments(#op::__Twin) #(.next(#positional))* #(#named)* .apply())
             }
             _ => {
@@ -114,7 +112,7 @@ impl Body<'_> {
         let is_signed = array.elems.iter().any(|item| forms::is_negative(item) && self.is_host(item));
         let items = array.elems.iter().map(|item| match self.rewritten(item) {
             rewritten if !is_signed || forms::is_negative(item) || matches!(item, Expr::Lit(_)) => quote!(#rewritten),
-            rewritten => quote!(__popart::Signed::of(#rewritten).get()),
+            rewritten => quote!(__popart::ByValue::of(#rewritten).get()),
         });
         let (attrs, items) = (&array.attrs, Vec::from_iter(items));
         quote_spanned!(array.bracket_token.span.join()=> #(#attrs)* [#(#items),*])

@@ -163,10 +163,8 @@ impl VisitMut for Body<'_> {
     fn visit_block_mut(&mut self, block: &mut Block) {
         self.scoped(|body| {
             for statement in std::mem::take(&mut block.stmts) {
-                let rewritten = body.statement(statement);
-                block.stmts.push(
-                    rewritten.unwrap_or_else(|error| Stmt::Item(syn::Item::Verbatim(error.into_compile_error()))),
-                );
+                let failed = |error: syn::Error| Stmt::Item(syn::Item::Verbatim(error.into_compile_error()));
+                block.stmts.push(body.statement(statement).unwrap_or_else(failed));
             }
         });
     }

@@ -29,7 +29,7 @@ impl Body<'_> {
         if starts_on_host {
             // `2.0 * x` would leave the type of the product open until that of the literal is settled.
             let variable = local("right");
-            let product = located(&quote!(__popart::Beside::of(&#variable).lift(#left)), operator, &variable, span);
+            let product = located(&quote!(__popart::ByRef(&#variable).lift(#left)), operator, &variable, span);
             return Some(quote!((match #right { #variable => #product })));
         }
         let result = located(&left, operator, &right, span);
@@ -65,7 +65,7 @@ impl Body<'_> {
         Ok(Some(quote! {
             (match #value {
                 #variable => {
-                    let #kind = __popart::Cast::of(&#variable).kind();
+                    let #kind = __popart::ByRef(&#variable).kind();
                     #finish
                 }
             })
@@ -87,7 +87,7 @@ impl Body<'_> {
         quote!(({
             let (#(#variables,)* #text,) = (#(#arguments,)* ::std::format!(#name),);
             let #result = #call;
-            __popart::Beside::of(&#result).name(&#text);
+            __popart::ByRef(&#result).name(&#text);
             #result
         }))
     }

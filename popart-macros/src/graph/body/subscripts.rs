@@ -28,7 +28,7 @@ impl Body<'_> {
         match *subscript {
             Subscript::Window { start, length } if !self.is_host(start) => {
                 let (start, length) = (self.operand(start), self.operand(length));
-                quote!(__popart::Start::of(#start).window(#length))
+                quote!(__popart::ByValue::of(#start).window(#length))
             }
             _ => self.rewritten(&index.index).into_token_stream(),
         }

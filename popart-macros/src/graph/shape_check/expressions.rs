@@ -166,11 +166,8 @@ impl Replay<'_> {
             });
         }
         let (base, brackets) = (base?, quote::quote_spanned!(index.bracket_token.span.join()=> []));
-        self.step(
-            "slice",
-            &quote!(__popart::shape_check::index(#base, &[#(__popart::shape_check::Index::#subscripts),*])),
-            &brackets,
-        )
+        let rule = quote!(__popart::shape_check::index(#base, &[#(__popart::shape_check::Index::#subscripts),*]));
+        self.step("slice", &rule, &brackets)
     }
 
     /// `target = value`, or `target += value` with an operator.

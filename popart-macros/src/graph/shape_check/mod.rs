@@ -20,7 +20,7 @@ use crate::paths::local;
 use crate::syntax::names::{self, Scope};
 use crate::syntax::signature::{self, Role};
 use crate::syntax::types::{self, Type};
-use crate::syntax::values;
+use crate::syntax::{intern, values};
 
 /// The variable that holds an expression's `Value`, unless nothing is known of it.
 type Known = Option<Ident>;
@@ -86,13 +86,9 @@ impl Replay<'_> {
         }
         for (parameter, written) in function.parameters().filter(|(parameter, _)| parameter.ty.is_host()) {
             let text = names::text(&parameter.name);
-            let value = names::of_type(&written.ty).filter(|ty| names::is_number(ty)).map(|ty| {
-                self.define(if ty == "usize" {
-                    quote!(__popart::Value::Named(#text))
-                } else {
-                    quote!(__popart::Value::Number)
-                })
-            });
+            let number = names::of_type(&written.ty).filter(|ty| names::is_number(ty));
+            let variant = number.map(|ty| if ty == "usize" { quote!(Named(#text)) } else { quote!(Number) });
+            let value = variant.map(|variant| self.define(quote!(__popart::Value::#variant)));
             self.bind(&written.pat, value, true);
         }
         for (parameter, written) in function.parameters().filter(|(parameter, _)| !parameter.ty.is_host()) {
@@ -110,11 +106,8 @@ impl Replay<'_> {
 
     /// Runs a rule, whose refusal is put down to `op` and blamed on some tokens.
     fn step(&mut self, op: &str, verdict: &TokenStream, blame: &impl ToTokens) -> Known {
-        let (first, last) = (
-            types::start(blame),
-            blame.to_token_stream().into_iter().last().map_or_else(Span::call_site, |it| it.span()),
-        );
-        let (live, callee) = (&self.live, quote_spanned!(first=> __popart::shape_check::enforce));
+        let last = blame.to_token_stream().into_iter().last().map_or_else(Span::call_site, |it| it.span());
+        let (live, callee) = (&self.live, quote_spanned!(types::start(blame)=> __popart::shape_check::enforce));
         let outputs = self.define(quote_spanned!(last=> #callee(#live, #op, #verdict)));
         Some(self.define(quote!(#outputs.value())))
     }
@@ -157,13 +150,7 @@ impl Replay<'_> {
     }
 
     fn constant(&self, path: &syn::Path) -> TokenStream {
-        let mut constants = self.constants.borrow_mut();
-        let index =
-            constants.iter().position(|other| types::written(other) == types::written(path)).unwrap_or_else(|| {
-                constants.push(path.clone());
-                constants.len() - 1
-            });
-        constant_variable(index).into_token_stream()
+        constant_variable(intern(&mut self.constants.borrow_mut(), path.clone(), types::written)).into_token_stream()
     }
 
     /// Checks a value against the one that its type declares, and gives all that the two say.
@@ -306,12 +293,8 @@ fn return_from_branches(block: &mut Block) {
             }
             Expr::Match(choice) => choice.arms.iter_mut().for_each(|arm| visit(&mut arm.body)),
             _ => {
-                let value = Box::new(std::mem::replace(expr, Expr::PLACEHOLDER));
-                *expr = Expr::Return(syn::ExprReturn {
-                    attrs: Vec::new(),
-                    return_token: Default::default(),
-                    expr: Some(value),
-                });
+                let value = Some(Box::new(std::mem::replace(expr, Expr::PLACEHOLDER)));
+                *expr = Expr::Return(syn::ExprReturn { attrs: vec![], return_token: Default::default(), expr: value });
             }
         }
     }

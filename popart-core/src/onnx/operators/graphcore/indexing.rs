@@ -73,7 +73,7 @@ fn by_group(x: Tensor, indices: Tensor, axis: i64, groups: usize) -> Result<Tens
     ensure!(fits, "{} and {} must lead with {groups} groups, and the axis can't be theirs", x.info(), indices.info());
     let [between, count] = [&shape[1..axis], &index_shape[1..]].map(|lengths| lengths.iter().product());
     let indices = broadcasted(reshaped(indices, &[groups, 1, count, 1]), &[groups, between, count, 1]);
-    let rows = primitive(Primitive::Gather { wrap: true }, &[collapse_around(x, axis), collapse_around(indices, 2)]);
+    let rows = gather_rows(collapse_around(x, axis), collapse_around(indices, 2), true);
     Ok(reshaped(rows, &[&shape[..axis], &index_shape[1..], &shape[axis + 1..]].concat()))
 }
 
@@ -96,13 +96,7 @@ impl Combine {
         result: &TensorInfo,
     ) -> Tensor {
         let scatter = |table, name| Scatter::new().axis(axis as i64).reduction(name).apply((table, indices, updates));
-        let name = match self {
-            Self::Sum => "sum",
-            Self::Product => "prod",
-            Self::Max => "max",
-            Self::Min => "min",
-            Self::Replace => "none",
-        };
+        let name = if self == Self::Product { "prod" } else { self.word() };
         let first = || match self {
             Self::Max | Self::Min => detach(scatter(filled(result, 0.0), "none")),
             _ => filled(result, (self == Self::Product).into()),
@@ -118,11 +112,8 @@ fn copied_rows(source: Tensor, target: Tensor, runs: [Tensor; 3]) -> Result<Tens
     ensure!(fits, "the rows of {} don't fit {}", source.info(), target.info());
     let [counts, from, to] = runs.map(|it| flatten(converted(it, DataType::I64)));
     let steps = iota(DataType::I64, shape[0], 1) - to;
-    let rows = select(
-        greater_equal(steps, 0) & less(steps, counts),
-        from + steps + shape[0],
-        iota(DataType::I64, shape[0], 1),
-    );
+    let is_copied = greater_equal(steps, 0) & less(steps, counts);
+    let rows = select(is_copied, from + steps + shape[0], iota(DataType::I64, shape[0], 1));
     Ok(take_axis(concatenate(&[target, source], 0), squeezed(reduced(rows, Reduction::Max, &[1]), &[1]), 0, false))
 }
 

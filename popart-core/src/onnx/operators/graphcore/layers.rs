@@ -112,19 +112,10 @@ fn next_convolution(inputs: &[Option<Tensor>], lists: &mut [List; 5]) -> Result<
     let x =
         padded(x, zero, |axis| PadAxis { between: number(&spacing, axis, 0).saturating_sub(1), ..PadAxis::default() });
     let groups = x.dim(1) / at_least_rank(w, 3)?[1].max(1);
-    let y = convolved(
-        x,
-        w,
-        None,
-        Geometry { auto_pad: AutoPad::NotSet, dilations, kernel_shape: None, pads, strides },
-        groups,
-    )?;
-    let y = padded(y, zero, |axis| PadAxis {
-        before: number(&margins, axis, 0),
-        after: number(&margins, axis, axes),
-        between: 0,
-    });
-    biased(y, bias.first().copied().flatten())
+    let geometry = Geometry { auto_pad: AutoPad::NotSet, dilations, kernel_shape: None, pads, strides };
+    let y = convolved(x, w, None, geometry, groups)?;
+    let margin = |axis| PadAxis { before: number(&margins, axis, 0), after: number(&margins, axis, axes), between: 0 };
+    biased(padded(y, zero, margin), bias.first().copied().flatten())
 }
 
 /// For each of `[edges, axes]` points, the weight and the index of each control point that reaches it.
