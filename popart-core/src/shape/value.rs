@@ -47,6 +47,7 @@ impl Value<'_> {
     }
 
     /// An element type as a value.
+    #[doc(hidden)]
     pub const fn from_type(data_type: Option<DataType>) -> Self {
         if let Some(data_type) = data_type { Self::Type(data_type) } else { Self::Unknown }
     }
@@ -118,6 +119,7 @@ impl Value<'_> {
     }
 
     /// This as an optional tensor. One that may be absent counts as present and unknown.
+    #[doc(hidden)]
     pub const fn optional_shape(&self) -> Option<Shape> {
         if self.is_none() { None } else { Some(self.shape()) }
     }
