@@ -26,9 +26,11 @@ pub fn compare(function: &Function, device: &Device, tolerance: Option<f64>) -> 
             let length = direction.iter().map(|(_, distance)| distance * distance).sum::<f64>().sqrt();
             let derived = direction.iter().map(|&(index, distance)| gradient[index] * distance).sum::<f64>() / length;
             let [low, high] = differences.slopes(position, &point, &direction)?.map(|slope| slope / length);
+            // Rounding affects the gradient itself, and the differences in proportion to `1 / delta`.
             let rounding =
-                4.0 * differences.magnitude * (epsilon + accuracy(differences.precision).0 / differences.step());
+                4.0 * differences.magnitude * (epsilon + accuracy(differences.precision).0 / differences.delta());
             let allowed = tolerance.unwrap_or(default_tolerance) * (low.abs() + 0.1 * largest) + rounding;
+            // At a corner the two one-sided slopes differ, and any value between them is a subgradient.
             if !(low - allowed..=high + allowed).contains(&derived) {
                 let (place, found) = (describe(argument, &direction), (low + high) / 2.0);
                 bail!("the gradient of {place} is {derived:.7e}, but finite differences give {found:.7e}");
@@ -58,7 +60,7 @@ fn coefficient(key: (usize, usize)) -> f64 {
     (0.5 + (bits >> 1 & 127) as f64 / 256.0) * if bits & 1 == 0 { 1.0 } else { -1.0 }
 }
 
-/// The elements that move, and how far each does for a step of 1.
+/// The elements that move, and how far each does for a `delta` of 1.
 type Direction = Vec<(usize, f64)>;
 
 /// Infinite elements, such as a mask's, stay as they are.
@@ -111,7 +113,8 @@ impl Differences {
         Ok(this)
     }
 
-    fn step(&self) -> f64 {
+    /// The distance of a finite difference, which balances its truncation error against rounding.
+    fn delta(&self) -> f64 {
         accuracy(self.precision).0.powf(0.4)
     }
 
@@ -123,13 +126,13 @@ impl Differences {
 
     /// The slopes on the two sides of `point`, which is the argument at `position`: the lesser, and then the greater.
     fn slopes(&mut self, position: usize, point: &[f64], direction: &Direction) -> Result<[f64; 2]> {
-        let size = self.step();
-        let mut slope = |step: f64| -> Result<f64> {
+        let size = self.delta();
+        let mut slope = |delta: f64| -> Result<f64> {
             let (mut moved, mut arguments) = (point.to_vec(), self.arguments.clone());
-            direction.iter().for_each(|&(index, distance)| moved[index] += step * distance);
+            direction.iter().for_each(|&(index, distance)| moved[index] += delta * distance);
             arguments[position] = TensorData::from_fn(arguments[position].info().clone(), |index| moved[index])?;
             let terms = self.terms(arguments)?;
-            Ok(terms.iter().zip(&self.centre).map(|(term, centre)| term - centre).sum::<f64>() / step)
+            Ok(terms.iter().zip(&self.centre).map(|(term, centre)| term - centre).sum::<f64>() / delta)
         };
         let (behind, ahead) = (slope(-size)?, slope(size)?);
         Ok([behind.min(ahead), behind.max(ahead)])

@@ -75,6 +75,7 @@ impl Function {
                 let seed = crate::ops::basis::constant_from_fn(output.info(), |index| seed[index]);
                 converted(crate::ops::sum(output * seed), DataType::F32)
             };
+            // The gradient of the outputs' dot product with the seeds is the vector–Jacobian product.
             let objective =
                 outputs.into_iter().zip(seeds).map(term).fold(0.0.into(), |sum: ir::Tensor, term| sum + term);
             let checked = inputs.iter().zip(&self.arguments).filter(|(_, argument)| argument.is_checked);

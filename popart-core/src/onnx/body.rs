@@ -14,17 +14,17 @@ pub type Action = Box<dyn Fn(Node<'_>) -> Result<Vec<Tensor>> + Send + Sync>;
 
 /// A graph, or the body of a function at one of its calls.
 #[derive(Default)]
-pub struct Block {
+pub struct Body {
     pub inputs: Vec<Slot>,
-    pub steps: Vec<Step>,
+    pub instructions: Vec<Instruction>,
     pub outputs: Vec<Slot>,
     /// What a subgraph says of its inputs and outputs.
     pub declared_inputs: Vec<Parameter>,
     pub declared_outputs: Vec<Parameter>,
 }
 
-/// A node.
-pub struct Step {
+/// A node, ready to be recorded.
+pub struct Instruction {
     pub origin: Origin,
     /// These hold for the nodes of its subgraphs too, unless those have their own.
     pub marks: Marks,
@@ -36,13 +36,13 @@ pub struct Step {
 /// The values of one trace.
 pub struct Frame {
     slots: Vec<Cell<Option<Tensor>>>,
-    /// Whether control flow is being followed while tracing, because the device couldn't take it.
-    is_following: Cell<bool>,
+    /// Whether control flow is being unrolled while tracing, because its shapes aren't static.
+    is_unrolling: Cell<bool>,
 }
 
 impl Frame {
     pub fn new(slots: usize) -> Self {
-        Self { slots: vec![Cell::new(None); slots], is_following: Cell::new(false) }
+        Self { slots: vec![Cell::new(None); slots], is_unrolling: Cell::new(false) }
     }
 
     pub fn get(&self, slot: Slot) -> Option<Tensor> {
@@ -53,21 +53,20 @@ impl Frame {
         self.slots[slot].set(Some(tensor));
     }
 
-    /// Records a block, and gives its outputs.
-    pub fn run(&self, block: &Block, inputs: &[Tensor]) -> Vec<Tensor> {
-        block.inputs.iter().zip(inputs).for_each(|(&slot, &tensor)| self.set(slot, tensor));
-        for step in &block.steps {
-            with_origin(step.origin.clone(), || marked(step.marks, || or_fail(self.step(step))));
+    /// Records a body, and gives its outputs.
+    pub fn run(&self, body: &Body, inputs: &[Tensor]) -> Vec<Tensor> {
+        body.inputs.iter().zip(inputs).for_each(|(&slot, &tensor)| self.set(slot, tensor));
+        for instruction in &body.instructions {
+            with_origin(instruction.origin.clone(), || marked(instruction.marks, || or_fail(self.record(instruction))));
         }
-        block.outputs.iter().filter_map(|&slot| self.get(slot)).collect()
+        body.outputs.iter().filter_map(|&slot| self.get(slot)).collect()
     }
 
-    fn step(&self, step: &Step) -> Result<()> {
-        let outputs =
-            (step.action)(Node { frame: self, inputs: &step.inputs, outputs: &step.outputs, adapt: |input| input })?;
-        let wanted = step.outputs.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
+    fn record(&self, Instruction { action, inputs, outputs: slots, .. }: &Instruction) -> Result<()> {
+        let outputs = action(Node { frame: self, inputs, outputs: slots, adapt: |input| input })?;
+        let wanted = slots.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
         ensure!(wanted <= outputs.len(), "it gives {} outputs, but the node has {wanted}", outputs.len());
-        step.outputs.iter().zip(outputs).for_each(|(slot, tensor)| slot.iter().for_each(|&it| self.set(it, tensor)));
+        slots.iter().zip(outputs).for_each(|(slot, tensor)| slot.iter().for_each(|&it| self.set(it, tensor)));
         Ok(())
     }
 }
@@ -98,28 +97,28 @@ impl Node<'_> {
     }
 
     /// Records one of its graphs, which must take as many inputs as are given.
-    pub fn run(&self, block: &Arc<Block>, inputs: &[Tensor]) -> Vec<Tensor> {
-        debug_assert_eq!(block.inputs.len(), inputs.len());
-        self.frame.run(block, inputs)
+    pub fn run(&self, body: &Arc<Body>, inputs: &[Tensor]) -> Vec<Tensor> {
+        debug_assert_eq!(body.inputs.len(), inputs.len());
+        self.frame.run(body, inputs)
     }
 
-    /// Records control flow for the device. If its shapes aren't static, `follow` records the path that the data take.
+    /// Records control flow for the device. If its shapes aren't static, `unroll` records the path that the data take.
     pub fn on_device_or(
         &self,
         on_device: impl FnOnce() -> Result<Vec<Tensor>>,
-        follow: impl FnOnce() -> Result<Vec<Tensor>>,
+        unroll: impl FnOnce() -> Result<Vec<Tensor>>,
     ) -> Result<Vec<Tensor>> {
         // Trying both ways at every level would take time exponential in the depth.
-        if self.frame.is_following.get() {
-            return follow();
+        if self.frame.is_unrolling.get() {
+            return unroll();
         }
         attempt(on_device).flatten().or_else(|error| {
             if error.kind() == ErrorKind::Cancelled {
                 return Err(error);
             }
-            self.frame.is_following.set(true);
-            let outputs = attempt(follow).flatten();
-            self.frame.is_following.set(false);
+            self.frame.is_unrolling.set(true);
+            let outputs = attempt(unroll).flatten();
+            self.frame.is_unrolling.set(false);
             outputs
         })
     }

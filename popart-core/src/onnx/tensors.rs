@@ -44,10 +44,12 @@ pub fn decode_sparse(tensor: &proto::SparseTensor, folder: Option<&Path>) -> Res
     let mut dense = TensorData::zeros(info.clone())?;
     let bytes = dense.bytes_mut()?;
     for (value, index) in values.bytes().chunks(size).zip(indices.chunks(lengths.len().max(1))) {
-        let step = |at: usize, (&index, &length): (&i64, &usize)| {
+        let add_axis = |at: usize, (&index, &length): (&i64, &usize)| {
             usize::try_from(index).ok().filter(|index| *index < length).map(|index| at * length + index)
         };
-        let Some(at) = index.iter().zip(lengths).try_fold(0, step) else { bail!("index {index:?} is outside {info}") };
+        let Some(at) = index.iter().zip(lengths).try_fold(0, add_axis) else {
+            bail!("index {index:?} is outside {info}")
+        };
         bytes[at * size..][..size].copy_from_slice(value);
     }
     Ok(dense)

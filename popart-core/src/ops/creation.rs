@@ -79,21 +79,21 @@ pub struct Arange {
 const fn arange_shape(stop: Value, start: Value, step: Value, dtype: Value) -> Ruling {
     let length = match (start.int(), stop.int(), step.int()) {
         (_, _, Some(0)) => refuse!("the step from ", start, " to ", stop, " can't be 0"),
-        (Some(start), Some(stop), Some(step)) => Dim::Known(steps(start, stop, step)),
+        (Some(start), Some(stop), Some(step)) => Dim::Known(range_length(start, stop, step)),
         (Some(0), _, Some(1)) => stop.dim(),
         _ => Dim::Unknown,
     };
     Accept(Shape::scalar(dtype.data_type()).push(length))
 }
 
-const fn steps(start: i64, stop: i64, step: i64) -> usize {
+const fn range_length(start: i64, stop: i64, step: i64) -> usize {
     if (start < stop) == (step > 0) { start.abs_diff(stop).div_ceil(step.unsigned_abs()) as usize } else { 0 }
 }
 
 impl Expand for Arange {
     fn expand(&self, (): ()) -> Tensor {
         let Self { stop, start, step, dtype } = *self;
-        converted(iota(DataType::I64, steps(start, stop, step), 0) * step + start, dtype)
+        converted(iota(DataType::I64, range_length(start, stop, step), 0) * step + start, dtype)
     }
 }
 

@@ -39,13 +39,14 @@ fn contract(equation: &str, operands: &[Tensor]) -> Result<Tensor> {
     let (terms, result) = parse(&equation.replace(' ', ""), operands)?;
     let shape = result.iter().map(|label| length(&terms, *label)).collect::<Result<Dims>>()?;
     terms.iter().flat_map(|term| &term.labels).try_for_each(|label| length(&terms, *label).map(drop))?;
-    let mut terms = terms.into_iter().map(Term::distinct).collect::<Result<Vec<_>>>()?.into_iter();
+    let mut terms = terms.into_iter().map(Term::simplified).collect::<Result<Vec<_>>>()?.into_iter();
     let Some(mut product) = terms.next() else { bail!("there are no operands") };
     while let Some(next) = terms.next() {
+        // A label can be summed over as soon as no later operand has it, nor the result.
         let needed: Vec<_> = terms.as_slice().iter().flat_map(|term| &term.labels).chain(&result).copied().collect();
-        product = product.times(next, &needed);
+        product = product.contract_with(next, &needed);
     }
-    let product = product.keeping(&result);
+    let product = product.summed_to(&result);
     let order: Vec<_> = result.into_iter().filter(|label| product.labels.contains(label)).collect();
     Ok(reshaped(product.arranged(&order), &shape))
 }
@@ -117,8 +118,8 @@ impl Term {
         permuted(self.tensor, &order.iter().map(|label| self.axis(*label)).collect::<Dims>())
     }
 
-    /// Without the axes of length 1, which so broadcast, and with the diagonal of any that have one label.
-    fn distinct(mut self) -> Result<Self> {
+    /// Takes the diagonal of axes that share a label, and drops axes of length 1, which makes them broadcast.
+    fn simplified(mut self) -> Result<Self> {
         while let Some(second) = (0..self.labels.len()).find(|&axis| self.axis(self.labels[axis]) != axis) {
             let (first, shape) = (self.axis(self.labels[second]), self.tensor.dims());
             let length = shape[first];
@@ -126,25 +127,27 @@ impl Term {
             let order: Dims =
                 [first, second].into_iter().chain((0..shape.len()).filter(|a| ![first, second].contains(a))).collect();
             let pairs = reshape_axes(permuted(self.tensor, &order), 0, 2, &[length * length]);
+            // In a flattened square, the diagonal is every element at a stride of one more than the side.
             let diagonal = SliceAxis { start: 0, length, step: length as isize + 1 };
             let labels = order[1..].iter().map(|&axis| self.labels[axis]).collect();
             self = Self { tensor: strided_slice(pairs, |axis, _| (axis == 0).then_some(diagonal)), labels };
         }
         let long: Vec<_> = self.labels.iter().copied().filter(|label| self.lengths(&[*label])[0] != 1).collect();
-        Ok(self.keeping(&long))
+        Ok(self.summed_to(&long))
     }
 
     /// Summed along every axis whose label isn't among `kept`.
-    fn keeping(mut self, kept: &[Label]) -> Self {
+    fn summed_to(mut self, kept: &[Label]) -> Self {
         let axes: Dims = (0..self.labels.len()).filter(|&axis| !kept.contains(&self.labels[axis])).collect();
         self.labels.retain(|label| kept.contains(label));
         Self { tensor: squeezed(summed(self.tensor, &axes), &axes), ..self }
     }
 
     /// The product, summed along every axis whose label isn't `needed`.
-    fn times(self, other: Self, needed: &[Label]) -> Self {
-        let left = self.keeping(&[needed, &other.labels].concat());
-        let right = other.keeping(&[needed, &left.labels].concat());
+    fn contract_with(self, other: Self, needed: &[Label]) -> Self {
+        let left = self.summed_to(&[needed, &other.labels].concat());
+        let right = other.summed_to(&[needed, &left.labels].concat());
+        // Each label is a batch, row, column or inner axis of one batched matrix product.
         let (shared, rows): (Vec<_>, Vec<_>) = left.labels.iter().partition(|label| right.labels.contains(label));
         let (batch, inner): (Vec<_>, Vec<_>) = shared.iter().partition(|label| needed.contains(label));
         let columns: Vec<_> = right.labels.iter().copied().filter(|label| !shared.contains(label)).collect();

@@ -1,28 +1,28 @@
-//! Loops that carry a state and stack what each round yields, for scans and recurrent layers.
+//! Loops that carry a state and stack what each iteration yields, for scans and recurrent layers.
 //!
-//! A round is given its number, an `i64`, and the state. It gives the next state and then what it yields. A loop gives
-//! the last state and then the stacks.
+//! The body is given the iteration's number, an `i64`, and the state. It gives the next state and then what it yields.
+//! A loop gives the last state and then the stacks.
 
 use super::prelude::*;
 use crate::ir::{Subgraph, repeat};
 
 /// A loop on the device.
-pub fn looped(count: usize, state: &[Tensor], round: impl FnOnce(Tensor, &[Tensor]) -> Vec<Tensor>) -> Vec<Tensor> {
+pub fn looped(count: usize, state: &[Tensor], body: impl FnOnce(Tensor, &[Tensor]) -> Vec<Tensor>) -> Vec<Tensor> {
     let infos: Vec<_> =
         [TensorInfo::new(DataType::I64, [])].into_iter().chain(state.iter().map(|it| it.info())).collect();
-    repeat_stacking(count, state, &Subgraph::new("round", &infos, |inputs| round(inputs[0], &inputs[1..])))
+    repeat_stacking(count, state, &Subgraph::new("round", &infos, |inputs| body(inputs[0], &inputs[1..])))
 }
 
-/// As [`looped`], with a round that is recorded already.
-pub fn repeat_stacking(count: usize, state: &[Tensor], round: &Subgraph) -> Vec<Tensor> {
-    let yields = round.result_infos().split_off(state.len());
+/// As [`looped`], with a body that is recorded already.
+pub fn repeat_stacking(count: usize, state: &[Tensor], body: &Subgraph) -> Vec<Tensor> {
+    let yields = body.result_infos().split_off(state.len());
     let stacks = yields.iter().map(|info| zero_stack(count, info));
     let first: Vec<_> = state.iter().copied().chain(stacks).collect();
     if count == 0 {
         return first;
     }
     let next = |(number, carried): (Tensor, Vec<Tensor>)| {
-        let mut outputs = round.call(&[&[number], &carried[..state.len()]].concat());
+        let mut outputs = body.call(&[&[number], &carried[..state.len()]].concat());
         for (output, &stack) in outputs.iter_mut().zip(&carried).skip(state.len()) {
             *output = dynamic_update(stack, reshape_axes(*output, 0, 0, &[1]), number);
         }
@@ -36,16 +36,16 @@ pub fn zero_stack(count: usize, row: &TensorInfo) -> Tensor {
     filled(&row.with_shape([&[count], row.shape()].concat()), 0.0)
 }
 
-/// A loop whose rounds are recorded one after another, each of which yields `yields` tensors.
+/// A loop whose iterations are recorded one after another, each of which yields `yields` tensors.
 pub fn unrolled(
     count: usize,
     state: &[Tensor],
     yields: usize,
-    round: impl Fn(Tensor, &[Tensor]) -> Vec<Tensor>,
+    body: impl Fn(Tensor, &[Tensor]) -> Vec<Tensor>,
 ) -> Vec<Tensor> {
     let (mut next, mut rows) = (state.to_vec(), Vec::new());
     for number in 0..count {
-        next = round(scalar(DataType::I64, number as f64), &next);
+        next = body(scalar(DataType::I64, number as f64), &next);
         rows.push(next.split_off(state.len()));
     }
     [next, stacked(&rows, yields)].concat()
@@ -57,11 +57,11 @@ pub fn stacked(rows: &[Vec<Tensor>], columns: usize) -> Vec<Tensor> {
     (0..columns).map(|at| if rows.is_empty() { zeros([0]) } else { stack(column(at)) }).collect()
 }
 
-/// What a sequence has for a round.
+/// The row of a sequence for an iteration.
 pub fn row(sequence: Tensor, number: Tensor) -> Tensor {
     let known = number.literal().and_then(|data| data.to_i64s().ok());
     let row = match known {
-        // A loop of no rounds is still recorded, to find its shapes.
+        // A loop of no iterations is still recorded, to find its shapes.
         _ if sequence.dim(0) == 0 => filled(&sequence.info().with_length(0, 1), 0.0),
         Some(number) => sliced(sequence, 0, number[0] as usize, 1),
         None => dynamic_slice(sequence, number, 1),
@@ -69,7 +69,9 @@ pub fn row(sequence: Tensor, number: Tensor) -> Tensor {
     squeezed(row, &[0])
 }
 
-/// Each element combined with those before it along an axis, by an associative function, in logarithmically many steps.
+/// Each element combined with those before it along an axis, by an associative function.
+///
+/// This is the Hillis–Steele scan, whose depth is logarithmic in the length.
 pub fn associative_scan(x: Tensor, axis: usize, combine: impl Fn(Tensor, Tensor) -> Tensor) -> Tensor {
     let length = x.dims()[axis];
     (0..usize::BITS).map(|power| 1 << power).take_while(|distance| *distance < length).fold(x, |x, distance| {

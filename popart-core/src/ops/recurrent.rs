@@ -24,9 +24,9 @@ pub struct Rnn {
 
 impl Expand for Rnn {
     fn expand(&self, (x, w_ih, w_hh, b_ih, b_hh, h, lengths): Self::Inputs) -> Self::Outputs {
-        let step = |x, [h]: [Tensor; 1]| [tanh(x + projected(h, w_hh, None))];
+        let cell = |x, [h]: [Tensor; 1]| [tanh(x + projected(h, w_hh, None))];
         let x = projected(x, w_ih, total_bias(b_ih, b_hh));
-        let (all, [h]) = recur(x, [h], w_hh.dim(1), lengths, self.reverse, step);
+        let (all, [h]) = recur(x, [h], w_hh.dim(1), lengths, self.reverse, cell);
         (all, h)
     }
 }
@@ -45,13 +45,13 @@ pub struct Gru {
 impl Expand for Gru {
     fn expand(&self, (x, w_ih, w_hh, b_ih, b_hh, h, lengths): Self::Inputs) -> Self::Outputs {
         let hidden = w_hh.dim(1);
-        let step = |x, [h]: [Tensor; 1]| {
+        let cell = |x, [h]: [Tensor; 1]| {
             let ([x_reset, x_update, x_new], [reset, update, new]) =
                 (gates(x, hidden), gates(projected(h, w_hh, b_hh), hidden));
             let (update, new) = (sigmoid(x_update + update), tanh(x_new + sigmoid(x_reset + reset) * new));
             [(1 - update) * new + update * h]
         };
-        let (all, [h]) = recur(projected(x, w_ih, b_ih), [h], hidden, lengths, self.reverse, step);
+        let (all, [h]) = recur(projected(x, w_ih, b_ih), [h], hidden, lengths, self.reverse, cell);
         (all, h)
     }
 }
@@ -71,13 +71,13 @@ pub struct Lstm {
 impl Expand for Lstm {
     fn expand(&self, (x, w_ih, w_hh, b_ih, b_hh, h, c, lengths): Self::Inputs) -> Self::Outputs {
         let hidden = w_hh.dim(1);
-        let step = |x, [h, c]: [Tensor; 2]| {
-            let [input, forget, cell, output] = gates(x + projected(h, w_hh, None), hidden);
-            let c = sigmoid(forget) * c + sigmoid(input) * tanh(cell);
+        let cell = |x, [h, c]: [Tensor; 2]| {
+            let [input, forget, candidate, output] = gates(x + projected(h, w_hh, None), hidden);
+            let c = sigmoid(forget) * c + sigmoid(input) * tanh(candidate);
             [sigmoid(output) * tanh(c), c]
         };
         let x = projected(x, w_ih, total_bias(b_ih, b_hh));
-        let (all, [h, c]) = recur(x, [h, c], hidden, lengths, self.reverse, step);
+        let (all, [h, c]) = recur(x, [h, c], hidden, lengths, self.reverse, cell);
         (all, h, c)
     }
 }
@@ -107,14 +107,14 @@ pub(crate) fn lengths_within(lengths: Tensor, most: usize, message: &'static str
     asserted(lengths, greater_equal(lengths, 0) & less_equal(lengths, most), message)
 }
 
-/// Runs `step` over `[time, batch, any]`, and gives the first part of every state, and the whole of the last.
+/// Runs `cell` over `[time, batch, any]`, and gives the first part of every state, and the whole of the last.
 pub(crate) fn recur<const N: usize>(
     x: Tensor,
     first: [Option<Tensor>; N],
     hidden: usize,
     lengths: Option<Tensor>,
     is_reversed: bool,
-    step: impl Fn(Tensor, [Tensor; N]) -> [Tensor; N],
+    cell: impl Fn(Tensor, [Tensor; N]) -> [Tensor; N],
 ) -> (Tensor, [Tensor; N]) {
     let (time, batch) = (x.dim(0), x.dim(1));
     let turn = |x| if is_reversed { flipped(x, &[0]) } else { x };
@@ -124,16 +124,16 @@ pub(crate) fn recur<const N: usize>(
     };
     let (x, masks) = (turn(x), lengths.map(is_within).map(turn));
     let first = first.map(|state| state.unwrap_or_else(|| filled(&x.info().with_shape([batch, hidden]), 0.0)));
-    // Where halves aren't rounded between ops, they aren't between the rounds of a loop either.
+    // With excess precision, the state stays in `f32` from one iteration to the next.
     let (own, kept) = (x.data_type(), |x: Tensor| if has_excess_precision() { widened(x) } else { x });
-    let round = |number, state: &[Tensor]| {
+    let body = |number, state: &[Tensor]| {
         let state: [_; N] = std::array::from_fn(|part| converted(state[part], own));
-        let next = step(row(x, number), state);
+        let next = cell(row(x, number), state);
         let masked = |new, old| kept(masks.map_or(new, |masks| select(row(masks, number), new, old)));
         next.iter().zip(state).map(|(&new, old)| masked(new, old)).chain([masked(next[0], 0.into())]).collect()
     };
     let first = first.map(kept);
     let outputs =
-        if (1..=MAX_UNROLLED).contains(&time) { unrolled(time, &first, 1, round) } else { looped(time, &first, round) };
+        if (1..=MAX_UNROLLED).contains(&time) { unrolled(time, &first, 1, body) } else { looped(time, &first, body) };
     (turn(converted(outputs[N], own)), std::array::from_fn(|part| converted(outputs[part], own)))
 }

@@ -103,6 +103,7 @@ impl Line {
         };
         let tap = |(offset, weight): (i32, Tensor)| {
             let place = converted(round(self.brought_inside(below + offset)), DataType::I64);
+            // Every tap reads a valid element. With zero padding, one that lay outside gets no weight.
             let nearest = clip(place, 0, self.length.saturating_sub(1));
             (nearest, if self.outside == Outside::Zeros { select(equal(place, nearest), weight, 0) } else { weight })
         };

@@ -1,6 +1,7 @@
 //! Copies of a program that run side by side, as threads or as processes, and the messages between them.
 //!
-//! A [`Transport`] only delivers bytes. All that is built on it is the same for threads and processes, and so are the bits.
+//! A [`Transport`] only delivers bytes. The collectives built on it are shared by threads and processes, so both give
+//! the same bits.
 
 mod link;
 mod threads;

@@ -19,7 +19,7 @@ struct Endpoint {
 impl Transport for Endpoint {
     fn exchange(&self, tag: u16, outgoing: &[(usize, &[u8])], incoming: &mut [(usize, &mut [u8])]) -> Result<()> {
         for (to, bytes) in outgoing {
-            // If it has ended, that shows when something is wanted of it.
+            // A replica that has ended is noticed when a message from it is expected.
             _ = self.senders[*to].send((tag, bytes.to_vec()));
         }
         for (from, room) in incoming {
@@ -45,7 +45,7 @@ pub(crate) fn side_by_side<R: Send>(replicas: Vec<R>, work: impl Fn(R, Link<'_>)
     }
     let failure = OnceLock::<Error>::new();
     let run = &|(replica, (item, endpoint)): (usize, (R, Endpoint))| {
-        // The error is kept before the endpoint goes, and so before those that it causes.
+        // Dropping the endpoint makes the others fail, so this error is stored first and is the one reported.
         if let Err(error) = catch_panic(|| work(item, Link { replica, count, transport: &endpoint })) {
             _ = failure.set(error.note(format_args!("in replica {replica}")));
         }

@@ -52,6 +52,7 @@ impl<'a> Controls<'a> {
                 "'{name}' can't be `sparse`: only look-ups of its rows may use it, without accumulation"
             ))),
             (Some((rows, sums)), false) if !is_half && let Some(factor) = rule.idle_factor(&dense) => {
+                // Rows without a gradient only decay, so the full rule runs on the others alone.
                 let used = rows.read(weight);
                 let used = if_applied(is_applied, dense.next(used, sums), used);
                 let factor = if_applied(is_applied, factor, 1.into());

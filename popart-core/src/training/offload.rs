@@ -40,8 +40,8 @@ pub(super) fn offload(
     // Whatever can fail has run on every replica by now, so weights may still be updated in place.
     ir::rebuild(&step, Settings::default(), &mut |node, inputs| match &node.kind {
         Kind::Variable(state) if let Some(home) = home(state) => {
-            let (place, value) = in_range(|| home.load(state));
-            kept.insert(state.name.clone(), place);
+            let (storage, value) = in_range(|| home.load(state));
+            kept.insert(state.name.clone(), storage);
             Some(vec![value])
         }
         Kind::Assign(state) if let Some(home) = home(state) => {
@@ -60,11 +60,11 @@ struct Home {
 }
 
 /// The variable that stands for a state, and its remote buffer.
-type Place = (Tensor, Option<RemoteBuffer>);
+type Storage = (Tensor, Option<RemoteBuffer>);
 
 impl Home {
     /// Declares a state, and gives the whole of it.
-    fn load(self, state: &Variable) -> (Place, Tensor) {
+    fn load(self, state: &Variable) -> (Storage, Tensor) {
         let (mut info, mut init) = (state.info.clone(), state.init.clone());
         if self.shards > 1 {
             (info, init.whole) = (info.with_shape([info.elements().div_ceil(self.shards)]), Some(info));
@@ -77,10 +77,10 @@ impl Home {
         ((variable, buffer), if self.shards == 1 { own } else { gathered() })
     }
 
-    fn store(self, place: &Place, whole: Tensor) {
+    fn store(self, storage: &Storage, whole: Tensor) {
         let own =
             if self.shards == 1 { whole } else { take_axis(in_parts(whole, self.shards), replica_index(), 0, false) };
-        match place {
+        match storage {
             (_, Some(buffer)) => remote_store(buffer, 0, own),
             (variable, None) => _ = ir::assign(*variable, own),
         }

@@ -9,10 +9,10 @@ use crate::ops::{RemoteLoad, RemoteLoadInplace, RemoteLoadWeight, RemoteStore};
 use crate::types::{DataType, Error, Result, TensorInfo};
 
 /// A buffer's name, and an entry of it unless only the run knows which.
-type Place = (String, Option<usize>);
+type BufferEntry = (String, Option<usize>);
 
 /// What a node loads from, or else stores to.
-fn place(graph: &Graph, node: &Node, is_store: bool) -> Option<Place> {
+fn place(graph: &Graph, node: &Node, is_store: bool) -> Option<BufferEntry> {
     let Kind::Op(call) = &node.kind else { return None };
     let is = |schema| std::ptr::eq(call.schema, schema);
     let is_load = is(RemoteLoad::schema()) || is(RemoteLoadInplace::schema());
@@ -26,7 +26,7 @@ fn place(graph: &Graph, node: &Node, is_store: bool) -> Option<Place> {
     Some((String::from_attribute(call.attributes.get("buffer")?).ok()?, entry))
 }
 
-fn places(model: &Graph, is_store: bool) -> FxHashSet<Place> {
+fn places(model: &Graph, is_store: bool) -> FxHashSet<BufferEntry> {
     let graphs = model.subgraphs().into_iter().map(|graph| &**graph).chain([model]);
     graphs.flat_map(|graph| graph.nodes.iter().filter_map(move |node| place(graph, node, is_store))).collect()
 }
@@ -38,7 +38,8 @@ pub(super) fn connect(model: &mut Graph, trained: &mut Vec<Arc<Variable>>) -> Re
     let of = |it: &Variable| {
         it.init.home.as_ref().map(|(buffer, entry)| [None, Some(*entry)].map(|at| (buffer.name().to_owned(), at)))
     };
-    let meets = |all: &FxHashSet<Place>, places: &[Place; 2]| places.iter().any(|place| all.contains(place));
+    let meets =
+        |all: &FxHashSet<BufferEntry>, places: &[BufferEntry; 2]| places.iter().any(|place| all.contains(place));
     trained.retain(|it| of(it).is_none_or(|places| meets(&loads, &places) && !meets(&stores, &places)));
     let weights: FxHashSet<_> = trained.iter().filter_map(|it| of(it)).flatten().collect();
     let is_unclear = |name: &&String| [&weights, &loads].iter().all(|all| all.contains(&((*name).clone(), None)));
@@ -56,7 +57,7 @@ pub(super) fn connect(model: &mut Graph, trained: &mut Vec<Arc<Variable>>) -> Re
 }
 
 struct Connector {
-    weights: FxHashSet<Place>,
+    weights: FxHashSet<BufferEntry>,
     /// Each subgraph, what it has become, and whether it loads a weight.
     done: FxHashMap<*const Graph, (Arc<Graph>, Arc<Graph>, bool)>,
 }

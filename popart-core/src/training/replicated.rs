@@ -1,4 +1,4 @@
-//! What keeps the replicas of a training step alike.
+//! Data parallelism: the all-reduces that keep the replicas of a training step alike.
 
 use std::sync::Arc;
 
@@ -54,8 +54,8 @@ impl Replicated {
         }
     }
 
-    /// Makes every replica fail, before it has changed anything, if one has so far.
-    pub fn meet(self) {
+    /// Waits for all the replicas. If one has failed, the others fail here, before they have changed anything.
+    pub fn barrier(self) {
         Barrier { replicas: self.count }.apply(());
     }
 

@@ -30,7 +30,7 @@ impl Scale {
         let grows = greater_equal(steady, interval);
         assign(earlier, select(grows, 0, steady));
         let next = select(is_finite, select(grows, self.value * 2, self.value), self.value * 0.5);
-        // Zero and infinity would never be left again.
+        // A scale of zero or infinity would stay so for ever.
         assign(self.value, clip(next, 2f32.powi(-64), 2f32.powi(64)));
     }
 }

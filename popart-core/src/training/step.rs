@@ -57,7 +57,7 @@ impl Trainer {
         let mut weights = self.weights(model)?;
         let mut forward = self.prepared(model, true)?;
         let has_remote = remote::connect(&mut forward, &mut weights)?;
-        // Its stages would use the buffer of gradients out of order.
+        // A pipeline's stages would use the remote buffer of gradients out of order.
         if let Some(weight) = weights.iter().find(|it| self.is_pipelined && it.init.home.is_some()) {
             bail!("a pipeline can't train the remote weight '{}': `freeze` it, or accumulate without one", weight.name);
         }
@@ -92,13 +92,13 @@ impl Trainer {
         offload(step, &self.options, self.replicas, &weights)
     }
 
-    /// Sums gradients over batches and, in an update, over the replicas. None of those gets past this unless all do.
+    /// Sums gradients over batches and, in an update, over the replicas. If one replica has failed, all fail here.
     fn combine(&self, trained: &mut [Trained], phase: Phase) {
         let replicas =
             (self.replicas > 1).then_some(Replicated { count: self.replicas, bucket_bytes: self.options.bucket_bytes });
-        // What is stored in remote memory can't be taken back.
+        // Accumulating and storing to remote memory can't be undone, so every replica must get this far first.
         if phase == Phase::Accumulate || trained.iter().any(Trained::is_remote) {
-            replicas.into_iter().for_each(Replicated::meet);
+            replicas.into_iter().for_each(Replicated::barrier);
         }
         for it in trained.iter_mut().filter(|_| self.options.accumulation_factor > 1) {
             it.set_gradient(it.record(|| accumulate(it, phase)));
@@ -181,6 +181,7 @@ impl Trainer {
     fn rows(&self, trained: &Trained) -> Option<(Rows, Tensor)> {
         let is_wanted = self.optimizer.is_sparse(&trained.variable.name);
         let gradient = (!trained.is_remote()).then(|| trained.gradient())?;
+        // Unless it is asked for, the sparse form pays only when a batch looks up a small part of the table.
         Rows::of(gradient, self.replicas).filter(|(_, sums)| is_wanted || sums.dim(0) * 4 <= gradient.dim(0))
     }
 }

@@ -68,7 +68,7 @@ impl Trained {
         }
     }
 
-    /// Records what the weight's declaration is to take the credit for.
+    /// Records ops that errors and profiles attribute to the weight's declaration.
     pub fn record<T>(&self, body: impl FnOnce() -> T) -> T {
         record_for(&self.variable, body)
     }

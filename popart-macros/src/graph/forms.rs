@@ -6,7 +6,7 @@ use syn::{Attribute, BinOp, Expr, ExprBinary, ExprCast, ExprIndex, LitStr, Local
 
 use crate::syntax::{desugar, names};
 
-/// The attribute that switches the replay off for a statement or a function.
+/// The attribute that switches the shape check off for a statement or a function.
 pub const UNCHECKED: &str = "unchecked";
 
 /// The left operand of `a @ b`, and the `@`.

@@ -78,6 +78,7 @@ fn rule(index: usize, path: &Path, arguments: usize) -> TokenStream {
                 pub(super) fn #name() {}
             }
             {
+                // First case: the callee has a twin of its own.
                 use #source as #alias;
                 {
                     use __n::*;
@@ -87,6 +88,7 @@ fn rule(index: usize, path: &Path, arguments: usize) -> TokenStream {
                 }
             }
             {
+                // Second case: the callee is the built-in op, if the two functions have the same type.
                 use __built_in::#twin as __n;
                 #import
                 if __popart::shape_check::answer(&|| {

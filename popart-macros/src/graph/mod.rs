@@ -1,8 +1,8 @@
 //! `graph!`. Each function becomes three things:
 //!
 //! - a Rust function that records ops when it is called ([`function`], [`body`]);
-//! - a constant that replays its body on shapes, so that mistakes show under `cargo check` ([`shape_check`], [`lookup`]);
-//! - its twin: a type of the same name, with `model` and the rule that its callers' replays use ([`twin`]).
+//! - a constant that checks its shapes, so that mistakes show under `cargo check` ([`shape_check`], [`lookup`]);
+//! - its twin: a type of the same name, with `model` and the rule that its callers' shape checks use ([`twin`]).
 
 mod body;
 mod forms;
@@ -48,10 +48,10 @@ fn expand_item(context: &Context, item: Item) -> TokenStream {
 
 fn free_function(context: &Context, item: ItemFn) -> TokenStream {
     let (function, error) = Function::new(item, &Generics::default());
-    let (rust, replay, twin) =
+    let (rust, check, twin) =
         (rust_function(&function, context), shape_check::expand(&function, context), twin::expand(&function, context));
     let conditions = conditions(&function.item.attrs);
-    let extras = replay.into_iter().chain(twin).map(|item| quote!(#conditions #item));
+    let extras = check.into_iter().chain(twin).map(|item| quote!(#conditions #item));
     quote!(#error #rust #(#extras)*)
 }
 

@@ -1,4 +1,4 @@
-//! Correct programs that the replay must not refuse. Each is also built, to show that it is correct.
+//! Correct programs that the shape check must not refuse. Each is also built, to show that it is correct.
 
 #![allow(clippy::reversed_empty_ranges, clippy::const_is_empty, clippy::needless_late_init)]
 
@@ -218,7 +218,7 @@ fn a_function_that_can_have_no_model_is_still_a_function() {
 }
 
 #[test]
-fn the_replay_can_be_switched_off() {
+fn the_shape_check_can_be_switched_off() {
     graph! {
         #[unchecked]
         fn whole(x: f32[2, 3], never: bool) -> f32[2, 3] {

@@ -40,7 +40,7 @@ fn saturated(x: Tensor, to: DataType) -> Tensor {
     let (lowest, highest) = (if to.is_unsigned() { 0.0 } else { -beyond }, beyond.next_down().floor());
     let number = map(Function::Select, [map(Function::Equal, [x, x]), x, 0.0.into()]);
     let inside = converted(map(Function::Max, [map(Function::Min, [number, highest.into()]), lowest.into()]), to);
-    // No float is the largest 64-bit integer.
+    // The largest 64-bit integer isn't a float, so what the clamp took off is added back.
     match (beyond - highest) as i32 - 1 {
         0 => inside,
         shortfall => inside + converted(map(Function::Less, [highest.into(), x]), to) * shortfall,
@@ -61,19 +61,21 @@ fn replace(original: &Primitive, inputs: &[Tensor]) -> Option<Tensor> {
         // ONNX has no way to fail.
         Primitive::Assert(_) => Some(x),
         Primitive::Pad(axes) => {
-            axes.iter().position(|pad| pad.between > 0).map(|axis| spread(x, inputs[1], axes, axis))
+            axes.iter().position(|pad| pad.between > 0).map(|axis| dilated_pad(x, inputs[1], axes, axis))
         }
-        Primitive::Scan { reduction, axis } if *reduction != Reduction::Sum => Some(doubled(x, *reduction, *axis)),
+        Primitive::Scan { reduction, axis } if *reduction != Reduction::Sum => {
+            Some(scan_by_doubling(x, *reduction, *axis))
+        }
         Primitive::Normalize { epsilon, centre } if !centre || x.data_type() == DataType::F64 => {
-            Some(in_full_precision(x, |x| written_out_norm(x, epsilon.get(), *centre)))
+            Some(in_full_precision(x, |x| expanded_norm(x, epsilon.get(), *centre)))
         }
         Primitive::DynamicSlice { axis, size } => {
-            let rows = gather_rows(collapse_around(x, *axis), run(inputs[1], *size), false);
+            let rows = gather_rows(collapse_around(x, *axis), index_range(inputs[1], *size), false);
             Some(reshaped(rows, result.shape()))
         }
         Primitive::DynamicUpdate { axis } => {
-            let operands =
-                [collapse_around(x, *axis), run(inputs[2], inputs[1].dims()[*axis]), collapse_around(inputs[1], *axis)];
+            let indices = index_range(inputs[2], inputs[1].dims()[*axis]);
+            let operands = [collapse_around(x, *axis), indices, collapse_around(inputs[1], *axis)];
             Some(reshaped(primitive(Primitive::Scatter { wrap: false, reduction: None }, &operands), result.shape()))
         }
         _ => windows::replace(original, inputs, &result),
@@ -97,7 +99,7 @@ fn function_of(function: Function, x: Tensor, y: Tensor) -> Option<Tensor> {
             select(equal(sum, 1.0.into()), x, select(less(x, 1.0.into()), log * x / (sum - 1.0), log))
         }),
         Function::Atan2 => {
-            // Zeros and infinities have no ratio to their like, and only its reciprocal shows a zero's sign.
+            // 0 / 0 and inf / inf are NaN, so equal magnitudes use their signs. A zero's sign shows in its reciprocal.
             let is_diagonal = equal(map(Function::Abs, [x]), map(Function::Abs, [y]));
             let ratio = select(is_diagonal, map(Function::Sign, [x]) * map(Function::Sign, [y]), x / y);
             let (angle, is_negative) = (map(Function::Atan, [ratio]), |x: Tensor| less(x + 1.0 / x, 0.0.into()));
@@ -169,7 +171,7 @@ fn in_common_type(original: &Primitive, inputs: &[Tensor], result: &TensorInfo) 
 }
 
 /// Padding, with what goes between the elements of one axis put there first.
-fn spread(x: Tensor, value: Tensor, axes: &[PadAxis], axis: usize) -> Tensor {
+fn dilated_pad(x: Tensor, value: Tensor, axes: &[PadAxis], axis: usize) -> Tensor {
     let (length, gap) = (x.dims()[axis], axes[axis].between);
     let after = |other| PadAxis { after: if other == axis + 1 { gap } else { 0 }, ..PadAxis::default() };
     let spaced =
@@ -178,7 +180,7 @@ fn spread(x: Tensor, value: Tensor, axes: &[PadAxis], axis: usize) -> Tensor {
     padded(spaced, value, |other| if other == axis { PadAxis { between: 0, ..axes[axis] } } else { axes[other] })
 }
 
-fn doubled(x: Tensor, reduction: Reduction, axis: usize) -> Tensor {
+fn scan_by_doubling(x: Tensor, reduction: Reduction, axis: usize) -> Tensor {
     let function = match reduction {
         Reduction::Sum => Function::Add,
         Reduction::Product => Function::Mul,
@@ -188,13 +190,13 @@ fn doubled(x: Tensor, reduction: Reduction, axis: usize) -> Tensor {
     associative_scan(x, axis, |earlier, later| map(function, [earlier, later]))
 }
 
-fn written_out_norm(x: Tensor, epsilon: f64, centre: bool) -> Tensor {
+fn expanded_norm(x: Tensor, epsilon: f64, centre: bool) -> Tensor {
     let last = [x.rank() - 1];
     let x = if centre { x - averaged(x, &last) } else { x };
     x / map(Function::Sqrt, [averaged(x * x, &last) + epsilon])
 }
 
 /// `length` indices from `start` on, as `Gather` takes them.
-fn run(start: Tensor, length: usize) -> Tensor {
+fn index_range(start: Tensor, length: usize) -> Tensor {
     reshaped(converted(start, DataType::I64), &[1, 1, 1]) + iota(DataType::I64, length, 1)
 }

@@ -18,26 +18,26 @@ pub fn replace(original: &Primitive, inputs: &[Tensor], result: &TensorInfo) -> 
     let product = |left, right| primitive(Primitive::MatMul, &[left, right]);
     let zero = || scalar(x.data_type(), 0.0);
     let replacement = match original {
-        Primitive::Unfold { window } => unfolded(x, last, window),
-        Primitive::Fold { window, .. } => folded(x, window, result.shape()),
+        Primitive::Unfold { window } => im2col(x, last, window),
+        Primitive::Fold { window, .. } => col2im(x, window, result.shape()),
         Primitive::Pool { window, reduction } if !is_common(window) => {
             let padding = if *reduction == Reduction::Max { scalar(x.data_type(), f64::NEG_INFINITY) } else { zero() };
-            reduced(unfolded(x, padding, window), *reduction, &[2])
+            reduced(im2col(x, padding, window), *reduction, &[2])
         }
         Primitive::Conv { window, groups } if !is_common(window) => {
-            product(filters(last, *groups), grouped(unfolded(x, zero(), window), 2, *groups))
+            product(filters(last, *groups), grouped(im2col(x, zero(), window), 2, *groups))
         }
         Primitive::ConvTranspose { window, groups, .. } if !is_common(window) => {
-            folded(product(swapped(filters(last, *groups), 1, 2), grouped(x, 1, *groups)), window, result.shape())
+            col2im(product(swapped(filters(last, *groups), 1, 2), grouped(x, 1, *groups)), window, result.shape())
         }
         Primitive::Unpool { window } => {
-            let taps = unfolded(x, scalar(x.data_type(), f64::NEG_INFINITY), window);
+            let taps = im2col(x, scalar(x.data_type(), f64::NEG_INFINITY), window);
             let first = primitive(Primitive::ArgReduce { largest: true, axis: 2, last: false }, &[taps]);
             let is_first = map(Function::Equal, [first, iota(DataType::I64, taps.dim(2), 1)]);
-            folded(map(Function::Select, [is_first, reshaped(last, &first.dims()), zero()]), window, result.shape())
+            col2im(map(Function::Select, [is_first, reshaped(last, &first.dims()), zero()]), window, result.shape())
         }
         Primitive::ConvWeights { window, groups } => {
-            let columns = grouped(unfolded(x, zero(), window), 2, *groups);
+            let columns = grouped(im2col(x, zero(), window), 2, *groups);
             summed(product(grouped(last, 1, *groups), swapped(columns, 2, 3)), &[0])
         }
         _ => return None,
@@ -58,8 +58,8 @@ fn grouped(x: Tensor, axes: usize, groups: usize) -> Tensor {
     reshaped(x, &[shape[0], groups, shared.iter().product::<usize>() / groups, rest.iter().product()])
 }
 
-/// `[batch, channels, taps, positions]`.
-fn unfolded(x: Tensor, padding: Tensor, window: &Window) -> Tensor {
+/// What each tap of the window reads, as `[batch, channels, taps, positions]`.
+fn im2col(x: Tensor, padding: Tensor, window: &Window) -> Tensor {
     let shape = x.dims();
     let (planes, places) = (shape[0] * shape[1], places(window, &shape[2..]));
     let padding = broadcasted(reshaped(padding, &[]), &[planes, 1, 1]);
@@ -68,7 +68,8 @@ fn unfolded(x: Tensor, padding: Tensor, window: &Window) -> Tensor {
     reshaped(rows, &[&shape[..2], &places.dims()].concat())
 }
 
-fn folded(columns: Tensor, window: &Window, shape: &[usize]) -> Tensor {
+/// The transpose of [`im2col`]: each tap is added to the element that it came from.
+fn col2im(columns: Tensor, window: &Window, shape: &[usize]) -> Tensor {
     let (planes, area, places) =
         (shape[0] * shape[1], shape[2..].iter().product::<usize>(), places(window, &shape[2..]));
     let count = places.info().elements();
@@ -82,14 +83,14 @@ fn places(window: &Window, spatial: &[usize]) -> Tensor {
     let taps = window.iter().map(|axis| axis.size).product();
     let positions = window.iter().zip(spatial).map(|(axis, &length)| axis.positions(length)).product();
     constant_from_fn(TensorInfo::new(DataType::I64, [taps, positions]), |index| {
-        let (mut tap, mut position, mut place, mut step) = (index / positions, index % positions, Some(0), 1);
+        let (mut tap, mut position, mut place, mut stride) = (index / positions, index % positions, Some(0), 1);
         for (axis, &length) in window.iter().zip(spatial).rev() {
             let count = axis.positions(length);
             let at =
                 (position % count * axis.stride + tap % axis.size * axis.dilation).checked_add_signed(-axis.before);
-            place = place.zip(at.filter(|at| *at < length)).map(|(place, at)| place + at * step);
-            (tap, position, step) = (tap / axis.size, position / count, step * length);
+            place = place.zip(at.filter(|at| *at < length)).map(|(place, at)| place + at * stride);
+            (tap, position, stride) = (tap / axis.size, position / count, stride * length);
         }
-        place.unwrap_or(step) as f64
+        place.unwrap_or(stride) as f64
     })
 }

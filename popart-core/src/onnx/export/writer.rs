@@ -183,10 +183,10 @@ impl Writer<'_> {
     /// A `Loop`, which has a count or a condition. The body reads what doesn't change from the graph around it.
     fn repeat(&mut self, limits: [&str; 2], graph: &Graph, inputs: &[&str]) -> Result<Vec<String>> {
         let (carried, fixed) = inputs.split_at(graph.outputs.len());
-        let [round, condition] = [DataType::I64, DataType::Bool].map(|data_type| TensorInfo::new(data_type, []));
+        let [iteration, condition] = [DataType::I64, DataType::Bool].map(|data_type| TensorInfo::new(data_type, []));
         let body = self.subgraph(|writer| {
             let mut formals = Vec::new();
-            for info in [&round, &condition].into_iter().chain(&graph.port_infos(&graph.outputs)) {
+            for info in [&iteration, &condition].into_iter().chain(&graph.port_infos(&graph.outputs)) {
                 let name = formals.push_mut(writer.claim(""));
                 let input = writer.declaration(name, info);
                 writer.graph.input.push(input);

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use crate::ir::{AttributeValue, Attributes};
-use crate::onnx::body::{Block, Slot};
+use crate::onnx::body::{Body, Slot};
 use crate::onnx::data_types::Code;
 use crate::onnx::operators::table::Role;
 use crate::types::TensorInfo;
 
 /// What an op does with its inputs.
 #[derive(Clone, Copy, PartialEq)]
-enum Flow {
+enum OpClass {
     /// Passes their elements on.
     View,
     /// Passes on those of its first input that indices name.
@@ -29,14 +29,14 @@ enum Flow {
     Divide,
     Select,
     /// A sine or a cosine.
-    Wave,
+    Sinusoid,
     Softmax,
     Attention,
     Rotary,
     Other,
 }
 
-impl Flow {
+impl OpClass {
     fn of(op: &str, attributes: &Attributes) -> Self {
         let to = attributes.get("to").and_then(|to| Code::from_attribute(to).ok());
         match op {
@@ -57,7 +57,7 @@ impl Flow {
             "Mul" => Self::Multiply,
             "Div" => Self::Divide,
             "Where" => Self::Select,
-            "Cos" | "Sin" => Self::Wave,
+            "Cos" | "Sin" => Self::Sinusoid,
             "Softmax" => Self::Softmax,
             "Attention" => Self::Attention,
             "RotaryEmbedding" => Self::Rotary,
@@ -67,7 +67,7 @@ impl Flow {
 }
 
 struct Edge {
-    flow: Flow,
+    class: OpClass,
     /// By position, without those that are a part of the op's definition.
     inputs: Vec<Option<Slot>>,
     outputs: Vec<Slot>,
@@ -117,9 +117,9 @@ impl Dataflow {
         attributes: &Attributes,
         inputs: impl Iterator<Item = (Option<Slot>, Role)>,
         outputs: &[Option<Slot>],
-        graphs: &[Arc<Block>],
+        graphs: &[Arc<Body>],
     ) {
-        let flow = Flow::of(op, attributes);
+        let class = OpClass::of(op, attributes);
         let mut inputs: Vec<_> = inputs.map(|(slot, role)| slot.filter(|_| role != Role::Setting)).collect();
         let mut outputs: Vec<_> = outputs.iter().flatten().copied().collect();
         // Whatever goes into a loop or a branch, or comes out of its body, may reach any of the others.
@@ -127,14 +127,14 @@ impl Dataflow {
             inputs.extend(graph.outputs.iter().copied().map(Some));
             outputs.extend(&graph.inputs);
         }
-        inputs.truncate(if flow == Flow::Lookup { 1 } else { inputs.len() });
-        self.0.push(Edge { flow, inputs, outputs });
+        inputs.truncate(if class == OpClass::Lookup { 1 } else { inputs.len() });
+        self.0.push(Edge { class, inputs, outputs });
     }
 
     /// Adds the call of a function, whose body reads the caller's own slots.
-    pub fn add_call(&mut self, body: &Block, outputs: &[Option<Slot>]) {
+    pub fn add_call(&mut self, body: &Body, outputs: &[Option<Slot>]) {
         for (&inner, outer) in body.outputs.iter().zip(outputs) {
-            self.0.push(Edge { flow: Flow::View, inputs: vec![Some(inner)], outputs: Vec::from_iter(*outer) });
+            self.0.push(Edge { class: OpClass::View, inputs: vec![Some(inner)], outputs: Vec::from_iter(*outer) });
         }
     }
 
@@ -146,24 +146,27 @@ impl Dataflow {
         stored: impl Iterator<Item = (Slot, &'a TensorInfo)>,
         outputs: &[Slot],
     ) -> Uses {
-        use Flow::*;
+        use OpClass::*;
         let [forward, backward] = [true, false].map(|is_forward| Search::new(&self.0, slots, is_forward));
-        let edges = |flows: &'static [Flow]| self.0.iter().filter(move |edge| flows.contains(&edge.flow));
-        let operands = |flows| edges(flows).flat_map(Edge::inputs);
-        let through = |flows: &'static [Flow]| move |flow| flow == View || flows.contains(&flow);
+        let edges = |classes: &'static [OpClass]| self.0.iter().filter(move |edge| classes.contains(&edge.class));
+        let operands = |classes| edges(classes).flat_map(Edge::inputs);
+        let through = |classes: &'static [OpClass]| move |class| class == View || classes.contains(&class);
 
+        // Where values come from: the file, its inputs, or only integers and shapes.
         let (tensors, numbers): (Vec<_>, Vec<_>) = stored.partition(|(_, info)| info.elements() > 1);
         let [tensors, numbers] = [tensors, numbers].map(|list| Vec::from_iter(list.into_iter().map(|it| it.0)));
         let is_stored = forward.reach(tensors.iter().chain(&numbers).copied(), through(&[]));
         let is_number = forward.reach(numbers, through(&[]));
         let floats = inputs.clone().filter(|input| input.1).map(|input| input.0);
-        let follows_floats = forward.reach(floats.chain(tensors), |flow| flow != Shape);
+        let follows_floats = forward.reach(floats.chain(tensors), |class| class != Shape);
         let is_input = forward.reach(inputs.map(|input| input.0), through(&[Multiply, Divide]));
 
+        // A layer is a product or the like with a stored operand. What is added to its result is a bias.
         let layers = edges(&[Product, Layer]).filter(|edge| edge.inputs().any(|slot| is_stored[slot]));
         let is_layer_output = forward.reach(layers.flat_map(|edge| edge.outputs.iter().copied()), through(&[]));
         let biases = edges(&[Add]).flat_map(|edge| edge.beside(|slot| is_layer_output[slot]));
 
+        // Attention's scores are the input of a softmax whose result goes into a product.
         let is_multiplied = backward.reach(operands(&[Product]), through(&[Select]));
         let softmaxes = edges(&[Softmax]).filter(|edge| edge.outputs.iter().any(|&slot| is_multiplied[slot]));
         let masks = edges(&[Attention]).filter_map(|edge| *edge.inputs.get(3)?);
@@ -175,6 +178,7 @@ impl Dataflow {
         let is_position = |slot: Slot| !follows_floats[slot] && !is_number[slot];
 
         let caches = edges(&[Rotary]).flat_map(|edge| edge.inputs().skip(1));
+        // Standardising an input has the form `(input - mean) / deviation`.
         let dividends =
             backward.reach(edges(&[Divide]).filter_map(|edge| edge.beside(|it| is_stored[it]).next()), through(&[]));
         let centring = edges(&[Subtract]).filter(|edge| {
@@ -184,11 +188,11 @@ impl Dataflow {
         let deviations = edges(&[Divide]).flat_map(|edge| edge.beside(|slot| is_centred[slot]));
 
         Uses {
-            has_gradient: backward.reach(outputs.iter().copied(), |flow| !matches!(flow, Shape | Discrete)),
+            has_gradient: backward.reach(outputs.iter().copied(), |class| !matches!(class, Shape | Discrete)),
             in_layer: backward.reach(operands(&[Product, Layer]), through(&[])),
             is_bias: backward.reach(biases, through(&[])),
             is_looked_up: backward.reach(operands(&[Lookup]), through(&[])),
-            in_angle: backward.reach(operands(&[Wave]), through(&[Lookup, Product, Multiply, Divide])),
+            in_angle: backward.reach(operands(&[Sinusoid]), through(&[Lookup, Product, Multiply, Divide])),
             meets_positions: backward
                 .reach(edges(&[Product, Multiply, Divide]).flat_map(|edge| edge.beside(is_position)), through(&[])),
             in_queries: backward.reach(scoring.flat_map(Edge::inputs), through(&[Multiply, Divide])),
@@ -218,7 +222,7 @@ impl<'a> Search<'a> {
     }
 
     /// Which slots are reached from `starts` over the edges that it `crosses`.
-    fn reach(&self, starts: impl IntoIterator<Item = Slot>, crosses: impl Fn(Flow) -> bool) -> Vec<bool> {
+    fn reach(&self, starts: impl IntoIterator<Item = Slot>, crosses: impl Fn(OpClass) -> bool) -> Vec<bool> {
         let (mut is_reached, mut is_crossed) = (vec![false; self.next.len()], vec![false; self.edges.len()]);
         let mut pending = Vec::from_iter(starts);
         while let Some(slot) = pending.pop() {
@@ -227,7 +231,7 @@ impl<'a> Search<'a> {
             }
             for &number in &self.next[slot] {
                 let edge = &self.edges[number];
-                if crosses(edge.flow) && !std::mem::replace(&mut is_crossed[number], true) {
+                if crosses(edge.class) && !std::mem::replace(&mut is_crossed[number], true) {
                     if self.is_forward { pending.extend(&edge.outputs) } else { pending.extend(edge.inputs()) }
                 }
             }

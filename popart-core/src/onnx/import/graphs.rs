@@ -8,13 +8,13 @@ use rustc_hash::FxHashMap;
 
 use super::dataflow::Dataflow;
 use super::nodes::{Meaning, domain, missing, origin, prepare, prepare_registered, resolve, with_output_type};
-use super::order;
 use super::problems::Problems;
 use super::scope::{Resolved, Scope};
+use super::toposort;
 use super::weights::Initializer;
 use crate::ir::{Attribute, AttributeValue, Dimension, MAX_DEPTH, OperatorIdentifier, Parameter, Schema, find_op};
 use crate::onnx::annotations::Annotations;
-use crate::onnx::body::{Action, Block, Node, Slot, Step};
+use crate::onnx::body::{Action, Body, Instruction, Node, Slot};
 use crate::onnx::data_types::{Code, from_code};
 use crate::onnx::operators::table::{Fields, Role};
 use crate::onnx::{attributes, operators, proto, tensors};
@@ -51,7 +51,7 @@ pub struct Importer<'a> {
 
 impl<'a> Importer<'a> {
     /// Imports a graph, and leaves its names in `scope`.
-    pub fn graph<'s>(&mut self, graph: &'s proto::Graph, scope: &mut Scope<'s>) -> Result<Block> {
+    pub fn graph<'s>(&mut self, graph: &'s proto::Graph, scope: &mut Scope<'s>) -> Result<Body> {
         let inputs = graph.input.iter().map(|input| self.define(&input.name, scope)).collect::<Result<Vec<_>>>()?;
         let mut defaults: FxHashMap<_, _> = graph.input.iter().map(|input| &input.name).zip(&inputs).collect();
         let dense = graph.initializer.iter().map(|tensor| (tensor, None));
@@ -71,20 +71,20 @@ impl<'a> Importer<'a> {
             let class = tensors::Class::noted(tensor);
             self.initializers.push(Initializer { slot, name: name.clone(), data, class, is_node: false });
         }
-        let block = self.body(&graph.node, graph.output.iter().map(|output| output.name.as_str()), scope)?;
-        Ok(Block { inputs, ..block })
+        let body = self.body(&graph.node, graph.output.iter().map(|output| output.name.as_str()), scope)?;
+        Ok(Body { inputs, ..body })
     }
 
     /// Imports the graph of an attribute.
-    fn subgraph(&mut self, encoded: &prost::bytes::Bytes, outer: &Scope<'_>, depth: usize) -> Result<Arc<Block>> {
+    fn subgraph(&mut self, encoded: &prost::bytes::Bytes, outer: &Scope<'_>, depth: usize) -> Result<Arc<Body>> {
         let graph: proto::Graph = crate::onnx::file::decode(encoded.clone(), "a graph")?;
-        let block = self.graph(&graph, &mut Scope { depth, ..outer.inner() })?;
+        let body = self.graph(&graph, &mut Scope { depth, ..outer.inner() })?;
         let declared = |values: &[proto::ValueInfo]| {
             let unknown = |_| Parameter::new("", None, None, false);
             values.iter().map(|value| parameter(value, false).unwrap_or_else(unknown)).collect()
         };
         let (declared_inputs, declared_outputs) = (declared(&graph.input), declared(&graph.output));
-        Ok(Arc::new(Block { declared_inputs, declared_outputs, ..block }))
+        Ok(Arc::new(Body { declared_inputs, declared_outputs, ..body }))
     }
 
     fn note_data_file(&mut self, tensor: &proto::Tensor) {
@@ -97,10 +97,11 @@ impl<'a> Importer<'a> {
         nodes: &'s [proto::Node],
         outputs: impl Iterator<Item = &'s str>,
         scope: &mut Scope<'s>,
-    ) -> Result<Block> {
+    ) -> Result<Body> {
         ensure!(scope.depth <= MAX_DEPTH, "subgraphs and functions are nested more than {MAX_DEPTH} deep");
         self.inlined += if self.calls.is_empty() { 0 } else { nodes.len() };
         ensure!(self.inlined <= MAX_INLINED, "the file's functions expand to more than {MAX_INLINED} nodes");
+        // Nodes may be listed in any order, so all their outputs are defined before any is read.
         let (first, mut producers) = (self.roles.len(), Vec::new());
         for (position, node) in nodes.iter().enumerate() {
             for name in node.output.iter().filter(|name| !name.is_empty()) {
@@ -108,22 +109,23 @@ impl<'a> Importer<'a> {
                 producers.push(position);
             }
         }
-        let (mut steps, mut needs) = (Vec::new(), Vec::new());
+        let (mut instructions, mut needs) = (Vec::new(), Vec::new());
         for node in nodes {
+            // A node also depends on whatever its subgraphs read from this graph.
             let start = self.reads.len();
-            let step = self.node(node, scope);
-            steps.push(step.map_err(|error| error.at(&origin(node, "")))?);
+            let instruction = self.node(node, scope);
+            instructions.push(instruction.map_err(|error| error.at(&origin(node, "")))?);
             let producer = |slot: &Slot| producers.get(slot.checked_sub(first)?).copied();
             needs.push(self.reads[start..].iter().filter_map(producer).collect());
         }
-        let order = order::sort(&needs)
+        let order = toposort::sort(&needs)
             .map_err(|position| Error::new("the graph has a cycle through it").at(&origin(&nodes[position], "")))?;
-        let steps: Vec<Step> = order.into_iter().filter_map(|position| steps[position].take()).collect();
+        let instructions = order.into_iter().filter_map(|position| instructions[position].take()).collect();
         let output = |name| match self.read(name, Role::Weight, scope)? {
             Some(slot) => Ok(slot),
             None => bail!("the output '{name}' has no value"),
         };
-        Ok(Block { steps, outputs: outputs.map(output).collect::<Result<_>>()?, ..Block::default() })
+        Ok(Body { instructions, outputs: outputs.map(output).collect::<Result<_>>()?, ..Body::default() })
     }
 
     /// The slot of a node's input, unless that is left out.
@@ -142,8 +144,9 @@ impl<'a> Importer<'a> {
         scope.define(name, Some(self.roles.len() - 1)).map(|()| self.roles.len() - 1)
     }
 
-    /// Imports a node. One that is unsupported gives no step, and is added to the problems. Nor does one that only holds floats.
-    fn node(&mut self, node: &proto::Node, scope: &Scope<'_>) -> Result<Option<Step>> {
+    /// Imports a node. There is no instruction for an unsupported one, which is added to the problems, or for a
+    /// `Constant` of floats, which becomes an initializer.
+    fn node(&mut self, node: &proto::Node, scope: &Scope<'_>) -> Result<Option<Instruction>> {
         let (domain, name) = (domain(&node.domain), node.op_type.as_str());
         let label = if domain == "ai.onnx" { name.into() } else { format!("{domain}.{name}") };
         let mut attributes = resolve(node, scope)?;
@@ -199,7 +202,8 @@ impl<'a> Importer<'a> {
             Some(_) => self.dataflow.add_call(&graphs[0], &outputs),
             None => self.dataflow.add_node(op, &fields.values, inputs.iter().copied().zip(roles), &outputs, &graphs),
         }
-        // Some exporters keep weights in `Constant` nodes. A function's would be one for each call, and so are none.
+        // Some exporters keep weights in `Constant` nodes. Those in a function stay constants, since each call would
+        // otherwise have its own copy.
         if let ("Constant", [Some(slot)], Some(Attribute::Tensor(data))) =
             (op, &outputs[..], fields.values.get("value"))
             && data.data_type().is_float()
@@ -210,7 +214,7 @@ impl<'a> Importer<'a> {
             self.initializers.push(Initializer { slot: *slot, name, data, class: None, is_node: true });
             return Ok(None);
         }
-        Ok(Some(Step { origin, marks, inputs, outputs, action }))
+        Ok(Some(Instruction { origin, marks, inputs, outputs, action }))
     }
 
     /// Takes a node's annotations out of its attributes.
@@ -262,7 +266,7 @@ impl<'a> Importer<'a> {
         node: &proto::Node,
         attributes: &[Resolved<'_>],
         caller: &Scope<'_>,
-    ) -> Result<Arc<Block>> {
+    ) -> Result<Arc<Body>> {
         let name = &function.name;
         ensure!(!self.calls.iter().any(|open| std::ptr::eq(*open, function)), "the function '{name}' calls itself");
         ensure!(node.input.len() <= function.input.len(), "'{name}' takes {} inputs", function.input.len());

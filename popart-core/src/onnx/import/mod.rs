@@ -1,15 +1,15 @@
 //! From a file's messages to a [`Model`].
 //!
 //! Whatever doesn't depend on shapes is done once: `graphs` resolves names, `nodes` finds each op and reads its
-//! attributes, and `weights` decides what is trained. Tracing then only runs the resulting [`Block`].
+//! attributes, and `weights` decides what is trained. Tracing then only runs the resulting [`Body`].
 
 mod dataflow;
 mod graphs;
 mod nodes;
-mod order;
 mod problems;
 mod scope;
 mod tables;
+mod toposort;
 mod weights;
 
 use std::path::Path;
@@ -20,7 +20,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use scope::Scope;
 use weights::Initializer;
 
-use super::body::{Block, Frame, Slot};
+use super::body::{Body, Frame, Slot};
 use super::proto;
 use super::summary::{Summary, Weight};
 use super::tensors::Class;
@@ -90,21 +90,21 @@ pub fn import(file: &proto::Model, folder: Option<&Path>) -> Result<(Model, Summ
     Ok((Model::new(name, inputs, output_names, move |inputs| recipe.trace(inputs)), summary))
 }
 
-fn describe_weights(stored: &[Initializer], main: &Block) -> Vec<Weight> {
-    let reads = main.steps.iter().rev().flat_map(|step| step.inputs.iter().flatten().map(move |slot| (slot, step)));
+fn describe_weights(stored: &[Initializer], main: &Body) -> Vec<Weight> {
+    let reads = main.instructions.iter().rev().flat_map(|it| it.inputs.iter().flatten().map(move |slot| (slot, it)));
     let first_readers: FxHashMap<_, _> = reads.collect();
     let describe = |it: &Initializer| Weight {
         name: it.name.clone(),
         info: it.data.info().clone(),
         is_trained: it.class == Some(Class::Weight),
-        reader: first_readers.get(&it.slot).map(|step| step.origin.source.to_string()),
+        reader: first_readers.get(&it.slot).map(|instruction| instruction.origin.source.to_string()),
     };
     stored.iter().filter(|it| it.class != Some(Class::Constant)).map(describe).collect()
 }
 
 type Declare = Box<dyn Fn() -> Tensor + Send + Sync>;
 
-/// A variable's array is held by its `Init` alone, so that a session can put a packing in its place.
+/// A variable's array is held by its `Init` alone, so that a session can replace it with a packed copy.
 fn declaration(Initializer { slot, name, data, class, is_node }: Initializer) -> (Slot, Declare) {
     let kind = match class {
         Some(Class::Weight | Class::Table) => VariableKind::Weight,
@@ -112,13 +112,13 @@ fn declaration(Initializer { slot, name, data, class, is_node }: Initializer) ->
         _ => return (slot, Box::new(move || constant(&data))),
     };
     let (info, mut init) = (data.info().clone(), Init::from(data));
-    // A file of weights needn't have what the model's own file calls a constant.
+    // A file of weights may leave out those that came from `Constant` nodes.
     (init.is_frozen, init.is_optional) = (class == Some(Class::Table), is_node);
     (slot, Box::new(move || variable(kind, &name, info.clone(), init.clone())))
 }
 
 struct Recipe {
-    main: Block,
+    main: Body,
     stored: Vec<(Slot, Declare)>,
     /// The main graph's tensors, which a session can be asked for.
     names: Vec<(String, Slot)>,

@@ -1,9 +1,9 @@
-//! Telling from a tensor's values that a formula made them, and training didn't. Of a learnt tensor, little is read.
+//! Recognising attention masks and position encodings by their values. Each test gives up early on a learnt tensor.
 
 use crate::types::{Bits, DataType, Element, TensorData, with_element};
 
-/// Masks hide a score with this or less.
-const HIDING: f64 = -1e4;
+/// An additive mask hides a score with this value or less.
+const MASKED: f64 = -1e4;
 /// How many elements are searched for such a value.
 const SAMPLE: usize = 1 << 12;
 
@@ -16,22 +16,23 @@ fn values_from(data: &TensorData, first: usize) -> Box<dyn Iterator<Item = f64> 
         _ => Box::new(std::iter::empty()))
 }
 
-fn is_hiding(x: f64) -> bool {
-    x <= HIDING || !x.is_finite()
+fn is_masked(x: f64) -> bool {
+    x <= MASKED || !x.is_finite()
 }
 
 /// Whether it starts or ends with values that hide scores.
-pub fn hides(data: &TensorData) -> bool {
+pub fn has_masked(data: &TensorData) -> bool {
     let end = values_from(data, data.info().elements().saturating_sub(SAMPLE));
-    values(data).take(SAMPLE).chain(end).any(is_hiding)
+    values(data).take(SAMPLE).chain(end).any(is_masked)
 }
 
-/// Whether it holds nothing else but zeros.
-pub fn only_hides(data: &TensorData) -> bool {
-    hides(data) && values(data).all(|x| x == 0.0 || is_hiding(x))
+/// Whether it holds such values and zeros, and nothing else.
+pub fn is_additive_mask(data: &TensorData) -> bool {
+    has_masked(data) && values(data).all(|x| x == 0.0 || is_masked(x))
 }
 
-/// Whether it is a mask that hides nothing: zeros that all heads share. A learnt bias that starts so has a part for each.
+/// Whether it is a mask that hides nothing: zeros that all heads share. A learnt bias that starts as zeros
+/// has an axis for the heads.
 pub fn is_open_mask(data: &TensorData) -> bool {
     matches!(data.shape(), [.., 1, _, _]) && values(data).all(|x| x == 0.0)
 }
@@ -51,14 +52,14 @@ pub fn is_binary(data: &TensorData) -> bool {
 
 /// Whether it starts as an arithmetic or a geometric progression, as ALiBi's biases and rotary frequencies do.
 pub fn is_progression(data: &TensorData) -> bool {
-    let mut start: Vec<_> = values(data).take(SAMPLE).filter(|&x| x > HIDING).collect();
+    let mut start: Vec<_> = values(data).take(SAMPLE).filter(|&x| x > MASKED).collect();
     start.dedup();
     start.truncate(64);
     let is_regular = |&&[a, b, c]: &&[f64; 3]| {
         let slack = 0.03 * (c - a).abs();
         (b - (a + c) / 2.0).abs() <= slack || (a * c > 0.0 && (b - (a * c).sqrt().copysign(a)).abs() <= slack)
     };
-    // The others are where a row ends, or where long wavelengths are stretched.
+    // Half must fit. The pattern breaks where a row ends, and where long wavelengths have been rescaled.
     start.len() > 2 && 2 * start.array_windows().filter(is_regular).count() >= start.len() - 2
 }
 

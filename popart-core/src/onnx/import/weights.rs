@@ -6,7 +6,9 @@
 use rustc_hash::FxHashSet;
 
 use super::dataflow::Uses;
-use super::tables::{hides, is_binary, is_open_mask, is_progression, is_root_of_length, is_sinusoidal, only_hides};
+use super::tables::{
+    has_masked, is_additive_mask, is_binary, is_open_mask, is_progression, is_root_of_length, is_sinusoidal,
+};
 use crate::onnx::body::Slot;
 use crate::onnx::operators::table::Role;
 use crate::onnx::tensors::Class;
@@ -36,7 +38,7 @@ pub fn classify(mut all: Vec<Initializer>, roles: &[Option<Role>], uses: &Uses, 
         });
     }
     let has_initializers = all.iter().any(|it| !it.is_node && it.class == Some(Class::Weight));
-    // These two keep every weight in an initializer, so their `Constant`s are what a program has spelt out.
+    // These two keep every weight in an initializer, so their `Constant`s are literals from the model's source.
     let are_literals = producer == "popart" || (producer == "pytorch" && has_initializers);
     for it in all.iter_mut().filter(|it| it.is_node) {
         let is_many = it.data.info().elements() > 1;
@@ -66,12 +68,12 @@ fn is_table(&Initializer { slot, ref data, .. }: &Initializer, uses: &Uses) -> b
         true
     } else if uses.in_layer[slot] || uses.is_bias[slot] {
         // A layer may start from any values, but a mask or a position encoding may be added where its bias would be.
-        only_hides(data) || (uses.is_bias[slot] && is_sinusoidal(data))
+        is_additive_mask(data) || (uses.is_bias[slot] && is_sinusoidal(data))
     } else if uses.in_scores[slot] && (is_progression(data) || is_open_mask(data)) {
         true
     } else {
         // PyTorch's exporter stores attention's scale as a vector.
         let is_scale = (uses.in_scores[slot] || uses.in_queries[slot]) && is_root_of_length(data);
-        is_scale || hides(data) || is_binary(data) || is_sinusoidal(data)
+        is_scale || has_masked(data) || is_binary(data) || is_sinusoidal(data)
     }
 }

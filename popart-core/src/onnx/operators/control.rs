@@ -1,23 +1,23 @@
 //! Branches and loops.
 //!
-//! They run on the device if every path and round has the same shapes. Otherwise tracing follows the data: it takes one
-//! branch or unrolls the loop, and the trace is kept for as long as the conditions come out the same.
+//! They run on the device if every path and iteration has the same shapes. Otherwise tracing follows the data: it takes
+//! one branch or unrolls the loop, and the trace is kept for as long as the conditions come out the same.
 
 use std::sync::Arc;
 
 use super::prelude::*;
 use crate::ir::{Dimension, Parameter, Subgraph, attempt, cond, training, while_loop};
-use crate::onnx::body::Block;
+use crate::onnx::body::Body;
 use crate::ops::loops::{repeat_stacking, row, stacked, unrolled, zero_stack};
 
-/// The most rounds that are unrolled.
+/// The most iterations that are unrolled.
 const MAX_UNROLLED: usize = 100_000;
 
 type Flags = Option<Vec<bool>>;
 type Axes = Option<Vec<i64>>;
 
 operators! {
-    If 1 (node: Node, condition) [then_branch: Arc<Block>, else_branch: Arc<Block>] => {
+    If 1 (node: Node, condition) [then_branch: Arc<Body>, else_branch: Arc<Body>] => {
         expect_ports(&then_branch, 0, node.output_count())?;
         expect_ports(&else_branch, 0, node.output_count())?;
         let condition = single(condition, DataType::Bool)?;
@@ -27,22 +27,22 @@ operators! {
             None => node.on_device_or(|| Ok(cond(condition, || branch(true), || branch(false))), || Ok(branch(truth(condition)?)))?,
         }
     };
-    Loop 1 (node: Node, limit: Option<Tensor>, condition: Option<Tensor>, state: Vec<Tensor>) [body: Arc<Block>] => {
+    Loop 1 (node: Node, limit: Option<Tensor>, condition: Option<Tensor>, state: Vec<Tensor>) [body: Arc<Body>] => {
         expect_ports(&body, state.len() + 2, state.len() + 1)?;
         let has_limit = limit.is_some();
         let limit = limit.map_or(Ok(Tensor::from(i64::MAX).typed(None)), |limit| single(limit, DataType::I64))?;
         // The body's condition counts even with no first one, as in onnxruntime. ONNX Script writes `break` so.
         let first = condition.map_or(Ok(Tensor::from(true).typed(None)), |it| single(it, DataType::Bool))?;
-        let rounds = Loop { node, body: &body, limit, has_limit, state: [vec![first], state].concat() };
-        node.on_device_or(|| rounds.on_device(), || rounds.followed())?.split_off(1)
+        let this = Loop { node, body: &body, limit, has_limit, state: [vec![first], state].concat() };
+        node.on_device_or(|| this.on_device(), || this.unrolled())?.split_off(1)
     };
     Scan 8 (node: Node, lengths: Option<Vec<usize>>, inputs: Vec<Tensor>)
-    [body: Arc<Block>, num_scan_inputs: usize, directions: Flags] => {
+    [body: Arc<Body>, num_scan_inputs: usize, directions: Flags] => {
         let scan = Scan::new(node, &body, inputs.len(), num_scan_inputs)?;
         scan.batched(&inputs, lengths, &Order { axes: None, backwards: directions })?
     };
     Scan 9 (node: Node, inputs: Vec<Tensor>) [
-        body: Arc<Block>, num_scan_inputs: usize,
+        body: Arc<Body>, num_scan_inputs: usize,
         scan_input_axes: Axes, scan_input_directions: Flags, scan_output_axes: Axes, scan_output_directions: Flags,
     ] => {
         let reading = Order { axes: scan_input_axes, backwards: scan_input_directions };
@@ -51,7 +51,7 @@ operators! {
     };
 }
 
-fn expect_ports(graph: &Block, inputs: usize, outputs: usize) -> Result<()> {
+fn expect_ports(graph: &Body, inputs: usize, outputs: usize) -> Result<()> {
     ensure!(graph.inputs.len() == inputs, "its graph takes {} inputs, but is given {inputs}", graph.inputs.len());
     let given = graph.outputs.len();
     ensure!(given >= outputs, "its graph gives {given} outputs, but {outputs} are needed");
@@ -73,7 +73,7 @@ fn constant_truth(condition: Tensor) -> Option<bool> {
 
 struct Loop<'a> {
     node: Node<'a>,
-    body: &'a Arc<Block>,
+    body: &'a Arc<Body>,
     limit: Tensor,
     has_limit: bool,
     /// The first values of what is carried, after that of the condition.
@@ -82,7 +82,7 @@ struct Loop<'a> {
 
 impl Loop<'_> {
     /// The next state, and then what is stacked.
-    fn round(&self, number: Tensor, state: &[Tensor]) -> Vec<Tensor> {
+    fn iteration(&self, number: Tensor, state: &[Tensor]) -> Vec<Tensor> {
         let mut inputs = [&[number], state].concat();
         // The number and the condition have the rank that the body declares.
         for (input, declared) in inputs.iter_mut().zip(&self.body.declared_inputs).take(2) {
@@ -93,24 +93,24 @@ impl Loop<'_> {
         outputs
     }
 
-    /// A round for the shapes that the loop starts with, and whether its condition can't turn false.
-    fn record_round(&self) -> (Subgraph, bool) {
+    /// The body, recorded for the shapes that the loop starts with, and whether its condition can't turn false.
+    fn record_body(&self) -> (Subgraph, bool) {
         let (number, mut stays_true) = (TensorInfo::new(DataType::I64, []), false);
         let infos: Vec<_> = [number].into_iter().chain(self.state.iter().map(|tensor| tensor.info())).collect();
-        let round = Subgraph::new("loop", &infos, |inputs| {
-            let outputs = self.round(inputs[0], &inputs[1..]);
+        let body = Subgraph::new("loop", &infos, |inputs| {
+            let outputs = self.iteration(inputs[0], &inputs[1..]);
             stays_true = outputs[0].key() == inputs[1].key() || constant_truth(outputs[0]) == Some(true);
             outputs
         });
-        (round, stays_true)
+        (body, stays_true)
     }
 
     fn on_device(&self) -> Result<Vec<Tensor>> {
         let (zero, carried) = (scalar(DataType::I64, 0.0), self.state.len());
-        let (round, stays_true) = self.record_round();
+        let (body, stays_true) = self.record_body();
         let is_counted = stays_true && constant_truth(self.state[0]) == Some(true);
         ensure!(self.has_limit || !is_counted, "it would never end");
-        // Stacking needs the number of rounds, and so does a gradient.
+        // Stacking needs the number of iterations, and so does a gradient.
         let is_trained =
             constant_truth(training()) == Some(true) && self.state.iter().any(|it| it.data_type().is_float());
         let needs_count = is_trained || self.body.outputs.len() > carried;
@@ -119,37 +119,38 @@ impl Loop<'_> {
         } else {
             let goes_on = |(number, state): (Tensor, Vec<Tensor>)| less(number, self.limit) & (state[0] | is_counted);
             let next = |(number, state): (Tensor, Vec<Tensor>)| {
-                (number + 1, round.call(&[&[number], &state[..]].concat())[..carried].to_vec())
+                (number + 1, body.call(&[&[number], &state[..]].concat())[..carried].to_vec())
             };
+            // If the count is needed, this loop only finds it, and a counted loop then runs the body again.
             let (count, last) = while_loop((zero, self.state.clone()), goes_on, next);
             if !needs_count {
                 return Ok(last);
             }
             count
         };
-        Ok(repeat_stacking(count.value()?.to_i64s()?[0].max(0) as usize, &self.state, &round))
+        Ok(repeat_stacking(count.value()?.to_i64s()?[0].max(0) as usize, &self.state, &body))
     }
 
-    fn followed(&self) -> Result<Vec<Tensor>> {
+    fn unrolled(&self) -> Result<Vec<Tensor>> {
         let (limit, mut state, mut rows) = (self.limit.value()?.to_i64s()?[0], self.state.clone(), Vec::new());
         while (rows.len() as i64) < limit && truth(state[0])? {
             let cause = if self.has_limit { "its shapes vary" } else { "it has no count" };
             ensure!(rows.len() < MAX_UNROLLED, "{cause}, and it has more than {MAX_UNROLLED} rounds");
-            state = self.round(scalar(DataType::I64, rows.len() as f64), &state);
+            state = self.iteration(scalar(DataType::I64, rows.len() as f64), &state);
             rows.push(state.split_off(self.state.len()));
         }
         let stacks = if rows.is_empty() { self.empty_stacks() } else { stacked(&rows, rows[0].len()) };
         Ok([state, stacks].concat())
     }
 
-    /// What no rounds give. A row is like the first round's if that can be recorded, and otherwise as it is declared.
+    /// The stacks after no iterations. Their rows' shapes are the body's if it can be recorded, or else as declared.
     fn empty_stacks(&self) -> Vec<Tensor> {
         let declared = |row: &Parameter| {
             let length = |dimension: &Dimension| if let Dimension::Fixed(length) = dimension { *length } else { 0 };
             let shape = Vec::from_iter(row.shape.iter().flatten().map(length));
             TensorInfo::new(row.data_type.unwrap_or(DataType::F32), shape)
         };
-        let outputs = attempt(|| self.record_round().0.result_infos())
+        let outputs = attempt(|| self.record_body().0.result_infos())
             .unwrap_or_else(|_| self.body.declared_outputs.iter().map(declared).collect());
         outputs[self.state.len()..].iter().map(|row| zero_stack(0, row)).collect()
     }
@@ -181,12 +182,12 @@ impl Order {
 
 struct Scan<'a> {
     node: Node<'a>,
-    body: &'a Arc<Block>,
+    body: &'a Arc<Body>,
     carried: usize,
 }
 
 impl<'a> Scan<'a> {
-    fn new(node: Node<'a>, body: &'a Arc<Block>, inputs: usize, sequences: usize) -> Result<Self> {
+    fn new(node: Node<'a>, body: &'a Arc<Body>, inputs: usize, sequences: usize) -> Result<Self> {
         ensure!((1..=inputs).contains(&sequences), "it has {inputs} inputs, so {sequences} can't be scanned");
         expect_ports(body, inputs, inputs - sequences)?;
         Ok(Self { node, body, carried: inputs - sequences })
@@ -196,20 +197,20 @@ impl<'a> Scan<'a> {
         let (state, sequences) = (&inputs[..self.carried], reading.apply(&inputs[self.carried..], false)?);
         let count = sequences[0].dim(0);
         ensure!(sequences.iter().all(|sequence| sequence.dim(0) == count), "its sequences differ in length");
-        let round = |number, state: &[Tensor]| {
+        let body = |number, state: &[Tensor]| {
             let inputs: Vec<_> = state.iter().copied().chain(sequences.iter().map(|&it| row(it, number))).collect();
             self.node.run(self.body, &inputs)
         };
-        let on_device = || Ok(crate::ops::loops::looped(count, state, round));
+        let on_device = || Ok(crate::ops::loops::looped(count, state, body));
         let mut outputs = self.node.on_device_or(on_device, || {
             ensure!(count <= MAX_UNROLLED, "its shapes vary, and it has more than {MAX_UNROLLED} rounds");
-            Ok(unrolled(count, state, self.body.outputs.len() - self.carried, round))
+            Ok(unrolled(count, state, self.body.outputs.len() - self.carried, body))
         })?;
         let stacks = writing.apply(&outputs.split_off(self.carried), true)?;
         Ok([outputs, stacks].concat())
     }
 
-    /// The first form, in which everything has a batch axis, and each sequence may stop early.
+    /// The form of opset 8, in which everything has a batch axis, and each sequence may stop early.
     fn batched(&self, inputs: &[Tensor], lengths: Option<Vec<usize>>, reading: &Order) -> Result<Vec<Tensor>> {
         let shape = at_least_rank(inputs[self.carried], 2)?;
         ensure!(shape[0] <= MAX_UNROLLED, "its batch is larger than {MAX_UNROLLED}");

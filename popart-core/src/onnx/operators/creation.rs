@@ -32,7 +32,7 @@ operators! {
         let data_type = start.0.data_type();
         let stash = if data_type.is_float() && data_type.size() < 4 { stash_type.0 } else { data_type };
         let [start, limit, delta] = [start, limit, delta].map(|bound| converted(reshaped(bound.0, &[]), stash));
-        converted(start + iota(stash, steps(start, limit, delta)?, 0) * delta, data_type)
+        converted(start + iota(stash, range_length(start, limit, delta)?, 0) * delta, data_type)
     };
 
     RandomUniform 1 () [shape: Vec<usize>, dtype: Code = Code(DataType::F32), low: f64 = 0.0, high: f64 = 1.0, seed: Option<f64>] => {
@@ -73,7 +73,7 @@ fn like(x: Tensor, data_type: Option<Code>) -> TensorInfo {
 }
 
 /// How many numbers a range has. The host reads only that, so one trace serves ranges that start elsewhere.
-fn steps(start: Tensor, limit: Tensor, delta: Tensor) -> Result<usize> {
+fn range_length(start: Tensor, limit: Tensor, delta: Tensor) -> Result<usize> {
     ensure!(delta.value()?.to_f64s()? != [0.0], "the step can't be 0");
     let count = if delta.data_type().is_float() {
         // The rounded quotient counts: three steps of a third reach 1, though the exact quotient is a little above 3.

@@ -1,7 +1,7 @@
 //! Ops on regions of images, for detecting objects.
 
 use super::prelude::*;
-use super::selection::marked;
+use super::selection::nonzero_positions;
 use crate::ir::while_loop;
 
 operators! {
@@ -10,14 +10,14 @@ operators! {
         spatial_scale: f64 = 1.0,
     ] => {
         let bins = [output_height, output_width].map(usize::from);
-        Alignment { mode, bins, samples: sampling_ratio, scale: spatial_scale, shift: Shift::Output }.apply(x, regions, images)?
+        RoiAlign { mode, bins, samples: sampling_ratio, scale: spatial_scale, shift: Shift::Output }.apply(x, regions, images)?
     };
     RoiAlign 16 (x, regions, images) [
         mode: Pooling = Pooling::Mean, output_height: u16 = 1, output_width: u16 = 1, sampling_ratio: i16 = 0,
         spatial_scale: f64 = 1.0, coordinate_transformation_mode: Shift = Shift::Both,
     ] => {
         let (bins, shift) = ([output_height, output_width].map(usize::from), coordinate_transformation_mode);
-        Alignment { mode, bins, samples: sampling_ratio, scale: spatial_scale, shift }.apply(x, regions, images)?
+        RoiAlign { mode, bins, samples: sampling_ratio, scale: spatial_scale, shift }.apply(x, regions, images)?
     };
     MaxRoiPool 1 (x, regions) [pooled_shape: [u16; 2], spatial_scale: f64 = 1.0] => {
         pool_regions(x, regions, pooled_shape.map(usize::from), spatial_scale)?
@@ -26,14 +26,14 @@ operators! {
     [center_point_box: bool = false] => {
         let [overlap, least] = [overlap, least].map(|it| it.filter(|it| it.0.info().elements() > 0).map(|it| reshaped(it.0, &[])));
         let most = most.iter().flatten().next().map_or(0, |&most| most.max(0) as usize);
-        suppress(boxes, scores, center_point_box, most, overlap.unwrap_or(0.into()), least)?
+        non_max_suppression(boxes, scores, center_point_box, most, overlap.unwrap_or(0.into()), least)?
     };
 }
 
 choices!(Pooling: Mean = "avg", Max = "max");
 choices!(Shift: Both = "half_pixel", Output = "output_half_pixel");
 
-struct Alignment {
+struct RoiAlign {
     mode: Pooling,
     bins: [usize; 2],
     /// Along each axis of a bin. With none, there is about one for each pixel.
@@ -42,7 +42,7 @@ struct Alignment {
     shift: Shift,
 }
 
-impl Alignment {
+impl RoiAlign {
     fn apply(&self, x: Tensor, regions: Tensor, images: Tensor) -> Result<Tensor> {
         let ([batch, channels, height, width], [count]) = (lengths("X", x)?, lengths("batch_indices", images)?);
         expect_shape("rois", Some(regions), &[count, 4])?;
@@ -108,8 +108,9 @@ fn pool_regions(x: Tensor, regions: Tensor, bins: [usize; 2], scale: f64) -> Res
     Ok(select(equal(pooled, f64::NEG_INFINITY), 0, pooled))
 }
 
-/// Every image and class picks its best box in each round, and drops those that overlap that too much.
-fn suppress(
+/// Greedy NMS for all images and classes at once. Each iteration picks the best box that is left, and drops those whose
+/// intersection over union with it is above `overlap`.
+fn non_max_suppression(
     boxes: Tensor,
     scores: Tensor,
     is_centred: bool,
@@ -128,7 +129,7 @@ fn suppress(
     let area = |low: Tensor, high: Tensor| reduced(relu(high - low), Reduction::Product, &[3]);
     let (order, numbers) = (Argsort::new().descending(true).apply(scores), iota(DataType::I64, count, 0));
     let ranks = argsort(order);
-    let round = |(round, is_left, picks): (Tensor, Tensor, Tensor)| {
+    let iterate = |(turn, is_left, picks): (Tensor, Tensor, Tensor)| {
         let best = Argmin::new().axis(2).keepdims(true).apply(select(is_left, ranks, count));
         let corner = |of| reshape_axes(gather_rows(of, best, false), 2, 0, &[1]);
         let ([best_low, best_high], [low, high]) =
@@ -138,12 +139,12 @@ fn suppress(
             greater(shared, 0) & greater(shared / (area(low, high) + area(best_low, best_high) - shared), overlap);
         let pick = select(reduced(is_left, Reduction::Max, &[2]), best, -1);
         let is_left = is_left & !squeezed(is_close, &[3]) & not_equal(numbers, best);
-        (round + 1, is_left, DynamicUpdate::new().axis(2).apply((picks, pick, round)))
+        (turn + 1, is_left, DynamicUpdate::new().axis(2).apply((picks, pick, turn)))
     };
     let is_candidate = least.map_or_else(|| equal(ranks, ranks), |least| greater(scores, least));
     let no_picks = filled(&TensorInfo::new(DataType::I64, [batch, classes, most]), -1.0);
     let first = (scalar(DataType::I64, 0.0), is_candidate, no_picks);
-    let (_, _, picks) = while_loop(first, |(round, is_left, _)| less(round, most) & any(is_left), round);
-    let places = marked(greater_equal(picks, 0))?;
+    let (_, _, picks) = while_loop(first, |(turn, is_left, _)| less(turn, most) & any(is_left), iterate);
+    let places = nonzero_positions(greater_equal(picks, 0))?;
     Ok(Stack::new().axis(1).apply(vec![places / (classes * most), places / most % classes, take(picks, places)]))
 }

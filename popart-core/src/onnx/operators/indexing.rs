@@ -27,8 +27,8 @@ operators! {
         let (axis, shape) = (resolve_axis(cache, axis), at_least_rank(update, cache.rank())?);
         ensure!(axis > 0, "the axis can't be the batch's");
         ensure!(update.info() == cache.info().with_length(axis, shape[axis]), "{} doesn't fit {}", update.info(), cache.info());
-        let steps = iota(DataType::I64, shape[axis], shape.len() - axis - 1);
-        let places = starts.map_or(Ok(steps), |starts| along(starts, update, 0).map(|starts| starts + steps))?;
+        let offsets = iota(DataType::I64, shape[axis], shape.len() - axis - 1);
+        let places = starts.map_or(Ok(offsets), |starts| along(starts, update, 0).map(|starts| starts + offsets))?;
         let places = if mode == Writing::Circular { places % cache.dims()[axis] } else { places };
         scatter_elements(cache, broadcasted(places, &shape), update, axis, None)
     };
@@ -42,8 +42,8 @@ operators! {
         ensure!(matches!([batch_axis, time_axis], [0, 1] | [1, 0]), "the batch and time axes must be 0 and 1");
         let (shape, lengths) = (at_least_rank(x, 2)?, along(lengths, x, batch_axis)?);
         let lengths = lengths_within(lengths, shape[time_axis], "one of the lengths is negative, or beyond the input's");
-        let steps = iota(DataType::I64, shape[time_axis], shape.len() - time_axis - 1);
-        gather_elements(x, broadcasted(select(less(steps, lengths), lengths - 1 - steps, steps), &shape), time_axis, false)
+        let offsets = iota(DataType::I64, shape[time_axis], shape.len() - time_axis - 1);
+        gather_elements(x, broadcasted(select(less(offsets, lengths), lengths - 1 - offsets, offsets), &shape), time_axis, false)
     };
 }
 

@@ -6,13 +6,13 @@ mod creation;
 mod detection;
 mod elementwise;
 mod gguf;
-mod grams;
 mod graphcore;
 mod indexing;
+mod linalg;
+mod ngrams;
 mod normalization;
 mod packing;
 mod prelude;
-mod products;
 mod quantization;
 mod recurrent;
 mod reductions;
@@ -41,11 +41,11 @@ const STANDARD: &[&[Operator]] = &[
     detection::OPERATORS,
     elementwise::OPERATORS,
     gguf::OPERATORS,
-    grams::OPERATORS,
+    ngrams::OPERATORS,
     indexing::OPERATORS,
     normalization::OPERATORS,
     packing::OPERATORS,
-    products::OPERATORS,
+    linalg::OPERATORS,
     quantization::OPERATORS,
     recurrent::OPERATORS,
     reductions::OPERATORS,

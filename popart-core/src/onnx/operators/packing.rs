@@ -71,6 +71,7 @@ impl Groups {
 
 /// The bits along the last axis, `from` in each element and the lowest first, as `count` elements of `to` bits.
 fn recut(x: Tensor, from: usize, to: usize, count: usize) -> Tensor {
+    // An element of the result can start at any bit of the input, and so spans at most `reads` elements of it.
     let (last, reads) = (x.rank() - 1, (from + to - 1).div_ceil(from));
     let (x, starts) = (fitted(x, last, x.dim(-1) + reads, 0.0), iota(DataType::U64, count, 0) * to);
     let (read, skipped) = (|later: usize| take_axis(x, starts / from + later, last, false), starts % from);

@@ -5,11 +5,11 @@ use super::windows::{AutoPad, Geometry, biased};
 
 operators! {
     Upsample 1 (x) [height_scale: f64, width_scale: f64, mode: Interpolation = Interpolation::Nearest] => {
-        first_form(x, &[1.0, 1.0, height_scale, width_scale], mode)?
+        legacy_resize(x, &[1.0, 1.0, height_scale, width_scale], mode)?
     };
-    Upsample 7 (x) [scales: Vec<f64>, mode: Interpolation = Interpolation::Nearest] => first_form(x, &scales, mode)?;
-    Upsample 9 (x, scales: Vec<f64>) [mode: Interpolation = Interpolation::Nearest] => first_form(x, &scales, mode)?;
-    Resize 10 (x, scales: Vec<f64>) [mode: Interpolation = Interpolation::Nearest] => first_form(x, &scales, mode)?;
+    Upsample 7 (x) [scales: Vec<f64>, mode: Interpolation = Interpolation::Nearest] => legacy_resize(x, &scales, mode)?;
+    Upsample 9 (x, scales: Vec<f64>) [mode: Interpolation = Interpolation::Nearest] => legacy_resize(x, &scales, mode)?;
+    Resize 10 (x, scales: Vec<f64>) [mode: Interpolation = Interpolation::Nearest] => legacy_resize(x, &scales, mode)?;
     Resize 11 (x, roi: Option<Vec<f64>>, scales: Option<Vec<f64>>, sizes: Option<Vec<usize>>) [
         mode: Interpolation = Interpolation::Nearest, nearest_mode: Nearest = Nearest::PreferFloor,
         coordinate_transformation_mode: Coordinates = Coordinates::HalfPixel, axes: Option<Vec<i64>>,
@@ -168,7 +168,7 @@ impl Resizing {
 }
 
 /// Resizing as it was until opset 11.
-fn first_form(x: Tensor, scales: &[f64], mode: Interpolation) -> Result<Tensor> {
+fn legacy_resize(x: Tensor, scales: &[f64], mode: Interpolation) -> Result<Tensor> {
     let resize = |x, line: Stretch| {
         let filter = Filter { mode, cubic: -0.75, stretch: 1.0, excludes_outside: false };
         let nearest = if line.scale < 1.0 { Nearest::Ceil } else { Nearest::Floor };

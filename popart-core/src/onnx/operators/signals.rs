@@ -72,6 +72,7 @@ fn transformed(x: Tensor, axis: i64, length: Option<usize>, is_inverse: bool, is
         if !is_halved {
             return line;
         }
+        // A real signal's spectrum is conjugate-symmetric, which gives the missing half.
         let mirrored = flipped(sliced(line, last - 1, 1, length - half), &[last - 1]);
         concatenate(&[line, if at == 0 { mirrored } else { -mirrored }], last - 1)
     };

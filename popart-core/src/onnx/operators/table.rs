@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::ir::{AttributeValue, Attributes, Tensor};
-use crate::onnx::body::{Action, Block, Node};
+use crate::onnx::body::{Action, Body, Node};
 use crate::types::{Error, Result, TensorData, bail};
 
 /// An op, from one opset until the next in which its meaning changes.
@@ -168,7 +168,7 @@ impl<'a> Operand<'a> for Node<'a> {
 #[derive(Default)]
 pub struct Fields {
     pub values: Attributes,
-    pub graphs: Vec<(String, Arc<Block>)>,
+    pub graphs: Vec<(String, Arc<Body>)>,
     pub problems: Vec<Error>,
 }
 
@@ -180,8 +180,8 @@ impl Fields {
         value.map_err(|error| self.problems.push(error.context(format_args!("attribute '{name}'")))).ok()
     }
 
-    fn graph(&self, name: &str) -> Option<Arc<Block>> {
-        self.graphs.iter().find(|(other, _)| other == name).map(|(_, block)| block.clone())
+    fn graph(&self, name: &str) -> Option<Arc<Body>> {
+        self.graphs.iter().find(|(other, _)| other == name).map(|(_, body)| body.clone())
     }
 }
 
@@ -207,7 +207,7 @@ impl<T: AttributeValue> Field for T {
     }
 }
 
-impl Field for Arc<Block> {
+impl Field for Arc<Body> {
     fn find(fields: &Fields, name: &str) -> Result<Option<Self>> {
         Ok(fields.graph(name))
     }

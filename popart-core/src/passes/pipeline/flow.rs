@@ -9,7 +9,7 @@ use std::sync::Arc;
 use crate::ir::{Graph, Kind, Node, Port, TensorId, Variable};
 use crate::primitives::Primitive;
 
-/// What a variable's name is put after to name the output that keeps its next value.
+/// The prefix of the name of an output that keeps a variable's next value.
 const NEXT_VALUE: &str = "popart.next/";
 
 /// A variable that each micro-batch leaves to the next.
@@ -86,7 +86,7 @@ impl<'a> Flow<'a> {
     fn stage_for(&mut self, node: &Node, ready: Option<usize>) -> usize {
         let (marks, last) = (node.origin.marks, self.chips.len().checked_sub(1));
         let chip = marks.ipu.or(ready.or(last).map(|stage| self.chips[stage])).unwrap_or(0);
-        // What the backward pass makes of activations alone must wait too, or it would be stashed beside them.
+        // A backward op that reads only activations could run in a forward stage, but its result would then need a stash.
         let earliest = if marks.backward && marks.ipu.is_some() { last } else { ready };
         let latest = self.chips.iter().rposition(|&other| other == chip);
         latest.filter(|&stage| Some(stage) >= earliest).unwrap_or_else(|| {

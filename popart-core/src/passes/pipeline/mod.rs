@@ -1,11 +1,11 @@
 //! Pipelining: the graph of one micro-batch becomes a program for many, in which the chips work at the same time.
 //!
 //! `flow` cuts the graph into stages, `stages` finds what each computes and what they pass on, `routines` records them and
-//! `rounds` runs them. The results are those of running the micro-batches one after another.
+//! `schedule` runs them. The results are those of running the micro-batches one after another.
 
 mod flow;
-mod rounds;
 mod routines;
+mod schedule;
 mod stages;
 
 use crate::ir::Graph;
@@ -15,10 +15,10 @@ pub use routines::{INPUT_STREAM, OUTPUT_STREAM};
 
 /// A pipeline, whose two passes come at two points of compiling.
 pub struct Pipeline {
-    /// How many go through it in one run.
+    /// How many micro-batches go through it in one run.
     pub micro_batches: usize,
-    /// What the names start with of the variables that are zero between runs, and are read only to add to them. What
-    /// follows the last such addition runs once, after the pipeline: in training, that is the update.
+    /// The prefix of the accumulators' names. They are variables that are zero between runs, and are read only to add to
+    /// them. What follows the last such addition runs once, after the pipeline: in training, that is the update.
     pub totals: String,
 }
 
@@ -32,6 +32,6 @@ impl Pipeline {
     pub fn apply(&self, graph: &Graph) -> Result<Graph> {
         let flow = Flow::new(graph, &self.totals);
         ensure!(flow.chips.len() > 1, "enable_pipelining needs ops on at least two IPUs: place them with `#[ipu(n)]`");
-        rounds::record(&flow, &stages::plan(&flow)?, self.micro_batches)
+        schedule::record(&flow, &stages::plan(&flow)?, self.micro_batches)
     }
 }

@@ -15,7 +15,7 @@ use crate::ops::{host_load, host_store};
 use crate::primitives::{Function, Primitive};
 use crate::types::{DataType, Marks, Origin, Source, TensorInfo};
 
-/// What the name of an input is put after to name its stream.
+/// The prefix of the name of an input's stream.
 pub const INPUT_STREAM: &str = "popart.input/";
 /// The same for an output.
 pub const OUTPUT_STREAM: &str = "popart.output/";
@@ -93,6 +93,7 @@ impl<'a> Recorder<'a> {
             let items = self.plan.links.iter().enumerate();
             items.filter(|(_, link)| chosen(link, self.depth(link).is_some())).map(|(item, _)| item).collect()
         };
+        // Stashes, the counter and carried variables are both taken and given. Links between chips go one way.
         let mut kept = links(&|link, is_stash| is_stash && [link.from, link.to].contains(&number));
         kept.extend((!kept.is_empty()).then_some(self.counter(number)));
         kept.extend(stage.carried.iter().map(|index| self.plan.links.len() + index));
@@ -137,6 +138,7 @@ impl<'a> Recorder<'a> {
     fn work(&self, number: usize, mut known: Known, state: &mut FxHashMap<usize, Tensor>) {
         let (graph, stage, first_variable) = (self.flow.graph, &self.plan.stages[number], self.plan.links.len());
         let (count, mut slots) = (state.get(&self.counter(number)).copied(), FxHashMap::default());
+        // A stash is a ring buffer, indexed by how many micro-batches the stage has seen.
         let mut slot = |depth: usize| {
             let count = count.expect("a stage with a stash counts");
             *slots.entry(depth).or_insert_with(|| map(Function::Rem, [count, scalar(DataType::U32, depth as f64)]))
@@ -161,6 +163,7 @@ impl<'a> Recorder<'a> {
         let mut wanted: Vec<_> = sent.iter().map(|(_, link)| link.tensor).collect();
         wanted.extend(carried().map(|(_, it)| it.after).chain(stage.stores.iter().map(|port| port.tensor)));
         let mut nodes = part(graph, &stage.nodes);
+        // The stage's chip applies instead, since cheap nodes are repeated on chips other than their own.
         nodes.nodes.iter_mut().for_each(|node| node.origin.marks.ipu = None);
         let values = replay(nodes, &known, &wanted);
         known.extend(wanted.into_iter().zip(values));

@@ -84,6 +84,7 @@ impl Planner<'_> {
             ensure!(is_repeated, "a pipeline can't return what the update computes");
             let made_in = position.and_then(|position| flow.stages[position]);
             match (made_in.or(self.homes.get(&tensor).copied()), self.carried.get(&tensor), position) {
+                // It is computed, loaded or carried in a known stage.
                 (Some(home), ..) => self.fetch(tensor, home, number),
                 (None, Some(&index), _) => {
                     self.check_carried(index, number)?;
@@ -91,6 +92,7 @@ impl Planner<'_> {
                     stage.carried.push(index);
                     needed.push(flow.carried[index].after);
                 }
+                // An input, which this stage is the first to need.
                 (None, None, None) => {
                     self.homes.insert(tensor, number);
                     stage.loads.extend(graph.inputs.iter().find(|port| port.tensor == tensor).cloned());
@@ -98,6 +100,7 @@ impl Planner<'_> {
                 (None, None, Some(at)) if matches!(graph.nodes[at].kind, Kind::Variable(_)) => {
                     stage.weights.push(tensor)
                 }
+                // A cheap node, which every stage that needs it repeats.
                 (None, None, Some(at)) => {
                     stage.nodes.insert(at);
                     needed.extend(&graph.nodes[at].inputs);
@@ -117,7 +120,7 @@ impl Planner<'_> {
         }
     }
 
-    /// The next micro-batch reaches a stage before this one reaches the stage after it.
+    /// Refuses a variable that is written in a later stage than it is read, as the next micro-batch gets there first.
     fn check_carried(&self, index: usize, read: usize) -> Result<()> {
         let carried = &self.flow.carried[index];
         let Some(written) = self.flow.ancestry(carried.after).stage.filter(|&stage| stage > read) else {

@@ -2,7 +2,7 @@
 //!
 //! The macro sees no types. Where a form has one meaning for tensors and another for host values, it writes a call
 //! that `language::dispatch` resolves by type. Each call that can fail has the span of the user's token, which is how
-//! `#[track_caller]` finds the same place that the replay would blame.
+//! `#[track_caller]` finds the same place that the shape check would blame.
 
 mod calls;
 mod operators;

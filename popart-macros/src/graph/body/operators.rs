@@ -27,7 +27,7 @@ impl Body<'_> {
             return Some(quote_spanned!(span=> __popart::Compared::of(#operands).#method()));
         }
         if starts_on_host {
-            // `2.0 * x` would leave the type of the product open until that of the literal is settled.
+            // `2.0 * x` would leave the type of the product open until that of the literal is inferred.
             let variable = local("right");
             let product = located(&quote!(__popart::ByRef(&#variable).lift(#left)), operator, &variable, span);
             return Some(quote!((match #right { #variable => #product })));

@@ -109,16 +109,16 @@ impl Body<'_> {
 
         let (span, new, at) = (types::start(target), local("new"), local("at"));
         let (value, mut old) = (self.rewritten(value), self.rewritten(whole).into_token_stream());
-        let mut steps = vec![quote!(let #new = #value;)];
+        let mut statements = vec![quote!(let #new = #value;)];
         let before = old.clone();
         if let Some((index, subscripts)) = &part {
             let subscripts = self.subscripts(subscripts);
-            steps.push(quote!(let #at = #subscripts;));
+            statements.push(quote!(let #at = #subscripts;));
             old = quote_spanned!(index.bracket_token.span.open()=> __popart::subscript(#old, &#at));
         }
         if let Some(operator) = forms::compound_operator(sign) {
             let combined = located(&old, operator, &new, types::start(&operator));
-            steps.push(quote!(let #new = #combined;));
+            statements.push(quote!(let #new = #combined;));
         }
         let mut updated = new.to_token_stream();
         if let Some((index, _)) = &part {
@@ -130,7 +130,7 @@ impl Body<'_> {
         } else {
             quote!(#whole = #updated)
         };
-        Ok(quote!({ #(#steps)* #store; }))
+        Ok(quote!({ #(#statements)* #store; }))
     }
 
     /// Whether a method called on this expression might change an element of a host collection.

@@ -1,11 +1,11 @@
-//! Host control flow in the replay: which code can run, and which bindings it leaves unknown.
+//! Host control flow in the shape check: which code can run, and which bindings it leaves unknown.
 
 use proc_macro2::{Ident, TokenStream};
 use quote::quote;
 use syn::visit::{self, Visit};
 use syn::{Block, Expr, ExprClosure, ExprForLoop, ExprIf, ExprMatch, Macro};
 
-use super::{Known, Replay, or_unknown};
+use super::{Checker, Known, or_unknown};
 use crate::graph::forms;
 use crate::syntax::names;
 
@@ -17,7 +17,7 @@ const HARMLESS: &[&str] = &[
     "dbg", "eprint", "eprintln", "format", "matches", "print", "println",
 ];
 
-impl Replay<'_> {
+impl Checker<'_> {
     pub(super) fn branch(&mut self, branch: &ExprIf) -> Known {
         let is_free = self.is_free(&branch.cond);
         let before = (self.live.clone(), self.scope.clone());
@@ -27,6 +27,7 @@ impl Replay<'_> {
         self.narrow(&before.0, &reaches(true));
         let then = or_unknown(self.block(&branch.then_branch));
         let after_then = self.live.clone();
+        // The `else` starts from the bindings as they were before the `if`.
         self.scope = before.1;
         self.skip(|changes| changes.visit_expr(&branch.cond));
 
@@ -36,6 +37,7 @@ impl Replay<'_> {
 
         let exits = self.forget(|changes| changes.visit_expr_if(branch));
         self.live = before.0.clone();
+        // After an early exit, the code that follows is live only if one of the branches reaches its end.
         if exits {
             self.narrow(&before.0, &quote!((#after_then || #after_else)));
         }
@@ -45,6 +47,7 @@ impl Replay<'_> {
     pub(super) fn arms(&mut self, choice: &ExprMatch) -> Known {
         let (value, is_free) = (self.expr(&choice.expr), self.is_free(&choice.expr));
         let (live, scope) = (self.live.clone(), self.scope.clone());
+        // Patterns aren't evaluated, so an arm is known to be reachable only if the caller chooses the value.
         for arm in choice.arms.iter().filter(|arm| is_free && arm.guard.is_none() && arm.attrs.is_empty()) {
             self.bind(&arm.pat, value.clone(), true);
             self.expr(&arm.body);
@@ -56,24 +59,24 @@ impl Replay<'_> {
         None
     }
 
-    pub(super) fn each(&mut self, each: &ExprForLoop) -> Known {
+    pub(super) fn for_loop(&mut self, for_loop: &ExprForLoop) -> Known {
         let (mut runs, mut item) = (quote!(true), None);
-        if let Expr::Range(range) = names::peel(&each.expr) {
+        if let Expr::Range(range) = names::peel(&for_loop.expr) {
             let [start, end] =
                 [&range.start, &range.end].map(|end| or_unknown(end.as_ref().and_then(|end| self.expr(end))));
             let order = if let syn::RangeLimits::Closed(_) = range.limits { "<=" } else { "<" };
             runs = quote!(__popart::shape_check::may_be(__popart::constants::arithmetic(#order, #start, #end), true, true));
             item = Some(self.define(quote!(__popart::Value::Number)));
         } else {
-            self.expr(&each.expr);
+            self.expr(&for_loop.expr);
         }
-        let is_free = self.is_free(&each.expr);
+        let is_free = self.is_free(&for_loop.expr);
         self.repeatedly(
-            |changes| changes.visit_block(&each.body),
-            |replay| {
-                replay.narrow(&replay.live.clone(), &runs);
-                replay.bind(&each.pat, item, is_free);
-                replay.block(&each.body);
+            |changes| changes.visit_block(&for_loop.body),
+            |checker| {
+                checker.narrow(&checker.live.clone(), &runs);
+                checker.bind(&for_loop.pat, item, is_free);
+                checker.block(&for_loop.body);
             },
         )
     }
@@ -82,12 +85,12 @@ impl Replay<'_> {
     pub(super) fn repetition(&mut self, whole: &Expr, condition: Option<&Expr>, body: &Block) -> Known {
         self.repeatedly(
             |changes| changes.visit_expr(whole),
-            |replay| {
+            |checker| {
                 if let Some(condition) = condition {
-                    let value = or_unknown(replay.expr(condition));
-                    replay.narrow(&replay.live.clone(), &quote!(__popart::shape_check::may_be(#value, true, true)));
+                    let value = or_unknown(checker.expr(condition));
+                    checker.narrow(&checker.live.clone(), &quote!(__popart::shape_check::may_be(#value, true, true)));
                 }
-                replay.block(body);
+                checker.block(body);
             },
         )
     }
@@ -96,20 +99,20 @@ impl Replay<'_> {
         let result = self.result.take();
         self.repeatedly(
             |changes| changes.visit_expr(&closure.body),
-            |replay| {
-                closure.inputs.iter().for_each(|input| replay.bind(input, None, false));
-                replay.expr(&closure.body);
+            |checker| {
+                closure.inputs.iter().for_each(|input| checker.bind(input, None, false));
+                checker.expr(&closure.body);
             },
         );
         self.result = result;
         None
     }
 
-    /// Replays code that runs any number of times. What it changes is unknown both in it and after it.
-    fn repeatedly(&mut self, visit: impl Fn(&mut Changes), replay: impl FnOnce(&mut Self)) -> Known {
+    /// Checks code that runs any number of times. What it changes is unknown both in it and after it.
+    fn repeatedly(&mut self, visit: impl Fn(&mut Changes), check: impl FnOnce(&mut Self)) -> Known {
         self.forget(visit);
         let before = (self.live.clone(), self.scope.clone());
-        replay(self);
+        check(self);
         (self.live, self.scope) = before;
         None
     }
@@ -130,7 +133,7 @@ impl Replay<'_> {
         self.live = quote!(#live);
     }
 
-    /// Passes over code that isn't replayed.
+    /// Passes over code that isn't checked.
     pub(super) fn skip(&mut self, visit: impl FnOnce(&mut Changes)) -> Known {
         if self.forget(visit) {
             self.live = quote!(false);
@@ -208,6 +211,7 @@ impl Visit<'_> for Changes {
                 self.used.extend(root(&call.receiver));
             }
             Expr::Return(_) | Expr::Break(_) | Expr::Continue(_) => self.exits = true,
+            // A `return` in a closure leaves only the closure.
             Expr::Closure(_) => self.exits = exits,
             _ => {}
         }

@@ -1,15 +1,15 @@
-//! What the replay knows of each kind of expression.
+//! What the shape check knows of each kind of expression.
 
 use quote::{ToTokens, quote};
 use syn::visit::Visit;
 use syn::{BinOp, Expr, ExprBinary, ExprCall, ExprCast, ExprIndex, ExprMethodCall, Member, UnOp};
 
-use super::{Known, Replay, or_unknown};
+use super::{Checker, Known, or_unknown};
 use crate::graph::forms::{self, Subscript};
 use crate::paths;
 use crate::syntax::{names, types, values};
 
-impl Replay<'_> {
+impl Checker<'_> {
     pub(super) fn expr(&mut self, expr: &Expr) -> Known {
         let expr = names::peel(expr);
         if let Some(items) = values::items(expr) {
@@ -34,7 +34,7 @@ impl Replay<'_> {
                 let (tuple, index) = (self.expr(base)?, field.index as usize);
                 Some(self.define(quote!(#tuple.item(#index))))
             }
-            Expr::ForLoop(each) => self.each(each),
+            Expr::ForLoop(for_loop) => self.for_loop(for_loop),
             Expr::If(branch) => self.branch(branch),
             Expr::Index(index) => {
                 let base = self.expr(&index.expr);
@@ -54,14 +54,18 @@ impl Replay<'_> {
             Expr::MethodCall(call) => self.method_call(expr, call),
             Expr::Return(syn::ExprReturn { expr: Some(result), .. }) => {
                 let value = self.expr(result);
-                self.give(value, result);
+                self.check_result(value, result);
                 self.skip(|changes| changes.visit_expr(expr))
             }
             Expr::Unary(unary) => {
                 let value = self.expr(&unary.expr)?;
                 match unary.op {
-                    UnOp::Neg(_) => self.step("negative", &quote!(__popart::shape_check::negative(#value)), &unary.op),
-                    UnOp::Not(_) => self.step("bitwise_not", &quote!(__popart::shape_check::not(#value)), &unary.op),
+                    UnOp::Neg(_) => {
+                        self.apply_rule("negative", &quote!(__popart::shape_check::negative(#value)), &unary.op)
+                    }
+                    UnOp::Not(_) => {
+                        self.apply_rule("bitwise_not", &quote!(__popart::shape_check::not(#value)), &unary.op)
+                    }
                     _ => None,
                 }
             }
@@ -79,7 +83,7 @@ impl Replay<'_> {
         let (left, right) = (or_unknown(self.expr(left)), or_unknown(self.expr(&binary.right)));
         let twin = paths::built_in_twin(&at, 2);
         let call = quote!(__popart::Call { positional: &[#left, #right], named: &[] });
-        self.step("matmul", &quote!(__popart::ops::#twin::__Twin.__rule(&#call)), &at)
+        self.apply_rule("matmul", &quote!(__popart::ops::#twin::__Twin.__rule(&#call)), &at)
     }
 
     fn operator(&mut self, operator: BinOp, left: Known, right: Known) -> Known {
@@ -89,7 +93,7 @@ impl Replay<'_> {
             return Some(self.define(values::arithmetic(&operator, &left, &right)));
         };
         let symbol = operator.to_token_stream().to_string();
-        self.step(name, &quote!(__popart::shape_check::operator(#symbol, #left, #right)), &operator)
+        self.apply_rule(name, &quote!(__popart::shape_check::operator(#symbol, #left, #right)), &operator)
     }
 
     fn call(&mut self, call: &ExprCall) -> Known {
@@ -106,13 +110,14 @@ impl Replay<'_> {
         let path = forms::function_path(&call.func).filter(|path| self.scope.get(&path.segments[0].ident).is_none())?;
         let name = &path.segments.last().filter(|last| last.ident != "model" || path.segments.len() == 1)?.ident;
         let arguments = quote!(&__popart::Call { positional: &[#(#positional),*], named: &[#(#named),*] });
+        // A sibling or a callee with named arguments must have a twin. For any other, `lookup` finds out.
         let has_twin = !named.is_empty() || self.context.defines(path);
         let rule = if has_twin {
             quote::quote_spanned!(types::start(path)=> #path::__Twin.__rule)
         } else {
             self.lookups.rule(path, positional.len())
         };
-        self.step(&names::text(name), &quote!(#rule(#arguments)), path)
+        self.apply_rule(&names::text(name), &quote!(#rule(#arguments)), path)
     }
 
     fn method_call(&mut self, whole: &Expr, call: &ExprMethodCall) -> Known {
@@ -167,7 +172,7 @@ impl Replay<'_> {
         }
         let (base, brackets) = (base?, quote::quote_spanned!(index.bracket_token.span.join()=> []));
         let rule = quote!(__popart::shape_check::index(#base, &[#(__popart::shape_check::Index::#subscripts),*]));
-        self.step("slice", &rule, &brackets)
+        self.apply_rule("slice", &rule, &brackets)
     }
 
     /// `target = value`, or `target += value` with an operator.
@@ -192,12 +197,12 @@ impl Replay<'_> {
         let after = match (part, binding.value) {
             (Some(index), Some(base)) => {
                 let brackets = quote::quote_spanned!(index.bracket_token.span.join()=> []);
-                self.step("assign", &quote!(__popart::shape_check::update(#base, #old, #new)), &brackets)
+                self.apply_rule("assign", &quote!(__popart::shape_check::update(#base, #old, #new)), &brackets)
             }
             (Some(_), None) => None,
             (None, _) if binding.is_variable => {
                 let what = format!("the value for `{}`", types::written(&name));
-                self.step("assign", &quote!(__popart::shape_check::assign(#what, #old, #new)), target)
+                self.apply_rule("assign", &quote!(__popart::shape_check::assign(#what, #old, #new)), target)
             }
             (None, _) => value,
         };

@@ -1,8 +1,8 @@
-//! Writes the constant that replays a function's body on shapes.
+//! The compile-time shape check: an abstract interpretation of a function's body, written out as a `const` item.
 //!
-//! The constant is one flat list of `let`s, each holding what is known of an expression. A step that a rule refuses
-//! panics, with the span of the user's token, and so there is one error at most. Whatever can't be followed is unknown,
-//! and a step that might never run is not `live`: a correct program must never be refused.
+//! The constant is one flat list of `let`s, each holding what is known of an expression. When a shape rule refuses its
+//! operands, evaluation panics with the span of the user's token, so there is one error at most. A correct program must
+//! never be refused, so whatever can't be followed is unknown, and errors are ignored in code that might never run.
 
 mod control;
 mod expressions;
@@ -25,15 +25,15 @@ use crate::syntax::{intern, values};
 /// The variable that holds an expression's `Value`, unless nothing is known of it.
 type Known = Option<Ident>;
 
-struct Replay<'a> {
+struct Checker<'a> {
     context: &'a Context,
     function: &'a Function,
-    steps: Vec<TokenStream>,
+    lets: Vec<TokenStream>,
     lookups: Lookups,
     /// The Rust constants that it mentions. Each is read once, since that costs the compiler much.
     constants: RefCell<Vec<syn::Path>>,
     scope: Scope<Binding>,
-    /// A `bool` that says whether the code being replayed can run.
+    /// A `bool` that says whether the code being checked can run.
     live: TokenStream,
     /// What `return` must give, which is unknown in a closure.
     result: Known,
@@ -46,7 +46,7 @@ struct Binding {
     is_variable: bool,
     /// Whether a method might change it.
     is_mutable: bool,
-    /// Whether the caller decides it, so that a branch on it can go either way.
+    /// Whether the caller chooses its value, so that both sides of a branch on it can run.
     is_free: bool,
 }
 
@@ -54,14 +54,14 @@ pub fn expand(function: &Function, context: &Context) -> Option<TokenStream> {
     if function.item.attrs.iter().any(|attribute| attribute.path().is_ident(forms::UNCHECKED)) {
         return None;
     }
-    let (steps, lookups, constants, scope) = Default::default();
-    let mut replay = Replay { context, function, steps, lookups, constants, scope, live: quote!(true), result: None };
-    replay.enter();
+    let (lets, lookups, constants, scope) = Default::default();
+    let mut checker = Checker { context, function, lets, lookups, constants, scope, live: quote!(true), result: None };
+    checker.enter();
     let mut block = (*function.item.block).clone();
     return_from_branches(&mut block);
-    replay.block(&block);
-    let (private, lookups, steps) = (&context.private, replay.lookups.expand(&context.private), replay.steps);
-    let constants = replay.constants.into_inner().into_iter().enumerate().map(|(index, path)| {
+    checker.block(&block);
+    let (private, lookups, lets) = (&context.private, checker.lookups.expand(&context.private), checker.lets);
+    let constants = checker.constants.into_inner().into_iter().enumerate().map(|(index, path)| {
         let (variable, value) = (constant_variable(index), values::read(&path));
         quote!(let #variable = #value;)
     });
@@ -71,12 +71,12 @@ pub fn expand(function: &Function, context: &Context) -> Option<TokenStream> {
             use #private as __popart;
             #lookups
             #(#constants)*
-            #(#steps)*
+            #(#lets)*
         };
     })
 }
 
-impl Replay<'_> {
+impl Checker<'_> {
     /// Binds the parameters, and the names that their types bind.
     fn enter(&mut self) {
         let function = self.function;
@@ -99,15 +99,16 @@ impl Replay<'_> {
     }
 
     fn define(&mut self, value: TokenStream) -> Ident {
-        let variable = local(self.steps.len());
-        self.steps.push(quote!(let #variable = #value;));
+        let variable = local(self.lets.len());
+        self.lets.push(quote!(let #variable = #value;));
         variable
     }
 
-    /// Runs a rule, whose refusal is put down to `op` and blamed on some tokens.
-    fn step(&mut self, op: &str, verdict: &TokenStream, blame: &impl ToTokens) -> Known {
+    /// Runs a shape rule. If it refuses, the error names `op` and underlines the tokens of `blame`.
+    fn apply_rule(&mut self, op: &str, verdict: &TokenStream, blame: &impl ToTokens) -> Known {
         let last = blame.to_token_stream().into_iter().last().map_or_else(Span::call_site, |it| it.span());
         let (live, callee) = (&self.live, quote_spanned!(types::start(blame)=> __popart::shape_check::enforce));
+        // An error's underline runs from the span of the callee to that of its brackets.
         let outputs = self.define(quote_spanned!(last=> #callee(#live, #op, #verdict)));
         Some(self.define(quote!(#outputs.value())))
     }
@@ -153,10 +154,10 @@ impl Replay<'_> {
         constant_variable(intern(&mut self.constants.borrow_mut(), path.clone(), types::written)).into_token_stream()
     }
 
-    /// Checks a value against the one that its type declares, and gives all that the two say.
+    /// Checks a value against its declared type, and merges what is known of the two.
     fn conform(&mut self, what: &str, value: Known, declared: Known, blame: &impl ToTokens) -> Known {
         match (value, declared) {
-            (Some(value), Some(declared)) => self.step(
+            (Some(value), Some(declared)) => self.apply_rule(
                 &self.function.name(),
                 &quote!(__popart::shape_check::annotate(#what, #value, #declared)),
                 blame,
@@ -166,19 +167,20 @@ impl Replay<'_> {
     }
 
     /// Checks a value that the function returns.
-    fn give(&mut self, value: Known, blame: &impl ToTokens) {
+    fn check_result(&mut self, value: Known, blame: &impl ToTokens) {
         self.conform("the result", value, self.result.clone(), blame);
     }
 
     fn block(&mut self, block: &Block) -> Known {
         let mark = self.scope.enter();
-        let value = self.statements(block);
+        let value = self.block_contents(block);
         self.scope.leave(mark);
         value
     }
 
-    fn statements(&mut self, block: &Block) -> Known {
+    fn block_contents(&mut self, block: &Block) -> Known {
         for statement in &block.stmts {
+            // Items are in scope throughout their block, so they are bound before any statement is checked.
             let Stmt::Item(item) = statement else { continue };
             match item {
                 Item::Const(syn::ItemConst { ident, .. })
@@ -189,7 +191,7 @@ impl Replay<'_> {
                 | Item::Fn(syn::ItemFn { sig: syn::Signature { ident, .. }, .. }) => {
                     self.scope.bind(ident, Binding::default())
                 }
-                // There is no telling what names now mean.
+                // A `use` or a macro may shadow any name, so nothing in this block can be checked.
                 _ => return self.skip(|changes| syn::visit::Visit::visit_block(changes, block)),
             }
         }

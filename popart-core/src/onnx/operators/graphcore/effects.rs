@@ -7,14 +7,14 @@ use std::sync::Arc;
 use popart_macros::custom_op;
 
 use crate::ir::{Expand, Grad, assign};
-use crate::onnx::body::Block;
+use crate::onnx::body::Body;
 use crate::onnx::operators::prelude::*;
 use crate::onnx::operators::table::Target;
 use crate::tiles::{Compute, Operand};
 use crate::types::RemoteBuffer;
 
 operators! {
-    Call 1 (node: Node, inputs: Vec<Tensor>) [callee: Arc<Block>] => {
+    Call 1 (node: Node, inputs: Vec<Tensor>) [callee: Arc<Body>] => {
         ensure!(callee.inputs.len() == inputs.len(), "its graph takes {} inputs, but is given {}", callee.inputs.len(), inputs.len());
         node.run(&callee, &inputs)
     };

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::onnx::body::Block;
+use crate::onnx::body::Body;
 use crate::onnx::operators::prelude::*;
 use crate::ops::loops::{looped, row};
 
@@ -26,7 +26,7 @@ operators! {
         copied_rows(source, if zeroUnused { zeros_like(target) } else { target }, [counts, from, to])?
     };
     PackedDataBlock 1 (node: Node, inputs: Vec<Tensor>)
-    [maxSequenceLengths: Vec<u32>, resultSize: usize, callbackBatchSize: usize, callback: Arc<Block>] => {
+    [maxSequenceLengths: Vec<u32>, resultSize: usize, callbackBatchSize: usize, callback: Arc<Body>] => {
         let (packs, &[offsets, lengths]) = inputs.as_chunks() else { bail!("it takes triples of inputs, and two more") };
         let fits = [maxSequenceLengths.len(), callback.inputs.len(), callback.outputs.len()] == [packs.len(), packs.len(), 1];
         ensure!(fits, "each of its {} inputs needs a length and an input of the graph, which has one output", packs.len());
@@ -34,8 +34,8 @@ operators! {
         ensure!(count.checked_rem(batch) == Some(0), "{count} sequences don't make batches of {batch}");
         let batches = |(&pack, longest)| unpacked(pack, longest as usize).map(|x| reshape_axes(x, 0, 1, &[count / batch, batch]));
         let batches = packs.iter().zip(maxSequenceLengths).map(batches).collect::<Result<Vec<_>>>()?;
-        let round = |number, _: &[Tensor]| node.run(&callback, &Vec::from_iter(batches.iter().map(|&it| row(it, number))));
-        let results = looped(count / batch, &[], round)[0];
+        let iteration = |number, _: &[Tensor]| node.run(&callback, &Vec::from_iter(batches.iter().map(|&it| row(it, number))));
+        let results = looped(count / batch, &[], iteration)[0];
         let longest = at_least_rank(results, 3)?[2];
         let rows = reshape_axes(results, 0, 3, &[count * longest]);
         let zeros = filled(&rows.info().with_length(0, resultSize), 0.0);
@@ -111,9 +111,9 @@ fn copied_rows(source: Tensor, target: Tensor, runs: [Tensor; 3]) -> Result<Tens
     let fits = at_least_rank(source, 1)?[1..] == shape[1..];
     ensure!(fits, "the rows of {} don't fit {}", source.info(), target.info());
     let [counts, from, to] = runs.map(|it| flatten(converted(it, DataType::I64)));
-    let steps = iota(DataType::I64, shape[0], 1) - to;
-    let is_copied = greater_equal(steps, 0) & less(steps, counts);
-    let rows = select(is_copied, from + steps + shape[0], iota(DataType::I64, shape[0], 1));
+    let offsets = iota(DataType::I64, shape[0], 1) - to;
+    let is_copied = greater_equal(offsets, 0) & less(offsets, counts);
+    let rows = select(is_copied, from + offsets + shape[0], iota(DataType::I64, shape[0], 1));
     Ok(take_axis(concatenate(&[target, source], 0), squeezed(reduced(rows, Reduction::Max, &[1]), &[1]), 0, false))
 }
 

@@ -1,4 +1,4 @@
-//! The pipelined program.
+//! The schedule of a pipeline: fill, steady state and drain.
 //!
 //! In round `r`, stage `s` works on micro-batch `r - s`, and then the results are copied to the next chips. The rounds in
 //! which every stage is busy are a loop, and those that fill and drain the pipeline stand around it.
@@ -18,7 +18,7 @@ pub(super) fn record(flow: &Flow<'_>, plan: &Plan, micro_batches: usize) -> Resu
     ir::trace(Settings { expansion: Expansion::All, ..Settings::default() }, || {
         let mut recorder = Recorder::new(flow, plan, micro_batches);
         let (mut state, mut routines) = (recorder.first_state(), vec![recorder.stage(0)]);
-        // A stage is recorded when its turn comes, by when those before it have laid out the weights that it shares.
+        // Each stage is recorded just before its first round, so that earlier stages decide the layout of shared weights.
         for number in 1..stages {
             state = round(&routines, busy_in(number - 1), state);
             routines.push(recorder.stage(number));
@@ -34,8 +34,8 @@ pub(super) fn record(flow: &Flow<'_>, plan: &Plan, micro_batches: usize) -> Resu
     })
 }
 
-/// The last stage goes first, so that each takes what is waiting for it before that is replaced. Chips meet at a copy
-/// between them, so the copies come after all the stages.
+/// The last stage goes first, so that each reads its inputs before the stage before it replaces them. A copy between
+/// chips synchronises them, so the copies come after all the stages.
 fn round(routines: &[[Routine; 2]], busy: Range<usize>, mut state: Vec<Tensor>) -> Vec<Tensor> {
     routines[busy.clone()].iter().rev().for_each(|[work, _]| work.run(&mut state));
     routines[busy].iter().for_each(|[_, copies]| copies.run(&mut state));

@@ -1,4 +1,4 @@
-//! Putting nodes after those that they read, for files that list them in another order.
+//! Topological sort, for files that list a node before one that it reads.
 
 /// An order in which each node follows those that it `needs`, which keeps the given one if it can. The error is a node
 /// that lies on a cycle.
@@ -9,6 +9,7 @@ pub fn sort(needs: &[Vec<usize>]) -> Result<Vec<usize>, usize> {
         Open,
         Placed,
     }
+    // A depth-first search with an explicit stack, since a long chain of nodes would overflow the call stack.
     let (mut states, mut order, mut path) = (vec![State::New; needs.len()], Vec::new(), Vec::new());
     for root in 0..needs.len() {
         if states[root] == State::New {

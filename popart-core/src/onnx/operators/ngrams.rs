@@ -1,4 +1,4 @@
-//! Counting runs of tokens.
+//! Counting n-grams, for TF-IDF.
 
 use super::prelude::*;
 
