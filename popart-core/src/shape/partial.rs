@@ -148,7 +148,7 @@ impl Shape {
     }
 
     /// The element type and the lengths, if all are known.
-    pub(crate) fn to_known(&self) -> Option<(DataType, Vec<usize>)> {
+    pub(crate) fn to_known(self) -> Option<(DataType, Vec<usize>)> {
         self.rank()?;
         Some((self.data_type?, self.dims().iter().map(|dim| dim.known()).collect::<Option<_>>()?))
     }
