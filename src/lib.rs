@@ -58,9 +58,12 @@ pub mod tiles;
 
 #[doc(hidden)]
 pub use popart_core::__private;
-pub use popart_core::devices::Device;
-pub use popart_core::devices::ipu::{Chip, IpuModel, Profile, profile};
+pub use popart_core::compile::{
+    AnchorReturnType, DataFlow, ExperimentalSettings, InputShapeInfo, ProgressLogger, SessionOptions, SyntheticDataMode,
+};
+pub use popart_core::devices::{Device, IpuModel};
 pub use popart_core::gradient_check::GradientCheck;
+pub use popart_core::host::{Compute, Operand, OperandMut};
 pub use popart_core::ir::{
     Attribute, AttributeValue, Attributes, Builder, Dimension, Expand, Grad, Graph, GraphId, Infer, Init, Ir, Model,
     Op, OperatorIdentifier, Parameter, Subgraph, Tensor, Tensors, VariableKind, assign, cond, constant, current, fail,
@@ -68,13 +71,14 @@ pub use popart_core::ir::{
 };
 pub use popart_core::language::{Argument, grad, on_ipu, recompute};
 pub use popart_core::passes::{Pattern, Patterns, Recomputation, Transform, register};
+pub use popart_core::profile::{self, Profile};
 pub use popart_core::replicas::Replicas;
 pub use popart_core::session::{
-    AnchorReturnType, Arrays, Canceller, DataFlow, ExperimentalSettings, InferenceSession, InputArray, InputShapeInfo,
-    Inputs, OutputArray, Outputs, ProgressLogger, Replica, Session, SessionBuilder, SessionOptions, StepIo,
-    SyntheticDataMode, TrainingSession, WeightFile, set_log_level,
+    Arrays, Canceller, InferenceSession, InputArray, Inputs, OutputArray, Outputs, Replica, Session, SessionBuilder,
+    StepIo, TrainingSession, WeightFile, set_log_level,
 };
-pub use popart_core::tiles::{Compute, Float, Grow, Operand, OperandMut};
+pub use popart_core::tiles::machine::Chip;
+pub use popart_core::tiles::{Float, Grow};
 pub use popart_core::training::{
     Adadelta, Adagrad, Adam, AdamW, Adamax, Configured, GradientReduction, Hyperparameter, Lamb, LossScaling,
     Optimizer, RmsProp, Schedule, Sgd, TrainingOptions, Update, UpdateRule,

@@ -1,14 +1,15 @@
 //! The compiler and runtime behind popart. Use the `popart` crate: only what that exports is kept stable.
 //!
-//! Each module is a stage, and uses only those before it: [`types`], [`shape`], [`program`], [`primitives`], [`ir`],
-//! [`tiles`], [`ops`], [`passes`], [`training`], [`lowering`], [`devices`], [`replicas`], [`session`].
-//! [`language`] is what the macros need: declaring an op uses its twins, and its operators use ops.
+//! Each module is a stage, and uses only those before it in the table of the architecture page.
 
 #[doc(hidden)]
 #[path = "private.rs"]
 pub mod __private;
+pub mod compile;
 pub mod devices;
+mod fusion;
 pub mod gradient_check;
+pub mod host;
 pub mod init;
 pub mod ir;
 pub mod language;
@@ -17,8 +18,10 @@ pub mod onnx;
 pub mod ops;
 pub mod passes;
 pub mod primitives;
+pub mod profile;
 pub mod program;
 pub mod replicas;
+pub mod runtime;
 pub mod session;
 pub mod shape;
 pub mod tiles;

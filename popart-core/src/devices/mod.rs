@@ -1,20 +1,19 @@
 //! What programs run on: the host's processor, or a simulated IPU.
 
+mod backend;
 mod cpu;
-
-pub mod ipu;
+mod ipu;
 
 use std::num::NonZeroUsize;
 use std::sync::{Arc, OnceLock};
 
 use popart_kernels::{Isa, ThreadPool};
 
-use crate::ir::Graph;
-use crate::lowering::{Plain, lower};
-use crate::program::Executable;
+use crate::passes::Switches;
 use crate::types::{Error, Result, ensure};
-use cpu::Cpu;
-use ipu::{Decisions, IpuModel, IpuOptions, Profile};
+pub(crate) use backend::{Backend, Profiler};
+pub use ipu::IpuModel;
+pub(crate) use ipu::IpuOptions;
 
 /// The most threads that a device can be given.
 const MAX_THREADS: usize = 1024;
@@ -33,17 +32,17 @@ enum Kind {
     Ipu(IpuModel),
 }
 
-/// What a session asks of the compilation for its device.
+/// The options that concern devices.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct DeviceOptions {
-    /// Whether each primitive keeps a task of its own, with its plain kernel.
-    pub is_plain: bool,
-    /// Whether an observer may end a run after any kernel.
+    /// Which rewrites run.
+    pub switches: Switches,
+    /// Whether an observer may end a run after any kernel. Each primitive then keeps a task of its own.
     pub is_checked: bool,
+    /// Whether products of `f32` are taken in `bf16`.
+    pub bf16_products: bool,
     /// What only the IPU model heeds.
     pub ipu: IpuOptions,
-    /// Whether the CPU takes products of `f32` in `bf16`.
-    pub bf16_products: bool,
 }
 
 impl Device {
@@ -94,42 +93,20 @@ impl Device {
         self.pool.get_or_init(start).as_ref().map_err(Error::clone)
     }
 
-    /// Refuses options that don't suit it.
-    pub(crate) fn check(&self, options: &DeviceOptions) -> Result<()> {
-        let model = if let Kind::Ipu(model) = self.kind { model } else { IpuModel::default() };
-        model.check(&options.ipu)
-    }
-
-    /// Gives a graph the variables that the device needs for itself. They change only in a run that `has_effects`.
-    pub(crate) fn equip(&self, graph: Graph, options: &DeviceOptions, has_effects: bool) -> Result<Graph> {
-        match self.is_ipu_model() && options.ipu.engine.stochastic_rounding {
-            true => ipu::with_rounding_key(&graph, has_effects),
-            false => Ok(graph),
-        }
-    }
-
-    /// What a program of its own would take over this many batches, if it is a simulated IPU.
-    pub(crate) fn profile(
-        &self,
-        executable: &Executable,
-        options: &DeviceOptions,
-        batches: usize,
-        decisions: Option<&Decisions>,
-    ) -> Option<Profile> {
-        let Kind::Ipu(model) = self.kind else { return None };
-        Some(model.profile(executable, &options.ipu, batches, decisions))
-    }
-
-    /// Lowers a graph of primitives, and plans its memory.
-    pub(crate) fn compile(&self, graph: &Graph, options: &DeviceOptions) -> Result<Executable> {
-        let pool = self.pool()?;
-        let mut program = match self.kind {
-            Kind::Cpu if !options.is_plain => lower(graph, &mut Cpu { pool, bf16_products: options.bf16_products })?,
-            Kind::Cpu => lower(graph, &mut Plain(pool))?,
-            Kind::Ipu(model) => lower(graph, &mut model.target(&options.ipu, pool))?,
-        };
-        program.is_checked = options.is_checked;
-        Ok(Executable::new(program))
+    /// The device under these options. All of them are checked, whichever device heeds them.
+    pub(crate) fn backend(&self, options: DeviceOptions) -> Result<Box<dyn Backend>> {
+        let fuses = !self.is_ipu_model() && options.switches.has_fusion() && !options.is_checked;
+        ensure!(
+            !options.bf16_products || fuses,
+            "enable_bf16_products needs the CPU device, with patterns on and floating-point checks off"
+        );
+        let DeviceOptions { switches, is_checked, bf16_products, ipu } = options;
+        Ok(match self.kind {
+            Kind::Cpu => IpuModel::default()
+                .check(&ipu)
+                .map(|()| Box::new(cpu::Cpu::new(switches, bf16_products, is_checked)))?,
+            Kind::Ipu(model) => model.check(&ipu).map(|()| Box::new(ipu::Ipu { model, options: ipu, is_checked }))?,
+        })
     }
 }
 

@@ -118,7 +118,7 @@ fn declare(arguments: &[Argument]) -> Vec<ir::Tensor> {
 
 /// Differentiates and expands in training mode, which a session for inference wouldn't.
 fn primitives(graph: Graph) -> Result<Graph> {
-    expand(&differentiate(graph, true)?, true)
+    expand(&differentiate(graph, true)?, true, false)
 }
 
 /// The graph with `f64` for every float. It fails the verifier if an op or a bit cast needs the type that it had.

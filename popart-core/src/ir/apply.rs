@@ -85,7 +85,7 @@ pub(super) fn record_at(
             (Some(outputs), _) => (inputs.iter().map(|input| input.typed(None)).collect(), Some(outputs)),
             // Its expansion is its only shape rule, and gives the scalars their types.
             (None, Kind::Op(call)) if is_inline && call.schema.infer.is_none() => (inputs.to_vec(), None),
-            (None, _) => settle(&kind, inputs).map(|(inputs, outputs)| (inputs, Some(outputs)))?,
+            (None, _) => infer_with_scalars(&kind, inputs).map(|(inputs, outputs)| (inputs, Some(outputs)))?,
         };
         match &kind {
             Kind::Op(call) if expands(call.schema, mode) => {
@@ -122,7 +122,7 @@ pub(super) fn expand(call: &OpCall, inputs: &[Tensor], expected: Option<Vec<Tens
 }
 
 /// Finds a type for the host scalars among `inputs` that the shape rule accepts: a tensor's, or else their own.
-pub(super) fn settle(kind: &Kind, inputs: &[Tensor]) -> Result<(Vec<Tensor>, Vec<TensorInfo>)> {
+pub(super) fn infer_with_scalars(kind: &Kind, inputs: &[Tensor]) -> Result<(Vec<Tensor>, Vec<TensorInfo>)> {
     let info = |input: &Tensor| match input.scalar() {
         Some(scalar) => Ok(TensorInfo::new(scalar.default_type(), [])),
         None => recorder::inspect(*input, |graph, id| graph.info(id).clone()),
@@ -149,7 +149,7 @@ pub(super) fn settle(kind: &Kind, inputs: &[Tensor]) -> Result<(Vec<Tensor>, Vec
     {
         match with_type(data_type) {
             Err(error) => first_error = first_error.or(Some(error)),
-            settled => return settled,
+            typed => return typed,
         }
     }
     Err(first_error.expect("a type was tried"))

@@ -1,4 +1,6 @@
-//! An interpreter, for the values that decide shapes.
+//! Computing the values that decide shapes, while a graph is traced.
+//!
+//! The nodes that such a value needs are lowered and run like any other graph, with plain kernels.
 //!
 //! Where such a value depends on an input or a variable, the graph is right only while the value stays the same. A
 //! [`Guard`] records that, and the session checks it before it runs the program again.
@@ -8,9 +10,10 @@ use std::sync::atomic::AtomicBool;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::recorder::{self, Outer};
-use super::{Control, Graph, Kind, Node, Tensor, TensorId, Variable, expansion};
-use crate::program::check_cancelled;
+use super::recorder::{self, Expansion, Outer, Settings};
+use super::{Graph, Kind, Node, Port, Tensor, TensorId, Variable, rebuild};
+use crate::lowering::{Plain, lower};
+use crate::runtime::{Executable, kernels};
 use crate::types::{Error, ErrorKind, Result, Stored, TensorData, bail, ensure};
 
 /// The values that a main graph is about to be run with.
@@ -26,7 +29,7 @@ pub struct Values {
     pub replicas: usize,
     /// Tensors that depend on the inputs, and have been computed for an earlier trace that began as this one will.
     pub known: FxHashMap<TensorId, TensorData>,
-    /// Stops the loops that are interpreted.
+    /// Stops the loops that a trace runs.
     pub cancelled: Arc<AtomicBool>,
 }
 
@@ -63,73 +66,87 @@ pub(super) struct Known {
 
 impl Values {
     /// The outputs of a graph that has no variables.
-    pub fn evaluate(&self, graph: &Graph, inputs: &[TensorData]) -> Result<Vec<TensorData>> {
-        let mut values: FxHashMap<_, _> =
-            graph.inputs.iter().map(|port| port.tensor).zip(inputs.iter().cloned()).collect();
-        for node in &graph.nodes {
-            let inputs: Vec<_> = node.inputs.iter().map(|id| values[id].clone()).collect();
-            values.extend(node.outputs.iter().copied().zip(self.evaluate_node(node, &inputs)?));
+    fn run(&self, graph: &Graph, inputs: &[TensorData]) -> Result<Vec<TensorData>> {
+        if graph.nodes.is_empty() {
+            return Ok(Vec::new());
         }
-        Ok(graph.outputs.iter().map(|port| values[&port.tensor].clone()).collect())
+        let training = recorder::with(|recorder| recorder.settings.training).unwrap_or_default();
+        let settings = Settings { training, expansion: Expansion::All, ..Settings::default() };
+        let graph = rebuild(graph, settings, &mut |_, _| None)?;
+        let mut nodes = graph.subgraphs().into_iter().flat_map(|subgraph| &subgraph.nodes).chain(&graph.nodes);
+        if let Some(node) = nodes.find(|node| matches!(node.kind, Kind::Op(_) | Kind::Mode | Kind::Gradient)) {
+            return Err(Error::new("its result decides a shape, but isn't known until the graph runs").at(&node.origin));
+        }
+        let (program, pool) = (Arc::new(lower(&graph, &mut Plain)?), kernels::this_thread());
+        let executable = Executable::new(program, &mut |_, it| kernels::plain(it, &pool), &|_, _| true)?;
+        executable.call(inputs, &pool, &self.cancelled)
     }
 
-    /// The outputs of a node that isn't a variable.
-    fn evaluate_node(&self, node: &Node, inputs: &[TensorData]) -> Result<Vec<TensorData>> {
-        let holds = |condition: &TensorData| condition.bytes()[0] != 0;
-        let round = |body: &Graph, mut state: Vec<TensorData>| {
-            check_cancelled(&self.cancelled)?;
-            state.splice(..body.outputs.len(), self.evaluate(body, &state)?);
-            Ok::<_, Error>(state)
-        };
-        let mut outputs = match &node.kind {
-            Kind::Constant(data) => vec![data.clone()],
-            Kind::Primitive(primitive) => vec![primitive.evaluate(inputs).map_err(|error| error.at(&node.origin))?],
-            Kind::Op(call) if call.schema.expand.is_some() => {
-                let infos: Vec<_> = inputs.iter().map(|input| input.info().clone()).collect();
-                let outputs = expansion(call, &infos).and_then(|graph| self.evaluate(&graph, inputs));
-                outputs.map_err(|error| Error::of(error.kind(), error.message()).at(&node.origin))?
-            }
-            Kind::Control(Control::Call(graph)) => self.evaluate(graph, inputs)?,
-            Kind::Control(Control::If(branches)) => {
-                self.evaluate(&branches[usize::from(!holds(&inputs[0]))], &inputs[1..])?
-            }
-            Kind::Control(Control::Repeat(count, body)) => {
-                (0..*count).try_fold(inputs.to_vec(), |state, _| round(body, state))?
-            }
-            Kind::Control(Control::While(body)) => {
-                let mut state = inputs.to_vec();
-                while holds(&state[0]) {
-                    state = round(body, state)?;
-                }
-                state
-            }
-            _ => {
-                return Err(
-                    Error::new("its result decides a shape, but isn't known until the graph runs").at(&node.origin)
-                );
-            }
-        };
-        outputs.truncate(node.outputs.len());
-        Ok(outputs)
+    /// The value of a [source](Slice::sources) in a main graph.
+    fn source(&self, source: &Source) -> Result<TensorData> {
+        match source {
+            Source::Constant(data) => Ok(data.clone()),
+            Source::Variable(variable) => self.variable(variable),
+            Source::Input(name) => self.inputs.get(name).cloned().ok_or_else(|| {
+                Error::of(ErrorKind::NeedsValues, format!("a shape depends on the value of input '{name}'"))
+            }),
+        }
     }
 }
 
-/// The nodes that `tensor` needs, in order, and the tensors among their inputs that no node defines, leaving out
-/// whatever `is_known`.
-fn cone(graph: &Graph, tensor: TensorId, is_known: impl Fn(TensorId) -> bool) -> (Vec<Node>, Vec<TensorId>) {
-    let (mut positions, mut leaves, mut seen, mut pending) =
-        (Vec::new(), Vec::new(), FxHashSet::default(), vec![tensor]);
-    while let Some(tensor) = pending.pop() {
-        if !is_known(tensor) && seen.insert(tensor) {
-            match graph.position(tensor) {
-                Some(position) => pending.extend(&graph.nodes[*positions.push_mut(position)].inputs),
-                None => leaves.push(tensor),
-            }
+/// A backward slice: the nodes that one tensor needs, as a graph of their own.
+struct Slice {
+    graph: Graph,
+    /// What its inputs stand for: tensors that are known already, and those that take no computing.
+    inputs: Vec<TensorId>,
+    sources: Vec<(TensorId, Source)>,
+    /// What its outputs stand for. That is all that it computes, so that no later slice computes it again.
+    outputs: Vec<TensorId>,
+}
+
+enum Source {
+    Constant(TensorData),
+    Variable(Arc<Variable>),
+    Input(Arc<str>),
+}
+
+impl Slice {
+    fn new(whole: &Graph, tensor: TensorId, is_known: impl Fn(TensorId) -> bool) -> Self {
+        let mut slice = Self { graph: Graph::new(""), inputs: Vec::new(), sources: Vec::new(), outputs: Vec::new() };
+        let (mut positions, mut seen, mut pending) = (Vec::new(), FxHashSet::default(), vec![tensor]);
+        let mut renamed = FxHashMap::default();
+        while let Some(id) = pending.pop() {
+            let source = match whole.producer(id) {
+                _ if !seen.insert(id) => continue,
+                _ if is_known(id) => None,
+                Some(Node { kind: Kind::Constant(data), .. }) => Some(Source::Constant(data.clone())),
+                Some(Node { kind: Kind::Variable(variable), .. }) => Some(Source::Variable(variable.clone())),
+                Some(node) => {
+                    positions.extend(whole.position(id));
+                    pending.extend(&node.inputs);
+                    continue;
+                }
+                None => {
+                    let port = whole.inputs.iter().find(|port| port.tensor == id);
+                    Some(Source::Input(port.map(|port| port.name.clone()).unwrap_or_default()))
+                }
+            };
+            let tensor = *renamed.entry(id).or_insert(slice.graph.add_tensor(whole.info(id).clone()));
+            slice.graph.inputs.push(Port { name: id.index().to_string().into(), tensor });
+            slice.inputs.push(id);
+            slice.sources.extend(source.map(|source| (id, source)));
         }
+        positions.sort_unstable();
+        positions.dedup();
+        for Node { kind, inputs, outputs, origin } in positions.into_iter().map(|position| &whole.nodes[position]) {
+            let inputs: Vec<_> = inputs.iter().map(|input| renamed[input]).collect();
+            let results = slice.graph.push(kind.clone(), &inputs, whole.infos(outputs), origin.clone()).outputs.clone();
+            renamed.extend(outputs.iter().copied().zip(results.iter().copied()));
+            slice.graph.outputs.extend(results.into_iter().map(|tensor| Port { name: Arc::default(), tensor }));
+            slice.outputs.extend(outputs);
+        }
+        slice
     }
-    positions.sort_unstable();
-    positions.dedup();
-    (positions.into_iter().map(|position| graph.nodes[position].clone()).collect(), leaves)
 }
 
 impl Graph {
@@ -140,28 +157,14 @@ impl Graph {
         values: &Values,
         memo: &mut FxHashMap<TensorId, TensorData>,
     ) -> Result<TensorData> {
-        let (nodes, leaves) = cone(self, tensor, |id| memo.contains_key(&id));
-        for leaf in leaves {
-            memo.insert(leaf, input_value(self, leaf, values)?);
+        let slice = Slice::new(self, tensor, |id| memo.contains_key(&id));
+        for (id, source) in &slice.sources {
+            memo.insert(*id, values.source(source)?);
         }
-        for node in nodes {
-            let outputs = match &node.kind {
-                Kind::Variable(variable) => vec![values.variable(variable)?],
-                _ => values.evaluate_node(&node, &node.inputs.iter().map(|id| memo[id].clone()).collect::<Vec<_>>())?,
-            };
-            memo.extend(node.outputs.iter().copied().zip(outputs));
-        }
+        let inputs: Vec<_> = slice.inputs.iter().map(|id| memo[id].clone()).collect();
+        memo.extend(slice.outputs.into_iter().zip(values.run(&slice.graph, &inputs)?));
         Ok(memo[&tensor].clone())
     }
-}
-
-fn input_value(graph: &Graph, tensor: TensorId, values: &Values) -> Result<TensorData> {
-    let name = graph.inputs.iter().find(|port| port.tensor == tensor).map_or("", |port| &port.name);
-    values
-        .inputs
-        .get(name)
-        .cloned()
-        .ok_or_else(|| Error::of(ErrorKind::NeedsValues, format!("a shape depends on the value of input '{name}'")))
 }
 
 /// The value of a tensor that is being traced. Unless `may_guard`, it must follow from constants alone.
@@ -189,39 +192,34 @@ fn compute(depth: usize, tensor: TensorId, may_guard: bool) -> Result<Known> {
     let known = |id: TensorId| recorder::with(|recorder| recorder.frames[depth].known[&id].clone());
     let learn =
         |id: TensorId, value: Known| recorder::with(|recorder| _ = recorder.frames[depth].known.insert(id, value));
-    let ((nodes, leaves), values) = recorder::with(|recorder| {
+    let (slice, values) = recorder::with(|recorder| {
         let frame = &recorder.frames[depth];
-        (cone(&frame.graph, tensor, |id| frame.known.contains_key(&id)), recorder.settings.values.clone())
+        (Slice::new(&frame.graph, tensor, |id| frame.known.contains_key(&id)), recorder.settings.values.clone())
     })?;
-    let has_variables = nodes.iter().any(|node| matches!(node.kind, Kind::Variable(_)));
-    ensure!(may_guard || !(has_variables || (depth == 0 && !leaves.is_empty())), "the value isn't constant");
     let values = values.unwrap_or_default();
-    for leaf in leaves {
-        learn(leaf, leaf_value(depth, leaf, &values, may_guard)?)?;
-    }
-    for node in nodes {
-        let inputs = node.inputs.iter().map(|&id| known(id)).collect::<Result<Vec<_>>>()?;
-        let mut is_constant = inputs.iter().all(|input| input.is_constant);
-        ensure!(is_constant || may_guard, "the value isn't constant");
-        let outputs = match &node.kind {
-            Kind::Variable(variable) => {
-                is_constant = false;
-                vec![values.variable(variable)?]
-            }
-            _ => values.evaluate_node(&node, &inputs.into_iter().map(|input| input.data).collect::<Vec<_>>())?,
+    for (id, source) in &slice.sources {
+        let value = match source {
+            Source::Constant(data) => Known { data: data.clone(), is_constant: true },
+            Source::Input(_) if depth > 0 => captured(depth, *id, may_guard)?,
+            _ if may_guard => Known { data: values.source(source)?, is_constant: false },
+            _ => bail!("the value isn't constant"),
         };
-        node.outputs.iter().zip(outputs).try_for_each(|(&id, data)| learn(id, Known { data, is_constant }))?;
+        learn(*id, value)?;
+    }
+    let inputs = slice.inputs.iter().map(|&id| known(id)).collect::<Result<Vec<_>>>()?;
+    ensure!(may_guard || inputs.iter().all(|input| input.is_constant), "the value isn't constant");
+    let varies = slice.graph.dependents(|input| !inputs[input].is_constant);
+    let results = values.run(&slice.graph, &Vec::from_iter(inputs.into_iter().map(|input| input.data)))?;
+    for ((&id, port), data) in slice.outputs.iter().zip(&slice.graph.outputs).zip(results) {
+        learn(id, Known { data, is_constant: !varies[port.tensor.index()] })?;
     }
     known(tensor)
 }
 
-fn leaf_value(depth: usize, leaf: TensorId, values: &Values, may_guard: bool) -> Result<Known> {
-    if depth == 0 {
-        let data = recorder::with(|recorder| input_value(&recorder.frames[0].graph, leaf, values))??;
-        return Ok(Known { data, is_constant: false });
-    }
+/// The value of a subgraph's input, which is known only if it stands for a tensor outside.
+fn captured(depth: usize, input: TensorId, may_guard: bool) -> Result<Known> {
     let outer = recorder::with(|recorder| {
-        recorder.frames[depth].stand_ins.iter().find(|(_, id)| **id == leaf).map(|(outer, _)| *outer)
+        recorder.frames[depth].stand_ins.iter().find(|(_, id)| **id == input).map(|(outer, _)| *outer)
     })?;
     match outer {
         Some(Outer::Tensor(frame, id)) => guarded(frame.tensor(id), may_guard),

@@ -6,7 +6,7 @@
 //!
 //! This happens while recording and not in a pass, so that the values which decide shapes are the ones that will run.
 
-use super::apply::settle;
+use super::apply::infer_with_scalars;
 use super::{Kind, Tensor, recorder};
 use crate::primitives::{Function, Primitive};
 use crate::types::{DataType, Marks, Origin, Precision, Result, TensorInfo};
@@ -37,7 +37,7 @@ pub(super) fn applies(kind: &Kind, inputs: &[Tensor], origin: &Origin) -> bool {
 /// Records a node in `f32`, and gives its results the types of `outputs`.
 pub(super) fn record(kind: Kind, inputs: &[Tensor], outputs: &[TensorInfo], origin: Origin) -> Result<Vec<Tensor>> {
     let push = |kind: Kind, inputs: &[Tensor], origin: &Origin| {
-        let (inputs, outputs) = settle(&kind, inputs)?;
+        let (inputs, outputs) = infer_with_scalars(&kind, inputs)?;
         recorder::with(|recorder| recorder.push(kind, &inputs, outputs, origin.clone()))?
     };
     let rounding = Origin { marks: Marks { precision: Some(Precision::Rounding), ..origin.marks }, ..origin.clone() };

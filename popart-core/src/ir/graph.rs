@@ -217,6 +217,11 @@ impl Graph {
         })
     }
 
+    /// Its variables alone.
+    pub(crate) fn declarations(&self) -> Vec<Arc<Variable>> {
+        self.variables().map(|(variable, _)| variable.clone()).collect()
+    }
+
     /// For each tensor, the first of its names in alphabetical order.
     pub(crate) fn labels(&self) -> Vec<Option<&Arc<str>>> {
         let mut labels = vec![None; self.tensors.len()];
@@ -243,6 +248,17 @@ impl Graph {
         let mut found = Vec::new();
         visit(self, &mut FxHashSet::default(), &mut found);
         found
+    }
+
+    /// For each tensor, whether it depends on one of the inputs whose positions are `chosen`.
+    pub(crate) fn dependents(&self, chosen: impl Fn(usize) -> bool) -> Vec<bool> {
+        let mut depends = vec![false; self.tensor_count()];
+        self.inputs.iter().enumerate().for_each(|(position, port)| depends[port.tensor.index()] = chosen(position));
+        for node in &self.nodes {
+            let any = node.inputs.iter().any(|tensor| depends[tensor.index()]);
+            node.outputs.iter().for_each(|tensor| depends[tensor.index()] = any);
+        }
+        depends
     }
 
     /// Adds a tensor that no node defines.

@@ -42,7 +42,9 @@ pub use replay::{Rewrite, rebuild, replay};
 pub use scopes::{attempt, called, contain, fail, marked, named, offer_name, or_fail, with_origin};
 pub use slots::{Slot, Slots, Tensors};
 pub use tensor::{Scalar, Tensor};
-pub use trace::{add_metadata, expansion, input, local, open_graph, output, recorded_between, replicas, trace};
+pub use trace::{
+    add_metadata, expansion, has_attention, input, local, open_graph, output, recorded_between, replicas, trace,
+};
 pub use variables::{
     Init, RANDOM_KEY, Variable, VariableKind, assign, current, first_random_key, random_key, variable, variables,
 };

@@ -1,5 +1,6 @@
 //! What an op is: the traits that `#[custom_op]` and its users implement, and the schema that erases them.
 
+use std::any::Any;
 use std::ops::RangeInclusive;
 
 use super::{AttributeReader, Attributes, Graph, Slots, Tensor, Tensors};
@@ -70,8 +71,8 @@ pub trait Lowerer {
     /// The program so far.
     fn program(&mut self) -> &mut ProgramBuilder;
 
-    /// How many tiles of a chip compute, if the device has tiles.
-    fn tiles(&self) -> Option<usize>;
+    /// What the device keeps beside the program, if anything.
+    fn side_tables(&mut self) -> Option<&mut dyn Any>;
 
     /// Writes an expanded graph that has no variables into the open block, and gives its outputs.
     fn inline(&mut self, graph: &Graph, inputs: &[Value]) -> Result<Vec<Value>>;

@@ -30,6 +30,8 @@ pub struct Settings {
     pub values: Option<Arc<Values>>,
     /// Whether the ops that allow it keep halves in `f32` from one to the next.
     pub excess_precision: bool,
+    /// Whether attention expands into its own primitive, which only some devices have a kernel for.
+    pub has_attention: bool,
 }
 
 /// Which ops are recorded as their expansions.

@@ -62,6 +62,11 @@ pub fn replicas() -> Option<usize> {
         .filter(|&it| it > 0)
 }
 
+/// Whether attention is to be recorded as its own primitive.
+pub fn has_attention() -> bool {
+    recorder::with(|recorder| recorder.settings.has_attention).unwrap_or(false)
+}
+
 /// A number that tells the innermost graph from all others.
 pub fn open_graph() -> u32 {
     recorder::with(|recorder| recorder.frame().id.0).unwrap_or_default()

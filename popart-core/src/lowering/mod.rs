@@ -1,14 +1,15 @@
 //! From a graph of primitives to a program.
 //!
 //! Lowering deals with what all devices share: inputs, outputs, variables, control flow and ops that write their own
-//! code. It hands the primitives between those to a [`Target`], which fuses, packs and partitions as suits its device.
+//! code. It hands the basic blocks between those to a [`Target`], which fuses, packs and partitions as suits its device.
 
 mod target;
 
+use std::any::Any;
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-pub use target::{Plain, Run, Target};
+pub use target::{BasicBlock, Plain, Target};
 
 use crate::ir::{Control, Graph, Kind, Lowerer, Node, OpCall, Site, TensorId, VariableKind};
 use crate::program::{BufferId, Program, ProgramBuilder, Step, Storage, Value};
@@ -46,9 +47,7 @@ pub fn lower(graph: &Graph, target: &mut dyn Target) -> Result<Program> {
     let mut updates: Vec<_> = lowering.updates.drain().map(|(to, from)| (from, to)).collect();
     updates.sort_unstable();
     lowering.copy_all(pairs(&results, &outputs).chain(updates).collect());
-    let mut program = lowering.program.finish();
-    lowering.target.finish(&mut program)?;
-    Ok(program)
+    Ok(lowering.program.finish())
 }
 
 struct Lowering<'a> {
@@ -81,13 +80,14 @@ impl Lowering<'_> {
         };
         let mut start = 0;
         loop {
-            let ends_run =
+            let ends_block =
                 |node: &Node| matches!(node.kind, Kind::Op(_) | Kind::Control(_) | Kind::Mode | Kind::Gradient);
-            let end = graph.nodes[start..].iter().position(ends_run).map_or(graph.nodes.len(), |length| start + length);
+            let end =
+                graph.nodes[start..].iter().position(ends_block).map_or(graph.nodes.len(), |length| start + length);
             let nodes = self.primitives(graph, &graph.nodes[start..end], &mut values);
             if !nodes.is_empty() {
                 let (program, assigned) = (&mut self.program, &self.assigned);
-                self.target.lower(&mut Run {
+                self.target.lower(&mut BasicBlock {
                     graph,
                     nodes: &nodes,
                     program,
@@ -145,13 +145,13 @@ impl Lowering<'_> {
             Kind::Control(Control::Call(graph)) if self.target.shares_code() => self.call(graph, &inputs, origin),
             Kind::Control(Control::Call(graph)) => self.graph(graph, &inputs),
             Kind::Control(Control::Repeat(count, body)) => {
-                self.rounds(body, &inputs, origin, |_, steps| Step::Repeat(*count, steps))
+                self.looped(body, &inputs, origin, |_, steps| Step::Repeat(*count, steps))
             }
             Kind::Control(Control::While(body)) => {
-                self.rounds(body, &inputs, origin, |carried, steps| Step::While(carried[0].buffer, steps))
+                self.looped(body, &inputs, origin, |carried, steps| Step::While(carried[0].buffer, steps))
             }
             Kind::Control(Control::If([then, otherwise])) => {
-                let results = self.temporaries(outputs, origin);
+                let results = self.program.temporaries(outputs, origin);
                 let (then, otherwise) =
                     (self.block(then, &inputs[1..], &results)?, self.block(otherwise, &inputs[1..], &results)?);
                 self.program.steps.push(Step::If(inputs[0].buffer, then, otherwise));
@@ -177,7 +177,7 @@ impl Lowering<'_> {
         let key = (Arc::as_ptr(graph), captured.iter().map(|value| value.buffer).collect());
         let inputs = match self.functions.get(&key) {
             Some(function) => function.inputs.clone(),
-            None => self.temporaries(&graph.port_infos(&graph.inputs[..arguments.len()]), origin),
+            None => self.program.temporaries(&graph.port_infos(&graph.inputs[..arguments.len()]), origin),
         };
         // The copies come first, so that the body finds its inputs laid out as the first call's arguments are.
         self.copy_all(pairs(arguments, &inputs).collect());
@@ -190,19 +190,19 @@ impl Lowering<'_> {
         }
         let Function { number, outputs, .. } = self.functions[&key].clone();
         self.program.steps.push(Step::Call(number));
-        let results = self.temporaries(&graph.port_infos(&graph.outputs), origin);
+        let results = self.program.temporaries(&graph.port_infos(&graph.outputs), origin);
         self.copy_all(pairs(&outputs, &results).collect());
         Ok(results)
     }
 
-    fn rounds(
+    fn looped(
         &mut self,
         body: &Graph,
         inputs: &[Value],
         origin: &Origin,
         step: impl FnOnce(&[Value], Vec<Step>) -> Step,
     ) -> Result<Vec<Value>> {
-        let carried = self.temporaries(&body.port_infos(&body.outputs), origin);
+        let carried = self.program.temporaries(&body.port_infos(&body.outputs), origin);
         self.copy_all(pairs(inputs, &carried).collect());
         let steps = self.block(body, &[&carried, &inputs[carried.len()..]].concat(), &carried)?;
         self.program.steps.push(step(&carried, steps));
@@ -215,10 +215,6 @@ impl Lowering<'_> {
         let outputs = self.graph(graph, inputs)?;
         self.copy_all(pairs(&outputs, results).collect());
         Ok(self.program.close_block())
-    }
-
-    fn temporaries(&mut self, infos: &[TensorInfo], origin: &Origin) -> Vec<Value> {
-        infos.iter().map(|info| self.program.temporary(info.clone(), origin)).collect()
     }
 
     /// Copies from each first buffer to each second, as if all at once.
@@ -242,8 +238,8 @@ impl Lowerer for Lowering<'_> {
         &mut self.program
     }
 
-    fn tiles(&self) -> Option<usize> {
-        self.target.tiles()
+    fn side_tables(&mut self) -> Option<&mut dyn Any> {
+        self.target.side_tables()
     }
 
     fn inline(&mut self, graph: &Graph, inputs: &[Value]) -> Result<Vec<Value>> {

@@ -1,41 +1,36 @@
 //! What a device contributes to lowering.
 
+use std::any::Any;
 use std::sync::Arc;
 
-use popart_kernels::ThreadPool;
 use rustc_hash::FxHashSet;
 
 use crate::ir::{Graph, Kind, Node, TensorId};
-use crate::primitives::{Primitive, kernels};
-use crate::program::{BufferId, Program, ProgramBuilder, Storage, Value};
+use crate::primitives::Primitive;
+use crate::program::{Action, BufferId, Computation, ProgramBuilder, Storage, Value};
 use crate::types::Result;
 
-/// A device's way of computing primitives.
+/// A way of turning primitives into tasks.
 pub trait Target {
-    /// Adds the tasks for a run of primitives, and binds at least the tensors that are needed after it.
-    fn lower(&mut self, run: &mut Run<'_>) -> Result<()>;
+    /// Adds the tasks for a basic block, and binds at least the tensors that are needed after it.
+    fn lower(&mut self, block: &mut BasicBlock<'_>) -> Result<()>;
 
     /// Whether a subgraph that is called is lowered once, and not at each call.
     fn shares_code(&self) -> bool {
         false
     }
 
-    /// How many tiles each chip computes on, if the device has tiles.
-    fn tiles(&self) -> Option<usize> {
+    /// What the device keeps beside the program, for the ops that know how to add to that.
+    fn side_tables(&mut self) -> Option<&mut dyn Any> {
         None
-    }
-
-    /// Completes the program, once it has all its tasks.
-    fn finish(&mut self, _program: &mut Program) -> Result<()> {
-        Ok(())
     }
 }
 
 /// Primitives with no control flow or side effect between them, which a target may reorder and fuse.
-pub struct Run<'a> {
+pub struct BasicBlock<'a> {
     /// The graph that they are part of.
     pub graph: &'a Graph,
-    /// The primitives, in order. What they read from outside the run is bound already.
+    /// The primitives, in order. What they read from outside the block is bound already.
     pub nodes: &'a [&'a Node],
     /// The program so far.
     pub program: &'a mut ProgramBuilder,
@@ -45,7 +40,7 @@ pub struct Run<'a> {
     pub(super) assigned: &'a FxHashSet<Arc<str>>,
 }
 
-impl Run<'_> {
+impl BasicBlock<'_> {
     /// Where a tensor is, if it is bound.
     pub fn value(&self, tensor: TensorId) -> Option<&Value> {
         self.values[tensor.index()].as_ref()
@@ -56,7 +51,7 @@ impl Run<'_> {
         self.values[tensor.index()] = Some(Value { buffer, info: self.graph.info(tensor).clone() });
     }
 
-    /// Whether something after the run reads a tensor.
+    /// Whether something after the block reads a tensor.
     pub fn is_needed_later(&self, tensor: TensorId) -> bool {
         self.last_reads[tensor.index()] >= self.end
     }
@@ -70,29 +65,30 @@ impl Run<'_> {
         }
     }
 
-    /// Lowers a node, whose inputs must be bound, to its plain kernel. A reshape needs none.
-    pub fn lower_plainly(&mut self, node: &Node, pool: &ThreadPool) {
-        let Kind::Primitive(primitive) = &node.kind else { unreachable!("a run has only primitives") };
+    /// Lowers a node, whose inputs must be bound, to a task of its own. A reshape needs none.
+    pub fn lower_plainly(&mut self, node: &Node) {
+        let Kind::Primitive(primitive) = &node.kind else { unreachable!("a basic block has only primitives") };
         let reads: Vec<_> =
             node.inputs.iter().map(|&input| self.value(input).expect("an input is bound").buffer).collect();
         let result = self.graph.info(node.outputs[0]);
         let buffer = match primitive {
             Primitive::Reshape(_) => reads[0],
             _ => {
-                let kernel = kernels::plain(primitive, &self.graph.infos(&node.inputs), result, pool);
-                self.program.compute(kernel, reads, result.clone(), &node.origin).buffer
+                let computation = Computation::plain(primitive, &self.graph.infos(&node.inputs), result);
+                let action = Action::Compute(Arc::new(computation));
+                self.program.run_into(action, reads, std::slice::from_ref(result), &node.origin)[0].buffer
             }
         };
         self.bind(node.outputs[0], buffer);
     }
 }
 
-/// The target that gives each primitive its plain kernel, for threads like these.
-pub struct Plain<'a>(pub &'a ThreadPool);
+/// The target that gives each primitive a task of its own.
+pub struct Plain;
 
-impl Target for Plain<'_> {
-    fn lower(&mut self, run: &mut Run<'_>) -> Result<()> {
-        run.nodes.iter().for_each(|node| run.lower_plainly(node, self.0));
+impl Target for Plain {
+    fn lower(&mut self, block: &mut BasicBlock<'_>) -> Result<()> {
+        block.nodes.iter().for_each(|node| block.lower_plainly(node));
         Ok(())
     }
 }

@@ -2,7 +2,7 @@
 
 use super::prelude::*;
 use crate::ir::{assign, cond, current, training};
-use crate::primitives::Epsilon;
+use crate::primitives::Real;
 
 /// Refuses an input `name` that hasn't one element for each channel of `x`.
 const fn per_channel(name: &str, input: Option<Shape>, x: Shape) -> Ruling {
@@ -114,7 +114,7 @@ impl Expand for GroupNorm {
     fn expand(&self, (x, weight, bias): Self::Inputs) -> Tensor {
         let shape = x.dims();
         let lines = [shape[0], self.groups, shape[1..].iter().product::<usize>() / self.groups];
-        let normalize = Primitive::Normalize { epsilon: Epsilon::new(self.eps), centre: true };
+        let normalize = Primitive::Normalize { epsilon: Real::new(self.eps), centre: true };
         in_full_precision(x, |x| {
             let standard = reshaped(primitive(normalize, &[reshaped(x, &lines)]), &shape);
             let scaled = weight.map_or(standard, |weight| standard * across(weight, x));

@@ -14,6 +14,7 @@ pub(crate) mod collectives;
 mod convolution;
 mod creation;
 mod ctc;
+mod dot_product;
 mod einsums;
 mod elementwise;
 mod fourier;

@@ -1,7 +1,7 @@
 //! Ops that rescale along an axis.
 
 use super::prelude::*;
-use crate::primitives::Epsilon;
+use crate::primitives::Real;
 
 /// `exp(x)` divided by its sum along an axis.
 #[custom_op(signature = <T: Float>(x: T[..]) -> _, rule = along_axis)]
@@ -88,7 +88,6 @@ impl Expand for RmsNorm {
 fn normalized(x: Tensor, weight: Option<Tensor>, axis: i64, epsilon: f64, centre: bool) -> Tensor {
     let (axis, shape) = (resolve_axis(x, axis), x.dims());
     let lines = reshape_axes(x, axis, shape.len() - axis, &[shape[axis..].iter().product()]);
-    let standard =
-        reshaped(primitive(Primitive::Normalize { epsilon: Epsilon::new(epsilon), centre }, &[lines]), &shape);
+    let standard = reshaped(primitive(Primitive::Normalize { epsilon: Real::new(epsilon), centre }, &[lines]), &shape);
     weight.map_or(standard, |weight| standard * weight)
 }

@@ -1,7 +1,8 @@
 //! The layers of transformers: embeddings, attention and rotary positions.
 
-use super::indexing::diagonals;
+use super::dot_product::ScaledDotProduct;
 use super::prelude::*;
+use crate::ir::{Scalar, training};
 
 /// The rows of `table` that `ids` name. An id that names none is an error, even if it is negative.
 ///
@@ -27,9 +28,6 @@ impl Expand for Embedding {
         }
     }
 }
-
-/// A causal mask of up to this many elements is a constant, which lets a device skip the hidden scores.
-const LARGEST_CONSTANT_MASK: usize = 1 << 22;
 
 /// `softmax(query @ keyᵀ * scale + mask) @ value`, over `[…, heads, positions, depth]`.
 ///
@@ -97,21 +95,21 @@ const fn attention_shape(
 
 impl Expand for Attention {
     fn expand(&self, (query, key, value, mask, offset): Self::Inputs) -> Tensor {
-        let (shape, heads) = (query.info().with_length(query.rank() - 1, value.dim(-1)), Heads::of(query, key));
-        let scores = self.scores(heads.split(query), heads.split(key));
-        let in_order = self.causal.then(|| earlier_keys(query.dim(-2), key.dim(-2), offset));
-        let (scores, sees_any) = masked(scores, mask.map(|mask| heads.split(mask)), in_order, offset.is_some());
-        let result = matmul(dropout(softmax(scores), self.dropout), heads.split(value));
-        reshaped(sees_any.map_or(result, |sees_any| select(sees_any, result, 0)), shape.shape())
+        self.with_offsets((query, key, value, mask, offset.map(|it| reshaped(converted(it, DataType::I64), &[]))))
     }
 }
 
 impl Attention {
-    fn scores(&self, query: Tensor, key: Tensor) -> Tensor {
-        let scale = self.scale.unwrap_or_else(|| (query.dim(-1).max(1) as f64).sqrt().recip());
-        let keys = swapped(key, key.rank() - 2, key.rank() - 1);
-        // Unscaled scores may not fit an `f16`.
-        if query.data_type() == DataType::F16 { matmul(query * scale, keys) } else { matmul(query, keys) * scale }
+    /// Its expansion, for `i64` offsets that broadcast to `[…, heads, 1, 1]`.
+    pub(crate) fn with_offsets(&self, (query, key, value, mask, offset): <Self as Op>::Inputs) -> Tensor {
+        let (shape, heads) = (query.info().with_length(query.rank() - 1, value.dim(-1)), Heads::of(query, key));
+        let [query, key, value] = [query, key, value].map(|x| heads.split(x));
+        let inputs = (query, key, value, mask.map(|it| heads.split(it)), offset.map(|it| heads.split(it)));
+        let op = ScaledDotProduct { causal: self.causal, scale: self.scale };
+        // Dropping needs the weights themselves, and only an inline op can draw random numbers.
+        let never_drops = self.dropout == 0.0
+            || ((0.0..=1.0).contains(&self.dropout) && training().scalar() == Some(Scalar::Bool(false)));
+        reshaped(if never_drops { op.apply(inputs) } else { op.spelt_out(inputs, self.dropout) }, shape.shape())
     }
 }
 
@@ -136,36 +134,6 @@ impl Heads {
         let lengths = if x.dim(-3) == self.queries { [self.keys, self.queries / self.keys] } else { [x.dim(-3), 1] };
         reshape_axes(x, x.rank() - 3, 1, &lengths)
     }
-}
-
-/// Whether each key comes no later than each query.
-fn earlier_keys(queries: usize, keys: usize, offset: Option<Tensor>) -> Tensor {
-    if offset.is_none() && queries * keys <= LARGEST_CONSTANT_MASK {
-        return crate::ir::constant(ndarray::Array2::from_shape_fn((queries, keys), |(query, key)| key <= query));
-    }
-    less_equal(diagonals(queries, keys), offset.map_or(0.into(), |it| reshaped(converted(it, DataType::I64), &[])))
-}
-
-/// The scores under the masks, and whether each query sees a key, unless all must. One that sees none is left unmasked,
-/// so that its softmax and gradients stay finite.
-fn masked(
-    scores: Tensor,
-    mask: Option<Tensor>,
-    in_order: Option<Tensor>,
-    has_offset: bool,
-) -> (Tensor, Option<Tensor>) {
-    let addend = mask.filter(|mask| mask.data_type() != DataType::Bool);
-    let allowed = addend.map(|addend| not_equal(addend, f64::NEG_INFINITY)).or(mask);
-    let Some(sees) = allowed.into_iter().chain(in_order).reduce(|a, b| a & b) else { return (scores, None) };
-    if mask.is_none() && !has_offset {
-        return (select(sees, scores, f64::NEG_INFINITY), None);
-    }
-    let sees_any = reduced(sees, Reduction::Max, sees.rank().checked_sub(1).as_slice());
-    let scores = match addend {
-        Some(addend) => scores + select(sees_any, select(sees, addend, f64::NEG_INFINITY), 0),
-        None => select(sees | !sees_any, scores, f64::NEG_INFINITY),
-    };
-    (scores, Some(sees_any))
 }
 
 /// Rotary position embedding: turns pairs along the last axis of `[…, positions, depth]` by angles that grow with position.

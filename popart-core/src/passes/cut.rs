@@ -37,7 +37,7 @@ impl<'a> Cut<'a> {
         let guards = graph.guards.iter().map(|guard| guard.tensor).zip(0..);
         let ends: Vec<_> = guards.chain(graph.outputs.iter().map(|port| (port.tensor, rest))).collect();
         let parts = vec![Part::default(); rest + 1];
-        let mut cut = Self { graph, owners: owners(graph, &ends), varies: varying(graph), parts };
+        let mut cut = Self { graph, owners: owners(graph, &ends), varies: graph.dependents(|_| true), parts };
         for (position, node) in graph.nodes.iter().enumerate() {
             let Some(part) = cut.owners[position].filter(|_| cut.is_varying(position)) else { continue };
             for &tensor in &node.inputs {
@@ -92,16 +92,6 @@ impl<'a> Cut<'a> {
             self.parts[reader].reads.insert(tensor);
         }
     }
-}
-
-fn varying(graph: &Graph) -> Vec<bool> {
-    let mut varies = vec![false; graph.tensor_count()];
-    graph.inputs.iter().for_each(|port| varies[port.tensor.index()] = true);
-    for node in &graph.nodes {
-        let is_varying = node.inputs.iter().any(|tensor| varies[tensor.index()]);
-        node.outputs.iter().for_each(|tensor| varies[tensor.index()] = is_varying);
-    }
-    varies
 }
 
 /// For each node, the first part that needs it, given the tensors that the parts end in.

@@ -1,9 +1,7 @@
 //! Passes from graph to graph. Each is linear, and none recurses once per op.
 
 mod autodiff;
-mod checkpoints;
 mod cut;
-mod dot;
 mod outline;
 mod patterns;
 pub mod pipeline;
@@ -14,12 +12,11 @@ mod rewriting;
 mod simplify;
 
 pub use autodiff::{backpropagate, differentiate};
-pub use checkpoints::{Checkpoint, Checkpoints};
 pub use cut::{Cut, Part};
 /// Registers a [`Pattern`] or a [`Transform`], anywhere that an item can stand.
 pub use inventory::submit as register;
 pub use outline::outline;
-pub use patterns::Patterns;
+pub use patterns::{BuiltIn, Patterns, Switches};
 pub use place::place;
 pub use prune::prune;
 pub use recompute::{Recomputation, recompute};
@@ -29,16 +26,14 @@ pub use simplify::simplify;
 use crate::ir::{Expansion, Graph, Settings, rebuild};
 use crate::types::Result;
 
-/// Replaces every op that has an expansion by its primitives.
-pub fn expand(graph: &Graph, training: bool) -> Result<Graph> {
-    rebuild(
-        graph,
-        Settings { training: Some(training), expansion: Expansion::All, ..Settings::default() },
-        &mut |_, _| None,
-    )
+/// Replaces every op that has an expansion by its primitives. Attention stays whole if the device `has_attention`.
+pub fn expand(graph: &Graph, training: bool, has_attention: bool) -> Result<Graph> {
+    let settings =
+        Settings { training: Some(training), expansion: Expansion::All, has_attention, ..Settings::default() };
+    rebuild(graph, settings, &mut |_, _| None)
 }
 
-/// A graph of primitives that is ready to be lowered, by way of the default passes.
+/// A graph of primitives that any device can lower, by way of the default passes.
 pub fn lower_to_primitives(graph: &Graph, training: bool) -> Result<Graph> {
-    simplify(expand(&differentiate(graph.clone(), training)?, training)?, &Patterns::default())
+    simplify(expand(&differentiate(graph.clone(), training)?, training, false)?, Switches::ALL)
 }

@@ -2,12 +2,87 @@
 
 use std::collections::BTreeMap;
 
-use super::Pattern;
-use super::simplify::BUILT_IN;
+use super::rewriting::Pattern;
 use crate::ir::Graph;
 use crate::types::{Result, ensure, near_miss};
 
-/// Which patterns rewrite a graph. The default is the built-in and the registered ones. No built-in one changes a value, a shape or a NaN.
+macro_rules! built_in {
+    ($($(#[$doc:meta])* $variant:ident = $name:literal,)*) => {
+        /// A built-in rewrite.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+        pub enum BuiltIn { $($(#[$doc])* $variant,)* }
+
+        const BUILT_IN: &[&str] = &[$($name,)*];
+    };
+}
+
+built_in! {
+    /// Constant folding.
+    FoldConstants = "fold_constants",
+    /// Common subexpression elimination (CSE).
+    CommonSubexpressions = "common_subexpressions",
+    /// A view of a view becomes one view.
+    MergeViews = "merge_views",
+    /// A map reads what was broadcast for it.
+    ImplicitBroadcasts = "implicit_broadcasts",
+    /// What gives its operand back is dropped.
+    Identities = "identities",
+    /// A branch on a constant becomes the side that is taken.
+    ConstantBranches = "constant_branches",
+    /// Transposes, slices and broadcasts become strides. This and those after it are part of fusion.
+    StridedViews = "strided_views",
+    /// A transpose is put off until it cancels or a kernel absorbs it.
+    SinkTransposes = "sink_transposes",
+    /// Attention is one flash attention kernel.
+    Attention = "attention",
+    /// Layer norm and RMS norm are found where they are spelt out.
+    Norms = "norms",
+    /// So is softmax.
+    Softmax = "softmax",
+    /// So is GELU.
+    Gelu = "gelu",
+    /// Squares and cubes become products.
+    Powers = "powers",
+    /// The gradients of the slices of a joined product are concatenated, not padded and summed.
+    JoinedProducts = "joined_products",
+    /// A batch norm is folded into the convolution before it.
+    FoldedBatchNorm = "folded_batch_norm",
+    /// A GEMM reads halves where the graph first casts them to `f32`.
+    HalfWeights = "half_weights",
+    /// What depends only on weights is computed once.
+    PrecomputeWeights = "precompute_weights",
+    /// Maps share a task with each other, and with their reduction.
+    FuseElementwise = "fuse_elementwise",
+    /// Maps share a task with the GEMM, convolution, norm or softmax before them.
+    FuseEpilogues = "fuse_epilogues",
+    /// The CPU convolves and pools in NHWC.
+    ChannelsLast = "channels_last",
+    /// The CPU convolves by Winograd's algorithm where that is quicker.
+    Winograd = "winograd",
+    /// The CPU packs the weights of GEMMs once.
+    PackWeights = "pack_weights",
+}
+
+/// Which of the built-in rewrites are on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Switches(u64);
+
+impl Switches {
+    /// Every one.
+    pub const ALL: Self = Self(u64::MAX);
+
+    /// Whether a rewrite is on.
+    pub fn has(self, rewrite: BuiltIn) -> bool {
+        self.0 >> rewrite as u32 & 1 == 1
+    }
+
+    /// Whether any part of fusion is.
+    pub fn has_fusion(self) -> bool {
+        self.0 >> BuiltIn::StridedViews as u32 != 0
+    }
+}
+
+/// Which rewrites run. The default is the built-in and the registered ones.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Patterns {
     others: bool,
@@ -28,29 +103,35 @@ impl Patterns {
 
     /// The name of every pattern, built in or registered.
     pub fn names() -> Vec<&'static str> {
-        BUILT_IN.into_iter().chain(Pattern::all().iter().map(|pattern| pattern.name)).collect()
+        let registered = Pattern::all().into_iter().map(|pattern| pattern.name);
+        BUILT_IN.iter().copied().chain(registered.filter(|name| !BUILT_IN.contains(name))).collect()
     }
 
     /// Whether the pattern of this name runs.
     pub fn is_on(&self, name: &str) -> bool {
-        let is_default =
-            || BUILT_IN.contains(&name) || Pattern::all().iter().any(|it| it.name == name && it.is_default);
-        self.chosen.get(name).copied().unwrap_or_else(|| self.others && is_default())
+        self.runs(name, BUILT_IN.contains(&name) || Pattern::all().iter().any(|it| it.name == name && it.is_default))
+    }
+
+    fn runs(&self, name: &str, is_default: bool) -> bool {
+        self.chosen.get(name).copied().unwrap_or(self.others && is_default)
+    }
+
+    pub(crate) fn switches(&self) -> Switches {
+        Switches(BUILT_IN.iter().rev().fold(0, |bits, name| bits << 1 | u64::from(self.runs(name, true))))
     }
 
     /// Applies the registered patterns that are on, in the order of their names.
     pub(crate) fn apply_registered(&self, graph: Graph) -> Result<Graph> {
-        Pattern::all()
-            .into_iter()
-            .filter(|pattern| self.is_on(pattern.name))
-            .try_fold(graph, |graph, it| it.apply(&graph))
+        let mut chosen = Pattern::all().into_iter().filter(|pattern| self.runs(pattern.name, pattern.is_default));
+        chosen.try_fold(graph, |graph, pattern| pattern.apply(&graph))
     }
 
     pub(crate) fn check(&self) -> Result<()> {
-        let names = Self::names();
-        for (index, name) in names.iter().enumerate() {
-            ensure!(!names[..index].contains(name), "pattern '{name}' is registered twice");
+        // A user's pattern may have a built-in one's name. The two then share a switch.
+        for pair in Pattern::all().windows(2) {
+            ensure!(pair[0].name != pair[1].name, "pattern '{}' is registered twice", pair[0].name);
         }
+        let names = Self::names();
         for name in self.chosen.keys() {
             ensure!(names.contains(&name.as_str()), "unknown pattern '{name}'{}", near_miss(name, &names));
         }

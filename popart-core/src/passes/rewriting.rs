@@ -57,7 +57,7 @@ impl Transform {
         Self { name, apply }
     }
 
-    pub(super) fn find(name: &str) -> Result<&'static Self> {
+    pub(crate) fn find(name: &str) -> Result<&'static Self> {
         match inventory::iter::<Self>().filter(|transform| transform.name == name).collect::<Vec<_>>()[..] {
             [transform] => Ok(transform),
             [] => bail!("unknown transform '{name}'{}", near_miss(name, inventory::iter::<Self>().map(|it| it.name))),
@@ -65,7 +65,7 @@ impl Transform {
         }
     }
 
-    pub(super) fn apply(&self, graph: &Graph) -> Result<Graph> {
+    pub(crate) fn apply(&self, graph: &Graph) -> Result<Graph> {
         log::debug!(target: "popart::transform", "applying {}", self.name);
         checked(graph, self.apply).map_err(|error| error.context(format_args!("transform '{}'", self.name)))
     }

@@ -1,25 +1,15 @@
-//! The built-in patterns, which work on primitives.
+//! Simplifying primitives: constant folding, common subexpression elimination (CSE) by value numbering, and peepholes.
 //!
-//! One sweep visits each node once, after its inputs. A rule only ever replaces a node by one nearer to the graph's
+//! One walk visits each node once, after its inputs. A rule only ever replaces a node by one nearer to the graph's
 //! inputs, so rewriting ends.
 
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::{Patterns, prune};
+use super::{BuiltIn, Switches, prune};
 use crate::ir::{self, Control, Graph, Kind, Node, Settings, Tensor, rebuild, replay};
 use crate::primitives::{Function, PadAxis, Primitive, SliceAxis, broadcast_shapes};
 use crate::types::{Dims, Marks, Result, TensorData, TensorInfo};
-
-/// The built-in patterns' names.
-pub(super) const BUILT_IN: [&str; 6] = [
-    "fold_constants",
-    "common_subexpressions",
-    "merge_views",
-    "implicit_broadcasts",
-    "identities",
-    "constant_branches",
-];
 
 /// Folding makes no constant larger than its operands together, unless it has at most this many elements.
 const SMALL_CONSTANT: usize = 64;
@@ -27,30 +17,18 @@ const SMALL_CONSTANT: usize = 64;
 const FOLDED_BYTES: usize = 256 << 20;
 
 /// Applies the patterns that are on, and prunes.
-pub fn simplify(graph: Graph, patterns: &Patterns) -> Result<Graph> {
-    let [folds, shares, merges_views, broadcasts, identities, branches] = BUILT_IN.map(|name| patterns.is_on(name));
-    let switches = Switches { folds, shares, merges_views, broadcasts, identities, branches };
-    let mut simplifier = Simplifier { on: switches, ..Simplifier::default() };
+pub fn simplify(graph: Graph, on: Switches) -> Result<Graph> {
+    let mut simplifier = Simplifier { on, ..Simplifier::default() };
     Ok(prune(rebuild(&prune(graph), Settings::default(), &mut |node, inputs| simplifier.node(node, inputs))?))
 }
 
-#[derive(Default)]
-struct Switches {
-    folds: bool,
-    shares: bool,
-    merges_views: bool,
-    broadcasts: bool,
-    identities: bool,
-    branches: bool,
-}
-
-/// All that decides the value of a node.
-type Computation = (Primitive, SmallVec<[Option<u64>; 3]>, Marks);
+/// All that decides the value of a node, which CSE looks it up by.
+type Expression = (Primitive, SmallVec<[Option<u64>; 3]>, Marks);
 
 #[derive(Default)]
 struct Simplifier {
     on: Switches,
-    computed: FxHashMap<Computation, Tensor>,
+    computed: FxHashMap<Expression, Tensor>,
     constants: FxHashMap<(u32, TensorData), Tensor>,
     folded_bytes: usize,
 }
@@ -60,7 +38,7 @@ impl Simplifier {
         match &node.kind {
             Kind::Constant(data) => Some(vec![self.constant(data.clone())]),
             Kind::Primitive(primitive) => Some(vec![self.primitive(primitive.clone(), inputs, node.origin.marks)]),
-            Kind::Control(Control::If(branches)) if self.on.branches => {
+            Kind::Control(Control::If(branches)) if self.on.has(BuiltIn::ConstantBranches) => {
                 let taken = &branches[usize::from(inputs[0].literal()?.bytes()[0] == 0)];
                 Some(replay(taken, &inputs[1..], &mut |node, inputs| self.node(node, inputs)))
             }
@@ -70,7 +48,7 @@ impl Simplifier {
 
     fn constant(&mut self, data: TensorData) -> Tensor {
         // Telling large constants apart would take as long as reading them.
-        if !self.on.shares || data.info().elements() > SMALL_CONSTANT {
+        if !self.on.has(BuiltIn::CommonSubexpressions) || data.info().elements() > SMALL_CONSTANT {
             return ir::constant(data);
         }
         *self.constants.entry((ir::open_graph(), data)).or_insert_with_key(|(_, data)| ir::constant(data))
@@ -83,12 +61,12 @@ impl Simplifier {
         if let Some(data) = self.fold(&primitive, &inputs, &result) {
             return self.constant(data);
         }
-        if self.on.identities
+        if self.on.has(BuiltIn::Identities)
             && let Some(same) = identity(&primitive, &inputs, &result)
         {
             return same;
         }
-        if self.on.merges_views {
+        if self.on.has(BuiltIn::MergeViews) {
             while let Some((merged, source)) = merge_view(&primitive, inputs[0], &result) {
                 (primitive, inputs[0]) = (merged, source);
             }
@@ -96,7 +74,7 @@ impl Simplifier {
                 return inputs[0];
             }
         }
-        if self.on.broadcasts && matches!(primitive, Primitive::Map(_)) {
+        if self.on.has(BuiltIn::ImplicitBroadcasts) && matches!(primitive, Primitive::Map(_)) {
             let narrow: SmallVec<[_; 3]> = inputs.iter().map(|&input| without_broadcast(input)).collect();
             let shapes: SmallVec<[_; 3]> = narrow.iter().map(|input| input.dims()).collect();
             if broadcast_shapes(shapes.iter().map(|shape| &shape[..])).is_some_and(|shape| *shape != *result.shape()) {
@@ -105,7 +83,7 @@ impl Simplifier {
             }
             inputs = narrow;
         }
-        if !self.on.shares {
+        if !self.on.has(BuiltIn::CommonSubexpressions) {
             return ir::primitive(primitive, &inputs);
         }
         let marks = Marks { backward: false, recompute: None, ..marks };
@@ -114,10 +92,13 @@ impl Simplifier {
     }
 
     fn fold(&mut self, primitive: &Primitive, inputs: &[Tensor], result: &TensorInfo) -> Option<TensorData> {
-        let operands: Vec<_> =
-            inputs.iter().map(|input| input.literal().filter(|_| self.on.folds)).collect::<Option<_>>()?;
+        let operands: Vec<_> = inputs
+            .iter()
+            .map(|input| input.literal().filter(|_| self.on.has(BuiltIn::FoldConstants)))
+            .collect::<Option<_>>()?;
         let allowed = operands.iter().map(|operand| operand.info().elements()).sum::<usize>().max(SMALL_CONSTANT);
-        if result.elements() > allowed || self.folded_bytes + result.bytes() > FOLDED_BYTES {
+        let has_plain_kernel = !matches!(primitive, Primitive::Attention { .. });
+        if !has_plain_kernel || result.elements() > allowed || self.folded_bytes + result.bytes() > FOLDED_BYTES {
             return None;
         }
         self.folded_bytes += result.bytes();

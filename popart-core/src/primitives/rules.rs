@@ -94,6 +94,9 @@ impl Primitive {
                 let batch = broadcast_shapes([left_batch, right_batch]).filter(|_| depth == inner)?;
                 x.with_shape([&batch[..], &[*rows, *columns]].concat())
             }
+            (Self::Attention { causal, masked, .. }, [key, value, rest @ ..]) if is_like(key) && is_like(value) => {
+                attended(x, key, value, rest, [*masked, *causal])?
+            }
             (Self::Conv { window, groups }, [weights]) => convolved(x, weights, window, *groups)?,
             (Self::ConvTranspose { window, groups, spatial }, [weights]) => {
                 let channels = weights.shape().get(1)?.checked_mul(*groups)?;
@@ -137,6 +140,31 @@ fn gathered(table: &TensorInfo, indices: &TensorInfo) -> Option<TensorInfo> {
     };
     let fits = [1, batch].contains(&index_batch) && [1, inner].contains(&index_inner);
     (fits && indices.data_type().is_integer()).then(|| table.with_length(1, count))
+}
+
+fn attended(
+    query: &TensorInfo,
+    key: &TensorInfo,
+    value: &TensorInfo,
+    rest: &[TensorInfo],
+    [masked, causal]: [bool; 2],
+) -> Option<TensorInfo> {
+    use DataType::*;
+    let (batch, &[queries, depth]) = query.shape().split_last_chunk()?;
+    let (_, &[keys, width]) = value.shape().split_last_chunk()?;
+    let fills = |operand: &TensorInfo, matrix: [usize; 2]| {
+        let shape = [batch, &matrix].concat();
+        broadcast_shapes([operand.shape(), &shape]).is_some_and(|both| *both == *shape)
+    };
+    let (mask, offset) = rest.split_at_checked(masked.into())?;
+    let fits = matches!(query.data_type(), F32 | F16 | BF16)
+        && key.shape().ends_with(&[keys, depth])
+        && fills(key, [keys, depth])
+        && fills(value, [keys, width])
+        && mask.iter().all(|mask| matches!(mask.data_type(), F32 | Bool) && fills(mask, [queries, keys]))
+        && offset.len() <= causal.into()
+        && offset.iter().all(|offset| offset.data_type() == I64 && fills(offset, [1, 1]));
+    fits.then(|| TensorInfo::new(F32, [batch, &[queries, width]].concat()))
 }
 
 /// `[batch, channels, positions…]` for `[batch, channels, spatial…]`.

@@ -2,9 +2,8 @@
 
 use std::mem;
 use std::ops::{Deref, DerefMut};
-use std::sync::Arc;
 
-use super::{Action, Buffer, BufferId, Kernel, Program, Step, Storage, Task, TaskId};
+use super::{Action, Buffer, BufferId, Program, Step, Storage, Task, TaskId};
 use crate::types::{Origin, TensorInfo};
 
 /// A tensor in a program: all of a buffer's bytes, in row-major order under some shape.
@@ -24,9 +23,9 @@ pub struct ProgramBuilder {
 }
 
 impl ProgramBuilder {
-    /// Adds a buffer with no name or mapping.
+    /// Adds a buffer with no name.
     pub fn buffer(&mut self, info: TensorInfo, storage: Storage, origin: &Origin) -> Value {
-        self.buffers.push(Buffer { info: info.clone(), storage, name: None, origin: origin.clone(), mapping: None });
+        self.buffers.push(Buffer { info: info.clone(), storage, name: None, origin: origin.clone() });
         Value { buffer: BufferId(self.buffers.len() - 1), info }
     }
 
@@ -35,25 +34,30 @@ impl ProgramBuilder {
         self.buffer(info, Storage::Temporary, origin)
     }
 
+    /// Adds several.
+    pub fn temporaries(&mut self, infos: &[TensorInfo], origin: &Origin) -> Vec<Value> {
+        infos.iter().map(|info| self.temporary(info.clone(), origin)).collect()
+    }
+
     /// Adds a task, and a step that runs it.
     pub fn run(&mut self, action: Action, reads: Vec<BufferId>, writes: Vec<BufferId>, origin: &Origin) -> TaskId {
         let task = TaskId(self.tasks.len());
-        self.tasks.push(Task { origin: origin.clone(), action, reads, writes, work: None });
+        self.tasks.push(Task { origin: origin.clone(), fused: Vec::new(), action, reads, writes });
         self.steps.push(Step::Run(task));
         task
     }
 
-    /// Runs a kernel that writes one new temporary.
-    pub fn compute(
+    /// Adds a task that writes new temporaries of these types and shapes, and gives those.
+    pub fn run_into(
         &mut self,
-        kernel: Arc<dyn Kernel>,
+        action: Action,
         reads: Vec<BufferId>,
-        info: TensorInfo,
+        infos: &[TensorInfo],
         origin: &Origin,
-    ) -> Value {
-        let result = self.temporary(info, origin);
-        self.run(Action::Compute(kernel), reads, vec![result.buffer], origin);
-        result
+    ) -> Vec<Value> {
+        let results = self.temporaries(infos, origin);
+        self.run(action, reads, results.iter().map(|result| result.buffer).collect(), origin);
+        results
     }
 
     /// Copies a buffer to another of the same size.

@@ -1,9 +1,12 @@
 //! The code that a task runs.
 
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
 use popart_kernels::ThreadPool;
 use popart_kernels::memory::Operands;
 
-use crate::types::{DataType, Result, TensorData, TensorInfo, Unpack};
+use crate::types::{Result, Unpack};
 
 /// Code that is planned for operands of known types and shapes, and allocates nothing when it runs.
 pub trait Kernel: Send + Sync {
@@ -17,7 +20,7 @@ pub trait Kernel: Send + Sync {
 
     /// Whether it can run in place, with this read and this write as the same bytes. The planner asks only of buffers
     /// of one size.
-    fn shares(&self, _read: usize, _write: usize) -> bool {
+    fn can_run_in_place(&self, _read: usize, _write: usize) -> bool {
         false
     }
 
@@ -32,11 +35,26 @@ pub trait Kernel: Send + Sync {
     }
 }
 
-/// Runs a kernel of one write with no program around it.
-pub fn run_kernel(kernel: &dyn Kernel, reads: &[&[u8]], result: TensorInfo, pool: &ThreadPool) -> Result<TensorData> {
-    let mut result = TensorData::zeros(result)?;
-    let mut scratch = TensorData::zeros(TensorInfo::new(DataType::U8, [kernel.scratch_bytes()]))?;
-    let (shared, writes) = (&vec![None; reads.len()], &mut [result.bytes_mut()?]);
-    kernel.run(Operands { reads, shared, writes, scratch: scratch.bytes_mut()? }, pool)?;
-    Ok(result)
+/// A user's code, which is the one kind of task that brings its own kernel.
+#[derive(Clone)]
+pub struct Custom {
+    /// What it is, for the printed form.
+    pub name: String,
+    /// The code.
+    pub kernel: Arc<dyn Kernel>,
+}
+
+/// Code can't be compared, so it equals only itself.
+impl PartialEq for Custom {
+    fn eq(&self, other: &Self) -> bool {
+        self.name == other.name && Arc::ptr_eq(&self.kernel, &other.kernel)
+    }
+}
+
+impl Eq for Custom {}
+
+impl Hash for Custom {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.name.hash(state);
+    }
 }

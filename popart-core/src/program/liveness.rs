@@ -1,4 +1,4 @@
-//! When each buffer holds a value that is still needed.
+//! Liveness analysis: when each buffer holds a value that is still needed.
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -63,7 +63,7 @@ pub struct Span {
 }
 
 /// Each buffer's spans, latest first.
-pub(super) fn spans(program: &Program, points: &[Point]) -> Vec<Vec<Span>> {
+pub fn spans(program: &Program, points: &[Point]) -> Vec<Vec<Span>> {
     // The first walk finds what each loop's next round reads, and the second keeps that alive to the loop's end.
     let first = Walk::over(program, points, FxHashMap::default());
     if first.read_by_loop.is_empty() { first.spans } else { Walk::over(program, points, first.read_by_loop).spans }
@@ -77,13 +77,14 @@ struct Walk {
     /// The reads and the finished spans so far, of which each open block remembers its share.
     reads: Vec<BufferId>,
     written: Vec<(BufferId, usize)>,
-    blocks: Vec<Block>,
+    blocks: Vec<OpenBlock>,
     /// For each loop, by its first point, the buffers whose value from before a round that round reads.
     read_by_loop: FxHashMap<usize, Vec<BufferId>>,
 }
 
+/// A loop or a branch that the walk is inside.
 #[derive(Default)]
-struct Block {
+struct OpenBlock {
     end: usize,
     reads: usize,
     written: usize,
@@ -120,7 +121,7 @@ impl Walk {
             }
             Point::End(start) => {
                 let (reads, written) = (self.reads.len(), self.written.len());
-                self.blocks.push(Block { end: at, reads, written, ..Block::default() });
+                self.blocks.push(OpenBlock { end: at, reads, written, ..OpenBlock::default() });
                 self.read_by_loop.remove(&start).into_iter().flatten().for_each(|id| self.need(id, at));
                 if let Point::While(condition) = points[start] {
                     self.need(condition, at);
@@ -136,7 +137,7 @@ impl Walk {
                 let used_up_by_else = self.close_used_up(&block, at);
                 let replaced_by_else = self.replaced(&block).into_iter().collect::<FxHashSet<_>>();
                 replaced_by_else.iter().for_each(|&id| self.need(id, at));
-                self.blocks.push(Block {
+                self.blocks.push(OpenBlock {
                     end: at,
                     written: self.written.len(),
                     replaced_by_else,
@@ -165,7 +166,7 @@ impl Walk {
     }
 
     /// Begins here the spans of the values that a block is the last to read, and gives their buffers.
-    fn close_used_up(&mut self, block: &Block, at: usize) -> Vec<BufferId> {
+    fn close_used_up(&mut self, block: &OpenBlock, at: usize) -> Vec<BufferId> {
         let mut used_up = Vec::new();
         for &id in &self.reads[block.reads..] {
             if let Some(end) = self.needed_until[id.0].take_if(|end| *end < block.end) {
@@ -177,7 +178,7 @@ impl Walk {
     }
 
     /// The buffers that are needed after a block, and that it overwrites without reading.
-    fn replaced(&self, block: &Block) -> Vec<BufferId> {
+    fn replaced(&self, block: &OpenBlock) -> Vec<BufferId> {
         let outlives = |(id, end): &&(BufferId, usize)| *end >= block.end && self.needed_until[id.0].is_none();
         self.written[block.written..].iter().filter(outlives).map(|&(id, _)| id).collect()
     }

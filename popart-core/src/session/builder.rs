@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{DataFlow, InputShapeInfo, SessionOptions, Setup};
+use crate::compile::{DataFlow, InputShapeInfo, SessionOptions, Setup};
 use crate::devices::Device;
 use crate::ir::Model;
 use crate::types::Result;

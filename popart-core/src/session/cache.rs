@@ -1,19 +1,20 @@
-//! Compiled programs by input shapes, up to a number of bytes. Those that were used longest ago go first.
+//! An LRU cache of programs by input shapes, up to a number of bytes.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::{Compiled, Variant};
+use super::linked::Linked;
+use crate::compile::Variant;
 use crate::types::TensorInfo;
 
 type Key = (Variant, Vec<Option<TensorInfo>>);
 
 pub(super) struct Cache {
     /// Each program with the time of its last use. Those with one key differ in the values that they relied on.
-    programs: FxHashMap<Key, Vec<(u64, Arc<Compiled>)>>,
-    by_time: BTreeMap<u64, Arc<Compiled>>,
+    programs: FxHashMap<Key, Vec<(u64, Arc<Linked>)>>,
+    by_time: BTreeMap<u64, Arc<Linked>>,
     time: u64,
     bytes: usize,
     limit: usize,
@@ -24,7 +25,7 @@ impl Cache {
         Self { programs: FxHashMap::default(), by_time: BTreeMap::new(), time: 0, bytes: 0, limit }
     }
 
-    pub fn candidates(&self, variant: Variant, inputs: &[Option<TensorInfo>]) -> Vec<Arc<Compiled>> {
+    pub fn candidates(&self, variant: Variant, inputs: &[Option<TensorInfo>]) -> Vec<Arc<Linked>> {
         self.programs
             .get(&(variant, inputs.to_vec()))
             .into_iter()
@@ -34,7 +35,7 @@ impl Cache {
     }
 
     /// Adds a program, or marks it as used.
-    pub fn touch(&mut self, compiled: &Arc<Compiled>) {
+    pub fn touch(&mut self, compiled: &Arc<Linked>) {
         self.remove(compiled);
         self.time += 1;
         self.bytes += compiled.bytes();
@@ -47,7 +48,7 @@ impl Cache {
         }
     }
 
-    fn remove(&mut self, compiled: &Arc<Compiled>) {
+    fn remove(&mut self, compiled: &Arc<Linked>) {
         let key = key(compiled);
         let Some(list) = self.programs.get_mut(&key) else { return };
         for (time, _) in list.extract_if(.., |(_, other)| Arc::ptr_eq(other, compiled)) {
@@ -60,6 +61,6 @@ impl Cache {
     }
 }
 
-fn key(compiled: &Compiled) -> Key {
+fn key(compiled: &Linked) -> Key {
     (compiled.variant, compiled.input_infos.clone())
 }

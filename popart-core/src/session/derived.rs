@@ -1,19 +1,19 @@
 //! Packed and folded forms of weights, which all the programs and forks of a session share.
 
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, Weak};
 
 use popart_kernels::ThreadPool;
 use rustc_hash::FxHashMap;
 
-use super::lock;
 use super::store::{Catalogue, Store};
-use crate::program::{BufferId, Kernel, Program, Storage, run_kernel};
-use crate::types::{Result, TensorData, TensorInfo, Unpack, catch_panic};
+use crate::program::{BufferId, Program, Storage};
+use crate::runtime::Executable;
+use crate::types::{Result, TensorData, Unpack, lock};
 
 /// A derived buffer. It lives as long as a program uses it.
 pub(super) struct Derived {
-    kernel: Arc<dyn Kernel>,
-    info: TensorInfo,
+    executable: Arc<Executable>,
     sources: Vec<Source>,
     /// The variables that it depends on, directly or not.
     variables: Vec<usize>,
@@ -71,8 +71,7 @@ impl Held {
             Source::Derived(derived) => self.value(derived, store, pool),
         };
         let sources = derived.sources.iter().map(read).collect::<Result<Vec<_>>>()?;
-        let reads: Vec<_> = sources.iter().map(TensorData::bytes).collect();
-        let data = catch_panic(|| run_kernel(&*derived.kernel, &reads, derived.info.clone(), pool))?;
+        let data = derived.executable.call(&sources, pool, &AtomicBool::new(false))?.remove(0);
         Ok(Value { data, versions: derived.versions(store).collect() })
     }
 
@@ -92,7 +91,7 @@ impl Derived {
     /// The number of the variable that it is a lossless packing of, and the way back to that.
     pub fn stands_for(&self) -> Option<(usize, Unpack)> {
         let [Source::Variable(number)] = self.sources[..] else { return None };
-        Some((number, self.kernel.inverse()?))
+        Some((number, self.executable.inverse()?))
     }
 
     fn versions(&self, store: &Store) -> impl Iterator<Item = u64> {
@@ -106,7 +105,7 @@ impl Derived {
 
 /// Finds the derived buffers that programs have in common.
 #[derive(Default)]
-pub(super) struct Derivations(FxHashMap<(String, Vec<SourceKey>), Weak<Derived>>);
+pub(super) struct Derivations(FxHashMap<(Arc<Program>, Vec<SourceKey>), Weak<Derived>>);
 
 #[derive(PartialEq, Eq, Hash)]
 enum SourceKey {
@@ -118,7 +117,11 @@ enum SourceKey {
 
 impl Derivations {
     /// The derived buffers of a program.
-    pub fn link(&mut self, program: &Program, catalogue: &Catalogue) -> FxHashMap<BufferId, Arc<Derived>> {
+    pub fn link(
+        &mut self,
+        Executable { program, derivations, .. }: &Executable,
+        catalogue: &Catalogue,
+    ) -> FxHashMap<BufferId, Arc<Derived>> {
         self.0.retain(|_, derived| derived.strong_count() > 0);
         let mut linked = FxHashMap::<BufferId, Arc<Derived>>::default();
         for (id, buffer) in program.buffers() {
@@ -140,11 +143,11 @@ impl Derivations {
                 sources.push(source);
                 keys.push(key);
             }
-            let known = self.0.entry((derivation.key.clone(), keys)).or_default();
-            let (kernel, info) = (derivation.kernel.clone(), buffer.info.clone());
+            let known = self.0.entry((derivation.program.clone(), keys)).or_default();
+            let executable = derivations[&id].clone();
             let derived = known
                 .upgrade()
-                .unwrap_or_else(|| Arc::new(Derived { kernel, info, sources, variables, values: Mutex::default() }));
+                .unwrap_or_else(|| Arc::new(Derived { executable, sources, variables, values: Mutex::default() }));
             *known = Arc::downgrade(&derived);
             linked.insert(id, derived);
         }

@@ -6,17 +6,18 @@ use std::sync::atomic::Ordering;
 use rustc_hash::FxHashMap;
 
 use super::arrays::LentList;
-use super::compile::Stages;
 use super::host::Services;
 use super::pipelined::MicroBatches;
 use super::replicated::{Division, as_one_batch};
 use super::store::Store;
-use super::{Compiled, Inputs, Lent, Outputs, Session, StepIo, Variant, lock};
+use super::{Inputs, Lent, Linked, Outputs, Session, StepIo};
+use crate::compile::Compiled;
+use crate::compile::Variant;
 use crate::ir::Values;
-use crate::program::{Buffer, Context, Storage};
 use crate::replicas::Link;
-use crate::tiles::vertex::check_codelet_files;
-use crate::types::memory::{check_capacity, check_room};
+use crate::runtime::Context;
+use crate::types::lock;
+use crate::types::memory::check_room;
 use crate::types::{Error, ErrorKind, Result, TensorInfo, ensure};
 
 /// How many programs a session finds without the cache.
@@ -52,10 +53,10 @@ impl Session {
     }
 
     /// The program for these inputs, one for each parameter and micro-batch.
-    pub(super) fn specialise(&mut self, variant: Variant, inputs: &[Option<Lent<'_>>]) -> Result<Arc<Compiled>> {
+    pub(super) fn specialise(&mut self, variant: Variant, inputs: &[Option<Lent<'_>>]) -> Result<Arc<Linked>> {
         let inputs = &inputs[..inputs.len() / variant.micro_batches];
         let infos = || inputs.iter().map(|input| input.as_ref().map(Lent::info));
-        let suits = |it: &Arc<Compiled>| {
+        let suits = |it: &Arc<Linked>| {
             it.variant == variant
                 && it.guarded.is_none()
                 && it.input_infos.iter().zip(infos()).all(|(a, b)| a.as_ref() == b)
@@ -75,7 +76,7 @@ impl Session {
         variant: Variant,
         infos: &[Option<TensorInfo>],
         inputs: Option<&[Option<Lent<'_>>]>,
-    ) -> Result<Arc<Compiled>> {
+    ) -> Result<Arc<Linked>> {
         let candidates = lock(&self.shared.cache).candidates(variant, infos);
         let compiled = match candidates.first() {
             Some(only) if only.guarded.is_none() => only.clone(),
@@ -115,40 +116,18 @@ impl Session {
         Ok(values)
     }
 
-    pub(super) fn link(&mut self, stages: Stages) -> Result<Compiled> {
-        check_codelet_files(&self.options().custom_codelets)?;
-        self.check_budget(&stages)?;
-        self.accept_variables(&stages.variables)?;
+    /// Accepts a new program's variables, and ties it to them.
+    pub(super) fn link(&mut self, mut compiled: Compiled) -> Result<Linked> {
+        self.accept_variables(&std::mem::take(&mut compiled.declarations))?;
         self.check_updatable_buffers()?;
-        let compiled = Compiled::link(stages, &lock(&self.shared.catalogue), &mut lock(&self.shared.derivations));
-        self.check_broadcast_inputs(&compiled).map(|()| compiled)
-    }
-
-    pub(super) fn check_budget(&self, stages: &Stages) -> Result<()> {
-        let executable = &stages.executable;
-        let external = executable.externals().map(|(_, id)| &executable.program[id]);
-        let (inputs, kept): (Vec<_>, Vec<_>) = external.partition(|buffer| matches!(buffer.storage, Storage::Input(_)));
-        let total = |buffers: &[&Buffer]| buffers.iter().map(|it| it.info.bytes()).fold(0, usize::saturating_add);
-        let temporary = executable.arena_bytes.saturating_add(executable.scratch_bytes);
-        // The IPU model can profile what the host has no room to run.
-        if stages.profile.is_none() {
-            // A packing may take its weight's place.
-            let all = kept.iter().copied().chain(inputs).filter(|it| !matches!(it.storage, Storage::Derived(_)));
-            check_capacity(total(&Vec::from_iter(all)).saturating_add(temporary), "the program")?;
-        }
-        let budget = self.options().memory_budget.unwrap_or(usize::MAX);
-        let kept = total(&kept);
-        if kept.saturating_add(temporary) <= budget {
-            return Ok(());
-        }
-        let needs = format!("{kept} bytes for weights and outputs and {temporary} for temporaries");
-        Err(Error::of(ErrorKind::OutOfMemory, format!("the program needs {needs}, but memory_budget is {budget}")))
+        let linked = Linked::new(compiled, &lock(&self.shared.catalogue), &mut lock(&self.shared.derivations));
+        self.check_broadcast_inputs(&linked).map(|()| linked)
     }
 
     /// Runs a program into new arrays.
     pub(super) fn execute_into<O: Outputs>(
         &mut self,
-        compiled: &Arc<Compiled>,
+        compiled: &Arc<Linked>,
         inputs: &[Option<Lent<'_>>],
         io: Option<&mut StepIo<'_>>,
     ) -> Result<O> {
@@ -172,7 +151,7 @@ impl Session {
     /// Runs a program. Unless that adds to `runs`, weights and buffers are as they were.
     pub(super) fn execute(
         &mut self,
-        compiled: &Arc<Compiled>,
+        compiled: &Arc<Linked>,
         inputs: &[Option<Lent<'_>>],
         outputs: &mut [&mut [u8]],
         io: Option<&mut StepIo<'_>>,
@@ -182,13 +161,13 @@ impl Session {
         self.conclude(compiled, outcome)
     }
 
-    pub(super) fn check_runnable(&mut self, compiled: &Arc<Compiled>) -> Result<()> {
+    pub(super) fn check_runnable(&mut self, compiled: &Arc<Linked>) -> Result<()> {
         self.check_handles(compiled)?;
-        self.check_fit(compiled)
+        compiled.profiler.iter().try_for_each(|profiler| profiler.check_fit())
     }
 
     /// Takes note of a run that has ended, on all the replicas of this process.
-    pub(super) fn conclude(&mut self, compiled: &Compiled, outcome: Result<()>) -> Result<()> {
+    pub(super) fn conclude(&mut self, compiled: &Arc<Linked>, outcome: Result<()>) -> Result<()> {
         self.release(outcome.as_ref().err());
         self.runs += u64::from(outcome.is_ok());
         outcome.and_then(|()| self.report_run(compiled))
@@ -207,7 +186,7 @@ impl Session {
     /// Runs a program as one replica.
     pub(super) fn lend_and_run(
         &mut self,
-        compiled: &Arc<Compiled>,
+        compiled: &Arc<Linked>,
         inputs: &[Option<Lent<'_>>],
         outputs: &mut [&mut [u8]],
         io: Option<&mut StepIo<'_>>,
@@ -254,7 +233,7 @@ impl Session {
             }
         }
 
-        let (model, options) = (&self.shared.setup.model, &self.shared.setup.options);
+        let (model, options) = (&self.shared.compiler.setup.model, &self.shared.compiler.setup.options);
         let micro_batches = MicroBatches { model, compiled, inputs, outputs: streamed, counts: FxHashMap::default() };
         let host = &mut Services { micro_batches, functions: &self.functions, remote, io, link, options };
         let observer = self.watch.observer(compiled, options);

@@ -1,12 +1,14 @@
 //! Serves what a running program asks of the host.
 
+use super::StepIo;
 use super::functions::Functions;
 use super::pipelined::MicroBatches;
 use super::remote::Remote;
 use super::replicated::stacked;
-use super::{SessionOptions, StepIo};
-use crate::program::{Collective, Groups, Host, Operands, Program, Request, Task};
+use crate::compile::SessionOptions;
+use crate::program::{Collective, Groups, Operands, Program, Request, Task};
 use crate::replicas::Link;
+use crate::runtime::Host;
 use crate::types::{RemoteBuffer, Result, TensorData, TensorInfo, bail, with_element};
 
 pub(super) struct Services<'a, 'io, 'out> {

@@ -3,7 +3,8 @@
 use std::ops::{Deref, DerefMut};
 
 use super::replicated::all_or_none;
-use super::{Arrays, Entry, Inputs, Outputs, Session, SessionBuilder, StepIo, Variant, run};
+use super::{Arrays, Inputs, Outputs, Session, SessionBuilder, StepIo, run};
+use crate::compile::{Entry, Variant};
 use crate::devices::Device;
 use crate::ir::Model;
 use crate::training::TrainingOptions;

@@ -4,9 +4,7 @@ mod arrays;
 mod builder;
 mod cache;
 mod checkpoint;
-mod compile;
-mod compiled;
-mod data_flow;
+mod connect;
 mod derived;
 mod execute;
 mod files;
@@ -15,9 +13,9 @@ mod functions;
 mod guards;
 mod host;
 mod inference;
+mod linked;
 mod logging;
 mod named;
-mod options;
 mod pipelined;
 mod profile;
 mod random;
@@ -26,7 +24,6 @@ mod replicated;
 mod run;
 mod step_io;
 mod store;
-mod synthetic;
 mod training;
 mod watch;
 mod weights;
@@ -37,24 +34,21 @@ use std::sync::{Arc, Mutex};
 
 pub use arrays::{InputArray, Inputs, Lent, OutputArray, Outputs};
 pub use builder::SessionBuilder;
-pub use data_flow::{AnchorReturnType, DataFlow, InputShapeInfo};
 pub(crate) use files::keep_from_nan;
 pub use files::{StagedFile, WeightFile};
 pub use inference::InferenceSession;
 pub use logging::set_log_level;
 pub use named::Arrays;
-pub use options::{ExperimentalSettings, ProgressLogger, SessionOptions, SyntheticDataMode};
 pub use replicated::Replica;
 pub use step_io::StepIo;
 pub use training::TrainingSession;
 
-use crate::devices::{Device, DeviceOptions};
-use crate::ir::{Graph, Model};
-use crate::passes::Checkpoints;
-use crate::program::Workspace;
-use crate::tiles::vertex::check_codelet_files;
-use crate::types::{ErrorKind, Result, TensorData, ensure, lock};
-use compiled::Compiled;
+use crate::compile::{Compiler, Entry, SessionOptions, Setup};
+use crate::devices::Device;
+use crate::ir::Model;
+use crate::runtime::Workspace;
+use crate::types::{ErrorKind, Result, TensorData, ensure};
+use linked::Linked;
 
 /// What inference and training sessions have in common. Both dereference to it.
 ///
@@ -65,7 +59,7 @@ pub struct Session {
     functions: functions::Functions,
     workspace: Workspace,
     /// The programs that ran last, the latest first, which are found without the cache's lock.
-    recent: Vec<Arc<Compiled>>,
+    recent: Vec<Arc<Linked>>,
     /// Its derived buffers, and those of the run that is under way.
     held: derived::Held,
     derived: Vec<TensorData>,
@@ -82,55 +76,12 @@ pub struct Session {
     others: Vec<Session>,
 }
 
-/// What a session is built from.
-pub(crate) struct Setup {
-    model: Model,
-    device: Device,
-    options: SessionOptions,
-    data_flow: DataFlow,
-    input_shapes: InputShapeInfo,
-}
-
 /// What a session shares with its forks.
 struct Shared {
-    setup: Setup,
-    device_options: DeviceOptions,
-    checkpoints: Checkpoints,
-    entries: Vec<Entry>,
-    /// How many micro-batches `run` passes to the first entry at once.
-    pipeline_depth: usize,
+    compiler: Compiler,
     cache: Mutex<cache::Cache>,
     catalogue: Mutex<store::Catalogue>,
     derivations: Mutex<derived::Derivations>,
-}
-
-/// Makes a whole step of the model's graph. It is told the anchors, so that it can name the gradients among them.
-type Extend = dyn Fn(&Graph, &[&str]) -> Result<Graph> + Send + Sync;
-
-/// One of the things that a session can do with its model, such as a training step or an evaluation.
-pub(crate) struct Entry {
-    /// What it does, as a verb.
-    purpose: String,
-    /// The mode that the model is traced in.
-    training: bool,
-    /// Without this, the model's graph is the whole program.
-    extend: Option<Box<Extend>>,
-}
-
-/// An entry, by its number, and whether its program returns the anchors too.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Variant {
-    entry: usize,
-    is_anchored: bool,
-    /// How many its program takes at once. More than one make a pipeline.
-    micro_batches: usize,
-}
-
-impl Variant {
-    /// For one batch, without anchors.
-    fn plain(entry: usize) -> Self {
-        Self { entry, is_anchored: false, micro_batches: 1 }
-    }
 }
 
 /// Stops a session's run from another thread.
@@ -154,30 +105,16 @@ impl Session {
         if replicas.count() > 1 {
             setup.device = setup.device.divided(replicas.local().len(), replicas.processes_on_host());
         }
-        setup.data_flow.check()?;
-        setup.input_shapes.check(&setup.model)?;
-        let device_options = setup.options.check(&setup.device)?;
-        let SessionOptions { experimental_settings, dot_checks, log_dir, .. } = &setup.options;
-        let checkpoints =
-            Checkpoints::new(&experimental_settings.custom_transform_applier_settings, dot_checks, log_dir)?;
         let cache = Mutex::new(cache::Cache::new(setup.options.program_cache_bytes));
         let store = store::Store::new(setup.options.seed, (replicas.count() > 1).then_some(replicas.local().start));
-        let shared = Shared {
-            pipeline_depth: setup.pipeline_depth(entries[0].training)?,
-            setup,
-            device_options,
-            checkpoints,
-            entries,
-            cache,
-            catalogue: Mutex::default(),
-            derivations: Mutex::default(),
-        };
+        let compiler = Compiler::new(setup, entries)?;
+        let shared = Shared { compiler, cache, catalogue: Mutex::default(), derivations: Mutex::default() };
         Ok(Self::sharing(Arc::new(shared), store, functions::Functions::default()).with_replicas())
     }
 
     fn sharing(shared: Arc<Shared>, store: store::Store, functions: functions::Functions) -> Self {
         let (workspace, recent, held, derived, carried, watch, cancelled, others) = Default::default();
-        let (device, random) = (shared.setup.device.clone(), random::Stream::new(store.seed));
+        let (device, random) = (shared.compiler.setup.device.clone(), random::Stream::new(store.seed));
         Self {
             shared,
             store,
@@ -212,22 +149,41 @@ impl Session {
 
     /// The model that it runs.
     pub fn model(&self) -> &Model {
-        &self.shared.setup.model
+        &self.shared.compiler.setup.model
     }
 
     /// The options that it was built with.
     pub fn options(&self) -> &SessionOptions {
-        &self.shared.setup.options
+        &self.shared.compiler.setup.options
     }
 
-    /// Compiles now instead of at the first run, if the model or its [`InputShapeInfo`] fixes every input's shape, and
+    /// Compiles now instead of at the first run, if the model or its [`InputShapeInfo`](crate::compile::InputShapeInfo) fixes every input's shape, and
     /// no shape depends on their values.
     pub fn prepare_device(&mut self) -> Result<()> {
-        check_codelet_files(&self.options().custom_codelets)?;
-        let Ok(inputs) = self.declared_inputs() else { return Ok(()) };
+        self.shared.compiler.check_codelets()?;
+        let Ok(inputs) = self.shared.compiler.setup.declared_inputs() else { return Ok(()) };
         match self.specialise_for(self.anchored(0), &inputs, None) {
             Err(error) if error.kind() == ErrorKind::NeedsValues => Ok(()),
             compiled => self.check_runnable(&compiled?),
+        }
+    }
+
+    /// The printed form of the program that last ran or was compiled: one task a line, with types, shapes and sources. It
+    /// is for reading, and may change in any release.
+    ///
+    /// If there is none yet, one is compiled as for [`profile`](Self::profile). A model whose shapes depend on values may
+    /// have several programs, which are given in the order that they run.
+    pub fn program(&mut self) -> Result<String> {
+        let latest = self.latest()?;
+        let programs = latest.prefixes.values().map(|prefix| &prefix.program).chain([&latest]);
+        Ok(programs.map(|linked| linked.executable.program.to_string()).collect::<Vec<_>>().join("\n"))
+    }
+
+    /// The program that last ran or was compiled, or else one for the declared shapes.
+    fn latest(&mut self) -> Result<Arc<Linked>> {
+        match self.recent.first() {
+            Some(linked) => Ok(linked.clone()),
+            None => self.specialise_for(self.anchored(0), &self.shared.compiler.setup.declared_inputs()?, None),
         }
     }
 
@@ -239,7 +195,7 @@ impl Session {
 
 impl fmt::Debug for Session {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Setup { model, device, .. } = &self.shared.setup;
+        let Setup { model, device, .. } = &self.shared.compiler.setup;
         f.debug_struct("Session").field("model", model).field("device", device).finish_non_exhaustive()
     }
 }

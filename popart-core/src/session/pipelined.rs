@@ -4,31 +4,10 @@
 
 use rustc_hash::FxHashMap;
 
-use super::{Compiled, Lent, Setup, Variant};
+use super::Lent;
+use crate::compile::Compiled;
 use crate::ir::Model;
-use crate::passes::pipeline::{INPUT_STREAM, OUTPUT_STREAM, Pipeline};
-use crate::training::names;
-use crate::types::{Result, ensure};
-
-impl Setup {
-    /// How many micro-batches `run` passes to a program at once.
-    pub(super) fn pipeline_depth(&self, is_training: bool) -> Result<usize> {
-        let (name, depth) = match is_training {
-            _ if !self.options.enable_pipelining => return Ok(1),
-            true => ("training.accumulation_factor", self.options.training.accumulation_factor),
-            false => ("the data flow's batches per step", self.data_flow.batches_per_step()),
-        };
-        ensure!(depth > 1, "enable_pipelining needs at least 2 micro-batches to overlap, and takes them from {name}");
-        Ok(depth)
-    }
-}
-
-impl Variant {
-    pub(super) fn pipeline(self) -> Option<Pipeline> {
-        let Self { micro_batches, .. } = self;
-        (micro_batches > 1).then(|| Pipeline { micro_batches, totals: names::state(names::ACCUMULATED, "") })
-    }
-}
+use crate::passes::pipeline::{INPUT_STREAM, OUTPUT_STREAM};
 
 /// A pipeline's inputs and outputs, which its program takes and gives as streams.
 pub(super) struct MicroBatches<'a, 'b> {

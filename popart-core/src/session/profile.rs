@@ -1,33 +1,25 @@
-//! What a session's programs would take on an IPU.
+//! What a session's programs take: estimated by the device, or measured.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::{Compiled, Session, Variant};
-use crate::devices::ipu::{Decisions, Profile};
-use crate::types::{Error, Result, ensure};
-
-/// How one program ran in the last step on the IPU model.
-pub(super) struct Tally {
-    pub compiled: Arc<Compiled>,
-    pub batches: usize,
-    pub decisions: Decisions,
-}
+use super::Session;
+use super::linked::Linked;
+use crate::compile::Variant;
+use crate::devices::Profiler;
+use crate::profile::Profile;
+use crate::types::{Origin, Result, bail, ensure};
 
 impl Session {
-    /// The estimated cycles and tile memory of the program that the IPU model last ran or compiled, over all the batches
+    /// The estimated cycles and memory of the program that the IPU model last ran or compiled, over all the batches
     /// of that step. It is there even if the program didn't fit.
     ///
-    /// If there is none yet, one is compiled for the shapes that the model or its [`InputShapeInfo`](super::InputShapeInfo)
-    /// gives. That needs no data, and nothing is run.
+    /// If there is none yet, one is compiled for the shapes that the model or its
+    /// [`InputShapeInfo`](crate::compile::InputShapeInfo) gives. That needs no data, and nothing is run.
     pub fn profile(&mut self) -> Result<Profile> {
-        let compiled = match self.recent.first() {
-            Some(compiled) => compiled.clone(),
-            None => self.specialise_for(self.anchored(0), &self.declared_inputs()?, None)?,
-        };
-        match self.watch.tallies.iter().find(|tally| Arc::ptr_eq(&tally.compiled, &compiled)) {
-            Some(tally) => self.count(&compiled, tally.batches, Some(&tally.decisions)),
-            None => self.count(&compiled, self.runs_per_step(&compiled), None),
-        }
+        let linked = self.latest()?;
+        let Some(profiler) = &linked.profiler else { bail!("only a session on the IPU model has a profile") };
+        Ok(self.profile_of(&linked, &**profiler))
     }
 
     /// The estimated cycles of the last `call`, `step` or `run` on the IPU model. It needs the option
@@ -35,47 +27,39 @@ impl Session {
     pub fn cycle_count(&self) -> Result<u64> {
         let is_counting = self.options().instrument_with_hardware_cycle_counter;
         ensure!(is_counting, "cycle_count needs the option instrument_with_hardware_cycle_counter");
-        ensure!(self.shared.setup.device.is_ipu_model(), "only a session on the IPU model counts cycles");
+        ensure!(self.shared.compiler.backend.capabilities().profiles, "only a session on the IPU model counts cycles");
         ensure!(!self.watch.tallies.is_empty(), "cycle_count needs a run before it");
-        let cycles =
-            |tally: &Tally| Ok(self.count(&tally.compiled, tally.batches, Some(&tally.decisions))?.cycles.total);
-        self.watch.tallies.iter().map(cycles).sum()
+        let programs = self.watch.tallies.iter().map(|tally| &tally.compiled);
+        Ok(programs.filter_map(|it| Some(self.profile_of(it, it.profiler.as_deref()?).cycles.total)).sum())
     }
 
-    /// Fails if a program doesn't fit the device's tiles.
-    pub(super) fn check_fit(&self, compiled: &Compiled) -> Result<()> {
-        match &compiled.profile {
-            Some(profile) if !self.shared.device_options.ipu.engine.allow_out_of_memory => profile.check_memory(),
-            _ => Ok(()),
+    /// Tells the device's profiler that a run has ended.
+    pub(super) fn report_run(&self, linked: &Arc<Linked>) -> Result<()> {
+        linked.profiler.iter().try_for_each(|profiler| profiler.report_run(&|| self.profile_of(linked, &**profiler)))
+    }
+
+    /// A program's profile as it ran in the last step, or else as it would in one.
+    fn profile_of(&self, linked: &Arc<Linked>, profiler: &dyn Profiler) -> Profile {
+        if let Some(tally) = self.watch.tallies.iter().find(|tally| Arc::ptr_eq(&tally.compiled, linked)) {
+            return profiler.profile(&linked.executable, tally.batches, Some(&tally.decisions));
         }
+        let (Variant { entry, micro_batches, .. }, compiler) = (linked.variant, &self.shared.compiler);
+        // Outside training, a pipeline takes all the batches of a step at once.
+        let at_once = if compiler.entries[entry].training { 1 } else { micro_batches };
+        profiler.profile(&linked.executable, compiler.setup.data_flow.batches_per_step() / at_once, None)
     }
 
-    /// Writes the `autoReport` files again, if the run that has just ended has shown how their control flow goes.
-    pub(super) fn report_run(&mut self, compiled: &Compiled) -> Result<()> {
-        let shared = self.shared.clone();
-        let engine = &shared.device_options.ipu.engine;
-        match &compiled.profile {
-            Some(profile) if profile.guesses_control_flow && engine.reports_execution => {
-                self.profile()?.auto_report(engine)
-            }
-            _ => Ok(()),
-        }
+    /// Makes later runs time their tasks.
+    #[doc(hidden)]
+    pub fn time_tasks(&mut self) {
+        self.watch.is_timing = true;
     }
 
-    /// Outside training, a pipeline takes all the batches of a step at once.
-    fn runs_per_step(&self, compiled: &Compiled) -> usize {
-        let Variant { entry, micro_batches, .. } = compiled.variant;
-        let batches = self.shared.setup.data_flow.batches_per_step();
-        if self.shared.entries[entry].training { batches } else { batches / micro_batches }
-    }
-
-    fn count(&self, compiled: &Compiled, batches: usize, decisions: Option<&Decisions>) -> Result<Profile> {
-        let (device, options) = (&self.shared.setup.device, &self.shared.device_options);
-        let known = compiled
-            .profile
-            .as_ref()
-            .filter(|known| batches == 1 && !(known.guesses_control_flow && decisions.is_some()));
-        let counted = known.cloned().or_else(|| device.profile(&compiled.executable, options, batches, decisions));
-        counted.ok_or_else(|| Error::new("only a session on the IPU model has a profile"))
+    /// Where each task of the last step came from, and how long it took.
+    #[doc(hidden)]
+    pub fn task_times(&self) -> impl Iterator<Item = (&Origin, Duration)> {
+        let tasks = self.recent.iter().take(1).flat_map(|compiled| &compiled.executable.program.tasks);
+        let prefixes = self.watch.prefix_times.iter().map(|(origin, time)| (origin, *time));
+        prefixes.chain(tasks.zip(&self.watch.tasks).map(|(task, (_, time))| (&task.origin, *time)))
     }
 }

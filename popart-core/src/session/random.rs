@@ -2,10 +2,6 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::Session;
-use crate::ir::{RANDOM_KEY, first_random_key};
-use crate::types::Result;
-
 /// A session's seed, and how many forks have had a seed from it.
 pub(super) struct Stream {
     seed: u64,
@@ -24,14 +20,5 @@ impl Stream {
         let mixed = (mixed ^ mixed >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
         let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
         mixed ^ mixed >> 31
-    }
-}
-
-impl Session {
-    /// Starts the random numbers again, as those of a new session that has this [`seed`](super::SessionOptions::seed).
-    /// Forks that are made from now on follow from it too. Weights stay as they are, and nothing is compiled again.
-    pub fn set_random_seed(&mut self, seed: u64) -> Result<()> {
-        self.random = Stream::new(seed);
-        self.set_variable(RANDOM_KEY, first_random_key(seed)?)
     }
 }

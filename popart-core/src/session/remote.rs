@@ -2,7 +2,6 @@
 
 use rustc_hash::FxHashMap;
 
-use super::Session;
 use crate::types::{RemoteBuffer, Result, TensorData, ensure};
 
 /// The entries that have been written. The others are zeros.
@@ -44,24 +43,5 @@ impl Remote {
             Some(data) => data.bytes_mut().map(|to| to.copy_from_slice(bytes)),
             None => self.write(buffer, entry, TensorData::from_bytes(buffer.info().clone(), bytes)?),
         }
-    }
-}
-
-impl Session {
-    /// An entry of a remote buffer, which is that of the first replica in this process.
-    pub fn read_remote(&mut self, buffer: &RemoteBuffer, entry: usize) -> Result<TensorData> {
-        self.discover_variables()?;
-        self.store.remote.read(buffer, buffer.entry(entry as i128)?)
-    }
-
-    /// Replaces an entry of a remote buffer, for every replica in this process.
-    pub fn write_remote(&mut self, buffer: &RemoteBuffer, entry: usize, array: impl Into<TensorData>) -> Result<()> {
-        let data = array.into();
-        self.options().replicas.local().try_for_each(|number| self.replica(number)?.write_remote(buffer, entry, &data))
-    }
-
-    pub(super) fn write_own_remote(&mut self, buffer: &RemoteBuffer, entry: usize, data: TensorData) -> Result<()> {
-        buffer.check(data.info())?;
-        self.store.remote.write(buffer, buffer.entry(entry as i128)?, data)
     }
 }

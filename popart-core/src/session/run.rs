@@ -7,10 +7,11 @@ use std::sync::Arc;
 use super::arrays::LentList;
 use super::fit::converted;
 use super::replicated::{Division, stacked};
-use super::{AnchorReturnType, Arrays, Compiled, Lent, Session, StepIo, SyntheticDataMode, Variant};
+use super::{Arrays, Lent, Linked, Session, StepIo};
+use crate::compile::{AnchorReturnType, SyntheticDataMode, Variant};
 use crate::primitives::{Function, Primitive};
 use crate::program::Request;
-use crate::types::{DataType, Dims, Result, TensorData, TensorInfo, bail, ensure, near_miss};
+use crate::types::{DataType, Dims, Result, TensorData, bail, ensure, near_miss};
 
 /// What one batch gave, by name.
 pub(super) type Batch = Vec<(Arc<str>, TensorData)>;
@@ -24,15 +25,16 @@ pub(super) fn step<S: DerefMut<Target = Session>>(
     mut batch: impl FnMut(&mut S, &[Option<Lent<'_>>], &mut StepIo<'_>) -> Result<Batch>,
 ) -> Result<Arrays> {
     let shared = session.shared.clone();
-    let data_flow = &shared.setup.data_flow;
+    let data_flow = &shared.compiler.setup.data_flow;
     let (batches, each) = (data_flow.batches_per_step(), inner.iter().product::<usize>());
     let mut kept = BTreeMap::<Arc<str>, (DataType, TensorData)>::new();
     let mut anchors = Vec::new();
     session.watch.begin_step();
-    for first in (0..batches * each).step_by(shared.pipeline_depth) {
+    for first in (0..batches * each).step_by(shared.compiler.pipeline_depth) {
         let inputs = session.next_micro_batches(&mut io, &leading(batches, inner))?;
         let results = batch(session, &inputs, &mut io)?;
-        anchors = results[..results.len() / shared.pipeline_depth].iter().map(|(name, _)| name.clone()).collect();
+        anchors =
+            results[..results.len() / shared.compiler.pipeline_depth].iter().map(|(name, _)| name.clone()).collect();
         for (position, (name, value)) in results.into_iter().enumerate() {
             let index = first + position / anchors.len();
             match data_flow.return_type(&name) {
@@ -109,8 +111,8 @@ fn stack(mut items: Vec<TensorData>, leading: &[usize]) -> Result<TensorData> {
 impl Session {
     /// Zeroed arrays of the types and shapes that a `run` returns its anchors in.
     pub fn init_anchor_arrays(&mut self) -> Result<Arrays> {
-        let compiled = self.specialise_for(self.anchored(0), &self.declared_inputs()?, None)?;
-        let data_flow = &self.shared.setup.data_flow;
+        let compiled = self.specialise_for(self.anchored(0), &self.shared.compiler.setup.declared_inputs()?, None)?;
+        let data_flow = &self.shared.compiler.setup.data_flow;
         let zeros = |index: usize| {
             let name = &compiled.output_names[index];
             let info = stacked(&compiled.output_infos[index], self.options().seen_replicas().len());
@@ -123,8 +125,8 @@ impl Session {
 
     /// The variant of an entry that `run` uses.
     pub(super) fn anchored(&self, entry: usize) -> Variant {
-        let is_anchored = !self.shared.setup.data_flow.anchors.is_empty();
-        Variant { entry, is_anchored, micro_batches: self.shared.pipeline_depth }
+        let is_anchored = !self.shared.compiler.setup.data_flow.anchors.is_empty();
+        Variant { entry, is_anchored, micro_batches: self.shared.compiler.pipeline_depth }
     }
 
     /// Runs one batch, and gives what `run` returns of it.
@@ -144,23 +146,12 @@ impl Session {
         Ok(compiled.returned().map(|index| (compiled.output_names[index].clone(), outputs[index].clone())).collect())
     }
 
-    /// The type and shape of each input, where the model or the session's `InputShapeInfo` gives them all.
-    pub(super) fn declared_inputs(&self) -> Result<Vec<Option<TensorInfo>>> {
-        let declared = |parameter: &crate::ir::Parameter| match self.shared.setup.input_shapes.0.get(&parameter.name) {
-            Some(info) => Ok(Some(info.clone())),
-            None if parameter.is_optional => Ok(None),
-            None if parameter.info().is_some() => Ok(parameter.info()),
-            None => bail!("input '{}' is {parameter}, so its shape must be given in an InputShapeInfo", parameter.name),
-        };
-        self.model().parameters().iter().map(declared).collect()
-    }
-
     /// The inputs of as many micro-batches as a program takes at once.
     fn next_micro_batches<'a>(&self, io: &mut StepIo<'a>, leading: &[usize]) -> Result<LentList<'a>> {
         let infos =
             |inputs: &[Option<Lent<'_>>]| Vec::from_iter(inputs.iter().flatten().map(|input| input.info().clone()));
         let mut all = self.next_inputs(io, leading)?;
-        for _ in 1..self.shared.pipeline_depth {
+        for _ in 1..self.shared.compiler.pipeline_depth {
             let next = self.next_inputs(io, leading)?;
             let (first, found) = (infos(&all[..next.len()]), infos(&next));
             ensure!(
@@ -174,7 +165,14 @@ impl Session {
 
     fn next_inputs<'a>(&self, io: &mut StepIo<'a>, leading: &[usize]) -> Result<LentList<'a>> {
         if self.options().synthetic_data_mode != SyntheticDataMode::Off && io.sources.is_empty() {
-            return Ok(self.declared_inputs()?.into_iter().map(|info| Some(Lent::Borrowed(info?, &[]))).collect());
+            return Ok(self
+                .shared
+                .compiler
+                .setup
+                .declared_inputs()?
+                .into_iter()
+                .map(|info| Some(Lent::Borrowed(info?, &[])))
+                .collect());
         }
         let mut inputs = LentList::new();
         for parameter in self.model().parameters() {
@@ -191,7 +189,7 @@ impl Session {
     }
 
     /// Fails if `io` has a name that the program doesn't, or lacks a stream.
-    pub(super) fn check_names(&self, compiled: &Compiled, io: &StepIo<'_>) -> Result<()> {
+    pub(super) fn check_names(&self, compiled: &Linked, io: &StepIo<'_>) -> Result<()> {
         let mut taken: Vec<&str> = self.model().parameters().iter().map(|parameter| &*parameter.name).collect();
         let mut given: Vec<&str> = compiled.returned().map(|index| &*compiled.output_names[index]).collect();
         for request in &compiled.requests {

@@ -17,13 +17,13 @@ pub(super) struct Catalogue {
     pub variables: Vec<Arc<Variable>>,
     pub numbers: FxHashMap<Arc<str>, usize>,
     /// Whether a trace has been accepted, so that a name which isn't here is unknown.
-    is_settled: bool,
+    is_traced: bool,
 }
 
 impl Catalogue {
     /// The variables, if a trace has been accepted.
-    pub fn settled(&self) -> Option<Vec<Arc<Variable>>> {
-        self.is_settled.then(|| self.variables.clone())
+    pub fn declared(&self) -> Option<Vec<Arc<Variable>>> {
+        self.is_traced.then(|| self.variables.clone())
     }
 
     /// Adds a trace's variables, unless one of them disagrees with an earlier trace.
@@ -45,7 +45,7 @@ impl Catalogue {
                 self.variables.len() - 1
             });
         }
-        self.is_settled = true;
+        self.is_traced = true;
         Ok(())
     }
 }

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::replicated::{Division, as_one_batch};
-use super::{Arrays, Compiled, Entry, Inputs, OutputArray, Session, SessionBuilder, Setup, StepIo, Variant, run};
+use super::{Arrays, Inputs, Linked, OutputArray, Session, SessionBuilder, StepIo, run};
+use crate::compile::{Entry, Setup, Variant};
 use crate::devices::Device;
 use crate::ir::{Graph, Model};
 use crate::training::{Configured, GradientReduction, Optimizer, Phase, Trainer, names};
@@ -187,7 +188,7 @@ impl TrainingSession {
 
     /// Has `batch` run the entry whose turn it is.
     fn train<T>(&mut self, batch: impl FnOnce(&mut Self, usize) -> Result<T>) -> Result<T> {
-        let (earlier, depth) = (self.accumulated, self.shared.pipeline_depth);
+        let (earlier, depth) = (self.accumulated, self.shared.compiler.pipeline_depth);
         ensure!(
             depth == 1 || earlier == 0,
             "a pipeline can't go on from {earlier} accumulated batches, only from an update"
@@ -232,7 +233,7 @@ impl TrainingSession {
 impl Latest {
     /// Keeps the replicas' outputs as if they were one batch's. The loss is reduced as its gradients are, and other
     /// scalar floats are averaged.
-    fn combine(&mut self, compiled: &Compiled, results: &[TensorData], reduction: GradientReduction) -> Result<()> {
+    fn combine(&mut self, compiled: &Linked, results: &[TensorData], reduction: GradientReduction) -> Result<()> {
         let combine = |(index, (all, each)): (usize, (&TensorData, &TensorInfo))| {
             if index > 0 && !(each.data_type().is_float() && each.rank() == 0) {
                 return Ok(as_one_batch(all, each));
@@ -245,7 +246,7 @@ impl Latest {
         Ok(())
     }
 
-    fn room_for(&mut self, compiled: &Compiled) -> Result<SmallVec<[&mut [u8]; 8]>, Error> {
+    fn room_for(&mut self, compiled: &Linked) -> Result<SmallVec<[&mut [u8]; 8]>, Error> {
         if !self.values.iter().map(TensorData::info).eq(&compiled.output_infos) {
             self.values = compiled.output_infos.iter().cloned().map(TensorData::zeros).collect::<Result<_>>()?;
         }

@@ -5,9 +5,10 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashSet;
 
-use super::profile::Tally;
-use super::{Compiled, Session, SessionOptions};
-use crate::program::{Action, BufferId, Observer, Program, Storage, TaskId};
+use super::linked::Linked;
+use crate::compile::SessionOptions;
+use crate::program::{Action, BufferId, Program, Storage, TaskId};
+use crate::runtime::{Decisions, Observer};
 use crate::types::{Bits, DataType, Element, Origin, Result, bail, with_element};
 
 /// What has been seen of a session's runs.
@@ -18,13 +19,20 @@ pub(super) struct Watch {
     /// For each task, how often it ran in the last step, if runs are counted or timed, and for how long.
     pub tasks: Vec<(u64, Duration)>,
     /// The times of the tasks that ran before the last program, if that has been cut.
-    pub head_times: Vec<(Origin, Duration)>,
-    /// The programs that the last step ran on the IPU model, the latest last.
+    pub prefix_times: Vec<(Origin, Duration)>,
+    /// The programs that the last step ran, if they have profilers, the latest last.
     pub tallies: Vec<Tally>,
     last_task_ended: Option<Instant>,
     checks_floats: bool,
     /// The buffers whose infinities come from a constant, as a mask's do.
     meant_infinite: FxHashSet<BufferId>,
+}
+
+/// How one program ran in the last step.
+pub(super) struct Tally {
+    pub compiled: Arc<Linked>,
+    pub batches: usize,
+    pub decisions: Decisions,
 }
 
 impl Watch {
@@ -34,15 +42,15 @@ impl Watch {
     }
 
     /// Sets aside the times of a program that another will follow.
-    pub fn end_head(&mut self, head: &Compiled) {
-        let times = head.executable.program.tasks.iter().zip(self.tasks.drain(..));
-        self.head_times.extend(times.map(|(task, (_, time))| (task.origin.clone(), time)));
+    pub fn end_prefix(&mut self, prefix: &Linked) {
+        let times = prefix.executable.program.tasks.iter().zip(self.tasks.drain(..));
+        self.prefix_times.extend(times.map(|(task, (_, time))| (task.origin.clone(), time)));
     }
 
     /// The observer for a run, if anything needs one.
-    pub fn observer(&mut self, compiled: &Arc<Compiled>, options: &SessionOptions) -> Option<&mut dyn Observer> {
+    pub fn observer(&mut self, compiled: &Arc<Linked>, options: &SessionOptions) -> Option<&mut dyn Observer> {
         let program = &compiled.executable.program;
-        if compiled.profile.is_some() {
+        if compiled.profiler.is_some() {
             let earlier = self.tallies.iter().position(|tally| Arc::ptr_eq(&tally.compiled, compiled));
             let (batches, decisions) = earlier
                 .map(|at| self.tallies.remove(at))
@@ -50,7 +58,7 @@ impl Watch {
             self.tallies.push(Tally { compiled: compiled.clone(), batches: batches + 1, decisions });
         }
         self.checks_floats = options.enable_floating_point_checks;
-        if !(self.is_timing || self.checks_floats || compiled.profile.is_some()) {
+        if !(self.is_timing || self.checks_floats || compiled.profiler.is_some()) {
             return None;
         }
         self.tasks.resize(program.tasks.len(), Default::default());
@@ -66,25 +74,12 @@ impl Watch {
     }
 }
 
-impl Session {
-    /// Makes later runs time their tasks.
-    #[doc(hidden)]
-    pub fn time_tasks(&mut self) {
-        self.watch.is_timing = true;
-    }
-
-    /// Where each task of the last step came from, and how long it took.
-    #[doc(hidden)]
-    pub fn task_times(&self) -> impl Iterator<Item = (&Origin, Duration)> {
-        let tasks = self.recent.iter().take(1).flat_map(|compiled| &compiled.executable.program.tasks);
-        let heads = self.watch.head_times.iter().map(|(origin, time)| (origin, *time));
-        heads.chain(tasks.zip(&self.watch.tasks).map(|(task, (_, time))| (&task.origin, *time)))
-    }
-}
-
 impl Observer for Watch {
     fn decided(&mut self, condition: BufferId, holds: bool) {
-        self.tallies.last_mut().into_iter().for_each(|tally| tally.decisions.note(condition, holds));
+        self.tallies
+            .last_mut()
+            .into_iter()
+            .for_each(|tally| tally.decisions.entry(condition).or_default()[usize::from(holds)] += 1);
     }
 
     fn ran(&mut self, program: &Program, id: TaskId, writes: &[&mut [u8]]) -> Result<()> {

@@ -1,14 +1,15 @@
-//! Reading and writing a session's variables.
+//! Reading and writing a session's variables and remote buffers.
 
 use std::sync::Arc;
 
-use super::compile::declarations;
 use super::fit::{Supply, is_saved};
+use super::random::Stream;
 use super::store::Store;
-use super::{Arrays, Session, lock};
-use crate::ir::{Dimension, Graph, Parameter, Settings, Values, Variable, VariableKind};
+use super::{Arrays, Session};
+use crate::ir::{Dimension, Graph, Parameter, RANDOM_KEY, Settings, Values, Variable, VariableKind, first_random_key};
 use crate::training::names;
-use crate::types::{DataType, Result, TensorData, TensorInfo, bail, ensure, near_miss};
+use crate::types::lock;
+use crate::types::{DataType, RemoteBuffer, Result, TensorData, TensorInfo, bail, ensure, near_miss};
 
 /// Lengths for open dimensions. Where both of a pair give the same variables, those don't depend on the inputs.
 const PROBES: [[usize; 2]; 3] = [[1, 2], [32, 64], [224, 256]];
@@ -32,7 +33,7 @@ impl Session {
 
     /// Writes all of `weights` or none. If their shapes can't be known yet, they wait for the first trace.
     pub(super) fn install(&mut self, weights: Arrays, supply: Supply) -> Result<()> {
-        if self.settle()? {
+        if self.discover_declarations()? {
             let weights = supply.fit(weights, &lock(&self.shared.catalogue).variables)?;
             return weights.into_iter().try_for_each(|(name, data)| self.set_variable(&name, data));
         }
@@ -45,7 +46,7 @@ impl Session {
         Ok(())
     }
 
-    /// Replaces only the variables in [`updatable_named_buffers`](super::SessionOptions::updatable_named_buffers) by their
+    /// Replaces only the variables in [`updatable_named_buffers`](crate::compile::SessionOptions::updatable_named_buffers) by their
     /// arrays in `weights`. Nothing is compiled again.
     pub fn buffers_from_host(&mut self, weights: &Arrays) -> Result<()> {
         let names = &self.options().updatable_named_buffers;
@@ -100,7 +101,7 @@ impl Session {
         let settings =
             Settings { training: Some(false), values: Some(Arc::new(values.clone())), ..Settings::default() };
         let graph = self.model().trace(&self.model().spread(inputs)?, settings)?;
-        self.accept_variables(&declarations(&graph))?;
+        self.accept_variables(&graph.declarations())?;
         graph.variables().filter(|(it, _)| !is_saved(it)).for_each(|(it, _)| _ = values.variables.remove(&it.name));
         Ok((graph, values))
     }
@@ -112,12 +113,12 @@ impl Session {
 
     /// Makes sure that the model's variables exist, if their shapes can be known yet, and says whether they do.
     pub(super) fn discover_variables(&mut self) -> Result<bool> {
-        if self.settle()? { self.fill_store().map(|()| true) } else { Ok(false) }
+        if self.discover_declarations()? { self.fill_store().map(|()| true) } else { Ok(false) }
     }
 
     /// The same for their declarations alone, which spares making initial values that are about to be replaced.
-    fn settle(&mut self) -> Result<bool> {
-        let variables = lock(&self.shared.catalogue).settled();
+    fn discover_declarations(&mut self) -> Result<bool> {
+        let variables = lock(&self.shared.catalogue).declared();
         match variables {
             Some(variables) => self.check_early_weights(&variables).map(|()| true),
             None => self.probe_variables().map_or(Ok(false), |found| self.accept_variables(&found).map(|()| true)),
@@ -129,16 +130,16 @@ impl Session {
         const ADVICE: &str = "run once, or give an InputShapeInfo";
         let values = self.values(&[])?;
         let trace = |inputs: &[Option<TensorInfo>]| {
-            self.shared.trace(0, inputs, values.clone()).map(|graph| declarations(&graph))
+            self.shared.compiler.trace(0, inputs, values.clone()).map(|graph| graph.declarations())
         };
-        if let Ok(inputs) = self.declared_inputs() {
+        if let Ok(inputs) = self.shared.compiler.setup.declared_inputs() {
             return trace(&inputs);
         }
         let probe = |open: usize| {
             let length = |dimension: &Dimension| if let Dimension::Fixed(length) = dimension { *length } else { open };
             let guess = |it: &Parameter| {
                 let shape: Vec<_> = it.shape.as_ref().map_or(vec![open; 2], |shape| shape.iter().map(length).collect());
-                let given = self.shared.setup.input_shapes.0.get(&it.name).cloned();
+                let given = self.shared.compiler.setup.input_shapes.0.get(&it.name).cloned();
                 given.or(it
                     .data_type
                     .filter(|_| !it.is_optional)
@@ -189,5 +190,29 @@ impl Session {
             }
             None => Ok(()),
         }
+    }
+
+    /// Starts the random numbers again, as those of a new session that has this [`seed`](crate::compile::SessionOptions::seed).
+    /// Forks that are made from now on follow from it too. Weights stay as they are, and nothing is compiled again.
+    pub fn set_random_seed(&mut self, seed: u64) -> Result<()> {
+        self.random = Stream::new(seed);
+        self.set_variable(RANDOM_KEY, first_random_key(seed)?)
+    }
+
+    /// An entry of a remote buffer, which is that of the first replica in this process.
+    pub fn read_remote(&mut self, buffer: &RemoteBuffer, entry: usize) -> Result<TensorData> {
+        self.discover_variables()?;
+        self.store.remote.read(buffer, buffer.entry(entry as i128)?)
+    }
+
+    /// Replaces an entry of a remote buffer, for every replica in this process.
+    pub fn write_remote(&mut self, buffer: &RemoteBuffer, entry: usize, array: impl Into<TensorData>) -> Result<()> {
+        let data = array.into();
+        self.options().replicas.local().try_for_each(|number| self.replica(number)?.write_remote(buffer, entry, &data))
+    }
+
+    pub(super) fn write_own_remote(&mut self, buffer: &RemoteBuffer, entry: usize, data: TensorData) -> Result<()> {
+        buffer.check(data.info())?;
+        self.store.remote.write(buffer, buffer.entry(entry as i128)?, data)
     }
 }

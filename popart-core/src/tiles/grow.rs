@@ -1,6 +1,6 @@
 //! Ops that grow tile code.
 
-use super::emit::emit;
+use super::emit::{emit, tables};
 use super::{TileGraph, View};
 use crate::ir::hooks::{Probe, rebuild};
 use crate::ir::{Attributes, LowerHook, Op, Site, Slots, Tensors};
@@ -34,7 +34,7 @@ impl<O: Grow> Probe<O> {
 type Body<'a> = dyn Fn(&mut TileGraph, Vec<Option<View>>, Vec<View>) -> Result<()> + 'a;
 
 fn lower(site: Site<'_>, grow: &Body<'_>) -> Result<Vec<Value>> {
-    let mut graph = TileGraph::new(site.lowerer.tiles().unwrap_or(PRETENDED_TILES));
+    let mut graph = TileGraph::new(tables(site.lowerer).map_or(PRETENDED_TILES, |tables| tables.tiles));
     graph.marks = site.origin.marks;
     let (mut inputs, mut outputs) = (Vec::new(), Vec::new());
     for (index, input) in site.inputs.iter().enumerate() {

@@ -14,6 +14,7 @@ pub const TESTED_ELSEWHERE: &[(&str, &str)] = &[
     ("transfers", "remote.rs and data_flow.rs"),
     ("collectives", "replicas/collectives.rs"),
     ("onnx", "models/graphcore.rs"),
+    ("dot_product.rs", "the lines of `attention`"),
 ];
 
 /// A running statistic of ones.

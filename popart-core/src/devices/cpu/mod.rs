@@ -1,74 +1,64 @@
 //! The host's processor.
 //!
-//! A run of primitives becomes a `flow`, in which views cost nothing. As it is built, `recognise`, `joins` and `attention` put
-//! fused kernels in place of their spelt-out forms, `windows` turns images channels-last, and `product` and
-//! `convolution` pack weights. Then `groups` decides what shares a task, `fuse` and `anchored` make each task's kernel,
-//! and `derive` takes out what depends only on weights.
+//! It adds `channels_last` to the rewrites of fusion, and then runs the `passes` that pick Winograd's algorithm and pack
+//! weights. `kernels` turns the finished tasks into code.
 
-mod anchored;
-mod attention;
-mod build;
-mod convolution;
-mod derive;
-mod emit;
-mod flow;
-mod fuse;
-mod groups;
-mod joins;
-mod product;
-mod recognise;
+mod channels_last;
+mod kernels;
+mod passes;
 #[cfg(test)]
 mod tests;
-mod windows;
 
-use popart_kernels::ThreadPool;
-use rustc_hash::FxHashMap;
+use std::sync::Arc;
 
-use crate::ir::{Kind, TensorId};
-use crate::lowering::{Run, Target};
-use crate::program::Storage;
+use popart_kernels::{Isa, ThreadPool};
+
+use super::backend::{Backend, Capabilities, Profiler};
+use crate::fusion::{FusionGraph, FusionOptions, REWRITES, Rewrite};
+use crate::ir::Graph;
+use crate::lowering::{BasicBlock, Plain, Target, lower};
+use crate::passes::{BuiltIn, Switches};
+use crate::program::Program;
+use crate::runtime::Executable;
 use crate::types::Result;
-use flow::{Flow, View};
 
-/// The target that fuses and packs.
-pub struct Cpu<'a> {
-    /// Like the pools that will run the program.
-    pub pool: &'a ThreadPool,
-    /// Whether the operands of products and convolutions of `f32` are rounded to `bf16`.
-    pub bf16_products: bool,
+/// The device that fuses and packs.
+pub struct Cpu {
+    fusion: FusionOptions,
+    is_checked: bool,
 }
 
-impl Target for Cpu<'_> {
-    fn lower(&mut self, run: &mut Run<'_>) -> Result<()> {
-        let mut uses = FxHashMap::<TensorId, usize>::default();
-        run.nodes.iter().flat_map(|node| &node.inputs).for_each(|&input| *uses.entry(input).or_default() += 1);
-
-        let mut flow = Flow::new(self.pool, self.bf16_products);
-        let (mut views, mut needed, mut results) = (FxHashMap::<TensorId, View>::default(), Vec::new(), Vec::new());
-        for node in run.nodes {
-            let (Kind::Primitive(primitive), tensor) = (&node.kind, node.outputs[0]) else { continue };
-            flow.origin = node.origin.clone();
-            let operand =
-                |&input: &TensorId| views.entry(input).or_insert_with(|| given(&mut flow, run, input)).clone();
-            let operands: Vec<_> = node.inputs.iter().map(operand).collect();
-            let view = flow.push(primitive, &operands, run.graph.info(tensor));
-            let is_needed = run.is_needed_later(tensor);
-            let uses = uses.get(&tensor).unwrap_or(&0) + usize::from(is_needed);
-            flow.nodes[view.node.0].other_uses += uses.saturating_sub(1);
-            if is_needed {
-                needed.push(tensor);
-                results.push(flow.whole(&view).node);
-            }
-            views.insert(tensor, view);
-        }
-        let buffers = emit::emit(&flow, &results, run.program);
-        needed.into_iter().zip(buffers).for_each(|(tensor, buffer)| run.bind(tensor, buffer));
-        Ok(())
+impl Cpu {
+    pub fn new(switches: Switches, bf16_products: bool, is_checked: bool) -> Self {
+        let own: Rewrite = (BuiltIn::ChannelsLast, channels_last::channels_last);
+        Self { fusion: FusionOptions { switches, bf16_products, rewrites: [REWRITES, &[own]].concat() }, is_checked }
     }
 }
 
-fn given(flow: &mut Flow<'_>, run: &Run<'_>, tensor: TensorId) -> View {
-    let buffer = run.value(tensor).expect("what a run reads from outside is bound").buffer;
-    let constant = if let Storage::Constant(data) = &run.program[buffer].storage { Some(data.clone()) } else { None };
-    flow.given(buffer, run.graph.info(tensor).clone(), constant, run.is_fixed(buffer))
+impl Backend for Cpu {
+    fn capabilities(&self) -> Capabilities {
+        let attention = self.fusion.switches.has(BuiltIn::Attention) && !self.is_checked;
+        Capabilities { excess_precision: true, attention, profiles: false }
+    }
+
+    fn compile(&self, graph: &Graph, pool: &ThreadPool) -> Result<(Executable, Option<Box<dyn Profiler>>)> {
+        // A check must blame the very op that made a NaN, so nothing is fused for it.
+        let target: &mut dyn Target = if self.is_checked { &mut Plain } else { &mut Fusing(&self.fusion, pool.isa()) };
+        let program = Program { is_checked: self.is_checked, ..lower(graph, target)? };
+        Ok((Executable::new(Arc::new(program), &mut |_, it| kernels::kernel(it, pool), &|_, _| true)?, None))
+    }
+}
+
+struct Fusing<'a>(&'a FusionOptions, Isa);
+
+impl Target for Fusing<'_> {
+    fn lower(&mut self, block: &mut BasicBlock<'_>) -> Result<()> {
+        let mut graph = FusionGraph::new(block, self.0);
+        if graph.is_on(BuiltIn::Winograd) {
+            passes::winograd(&mut graph, self.1);
+        }
+        passes::pack(&mut graph, self.1);
+        graph.emit(block);
+        Ok(())
+    }
 }

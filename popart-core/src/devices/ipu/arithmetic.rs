@@ -8,9 +8,10 @@ use popart_kernels::ThreadPool;
 use popart_kernels::ipu::{self, Order, Overflow, Rounding};
 
 use super::planner::{Method, Plan, Product, Role, fan_ins};
-use crate::primitives::{Function, Primitive, Reduction, kernels};
-use crate::program::grid::Grid;
-use crate::program::{Kernel, Operands};
+use crate::primitives::{Function, Primitive, Reduction};
+use crate::program::{Computation, Kernel, Operands};
+use crate::runtime::kernels;
+use crate::tiles::machine::grid::Grid;
 use crate::types::{DataType, Result, TensorInfo};
 
 /// The terms that the matrix engine sums before it stores a partial.
@@ -122,7 +123,12 @@ impl Rounded {
         let (result, cast) = (result.with_data_type(DataType::F32), Primitive::Map(Function::Cast(DataType::F32)));
         let primitive = if matches!(primitive, Primitive::Map(Function::Cast(_))) { &cast } else { primitive };
         let widened = operands.iter().map(|info| widen(info).map(|info| info.bytes())).collect();
-        Self { inner: kernels::plain(primitive, &wide, &result, pool), rounder, widened, result_bytes: result.bytes() }
+        Self {
+            inner: kernels::plain(&Computation::plain(primitive, &wide, &result), pool),
+            rounder,
+            widened,
+            result_bytes: result.bytes(),
+        }
     }
 }
 
@@ -156,8 +162,8 @@ impl Kernel for Rounded {
         own.sum::<usize>() + self.inner.scratch_bytes()
     }
 
-    fn shares(&self, read: usize, write: usize) -> bool {
-        write == 0 && read < self.widened.len() && self.inner.shares(read, write)
+    fn can_run_in_place(&self, read: usize, write: usize) -> bool {
+        write == 0 && read < self.widened.len() && self.inner.can_run_in_place(read, write)
     }
 
     fn can_fail(&self) -> bool {

@@ -3,9 +3,9 @@
 use popart_kernels::DataType;
 use popart_kernels::function::{Function, Reduction};
 
-use super::chip::Chip;
-use crate::program::mapping::VECTOR_BYTES;
-use crate::program::work::WORKERS;
+use crate::tiles::machine::chip::Chip;
+use crate::tiles::machine::mapping::VECTOR_BYTES;
+use crate::tiles::machine::work::WORKERS;
 
 /// Tile cycles for a vertex whose six workers share `turns` turns of a loop. The supervisor takes `launch` of the
 /// tile's cycles to start them, and each takes `setup` of its own and then `turn` for each turn.

@@ -4,8 +4,8 @@ use popart_kernels::{DataType, WindowAxis};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use crate::program::grid::{Cut, Cuts, Grid};
-use crate::program::mapping::{MIN_BYTES_PER_TILE, VECTOR_BYTES};
+use crate::tiles::machine::grid::{Cut, Cuts, Grid};
+use crate::tiles::machine::mapping::{MIN_BYTES_PER_TILE, VECTOR_BYTES};
 use crate::types::{Dims, TensorInfo};
 
 /// Element `i` of one axis needs the `span` elements of another from `first + i * stride`.

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use popart_kernels::ipu::Overflow;
 
+use crate::profile::ReportOptions;
 use crate::types::{DataType, Result, bail, near_miss};
 
 /// Options as users give them.
@@ -25,6 +26,8 @@ pub struct IpuOptions {
     pub io_tiles: usize,
     /// Whether each small tensor that is transferred starts on the tile after the last one's.
     pub offsets_transfers: bool,
+    /// Whether repeated sequences of ops become one called subgraph.
+    pub outlines: bool,
 }
 
 /// How matrix products or convolutions are planned.
@@ -70,17 +73,6 @@ impl EngineOptions {
             _ => Overflow::Infinity,
         }
     }
-}
-
-/// The optional sections of the text summary.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct ReportOptions {
-    /// Every step.
-    pub execution_steps: bool,
-    /// Every variable, and what is alive at the peak.
-    pub var_storage: bool,
-    /// Each chip's memory.
-    pub per_ipu_memory: bool,
 }
 
 impl IpuOptions {

@@ -2,21 +2,23 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::IpuModel;
 use super::layout::Layouts;
+use super::model::IpuModel;
 use super::options::IpuOptions;
 use super::schedule::{Job, Operand, Placing, Schedule};
-use crate::program::{Action, BufferId, Mapping, Program, Storage, TaskId, Value};
+use crate::program::{Action, BufferId, Program, Storage, TaskId, Value};
+use crate::tiles::machine::{Mapping, TileTables};
 use crate::types::{Error, Origin, Result, TensorInfo};
 
 pub(super) struct Placement {
+    pub tables: TileTables,
     model: IpuModel,
     offsets_transfers: bool,
     layouts: Layouts,
     /// How many of the program's tasks have been looked at.
     seen: usize,
     /// Buffers that were copied from others before either had a mapping. They will share their first user's.
-    twins: FxHashMap<BufferId, BufferId>,
+    copied_from: FxHashMap<BufferId, BufferId>,
     /// What the host or remote memory fills.
     transferred: FxHashSet<BufferId>,
 }
@@ -24,11 +26,12 @@ pub(super) struct Placement {
 impl Placement {
     pub fn new(model: IpuModel, options: &IpuOptions) -> Self {
         Self {
+            tables: TileTables { tiles: model.tiles - options.io_tiles, ..TileTables::default() },
             model,
             offsets_transfers: options.offsets_transfers,
             layouts: Layouts::new(model.tiles - options.io_tiles),
             seen: 0,
-            twins: FxHashMap::default(),
+            copied_from: FxHashMap::default(),
             transferred: FxHashSet::default(),
         }
     }
@@ -45,7 +48,7 @@ impl Placement {
 
     /// The chip that a buffer is tied to, if it is yet.
     pub fn chip_of(&mut self, program: &Program, id: BufferId) -> Result<Option<usize>> {
-        match (self.mapping(program, id), &program[id].storage) {
+        match (self.mapping(id), &program[id].storage) {
             (Some(mapping), _) => Ok((self.placing(program, id) != Placing::Immediate).then_some(mapping.chip)),
             (None, Storage::Variable { .. }) => self.marked_chip(&program[id].origin),
             (None, _) => Ok(None),
@@ -53,39 +56,39 @@ impl Placement {
     }
 
     /// Gives a task its work. Its first reads are `operands`, and its first write is the result.
-    pub fn schedule(&mut self, program: &mut Program, task: TaskId, job: &Job, ipu: usize, operands: &[Value]) {
+    pub fn schedule(&mut self, program: &Program, task: TaskId, job: &Job, ipu: usize, operands: &[Value]) {
         let written = program[task].writes[0];
         let reads = operands.iter().map(|value| self.operand(program, value.buffer, &value.info)).collect();
         let result = self.operand(program, written, &program[written].info);
         let mut schedule = Schedule::new(&mut self.layouts, self.model.chip, ipu, reads, result);
-        program[task].work = Some(schedule.run(job));
+        self.tables.work.insert(task, schedule.run(job));
         let Schedule { reads, result, .. } = schedule;
         for (id, operand) in operands.iter().map(|value| value.buffer).zip(reads).chain([(written, result)]) {
-            self.map(program, id, operand.mapping);
+            self.map(id, operand.mapping);
         }
     }
 
     /// Looks at the tasks that have been added meanwhile. A copy's two buffers are laid out alike, if either still can be.
-    pub fn catch_up(&mut self, program: &mut Program) -> Result<()> {
+    pub fn catch_up(&mut self, program: &Program) -> Result<()> {
         for task in (std::mem::replace(&mut self.seen, program.tasks.len())..self.seen).map(TaskId) {
             let task = &program[task];
             match task.action {
                 Action::Host(_) => self.transferred.extend(&task.writes),
-                Action::Copy if task.work.is_none() => {
+                Action::Copy => {
                     let (from, to, chip) = (task.reads[0], task.writes[0], self.marked_chip(&task.origin)?);
                     // A variable stays on its own chip, though another is the first to read it.
                     if let Some(home) = self.chip_of(program, from)?.filter(|&home| chip.is_some_and(|it| it != home)) {
                         self.spread(program, from, home);
                     }
-                    match (self.mapping(program, from), self.mapping(program, to)) {
+                    match (self.mapping(from), self.mapping(to)) {
                         (Some(_), Some(_)) => {}
                         (Some(source), None) => {
-                            self.map(program, to, Some(Mapping { chip: chip.unwrap_or(source.chip), ..source }))
+                            self.map(to, Some(Mapping { chip: chip.unwrap_or(source.chip), ..source }))
                         }
-                        (None, destination @ Some(_)) => self.map(program, from, destination),
+                        (None, destination @ Some(_)) => self.map(from, destination),
                         (None, None) => {
-                            let (from, to) = (self.eldest(from), self.eldest(to));
-                            self.twins.extend((from != to).then_some((to, from)));
+                            let (from, to) = (self.leader(from), self.leader(to));
+                            self.copied_from.extend((from != to).then_some((to, from)));
                         }
                     }
                 }
@@ -96,24 +99,24 @@ impl Placement {
     }
 
     /// Spreads the buffers that nothing has laid out.
-    pub fn finish(&mut self, program: &mut Program) -> Result<()> {
+    pub fn finish(&mut self, program: &Program) -> Result<()> {
         self.catch_up(program)?;
         for id in (0..program.buffers.len()).map(BufferId) {
             self.spread(program, id, self.marked_chip(&program[id].origin)?.unwrap_or(0));
-            program[id].mapping = self.mapping(program, id);
+            self.map(id, None);
         }
         Ok(())
     }
 
     /// Spreads a buffer over a chip, unless it is mapped already.
-    fn spread(&mut self, program: &mut Program, id: BufferId, chip: usize) {
-        if self.mapping(program, id).is_none() {
+    fn spread(&mut self, program: &Program, id: BufferId, chip: usize) {
+        if self.mapping(id).is_none() {
             let cuts = self.layouts.spread(&program[id].info, &[], self.layouts.tiles());
             let mut grid = self.layouts.grid(cuts);
             if self.placing(program, id) != Placing::Plain {
                 grid = self.layouts.moved_along(grid);
             }
-            self.map(program, id, Some(Mapping { chip, regions: grid.into() }));
+            self.map(id, Some(Mapping { chip, regions: grid.into() }));
         }
     }
 
@@ -127,7 +130,7 @@ impl Placement {
     }
 
     fn operand(&mut self, program: &Program, id: BufferId, info: &TensorInfo) -> Operand {
-        Operand { info: info.clone(), mapping: self.mapping(program, id), placing: self.placing(program, id) }
+        Operand { info: info.clone(), mapping: self.mapping(id), placing: self.placing(program, id) }
     }
 
     fn placing(&self, program: &Program, id: BufferId) -> Placing {
@@ -140,27 +143,26 @@ impl Placement {
         }
     }
 
-    fn mapping(&mut self, program: &Program, id: BufferId) -> Option<Mapping> {
-        program[id].mapping.clone().or_else(|| program[self.eldest(id)].mapping.clone())
+    fn mapping(&mut self, id: BufferId) -> Option<Mapping> {
+        let leader = self.leader(id);
+        self.tables.mappings.get(&id).or_else(|| self.tables.mappings.get(&leader)).cloned()
     }
 
-    /// Maps a buffer and its twins, unless it is mapped already.
-    fn map(&mut self, program: &mut Program, id: BufferId, mapping: Option<Mapping>) {
-        let mapping = self.mapping(program, id).or(mapping);
-        for id in [id, self.eldest(id)] {
-            if program[id].mapping.is_none() {
-                program[id].mapping.clone_from(&mapping);
-            }
+    /// Maps a buffer and its copies, unless it is mapped already.
+    fn map(&mut self, id: BufferId, mapping: Option<Mapping>) {
+        let Some(mapping) = self.mapping(id).or(mapping) else { return };
+        for id in [id, self.leader(id)] {
+            self.tables.mappings.entry(id).or_insert_with(|| mapping.clone());
         }
     }
 
-    /// The buffer that keeps the mapping for all of a set of twins.
-    fn eldest(&mut self, id: BufferId) -> BufferId {
-        let mut eldest = id;
-        while let Some(&elder) = self.twins.get(&eldest) {
-            eldest = elder;
+    /// The buffer that keeps the mapping for all of a set of copies.
+    fn leader(&mut self, id: BufferId) -> BufferId {
+        let mut leader = id;
+        while let Some(&source) = self.copied_from.get(&leader) {
+            leader = source;
         }
-        self.twins.extend((eldest != id).then_some((id, eldest)));
-        eldest
+        self.copied_from.extend((leader != id).then_some((id, leader)));
+        leader
     }
 }

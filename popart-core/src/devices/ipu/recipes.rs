@@ -1,6 +1,6 @@
 //! For each primitive: what the tiles do, and the kernel that computes the same values on the host.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use popart_kernels::conv::ConvSpec;
 use popart_kernels::matmul::MatMulSpec;
@@ -8,16 +8,17 @@ use popart_kernels::{ThreadPool, ipu};
 use rustc_hash::FxHashMap;
 
 use super::arithmetic::{self, Ordered, Rounded, Rounder};
-use super::chip::Chip;
 use super::options::{IpuOptions, ProductOptions};
 use super::planner::{self, Product};
 use super::schedule::{Job, PlannedProduct};
-use crate::primitives::{Primitive, kernels};
-use crate::program::Kernel;
+use crate::primitives::Primitive;
+use crate::program::{Computation, Kernel};
+use crate::runtime::kernels;
+use crate::tiles::machine::chip::Chip;
 use crate::types::{DataType, TensorInfo};
 
 /// A primitive on operands of known types and shapes.
-#[derive(PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct Problem {
     pub primitive: Primitive,
     pub operands: Vec<TensorInfo>,
@@ -29,12 +30,33 @@ pub(super) struct Problem {
     pub memory_proportion: Option<u32>,
 }
 
-#[derive(Clone)]
+/// How a problem is solved.
 pub(super) struct Recipe {
+    problem: Problem,
+    /// What its task computes.
+    pub computation: Arc<Computation>,
+    /// What the tiles do.
     pub job: Job,
-    pub kernel: Arc<dyn Kernel>,
-    /// Whether the kernel takes the rounding key.
-    pub draws: bool,
+    /// If this is stochastic, the task takes the rounding key too.
+    pub rounder: Rounder,
+    kernel: OnceLock<Arc<dyn Kernel>>,
+}
+
+impl Recipe {
+    /// The kernel that gives the values which the tiles would, for pools like `pool`.
+    pub fn kernel(&self, pool: &ThreadPool) -> Arc<dyn Kernel> {
+        let Problem { primitive, operands, result, .. } = &self.problem;
+        let make = || -> Arc<dyn Kernel> {
+            match (&self.job, Form::of(&self.problem)) {
+                (Job::Product(it), Some(form)) if is_ordered(result.data_type()) => {
+                    Arc::new(Ordered(form.kernel(&arithmetic::order(&it.product, &it.plan), pool), self.rounder))
+                }
+                _ if self.rounder == Rounder::default() => kernels::plain(&self.computation, pool),
+                _ => Arc::new(Rounded::new(primitive, operands, result, self.rounder, pool)),
+            }
+        };
+        self.kernel.get_or_init(make).clone()
+    }
 }
 
 /// Makes each recipe once.
@@ -42,8 +64,7 @@ pub(super) struct Recipes<'a> {
     chip: Chip,
     tiles: usize,
     options: &'a IpuOptions,
-    pool: &'a ThreadPool,
-    known: FxHashMap<Problem, Recipe>,
+    known: FxHashMap<Problem, Arc<Recipe>>,
 }
 
 /// Whether products of a type are summed in their plan's order. That of integers makes no difference, and the chip has no
@@ -53,20 +74,30 @@ pub(super) fn is_ordered(data_type: DataType) -> bool {
 }
 
 impl<'a> Recipes<'a> {
-    pub fn new(chip: Chip, tiles: usize, options: &'a IpuOptions, pool: &'a ThreadPool) -> Self {
-        Self { chip, tiles, options, pool, known: FxHashMap::default() }
+    pub fn new(chip: Chip, tiles: usize, options: &'a IpuOptions) -> Self {
+        Self { chip, tiles, options, known: FxHashMap::default() }
     }
 
-    pub fn get(&mut self, problem: Problem) -> Recipe {
-        self.known.get(&problem).cloned().unwrap_or_else(|| {
-            let recipe = Form::of(&problem).map_or_else(|| self.other(&problem), |form| self.product(&problem, &form));
-            self.known.insert(problem, recipe.clone());
-            recipe
-        })
+    pub fn get(&mut self, problem: Problem) -> Arc<Recipe> {
+        if let Some(recipe) = self.known.get(&problem) {
+            return recipe.clone();
+        }
+        let (Problem { primitive, operands, transposed, result, .. }, form) = (&problem, Form::of(&problem));
+        let rounds = result.data_type() == DataType::F16 && (form.is_some() || arithmetic::rounds(primitive, operands));
+        let engine = &self.options.engine;
+        let rounder = Rounder { overflow: engine.overflow(), is_stochastic: engine.stochastic_rounding };
+        let job = form.map_or_else(|| Job::Primitive(primitive.clone()), |form| self.product(&problem, &form));
+        let mut computation = Computation::plain(primitive, operands, result);
+        for (view, _) in computation.views.iter_mut().zip(transposed).filter(|(_, is_transposed)| **is_transposed) {
+            let rank = view.layout.axes.len();
+            view.layout.axes.swap(rank - 2, rank - 1);
+        }
+        let (computation, rounder) = (Arc::new(computation), if rounds { rounder } else { Rounder::default() });
+        let recipe = Recipe { problem: problem.clone(), computation, job, rounder, kernel: OnceLock::new() };
+        self.known.entry(problem).or_insert(Arc::new(recipe)).clone()
     }
 
-    fn product(&self, problem: &Problem, form: &Form) -> Recipe {
-        let Problem { primitive, operands, result, .. } = problem;
+    fn product(&self, problem: &Problem, form: &Form) -> Job {
         let (options, transposed) = match form {
             Form::MatMul(_) => (&self.options.matmul, problem.transposed),
             Form::Conv(_) => (&self.options.convolution, [false; 2]),
@@ -80,31 +111,9 @@ impl<'a> Recipes<'a> {
                 .map_or(options.memory_proportion, |it| f32::from_bits(it).into()),
             ..*options
         };
-        let (product, rounder) = (form.product(problem), self.rounder(result));
+        let product = form.product(problem);
         let plan = planner::plan(&product, self.chip, self.tiles, options);
-        let kernel: Arc<dyn Kernel> = match is_ordered(result.data_type()) {
-            true => Arc::new(Ordered(form.kernel(&arithmetic::order(&product, &plan), self.pool), rounder)),
-            false => kernels::plain(primitive, operands, result, self.pool),
-        };
-        let job = Job::Product(Arc::new(PlannedProduct { product, plan, transposed }));
-        Recipe { job, kernel, draws: rounder.is_stochastic }
-    }
-
-    fn other(&self, Problem { primitive, operands, result, .. }: &Problem) -> Recipe {
-        let (job, rounder) = (Job::Primitive(primitive.clone()), self.rounder(result));
-        if rounder == Rounder::default() || !arithmetic::rounds(primitive, operands) {
-            return Recipe { job, kernel: kernels::plain(primitive, operands, result, self.pool), draws: false };
-        }
-        let kernel = Arc::new(Rounded::new(primitive, operands, result, rounder, self.pool));
-        Recipe { job, kernel, draws: rounder.is_stochastic }
-    }
-
-    fn rounder(&self, result: &TensorInfo) -> Rounder {
-        let engine = &self.options.engine;
-        match result.data_type() {
-            DataType::F16 => Rounder { overflow: engine.overflow(), is_stochastic: engine.stochastic_rounding },
-            _ => Rounder::default(),
-        }
+        Job::Product(Arc::new(PlannedProduct { product, plan, transposed }))
     }
 }
 

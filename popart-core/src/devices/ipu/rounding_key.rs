@@ -39,5 +39,5 @@ pub(super) fn fill_first(program: &mut Program, copy: BufferId) {
     let (key, _) = program.buffers().find(|(_, buffer)| is_key(&buffer.storage)).expect("the graph was given a key");
     let origin = program[copy].origin.clone();
     program.steps.insert(0, Step::Run(TaskId(program.tasks.len())));
-    program.tasks.push(Task { origin, action: Action::Copy, reads: vec![key], writes: vec![copy], work: None });
+    program.tasks.push(Task { origin, fused: Vec::new(), action: Action::Copy, reads: vec![key], writes: vec![copy] });
 }

@@ -4,7 +4,7 @@ use super::prelude::*;
 use super::reductions::{lp_norm, spatial_axes};
 use super::views::as_matrix;
 use crate::onnx::import::Statistic;
-use crate::primitives::{Epsilon, WindowAxis};
+use crate::primitives::{Real, WindowAxis};
 
 const FLOAT: Code = Code(DataType::F32);
 
@@ -121,7 +121,7 @@ pub fn standardized(x: Tensor, axis: usize, epsilon: f64, centre: bool, stash: C
     let shape = x.dims();
     let rows = reshape_axes(x, axis, shape.len() - axis, &[shape[axis..].iter().product()]);
     let rows = if stash.0 == DataType::F64 { converted(rows, stash.0) } else { rows };
-    let normalize = Primitive::Normalize { epsilon: Epsilon::new(epsilon), centre };
+    let normalize = Primitive::Normalize { epsilon: Real::new(epsilon), centre };
     reshaped(converted(primitive(normalize, &[rows]), x.data_type()), &shape)
 }
 

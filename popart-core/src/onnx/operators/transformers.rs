@@ -92,8 +92,14 @@ struct Sight {
 }
 
 impl Sight {
-    /// What is added to the scores, if anything.
-    fn bias(&self, scores: Tensor) -> Result<Option<Tensor>> {
+    /// The first query's position among the keys, for all examples or for each.
+    fn position(&self, scores: Tensor) -> Result<Tensor> {
+        let valid = self.valid.map(|valid| along(valid, scores, 0)).transpose()?;
+        Ok(valid.map_or(Tensor::from(self.past).typed(None), |valid| valid - scores.dim(2)))
+    }
+
+    /// What is added to the scores, if anything. It hides the keys to the `right` only if that is given.
+    fn bias(&self, scores: Tensor, right: Option<i64>) -> Result<Option<Tensor>> {
         let ([_, _, queries, keys], data_type) = (lengths("scores", scores)?, scores.data_type());
         let never = scalar(data_type, f64::NEG_INFINITY);
         let as_bias = |mask: Tensor| match mask.data_type() {
@@ -105,13 +111,14 @@ impl Sight {
             _ => bias,
         };
         let mask = self.mask.map(as_bias).map(lengthened);
-        let valid = self.valid.map(|valid| along(valid, scores, 0)).transpose()?;
+        // A causal mask hides the padding already.
+        let valid = self.valid.filter(|_| self.right != Some(0)).map(|valid| along(valid, scores, 0)).transpose()?;
         let key = iota(DataType::I64, keys, 0);
-        let ahead = key - (iota(DataType::I64, queries, 1) + valid.map_or(self.past.into(), |valid| valid - queries));
+        let ahead = key - (iota(DataType::I64, queries, 1) + self.position(scores)?);
         let limits = [
             valid.map(|valid| less(key, valid)),
             self.left.map(|left| greater_equal(ahead, -left)),
-            self.right.map(|right| less_equal(ahead, right)),
+            right.map(|right| less_equal(ahead, right)),
         ];
         Ok(limits.into_iter().flatten().reduce(bitwise_and).map(as_bias).into_iter().chain(mask).reduce(add))
     }
@@ -143,7 +150,7 @@ fn attend(
     let capped = if cap > 0.0 { tanh(raw / cap) * cap } else { raw };
     let weigh =
         |scores| converted(softmax(converted(scores, precision.map_or(q.data_type(), |code| code.0))), q.data_type());
-    let bias = sight.bias(raw)?;
+    let bias = sight.bias(raw, sight.right)?;
     let (biased, probabilities) = match bias {
         None => (capped, weigh(capped)),
         Some(bias) => {
@@ -154,10 +161,23 @@ fn attend(
             (capped + bias, select(is_blind, 0, weigh(capped + select(is_blind, 0, bias))))
         }
     };
-    // The usual case is an op that devices fuse. Stages that no output names are pruned.
-    let is_usual = cap <= 0.0 && precision.is_none_or(|code| code.0 == q.data_type());
-    let y =
-        if is_usual { Attention::new().scale(scale).apply((q, k, v, bias, None)) } else { by_group(probabilities, v) };
+    ensure!(biased.dims() == raw.dims(), "`attn_mask` doesn't broadcast to the scores, {}", raw.info());
+    // The usual case is an op that devices fuse, and that needs no mask to be causal. Stages that no output names are pruned.
+    let y = if cap <= 0.0 && precision.is_none_or(|code| code.0 == q.data_type()) {
+        let has_offset = sight.past > 0 || sight.valid.is_some() || sight.right != Some(0);
+        let position = sight.position(raw)?;
+        let offset =
+            sight.right.filter(|_| has_offset).map(|right| position + right.min(k.dim(2) as i64 + queries as i64));
+        Attention::new().causal(sight.right.is_some()).scale(scale).with_offsets((
+            q,
+            k,
+            v,
+            sight.bias(raw, None)?,
+            offset,
+        ))
+    } else {
+        by_group(probabilities, v)
+    };
     Ok((y, [raw, capped, biased, probabilities]))
 }
 

@@ -110,8 +110,5 @@ fn input<'a>(site: &Site<'a>, index: usize) -> &'a Value {
 /// Asks the host to read these of an op's inputs and to write its outputs.
 pub fn ask(request: Request, inputs: &[usize], site: Site<'_>) -> Vec<Value> {
     let reads = inputs.iter().map(|&index| input(&site, index).buffer).collect();
-    let program = site.lowerer.program();
-    let outputs: Vec<_> = site.outputs.iter().map(|info| program.temporary(info.clone(), site.origin)).collect();
-    program.run(Action::Host(request), reads, outputs.iter().map(|output| output.buffer).collect(), site.origin);
-    outputs
+    site.lowerer.program().run_into(Action::Host(request), reads, site.outputs, site.origin)
 }

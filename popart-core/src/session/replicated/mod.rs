@@ -13,11 +13,12 @@ pub(super) use shares::{Division, as_one_batch, stacked};
 
 use super::fit::is_saved;
 use super::store::Store;
-use super::{Arrays, Compiled, Extend, Session};
+use super::{Arrays, Linked, Session};
+use crate::compile::Extend;
+use crate::host::{Operand, OperandMut};
 use crate::ir::{self, Graph, Kind, Node, Op, Port, Settings};
 use crate::ops::collectives::exchanges::Barrier;
 use crate::program::Request;
-use crate::tiles::{Operand, OperandMut};
 use crate::types::{RemoteBuffer, Result, TensorData, bail, ensure, near_miss};
 
 /// What one replica of a session has for itself.
@@ -106,7 +107,7 @@ impl Session {
     }
 
     /// Refuses a name in `broadcast_inputs` that is neither an input nor a stream.
-    pub(super) fn check_broadcast_inputs(&self, compiled: &Compiled) -> Result<()> {
+    pub(super) fn check_broadcast_inputs(&self, compiled: &Linked) -> Result<()> {
         let streams = compiled
             .requests
             .iter()

@@ -7,7 +7,7 @@ use rustc_hash::FxHasher;
 use crate::ir::{Variable, VariableKind};
 use crate::program::{Action, Request};
 use crate::replicas::Link;
-use crate::session::{Compiled, Lent, Session};
+use crate::session::{Lent, Linked, Session};
 use crate::training::names;
 use crate::types::{Result, TensorData};
 
@@ -16,9 +16,10 @@ const SAMPLES: usize = 256;
 
 impl Session {
     /// What must be the same on all ranks before they run a program, in the order that best explains a difference.
-    pub(super) fn plan(&self, compiled: &Compiled, inputs: &[Option<Lent<'_>>]) -> String {
-        let (options, entry) = (self.options(), &self.shared.entries[compiled.variant.entry]);
-        let (batches, factor) = (self.shared.setup.data_flow.batches_per_step(), options.training.accumulation_factor);
+    pub(super) fn plan(&self, compiled: &Linked, inputs: &[Option<Lent<'_>>]) -> String {
+        let (options, entry) = (self.options(), &self.shared.compiler.entries[compiled.variant.entry]);
+        let (batches, factor) =
+            (self.shared.compiler.setup.data_flow.batches_per_step(), options.training.accumulation_factor);
         let mut lines = vec![
             format!("has local_inputs {}", options.local_inputs),
             format!("has {batches} batches per step and an accumulation_factor of {factor}"),

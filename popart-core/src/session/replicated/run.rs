@@ -4,15 +4,16 @@ use std::iter::once;
 use std::sync::Arc;
 
 use super::{Division, stacked};
+use crate::compile::Variant;
 use crate::program::{Collective, Groups};
 use crate::replicas::{Link, side_by_side};
 use crate::session::arrays::LentList;
-use crate::session::{Compiled, Lent, Session, StepIo, Variant};
+use crate::session::{Lent, Linked, Session, StepIo};
 use crate::types::{Result, TensorData, ensure};
 
 /// What one replica is about to do.
 struct Job<'a> {
-    compiled: Arc<Compiled>,
+    compiled: Arc<Linked>,
     inputs: LentList<'a>,
     outputs: Vec<TensorData>,
 }
@@ -25,7 +26,7 @@ impl Session {
         inputs: &[Option<Lent<'_>>],
         division: Division,
         io: Option<&mut StepIo<'_>>,
-    ) -> Result<(Arc<Compiled>, Vec<TensorData>)> {
+    ) -> Result<(Arc<Linked>, Vec<TensorData>)> {
         let replicas = self.options().replicas.clone();
         let jobs = self.jobs(variant, inputs, division, io.as_deref());
         let mut jobs = replicas.agree_after(jobs, |jobs| self.plan(&jobs[0].compiled, inputs))?;
@@ -81,7 +82,7 @@ impl Session {
         &mut self,
         mut jobs: Vec<Job<'_>>,
         mut io: Option<&mut StepIo<'_>>,
-    ) -> Result<(Arc<Compiled>, Vec<TensorData>)> {
+    ) -> Result<(Arc<Linked>, Vec<TensorData>)> {
         let mut others = std::mem::take(&mut self.others);
         others.iter_mut().for_each(|other| other.watch.begin_step());
         let replicas =
@@ -104,7 +105,7 @@ impl Session {
         mut job: Job<'_>,
         link: Link<'_>,
         io: Option<&mut StepIo<'_>>,
-    ) -> Result<(Arc<Compiled>, Vec<TensorData>)> {
+    ) -> Result<(Arc<Linked>, Vec<TensorData>)> {
         self.broadcast_writes(link)?;
         let outcome = self.work(&mut job, link, io);
         self.conclude(&job.compiled, outcome)?;

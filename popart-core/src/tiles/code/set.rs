@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::{Footprint, Line, Variable, at};
-use crate::program::work::{WORKERS, Workers};
+use crate::tiles::machine::work::{WORKERS, Workers};
 use crate::tiles::vertex::{Binder, Binding, Connection, FieldKind, Form, Instance, Role, Setting, Wiring};
 use crate::tiles::view::Run;
 use crate::types::{Error, Result, bail, catch_panic, ensure};

@@ -8,9 +8,10 @@ use popart_kernels::ThreadPool;
 
 use super::slots::Slots;
 use super::unwritten::Mark;
-use crate::program::work::{Codelet, VertexList};
-use crate::program::{Kernel, Operands, Work};
+use crate::program::{Kernel, Operands};
 use crate::tiles::code::{DEFAULT_CODE_BYTES, Placed, Set};
+use crate::tiles::machine::Work;
+use crate::tiles::machine::work::{Codelet, VertexList};
 use crate::tiles::vertex::{Binder, Binding, FieldKind, Role};
 use crate::types::{DataType, Error, ErrorKind, Result, TensorData, TensorInfo, catch_panic};
 

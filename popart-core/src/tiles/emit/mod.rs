@@ -12,16 +12,22 @@ use slots::Slots;
 use transfer::{Transfer, Zeros};
 
 use super::code::{Action, Callee, Footprint, Line, Statement, TileCode, Variable};
+use super::machine::mapping::Interval;
+use super::machine::{Mapping, TileTables, Work};
 use super::view::Elements;
 use crate::ir::{Lowerer, Site};
-use crate::program::mapping::Interval;
-use crate::program::{self, BufferId, Kernel, Mapping, Request, Step, Storage, TaskId, Value, Work};
+use crate::program::{self, BufferId, Custom, Request, Step, Storage, TaskId, Value};
 use crate::types::{Origin, Result, Source, ensure};
+
+/// The device's tables, if it has tiles.
+pub(super) fn tables(lowerer: &mut dyn Lowerer) -> Option<&mut TileTables> {
+    lowerer.side_tables()?.downcast_mut()
+}
 
 /// Writes the code at an op's site, and gives its outputs.
 pub(super) fn emit(code: &TileCode, site: Site<'_>) -> Result<Vec<Value>> {
     let Site { lowerer, origin, inputs, .. } = site;
-    let tiles = lowerer.tiles();
+    let tiles = tables(lowerer).map(|tables| tables.tiles);
     if let Some(tiles) = tiles {
         ensure!(code.tiles <= tiles, "it is for {} tiles, but the device has {tiles} that compute", code.tiles);
     }
@@ -32,7 +38,7 @@ pub(super) fn emit(code: &TileCode, site: Site<'_>) -> Result<Vec<Value>> {
     for variable in (0..code.variables.len()).filter(|&variable| code.variables[variable].needs_zeros) {
         let footprint = Footprint::new([], [code.whole(variable)]);
         let work = chip.map(|chip| Work { chip, ..Work::default() });
-        emitter.compute(Arc::new(Zeros), &footprint, work, origin);
+        emitter.compute(Custom { name: "zeros".into(), kernel: Arc::new(Zeros) }, &footprint, work, origin);
     }
     emitter.statements(&code.statements)?;
     Ok(code.outputs.iter().map(|&variable| emitter.value(variable)).collect())
@@ -94,7 +100,9 @@ impl Emitter<'_> {
         } else if !set.vertices.is_empty() {
             let execution = Execution::new(set.clone());
             let work = self.chip.map(|chip| execution.work(chip)).transpose()?;
-            self.tasks[index] = Some(self.compute(Arc::new(execution), set.footprint(), work, origin));
+            let name = format!("compute set {}, {} vertices", set.name, set.vertices.len());
+            self.tasks[index] =
+                Some(self.compute(Custom { name, kernel: Arc::new(execution) }, set.footprint(), work, origin));
         }
         Ok(())
     }
@@ -109,10 +117,15 @@ impl Emitter<'_> {
             _ => {
                 let transfer = Transfer::new(from, to, footprint);
                 let work = self.chip.map(|chip| {
-                    let held = |&variable: &usize| (variable, self.mapping(variable, chip).intervals().to_vec());
+                    let held = |&variable: &usize| (variable, mapping(self.code, variable, chip).intervals().to_vec());
                     transfer.work(from, &transfer.slots.writes.iter().map(held).collect(), chip)
                 });
-                self.compute(Arc::new(transfer), footprint, work, origin);
+                self.compute(
+                    Custom { name: "copy of views".into(), kernel: Arc::new(transfer) },
+                    footprint,
+                    work,
+                    origin,
+                );
             }
         }
     }
@@ -135,13 +148,7 @@ impl Emitter<'_> {
         Ok(())
     }
 
-    fn compute(
-        &mut self,
-        kernel: Arc<dyn Kernel>,
-        footprint: &Footprint,
-        work: Option<Work>,
-        origin: &Origin,
-    ) -> TaskId {
+    fn compute(&mut self, code: Custom, footprint: &Footprint, work: Option<Work>, origin: &Origin) -> TaskId {
         let Slots { mut reads, writes } = Slots::new(footprint);
         // What a task writes only in part, it keeps the rest of.
         for (&variable, ranges) in &footprint.writes {
@@ -151,9 +158,10 @@ impl Emitter<'_> {
         }
         let writes = writes.into_iter().map(|variable| self.mapped(variable)).collect();
         let reads = reads.into_iter().map(|variable| self.value(variable).buffer).collect();
-        let program = self.lowerer.program();
-        let task = program.run(program::Action::Compute(kernel), reads, writes, origin);
-        program[task].work = work;
+        let task = self.lowerer.program().run(program::Action::Custom(code), reads, writes, origin);
+        if let (Some(tables), Some(work)) = (tables(self.lowerer), work) {
+            tables.work.insert(task, work);
+        }
         task
     }
 
@@ -163,32 +171,28 @@ impl Emitter<'_> {
         }
         let Variable { name, info, line, constant, tiles, .. } = &self.code.variables[index];
         let origin = line.map_or_else(|| self.origin.clone(), |line| self.origin_at("variable", line));
-        let mapping = self.chip.filter(|_| tiles.is_some()).map(|chip| self.mapping(index, chip));
         let program = self.lowerer.program();
         let value =
             program.buffer(info.clone(), constant.clone().map_or(Storage::Temporary, Storage::Constant), &origin);
         program[value.buffer].name = line.map(|_| name.clone());
-        program[value.buffer].mapping = mapping;
+        if tiles.is_some() {
+            self.map(value.buffer, index);
+        }
         self.values[index].insert(value).clone()
     }
 
     /// A variable's buffer, which is no longer left to the device to map.
     fn mapped(&mut self, variable: usize) -> BufferId {
         let buffer = self.value(variable).buffer;
-        if self.lowerer.program()[buffer].mapping.is_none() {
-            self.lowerer.program()[buffer].mapping = self.chip.map(|chip| self.mapping(variable, chip));
-        }
+        self.map(buffer, variable);
         buffer
     }
 
-    /// Where a variable is, or else a linear mapping.
-    fn mapping(&self, variable: usize, chip: usize) -> Mapping {
-        let Variable { info, tiles, .. } = &self.code.variables[variable];
-        let linear = Mapping::linear(chip, info.data_type(), info.elements(), 0..self.code.tiles);
-        let Some(tiles) = tiles else { return linear };
-        let intervals: Vec<_> = tiles.iter().map(|(range, &tile)| Interval { elements: range.clone(), tile }).collect();
-        // Built-in ops can follow a rule, but not a list.
-        if *linear.intervals() == *intervals { linear } else { Mapping::listed(chip, intervals) }
+    /// Gives a buffer a variable's mapping, unless it has one or the device has no tiles.
+    fn map(&mut self, buffer: BufferId, variable: usize) {
+        if let (Some(tables), Some(chip)) = (tables(self.lowerer), self.chip) {
+            tables.mappings.entry(buffer).or_insert_with(|| mapping(self.code, variable, chip));
+        }
     }
 
     /// An op's tile code is credited to the op, and a program of its own to each of its lines.
@@ -198,4 +202,14 @@ impl Emitter<'_> {
             false => self.origin.clone(),
         }
     }
+}
+
+/// Where a variable is, or else a linear mapping.
+fn mapping(code: &TileCode, variable: usize, chip: usize) -> Mapping {
+    let Variable { info, tiles, .. } = &code.variables[variable];
+    let linear = Mapping::linear(chip, info.data_type(), info.elements(), 0..code.tiles);
+    let Some(tiles) = tiles else { return linear };
+    let intervals: Vec<_> = tiles.iter().map(|(range, &tile)| Interval { elements: range.clone(), tile }).collect();
+    // Built-in ops can follow a rule, but not a list.
+    if *linear.intervals() == *intervals { linear } else { Mapping::listed(chip, intervals) }
 }

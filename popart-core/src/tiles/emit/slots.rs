@@ -1,8 +1,8 @@
 //! Finding variables among a task's operands.
 
 use crate::program::Operands;
-use crate::program::work::Slot;
 use crate::tiles::code::Footprint;
+use crate::tiles::machine::work::Slot;
 use crate::tiles::view::Run;
 
 /// The variables that a task reads and writes, each list in order.

@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use popart_kernels::ThreadPool;
 
 use super::slots::Slots;
-use crate::program::mapping::{Interval, VECTOR_BYTES};
-use crate::program::work::{Codelet, VertexList, WORKERS, Workers};
-use crate::program::{Kernel, Operands, Work};
+use crate::program::{Kernel, Operands};
 use crate::tiles::code::Footprint;
+use crate::tiles::machine::Work;
+use crate::tiles::machine::mapping::{Interval, VECTOR_BYTES};
+use crate::tiles::machine::work::{Codelet, VertexList, WORKERS, Workers};
 use crate::tiles::view::{Elements, Run};
 use crate::types::Result;
 

@@ -5,8 +5,8 @@ use std::ops::Range;
 use rangemap::RangeMap;
 
 use super::TileGraph;
-use crate::program::Mapping;
 use crate::tiles::View;
+use crate::tiles::machine::Mapping;
 use crate::tiles::view::Elements;
 use crate::types::{Result, bail, ensure};
 

@@ -4,9 +4,9 @@ use std::ops::Range;
 use std::panic::Location;
 
 use super::TileGraph;
-use crate::program::grid::Cut;
-use crate::program::mapping::VECTOR_BYTES;
-use crate::program::work::{WORKERS, Workers};
+use crate::tiles::machine::grid::Cut;
+use crate::tiles::machine::mapping::VECTOR_BYTES;
+use crate::tiles::machine::work::{WORKERS, Workers};
 use crate::tiles::vertex::{Connection, FieldKind, Form, Instance, Setting, Wiring};
 use crate::types::{Error, Result, bail, ensure};
 

@@ -4,7 +4,7 @@ use std::env;
 use std::path::{Component, Path, PathBuf};
 
 use super::{Binder, Form, MultiVertex, Role, Vertex};
-use crate::program::work::{WORKERS, Workers};
+use crate::tiles::machine::work::{WORKERS, Workers};
 use crate::types::{DataType, Result, bail, ensure};
 
 /// A vertex as it is declared.

@@ -22,7 +22,7 @@ pub trait Vertex {
 
 /// A vertex that runs on all six of a tile's workers.
 pub trait MultiVertex {
-    /// Does one worker's share; `worker` is below [`WORKERS`](crate::program::work::WORKERS). Between them the workers
+    /// Does one worker's share; `worker` is below [`WORKERS`](crate::tiles::machine::work::WORKERS). Between them the workers
     /// write all of every `Output`. Returning `false` ends the run with an error.
     fn compute(&mut self, worker: usize) -> bool;
 }

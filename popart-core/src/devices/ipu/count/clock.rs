@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::phases::{Lane, Phase};
-use crate::devices::ipu::profile::{Cycles, Loop};
+use crate::profile::{Cycles, Loop};
 
 /// A chip's time, as the sum of all that has led up to it.
 #[derive(Clone, Copy, Default)]

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use crate::program::grid::{Block, Cut, Grid, volume};
-use crate::program::mapping::{Interval, Regions};
+use crate::tiles::machine::grid::{Block, Cut, Grid, volume};
+use crate::tiles::machine::mapping::{Interval, Regions};
 
 /// One tile's part in an exchange, in elements.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

@@ -1,7 +1,7 @@
 //! The bytes on each tile, as buffers come and go.
 
 use super::phases::Holding;
-use crate::devices::ipu::profile::TileMemory;
+use crate::profile::TileMemory;
 
 #[derive(Clone, Copy)]
 struct Tile {

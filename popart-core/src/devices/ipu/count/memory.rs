@@ -5,11 +5,11 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use super::Entry;
 use super::ledger::Ledger;
-use super::phases::{Costing, Holding};
-use crate::devices::ipu::profile::{Allocation, Memory, TileMemory};
-use crate::program::{BufferId, Plan, Point, Program, Storage};
+use super::phases::{Costing, Entry, Holding};
+use crate::profile::{Allocation, Memory, TileMemory};
+use crate::program::{BufferId, Point, Program, Storage};
+use crate::runtime::Plan;
 
 /// The most allocations that a profile lists in one place.
 const MOST_LISTED: usize = 1000;

@@ -18,54 +18,30 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
-use super::options::ReportOptions;
-use super::profile::{Cycles, Machine, Op, Profile, Step, TileAverage, VERSION};
-use crate::program::{Action, BufferId, Plan, Point, Program, Storage, Task};
+use crate::profile::{Cycles, Machine, Op, Profile, ReportOptions, Step, TileAverage, VERSION};
+use crate::program::{Action, BufferId, Point, Program, Storage, Task};
+use crate::runtime::{Decisions, Executable, Plan};
+use crate::tiles::machine::TileTables;
 use crate::types::{Origin, Source};
-use phases::{Costing, Lane, Phase};
+use phases::{Costing, Entry, Lane, Phase};
 use timing::Timing;
 use transfers::Transfer;
 
-/// What a run has shown of a program's control flow.
-#[derive(Clone, Debug, Default)]
-pub struct Decisions {
-    /// For each condition: how often it was false, and how often true.
-    counts: FxHashMap<BufferId, [u64; 2]>,
-}
-
-impl Decisions {
-    /// Notes that a loop or a branch has read its condition.
-    pub fn note(&mut self, condition: BufferId, holds: bool) {
-        self.counts.entry(condition).or_default()[usize::from(holds)] += 1;
-    }
-
-    fn of(&self, condition: BufferId) -> [f64; 2] {
-        self.counts.get(&condition).map_or([0.0; 2], |counts| counts.map(|count| count as f64))
-    }
-}
-
-/// A phase at its place in the program.
-struct Entry {
-    point: usize,
-    op: usize,
-    phase: Rc<Phase>,
-}
-
 /// The profile of a program that runs `batches` times over. Its `decisions` are known once it has run.
 pub(super) fn count(
-    program: &Program,
-    plan: &Plan,
+    Executable { program, plan, .. }: &Executable,
+    tables: &TileTables,
     machine: Machine,
     batches: usize,
     decisions: Option<&Decisions>,
 ) -> Profile {
     let mut listing =
-        Listing { costing: Costing::new(program, machine), ops: Vec::new(), numbers: FxHashMap::default() };
+        Listing { costing: Costing::new(program, tables, machine), ops: Vec::new(), numbers: FxHashMap::default() };
     let uses = uses_of_inputs(program, &plan.points);
     let entries = listing.entries(plan, &uses);
     let Listing { mut costing, mut ops, .. } = listing;
     let (memory, levels) = memory::follow(&mut costing, plan, &uses, &entries);
-    let timing = Timing::new(program, &plan.points, &entries, machine.ipus, batches, decisions);
+    let timing = Timing::new(program, tables, &plan.points, &entries, machine.ipus, batches, decisions);
 
     let (mut codelets, mut tile_average, mut steps) = (costing.codelets, TileAverage::default(), Vec::new());
     let mut runs_of_phases = FxHashMap::<_, f64>::default();
@@ -148,10 +124,10 @@ fn uses_of_inputs(program: &Program, points: &[Point]) -> FxHashMap<BufferId, Ra
 
 /// Whether a task at this point copies an input that isn't needed again to where it lies already. The host must, since the
 /// input is the caller's, but tiles would just go on using it.
-fn only_renames(program: &Program, task: &Task, point: usize, uses: &FxHashMap<BufferId, Range<usize>>) -> bool {
+fn only_renames(tables: &TileTables, task: &Task, point: usize, uses: &FxHashMap<BufferId, Range<usize>>) -> bool {
     matches!(task.action, Action::Copy)
         && uses.get(&task.reads[0]).is_some_and(|points| points.end == point + 1)
-        && program[task.reads[0]].mapping == program[task.writes[0]].mapping
+        && tables.mappings.get(&task.reads[0]) == tables.mappings.get(&task.writes[0])
 }
 
 /// Lists a program's phases in order, and the ops that they belong to.
@@ -187,9 +163,10 @@ impl Listing<'_> {
             }
             match plan.points[point] {
                 Point::Run(id)
-                    if !plan.is_elided(&program[id]) && !only_renames(program, &program[id], point, uses) =>
+                    if !plan.is_elided(&program[id])
+                        && !only_renames(self.costing.tables, &program[id], point, uses) =>
                 {
-                    let cost = || self.cost(&program[id].origin, |costing| costing.task(&program[id]));
+                    let cost = || self.cost(&program[id].origin, |costing| costing.task(id));
                     list(costed[id.0].get_or_insert_with(cost).clone());
                 }
                 Point::End(0) if !outputs.is_empty() => {

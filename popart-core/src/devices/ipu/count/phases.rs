@@ -5,11 +5,12 @@ use std::rc::Rc;
 use rustc_hash::FxHashMap;
 
 use super::exchange::Traffic;
-use crate::devices::ipu::chip::{EXCHANGE_BYTES_PER_CYCLE, EXCHANGE_LATENCY_CYCLES, SYNC_CYCLES};
-use crate::devices::ipu::profile::{Codelet, Cycles, Machine, TileMemory};
-use crate::program::mapping::Regions;
-use crate::program::work::Vertices;
-use crate::program::{Action, BufferId, Mapping, Program, Task};
+use crate::profile::{Codelet, Cycles, Machine, TileMemory};
+use crate::program::{Action, BufferId, Program, TaskId};
+use crate::tiles::machine::chip::{EXCHANGE_BYTES_PER_CYCLE, EXCHANGE_LATENCY_CYCLES, SYNC_CYCLES};
+use crate::tiles::machine::mapping::Regions;
+use crate::tiles::machine::work::Vertices;
+use crate::tiles::machine::{Mapping, TileTables};
 
 /// The stacks of a tile's workers and supervisor.
 const STACK_BYTES: usize = 3168;
@@ -119,9 +120,17 @@ impl Exchange {
     }
 }
 
+/// A phase at its place in the program.
+pub struct Entry {
+    pub point: usize,
+    pub op: usize,
+    pub phase: Rc<Phase>,
+}
+
 /// Costs tasks one by one, and gathers what they need throughout.
 pub struct Costing<'a> {
     pub program: &'a Program,
+    pub tables: &'a TileTables,
     pub machine: Machine,
     pub tiles: Vec<TileMemory>,
     pub codelets: Vec<Codelet>,
@@ -136,10 +145,11 @@ pub struct Costing<'a> {
 }
 
 impl<'a> Costing<'a> {
-    pub fn new(program: &'a Program, machine: Machine) -> Self {
+    pub fn new(program: &'a Program, tables: &'a TileTables, machine: Machine) -> Self {
         let empty = TileMemory { stack: STACK_BYTES, code: START_UP_CODE_BYTES, ..TileMemory::default() };
         Self {
             program,
+            tables,
             machine,
             tiles: vec![empty; machine.ipus * machine.tiles_per_ipu],
             codelets: Vec::new(),
@@ -160,19 +170,20 @@ impl<'a> Costing<'a> {
         self.tiles.iter().enumerate().map(with_control).collect()
     }
 
-    pub fn task(&mut self, task: &Task) -> Vec<Phase> {
-        match (&task.work, &task.action) {
+    pub fn task(&mut self, id: TaskId) -> Vec<Phase> {
+        let task = &self.program[id];
+        match (self.tables.work.get(&id), &task.action) {
             (Some(work), _) => self.work(task, work),
             (None, Action::Copy) => self.copy(task.reads[0], task.writes[0]).into_iter().collect(),
             (None, Action::Host(request)) => self.request(task, request),
-            (None, Action::Compute(_)) => self.host_call(task, "Host op"),
+            (None, Action::Compute(_) | Action::Custom(_)) => self.host_call(task, "Host op"),
         }
     }
 
     /// The memory of a buffer, if it lies on tiles.
     pub fn buffer(&mut self, id: BufferId) -> Option<Holding> {
         let buffer = &self.program[id];
-        let mapping = buffer.mapping.as_ref()?;
+        let mapping = self.tables.mappings.get(&id)?;
         Some(self.holding(mapping.chip, &mapping.regions, buffer.info.data_type().size()))
     }
 

@@ -1,7 +1,7 @@
 //! When each stage of a pipeline works on each micro-batch.
 
 use super::clock::Clock;
-use crate::devices::ipu::profile::{Loop, StageRun};
+use crate::profile::{Loop, StageRun};
 use crate::types::Marks;
 
 #[derive(Default)]

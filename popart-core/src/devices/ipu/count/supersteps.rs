@@ -5,13 +5,15 @@ use std::ops::Range;
 use rustc_hash::FxHashSet;
 
 use super::phases::{Costing, Exchange, Holding, Phase, sync};
-use crate::devices::ipu::profile::Cycles;
-use crate::program::work::{Access, Slot, Superstep};
-use crate::program::{Mapping, Program, Task, Work};
+use crate::profile::Cycles;
+use crate::program::{Program, Task};
+use crate::tiles::machine::work::{Access, Slot, Superstep};
+use crate::tiles::machine::{Mapping, TileTables, Work};
 
 /// A compute set that is being costed.
 struct Set<'a> {
     program: &'a Program,
+    tables: &'a TileTables,
     task: &'a Task,
     work: &'a Work,
     /// The exchange buffers that outlast a pass, and so the supersteps after theirs.
@@ -29,7 +31,7 @@ impl<'a> Set<'a> {
                 return Some((mapping, data_type.size()));
             }
         };
-        Some((self.program[id].mapping.as_ref()?, self.program[id].info.data_type().size()))
+        Some((self.tables.mappings.get(&id)?, self.program[id].info.data_type().size()))
     }
 }
 
@@ -55,7 +57,8 @@ fn needs_results(superstep: &Superstep) -> bool {
 impl Costing<'_> {
     pub fn work(&mut self, task: &Task, work: &Work) -> Vec<Phase> {
         let (lives, first_result) = (lives(work), work.supersteps.iter().position(needs_results).unwrap_or(0));
-        let (mut set, mut phases) = (Set { program: self.program, task, work, kept: Vec::new() }, Vec::new());
+        let (mut set, mut phases) =
+            (Set { program: self.program, tables: self.tables, task, work, kept: Vec::new() }, Vec::new());
         for (index, superstep) in work.supersteps.iter().enumerate() {
             let mut phase = self.compute(work.chip, superstep);
             (phase.holdings, phase.precedes_results) = (set.kept.clone(), index < first_result);

@@ -3,11 +3,12 @@
 use std::ops::Range;
 
 use super::clock::{Clock, Mark};
-use super::phases::{Lane, sync};
+use super::phases::{Entry, Lane, sync};
 use super::stages::Stages;
-use super::{Decisions, Entry};
-use crate::devices::ipu::profile::{Cycles, Loop};
+use crate::profile::{Cycles, Loop};
 use crate::program::{Point, Program};
+use crate::runtime::Decisions;
+use crate::tiles::machine::TileTables;
 
 /// When each entry first starts, and how often it runs.
 #[derive(Default)]
@@ -31,6 +32,7 @@ struct Block {
 impl Timing {
     pub fn new(
         program: &Program,
+        tables: &TileTables,
         points: &[Point],
         entries: &[Entry],
         ipus: usize,
@@ -38,7 +40,8 @@ impl Timing {
         decisions: Option<&Decisions>,
     ) -> Self {
         let mut timing = Self::default();
-        let chips = chips_of_blocks(program, points, entries, ipus);
+        let counts = |condition| decisions.map(|seen| seen.get(&condition).map_or([0.0; 2], |it| it.map(|n| n as f64)));
+        let chips = chips_of_blocks(tables, points, entries, ipus);
         let (mut clock, mut entries, mut written) =
             (Clock::new(ipus), entries.iter().peekable(), vec![0; program.buffers.len()]);
         let mut blocks = vec![timing.open(clock.mark(0..ipus))];
@@ -70,12 +73,10 @@ impl Timing {
                 Point::End(start) => {
                     let block = blocks.pop().expect("a block is open");
                     match points[start] {
-                        Point::If(condition) => {
-                            timing.branch(&mut clock, &block, decisions.map(|seen| seen.of(condition)))
-                        }
+                        Point::If(condition) => timing.branch(&mut clock, &block, counts(condition)),
                         Point::While(condition) => {
                             clock.spend(block.mark.chips.clone(), sync(1));
-                            let [ends, rounds] = decisions.map_or([1.0; 2], |seen| seen.of(condition));
+                            let [ends, rounds] = counts(condition).unwrap_or([1.0; 2]);
                             timing.repeat(&mut clock, &block, rounds / ends.max(1.0));
                         }
                         Point::Repeat(rounds) => {
@@ -118,14 +119,14 @@ impl Timing {
 }
 
 /// For the point at which each loop or branch begins, the chips that take part: one, if it stays on one, or else all.
-fn chips_of_blocks(program: &Program, points: &[Point], entries: &[Entry], ipus: usize) -> Vec<Range<usize>> {
+fn chips_of_blocks(tables: &TileTables, points: &[Point], entries: &[Entry], ipus: usize) -> Vec<Range<usize>> {
     let mut chips = vec![0..ipus; points.len()];
     for (end, point) in points.iter().enumerate() {
         let &Point::End(start) = point else { continue };
         let [first, last] = [start, end].map(|point| entries.partition_point(|entry| entry.point < point));
         let Some(chip) = entries[first..last].first().map(|entry| entry.phase.ipu) else { continue };
         let decides_here = match points[start] {
-            Point::While(id) | Point::If(id) => program[id].mapping.as_ref().is_none_or(|mapping| mapping.chip == chip),
+            Point::While(id) | Point::If(id) => tables.mappings.get(&id).is_none_or(|mapping| mapping.chip == chip),
             _ => true,
         };
         if decides_here && entries[first..last].iter().all(|it| it.phase.ipu == chip && it.phase.lane != Lane::Chips) {

@@ -1,10 +1,11 @@
 //! What copies take: between buffers, between chips, and to and from the host and remote memory.
 
 use super::phases::{Costing, Exchange, Holding, Lane, Phase};
-use crate::devices::ipu::chip::{EXCHANGE_BYTES_PER_CYCLE, EXCHANGE_LATENCY_CYCLES, GLOBAL_SYNC_CYCLES, Link};
 use crate::devices::ipu::costs;
-use crate::devices::ipu::profile::Cycles;
-use crate::program::{BufferId, Groups, Mapping, Request, Task};
+use crate::profile::Cycles;
+use crate::program::{BufferId, Groups, Request, Task};
+use crate::tiles::machine::Mapping;
+use crate::tiles::machine::chip::{EXCHANGE_BYTES_PER_CYCLE, EXCHANGE_LATENCY_CYCLES, GLOBAL_SYNC_CYCLES, Link};
 
 /// A movement of one buffer over the host's link.
 #[derive(Clone, Copy)]
@@ -34,7 +35,7 @@ impl Costing<'_> {
         if source.ipu != destination.ipu {
             return Some(self.link(&source, &destination));
         }
-        let (from, to) = (self.program[from].mapping.as_ref()?, self.program[to].mapping.as_ref()?);
+        let (from, to) = (self.tables.mappings.get(&from)?, self.tables.mappings.get(&to)?);
         let mut phase = self.rearrange("Copy", from, to, destination.size);
         let (bytes, tile_bytes) = extent(&destination);
         if phase.tiles == 0 {
@@ -137,7 +138,7 @@ impl Costing<'_> {
         // The host gathers a regular layout itself. Other data lands in order, and the tiles then put it in its place.
         let buffer = &self.program[id];
         let is_scattered = |mapping: &&Mapping| mapping.grid().is_none() && mapping.intervals().len() > outer.tiles;
-        let Some(mapping) = buffer.mapping.as_ref().filter(is_scattered) else {
+        let Some(mapping) = self.tables.mappings.get(&id).filter(is_scattered) else {
             return vec![Phase { cycles: over_link(tile_bytes), ..outer }];
         };
         let tiles = 0..self.machine.tiles_per_ipu - self.machine.io_tiles;

@@ -4,9 +4,9 @@ use popart_kernels::DataType;
 use popart_kernels::function::{Function, Reduction};
 
 use super::{Choice, Method, Plan, Product, Role, Side, fan_ins};
-use crate::devices::ipu::chip::{EXCHANGE_BYTES_PER_CYCLE, EXCHANGE_LATENCY_CYCLES, SYNC_CYCLES};
 use crate::devices::ipu::costs;
-use crate::program::grid::Cuts;
+use crate::tiles::machine::chip::{EXCHANGE_BYTES_PER_CYCLE, EXCHANGE_LATENCY_CYCLES, SYNC_CYCLES};
+use crate::tiles::machine::grid::Cuts;
 
 /// The busiest tile's part in one pass.
 #[derive(Clone, Copy, Debug)]

@@ -12,11 +12,11 @@ use smallvec::SmallVec;
 pub(super) use estimate::Pass;
 pub(super) use product::{Product, Role, Side};
 
-use super::chip::Chip;
 use super::costs::Amp;
 use super::layout::{Split, splits, vector};
 use super::options::ProductOptions;
-use crate::program::grid::Cuts;
+use crate::tiles::machine::chip::Chip;
+use crate::tiles::machine::grid::Cuts;
 use estimate::Candidate;
 
 /// The vertex that multiplies.

@@ -4,7 +4,7 @@ use popart_kernels::conv::ConvSpec;
 use popart_kernels::{DataType, WindowAxis};
 
 use crate::devices::ipu::layout::Reach;
-use crate::program::grid::{Cut, Cuts};
+use crate::tiles::machine::grid::{Cut, Cuts};
 
 /// What an axis does in a product.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

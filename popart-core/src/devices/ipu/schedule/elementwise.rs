@@ -3,8 +3,8 @@
 use super::{Layout, RESULT, Schedule, Step, TOLERATED_IMBALANCE, shared};
 use crate::devices::ipu::costs;
 use crate::primitives::Function;
-use crate::program::grid::Grid;
-use crate::program::work::Slot;
+use crate::tiles::machine::grid::Grid;
+use crate::tiles::machine::work::Slot;
 use crate::types::Dims;
 
 impl Schedule<'_> {

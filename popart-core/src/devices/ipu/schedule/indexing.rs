@@ -7,9 +7,9 @@ use super::{RESULT, Schedule, Step};
 use crate::devices::ipu::costs;
 use crate::devices::ipu::layout::Reach;
 use crate::primitives::Reduction;
-use crate::program::grid::{Cut, Grid};
-use crate::program::mapping::MIN_BYTES_PER_TILE;
-use crate::program::work::{Access, Slot};
+use crate::tiles::machine::grid::{Cut, Grid};
+use crate::tiles::machine::mapping::MIN_BYTES_PER_TILE;
+use crate::tiles::machine::work::{Access, Slot};
 use crate::types::TensorInfo;
 
 const TABLE: Slot = Slot::Read(0);

@@ -13,12 +13,12 @@ use std::sync::Arc;
 
 pub(super) use products::PlannedProduct;
 
-use super::chip::Chip;
 use super::layout::Layouts;
 use crate::primitives::Primitive;
-use crate::program::grid::{Cut, Cuts, Grid};
-use crate::program::work::{Access, Codelet, Placement, Slot, Superstep, TileCycles, Vertices};
-use crate::program::{Mapping, Work};
+use crate::tiles::machine::chip::Chip;
+use crate::tiles::machine::grid::{Cut, Cuts, Grid};
+use crate::tiles::machine::work::{Access, Codelet, Placement, Slot, Superstep, TileCycles, Vertices};
+use crate::tiles::machine::{Mapping, Work};
 use crate::types::{DataType, TensorInfo};
 
 const RESULT: Slot = Slot::Write(0);
@@ -177,6 +177,7 @@ impl<'a> Schedule<'a> {
             Pool { window, reduction } => self.pool(window, *reduction),
             // Only a product of nothing has no plan.
             MatMul | Conv { .. } | ConvTranspose { .. } | ConvWeights { .. } => self.fill("Fill"),
+            Attention { .. } => unreachable!("attention is spelt out for this device"),
         }
     }
 

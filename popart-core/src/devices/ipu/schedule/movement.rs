@@ -5,8 +5,8 @@ use super::{RESULT, Schedule, Step};
 use crate::devices::ipu::costs;
 use crate::devices::ipu::layout::Reach;
 use crate::primitives::{Function, PadAxis, Reduction, SliceAxis, WindowAxis};
-use crate::program::grid::{Cut, Cuts, Grid};
-use crate::program::work::{Access, Slot};
+use crate::tiles::machine::grid::{Cut, Cuts, Grid};
+use crate::tiles::machine::work::{Access, Slot};
 use crate::types::TensorInfo;
 
 const SOURCE: Slot = Slot::Read(0);

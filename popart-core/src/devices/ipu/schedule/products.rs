@@ -4,7 +4,7 @@ use super::{RESULT, Schedule, Step};
 use crate::devices::ipu::costs;
 use crate::devices::ipu::planner::{Method, Plan, Product, Role, Side};
 use crate::primitives::Reduction;
-use crate::program::work::{Access, Slot};
+use crate::tiles::machine::work::{Access, Slot};
 use crate::types::TensorInfo;
 
 /// A product, and how it is carried out.

@@ -5,8 +5,8 @@ use crate::devices::ipu::costs;
 use crate::devices::ipu::layout::vector;
 use crate::devices::ipu::planner::fan_ins;
 use crate::primitives::{Function, Reduction, WindowAxis};
-use crate::program::grid::{Cut, Cuts, Grid};
-use crate::program::work::{Access, Slot};
+use crate::tiles::machine::grid::{Cut, Cuts, Grid};
+use crate::tiles::machine::work::{Access, Slot};
 use crate::types::{DataType, TensorInfo};
 
 const SOURCE: Slot = Slot::Read(0);

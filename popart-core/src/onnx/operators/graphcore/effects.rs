@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use popart_macros::custom_op;
 
+use crate::host::{Compute, Operand};
 use crate::ir::{Expand, Grad, assign};
 use crate::onnx::import::{Block, Target};
 use crate::onnx::operators::prelude::*;
-use crate::tiles::{Compute, Operand};
 use crate::types::RemoteBuffer;
 
 operators! {

@@ -1,0 +1,40 @@
+//! What compiling gives.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::Variant;
+use crate::devices::Profiler;
+use crate::ir::{Graph, TensorId, Variable};
+use crate::runtime::Executable;
+use crate::types::TensorInfo;
+
+/// A program for one set of input shapes, and how its inputs and outputs are the model's.
+pub struct Compiled {
+    pub variant: Variant,
+    /// One for each of the model's inputs.
+    pub input_infos: Vec<Option<TensorInfo>>,
+    /// For each input of the program, its position among the model's and, after those, among what is `carried`.
+    pub positions: Vec<usize>,
+    pub output_names: Vec<Arc<str>>,
+    pub output_infos: Vec<TensorInfo>,
+    /// The outputs from this one on are anchors.
+    pub first_anchor: usize,
+    /// The model's graph, if its trace relied on values.
+    pub guarded: Option<Graph>,
+    /// Whether that has been cut at its guards, so that this is only the last part.
+    pub is_cut: bool,
+    /// The tensors that it takes from the parts before it.
+    pub carried: Vec<TensorId>,
+    /// Every variable, including those that the program doesn't use.
+    pub declarations: Vec<Arc<Variable>>,
+    pub executable: Executable,
+    pub profiler: Option<Box<dyn Profiler>>,
+}
+
+impl Compiled {
+    /// The outputs that `run` returns.
+    pub fn returned(&self) -> Range<usize> {
+        (if self.variant.is_anchored { self.first_anchor } else { 0 })..self.output_infos.len()
+    }
+}

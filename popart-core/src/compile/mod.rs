@@ -1,0 +1,18 @@
+//! From a model to a program for one set of input shapes: tracing, the passes in their order, and then the device.
+//!
+//! Nothing here has state. Weights, the cache of programs and running them are the session's.
+
+mod compiled;
+mod compiler;
+mod data_flow;
+mod dot;
+mod extension_points;
+mod options;
+mod setup;
+mod synthetic;
+
+pub(crate) use compiled::Compiled;
+pub(crate) use compiler::Compiler;
+pub use data_flow::{AnchorReturnType, DataFlow, InputShapeInfo};
+pub use options::{ExperimentalSettings, ProgressLogger, SessionOptions, SyntheticDataMode};
+pub(crate) use setup::{Entry, Extend, Setup, Variant};

@@ -1,0 +1,48 @@
+//! All that the compiler and the session know of a device.
+
+use popart_kernels::ThreadPool;
+
+use crate::ir::Graph;
+use crate::profile::Profile;
+use crate::runtime::{Decisions, Executable};
+use crate::types::Result;
+
+/// A device, under one session's options.
+pub trait Backend: Send + Sync {
+    /// What the passes before it may leave to it.
+    fn capabilities(&self) -> Capabilities;
+
+    /// Its own passes over a graph of primitives. What state they add changes only in a run that `has_effects`.
+    fn transform(&self, graph: Graph, _has_effects: bool) -> Result<Graph> {
+        Ok(graph)
+    }
+
+    /// Lowers that graph to a program, and turns the tasks into kernels for pools like `pool`.
+    fn compile(&self, graph: &Graph, pool: &ThreadPool) -> Result<(Executable, Option<Box<dyn Profiler>>)>;
+}
+
+/// The ways in which devices differ before lowering.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Capabilities {
+    /// Whether the ops that allow it keep halves in `f32` from one to the next.
+    pub excess_precision: bool,
+    /// Whether it has a kernel for the attention primitive.
+    pub attention: bool,
+    /// Whether its programs come with a [`Profiler`], which must then see all of a model in one program.
+    pub profiles: bool,
+}
+
+/// What a device can tell of one of its programs.
+pub trait Profiler: Send + Sync {
+    /// Fails if the program doesn't fit the device.
+    fn check_fit(&self) -> Result<()>;
+
+    /// What the program takes over this many batches. Its `decisions` are known once it has run.
+    fn profile(&self, executable: &Executable, batches: usize, decisions: Option<&Decisions>) -> Profile;
+
+    /// Is told that a run has ended, and writes any reports that waited for that.
+    fn report_run(&self, profile: &dyn Fn() -> Profile) -> Result<()>;
+
+    /// About how much memory it keeps alive.
+    fn bytes(&self) -> usize;
+}

@@ -1,0 +1,200 @@
+//! Convolution and pooling in NHWC, which is channels last.
+//!
+//! Each takes a transposed view and gives one back. Maps keep the order of their operands, so between two windows the
+//! transposes cancel, and only the first image of a network is copied.
+
+use popart_kernels::conv::ConvSpec;
+use popart_kernels::conv::nhwc::{Algorithm, MIN_CHANNELS};
+
+use crate::fusion::{FusionGraph, Op, View};
+use crate::primitives::{Function, PadAxis, Primitive, Reduction, WindowAxis};
+use crate::program::{Operation, WindowOp};
+use crate::runtime::kernels::conv_spec;
+use crate::types::{DataType, Dims, TensorData, TensorInfo};
+
+/// A primitive that slides a window, if the NHWC kernels suit it. Halves are widened for them.
+pub fn channels_last(
+    graph: &mut FusionGraph<'_>,
+    primitive: &Primitive,
+    operands: &[View],
+    info: &TensorInfo,
+) -> Option<View> {
+    let spec =
+        geometry(primitive, operands.iter().map(|x| graph.info(x)), info).filter(|spec| suits(primitive, spec))?;
+    let data_type = spec.data_type;
+    let bf16_products = data_type == DataType::BF16 || (graph.options.bf16_products && data_type == DataType::F32);
+    let operands: Vec<_> = operands.iter().map(|operand| cast(graph, operand, DataType::F32)).collect();
+    let mut nhwc = Nhwc { graph, spec: ConvSpec { data_type: DataType::F32, ..spec }, bf16_products };
+    let (x, rank) = (&operands[0], info.rank());
+    let result = match primitive {
+        Primitive::Conv { .. } => {
+            let operands = [nhwc.images(x), operands[1].transposed(&order([], 2..rank, [1, 0]))];
+            to_nchw(&nhwc.convolution(nhwc.spec.clone(), operands))
+        }
+        Primitive::ConvTranspose { .. } => to_nchw(&nhwc.input_gradient(x, &operands[1])),
+        Primitive::ConvWeights { .. } => {
+            let operands = [nhwc.images(x), nhwc.images(&operands[1])];
+            nhwc.filters_gradient(operands).transposed(&order([rank - 1, rank - 2], 0..rank - 2, []))
+        }
+        Primitive::Pool { reduction, .. } => {
+            let operands = [nhwc.images(x)];
+            to_nchw(&nhwc.window(WindowOp::Pool(*reduction), operands, &nhwc.spec.output_shape()))
+        }
+        Primitive::Unpool { .. } => {
+            let operands = [nhwc.images(x), nhwc.images(&operands[1])];
+            to_nchw(&nhwc.window(WindowOp::Unpool, operands, &nhwc.spec.input_shape()))
+        }
+        _ => to_nchw(&nhwc.fold(&x.transposed(&order([0], 3..rank + 1, [2, 1])))),
+    };
+    Some(cast(graph, &result, data_type))
+}
+
+fn cast(graph: &mut FusionGraph<'_>, view: &View, to: DataType) -> View {
+    if graph.data_type(view) == to { view.clone() } else { graph.map(Function::Cast(to), std::slice::from_ref(view)) }
+}
+
+/// Adds the nodes for one convolution, or for something with its geometry.
+struct Nhwc<'a, 'g> {
+    graph: &'a mut FusionGraph<'g>,
+    spec: ConvSpec,
+    bf16_products: bool,
+}
+
+impl Nhwc<'_, '_> {
+    /// `[batch, channels, spatial…]` as all of a node of `[batch, spatial…, channels]`.
+    fn images(&mut self, view: &View) -> View {
+        self.graph.contiguous(&to_nhwc(view))
+    }
+
+    fn reshaped(&mut self, view: &View, shape: &[usize]) -> View {
+        self.graph.infer_and_push(&Primitive::Reshape(shape.into()), std::slice::from_ref(view))
+    }
+
+    /// Takes contiguous images, and a view of `[taps…, channels / groups, filters]`.
+    fn convolution(&mut self, spec: ConvSpec, operands: [View; 2]) -> View {
+        let (info, bf16_products) = (TensorInfo::new(DataType::F32, spec.output_shape()), self.bf16_products);
+        self.graph.add(Operation::Conv { spec, algorithm: Algorithm::Direct, bf16_products }, operands, info)
+    }
+
+    fn window(&mut self, op: WindowOp, operands: impl IntoIterator<Item = View>, shape: &[usize]) -> View {
+        self.graph.add(Operation::Window(op, self.spec.clone()), operands, TensorInfo::new(DataType::F32, shape))
+    }
+
+    /// col2im of `[batch, positions…, taps, channels]`.
+    fn fold(&mut self, unfolded: &View) -> View {
+        let operands = [self.graph.contiguous(unfolded)];
+        self.window(WindowOp::Fold, operands, &self.spec.input_shape())
+    }
+
+    /// The gradient of the input, from that of the output and the weights, both as the primitive takes them.
+    fn input_gradient(&mut self, output: &View, weights: &View) -> View {
+        let (rank, mut output, spec) = (weights.rank(), to_nhwc(output), self.spec.clone());
+        let is_strided = spec.window.iter().any(|axis| axis.stride > 1);
+        // A GEMM and col2im multiply none of the zeros that a strided output would be dilated with.
+        if is_strided && spec.groups == 1 {
+            let weights = weights.transposed(&order([0], 2..rank, [1]));
+            let rows = self.reshaped(&output, &[output.layout.count() / spec.filters, spec.filters]);
+            let weights = self.reshaped(&weights, &[spec.filters, weights.layout.count() / spec.filters]);
+            let unfolded = self.graph.infer_and_push(&Primitive::MatMul, &[rows, weights]);
+            return self.fold(&unfolded);
+        }
+        if is_strided {
+            output = self.dilated(&output);
+        }
+        // Each group's channels and filters change places, and the taps run backwards.
+        let by_group = [&[spec.groups, spec.filters / spec.groups], &weights.layout.shape()[1..]].concat();
+        let mut filters = self.reshaped(weights, &by_group).transposed(&order([], 3..rank + 1, [1, 0, 2]));
+        for (axis, WindowAxis { size, .. }) in spec.window.iter().enumerate() {
+            filters.layout = filters.layout.sliced(axis, size - 1, *size, -1);
+        }
+        let spec = reversed(&spec, &output.layout.shape()[1..rank - 1]);
+        let operands = [self.graph.contiguous(&output), self.reshaped(&filters, &spec.filters_shape())];
+        self.convolution(spec, operands)
+    }
+
+    /// An output with zeros between its positions, so that they are as far apart as their windows.
+    fn dilated(&mut self, output: &View) -> View {
+        let between = [0].into_iter().chain(self.spec.window.iter().map(|axis| axis.stride - 1)).chain([0]);
+        let pad = Primitive::Pad(between.map(|between| PadAxis { between, ..PadAxis::default() }).collect());
+        let zero = TensorData::from(ndarray::arr0(0f32));
+        let zero = self.graph.leaf(Op::Constant(zero.clone(), None), zero.info().clone(), true);
+        self.graph.infer_and_push(&pad, &[output.clone(), zero])
+    }
+
+    /// The gradient of `[taps…, channels / groups, filters]`, from the input and the gradient of the output.
+    fn filters_gradient(&mut self, [input, output]: [View; 2]) -> View {
+        let (shape, filters) = (self.spec.filters_shape(), self.spec.filters);
+        if !self.spec.is_depthwise() {
+            return self.window(WindowOp::ConvWeights, [input, output], &shape);
+        }
+        // With one channel to a group there is no matrix to multiply, so this is im2col and a fused sum of products.
+        let (positions, taps) = (output.layout.count() / filters, shape.iter().product::<usize>() / filters);
+        let unfolded = self.window(WindowOp::Unfold, [input], &[positions, taps, filters]);
+        let operands = [unfolded, self.reshaped(&output, &[positions, 1, filters])];
+        let terms = self.graph.map(Function::Mul, &operands);
+        let sum = Primitive::Reduce { reduction: Reduction::Sum, axes: [0][..].into() };
+        let sums = self.graph.infer_and_push(&sum, &[terms]);
+        self.reshaped(&sums, &shape)
+    }
+}
+
+/// The convolution that a primitive computes or is a gradient of. Pooling and folding count as depthwise.
+fn geometry(
+    primitive: &Primitive,
+    mut operands: impl Iterator<Item = TensorInfo>,
+    result: &TensorInfo,
+) -> Option<ConvSpec> {
+    use Primitive::*;
+    Some(match primitive {
+        Conv { window, groups } => conv_spec(&operands.next()?, result, window, *groups),
+        ConvTranspose { window, groups, .. } => conv_spec(result, &operands.next()?, window, *groups),
+        ConvWeights { window, groups } => conv_spec(&operands.next()?, &operands.next()?, window, *groups),
+        Pool { window, .. } => conv_spec(&operands.next()?, result, window, result.shape()[1]),
+        Unpool { window } | Fold { window, .. } => conv_spec(result, result, window, result.shape()[1]),
+        _ => return None,
+    })
+}
+
+fn suits(primitive: &Primitive, spec: &ConvSpec) -> bool {
+    // Padding is written out, so it must be in proportion to the image.
+    let is_modest = |(axis, &length): (&WindowAxis, &usize)| {
+        let limit = length.saturating_mul(2).saturating_add(axis.size);
+        axis.before.unsigned_abs().max(axis.after.unsigned_abs()).max(axis.stride).max(axis.dilation) <= limit
+    };
+    let is_wide = || match spec.is_depthwise() {
+        true => spec.channels >= MIN_CHANNELS,
+        false => spec.channels.max(spec.filters) / spec.groups >= MIN_CHANNELS,
+    };
+    matches!(spec.data_type, DataType::F32 | DataType::F16 | DataType::BF16)
+        && spec.window.len() <= 2
+        && spec.window.iter().zip(&spec.spatial).all(is_modest)
+        && !(spec.input_shape().contains(&0) || spec.output_shape().contains(&0))
+        && (is_wide() || matches!(primitive, Primitive::Conv { .. }))
+}
+
+/// The convolution of stride 1 that takes an output, dilated to size `spatial`, back to the input.
+fn reversed(spec: &ConvSpec, spatial: &[usize]) -> ConvSpec {
+    let window = spec.window.iter().zip(&spec.spatial).zip(spatial).map(|((axis, &input), &output)| {
+        let before = ((axis.size - 1) * axis.dilation) as isize - axis.before;
+        WindowAxis { stride: 1, before, after: input as isize - output as isize + axis.before, ..*axis }
+    });
+    ConvSpec {
+        channels: spec.filters,
+        filters: spec.channels,
+        spatial: spatial.into(),
+        window: window.collect(),
+        ..*spec
+    }
+}
+
+fn order<const M: usize, const N: usize>(first: [usize; M], middle: std::ops::Range<usize>, last: [usize; N]) -> Dims {
+    first.into_iter().chain(middle).chain(last).collect()
+}
+
+fn to_nhwc(view: &View) -> View {
+    view.transposed(&order([0], 2..view.rank(), [1]))
+}
+
+fn to_nchw(view: &View) -> View {
+    view.transposed(&order([0, view.rank() - 1], 1..view.rank() - 1, []))
+}

@@ -1,0 +1,197 @@
+//! From a task to the kernel that runs it.
+
+use std::sync::Arc;
+
+use popart_kernels::ThreadPool;
+use popart_kernels::attention::{self, AttentionSpec};
+use popart_kernels::conv::{ConvSpec, nhwc};
+use popart_kernels::map::Map;
+use popart_kernels::matmul::{Epilogue, MatMul, PackRight};
+
+use crate::program::{self, Attention, Computation, Kernel, Mask, Operands, Operation, Strided, WindowOp};
+use crate::runtime::kernels::{formula, lines, plain, planned, sources};
+use crate::types::{Result, Unpack};
+
+/// The kernel of a computation, for pools like `pool`.
+pub fn kernel(computation: &Computation, pool: &ThreadPool) -> Arc<dyn Kernel> {
+    let (Computation { operation, views, result, .. }, isa, threads) = (computation, pool.isa(), pool.threads());
+    match operation {
+        Operation::MatMul { bf16_products, packed } => {
+            let spec = views[0].times(packed.as_ref().unwrap_or(&views[1]), result.data_type(), *bf16_products);
+            let plan = if packed.is_some() { MatMul::prepacked } else { MatMul::new }(&spec, isa, threads);
+            let [left, right] = [0, 1].map(|side| views[side].first_byte());
+            fused(computation, pool, plan.scratch_bytes(), move |pool, reads, result, scratch, epilogue| {
+                plan.run_with(pool, &reads[0][left..], &reads[1][right..], result, scratch, epilogue)
+            })
+        }
+        Operation::Conv { spec, algorithm, bf16_products } => {
+            let plan = nhwc::Conv::new(spec, *algorithm, *bf16_products, isa, threads);
+            fused(computation, pool, plan.scratch_bytes(), move |pool, reads, result, scratch, epilogue| {
+                plan.run(pool, reads[0], reads[1], result, scratch, epilogue)
+            })
+        }
+        Operation::Primitive(primitive) if !computation.formula.terms.is_empty() => {
+            let plan = lines(primitive, result, isa);
+            fused(computation, pool, plan.scratch_bytes(), move |pool, reads, result, scratch, epilogue| {
+                plan.run(pool, reads[0], result, scratch, epilogue.then)
+            })
+        }
+        Operation::Attention(attention) => flash_attention(attention, views, pool),
+        Operation::Window(op, spec) => window(*op, spec, pool),
+        Operation::PackMatrix { packing, is_lossless } => {
+            Arc::new(Pack { plan: packing.clone(), start: views[0].first_byte(), is_lossless: *is_lossless })
+        }
+        Operation::PackFilters(packing) => {
+            let plan = packing.clone();
+            planned(0, move |pool, reads, packed, _| plan.run(pool, reads[0], packed))
+        }
+        Operation::Map | Operation::Reduce { .. } | Operation::Primitive(_) => plain(computation, pool),
+    }
+}
+
+fn window(op: WindowOp, spec: &ConvSpec, pool: &ThreadPool) -> Arc<dyn Kernel> {
+    let (images, window) = (&spec.input_shape(), &spec.window);
+    match op {
+        WindowOp::ConvWeights => {
+            let plan = nhwc::ConvWeights::new(spec, pool.isa(), pool.threads());
+            planned(plan.scratch_bytes(), move |pool, reads, to, scratch| {
+                plan.run(pool, reads[0], reads[1], to, scratch)
+            })
+        }
+        WindowOp::Pool(reduction) => {
+            let plan = nhwc::Pooling::new(reduction, images, window);
+            planned(0, move |pool, reads, to, _| plan.run(pool, reads[0], to))
+        }
+        WindowOp::Unpool => {
+            let plan = nhwc::Unpool::new(images, window);
+            planned(0, move |pool, reads, to, _| plan.run(pool, reads[0], reads[1], to))
+        }
+        WindowOp::Unfold => {
+            let plan = nhwc::Unfold::new(images, window);
+            planned(0, move |pool, reads, to, _| plan.run(pool, reads[0], to))
+        }
+        WindowOp::Fold => {
+            let plan = nhwc::Fold::new(images, window);
+            planned(0, move |pool, reads, to, _| plan.run(pool, reads[0], to))
+        }
+    }
+}
+
+fn flash_attention(attention: &Attention, views: &[Strided], pool: &ThreadPool) -> Arc<dyn Kernel> {
+    // For each of the kernel's masks, the number of its read. They follow the query, the key and the value.
+    let (mut mask_reads, mut next) = (Vec::new(), (3..).peekable());
+    let mask = |mask: &Mask| {
+        let read = *mask_reads.push_mut(next.next_if(|_| !matches!(mask, Mask::Causal { ahead: Some(_), .. })));
+        let operand = read.map(|read| views[read].matrices());
+        match (*mask, operand) {
+            (Mask::Causal { ahead, fill, is_added }, _) => {
+                attention::Mask::Causal { ahead: ahead.unwrap_or(0), fill: fill.get() as f32, is_added }
+            }
+            (Mask::Select { keeps, fill }, Some(flags)) => {
+                attention::Mask::Select { flags, keeps, fill: fill.get() as f32 }
+            }
+            (_, addends) => attention::Mask::Add(addends.expect("the mask has an operand")),
+        }
+    };
+    let (result, scores) = (attention.result.clone(), views[0].times(&views[1], crate::types::DataType::F32, false));
+    let spec = AttentionSpec {
+        batch: scores.batch,
+        queries: scores.rows,
+        keys: scores.columns,
+        depth: scores.depth,
+        value_depth: result.inner().length,
+        query: scores.left,
+        key: scores.right,
+        value: views[2].matrices(),
+        result: Strided { data_type: scores.result, layout: result }.matrices(),
+        scale: attention.scale.get() as f32,
+        masks: attention.masks.iter().map(mask).collect(),
+        zeroed: attention.zeroed,
+        bf16_products: attention.bf16_products,
+    };
+    let plan = attention::Attention::new(&spec, pool.isa(), pool.threads());
+    let starts: Vec<_> = views.iter().map(Strided::first_byte).collect();
+    let has_offset = attention.masks.iter().any(|mask| matches!(mask, Mask::Causal { ahead: None, .. }));
+    planned(plan.scratch_bytes(), move |pool, reads, result, scratch| {
+        let read = |index: usize| &reads[index][starts[index]..];
+        let masks = std::array::from_fn(|number| mask_reads.get(number).copied().flatten().map_or(&[][..], read));
+        let offset =
+            if has_offset { bytemuck::pod_read_unaligned::<i64>(&read(reads.len() - 1)[..8]) as isize } else { 0 };
+        plan.run(pool, [0, 1, 2].map(read), &masks, offset, result, scratch);
+    })
+}
+
+/// The kernel of a fusion root, which calls `run(pool, reads, result, scratch, epilogue)`.
+fn fused(
+    computation: &Computation,
+    pool: &ThreadPool,
+    scratch_bytes: usize,
+    run: impl Fn(&ThreadPool, &[&[u8]], &mut [u8], &mut [u8], &Epilogue<'_>) + Send + Sync + 'static,
+) -> Arc<dyn Kernel> {
+    let then = (!computation.formula.terms.is_empty()).then(|| Map::new(formula(computation, pool.isa()).0));
+    Arc::new(Fused {
+        run,
+        scratch_bytes,
+        epilogue: computation.epilogue,
+        then,
+        first_of_map: computation.first_of_formula(),
+    })
+}
+
+/// A root that finishes its result while that is in registers, by its epilogue, and then in cache, by a map.
+struct Fused<F> {
+    run: F,
+    scratch_bytes: usize,
+    epilogue: program::Epilogue,
+    then: Option<Map>,
+    /// The map's inputs are the reads from this one on, and its outputs the writes after the first.
+    first_of_map: usize,
+}
+
+impl<F: Fn(&ThreadPool, &[&[u8]], &mut [u8], &mut [u8], &Epilogue<'_>) + Send + Sync> Kernel for Fused<F> {
+    fn run(&self, Operands { reads, shared, writes, scratch }: Operands<'_, '_>, pool: &ThreadPool) -> Result<()> {
+        let (result, outputs) = writes.split_first_mut().expect("a root has a result");
+        let program::Epilogue { bias, addend, clamp } = self.epilogue;
+        let [bias, addend] = [bias, addend].map(|read| read.map(|read| bytemuck::cast_slice(reads[read])));
+        let epilogue = Epilogue { bias, addend, clamp: clamp.map(|clamp| clamp.map(|it| it.get() as f32)), then: None };
+        match &self.then {
+            None => (self.run)(pool, reads, result, scratch, &epilogue),
+            Some(map) => {
+                let shared = shared[self.first_of_map..].iter().map(|write| write.map(|write| write - 1));
+                let bound =
+                    map.bind(sources(&reads[self.first_of_map..], shared), outputs.iter_mut().map(|x| &mut **x));
+                bound
+                    .after(|then| (self.run)(pool, reads, result, scratch, &Epilogue { then: Some(then), ..epilogue }));
+            }
+        }
+        Ok(())
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        self.scratch_bytes
+    }
+
+    fn can_run_in_place(&self, read: usize, write: usize) -> bool {
+        let ports = read.checked_sub(self.first_of_map).zip(write.checked_sub(1));
+        ports.zip(self.then.as_ref()).is_some_and(|((input, output), map)| map.may_share(input, output))
+    }
+}
+
+/// Packs a right operand that begins `start` bytes into its buffer.
+struct Pack {
+    plan: PackRight,
+    start: usize,
+    is_lossless: bool,
+}
+
+impl Kernel for Pack {
+    fn run(&self, operands: Operands<'_, '_>, pool: &ThreadPool) -> Result<()> {
+        self.plan.run(pool, &operands.reads[0][self.start..], operands.writes[0]);
+        Ok(())
+    }
+
+    fn inverse(&self) -> Option<Unpack> {
+        let plan = self.is_lossless.then(|| self.plan.clone())?;
+        Some(Arc::new(move |packed, right| plan.unpack(packed, right)))
+    }
+}

@@ -1,0 +1,49 @@
+//! The CPU's passes over a whole fusion graph.
+
+use popart_kernels::Isa;
+use popart_kernels::conv::nhwc::{Algorithm, Conv};
+use popart_kernels::matmul::PackRight;
+
+use crate::fusion::{FusionGraph, Op};
+use crate::passes::BuiltIn;
+use crate::program::Operation;
+use crate::types::{DataType, TensorInfo};
+
+/// Has each convolution use Winograd's algorithm where that is expected to be quicker.
+pub fn winograd(graph: &mut FusionGraph<'_>, isa: Isa) {
+    graph.edit_nodes(|_, node| {
+        if let Op::Compute(Operation::Conv { spec, algorithm, bf16_products }) = &mut node.op {
+            *algorithm = Algorithm::best(spec, *bf16_products, isa);
+        }
+    });
+}
+
+/// Packs the filters of convolutions, whose kernels need that, and the weights of GEMMs, which otherwise pack as they go.
+pub fn pack(graph: &mut FusionGraph<'_>, isa: Isa) {
+    let bytes = |count: usize| TensorInfo::new(DataType::U8, [count]);
+    graph.edit_nodes(|graph, node| match (&mut node.op, &mut node.operands[..]) {
+        (Op::Compute(Operation::Conv { spec, algorithm, bf16_products }), [_, filters]) => {
+            *filters = graph.contiguous(filters);
+            if let Some(packing) = Conv::new(spec, *algorithm, *bf16_products, isa, 1).packing() {
+                let info = bytes(packing.bytes());
+                *filters = graph.add(Operation::PackFilters(packing), [filters.clone()], info);
+            }
+        }
+        (Op::Compute(Operation::MatMul { bf16_products, packed }), [left, right])
+            if graph.is_on(BuiltIn::PackWeights) && graph.is_weight_matrix(right) =>
+        {
+            let spec =
+                graph.strided(left).times(packed.insert(graph.strided(right)), node.info.data_type(), *bf16_products);
+            let packing = PackRight::new(&spec, isa);
+            let is_lossless = right.layout.offset == 0 && packing.is_lossless(graph[right.node].info.bytes());
+            // Without the axes that it is broadcast along, the packing is the same for every batch size.
+            let (mut weights, batch) = (right.clone(), right.rank() - 2);
+            let axes = right.layout.axes.iter().enumerate();
+            let kept = axes.filter(|&(index, axis)| index >= batch || (axis.length > 1 && axis.stride != 0));
+            weights.layout.axes = kept.map(|(_, &axis)| axis).collect();
+            let info = bytes(packing.bytes());
+            *right = graph.add(Operation::PackMatrix { packing, is_lossless }, [weights], info);
+        }
+        _ => {}
+    });
+}

@@ -1,0 +1,73 @@
+//! The estimated cycles and tile memory of one program, and the files that report them.
+
+use std::fs;
+
+use super::count::count;
+use super::model::IpuModel;
+use super::options::IpuOptions;
+use crate::devices::backend::Profiler;
+use crate::profile::{Machine, Profile};
+use crate::runtime::{Decisions, Executable};
+use crate::tiles::machine::TileTables;
+use crate::types::{Error, Result};
+
+pub(super) struct IpuProfiler {
+    options: IpuOptions,
+    tables: TileTables,
+    /// Of one batch, before any run.
+    first: Profile,
+}
+
+impl IpuProfiler {
+    /// Counts one batch, and writes the reports that the options ask for.
+    pub fn new(model: IpuModel, options: &IpuOptions, executable: &Executable, tables: TileTables) -> Result<Self> {
+        let IpuModel { chip, tiles, ipus } = model;
+        let (tile_bytes, gigahertz) = (chip.tile_bytes(), chip.gigahertz());
+        let machine = Machine { chip, ipus, tiles_per_ipu: tiles, io_tiles: options.io_tiles, tile_bytes, gigahertz };
+        let first = Profile { sections: options.report, ..count(executable, &tables, machine, 1, None) };
+        let profiler = Self { options: options.clone(), tables, first };
+        profiler.auto_report(&profiler.first).map(|()| profiler)
+    }
+
+    /// Writes the files that the `autoReport` options ask for.
+    fn auto_report(&self, profile: &Profile) -> Result<()> {
+        let options = &self.options.engine;
+        let reports = [
+            ("profile.json", options.reports_graph, Profile::to_json as fn(&Profile) -> String),
+            ("trace.json", options.reports_execution, Profile::to_chrome_trace),
+            ("profile.html", options.reports_graph || options.reports_execution, Profile::to_html),
+        ];
+        for (name, _, report) in reports.into_iter().filter(|&(_, is_wanted, _)| is_wanted) {
+            let path = options.directory.join(name);
+            let written = fs::create_dir_all(&options.directory).and_then(|()| fs::write(&path, report(profile)));
+            written.map_err(|error| Error::from(error).context(format_args!("can't write {}", path.display())))?;
+        }
+        Ok(())
+    }
+}
+
+impl Profiler for IpuProfiler {
+    fn check_fit(&self) -> Result<()> {
+        if self.options.engine.allow_out_of_memory { Ok(()) } else { self.first.check_memory() }
+    }
+
+    fn profile(&self, executable: &Executable, batches: usize, decisions: Option<&Decisions>) -> Profile {
+        if batches == 1 && !(self.first.guesses_control_flow && decisions.is_some()) {
+            return self.first.clone();
+        }
+        Profile {
+            sections: self.options.report,
+            ..count(executable, &self.tables, self.first.machine, batches, decisions)
+        }
+    }
+
+    fn report_run(&self, profile: &dyn Fn() -> Profile) -> Result<()> {
+        // Only a run shows how control flow that depends on data goes.
+        let is_news = self.first.guesses_control_flow && self.options.engine.reports_execution;
+        if is_news { self.auto_report(&profile()) } else { Ok(()) }
+    }
+
+    fn bytes(&self) -> usize {
+        size_of_val(&self.first.memory.tiles[..]) + size_of_val(&self.first.steps[..])
+    }
+}

@@ -1,0 +1,311 @@
+//! The form of a basic block in which operands are strided views, and so cost nothing.
+
+use std::ops::Index;
+
+use popart_kernels::Layout;
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use crate::ir::TensorId;
+use crate::passes::{BuiltIn, Switches};
+use crate::primitives::{Function, Primitive};
+use crate::program::{BufferId, Operation, Strided};
+use crate::types::{DataType, Dims, Origin, TensorData, TensorInfo};
+
+/// The most nodes that one derived buffer is made by, which keeps the search for them linear.
+const MAX_DERIVING_NODES: usize = 24;
+/// A derived buffer may have this many more elements than its sources.
+const DERIVED_GROWTH: usize = 1 << 12;
+
+/// A named rewrite. It is shown a primitive that is about to be added, with its operands and the type of its result, and
+/// may add something better in its place. The operands of a map have the map's shape.
+pub type Rewrite = (BuiltIn, fn(&mut FusionGraph<'_>, &Primitive, &[View], &TensorInfo) -> Option<View>);
+
+/// What a device asks of fusion.
+pub struct FusionOptions {
+    /// Which rewrites run.
+    pub switches: Switches,
+    /// Whether products of `f32` are to be taken in `bf16`.
+    pub bf16_products: bool,
+    /// These are tried in order.
+    pub rewrites: Vec<Rewrite>,
+}
+
+/// Nodes, each after those that it reads. Those that rewrites have replaced end up unused.
+pub struct FusionGraph<'a> {
+    /// What the device asks.
+    pub options: &'a FusionOptions,
+    /// What new nodes are blamed on.
+    pub origin: Origin,
+    /// Indexed by [`NodeId`].
+    pub(super) nodes: Vec<Node>,
+    /// The tensors that are needed after the block, and the nodes that hold them.
+    pub(super) results: Vec<(TensorId, NodeId)>,
+    copies: FxHashMap<View, NodeId>,
+}
+
+/// A node's number in its graph.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct NodeId(pub usize);
+
+/// A contiguous tensor, and how it is made.
+pub struct Node {
+    /// What makes it.
+    pub op: Op,
+    /// Those of a map have the map's shape.
+    pub operands: SmallVec<[View; 2]>,
+    /// Its type and shape.
+    pub info: TensorInfo,
+    /// The op that it serves.
+    pub origin: Origin,
+    /// How many uses beyond the first the block has for it and its views.
+    pub(super) extra_uses: usize,
+    /// If it depends only on weights that the program never writes, at most how many nodes make it from them.
+    pub(super) derivation: Option<usize>,
+    /// The operands of the primitive that a rewrite put it in place of, which lead to the ops that it stands for.
+    pub(super) replaces: SmallVec<[NodeId; 2]>,
+}
+
+/// What makes a node.
+pub enum Op {
+    /// It was there before the block.
+    Given(BufferId),
+    /// It is a constant, which has a buffer already unless a rewrite made it.
+    Constant(TensorData, Option<BufferId>),
+    /// An operation. Maps and reductions are still primitives here. Of the views only `Reshape` is found, and it copies.
+    Compute(Operation),
+}
+
+/// Some of a node's elements, in any order.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct View {
+    /// The node.
+    pub node: NodeId,
+    /// Where they lie in it.
+    pub layout: Layout,
+}
+
+impl View {
+    /// The given axes, in that order.
+    pub fn transposed(&self, order: &[usize]) -> Self {
+        Self { node: self.node, layout: self.layout.transposed(order) }
+    }
+
+    /// Repeated to fill `shape`.
+    pub fn broadcast(&self, shape: &[usize]) -> Self {
+        Self { node: self.node, layout: self.layout.broadcast(shape) }
+    }
+
+    /// The same elements in the same order on the fewest axes, so that views can be compared.
+    pub fn merged(&self) -> Self {
+        Self { node: self.node, layout: self.layout.merged() }
+    }
+
+    /// The axes from the one with the longest stride to the one with the shortest, unless some are broadcast. Those of
+    /// length one stay where they are.
+    pub fn memory_order(&self) -> Option<Dims> {
+        let stride = |axis: &usize| self.layout.axes[*axis].stride.unsigned_abs();
+        let is_long = |axis: &usize| self.layout.axes[*axis].length > 1;
+        let mut order: Dims = (0..self.rank()).collect();
+        let mut long: Dims = order.iter().copied().filter(is_long).collect();
+        long.sort_by_key(|axis| std::cmp::Reverse(stride(axis)));
+        order.iter_mut().filter(|axis| is_long(axis)).zip(&long).for_each(|(place, &axis)| *place = axis);
+        long.iter().all(|axis| stride(axis) > 0).then_some(order)
+    }
+
+    /// How many axes it has.
+    pub fn rank(&self) -> usize {
+        self.layout.axes.len()
+    }
+}
+
+impl Index<NodeId> for FusionGraph<'_> {
+    type Output = Node;
+
+    fn index(&self, id: NodeId) -> &Node {
+        &self.nodes[id.0]
+    }
+}
+
+impl<'a> FusionGraph<'a> {
+    pub(super) fn empty(options: &'a FusionOptions) -> Self {
+        Self { options, origin: Origin::here(""), nodes: Vec::new(), results: Vec::new(), copies: FxHashMap::default() }
+    }
+
+    /// Whether a rewrite is switched on.
+    pub fn is_on(&self, rewrite: BuiltIn) -> bool {
+        self.options.switches.has(rewrite)
+    }
+
+    /// Adds a node that nothing computes. It `is_fixed` if buffers may be derived from it.
+    pub fn leaf(&mut self, op: Op, info: TensorInfo, is_fixed: bool) -> View {
+        let derivation = (is_fixed && self.is_on(BuiltIn::PrecomputeWeights)).then_some(0);
+        self.append(op, SmallVec::new(), info, derivation)
+    }
+
+    /// Adds an operation as it is.
+    pub fn add(&mut self, operation: Operation, operands: impl IntoIterator<Item = View>, info: TensorInfo) -> View {
+        let operands: SmallVec<[View; 2]> = operands.into_iter().collect();
+        let derivation = self.derivation(&operation, &operands, &info);
+        self.append(Op::Compute(operation), operands, info, derivation)
+    }
+
+    fn append(&mut self, op: Op, operands: SmallVec<[View; 2]>, info: TensorInfo, derivation: Option<usize>) -> View {
+        let (layout, origin) = (Layout::contiguous(info.shape()), self.origin.clone());
+        self.nodes.push(Node { op, operands, info, origin, extra_uses: 0, derivation, replaces: SmallVec::new() });
+        View { node: NodeId(self.nodes.len() - 1), layout }
+    }
+
+    fn derivation(&self, operation: &Operation, operands: &[View], info: &TensorInfo) -> Option<usize> {
+        use Primitive::*;
+        let sources = || operands.iter().map(|operand| &self[operand.node]);
+        let nodes = sources().try_fold(1, |nodes, source| Some(nodes + source.derivation?))?;
+        let is_derived = match operation {
+            // These can fail, which they must not do unless they are reached.
+            Operation::Primitive(
+                Gather { .. } | Scatter { .. } | DynamicSlice { .. } | DynamicUpdate { .. } | Assert(_),
+            ) => false,
+            Operation::Primitive(_) => {
+                info.elements() <= DERIVED_GROWTH + sources().map(|x| x.info.elements()).sum::<usize>()
+            }
+            Operation::MatMul { .. } | Operation::Conv { .. } => false,
+            _ => true,
+        };
+        (is_derived && nodes <= MAX_DERIVING_NODES).then_some(nodes)
+    }
+
+    /// A pass over the whole graph. `edit` is shown each node in order. It may change how that is made, and add nodes before it.
+    pub fn edit_nodes(&mut self, mut edit: impl FnMut(&mut Self, &mut Node)) {
+        let mut moved = Vec::with_capacity(self.nodes.len());
+        self.copies.clear();
+        for mut node in std::mem::take(&mut self.nodes) {
+            let ids = node.operands.iter_mut().map(|operand| &mut operand.node).chain(&mut node.replaces);
+            ids.for_each(|id| *id = moved[id.0]);
+            self.origin = node.origin.clone();
+            edit(self, &mut node);
+            moved.push(NodeId(self.nodes.len()));
+            self.nodes.push(node);
+        }
+        self.results.iter_mut().for_each(|(_, id)| *id = moved[id.0]);
+    }
+
+    /// Whether a view depends only on weights that the program never writes.
+    pub fn is_fixed(&self, view: &View) -> bool {
+        self[view.node].derivation.is_some()
+    }
+
+    /// A view as a task sees it.
+    pub fn strided(&self, view: &View) -> Strided {
+        Strided { data_type: self.data_type(view), layout: view.layout.clone() }
+    }
+
+    /// The type of a view's elements.
+    pub fn data_type(&self, view: &View) -> DataType {
+        self[view.node].info.data_type()
+    }
+
+    /// A view's type and shape.
+    pub fn info(&self, view: &View) -> TensorInfo {
+        TensorInfo::new(self.data_type(view), view.layout.shape())
+    }
+
+    /// Whether a view is all of its node, in order.
+    pub fn is_whole(&self, view: &View) -> bool {
+        view.layout.offset == 0 && view.layout.count() == self[view.node].info.elements() && view.layout.is_contiguous()
+    }
+
+    /// The same elements as all of a node, which is a copy unless they already are that.
+    pub fn contiguous(&mut self, view: &View) -> View {
+        let layout = Layout::contiguous(&view.layout.shape());
+        if self.is_whole(view) {
+            return View { node: view.node, layout };
+        }
+        let (merged, info) = (view.merged(), self.info(view));
+        let node = self.copies.get(&merged).copied().unwrap_or_else(|| {
+            self.add(Operation::Primitive(Primitive::Reshape(info.shape().into())), [view.clone()], info).node
+        });
+        self.copies.insert(merged, node);
+        View { node, layout }
+    }
+
+    /// The node that a view is all of.
+    pub fn producer(&self, view: &View) -> Option<&Node> {
+        self.is_whole(view).then(|| &self[view.node])
+    }
+
+    /// The same, unless the block has another use for it.
+    pub fn sole_producer(&self, view: &View) -> Option<&Node> {
+        self.producer(view).filter(|node| node.extra_uses == 0)
+    }
+
+    /// The same, unless the view has another shape too.
+    pub fn exact_producer(&self, view: &View) -> Option<&Node> {
+        self.sole_producer(view).filter(|node| node.info.shape() == &view.layout.shape()[..])
+    }
+
+    /// The operands of the map that a view is all of, if it applies this function.
+    pub fn operands_of(&self, function: Function, view: &View) -> Option<&[View]> {
+        self.producer(view).filter(|node| node.function() == Some(function)).map(|node| &node.operands[..])
+    }
+
+    /// The bytes of a view's every element, if that is one constant.
+    pub fn element(&self, view: &View) -> Option<&[u8]> {
+        let Op::Constant(data, _) = &self[view.node].op else { return None };
+        let size = self.data_type(view).size();
+        (view.layout.is_uniform() && view.layout.count() > 0)
+            .then(|| &data.bytes()[view.layout.offset * size..][..size])
+    }
+
+    /// [`Self::element`] as a number, if it is a float.
+    pub fn number(&self, view: &View) -> Option<f64> {
+        let bytes = self.element(view)?;
+        Some(match self.data_type(view) {
+            DataType::F16 => bytemuck::pod_read_unaligned::<half::f16>(bytes).into(),
+            DataType::BF16 => bytemuck::pod_read_unaligned::<half::bf16>(bytes).into(),
+            DataType::F32 => bytemuck::pod_read_unaligned::<f32>(bytes).into(),
+            DataType::F64 => bytemuck::pod_read_unaligned(bytes),
+            _ => return None,
+        })
+    }
+
+    /// Of two operands that commute, the one that isn't a known number, and that number.
+    pub fn and_number<'v>(&self, operands: &'v [View]) -> Option<(&'v View, f64)> {
+        let [a, b] = operands else { return None };
+        self.number(b).map(|number| (a, number)).or_else(|| Some((b, self.number(a)?)))
+    }
+
+    /// What a view is a known multiple of, and by how much.
+    pub fn multiple_of(&self, view: &View) -> Option<(&View, f64)> {
+        match self.operands_of(Function::Div, view) {
+            Some(operands) => Some((&operands[0], self.number(&operands[1])?.recip())),
+            None => self.and_number(self.operands_of(Function::Mul, view)?),
+        }
+    }
+}
+
+impl Node {
+    /// Its primitive, if it is one.
+    pub fn primitive(&self) -> Option<&Primitive> {
+        if let Op::Compute(Operation::Primitive(primitive)) = &self.op { Some(primitive) } else { None }
+    }
+
+    /// Its function, if it is a map.
+    pub fn function(&self) -> Option<Function> {
+        if let Some(Primitive::Map(function)) = self.primitive() { Some(*function) } else { None }
+    }
+
+    /// Whether it is computed by a task of the program, rather than given or derived.
+    pub fn is_computed(&self) -> bool {
+        self.derivation.is_none() && matches!(self.op, Op::Compute(_))
+    }
+
+    /// Whether it is a GEMM or a convolution, and so takes an epilogue.
+    pub fn has_epilogue(&self) -> bool {
+        matches!(self.op, Op::Compute(Operation::MatMul { .. } | Operation::Conv { .. }))
+    }
+
+    /// Whether it is a fusion root: a node that maps can be fused after.
+    pub fn is_root(&self) -> bool {
+        self.has_epilogue() || matches!(self.primitive(), Some(Primitive::Softmax { .. } | Primitive::Normalize { .. }))
+    }
+}

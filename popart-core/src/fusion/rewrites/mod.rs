@@ -1,0 +1,24 @@
+//! The rewrites that any device can use. Each stays within the documented error of what it replaces, for every input.
+
+mod activations;
+mod attention;
+mod batch_norm;
+mod joins;
+mod norms;
+mod products;
+
+use super::graph::Rewrite;
+use crate::passes::BuiltIn;
+
+/// In the order in which they are tried.
+pub const REWRITES: &[Rewrite] = &[
+    (BuiltIn::Attention, attention::attention),
+    (BuiltIn::HalfWeights, products::half_weights),
+    (BuiltIn::SinkTransposes, products::transposed_product),
+    (BuiltIn::FoldedBatchNorm, batch_norm::fold),
+    (BuiltIn::JoinedProducts, joins::join),
+    (BuiltIn::Gelu, activations::gelu),
+    (BuiltIn::Powers, activations::power),
+    (BuiltIn::Norms, norms::norm),
+    (BuiltIn::Softmax, norms::softmax),
+];

@@ -1,0 +1,37 @@
+//! Cheaper ways to a matrix product.
+
+use crate::fusion::graph::{FusionGraph, Op, View};
+use crate::primitives::{Function, Primitive};
+use crate::program::Operation;
+use crate::types::{DataType, TensorInfo};
+
+/// `x @ cast(halves)` as a GEMM that reads the halves at their own width.
+pub fn half_weights(
+    graph: &mut FusionGraph<'_>,
+    primitive: &Primitive,
+    operands: &[View],
+    info: &TensorInfo,
+) -> Option<View> {
+    let (Primitive::MatMul, [left, right]) = (primitive, operands) else { return None };
+    let cast = Some(&graph[right.node]).filter(|node| node.function() == Some(Function::Cast(DataType::F32)))?;
+    let halves = &cast.operands[0];
+    let is_narrow = graph.data_type(halves).is_half() && graph.is_whole(halves);
+    let right = View { node: halves.node, layout: right.layout.clone() };
+    (is_narrow && graph.is_gemm(operands)).then(|| graph.gemm(left, &right, info.data_type()))
+}
+
+/// `(a @ b)ᵀ` as `bᵀ @ aᵀ`, unless `b` is weights, which belong on the right.
+pub fn transposed_product(
+    graph: &mut FusionGraph<'_>,
+    primitive: &Primitive,
+    operands: &[View],
+    info: &TensorInfo,
+) -> Option<View> {
+    let Primitive::Transpose(order) = primitive else { return None };
+    let product =
+        graph.exact_producer(&operands[0]).filter(|it| matches!(it.op, Op::Compute(Operation::MatMul { .. })))?;
+    let rank = order.len();
+    let swaps_last = order.iter().copied().eq((0..rank - 2).chain([rank - 1, rank - 2]));
+    let [left, right] = [1, 0].map(|side| product.operands[side].transposed(order));
+    (swaps_last && !graph.is_weight_matrix(&product.operands[1])).then(|| graph.gemm(&left, &right, info.data_type()))
+}

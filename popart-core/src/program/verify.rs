@@ -1,0 +1,134 @@
+//! The verifier. In a program that it accepts:
+//!
+//! - every buffer, task and function that is named exists, and a function calls only earlier ones;
+//! - a condition is one `bool`, and a copy's two buffers are of one size;
+//! - a task's writes all differ, and none is an input, a constant or a derived buffer;
+//! - a computation's views lie within its reads, each of which an earlier task has written if it is a temporary;
+//! - a computation's result follows from its operands, its terms from earlier ones, and its writes have their sizes;
+//! - a buffer is derived from earlier buffers that no task writes.
+
+use super::{Action, BufferId, Computation, Operation, Program, Step, Storage, Strided, Task, Term};
+use crate::primitives::Primitive;
+use crate::types::{DataType, Error, Result, ensure};
+
+impl Program {
+    /// Checks that it is well formed. An error is a fault of the compiler.
+    pub fn verify(&self) -> Result<()> {
+        self.verify_all().map_err(|error| error.note("the compiled program is malformed"))
+    }
+
+    fn verify_all(&self) -> Result<()> {
+        let mut is_written = vec![false; self.buffers.len()];
+        for task in &self.tasks {
+            self.verify_task(task, &is_written).map_err(|error| error.at(&task.origin))?;
+            task.writes.iter().for_each(|id| is_written[id.0] = true);
+        }
+        for (id, buffer) in self.buffers() {
+            let Storage::Derived(derivation) = &buffer.storage else { continue };
+            let is_fixed = |source: &BufferId| *source < id && !is_written[source.0] && !self.is_temporary(*source);
+            ensure!(derivation.sources.iter().all(is_fixed), "buffer {} is derived from one that changes", id.0);
+        }
+        let mut bodies = self.functions.iter().chain([&self.steps]).enumerate();
+        bodies.try_for_each(|(functions, steps)| self.verify_steps(steps, functions))
+    }
+
+    fn is_temporary(&self, id: BufferId) -> bool {
+        matches!(self[id].storage, Storage::Temporary)
+    }
+
+    /// `functions` is how many the steps may call.
+    fn verify_steps(&self, steps: &[Step], functions: usize) -> Result<()> {
+        for step in steps {
+            if let Step::While(id, _) | Step::If(id, ..) = step {
+                let info = self.buffers.get(id.0).map(|buffer| (buffer.info.data_type(), buffer.info.elements()));
+                ensure!(info == Some((DataType::Bool, 1)), "a condition isn't one bool");
+            }
+            match step {
+                Step::Run(task) => ensure!(task.0 < self.tasks.len(), "there is no task {}", task.0),
+                Step::Call(function) => ensure!(*function < functions, "function {function} is called too early"),
+                Step::Repeat(_, body) | Step::While(_, body) => self.verify_steps(body, functions)?,
+                Step::If(_, a, b) => [a, b].into_iter().try_for_each(|body| self.verify_steps(body, functions))?,
+            }
+        }
+        Ok(())
+    }
+
+    fn verify_task(&self, Task { action, reads, writes, .. }: &Task, is_written: &[bool]) -> Result<()> {
+        ensure!(reads.iter().chain(writes).all(|id| id.0 < self.buffers.len()), "it names a buffer that isn't there");
+        for (index, id) in writes.iter().enumerate() {
+            let is_writable =
+                matches!(self[*id].storage, Storage::Temporary | Storage::Output(_) | Storage::Variable { .. });
+            ensure!(is_writable && !writes[..index].contains(id), "it can't write buffer {}", id.0);
+        }
+        let bytes = |ids: &[BufferId]| ids.iter().map(|&id| self[id].info.bytes()).collect::<Vec<_>>();
+        match action {
+            Action::Copy => ensure!(reads.len() == 1 && bytes(reads) == bytes(writes), "it copies between sizes"),
+            Action::Compute(computation) => {
+                let unwritten =
+                    reads.iter().take(computation.views.len()).find(|&&id| self.is_temporary(id) && !is_written[id.0]);
+                ensure!(unwritten.is_none(), "it reads a buffer that nothing has written");
+                let (views, sizes) = (&computation.views, written_bytes(computation)?);
+                let fits = views.len() <= reads.len() && views.iter().zip(bytes(reads)).all(lies_within);
+                ensure!(fits, "a view reaches beyond its buffer");
+                ensure!(bytes(writes).starts_with(&sizes), "it gives {sizes:?} bytes, but writes {:?}", bytes(writes));
+            }
+            Action::Custom(_) | Action::Host(_) => {}
+        }
+        Ok(())
+    }
+}
+
+fn lies_within((view, bytes): (&Strided, usize)) -> bool {
+    let reaches = view.layout.axes.iter().map(|axis| (axis.length as i128 - 1) * axis.stride as i128);
+    let (back, forward) = reaches.fold((0, 0), |(back, forward), it| (back + it.min(0), forward + it.max(0)));
+    let (first, elements) = (view.layout.offset as i128, (bytes / view.data_type.size()) as i128);
+    view.layout.count() == 0 || (first + back >= 0 && first + forward < elements)
+}
+
+/// The size of each of a computation's results, if its types and shapes agree.
+fn written_bytes(computation: &Computation) -> Result<Vec<usize>> {
+    let Computation { operation, views, result, formula, .. } = computation;
+    let mut types = Vec::<DataType>::new();
+    let length =
+        if let Operation::Reduce { shape, .. } = operation { shape.iter().product() } else { result.elements() };
+    for term in &formula.terms {
+        let data_type = match term {
+            Term::Read(index) => views.get(*index).filter(|it| it.layout.count() == length).map(|it| it.data_type),
+            Term::Root => Some(result.data_type()),
+            Term::Constant(data_type, bytes) => Some(*data_type).filter(|it| it.size() == bytes.len()),
+            Term::Apply(function, operands) => {
+                let operands: Option<Vec<_>> = operands.iter().map(|&operand| types.get(operand).copied()).collect();
+                operands.and_then(|operands| function.result(&operands))
+            }
+        };
+        types.push(data_type.ok_or_else(|| Error::new(format!("{term:?} doesn't follow from its operands")))?);
+    }
+    ensure!(formula.outputs.iter().all(|&output| output < types.len()), "an output isn't a term");
+
+    // A GEMM's operands may differ in type, so it is their shapes that must agree.
+    let as_result = |view: &Strided| view.info().with_data_type(result.data_type());
+    let expected = match (operation, computation.operands()) {
+        (Operation::Primitive(primitive), operands) => {
+            primitive.infer(&Vec::from_iter(operands.iter().map(Strided::info)))?
+        }
+        (Operation::Reduce { reduction, shape, axes }, []) if let [output] = formula.outputs[..] => {
+            let operand = result.with_shape(shape).with_data_type(types[output]);
+            Primitive::Reduce { reduction: *reduction, axes: axes.clone() }.infer(&[operand])?
+        }
+        (Operation::MatMul { packed, .. }, [left, right]) => {
+            Primitive::MatMul.infer(&[left, packed.as_ref().unwrap_or(right)].map(as_result))?
+        }
+        (Operation::Attention(attention), [_, _, _, ..]) => result.with_shape([attention.result.count()]),
+        (Operation::Conv { spec, .. }, [_, _]) => result.with_shape(spec.output_shape()),
+        (Operation::PackMatrix { packing, .. }, [_]) => result.with_shape([packing.bytes()]),
+        (Operation::PackFilters(packing), [_]) => result.with_shape([packing.bytes()]),
+        (Operation::Map, []) | (Operation::Window(..), [_] | [_, _]) => result.clone(),
+        (_, operands) => return Err(Error::new(format!("{operation} can't take {} operands", operands.len()))),
+    };
+    ensure!(expected.bytes() == result.bytes(), "it gives {result}, but its operands make {expected}");
+    Ok(match operation {
+        _ if formula.terms.is_empty() => vec![result.bytes()],
+        Operation::Reduce { .. } => vec![result.bytes()],
+        _ => formula.outputs.iter().map(|&output| length * types[output].size()).collect(),
+    })
+}

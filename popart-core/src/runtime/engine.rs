@@ -1,0 +1,256 @@
+//! Running a planned program.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use popart_kernels::ThreadPool;
+use popart_kernels::memory::{Access, Bytes, Memory, Operands, Region, Table};
+use rustc_hash::FxHashMap;
+
+use super::{Plan, arena};
+use crate::program::{
+    Action, Buffer, BufferId, Computation, Kernel, Point, Program, Request, Span, Step, Storage, Task, TaskId,
+};
+use crate::types::memory::no_room;
+use crate::types::{Error, ErrorKind, Result, TensorData, Unpack, bail, catch_panic};
+
+const ARENA: usize = 0;
+const SCRATCH: usize = 1;
+/// Each buffer that isn't a temporary is a block of its own, from this number on.
+const FIRST_EXTERNAL: usize = 2;
+
+/// Serves a program's requests.
+pub trait Host {
+    /// Does what `task` asks, with its operands.
+    fn serve(&mut self, program: &Program, task: &Task, request: &Request, operands: Operands<'_, '_>) -> Result<()>;
+}
+
+/// A program that runs alone has no host.
+impl Host for () {
+    fn serve(&mut self, _: &Program, _: &Task, request: &Request, _: Operands<'_, '_>) -> Result<()> {
+        bail!("{request:?} needs a session")
+    }
+}
+
+/// For each condition that a run has read: how often it was false, and how often true.
+pub type Decisions = FxHashMap<BufferId, [u64; 2]>;
+
+/// Watches a run, to count, time or check it.
+pub trait Observer {
+    /// Is told of each task that has run, and what it wrote. An error ends the run.
+    fn ran(&mut self, program: &Program, task: TaskId, writes: &[&mut [u8]]) -> Result<()>;
+
+    /// Is told each time that a loop or a branch reads its condition.
+    fn decided(&mut self, _condition: BufferId, _holds: bool) {}
+}
+
+/// What a run needs besides memory.
+pub struct Context<'a> {
+    /// The threads.
+    pub pool: &'a ThreadPool,
+    /// Who serves requests.
+    pub host: &'a mut dyn Host,
+    /// Who watches.
+    pub observer: Option<&'a mut dyn Observer>,
+    /// Ends the run as it starts or at a loop's next round, once it is set.
+    pub cancelled: &'a AtomicBool,
+}
+
+/// The memory that programs work in, one at a time.
+#[derive(Default)]
+pub struct Workspace {
+    arena: Bytes,
+    scratch: Bytes,
+    table: Table,
+}
+
+impl Workspace {
+    /// How many bytes [`open`](Self::open) would add.
+    pub fn growth(&self, executable: &Executable) -> usize {
+        let arena = executable.arena_bytes.saturating_sub(self.arena.len());
+        arena.saturating_add(executable.scratch_bytes.saturating_sub(self.scratch.len()))
+    }
+
+    /// Grows to suit `executable`, and lends it all but its [externals](Executable::externals).
+    pub fn open<'a>(&'a mut self, executable: &'a Executable) -> Result<Memory<'a>> {
+        for (block, bytes) in [(&mut self.arena, executable.arena_bytes), (&mut self.scratch, executable.scratch_bytes)]
+        {
+            if block.len() < bytes {
+                // The old block goes first, so that both are never held.
+                *block = Bytes::default();
+                *block = Bytes::zeroed(bytes).ok_or_else(|| no_room("temporaries", bytes))?;
+            }
+        }
+        let mut memory = self.table.open(FIRST_EXTERNAL + executable.externals.len());
+        memory.lend_mut(ARENA, &mut self.arena);
+        memory.lend_mut(SCRATCH, &mut self.scratch);
+        Ok(memory)
+    }
+}
+
+/// A program with a kernel for every task and a place for every buffer.
+pub struct Executable {
+    /// The program.
+    pub program: Arc<Program>,
+    /// What makes each of its derived buffers.
+    pub derivations: FxHashMap<BufferId, Arc<Executable>>,
+    /// What shares storage in it.
+    pub plan: Plan,
+    /// The size of its temporaries together.
+    pub arena_bytes: usize,
+    /// The most scratch space that one of its kernels needs.
+    pub scratch_bytes: usize,
+    /// For each task but the copies and the requests.
+    kernels: Vec<Option<Arc<dyn Kernel>>>,
+    externals: Vec<BufferId>,
+    regions: Vec<Region>,
+    /// For each task, unless it has nothing to do.
+    accesses: Vec<Option<Access>>,
+}
+
+impl Executable {
+    /// Verifies a program, has a device pick the `kernel` of each computation, and plans the memory around those. Two
+    /// buffers may share storage only if the device lays them out alike.
+    pub fn new(
+        program: Arc<Program>,
+        kernel: &mut dyn FnMut(TaskId, &Computation) -> Arc<dyn Kernel>,
+        is_laid_out_alike: &dyn Fn(BufferId, BufferId) -> bool,
+    ) -> Result<Self> {
+        program.verify()?;
+        let mut derivations = FxHashMap::default();
+        for (id, buffer) in program.buffers() {
+            if let Storage::Derived(derivation) = &buffer.storage {
+                derivations.insert(id, Arc::new(Self::new(derivation.program.clone(), kernel, &|_, _| true)?));
+            }
+        }
+        let kernel_of = |(number, task): (usize, &Task)| match &task.action {
+            Action::Compute(computation) => Some(kernel(TaskId(number), computation)),
+            Action::Custom(custom) => Some(custom.kernel.clone()),
+            Action::Copy | Action::Host(_) => None,
+        };
+        let kernels: Vec<_> = program.tasks.iter().enumerate().map(kernel_of).collect();
+        let plan = Plan::new(&program, &kernels, is_laid_out_alike);
+        let lifetime = |(id, buffer): (_, &Buffer)| match (&buffer.storage, plan.spans(id).next()) {
+            (Storage::Temporary, Some(Span { start, end })) => {
+                (Span { start, end: plan.spans(id).next_back().map_or(end, |last| last.end) }, buffer.info.bytes())
+            }
+            _ => (Span { start: 0, end: 0 }, 0),
+        };
+        let (offsets, arena_bytes) = arena::lay_out(&program.buffers().map(lifetime).collect::<Vec<_>>());
+        let mut externals = Vec::new();
+        let mut place = |(id, buffer): (BufferId, &Buffer)| {
+            let length = buffer.info.bytes();
+            if matches!(buffer.storage, Storage::Temporary) {
+                return Region { block: ARENA, start: offsets[id.0], length };
+            }
+            externals.push(id);
+            Region { block: FIRST_EXTERNAL + externals.len() - 1, start: 0, length }
+        };
+        let places: Vec<_> = program.buffers().map(&mut place).collect();
+        let regions: Vec<_> = program.buffers().map(|(id, _)| places[plan.owner(id).0]).collect();
+
+        // A task that no step runs has no spans, and so no places.
+        let mut accesses: Vec<_> = program.tasks.iter().map(|_| None).collect();
+        let mut scratch_bytes = 0;
+        for point in &plan.points {
+            let &Point::Run(id) = point else { continue };
+            let task = &program[id];
+            let length = kernels[id.0].as_ref().map_or(0, |kernel| kernel.scratch_bytes());
+            scratch_bytes = scratch_bytes.max(length);
+            let of = |ids: &[BufferId]| ids.iter().map(|id| regions[id.0]).collect();
+            let access = || Access::new(of(&task.reads), of(&task.writes), Region { block: SCRATCH, start: 0, length });
+            accesses[id.0] = (!plan.is_elided(task)).then(access);
+        }
+        Ok(Self { program, derivations, plan, arena_bytes, scratch_bytes, kernels, externals, regions, accesses })
+    }
+
+    /// The buffers that aren't temporaries, each with the block that the caller must lend for it.
+    pub fn externals(&self) -> impl Iterator<Item = (usize, BufferId)> {
+        (FIRST_EXTERNAL..).zip(self.externals.iter().copied())
+    }
+
+    /// Runs the program.
+    pub fn run(&self, memory: &mut Memory<'_>, context: &mut Context<'_>) -> Result<()> {
+        self.run_round(&self.program.steps, memory, context)
+    }
+
+    /// Runs a program that has no variables, derived buffers or requests, in memory of its own, and gives its outputs.
+    pub fn call(&self, inputs: &[TensorData], pool: &ThreadPool, cancelled: &AtomicBool) -> Result<Vec<TensorData>> {
+        let (mut workspace, mut outputs) = (Workspace::default(), Vec::new());
+        let mut memory = workspace.open(self)?;
+        for (block, id) in self.externals() {
+            match &self.program[id].storage {
+                Storage::Input(index) => memory.lend(block, inputs[*index].bytes()),
+                Storage::Constant(data) => memory.lend(block, data.bytes()),
+                Storage::Output(_) => outputs.push((block, TensorData::zeros(self.program[id].info.clone())?)),
+                _ => bail!("a program with variables needs a session"),
+            }
+        }
+        outputs
+            .iter_mut()
+            .try_for_each(|(block, data)| data.bytes_mut().map(|bytes| memory.lend_mut(*block, bytes)))?;
+        self.run_steps(
+            &self.program.steps,
+            &mut memory,
+            &mut Context { pool, host: &mut (), observer: None, cancelled },
+        )?;
+        Ok(outputs.into_iter().map(|(_, data)| data).collect())
+    }
+
+    /// The way from its one output back to its one input, if it only rearranges that.
+    pub fn inverse(&self) -> Option<Unpack> {
+        if let [Some(only)] = &self.kernels[..] { only.inverse() } else { None }
+    }
+
+    fn run_steps(&self, steps: &[Step], memory: &mut Memory<'_>, context: &mut Context<'_>) -> Result<()> {
+        let holds = |condition: &BufferId, memory: &Memory<'_>, context: &mut Context<'_>| {
+            let holds = memory.read(self.regions[condition.0])[0] != 0;
+            context.observer.iter_mut().for_each(|observer| observer.decided(*condition, holds));
+            holds
+        };
+        for step in steps {
+            match step {
+                Step::Run(task) => self.run_task(*task, memory, context)?,
+                Step::Repeat(count, body) => (0..*count).try_for_each(|_| self.run_round(body, memory, context))?,
+                Step::While(condition, body) => {
+                    while holds(condition, memory, context) {
+                        self.run_round(body, memory, context)?;
+                    }
+                }
+                Step::If(condition, then, otherwise) => {
+                    self.run_steps(if holds(condition, memory, context) { then } else { otherwise }, memory, context)?;
+                }
+                Step::Call(function) => self.run_steps(&self.program.functions[*function], memory, context)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn run_round(&self, body: &[Step], memory: &mut Memory<'_>, context: &mut Context<'_>) -> Result<()> {
+        if context.cancelled.load(Ordering::Relaxed) {
+            return Err(Error::of(ErrorKind::Cancelled, "the run was cancelled"));
+        }
+        self.run_steps(body, memory, context)
+    }
+
+    fn run_task(&self, id: TaskId, memory: &mut Memory<'_>, context: &mut Context<'_>) -> Result<()> {
+        let Some(access) = &self.accesses[id.0] else { return Ok(()) };
+        let task = &self.program[id];
+        let act = |operands: Operands<'_, '_>| match (&self.kernels[id.0], &task.action) {
+            (Some(kernel), _) => kernel.run(operands, context.pool),
+            (None, Action::Host(request)) => context.host.serve(&self.program, task, request, operands),
+            (None, _) => {
+                operands.writes[0].copy_from_slice(operands.reads[0]);
+                Ok(())
+            }
+        };
+        let mut outcome = catch_panic(|| memory.with(access, act));
+        if let (Ok(()), Some(observer)) = (&outcome, &mut context.observer) {
+            outcome = memory.with(access, |operands| observer.ran(&self.program, id, operands.writes));
+        }
+        outcome.map_err(|error| match error.kind() {
+            ErrorKind::Invalid => error.with_kind(ErrorKind::Run).at(&task.origin),
+            _ => error.at(&task.origin),
+        })
+    }
+}

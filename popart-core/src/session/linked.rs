@@ -1,0 +1,121 @@
+//! A program for one set of input shapes, linked to the session's variables.
+
+use std::collections::BTreeMap;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use rustc_hash::FxHashSet;
+
+use super::derived::{Derivations, Derived};
+use super::store::Catalogue;
+use crate::compile::Compiled;
+use crate::ir::TensorId;
+use crate::program::{Action, Request, Storage, Task};
+use crate::types::{TensorData, Unpack};
+
+/// A program, and what to lend it for each of its blocks.
+pub(super) struct Linked {
+    compiled: Compiled,
+    /// If its graph has been cut, the programs that run first, by the number of the guard that each ends in.
+    pub prefixes: BTreeMap<usize, Arc<Prefix>>,
+    /// What it asks of the host.
+    pub requests: Vec<Request>,
+    /// Each block with its parameter's position.
+    pub inputs: Vec<(usize, usize)>,
+    /// Each output's block.
+    pub outputs: Vec<usize>,
+    /// By rising number.
+    pub variables: Vec<VariableUse>,
+    pub constants: Vec<(usize, TensorData)>,
+    pub derived: Vec<DerivedUse>,
+    /// How many variables the catalogue had when it was linked.
+    pub declared: usize,
+}
+
+/// A part of a graph that ends in a guard, and the tensors that its program gives.
+pub(super) struct Prefix {
+    pub program: Arc<Linked>,
+    pub results: Vec<TensorId>,
+}
+
+pub(super) struct VariableUse {
+    pub number: usize,
+    pub block: usize,
+    pub is_written: bool,
+}
+
+pub(super) struct DerivedUse {
+    pub derived: Arc<Derived>,
+    pub block: usize,
+    /// The variable that the program needs only in this form, and the way back to it.
+    pub replaces: Option<(usize, Unpack)>,
+}
+
+impl Linked {
+    pub fn new(compiled: Compiled, catalogue: &Catalogue, derivations: &mut Derivations) -> Self {
+        let Compiled { executable, positions, .. } = &compiled;
+        let (program, linked) = (&executable.program, derivations.link(executable, catalogue));
+        let written: FxHashSet<_> =
+            program.tasks.iter().flat_map(|task| &task.writes).map(|&id| executable.plan.owner(id)).collect();
+        let operands = program.tasks.iter().flat_map(|task| task.reads.iter().chain(&task.writes));
+        let used_as_they_are: FxHashSet<_> = operands
+            .filter_map(|&id| match &program[executable.plan.owner(id)].storage {
+                Storage::Variable { name, .. } => Some(catalogue.numbers[name]),
+                _ => None,
+            })
+            .collect();
+        let (mut inputs, mut outputs) = (Vec::new(), BTreeMap::new());
+        let (mut variables, mut constants, mut derived) = (Vec::new(), Vec::new(), Vec::new());
+        for (block, id) in executable.externals() {
+            match &program[id].storage {
+                Storage::Input(index) => inputs.push((block, positions[*index])),
+                Storage::Output(index) => _ = outputs.insert(*index, block),
+                Storage::Variable { name, .. } => {
+                    variables.push(VariableUse {
+                        number: catalogue.numbers[name],
+                        block,
+                        is_written: written.contains(&id),
+                    });
+                }
+                Storage::Constant(data) => constants.push((block, data.clone())),
+                Storage::Derived(_) => {
+                    let replaces = linked[&id].stands_for().filter(|(number, _)| !used_as_they_are.contains(number));
+                    derived.push(DerivedUse { derived: linked[&id].clone(), block, replaces });
+                }
+                Storage::Temporary => {}
+            }
+        }
+        let replaced: FxHashSet<_> = derived.iter().flat_map(|it| &it.replaces).map(|(number, _)| number).collect();
+        variables.retain(|variable| !replaced.contains(&variable.number));
+        variables.sort_unstable_by_key(|variable| variable.number);
+        let request = |task: &Task| {
+            if let Action::Host(request) = &task.action { Some(request.clone()) } else { None }
+        };
+        let (requests, declared) = (program.tasks.iter().filter_map(request).collect(), catalogue.variables.len());
+        let outputs = outputs.into_values().collect();
+        Self { compiled, prefixes: BTreeMap::new(), requests, inputs, outputs, variables, constants, derived, declared }
+    }
+
+    /// About how much memory it keeps alive.
+    pub fn bytes(&self) -> usize {
+        const BYTES_PER_ITEM: usize = 1024;
+        let program = &self.executable.program;
+        let items = 1
+            + program.tasks.len()
+            + program.buffers.len()
+            + self.guarded.as_ref().map_or(0, |graph| graph.nodes.len());
+        let guards = self.guarded.iter().flat_map(|graph| &graph.guards).map(|guard| &guard.expected);
+        items * BYTES_PER_ITEM
+            + self.prefixes.values().map(|prefix| prefix.program.bytes()).sum::<usize>()
+            + self.profiler.as_ref().map_or(0, |profiler| profiler.bytes())
+            + self.constants.iter().map(|(_, data)| data).chain(guards).map(|data| data.bytes().len()).sum::<usize>()
+    }
+}
+
+impl Deref for Linked {
+    type Target = Compiled;
+
+    fn deref(&self) -> &Compiled {
+        &self.compiled
+    }
+}

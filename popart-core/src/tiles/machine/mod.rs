@@ -1,0 +1,24 @@
+//! A machine of tiles: its chips, where a buffer's elements lie on them, and what each tile does in a task.
+
+pub mod chip;
+pub mod grid;
+pub mod mapping;
+pub mod work;
+
+pub use chip::Chip;
+pub use mapping::Mapping;
+use rustc_hash::FxHashMap;
+pub use work::Work;
+
+use crate::program::{BufferId, TaskId};
+
+/// What the IPU model keeps beside a program. There a buffer is a variable with a tile mapping, and a task is a compute set.
+#[derive(Default)]
+pub struct TileTables {
+    /// How many tiles of each chip compute.
+    pub tiles: usize,
+    /// The tiles that hold each buffer.
+    pub mappings: FxHashMap<BufferId, Mapping>,
+    /// What each tile does in a task, unless that is a copy or is done by the host.
+    pub work: FxHashMap<TaskId, Work>,
+}
