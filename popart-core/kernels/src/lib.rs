@@ -22,6 +22,7 @@ pub mod memory;
 #[cfg(test)]
 mod misuse;
 mod number;
+mod partition;
 pub mod random;
 pub mod reduce;
 mod scratch;

@@ -33,3 +33,13 @@ pub fn elements<T: Pod>(bytes: &[u8]) -> &[T] {
 pub fn elements_mut<T: Pod>(bytes: &mut [u8]) -> &mut [T] {
     if bytes.is_empty() { &mut [] } else { bytemuck::cast_slice_mut(bytes) }
 }
+
+/// The rows of an operand and of a result, side by side.
+#[inline(always)]
+pub fn pairs<'a, T: Pod, U: Pod>(
+    from: &'a [u8],
+    to: &'a mut [u8],
+    length: usize,
+) -> impl Iterator<Item = (&'a [T], &'a mut [U])> {
+    elements(from).chunks_exact(length).zip(elements_mut(to).chunks_exact_mut(length))
+}

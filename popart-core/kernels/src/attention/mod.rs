@@ -3,6 +3,7 @@
 //! A task takes some queries of one head through the keys a block at a time. It keeps each query's largest score, its
 //! sum of exponentials and its sum of weighted values, and scales both sums down when a later block holds a larger score.
 
+mod head;
 mod scores;
 mod skip;
 mod spec;
@@ -15,16 +16,17 @@ pub use skip::MASKED_SCORE;
 pub use spec::{AttentionSpec, MAX_MASKS, Mask, Zeroed};
 
 use crate::matmul::Operand;
-use crate::matmul::blocks::{TASK_WORK, TASKS_PER_THREAD, even_part, parts};
 use crate::matmul::matrix::Matrix;
 use crate::matmul::panels::{Format, MAX_WIDTH, panel_width};
 use crate::matmul::sides::{LeftSteps, RightSource};
 use crate::matmul::tile::{Finish, TILE_ROWS};
+use crate::partition::{TASK_WORK, TASKS_PER_THREAD, even_part, parts};
 use crate::scratch::{elements_mut, odd_lines, room, take};
 use crate::threads::Disjoint;
 use crate::vector::{MAX_LANES, Vector, rows, vectorised};
 use crate::{DataType, Isa, ThreadPool};
-use scores::{Masks, Running, Scores};
+use head::{Head, Masks};
+use scores::{Running, Scores};
 use skip::{Skip, Sums, Term};
 use spec::keys_seen;
 
@@ -53,14 +55,6 @@ struct Product {
     left: LeftSteps,
     right: RightSource,
     format: Format,
-}
-
-/// One head's operands.
-struct Head<'a> {
-    query: Matrix,
-    key: Matrix,
-    value: Matrix,
-    masks: Masks<'a>,
 }
 
 impl Attention {

@@ -3,38 +3,13 @@
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
-use super::spec::{MAX_MASKS, Mask, keys_seen};
+use super::head::Masks;
+use super::spec::{Mask, keys_seen};
 use crate::matmul::Operand;
 use crate::scratch::elements;
 use crate::vector::math::exp2_of_moderate;
 use crate::vector::rows::{self, first};
 use crate::vector::{Four, MAX_LANES, Twice, Vector};
-
-/// One head's masks.
-pub struct Masks<'a> {
-    pub masks: &'a [Mask],
-    pub bytes: &'a [&'a [u8]; MAX_MASKS],
-    /// How many elements into its bytes each starts.
-    pub starts: [usize; MAX_MASKS],
-    /// The first query's position among the keys.
-    pub offset: isize,
-}
-
-impl Masks<'_> {
-    /// Whether a query sees none of these keys.
-    #[cold]
-    pub fn hide_all(&self, query: usize, keys: usize) -> bool {
-        let hides = |key: usize, (number, mask): (usize, &Mask)| {
-            let at = |it: &Operand| self.starts[number] + query * it.row_stride + key * it.column_stride;
-            match mask {
-                Mask::Add(addends) => elements::<f32>(self.bytes[number])[at(addends)] == f32::NEG_INFINITY,
-                Mask::Select { flags, keeps, .. } => (self.bytes[number][at(flags)] != 0) != *keeps,
-                Mask::Causal { ahead, .. } => key >= keys_seen(query, Some(ahead.saturating_add(self.offset)), keys),
-            }
-        };
-        (0..keys).all(|key| self.masks.iter().enumerate().any(|mask| hides(key, mask)))
-    }
-}
 
 /// What a query has met so far.
 #[derive(Clone, Copy)]

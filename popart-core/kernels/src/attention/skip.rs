@@ -5,12 +5,12 @@
 
 use std::ops::Range;
 
+use super::head::Head;
 use super::scores::Running;
-use super::spec::keys_seen;
-use super::{AttentionSpec, Head, Mask};
+use super::spec::{AttentionSpec, Mask, keys_seen};
 use crate::Isa;
-use crate::matmul::blocks::parts;
 use crate::matmul::matrix::Matrix;
+use crate::partition::parts;
 use crate::vector::rows::{self, first};
 use crate::vector::{MAX_LANES, Vector, vectorised};
 

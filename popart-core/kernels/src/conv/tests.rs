@@ -1,10 +1,10 @@
-use DataType::*;
+use crate::DataType::*;
 use fastrand::Rng;
 
 use super::*;
-use crate::WindowAxis;
 use crate::function::Reduction;
 use crate::testing::{Aligned, pools, whole};
+use crate::{DataType, Window, WindowAxis};
 
 /// Every `[tap, position, element]` at which a window meets the input, in order, and how many of each there are.
 pub fn meetings(spec: &ConvSpec) -> (Vec<[usize; 3]>, [usize; 3]) {

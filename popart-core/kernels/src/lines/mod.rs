@@ -12,7 +12,7 @@ use crate::function::Reduction;
 use crate::map::Map;
 use crate::matmul::{Block, Epilogue};
 use crate::number::{Sum, with_reduction, with_working_type, working_type};
-use crate::scratch::{elements, elements_mut, room, take};
+use crate::scratch::{elements, elements_mut, pairs, room, take};
 use crate::size::product;
 use crate::{DataType, Isa, Layout, ThreadPool};
 
@@ -185,16 +185,6 @@ impl Lines {
             }),
         }
     }
-}
-
-/// The rows of an operand and of a result, side by side.
-#[inline(always)]
-fn pairs<'a, T: Sum, U: Sum>(
-    from: &'a [u8],
-    to: &'a mut [u8],
-    length: usize,
-) -> impl Iterator<Item = (&'a [T], &'a mut [U])> {
-    elements(from).chunks_exact(length).zip(elements_mut(to).chunks_exact_mut(length))
 }
 
 /// A scan whose running value is an `S`.

@@ -2,8 +2,8 @@
 
 use std::ops::Add;
 
-use super::pairs;
 use crate::number::Sum;
+use crate::scratch::pairs;
 use crate::vector::{Vector, math, rows, vectorised};
 use crate::{DataType, Isa};
 

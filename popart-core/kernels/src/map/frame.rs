@@ -1,12 +1,14 @@
 //! Running a map's steps on one block after another.
 
+use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 
 use smallvec::SmallVec;
 
+use super::floats;
+use super::formula::Formula;
 use super::plan::{Access, FRAME_BYTES, Input, Instruction, Plan, Port, Slot};
 use super::steps::{CHUNK, Call, Stream};
-use super::{Bound, Formula, floats};
 use crate::copy::gather;
 
 /// How many elements ahead a long run is fetched from memory.
@@ -14,6 +16,17 @@ const AHEAD: usize = 768;
 
 #[repr(align(64))]
 struct Registers(MaybeUninit<[u8; FRAME_BYTES]>);
+
+/// A [`Map`] and its operands.
+pub struct Bound<'a> {
+    pub(super) plan: &'a Plan,
+    pub(super) inputs: SmallVec<[*const u8; Formula::MAX_FUSED_OPS]>,
+    pub(super) outputs: SmallVec<[*mut u8; Formula::MAX_FUSED_OPS]>,
+    pub(super) borrow: PhantomData<&'a mut [u8]>,
+}
+
+// SAFETY: the pointers stand for borrowed slices, and whatever writes through them has its elements to itself.
+unsafe impl Sync for Bound<'_> {}
 
 /// One task's registers, and where each slot points.
 pub struct Frame<'a> {

@@ -23,6 +23,7 @@ use std::sync::OnceLock;
 use smallvec::SmallVec;
 
 pub use formula::{Formula, Value};
+pub use frame::Bound;
 pub(crate) use frame::Frame;
 
 use crate::function::Function;
@@ -44,17 +45,6 @@ pub enum Source<'a> {
     /// In this output, which [`Map::may_share`] must allow.
     Output(usize),
 }
-
-/// A [`Map`] and its operands.
-pub struct Bound<'a> {
-    plan: &'a Plan,
-    inputs: SmallVec<[*const u8; Formula::MAX_FUSED_OPS]>,
-    outputs: SmallVec<[*mut u8; Formula::MAX_FUSED_OPS]>,
-    borrow: PhantomData<&'a mut [u8]>,
-}
-
-// SAFETY: the pointers stand for borrowed slices, and whatever writes through them has its elements to itself.
-unsafe impl Sync for Bound<'_> {}
 
 impl Map {
     /// Plans a formula. Panics if it has too many values in use at once, which [`Formula::MAX_FUSED_OPS`] rules out.

@@ -12,7 +12,9 @@ use super::matrix::Matrix;
 use super::panels::{Format, Packing, panel_width};
 use super::rounding::narrow_rows;
 use super::sides::{LeftSteps, Right, RightSource};
+use super::sweep::Panels;
 use super::tile::{Finish, Left, TILE_ROWS};
+use crate::partition::{TASK_WORK, TASKS_PER_THREAD, even_part, parts};
 use crate::scratch::{room, take};
 use crate::vector::MAX_LANES;
 use crate::{DataType, Isa};
@@ -34,10 +36,6 @@ const STREAMED_DEPTH: usize = 16;
 const BLOCK_ELEMENTS: usize = 128 << 10;
 /// The most elements of the result that a chunk makes, so that they are still in cache for the epilogue.
 const RESULT_ELEMENTS: usize = 64 << 10;
-/// The least multiply-adds that are worth handing to another thread.
-pub const TASK_WORK: usize = 1 << 18;
-/// Tasks for each thread, where that costs nothing, so that a slow one can be helped.
-pub const TASKS_PER_THREAD: usize = 4;
 
 /// A batch of products of one size.
 #[derive(Clone, Copy, Debug)]
@@ -95,16 +93,6 @@ pub struct Blocks {
     /// Whether consecutive tasks share their rows, and not their columns.
     by_rows: bool,
     workers: usize,
-}
-
-/// The size of the fewest equal parts of `total` that are at most `limit`, rounded up to a multiple of `unit`.
-pub fn even_part(total: usize, limit: usize, unit: usize) -> usize {
-    total.div_ceil(total.div_ceil(limit.max(1)).max(1)).max(1).next_multiple_of(unit)
-}
-
-/// `range` in parts of `size`. There is always one, even of an empty range.
-pub fn parts(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
-    (range.start..range.end.max(range.start + 1)).step_by(size).map(move |start| start..range.end.min(start + size))
 }
 
 impl Blocks {
@@ -257,7 +245,8 @@ impl Blocks {
                 source.take(isa, format, right.at(depth.start, columns.start), [depth.len(), columns.len()], scratch)
             };
         }
-        let all = Packing { isa, format, depth: self.problem.depth, columns: self.problem.columns }.panels(right.start);
+        let packing = Packing { isa, format, depth: self.problem.depth, columns: self.problem.columns };
+        let all = Panels::packed(packing, right.start);
         let next = match depth.end < self.problem.depth {
             true => all.at(depth.end, columns.start),
             false => all.at(0, columns.end % self.problem.columns),

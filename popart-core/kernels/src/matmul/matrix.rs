@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-use super::Operand;
+use super::spec::Operand;
 use crate::number::Number;
 use crate::vector::{MAX_LANES, Vector, prefetch, vectorised};
 use crate::{DataType, Isa};

@@ -4,7 +4,7 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use super::matrix::Matrix;
-use super::sweep::Panels;
+
 use crate::number::Number;
 use crate::scratch::{LINE, elements_mut};
 use crate::size::product;
@@ -103,7 +103,7 @@ impl Packing {
     ///
     /// # Safety
     /// The matrix must have `depth` rows and `columns` columns.
-    pub unsafe fn pack(self, matrix: Matrix, to: &mut [u8]) -> Panels {
+    pub unsafe fn pack(self, matrix: Matrix, to: &mut [u8]) {
         let is_by_rows = self.format == Format::F32 && matrix.data_type == DataType::F32 && matrix.column_stride == 1;
         let whole = if is_by_rows { self.columns / panel_width(self.isa) } else { 0 };
         if whole > 0 {
@@ -116,7 +116,6 @@ impl Packing {
             // SAFETY: the caller's promise is passed on.
             unsafe { self.pack_panel(matrix, panel, &mut to[start..][..length]) };
         }
-        self.panels(to.as_ptr())
     }
 
     /// Packs the first whole panels from runs of `f32`. A few rows are read from end to end, which memory serves best.
@@ -165,11 +164,6 @@ impl Packing {
                 vectorised!(self.isa, V => write_rows(self.format, &floats[..to.len() / 2], width, to));
             }
         }
-    }
-
-    /// The panels of a matrix that was packed at `start`.
-    pub fn panels(self, start: *const u8) -> Panels {
-        Panels::packed(self, start)
     }
 }
 

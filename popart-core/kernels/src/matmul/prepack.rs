@@ -1,9 +1,9 @@
 //! Packing a right operand once, for many products.
 
-use super::blocks::parts;
 use super::matrix::Matrix;
 use super::panels::{Format, Packing, panel_width};
 use super::spec::{MatMulSpec, Operand};
+use crate::partition::parts;
 use crate::scratch::{elements, elements_mut};
 use crate::size::product;
 use crate::threads::Disjoint;

@@ -1,9 +1,9 @@
 //! Products of `f64` and of integers, as plain loops.
 
-use super::blocks::TASK_WORK;
 use super::spec::MatMulSpec;
 use crate::ThreadPool;
 use crate::number::{Number, Sum, with_number};
+use crate::partition::TASK_WORK;
 use crate::scratch::{elements, elements_mut};
 
 /// Computes a product whose result isn't empty.

@@ -126,7 +126,7 @@ impl RightSource {
         // SAFETY: the caller says that the block is there.
         let mut pack_from = |first: usize| unsafe {
             let packing = Packing { isa, format, depth, columns: columns - first };
-            packing.pack(block.at(0, first), bytemuck::cast_slice_mut(scratch))
+            Panels::pack(packing, block.at(0, first), bytemuck::cast_slice_mut(scratch))
         };
         match (self, columns_in_place(isa, columns)) {
             (Self::Packed, _) => unreachable!("a packed operand has no strides"),

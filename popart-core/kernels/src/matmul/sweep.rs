@@ -6,10 +6,10 @@
 use std::mem::MaybeUninit;
 
 use super::abreast::{self, Abreast};
-use super::blocks::parts;
 use super::matrix::Matrix;
 use super::panels::{Format, Packing, panel_width};
 use super::tile::{self, Ahead, Finish, Left, Rows, TILE_ROWS, Tiles};
+use crate::partition::parts;
 use crate::scratch::LINE;
 use crate::vector::lanes;
 use crate::{DataType, Isa};
@@ -52,6 +52,16 @@ impl Panels {
     /// A matrix that was packed at `start`.
     pub fn packed(Packing { isa, format, depth, columns }: Packing, start: *const u8) -> Self {
         Self { isa, format, start, depth, first_row: 0, columns, row_bytes: None, next: None }
+    }
+
+    /// Packs `matrix` into `to`, and reads it from there.
+    ///
+    /// # Safety
+    /// The matrix must have the layout's rows and columns.
+    pub unsafe fn pack(packing: Packing, matrix: Matrix, to: &mut [u8]) -> Self {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { packing.pack(matrix, to) };
+        Self::packed(packing, to.as_ptr())
     }
 
     /// Reads a matrix where it lies. Its rows must be runs, and are read up to a whole vector.

@@ -2,7 +2,7 @@
 
 use std::f32::consts::{LOG2_E, SQRT_2};
 
-use super::Vector;
+use super::traits::Vector;
 
 /// Adding this to a small number rounds it to an integer, and leaves that integer, biased as exponents are, in the low
 /// bits.

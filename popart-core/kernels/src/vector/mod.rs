@@ -9,139 +9,18 @@ mod neon;
 pub mod pairs;
 mod portable;
 pub mod rows;
+mod traits;
 mod twice;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-use std::ops::{Add, Div, Mul, Sub};
-
 #[cfg(target_arch = "aarch64")]
 pub use neon::Neon;
 pub use portable::Portable;
+pub use traits::{MAX_LANES, Vector};
 pub use twice::{Four, Twice};
 #[cfg(target_arch = "x86_64")]
 pub use x86::{Avx2, Avx512};
-
-/// The most lanes that any register has.
-pub const MAX_LANES: usize = 16;
-
-/// A register of `f32`.
-///
-/// Whoever makes one promises that the processor has its instruction set, which makes its arithmetic safe. Pointers
-/// need only their element's alignment, and must be valid for the lanes that are read or written.
-pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self> {
-    const LANES: usize;
-    /// How many vectors wide a six-row tile of sums can be and still fit in registers.
-    const PANEL: usize;
-
-    /// Calls `body` with the instruction set enabled for all that is inlined into it.
-    ///
-    /// Implementations are `#[inline]`, so that each kernel is compiled with its own module, and not all in one unit.
-    unsafe fn enter<R>(body: impl FnOnce() -> R) -> R;
-    unsafe fn splat(value: f32) -> Self;
-    unsafe fn load_f16(from: *const u16) -> Self;
-    unsafe fn load_bf16(from: *const u16) -> Self;
-
-    /// `self * factor + addend`, rounded once where there is an instruction for it.
-    fn mul_add(self, factor: Self, addend: Self) -> Self;
-    /// The larger of each pair of lanes. NaN in `self` is kept.
-    fn at_least(self, low: Self) -> Self;
-    /// The smaller of each pair of lanes. NaN in `self` is kept.
-    fn at_most(self, high: Self) -> Self;
-    /// The larger of each pair of lanes. NaN in either is kept.
-    fn max(self, other: Self) -> Self;
-    /// The lanes of both in turn: those of the low halves, and those of the high halves.
-    fn interleave(self, other: Self) -> [Self; 2];
-    fn sqrt(self) -> Self;
-    /// The lanes of `then` where `self` is less than `other`, and those of `otherwise` elsewhere.
-    fn if_less(self, other: Self, then: Self, otherwise: Self) -> Self;
-    fn and_bits(self, other: Self) -> Self;
-    fn xor_bits(self, other: Self) -> Self;
-    /// Shifts each lane's bits left by the width of the mantissa.
-    fn shift_to_exponent(self) -> Self;
-    /// Shifts each lane's bits right by the width of the mantissa.
-    fn shift_from_exponent(self) -> Self;
-
-    /// [`Self::splat`], which is safe once there is a vector.
-    #[inline(always)]
-    fn constant(self, value: f32) -> Self {
-        // SAFETY: there is a vector, so there is its instruction set.
-        unsafe { Self::splat(value) }
-    }
-
-    /// Combines the lanes in pairs, the pairs in pairs, and so on, and gives the result in every lane.
-    #[inline(always)]
-    fn fold(self, combine: impl Fn(Self, Self) -> Self) -> Self {
-        let mut folded = self;
-        for _ in 0..Self::LANES.ilog2() {
-            let [low, high] = folded.interleave(folded);
-            folded = combine(low, high);
-        }
-        folded
-    }
-
-    /// Transposes the square made of the first `LANES` vectors.
-    #[inline(always)]
-    fn transpose(square: &mut [Self; MAX_LANES]) {
-        for _ in 0..Self::LANES.ilog2() {
-            let rows = *square;
-            for row in 0..Self::LANES / 2 {
-                [square[2 * row], square[2 * row + 1]] = rows[row].interleave(rows[row + Self::LANES / 2]);
-            }
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn load(from: *const f32) -> Self {
-        // SAFETY: a vector is its lanes, which the caller says are there.
-        unsafe { from.cast::<Unaligned<Self>>().read().0 }
-    }
-
-    #[inline(always)]
-    unsafe fn store(self, to: *mut f32) {
-        // SAFETY: a vector is its lanes, for which the caller says there is room.
-        unsafe { to.cast::<Unaligned<Self>>().write(Unaligned(self)) }
-    }
-
-    /// Loads the first `count` lanes, at most `LANES`, and zeroes the rest.
-    #[inline(always)]
-    unsafe fn load_first(from: *const f32, count: usize) -> Self {
-        // SAFETY: only `count` lanes are read.
-        unsafe {
-            if count == Self::LANES {
-                return Self::load(from);
-            }
-            let mut lanes = room_for::<Self>();
-            from.copy_to_nonoverlapping(lanes.as_mut_ptr(), count);
-            Self::load(lanes.as_ptr())
-        }
-    }
-
-    /// Stores the first `count` lanes, at most `LANES`.
-    #[inline(always)]
-    unsafe fn store_first(self, to: *mut f32, count: usize) {
-        // SAFETY: only `count` lanes are written.
-        unsafe {
-            if count == Self::LANES {
-                return self.store(to);
-            }
-            let mut lanes = room_for::<Self>();
-            self.store(lanes.as_mut_ptr());
-            to.copy_from_nonoverlapping(lanes.as_ptr(), count);
-        }
-    }
-}
-
-/// Zeros, enough for the lanes of a vector.
-#[inline(always)]
-fn room_for<V: Vector>() -> [f32; MAX_LANES] {
-    const { assert!(V::LANES <= MAX_LANES) };
-    [0.0; MAX_LANES]
-}
-
-/// Serves for `read_unaligned` and `write_unaligned`, whose debug assertions would halve the speed of a product.
-#[repr(C, packed)]
-struct Unaligned<T>(T);
 
 /// Evaluates an expression with `V` naming the vector type of an [`Isa`](crate::Isa).
 macro_rules! with_vector {
@@ -182,37 +61,6 @@ macro_rules! vectorised {
     };
 }
 
-/// Implements `+`, `-`, `*` and `/` for a newtype of a register, with the given intrinsics.
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-macro_rules! arithmetic {
-    ($vector:ident: $($trait:ident $method:ident $intrinsic:ident),*) => {$(
-        impl std::ops::$trait for $vector {
-            type Output = Self;
-
-            #[inline(always)]
-            fn $method(self, other: Self) -> Self {
-                // SAFETY: there is a vector, so there is its instruction set.
-                Self(unsafe { $intrinsic(self.0, other.0) })
-            }
-        }
-    )*};
-}
-
-/// Implements methods of [`Vector`] that take and give vectors, each by an expression on the registers.
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-macro_rules! on_registers {
-    ($($method:ident($first:ident $(, $other:ident)*) => $body:expr;)*) => {$(
-        #[inline(always)]
-        fn $method(self $(, $other: Self)*) -> Self {
-            let ($first, $($other,)*) = (self.0, $($other.0,)*);
-            // SAFETY: there is a vector, so there is its instruction set.
-            Self(unsafe { $body })
-        }
-    )*};
-}
-
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-use {arithmetic, on_registers};
 pub(crate) use {vectorised, with_vector};
 
 /// The lanes in a vector of this instruction set.

@@ -2,7 +2,7 @@
 
 use std::arch::aarch64::*;
 
-use super::{Vector, arithmetic, on_registers};
+use super::traits::{Vector, arithmetic, on_registers};
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]

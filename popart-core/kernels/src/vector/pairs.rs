@@ -2,7 +2,7 @@
 
 #![cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 
-use super::Vector;
+use super::traits::Vector;
 
 /// A vector with instructions for pairs. They need [`Isa::has_bf16_products`](crate::Isa::has_bf16_products).
 pub trait PairVector: Vector {

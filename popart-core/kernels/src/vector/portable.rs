@@ -4,7 +4,7 @@ use std::ops::{Add, Div, Mul, Sub};
 
 use half::{bf16, f16};
 
-use super::Vector;
+use super::traits::Vector;
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]

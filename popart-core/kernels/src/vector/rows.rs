@@ -1,6 +1,6 @@
 //! Loops over rows of `f32` of any length. Each is given some vector, as proof that there is the instruction set.
 
-use super::{MAX_LANES, Vector, room_for};
+use super::traits::{MAX_LANES, Vector, room_for};
 
 /// The vector at `start` of a row, with lanes beyond its end taken from `fill`.
 #[inline(always)]

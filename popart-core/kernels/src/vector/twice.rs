@@ -2,7 +2,7 @@
 
 use std::ops::{Add, Div, Mul, Sub};
 
-use super::Vector;
+use super::traits::Vector;
 
 /// Two vectors side by side, which may be more than [`MAX_LANES`](super::MAX_LANES).
 ///

@@ -8,10 +8,11 @@ use std::ops::Range;
 use super::images::Images;
 use super::padded::Padded;
 use crate::conv::ConvSpec;
-use crate::matmul::blocks::{even_part, parts};
 use crate::matmul::matrix::Matrix;
 use crate::matmul::panels::{Format, Packing};
+use crate::matmul::sweep::Panels;
 use crate::matmul::tile::{Finish, Left, Rows};
+use crate::partition::{even_part, parts};
 use crate::scratch::{elements, elements_mut, room, take};
 use crate::threads::Disjoint;
 use crate::vector::MAX_LANES;
@@ -145,7 +146,7 @@ impl ConvWeights {
                 };
                 // SAFETY: the chunk is within both operands, and the block within the sums.
                 unsafe {
-                    packing.pack(right, scratch).multiply(
+                    Panels::pack(packing, right, scratch).multiply(
                         left,
                         [rows.len(), packing.depth, columns.len()],
                         sums,

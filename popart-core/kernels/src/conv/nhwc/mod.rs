@@ -36,24 +36,6 @@ use winograd::Winograd;
 /// With fewer channels than this, vectors along them would be mostly empty.
 pub const MIN_CHANNELS: usize = 4;
 
-impl ConvSpec {
-    /// The shape of the channels-last input.
-    pub fn input_shape(&self) -> Vec<usize> {
-        [&[self.batch], &self.spatial[..], &[self.channels]].concat()
-    }
-
-    /// The shape of the channels-last output.
-    pub fn output_shape(&self) -> Vec<usize> {
-        let positions = self.window.iter().zip(&self.spatial).map(|(axis, &length)| axis.positions(length));
-        [self.batch].into_iter().chain(positions).chain([self.filters]).collect()
-    }
-
-    /// The shape of the filters that go with channels-last images.
-    pub fn filters_shape(&self) -> Vec<usize> {
-        self.window.iter().map(|axis| axis.size).chain([self.channels / self.groups, self.filters]).collect()
-    }
-}
-
 /// How a convolution is computed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Algorithm {

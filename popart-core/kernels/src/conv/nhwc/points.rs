@@ -101,7 +101,7 @@ impl Points {
 
     fn panels(self, packed: &[f32], panel: usize, matrix: usize) -> Panels {
         let start = packed.as_ptr().cast::<u8>().wrapping_add(self.place(panel, matrix).0);
-        self.packing(self.filters - panel * panel_width(self.isa)).panels(start)
+        Panels::packed(self.packing(self.filters - panel * panel_width(self.isa)), start)
     }
 
     /// Transforms and packs `[3, 3, channels, filters]`.

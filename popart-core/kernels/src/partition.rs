@@ -1,0 +1,19 @@
+//! Cutting work into tasks and blocks.
+
+use std::ops::Range;
+
+/// The least multiply-adds that are worth handing to another thread.
+pub const TASK_WORK: usize = 1 << 18;
+
+/// Tasks for each thread, where that costs nothing, so that a slow one can be helped.
+pub const TASKS_PER_THREAD: usize = 4;
+
+/// The size of the fewest equal parts of `total` that are at most `limit`, rounded up to a multiple of `unit`.
+pub fn even_part(total: usize, limit: usize, unit: usize) -> usize {
+    total.div_ceil(total.div_ceil(limit.max(1)).max(1)).max(1).next_multiple_of(unit)
+}
+
+/// `range` in parts of `size`. There is always one, even of an empty range.
+pub fn parts(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
+    (range.start..range.end.max(range.start + 1)).step_by(size).map(move |start| start..range.end.min(start + size))
+}
