@@ -15,6 +15,10 @@ impl Vector for Neon {
     const PANEL: usize = 4;
 
     on_registers! {
+        mul_add(x, factor, addend) => vfmaq_f32(addend, x, factor);
+        at_least(x, low) => vmaxq_f32(x, low);
+        at_most(x, high) => vminq_f32(x, high);
+        max(a, b) => vmaxq_f32(a, b);
         sqrt(x) => vsqrtq_f32(x);
         if_less(a, b, then, otherwise) => vbslq_f32(vcltq_f32(a, b), then, otherwise);
         and_bits(a, b) => vreinterpretq_f32_u32(vandq_u32(vreinterpretq_u32_f32(a), vreinterpretq_u32_f32(b)));
@@ -45,29 +49,6 @@ impl Vector for Neon {
     unsafe fn load_bf16(from: *const u16) -> Self {
         // SAFETY: the caller has NEON and four elements.
         Self(unsafe { vreinterpretq_f32_u32(vshll_n_u16::<16>(vld1_u16(from))) })
-    }
-
-    #[inline(always)]
-    fn mul_add(self, factor: Self, addend: Self) -> Self {
-        // SAFETY: there is a vector, so there is NEON.
-        Self(unsafe { vfmaq_f32(addend.0, self.0, factor.0) })
-    }
-
-    #[inline(always)]
-    fn at_least(self, low: Self) -> Self {
-        self.max(low)
-    }
-
-    #[inline(always)]
-    fn at_most(self, high: Self) -> Self {
-        // SAFETY: there is a vector, so there is NEON.
-        Self(unsafe { vminq_f32(self.0, high.0) })
-    }
-
-    #[inline(always)]
-    fn max(self, other: Self) -> Self {
-        // SAFETY: there is a vector, so there is NEON.
-        Self(unsafe { vmaxq_f32(self.0, other.0) })
     }
 
     #[inline(always)]

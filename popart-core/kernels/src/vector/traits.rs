@@ -123,24 +123,18 @@ pub(super) fn room_for<V: Vector>() -> [f32; MAX_LANES] {
 #[repr(C, packed)]
 struct Unaligned<T>(T);
 
-/// Implements `+`, `-`, `*` and `/` for a newtype of a register, with the given intrinsics.
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+/// Implements `+`, `-`, `*` and `/` for a newtype of a register, with the given functions of registers.
 macro_rules! arithmetic {
-    ($vector:ident: $($trait:ident $method:ident $intrinsic:ident),*) => {$(
+    ($vector:ident: $($trait:ident $method:ident $function:ident $(($argument:path))?),*) => {$(
         impl std::ops::$trait for $vector {
             type Output = Self;
 
-            #[inline(always)]
-            fn $method(self, other: Self) -> Self {
-                // SAFETY: there is a vector, so there is its instruction set.
-                Self(unsafe { $intrinsic(self.0, other.0) })
-            }
+            on_registers!($method(a, b) => $function(a, b $(, $argument)?););
         }
     )*};
 }
 
 /// Implements methods of [`Vector`] that take and give vectors, each by an expression on the registers.
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! on_registers {
     ($($method:ident($first:ident $(, $other:ident)*) => $body:expr;)*) => {$(
         #[inline(always)]
@@ -152,5 +146,4 @@ macro_rules! on_registers {
     )*};
 }
 
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 pub(super) use {arithmetic, on_registers};

@@ -15,6 +15,11 @@ impl Vector for Avx512 {
     const PANEL: usize = 4;
 
     on_registers! {
+        mul_add(x, factor, addend) => _mm512_fmadd_ps(x, factor, addend);
+        // These instructions give their second operand if either is NaN.
+        at_least(x, low) => _mm512_max_ps(low, x);
+        at_most(x, high) => _mm512_min_ps(high, x);
+        max(a, b) => _mm512_mask_max_ps(a, _mm512_cmp_ps_mask::<_CMP_ORD_Q>(a, a), a, b);
         sqrt(x) => _mm512_sqrt_ps(x);
         if_less(a, b, then, otherwise) => _mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_LT_OQ>(a, b), otherwise, then);
         and_bits(a, b) => _mm512_and_ps(a, b);
@@ -62,30 +67,6 @@ impl Vector for Avx512 {
     }
 
     #[inline(always)]
-    fn mul_add(self, factor: Self, addend: Self) -> Self {
-        // SAFETY: there is a vector, so there is AVX-512.
-        Self(unsafe { _mm512_fmadd_ps(self.0, factor.0, addend.0) })
-    }
-
-    #[inline(always)]
-    fn at_least(self, low: Self) -> Self {
-        // SAFETY: there is a vector, so there is AVX-512.
-        Self(unsafe { _mm512_max_ps(low.0, self.0) })
-    }
-
-    #[inline(always)]
-    fn at_most(self, high: Self) -> Self {
-        // SAFETY: there is a vector, so there is AVX-512.
-        Self(unsafe { _mm512_min_ps(high.0, self.0) })
-    }
-
-    #[inline(always)]
-    fn max(self, other: Self) -> Self {
-        // SAFETY: there is a vector, so there is AVX-512.
-        Self(unsafe { _mm512_mask_max_ps(self.0, _mm512_cmp_ps_mask::<_CMP_ORD_Q>(self.0, self.0), self.0, other.0) })
-    }
-
-    #[inline(always)]
     fn interleave(self, other: Self) -> [Self; 2] {
         // SAFETY: there is a vector, so there is AVX-512.
         unsafe {
@@ -113,6 +94,10 @@ impl Vector for Avx2 {
     const PANEL: usize = 2;
 
     on_registers! {
+        mul_add(x, factor, addend) => _mm256_fmadd_ps(x, factor, addend);
+        at_least(x, low) => _mm256_max_ps(low, x);
+        at_most(x, high) => _mm256_min_ps(high, x);
+        max(a, b) => _mm256_blendv_ps(_mm256_max_ps(a, b), a, _mm256_cmp_ps::<_CMP_UNORD_Q>(a, a));
         sqrt(x) => _mm256_sqrt_ps(x);
         if_less(a, b, then, otherwise) => _mm256_blendv_ps(otherwise, then, _mm256_cmp_ps::<_CMP_LT_OQ>(a, b));
         and_bits(a, b) => _mm256_and_ps(a, b);
@@ -161,32 +146,6 @@ impl Vector for Avx2 {
         unsafe {
             if count == Self::LANES { self.store(to) } else { _mm256_maskstore_ps(to, first_lanes(count), self.0) }
         }
-    }
-
-    #[inline(always)]
-    fn mul_add(self, factor: Self, addend: Self) -> Self {
-        // SAFETY: there is a vector, so there is FMA.
-        Self(unsafe { _mm256_fmadd_ps(self.0, factor.0, addend.0) })
-    }
-
-    #[inline(always)]
-    fn at_least(self, low: Self) -> Self {
-        // SAFETY: there is a vector, so there is AVX2.
-        Self(unsafe { _mm256_max_ps(low.0, self.0) })
-    }
-
-    #[inline(always)]
-    fn at_most(self, high: Self) -> Self {
-        // SAFETY: there is a vector, so there is AVX2.
-        Self(unsafe { _mm256_min_ps(high.0, self.0) })
-    }
-
-    #[inline(always)]
-    fn max(self, other: Self) -> Self {
-        // SAFETY: there is a vector, so there is AVX2.
-        Self(unsafe {
-            _mm256_blendv_ps(_mm256_max_ps(self.0, other.0), self.0, _mm256_cmp_ps::<_CMP_UNORD_Q>(self.0, self.0))
-        })
     }
 
     #[inline(always)]
