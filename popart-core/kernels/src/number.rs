@@ -6,6 +6,7 @@ use bytemuck::Pod;
 use half::{bf16, f16};
 
 use crate::DataType;
+use crate::scratch::elements_mut;
 
 /// An element type with arithmetic.
 pub trait Number: Pod + Send + Sync {
@@ -108,9 +109,14 @@ impl Number for bf16 {
     }
 }
 
+/// Rounds each sum to an element of `result`.
+pub fn narrow<T: Number>(sums: &[T::Sum], result: &mut [u8]) {
+    elements_mut(result).iter_mut().zip(sums).for_each(|(element, &sum)| *element = T::narrow(sum));
+}
+
 /// The type that sums of `data_type` are kept in.
 pub fn sum_type(data_type: DataType) -> DataType {
-    if matches!(data_type, DataType::F16 | DataType::BF16) { DataType::F32 } else { data_type }
+    if data_type.is_half() { DataType::F32 } else { data_type }
 }
 
 /// Evaluates an expression with `T` naming a [`Number`]. Panics if the `DataType` has no arithmetic.

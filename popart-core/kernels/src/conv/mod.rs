@@ -10,4 +10,5 @@ mod unfolded;
 
 pub use planes::{Fold, Pooling, Unfold, Unpool};
 pub use spec::ConvSpec;
+pub(crate) use unfolded::Im2col;
 pub use unfolded::{Conv, ConvTranspose, ConvWeights};

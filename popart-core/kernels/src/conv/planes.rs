@@ -5,7 +5,7 @@ use half::{bf16, f16};
 
 use super::runs::Plane;
 use crate::function::Reduction;
-use crate::number::{Number, Sum, sum_type, with_number};
+use crate::number::{Number, Sum, narrow, sum_type, with_number};
 use crate::scratch::{LINE, elements, elements_mut, room, take};
 use crate::{DataType, ThreadPool, Window};
 
@@ -50,10 +50,6 @@ impl Planes {
 
 fn room_for_sums(data_type: DataType, count: usize) -> usize {
     (count * sum_type(data_type).size()).next_multiple_of(LINE)
-}
-
-pub fn narrow<T: Number>(sums: &[T::Sum], result: &mut [u8]) {
-    elements_mut(result).iter_mut().zip(sums).for_each(|(element, &sum)| *element = T::narrow(sum));
 }
 
 /// The sum or the maximum of each window: `[n, c, spatial…]` to `[n, c, positions…]`. Padding takes no part.

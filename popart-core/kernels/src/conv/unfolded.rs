@@ -2,49 +2,67 @@
 //!
 //! These take any type of number and any number of axes.
 
+use super::planes::{Fold, Unfold};
 use super::runs::Plane;
-use super::{ConvSpec, Fold, Unfold};
+use super::spec::ConvSpec;
 use crate::matmul::{MatMul, MatMulSpec};
-use crate::number::{Number, Sum, sum_type, with_number};
+use crate::number::{Number, Sum, narrow, sum_type, with_number};
 use crate::scratch::{elements, elements_mut, room, take};
-use crate::{Isa, ThreadPool};
+use crate::{DataType, Isa, ThreadPool};
 
-/// The sizes of one image's product: `[groups, filters, depth]` times `[groups, depth, positions]`.
+/// The convolution of one image as a GEMM, `weights @ columns = output`. Each shape is `[groups, rows, columns]`.
 #[derive(Clone, Debug)]
-struct Image {
-    spec: ConvSpec,
-    plane: Plane,
-    filters: usize,
-    depth: usize,
-    positions: usize,
+pub(crate) struct Im2col {
+    data_type: DataType,
+    pub weights: [usize; 3],
+    pub columns: [usize; 3],
+    pub output: [usize; 3],
+    /// The size of one input image.
+    input_bytes: usize,
+    /// Makes `columns` from an image. A pointwise convolution needs none, as its input is that matrix already.
+    pub unfold: Option<Unfold>,
 }
 
-impl Image {
-    fn new(spec: &ConvSpec) -> Self {
+impl Im2col {
+    pub fn new(spec: &ConvSpec) -> Self {
+        let &ConvSpec { data_type, groups, .. } = spec;
         let plane = Plane::new(&spec.window, &spec.spatial);
-        let (filters, depth) = (spec.filters / spec.groups, spec.channels / spec.groups * plane.taps());
-        Self { spec: spec.clone(), filters, depth, positions: plane.positions(), plane }
+        let (filters, depth) = (spec.filters / groups, spec.channels / groups * plane.taps());
+        Self {
+            data_type,
+            weights: [groups, filters, depth],
+            columns: [groups, depth, plane.positions()],
+            output: [groups, filters, plane.positions()],
+            input_bytes: spec.channels * plane.elements() * data_type.size(),
+            unfold: (!plane.is_pointwise()).then(|| Unfold::new(data_type, &spec.spatial, &spec.window)),
+        }
     }
 
-    fn product(&self, rows: usize, depth: usize, columns: usize) -> MatMulSpec {
-        MatMulSpec::contiguous(
-            self.spec.data_type,
-            &[self.spec.groups, rows, depth],
-            &[self.spec.groups, depth, columns],
-        )
+    /// The GEMM for the gradient of the weights, `output @ transpose(columns)`.
+    pub fn weight_gradient(&self) -> MatMulSpec {
+        MatMulSpec::contiguous(self.data_type, &self.output, &self.columns).with_right_transposed(self.columns[1])
     }
 
-    fn input_bytes(&self) -> usize {
-        self.spec.channels * self.plane.elements() * self.spec.data_type.size()
+    /// The scratch space for one unfolded image.
+    pub fn unfolded_bytes(&self) -> usize {
+        if self.unfold.is_some() { bytes(self.columns, self.data_type) } else { 0 }
+    }
+
+    /// The columns of image number `index`, unfolded into `scratch` if need be.
+    fn columns_of<'a>(&self, pool: &ThreadPool, input: &'a [u8], index: usize, scratch: &'a mut [u8]) -> &'a [u8] {
+        let image = part(input, index, self.input_bytes);
+        let Some(unfold) = &self.unfold else { return image };
+        unfold.run(pool, image, &[0; 8][..self.data_type.size()], scratch);
+        scratch
     }
 
     fn output_bytes(&self) -> usize {
-        self.spec.filters * self.positions * self.spec.data_type.size()
+        bytes(self.output, self.data_type)
     }
+}
 
-    fn unfolded_elements(&self) -> usize {
-        self.spec.groups * self.depth * self.positions
-    }
+fn bytes(shape: [usize; 3], data_type: DataType) -> usize {
+    shape.iter().product::<usize>() * data_type.size()
 }
 
 /// Part number `index` of those that are `size` long.
@@ -52,59 +70,33 @@ fn part(bytes: &[u8], index: usize, size: usize) -> &[u8] {
     &bytes[index * size..][..size]
 }
 
-/// Unfolds images, unless they are their own unfolding.
-#[derive(Clone, Debug)]
-struct Columns {
-    unfold: Option<Unfold>,
-    bytes: usize,
-    element_size: usize,
-}
-
-impl Columns {
-    fn new(image: &Image) -> Self {
-        let (spec, element_size) = (&image.spec, image.spec.data_type.size());
-        let unfold = (!image.plane.is_pointwise()).then(|| Unfold::new(spec.data_type, &spec.spatial, &spec.window));
-        Self {
-            bytes: if unfold.is_some() { image.unfolded_elements() * element_size } else { 0 },
-            unfold,
-            element_size,
-        }
-    }
-
-    fn of<'a>(&self, pool: &ThreadPool, image: &'a [u8], scratch: &'a mut [u8]) -> &'a [u8] {
-        let Some(unfold) = &self.unfold else { return image };
-        unfold.run(pool, image, &[0; 8][..self.element_size], scratch);
-        scratch
-    }
-}
-
 /// A convolution: an input and weights to an output.
 #[derive(Clone, Debug)]
 pub struct Conv {
-    image: Image,
-    columns: Columns,
-    product: MatMul,
+    image: Im2col,
+
+    gemm: MatMul,
 }
 
 impl Conv {
     /// Plans a convolution for a pool of `threads` threads.
     pub fn new(spec: &ConvSpec, isa: Isa, threads: usize) -> Self {
-        let image = Image::new(spec);
-        let product = MatMul::new(&image.product(image.filters, image.depth, image.positions), isa, threads);
-        Self { columns: Columns::new(&image), image, product }
+        let image = Im2col::new(spec);
+        let product = MatMulSpec::contiguous(spec.data_type, &image.weights, &image.columns);
+        Self { image, gemm: MatMul::new(&product, isa, threads) }
     }
 
     /// The scratch space that [`Self::run`] needs.
     pub fn scratch_bytes(&self) -> usize {
-        room::<u8>(self.columns.bytes) + self.product.scratch_bytes()
+        room::<u8>(self.image.unfolded_bytes()) + self.gemm.scratch_bytes()
     }
 
     /// Computes the output.
     pub fn run(&self, pool: &ThreadPool, input: &[u8], weights: &[u8], output: &mut [u8], mut scratch: &mut [u8]) {
-        let unfolded = take(&mut scratch, self.columns.bytes);
+        let unfolded = take(&mut scratch, self.image.unfolded_bytes());
         for (index, output) in output.chunks_exact_mut(self.image.output_bytes().max(1)).enumerate() {
-            let columns = self.columns.of(pool, part(input, index, self.image.input_bytes()), unfolded);
-            self.product.run(pool, weights, columns, output, scratch);
+            let columns = self.image.columns_of(pool, input, index, unfolded);
+            self.gemm.run(pool, weights, columns, output, scratch);
         }
     }
 }
@@ -112,35 +104,34 @@ impl Conv {
 /// The transpose of a convolution: the gradient of its output, and its weights, to the gradient of its input.
 #[derive(Clone, Debug)]
 pub struct ConvTranspose {
-    image: Image,
-    product: MatMul,
+    image: Im2col,
+    gemm: MatMul,
     fold: Fold,
 }
 
 impl ConvTranspose {
     /// Plans the transpose of the convolution that `spec` describes.
     pub fn new(spec: &ConvSpec, isa: Isa, threads: usize) -> Self {
-        let (image, sums) = (Image::new(spec), sum_type(spec.data_type));
-        let left = image.product(image.filters, image.depth, 0).left.transposed();
-        let product = MatMulSpec { left, result: sums, ..image.product(image.depth, image.filters, image.positions) };
-        let fold = Fold::from_type(sums, spec.data_type, image.plane.clone(), threads);
-        Self { image, product: MatMul::new(&product, isa, threads), fold }
+        let (image, sums) = (Im2col::new(spec), sum_type(spec.data_type));
+        let product = MatMulSpec::contiguous(spec.data_type, &image.weights, &image.output).with_left_transposed();
+        let fold = Fold::from_type(sums, spec.data_type, Plane::new(&spec.window, &spec.spatial), threads);
+        Self { image, gemm: MatMul::new(&MatMulSpec { result: sums, ..product }, isa, threads), fold }
     }
 
     fn unfolded_bytes(&self) -> usize {
-        self.image.unfolded_elements() * sum_type(self.image.spec.data_type).size()
+        bytes(self.image.columns, sum_type(self.image.data_type))
     }
 
     /// The scratch space that [`Self::run`] needs.
     pub fn scratch_bytes(&self) -> usize {
-        room::<u8>(self.unfolded_bytes()) + self.product.scratch_bytes().max(self.fold.scratch_bytes())
+        room::<u8>(self.unfolded_bytes()) + self.gemm.scratch_bytes().max(self.fold.scratch_bytes())
     }
 
     /// Computes `input`, which has the shape of the convolution's input.
     pub fn run(&self, pool: &ThreadPool, output: &[u8], weights: &[u8], input: &mut [u8], mut scratch: &mut [u8]) {
         let unfolded = take(&mut scratch, self.unfolded_bytes());
-        for (index, input) in input.chunks_exact_mut(self.image.input_bytes().max(1)).enumerate() {
-            self.product.run(pool, weights, part(output, index, self.image.output_bytes()), unfolded, scratch);
+        for (index, input) in input.chunks_exact_mut(self.image.input_bytes.max(1)).enumerate() {
+            self.gemm.run(pool, weights, part(output, index, self.image.output_bytes()), unfolded, scratch);
             self.fold.run(pool, unfolded, input, scratch);
         }
     }
@@ -149,47 +140,42 @@ impl ConvTranspose {
 /// The gradient of a convolution's weights, from its input and the gradient of its output.
 #[derive(Clone, Debug)]
 pub struct ConvWeights {
-    image: Image,
-    columns: Columns,
-    product: MatMul,
+    batch: usize,
+    image: Im2col,
+    gemm: MatMul,
 }
 
 impl ConvWeights {
     /// Plans the gradient of the weights of the convolution that `spec` describes.
     pub fn new(spec: &ConvSpec, isa: Isa, threads: usize) -> Self {
-        let image = Image::new(spec);
-        let right = image.product(0, image.depth, image.positions).right.transposed();
-        let product = MatMulSpec {
-            right,
-            result: sum_type(spec.data_type),
-            ..image.product(image.filters, image.positions, image.depth)
-        };
-        Self { columns: Columns::new(&image), image, product: MatMul::new(&product, isa, threads) }
+        let image = Im2col::new(spec);
+        let product = MatMulSpec { result: sum_type(spec.data_type), ..image.weight_gradient() };
+        Self { batch: spec.batch, image, gemm: MatMul::new(&product, isa, threads) }
     }
 
     fn sums_bytes(&self) -> usize {
-        self.image.spec.filters * self.image.depth * sum_type(self.image.spec.data_type).size()
+        bytes(self.image.weights, sum_type(self.image.data_type))
     }
 
     /// The scratch space that [`Self::run`] needs.
     pub fn scratch_bytes(&self) -> usize {
-        room::<u8>(self.columns.bytes) + 2 * room::<u8>(self.sums_bytes()) + self.product.scratch_bytes()
+        room::<u8>(self.image.unfolded_bytes()) + 2 * room::<u8>(self.sums_bytes()) + self.gemm.scratch_bytes()
     }
 
     /// Computes `weights`, which has the shape of the convolution's weights.
     pub fn run(&self, pool: &ThreadPool, input: &[u8], output: &[u8], weights: &mut [u8], mut scratch: &mut [u8]) {
-        let (image, data_type) = (&self.image, self.image.spec.data_type);
+        let (image, data_type) = (&self.image, self.image.data_type);
         let [unfolded, terms, sums] =
-            [self.columns.bytes, self.sums_bytes(), self.sums_bytes()].map(|bytes| take::<u8>(&mut scratch, bytes));
+            [image.unfolded_bytes(), self.sums_bytes(), self.sums_bytes()].map(|bytes| take::<u8>(&mut scratch, bytes));
         sums.fill(0);
-        for index in 0..image.spec.batch {
-            let columns = self.columns.of(pool, part(input, index, image.input_bytes()), unfolded);
-            self.product.run(pool, part(output, index, image.output_bytes()), columns, terms, scratch);
+        for index in 0..self.batch {
+            let columns = image.columns_of(pool, input, index, unfolded);
+            self.gemm.run(pool, part(output, index, image.output_bytes()), columns, terms, scratch);
             with_number!(data_type, wrapping T => {
                 let pairs = elements_mut::<<T as Number>::Sum>(sums).iter_mut().zip(elements(terms));
                 pairs.for_each(|(sum, &term)| *sum = sum.plus(term));
             });
         }
-        with_number!(data_type, wrapping T => super::planes::narrow::<T>(elements(sums), weights));
+        with_number!(data_type, wrapping T => narrow::<T>(elements(sums), weights));
     }
 }

@@ -2,12 +2,12 @@
 
 use half::bf16;
 
-use super::sums::Sums;
-use super::{Order, Rounding};
-use crate::conv::{ConvSpec, Fold, Unfold};
+use super::rounding::Rounding;
+use super::sums::{Order, Sums};
+use crate::conv::{ConvSpec, Fold, Im2col, Unfold};
 use crate::matmul::MatMulSpec;
-use crate::number::Number;
-use crate::scratch::{elements, elements_mut, room, take};
+use crate::number::narrow;
+use crate::scratch::{elements, room, take};
 use crate::{DataType, Isa, ThreadPool};
 
 /// A planned product of `f32`, `f16` or `bf16`. A convolution is a matrix product with its input unfolded, in which the
@@ -24,32 +24,14 @@ pub struct Product {
     fold: Option<(Fold, usize)>,
 }
 
-/// The matrices of a convolution, as `[batch, groups, rows, columns]`.
-struct Matrices {
-    weights: [usize; 4],
-    unfolded: [usize; 4],
-    output: [usize; 4],
+/// The shape of the matrices of `batch` images.
+fn batched(batch: usize, [groups, rows, columns]: [usize; 3]) -> [usize; 4] {
+    [batch, groups, rows, columns]
 }
 
-impl Matrices {
-    fn new(spec: &ConvSpec) -> Self {
-        let taps: usize = spec.window.iter().map(|axis| axis.size).product();
-        let positions = spec.window.iter().zip(&spec.spatial).map(|(axis, &length)| axis.positions(length)).product();
-        let (filters, depth) = (spec.filters / spec.groups, spec.channels / spec.groups * taps);
-        Self {
-            weights: [1, spec.groups, filters, depth],
-            unfolded: [spec.batch, spec.groups, depth, positions],
-            output: [spec.batch, spec.groups, filters, positions],
-        }
-    }
-
-    /// Nothing, if the input is its own unfolding.
-    fn unfold(&self, spec: &ConvSpec) -> Option<(Unfold, usize)> {
-        let is_pointwise =
-            spec.window.iter().all(|axis| (axis.size, axis.stride, axis.before, axis.after) == (1, 1, 0, 0));
-        let bytes = self.unfolded.iter().product::<usize>() * spec.data_type.size();
-        (!is_pointwise).then(|| (Unfold::new(spec.data_type, &spec.spatial, &spec.window), bytes))
-    }
+/// The im2col of the whole batch and the bytes that it makes, unless the convolution is pointwise.
+fn unfold(image: &Im2col, batch: usize) -> Option<(Unfold, usize)> {
+    Some((image.unfold.clone()?, batch * image.unfolded_bytes()))
 }
 
 impl Product {
@@ -61,14 +43,15 @@ impl Product {
 
     /// A convolution of an input and weights.
     pub fn conv(spec: &ConvSpec, order: &Order, isa: Isa, threads: usize) -> Self {
-        let matrices = Matrices::new(spec);
-        let product = MatMulSpec::contiguous(spec.data_type, &matrices.weights, &matrices.unfolded);
-        Self { swaps: true, unfold: matrices.unfold(spec), ..Self::matmul(&product, order, isa, threads) }
+        let image = Im2col::new(spec);
+        let product = MatMulSpec::contiguous(spec.data_type, &image.weights, &batched(spec.batch, image.columns));
+        Self { swaps: true, unfold: unfold(&image, spec.batch), ..Self::matmul(&product, order, isa, threads) }
     }
 
     /// Its transpose, of an output and weights. The depth counts filters, and taps are summed last, in `f32`.
     pub fn conv_transpose(spec: &ConvSpec, order: &Order, isa: Isa, threads: usize) -> Self {
-        let Matrices { weights, output, .. } = Matrices::new(spec);
+        let Im2col { weights, output, .. } = Im2col::new(spec);
+        let output = batched(spec.batch, output);
         let product = MatMulSpec::contiguous(spec.data_type, &weights, &output).with_left_transposed();
         let bytes = spec.batch * spec.channels * spec.spatial.iter().product::<usize>() * size_of::<f32>();
         let fold = Some((Fold::new(DataType::F32, &spec.spatial, &spec.window, threads), bytes));
@@ -77,11 +60,10 @@ impl Product {
 
     /// The gradient of its weights, of an input and an output. The depth counts positions within images.
     pub fn conv_weights(spec: &ConvSpec, order: &Order, isa: Isa, threads: usize) -> Self {
-        let matrices = Matrices::new(spec);
-        let images = [&matrices.output[1..], &matrices.unfolded[1..]];
-        let product = MatMulSpec::contiguous(spec.data_type, images[0], images[1]).with_right_transposed(images[1][1]);
-        let sums = Sums::new(&product, images.map(|image| image.iter().product()), order, isa, threads);
-        Self { data_type: spec.data_type, sums, swaps: true, unfold: matrices.unfold(spec), fold: None }
+        let image = Im2col::new(spec);
+        let strides = [image.output, image.columns].map(|shape| shape.iter().product());
+        let sums = Sums::new(&image.weight_gradient(), strides, order, isa, threads);
+        Self { data_type: spec.data_type, sums, swaps: true, unfold: unfold(&image, spec.batch), fold: None }
     }
 
     /// The scratch space that [`Self::run`] needs.
@@ -120,9 +102,7 @@ impl Product {
         }
         match self.data_type {
             DataType::F16 => rounding.narrow(sums, result),
-            DataType::BF16 => {
-                elements_mut(result).iter_mut().zip(elements(sums)).for_each(|(to, &sum)| *to = bf16::narrow(sum));
-            }
+            DataType::BF16 => narrow::<bf16>(elements(sums), result),
             _ => result.copy_from_slice(sums),
         }
     }
