@@ -17,9 +17,9 @@ pub use spec::{AttentionSpec, MAX_MASKS, Mask, Zeroed};
 
 use crate::matmul::Operand;
 use crate::matmul::matrix::Matrix;
-use crate::matmul::panels::{Format, MAX_WIDTH, panel_width};
-use crate::matmul::sides::{LeftSteps, RightSource};
-use crate::matmul::tile::{Finish, TILE_ROWS};
+use crate::matmul::panels::{MAX_WIDTH, panel_width};
+use crate::matmul::sides::Packer;
+use crate::matmul::tile::{Destination, TILE_ROWS};
 use crate::partition::{TASK_WORK, TASKS_PER_THREAD, even_part, parts};
 use crate::scratch::{elements_mut, odd_lines, room, take};
 use crate::threads::Disjoint;
@@ -43,18 +43,11 @@ pub struct Attention {
     spec: AttentionSpec,
     isa: Isa,
     /// How the queries meet the keys, and how their weights meet the values.
-    products: [Product; 2],
+    products: [Packer; 2],
     skip: Option<Skip>,
     block_keys: usize,
     task_queries: usize,
     workers: usize,
-}
-
-#[derive(Clone, Copy, Debug)]
-struct Product {
-    left: LeftSteps,
-    right: RightSource,
-    format: Format,
 }
 
 impl Attention {
@@ -64,10 +57,7 @@ impl Attention {
         let &AttentionSpec { queries, keys, depth, value_depth, .. } = spec;
         // Rounding only takes time unless there are instructions for it, and queries enough to reuse the keys and values.
         let rounds = spec.bf16_products && isa.has_bf16_products() && queries > TILE_ROWS;
-        let product = |left: &Operand, right, size| {
-            let (right, format) = RightSource::choose(isa, right, size, rounds, rounds);
-            Product { left: LeftSteps::new(left, rounds), right, format }
-        };
+        let product = |left, right, size| Packer::choose(isa, right, size, rounds, rounds).with_left(left, rounds);
         let weights = Operand::contiguous(DataType::F32, &[queries, keys], 0);
         let products = [
             product(&spec.query, &spec.key, [queries, depth, keys]),
@@ -90,10 +80,10 @@ impl Attention {
     fn scratch_parts(&self) -> [usize; 6] {
         let ([first, second], keys) = (self.products, self.block_keys);
         [
-            first.left.room([CHUNK_QUERIES, self.spec.depth]),
-            first.right.room(self.isa, [self.spec.depth, keys]),
-            second.left.room([CHUNK_QUERIES, keys]),
-            second.right.room(self.isa, [keys, self.spec.value_depth]),
+            first.left_scratch([CHUNK_QUERIES, self.spec.depth]),
+            first.right_scratch([self.spec.depth, keys]),
+            second.left_scratch([CHUNK_QUERIES, keys]),
+            second.right_scratch([keys, self.spec.value_depth]),
             CHUNK_QUERIES * odd_lines(keys),
             self.task_queries * self.sums_stride(),
         ]
@@ -195,19 +185,16 @@ impl Attention {
         for keys in blocks.take_while(|keys| keys.start < keys_seen(queries.end - 1, ahead, self.spec.keys)) {
             // SAFETY: the blocks and chunks are within the operands, and the scratch space has room for each.
             unsafe {
-                let key =
-                    first.right.take(isa, first.format, head.key.at(0, keys.start), [depth, keys.len()], key_room);
-                let value = head.value.at(keys.start, 0);
-                let value = second.right.take(isa, second.format, value, [keys.len(), value_depth], value_room);
+                let key = first.pack_right(head.key.at(0, keys.start), [depth, keys.len()], key_room);
+                let value = second.pack_right(head.value.at(keys.start, 0), [keys.len(), value_depth], value_room);
                 for chunk in parts(queries.clone(), CHUNK_QUERIES) {
                     let seen = keys_seen(chunk.end - 1, ahead, self.spec.keys).saturating_sub(keys.start);
                     let (rows, width) = (chunk.len(), keys.len().min(seen.next_multiple_of(panel_width(isa))));
                     if width == 0 {
                         continue;
                     }
-                    let query =
-                        first.left.take(isa, first.format, head.query.at(chunk.start, 0), [rows, depth], query_room);
-                    key.multiply(query, [rows, depth, width], floats.as_mut_ptr(), stride, Finish::default());
+                    let query = first.pack_left(head.query.at(chunk.start, 0), [rows, depth], query_room);
+                    key.multiply(query, [rows, depth, width], Destination::new(floats.as_mut_ptr(), stride));
 
                     let row = chunk.start - queries.start;
                     let (running, sums) = (&mut running[row..][..rows], &mut sums[row * sums_stride..]);
@@ -218,10 +205,9 @@ impl Attention {
                     });
 
                     let weights = Matrix::rows(floats.as_ptr(), stride);
-                    let weights = second.left.take(isa, second.format, weights, [rows, width], weight_room);
-                    let sums = sums.as_mut_ptr();
-                    let finish = Finish { addend: Some(sums), ..Finish::default() };
-                    value.multiply(weights, [rows, width, value_depth], sums, sums_stride, finish);
+                    let weights = second.pack_left(weights, [rows, width], weight_room);
+                    let to = Destination::new(sums.as_mut_ptr(), sums_stride).accumulating();
+                    value.multiply(weights, [rows, width, value_depth], to);
                 }
             }
         }

@@ -11,13 +11,13 @@ use super::epilogue::Epilogue;
 use super::matrix::Matrix;
 use super::panels::{Format, Packing, panel_width};
 use super::rounding::narrow_rows;
-use super::sides::{LeftSteps, Right, RightSource};
+use super::sides::{Packer, Right, RightSource};
 use super::sweep::Panels;
-use super::tile::{Finish, Left, TILE_ROWS};
+use super::tile::{Destination, Left, TILE_ROWS};
+use crate::DataType;
 use crate::partition::{TASK_WORK, TASKS_PER_THREAD, even_part, parts};
 use crate::scratch::{room, take};
 use crate::vector::MAX_LANES;
-use crate::{DataType, Isa};
 
 /// The most rows of the left operand that meet a panel at a time.
 const CHUNK_ROWS: usize = 24 * TILE_ROWS;
@@ -40,17 +40,13 @@ const RESULT_ELEMENTS: usize = 64 << 10;
 /// A batch of products of one size.
 #[derive(Clone, Copy, Debug)]
 pub struct Problem {
-    pub isa: Isa,
     pub batches: usize,
     pub rows: usize,
     pub depth: usize,
     pub columns: usize,
     /// Blocks of the inner dimension start at multiples of this.
     pub depth_unit: usize,
-    pub left: LeftSteps,
-    pub right: RightSource,
-    /// The format of the packed right operand.
-    pub format: Format,
+    pub packer: Packer,
     pub result: DataType,
 }
 
@@ -86,7 +82,7 @@ pub struct Task {
 /// The plan for a [`Problem`].
 #[derive(Clone, Debug)]
 pub struct Blocks {
-    problem: Problem,
+    pub problem: Problem,
     block_depth: usize,
     task_rows: usize,
     task_columns: usize,
@@ -97,14 +93,12 @@ pub struct Blocks {
 
 impl Blocks {
     pub fn new(problem: Problem, threads: usize) -> Self {
-        let Problem { batches, rows, depth, columns, depth_unit, right, .. } = problem;
-        let width = panel_width(problem.isa);
+        let Problem { batches, rows, depth, columns, depth_unit, packer, .. } = problem;
+        let (right, width) = (packer.right, panel_width(packer.isa));
         let streams = right == RightSource::InPlace && depth * columns > BLOCK_ELEMENTS;
         let block_depth = match right {
             RightSource::Packed if rows <= TILE_ROWS => even_part(depth, 8 * BLOCK_DEPTH, depth_unit),
-            RightSource::Packed if problem.format == Format::F32 => {
-                even_part(depth, PANEL_ELEMENTS / width, depth_unit)
-            }
+            RightSource::Packed if packer.format == Format::F32 => even_part(depth, PANEL_ELEMENTS / width, depth_unit),
             RightSource::Columns => even_part(depth, 8 * BLOCK_DEPTH, depth_unit),
             _ => even_part(depth, if streams { STREAMED_DEPTH } else { BLOCK_DEPTH }, depth_unit),
         };
@@ -121,7 +115,7 @@ impl Blocks {
         let work =
             batches.saturating_mul(rows.max(TILE_ROWS)).saturating_mul(depth * columns.next_multiple_of(MAX_LANES));
         let workers = threads.min(work / TASK_WORK).max(1);
-        let repeats_copies = right == RightSource::Strided || problem.left.copies || problem.left.rounds;
+        let repeats_copies = right == RightSource::Strided || packer.copies_left || packer.rounds_left;
         let wanted = if workers == 1 || repeats_copies { workers } else { workers * TASKS_PER_THREAD };
         let is_enough = |tasks: usize| tasks >= wanted && (tasks.is_multiple_of(workers) || tasks >= 8 * workers);
         let by_rows = right == RightSource::Packed && rows >= workers * OWN_ROWS;
@@ -139,15 +133,6 @@ impl Blocks {
         let task_rows = rows.div_ceil(row_parts.max(1)).max(1);
         let task_columns = columns.div_ceil(column_parts.max(1)).max(1).next_multiple_of(width);
         Self { problem, block_depth, task_rows, task_columns, by_rows: by_rows || rows > columns, workers }
-    }
-
-    pub fn problem(&self) -> &Problem {
-        &self.problem
-    }
-
-    /// How many threads are worth using.
-    pub fn workers(&self) -> usize {
-        self.workers
     }
 
     fn grid(&self) -> [usize; 2] {
@@ -175,8 +160,8 @@ impl Blocks {
     fn scratch_parts(&self) -> [usize; 3] {
         let problem = &self.problem;
         [
-            problem.left.room([self.task_rows.min(CHUNK_ROWS), self.block_depth]),
-            problem.right.room(problem.isa, [self.block_depth, self.task_columns]),
+            problem.packer.left_scratch([self.task_rows.min(CHUNK_ROWS), self.block_depth]),
+            problem.packer.right_scratch([self.block_depth, self.task_columns]),
             if problem.result == DataType::F32 { 0 } else { self.task_rows * self.task_columns },
         ]
     }
@@ -186,12 +171,17 @@ impl Blocks {
         self.scratch_parts().map(room::<f32>).iter().sum::<usize>().max(room::<f32>(1))
     }
 
+    /// The scratch bytes of all workers.
+    pub fn scratch_bytes(&self) -> usize {
+        self.workers * self.worker_bytes()
+    }
+
     /// Computes a task.
     ///
     /// # Safety
     /// The operands must have the problem's sizes, and nothing else may use the task's part of the result.
     pub unsafe fn run(&self, task: &Task, operands: &Operands<'_>, mut scratch: &mut [u8]) {
-        let Problem { isa, format, depth: whole_depth, result: result_type, .. } = self.problem;
+        let Problem { packer, depth: whole_depth, result: result_type, .. } = self.problem;
         let [copied, packed, wide] = self.scratch_parts().map(|count| take::<f32>(&mut scratch, count));
         let (mut table, width) = (MaybeUninit::uninit(), task.columns.len());
         let first_column = operands.corner[1] + task.columns.start;
@@ -201,32 +191,38 @@ impl Blocks {
             for rows in parts(task.rows.clone(), even_part(task.rows.len(), CHUNK_ROWS, TILE_ROWS)) {
                 let first_row = operands.corner[0] + rows.start;
                 let offset = first_row * operands.row_length + first_column;
-                let (sums, sums_row) = match result_type {
+                let (start, stride) = match result_type {
                     DataType::F32 => (operands.result.cast::<f32>().wrapping_add(offset), operands.row_length),
                     _ => (wide[(rows.start - task.rows.start) * width..].as_mut_ptr(), width),
                 };
-                let mut finish = operands.epilogue.finish().at(offset, first_column);
+                let mut to = Destination { start, stride, finish: operands.epilogue.finish().at(offset, first_column) };
                 if depth.start > 0 {
-                    finish = Finish { bias: None, addend: Some(sums), ..finish };
+                    to = to.accumulating();
                 }
-                finish.clamp = finish.clamp.filter(|_| depth.end == whole_depth);
+                to.finish.clamp = to.finish.clamp.filter(|_| depth.end == whole_depth);
 
                 // SAFETY: the chunk is within the left operand, and its sums are within this task's part of the result.
                 unsafe {
                     let left = match operands.left {
                         LeftSource::Matrix(matrix) => {
-                            let chunk = matrix.at(rows.start, depth.start);
-                            self.problem.left.take(isa, format, chunk, [rows.len(), depth.len()], copied)
+                            packer.pack_left(matrix.at(rows.start, depth.start), [rows.len(), depth.len()], copied)
                         }
                         LeftSource::Windows(windows) => {
                             windows(rows.clone(), depth.clone(), table.write([0; CHUNK_ROWS]))
                         }
                     };
-                    right.multiply(left, [rows.len(), depth.len(), width], sums, sums_row, finish);
+                    right.multiply(left, [rows.len(), depth.len(), width], to);
                     if depth.end == whole_depth {
                         if result_type != DataType::F32 {
-                            let to = operands.result.cast::<u16>().add(offset);
-                            narrow_rows(isa, result_type, sums, [rows.len(), width], to, operands.row_length);
+                            let halves = operands.result.cast::<u16>().add(offset);
+                            narrow_rows(
+                                packer.isa,
+                                result_type,
+                                start,
+                                [rows.len(), width],
+                                halves,
+                                operands.row_length,
+                            );
                         }
                         let block = [first_row..first_row + rows.len(), first_column..first_column + width];
                         operands.epilogue.hand_over(operands.result, result_type.size(), operands.row_length, block);
@@ -238,12 +234,11 @@ impl Blocks {
 
     /// A block of the right operand, which must have it, packed into `scratch` if need be.
     unsafe fn right(&self, right: Matrix, depth: &Range<usize>, columns: &Range<usize>, scratch: &mut [f32]) -> Right {
-        let Problem { isa, format, right: source, .. } = self.problem;
-        if source != RightSource::Packed {
+        let packer @ Packer { isa, format, .. } = self.problem.packer;
+        if packer.right != RightSource::Packed {
+            let size = [depth.len(), columns.len()];
             // SAFETY: the caller says that the block is there.
-            return unsafe {
-                source.take(isa, format, right.at(depth.start, columns.start), [depth.len(), columns.len()], scratch)
-            };
+            return unsafe { packer.pack_right(right.at(depth.start, columns.start), size, scratch) };
         }
         let packing = Packing { isa, format, depth: self.problem.depth, columns: self.problem.columns };
         let all = Panels::packed(packing, right.start);

@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 
 use super::matrix::{Float, Matrix};
-use super::tile::{Finish, Left, Rows};
+use super::tile::{Destination, Left, Rows};
 use crate::vector::{MAX_LANES, Vector, prefetch, rows, vectorised};
 use crate::{DataType, Isa};
 
@@ -18,15 +18,7 @@ const AHEAD: usize = 2 << 10;
 ///
 /// # Safety
 /// All must have the given sizes. The rows of `left` must be runs of `f32`, and the columns of `right` runs too.
-pub unsafe fn multiply(
-    isa: Isa,
-    left: Left,
-    right: Matrix,
-    [rows, depth, columns]: [usize; 3],
-    result: *mut f32,
-    result_row: usize,
-    finish: Finish,
-) {
+pub unsafe fn multiply(isa: Isa, left: Left, right: Matrix, [rows, depth, columns]: [usize; 3], to: Destination) {
     let Rows::Apart(left_row) = left.rows else { unreachable!("windows meet packed filters") };
     // SAFETY: each dot product is of a row and a column that are there, and only `lanes` of the result are written.
     unsafe {
@@ -42,8 +34,8 @@ pub unsafe fn multiply(
                         _ => dot::<V, f32>(left, column.cast(), depth),
                     };
                 }
-                let offset = row * result_row + first;
-                finish.at(offset, first).store([[V::load(sums.as_ptr())]], result.add(offset), 0, lanes);
+                let to = to.at(row, first);
+                to.finish.store([[V::load(sums.as_ptr())]], to.start, 0, lanes);
             }
         });
     }

@@ -30,8 +30,8 @@ use crate::vector::MAX_LANES;
 use crate::{DataType, Isa, ThreadPool};
 use blocks::{Blocks, LeftSource, Operands, Problem};
 use matrix::Matrix;
-use panels::Format;
-use sides::{LeftSteps, RightSource};
+use panels::Packing;
+use sides::{Packer, RightSource};
 
 /// A planned batch of matrix products.
 #[derive(Clone, Debug)]
@@ -51,8 +51,8 @@ impl MatMul {
             return Self { spec, blocks: None };
         }
         let size = [spec.rows, spec.depth, spec.columns];
-        let (source, format) = RightSource::choose(isa, &spec.right, size, spec.bf16_products, spec.multiplies_bf16());
-        Self::blocked(spec, source, format, isa, threads)
+        let packer = Packer::choose(isa, &spec.right, size, spec.bf16_products, spec.multiplies_bf16());
+        Self::blocked(spec, packer, threads)
     }
 
     /// Plans a product whose right operand is what [`PackRight`] makes for the same `spec` and `isa`.
@@ -65,20 +65,17 @@ impl MatMul {
             column_stride: 1,
         };
         let spec = MatMulSpec { right, ..spec.clone() }.with_batch_as_rows();
-        Self::blocked(spec, RightSource::Packed, pack.packing.format, isa, threads)
+        Self::blocked(spec, Packer::prepacked(isa, pack.packing.format), threads)
     }
 
-    fn blocked(spec: MatMulSpec, right: RightSource, format: Format, isa: Isa, threads: usize) -> Self {
+    fn blocked(spec: MatMulSpec, packer: Packer, threads: usize) -> Self {
         let problem = Problem {
-            isa,
             batches: spec.batches(),
             rows: spec.rows,
             depth: spec.depth,
             columns: spec.columns,
             depth_unit: MAX_LANES,
-            left: LeftSteps::new(&spec.left, spec.bf16_products || format == Format::Pairs),
-            right,
-            format,
+            packer: packer.with_left(&spec.left, spec.bf16_products),
             result: spec.result,
         };
         Self { spec, blocks: Some(Blocks::new(problem, threads)) }
@@ -86,7 +83,7 @@ impl MatMul {
 
     /// The scratch space that [`Self::run`] needs.
     pub fn scratch_bytes(&self) -> usize {
-        self.blocks.as_ref().map_or(0, |blocks| blocks.workers() * blocks.worker_bytes())
+        self.blocks.as_ref().map_or(0, Blocks::scratch_bytes)
     }
 
     /// Computes the product. Each operand's slice starts at its first element, and `scratch` on a cache line.
@@ -108,57 +105,37 @@ impl MatMul {
         let bytes = product([spec.batches(), spec.rows, spec.columns, spec.result.size()]);
         assert_eq!(result.len(), bytes, "the result has the wrong size");
         assert!(epilogue.addend.is_none() || spec.result == DataType::F32, "an addend needs an f32 result");
-        match &self.blocks {
-            _ if result.is_empty() => {}
-            None => {
-                assert!(epilogue.bias.is_none() && epilogue.clamp.is_none() && epilogue.then.is_none());
-                scalar::run(spec, pool, left, right, result);
-            }
-            Some(blocks) => self.run_blocks(blocks, pool, [left, right], result, scratch, epilogue),
+        if result.is_empty() {
+            return;
         }
-    }
-
-    fn run_blocks(
-        &self,
-        blocks: &Blocks,
-        pool: &ThreadPool,
-        [left, right]: [&[u8]; 2],
-        result: &mut [u8],
-        scratch: &mut [u8],
-        epilogue: &Epilogue<'_>,
-    ) {
-        let (spec, &Problem { isa, format, rows, depth, columns, batches, .. }) = (&self.spec, blocks.problem());
+        let Some(blocks) = &self.blocks else {
+            assert!(epilogue.bias.is_none() && epilogue.clamp.is_none() && epilogue.then.is_none());
+            return scalar::run(spec, pool, left, right, result);
+        };
+        let Problem { packer: packer @ Packer { isa, format, .. }, rows, depth, columns, batches, .. } = blocks.problem;
         spec.left.check(left, &spec.batch, [rows, depth]);
-        if blocks.problem().right == RightSource::Packed {
+        if packer.right == RightSource::Packed {
             assert!(depth == 0 || right.as_ptr().cast::<f32>().is_aligned(), "a packed operand is misaligned");
-            spec.right.check(right, &spec.batch, [1, panels::Packing { isa, format, depth, columns }.bytes()]);
+            spec.right.check(right, &spec.batch, [1, Packing { isa, format, depth, columns }.bytes()]);
         } else {
             spec.right.check(right, &spec.batch, [depth, columns]);
         }
         assert!(result.as_ptr().addr().is_multiple_of(spec.result.size()), "the result is misaligned");
         epilogue.check(batches * rows, columns);
 
-        let result = Disjoint::new(result);
-        pool.run_with_scratch(
-            blocks.task_count(),
-            &mut scratch[..self.scratch_bytes()],
-            blocks.worker_bytes(),
-            |task, scratch| {
-                let task = blocks.task(task);
-                let left = Matrix::of(&spec.left, left, spec.left.offset(&spec.batch, task.batch));
-                let right = Matrix::of(&spec.right, right, spec.right.offset(&spec.batch, task.batch));
-                let corner = [task.batch * rows, 0];
-                let operands = Operands {
-                    left: LeftSource::Matrix(left),
-                    right,
-                    result: result.start(),
-                    row_length: columns,
-                    corner,
-                    epilogue,
-                };
-                // SAFETY: every extent was checked, and tasks don't overlap.
-                unsafe { blocks.run(&task, &operands, scratch) };
-            },
-        );
+        let (result, scratch) = (Disjoint::new(result), &mut scratch[..blocks.scratch_bytes()]);
+        pool.run_with_scratch(blocks.task_count(), scratch, blocks.worker_bytes(), |task, scratch| {
+            let task = blocks.task(task);
+            let operands = Operands {
+                left: LeftSource::Matrix(Matrix::of(&spec.left, left, spec.left.offset(&spec.batch, task.batch))),
+                right: Matrix::of(&spec.right, right, spec.right.offset(&spec.batch, task.batch)),
+                result: result.start(),
+                row_length: columns,
+                corner: [task.batch * rows, 0],
+                epilogue,
+            };
+            // SAFETY: every extent was checked, and tasks don't overlap.
+            unsafe { blocks.run(&task, &operands, scratch) };
+        });
     }
 }

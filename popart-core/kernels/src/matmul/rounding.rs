@@ -7,15 +7,10 @@ use super::matrix::Matrix;
 use super::panels::Format;
 use super::tile::Left;
 use crate::number::Number;
-use crate::scratch::odd_lines;
+
 use crate::vector::pairs::{PairVector, with_pair_vector};
 use crate::vector::vectorised;
 use crate::{DataType, Isa};
-
-/// The `f32`s between rows of `depth` elements that [`round_rows`] writes.
-pub fn rounded_stride(format: Format, depth: usize) -> usize {
-    odd_lines(format.steps(depth))
-}
 
 /// Rounds the rows of a left operand to `bf16`: in pairs if the panels' `format` is, or else still as `f32`.
 ///

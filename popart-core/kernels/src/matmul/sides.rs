@@ -3,10 +3,10 @@
 use super::dots;
 use super::matrix::Matrix;
 use super::panels::{Format, Packing, panel_width};
-use super::rounding::{round_rows, rounded_stride};
+use super::rounding::round_rows;
 use super::spec::Operand;
 use super::sweep::Panels;
-use super::tile::{Finish, Left, TILE_ROWS};
+use super::tile::{Destination, Left, TILE_ROWS};
 use crate::scratch::odd_lines;
 use crate::size::product;
 use crate::vector::{MAX_LANES, lanes};
@@ -15,51 +15,17 @@ use crate::{DataType, Isa};
 /// The most bytes of a right operand that stay in the first-level cache however its rows lie.
 const SMALL_BYTES: usize = 16 << 10;
 
-/// What is done to a block of the left operand.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct LeftSteps {
-    /// Whether it is copied into rows of `f32`.
-    pub copies: bool,
+/// How the blocks of a GEMM's two operands are made ready for the microkernel.
+#[derive(Clone, Copy, Debug)]
+pub struct Packer {
+    pub isa: Isa,
+    /// The format of the right operand's panels.
+    pub format: Format,
+    /// Whether the left operand is copied into rows of `f32`.
+    pub copies_left: bool,
     /// Whether it is then rounded to `bf16`.
-    pub rounds: bool,
-}
-
-impl LeftSteps {
-    /// A transposed operand is copied too: read as it lies, each step would take another line of the cache.
-    pub fn new(operand: &Operand, rounds: bool) -> Self {
-        Self { copies: operand.data_type != DataType::F32 || operand.column_stride != 1, rounds }
-    }
-
-    /// The `f32`s of scratch space that a block of up to this size needs.
-    pub fn room(self, [rows, depth]: [usize; 2]) -> usize {
-        product([usize::from(self.copies) + usize::from(self.rounds), rows, odd_lines(depth)])
-    }
-
-    /// Gets `block` ready for panels of this `format`.
-    ///
-    /// # Safety
-    /// The block must have this size.
-    pub unsafe fn take(
-        self,
-        isa: Isa,
-        format: Format,
-        mut block: Matrix,
-        size: [usize; 2],
-        scratch: &mut [f32],
-    ) -> Left {
-        let (mut to, stride) = (scratch[..self.room(size)].as_mut_ptr(), odd_lines(size[1]));
-        // SAFETY: the caller says that the block is there, and the scratch space has room for each step.
-        unsafe {
-            if self.copies {
-                block.copy(isa, size, to, stride);
-                (block, to) = (Matrix::rows(to, stride), to.add(size[0] * stride));
-            }
-            if self.rounds {
-                return round_rows(isa, format, block, size, to, rounded_stride(format, size[1]));
-            }
-        }
-        Left::rows(block.floats(), block.row_stride)
-    }
+    pub rounds_left: bool,
+    pub right: RightSource,
 }
 
 /// How the right operand is read.
@@ -84,56 +50,88 @@ pub enum Right {
     Columns(Isa, Matrix),
 }
 
-impl RightSource {
-    /// The best way to read an operand that wasn't packed beforehand, and the format that it then has.
+impl Packer {
+    /// For a right operand that was packed beforehand, and a left one that is read where it lies.
+    pub fn prepacked(isa: Isa, format: Format) -> Self {
+        Self { isa, format, copies_left: false, rounds_left: false, right: RightSource::Packed }
+    }
+
+    /// The best way to read a right operand that wasn't packed beforehand. The left one is read where it lies.
     ///
-    /// `rounds` says whether both operands are to be rounded to `bf16`, and `is_bf16` whether they end up as that.
-    pub fn choose(isa: Isa, operand: &Operand, size: [usize; 3], rounds: bool, is_bf16: bool) -> (Self, Format) {
-        let [rows, depth, columns] = size;
-        let is_small = depth * operand.row_stride * operand.data_type.size() <= SMALL_BYTES;
-        let (is_exact, own_format) = (!rounds || operand.data_type == DataType::BF16, Format::of(operand.data_type));
-        let has_long_rows = operand.column_stride == 1 && columns_in_place(isa, columns) > 0;
-        if is_exact && has_long_rows && (rows <= TILE_ROWS || (is_small && !is_bf16)) {
-            (Self::InPlace, own_format)
-        } else if is_exact && operand.row_stride == 1 && depth >= MAX_LANES && rows.min(columns) <= dots::MOST_USES {
-            (Self::Columns, own_format)
+    /// `rounds` says whether the operands are to be rounded to `bf16`, and `is_bf16` whether both end up as that.
+    pub fn choose(isa: Isa, right: &Operand, [rows, depth, columns]: [usize; 3], rounds: bool, is_bf16: bool) -> Self {
+        let is_small = depth * right.row_stride * right.data_type.size() <= SMALL_BYTES;
+        let (is_exact, own_format) = (!rounds || right.data_type == DataType::BF16, Format::of(right.data_type));
+        let has_long_rows = right.column_stride == 1 && columns_in_place(isa, columns) > 0;
+        // Packing doesn't pay if each element is loaded only once, or if the whole operand stays in L1 anyway.
+        let (right, format) = if is_exact && has_long_rows && (rows <= TILE_ROWS || (is_small && !is_bf16)) {
+            (RightSource::InPlace, own_format)
+        } else if is_exact && right.row_stride == 1 && depth >= MAX_LANES && rows.min(columns) <= dots::MOST_USES {
+            (RightSource::Columns, own_format)
         } else {
-            (Self::Strided, Format::for_floats(isa, is_bf16))
+            (RightSource::Strided, Format::for_floats(isa, is_bf16))
+        };
+        Self { right, ..Self::prepacked(isa, format) }
+    }
+
+    /// The same for this left operand, which is rounded to `bf16` if `rounds` or the panels' format says so.
+    pub fn with_left(self, left: &Operand, rounds: bool) -> Self {
+        // A transposed operand is copied too: read in place, each step would touch another cache line.
+        let copies_left = left.data_type != DataType::F32 || left.column_stride != 1;
+        Self { copies_left, rounds_left: rounds || self.format == Format::Pairs, ..self }
+    }
+
+    /// The `f32`s of scratch space that a block of the left operand of up to this size needs.
+    pub fn left_scratch(self, [rows, depth]: [usize; 2]) -> usize {
+        product([usize::from(self.copies_left) + usize::from(self.rounds_left), rows, odd_lines(depth)])
+    }
+
+    /// The `f32`s of scratch space that a block of the right operand of up to this size needs.
+    pub fn right_scratch(self, [depth, columns]: [usize; 2]) -> usize {
+        match self.right {
+            RightSource::Packed | RightSource::Columns => 0,
+            RightSource::InPlace => product([depth, panel_width(self.isa)]),
+            RightSource::Strided => product([depth, columns.div_ceil(lanes(self.isa)), lanes(self.isa)]),
         }
     }
 
-    /// The `f32`s of scratch space that a block of up to this size needs.
-    pub fn room(self, isa: Isa, [depth, columns]: [usize; 2]) -> usize {
-        match self {
-            Self::Packed | Self::Columns => 0,
-            Self::InPlace => product([depth, panel_width(isa)]),
-            Self::Strided => product([depth, columns.div_ceil(lanes(isa)), lanes(isa)]),
-        }
-    }
-
-    /// Gets `block` ready, as [`Self::choose`] said.
+    /// A block of the left operand as the microkernel reads it, in `scratch` if it has to be copied or rounded.
     ///
     /// # Safety
-    /// The block must have this size.
-    pub unsafe fn take(
-        self,
-        isa: Isa,
-        format: Format,
-        block: Matrix,
-        [depth, columns]: [usize; 2],
-        scratch: &mut [f32],
-    ) -> Right {
+    /// `block` must have this many rows and columns, and be of the operand that [`Self::with_left`] was given.
+    pub unsafe fn pack_left(self, mut block: Matrix, size: [usize; 2], scratch: &mut [f32]) -> Left {
+        let (mut to, stride) = (scratch[..self.left_scratch(size)].as_mut_ptr(), odd_lines(size[1]));
+        // SAFETY: the caller says that the block is there, and the scratch space holds both copies.
+        unsafe {
+            if self.copies_left {
+                block.copy(self.isa, size, to, stride);
+                (block, to) = (Matrix::rows(to, stride), to.add(size[0] * stride));
+            }
+            if self.rounds_left {
+                return round_rows(self.isa, self.format, block, size, to, odd_lines(self.format.steps(size[1])));
+            }
+        }
+        Left::rows(block.floats(), block.row_stride)
+    }
+
+    /// A block of the right operand as its kernel reads it, with whatever has to be packed in `scratch`.
+    ///
+    /// # Safety
+    /// `block` must have this many rows and columns, and be of the operand that [`Self::choose`] was given.
+    pub unsafe fn pack_right(self, block: Matrix, [depth, columns]: [usize; 2], scratch: &mut [f32]) -> Right {
+        let Self { isa, format, .. } = self;
         // SAFETY: the caller says that the block is there.
         let mut pack_from = |first: usize| unsafe {
             let packing = Packing { isa, format, depth, columns: columns - first };
             Panels::pack(packing, block.at(0, first), bytemuck::cast_slice_mut(scratch))
         };
-        match (self, columns_in_place(isa, columns)) {
-            (Self::Packed, _) => unreachable!("a packed operand has no strides"),
-            (Self::InPlace, all) if all == columns => Right::Panels(Panels::in_place(isa, block, all)),
-            (Self::InPlace, most) => Right::Split(Panels::in_place(isa, block, most), most, pack_from(most)),
-            (Self::Columns, _) => Right::Columns(isa, block),
-            (Self::Strided, _) => Right::Panels(pack_from(0)),
+        match (self.right, columns_in_place(isa, columns)) {
+            (RightSource::Packed, _) => unreachable!("a packed operand has no strides"),
+            (RightSource::InPlace, all) if all == columns => Right::Panels(Panels::in_place(isa, block, all)),
+            // Loading the last panel's partial vector in place would read past the end of the operand.
+            (RightSource::InPlace, most) => Right::Split(Panels::in_place(isa, block, most), most, pack_from(most)),
+            (RightSource::Columns, _) => Right::Columns(isa, block),
+            (RightSource::Strided, _) => Right::Panels(pack_from(0)),
         }
     }
 }
@@ -148,18 +146,17 @@ impl Right {
     ///
     /// # Safety
     /// As there. For columns, each row of `left` must be one run, and the rows evenly apart.
-    pub unsafe fn multiply(self, left: Left, size: [usize; 3], result: *mut f32, result_row: usize, finish: Finish) {
+    pub unsafe fn multiply(self, left: Left, size: [usize; 3], to: Destination) {
         // SAFETY: the caller's promise is passed on.
         unsafe {
             match self {
-                Self::Panels(panels) => panels.multiply(left, size, result, result_row, finish),
+                Self::Panels(panels) => panels.multiply(left, size, to),
                 Self::Split(first, split, rest) => {
                     let [rows, depth, columns] = size;
-                    first.multiply(left, [rows, depth, columns.min(split)], result, result_row, finish);
-                    let (size, result) = ([rows, depth, columns.saturating_sub(split)], result.wrapping_add(split));
-                    rest.multiply(left, size, result, result_row, finish.at(split, split));
+                    first.multiply(left, [rows, depth, columns.min(split)], to);
+                    rest.multiply(left, [rows, depth, columns.saturating_sub(split)], to.at(0, split));
                 }
-                Self::Columns(isa, right) => dots::multiply(isa, left, right, size, result, result_row, finish),
+                Self::Columns(isa, right) => dots::multiply(isa, left, right, size, to),
             }
         }
     }

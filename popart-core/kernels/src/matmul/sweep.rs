@@ -8,7 +8,7 @@ use std::mem::MaybeUninit;
 use super::abreast::{self, Abreast};
 use super::matrix::Matrix;
 use super::panels::{Format, Packing, panel_width};
-use super::tile::{self, Ahead, Finish, Left, Rows, TILE_ROWS, Tiles};
+use super::tile::{self, Ahead, Destination, Left, Rows, TILE_ROWS, Tiles};
 use crate::partition::parts;
 use crate::scratch::LINE;
 use crate::vector::lanes;
@@ -91,29 +91,20 @@ impl Panels {
     ///
     /// # Safety
     /// `left` must be in pairs if the panels are. All must have the given sizes, and `columns` must end where a panel does.
-    pub unsafe fn multiply(
-        self,
-        left: Left,
-        [rows, depth, columns]: [usize; 3],
-        result: *mut f32,
-        result_row: usize,
-        finish: Finish,
-    ) {
+    pub unsafe fn multiply(self, left: Left, [rows, depth, columns]: [usize; 3], to: Destination) {
         let width = panel_width(self.isa);
         let widens = rows > WIDENING_ROWS && depth * width * size_of::<f32>() <= size_of::<Widened>();
         // SAFETY: the caller's promise is passed on.
-        let done = unsafe { self.multiply_abreast(left, [rows, depth, columns], result, result_row, finish) };
+        let done = unsafe { self.multiply_abreast(left, [rows, depth, columns], to) };
         for column in (done..columns).step_by(width) {
             let next = if column + width < columns { Some(self.at(0, column + width).first()) } else { self.next };
             let (panels, size) = (Self { next, ..self.at(0, column) }, [rows, depth, width.min(columns - column)]);
-            let (result, finish) = (result.wrapping_add(column), finish.at(column, column));
+            let to = to.at(0, column);
             // SAFETY: this is one panel's part of what the caller vouches for.
             unsafe {
                 match self.format {
-                    Format::F16 | Format::BF16 if widens => {
-                        panels.sweep_widened(left, size, result, result_row, finish)
-                    }
-                    _ => panels.sweep(left, size, result, result_row, finish),
+                    Format::F16 | Format::BF16 if widens => panels.sweep_widened(left, size, to),
+                    _ => panels.sweep(left, size, to),
                 }
             }
         }
@@ -121,14 +112,7 @@ impl Panels {
 
     /// As [`Self::multiply`], for as many of the columns as are best taken several panels at a time. Says how many.
     #[inline(always)]
-    unsafe fn multiply_abreast(
-        self,
-        left: Left,
-        [rows, depth, columns]: [usize; 3],
-        result: *mut f32,
-        result_row: usize,
-        finish: Finish,
-    ) -> usize {
+    unsafe fn multiply_abreast(self, left: Left, [rows, depth, columns]: [usize; 3], to: Destination) -> usize {
         // SAFETY: a left operand's runs are there.
         let (Rows::Apart(left_row), &[0], 1, None) = (left.rows, unsafe { &*left.runs }, left.step, self.row_bytes)
         else {
@@ -139,16 +123,16 @@ impl Panels {
         let height = if rows > abreast::MOST_ROWS { rows.div_ceil(2) } else { rows };
         while let Some(panels) = abreast::panels(height, (columns - done) / width) {
             for rows in parts(0..rows, height) {
-                let offset = rows.start * result_row + done;
+                let to = to.at(rows.start, done);
                 let work = Abreast {
                     left: left.start.wrapping_add(rows.start * left_row),
                     left_row,
                     steps: self.format.steps(depth),
                     panel: self.at(0, done).first().start,
                     panel_bytes: width * self.format.steps(self.depth) * self.format.step_bytes(),
-                    result: result.wrapping_add(offset),
-                    result_row,
-                    finish: finish.at(offset, done),
+                    result: to.start,
+                    result_row: to.stride,
+                    finish: to.finish,
                 };
                 // SAFETY: these rows and whole panels are among the caller's.
                 unsafe { abreast::kernel(self.isa, self.format, rows.len(), panels)(&work) };
@@ -159,7 +143,7 @@ impl Panels {
     }
 
     #[inline(never)] // Other products needn't make room on the stack.
-    unsafe fn sweep_widened(self, left: Left, size: [usize; 3], result: *mut f32, result_row: usize, finish: Finish) {
+    unsafe fn sweep_widened(self, left: Left, size: [usize; 3], to: Destination) {
         let (isa, Panel { start, step }, [_, depth, columns]) = (self.isa, self.first(), size);
         let data_type = if self.format == Format::F16 { DataType::F16 } else { DataType::BF16 };
         let halves = Matrix { start, data_type, row_stride: step / data_type.size(), column_stride: 1 };
@@ -169,13 +153,13 @@ impl Panels {
         // SAFETY: a panel's rows are whole vectors, there is room for them, and the caller vouches for the rest.
         unsafe {
             halves.copy(isa, [depth, width], floats, width);
-            Self { next: self.next, ..widened }.sweep(left, size, result, result_row, finish);
+            Self { next: self.next, ..widened }.sweep(left, size, to);
         }
     }
 
     /// Multiplies by the first panel.
     #[inline(always)]
-    unsafe fn sweep(self, left: Left, size: [usize; 3], result: *mut f32, result_row: usize, finish: Finish) {
+    unsafe fn sweep(self, left: Left, size: [usize; 3], to: Destination) {
         let ([rows, depth, columns], lanes, panel) = (size, lanes(self.isa), self.first());
         // The rows are shared out evenly, so that no tile is left with too few to keep the multipliers busy.
         let (count, vectors) = (rows.div_ceil(TILE_ROWS), columns.div_ceil(lanes));
@@ -187,10 +171,10 @@ impl Panels {
             first_row: 0,
             panel: panel.start,
             panel_step: panel.step,
-            result,
-            result_row,
+            result: to.start,
+            result_row: to.stride,
             last_lanes: columns - (vectors - 1) * lanes,
-            finish,
+            finish: to.finish,
             ahead: self.ahead(count, depth),
         };
         for (count, height) in [(taller, height + 1), (count - taller, height)] {

@@ -141,6 +141,34 @@ impl Finish {
     }
 }
 
+/// Where a GEMM's `f32` sums go, and what is done to them on the way.
+#[derive(Clone, Copy)]
+pub struct Destination {
+    pub start: *mut f32,
+    /// The distance between rows.
+    pub stride: usize,
+    pub finish: Finish,
+}
+
+impl Destination {
+    /// Sums that are stored as they are.
+    pub fn new(start: *mut f32, stride: usize) -> Self {
+        Self { start, stride, finish: Finish::default() }
+    }
+
+    /// The same place, with the sums added to what it holds.
+    pub fn accumulating(self) -> Self {
+        Self { finish: Finish { bias: None, addend: Some(self.start), ..self.finish }, ..self }
+    }
+
+    /// The part from this row and column on.
+    #[inline(always)]
+    pub fn at(self, row: usize, column: usize) -> Self {
+        let offset = row * self.stride + column;
+        Self { start: self.start.wrapping_add(offset), finish: self.finish.at(offset, column), ..self }
+    }
+}
+
 /// Computes a column of tiles, and leaves its pointers at the rows below. They must be valid for its sizes.
 pub type TileKernel = unsafe fn(&mut Tiles);
 

@@ -2,14 +2,14 @@
 
 use std::ops::Range;
 
-use super::images::Images;
+use super::images::{ConvOperands, Images};
 use super::padded::Padded;
 use crate::conv::ConvSpec;
-use crate::matmul::Epilogue;
+
 use crate::matmul::blocks::{Blocks, LeftSource, Operands, Problem};
 use crate::matmul::matrix::Matrix;
 use crate::matmul::panels::{Format, Packing};
-use crate::matmul::sides::{LeftSteps, RightSource};
+use crate::matmul::sides::Packer;
 use crate::matmul::tile::{Left, Rows};
 use crate::threads::Disjoint;
 use crate::vector::MAX_LANES;
@@ -64,7 +64,7 @@ impl Taps {
 pub struct Direct {
     images: Images,
     padded: Padded,
-    taps: Taps,
+    pub taps: Taps,
     /// Where each run of the inner dimension lies in a window.
     runs: Vec<usize>,
     blocks: Blocks,
@@ -79,41 +79,26 @@ impl Direct {
         let joins = groups == 1 && images.across.window.dilation == 1 && spec.channels <= JOINED_CHANNELS;
         let runs: Vec<_> = padded.taps().step_by(if joins { images.across.window.size } else { 1 }).collect();
         let problem = Problem {
-            isa,
             batches: groups,
             rows: images.positions(),
             depth: taps.group().depth,
             columns: tap.columns,
             depth_unit: if runs.len() == 1 { MAX_LANES } else { taps.group().depth / runs.len() },
-            left: LeftSteps::default(),
-            right: RightSource::Packed,
-            format,
+            packer: Packer::prepacked(isa, format),
             result: DataType::F32,
         };
         Self { images, padded, taps, runs, blocks: Blocks::new(problem, threads) }
     }
 
-    pub fn taps(&self) -> Taps {
-        self.taps
-    }
-
     pub fn scratch_bytes(&self) -> usize {
-        self.padded.scratch_bytes() + self.blocks.workers() * self.blocks.worker_bytes()
+        self.padded.scratch_bytes() + self.blocks.scratch_bytes()
     }
 
-    /// The output and the epilogue must have been checked.
-    pub fn run(
-        &self,
-        pool: &ThreadPool,
-        input: &[f32],
-        packed: &[f32],
-        output: &mut [f32],
-        mut scratch: &mut [u8],
-        epilogue: &Epilogue<'_>,
-    ) {
-        let &Problem { batches: groups, columns, .. } = self.blocks.problem();
+    pub fn run(&self, pool: &ThreadPool, operands: &ConvOperands<'_>, mut scratch: &mut [u8]) {
+        let &ConvOperands { input, filters: packed, ref output, epilogue } = operands;
+        let Problem { batches: groups, columns, .. } = self.blocks.problem;
         assert_eq!(size_of_val(packed), self.taps.bytes());
-        let (input, output) = (self.padded.of(pool, input, &mut scratch), Disjoint::new(output));
+        let input = self.padded.of(pool, input, &mut scratch);
         pool.run_with_scratch(self.blocks.task_count(), scratch, self.blocks.worker_bytes(), |task, scratch| {
             // The groups take turns, so that a thread keeps to the same pixels.
             let task = self.blocks.task(task % groups * (self.blocks.task_count() / groups) + task / groups);
@@ -133,9 +118,9 @@ impl Direct {
 
     /// A block of the inner dimension, which is whole runs or a part of the only one, of some windows.
     fn windows(&self, input: &[f32], positions: Range<usize>, depth: Range<usize>, table: &mut [usize]) -> Left {
-        let (&Problem { format, depth: whole, .. }, step) = (self.blocks.problem(), self.padded.window(0, 1));
+        let (Problem { packer, depth: whole, .. }, step) = (self.blocks.problem, self.padded.window(0, 1));
         let run = whole / self.runs.len();
-        let input = &input[format.steps(depth.start % run)..];
+        let input = &input[packer.format.steps(depth.start % run)..];
         let runs = &self.runs[depth.start / run..depth.end.div_ceil(run)];
         if self.padded.is_evenly_spaced() {
             return Left { runs, ..Left::rows(input[positions.start * step..].as_ptr(), step) };

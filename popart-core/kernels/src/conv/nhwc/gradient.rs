@@ -11,7 +11,7 @@ use crate::conv::ConvSpec;
 use crate::matmul::matrix::Matrix;
 use crate::matmul::panels::{Format, Packing};
 use crate::matmul::sweep::Panels;
-use crate::matmul::tile::{Finish, Left, Rows};
+use crate::matmul::tile::{Destination, Left, Rows};
 use crate::partition::{even_part, parts};
 use crate::scratch::{elements, elements_mut, room, take};
 use crate::threads::Disjoint;
@@ -126,7 +126,7 @@ impl ConvWeights {
             .map(|(axis, part)| part * self.task_size[axis]..self.size[axis].min((part + 1) * self.task_size[axis]));
         let (filters, first) = (self.groups * self.size[1], group * self.size[1] + columns.start);
         let (sums, width) = (sums.wrapping_add(rows.start * filters + first), self.images.across.positions);
-        let (mut runs, mut finish) = ([0; CHUNK], Finish::default());
+        let (mut runs, mut to) = ([0; CHUNK], Destination::new(sums, filters));
         // A chunk is some whole rows of positions, or a part of one. Each row is a run of the left operand.
         for lines in parts(lines.clone(), even_part(lines.len(), self.chunk_lines(), 1)) {
             for xs in parts(0..width, even_part(width, CHUNK, 1)) {
@@ -138,23 +138,11 @@ impl ConvWeights {
                     step: self.padded.window(0, 1),
                 };
                 let right = Matrix::rows(output.as_ptr(), filters).at(lines.start * width + xs.start, first);
-                let packing = Packing {
-                    isa: self.isa,
-                    format: Format::F32,
-                    depth: lines.len() * xs.len(),
-                    columns: columns.len(),
-                };
+                let size @ [_, depth, columns] = [rows.len(), lines.len() * xs.len(), columns.len()];
+                let packing = Packing { isa: self.isa, format: Format::F32, depth, columns };
                 // SAFETY: the chunk is within both operands, and the block within the sums.
-                unsafe {
-                    Panels::pack(packing, right, scratch).multiply(
-                        left,
-                        [rows.len(), packing.depth, columns.len()],
-                        sums,
-                        filters,
-                        finish,
-                    )
-                };
-                finish.addend = Some(sums);
+                unsafe { Panels::pack(packing, right, scratch).multiply(left, size, to) };
+                to = to.accumulating();
             }
         }
     }

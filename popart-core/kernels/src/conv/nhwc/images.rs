@@ -4,7 +4,9 @@ use std::ops::Range;
 
 use crate::conv::ConvSpec;
 use crate::conv::runs::Axis;
+use crate::matmul::Epilogue;
 use crate::size::{TOO_LARGE, product};
+use crate::threads::Disjoint;
 use crate::vector::MAX_LANES;
 use crate::{DataType, Window};
 
@@ -19,6 +21,15 @@ pub struct Images {
     pub down: Axis,
     pub across: Axis,
     pub channels: usize,
+}
+
+/// The operands of a convolution or a pooling, whose input, output and epilogue were checked against its [`Images`].
+pub struct ConvOperands<'a> {
+    pub input: &'a [f32],
+    /// Packed, if the algorithm packs them. Each algorithm checks their size itself.
+    pub filters: &'a [f32],
+    pub output: Disjoint<'a, f32>,
+    pub epilogue: &'a Epilogue<'a>,
 }
 
 /// Some positions of one row of an image.

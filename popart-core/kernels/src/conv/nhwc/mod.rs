@@ -26,11 +26,12 @@ pub use unpool::Unpool;
 use super::ConvSpec;
 use crate::matmul::Epilogue;
 use crate::scratch::{elements, elements_mut};
+use crate::threads::Disjoint;
 use crate::{Isa, ThreadPool};
 use direct::{Direct, Taps};
-use images::Images;
+use images::{ConvOperands, Images};
 use points::Points;
-use slide::Depthwise;
+
 use winograd::Winograd;
 
 /// With fewer channels than this, vectors along them would be mostly empty.
@@ -62,7 +63,7 @@ pub struct Conv {
 
 #[derive(Clone, Debug)]
 enum Method {
-    Depthwise(Depthwise),
+    Depthwise(Isa),
     Direct(Box<Direct>),
     Winograd(Winograd),
 }
@@ -75,7 +76,7 @@ impl Conv {
     pub fn new(spec: &ConvSpec, algorithm: Algorithm, bf16_products: bool, isa: Isa, threads: usize) -> Self {
         let images = Images::of(spec);
         let method = if spec.is_depthwise() && spec.channels >= MIN_CHANNELS {
-            Method::Depthwise(Depthwise::new(images, isa))
+            Method::Depthwise(isa)
         } else if algorithm == Algorithm::Winograd {
             let points = Points::choose(spec, bf16_products, isa).expect("the convolution suits Winograd's algorithm");
             Method::Winograd(Winograd::new(images, points, threads))
@@ -89,8 +90,8 @@ impl Conv {
     pub fn packing(&self) -> Option<PackFilters> {
         match &self.method {
             Method::Depthwise(_) => None,
-            Method::Direct(direct) => Some(PackFilters(Packing::Direct(direct.taps()))),
-            Method::Winograd(winograd) => Some(PackFilters(Packing::Winograd(winograd.points()))),
+            Method::Direct(direct) => Some(PackFilters(Packing::Direct(direct.taps))),
+            Method::Winograd(winograd) => Some(PackFilters(Packing::Winograd(winograd.points))),
         }
     }
 
@@ -117,10 +118,11 @@ impl Conv {
         self.images.check(input, output, self.filters);
         epilogue.check(self.images.positions(), self.filters);
         let scratch = &mut scratch[..self.scratch_bytes()];
+        let operands = &ConvOperands { input, filters: elements(filters), output: Disjoint::new(output), epilogue };
         match &self.method {
-            Method::Depthwise(depthwise) => depthwise.run(pool, input, elements(filters), output, epilogue),
-            Method::Direct(direct) => direct.run(pool, input, elements(filters), output, scratch, epilogue),
-            Method::Winograd(winograd) => winograd.run(pool, input, elements(filters), output, scratch, epilogue),
+            Method::Depthwise(isa) => slide::convolve(&self.images, *isa, pool, operands),
+            Method::Direct(direct) => direct.run(pool, operands, scratch),
+            Method::Winograd(winograd) => winograd.run(pool, operands, scratch),
         }
     }
 }

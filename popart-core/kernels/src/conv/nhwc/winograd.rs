@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use super::conditioning::suits_tile;
-use super::images::{Images, lines};
+use super::images::{ConvOperands, Images, lines};
 use super::points::{Points, TAPS};
 use super::transforms::{Input, Output, SPAN, Transform, store_points, with_side};
 use crate::ThreadPool;
@@ -15,10 +15,10 @@ use crate::matmul::Epilogue;
 use crate::matmul::matrix::Matrix;
 use crate::matmul::panels::{Format, panel_width};
 use crate::matmul::rounding::round_rows;
-use crate::matmul::tile::{Finish, Left, Rows, TILE_ROWS};
+use crate::matmul::tile::{Destination, Finish, Left, Rows, TILE_ROWS};
 use crate::partition::{TASK_WORK, parts};
 use crate::scratch::{LINE, odd_lines, room, take};
-use crate::threads::Disjoint;
+
 use crate::vector::{MAX_LANES, Vector, prefetch, prefetch_to_write};
 
 /// The most tiles in a task: enough to repay reading the filters, and few enough for their points to stay in cache.
@@ -29,7 +29,7 @@ const TILES_AHEAD: usize = 2;
 #[derive(Clone, Debug)]
 pub struct Winograd {
     images: Images,
-    points: Points,
+    pub points: Points,
     tiles: usize,
     tile_parts: usize,
     task_filters: usize,
@@ -48,6 +48,16 @@ impl ByPoint {
         let tile = columns.next_multiple_of(MAX_LANES);
         Self { tile, point: odd_lines(tiles * tile) }
     }
+}
+
+/// A task's scratch space. The last three have the [layouts](Winograd::layouts).
+#[derive(Clone, Copy)]
+struct Buffers<'a> {
+    /// A pixel of padding.
+    zeros: &'a [f32],
+    unrounded: *mut f32,
+    left: *mut f32,
+    products: *mut f32,
 }
 
 /// The position at the top left of a tile.
@@ -70,10 +80,6 @@ impl Winograd {
         Self { images, points, tiles, tile_parts, task_filters, workers }
     }
 
-    pub fn points(&self) -> Points {
-        self.points
-    }
-
     /// The layouts of one tile's points before rounding, of the left operands, and of one panel's products.
     fn layouts(&self) -> [ByPoint; 3] {
         let (Points { isa, format, channels, .. }, tiles) = (self.points, self.tiles.div_ceil(self.tile_parts));
@@ -89,18 +95,9 @@ impl Winograd {
         self.workers * self.worker_bytes()
     }
 
-    /// The input, the output and the epilogue must have been checked.
-    pub fn run(
-        &self,
-        pool: &ThreadPool,
-        input: &[f32],
-        packed: &[f32],
-        output: &mut [f32],
-        scratch: &mut [u8],
-        epilogue: &Epilogue<'_>,
-    ) {
-        assert_eq!(size_of_val(packed), self.points.bytes());
-        let (output, filter_parts) = (Disjoint::new(output), self.points.filters.div_ceil(self.task_filters));
+    pub fn run(&self, pool: &ThreadPool, operands: &ConvOperands<'_>, scratch: &mut [u8]) {
+        assert_eq!(size_of_val(operands.filters), self.points.bytes());
+        let (packed, filter_parts) = (operands.filters, self.points.filters.div_ceil(self.task_filters));
         pool.run_with_scratch(self.tile_parts * filter_parts, scratch, self.worker_bytes(), |task, mut scratch| {
             let (part, first) = (task / filter_parts, task % filter_parts * self.task_filters);
             let tiles = part * self.tiles / self.tile_parts..(part + 1) * self.tiles / self.tile_parts;
@@ -109,31 +106,25 @@ impl Winograd {
             zeros.fill(0.0);
             let [unrounded, left, products] =
                 self.layouts().map(|layout| take::<f32>(&mut scratch, layout.point * self.points.count()).as_mut_ptr());
+            let buffers = Buffers { zeros, unrounded, left, products };
+            let ordered = &mut [Tile::default(); TASK_TILES][..tiles.len()];
             // SAFETY: every size was checked, the scratch space has those layouts, and tasks don't overlap.
             unsafe {
-                let mut ordered = [Tile::default(); TASK_TILES];
-                let ordered = &mut ordered[..tiles.len()];
-                let count = self.transform_inputs(
-                    &tiles,
-                    ordered,
-                    self.points.are_usable(packed),
-                    input,
-                    zeros,
-                    [unrounded, left],
-                );
+                let count = self.transform_inputs(&tiles, ordered, operands, buffers);
                 let (transformed, direct) = ordered.split_at(count);
+                let (start, finish) = (operands.output.start(), operands.epilogue.finish());
                 for filters in parts(filters.clone(), panel_width(self.points.isa)) {
-                    let (output, finish) = (output.start(), epilogue.finish());
+                    let to = Destination { start, stride: self.points.filters, finish }.at(0, filters.start);
                     if !transformed.is_empty() {
-                        self.multiply(count, &filters, left, packed, products);
-                        self.finish_tiles::<true>(transformed, &filters, products, output, finish);
+                        self.multiply(count, &filters, packed, buffers);
+                        self.store_tiles::<true>(transformed, filters.len(), products, to);
                     }
                     if !direct.is_empty() {
-                        self.convolve(count..tiles.len(), &filters, left, packed, products);
-                        self.finish_tiles::<false>(direct, &filters, products, output, finish);
+                        self.convolve(count..tiles.len(), &filters, packed, buffers);
+                        self.store_tiles::<false>(direct, filters.len(), products, to);
                     }
                 }
-                self.hand_over(tiles, filters, output.start(), epilogue);
+                self.hand_over(tiles, filters, start, operands.epilogue);
             }
         });
     }
@@ -171,15 +162,13 @@ impl Winograd {
         &self,
         tiles: &Range<usize>,
         ordered: &mut [Tile],
-        may_transform: bool,
-        input: &[f32],
-        zeros: &[f32],
-        [unrounded, left]: [*mut f32; 2],
+        operands: &ConvOperands<'_>,
+        Buffers { zeros, unrounded, left, .. }: Buffers<'_>,
     ) -> usize {
         let (Points { isa, format, side, channels, .. }, [single, layout, _]) = (self.points, self.layouts());
-        let mut free = 0..ordered.len();
+        let (may_transform, mut free) = (self.points.are_usable(operands.filters), 0..ordered.len());
         for tile in self.tiles(tiles) {
-            let pixels = self.pixels(tile, input, zeros);
+            let pixels = self.pixels(tile, operands.input, zeros);
             let size = [self.images.down.positions - tile.y, self.images.across.positions - tile.x];
             // SAFETY: each pixel has its channels, and each point has room for them up to a whole vector.
             unsafe {
@@ -192,47 +181,28 @@ impl Winograd {
                 if transforms {
                     with_side!(side, isa, SIDE, V => to_points::<V, SIDE>(&pixels, channels, to, stride));
                 } else {
-                    for (number, &pixel) in
-                        pixels.iter().flat_map(|row| &row[..side + 2]).take(self.points.count()).enumerate()
-                    {
+                    let pixels = pixels.iter().flat_map(|row| &row[..side + 2]).take(self.points.count());
+                    for (number, &pixel) in pixels.enumerate() {
                         to.add(number * stride).copy_from_nonoverlapping(pixel, channels);
                     }
                 }
                 if format != Format::F32 {
-                    round_rows(
-                        isa,
-                        format,
-                        Matrix::rows(to, stride),
-                        [self.points.count(), channels],
-                        left,
-                        layout.point,
-                    );
+                    let size = [self.points.count(), channels];
+                    round_rows(isa, format, Matrix::rows(to, stride), size, left, layout.point);
                 }
             }
         }
         free.start
     }
 
-    unsafe fn multiply(
-        &self,
-        tiles: usize,
-        filters: &Range<usize>,
-        left: *const f32,
-        packed: &[f32],
-        products: *mut f32,
-    ) {
+    unsafe fn multiply(&self, tiles: usize, filters: &Range<usize>, packed: &[f32], buffers: Buffers<'_>) {
         let ([_, from, to], panel) = (self.layouts(), filters.start / panel_width(self.points.isa));
         for point in 0..self.points.count() {
-            // SAFETY: each point has a left operand, a packed matrix and room for their product.
-            unsafe {
-                self.points.matrix(packed, panel, point).multiply(
-                    Left::rows(left.add(point * from.point), from.tile),
-                    [tiles, self.points.channels, filters.len()],
-                    products.add(point * to.point),
-                    to.tile,
-                    Finish::default(),
-                );
-            }
+            let left = Left::rows(buffers.left.wrapping_add(point * from.point), from.tile);
+            let to = Destination::new(buffers.products.wrapping_add(point * to.point), to.tile);
+            let size = [tiles, self.points.channels, filters.len()];
+            // SAFETY: each component has a left operand, a packed matrix and space for their product.
+            unsafe { self.points.matrix(packed, panel, point).multiply(left, size, to) };
         }
     }
 
@@ -240,27 +210,21 @@ impl Winograd {
     ///
     /// # Safety
     /// `left` and `sums` must have the [layouts](Self::layouts) of the left operands and of the products.
-    unsafe fn convolve(
-        &self,
-        tiles: Range<usize>,
-        filters: &Range<usize>,
-        left: *const f32,
-        packed: &[f32],
-        sums: *mut f32,
-    ) {
+    unsafe fn convolve(&self, tiles: Range<usize>, filters: &Range<usize>, packed: &[f32], buffers: Buffers<'_>) {
         let (Points { isa, side, channels, .. }, [_, from, to]) = (self.points, self.layouts());
         let pixel = |y: usize, x: usize| (y * (side + 2) + x) * from.point;
         let (mut corners, rows) = ([0; TASK_TILES * (SPAN - 2) * (SPAN - 2)], tiles.len() * side * side);
         for (row, corner) in corners[..rows].iter_mut().enumerate() {
             *corner = (tiles.start + row / (side * side)) * from.tile + pixel(row / side % side, row % side);
         }
+        let mut to = Destination::new(buffers.products, to.tile);
         for tap in 0..TAPS {
-            let left =
-                Left { rows: Rows::At(corners.as_ptr()), ..Left::rows(left.wrapping_add(pixel(tap / 3, tap % 3)), 0) };
-            let finish = Finish { addend: (tap > 0).then_some(sums), ..Finish::default() };
+            let start = buffers.left.wrapping_add(pixel(tap / 3, tap % 3));
+            let left = Left { rows: Rows::At(corners.as_ptr()), ..Left::rows(start, 0) };
             let weights = self.points.tap(packed, filters.start / panel_width(isa), tap);
-            // SAFETY: every window lies within its tile, and a tile has fewer outputs than points.
-            unsafe { weights.multiply(left, [rows, channels, filters.len()], sums, to.tile, finish) };
+            // SAFETY: every window lies within its tile, and a tile has fewer outputs than components.
+            unsafe { weights.multiply(left, [rows, channels, filters.len()], to) };
+            to = to.accumulating();
         }
     }
 
@@ -268,26 +232,20 @@ impl Winograd {
     ///
     /// # Safety
     /// The products must be those of these tiles, whose pixels the caller must have to itself.
-    unsafe fn finish_tiles<const FROM_POINTS: bool>(
+    unsafe fn store_tiles<const FROM_POINTS: bool>(
         &self,
         tiles: &[Tile],
-        filters: &Range<usize>,
+        filters: usize,
         products: *const f32,
-        output: *mut f32,
-        finish: Finish,
+        to: Destination,
     ) {
-        let (Points { isa, side, filters: pixel, .. }, [.., layout]) = (self.points, self.layouts());
+        let (Points { isa, side, .. }, [.., layout]) = (self.points, self.layouts());
         let (height, width) = (self.images.down.positions, self.images.across.positions);
         // SAFETY: the products have whole vectors, and only these tiles' pixels and these filters are written.
         unsafe {
             with_side!(side, isa, SIDE, V => for (index, &Tile { image, y, x }) in tiles.iter().enumerate() {
-                let corner = self.position(image, y, x) * pixel + filters.start;
-                let patch = Patch {
-                    start: output.add(corner),
-                    size: [height - y, width - x, filters.len()],
-                    strides: [width * pixel, pixel],
-                    finish: finish.at(corner, filters.start),
-                };
+                let Destination { start, stride: pixel, finish } = to.at(self.position(image, y, x), 0);
+                let patch = Patch { start, size: [height - y, width - x, filters], strides: [width * pixel, pixel], finish };
                 if FROM_POINTS {
                     patch.fill::<V, SIDE>(products.add(index * layout.tile), layout.point);
                 } else {
