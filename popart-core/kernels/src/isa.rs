@@ -11,7 +11,7 @@ pub struct Isa(IsaKind);
 
 /// The instruction sets that kernels are written for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum IsaKind {
+pub(crate) enum IsaKind {
     /// `avx512f`, `avx512bw`, `avx512dq` and `avx512vl`, and all of `Avx2`.
     Avx512,
     /// `avx2`, `fma` and `f16c`.
@@ -69,7 +69,7 @@ impl Isa {
     }
 
     /// Which instruction set this is.
-    pub const fn kind(self) -> IsaKind {
+    pub(crate) const fn kind(self) -> IsaKind {
         self.0
     }
 
@@ -86,7 +86,7 @@ impl Isa {
     }
 
     /// Whether there is an instruction for dot products of `bf16` with `f32` sums.
-    pub fn has_bf16_products(self) -> bool {
+    pub(crate) fn has_bf16_products(self) -> bool {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
             IsaKind::Avx512 => is_x86_feature_detected!("avx512bf16"),

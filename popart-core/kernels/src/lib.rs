@@ -34,7 +34,7 @@ mod vector;
 mod window;
 
 pub use data_type::DataType;
-pub use isa::{Isa, IsaError, IsaKind};
+pub use isa::{Isa, IsaError};
 pub use layout::{Axis, Layout};
 pub use threads::ThreadPool;
 pub use window::{Window, WindowAxis};

@@ -230,12 +230,12 @@ impl Attention {
         unsafe {
             vectorised!(self.isa, V => for (row, running) in running.iter().enumerate() {
                 let (sums, to) = (&mut sums[row * self.sums_stride()..][..width], to.wrapping_add(row * row_stride));
-                let mut factor = running.total().recip();
+                let mut factor = running.total.recip();
                 // A sum over no keys is zero, but a softmax of keys that are all hidden is NaN.
                 if !factor.is_finite() && (self.spec.zeroed == Zeroed::NanRows || self.spec.keys == 0) {
                     factor = 1.0;
                     // The weights are zeros, and so are the sums unless a value isn't finite.
-                    for (column, sum) in sums.iter_mut().enumerate().filter(|_| running.total() != 0.0) {
+                    for (column, sum) in sums.iter_mut().enumerate().filter(|_| running.total != 0.0) {
                         *sum = Sums { isa: self.isa, room }.of(head.value.at(0, column), [self.spec.keys, 1], Term::Zero);
                     }
                 } else if !factor.is_finite() && self.spec.zeroed == Zeroed::MaskedRows && head.masks.hide_all(first_query + row, self.spec.keys) {

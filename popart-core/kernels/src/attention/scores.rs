@@ -16,9 +16,9 @@ use crate::vector::{Four, MAX_LANES, Twice, Vector};
 #[repr(C)]
 pub struct Running {
     /// The largest score. It is never minus infinity, which couldn't be subtracted from itself.
-    peak: f32,
+    pub peak: f32,
     /// The sum of the exponentials of the scores less the peak.
-    total: f32,
+    pub total: f32,
 }
 
 // SAFETY: it is two `f32`s and no padding.
@@ -28,14 +28,6 @@ unsafe impl bytemuck::Pod for Running {}
 
 impl Running {
     pub const START: Self = Self { peak: f32::MIN, total: 0.0 };
-
-    pub fn peak(self) -> f32 {
-        self.peak
-    }
-
-    pub fn total(self) -> f32 {
-        self.total
-    }
 }
 
 /// The scores of some queries for some keys. Each row has room for a whole number of vectors.

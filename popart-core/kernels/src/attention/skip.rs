@@ -86,7 +86,7 @@ impl Skip {
                 && (!self.is_added
                     || sums.of(head.query.at(queries.start, 0), [queries.len(), spec.depth], Term::Square) <= MODERATE)
         };
-        seen == spec.keys || (running.iter().all(|it| it.peak() > self.least_peak) && is_moderate(sums))
+        seen == spec.keys || (running.iter().all(|it| it.peak > self.least_peak) && is_moderate(sums))
     }
 }
 

@@ -34,17 +34,12 @@ impl Planes {
     fn run(&self, pool: &ThreadPool, input: &[u8], result: &mut [u8], scratch: &mut [u8], work: &PlaneWork<'_>) {
         let planes = TASK_ELEMENTS.div_ceil((self.plane.taps() * self.plane.positions()).max(1));
         let scratch = &mut scratch[..self.scratch_bytes()];
-        pool.chunks_with_scratch(
-            result,
-            planes * self.result_bytes,
-            scratch,
-            self.worker_bytes,
-            |task, results, scratch| {
-                for (index, result) in (task * planes..).zip(results.chunks_exact_mut(self.result_bytes)) {
-                    work(index, &input[index * self.input_bytes..][..self.input_bytes], result, scratch);
-                }
-            },
-        );
+        let task_bytes = planes * self.result_bytes;
+        pool.chunks_with_scratch(result, task_bytes, scratch, self.worker_bytes, |task, results, scratch| {
+            for (index, result) in (task * planes..).zip(results.chunks_exact_mut(self.result_bytes)) {
+                work(index, &input[index * self.input_bytes..][..self.input_bytes], result, scratch);
+            }
+        });
     }
 }
 
@@ -182,12 +177,10 @@ impl Unfold {
     }
 
     fn unfold_plane<T: Pod>(&self, input: &[u8], padding: &[u8], result: &mut [u8]) {
-        let (input, result, positions) =
-            (elements::<T>(input), elements_mut::<T>(result), self.planes.plane.positions());
+        let (input, result, plane) = (elements::<T>(input), elements_mut::<T>(result), &self.planes.plane);
+        let positions = plane.positions();
         result.fill(bytemuck::pod_read_unaligned(padding));
-        self.planes
-            .plane
-            .for_each_run(&mut |run| run.gather(&mut result[run.tap * positions..], input, |to, x| *to = x));
+        plane.for_each_run(&mut |run| run.gather(&mut result[run.tap * positions..], input, |to, x| *to = x));
     }
 }
 

@@ -124,8 +124,8 @@ impl Bound<'_> {
     /// `result` is the address of the result that the first block was a part of.
     fn finish(&self, block: Block<'_>, result: &OnceLock<usize>) {
         let size = self.plan.block_size().expect("the formula has no block");
-        assert_eq!(block.element_size(), size, "the block's elements are of another size");
-        assert_eq!(block.result_address(), *result.get_or_init(|| block.result_address()), "a hook is for one kernel");
+        assert_eq!(block.size, size, "the block's elements are of another size");
+        assert_eq!(block.result.addr(), *result.get_or_init(|| block.result.addr()), "a hook is for one kernel");
         self.with_frame(|frame| {
             frame.gap = block.gap();
             for (first, run) in block.runs() {

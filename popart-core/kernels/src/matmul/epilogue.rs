@@ -49,8 +49,10 @@ impl Epilogue<'_> {
 
 /// A finished rectangle of a result, which is seen as one matrix: all axes but the last count as rows.
 pub struct Block<'a> {
-    result: *mut u8,
-    size: usize,
+    /// Where the whole result starts.
+    pub(crate) result: *mut u8,
+    /// Bytes per element.
+    pub(crate) size: usize,
     row_length: usize,
     rows: Range<usize>,
     columns: Range<usize>,
@@ -58,26 +60,6 @@ pub struct Block<'a> {
 }
 
 impl<'a> Block<'a> {
-    /// Which rows of the result these are.
-    pub fn rows(&self) -> Range<usize> {
-        self.rows.clone()
-    }
-
-    /// Which columns of the result these are.
-    pub fn columns(&self) -> Range<usize> {
-        self.columns.clone()
-    }
-
-    /// Where the whole result starts.
-    pub(crate) fn result_address(&self) -> usize {
-        self.result.addr()
-    }
-
-    /// Bytes per element.
-    pub(crate) fn element_size(&self) -> usize {
-        self.size
-    }
-
     /// The elements from the start of one run to the start of the next, if there are several.
     pub(crate) fn gap(&self) -> Option<usize> {
         (self.columns.len() < self.row_length).then_some(self.row_length)
@@ -86,7 +68,7 @@ impl<'a> Block<'a> {
     /// Each contiguous run of the block, after the index in the result of its first element. Whole rows make one run.
     pub fn runs(self) -> impl Iterator<Item = (usize, &'a mut [u8])> {
         let joined = if self.columns.len() == self.row_length { self.rows.len().max(1) } else { 1 };
-        self.rows().step_by(joined).map(move |row| {
+        self.rows.clone().step_by(joined).map(move |row| {
             let (first, length) = (row * self.row_length + self.columns.start, joined * self.columns.len());
             // SAFETY: the block has these elements to itself, and yields each once.
             (first, unsafe { std::slice::from_raw_parts_mut(self.result.add(first * self.size), length * self.size) })

@@ -128,8 +128,7 @@ impl MatMulSpec {
 
     /// Whether sums are `f32`.
     pub(super) fn is_single(&self) -> bool {
-        let types = [self.left.data_type, self.right.data_type, self.result];
-        types.iter().all(|data_type| matches!(data_type, DataType::F32 | DataType::F16 | DataType::BF16))
+        [self.left.data_type, self.right.data_type, self.result].iter().all(|&it| it == DataType::F32 || it.is_half())
     }
 
     /// Whether both operands are `bf16`, or are to be rounded to it.

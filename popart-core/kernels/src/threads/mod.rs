@@ -53,7 +53,7 @@ impl ThreadPool {
     /// Calls `work(task, part)` for each task, where `part` is the `per_worker` bytes of `scratch` that its worker owns.
     ///
     /// No more workers take part than `scratch` has parts.
-    pub fn run_with_scratch(
+    pub(crate) fn run_with_scratch(
         &self,
         tasks: usize,
         scratch: &mut [u8],
@@ -69,7 +69,7 @@ impl ThreadPool {
     }
 
     /// [`Self::chunks`] and [`Self::run_with_scratch`] at once: calls `work(task, chunk, part)`.
-    pub fn chunks_with_scratch<T: Send>(
+    pub(crate) fn chunks_with_scratch<T: Send>(
         &self,
         data: &mut [T],
         chunk: usize,

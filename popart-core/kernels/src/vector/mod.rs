@@ -27,22 +27,22 @@ macro_rules! with_vector {
     ($isa:expr, $V:ident => $body:expr) => {
         match $isa.kind() {
             #[cfg(target_arch = "x86_64")]
-            $crate::IsaKind::Avx512 => {
+            $crate::isa::IsaKind::Avx512 => {
                 type $V = $crate::vector::Avx512;
                 $body
             }
             #[cfg(target_arch = "x86_64")]
-            $crate::IsaKind::Avx2 => {
+            $crate::isa::IsaKind::Avx2 => {
                 type $V = $crate::vector::Avx2;
                 $body
             }
             #[cfg(target_arch = "aarch64")]
-            $crate::IsaKind::Neon => {
+            $crate::isa::IsaKind::Neon => {
                 type $V = $crate::vector::Neon;
                 $body
             }
             #[cfg(test)]
-            $crate::IsaKind::Imitation => {
+            $crate::isa::IsaKind::Imitation => {
                 type $V = $crate::vector::Four<$crate::vector::Portable>;
                 $body
             }

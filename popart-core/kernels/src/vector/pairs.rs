@@ -19,12 +19,12 @@ macro_rules! with_pair_vector {
     ($isa:expr, $V:ident => $body:expr) => {
         match $isa.kind() {
             #[cfg(target_arch = "x86_64")]
-            $crate::IsaKind::Avx512 if $isa.has_bf16_products() => {
+            $crate::isa::IsaKind::Avx512 if $isa.has_bf16_products() => {
                 type $V = $crate::vector::Avx512;
                 $body
             }
             #[cfg(test)]
-            $crate::IsaKind::Imitation => {
+            $crate::isa::IsaKind::Imitation => {
                 type $V = $crate::vector::Four<$crate::vector::Portable>;
                 $body
             }

@@ -106,12 +106,10 @@ impl Row<'_> {
                 // SAFETY: the windows are in the row, and these lanes are channels.
                 unsafe {
                     match channels - channel {
-                        lanes if lanes < V::LANES => self.store::<V, C, _, _>(
-                            group.totals::<V, C, SIZE, STRIDE>(channel, lanes),
-                            x,
-                            channel,
-                            lanes,
-                        ),
+                        lanes if lanes < V::LANES => {
+                            let totals = group.totals::<V, C, SIZE, STRIDE>(channel, lanes);
+                            self.store::<V, C, _, _>(totals, x, channel, lanes)
+                        }
                         _ => {
                             let totals = group.totals::<V, C, SIZE, STRIDE>(channel, V::LANES);
                             self.store::<V, C, _, _>(totals, x, channel, V::LANES)
