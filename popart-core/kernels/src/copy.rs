@@ -5,7 +5,7 @@ use crate::vector::{MAX_LANES, Vector, vectorised};
 use crate::{Axis, Isa, Layout, ThreadPool};
 
 /// The least bytes that are worth handing to another thread.
-pub(crate) const TASK_BYTES: usize = 128 << 10;
+pub(crate) const MIN_TASK_BYTES: usize = 128 << 10;
 /// The most columns in a tile that is transposed, so that the lines that it reads stay in cache.
 const TRANSPOSED_COLUMNS: usize = 128;
 
@@ -31,22 +31,22 @@ pub(crate) use with_size;
 #[derive(Clone, Debug)]
 pub struct StridedCopy {
     size: usize,
-    from: Planes,
-    to: Planes,
+    from: Matrices,
+    to: Matrices,
     /// The rows and columns of a tile.
-    tile: [usize; 2],
+    block: [usize; 2],
 }
 
 /// A view as a batch of matrices.
 #[derive(Clone, Debug)]
-struct Planes {
+struct Matrices {
     batch: Layout,
     rows: Axis,
     columns: Axis,
     extent: usize,
 }
 
-impl Planes {
+impl Matrices {
     fn new(view: &Layout, axes: impl Iterator<Item = Axis>) -> Self {
         let mut batch = Layout { offset: view.offset, axes: axes.collect() };
         let mut last = || batch.axes.pop().unwrap_or(Axis { length: 1, stride: 0 });
@@ -54,9 +54,9 @@ impl Planes {
         Self { batch, rows, columns, extent: view.extent() }
     }
 
-    fn place(&self, plane: usize, row: usize, column: usize) -> usize {
+    fn offset_of(&self, matrix: usize, row: usize, column: usize) -> usize {
         self.batch
-            .place(plane)
+            .offset_of(matrix)
             .wrapping_add_signed(row as isize * self.rows.stride + column as isize * self.columns.stride)
     }
 }
@@ -65,7 +65,7 @@ impl StridedCopy {
     /// Plans a copy of elements of `size` bytes. Panics if the shapes differ or `to` has an element twice.
     pub fn new(size: usize, from: &Layout, to: &Layout) -> Self {
         assert_eq!(from.shape(), to.shape(), "a copy's views differ in shape");
-        assert!(is_one_to_one(to), "a copy would write an element twice");
+        assert!(is_injective(to), "a copy would write an element twice");
         let mut axes: Vec<[Axis; 2]> = Vec::new();
         for (&read, &written) in from.axes.iter().zip(&to.axes).filter(|(axis, _)| axis.length != 1) {
             match axes.last_mut() {
@@ -82,42 +82,43 @@ impl StridedCopy {
             let rows = axes.remove(index);
             axes.insert(axes.len() - 1, rows);
         }
-        let [from, to] = [(from, 0), (to, 1)].map(|(view, side)| Planes::new(view, axes.iter().map(|pair| pair[side])));
-        let most_columns = if in_order.is_some() { TRANSPOSED_COLUMNS } else { TASK_BYTES / size };
-        let columns = to.columns.length.clamp(1, most_columns);
-        let rows = to.rows.length.clamp(1, (TASK_BYTES / size / columns).next_power_of_two());
-        Self { size, from, to, tile: [rows, columns] }
+        let [from, to] =
+            [(from, 0), (to, 1)].map(|(view, side)| Matrices::new(view, axes.iter().map(|pair| pair[side])));
+        let max_columns = if in_order.is_some() { TRANSPOSED_COLUMNS } else { MIN_TASK_BYTES / size };
+        let columns = to.columns.length.clamp(1, max_columns);
+        let rows = to.rows.length.clamp(1, (MIN_TASK_BYTES / size / columns).next_power_of_two());
+        Self { size, from, to, block: [rows, columns] }
     }
 
     /// Copies the elements. Panics if a buffer is too short for its view.
     pub fn run(&self, pool: &ThreadPool, from: &[u8], to: &mut [u8]) {
         assert!(self.from.extent <= from.len() / self.size && self.to.extent <= to.len() / self.size);
-        let ([height, width], rows, columns) = (self.tile, self.to.rows.length, self.to.columns.length);
+        let ([height, width], rows, columns) = (self.block, self.to.rows.length, self.to.columns.length);
         let (down, across) = (rows.div_ceil(height), columns.div_ceil(width));
-        let tiles = self.to.batch.count() * down * across;
-        let (per_task, to) = ((TASK_BYTES / (height * width * self.size)).max(1), Disjoint::new(to));
-        pool.run(tiles.div_ceil(per_task), |task, _| {
-            for tile in task * per_task..tiles.min((task + 1) * per_task) {
-                let (plane, row, column) =
-                    (tile / (down * across), tile / across % down * height, tile % across * width);
+        let blocks = self.to.batch.count() * down * across;
+        let (per_task, to) = ((MIN_TASK_BYTES / (height * width * self.size)).max(1), Disjoint::new(to));
+        pool.run(blocks.div_ceil(per_task), |task, _| {
+            for block in task * per_task..blocks.min((task + 1) * per_task) {
+                let (matrix, row, column) =
+                    (block / (down * across), block / across % down * height, block % across * width);
                 // SAFETY: the tile is within both views, and no other has its elements of the destination.
                 unsafe {
-                    let from = from.as_ptr().add(self.from.place(plane, row, column) * self.size);
-                    let to = to.start().add(self.to.place(plane, row, column) * self.size);
-                    self.copy_tile(pool.isa(), from, to, [height.min(rows - row), width.min(columns - column)]);
+                    let from = from.as_ptr().add(self.from.offset_of(matrix, row, column) * self.size);
+                    let to = to.start().add(self.to.offset_of(matrix, row, column) * self.size);
+                    self.copy_block(pool.isa(), from, to, [height.min(rows - row), width.min(columns - column)]);
                 }
             }
         });
     }
 
-    unsafe fn copy_tile(&self, isa: Isa, from: *const u8, to: *mut u8, [rows, columns]: [usize; 2]) {
+    unsafe fn copy_block(&self, isa: Isa, from: *const u8, to: *mut u8, [rows, columns]: [usize; 2]) {
         let (read, written) = (&self.from, &self.to);
         let is_transposed = read.rows.stride == 1 && written.columns.stride == 1 && rows.min(columns) >= 4;
         // SAFETY: the caller says that the tile is there.
         unsafe {
             if is_transposed && self.size == size_of::<f32>() {
                 let (from, to) = ((from.cast(), read.columns.stride), (to.cast(), written.rows.stride));
-                return vectorised!(isa, V => transpose_tile::<V>(from, to, rows, columns));
+                return vectorised!(isa, V => transpose_block::<V>(from, to, rows, columns));
             }
             // Rows as short as a pixel's colours are not worth a loop each.
             let by_columns = columns < 4 && rows > columns;
@@ -132,7 +133,7 @@ impl StridedCopy {
 }
 
 /// Whether each axis steps over all that the finer ones reach.
-fn is_one_to_one(view: &Layout) -> bool {
+fn is_injective(view: &Layout) -> bool {
     let mut axes = view.axes.clone();
     axes.sort_by_key(|axis| axis.stride.unsigned_abs());
     let step_over = |reach: usize, axis: &Axis| {
@@ -164,7 +165,7 @@ unsafe fn copy_row<T: Copy>((from, read): (*const T, isize), (to, written): (*mu
 
 /// Copies columns that are runs to rows that are runs, each side's a stride apart. Both sides must have the tile.
 #[inline(always)]
-unsafe fn transpose_tile<V: Vector>(
+unsafe fn transpose_block<V: Vector>(
     (from, read): (*const f32, isize),
     (to, written): (*mut f32, isize),
     rows: usize,
@@ -193,7 +194,7 @@ unsafe fn transpose_tile<V: Vector>(
 pub(crate) unsafe fn gather(size: usize, from: *const u8, view: &Layout, first: usize, count: usize, to: *mut u8) {
     with_size!(size, T => {
         let (mut to, stride) = (to.cast::<T>(), view.inner().stride);
-        view.stretches(first, count, |place, count| {
+        view.for_each_segment(first, count, |place, count| {
             // SAFETY: the caller says that the elements are there.
             unsafe { copy_row((from.cast::<T>().add(place), stride), (to, 1), count) };
             to = to.wrapping_add(count);
@@ -204,7 +205,7 @@ pub(crate) unsafe fn gather(size: usize, from: *const u8, view: &Layout, first: 
 /// Copies all of a buffer to another of the same length.
 pub fn copy_bytes(pool: &ThreadPool, from: &[u8], to: &mut [u8]) {
     assert_eq!(from.len(), to.len(), "a copy's buffers differ in length");
-    pool.chunks(to, TASK_BYTES, |task, to| to.copy_from_slice(&from[task * TASK_BYTES..][..to.len()]));
+    pool.chunks(to, MIN_TASK_BYTES, |task, to| to.copy_from_slice(&from[task * MIN_TASK_BYTES..][..to.len()]));
 }
 
 #[cfg(test)]

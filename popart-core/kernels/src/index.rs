@@ -1,6 +1,6 @@
 //! Reading and writing the rows of a table that indices name.
 
-use crate::copy::{TASK_BYTES, with_size};
+use crate::copy::{MIN_TASK_BYTES, with_size};
 use crate::function::Reduction;
 use crate::number::{Number, Sum, with_number, with_reduction};
 use crate::scratch::{elements, elements_mut};
@@ -59,32 +59,32 @@ impl Indexing {
     }
 
     /// The size of a piece, which is what one index names: a whole row, or one element.
-    fn piece_bytes(&self) -> usize {
+    fn slice_bytes(&self) -> usize {
         self.table[2] / self.indices[2].max(1) * self.data_type.size()
     }
 
     /// The number in the table of each piece that is gathered or scattered, from number `first` on.
-    fn pieces(&self, indices: &[u8], first: usize) -> impl Iterator<Item = usize> {
+    fn slices(&self, indices: &[u8], first: usize) -> impl Iterator<Item = usize> {
         let [batches, count, columns] = self.indices;
         let per_batch = count * columns;
         let (mut batch, mut position, mut column) = (first / per_batch, first % per_batch, first % columns);
         std::iter::repeat_with(move || {
             let row = self.row(indices, if batches == 1 { position } else { batch * per_batch + position });
-            let piece = (batch * self.table[1] + row) * columns + column;
+            let slice = (batch * self.table[1] + row) * columns + column;
             column = if column + 1 == columns { 0 } else { column + 1 };
             (batch, position) = if position + 1 == per_batch { (batch + 1, 0) } else { (batch, position + 1) };
-            piece
+            slice
         })
     }
 
     /// Copies what each index names to `result`. Nothing is written if an index is out of range.
     pub fn gather(&self, pool: &ThreadPool, table: &[u8], indices: &[u8], result: &mut [u8]) -> Result<(), OutOfRange> {
         self.check(indices)?;
-        let bytes = self.piece_bytes();
-        let group = TASK_BYTES.div_ceil(bytes + 32);
+        let bytes = self.slice_bytes();
+        let group = MIN_TASK_BYTES.div_ceil(bytes + 32);
         pool.chunks(result, group * bytes, |task, part| {
-            for (to, piece) in part.chunks_exact_mut(bytes).zip(self.pieces(indices, task * group)) {
-                copy_piece(&table[piece * bytes..][..bytes], to);
+            for (to, slice) in part.chunks_exact_mut(bytes).zip(self.slices(indices, task * group)) {
+                copy_slice(&table[slice * bytes..][..bytes], to);
             }
         });
         Ok(())
@@ -105,14 +105,14 @@ impl Indexing {
             return Ok(());
         }
         // Each task reads every index and keeps to its own part of the table, so sharing pays only for long pieces.
-        let bytes = self.piece_bytes();
-        let tasks = if bytes >= 128 { pool.threads().min(updates.len().div_ceil(TASK_BYTES)) } else { 1 };
+        let bytes = self.slice_bytes();
+        let tasks = if bytes >= 128 { pool.threads().min(updates.len().div_ceil(MIN_TASK_BYTES)) } else { 1 };
         let group = (table.len() / bytes).div_ceil(tasks);
         pool.chunks(table, group * bytes, |task, part| {
-            for (update, piece) in updates.chunks_exact(bytes).zip(self.pieces(indices, 0)) {
-                let piece = piece.wrapping_sub(task * group);
-                if piece < group {
-                    combine_piece(reduction, self.data_type, update, &mut part[piece * bytes..][..bytes]);
+            for (update, slice) in updates.chunks_exact(bytes).zip(self.slices(indices, 0)) {
+                let slice = slice.wrapping_sub(task * group);
+                if slice < group {
+                    combine_slice(reduction, self.data_type, update, &mut part[slice * bytes..][..bytes]);
                 }
             }
         });
@@ -122,16 +122,16 @@ impl Indexing {
 
 /// `copy_from_slice`, without a call for a single element.
 #[inline(always)]
-fn copy_piece(from: &[u8], to: &mut [u8]) {
+fn copy_slice(from: &[u8], to: &mut [u8]) {
     match to.len() {
         size @ (1 | 2 | 4 | 8) => with_size!(size, T => to[..size_of::<T>()].copy_from_slice(&from[..size_of::<T>()])),
         _ => to.copy_from_slice(from),
     }
 }
 
-fn combine_piece(reduction: Option<Reduction>, data_type: DataType, update: &[u8], row: &mut [u8]) {
+fn combine_slice(reduction: Option<Reduction>, data_type: DataType, update: &[u8], row: &mut [u8]) {
     let (reduction, data_type) = match (reduction, data_type) {
-        (None, _) => return copy_piece(update, row),
+        (None, _) => return copy_slice(update, row),
         (Some(Reduction::Sum | Reduction::Max), DataType::Bool) => (Reduction::Max, DataType::U8),
         (Some(reduction), DataType::Bool) => (reduction, DataType::U8),
         (Some(reduction), _) => (reduction, data_type),

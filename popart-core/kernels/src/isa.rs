@@ -22,7 +22,7 @@ pub(crate) enum IsaKind {
     Portable,
     /// The lanes, tiles and pairs of `bf16` that `Avx512` has, made of `Portable`, so that any processor can test them.
     #[cfg(test)]
-    Imitation,
+    Emulated,
 }
 
 /// `POPART_ISA` names no instruction set that this processor has.
@@ -43,7 +43,7 @@ impl Isa {
             IsaKind::Avx2,
             IsaKind::Neon,
             #[cfg(test)]
-            IsaKind::Imitation,
+            IsaKind::Emulated,
             IsaKind::Portable,
         ];
         kinds.into_iter().filter(|kind| kind.is_detected()).map(Self)
@@ -81,7 +81,7 @@ impl Isa {
             IsaKind::Neon => "neon",
             IsaKind::Portable => "portable",
             #[cfg(test)]
-            IsaKind::Imitation => "imitation",
+            IsaKind::Emulated => "emulated",
         }
     }
 
@@ -91,7 +91,7 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             IsaKind::Avx512 => is_x86_feature_detected!("avx512bf16"),
             #[cfg(test)]
-            IsaKind::Imitation => true,
+            IsaKind::Emulated => true,
             _ => false,
         }
     }
@@ -115,7 +115,7 @@ impl IsaKind {
             #[cfg(target_arch = "aarch64")]
             Self::Neon => std::arch::is_aarch64_feature_detected!("neon"),
             #[cfg(test)]
-            Self::Imitation => true,
+            Self::Emulated => true,
             other => other == Self::Portable,
         }
     }

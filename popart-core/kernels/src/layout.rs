@@ -113,24 +113,24 @@ impl Layout {
 
     /// The place of element number `index`.
     #[inline]
-    pub(crate) fn place(&self, mut index: usize) -> usize {
+    pub(crate) fn offset_of(&self, mut index: usize) -> usize {
         let Some((outermost, others)) = self.axes.split_first() else { return self.offset };
-        let mut place = self.offset;
+        let mut offset = self.offset;
         for axis in others.iter().rev() {
-            place = place.wrapping_add_signed((index % axis.length) as isize * axis.stride);
+            offset = offset.wrapping_add_signed((index % axis.length) as isize * axis.stride);
             index /= axis.length;
         }
-        place.wrapping_add_signed(index as isize * outermost.stride)
+        offset.wrapping_add_signed(index as isize * outermost.stride)
     }
 
-    /// Calls `visit(place, count)` for each stretch of the innermost axis among `count` elements from number `first`.
+    /// Calls `visit(offset, count)` for each stretch of the innermost axis among `count` elements from number `first`.
     #[inline(always)]
-    pub(crate) fn stretches(&self, mut first: usize, count: usize, mut visit: impl FnMut(usize, usize)) {
+    pub(crate) fn for_each_segment(&self, mut first: usize, count: usize, mut visit: impl FnMut(usize, usize)) {
         let (inner, end) = (self.inner(), first + count);
         let outer = if let [.., outer, _] = self.axes[..] { outer } else { Axis { length: 1, stride: 0 } };
         while first < end {
             let (row, mut column) = (first / inner.length, first % inner.length);
-            let mut start = self.place(first - column);
+            let mut start = self.offset_of(first - column);
             for _ in row % outer.length..outer.length {
                 let length = (inner.length - column).min(end - first);
                 visit(start.wrapping_add_signed(column as isize * inner.stride), length);

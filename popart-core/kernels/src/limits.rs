@@ -4,7 +4,7 @@ use crate::ThreadPool;
 use crate::vector::{Vector, rows, vectorised};
 
 /// How many independent sums hide the latency of a multiply-add, and still fit in registers.
-const SUMS: usize = 12;
+const ACCUMULATORS: usize = 12;
 /// The elements of a stream that a thread takes at a time.
 const STREAM_TASK: usize = 1 << 16;
 
@@ -14,8 +14,8 @@ pub fn multiply_adds(pool: &ThreadPool, count: usize) {
         // SAFETY: there is an `Isa`.
         unsafe {
             vectorised!(pool.isa(), V => {
-                let (half, mut sums) = std::hint::black_box((V::splat(0.5), [V::splat(1.0); SUMS]));
-                for _ in 0..count / (pool.threads() * SUMS * V::LANES) {
+                let (half, mut sums) = std::hint::black_box((V::splat(0.5), [V::splat(1.0); ACCUMULATORS]));
+                for _ in 0..count / (pool.threads() * ACCUMULATORS * V::LANES) {
                     for sum in &mut sums {
                         *sum = sum.mul_add(half, half);
                     }

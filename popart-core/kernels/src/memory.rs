@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::ptr::{self, NonNull};
 
-use crate::scratch::LINE;
+use crate::scratch::CACHE_LINE;
 
 /// One of these takes a single fault to map, and a single entry in the processor's cache of addresses.
 const HUGE_PAGE: usize = 2 << 20;
@@ -19,7 +19,7 @@ pub struct Bytes {
 impl Bytes {
     /// `length` zeros, or `None` if there is no room. Pages aren't touched until they are used.
     pub fn zeroed(length: usize) -> Option<Self> {
-        let alignment = if length < HUGE_PAGE { LINE } else { HUGE_PAGE };
+        let alignment = if length < HUGE_PAGE { CACHE_LINE } else { HUGE_PAGE };
         let mut storage: Vec<u8> = bytemuck::try_zeroed_vec(length.checked_add(alignment)?).ok()?;
         let start = storage.as_ptr().addr().wrapping_neg() % alignment;
         storage.truncate(start + length);
@@ -107,7 +107,7 @@ pub struct Operands<'a, 'b> {
 /// The lists behind a [`Memory`], kept from run to run so that a run allocates nothing.
 #[derive(Debug, Default)]
 pub struct Table {
-    blocks: Vec<Block>,
+    blocks: Vec<Buffer>,
     reads: Vec<*const [u8]>,
     writes: Vec<*mut [u8]>,
 }
@@ -118,7 +118,7 @@ unsafe impl Send for Table {}
 unsafe impl Sync for Table {}
 
 #[derive(Clone, Copy, Debug)]
-struct Block {
+struct Buffer {
     start: *mut u8,
     length: usize,
     is_writable: bool,
@@ -128,7 +128,7 @@ impl Table {
     /// A memory of `blocks` blocks, all empty.
     pub fn open<'a>(&'a mut self, blocks: usize) -> Memory<'a> {
         self.blocks.clear();
-        self.blocks.resize(blocks, Block { start: NonNull::dangling().as_ptr(), length: 0, is_writable: true });
+        self.blocks.resize(blocks, Buffer { start: NonNull::dangling().as_ptr(), length: 0, is_writable: true });
         Memory { table: self, blocks: PhantomData }
     }
 }
@@ -144,13 +144,13 @@ impl<'a> Memory<'a> {
     /// Makes `bytes` a block that can only be read.
     #[inline]
     pub fn lend(&mut self, block: usize, bytes: &'a [u8]) {
-        self.table.blocks[block] = Block { start: bytes.as_ptr().cast_mut(), length: bytes.len(), is_writable: false };
+        self.table.blocks[block] = Buffer { start: bytes.as_ptr().cast_mut(), length: bytes.len(), is_writable: false };
     }
 
     /// Makes `bytes` a block that can be written too.
     #[inline]
     pub fn lend_mut(&mut self, block: usize, bytes: &'a mut [u8]) {
-        self.table.blocks[block] = Block { start: bytes.as_mut_ptr(), length: bytes.len(), is_writable: true };
+        self.table.blocks[block] = Buffer { start: bytes.as_mut_ptr(), length: bytes.len(), is_writable: true };
     }
 
     /// The bytes of a region. Panics if it leaves its block.
@@ -183,7 +183,7 @@ impl<'a> Memory<'a> {
 }
 
 #[inline]
-fn locate(blocks: &[Block], region: Region, for_writing: bool) -> *mut [u8] {
+fn locate(blocks: &[Buffer], region: Region, for_writing: bool) -> *mut [u8] {
     let block = blocks[region.block];
     assert!(region.start <= block.length && region.length <= block.length - region.start, "a region leaves its block");
     assert!(block.is_writable || !for_writing, "a read-only block is written");
@@ -220,7 +220,7 @@ mod tests {
 
     #[test]
     fn bytes_are_aligned_and_too_many_are_refused() {
-        assert!(Bytes::zeroed(3).is_some_and(|bytes| bytes.len() == 3 && bytes.as_ptr().addr() % LINE == 0));
+        assert!(Bytes::zeroed(3).is_some_and(|bytes| bytes.len() == 3 && bytes.as_ptr().addr() % CACHE_LINE == 0));
         assert!(Bytes::zeroed(1 << 60).is_none());
     }
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 /// The least multiply-adds that are worth handing to another thread.
-pub const TASK_WORK: usize = 1 << 18;
+pub const MIN_TASK_WORK: usize = 1 << 18;
 
 /// Tasks for each thread, where that costs nothing, so that a slow one can be helped.
 pub const TASKS_PER_THREAD: usize = 4;

@@ -6,14 +6,14 @@ use crate::scratch::elements_mut;
 use crate::vector::vectorised;
 
 /// The words that are worth handing to another thread.
-const TASK_WORDS: usize = 16 << 10;
+const MIN_TASK_WORDS: usize = 16 << 10;
 
 /// Fills a buffer of `u32` with the start of the sequence that `key` names, whatever the instruction set or number of threads.
 ///
 /// The first half of the key is Philox's key, and the second is the high half of its counter.
 pub fn random_bits(pool: &ThreadPool, key: [u64; 2], words: &mut [u8]) {
-    pool.chunks(elements_mut::<u32>(words), TASK_WORDS, |task, words| {
-        let first = (task * TASK_WORDS / 4) as u64;
+    pool.chunks(elements_mut::<u32>(words), MIN_TASK_WORDS, |task, words| {
+        let first = (task * MIN_TASK_WORDS / 4) as u64;
         let (blocks, rest) = words.as_chunks_mut();
         rest.copy_from_slice(&philox(key, first + blocks.len() as u64)[..rest.len()]);
         // SAFETY: there is an `Isa`.

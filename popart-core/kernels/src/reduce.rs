@@ -8,27 +8,27 @@ use std::ops::Range;
 use crate::function::{Function, Reduction};
 use crate::map::{Formula, Frame, Map, Source, Value};
 use crate::number::{with_reduction, with_working_type, working_type};
-use crate::scratch::{elements, elements_mut, room};
+use crate::scratch::{bytes_for, elements, elements_mut};
 use crate::size::product;
 use crate::threads::Disjoint;
 use crate::vector::{Vector, math, rows, vectorised};
 use crate::{DataType, Isa, Layout, ThreadPool};
 
 /// The most elements that are read at a time.
-const PIECE: usize = 1024;
+const CHUNK: usize = 1024;
 /// The least elements that are worth handing to another thread.
-const TASK_ELEMENTS: usize = 32 << 10;
+const MIN_TASK_ELEMENTS: usize = 32 << 10;
 /// How many tasks are wanted before a reduction is no longer cut into parts.
-const ENOUGH_TASKS: usize = 64;
+const TARGET_TASKS: usize = 64;
 
-/// How many terms an `f32` sum takes before it is [carried](Carry).
-const CARRY_TERMS: usize = 32;
+/// How many terms an `f32` sum takes before it is [carried](WideSums).
+const FLUSH_TERMS: usize = 32;
 
 /// A planned reduction.
 #[derive(Clone, Debug)]
 pub struct Reduce {
     source: Map,
-    fold: Fold,
+    reducer: Reducer,
     /// The numbers of the source's elements at which each result starts.
     kept: Layout,
     /// What to add to those for each element that a result combines.
@@ -41,7 +41,7 @@ pub struct Reduce {
 
 /// A reduction on bytes that hold a working type.
 #[derive(Clone, Copy, Debug)]
-struct Fold {
+struct Reducer {
     reduction: Reduction,
     data_type: DataType,
     isa: Isa,
@@ -60,24 +60,24 @@ impl Reduce {
         let [kept, reduced] = [kept, reduced].map(|axes| Layout::contiguous(shape).transposed(&axes).merged());
 
         let (results, length) = (kept.count(), reduced.count());
-        let least_results = if is_along_rows(&reduced) { 1 } else { kept.inner().length.clamp(1, PIECE) };
-        let results_per_task = (TASK_ELEMENTS / length.max(1)).max(least_results);
-        let parts = (ENOUGH_TASKS / results.div_ceil(results_per_task).max(1))
-            .min(length.saturating_mul(results_per_task.min(results)) / TASK_ELEMENTS)
+        let min_results = if is_along_rows(&reduced) { 1 } else { kept.inner().length.clamp(1, CHUNK) };
+        let results_per_task = (MIN_TASK_ELEMENTS / length.max(1)).max(min_results);
+        let parts = (TARGET_TASKS / results.div_ceil(results_per_task).max(1))
+            .min(length.saturating_mul(results_per_task.min(results)) / MIN_TASK_ELEMENTS)
             .max(1);
         let finish = (parts > 1 || data_type != value.data_type())
             .then(|| Map::cast(data_type, &Layout::contiguous(&[results]), value.data_type(), isa));
-        let fold = Fold { reduction, data_type, isa, limit: limit(reduction, value.data_type()) };
-        Self { source: Map::new(formula), fold, kept, reduced, parts, results_per_task, finish }
+        let reducer = Reducer { reduction, data_type, isa, limit: limit(reduction, value.data_type()) };
+        Self { source: Map::new(formula), reducer, kept, reduced, parts, results_per_task, finish }
     }
 
     /// The scratch space that [`Self::run`] needs.
     pub fn scratch_bytes(&self) -> usize {
-        if self.finish.is_some() { room::<u8>(self.sums_bytes()) } else { 0 }
+        if self.finish.is_some() { bytes_for::<u8>(self.sums_bytes()) } else { 0 }
     }
 
     fn result_bytes(&self) -> usize {
-        product([self.kept.count(), self.fold.data_type.size()])
+        product([self.kept.count(), self.reducer.data_type.size()])
     }
 
     /// The results of all parts.
@@ -97,7 +97,7 @@ impl Reduce {
     }
 
     fn run_bound(&self, pool: &ThreadPool, source: &crate::map::Bound<'_>, result: &mut [u8], scratch: &mut [u8]) {
-        let (results, length, size) = (self.kept.count(), self.reduced.count(), self.fold.data_type.size());
+        let (results, length, size) = (self.kept.count(), self.reduced.count(), self.reducer.data_type.size());
         let groups = results.div_ceil(self.results_per_task);
         let sums = if self.finish.is_some() { &mut *scratch } else { &mut *result };
         assert!(sums.len() >= self.sums_bytes(), "the result or the scratch space is too short");
@@ -112,61 +112,62 @@ impl Reduce {
         });
         if let Some(finish) = &self.finish {
             let (total, others) = scratch[..self.sums_bytes()].split_at_mut(self.result_bytes());
-            others.chunks(self.result_bytes().max(1)).for_each(|part| self.fold.each(total, part));
+            others.chunks(self.result_bytes().max(1)).for_each(|part| self.reducer.combine_rows(total, part));
             finish.run(pool, total, result);
         }
     }
 
     /// Combines a span of the elements of each result from number `first` on.
     fn reduce_span(&self, frame: &mut Frame<'_>, first: usize, span: Range<usize>, mut sums: &mut [u8]) {
-        let (size, mut room) = (self.fold.data_type.size(), [0u64; PIECE]);
-        let room: &mut [u8] = bytemuck::cast_slice_mut(&mut room);
-        let is_sum = self.fold.reduction == Reduction::Sum && self.fold.data_type == DataType::F32;
-        let mut carry = Carry { totals: None, terms: 0, is_wanted: is_sum };
-        self.fold.start(sums);
+        let (size, mut buffer) = (self.reducer.data_type.size(), [0u64; CHUNK]);
+        let buffer: &mut [u8] = bytemuck::cast_slice_mut(&mut buffer);
+        let is_sum = self.reducer.reduction == Reduction::Sum && self.reducer.data_type == DataType::F32;
+        let mut wide_sums = WideSums { totals: None, terms: 0, is_wanted: is_sum };
+        self.reducer.start(sums);
         if is_along_rows(&self.reduced) {
             for (result, sum) in (first..).zip(sums.chunks_exact_mut(size)) {
-                let start = self.kept.place(result);
-                self.reduced.stretches(span.start, span.len(), |place, count| {
-                    for done in (0..count).step_by(PIECE) {
-                        self.fold.all(sum, frame.values(start + place + done, PIECE.min(count - done), room));
-                        carry.count_term(sum);
+                let start = self.kept.offset_of(result);
+                self.reduced.for_each_segment(span.start, span.len(), |place, count| {
+                    for done in (0..count).step_by(CHUNK) {
+                        self.reducer
+                            .reduce_row(sum, frame.values(start + place + done, CHUNK.min(count - done), buffer));
+                        wide_sums.count_term(sum);
                     }
                 });
-                carry.finish(sum);
+                wide_sums.finish(sum);
             }
             return;
         }
         let stride = self.reduced.inner().stride.unsigned_abs();
-        self.kept.stretches(first, sums.len() / size, |start, width| {
-            let stretch = sums.split_off_mut(..width * size).unwrap_or_default();
-            for (start, sums) in (start..).step_by(PIECE).zip(stretch.chunks_mut(PIECE * size)) {
+        self.kept.for_each_segment(first, sums.len() / size, |start, width| {
+            let segment = sums.split_off_mut(..width * size).unwrap_or_default();
+            for (start, sums) in (start..).step_by(CHUNK).zip(segment.chunks_mut(CHUNK * size)) {
                 let width = sums.len() / size;
-                self.reduced.stretches(span.start, span.len(), |place, count| {
+                self.reduced.for_each_segment(span.start, span.len(), |place, count| {
                     for row in 0..count {
-                        self.fold.each(sums, frame.values(start + place + row * stride, width, room));
-                        carry.count_term(sums);
+                        self.reducer.combine_rows(sums, frame.values(start + place + row * stride, width, buffer));
+                        wide_sums.count_term(sums);
                     }
                 });
-                carry.finish(sums);
+                wide_sums.finish(sums);
             }
         });
     }
 }
 
 /// Moves `f32` sums into `f64` every few terms, so that a long sum's rounding errors don't add up.
-struct Carry {
-    totals: Option<[f64; PIECE]>,
+struct WideSums {
+    totals: Option<[f64; CHUNK]>,
     terms: usize,
     is_wanted: bool,
 }
 
-impl Carry {
+impl WideSums {
     #[inline(always)]
     fn count_term(&mut self, sums: &mut [u8]) {
         self.terms += usize::from(self.is_wanted);
-        if self.is_wanted && self.terms.is_multiple_of(CARRY_TERMS) {
-            let totals = self.totals.get_or_insert([0.0; PIECE]);
+        if self.is_wanted && self.terms.is_multiple_of(FLUSH_TERMS) {
+            let totals = self.totals.get_or_insert([0.0; CHUNK]);
             for (total, sum) in totals.iter_mut().zip(elements_mut::<f32>(sums)) {
                 *total += f64::from(std::mem::take(sum));
             }
@@ -176,7 +177,7 @@ impl Carry {
     /// Completes the sums, and makes ready for others.
     #[inline(always)]
     fn finish(&mut self, sums: &mut [u8]) {
-        if let (CARRY_TERMS.., Some(totals)) = (std::mem::take(&mut self.terms), &mut self.totals) {
+        if let (FLUSH_TERMS.., Some(totals)) = (std::mem::take(&mut self.terms), &mut self.totals) {
             for (total, sum) in totals.iter_mut().zip(elements_mut::<f32>(sums)) {
                 *sum = (std::mem::take(total) + f64::from(*sum)) as f32;
             }
@@ -186,15 +187,15 @@ impl Carry {
 
 fn limit(reduction: Reduction, data_type: DataType) -> Option<i64> {
     let bits = 8 * data_type.size();
-    let (least, most) = match data_type {
+    let (min, max) = match data_type {
         DataType::Bool => (0, 1),
         DataType::U8 | DataType::U16 | DataType::U32 => (0, (1 << bits) - 1),
         DataType::I8 | DataType::I16 | DataType::I32 => (-1 << (bits - 1), (1 << (bits - 1)) - 1),
         _ => return None,
     };
     match reduction {
-        Reduction::Max => Some(least),
-        Reduction::Min => Some(most),
+        Reduction::Max => Some(min),
+        Reduction::Min => Some(max),
         Reduction::Sum | Reduction::Product => None,
     }
 }
@@ -204,7 +205,7 @@ fn is_along_rows(reduced: &Layout) -> bool {
     reduced.inner().length > 1 && reduced.inner().stride == 1
 }
 
-impl Fold {
+impl Reducer {
     /// Sets each sum to the identity.
     fn start(self, sums: &mut [u8]) {
         if let Some(limit) = self.limit {
@@ -216,9 +217,9 @@ impl Fold {
     }
 
     /// Combines each element of a row into a sum of its own.
-    fn each(self, sums: &mut [u8], row: &[u8]) {
+    fn combine_rows(self, sums: &mut [u8], row: &[u8]) {
         #[inline(always)]
-        fn each<T: crate::number::Sum>(reduction: Reduction, sums: &mut [T], row: &[T]) {
+        fn combine_rows<T: crate::number::Sum>(reduction: Reduction, sums: &mut [T], row: &[T]) {
             with_reduction!(reduction, T, (_, combine) => for (sum, &x) in sums.iter_mut().zip(row) {
                 *sum = combine(*sum, x);
             });
@@ -226,17 +227,17 @@ impl Fold {
         if self.data_type == DataType::F32 {
             // SAFETY: there is an `Isa`.
             return unsafe {
-                vectorised!(self.isa, V => each::<f32>(self.reduction, elements_mut(sums), elements(row)))
+                vectorised!(self.isa, V => combine_rows::<f32>(self.reduction, elements_mut(sums), elements(row)))
             };
         }
-        with_working_type!(self.data_type, T => each::<T>(self.reduction, elements_mut(sums), elements(row)));
+        with_working_type!(self.data_type, T => combine_rows::<T>(self.reduction, elements_mut(sums), elements(row)));
     }
 
     /// Combines all of a row into one sum.
-    fn all(self, sum: &mut [u8], row: &[u8]) {
+    fn reduce_row(self, sum: &mut [u8], row: &[u8]) {
         with_working_type!(self.data_type, T => with_reduction!(self.reduction, T, (identity, combine) => {
             let total: T = match self.data_type {
-                DataType::F32 => bytemuck::pod_read_unaligned(&self.all_floats(elements(row)).to_ne_bytes()),
+                DataType::F32 => bytemuck::pod_read_unaligned(&self.reduce_f32_row(elements(row)).to_ne_bytes()),
                 _ => elements(row).iter().copied().fold(identity, combine),
             };
             let sum = &mut elements_mut::<T>(sum)[0];
@@ -245,7 +246,7 @@ impl Fold {
     }
 
     #[inline(never)]
-    fn all_floats(self, row: &[f32]) -> f32 {
+    fn reduce_f32_row(self, row: &[f32]) -> f32 {
         // SAFETY: there is an `Isa`.
         unsafe {
             vectorised!(self.isa, V => rows::first(match self.reduction {

@@ -5,22 +5,22 @@ use bytemuck::Pod;
 use crate::size::{TOO_LARGE, product};
 
 /// Bytes in a cache line. Scratch space starts on one, and so does each part of it.
-pub const LINE: usize = 64;
+pub const CACHE_LINE: usize = 64;
 
 /// The scratch bytes that [`take`] uses up for `count` elements.
-pub fn room<T>(count: usize) -> usize {
-    product([count, size_of::<T>()]).next_multiple_of(LINE)
+pub fn bytes_for<T>(count: usize) -> usize {
+    product([count, size_of::<T>()]).next_multiple_of(CACHE_LINE)
 }
 
 /// At least `count` `f32`s, as an odd number of cache lines, so that rows this far apart fall in different cache sets.
-pub fn odd_lines(count: usize) -> usize {
-    const FLOATS: usize = LINE / size_of::<f32>();
+pub fn padded_stride(count: usize) -> usize {
+    const FLOATS: usize = CACHE_LINE / size_of::<f32>();
     (count.min(TOO_LARGE).div_ceil(FLOATS) | 1) * FLOATS
 }
 
 /// Splits `count` elements off the front of `scratch`.
 pub fn take<'a, T: Pod>(scratch: &mut &'a mut [u8], count: usize) -> &'a mut [T] {
-    let part = scratch.split_off_mut(..room::<T>(count)).expect("the scratch space is too small");
+    let part = scratch.split_off_mut(..bytes_for::<T>(count)).expect("the scratch space is too small");
     &mut elements_mut(part)[..count]
 }
 
@@ -36,7 +36,7 @@ pub fn elements_mut<T: Pod>(bytes: &mut [u8]) -> &mut [T] {
 
 /// The rows of an operand and of a result, side by side.
 #[inline(always)]
-pub fn pairs<'a, T: Pod, U: Pod>(
+pub fn zip_rows<'a, T: Pod, U: Pod>(
     from: &'a [u8],
     to: &'a mut [u8],
     length: usize,

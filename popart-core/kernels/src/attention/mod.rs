@@ -3,37 +3,37 @@
 //! A task takes some queries of one head through the keys a block at a time. It keeps each query's largest score, its
 //! sum of exponentials and its sum of weighted values, and scales both sums down when a later block holds a larger score.
 
+mod causal;
 mod head;
-mod scores;
-mod skip;
+mod softmax;
 mod spec;
 #[cfg(test)]
 mod tests;
 
 use std::ops::Range;
 
-pub use skip::MASKED_SCORE;
+pub use causal::MASKED_SCORE;
 pub use spec::{AttentionSpec, MAX_MASKS, Mask, Zeroed};
 
 use crate::matmul::Operand;
 use crate::matmul::matrix::Matrix;
-use crate::matmul::panels::{MAX_WIDTH, panel_width};
-use crate::matmul::sides::Packer;
-use crate::matmul::tile::{Destination, TILE_ROWS};
-use crate::partition::{TASK_WORK, TASKS_PER_THREAD, even_part, parts};
-use crate::scratch::{elements_mut, odd_lines, room, take};
+use crate::matmul::microkernel::{Destination, MR};
+use crate::matmul::packing::Packer;
+use crate::matmul::panels::{MAX_NR, panel_width};
+use crate::partition::{MIN_TASK_WORK, TASKS_PER_THREAD, even_part, parts};
+use crate::scratch::{bytes_for, elements_mut, padded_stride, take};
 use crate::threads::Disjoint;
 use crate::vector::{MAX_LANES, Vector, rows, vectorised};
 use crate::{DataType, Isa, ThreadPool};
+use causal::{CausalSkip, Summation, Term};
 use head::{Head, Masks};
-use scores::{Running, Scores};
-use skip::{Skip, Sums, Term};
+use softmax::{Scores, SoftmaxState};
 use spec::keys_seen;
 
 /// The most keys in a block.
 const BLOCK_KEYS: usize = 256;
 /// The queries that meet a block at a time, so that their scores stay in the first-level cache.
-const CHUNK_QUERIES: usize = 4 * TILE_ROWS;
+const CHUNK_QUERIES: usize = 4 * MR;
 /// The most queries in a task: enough to repay packing the keys and values.
 const TASK_QUERIES: usize = 24 * CHUNK_QUERIES;
 
@@ -43,8 +43,8 @@ pub struct Attention {
     spec: AttentionSpec,
     isa: Isa,
     /// How the queries meet the keys, and how their weights meet the values.
-    products: [Packer; 2],
-    skip: Option<Skip>,
+    packers: [Packer; 2],
+    skip: Option<CausalSkip>,
     block_keys: usize,
     task_queries: usize,
     workers: usize,
@@ -56,20 +56,20 @@ impl Attention {
         spec.check_types();
         let &AttentionSpec { queries, keys, depth, value_depth, .. } = spec;
         // Rounding only takes time unless there are instructions for it, and queries enough to reuse the keys and values.
-        let rounds = spec.bf16_products && isa.has_bf16_products() && queries > TILE_ROWS;
-        let product = |left, right, size| Packer::choose(isa, right, size, rounds, rounds).with_left(left, rounds);
+        let rounds = spec.bf16_products && isa.has_bf16_products() && queries > MR;
+        let packer = |left, right, size| Packer::choose(isa, right, size, rounds, rounds).with_left(left, rounds);
         let weights = Operand::contiguous(DataType::F32, &[queries, keys], 0);
-        let products = [
-            product(&spec.query, &spec.key, [queries, depth, keys]),
-            product(&weights, &spec.value, [queries, keys, value_depth]),
+        let packers = [
+            packer(&spec.query, &spec.key, [queries, depth, keys]),
+            packer(&weights, &spec.value, [queries, keys, value_depth]),
         ];
-        let work = (spec.heads() * queries.max(TILE_ROWS)).saturating_mul(keys * (depth + value_depth));
-        let workers = threads.min(work / TASK_WORK).max(1);
+        let work = (spec.heads() * queries.max(MR)).saturating_mul(keys * (depth + value_depth));
+        let workers = threads.min(work / MIN_TASK_WORK).max(1);
         let wanted = if spec.heads().is_multiple_of(workers) { 1 } else { workers * TASKS_PER_THREAD };
-        let most_queries = queries.div_ceil(wanted.div_ceil(spec.heads().max(1))).min(TASK_QUERIES);
+        let max_queries = queries.div_ceil(wanted.div_ceil(spec.heads().max(1))).min(TASK_QUERIES);
         let (block_keys, task_queries) =
-            (even_part(keys, BLOCK_KEYS, MAX_WIDTH), even_part(queries, most_queries, CHUNK_QUERIES));
-        Self { spec: spec.clone(), isa, products, skip: Skip::plan(spec), block_keys, task_queries, workers }
+            (even_part(keys, BLOCK_KEYS, MAX_NR), even_part(queries, max_queries, CHUNK_QUERIES));
+        Self { spec: spec.clone(), isa, packers, skip: CausalSkip::plan(spec), block_keys, task_queries, workers }
     }
 
     fn sums_stride(&self) -> usize {
@@ -78,19 +78,19 @@ impl Attention {
 
     /// The `f32`s of scratch space for each side of both products, for the scores and for the sums.
     fn scratch_parts(&self) -> [usize; 6] {
-        let ([first, second], keys) = (self.products, self.block_keys);
+        let ([first, second], keys) = (self.packers, self.block_keys);
         [
             first.left_scratch([CHUNK_QUERIES, self.spec.depth]),
             first.right_scratch([self.spec.depth, keys]),
             second.left_scratch([CHUNK_QUERIES, keys]),
             second.right_scratch([keys, self.spec.value_depth]),
-            CHUNK_QUERIES * odd_lines(keys),
+            CHUNK_QUERIES * padded_stride(keys),
             self.task_queries * self.sums_stride(),
         ]
     }
 
     fn worker_bytes(&self) -> usize {
-        self.scratch_parts().map(room::<f32>).iter().sum::<usize>() + room::<Running>(self.task_queries)
+        self.scratch_parts().map(bytes_for::<f32>).iter().sum::<usize>() + bytes_for::<SoftmaxState>(self.task_queries)
     }
 
     /// The scratch space that [`Self::run`] needs.
@@ -121,12 +121,12 @@ impl Attention {
             let start =
                 |number| spec.masks.get(number).and_then(Mask::operand).map_or(0, |it| it.offset(&spec.batch, index));
             let masks = Masks { masks: &spec.masks, bytes: masks, starts: std::array::from_fn(start), offset };
-            let running = &mut take::<Running>(&mut scratch, self.task_queries)[..queries.len()];
+            let states = &mut take::<SoftmaxState>(&mut scratch, self.task_queries)[..queries.len()];
             let mut parts = self.scratch_parts().map(|count| take::<f32>(&mut scratch, count));
             let to =
                 result.start().wrapping_add(spec.result.offset(&spec.batch, index) + first * spec.result.row_stride);
             // SAFETY: every extent was checked, and each task has its own rows of the result.
-            unsafe { self.run_task(&Head { query, key, value, masks }, queries, running, &mut parts, to) };
+            unsafe { self.run_task(&Head { query, key, value, masks }, queries, states, &mut parts, to) };
         });
     }
 
@@ -140,7 +140,7 @@ impl Attention {
         &self,
         head: &Head<'_>,
         queries: Range<usize>,
-        running: &mut [Running],
+        states: &mut [SoftmaxState],
         scratch: &mut [&mut [f32]; 6],
         to: *mut f32,
     ) {
@@ -148,21 +148,23 @@ impl Attention {
         // SAFETY: the caller's promise is passed on.
         unsafe {
             let skip = self.skip.map(|skip| skip.shifted(head.masks.offset));
-            let skip = skip.filter(|skip| skip.suits_head(spec, head, &mut Sums { isa, room: scratch[4] }));
-            self.attend(head, queries.clone(), skip.map(|skip| skip.ahead), running, scratch);
-            self.divide(head, queries.start, running, scratch, to);
+            let sums = &mut Summation { isa, buffer: scratch[4] };
+            let skip = skip.filter(|skip| skip.is_exact_for_head(spec, head, sums));
+            self.attend(head, queries.clone(), skip.map(|skip| skip.ahead), states, scratch);
+            self.divide(head, queries.start, states, scratch, to);
             let Some(skip) = skip else { return };
-            for (chunk, running) in parts(queries.clone(), CHUNK_QUERIES).zip(running.chunks_mut(CHUNK_QUERIES)) {
-                if !skip.suits_queries(spec, head, chunk.clone(), running, &mut Sums { isa, room: scratch[4] }) {
+            for (chunk, states) in parts(queries.clone(), CHUNK_QUERIES).zip(states.chunks_mut(CHUNK_QUERIES)) {
+                let sums = &mut Summation { isa, buffer: scratch[4] };
+                if !skip.is_exact_for_queries(spec, head, chunk.clone(), states, sums) {
                     let to = to.wrapping_add((chunk.start - queries.start) * spec.result.row_stride);
-                    self.attend(head, chunk.clone(), None, running, scratch);
-                    self.divide(head, chunk.start, running, scratch, to);
+                    self.attend(head, chunk.clone(), None, states, scratch);
+                    self.divide(head, chunk.start, states, scratch, to);
                 }
             }
         }
     }
 
-    /// Leaves each query's sum of weighted values in the last part of `scratch`, and the sum of its weights in `running`.
+    /// Leaves each query's sum of weighted values in the last part of `scratch`, and the sum of its weights in `states`.
     /// It skips most of the keys that are more than `ahead` of a query.
     ///
     /// # Safety
@@ -172,40 +174,40 @@ impl Attention {
         head: &Head<'_>,
         queries: Range<usize>,
         ahead: Option<isize>,
-        running: &mut [Running],
+        states: &mut [SoftmaxState],
         scratch: &mut [&mut [f32]; 6],
     ) {
         let (&AttentionSpec { depth, value_depth, scale, .. }, isa, [first, second]) =
-            (&self.spec, self.isa, self.products);
-        let [query_room, key_room, weight_room, value_room, floats, sums] = scratch;
-        let (stride, sums_stride) = (odd_lines(self.block_keys), self.sums_stride());
-        running.fill(Running::START);
+            (&self.spec, self.isa, self.packers);
+        let [query_scratch, key_scratch, weight_scratch, value_scratch, floats, sums] = scratch;
+        let (stride, sums_stride) = (padded_stride(self.block_keys), self.sums_stride());
+        states.fill(SoftmaxState::START);
         sums.fill(0.0);
         let blocks = parts(0..self.spec.keys, self.block_keys);
         for keys in blocks.take_while(|keys| keys.start < keys_seen(queries.end - 1, ahead, self.spec.keys)) {
             // SAFETY: the blocks and chunks are within the operands, and the scratch space has room for each.
             unsafe {
-                let key = first.pack_right(head.key.at(0, keys.start), [depth, keys.len()], key_room);
-                let value = second.pack_right(head.value.at(keys.start, 0), [keys.len(), value_depth], value_room);
+                let key = first.pack_right(head.key.at(0, keys.start), [depth, keys.len()], key_scratch);
+                let value = second.pack_right(head.value.at(keys.start, 0), [keys.len(), value_depth], value_scratch);
                 for chunk in parts(queries.clone(), CHUNK_QUERIES) {
                     let seen = keys_seen(chunk.end - 1, ahead, self.spec.keys).saturating_sub(keys.start);
                     let (rows, width) = (chunk.len(), keys.len().min(seen.next_multiple_of(panel_width(isa))));
                     if width == 0 {
                         continue;
                     }
-                    let query = first.pack_left(head.query.at(chunk.start, 0), [rows, depth], query_room);
+                    let query = first.pack_left(head.query.at(chunk.start, 0), [rows, depth], query_scratch);
                     key.multiply(query, [rows, depth, width], Destination::new(floats.as_mut_ptr(), stride));
 
                     let row = chunk.start - queries.start;
-                    let (running, sums) = (&mut running[row..][..rows], &mut sums[row * sums_stride..]);
+                    let (states, sums) = (&mut states[row..][..rows], &mut sums[row * sums_stride..]);
                     let mut scores = Scores { floats, stride, queries: chunk, keys: keys.start..keys.start + width };
                     vectorised!(isa, V => {
                         scores.scale_and_mask(scale, &head.masks);
-                        scores.exponentiate::<V>(running, sums, sums_stride);
+                        scores.exponentiate::<V>(states, sums, sums_stride);
                     });
 
                     let weights = Matrix::rows(floats.as_ptr(), stride);
-                    let weights = second.pack_left(weights, [rows, width], weight_room);
+                    let weights = second.pack_left(weights, [rows, width], weight_scratch);
                     let to = Destination::new(sums.as_mut_ptr(), sums_stride).accumulating();
                     value.multiply(weights, [rows, width, value_depth], to);
                 }
@@ -221,22 +223,22 @@ impl Attention {
         &self,
         head: &Head<'_>,
         first_query: usize,
-        running: &[Running],
-        [.., room, sums]: &mut [&mut [f32]; 6],
+        states: &[SoftmaxState],
+        [.., buffer, sums]: &mut [&mut [f32]; 6],
         to: *mut f32,
     ) {
         let (&Operand { row_stride, column_stride, .. }, width) = (&self.spec.result, self.spec.value_depth);
         // SAFETY: the caller has these rows to itself.
         unsafe {
-            vectorised!(self.isa, V => for (row, running) in running.iter().enumerate() {
+            vectorised!(self.isa, V => for (row, state) in states.iter().enumerate() {
                 let (sums, to) = (&mut sums[row * self.sums_stride()..][..width], to.wrapping_add(row * row_stride));
-                let mut factor = running.total.recip();
+                let mut factor = state.total.recip();
                 // A sum over no keys is zero, but a softmax of keys that are all hidden is NaN.
                 if !factor.is_finite() && (self.spec.zeroed == Zeroed::NanRows || self.spec.keys == 0) {
                     factor = 1.0;
                     // The weights are zeros, and so are the sums unless a value isn't finite.
-                    for (column, sum) in sums.iter_mut().enumerate().filter(|_| running.total != 0.0) {
-                        *sum = Sums { isa: self.isa, room }.of(head.value.at(0, column), [self.spec.keys, 1], Term::Zero);
+                    for (column, sum) in sums.iter_mut().enumerate().filter(|_| state.total != 0.0) {
+                        *sum = Summation { isa: self.isa, buffer }.of(head.value.at(0, column), [self.spec.keys, 1], Term::Zero);
                     }
                 } else if !factor.is_finite() && self.spec.zeroed == Zeroed::MaskedRows && head.masks.hide_all(first_query + row, self.spec.keys) {
                     factor = 1.0;

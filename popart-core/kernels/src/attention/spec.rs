@@ -102,7 +102,7 @@ impl AttentionSpec {
             mask.operand().is_none_or(|it| it.data_type == if matches!(mask, Mask::Add(_)) { F32 } else { Bool })
         };
         assert!(self.result.data_type == F32 && self.masks.len() <= MAX_MASKS && self.masks.iter().all(is_typed));
-        assert!(self.result.is_one_to_one(&self.batch, [self.queries, self.value_depth]), "the result overlaps itself");
+        assert!(self.result.is_injective(&self.batch, [self.queries, self.value_depth]), "the result overlaps itself");
     }
 
     pub(super) fn check_extents(&self, [query, key, value, result]: [&[u8]; 4], masks: &[&[u8]; MAX_MASKS]) {

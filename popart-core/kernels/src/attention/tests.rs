@@ -50,10 +50,10 @@ fn by_definition(spec: &AttentionSpec, offset: isize, [query, key, value, addend
             continue;
         }
         let scores: Vec<_> = (0..spec.keys).map(score).collect();
-        let peak = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
-        let total: f64 = scores.iter().map(|score| (score - peak).exp()).sum();
+        let max = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+        let total: f64 = scores.iter().map(|score| (score - max).exp()).sum();
         let weight = |score: &f64| {
-            if spec.zeroed == Zeroed::NanRows && total.is_nan() { 0.0 } else { (score - peak).exp() / total }
+            if spec.zeroed == Zeroed::NanRows && total.is_nan() { 0.0 } else { (score - max).exp() / total }
         };
         let weights: Vec<_> = scores.iter().map(weight).collect();
         for k in 0..spec.value_depth {

@@ -1,14 +1,14 @@
 //! Sliding windows: convolution and its gradients, pooling, unfolding and folding.
 
+mod geometry;
+mod im2col;
+mod nchw;
 pub mod nhwc;
-mod planes;
-mod runs;
 mod spec;
 #[cfg(test)]
 mod tests;
-mod unfolded;
 
-pub use planes::{Fold, Pooling, Unfold, Unpool};
+pub(crate) use im2col::Im2col;
+pub use im2col::{Conv, ConvTranspose, ConvWeights};
+pub use nchw::{Fold, Pooling, Unfold, Unpool};
 pub use spec::ConvSpec;
-pub(crate) use unfolded::Im2col;
-pub use unfolded::{Conv, ConvTranspose, ConvWeights};

@@ -7,14 +7,14 @@ use crate::testing::{Aligned, pools, whole};
 use crate::{DataType, Window, WindowAxis};
 
 /// Every `[tap, position, element]` at which a window meets the input, in order, and how many of each there are.
-pub fn meetings(spec: &ConvSpec) -> (Vec<[usize; 3]>, [usize; 3]) {
-    let (mut meetings, mut counts) = (vec![[0; 3]], [1; 3]);
+pub fn tap_reads(spec: &ConvSpec) -> (Vec<[usize; 3]>, [usize; 3]) {
+    let (mut tap_reads, mut counts) = (vec![[0; 3]], [1; 3]);
     for (axis, &length) in spec.window.iter().zip(&spec.spatial) {
-        let (positions, outer) = (axis.positions(length), std::mem::take(&mut meetings));
+        let (positions, outer) = (axis.positions(length), std::mem::take(&mut tap_reads));
         for (tap, position) in (0..axis.size).flat_map(|tap| (0..positions).map(move |position| (tap, position))) {
             let element = (position * axis.stride + tap * axis.dilation) as isize - axis.before;
             if (0..length as isize).contains(&element) {
-                meetings.extend(
+                tap_reads.extend(
                     outer.iter().map(|[t, p, e]| {
                         [t * axis.size + tap, p * positions + position, e * length + element as usize]
                     }),
@@ -23,20 +23,20 @@ pub fn meetings(spec: &ConvSpec) -> (Vec<[usize; 3]>, [usize; 3]) {
         }
         counts = [counts[0] * axis.size, counts[1] * positions, counts[2] * length];
     }
-    meetings.sort_unstable();
-    (meetings, counts)
+    tap_reads.sort_unstable();
+    (tap_reads, counts)
 }
 
 /// An input, weights and an output gradient, and what the definition gives for the arrays of the same three shapes.
 pub fn by_definition(spec: &ConvSpec, mut values: impl FnMut(usize) -> Vec<f64>) -> [[Vec<f64>; 3]; 2] {
-    let (meetings, [taps, positions, elements]) = meetings(spec);
+    let (tap_reads, [taps, positions, elements]) = tap_reads(spec);
     let (channels, filters) = (spec.channels / spec.groups, spec.filters / spec.groups);
     let sizes =
         [spec.batch * spec.channels * elements, spec.filters * channels * taps, spec.batch * spec.filters * positions];
     let ([x, w, y], [mut dx, mut dw, mut out]) = (sizes.map(&mut values), sizes.map(|size| vec![0.0; size]));
     for (image, filter) in (0..spec.batch).flat_map(|image| (0..spec.filters).map(move |filter| (image, filter))) {
         for channel in 0..channels {
-            for [tap, position, element] in &meetings {
+            for [tap, position, element] in &tap_reads {
                 let i = (image * spec.channels + filter / filters * channels + channel) * elements + element;
                 let k = (filter * channels + channel) * taps + tap;
                 let o = (image * spec.filters + filter) * positions + position;
@@ -97,14 +97,14 @@ fn pooling_unfolding_and_folding_match_the_definition() {
     let (mut rng, pool) = (Rng::with_seed(2), &pools()[1]);
     for case in 0..400 {
         let spec = random_spec(&mut rng, TYPES[case / 4 % 8], case % 4);
-        let (meetings, [taps, positions, elements]) = meetings(&spec);
+        let (tap_reads, [taps, positions, elements]) = tap_reads(&spec);
         let (data_type, planes) = (spec.data_type, spec.batch * spec.channels * if case % 20 == 0 { 200 } else { 1 });
         let (x, columns) = (whole(&mut rng, planes * elements), whole(&mut rng, planes * taps * positions));
         let lowest = if data_type == I32 { f64::from(i32::MIN) } else { f64::NEG_INFINITY };
         let (mut sums, mut maxima) = (vec![0.0; planes * positions], vec![lowest; planes * positions]);
         let (mut unfolded, mut folded) = (vec![7.0; columns.len()], vec![0.0; x.len()]);
         for (plane, [tap, position, element]) in
-            (0..planes).flat_map(|plane| meetings.iter().map(move |at| (plane, at)))
+            (0..planes).flat_map(|plane| tap_reads.iter().map(move |at| (plane, at)))
         {
             let (i, o, u) =
                 (plane * elements + element, plane * positions + position, (plane * taps + tap) * positions + position);
@@ -115,7 +115,7 @@ fn pooling_unfolding_and_folding_match_the_definition() {
         }
         let (shares, mut unpooled) = (whole(&mut rng, sums.len()), vec![0.0; x.len()]);
         let mut unclaimed = shares.clone();
-        for (plane, [_, position, element]) in (0..planes).flat_map(|plane| meetings.iter().map(move |at| (plane, at)))
+        for (plane, [_, position, element]) in (0..planes).flat_map(|plane| tap_reads.iter().map(move |at| (plane, at)))
         {
             let (i, o) = (plane * elements + element, plane * positions + position);
             unpooled[i] += if x[i] == maxima[o] { std::mem::take(&mut unclaimed[o]) } else { 0.0 };

@@ -3,8 +3,8 @@
 
 mod product;
 mod rounding;
-mod sums;
+mod split_k;
 
 pub use product::Product;
 pub use rounding::{Overflow, Rounding, widen};
-pub use sums::Order;
+pub use split_k::Order;

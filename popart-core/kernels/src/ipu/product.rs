@@ -3,11 +3,11 @@
 use half::bf16;
 
 use super::rounding::Rounding;
-use super::sums::{Order, Sums};
+use super::split_k::{Order, SplitK};
 use crate::conv::{ConvSpec, Fold, Im2col, Unfold};
 use crate::matmul::MatMulSpec;
 use crate::number::narrow;
-use crate::scratch::{elements, room, take};
+use crate::scratch::{bytes_for, elements, take};
 use crate::{DataType, Isa, ThreadPool};
 
 /// A planned product of `f32`, `f16` or `bf16`. A convolution is a matrix product with its input unfolded, in which the
@@ -15,7 +15,7 @@ use crate::{DataType, Isa, ThreadPool};
 #[derive(Clone, Debug)]
 pub struct Product {
     data_type: DataType,
-    sums: Sums,
+    split_k: SplitK,
     /// Whether the first operand is the right factor.
     swaps: bool,
     /// What is done to the first operand, and the bytes that it makes.
@@ -37,8 +37,8 @@ fn unfold(image: &Im2col, batch: usize) -> Option<(Unfold, usize)> {
 impl Product {
     /// A matrix product, whose result has the type of its operands.
     pub fn matmul(spec: &MatMulSpec, order: &Order, isa: Isa, threads: usize) -> Self {
-        let sums = Sums::new(spec, [0; 2], order, isa, threads);
-        Self { data_type: spec.result, sums, swaps: false, unfold: None, fold: None }
+        let split_k = SplitK::new(spec, [0; 2], order, isa, threads);
+        Self { data_type: spec.result, split_k, swaps: false, unfold: None, fold: None }
     }
 
     /// A convolution of an input and weights.
@@ -62,17 +62,17 @@ impl Product {
     pub fn conv_weights(spec: &ConvSpec, order: &Order, isa: Isa, threads: usize) -> Self {
         let image = Im2col::new(spec);
         let strides = [image.output, image.columns].map(|shape| shape.iter().product());
-        let sums = Sums::new(&image.weight_gradient(), strides, order, isa, threads);
-        Self { data_type: spec.data_type, sums, swaps: true, unfold: unfold(&image, spec.batch), fold: None }
+        let split_k = SplitK::new(&image.weight_gradient(), strides, order, isa, threads);
+        Self { data_type: spec.data_type, split_k, swaps: true, unfold: unfold(&image, spec.batch), fold: None }
     }
 
     /// The scratch space that [`Self::run`] needs.
     pub fn scratch_bytes(&self) -> usize {
-        self.room().into_iter().map(room::<u8>).sum::<usize>() + self.sums.scratch_bytes()
+        self.scratch_parts().into_iter().map(bytes_for::<u8>).sum::<usize>() + self.split_k.scratch_bytes()
     }
 
     /// The bytes for unfolding, for folding's result and for its scratch.
-    fn room(&self) -> [usize; 3] {
+    fn scratch_parts(&self) -> [usize; 3] {
         let (folded, folding) = self.fold.as_ref().map_or((0, 0), |(fold, bytes)| (*bytes, fold.scratch_bytes()));
         [self.unfold.as_ref().map_or(0, |(_, bytes)| *bytes), folded, folding]
     }
@@ -86,7 +86,7 @@ impl Product {
         mut scratch: &mut [u8],
         rounding: Rounding,
     ) {
-        let [unfolded, folded, folding] = self.room().map(|bytes| take::<u8>(&mut scratch, bytes));
+        let [unfolded, folded, folding] = self.scratch_parts().map(|bytes| take::<u8>(&mut scratch, bytes));
         let mut factors = operands;
         if let Some((unfold, _)) = &self.unfold {
             unfold.run(pool, operands[0], &[0; 4][..self.data_type.size()], unfolded);
@@ -95,7 +95,7 @@ impl Product {
         if self.swaps {
             factors.reverse();
         }
-        let mut sums = bytemuck::cast_slice(self.sums.run(pool, factors, scratch, rounding));
+        let mut sums = bytemuck::cast_slice(self.split_k.run(pool, factors, scratch, rounding));
         if let Some((fold, _)) = &self.fold {
             fold.run(pool, sums, folded, folding);
             sums = folded;

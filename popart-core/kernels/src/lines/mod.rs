@@ -3,23 +3,23 @@
 //! Each is written for contiguous rows of a working type. Other types and axes are first converted to that in scratch
 //! space, and converted back afterwards.
 
-mod order;
-mod scale;
+mod normalize;
+mod sort;
 #[cfg(test)]
 mod tests;
 
 use crate::function::Reduction;
 use crate::map::Map;
-use crate::matmul::{Block, Epilogue};
+use crate::matmul::{Epilogue, OutputBlock};
 use crate::number::{Sum, with_reduction, with_working_type, working_type};
-use crate::scratch::{elements, elements_mut, pairs, room, take};
+use crate::scratch::{bytes_for, elements, elements_mut, take, zip_rows};
 use crate::size::product;
 use crate::{DataType, Isa, Layout, ThreadPool};
 
 /// The least elements that are worth handing to another thread. An epilogue finds them in the first-level cache.
-const TASK_ELEMENTS: usize = 4 << 10;
+const MIN_TASK_ELEMENTS: usize = 4 << 10;
 /// The least tasks that are worth waking another thread for.
-const LEAST_TASKS: usize = 4;
+const MIN_TASKS: usize = 4;
 
 /// What is done to each line.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -57,20 +57,20 @@ pub enum LineFunction {
 pub struct Lines {
     function: LineFunction,
     lines: usize,
-    from: Rows,
-    to: Rows,
+    from: WorkingRows,
+    to: WorkingRows,
 }
 
 /// The operand or the result, as rows of a working type.
 #[derive(Clone, Debug)]
-struct Rows {
+struct WorkingRows {
     data_type: DataType,
     length: usize,
     /// Between these rows, which are then in scratch space, and the tensor.
     conversion: Option<Map>,
 }
 
-impl Rows {
+impl WorkingRows {
     fn bytes(&self, lines: usize) -> usize {
         lines * self.length * self.data_type.size()
     }
@@ -94,15 +94,16 @@ impl Lines {
             let view = Layout::contiguous(&shape).transposed(&[0, 2, 1]);
             (from != to || !view.is_contiguous()).then(|| Map::cast(from, &view, to, isa))
         };
-        let from = Rows { data_type: working, length, conversion: convert(data_type, [outer, length, inner], working) };
+        let from =
+            WorkingRows { data_type: working, length, conversion: convert(data_type, [outer, length, inner], working) };
         let conversion = convert(result_working, [outer, inner, result_length], result_type);
-        let to = Rows { data_type: result_working, length: result_length, conversion };
+        let to = WorkingRows { data_type: result_working, length: result_length, conversion };
         Self { function, lines: outer * inner, from, to }
     }
 
     /// The scratch space that [`Self::run`] needs.
     pub fn scratch_bytes(&self) -> usize {
-        room::<u8>(self.from.scratch_bytes(self.lines)) + room::<u8>(self.to.scratch_bytes(self.lines))
+        bytes_for::<u8>(self.from.scratch_bytes(self.lines)) + bytes_for::<u8>(self.to.scratch_bytes(self.lines))
     }
 
     /// Computes the result, and then calls `then`, if it is given, on blocks that between them cover it once.
@@ -112,7 +113,7 @@ impl Lines {
         input: &[u8],
         result: &mut [u8],
         mut scratch: &mut [u8],
-        then: Option<&(dyn Fn(Block<'_>) + Sync)>,
+        then: Option<&(dyn Fn(OutputBlock<'_>) + Sync)>,
     ) {
         let [converted, unconverted] =
             [&self.from, &self.to].map(|rows| take(&mut scratch, rows.scratch_bytes(self.lines)));
@@ -142,13 +143,13 @@ impl Lines {
         pool: &ThreadPool,
         result: &mut [u8],
         work: &(dyn Fn(usize, &mut [u8]) + Sync),
-        then: Option<&(dyn Fn(Block<'_>) + Sync)>,
+        then: Option<&(dyn Fn(OutputBlock<'_>) + Sync)>,
     ) {
         // Otherwise a block's runs would reach into another task's rows.
         assert!(result.len().is_multiple_of(product([self.lines, self.to.length])), "the result has the wrong size");
         let Some(row_bytes) = result.len().checked_div(self.lines) else { return };
-        let group = TASK_ELEMENTS.div_ceil(self.from.length.max(1));
-        let group = if self.lines * self.from.length < LEAST_TASKS * TASK_ELEMENTS { self.lines } else { group };
+        let group = MIN_TASK_ELEMENTS.div_ceil(self.from.length.max(1));
+        let group = if self.lines * self.from.length < MIN_TASKS * MIN_TASK_ELEMENTS { self.lines } else { group };
         let (length, epilogue) = (self.to.length, Epilogue { then, ..Epilogue::default() });
         pool.chunks(result, group * row_bytes, |task, rows| {
             let first = task * group;
@@ -156,7 +157,7 @@ impl Lines {
             let block = [first..first + rows.len() / row_bytes, 0..length];
             // SAFETY: the block is exactly this task's rows.
             unsafe {
-                epilogue.hand_over(rows.as_mut_ptr().wrapping_sub(first * row_bytes), row_bytes / length, length, block)
+                epilogue.call_hook(rows.as_mut_ptr().wrapping_sub(first * row_bytes), row_bytes / length, length, block)
             };
         });
     }
@@ -164,24 +165,24 @@ impl Lines {
     fn compute(&self, isa: Isa, from: &[u8], to: &mut [u8]) {
         let (data_type, length) = (self.from.data_type, self.from.length);
         match self.function {
-            LineFunction::Softmax { log } => scale::softmax(isa, data_type, from, to, length, log),
+            LineFunction::Softmax { log } => normalize::softmax(isa, data_type, from, to, length, log),
             LineFunction::Normalize { epsilon, centre } => {
-                scale::normalize(isa, data_type, from, to, length, epsilon, centre)
+                normalize::normalize(isa, data_type, from, to, length, epsilon, centre)
             }
             // In `f32`, rounding errors would add up along the line.
             LineFunction::Scan(reduction) if data_type == DataType::F32 => {
-                pairs(from, to, length).for_each(|(from, to)| scan(reduction, from, to, |sum: f64| sum as f32));
+                zip_rows(from, to, length).for_each(|(from, to)| scan(reduction, from, to, |sum: f64| sum as f32));
             }
             LineFunction::Scan(reduction) => with_working_type!(data_type, T => {
-                pairs::<T, T>(from, to, length).for_each(|(from, to)| scan(reduction, from, to, |sum: T| sum));
+                zip_rows::<T, T>(from, to, length).for_each(|(from, to)| scan(reduction, from, to, |sum: T| sum));
             }),
             LineFunction::ArgReduce { largest, last } => with_working_type!(data_type, T => {
                 for (line, to) in elements_mut::<i64>(to).iter_mut().enumerate() {
-                    *to = order::extreme(&elements::<T>(from)[line * length..][..length], largest, last) as i64;
+                    *to = sort::arg_reduce(&elements::<T>(from)[line * length..][..length], largest, last) as i64;
                 }
             }),
             LineFunction::Sort { descending } => with_working_type!(data_type, T => {
-                pairs::<T, u64>(from, to, length).for_each(|(from, to)| order::sort(from, to, descending));
+                zip_rows::<T, u64>(from, to, length).for_each(|(from, to)| sort::sort(from, to, descending));
             }),
         }
     }

@@ -5,8 +5,8 @@
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
+use super::loops::{CHUNK, InnerLoop, elements, inner_loop};
 use super::minifloat::{self, Minifloat};
-use super::steps::{CHUNK, Step, elements, step};
 use crate::DataType::{self, *};
 use crate::Isa;
 use crate::number::Number;
@@ -24,10 +24,10 @@ macro_rules! as_cast {
 }
 
 /// The first step from one type to another, and the type that it reaches.
-pub fn towards(from: DataType, to: DataType, isa: Isa) -> (DataType, Step) {
+pub fn first_cast(from: DataType, to: DataType, isa: Isa) -> (DataType, InnerLoop) {
     // What an integer can't be cast to at once, it reaches through one of these.
-    let hub = if to.is_integer() || matches!(to, U4 | I4 | U2 | I2) { I32 } else { F64 };
-    let direct = if matches!(to, Bool | F32 | U32 | U64 | I64) { to } else { hub };
+    let via = if to.is_integer() || matches!(to, U4 | I4 | U2 | I2) { I32 } else { F64 };
+    let direct = if matches!(to, Bool | F32 | U32 | U64 | I64) { to } else { via };
     match from {
         Bool | U8 if to == F32 => (F32, elements!(|x: u8| f32::from(x), isa)),
         Bool | U8 => (I32, elements!(|x: u8| i32::from(x))),
@@ -45,8 +45,8 @@ pub fn towards(from: DataType, to: DataType, isa: Isa) -> (DataType, Step) {
         U64 => as_cast!(u64, direct, [I32 i32, U32 u32, I64 i64, F32 f32], (F64, elements!(|x: u64| x as f64))),
         F32 => from_f32(to, isa),
         F64 => from_f64(to),
-        F16 => (F32, step!(isa, V, call => call.vectors(#[inline(always)] |x| V::load_f16(x)))),
-        BF16 => (F32, step!(isa, V, call => call.vectors(#[inline(always)] |x| V::load_bf16(x)))),
+        F16 => (F32, inner_loop!(isa, V, args => args.vectors(#[inline(always)] |x| V::load_f16(x)))),
+        BF16 => (F32, inner_loop!(isa, V, args => args.vectors(#[inline(always)] |x| V::load_bf16(x)))),
         F8E4M3FN => (F32, elements!(|x: u8| Minifloat::F8E4M3FN.decode(x))),
         F8E4M3FNUZ => (F32, elements!(|x: u8| Minifloat::F8E4M3FNUZ.decode(x))),
         F8E5M2 => (F32, elements!(|x: u8| Minifloat::F8E5M2.decode(x))),
@@ -58,7 +58,7 @@ pub fn towards(from: DataType, to: DataType, isa: Isa) -> (DataType, Step) {
     }
 }
 
-fn from_i32(to: DataType) -> (DataType, Step) {
+fn from_i32(to: DataType) -> (DataType, InnerLoop) {
     match to {
         U8 | I8 => (to, elements!(|x: i32| x as u8)),
         U16 | I16 => (to, elements!(|x: i32| x as u16)),
@@ -69,7 +69,7 @@ fn from_i32(to: DataType) -> (DataType, Step) {
     }
 }
 
-fn from_f32(to: DataType, isa: Isa) -> (DataType, Step) {
+fn from_f32(to: DataType, isa: Isa) -> (DataType, InnerLoop) {
     match to {
         BF16 => (BF16, elements!(|x: f32| bf16::narrow(x), isa)),
         F16 => (F16, to_f16(isa)),
@@ -77,27 +77,27 @@ fn from_f32(to: DataType, isa: Isa) -> (DataType, Step) {
     }
 }
 
-fn to_f16(isa: Isa) -> Step {
+fn to_f16(isa: Isa) -> InnerLoop {
     #[cfg(target_arch = "x86_64")]
     if isa != Isa::PORTABLE {
         use std::arch::x86_64::{__m128i, _MM_FROUND_TO_NEAREST_INT, _mm256_cvtps_ph, _mm256_loadu_ps};
-        return step!(call => crate::vector::Avx2::enter(#[inline(always)] || {
-            let call = *call;
-            for part in 0..2 * call.chunks {
-                let floats = _mm256_loadu_ps(call.operand(0, part / 2).cast::<f32>().add(part % 2 * CHUNK / 2));
-                call.to.cast::<__m128i>().add(part).write_unaligned(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(floats));
+        return inner_loop!(args => crate::vector::Avx2::enter(#[inline(always)] || {
+            let args = *args;
+            for part in 0..2 * args.chunks {
+                let floats = _mm256_loadu_ps(args.operand(0, part / 2).cast::<f32>().add(part % 2 * CHUNK / 2));
+                args.to.cast::<__m128i>().add(part).write_unaligned(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(floats));
             }
         }));
     }
     _ = isa;
-    step!(call => for chunk in 0..call.chunks {
+    inner_loop!(args => for chunk in 0..args.chunks {
         let mut halves = [f16::ZERO; CHUNK];
-        halves.convert_from_f32_slice(&call.operand(0, chunk).cast::<[f32; CHUNK]>().read_unaligned());
-        call.to.cast::<[f16; CHUNK]>().add(chunk).write_unaligned(halves);
+        halves.convert_from_f32_slice(&args.operand(0, chunk).cast::<[f32; CHUNK]>().read_unaligned());
+        args.to.cast::<[f16; CHUNK]>().add(chunk).write_unaligned(halves);
     })
 }
 
-fn from_f64(to: DataType) -> (DataType, Step) {
+fn from_f64(to: DataType) -> (DataType, InnerLoop) {
     match to {
         F16 => (to, elements!(|x: f64| Minifloat::F16.encode(x))),
         BF16 => (to, elements!(|x: f64| Minifloat::BF16.encode(x))),

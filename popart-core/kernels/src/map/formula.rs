@@ -4,9 +4,9 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use smallvec::SmallVec;
 
+use super::accumulator::Operation;
 use super::casts;
-use super::floats::Operation;
-use super::steps::{self, CHUNK, Step};
+use super::loops::{self, CHUNK, InnerLoop};
 use crate::function::Function;
 use crate::size::TOO_LARGE;
 use crate::{DataType, Isa, Layout};
@@ -23,7 +23,7 @@ pub struct Formula {
     /// Each after those that it reads.
     pub(super) nodes: Vec<Node>,
     pub(super) outputs: Vec<Value>,
-    pub(super) block_output: Option<Value>,
+    pub(super) root_output: Option<Value>,
     /// Narrow values, and the wide ones that were made of them.
     widened: Vec<(Value, Value)>,
 }
@@ -40,26 +40,26 @@ pub struct Value {
 pub(super) struct Node {
     /// Bytes per element.
     pub size: usize,
-    pub kind: Kind,
+    pub kind: NodeKind,
 }
 
 #[derive(Clone, Debug)]
-pub(super) enum Kind {
+pub(super) enum NodeKind {
     Input(Layout),
-    Block,
+    Root,
     /// A chunk of equal elements.
     Constant(Box<[u8]>),
     /// A step of fewer than three operands repeats its first.
-    Step(Work, [usize; 3]),
+    Op(Evaluation, [usize; 3]),
 }
 
 /// How a step is computed.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Work {
+pub(super) enum Evaluation {
     /// By a loop of its own.
-    Alone(Step),
+    Loop(InnerLoop),
     /// By an [`Operation`], in one loop with its neighbours.
-    Floats(Function),
+    Accumulator(Function),
 }
 
 impl Value {
@@ -78,24 +78,24 @@ impl Formula {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         assert!(length < TOO_LARGE, "a formula is too large");
         let id = NEXT_ID.fetch_add(1, Relaxed);
-        Self { id, length, isa, nodes: Vec::new(), outputs: Vec::new(), block_output: None, widened: Vec::new() }
+        Self { id, length, isa, nodes: Vec::new(), outputs: Vec::new(), root_output: None, widened: Vec::new() }
     }
 
     /// Adds the next input.
     pub fn input(&mut self, data_type: DataType, layout: &Layout) -> Value {
         assert_eq!(layout.count(), self.length, "an input has the wrong number of elements");
-        self.push(data_type, Kind::Input(layout.merged()))
+        self.push(data_type, NodeKind::Input(layout.merged()))
     }
 
     /// The result of the kernel that the map runs [`after`](super::Bound::after). Ask for it once.
     pub fn root(&mut self, data_type: DataType) -> Value {
-        self.push(data_type, Kind::Block)
+        self.push(data_type, NodeKind::Root)
     }
 
     /// A value whose every element is `element`.
     pub fn constant(&mut self, data_type: DataType, element: &[u8]) -> Value {
         assert_eq!(element.len(), data_type.size(), "a constant is one element");
-        self.push(data_type, Kind::Constant(element.repeat(CHUNK).into()))
+        self.push(data_type, NodeKind::Constant(element.repeat(CHUNK).into()))
     }
 
     /// Applies a function. Panics if it doesn't take these types.
@@ -105,14 +105,14 @@ impl Formula {
         match function {
             Function::Bitcast(data_type) => Value { data_type, ..operands[0] },
             Function::Cast(to) => self.cast(operands[0], to),
-            Function::Select => self.step(result, Work::Alone(steps::select(result.size(), self.isa)), operands),
+            Function::Select => self.op(result, Evaluation::Loop(loops::select(result.size(), self.isa)), operands),
             _ => {
                 let wide: SmallVec<[_; 3]> = operands.iter().map(|&operand| self.widen(operand)).collect();
-                let work = match (wide[0].data_type, Operation::of(function, 0)) {
-                    (DataType::F32, Some(_)) => Work::Floats(function),
-                    (data_type, _) => Work::Alone(steps::of(function, data_type, self.isa)),
+                let method = match (wide[0].data_type, Operation::of(function, 0)) {
+                    (DataType::F32, Some(_)) => Evaluation::Accumulator(function),
+                    (data_type, _) => Evaluation::Loop(loops::of(function, data_type, self.isa)),
                 };
-                let value = self.step(if result == DataType::Bool { result } else { wide[0].data_type }, work, &wide);
+                let value = self.op(if result == DataType::Bool { result } else { wide[0].data_type }, method, &wide);
                 self.cast(value, result)
             }
         }
@@ -125,12 +125,12 @@ impl Formula {
 
     /// Writes a value over the block, whose elements must be of the same size.
     pub fn output_to_root(&mut self, value: Value) {
-        self.block_output = Some(self.own(value));
+        self.root_output = Some(self.own(value));
     }
 
     /// A new value that equals `value`.
     pub(super) fn copy(&mut self, value: Value) -> Value {
-        self.step(value.data_type, Work::Alone(steps::copy(value.data_type.size(), self.isa)), &[value])
+        self.op(value.data_type, Evaluation::Loop(loops::copy(value.data_type.size(), self.isa)), &[value])
     }
 
     /// Steps read a value as the type that it claims, which only its own formula's node is sure to have.
@@ -156,17 +156,18 @@ impl Formula {
 
     fn cast(&mut self, mut value: Value, to: DataType) -> Value {
         while value.data_type != to {
-            let (reached, step) = casts::towards(value.data_type, to, self.isa);
-            value = self.step(reached, Work::Alone(step), &[value]);
+            let (reached, cast) = casts::first_cast(value.data_type, to, self.isa);
+            value = self.op(reached, Evaluation::Loop(cast), &[value]);
         }
         value
     }
 
-    fn step(&mut self, result: DataType, work: Work, operands: &[Value]) -> Value {
-        self.push(result, Kind::Step(work, [0, 1, 2].map(|index| operands.get(index).unwrap_or(&operands[0]).node)))
+    fn op(&mut self, result: DataType, method: Evaluation, operands: &[Value]) -> Value {
+        let from = [0, 1, 2].map(|index| operands.get(index).unwrap_or(&operands[0]).node);
+        self.push(result, NodeKind::Op(method, from))
     }
 
-    fn push(&mut self, data_type: DataType, kind: Kind) -> Value {
+    fn push(&mut self, data_type: DataType, kind: NodeKind) -> Value {
         self.nodes.push(Node { size: data_type.size(), kind });
         Value { formula: self.id, node: self.nodes.len() - 1, data_type }
     }

@@ -5,17 +5,17 @@ use std::mem::MaybeUninit;
 
 use smallvec::SmallVec;
 
-use super::floats;
+use super::accumulator;
 use super::formula::Formula;
-use super::plan::{Access, FRAME_BYTES, Input, Instruction, Plan, Port, Slot};
-use super::steps::{CHUNK, Call, Stream};
+use super::loops::{CHUNK, LoopArgs, Stream};
+use super::plan::{Addressing, FRAME_BYTES, Input, Instruction, Plan, Port, Slot};
 use crate::copy::gather;
 
 /// How many elements ahead a long run is fetched from memory.
-const AHEAD: usize = 768;
+const PREFETCH_ELEMENTS: usize = 768;
 
 #[repr(align(64))]
-struct Registers(MaybeUninit<[u8; FRAME_BYTES]>);
+struct RegisterFile(MaybeUninit<[u8; FRAME_BYTES]>);
 
 /// A [`Map`] and its operands.
 pub struct Bound<'a> {
@@ -40,7 +40,7 @@ pub struct Frame<'a> {
 impl Bound<'_> {
     /// Calls `task` with a frame whose uniform values are ready.
     pub(crate) fn with_frame(&self, task: impl FnOnce(&mut Frame<'_>)) {
-        let mut space = Registers(MaybeUninit::uninit());
+        let mut space = RegisterFile(MaybeUninit::uninit());
         let registers = space.0.as_mut_ptr().cast::<u8>();
         let mut streams = SmallVec::<[Stream; 8 * Formula::MAX_FUSED_OPS]>::new();
         streams.extend(self.plan.slots.iter().map(|slot| match *slot {
@@ -58,59 +58,60 @@ impl Frame<'_> {
         let Bound { plan, inputs, .. } = self.bound;
         // SAFETY: a uniform input has an element, and the prelude reads only such inputs, constants and its own results.
         unsafe {
-            for (input, start) in plan.inputs.iter().zip(inputs).filter(|(input, _)| input.access == Access::Uniform) {
+            for (input, start) in plan.inputs.iter().zip(inputs).filter(|(input, _)| input.mode == Addressing::Uniform)
+            {
                 self.repeat(input.port, start.add(input.layout.offset * input.port.size));
             }
             self.execute(&plan.prelude, 1);
         }
     }
 
-    /// The `count` elements from number `first` of a formula that writes only its block: in `room`, if not in an input.
-    pub fn values<'b>(&'b mut self, first: usize, count: usize, room: &'b mut [u8]) -> &'b [u8] {
+    /// The `count` elements from number `first` of a formula that writes only its block: in `buffer`, if not in an input.
+    pub fn values<'b>(&'b mut self, first: usize, count: usize, buffer: &'b mut [u8]) -> &'b [u8] {
         let Bound { plan, inputs, outputs, .. } = self.bound;
-        let size = plan.block_output.expect("the formula writes no block").size;
+        let size = plan.root_output.expect("the formula writes no block").size;
         assert!(outputs.is_empty() && first + count <= plan.length);
-        if let Some(index) = plan.passed_on {
+        if let Some(index) = plan.passthrough {
             let start = inputs[index].wrapping_add((plan.inputs[index].layout.offset + first) * size);
             // SAFETY: the input is a run whose extent was checked, and no output shares it.
             return unsafe { std::slice::from_raw_parts(start, count * size) };
         }
-        let room = &mut room[..count * size];
+        let buffer = &mut buffer[..count * size];
         // SAFETY: only the block is written, and it has room.
-        unsafe { self.run(first, count, room.as_mut_ptr()) };
-        room
+        unsafe { self.run(first, count, buffer.as_mut_ptr()) };
+        buffer
     }
 
     /// Computes `count` elements from number `first`. Panics if there aren't that many.
     ///
     /// # Safety
-    /// Nothing else may use those elements of the outputs, and `block` must hold as many if the formula uses it.
-    pub unsafe fn run(&mut self, mut first: usize, count: usize, mut block: *mut u8) {
+    /// Nothing else may use those elements of the outputs, and `root` must hold as many if the formula uses it.
+    pub unsafe fn run(&mut self, mut first: usize, count: usize, mut root: *mut u8) {
         let (plan, end) = (self.bound.plan, first + count);
         assert!(end <= plan.length, "the elements are out of range");
-        let block_size = plan.block_size().unwrap_or(0);
+        let root_size = plan.root_size().unwrap_or(0);
         while first < end {
             let length = block_length(plan, first, end);
             // SAFETY: these elements are among the caller's.
-            unsafe { self.run_block(first, length, block) };
-            (first, block) = (first + length, block.wrapping_add(length * block_size));
+            unsafe { self.run_block(first, length, root) };
+            (first, root) = (first + length, root.wrapping_add(length * root_size));
         }
     }
 
     /// Computes whole chunks where the operands lie, or less than one chunk by way of registers.
     #[inline(always)]
-    unsafe fn run_block(&mut self, first: usize, count: usize, block: *mut u8) {
+    unsafe fn run_block(&mut self, first: usize, count: usize, root: *mut u8) {
         let Bound { plan, inputs, outputs, .. } = self.bound;
         let outputs =
             plan.outputs.iter().zip(outputs).map(|(&port, start)| (port, start.wrapping_add(first * port.size)));
-        let outputs = outputs.chain(plan.block_output.map(|port| (port, block)));
+        let outputs = outputs.chain(plan.root_output.map(|port| (port, root)));
         // SAFETY: every operand's extent was checked, and each register has room for what the plan puts in it.
         unsafe {
             for (input, &start) in plan.inputs.iter().zip(inputs) {
-                self.find(input, start, first, count);
+                self.locate(input, start, first, count);
             }
-            if let Some(port) = plan.block_input {
-                self.read_run(port, block, count);
+            if let Some(port) = plan.root_input {
+                self.read_slice(port, root, count);
             }
             for (port, to) in outputs.clone() {
                 self.point(port, if count < CHUNK { self.register(port) } else { to });
@@ -124,29 +125,31 @@ impl Frame<'_> {
 
     /// Points an input's slot at a block of its elements.
     #[inline(always)]
-    unsafe fn find(&mut self, input: &Input, start: *const u8, first: usize, count: usize) {
-        let Input { port, ref layout, access, .. } = *input;
+    unsafe fn locate(&mut self, input: &Input, start: *const u8, first: usize, count: usize) {
+        let Input { port, ref layout, mode, .. } = *input;
         // SAFETY: the caller says that the elements are there.
         unsafe {
-            match access {
-                Access::Uniform => {}
-                Access::Run => self.read_run(port, start.add((layout.offset + first) * port.size), count),
-                Access::Rows if layout.inner().stride == 0 => {
-                    self.repeat(port, start.add(layout.place(first) * port.size))
+            match mode {
+                Addressing::Uniform => {}
+                Addressing::Contiguous => self.read_slice(port, start.add((layout.offset + first) * port.size), count),
+                Addressing::Rows if layout.inner().stride == 0 => {
+                    self.repeat(port, start.add(layout.offset_of(first) * port.size))
                 }
-                Access::Rows => self.read_run(port, start.add(layout.place(first) * port.size), count),
-                Access::Gathered => gather(port.size, start, layout, first, count, self.padded_register(port, count)),
+                Addressing::Rows => self.read_slice(port, start.add(layout.offset_of(first) * port.size), count),
+                Addressing::Gathered => {
+                    gather(port.size, start, layout, first, count, self.padded_register(port, count))
+                }
             }
         }
     }
 
     #[inline(always)]
-    unsafe fn read_run(&mut self, port: Port, run: *const u8, count: usize) {
+    unsafe fn read_slice(&mut self, port: Port, from: *const u8, count: usize) {
         if count >= CHUNK {
-            return self.point(port, run);
+            return self.point(port, from);
         }
         // SAFETY: the caller says that the run is there, and it is shorter than the register.
-        unsafe { self.padded_register(port, count).copy_from_nonoverlapping(run, count * port.size) };
+        unsafe { self.padded_register(port, count).copy_from_nonoverlapping(from, count * port.size) };
         self.point(port, self.register(port));
     }
 
@@ -186,12 +189,13 @@ impl Frame<'_> {
             // SAFETY: the formula gave each function operands of its types.
             unsafe {
                 match *instruction {
-                    Instruction::Step { step, to, from: [a, b, c] } => {
+                    Instruction::Loop { inner_loop, to, from: [a, b, c] } => {
                         let from = [self.streams[a], self.streams[b], self.streams[c]];
-                        step(&Call { chunks, to: self.streams[to].start.cast_mut(), from });
+                        inner_loop(&LoopArgs { chunks, to: self.streams[to].start.cast_mut(), from });
                     }
-                    Instruction::Floats(ref operations) => {
-                        floats::run(self.bound.plan.isa, operations, self.streams, chunks, self.gap.unwrap_or(AHEAD));
+                    Instruction::Accumulator(ref operations) => {
+                        let ahead = self.gap.unwrap_or(PREFETCH_ELEMENTS);
+                        accumulator::run(self.bound.plan.isa, operations, self.streams, chunks, ahead);
                     }
                 }
             }
@@ -202,7 +206,8 @@ impl Frame<'_> {
 /// The length of the block that starts at element `first`: whole chunks, or else less than one.
 #[inline(always)]
 fn block_length(plan: &Plan, first: usize, end: usize) -> usize {
-    let rows = plan.inputs.iter().filter(|input| input.access == Access::Rows).map(|input| input.layout.inner().length);
+    let rows =
+        plan.inputs.iter().filter(|input| input.mode == Addressing::Rows).map(|input| input.layout.inner().length);
     let length = rows.fold(plan.block_length.min(end - first), |length, row| length.min(row - first % row));
     if length < CHUNK { length } else { length - length % CHUNK }
 }

@@ -7,13 +7,13 @@
 //! Elements are known only by their number in row-major order, and each input has its own [`Layout`], so the values in
 //! one formula may differ in shape as long as they have as many elements.
 
+mod accumulator;
 mod casts;
-mod floats;
 mod formula;
 mod frame;
+mod loops;
 mod minifloat;
 mod plan;
-mod steps;
 #[cfg(test)]
 mod tests;
 
@@ -27,7 +27,7 @@ pub use frame::Bound;
 pub(crate) use frame::Frame;
 
 use crate::function::Function;
-use crate::matmul::Block;
+use crate::matmul::OutputBlock;
 use crate::{DataType, Isa, Layout, ThreadPool};
 use plan::Plan;
 
@@ -104,7 +104,7 @@ impl Map {
 impl Bound<'_> {
     /// Computes every element. The formula must not use a block.
     pub fn run(self, pool: &ThreadPool) {
-        assert!(self.plan.block_size().is_none(), "there is no block");
+        assert!(self.plan.root_size().is_none(), "there is no block");
         let (length, task_length) = (self.plan.length, self.plan.task_length());
         pool.run(length.div_ceil(task_length), |task, _| {
             let first = task * task_length;
@@ -113,25 +113,25 @@ impl Bound<'_> {
         });
     }
 
-    /// Lends `kernel` a hook that computes the elements of each [`Block`] that it is given.
+    /// Lends `kernel` a hook that computes the elements of each [`OutputBlock`] that it is given.
     ///
     /// The hook is for one kernel, whose result is the formula's block. It panics on a block of any other result.
-    pub fn after(self, kernel: impl FnOnce(&(dyn Fn(Block<'_>) + Sync))) {
+    pub fn after(self, kernel: impl FnOnce(&(dyn Fn(OutputBlock<'_>) + Sync))) {
         let result = OnceLock::new();
         kernel(&|block| self.finish(block, &result));
     }
 
     /// `result` is the address of the result that the first block was a part of.
-    fn finish(&self, block: Block<'_>, result: &OnceLock<usize>) {
-        let size = self.plan.block_size().expect("the formula has no block");
+    fn finish(&self, block: OutputBlock<'_>, result: &OnceLock<usize>) {
+        let size = self.plan.root_size().expect("the formula has no block");
         assert_eq!(block.size, size, "the block's elements are of another size");
         assert_eq!(block.result.addr(), *result.get_or_init(|| block.result.addr()), "a hook is for one kernel");
         self.with_frame(|frame| {
             frame.gap = block.gap();
-            for (first, run) in block.runs() {
+            for (first, segment) in block.segments() {
                 // SAFETY: runs don't overlap, and these all count from one address in elements of one size, so no
                 // other has these numbers.
-                unsafe { frame.run(first, run.len() / size, run.as_mut_ptr()) };
+                unsafe { frame.run(first, segment.len() / size, segment.as_mut_ptr()) };
             }
         });
     }

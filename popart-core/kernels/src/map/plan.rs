@@ -1,8 +1,8 @@
 //! Giving each value of a formula a place.
 
-use super::floats::{self, Operation};
-use super::formula::{Formula, Kind, Value, Work};
-use super::steps::{CHUNK, Step};
+use super::accumulator::{self, Operation};
+use super::formula::{Evaluation, Formula, NodeKind, Value};
+use super::loops::{CHUNK, InnerLoop};
 use crate::{Isa, Layout};
 
 /// The bytes of registers that a task has on its stack.
@@ -12,9 +12,9 @@ const CHUNK_BYTES: usize = CHUNK * size_of::<u64>();
 /// The most elements in a block: enough to hide the cost of calling a step.
 const BLOCK_LENGTH: usize = 512;
 /// The least elements that are unlikely to be in the second-level cache.
-const FETCHED_LENGTH: usize = 1 << 16;
+const MIN_PREFETCH_LENGTH: usize = 1 << 16;
 /// The least work, in elements times steps, that is worth handing to another thread.
-const TASK_WORK: usize = 1 << 16;
+const MIN_TASK_WORK: usize = 1 << 16;
 
 /// A formula's steps, and where their operands are. A slot is the number of one of its nodes.
 #[derive(Clone, Debug)]
@@ -25,10 +25,10 @@ pub struct Plan {
     pub slots: Vec<Slot>,
     pub inputs: Vec<Input>,
     pub outputs: Vec<Port>,
-    pub block_input: Option<Port>,
-    pub block_output: Option<Port>,
+    pub root_input: Option<Port>,
+    pub root_output: Option<Port>,
     /// The input that is a run and is written to the block as it is.
-    pub passed_on: Option<usize>,
+    pub passthrough: Option<usize>,
     /// The steps whose elements are all equal, which a task runs once, on one chunk.
     pub prelude: Vec<Instruction>,
     pub body: Vec<Instruction>,
@@ -59,16 +59,16 @@ pub struct Input {
     pub port: Port,
     pub layout: Layout,
     pub extent: usize,
-    pub access: Access,
+    pub mode: Addressing,
 }
 
 /// How an input's elements are found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Access {
+pub enum Addressing {
     /// They are all the same one.
     Uniform,
     /// They are consecutive.
-    Run,
+    Contiguous,
     /// Its rows are long runs, or long repeats of one element, so blocks end where rows do.
     Rows,
     /// They are collected in a register.
@@ -77,8 +77,8 @@ pub enum Access {
 
 #[derive(Clone, Debug)]
 pub enum Instruction {
-    Step { step: Step, to: usize, from: [usize; 3] },
-    Floats(Vec<Operation>),
+    Loop { inner_loop: InnerLoop, to: usize, from: [usize; 3] },
+    Accumulator(Vec<Operation>),
 }
 
 /// A register, before the length of a block is known.
@@ -88,13 +88,13 @@ enum Register {
     Block(usize),
 }
 
-impl Access {
+impl Addressing {
     fn of(layout: &Layout) -> Self {
         let inner = layout.inner();
         let is_long = inner.length >= 2 * BLOCK_LENGTH || (inner.length >= 128 && inner.length.is_multiple_of(CHUNK));
         match (layout.axes.len(), inner.stride) {
             (1, 0) => Self::Uniform,
-            (1, 1) => Self::Run,
+            (1, 1) => Self::Contiguous,
             (_, 0 | 1) if is_long => Self::Rows,
             _ => Self::Gathered,
         }
@@ -103,16 +103,16 @@ impl Access {
 
 impl Plan {
     pub fn new(mut formula: Formula) -> Self {
-        let block_source = formula.block_output.map(|value| value.node);
-        give_outputs_own_steps(&mut formula);
-        let written: Vec<_> = formula.outputs.iter().chain(&formula.block_output).map(|value| value.node).collect();
+        let root_source = formula.root_output.map(|value| value.node);
+        give_outputs_own_ops(&mut formula);
+        let written: Vec<_> = formula.outputs.iter().chain(&formula.root_output).map(|value| value.node).collect();
         let (uniform, last_readers) = (uniform_nodes(&formula, &written), last_readers(&formula));
         let (registers, [chunks, blocks]) = allocate(&formula, &written, &uniform, &last_readers);
 
         let widest = formula.nodes.iter().map(|node| node.size).max().unwrap_or(1);
-        let room = FRAME_BYTES.saturating_sub(chunks * CHUNK_BYTES) / (blocks.max(1) * widest);
-        assert!(room >= CHUNK, "a formula has too many values in use at once");
-        let block_length = BLOCK_LENGTH.min(1 << room.ilog2());
+        let capacity = FRAME_BYTES.saturating_sub(chunks * CHUNK_BYTES) / (blocks.max(1) * widest);
+        assert!(capacity >= CHUNK, "a formula has too many values in use at once");
+        let block_length = BLOCK_LENGTH.min(1 << capacity.ilog2());
         let offset = |slot: usize| match registers[slot] {
             Register::Chunk(index) => index * CHUNK_BYTES,
             Register::Block(index) => chunks * CHUNK_BYTES + index * block_length * widest,
@@ -126,9 +126,9 @@ impl Plan {
             slots: Vec::with_capacity(formula.nodes.len()),
             inputs: Vec::new(),
             outputs: formula.outputs.iter().map(|value| port(value.node)).collect(),
-            block_input: None,
-            block_output: formula.block_output.map(|value| port(value.node)),
-            passed_on: None,
+            root_input: None,
+            root_output: formula.root_output.map(|value| port(value.node)),
+            passthrough: None,
             prelude: Vec::new(),
             body: Vec::new(),
             last_readers,
@@ -136,35 +136,37 @@ impl Plan {
         for (slot, node) in formula.nodes.iter().enumerate() {
             plan.add(&node.kind, port(slot), uniform[slot], &written);
         }
-        if plan.length >= FETCHED_LENGTH {
-            plan.add_fetches();
+        if plan.length >= MIN_PREFETCH_LENGTH {
+            plan.add_prefetches();
         }
-        plan.passed_on =
-            plan.inputs.iter().position(|input| Some(input.port.slot) == block_source && input.access == Access::Run);
-        assert!(plan.block_input.zip(plan.block_output).is_none_or(|(input, output)| input.size == output.size));
+        plan.passthrough = plan
+            .inputs
+            .iter()
+            .position(|input| Some(input.port.slot) == root_source && input.mode == Addressing::Contiguous);
+        assert!(plan.root_input.zip(plan.root_output).is_none_or(|(input, output)| input.size == output.size));
         plan
     }
 
-    fn add(&mut self, kind: &Kind, port: Port, uniform: bool, written: &[usize]) {
+    fn add(&mut self, kind: &NodeKind, port: Port, uniform: bool, written: &[usize]) {
         match kind {
-            Kind::Constant(chunk) => return self.slots.push(Slot::Constant(chunk.clone())),
-            Kind::Block => assert!(self.block_input.replace(port).is_none(), "a formula has one block"),
-            Kind::Input(layout) => {
-                let (extent, access) = (layout.extent(), Access::of(layout));
-                self.inputs.push(Input { port, layout: layout.clone(), extent, access });
+            NodeKind::Constant(chunk) => return self.slots.push(Slot::Constant(chunk.clone())),
+            NodeKind::Root => assert!(self.root_input.replace(port).is_none(), "a formula has one block"),
+            NodeKind::Input(layout) => {
+                let (extent, mode) = (layout.extent(), Addressing::of(layout));
+                self.inputs.push(Input { port, layout: layout.clone(), extent, mode });
             }
-            &Kind::Step(work, from) => {
+            &NodeKind::Op(method, from) => {
                 let (list, to) = (if uniform { &mut self.prelude } else { &mut self.body }, port.slot);
-                match work {
-                    Work::Alone(step) => list.push(Instruction::Step { step, to, from }),
-                    Work::Floats(function) => {
-                        let mut operations = match list.pop_if(|last| matches!(last, Instruction::Floats(_))) {
-                            Some(Instruction::Floats(operations)) => operations,
+                match method {
+                    Evaluation::Loop(inner_loop) => list.push(Instruction::Loop { inner_loop, to, from }),
+                    Evaluation::Accumulator(function) => {
+                        let mut operations = match list.pop_if(|last| matches!(last, Instruction::Accumulator(_))) {
+                            Some(Instruction::Accumulator(operations)) => operations,
                             _ => Vec::new(),
                         };
-                        let is_spent = |slot: usize| self.last_readers[slot] == to && !written.contains(&slot);
-                        floats::append(&mut operations, function, [from[0], from[1]], to, is_spent);
-                        list.push(Instruction::Floats(operations));
+                        let is_dead = |slot: usize| self.last_readers[slot] == to && !written.contains(&slot);
+                        accumulator::append(&mut operations, function, [from[0], from[1]], to, is_dead);
+                        list.push(Instruction::Accumulator(operations));
                     }
                 }
             }
@@ -173,15 +175,15 @@ impl Plan {
     }
 
     /// Has the first use of each run of memory ask for what comes later, since a loop uses memory in bursts.
-    fn add_fetches(&mut self) {
-        let runs = self.inputs.iter().filter(|input| input.access == Access::Run).map(|input| &input.port);
-        let mut slots: Vec<_> = runs.chain(&self.outputs).map(|port| port.slot).collect();
+    fn add_prefetches(&mut self) {
+        let inputs = self.inputs.iter().filter(|input| input.mode == Addressing::Contiguous).map(|input| &input.port);
+        let mut slots: Vec<_> = inputs.chain(&self.outputs).map(|port| port.slot).collect();
         for instruction in &mut self.body {
-            let Instruction::Floats(operations) = instruction else { continue };
+            let Instruction::Accumulator(operations) = instruction else { continue };
             for operation in std::mem::take(operations) {
                 operations.push(operation);
                 if let Some(index) = slots.iter().position(|&slot| operation.slot() == Some(slot)) {
-                    operations.push(Operation::Fetch(slots.swap_remove(index)));
+                    operations.push(Operation::Prefetch(slots.swap_remove(index)));
                 }
             }
         }
@@ -189,24 +191,24 @@ impl Plan {
 
     pub fn may_share(&self, input: usize, output: usize) -> bool {
         let (input, output) = (&self.inputs[input], self.outputs[output]);
-        (input.access, input.layout.offset, input.port.size) == (Access::Run, 0, output.size)
+        (input.mode, input.layout.offset, input.port.size) == (Addressing::Contiguous, 0, output.size)
             && self.last_readers[input.port.slot] <= output.slot
     }
 
     /// The size of the block's elements, if the formula uses it.
-    pub fn block_size(&self) -> Option<usize> {
-        self.block_input.or(self.block_output).map(|port| port.size)
+    pub fn root_size(&self) -> Option<usize> {
+        self.root_input.or(self.root_output).map(|port| port.size)
     }
 
     pub fn task_length(&self) -> usize {
-        (TASK_WORK / self.slots.len().max(1)).max(16 * BLOCK_LENGTH).next_multiple_of(BLOCK_LENGTH)
+        (MIN_TASK_WORK / self.slots.len().max(1)).max(16 * BLOCK_LENGTH).next_multiple_of(BLOCK_LENGTH)
     }
 }
 
 /// Adds copies, so that each output is written by a step of its own, and the block only after it has been read.
-fn give_outputs_own_steps(formula: &mut Formula) {
+fn give_outputs_own_ops(formula: &mut Formula) {
     let is_unclaimed = |formula: &Formula, value: Value, earlier: usize| {
-        matches!(formula.nodes[value.node].kind, Kind::Step(..))
+        matches!(formula.nodes[value.node].kind, NodeKind::Op(..))
             && formula.outputs[..earlier].iter().all(|other| other.node != value.node)
     };
     for index in 0..formula.outputs.len() {
@@ -214,11 +216,11 @@ fn give_outputs_own_steps(formula: &mut Formula) {
             formula.outputs[index] = formula.copy(formula.outputs[index]);
         }
     }
-    if let Some(value) = formula.block_output {
-        let block = formula.nodes.iter().position(|node| matches!(node.kind, Kind::Block));
-        let is_early = block.is_some_and(|block| last_readers(formula)[block] > value.node);
+    if let Some(value) = formula.root_output {
+        let root = formula.nodes.iter().position(|node| matches!(node.kind, NodeKind::Root));
+        let is_early = root.is_some_and(|root| last_readers(formula)[root] > value.node);
         if is_early || !is_unclaimed(formula, value, formula.outputs.len()) {
-            formula.block_output = Some(formula.copy(value));
+            formula.root_output = Some(formula.copy(value));
         }
     }
 }
@@ -226,7 +228,7 @@ fn give_outputs_own_steps(formula: &mut Formula) {
 fn last_readers(formula: &Formula) -> Vec<usize> {
     let mut readers = vec![0; formula.nodes.len()];
     for (reader, node) in formula.nodes.iter().enumerate() {
-        if let Kind::Step(_, from) = node.kind {
+        if let NodeKind::Op(_, from) = node.kind {
             from.into_iter().for_each(|operand| readers[operand] = reader);
         }
     }
@@ -238,10 +240,10 @@ fn uniform_nodes(formula: &Formula, written: &[usize]) -> Vec<bool> {
     let mut uniform: Vec<bool> = Vec::with_capacity(formula.nodes.len());
     for (index, node) in formula.nodes.iter().enumerate() {
         uniform.push(match &node.kind {
-            Kind::Input(layout) => Access::of(layout) == Access::Uniform,
-            Kind::Block => false,
-            Kind::Constant(_) => true,
-            Kind::Step(_, from) => !written.contains(&index) && from.iter().all(|&operand| uniform[operand]),
+            NodeKind::Input(layout) => Addressing::of(layout) == Addressing::Uniform,
+            NodeKind::Root => false,
+            NodeKind::Constant(_) => true,
+            NodeKind::Op(_, from) => !written.contains(&index) && from.iter().all(|&operand| uniform[operand]),
         });
     }
     uniform
@@ -253,15 +255,17 @@ fn allocate(formula: &Formula, written: &[usize], uniform: &[bool], readers: &[u
     let next = |count: &mut usize| std::mem::replace(count, *count + 1);
     for (index, node) in formula.nodes.iter().enumerate() {
         registers.push(match &node.kind {
-            Kind::Constant(_) => Register::Chunk(0),
+            NodeKind::Constant(_) => Register::Chunk(0),
             // Inputs are all gathered before the first step, so they can't take over a step's register.
-            Kind::Input(layout) if Access::of(layout) == Access::Gathered => Register::Block(next(&mut blocks)),
-            Kind::Step(..) if !uniform[index] && !written.contains(&index) => {
+            NodeKind::Input(layout) if Addressing::of(layout) == Addressing::Gathered => {
+                Register::Block(next(&mut blocks))
+            }
+            NodeKind::Op(..) if !uniform[index] && !written.contains(&index) => {
                 Register::Block(free.pop().unwrap_or_else(|| next(&mut blocks)))
             }
             _ => Register::Chunk(next(&mut chunks)),
         });
-        let Kind::Step(_, from) = node.kind else { continue };
+        let NodeKind::Op(_, from) = node.kind else { continue };
         for operand in from.into_iter().filter(|&operand| readers[operand] == index) {
             if let Register::Block(register) = registers[operand]
                 && !free.contains(&register)

@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use super::tile::Finish;
+use super::microkernel::PostOps;
 
 /// What happens to the `f32` sums of a product or a convolution, in this order.
 #[derive(Clone, Copy, Default)]
@@ -15,7 +15,7 @@ pub struct Epilogue<'a> {
     /// The least and greatest value to let through, applied in registers. NaN is kept.
     pub clamp: Option<[f32; 2]>,
     /// Called on blocks of the result, in its own type, that between them cover it once.
-    pub then: Option<&'a (dyn Fn(Block<'_>) + Sync)>,
+    pub then: Option<&'a (dyn Fn(OutputBlock<'_>) + Sync)>,
 }
 
 impl Epilogue<'_> {
@@ -26,15 +26,15 @@ impl Epilogue<'_> {
     }
 
     /// The part that is done in registers.
-    pub(crate) fn finish(&self) -> Finish {
-        Finish { bias: self.bias.map(<[f32]>::as_ptr), addend: self.addend.map(<[f32]>::as_ptr), clamp: self.clamp }
+    pub(crate) fn post_ops(&self) -> PostOps {
+        PostOps { bias: self.bias.map(<[f32]>::as_ptr), addend: self.addend.map(<[f32]>::as_ptr), clamp: self.clamp }
     }
 
     /// Hands a finished block of `result`, whose rows are `row_length` elements of `size` bytes, to the hook.
     ///
     /// # Safety
     /// The block must lie in the result, and nothing else may use it meanwhile.
-    pub(crate) unsafe fn hand_over(
+    pub(crate) unsafe fn call_hook(
         &self,
         result: *mut u8,
         size: usize,
@@ -42,13 +42,13 @@ impl Epilogue<'_> {
         [rows, columns]: [Range<usize>; 2],
     ) {
         if let Some(then) = self.then {
-            then(Block { result, size, row_length, rows, columns, borrow: PhantomData });
+            then(OutputBlock { result, size, row_length, rows, columns, borrow: PhantomData });
         }
     }
 }
 
 /// A finished rectangle of a result, which is seen as one matrix: all axes but the last count as rows.
-pub struct Block<'a> {
+pub struct OutputBlock<'a> {
     /// Where the whole result starts.
     pub(crate) result: *mut u8,
     /// Bytes per element.
@@ -59,14 +59,14 @@ pub struct Block<'a> {
     borrow: PhantomData<&'a mut [u8]>,
 }
 
-impl<'a> Block<'a> {
+impl<'a> OutputBlock<'a> {
     /// The elements from the start of one run to the start of the next, if there are several.
     pub(crate) fn gap(&self) -> Option<usize> {
         (self.columns.len() < self.row_length).then_some(self.row_length)
     }
 
     /// Each contiguous run of the block, after the index in the result of its first element. Whole rows make one run.
-    pub fn runs(self) -> impl Iterator<Item = (usize, &'a mut [u8])> {
+    pub fn segments(self) -> impl Iterator<Item = (usize, &'a mut [u8])> {
         let joined = if self.columns.len() == self.row_length { self.rows.len().max(1) } else { 1 };
         self.rows.clone().step_by(joined).map(move |row| {
             let (first, length) = (row * self.row_length + self.columns.start, joined * self.columns.len());

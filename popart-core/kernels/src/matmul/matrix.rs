@@ -4,7 +4,7 @@ use half::{bf16, f16};
 
 use super::spec::Operand;
 use crate::number::Number;
-use crate::vector::{MAX_LANES, Vector, prefetch, vectorised};
+use crate::vector::{MAX_LANES, Vector, prefetch_l2, vectorised};
 use crate::{DataType, Isa};
 
 /// Where the elements of a matrix of `f32`, `f16` or `bf16` are. Strides count elements.
@@ -70,7 +70,7 @@ impl Matrix {
                         let mut square = [V::splat(0.0); MAX_LANES];
                         for (lane, vector) in square[..V::LANES].iter_mut().enumerate() {
                             if column + lane < columns {
-                                prefetch(element(row, column + lane + V::LANES));
+                                prefetch_l2(element(row, column + lane + V::LANES));
                                 *vector = T::load(element(row, column + lane));
                             }
                         }
@@ -85,7 +85,7 @@ impl Matrix {
             for row in first_row..rows {
                 let to = to.add(row * stride);
                 for column in (0..first_column).step_by(V::LANES) {
-                    prefetch(element(row + MAX_LANES, column));
+                    prefetch_l2(element(row + MAX_LANES, column));
                     T::load::<V>(element(row, column)).store(to.add(column));
                 }
                 if whole(columns) < columns {

@@ -1,26 +1,26 @@
 //! Matrix products.
 //!
-//! From the inside out: `tile` keeps sums in registers, `panels` lays out the right operand for it, `sweep` runs
-//! tiles over those, `sides` gets a block of each operand ready, and `blocks` cuts a product into tasks that stay in
+//! From the inside out: `tile` keeps sums in registers, `panels` lays out the right operand for it, `macrokernel` runs
+//! tiles over those, `sides` gets a block of each operand ready, and `gemm` cuts a product into tasks that stay in
 //! cache. Convolution and attention are built from the same parts.
 
-mod abreast;
-pub(crate) mod blocks;
-mod dots;
+mod dot;
 mod epilogue;
+pub(crate) mod gemm;
+mod gemv;
+pub(crate) mod macrokernel;
 pub(crate) mod matrix;
+pub(crate) mod microkernel;
+pub(crate) mod packing;
 pub(crate) mod panels;
 mod prepack;
 pub(crate) mod rounding;
 mod scalar;
-pub(crate) mod sides;
 mod spec;
-pub(crate) mod sweep;
 #[cfg(test)]
 pub(crate) mod tests;
-pub(crate) mod tile;
 
-pub use epilogue::{Block, Epilogue};
+pub use epilogue::{Epilogue, OutputBlock};
 pub use prepack::PackRight;
 pub use spec::{MatMulSpec, Operand};
 
@@ -28,10 +28,10 @@ use crate::size::product;
 use crate::threads::Disjoint;
 use crate::vector::MAX_LANES;
 use crate::{DataType, Isa, ThreadPool};
-use blocks::{Blocks, LeftSource, Operands, Problem};
+use gemm::{Gemm, GemmOperands, GemmSpec, LeftSource};
 use matrix::Matrix;
-use panels::Packing;
-use sides::{Packer, RightSource};
+use packing::{Packer, RightSource};
+use panels::PackedLayout;
 
 /// A planned batch of matrix products.
 #[derive(Clone, Debug)]
@@ -39,16 +39,16 @@ pub struct MatMul {
     /// What was asked for, rearranged. A packed right operand is described as bytes.
     spec: MatMulSpec,
     /// The plan, if sums are `f32`.
-    blocks: Option<Blocks>,
+    gemm: Option<Gemm>,
 }
 
 impl MatMul {
     /// Plans a product for a pool of `threads` threads. Panics if the types don't go together.
     pub fn new(spec: &MatMulSpec, isa: Isa, threads: usize) -> Self {
         let spec = spec.clone().with_batch_as_rows();
-        if !spec.is_single() {
+        if !spec.has_f32_sums() {
             assert!(spec.result.is_number() && [spec.left.data_type, spec.right.data_type] == [spec.result; 2]);
-            return Self { spec, blocks: None };
+            return Self { spec, gemm: None };
         }
         let size = [spec.rows, spec.depth, spec.columns];
         let packer = Packer::choose(isa, &spec.right, size, spec.bf16_products, spec.multiplies_bf16());
@@ -65,11 +65,11 @@ impl MatMul {
             column_stride: 1,
         };
         let spec = MatMulSpec { right, ..spec.clone() }.with_batch_as_rows();
-        Self::blocked(spec, Packer::prepacked(isa, pack.packing.format), threads)
+        Self::blocked(spec, Packer::prepacked(isa, pack.layout.format), threads)
     }
 
     fn blocked(spec: MatMulSpec, packer: Packer, threads: usize) -> Self {
-        let problem = Problem {
+        let gemm = GemmSpec {
             batches: spec.batches(),
             rows: spec.rows,
             depth: spec.depth,
@@ -78,12 +78,12 @@ impl MatMul {
             packer: packer.with_left(&spec.left, spec.bf16_products),
             result: spec.result,
         };
-        Self { spec, blocks: Some(Blocks::new(problem, threads)) }
+        Self { spec, gemm: Some(Gemm::new(gemm, threads)) }
     }
 
     /// The scratch space that [`Self::run`] needs.
     pub fn scratch_bytes(&self) -> usize {
-        self.blocks.as_ref().map_or(0, Blocks::scratch_bytes)
+        self.gemm.as_ref().map_or(0, Gemm::scratch_bytes)
     }
 
     /// Computes the product. Each operand's slice starts at its first element, and `scratch` on a cache line.
@@ -108,25 +108,25 @@ impl MatMul {
         if result.is_empty() {
             return;
         }
-        let Some(blocks) = &self.blocks else {
+        let Some(gemm) = &self.gemm else {
             assert!(epilogue.bias.is_none() && epilogue.clamp.is_none() && epilogue.then.is_none());
             return scalar::run(spec, pool, left, right, result);
         };
-        let Problem { packer: packer @ Packer { isa, format, .. }, rows, depth, columns, batches, .. } = blocks.problem;
+        let GemmSpec { packer: packer @ Packer { isa, format, .. }, rows, depth, columns, batches, .. } = gemm.spec;
         spec.left.check(left, &spec.batch, [rows, depth]);
-        if packer.right == RightSource::Packed {
+        if packer.right == RightSource::Prepacked {
             assert!(depth == 0 || right.as_ptr().cast::<f32>().is_aligned(), "a packed operand is misaligned");
-            spec.right.check(right, &spec.batch, [1, Packing { isa, format, depth, columns }.bytes()]);
+            spec.right.check(right, &spec.batch, [1, PackedLayout { isa, format, depth, columns }.bytes()]);
         } else {
             spec.right.check(right, &spec.batch, [depth, columns]);
         }
         assert!(result.as_ptr().addr().is_multiple_of(spec.result.size()), "the result is misaligned");
         epilogue.check(batches * rows, columns);
 
-        let (result, scratch) = (Disjoint::new(result), &mut scratch[..blocks.scratch_bytes()]);
-        pool.run_with_scratch(blocks.task_count(), scratch, blocks.worker_bytes(), |task, scratch| {
-            let task = blocks.task(task);
-            let operands = Operands {
+        let (result, scratch) = (Disjoint::new(result), &mut scratch[..gemm.scratch_bytes()]);
+        pool.run_with_scratch(gemm.task_count(), scratch, gemm.worker_bytes(), |task, scratch| {
+            let task = gemm.task(task);
+            let operands = GemmOperands {
                 left: LeftSource::Matrix(Matrix::of(&spec.left, left, spec.left.offset(&spec.batch, task.batch))),
                 right: Matrix::of(&spec.right, right, spec.right.offset(&spec.batch, task.batch)),
                 result: result.start(),
@@ -135,7 +135,7 @@ impl MatMul {
                 epilogue,
             };
             // SAFETY: every extent was checked, and tasks don't overlap.
-            unsafe { blocks.run(&task, &operands, scratch) };
+            unsafe { gemm.run(&task, &operands, scratch) };
         });
     }
 }

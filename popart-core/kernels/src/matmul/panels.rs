@@ -4,15 +4,14 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use super::matrix::Matrix;
-
 use crate::number::Number;
-use crate::scratch::{LINE, elements_mut};
+use crate::scratch::{CACHE_LINE, elements_mut};
 use crate::size::product;
-use crate::vector::{MAX_LANES, Vector, lanes, prefetch, vectorised, with_vector};
+use crate::vector::{MAX_LANES, Vector, lanes, prefetch_l2, vectorised, with_vector};
 use crate::{DataType, Isa};
 
 /// The widest that any panel is.
-pub const MAX_WIDTH: usize = 4 * MAX_LANES;
+pub const MAX_NR: usize = 4 * MAX_LANES;
 
 /// How a panel holds its elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -62,23 +61,23 @@ impl Format {
 
 /// The columns in a whole panel.
 pub fn panel_width(isa: Isa) -> usize {
-    with_vector!(isa, V => V::PANEL * V::LANES)
+    with_vector!(isa, V => V::NR_VECTORS * V::LANES)
 }
 
 /// The layout of a packed matrix: whole panels one after another, and then one just wide enough for what is left.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Packing {
+pub struct PackedLayout {
     pub isa: Isa,
     pub format: Format,
     pub depth: usize,
     pub columns: usize,
 }
 
-impl Packing {
+impl PackedLayout {
     /// The size of the packed matrix, up to a cache line.
     pub fn bytes(self) -> usize {
         let lanes = lanes(self.isa);
-        product([self.columns.div_ceil(lanes), lanes, self.column_bytes()]).next_multiple_of(LINE)
+        product([self.columns.div_ceil(lanes), lanes, self.column_bytes()]).next_multiple_of(CACHE_LINE)
     }
 
     pub fn panel_count(self) -> usize {
@@ -121,15 +120,15 @@ impl Packing {
     /// Packs the first whole panels from runs of `f32`. A few rows are read from end to end, which memory serves best.
     #[inline(always)]
     unsafe fn pack_by_rows<V: Vector>(self, matrix: Matrix, panels: usize, to: *mut f32) {
-        const BAND: usize = 4;
-        let width = V::PANEL * V::LANES;
-        for first in (0..self.depth).step_by(BAND) {
+        const BAND_ROWS: usize = 4;
+        let width = V::NR_VECTORS * V::LANES;
+        for first in (0..self.depth).step_by(BAND_ROWS) {
             for panel in 0..panels {
-                for row in first..self.depth.min(first + BAND) {
+                for row in first..self.depth.min(first + BAND_ROWS) {
                     let from = matrix.floats().wrapping_add(row * matrix.row_stride + panel * width);
-                    for lane in (0..V::PANEL).map(|vector| vector * V::LANES) {
+                    for lane in (0..V::NR_VECTORS).map(|vector| vector * V::LANES) {
                         if lane % MAX_LANES == 0 {
-                            prefetch(from.wrapping_add(BAND * matrix.row_stride + lane));
+                            prefetch_l2(from.wrapping_add(BAND_ROWS * matrix.row_stride + lane));
                         }
                         // SAFETY: the caller vouches for both.
                         unsafe { V::load(from.add(lane)).store(to.add((panel * self.depth + row) * width + lane)) };
@@ -154,7 +153,7 @@ impl Packing {
                 matrix.at(0, first).copy(self.isa, [self.depth, columns], elements_mut(to).as_mut_ptr(), width)
             };
         }
-        let mut floats = [0.0; ROWS * MAX_WIDTH];
+        let mut floats = [0.0; ROWS * MAX_NR];
         for (index, to) in to.chunks_mut(ROWS * width * 2).enumerate() {
             let rows = ROWS.min(self.depth - index * ROWS);
             // SAFETY: these rows are in the matrix and fit in `floats`, and an `Isa` is all that `vectorised` needs.

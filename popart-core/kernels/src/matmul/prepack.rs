@@ -1,7 +1,7 @@
 //! Packing a right operand once, for many products.
 
 use super::matrix::Matrix;
-use super::panels::{Format, Packing, panel_width};
+use super::panels::{Format, PackedLayout, panel_width};
 use super::spec::{MatMulSpec, Operand};
 use crate::partition::parts;
 use crate::scratch::{elements, elements_mut};
@@ -18,59 +18,59 @@ pub struct PackRight {
     /// The batch dimensions along which the operand varies, and its strides along those alone.
     batch: Vec<usize>,
     right: Operand,
-    pub(super) packing: Packing,
+    pub(super) layout: PackedLayout,
 }
 
 impl PackRight {
     /// Plans the packing of `spec`'s right operand.
     pub fn new(spec: &MatMulSpec, isa: Isa) -> Self {
-        assert!(spec.is_single(), "only f32, f16 and bf16 are packed");
+        assert!(spec.has_f32_sums(), "only f32, f16 and bf16 are packed");
         let axes = spec.batch.iter().copied().zip(spec.right.batch_strides.iter().copied());
         let (batch, batch_strides) = axes.filter(|&(length, stride)| length != 1 && stride != 0).unzip();
         let format =
             if spec.multiplies_bf16() { Format::for_bf16_products(isa) } else { Format::of(spec.right.data_type) };
-        let packing = Packing { isa, format, depth: spec.depth, columns: spec.columns };
-        Self { batch, right: Operand { batch_strides, ..spec.right.clone() }, packing }
+        let layout = PackedLayout { isa, format, depth: spec.depth, columns: spec.columns };
+        Self { batch, right: Operand { batch_strides, ..spec.right.clone() }, layout }
     }
 
     /// The size of the packed operand.
     pub fn bytes(&self) -> usize {
-        product(self.batch.iter().copied().chain([self.packing.bytes()]))
+        product(self.batch.iter().copied().chain([self.layout.bytes()]))
     }
 
     /// Packs `right` into `packed`, which should start on a cache line.
     pub fn run(&self, pool: &ThreadPool, right: &[u8], packed: &mut [u8]) {
-        let packing = self.packing;
-        self.right.check(right, &self.batch, [packing.depth, packing.columns]);
+        let layout = self.layout;
+        self.right.check(right, &self.batch, [layout.depth, layout.columns]);
         assert!(packed.len() >= self.bytes(), "the packed operand is too short");
-        let (panels, packed) = (packing.panel_count(), Disjoint::new(packed));
+        let (panels, packed) = (layout.panel_count(), Disjoint::new(packed));
         pool.run(self.batch.iter().product::<usize>() * panels, |task, _| {
             let (index, panel) = (task / panels, task % panels);
-            let (start, length) = packing.panel_bytes(panel);
+            let (start, length) = layout.panel_bytes(panel);
             let matrix = Matrix::of(&self.right, right, self.right.offset(&self.batch, index));
             // SAFETY: the operand's extent was checked, and each task has its own panel.
-            unsafe { packing.pack_panel(matrix, panel, packed.slice(index * packing.bytes() + start, length)) };
+            unsafe { layout.pack_panel(matrix, panel, packed.slice(index * layout.bytes() + start, length)) };
         });
     }
 
     /// Whether [`Self::unpack`] can restore an operand that fills this many bytes, bit for bit.
     pub fn is_lossless(&self, bytes: usize) -> bool {
-        let Packing { format, depth, columns, .. } = self.packing;
+        let PackedLayout { format, depth, columns, .. } = self.layout;
         (format, self.right.data_type) == (Format::F32, DataType::F32)
             && bytes == self.batch.iter().product::<usize>() * depth * columns * size_of::<f32>()
-            && self.right.is_one_to_one(&self.batch, [depth, columns])
+            && self.right.is_injective(&self.batch, [depth, columns])
     }
 
     /// Undoes [`Self::run`]. Panics unless that was lossless.
     pub fn unpack(&self, packed: &[u8], right: &mut [u8]) {
         assert!(self.is_lossless(right.len()), "the packing can't be undone");
-        let (packing, right) = (self.packing, elements_mut::<u32>(right));
-        for (index, matrix) in packed.chunks_exact(packing.bytes()).enumerate() {
+        let (layout, right) = (self.layout, elements_mut::<u32>(right));
+        for (index, matrix) in packed.chunks_exact(layout.bytes()).enumerate() {
             let offset = self.right.offset(&self.batch, index);
-            for (panel, columns) in parts(0..packing.columns, panel_width(packing.isa)).enumerate() {
-                let (start, length) = packing.panel_bytes(panel);
+            for (panel, columns) in parts(0..layout.columns, panel_width(layout.isa)).enumerate() {
+                let (start, length) = layout.panel_bytes(panel);
                 let panel = elements::<u32>(&matrix[start..][..length]);
-                for (row, bits) in panel.chunks_exact(panel.len() / packing.depth).enumerate() {
+                for (row, bits) in panel.chunks_exact(panel.len() / layout.depth).enumerate() {
                     for (column, &bits) in columns.clone().zip(bits) {
                         right[offset + row * self.right.row_stride + column * self.right.column_stride] = bits;
                     }
@@ -82,7 +82,7 @@ impl PackRight {
     /// The strides between the packed matrices, in bytes, for each batch dimension of `spec`.
     pub(super) fn batch_strides(&self, spec: &MatMulSpec) -> Vec<usize> {
         let mut strides = spec.right.batch_strides.clone();
-        let mut size = self.packing.bytes();
+        let mut size = self.layout.bytes();
         for (stride, length) in strides.iter_mut().zip(&spec.batch).rev().filter(|(stride, _)| **stride != 0) {
             *stride = size;
             size *= length;

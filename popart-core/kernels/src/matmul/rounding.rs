@@ -4,10 +4,9 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use super::matrix::Matrix;
+use super::microkernel::LeftBlock;
 use super::panels::Format;
-use super::tile::Left;
 use crate::number::Number;
-
 use crate::vector::pairs::{PairVector, with_pair_vector};
 use crate::vector::vectorised;
 use crate::{DataType, Isa};
@@ -25,7 +24,7 @@ pub unsafe fn round_rows(
     size: [usize; 2],
     to: *mut f32,
     stride: usize,
-) -> Left {
+) -> LeftBlock {
     // SAFETY: the caller says that the rows are there. Pairs are chosen only where there are bf16 instructions.
     unsafe {
         match format {
@@ -38,7 +37,7 @@ pub unsafe fn round_rows(
             }),
         }
     }
-    Left::rows(to, stride)
+    LeftBlock::rows(to, stride)
 }
 
 #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]

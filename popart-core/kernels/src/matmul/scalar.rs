@@ -3,13 +3,13 @@
 use super::spec::MatMulSpec;
 use crate::ThreadPool;
 use crate::number::{Number, Sum, with_number};
-use crate::partition::TASK_WORK;
+use crate::partition::MIN_TASK_WORK;
 use crate::scratch::{elements, elements_mut};
 
 /// Computes a product whose result isn't empty.
 pub fn run(spec: &MatMulSpec, pool: &ThreadPool, left: &[u8], right: &[u8], result: &mut [u8]) {
     let row_bytes = spec.columns * spec.result.size();
-    let task_rows = TASK_WORK.div_ceil((spec.depth * spec.columns).max(1));
+    let task_rows = MIN_TASK_WORK.div_ceil((spec.depth * spec.columns).max(1));
     pool.chunks(result, task_rows * row_bytes, |task, rows| {
         for (index, row) in rows.chunks_exact_mut(row_bytes).enumerate() {
             with_number!(spec.result, wrapping T => {

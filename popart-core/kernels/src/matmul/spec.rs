@@ -45,7 +45,7 @@ impl Operand {
     }
 
     /// Whether it is plain from the strides that no two elements of a batch of matrices of this size share a place.
-    pub(crate) fn is_one_to_one(&self, batch: &[usize], [rows, columns]: [usize; 2]) -> bool {
+    pub(crate) fn is_injective(&self, batch: &[usize], [rows, columns]: [usize; 2]) -> bool {
         let matrix = [(self.row_stride, rows), (self.column_stride, columns)];
         let mut axes: Vec<_> = self.batch_strides.iter().copied().zip(batch.iter().copied()).chain(matrix).collect();
         axes.retain(|&(_, length)| length != 1);
@@ -127,7 +127,7 @@ impl MatMulSpec {
     }
 
     /// Whether sums are `f32`.
-    pub(super) fn is_single(&self) -> bool {
+    pub(super) fn has_f32_sums(&self) -> bool {
         [self.left.data_type, self.right.data_type, self.result].iter().all(|&it| it == DataType::F32 || it.is_half())
     }
 

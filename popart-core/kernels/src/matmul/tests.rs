@@ -75,7 +75,7 @@ fn check(
     let (left, right) = (whole(rng, left_size), whole(rng, right_size));
     let expected = Aligned::of(spec.result, &naive(&spec, &left, &right));
     for pool in pools {
-        for prepack in [false, spec.is_single()] {
+        for prepack in [false, spec.has_f32_sums()] {
             let result = product(&spec, pool, prepack, &left, &right, &Epilogue::default());
             assert!(*result == *expected, "{spec:?} on {pool:?}, prepacked: {prepack}");
         }
@@ -121,8 +121,8 @@ fn the_epilogue_sees_each_finished_element_once() {
         let expected: Vec<_> =
             sums.map(|(at, sum)| (sum + bias[at % columns] + addend[at]).clamp(-9.0, 50.0) + at as f64).collect();
         let (bias, addend) = (Aligned::of(F32, &bias), Aligned::of(F32, &addend));
-        let then = |block: Block<'_>| {
-            for (first, run) in block.runs() {
+        let then = |block: OutputBlock<'_>| {
+            for (first, run) in block.segments() {
                 (first..).zip(bytemuck::cast_slice_mut::<_, f32>(run)).for_each(|(at, value)| *value += at as f32);
             }
         };

@@ -20,9 +20,9 @@ unsafe impl Sync for Guarded {}
 
 impl Guarded {
     pub fn new(length: usize) -> Self {
-        let room = length.next_multiple_of(PAGE);
-        let pages = system::reserve(room + 2 * PAGE);
-        let gap = if PLACES.with_borrow_mut(|rng| rng.u8(0..4)) == 0 { 0 } else { room - length };
+        let usable = length.next_multiple_of(PAGE);
+        let pages = system::reserve(usable + 2 * PAGE);
+        let gap = if PLACES.with_borrow_mut(|rng| rng.u8(0..4)) == 0 { 0 } else { usable - length };
         // SAFETY: both offsets are within the pages.
         let start = unsafe { pages.cast::<u8>().add(PAGE + gap) };
         Self { bytes: NonNull::slice_from_raw_parts(start, length), pages }
@@ -48,8 +48,10 @@ mod system {
                 libc::mmap(std::ptr::null_mut(), length, libc::PROT_NONE, libc::MAP_PRIVATE | libc::MAP_ANON, -1, 0);
             assert_ne!(start, libc::MAP_FAILED);
             // QEMU refuses an empty range.
-            let room = length - 2 * PAGE;
-            assert!(room == 0 || libc::mprotect(start.byte_add(PAGE), room, libc::PROT_READ | libc::PROT_WRITE) == 0);
+            let usable = length - 2 * PAGE;
+            assert!(
+                usable == 0 || libc::mprotect(start.byte_add(PAGE), usable, libc::PROT_READ | libc::PROT_WRITE) == 0
+            );
             NonNull::slice_from_raw_parts(NonNull::new_unchecked(start.cast()), length)
         }
     }

@@ -1,14 +1,14 @@
 //! The threads that run kernels.
 
-mod crew;
 mod disjoint;
+mod workers;
 
 use std::fmt;
 use std::sync::Mutex;
 
 use crate::Isa;
-use crew::Crew;
 pub(crate) use disjoint::Disjoint;
+use workers::Workers;
 
 /// Threads that share a kernel's tasks, and the instruction set that they run.
 ///
@@ -17,13 +17,13 @@ pub(crate) use disjoint::Disjoint;
 pub struct ThreadPool {
     threads: usize,
     isa: Isa,
-    crew: Mutex<Option<Crew>>,
+    workers: Mutex<Option<Workers>>,
 }
 
 impl ThreadPool {
     /// A pool of `threads` threads, the caller among them, or of one if that is zero.
     pub fn new(threads: usize, isa: Isa) -> Self {
-        Self { threads: threads.max(1), isa, crew: Mutex::new(None) }
+        Self { threads: threads.max(1), isa, workers: Mutex::new(None) }
     }
 
     /// How many threads share the work.
@@ -92,10 +92,10 @@ impl ThreadPool {
     fn run_on(&self, workers: usize, tasks: usize, work: &(dyn Fn(usize, usize) + Sync)) {
         let workers = workers.min(tasks);
         if workers > 1
-            && let Ok(mut crew) = self.crew.try_lock()
+            && let Ok(mut guard) = self.workers.try_lock()
         {
-            let mut panics = crew.get_or_insert_with(|| Crew::start(self.threads)).run(workers, tasks, work);
-            drop(crew);
+            let mut panics = guard.get_or_insert_with(|| Workers::start(self.threads)).run(workers, tasks, work);
+            drop(guard);
             // The others go first, since a payload that panics as it is dropped would abort an unwinding thread.
             panics.truncate(1);
             if let Some(panic) = panics.pop() {
@@ -148,7 +148,7 @@ mod tests {
     fn one_task_starts_no_thread() {
         let pool = ThreadPool::new(4, Isa::PORTABLE);
         pool.run(1, |_, worker| assert_eq!(worker, 0));
-        assert!(pool.crew.lock().unwrap().is_none());
+        assert!(pool.workers.lock().unwrap().is_none());
     }
 
     #[test]

@@ -6,9 +6,9 @@ use super::traits::Vector;
 
 /// Adding this to a small number rounds it to an integer, and leaves that integer, biased as exponents are, in the low
 /// bits.
-const ROUNDER: f32 = (3 << 22) as f32 + 127.0;
+const ROUNDING_BIAS: f32 = (3 << 22) as f32 + 127.0;
 /// From here up, every `f32` is an integer.
-const WHOLE: f32 = (1 << 23) as f32;
+const TWO_POW_23: f32 = (1 << 23) as f32;
 /// The leading bits of ln 2, few enough that multiplying by an exponent is exact.
 const LN_2_HIGH: f32 = 355.0 / 512.0;
 const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
@@ -58,7 +58,7 @@ pub fn min<V: Vector>(a: V, b: V) -> V {
 /// To the nearest integer, ties to even.
 #[inline(always)]
 pub fn round<V: Vector>(x: V) -> V {
-    let whole = x.constant(WHOLE);
+    let whole = x.constant(TWO_POW_23);
     abs(x).if_less(whole, copy_sign(abs(x) + whole - whole, x), x)
 }
 
@@ -73,11 +73,11 @@ pub fn ceil<V: Vector>(x: V) -> V {
     neg(floor(neg(x)))
 }
 
-/// Writes `exp(x)` as `2^n * (1 + excess)`, and gives `n + ROUNDER` and the excess.
+/// Writes `exp(x)` as `2^n * (1 + excess)`, and gives `n + ROUNDING_BIAS` and the excess.
 #[inline(always)]
 fn split_exp<V: Vector>(x: V) -> (V, V) {
-    let biased = x.mul_add(x.constant(LOG2_E), x.constant(ROUNDER));
-    let n = biased - x.constant(ROUNDER);
+    let biased = x.mul_add(x.constant(LOG2_E), x.constant(ROUNDING_BIAS));
+    let n = biased - x.constant(ROUNDING_BIAS);
     let rest = n.mul_add(x.constant(-LN_2_LOW), n.mul_add(x.constant(-LN_2_HIGH), x));
     let series = polynomial(rest, [1.0 / 5040.0, 1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5]);
     (biased, (rest * rest).mul_add(series, rest))
@@ -87,7 +87,7 @@ fn split_exp<V: Vector>(x: V) -> (V, V) {
 pub fn exp<V: Vector>(x: V) -> V {
     let (biased, excess) = split_exp(x.at_least(x.constant(-105.0)).at_most(x.constant(89.0)));
     // The power of two is applied in halves, because the whole may not be a normal number.
-    let rounder = x.constant(ROUNDER);
+    let rounder = x.constant(ROUNDING_BIAS);
     let half = (biased - rounder).mul_add(x.constant(0.5), rounder);
     let (first, second) = (half.shift_to_exponent(), (biased - half + rounder).shift_to_exponent());
     excess.mul_add(first, first) * second
@@ -103,17 +103,17 @@ pub fn exp_flushed<V: Vector>(x: V) -> V {
 
 /// `2^x` within 3 ULPs for `x` from -127 to 127, which may give zero for results below the least normal number.
 #[inline(always)]
-pub fn exp2_of_moderate<V: Vector>(x: V) -> V {
+pub fn exp2_bounded<V: Vector>(x: V) -> V {
     /// A minimax fit between -0.5 and 0.5.
     #[expect(clippy::approx_constant, reason = "the best linear term is a little below ln 2")]
     const FIT: [f32; 6] = [1.326_474_2e-3, 9.671_518e-3, 5.550_733_6e-2, 0.240_222_42, 0.693_147, 1.0];
-    let biased = x + x.constant(ROUNDER);
-    polynomial(x - (biased - x.constant(ROUNDER)), FIT) * biased.shift_to_exponent()
+    let biased = x + x.constant(ROUNDING_BIAS);
+    polynomial(x - (biased - x.constant(ROUNDING_BIAS)), FIT) * biased.shift_to_exponent()
 }
 
 /// `exp(x) - 1` for `x` between -88 and 88.
 #[inline(always)]
-fn expm1_of_moderate<V: Vector>(x: V) -> V {
+fn expm1_bounded<V: Vector>(x: V) -> V {
     let (biased, excess) = split_exp(x);
     let power = biased.shift_to_exponent();
     excess.mul_add(power, power - x.constant(1.0))
@@ -121,7 +121,7 @@ fn expm1_of_moderate<V: Vector>(x: V) -> V {
 
 #[inline(always)]
 pub fn expm1<V: Vector>(x: V) -> V {
-    copy_sign(x.if_less(x.constant(20.0), expm1_of_moderate(x.at_least(x.constant(-20.0))), exp(x)), x)
+    copy_sign(x.if_less(x.constant(20.0), expm1_bounded(x.at_least(x.constant(-20.0))), exp(x)), x)
 }
 
 #[inline(always)]
@@ -132,7 +132,7 @@ pub fn sigmoid<V: Vector>(x: V) -> V {
 
 #[inline(always)]
 pub fn tanh<V: Vector>(x: V) -> V {
-    let lack = expm1_of_moderate(abs(x).at_most(x.constant(10.0)) * x.constant(-2.0));
+    let lack = expm1_bounded(abs(x).at_most(x.constant(10.0)) * x.constant(-2.0));
     copy_sign(lack / (lack + x.constant(2.0)), x)
 }
 
@@ -151,7 +151,7 @@ pub fn erf<V: Vector>(x: V) -> V {
         -std::f32::consts::FRAC_2_SQRT_PI,
     ];
     let size = abs(x).at_most(x.constant(4.0));
-    copy_sign(expm1_of_moderate(size * polynomial(size, FIT)), x)
+    copy_sign(expm1_bounded(size * polynomial(size, FIT)), x)
 }
 
 /// `max(x, 0)`, less `|x|` times the probability that a standard normal variable is above that.
@@ -170,19 +170,19 @@ pub fn gelu<V: Vector>(x: V) -> V {
         -1.0,
     ];
     /// Where the fit comes to -127, and so the probability to zero.
-    const FARTHEST: f32 = 9.957;
-    let size = abs(x).at_most(x.constant(FARTHEST));
+    const CUTOFF: f32 = 9.957;
+    let size = abs(x).at_most(x.constant(CUTOFF));
     // Minus infinity times a probability of zero is NaN, as it is where the definition is spelt out.
-    x.at_least(x.constant(0.0)) - neg(x).at_least(size) * exp2_of_moderate(polynomial(size, FIT))
+    x.at_least(x.constant(0.0)) - neg(x).at_least(size) * exp2_bounded(polynomial(size, FIT))
 }
 
 #[inline(always)]
 pub fn log<V: Vector>(x: V) -> V {
     let (zero, one, infinity) = (x.constant(0.0), x.constant(1.0), x.constant(f32::INFINITY));
-    let least_normal = x.constant(f32::MIN_POSITIVE);
-    let normal = x.if_less(least_normal, x * x.constant(WHOLE), x);
-    let bias = x.if_less(least_normal, x.constant(WHOLE + 127.0 + 23.0), x.constant(WHOLE + 127.0));
-    let exponent = normal.shift_from_exponent().xor_bits(x.constant(WHOLE)) - bias;
+    let min_normal = x.constant(f32::MIN_POSITIVE);
+    let normal = x.if_less(min_normal, x * x.constant(TWO_POW_23), x);
+    let bias = x.if_less(min_normal, x.constant(TWO_POW_23 + 127.0 + 23.0), x.constant(TWO_POW_23 + 127.0));
+    let exponent = normal.shift_from_exponent().xor_bits(x.constant(TWO_POW_23)) - bias;
     let mantissa = normal.and_bits(x.constant(f32::from_bits(0x7f_ffff))).xor_bits(one);
     let exponent = mantissa.if_less(x.constant(SQRT_2), exponent, exponent + one);
     let excess = mantissa.if_less(x.constant(SQRT_2), mantissa, mantissa * x.constant(0.5)) - one;

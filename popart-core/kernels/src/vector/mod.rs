@@ -10,7 +10,7 @@ pub mod pairs;
 mod portable;
 pub mod rows;
 mod traits;
-mod twice;
+mod unrolled;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
@@ -18,7 +18,7 @@ mod x86;
 pub use neon::Neon;
 pub use portable::Portable;
 pub use traits::{MAX_LANES, Vector};
-pub use twice::{Four, Twice};
+pub use unrolled::{X2, X4};
 #[cfg(target_arch = "x86_64")]
 pub use x86::{Avx2, Avx512};
 
@@ -42,8 +42,8 @@ macro_rules! with_vector {
                 $body
             }
             #[cfg(test)]
-            $crate::isa::IsaKind::Imitation => {
-                type $V = $crate::vector::Four<$crate::vector::Portable>;
+            $crate::isa::IsaKind::Emulated => {
+                type $V = $crate::vector::X4<$crate::vector::Portable>;
                 $body
             }
             _ => {
@@ -84,7 +84,7 @@ pub fn opaque(index: usize) -> usize {
 
 /// Asks for the cache line at `address`, which needn't be valid, to be brought to the second-level cache.
 #[inline(always)]
-pub fn prefetch<T>(address: *const T) {
+pub fn prefetch_l2<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 has this instruction, and it never faults.
     unsafe {
@@ -93,9 +93,9 @@ pub fn prefetch<T>(address: *const T) {
     _ = address;
 }
 
-/// As [`prefetch`], to the first-level cache.
+/// As [`prefetch_l2`], to the first-level cache.
 #[inline(always)]
-pub fn prefetch_near<T>(address: *const T) {
+pub fn prefetch_l1<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 has this instruction, and it never faults.
     unsafe {
@@ -104,9 +104,9 @@ pub fn prefetch_near<T>(address: *const T) {
     _ = address;
 }
 
-/// As [`prefetch_near`], for a line that is to be written, so that any other core gives it up in the same exchange.
+/// As [`prefetch_l1`], for a line that is to be written, so that any other core gives it up in the same exchange.
 #[inline(always)]
-pub fn prefetch_to_write<T>(address: *const T) {
+pub fn prefetch_for_write<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: an x86-64 either has this instruction or ignores it, and it never faults.
     unsafe {

@@ -12,7 +12,7 @@ arithmetic!(Neon: Add add vaddq_f32, Sub sub vsubq_f32, Mul mul vmulq_f32, Div d
 
 impl Vector for Neon {
     const LANES: usize = 4;
-    const PANEL: usize = 4;
+    const NR_VECTORS: usize = 4;
 
     on_registers! {
         mul_add(x, factor, addend) => vfmaq_f32(addend, x, factor);

@@ -24,8 +24,8 @@ macro_rules! with_pair_vector {
                 $body
             }
             #[cfg(test)]
-            $crate::isa::IsaKind::Imitation => {
-                type $V = $crate::vector::Four<$crate::vector::Portable>;
+            $crate::isa::IsaKind::Emulated => {
+                type $V = $crate::vector::X4<$crate::vector::Portable>;
                 $body
             }
             _ => unreachable!("{} has no bf16 products", $isa),
@@ -65,14 +65,14 @@ mod avx512 {
 }
 
 #[cfg(test)]
-mod imitation {
+mod emulated {
     use std::mem::transmute;
 
     use half::bf16;
 
-    use crate::vector::{Four, Portable};
+    use crate::vector::{Portable, X4};
 
-    impl super::PairVector for Four<Portable> {
+    impl super::PairVector for X4<Portable> {
         #[inline]
         unsafe fn enter_pairs(body: impl FnOnce()) {
             body()

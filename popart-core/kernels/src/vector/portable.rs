@@ -24,7 +24,7 @@ arithmetic!(Portable: Add add zip(f32::add), Sub sub zip(f32::sub), Mul mul zip(
 
 impl Vector for Portable {
     const LANES: usize = 4;
-    const PANEL: usize = 2;
+    const NR_VECTORS: usize = 2;
 
     on_registers! {
         at_least(x, low) => zip(x, low, |x, low| if low > x { low } else { x });

@@ -1,6 +1,6 @@
 //! Loops over rows of `f32` of any length. Each is given some vector, as proof that there is the instruction set.
 
-use super::traits::{MAX_LANES, Vector, room_for};
+use super::traits::{MAX_LANES, Vector, lane_buffer};
 
 /// The vector at `start` of a row, with lanes beyond its end taken from `fill`.
 #[inline(always)]
@@ -21,7 +21,7 @@ fn load_or<V: Vector>(row: &[f32], start: usize, fill: V) -> V {
 /// The first lane.
 #[inline(always)]
 pub fn first<V: Vector>(vector: V) -> f32 {
-    let mut lanes = room_for::<V>();
+    let mut lanes = lane_buffer::<V>();
     // SAFETY: there is room for the vector.
     unsafe { vector.store(lanes.as_mut_ptr()) };
     lanes[0]

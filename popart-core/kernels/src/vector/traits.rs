@@ -12,7 +12,7 @@ pub const MAX_LANES: usize = 16;
 pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self> {
     const LANES: usize;
     /// How many vectors wide a six-row tile of sums can be and still fit in registers.
-    const PANEL: usize;
+    const NR_VECTORS: usize;
 
     /// Calls `body` with the instruction set enabled for all that is inlined into it.
     ///
@@ -91,7 +91,7 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
             if count == Self::LANES {
                 return Self::load(from);
             }
-            let mut lanes = room_for::<Self>();
+            let mut lanes = lane_buffer::<Self>();
             from.copy_to_nonoverlapping(lanes.as_mut_ptr(), count);
             Self::load(lanes.as_ptr())
         }
@@ -105,7 +105,7 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
             if count == Self::LANES {
                 return self.store(to);
             }
-            let mut lanes = room_for::<Self>();
+            let mut lanes = lane_buffer::<Self>();
             self.store(lanes.as_mut_ptr());
             to.copy_from_nonoverlapping(lanes.as_ptr(), count);
         }
@@ -114,7 +114,7 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
 
 /// Zeros, enough for the lanes of a vector.
 #[inline(always)]
-pub(super) fn room_for<V: Vector>() -> [f32; MAX_LANES] {
+pub(super) fn lane_buffer<V: Vector>() -> [f32; MAX_LANES] {
     const { assert!(V::LANES <= MAX_LANES) };
     [0.0; MAX_LANES]
 }

@@ -12,7 +12,7 @@ arithmetic!(Avx512: Add add _mm512_add_ps, Sub sub _mm512_sub_ps, Mul mul _mm512
 
 impl Vector for Avx512 {
     const LANES: usize = 16;
-    const PANEL: usize = 4;
+    const NR_VECTORS: usize = 4;
 
     on_registers! {
         mul_add(x, factor, addend) => _mm512_fmadd_ps(x, factor, addend);
@@ -91,7 +91,7 @@ fn first_lanes(count: usize) -> __m256i {
 
 impl Vector for Avx2 {
     const LANES: usize = 8;
-    const PANEL: usize = 2;
+    const NR_VECTORS: usize = 2;
 
     on_registers! {
         mul_add(x, factor, addend) => _mm256_fmadd_ps(x, factor, addend);

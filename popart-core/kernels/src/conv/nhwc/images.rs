@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::conv::ConvSpec;
-use crate::conv::runs::Axis;
+use crate::conv::geometry::SlidingAxis;
 use crate::matmul::Epilogue;
 use crate::size::{TOO_LARGE, product};
 use crate::threads::Disjoint;
@@ -11,15 +11,15 @@ use crate::vector::MAX_LANES;
 use crate::{DataType, Window};
 
 /// The least elements that are worth handing to another thread.
-const TASK_ELEMENTS: usize = 1 << 16;
+const MIN_TASK_ELEMENTS: usize = 1 << 16;
 /// The most bytes that any packing takes for one weight: an `f32`, in a vector and a pair of rows that are otherwise empty.
 const PACKED_BYTES: usize = size_of::<f32>() * MAX_LANES * 2;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Images {
     pub batch: usize,
-    pub down: Axis,
-    pub across: Axis,
+    pub down: SlidingAxis,
+    pub across: SlidingAxis,
     pub channels: usize,
 }
 
@@ -33,7 +33,7 @@ pub struct ConvOperands<'a> {
 }
 
 /// Some positions of one row of an image.
-pub struct Line {
+pub struct RowSpan {
     pub image: usize,
     pub y: usize,
     pub xs: Range<usize>,
@@ -45,8 +45,8 @@ impl Images {
     /// Panics unless there are one or two spatial axes, and something on each side of the window.
     fn new(batch: usize, spatial: &[usize], channels: usize, window: &Window) -> Self {
         let (down, across) = match (spatial, &window[..]) {
-            (&[width], &[across]) => (Axis::UNIT, Axis::new(across, width)),
-            (&[height, width], &[down, across]) => (Axis::new(down, height), Axis::new(across, width)),
+            (&[width], &[across]) => (SlidingAxis::UNIT, SlidingAxis::new(across, width)),
+            (&[height, width], &[down, across]) => (SlidingAxis::new(down, height), SlidingAxis::new(across, width)),
             _ => panic!("channels-last windows have one or two axes"),
         };
         assert!(down.is_addressable() && across.is_addressable(), "the window is too large");
@@ -105,20 +105,20 @@ impl Images {
     }
 
     /// The lines that these positions make.
-    pub fn lines(&self, positions: Range<usize>) -> impl Iterator<Item = Line> {
-        lines([self.down.positions, self.across.positions], positions)
+    pub fn row_spans(&self, positions: Range<usize>) -> impl Iterator<Item = RowSpan> {
+        row_spans([self.down.positions, self.across.positions], positions)
     }
 
     /// How many rows of positions make a task, where each tap costs about a load for each channel.
     pub fn task_rows(&self) -> usize {
-        TASK_ELEMENTS.div_ceil(product([self.across.positions, self.taps(), self.channels]))
+        MIN_TASK_ELEMENTS.div_ceil(product([self.across.positions, self.taps(), self.channels]))
     }
 }
 
 /// The lines that these places make in a batch of grids, each of `height` by `width`.
-pub fn lines([height, width]: [usize; 2], places: Range<usize>) -> impl Iterator<Item = Line> {
+pub fn row_spans([height, width]: [usize; 2], places: Range<usize>) -> impl Iterator<Item = RowSpan> {
     (places.start / width..places.end.div_ceil(width)).map(move |row| {
         let (first, end) = (places.start.max(row * width), places.end.min((row + 1) * width));
-        Line { image: row / height, y: row % height, xs: first - row * width..end - row * width, first }
+        RowSpan { image: row / height, y: row % height, xs: first - row * width..end - row * width, first }
     })
 }

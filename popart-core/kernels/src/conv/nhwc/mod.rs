@@ -3,36 +3,34 @@
 //! Filters are `[taps…, channels / groups, filters]`. A convolution is then a product with a row for each pixel, which
 //! takes the same [`Epilogue`], and vectors run along the channels whatever the size of the image.
 
-mod conditioning;
-mod direct;
-mod fold;
-mod gradient;
+mod im2col;
 mod images;
+mod implicit_gemm;
 mod padded;
-mod points;
-mod row;
-mod slide;
+mod weight_gradient;
+
+mod depthwise;
+mod depthwise_row;
 #[cfg(test)]
 mod tests;
-mod transforms;
+
 mod unpool;
 mod winograd;
 
-pub use fold::{Fold, Unfold};
-pub use gradient::ConvWeights;
-pub use slide::Pooling;
+pub use depthwise::Pooling;
+pub use im2col::{Fold, Unfold};
 pub use unpool::Unpool;
+pub use weight_gradient::ConvWeights;
 
 use super::ConvSpec;
 use crate::matmul::Epilogue;
 use crate::scratch::{elements, elements_mut};
 use crate::threads::Disjoint;
 use crate::{Isa, ThreadPool};
-use direct::{Direct, Taps};
 use images::{ConvOperands, Images};
-use points::Points;
+use implicit_gemm::{GemmFilters, ImplicitGemm};
 
-use winograd::Winograd;
+use winograd::{Winograd, WinogradFilters};
 
 /// With fewer channels than this, vectors along them would be mostly empty.
 pub const MIN_CHANNELS: usize = 4;
@@ -49,7 +47,7 @@ pub enum Algorithm {
 impl Algorithm {
     /// The one that is expected to be quicker.
     pub fn best(spec: &ConvSpec, bf16_products: bool, isa: Isa) -> Self {
-        if Points::choose(spec, bf16_products, isa).is_some() { Self::Winograd } else { Self::Direct }
+        if WinogradFilters::choose(spec, bf16_products, isa).is_some() { Self::Winograd } else { Self::Direct }
     }
 }
 
@@ -64,7 +62,7 @@ pub struct Conv {
 #[derive(Clone, Debug)]
 enum Method {
     Depthwise(Isa),
-    Direct(Box<Direct>),
+    ImplicitGemm(Box<ImplicitGemm>),
     Winograd(Winograd),
 }
 
@@ -78,10 +76,11 @@ impl Conv {
         let method = if spec.is_depthwise() && spec.channels >= MIN_CHANNELS {
             Method::Depthwise(isa)
         } else if algorithm == Algorithm::Winograd {
-            let points = Points::choose(spec, bf16_products, isa).expect("the convolution suits Winograd's algorithm");
-            Method::Winograd(Winograd::new(images, points, threads))
+            let plan =
+                WinogradFilters::choose(spec, bf16_products, isa).expect("the convolution suits Winograd's algorithm");
+            Method::Winograd(Winograd::new(images, plan, threads))
         } else {
-            Method::Direct(Direct::new(spec, bf16_products, isa, threads).into())
+            Method::ImplicitGemm(ImplicitGemm::new(spec, bf16_products, isa, threads).into())
         };
         Self { images, filters: spec.filters, method }
     }
@@ -90,8 +89,8 @@ impl Conv {
     pub fn packing(&self) -> Option<PackFilters> {
         match &self.method {
             Method::Depthwise(_) => None,
-            Method::Direct(direct) => Some(PackFilters(Packing::Direct(direct.taps))),
-            Method::Winograd(winograd) => Some(PackFilters(Packing::Winograd(winograd.points))),
+            Method::ImplicitGemm(gemm) => Some(PackFilters(FilterLayout::Direct(gemm.taps))),
+            Method::Winograd(winograd) => Some(PackFilters(FilterLayout::Winograd(winograd.plan))),
         }
     }
 
@@ -99,7 +98,7 @@ impl Conv {
     pub fn scratch_bytes(&self) -> usize {
         match &self.method {
             Method::Depthwise(_) => 0,
-            Method::Direct(direct) => direct.scratch_bytes(),
+            Method::ImplicitGemm(gemm) => gemm.scratch_bytes(),
             Method::Winograd(winograd) => winograd.scratch_bytes(),
         }
     }
@@ -120,8 +119,8 @@ impl Conv {
         let scratch = &mut scratch[..self.scratch_bytes()];
         let operands = &ConvOperands { input, filters: elements(filters), output: Disjoint::new(output), epilogue };
         match &self.method {
-            Method::Depthwise(isa) => slide::convolve(&self.images, *isa, pool, operands),
-            Method::Direct(direct) => direct.run(pool, operands, scratch),
+            Method::Depthwise(isa) => depthwise::convolve(&self.images, *isa, pool, operands),
+            Method::ImplicitGemm(gemm) => gemm.run(pool, operands, scratch),
             Method::Winograd(winograd) => winograd.run(pool, operands, scratch),
         }
     }
@@ -129,28 +128,28 @@ impl Conv {
 
 /// Packs filters for a [`Conv`]. Two that are equal make the same bytes, so this can key a cache.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct PackFilters(Packing);
+pub struct PackFilters(FilterLayout);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-enum Packing {
-    Direct(Taps),
-    Winograd(Points),
+enum FilterLayout {
+    Direct(GemmFilters),
+    Winograd(WinogradFilters),
 }
 
 impl PackFilters {
     /// The size of the packed filters.
     pub fn bytes(&self) -> usize {
         match &self.0 {
-            Packing::Direct(taps) => taps.bytes(),
-            Packing::Winograd(points) => points.bytes(),
+            FilterLayout::Direct(taps) => taps.bytes(),
+            FilterLayout::Winograd(plan) => plan.bytes(),
         }
     }
 
     /// Packs `filters` into `packed`, which should start on a cache line.
     pub fn run(&self, pool: &ThreadPool, filters: &[u8], packed: &mut [u8]) {
         match &self.0 {
-            Packing::Direct(taps) => taps.pack(pool, elements(filters), packed),
-            Packing::Winograd(points) => points.pack(pool, elements(filters), packed),
+            FilterLayout::Direct(taps) => taps.pack(pool, elements(filters), packed),
+            FilterLayout::Winograd(plan) => plan.pack(pool, elements(filters), packed),
         }
     }
 }

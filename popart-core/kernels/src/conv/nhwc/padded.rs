@@ -3,17 +3,17 @@
 use std::ops::Range;
 
 use super::images::Images;
-use crate::conv::runs::Axis;
+use crate::conv::geometry::SlidingAxis;
 use crate::matmul::matrix::Matrix;
 use crate::matmul::panels::Format;
 use crate::matmul::rounding::round_rows;
-use crate::scratch::{room, take};
+use crate::scratch::{bytes_for, take};
 use crate::size::product;
 use crate::vector::MAX_LANES;
 use crate::{Isa, ThreadPool};
 
 /// The least elements that are worth handing to another thread.
-const TASK_ELEMENTS: usize = 1 << 14;
+const MIN_TASK_ELEMENTS: usize = 1 << 14;
 
 /// The layout of the padded images. Offsets count `f32`s, or the pairs of `bf16` that are taken for them.
 #[derive(Clone, Debug)]
@@ -34,10 +34,11 @@ pub struct Padded {
 impl Padded {
     pub fn new(images: Images, groups: usize, isa: Isa, rounding: Option<Format>) -> Self {
         let axes = [images.down, images.across];
-        let is_inside = |axis: &Axis| axis.window.before == 0 && axis.interior().len() == axis.positions;
+        let is_inside = |axis: &SlidingAxis| axis.window.before == 0 && axis.interior().len() == axis.positions;
         let copies = rounding.is_some() || !axes.iter().all(is_inside);
-        let covered =
-            |axis: Axis| (axis.element(axis.positions - 1, axis.window.size - 1) + axis.window.before) as usize + 1;
+        let covered = |axis: SlidingAxis| {
+            (axis.element(axis.positions - 1, axis.window.size - 1) + axis.window.before) as usize + 1
+        };
         let size = axes.map(|axis| if copies { covered(axis) } else { axis.length });
         let group = rounding.unwrap_or(Format::F32).steps(images.channels / groups);
         // Rounding writes whole vectors, so a row has one to spare.
@@ -50,9 +51,9 @@ impl Padded {
     }
 
     /// Where the window at `x` starts in a row of positions, which are numbered through the whole batch.
-    pub fn window(&self, line: usize, x: usize) -> usize {
+    pub fn window(&self, output_row: usize, x: usize) -> usize {
         let Images { down, across, .. } = &self.images;
-        let row = line / down.positions * self.size[0] + line % down.positions * down.window.stride;
+        let row = output_row / down.positions * self.size[0] + output_row % down.positions * down.window.stride;
         row * self.strides[0] + x * across.window.stride * self.strides[1]
     }
 
@@ -78,7 +79,7 @@ impl Padded {
     }
 
     pub fn scratch_bytes(&self) -> usize {
-        room::<f32>(self.copied_elements())
+        bytes_for::<f32>(self.copied_elements())
     }
 
     /// The padded form of `input`, which is split off `scratch` if it needs any room.
@@ -89,7 +90,7 @@ impl Padded {
         }
         let (padded, Images { down, across, .. }) = (take(scratch, self.copied_elements()), &self.images);
         let (rows, pixels) =
-            (TASK_ELEMENTS.div_ceil(self.strides[0]), across.inside(across.element(0, 0), 1, self.size[1]));
+            (MIN_TASK_ELEMENTS.div_ceil(self.strides[0]), across.inside(across.element(0, 0), 1, self.size[1]));
         pool.chunks(padded, rows * self.strides[0], |task, chunk| {
             for (row, to) in (task * rows..).zip(chunk.chunks_exact_mut(self.strides[0])) {
                 match usize::try_from((row % self.size[0]) as isize - down.window.before) {

@@ -3,9 +3,9 @@ use fastrand::Rng;
 use super::*;
 use crate::DataType::F32;
 use crate::WindowAxis;
-use crate::conv::tests::{by_definition, meetings, random_spec};
+use crate::conv::tests::{by_definition, random_spec, tap_reads};
 use crate::function::Reduction;
-use crate::matmul::Block;
+use crate::matmul::OutputBlock;
 use crate::testing::{Aligned, fractions, pools, whole};
 
 /// `[batch, rows, columns]` with its last two axes swapped.
@@ -36,7 +36,7 @@ fn any_spec(rng: &mut Rng) -> ConvSpec {
             _ => [1, rng.usize(1..9), many],
         };
         let spec = ConvSpec { groups, channels, filters, ..random_spec(rng, F32, rank) };
-        if spec.batch > 0 && !meetings(&spec).1.contains(&0) {
+        if spec.batch > 0 && !tap_reads(&spec).1.contains(&0) {
             return spec;
         }
     }
@@ -81,8 +81,8 @@ fn worst_error(
         packing.run(pool, &filters, &mut packed);
         filters = packed;
     }
-    let then = |block: Block<'_>| {
-        for (first, run) in block.runs() {
+    let then = |block: OutputBlock<'_>| {
+        for (first, run) in block.segments() {
             (first..).zip(elements_mut::<f32>(run)).for_each(|(at, value)| *value += (at % 7) as f32);
         }
     };
@@ -142,12 +142,12 @@ fn winograd_is_close_to_the_definition_with_the_same_bits_on_any_threads() {
         let [given, [.., sums]] =
             by_definition(&spec, |count| fractions(&mut rng, count)).map(|all| moved(&spec, &all));
         for isa in Isa::available() {
-            for (side, bf16, bound) in [(2, false, 2e-5), (4, false, 1e-4), (2, true, 0.2)] {
+            for (m, bf16, bound) in [(2, false, 2e-5), (4, false, 1e-4), (2, true, 0.2)] {
                 let format = crate::matmul::panels::Format::for_floats(isa, bf16);
-                let points = Points { isa, format, side, channels: spec.channels, filters: spec.filters };
+                let plan = WinogradFilters { isa, format, m, channels: spec.channels, filters: spec.filters };
                 let [(error, one), (_, three)] = [1, 3].map(|threads| {
                     let images = Images::of(&spec);
-                    let method = Method::Winograd(Winograd::new(images, points, threads));
+                    let method = Method::Winograd(Winograd::new(images, plan, threads));
                     worst_error(
                         &Conv { images, filters: spec.filters, method },
                         &ThreadPool::new(threads, isa),
@@ -155,7 +155,7 @@ fn winograd_is_close_to_the_definition_with_the_same_bits_on_any_threads() {
                         &sums,
                     )
                 });
-                assert!(error < bound && *one == *three, "{points:?}: {error}");
+                assert!(error < bound && *one == *three, "{plan:?}: {error}");
             }
         }
     }
@@ -167,12 +167,12 @@ fn pooling_unfolding_and_folding_match_the_definition() {
     for case in 0..180 {
         let spec @ ConvSpec { batch, channels, .. } =
             &if case < 150 { any_spec(&mut rng) } else { wide_spec(&mut rng) };
-        let (meetings, [taps, positions, pixels]) = meetings(spec);
+        let (tap_reads, [taps, positions, pixels]) = tap_reads(spec);
         let (shape, planes) = (spec.input_shape(), batch * channels);
         let (x, columns) = (whole(&mut rng, planes * pixels), whole(&mut rng, planes * taps * positions));
         let (mut sums, mut maxima) = (vec![0.0; planes * positions], vec![f64::NEG_INFINITY; planes * positions]);
         let (mut unfolded, mut folded) = (vec![0.0; columns.len()], vec![0.0; x.len()]);
-        for (plane, [tap, position, pixel]) in (0..planes).flat_map(|plane| meetings.iter().map(move |at| (plane, at)))
+        for (plane, [tap, position, pixel]) in (0..planes).flat_map(|plane| tap_reads.iter().map(move |at| (plane, at)))
         {
             let at = |count: usize, place: usize| (plane / channels * count + place) * channels + plane % channels;
             let (i, o, u) = (at(pixels, *pixel), at(positions, *position), at(positions * taps, position * taps + tap));
@@ -201,7 +201,7 @@ fn unpooling_matches_the_plain_kernel() {
     let (mut rng, pools) = (Rng::with_seed(4), pools());
     for _ in 0..100 {
         let spec @ ConvSpec { batch, channels, spatial, window, .. } = &any_spec(&mut rng);
-        let [_, positions, pixels] = meetings(spec).1;
+        let [_, positions, pixels] = tap_reads(spec).1;
         let [mut x, shares] = [pixels, positions].map(|count| whole(&mut rng, batch * channels * count));
         x.iter_mut().filter(|x| x.abs() == 4.0).for_each(|x| *x = if *x > 0.0 { f64::NAN } else { f64::NEG_INFINITY });
         let (plain, mut expected) = (crate::conv::Unpool::new(F32, spatial, window, 1), Aligned::dirty(4 * x.len()));
@@ -254,27 +254,26 @@ fn winograd_errs_by_the_size_of_each_window_whatever_lies_beside_it() {
         let [_, [.., window_energies]] = convolve(squares(&images), vec![1.0; count]);
         let filter_energies: Vec<f64> = squares(&filters).chunks(9 * spec.channels).map(|it| it.iter().sum()).collect();
         let [[images, filters, _], [.., sums]] = convolve(images, filters);
-        for (isa, side) in Isa::available().flat_map(|isa| [(isa, 2), (isa, 4)]) {
+        for (isa, m) in Isa::available().flat_map(|isa| [(isa, 2), (isa, 4)]) {
             let format = crate::matmul::panels::Format::F32;
-            let points = Points { isa, format, side, channels: spec.channels, filters: spec.filters };
+            let plan = WinogradFilters { isa, format, m, channels: spec.channels, filters: spec.filters };
             let [one, three] = [1, 3].map(|threads| {
-                let (winograd, pool) =
-                    (Winograd::new(Images::of(&spec), points, threads), ThreadPool::new(threads, isa));
+                let (winograd, pool) = (Winograd::new(Images::of(&spec), plan, threads), ThreadPool::new(threads, isa));
                 let conv =
                     Conv { images: Images::of(&spec), filters: spec.filters, method: Method::Winograd(winograd) };
                 let [mut packed, mut output, mut scratch] =
-                    [points.bytes(), 4 * sums.len(), conv.scratch_bytes()].map(Aligned::dirty);
-                points.pack(&pool, Aligned::of(F32, &filters).floats(), &mut packed);
+                    [plan.bytes(), 4 * sums.len(), conv.scratch_bytes()].map(Aligned::dirty);
+                plan.pack(&pool, Aligned::of(F32, &filters).floats(), &mut packed);
                 conv.run(&pool, &Aligned::of(F32, &images), &packed, &mut output, &mut scratch, &Epilogue::default());
                 output
             });
-            assert!(*one == *three, "case {case}, {points:?}");
+            assert!(*one == *three, "case {case}, {plan:?}");
             for (at, (&found, &expected)) in one.floats().iter().zip(&sums).enumerate() {
                 let (found, size) =
                     (f64::from(found), (window_energies[at] * filter_energies[at % spec.filters]).sqrt());
                 let is_close = expected.is_finite() && !is_whole && (found - expected).abs() <= 1e-5 * size;
                 let is_right = found == expected || (found.is_nan() && expected.is_nan()) || is_close;
-                assert!(is_right, "case {case}, {points:?}: {found} for {expected}, in a window of {size}");
+                assert!(is_right, "case {case}, {plan:?}: {found} for {expected}, in a window of {size}");
             }
         }
     }

@@ -41,10 +41,10 @@ impl Unpool {
                     let lanes = V::LANES.min(channels - channel);
                     // SAFETY: these taps meet the input, and `lanes` of each vector are channels.
                     unsafe {
-                        let (zero, mut most) = (V::splat(0.0), V::splat(f32::NEG_INFINITY));
+                        let (zero, mut max) = (V::splat(0.0), V::splat(f32::NEG_INFINITY));
                         for row in rows.clone() {
                             for at in columns.clone().map(|column| images.offset(0, [y, x], [row, column]) + channel) {
-                                most = most.at_least(rank(V::load_first(input.add(at), lanes)));
+                                max = max.at_least(rank(V::load_first(input.add(at), lanes)));
                             }
                         }
                         let mut unclaimed =
@@ -52,9 +52,9 @@ impl Unpool {
                         for row in rows.clone() {
                             for at in columns.clone().map(|column| images.offset(0, [y, x], [row, column]) + channel) {
                                 let rank = rank(V::load_first(input.add(at), lanes));
-                                let sum = V::load_first(result.add(at), lanes) + rank.if_less(most, zero, unclaimed);
+                                let sum = V::load_first(result.add(at), lanes) + rank.if_less(max, zero, unclaimed);
                                 sum.store_first(result.add(at), lanes);
-                                unclaimed = rank.if_less(most, unclaimed, zero);
+                                unclaimed = rank.if_less(max, unclaimed, zero);
                             }
                         }
                     }

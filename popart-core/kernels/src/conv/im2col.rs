@@ -2,12 +2,12 @@
 //!
 //! These take any type of number and any number of axes.
 
-use super::planes::{Fold, Unfold};
-use super::runs::Plane;
+use super::geometry::Plane;
+use super::nchw::{Fold, Unfold};
 use super::spec::ConvSpec;
 use crate::matmul::{MatMul, MatMulSpec};
 use crate::number::{Number, Sum, narrow, sum_type, with_number};
-use crate::scratch::{elements, elements_mut, room, take};
+use crate::scratch::{bytes_for, elements, elements_mut, take};
 use crate::{DataType, Isa, ThreadPool};
 
 /// The convolution of one image as a GEMM, `weights @ columns = output`. Each shape is `[groups, rows, columns]`.
@@ -88,7 +88,7 @@ impl Conv {
 
     /// The scratch space that [`Self::run`] needs.
     pub fn scratch_bytes(&self) -> usize {
-        room::<u8>(self.image.unfolded_bytes()) + self.gemm.scratch_bytes()
+        bytes_for::<u8>(self.image.unfolded_bytes()) + self.gemm.scratch_bytes()
     }
 
     /// Computes the output.
@@ -124,7 +124,7 @@ impl ConvTranspose {
 
     /// The scratch space that [`Self::run`] needs.
     pub fn scratch_bytes(&self) -> usize {
-        room::<u8>(self.unfolded_bytes()) + self.gemm.scratch_bytes().max(self.fold.scratch_bytes())
+        bytes_for::<u8>(self.unfolded_bytes()) + self.gemm.scratch_bytes().max(self.fold.scratch_bytes())
     }
 
     /// Computes `input`, which has the shape of the convolution's input.
@@ -159,7 +159,9 @@ impl ConvWeights {
 
     /// The scratch space that [`Self::run`] needs.
     pub fn scratch_bytes(&self) -> usize {
-        room::<u8>(self.image.unfolded_bytes()) + 2 * room::<u8>(self.sums_bytes()) + self.gemm.scratch_bytes()
+        bytes_for::<u8>(self.image.unfolded_bytes())
+            + 2 * bytes_for::<u8>(self.sums_bytes())
+            + self.gemm.scratch_bytes()
     }
 
     /// Computes `weights`, which has the shape of the convolution's weights.

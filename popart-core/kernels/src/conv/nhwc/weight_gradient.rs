@@ -8,12 +8,12 @@ use std::ops::Range;
 use super::images::Images;
 use super::padded::Padded;
 use crate::conv::ConvSpec;
+use crate::matmul::macrokernel::Panels;
 use crate::matmul::matrix::Matrix;
-use crate::matmul::panels::{Format, Packing};
-use crate::matmul::sweep::Panels;
-use crate::matmul::tile::{Destination, Left, Rows};
+use crate::matmul::microkernel::{Destination, LeftBlock, RowOffsets};
+use crate::matmul::panels::{Format, PackedLayout};
 use crate::partition::{even_part, parts};
-use crate::scratch::{elements, elements_mut, room, take};
+use crate::scratch::{bytes_for, elements, elements_mut, take};
 use crate::threads::Disjoint;
 use crate::vector::MAX_LANES;
 use crate::{Isa, ThreadPool};
@@ -38,7 +38,7 @@ pub struct ConvWeights {
     size: [usize; 2],
     task_size: [usize; 2],
     /// The rows of positions in a span.
-    span: usize,
+    split: usize,
     threads: usize,
 }
 
@@ -50,17 +50,17 @@ impl ConvWeights {
         let task_size = [0, 1].map(|axis| even_part(size[axis], TASK_SIZE[axis], MAX_LANES));
         let padded = Padded::new(images, groups, isa, None);
         let rows = padded.taps().flat_map(|tap| tap..tap + spec.channels / groups).collect();
-        let mut gradient = Self { images, padded, rows, isa, groups, size, task_size, span: 0, threads };
-        gradient.span = gradient.lines().div_ceil(TASKS.div_ceil(gradient.blocks())).max(gradient.chunk_lines());
+        let mut gradient = Self { images, padded, rows, isa, groups, size, task_size, split: 0, threads };
+        gradient.split = gradient.image_rows().div_ceil(TASKS.div_ceil(gradient.blocks())).max(gradient.chunk_rows());
         gradient
     }
 
     /// How many rows of positions there are.
-    fn lines(&self) -> usize {
+    fn image_rows(&self) -> usize {
         self.images.batch * self.images.down.positions
     }
 
-    fn chunk_lines(&self) -> usize {
+    fn chunk_rows(&self) -> usize {
         (CHUNK / self.images.across.positions).max(1)
     }
 
@@ -75,16 +75,16 @@ impl ConvWeights {
 
     /// The elements of the products of all spans but the first, which goes straight to the result.
     fn partial_elements(&self) -> usize {
-        (self.lines().div_ceil(self.span) - 1) * self.result_elements()
+        (self.image_rows().div_ceil(self.split) - 1) * self.result_elements()
     }
 
     fn worker_bytes(&self) -> usize {
-        room::<f32>(CHUNK * self.task_size[1])
+        bytes_for::<f32>(CHUNK * self.task_size[1])
     }
 
     /// The scratch space that [`Self::run`] needs.
     pub fn scratch_bytes(&self) -> usize {
-        self.padded.scratch_bytes() + room::<f32>(self.partial_elements()) + self.threads * self.worker_bytes()
+        self.padded.scratch_bytes() + bytes_for::<f32>(self.partial_elements()) + self.threads * self.worker_bytes()
     }
 
     /// Computes `filters`, which has the shape of the convolution's filters.
@@ -95,17 +95,17 @@ impl ConvWeights {
         let input = self.padded.of(pool, input, &mut scratch);
         let partials = take::<f32>(&mut scratch, self.partial_elements());
         let (first, others) = (Disjoint::new(filters), Disjoint::new(partials));
-        let tasks = self.lines().div_ceil(self.span) * self.blocks();
+        let tasks = self.image_rows().div_ceil(self.split) * self.blocks();
         pool.run_with_scratch(tasks, scratch, self.worker_bytes(), |task, scratch| {
-            let (span, block) = (task / self.blocks(), task % self.blocks());
-            let sums = if span == 0 {
+            let (split, block) = (task / self.blocks(), task % self.blocks());
+            let sums = if split == 0 {
                 first.start()
             } else {
-                others.start().wrapping_add((span - 1) * self.result_elements())
+                others.start().wrapping_add((split - 1) * self.result_elements())
             };
-            let lines = span * self.span..self.lines().min((span + 1) * self.span);
+            let image_rows = split * self.split..self.image_rows().min((split + 1) * self.split);
             // SAFETY: every size was checked, and each task has its own block of its span's product.
-            unsafe { self.multiply(block, lines, [input, output], sums, scratch) };
+            unsafe { self.multiply(block, image_rows, [input, output], sums, scratch) };
         });
         for partial in partials.chunks_exact(filters.len()) {
             filters.iter_mut().zip(partial).for_each(|(sum, term)| *sum += term);
@@ -115,7 +115,7 @@ impl ConvWeights {
     unsafe fn multiply(
         &self,
         block: usize,
-        lines: Range<usize>,
+        image_rows: Range<usize>,
         [input, output]: [&[f32]; 2],
         sums: *mut f32,
         scratch: &mut [u8],
@@ -126,22 +126,24 @@ impl ConvWeights {
             .map(|(axis, part)| part * self.task_size[axis]..self.size[axis].min((part + 1) * self.task_size[axis]));
         let (filters, first) = (self.groups * self.size[1], group * self.size[1] + columns.start);
         let (sums, width) = (sums.wrapping_add(rows.start * filters + first), self.images.across.positions);
-        let (mut runs, mut to) = ([0; CHUNK], Destination::new(sums, filters));
+        let (mut segments, mut to) = ([0; CHUNK], Destination::new(sums, filters));
         // A chunk is some whole rows of positions, or a part of one. Each row is a run of the left operand.
-        for lines in parts(lines.clone(), even_part(lines.len(), self.chunk_lines(), 1)) {
+        for image_rows in parts(image_rows.clone(), even_part(image_rows.len(), self.chunk_rows(), 1)) {
             for xs in parts(0..width, even_part(width, CHUNK, 1)) {
-                runs.iter_mut().zip(lines.clone()).for_each(|(run, line)| *run = self.padded.window(line, xs.start));
-                let left = Left {
+                for (segment, row) in segments.iter_mut().zip(image_rows.clone()) {
+                    *segment = self.padded.window(row, xs.start);
+                }
+                let left = LeftBlock {
                     start: input[self.padded.group(group)..].as_ptr(),
-                    rows: Rows::At(self.rows[rows.clone()].as_ptr()),
-                    runs: &runs[..lines.len()],
+                    rows: RowOffsets::Indirect(self.rows[rows.clone()].as_ptr()),
+                    segments: &segments[..image_rows.len()],
                     step: self.padded.window(0, 1),
                 };
-                let right = Matrix::rows(output.as_ptr(), filters).at(lines.start * width + xs.start, first);
-                let size @ [_, depth, columns] = [rows.len(), lines.len() * xs.len(), columns.len()];
-                let packing = Packing { isa: self.isa, format: Format::F32, depth, columns };
+                let right = Matrix::rows(output.as_ptr(), filters).at(image_rows.start * width + xs.start, first);
+                let size @ [_, depth, columns] = [rows.len(), image_rows.len() * xs.len(), columns.len()];
+                let layout = PackedLayout { isa: self.isa, format: Format::F32, depth, columns };
                 // SAFETY: the chunk is within both operands, and the block within the sums.
-                unsafe { Panels::pack(packing, right, scratch).multiply(left, size, to) };
+                unsafe { Panels::pack(layout, right, scratch).multiply(left, size, to) };
                 to = to.accumulating();
             }
         }

@@ -24,16 +24,16 @@ pub struct Stream {
 
 /// A step's operands and the place of its result.
 #[derive(Clone, Copy)]
-pub struct Call {
+pub struct LoopArgs {
     pub chunks: usize,
     pub to: *mut u8,
     pub from: [Stream; 3],
 }
 
 /// Its caller promises that the chunks are there, and that the step was picked for this processor.
-pub type Step = unsafe fn(&Call);
+pub type InnerLoop = unsafe fn(&LoopArgs);
 
-impl Call {
+impl LoopArgs {
     /// Applies a function to one element at a time. Operands that it doesn't have are of type `()`.
     #[inline(always)]
     pub unsafe fn elements<A: Pod, B: Pod, C: Pod, R: Pod>(self, function: impl Fn(A, B, C) -> R) {
@@ -71,14 +71,14 @@ impl Call {
     }
 }
 
-/// The step that evaluates `$body` on a [`Call`]. Given an `Isa`, it is compiled for each, with `$V` as the vector.
-macro_rules! step {
-    ($call:ident => $body:expr) => {
+/// The step that evaluates `$body` on a [`LoopArgs`]. Given an `Isa`, it is compiled for each, with `$V` as the vector.
+macro_rules! inner_loop {
+    ($args:ident => $body:expr) => {
         // SAFETY: the caller of a step promises what its loop needs.
-        (|$call: &$crate::map::steps::Call| unsafe { $body }) as $crate::map::steps::Step
+        (|$args: &$crate::map::loops::LoopArgs| unsafe { $body }) as $crate::map::loops::InnerLoop
     };
-    ($isa:expr, $V:ident, $call:ident => $body:expr) => {
-        $crate::vector::with_vector!($isa, $V => $crate::map::steps::step!($call => {
+    ($isa:expr, $V:ident, $args:ident => $body:expr) => {
+        $crate::vector::with_vector!($isa, $V => $crate::map::loops::inner_loop!($args => {
             <$V as $crate::vector::Vector>::enter(#[inline(always)] move || $body)
         }))
     };
@@ -87,22 +87,22 @@ macro_rules! step {
 /// The step of a function on elements, compiled once or, given an `Isa`, for each.
 macro_rules! elements {
     (|$a:ident: $A:ty| $body:expr $(, $isa:expr)?) => {
-        $crate::map::steps::elements!(|$a: $A, _b: (), _c: ()| $body $(, $isa)?)
+        $crate::map::loops::elements!(|$a: $A, _b: (), _c: ()| $body $(, $isa)?)
     };
     (|$a:ident, $b:ident: $A:ty| $body:expr $(, $isa:expr)?) => {
-        $crate::map::steps::elements!(|$a: $A, $b: $A, _c: ()| $body $(, $isa)?)
+        $crate::map::loops::elements!(|$a: $A, $b: $A, _c: ()| $body $(, $isa)?)
     };
     (|$a:ident: $A:ty, $b:ident: $B:ty, $c:ident: $C:ty| $body:expr $(, $isa:expr)?) => {
-        $crate::map::steps::step!($($isa, V,)? call => call.elements(|$a: $A, $b: $B, $c: $C| $body))
+        $crate::map::loops::inner_loop!($($isa, V,)? args => args.elements(|$a: $A, $b: $B, $c: $C| $body))
     };
 }
 
-pub(super) use {elements, step};
+pub(super) use {elements, inner_loop};
 
 /// The step of a function on vectors of `f32`.
 macro_rules! vectors {
     ($function:expr, $isa:expr) => {
-        step!($isa, V, call => call.vectors(#[inline(always)] |from| $function(V::load(from))))
+        inner_loop!($isa, V, args => args.vectors(#[inline(always)] |from| $function(V::load(from))))
     };
 }
 
@@ -178,7 +178,7 @@ macro_rules! integers {
 }
 
 /// The step of a function whose operands are `bool` or numbers of 32 or 64 bits.
-pub fn of(function: Function, operands: DataType, isa: Isa) -> Step {
+pub fn of(function: Function, operands: DataType, isa: Isa) -> InnerLoop {
     match operands {
         DataType::Bool => of_bool(function),
         DataType::F32 => of_f32(function, isa),
@@ -191,7 +191,7 @@ pub fn of(function: Function, operands: DataType, isa: Isa) -> Step {
     }
 }
 
-fn of_bool(function: Function) -> Step {
+fn of_bool(function: Function) -> InnerLoop {
     match function {
         Function::Not => elements!(|x: u8| u8::from(x == 0)),
         Function::And | Function::Min => elements!(|a, b: u8| a & b),
@@ -201,7 +201,7 @@ fn of_bool(function: Function) -> Step {
     }
 }
 
-fn of_f32(function: Function, isa: Isa) -> Step {
+fn of_f32(function: Function, isa: Isa) -> InnerLoop {
     match function {
         Function::Sign => vectors!(math::sign, isa),
         Function::Floor => vectors!(math::floor, isa),
@@ -213,7 +213,7 @@ fn of_f32(function: Function, isa: Isa) -> Step {
     }
 }
 
-fn of_f64(function: Function) -> Step {
+fn of_f64(function: Function) -> InnerLoop {
     match function {
         Function::Neg => elements!(|x: f64| -x),
         Function::Abs => elements!(|x: f64| x.abs()),
@@ -235,7 +235,7 @@ fn of_f64(function: Function) -> Step {
 }
 
 /// The step that selects between elements of `size` bytes.
-pub fn select(size: usize, isa: Isa) -> Step {
+pub fn select(size: usize, isa: Isa) -> InnerLoop {
     use std::hint::select_unpredictable as pick;
     match size {
         1 => elements!(|mask: u8, a: u8, b: u8| pick(mask != 0, a, b)),
@@ -246,7 +246,7 @@ pub fn select(size: usize, isa: Isa) -> Step {
 }
 
 /// The step that copies elements of `size` bytes.
-pub fn copy(size: usize, isa: Isa) -> Step {
+pub fn copy(size: usize, isa: Isa) -> InnerLoop {
     if size == size_of::<f32>() {
         vectors!(std::convert::identity, isa)
     } else {

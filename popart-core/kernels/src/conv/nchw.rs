@@ -3,14 +3,14 @@
 use bytemuck::Pod;
 use half::{bf16, f16};
 
-use super::runs::Plane;
+use super::geometry::Plane;
 use crate::function::Reduction;
 use crate::number::{Number, Sum, narrow, sum_type, with_number};
-use crate::scratch::{LINE, elements, elements_mut, room, take};
+use crate::scratch::{CACHE_LINE, bytes_for, elements, elements_mut, take};
 use crate::{DataType, ThreadPool, Window};
 
 /// The least elements that are worth handing to another thread.
-const TASK_ELEMENTS: usize = 1 << 15;
+const MIN_TASK_ELEMENTS: usize = 1 << 15;
 
 /// Shares out the planes of an input and of a result.
 #[derive(Clone, Debug)]
@@ -32,7 +32,7 @@ impl Planes {
 
     /// Calls `work` for each plane.
     fn run(&self, pool: &ThreadPool, input: &[u8], result: &mut [u8], scratch: &mut [u8], work: &PlaneWork<'_>) {
-        let planes = TASK_ELEMENTS.div_ceil((self.plane.taps() * self.plane.positions()).max(1));
+        let planes = MIN_TASK_ELEMENTS.div_ceil((self.plane.taps() * self.plane.positions()).max(1));
         let scratch = &mut scratch[..self.scratch_bytes()];
         let task_bytes = planes * self.result_bytes;
         pool.chunks_with_scratch(result, task_bytes, scratch, self.worker_bytes, |task, results, scratch| {
@@ -43,8 +43,8 @@ impl Planes {
     }
 }
 
-fn room_for_sums(data_type: DataType, count: usize) -> usize {
-    (count * sum_type(data_type).size()).next_multiple_of(LINE)
+fn bytes_for_sums(data_type: DataType, count: usize) -> usize {
+    (count * sum_type(data_type).size()).next_multiple_of(CACHE_LINE)
 }
 
 /// The sum or the maximum of each window: `[n, c, spatial…]` to `[n, c, positions…]`. Padding takes no part.
@@ -61,7 +61,7 @@ impl Pooling {
         assert!(matches!(reduction, Reduction::Sum | Reduction::Max), "there is no pooling by {reduction:?}");
         let plane = Plane::new(window, spatial);
         let [input_bytes, result_bytes] = [plane.elements(), plane.positions()].map(|count| count * data_type.size());
-        let worker_bytes = room_for_sums(data_type, plane.positions());
+        let worker_bytes = bytes_for_sums(data_type, plane.positions());
         Self { planes: Planes { plane, input_bytes, result_bytes, worker_bytes, threads }, data_type, reduction }
     }
 
@@ -82,10 +82,10 @@ impl Pooling {
         let sums = take::<T::Sum>(&mut scratch, plane.positions());
         if self.reduction == Reduction::Max {
             sums.fill(Sum::LOWEST);
-            plane.for_each_run(&mut |run| run.gather(sums, input, |most, x| *most = most.larger(x.widen())));
+            plane.for_each_segment(&mut |segment| segment.gather(sums, input, |max, x| *max = max.larger(x.widen())));
         } else {
             sums.fill(Default::default());
-            plane.for_each_run(&mut |run| run.gather(sums, input, |sum, x| *sum = sum.plus(x.widen())));
+            plane.for_each_segment(&mut |segment| segment.gather(sums, input, |sum, x| *sum = sum.plus(x.widen())));
         }
         narrow::<T>(sums, result);
     }
@@ -103,7 +103,7 @@ impl Unpool {
     pub fn new(data_type: DataType, spatial: &[usize], window: &Window, threads: usize) -> Self {
         let plane = Plane::new(window, spatial);
         let bytes = plane.elements() * data_type.size();
-        let worker_bytes = room::<usize>(plane.positions()) + room_for_sums(data_type, plane.elements());
+        let worker_bytes = bytes_for::<usize>(plane.positions()) + bytes_for_sums(data_type, plane.elements());
         Self { planes: Planes { plane, input_bytes: bytes, result_bytes: bytes, worker_bytes, threads }, data_type }
     }
 
@@ -136,8 +136,10 @@ impl Unpool {
         let (winners, sums) = (take(&mut scratch, plane.positions()), take::<T::Sum>(&mut scratch, plane.elements()));
         let rank = |element: usize| input.get(element).map(|&x| x.into().min(f64::INFINITY));
         winners.fill(usize::MAX);
-        plane.for_each_run(&mut |run| {
-            for (winner, element) in winners[run.positions].iter_mut().zip((run.first..).step_by(run.stride)) {
+        plane.for_each_segment(&mut |segment| {
+            for (winner, element) in
+                winners[segment.positions].iter_mut().zip((segment.first..).step_by(segment.stride))
+            {
                 if rank(element) > rank(*winner) {
                     *winner = element;
                 }
@@ -180,7 +182,9 @@ impl Unfold {
         let (input, result, plane) = (elements::<T>(input), elements_mut::<T>(result), &self.planes.plane);
         let positions = plane.positions();
         result.fill(bytemuck::pod_read_unaligned(padding));
-        plane.for_each_run(&mut |run| run.gather(&mut result[run.tap * positions..], input, |to, x| *to = x));
+        plane.for_each_segment(&mut |segment| {
+            segment.gather(&mut result[segment.tap * positions..], input, |to, x| *to = x)
+        });
     }
 }
 
@@ -202,7 +206,7 @@ impl Fold {
     pub(super) fn from_type(input: DataType, data_type: DataType, plane: Plane, threads: usize) -> Self {
         let (input_bytes, result_bytes) =
             (plane.taps() * plane.positions() * input.size(), plane.elements() * data_type.size());
-        let worker_bytes = room_for_sums(data_type, plane.elements());
+        let worker_bytes = bytes_for_sums(data_type, plane.elements());
         let planes = Planes { plane, input_bytes, result_bytes, worker_bytes, threads };
         Self { planes, data_type, takes_sums: input == sum_type(data_type) }
     }
@@ -230,8 +234,8 @@ impl Fold {
     fn fold_plane<T: Number>(&self, input: &[T], sums: &mut [T::Sum]) {
         let positions = self.planes.plane.positions();
         sums.fill(Default::default());
-        self.planes.plane.for_each_run(&mut |run| {
-            run.scatter(&input[run.tap * positions..], sums, |x, sum| *sum = sum.plus(x.widen()));
+        self.planes.plane.for_each_segment(&mut |segment| {
+            segment.scatter(&input[segment.tap * positions..], sums, |x, sum| *sum = sum.plus(x.widen()));
         });
     }
 }

@@ -10,10 +10,10 @@ use super::traits::Vector;
 /// next vector meanwhile. Given one of these, it has two chains of steps to take turns with.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub struct Twice<V>(pub V, pub V);
+pub struct X2<V>(pub V, pub V);
 
 /// Enough chains to keep the multipliers busy.
-pub type Four<V> = Twice<Twice<V>>;
+pub type X4<V> = X2<X2<V>>;
 
 /// Implements methods by applying them to each half.
 macro_rules! by_halves {
@@ -27,7 +27,7 @@ macro_rules! by_halves {
 
 macro_rules! operators {
     ($($trait:ident $method:ident),*) => {$(
-        impl<V: Vector> $trait for Twice<V> {
+        impl<V: Vector> $trait for X2<V> {
             type Output = Self;
 
             by_halves!($method(other););
@@ -37,10 +37,10 @@ macro_rules! operators {
 
 operators!(Add add, Sub sub, Mul mul, Div div);
 
-impl<V: Vector> Vector for Twice<V> {
+impl<V: Vector> Vector for X2<V> {
     const LANES: usize = 2 * V::LANES;
     /// Only tests multiply these, in imitation of AVX-512.
-    const PANEL: usize = 4;
+    const NR_VECTORS: usize = 4;
 
     by_halves! {
         mul_add(factor, addend);

@@ -3,30 +3,30 @@
 //! Its rounding error follows the size of a whole tile, where that of a direct convolution follows the size of one
 //! window. So it would hide a quiet window beside a loud one, and spread a NaN over the tile.
 
-use super::transforms::SPAN;
+use super::transforms::MAX_ALPHA;
 use crate::Isa;
 use crate::vector::rows::first;
 use crate::vector::{Vector, vectorised};
 
 /// A tile's sum of squares may be this many times that of its quietest window.
-const MOST_ENERGY_RATIO: f32 = 256.0;
+const MAX_ENERGY_RATIO: f32 = 256.0;
 /// Below this, squares may have vanished.
-const LEAST_ENERGY: f32 = 1e-30;
+const MIN_ENERGY: f32 = 1e-30;
 /// Neither transforms nor products overflow with filters up to this, given pixels whose squares don't.
-const LARGEST_WEIGHT: f32 = 1e12;
+const MAX_WEIGHT: f32 = 1e12;
 
 /// Whether filters look learnt. People expect exact results of those that they write: counts from whole numbers or
 /// their halves and quarters, and zeros from filters that read only one channel.
-pub fn suits_filters(isa: Isa, filters: &[f32]) -> bool {
-    let (mut zeros, mut is_moderate) = (0, true);
+pub fn are_filters_safe(isa: Isa, filters: &[f32]) -> bool {
+    let (mut zeros, mut is_bounded) = (0, true);
     // SAFETY: an `Isa` is one that the processor has.
     unsafe {
         vectorised!(isa, _V => for weight in filters {
             zeros += usize::from(*weight == 0.0);
-            is_moderate &= weight.abs() <= LARGEST_WEIGHT;
+            is_bounded &= weight.abs() <= MAX_WEIGHT;
         });
     }
-    is_moderate && 16 * zeros < 15 * filters.len() && filters.iter().any(|weight| (weight * 256.0).fract() != 0.0)
+    is_bounded && 16 * zeros < 15 * filters.len() && filters.iter().any(|weight| (weight * 256.0).fract() != 0.0)
 }
 
 /// Whether the windows of a tile, of which the image has `rows` by `columns`, are finite and alike in size.
@@ -34,31 +34,31 @@ pub fn suits_filters(isa: Isa, filters: &[f32]) -> bool {
 /// # Safety
 /// The processor must have the instruction set, and each pixel its channels.
 #[inline(always)]
-pub unsafe fn suits_tile<V: Vector, const SIDE: usize>(
-    pixels: &[[*const f32; SPAN]; SPAN],
+pub unsafe fn is_tile_safe<V: Vector, const M: usize>(
+    pixels: &[[*const f32; MAX_ALPHA]; MAX_ALPHA],
     channels: usize,
     [rows, columns]: [usize; 2],
 ) -> bool {
     // SAFETY: the caller has the instruction set.
     let zero = unsafe { V::splat(0.0) };
     // Each lane has the sum of some channels' squares: for the tile, and for each three neighbours of a row.
-    let (mut total, mut triples) = (zero, [[zero; SIDE]; SPAN]);
-    for y in 0..SIDE + 2 {
-        let mut squares = [zero; SPAN];
+    let (mut total, mut triples) = (zero, [[zero; M]; MAX_ALPHA]);
+    for y in 0..M + 2 {
+        let mut squares = [zero; MAX_ALPHA];
         for channel in (0..channels).step_by(V::LANES) {
-            for x in 0..SIDE + 2 {
+            for x in 0..M + 2 {
                 // SAFETY: the caller says that each pixel has its channels.
                 let values = unsafe { V::load_first(pixels[y][x].add(channel), V::LANES.min(channels - channel)) };
                 squares[x] = values.mul_add(values, squares[x]);
             }
         }
-        for x in 0..SIDE {
+        for x in 0..M {
             triples[y][x] = squares[x] + squares[x + 1] + squares[x + 2];
         }
-        total = total + triples[y][0] + if SIDE == 2 { squares[3] } else { triples[y][SIDE - 1] };
+        total = total + triples[y][0] + if M == 2 { squares[3] } else { triples[y][M - 1] };
     }
     let total = sum_lanes(total);
-    if total < LEAST_ENERGY {
+    if total < MIN_ENERGY {
         let is_zero = |&pixel: &*const f32| {
             // SAFETY: the caller vouches for each pixel's channels.
             let pixel = unsafe { std::slice::from_raw_parts(pixel, channels) };
@@ -66,23 +66,23 @@ pub unsafe fn suits_tile<V: Vector, const SIDE: usize>(
         };
         return pixels.iter().flatten().all(is_zero);
     }
-    let (least, mut windows) = (total / MOST_ENERGY_RATIO, [[zero.constant(f32::INFINITY); SIDE]; SIDE]);
-    let mut quietest = windows[0][0];
-    for y in 0..SIDE {
-        for x in 0..SIDE {
+    let (threshold, mut windows) = (total / MAX_ENERGY_RATIO, [[zero.constant(f32::INFINITY); M]; M]);
+    let mut min_energy = windows[0][0];
+    for y in 0..M {
+        for x in 0..M {
             if y < rows && x < columns {
                 windows[y][x] = triples[y][x] + triples[y + 1][x] + triples[y + 2][x];
-                quietest = quietest.at_most(windows[y][x]);
+                min_energy = min_energy.at_most(windows[y][x]);
             }
         }
     }
     // The sum of each lane's least is at most the least sum, and mostly spares summing the lanes of every window.
-    if !total.is_finite() || sum_lanes(quietest) >= least {
+    if !total.is_finite() || sum_lanes(min_energy) >= threshold {
         return total.is_finite();
     }
     let mut is_even = true;
     for &window in windows.as_flattened() {
-        is_even &= sum_lanes(window) >= least;
+        is_even &= sum_lanes(window) >= threshold;
     }
     is_even
 }

@@ -5,19 +5,19 @@
 
 use std::mem::MaybeUninit;
 
-use super::abreast::{self, Abreast};
+use super::gemv::{self, GemvArgs};
 use super::matrix::Matrix;
-use super::panels::{Format, Packing, panel_width};
-use super::tile::{self, Ahead, Destination, Left, Rows, TILE_ROWS, Tiles};
+use super::microkernel::{self, Destination, LeftBlock, MR, MicrokernelArgs, Prefetcher, RowOffsets};
+use super::panels::{Format, PackedLayout, panel_width};
 use crate::partition::parts;
-use crate::scratch::LINE;
+use crate::scratch::CACHE_LINE;
 use crate::vector::lanes;
 use crate::{DataType, Isa};
 
 /// How many bytes ahead a panel is prefetched, if it is used only once.
-const STREAM_AHEAD: usize = 8 << 10;
+const STREAM_PREFETCH_BYTES: usize = 8 << 10;
 /// A panel of halves that meets more rows than this is widened once, and not by each tile.
-const WIDENING_ROWS: usize = 3 * TILE_ROWS;
+const WIDENING_ROWS: usize = 3 * MR;
 
 /// Room for a widened panel, which is of use only if it stays near the first-level cache.
 #[repr(align(64))]
@@ -50,7 +50,7 @@ struct Panel {
 
 impl Panels {
     /// A matrix that was packed at `start`.
-    pub fn packed(Packing { isa, format, depth, columns }: Packing, start: *const u8) -> Self {
+    pub fn packed(PackedLayout { isa, format, depth, columns }: PackedLayout, start: *const u8) -> Self {
         Self { isa, format, start, depth, first_row: 0, columns, row_bytes: None, next: None }
     }
 
@@ -58,16 +58,16 @@ impl Panels {
     ///
     /// # Safety
     /// The matrix must have the layout's rows and columns.
-    pub unsafe fn pack(packing: Packing, matrix: Matrix, to: &mut [u8]) -> Self {
+    pub unsafe fn pack(layout: PackedLayout, matrix: Matrix, to: &mut [u8]) -> Self {
         // SAFETY: the caller's promise is passed on.
-        unsafe { packing.pack(matrix, to) };
-        Self::packed(packing, to.as_ptr())
+        unsafe { layout.pack(matrix, to) };
+        Self::packed(layout, to.as_ptr())
     }
 
     /// Reads a matrix where it lies. Its rows must be runs, and are read up to a whole vector.
     pub fn in_place(isa: Isa, matrix: Matrix, columns: usize) -> Self {
-        let packing = Packing { isa, format: Format::of(matrix.data_type), depth: 1, columns };
-        Self { row_bytes: Some(matrix.row_stride * matrix.data_type.size()), ..Self::packed(packing, matrix.start) }
+        let layout = PackedLayout { isa, format: Format::of(matrix.data_type), depth: 1, columns };
+        Self { row_bytes: Some(matrix.row_stride * matrix.data_type.size()), ..Self::packed(layout, matrix.start) }
     }
 
     /// The part from this row, which is even, and this column, which starts a panel.
@@ -77,7 +77,7 @@ impl Panels {
     }
 
     /// The same panels, given that `next` will be wanted after them.
-    pub fn followed_by(self, next: Self) -> Self {
+    pub fn with_next(self, next: Self) -> Self {
         Self { next: Some(next.first()), ..self }
     }
 
@@ -91,11 +91,11 @@ impl Panels {
     ///
     /// # Safety
     /// `left` must be in pairs if the panels are. All must have the given sizes, and `columns` must end where a panel does.
-    pub unsafe fn multiply(self, left: Left, [rows, depth, columns]: [usize; 3], to: Destination) {
+    pub unsafe fn multiply(self, left: LeftBlock, [rows, depth, columns]: [usize; 3], to: Destination) {
         let width = panel_width(self.isa);
         let widens = rows > WIDENING_ROWS && depth * width * size_of::<f32>() <= size_of::<Widened>();
         // SAFETY: the caller's promise is passed on.
-        let done = unsafe { self.multiply_abreast(left, [rows, depth, columns], to) };
+        let done = unsafe { self.gemv(left, [rows, depth, columns], to) };
         for column in (done..columns).step_by(width) {
             let next = if column + width < columns { Some(self.at(0, column + width).first()) } else { self.next };
             let (panels, size) = (Self { next, ..self.at(0, column) }, [rows, depth, width.min(columns - column)]);
@@ -103,8 +103,8 @@ impl Panels {
             // SAFETY: this is one panel's part of what the caller vouches for.
             unsafe {
                 match self.format {
-                    Format::F16 | Format::BF16 if widens => panels.sweep_widened(left, size, to),
-                    _ => panels.sweep(left, size, to),
+                    Format::F16 | Format::BF16 if widens => panels.macrokernel_widened(left, size, to),
+                    _ => panels.macrokernel(left, size, to),
                 }
             }
         }
@@ -112,19 +112,20 @@ impl Panels {
 
     /// As [`Self::multiply`], for as many of the columns as are best taken several panels at a time. Says how many.
     #[inline(always)]
-    unsafe fn multiply_abreast(self, left: Left, [rows, depth, columns]: [usize; 3], to: Destination) -> usize {
+    unsafe fn gemv(self, left: LeftBlock, [rows, depth, columns]: [usize; 3], to: Destination) -> usize {
         // SAFETY: a left operand's runs are there.
-        let (Rows::Apart(left_row), &[0], 1, None) = (left.rows, unsafe { &*left.runs }, left.step, self.row_bytes)
+        let (RowOffsets::Strided(left_row), &[0], 1, None) =
+            (left.rows, unsafe { &*left.segments }, left.step, self.row_bytes)
         else {
             return 0;
         };
         let (width, mut done) = (panel_width(self.isa), 0);
         // The second half of the rows finds the panels in cache.
-        let height = if rows > abreast::MOST_ROWS { rows.div_ceil(2) } else { rows };
-        while let Some(panels) = abreast::panels(height, (columns - done) / width) {
+        let height = if rows > gemv::MAX_ROWS { rows.div_ceil(2) } else { rows };
+        while let Some(panels) = gemv::panels(height, (columns - done) / width) {
             for rows in parts(0..rows, height) {
                 let to = to.at(rows.start, done);
-                let work = Abreast {
+                let args = GemvArgs {
                     left: left.start.wrapping_add(rows.start * left_row),
                     left_row,
                     steps: self.format.steps(depth),
@@ -132,10 +133,10 @@ impl Panels {
                     panel_bytes: width * self.format.steps(self.depth) * self.format.step_bytes(),
                     result: to.start,
                     result_row: to.stride,
-                    finish: to.finish,
+                    post_ops: to.post_ops,
                 };
                 // SAFETY: these rows and whole panels are among the caller's.
-                unsafe { abreast::kernel(self.isa, self.format, rows.len(), panels)(&work) };
+                unsafe { gemv::kernel(self.isa, self.format, rows.len(), panels)(&args) };
             }
             done += panels * width;
         }
@@ -143,30 +144,30 @@ impl Panels {
     }
 
     #[inline(never)] // Other products needn't make room on the stack.
-    unsafe fn sweep_widened(self, left: Left, size: [usize; 3], to: Destination) {
+    unsafe fn macrokernel_widened(self, left: LeftBlock, size: [usize; 3], to: Destination) {
         let (isa, Panel { start, step }, [_, depth, columns]) = (self.isa, self.first(), size);
         let data_type = if self.format == Format::F16 { DataType::F16 } else { DataType::BF16 };
         let halves = Matrix { start, data_type, row_stride: step / data_type.size(), column_stride: 1 };
-        let (mut room, width) = (MaybeUninit::<Widened>::uninit(), columns.next_multiple_of(lanes(isa)));
-        let floats = room.as_mut_ptr().cast::<f32>();
-        let widened = Self::packed(Packing { isa, format: Format::F32, depth, columns }, floats.cast());
+        let (mut buffer, width) = (MaybeUninit::<Widened>::uninit(), columns.next_multiple_of(lanes(isa)));
+        let floats = buffer.as_mut_ptr().cast::<f32>();
+        let widened = Self::packed(PackedLayout { isa, format: Format::F32, depth, columns }, floats.cast());
         // SAFETY: a panel's rows are whole vectors, there is room for them, and the caller vouches for the rest.
         unsafe {
             halves.copy(isa, [depth, width], floats, width);
-            Self { next: self.next, ..widened }.sweep(left, size, to);
+            Self { next: self.next, ..widened }.macrokernel(left, size, to);
         }
     }
 
     /// Multiplies by the first panel.
     #[inline(always)]
-    unsafe fn sweep(self, left: Left, size: [usize; 3], to: Destination) {
+    unsafe fn macrokernel(self, left: LeftBlock, size: [usize; 3], to: Destination) {
         let ([rows, depth, columns], lanes, panel) = (size, lanes(self.isa), self.first());
         // The rows are shared out evenly, so that no tile is left with too few to keep the multipliers busy.
-        let (count, vectors) = (rows.div_ceil(TILE_ROWS), columns.div_ceil(lanes));
+        let (count, vectors) = (rows.div_ceil(MR), columns.div_ceil(lanes));
         let (height, taller) = (rows / count, rows % count);
-        let mut tiles = Tiles {
+        let mut args = MicrokernelArgs {
             count,
-            steps: self.format.steps(depth) / left.runs.len(),
+            steps: self.format.steps(depth) / left.segments.len(),
             left,
             first_row: 0,
             panel: panel.start,
@@ -174,32 +175,32 @@ impl Panels {
             result: to.start,
             result_row: to.stride,
             last_lanes: columns - (vectors - 1) * lanes,
-            finish: to.finish,
-            ahead: self.ahead(count, depth),
+            post_ops: to.post_ops,
+            prefetcher: self.prefetcher(count, depth),
         };
         for (count, height) in [(taller, height + 1), (count - taller, height)] {
             if count > 0 {
-                tiles.count = count;
+                args.count = count;
                 // SAFETY: the tiles cover `rows` rows and this panel's columns, which the caller vouches for.
-                unsafe { tile::kernel(self.isa, self.format, height, vectors)(&mut tiles) };
+                unsafe { microkernel::kernel(self.isa, self.format, height, vectors)(&mut args) };
             }
         }
     }
 
     /// What to prefetch while this many tiles go through `depth` rows of the first panel.
     #[inline(always)]
-    fn ahead(self, tiles: usize, depth: usize) -> Ahead {
+    fn prefetcher(self, tiles: usize, depth: usize) -> Prefetcher {
         let Panel { start, step } = self.first();
-        let is_long = self.format.steps(self.depth) * step > STREAM_AHEAD;
-        let onwards = |bytes| Ahead { start: start.wrapping_add(bytes), apart: LINE, step };
+        let is_long = self.format.steps(self.depth) * step > STREAM_PREFETCH_BYTES;
+        let stream = |bytes| Prefetcher { start: start.wrapping_add(bytes), spacing: CACHE_LINE, step };
         match (self.row_bytes, tiles, self.next) {
-            (Some(_), 1, _) => onwards(depth * step),
-            (None, 1, next) if is_long || next.is_some() => onwards(STREAM_AHEAD),
+            (Some(_), 1, _) => stream(depth * step),
+            (None, 1, next) if is_long || next.is_some() => stream(STREAM_PREFETCH_BYTES),
             // While the tiles reuse one panel, they fetch the next between them. Two streams come faster than one.
             (None, _, Some(Panel { start, step })) => {
-                Ahead { start, apart: self.format.steps(depth) * step / 2, step: step.div_ceil(2 * tiles) }
+                Prefetcher { start, spacing: self.format.steps(depth) * step / 2, step: step.div_ceil(2 * tiles) }
             }
-            _ => Ahead { start, apart: 0, step: 0 },
+            _ => Prefetcher { start, spacing: 0, step: 0 },
         }
     }
 }

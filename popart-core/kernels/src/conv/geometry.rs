@@ -8,19 +8,19 @@ use crate::{Window, WindowAxis};
 /// A window sliding over one channel of one image.
 #[derive(Clone, Debug)]
 pub struct Plane {
-    axes: Vec<Axis>,
+    axes: Vec<SlidingAxis>,
 }
 
 /// A window sliding along one axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Axis {
+pub struct SlidingAxis {
     pub window: WindowAxis,
     pub length: usize,
     pub positions: usize,
 }
 
 /// Consecutive positions at which one tap meets the input and not its padding.
-pub struct Run {
+pub struct Segment {
     pub tap: usize,
     pub positions: Range<usize>,
     /// The element that it meets at the first of them.
@@ -28,7 +28,7 @@ pub struct Run {
     pub stride: usize,
 }
 
-impl Axis {
+impl SlidingAxis {
     /// An axis of one element, with a window of one tap.
     pub const UNIT: Self = Self::new(WindowAxis { size: 1, stride: 1, dilation: 1, before: 0, after: 0 }, 1);
 
@@ -55,7 +55,7 @@ impl Axis {
     }
 
     /// The position at which a tap meets an element, if it does.
-    pub fn position_meeting(&self, element: usize, tap: usize) -> Option<usize> {
+    pub fn position_reading(&self, element: usize, tap: usize) -> Option<usize> {
         let distance = usize::try_from(element as isize - self.element(0, tap)).ok()?;
         let position = distance / self.window.stride;
         (distance.is_multiple_of(self.window.stride) && position < self.positions).then_some(position)
@@ -97,8 +97,8 @@ pub fn overlap(a: &Range<usize>, b: &Range<usize>) -> Range<usize> {
 impl Plane {
     pub fn new(window: &Window, lengths: &[usize]) -> Self {
         assert_eq!(window.len(), lengths.len(), "a window needs an axis for each spatial axis");
-        let axes = window.iter().zip(lengths).map(|(&window, &length)| Axis::new(window, length));
-        Self { axes: if window.is_empty() { vec![Axis::UNIT] } else { axes.collect() } }
+        let axes = window.iter().zip(lengths).map(|(&window, &length)| SlidingAxis::new(window, length));
+        Self { axes: if window.is_empty() { vec![SlidingAxis::UNIT] } else { axes.collect() } }
     }
 
     pub fn elements(&self) -> usize {
@@ -115,17 +115,17 @@ impl Plane {
 
     /// Whether each position is just the element at the same place.
     pub fn is_pointwise(&self) -> bool {
-        self.axes.iter().all(Axis::is_pointwise)
+        self.axes.iter().all(SlidingAxis::is_pointwise)
     }
 
     /// Visits every run. Each position meets its taps in order.
-    pub fn for_each_run(&self, visit: &mut dyn FnMut(Run)) {
+    pub fn for_each_segment(&self, visit: &mut dyn FnMut(Segment)) {
         walk(&self.axes, 0, 0, 0, visit);
     }
 }
 
 /// Visits the runs along `axes`, given a tap, a position and an element along the axes before them.
-fn walk(axes: &[Axis], tap: usize, position: usize, element: usize, visit: &mut dyn FnMut(Run)) {
+fn walk(axes: &[SlidingAxis], tap: usize, position: usize, element: usize, visit: &mut dyn FnMut(Segment)) {
     let Some((axis, inner)) = axes.split_first() else { return };
     let (position, element) = (position * axis.positions, element * axis.length);
     for index in 0..axis.window.size {
@@ -135,12 +135,12 @@ fn walk(axes: &[Axis], tap: usize, position: usize, element: usize, visit: &mut 
             inside.for_each(|at| walk(inner, tap, position + at, element(at), visit));
         } else if !inside.is_empty() {
             let positions = position + inside.start..position + inside.end;
-            visit(Run { tap, positions, first: element(inside.start), stride: axis.window.stride });
+            visit(Segment { tap, positions, first: element(inside.start), stride: axis.window.stride });
         }
     }
 }
 
-impl Run {
+impl Segment {
     /// Calls `visit` with the item of `by_position` at each position, and the element of `plane` that is met there.
     #[inline(always)]
     pub fn gather<P, E: Copy>(&self, by_position: &mut [P], plane: &[E], visit: impl Fn(&mut P, E)) {

@@ -1,19 +1,19 @@
 //! Getting a block of each operand ready to be multiplied.
 
-use super::dots;
+use super::dot;
+use super::macrokernel::Panels;
 use super::matrix::Matrix;
-use super::panels::{Format, Packing, panel_width};
+use super::microkernel::{Destination, LeftBlock, MR};
+use super::panels::{Format, PackedLayout, panel_width};
 use super::rounding::round_rows;
 use super::spec::Operand;
-use super::sweep::Panels;
-use super::tile::{Destination, Left, TILE_ROWS};
-use crate::scratch::odd_lines;
+use crate::scratch::padded_stride;
 use crate::size::product;
 use crate::vector::{MAX_LANES, lanes};
 use crate::{DataType, Isa};
 
 /// The most bytes of a right operand that stay in the first-level cache however its rows lie.
-const SMALL_BYTES: usize = 16 << 10;
+const L1_BYTES: usize = 16 << 10;
 
 /// How the blocks of a GEMM's two operands are made ready for the microkernel.
 #[derive(Clone, Copy, Debug)]
@@ -32,18 +32,18 @@ pub struct Packer {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RightSource {
     /// It was packed beforehand.
-    Packed,
+    Prepacked,
     /// Its rows are runs, and are read where they lie, except for a last panel that doesn't end with a vector.
     InPlace,
     /// Its columns are runs, and are read where they lie.
     Columns,
     /// It is packed a block at a time.
-    Strided,
+    PerBlock,
 }
 
 /// A block of the right operand that is ready.
 #[derive(Clone, Copy)]
-pub enum Right {
+pub enum RightBlock {
     Panels(Panels),
     /// Some panels, and others from a column on.
     Split(Panels, usize, Panels),
@@ -53,23 +53,23 @@ pub enum Right {
 impl Packer {
     /// For a right operand that was packed beforehand, and a left one that is read where it lies.
     pub fn prepacked(isa: Isa, format: Format) -> Self {
-        Self { isa, format, copies_left: false, rounds_left: false, right: RightSource::Packed }
+        Self { isa, format, copies_left: false, rounds_left: false, right: RightSource::Prepacked }
     }
 
     /// The best way to read a right operand that wasn't packed beforehand. The left one is read where it lies.
     ///
     /// `rounds` says whether the operands are to be rounded to `bf16`, and `is_bf16` whether both end up as that.
     pub fn choose(isa: Isa, right: &Operand, [rows, depth, columns]: [usize; 3], rounds: bool, is_bf16: bool) -> Self {
-        let is_small = depth * right.row_stride * right.data_type.size() <= SMALL_BYTES;
+        let is_small = depth * right.row_stride * right.data_type.size() <= L1_BYTES;
         let (is_exact, own_format) = (!rounds || right.data_type == DataType::BF16, Format::of(right.data_type));
         let has_long_rows = right.column_stride == 1 && columns_in_place(isa, columns) > 0;
         // Packing doesn't pay if each element is loaded only once, or if the whole operand stays in L1 anyway.
-        let (right, format) = if is_exact && has_long_rows && (rows <= TILE_ROWS || (is_small && !is_bf16)) {
+        let (right, format) = if is_exact && has_long_rows && (rows <= MR || (is_small && !is_bf16)) {
             (RightSource::InPlace, own_format)
-        } else if is_exact && right.row_stride == 1 && depth >= MAX_LANES && rows.min(columns) <= dots::MOST_USES {
+        } else if is_exact && right.row_stride == 1 && depth >= MAX_LANES && rows.min(columns) <= dot::MAX_REUSE {
             (RightSource::Columns, own_format)
         } else {
-            (RightSource::Strided, Format::for_floats(isa, is_bf16))
+            (RightSource::PerBlock, Format::for_floats(isa, is_bf16))
         };
         Self { right, ..Self::prepacked(isa, format) }
     }
@@ -83,15 +83,15 @@ impl Packer {
 
     /// The `f32`s of scratch space that a block of the left operand of up to this size needs.
     pub fn left_scratch(self, [rows, depth]: [usize; 2]) -> usize {
-        product([usize::from(self.copies_left) + usize::from(self.rounds_left), rows, odd_lines(depth)])
+        product([usize::from(self.copies_left) + usize::from(self.rounds_left), rows, padded_stride(depth)])
     }
 
     /// The `f32`s of scratch space that a block of the right operand of up to this size needs.
     pub fn right_scratch(self, [depth, columns]: [usize; 2]) -> usize {
         match self.right {
-            RightSource::Packed | RightSource::Columns => 0,
+            RightSource::Prepacked | RightSource::Columns => 0,
             RightSource::InPlace => product([depth, panel_width(self.isa)]),
-            RightSource::Strided => product([depth, columns.div_ceil(lanes(self.isa)), lanes(self.isa)]),
+            RightSource::PerBlock => product([depth, columns.div_ceil(lanes(self.isa)), lanes(self.isa)]),
         }
     }
 
@@ -99,8 +99,8 @@ impl Packer {
     ///
     /// # Safety
     /// `block` must have this many rows and columns, and be of the operand that [`Self::with_left`] was given.
-    pub unsafe fn pack_left(self, mut block: Matrix, size: [usize; 2], scratch: &mut [f32]) -> Left {
-        let (mut to, stride) = (scratch[..self.left_scratch(size)].as_mut_ptr(), odd_lines(size[1]));
+    pub unsafe fn pack_left(self, mut block: Matrix, size: [usize; 2], scratch: &mut [f32]) -> LeftBlock {
+        let (mut to, stride) = (scratch[..self.left_scratch(size)].as_mut_ptr(), padded_stride(size[1]));
         // SAFETY: the caller says that the block is there, and the scratch space holds both copies.
         unsafe {
             if self.copies_left {
@@ -108,30 +108,32 @@ impl Packer {
                 (block, to) = (Matrix::rows(to, stride), to.add(size[0] * stride));
             }
             if self.rounds_left {
-                return round_rows(self.isa, self.format, block, size, to, odd_lines(self.format.steps(size[1])));
+                return round_rows(self.isa, self.format, block, size, to, padded_stride(self.format.steps(size[1])));
             }
         }
-        Left::rows(block.floats(), block.row_stride)
+        LeftBlock::rows(block.floats(), block.row_stride)
     }
 
     /// A block of the right operand as its kernel reads it, with whatever has to be packed in `scratch`.
     ///
     /// # Safety
     /// `block` must have this many rows and columns, and be of the operand that [`Self::choose`] was given.
-    pub unsafe fn pack_right(self, block: Matrix, [depth, columns]: [usize; 2], scratch: &mut [f32]) -> Right {
+    pub unsafe fn pack_right(self, block: Matrix, [depth, columns]: [usize; 2], scratch: &mut [f32]) -> RightBlock {
         let Self { isa, format, .. } = self;
         // SAFETY: the caller says that the block is there.
         let mut pack_from = |first: usize| unsafe {
-            let packing = Packing { isa, format, depth, columns: columns - first };
-            Panels::pack(packing, block.at(0, first), bytemuck::cast_slice_mut(scratch))
+            let layout = PackedLayout { isa, format, depth, columns: columns - first };
+            Panels::pack(layout, block.at(0, first), bytemuck::cast_slice_mut(scratch))
         };
         match (self.right, columns_in_place(isa, columns)) {
-            (RightSource::Packed, _) => unreachable!("a packed operand has no strides"),
-            (RightSource::InPlace, all) if all == columns => Right::Panels(Panels::in_place(isa, block, all)),
+            (RightSource::Prepacked, _) => unreachable!("a packed operand has no strides"),
+            (RightSource::InPlace, all) if all == columns => RightBlock::Panels(Panels::in_place(isa, block, all)),
             // Loading the last panel's partial vector in place would read past the end of the operand.
-            (RightSource::InPlace, most) => Right::Split(Panels::in_place(isa, block, most), most, pack_from(most)),
-            (RightSource::Columns, _) => Right::Columns(isa, block),
-            (RightSource::Strided, _) => Right::Panels(pack_from(0)),
+            (RightSource::InPlace, most) => {
+                RightBlock::Split(Panels::in_place(isa, block, most), most, pack_from(most))
+            }
+            (RightSource::Columns, _) => RightBlock::Columns(isa, block),
+            (RightSource::PerBlock, _) => RightBlock::Panels(pack_from(0)),
         }
     }
 }
@@ -141,12 +143,12 @@ fn columns_in_place(isa: Isa, columns: usize) -> usize {
     if columns.is_multiple_of(lanes(isa)) { columns } else { columns - columns % panel_width(isa) }
 }
 
-impl Right {
+impl RightBlock {
     /// As [`Panels::multiply`].
     ///
     /// # Safety
     /// As there. For columns, each row of `left` must be one run, and the rows evenly apart.
-    pub unsafe fn multiply(self, left: Left, size: [usize; 3], to: Destination) {
+    pub unsafe fn multiply(self, left: LeftBlock, size: [usize; 3], to: Destination) {
         // SAFETY: the caller's promise is passed on.
         unsafe {
             match self {
@@ -156,7 +158,7 @@ impl Right {
                     first.multiply(left, [rows, depth, columns.min(split)], to);
                     rest.multiply(left, [rows, depth, columns.saturating_sub(split)], to.at(0, split));
                 }
-                Self::Columns(isa, right) => dots::multiply(isa, left, right, size, to),
+                Self::Columns(isa, right) => dot::multiply(isa, left, right, size, to),
             }
         }
     }

@@ -3,17 +3,17 @@
 use std::ops::Add;
 
 use crate::number::Sum;
-use crate::scratch::pairs;
+use crate::scratch::zip_rows;
 use crate::vector::{Vector, math, rows, vectorised};
 use crate::{DataType, Isa};
 
 pub fn softmax(isa: Isa, data_type: DataType, from: &[u8], to: &mut [u8], length: usize, log: bool) {
     if data_type == DataType::F64 {
-        return pairs(from, to, length).for_each(|(from, to)| softmax_of_doubles(from, to, log));
+        return zip_rows(from, to, length).for_each(|(from, to)| softmax_of_doubles(from, to, log));
     }
     // SAFETY: there is an `Isa`.
     unsafe {
-        vectorised!(isa, V => for (from, to) in pairs(from, to, length) {
+        vectorised!(isa, V => for (from, to) in zip_rows(from, to, length) {
             softmax_of_floats(V::splat(f32::NEG_INFINITY), from, to, log);
         });
     }
@@ -68,11 +68,11 @@ fn softmax_of_doubles(from: &[f64], to: &mut [f64], log: bool) {
 
 pub fn normalize(isa: Isa, data_type: DataType, from: &[u8], to: &mut [u8], length: usize, epsilon: f64, centre: bool) {
     if data_type == DataType::F64 {
-        return pairs(from, to, length).for_each(|(from, to)| normalize_doubles(from, to, epsilon, centre));
+        return zip_rows(from, to, length).for_each(|(from, to)| normalize_doubles(from, to, epsilon, centre));
     }
     // SAFETY: there is an `Isa`.
     unsafe {
-        vectorised!(isa, V => for (from, to) in pairs(from, to, length) {
+        vectorised!(isa, V => for (from, to) in zip_rows(from, to, length) {
             normalize_floats(from, to, V::splat(epsilon as f32), centre);
         });
     }

@@ -34,13 +34,13 @@ macro_rules! floats {
 floats!(f32: u32, f64: u64);
 
 /// The position of the largest or smallest element, or of a NaN.
-pub fn extreme<T: Ranked>(row: &[T], largest: bool, last: bool) -> usize {
+pub fn arg_reduce<T: Ranked>(row: &[T], largest: bool, last: bool) -> usize {
     let (mut position, mut best) = (0, 0);
     for (index, x) in row.iter().enumerate() {
-        let merit =
+        let key =
             if largest || x.is_unordered() { x.rank() } else { !x.rank() & u64::MAX >> (64 - 8 * size_of::<T>()) };
-        if merit > best || (last && merit == best) {
-            (position, best) = (index, merit);
+        if key > best || (last && key == best) {
+            (position, best) = (index, key);
         }
     }
     position

@@ -8,38 +8,38 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use super::epilogue::Epilogue;
+use super::macrokernel::Panels;
 use super::matrix::Matrix;
-use super::panels::{Format, Packing, panel_width};
+use super::microkernel::{Destination, LeftBlock, MR};
+use super::packing::{Packer, RightBlock, RightSource};
+use super::panels::{Format, PackedLayout, panel_width};
 use super::rounding::narrow_rows;
-use super::sides::{Packer, Right, RightSource};
-use super::sweep::Panels;
-use super::tile::{Destination, Left, TILE_ROWS};
 use crate::DataType;
-use crate::partition::{TASK_WORK, TASKS_PER_THREAD, even_part, parts};
-use crate::scratch::{room, take};
+use crate::partition::{MIN_TASK_WORK, TASKS_PER_THREAD, even_part, parts};
+use crate::scratch::{bytes_for, take};
 use crate::vector::MAX_LANES;
 
 /// The most rows of the left operand that meet a panel at a time.
-const CHUNK_ROWS: usize = 24 * TILE_ROWS;
+const MAX_MC: usize = 24 * MR;
 /// The most elements in those rows, which stay in the second-level cache.
-const CHUNK_ELEMENTS: usize = 100 << 10;
+const LEFT_BLOCK_ELEMENTS: usize = 100 << 10;
 /// The least rows that repay a thread for reading all of a packed operand. It then finds its rows where it left them,
 /// in its own cache, from one product to the next.
-const OWN_ROWS: usize = 4 * TILE_ROWS;
+const MIN_THREAD_ROWS: usize = 4 * MR;
 /// The most elements of a packed panel of `f32` in a block. The deeper it is, the less often sums leave registers.
 const PANEL_ELEMENTS: usize = 32 << 10;
 /// The most rows of any other right operand in a block.
-const BLOCK_DEPTH: usize = 512;
+const MAX_KC: usize = 512;
 /// The same where each element is used only a few times, so that every row of the block is a stream from memory.
-const STREAMED_DEPTH: usize = 16;
+const STREAMED_KC: usize = 16;
 /// The most elements in a block that a task packs: about a second-level cache.
-const BLOCK_ELEMENTS: usize = 128 << 10;
+const RIGHT_BLOCK_ELEMENTS: usize = 128 << 10;
 /// The most elements of the result that a chunk makes, so that they are still in cache for the epilogue.
 const RESULT_ELEMENTS: usize = 64 << 10;
 
 /// A batch of products of one size.
 #[derive(Clone, Copy, Debug)]
-pub struct Problem {
+pub struct GemmSpec {
     pub batches: usize,
     pub rows: usize,
     pub depth: usize,
@@ -51,7 +51,7 @@ pub struct Problem {
 }
 
 /// One product of a batch.
-pub struct Operands<'a> {
+pub struct GemmOperands<'a> {
     pub left: LeftSource<'a>,
     /// If it is packed, only its start counts.
     pub right: Matrix,
@@ -70,7 +70,7 @@ pub enum LeftSource<'a> {
 }
 
 /// Gives some rows and columns as they are to be read, and may use the table that it is offered for those rows.
-type Windows<'a> = dyn Fn(Range<usize>, Range<usize>, &mut [usize]) -> Left + 'a;
+type Windows<'a> = dyn Fn(Range<usize>, Range<usize>, &mut [usize]) -> LeftBlock + 'a;
 
 /// A rectangle of one product's result.
 pub struct Task {
@@ -79,11 +79,11 @@ pub struct Task {
     columns: Range<usize>,
 }
 
-/// The plan for a [`Problem`].
+/// The plan for a [`GemmSpec`].
 #[derive(Clone, Debug)]
-pub struct Blocks {
-    pub problem: Problem,
-    block_depth: usize,
+pub struct Gemm {
+    pub spec: GemmSpec,
+    kc: usize,
     task_rows: usize,
     task_columns: usize,
     /// Whether consecutive tasks share their rows, and not their columns.
@@ -91,61 +91,62 @@ pub struct Blocks {
     workers: usize,
 }
 
-impl Blocks {
-    pub fn new(problem: Problem, threads: usize) -> Self {
-        let Problem { batches, rows, depth, columns, depth_unit, packer, .. } = problem;
+impl Gemm {
+    pub fn new(spec: GemmSpec, threads: usize) -> Self {
+        let GemmSpec { batches, rows, depth, columns, depth_unit, packer, .. } = spec;
         let (right, width) = (packer.right, panel_width(packer.isa));
-        let streams = right == RightSource::InPlace && depth * columns > BLOCK_ELEMENTS;
-        let block_depth = match right {
-            RightSource::Packed if rows <= TILE_ROWS => even_part(depth, 8 * BLOCK_DEPTH, depth_unit),
-            RightSource::Packed if packer.format == Format::F32 => even_part(depth, PANEL_ELEMENTS / width, depth_unit),
-            RightSource::Columns => even_part(depth, 8 * BLOCK_DEPTH, depth_unit),
-            _ => even_part(depth, if streams { STREAMED_DEPTH } else { BLOCK_DEPTH }, depth_unit),
+        let streams = right == RightSource::InPlace && depth * columns > RIGHT_BLOCK_ELEMENTS;
+        let kc = match right {
+            RightSource::Prepacked if rows <= MR => even_part(depth, 8 * MAX_KC, depth_unit),
+            RightSource::Prepacked if packer.format == Format::F32 => {
+                even_part(depth, PANEL_ELEMENTS / width, depth_unit)
+            }
+            RightSource::Columns => even_part(depth, 8 * MAX_KC, depth_unit),
+            _ => even_part(depth, if streams { STREAMED_KC } else { MAX_KC }, depth_unit),
         };
-        let chunk_rows = (CHUNK_ELEMENTS / block_depth).clamp(OWN_ROWS, CHUNK_ROWS);
+        let mc = (LEFT_BLOCK_ELEMENTS / kc).clamp(MIN_THREAD_ROWS, MAX_MC);
         // A task that packs takes many chunks, to make that worth while.
-        let (most_rows, most_columns) = match right {
-            RightSource::Strided => (8 * CHUNK_ROWS, BLOCK_ELEMENTS / block_depth.max(BLOCK_DEPTH / 4)),
-            _ => (chunk_rows, RESULT_ELEMENTS / rows.clamp(16, chunk_rows)),
+        let (max_rows, max_columns) = match right {
+            RightSource::PerBlock => (8 * MAX_MC, RIGHT_BLOCK_ELEMENTS / kc.max(MAX_KC / 4)),
+            _ => (mc, RESULT_ELEMENTS / rows.clamp(16, mc)),
         };
-        let most_rows = if problem.result == DataType::F32 { most_rows } else { most_rows.min(2 * CHUNK_ROWS) };
-        let (mut row_parts, mut column_parts) = (rows.div_ceil(most_rows), columns.div_ceil(most_columns));
+        let max_rows = if spec.result == DataType::F32 { max_rows } else { max_rows.min(2 * MAX_MC) };
+        let (mut row_parts, mut column_parts) = (rows.div_ceil(max_rows), columns.div_ceil(max_columns));
 
         // Reading an operand from memory takes about as long as multiplying by a tile's worth of rows.
-        let work =
-            batches.saturating_mul(rows.max(TILE_ROWS)).saturating_mul(depth * columns.next_multiple_of(MAX_LANES));
-        let workers = threads.min(work / TASK_WORK).max(1);
-        let repeats_copies = right == RightSource::Strided || packer.copies_left || packer.rounds_left;
+        let work = batches.saturating_mul(rows.max(MR)).saturating_mul(depth * columns.next_multiple_of(MAX_LANES));
+        let workers = threads.min(work / MIN_TASK_WORK).max(1);
+        let repeats_copies = right == RightSource::PerBlock || packer.copies_left || packer.rounds_left;
         let wanted = if workers == 1 || repeats_copies { workers } else { workers * TASKS_PER_THREAD };
         let is_enough = |tasks: usize| tasks >= wanted && (tasks.is_multiple_of(workers) || tasks >= 8 * workers);
-        let by_rows = right == RightSource::Packed && rows >= workers * OWN_ROWS;
+        let by_rows = right == RightSource::Prepacked && rows >= workers * MIN_THREAD_ROWS;
         if by_rows && batches == 1 {
             row_parts = row_parts.next_multiple_of(workers);
         }
         while rows * columns > 0 && batches > 0 && !is_enough(batches * row_parts * column_parts) {
-            let (height, breadth) = (rows / row_parts, columns / column_parts);
-            match (height >= 2 * TILE_ROWS, breadth >= 2 * width) {
-                (true, wide) if !wide || height > breadth => row_parts += 1,
+            let (task_height, task_width) = (rows / row_parts, columns / column_parts);
+            match (task_height >= 2 * MR, task_width >= 2 * width) {
+                (true, wide) if !wide || task_height > task_width => row_parts += 1,
                 (_, true) => column_parts += 1,
                 _ => break,
             }
         }
         let task_rows = rows.div_ceil(row_parts.max(1)).max(1);
         let task_columns = columns.div_ceil(column_parts.max(1)).max(1).next_multiple_of(width);
-        Self { problem, block_depth, task_rows, task_columns, by_rows: by_rows || rows > columns, workers }
+        Self { spec, kc, task_rows, task_columns, by_rows: by_rows || rows > columns, workers }
     }
 
     fn grid(&self) -> [usize; 2] {
-        [self.problem.rows.div_ceil(self.task_rows), self.problem.columns.div_ceil(self.task_columns)]
+        [self.spec.rows.div_ceil(self.task_rows), self.spec.columns.div_ceil(self.task_columns)]
     }
 
     pub fn task_count(&self) -> usize {
-        self.problem.batches * self.grid()[0] * self.grid()[1]
+        self.spec.batches * self.grid()[0] * self.grid()[1]
     }
 
     /// Consecutive tasks tend to share a thread.
     pub fn task(&self, index: usize) -> Task {
-        let ([down, across], Problem { rows, columns, .. }) = (self.grid(), self.problem);
+        let ([down, across], GemmSpec { rows, columns, .. }) = (self.grid(), self.spec);
         let (batch, index) = (index / (down * across), index % (down * across));
         let (row, column) = if self.by_rows { (index / across, index % across) } else { (index % down, index / down) };
         let (row, column) = (row * self.task_rows, column * self.task_columns);
@@ -158,17 +159,17 @@ impl Blocks {
 
     /// The `f32`s of scratch space for the left operand, the right operand and the sums.
     fn scratch_parts(&self) -> [usize; 3] {
-        let problem = &self.problem;
+        let spec = &self.spec;
         [
-            problem.packer.left_scratch([self.task_rows.min(CHUNK_ROWS), self.block_depth]),
-            problem.packer.right_scratch([self.block_depth, self.task_columns]),
-            if problem.result == DataType::F32 { 0 } else { self.task_rows * self.task_columns },
+            spec.packer.left_scratch([self.task_rows.min(MAX_MC), self.kc]),
+            spec.packer.right_scratch([self.kc, self.task_columns]),
+            if spec.result == DataType::F32 { 0 } else { self.task_rows * self.task_columns },
         ]
     }
 
     /// The scratch bytes that each worker needs. Never zero, so that scratch space can limit how many there are.
     pub fn worker_bytes(&self) -> usize {
-        self.scratch_parts().map(room::<f32>).iter().sum::<usize>().max(room::<f32>(1))
+        self.scratch_parts().map(bytes_for::<f32>).iter().sum::<usize>().max(bytes_for::<f32>(1))
     }
 
     /// The scratch bytes of all workers.
@@ -180,26 +181,27 @@ impl Blocks {
     ///
     /// # Safety
     /// The operands must have the problem's sizes, and nothing else may use the task's part of the result.
-    pub unsafe fn run(&self, task: &Task, operands: &Operands<'_>, mut scratch: &mut [u8]) {
-        let Problem { packer, depth: whole_depth, result: result_type, .. } = self.problem;
+    pub unsafe fn run(&self, task: &Task, operands: &GemmOperands<'_>, mut scratch: &mut [u8]) {
+        let GemmSpec { packer, depth: whole_depth, result: result_type, .. } = self.spec;
         let [copied, packed, wide] = self.scratch_parts().map(|count| take::<f32>(&mut scratch, count));
         let (mut table, width) = (MaybeUninit::uninit(), task.columns.len());
         let first_column = operands.corner[1] + task.columns.start;
-        for depth in parts(0..whole_depth, self.block_depth) {
+        for depth in parts(0..whole_depth, self.kc) {
             // SAFETY: the block is within the right operand.
             let right = unsafe { self.right(operands.right, &depth, &task.columns, packed) };
-            for rows in parts(task.rows.clone(), even_part(task.rows.len(), CHUNK_ROWS, TILE_ROWS)) {
+            for rows in parts(task.rows.clone(), even_part(task.rows.len(), MAX_MC, MR)) {
                 let first_row = operands.corner[0] + rows.start;
                 let offset = first_row * operands.row_length + first_column;
                 let (start, stride) = match result_type {
                     DataType::F32 => (operands.result.cast::<f32>().wrapping_add(offset), operands.row_length),
                     _ => (wide[(rows.start - task.rows.start) * width..].as_mut_ptr(), width),
                 };
-                let mut to = Destination { start, stride, finish: operands.epilogue.finish().at(offset, first_column) };
+                let mut to =
+                    Destination { start, stride, post_ops: operands.epilogue.post_ops().at(offset, first_column) };
                 if depth.start > 0 {
                     to = to.accumulating();
                 }
-                to.finish.clamp = to.finish.clamp.filter(|_| depth.end == whole_depth);
+                to.post_ops.clamp = to.post_ops.clamp.filter(|_| depth.end == whole_depth);
 
                 // SAFETY: the chunk is within the left operand, and its sums are within this task's part of the result.
                 unsafe {
@@ -207,9 +209,7 @@ impl Blocks {
                         LeftSource::Matrix(matrix) => {
                             packer.pack_left(matrix.at(rows.start, depth.start), [rows.len(), depth.len()], copied)
                         }
-                        LeftSource::Windows(windows) => {
-                            windows(rows.clone(), depth.clone(), table.write([0; CHUNK_ROWS]))
-                        }
+                        LeftSource::Windows(windows) => windows(rows.clone(), depth.clone(), table.write([0; MAX_MC])),
                     };
                     right.multiply(left, [rows.len(), depth.len(), width], to);
                     if depth.end == whole_depth {
@@ -225,7 +225,7 @@ impl Blocks {
                             );
                         }
                         let block = [first_row..first_row + rows.len(), first_column..first_column + width];
-                        operands.epilogue.hand_over(operands.result, result_type.size(), operands.row_length, block);
+                        operands.epilogue.call_hook(operands.result, result_type.size(), operands.row_length, block);
                     }
                 }
             }
@@ -233,19 +233,25 @@ impl Blocks {
     }
 
     /// A block of the right operand, which must have it, packed into `scratch` if need be.
-    unsafe fn right(&self, right: Matrix, depth: &Range<usize>, columns: &Range<usize>, scratch: &mut [f32]) -> Right {
-        let packer @ Packer { isa, format, .. } = self.problem.packer;
-        if packer.right != RightSource::Packed {
+    unsafe fn right(
+        &self,
+        right: Matrix,
+        depth: &Range<usize>,
+        columns: &Range<usize>,
+        scratch: &mut [f32],
+    ) -> RightBlock {
+        let packer @ Packer { isa, format, .. } = self.spec.packer;
+        if packer.right != RightSource::Prepacked {
             let size = [depth.len(), columns.len()];
             // SAFETY: the caller says that the block is there.
             return unsafe { packer.pack_right(right.at(depth.start, columns.start), size, scratch) };
         }
-        let packing = Packing { isa, format, depth: self.problem.depth, columns: self.problem.columns };
-        let all = Panels::packed(packing, right.start);
-        let next = match depth.end < self.problem.depth {
+        let layout = PackedLayout { isa, format, depth: self.spec.depth, columns: self.spec.columns };
+        let all = Panels::packed(layout, right.start);
+        let next = match depth.end < self.spec.depth {
             true => all.at(depth.end, columns.start),
-            false => all.at(0, columns.end % self.problem.columns),
+            false => all.at(0, columns.end % self.spec.columns),
         };
-        Right::Panels(all.at(depth.start, columns.start).followed_by(next))
+        RightBlock::Panels(all.at(depth.start, columns.start).with_next(next))
     }
 }

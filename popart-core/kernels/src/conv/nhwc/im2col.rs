@@ -25,13 +25,13 @@ impl Unfold {
         pool.chunks(result, rows * row_length, |task, chunk| {
             for (row, unfolded) in (task * rows..).zip(chunk.chunks_exact_mut(row_length)) {
                 let (image, y) = (row / images.down.positions, row % images.down.positions);
-                let met = images.down.taps_at(y);
-                if met.len() < images.down.window.size || images.across.interior().len() < images.across.positions {
+                let inside = images.down.taps_at(y);
+                if inside.len() < images.down.window.size || images.across.interior().len() < images.across.positions {
                     unfolded.fill(0.0);
                 }
-                for tap_y in met {
+                for tap_y in inside {
                     let pixels = &input[images.row_of(image, images.down.element(y, tap_y) as usize)];
-                    runs(images, tap_y).for_each(|(taps, met)| unfolded[taps].copy_from_slice(&pixels[met]));
+                    segments(images, tap_y).for_each(|(taps, inside)| unfolded[taps].copy_from_slice(&pixels[inside]));
                 }
             }
         });
@@ -57,13 +57,13 @@ impl Fold {
             for (row, sums) in (task * rows..).zip(chunk.chunks_exact_mut(row_length)) {
                 sums.fill(0.0);
                 for tap_y in 0..down.window.size {
-                    let Some(y) = down.position_meeting(row % down.length, tap_y) else { continue };
+                    let Some(y) = down.position_reading(row % down.length, tap_y) else { continue };
                     let length = images.across.positions * images.taps() * images.channels;
                     let unfolded = &input[(row / down.length * down.positions + y) * length..][..length];
                     // SAFETY: an `Isa` is all that `vectorised` needs.
                     unsafe {
-                        vectorised!(pool.isa(), V => for (taps, met) in runs(images, tap_y) {
-                            sums[met].iter_mut().zip(&unfolded[taps]).for_each(|(sum, term)| *sum += term);
+                        vectorised!(pool.isa(), V => for (taps, inside) in segments(images, tap_y) {
+                            sums[inside].iter_mut().zip(&unfolded[taps]).for_each(|(sum, term)| *sum += term);
                         });
                     }
                 }
@@ -74,14 +74,14 @@ impl Fold {
 
 /// For one row of taps, each run of an unfolded row with the run of a row of pixels that it meets.
 #[inline(always)]
-fn runs(images: &Images, tap_y: usize) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
+fn segments(images: &Images, tap_y: usize) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
     let (&Images { across, channels, .. }, taps) = (images, images.taps());
     (0..across.positions).flat_map(move |x| {
-        let met = across.taps_at(x);
-        let together = if across.window.dilation == 1 { met.len().max(1) } else { 1 };
-        met.step_by(together).map(move |tap_x| {
-            let run = |first: usize| first * channels..(first + together) * channels;
-            (run(x * taps + tap_y * across.window.size + tap_x), run(across.element(x, tap_x) as usize))
+        let inside = across.taps_at(x);
+        let together = if across.window.dilation == 1 { inside.len().max(1) } else { 1 };
+        inside.step_by(together).map(move |tap_x| {
+            let segment = |first: usize| first * channels..(first + together) * channels;
+            (segment(x * taps + tap_y * across.window.size + tap_x), segment(across.element(x, tap_x) as usize))
         })
     })
 }

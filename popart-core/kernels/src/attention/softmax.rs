@@ -7,27 +7,27 @@ use super::head::Masks;
 use super::spec::{Mask, keys_seen};
 use crate::matmul::Operand;
 use crate::scratch::elements;
-use crate::vector::math::exp2_of_moderate;
+use crate::vector::math::exp2_bounded;
 use crate::vector::rows::{self, first};
-use crate::vector::{Four, MAX_LANES, Twice, Vector};
+use crate::vector::{MAX_LANES, Vector, X2, X4};
 
 /// What a query has met so far.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub struct Running {
+pub struct SoftmaxState {
     /// The largest score. It is never minus infinity, which couldn't be subtracted from itself.
-    pub peak: f32,
+    pub max: f32,
     /// The sum of the exponentials of the scores less the peak.
     pub total: f32,
 }
 
 // SAFETY: it is two `f32`s and no padding.
-unsafe impl bytemuck::Zeroable for Running {}
+unsafe impl bytemuck::Zeroable for SoftmaxState {}
 // SAFETY: it is two `f32`s and no padding.
-unsafe impl bytemuck::Pod for Running {}
+unsafe impl bytemuck::Pod for SoftmaxState {}
 
-impl Running {
-    pub const START: Self = Self { peak: f32::MIN, total: 0.0 };
+impl SoftmaxState {
+    pub const START: Self = Self { max: f32::MIN, total: 0.0 };
 }
 
 /// The scores of some queries for some keys. Each row has room for a whole number of vectors.
@@ -43,8 +43,8 @@ impl Scores<'_> {
     #[inline(always)]
     pub fn scale_and_mask(&mut self, scale: f32, masks: &Masks<'_>) {
         for (query, row) in self.queries.clone().zip(self.floats.chunks_exact_mut(self.stride)) {
-            let (scores, room) = row[..self.keys.len().next_multiple_of(MAX_LANES)].split_at_mut(self.keys.len());
-            room.fill(f32::NEG_INFINITY);
+            let (scores, padding) = row[..self.keys.len().next_multiple_of(MAX_LANES)].split_at_mut(self.keys.len());
+            padding.fill(f32::NEG_INFINITY);
             if masks.masks.is_empty() {
                 scores.iter_mut().for_each(|score| *score *= scale);
             }
@@ -81,24 +81,24 @@ impl Scores<'_> {
     /// # Safety
     /// The processor must have the instruction set.
     #[inline(always)]
-    pub unsafe fn exponentiate<V: Vector>(&mut self, running: &mut [Running], sums: &mut [f32], sums_stride: usize) {
+    pub unsafe fn exponentiate<V: Vector>(&mut self, states: &mut [SoftmaxState], sums: &mut [f32], stride: usize) {
         let width = self.keys.len().next_multiple_of(V::LANES);
         // SAFETY: the caller has the instruction set.
         unsafe {
-            for (index, (row, running)) in self.floats.chunks_exact(self.stride).zip(running.iter_mut()).enumerate() {
+            for (index, (row, state)) in self.floats.chunks_exact(self.stride).zip(states.iter_mut()).enumerate() {
                 // A NaN shows in the total, whether or not it is kept here.
-                let peak = first(rows::fold(&row[..width], V::splat(running.peak), |x| x, V::at_least));
-                if self.keys.start > 0 && peak != running.peak {
-                    let factor = first(weight(V::splat(running.peak - peak)));
-                    running.total *= factor;
-                    sums[index * sums_stride..][..sums_stride].iter_mut().for_each(|sum| *sum *= factor);
+                let max = first(rows::fold(&row[..width], V::splat(state.max), |x| x, V::at_least));
+                if self.keys.start > 0 && max != state.max {
+                    let factor = first(weight(V::splat(state.max - max)));
+                    state.total *= factor;
+                    sums[index * stride..][..stride].iter_mut().for_each(|sum| *sum *= factor);
                 }
-                running.peak = peak;
+                state.max = max;
             }
-            for (row, running) in self.floats.chunks_exact_mut(self.stride).zip(running) {
-                let (most, rest) = row[..width].split_at_mut(width - width % Four::<V>::LANES);
-                let Twice(Twice(a, b), Twice(c, d)) = weigh(most, Four::<V>::splat(running.peak));
-                running.total += first(((a + b) + (c + d) + weigh(rest, V::splat(running.peak))).fold(V::add));
+            for (row, state) in self.floats.chunks_exact_mut(self.stride).zip(states) {
+                let (most, rest) = row[..width].split_at_mut(width - width % X4::<V>::LANES);
+                let X2(X2(a, b), X2(c, d)) = exponentiate_lanes(most, X4::<V>::splat(state.max));
+                state.total += first(((a + b) + (c + d) + exponentiate_lanes(rest, V::splat(state.max))).fold(V::add));
             }
         }
     }
@@ -107,17 +107,17 @@ impl Scores<'_> {
 /// The exponential of how far a score is above the peak, which is at most zero.
 #[inline(always)]
 fn weight<V: Vector>(excess: V) -> V {
-    exp2_of_moderate((excess * excess.constant(LOG2_E)).at_least(excess.constant(-127.0)))
+    exp2_bounded((excess * excess.constant(LOG2_E)).at_least(excess.constant(-127.0)))
 }
 
 /// Replaces whole vectors of scores by their weights, and sums those in each lane.
 #[inline(always)]
-fn weigh<V: Vector>(scores: &mut [f32], peak: V) -> V {
-    let mut totals = peak.constant(0.0);
+fn exponentiate_lanes<V: Vector>(scores: &mut [f32], max: V) -> V {
+    let mut totals = max.constant(0.0);
     for scores in scores.chunks_exact_mut(V::LANES) {
         // SAFETY: there is a vector, so there is its instruction set, and the chunk is as long as one.
         unsafe {
-            let weights = weight(V::load(scores.as_ptr()) - peak);
+            let weights = weight(V::load(scores.as_ptr()) - max);
             weights.store(scores.as_mut_ptr());
             totals = totals + weights;
         }

@@ -12,7 +12,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 /// How long a worker waits for the next job before it sleeps: longer than the gaps between one step's kernels.
-const PATIENCE: Duration = Duration::from_micros(300);
+const SPIN_TIMEOUT: Duration = Duration::from_micros(300);
 /// How many times a waiting thread spins before it offers its core to others.
 const SPINS: u32 = 256;
 
@@ -23,19 +23,19 @@ const NEXT_JOB: u64 = OPEN << 1;
 
 type Panic = Box<dyn Any + Send>;
 
-pub struct Crew {
-    board: Arc<Board>,
-    workers: Vec<JoinHandle<()>>,
+pub struct Workers {
+    shared: Arc<Shared>,
+    handles: Vec<JoinHandle<()>>,
 }
 
 /// What the caller and the workers share.
-struct Board {
+struct Shared {
     gate: AtomicU64,
     /// The posted [`Job`], which lives while the gate is open or a worker is inside.
     job: AtomicPtr<()>,
     /// The next task of each worker's run.
     cursors: Box<[Cursor]>,
-    dismissed: AtomicBool,
+    shutdown: AtomicBool,
 }
 
 #[derive(Default)]
@@ -51,49 +51,49 @@ struct Job<'a> {
 }
 
 /// An open gate. Dropping it shuts the gate and waits for those inside, so the job outlives them even in a panic.
-struct Posted<'a> {
+struct JobGuard<'a> {
     gate: &'a AtomicU64,
 }
 
-impl Crew {
+impl Workers {
     /// Starts all but one of `threads`. If the system refuses some, the others do their share.
     pub fn start(threads: usize) -> Self {
-        let board = Arc::new(Board {
+        let shared = Arc::new(Shared {
             gate: AtomicU64::new(0),
             job: AtomicPtr::default(),
             cursors: (0..threads).map(|_| Cursor::default()).collect(),
-            dismissed: AtomicBool::new(false),
+            shutdown: AtomicBool::new(false),
         });
         let spawn = |worker| {
-            let board = Arc::clone(&board);
-            thread::Builder::new().name(format!("popart-{worker}")).spawn(move || board.serve(worker)).ok()
+            let shared = Arc::clone(&shared);
+            thread::Builder::new().name(format!("popart-{worker}")).spawn(move || shared.worker_loop(worker)).ok()
         };
-        let workers = (1..threads).map_while(spawn).collect();
-        Self { board, workers }
+        let handles = (1..threads).map_while(spawn).collect();
+        Self { shared, handles }
     }
 
     /// Runs the tasks on the caller and `workers - 1` others, and gives their panics in the order that they came.
     pub fn run(&mut self, workers: usize, tasks: usize, work: &(dyn Fn(usize, usize) + Sync)) -> Vec<Panic> {
         let job = Job { work, tasks, workers, panics: Mutex::default() };
-        let posted = self.board.post(&job);
-        self.workers.iter().take(workers - 1).for_each(|worker| worker.thread().unpark());
-        job.work_as(0, &self.board.cursors);
-        drop(posted);
+        let guard = self.shared.post(&job);
+        self.handles.iter().take(workers - 1).for_each(|worker| worker.thread().unpark());
+        job.work_as(0, &self.shared.cursors);
+        drop(guard);
         job.panics.into_inner().unwrap_or_default()
     }
 }
 
-impl Drop for Crew {
+impl Drop for Workers {
     fn drop(&mut self) {
-        self.board.dismissed.store(true, Release);
-        for worker in self.workers.drain(..) {
+        self.shared.shutdown.store(true, Release);
+        for worker in self.handles.drain(..) {
             worker.thread().unpark();
             _ = worker.join();
         }
     }
 }
 
-impl Drop for Posted<'_> {
+impl Drop for JobGuard<'_> {
     fn drop(&mut self) {
         self.gate.fetch_and(!OPEN, AcqRel);
         while !spin_until(|| self.gate.load(Acquire).is_multiple_of(OPEN)) {
@@ -102,21 +102,21 @@ impl Drop for Posted<'_> {
     }
 }
 
-impl Board {
-    fn post<'a>(&'a self, job: &'a Job<'_>) -> Posted<'a> {
+impl Shared {
+    fn post<'a>(&'a self, job: &'a Job<'_>) -> JobGuard<'a> {
         for (worker, cursor) in self.cursors[..job.workers].iter().enumerate() {
             cursor.0.store(job.first_task(worker), Relaxed);
         }
         self.job.store(std::ptr::from_ref(job).cast_mut().cast(), Relaxed);
         self.gate.fetch_add(NEXT_JOB + OPEN, Release);
-        Posted { gate: &self.gate }
+        JobGuard { gate: &self.gate }
     }
 
     /// A worker's life.
-    fn serve(&self, worker: usize) {
+    fn worker_loop(&self, worker: usize) {
         let mut last_job = 0;
         let mut idle_since = Instant::now();
-        while !self.dismissed.load(Acquire) {
+        while !self.shutdown.load(Acquire) {
             if spin_until(|| self.enter(&mut last_job)) {
                 // SAFETY: this worker is inside the gate, so the caller keeps the job alive.
                 let job = unsafe { &*self.job.load(Relaxed).cast::<Job<'_>>() };
@@ -125,7 +125,7 @@ impl Board {
                     idle_since = Instant::now();
                 }
                 self.gate.fetch_sub(1, Release);
-            } else if idle_since.elapsed() < PATIENCE {
+            } else if idle_since.elapsed() < SPIN_TIMEOUT {
                 thread::yield_now();
             } else {
                 thread::park();

@@ -6,11 +6,11 @@ use std::ops::Range;
 
 use super::Rounding;
 use crate::matmul::{Epilogue, MatMul, MatMulSpec};
-use crate::scratch::{room, take};
+use crate::scratch::{bytes_for, take};
 use crate::{DataType, Isa, ThreadPool};
 
 /// The most stages in which partial sums are added.
-const MOST_STAGES: usize = 3;
+const MAX_STAGES: usize = 3;
 
 /// How the depth of a product is shared out, and how the partial sums come together.
 #[derive(Clone, Debug)]
@@ -25,15 +25,15 @@ pub struct Order {
 
 /// Terms that one call of the host's product sums.
 #[derive(Clone, Debug)]
-struct Run {
+struct DepthRange {
     /// In bytes, into each operand.
     offsets: [usize; 2],
     length: usize,
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Sums {
-    passes: Vec<Vec<Vec<Run>>>,
+pub(super) struct SplitK {
+    passes: Vec<Vec<Vec<DepthRange>>>,
     fan_ins: Vec<usize>,
     is_half: bool,
     /// By depth.
@@ -59,13 +59,13 @@ impl Total<'_> {
     }
 }
 
-impl Sums {
+impl SplitK {
     /// The depth may go on beyond `spec`'s, in further matrices that lie `strides` elements apart in each operand.
     pub fn new(spec: &MatMulSpec, strides: [usize; 2], order: &Order, isa: Isa, threads: usize) -> Self {
-        assert!(order.fan_ins.len() <= MOST_STAGES);
+        assert!(order.fan_ins.len() <= MAX_STAGES);
         let mut products = BTreeMap::new();
-        let mut runs = |terms: &Vec<Range<usize>>| {
-            let mut runs = Vec::new();
+        let mut ranges = |terms: &Vec<Range<usize>>| {
+            let mut ranges = Vec::new();
             for Range { mut start, end } in terms.iter().cloned() {
                 while start < end {
                     let (matrix, index) = (start / spec.depth, start % spec.depth);
@@ -74,20 +74,20 @@ impl Sums {
                     products.entry(length).or_insert_with(|| MatMul::new(&part(), isa, threads));
                     let left = (matrix * strides[0] + index * spec.left.column_stride) * spec.left.data_type.size();
                     let right = (matrix * strides[1] + index * spec.right.row_stride) * spec.right.data_type.size();
-                    runs.push(Run { offsets: [left, right], length });
+                    ranges.push(DepthRange { offsets: [left, right], length });
                     start += length;
                 }
             }
-            runs
+            ranges
         };
-        let passes = order.passes.iter().map(|tiles| tiles.iter().map(&mut runs).collect()).collect();
+        let passes = order.passes.iter().map(|tiles| tiles.iter().map(&mut ranges).collect()).collect();
         let elements = spec.batch.iter().product::<usize>() * spec.rows * spec.columns;
         Self { passes, fan_ins: order.fan_ins.clone(), is_half: order.half_every.is_some(), products, elements }
     }
 
     pub fn scratch_bytes(&self) -> usize {
         let products = self.products.values().map(MatMul::scratch_bytes);
-        (self.fan_ins.len() + 3) * room::<f32>(self.elements) + products.max().unwrap_or(0)
+        (self.fan_ins.len() + 3) * bytes_for::<f32>(self.elements) + products.max().unwrap_or(0)
     }
 
     /// The sums, which lie in `scratch`.
@@ -99,13 +99,14 @@ impl Sums {
         rounding: Rounding,
     ) -> &'a [f32] {
         // A tile's own sum, one for each stage, and that of the passes.
-        let (mut totals, last): ([Total<'a>; MOST_STAGES + 2], _) = (Default::default(), self.fan_ins.len() + 1);
+        let (mut totals, last): ([Total<'a>; MAX_STAGES + 2], _) = (Default::default(), self.fan_ins.len() + 1);
         totals[..=last].iter_mut().for_each(|total| total.values = take(&mut scratch, self.elements));
         let mut spare: &mut [f32] = take(&mut scratch, self.elements);
-        let mut multiply = |run: &Run, total: &mut Total<'a>| {
+        let mut multiply = |range: &DepthRange, total: &mut Total<'a>| {
             let epilogue = Epilogue { addend: total.has_terms.then_some(&*total.values), ..Epilogue::default() };
-            let ([left, right], sums) = ([0, 1].map(|side| &factors[side][run.offsets[side]..]), &mut *spare);
-            self.products[&run.length].run_with(pool, left, right, bytemuck::cast_slice_mut(sums), scratch, &epilogue);
+            let [left, right] = [0, 1].map(|side| &factors[side][range.offsets[side]..]);
+            let sums = bytemuck::cast_slice_mut(&mut *spare);
+            self.products[&range.length].run_with(pool, left, right, sums, scratch, &epilogue);
             mem::swap(&mut spare, &mut total.values);
             total.has_terms = true;
         };
@@ -122,12 +123,12 @@ impl Sums {
         };
 
         for tiles in &self.passes {
-            for (tile, runs) in tiles.iter().enumerate() {
-                if let ([run], false) = (&runs[..], self.is_half) {
-                    multiply(run, &mut totals[1]);
+            for (tile, ranges) in tiles.iter().enumerate() {
+                if let ([range], false) = (&ranges[..], self.is_half) {
+                    multiply(range, &mut totals[1]);
                 } else {
-                    for run in runs {
-                        multiply(run, &mut totals[0]);
+                    for range in ranges {
+                        multiply(range, &mut totals[0]);
                         round(&mut totals[0]);
                     }
                     promote(&mut totals, 0);

@@ -6,48 +6,48 @@ use std::marker::PhantomData;
 
 use super::panels::Format;
 use crate::Isa;
-use crate::scratch::LINE;
+use crate::scratch::CACHE_LINE;
 use crate::vector::pairs::{PairVector, with_pair_vector};
-use crate::vector::{Vector, opaque, prefetch, prefetch_near, prefetch_to_write, with_vector};
+use crate::vector::{Vector, opaque, prefetch_for_write, prefetch_l1, prefetch_l2, with_vector};
 
 /// The most rows in a tile.
-pub const TILE_ROWS: usize = 6;
+pub const MR: usize = 6;
 /// How many bytes ahead of its use a packed panel is brought to the first-level cache.
-const NEAR: usize = 1 << 10;
+const L1_PREFETCH_BYTES: usize = 1 << 10;
 
 /// The left operand as the micro-kernel reads it: `f32`, or pairs of `bf16` taken for `f32`. Offsets count those.
 ///
 /// Each row is some runs of one length. Tables let it be the windows of an image, or their transpose, without a copy.
 #[derive(Clone, Copy)]
-pub struct Left {
+pub struct LeftBlock {
     pub start: *const f32,
-    pub rows: Rows,
+    pub rows: RowOffsets,
     /// Where each run starts in a row.
-    pub runs: *const [usize],
+    pub segments: *const [usize],
     /// The distance between the elements of a run.
     pub step: usize,
 }
 
-/// Where each row of a [`Left`] starts.
+/// Where each row of a [`LeftBlock`] starts.
 #[derive(Clone, Copy)]
-pub enum Rows {
-    Apart(usize),
-    At(*const usize),
+pub enum RowOffsets {
+    Strided(usize),
+    Indirect(*const usize),
 }
 
-impl Left {
+impl LeftBlock {
     /// Rows that are each one run, `stride` apart.
     pub fn rows(start: *const f32, stride: usize) -> Self {
-        Self { start, rows: Rows::Apart(stride), runs: &[0], step: 1 }
+        Self { start, rows: RowOffsets::Strided(stride), segments: &[0], step: 1 }
     }
 }
 
 /// A column of tiles of one size. Strides count bytes in the panel, and `f32`s in the result.
-pub struct Tiles {
+pub struct MicrokernelArgs {
     pub count: usize,
     /// The steps in each run.
     pub steps: usize,
-    pub left: Left,
+    pub left: LeftBlock,
     pub first_row: usize,
     pub panel: *const u8,
     pub panel_step: usize,
@@ -55,23 +55,23 @@ pub struct Tiles {
     pub result_row: usize,
     /// The lanes of each row's last vector that belong to the result.
     pub last_lanes: usize,
-    pub finish: Finish,
-    pub ahead: Ahead,
+    pub post_ops: PostOps,
+    pub prefetcher: Prefetcher,
 }
 
-/// What is fetched from memory for later: a few lines that are `apart`, and all move on by `step` bytes at each step.
+/// What is fetched from memory for later: a few lines that are `spacing`, and all move on by `step` bytes at each step.
 #[derive(Clone, Copy)]
-pub struct Ahead {
+pub struct Prefetcher {
     pub start: *const u8,
-    pub apart: usize,
+    pub spacing: usize,
     pub step: usize,
 }
 
-impl Ahead {
+impl Prefetcher {
     #[inline(always)]
     fn fetch(&mut self, lines: usize, steps: usize) {
         for line in 0..lines {
-            prefetch(self.start.wrapping_add(line * self.apart));
+            prefetch_l2(self.start.wrapping_add(line * self.spacing));
         }
         self.start = self.start.wrapping_add(steps * self.step);
     }
@@ -79,7 +79,7 @@ impl Ahead {
 
 /// What happens to sums on their way out of registers, in this order.
 #[derive(Clone, Copy, Default)]
-pub struct Finish {
+pub struct PostOps {
     /// Added to each row.
     pub bias: Option<*const f32>,
     /// A matrix to add, with the result's strides. It may be the result itself.
@@ -88,7 +88,7 @@ pub struct Finish {
     pub clamp: Option<[f32; 2]>,
 }
 
-impl Finish {
+impl PostOps {
     /// The same for the part of the result that starts `offset` elements on, in column `column`.
     #[inline(always)]
     pub fn at(self, offset: usize, column: usize) -> Self {
@@ -147,65 +147,65 @@ pub struct Destination {
     pub start: *mut f32,
     /// The distance between rows.
     pub stride: usize,
-    pub finish: Finish,
+    pub post_ops: PostOps,
 }
 
 impl Destination {
     /// Sums that are stored as they are.
     pub fn new(start: *mut f32, stride: usize) -> Self {
-        Self { start, stride, finish: Finish::default() }
+        Self { start, stride, post_ops: PostOps::default() }
     }
 
     /// The same place, with the sums added to what it holds.
     pub fn accumulating(self) -> Self {
-        Self { finish: Finish { bias: None, addend: Some(self.start), ..self.finish }, ..self }
+        Self { post_ops: PostOps { bias: None, addend: Some(self.start), ..self.post_ops }, ..self }
     }
 
     /// The part from this row and column on.
     #[inline(always)]
     pub fn at(self, row: usize, column: usize) -> Self {
         let offset = row * self.stride + column;
-        Self { start: self.start.wrapping_add(offset), finish: self.finish.at(offset, column), ..self }
+        Self { start: self.start.wrapping_add(offset), post_ops: self.post_ops.at(offset, column), ..self }
     }
 }
 
 /// Computes a column of tiles, and leaves its pointers at the rows below. They must be valid for its sizes.
-pub type TileKernel = unsafe fn(&mut Tiles);
+pub type Microkernel = unsafe fn(&mut MicrokernelArgs);
 
 /// The kernel for tiles of `rows` rows and `vectors` vectors.
-pub fn kernel(isa: Isa, format: Format, rows: usize, vectors: usize) -> TileKernel {
+pub fn kernel(isa: Isa, format: Format, rows: usize, vectors: usize) -> Microkernel {
     match format {
-        Format::F32 => with_vector!(isa, V => sized::<Floats<V>>(rows, vectors)),
-        Format::F16 => with_vector!(isa, V => sized::<Halves<V, false>>(rows, vectors)),
-        Format::BF16 => with_vector!(isa, V => sized::<Halves<V, true>>(rows, vectors)),
-        Format::Pairs => with_pair_vector!(isa, V => sized::<Pairs<V>>(rows, vectors)),
+        Format::F32 => with_vector!(isa, V => select::<F32Panel<V>>(rows, vectors)),
+        Format::F16 => with_vector!(isa, V => select::<HalfPanel<V, false>>(rows, vectors)),
+        Format::BF16 => with_vector!(isa, V => select::<HalfPanel<V, true>>(rows, vectors)),
+        Format::Pairs => with_pair_vector!(isa, V => select::<PairPanel<V>>(rows, vectors)),
     }
 }
 
-fn sized<S: Step>(rows: usize, vectors: usize) -> TileKernel {
-    fn tall<S: Step, const VECTORS: usize>(rows: usize) -> TileKernel {
-        let kernels: [TileKernel; TILE_ROWS] = [
-            tiles::<S, 1, VECTORS>,
-            tiles::<S, 2, VECTORS>,
-            tiles::<S, 3, VECTORS>,
-            tiles::<S, 4, VECTORS>,
-            tiles::<S, 5, VECTORS>,
-            tiles::<S, 6, VECTORS>,
+fn select<S: PanelType>(rows: usize, vectors: usize) -> Microkernel {
+    fn select_rows<S: PanelType, const VECTORS: usize>(rows: usize) -> Microkernel {
+        let kernels: [Microkernel; MR] = [
+            microkernel::<S, 1, VECTORS>,
+            microkernel::<S, 2, VECTORS>,
+            microkernel::<S, 3, VECTORS>,
+            microkernel::<S, 4, VECTORS>,
+            microkernel::<S, 5, VECTORS>,
+            microkernel::<S, 6, VECTORS>,
         ];
         kernels[rows - 1]
     }
     // The constant condition keeps tiles that don't fit in registers from being compiled.
-    if const { S::Vector::PANEL > 2 } && vectors > 2 {
-        if vectors == 3 { tall::<S, 3>(rows) } else { tall::<S, 4>(rows) }
+    if const { S::Vector::NR_VECTORS > 2 } && vectors > 2 {
+        if vectors == 3 { select_rows::<S, 3>(rows) } else { select_rows::<S, 4>(rows) }
     } else if vectors == 1 {
-        tall::<S, 1>(rows)
+        select_rows::<S, 1>(rows)
     } else {
-        tall::<S, 2>(rows)
+        select_rows::<S, 2>(rows)
     }
 }
 
 /// How one step along the inner dimension reads a panel and multiplies.
-pub(super) trait Step {
+pub(super) trait PanelType {
     type Vector: Vector;
     /// What a vector takes up in a panel.
     const VECTOR_BYTES: usize = size_of::<Self::Vector>();
@@ -225,9 +225,9 @@ pub(super) trait Step {
     }
 }
 
-pub(super) struct Floats<V>(PhantomData<V>);
+pub(super) struct F32Panel<V>(PhantomData<V>);
 
-impl<V: Vector> Step for Floats<V> {
+impl<V: Vector> PanelType for F32Panel<V> {
     type Vector = V;
 
     #[inline(always)]
@@ -237,9 +237,9 @@ impl<V: Vector> Step for Floats<V> {
     }
 }
 
-pub(super) struct Halves<V, const BF16: bool>(PhantomData<V>);
+pub(super) struct HalfPanel<V, const BF16: bool>(PhantomData<V>);
 
-impl<V: Vector, const BF16: bool> Step for Halves<V, BF16> {
+impl<V: Vector, const BF16: bool> PanelType for HalfPanel<V, BF16> {
     type Vector = V;
     const VECTOR_BYTES: usize = size_of::<V>() / 2;
 
@@ -255,15 +255,15 @@ impl<V: Vector, const BF16: bool> Step for Halves<V, BF16> {
 
 /// Each lane of both operands holds two `bf16`s, which one instruction multiplies and adds.
 #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
-pub(super) struct Pairs<V>(PhantomData<V>);
+pub(super) struct PairPanel<V>(PhantomData<V>);
 
-impl<V: PairVector> Step for Pairs<V> {
+impl<V: PairVector> PanelType for PairPanel<V> {
     type Vector = V;
 
     #[inline(always)]
     unsafe fn load(row: *const u8, index: usize) -> V {
         // SAFETY: a pair is as wide as an `f32`.
-        unsafe { Floats::load(row, index) }
+        unsafe { F32Panel::load(row, index) }
     }
 
     #[inline(always)]
@@ -279,23 +279,23 @@ impl<V: PairVector> Step for Pairs<V> {
     }
 }
 
-unsafe fn tiles<S: Step, const ROWS: usize, const VECTORS: usize>(tiles: &mut Tiles) {
+unsafe fn microkernel<S: PanelType, const ROWS: usize, const VECTORS: usize>(args: &mut MicrokernelArgs) {
     // SAFETY: `kernel` chose `S` by an `Isa`, and the caller vouches for the pointers.
     unsafe {
         S::enter(
             #[inline(always)]
             || {
-                for _ in 0..tiles.count {
-                    each_line::<S, ROWS, VECTORS>(tiles.result, tiles.result_row, prefetch_to_write);
-                    if let Some(addend) = tiles.finish.addend {
-                        each_line::<S, ROWS, VECTORS>(addend, tiles.result_row, prefetch);
+                for _ in 0..args.count {
+                    prefetch_tile::<S, ROWS, VECTORS>(args.result, args.result_row, prefetch_for_write);
+                    if let Some(addend) = args.post_ops.addend {
+                        prefetch_tile::<S, ROWS, VECTORS>(addend, args.result_row, prefetch_l2);
                     }
-                    let sums = sum::<S, ROWS, VECTORS>(tiles);
-                    tiles.finish.store(sums, tiles.result, tiles.result_row, tiles.last_lanes);
-                    tiles.ahead.fetch(0, tiles.left.runs.len() * tiles.steps);
-                    tiles.first_row += ROWS;
-                    tiles.result = tiles.result.wrapping_add(ROWS * tiles.result_row);
-                    tiles.finish = tiles.finish.at(ROWS * tiles.result_row, 0);
+                    let sums = accumulate::<S, ROWS, VECTORS>(args);
+                    args.post_ops.store(sums, args.result, args.result_row, args.last_lanes);
+                    args.prefetcher.fetch(0, args.left.segments.len() * args.steps);
+                    args.first_row += ROWS;
+                    args.result = args.result.wrapping_add(ROWS * args.result_row);
+                    args.post_ops = args.post_ops.at(ROWS * args.result_row, 0);
                 }
             },
         );
@@ -304,52 +304,54 @@ unsafe fn tiles<S: Step, const ROWS: usize, const VECTORS: usize>(tiles: &mut Ti
 
 /// Fetches each line of a tile whose rows are `stride` apart.
 #[inline(always)]
-fn each_line<S: Step, const ROWS: usize, const VECTORS: usize>(
+fn prefetch_tile<S: PanelType, const ROWS: usize, const VECTORS: usize>(
     tile: *const f32,
     stride: usize,
     fetch: impl Fn(*const f32),
 ) {
     for row in 0..ROWS {
-        for line in 0..(VECTORS * size_of::<S::Vector>()).div_ceil(LINE) {
-            fetch(tile.wrapping_add(row * stride).wrapping_byte_add(line * LINE));
+        for line in 0..(VECTORS * size_of::<S::Vector>()).div_ceil(CACHE_LINE) {
+            fetch(tile.wrapping_add(row * stride).wrapping_byte_add(line * CACHE_LINE));
         }
     }
 }
 
 #[inline(always)]
-unsafe fn sum<S: Step, const ROWS: usize, const VECTORS: usize>(tile: &Tiles) -> [[S::Vector; VECTORS]; ROWS] {
+unsafe fn accumulate<S: PanelType, const ROWS: usize, const VECTORS: usize>(
+    args: &MicrokernelArgs,
+) -> [[S::Vector; VECTORS]; ROWS] {
     let step_bytes = VECTORS * S::VECTOR_BYTES;
     // Few rows use a panel up quickly, so they must fetch the next as quickly.
-    let lines_ahead = if ROWS > 3 { 2 } else { step_bytes.div_ceil(LINE) };
+    let lines_ahead = if ROWS > 3 { 2 } else { step_bytes.div_ceil(CACHE_LINE) };
     // Tall tiles of wide vectors are held back by the loop's own instructions, unless it takes a few steps at a time.
-    let together = if step_bytes > 2 * LINE { 2 } else { 4 };
-    let groups = if tile.panel_step == step_bytes { tile.steps / together } else { 0 };
+    let unroll = if step_bytes > 2 * CACHE_LINE { 2 } else { 4 };
+    let groups = if args.panel_step == step_bytes { args.steps / unroll } else { 0 };
     // SAFETY: the caller has the instruction set, `ROWS` rows of these runs, and a row of the panel for each step.
     unsafe {
-        let (mut sums, mut rows) = ([[S::Vector::splat(0.0); VECTORS]; ROWS], [tile.left.start; ROWS]);
+        let (mut sums, mut rows) = ([[S::Vector::splat(0.0); VECTORS]; ROWS], [args.left.start; ROWS]);
         for row in 0..ROWS {
-            rows[row] = rows[row].wrapping_add(match tile.left.rows {
-                Rows::Apart(stride) => (tile.first_row + row) * stride,
-                Rows::At(table) => table.add(tile.first_row + row).read(),
+            rows[row] = rows[row].wrapping_add(match args.left.rows {
+                RowOffsets::Strided(stride) => (args.first_row + row) * stride,
+                RowOffsets::Indirect(table) => table.add(args.first_row + row).read(),
             });
         }
-        let (mut panel, mut ahead) = (tile.panel, tile.ahead);
-        for &run in &*tile.left.runs {
-            let (mut at, mut steps) = (run, tile.steps);
+        let (mut panel, mut prefetcher) = (args.panel, args.prefetcher);
+        for &segment in &*args.left.segments {
+            let (mut at, mut steps) = (segment, args.steps);
             if const { ROWS > 3 && S::VECTOR_BYTES >= 32 } {
                 for _ in 0..groups {
-                    for _ in 0..together {
-                        step::<S, ROWS, VECTORS, true>(&mut sums, &rows, at, panel);
-                        (at, panel) = (opaque(at.wrapping_add(tile.left.step)), panel.wrapping_add(step_bytes));
+                    for _ in 0..unroll {
+                        rank1_update::<S, ROWS, VECTORS, true>(&mut sums, &rows, at, panel);
+                        (at, panel) = (opaque(at.wrapping_add(args.left.step)), panel.wrapping_add(step_bytes));
                     }
-                    ahead.fetch(lines_ahead, together);
+                    prefetcher.fetch(lines_ahead, unroll);
                 }
-                steps -= groups * together;
+                steps -= groups * unroll;
             }
             for _ in 0..steps {
-                step::<S, ROWS, VECTORS, false>(&mut sums, &rows, at, panel);
-                (at, panel) = (opaque(at.wrapping_add(tile.left.step)), panel.wrapping_add(tile.panel_step));
-                ahead.fetch(lines_ahead, 1);
+                rank1_update::<S, ROWS, VECTORS, false>(&mut sums, &rows, at, panel);
+                (at, panel) = (opaque(at.wrapping_add(args.left.step)), panel.wrapping_add(args.panel_step));
+                prefetcher.fetch(lines_ahead, 1);
             }
         }
         sums
@@ -358,7 +360,7 @@ unsafe fn sum<S: Step, const ROWS: usize, const VECTORS: usize>(tile: &Tiles) ->
 
 /// Adds the products of element `at` of each row and a row of the panel. Prefetches do least harm between those.
 #[inline(always)]
-unsafe fn step<S: Step, const ROWS: usize, const VECTORS: usize, const IS_PACKED: bool>(
+unsafe fn rank1_update<S: PanelType, const ROWS: usize, const VECTORS: usize, const IS_PACKED: bool>(
     sums: &mut [[S::Vector; VECTORS]; ROWS],
     rows: &[*const f32; ROWS],
     at: usize,
@@ -372,8 +374,8 @@ unsafe fn step<S: Step, const ROWS: usize, const VECTORS: usize, const IS_PACKED
         }
         for row in 0..ROWS {
             let left = S::Vector::splat(rows[row].wrapping_add(at).read());
-            if IS_PACKED && row * LINE < VECTORS * S::VECTOR_BYTES {
-                prefetch_near(panel.wrapping_add(NEAR + row * LINE));
+            if IS_PACKED && row * CACHE_LINE < VECTORS * S::VECTOR_BYTES {
+                prefetch_l1(panel.wrapping_add(L1_PREFETCH_BYTES + row * CACHE_LINE));
             }
             for index in 0..VECTORS {
                 sums[row][index] = S::add_product(sums[row][index], left, right[index]);

@@ -3,23 +3,23 @@
 use half::{bf16, f16};
 
 use super::matrix::{Float, Matrix};
-use super::tile::{Destination, Left, Rows};
-use crate::vector::{MAX_LANES, Vector, prefetch, rows, vectorised};
+use super::microkernel::{Destination, LeftBlock, RowOffsets};
+use crate::vector::{MAX_LANES, Vector, prefetch_l2, rows, vectorised};
 use crate::{DataType, Isa};
 
 /// The most rows, or else the most columns, that a product has if this is the best way.
-pub const MOST_USES: usize = 3;
+pub const MAX_REUSE: usize = 3;
 /// How many sums a dot product keeps, so that each needn't wait for the last.
-const SUMS: usize = 4;
+const ACCUMULATORS: usize = 4;
 /// How many elements ahead a column is prefetched.
-const AHEAD: usize = 2 << 10;
+const PREFETCH_ELEMENTS: usize = 2 << 10;
 
 /// Sets `result`, whose rows are `result_row` apart, to `left` times `right`.
 ///
 /// # Safety
 /// All must have the given sizes. The rows of `left` must be runs of `f32`, and the columns of `right` runs too.
-pub unsafe fn multiply(isa: Isa, left: Left, right: Matrix, [rows, depth, columns]: [usize; 3], to: Destination) {
-    let Rows::Apart(left_row) = left.rows else { unreachable!("windows meet packed filters") };
+pub unsafe fn multiply(isa: Isa, left: LeftBlock, right: Matrix, [rows, depth, columns]: [usize; 3], to: Destination) {
+    let RowOffsets::Strided(left_row) = left.rows else { unreachable!("windows meet packed filters") };
     // SAFETY: each dot product is of a row and a column that are there, and only `lanes` of the result are written.
     unsafe {
         vectorised!(isa, V => for first in (0..columns).step_by(V::LANES) {
@@ -35,7 +35,7 @@ pub unsafe fn multiply(isa: Isa, left: Left, right: Matrix, [rows, depth, column
                     };
                 }
                 let to = to.at(row, first);
-                to.finish.store([[V::load(sums.as_ptr())]], to.start, 0, lanes);
+                to.post_ops.store([[V::load(sums.as_ptr())]], to.start, 0, lanes);
             }
         });
     }
@@ -43,15 +43,15 @@ pub unsafe fn multiply(isa: Isa, left: Left, right: Matrix, [rows, depth, column
 
 #[inline(always)]
 unsafe fn dot<V: Vector, T: Float>(left: *const f32, right: *const T, length: usize) -> f32 {
-    let (unrolled, whole) = (length - length % (SUMS * V::LANES), length - length % V::LANES);
+    let (unrolled, whole) = (length - length % (ACCUMULATORS * V::LANES), length - length % V::LANES);
     // SAFETY: the caller has the instruction set, and both have `length` elements.
     unsafe {
-        let mut sums = [V::splat(0.0); SUMS];
-        for start in (0..unrolled).step_by(SUMS * V::LANES) {
+        let mut sums = [V::splat(0.0); ACCUMULATORS];
+        for start in (0..unrolled).step_by(ACCUMULATORS * V::LANES) {
             for (index, sum) in sums.iter_mut().enumerate() {
                 let at = start + index * V::LANES;
                 *sum = V::load(left.add(at)).mul_add(T::load(right.add(at)), *sum);
-                prefetch(right.wrapping_add(at + AHEAD));
+                prefetch_l2(right.wrapping_add(at + PREFETCH_ELEMENTS));
             }
         }
         let mut sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);

@@ -3,17 +3,17 @@
 use std::hint::select_unpredictable;
 use std::ops::Range;
 
-use super::images::{Images, Line};
-use crate::matmul::tile::Finish;
-use crate::scratch::LINE;
-use crate::vector::{MAX_LANES, Vector, opaque, prefetch, prefetch_to_write, vectorised};
+use super::images::{Images, RowSpan};
+use crate::matmul::microkernel::PostOps;
+use crate::scratch::CACHE_LINE;
+use crate::vector::{MAX_LANES, Vector, opaque, prefetch_for_write, prefetch_l2, vectorised};
 use crate::{Isa, WindowAxis};
 
 /// How many neighbouring windows are worked out together.
-const TOGETHER: usize = 4;
+const UNROLL: usize = 4;
 
 /// How many windows share the elements that they overlap on, where their width and stride are common ones.
-const SHARING: usize = 7;
+const STRIP: usize = 7;
 
 /// How a window takes in each tap.
 pub trait Combine {
@@ -42,9 +42,9 @@ macro_rules! combinations {
 }
 
 combinations! {
-    Weighted: 0.0, true, |total, element, weight| element.mul_add(weight, total);
-    Sum: 0.0, false, |total, element, _| total + element;
-    Max: f32::NEG_INFINITY, false, |total, element, _| total.max(element);
+    MulAdd: 0.0, true, |total, element, weight| element.mul_add(weight, total);
+    SumPool: 0.0, false, |total, element, _| total + element;
+    MaxPool: f32::NEG_INFINITY, false, |total, element, _| total.max(element);
 }
 
 /// A whole row of windows.
@@ -52,11 +52,11 @@ pub struct Row<'a> {
     pub images: &'a Images,
     pub input: &'a [f32],
     pub weights: &'a [f32],
-    pub line: Line,
+    pub span: RowSpan,
     /// The rows of taps that meet the input.
     pub rows: Range<usize>,
     pub output: *mut f32,
-    pub finish: Finish,
+    pub post_ops: PostOps,
 }
 
 impl Row<'_> {
@@ -67,51 +67,57 @@ impl Row<'_> {
     pub unsafe fn run<C: Combine>(&self, isa: Isa) {
         let across = &self.images.across;
         let WindowAxis { size, stride, dilation, before, after } = across.window;
-        let shares = dilation == 1 && before.max(after) <= size as isize / 2 && across.positions >= SHARING;
+        let fits = dilation == 1 && before.max(after) <= size as isize / 2 && across.positions >= STRIP;
         // SAFETY: the caller's promise is passed on.
         unsafe {
             match (size, stride) {
-                (3, 1) if shares => vectorised!(isa, V => self.run_sharing::<V, C, 3, 1>()),
-                (3, 2) if shares => vectorised!(isa, V => self.run_sharing::<V, C, 3, 2>()),
-                (5, 1) if shares && C::HAS_WEIGHTS => vectorised!(isa, V => self.run_sharing::<V, Weighted, 5, 1>()),
-                (5, 2) if shares && C::HAS_WEIGHTS => vectorised!(isa, V => self.run_sharing::<V, Weighted, 5, 2>()),
-                (7, 1) if shares && C::HAS_WEIGHTS => vectorised!(isa, V => self.run_sharing::<V, Weighted, 7, 1>()),
-                _ => vectorised!(isa, V => self.run_any::<V, C>()),
+                (3, 1) if fits => vectorised!(isa, V => self.run_strips::<V, C, 3, 1>()),
+                (3, 2) if fits => vectorised!(isa, V => self.run_strips::<V, C, 3, 2>()),
+                (5, 1) if fits && C::HAS_WEIGHTS => {
+                    vectorised!(isa, V => self.run_strips::<V, MulAdd, 5, 1>())
+                }
+                (5, 2) if fits && C::HAS_WEIGHTS => {
+                    vectorised!(isa, V => self.run_strips::<V, MulAdd, 5, 2>())
+                }
+                (7, 1) if fits && C::HAS_WEIGHTS => {
+                    vectorised!(isa, V => self.run_strips::<V, MulAdd, 7, 1>())
+                }
+                _ => vectorised!(isa, V => self.run_general::<V, C>()),
             }
         }
     }
 
-    /// Takes [`SHARING`] windows at a time. The last of those groups may overlap the one before.
+    /// Takes [`STRIP`] windows at a time. The last of those groups may overlap the one before.
     #[inline(always)]
-    unsafe fn run_sharing<V: Vector, C: Combine, const SIZE: usize, const STRIDE: usize>(&self) {
-        let (images @ &Images { down, across, channels, .. }, line) = (self.images, &self.line);
+    unsafe fn run_strips<V: Vector, C: Combine, const SIZE: usize, const STRIDE: usize>(&self) {
+        let (images @ &Images { down, across, channels, .. }, span) = (self.images, &self.span);
         let row_length = across.length * channels;
         let at_tap =
-            |tap| images.row_of(line.image, 0).start as isize + down.element(line.y, tap) * row_length as isize;
+            |tap| images.row_of(span.image, 0).start as isize + down.element(span.y, tap) * row_length as isize;
         let top = self.input.as_ptr().wrapping_offset(at_tap(self.rows.start));
         // Tiles jump between pixels, so they fetch in order what the next row will be the first to touch.
         let mut next_input = self.input.as_ptr().wrapping_offset(at_tap(down.window.size - 1)).wrapping_add(row_length);
-        let mut next_output = self.output.wrapping_add((line.first + across.positions) * channels).cast_const();
-        for x in (0..across.positions).step_by(SHARING).map(|x| x.min(across.positions - SHARING)) {
-            let group = Group {
+        let mut next_output = self.output.wrapping_add((span.first + across.positions) * channels).cast_const();
+        for x in (0..across.positions).step_by(STRIP).map(|x| x.min(across.positions - STRIP)) {
+            let strip = Strip {
                 corner: top.wrapping_offset(across.element(x, 0) * channels as isize),
                 weights: self.weights.as_ptr().wrapping_add(self.rows.start * SIZE * channels),
                 rows: self.rows.len(),
                 strides: [down.window.dilation * row_length, channels],
-                inside: across.inside(across.element(x, 0), 1, (SHARING - 1) * STRIDE + SIZE),
+                inside: across.inside(across.element(x, 0), 1, (STRIP - 1) * STRIDE + SIZE),
             };
             for channel in (0..channels).step_by(V::LANES) {
-                fetch_on(&mut next_input, SHARING * STRIDE * STRIDE * size_of::<V>(), prefetch);
-                fetch_on(&mut next_output, SHARING * size_of::<V>(), prefetch_to_write);
+                prefetch_stream(&mut next_input, STRIP * STRIDE * STRIDE * size_of::<V>(), prefetch_l2);
+                prefetch_stream(&mut next_output, STRIP * size_of::<V>(), prefetch_for_write);
                 // SAFETY: the windows are in the row, and these lanes are channels.
                 unsafe {
                     match channels - channel {
                         lanes if lanes < V::LANES => {
-                            let totals = group.totals::<V, C, SIZE, STRIDE>(channel, lanes);
+                            let totals = strip.totals::<V, C, SIZE, STRIDE>(channel, lanes);
                             self.store::<V, C, _, _>(totals, x, channel, lanes)
                         }
                         _ => {
-                            let totals = group.totals::<V, C, SIZE, STRIDE>(channel, V::LANES);
+                            let totals = strip.totals::<V, C, SIZE, STRIDE>(channel, V::LANES);
                             self.store::<V, C, _, _>(totals, x, channel, V::LANES)
                         }
                     }
@@ -121,15 +127,15 @@ impl Row<'_> {
     }
 
     #[inline(always)]
-    unsafe fn run_any<V: Vector, C: Combine>(&self) {
+    unsafe fn run_general<V: Vector, C: Combine>(&self) {
         let (across, mut x) = (&self.images.across, 0);
         let interior = across.interior();
         while x < across.positions {
             // SAFETY: the windows are in the row, and those that go together meet the input with the same taps.
             unsafe {
-                if interior.start <= x && x + TOGETHER <= interior.end {
-                    self.windows::<V, C, TOGETHER, 2>(x);
-                    x += TOGETHER;
+                if interior.start <= x && x + UNROLL <= interior.end {
+                    self.windows::<V, C, UNROLL, 2>(x);
+                    x += UNROLL;
                 } else {
                     self.windows::<V, C, 1, 4>(x);
                     x += 1;
@@ -162,13 +168,13 @@ impl Row<'_> {
         channel: usize,
         lanes: usize,
     ) {
-        let (images @ Images { across, channels, .. }, line) = (self.images, &self.line);
+        let (images @ Images { across, channels, .. }, span) = (self.images, &self.span);
         // SAFETY: these taps meet the input, and `lanes` of each vector are channels.
         unsafe {
             let mut totals = [[V::splat(C::START); VECTORS]; WINDOWS];
             for row in self.rows.clone() {
                 for column in columns.clone() {
-                    let from = self.input.as_ptr().add(images.offset(line.image, [line.y, x], [row, column]) + channel);
+                    let from = self.input.as_ptr().add(images.offset(span.image, [span.y, x], [row, column]) + channel);
                     let weights =
                         self.weights.as_ptr().wrapping_add((row * across.window.size + column) * channels + channel);
                     for vector in 0..VECTORS {
@@ -193,22 +199,22 @@ impl Row<'_> {
         channel: usize,
         lanes: usize,
     ) {
-        let offset = (self.line.first + x) * self.images.channels + channel;
-        let finish = if C::HAS_WEIGHTS { self.finish.at(offset, channel) } else { Finish::default() };
+        let offset = (self.span.first + x) * self.images.channels + channel;
+        let post_ops = if C::HAS_WEIGHTS { self.post_ops.at(offset, channel) } else { PostOps::default() };
         // SAFETY: the caller says that these are windows of the row, and channels.
-        unsafe { finish.store(totals, self.output.add(offset), self.images.channels, lanes) };
+        unsafe { post_ops.store(totals, self.output.add(offset), self.images.channels, lanes) };
     }
 }
 
 /// Fetches the next `bytes` of a stream.
 #[inline(always)]
-fn fetch_on(stream: &mut *const f32, bytes: usize, fetch: impl Fn(*const f32)) {
-    (0..bytes).step_by(LINE).for_each(|at| fetch(stream.wrapping_byte_add(at)));
+fn prefetch_stream(stream: &mut *const f32, bytes: usize, fetch: impl Fn(*const f32)) {
+    (0..bytes).step_by(CACHE_LINE).for_each(|at| fetch(stream.wrapping_byte_add(at)));
     *stream = stream.wrapping_byte_add(bytes);
 }
 
-/// [`SHARING`] neighbouring windows, of which only the outer half windows can meet padding at the sides.
-struct Group {
+/// [`STRIP`] neighbouring windows, of which only the outer half windows can meet padding at the sides.
+struct Strip {
     /// The first pixel and the first weights of the first row of taps that meets the input.
     corner: *const f32,
     weights: *const f32,
@@ -219,31 +225,31 @@ struct Group {
     inside: Range<usize>,
 }
 
-impl Group {
+impl Strip {
     /// Loads each element once, for all the windows that it is in.
     #[inline(always)]
     unsafe fn totals<V: Vector, C: Combine, const SIZE: usize, const STRIDE: usize>(
         &self,
         channel: usize,
         lanes: usize,
-    ) -> [[V; 1]; SHARING] {
-        let ([row_stride, pixel], span) = (self.strides, (SHARING - 1) * STRIDE + SIZE);
+    ) -> [[V; 1]; STRIP] {
+        let ([row_stride, pixel], columns) = (self.strides, (STRIP - 1) * STRIDE + SIZE);
         // SAFETY: only elements of the input are read, and the caller says that `lanes` of each vector are channels.
         unsafe {
-            let (mut totals, mut weight_at) = ([[V::splat(C::START)]; SHARING], channel);
+            let (mut totals, mut weight_at) = ([[V::splat(C::START)]; STRIP], channel);
             for row in 0..self.rows {
                 let mut weights = [V::splat(1.0); SIZE];
                 for weight in weights.iter_mut().filter(|_| C::HAS_WEIGHTS) {
                     *weight = V::load_first(self.weights.add(weight_at), lanes);
                     weight_at = opaque(weight_at + pixel);
                 }
-                let (mut elements, mut at) = ([V::splat(0.0); 2 * SHARING + 3], channel + row * row_stride);
+                let (mut elements, mut at) = ([V::splat(0.0); 2 * STRIP + 3], channel + row * row_stride);
                 for (window, [total]) in totals.iter_mut().enumerate() {
                     for (tap, &weight) in weights.iter().enumerate() {
                         let column = window * STRIDE + tap;
                         if window == 0 || tap + STRIDE >= SIZE {
                             let is_inside = (column >= SIZE / 2 || column >= self.inside.start)
-                                && (column < span - SIZE / 2 || column < self.inside.end);
+                                && (column < columns - SIZE / 2 || column < self.inside.end);
                             let from =
                                 select_unpredictable(is_inside, self.corner.wrapping_add(at), C::PADDING.as_ptr());
                             (elements[column], at) = (V::load_first(from, lanes), opaque(at + pixel));

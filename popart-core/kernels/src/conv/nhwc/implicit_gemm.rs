@@ -5,35 +5,34 @@ use std::ops::Range;
 use super::images::{ConvOperands, Images};
 use super::padded::Padded;
 use crate::conv::ConvSpec;
-
-use crate::matmul::blocks::{Blocks, LeftSource, Operands, Problem};
+use crate::matmul::gemm::{Gemm, GemmOperands, GemmSpec, LeftSource};
 use crate::matmul::matrix::Matrix;
-use crate::matmul::panels::{Format, Packing};
-use crate::matmul::sides::Packer;
-use crate::matmul::tile::{Left, Rows};
+use crate::matmul::microkernel::{LeftBlock, RowOffsets};
+use crate::matmul::packing::Packer;
+use crate::matmul::panels::{Format, PackedLayout};
 use crate::threads::Disjoint;
 use crate::vector::MAX_LANES;
 use crate::{DataType, Isa, ThreadPool};
 
 /// The most channels for which a row of taps is made one run. Longer runs would make blocks too deep.
-const JOINED_CHANNELS: usize = 32;
+const MAX_JOINED_CHANNELS: usize = 32;
 
 /// The layout of packed filters: a matrix for each group, in which each tap's rows fill whole steps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Taps {
+pub struct GemmFilters {
     groups: usize,
     count: usize,
     /// How one tap of one group would be packed by itself.
-    tap: Packing,
+    tap: PackedLayout,
 }
 
-impl Taps {
+impl GemmFilters {
     fn tap_depth(self) -> usize {
         self.tap.depth.next_multiple_of(self.tap.format.step_rows())
     }
 
-    fn group(self) -> Packing {
-        Packing { depth: self.count * self.tap_depth(), ..self.tap }
+    fn group(self) -> PackedLayout {
+        PackedLayout { depth: self.count * self.tap_depth(), ..self.tap }
     }
 
     pub fn bytes(self) -> usize {
@@ -42,7 +41,7 @@ impl Taps {
 
     /// Packs `[taps, channels / groups, filters]`.
     pub fn pack(self, pool: &ThreadPool, filters: &[f32], packed: &mut [u8]) {
-        let (Packing { depth, columns, .. }, panels) = (self.tap, self.tap.panel_count());
+        let (PackedLayout { depth, columns, .. }, panels) = (self.tap, self.tap.panel_count());
         assert_eq!(filters.len(), self.count * depth * self.groups * columns);
         let packed = Disjoint::new(packed);
         pool.run(self.groups * panels, |task, _| {
@@ -61,49 +60,49 @@ impl Taps {
 }
 
 #[derive(Clone, Debug)]
-pub struct Direct {
+pub struct ImplicitGemm {
     images: Images,
     padded: Padded,
-    pub taps: Taps,
+    pub taps: GemmFilters,
     /// Where each run of the inner dimension lies in a window.
-    runs: Vec<usize>,
-    blocks: Blocks,
+    segments: Vec<usize>,
+    gemm: Gemm,
 }
 
-impl Direct {
+impl ImplicitGemm {
     pub fn new(spec: &ConvSpec, bf16_products: bool, isa: Isa, threads: usize) -> Self {
         let (images, groups, format) = (Images::of(spec), spec.groups, Format::for_floats(isa, bf16_products));
-        let tap = Packing { isa, format, depth: spec.channels / groups, columns: spec.filters / groups };
-        let taps = Taps { groups, count: images.taps(), tap };
+        let tap = PackedLayout { isa, format, depth: spec.channels / groups, columns: spec.filters / groups };
+        let taps = GemmFilters { groups, count: images.taps(), tap };
         let padded = Padded::new(images, groups, isa, bf16_products.then_some(format));
-        let joins = groups == 1 && images.across.window.dilation == 1 && spec.channels <= JOINED_CHANNELS;
-        let runs: Vec<_> = padded.taps().step_by(if joins { images.across.window.size } else { 1 }).collect();
-        let problem = Problem {
+        let joins = groups == 1 && images.across.window.dilation == 1 && spec.channels <= MAX_JOINED_CHANNELS;
+        let segments: Vec<_> = padded.taps().step_by(if joins { images.across.window.size } else { 1 }).collect();
+        let gemm = GemmSpec {
             batches: groups,
             rows: images.positions(),
             depth: taps.group().depth,
             columns: tap.columns,
-            depth_unit: if runs.len() == 1 { MAX_LANES } else { taps.group().depth / runs.len() },
+            depth_unit: if segments.len() == 1 { MAX_LANES } else { taps.group().depth / segments.len() },
             packer: Packer::prepacked(isa, format),
             result: DataType::F32,
         };
-        Self { images, padded, taps, runs, blocks: Blocks::new(problem, threads) }
+        Self { images, padded, taps, segments, gemm: Gemm::new(gemm, threads) }
     }
 
     pub fn scratch_bytes(&self) -> usize {
-        self.padded.scratch_bytes() + self.blocks.scratch_bytes()
+        self.padded.scratch_bytes() + self.gemm.scratch_bytes()
     }
 
     pub fn run(&self, pool: &ThreadPool, operands: &ConvOperands<'_>, mut scratch: &mut [u8]) {
         let &ConvOperands { input, filters: packed, ref output, epilogue } = operands;
-        let Problem { batches: groups, columns, .. } = self.blocks.problem;
+        let GemmSpec { batches: groups, columns, .. } = self.gemm.spec;
         assert_eq!(size_of_val(packed), self.taps.bytes());
         let input = self.padded.of(pool, input, &mut scratch);
-        pool.run_with_scratch(self.blocks.task_count(), scratch, self.blocks.worker_bytes(), |task, scratch| {
+        pool.run_with_scratch(self.gemm.task_count(), scratch, self.gemm.worker_bytes(), |task, scratch| {
             // The groups take turns, so that a thread keeps to the same pixels.
-            let task = self.blocks.task(task % groups * (self.blocks.task_count() / groups) + task / groups);
+            let task = self.gemm.task(task % groups * (self.gemm.task_count() / groups) + task / groups);
             let channels = &input[self.padded.group(task.batch)..];
-            let operands = Operands {
+            let operands = GemmOperands {
                 left: LeftSource::Windows(&|rows, depth, table| self.windows(channels, rows, depth, table)),
                 right: Matrix::rows(packed[task.batch * packed.len() / groups..].as_ptr(), 0),
                 result: output.start().cast(),
@@ -112,24 +111,24 @@ impl Direct {
                 epilogue,
             };
             // SAFETY: every size was checked, and tasks don't overlap.
-            unsafe { self.blocks.run(&task, &operands, scratch) };
+            unsafe { self.gemm.run(&task, &operands, scratch) };
         });
     }
 
     /// A block of the inner dimension, which is whole runs or a part of the only one, of some windows.
-    fn windows(&self, input: &[f32], positions: Range<usize>, depth: Range<usize>, table: &mut [usize]) -> Left {
-        let (Problem { packer, depth: whole, .. }, step) = (self.blocks.problem, self.padded.window(0, 1));
-        let run = whole / self.runs.len();
-        let input = &input[packer.format.steps(depth.start % run)..];
-        let runs = &self.runs[depth.start / run..depth.end.div_ceil(run)];
+    fn windows(&self, input: &[f32], positions: Range<usize>, depth: Range<usize>, table: &mut [usize]) -> LeftBlock {
+        let (GemmSpec { packer, depth: whole, .. }, step) = (self.gemm.spec, self.padded.window(0, 1));
+        let segment = whole / self.segments.len();
+        let input = &input[packer.format.steps(depth.start % segment)..];
+        let segments = &self.segments[depth.start / segment..depth.end.div_ceil(segment)];
         if self.padded.is_evenly_spaced() {
-            return Left { runs, ..Left::rows(input[positions.start * step..].as_ptr(), step) };
+            return LeftBlock { segments, ..LeftBlock::rows(input[positions.start * step..].as_ptr(), step) };
         }
-        for line in self.images.lines(positions.clone()) {
-            let first = self.padded.window(line.image * self.images.down.positions + line.y, line.xs.start);
-            let offsets = table[line.first - positions.start..][..line.xs.len()].iter_mut();
+        for span in self.images.row_spans(positions.clone()) {
+            let first = self.padded.window(span.image * self.images.down.positions + span.y, span.xs.start);
+            let offsets = table[span.first - positions.start..][..span.xs.len()].iter_mut();
             offsets.enumerate().for_each(|(index, offset)| *offset = first + index * step);
         }
-        Left { start: input.as_ptr(), rows: Rows::At(table.as_ptr()), runs, step: 1 }
+        LeftBlock { start: input.as_ptr(), rows: RowOffsets::Indirect(table.as_ptr()), segments, step: 1 }
     }
 }

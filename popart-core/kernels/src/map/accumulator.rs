@@ -5,14 +5,14 @@
 
 #![allow(clippy::needless_range_loop)] // Constant ranges take far less time to compile than chains of iterators.
 
-use super::steps::{CHUNK, Stream};
+use super::loops::{CHUNK, Stream};
 use crate::Isa;
 use crate::function::Function;
-use crate::vector::{Four, Twice, Vector, math, prefetch_near, vectorised};
+use crate::vector::{Vector, X2, X4, math, prefetch_l1, vectorised};
 
 /// Enough vectors to hide the cost of choosing an operation, and few enough to stay in registers.
-type Held<V> = Twice<Four<V>>;
-const HELD: usize = 8;
+type Accumulator<V> = X2<X4<V>>;
+const VECTORS: usize = 8;
 
 /// Something that is done to the held vectors. A number is the slot that it reads or writes.
 #[derive(Clone, Copy, Debug)]
@@ -20,7 +20,7 @@ pub enum Operation {
     Load(usize),
     Store(usize),
     /// Asks for elements that will be wanted later.
-    Fetch(usize),
+    Prefetch(usize),
     Add(usize),
     Sub(usize),
     SubFrom(usize),
@@ -87,13 +87,13 @@ impl Operation {
 
 /// Adds the operations that compute slot `to`. They end by storing it.
 ///
-/// The store before them is dropped if it `is_spent`, so that no later function needs it, and these don't either.
+/// The store before them is dropped if it `is_dead`, so that no later function needs it, and these don't either.
 pub fn append(
     operations: &mut Vec<Operation>,
     function: Function,
     [first, second]: [usize; 2],
     to: usize,
-    is_spent: impl Fn(usize) -> bool,
+    is_dead: impl Fn(usize) -> bool,
 ) {
     let held = operations.last().and_then(|store| store.slot());
     let forwards = match function {
@@ -105,7 +105,7 @@ pub fn append(
         Some(held) if held == second => Operation::reversed(function, first),
         _ => None,
     };
-    if on_held.is_some_and(|operation| operation.slot() != held) && held.is_some_and(is_spent) {
+    if on_held.is_some_and(|operation| operation.slot() != held) && held.is_some_and(is_dead) {
         operations.pop();
     }
     operations.extend(on_held.is_none().then_some(Operation::Load(first)));
@@ -116,16 +116,16 @@ pub fn append(
 ///
 /// Where there are too few registers for that, it takes a half at a time from memory. The compiler would otherwise keep
 /// some of the vectors there for every operation.
-macro_rules! long {
+macro_rules! apply_large {
     ($function:path, $held:ident) => {
-        if const { V::PANEL > 2 } {
+        if const { V::NR_VECTORS > 2 } {
             $function($held)
         } else {
             let mut halves = [$held.0, $held.1];
             for half in std::hint::black_box(&mut halves[..]) {
                 *half = $function(*half);
             }
-            Twice(halves[0], halves[1])
+            X2(halves[0], halves[1])
         }
     };
 }
@@ -141,25 +141,25 @@ pub unsafe fn run(isa: Isa, operations: &[Operation], streams: &[Stream], chunks
 
 #[inline(always)]
 unsafe fn run_with<V: Vector>(operations: &[Operation], streams: &[Stream], length: usize, ahead: usize) {
-    for first in (0..length).step_by(Held::<V>::LANES) {
+    for first in (0..length).step_by(Accumulator::<V>::LANES) {
         // At the end some are the same vector, which does no harm, as each operation is done to all before the next.
-        let mut places = [0; HELD];
-        for index in 0..HELD {
-            places[index] = (first + index * V::LANES).min(length - V::LANES);
+        let mut offsets = [0; VECTORS];
+        for index in 0..VECTORS {
+            offsets[index] = (first + index * V::LANES).min(length - V::LANES);
         }
         // SAFETY: the caller has the instruction set, and every place is within the chunks.
         unsafe {
-            let mut x = Held::<V>::splat(0.0);
+            let mut x = Accumulator::<V>::splat(0.0);
             for operation in operations {
                 macro_rules! with {
                     ($slot:ident, $y:ident => $result:expr) => {
                         match streams[$slot] {
                             Stream { start, advance: 0 } => {
-                                let $y = Held::<V>::splat(start.cast::<f32>().read_unaligned());
+                                let $y = Accumulator::<V>::splat(start.cast::<f32>().read_unaligned());
                                 $result
                             }
                             Stream { start, .. } => {
-                                let $y = load::<V>(start.cast(), places);
+                                let $y = load::<V>(start.cast(), offsets);
                                 $result
                             }
                         }
@@ -168,13 +168,13 @@ unsafe fn run_with<V: Vector>(operations: &[Operation], streams: &[Stream], leng
                 x = match *operation {
                     Operation::Load(slot) => with!(slot, y => y),
                     Operation::Store(slot) => {
-                        store::<V>(x, streams[slot].start.cast_mut().cast(), places);
+                        store::<V>(x, streams[slot].start.cast_mut().cast(), offsets);
                         x
                     }
-                    Operation::Fetch(slot) => {
+                    Operation::Prefetch(slot) => {
                         let start = streams[slot].start.cast::<f32>().wrapping_add(first + ahead);
-                        for chunk in 0..Held::<V>::LANES / CHUNK {
-                            prefetch_near(start.wrapping_add(chunk * CHUNK));
+                        for chunk in 0..Accumulator::<V>::LANES / CHUNK {
+                            prefetch_l1(start.wrapping_add(chunk * CHUNK));
                         }
                         x
                     }
@@ -190,12 +190,12 @@ unsafe fn run_with<V: Vector>(operations: &[Operation], streams: &[Stream], leng
                     Operation::Neg => math::neg(x),
                     Operation::Abs => math::abs(x),
                     Operation::Sqrt => x.sqrt(),
-                    Operation::Exp => long!(math::exp, x),
-                    Operation::Log => long!(math::log, x),
-                    Operation::Tanh => long!(math::tanh, x),
-                    Operation::Erf => long!(math::erf, x),
-                    Operation::Sigmoid => long!(math::sigmoid, x),
-                    Operation::Gelu => long!(math::gelu, x),
+                    Operation::Exp => apply_large!(math::exp, x),
+                    Operation::Log => apply_large!(math::log, x),
+                    Operation::Tanh => apply_large!(math::tanh, x),
+                    Operation::Erf => apply_large!(math::erf, x),
+                    Operation::Sigmoid => apply_large!(math::sigmoid, x),
+                    Operation::Gelu => apply_large!(math::gelu, x),
                 };
             }
         }
@@ -203,21 +203,21 @@ unsafe fn run_with<V: Vector>(operations: &[Operation], streams: &[Stream], leng
 }
 
 #[inline(always)]
-unsafe fn load<V: Vector>(from: *const f32, places: [usize; HELD]) -> Held<V> {
+unsafe fn load<V: Vector>(from: *const f32, offsets: [usize; VECTORS]) -> Accumulator<V> {
     macro_rules! pair {
         ($index:literal) => {
-            Twice(V::load(from.add(places[$index])), V::load(from.add(places[$index + 1])))
+            X2(V::load(from.add(offsets[$index])), V::load(from.add(offsets[$index + 1])))
         };
     }
     // SAFETY: the caller has the instruction set and these places.
-    unsafe { Twice(Twice(pair!(0), pair!(2)), Twice(pair!(4), pair!(6))) }
+    unsafe { X2(X2(pair!(0), pair!(2)), X2(pair!(4), pair!(6))) }
 }
 
 #[inline(always)]
-unsafe fn store<V: Vector>(held: Held<V>, to: *mut f32, places: [usize; HELD]) {
-    let Twice(Twice(Twice(a, b), Twice(c, d)), Twice(Twice(e, f), Twice(g, h))) = held;
-    for index in 0..HELD {
+unsafe fn store<V: Vector>(held: Accumulator<V>, to: *mut f32, offsets: [usize; VECTORS]) {
+    let X2(X2(X2(a, b), X2(c, d)), X2(X2(e, f), X2(g, h))) = held;
+    for index in 0..VECTORS {
         // SAFETY: the caller has these places.
-        unsafe { [a, b, c, d, e, f, g, h][index].store(to.add(places[index])) };
+        unsafe { [a, b, c, d, e, f, g, h][index].store(to.add(offsets[index])) };
     }
 }

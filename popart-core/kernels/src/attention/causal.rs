@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::head::Head;
-use super::scores::Running;
+use super::softmax::SoftmaxState;
 use super::spec::{AttentionSpec, Mask, keys_seen};
 use crate::Isa;
 use crate::matmul::matrix::Matrix;
@@ -17,26 +17,26 @@ use crate::vector::{MAX_LANES, Vector, vectorised};
 /// A score of this or less has no weight beside any likely one.
 pub const MASKED_SCORE: f32 = -1e30;
 /// Operands whose squares sum to no more than this make no score that comes near that.
-const MODERATE: f32 = 1e20;
+const MAX_SQUARED_NORM: f32 = 1e20;
 
 /// A causal mask whose hidden keys may be skipped, for the operands that pass its checks.
 #[derive(Clone, Copy, Debug)]
-pub struct Skip {
+pub struct CausalSkip {
     pub ahead: isize,
     is_added: bool,
     /// A query whose largest score is above this gives the hidden keys no weight.
-    least_peak: f32,
+    threshold: f32,
 }
 
-impl Skip {
+impl CausalSkip {
     pub fn plan(spec: &AttentionSpec) -> Option<Self> {
         let fill = |mask: &Mask| {
             if let Mask::Select { fill, .. } | Mask::Causal { fill, .. } = mask { Some(*fill) } else { None }
         };
         let fills = || spec.masks.iter().filter_map(fill);
-        let least_peak = if fills().all(f32::is_infinite) { f32::NEG_INFINITY } else { MASKED_SCORE / 10.0 };
+        let threshold = if fills().all(f32::is_infinite) { f32::NEG_INFINITY } else { MASKED_SCORE / 10.0 };
         let skip = spec.masks.iter().find_map(|mask| match *mask {
-            Mask::Causal { ahead, is_added, .. } => Some(Self { ahead, is_added, least_peak }),
+            Mask::Causal { ahead, is_added, .. } => Some(Self { ahead, is_added, threshold }),
             _ => None,
         });
         skip.filter(|_| fills().all(|fill| fill <= MASKED_SCORE) && spec.scale.abs() <= 1e6)
@@ -51,42 +51,42 @@ impl Skip {
     ///
     /// # Safety
     /// The head must have the extents of `spec`.
-    pub unsafe fn suits_head(self, spec: &AttentionSpec, head: &Head<'_>, sums: &mut Sums<'_>) -> bool {
+    pub unsafe fn is_exact_for_head(self, spec: &AttentionSpec, head: &Head<'_>, sums: &mut Summation<'_>) -> bool {
         let seen = keys_seen(0, Some(self.ahead), spec.keys);
         // SAFETY: these keys are the head's.
         unsafe {
             sums.of(head.value.at(seen, 0), [spec.keys - seen, spec.value_depth], Term::Zero) == 0.0
                 && (!self.is_added
-                    || sums.of(head.key.at(0, seen), [spec.depth, spec.keys - seen], Term::Square) <= MODERATE)
+                    || sums.of(head.key.at(0, seen), [spec.depth, spec.keys - seen], Term::Square) <= MAX_SQUARED_NORM)
         }
     }
 
-    /// Whether it has given the right results for some queries, whose state is `running`.
+    /// Whether it has given the right results for some queries, whose state is `states`.
     ///
     /// # Safety
     /// The head must have the extents of `spec`, and those these queries.
-    pub unsafe fn suits_queries(
+    pub unsafe fn is_exact_for_queries(
         self,
         spec: &AttentionSpec,
         head: &Head<'_>,
         queries: Range<usize>,
-        running: &[Running],
-        sums: &mut Sums<'_>,
+        states: &[SoftmaxState],
+        sums: &mut Summation<'_>,
     ) -> bool {
         let seen = keys_seen(queries.end - 1, Some(self.ahead), spec.keys);
         // SAFETY: these queries and keys are the head's.
-        let is_moderate = |sums: &mut Sums<'_>| unsafe {
-            let masks = &head.masks;
-            let addends = masks.masks.iter().enumerate().filter_map(|(number, mask)| match mask {
-                Mask::Add(operand) => Some(Matrix::of(operand, masks.bytes[number], masks.starts[number])),
-                _ => None,
-            });
-            let mut addends = addends.map(|addend| addend.at(queries.start, seen));
-            addends.all(|addend| sums.of(addend, [queries.len(), spec.keys - seen], Term::PositiveSquare) <= MODERATE)
-                && (!self.is_added
-                    || sums.of(head.query.at(queries.start, 0), [queries.len(), spec.depth], Term::Square) <= MODERATE)
-        };
-        seen == spec.keys || (running.iter().all(|it| it.peak > self.least_peak) && is_moderate(sums))
+        let mut is_bounded =
+            |matrix, columns, term| unsafe { sums.of(matrix, [queries.len(), columns], term) <= MAX_SQUARED_NORM };
+        let masks = &head.masks;
+        let mut addends = masks.masks.iter().enumerate().filter_map(|(number, mask)| match mask {
+            Mask::Add(operand) => Some(Matrix::of(operand, masks.bytes[number], masks.starts[number])),
+            _ => None,
+        });
+        // Either no key was hidden, or each query has a real score and no hidden score can have been lifted to match it.
+        seen == spec.keys
+            || (states.iter().all(|it| it.max > self.threshold)
+                && addends.all(|it| is_bounded(it.at(queries.start, seen), spec.keys - seen, Term::PositiveSquare))
+                && (!self.is_added || is_bounded(head.query.at(queries.start, 0), spec.depth, Term::Square)))
     }
 }
 
@@ -100,13 +100,13 @@ pub enum Term {
 }
 
 /// Sums over matrices of any layout, through some scratch space.
-pub struct Sums<'a> {
+pub struct Summation<'a> {
     pub isa: Isa,
     /// At least a vector.
-    pub room: &'a mut [f32],
+    pub buffer: &'a mut [f32],
 }
 
-impl Sums<'_> {
+impl Summation<'_> {
     /// The sum of a term of each element. Elements that a stride of zero repeats count once.
     ///
     /// # Safety
@@ -118,13 +118,13 @@ impl Sums<'_> {
         }
         rows = if matrix.row_stride == 0 { rows.min(1) } else { rows };
         let mut sum = 0.0;
-        for columns in parts(0..columns, self.room.len() / MAX_LANES * MAX_LANES).filter(|part| !part.is_empty()) {
+        for columns in parts(0..columns, self.buffer.len() / MAX_LANES * MAX_LANES).filter(|part| !part.is_empty()) {
             // SAFETY: each block is within the matrix, and fills whole vectors of the room.
             unsafe {
                 vectorised!(self.isa, V => {
                     let (stride, zero) = (columns.len().next_multiple_of(V::LANES), V::splat(0.0));
-                    for rows in parts(0..rows, self.room.len() / stride) {
-                        let block = &mut self.room[..rows.len() * stride];
+                    for rows in parts(0..rows, self.buffer.len() / stride) {
+                        let block = &mut self.buffer[..rows.len() * stride];
                         let corner = matrix.at(rows.start, columns.start);
                         corner.copy(self.isa, [rows.len(), columns.len()], block.as_mut_ptr(), stride);
                         sum += first(match term {
