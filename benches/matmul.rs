@@ -1,4 +1,4 @@
-//! The matrix product, taking turns with `matrixmultiply`: `cargo bench --bench matmul`.
+//! GEMM, timed in turns with `matrixmultiply`: `cargo bench --bench matmul`.
 //!
 //! Both operands are inputs, so nothing is packed beforehand, and popart's time includes allocating its result. On two
 //! threads, `matrixmultiply` gets half the rows on each. `POPART_ISA` forces popart's instruction set alone.

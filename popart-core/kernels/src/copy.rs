@@ -1,12 +1,15 @@
 //! Copies between views: transposes, slices, broadcasts, padding and concatenation.
+//!
+//! Axes are merged where they can be. A transpose is cache-blocked, and elements of four bytes are transposed in
+//! registers.
 
 use crate::threads::Disjoint;
 use crate::vector::{MAX_LANES, Vector, vectorised};
 use crate::{Axis, Isa, Layout, ThreadPool};
 
-/// The least bytes that are worth handing to another thread.
+/// The fewest bytes that are worth handing to another thread.
 pub(crate) const MIN_TASK_BYTES: usize = 128 << 10;
-/// The most columns in a tile that is transposed, so that the lines that it reads stay in cache.
+/// The most columns in a block that is transposed, so that the lines that it reads stay in cache.
 const TRANSPOSED_COLUMNS: usize = 128;
 
 /// Evaluates an expression with `T` naming the unsigned integer of this many bytes.
@@ -33,7 +36,7 @@ pub struct StridedCopy {
     size: usize,
     from: Matrices,
     to: Matrices,
-    /// The rows and columns of a tile.
+    /// The rows and columns of a block.
     block: [usize; 2],
 }
 
@@ -66,6 +69,7 @@ impl StridedCopy {
     pub fn new(size: usize, from: &Layout, to: &Layout) -> Self {
         assert_eq!(from.shape(), to.shape(), "a copy's views differ in shape");
         assert!(is_injective(to), "a copy would write an element twice");
+        // Merge neighbouring axes that are contiguous in both views.
         let mut axes: Vec<[Axis; 2]> = Vec::new();
         for (&read, &written) in from.axes.iter().zip(&to.axes).filter(|(axis, _)| axis.length != 1) {
             match axes.last_mut() {
@@ -101,7 +105,7 @@ impl StridedCopy {
             for block in task * per_task..blocks.min((task + 1) * per_task) {
                 let (matrix, row, column) =
                     (block / (down * across), block / across % down * height, block % across * width);
-                // SAFETY: the tile is within both views, and no other has its elements of the destination.
+                // SAFETY: the block is within both views, and no other has its elements of the destination.
                 unsafe {
                     let from = from.as_ptr().add(self.from.offset_of(matrix, row, column) * self.size);
                     let to = to.start().add(self.to.offset_of(matrix, row, column) * self.size);
@@ -111,10 +115,12 @@ impl StridedCopy {
         });
     }
 
+    /// # Safety
+    /// `from` and `to` must be the corners of a block of this size in each view, and nothing else may use that of `to`.
     unsafe fn copy_block(&self, isa: Isa, from: *const u8, to: *mut u8, [rows, columns]: [usize; 2]) {
         let (read, written) = (&self.from, &self.to);
         let is_transposed = read.rows.stride == 1 && written.columns.stride == 1 && rows.min(columns) >= 4;
-        // SAFETY: the caller says that the tile is there.
+        // SAFETY: the caller says that the block is there.
         unsafe {
             if is_transposed && self.size == size_of::<f32>() {
                 let (from, to) = ((from.cast(), read.columns.stride), (to.cast(), written.rows.stride));
@@ -132,7 +138,7 @@ impl StridedCopy {
     }
 }
 
-/// Whether each axis steps over all that the finer ones reach.
+/// Whether no element is there twice: each stride must exceed all that the smaller ones reach.
 fn is_injective(view: &Layout) -> bool {
     let mut axes = view.axes.clone();
     axes.sort_by_key(|axis| axis.stride.unsigned_abs());
@@ -143,7 +149,10 @@ fn is_injective(view: &Layout) -> bool {
     view.count() == 0 || axes.iter().filter(|axis| axis.length > 1).try_fold(0, step_over).is_some()
 }
 
-/// Copies `count` elements, each side's by its own stride. Both sides must have them.
+/// Copies `count` elements, each side's by its own stride.
+///
+/// # Safety
+/// Both sides must have those elements, and must not overlap.
 #[inline(always)]
 unsafe fn copy_row<T: Copy>((from, read): (*const T, isize), (to, written): (*mut T, isize), count: usize) {
     // SAFETY: the caller says that the elements are there.
@@ -163,7 +172,11 @@ unsafe fn copy_row<T: Copy>((from, read): (*const T, isize), (to, written): (*mu
     }
 }
 
-/// Copies columns that are runs to rows that are runs, each side's a stride apart. Both sides must have the tile.
+/// Copies contiguous columns to contiguous rows. Each side comes with the stride between those.
+///
+/// # Safety
+/// The processor must have `V`'s instruction set. Both sides must have `rows` by `columns` elements, and must not
+/// overlap.
 #[inline(always)]
 unsafe fn transpose_block<V: Vector>(
     (from, read): (*const f32, isize),
@@ -174,10 +187,11 @@ unsafe fn transpose_block<V: Vector>(
     for row in (0..rows).step_by(V::LANES) {
         for column in (0..columns).step_by(V::LANES) {
             let (height, width) = (V::LANES.min(rows - row), V::LANES.min(columns - column));
-            // SAFETY: only lanes within the tile are read and written.
+            // SAFETY: only lanes within the block are read and written.
             unsafe {
                 let mut square = [V::splat(0.0); MAX_LANES];
                 for (lane, vector) in square[..V::LANES].iter_mut().enumerate() {
+                    // Lanes beyond the last column read it again, and are never stored.
                     *vector =
                         V::load_first(from.offset((column + lane.min(width - 1)) as isize * read).add(row), height);
                 }
@@ -190,7 +204,10 @@ unsafe fn transpose_block<V: Vector>(
     }
 }
 
-/// Collects `count` elements of a merged view, from number `first` on, into a run. Both sides must have them.
+/// Copies `count` elements of a merged view, from number `first` on, to contiguous memory.
+///
+/// # Safety
+/// `from` must hold the view, which must have those elements, and `to` must hold `count` elements of `size` bytes.
 pub(crate) unsafe fn gather(size: usize, from: *const u8, view: &Layout, first: usize, count: usize, to: *mut u8) {
     with_size!(size, T => {
         let (mut to, stride) = (to.cast::<T>(), view.inner().stride);

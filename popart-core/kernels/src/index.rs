@@ -1,4 +1,4 @@
-//! Reading and writing the rows of a table that indices name.
+//! Gather and scatter: reading and writing the rows of a table that indices name.
 
 use crate::copy::{MIN_TASK_BYTES, with_size};
 use crate::function::Reduction;
@@ -58,12 +58,12 @@ impl Indexing {
             .unwrap_or(usize::MAX)
     }
 
-    /// The size of a piece, which is what one index names: a whole row, or one element.
+    /// The size of a slice, which is what one index names: a whole row, or one element.
     fn slice_bytes(&self) -> usize {
         self.table[2] / self.indices[2].max(1) * self.data_type.size()
     }
 
-    /// The number in the table of each piece that is gathered or scattered, from number `first` on.
+    /// The number in the table of each slice that is gathered or scattered, from number `first` on.
     fn slices(&self, indices: &[u8], first: usize) -> impl Iterator<Item = usize> {
         let [batches, count, columns] = self.indices;
         let per_batch = count * columns;
@@ -104,7 +104,7 @@ impl Indexing {
         if updates.is_empty() {
             return Ok(());
         }
-        // Each task reads every index and keeps to its own part of the table, so sharing pays only for long pieces.
+        // Each task reads every index and keeps to its own part of the table, so sharing pays only for long slices.
         let bytes = self.slice_bytes();
         let tasks = if bytes >= 128 { pool.threads().min(updates.len().div_ceil(MIN_TASK_BYTES)) } else { 1 };
         let group = (table.len() / bytes).div_ceil(tasks);

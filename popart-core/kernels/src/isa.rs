@@ -20,7 +20,8 @@ pub(crate) enum IsaKind {
     Neon,
     /// Whatever the compiler assumes of the target.
     Portable,
-    /// The lanes, tiles and pairs of `bf16` that `Avx512` has, made of `Portable`, so that any processor can test them.
+    /// The lanes, tiles and pairs of `bf16` that `Avx512` has, emulated with `Portable`, so that any processor can test
+    /// them.
     #[cfg(test)]
     Emulated,
 }
@@ -54,7 +55,8 @@ impl Isa {
         Self::available().next().unwrap_or(Self::PORTABLE)
     }
 
-    /// The instruction set that `POPART_ISA` names (`avx512`, `avx2`, `neon` or `portable`), or the best if it is unset.
+    /// The instruction set that `POPART_ISA` names (`avx512`, `avx2`, `neon` or `portable`), or the best if it is
+    /// unset.
     pub fn from_env() -> Result<Self, IsaError> {
         match std::env::var_os(VARIABLE) {
             Some(name) if !name.is_empty() => Self::named(&name.to_string_lossy()),

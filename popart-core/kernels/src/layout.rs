@@ -13,10 +13,10 @@ pub struct Axis {
     pub stride: isize,
 }
 
-/// The place in a buffer of each element of a transposed, sliced or broadcast tensor.
+/// The offset in a buffer of each element of a transposed, sliced or broadcast tensor.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Layout {
-    /// The place of the first element.
+    /// The offset of the first element.
     pub offset: usize,
     /// The axes, outermost first.
     pub axes: SmallVec<[Axis; 4]>,
@@ -80,6 +80,7 @@ impl Layout {
     /// The same elements in the same order under another shape, if strides can describe that.
     pub fn reshaped(&self, shape: &[usize]) -> Option<Self> {
         let mut reshaped = Self { offset: self.offset, ..Self::contiguous(shape) };
+        // From the inside out, each new axis must split off a factor of one merged axis.
         let mut left = self.merged().axes;
         for axis in reshaped.axes.iter_mut().rev().filter(|axis| axis.length > 1 && self.count() > 0) {
             let inner = left.pop().filter(|inner| inner.length.is_multiple_of(axis.length))?;
@@ -111,7 +112,7 @@ impl Layout {
         self.axes[self.axes.len() - 1]
     }
 
-    /// The place of element number `index`.
+    /// The offset of element number `index`.
     #[inline]
     pub(crate) fn offset_of(&self, mut index: usize) -> usize {
         let Some((outermost, others)) = self.axes.split_first() else { return self.offset };
@@ -123,7 +124,7 @@ impl Layout {
         offset.wrapping_add_signed(index as isize * outermost.stride)
     }
 
-    /// Calls `visit(offset, count)` for each stretch of the innermost axis among `count` elements from number `first`.
+    /// Calls `visit(offset, count)` for each segment of the innermost axis among `count` elements from number `first`.
     #[inline(always)]
     pub(crate) fn for_each_segment(&self, mut first: usize, count: usize, mut visit: impl FnMut(usize, usize)) {
         let (inner, end) = (self.inner(), first + count);
@@ -192,7 +193,7 @@ pub(crate) mod tests {
         }
     }
 
-    /// The place of each element, by the definition.
+    /// The offset of each element, by the definition.
     pub fn places(layout: &Layout) -> Vec<usize> {
         layout.axes.iter().fold(vec![layout.offset], |outer, axis| {
             let along =

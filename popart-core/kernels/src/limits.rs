@@ -1,4 +1,4 @@
-//! Loops that do nothing but meet a limit of the machine, for benchmarks to compare with.
+//! Loops that measure peak FLOP/s and memory bandwidth, the two limits of the roofline model, for benchmarks.
 
 use crate::ThreadPool;
 use crate::vector::{Vector, rows, vectorised};

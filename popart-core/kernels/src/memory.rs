@@ -6,7 +6,7 @@ use std::ptr::{self, NonNull};
 
 use crate::scratch::CACHE_LINE;
 
-/// One of these takes a single fault to map, and a single entry in the processor's cache of addresses.
+/// A huge page takes one page fault to map, and one entry in the TLB.
 const HUGE_PAGE: usize = 2 << 20;
 
 /// Bytes that start on a cache line, and lie in huge pages where they fill those.
@@ -17,8 +17,9 @@ pub struct Bytes {
 }
 
 impl Bytes {
-    /// `length` zeros, or `None` if there is no room. Pages aren't touched until they are used.
+    /// `length` zeros, or `None` if they can't be allocated. Pages aren't touched until they are used.
     pub fn zeroed(length: usize) -> Option<Self> {
+        // Allocating more than is needed leaves space to align the start.
         let alignment = if length < HUGE_PAGE { CACHE_LINE } else { HUGE_PAGE };
         let mut storage: Vec<u8> = bytemuck::try_zeroed_vec(length.checked_add(alignment)?).ok()?;
         let start = storage.as_ptr().addr().wrapping_neg() % alignment;
@@ -50,7 +51,7 @@ impl DerefMut for Bytes {
     }
 }
 
-/// A run of bytes in one of a [`Memory`]'s blocks.
+/// A range of bytes in one of a [`Memory`]'s blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Region {
     /// The block's number.
@@ -170,7 +171,8 @@ impl<'a> Memory<'a> {
         writes.clear();
         writes.extend(access.writes.iter().map(|&region| locate(blocks, region, true)));
         // SAFETY: pointers and references to slices have one layout. Each lies in a block that is borrowed for longer
-        // than this call, writable blocks are exclusive, and `Access::new` made sure that no write overlaps another slice.
+        // than this call, writable blocks are exclusive, and `Access::new` made sure that no write overlaps another
+        // slice.
         let (reads, writes) = unsafe {
             (
                 &*(ptr::from_ref(reads.as_slice()) as *const [&[u8]]),

@@ -110,6 +110,7 @@ impl Number for bf16 {
 }
 
 /// Rounds each sum to an element of `result`.
+#[inline]
 pub fn narrow<T: Number>(sums: &[T::Sum], result: &mut [u8]) {
     elements_mut(result).iter_mut().zip(sums).for_each(|(element, &sum)| *element = T::narrow(sum));
 }

@@ -1,11 +1,11 @@
-//! Cutting work into tasks and blocks.
+//! Cutting work into tasks for threads and blocks for caches.
 
 use std::ops::Range;
 
-/// The least multiply-adds that are worth handing to another thread.
+/// The fewest multiply-adds that are worth handing to another thread.
 pub const MIN_TASK_WORK: usize = 1 << 18;
 
-/// Tasks for each thread, where that costs nothing, so that a slow one can be helped.
+/// Tasks for each thread, where extra tasks cost nothing, so that idle threads can steal from a slow one.
 pub const TASKS_PER_THREAD: usize = 4;
 
 /// The size of the fewest equal parts of `total` that are at most `limit`, rounded up to a multiple of `unit`.

@@ -1,5 +1,6 @@
-//! Counter-based random bits: Philox4x32-10, from Salmon, Moraes, Dror and Shaw's "Parallel random numbers: as easy as
-//! 1, 2, 3".
+//! Counter-based random bits: Philox4x32-10.
+//!
+//! See Salmon, Moraes, Dror and Shaw, "Parallel Random Numbers: As Easy as 1, 2, 3" (2011).
 
 use crate::ThreadPool;
 use crate::scratch::elements_mut;
@@ -8,7 +9,8 @@ use crate::vector::vectorised;
 /// The words that are worth handing to another thread.
 const MIN_TASK_WORDS: usize = 16 << 10;
 
-/// Fills a buffer of `u32` with the start of the sequence that `key` names, whatever the instruction set or number of threads.
+/// Fills a buffer of `u32` with the start of the sequence that `key` names, whatever the instruction set or number of
+/// threads.
 ///
 /// The first half of the key is Philox's key, and the second is the high half of its counter.
 pub fn random_bits(pool: &ThreadPool, key: [u64; 2], words: &mut [u8]) {

@@ -1,7 +1,7 @@
 //! Reductions over any axes of what a [`Formula`] computes.
 //!
 //! A long reduction is cut into parts by its shape alone, and the parts are combined in order, so the result doesn't
-//! depend on the number of threads.
+//! depend on the number of threads. Sums of `f32` use blocked summation: short sums in `f32` are added up in `f64`.
 
 use std::ops::Range;
 
@@ -16,12 +16,12 @@ use crate::{DataType, Isa, Layout, ThreadPool};
 
 /// The most elements that are read at a time.
 const CHUNK: usize = 1024;
-/// The least elements that are worth handing to another thread.
+/// The fewest elements that are worth handing to another thread.
 const MIN_TASK_ELEMENTS: usize = 32 << 10;
-/// How many tasks are wanted before a reduction is no longer cut into parts.
+/// A reduction is cut into parts until there are about this many tasks.
 const TARGET_TASKS: usize = 64;
 
-/// How many terms an `f32` sum takes before it is [carried](WideSums).
+/// How many terms an `f32` sum takes before it is moved into [`WideSums`].
 const FLUSH_TERMS: usize = 32;
 
 /// A planned reduction.
@@ -29,14 +29,14 @@ const FLUSH_TERMS: usize = 32;
 pub struct Reduce {
     source: Map,
     reducer: Reducer,
-    /// The numbers of the source's elements at which each result starts.
+    /// For each result, the number of the first source element that it combines.
     kept: Layout,
-    /// What to add to those for each element that a result combines.
+    /// The offsets from there of all the elements that it combines.
     reduced: Layout,
     parts: usize,
     results_per_task: usize,
     /// Makes the result out of scratch space, unless it can be computed where it belongs.
-    finish: Option<Map>,
+    final_cast: Option<Map>,
 }
 
 /// A reduction on bytes that hold a working type.
@@ -45,12 +45,12 @@ struct Reducer {
     reduction: Reduction,
     data_type: DataType,
     isa: Isa,
-    /// The extreme of no elements, where they are narrower than the `i64`s that they are combined as.
+    /// The identity of `Max` or `Min`, for a type that is narrower than the `i64` that it is combined as.
     limit: Option<i64>,
 }
 
 impl Reduce {
-    /// Plans to reduce some axes of a value, taken to have `shape`. The formula must have no outputs and no block.
+    /// Plans to reduce some axes of a value, taken to have `shape`. The formula must have no outputs and no root.
     pub fn new(reduction: Reduction, mut formula: Formula, value: Value, shape: &[usize], axes: &[usize]) -> Self {
         assert_eq!(product(shape.iter().copied()), formula.length, "the shape has the wrong number of elements");
         let (isa, data_type) = (formula.isa, working_type(value.data_type()));
@@ -60,20 +60,21 @@ impl Reduce {
         let [kept, reduced] = [kept, reduced].map(|axes| Layout::contiguous(shape).transposed(&axes).merged());
 
         let (results, length) = (kept.count(), reduced.count());
+        // Across rows, vectors lie along the results, so a task needs a whole row of them.
         let min_results = if is_along_rows(&reduced) { 1 } else { kept.inner().length.clamp(1, CHUNK) };
         let results_per_task = (MIN_TASK_ELEMENTS / length.max(1)).max(min_results);
         let parts = (TARGET_TASKS / results.div_ceil(results_per_task).max(1))
             .min(length.saturating_mul(results_per_task.min(results)) / MIN_TASK_ELEMENTS)
             .max(1);
-        let finish = (parts > 1 || data_type != value.data_type())
+        let final_cast = (parts > 1 || data_type != value.data_type())
             .then(|| Map::cast(data_type, &Layout::contiguous(&[results]), value.data_type(), isa));
         let reducer = Reducer { reduction, data_type, isa, limit: limit(reduction, value.data_type()) };
-        Self { source: Map::new(formula), reducer, kept, reduced, parts, results_per_task, finish }
+        Self { source: Map::new(formula), reducer, kept, reduced, parts, results_per_task, final_cast }
     }
 
     /// The scratch space that [`Self::run`] needs.
     pub fn scratch_bytes(&self) -> usize {
-        if self.finish.is_some() { bytes_for::<u8>(self.sums_bytes()) } else { 0 }
+        if self.final_cast.is_some() { bytes_for::<u8>(self.sums_bytes()) } else { 0 }
     }
 
     fn result_bytes(&self) -> usize {
@@ -96,10 +97,11 @@ impl Reduce {
         self.run_bound(pool, &self.source.bind(inputs.into_iter().map(Source::Bytes), []), result, scratch);
     }
 
+    /// The part of [`Self::run`] that isn't generic, so that it is compiled in this crate, with optimisation.
     fn run_bound(&self, pool: &ThreadPool, source: &crate::map::Bound<'_>, result: &mut [u8], scratch: &mut [u8]) {
         let (results, length, size) = (self.kept.count(), self.reduced.count(), self.reducer.data_type.size());
         let groups = results.div_ceil(self.results_per_task);
-        let sums = if self.finish.is_some() { &mut *scratch } else { &mut *result };
+        let sums = if self.final_cast.is_some() { &mut *scratch } else { &mut *result };
         assert!(sums.len() >= self.sums_bytes(), "the result or the scratch space is too short");
         let sums = Disjoint::new(sums);
         pool.run(self.parts * groups, |task, _| {
@@ -110,10 +112,10 @@ impl Reduce {
             let span = part * length / self.parts..(part + 1) * length / self.parts;
             source.with_frame(|frame| self.reduce_span(frame, first, span, sums));
         });
-        if let Some(finish) = &self.finish {
+        if let Some(cast) = &self.final_cast {
             let (total, others) = scratch[..self.sums_bytes()].split_at_mut(self.result_bytes());
             others.chunks(self.result_bytes().max(1)).for_each(|part| self.reducer.combine_rows(total, part));
-            finish.run(pool, total, result);
+            cast.run(pool, total, result);
         }
     }
 
@@ -124,6 +126,7 @@ impl Reduce {
         let is_sum = self.reducer.reduction == Reduction::Sum && self.reducer.data_type == DataType::F32;
         let mut wide_sums = WideSums { totals: None, terms: 0, is_wanted: is_sum };
         self.reducer.start(sums);
+        // Along rows, each row is reduced to one value. Otherwise whole rows are combined elementwise.
         if is_along_rows(&self.reduced) {
             for (result, sum) in (first..).zip(sums.chunks_exact_mut(size)) {
                 let start = self.kept.offset_of(result);

@@ -12,7 +12,7 @@ pub fn bytes_for<T>(count: usize) -> usize {
     product([count, size_of::<T>()]).next_multiple_of(CACHE_LINE)
 }
 
-/// At least `count` `f32`s, as an odd number of cache lines, so that rows this far apart fall in different cache sets.
+/// A stride of at least `count` `f32`s that is an odd number of cache lines, so that rows fall in different cache sets.
 pub fn padded_stride(count: usize) -> usize {
     const FLOATS: usize = CACHE_LINE / size_of::<f32>();
     (count.min(TOO_LARGE).div_ceil(FLOATS) | 1) * FLOATS

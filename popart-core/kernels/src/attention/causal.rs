@@ -14,9 +14,9 @@ use crate::partition::parts;
 use crate::vector::rows::{self, first};
 use crate::vector::{MAX_LANES, Vector, vectorised};
 
-/// A score of this or less has no weight beside any likely one.
+/// A score of this or less counts as masked: its weight is zero beside any realistic score.
 pub const MASKED_SCORE: f32 = -1e30;
-/// Operands whose squares sum to no more than this make no score that comes near that.
+/// Operands whose squares sum to no more than this can't make a score large enough to cancel [`MASKED_SCORE`].
 const MAX_SQUARED_NORM: f32 = 1e20;
 
 /// A causal mask whose hidden keys may be skipped, for the operands that pass its checks.
@@ -47,7 +47,7 @@ impl CausalSkip {
         Self { ahead: self.ahead.saturating_add(offset), ..self }
     }
 
-    /// Whether a head's keys and values allow it.
+    /// Whether a head's keys and values allow skipping.
     ///
     /// # Safety
     /// The head must have the extents of `spec`.
@@ -61,10 +61,10 @@ impl CausalSkip {
         }
     }
 
-    /// Whether it has given the right results for some queries, whose state is `states`.
+    /// Whether skipping gave exact results for these queries, which left these `states`.
     ///
     /// # Safety
-    /// The head must have the extents of `spec`, and those these queries.
+    /// The head must have the extents of `spec`, and the queries must be among its queries.
     pub unsafe fn is_exact_for_queries(
         self,
         spec: &AttentionSpec,
@@ -82,7 +82,7 @@ impl CausalSkip {
             Mask::Add(operand) => Some(Matrix::of(operand, masks.bytes[number], masks.starts[number])),
             _ => None,
         });
-        // Either no key was hidden, or each query has a real score and no hidden score can have been lifted to match it.
+        // No key was hidden, or else each query has a real score that no hidden one can have come near.
         seen == spec.keys
             || (states.iter().all(|it| it.max > self.threshold)
                 && addends.all(|it| is_bounded(it.at(queries.start, seen), spec.keys - seen, Term::PositiveSquare))
@@ -112,6 +112,7 @@ impl Summation<'_> {
     /// # Safety
     /// The matrix must have these elements.
     pub unsafe fn of(&mut self, mut matrix: Matrix, [mut rows, mut columns]: [usize; 2], term: Term) -> f32 {
+        // Order doesn't matter here, so read along whichever axis may be contiguous.
         if matrix.column_stride != 1 {
             (matrix.row_stride, matrix.column_stride, rows, columns) =
                 (matrix.column_stride, matrix.row_stride, columns, rows);
@@ -119,7 +120,7 @@ impl Summation<'_> {
         rows = if matrix.row_stride == 0 { rows.min(1) } else { rows };
         let mut sum = 0.0;
         for columns in parts(0..columns, self.buffer.len() / MAX_LANES * MAX_LANES).filter(|part| !part.is_empty()) {
-            // SAFETY: each block is within the matrix, and fills whole vectors of the room.
+            // SAFETY: each block is within the matrix, and fills whole vectors of the buffer.
             unsafe {
                 vectorised!(self.isa, V => {
                     let (stride, zero) = (columns.len().next_multiple_of(V::LANES), V::splat(0.0));

@@ -1,7 +1,9 @@
-//! Attention that never forms the whole matrix of scores.
+//! Flash attention: fused attention that never forms the whole matrix of scores.
 //!
-//! A task takes some queries of one head through the keys a block at a time. It keeps each query's largest score, its
-//! sum of exponentials and its sum of weighted values, and scales both sums down when a later block holds a larger score.
+//! It follows Dao, Fu, Ermon, Rudra and Ré, "FlashAttention: Fast and Memory-Efficient Exact Attention with
+//! IO-Awareness" (2022), with the division left to the end as in Dao's FlashAttention-2 (2023). A task takes some
+//! queries of one head through the keys a block at a time: a GEMM for the scores, an online softmax, and a GEMM with
+//! the values.
 
 mod causal;
 mod head;
@@ -32,7 +34,7 @@ use spec::keys_seen;
 
 /// The most keys in a block.
 const BLOCK_KEYS: usize = 256;
-/// The queries that meet a block at a time, so that their scores stay in the first-level cache.
+/// The queries that are multiplied by a block at a time, so that their scores stay in L1.
 const CHUNK_QUERIES: usize = 4 * MR;
 /// The most queries in a task: enough to repay packing the keys and values.
 const TASK_QUERIES: usize = 24 * CHUNK_QUERIES;
@@ -42,7 +44,7 @@ const TASK_QUERIES: usize = 24 * CHUNK_QUERIES;
 pub struct Attention {
     spec: AttentionSpec,
     isa: Isa,
-    /// How the queries meet the keys, and how their weights meet the values.
+    /// How the operands are packed for `query @ key`, and for `weights @ value`.
     packers: [Packer; 2],
     skip: Option<CausalSkip>,
     block_keys: usize,
@@ -55,7 +57,8 @@ impl Attention {
     pub fn new(spec: &AttentionSpec, isa: Isa, threads: usize) -> Self {
         spec.check_types();
         let &AttentionSpec { queries, keys, depth, value_depth, .. } = spec;
-        // Rounding only takes time unless there are instructions for it, and queries enough to reuse the keys and values.
+        // Rounding only takes time unless there are instructions for it, and queries enough to reuse the keys and
+        // values.
         let rounds = spec.bf16_products && isa.has_bf16_products() && queries > MR;
         let packer = |left, right, size| Packer::choose(isa, right, size, rounds, rounds).with_left(left, rounds);
         let weights = Operand::contiguous(DataType::F32, &[queries, keys], 0);
@@ -65,6 +68,7 @@ impl Attention {
         ];
         let work = (spec.heads() * queries.max(MR)).saturating_mul(keys * (depth + value_depth));
         let workers = threads.min(work / MIN_TASK_WORK).max(1);
+        // Heads are the cheapest tasks. Splitting a head's queries packs its keys and values again for each part.
         let wanted = if spec.heads().is_multiple_of(workers) { 1 } else { workers * TASKS_PER_THREAD };
         let max_queries = queries.div_ceil(wanted.div_ceil(spec.heads().max(1))).min(TASK_QUERIES);
         let (block_keys, task_queries) =
@@ -76,7 +80,7 @@ impl Attention {
         self.spec.value_depth.next_multiple_of(MAX_LANES)
     }
 
-    /// The `f32`s of scratch space for each side of both products, for the scores and for the sums.
+    /// The `f32`s of scratch space for each operand of both GEMMs, for the scores and for the sums.
     fn scratch_parts(&self) -> [usize; 6] {
         let ([first, second], keys) = (self.packers, self.block_keys);
         [
@@ -98,7 +102,8 @@ impl Attention {
         self.workers * self.worker_bytes()
     }
 
-    /// Computes the result. Each slice starts at its operand's first element, and a mask that has no operand reads none.
+    /// Computes the result. Each slice starts at its operand's first element, and a mask that has no operand reads
+    /// none.
     /// `offset` is the first query's position among the keys, for a causal mask.
     pub fn run(
         &self,
@@ -135,7 +140,8 @@ impl Attention {
     /// Whether keys are skipped is decided for a head and for a chunk, never for a task, so that threads change no bit.
     ///
     /// # Safety
-    /// The head must have the extents of the spec, and the caller those rows to itself.
+    /// The head must have the spec's extents, and the queries must be among the spec's. Nothing else may use their rows
+    /// of the result.
     unsafe fn run_task(
         &self,
         head: &Head<'_>,
@@ -153,6 +159,7 @@ impl Attention {
             self.attend(head, queries.clone(), skip.map(|skip| skip.ahead), states, scratch);
             self.divide(head, queries.start, states, scratch, to);
             let Some(skip) = skip else { return };
+            // Skipping was optimistic. Chunks for which it may have changed the result are computed again in full.
             for (chunk, states) in parts(queries.clone(), CHUNK_QUERIES).zip(states.chunks_mut(CHUNK_QUERIES)) {
                 let sums = &mut Summation { isa, buffer: scratch[4] };
                 if !skip.is_exact_for_queries(spec, head, chunk.clone(), states, sums) {
@@ -164,11 +171,11 @@ impl Attention {
         }
     }
 
-    /// Leaves each query's sum of weighted values in the last part of `scratch`, and the sum of its weights in `states`.
-    /// It skips most of the keys that are more than `ahead` of a query.
+    /// Leaves each query's sum of weighted values in the last part of `scratch`, and the sum of its weights in
+    /// `states`. It skips whole panels of keys that are more than `ahead` beyond every query of a chunk.
     ///
     /// # Safety
-    /// The head must have the extents of the spec, and those these queries.
+    /// The head must have the spec's extents, and the queries must be among the spec's.
     unsafe fn attend(
         &self,
         head: &Head<'_>,
@@ -185,7 +192,7 @@ impl Attention {
         sums.fill(0.0);
         let blocks = parts(0..self.spec.keys, self.block_keys);
         for keys in blocks.take_while(|keys| keys.start < keys_seen(queries.end - 1, ahead, self.spec.keys)) {
-            // SAFETY: the blocks and chunks are within the operands, and the scratch space has room for each.
+            // SAFETY: the blocks and chunks are within the operands, and the scratch space holds each.
             unsafe {
                 let key = first.pack_right(head.key.at(0, keys.start), [depth, keys.len()], key_scratch);
                 let value = second.pack_right(head.value.at(keys.start, 0), [keys.len(), value_depth], value_scratch);
@@ -218,7 +225,8 @@ impl Attention {
     /// Divides the sums of weighted values by the sums of weights, into rows of the result that start at `to`.
     ///
     /// # Safety
-    /// The head must have the extents of the spec, and the caller those rows to itself.
+    /// The head must have the spec's extents, and the queries must be among the spec's. Nothing else may use their rows
+    /// of the result.
     unsafe fn divide(
         &self,
         head: &Head<'_>,

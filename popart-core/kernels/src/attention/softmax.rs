@@ -1,4 +1,7 @@
-//! From one block of scores to the weights of its values.
+//! Masking a block of scores, and the online softmax that turns them into weights.
+//!
+//! Each query keeps a running maximum and sum, and what it has summed is rescaled when the maximum rises. See Milakov
+//! and Gimelshein, "Online normalizer calculation for softmax" (2018).
 
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
@@ -11,13 +14,13 @@ use crate::vector::math::exp2_bounded;
 use crate::vector::rows::{self, first};
 use crate::vector::{MAX_LANES, Vector, X2, X4};
 
-/// What a query has met so far.
+/// One query's online softmax over the keys so far.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct SoftmaxState {
     /// The largest score. It is never minus infinity, which couldn't be subtracted from itself.
     pub max: f32,
-    /// The sum of the exponentials of the scores less the peak.
+    /// The sum of the exponentials of the scores less the maximum.
     pub total: f32,
 }
 
@@ -30,7 +33,7 @@ impl SoftmaxState {
     pub const START: Self = Self { max: f32::MIN, total: 0.0 };
 }
 
-/// The scores of some queries for some keys. Each row has room for a whole number of vectors.
+/// The scores of some queries for some keys. Each row is padded to a whole number of vectors.
 pub struct Scores<'a> {
     pub floats: &'a mut [f32],
     pub stride: usize,
@@ -39,7 +42,7 @@ pub struct Scores<'a> {
 }
 
 impl Scores<'_> {
-    /// Also hides the room after the last key.
+    /// Scales the scores and applies the masks. The padding after the last key is masked too.
     #[inline(always)]
     pub fn scale_and_mask(&mut self, scale: f32, masks: &Masks<'_>) {
         for (query, row) in self.queries.clone().zip(self.floats.chunks_exact_mut(self.stride)) {
@@ -76,10 +79,11 @@ impl Scores<'_> {
         }
     }
 
-    /// Replaces each score by its weight. Where the peak rises, what was summed before is scaled down to match.
+    /// Replaces each score by its weight. Where the maximum rises, that query's row of `sums` is scaled down to match.
+    /// Those rows are `stride` apart.
     ///
     /// # Safety
-    /// The processor must have the instruction set.
+    /// The processor must have `V`'s instruction set.
     #[inline(always)]
     pub unsafe fn exponentiate<V: Vector>(&mut self, states: &mut [SoftmaxState], sums: &mut [f32], stride: usize) {
         let width = self.keys.len().next_multiple_of(V::LANES);
@@ -96,6 +100,7 @@ impl Scores<'_> {
                 state.max = max;
             }
             for (row, state) in self.floats.chunks_exact_mut(self.stride).zip(states) {
+                // Four vectors at a time hide the latency of the exponential.
                 let (most, rest) = row[..width].split_at_mut(width - width % X4::<V>::LANES);
                 let X2(X2(a, b), X2(c, d)) = exponentiate_lanes(most, X4::<V>::splat(state.max));
                 state.total += first(((a + b) + (c + d) + exponentiate_lanes(rest, V::splat(state.max))).fold(V::add));
@@ -104,7 +109,7 @@ impl Scores<'_> {
     }
 }
 
-/// The exponential of how far a score is above the peak, which is at most zero.
+/// `exp(excess)`, where `excess` is a score less the maximum, and so at most zero.
 #[inline(always)]
 fn weight<V: Vector>(excess: V) -> V {
     exp2_bounded((excess * excess.constant(LOG2_E)).at_least(excess.constant(-127.0)))

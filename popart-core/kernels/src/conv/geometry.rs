@@ -1,4 +1,4 @@
-//! Which elements of a plane each tap of a sliding window meets.
+//! Which elements of a plane each tap of a sliding window reads.
 
 use std::ops::Range;
 
@@ -19,11 +19,11 @@ pub struct SlidingAxis {
     pub positions: usize,
 }
 
-/// Consecutive positions at which one tap meets the input and not its padding.
+/// Consecutive positions at which one tap reads the input and not its padding.
 pub struct Segment {
     pub tap: usize,
     pub positions: Range<usize>,
-    /// The element that it meets at the first of them.
+    /// The element that it reads at the first of them.
     pub first: usize,
     pub stride: usize,
 }
@@ -43,18 +43,18 @@ impl SlidingAxis {
         parts.into_iter().fold(self.length, usize::saturating_add) < TOO_LARGE
     }
 
-    /// The element that a tap meets at a position. In the padding, it is outside `0..length`.
+    /// The element that a tap reads at a position. In the padding, it is outside `0..length`.
     #[inline(always)]
     pub fn element(&self, position: usize, tap: usize) -> isize {
         (position * self.window.stride + tap * self.window.dilation) as isize - self.window.before
     }
 
-    /// The positions at which a tap meets the input.
+    /// The positions at which a tap reads the input.
     pub fn positions_of(&self, tap: usize) -> Range<usize> {
         self.inside(self.element(0, tap), self.window.stride, self.positions)
     }
 
-    /// The position at which a tap meets an element, if it does.
+    /// The position at which a tap reads an element, if it does.
     pub fn position_reading(&self, element: usize, tap: usize) -> Option<usize> {
         let distance = usize::try_from(element as isize - self.element(0, tap)).ok()?;
         let position = distance / self.window.stride;
@@ -65,12 +65,12 @@ impl SlidingAxis {
         matches!(self.window, WindowAxis { size: 1, stride: 1, before: 0, after: 0, .. })
     }
 
-    /// The positions at which every tap meets the input.
+    /// The positions at which every tap reads the input.
     pub fn interior(&self) -> Range<usize> {
         overlap(&self.positions_of(0), &self.positions_of(self.window.size - 1))
     }
 
-    /// The taps that meet the input at a position.
+    /// The taps that read the input at a position.
     #[inline(always)]
     pub fn taps_at(&self, position: usize) -> Range<usize> {
         self.inside(self.element(position, 0), self.window.dilation, self.window.size)
@@ -118,13 +118,13 @@ impl Plane {
         self.axes.iter().all(SlidingAxis::is_pointwise)
     }
 
-    /// Visits every run. Each position meets its taps in order.
+    /// Visits every segment. Each position sees its taps in order.
     pub fn for_each_segment(&self, visit: &mut dyn FnMut(Segment)) {
         walk(&self.axes, 0, 0, 0, visit);
     }
 }
 
-/// Visits the runs along `axes`, given a tap, a position and an element along the axes before them.
+/// Visits the segments along `axes`, given a tap, a position and an element along the axes before them.
 fn walk(axes: &[SlidingAxis], tap: usize, position: usize, element: usize, visit: &mut dyn FnMut(Segment)) {
     let Some((axis, inner)) = axes.split_first() else { return };
     let (position, element) = (position * axis.positions, element * axis.length);
@@ -141,7 +141,7 @@ fn walk(axes: &[SlidingAxis], tap: usize, position: usize, element: usize, visit
 }
 
 impl Segment {
-    /// Calls `visit` with the item of `by_position` at each position, and the element of `plane` that is met there.
+    /// Calls `visit` with the item of `by_position` at each position, and the element of `plane` that is read there.
     #[inline(always)]
     pub fn gather<P, E: Copy>(&self, by_position: &mut [P], plane: &[E], visit: impl Fn(&mut P, E)) {
         let (items, elements) = (by_position[self.positions.clone()].iter_mut(), plane[self.first..].iter());

@@ -1,6 +1,7 @@
-//! Convolution and its gradients on `[batch, channels, spatial…]`, as a matrix product with each unfolded image.
+//! NCHW convolution and its gradients by im2col and GEMM, one image at a time.
 //!
-//! These take any type of number and any number of axes.
+//! The method is from Chellapilla, Puri and Simard, "High Performance Convolutional Neural Networks for Document
+//! Processing" (2006). The gradient of the input is a GEMM followed by col2im.
 
 use super::geometry::Plane;
 use super::nchw::{Fold, Unfold};
@@ -169,6 +170,7 @@ impl ConvWeights {
         let (image, data_type) = (&self.image, self.image.data_type);
         let [unfolded, terms, sums] =
             [image.unfolded_bytes(), self.sums_bytes(), self.sums_bytes()].map(|bytes| take::<u8>(&mut scratch, bytes));
+        // The images' gradients are added in order, in the type of sums, and rounded once at the end.
         sums.fill(0);
         for index in 0..self.batch {
             let columns = image.columns_of(pool, input, index, unfolded);

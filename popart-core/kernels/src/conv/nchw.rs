@@ -1,4 +1,4 @@
-//! Pooling, unfolding and folding of `[batch, channels, spatial…]`, one plane at a time.
+//! Pooling, im2col and col2im on NCHW tensors, one plane (a channel of an image) at a time.
 
 use bytemuck::Pod;
 use half::{bf16, f16};
@@ -9,7 +9,7 @@ use crate::number::{Number, Sum, narrow, sum_type, with_number};
 use crate::scratch::{CACHE_LINE, bytes_for, elements, elements_mut, take};
 use crate::{DataType, ThreadPool, Window};
 
-/// The least elements that are worth handing to another thread.
+/// The fewest elements that are worth handing to another thread.
 const MIN_TASK_ELEMENTS: usize = 1 << 15;
 
 /// Shares out the planes of an input and of a result.
@@ -134,6 +134,7 @@ impl Unpool {
     ) {
         let plane = &self.planes.plane;
         let (winners, sums) = (take(&mut scratch, plane.positions()), take::<T::Sum>(&mut scratch, plane.elements()));
+        // `min` turns NaN into infinity, and a window with no winner yet ranks as `None`, below everything.
         let rank = |element: usize| input.get(element).map(|&x| x.into().min(f64::INFINITY));
         winners.fill(usize::MAX);
         plane.for_each_segment(&mut |segment| {
@@ -153,7 +154,7 @@ impl Unpool {
     }
 }
 
-/// Lays out what each tap meets: `[n, c, spatial…]` to `[n, c, taps, positions…]`.
+/// im2col: `[n, c, spatial…]` to `[n, c, taps, positions…]`.
 #[derive(Clone, Debug)]
 pub struct Unfold {
     planes: Planes,
@@ -168,7 +169,7 @@ impl Unfold {
         Self { planes: Planes { plane, input_bytes, result_bytes, worker_bytes: 0, threads: 0 } }
     }
 
-    /// Unfolds as many planes as `result` has. `padding` is the one element that taps meet outside the input.
+    /// Unfolds as many planes as `result` has. `padding` is the one element that taps read outside the input.
     pub fn run(&self, pool: &ThreadPool, input: &[u8], padding: &[u8], result: &mut [u8]) {
         self.planes.run(pool, input, result, &mut [], &|_, input, result, _| match padding.len() {
             1 => self.unfold_plane::<u8>(input, padding, result),
@@ -188,7 +189,7 @@ impl Unfold {
     }
 }
 
-/// The adjoint of [`Unfold`], which sums what belongs to each element: `[n, c, taps, positions…]` to `[n, c, spatial…]`.
+/// col2im, the adjoint of [`Unfold`], which sums overlapping windows: `[n, c, taps, positions…]` to `[n, c, spatial…]`.
 #[derive(Clone, Debug)]
 pub struct Fold {
     planes: Planes,

@@ -28,18 +28,18 @@ impl ConvSpec {
         self.groups == self.channels && self.groups == self.filters
     }
 
-    /// The shape of the channels-last input.
+    /// The shape of the NHWC input.
     pub fn input_shape(&self) -> Vec<usize> {
         [&[self.batch], &self.spatial[..], &[self.channels]].concat()
     }
 
-    /// The shape of the channels-last output.
+    /// The shape of the NHWC output.
     pub fn output_shape(&self) -> Vec<usize> {
         let positions = self.window.iter().zip(&self.spatial).map(|(axis, &length)| axis.positions(length));
         [self.batch].into_iter().chain(positions).chain([self.filters]).collect()
     }
 
-    /// The shape of the filters that go with channels-last images.
+    /// The shape of the HWIO filters that go with NHWC images.
     pub fn filters_shape(&self) -> Vec<usize> {
         self.window.iter().map(|axis| axis.size).chain([self.channels / self.groups, self.filters]).collect()
     }

@@ -6,7 +6,7 @@ use crate::function::Reduction;
 use crate::testing::{Aligned, pools, whole};
 use crate::{DataType, Window, WindowAxis};
 
-/// Every `[tap, position, element]` at which a window meets the input, in order, and how many of each there are.
+/// Every `[tap, position, element]` at which a window reads the input, in order, and how many of each there are.
 pub fn tap_reads(spec: &ConvSpec) -> (Vec<[usize; 3]>, [usize; 3]) {
     let (mut tap_reads, mut counts) = (vec![[0; 3]], [1; 3]);
     for (axis, &length) in spec.window.iter().zip(&spec.spatial) {

@@ -1,4 +1,7 @@
-//! From `f32` to `f16`.
+//! Rounding `f32` to `f16`, to the nearest or stochastically.
+//!
+//! The noise comes from the output function of SplitMix64: Steele, Lea and Flood, "Fast Splittable Pseudorandom Number
+//! Generators" (2014).
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
@@ -80,6 +83,7 @@ fn dither(value: f32, noise: u32) -> f32 {
     } else if value.abs() >= f16::MIN_POSITIVE.to_f32() {
         f32::from_bits((value.to_bits() + (noise >> (24 - DROPPED_BITS))) >> DROPPED_BITS << DROPPED_BITS)
     } else {
+        // Subnormal results all have the same last place, which isn't a fixed bit of the `f32`.
         let place = f16::MIN_POSITIVE_SUBNORMAL.to_f64();
         let places = (f64::from(value.abs()) / place + f64::from(noise) / NOISE_RANGE).floor();
         ((places * place) as f32).copysign(value)

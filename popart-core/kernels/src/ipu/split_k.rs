@@ -1,4 +1,4 @@
-//! A matrix product that is summed in a given order.
+//! Split-K GEMM, with the partial sums added in the order that the IPU's tiles would add them.
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -15,7 +15,7 @@ const MAX_STAGES: usize = 3;
 /// How the depth of a product is shared out, and how the partial sums come together.
 #[derive(Clone, Debug)]
 pub struct Order {
-    /// For each pass, and each tile that shares the depth: the runs of the depth that it sums. None is empty.
+    /// For each pass, and each tile that shares the depth: the ranges of the depth that it sums. None is empty.
     pub passes: Vec<Vec<Vec<Range<usize>>>>,
     /// How many neighbouring sums of a pass are added in each stage. The passes' sums are then added in turn.
     pub fan_ins: Vec<usize>,
@@ -124,6 +124,7 @@ impl SplitK {
 
         for tiles in &self.passes {
             for (tile, ranges) in tiles.iter().enumerate() {
+                // With one range and no rounding, the GEMM can add straight to the next level.
                 if let ([range], false) = (&ranges[..], self.is_half) {
                     multiply(range, &mut totals[1]);
                 } else {
@@ -133,6 +134,7 @@ impl SplitK {
                     }
                     promote(&mut totals, 0);
                 }
+                // A stage is complete when its whole group of tiles, or the last tile, has been added.
                 let mut group = 1;
                 for (stage, fan_in) in self.fan_ins.iter().enumerate() {
                     group *= fan_in;

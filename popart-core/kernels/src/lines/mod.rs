@@ -1,4 +1,4 @@
-//! Functions of whole lines along one axis: softmax, normalising, scans, sorting and finding extremes.
+//! Functions of whole lines along one axis: softmax, layer and RMS normalisation, scans, argsort, argmax and argmin.
 //!
 //! Each is written for contiguous rows of a working type. Other types and axes are first converted to that in scratch
 //! space, and converted back afterwards.
@@ -16,9 +16,9 @@ use crate::scratch::{bytes_for, elements, elements_mut, take, zip_rows};
 use crate::size::product;
 use crate::{DataType, Isa, Layout, ThreadPool};
 
-/// The least elements that are worth handing to another thread. An epilogue finds them in the first-level cache.
+/// The fewest elements that are worth handing to another thread. An epilogue finds them in L1.
 const MIN_TASK_ELEMENTS: usize = 4 << 10;
-/// The least tasks that are worth waking another thread for.
+/// The fewest tasks that are worth waking another thread for.
 const MIN_TASKS: usize = 4;
 
 /// What is done to each line.
@@ -29,7 +29,7 @@ pub enum LineFunction {
         /// Whether to give their logarithms.
         log: bool,
     },
-    /// Divides by the root of the mean square.
+    /// Divides by the root of the mean square: RMS normalisation, or with `centre`, layer normalisation.
     Normalize {
         /// What is added to the mean square.
         epsilon: f64,
@@ -145,7 +145,7 @@ impl Lines {
         work: &(dyn Fn(usize, &mut [u8]) + Sync),
         then: Option<&(dyn Fn(OutputBlock<'_>) + Sync)>,
     ) {
-        // Otherwise a block's runs would reach into another task's rows.
+        // Otherwise a block's segments would reach into another task's rows.
         assert!(result.len().is_multiple_of(product([self.lines, self.to.length])), "the result has the wrong size");
         let Some(row_bytes) = result.len().checked_div(self.lines) else { return };
         let group = MIN_TASK_ELEMENTS.div_ceil(self.from.length.max(1));

@@ -1,4 +1,7 @@
-//! Softmax and normalising, on rows of `f32` or `f64`.
+//! Softmax and normalisation, on rows of `f32` or `f64`.
+//!
+//! Softmax takes three passes, and subtracts the maximum so that no exponential overflows. The variance takes two
+//! passes, so that a large mean doesn't cancel it.
 
 use std::ops::Add;
 

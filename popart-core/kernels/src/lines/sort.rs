@@ -1,4 +1,4 @@
-//! Sorting rows, and finding their extremes.
+//! Argsort, argmax and argmin of rows, by mapping each value to an unsigned key of the same order.
 
 use crate::number::Sum;
 
@@ -37,6 +37,7 @@ floats!(f32: u32, f64: u64);
 pub fn arg_reduce<T: Ranked>(row: &[T], largest: bool, last: bool) -> usize {
     let (mut position, mut best) = (0, 0);
     for (index, x) in row.iter().enumerate() {
+        // Inverting the key finds the minimum, but NaN must still win.
         let key =
             if largest || x.is_unordered() { x.rank() } else { !x.rank() & u64::MAX >> (64 - 8 * size_of::<T>()) };
         if key > best || (last && key == best) {

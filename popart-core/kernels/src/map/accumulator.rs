@@ -1,7 +1,7 @@
-//! Consecutive functions of `f32` as one loop, in which each hands its value to the next in vector registers.
+//! An accumulator machine, which runs consecutive functions of `f32` as one loop.
 //!
-//! A loop for each function would spend most of its time storing and loading. This one holds a few vectors, takes them
-//! through a list of operations, and goes on to the next few.
+//! A loop for each function would spend most of its time storing and loading. This one keeps an accumulator of a few
+//! vectors in SIMD registers, takes it through a list of operations, and goes on to the next few vectors.
 
 #![allow(clippy::needless_range_loop)] // Constant ranges take far less time to compile than chains of iterators.
 
@@ -14,12 +14,12 @@ use crate::vector::{Vector, X2, X4, math, prefetch_l1, vectorised};
 type Accumulator<V> = X2<X4<V>>;
 const VECTORS: usize = 8;
 
-/// Something that is done to the held vectors. A number is the slot that it reads or writes.
+/// An operation on the accumulator. A number is the slot that it reads or writes.
 #[derive(Clone, Copy, Debug)]
 pub enum Operation {
     Load(usize),
     Store(usize),
-    /// Asks for elements that will be wanted later.
+    /// Prefetches later elements of the slot.
     Prefetch(usize),
     Add(usize),
     Sub(usize),
@@ -42,7 +42,7 @@ pub enum Operation {
 }
 
 impl Operation {
-    /// The one that applies a function to what is held and, if it takes two operands, to `second`.
+    /// The one that applies a function to the accumulator and, if it takes two operands, to `second`.
     pub fn of(function: Function, second: usize) -> Option<Self> {
         Some(match function {
             Function::Add => Self::Add(second),
@@ -64,7 +64,7 @@ impl Operation {
         })
     }
 
-    /// The one that applies a function to `first` and to what is held.
+    /// The one that applies a function to `first` and to the accumulator.
     fn reversed(function: Function, first: usize) -> Option<Self> {
         match function {
             Function::Add | Function::Mul => Self::of(function, first),
@@ -87,7 +87,8 @@ impl Operation {
 
 /// Adds the operations that compute slot `to`. They end by storing it.
 ///
-/// The store before them is dropped if it `is_dead`, so that no later function needs it, and these don't either.
+/// The store before them is dropped if these take its value from the accumulator, and no later function needs it: it
+/// `is_dead`.
 pub fn append(
     operations: &mut Vec<Operation>,
     function: Function,
@@ -95,33 +96,33 @@ pub fn append(
     to: usize,
     is_dead: impl Fn(usize) -> bool,
 ) {
-    let held = operations.last().and_then(|store| store.slot());
+    let current = operations.last().and_then(|store| store.slot());
     let forwards = match function {
         Function::Mul if first == second => Operation::Square,
         _ => Operation::of(function, second).expect("the function has an operation"),
     };
-    let on_held = match held {
-        Some(held) if held == first => Some(forwards),
-        Some(held) if held == second => Operation::reversed(function, first),
+    let on_current = match current {
+        Some(current) if current == first => Some(forwards),
+        Some(current) if current == second => Operation::reversed(function, first),
         _ => None,
     };
-    if on_held.is_some_and(|operation| operation.slot() != held) && held.is_some_and(is_dead) {
+    if on_current.is_some_and(|operation| operation.slot() != current) && current.is_some_and(is_dead) {
         operations.pop();
     }
-    operations.extend(on_held.is_none().then_some(Operation::Load(first)));
-    operations.extend([on_held.unwrap_or(forwards), Operation::Store(to)]);
+    operations.extend(on_current.is_none().then_some(Operation::Load(first)));
+    operations.extend([on_current.unwrap_or(forwards), Operation::Store(to)]);
 }
 
-/// Applies a long function to what is held.
+/// Applies a function that needs many registers to the accumulator.
 ///
-/// Where there are too few registers for that, it takes a half at a time from memory. The compiler would otherwise keep
-/// some of the vectors there for every operation.
+/// Where there are too few registers for that, it takes half at a time from memory. The compiler would otherwise spill
+/// some of the accumulator around every operation.
 macro_rules! apply_large {
-    ($function:path, $held:ident) => {
+    ($function:path, $current:ident) => {
         if const { V::NR_VECTORS > 2 } {
-            $function($held)
+            $function($current)
         } else {
-            let mut halves = [$held.0, $held.1];
+            let mut halves = [$current.0, $current.1];
             for half in std::hint::black_box(&mut halves[..]) {
                 *half = $function(*half);
             }
@@ -130,15 +131,17 @@ macro_rules! apply_large {
     };
 }
 
-/// Takes some chunks through the operations. What is fetched is `ahead` elements on.
+/// Takes some chunks through the operations, prefetching `ahead` elements on.
 ///
 /// # Safety
-/// The slots that they use must point at this many chunks of `f32`.
+/// Each slot that the operations use must point at this many chunks of `f32`, or at one if it doesn't advance.
 pub unsafe fn run(isa: Isa, operations: &[Operation], streams: &[Stream], chunks: usize, ahead: usize) {
-    // SAFETY: there is an `Isa`, and the caller vouches for the slots.
+    // SAFETY: there is an `Isa`, and the caller guarantees the slots.
     unsafe { vectorised!(isa, V => run_with::<V>(operations, streams, chunks * CHUNK, ahead)) }
 }
 
+/// # Safety
+/// As for [`run`], with `length` a whole number of chunks. The processor must have `V`'s instruction set.
 #[inline(always)]
 unsafe fn run_with<V: Vector>(operations: &[Operation], streams: &[Stream], length: usize, ahead: usize) {
     for first in (0..length).step_by(Accumulator::<V>::LANES) {
@@ -147,7 +150,7 @@ unsafe fn run_with<V: Vector>(operations: &[Operation], streams: &[Stream], leng
         for index in 0..VECTORS {
             offsets[index] = (first + index * V::LANES).min(length - V::LANES);
         }
-        // SAFETY: the caller has the instruction set, and every place is within the chunks.
+        // SAFETY: the caller has the instruction set, and every offset is within the chunks.
         unsafe {
             let mut x = Accumulator::<V>::splat(0.0);
             for operation in operations {
@@ -202,6 +205,8 @@ unsafe fn run_with<V: Vector>(operations: &[Operation], streams: &[Stream], leng
     }
 }
 
+/// # Safety
+/// The processor must have `V`'s instruction set, and `from` must have a vector at each offset.
 #[inline(always)]
 unsafe fn load<V: Vector>(from: *const f32, offsets: [usize; VECTORS]) -> Accumulator<V> {
     macro_rules! pair {
@@ -209,15 +214,17 @@ unsafe fn load<V: Vector>(from: *const f32, offsets: [usize; VECTORS]) -> Accumu
             X2(V::load(from.add(offsets[$index])), V::load(from.add(offsets[$index + 1])))
         };
     }
-    // SAFETY: the caller has the instruction set and these places.
+    // SAFETY: the caller has the instruction set and these offsets.
     unsafe { X2(X2(pair!(0), pair!(2)), X2(pair!(4), pair!(6))) }
 }
 
+/// # Safety
+/// `to` must hold a vector at each offset.
 #[inline(always)]
-unsafe fn store<V: Vector>(held: Accumulator<V>, to: *mut f32, offsets: [usize; VECTORS]) {
-    let X2(X2(X2(a, b), X2(c, d)), X2(X2(e, f), X2(g, h))) = held;
+unsafe fn store<V: Vector>(current: Accumulator<V>, to: *mut f32, offsets: [usize; VECTORS]) {
+    let X2(X2(X2(a, b), X2(c, d)), X2(X2(e, f), X2(g, h))) = current;
     for index in 0..VECTORS {
-        // SAFETY: the caller has these places.
+        // SAFETY: the caller has these offsets.
         unsafe { [a, b, c, d, e, f, g, h][index].store(to.add(offsets[index])) };
     }
 }

@@ -1,6 +1,6 @@
-//! The steps that convert between element types.
+//! The inner loops that convert between element types.
 //!
-//! Most pairs have no step of their own, and go by way of a type that holds the value exactly.
+//! Most pairs have no loop of their own, and go by way of a type that holds the value exactly.
 
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
@@ -23,7 +23,7 @@ macro_rules! as_cast {
     };
 }
 
-/// The first step from one type to another, and the type that it reaches.
+/// The first cast on the way from one type to another, and the type that it reaches.
 pub fn first_cast(from: DataType, to: DataType, isa: Isa) -> (DataType, InnerLoop) {
     // What an integer can't be cast to at once, it reaches through one of these.
     let via = if to.is_integer() || matches!(to, U4 | I4 | U2 | I2) { I32 } else { F64 };

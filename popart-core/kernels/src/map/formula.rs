@@ -1,4 +1,4 @@
-//! Writing down what a map computes, and breaking it into steps.
+//! Building what a map computes, as a list of nodes in topological order.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -49,11 +49,11 @@ pub(super) enum NodeKind {
     Root,
     /// A chunk of equal elements.
     Constant(Box<[u8]>),
-    /// A step of fewer than three operands repeats its first.
+    /// A function and its operands. With fewer than three, the first is repeated.
     Op(Evaluation, [usize; 3]),
 }
 
-/// How a step is computed.
+/// How a function is computed.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Evaluation {
     /// By a loop of its own.
@@ -107,6 +107,7 @@ impl Formula {
             Function::Cast(to) => self.cast(operands[0], to),
             Function::Select => self.op(result, Evaluation::Loop(loops::select(result.size(), self.isa)), operands),
             _ => {
+                // Narrow types have no loops of their own. They are widened, and rounded back after each function.
                 let wide: SmallVec<[_; 3]> = operands.iter().map(|&operand| self.widen(operand)).collect();
                 let method = match (wide[0].data_type, Operation::of(function, 0)) {
                     (DataType::F32, Some(_)) => Evaluation::Accumulator(function),
@@ -123,7 +124,7 @@ impl Formula {
         self.outputs.push(self.own(value));
     }
 
-    /// Writes a value over the block, whose elements must be of the same size.
+    /// Writes a value over the root, whose elements must be of the same size.
     pub fn output_to_root(&mut self, value: Value) {
         self.root_output = Some(self.own(value));
     }
@@ -133,7 +134,8 @@ impl Formula {
         self.op(value.data_type, Evaluation::Loop(loops::copy(value.data_type.size(), self.isa)), &[value])
     }
 
-    /// Steps read a value as the type that it claims, which only its own formula's node is sure to have.
+    /// Panics if the value is another formula's. Loops trust a value's type and node, and would otherwise read out of
+    /// bounds.
     fn own(&self, value: Value) -> Value {
         assert_eq!(value.formula, self.id, "a value belongs to another formula");
         value

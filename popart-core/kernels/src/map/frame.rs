@@ -1,4 +1,4 @@
-//! Running a map's steps on one block after another.
+//! The interpreter: runs a map's instructions on one block of elements after another.
 
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
@@ -11,13 +11,13 @@ use super::loops::{CHUNK, LoopArgs, Stream};
 use super::plan::{Addressing, FRAME_BYTES, Input, Instruction, Plan, Port, Slot};
 use crate::copy::gather;
 
-/// How many elements ahead a long run is fetched from memory.
+/// How many elements ahead a contiguous operand is prefetched.
 const PREFETCH_ELEMENTS: usize = 768;
 
 #[repr(align(64))]
 struct RegisterFile(MaybeUninit<[u8; FRAME_BYTES]>);
 
-/// A [`Map`] and its operands.
+/// A [`Map`](super::Map) and its operands.
 pub struct Bound<'a> {
     pub(super) plan: &'a Plan,
     pub(super) inputs: SmallVec<[*const u8; Formula::MAX_FUSED_OPS]>,
@@ -33,7 +33,7 @@ pub struct Frame<'a> {
     bound: &'a Bound<'a>,
     registers: *mut u8,
     streams: &'a mut [Stream],
-    /// The elements from the start of one run that it is asked for to the start of the next, if they aren't adjacent.
+    /// The elements from the start of one segment that it computes to the start of the next, if they aren't adjacent.
     pub(super) gap: Option<usize>,
 }
 
@@ -56,7 +56,8 @@ impl Bound<'_> {
 impl Frame<'_> {
     fn prepare(&mut self) {
         let Bound { plan, inputs, .. } = self.bound;
-        // SAFETY: a uniform input has an element, and the prelude reads only such inputs, constants and its own results.
+        // SAFETY: a uniform input has an element, and the prelude reads only such inputs, constants and its own
+        // results.
         unsafe {
             for (input, start) in plan.inputs.iter().zip(inputs).filter(|(input, _)| input.mode == Addressing::Uniform)
             {
@@ -66,18 +67,19 @@ impl Frame<'_> {
         }
     }
 
-    /// The `count` elements from number `first` of a formula that writes only its block: in `buffer`, if not in an input.
+    /// The `count` elements from number `first` of a formula that writes only its root: in `buffer`, if not in an
+    /// input.
     pub fn values<'b>(&'b mut self, first: usize, count: usize, buffer: &'b mut [u8]) -> &'b [u8] {
         let Bound { plan, inputs, outputs, .. } = self.bound;
-        let size = plan.root_output.expect("the formula writes no block").size;
+        let size = plan.root_output.expect("the formula writes no root").size;
         assert!(outputs.is_empty() && first + count <= plan.length);
         if let Some(index) = plan.passthrough {
             let start = inputs[index].wrapping_add((plan.inputs[index].layout.offset + first) * size);
-            // SAFETY: the input is a run whose extent was checked, and no output shares it.
+            // SAFETY: the input is contiguous, its extent was checked, and no output shares it.
             return unsafe { std::slice::from_raw_parts(start, count * size) };
         }
         let buffer = &mut buffer[..count * size];
-        // SAFETY: only the block is written, and it has room.
+        // SAFETY: only the root is written, and the buffer holds it.
         unsafe { self.run(first, count, buffer.as_mut_ptr()) };
         buffer
     }
@@ -98,14 +100,17 @@ impl Frame<'_> {
         }
     }
 
-    /// Computes whole chunks where the operands lie, or less than one chunk by way of registers.
+    /// Computes whole chunks in place, or less than one chunk by way of registers.
+    ///
+    /// # Safety
+    /// As for [`Self::run`], and `count` must be what [`block_length`] gives.
     #[inline(always)]
     unsafe fn run_block(&mut self, first: usize, count: usize, root: *mut u8) {
         let Bound { plan, inputs, outputs, .. } = self.bound;
         let outputs =
             plan.outputs.iter().zip(outputs).map(|(&port, start)| (port, start.wrapping_add(first * port.size)));
         let outputs = outputs.chain(plan.root_output.map(|port| (port, root)));
-        // SAFETY: every operand's extent was checked, and each register has room for what the plan puts in it.
+        // SAFETY: every operand's extent was checked, and each register holds what the plan puts in it.
         unsafe {
             for (input, &start) in plan.inputs.iter().zip(inputs) {
                 self.locate(input, start, first, count);
@@ -124,6 +129,9 @@ impl Frame<'_> {
     }
 
     /// Points an input's slot at a block of its elements.
+    ///
+    /// # Safety
+    /// `start` must be the input's checked buffer, and the elements must be a block that [`block_length`] gives.
     #[inline(always)]
     unsafe fn locate(&mut self, input: &Input, start: *const u8, first: usize, count: usize) {
         let Input { port, ref layout, mode, .. } = *input;
@@ -143,17 +151,24 @@ impl Frame<'_> {
         }
     }
 
+    /// Points a port's slot at contiguous elements, or at a padded copy if they are less than a chunk.
+    ///
+    /// # Safety
+    /// `from` must have `count` elements of the port's size.
     #[inline(always)]
     unsafe fn read_slice(&mut self, port: Port, from: *const u8, count: usize) {
         if count >= CHUNK {
             return self.point(port, from);
         }
-        // SAFETY: the caller says that the run is there, and it is shorter than the register.
+        // SAFETY: the caller says that the elements are there, and they are shorter than the register.
         unsafe { self.padded_register(port, count).copy_from_nonoverlapping(from, count * port.size) };
         self.point(port, self.register(port));
     }
 
     /// Fills a port's chunk with the element at `from`. Its slot then stays on that chunk.
+    ///
+    /// # Safety
+    /// `from` must point at an element of the port's size.
     unsafe fn repeat(&mut self, port: Port, from: *const u8) {
         let to = self.register(port);
         // SAFETY: the caller says that the element is there, and a register holds a chunk.

@@ -1,7 +1,7 @@
-//! The loop of each function that `floats` doesn't have.
+//! The inner loop of each function that `accumulator` doesn't have, like those of NumPy's ufuncs.
 //!
-//! A step works on whole chunks, so it has no code for a remainder, and reads each before it writes it, so it may run in
-//! place. Those that models spend time in are compiled for each instruction set, and the rest only once.
+//! A loop works on whole chunks, so it has no code for a remainder, and reads each before it writes it, so it may run
+//! in place. Those that models spend time in are compiled for each instruction set, and the rest only once.
 
 use bytemuck::Pod;
 
@@ -11,7 +11,7 @@ use crate::number::Sum;
 use crate::vector::{MAX_LANES, Vector, math};
 use crate::{DataType, Isa};
 
-/// The elements that a step takes at a time.
+/// The elements that a loop takes at a time.
 pub const CHUNK: usize = MAX_LANES;
 
 /// Where an operand's chunks are.
@@ -22,7 +22,7 @@ pub struct Stream {
     pub advance: usize,
 }
 
-/// A step's operands and the place of its result.
+/// A loop's operands and the place of its result.
 #[derive(Clone, Copy)]
 pub struct LoopArgs {
     pub chunks: usize,
@@ -30,11 +30,15 @@ pub struct LoopArgs {
     pub from: [Stream; 3],
 }
 
-/// Its caller promises that the chunks are there, and that the step was picked for this processor.
+/// Its caller must ensure that every operand and the result have the chunks, and that the loop was picked for this
+/// processor.
 pub type InnerLoop = unsafe fn(&LoopArgs);
 
 impl LoopArgs {
     /// Applies a function to one element at a time. Operands that it doesn't have are of type `()`.
+    ///
+    /// # Safety
+    /// The operands and the result must each have `self.chunks` chunks of these types.
     #[inline(always)]
     pub unsafe fn elements<A: Pod, B: Pod, C: Pod, R: Pod>(self, function: impl Fn(A, B, C) -> R) {
         for chunk in 0..self.chunks {
@@ -53,6 +57,9 @@ impl LoopArgs {
     }
 
     /// Makes each vector of an `f32` result from the first operand, whose elements are of type `T`.
+    ///
+    /// # Safety
+    /// The first operand and the result must each have `self.chunks` chunks of these types.
     #[inline(always)]
     pub unsafe fn vectors<V: Vector, T>(self, function: impl Fn(*const T) -> V) {
         for chunk in 0..self.chunks {
@@ -71,10 +78,10 @@ impl LoopArgs {
     }
 }
 
-/// The step that evaluates `$body` on a [`LoopArgs`]. Given an `Isa`, it is compiled for each, with `$V` as the vector.
+/// The loop that evaluates `$body` on a [`LoopArgs`]. Given an `Isa`, it is compiled for each, with `$V` as the vector.
 macro_rules! inner_loop {
     ($args:ident => $body:expr) => {
-        // SAFETY: the caller of a step promises what its loop needs.
+        // SAFETY: the caller of a loop promises what its loop needs.
         (|$args: &$crate::map::loops::LoopArgs| unsafe { $body }) as $crate::map::loops::InnerLoop
     };
     ($isa:expr, $V:ident, $args:ident => $body:expr) => {
@@ -84,7 +91,7 @@ macro_rules! inner_loop {
     };
 }
 
-/// The step of a function on elements, compiled once or, given an `Isa`, for each.
+/// The loop of a function on elements, compiled once or, given an `Isa`, for each.
 macro_rules! elements {
     (|$a:ident: $A:ty| $body:expr $(, $isa:expr)?) => {
         $crate::map::loops::elements!(|$a: $A, _b: (), _c: ()| $body $(, $isa)?)
@@ -99,14 +106,14 @@ macro_rules! elements {
 
 pub(super) use {elements, inner_loop};
 
-/// The step of a function on vectors of `f32`.
+/// The loop of a function on vectors of `f32`.
 macro_rules! vectors {
     ($function:expr, $isa:expr) => {
         inner_loop!($isa, V, args => args.vectors(#[inline(always)] |from| $function(V::load(from))))
     };
 }
 
-/// The steps that compare numbers of one type.
+/// The loops that compare numbers of one type.
 macro_rules! comparisons {
     ($function:expr, $T:ty $(, $isa:expr)?) => {
         match $function {
@@ -119,7 +126,7 @@ macro_rules! comparisons {
     };
 }
 
-/// The steps of the functions that floats leave to `libm`.
+/// The loops of the functions that floats leave to `libm`.
 macro_rules! library {
     ($function:expr, $T:ty, $($isa:expr)?; $($name:ident $method:ident),*) => {{
         type Library = libm::Libm<$T>;
@@ -149,7 +156,7 @@ macro_rules! library {
     }};
 }
 
-/// The steps on one type of integer.
+/// The loops on one type of integer.
 macro_rules! integers {
     ($function:expr, $T:ty) => {{
         const ZERO: $T = 0;
@@ -177,7 +184,7 @@ macro_rules! integers {
     }};
 }
 
-/// The step of a function whose operands are `bool` or numbers of 32 or 64 bits.
+/// The loop of a function whose operands are `bool` or numbers of 32 or 64 bits.
 pub fn of(function: Function, operands: DataType, isa: Isa) -> InnerLoop {
     match operands {
         DataType::Bool => of_bool(function),
@@ -234,7 +241,7 @@ fn of_f64(function: Function) -> InnerLoop {
     }
 }
 
-/// The step that selects between elements of `size` bytes.
+/// The loop that selects between elements of `size` bytes.
 pub fn select(size: usize, isa: Isa) -> InnerLoop {
     use std::hint::select_unpredictable as pick;
     match size {
@@ -245,7 +252,7 @@ pub fn select(size: usize, isa: Isa) -> InnerLoop {
     }
 }
 
-/// The step that copies elements of `size` bytes.
+/// The loop that copies elements of `size` bytes.
 pub fn copy(size: usize, isa: Isa) -> InnerLoop {
     if size == size_of::<f32>() {
         vectors!(std::convert::identity, isa)
@@ -260,6 +267,7 @@ fn integer_power(base: i128, exponent: i128) -> u64 {
     if exponent < 0 && base.abs() != 1 {
         return 0;
     }
+    // Exponentiation by squaring.
     let (mut power, mut square, mut exponent) = (1u64, base as u64, exponent.unsigned_abs());
     while exponent > 0 {
         if exponent % 2 == 1 {

@@ -49,6 +49,7 @@ impl Minifloat {
     pub fn encode(&self, x: f64) -> u16 {
         let (sign_bit, highest) = (self.sign_bit(), self.sign_bit() - 1);
         let sign = if x.is_sign_negative() { sign_bit } else { 0 };
+        // Clamping from below makes subnormal numbers share the smallest exponent.
         let exponent = ((x.abs().to_bits() >> 52) as i32 - 1023).clamp(1 - self.bias, 2 * self.bias + 2);
         let units = (x.abs() * power_of_two(self.mantissa_bits as i32 - exponent)).round_ties_even() as u16;
         // The leading one, or a carry out of the mantissa, adds to the exponent.

@@ -1,11 +1,15 @@
 //! Fused elementwise functions.
 //!
-//! A [`Formula`] says what to compute. It becomes a [`Map`]: loops over a block of elements, with intermediate blocks in
-//! registers that stay in the first-level cache. The usual functions of `f32` share a loop, in `floats`, and each of the
-//! others has one of the `steps` to itself. Each function rounds as it does alone, so fusing changes no result.
+//! A [`Formula`] says what to compute, and a [`Map`] runs it with a vectorised interpreter, like NumExpr or Boncz,
+//! Zukowski and Nes, "MonetDB/X100: Hyper-Pipelining Query Execution" (2005). Each instruction is a loop over a block
+//! of elements, and intermediate blocks live in virtual registers that stay in L1. Common functions of `f32` share a
+//! loop, in `accumulator`, and each of the others has one of the `loops` to itself. Each function rounds as it does
+//! alone, so fusing changes no result.
 //!
 //! Elements are known only by their number in row-major order, and each input has its own [`Layout`], so the values in
 //! one formula may differ in shape as long as they have as many elements.
+//!
+//! A map can be another kernel's epilogue. That kernel's result is then the formula's *root*.
 
 mod accumulator;
 mod casts;
@@ -102,34 +106,35 @@ impl Map {
 }
 
 impl Bound<'_> {
-    /// Computes every element. The formula must not use a block.
+    /// Computes every element. The formula must not use a root.
     pub fn run(self, pool: &ThreadPool) {
-        assert!(self.plan.root_size().is_none(), "there is no block");
+        assert!(self.plan.root_size().is_none(), "there is no root");
         let (length, task_length) = (self.plan.length, self.plan.task_length());
         pool.run(length.div_ceil(task_length), |task, _| {
             let first = task * task_length;
-            // SAFETY: tasks don't overlap, and there is no block.
+            // SAFETY: tasks don't overlap, and there is no root.
             self.with_frame(|frame| unsafe { frame.run(first, task_length.min(length - first), std::ptr::null_mut()) });
         });
     }
 
     /// Lends `kernel` a hook that computes the elements of each [`OutputBlock`] that it is given.
     ///
-    /// The hook is for one kernel, whose result is the formula's block. It panics on a block of any other result.
+    /// The hook is for one kernel, whose result is the formula's root. It panics on a block of any other result.
     pub fn after(self, kernel: impl FnOnce(&(dyn Fn(OutputBlock<'_>) + Sync))) {
         let result = OnceLock::new();
-        kernel(&|block| self.finish(block, &result));
+        kernel(&|block| self.run_on_block(block, &result));
     }
 
-    /// `result` is the address of the result that the first block was a part of.
-    fn finish(&self, block: OutputBlock<'_>, result: &OnceLock<usize>) {
-        let size = self.plan.root_size().expect("the formula has no block");
+    /// Computes the elements of one block of the root. `result` is the address of the result that the first block was
+    /// in.
+    fn run_on_block(&self, block: OutputBlock<'_>, result: &OnceLock<usize>) {
+        let size = self.plan.root_size().expect("the formula has no root");
         assert_eq!(block.size, size, "the block's elements are of another size");
         assert_eq!(block.result.addr(), *result.get_or_init(|| block.result.addr()), "a hook is for one kernel");
         self.with_frame(|frame| {
             frame.gap = block.gap();
             for (first, segment) in block.segments() {
-                // SAFETY: runs don't overlap, and these all count from one address in elements of one size, so no
+                // SAFETY: segments don't overlap, and these all count from one address in elements of one size, so no
                 // other has these numbers.
                 unsafe { frame.run(first, segment.len() / size, segment.as_mut_ptr()) };
             }

@@ -1,4 +1,4 @@
-//! Giving each value of a formula a place.
+//! Compiling a formula: instructions, and linear-scan allocation of virtual registers.
 
 use super::accumulator::{self, Operation};
 use super::formula::{Evaluation, Formula, NodeKind, Value};
@@ -7,16 +7,16 @@ use crate::{Isa, Layout};
 
 /// The bytes of registers that a task has on its stack.
 pub const FRAME_BYTES: usize = 32 << 10;
-/// Room for one chunk of any type.
+/// The size of one chunk of the widest type.
 const CHUNK_BYTES: usize = CHUNK * size_of::<u64>();
-/// The most elements in a block: enough to hide the cost of calling a step.
+/// The most elements in a block: enough to hide the cost of calling a loop.
 const BLOCK_LENGTH: usize = 512;
-/// The least elements that are unlikely to be in the second-level cache.
+/// With this many elements, operands are unlikely to be in L2.
 const MIN_PREFETCH_LENGTH: usize = 1 << 16;
-/// The least work, in elements times steps, that is worth handing to another thread.
+/// The least work, in elements times nodes, that is worth handing to another thread.
 const MIN_TASK_WORK: usize = 1 << 16;
 
-/// A formula's steps, and where their operands are. A slot is the number of one of its nodes.
+/// A formula's instructions, and where their operands are. A slot is the number of one of its nodes.
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub isa: Isa,
@@ -27,9 +27,9 @@ pub struct Plan {
     pub outputs: Vec<Port>,
     pub root_input: Option<Port>,
     pub root_output: Option<Port>,
-    /// The input that is a run and is written to the block as it is.
+    /// A contiguous input that is written to the root unchanged, so that a reduction can read it in place.
     pub passthrough: Option<usize>,
-    /// The steps whose elements are all equal, which a task runs once, on one chunk.
+    /// Loop-invariant instructions, whose elements are all equal. A task runs them once, on one chunk.
     pub prelude: Vec<Instruction>,
     pub body: Vec<Instruction>,
     /// The last slot that reads each.
@@ -46,7 +46,7 @@ pub enum Slot {
     },
 }
 
-/// A slot that is pointed at memory. Its register holds what can't be used where it lies.
+/// A slot that points at an operand in memory. Its register holds what can't be used in place.
 #[derive(Clone, Copy, Debug)]
 pub struct Port {
     pub slot: usize,
@@ -69,7 +69,7 @@ pub enum Addressing {
     Uniform,
     /// They are consecutive.
     Contiguous,
-    /// Its rows are long runs, or long repeats of one element, so blocks end where rows do.
+    /// Its rows are long, and contiguous or repeats of one element, so blocks end where rows do.
     Rows,
     /// They are collected in a register.
     Gathered,
@@ -109,6 +109,7 @@ impl Plan {
         let (uniform, last_readers) = (uniform_nodes(&formula, &written), last_readers(&formula));
         let (registers, [chunks, blocks]) = allocate(&formula, &written, &uniform, &last_readers);
 
+        // Blocks are shortened if the registers wouldn't otherwise fit in the frame.
         let widest = formula.nodes.iter().map(|node| node.size).max().unwrap_or(1);
         let capacity = FRAME_BYTES.saturating_sub(chunks * CHUNK_BYTES) / (blocks.max(1) * widest);
         assert!(capacity >= CHUNK, "a formula has too many values in use at once");
@@ -150,7 +151,7 @@ impl Plan {
     fn add(&mut self, kind: &NodeKind, port: Port, uniform: bool, written: &[usize]) {
         match kind {
             NodeKind::Constant(chunk) => return self.slots.push(Slot::Constant(chunk.clone())),
-            NodeKind::Root => assert!(self.root_input.replace(port).is_none(), "a formula has one block"),
+            NodeKind::Root => assert!(self.root_input.replace(port).is_none(), "a formula has one root"),
             NodeKind::Input(layout) => {
                 let (extent, mode) = (layout.extent(), Addressing::of(layout));
                 self.inputs.push(Input { port, layout: layout.clone(), extent, mode });
@@ -174,7 +175,7 @@ impl Plan {
         self.slots.push(Slot::Register { offset: port.register, advance: if uniform { 0 } else { CHUNK * port.size } });
     }
 
-    /// Has the first use of each run of memory ask for what comes later, since a loop uses memory in bursts.
+    /// Adds a prefetch after the first use of each contiguous operand, since the loop touches memory in bursts.
     fn add_prefetches(&mut self) {
         let inputs = self.inputs.iter().filter(|input| input.mode == Addressing::Contiguous).map(|input| &input.port);
         let mut slots: Vec<_> = inputs.chain(&self.outputs).map(|port| port.slot).collect();
@@ -195,7 +196,7 @@ impl Plan {
             && self.last_readers[input.port.slot] <= output.slot
     }
 
-    /// The size of the block's elements, if the formula uses it.
+    /// The size of the root's elements, if the formula uses it.
     pub fn root_size(&self) -> Option<usize> {
         self.root_input.or(self.root_output).map(|port| port.size)
     }
@@ -205,7 +206,7 @@ impl Plan {
     }
 }
 
-/// Adds copies, so that each output is written by a step of its own, and the block only after it has been read.
+/// Adds copies, so that each output is written by an op of its own, and the root only after it has been read.
 fn give_outputs_own_ops(formula: &mut Formula) {
     let is_unclaimed = |formula: &Formula, value: Value, earlier: usize| {
         matches!(formula.nodes[value.node].kind, NodeKind::Op(..))
@@ -256,7 +257,7 @@ fn allocate(formula: &Formula, written: &[usize], uniform: &[bool], readers: &[u
     for (index, node) in formula.nodes.iter().enumerate() {
         registers.push(match &node.kind {
             NodeKind::Constant(_) => Register::Chunk(0),
-            // Inputs are all gathered before the first step, so they can't take over a step's register.
+            // Inputs are all gathered before the first loop, so they can't take over a loop's register.
             NodeKind::Input(layout) if Addressing::of(layout) == Addressing::Gathered => {
                 Register::Block(next(&mut blocks))
             }
@@ -266,6 +267,7 @@ fn allocate(formula: &Formula, written: &[usize], uniform: &[bool], readers: &[u
             _ => Register::Chunk(next(&mut chunks)),
         });
         let NodeKind::Op(_, from) = node.kind else { continue };
+        // Operands are freed after the result has its register.
         for operand in from.into_iter().filter(|&operand| readers[operand] == index) {
             if let Register::Block(register) = registers[operand]
                 && !free.contains(&register)

@@ -1,4 +1,4 @@
-//! Products as dot products of rows and columns, for when each element is used too few times to repay packing.
+//! GEMV as dot products, for a right operand with contiguous columns that is reused too little to repay packing.
 
 use half::{bf16, f16};
 
@@ -7,21 +7,23 @@ use super::microkernel::{Destination, LeftBlock, RowOffsets};
 use crate::vector::{MAX_LANES, Vector, prefetch_l2, rows, vectorised};
 use crate::{DataType, Isa};
 
-/// The most rows, or else the most columns, that a product has if this is the best way.
+/// Dot products are faster than packing if there are at most this many rows, or this many columns.
 pub const MAX_REUSE: usize = 3;
-/// How many sums a dot product keeps, so that each needn't wait for the last.
+/// Independent accumulators, which hide the latency of a multiply-add.
 const ACCUMULATORS: usize = 4;
 /// How many elements ahead a column is prefetched.
 const PREFETCH_ELEMENTS: usize = 2 << 10;
 
-/// Sets `result`, whose rows are `result_row` apart, to `left` times `right`.
+/// Stores `left` times `right` in `to`.
 ///
 /// # Safety
-/// All must have the given sizes. The rows of `left` must be runs of `f32`, and the columns of `right` runs too.
+/// All three must have the given sizes. The rows of `left` must be contiguous `f32`, and the columns of `right`
+/// contiguous.
 pub unsafe fn multiply(isa: Isa, left: LeftBlock, right: Matrix, [rows, depth, columns]: [usize; 3], to: Destination) {
-    let RowOffsets::Strided(left_row) = left.rows else { unreachable!("windows meet packed filters") };
+    let RowOffsets::Strided(left_row) = left.rows else { unreachable!("implicit GEMM has packed filters") };
     // SAFETY: each dot product is of a row and a column that are there, and only `lanes` of the result are written.
     unsafe {
+        // A vector of results is collected at a time, so that the post-ops apply as they do to a tile.
         vectorised!(isa, V => for first in (0..columns).step_by(V::LANES) {
             let lanes = V::LANES.min(columns - first);
             for row in 0..rows {
@@ -41,6 +43,8 @@ pub unsafe fn multiply(isa: Isa, left: LeftBlock, right: Matrix, [rows, depth, c
     }
 }
 
+/// # Safety
+/// The processor must have `V`'s instruction set, and both pointers must have `length` elements.
 #[inline(always)]
 unsafe fn dot<V: Vector, T: Float>(left: *const f32, right: *const T, length: usize) -> f32 {
     let (unrolled, whole) = (length - length % (ACCUMULATORS * V::LANES), length - length % V::LANES);

@@ -1,4 +1,4 @@
-//! Work that is done on a product's result before it leaves the cache.
+//! The epilogue: elementwise work that is fused into a kernel, and done before its result leaves the cache.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -14,7 +14,7 @@ pub struct Epilogue<'a> {
     pub addend: Option<&'a [f32]>,
     /// The least and greatest value to let through, applied in registers. NaN is kept.
     pub clamp: Option<[f32; 2]>,
-    /// Called on blocks of the result, in its own type, that between them cover it once.
+    /// A hook that is called on blocks of the result, in its own type. The blocks cover the result exactly once.
     pub then: Option<&'a (dyn Fn(OutputBlock<'_>) + Sync)>,
 }
 
@@ -30,7 +30,7 @@ impl Epilogue<'_> {
         PostOps { bias: self.bias.map(<[f32]>::as_ptr), addend: self.addend.map(<[f32]>::as_ptr), clamp: self.clamp }
     }
 
-    /// Hands a finished block of `result`, whose rows are `row_length` elements of `size` bytes, to the hook.
+    /// Calls the hook on a finished block of `result`, whose rows are `row_length` elements of `size` bytes.
     ///
     /// # Safety
     /// The block must lie in the result, and nothing else may use it meanwhile.
@@ -60,12 +60,13 @@ pub struct OutputBlock<'a> {
 }
 
 impl<'a> OutputBlock<'a> {
-    /// The elements from the start of one run to the start of the next, if there are several.
+    /// The elements from the start of one segment to the start of the next, if there are several.
     pub(crate) fn gap(&self) -> Option<usize> {
         (self.columns.len() < self.row_length).then_some(self.row_length)
     }
 
-    /// Each contiguous run of the block, after the index in the result of its first element. Whole rows make one run.
+    /// Each contiguous segment of the block, with the index in the result of its first element. Whole rows make one
+    /// segment.
     pub fn segments(self) -> impl Iterator<Item = (usize, &'a mut [u8])> {
         let joined = if self.columns.len() == self.row_length { self.rows.len().max(1) } else { 1 };
         self.rows.clone().step_by(joined).map(move |row| {

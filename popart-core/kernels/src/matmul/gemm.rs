@@ -1,8 +1,8 @@
-//! Cuts products of floats into tasks, and tasks into blocks that stay in cache.
+//! The outer loops of GEMM: tasks for threads, and the cache blocking of Goto and van de Geijn within each.
 //!
-//! A task is a rectangle of the result. It goes through the inner dimension a block at a time, packs that block of the
-//! right operand unless it needn't, and multiplies it by one chunk of the left operand's rows after another. Only the
-//! blocks of the inner dimension decide the order of any sum, and they don't depend on the number of threads.
+//! A task is a rectangle of the result. It goes through the inner dimension KC at a time, packs that block of the right
+//! operand if need be, and multiplies it by MC rows of the left operand at a time. Only KC decides the order of any
+//! sum, and it doesn't depend on the number of threads.
 
 use std::mem::MaybeUninit;
 use std::ops::Range;
@@ -19,25 +19,25 @@ use crate::partition::{MIN_TASK_WORK, TASKS_PER_THREAD, even_part, parts};
 use crate::scratch::{bytes_for, take};
 use crate::vector::MAX_LANES;
 
-/// The most rows of the left operand that meet a panel at a time.
+/// The most rows in a block of the left operand.
 const MAX_MC: usize = 24 * MR;
-/// The most elements in those rows, which stay in the second-level cache.
+/// The most elements in that block, which stays in L2.
 const LEFT_BLOCK_ELEMENTS: usize = 100 << 10;
-/// The least rows that repay a thread for reading all of a packed operand. It then finds its rows where it left them,
-/// in its own cache, from one product to the next.
+/// With this many rows each, threads split a prepacked GEMM by rows. Each then reads all the weights, but finds its
+/// rows in its own cache from one GEMM to the next.
 const MIN_THREAD_ROWS: usize = 4 * MR;
-/// The most elements of a packed panel of `f32` in a block. The deeper it is, the less often sums leave registers.
+/// The most elements of a prepacked `f32` panel in a block. The larger KC is, the less often sums leave registers.
 const PANEL_ELEMENTS: usize = 32 << 10;
-/// The most rows of any other right operand in a block.
+/// The largest KC for other right operands.
 const MAX_KC: usize = 512;
-/// The same where each element is used only a few times, so that every row of the block is a stream from memory.
+/// KC for a large operand that is read in place, where each row of the block is a separate stream from memory.
 const STREAMED_KC: usize = 16;
-/// The most elements in a block that a task packs: about a second-level cache.
+/// The most elements in a block that a task packs: about the size of L2.
 const RIGHT_BLOCK_ELEMENTS: usize = 128 << 10;
-/// The most elements of the result that a chunk makes, so that they are still in cache for the epilogue.
+/// The most elements in a block of the result, so that they are still in cache for the epilogue.
 const RESULT_ELEMENTS: usize = 64 << 10;
 
-/// A batch of products of one size.
+/// A batch of GEMMs of one size.
 #[derive(Clone, Copy, Debug)]
 pub struct GemmSpec {
     pub batches: usize,
@@ -50,10 +50,10 @@ pub struct GemmSpec {
     pub result: DataType,
 }
 
-/// One product of a batch.
+/// The operands of one GEMM of a batch.
 pub struct GemmOperands<'a> {
     pub left: LeftSource<'a>,
-    /// If it is packed, only its start counts.
+    /// If it is prepacked, only its start is used.
     pub right: Matrix,
     /// The whole batch's result, as one matrix with rows of `row_length`.
     pub result: *mut u8,
@@ -69,7 +69,8 @@ pub enum LeftSource<'a> {
     Windows(&'a Windows<'a>),
 }
 
-/// Gives some rows and columns as they are to be read, and may use the table that it is offered for those rows.
+/// Describes some rows and columns of an implicit GEMM's left operand. It may fill the table as their indirection
+/// buffer.
 type Windows<'a> = dyn Fn(Range<usize>, Range<usize>, &mut [usize]) -> LeftBlock + 'a;
 
 /// A rectangle of one product's result.
@@ -79,7 +80,7 @@ pub struct Task {
     columns: Range<usize>,
 }
 
-/// The plan for a [`GemmSpec`].
+/// The blocking of a [`GemmSpec`].
 #[derive(Clone, Debug)]
 pub struct Gemm {
     pub spec: GemmSpec,
@@ -96,6 +97,7 @@ impl Gemm {
         let GemmSpec { batches, rows, depth, columns, depth_unit, packer, .. } = spec;
         let (right, width) = (packer.right, panel_width(packer.isa));
         let streams = right == RightSource::InPlace && depth * columns > RIGHT_BLOCK_ELEMENTS;
+        // A right operand that takes no scratch space and is read only once can have much deeper blocks.
         let kc = match right {
             RightSource::Prepacked if rows <= MR => even_part(depth, 8 * MAX_KC, depth_unit),
             RightSource::Prepacked if packer.format == Format::F32 => {
@@ -105,17 +107,19 @@ impl Gemm {
             _ => even_part(depth, if streams { STREAMED_KC } else { MAX_KC }, depth_unit),
         };
         let mc = (LEFT_BLOCK_ELEMENTS / kc).clamp(MIN_THREAD_ROWS, MAX_MC);
-        // A task that packs takes many chunks, to make that worth while.
+        // A task that packs takes many blocks of rows, to amortise the packing.
         let (max_rows, max_columns) = match right {
             RightSource::PerBlock => (8 * MAX_MC, RIGHT_BLOCK_ELEMENTS / kc.max(MAX_KC / 4)),
             _ => (mc, RESULT_ELEMENTS / rows.clamp(16, mc)),
         };
+        // A narrow result is summed in `f32` scratch space first, which this bounds.
         let max_rows = if spec.result == DataType::F32 { max_rows } else { max_rows.min(2 * MAX_MC) };
         let (mut row_parts, mut column_parts) = (rows.div_ceil(max_rows), columns.div_ceil(max_columns));
 
         // Reading an operand from memory takes about as long as multiplying by a tile's worth of rows.
         let work = batches.saturating_mul(rows.max(MR)).saturating_mul(depth * columns.next_multiple_of(MAX_LANES));
         let workers = threads.min(work / MIN_TASK_WORK).max(1);
+        // Tasks that share an operand each pack it, so then there are no spare tasks for balancing the load.
         let repeats_copies = right == RightSource::PerBlock || packer.copies_left || packer.rounds_left;
         let wanted = if workers == 1 || repeats_copies { workers } else { workers * TASKS_PER_THREAD };
         let is_enough = |tasks: usize| tasks >= wanted && (tasks.is_multiple_of(workers) || tasks >= 8 * workers);
@@ -123,6 +127,7 @@ impl Gemm {
         if by_rows && batches == 1 {
             row_parts = row_parts.next_multiple_of(workers);
         }
+        // Split the longer side until there are enough tasks, keeping at least a whole tile in each.
         while rows * columns > 0 && batches > 0 && !is_enough(batches * row_parts * column_parts) {
             let (task_height, task_width) = (rows / row_parts, columns / column_parts);
             match (task_height >= 2 * MR, task_width >= 2 * width) {
@@ -180,7 +185,8 @@ impl Gemm {
     /// Computes a task.
     ///
     /// # Safety
-    /// The operands must have the problem's sizes, and nothing else may use the task's part of the result.
+    /// The operands and the epilogue must have the spec's sizes, and nothing else may use the task's part of the
+    /// result.
     pub unsafe fn run(&self, task: &Task, operands: &GemmOperands<'_>, mut scratch: &mut [u8]) {
         let GemmSpec { packer, depth: whole_depth, result: result_type, .. } = self.spec;
         let [copied, packed, wide] = self.scratch_parts().map(|count| take::<f32>(&mut scratch, count));
@@ -192,18 +198,20 @@ impl Gemm {
             for rows in parts(task.rows.clone(), even_part(task.rows.len(), MAX_MC, MR)) {
                 let first_row = operands.corner[0] + rows.start;
                 let offset = first_row * operands.row_length + first_column;
+                // Sums stay `f32` until the last block of the inner dimension.
                 let (start, stride) = match result_type {
                     DataType::F32 => (operands.result.cast::<f32>().wrapping_add(offset), operands.row_length),
                     _ => (wide[(rows.start - task.rows.start) * width..].as_mut_ptr(), width),
                 };
                 let mut to =
                     Destination { start, stride, post_ops: operands.epilogue.post_ops().at(offset, first_column) };
+                // The bias and the addend go in with the first block, and the clamp waits for the last.
                 if depth.start > 0 {
                     to = to.accumulating();
                 }
                 to.post_ops.clamp = to.post_ops.clamp.filter(|_| depth.end == whole_depth);
 
-                // SAFETY: the chunk is within the left operand, and its sums are within this task's part of the result.
+                // SAFETY: the block is within the left operand, and its sums are within this task's part of the result.
                 unsafe {
                     let left = match operands.left {
                         LeftSource::Matrix(matrix) => {
@@ -214,15 +222,8 @@ impl Gemm {
                     right.multiply(left, [rows.len(), depth.len(), width], to);
                     if depth.end == whole_depth {
                         if result_type != DataType::F32 {
-                            let halves = operands.result.cast::<u16>().add(offset);
-                            narrow_rows(
-                                packer.isa,
-                                result_type,
-                                start,
-                                [rows.len(), width],
-                                halves,
-                                operands.row_length,
-                            );
+                            let (halves, size) = (operands.result.cast::<u16>().add(offset), [rows.len(), width]);
+                            narrow_rows(packer.isa, result_type, start, size, halves, operands.row_length);
                         }
                         let block = [first_row..first_row + rows.len(), first_column..first_column + width];
                         operands.epilogue.call_hook(operands.result, result_type.size(), operands.row_length, block);
@@ -232,7 +233,10 @@ impl Gemm {
         }
     }
 
-    /// A block of the right operand, which must have it, packed into `scratch` if need be.
+    /// A block of the right operand, packed into `scratch` if need be.
+    ///
+    /// # Safety
+    /// `right` must be the spec's right operand, and the ranges must lie within it.
     unsafe fn right(
         &self,
         right: Matrix,
@@ -248,6 +252,7 @@ impl Gemm {
         }
         let layout = PackedLayout { isa, format, depth: self.spec.depth, columns: self.spec.columns };
         let all = Panels::packed(layout, right.start);
+        // What to prefetch: the next block down, or else the top of the next task's columns.
         let next = match depth.end < self.spec.depth {
             true => all.at(depth.end, columns.start),
             false => all.at(0, columns.end % self.spec.columns),

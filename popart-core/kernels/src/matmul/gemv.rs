@@ -1,11 +1,11 @@
-//! Products of very few rows, which go through several packed panels side by side.
+//! GEMV, and GEMM of up to three rows, against several packed panels at once.
 //!
-//! They wait on memory, which serves a few plain streams faster than one that is prefetched. Each sum is taken in the
-//! order that a tile takes it.
+//! These are limited by memory bandwidth, and memory serves a few plain streams faster than one that is prefetched.
+//! Each sum is taken in the microkernel's order, so both give the same bits.
 
-#![allow(clippy::needless_range_loop)] // As in `tile`.
+#![allow(clippy::needless_range_loop)] // As in `microkernel`.
 
-use super::microkernel::{F32Panel, HalfPanel, PairPanel, PanelType, PostOps};
+use super::microkernel::{F32Panel, HalfPanel, PanelType, PostOps};
 use super::panels::Format;
 use crate::Isa;
 use crate::vector::pairs::with_pair_vector;
@@ -16,7 +16,7 @@ pub const MAX_ROWS: usize = 3;
 /// The most vectors in a row of a panel.
 const MAX_VECTORS: usize = 4;
 
-/// Some rows that are runs, and the whole panels that they meet. Strides count as in [`MicrokernelArgs`](super::microkernel::MicrokernelArgs).
+/// Some contiguous rows, and the whole panels that they multiply. Strides count `f32`s, unless they are named as bytes.
 pub struct GemvArgs {
     pub left: *const f32,
     pub left_row: usize,
@@ -29,7 +29,7 @@ pub struct GemvArgs {
     pub post_ops: PostOps,
 }
 
-/// Its caller vouches for the pointers.
+/// An instance of [`gemv`], which says what its caller must ensure.
 type GemvKernel = unsafe fn(&GemvArgs);
 
 /// How many of the `available` panels to take at once, if any. The sums need no more registers than the tallest tile's.
@@ -47,7 +47,7 @@ pub fn kernel(isa: Isa, format: Format, rows: usize, panels: usize) -> GemvKerne
         Format::F32 => with_vector!(isa, V => select::<F32Panel<V>>(rows, panels)),
         Format::F16 => with_vector!(isa, V => select::<HalfPanel<V, false>>(rows, panels)),
         Format::BF16 => with_vector!(isa, V => select::<HalfPanel<V, true>>(rows, panels)),
-        Format::Pairs => with_pair_vector!(isa, V => select::<PairPanel<V>>(rows, panels)),
+        Format::Pairs => with_pair_vector!(isa, V => select::<super::microkernel::PairPanel<V>>(rows, panels)),
     }
 }
 
@@ -61,10 +61,15 @@ fn select<S: PanelType>(rows: usize, panels: usize) -> GemvKernel {
     }
 }
 
+/// Multiplies `ROWS` rows by `PANELS` panels.
+///
+/// # Safety
+/// The processor must have `S`'s instructions. The left rows and the packed panels must have `args.steps` steps, and
+/// the result and the post-ops `ROWS` rows of all the panels' columns.
 unsafe fn gemv<S: PanelType, const ROWS: usize, const PANELS: usize>(args: &GemvArgs) {
     const { assert!(S::Vector::NR_VECTORS <= MAX_VECTORS) };
     let (vectors, lanes) = (S::Vector::NR_VECTORS, S::Vector::LANES);
-    // SAFETY: `kernel` chose `S` by an `Isa`, and the caller vouches for these rows and panels.
+    // SAFETY: `kernel` chose `S` by an `Isa`, and the caller guarantees these rows and panels.
     unsafe {
         S::enter(
             #[inline(always)]

@@ -1,7 +1,9 @@
-//! Sweeping tiles down one panel after another, while the next is fetched.
+//! The GEMM macrokernel, as in BLIS: the loops over a block's panels, and over the tiles of each, around the
+//! microkernel.
 //!
-//! What is prefetched stays within the operand where it can. Beyond it there may be a page that was never touched, and
-//! then every prefetch takes a walk through the page tables, which costs more than ten steps of a tile.
+//! The next panel is prefetched while one is in use. Prefetches stay within the operand where they can. Beyond it there
+//! may be a page that was never touched, and then each one misses the TLB and walks the page tables, which costs more
+//! than ten steps of the microkernel.
 
 use std::mem::MaybeUninit;
 
@@ -16,16 +18,16 @@ use crate::{DataType, Isa};
 
 /// How many bytes ahead a panel is prefetched, if it is used only once.
 const STREAM_PREFETCH_BYTES: usize = 8 << 10;
-/// A panel of halves that meets more rows than this is widened once, and not by each tile.
+/// A panel of `f16` or `bf16` that multiplies more rows than this is widened once, and not by each tile.
 const WIDENING_ROWS: usize = 3 * MR;
 
-/// Room for a widened panel, which is of use only if it stays near the first-level cache.
+/// Stack space for a panel that is widened to `f32`, which only pays if it about fits in L1.
 #[repr(align(64))]
 struct Widened {
     _floats: [f32; 12 << 10],
 }
 
-/// A right operand that the micro-kernel can read, from some row and some panel on.
+/// A block of the right operand that the microkernel can read, from some row and some panel on.
 #[derive(Clone, Copy)]
 pub struct Panels {
     isa: Isa,
@@ -35,13 +37,13 @@ pub struct Panels {
     depth: usize,
     first_row: usize,
     columns: usize,
-    /// The distance between rows, if the matrix is read where it lies and not packed.
+    /// The distance between rows, if the matrix is read in place and not packed.
     row_bytes: Option<usize>,
     /// What to prefetch during the last panel.
     next: Option<Panel>,
 }
 
-/// Where a panel's first row is, and the distance to its next.
+/// Where a panel's first row is, and the bytes between its rows.
 #[derive(Clone, Copy)]
 struct Panel {
     start: *const u8,
@@ -64,7 +66,7 @@ impl Panels {
         Self::packed(layout, to.as_ptr())
     }
 
-    /// Reads a matrix where it lies. Its rows must be runs, and are read up to a whole vector.
+    /// Reads a matrix without packing it. Its rows must be contiguous, and are read up to a whole vector.
     pub fn in_place(isa: Isa, matrix: Matrix, columns: usize) -> Self {
         let layout = PackedLayout { isa, format: Format::of(matrix.data_type), depth: 1, columns };
         Self { row_bytes: Some(matrix.row_stride * matrix.data_type.size()), ..Self::packed(layout, matrix.start) }
@@ -76,7 +78,7 @@ impl Panels {
         Self { start, first_row: self.first_row + row, columns: self.columns - column, ..self }
     }
 
-    /// The same panels, given that `next` will be wanted after them.
+    /// The same panels, with `next` prefetched during the last of them.
     pub fn with_next(self, next: Self) -> Self {
         Self { next: Some(next.first()), ..self }
     }
@@ -87,10 +89,11 @@ impl Panels {
         Panel { start: self.start.wrapping_add(self.format.steps(self.first_row) * step), step }
     }
 
-    /// Sets `result`, whose rows are `result_row` apart, to `left` times these panels.
+    /// Stores `left` times these panels in `to`.
     ///
     /// # Safety
-    /// `left` must be in pairs if the panels are. All must have the given sizes, and `columns` must end where a panel does.
+    /// `left`, the panels, `to` and its post-ops must have the given sizes, and nothing else may use that part of `to`.
+    /// `left` must be in pairs if the panels are, and `columns` must end where a panel does.
     pub unsafe fn multiply(self, left: LeftBlock, [rows, depth, columns]: [usize; 3], to: Destination) {
         let width = panel_width(self.isa);
         let widens = rows > WIDENING_ROWS && depth * width * size_of::<f32>() <= size_of::<Widened>();
@@ -100,7 +103,7 @@ impl Panels {
             let next = if column + width < columns { Some(self.at(0, column + width).first()) } else { self.next };
             let (panels, size) = (Self { next, ..self.at(0, column) }, [rows, depth, width.min(columns - column)]);
             let to = to.at(0, column);
-            // SAFETY: this is one panel's part of what the caller vouches for.
+            // SAFETY: this is one panel's part of what the caller guarantees.
             unsafe {
                 match self.format {
                     Format::F16 | Format::BF16 if widens => panels.macrokernel_widened(left, size, to),
@@ -110,17 +113,21 @@ impl Panels {
         }
     }
 
-    /// As [`Self::multiply`], for as many of the columns as are best taken several panels at a time. Says how many.
+    /// Multiplies by as many panels as the [GEMV kernels](super::gemv) can take, and returns their number of columns.
+    ///
+    /// # Safety
+    /// As for [`Self::multiply`].
     #[inline(always)]
     unsafe fn gemv(self, left: LeftBlock, [rows, depth, columns]: [usize; 3], to: Destination) -> usize {
-        // SAFETY: a left operand's runs are there.
+        // Those kernels take only contiguous rows and packed panels.
+        // SAFETY: a left block's table of segments is valid.
         let (RowOffsets::Strided(left_row), &[0], 1, None) =
             (left.rows, unsafe { &*left.segments }, left.step, self.row_bytes)
         else {
             return 0;
         };
         let (width, mut done) = (panel_width(self.isa), 0);
-        // The second half of the rows finds the panels in cache.
+        // Up to twice as many rows go in two passes, of which the second finds the panels in cache.
         let height = if rows > gemv::MAX_ROWS { rows.div_ceil(2) } else { rows };
         while let Some(panels) = gemv::panels(height, (columns - done) / width) {
             for rows in parts(0..rows, height) {
@@ -143,7 +150,11 @@ impl Panels {
         done
     }
 
-    #[inline(never)] // Other products needn't make room on the stack.
+    /// Widens the first panel to `f32`, and multiplies by that.
+    ///
+    /// # Safety
+    /// As for [`Self::macrokernel`]. The panel must be of `f16` or `bf16`, and fit in a [`Widened`] as `f32`.
+    #[inline(never)] // Other products needn't reserve this much stack.
     unsafe fn macrokernel_widened(self, left: LeftBlock, size: [usize; 3], to: Destination) {
         let (isa, Panel { start, step }, [_, depth, columns]) = (self.isa, self.first(), size);
         let data_type = if self.format == Format::F16 { DataType::F16 } else { DataType::BF16 };
@@ -151,7 +162,7 @@ impl Panels {
         let (mut buffer, width) = (MaybeUninit::<Widened>::uninit(), columns.next_multiple_of(lanes(isa)));
         let floats = buffer.as_mut_ptr().cast::<f32>();
         let widened = Self::packed(PackedLayout { isa, format: Format::F32, depth, columns }, floats.cast());
-        // SAFETY: a panel's rows are whole vectors, there is room for them, and the caller vouches for the rest.
+        // SAFETY: a panel's rows are whole vectors, the buffer holds them, and the caller guarantees the rest.
         unsafe {
             halves.copy(isa, [depth, width], floats, width);
             Self { next: self.next, ..widened }.macrokernel(left, size, to);
@@ -159,6 +170,9 @@ impl Panels {
     }
 
     /// Multiplies by the first panel.
+    ///
+    /// # Safety
+    /// As for [`Self::multiply`], with no more columns than that panel has.
     #[inline(always)]
     unsafe fn macrokernel(self, left: LeftBlock, size: [usize; 3], to: Destination) {
         let ([rows, depth, columns], lanes, panel) = (size, lanes(self.isa), self.first());
@@ -181,7 +195,7 @@ impl Panels {
         for (count, height) in [(taller, height + 1), (count - taller, height)] {
             if count > 0 {
                 args.count = count;
-                // SAFETY: the tiles cover `rows` rows and this panel's columns, which the caller vouches for.
+                // SAFETY: the tiles cover `rows` rows and this panel's columns, which the caller guarantees.
                 unsafe { microkernel::kernel(self.isa, self.format, height, vectors)(&mut args) };
             }
         }
@@ -194,9 +208,10 @@ impl Panels {
         let is_long = self.format.steps(self.depth) * step > STREAM_PREFETCH_BYTES;
         let stream = |bytes| Prefetcher { start: start.wrapping_add(bytes), spacing: CACHE_LINE, step };
         match (self.row_bytes, tiles, self.next) {
+            // A panel that is used once is a stream from memory, so the prefetches run ahead in it.
             (Some(_), 1, _) => stream(depth * step),
             (None, 1, next) if is_long || next.is_some() => stream(STREAM_PREFETCH_BYTES),
-            // While the tiles reuse one panel, they fetch the next between them. Two streams come faster than one.
+            // While the tiles reuse one panel, they prefetch the next, as two streams because that is faster than one.
             (None, _, Some(Panel { start, step })) => {
                 Prefetcher { start, spacing: self.format.steps(depth) * step / 2, step: step.div_ceil(2 * tiles) }
             }

@@ -1,4 +1,4 @@
-//! Strided matrices of floats, and copying them into the rows that the micro-kernel reads.
+//! Strided matrices of floats, and copying them into the rows of `f32` that the microkernel reads.
 
 use half::{bf16, f16};
 
@@ -42,7 +42,7 @@ impl Matrix {
     /// Copies `rows` by `columns` elements to rows of `f32`, each filled up with zeros to a whole vector.
     ///
     /// # Safety
-    /// The matrix must have those elements, and `to` room for those rows, `stride` apart.
+    /// The matrix must have those elements, and `to` must hold those padded rows, `stride` apart.
     pub unsafe fn copy(self, isa: Isa, [rows, columns]: [usize; 2], to: *mut f32, stride: usize) {
         // SAFETY: the caller's promise is passed on, with the element type that the matrix says it has.
         unsafe {
@@ -54,11 +54,13 @@ impl Matrix {
         }
     }
 
+    /// # Safety
+    /// As for [`Self::copy`]. The processor must have `V`'s instruction set, and `T` must be the element type.
     #[inline(always)]
     unsafe fn copy_as<V: Vector, T: Float>(self, rows: usize, columns: usize, to: *mut f32, stride: usize) {
         let element =
             |row, column| self.start.cast::<T>().wrapping_add(row * self.row_stride + column * self.column_stride);
-        // Whole vectors go along the rows if they are runs, and otherwise whole squares go down the columns.
+        // Contiguous rows are copied in vectors, and contiguous columns by transposing squares in registers.
         let whole = |count: usize| count - count % V::LANES;
         // SAFETY: only elements within `rows` and `columns` are read, and only vectors that hold one are written.
         unsafe {
@@ -81,6 +83,7 @@ impl Matrix {
                     }
                 }
             }
+            // What is left is copied row by row.
             let first_column = if self.column_stride == 1 { whole(columns) } else { 0 };
             for row in first_row..rows {
                 let to = to.add(row * stride);
@@ -101,6 +104,10 @@ impl Matrix {
 
 /// An element type that loads as a vector of `f32`.
 pub(super) trait Float: Number<Sum = f32> {
+    /// Loads and widens a vector.
+    ///
+    /// # Safety
+    /// The processor must have `V`'s instruction set, and `from` must have `V::LANES` elements.
     unsafe fn load<V: Vector>(from: *const Self) -> V;
 }
 

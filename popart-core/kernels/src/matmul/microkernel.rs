@@ -1,4 +1,7 @@
-//! The micro-kernel: a tile of sums, held in registers while a strip of the left operand meets a panel of the right.
+//! The GEMM microkernel, as in BLIS: an MR × NR tile of sums stays in registers through a series of rank-1 updates.
+//!
+//! Each step along the inner dimension loads one row of a panel of the right operand, and multiplies it by a broadcast
+//! element from each of MR rows of the left. NR is `NR_VECTORS * LANES`. Edge tiles have kernels of their own sizes.
 
 #![allow(clippy::needless_range_loop)] // Constant ranges take far less time to compile than chains of iterators.
 
@@ -12,40 +15,45 @@ use crate::vector::{Vector, opaque, prefetch_for_write, prefetch_l1, prefetch_l2
 
 /// The most rows in a tile.
 pub const MR: usize = 6;
-/// How many bytes ahead of its use a packed panel is brought to the first-level cache.
+/// How many bytes ahead of its use a packed panel is prefetched into L1.
 const L1_PREFETCH_BYTES: usize = 1 << 10;
 
-/// The left operand as the micro-kernel reads it: `f32`, or pairs of `bf16` taken for `f32`. Offsets count those.
+/// A block of the left operand as the microkernel reads it: `f32`, or pairs of `bf16` taken for `f32`. Offsets count
+/// those.
 ///
-/// Each row is some runs of one length. Tables let it be the windows of an image, or their transpose, without a copy.
+/// A row is made of segments of equal length. With tables of offsets for the rows and the segments, the block can be an
+/// image's im2col matrix, or its transpose, without a copy.
 #[derive(Clone, Copy)]
 pub struct LeftBlock {
     pub start: *const f32,
     pub rows: RowOffsets,
-    /// Where each run starts in a row.
+    /// Where each segment starts in a row.
     pub segments: *const [usize],
-    /// The distance between the elements of a run.
+    /// The distance between the elements of a segment.
     pub step: usize,
 }
 
 /// Where each row of a [`LeftBlock`] starts.
 #[derive(Clone, Copy)]
 pub enum RowOffsets {
+    /// The rows are this far apart.
     Strided(usize),
+    /// An indirection buffer has the offset of each row.
     Indirect(*const usize),
 }
 
 impl LeftBlock {
-    /// Rows that are each one run, `stride` apart.
+    /// Contiguous rows that are `stride` apart.
     pub fn rows(start: *const f32, stride: usize) -> Self {
         Self { start, rows: RowOffsets::Strided(stride), segments: &[0], step: 1 }
     }
 }
 
-/// A column of tiles of one size. Strides count bytes in the panel, and `f32`s in the result.
+/// A column of `count` tiles of one size, against one panel. Strides count bytes in the panel, and `f32`s in the
+/// result.
 pub struct MicrokernelArgs {
     pub count: usize,
-    /// The steps in each run.
+    /// The steps in each segment.
     pub steps: usize,
     pub left: LeftBlock,
     pub first_row: usize,
@@ -59,7 +67,8 @@ pub struct MicrokernelArgs {
     pub prefetcher: Prefetcher,
 }
 
-/// What is fetched from memory for later: a few lines that are `spacing`, and all move on by `step` bytes at each step.
+/// Prefetches into L2 what is needed later: a few cache lines, `spacing` bytes apart, that advance by `step` bytes a
+/// step.
 #[derive(Clone, Copy)]
 pub struct Prefetcher {
     pub start: *const u8,
@@ -77,7 +86,7 @@ impl Prefetcher {
     }
 }
 
-/// What happens to sums on their way out of registers, in this order.
+/// The part of an epilogue that is applied, in this order, while the sums are still in registers.
 #[derive(Clone, Copy, Default)]
 pub struct PostOps {
     /// Added to each row.
@@ -99,7 +108,7 @@ impl PostOps {
         }
     }
 
-    /// Finishes a tile of sums that starts the result, and stores it in rows that are `stride` apart.
+    /// Applies the post-ops to the result's first tile of sums, and stores it in rows that are `stride` apart.
     ///
     /// # Safety
     /// `to`, the bias and the addend must have the tile's elements, of each row's last vector only `last_lanes`.
@@ -169,10 +178,10 @@ impl Destination {
     }
 }
 
-/// Computes a column of tiles, and leaves its pointers at the rows below. They must be valid for its sizes.
+/// Computes a column of tiles, and advances the arguments to the rows below. See [`microkernel`] for safety.
 pub type Microkernel = unsafe fn(&mut MicrokernelArgs);
 
-/// The kernel for tiles of `rows` rows and `vectors` vectors.
+/// The microkernel for tiles of `rows` rows and `vectors` vectors.
 pub fn kernel(isa: Isa, format: Format, rows: usize, vectors: usize) -> Microkernel {
     match format {
         Format::F32 => with_vector!(isa, V => select::<F32Panel<V>>(rows, vectors)),
@@ -204,27 +213,39 @@ fn select<S: PanelType>(rows: usize, vectors: usize) -> Microkernel {
     }
 }
 
-/// How one step along the inner dimension reads a panel and multiplies.
+/// How the microkernel loads and multiplies the elements of one panel [`Format`].
 pub(super) trait PanelType {
     type Vector: Vector;
     /// What a vector takes up in a panel.
     const VECTOR_BYTES: usize = size_of::<Self::Vector>();
 
     /// The vector at `index` in a row of a panel.
+    ///
+    /// # Safety
+    /// The call must be inside [`Self::enter`], and `row` must hold `index + 1` vectors.
     unsafe fn load(row: *const u8, index: usize) -> Self::Vector;
 
+    /// Calls `body` with the instructions that this type needs enabled.
+    ///
+    /// # Safety
+    /// The processor must have those instructions.
     #[inline(always)]
     unsafe fn enter(body: impl FnOnce()) {
         // SAFETY: the caller has the instruction set.
         unsafe { Self::Vector::enter(body) }
     }
 
+    /// `sums + left * right`.
+    ///
+    /// # Safety
+    /// The call must be inside [`Self::enter`].
     #[inline(always)]
     unsafe fn add_product(sums: Self::Vector, left: Self::Vector, right: Self::Vector) -> Self::Vector {
         left.mul_add(right, sums)
     }
 }
 
+/// Panels of `f32`.
 pub(super) struct F32Panel<V>(PhantomData<V>);
 
 impl<V: Vector> PanelType for F32Panel<V> {
@@ -237,6 +258,7 @@ impl<V: Vector> PanelType for F32Panel<V> {
     }
 }
 
+/// Panels of `f16` or `bf16`, which are widened as they are loaded.
 pub(super) struct HalfPanel<V, const BF16: bool>(PhantomData<V>);
 
 impl<V: Vector, const BF16: bool> PanelType for HalfPanel<V, BF16> {
@@ -279,19 +301,26 @@ impl<V: PairVector> PanelType for PairPanel<V> {
     }
 }
 
+/// Computes `args.count` tiles, one below another.
+///
+/// # Safety
+/// The processor must have `S`'s instructions. The left block and the result must have `args.count * ROWS` rows, as
+/// must the addend. The panel must have a row of `VECTORS` vectors for each step of each segment.
 unsafe fn microkernel<S: PanelType, const ROWS: usize, const VECTORS: usize>(args: &mut MicrokernelArgs) {
-    // SAFETY: `kernel` chose `S` by an `Isa`, and the caller vouches for the pointers.
+    // SAFETY: `kernel` chose `S` by an `Isa`, and the caller guarantees the pointers.
     unsafe {
         S::enter(
             #[inline(always)]
             || {
                 for _ in 0..args.count {
+                    // These lines arrive while the sums are being accumulated.
                     prefetch_tile::<S, ROWS, VECTORS>(args.result, args.result_row, prefetch_for_write);
                     if let Some(addend) = args.post_ops.addend {
                         prefetch_tile::<S, ROWS, VECTORS>(addend, args.result_row, prefetch_l2);
                     }
                     let sums = accumulate::<S, ROWS, VECTORS>(args);
                     args.post_ops.store(sums, args.result, args.result_row, args.last_lanes);
+                    // `accumulate` advanced a copy, which stays in registers. This catches up with it.
                     args.prefetcher.fetch(0, args.left.segments.len() * args.steps);
                     args.first_row += ROWS;
                     args.result = args.result.wrapping_add(ROWS * args.result_row);
@@ -302,7 +331,7 @@ unsafe fn microkernel<S: PanelType, const ROWS: usize, const VECTORS: usize>(arg
     }
 }
 
-/// Fetches each line of a tile whose rows are `stride` apart.
+/// Prefetches each cache line of a tile whose rows are `stride` apart.
 #[inline(always)]
 fn prefetch_tile<S: PanelType, const ROWS: usize, const VECTORS: usize>(
     tile: *const f32,
@@ -316,15 +345,20 @@ fn prefetch_tile<S: PanelType, const ROWS: usize, const VECTORS: usize>(
     }
 }
 
+/// The sums of the tile that starts at `args.first_row`.
+///
+/// # Safety
+/// As for [`microkernel`], and the call must be inside `S::enter`.
 #[inline(always)]
 unsafe fn accumulate<S: PanelType, const ROWS: usize, const VECTORS: usize>(
     args: &MicrokernelArgs,
 ) -> [[S::Vector; VECTORS]; ROWS] {
     let step_bytes = VECTORS * S::VECTOR_BYTES;
-    // Few rows use a panel up quickly, so they must fetch the next as quickly.
+    // A short tile consumes a panel quickly, so it must prefetch the next as quickly.
     let lines_ahead = if ROWS > 3 { 2 } else { step_bytes.div_ceil(CACHE_LINE) };
-    // Tall tiles of wide vectors are held back by the loop's own instructions, unless it takes a few steps at a time.
+    // Without unrolling, loop overhead limits tall tiles of wide vectors.
     let unroll = if step_bytes > 2 * CACHE_LINE { 2 } else { 4 };
+    // Only a packed panel has the constant stride that the unrolled loop assumes.
     let groups = if args.panel_step == step_bytes { args.steps / unroll } else { 0 };
     // SAFETY: the caller has the instruction set, `ROWS` rows of these runs, and a row of the panel for each step.
     unsafe {
@@ -358,7 +392,10 @@ unsafe fn accumulate<S: PanelType, const ROWS: usize, const VECTORS: usize>(
     }
 }
 
-/// Adds the products of element `at` of each row and a row of the panel. Prefetches do least harm between those.
+/// Adds the outer product of element `at` of each row and one row of the panel.
+///
+/// # Safety
+/// The call must be inside `S::enter`. Each row must have element `at`, and `panel` must hold `VECTORS` vectors.
 #[inline(always)]
 unsafe fn rank1_update<S: PanelType, const ROWS: usize, const VECTORS: usize, const IS_PACKED: bool>(
     sums: &mut [[S::Vector; VECTORS]; ROWS],
@@ -374,6 +411,7 @@ unsafe fn rank1_update<S: PanelType, const ROWS: usize, const VECTORS: usize, co
         }
         for row in 0..ROWS {
             let left = S::Vector::splat(rows[row].wrapping_add(at).read());
+            // Prefetches cost least when they are spread between the multiply-adds.
             if IS_PACKED && row * CACHE_LINE < VECTORS * S::VECTOR_BYTES {
                 prefetch_l1(panel.wrapping_add(L1_PREFETCH_BYTES + row * CACHE_LINE));
             }

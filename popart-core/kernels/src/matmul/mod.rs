@@ -1,8 +1,18 @@
-//! Matrix products.
+//! Batched matrix multiplication (GEMM).
 //!
-//! From the inside out: `tile` keeps sums in registers, `panels` lays out the right operand for it, `macrokernel` runs
-//! tiles over those, `sides` gets a block of each operand ready, and `gemm` cuts a product into tasks that stay in
-//! cache. Convolution and attention are built from the same parts.
+//! The blocking follows Goto and van de Geijn, "Anatomy of High-Performance Matrix Multiplication" (2008), and the
+//! names follow Van Zee and van de Geijn, "BLIS: A Framework for Rapidly Instantiating BLAS Functionality" (2015).
+//! Unlike there, only the right operand is packed into panels: the microkernel broadcasts from the left operand's rows.
+//! `rows`, `depth` and `columns` are BLAS's M, K and N.
+//!
+//! From the inside out:
+//!
+//! - `microkernel` keeps an MR × NR tile of sums in registers. `gemv` and `dot` stand in for it on thin matrices.
+//! - `panels` is the packed layout of the right operand, and `macrokernel` runs the microkernel over it.
+//! - `packing` decides what to pack, and packs a block of each operand. `prepack` packs weights once.
+//! - `gemm` cuts the work into tasks for threads and blocks for the caches.
+//!
+//! Convolution and attention are built from the same parts.
 
 mod dot;
 mod epilogue;
@@ -33,12 +43,12 @@ use matrix::Matrix;
 use packing::{Packer, RightSource};
 use panels::PackedLayout;
 
-/// A planned batch of matrix products.
+/// A planned batch of GEMMs.
 #[derive(Clone, Debug)]
 pub struct MatMul {
-    /// What was asked for, rearranged. A packed right operand is described as bytes.
+    /// The spec, with batch dimensions merged into rows. A prepacked right operand is described as bytes.
     spec: MatMulSpec,
-    /// The plan, if sums are `f32`.
+    /// The blocking, if sums are `f32`. Other types take the loops in `scalar`.
     gemm: Option<Gemm>,
 }
 
@@ -58,6 +68,7 @@ impl MatMul {
     /// Plans a product whose right operand is what [`PackRight`] makes for the same `spec` and `isa`.
     pub fn prepacked(spec: &MatMulSpec, isa: Isa, threads: usize) -> Self {
         let pack = PackRight::new(spec, isa);
+        // Taking each packed matrix for one row of bytes lets the usual batch offsets and extent check apply to it.
         let right = Operand {
             data_type: DataType::U8,
             batch_strides: pack.batch_strides(spec),

@@ -1,4 +1,4 @@
-//! Getting a block of each operand ready to be multiplied.
+//! Packing a block of each GEMM operand for the microkernel, and skipping that where it wouldn't pay.
 
 use super::dot;
 use super::macrokernel::Panels;
@@ -12,7 +12,7 @@ use crate::size::product;
 use crate::vector::{MAX_LANES, lanes};
 use crate::{DataType, Isa};
 
-/// The most bytes of a right operand that stay in the first-level cache however its rows lie.
+/// A right operand of up to this many bytes stays in L1, whatever its stride.
 const L1_BYTES: usize = 16 << 10;
 
 /// How the blocks of a GEMM's two operands are made ready for the microkernel.
@@ -33,9 +33,9 @@ pub struct Packer {
 pub enum RightSource {
     /// It was packed beforehand.
     Prepacked,
-    /// Its rows are runs, and are read where they lie, except for a last panel that doesn't end with a vector.
+    /// Its rows are contiguous, and are read in place, except for a last panel that ends in a partial vector.
     InPlace,
-    /// Its columns are runs, and are read where they lie.
+    /// Its columns are contiguous, and are read in place by dot products.
     Columns,
     /// It is packed a block at a time.
     PerBlock,
@@ -147,7 +147,7 @@ impl RightBlock {
     /// As [`Panels::multiply`].
     ///
     /// # Safety
-    /// As there. For columns, each row of `left` must be one run, and the rows evenly apart.
+    /// As there. For columns, the rows of `left` must be contiguous and evenly spaced.
     pub unsafe fn multiply(self, left: LeftBlock, size: [usize; 3], to: Destination) {
         // SAFETY: the caller's promise is passed on.
         unsafe {

@@ -1,4 +1,5 @@
-//! Packing the right operand as the micro-kernel reads it: in panels a few vectors wide, each a run of rows.
+//! The packed layout of GEMM's right operand: panels of NR columns, each row-major and contiguous (BLIS's
+//! micro-panels).
 
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
@@ -10,7 +11,7 @@ use crate::size::product;
 use crate::vector::{MAX_LANES, Vector, lanes, prefetch_l2, vectorised, with_vector};
 use crate::{DataType, Isa};
 
-/// The widest that any panel is.
+/// The largest NR of any instruction set.
 pub const MAX_NR: usize = 4 * MAX_LANES;
 
 /// How a panel holds its elements.
@@ -19,7 +20,7 @@ pub enum Format {
     F32,
     F16,
     BF16,
-    /// Two rows of `bf16`, interleaved. The left operand's rows are `bf16` too.
+    /// Two rows of `bf16`, interleaved for `vdpbf16ps` (the VNNI layout). The left operand's rows are `bf16` too.
     Pairs,
 }
 
@@ -43,7 +44,7 @@ impl Format {
         if bf16_products { Self::for_bf16_products(isa) } else { Self::F32 }
     }
 
-    /// How many steps of the micro-kernel cover `depth` rows.
+    /// How many steps of the microkernel cover `depth` rows.
     pub fn steps(self, depth: usize) -> usize {
         if self == Self::Pairs { depth.div_ceil(2) } else { depth }
     }
@@ -59,7 +60,7 @@ impl Format {
     }
 }
 
-/// The columns in a whole panel.
+/// NR: the columns in a whole panel.
 pub fn panel_width(isa: Isa) -> usize {
     with_vector!(isa, V => V::NR_VECTORS * V::LANES)
 }
@@ -107,7 +108,7 @@ impl PackedLayout {
         let whole = if is_by_rows { self.columns / panel_width(self.isa) } else { 0 };
         if whole > 0 {
             let to = elements_mut::<f32>(&mut to[..self.panel_bytes(whole - 1).0 + self.panel_bytes(0).1]).as_mut_ptr();
-            // SAFETY: these panels' elements are in the matrix, and `to` has room for them.
+            // SAFETY: these panels' elements are in the matrix, and `to` holds them.
             unsafe { vectorised!(self.isa, V => self.pack_by_rows::<V>(matrix, whole, to)) };
         }
         for panel in whole..self.panel_count() {
@@ -117,7 +118,12 @@ impl PackedLayout {
         }
     }
 
-    /// Packs the first whole panels from runs of `f32`. A few rows are read from end to end, which memory serves best.
+    /// Packs the first whole panels from contiguous rows of `f32`. Memory is fastest if a few rows are read from end to
+    /// end.
+    ///
+    /// # Safety
+    /// The processor must have `V`'s instruction set. The matrix must have `depth` rows of those panels' columns, and
+    /// `to` must hold the panels.
     #[inline(always)]
     unsafe fn pack_by_rows<V: Vector>(self, matrix: Matrix, panels: usize, to: *mut f32) {
         const BAND_ROWS: usize = 4;
@@ -130,7 +136,7 @@ impl PackedLayout {
                         if lane % MAX_LANES == 0 {
                             prefetch_l2(from.wrapping_add(BAND_ROWS * matrix.row_stride + lane));
                         }
-                        // SAFETY: the caller vouches for both.
+                        // SAFETY: the caller guarantees both.
                         unsafe { V::load(from.add(lane)).store(to.add((panel * self.depth + row) * width + lane)) };
                     }
                 }
@@ -153,12 +159,14 @@ impl PackedLayout {
                 matrix.at(0, first).copy(self.isa, [self.depth, columns], elements_mut(to).as_mut_ptr(), width)
             };
         }
+        // Narrow formats go through `f32` a few rows at a time, so that `Matrix::copy` deals with the strides.
         let mut floats = [0.0; ROWS * MAX_NR];
         for (index, to) in to.chunks_mut(ROWS * width * 2).enumerate() {
             let rows = ROWS.min(self.depth - index * ROWS);
             // SAFETY: these rows are in the matrix and fit in `floats`, and an `Isa` is all that `vectorised` needs.
             unsafe {
                 matrix.at(index * ROWS, first).copy(self.isa, [rows, columns], floats.as_mut_ptr(), width);
+                // An odd depth leaves half of the last pair to fill.
                 floats[rows * width..to.len() / 2].fill(0.0);
                 vectorised!(self.isa, V => write_rows(self.format, &floats[..to.len() / 2], width, to));
             }

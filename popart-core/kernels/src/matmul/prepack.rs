@@ -1,4 +1,4 @@
-//! Packing a right operand once, for many products.
+//! Packing a constant right operand, such as weights, once for many GEMMs.
 
 use super::matrix::Matrix;
 use super::panels::{Format, PackedLayout, panel_width};

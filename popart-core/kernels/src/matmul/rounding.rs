@@ -1,4 +1,4 @@
-//! Rounding rows of `f32` to half their width, on the way into a product or out of it.
+//! Rounding rows of `f32` to `bf16` or `f16`, for an operand or the result of a GEMM.
 
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
@@ -16,7 +16,8 @@ use crate::{DataType, Isa};
 /// Rows are written in order, so that one may overwrite the zeros that fill up the last vector of the one before.
 ///
 /// # Safety
-/// `from` must have these rows of `f32`, and `to` room for them, `stride` apart and each up to a whole vector.
+/// `from` must have these rows of contiguous `f32`, and `to` must hold them, `stride` apart and each padded to a whole
+/// vector.
 pub unsafe fn round_rows(
     isa: Isa,
     format: Format,
@@ -40,6 +41,8 @@ pub unsafe fn round_rows(
     LeftBlock::rows(to, stride)
 }
 
+/// # Safety
+/// As for [`round_rows`], and the processor must have `V`'s instructions for pairs.
 #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 unsafe fn round_to_pairs<V: PairVector>(from: Matrix, [rows, depth]: [usize; 2], to: *mut f32, stride: usize) {
     let (whole, rest) = (depth - depth % (2 * V::LANES), depth % (2 * V::LANES));
@@ -71,7 +74,7 @@ unsafe fn round_to_pairs<V: PairVector>(from: Matrix, [rows, depth]: [usize; 2],
 /// Rounds contiguous rows of sums to rows of `f16` or `bf16` that are `stride` apart.
 ///
 /// # Safety
-/// Both must have that size.
+/// `sums` and `to` must each have `rows` rows of `width` elements, and nothing else may use those of `to`.
 pub unsafe fn narrow_rows(
     isa: Isa,
     data_type: DataType,

@@ -1,4 +1,4 @@
-//! Products of `f64` and of integers, as plain loops.
+//! GEMM of `f64` and of integers, as a plain loop in i-k-j order.
 
 use super::spec::MatMulSpec;
 use crate::ThreadPool;

@@ -44,7 +44,7 @@ impl Operand {
         offset
     }
 
-    /// Whether it is plain from the strides that no two elements of a batch of matrices of this size share a place.
+    /// Whether the strides show that no two elements of a batch of matrices of this size share an address.
     pub(crate) fn is_injective(&self, batch: &[usize], [rows, columns]: [usize; 2]) -> bool {
         let matrix = [(self.row_stride, rows), (self.column_stride, columns)];
         let mut axes: Vec<_> = self.batch_strides.iter().copied().zip(batch.iter().copied()).chain(matrix).collect();
@@ -142,6 +142,8 @@ impl MatMulSpec {
             let axis = self.batch.len() - 1;
             let stride = self.left.batch_strides[axis];
             if length != 1 {
+                // The right operand must be broadcast along the axis, and the left one's rows must go on evenly through
+                // it.
                 if self.right.batch_strides[axis] != 0 || (self.rows != 1 && stride != self.rows * self.left.row_stride)
                 {
                     break;

@@ -56,6 +56,8 @@ mod system {
         }
     }
 
+    /// # Safety
+    /// The pages must come from `reserve`, and nothing may use them afterwards.
     pub unsafe fn release(pages: NonNull<[u8]>) {
         // SAFETY: the caller gives up the mapping.
         unsafe { libc::munmap(pages.as_ptr().cast(), pages.len()) };
@@ -75,6 +77,8 @@ mod system {
         NonNull::slice_from_raw_parts(NonNull::new(start).unwrap(), length)
     }
 
+    /// # Safety
+    /// The pages must come from `reserve`, and nothing may use them afterwards.
     pub unsafe fn release(pages: NonNull<[u8]>) {
         // SAFETY: the caller gives up the allocation, which had this layout.
         unsafe { dealloc(pages.as_ptr().cast(), Layout::from_size_align(pages.len(), PAGE).unwrap()) }

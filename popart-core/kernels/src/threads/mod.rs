@@ -1,4 +1,4 @@
-//! The threads that run kernels.
+//! A fork-join thread pool with work stealing, which runs the kernels.
 
 mod disjoint;
 mod workers;
@@ -39,8 +39,8 @@ impl ThreadPool {
     /// Calls `work(task, worker)` for each task below `tasks`, and returns when all are done.
     ///
     /// `worker` is below both `threads()` and `tasks`, and no two tasks run with the same one at once. Each worker
-    /// starts on its own run of consecutive tasks, so like calls find their data in the same core's cache, and then
-    /// helps the others. A panic in a task is raised again in the caller.
+    /// starts on its own range of consecutive tasks, so similar calls find their data in the same core's cache, and
+    /// then steals from the others. A panic in a task is raised again in the caller.
     pub fn run(&self, tasks: usize, work: impl Fn(usize, usize) + Sync) {
         self.run_on(self.threads, tasks, &work);
     }
@@ -50,7 +50,8 @@ impl ThreadPool {
         self.chunks_with_scratch(data, chunk, &mut [], 0, |task, chunk, _| work(task, chunk));
     }
 
-    /// Calls `work(task, part)` for each task, where `part` is the `per_worker` bytes of `scratch` that its worker owns.
+    /// Calls `work(task, part)` for each task, where `part` is the `per_worker` bytes of `scratch` that its worker
+    /// owns.
     ///
     /// No more workers take part than `scratch` has parts.
     pub(crate) fn run_with_scratch(

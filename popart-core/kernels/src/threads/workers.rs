@@ -1,7 +1,8 @@
 //! Worker threads, and how a job is handed to them.
 //!
-//! The caller posts a job and opens a gate. Workers pass it while it is open and are counted in and out. When the
-//! tasks run out, the caller shuts the gate and waits for those inside, so it never waits for a worker that is asleep.
+//! One atomic word, the gate, holds the job's number, whether it is open, and how many workers are inside it. The
+//! caller posts a job and opens the gate. When the tasks run out, it shuts the gate and waits only for the workers
+//! inside, so it never waits for one that is asleep.
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -33,7 +34,7 @@ struct Shared {
     gate: AtomicU64,
     /// The posted [`Job`], which lives while the gate is open or a worker is inside.
     job: AtomicPtr<()>,
-    /// The next task of each worker's run.
+    /// The next task of each worker's range.
     cursors: Box<[Cursor]>,
     shutdown: AtomicBool,
 }
@@ -108,11 +109,12 @@ impl Shared {
             cursor.0.store(job.first_task(worker), Relaxed);
         }
         self.job.store(std::ptr::from_ref(job).cast_mut().cast(), Relaxed);
+        // This release publishes the cursors and the job to each worker that enters.
         self.gate.fetch_add(NEXT_JOB + OPEN, Release);
         JobGuard { gate: &self.gate }
     }
 
-    /// A worker's life.
+    /// Runs jobs until shutdown. Between them it spins, then yields, and after [`SPIN_TIMEOUT`] parks.
     fn worker_loop(&self, worker: usize) {
         let mut last_job = 0;
         let mut idle_since = Instant::now();
@@ -146,7 +148,7 @@ impl Job<'_> {
         worker * (self.tasks / self.workers) + worker.min(self.tasks % self.workers)
     }
 
-    /// Works through the worker's own run of tasks, and then through what is left of the others'.
+    /// Runs the worker's own range of tasks, and then steals what is left of the others'.
     fn work_as(&self, worker: usize, cursors: &[Cursor]) {
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             for owner in (worker..self.workers).chain(0..worker) {

@@ -1,4 +1,7 @@
-//! Elementary functions of vectors. Their error bounds are stated on [`Function`](crate::function::Function).
+//! Elementary functions of vectors, by range reduction and a polynomial.
+//!
+//! The exponential's reduction, with ln 2 in two parts, is from Cody and Waite, "Software Manual for the Elementary
+//! Functions" (1980). Error bounds are stated on [`Function`](crate::function::Function).
 
 use std::f32::consts::{LOG2_E, SQRT_2};
 
@@ -93,7 +96,7 @@ pub fn exp<V: Vector>(x: V) -> V {
     excess.mul_add(first, first) * second
 }
 
-/// A quicker [`exp`] for `x` up to 88, which may give zero for results below the least normal number.
+/// A quicker [`exp`] for `x` up to 88, which may give zero for results below the smallest normal number.
 #[inline(always)]
 pub fn exp_flushed<V: Vector>(x: V) -> V {
     let (biased, excess) = split_exp(x.at_least(x.constant(-88.0)));
@@ -101,7 +104,7 @@ pub fn exp_flushed<V: Vector>(x: V) -> V {
     excess.mul_add(power, power)
 }
 
-/// `2^x` within 3 ULPs for `x` from -127 to 127, which may give zero for results below the least normal number.
+/// `2^x` within 3 ULPs for `x` from -127 to 127, which may give zero for results below the smallest normal number.
 #[inline(always)]
 pub fn exp2_bounded<V: Vector>(x: V) -> V {
     /// A minimax fit between -0.5 and 0.5.
@@ -180,6 +183,7 @@ pub fn gelu<V: Vector>(x: V) -> V {
 pub fn log<V: Vector>(x: V) -> V {
     let (zero, one, infinity) = (x.constant(0.0), x.constant(1.0), x.constant(f32::INFINITY));
     let min_normal = x.constant(f32::MIN_POSITIVE);
+    // Scale subnormal numbers up, and then split `x` into an exponent and a mantissa between √½ and √2.
     let normal = x.if_less(min_normal, x * x.constant(TWO_POW_23), x);
     let bias = x.if_less(min_normal, x.constant(TWO_POW_23 + 127.0 + 23.0), x.constant(TWO_POW_23 + 127.0));
     let exponent = normal.shift_from_exponent().xor_bits(x.constant(TWO_POW_23)) - bias;
@@ -199,6 +203,7 @@ pub fn log<V: Vector>(x: V) -> V {
 pub fn log1p<V: Vector>(x: V) -> V {
     let (zero, one) = (x.constant(0.0), x.constant(1.0));
     let sum = x + one;
+    // What rounding `1 + x` lost comes back as a first-order correction.
     let lost = (x - (sum - one)) / sum;
     copy_sign(log(sum) + abs(lost).if_less(one, lost, zero), x)
 }

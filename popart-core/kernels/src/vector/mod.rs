@@ -68,8 +68,8 @@ pub fn lanes(isa: crate::Isa) -> usize {
     with_vector!(isa, V => V::LANES)
 }
 
-/// `index`, of which the compiler is told nothing. It then adds it to several addresses as it reads them, where it would
-/// otherwise spend an instruction on advancing each.
+/// Hides `index` from the optimiser. It then uses indexed addressing on several rows, where it would otherwise spend an
+/// instruction on advancing each row's pointer.
 #[inline(always)]
 pub fn opaque(index: usize) -> usize {
     #[cfg(target_arch = "x86_64")]
@@ -82,7 +82,7 @@ pub fn opaque(index: usize) -> usize {
     index
 }
 
-/// Asks for the cache line at `address`, which needn't be valid, to be brought to the second-level cache.
+/// Prefetches the cache line at `address`, which needn't be valid, into L2.
 #[inline(always)]
 pub fn prefetch_l2<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]
@@ -93,7 +93,7 @@ pub fn prefetch_l2<T>(address: *const T) {
     _ = address;
 }
 
-/// As [`prefetch_l2`], to the first-level cache.
+/// As [`prefetch_l2`], into L1.
 #[inline(always)]
 pub fn prefetch_l1<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]
@@ -104,7 +104,7 @@ pub fn prefetch_l1<T>(address: *const T) {
     _ = address;
 }
 
-/// As [`prefetch_l1`], for a line that is to be written, so that any other core gives it up in the same exchange.
+/// As [`prefetch_l1`], but takes the line exclusively, so that writing it needs no second exchange with other cores.
 #[inline(always)]
 pub fn prefetch_for_write<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]

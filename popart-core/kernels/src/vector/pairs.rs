@@ -7,10 +7,19 @@ use super::traits::Vector;
 /// A vector with instructions for pairs. They need [`Isa::has_bf16_products`](crate::Isa::has_bf16_products).
 pub trait PairVector: Vector {
     /// As [`Vector::enter`], with these instructions too.
+    ///
+    /// # Safety
+    /// The processor must have the instructions for pairs.
     unsafe fn enter_pairs(body: impl FnOnce());
     /// Rounds the lanes of `first` and then those of `second`.
+    ///
+    /// # Safety
+    /// The processor must have the instructions for pairs.
     unsafe fn round_to_pairs(first: Self, second: Self) -> Self;
     /// Adds the products of both halves of each lane of `left` and `right`.
+    ///
+    /// # Safety
+    /// The processor must have the instructions for pairs.
     unsafe fn add_pair_products(self, left: Self, right: Self) -> Self;
 }
 

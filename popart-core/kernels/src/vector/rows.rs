@@ -22,7 +22,7 @@ fn load_or<V: Vector>(row: &[f32], start: usize, fill: V) -> V {
 #[inline(always)]
 pub fn first<V: Vector>(vector: V) -> f32 {
     let mut lanes = lane_buffer::<V>();
-    // SAFETY: there is room for the vector.
+    // SAFETY: the buffer holds a vector.
     unsafe { vector.store(lanes.as_mut_ptr()) };
     lanes[0]
 }
@@ -30,6 +30,7 @@ pub fn first<V: Vector>(vector: V) -> f32 {
 /// Combines a `term` of each element, and gives the result in every lane. The term of `fill` must change nothing.
 #[inline(always)]
 pub fn fold<V: Vector>(row: &[f32], fill: V, term: impl Fn(V) -> V, combine: impl Fn(V, V) -> V) -> V {
+    // Four accumulators hide the latency of `combine`.
     let mut sums = [term(fill); 4];
     let groups = row.chunks_exact(sums.len() * V::LANES);
     let rest = groups.remainder();

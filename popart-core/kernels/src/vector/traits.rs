@@ -11,15 +11,30 @@ pub const MAX_LANES: usize = 16;
 /// need only their element's alignment, and must be valid for the lanes that are read or written.
 pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self> {
     const LANES: usize;
-    /// How many vectors wide a six-row tile of sums can be and still fit in registers.
+    /// The width in vectors of the GEMM microkernel's tile: as many as fit in registers with six rows.
     const NR_VECTORS: usize;
 
     /// Calls `body` with the instruction set enabled for all that is inlined into it.
     ///
     /// Implementations are `#[inline]`, so that each kernel is compiled with its own module, and not all in one unit.
+    ///
+    /// # Safety
+    /// The processor must have the instruction set.
     unsafe fn enter<R>(body: impl FnOnce() -> R) -> R;
+    /// The same value in every lane.
+    ///
+    /// # Safety
+    /// The processor must have the instruction set.
     unsafe fn splat(value: f32) -> Self;
+    /// Loads and widens `f16`s.
+    ///
+    /// # Safety
+    /// The processor must have the instruction set, and `from` must have `LANES` elements.
     unsafe fn load_f16(from: *const u16) -> Self;
+    /// Loads and widens `bf16`s.
+    ///
+    /// # Safety
+    /// The processor must have the instruction set, and `from` must have `LANES` elements.
     unsafe fn load_bf16(from: *const u16) -> Self;
 
     /// `self * factor + addend`, rounded once where there is an instruction for it.
@@ -49,7 +64,7 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
         unsafe { Self::splat(value) }
     }
 
-    /// Combines the lanes in pairs, the pairs in pairs, and so on, and gives the result in every lane.
+    /// A horizontal reduction: combines the lanes as a tree, and gives the result in every lane.
     #[inline(always)]
     fn fold(self, combine: impl Fn(Self, Self) -> Self) -> Self {
         let mut folded = self;
@@ -60,7 +75,7 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
         folded
     }
 
-    /// Transposes the square made of the first `LANES` vectors.
+    /// Transposes the square made of the first `LANES` vectors, by log₂ `LANES` rounds of interleaving.
     #[inline(always)]
     fn transpose(square: &mut [Self; MAX_LANES]) {
         for _ in 0..Self::LANES.ilog2() {
@@ -71,19 +86,26 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
         }
     }
 
+    /// # Safety
+    /// The processor must have the instruction set, and `from` must have `LANES` elements.
     #[inline(always)]
     unsafe fn load(from: *const f32) -> Self {
         // SAFETY: a vector is its lanes, which the caller says are there.
         unsafe { from.cast::<Unaligned<Self>>().read().0 }
     }
 
+    /// # Safety
+    /// `to` must be valid for writing `LANES` elements.
     #[inline(always)]
     unsafe fn store(self, to: *mut f32) {
-        // SAFETY: a vector is its lanes, for which the caller says there is room.
+        // SAFETY: a vector is its lanes, which the caller says that `to` holds.
         unsafe { to.cast::<Unaligned<Self>>().write(Unaligned(self)) }
     }
 
     /// Loads the first `count` lanes, at most `LANES`, and zeroes the rest.
+    ///
+    /// # Safety
+    /// The processor must have the instruction set, and `from` must have `count` elements.
     #[inline(always)]
     unsafe fn load_first(from: *const f32, count: usize) -> Self {
         // SAFETY: only `count` lanes are read.
@@ -98,6 +120,9 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
     }
 
     /// Stores the first `count` lanes, at most `LANES`.
+    ///
+    /// # Safety
+    /// `to` must be valid for writing `count` elements.
     #[inline(always)]
     unsafe fn store_first(self, to: *mut f32, count: usize) {
         // SAFETY: only `count` lanes are written.

@@ -1,4 +1,4 @@
-//! Two vectors as one.
+//! Several vectors as one, which unrolls whatever is computed on them.
 
 use std::ops::{Add, Div, Mul, Sub};
 
@@ -6,8 +6,8 @@ use super::traits::Vector;
 
 /// Two vectors side by side, which may be more than [`MAX_LANES`](super::MAX_LANES).
 ///
-/// Each step of a long function waits for the one before, and a processor can't look far enough ahead to start on the
-/// next vector meanwhile. Given one of these, it has two chains of steps to take turns with.
+/// A long function is one dependency chain, too long for out-of-order execution to overlap with the next vector's. This
+/// interleaves two independent chains, which hides their latency.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct X2<V>(pub V, pub V);
@@ -39,7 +39,7 @@ operators!(Add add, Sub sub, Mul mul, Div div);
 
 impl<V: Vector> Vector for X2<V> {
     const LANES: usize = 2 * V::LANES;
-    /// Only tests multiply these, in imitation of AVX-512.
+    /// Only tests multiply these, to emulate AVX-512.
     const NR_VECTORS: usize = 4;
 
     by_halves! {

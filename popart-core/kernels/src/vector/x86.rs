@@ -83,6 +83,10 @@ pub struct Avx2(__m256);
 
 arithmetic!(Avx2: Add add _mm256_add_ps, Sub sub _mm256_sub_ps, Mul mul _mm256_mul_ps, Div div _mm256_div_ps);
 
+/// A mask of the first `count` lanes.
+///
+/// # Safety
+/// The processor must have AVX2.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn first_lanes(count: usize) -> __m256i {

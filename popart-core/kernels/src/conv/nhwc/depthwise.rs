@@ -1,4 +1,4 @@
-//! Windows that keep channels apart: depthwise convolution and pooling.
+//! Depthwise convolution and pooling of NHWC images, as direct loops with vectors along the channels.
 
 use super::depthwise_row::{Combine, MaxPool, MulAdd, Row, SumPool};
 use super::images::{ConvOperands, Images};
@@ -38,7 +38,7 @@ impl Pooling {
     }
 }
 
-/// Slides the window over images whose sizes were checked.
+/// Shares out the rows of the output between threads.
 fn run_rows<C: Combine>(images: &Images, isa: Isa, pool: &ThreadPool, operands: &ConvOperands<'_>) {
     let &ConvOperands { input, filters: weights, ref output, epilogue } = operands;
     let size = images.task_rows() * images.across.positions;

@@ -1,4 +1,6 @@
-//! A row of windows that keep channels apart.
+//! One output row of a depthwise convolution or a pooling.
+//!
+//! Common window sizes are register-blocked along the row, so that overlapping windows share their loads.
 
 use std::hint::select_unpredictable;
 use std::ops::Range;
@@ -9,13 +11,13 @@ use crate::scratch::CACHE_LINE;
 use crate::vector::{MAX_LANES, Vector, opaque, prefetch_for_write, prefetch_l2, vectorised};
 use crate::{Isa, WindowAxis};
 
-/// How many neighbouring windows are worked out together.
+/// How many neighbouring windows the general loop computes together.
 const UNROLL: usize = 4;
 
-/// How many windows share the elements that they overlap on, where their width and stride are common ones.
+/// The windows in a [`Strip`].
 const STRIP: usize = 7;
 
-/// How a window takes in each tap.
+/// How a window accumulates each tap.
 pub trait Combine {
     const START: f32;
     /// What stands in for padding.
@@ -53,7 +55,7 @@ pub struct Row<'a> {
     pub input: &'a [f32],
     pub weights: &'a [f32],
     pub span: RowSpan,
-    /// The rows of taps that meet the input.
+    /// The rows of taps that read the input.
     pub rows: Range<usize>,
     pub output: *mut f32,
     pub post_ops: PostOps,
@@ -63,10 +65,12 @@ impl Row<'_> {
     /// Computes the row.
     ///
     /// # Safety
-    /// The input, the weights, the output and the epilogue must have the images' sizes, and the row be the caller's own.
+    /// The input, the weights, the output and the post-ops must have the images' sizes, and nothing else may use this
+    /// row of the output.
     pub unsafe fn run<C: Combine>(&self, isa: Isa) {
         let across = &self.images.across;
         let WindowAxis { size, stride, dilation, before, after } = across.window;
+        // A strip has no dilation, and expects padding only within half a window of its ends.
         let fits = dilation == 1 && before.max(after) <= size as isize / 2 && across.positions >= STRIP;
         // SAFETY: the caller's promise is passed on.
         unsafe {
@@ -87,7 +91,11 @@ impl Row<'_> {
         }
     }
 
-    /// Takes [`STRIP`] windows at a time. The last of those groups may overlap the one before.
+    /// Computes the row a [`Strip`] at a time. The last strip may overlap the one before.
+    ///
+    /// # Safety
+    /// As for [`Self::run`], and the processor must have `V`'s instruction set. The window must have this size and
+    /// stride, and fit strips as `run` checks.
     #[inline(always)]
     unsafe fn run_strips<V: Vector, C: Combine, const SIZE: usize, const STRIDE: usize>(&self) {
         let (images @ &Images { down, across, channels, .. }, span) = (self.images, &self.span);
@@ -95,7 +103,7 @@ impl Row<'_> {
         let at_tap =
             |tap| images.row_of(span.image, 0).start as isize + down.element(span.y, tap) * row_length as isize;
         let top = self.input.as_ptr().wrapping_offset(at_tap(self.rows.start));
-        // Tiles jump between pixels, so they fetch in order what the next row will be the first to touch.
+        // The loops jump between pixels, which defeats the hardware prefetcher, so the next row is prefetched in order.
         let mut next_input = self.input.as_ptr().wrapping_offset(at_tap(down.window.size - 1)).wrapping_add(row_length);
         let mut next_output = self.output.wrapping_add((span.first + across.positions) * channels).cast_const();
         for x in (0..across.positions).step_by(STRIP).map(|x| x.min(across.positions - STRIP)) {
@@ -111,6 +119,7 @@ impl Row<'_> {
                 prefetch_stream(&mut next_output, STRIP * size_of::<V>(), prefetch_for_write);
                 // SAFETY: the windows are in the row, and these lanes are channels.
                 unsafe {
+                    // Separate arms let the compiler drop the masks for whole vectors.
                     match channels - channel {
                         lanes if lanes < V::LANES => {
                             let totals = strip.totals::<V, C, SIZE, STRIDE>(channel, lanes);
@@ -126,12 +135,16 @@ impl Row<'_> {
         }
     }
 
+    /// Computes the row for any window.
+    ///
+    /// # Safety
+    /// As for [`Self::run`], and the processor must have `V`'s instruction set.
     #[inline(always)]
     unsafe fn run_general<V: Vector, C: Combine>(&self) {
         let (across, mut x) = (&self.images.across, 0);
         let interior = across.interior();
         while x < across.positions {
-            // SAFETY: the windows are in the row, and those that go together meet the input with the same taps.
+            // SAFETY: the windows are in the row, and those that go together read the input with the same taps.
             unsafe {
                 if interior.start <= x && x + UNROLL <= interior.end {
                     self.windows::<V, C, UNROLL, 2>(x);
@@ -145,23 +158,31 @@ impl Row<'_> {
     }
 
     /// Every channel of `WINDOWS` windows, `VECTORS` vectors at a time while there are that many.
+    ///
+    /// # Safety
+    /// As for [`Self::run`], and the processor must have `V`'s instruction set. The windows from `x` on must be in the
+    /// row, and all have the same taps inside the input.
     #[inline(always)]
     unsafe fn windows<V: Vector, C: Combine, const WINDOWS: usize, const VECTORS: usize>(&self, x: usize) {
         let (channels, columns) = (self.images.channels, self.images.across.taps_at(x));
         let whole = channels - channels % (VECTORS * V::LANES);
-        // SAFETY: the tiles cover the channels and no more.
+        // SAFETY: the blocks cover the channels and no more.
         unsafe {
             for channel in (0..whole).step_by(VECTORS * V::LANES) {
-                self.tile::<V, C, WINDOWS, VECTORS>(x, &columns, channel, V::LANES);
+                self.block::<V, C, WINDOWS, VECTORS>(x, &columns, channel, V::LANES);
             }
             for channel in (whole..channels).step_by(V::LANES) {
-                self.tile::<V, C, WINDOWS, 1>(x, &columns, channel, V::LANES.min(channels - channel));
+                self.block::<V, C, WINDOWS, 1>(x, &columns, channel, V::LANES.min(channels - channel));
             }
         }
     }
 
+    /// Computes `VECTORS` vectors of channels for `WINDOWS` windows, in registers.
+    ///
+    /// # Safety
+    /// As for [`Self::windows`]. `columns` must be those taps, and `lanes` of each vector must be channels.
     #[inline(always)]
-    unsafe fn tile<V: Vector, C: Combine, const WINDOWS: usize, const VECTORS: usize>(
+    unsafe fn block<V: Vector, C: Combine, const WINDOWS: usize, const VECTORS: usize>(
         &self,
         x: usize,
         columns: &Range<usize>,
@@ -169,7 +190,7 @@ impl Row<'_> {
         lanes: usize,
     ) {
         let (images @ Images { across, channels, .. }, span) = (self.images, &self.span);
-        // SAFETY: these taps meet the input, and `lanes` of each vector are channels.
+        // SAFETY: these taps read the input, and `lanes` of each vector are channels.
         unsafe {
             let mut totals = [[V::splat(C::START); VECTORS]; WINDOWS];
             for row in self.rows.clone() {
@@ -191,6 +212,8 @@ impl Row<'_> {
         }
     }
 
+    /// # Safety
+    /// As for [`Self::run`]. The windows from `x` on must be in the row, and `lanes` of each vector must be channels.
     #[inline(always)]
     unsafe fn store<V: Vector, C: Combine, const WINDOWS: usize, const VECTORS: usize>(
         &self,
@@ -206,16 +229,16 @@ impl Row<'_> {
     }
 }
 
-/// Fetches the next `bytes` of a stream.
+/// Prefetches the next `bytes` of a stream.
 #[inline(always)]
 fn prefetch_stream(stream: &mut *const f32, bytes: usize, fetch: impl Fn(*const f32)) {
     (0..bytes).step_by(CACHE_LINE).for_each(|at| fetch(stream.wrapping_byte_add(at)));
     *stream = stream.wrapping_byte_add(bytes);
 }
 
-/// [`STRIP`] neighbouring windows, of which only the outer half windows can meet padding at the sides.
+/// [`STRIP`] neighbouring windows. Only the half window at each end can lie in the padding.
 struct Strip {
-    /// The first pixel and the first weights of the first row of taps that meets the input.
+    /// The first pixel and the first weights of the first row of taps that reads the input.
     corner: *const f32,
     weights: *const f32,
     rows: usize,
@@ -227,6 +250,10 @@ struct Strip {
 
 impl Strip {
     /// Loads each element once, for all the windows that it is in.
+    ///
+    /// # Safety
+    /// The processor must have `V`'s instruction set. The strip's rows and `inside` columns must be in the input, and
+    /// have `lanes` channels from `channel` on, as must the weights.
     #[inline(always)]
     unsafe fn totals<V: Vector, C: Combine, const SIZE: usize, const STRIDE: usize>(
         &self,
@@ -247,7 +274,9 @@ impl Strip {
                 for (window, [total]) in totals.iter_mut().enumerate() {
                     for (tap, &weight) in weights.iter().enumerate() {
                         let column = window * STRIDE + tap;
+                        // The window before has loaded the other columns.
                         if window == 0 || tap + STRIDE >= SIZE {
+                            // The constant halves of these tests remove them for the columns in the middle.
                             let is_inside = (column >= SIZE / 2 || column >= self.inside.start)
                                 && (column < columns - SIZE / 2 || column < self.inside.end);
                             let from =

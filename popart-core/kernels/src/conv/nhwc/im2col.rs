@@ -1,4 +1,4 @@
-//! Laying out what each tap meets, and the adjoint of that.
+//! im2col and col2im on NHWC images.
 
 use std::ops::Range;
 
@@ -7,7 +7,7 @@ use crate::scratch::{elements, elements_mut};
 use crate::vector::vectorised;
 use crate::{ThreadPool, Window};
 
-/// `[batch, spatial…, channels]` to `[batch, positions…, taps, channels]`.
+/// im2col: `[batch, spatial…, channels]` to `[batch, positions…, taps, channels]`.
 #[derive(Clone, Debug)]
 pub struct Unfold(Images);
 
@@ -17,7 +17,7 @@ impl Unfold {
         Self(Images::shaped(shape, window))
     }
 
-    /// Unfolds `input`. Taps meet zeros outside it.
+    /// Unfolds `input`. Taps read zeros outside it.
     pub fn run(&self, pool: &ThreadPool, input: &[u8], result: &mut [u8]) {
         let (images, input, result) = (&self.0, elements::<f32>(input), elements_mut(result));
         images.check(input, result, images.taps() * images.channels);
@@ -38,7 +38,7 @@ impl Unfold {
     }
 }
 
-/// The adjoint of [`Unfold`], which sums what belongs to each pixel.
+/// col2im, the adjoint of [`Unfold`], which sums overlapping windows.
 #[derive(Clone, Debug)]
 pub struct Fold(Images);
 
@@ -52,6 +52,7 @@ impl Fold {
     pub fn run(&self, pool: &ThreadPool, input: &[u8], result: &mut [u8]) {
         let (images, input, result) = (&self.0, elements::<f32>(input), elements_mut(result));
         images.check(result, input, images.taps() * images.channels);
+        // Each task gathers into its own rows of the result, so no two add to the same pixel.
         let (down, rows, row_length) = (&images.down, images.task_rows(), images.across.length * images.channels);
         pool.chunks(result, rows * row_length, |task, chunk| {
             for (row, sums) in (task * rows..).zip(chunk.chunks_exact_mut(row_length)) {
@@ -72,12 +73,13 @@ impl Fold {
     }
 }
 
-/// For one row of taps, each run of an unfolded row with the run of a row of pixels that it meets.
+/// For one row of taps, each segment of an unfolded row, with the segment of the input row that it is a copy of.
 #[inline(always)]
 fn segments(images: &Images, tap_y: usize) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
     let (&Images { across, channels, .. }, taps) = (images, images.taps());
     (0..across.positions).flat_map(move |x| {
         let inside = across.taps_at(x);
+        // Without dilation, neighbouring taps are contiguous on both sides.
         let together = if across.window.dilation == 1 { inside.len().max(1) } else { 1 };
         inside.step_by(together).map(move |tap_x| {
             let segment = |first: usize| first * channels..(first + together) * channels;

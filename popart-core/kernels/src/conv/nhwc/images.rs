@@ -1,4 +1,4 @@
-//! A window sliding over a batch of images.
+//! The geometry of a window sliding over a batch of NHWC images.
 
 use std::ops::Range;
 
@@ -10,11 +10,13 @@ use crate::threads::Disjoint;
 use crate::vector::MAX_LANES;
 use crate::{DataType, Window};
 
-/// The least elements that are worth handing to another thread.
+/// The fewest elements that are worth handing to another thread.
 const MIN_TASK_ELEMENTS: usize = 1 << 16;
-/// The most bytes that any packing takes for one weight: an `f32`, in a vector and a pair of rows that are otherwise empty.
+/// The most bytes that any packing takes for one weight: an `f32`, in a vector and a pair of rows that are otherwise
+/// empty.
 const PACKED_BYTES: usize = size_of::<f32>() * MAX_LANES * 2;
 
+/// A batch of images, and how the window slides down and across them.
 #[derive(Clone, Copy, Debug)]
 pub struct Images {
     pub batch: usize,
@@ -42,7 +44,7 @@ pub struct RowSpan {
 }
 
 impl Images {
-    /// Panics unless there are one or two spatial axes, and something on each side of the window.
+    /// Panics unless there are one or two spatial axes, and the input, the output and the window all have elements.
     fn new(batch: usize, spatial: &[usize], channels: usize, window: &Window) -> Self {
         let (down, across) = match (spatial, &window[..]) {
             (&[width], &[across]) => (SlidingAxis::UNIT, SlidingAxis::new(across, width)),
@@ -85,13 +87,13 @@ impl Images {
         product([self.down.window.size, self.across.window.size])
     }
 
-    /// Panics unless these are the images, and `width` elements for each position.
+    /// Panics unless `images` has the input's size, and `by_position` has `width` elements for each position.
     pub fn check(&self, images: &[f32], by_position: &[f32], width: usize) {
         let lengths = [self.elements(), product([self.positions(), width])];
         assert_eq!([images.len(), by_position.len()], lengths, "an operand has the wrong size");
     }
 
-    /// Where the pixel is that a tap meets at a position, which must not be in the padding.
+    /// The offset of the pixel that a tap reads at a position, which must not be in the padding.
     #[inline(always)]
     pub fn offset(&self, image: usize, [y, x]: [usize; 2], [tap_y, tap_x]: [usize; 2]) -> usize {
         let row = image * self.down.length + self.down.element(y, tap_y) as usize;
@@ -104,7 +106,7 @@ impl Images {
         row * length..(row + 1) * length
     }
 
-    /// The lines that these positions make.
+    /// These positions, split at the ends of rows.
     pub fn row_spans(&self, positions: Range<usize>) -> impl Iterator<Item = RowSpan> {
         row_spans([self.down.positions, self.across.positions], positions)
     }
@@ -115,7 +117,7 @@ impl Images {
     }
 }
 
-/// The lines that these places make in a batch of grids, each of `height` by `width`.
+/// Some cells of a batch of `height` by `width` grids, split at the ends of rows.
 pub fn row_spans([height, width]: [usize; 2], places: Range<usize>) -> impl Iterator<Item = RowSpan> {
     (places.start / width..places.end.div_ceil(width)).map(move |row| {
         let (first, end) = (places.start.max(row * width), places.end.min((row + 1) * width));

@@ -1,4 +1,7 @@
-//! Convolution as a product with a row for each window, which is read where it lies in the padded image.
+//! Convolution as an implicit GEMM: the im2col matrix is never formed, and the microkernel reads each window in place.
+//!
+//! It finds them through an indirection buffer, as in Dukhan, "The Indirect Convolution Algorithm" (2019). Here the
+//! images are padded first, so the buffer needs one offset for each window, and not one for each of its taps.
 
 use std::ops::Range;
 
@@ -14,7 +17,7 @@ use crate::threads::Disjoint;
 use crate::vector::MAX_LANES;
 use crate::{DataType, Isa, ThreadPool};
 
-/// The most channels for which a row of taps is made one run. Longer runs would make blocks too deep.
+/// The most channels for which a row of taps is read as one segment. Longer segments would make blocks too deep.
 const MAX_JOINED_CHANNELS: usize = 32;
 
 /// The layout of packed filters: a matrix for each group, in which each tap's rows fill whole steps.
@@ -64,7 +67,7 @@ pub struct ImplicitGemm {
     images: Images,
     padded: Padded,
     pub taps: GemmFilters,
-    /// Where each run of the inner dimension lies in a window.
+    /// Where each segment of the inner dimension lies in a window.
     segments: Vec<usize>,
     gemm: Gemm,
 }
@@ -82,6 +85,7 @@ impl ImplicitGemm {
             rows: images.positions(),
             depth: taps.group().depth,
             columns: tap.columns,
+            // The microkernel needs segments of equal length, so a block mustn't end inside one.
             depth_unit: if segments.len() == 1 { MAX_LANES } else { taps.group().depth / segments.len() },
             packer: Packer::prepacked(isa, format),
             result: DataType::F32,
@@ -115,7 +119,7 @@ impl ImplicitGemm {
         });
     }
 
-    /// A block of the inner dimension, which is whole runs or a part of the only one, of some windows.
+    /// The left block for some windows. `depth` is whole segments, or a part of the only one.
     fn windows(&self, input: &[f32], positions: Range<usize>, depth: Range<usize>, table: &mut [usize]) -> LeftBlock {
         let (GemmSpec { packer, depth: whole, .. }, step) = (self.gemm.spec, self.padded.window(0, 1));
         let segment = whole / self.segments.len();

@@ -1,7 +1,8 @@
-//! The fast windows: `f32` images of `[batch, spatial…, channels]`, with one or two spatial axes.
+//! Convolution and pooling of NHWC (channels-last) `f32` images, with one or two spatial axes.
 //!
-//! Filters are `[taps…, channels / groups, filters]`. A convolution is then a product with a row for each pixel, which
-//! takes the same [`Epilogue`], and vectors run along the channels whatever the size of the image.
+//! Filters are HWIO: `[taps…, channels / groups, filters]`. A convolution is then a GEMM with a row for each output
+//! pixel, which takes the same [`Epilogue`], and vectors lie along the channels whatever the size of the image.
+//! [`Conv`] is an implicit GEMM, a Winograd convolution or a depthwise loop.
 
 mod im2col;
 mod images;
@@ -30,6 +31,7 @@ use crate::{Isa, ThreadPool};
 use images::{ConvOperands, Images};
 use implicit_gemm::{GemmFilters, ImplicitGemm};
 
+/// By Winograd's minimal filtering, F(2×2, 3×3) or F(4×4, 3×3).
 use winograd::{Winograd, WinogradFilters};
 
 /// With fewer channels than this, vectors along them would be mostly empty.
@@ -38,7 +40,7 @@ pub const MIN_CHANNELS: usize = 4;
 /// How a convolution is computed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Algorithm {
-    /// As a sum over taps.
+    /// As a sum over taps: an implicit GEMM, or a depthwise loop.
     Direct,
     /// By Winograd's minimal filtering.
     Winograd,

@@ -1,4 +1,4 @@
-//! Images with their padding written out, so that the micro-kernel can read every window where it lies.
+//! Images with their padding written out, so that the microkernel can read every window in place.
 
 use std::ops::Range;
 
@@ -12,7 +12,7 @@ use crate::size::product;
 use crate::vector::MAX_LANES;
 use crate::{Isa, ThreadPool};
 
-/// The least elements that are worth handing to another thread.
+/// The fewest elements that are worth handing to another thread.
 const MIN_TASK_ELEMENTS: usize = 1 << 14;
 
 /// The layout of the padded images. Offsets count `f32`s, or the pairs of `bf16` that are taken for them.
@@ -21,9 +21,9 @@ pub struct Padded {
     images: Images,
     groups: usize,
     isa: Isa,
-    /// The format of the filters, if the images are rounded to `bf16` to meet them.
+    /// The format of the filters, if the images are rounded to `bf16` to match them.
     rounding: Option<Format>,
-    /// Whether the images differ at all from the padded ones.
+    /// Whether the input has to be copied, to pad it or to round it.
     copies: bool,
     /// The rows of an image, and the pixels of a row.
     size: [usize; 2],
@@ -57,7 +57,7 @@ impl Padded {
         row * self.strides[0] + x * across.window.stride * self.strides[1]
     }
 
-    /// Whether each window is as far from the one before, through all rows and images.
+    /// Whether the windows are evenly spaced through all rows and images, and so need no indirection buffer.
     pub fn is_evenly_spaced(&self) -> bool {
         !self.copies && self.images.down.is_pointwise() && self.images.across.is_pointwise()
     }
@@ -82,7 +82,7 @@ impl Padded {
         bytes_for::<f32>(self.copied_elements())
     }
 
-    /// The padded form of `input`, which is split off `scratch` if it needs any room.
+    /// The padded form of `input`, which is split off `scratch` if it is a copy.
     pub fn of<'a, 's: 'a>(&self, pool: &ThreadPool, input: &'a [f32], scratch: &mut &'s mut [u8]) -> &'a [f32] {
         assert_eq!(input.len(), self.images.elements());
         if !self.copies {
@@ -114,7 +114,7 @@ impl Padded {
             // A group of an odd number of channels has a zero to fill its last pair.
             let length = if (channels / self.groups).is_multiple_of(2) { from.len() } else { channels / self.groups };
             let size = [from.len() / length, length];
-            // SAFETY: these are all of `from`, and the row has room for them and a vector more.
+            // SAFETY: these are all of `from`, and the row holds them and a vector more.
             unsafe {
                 round_rows(self.isa, format, Matrix::rows(from.as_ptr(), length), size, rest.as_mut_ptr(), group)
             };

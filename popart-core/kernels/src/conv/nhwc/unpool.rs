@@ -1,4 +1,4 @@
-//! The gradient of pooling by the maximum.
+//! The gradient of NHWC max pooling.
 
 use super::images::Images;
 use crate::scratch::{elements, elements_mut};
@@ -32,6 +32,10 @@ impl Unpool {
     }
 
     /// Adds to one image's result.
+    ///
+    /// # Safety
+    /// The processor must have `V`'s instruction set. `input` and `result` must hold an image, and `pooled` a pooled
+    /// one.
     #[inline(always)]
     unsafe fn unpool<V: Vector>(&self, input: *const f32, pooled: *const f32, result: *mut f32) {
         let images @ Images { down, across, channels, .. } = self.0;
@@ -39,7 +43,7 @@ impl Unpool {
             for (x, columns) in (0..across.positions).map(|x| (x, across.taps_at(x))) {
                 for channel in (0..channels).step_by(V::LANES) {
                     let lanes = V::LANES.min(channels - channel);
-                    // SAFETY: these taps meet the input, and `lanes` of each vector are channels.
+                    // SAFETY: these taps read the input, and `lanes` of each vector are channels.
                     unsafe {
                         let (zero, mut max) = (V::splat(0.0), V::splat(f32::NEG_INFINITY));
                         for row in rows.clone() {
@@ -47,6 +51,8 @@ impl Unpool {
                                 max = max.at_least(rank(V::load_first(input.add(at), lanes)));
                             }
                         }
+                        // In each lane, the first tap that reaches the maximum takes the gradient, and leaves zero for
+                        // the rest.
                         let mut unclaimed =
                             V::load_first(pooled.add((y * across.positions + x) * channels + channel), lanes);
                         for row in rows.clone() {

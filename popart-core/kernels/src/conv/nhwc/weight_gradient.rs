@@ -1,7 +1,8 @@
-//! The gradient of a convolution's filters: the transposed windows times the gradient of the output.
+//! The gradient of a convolution's filters, as an implicit GEMM: the transposed im2col matrix times the output's
+//! gradient.
 //!
-//! The inner dimension, the positions, is by far the longest. It is cut into spans, by the shape alone, whose products
-//! are then added in order.
+//! The inner dimension, the positions, is by far the longest, so this is a split-K GEMM. The splits depend only on the
+//! shape, and their products are added in order, so the number of threads doesn't change the result.
 
 use std::ops::Range;
 
@@ -22,7 +23,7 @@ use crate::{Isa, ThreadPool};
 const CHUNK: usize = 256;
 /// The most rows and columns of the result in a task.
 const TASK_SIZE: [usize; 2] = [384, 256];
-/// How many tasks the spans are to make, if there are enough positions.
+/// How many tasks the splits are to make, if there are enough positions.
 const TASKS: usize = 16;
 
 /// The gradient of a convolution's filters, from its input and the gradient of its output.
@@ -37,7 +38,7 @@ pub struct ConvWeights {
     /// The rows and columns of one group's result, and of a task's part of it.
     size: [usize; 2],
     task_size: [usize; 2],
-    /// The rows of positions in a span.
+    /// The rows of positions in a split.
     split: usize,
     threads: usize,
 }
@@ -64,7 +65,7 @@ impl ConvWeights {
         (CHUNK / self.images.across.positions).max(1)
     }
 
-    /// How many tasks share a span.
+    /// How many tasks share a split.
     fn blocks(&self) -> usize {
         self.groups * self.size[0].div_ceil(self.task_size[0]) * self.size[1].div_ceil(self.task_size[1])
     }
@@ -73,7 +74,7 @@ impl ConvWeights {
         self.groups * self.size[0] * self.size[1]
     }
 
-    /// The elements of the products of all spans but the first, which goes straight to the result.
+    /// The elements of the products of all splits but the first, which goes straight to the result.
     fn partial_elements(&self) -> usize {
         (self.image_rows().div_ceil(self.split) - 1) * self.result_elements()
     }
@@ -104,7 +105,7 @@ impl ConvWeights {
                 others.start().wrapping_add((split - 1) * self.result_elements())
             };
             let image_rows = split * self.split..self.image_rows().min((split + 1) * self.split);
-            // SAFETY: every size was checked, and each task has its own block of its span's product.
+            // SAFETY: every size was checked, and each task has its own block of its split's product.
             unsafe { self.multiply(block, image_rows, [input, output], sums, scratch) };
         });
         for partial in partials.chunks_exact(filters.len()) {
@@ -112,6 +113,11 @@ impl ConvWeights {
         }
     }
 
+    /// Computes one block of a split's product, over these rows of positions.
+    ///
+    /// # Safety
+    /// `input` must be the padded images, and `output` the gradient of the whole output. `sums` must have the filters'
+    /// size, and nothing else may use this block of it.
     unsafe fn multiply(
         &self,
         block: usize,
@@ -127,7 +133,7 @@ impl ConvWeights {
         let (filters, first) = (self.groups * self.size[1], group * self.size[1] + columns.start);
         let (sums, width) = (sums.wrapping_add(rows.start * filters + first), self.images.across.positions);
         let (mut segments, mut to) = ([0; CHUNK], Destination::new(sums, filters));
-        // A chunk is some whole rows of positions, or a part of one. Each row is a run of the left operand.
+        // A chunk is some whole rows of positions, or a part of one. Each row is a segment of the left operand.
         for image_rows in parts(image_rows.clone(), even_part(image_rows.len(), self.chunk_rows(), 1)) {
             for xs in parts(0..width, even_part(width, CHUNK, 1)) {
                 for (segment, row) in segments.iter_mut().zip(image_rows.clone()) {

@@ -1,22 +1,23 @@
-//! Which filters and tiles Winograd's method can be trusted with.
+//! Which filters and tiles Winograd convolution is accurate enough for.
 //!
-//! Its rounding error follows the size of a whole tile, where that of a direct convolution follows the size of one
-//! window. So it would hide a quiet window beside a loud one, and spread a NaN over the tile.
+//! Its rounding error scales with the magnitude of a whole tile, where a direct convolution's scales with that of one
+//! window. So large values would swamp a window of small ones in the same tile, and a NaN would spread over the tile.
+//! *Energy* is a sum of squares.
 
 use super::transforms::MAX_ALPHA;
 use crate::Isa;
 use crate::vector::rows::first;
 use crate::vector::{Vector, vectorised};
 
-/// A tile's sum of squares may be this many times that of its quietest window.
+/// A tile's energy may be at most this many times that of any of its windows.
 const MAX_ENERGY_RATIO: f32 = 256.0;
-/// Below this, squares may have vanished.
+/// Below this, squares may have underflowed.
 const MIN_ENERGY: f32 = 1e-30;
 /// Neither transforms nor products overflow with filters up to this, given pixels whose squares don't.
 const MAX_WEIGHT: f32 = 1e12;
 
-/// Whether filters look learnt. People expect exact results of those that they write: counts from whole numbers or
-/// their halves and quarters, and zeros from filters that read only one channel.
+/// Whether filters are bounded, and look like trained ones. Users expect exact results from filters that they write by
+/// hand, which tend to be multiples of 1/256 or nearly all zeros.
 pub fn are_filters_safe(isa: Isa, filters: &[f32]) -> bool {
     let (mut zeros, mut is_bounded) = (0, true);
     // SAFETY: an `Isa` is one that the processor has.
@@ -29,10 +30,10 @@ pub fn are_filters_safe(isa: Isa, filters: &[f32]) -> bool {
     is_bounded && 16 * zeros < 15 * filters.len() && filters.iter().any(|weight| (weight * 256.0).fract() != 0.0)
 }
 
-/// Whether the windows of a tile, of which the image has `rows` by `columns`, are finite and alike in size.
+/// Whether the windows of a tile are finite and of similar energy. Only `rows` by `columns` of them are in the image.
 ///
 /// # Safety
-/// The processor must have the instruction set, and each pixel its channels.
+/// The processor must have `V`'s instruction set, and each pixel must have `channels` elements.
 #[inline(always)]
 pub unsafe fn is_tile_safe<V: Vector, const M: usize>(
     pixels: &[[*const f32; MAX_ALPHA]; MAX_ALPHA],
@@ -58,9 +59,10 @@ pub unsafe fn is_tile_safe<V: Vector, const M: usize>(
         total = total + triples[y][0] + if M == 2 { squares[3] } else { triples[y][M - 1] };
     }
     let total = sum_lanes(total);
+    // The energies can't be compared, so only a tile of zeros is safe.
     if total < MIN_ENERGY {
         let is_zero = |&pixel: &*const f32| {
-            // SAFETY: the caller vouches for each pixel's channels.
+            // SAFETY: the caller guarantees each pixel's channels.
             let pixel = unsafe { std::slice::from_raw_parts(pixel, channels) };
             pixel.iter().fold(true, |all, x| all & (*x == 0.0))
         };
@@ -76,7 +78,7 @@ pub unsafe fn is_tile_safe<V: Vector, const M: usize>(
             }
         }
     }
-    // The sum of each lane's least is at most the least sum, and mostly spares summing the lanes of every window.
+    // Summing each lane's minimum gives a lower bound for every window, which usually settles it.
     if !total.is_finite() || sum_lanes(min_energy) >= threshold {
         return total.is_finite();
     }

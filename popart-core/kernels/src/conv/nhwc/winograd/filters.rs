@@ -1,4 +1,4 @@
-//! 3 × 3 filters as Winograd's convolution reads them, and when that pays.
+//! Winograd's transformed filters, and the cost model that picks the size of tile.
 
 use super::conditioning::are_filters_safe;
 use super::transforms::{FilterTransform, MAX_ALPHA, Transform, store_row, with_tile_size};
@@ -15,19 +15,19 @@ use crate::{Isa, ThreadPool, WindowAxis};
 const MIN_CHANNELS: usize = 16;
 /// Reading a matrix from memory takes about as long as multiplying it by this many rows.
 const LOAD_COST_ROWS: usize = 20;
-/// Transforming a channel of a point takes about as long as this many multiply-adds.
+/// Transforming a channel of a component takes about as long as this many multiply-adds.
 const TRANSFORM_COST: usize = 10;
 
 /// The taps of a filter.
 pub const TAPS: usize = 9;
 
-/// The layout of transformed filters: for each panel of filters, a packed matrix for each point and then one for each
-/// tap. A last cache line says whether the points are of any use.
+/// The layout of transformed filters. Each panel has a packed matrix for each component, and then one for each tap, for
+/// tiles that are convolved directly. A last cache line says whether the filters are safe to transform.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct WinogradFilters {
     pub isa: Isa,
     pub format: Format,
-    /// The outputs along each side of a tile.
+    /// The outputs along each side of a tile: the m of F(m×m, 3×3).
     pub m: usize,
     pub channels: usize,
     pub filters: usize,
@@ -56,7 +56,7 @@ impl WinogradFilters {
         best.filter(|plan| work(plan) < images.taps() * products(images.positions()))
     }
 
-    /// How many points a tile has.
+    /// How many components a tile has.
     pub fn components(self) -> usize {
         (self.m + 2).pow(2)
     }
@@ -74,18 +74,18 @@ impl WinogradFilters {
         (self.components() + TAPS) * self.layout(self.filters).bytes() + CACHE_LINE
     }
 
-    /// Whether packed filters [suit](are_filters_safe) Winograd's method.
+    /// Whether the packed filters were found [safe](are_filters_safe) to transform.
     pub fn are_usable(self, packed: &[f32]) -> bool {
         packed[packed.len() - 1] != 0.0
     }
 
-    /// Where the matrix of a panel and a point starts and how long it is, in bytes.
+    /// Where the matrix of a panel and a component starts and how long it is, in bytes.
     fn byte_range(self, panel: usize, component: usize) -> (usize, usize) {
         let (start, length) = self.layout(self.filters).panel_bytes(panel);
         (start * (self.components() + TAPS) + component * length, length)
     }
 
-    /// The matrix of a panel and a point, followed by the next in order, or by the first.
+    /// The matrix of a panel and a component, set to prefetch the one that is used next.
     pub fn matrix(self, packed: &[f32], panel: usize, component: usize) -> Panels {
         let next = match component + 1 < self.components() {
             true => self.panels(packed, panel, component + 1),
@@ -119,7 +119,11 @@ impl WinogradFilters {
         });
     }
 
-    /// Goes through the channels as many at a time as one step of the micro-kernel takes.
+    /// Transforms and packs one panel, as many channels at a time as a step of the microkernel takes.
+    ///
+    /// # Safety
+    /// The processor must have `V`'s instruction set, `M` must be `self.m`, and `filters` must be `[3, 3, channels,
+    /// filters]`.
     #[inline(always)]
     unsafe fn pack_panel<V: Vector, const M: usize>(self, filters: &[f32], panel: usize, to: &mut [u8]) {
         let first = panel * panel_width(self.isa);
@@ -131,9 +135,10 @@ impl WinogradFilters {
             let rows = components.as_mut_ptr().cast::<f32>();
             for (row, channel) in (step * together..(step + 1) * together).enumerate() {
                 for column in (0..columns).step_by(V::LANES) {
+                    // An odd number of channels leaves half of the last pair to fill with zeros.
                     let lanes = if channel < self.channels { V::LANES.min(columns - column) } else { 0 };
                     let from = filters[channel.min(self.channels - 1) * self.filters + first + column..].as_ptr();
-                    // SAFETY: each tap has these lanes, and each point has room for two rows.
+                    // SAFETY: each tap has these lanes, and each component holds two rows.
                     unsafe {
                         let rows = rows.add(row * width + column);
                         for tap in 0..TAPS {

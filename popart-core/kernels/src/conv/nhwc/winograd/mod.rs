@@ -1,8 +1,10 @@
-//! Winograd's convolution by 3 × 3 filters, which multiplies a quarter or four ninths as much as the direct one.
+//! Winograd convolution, F(m×m, 3×3) with m = 2 or 4, which takes 4/9 or 1/4 of a direct convolution's multiplications.
 //!
-//! The output is cut into square tiles. A task transforms the input under a few of them into points, multiplies each
-//! point by that point of the filters, and transforms the products back. The tiles that [this doesn't suit](super::conditioning)
-//! keep their pixels in place of points, and are convolved directly.
+//! It follows Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks" (2016). The output is cut into m × m
+//! tiles. The α × α pixels under a tile, where α = m + 2, are transformed into as many *components*. A task transforms
+//! a few tiles, runs one GEMM over the channels for each component, and transforms the products back.
+//!
+//! Tiles that would be [inaccurate](conditioning) keep their pixels in place of components, and are convolved directly.
 
 mod conditioning;
 mod filters;
@@ -26,7 +28,7 @@ use conditioning::is_tile_safe;
 use filters::TAPS;
 use transforms::{InputTransform, MAX_ALPHA, OutputTransform, Transform, store_row, with_tile_size};
 
-/// The most tiles in a task: enough to repay reading the filters, and few enough for their points to stay in cache.
+/// The most tiles in a task: enough to repay reading the filters, and few enough for their components to stay in cache.
 const TASK_TILES: usize = 5 * MR;
 /// How many tiles ahead the output and the addend are fetched.
 const TILES_AHEAD: usize = 2;
@@ -41,7 +43,7 @@ pub struct Winograd {
     workers: usize,
 }
 
-/// A matrix for each point, with a row for each tile. Strides count `f32`s.
+/// A matrix for each component, with a row for each tile. Strides count `f32`s.
 #[derive(Clone, Copy)]
 struct Strides {
     tile: usize,
@@ -84,7 +86,7 @@ impl Winograd {
         Self { images, plan, tiles, tile_parts, task_filters, workers }
     }
 
-    /// The layouts of one tile's points before rounding, of the left operands, and of one panel's products.
+    /// The layouts of one tile's components before rounding, of the left operands, and of one panel's products.
     fn layouts(&self) -> [Strides; 3] {
         let (WinogradFilters { isa, format, channels, .. }, tiles) = (self.plan, self.tiles.div_ceil(self.tile_parts));
         [Strides::new(1, channels), Strides::new(tiles, format.steps(channels)), Strides::new(tiles, panel_width(isa))]
@@ -158,11 +160,11 @@ impl Winograd {
         pixels
     }
 
-    /// Fills `left` with points for the tiles that suit them, and after those with the pixels of the others. It lists
-    /// the tiles in that order, and says how many have points.
+    /// Fills `left` with the components of the tiles that are safe to transform, and then with the pixels of the
+    /// others. Lists the tiles in that order in `ordered`, and returns how many were transformed.
     ///
     /// # Safety
-    /// The input must have been checked, and `unrounded` and `left` must have their [layouts](Self::layouts).
+    /// The operands must have been checked, and the buffers must have the [layouts](Self::layouts).
     unsafe fn transform_inputs(
         &self,
         tiles: &Range<usize>,
@@ -175,13 +177,16 @@ impl Winograd {
         for tile in self.tiles(tiles) {
             let pixels = self.pixels(tile, operands.input, zeros);
             let size = [self.images.down.positions - tile.y, self.images.across.positions - tile.x];
-            // SAFETY: each pixel has its channels, and each point has room for them up to a whole vector.
+            // SAFETY: each pixel has its channels, and each component holds them, padded to a whole vector.
             unsafe {
                 let transforms =
                     may_transform && with_tile_size!(m, isa, M, V => is_tile_safe::<V, M>(&pixels, channels, size));
+                // Transformed tiles fill the rows from the front and the others from the back, so each kind is one
+                // GEMM.
                 let index = if transforms { free.next() } else { free.next_back() }.expect("each tile has a place");
                 ordered[index] = tile;
                 let left = left.add(index * layout.tile);
+                // For `bf16`, the transform is done in `f32` first, and then rounded into place.
                 let (to, stride) =
                     if format == Format::F32 { (left, layout.component) } else { (unrounded, single.component) };
                 if transforms {
@@ -201,6 +206,11 @@ impl Winograd {
         free.start
     }
 
+    /// For each component, multiplies the first `tiles` rows by one panel of the transformed filters.
+    ///
+    /// # Safety
+    /// `buffers` must have the [layouts](Self::layouts), with those rows filled. `packed` must be the packed filters,
+    /// and `filters` one of their panels.
     unsafe fn multiply(&self, tiles: usize, filters: &Range<usize>, packed: &[f32], buffers: Buffers<'_>) {
         let ([_, from, to], panel) = (self.layouts(), filters.start / panel_width(self.plan.isa));
         for component in 0..self.plan.components() {
@@ -212,10 +222,11 @@ impl Winograd {
         }
     }
 
-    /// Convolves the pixels that `left` has for these tiles. `sums` gets a row for each output, tile after tile.
+    /// Convolves untransformed tiles, with a GEMM for each tap. The products get a row for each output, tile after
+    /// tile.
     ///
     /// # Safety
-    /// `left` and `sums` must have the [layouts](Self::layouts) of the left operands and of the products.
+    /// As for [`Self::multiply`], with these rows filled with pixels.
     unsafe fn convolve(&self, tiles: Range<usize>, filters: &Range<usize>, packed: &[f32], buffers: Buffers<'_>) {
         let (WinogradFilters { isa, m, channels, .. }, [_, from, to]) = (self.plan, self.layouts());
         let pixel = |y: usize, x: usize| (y * (m + 2) + x) * from.component;
@@ -234,10 +245,11 @@ impl Winograd {
         }
     }
 
-    /// Writes tiles to the output, from the products of their points or else from their sums.
+    /// Writes tiles to the output, from their components' products if `TRANSFORMED`, or else from their direct sums.
     ///
     /// # Safety
-    /// The products must be those of these tiles, whose pixels the caller must have to itself.
+    /// `products` must be what was computed for these tiles, and nothing else may use these filters of their pixels in
+    /// `to`.
     unsafe fn store_tiles<const TRANSFORMED: bool>(
         &self,
         tiles: &[Tile],
@@ -261,7 +273,10 @@ impl Winograd {
         }
     }
 
-    /// Hands each row of pixels that these tiles cover to the epilogue.
+    /// Calls the epilogue's hook on each row of pixels that these tiles cover.
+    ///
+    /// # Safety
+    /// `output` must be the whole output, and nothing else may use these filters of these tiles.
     unsafe fn call_hook(&self, tiles: Range<usize>, filters: Range<usize>, output: *mut f32, epilogue: &Epilogue<'_>) {
         let (Images { down, across, .. }, m) = (&self.images, self.plan.m);
         for span in row_spans(self.plan.grid(&self.images), tiles) {
@@ -275,7 +290,11 @@ impl Winograd {
     }
 }
 
-/// Transforms the pixels under a tile into points that are `stride` apart, each with room for whole vectors.
+/// Transforms the pixels under a tile into components that are `stride` apart.
+///
+/// # Safety
+/// The processor must have `V`'s instruction set. Each pixel must have its channels, and each component must hold them,
+/// padded to a whole vector.
 #[inline(always)]
 unsafe fn transform_input<V: Vector, const M: usize>(
     pixels: &[[*const f32; MAX_ALPHA]; MAX_ALPHA],
@@ -284,7 +303,7 @@ unsafe fn transform_input<V: Vector, const M: usize>(
     stride: usize,
 ) {
     for channel in (0..channels).step_by(V::LANES) {
-        // SAFETY: the caller says that each pixel has its channels, and that the points have room.
+        // SAFETY: the caller says that each pixel has its channels, and that the components hold them.
         unsafe {
             InputTransform::<M>::apply_2d(
                 V::splat(0.0),
@@ -297,7 +316,7 @@ unsafe fn transform_input<V: Vector, const M: usize>(
     }
 }
 
-/// Some filters of the output, from the top left of a tile on.
+/// Where some filters of one tile go in the output.
 struct OutputTile {
     start: *mut f32,
     /// The rows and columns that are left of the image, and the filters.
@@ -309,6 +328,10 @@ struct OutputTile {
 
 impl OutputTile {
     /// Transforms products that are `stride` apart into the tile's pixels.
+    ///
+    /// # Safety
+    /// The processor must have `V`'s instruction set. The products must be padded to whole vectors, and nothing else
+    /// may use the tile's pixels.
     #[inline(always)]
     unsafe fn fill<V: Vector, const M: usize>(self, products: *const f32, stride: usize) {
         for filter in (0..self.size[2]).step_by(V::LANES) {
@@ -325,10 +348,10 @@ impl OutputTile {
         }
     }
 
-    /// Finishes the tile's pixels from their sums, which are `stride` apart.
+    /// Stores the tile's pixels from their direct sums, which are `stride` apart.
     ///
     /// # Safety
-    /// The sums must have whole vectors, and the caller the tile's pixels to itself.
+    /// As for [`Self::fill`].
     #[inline(always)]
     unsafe fn copy<V: Vector, const M: usize>(self, sums: *const f32, stride: usize) {
         for y in 0..M {
@@ -345,7 +368,10 @@ impl OutputTile {
         }
     }
 
-    /// Finishes what the image has of a row of the tile, and fetches that row of a tile to come.
+    /// Stores the part of a tile's row that is inside the image, and prefetches that row of a later tile.
+    ///
+    /// # Safety
+    /// `filter` must be one of the tile's filters, and nothing else may use the tile's pixels.
     #[inline(always)]
     unsafe fn store<V: Vector, const M: usize>(&self, y: usize, filter: usize, sums: [V; MAX_ALPHA]) {
         let ([height, width, filters], [row, pixel]) = (self.size, self.strides);

@@ -1,11 +1,14 @@
-//! Winograd's transforms for filters of three taps, which make `M` outputs from `M + 2` products.
+//! The transforms of Winograd's F(m, 3), by the Toom–Cook construction. Applied down and then across, they give F(m×m,
+//! 3×3).
 //!
-//! A side of 2 evaluates polynomials at 0, ±1 and infinity. A side of 4 does at 0, ±[`P`], ±[`Q`] and infinity,
-//! which rounds several times less than the usual ±1 and ±2. Applied down and then across, they serve 3 × 3 filters.
+//! F(2, 3) interpolates at 0, ±1 and infinity. F(4, 3) does so at 0, ±[`P`], ±[`Q`] and infinity, which has several
+//! times less rounding error than the usual ±1 and ±2. On how the points affect the error, see Barabasz, Anderson,
+//! Soodhalter and Gregg, "Error Analysis and Improving the Accuracy of Winograd Convolution for Deep Neural Networks"
+//! (2020).
 
 use crate::vector::Vector;
 
-/// The most points along an axis.
+/// The largest α = m + 2, the side of an input tile.
 pub const MAX_ALPHA: usize = 6;
 
 const P: f32 = 0.625;
@@ -38,14 +41,14 @@ pub trait Transform {
     }
 }
 
-/// Stores a row of a square of points that are `stride` apart.
+/// Stores one row of a tile's components, which are `stride` apart.
 ///
 /// # Safety
-/// Each point must have room for a vector.
+/// `to` must hold a vector for each of the `(M + 2)²` components, and `row` must be below `M + 2`.
 #[inline(always)]
 pub unsafe fn store_row<V: Vector, const M: usize>(row: usize, values: [V; MAX_ALPHA], to: *mut f32, stride: usize) {
     for (column, value) in values[..M + 2].iter().enumerate() {
-        // SAFETY: the caller says that there is room.
+        // SAFETY: the caller says that `to` holds these components.
         unsafe { value.store(to.add((row * (M + 2) + column) * stride)) };
     }
 }
@@ -61,7 +64,7 @@ fn scale<V: Vector>(vector: V, factor: f32) -> V {
     vector * vector.constant(factor)
 }
 
-/// From pixels to points.
+/// Lavin and Gray's Bᵀ: from pixels to components.
 pub struct InputTransform<const M: usize>;
 
 impl<const M: usize> Transform for InputTransform<M> {
@@ -73,6 +76,7 @@ impl<const M: usize> Transform for InputTransform<M> {
         if M == 2 {
             return [a - c, b + c, c - b, d - b, e, f];
         }
+        // The polynomial at x and at -x shares its even and odd parts.
         let (p2, q2) = (P * P, Q * Q);
         let (p_even, p_odd) = (scale_add(c, -q2, e), scale_add(b, -q2, d));
         let (q_even, q_odd) = (scale_add(c, -p2, e), scale_add(b, -p2, d));
@@ -87,7 +91,7 @@ impl<const M: usize> Transform for InputTransform<M> {
     }
 }
 
-/// From taps to points.
+/// Their G: from taps to components.
 pub struct FilterTransform<const M: usize>;
 
 impl<const M: usize> Transform for FilterTransform<M> {
@@ -113,7 +117,7 @@ impl<const M: usize> Transform for FilterTransform<M> {
     }
 }
 
-/// From points to pixels.
+/// Their Aᵀ: from components to output pixels.
 pub struct OutputTransform<const M: usize>;
 
 impl<const M: usize> Transform for OutputTransform<M> {
