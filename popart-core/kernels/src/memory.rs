@@ -107,16 +107,16 @@ pub struct Operands<'a, 'b> {
 
 /// The lists behind a [`Memory`], kept from run to run so that a run allocates nothing.
 #[derive(Debug, Default)]
-pub struct Table {
+pub struct MemoryTable {
     blocks: Vec<Buffer>,
     reads: Vec<*const [u8]>,
     writes: Vec<*mut [u8]>,
 }
 
 // SAFETY: the pointers are followed only through a `Memory`, which borrows both the table and what they point to.
-unsafe impl Send for Table {}
+unsafe impl Send for MemoryTable {}
 // SAFETY: as above, and a shared reference gives access to nothing.
-unsafe impl Sync for Table {}
+unsafe impl Sync for MemoryTable {}
 
 #[derive(Clone, Copy, Debug)]
 struct Buffer {
@@ -125,7 +125,7 @@ struct Buffer {
     is_writable: bool,
 }
 
-impl Table {
+impl MemoryTable {
     /// A memory of `blocks` blocks, all empty.
     pub fn open<'a>(&'a mut self, blocks: usize) -> Memory<'a> {
         self.blocks.clear();
@@ -137,7 +137,7 @@ impl Table {
 /// Numbered blocks of borrowed bytes.
 #[derive(Debug)]
 pub struct Memory<'a> {
-    table: &'a mut Table,
+    table: &'a mut MemoryTable,
     blocks: PhantomData<fn(&'a ()) -> &'a mut [u8]>,
 }
 
@@ -162,7 +162,7 @@ impl<'a> Memory<'a> {
 
     /// Calls `work` with the regions of `access`. Panics if one leaves its block, or writes one that is read-only.
     pub fn with<R>(&mut self, access: &Access, work: impl FnOnce(Operands<'_, '_>) -> R) -> R {
-        let Table { blocks, reads, writes } = &mut *self.table;
+        let MemoryTable { blocks, reads, writes } = &mut *self.table;
         reads.clear();
         for (&region, shared) in access.reads.iter().zip(&access.shared) {
             let length = if shared.is_some() { 0 } else { region.length };
@@ -202,7 +202,7 @@ mod tests {
 
     #[test]
     fn a_read_of_what_is_written_is_shared() {
-        let (mut table, mut arena) = (Table::default(), [1, 2, 3, 4]);
+        let (mut table, mut arena) = (MemoryTable::default(), [1, 2, 3, 4]);
         let mut memory = table.open(2);
         memory.lend_mut(0, &mut arena);
         let access = Access::new(vec![region(0, 0, 2), region(0, 2, 2)], vec![region(0, 2, 2)], region(1, 0, 0));

@@ -62,7 +62,7 @@ fn attention_of_repeats(depth: usize) -> AttentionSpec {
 fn attend(pool: &ThreadPool, spec: &AttentionSpec) {
     let (attention, one) = (Attention::new(spec, ISA, 1), floats(1));
     let mut scratch = Aligned::dirty(attention.scratch_bytes().min(1 << 20));
-    attention.run(pool, [&one, &one, &one], &Default::default(), 0, &mut floats(1), &mut scratch);
+    attention.run(pool, [&one, &one, &one], &Default::default(), &mut floats(1), &mut scratch);
 }
 
 /// A convolution of one pixel.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use popart_kernels::ThreadPool;
-use popart_kernels::memory::{Access, Bytes, Memory, Operands, Region, Table};
+use popart_kernels::memory::{Access, Bytes, Memory, MemoryTable, Operands, Region};
 use rustc_hash::FxHashMap;
 
 use super::{Plan, arena};
@@ -61,7 +61,7 @@ pub struct Context<'a> {
 pub struct Workspace {
     arena: Bytes,
     scratch: Bytes,
-    table: Table,
+    table: MemoryTable,
 }
 
 impl Workspace {

@@ -22,6 +22,8 @@ const MAX_SQUARED_NORM: f32 = 1e20;
 /// A causal mask whose hidden keys may be skipped, for the operands that pass its checks.
 #[derive(Clone, Copy, Debug)]
 pub struct CausalSkip {
+    /// Which of the masks it is.
+    number: usize,
     pub ahead: isize,
     is_added: bool,
     /// A query whose largest score is above this gives the hidden keys no weight.
@@ -35,16 +37,16 @@ impl CausalSkip {
         };
         let fills = || spec.masks.iter().filter_map(fill);
         let threshold = if fills().all(f32::is_infinite) { f32::NEG_INFINITY } else { MASKED_SCORE / 10.0 };
-        let skip = spec.masks.iter().find_map(|mask| match *mask {
-            Mask::Causal { ahead, is_added, .. } => Some(Self { ahead, is_added, threshold }),
+        let skip = spec.masks.iter().enumerate().find_map(|(number, mask)| match *mask {
+            Mask::Causal { ahead, is_added, .. } => Some(Self { number, ahead, is_added, threshold }),
             _ => None,
         });
         skip.filter(|_| fills().all(|fill| fill <= MASKED_SCORE) && spec.scale.abs() <= 1e6)
     }
 
-    /// The same for queries that start at this position among the keys.
-    pub fn shifted(self, offset: isize) -> Self {
-        Self { ahead: self.ahead.saturating_add(offset), ..self }
+    /// The same with one head's offset.
+    pub fn for_head(self, head: &Head<'_>) -> Self {
+        Self { ahead: head.masks.ahead(self.number).unwrap_or(self.ahead), ..self }
     }
 
     /// Whether a head's keys and values allow skipping.

@@ -19,11 +19,17 @@ pub struct Masks<'a> {
     pub bytes: &'a [&'a [u8]; MAX_MASKS],
     /// How many elements into its bytes each starts.
     pub starts: [usize; MAX_MASKS],
-    /// The first query's position among the keys.
-    pub offset: isize,
 }
 
 impl Masks<'_> {
+    /// How far beyond its own number a query sees, if the mask of this number is causal.
+    #[inline]
+    pub fn ahead(&self, number: usize) -> Option<isize> {
+        let Mask::Causal { ahead, offsets, .. } = &self.masks[number] else { return None };
+        let offset = offsets.as_ref().map_or(0, |_| elements::<i64>(self.bytes[number])[self.starts[number]]);
+        Some(ahead.saturating_add(offset as isize))
+    }
+
     /// Whether a query sees none of these keys.
     #[cold]
     pub fn hide_all(&self, query: usize, keys: usize) -> bool {
@@ -32,7 +38,7 @@ impl Masks<'_> {
             match mask {
                 Mask::Add(addends) => elements::<f32>(self.bytes[number])[at(addends)] == f32::NEG_INFINITY,
                 Mask::Select { flags, keeps, .. } => (self.bytes[number][at(flags)] != 0) != *keeps,
-                Mask::Causal { ahead, .. } => key >= keys_seen(query, Some(ahead.saturating_add(self.offset)), keys),
+                Mask::Causal { .. } => key >= keys_seen(query, self.ahead(number), keys),
             }
         };
         (0..keys).all(|key| self.masks.iter().enumerate().any(|mask| hides(key, mask)))

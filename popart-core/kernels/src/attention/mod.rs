@@ -104,13 +104,11 @@ impl Attention {
 
     /// Computes the result. Each slice starts at its operand's first element, and a mask that has no operand reads
     /// none.
-    /// `offset` is the first query's position among the keys, for a causal mask.
     pub fn run(
         &self,
         pool: &ThreadPool,
         [query, key, value]: [&[u8]; 3],
         masks: &[&[u8]; MAX_MASKS],
-        offset: isize,
         result: &mut [u8],
         scratch: &mut [u8],
     ) {
@@ -125,7 +123,7 @@ impl Attention {
                 .map(|(operand, bytes)| Matrix::of(operand, bytes, operand.offset(&spec.batch, index)));
             let start =
                 |number| spec.masks.get(number).and_then(Mask::operand).map_or(0, |it| it.offset(&spec.batch, index));
-            let masks = Masks { masks: &spec.masks, bytes: masks, starts: std::array::from_fn(start), offset };
+            let masks = Masks { masks: &spec.masks, bytes: masks, starts: std::array::from_fn(start) };
             let states = &mut take::<SoftmaxState>(&mut scratch, self.task_queries)[..queries.len()];
             let mut parts = self.scratch_parts().map(|count| take::<f32>(&mut scratch, count));
             let to =
@@ -153,7 +151,7 @@ impl Attention {
         let (spec, isa) = (&self.spec, self.isa);
         // SAFETY: the caller's promise is passed on.
         unsafe {
-            let skip = self.skip.map(|skip| skip.shifted(head.masks.offset));
+            let skip = self.skip.map(|skip| skip.for_head(head));
             let sums = &mut Summation { isa, buffer: scratch[4] };
             let skip = skip.filter(|skip| skip.is_exact_for_head(spec, head, sums));
             self.attend(head, queries.clone(), skip.map(|skip| skip.ahead), states, scratch);

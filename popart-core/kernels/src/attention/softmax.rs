@@ -65,8 +65,8 @@ impl Scores<'_> {
                         let select = |score: f32, flag: u8| if (flag != 0) == keeps { score * scale } else { fill };
                         combine(scores, &bytes[start(flags)..], flags.column_stride, select);
                     }
-                    Mask::Causal { ahead, fill, is_added } => {
-                        let ahead = Some(ahead.saturating_add(masks.offset));
+                    Mask::Causal { fill, is_added, .. } => {
+                        let ahead = masks.ahead(number);
                         let seen = keys_seen(query, ahead, self.keys.end).saturating_sub(self.keys.start);
                         let (shown, hidden) = scores.split_at_mut(seen);
                         shown.iter_mut().for_each(|score| *score *= scale);

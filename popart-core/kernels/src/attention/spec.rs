@@ -20,10 +20,12 @@ pub enum Mask {
         /// What the others become.
         fill: f32,
     },
-    /// Query `i`'s scores for the keys after `i + ahead + offset` are changed. The offset comes with each run.
+    /// Query `i`'s scores for the keys after `i + ahead + offset` are changed.
     Causal {
         /// How far beyond its own position a query sees.
         ahead: isize,
+        /// An `i64` for each head, as a matrix of one element: the first query's position among the keys.
+        offsets: Option<Operand>,
         /// What replaces those scores, or is added to them.
         fill: f32,
         /// Whether it is added.
@@ -34,7 +36,10 @@ pub enum Mask {
 impl Mask {
     /// What it reads, if anything.
     pub fn operand(&self) -> Option<&Operand> {
-        if let Self::Add(operand) | Self::Select { flags: operand, .. } = self { Some(operand) } else { None }
+        match self {
+            Self::Add(operand) | Self::Select { flags: operand, .. } => Some(operand),
+            Self::Causal { offsets, .. } => offsets.as_ref(),
+        }
     }
 }
 
@@ -99,7 +104,11 @@ impl AttentionSpec {
             [&self.query, &self.key, &self.value].iter().all(|operand| matches!(operand.data_type, F32 | F16 | BF16))
         );
         let is_typed = |mask: &Mask| {
-            mask.operand().is_none_or(|it| it.data_type == if matches!(mask, Mask::Add(_)) { F32 } else { Bool })
+            let types = (mask, mask.operand().map(|operand| operand.data_type));
+            matches!(
+                types,
+                (Mask::Add(_), Some(F32)) | (Mask::Select { .. }, Some(Bool)) | (Mask::Causal { .. }, None | Some(I64))
+            )
         };
         assert!(self.result.data_type == F32 && self.masks.len() <= MAX_MASKS && self.masks.iter().all(is_typed));
         assert!(self.result.is_injective(&self.batch, [self.queries, self.value_depth]), "the result overlaps itself");
@@ -110,7 +119,8 @@ impl AttentionSpec {
         self.key.check(key, &self.batch, [self.depth, self.keys]);
         self.value.check(value, &self.batch, [self.keys, self.value_depth]);
         for (mask, bytes) in self.masks.iter().zip(masks) {
-            mask.operand().inspect(|operand| operand.check(bytes, &self.batch, [self.queries, self.keys]));
+            let size = if let Mask::Causal { .. } = mask { [1, 1] } else { [self.queries, self.keys] };
+            mask.operand().inspect(|operand| operand.check(bytes, &self.batch, size));
         }
         self.result.check(result, &self.batch, [self.queries, self.value_depth]);
     }

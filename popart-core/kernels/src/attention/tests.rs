@@ -11,10 +11,14 @@ fn at(operand: &Operand, head: [usize; 2], row: usize, column: usize) -> usize {
     batch + row * operand.row_stride + column * operand.column_stride
 }
 
-fn by_definition(spec: &AttentionSpec, offset: isize, [query, key, value, addends, flags]: &[Vec<f64>; 5]) -> Vec<f64> {
+/// One for each head of the largest batch.
+const OFFSETS: [f64; 6] = [3.0, -1.0, 0.0, 40.0, -40.0, 1.0];
+
+fn by_definition(spec: &AttentionSpec, [query, key, value, addends, flags]: &[Vec<f64>; 5]) -> Vec<f64> {
     let mut result = vec![0.0; spec.heads() * spec.queries * spec.value_depth];
     for (head, i) in (0..spec.heads()).flat_map(|head| (0..spec.queries).map(move |i| (head, i))) {
         let head = [head / spec.batch[1], head % spec.batch[1]];
+        let offset = |offsets: &Option<Operand>| offsets.as_ref().map_or(0, |it| OFFSETS[at(it, head, 0, 0)] as isize);
         let score = |j: usize| {
             let products = (0..spec.depth).map(|k| query[at(&spec.query, head, i, k)] * key[at(&spec.key, head, k, j)]);
             let score = products.sum::<f64>() * f64::from(spec.scale);
@@ -29,7 +33,9 @@ fn by_definition(spec: &AttentionSpec, offset: isize, [query, key, value, addend
                 {
                     fill.into()
                 }
-                Mask::Causal { ahead, fill, is_added } if j as isize > i as isize + ahead + offset => {
+                Mask::Causal { ahead, ref offsets, fill, is_added }
+                    if j as isize > i as isize + ahead + offset(offsets) =>
+                {
                     if is_added {
                         add(score, fill.into())
                     } else {
@@ -43,7 +49,7 @@ fn by_definition(spec: &AttentionSpec, offset: isize, [query, key, value, addend
             spec.masks.iter().any(|mask| match *mask {
                 Mask::Add(ref operand) => addends[at(operand, head, i, j)] == f64::NEG_INFINITY,
                 Mask::Select { flags: ref operand, keeps, .. } => (flags[at(operand, head, i, j)] != 0.0) != keeps,
-                Mask::Causal { ahead, .. } => j as isize > i as isize + ahead + offset,
+                Mask::Causal { ahead, ref offsets, .. } => j as isize > i as isize + ahead + offset(offsets),
             })
         };
         if spec.zeroed == Zeroed::MaskedRows && (0..spec.keys).all(is_hidden) {
@@ -79,7 +85,7 @@ fn check(rng: &mut Rng, [queries, keys, depth, value_depth]: [usize; 4]) {
     }
     let [query, key, value, addends, flags] = operands.map(|(operand, _)| operand);
     let zeroed = [Zeroed::Never, Zeroed::NanRows, Zeroed::MaskedRows][rng.usize(..3)];
-    let offset = [0, 0, 3, -1][rng.usize(..4)];
+    let offsets = Operand::contiguous(I64, &[batch[0], [1, batch[1]][rng.usize(..2)], 1, 1], 2);
     let mask = |rng: &mut Rng| {
         let fills = if zeroed == Zeroed::MaskedRows { 1 } else { 4 };
         let fill = [f32::NEG_INFINITY, f32::MIN, f32::MIN, -1e4][rng.usize(..fills)];
@@ -87,7 +93,7 @@ fn check(rng: &mut Rng, [queries, keys, depth, value_depth]: [usize; 4]) {
         match rng.u8(..4) {
             0 => Mask::Add(addends.clone()),
             1 => Mask::Select { flags: flags.clone(), keeps: rng.bool(), fill },
-            _ => Mask::Causal { ahead, fill, is_added: rng.bool() },
+            _ => Mask::Causal { ahead, offsets: rng.bool().then(|| offsets.clone()), fill, is_added: rng.bool() },
         }
     };
     // The heads are interleaved, as in a transformer.
@@ -113,14 +119,19 @@ fn check(rng: &mut Rng, [queries, keys, depth, value_depth]: [usize; 4]) {
         zeroed,
         bf16_products: rng.u8(0..4) == 0,
     };
-    let (expected, bound) = (by_definition(&spec, offset, &values), if spec.bf16_products { 2e-2 } else { 1e-5 });
+    let (expected, bound) = (by_definition(&spec, &values), if spec.bf16_products { 2e-2 } else { 1e-5 });
     let [query, key, value, addends, flags] = [0, 1, 2, 3, 4].map(|index| Aligned::of(types[index], &values[index]));
-    let masks = std::array::from_fn(|at| if let Some(Mask::Add(_)) = spec.masks.get(at) { &*addends } else { &*flags });
+    let offsets = Aligned::of(I64, &OFFSETS);
+    let masks = std::array::from_fn(|at| match spec.masks.get(at) {
+        Some(Mask::Add(_)) => &*addends,
+        Some(Mask::Select { .. }) => &*flags,
+        _ => &*offsets,
+    });
     for isa in Isa::available() {
         let [one, five] = [1, 5].map(|threads| {
             let (plan, mut result) = (Attention::new(&spec, isa, threads), Aligned::dirty(4 * expected.len()));
             let scratch = &mut Aligned::dirty(plan.scratch_bytes());
-            plan.run(&ThreadPool::new(threads, isa), [&query, &key, &value], &masks, offset, &mut result, scratch);
+            plan.run(&ThreadPool::new(threads, isa), [&query, &key, &value], &masks, &mut result, scratch);
             result
         });
         assert!(*one == *five, "{spec:?} on {isa}");

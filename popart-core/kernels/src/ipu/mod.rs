@@ -7,4 +7,4 @@ mod split_k;
 
 pub use product::Product;
 pub use rounding::{Overflow, Rounding, widen};
-pub use split_k::Order;
+pub use split_k::SummationOrder;

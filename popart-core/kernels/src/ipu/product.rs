@@ -3,7 +3,7 @@
 use half::bf16;
 
 use super::rounding::Rounding;
-use super::split_k::{Order, SplitK};
+use super::split_k::{SplitK, SummationOrder};
 use crate::conv::{ConvSpec, Fold, Im2col, Unfold};
 use crate::matmul::MatMulSpec;
 use crate::number::narrow;
@@ -36,20 +36,20 @@ fn unfold(image: &Im2col, batch: usize) -> Option<(Unfold, usize)> {
 
 impl Product {
     /// A matrix product, whose result has the type of its operands.
-    pub fn matmul(spec: &MatMulSpec, order: &Order, isa: Isa, threads: usize) -> Self {
+    pub fn matmul(spec: &MatMulSpec, order: &SummationOrder, isa: Isa, threads: usize) -> Self {
         let split_k = SplitK::new(spec, [0; 2], order, isa, threads);
         Self { data_type: spec.result, split_k, swaps: false, unfold: None, fold: None }
     }
 
     /// A convolution of an input and weights.
-    pub fn conv(spec: &ConvSpec, order: &Order, isa: Isa, threads: usize) -> Self {
+    pub fn conv(spec: &ConvSpec, order: &SummationOrder, isa: Isa, threads: usize) -> Self {
         let image = Im2col::new(spec);
         let product = MatMulSpec::contiguous(spec.data_type, &image.weights, &batched(spec.batch, image.columns));
         Self { swaps: true, unfold: unfold(&image, spec.batch), ..Self::matmul(&product, order, isa, threads) }
     }
 
     /// Its transpose, of an output and weights. The depth counts filters, and taps are summed last, in `f32`.
-    pub fn conv_transpose(spec: &ConvSpec, order: &Order, isa: Isa, threads: usize) -> Self {
+    pub fn conv_transpose(spec: &ConvSpec, order: &SummationOrder, isa: Isa, threads: usize) -> Self {
         let Im2col { weights, output, .. } = Im2col::new(spec);
         let output = batched(spec.batch, output);
         let product = MatMulSpec::contiguous(spec.data_type, &weights, &output).with_left_transposed();
@@ -59,7 +59,7 @@ impl Product {
     }
 
     /// The gradient of its weights, of an input and an output. The depth counts positions within images.
-    pub fn conv_weights(spec: &ConvSpec, order: &Order, isa: Isa, threads: usize) -> Self {
+    pub fn conv_weights(spec: &ConvSpec, order: &SummationOrder, isa: Isa, threads: usize) -> Self {
         let image = Im2col::new(spec);
         let strides = [image.output, image.columns].map(|shape| shape.iter().product());
         let split_k = SplitK::new(&image.weight_gradient(), strides, order, isa, threads);

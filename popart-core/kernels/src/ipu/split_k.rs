@@ -14,7 +14,7 @@ const MAX_STAGES: usize = 3;
 
 /// How the depth of a product is shared out, and how the partial sums come together.
 #[derive(Clone, Debug)]
-pub struct Order {
+pub struct SummationOrder {
     /// For each pass, and each tile that shares the depth: the ranges of the depth that it sums. None is empty.
     pub passes: Vec<Vec<Vec<Range<usize>>>>,
     /// How many neighbouring sums of a pass are added in each stage. The passes' sums are then added in turn.
@@ -61,7 +61,7 @@ impl Total<'_> {
 
 impl SplitK {
     /// The depth may go on beyond `spec`'s, in further matrices that lie `strides` elements apart in each operand.
-    pub fn new(spec: &MatMulSpec, strides: [usize; 2], order: &Order, isa: Isa, threads: usize) -> Self {
+    pub fn new(spec: &MatMulSpec, strides: [usize; 2], order: &SummationOrder, isa: Isa, threads: usize) -> Self {
         assert!(order.fan_ins.len() <= MAX_STAGES);
         let mut products = BTreeMap::new();
         let mut ranges = |terms: &Vec<Range<usize>>| {

@@ -10,7 +10,7 @@ use popart_kernels::matmul::{Epilogue, MatMul, PackRight};
 
 use crate::program::{self, Attention, Computation, Kernel, Mask, Operands, Operation, Strided, WindowOp};
 use crate::runtime::kernels::{formula, lines, plain, planned, sources};
-use crate::types::{Result, Unpack};
+use crate::types::{DataType, Result, Unpack};
 
 /// The kernel of a computation, for pools like `pool`.
 pub fn kernel(computation: &Computation, pool: &ThreadPool) -> Arc<dyn Kernel> {
@@ -84,8 +84,8 @@ fn flash_attention(attention: &Attention, views: &[Strided], pool: &ThreadPool) 
         let read = *mask_reads.push_mut(next.next_if(|_| !matches!(mask, Mask::Causal { ahead: Some(_), .. })));
         let operand = read.map(|read| views[read].matrices());
         match (*mask, operand) {
-            (Mask::Causal { ahead, fill, is_added }, _) => {
-                attention::Mask::Causal { ahead: ahead.unwrap_or(0), fill: fill.get() as f32, is_added }
+            (Mask::Causal { ahead, fill, is_added }, offsets) => {
+                attention::Mask::Causal { ahead: ahead.unwrap_or(0), offsets, fill: fill.get() as f32, is_added }
             }
             (Mask::Select { keeps, fill }, Some(flags)) => {
                 attention::Mask::Select { flags, keeps, fill: fill.get() as f32 }
@@ -93,7 +93,7 @@ fn flash_attention(attention: &Attention, views: &[Strided], pool: &ThreadPool) 
             (_, addends) => attention::Mask::Add(addends.expect("the mask has an operand")),
         }
     };
-    let (result, scores) = (attention.result.clone(), views[0].times(&views[1], crate::types::DataType::F32, false));
+    let (result, scores) = (attention.result.clone(), views[0].times(&views[1], DataType::F32, false));
     let spec = AttentionSpec {
         batch: scores.batch,
         queries: scores.rows,
@@ -111,13 +111,10 @@ fn flash_attention(attention: &Attention, views: &[Strided], pool: &ThreadPool) 
     };
     let plan = attention::Attention::new(&spec, pool.isa(), pool.threads());
     let starts: Vec<_> = views.iter().map(Strided::first_byte).collect();
-    let has_offset = attention.masks.iter().any(|mask| matches!(mask, Mask::Causal { ahead: None, .. }));
     planned(plan.scratch_bytes(), move |pool, reads, result, scratch| {
         let read = |index: usize| &reads[index][starts[index]..];
         let masks = std::array::from_fn(|number| mask_reads.get(number).copied().flatten().map_or(&[][..], read));
-        let offset =
-            if has_offset { bytemuck::pod_read_unaligned::<i64>(&read(reads.len() - 1)[..8]) as isize } else { 0 };
-        plan.run(pool, [0, 1, 2].map(read), &masks, offset, result, scratch);
+        plan.run(pool, [0, 1, 2].map(read), &masks, result, scratch);
     })
 }
 

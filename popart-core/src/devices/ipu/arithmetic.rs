@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use popart_kernels::ThreadPool;
-use popart_kernels::ipu::{self, Order, Overflow, Rounding};
+use popart_kernels::ipu::{self, Overflow, Rounding, SummationOrder};
 
 use super::planner::{Method, Plan, Product, Role, fan_ins};
 use crate::primitives::{Function, Primitive, Reduction};
@@ -21,7 +21,7 @@ const AMP_TERMS: usize = 16;
 const ALIGNMENT: usize = 64;
 
 /// The order in which a plan sums its product's depth.
-pub(super) fn order(product: &Product, plan: &Plan) -> Order {
+pub(super) fn order(product: &Product, plan: &Plan) -> SummationOrder {
     let span = product.span(Role::Depth);
     let taps = if product.sums_taps_last { 1 } else { span.taps };
     let terms = span.inner * taps;
@@ -44,7 +44,7 @@ pub(super) fn order(product: &Product, plan: &Plan) -> Order {
     passes.retain(|tiles| !tiles.is_empty());
     let every = if matches!(plan.method, Method::MultiplyAdd) { 1 } else { AMP_TERMS };
     let half_every = (plan.partials == DataType::F16).then_some(every);
-    Order { passes, fan_ins: fan_ins(plan.parts(Role::Depth)).to_vec(), half_every }
+    SummationOrder { passes, fan_ins: fan_ins(plan.parts(Role::Depth)).to_vec(), half_every }
 }
 
 /// How a kernel's `f16` results are rounded.

@@ -157,7 +157,7 @@ impl Form {
         }
     }
 
-    fn kernel(&self, order: &ipu::Order, pool: &ThreadPool) -> ipu::Product {
+    fn kernel(&self, order: &ipu::SummationOrder, pool: &ThreadPool) -> ipu::Product {
         let (isa, threads) = (pool.isa(), pool.threads());
         match self {
             Self::MatMul(spec) => ipu::Product::matmul(spec, order, isa, threads),

@@ -99,10 +99,22 @@ pub fn check_under(patterns: Patterns, seed: u64, body: impl FnOnce(&mut Case) -
         }
     }
     let tasks = text.lines().map(str::trim).filter_map(|line| line.split_once("  // "));
-    tasks
-        .map(|(task, _)| task.to_owned())
-        .filter(|task| !task.starts_with("once") && !task.contains("= Copy("))
-        .collect()
+    let tasks = tasks.map(|(task, _)| task).filter(|task| !task.starts_with("once") && !task.contains("= Copy("));
+    tasks.map(abridged).collect()
+}
+
+/// A task's right-hand side, with only the names of inputs. Numbers and packed sizes vary with the instruction set.
+fn abridged(task: &str) -> String {
+    let mut parts = task.split_once(" = ").unwrap().1.split('%');
+    let first = parts.next().unwrap().to_owned();
+    parts.fold(first, |text, part| {
+        let (name, rest) = part.split_once(": ").unwrap();
+        let mut rest = rest.split_once(']').unwrap().1;
+        if rest.starts_with(" strides") {
+            rest = rest.split_once(']').unwrap().1;
+        }
+        text + if name.starts_with('x') { name } else { "_" } + rest
+    })
 }
 
 pub fn map<const N: usize>(function: Function, operands: [Tensor; N]) -> Tensor {
