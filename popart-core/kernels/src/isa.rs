@@ -11,7 +11,7 @@ pub struct Isa(IsaKind);
 
 /// The instruction sets that kernels are written for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum IsaKind {
+pub(crate) enum IsaKind {
     /// `avx512f`, `avx512bw`, `avx512dq` and `avx512vl`, and all of `Avx2`.
     Avx512,
     /// `avx2`, `fma` and `f16c`.
@@ -20,9 +20,10 @@ pub enum IsaKind {
     Neon,
     /// Whatever the compiler assumes of the target.
     Portable,
-    /// The lanes, tiles and pairs of `bf16` that `Avx512` has, made of `Portable`, so that any processor can test them.
+    /// The lanes, tiles and pairs of `bf16` that `Avx512` has, emulated with `Portable`, so that any processor can test
+    /// them.
     #[cfg(test)]
-    Imitation,
+    Emulated,
 }
 
 /// `POPART_ISA` names no instruction set that this processor has.
@@ -43,7 +44,7 @@ impl Isa {
             IsaKind::Avx2,
             IsaKind::Neon,
             #[cfg(test)]
-            IsaKind::Imitation,
+            IsaKind::Emulated,
             IsaKind::Portable,
         ];
         kinds.into_iter().filter(|kind| kind.is_detected()).map(Self)
@@ -54,7 +55,8 @@ impl Isa {
         Self::available().next().unwrap_or(Self::PORTABLE)
     }
 
-    /// The instruction set that `POPART_ISA` names (`avx512`, `avx2`, `neon` or `portable`), or the best if it is unset.
+    /// The instruction set that `POPART_ISA` names (`avx512`, `avx2`, `neon` or `portable`), or the best if it is
+    /// unset.
     pub fn from_env() -> Result<Self, IsaError> {
         match std::env::var_os(VARIABLE) {
             Some(name) if !name.is_empty() => Self::named(&name.to_string_lossy()),
@@ -69,7 +71,7 @@ impl Isa {
     }
 
     /// Which instruction set this is.
-    pub const fn kind(self) -> IsaKind {
+    pub(crate) const fn kind(self) -> IsaKind {
         self.0
     }
 
@@ -81,17 +83,17 @@ impl Isa {
             IsaKind::Neon => "neon",
             IsaKind::Portable => "portable",
             #[cfg(test)]
-            IsaKind::Imitation => "imitation",
+            IsaKind::Emulated => "emulated",
         }
     }
 
     /// Whether there is an instruction for dot products of `bf16` with `f32` sums.
-    pub fn has_bf16_products(self) -> bool {
+    pub(crate) fn has_bf16_products(self) -> bool {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
             IsaKind::Avx512 => is_x86_feature_detected!("avx512bf16"),
             #[cfg(test)]
-            IsaKind::Imitation => true,
+            IsaKind::Emulated => true,
             _ => false,
         }
     }
@@ -115,7 +117,7 @@ impl IsaKind {
             #[cfg(target_arch = "aarch64")]
             Self::Neon => std::arch::is_aarch64_feature_detected!("neon"),
             #[cfg(test)]
-            Self::Imitation => true,
+            Self::Emulated => true,
             other => other == Self::Portable,
         }
     }

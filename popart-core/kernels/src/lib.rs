@@ -22,6 +22,7 @@ pub mod memory;
 #[cfg(test)]
 mod misuse;
 mod number;
+mod partition;
 pub mod random;
 pub mod reduce;
 mod scratch;
@@ -33,7 +34,7 @@ mod vector;
 mod window;
 
 pub use data_type::DataType;
-pub use isa::{Isa, IsaError, IsaKind};
+pub use isa::{Isa, IsaError};
 pub use layout::{Axis, Layout};
 pub use threads::ThreadPool;
 pub use window::{Window, WindowAxis};

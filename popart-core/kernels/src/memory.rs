@@ -4,9 +4,9 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::ptr::{self, NonNull};
 
-use crate::scratch::LINE;
+use crate::scratch::CACHE_LINE;
 
-/// One of these takes a single fault to map, and a single entry in the processor's cache of addresses.
+/// A huge page takes one page fault to map, and one entry in the TLB.
 const HUGE_PAGE: usize = 2 << 20;
 
 /// Bytes that start on a cache line, and lie in huge pages where they fill those.
@@ -17,9 +17,10 @@ pub struct Bytes {
 }
 
 impl Bytes {
-    /// `length` zeros, or `None` if there is no room. Pages aren't touched until they are used.
+    /// `length` zeros, or `None` if they can't be allocated. Pages aren't touched until they are used.
     pub fn zeroed(length: usize) -> Option<Self> {
-        let alignment = if length < HUGE_PAGE { LINE } else { HUGE_PAGE };
+        // Allocating more than is needed leaves space to align the start.
+        let alignment = if length < HUGE_PAGE { CACHE_LINE } else { HUGE_PAGE };
         let mut storage: Vec<u8> = bytemuck::try_zeroed_vec(length.checked_add(alignment)?).ok()?;
         let start = storage.as_ptr().addr().wrapping_neg() % alignment;
         storage.truncate(start + length);
@@ -50,7 +51,7 @@ impl DerefMut for Bytes {
     }
 }
 
-/// A run of bytes in one of a [`Memory`]'s blocks.
+/// A range of bytes in one of a [`Memory`]'s blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Region {
     /// The block's number.
@@ -106,29 +107,29 @@ pub struct Operands<'a, 'b> {
 
 /// The lists behind a [`Memory`], kept from run to run so that a run allocates nothing.
 #[derive(Debug, Default)]
-pub struct Table {
-    blocks: Vec<Block>,
+pub struct MemoryTable {
+    blocks: Vec<Buffer>,
     reads: Vec<*const [u8]>,
     writes: Vec<*mut [u8]>,
 }
 
 // SAFETY: the pointers are followed only through a `Memory`, which borrows both the table and what they point to.
-unsafe impl Send for Table {}
+unsafe impl Send for MemoryTable {}
 // SAFETY: as above, and a shared reference gives access to nothing.
-unsafe impl Sync for Table {}
+unsafe impl Sync for MemoryTable {}
 
 #[derive(Clone, Copy, Debug)]
-struct Block {
+struct Buffer {
     start: *mut u8,
     length: usize,
     is_writable: bool,
 }
 
-impl Table {
+impl MemoryTable {
     /// A memory of `blocks` blocks, all empty.
     pub fn open<'a>(&'a mut self, blocks: usize) -> Memory<'a> {
         self.blocks.clear();
-        self.blocks.resize(blocks, Block { start: NonNull::dangling().as_ptr(), length: 0, is_writable: true });
+        self.blocks.resize(blocks, Buffer { start: NonNull::dangling().as_ptr(), length: 0, is_writable: true });
         Memory { table: self, blocks: PhantomData }
     }
 }
@@ -136,7 +137,7 @@ impl Table {
 /// Numbered blocks of borrowed bytes.
 #[derive(Debug)]
 pub struct Memory<'a> {
-    table: &'a mut Table,
+    table: &'a mut MemoryTable,
     blocks: PhantomData<fn(&'a ()) -> &'a mut [u8]>,
 }
 
@@ -144,13 +145,13 @@ impl<'a> Memory<'a> {
     /// Makes `bytes` a block that can only be read.
     #[inline]
     pub fn lend(&mut self, block: usize, bytes: &'a [u8]) {
-        self.table.blocks[block] = Block { start: bytes.as_ptr().cast_mut(), length: bytes.len(), is_writable: false };
+        self.table.blocks[block] = Buffer { start: bytes.as_ptr().cast_mut(), length: bytes.len(), is_writable: false };
     }
 
     /// Makes `bytes` a block that can be written too.
     #[inline]
     pub fn lend_mut(&mut self, block: usize, bytes: &'a mut [u8]) {
-        self.table.blocks[block] = Block { start: bytes.as_mut_ptr(), length: bytes.len(), is_writable: true };
+        self.table.blocks[block] = Buffer { start: bytes.as_mut_ptr(), length: bytes.len(), is_writable: true };
     }
 
     /// The bytes of a region. Panics if it leaves its block.
@@ -161,7 +162,7 @@ impl<'a> Memory<'a> {
 
     /// Calls `work` with the regions of `access`. Panics if one leaves its block, or writes one that is read-only.
     pub fn with<R>(&mut self, access: &Access, work: impl FnOnce(Operands<'_, '_>) -> R) -> R {
-        let Table { blocks, reads, writes } = &mut *self.table;
+        let MemoryTable { blocks, reads, writes } = &mut *self.table;
         reads.clear();
         for (&region, shared) in access.reads.iter().zip(&access.shared) {
             let length = if shared.is_some() { 0 } else { region.length };
@@ -170,7 +171,8 @@ impl<'a> Memory<'a> {
         writes.clear();
         writes.extend(access.writes.iter().map(|&region| locate(blocks, region, true)));
         // SAFETY: pointers and references to slices have one layout. Each lies in a block that is borrowed for longer
-        // than this call, writable blocks are exclusive, and `Access::new` made sure that no write overlaps another slice.
+        // than this call, writable blocks are exclusive, and `Access::new` made sure that no write overlaps another
+        // slice.
         let (reads, writes) = unsafe {
             (
                 &*(ptr::from_ref(reads.as_slice()) as *const [&[u8]]),
@@ -183,7 +185,7 @@ impl<'a> Memory<'a> {
 }
 
 #[inline]
-fn locate(blocks: &[Block], region: Region, for_writing: bool) -> *mut [u8] {
+fn locate(blocks: &[Buffer], region: Region, for_writing: bool) -> *mut [u8] {
     let block = blocks[region.block];
     assert!(region.start <= block.length && region.length <= block.length - region.start, "a region leaves its block");
     assert!(block.is_writable || !for_writing, "a read-only block is written");
@@ -200,7 +202,7 @@ mod tests {
 
     #[test]
     fn a_read_of_what_is_written_is_shared() {
-        let (mut table, mut arena) = (Table::default(), [1, 2, 3, 4]);
+        let (mut table, mut arena) = (MemoryTable::default(), [1, 2, 3, 4]);
         let mut memory = table.open(2);
         memory.lend_mut(0, &mut arena);
         let access = Access::new(vec![region(0, 0, 2), region(0, 2, 2)], vec![region(0, 2, 2)], region(1, 0, 0));
@@ -220,7 +222,7 @@ mod tests {
 
     #[test]
     fn bytes_are_aligned_and_too_many_are_refused() {
-        assert!(Bytes::zeroed(3).is_some_and(|bytes| bytes.len() == 3 && bytes.as_ptr().addr() % LINE == 0));
+        assert!(Bytes::zeroed(3).is_some_and(|bytes| bytes.len() == 3 && bytes.as_ptr().addr() % CACHE_LINE == 0));
         assert!(Bytes::zeroed(1 << 60).is_none());
     }
 }

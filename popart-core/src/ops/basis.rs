@@ -3,7 +3,7 @@
 //! An op's shape rule has checked their arguments already, and axes count from the front.
 
 use crate::ir::{Tensor, constant, fail, or_fail, primitive};
-use crate::primitives::{Epsilon, Function, PadAxis, Primitive, Reduction, SliceAxis};
+use crate::primitives::{Function, PadAxis, Primitive, Real, Reduction, SliceAxis};
 use crate::types::{DataType, Dims, Error, TensorData, TensorInfo};
 
 /// The axis of `x` that `axis` names. A negative one counts from the end.
@@ -236,7 +236,7 @@ pub fn exact_scalar(data_type: DataType, value: f64) -> Tensor {
 /// `x` with a mean square of 1 over its axes from `axis` on, and with `centre` also a mean of 0.
 pub fn normalized(x: Tensor, axis: usize, epsilon: f64, centre: bool) -> Tensor {
     let lines = reshape_axes(x, axis, x.rank() - axis, &[x.dims()[axis..].iter().product()]);
-    reshaped(primitive(Primitive::Normalize { epsilon: Epsilon::new(epsilon), centre }, &[lines]), &x.dims())
+    reshaped(primitive(Primitive::Normalize { epsilon: Real::new(epsilon), centre }, &[lines]), &x.dims())
 }
 
 /// What the `reduction` attribute of a scatter or a collective calls each reduction.

@@ -1,40 +1,18 @@
-//! Sliding windows: convolution and its gradients, pooling, unfolding and folding.
+//! Convolution and its gradients, pooling, im2col ([`Unfold`]) and col2im ([`Fold`]).
+//!
+//! The kernels here take NCHW tensors of any number type and any rank. Those in [`nhwc`] are faster, but take only
+//! `f32` with one or two spatial axes. A *tap* is one element of a window, and a *position* is one place of the window,
+//! and so one output pixel.
 
+mod geometry;
+mod im2col;
+mod nchw;
 pub mod nhwc;
-mod planes;
-mod runs;
+mod spec;
 #[cfg(test)]
 mod tests;
-mod unfolded;
 
-pub use planes::{Fold, Pooling, Unfold, Unpool};
-pub use unfolded::{Conv, ConvTranspose, ConvWeights};
-
-use crate::{DataType, Window};
-
-/// A convolution of `[batch, channels, spatial…]` with `[filters, channels / groups, taps…]`, which gives
-/// `[batch, filters, positions…]`. Halves are summed in `f32`, and integers wrap.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct ConvSpec {
-    /// The type of all three.
-    pub data_type: DataType,
-    /// How many images there are.
-    pub batch: usize,
-    /// The input's channels.
-    pub channels: usize,
-    /// The output's channels.
-    pub filters: usize,
-    /// How many separate convolutions the channels and the filters are shared between.
-    pub groups: usize,
-    /// The input's size along each spatial axis.
-    pub spatial: Vec<usize>,
-    /// How the filters slide.
-    pub window: Window,
-}
-
-impl ConvSpec {
-    /// Whether each channel has a filter to itself.
-    pub fn is_depthwise(&self) -> bool {
-        self.groups == self.channels && self.groups == self.filters
-    }
-}
+pub(crate) use im2col::Im2col;
+pub use im2col::{Conv, ConvTranspose, ConvWeights};
+pub use nchw::{Fold, Pooling, Unfold, Unpool};
+pub use spec::ConvSpec;

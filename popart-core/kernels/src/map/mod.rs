@@ -1,19 +1,23 @@
 //! Fused elementwise functions.
 //!
-//! A [`Formula`] says what to compute. It becomes a [`Map`]: loops over a block of elements, with intermediate blocks in
-//! registers that stay in the first-level cache. The usual functions of `f32` share a loop, in `floats`, and each of the
-//! others has one of the `steps` to itself. Each function rounds as it does alone, so fusing changes no result.
+//! A [`Formula`] says what to compute, and a [`Map`] runs it with a vectorised interpreter, like NumExpr or Boncz,
+//! Zukowski and Nes, "MonetDB/X100: Hyper-Pipelining Query Execution" (2005). Each instruction is a loop over a block
+//! of elements, and intermediate blocks live in virtual registers that stay in L1. Common functions of `f32` share a
+//! loop, in `accumulator`, and each of the others has one of the `loops` to itself. Each function rounds as it does
+//! alone, so fusing changes no result.
 //!
 //! Elements are known only by their number in row-major order, and each input has its own [`Layout`], so the values in
 //! one formula may differ in shape as long as they have as many elements.
+//!
+//! A map can be another kernel's epilogue. That kernel's result is then the formula's *root*.
 
+mod accumulator;
 mod casts;
-mod floats;
 mod formula;
 mod frame;
+mod loops;
 mod minifloat;
 mod plan;
-mod steps;
 #[cfg(test)]
 mod tests;
 
@@ -23,10 +27,11 @@ use std::sync::OnceLock;
 use smallvec::SmallVec;
 
 pub use formula::{Formula, Value};
+pub use frame::Bound;
 pub(crate) use frame::Frame;
 
 use crate::function::Function;
-use crate::matmul::Block;
+use crate::matmul::OutputBlock;
 use crate::{DataType, Isa, Layout, ThreadPool};
 use plan::Plan;
 
@@ -44,17 +49,6 @@ pub enum Source<'a> {
     /// In this output, which [`Map::may_share`] must allow.
     Output(usize),
 }
-
-/// A [`Map`] and its operands.
-pub struct Bound<'a> {
-    plan: &'a Plan,
-    inputs: SmallVec<[*const u8; Formula::MAX_FUSED_OPS]>,
-    outputs: SmallVec<[*mut u8; Formula::MAX_FUSED_OPS]>,
-    borrow: PhantomData<&'a mut [u8]>,
-}
-
-// SAFETY: the pointers stand for borrowed slices, and whatever writes through them has its elements to itself.
-unsafe impl Sync for Bound<'_> {}
 
 impl Map {
     /// Plans a formula. Panics if it has too many values in use at once, which [`Formula::MAX_FUSED_OPS`] rules out.
@@ -112,36 +106,37 @@ impl Map {
 }
 
 impl Bound<'_> {
-    /// Computes every element. The formula must not use a block.
+    /// Computes every element. The formula must not use a root.
     pub fn run(self, pool: &ThreadPool) {
-        assert!(self.plan.block_size().is_none(), "there is no block");
+        assert!(self.plan.root_size().is_none(), "there is no root");
         let (length, task_length) = (self.plan.length, self.plan.task_length());
         pool.run(length.div_ceil(task_length), |task, _| {
             let first = task * task_length;
-            // SAFETY: tasks don't overlap, and there is no block.
+            // SAFETY: tasks don't overlap, and there is no root.
             self.with_frame(|frame| unsafe { frame.run(first, task_length.min(length - first), std::ptr::null_mut()) });
         });
     }
 
-    /// Lends `kernel` a hook that computes the elements of each [`Block`] that it is given.
+    /// Lends `kernel` a hook that computes the elements of each [`OutputBlock`] that it is given.
     ///
-    /// The hook is for one kernel, whose result is the formula's block. It panics on a block of any other result.
-    pub fn after(self, kernel: impl FnOnce(&(dyn Fn(Block<'_>) + Sync))) {
+    /// The hook is for one kernel, whose result is the formula's root. It panics on a block of any other result.
+    pub fn after(self, kernel: impl FnOnce(&(dyn Fn(OutputBlock<'_>) + Sync))) {
         let result = OnceLock::new();
-        kernel(&|block| self.finish(block, &result));
+        kernel(&|block| self.run_on_block(block, &result));
     }
 
-    /// `result` is the address of the result that the first block was a part of.
-    fn finish(&self, block: Block<'_>, result: &OnceLock<usize>) {
-        let size = self.plan.block_size().expect("the formula has no block");
-        assert_eq!(block.element_size(), size, "the block's elements are of another size");
-        assert_eq!(block.result_address(), *result.get_or_init(|| block.result_address()), "a hook is for one kernel");
+    /// Computes the elements of one block of the root. `result` is the address of the result that the first block was
+    /// in.
+    fn run_on_block(&self, block: OutputBlock<'_>, result: &OnceLock<usize>) {
+        let size = self.plan.root_size().expect("the formula has no root");
+        assert_eq!(block.size, size, "the block's elements are of another size");
+        assert_eq!(block.result.addr(), *result.get_or_init(|| block.result.addr()), "a hook is for one kernel");
         self.with_frame(|frame| {
             frame.gap = block.gap();
-            for (first, run) in block.runs() {
-                // SAFETY: runs don't overlap, and these all count from one address in elements of one size, so no
+            for (first, segment) in block.segments() {
+                // SAFETY: segments don't overlap, and these all count from one address in elements of one size, so no
                 // other has these numbers.
-                unsafe { frame.run(first, run.len() / size, run.as_mut_ptr()) };
+                unsafe { frame.run(first, segment.len() / size, segment.as_mut_ptr()) };
             }
         });
     }

@@ -1,26 +1,36 @@
-//! Matrix products.
+//! Batched matrix multiplication (GEMM).
 //!
-//! From the inside out: `tile` keeps sums in registers, `panels` lays out the right operand for it, `sweep` runs
-//! tiles over those, `sides` gets a block of each operand ready, and `blocks` cuts a product into tasks that stay in
-//! cache. Convolution and attention are built from the same parts.
+//! The blocking follows Goto and van de Geijn, "Anatomy of High-Performance Matrix Multiplication" (2008), and the
+//! names follow Van Zee and van de Geijn, "BLIS: A Framework for Rapidly Instantiating BLAS Functionality" (2015).
+//! Unlike there, only the right operand is packed into panels: the microkernel broadcasts from the left operand's rows.
+//! `rows`, `depth` and `columns` are BLAS's M, K and N.
+//!
+//! From the inside out:
+//!
+//! - `microkernel` keeps an MR × NR tile of sums in registers. `gemv` and `dot` stand in for it on thin matrices.
+//! - `panels` is the packed layout of the right operand, and `macrokernel` runs the microkernel over it.
+//! - `packing` decides what to pack, and packs a block of each operand. `prepack` packs weights once.
+//! - `gemm` cuts the work into tasks for threads and blocks for the caches.
+//!
+//! Convolution and attention are built from the same parts.
 
-mod abreast;
-pub(crate) mod blocks;
-mod dots;
+mod dot;
 mod epilogue;
+pub(crate) mod gemm;
+mod gemv;
+pub(crate) mod macrokernel;
 pub(crate) mod matrix;
+pub(crate) mod microkernel;
+pub(crate) mod packing;
 pub(crate) mod panels;
 mod prepack;
 pub(crate) mod rounding;
 mod scalar;
-pub(crate) mod sides;
 mod spec;
-pub(crate) mod sweep;
 #[cfg(test)]
 pub(crate) mod tests;
-pub(crate) mod tile;
 
-pub use epilogue::{Block, Epilogue};
+pub use epilogue::{Epilogue, OutputBlock};
 pub use prepack::PackRight;
 pub use spec::{MatMulSpec, Operand};
 
@@ -28,36 +38,37 @@ use crate::size::product;
 use crate::threads::Disjoint;
 use crate::vector::MAX_LANES;
 use crate::{DataType, Isa, ThreadPool};
-use blocks::{Blocks, LeftSource, Operands, Problem};
+use gemm::{Gemm, GemmOperands, GemmSpec, LeftSource};
 use matrix::Matrix;
-use panels::Format;
-use sides::{LeftSteps, RightSource};
+use packing::{Packer, RightSource};
+use panels::PackedLayout;
 
-/// A planned batch of matrix products.
+/// A planned batch of GEMMs.
 #[derive(Clone, Debug)]
 pub struct MatMul {
-    /// What was asked for, rearranged. A packed right operand is described as bytes.
+    /// The spec, with batch dimensions merged into rows. A prepacked right operand is described as bytes.
     spec: MatMulSpec,
-    /// The plan, if sums are `f32`.
-    blocks: Option<Blocks>,
+    /// The blocking, if sums are `f32`. Other types take the loops in `scalar`.
+    gemm: Option<Gemm>,
 }
 
 impl MatMul {
     /// Plans a product for a pool of `threads` threads. Panics if the types don't go together.
     pub fn new(spec: &MatMulSpec, isa: Isa, threads: usize) -> Self {
         let spec = spec.clone().with_batch_as_rows();
-        if !spec.is_single() {
+        if !spec.has_f32_sums() {
             assert!(spec.result.is_number() && [spec.left.data_type, spec.right.data_type] == [spec.result; 2]);
-            return Self { spec, blocks: None };
+            return Self { spec, gemm: None };
         }
         let size = [spec.rows, spec.depth, spec.columns];
-        let (source, format) = RightSource::choose(isa, &spec.right, size, spec.bf16_products, spec.multiplies_bf16());
-        Self::blocked(spec, source, format, isa, threads)
+        let packer = Packer::choose(isa, &spec.right, size, spec.bf16_products, spec.multiplies_bf16());
+        Self::blocked(spec, packer, threads)
     }
 
     /// Plans a product whose right operand is what [`PackRight`] makes for the same `spec` and `isa`.
     pub fn prepacked(spec: &MatMulSpec, isa: Isa, threads: usize) -> Self {
         let pack = PackRight::new(spec, isa);
+        // Taking each packed matrix for one row of bytes lets the usual batch offsets and extent check apply to it.
         let right = Operand {
             data_type: DataType::U8,
             batch_strides: pack.batch_strides(spec),
@@ -65,28 +76,25 @@ impl MatMul {
             column_stride: 1,
         };
         let spec = MatMulSpec { right, ..spec.clone() }.with_batch_as_rows();
-        Self::blocked(spec, RightSource::Packed, pack.packing.format, isa, threads)
+        Self::blocked(spec, Packer::prepacked(isa, pack.layout.format), threads)
     }
 
-    fn blocked(spec: MatMulSpec, right: RightSource, format: Format, isa: Isa, threads: usize) -> Self {
-        let problem = Problem {
-            isa,
+    fn blocked(spec: MatMulSpec, packer: Packer, threads: usize) -> Self {
+        let gemm = GemmSpec {
             batches: spec.batches(),
             rows: spec.rows,
             depth: spec.depth,
             columns: spec.columns,
             depth_unit: MAX_LANES,
-            left: LeftSteps::new(&spec.left, spec.bf16_products || format == Format::Pairs),
-            right,
-            format,
+            packer: packer.with_left(&spec.left, spec.bf16_products),
             result: spec.result,
         };
-        Self { spec, blocks: Some(Blocks::new(problem, threads)) }
+        Self { spec, gemm: Some(Gemm::new(gemm, threads)) }
     }
 
     /// The scratch space that [`Self::run`] needs.
     pub fn scratch_bytes(&self) -> usize {
-        self.blocks.as_ref().map_or(0, |blocks| blocks.workers() * blocks.worker_bytes())
+        self.gemm.as_ref().map_or(0, Gemm::scratch_bytes)
     }
 
     /// Computes the product. Each operand's slice starts at its first element, and `scratch` on a cache line.
@@ -108,57 +116,37 @@ impl MatMul {
         let bytes = product([spec.batches(), spec.rows, spec.columns, spec.result.size()]);
         assert_eq!(result.len(), bytes, "the result has the wrong size");
         assert!(epilogue.addend.is_none() || spec.result == DataType::F32, "an addend needs an f32 result");
-        match &self.blocks {
-            _ if result.is_empty() => {}
-            None => {
-                assert!(epilogue.bias.is_none() && epilogue.clamp.is_none() && epilogue.then.is_none());
-                scalar::run(spec, pool, left, right, result);
-            }
-            Some(blocks) => self.run_blocks(blocks, pool, [left, right], result, scratch, epilogue),
+        if result.is_empty() {
+            return;
         }
-    }
-
-    fn run_blocks(
-        &self,
-        blocks: &Blocks,
-        pool: &ThreadPool,
-        [left, right]: [&[u8]; 2],
-        result: &mut [u8],
-        scratch: &mut [u8],
-        epilogue: &Epilogue<'_>,
-    ) {
-        let (spec, &Problem { isa, format, rows, depth, columns, batches, .. }) = (&self.spec, blocks.problem());
+        let Some(gemm) = &self.gemm else {
+            assert!(epilogue.bias.is_none() && epilogue.clamp.is_none() && epilogue.then.is_none());
+            return scalar::run(spec, pool, left, right, result);
+        };
+        let GemmSpec { packer: packer @ Packer { isa, format, .. }, rows, depth, columns, batches, .. } = gemm.spec;
         spec.left.check(left, &spec.batch, [rows, depth]);
-        if blocks.problem().right == RightSource::Packed {
+        if packer.right == RightSource::Prepacked {
             assert!(depth == 0 || right.as_ptr().cast::<f32>().is_aligned(), "a packed operand is misaligned");
-            spec.right.check(right, &spec.batch, [1, panels::Packing { isa, format, depth, columns }.bytes()]);
+            spec.right.check(right, &spec.batch, [1, PackedLayout { isa, format, depth, columns }.bytes()]);
         } else {
             spec.right.check(right, &spec.batch, [depth, columns]);
         }
         assert!(result.as_ptr().addr().is_multiple_of(spec.result.size()), "the result is misaligned");
         epilogue.check(batches * rows, columns);
 
-        let result = Disjoint::new(result);
-        pool.run_with_scratch(
-            blocks.task_count(),
-            &mut scratch[..self.scratch_bytes()],
-            blocks.worker_bytes(),
-            |task, scratch| {
-                let task = blocks.task(task);
-                let left = Matrix::of(&spec.left, left, spec.left.offset(&spec.batch, task.batch));
-                let right = Matrix::of(&spec.right, right, spec.right.offset(&spec.batch, task.batch));
-                let corner = [task.batch * rows, 0];
-                let operands = Operands {
-                    left: LeftSource::Matrix(left),
-                    right,
-                    result: result.start(),
-                    row_length: columns,
-                    corner,
-                    epilogue,
-                };
-                // SAFETY: every extent was checked, and tasks don't overlap.
-                unsafe { blocks.run(&task, &operands, scratch) };
-            },
-        );
+        let (result, scratch) = (Disjoint::new(result), &mut scratch[..gemm.scratch_bytes()]);
+        pool.run_with_scratch(gemm.task_count(), scratch, gemm.worker_bytes(), |task, scratch| {
+            let task = gemm.task(task);
+            let operands = GemmOperands {
+                left: LeftSource::Matrix(Matrix::of(&spec.left, left, spec.left.offset(&spec.batch, task.batch))),
+                right: Matrix::of(&spec.right, right, spec.right.offset(&spec.batch, task.batch)),
+                result: result.start(),
+                row_length: columns,
+                corner: [task.batch * rows, 0],
+                epilogue,
+            };
+            // SAFETY: every extent was checked, and tasks don't overlap.
+            unsafe { gemm.run(&task, &operands, scratch) };
+        });
     }
 }

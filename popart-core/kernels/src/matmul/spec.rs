@@ -44,8 +44,8 @@ impl Operand {
         offset
     }
 
-    /// Whether it is plain from the strides that no two elements of a batch of matrices of this size share a place.
-    pub(crate) fn is_one_to_one(&self, batch: &[usize], [rows, columns]: [usize; 2]) -> bool {
+    /// Whether the strides show that no two elements of a batch of matrices of this size share an address.
+    pub(crate) fn is_injective(&self, batch: &[usize], [rows, columns]: [usize; 2]) -> bool {
         let matrix = [(self.row_stride, rows), (self.column_stride, columns)];
         let mut axes: Vec<_> = self.batch_strides.iter().copied().zip(batch.iter().copied()).chain(matrix).collect();
         axes.retain(|&(_, length)| length != 1);
@@ -127,9 +127,8 @@ impl MatMulSpec {
     }
 
     /// Whether sums are `f32`.
-    pub(super) fn is_single(&self) -> bool {
-        let types = [self.left.data_type, self.right.data_type, self.result];
-        types.iter().all(|data_type| matches!(data_type, DataType::F32 | DataType::F16 | DataType::BF16))
+    pub(super) fn has_f32_sums(&self) -> bool {
+        [self.left.data_type, self.right.data_type, self.result].iter().all(|&it| it == DataType::F32 || it.is_half())
     }
 
     /// Whether both operands are `bf16`, or are to be rounded to it.
@@ -143,6 +142,8 @@ impl MatMulSpec {
             let axis = self.batch.len() - 1;
             let stride = self.left.batch_strides[axis];
             if length != 1 {
+                // The right operand must be broadcast along the axis, and the left one's rows must go on evenly through
+                // it.
                 if self.right.batch_strides[axis] != 0 || (self.rows != 1 && stride != self.rows * self.left.row_stride)
                 {
                     break;

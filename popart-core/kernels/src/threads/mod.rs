@@ -1,14 +1,14 @@
-//! The threads that run kernels.
+//! A fork-join thread pool with work stealing, which runs the kernels.
 
-mod crew;
 mod disjoint;
+mod workers;
 
 use std::fmt;
 use std::sync::Mutex;
 
 use crate::Isa;
-use crew::Crew;
 pub(crate) use disjoint::Disjoint;
+use workers::Workers;
 
 /// Threads that share a kernel's tasks, and the instruction set that they run.
 ///
@@ -17,13 +17,13 @@ pub(crate) use disjoint::Disjoint;
 pub struct ThreadPool {
     threads: usize,
     isa: Isa,
-    crew: Mutex<Option<Crew>>,
+    workers: Mutex<Option<Workers>>,
 }
 
 impl ThreadPool {
     /// A pool of `threads` threads, the caller among them, or of one if that is zero.
     pub fn new(threads: usize, isa: Isa) -> Self {
-        Self { threads: threads.max(1), isa, crew: Mutex::new(None) }
+        Self { threads: threads.max(1), isa, workers: Mutex::new(None) }
     }
 
     /// How many threads share the work.
@@ -39,8 +39,8 @@ impl ThreadPool {
     /// Calls `work(task, worker)` for each task below `tasks`, and returns when all are done.
     ///
     /// `worker` is below both `threads()` and `tasks`, and no two tasks run with the same one at once. Each worker
-    /// starts on its own run of consecutive tasks, so like calls find their data in the same core's cache, and then
-    /// helps the others. A panic in a task is raised again in the caller.
+    /// starts on its own range of consecutive tasks, so similar calls find their data in the same core's cache, and
+    /// then steals from the others. A panic in a task is raised again in the caller.
     pub fn run(&self, tasks: usize, work: impl Fn(usize, usize) + Sync) {
         self.run_on(self.threads, tasks, &work);
     }
@@ -50,10 +50,11 @@ impl ThreadPool {
         self.chunks_with_scratch(data, chunk, &mut [], 0, |task, chunk, _| work(task, chunk));
     }
 
-    /// Calls `work(task, part)` for each task, where `part` is the `per_worker` bytes of `scratch` that its worker owns.
+    /// Calls `work(task, part)` for each task, where `part` is the `per_worker` bytes of `scratch` that its worker
+    /// owns.
     ///
     /// No more workers take part than `scratch` has parts.
-    pub fn run_with_scratch(
+    pub(crate) fn run_with_scratch(
         &self,
         tasks: usize,
         scratch: &mut [u8],
@@ -69,7 +70,7 @@ impl ThreadPool {
     }
 
     /// [`Self::chunks`] and [`Self::run_with_scratch`] at once: calls `work(task, chunk, part)`.
-    pub fn chunks_with_scratch<T: Send>(
+    pub(crate) fn chunks_with_scratch<T: Send>(
         &self,
         data: &mut [T],
         chunk: usize,
@@ -92,10 +93,10 @@ impl ThreadPool {
     fn run_on(&self, workers: usize, tasks: usize, work: &(dyn Fn(usize, usize) + Sync)) {
         let workers = workers.min(tasks);
         if workers > 1
-            && let Ok(mut crew) = self.crew.try_lock()
+            && let Ok(mut guard) = self.workers.try_lock()
         {
-            let mut panics = crew.get_or_insert_with(|| Crew::start(self.threads)).run(workers, tasks, work);
-            drop(crew);
+            let mut panics = guard.get_or_insert_with(|| Workers::start(self.threads)).run(workers, tasks, work);
+            drop(guard);
             // The others go first, since a payload that panics as it is dropped would abort an unwinding thread.
             panics.truncate(1);
             if let Some(panic) = panics.pop() {
@@ -148,7 +149,7 @@ mod tests {
     fn one_task_starts_no_thread() {
         let pool = ThreadPool::new(4, Isa::PORTABLE);
         pool.run(1, |_, worker| assert_eq!(worker, 0));
-        assert!(pool.crew.lock().unwrap().is_none());
+        assert!(pool.workers.lock().unwrap().is_none());
     }
 
     #[test]

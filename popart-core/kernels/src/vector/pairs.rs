@@ -2,15 +2,24 @@
 
 #![cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 
-use super::Vector;
+use super::traits::Vector;
 
 /// A vector with instructions for pairs. They need [`Isa::has_bf16_products`](crate::Isa::has_bf16_products).
 pub trait PairVector: Vector {
     /// As [`Vector::enter`], with these instructions too.
+    ///
+    /// # Safety
+    /// The processor must have the instructions for pairs.
     unsafe fn enter_pairs(body: impl FnOnce());
     /// Rounds the lanes of `first` and then those of `second`.
+    ///
+    /// # Safety
+    /// The processor must have the instructions for pairs.
     unsafe fn round_to_pairs(first: Self, second: Self) -> Self;
     /// Adds the products of both halves of each lane of `left` and `right`.
+    ///
+    /// # Safety
+    /// The processor must have the instructions for pairs.
     unsafe fn add_pair_products(self, left: Self, right: Self) -> Self;
 }
 
@@ -19,13 +28,13 @@ macro_rules! with_pair_vector {
     ($isa:expr, $V:ident => $body:expr) => {
         match $isa.kind() {
             #[cfg(target_arch = "x86_64")]
-            $crate::IsaKind::Avx512 if $isa.has_bf16_products() => {
+            $crate::isa::IsaKind::Avx512 if $isa.has_bf16_products() => {
                 type $V = $crate::vector::Avx512;
                 $body
             }
             #[cfg(test)]
-            $crate::IsaKind::Imitation => {
-                type $V = $crate::vector::Four<$crate::vector::Portable>;
+            $crate::isa::IsaKind::Emulated => {
+                type $V = $crate::vector::X4<$crate::vector::Portable>;
                 $body
             }
             _ => unreachable!("{} has no bf16 products", $isa),
@@ -65,14 +74,14 @@ mod avx512 {
 }
 
 #[cfg(test)]
-mod imitation {
+mod emulated {
     use std::mem::transmute;
 
     use half::bf16;
 
-    use crate::vector::{Four, Portable};
+    use crate::vector::{Portable, X4};
 
-    impl super::PairVector for Four<Portable> {
+    impl super::PairVector for X4<Portable> {
         #[inline]
         unsafe fn enter_pairs(body: impl FnOnce()) {
             body()

@@ -1,6 +1,6 @@
 //! Loops over rows of `f32` of any length. Each is given some vector, as proof that there is the instruction set.
 
-use super::{MAX_LANES, Vector, room_for};
+use super::traits::{MAX_LANES, Vector, lane_buffer};
 
 /// The vector at `start` of a row, with lanes beyond its end taken from `fill`.
 #[inline(always)]
@@ -21,8 +21,8 @@ fn load_or<V: Vector>(row: &[f32], start: usize, fill: V) -> V {
 /// The first lane.
 #[inline(always)]
 pub fn first<V: Vector>(vector: V) -> f32 {
-    let mut lanes = room_for::<V>();
-    // SAFETY: there is room for the vector.
+    let mut lanes = lane_buffer::<V>();
+    // SAFETY: the buffer holds a vector.
     unsafe { vector.store(lanes.as_mut_ptr()) };
     lanes[0]
 }
@@ -30,6 +30,7 @@ pub fn first<V: Vector>(vector: V) -> f32 {
 /// Combines a `term` of each element, and gives the result in every lane. The term of `fill` must change nothing.
 #[inline(always)]
 pub fn fold<V: Vector>(row: &[f32], fill: V, term: impl Fn(V) -> V, combine: impl Fn(V, V) -> V) -> V {
+    // Four accumulators hide the latency of `combine`.
     let mut sums = [term(fill); 4];
     let groups = row.chunks_exact(sums.len() * V::LANES);
     let rest = groups.remainder();

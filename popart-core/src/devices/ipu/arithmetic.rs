@@ -5,12 +5,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use popart_kernels::ThreadPool;
-use popart_kernels::ipu::{self, Order, Overflow, Rounding};
+use popart_kernels::ipu::{self, Overflow, Rounding, SummationOrder};
 
 use super::planner::{Method, Plan, Product, Role, fan_ins};
-use crate::primitives::{Function, Primitive, Reduction, kernels};
-use crate::program::grid::Grid;
-use crate::program::{Kernel, Operands};
+use crate::primitives::{Function, Primitive, Reduction};
+use crate::program::{Computation, Kernel, Operands};
+use crate::runtime::kernels;
+use crate::tiles::machine::grid::Grid;
 use crate::types::{DataType, Result, TensorInfo};
 
 /// The terms that the matrix engine sums before it stores a partial.
@@ -20,7 +21,7 @@ const AMP_TERMS: usize = 16;
 const ALIGNMENT: usize = 64;
 
 /// The order in which a plan sums its product's depth.
-pub(super) fn order(product: &Product, plan: &Plan) -> Order {
+pub(super) fn order(product: &Product, plan: &Plan) -> SummationOrder {
     let span = product.span(Role::Depth);
     let taps = if product.sums_taps_last { 1 } else { span.taps };
     let terms = span.inner * taps;
@@ -43,7 +44,7 @@ pub(super) fn order(product: &Product, plan: &Plan) -> Order {
     passes.retain(|tiles| !tiles.is_empty());
     let every = if matches!(plan.method, Method::MultiplyAdd) { 1 } else { AMP_TERMS };
     let half_every = (plan.partials == DataType::F16).then_some(every);
-    Order { passes, fan_ins: fan_ins(plan.parts(Role::Depth)).to_vec(), half_every }
+    SummationOrder { passes, fan_ins: fan_ins(plan.parts(Role::Depth)).to_vec(), half_every }
 }
 
 /// How a kernel's `f16` results are rounded.
@@ -122,7 +123,12 @@ impl Rounded {
         let (result, cast) = (result.with_data_type(DataType::F32), Primitive::Map(Function::Cast(DataType::F32)));
         let primitive = if matches!(primitive, Primitive::Map(Function::Cast(_))) { &cast } else { primitive };
         let widened = operands.iter().map(|info| widen(info).map(|info| info.bytes())).collect();
-        Self { inner: kernels::plain(primitive, &wide, &result, pool), rounder, widened, result_bytes: result.bytes() }
+        Self {
+            inner: kernels::plain(&Computation::plain(primitive, &wide, &result), pool),
+            rounder,
+            widened,
+            result_bytes: result.bytes(),
+        }
     }
 }
 
@@ -156,8 +162,8 @@ impl Kernel for Rounded {
         own.sum::<usize>() + self.inner.scratch_bytes()
     }
 
-    fn shares(&self, read: usize, write: usize) -> bool {
-        write == 0 && read < self.widened.len() && self.inner.shares(read, write)
+    fn can_run_in_place(&self, read: usize, write: usize) -> bool {
+        write == 0 && read < self.widened.len() && self.inner.can_run_in_place(read, write)
     }
 
     fn can_fail(&self) -> bool {

@@ -1,28 +1,41 @@
-//! A window sliding over a batch of images.
+//! The geometry of a window sliding over a batch of NHWC images.
 
 use std::ops::Range;
 
 use crate::conv::ConvSpec;
-use crate::conv::runs::Axis;
+use crate::conv::geometry::SlidingAxis;
+use crate::matmul::Epilogue;
 use crate::size::{TOO_LARGE, product};
+use crate::threads::Disjoint;
 use crate::vector::MAX_LANES;
 use crate::{DataType, Window};
 
-/// The least elements that are worth handing to another thread.
-const TASK_ELEMENTS: usize = 1 << 16;
-/// The most bytes that any packing takes for one weight: an `f32`, in a vector and a pair of rows that are otherwise empty.
+/// The fewest elements that are worth handing to another thread.
+const MIN_TASK_ELEMENTS: usize = 1 << 16;
+/// The most bytes that any packing takes for one weight: an `f32`, in a vector and a pair of rows that are otherwise
+/// empty.
 const PACKED_BYTES: usize = size_of::<f32>() * MAX_LANES * 2;
 
+/// A batch of images, and how the window slides down and across them.
 #[derive(Clone, Copy, Debug)]
 pub struct Images {
     pub batch: usize,
-    pub down: Axis,
-    pub across: Axis,
+    pub down: SlidingAxis,
+    pub across: SlidingAxis,
     pub channels: usize,
 }
 
+/// The operands of a convolution or a pooling, whose input, output and epilogue were checked against its [`Images`].
+pub struct ConvOperands<'a> {
+    pub input: &'a [f32],
+    /// Packed, if the algorithm packs them. Each algorithm checks their size itself.
+    pub filters: &'a [f32],
+    pub output: Disjoint<'a, f32>,
+    pub epilogue: &'a Epilogue<'a>,
+}
+
 /// Some positions of one row of an image.
-pub struct Line {
+pub struct RowSpan {
     pub image: usize,
     pub y: usize,
     pub xs: Range<usize>,
@@ -31,11 +44,11 @@ pub struct Line {
 }
 
 impl Images {
-    /// Panics unless there are one or two spatial axes, and something on each side of the window.
+    /// Panics unless there are one or two spatial axes, and the input, the output and the window all have elements.
     fn new(batch: usize, spatial: &[usize], channels: usize, window: &Window) -> Self {
         let (down, across) = match (spatial, &window[..]) {
-            (&[width], &[across]) => (Axis::UNIT, Axis::new(across, width)),
-            (&[height, width], &[down, across]) => (Axis::new(down, height), Axis::new(across, width)),
+            (&[width], &[across]) => (SlidingAxis::UNIT, SlidingAxis::new(across, width)),
+            (&[height, width], &[down, across]) => (SlidingAxis::new(down, height), SlidingAxis::new(across, width)),
             _ => panic!("channels-last windows have one or two axes"),
         };
         assert!(down.is_addressable() && across.is_addressable(), "the window is too large");
@@ -74,13 +87,13 @@ impl Images {
         product([self.down.window.size, self.across.window.size])
     }
 
-    /// Panics unless these are the images, and `width` elements for each position.
+    /// Panics unless `images` has the input's size, and `by_position` has `width` elements for each position.
     pub fn check(&self, images: &[f32], by_position: &[f32], width: usize) {
         let lengths = [self.elements(), product([self.positions(), width])];
         assert_eq!([images.len(), by_position.len()], lengths, "an operand has the wrong size");
     }
 
-    /// Where the pixel is that a tap meets at a position, which must not be in the padding.
+    /// The offset of the pixel that a tap reads at a position, which must not be in the padding.
     #[inline(always)]
     pub fn offset(&self, image: usize, [y, x]: [usize; 2], [tap_y, tap_x]: [usize; 2]) -> usize {
         let row = image * self.down.length + self.down.element(y, tap_y) as usize;
@@ -93,21 +106,21 @@ impl Images {
         row * length..(row + 1) * length
     }
 
-    /// The lines that these positions make.
-    pub fn lines(&self, positions: Range<usize>) -> impl Iterator<Item = Line> {
-        lines([self.down.positions, self.across.positions], positions)
+    /// These positions, split at the ends of rows.
+    pub fn row_spans(&self, positions: Range<usize>) -> impl Iterator<Item = RowSpan> {
+        row_spans([self.down.positions, self.across.positions], positions)
     }
 
     /// How many rows of positions make a task, where each tap costs about a load for each channel.
     pub fn task_rows(&self) -> usize {
-        TASK_ELEMENTS.div_ceil(product([self.across.positions, self.taps(), self.channels]))
+        MIN_TASK_ELEMENTS.div_ceil(product([self.across.positions, self.taps(), self.channels]))
     }
 }
 
-/// The lines that these places make in a batch of grids, each of `height` by `width`.
-pub fn lines([height, width]: [usize; 2], places: Range<usize>) -> impl Iterator<Item = Line> {
+/// Some cells of a batch of `height` by `width` grids, split at the ends of rows.
+pub fn row_spans([height, width]: [usize; 2], places: Range<usize>) -> impl Iterator<Item = RowSpan> {
     (places.start / width..places.end.div_ceil(width)).map(move |row| {
         let (first, end) = (places.start.max(row * width), places.end.min((row + 1) * width));
-        Line { image: row / height, y: row % height, xs: first - row * width..end - row * width, first }
+        RowSpan { image: row / height, y: row % height, xs: first - row * width..end - row * width, first }
     })
 }

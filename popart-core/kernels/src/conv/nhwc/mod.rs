@@ -1,63 +1,46 @@
-//! The fast windows: `f32` images of `[batch, spatial…, channels]`, with one or two spatial axes.
+//! Convolution and pooling of NHWC (channels-last) `f32` images, with one or two spatial axes.
 //!
-//! Filters are `[taps…, channels / groups, filters]`. A convolution is then a product with a row for each pixel, which
-//! takes the same [`Epilogue`], and vectors run along the channels whatever the size of the image.
+//! Filters are HWIO: `[taps…, channels / groups, filters]`. A convolution is then a GEMM with a row for each output
+//! pixel, which takes the same [`Epilogue`], and vectors lie along the channels whatever the size of the image.
+//! [`Conv`] is an implicit GEMM, a Winograd convolution or a depthwise loop.
 
-mod conditioning;
-mod direct;
-mod fold;
-mod gradient;
+mod im2col;
 mod images;
+mod implicit_gemm;
 mod padded;
-mod points;
-mod row;
-mod slide;
+mod weight_gradient;
+
+mod depthwise;
+mod depthwise_row;
 #[cfg(test)]
 mod tests;
-mod transforms;
+
 mod unpool;
 mod winograd;
 
-pub use fold::{Fold, Unfold};
-pub use gradient::ConvWeights;
-pub use slide::Pooling;
+pub use depthwise::Pooling;
+pub use im2col::{Fold, Unfold};
 pub use unpool::Unpool;
+pub use weight_gradient::ConvWeights;
 
 use super::ConvSpec;
 use crate::matmul::Epilogue;
 use crate::scratch::{elements, elements_mut};
+use crate::threads::Disjoint;
 use crate::{Isa, ThreadPool};
-use direct::{Direct, Taps};
-use images::Images;
-use points::Points;
-use slide::Depthwise;
-use winograd::Winograd;
+use images::{ConvOperands, Images};
+use implicit_gemm::{GemmFilters, ImplicitGemm};
+
+/// By Winograd's minimal filtering, F(2×2, 3×3) or F(4×4, 3×3).
+use winograd::{Winograd, WinogradFilters};
 
 /// With fewer channels than this, vectors along them would be mostly empty.
 pub const MIN_CHANNELS: usize = 4;
 
-impl ConvSpec {
-    /// The shape of the channels-last input.
-    pub fn input_shape(&self) -> Vec<usize> {
-        [&[self.batch], &self.spatial[..], &[self.channels]].concat()
-    }
-
-    /// The shape of the channels-last output.
-    pub fn output_shape(&self) -> Vec<usize> {
-        let positions = self.window.iter().zip(&self.spatial).map(|(axis, &length)| axis.positions(length));
-        [self.batch].into_iter().chain(positions).chain([self.filters]).collect()
-    }
-
-    /// The shape of the filters that go with channels-last images.
-    pub fn filters_shape(&self) -> Vec<usize> {
-        self.window.iter().map(|axis| axis.size).chain([self.channels / self.groups, self.filters]).collect()
-    }
-}
-
 /// How a convolution is computed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Algorithm {
-    /// As a sum over taps.
+    /// As a sum over taps: an implicit GEMM, or a depthwise loop.
     Direct,
     /// By Winograd's minimal filtering.
     Winograd,
@@ -66,7 +49,7 @@ pub enum Algorithm {
 impl Algorithm {
     /// The one that is expected to be quicker.
     pub fn best(spec: &ConvSpec, bf16_products: bool, isa: Isa) -> Self {
-        if Points::choose(spec, bf16_products, isa).is_some() { Self::Winograd } else { Self::Direct }
+        if WinogradFilters::choose(spec, bf16_products, isa).is_some() { Self::Winograd } else { Self::Direct }
     }
 }
 
@@ -80,8 +63,8 @@ pub struct Conv {
 
 #[derive(Clone, Debug)]
 enum Method {
-    Depthwise(Depthwise),
-    Direct(Box<Direct>),
+    Depthwise(Isa),
+    ImplicitGemm(Box<ImplicitGemm>),
     Winograd(Winograd),
 }
 
@@ -93,12 +76,13 @@ impl Conv {
     pub fn new(spec: &ConvSpec, algorithm: Algorithm, bf16_products: bool, isa: Isa, threads: usize) -> Self {
         let images = Images::of(spec);
         let method = if spec.is_depthwise() && spec.channels >= MIN_CHANNELS {
-            Method::Depthwise(Depthwise::new(images, isa))
+            Method::Depthwise(isa)
         } else if algorithm == Algorithm::Winograd {
-            let points = Points::choose(spec, bf16_products, isa).expect("the convolution suits Winograd's algorithm");
-            Method::Winograd(Winograd::new(images, points, threads))
+            let plan =
+                WinogradFilters::choose(spec, bf16_products, isa).expect("the convolution suits Winograd's algorithm");
+            Method::Winograd(Winograd::new(images, plan, threads))
         } else {
-            Method::Direct(Direct::new(spec, bf16_products, isa, threads).into())
+            Method::ImplicitGemm(ImplicitGemm::new(spec, bf16_products, isa, threads).into())
         };
         Self { images, filters: spec.filters, method }
     }
@@ -107,8 +91,8 @@ impl Conv {
     pub fn packing(&self) -> Option<PackFilters> {
         match &self.method {
             Method::Depthwise(_) => None,
-            Method::Direct(direct) => Some(PackFilters(Packing::Direct(direct.taps()))),
-            Method::Winograd(winograd) => Some(PackFilters(Packing::Winograd(winograd.points()))),
+            Method::ImplicitGemm(gemm) => Some(PackFilters(FilterLayout::Direct(gemm.taps))),
+            Method::Winograd(winograd) => Some(PackFilters(FilterLayout::Winograd(winograd.plan))),
         }
     }
 
@@ -116,7 +100,7 @@ impl Conv {
     pub fn scratch_bytes(&self) -> usize {
         match &self.method {
             Method::Depthwise(_) => 0,
-            Method::Direct(direct) => direct.scratch_bytes(),
+            Method::ImplicitGemm(gemm) => gemm.scratch_bytes(),
             Method::Winograd(winograd) => winograd.scratch_bytes(),
         }
     }
@@ -135,38 +119,39 @@ impl Conv {
         self.images.check(input, output, self.filters);
         epilogue.check(self.images.positions(), self.filters);
         let scratch = &mut scratch[..self.scratch_bytes()];
+        let operands = &ConvOperands { input, filters: elements(filters), output: Disjoint::new(output), epilogue };
         match &self.method {
-            Method::Depthwise(depthwise) => depthwise.run(pool, input, elements(filters), output, epilogue),
-            Method::Direct(direct) => direct.run(pool, input, elements(filters), output, scratch, epilogue),
-            Method::Winograd(winograd) => winograd.run(pool, input, elements(filters), output, scratch, epilogue),
+            Method::Depthwise(isa) => depthwise::convolve(&self.images, *isa, pool, operands),
+            Method::ImplicitGemm(gemm) => gemm.run(pool, operands, scratch),
+            Method::Winograd(winograd) => winograd.run(pool, operands, scratch),
         }
     }
 }
 
 /// Packs filters for a [`Conv`]. Two that are equal make the same bytes, so this can key a cache.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct PackFilters(Packing);
+pub struct PackFilters(FilterLayout);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-enum Packing {
-    Direct(Taps),
-    Winograd(Points),
+enum FilterLayout {
+    Direct(GemmFilters),
+    Winograd(WinogradFilters),
 }
 
 impl PackFilters {
     /// The size of the packed filters.
     pub fn bytes(&self) -> usize {
         match &self.0 {
-            Packing::Direct(taps) => taps.bytes(),
-            Packing::Winograd(points) => points.bytes(),
+            FilterLayout::Direct(taps) => taps.bytes(),
+            FilterLayout::Winograd(plan) => plan.bytes(),
         }
     }
 
     /// Packs `filters` into `packed`, which should start on a cache line.
     pub fn run(&self, pool: &ThreadPool, filters: &[u8], packed: &mut [u8]) {
         match &self.0 {
-            Packing::Direct(taps) => taps.pack(pool, elements(filters), packed),
-            Packing::Winograd(points) => points.pack(pool, elements(filters), packed),
+            FilterLayout::Direct(taps) => taps.pack(pool, elements(filters), packed),
+            FilterLayout::Winograd(plan) => plan.pack(pool, elements(filters), packed),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The gradient of pooling by the maximum.
+//! The gradient of NHWC max pooling.
 
 use super::images::Images;
 use crate::scratch::{elements, elements_mut};
@@ -32,6 +32,10 @@ impl Unpool {
     }
 
     /// Adds to one image's result.
+    ///
+    /// # Safety
+    /// The processor must have `V`'s instruction set. `input` and `result` must hold an image, and `pooled` a pooled
+    /// one.
     #[inline(always)]
     unsafe fn unpool<V: Vector>(&self, input: *const f32, pooled: *const f32, result: *mut f32) {
         let images @ Images { down, across, channels, .. } = self.0;
@@ -39,22 +43,24 @@ impl Unpool {
             for (x, columns) in (0..across.positions).map(|x| (x, across.taps_at(x))) {
                 for channel in (0..channels).step_by(V::LANES) {
                     let lanes = V::LANES.min(channels - channel);
-                    // SAFETY: these taps meet the input, and `lanes` of each vector are channels.
+                    // SAFETY: these taps read the input, and `lanes` of each vector are channels.
                     unsafe {
-                        let (zero, mut most) = (V::splat(0.0), V::splat(f32::NEG_INFINITY));
+                        let (zero, mut max) = (V::splat(0.0), V::splat(f32::NEG_INFINITY));
                         for row in rows.clone() {
                             for at in columns.clone().map(|column| images.offset(0, [y, x], [row, column]) + channel) {
-                                most = most.at_least(rank(V::load_first(input.add(at), lanes)));
+                                max = max.at_least(rank(V::load_first(input.add(at), lanes)));
                             }
                         }
+                        // In each lane, the first tap that reaches the maximum takes the gradient, and leaves zero for
+                        // the rest.
                         let mut unclaimed =
                             V::load_first(pooled.add((y * across.positions + x) * channels + channel), lanes);
                         for row in rows.clone() {
                             for at in columns.clone().map(|column| images.offset(0, [y, x], [row, column]) + channel) {
                                 let rank = rank(V::load_first(input.add(at), lanes));
-                                let sum = V::load_first(result.add(at), lanes) + rank.if_less(most, zero, unclaimed);
+                                let sum = V::load_first(result.add(at), lanes) + rank.if_less(max, zero, unclaimed);
                                 sum.store_first(result.add(at), lanes);
-                                unclaimed = rank.if_less(most, unclaimed, zero);
+                                unclaimed = rank.if_less(max, unclaimed, zero);
                             }
                         }
                     }

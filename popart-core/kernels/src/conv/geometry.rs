@@ -1,0 +1,165 @@
+//! Which elements of a plane each tap of a sliding window reads.
+
+use std::ops::Range;
+
+use crate::size::{TOO_LARGE, product};
+use crate::{Window, WindowAxis};
+
+/// A window sliding over one channel of one image.
+#[derive(Clone, Debug)]
+pub struct Plane {
+    axes: Vec<SlidingAxis>,
+}
+
+/// A window sliding along one axis.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SlidingAxis {
+    pub window: WindowAxis,
+    pub length: usize,
+    pub positions: usize,
+}
+
+/// Consecutive positions at which one tap reads the input and not its padding.
+pub struct Segment {
+    pub tap: usize,
+    pub positions: Range<usize>,
+    /// The element that it reads at the first of them.
+    pub first: usize,
+    pub stride: usize,
+}
+
+impl SlidingAxis {
+    /// An axis of one element, with a window of one tap.
+    pub const UNIT: Self = Self::new(WindowAxis { size: 1, stride: 1, dilation: 1, before: 0, after: 0 }, 1);
+
+    pub const fn new(window: WindowAxis, length: usize) -> Self {
+        Self { window, length, positions: window.positions(length) }
+    }
+
+    /// Whether the distances between the input, its padding and the taps all fit in an `isize`.
+    pub fn is_addressable(&self) -> bool {
+        let WindowAxis { size, dilation, before, after, .. } = self.window;
+        let parts = [before.unsigned_abs(), after.unsigned_abs(), product([size, dilation])];
+        parts.into_iter().fold(self.length, usize::saturating_add) < TOO_LARGE
+    }
+
+    /// The element that a tap reads at a position. In the padding, it is outside `0..length`.
+    #[inline(always)]
+    pub fn element(&self, position: usize, tap: usize) -> isize {
+        (position * self.window.stride + tap * self.window.dilation) as isize - self.window.before
+    }
+
+    /// The positions at which a tap reads the input.
+    pub fn positions_of(&self, tap: usize) -> Range<usize> {
+        self.inside(self.element(0, tap), self.window.stride, self.positions)
+    }
+
+    /// The position at which a tap reads an element, if it does.
+    pub fn position_reading(&self, element: usize, tap: usize) -> Option<usize> {
+        let distance = usize::try_from(element as isize - self.element(0, tap)).ok()?;
+        let position = distance / self.window.stride;
+        (distance.is_multiple_of(self.window.stride) && position < self.positions).then_some(position)
+    }
+
+    pub fn is_pointwise(&self) -> bool {
+        matches!(self.window, WindowAxis { size: 1, stride: 1, before: 0, after: 0, .. })
+    }
+
+    /// The positions at which every tap reads the input.
+    pub fn interior(&self) -> Range<usize> {
+        overlap(&self.positions_of(0), &self.positions_of(self.window.size - 1))
+    }
+
+    /// The taps that read the input at a position.
+    #[inline(always)]
+    pub fn taps_at(&self, position: usize) -> Range<usize> {
+        self.inside(self.element(position, 0), self.window.dilation, self.window.size)
+    }
+
+    /// The numbers of steps, below `count`, that lead from `start` to an element of the input.
+    #[inline(always)]
+    pub fn inside(&self, start: isize, step: usize, count: usize) -> Range<usize> {
+        let steps_to = |element: isize| {
+            let distance = (element - start).max(0) as usize;
+            count.min(if step == 1 { distance } else { distance.div_ceil(step) })
+        };
+        steps_to(0)..steps_to(self.length as isize)
+    }
+}
+
+/// What two ranges share. If that is nothing, it still lies within the first.
+#[inline(always)]
+pub fn overlap(a: &Range<usize>, b: &Range<usize>) -> Range<usize> {
+    let start = b.start.max(a.start).min(a.end);
+    start..b.end.min(a.end).max(start)
+}
+
+impl Plane {
+    pub fn new(window: &Window, lengths: &[usize]) -> Self {
+        assert_eq!(window.len(), lengths.len(), "a window needs an axis for each spatial axis");
+        let axes = window.iter().zip(lengths).map(|(&window, &length)| SlidingAxis::new(window, length));
+        Self { axes: if window.is_empty() { vec![SlidingAxis::UNIT] } else { axes.collect() } }
+    }
+
+    pub fn elements(&self) -> usize {
+        self.axes.iter().map(|axis| axis.length).product()
+    }
+
+    pub fn taps(&self) -> usize {
+        self.axes.iter().map(|axis| axis.window.size).product()
+    }
+
+    pub fn positions(&self) -> usize {
+        self.axes.iter().map(|axis| axis.positions).product()
+    }
+
+    /// Whether each position is just the element at the same place.
+    pub fn is_pointwise(&self) -> bool {
+        self.axes.iter().all(SlidingAxis::is_pointwise)
+    }
+
+    /// Visits every segment. Each position sees its taps in order.
+    pub fn for_each_segment(&self, visit: &mut dyn FnMut(Segment)) {
+        walk(&self.axes, 0, 0, 0, visit);
+    }
+}
+
+/// Visits the segments along `axes`, given a tap, a position and an element along the axes before them.
+fn walk(axes: &[SlidingAxis], tap: usize, position: usize, element: usize, visit: &mut dyn FnMut(Segment)) {
+    let Some((axis, inner)) = axes.split_first() else { return };
+    let (position, element) = (position * axis.positions, element * axis.length);
+    for index in 0..axis.window.size {
+        let (tap, inside) = (tap * axis.window.size + index, axis.positions_of(index));
+        let element = |at| element + axis.element(at, index) as usize;
+        if !inner.is_empty() {
+            inside.for_each(|at| walk(inner, tap, position + at, element(at), visit));
+        } else if !inside.is_empty() {
+            let positions = position + inside.start..position + inside.end;
+            visit(Segment { tap, positions, first: element(inside.start), stride: axis.window.stride });
+        }
+    }
+}
+
+impl Segment {
+    /// Calls `visit` with the item of `by_position` at each position, and the element of `plane` that is read there.
+    #[inline(always)]
+    pub fn gather<P, E: Copy>(&self, by_position: &mut [P], plane: &[E], visit: impl Fn(&mut P, E)) {
+        let (items, elements) = (by_position[self.positions.clone()].iter_mut(), plane[self.first..].iter());
+        if self.stride == 1 {
+            items.zip(elements).for_each(|(item, &element)| visit(item, element));
+        } else {
+            items.zip(elements.step_by(self.stride)).for_each(|(item, &element)| visit(item, element));
+        }
+    }
+
+    /// As [`Self::gather`], but changes the plane.
+    #[inline(always)]
+    pub fn scatter<P: Copy, E>(&self, by_position: &[P], plane: &mut [E], visit: impl Fn(P, &mut E)) {
+        let (items, elements) = (by_position[self.positions.clone()].iter(), plane[self.first..].iter_mut());
+        if self.stride == 1 {
+            items.zip(elements).for_each(|(&item, element)| visit(item, element));
+        } else {
+            items.zip(elements.step_by(self.stride)).for_each(|(&item, element)| visit(item, element));
+        }
+    }
+}
