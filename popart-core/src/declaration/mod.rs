@@ -4,6 +4,7 @@
 
 mod argument;
 mod call;
+#[doc(hidden)]
 pub mod constants;
 mod fallback;
 mod twin;
