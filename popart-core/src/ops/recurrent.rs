@@ -11,10 +11,12 @@ use crate::ir::has_excess_precision;
 /// The most steps that are unrolled, which makes them faster and their gradient smaller than a loop's.
 const MAX_UNROLLED: usize = 128;
 
-/// A layer of `tanh(x @ w_ihᵀ + b_ih + h @ w_hhᵀ + b_hh)`. It gives each step's `h`, and the last.
+/// A layer of `tanh(x @ w_ihᵀ + h @ w_hhᵀ + bias)`. It gives each step's `h`, and the last.
+///
+/// PyTorch's two biases only ever appear as a sum here, so `bias` is `b_ih + b_hh`.
 #[custom_op(signature = <T: Float, I: Integer>(
-    x: T[time, batch, inputs], w_ih: T[hidden, inputs], w_hh: T[hidden, hidden], b_ih: Option<T[hidden]>,
-    b_hh: Option<T[hidden]>, h: Option<T[batch, hidden]>, lengths: Option<I[batch]>,
+    x: T[time, batch, inputs], w_ih: T[hidden, inputs], w_hh: T[hidden, hidden], bias: Option<T[hidden]>,
+    h: Option<T[batch, hidden]>, lengths: Option<I[batch]>,
 ) -> (T[time, batch, hidden], T[batch, hidden]))]
 pub struct Rnn {
     /// Whether it runs from the last step to the first.
@@ -23,15 +25,16 @@ pub struct Rnn {
 }
 
 impl Expand for Rnn {
-    fn expand(&self, (x, w_ih, w_hh, b_ih, b_hh, h, lengths): Self::Inputs) -> Self::Outputs {
+    fn expand(&self, (x, w_ih, w_hh, bias, h, lengths): Self::Inputs) -> Self::Outputs {
         let cell = |x, [h]: [Tensor; 1]| [tanh(x + projected(h, w_hh, None))];
-        let x = projected(x, w_ih, total_bias(b_ih, b_hh));
-        let (all, [h]) = recur(x, [h], w_hh.dim(1), lengths, self.reverse, cell);
+        let (all, [h]) = recur(projected(x, w_ih, bias), [h], w_hh.dim(1), lengths, self.reverse, cell);
         (all, h)
     }
 }
 
 /// A layer of gated recurrent units, whose gates are reset, update and new. It gives each step's `h`, and the last.
+///
+/// Unlike [`rnn`](fn@rnn) and [`lstm`](fn@lstm) it needs both biases, since the reset gate scales part of `b_hh`.
 #[custom_op(signature = <T: Float, I: Integer>(
     x: T[time, batch, inputs], w_ih: T[gates, inputs], w_hh: T[gates, hidden], b_ih: Option<T[gates]>,
     b_hh: Option<T[gates]>, h: Option<T[batch, hidden]>, lengths: Option<I[batch]>,
@@ -58,9 +61,11 @@ impl Expand for Gru {
 
 /// A layer of long short-term memory, whose gates are input, forget, cell and output. It gives each step's `h`, and the
 /// last `h` and `c`.
+///
+/// PyTorch's two biases only ever appear as a sum here, so `bias` is `b_ih + b_hh`.
 #[custom_op(signature = <T: Float, I: Integer>(
-    x: T[time, batch, inputs], w_ih: T[gates, inputs], w_hh: T[gates, hidden], b_ih: Option<T[gates]>,
-    b_hh: Option<T[gates]>, h: Option<T[batch, hidden]>, c: Option<T[batch, hidden]>, lengths: Option<I[batch]>,
+    x: T[time, batch, inputs], w_ih: T[gates, inputs], w_hh: T[gates, hidden], bias: Option<T[gates]>,
+    h: Option<T[batch, hidden]>, c: Option<T[batch, hidden]>, lengths: Option<I[batch]>,
 ) -> (T[time, batch, hidden], T[batch, hidden], T[batch, hidden]))]
 pub struct Lstm {
     /// Whether it runs from the last step to the first.
@@ -69,22 +74,16 @@ pub struct Lstm {
 }
 
 impl Expand for Lstm {
-    fn expand(&self, (x, w_ih, w_hh, b_ih, b_hh, h, c, lengths): Self::Inputs) -> Self::Outputs {
+    fn expand(&self, (x, w_ih, w_hh, bias, h, c, lengths): Self::Inputs) -> Self::Outputs {
         let hidden = w_hh.dim(1);
         let cell = |x, [h, c]: [Tensor; 2]| {
             let [input, forget, candidate, output] = gates(x + projected(h, w_hh, None), hidden);
             let c = sigmoid(forget) * c + sigmoid(input) * tanh(candidate);
             [sigmoid(output) * tanh(c), c]
         };
-        let x = projected(x, w_ih, total_bias(b_ih, b_hh));
-        let (all, [h, c]) = recur(x, [h, c], hidden, lengths, self.reverse, cell);
+        let (all, [h, c]) = recur(projected(x, w_ih, bias), [h, c], hidden, lengths, self.reverse, cell);
         (all, h, c)
     }
-}
-
-/// Where both biases are added to the same sum, they can be added to the inputs once, outside the loop.
-fn total_bias(b_ih: Option<Tensor>, b_hh: Option<Tensor>) -> Option<Tensor> {
-    b_ih.into_iter().chain(b_hh).reduce(|a, b| a + b)
 }
 
 /// `x @ weightsᵀ + bias`.

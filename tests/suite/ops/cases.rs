@@ -286,7 +286,7 @@ cases! {
     "F.interpolate(image, (3, 7), mode='bilinear')": (image) => Resize::new([3, 7]).mode("linear").apply(image);
     "F.grid_sample(image, grid, align_corners=False)": (image, grid) => grid_sample(image, grid);
     "F.affine_grid(taps, (2, 1, 2, 3), False)": (taps) => affine_grid(taps, [2, 3]);
-    "[y.squeeze(0) for y in T.rnn_tanh(batch, four_by_two[None], [two_by_two, -two_by_two], False, 1, 0, False, False, False)]": (batch, two_by_two, four_by_two) => rnn(batch, two_by_two, -two_by_two, None, None, four_by_two, None);
+    "[y.squeeze(0) for y in T.rnn_tanh(batch, four_by_two[None], [two_by_two, -two_by_two], False, 1, 0, False, False, False)]": (batch, two_by_two, four_by_two) => rnn(batch, two_by_two, -two_by_two, None, four_by_two, None);
     "[y.squeeze(0) for y in T.gru(batch, four_by_two[None], [six_by_two, -six_by_two], False, 1, 0, False, False, False)]": (batch, six_by_two, four_by_two) => gru(batch, six_by_two, -six_by_two, None, None, four_by_two, None);
-    "[y.squeeze(0) for y in T.lstm(batch, [four_by_two[None]] * 2, [eight_by_two, -eight_by_two], False, 1, 0, False, False, False)]": (batch, eight_by_two, four_by_two) => lstm(batch, eight_by_two, -eight_by_two, None, None, four_by_two, four_by_two, None);
+    "[y.squeeze(0) for y in T.lstm(batch, [four_by_two[None]] * 2, [eight_by_two, -eight_by_two], False, 1, 0, False, False, False)]": (batch, eight_by_two, four_by_two) => lstm(batch, eight_by_two, -eight_by_two, None, four_by_two, four_by_two, None);
 }

@@ -156,13 +156,3 @@ fn a_label_or_an_index_out_of_range_is_an_error() {
         );
     }
 }
-
-#[test]
-fn recurrent_layers_add_both_biases() {
-    let (x, h) = (Array3::<f32>::zeros((1, 1, 1)), 0.75f32.tanh());
-    assert_gives!(x = x.clone(), w = array![[1f32]], b = array![0.25f32];
-        [rnn(x, w, w, b_ih = b, b_hh = 2 * b).1, rnn(x, w, w, b_hh = 3 * b).1] => array![[h]], array![[h]]);
-    let c = h / (1.0 + (-0.75f32).exp());
-    assert_gives!(x = x, w = Array2::<f32>::ones((4, 1)), b = Array1::from_elem(4, 0.25f32);
-        [lstm(x, w, w, b_ih = b, b_hh = 2 * b).2, lstm(x, w, w, b_hh = 3 * b).2] => array![[c]], array![[c]]);
-}

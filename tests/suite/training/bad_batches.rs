@@ -38,7 +38,7 @@ graph! {
 
     fn two_steps(lengths: i32[1]) -> f32[1, 1] {
         let gates = ops::ones([4, 1]);
-        ops::lstm(ops::ones([2, 1, 1]), gates, gates, None, None, None, None, lengths).1
+        ops::lstm(ops::ones([2, 1, 1]), gates, gates, None, None, None, lengths).1
     }
 
     fn labelled(logits: f32[n, 2], labels: i64[n]) -> f32[] {

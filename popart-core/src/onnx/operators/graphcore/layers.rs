@@ -40,7 +40,7 @@ operators! {
         let weights = reshape_axes(swapped(take_axis(weights, order, 0, false), 1, 2), 0, 2, &[4 * hidden]);
         let bias = bias.map(|bias| flatten(take_axis(reshaped(bias, &[4, hidden]), order, 0, false)));
         let [h, c] = [0, 1].map(|at| state.map(|it| squeezed(sliced(reshaped(it, &[2, x.dim(1), hidden]), 0, at, 1), &[0])));
-        let (all, h, c) = Lstm::new().apply((x, sliced(weights, 1, 0, inputs), sliced(weights, 1, inputs, hidden), bias, None, h, c, steps));
+        let (all, h, c) = Lstm::new().apply((x, sliced(weights, 1, 0, inputs), sliced(weights, 1, inputs, hidden), bias, h, c, steps));
         (if output_full_sequence { all } else { h }, c)
     };
     MultiConv 1 (inputs: Vec<Option<Tensor>>)
