@@ -66,9 +66,7 @@ pub use popart_core::devices::{Device, IpuModel};
 pub use popart_core::gradient_check::GradientCheck;
 pub use popart_core::host::{Compute, Operand, OperandMut};
 pub use popart_core::ir::{
-    Attribute, AttributeValue, Attributes, Builder, Dimension, Expand, Grad, Graph, GraphId, Infer, Init, Ir, Model,
-    Op, OperatorIdentifier, Parameter, Subgraph, Tensor, Tensors, VariableKind, assign, cond, constant, current, fail,
-    named, register_op, repeat, training, variable, while_loop,
+    Attribute, AttributeValue, Attributes, Graph, GraphId, Init, Ir, Tensor, Tensors, VariableKind,
 };
 pub use popart_core::language::{grad, on_ipu, recompute};
 pub use popart_core::passes::{Pattern, Patterns, Recomputation, Transform, register};
@@ -80,6 +78,10 @@ pub use popart_core::session::{
 };
 pub use popart_core::tiles::machine::Chip;
 pub use popart_core::tiles::{Float, Grow};
+pub use popart_core::trace::{
+    Builder, Dimension, Expand, Grad, Infer, InputSpec, Model, Op, OperatorIdentifier, Subgraph, assign, cond,
+    constant, current, fail, named, register_op, repeat, training, variable, while_loop,
+};
 pub use popart_core::training::{
     Adadelta, Adagrad, Adam, AdamW, Adamax, Configured, GradientReduction, Hyperparameter, Lamb, LossScaling,
     Optimizer, RmsProp, Schedule, Sgd, TrainingOptions, Update, UpdateRule,
@@ -102,6 +104,8 @@ mod manual {
 
     pages! {
         readme: "README.md",
+        contributing: "CONTRIBUTING.md",
+        architecture: "docs/architecture.md",
         command: "docs/command.md",
         custom_ops: "docs/custom-ops.md",
         distributed: "docs/distributed.md",

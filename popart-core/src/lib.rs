@@ -26,5 +26,6 @@ pub mod runtime;
 pub mod session;
 pub mod shape;
 pub mod tiles;
+pub mod trace;
 pub mod training;
 pub mod types;

@@ -1,6 +1,7 @@
 """What was measured, as a table, as notes and as the figures of docs/performance.md."""
 
 import json
+import math
 import os
 import statistics
 import sys
@@ -48,9 +49,8 @@ class Measurement:
         return min(self.work.peers, key=self.ms)
 
     def ratio(self) -> float:
-        """The median over the rounds, each of which saw the machine in one state."""
-        pairs = zip(self.turns[self.fastest_peer()], self.turns["popart"], strict=True)
-        return statistics.median(theirs / ours for theirs, ours in pairs)
+        """The ratio of the times as the table shows them, so that a row agrees with itself."""
+        return shown(self.ms(self.fastest_peer())) / shown(self.ms("popart"))
 
     def peak_gflops(self) -> float:
         return PEAK_GFLOP / self.ms("peak") * 1e3
@@ -92,21 +92,24 @@ def threads(count: int) -> str:
     return f"{count} thread{'s' * (count > 1)}"
 
 
+def shown(ms: float) -> float:
+    return float(f"{ms:.3g}")
+
+
 def duration(ms: float) -> str:
-    value, unit = (ms, "ms") if ms >= 0.1 else (ms * 1e3, "µs")
-    return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f} {unit}"
+    value, unit = (shown(ms), "ms") if ms >= 0.1 else (shown(ms) * 1e3, "µs")
+    return f"{value:.{max(0, 2 - math.floor(math.log10(value)))}f} {unit}"
 
 
 def table_head() -> str:
-    return "| Work | Threads | popart | Peers | Speed | Aim | Share of peak |\n|---|--:|--:|---|--:|---|--:|"
+    return "| Work | Threads | popart | Peers | Speed | Share of peak |\n|---|--:|--:|---|--:|--:|"
 
 
 def row(found: Measurement) -> str:
     work, ratio = found.work, found.ratio()
     peers = ", ".join(f"{name(peer)} {duration(found.ms(peer))}" for peer in sorted(work.peers, key=found.ms))
-    aim = f"{work.aim}×{'' if ratio >= work.aim else ', missed'}"
     share = f"{work.gflop / found.ms('popart') * 1e3 / found.peak_gflops():.0%}" if work.gflop else ""
-    return f"| {work.title} | {found.threads} | {duration(found.ms('popart'))} | {peers} | **{ratio:.2f}×** | {aim} | {share} |"
+    return f"| {work.title} | {found.threads} | {duration(found.ms('popart'))} | {peers} | **{ratio:.2f}×** | {share} |"
 
 
 def machine(measurements: list[Measurement]) -> str:

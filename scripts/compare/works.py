@@ -30,8 +30,6 @@ class Work:
     kind: str
     """What a worker is told to do."""
     peers: tuple[str, ...]
-    aim: float
-    """How many times as fast as the fastest peer popart aims to be."""
     inputs: Callable[[Random], list[Array]]
     model: str | None = None
     """One of export_models.py's, or a graph in ONNX's text form."""
@@ -114,16 +112,15 @@ TRAINERS = ("pytorch", "jax")
 CHAIN = """chain (float[n] a, float[n] b, float[n] c) => (float[n] y)
     { p = Mul(a, b) s = Add(p, c) t = Tanh(s) g = Sigmoid(a) y = Mul(t, g) }"""
 
-MINILM = Work("minilm", "MiniLM, 1 × 128", "onnx", RUNTIMES, 1.05, sentences(1), "minilm", gflop=2.87)
-RESNET18 = Work("resnet18", "ResNet-18", "onnx", RUNTIMES, 1.3, image, "resnet18", gflop=3.63)
-LOAD = Work("load", "MiniLM, file to first result", "onnx", ("onnxruntime",), 2, sentences(1), "minilm")
-LENGTH = Work("length", "MiniLM, first call at a new length", "lengths", ("warm call",), 0.5, sentences(1), "minilm")
+MINILM = Work("minilm", "MiniLM, 1 × 128", "onnx", RUNTIMES, sentences(1), "minilm", gflop=2.87)
+RESNET18 = Work("resnet18", "ResNet-18", "onnx", RUNTIMES, image, "resnet18", gflop=3.63)
+LOAD = Work("load", "MiniLM, file to first result", "onnx", ("onnxruntime",), sentences(1), "minilm")
+LENGTH = Work("length", "MiniLM, first call at a new length", "lengths", ("warm call",), sentences(1), "minilm")
 DECODE = Work(
     "decode",
     "distilgpt2, 32 tokens",
     "decode",
     DECODERS,
-    1.1,
     lambda _: [np.array([[464]])],
     "distilgpt2",
     "distilbert/distilgpt2",
@@ -133,7 +130,6 @@ TRANSFORMER = Work(
     "Training step, transformer",
     "transformer",
     TRAINERS,
-    1.3,
     lambda random: [labels(random, 256, 8, 128), labels(random, 256, 8, 128)],
     weights=transformer(),
     gflop=21.3,
@@ -143,7 +139,6 @@ TINY = Work(
     "One addition of 4 elements",
     "onnx",
     ("onnxruntime",),
-    3,
     lambda random: [normal(random, 4), normal(random, 4)],
     "tiny (float[4] a, float[4] b) => (float[4] y) { y = Add(a, b) }",
 )
@@ -151,16 +146,15 @@ WORKS = [
     MINILM,
     replace(MINILM, name="minilm8", title="MiniLM, 8 × 128", inputs=sentences(8), gflop=22.95),
     RESNET18,
-    Work("resnet50", "ResNet-50", "onnx", RUNTIMES, 1, image, "resnet50", gflop=8.18),
-    Work("vit", "ViT-base", "onnx", RUNTIMES, 1, image, "vit_base", gflop=35.1),
-    Work("mobilenet", "MobileNetV2", "onnx", RUNTIMES, 1, image, "mobilenet_v2", gflop=0.6),
+    Work("resnet50", "ResNet-50", "onnx", RUNTIMES, image, "resnet50", gflop=8.18),
+    Work("vit", "ViT-base", "onnx", RUNTIMES, image, "vit_base", gflop=35.1),
+    Work("mobilenet", "MobileNetV2", "onnx", RUNTIMES, image, "mobilenet_v2", gflop=0.6),
     *(
         replace(
             work,
             name=f"{work.name}-{variant}",
             title=f"{work.title}, {label}",
             peers=("openvino",),
-            aim=1,
             gflop=None,
             variant=variant,
         )
@@ -175,7 +169,6 @@ WORKS = [
         "Training step, MLP",
         "mlp",
         TRAINERS,
-        1.2,
         lambda random: [normal(random, 256, 784), labels(random, 10, 256)],
         weights=dense("0", 784, 512) | dense("1", 512, 512) | dense("head", 512, 10),
         gflop=0.82,
@@ -186,7 +179,6 @@ WORKS = [
         name="transformer-bf16",
         title=f"{TRANSFORMER.title}, bf16",
         peers=("pytorch", "f32"),
-        aim=1,
         gflop=None,
         variant="mixed",
     ),
@@ -195,7 +187,6 @@ WORKS = [
         "Training step, convolutional net",
         "convnet",
         TRAINERS,
-        1,
         lambda random: [normal(random, 64, 3, 32, 32), labels(random, 10, 64)],
         weights=conv("0", 3, 32) | conv("1", 32, 64) | conv("2", 64, 128) | dense("head", 128, 10),
         gflop=3.85,
@@ -205,7 +196,6 @@ WORKS = [
         "Elementwise chain",
         "onnx",
         ("memory", "onnxruntime", "jax"),
-        0.85,
         lambda random: [normal(random, 4 << 20) for _ in range(3)],
         CHAIN,
     ),

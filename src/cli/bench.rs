@@ -63,13 +63,13 @@ impl Bench {
         let reading = started.elapsed();
         let Loaded { model, ipus, inputs: given, .. } = self.files.with_inputs(read)?;
         let inputs = self.lengths.infos(&model, &given).and_then(|infos| completed(given, infos))?;
-        let describe = |(parameter, data): (&crate::Parameter, &Option<TensorData>)| {
-            Some((parameter.name.clone(), data.as_ref()?.info().to_string()))
+        let describe = |(spec, data): (&crate::InputSpec, &Option<TensorData>)| {
+            Some((spec.name.clone(), data.as_ref()?.info().to_string()))
         };
-        let described = model.parameters().iter().zip(&inputs).filter_map(describe).collect();
+        let described = model.inputs().iter().zip(&inputs).filter_map(describe).collect();
 
         let started = Instant::now();
-        let mut session = self.runtime.session(&model, ipus)?;
+        let mut session = self.runtime.session(&model, ipus).build()?;
         time_call(&mut session, &inputs).map_err(in_file(&self.files.model))?;
         let load_ms = milliseconds(reading + started.elapsed());
         let mut times = (0..self.runs).map(|_| time_call(&mut session, &inputs)).collect::<Result<Vec<_>>>()?;

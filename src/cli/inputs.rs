@@ -8,7 +8,10 @@ use clap::Args;
 use popart_core::onnx::{Summary, load_and_inspect, read_tensor};
 
 use super::npy;
-use crate::{Dimension, Element, Error, Model, Parameter, Result, TensorData, TensorInfo, with_type};
+use crate::{
+    Dimension, Element, Error, InferenceSession, InputShapeInfo, InputSpec, Model, Result, TensorData, TensorInfo,
+    with_type,
+};
 
 #[derive(Args)]
 pub struct Files {
@@ -48,20 +51,20 @@ impl Files {
 
     /// The file for each of the model's inputs.
     fn paths(&self, model: &Model) -> Result<Vec<Option<&Path>>> {
-        let parameters = model.parameters();
-        let (mut paths, mut unnamed) = (vec![None; parameters.len()], Vec::new());
+        let specs = model.inputs();
+        let (mut paths, mut unnamed) = (vec![None; specs.len()], Vec::new());
         for argument in &self.inputs {
-            match named(argument, parameters)? {
+            match named(argument, specs)? {
                 Some((at, _)) if paths[at].is_some() => {
-                    return Err(Error::new(format!("input '{}' is given twice", parameters[at].name)));
+                    return Err(Error::new(format!("input '{}' is given twice", specs[at].name)));
                 }
                 Some((at, path)) => paths[at] = Some(path),
                 None => unnamed.push(Path::new(argument)),
             }
         }
-        let mut free = paths.iter_mut().zip(parameters).filter(|(path, it)| path.is_none() && !it.is_optional);
+        let mut free = paths.iter_mut().zip(specs).filter(|(path, it)| path.is_none() && !it.is_optional);
         for path in unnamed {
-            let surplus = || Error::new(format!("{} has no input to go to: {}", path.display(), listing(parameters)));
+            let surplus = || Error::new(format!("{} has no input to go to: {}", path.display(), listing(specs)));
             *free.next().ok_or_else(surplus)?.0 = Some(path);
         }
         Ok(paths)
@@ -81,31 +84,29 @@ fn read_array(path: &Path) -> Result<TensorData> {
 
 /// Refuses inputs that lack one which the model needs.
 pub fn check_all_given(model: &Model, given: &[Option<TensorData>]) -> Result<()> {
-    let parameters = model.parameters();
-    match parameters.iter().zip(given).find(|(parameter, data)| data.is_none() && !parameter.is_optional) {
+    let specs = model.inputs();
+    match specs.iter().zip(given).find(|(spec, data)| data.is_none() && !spec.is_optional) {
         Some((it, _)) => {
-            Err(Error::new(format!("input '{}' is missing; give it with --input: {}", it.name, listing(parameters))))
+            Err(Error::new(format!("input '{}' is missing; give it with --input: {}", it.name, listing(specs))))
         }
         None => Ok(()),
     }
 }
 
 /// The input that an argument names, and its file. A name or a path may have an `=` of its own.
-fn named<'a>(argument: &'a OsString, parameters: &[Parameter]) -> Result<Option<(usize, &'a Path)>> {
+fn named<'a>(argument: &'a OsString, specs: &[InputSpec]) -> Result<Option<(usize, &'a Path)>> {
     let Some(text) = argument.to_str() else { return Ok(None) };
-    let file = |parameter: &Parameter| text.strip_prefix(&parameter.name)?.strip_prefix('=').map(Path::new);
-    match (parameters.iter().enumerate().find_map(|(at, parameter)| Some((at, file(parameter)?))), text.split_once('='))
-    {
+    let file = |spec: &InputSpec| text.strip_prefix(&spec.name)?.strip_prefix('=').map(Path::new);
+    match (specs.iter().enumerate().find_map(|(at, spec)| Some((at, file(spec)?))), text.split_once('=')) {
         (None, Some((name, _))) if !Path::new(text).exists() => {
-            Err(Error::new(format!("there is no file '{text}', and no input '{name}': {}", listing(parameters))))
+            Err(Error::new(format!("there is no file '{text}', and no input '{name}': {}", listing(specs))))
         }
         (found, _) => Ok(found),
     }
 }
 
-fn listing(parameters: &[Parameter]) -> String {
-    let needed: Vec<_> =
-        parameters.iter().filter(|it| !it.is_optional).map(|it| format!("{}: {it}", it.name)).collect();
+fn listing(specs: &[InputSpec]) -> String {
+    let needed: Vec<_> = specs.iter().filter(|it| !it.is_optional).map(|it| format!("{}: {it}", it.name)).collect();
     format!("the model takes ({})", needed.join(", "))
 }
 
@@ -125,8 +126,8 @@ impl Lengths {
     /// The type and shape of each input that is given or needed.
     pub fn infos(&self, model: &Model, given: &[Option<TensorData>]) -> Result<Vec<Option<TensorInfo>>> {
         let mut lengths = BTreeMap::new();
-        for (parameter, data) in model.parameters().iter().zip(given) {
-            for (axis, dimension) in parameter.shape.iter().flatten().enumerate() {
+        for (spec, data) in model.inputs().iter().zip(given) {
+            for (axis, dimension) in spec.shape.iter().flatten().enumerate() {
                 if let Dimension::Open(name) = dimension {
                     let length =
                         data.as_ref().filter(|_| !name.is_empty()).and_then(|it| it.shape().get(axis).copied());
@@ -135,7 +136,7 @@ impl Lengths {
             }
         }
         for (name, length) in &self.dims {
-            let unknown = || Error::new(format!("no input has a dimension '{name}': {}", listing(model.parameters())));
+            let unknown = || Error::new(format!("no input has a dimension '{name}': {}", listing(model.inputs())));
             *lengths.get_mut(name.as_str()).ok_or_else(unknown)? = Some(*length);
         }
         let length = |dimension: &Dimension| match dimension {
@@ -143,7 +144,7 @@ impl Lengths {
             Dimension::Open(name) => lengths[name.as_str()].unwrap_or(1),
             _ => 1,
         };
-        let info = |(it, data): (&Parameter, &Option<TensorData>)| match (data, it.data_type, &it.shape) {
+        let info = |(it, data): (&InputSpec, &Option<TensorData>)| match (data, it.data_type, &it.shape) {
             (Some(data), ..) => Ok(Some(data.info().clone())),
             _ if it.is_optional => Ok(None),
             (_, Some(data_type), Some(shape)) => {
@@ -151,13 +152,31 @@ impl Lengths {
             }
             _ => Err(Error::new(format!("input '{}' is {it}, too open to make up: give it a file", it.name))),
         };
-        model.parameters().iter().zip(given).map(info).collect()
+        model.inputs().iter().zip(given).map(info).collect()
     }
 }
 
 /// The inputs that are given, and made-up ones for the others that have a type and shape.
 pub fn completed(given: Vec<Option<TensorData>>, infos: Vec<Option<TensorInfo>>) -> Result<Vec<Option<TensorData>>> {
     given.into_iter().zip(infos).map(|(data, info)| data.map(Ok).or_else(|| info.map(made_up)).transpose()).collect()
+}
+
+/// Lets a session compile for these inputs before it has any data.
+pub fn declared(model: &Model, infos: &[Option<TensorInfo>]) -> InputShapeInfo {
+    let known = model.inputs().iter().zip(infos).filter_map(|(input, info)| Some((&input.name, info.clone()?)));
+    known.fold(InputShapeInfo::new(), |shapes, (name, info)| shapes.with(name, info))
+}
+
+/// Runs a model to learn what only data can show, and makes up the inputs that aren't given.
+pub fn run_once(
+    session: &mut InferenceSession,
+    given: Vec<Option<TensorData>>,
+    infos: Vec<Option<TensorInfo>>,
+) -> Result<()> {
+    let is_made_up = given.iter().zip(&infos).any(|(data, info)| data.is_none() && info.is_some());
+    let hint = if is_made_up { "with inputs made up for want of --input: " } else { "" };
+    let results = session.call::<Vec<TensorData>>(completed(given, infos)?);
+    results.map(drop).map_err(|error| error.reworded(|error| format!("{hint}{error}")))
 }
 
 /// Floats are spread evenly from 0 to 1. The rest are zero, which is a valid index.

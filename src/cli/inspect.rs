@@ -1,25 +1,52 @@
 //! `popart inspect`.
 
-use std::path::PathBuf;
+use clap::{ArgGroup, Args};
 
-use clap::Args;
+use super::inputs::{Files, Lengths, Loaded, declared, run_once};
+use super::outputs::{in_file, print};
+use super::runtime::Runtime;
+use crate::{ErrorKind, InputSpec, Result, onnx};
 
-use super::print;
-use crate::{Parameter, Result, onnx};
+/// The flags that say how the program is compiled.
+const COMPILING: [&str; 7] = ["inputs", "dims", "device", "threads", "patterns", "without", "bf16"];
 
 #[derive(Args)]
+#[command(group(ArgGroup::new("compiling").args(COMPILING).multiple(true).requires("program")))]
 pub struct Inspect {
-    /// The ONNX file
-    model: PathBuf,
     /// List every weight, with the first node that reads it, and whether it trains
-    #[arg(long)]
+    #[arg(long, conflicts_with = "program")]
     weights: bool,
+    /// Print the compiled program instead, one task a line. The flags below are for this
+    #[arg(long)]
+    program: bool,
+    #[command(flatten)]
+    files: Files,
+    #[command(flatten)]
+    lengths: Lengths,
+    #[command(flatten)]
+    runtime: Runtime,
 }
 
 impl Inspect {
     pub fn execute(self) -> Result<()> {
-        let summary = onnx::inspect(&self.model)?;
-        let declared = |parameter: &Parameter| format!("{}: {parameter}", parameter.name);
+        if self.program { self.print_program() } else { self.print_summary() }
+    }
+
+    fn print_program(&self) -> Result<()> {
+        let Loaded { model, ipus, inputs: given, .. } = self.files.load()?;
+        let infos = self.lengths.infos(&model, &given)?;
+        let mut session = self.runtime.session(&model, ipus).input_shape_info(declared(&model, &infos)).build()?;
+        // Only a model whose shapes depend on data is run.
+        let program = session.program().or_else(|error| match error.kind() {
+            ErrorKind::NeedsValues => run_once(&mut session, given, infos).and_then(|()| session.program()),
+            _ => Err(error),
+        });
+        print(&program.map_err(in_file(&self.files.model))?)
+    }
+
+    fn print_summary(&self) -> Result<()> {
+        let summary = onnx::inspect(&self.files.model)?;
+        let declared = |spec: &InputSpec| format!("{}: {spec}", spec.name);
         let (optional, needed): (Vec<_>, Vec<_>) = summary.inputs.iter().partition(|input| input.is_optional);
         let defaults = (!optional.is_empty()).then(|| format!("and {} that have an initializer", optional.len()));
         let mut ops: Vec<_> = summary.ops.iter().collect();

@@ -31,7 +31,7 @@ enum Command {
     Bench(bench::Bench),
     /// Estimate a model's cycles and tile memory on an IPU
     Profile(profile::Profile),
-    /// List a model's inputs, outputs, opsets, ops and weights, and what is unsupported
+    /// List a model's inputs, outputs, opsets, ops and weights, and what is unsupported; or print its program
     Inspect(inspect::Inspect),
     /// List the ONNX ops that can be loaded, as Markdown
     Ops,

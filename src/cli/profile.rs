@@ -5,11 +5,9 @@ use std::path::PathBuf;
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
-use super::inputs::{Files, Lengths, Loaded, completed};
+use super::inputs::{Files, Lengths, Loaded, declared, run_once};
 use super::outputs::{Outputs, in_file, print};
-use crate::{
-    Chip, Device, Error, ErrorKind, InferenceSession, InputShapeInfo, IpuModel, Result, SessionOptions, TensorData,
-};
+use crate::{Chip, Device, ErrorKind, InferenceSession, IpuModel, Result, SessionOptions};
 
 #[derive(Args)]
 pub struct Profile {
@@ -47,12 +45,10 @@ impl Profile {
         let mut files = Outputs::new(paths);
         self.html.iter().chain(&self.trace).try_for_each(|path| files.claim(path))?;
         let infos = self.lengths.infos(&model, &given)?;
-        let (mut shapes, mut heading) = (InputShapeInfo::new(), String::new());
-        for (parameter, info) in model.parameters().iter().zip(&infos) {
-            let Some(info) = info else { continue };
-            heading += &format!("Input '{}': {info}\n", parameter.name);
-            shapes = shapes.with(&parameter.name, info.clone());
-        }
+        let inputs = model.inputs().iter().zip(&infos);
+        let heading: String =
+            inputs.filter_map(|(it, info)| Some(format!("Input '{}': {}\n", it.name, info.as_ref()?))).collect();
+        let shapes = declared(&model, &infos);
         let (device, options) = (Device::ipu(IpuModel::new(self.target).with_ipus(ipus)), self.options());
         let mut session =
             InferenceSession::builder(model, &device).options(options).input_shape_info(shapes).build()?;
@@ -61,16 +57,9 @@ impl Profile {
         let profile = match session.profile() {
             Ok(profile) if !profile.guesses_control_flow => profile,
             Err(error) if error.kind() != ErrorKind::NeedsValues => return Err(in_file(&self.files.model)(error)),
-            _ => {
-                let is_made_up = given.iter().zip(&infos).any(|(data, info)| data.is_none() && info.is_some());
-                let hint = |error: Error| match is_made_up {
-                    true => error.reworded(|error| format!("with inputs made up for want of --input: {error}")),
-                    false => error,
-                };
-                let results = session.call::<Vec<TensorData>>(completed(given, infos)?);
-                results.map_err(hint).map_err(in_file(&self.files.model))?;
-                session.profile()?
-            }
+            _ => run_once(&mut session, given, infos)
+                .and_then(|()| session.profile())
+                .map_err(in_file(&self.files.model))?,
         };
         self.html.iter().try_for_each(|path| files.stage(path, &[profile.to_html().as_bytes()]))?;
         self.trace.iter().try_for_each(|path| files.stage(path, &[profile.to_chrome_trace().as_bytes()]))?;

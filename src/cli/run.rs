@@ -43,7 +43,7 @@ impl Run {
         check_all_given(&model, &inputs)?;
         let mut files = Outputs::new(paths);
         (0..count).try_for_each(|index| files.claim(&self.path(index, self.output_format)))?;
-        let mut session = self.runtime.session(&model, ipus)?;
+        let mut session = self.runtime.session(&model, ipus).build()?;
         let outputs: Vec<TensorData> = session.call(inputs).map_err(in_file(&self.files.model))?;
 
         std::fs::create_dir_all(&self.output_dir).map_err(in_file(&self.output_dir))?;

@@ -1,8 +1,8 @@
-//! The options that `run` and `bench` share.
+//! The options that `run`, `bench` and `inspect` share.
 
 use clap::{Args, ValueEnum};
 
-use crate::{Device, InferenceSession, IpuModel, Model, Patterns, Result, SessionOptions};
+use crate::{Device, InferenceSession, IpuModel, Model, Patterns, SessionBuilder, SessionOptions};
 
 /// Where and how a model runs.
 #[derive(Args)]
@@ -16,6 +16,9 @@ pub struct Runtime {
     /// Whether the graph is rewritten and fused
     #[arg(long, value_enum, default_value_t = PatternSet::Default)]
     patterns: PatternSet,
+    /// Switch off the rewrite of this name, such as winograd or attention
+    #[arg(long, value_name = "PATTERN")]
+    without: Vec<String>,
     /// Multiply f32 matrices and convolve in bf16, with f32 sums
     #[arg(long)]
     bf16: bool,
@@ -34,7 +37,7 @@ enum PatternSet {
 }
 
 impl Runtime {
-    pub fn session(&self, model: &Model, ipus: usize) -> Result<InferenceSession> {
+    pub fn session(&self, model: &Model, ipus: usize) -> SessionBuilder<InferenceSession> {
         let device = match self.device {
             DeviceName::Cpu => Device::cpu(),
             DeviceName::IpuModel => Device::ipu(IpuModel::default().with_ipus(ipus)),
@@ -42,10 +45,11 @@ impl Runtime {
         let device = self.threads.into_iter().fold(device, Device::with_threads);
         let mut options = SessionOptions::default();
         options.enable_bf16_products = self.bf16;
-        options.patterns = match self.patterns {
+        let patterns = match self.patterns {
             PatternSet::None => Patterns::none(),
             PatternSet::Default => Patterns::default(),
         };
-        InferenceSession::builder(model, &device).options(options).build()
+        options.patterns = self.without.iter().fold(patterns, |patterns, name| patterns.with(name, false));
+        InferenceSession::builder(model, &device).options(options)
     }
 }

@@ -1,5 +1,6 @@
-//! Tests of the public API, in one binary.
+//! The tests, in one binary.
 
+mod architecture;
 mod common;
 mod control_flow;
 mod data_flow;
@@ -12,6 +13,7 @@ mod logging;
 mod models;
 mod ops;
 mod options;
+mod programs;
 mod remote;
 mod replicas;
 mod rewriting;

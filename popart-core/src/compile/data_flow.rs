@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::ir::Model;
+use crate::trace::Model;
 use crate::types::{Result, TensorInfo, ensure};
 
 /// Which of a tensor's values over the batches of a step are returned.
@@ -87,6 +87,6 @@ impl InputShapeInfo {
     }
 
     pub(crate) fn check(&self, model: &Model) -> Result<()> {
-        self.0.iter().try_for_each(|(name, info)| model.parameters()[model.position(name)?].check(Some(info)))
+        self.0.iter().try_for_each(|(name, info)| model.inputs()[model.position(name)?].check(Some(info)))
     }
 }

@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use super::{SessionOptions, dot};
-use crate::ir::{Graph, verify};
+use crate::ir::Graph;
 use crate::passes::Transform;
+use crate::trace::verify;
 use crate::types::{Error, Result, near_miss};
 
 /// A point of a compilation, under PopART's name. PopART calls these checkpoints, and so do the messages about its options.

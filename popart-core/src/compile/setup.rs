@@ -2,8 +2,9 @@
 
 use super::{DataFlow, InputShapeInfo, SessionOptions};
 use crate::devices::Device;
-use crate::ir::{Graph, Model, Parameter};
+use crate::ir::Graph;
 use crate::passes::pipeline::Pipeline;
+use crate::trace::{InputSpec, Model};
 use crate::training::names;
 use crate::types::{Result, TensorInfo, bail, ensure};
 
@@ -19,13 +20,13 @@ pub struct Setup {
 impl Setup {
     /// The type and shape of each input, where the model or the session's `InputShapeInfo` gives them all.
     pub fn declared_inputs(&self) -> Result<Vec<Option<TensorInfo>>> {
-        let declared = |parameter: &Parameter| match self.input_shapes.0.get(&parameter.name) {
+        let declared = |spec: &InputSpec| match self.input_shapes.0.get(&spec.name) {
             Some(info) => Ok(Some(info.clone())),
-            None if parameter.is_optional => Ok(None),
-            None if parameter.info().is_some() => Ok(parameter.info()),
-            None => bail!("input '{}' is {parameter}, so its shape must be given in an InputShapeInfo", parameter.name),
+            None if spec.is_optional => Ok(None),
+            None if spec.info().is_some() => Ok(spec.info()),
+            None => bail!("input '{}' is {spec}, so its shape must be given in an InputShapeInfo", spec.name),
         };
-        self.model.parameters().iter().map(declared).collect()
+        self.model.inputs().iter().map(declared).collect()
     }
 
     /// How many micro-batches `run` passes to a program at once.

@@ -2,7 +2,8 @@
 
 use half::{bf16, f16};
 
-use crate::ir::{Tensor, or_fail};
+use crate::ir::Tensor;
+use crate::trace::or_fail;
 use crate::types::Error;
 
 /// What can be passed to an op where it takes a `T`.

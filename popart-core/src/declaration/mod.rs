@@ -17,7 +17,8 @@ pub(crate) use fallback::falls_back;
 pub use inventory;
 pub use twin::{Arguments, Declared, Key, OpTwin, Twin, arguments, first_hook};
 
-pub use crate::ir::{AttributeReader, Attributes, Op, Registration, Schema, Tensor, hooks};
+pub use crate::ir::{AttributeReader, Attributes, Schema, Tensor};
 pub use crate::shape::{Accept, Dim, Layout, Ruling, Shape, TypeClass, Value};
 pub use crate::shape::{check, conform, either_rank, either_type, expect_class};
+pub use crate::trace::{Op, Registration, hooks};
 pub use crate::types::{DataType, Element, Result};

@@ -5,9 +5,11 @@ use std::sync::Arc;
 
 use super::Argument;
 use super::call::{Call, Outputs, Verdict};
-use crate::ir::{self, Attribute, AttributeValue, Attributes, ExpandHook, InferHook, LowerHook, Op, OpCall, Schema};
-use crate::ir::{Slots, Tensor, or_fail};
+use crate::ir::{Attribute, AttributeValue, Attributes, ExpandHook, InferHook, LowerHook, OpCall, Schema};
+use crate::ir::{Slots, Tensor};
 use crate::shape::{Shape, Value};
+use crate::trace::or_fail;
+use crate::trace::{self, Op};
 use crate::types::{DataType, Error, Result, TensorInfo};
 
 /// An enum whose one variant is `__Twin`, and which has a `const fn __rule`.
@@ -71,7 +73,7 @@ impl Declared {
             (None, None) => {
                 let present = inputs.iter().map(Option::is_some).collect();
                 let call = OpCall { schema, attributes: Arc::new(attributes.clone()), present };
-                let graph = ir::expansion(&call, &Vec::from_iter(inputs.iter().flatten().cloned()))?;
+                let graph = trace::expansion(&call, &Vec::from_iter(inputs.iter().flatten().cloned()))?;
                 Ok(graph.port_infos(&graph.outputs))
             }
         }
@@ -221,7 +223,7 @@ impl Given {
     #[track_caller]
     fn note(&mut self, name: &'static str) {
         if self.names.contains(&name) {
-            ir::fail(Error::new(format!("`{name}` is given twice")));
+            trace::fail(Error::new(format!("`{name}` is given twice")));
         }
         self.names.push(name);
     }
@@ -232,7 +234,7 @@ impl Given {
             |name: &&str| self.inputs.iter().find(|(own, _)| own == name).map_or(vec![None], |(_, it)| it.clone());
         let inputs = declared.parameters[..declared.inputs].iter().flat_map(slots).collect();
         match or_fail((schema.complete)(&self.attributes).map_err(|error| error.context(schema.function))) {
-            Some(attributes) => ir::apply(schema, attributes, inputs),
+            Some(attributes) => trace::apply(schema, attributes, inputs),
             None => Vec::new(),
         }
     }

@@ -88,7 +88,7 @@ impl Device {
                      --release, or add `[profile.dev.package.popart-kernels]` with `opt-level = 3` to Cargo.toml."
                 );
             }
-            Ok(ThreadPool::new(threads, Isa::from_env().map_err(Error::new)?))
+            Ok(ThreadPool::new(threads, Isa::from_env().map_err(Error::other)?))
         };
         self.pool.get_or_init(start).as_ref().map_err(Error::clone)
     }

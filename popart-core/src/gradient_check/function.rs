@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use crate::devices::Device;
-use crate::ir::{self, Graph, Kind, Model, Settings, Values, VariableKind};
+use crate::ir::{self, Graph, Kind, VariableKind};
 use crate::ops::basis::converted;
 use crate::passes::{differentiate, expand};
 use crate::primitives::{self, Primitive};
 use crate::session::InferenceSession;
+use crate::trace::{self, Model, Settings, Values};
 use crate::types::{DataType, Result, TensorData, ensure, near_miss};
 
 /// A graph whose variables have become inputs and are never assigned, so that every run draws the same random numbers.
@@ -45,16 +46,16 @@ impl Function {
             ensure!(value.info() == info, "'{name}' must be {info}, but is {}", value.info());
             arguments.push(argument(name, value, *kind == VariableKind::Weight));
         }
-        let graph = ir::trace(Settings::default(), || {
+        let graph = trace::trace(Settings::default(), || {
             let mut inputs = declare(&arguments);
             let mut variables = inputs.split_off(traced.inputs.len()).into_iter();
-            let outputs = ir::replay(traced, &inputs, &mut |node, _| match node.kind {
+            let outputs = trace::replay(traced, &inputs, &mut |node, _| match node.kind {
                 Kind::Variable(_) => Some(variables.next().into_iter().collect()),
                 Kind::Assign(_) => Some(Vec::new()),
                 _ => None,
             });
             let floats = outputs.into_iter().filter(|output| output.data_type().is_float());
-            floats.for_each(|output| ir::output("", output));
+            floats.for_each(|output| trace::output("", output));
         })?;
         let has_both = !graph.outputs.is_empty() && arguments.iter().any(|argument| argument.is_checked);
         ensure!(has_both, "there is no gradient to check: that takes a float input or weight, and a float output");
@@ -68,9 +69,9 @@ impl Function {
 
     /// The gradient of each checked argument, given that of each output.
     pub fn gradients(&self, seeds: &[Vec<f64>], device: &Device) -> Result<Vec<TensorData>> {
-        let graph = ir::trace(Settings::default(), || {
+        let graph = trace::trace(Settings::default(), || {
             let inputs = declare(&self.arguments);
-            let outputs = ir::replay(&self.graph, &inputs, &mut |_, _| None);
+            let outputs = trace::replay(&self.graph, &inputs, &mut |_, _| None);
             let term = |(output, seed): (ir::Tensor, &Vec<f64>)| {
                 let seed = crate::ops::basis::constant_from_fn(output.info(), |index| seed[index]);
                 converted(crate::ops::sum(output * seed), DataType::F32)
@@ -79,8 +80,8 @@ impl Function {
             let objective =
                 outputs.into_iter().zip(seeds).map(term).fold(0.0.into(), |sum: ir::Tensor, term| sum + term);
             let checked = inputs.iter().zip(&self.arguments).filter(|(_, argument)| argument.is_checked);
-            let gradients = ir::gradient(objective, &Vec::from_iter(checked.map(|(input, _)| *input)));
-            gradients.into_iter().for_each(|gradient| ir::output("", gradient));
+            let gradients = trace::gradient(objective, &Vec::from_iter(checked.map(|(input, _)| *input)));
+            gradients.into_iter().for_each(|gradient| trace::output("", gradient));
         })?;
         let arguments: Vec<_> = self.arguments.iter().map(|argument| &argument.value).collect();
         InferenceSession::new(Model::of(primitives(graph)?), device)?.call(arguments)
@@ -102,7 +103,7 @@ impl Function {
             let mut session = InferenceSession::new(Model::of(graph), device)?;
             session.prepare_device().map(|()| session)
         };
-        match ir::verify(&wide).and_then(|()| start(wide)) {
+        match trace::verify(&wide).and_then(|()| start(wide)) {
             Ok(session) => Ok((session, DataType::F64)),
             Err(_) => Ok((start(graph)?, self.precision())),
         }
@@ -111,7 +112,7 @@ impl Function {
 
 /// Inputs are named by position, since a weight may have an input's name.
 fn declare(arguments: &[Argument]) -> Vec<ir::Tensor> {
-    let input = |(index, argument): (usize, &Argument)| ir::input(&index.to_string(), argument.value.info().clone());
+    let input = |(index, argument): (usize, &Argument)| trace::input(&index.to_string(), argument.value.info().clone());
     arguments.iter().enumerate().map(input).collect()
 }
 

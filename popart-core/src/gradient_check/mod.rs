@@ -7,8 +7,9 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::devices::Device;
-use crate::ir::{self, Graph, Model, Settings, Tensors, Values};
+use crate::ir::{self, Graph, Tensors};
 use crate::session::{Arrays, Inputs};
+use crate::trace::{self, Model, Settings, Values};
 use crate::types::{Result, TensorData, ensure};
 use function::Function;
 
@@ -78,7 +79,7 @@ impl<'a> GradientCheck<'a> {
     fn trace(&self, inputs: Vec<Option<TensorData>>) -> Result<(Graph, Arc<Values>)> {
         let names: Vec<Arc<str>> = match &self.subject {
             Subject::Model(model) => {
-                model.positions(inputs.len())?.map(|at| model.parameters()[at].name.as_str().into()).collect()
+                model.positions(inputs.len())?.map(|at| model.inputs()[at].name.as_str().into()).collect()
             }
             Subject::Closure(_) => (0..inputs.len()).map(|index| format!("input {index}").into()).collect(),
         };
@@ -89,11 +90,12 @@ impl<'a> GradientCheck<'a> {
         let graph = match &self.subject {
             Subject::Model(model) => {
                 let info = |name: &str| values.inputs.get(name).map(|data| data.info().clone());
-                model.trace(&Vec::from_iter(model.parameters().iter().map(|it| info(&it.name))), settings)
+                model.trace(&Vec::from_iter(model.inputs().iter().map(|it| info(&it.name))), settings)
             }
-            Subject::Closure(function) => ir::trace(settings, || {
-                let outputs = function(given.iter().map(|(name, data)| ir::input(name, data.info().clone())).collect());
-                ir::or_fail(outputs).into_iter().flatten().for_each(|tensor| ir::output("", tensor));
+            Subject::Closure(function) => trace::trace(settings, || {
+                let outputs =
+                    function(given.iter().map(|(name, data)| trace::input(name, data.info().clone())).collect());
+                trace::or_fail(outputs).into_iter().flatten().for_each(|tensor| trace::output("", tensor));
             }),
         };
         Ok((graph?, values))

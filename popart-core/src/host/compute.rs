@@ -5,9 +5,10 @@ use std::sync::Arc;
 use popart_kernels::ThreadPool;
 
 use super::{Operand, OperandMut, lend};
-use crate::ir::hooks::{Probe, rebuild};
-use crate::ir::{Attributes, LowerHook, Op, Site, Slots, Tensors};
+use crate::ir::{Attributes, LowerHook, Site, Slots, Tensors};
 use crate::program::{Action, Custom, Kernel, Operands, Value};
+use crate::trace::Op;
+use crate::trace::hooks::{Probe, rebuild};
 use crate::types::{Result, TensorInfo};
 
 /// An op that is plain Rust on arrays.

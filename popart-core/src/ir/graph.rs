@@ -1,102 +1,12 @@
-//! Graphs, and the set of them that makes a program.
+//! Reading and editing graphs, and the set of them that makes a model.
 
 use std::fmt;
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Guard, Kind, Node, Variable};
+use super::{Graph, GraphId, Kind, Node, Port, TensorId, Variable};
 use crate::types::{Error, Origin, Result, TensorInfo, ensure, near_miss};
-
-/// A graph's name. The main graph's is empty.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct GraphId(Arc<str>);
-
-impl GraphId {
-    /// The id with this text.
-    pub fn new(name: &str) -> Self {
-        Self(name.into())
-    }
-
-    /// The text.
-    pub fn as_str(&self) -> &str {
-        &self.0
-    }
-}
-
-impl From<&str> for GraphId {
-    fn from(name: &str) -> Self {
-        Self::new(name)
-    }
-}
-
-impl From<&Self> for GraphId {
-    fn from(id: &Self) -> Self {
-        id.clone()
-    }
-}
-
-impl fmt::Display for GraphId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-/// A tensor's number in its graph.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct TensorId(pub(crate) u32);
-
-impl TensorId {
-    /// The number, for side tables.
-    pub fn index(self) -> usize {
-        self.0 as usize
-    }
-}
-
-/// An input or an output of a graph.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Port {
-    /// What callers know it by.
-    pub name: Arc<str>,
-    /// Its tensor.
-    pub tensor: TensorId,
-}
-
-/// What a model's file says about it, which an export says again byte for byte.
-#[derive(Clone, Debug, Default)]
-pub struct Metadata {
-    /// Its description.
-    pub description: Vec<u8>,
-    /// Its namespace, such as `com.example`.
-    pub domain: Vec<u8>,
-    /// Its version.
-    pub version: i64,
-    /// Any other keys and values.
-    pub properties: Vec<[Vec<u8>; 2]>,
-}
-
-/// Tensors, and the ops that compute them in the order written. `Display` gives its printed form.
-#[derive(Clone)]
-pub struct Graph {
-    id: GraphId,
-    /// Each tensor's type and shape, and the node that defines it, unless it is an input.
-    tensors: Vec<(TensorInfo, Option<u32>)>,
-    /// A tensor can have several names, or none.
-    pub(crate) names: FxHashMap<Arc<str>, TensorId>,
-    pub(crate) nodes: Vec<Node>,
-    pub(crate) inputs: Vec<Port>,
-    pub(crate) outputs: Vec<Port>,
-    /// What must hold for this trace to be right.
-    pub(crate) guards: Vec<Guard>,
-    /// Those of the files whose models it has called.
-    pub(crate) metadata: Vec<Arc<Metadata>>,
-    pub(crate) has_side_effect: bool,
-    /// How deep the subgraphs under this one nest.
-    pub(crate) depth: usize,
-    /// How many of its last inputs stand for tensors around it, and so are likely to be the same in every call.
-    pub(crate) captures: usize,
-    can_be_recursively_autodiffed: bool,
-}
 
 impl Graph {
     /// An empty graph that belongs to no [`Ir`].
@@ -310,7 +220,7 @@ impl Graph {
 pub struct Ir {
     main: Graph,
     /// Those that were made by name. The ones that run are held by the nodes that run them.
-    created: Vec<Graph>,
+    pub(crate) created: Vec<Graph>,
 }
 
 impl Ir {
@@ -352,11 +262,6 @@ impl Ir {
             .into_iter()
             .find(|graph| graph.id == id)
             .ok_or_else(|| Error::new(format!("the Ir has no graph '{id}'")))
-    }
-
-    /// Checks that every graph is well formed and that every type follows from the shape rules.
-    pub fn verify(&self) -> Result<()> {
-        [&self.main].into_iter().chain(&self.created).try_for_each(super::verify)
     }
 }
 

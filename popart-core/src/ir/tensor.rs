@@ -4,19 +4,17 @@ use std::num::NonZeroU32;
 
 use half::{bf16, f16};
 
-use super::recorder::{self, FrameId};
-use super::{Kind, Node, TensorId, evaluate, or_fail};
-use crate::types::{DataType, Dims, Element, Result, TensorData, TensorInfo, ensure};
+use crate::types::{DataType, Element, Result, TensorData, TensorInfo, ensure};
 
 /// A tensor in the graph that is being built.
 ///
 /// Ops return this and not a `Result`: the first error is kept, and returned when the graph is finished. A Rust number
 /// converts into one, and then takes the type of the tensors that it meets.
 #[derive(Clone, Copy, Debug)]
-pub struct Tensor(pub(super) Handle);
+pub struct Tensor(pub(crate) Handle);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Handle {
+pub(crate) enum Handle {
     /// `variable` counts from 1, and says which variable this is a value of.
     Value {
         frame: FrameId,
@@ -93,72 +91,12 @@ scalars! {
 }
 
 impl Tensor {
-    pub(super) const POISONED: Self = Self(Handle::Poisoned);
-
-    /// Its element type and shape.
-    #[track_caller]
-    pub fn info(self) -> TensorInfo {
-        recorder::activate_for([self]);
-        let info = match self.0 {
-            Handle::Scalar(scalar) => Some(TensorInfo::new(scalar.default_type(), [])),
-            _ => or_fail(recorder::inspect(self, |graph, id| graph.info(id).clone())),
-        };
-        info.unwrap_or_else(super::Slot::missing)
-    }
-
-    /// The type of its elements.
-    #[track_caller]
-    pub fn data_type(self) -> DataType {
-        self.info().data_type()
-    }
-
-    /// The length of each axis.
-    #[track_caller]
-    pub fn shape(self) -> Vec<usize> {
-        self.info().shape().to_vec()
-    }
-
-    /// How many axes it has.
-    #[track_caller]
-    pub fn rank(self) -> usize {
-        self.info().rank()
-    }
-
-    /// The length of an axis, which counts from the end if it is negative.
-    #[track_caller]
-    pub fn dim(self, axis: isize) -> usize {
-        let info = self.info();
-        let length = if axis < 0 { info.rank().checked_add_signed(axis) } else { Some(axis.unsigned_abs()) };
-        let length = length.and_then(|axis| info.shape().get(axis).copied());
-        or_fail(length.ok_or_else(|| crate::types::Error::new(format!("{info} has no axis {axis}")))).unwrap_or(0)
-    }
-
-    /// Gives it a name, under the enclosing `as "…"`s, by which a session can return it.
-    #[track_caller]
-    pub fn named(self, name: &str) -> Self {
-        recorder::activate_for([self]);
-        let tensor = self.typed(None);
-        or_fail(recorder::with(|recorder| recorder.name(tensor, recorder.scoped(name))).flatten());
-        tensor
-    }
-
-    /// Itself, unless it is a host scalar: that becomes a constant of `data_type`, or else of its default type.
-    #[doc(hidden)]
-    #[track_caller]
-    pub fn typed(self, data_type: Option<DataType>) -> Self {
-        let Some(scalar) = self.scalar() else { return self };
-        or_fail(scalar.to_data(data_type.unwrap_or(scalar.default_type()))).map_or(Self::POISONED, super::constant)
-    }
+    pub(crate) const POISONED: Self = Self(Handle::Poisoned);
 
     /// The host scalar that it is, if it is one.
     #[doc(hidden)]
     pub fn scalar(self) -> Option<Scalar> {
         if let Handle::Scalar(scalar) = self.0 { Some(scalar) } else { None }
-    }
-
-    #[track_caller]
-    pub(crate) fn dims(self) -> Dims {
-        self.info().shape().into()
     }
 
     /// Whether it is a value of a variable.
@@ -171,32 +109,25 @@ impl Tensor {
         let Handle::Value { frame, id, .. } = self.0 else { return None };
         Some(u64::from(frame.0) << 32 | u64::from(id.0))
     }
+}
 
-    /// The node that defines it, and that node's inputs.
-    pub(crate) fn producer(self) -> Option<(Node, Vec<Self>)> {
-        let Handle::Value { frame, .. } = self.0 else { return None };
-        let node = recorder::inspect(self, |graph, id| graph.producer(id).cloned()).ok()??;
-        let inputs = node.inputs.iter().map(|&id| frame.tensor(id)).collect();
-        Some((node, inputs))
+/// A tensor's number in its graph.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct TensorId(pub(crate) u32);
+
+impl TensorId {
+    /// The number, for side tables.
+    pub fn index(self) -> usize {
+        self.0 as usize
     }
+}
 
-    /// Its data, if a constant node defines it.
-    pub(crate) fn literal(self) -> Option<TensorData> {
-        self.key()?;
-        let data = recorder::inspect(self, |graph, id| match &graph.producer(id)?.kind {
-            Kind::Constant(data) => Some(data.clone()),
-            _ => None,
-        });
-        data.ok()?
-    }
+/// Tells the graphs that are being recorded apart, so that a tensor of another graph is noticed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct FrameId(pub u32);
 
-    /// Its value, if that follows from constants alone.
-    pub fn constant_value(self) -> Option<TensorData> {
-        evaluate::value(self, false).ok()
-    }
-
-    /// Its value, computed now. If that depends on inputs or weights, the trace is kept only while it stays the same.
-    pub(crate) fn value(self) -> Result<TensorData> {
-        evaluate::value(self, true)
+impl FrameId {
+    pub fn tensor(self, id: TensorId) -> Tensor {
+        Tensor(Handle::Value { frame: self, id, variable: None })
     }
 }

@@ -8,7 +8,8 @@ use std::ops::{self, Add, Range};
 
 use super::subscript::{Bound, IntoSubscript, Subscript, subscript, update};
 use crate::declaration::falls_back;
-use crate::ir::{self, Tensor};
+use crate::ir::Tensor;
+use crate::trace;
 use crate::types::DataType;
 
 falls_back! {
@@ -106,7 +107,7 @@ impl ByRef<'_, Tensor> {
 
     /// Gives the tensor the name of its `as "…"`.
     pub fn name(&self, name: &str) {
-        ir::offer_name(*self.0, name);
+        trace::offer_name(*self.0, name);
     }
 
     /// What carries out `as f32`.

@@ -5,8 +5,9 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use ndarray::{ArrayBase, Data};
 
 use crate::declaration::Argument;
-use crate::ir::{self, Dimension, Init, Parameter, Slot, Tensor, Tensors, VariableKind, or_fail};
+use crate::ir::{Init, Slot, Tensor, Tensors, VariableKind};
 use crate::shape::{Dim, Ruling, Shape, Value};
+use crate::trace::{self, Dimension, InputSpec, or_fail};
 use crate::types::{DataType, Element, Error, Marks, TensorData, TensorInfo};
 
 /// `var`
@@ -103,14 +104,14 @@ pub fn integers(lengths: impl Argument<Vec<i64>>) -> Vec<i64> {
 }
 
 /// An input of `name::model()`.
-pub fn model_input(name: &str, declared: Shape, is_optional: bool) -> Parameter {
+pub fn model_input(name: &str, declared: Shape, is_optional: bool) -> InputSpec {
     let dimension = |dim: &Dim| match *dim {
         Dim::Known(length) => Dimension::Fixed(length),
         Dim::Named(name) => Dimension::Open(name.into()),
         Dim::Unknown => Dimension::Open(String::new()),
     };
     let shape = declared.rank().map(|_| declared.dims().iter().map(dimension).collect());
-    Parameter::new(name, declared.data_type(), shape, is_optional)
+    InputSpec::new(name, declared.data_type(), shape, is_optional)
 }
 
 /// What a variable whose elements are `E`s can start as.
@@ -133,8 +134,8 @@ impl<S: Data<Elem: Element>, D: ndarray::Dimension> Initial<S::Elem> for &ArrayB
 #[track_caller]
 pub fn declare(kind: VariableKind, name: &str, declared: Shape, init: impl Into<Init>) -> Tensor {
     match declared.to_known() {
-        Some((data_type, shape)) => ir::variable(kind, name, TensorInfo::new(data_type, shape), init),
-        None => ir::fail(Error::new(format!("`{name}` is too large, or has more than 16 dimensions"))),
+        Some((data_type, shape)) => trace::variable(kind, name, TensorInfo::new(data_type, shape), init),
+        None => trace::fail(Error::new(format!("`{name}` is too large, or has more than 16 dimensions"))),
     }
 }
 
@@ -146,7 +147,7 @@ pub fn assign(name: &str, variable: Tensor, value: impl Into<Tensor>) {
     if value.scalar().is_some()
         || enforce("assign", crate::shape::conform(&what, value.into(), variable.into())).is_some()
     {
-        ir::assign(variable, value);
+        trace::assign(variable, value);
     }
 }
 
@@ -154,14 +155,14 @@ pub fn assign(name: &str, variable: Tensor, value: impl Into<Tensor>) {
 #[track_caller]
 pub fn on_ipu<T>(chip: usize, body: impl FnOnce() -> T) -> T {
     let ipu = or_fail(u16::try_from(chip).map_err(|_| Error::new(format!("there is no IPU {chip}"))));
-    ir::marked(Marks { ipu, ..Marks::default() }, body)
+    trace::marked(Marks { ipu, ..Marks::default() }, body)
 }
 
 /// Has what `body` records computed again for the backward pass, rather than kept. `graph!` spells this
 /// `#[recompute] { … }`.
 pub fn recompute<T>(body: impl FnOnce() -> T) -> T {
     static BLOCKS: AtomicU32 = AtomicU32::new(0);
-    ir::marked(Marks { recompute: Some(BLOCKS.fetch_add(1, Ordering::Relaxed)), ..Marks::default() }, body)
+    trace::marked(Marks { recompute: Some(BLOCKS.fetch_add(1, Ordering::Relaxed)), ..Marks::default() }, body)
 }
 
 /// The gradient of the sum of `y` with respect to `x`, which is a tensor, or a tuple, an array or a `Vec` of them.
@@ -170,6 +171,6 @@ pub fn recompute<T>(body: impl FnOnce() -> T) -> T {
 #[track_caller]
 pub fn grad<X: Tensors>(y: Tensor, x: X) -> X {
     let slots = x.into_slots();
-    let mut gradients = ir::gradient(y, &Vec::from_iter(slots.iter().flatten().copied())).into_iter();
+    let mut gradients = trace::gradient(y, &Vec::from_iter(slots.iter().flatten().copied())).into_iter();
     X::from_slots(slots.iter().map(|slot| slot.map(|_| gradients.next().unwrap_or_else(Tensor::missing))).collect())
 }

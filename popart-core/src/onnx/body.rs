@@ -3,7 +3,8 @@
 use std::cell::Cell;
 use std::sync::Arc;
 
-use crate::ir::{Parameter, Tensor, attempt, marked, or_fail, with_origin};
+use crate::ir::Tensor;
+use crate::trace::{InputSpec, attempt, marked, or_fail, with_origin};
 use crate::types::{ErrorKind, Marks, Origin, Result, ensure};
 
 /// The number of a value. Those of all a model's graphs are counted together.
@@ -19,8 +20,8 @@ pub struct Body {
     pub instructions: Vec<Instruction>,
     pub outputs: Vec<Slot>,
     /// What a subgraph says of its inputs and outputs.
-    pub declared_inputs: Vec<Parameter>,
-    pub declared_outputs: Vec<Parameter>,
+    pub declared_inputs: Vec<InputSpec>,
+    pub declared_outputs: Vec<InputSpec>,
 }
 
 /// A node, ready to be recorded.

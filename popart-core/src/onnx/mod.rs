@@ -19,7 +19,7 @@ pub use operators::supported_ops;
 use prost::Message;
 pub use summary::{Summary, Weight};
 
-use crate::ir::Model;
+use crate::trace::Model;
 use crate::types::{Result, TensorData, bail, ensure};
 
 const TENSOR: &str = "a TensorProto";

@@ -2,8 +2,9 @@
 //!
 //! An op's shape rule has checked their arguments already, and axes count from the front.
 
-use crate::ir::{Tensor, constant, fail, or_fail, primitive};
+use crate::ir::Tensor;
 use crate::primitives::{Function, PadAxis, Primitive, Real, Reduction, SliceAxis};
+use crate::trace::{constant, fail, or_fail, primitive};
 use crate::types::{DataType, Dims, Error, TensorData, TensorInfo};
 
 /// The axis of `x` that `axis` names. A negative one counts from the end.

@@ -1,7 +1,7 @@
 //! Normalisation of `[batch, channels, spatial…]`, with a weight and a bias for each channel.
 
 use super::prelude::*;
-use crate::ir::{assign, cond, current, training};
+use crate::trace::{assign, cond, current, training};
 
 /// Refuses an input `name` that hasn't one element for each channel of `x`.
 const fn per_channel(name: &str, input: Option<Shape>, x: Shape) -> Ruling {

@@ -6,7 +6,7 @@
 
 use super::losses::{loss_shape, reduced_loss};
 use super::prelude::*;
-use crate::ir::repeat;
+use crate::trace::repeat;
 
 /// Minus the logarithm of the probability of each target, over all the ways to align it with the input.
 ///

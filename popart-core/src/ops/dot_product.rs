@@ -4,8 +4,8 @@
 
 use super::indexing::diagonals;
 use super::prelude::*;
-use crate::ir::{Infer, constant, has_attention};
 use crate::primitives::Real;
+use crate::trace::{Infer, constant, has_attention};
 use crate::types::Result;
 
 /// A causal mask of up to this many elements is a constant, and a larger one is computed.

@@ -6,8 +6,9 @@ use super::basis::*;
 use super::{
     abs, cos, cosh, detach, equal, exp, greater_equal, isnan, less, log, maximum, round, select, sign, sin, sinh, sqrt,
 };
-use crate::ir::{self, Tensor};
+use crate::ir::Tensor;
 use crate::primitives::{Function, PadAxis, Primitive, Reduction, SliceAxis, Window};
+use crate::trace;
 use crate::types::{DataType, Dims};
 
 /// The gradient of each of a primitive's inputs, given that of its output, which is a float. `None` is zero.
@@ -20,7 +21,7 @@ pub fn primitive_gradient(
     gradient: Tensor,
 ) -> Vec<Option<Tensor>> {
     let (x, y, dy) = (inputs[0], output, gradient);
-    let record = |primitive, operands: &[Tensor]| Some(ir::primitive(primitive, operands));
+    let record = |primitive, operands: &[Tensor]| Some(trace::primitive(primitive, operands));
     let zeros = |like: Tensor| filled(&like.info(), 0.0);
     let mut gradients = match primitive.clone() {
         Primitive::Map(function) => match *inputs {
@@ -173,7 +174,7 @@ fn pad(axes: &[PadAxis], x: Tensor, dy: Tensor) -> Tensor {
 /// The gradient of the value that a primitive pads with.
 fn filler(primitive: &Primitive, inputs: &[Tensor], dy: Tensor) -> Tensor {
     let nowhere = filled(&inputs[0].info().with_data_type(DataType::Bool), 0.0);
-    let is_padding = ir::primitive(primitive.clone(), &[nowhere, true.into()]);
+    let is_padding = trace::primitive(primitive.clone(), &[nowhere, true.into()]);
     reshaped(summed(select(is_padding, dy, 0.0), &resolve_axes(dy, None)), &inputs[1].dims())
 }
 
@@ -186,11 +187,11 @@ struct Rows {
 
 impl Rows {
     fn read(self, table: Tensor) -> Tensor {
-        ir::primitive(Primitive::Gather { wrap: self.wrap }, &[table, self.indices])
+        trace::primitive(Primitive::Gather { wrap: self.wrap }, &[table, self.indices])
     }
 
     fn combine(self, reduction: Option<Reduction>, table: Tensor, updates: Tensor) -> Tensor {
-        ir::primitive(Primitive::Scatter { wrap: self.wrap, reduction }, &[table, self.indices, updates])
+        trace::primitive(Primitive::Scatter { wrap: self.wrap, reduction }, &[table, self.indices, updates])
     }
 
     fn add(self, table: Tensor, updates: Tensor) -> Tensor {
@@ -303,7 +304,7 @@ fn normalize(epsilon: f64, centre: bool, x: Tensor, y: Tensor, dy: Tensor) -> Te
 }
 
 fn matmul(a: Tensor, b: Tensor, dy: Tensor) -> [Tensor; 2] {
-    let product = |left, right| ir::primitive(Primitive::MatMul, &[left, right]);
+    let product = |left, right| trace::primitive(Primitive::MatMul, &[left, right]);
     let transposed = |x: Tensor| swapped(x, x.rank() - 2, x.rank() - 1);
     let is_one_matrix = b.dims().iter().rev().skip(2).all(|&length| length == 1);
     // One product over all the rows of a batch spares a gradient for each member, and their sum.
@@ -326,14 +327,17 @@ fn taps(window: &Window) -> usize {
 
 fn sum_pool(window: Window, x: Tensor, dy: Tensor) -> Tensor {
     let shares = broadcasted(per_tap(dy), per_tap(dy).info().with_length(2, taps(&window)).shape());
-    ir::primitive(Primitive::Fold { window, spatial: spatial(x) }, &[shares])
+    trace::primitive(Primitive::Fold { window, spatial: spatial(x) }, &[shares])
 }
 
 /// The element of `dy` at each window's first maximum of `x`.
 fn unpool(window: Window, x: Tensor, dy: Tensor) -> Tensor {
-    let unfolded = |x, padding: f64| ir::primitive(Primitive::Unfold { window: window.clone() }, &[x, padding.into()]);
-    let first =
-        ir::primitive(Primitive::ArgReduce { largest: true, axis: 2, last: false }, &[unfolded(x, f64::NEG_INFINITY)]);
+    let unfolded =
+        |x, padding: f64| trace::primitive(Primitive::Unfold { window: window.clone() }, &[x, padding.into()]);
+    let first = trace::primitive(
+        Primitive::ArgReduce { largest: true, axis: 2, last: false },
+        &[unfolded(x, f64::NEG_INFINITY)],
+    );
     squeezed(gather_elements(unfolded(dy, 0.0), first, 2, false), &[2])
 }
 

@@ -2,7 +2,7 @@
 
 use super::choices::choices;
 use super::prelude::*;
-use crate::ir::or_fail;
+use crate::trace::or_fail;
 
 choices!(Interpolation: Nearest = "nearest", Linear = "linear" | "bilinear", Cubic = "cubic" | "bicubic");
 

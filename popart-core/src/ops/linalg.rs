@@ -76,7 +76,7 @@ impl Expand for Det {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::ir::Builder;
+    use crate::trace::Builder;
     use crate::types::{DataType, TensorInfo};
 
     fn product_of(a: &[usize], b: &[usize]) -> Result<Vec<usize>, String> {

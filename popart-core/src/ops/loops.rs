@@ -4,7 +4,7 @@
 //! A loop gives the last state and then the stacks.
 
 use super::prelude::*;
-use crate::ir::{Subgraph, repeat};
+use crate::trace::{Subgraph, repeat};
 
 /// A loop on the device.
 pub fn looped(count: usize, state: &[Tensor], body: impl FnOnce(Tensor, &[Tensor]) -> Vec<Tensor>) -> Vec<Tensor> {

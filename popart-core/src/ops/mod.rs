@@ -78,8 +78,9 @@ mod prelude {
     pub(super) use super::elementwise::{binary_ops, plain_op, unary_ops};
     pub(super) use super::rules::*;
     pub(super) use super::*;
-    pub(super) use crate::ir::{Expand, Grad, Op, Tensor, fail, primitive};
+    pub(super) use crate::ir::Tensor;
     pub(super) use crate::primitives::{Function, Primitive, Reduction, broadcast_shapes};
     pub(super) use crate::shape::{self, Accept, Dim, Ruling, Shape, Value, check, refuse};
+    pub(super) use crate::trace::{Expand, Grad, Op, fail, primitive};
     pub(super) use crate::types::{DataType, Dims, Error, TensorInfo};
 }

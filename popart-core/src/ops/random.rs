@@ -3,7 +3,7 @@
 use std::f64::consts::TAU;
 
 use super::prelude::*;
-use crate::ir::{cond, random_key, training};
+use crate::trace::{cond, random_key, training};
 
 /// Uniform `f32`s from 0 up to 1, for a key from [`random_key`].
 pub(crate) fn fractions(shape: &[usize], key: Tensor) -> Tensor {

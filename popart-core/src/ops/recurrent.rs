@@ -6,7 +6,7 @@
 
 use super::loops::{looped, row, unrolled};
 use super::prelude::*;
-use crate::ir::has_excess_precision;
+use crate::trace::has_excess_precision;
 
 /// The most steps that are unrolled, which makes them faster and their gradient smaller than a loop's.
 const MAX_UNROLLED: usize = 128;

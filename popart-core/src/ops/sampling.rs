@@ -3,7 +3,7 @@
 use super::choices::choices;
 use super::interpolation::{Interpolation, cubic_piece};
 use super::prelude::*;
-use crate::ir::or_fail;
+use crate::trace::or_fail;
 
 choices!(Outside: Zeros = "zeros", Border = "border", Reflection = "reflection");
 

@@ -2,7 +2,8 @@
 
 use super::dot_product::ScaledDotProduct;
 use super::prelude::*;
-use crate::ir::{Scalar, training};
+use crate::ir::Scalar;
+use crate::trace::training;
 
 /// The rows of `table` that `ids` name. An id that names none is an error, even if it is negative.
 ///

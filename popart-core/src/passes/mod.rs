@@ -23,7 +23,8 @@ pub use recompute::{Recomputation, recompute};
 pub use rewriting::{Pattern, Transform};
 pub use simplify::simplify;
 
-use crate::ir::{Expansion, Graph, Settings, rebuild};
+use crate::ir::Graph;
+use crate::trace::{Expansion, Settings, rebuild};
 use crate::types::Result;
 
 /// Replaces every op that has an expansion by its primitives. Attention stays whole if the device `has_attention`.

@@ -1,6 +1,7 @@
 //! Users' own patterns and transforms.
 
-use crate::ir::{self, Graph, Kind, Op, Settings, Slots, Tensor, hooks, rebuild, verify};
+use crate::ir::{self, Graph, Kind, Slots, Tensor};
+use crate::trace::{self, Op, Settings, hooks, rebuild, verify};
 use crate::types::{Result, bail, catch_panic, ensure, near_miss};
 
 /// A local rewrite. Register one with `popart::register!(Pattern::new("name", function))`.
@@ -94,7 +95,7 @@ impl Graph {
         rebuild(self, Settings::default(), &mut |node, inputs| {
             let is_op = matches!(node.kind, Kind::Op(_) | Kind::Primitive(_));
             let replace = |old: Tensor| rule(old).map_or(old, |new| new.typed(Some(old.data_type())));
-            is_op.then(|| ir::record(node.kind.clone(), inputs).into_iter().map(replace).collect())
+            is_op.then(|| trace::record(node.kind.clone(), inputs).into_iter().map(replace).collect())
         })
     }
 }

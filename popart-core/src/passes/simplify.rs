@@ -7,8 +7,9 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::{BuiltIn, Switches, prune};
-use crate::ir::{self, Control, Graph, Kind, Node, Settings, Tensor, rebuild, replay};
+use crate::ir::{Control, Graph, Kind, Node, Tensor};
 use crate::primitives::{Function, PadAxis, Primitive, SliceAxis, broadcast_shapes};
+use crate::trace::{self, Settings, rebuild, replay};
 use crate::types::{Dims, Marks, Result, TensorData, TensorInfo};
 
 /// Folding makes no constant larger than its operands together, unless it has at most this many elements.
@@ -49,15 +50,15 @@ impl Simplifier {
     fn constant(&mut self, data: TensorData) -> Tensor {
         // Telling large constants apart would take as long as reading them.
         if !self.on.has(BuiltIn::CommonSubexpressions) || data.info().elements() > SMALL_CONSTANT {
-            return ir::constant(data);
+            return trace::constant(data);
         }
-        *self.constants.entry((ir::open_graph(), data)).or_insert_with_key(|(_, data)| ir::constant(data))
+        *self.constants.entry((trace::open_graph(), data)).or_insert_with_key(|(_, data)| trace::constant(data))
     }
 
     fn primitive(&mut self, mut primitive: Primitive, inputs: &[Tensor], marks: Marks) -> Tensor {
         let mut inputs = SmallVec::<[_; 3]>::from_slice(inputs);
         let infos: SmallVec<[_; 3]> = inputs.iter().map(|input| input.info()).collect();
-        let Some(result) = ir::or_fail(primitive.infer(&infos)) else { return inputs[0] };
+        let Some(result) = trace::or_fail(primitive.infer(&infos)) else { return inputs[0] };
         if let Some(data) = self.fold(&primitive, &inputs, &result) {
             return self.constant(data);
         }
@@ -84,11 +85,11 @@ impl Simplifier {
             inputs = narrow;
         }
         if !self.on.has(BuiltIn::CommonSubexpressions) {
-            return ir::primitive(primitive, &inputs);
+            return trace::primitive(primitive, &inputs);
         }
         let marks = Marks { backward: false, recompute: None, ..marks };
         let key = (primitive, inputs.iter().map(|input| input.key()).collect(), marks);
-        *self.computed.entry(key).or_insert_with_key(|(primitive, ..)| ir::primitive(primitive.clone(), &inputs))
+        *self.computed.entry(key).or_insert_with_key(|(primitive, ..)| trace::primitive(primitive.clone(), &inputs))
     }
 
     fn fold(&mut self, primitive: &Primitive, inputs: &[Tensor], result: &TensorInfo) -> Option<TensorData> {

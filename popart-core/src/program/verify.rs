@@ -132,3 +132,61 @@ fn written_bytes(computation: &Computation) -> Result<Vec<usize>> {
         _ => formula.outputs.iter().map(|&output| length * types[output].size()).collect(),
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::primitives::Function;
+    use crate::program::{Derivation, ProgramBuilder, TaskId};
+    use crate::types::{Origin, TensorInfo};
+
+    /// Negates buffer 0, an input, into buffer 2, and copies that to buffer 1, an output.
+    fn program() -> Program {
+        let (mut program, origin) = (ProgramBuilder::default(), Origin::here("negative"));
+        let infos = [TensorInfo::new(DataType::F32, [4])];
+        let [x, y] =
+            [Storage::Input(0), Storage::Output(0)].map(|it| program.buffer(infos[0].clone(), it, &origin).buffer);
+        let computation = Computation::plain(&Primitive::Map(Function::Neg), &infos, &infos[0]);
+        let negated = program.run_into(Action::Compute(Arc::new(computation)), vec![x], &infos, &origin);
+        program.copy(negated[0].buffer, y, &origin);
+        program.finish()
+    }
+
+    fn computation(program: &mut Program) -> &mut Computation {
+        let Action::Compute(computation) = &mut program.tasks[0].action else { unreachable!() };
+        Arc::make_mut(computation)
+    }
+
+    #[test]
+    fn each_broken_invariant_is_found() {
+        program().verify().unwrap();
+        let faults: [(fn(&mut Program), &str); _] = [
+            (|it| it.steps.push(Step::Run(TaskId(2))), "no task 2"),
+            (|it| it.functions.push(vec![Step::Call(0)]), "called too early"),
+            (|it| it.steps.push(Step::While(BufferId(0), Vec::new())), "isn't one bool"),
+            (|it| it.tasks[1].reads[0] = BufferId(3), "isn't there"),
+            (|it| it.tasks[1].writes[0] = BufferId(0), "can't write buffer 0"),
+            (|it| it.buffers[1].info = TensorInfo::new(DataType::F32, [5]), "between sizes"),
+            (|it| it.tasks[0].reads[0] = BufferId(2), "nothing has written"),
+            (|it| computation(it).views[0].layout.offset = 1, "beyond its buffer"),
+            (|it| computation(it).formula.terms[1] = Term::Apply(Function::Not, [0][..].into()), "doesn't follow"),
+            (|it| computation(it).formula.outputs[0] = 2, "isn't a term"),
+            (|it| it.buffers[2].info = TensorInfo::new(DataType::F32, [3]), "but writes [12]"),
+            (
+                |it| {
+                    it.buffers[0].storage =
+                        Storage::Derived(Derivation { sources: vec![BufferId(2)], program: Arc::default() })
+                },
+                "one that changes",
+            ),
+        ];
+        for (fault, message) in faults {
+            let mut program = program();
+            fault(&mut program);
+            let error = program.verify().expect_err(message).to_string();
+            assert!(error.contains(message), "{message}: {error}");
+        }
+    }
+}

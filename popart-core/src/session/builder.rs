@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::compile::{DataFlow, InputShapeInfo, SessionOptions, Setup};
 use crate::devices::Device;
-use crate::ir::Model;
+use crate::trace::Model;
 use crate::types::Result;
 
 /// Gathers the settings of a session of type `S`. Nothing is checked until [`build`](Self::build).

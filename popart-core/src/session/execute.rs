@@ -13,9 +13,9 @@ use super::store::Store;
 use super::{Inputs, Lent, Linked, Outputs, Session, StepIo};
 use crate::compile::Compiled;
 use crate::compile::Variant;
-use crate::ir::Values;
 use crate::replicas::Link;
 use crate::runtime::Context;
+use crate::trace::Values;
 use crate::types::lock;
 use crate::types::memory::check_room;
 use crate::types::{Error, ErrorKind, Result, TensorInfo, ensure};
@@ -41,18 +41,18 @@ impl Session {
         self.execute_into(&compiled, &inputs, None)
     }
 
-    /// Puts inputs that are given in order at their parameters' positions.
+    /// Puts inputs that are given in order at their positions among the model's.
     pub(super) fn arrange<'a>(&self, given: LentList<'a>) -> Result<LentList<'a>> {
-        let parameters = self.model().parameters().len();
-        if given.len() == parameters {
+        let specs = self.model().inputs().len();
+        if given.len() == specs {
             return Ok(given);
         }
-        let mut inputs: LentList<'_> = smallvec::smallvec![None; parameters];
+        let mut inputs: LentList<'_> = smallvec::smallvec![None; specs];
         self.model().positions(given.len())?.zip(given).for_each(|(position, input)| inputs[position] = input);
         Ok(inputs)
     }
 
-    /// The program for these inputs, one for each parameter and micro-batch.
+    /// The program for these inputs, which list all of the model's for each micro-batch.
     pub(super) fn specialise(&mut self, variant: Variant, inputs: &[Option<Lent<'_>>]) -> Result<Arc<Linked>> {
         let inputs = &inputs[..inputs.len() / variant.micro_batches];
         let infos = || inputs.iter().map(|input| input.as_ref().map(Lent::info));
@@ -103,10 +103,10 @@ impl Session {
             cancelled: self.cancelled.clone(),
             ..Values::default()
         };
-        for (parameter, input) in self.model().parameters().iter().zip(inputs) {
+        for (spec, input) in self.model().inputs().iter().zip(inputs) {
             // Synthetic inputs have no bytes.
             if let Some(input) = input.as_ref().filter(|input| input.bytes().len() == input.info().bytes()) {
-                values.inputs.insert(parameter.name.as_str().into(), input.to_data()?);
+                values.inputs.insert(spec.name.as_str().into(), input.to_data()?);
             }
         }
         values

@@ -12,9 +12,10 @@ use rustc_hash::FxHashMap;
 use super::Session;
 use super::linked::{Linked, Prefix};
 use crate::compile::Variant;
-use crate::ir::{TensorId, Values};
+use crate::ir::TensorId;
 use crate::passes::{Cut, Part};
 use crate::replicas::Link;
+use crate::trace::Values;
 use crate::types::{Result, TensorData, TensorInfo, lock};
 
 /// A part that reads fewer elements than this isn't worth compiling.

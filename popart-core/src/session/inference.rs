@@ -6,7 +6,7 @@ use super::replicated::all_or_none;
 use super::{Arrays, Inputs, Outputs, Session, SessionBuilder, StepIo, run};
 use crate::compile::{Entry, Variant};
 use crate::devices::Device;
-use crate::ir::Model;
+use crate::trace::Model;
 use crate::training::TrainingOptions;
 use crate::types::{Result, ensure};
 

@@ -20,7 +20,7 @@ pub(super) struct Linked {
     pub prefixes: BTreeMap<usize, Arc<Prefix>>,
     /// What it asks of the host.
     pub requests: Vec<Request>,
-    /// Each block with its parameter's position.
+    /// Each block with its input's position.
     pub inputs: Vec<(usize, usize)>,
     /// Each output's block.
     pub outputs: Vec<usize>,

@@ -19,8 +19,10 @@ pub fn set_log_level(level: &str) -> Result<()> {
 
 fn set_level(level: &str) -> Result<()> {
     static IS_OURS: OnceLock<bool> = OnceLock::new();
-    let unknown =
-        |_| Error::new(format!("unknown log level '{level}': there are TRACE, DEBUG, INFO, WARN, ERR and OFF"));
+    let unknown = |error| {
+        Error::other(error)
+            .reworded(|_| format!("unknown log level '{level}': there are TRACE, DEBUG, INFO, WARN, ERR and OFF"))
+    };
     let is_error = ["err", "critical"].iter().any(|name| name.eq_ignore_ascii_case(level));
     let filter = if is_error { LevelFilter::Error } else { level.parse().map_err(unknown)? };
     if *IS_OURS

@@ -45,8 +45,8 @@ pub use training::TrainingSession;
 
 use crate::compile::{Compiler, Entry, SessionOptions, Setup};
 use crate::devices::Device;
-use crate::ir::Model;
 use crate::runtime::Workspace;
+use crate::trace::Model;
 use crate::types::{ErrorKind, Result, TensorData, ensure};
 use linked::Linked;
 

@@ -6,8 +6,8 @@ use rustc_hash::FxHashMap;
 
 use super::Lent;
 use crate::compile::Compiled;
-use crate::ir::Model;
 use crate::passes::pipeline::{INPUT_STREAM, OUTPUT_STREAM};
+use crate::trace::Model;
 
 /// A pipeline's inputs and outputs, which its program takes and gives as streams.
 pub(super) struct MicroBatches<'a, 'b> {
@@ -23,7 +23,7 @@ impl MicroBatches<'_, '_> {
     /// The next item of a stream, if it is an input's.
     pub fn next_input(&mut self, stream: &str) -> Option<&[u8]> {
         let position = self.model.position(stream.strip_prefix(INPUT_STREAM)?).ok()?;
-        let first = self.next(stream) * self.model.parameters().len();
+        let first = self.next(stream) * self.model.inputs().len();
         self.inputs.get(first + position)?.as_ref().map(Lent::bytes)
     }
 

@@ -175,9 +175,9 @@ impl Session {
                 .collect());
         }
         let mut inputs = LentList::new();
-        for parameter in self.model().parameters() {
-            let (name, input) = (&parameter.name, io.next_batch(&parameter.name, leading)?);
-            if input.is_none() && !parameter.is_optional {
+        for spec in self.model().inputs() {
+            let (name, input) = (&spec.name, io.next_batch(&spec.name, leading)?);
+            if input.is_none() && !spec.is_optional {
                 bail!(
                     "the StepIo has nothing for input '{name}', only for {:?}",
                     io.sources.keys().collect::<Vec<_>>()
@@ -190,7 +190,7 @@ impl Session {
 
     /// Fails if `io` has a name that the program doesn't, or lacks a stream.
     pub(super) fn check_names(&self, compiled: &Linked, io: &StepIo<'_>) -> Result<()> {
-        let mut taken: Vec<&str> = self.model().parameters().iter().map(|parameter| &*parameter.name).collect();
+        let mut taken: Vec<&str> = self.model().inputs().iter().map(|spec| &*spec.name).collect();
         let mut given: Vec<&str> = compiled.returned().map(|index| &*compiled.output_names[index]).collect();
         for request in &compiled.requests {
             match request {

@@ -9,7 +9,8 @@ use super::replicated::{Division, as_one_batch};
 use super::{Arrays, Inputs, Linked, OutputArray, Session, SessionBuilder, StepIo, run};
 use crate::compile::{Entry, Setup, Variant};
 use crate::devices::Device;
-use crate::ir::{Graph, Model};
+use crate::ir::Graph;
+use crate::trace::Model;
 use crate::training::{Configured, GradientReduction, Optimizer, Phase, Trainer, names};
 use crate::types::{
     Element, Error, Result, TensorData, TensorInfo, bail, catch_panic, ensure, near_miss, with_element,

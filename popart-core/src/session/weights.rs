@@ -6,7 +6,8 @@ use super::fit::{Supply, is_saved};
 use super::random::Stream;
 use super::store::Store;
 use super::{Arrays, Session};
-use crate::ir::{Dimension, Graph, Parameter, RANDOM_KEY, Settings, Values, Variable, VariableKind, first_random_key};
+use crate::ir::{Graph, RANDOM_KEY, Variable, VariableKind, first_random_key};
+use crate::trace::{Dimension, InputSpec, Settings, Values};
 use crate::training::names;
 use crate::types::lock;
 use crate::types::{DataType, RemoteBuffer, Result, TensorData, TensorInfo, bail, ensure, near_miss};
@@ -137,7 +138,7 @@ impl Session {
         }
         let probe = |open: usize| {
             let length = |dimension: &Dimension| if let Dimension::Fixed(length) = dimension { *length } else { open };
-            let guess = |it: &Parameter| {
+            let guess = |it: &InputSpec| {
                 let shape: Vec<_> = it.shape.as_ref().map_or(vec![open; 2], |shape| shape.iter().map(length).collect());
                 let given = self.shared.compiler.setup.input_shapes.0.get(&it.name).cloned();
                 given.or(it
@@ -145,7 +146,7 @@ impl Session {
                     .filter(|_| !it.is_optional)
                     .map(|data_type: DataType| TensorInfo::new(data_type, shape)))
             };
-            trace(&self.model().parameters().iter().map(guess).collect::<Vec<_>>())
+            trace(&self.model().inputs().iter().map(guess).collect::<Vec<_>>())
         };
         let pair = |[one, other]: [usize; 2]| Result::<_>::Ok((probe(one)?, probe(other)?));
         let [first, others @ ..] = PROBES;

@@ -2,9 +2,10 @@
 
 use super::emit::{emit, tables};
 use super::{TileGraph, View};
-use crate::ir::hooks::{Probe, rebuild};
-use crate::ir::{Attributes, LowerHook, Op, Site, Slots, Tensors};
+use crate::ir::{Attributes, LowerHook, Site, Slots, Tensors};
 use crate::program::Value;
+use crate::trace::Op;
+use crate::trace::hooks::{Probe, rebuild};
 use crate::types::{Result, catch_panic, ensure};
 
 /// The tiles that `grow` is given on a device that has none: those of the default chip.

@@ -5,8 +5,9 @@ use super::optimizer::{CLIP_NORM, Configured};
 use super::sparse::Rows;
 use super::update::{LEARNING_RATE, Update, if_applied};
 use crate::init;
-use crate::ir::{self, Tensor, VariableKind};
+use crate::ir::{Tensor, VariableKind};
 use crate::ops::equal;
+use crate::trace;
 use crate::types::{DataType, Error, TensorInfo};
 
 /// What the updates of all weights read.
@@ -23,7 +24,7 @@ impl<'a> Controls<'a> {
     /// Declares the hyper-parameters, and counts the update.
     pub fn declare(optimizer: &'a Configured, is_applied: Option<Tensor>) -> Self {
         let factor = optimizer.schedule.as_ref().map(|_| {
-            ir::variable(VariableKind::State, names::SCHEDULE, TensorInfo::new(DataType::F64, []), init::ones())
+            trace::variable(VariableKind::State, names::SCHEDULE, TensorInfo::new(DataType::F64, []), init::ones())
         });
         let settings = optimizer.settings.iter().map(|setting| {
             let value = control(&setting.variable(), setting.value);
@@ -31,7 +32,7 @@ impl<'a> Controls<'a> {
         });
         let earlier = control(names::STEP, 0i64);
         let controls = Self { optimizer, settings: settings.collect(), step: earlier + 1, is_applied };
-        ir::assign(earlier, if_applied(is_applied, controls.step, earlier));
+        trace::assign(earlier, if_applied(is_applied, controls.step, earlier));
         controls
     }
 
@@ -48,7 +49,7 @@ impl<'a> Controls<'a> {
         let is_half = weight.data_type() != info.data_type();
         match (gradient.rows, self.optimizer.is_sparse(name)) {
             (Some((rows, sums)), true) => Update { rows: Some(rows), ..dense }.apply(weight, sums, has_master),
-            (None, true) => ir::fail(Error::new(format!(
+            (None, true) => trace::fail(Error::new(format!(
                 "'{name}' can't be `sparse`: only look-ups of its rows may use it, without accumulation"
             ))),
             (Some((rows, sums)), false) if !is_half && let Some(factor) = rule.idle_factor(&dense) => {
@@ -56,7 +57,7 @@ impl<'a> Controls<'a> {
                 let used = rows.read(weight);
                 let used = if_applied(is_applied, dense.next(used, sums), used);
                 let factor = if_applied(is_applied, factor, 1.into());
-                rows.write(ir::cond(equal(factor, 1), || weight, || weight * factor), used)
+                rows.write(trace::cond(equal(factor, 1), || weight, || weight * factor), used)
             }
             _ => dense.apply(weight, gradient.whole, has_master),
         }
@@ -73,5 +74,5 @@ pub(super) struct Gradient<'a> {
 
 /// Declares a scalar that checkpoints hold.
 pub(super) fn control<T: crate::types::Element>(name: &str, value: T) -> Tensor {
-    ir::variable(VariableKind::Optimizer, name, TensorInfo::new(T::DATA_TYPE, []), ndarray::arr0(value))
+    trace::variable(VariableKind::Optimizer, name, TensorInfo::new(T::DATA_TYPE, []), ndarray::arr0(value))
 }

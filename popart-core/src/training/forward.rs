@@ -2,9 +2,10 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::ir::{self, Graph, Kind, Tensor, VariableKind};
+use crate::ir::{Graph, Kind, Tensor, VariableKind};
 use crate::ops::basis::asserted;
 use crate::ops::{all, equal, isfinite, select};
+use crate::trace;
 use crate::types::{Marks, Origin};
 
 /// Records a model, and gives its outputs. A step that fails leaves even its `state` as it was.
@@ -13,11 +14,11 @@ use crate::types::{Marks, Origin};
 /// stage of a pipeline can tell by itself.
 pub(super) fn replay(model: &Graph, inputs: &[Tensor], has_scaling: bool) -> Vec<Tensor> {
     let mut earlier = FxHashMap::default();
-    ir::replay(model, inputs, &mut |node, inputs| match &node.kind {
+    trace::replay(model, inputs, &mut |node, inputs| match &node.kind {
         Kind::Variable(it) if matches!(it.kind, VariableKind::Buffer | VariableKind::State) => {
             let mut init = it.init.clone();
             init.is_atomic = true;
-            let variable = ir::variable(it.kind, &it.name, it.info.clone(), init);
+            let variable = trace::variable(it.kind, &it.name, it.info.clone(), init);
             earlier.insert(it.name.clone(), variable);
             Some(vec![variable])
         }
@@ -26,7 +27,7 @@ pub(super) fn replay(model: &Graph, inputs: &[Tensor], has_scaling: bool) -> Vec
             if has_scaling && next.data_type().is_float() {
                 next = select(all(isfinite(next) | equal(next, earlier)), next, earlier);
             }
-            ir::assign(earlier, next);
+            trace::assign(earlier, next);
             Some(Vec::new())
         }
         _ => None,
@@ -37,5 +38,5 @@ pub(super) fn replay(model: &Graph, inputs: &[Tensor], has_scaling: bool) -> Vec
 pub(super) fn checked_seed(loss: Tensor, seed: Tensor) -> Tensor {
     let made = loss.producer().map_or_else(|| Origin::here(""), |(node, _)| node.origin);
     let origin = Origin { op: "", marks: Marks { ipu: made.marks.ipu, backward: true, ..Marks::default() }, ..made };
-    ir::with_origin(origin, || asserted(seed, isfinite(loss), "the loss is NaN or infinite"))
+    trace::with_origin(origin, || asserted(seed, isfinite(loss), "the loss is NaN or infinite"))
 }

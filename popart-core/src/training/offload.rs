@@ -8,11 +8,12 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::trained::in_range;
 use super::{TrainingOptions, names};
-use crate::ir::{self, Graph, Kind, Settings, Tensor, Variable, VariableKind, or_fail};
+use crate::ir::{Graph, Kind, Tensor, Variable, VariableKind};
 use crate::ops::basis::take_axis;
 use crate::ops::collectives::exchanges::{from_parts, gathered_from, in_parts};
 use crate::ops::{remote_load, remote_store, replica_index};
 use crate::program::Groups;
+use crate::trace::{self, Settings, or_fail};
 use crate::types::{RemoteBuffer, Result};
 
 /// A step whose optimiser state lives where the options say. That of a remote weight among `trained` is always remote.
@@ -38,7 +39,7 @@ pub(super) fn offload(
     }
     let mut kept = FxHashMap::default();
     // Whatever can fail has run on every replica by now, so weights may still be updated in place.
-    ir::rebuild(&step, Settings::default(), &mut |node, inputs| match &node.kind {
+    trace::rebuild(&step, Settings::default(), &mut |node, inputs| match &node.kind {
         Kind::Variable(state) if let Some(home) = home(state) => {
             let (storage, value) = in_range(|| home.load(state));
             kept.insert(state.name.clone(), storage);
@@ -71,7 +72,7 @@ impl Home {
         }
         let buffer = self.is_remote.then(|| or_fail(RemoteBuffer::new(&state.name, info.clone(), 1))).flatten();
         init.home = buffer.clone().map(|buffer| (buffer, 0));
-        let variable = ir::variable(state.kind, &state.name, info, init);
+        let variable = trace::variable(state.kind, &state.name, info, init);
         let own = buffer.as_ref().map_or(variable, |buffer| remote_load(buffer, 0));
         let gathered = || from_parts(gathered_from(own, Groups::whole(self.shards)), state.info.shape());
         ((variable, buffer), if self.shards == 1 { own } else { gathered() })
@@ -82,7 +83,7 @@ impl Home {
             if self.shards == 1 { whole } else { take_axis(in_parts(whole, self.shards), replica_index(), 0, false) };
         match storage {
             (_, Some(buffer)) => remote_store(buffer, 0, own),
-            (variable, None) => _ = ir::assign(*variable, own),
+            (variable, None) => _ = trace::assign(*variable, own),
         }
     }
 }

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::ir::{AttributeValue, Graph, Kind, Node, Op, OpCall, Port, Variable};
+use crate::ir::{AttributeValue, Graph, Kind, Node, OpCall, Port, Variable};
 use crate::ops::{RemoteLoad, RemoteLoadInplace, RemoteLoadWeight, RemoteStore};
+use crate::trace::Op;
 use crate::types::{DataType, Error, Result, TensorInfo};
 
 /// A buffer's name, and an entry of it unless only the run knows which.

@@ -5,11 +5,12 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::trained::{Trained, assigned_buffers};
-use crate::ir::{self, Op, Tensor, Variable};
+use crate::ir::{Tensor, Variable};
 use crate::ops::basis::{along_or_flat, concatenate, converted, reshaped, sliced, widened};
 use crate::ops::collectives::exchanges::{Barrier, all_reduced};
 use crate::primitives::Reduction;
 use crate::program::Groups;
+use crate::trace::{self, Op};
 use crate::types::{Marks, Origin};
 
 /// Several replicas, and the size up to which they sum tensors together.
@@ -32,7 +33,7 @@ impl Replicated {
         for bucket in self.buckets(tensors) {
             let origin = &tensors[bucket[0]].0.origin;
             let marks = Marks { ipu: origin.marks.ipu, ..Marks::default() };
-            ir::with_origin(Origin { op: "all_reduce", marks, ..origin.clone() }, || {
+            trace::with_origin(Origin { op: "all_reduce", marks, ..origin.clone() }, || {
                 let flat: Vec<_> = bucket.iter().map(|&at| along_or_flat(*tensors[at].1, None).0).collect();
                 let (total, mut start) =
                     (all_reduced(concatenate(&flat, 0), Reduction::Sum, Groups::whole(self.count)), 0);
@@ -47,10 +48,10 @@ impl Replicated {
     /// Gives each float `buffer` that has been assigned, such as a running statistic, its mean over the replicas.
     pub fn average_buffers(self) {
         let buffers = assigned_buffers();
-        let mut values: Vec<_> = buffers.iter().map(|(_, before)| widened(ir::current(*before))).collect();
+        let mut values: Vec<_> = buffers.iter().map(|(_, before)| widened(trace::current(*before))).collect();
         self.sum(&mut buffers.iter().map(|(variable, _)| variable).zip(&mut values).collect::<Vec<_>>());
         for ((_, before), total) in buffers.into_iter().zip(values) {
-            ir::assign(before, converted(total / self.count, before.data_type()));
+            trace::assign(before, converted(total / self.count, before.data_type()));
         }
     }
 

@@ -2,8 +2,9 @@
 
 use super::controls::control;
 use super::{LossScaling, names};
-use crate::ir::{Tensor, assign};
+use crate::ir::Tensor;
 use crate::ops::{clip, greater_equal, select};
+use crate::trace::assign;
 
 /// The loss scale of a step.
 pub(super) struct Scale {

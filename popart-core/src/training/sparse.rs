@@ -1,12 +1,13 @@
 //! Updates of only the rows of a table that a batch has looked up.
 
 use super::trained::in_range;
-use crate::ir::{self, Kind, Tensor};
+use crate::ir::{Kind, Tensor};
 use crate::ops::basis::*;
 use crate::ops::collectives::exchanges::gathered_from;
 use crate::ops::{less, less_equal, not_equal, select};
 use crate::primitives::{Function, Primitive, Reduction};
 use crate::program::Groups;
+use crate::trace;
 use crate::types::DataType;
 
 /// The rows that have a gradient. There is a slot for each look-up, and those after the distinct rows' hold zeros.
@@ -33,7 +34,7 @@ impl Rows {
         Some(in_range(|| {
             let ids = select(less(ids, 0), ids + table, ids);
             // Sorting brings equal rows together. A running count of where they change gives each its slot.
-            let order = ir::primitive(Primitive::Sort { axis: 0, descending: false }, &[ids]);
+            let order = trace::primitive(Primitive::Sort { axis: 0, descending: false }, &[ids]);
             let sorted = take_axis(ids, order, 0, false);
             let starts = converted(not_equal(sorted, shifted(sorted, 0, 1, -1.0)), DataType::I64);
             let slots = scanned(starts, Reduction::Sum, 0) - 1;
@@ -58,7 +59,7 @@ impl Rows {
 
 fn put(table: Tensor, ids: Tensor, rows: Tensor, reduction: Option<Reduction>) -> Tensor {
     let operands = [table, ids, rows].map(|operand| collapse_around(operand, 0));
-    reshaped(ir::primitive(Primitive::Scatter { wrap: false, reduction }, &operands), &table.dims())
+    reshaped(trace::primitive(Primitive::Scatter { wrap: false, reduction }, &operands), &table.dims())
 }
 
 /// The indices and the rows that a gradient adds to zeros, if it is a sum of nothing else.

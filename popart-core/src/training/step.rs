@@ -13,10 +13,11 @@ use super::sparse::Rows;
 use super::trained::{Trained, assigned_buffers, record_for};
 use super::update::{if_applied, state_of};
 use super::{Configured, GRADIENT_PREFIX, GradientReduction, TrainingOptions, forward, names, remote};
-use crate::ir::{self, Expansion, Graph, Kind, Port, Settings, Tensor, Variable, VariableKind};
+use crate::ir::{Graph, Kind, Port, Tensor, Variable, VariableKind};
 use crate::ops::basis::{asserted, broadcasted, converted, filled, scalar, widened};
 use crate::ops::{isfinite, minimum, sqrt, square, sum};
 use crate::passes::{backpropagate, differentiate};
+use crate::trace::{self, Expansion, Settings};
 use crate::types::{DataType, Error, Result, bail, ensure};
 
 /// What a step does with its gradients.
@@ -70,19 +71,19 @@ impl Trainer {
             forward.outputs.push(Port { name: anchor.into(), tensor });
         }
         let settings = Settings { training: Some(true), expansion: Expansion::WithoutGradient, ..Settings::default() };
-        let step = ir::trace(settings, || {
-            let declare = |port: &Port| ir::input(&port.name, forward.info(port.tensor).clone());
+        let step = trace::trace(settings, || {
+            let declare = |port: &Port| trace::input(&port.name, forward.info(port.tensor).clone());
             let mut inputs: Vec<_> = forward.inputs[..model.inputs.len()].iter().map(declare).collect();
             let remote = has_remote.then(|| *inputs.push_mut(scalar(DataType::F32, 0.0)));
             let outputs = forward::replay(&forward, &inputs, self.options.scaling().is_some());
             let outputs: Vec<_> = forward.outputs.iter().map(|port| &*port.name).zip(outputs).collect();
             let (outputs, anchored) = outputs.split_at(first_anchor);
-            outputs.iter().for_each(|&(name, tensor)| ir::output(name, tensor));
+            outputs.iter().for_each(|&(name, tensor)| trace::output(name, tensor));
 
             let scale = self.options.scaling().and_then(Scale::declare);
             let mut trained = gradients(outputs[0].1, scale.as_ref().map(|it| it.value), &weights, remote, anchored);
             if trained.is_empty() && anchored.is_empty() {
-                ir::fail(nothing_to_train(model, &weights));
+                trace::fail(nothing_to_train(model, &weights));
             }
             self.combine(&mut trained, phase);
             if phase == Phase::Update {
@@ -149,13 +150,13 @@ impl Trainer {
         let is_measured = scale.is_some() || self.optimizer.clips();
         let norm = is_measured.then(|| joint_norm(&trained, &rows) * factor.unwrap_or(1.into()));
         let is_finite = scale.zip(norm).map(|(scale, norm)| {
-            ir::output(names::LOSS_SCALE_METRIC, scale.value);
+            trace::output(names::LOSS_SCALE_METRIC, scale.value);
             scale.adapt(isfinite(norm));
             isfinite(norm)
         });
         let controls = Controls::declare(&self.optimizer, is_finite);
         if let Some((limit, norm)) = controls.clip_norm().zip(norm) {
-            ir::output(names::GRADIENT_NORM_METRIC, converted(norm, DataType::F32));
+            trace::output(names::GRADIENT_NORM_METRIC, converted(norm, DataType::F32));
             // With loss scaling, a norm that isn't finite skips the update. Without it, that fails the step.
             let must_be_finite = || asserted(norm, isfinite(norm), "the gradients' norm is NaN or infinite");
             let norm = if scale.is_some() { norm } else { must_be_finite() };
@@ -172,7 +173,7 @@ impl Trainer {
         // A step that is skipped whole leaves the running statistics alone too.
         if is_finite.is_some() && self.options.accumulation_factor == 1 {
             for (variable, before) in assigned_buffers() {
-                record_for(&variable, || ir::assign(before, if_applied(is_finite, ir::current(before), before)));
+                record_for(&variable, || trace::assign(before, if_applied(is_finite, trace::current(before), before)));
             }
         }
     }
@@ -195,7 +196,7 @@ fn gradients(
     anchored: &[(&str, Tensor)],
 ) -> Vec<Trained> {
     let names: FxHashSet<_> = weights.iter().map(|it| &it.name).collect();
-    let weights = ir::variables().into_iter().filter(|(variable, _)| names.contains(&variable.name));
+    let weights = trace::variables().into_iter().filter(|(variable, _)| names.contains(&variable.name));
     let (resident, others): (Vec<_>, Vec<_>) = weights.partition(|(variable, _)| variable.init.home.is_none());
     let others: Vec<_> = others.into_iter().filter_map(|(variable, _)| Trained::remote(variable)).collect();
     let sources: Vec<_> = resident.iter().map(|it| it.1).chain(anchored.iter().map(|it| it.1)).chain(remote).collect();
@@ -205,7 +206,7 @@ fn gradients(
     for (&(name, tensor), gradient) in anchored.iter().zip(&gradients[resident.len()..]) {
         let gradient = gradient.unwrap_or_else(|| filled(&tensor.info(), 0.0));
         let unscaled = |scale| converted(times(widened(gradient), 1 / scale), gradient.data_type());
-        ir::offer_name(scale.map_or(gradient, unscaled), name);
+        trace::offer_name(scale.map_or(gradient, unscaled), name);
     }
     let reached = |((variable, weight), gradient): ((Arc<Variable>, _), Option<Tensor>)| {
         let gradient = record_for(&variable, || gradient.map(widened))?;
@@ -231,7 +232,7 @@ fn accumulate(trained: &Trained, phase: Phase) -> Tensor {
     let gradient = trained.gradient();
     let earlier = state_of(&trained.variable.name, names::ACCUMULATED, gradient.info());
     let total = earlier + gradient;
-    ir::assign(earlier, if phase == Phase::Update { 0.into() } else { total });
+    trace::assign(earlier, if phase == Phase::Update { 0.into() } else { total });
     total
 }
 

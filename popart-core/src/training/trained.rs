@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use crate::ir::{self, Tensor, Variable, VariableKind, or_fail};
+use crate::ir::{Tensor, Variable, VariableKind};
 use crate::ops::basis::filled;
 use crate::ops::{gradients_of, remote_load, remote_store};
+use crate::trace::{self, or_fail};
 use crate::types::{Marks, Origin, RemoteBuffer};
 
 pub(super) struct Trained {
@@ -60,7 +61,7 @@ impl Trained {
     /// Replaces the weight by a function of it.
     pub fn update(&self, next: impl FnOnce(Tensor) -> Tensor) {
         match &self.place {
-            Place::Device { weight, .. } => _ = ir::assign(*weight, next(ir::current(*weight))),
+            Place::Device { weight, .. } => _ = trace::assign(*weight, next(trace::current(*weight))),
             Place::Remote { weights, entry, .. } => {
                 let next = next(self.transfer(|| remote_load(weights, *entry)));
                 self.transfer(|| remote_store(weights, *entry, next));
@@ -82,19 +83,19 @@ impl Trained {
 /// Records a part of a variable's update, on its chip.
 pub(super) fn record_for<T>(variable: &Variable, body: impl FnOnce() -> T) -> T {
     let marks = Marks { ipu: variable.origin.marks.ipu, ..Marks::default() };
-    ir::with_origin(Origin { op: "update", marks, ..variable.origin.clone() }, body)
+    trace::with_origin(Origin { op: "update", marks, ..variable.origin.clone() }, body)
 }
 
 /// Each float `buffer` that the step has assigned, such as a running statistic, with its value from before the step.
 pub(super) fn assigned_buffers() -> Vec<(Arc<Variable>, Tensor)> {
     let is_changed = |(variable, before): &(Arc<Variable>, Tensor)| {
         let is_float_buffer = variable.kind == VariableKind::Buffer && variable.info.data_type().is_float();
-        is_float_buffer && ir::current(*before).key() != before.key()
+        is_float_buffer && trace::current(*before).key() != before.key()
     };
-    ir::variables().into_iter().filter(is_changed).collect()
+    trace::variables().into_iter().filter(is_changed).collect()
 }
 
 /// Records ops that can't fail, because earlier ones have checked their indices. They let weights be updated in place.
 pub(super) fn in_range<T>(body: impl FnOnce() -> T) -> T {
-    ir::marked(Marks { in_range: true, ..Marks::default() }, body)
+    trace::marked(Marks { in_range: true, ..Marks::default() }, body)
 }

@@ -5,9 +5,10 @@ use std::any::type_name;
 use super::names;
 use super::sparse::Rows;
 use crate::init;
-use crate::ir::{self, Tensor, VariableKind, or_fail};
+use crate::ir::{Tensor, VariableKind};
 use crate::ops::basis::{converted, widened};
 use crate::ops::{isfinite, select};
+use crate::trace::{self, or_fail};
 use crate::types::{Error, Result, TensorInfo};
 
 /// The hyper-parameter that schedules act on.
@@ -67,7 +68,7 @@ pub(super) fn if_applied(is_applied: Option<Tensor>, next: Tensor, earlier: Tens
 
 /// Declares something that is kept for a weight, and starts at zero.
 pub(super) fn state_of(weight: &str, state: &str, info: TensorInfo) -> Tensor {
-    ir::variable(VariableKind::Optimizer, &names::state(state, weight), info, init::zeros())
+    trace::variable(VariableKind::Optimizer, &names::state(state, weight), info, init::zeros())
 }
 
 /// What an [`UpdateRule`] can read and keep for one weight.
@@ -100,7 +101,7 @@ impl Update<'_> {
     pub fn state(&self, name: &str, advance: impl FnOnce(Tensor) -> Tensor) -> Tensor {
         let state = state_of(self.weight, name, self.info.clone());
         let next = advance(self.read(state));
-        ir::assign(state, self.written(state, next));
+        trace::assign(state, self.written(state, next));
         next
     }
 
@@ -124,7 +125,7 @@ impl Update<'_> {
         let (next, info) = (self.rule.update(weight, gradient, self).typed(Some(weight.data_type())), weight.info());
         if next.info() != info {
             let (rule, weight) = (self.rule.name(), self.weight);
-            ir::fail(Error::new(format!("{rule} gives {} for '{weight}', which is {info}", next.info())));
+            trace::fail(Error::new(format!("{rule} gives {} for '{weight}', which is {info}", next.info())));
         }
         next
     }

@@ -124,7 +124,7 @@ fn model(function: &Function, context: &Context) -> Option<TokenStream> {
 struct Model {
     parameters: Vec<TokenStream>,
     bounds: Vec<TokenStream>,
-    /// The `ir::Parameter`s.
+    /// The `trace::Parameter`s.
     inputs: Vec<TokenStream>,
     /// Statements that copy borrowed host values.
     kept: Vec<TokenStream>,

@@ -119,7 +119,7 @@ fn a_model_keeps_copies_of_its_host_values() {
         }
     }
     let model = padded::model::<2>(&Config { widths: vec![1] }, |x| x + 1);
-    assert_eq!(model.parameters()[0].to_string(), "f32[1]");
+    assert_eq!(model.inputs()[0].to_string(), "f32[1]");
     let found = std::thread::spawn(move || run::<Array2<f32>>(model, &array![4f32])).join().unwrap();
     assert_eq!(found, array![[5.], [5.]]);
 }

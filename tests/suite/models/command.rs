@@ -185,6 +185,30 @@ fn inspect_describes_even_what_cannot_be_loaded() -> Result<()> {
 }
 
 #[test]
+fn inspect_prints_the_program() -> Result<()> {
+    let folder = folder()?;
+    let text = folder.popart("inspect m.onnx --program --dim batch=3")?;
+    let task = text.lines().find(|line| line.contains("= Sub(MatMul<packed>(%a: f32[3, 2], "));
+    assert!(task.is_some_and(|task| task.contains("// node 'multiply', ")), "{text}");
+    for (flags, part) in [
+        ("--without pack_weights", "$0 = MatMul<unpacked>(%a: f32[1, 2], %w: f32[2, 2])"),
+        ("--patterns none", "= MatMul<unpacked>("),
+        ("--device ipu-model --input a.npy", "= MatMul(%a: f32[1, 2], %w: f32[2, 2])"),
+    ] {
+        let text = folder.popart(&format!("inspect m.onnx --program {flags}"))?;
+        assert!(text.contains(part), "{flags}: {text}");
+    }
+    // A shape that depends on data needs a run, and a name stays on its line.
+    let nodes = [node("at = NonZero(a)"), node("y = Neg(at)").bytes(3, "two\nlines")];
+    folder.write("data.onnx", model(graph(&["a: f32[1, 2]"], nodes, &["y"])))?;
+    let text = folder.popart("inspect data.onnx --program --input a.npy")?;
+    assert!(text.contains("(%y: i64[2, 2])") && text.contains("node 'two\\nlines'"), "{text}");
+    assert_fails(folder.popart("inspect m.onnx --dim batch=3"), &["--program"]);
+    assert_fails(folder.popart("inspect m.onnx --program --without winograt"), &["did you mean 'winograd'"]);
+    Ok(())
+}
+
+#[test]
 fn help_lists_the_flags() -> Result<()> {
     let folder = Folder::new()?;
     for (command, flag) in [("", "inspect"), ("run", "--output-dir"), ("bench", "--runs"), ("profile", "--html")] {

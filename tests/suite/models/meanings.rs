@@ -237,3 +237,28 @@ fn lengths_beyond_a_sequence_are_errors() {
         assert_fails(results(14, &[node("y = ReverseSequence(a, c)")], &inputs), &["lengths", "beyond"]);
     }
 }
+
+#[test]
+fn attention_with_a_cache_or_lengths_is_causal_with_no_mask() -> Result<()> {
+    let data = |shape: [usize; 4]| {
+        TensorData::from(Array4::from_shape_fn(shape, |(a, b, c, d)| ((a + 2 * b + 3 * c * c + 5 * d) as f32).sin()))
+    };
+    let (queries, keys) = (data([2, 4, 5, 8]), data([2, 2, 7, 8]));
+    for (call, more, causal) in [
+        ("y = Attention(a, b, c)", vec![], "causal from 0"),
+        ("y = Attention(a, b, c, , d, e)", vec![data([2, 2, 3, 8]), data([2, 2, 3, 8])], "causal from 3"),
+        ("y = Attention(a, b, c, , , , d)", vec![array![7i64, 3].into()], "causal from offset"),
+    ] {
+        let nodes = [node(call).with("is_causal", 1)];
+        let inputs = [vec![queries.clone(), keys.clone(), keys.clone()], more].concat();
+        let mut session = super::session(&file(24, &nodes, &inputs, false))?;
+        let whole: TensorData = session.call(&inputs)?;
+        let text = session.program()?;
+        assert!(text.contains(causal) && !text.contains("mask") && !text.contains("MatMul"), "{text}");
+        // Those without the kernel compute it from its definition.
+        results(24, &nodes, &inputs)?
+            .into_iter()
+            .try_for_each(|other| assert_close(call, &[other], std::slice::from_ref(&whole), 1e-5))?;
+    }
+    Ok(())
+}

@@ -6,7 +6,8 @@ use popart::ndarray::ArrayD;
 use popart::ops::sum;
 use popart::{DataType, Device, GradientCheck, Result, Tensor, TensorData, grad};
 // Nothing public lists the ops.
-use popart_core::ir::{Schema, registered_ops};
+use popart_core::ir::Schema;
+use popart_core::trace::registered_ops;
 
 use super::cases::{CASES, TESTED_ELSEWHERE};
 use super::{Setting, assert_no_faults, epsilon, is_near, settings, typed, values};

@@ -3,9 +3,10 @@
 //! A variable moves on once in each run. The run's kernels each move a copy of it on in another direction, so no two
 //! roundings draw the same numbers, even in a loop, and a run that fails changes nothing.
 
-use crate::ir::{self, Graph, Init, Settings, VariableKind};
+use crate::ir::{Graph, Init, VariableKind};
 use crate::primitives::{Function, Primitive};
 use crate::program::{Action, BufferId, Program, Step, Storage, Task, TaskId};
+use crate::trace::{self, Settings};
 use crate::types::{DataType, Result, TensorData, TensorInfo};
 
 /// The variable whose value at the start of a run keys that run's stochastic rounding.
@@ -13,19 +14,19 @@ const ROUNDING_KEY: &str = "popart.rounding_key";
 
 /// The graph with the variable that stochastic rounding needs, which each run moves on if it `advances`.
 pub fn with_rounding_key(graph: &Graph, advances: bool) -> Result<Graph> {
-    ir::trace(Settings::default(), || {
+    trace::trace(Settings::default(), || {
         let first = Init::from_fn(|_, seed| TensorData::from_slice([2], &[seed, 0]));
-        let key = ir::variable(VariableKind::Random, ROUNDING_KEY, info(), first);
+        let key = trace::variable(VariableKind::Random, ROUNDING_KEY, info(), first);
         if advances {
-            ir::assign(
+            trace::assign(
                 key,
-                ir::primitive(Primitive::Map(Function::Add), &[key, ir::constant(ndarray::array![0u64, 1])]),
+                trace::primitive(Primitive::Map(Function::Add), &[key, trace::constant(ndarray::array![0u64, 1])]),
             );
         }
         let inputs: Vec<_> =
-            graph.inputs.iter().map(|port| ir::input(&port.name, graph.info(port.tensor).clone())).collect();
-        let outputs = ir::replay(graph, &inputs, &mut |_, _| None);
-        graph.outputs.iter().zip(outputs).for_each(|(port, tensor)| ir::output(&port.name, tensor));
+            graph.inputs.iter().map(|port| trace::input(&port.name, graph.info(port.tensor).clone())).collect();
+        let outputs = trace::replay(graph, &inputs, &mut |_, _| None);
+        graph.outputs.iter().zip(outputs).for_each(|(port, tensor)| trace::output(&port.name, tensor));
     })
 }
 

@@ -2,11 +2,12 @@
 
 use super::forms::{Stride, Subscript, host_integer};
 use super::rule::{fit_update, position, sliced, span};
-use crate::ir::{Slot, Tensor, constant, or_fail, primitive};
+use crate::ir::{Slot, Tensor};
 use crate::language::function::enforce;
 use crate::ops::basis::{broadcasted, collapse_around, gather_rows, reshaped, strided_slice};
 use crate::primitives::{Primitive, SliceAxis};
 use crate::shape::Shape;
+use crate::trace::{constant, or_fail, primitive};
 use crate::types::{DataType, TensorData, TensorInfo};
 
 /// What the subscripts take along one axis.

@@ -16,9 +16,10 @@ use rustc_hash::FxHashSet;
 
 use super::file::about;
 use super::proto;
-use crate::ir::{Builder, Graph, Kind, Node, Values};
+use crate::ir::{Graph, Kind, Node};
 use crate::passes::{lower_to_primitives, prune};
 use crate::session::Session;
+use crate::trace::{Builder, Values};
 use crate::types::{Result, TensorInfo, bail};
 use save::{MAX_MESSAGE, encode, save};
 

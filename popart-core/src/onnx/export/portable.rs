@@ -3,10 +3,11 @@
 use std::f64::consts::PI;
 
 use super::windows;
-use crate::ir::{Control, Expansion, Graph, Kind, Settings, Tensor, constant, or_fail, primitive, rebuild, replay};
+use crate::ir::{Control, Graph, Kind, Tensor};
 use crate::ops::basis::*;
 use crate::ops::loops::associative_scan;
 use crate::primitives::{Function, PadAxis, Primitive, Reduction};
+use crate::trace::{Expansion, Settings, constant, or_fail, primitive, rebuild, replay};
 use crate::types::{DataType, Result, TensorData, TensorInfo};
 
 /// A graph of primitives with the same results, each of which is one ONNX op or a few.

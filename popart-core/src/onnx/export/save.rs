@@ -82,9 +82,9 @@ mod tests {
     use super::super::export;
     use super::*;
     use crate::devices::Device;
-    use crate::ir::{Builder, Values, cond, constant};
     use crate::ops::{cast, greater};
     use crate::session::InferenceSession;
+    use crate::trace::{Builder, Values, cond, constant};
     use crate::types::{DataType, TensorInfo};
 
     const LENGTH: usize = 3001;

@@ -1,8 +1,9 @@
 //! Sliding windows that ONNX's convolutions and pools can't express, as gathers, scatters and matrix products.
 
-use crate::ir::{Tensor, primitive};
+use crate::ir::Tensor;
 use crate::ops::basis::*;
 use crate::primitives::{Function, Primitive, Reduction, Window, WindowAxis};
+use crate::trace::primitive;
 use crate::types::{DataType, TensorInfo};
 
 /// What replaces a primitive that has a window, unless ONNX has it as it is.

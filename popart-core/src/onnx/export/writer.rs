@@ -7,14 +7,12 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::annotate::{NodeNames, annotate};
 use super::save::LEAST_EXTERNAL_BYTES;
-use crate::ir::{
-    Attributes, Control, Graph, Kind, Metadata, Node, OpCall, OperatorIdentifier, TensorId, Values, Variable,
-    VariableKind, find_op,
-};
+use crate::ir::{Attributes, Control, Graph, Kind, Metadata, Node, OpCall, TensorId, Variable, VariableKind};
 use crate::onnx::data_types::{code, first_opset};
 use crate::onnx::proto::{self, AttributeKind};
 use crate::onnx::tensors::Class;
 use crate::onnx::{attributes, tensors};
+use crate::trace::{OperatorIdentifier, Values, find_op};
 use crate::types::{DataType, Result, TensorData, TensorInfo, bail, ensure};
 
 /// The opset that is written, unless a type or an op needs a later one.

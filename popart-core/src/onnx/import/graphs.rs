@@ -12,13 +12,14 @@ use super::problems::Problems;
 use super::scope::{Resolved, Scope};
 use super::toposort;
 use super::weights::Initializer;
-use crate::ir::{Attribute, AttributeValue, Dimension, MAX_DEPTH, OperatorIdentifier, Parameter, Schema, find_op};
+use crate::ir::{Attribute, AttributeValue, Schema};
 use crate::onnx::annotations::Annotations;
 use crate::onnx::body::{Action, Body, Instruction, Node, Slot};
 use crate::onnx::data_types::{Code, from_code};
 use crate::onnx::operators::table::{Fields, Role};
 use crate::onnx::{attributes, operators, proto, tensors};
 use crate::ops::basis::converted;
+use crate::trace::{Dimension, InputSpec, MAX_DEPTH, OperatorIdentifier, find_op};
 use crate::types::{Error, MAX_RANK, Precision, Result, bail, ensure};
 
 /// The most nodes that inlining functions may make.
@@ -80,8 +81,8 @@ impl<'a> Importer<'a> {
         let graph: proto::Graph = crate::onnx::file::decode(encoded.clone(), "a graph")?;
         let body = self.graph(&graph, &mut Scope { depth, ..outer.inner() })?;
         let declared = |values: &[proto::ValueInfo]| {
-            let unknown = |_| Parameter::new("", None, None, false);
-            values.iter().map(|value| parameter(value, false).unwrap_or_else(unknown)).collect()
+            let unknown = |_| InputSpec::new("", None, None, false);
+            values.iter().map(|value| input_spec(value, false).unwrap_or_else(unknown)).collect()
         };
         let (declared_inputs, declared_outputs) = (declared(&graph.input), declared(&graph.output));
         Ok(Arc::new(Body { declared_inputs, declared_outputs, ..body }))
@@ -290,9 +291,9 @@ impl<'a> Importer<'a> {
     }
 }
 
-pub fn parameter(value: &proto::ValueInfo, is_optional: bool) -> Result<Parameter> {
+pub fn input_spec(value: &proto::ValueInfo, is_optional: bool) -> Result<InputSpec> {
     let tensor = match &value.kind {
-        None => return Ok(Parameter::new(&value.name, None, None, is_optional)),
+        None => return Ok(InputSpec::new(&value.name, None, None, is_optional)),
         Some(proto::Type { tensor: Some(tensor), .. }) => tensor,
         Some(proto::Type { sequence: Some(()), .. }) => bail!("unsupported type: a sequence"),
         Some(proto::Type { optional: Some(()), .. }) => bail!("unsupported type: an optional"),
@@ -307,5 +308,5 @@ pub fn parameter(value: &proto::ValueInfo, is_optional: bool) -> Result<Paramete
     let shape = tensor.shape.as_ref().map(|shape| shape.dim.iter().map(dimension).collect::<Vec<_>>());
     let rank = shape.as_ref().map_or(0, Vec::len);
     ensure!(rank <= MAX_RANK, "it has {rank} dimensions, and the limit is {MAX_RANK}");
-    Ok(Parameter::new(&value.name, data_type, shape, is_optional))
+    Ok(InputSpec::new(&value.name, data_type, shape, is_optional))
 }

@@ -15,7 +15,7 @@ mod weights;
 use std::path::Path;
 use std::sync::Arc;
 
-use graphs::{Importer, parameter};
+use graphs::{Importer, input_spec};
 use rustc_hash::{FxHashMap, FxHashSet};
 use scope::Scope;
 use weights::Initializer;
@@ -24,9 +24,8 @@ use super::body::{Body, Frame, Slot};
 use super::proto;
 use super::summary::{Summary, Weight};
 use super::tensors::Class;
-use crate::ir::{
-    Init, Metadata, Model, Parameter, Tensor, VariableKind, add_metadata, constant, offer_name, variable, with_origin,
-};
+use crate::ir::{Init, Metadata, Tensor, VariableKind};
+use crate::trace::{InputSpec, Model, add_metadata, constant, offer_name, variable, with_origin};
 use crate::types::{Origin, Result, Source, bail, ensure};
 
 /// The model, which may be traced only if the summary has nothing unsupported.
@@ -49,9 +48,9 @@ pub fn import(file: &proto::Model, folder: Option<&Path>) -> Result<(Model, Summ
 
     let defaults: FxHashSet<Slot> = importer.initializers.iter().map(|initializer| initializer.slot).collect();
     let mut declare = |side: &str, value: &proto::ValueInfo, is_optional| {
-        parameter(value, is_optional).unwrap_or_else(|error| {
+        input_spec(value, is_optional).unwrap_or_else(|error| {
             importer.problems.add(error, format_args!("{side} '{}'", value.name));
-            Parameter::new(&value.name, None, None, is_optional)
+            InputSpec::new(&value.name, None, None, is_optional)
         })
     };
     let inputs =

@@ -1,11 +1,12 @@
 //! Checking one node's attributes and inputs, and preparing the action that records it.
 
 use super::scope::{Resolved, Scope};
-use crate::ir::{Schema, apply};
+use crate::ir::Schema;
 use crate::onnx::body::Action;
 use crate::onnx::operators::table::{Fields, Operator};
 use crate::onnx::proto;
 use crate::ops::basis::{converted, widened};
+use crate::trace::apply;
 use crate::types::{DataType, Error, Marks, Origin, Result, Source, ensure, near_miss};
 
 pub fn origin(node: &proto::Node, op: &'static str) -> Origin {

@@ -1,8 +1,9 @@
 //! Changes of element type.
 
 use super::prelude::*;
-use crate::ir::{Attribute, AttributeValue, marked};
+use crate::ir::{Attribute, AttributeValue};
 use crate::onnx::data_types::bits;
+use crate::trace::marked;
 use crate::types::{Marks, Precision};
 
 operators! {

@@ -1,7 +1,7 @@
 //! Ops that make tensors from numbers, or from chance.
 
 use super::prelude::*;
-use crate::ir::{cond, random_key};
+use crate::trace::{cond, random_key};
 use crate::types::floats_within;
 
 operators! {

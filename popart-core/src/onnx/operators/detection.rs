@@ -2,7 +2,7 @@
 
 use super::prelude::*;
 use super::selection::nonzero_positions;
-use crate::ir::while_loop;
+use crate::trace::while_loop;
 
 operators! {
     RoiAlign 10 (x, regions, images) [

@@ -1,13 +1,14 @@
 //! What every file of ops uses.
 
 pub(super) use super::table::{Setting, natural, operators};
-pub(super) use crate::ir::{Op, Tensor, constant, primitive};
+pub(super) use crate::ir::Tensor;
 pub(super) use crate::onnx::body::Node;
 pub(super) use crate::onnx::data_types::Code;
 pub(super) use crate::ops::basis::*;
 pub(super) use crate::ops::choices::choices;
 pub(super) use crate::ops::*;
 pub(super) use crate::primitives::{PadAxis, Primitive, Reduction};
+pub(super) use crate::trace::{Op, constant, primitive};
 pub(super) use crate::types::{DataType, Dims, Result, TensorData, TensorInfo, bail, ensure};
 
 /// The shape of a tensor that must have this rank.

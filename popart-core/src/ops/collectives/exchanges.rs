@@ -2,11 +2,12 @@
 
 #![allow(dead_code)] // Their functions take plain attributes, where those below take `Groups`.
 
-use crate::ir::{Infer, Lower, Site};
+use crate::ir::Site;
 use crate::ops::prelude::*;
 use crate::ops::transfers::ask;
 use crate::primitives::PadAxis;
 use crate::program::{self, Action, Collective, Groups, Request};
+use crate::trace::{Infer, Lower};
 use crate::types::Result;
 
 /// The number of the replica that runs it, as an `i64`.

@@ -9,8 +9,8 @@ pub use exchanges::{ReplicaIndex, replica_index};
 use exchanges::{all_reduced, gathered_from, reduced_parts};
 
 use super::prelude::*;
-use crate::ir::{self, or_fail};
 use crate::program::Groups;
+use crate::trace::{self, or_fail};
 use crate::types::{Result, bail, ensure};
 
 /// The same reduction of `x` over a group of replicas, for each of them.
@@ -86,7 +86,7 @@ impl Expand for ReduceScatter {
 
 fn groups(size: Option<usize>, stride: usize) -> Result<Groups> {
     ensure!(size != Some(0) && stride > 0, "`group_size` and `stride` must be at least 1");
-    let Some(replicas) = ir::replicas() else {
+    let Some(replicas) = trace::replicas() else {
         let Some(size) = size else { bail!("it needs a `group_size` in a Builder, or in an op that isn't `inline`") };
         return Ok(Groups { size, stride });
     };

@@ -8,7 +8,8 @@ use requests::{HostLoad, HostStore, Placeholder, PrintTensor};
 pub(crate) use requests::{RemoteLoad, RemoteLoadInplace, RemoteStore};
 pub(crate) use weights::{RemoteLoadWeight, gradients_of};
 
-use crate::ir::{self, Init, Op, Tensor, VariableKind, or_fail};
+use crate::ir::{Init, Tensor, VariableKind};
+use crate::trace::{self, Op, or_fail};
 use crate::types::{DataType, RemoteBuffer, TensorInfo};
 
 /// The next item of the stream `name`, which a `StepIo` feeds.
@@ -43,7 +44,7 @@ pub fn remote_load_(buffer: &RemoteBuffer, offset: impl Into<Tensor>, target: Te
     or_fail(buffer.check(&target.info()).map_err(|error| error.context("remote_load_")));
     let op = RemoteLoadInplace { buffer: buffer.name().into(), entries: buffer.entries() };
     let loaded = op.apply((target, entry(buffer, offset.into())));
-    if target.is_assignable() { ir::assign(target, loaded) } else { loaded }
+    if target.is_assignable() { trace::assign(target, loaded) } else { loaded }
 }
 
 /// Puts `x` in entry `offset` of a remote buffer.
@@ -59,7 +60,7 @@ pub fn remote_store(buffer: &RemoteBuffer, offset: impl Into<Tensor>, x: Tensor)
 pub fn remote_variable(name: &str, buffer: &RemoteBuffer, offset: usize, init: impl Into<Init>) {
     let mut init = init.into();
     init.home = or_fail(buffer.entry(offset as i128)).map(|entry| (buffer.clone(), entry));
-    ir::variable(VariableKind::Weight, name, buffer.info().clone(), init);
+    trace::variable(VariableKind::Weight, name, buffer.info().clone(), init);
 }
 
 #[track_caller]

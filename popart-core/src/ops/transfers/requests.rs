@@ -4,8 +4,9 @@
 
 use popart_macros::custom_op;
 
-use crate::ir::{Infer, Lower, Site};
+use crate::ir::Site;
 use crate::program::{Action, Request, Value};
+use crate::trace::{Infer, Lower};
 use crate::types::{DataType, RemoteBuffer, Result, TensorInfo, ensure};
 
 /// A tensor that has a type and a shape, for a load to take, but no value and no storage.

@@ -8,9 +8,10 @@
 use popart_macros::custom_op;
 
 use super::{RemoteLoad, remote_load, remote_store};
-use crate::ir::{Grad, Lower, Site, Tensor, or_fail};
+use crate::ir::{Site, Tensor};
 use crate::ops::basis::widened;
 use crate::program::Value;
+use crate::trace::{Grad, Lower, or_fail};
 use crate::types::{DataType, RemoteBuffer, Result};
 
 /// A load of a weight. It reads `source`, so that differentiating with respect to that reaches every such load.

@@ -1,8 +1,9 @@
 //! Gradients through subgraphs. The backward pass runs a body again from its inputs, so no body keeps its activations.
 
 use super::{add, backpropagate, distinct, filled, or_zeros};
-use crate::ir::{self, Control, Graph, Kind, Subgraph, Tensor, cond, primitive, repeat};
+use crate::ir::{Control, Graph, Kind, Tensor};
 use crate::primitives::{Function, Primitive};
+use crate::trace::{self, Subgraph, cond, primitive, repeat};
 use crate::types::{DataType, Dims, Error, Result, bail, ensure};
 
 /// The gradients of a control node's inputs, given those of its outputs.
@@ -51,10 +52,10 @@ fn pull_back(body: &Graph, inputs: &[Tensor], given: &[Option<Tensor>], wanted: 
 
 /// Side effects happened in the forward pass. One that has a result can't be left out, and is an error.
 fn run_again(body: &Graph, inputs: &[Tensor]) -> Vec<Tensor> {
-    ir::replay(body, inputs, &mut |node, _| match &node.kind {
+    trace::replay(body, inputs, &mut |node, _| match &node.kind {
         Kind::Op(call) if call.schema.side_effect && node.outputs.is_empty() => Some(Vec::new()),
         Kind::Op(call) if call.schema.side_effect => {
-            Some(vec![ir::fail(Error::new("it has a side effect, so no gradient can flow through its subgraph"))])
+            Some(vec![trace::fail(Error::new("it has a side effect, so no gradient can flow through its subgraph"))])
         }
         _ => None,
     })

@@ -7,10 +7,11 @@ mod control;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::ir::{self, Expansion, Graph, Kind, Node, OpCall, Settings, Tensor, or_fail, primitive};
+use crate::ir::{Graph, Kind, Node, OpCall, Tensor};
 use crate::ops::basis::converted;
 use crate::ops::gradients::primitive_gradient;
 use crate::primitives::{Function, Primitive, Reduction, broadcast_shapes};
+use crate::trace::{self, Expansion, Settings, or_fail, primitive};
 use crate::types::{DataType, Dims, Marks, Origin, Result, TensorInfo, bail, ensure};
 
 /// Replaces each `grad` by the ops that compute it.
@@ -26,14 +27,14 @@ pub fn differentiate(graph: Graph, training: bool) -> Result<Graph> {
     }
     let sources: FxHashSet<_> = graphs().flat_map(sources).collect();
     let settings = Settings { training: Some(training), expansion: Expansion::WithoutGradient, ..Settings::default() };
-    ir::rebuild(&graph, settings, &mut |node, inputs| match &node.kind {
+    trace::rebuild(&graph, settings, &mut |node, inputs| match &node.kind {
         Kind::Gradient => {
             let gradients = backpropagate(&[(inputs[0], filled(1.0, &inputs[0].info()))], &inputs[1..]);
             Some(gradients.into_iter().zip(&inputs[1..]).map(|(gradient, x)| or_zeros(gradient, *x)).collect())
         }
         // An expansion may hand back its input, and a gradient with respect to the two isn't the same.
         Kind::Op(_) if sources.contains(&std::ptr::from_ref(node)) => {
-            Some(ir::record(node.kind.clone(), inputs).into_iter().map(distinct).collect())
+            Some(trace::record(node.kind.clone(), inputs).into_iter().map(distinct).collect())
         }
         _ => None,
     })
@@ -45,18 +46,20 @@ pub fn differentiate(graph: Graph, training: bool) -> Result<Graph> {
 pub fn backpropagate(seeds: &[(Tensor, Tensor)], sources: &[Tensor]) -> Vec<Option<Tensor>> {
     let sinks: Vec<_> = seeds.iter().map(|(tensor, _)| *tensor).collect();
     let asked = sources;
-    let sources: Vec<_> = asked.iter().map(|&source| ir::local(ir::unrounded(source).unwrap_or(source))).collect();
-    let nodes = or_fail(ir::recorded_between(&sources, &sinks, |info| info.data_type().is_float())).unwrap_or_default();
+    let sources: Vec<_> =
+        asked.iter().map(|&source| trace::local(trace::unrounded(source).unwrap_or(source))).collect();
+    let nodes =
+        or_fail(trace::recorded_between(&sources, &sinks, |info| info.data_type().is_float())).unwrap_or_default();
     let on_path = nodes.iter().flat_map(|(_, _, outputs)| outputs).chain(&sources);
     let mut gradients = Gradients(on_path.filter(|it| it.data_type().is_float()).map(|it| (it.key(), None)).collect());
-    seeds.iter().for_each(|&(tensor, gradient)| gradients.add(ir::local(tensor), gradient));
+    seeds.iter().for_each(|&(tensor, gradient)| gradients.add(trace::local(tensor), gradient));
     for (node, inputs, outputs) in nodes.iter().rev() {
         let given: Vec<_> = outputs.iter().map(|&output| gradients.of(output)).collect();
         if given.iter().all(Option::is_none) {
             continue;
         }
         let marks = Marks { backward: true, recompute: None, precision: None, ..node.origin.marks };
-        ir::with_origin(Origin { marks, ..node.origin.clone() }, || {
+        trace::with_origin(Origin { marks, ..node.origin.clone() }, || {
             let wanted: Vec<_> = inputs.iter().map(|input| gradients.0.contains_key(&input.key())).collect();
             let results = or_fail(rule(node, inputs, outputs, &given, &wanted)).unwrap_or_default();
             for ((&input, result), _) in inputs.iter().zip(results).zip(wanted).filter(|(_, is_wanted)| *is_wanted) {

@@ -9,10 +9,11 @@ use rustc_hash::FxHashMap;
 
 use super::flow::Flow;
 use super::stages::{Link, Plan};
-use crate::ir::{self, Graph, Kind, Port, Subgraph, Tensor, TensorId, Variable};
+use crate::ir::{self, Graph, Kind, Port, Tensor, TensorId, Variable};
 use crate::ops::basis::{filled, map, reshaped, scalar};
 use crate::ops::{host_load, host_store};
 use crate::primitives::{Function, Primitive};
+use crate::trace::{self, Subgraph};
 use crate::types::{DataType, Marks, Origin, Source, TensorInfo};
 
 /// The prefix of the name of an input's stream.
@@ -34,7 +35,7 @@ pub(super) struct Routine {
 impl Routine {
     pub fn run(&self, state: &mut [Tensor]) {
         let arguments: Vec<_> = self.takes.iter().map(|&item| state[item]).collect();
-        let results = ir::with_origin(own_origin("call", self.marks), || self.body.call(&arguments));
+        let results = trace::with_origin(own_origin("call", self.marks), || self.body.call(&arguments));
         self.gives.iter().zip(results).for_each(|(&item, result)| state[item] = result);
     }
 
@@ -58,9 +59,9 @@ impl<'a> Recorder<'a> {
     /// Declares the graph's variables, but for the totals.
     pub fn new(flow: &'a Flow<'a>, plan: &'a Plan, micro_batches: usize) -> Self {
         let totals: BTreeSet<_> = flow.carried.iter().filter(|it| it.is_total).map(|it| it.before).collect();
-        let declare = |it: &Variable| ir::variable(it.kind, &it.name, it.info.clone(), it.init.clone());
+        let declare = |it: &Variable| trace::variable(it.kind, &it.name, it.info.clone(), it.init.clone());
         let variables = flow.graph.variables().filter(|(_, id)| !totals.contains(id));
-        let variables = variables.map(|(it, id)| (id, ir::with_origin(it.origin.clone(), || declare(it))));
+        let variables = variables.map(|(it, id)| (id, trace::with_origin(it.origin.clone(), || declare(it))));
         Self { flow, plan, micro_batches, variables: variables.collect(), copies: FxHashMap::default() }
     }
 
@@ -70,17 +71,17 @@ impl<'a> Recorder<'a> {
         let mut state = vec![Tensor::from(0); self.counter(plan.stages.len())];
         for (item, link) in plan.links.iter().enumerate().filter(|(_, link)| self.depth(link).is_some()) {
             let origin = Origin { marks: on(flow.chips[link.from]), ..self.origin("stash", link.tensor) };
-            state[item] = ir::with_origin(origin, || filled(&self.info(item), 0.0));
+            state[item] = trace::with_origin(origin, || filled(&self.info(item), 0.0));
         }
         for (number, stage) in plan.stages.iter().enumerate() {
             for &index in &stage.carried {
                 let before = flow.carried[index].before;
                 let origin = Origin { marks: on(flow.chips[number]), ..self.origin("gradient_sum", before) };
-                let zeros = || ir::with_origin(origin, || filled(flow.graph.info(before), 0.0));
+                let zeros = || trace::with_origin(origin, || filled(flow.graph.info(before), 0.0));
                 state[plan.links.len() + index] = self.variables.get(&before).copied().unwrap_or_else(zeros);
             }
             let origin = own_origin("stash", on(flow.chips[number]));
-            state[self.counter(number)] = ir::with_origin(origin, || scalar(DataType::U32, 0.0));
+            state[self.counter(number)] = trace::with_origin(origin, || scalar(DataType::U32, 0.0));
         }
         state
     }
@@ -105,8 +106,8 @@ impl<'a> Recorder<'a> {
         let marks = Marks { stage: Some(number as u32), ..on(chips[number]) };
         let body = Subgraph::new(&format!("stage_{number}"), &infos(&takes), |arguments| {
             let mut state = takes.iter().copied().zip(arguments.iter().copied()).collect();
-            ir::marked(marks, || {
-                ir::with_origin(own_origin("stash", marks), || self.work(number, weights, &mut state))
+            trace::marked(marks, || {
+                trace::with_origin(own_origin("stash", marks), || self.work(number, weights, &mut state))
             });
             gives.iter().map(|item| state[item]).collect()
         });
@@ -120,7 +121,7 @@ impl<'a> Recorder<'a> {
         for (carried, &last) in self.flow.carried.iter().zip(&state[self.plan.links.len()..]) {
             known.insert(carried.after, last);
             if !carried.is_total {
-                ir::assign(self.variables[&carried.before], last);
+                trace::assign(self.variables[&carried.before], last);
             }
         }
         let named: FxHashMap<_, _> = graph.variables().map(|(variable, id)| (&variable.name, id)).collect();
@@ -130,7 +131,7 @@ impl<'a> Recorder<'a> {
         });
         let (variables, values): (Vec<_>, Vec<_>) = assignments.unzip();
         for (variable, value) in variables.iter().zip(replay(part(graph, &self.plan.finish), &known, &values)) {
-            ir::assign(self.variables[variable], value);
+            trace::assign(self.variables[variable], value);
         }
     }
 
@@ -146,15 +147,15 @@ impl<'a> Recorder<'a> {
         for (item, link) in self.plan.links.iter().enumerate().filter(|(_, link)| link.to == number) {
             let restore = |depth| {
                 let operands = [state[&item], slot(depth)];
-                let column = || ir::primitive(Primitive::DynamicSlice { axis: 1, size: 1 }, &operands);
+                let column = || trace::primitive(Primitive::DynamicSlice { axis: 1, size: 1 }, &operands);
                 let shape = graph.info(link.tensor).shape();
-                ir::with_origin(self.origin("restore", link.tensor), || reshaped(column(), shape))
+                trace::with_origin(self.origin("restore", link.tensor), || reshaped(column(), shape))
             };
             known.insert(link.tensor, self.depth(link).map(restore).unwrap_or(state[&item]));
         }
         for port in &stage.loads {
             let load = || host_load(&[INPUT_STREAM, &port.name].concat(), graph.info(port.tensor).clone());
-            known.insert(port.tensor, ir::with_origin(port_origin("input", port), load));
+            known.insert(port.tensor, trace::with_origin(port_origin("input", port), load));
         }
         let carried = || stage.carried.iter().map(|&index| (first_variable + index, &self.flow.carried[index]));
         known.extend(carried().map(|(item, it)| (it.before, state[&item])));
@@ -172,9 +173,9 @@ impl<'a> Recorder<'a> {
             let value = known[&link.tensor];
             let stash = |depth| {
                 let slot = slot(depth);
-                ir::with_origin(self.origin("stash", link.tensor), || {
+                trace::with_origin(self.origin("stash", link.tensor), || {
                     let column = reshaped(value, &[value.info().elements(), 1]);
-                    ir::primitive(Primitive::DynamicUpdate { axis: 1 }, &[state[&item], column, slot])
+                    trace::primitive(Primitive::DynamicUpdate { axis: 1 }, &[state[&item], column, slot])
                 })
             };
             state.insert(item, self.depth(link).map_or(value, stash));
@@ -183,7 +184,7 @@ impl<'a> Recorder<'a> {
         state
             .extend(count.map(|count| (self.counter(number), map(Function::Add, [count, scalar(DataType::U32, 1.0)]))));
         for port in &stage.stores {
-            ir::with_origin(port_origin("output", port), || {
+            trace::with_origin(port_origin("output", port), || {
                 host_store(&[OUTPUT_STREAM, &port.name].concat(), known[&port.tensor])
             });
         }
@@ -256,5 +257,5 @@ fn part(graph: &Graph, positions: &BTreeSet<usize>) -> Graph {
 fn replay(mut part: Graph, known: &Known, wanted: &[TensorId]) -> Vec<Tensor> {
     let port = |&tensor: &TensorId| Port { name: "".into(), tensor };
     (part.inputs, part.outputs) = (known.keys().map(port).collect(), wanted.iter().map(port).collect());
-    ir::replay(&part, &Vec::from_iter(known.values().copied()), &mut |_, _| None)
+    trace::replay(&part, &Vec::from_iter(known.values().copied()), &mut |_, _| None)
 }

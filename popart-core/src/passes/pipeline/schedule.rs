@@ -8,14 +8,15 @@ use std::ops::Range;
 use super::flow::Flow;
 use super::routines::{Recorder, Routine, own_origin};
 use super::stages::Plan;
-use crate::ir::{self, Expansion, Graph, Settings, Tensor};
+use crate::ir::{Graph, Tensor};
+use crate::trace::{self, Expansion, Settings};
 use crate::types::{Marks, Result};
 
 pub(super) fn record(flow: &Flow<'_>, plan: &Plan, micro_batches: usize) -> Result<Graph> {
     let stages = plan.stages.len();
     let busy_in = |round: usize| (round + 1).saturating_sub(micro_batches)..stages.min(round + 1);
     let full_rounds = micro_batches.saturating_sub(stages - 1);
-    ir::trace(Settings { expansion: Expansion::All, ..Settings::default() }, || {
+    trace::trace(Settings { expansion: Expansion::All, ..Settings::default() }, || {
         let mut recorder = Recorder::new(flow, plan, micro_batches);
         let (mut state, mut routines) = (recorder.first_state(), vec![recorder.stage(0)]);
         // Each stage is recorded just before its first round, so that earlier stages decide the layout of shared weights.
@@ -24,8 +25,8 @@ pub(super) fn record(flow: &Flow<'_>, plan: &Plan, micro_batches: usize) -> Resu
             routines.push(recorder.stage(number));
         }
         if full_rounds > 0 {
-            let full = || ir::repeat(full_rounds, state, |state| round(&routines, 0..stages, state));
-            state = ir::with_origin(own_origin("repeat", Marks::default()), full);
+            let full = || trace::repeat(full_rounds, state, |state| round(&routines, 0..stages, state));
+            state = trace::with_origin(own_origin("repeat", Marks::default()), full);
         }
         for number in stages - 1 + full_rounds..stages - 1 + micro_batches {
             state = round(&routines, busy_in(number), state);

@@ -17,7 +17,7 @@ pub struct Gather(pub Indexing);
 
 impl Kernel for Gather {
     fn run(&self, Operands { reads, writes, .. }: Operands<'_, '_>, pool: &ThreadPool) -> Result<()> {
-        self.0.gather(pool, reads[0], reads[1], writes[0]).map_err(Error::new)
+        self.0.gather(pool, reads[0], reads[1], writes[0]).map_err(Error::other)
     }
 
     fn can_fail(&self) -> bool {
@@ -32,7 +32,7 @@ impl Kernel for Scatter {
         if shared[0].is_none() {
             copy_bytes(pool, reads[0], writes[0]);
         }
-        self.0.scatter(pool, self.1, writes[0], reads[1], reads[2]).map_err(Error::new)
+        self.0.scatter(pool, self.1, writes[0], reads[1], reads[2]).map_err(Error::other)
     }
 
     fn can_run_in_place(&self, read: usize, _: usize) -> bool {

@@ -16,9 +16,10 @@ use super::store::Store;
 use super::{Arrays, Linked, Session};
 use crate::compile::Extend;
 use crate::host::{Operand, OperandMut};
-use crate::ir::{self, Graph, Kind, Node, Op, Port, Settings};
+use crate::ir::{Graph, Kind, Node};
 use crate::ops::collectives::exchanges::Barrier;
 use crate::program::Request;
+use crate::trace::{self, Op, Settings};
 use crate::types::{RemoteBuffer, Result, TensorData, bail, ensure, near_miss};
 
 /// What one replica of a session has for itself.
@@ -56,11 +57,9 @@ pub(super) fn all_or_none(replicas: usize) -> Option<Box<Extend>> {
     let extend = move |graph: &Graph, _: &[&str]| {
         let saves = |node: &Node| matches!(&node.kind, Kind::Assign(variable) if is_saved(variable));
         let Some(last) = graph.nodes.last().filter(|_| graph.nodes.iter().any(saves)) else { return Ok(graph.clone()) };
-        ir::trace(Settings { training: Some(false), ..Settings::default() }, || {
-            let declare = |port: &Port| ir::input(&port.name, graph.info(port.tensor).clone());
-            let outputs = ir::replay(graph, &graph.inputs.iter().map(declare).collect::<Vec<_>>(), &mut |_, _| None);
-            graph.outputs.iter().zip(outputs).for_each(|(port, tensor)| ir::output(&port.name, tensor));
-            ir::with_origin(last.origin.clone(), || Barrier { replicas }.apply(()));
+        trace::trace(Settings { training: Some(false), ..Settings::default() }, || {
+            trace::replay_main(graph, trace::input, &mut |_, _| None);
+            trace::with_origin(last.origin.clone(), || Barrier { replicas }.apply(()));
         })
     };
     (replicas > 1).then(|| Box::new(extend) as _)
@@ -112,7 +111,7 @@ impl Session {
             .requests
             .iter()
             .filter_map(|it| if let Request::Load(name, _) = it { Some(&**name) } else { None });
-        let known: Vec<_> = self.model().parameters().iter().map(|parameter| &*parameter.name).chain(streams).collect();
+        let known: Vec<_> = self.model().inputs().iter().map(|spec| &*spec.name).chain(streams).collect();
         match self.options().broadcast_inputs.iter().find(|name| !known.contains(&name.as_str())) {
             Some(name) => bail!("broadcast_inputs: there is no input or stream '{name}'{}", near_miss(name, known)),
             None => Ok(()),

@@ -27,8 +27,8 @@ impl Session {
             self.list_variables(),
         ];
         if !options.local_inputs {
-            for (parameter, input) in self.model().parameters().iter().cycle().zip(inputs) {
-                let (name, Some(input)) = (&parameter.name, input) else { continue };
+            for (spec, input) in self.model().inputs().iter().cycle().zip(inputs) {
+                let (name, Some(input)) = (&spec.name, input) else { continue };
                 let (info, sum) = (input.info(), checksum(input.bytes()));
                 lines
                     .push(format!("has the whole batch's '{name}' (see local_inputs) as {info} with checksum {sum:x}"));

@@ -62,10 +62,10 @@ impl Session {
         let seen = options.seen_replicas();
         let position = self.store.replica.unwrap_or(0) - seen.start;
         // A pipeline has a list of inputs for each micro-batch.
-        for (parameter, input) in self.model().parameters().iter().cycle().zip(inputs) {
-            let count = if options.broadcast_inputs.contains(&parameter.name) { 1 } else { seen.len() };
+        for (spec, input) in self.model().inputs().iter().cycle().zip(inputs) {
+            let count = if options.broadcast_inputs.contains(&spec.name) { 1 } else { seen.len() };
             let share = input.as_ref().map(|input| division.share(input, position, count)).transpose();
-            shares.push(share.map_err(|error| error.context(format_args!("input '{}'", parameter.name)))?);
+            shares.push(share.map_err(|error| error.context(format_args!("input '{}'", spec.name)))?);
         }
         let compiled = self.specialise(variant, &shares)?;
         self.check_runnable(&compiled)?;

@@ -4,9 +4,10 @@ use std::mem;
 use std::panic::Location;
 
 use super::{ComputeSet, TileGraph};
-use crate::ir::{self, Expansion, Graph, Kind, Settings, Slot, Tensor};
+use crate::ir::{Graph, Kind, Slot, Tensor};
 use crate::tiles::View;
 use crate::tiles::code::{Action, Callee, Footprint, Line, Statement};
+use crate::trace::{self, Expansion, Settings};
 use crate::types::{DataType, Error, Result, TensorInfo, ensure};
 
 /// The deepest that loops and branches can nest.
@@ -85,9 +86,9 @@ impl TileGraph {
         let line = Location::caller();
         let results = self.attempt(|graph| {
             inputs.iter().try_for_each(|input| graph.own(input).map(drop))?;
-            let ops = ir::trace(Settings { expansion: Expansion::All, ..Settings::default() }, || {
-                let tensors = std::array::from_fn(|index| ir::input(&index.to_string(), inputs[index].info()));
-                ir::marked(graph.marks, || body(tensors)).into_iter().for_each(|result| ir::output("", result));
+            let ops = trace::trace(Settings { expansion: Expansion::All, ..Settings::default() }, || {
+                let tensors = std::array::from_fn(|index| trace::input(&index.to_string(), inputs[index].info()));
+                trace::marked(graph.marks, || body(tensors)).into_iter().for_each(|result| trace::output("", result));
             })?;
             check_is_plain(&ops)?;
             let infos = ops.port_infos(&ops.outputs);

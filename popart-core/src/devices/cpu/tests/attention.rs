@@ -8,13 +8,13 @@ fn attention(case: &mut Case, mask: impl Fn(&mut Case, Tensor) -> Tensor, guard:
         |length, order: &[usize]| transpose(reshape(case.input(&[2, length, 24]), &[2, length, 3, 8]), order);
     let (query, key, value) = (heads(7, &[0, 2, 1, 3]), heads(9, &[0, 2, 3, 1]), heads(9, &[0, 2, 1, 3]));
     let scores = mask(case, map(Div, [matmul(query, key), number(3.0)]));
-    let weights = guard(ir::primitive(Primitive::Softmax { axis: 3, log: false }, &[scores]));
+    let weights = guard(trace::primitive(Primitive::Softmax { axis: 3, log: false }, &[scores]));
     vec![reshape(transpose(matmul(weights, value), &[0, 2, 1, 3]), &[2, 7, 24])]
 }
 
 #[test]
 fn attention_is_recognised_with_any_masks() {
-    let causal = || ir::constant(ndarray::Array2::from_shape_fn((7, 9), |(query, key)| key <= query + 2));
+    let causal = || trace::constant(ndarray::Array2::from_shape_fn((7, 9), |(query, key)| key <= query + 2));
     let flags = |case: &mut Case, shape: &[usize]| map(Less, [case.input(shape), number(0.0)]);
     let added = |case: &mut Case, scores| map(Add, [case.input(&[2, 1, 1, 9]), scores]);
     let nan_guard = |x| map(Select, [map(NotEqual, [x, x]), number(0.0), x]);
@@ -65,8 +65,8 @@ fn attention_under_generated_masks_matches_the_plain_kernels() {
         let is_shown = ndarray::Array2::from_shape_fn((7, 9), |(query, key)| key <= query);
         match case.rng.u8(..6) {
             0 => map(Add, [scores, case.input(shape)]),
-            1 => map(Add, [scores, ir::constant(is_shown.mapv(|is_shown| if is_shown { 0.0 } else { fill }))]),
-            2 => map(Select, [ir::constant(is_shown), scores, number(fill)]),
+            1 => map(Add, [scores, trace::constant(is_shown.mapv(|is_shown| if is_shown { 0.0 } else { fill }))]),
+            2 => map(Select, [trace::constant(is_shown), scores, number(fill)]),
             3 => map(Select, [map(Less, [case.input(shape), number(0.0)]), number(fill), scores]),
             _ => map(Select, [map(Less, [case.input(shape), number(0.0)]), scores, number(fill)]),
         }

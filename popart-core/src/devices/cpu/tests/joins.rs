@@ -7,7 +7,7 @@ fn part(case: &mut Case, axis: usize, before: usize, length: usize, fill: f32) -
     shape[axis] = length;
     let padding = PadAxis { before, after: 6 - before - length, between: 0 };
     let axes = (0..3).map(|other| if other == axis { padding } else { PadAxis::default() });
-    ir::primitive(Primitive::Pad(axes.collect()), &[case.input(&shape), number(fill)])
+    trace::primitive(Primitive::Pad(axes.collect()), &[case.input(&shape), number(fill)])
 }
 
 #[test]

@@ -11,11 +11,12 @@ use fastrand::Rng;
 use popart_kernels::Isa;
 
 use super::*;
-use crate::ir::{self, Graph, Settings, Tensor};
+use crate::ir::{Graph, Tensor};
 use crate::passes::Patterns;
 use crate::primitives::Function::{self, *};
 use crate::primitives::{PadAxis, Primitive, Real, Reduction, SliceAxis};
 use crate::program::Storage;
+use crate::trace::{self, Settings};
 use crate::types::{DataType, Dims, TensorData, TensorInfo};
 
 /// A graph's outputs, and its printed program.
@@ -60,11 +61,11 @@ impl Case {
             values[at..=end].fill(value);
         }
         self.inputs.push(data.clone());
-        ir::input(&format!("x{}", self.inputs.len()), data.info().clone())
+        trace::input(&format!("x{}", self.inputs.len()), data.info().clone())
     }
 
     pub fn weight(&mut self, shape: &[usize]) -> Tensor {
-        ir::constant(self.data(shape))
+        trace::constant(self.data(shape))
     }
 
     pub fn leaf(&mut self, shape: &[usize]) -> Tensor {
@@ -80,8 +81,8 @@ pub fn check(seed: u64, body: impl FnOnce(&mut Case) -> Vec<Tensor>) -> Vec<Stri
 
 pub fn check_under(patterns: Patterns, seed: u64, body: impl FnOnce(&mut Case) -> Vec<Tensor>) -> Vec<String> {
     let mut case = Case { rng: Rng::with_seed(seed), is_awkward: false, inputs: Vec::new() };
-    let name_outputs = || body(&mut case).into_iter().enumerate().for_each(|(i, y)| ir::output(&format!("y{i}"), y));
-    let graph = ir::trace(Settings::default(), name_outputs).unwrap();
+    let name_outputs = || body(&mut case).into_iter().enumerate().for_each(|(i, y)| trace::output(&format!("y{i}"), y));
+    let graph = trace::trace(Settings::default(), name_outputs).unwrap();
     let isa = case.rng.choice(Isa::available().collect::<Vec<_>>()).unwrap();
     let run = |is_plain, threads| {
         execute(&Cpu::new(patterns.switches(), false, is_plain), &graph, &case.inputs, &ThreadPool::new(threads, isa))
@@ -118,11 +119,11 @@ fn abridged(task: &str) -> String {
 }
 
 pub fn map<const N: usize>(function: Function, operands: [Tensor; N]) -> Tensor {
-    ir::primitive(Primitive::Map(function), &operands)
+    trace::primitive(Primitive::Map(function), &operands)
 }
 
 pub fn number(value: f32) -> Tensor {
-    ir::constant(ndarray::arr0(value))
+    trace::constant(ndarray::arr0(value))
 }
 
 fn shape_of(x: Tensor) -> Dims {
@@ -130,19 +131,19 @@ fn shape_of(x: Tensor) -> Dims {
 }
 
 fn matmul(a: Tensor, b: Tensor) -> Tensor {
-    ir::primitive(Primitive::MatMul, &[a, b])
+    trace::primitive(Primitive::MatMul, &[a, b])
 }
 
 fn transpose(x: Tensor, order: &[usize]) -> Tensor {
-    ir::primitive(Primitive::Transpose(order.into()), &[x])
+    trace::primitive(Primitive::Transpose(order.into()), &[x])
 }
 
 fn reshape(x: Tensor, shape: &[usize]) -> Tensor {
-    ir::primitive(Primitive::Reshape(shape.into()), &[x])
+    trace::primitive(Primitive::Reshape(shape.into()), &[x])
 }
 
 fn reduce(reduction: Reduction, x: Tensor, axes: &[usize]) -> Tensor {
-    ir::primitive(Primitive::Reduce { reduction, axes: axes.into() }, &[x])
+    trace::primitive(Primitive::Reduce { reduction, axes: axes.into() }, &[x])
 }
 
 /// A random primitive of `x`, whose rank is three, and perhaps of an earlier tensor.
@@ -180,10 +181,10 @@ fn any_step(case: &mut Case, x: Tensor, earlier: &[Tensor]) -> Tensor {
         13 => return reduce(Reduction::Sum, x, &[[0, 2], [0, 1], [1, 2]][axis][case.rng.usize(..2)..]),
         14 if case.rng.bool() => Primitive::Softmax { axis, log: false },
         14 => Primitive::Normalize { epsilon: Real::new(0.5), centre: true },
-        15 if x.info().elements() < 5000 => return ir::primitive(Primitive::Concat { axis }, &[x, map(Neg, [x])]),
+        15 if x.info().elements() < 5000 => return trace::primitive(Primitive::Concat { axis }, &[x, map(Neg, [x])]),
         15 | 16 => {
             let pads = (0..3).map(|index| PadAxis { before: usize::from(index == axis), ..PadAxis::default() });
-            return ir::primitive(Primitive::Pad(pads.collect()), &[x, number(0.5)]);
+            return trace::primitive(Primitive::Pad(pads.collect()), &[x, number(0.5)]);
         }
         17 if shape[2] > 0 => return map(Tanh, [matmul(transpose(x, &[0, 2, 1]), map(Tanh, [x]))]),
         _ => {
@@ -191,7 +192,7 @@ fn any_step(case: &mut Case, x: Tensor, earlier: &[Tensor]) -> Tensor {
             return matmul(x, map(Mul, [case.leaf(&[shape[2], columns]), number(0.2)]));
         }
     };
-    ir::primitive(primitive, &[x])
+    trace::primitive(primitive, &[x])
 }
 
 fn any_graph(case: &mut Case) -> Vec<Tensor> {

@@ -10,7 +10,7 @@ fn square(size: usize, stride: usize) -> Window {
 
 fn conv(case: &mut Case, x: Tensor, filters: usize, size: usize) -> Tensor {
     let weights = case.weight(&[filters, x.info().shape()[1], size, size]);
-    ir::primitive(Primitive::Conv { window: square(size, 1), groups: 1 }, &[x, weights])
+    trace::primitive(Primitive::Conv { window: square(size, 1), groups: 1 }, &[x, weights])
 }
 
 /// Every primitive that slides one random window.
@@ -34,17 +34,20 @@ pub fn any_windows(case: &mut Case) -> Vec<Tensor> {
     let weights = case.leaf(&with([groups * filters, channels], &mut window.iter().map(|axis| axis.size)));
     let window = || window.clone();
 
-    let y = ir::primitive(Primitive::Conv { window: window(), groups }, &[x, weights]);
+    let y = trace::primitive(Primitive::Conv { window: window(), groups }, &[x, weights]);
     let [sums, maxima] = [Reduction::Sum, Reduction::Max]
-        .map(|reduction| ir::primitive(Primitive::Pool { window: window(), reduction }, &[x]));
-    let unfolded = ir::primitive(Primitive::Unfold { window: window() }, &[x, number(0.5)]);
+        .map(|reduction| trace::primitive(Primitive::Pool { window: window(), reduction }, &[x]));
+    let unfolded = trace::primitive(Primitive::Unfold { window: window() }, &[x, number(0.5)]);
     vec![
         y,
         maxima,
-        ir::primitive(Primitive::ConvTranspose { window: window(), groups, spatial: spatial.clone() }, &[y, weights]),
-        ir::primitive(Primitive::ConvWeights { window: window(), groups }, &[x, y]),
-        ir::primitive(Primitive::Unpool { window: window() }, &[x, sums]),
-        ir::primitive(Primitive::Fold { window: window(), spatial }, &[unfolded]),
+        trace::primitive(
+            Primitive::ConvTranspose { window: window(), groups, spatial: spatial.clone() },
+            &[y, weights],
+        ),
+        trace::primitive(Primitive::ConvWeights { window: window(), groups }, &[x, y]),
+        trace::primitive(Primitive::Unpool { window: window() }, &[x, sums]),
+        trace::primitive(Primitive::Fold { window: window(), spatial }, &[unfolded]),
     ]
 }
 
@@ -60,9 +63,9 @@ fn windows_over_masks_outliers_and_nan_match_the_plain_kernels() {
             case.is_awkward = true;
             let image = case.input(&[1, 32, 24, 24]);
             let mask = map(Cast(DataType::F32), [map(Less, [number(0.99), image])]);
-            let ones = ir::constant(ndarray::Array4::<f32>::ones((32, 32, 3, 3)));
-            let counts = ir::primitive(Primitive::Conv { window: square(3, 1), groups: 1 }, &[mask, ones]);
-            let pool = |reduction| ir::primitive(Primitive::Pool { window: square(3, 2), reduction }, &[image]);
+            let ones = trace::constant(ndarray::Array4::<f32>::ones((32, 32, 3, 3)));
+            let counts = trace::primitive(Primitive::Conv { window: square(3, 1), groups: 1 }, &[mask, ones]);
+            let pool = |reduction| trace::primitive(Primitive::Pool { window: square(3, 2), reduction }, &[image]);
             let [is_whole, y] = [map(Equal, [counts, map(Floor, [counts])]), conv(case, image, 32, 3)];
             vec![
                 is_whole,
@@ -80,10 +83,10 @@ fn images_stay_channels_last_and_each_layer_is_one_kernel() {
     let network = |case: &mut Case| {
         let image = case.input(&[2, 3, 20, 20]);
         let first = map(Max, [map(Add, [conv(case, image, 32, 3), case.weight(&[32, 1, 1])]), number(0.0)]);
-        let pooled = ir::primitive(Primitive::Pool { window: square(3, 2), reduction: Reduction::Max }, &[first]);
+        let pooled = trace::primitive(Primitive::Pool { window: square(3, 2), reduction: Reduction::Max }, &[first]);
         let second = map(Tanh, [map(Add, [conv(case, pooled, 32, 3), pooled])]);
         let joined = conv(case, second, 8, 1);
-        vec![ir::primitive(Primitive::Reduce { reduction: Reduction::Sum, axes: [2, 3][..].into() }, &[joined])]
+        vec![trace::primitive(Primitive::Reduce { reduction: Reduction::Sum, axes: [2, 3][..].into() }, &[joined])]
     };
     // Whether Winograd pays depends on the instruction set.
     assert_eq!(

@@ -1,9 +1,9 @@
 //! Ops through which replicas, or the IPUs of one, work together.
 
-use crate::ir::replicas;
 use crate::onnx::operators::prelude::*;
 use crate::ops::collectives::exchanges::{all_reduced, gathered_from, in_parts, reduced_parts};
 use crate::program::Groups;
+use crate::trace::replicas;
 
 type Grouping = Option<[usize; 3]>;
 type CommGroup = Option<[usize; 2]>;

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use popart_macros::custom_op;
 
 use crate::host::{Compute, Operand};
-use crate::ir::{Expand, Grad, assign};
 use crate::onnx::body::Body;
 use crate::onnx::operators::prelude::*;
 use crate::onnx::operators::table::Target;
+use crate::trace::{Expand, Grad, assign};
 use crate::types::RemoteBuffer;
 
 operators! {

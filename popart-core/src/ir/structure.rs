@@ -1,15 +1,42 @@
-//! The steps of a graph.
+//! The types that refer to each other: a graph has nodes, a node may run subgraphs or an op, and an op may lower a graph.
 
+use std::any::Any;
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::{Attributes, Graph, Schema, TensorId, Variable};
+use super::{Attributes, GraphId, Guard, Metadata, Port, Tensor, TensorId, Variable};
 use crate::primitives::Primitive;
-use crate::types::{Origin, TensorData};
+use crate::program::{ProgramBuilder, Value};
+use crate::types::{Origin, Result, TensorData, TensorInfo};
 
-/// A step of a graph.
+/// Tensors, and the ops that compute them in the order written. `Display` gives its printed form.
+#[derive(Clone)]
+pub struct Graph {
+    pub(super) id: GraphId,
+    /// Each tensor's type and shape, and the node that defines it, unless it is an input.
+    pub(super) tensors: Vec<(TensorInfo, Option<u32>)>,
+    /// A tensor can have several names, or none.
+    pub(crate) names: FxHashMap<Arc<str>, TensorId>,
+    pub(crate) nodes: Vec<Node>,
+    pub(crate) inputs: Vec<Port>,
+    pub(crate) outputs: Vec<Port>,
+    /// What must hold for this trace to be right.
+    pub(crate) guards: Vec<Guard>,
+    /// Those of the files whose models it has called.
+    pub(crate) metadata: Vec<Arc<Metadata>>,
+    pub(crate) has_side_effect: bool,
+    /// How deep the subgraphs under this one nest.
+    pub(crate) depth: usize,
+    /// How many of its last inputs stand for tensors around it, and so are likely to be the same in every call.
+    pub(crate) captures: usize,
+    pub(super) can_be_recursively_autodiffed: bool,
+}
+
+/// One operation of a graph.
 #[derive(Clone, Debug)]
 pub struct Node {
     /// What it does.
@@ -124,4 +151,70 @@ impl fmt::Display for Kind {
             Self::Control(Control::If([then, otherwise])) => write!(f, "if {} else {}", then.id(), otherwise.id()),
         }
     }
+}
+
+/// An erased shape rule. Absent inputs are `None`.
+pub type InferHook = fn(&Attributes, &[Option<TensorInfo>]) -> Result<Vec<TensorInfo>>;
+/// An erased [`Expand`](crate::trace::Expand).
+pub type ExpandHook = fn(&Attributes, Vec<Option<Tensor>>) -> Result<Vec<Tensor>>;
+/// An erased [`Grad`](crate::trace::Grad), which takes the inputs, the outputs and their gradients.
+pub type GradHook = fn(&Attributes, Vec<Option<Tensor>>, Vec<Tensor>, Vec<Tensor>) -> Result<Vec<Option<Tensor>>>;
+/// Writes an op that doesn't expand into a program, and gives its outputs.
+pub type LowerHook = fn(&Attributes, Site<'_>) -> Result<Vec<Value>>;
+
+/// What lowering does for a [`LowerHook`].
+pub trait Lowerer {
+    /// The program so far.
+    fn program(&mut self) -> &mut ProgramBuilder;
+
+    /// What the device keeps beside the program, if anything.
+    fn side_tables(&mut self) -> Option<&mut dyn Any>;
+
+    /// Writes an expanded graph that has no variables into the open block, and gives its outputs.
+    fn inline(&mut self, graph: &Graph, inputs: &[Value]) -> Result<Vec<Value>>;
+}
+
+/// Where a [`LowerHook`] writes.
+pub struct Site<'a> {
+    /// The lowering that is under way.
+    pub lowerer: &'a mut dyn Lowerer,
+    /// The op's origin.
+    pub origin: &'a Origin,
+    /// Its inputs, which it must not write.
+    pub inputs: &'a [Option<Value>],
+    /// The types and shapes of its outputs.
+    pub outputs: &'a [TensorInfo],
+}
+
+/// All that the core knows of a kind of op.
+#[derive(Debug)]
+pub struct Schema {
+    /// Its domain in files.
+    pub domain: &'static str,
+    /// Its name in files.
+    pub name: &'static str,
+    /// The opset of its domain that it dates from.
+    pub version: u32,
+    /// Its function's name, which messages use.
+    pub function: &'static str,
+    /// How many inputs it takes. Only those after the least number can be absent.
+    pub inputs: RangeInclusive<usize>,
+    /// Whether it must run, in order, even if nothing reads its outputs.
+    pub side_effect: bool,
+    /// Whether it is recorded as its expansion, as an op that assigns or draws random numbers must be.
+    pub inline: bool,
+    /// Whether it is declared to pass no gradient back.
+    pub no_grad: bool,
+    /// The file and line that declare it.
+    pub declared_at: (&'static str, u32),
+    /// Checks attributes, and fills in their defaults.
+    pub complete: fn(&Attributes) -> Result<Attributes>,
+    /// Its shape rule. Without one, the shapes are those of its expansion.
+    pub infer: Option<InferHook>,
+    /// Its expansion.
+    pub expand: Option<ExpandHook>,
+    /// Its gradient. Without one, its expansion is differentiated.
+    pub grad: Option<GradHook>,
+    /// How it runs, if it doesn't expand.
+    pub lower: Option<LowerHook>,
 }

@@ -11,9 +11,8 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use rustc_hash::FxHashMap;
 
-use super::evaluate::Known;
-use super::tensor::Handle;
-use super::{Graph, GraphId, Kind, Tensor, TensorId, Values, Variable};
+use super::values::{Known, Values};
+use crate::ir::{FrameId, Graph, GraphId, Handle, Kind, Tensor, TensorId, Variable};
 use crate::types::{Error, Marks, Origin, Result, Source, TensorInfo, bail, ensure};
 
 /// The deepest that subgraphs can nest.
@@ -44,16 +43,6 @@ pub enum Expansion {
     WithoutGradient,
     /// All that can be.
     All,
-}
-
-/// Tells frames apart, so that a tensor of another graph is noticed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct FrameId(pub u32);
-
-impl FrameId {
-    pub fn tensor(self, id: TensorId) -> Tensor {
-        Tensor(Handle::Value { frame: self, id, variable: None })
-    }
 }
 
 /// Something outside a subgraph that it uses, and that becomes one of its inputs.

@@ -2,8 +2,9 @@
 
 use std::marker::PhantomData;
 
-use super::recorder::{self, FrameId, Settings};
-use super::{Attributes, Init, Ir, Model, OperatorIdentifier, Tensor, VariableKind, apply, find_op, or_fail};
+use super::recorder::{self, Settings};
+use super::{Model, OperatorIdentifier, apply, find_op, or_fail};
+use crate::ir::{Attributes, FrameId, Init, Ir, Tensor, VariableKind};
 use crate::types::{Result, TensorData, TensorInfo};
 
 /// Builds a graph of fixed shapes at run time.

@@ -6,63 +6,16 @@
 //! [`Guard`] records that, and the session checks it before it runs the program again.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::rebuild;
 use super::recorder::{self, Expansion, Outer, Settings};
-use super::{Graph, Kind, Node, Port, Tensor, TensorId, Variable, rebuild};
+use super::values::{Known, Values};
+use crate::ir::{Graph, Guard, Kind, Node, Port, Tensor, TensorId, Variable};
 use crate::lowering::{Plain, lower};
 use crate::runtime::{Executable, kernels};
-use crate::types::{Error, ErrorKind, Result, Stored, TensorData, bail, ensure};
-
-/// The values that a main graph is about to be run with.
-#[derive(Clone, Default)]
-pub struct Values {
-    /// The inputs, by name.
-    pub inputs: FxHashMap<Arc<str>, TensorData>,
-    /// The variables that exist already, by name.
-    pub variables: FxHashMap<Arc<str>, Stored>,
-    /// What the others are initialised from.
-    pub seed: u64,
-    /// How many replicas will run it.
-    pub replicas: usize,
-    /// Tensors that depend on the inputs, and have been computed for an earlier trace that began as this one will.
-    pub known: FxHashMap<TensorId, TensorData>,
-    /// Stops the loops that a trace runs.
-    pub cancelled: Arc<AtomicBool>,
-}
-
-impl Values {
-    /// What a trace needn't compute.
-    pub(super) fn head_start(&self) -> FxHashMap<TensorId, Known> {
-        self.known.iter().map(|(&tensor, data)| (tensor, Known { data: data.clone(), is_constant: false })).collect()
-    }
-
-    /// A variable's value, which is its first if it doesn't exist yet.
-    pub(crate) fn variable(&self, variable: &Variable) -> Result<TensorData> {
-        match self.variables.get(&variable.name) {
-            Some(data) if *data.info() == variable.info => data.get(),
-            _ => variable.initial_value(self.seed),
-        }
-    }
-}
-
-/// A value that a trace relied on.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Guard {
-    /// The tensor, in the main graph.
-    pub tensor: TensorId,
-    /// What it held.
-    pub expected: TensorData,
-}
-
-/// A value that has been computed while tracing.
-#[derive(Clone)]
-pub(super) struct Known {
-    data: TensorData,
-    is_constant: bool,
-}
+use crate::types::{Error, ErrorKind, Result, TensorData, bail, ensure};
 
 impl Values {
     /// The outputs of a graph that has no variables.
@@ -167,8 +120,20 @@ impl Graph {
     }
 }
 
+impl Tensor {
+    /// Its value, if that follows from constants alone.
+    pub fn constant_value(self) -> Option<TensorData> {
+        value(self, false).ok()
+    }
+
+    /// Its value, computed now. If that depends on inputs or weights, the trace is kept only while it stays the same.
+    pub(crate) fn value(self) -> Result<TensorData> {
+        value(self, true)
+    }
+}
+
 /// The value of a tensor that is being traced. Unless `may_guard`, it must follow from constants alone.
-pub(super) fn value(tensor: Tensor, may_guard: bool) -> Result<TensorData> {
+fn value(tensor: Tensor, may_guard: bool) -> Result<TensorData> {
     match tensor.scalar() {
         Some(scalar) => scalar.to_data(scalar.default_type()),
         None => Ok(guarded(tensor, may_guard)?.data),

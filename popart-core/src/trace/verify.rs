@@ -7,8 +7,16 @@
 
 use rustc_hash::FxHashSet;
 
-use super::{Graph, Kind, Node, apply};
+use super::infer::infer;
+use crate::ir::{Graph, Ir, Kind, Node};
 use crate::types::{Result, ensure};
+
+impl Ir {
+    /// Checks that every graph is well formed and that every type follows from the shape rules.
+    pub fn verify(&self) -> Result<()> {
+        [self.main_graph()].into_iter().chain(&self.created).try_for_each(verify)
+    }
+}
 
 /// Checks a graph and those under it.
 pub fn verify(graph: &Graph) -> Result<()> {
@@ -41,7 +49,7 @@ fn verify_one(graph: &Graph, is_main: bool) -> Result<()> {
 }
 
 fn verify_types(graph: &Graph, node: &Node) -> Result<()> {
-    let (expected, found) = (apply::infer(&node.kind, &graph.infos(&node.inputs))?, graph.infos(&node.outputs));
+    let (expected, found) = (infer(&node.kind, &graph.infos(&node.inputs))?, graph.infos(&node.outputs));
     ensure!(expected == found, "gives {found:?}, but its shape rule says {expected:?}");
     Ok(())
 }

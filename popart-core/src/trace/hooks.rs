@@ -1,13 +1,12 @@
-//! Erases an op's traits into a [`Schema`](super::Schema)'s hooks.
+//! Erases an op's traits into a [`Schema`](crate::ir::Schema)'s hooks.
 //!
 //! For a concrete `O`, `Probe::<O>::EXPAND` finds the inherent constant if `O` implements the trait, and otherwise the
 //! `None` of [`Absent`].
 
 use std::marker::PhantomData;
 
-use super::{
-    AttributeReader, Attributes, Expand, ExpandHook, Grad, GradHook, Infer, InferHook, Lower, LowerHook, Op, Slots,
-};
+use super::{Expand, Grad, Infer, Lower, Op};
+use crate::ir::{AttributeReader, Attributes, ExpandHook, GradHook, InferHook, LowerHook, Slots};
 use crate::types::Result;
 
 /// The op that these attributes describe.

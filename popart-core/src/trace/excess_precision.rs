@@ -6,8 +6,9 @@
 //!
 //! This happens while recording and not in a pass, so that the values which decide shapes are the ones that will run.
 
-use super::apply::infer_with_scalars;
-use super::{Kind, Tensor, recorder};
+use super::infer::infer_with_scalars;
+use super::recorder;
+use crate::ir::{Kind, Tensor};
 use crate::primitives::{Function, Primitive};
 use crate::types::{DataType, Marks, Origin, Precision, Result, TensorInfo};
 

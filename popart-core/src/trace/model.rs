@@ -3,7 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Graph, Ir, Settings, Tensor, contain, input, or_fail, output, replay, trace};
+use super::{Settings, contain, input, or_fail, output, replay, trace};
+use crate::ir::{Graph, Ir, Port, Tensor};
 use crate::types::{DataType, Error, Result, TensorInfo, bail, ensure, near_miss};
 
 /// A graph for any shapes that its inputs allow. `graph!`, [`Builder`](super::Builder) and ONNX files all give one.
@@ -14,7 +15,7 @@ type Body = dyn Fn(Vec<Option<Tensor>>) -> Vec<Tensor> + Send + Sync;
 
 struct Recipe<B: ?Sized> {
     name: String,
-    parameters: Vec<Parameter>,
+    inputs: Vec<InputSpec>,
     outputs: Vec<String>,
     body: B,
 }
@@ -22,7 +23,7 @@ struct Recipe<B: ?Sized> {
 /// An input of a model, as it is declared.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Parameter {
+pub struct InputSpec {
     /// Its name.
     pub name: String,
     /// Its element type, unless that is open.
@@ -33,7 +34,7 @@ pub struct Parameter {
     pub is_optional: bool,
 }
 
-/// A dimension of a [`Parameter`].
+/// A dimension of an [`InputSpec`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Dimension {
@@ -43,7 +44,7 @@ pub enum Dimension {
     Open(String),
 }
 
-impl Parameter {
+impl InputSpec {
     #[doc(hidden)]
     pub fn new(name: &str, data_type: Option<DataType>, shape: Option<Vec<Dimension>>, is_optional: bool) -> Self {
         Self { name: name.into(), data_type, shape, is_optional }
@@ -73,7 +74,7 @@ impl Parameter {
 }
 
 /// Its type, as `graph!` spells it.
-impl fmt::Display for Parameter {
+impl fmt::Display for InputSpec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let dimension = |dimension: &Dimension| match dimension {
             Dimension::Fixed(length) => length.to_string(),
@@ -86,16 +87,16 @@ impl fmt::Display for Parameter {
 }
 
 impl Model {
-    /// A model whose `body` is graph code that takes a tensor for each parameter. Outputs beyond those named in `outputs`
+    /// A model whose `body` is graph code that takes a tensor for each input. Outputs beyond those named in `outputs`
     /// are called `output_0`, `output_1` and so on, by position.
     #[doc(hidden)]
     pub fn new(
         name: &str,
-        parameters: Vec<Parameter>,
+        inputs: Vec<InputSpec>,
         outputs: Vec<String>,
         body: impl Fn(Vec<Option<Tensor>>) -> Vec<Tensor> + Send + Sync + 'static,
     ) -> Self {
-        Self(Arc::new(Recipe { name: name.into(), parameters, outputs, body }))
+        Self(Arc::new(Recipe { name: name.into(), inputs, outputs, body }))
     }
 
     /// Its name.
@@ -104,8 +105,8 @@ impl Model {
     }
 
     /// Its inputs, in order.
-    pub fn parameters(&self) -> &[Parameter] {
-        &self.0.parameters
+    pub fn inputs(&self) -> &[InputSpec] {
+        &self.0.inputs
     }
 
     /// The graph that it records for inputs of these types and shapes, in order.
@@ -113,9 +114,9 @@ impl Model {
         Ok(self.trace(&self.spread(inputs)?, Settings::default())?.into())
     }
 
-    /// Inputs without names, each at the position of its parameter.
+    /// Inputs without names, each at its position among the model's.
     pub(crate) fn spread(&self, inputs: &[TensorInfo]) -> Result<Vec<Option<TensorInfo>>> {
-        let mut infos = vec![None; self.parameters().len()];
+        let mut infos = vec![None; self.inputs().len()];
         self.positions(inputs.len())?.zip(inputs).for_each(|(position, info)| infos[position] = Some(info.clone()));
         Ok(infos)
     }
@@ -124,10 +125,10 @@ impl Model {
     #[track_caller]
     pub fn call(&self, inputs: &[(&str, Tensor)]) -> Vec<Tensor> {
         let arrange = || {
-            let mut tensors = vec![None; self.parameters().len()];
+            let mut tensors = vec![None; self.inputs().len()];
             for &(name, tensor) in inputs {
                 let position = self.position(name)?;
-                let tensor = tensor.typed(self.parameters()[position].data_type);
+                let tensor = tensor.typed(self.inputs()[position].data_type);
                 ensure!(tensors[position].replace(tensor).is_none(), "input '{name}' is given twice");
             }
             self.check(&tensors.iter().map(|tensor| tensor.map(Tensor::info)).collect::<Vec<_>>())?;
@@ -141,36 +142,35 @@ impl Model {
         self.0.outputs.get(index).cloned().unwrap_or_else(|| format!("output_{index}"))
     }
 
-    /// The position of the parameter of this name.
+    /// The position of the input of this name.
     pub(crate) fn position(&self, name: &str) -> Result<usize> {
-        let names = || self.parameters().iter().map(|parameter| &parameter.name);
+        let names = || self.inputs().iter().map(|input| &input.name);
         let unknown = || Error::new(format!("{} has no input '{name}'{}", self.name(), near_miss(name, names())));
         names().position(|other| other == name).ok_or_else(unknown)
     }
 
-    /// The parameters that `count` inputs without names go to: all that are needed, and as many others as are left.
+    /// The positions that `count` inputs without names go to: all that are needed, and as many others as are left.
     pub(crate) fn positions(&self, count: usize) -> Result<impl Iterator<Item = usize>> {
-        let needed = self.parameters().iter().filter(|parameter| !parameter.is_optional).count();
-        if !(needed..=self.parameters().len()).contains(&count) {
-            let list = self.parameters().iter().map(|it| format!("{}: {it}", it.name)).collect::<Vec<_>>().join(", ");
+        let needed = self.inputs().iter().filter(|input| !input.is_optional).count();
+        if !(needed..=self.inputs().len()).contains(&count) {
+            let list = self.inputs().iter().map(|it| format!("{}: {it}", it.name)).collect::<Vec<_>>().join(", ");
             let inputs = if needed == 1 { "input" } else { "inputs" };
             bail!("{} takes {needed} {inputs} ({list}), but was given {count}", self.name());
         }
         let mut spare = 0..count - needed;
-        Ok((0..self.parameters().len()).filter(move |&at| !self.parameters()[at].is_optional || spare.next().is_some()))
+        Ok((0..self.inputs().len()).filter(move |&at| !self.inputs()[at].is_optional || spare.next().is_some()))
     }
 
     fn check(&self, inputs: &[Option<TensorInfo>]) -> Result<()> {
-        self.parameters().iter().zip(inputs).try_for_each(|(parameter, given)| parameter.check(given.as_ref()))
+        self.inputs().iter().zip(inputs).try_for_each(|(input, given)| input.check(given.as_ref()))
     }
 
-    /// The main graph for these inputs, one for each parameter.
+    /// The main graph for these inputs, with `None` for each that is left out.
     pub(crate) fn trace(&self, inputs: &[Option<TensorInfo>], settings: Settings) -> Result<Graph> {
         self.check(inputs)?;
         trace(settings, || {
-            let declare =
-                |(parameter, info): (&Parameter, &Option<TensorInfo>)| Some(input(&parameter.name, info.clone()?));
-            let outputs = (self.0.body)(self.parameters().iter().zip(inputs).map(declare).collect());
+            let declare = |(spec, info): (&InputSpec, &Option<TensorInfo>)| Some(input(&spec.name, info.clone()?));
+            let outputs = (self.0.body)(self.inputs().iter().zip(inputs).map(declare).collect());
             outputs.into_iter().enumerate().for_each(|(index, tensor)| output(&self.output_name(index), tensor));
         })
     }
@@ -188,13 +188,13 @@ impl TryFrom<Ir> for Model {
 
 impl Model {
     pub(crate) fn of(graph: Graph) -> Self {
-        let parameter = |(port, info): (&super::Port, TensorInfo)| {
+        let spec = |(port, info): (&Port, TensorInfo)| {
             let shape = info.shape().iter().copied().map(Dimension::Fixed).collect();
-            Parameter::new(&port.name, Some(info.data_type()), Some(shape), false)
+            InputSpec::new(&port.name, Some(info.data_type()), Some(shape), false)
         };
-        let parameters = graph.inputs.iter().zip(graph.port_infos(&graph.inputs)).map(parameter).collect();
+        let inputs = graph.inputs.iter().zip(graph.port_infos(&graph.inputs)).map(spec).collect();
         let outputs = graph.output_ids().into_iter().map(String::from).collect();
-        Self::new("the model", parameters, outputs, move |inputs| {
+        Self::new("the model", inputs, outputs, move |inputs| {
             replay(&graph, &inputs.into_iter().flatten().collect::<Vec<_>>(), &mut |_, _| None)
         })
     }
@@ -208,9 +208,6 @@ impl From<&Self> for Model {
 
 impl fmt::Debug for Model {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Model")
-            .field("name", &self.name())
-            .field("parameters", &self.parameters())
-            .finish_non_exhaustive()
+        f.debug_struct("Model").field("name", &self.name()).field("inputs", &self.inputs()).finish_non_exhaustive()
     }
 }

@@ -3,7 +3,8 @@
 use std::fmt;
 use std::sync::{PoisonError, RwLock};
 
-use super::{Op, Schema};
+use super::Op;
+use crate::ir::Schema;
 use crate::types::{Result, bail, near_miss};
 
 /// What `#[custom_op]` submits to `inventory`.

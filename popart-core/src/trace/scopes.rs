@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, Location, catch_unwind, resume_unwind};
 
 use super::recorder::{self, Scope};
-use super::{Slot, Tensor};
+use crate::ir::{Slot, Tensor};
 use crate::types::{Error, Marks, Origin, Result, panic_message};
 
 /// What an error unwinds with. It bypasses the panic hook, so nothing is printed.
@@ -28,7 +28,7 @@ pub fn or_fail<T>(result: Result<T>) -> Option<T> {
 
 pub(super) fn fail_as(op: &'static str, location: &'static Location<'static>, error: Error) {
     let must_unwind = recorder::with(|recorder| {
-        let own_sources = file!().strip_suffix("scopes.rs").map(|folder| &folder[..folder.len() - "ir/".len()]);
+        let own_sources = file!().strip_suffix("scopes.rs").map(|folder| &folder[..folder.len() - "trace/".len()]);
         let is_users = !own_sources.is_some_and(|sources| location.file().starts_with(sources));
         let origin = recorder.origin(op, location);
         let is_inner = is_users && origin.source.location() != Some(location) && error.location().is_none();

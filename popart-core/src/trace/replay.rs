@@ -1,4 +1,4 @@
-//! Recording a finished graph again. Every pass is a replay that treats some nodes in its own way.
+//! Recording a finished graph again. A pass that writes graph code is a replay that treats some nodes in its own way.
 
 use std::panic::Location;
 use std::sync::Arc;
@@ -8,11 +8,9 @@ use rustc_hash::FxHashMap;
 use super::apply::record_at;
 use super::control::{Body, Links};
 use super::recorder::{self, Settings};
-use super::{
-    Graph, Kind, Node, Tensor, add_metadata, assign, fail, input, or_fail, output, trace, training, variable,
-    with_origin,
-};
-use crate::types::{Error, Result};
+use super::{add_metadata, assign, fail, input, or_fail, output, trace, training, variable, with_origin};
+use crate::ir::{Graph, Kind, Node, Tensor};
+use crate::types::{Error, Result, TensorInfo};
 
 /// Is given each node, with its inputs in the new graph. It records what replaces the node and gives the outputs, or
 /// gives `None` to keep the node. A node that runs subgraphs comes with those replayed already.
@@ -20,12 +18,13 @@ pub type Rewrite<'a> = &'a mut dyn FnMut(&Node, &[Tensor]) -> Option<Vec<Tensor>
 
 /// A new main graph with the inputs, outputs and names of `graph`.
 pub fn rebuild(graph: &Graph, settings: Settings, rewrite: Rewrite<'_>) -> Result<Graph> {
-    trace(settings, || {
-        let inputs: Vec<_> =
-            graph.inputs.iter().map(|port| input(&port.name, graph.info(port.tensor).clone())).collect();
-        let outputs = replay(graph, &inputs, rewrite);
-        graph.outputs.iter().zip(outputs).for_each(|(port, tensor)| output(&port.name, tensor));
-    })
+    trace(settings, || replay_main(graph, input, rewrite))
+}
+
+/// Records all of a main graph, with its outputs. Each input is what `input` makes of its name, type and shape.
+pub fn replay_main(graph: &Graph, input: impl Fn(&str, TensorInfo) -> Tensor, rewrite: Rewrite<'_>) {
+    let inputs: Vec<_> = graph.inputs.iter().map(|port| input(&port.name, graph.info(port.tensor).clone())).collect();
+    graph.outputs.iter().zip(replay(graph, &inputs, rewrite)).for_each(|(port, tensor)| output(&port.name, tensor));
 }
 
 /// Records the nodes of `graph` on these inputs, and gives its outputs. Its variables are declared again, and they and

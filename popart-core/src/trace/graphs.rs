@@ -1,10 +1,11 @@
-//! Running graph code to get a graph.
+//! Running graph code to get a graph, and what that code can ask of the graph that is open.
 
 use std::sync::Arc;
 
-use super::recorder::{self, Expansion, Settings};
-use super::{Graph, Metadata, Node, OpCall, Port, Tensor, apply, attempt, or_fail, with_origin};
-use crate::types::{Origin, Result, TensorInfo};
+use super::recorder::{self, Settings};
+use super::{attempt, or_fail};
+use crate::ir::{Graph, Metadata, Node, Port, Tensor};
+use crate::types::{Result, TensorInfo};
 
 /// The main graph that `body` records, or its first error. It declares [`input`]s and [`output`]s.
 pub fn trace(settings: Settings, body: impl FnOnce()) -> Result<Graph> {
@@ -70,19 +71,6 @@ pub fn has_attention() -> bool {
 /// A number that tells the innermost graph from all others.
 pub fn open_graph() -> u32 {
     recorder::with(|recorder| recorder.frame().id.0).unwrap_or_default()
-}
-
-/// An op's expansion for these inputs, all the way down, as a graph of its own.
-pub fn expansion(call: &OpCall, inputs: &[TensorInfo]) -> Result<Graph> {
-    let training = recorder::with(|recorder| recorder.settings.training).unwrap_or_default();
-    let origin = Origin::here(call.schema.function);
-    let graph = trace(Settings { training, expansion: Expansion::All, ..Settings::default() }, || {
-        let inputs: Vec<_> =
-            inputs.iter().enumerate().map(|(index, info)| input(&index.to_string(), info.clone())).collect();
-        with_origin(origin, || apply::expand(call, &inputs, None).into_iter().for_each(|tensor| output("", tensor)));
-    });
-    // The caller knows where the op is.
-    graph.map_err(|error| crate::types::Error::of(error.kind(), error.message()))
 }
 
 /// A node with its inputs and its outputs.

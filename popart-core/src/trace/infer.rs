@@ -1,107 +1,21 @@
-//! Recording a node: giving host scalars their types, inferring shapes, and expanding.
+//! Shape inference: the rule of each kind of node, the types of host scalars, and the expansions that stand in for rules.
 
-use std::panic::Location;
-use std::sync::Arc;
+use super::recorder::{self, Expansion, Settings};
+use super::{fail, input, output, trace, with_origin};
+use crate::ir::{Control, Graph, Kind, OpCall, Tensor};
+use crate::types::{DataType, Error, Origin, Result, TensorInfo, bail, catch_panic, ensure};
 
-use super::recorder::{self, Expansion};
-use super::scopes::fail_as;
-use super::{
-    Attributes, Control, Kind, OpCall, Schema, Slots, Tensor, contain, excess_precision, expansion, fail, with_origin,
-};
-use crate::primitives::Primitive;
-use crate::types::{DataType, Error, Result, TensorData, TensorInfo, bail, catch_panic, ensure};
-
-/// Records an op. Its attributes must be complete. After an error there are no outputs.
-#[track_caller]
-pub fn apply(schema: &'static Schema, attributes: Attributes, inputs: Vec<Option<Tensor>>) -> Vec<Tensor> {
-    let call =
-        OpCall { schema, attributes: Arc::new(attributes), present: inputs.iter().map(Option::is_some).collect() };
-    record(Kind::Op(call), &inputs.into_iter().flatten().collect::<Vec<_>>())
-}
-
-/// Records a primitive.
-#[track_caller]
-pub fn primitive(primitive: Primitive, inputs: &[Tensor]) -> Tensor {
-    Slots::from_list(record(Kind::Primitive(primitive), inputs))
-}
-
-/// A tensor that always has this value.
-#[track_caller]
-pub fn constant(data: impl Into<TensorData>) -> Tensor {
-    Slots::from_list(record(Kind::Constant(data.into()), &[]))
-}
-
-/// A `bool` that is true in training mode, for `cond` or `select`. The branch that isn't taken costs nothing.
-#[track_caller]
-pub fn training() -> Tensor {
-    match recorder::with(|recorder| recorder.settings.training) {
-        Ok(Some(is_training)) => is_training.into(),
-        _ => Slots::from_list(record(Kind::Mode, &[])),
-    }
-}
-
-/// The gradient of the sum of `y` with respect to each of `xs`.
-#[track_caller]
-pub fn gradient(y: Tensor, xs: &[Tensor]) -> Vec<Tensor> {
-    let mut gradients = record(Kind::Gradient, &[&[y], xs].concat());
-    gradients.resize(xs.len(), Tensor::POISONED);
-    gradients
-}
-
-/// Records a node, or its expansion if the settings say so. After an error there are no outputs.
-#[track_caller]
-pub fn record(kind: Kind, inputs: &[Tensor]) -> Vec<Tensor> {
-    record_at(Location::caller(), kind, inputs, None)
-}
-
-/// As [`record`]. Knowing the outputs' types saves inferring them.
-pub(super) fn record_at(
-    location: &'static Location<'static>,
-    kind: Kind,
-    inputs: &[Tensor],
-    outputs: Option<Vec<TensorInfo>>,
-) -> Vec<Tensor> {
-    let op = match &kind {
-        Kind::Op(call) => call.schema.function,
-        Kind::Gradient => "grad",
-        Kind::Control(Control::Call(_)) => "call",
-        Kind::Control(Control::Repeat(..)) => "repeat",
-        Kind::Control(Control::While(_)) => "while_loop",
-        Kind::Control(Control::If(_)) => "cond",
-        _ => "",
-    };
-    recorder::activate_for(inputs.iter().copied());
-    let attempt = || {
-        let (origin, mut mode, may_widen) = recorder::with(|recorder| {
-            (recorder.origin(op, location), recorder.settings.expansion, recorder.settings.excess_precision)
-        })?;
-        let widens = may_widen && excess_precision::applies(&kind, inputs, &origin);
-        if widens && mode == Expansion::None {
-            // Its primitives can tell moving halves from computing with them.
-            mode = Expansion::WithoutGradient;
-        }
-        let (given, is_inline) = (inputs, matches!(&kind, Kind::Op(call) if call.schema.inline));
-        let (inputs, outputs) = match (outputs, &kind) {
-            (Some(outputs), _) => (inputs.iter().map(|input| input.typed(None)).collect(), Some(outputs)),
-            // Its expansion is its only shape rule, and gives the scalars their types.
-            (None, Kind::Op(call)) if is_inline && call.schema.infer.is_none() => (inputs.to_vec(), None),
-            (None, _) => infer_with_scalars(&kind, inputs).map(|(inputs, outputs)| (inputs, Some(outputs)))?,
-        };
-        match &kind {
-            Kind::Op(call) if expands(call.schema, mode) => {
-                Ok(contain(|| with_origin(origin, || expand(call, &inputs, outputs))).unwrap_or_default())
-            }
-            _ if widens => excess_precision::record(kind, given, &outputs.unwrap_or_default(), origin),
-            _ => recorder::with(|recorder| recorder.push(kind, &inputs, outputs.unwrap_or_default(), origin))?,
-        }
-    };
-    attempt().map_err(|error| fail_as(op, location, error)).unwrap_or_default()
-}
-
-fn expands(schema: &Schema, mode: Expansion) -> bool {
-    let has_own_gradient = schema.grad.is_some() || schema.no_grad;
-    let is_wanted = mode == Expansion::All || (mode == Expansion::WithoutGradient && !has_own_gradient);
-    schema.inline || (is_wanted && schema.expand.is_some())
+/// An op's expansion for these inputs, all the way down, as a graph of its own.
+pub fn expansion(call: &OpCall, inputs: &[TensorInfo]) -> Result<Graph> {
+    let training = recorder::with(|recorder| recorder.settings.training).unwrap_or_default();
+    let origin = Origin::here(call.schema.function);
+    let graph = trace(Settings { training, expansion: Expansion::All, ..Settings::default() }, || {
+        let inputs: Vec<_> =
+            inputs.iter().enumerate().map(|(index, info)| input(&index.to_string(), info.clone())).collect();
+        with_origin(origin, || expand(call, &inputs, None).into_iter().for_each(|tensor| output("", tensor)));
+    });
+    // The caller knows where the op is.
+    graph.map_err(|error| error.reworded(|error| error.message().to_owned()))
 }
 
 /// Records an op's expansion, which must give `expected` if that is known.

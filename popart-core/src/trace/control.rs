@@ -9,7 +9,8 @@ use std::sync::Arc;
 
 use super::apply::record_at;
 use super::recorder::{self, Frame, Outer};
-use super::{Control, Graph, GraphId, Kind, Port, Tensor, TensorId, Tensors, contain, fail, or_fail};
+use super::{contain, fail, or_fail};
+use crate::ir::{Control, Graph, GraphId, Kind, Port, Scalar, Tensor, TensorId, Tensors};
 use crate::types::{Error, Result, TensorInfo, ensure};
 
 /// A graph that is recorded once, and can be run from many places.
@@ -86,7 +87,7 @@ pub fn while_loop<S: Tensors>(state: S, condition: impl Fn(S) -> Tensor, body: i
 #[track_caller]
 pub fn cond<R: Tensors>(condition: impl Into<Tensor>, then: impl FnOnce() -> R, otherwise: impl FnOnce() -> R) -> R {
     let condition = condition.into();
-    if let Some(super::Scalar::Bool(holds)) = condition.scalar() {
+    if let Some(Scalar::Bool(holds)) = condition.scalar() {
         return if holds { then() } else { otherwise() };
     }
     recorder::activate_for([condition]);

@@ -1,0 +1,168 @@
+//! The declarations of tensors that outlive a run: weights, buffers and state.
+
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use ndarray::{ArrayBase, Data, Dimension};
+
+use crate::types::{Element, Origin, RemoteBuffer, Result, Stored, TensorData, TensorInfo, catch_panic, ensure, lock};
+
+/// The name of the variable that keys random numbers.
+pub const RANDOM_KEY: &str = "popart.random_key";
+
+/// What becomes of a variable.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum VariableKind {
+    /// It is trained and saved: `var`.
+    Weight,
+    /// It is saved but not trained: `buffer`.
+    Buffer,
+    /// It belongs to one session until that is reset: `state`.
+    State,
+    /// It belongs to training, and is saved in checkpoints but not with the weights.
+    Optimizer,
+    /// It is the session's place in its stream of random numbers.
+    Random,
+}
+
+impl fmt::Display for VariableKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Weight => "var",
+            Self::Buffer => "buffer",
+            Self::State => "state",
+            Self::Optimizer => "optimizer state",
+            Self::Random => "random state",
+        })
+    }
+}
+
+/// A variable's declaration.
+#[derive(Debug)]
+pub struct Variable {
+    /// Its full name.
+    pub name: Arc<str>,
+    /// What becomes of it.
+    pub kind: VariableKind,
+    /// Its type and shape.
+    pub info: TensorInfo,
+    /// Its first value.
+    pub init: Init,
+    /// Where it is declared.
+    pub origin: Origin,
+}
+
+impl Variable {
+    /// Its first value, which depends on nothing but the session's seed and its own declaration.
+    pub fn initial_value(&self, seed: u64) -> Result<TensorData> {
+        let key = key_of(&self.name, seed);
+        let make = || match &self.init.source {
+            Source::Data(data) => lock(data).get(),
+            Source::Rule(rule) => {
+                catch_panic(|| rule(self.whole(), key)).and_then(|data| self.check(data.info()).map(|()| data))
+            }
+        };
+        make().map_err(|error| error.at(&self.origin))
+    }
+
+    /// Its type and shape as the host sees it, which for a shard are those of all the shards together.
+    pub fn whole(&self) -> &TensorInfo {
+        self.init.whole.as_ref().unwrap_or(&self.info)
+    }
+
+    /// What a replica holds when the host has given it this value: its own shard, or its own stream of random numbers.
+    pub(crate) fn part_for(&self, replica: usize, mut whole: TensorData) -> Result<TensorData> {
+        if self.init.whole.is_some() {
+            let mut shard = TensorData::zeros(self.info.clone())?;
+            let own = whole.bytes().chunks(self.info.bytes()).nth(replica).unwrap_or_default();
+            shard.bytes_mut()?[..own.len()].copy_from_slice(own);
+            return Ok(shard);
+        }
+        if replica > 0 && *self.name == *RANDOM_KEY {
+            whole.as_slice_mut::<u64>()?[0] ^= (replica as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        }
+        Ok(whole)
+    }
+
+    pub(crate) fn check(&self, initial: &TensorInfo) -> Result<()> {
+        let (name, info) = (&self.name, self.whole());
+        ensure!(initial == info, "'{name}' is {info}, but its initial value is {initial}");
+        Ok(())
+    }
+}
+
+/// What a variable's initialiser draws from: FNV-1a, spelled out because a seed must give the same weights in every release.
+fn key_of(name: &str, seed: u64) -> u64 {
+    let bytes = seed.to_le_bytes().into_iter().chain(name.bytes());
+    bytes.fold(0xcbf2_9ce4_8422_2325, |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
+}
+
+/// The value of [`RANDOM_KEY`] in a new session.
+pub fn first_random_key(seed: u64) -> Result<TensorData> {
+    TensorData::from_slice([2], &[key_of(RANDOM_KEY, seed), 0])
+}
+
+/// A variable's first value: a function of `init`, or an array.
+#[derive(Clone)]
+pub struct Init {
+    source: Source,
+    /// The entry of a remote buffer that the value is put in, and stays in, if it isn't on the device.
+    pub(crate) home: Option<(RemoteBuffer, usize)>,
+    /// The value's type and shape, if the variable holds only one replica's shard of it.
+    pub(crate) whole: Option<TensorInfo>,
+    /// Whether the variable is a mask or another fixed table, which is trained only on request.
+    pub(crate) is_frozen: bool,
+    /// Whether a file of weights may leave it out.
+    pub(crate) is_optional: bool,
+    /// Whether a run that fails must leave it as it was, even if it is `state`.
+    pub(crate) is_atomic: bool,
+}
+
+type Rule = dyn Fn(&TensorInfo, u64) -> Result<TensorData> + Send + Sync;
+
+#[derive(Clone)]
+enum Source {
+    Data(Arc<Mutex<Stored>>),
+    Rule(Arc<Rule>),
+}
+
+impl Init {
+    /// An initialiser that is given the variable's type and shape, and a key made from the seed and its name.
+    pub fn from_fn(rule: impl Fn(&TensorInfo, u64) -> Result<TensorData> + Send + Sync + 'static) -> Self {
+        Self::of(Source::Rule(Arc::new(rule)))
+    }
+
+    fn of(source: Source) -> Self {
+        Self { source, home: None, whole: None, is_frozen: false, is_optional: false, is_atomic: false }
+    }
+
+    /// The array, if it is one. Clones share it, so its form may change but never its value.
+    pub(crate) fn data(&self) -> Option<MutexGuard<'_, Stored>> {
+        if let Source::Data(data) = &self.source { Some(lock(data)) } else { None }
+    }
+}
+
+impl From<TensorData> for Init {
+    fn from(data: TensorData) -> Self {
+        Self::of(Source::Data(Arc::new(Mutex::new(data.into()))))
+    }
+}
+
+impl<S: Data<Elem: Element>, D: Dimension> From<ArrayBase<S, D>> for Init {
+    fn from(array: ArrayBase<S, D>) -> Self {
+        TensorData::from(array).into()
+    }
+}
+
+impl<S: Data<Elem: Element>, D: Dimension> From<&ArrayBase<S, D>> for Init {
+    fn from(array: &ArrayBase<S, D>) -> Self {
+        TensorData::from(array).into()
+    }
+}
+
+impl fmt::Debug for Init {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Init").field(&self.data().map(|data| data.info().clone())).finish()
+    }
+}

@@ -1,0 +1,39 @@
+//! Tracing: running graph code to record a graph.
+//!
+//! Ops record nodes into the graph that is open on this thread, which a [`Builder`] or a [`trace`] opens. A pass may
+//! [`replay`] one graph into another.
+
+mod apply;
+mod builder;
+mod control;
+mod evaluate;
+mod excess_precision;
+mod graphs;
+pub mod hooks;
+mod infer;
+mod model;
+mod op;
+mod recorder;
+mod registry;
+mod replay;
+mod scopes;
+mod tensor;
+mod values;
+mod variables;
+mod verify;
+
+pub use apply::{apply, constant, gradient, primitive, record, training};
+pub use builder::Builder;
+pub use control::{Subgraph, cond, repeat, while_loop};
+pub use excess_precision::{has_excess_precision, unrounded};
+pub use graphs::{add_metadata, has_attention, input, local, open_graph, output, recorded_between, replicas, trace};
+pub use infer::expansion;
+pub use model::{Dimension, InputSpec, Model};
+pub use op::{Expand, Grad, Infer, Lower, Op};
+pub use recorder::{Expansion, MAX_DEPTH, Settings};
+pub use registry::{OperatorIdentifier, Registration, find_op, register_op, registered_ops};
+pub use replay::{Rewrite, rebuild, replay, replay_main};
+pub use scopes::{attempt, called, contain, fail, marked, named, offer_name, or_fail, with_origin};
+pub use values::Values;
+pub use variables::{assign, current, random_key, variable, variables};
+pub use verify::verify;
