@@ -13,8 +13,8 @@ use rustc_hash::FxBuildHasher;
 use super::{
     Action, Attention, BufferId, Computation, Epilogue, Mask, Operation, Program, Step, Storage, Strided, Task, Term,
 };
-use crate::primitives::Primitive;
-use crate::types::{Origin, Source, TensorData, TensorInfo};
+use crate::primitives::{Primitive, Real};
+use crate::types::{DataType, Origin, Result, Source, TensorData, TensorInfo};
 
 impl Display for Program {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -113,8 +113,9 @@ impl Printer<'_> {
             let text = match term {
                 Term::Read(index) => read(*index),
                 Term::Root => root.clone(),
-                Term::Constant(data_type, bytes) => TensorData::from_bytes(TensorInfo::new(*data_type, []), bytes)
-                    .map_or_else(|_| format!("{bytes:?}"), |element| element.to_string()),
+                Term::Constant(data_type, bytes) => {
+                    constant(*data_type, bytes).unwrap_or_else(|_| format!("{bytes:?}"))
+                }
                 Term::Apply(function, operands) => {
                     format!("{function:?}({})", list(operands.iter().map(|&operand| texts[operand].clone())))
                 }
@@ -160,6 +161,11 @@ impl Display for Operation {
             Self::PackFilters(_) => f.write_str("PackFilters"),
         }
     }
+}
+
+fn constant(data_type: DataType, bytes: &[u8]) -> Result<String> {
+    let element = TensorData::from_bytes(TensorInfo::new(data_type, []), bytes)?;
+    Ok(if data_type.is_float() { format!("{:?}", Real::new(element.to_f64s()?[0])) } else { element.to_string() })
 }
 
 fn mask(mask: &Mask) -> String {

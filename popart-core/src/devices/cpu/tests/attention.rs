@@ -42,7 +42,7 @@ fn attention_is_recognised_with_any_masks() {
         );
         let rows = |case: &mut Case, scores| map(Select, [flags(case, &[7, 1]), number(fill), scores]);
         let expected =
-            ["Less(x4, f32[] 0)", &format!("Attention<scale 0.33333334, {fill:?} where mask is true>(x1, x2, x3, _)")];
+            ["Less(x4, 0.0)", &format!("Attention<scale 0.33333334, {fill:?} where mask is true>(x1, x2, x3, _)")];
         assert_eq!(check(1, |case| attention(case, rows, |x| x)), expected);
         assert_eq!(check(1, |case| attention(case, rows, nan_guard)), expected);
         let all = |case: &mut Case, scores| {
@@ -52,7 +52,7 @@ fn attention_is_recognised_with_any_masks() {
         let masks = format!("causal from 2, {fill:?} where mask is false, add mask");
         assert_eq!(
             check(2, |case| attention(case, all, |x| x)),
-            ["Less(x4, f32[] 0)", &format!("Attention<scale 0.33333334, {masks}>(x1, x2, x3, _, x5)")]
+            ["Less(x4, 0.0)", &format!("Attention<scale 0.33333334, {masks}>(x1, x2, x3, _, x5)")]
         );
     }
 }

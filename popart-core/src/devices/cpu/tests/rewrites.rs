@@ -59,7 +59,7 @@ fn spelt_out_norms_and_softmax_are_recognised() {
     );
     assert_eq!(
         check(0, |case| vec![map(Div, [case.input(&[6, 20]), root(case.input(&[6, 20]))])]),
-        ["Mul(x2, x2)", "Reduce<Sum, axes [1]>(_)", "Sqrt(Add(Div(_, f32[] 20), f32[] 0.1))", "Div(x1, _)"]
+        ["Mul(x2, x2)", "Reduce<Sum, axes [1]>(_)", "Sqrt(Add(Div(_, 20.0), 0.1))", "Div(x1, _)"]
     );
 }
 
