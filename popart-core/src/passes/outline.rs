@@ -137,10 +137,8 @@ impl<'a> Sequence<'a> {
     /// The wire for each input of each node at a place, and the tensors that are its arguments.
     fn wiring(&self, place: Range<usize>) -> (Vec<Wire>, Vec<TensorId>) {
         let (mut arguments, mut numbers) = (Vec::new(), FxHashMap::default());
-        let wire = |&input: &TensorId| match (
-            self.defined[input.index()],
-            self.graph.producer(input).map(|node| &node.kind),
-        ) {
+        let kind = |input| self.graph.producer(input).map(|node| &node.kind);
+        let wire = |&input: &TensorId| match (self.defined[input.index()], kind(input)) {
             (Some(index), _) if index >= place.start => Wire::Node(index - place.start),
             (_, Some(Kind::Constant(data))) if data.info().elements() == 1 => Wire::Scalar(data.clone()),
             _ => Wire::Argument(*numbers.entry(input).or_insert_with(|| {
@@ -180,18 +178,14 @@ impl<'a> Sequence<'a> {
             arguments.iter().map(|&argument| body.add_tensor(self.graph.info(argument).clone())).collect();
         let (mut wiring, mut values) = (wiring.iter(), Vec::new());
         for node in place.clone().map(|index| self.node(index)) {
+            let mut push = |kind, inputs: &[_], infos| body.push(kind, inputs, infos, node.origin.clone()).outputs[0];
             let connect = |wire: &Wire| match wire {
                 Wire::Node(offset) => values[*offset],
                 Wire::Argument(number) => formals[*number],
-                Wire::Scalar(data) => {
-                    body.push(Kind::Constant(data.clone()), &[], vec![data.info().clone()], node.origin.clone()).outputs
-                        [0]
-                }
+                Wire::Scalar(data) => push(Kind::Constant(data.clone()), &[], vec![data.info().clone()]),
             };
             let inputs: Vec<_> = wiring.by_ref().take(node.inputs.len()).map(connect).collect();
-            values.push(
-                body.push(node.kind.clone(), &inputs, self.graph.infos(&node.outputs), node.origin.clone()).outputs[0],
-            );
+            values.push(push(node.kind.clone(), &inputs, self.graph.infos(&node.outputs)));
         }
         body.inputs = formals.into_iter().map(port).collect();
         body.outputs = results.iter().map(|&offset| port(values[offset])).collect();
