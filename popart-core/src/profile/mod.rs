@@ -1,7 +1,6 @@
 //! What a program would take on an IPU: the figures, and reports of them.
 
 mod out_of_memory;
-mod page;
 mod summary;
 mod trace;
 
@@ -149,7 +148,7 @@ pub struct Allocation {
 }
 
 /// All that was made of the ops of one name at one place in the source.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Op {
     /// The name.
@@ -254,6 +253,15 @@ impl Profile {
         serde_json::to_string(self).expect("a profile has only plain fields")
     }
 
+    /// One page that needs no other file: memory by tile and by step, the timeline, tile balance, and a table of ops.
+    pub fn to_html(&self) -> String {
+        let error = serde_json::json!(self.check_memory().err().map(|error| error.to_string()));
+        // In JSON a `<` can only stand in a string, where this escape means the same and can't close the element.
+        let data = format!("[{},{error}]", self.to_json()).replace('<', "\\u003c");
+        let (style, script) = (include_str!("page.css"), include_str!("page.js"));
+        format!(include_str!("page.html"), style = style, script = script, data = data)
+    }
+
     /// Reads what [`Self::to_json`] wrote.
     pub fn from_json(json: &str) -> Result<Self> {
         #[derive(Deserialize)]
@@ -307,12 +315,7 @@ impl Op {
 impl TileMemory {
     /// All of them.
     pub fn total(&self) -> usize {
-        self.always_live() + self.temporaries + self.exchange_buffers
-    }
-
-    /// Those that are needed throughout.
-    pub fn always_live(&self) -> usize {
-        self.stack + self.code + self.vertex_state + self.variables
+        self.stack + self.code + self.vertex_state + self.variables + self.temporaries + self.exchange_buffers
     }
 
     fn parts(&self) -> [(&'static str, usize); 6] {

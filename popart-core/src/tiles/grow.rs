@@ -1,14 +1,12 @@
 //! Ops that grow tile code.
 
 use super::emit::{emit, tables};
+use super::machine::Chip;
 use super::{TileGraph, View};
 use crate::ir::hooks::{Probe, rebuild};
 use crate::ir::{Attributes, LowerHook, Op, Site, Slots, Tensors};
 use crate::program::Value;
 use crate::types::{Result, catch_panic, ensure};
-
-/// The tiles that `grow` is given on a device that has none: those of the default chip.
-const PRETENDED_TILES: usize = 1472;
 
 /// An op that is tile code, as in PopART's `Opx::grow`. The CPU runs the same code, with the same checks.
 pub trait Grow: Op {
@@ -34,17 +32,15 @@ impl<O: Grow> Probe<O> {
 type Body<'a> = dyn Fn(&mut TileGraph, Vec<Option<View>>, Vec<View>) -> Result<()> + 'a;
 
 fn lower(site: Site<'_>, grow: &Body<'_>) -> Result<Vec<Value>> {
-    let mut graph = TileGraph::new(tables(site.lowerer).map_or(PRETENDED_TILES, |tables| tables.tiles));
+    // On a device that has no tiles, the op sees those of the default chip.
+    let mut graph = TileGraph::new(tables(site.lowerer).map_or(Chip::default().tiles(), |tables| tables.tiles));
     graph.marks = site.origin.marks;
-    let (mut inputs, mut outputs) = (Vec::new(), Vec::new());
-    for (index, input) in site.inputs.iter().enumerate() {
-        inputs.push(
-            input.as_ref().map(|input| graph.add_port(&format!("input {index}"), input.info.clone(), true, None)),
-        );
-    }
-    for (index, info) in site.outputs.iter().enumerate() {
-        outputs.push(graph.add_port(&format!("output {index}"), info.clone(), false, None));
-    }
+    let input = |(index, input): (_, &Option<Value>)| {
+        Some(graph.add_port(&format!("input {index}"), input.as_ref()?.info.clone(), true, None))
+    };
+    let inputs = site.inputs.iter().enumerate().map(input).collect();
+    let output = |(index, info)| graph.add_port(&format!("output {index}"), info, false, None);
+    let outputs = site.outputs.iter().cloned().enumerate().map(output).collect();
     let ports = graph.port_count();
     let grown = catch_panic(|| grow(&mut graph, inputs, outputs));
     // A mistake in the graph explains whatever `grow` went on to do.

@@ -9,7 +9,7 @@ use super::TileGraph;
 use super::emit::Execution;
 use super::vertex::{Connect, Connection, Wiring};
 use crate::program::{Kernel, Operands};
-use crate::types::{DataType, Element, Result, TensorData, TensorInfo};
+use crate::types::{Bits, DataType, Element, Result, TensorData, TensorInfo};
 
 /// Runs one vertex, with the simulator's checks, and gives its cycle estimate.
 ///
@@ -40,7 +40,7 @@ pub fn test_vertex<'a>(vertex: impl Into<Wiring<Loan<'a>>>) -> Result<usize> {
     let mut writes = written.iter_mut().map(TensorData::bytes_mut).collect::<Result<Vec<_>>>()?;
     let reads: Vec<_> = execution.slots.reads.iter().map(|&index| loans[index].data.bytes()).collect();
     let mut scratch = TensorData::zeros(TensorInfo::new(DataType::U8, [execution.scratch_bytes()]))?;
-    let cycles = code.sets[0].vertices[0].estimate(scratch.bytes_mut()?)?.cycles;
+    let cycles = code.sets[0].vertices[0].estimate(scratch.bytes_mut()?)?.0;
     let operands = Operands { reads: &reads, shared: &[], writes: &mut writes, scratch: scratch.bytes_mut()? };
     execution.run(operands, &ThreadPool::new(1, Isa::PORTABLE))?;
     for (&index, data) in execution.slots.writes.iter().zip(&written) {
@@ -137,11 +137,8 @@ impl<'a, D: Data + ?Sized> Connect<Loan<'a>> for &D {
 impl<'a, D: Data + ?Sized> Connect<Loan<'a>> for &'a mut D {
     fn connect(self) -> Loan<'a> {
         let loan = self.lend();
-        let store = move |bytes: &[u8]| self.elements_mut().zip(elements(bytes)).for_each(|(to, from)| *to = *from);
+        let store =
+            move |bytes: &[u8]| self.elements_mut().zip(Bits::from_bytes(bytes)).for_each(|(to, from)| *to = *from);
         Loan { owner: Some(Box::new(store)), ..loan }
     }
-}
-
-fn elements<T: Element>(bytes: &[u8]) -> &[T] {
-    T::from_bytes(bytes)
 }

@@ -34,7 +34,7 @@ pub(super) struct Elements {
     pub graph: usize,
     pub info: TensorInfo,
     /// In row-major order, each with the index in the view of its first element. None is empty.
-    runs: SmallVec<[(usize, Run); 1]>,
+    pub runs: SmallVec<[(usize, Run); 1]>,
 }
 
 impl Elements {
@@ -43,9 +43,9 @@ impl Elements {
         Ok(Self { graph, info, runs: SmallVec::new() })
     }
 
-    /// Each run, with the index in the view of its first element.
-    pub fn runs(&self) -> &[(usize, Run)] {
-        &self.runs
+    /// All of its runs, in order.
+    pub fn runs(&self) -> impl Iterator<Item = Run> {
+        self.runs.iter().map(|(_, run)| run.clone())
     }
 
     /// The runs that hold these elements of the view.
@@ -64,11 +64,10 @@ impl Elements {
                 Some((_, last)) if last.variable == run.variable && last.elements.end == run.elements.start => {
                     last.elements.end = run.elements.end;
                 }
-                Some((start, last)) => {
-                    let start = *start + last.elements.len();
+                last => {
+                    let start = last.map_or(0, |(start, last)| *start + last.elements.len());
                     self.runs.push((start, run));
                 }
-                None => self.runs.push((0, run)),
             }
         }
     }
@@ -242,10 +241,7 @@ impl View {
 
     #[track_caller]
     fn derive(&self, make: impl FnOnce(&Elements) -> Result<Elements>) -> Self {
-        match &self.0 {
-            Ok(view) => Self::here(make(view)),
-            Err(_) => self.clone(),
-        }
+        if let Ok(view) = &self.0 { Self::here(make(view)) } else { self.clone() }
     }
 
     #[track_caller]
@@ -297,7 +293,7 @@ mod tests {
                     2 => (view.broadcast(&larger), array.broadcast(larger).unwrap().to_owned()),
                     _ => (View::concat([&view, &view], axis), concatenate![Axis(axis), array, array]),
                 };
-                let picked = view.get().unwrap().runs().iter().flat_map(|(_, run)| run.elements.clone());
+                let picked = view.get().unwrap().runs().flat_map(|run| run.elements);
                 assert_eq!(view.shape(), array.shape());
                 assert!(picked.eq(array.iter().copied()));
             }

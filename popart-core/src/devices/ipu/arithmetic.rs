@@ -7,7 +7,7 @@ use std::sync::Arc;
 use popart_kernels::ThreadPool;
 use popart_kernels::ipu::{self, Overflow, Rounding, SummationOrder};
 
-use super::planner::{Method, Plan, Product, Role, fan_ins};
+use super::planner::{Method, Plan, Role, fan_ins};
 use crate::primitives::{Function, Primitive, Reduction};
 use crate::program::{Computation, Kernel, Operands};
 use crate::runtime::kernels;
@@ -21,12 +21,12 @@ const AMP_TERMS: usize = 16;
 const ALIGNMENT: usize = 64;
 
 /// The order in which a plan sums its product's depth.
-pub(super) fn order(product: &Product, plan: &Plan) -> SummationOrder {
-    let span = product.span(Role::Depth);
-    let taps = if product.sums_taps_last { 1 } else { span.taps };
+pub(super) fn order(plan: &Plan) -> SummationOrder {
+    let span = plan.product.span(Role::Depth);
+    let taps = if plan.product.sums_taps_last { 1 } else { span.taps };
     let terms = span.inner * taps;
     let mut passes = vec![Vec::new(); plan.depth_passes];
-    let grid = Grid { cuts: plan.cuts[Role::Depth as usize].clone(), tiles: 0..1, offset: 0 };
+    let grid = Grid { cuts: plan.cuts[Role::Depth as usize].clone(), tiles: 1, offset: 0 };
     let slice = (grid.largest() * span.inner).div_ceil(plan.depth_passes) * taps;
     grid.for_each(|_, block| {
         // The tile's terms, in slices of one pass each.

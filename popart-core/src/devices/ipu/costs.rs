@@ -13,49 +13,36 @@ fn shared_loop(launch: usize, setup: usize, turns: usize, turn: usize) -> u64 {
     (launch + WORKERS * (setup + turn * turns.div_ceil(WORKERS))) as u64
 }
 
-/// The inner loop of an elementwise vertex.
-#[derive(Clone, Copy, Debug)]
-struct Loop {
-    cycles: usize,
-    elements: usize,
-}
-
-impl Loop {
-    fn of(function: Function, data_type: DataType) -> Self {
-        use DataType::*;
-        let (cycles, elements) = match (function, data_type) {
-            (Function::Cast(F16 | BF16 | F32), F16 | BF16 | F32) => (3, 4),
-            (Function::Cast(_), _) => (7, 1),
-            (_, F16) => Self::of_floats(function)[1],
-            (_, BF16 | F32 | F64) => Self::of_floats(function)[0],
-            (_, Bool) => (3, 4),
-            (Function::Div | Function::Rem | Function::Pow, _) => (277, 1),
-            _ => (7, 1),
-        };
-        // The chip has no 64-bit arithmetic: integers take two words, and floats a software routine.
-        let emulation = match data_type {
-            F64 => 32,
-            I64 | U64 => 2,
-            _ => 1,
-        };
-        Self { cycles: cycles * emulation, elements }
-    }
-
-    /// Cycles and elements of a turn, for `f32` and for `f16`.
-    fn of_floats(function: Function) -> [(usize, usize); 2] {
-        use Function::*;
-        match function {
-            Max | Min => [(3, 2), (4, 4)],
-            Div | Rem => [(10, 2), (21, 4)],
-            Exp | Expm1 => [(6, 2), (4, 4)],
-            Log | Log1p | Tanh => [(12, 2), (4, 4)],
-            Sigmoid => [(12, 2), (6, 4)],
-            Sqrt => [(10, 2), (23, 4)],
-            Erf => [(41, 1), (13, 1)],
-            Pow | Asin | Acos | Atan | Atan2 | Sinh | Cosh | Asinh | Acosh | Atanh => [(312, 1), (325, 1)],
-            Sin | Cos | Tan => [(2304, 1), (25, 1)],
-            _ => [(3, 2), (3, 4)],
-        }
+/// The cycles and the elements of one turn of an elementwise vertex's inner loop.
+fn inner_loop(function: Function, data_type: DataType) -> (usize, usize) {
+    use DataType::*;
+    use Function::*;
+    let [single, half] = match function {
+        Max | Min => [(3, 2), (4, 4)],
+        Div | Rem => [(10, 2), (21, 4)],
+        Exp | Expm1 => [(6, 2), (4, 4)],
+        Log | Log1p | Tanh => [(12, 2), (4, 4)],
+        Sigmoid => [(12, 2), (6, 4)],
+        Sqrt => [(10, 2), (23, 4)],
+        Erf => [(41, 1), (13, 1)],
+        Pow | Asin | Acos | Atan | Atan2 | Sinh | Cosh | Asinh | Acosh | Atanh => [(312, 1), (325, 1)],
+        Sin | Cos | Tan => [(2304, 1), (25, 1)],
+        _ => [(3, 2), (3, 4)],
+    };
+    let (cycles, elements) = match (function, data_type) {
+        (Cast(F16 | BF16 | F32), F16 | BF16 | F32) => (3, 4),
+        (Cast(_), _) => (7, 1),
+        (_, F16) => half,
+        (_, BF16 | F32 | F64) => single,
+        (_, Bool) => (3, 4),
+        (Div | Rem | Pow, _) => (277, 1),
+        _ => (7, 1),
+    };
+    // The chip has no 64-bit arithmetic: integers take two words, and floats a software routine.
+    match data_type {
+        F64 => (32 * cycles, elements),
+        I64 | U64 => (2 * cycles, elements),
+        _ => (cycles, elements),
     }
 }
 
@@ -66,8 +53,8 @@ pub(super) fn map(functions: &[Function], data_type: DataType, inputs: usize, el
         (_, DataType::F32) => (11, 29),
         _ => (11, 26),
     };
-    let loops = functions.iter().map(|&function| Loop::of(function, data_type));
-    let turns = loops.map(|Loop { cycles, elements: width }| shared_loop(0, 0, elements.div_ceil(width), cycles));
+    let loops = functions.iter().map(|&function| inner_loop(function, data_type));
+    let turns = loops.map(|(cycles, width)| shared_loop(0, 0, elements.div_ceil(width), cycles));
     shared_loop(launch, setup, 0, 0) + turns.sum::<u64>()
 }
 
@@ -171,7 +158,7 @@ pub(super) fn dot_products(data_type: DataType, count: usize, length: usize) -> 
 
 /// Adding `terms` elementwise products to each of `outputs` sums.
 pub(super) fn multiply_adds(data_type: DataType, outputs: usize, terms: usize) -> u64 {
-    let Loop { cycles, elements } = Loop::of(Function::Mul, data_type);
+    let (cycles, elements) = inner_loop(Function::Mul, data_type);
     shared_loop(PRODUCT_LAUNCH_CYCLES, PRODUCT_SETUP_CYCLES, outputs.div_ceil(elements), cycles * terms)
 }
 

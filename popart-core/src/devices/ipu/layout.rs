@@ -42,7 +42,8 @@ impl Reach {
 
     /// What the parts of `cut` need of an axis of `length` elements.
     pub fn cut(self, cut: Cut, length: usize) -> Cut {
-        cut.through(length, self.first, self.stride, self.span)
+        let (first, span) = (self.first + cut.first * self.stride as isize, (cut.span - 1) * self.stride + self.span);
+        Cut { length, first, stride: cut.stride * self.stride, span, ..cut }
     }
 }
 
@@ -126,7 +127,7 @@ fn spread(info: &TensorInfo, work: usize, kept: &[usize], tiles: usize) -> Cuts 
 
 /// Makes grids over the tiles that compute.
 pub(super) struct Layouts {
-    tiles: usize,
+    pub tiles: usize,
     spreads: FxHashMap<(TensorInfo, Dims, usize), Cuts>,
     /// The tile after those of the last small tensor that was moved along.
     next_tile: usize,
@@ -135,10 +136,6 @@ pub(super) struct Layouts {
 impl Layouts {
     pub fn new(tiles: usize) -> Self {
         Self { tiles, spreads: FxHashMap::default(), next_tile: 0 }
-    }
-
-    pub fn tiles(&self) -> usize {
-        self.tiles
     }
 
     /// A cut for each axis of a tensor, as even as can be over at most `tiles` tiles. Axes that are `kept` stay whole.
@@ -152,9 +149,15 @@ impl Layouts {
         spread(info, taps, &[], self.tiles)
     }
 
+    /// The most even grid of a tensor over all tiles.
+    pub fn even_grid(&mut self, info: &TensorInfo) -> Grid {
+        let cuts = self.spread(info, &[], self.tiles);
+        self.grid(cuts)
+    }
+
     /// A grid from the first tile.
     pub fn grid(&self, cuts: impl IntoIterator<Item = Cut>) -> Grid {
-        Grid { cuts: Cuts::new(), tiles: 0..self.tiles, offset: 0 }.with_cuts(cuts)
+        Grid { cuts: Cuts::new(), tiles: self.tiles, offset: 0 }.with_cuts(cuts)
     }
 
     /// Moves a grid that leaves most tiles empty along, so that small tensors don't pile up on the first tiles.
@@ -170,6 +173,12 @@ impl Layouts {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn windows_have_halos() {
+        let input = Reach { first: -1, stride: 1, span: 3 }.cut(Cut::even(8, 1, 2, 1), 8);
+        assert_eq!([input.part(0), input.part(1)], [0..5, 3..8]);
+    }
 
     #[test]
     fn the_finest_split_is_the_best_of_all() {

@@ -31,7 +31,7 @@ pub struct IpuOptions {
 }
 
 /// How matrix products or convolutions are planned.
-#[derive(Clone, Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct ProductOptions {
     /// The type of the sums of `f16` products.
     pub partials: DataType,

@@ -5,14 +5,15 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::layout::Layouts;
 use super::model::IpuModel;
 use super::options::IpuOptions;
-use super::schedule::{Job, Operand, Placing, Schedule};
+use super::recipes::Recipe;
+use super::schedule::{Operand, Placing, Schedule};
 use crate::program::{Action, BufferId, Program, Storage, TaskId, Value};
 use crate::tiles::machine::{Mapping, TileTables};
 use crate::types::{Error, Origin, Result, TensorInfo};
 
 pub(super) struct Placement {
     pub tables: TileTables,
-    model: IpuModel,
+    pub model: IpuModel,
     offsets_transfers: bool,
     layouts: Layouts,
     /// How many of the program's tasks have been looked at.
@@ -56,12 +57,12 @@ impl Placement {
     }
 
     /// Gives a task its work. Its first reads are `operands`, and its first write is the result.
-    pub fn schedule(&mut self, program: &Program, task: TaskId, job: &Job, ipu: usize, operands: &[Value]) {
+    pub fn schedule(&mut self, program: &Program, task: TaskId, recipe: &Recipe, ipu: usize, operands: &[Value]) {
         let written = program[task].writes[0];
         let reads = operands.iter().map(|value| self.operand(program, value.buffer, &value.info)).collect();
         let result = self.operand(program, written, &program[written].info);
         let mut schedule = Schedule::new(&mut self.layouts, self.model.chip, ipu, reads, result);
-        self.tables.work.insert(task, schedule.run(job));
+        self.tables.work.insert(task, schedule.run(&recipe.problem.primitive, recipe.plan.as_ref()));
         let Schedule { reads, result, .. } = schedule;
         for (id, operand) in operands.iter().map(|value| value.buffer).zip(reads).chain([(written, result)]) {
             self.map(id, operand.mapping);
@@ -111,8 +112,7 @@ impl Placement {
     /// Spreads a buffer over a chip, unless it is mapped already.
     fn spread(&mut self, program: &Program, id: BufferId, chip: usize) {
         if self.mapping(id).is_none() {
-            let cuts = self.layouts.spread(&program[id].info, &[], self.layouts.tiles());
-            let mut grid = self.layouts.grid(cuts);
+            let mut grid = self.layouts.even_grid(&program[id].info);
             if self.placing(program, id) != Placing::Plain {
                 grid = self.layouts.moved_along(grid);
             }

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use super::count::count;
+use super::count::{Costing, count};
 use super::model::IpuModel;
 use super::options::IpuOptions;
 use crate::devices::backend::Profiler;
@@ -24,7 +24,7 @@ impl IpuProfiler {
         let IpuModel { chip, tiles, ipus } = model;
         let (tile_bytes, gigahertz) = (chip.tile_bytes(), chip.gigahertz());
         let machine = Machine { chip, ipus, tiles_per_ipu: tiles, io_tiles: options.io_tiles, tile_bytes, gigahertz };
-        let first = Profile { sections: options.report, ..count(executable, &tables, machine, 1, None) };
+        let first = Profile { sections: options.report, ..count(Costing::new(executable, &tables, machine), 1, None) };
         let profiler = Self { options: options.clone(), tables, first };
         profiler.auto_report(&profiler.first).map(|()| profiler)
     }
@@ -55,10 +55,8 @@ impl Profiler for IpuProfiler {
         if batches == 1 && !(self.first.guesses_control_flow && decisions.is_some()) {
             return self.first.clone();
         }
-        Profile {
-            sections: self.options.report,
-            ..count(executable, &self.tables, self.first.machine, batches, decisions)
-        }
+        let costing = Costing::new(executable, &self.tables, self.first.machine);
+        Profile { sections: self.options.report, ..count(costing, batches, decisions) }
     }
 
     fn report_run(&self, profile: &dyn Fn() -> Profile) -> Result<()> {

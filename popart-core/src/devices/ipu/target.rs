@@ -10,7 +10,7 @@ use super::model::IpuModel;
 use super::options::IpuOptions;
 use super::order::{Turn, turns};
 use super::placement::Placement;
-use super::recipes::{Problem, Recipe, Recipes, is_ordered};
+use super::recipes::{Problem, Recipe, is_ordered};
 use super::rounding_key;
 use crate::ir::{Kind, Node, TensorId};
 use crate::lowering::{BasicBlock, Target};
@@ -21,12 +21,16 @@ use crate::tiles::machine::TileTables;
 use crate::types::{Origin, Result};
 
 pub(super) struct IpuTarget<'a> {
-    recipes: Recipes<'a>,
+    options: &'a IpuOptions,
+    /// Each distinct problem is planned once.
+    recipes: FxHashMap<Problem, Arc<Recipe>>,
     /// The recipe of each compute set.
     chosen: FxHashMap<TaskId, Arc<Recipe>>,
     placement: Placement,
     /// The copies that the present block has made of buffers on other chips.
     copies: FxHashMap<(BufferId, usize), BufferId>,
+    /// The present block's transposes that products read through, each with its source.
+    views: FxHashMap<TensorId, TensorId>,
     /// The kernels' copy of the rounding key, once one needs it.
     key: Option<BufferId>,
 }
@@ -34,18 +38,18 @@ pub(super) struct IpuTarget<'a> {
 impl Target for IpuTarget<'_> {
     fn lower(&mut self, block: &mut BasicBlock<'_>) -> Result<()> {
         self.copies.clear();
-        let views = transposed_views(block);
+        self.views = transposed_views(block);
         for turn in turns(block.graph, block.nodes) {
             match turn {
-                Turn::Compute(node) if views.contains_key(&node.outputs[0]) => {}
+                Turn::Compute(node) if self.views.contains_key(&node.outputs[0]) => {}
                 Turn::Compute(node) => match &node.kind {
                     Kind::Primitive(Primitive::Reshape(_)) => block.lower_plainly(node),
-                    Kind::Primitive(primitive) => self.compute_set(block, node, primitive, &views)?,
+                    Kind::Primitive(primitive) => self.compute_set(block, node, primitive)?,
                     _ => unreachable!("a basic block has only primitives"),
                 },
                 Turn::Fetch(scalar, reader) => {
                     let mut value = block.value(scalar).cloned();
-                    self.gather_on_one_chip(block.program, value.as_mut_slice(), &reader.origin)?;
+                    self.colocate(block.program, value.as_mut_slice(), &reader.origin)?;
                 }
             }
         }
@@ -63,9 +67,8 @@ impl Target for IpuTarget<'_> {
 
 impl<'a> IpuTarget<'a> {
     pub fn new(model: IpuModel, options: &'a IpuOptions) -> Self {
-        let placement = Placement::new(model, options);
-        let recipes = Recipes::new(model.chip, placement.tables.tiles, options);
-        Self { recipes, chosen: FxHashMap::default(), placement, copies: FxHashMap::default(), key: None }
+        let (recipes, chosen, copies, views) = Default::default();
+        Self { options, recipes, chosen, placement: Placement::new(model, options), copies, views, key: None }
     }
 
     /// Maps what is left of the program that has been lowered, and gives its compute sets their kernels.
@@ -79,49 +82,34 @@ impl<'a> IpuTarget<'a> {
         Ok((Executable::new(Arc::new(program), kernel, &is_laid_out_alike)?, tables))
     }
 
-    fn compute_set(
-        &mut self,
-        block: &mut BasicBlock<'_>,
-        node: &Node,
-        primitive: &Primitive,
-        views: &FxHashMap<TensorId, TensorId>,
-    ) -> Result<()> {
-        let bound = |input| block.value(*views.get(input).unwrap_or(input)).expect("an input is bound").clone();
+    fn compute_set(&mut self, block: &mut BasicBlock<'_>, node: &Node, primitive: &Primitive) -> Result<()> {
+        let bound = |input| block.value(*self.views.get(input).unwrap_or(input)).expect("an input is bound").clone();
         let (mut operands, origin): (Vec<_>, _) = (node.inputs.iter().map(bound).collect(), &node.origin);
-        let ipu = self.gather_on_one_chip(block.program, &mut operands, origin)?;
+        let ipu = self.colocate(block.program, &mut operands, origin)?;
         let result = block.program.temporary(block.graph.info(node.outputs[0]).clone(), origin);
-        let recipe = self.recipes.get(Problem {
+        let problem = Problem {
             primitive: primitive.clone(),
             operands: operands.iter().map(|operand| operand.info.clone()).collect(),
-            transposed: [0, 1].map(|side| node.inputs.get(side).is_some_and(|input| views.contains_key(input))),
+            transposed: [0, 1].map(|side| node.inputs.get(side).is_some_and(|input| self.views.contains_key(input))),
             result: result.info,
             partials: origin.marks.partials,
             memory_proportion: origin.marks.memory_proportion,
-        });
-        let key = recipe
-            .rounder
-            .is_stochastic
-            .then(|| *self.key.get_or_insert_with(|| block.program.temporary(rounding_key::info(), origin).buffer));
+        };
+        let solve = |problem: &Problem| Arc::new(Recipe::new(problem.clone(), self.placement.model, self.options));
+        let recipe = self.recipes.entry(problem).or_insert_with_key(solve).clone();
+        let new_key = || block.program.temporary(rounding_key::info(), origin).buffer;
+        let key = recipe.rounder.is_stochastic.then(|| *self.key.get_or_insert_with(new_key));
         let reads = operands.iter().map(|operand| operand.buffer).chain(key).collect();
-        let task = block.program.run(
-            Action::Compute(recipe.computation.clone()),
-            reads,
-            [result.buffer].into_iter().chain(key).collect(),
-            origin,
-        );
-        self.placement.schedule(block.program, task, &recipe.job, ipu, &operands);
+        let writes = [result.buffer].into_iter().chain(key).collect();
+        let task = block.program.run(Action::Compute(recipe.computation.clone()), reads, writes, origin);
+        self.placement.schedule(block.program, task, &recipe, ipu, &operands);
         self.chosen.insert(task, recipe);
         block.bind(node.outputs[0], result.buffer);
         Ok(())
     }
 
     /// Chooses an op's chip, and replaces the operands that lie on others with copies.
-    fn gather_on_one_chip(
-        &mut self,
-        program: &mut ProgramBuilder,
-        operands: &mut [Value],
-        origin: &Origin,
-    ) -> Result<usize> {
+    fn colocate(&mut self, program: &mut ProgramBuilder, operands: &mut [Value], origin: &Origin) -> Result<usize> {
         self.placement.catch_up(program)?;
         let ipu = self.placement.chip_for(program, origin, operands)?;
         for Value { buffer, .. } in operands {

@@ -1,21 +1,19 @@
 //! What real hardware would punish, as far as it shows before a run.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
 use std::ops::Range;
 
-use rangemap::RangeSet;
-
-use super::{Action, Footprint, Statement, TileCode, Variable, at};
+use super::footprint::ElementSets;
+use super::{Action, Footprint, Statement, TileCode, Usage, Variable, at};
 use crate::tiles::vertex::Role;
-use crate::tiles::view::{Elements, Run};
+use crate::tiles::view::Run;
 use crate::types::{Error, Result};
 
 impl TileCode {
     /// Checks the code, and notes how each variable is written.
     pub fn check(&mut self) -> Result<()> {
         self.sets.iter().try_for_each(|set| set.check_races(&self.variables))?;
-        let mut uses = vec![Use::default(); self.variables.len()];
+        let mut uses = vec![Usage::default(); self.variables.len()];
         self.check_uses(&self.statements, false, &mut uses)?;
 
         let constants = (0..self.variables.len()).filter(|&variable| self.variables[variable].constant.is_some());
@@ -30,27 +28,24 @@ impl TileCode {
                 return Err(variable.line.into_iter().fold(error, at));
             }
         }
-        for (variable, uses) in self.variables.iter_mut().zip(uses) {
-            (variable.is_written, variable.needs_zeros) = (uses.is_written, uses.needs_zeros);
-        }
+        self.variables.iter_mut().zip(uses).for_each(|(variable, usage)| variable.usage = usage);
         Ok(())
     }
 
     /// What a statement touches itself, leaving out the statements inside it.
     pub fn footprint(&self, action: &Action) -> Cow<'_, Footprint> {
         let whole = |variables: &[usize]| variables.iter().map(|&variable| self.whole(variable)).collect::<Vec<_>>();
-        let runs = |view: &Elements| view.runs().iter().map(|(_, run)| run.clone()).collect::<Vec<_>>();
         Cow::Owned(match action {
             Action::Execute(set) => return Cow::Borrowed(self.sets[*set].footprint()),
-            Action::Copy { from, to } => Footprint::new(runs(from), runs(to)),
+            Action::Copy(from, to) => Footprint::new(from.runs(), to.runs()),
             Action::Repeat(..) => Footprint::default(),
             Action::While(condition, _) | Action::If(condition, ..) => Footprint::new(whole(&[*condition]), []),
-            Action::Call { inputs, outputs, .. } => Footprint::new(whole(inputs), whole(outputs)),
+            Action::Call(_, inputs, outputs) => Footprint::new(whole(inputs), whole(outputs)),
         })
     }
 
     /// Checks that what is used is mapped, and that no constant is written.
-    fn check_uses(&self, statements: &[Statement], is_branch: bool, uses: &mut [Use]) -> Result<()> {
+    fn check_uses(&self, statements: &[Statement], is_branch: bool, uses: &mut [Usage]) -> Result<()> {
         for statement in statements {
             let footprint = self.footprint(&statement.action);
             for &index in footprint.reads.keys().chain(footprint.writes.keys()) {
@@ -79,7 +74,13 @@ impl TileCode {
     }
 
     /// Checks that what is read has been written, and adds to `written` what is sure to be.
-    fn check_reads(&self, body: &[Statement], nesting: Nesting, written: &mut Written, uses: &mut [Use]) -> Result<()> {
+    fn check_reads(
+        &self,
+        body: &[Statement],
+        nesting: Nesting,
+        written: &mut ElementSets,
+        uses: &mut [Usage],
+    ) -> Result<()> {
         for statement in body {
             let footprint = self.footprint(&statement.action);
             for (&index, ranges) in &footprint.reads {
@@ -125,14 +126,6 @@ impl TileCode {
     }
 }
 
-#[derive(Clone, Default)]
-struct Use {
-    is_used: bool,
-    is_written: bool,
-    is_written_in_branch: bool,
-    needs_zeros: bool,
-}
-
 /// What is around a statement.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Nesting {
@@ -148,17 +141,14 @@ impl Nesting {
     }
 }
 
-/// Elements, by variable.
-type Written = BTreeMap<usize, RangeSet<usize>>;
-
-fn first_unwritten(written: &Written, variable: usize, range: &Range<usize>) -> Option<usize> {
+fn first_unwritten(written: &ElementSets, variable: usize, range: &Range<usize>) -> Option<usize> {
     match written.get(&variable) {
         Some(ranges) => ranges.gaps(range).next().map(|gap| gap.start),
         None => range.clone().next(),
     }
 }
 
-fn common(a: Written, b: &Written) -> Written {
+fn common(a: ElementSets, b: &ElementSets) -> ElementSets {
     a.into_iter().filter_map(|(index, a)| Some((index, a.intersection(b.get(&index)?).collect()))).collect()
 }
 

@@ -6,11 +6,14 @@ use rangemap::RangeSet;
 
 use crate::tiles::view::Run;
 
+/// Some elements of each of some variables.
+pub type ElementSets = BTreeMap<usize, RangeSet<usize>>;
+
 /// Elements that are read and that are written, by variable.
 #[derive(Clone, Default)]
 pub struct Footprint {
-    pub reads: BTreeMap<usize, RangeSet<usize>>,
-    pub writes: BTreeMap<usize, RangeSet<usize>>,
+    pub reads: ElementSets,
+    pub writes: ElementSets,
 }
 
 impl Footprint {
@@ -19,8 +22,8 @@ impl Footprint {
     }
 }
 
-fn by_variable(runs: impl IntoIterator<Item = Run>) -> BTreeMap<usize, RangeSet<usize>> {
-    let mut sets = BTreeMap::<_, RangeSet<_>>::new();
+fn by_variable(runs: impl IntoIterator<Item = Run>) -> ElementSets {
+    let mut sets = ElementSets::new();
     for run in runs.into_iter().filter(|run| !run.elements.is_empty()) {
         sets.entry(run.variable).or_default().insert(run.elements);
     }

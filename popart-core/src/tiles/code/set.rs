@@ -5,13 +5,13 @@ use std::sync::OnceLock;
 
 use rangemap::RangeMap;
 use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
 
-use super::{Footprint, Line, Variable, at};
+use super::footprint::Footprint;
+use super::variable::{Line, Variable, at};
 use crate::tiles::machine::work::{WORKERS, Workers};
 use crate::tiles::vertex::{Binder, Binding, Connection, FieldKind, Form, Instance, Role, Setting, Wiring};
 use crate::tiles::view::Run;
-use crate::types::{Error, Result, bail, catch_panic, ensure};
+use crate::types::{DataType, Error, Result, bail, catch_panic, ensure};
 
 /// The size that is assumed for the code of a user's vertex, which is never compiled for a tile.
 pub const DEFAULT_CODE_BYTES: usize = 256;
@@ -23,6 +23,7 @@ const DEFAULT_OVERHEAD_CYCLES: usize = 10;
 const WORD_BYTES: usize = 4;
 
 /// Vertices that run in one superstep, in no promised order.
+#[derive(Default)]
 pub struct Set {
     pub name: String,
     pub vertices: Vec<Placed>,
@@ -38,17 +39,20 @@ pub struct Placed {
     pub bindings: Box<[Binding]>,
 }
 
-/// What a vertex costs each of its workers.
-pub struct Estimate {
-    pub cycles: usize,
-    pub is_default: bool,
+/// A field of a vertex that is connected to a tensor.
+#[derive(Clone, Copy)]
+pub struct TensorField<'a> {
+    pub name: &'static str,
+    pub role: Role,
+    pub data_type: DataType,
+    pub binding: &'a Binding,
 }
 
 /// Elements that one field of one vertex touches.
 #[derive(Clone, Copy)]
 pub struct Touch<'a> {
     pub vertex: &'a Placed,
-    pub field: usize,
+    pub field: &'static str,
     pub role: Role,
     pub run: &'a Run,
 }
@@ -75,12 +79,11 @@ impl Placed {
         at(error.context(format_args!("vertex {} on tile {}", self.instance.name, self.tile)), self.line)
     }
 
-    /// Each field that is connected to a tensor, with its number.
-    pub fn tensors(&self) -> impl Iterator<Item = (usize, Role, &Binding)> {
-        let fields = self.instance.fields.iter().zip(&self.bindings).enumerate();
-        fields.filter_map(|(index, (field, binding))| match field.kind {
-            FieldKind::Tensor(role, ..) => Some((index, role, binding)),
-            FieldKind::State(_) => None,
+    /// Each field that is connected to a tensor.
+    pub fn tensors(&self) -> impl Iterator<Item = TensorField<'_>> {
+        self.instance.fields.iter().zip(&self.bindings).filter_map(|(field, binding)| {
+            let FieldKind::Tensor(role, _, data_type) = field.kind else { return None };
+            Some(TensorField { name: field.name, role, data_type, binding })
         })
     }
 
@@ -99,8 +102,9 @@ impl Placed {
         (WORD_BYTES + sizes.sum::<usize>()).next_multiple_of(WORD_BYTES)
     }
 
-    /// Its cycles, for fields that hold `zeros`, of which there must be enough.
-    pub fn estimate(&self, zeros: &mut [u8]) -> Result<Estimate> {
+    /// The cycles of each of its workers, and whether they are only a default. Its fields see `zeros`, of which there
+    /// must be enough.
+    pub fn estimate(&self, zeros: &mut [u8]) -> Result<(usize, bool)> {
         let given = catch_panic(|| Ok((self.instance.cycles)(Binder::new(&self.bindings, zeros))))
             .map_err(|error| self.blame(error.context("its cycle estimate")))?;
         let default = || {
@@ -108,20 +112,20 @@ impl Placed {
             let workers = if self.instance.workers == Workers::All { WORKERS } else { 1 };
             DEFAULT_OVERHEAD_CYCLES + elements.div_ceil(workers)
         };
-        Ok(Estimate { cycles: given.unwrap_or_else(default), is_default: given.is_none() })
+        Ok((given.unwrap_or_else(default), given.is_none()))
     }
 }
 
 /// An error's text follows the name of the field.
 fn bind(kind: FieldKind, setting: &Setting<Connection>, graph: usize) -> Result<Binding> {
-    let mut binding = Binding { runs: SmallVec::new(), bytes: 0, rows: Box::default(), state: None };
+    let mut binding = Binding::default();
     match (kind, setting) {
         (FieldKind::Tensor(_, form, data_type), Setting::Tensor(connection)) => {
             binding.rows = connection.rows_as(form)?.into();
             binding.bytes = connection.elements() * data_type.size();
             if let Some(view) = &connection.view {
                 ensure!(view.get()?.graph == graph, "is connected to a view of another graph");
-                binding.runs.extend(view.get()?.runs().iter().map(|(_, run)| run.clone()));
+                binding.runs.extend(view.get()?.runs());
             }
         }
         (_, Setting::State(value)) => binding.state = Some(value.clone()),
@@ -133,24 +137,21 @@ fn bind(kind: FieldKind, setting: &Setting<Connection>, graph: usize) -> Result<
 impl Touch<'_> {
     /// An error whose text follows the name of the field.
     pub fn blame(&self, text: impl Display) -> Error {
-        self.vertex.blame(Error::new(format!("field '{}' {text}", self.name())))
-    }
-
-    fn name(&self) -> &'static str {
-        self.vertex.instance.fields[self.field].name
+        self.vertex.blame(Error::new(format!("field '{}' {text}", self.field)))
     }
 }
 
 impl Set {
     pub fn new(name: &str) -> Self {
-        Self { name: name.into(), vertices: Vec::new(), footprint: OnceLock::new() }
+        Self { name: name.into(), ..Self::default() }
     }
 
     /// All that its vertices touch.
     pub fn touches(&self) -> impl Iterator<Item = Touch<'_>> {
         self.vertices.iter().flat_map(|vertex| {
-            let tensors = vertex.tensors();
-            tensors.flat_map(move |(field, role, it)| it.runs.iter().map(move |run| Touch { vertex, field, role, run }))
+            vertex.tensors().flat_map(move |TensorField { name, role, binding, .. }| {
+                binding.runs.iter().map(move |run| Touch { vertex, field: name, role, run })
+            })
         })
     }
 
@@ -181,7 +182,7 @@ impl Set {
 
     fn race(&self, touch: Touch<'_>, writer: Touch<'_>, element: &str) -> Error {
         let (verb, too) = if touch.role.writes() { ("writes", " too") } else { ("reads", "") };
-        let (field, Placed { instance, tile, line, .. }) = (writer.name(), writer.vertex);
+        let (field, Placed { instance, tile, line, .. }) = (writer.field, writer.vertex);
         touch.blame(match std::ptr::eq(touch.vertex, writer.vertex) {
             true if touch.field == writer.field => format!("writes {element} more than once"),
             true if touch.role.writes() => format!("writes {element}, which its field '{field}' writes too"),

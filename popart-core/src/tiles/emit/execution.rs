@@ -9,10 +9,10 @@ use popart_kernels::ThreadPool;
 use super::slots::Slots;
 use super::unwritten::Mark;
 use crate::program::{Kernel, Operands};
-use crate::tiles::code::{DEFAULT_CODE_BYTES, Placed, Set};
+use crate::tiles::code::{DEFAULT_CODE_BYTES, Placed, Set, TensorField};
 use crate::tiles::machine::Work;
-use crate::tiles::machine::work::{Codelet, VertexList};
-use crate::tiles::vertex::{Binder, Binding, FieldKind, Role};
+use crate::tiles::machine::work::{Codelet, WorkBuilder};
+use crate::tiles::vertex::{Binder, Role};
 use crate::types::{DataType, Error, ErrorKind, Result, TensorData, TensorInfo, catch_panic};
 
 /// The kernel of a compute set.
@@ -31,14 +31,14 @@ impl Execution {
     /// What each tile does.
     pub fn work(&self, chip: usize) -> Result<Work> {
         let mut zeros = TensorData::zeros(TensorInfo::new(DataType::U8, [self.room]))?;
-        let (zeros, mut list) = (zeros.bytes_mut()?, VertexList::default());
+        let (zeros, mut list) = (zeros.bytes_mut()?, WorkBuilder::default());
         for alike in self.set.vertices.chunk_by(|a, b| std::ptr::eq(a.instance, b.instance)) {
             let name = alike[0].instance.name.into();
             let mut codelet = Codelet { name, code_bytes: DEFAULT_CODE_BYTES, default_estimate: false };
             for vertex in alike {
-                let estimate = vertex.estimate(zeros)?;
-                codelet.default_estimate = estimate.is_default;
-                list.add(vertex.tile, &codelet, vertex.instance.workers, estimate.cycles as u64, vertex.state_bytes());
+                let cycles;
+                (cycles, codelet.default_estimate) = vertex.estimate(zeros)?;
+                list.add(vertex.tile, &codelet, vertex.instance.workers, cycles as u64, vertex.state_bytes());
             }
         }
         for touch in self.set.touches() {
@@ -56,21 +56,22 @@ impl Execution {
     fn run_vertex(&self, vertex: &Placed, operands: &mut Operands<'_, '_>, scratch: &mut [u8]) -> Result<()> {
         let (first, second) = scratch.split_at_mut(self.room);
         self.compute(vertex, operands, Mark::First, first)?;
-        if outputs(vertex, first).any(|field| Mark::First.found_in(field.bytes, field.data_type).any(|found| found)) {
+        let keeps_mark = |(field, bytes): Copied<'_>| Mark::First.found_in(bytes, field.data_type).any(|found| found);
+        if outputs(vertex, first).any(keeps_mark) {
             self.compute(vertex, operands, Mark::Second, second)?;
-            outputs(vertex, first).zip(outputs(vertex, second)).try_for_each(|(a, b)| check_is_written(&a, &b))?;
+            outputs(vertex, first).zip(outputs(vertex, second)).try_for_each(|(a, b)| check_is_written(a, b))?;
         }
-        for field in fields(vertex, first).filter(|field| field.role.writes()) {
-            self.slots.scatter(operands, &field.binding.runs, field.data_type.size(), field.bytes);
+        for (field, bytes) in fields(vertex, first).filter(|(field, _)| field.role.writes()) {
+            self.slots.scatter(operands, &field.binding.runs, field.data_type.size(), bytes);
         }
         Ok(())
     }
 
     fn compute(&self, vertex: &Placed, operands: &Operands<'_, '_>, mark: Mark, bytes: &mut [u8]) -> Result<()> {
-        for field in fields(vertex, bytes) {
+        for (field, bytes) in fields(vertex, bytes) {
             match field.role {
-                Role::Output => mark.fill(field.bytes, field.data_type),
-                _ => self.slots.gather(operands, &field.binding.runs, field.data_type.size(), field.bytes),
+                Role::Output => mark.fill(bytes, field.data_type),
+                _ => self.slots.gather(operands, &field.binding.runs, field.data_type.size(), bytes),
             }
         }
         match catch_panic(|| Ok((vertex.instance.compute)(Binder::new(&vertex.bindings, bytes))))? {
@@ -96,37 +97,26 @@ impl Kernel for Execution {
     }
 }
 
-/// The copy of a field's elements.
-struct Copied<'a> {
-    name: &'static str,
-    role: Role,
-    data_type: DataType,
-    binding: &'a Binding,
-    bytes: &'a mut [u8],
-}
+/// A field, with the vertex's copy of its elements.
+type Copied<'a> = (TensorField<'a>, &'a mut [u8]);
 
 fn fields<'a>(vertex: &'a Placed, mut bytes: &'a mut [u8]) -> impl Iterator<Item = Copied<'a>> {
-    vertex.instance.fields.iter().zip(&vertex.bindings).filter_map(move |(field, binding)| {
-        let FieldKind::Tensor(role, _, data_type) = field.kind else { return None };
-        Some(Copied { name: field.name, role, data_type, binding, bytes: binding.take(&mut bytes) })
-    })
+    vertex.tensors().map(move |field| (field, field.binding.take(&mut bytes)))
 }
 
 fn outputs<'a>(vertex: &'a Placed, bytes: &'a mut [u8]) -> impl Iterator<Item = Copied<'a>> {
-    fields(vertex, bytes).filter(|field| field.role == Role::Output)
+    fields(vertex, bytes).filter(|(field, _)| field.role == Role::Output)
 }
 
 /// Compares an output after a run with each mark.
-fn check_is_written(first: &Copied<'_>, second: &Copied<'_>) -> Result<()> {
-    let mut marks =
-        Mark::First.found_in(first.bytes, first.data_type).zip(Mark::Second.found_in(second.bytes, second.data_type));
+fn check_is_written((field, first): Copied<'_>, (_, second): Copied<'_>) -> Result<()> {
+    let TensorField { name, data_type, binding, .. } = field;
+    let mut marks = Mark::First.found_in(first, data_type).zip(Mark::Second.found_in(second, data_type));
     let Some(index) = marks.position(|found| found == (true, true)) else { return Ok(()) };
-    let rows = &first.binding.rows;
-    let element = match rows.iter().rposition(|&start| start <= index) {
-        Some(row) => format!("{} of row {row}", index - rows[row]),
+    let element = match binding.rows.iter().rposition(|&start| start <= index) {
+        Some(row) => format!("{} of row {row}", index - binding.rows[row]),
         None => index.to_string(),
     };
-    let text =
-        format!("field '{}' is an Output, but element {element} is left unwritten, or is read first", first.name);
+    let text = format!("field '{name}' is an Output, but element {element} is left unwritten, or is read first");
     Err(Error::of(ErrorKind::Run, text))
 }

@@ -11,12 +11,12 @@ pub(super) use execution::Execution;
 use slots::Slots;
 use transfer::{Transfer, Zeros};
 
-use super::code::{Action, Callee, Footprint, Line, Statement, TileCode, Variable};
-use super::machine::mapping::Interval;
+use super::code::{Action, Callee, Footprint, Line, Statement, TileCode, Usage, Variable};
+use super::machine::mapping::{Interval, Regions};
 use super::machine::{Mapping, TileTables, Work};
 use super::view::Elements;
 use crate::ir::{Lowerer, Site};
-use crate::program::{self, BufferId, Custom, Request, Step, Storage, TaskId, Value};
+use crate::program::{self, BufferId, Custom, Kernel, Request, Step, Storage, TaskId, Value};
 use crate::types::{Origin, Result, Source, ensure};
 
 /// The device's tables, if it has tiles.
@@ -35,12 +35,12 @@ pub(super) fn emit(code: &TileCode, site: Site<'_>) -> Result<Vec<Value>> {
     let (values, tasks) = (vec![None; code.variables.len()], vec![None; code.sets.len()]);
     let mut emitter = Emitter { code, lowerer, origin, chip, values, tasks };
     code.inputs.iter().zip(inputs.iter().flatten()).for_each(|(&variable, input)| emitter.input(variable, input));
-    for variable in (0..code.variables.len()).filter(|&variable| code.variables[variable].needs_zeros) {
+    for variable in (0..code.variables.len()).filter(|&variable| code.variables[variable].usage.needs_zeros) {
         let footprint = Footprint::new([], [code.whole(variable)]);
         let work = chip.map(|chip| Work { chip, ..Work::default() });
-        emitter.compute(Custom { name: "zeros".into(), kernel: Arc::new(Zeros) }, &footprint, work, origin);
+        emitter.compute(custom("zeros", Zeros), &footprint, work, origin);
     }
-    emitter.statements(&code.statements)?;
+    code.statements.iter().try_for_each(|statement| emitter.statement(statement))?;
     Ok(code.outputs.iter().map(|&variable| emitter.value(variable)).collect())
 }
 
@@ -59,7 +59,7 @@ struct Emitter<'a> {
 impl Emitter<'_> {
     /// An input is read where it lies, unless the code writes it or cares where it is.
     fn input(&mut self, variable: usize, input: &Value) {
-        if let Variable { is_written: false, tiles: None, .. } = self.code.variables[variable] {
+        if let Variable { usage: Usage { is_written: false, .. }, tiles: None, .. } = self.code.variables[variable] {
             self.values[variable] = Some(input.clone());
         } else {
             let buffer = self.mapped(variable);
@@ -67,28 +67,26 @@ impl Emitter<'_> {
         }
     }
 
-    fn statements(&mut self, statements: &[Statement]) -> Result<()> {
-        for Statement { action, line } in statements {
-            let step = match action {
-                Action::Execute(set) => self.execute(*set, &self.origin_at("execute", line)).map(|()| None),
-                Action::Copy { from, to } => {
-                    self.copy(from, to, &self.code.footprint(action), &self.origin_at("copy", line));
-                    Ok(None)
-                }
-                Action::Call { callee, inputs, outputs } => self.call(callee, inputs, outputs, line).map(|()| None),
-                Action::Repeat(0, _) => Ok(None),
-                Action::Repeat(count, body) => Ok(Some(Step::Repeat(*count, self.block(body)?))),
-                Action::While(flag, body) => Ok(Some(Step::While(self.value(*flag).buffer, self.block(body)?))),
-                Action::If(flag, a, b) => Ok(Some(Step::If(self.value(*flag).buffer, self.block(a)?, self.block(b)?))),
-            };
-            self.lowerer.program().steps.extend(step?);
-        }
+    fn statement(&mut self, Statement { action, line }: &Statement) -> Result<()> {
+        let step = match action {
+            Action::Execute(set) => return self.execute(*set, &self.origin_at("execute", line)),
+            Action::Copy(from, to) => {
+                self.copy(from, to, &self.origin_at("copy", line));
+                return Ok(());
+            }
+            Action::Call(callee, inputs, outputs) => return self.call(callee, inputs, outputs, line),
+            Action::Repeat(0, _) => return Ok(()),
+            Action::Repeat(count, body) => Step::Repeat(*count, self.block(body)?),
+            Action::While(flag, body) => Step::While(self.value(*flag).buffer, self.block(body)?),
+            Action::If(flag, a, b) => Step::If(self.value(*flag).buffer, self.block(a)?, self.block(b)?),
+        };
+        self.lowerer.program().steps.push(step);
         Ok(())
     }
 
     fn block(&mut self, statements: &[Statement]) -> Result<Vec<Step>> {
         self.lowerer.program().open_block();
-        let outcome = self.statements(statements);
+        let outcome = statements.iter().try_for_each(|statement| self.statement(statement));
         let steps = self.lowerer.program().close_block();
         outcome.map(|()| steps)
     }
@@ -101,31 +99,26 @@ impl Emitter<'_> {
             let execution = Execution::new(set.clone());
             let work = self.chip.map(|chip| execution.work(chip)).transpose()?;
             let name = format!("compute set {}, {} vertices", set.name, set.vertices.len());
-            self.tasks[index] =
-                Some(self.compute(Custom { name, kernel: Arc::new(execution) }, set.footprint(), work, origin));
+            self.tasks[index] = Some(self.compute(custom(&name, execution), set.footprint(), work, origin));
         }
         Ok(())
     }
 
-    fn copy(&mut self, from: &Elements, to: &Elements, footprint: &Footprint, origin: &Origin) {
-        match (from.runs(), to.runs()) {
+    fn copy(&mut self, from: &Elements, to: &Elements, origin: &Origin) {
+        match (&from.runs[..], &to.runs[..]) {
             ([], _) => {}
             ([(_, a)], [(_, b)]) if [a, b].into_iter().all(|run| *run == self.code.whole(run.variable)) => {
                 let (from, to) = (self.value(a.variable).buffer, self.value(b.variable).buffer);
                 self.lowerer.program().copy(from, to, origin);
             }
             _ => {
+                let footprint = &Footprint::new(from.runs(), to.runs());
                 let transfer = Transfer::new(from, to, footprint);
                 let work = self.chip.map(|chip| {
-                    let held = |&variable: &usize| (variable, mapping(self.code, variable, chip).intervals().to_vec());
+                    let held = |&variable: &usize| (variable, mapping(self.code, variable, chip).regions.intervals());
                     transfer.work(from, &transfer.slots.writes.iter().map(held).collect(), chip)
                 });
-                self.compute(
-                    Custom { name: "copy of views".into(), kernel: Arc::new(transfer) },
-                    footprint,
-                    work,
-                    origin,
-                );
+                self.compute(custom("copy of views", transfer), footprint, work, origin);
             }
         }
     }
@@ -175,24 +168,20 @@ impl Emitter<'_> {
         let value =
             program.buffer(info.clone(), constant.clone().map_or(Storage::Temporary, Storage::Constant), &origin);
         program[value.buffer].name = line.map(|_| name.clone());
+        let value = self.values[index].insert(value).clone();
         if tiles.is_some() {
-            self.map(value.buffer, index);
+            self.mapped(index);
         }
-        self.values[index].insert(value).clone()
+        value
     }
 
-    /// A variable's buffer, which is no longer left to the device to map.
+    /// A variable's buffer. Unless that has a mapping or the device has no tiles, it now gets the variable's.
     fn mapped(&mut self, variable: usize) -> BufferId {
         let buffer = self.value(variable).buffer;
-        self.map(buffer, variable);
-        buffer
-    }
-
-    /// Gives a buffer a variable's mapping, unless it has one or the device has no tiles.
-    fn map(&mut self, buffer: BufferId, variable: usize) {
         if let (Some(tables), Some(chip)) = (tables(self.lowerer), self.chip) {
             tables.mappings.entry(buffer).or_insert_with(|| mapping(self.code, variable, chip));
         }
+        buffer
     }
 
     /// An op's tile code is credited to the op, and a program of its own to each of its lines.
@@ -207,9 +196,14 @@ impl Emitter<'_> {
 /// Where a variable is, or else a linear mapping.
 fn mapping(code: &TileCode, variable: usize, chip: usize) -> Mapping {
     let Variable { info, tiles, .. } = &code.variables[variable];
-    let linear = Mapping::linear(chip, info.data_type(), info.elements(), 0..code.tiles);
+    let linear = Mapping::linear(chip, info.data_type(), info.elements(), code.tiles);
     let Some(tiles) = tiles else { return linear };
     let intervals: Vec<_> = tiles.iter().map(|(range, &tile)| Interval { elements: range.clone(), tile }).collect();
     // Built-in ops can follow a rule, but not a list.
-    if *linear.intervals() == *intervals { linear } else { Mapping::listed(chip, intervals) }
+    let is_linear = *linear.regions.intervals() == *intervals;
+    if is_linear { linear } else { Mapping { chip, regions: Regions::listed(intervals) } }
+}
+
+fn custom(name: &str, kernel: impl Kernel + 'static) -> Custom {
+    Custom { name: name.into(), kernel: Arc::new(kernel) }
 }

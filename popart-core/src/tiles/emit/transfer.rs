@@ -1,6 +1,7 @@
 //! Copies between views, and filling with zeros.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use popart_kernels::ThreadPool;
 
@@ -9,7 +10,7 @@ use crate::program::{Kernel, Operands};
 use crate::tiles::code::Footprint;
 use crate::tiles::machine::Work;
 use crate::tiles::machine::mapping::{Interval, VECTOR_BYTES};
-use crate::tiles::machine::work::{Codelet, VertexList, WORKERS, Workers};
+use crate::tiles::machine::work::{Codelet, WORKERS, WorkBuilder, Workers};
 use crate::tiles::view::{Elements, Run};
 use crate::types::Result;
 
@@ -29,14 +30,19 @@ pub struct Transfer {
 
 impl Transfer {
     pub fn new(from: &Elements, to: &Elements, footprint: &Footprint) -> Self {
-        let runs = |view: &Elements| view.runs().iter().map(|(_, run)| run.clone()).collect();
         let (element_bytes, bytes) = (from.info.data_type().size(), from.info.bytes());
-        Self { slots: Slots::new(footprint), from: runs(from), to: runs(to), element_bytes, bytes }
+        Self {
+            slots: Slots::new(footprint),
+            from: from.runs().collect(),
+            to: to.runs().collect(),
+            element_bytes,
+            bytes,
+        }
     }
 
     /// Each tile fetches its own part of the destination. `held` has the mapping of each variable that is written.
-    pub fn work(&self, from: &Elements, held: &BTreeMap<usize, Vec<Interval>>, chip: usize) -> Work {
-        let (mut list, mut loads, mut start) = (VertexList::default(), BTreeMap::<_, (usize, usize)>::new(), 0);
+    pub fn work(&self, from: &Elements, held: &BTreeMap<usize, Arc<[Interval]>>, chip: usize) -> Work {
+        let (mut list, mut loads, mut start) = (WorkBuilder::default(), BTreeMap::<_, (usize, usize)>::new(), 0);
         for Run { variable, elements } in &self.to {
             let held = &held[variable];
             let held = &held[held.partition_point(|interval| interval.elements.end <= elements.start)..];

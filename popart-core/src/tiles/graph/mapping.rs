@@ -17,7 +17,7 @@ impl TileGraph {
     pub fn set_tile_mapping(&mut self, view: &View, tile: usize) {
         self.attempt(|graph| {
             let (view, tiles) = (graph.own(view)?, graph.tiles());
-            let name = || view.runs().first().map_or("", |(_, run)| &graph.code.variables[run.variable].name);
+            let name = || view.runs.first().map_or("", |(_, run)| &graph.code.variables[run.variable].name);
             ensure!(tile < tiles, "'{}' is mapped to tile {tile}, which is out of range: there are {tiles}", name());
             graph.map(view, 0..view.info.elements(), tile);
             Ok(())
@@ -27,9 +27,7 @@ impl TileGraph {
     /// Shares a view's elements out in order from tile 0, in whole 8-byte vectors, and about 128 bytes or more to a tile.
     #[track_caller]
     pub fn map_linearly(&mut self, view: &View) {
-        self.attempt(|graph| {
-            graph.map_as(view, &Mapping::linear(0, view.data_type(), view.elements(), 0..graph.tiles()))
-        });
+        self.attempt(|graph| graph.map_as(view, &Mapping::linear(0, view.data_type(), view.elements(), graph.tiles())));
     }
 
     /// As [`map_linearly`](Self::map_linearly), in whole grains of `grain` elements, and about `least` or more to a tile.
@@ -38,7 +36,7 @@ impl TileGraph {
         self.attempt(|graph| {
             ensure!(grain > 0, "a grain must have an element");
             let grain = grain.min(view.elements().max(1));
-            graph.map_as(view, &Mapping::linear_with(0, view.elements(), least, grain, 0..graph.tiles()))
+            graph.map_as(view, &Mapping::linear_with(0, view.elements(), least, grain, graph.tiles()))
         });
     }
 
@@ -50,7 +48,7 @@ impl TileGraph {
 
     pub(super) fn mapping_of(&mut self, view: &Elements) -> Result<Vec<(Range<usize>, usize)>> {
         let mut mapping = RangeMap::new();
-        for (start, run) in view.runs() {
+        for (start, run) in &view.runs {
             if let Some(gap) = self.tiles_of(run.variable).gaps(&run.elements).next() {
                 bail!("{} isn't mapped to a tile", self.code.variables[run.variable].element(gap.start));
             }
@@ -63,12 +61,12 @@ impl TileGraph {
 
     /// Whether none of a view's elements has a tile.
     pub(super) fn is_unmapped(&mut self, view: &Elements) -> bool {
-        view.runs().iter().all(|(_, run)| !self.tiles_of(run.variable).overlaps(&run.elements))
+        view.runs().all(|run| !self.tiles_of(run.variable).overlaps(&run.elements))
     }
 
     fn map_as(&mut self, view: &View, mapping: &Mapping) -> Result<()> {
         let view = self.own(view)?;
-        mapping.intervals().iter().for_each(|interval| self.map(view, interval.elements.clone(), interval.tile));
+        mapping.regions.intervals().iter().for_each(|it| self.map(view, it.elements.clone(), it.tile));
         Ok(())
     }
 
@@ -80,8 +78,8 @@ impl TileGraph {
     fn tiles_of(&mut self, variable: usize) -> &mut RangeMap<usize, usize> {
         let (tiles, variable) = (self.tiles(), &mut self.code.variables[variable]);
         variable.tiles.get_or_insert_with(|| {
-            let linear = Mapping::linear(0, variable.info.data_type(), variable.info.elements(), 0..tiles).intervals();
-            linear.iter().map(|interval| (interval.elements.clone(), interval.tile)).collect()
+            let linear = Mapping::linear(0, variable.info.data_type(), variable.info.elements(), tiles);
+            linear.regions.intervals().iter().map(|interval| (interval.elements.clone(), interval.tile)).collect()
         })
     }
 }

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use rangemap::RangeMap;
 
 use super::View;
-use super::code::{Line, Placed, Set, TileCode, Variable, at};
+use super::code::{Line, Placed, Set, TileCode, Usage, Variable, at};
 use super::vertex::{Connection, Wiring};
 use super::view::Elements;
 use crate::ir::Slot;
@@ -66,7 +66,7 @@ impl TileGraph {
     /// Adds a variable. It has no value until it is written, and must be mapped.
     #[track_caller]
     pub fn add_variable(&mut self, name: &str, info: TensorInfo) -> View {
-        self.add(name, info, Some(RangeMap::new()), Some(Location::caller())).1
+        self.add(name, info, true, Some(Location::caller())).1
     }
 
     /// Adds a constant, which must be mapped.
@@ -97,7 +97,7 @@ impl TileGraph {
     }
 
     pub(super) fn add_constant_at(&mut self, name: &str, data: TensorData, line: Option<Line>) -> View {
-        let (index, view) = self.add(name, data.info().clone(), Some(RangeMap::new()), line);
+        let (index, view) = self.add(name, data.info().clone(), true, line);
         self.code.variables[index].constant = Some(data);
         view
     }
@@ -108,7 +108,7 @@ impl TileGraph {
         if let Some(line) = line.filter(|_| ports.any(|&port| *self.code.variables[port].name == *name)) {
             self.fail(Error::new(format!("there is an input or an output called '{name}' already")), line);
         }
-        let (index, view) = self.add(name, info, None, line);
+        let (index, view) = self.add(name, info, false, line);
         if is_input { &mut self.code.inputs } else { &mut self.code.outputs }.push(index);
         view
     }
@@ -128,13 +128,8 @@ impl TileGraph {
         Ok(self.code)
     }
 
-    fn add(
-        &mut self,
-        name: &str,
-        info: TensorInfo,
-        tiles: Option<RangeMap<usize, usize>>,
-        line: Option<Line>,
-    ) -> (usize, View) {
+    /// Adds a variable, and gives its index and a view of it. Unless it `needs_mapping`, the device may map it.
+    fn add(&mut self, name: &str, info: TensorInfo, needs_mapping: bool, line: Option<Line>) -> (usize, View) {
         let index = self.code.variables.len();
         let view = match (info.check(), line) {
             (Err(error), Some(line)) => {
@@ -143,8 +138,8 @@ impl TileGraph {
             }
             _ => View::of(self.id, index, info.clone()),
         };
-        let (name, constant) = (name.into(), None);
-        self.code.variables.push(Variable { name, info, line, constant, tiles, is_written: false, needs_zeros: false });
+        let (name, constant, tiles) = (name.into(), None, needs_mapping.then(RangeMap::new));
+        self.code.variables.push(Variable { name, info, line, constant, tiles, usage: Usage::default() });
         (index, view)
     }
 

@@ -105,10 +105,10 @@ impl TileGraph {
         let (from, to) = (self.own(from)?.clone(), self.own(to)?.clone());
         let fits = from.info.data_type() == to.info.data_type() && from.info.elements() == to.info.elements();
         ensure!(fits, "{} can't be copied to {}", from.info, to.info);
-        let written = Footprint::new([], to.runs_in(0..to.info.elements())).writes;
+        let written = Footprint::new([], to.runs()).writes;
         let distinct: usize = written.values().flat_map(|ranges| ranges.iter()).map(|range| range.len()).sum();
         ensure!(distinct == to.info.elements(), "the destination has an element more than once");
-        self.push(Action::Copy { from, to }, line);
+        self.push(Action::Copy(from, to), line);
         Ok(())
     }
 
@@ -121,34 +121,30 @@ impl TileGraph {
         line: Line,
     ) -> Result<Vec<View>> {
         let inputs = inputs.into_iter().map(|input| Ok(self.stage(input, line)?.0)).collect::<Result<_>>()?;
-        let (outputs, views) = results.into_iter().map(|info| self.add("result", info, None, Some(line))).unzip();
-        self.push(Action::Call { callee, inputs, outputs }, line);
+        let (outputs, views) = results.into_iter().map(|info| self.add("result", info, false, Some(line))).unzip();
+        self.push(Action::Call(callee, inputs, outputs), line);
         Ok(views)
     }
 
     /// Copies a view to a variable of its own. If it was all of a variable, the planner drops the copy.
     fn stage(&mut self, view: &View, line: Line) -> Result<(usize, View)> {
-        let (variable, staged) = self.add("argument", view.info(), None, Some(line));
+        let (variable, staged) = self.add("argument", view.info(), false, Some(line));
         self.push_copy(view, &staged, line)?;
         Ok((variable, staged))
     }
 
     fn stage_condition(&mut self, condition: &View, line: Line) -> Result<(usize, View)> {
         let info = &self.own(condition)?.info;
-        ensure!(
-            info.data_type() == DataType::Bool && info.elements() == 1,
-            "the condition must be one bool, not {info}"
-        );
+        let is_flag = info.data_type() == DataType::Bool && info.elements() == 1;
+        ensure!(is_flag, "the condition must be one bool, not {info}");
         self.stage(condition, line)
     }
 
     #[track_caller]
     fn block(&mut self, body: impl FnOnce(&mut Self)) -> Vec<Statement> {
         if self.depth == MAX_DEPTH {
-            self.fail(
-                Error::new(format!("loops and branches are nested more than {MAX_DEPTH} deep")),
-                Location::caller(),
-            );
+            let error = Error::new(format!("loops and branches are nested more than {MAX_DEPTH} deep"));
+            self.fail(error, Location::caller());
             return Vec::new();
         }
         let outer = mem::take(&mut self.code.statements);

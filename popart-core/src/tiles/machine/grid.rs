@@ -44,13 +44,6 @@ impl Cut {
         Self { length: 1, units: self.parts, first: 0, stride: 0, span: 1, ..self }
     }
 
-    /// What this cut's parts need of an axis of `length` elements, where element `i` needs the `span` elements from
-    /// `first + i * stride`.
-    pub fn through(self, length: usize, first: isize, stride: usize, span: usize) -> Self {
-        let (first, span) = (first + self.first * stride as isize, (self.span - 1) * stride + span);
-        Self { length, first, stride: self.stride * stride, span, ..self }
-    }
-
     /// The elements of one part.
     pub fn part(&self, index: usize) -> Range<usize> {
         self.elements(index * self.units / self.parts..(index + 1) * self.units / self.parts)
@@ -114,8 +107,8 @@ pub type Block = SmallVec<[Range<usize>; 6]>;
 pub struct Grid {
     /// How each axis is cut, from the outermost.
     pub cuts: Cuts,
-    /// The tiles that blocks go to. Numbers wrap around within them.
-    pub tiles: Range<usize>,
+    /// How many tiles the blocks go to. Tile numbers wrap around at this.
+    pub tiles: usize,
     /// Which of those tiles has the first block.
     pub offset: usize,
 }
@@ -132,7 +125,7 @@ impl Grid {
                 _ => joined.push(Cut::whole(cut.length)),
             }
         }
-        Self { cuts: joined, tiles: self.tiles.clone(), offset: self.offset }
+        Self { cuts: joined, tiles: self.tiles, offset: self.offset }
     }
 
     /// Whether each element is in exactly one block.
@@ -157,7 +150,7 @@ impl Grid {
         let (mut parts, mut block) = (vec![0; cuts.len()], cuts.iter().map(|cut| cut.part(0)).collect::<Vec<_>>());
         let mut position = self.offset;
         loop {
-            visit(self.tiles.start + position % (self.tiles.end - self.tiles.start), &block);
+            visit(position % self.tiles, &block);
             let mut axis = cuts.len();
             loop {
                 let Some(inner) = axis.checked_sub(1) else { return };
@@ -238,20 +231,14 @@ mod tests {
     #[test]
     fn blocks_wrap_around_the_tiles() {
         let cuts = [Cut::even(2, 1, 2, 2), Cut::even(3, 2, 2, 1)].into_iter().collect();
-        assert_eq!(owners(&Grid { cuts, tiles: 10..14, offset: 1 }), [11, 11, 12, 13, 13, 10]);
-    }
-
-    #[test]
-    fn windows_have_halos() {
-        let input = Cut::even(8, 1, 2, 1).through(8, -1, 1, 3);
-        assert_eq!([input.part(0), input.part(1)], [0..5, 3..8]);
+        assert_eq!(owners(&Grid { cuts, tiles: 4, offset: 1 }), [1, 1, 2, 3, 3, 0]);
     }
 
     #[test]
     fn fitting_keeps_every_owner() {
         let mut fitted = 0;
         for (grain, parts) in (1..=12).flat_map(|grain| (1..=24).map(move |parts| (grain, parts))) {
-            let grid = Grid { cuts: [Cut::even(72, grain, parts, 1)].into_iter().collect(), tiles: 0..24, offset: 0 };
+            let grid = Grid { cuts: [Cut::even(72, grain, parts, 1)].into_iter().collect(), tiles: 24, offset: 0 };
             for shape in [&[72][..], &[6, 12], &[12, 6], &[2, 1, 4, 9], &[3, 3, 8]] {
                 if let Some(groups) = grid.fitted(shape) {
                     assert_eq!(owners(&grid.with_cuts(groups.into_iter().flatten())), owners(&grid), "{grid:?}");

@@ -62,12 +62,14 @@ impl Regions {
         }
     }
 
-    /// Calls `visit` with a tile and a number of its elements, until all are counted. A tile may come up again.
-    pub fn for_each_share(&self, mut visit: impl FnMut(usize, usize)) {
+    /// Each tile that has any elements, in order, with their number.
+    pub fn shares(&self) -> impl Iterator<Item = (usize, usize)> {
+        let mut tiles = Vec::new();
         match self {
-            Self::Grid(grid) => grid.for_each(|tile, block| visit(tile, volume(block))),
-            Self::Listed(intervals) => intervals.iter().for_each(|part| visit(part.tile, part.elements.len())),
+            Self::Grid(grid) => grid.for_each(|tile, block| *for_tile(&mut tiles, tile) += volume(block)),
+            Self::Listed(list) => list.iter().for_each(|it| *for_tile(&mut tiles, it.tile) += it.elements.len()),
         }
+        tiles.into_iter().enumerate().filter(|&(_, elements)| elements > 0)
     }
 }
 
@@ -88,29 +90,19 @@ pub struct Mapping {
 
 impl Mapping {
     /// Poplar's linear mapping: consecutive shares of whole vectors and about 128 bytes or more, from the first tile.
-    pub fn linear(chip: usize, data_type: DataType, elements: usize, tiles: Range<usize>) -> Self {
+    pub fn linear(chip: usize, data_type: DataType, elements: usize, tiles: usize) -> Self {
         let (least, grain) = (MIN_BYTES_PER_TILE / data_type.size(), VECTOR_BYTES / data_type.size());
         Self::linear_with(chip, elements, least, grain, tiles)
     }
 
     /// A linear mapping of whole grains that gives a tile about `least` elements or more. There must be a tile, and an
     /// element in a grain.
-    pub fn linear_with(chip: usize, elements: usize, least: usize, grain: usize, tiles: Range<usize>) -> Self {
+    pub fn linear_with(chip: usize, elements: usize, least: usize, grain: usize, tiles: usize) -> Self {
         let grains = elements.div_ceil(grain);
-        let most_tiles = (grains / least.div_ceil(grain).max(1)).clamp(1, tiles.len());
+        let most_tiles = (grains / least.div_ceil(grain).max(1)).clamp(1, tiles);
         let parts = grains.div_ceil(grains.div_ceil(most_tiles).max(1));
         let cuts = [Cut::even(elements, grain, parts, 1)].into_iter().collect();
         Self { chip, regions: Grid { cuts, tiles, offset: 0 }.into() }
-    }
-
-    /// A mapping of intervals that don't overlap, in any order.
-    pub fn listed(chip: usize, intervals: Vec<Interval>) -> Self {
-        Self { chip, regions: Regions::listed(intervals) }
-    }
-
-    /// The mapping as a list, sorted by first element.
-    pub fn intervals(&self) -> Arc<[Interval]> {
-        self.regions.intervals()
     }
 
     /// The rule, if the mapping is regular.
@@ -120,6 +112,12 @@ impl Mapping {
             Regions::Listed(_) => None,
         }
     }
+}
+
+/// A tile's item in a list that grows on demand.
+pub fn for_tile<T: Clone + Default>(tiles: &mut Vec<T>, tile: usize) -> &mut T {
+    tiles.resize(tiles.len().max(tile + 1), T::default());
+    &mut tiles[tile]
 }
 
 #[cfg(test)]
@@ -135,7 +133,7 @@ mod tests {
             (DataType::F16, 1 << 20, 1465, 712..=716),
             (DataType::F32, 0, 0, 0..=0),
         ] {
-            let intervals = Mapping::linear(0, data_type, elements, 0..1472).intervals();
+            let intervals = Mapping::linear(0, data_type, elements, 1472).regions.intervals();
             assert_eq!(intervals.len(), tiles);
             assert!(intervals.iter().all(|interval| sizes.contains(&interval.elements.len())));
             assert_eq!(intervals.last().map_or(0, |interval| interval.elements.end), elements);

@@ -1,20 +1,20 @@
 //! A machine of tiles: its chips, where a buffer's elements lie on them, and what each tile does in a task.
 
-pub mod chip;
-pub mod grid;
-pub mod mapping;
+pub(crate) mod chip;
+pub(crate) mod grid;
+pub(crate) mod mapping;
 pub mod work;
 
 pub use chip::Chip;
-pub use mapping::Mapping;
+pub(crate) use mapping::Mapping;
 use rustc_hash::FxHashMap;
-pub use work::Work;
+pub(crate) use work::Work;
 
 use crate::program::{BufferId, TaskId};
 
 /// What the IPU model keeps beside a program. There a buffer is a variable with a tile mapping, and a task is a compute set.
 #[derive(Default)]
-pub struct TileTables {
+pub(crate) struct TileTables {
     /// How many tiles of each chip compute.
     pub tiles: usize,
     /// The tiles that hold each buffer.

@@ -1,5 +1,6 @@
 //! What each tile does in a compute set. The IPU model counts cycles and bytes from this.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
@@ -7,14 +8,14 @@ use std::sync::Arc;
 use popart_kernels::DataType;
 
 use super::grid::{Grid, volume};
-use super::mapping::{Interval, Mapping, Regions};
+use super::mapping::{Interval, Mapping, Regions, for_tile};
 
 /// A tile's workers take turns, so one worker's cycle lasts this many of the tile's.
 pub const WORKERS: usize = 6;
 
 /// What the tiles of one chip do to carry out a compute set.
 #[derive(Clone, Debug, Default)]
-pub struct Work {
+pub(crate) struct Work {
     /// The chip's number.
     pub chip: usize,
     /// In order. A view, which moves nothing, has none.
@@ -25,22 +26,25 @@ pub struct Work {
 
 /// A sync, an exchange of inputs, vertices, and an exchange of the outputs that belong to other tiles.
 #[derive(Clone, Debug)]
-pub struct Superstep {
-    /// How often it runs, which is more than once where an op is split in time.
-    pub passes: usize,
+pub(crate) struct Superstep {
     /// What runs.
-    pub vertices: Vec<Vertices>,
-    /// How long tiles take.
-    pub cycles: TileCycles,
+    pub vertices: Vertices,
     /// What tiles read.
     pub inputs: Vec<Access>,
     /// What tiles write.
     pub outputs: Vec<Access>,
 }
 
+impl Superstep {
+    /// How often it runs, which is more than once where an op is split serially.
+    pub fn passes(&self) -> usize {
+        if let Vertices::Grid(vertices) = &self.vertices { vertices.passes } else { 1 }
+    }
+}
+
 /// A kind of vertex.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Codelet {
+pub(crate) struct Codelet {
     /// Its name, with its element types, such as `Scale<f32>`.
     pub name: Arc<str>,
     /// The size of its code, which a tile holds once.
@@ -49,84 +53,62 @@ pub struct Codelet {
     pub default_estimate: bool,
 }
 
-/// A superstep's vertices of one kind.
+/// A superstep's vertices. A built-in op's are kept as a rule, since a list for every op of a large model would take too
+/// much memory.
 #[derive(Clone, Debug)]
-pub struct Vertices {
-    /// Their kind.
+pub(crate) enum Vertices {
+    Grid(GridVertices),
+    Listed(VertexList),
+}
+
+/// One vertex for each block of a grid.
+#[derive(Clone, Debug)]
+pub(crate) struct GridVertices {
     pub codelet: Codelet,
-    /// Where they are.
-    pub placement: Placement,
+    pub grid: Grid,
+    /// The cycles of the largest block in one pass. Smaller blocks take less in proportion.
+    pub cycles: u64,
+    pub passes: usize,
+    /// Each vertex's state and descriptors.
+    pub state_bytes: usize,
 }
 
-/// The tiles that have vertices.
+/// Vertices, tile by tile.
 #[derive(Clone, Debug)]
-pub enum Placement {
-    /// One vertex for each block of a grid.
-    Grid {
-        /// The grid.
-        grid: Arc<Grid>,
-        /// Each vertex's state and descriptors.
-        state_bytes: usize,
-    },
-    /// An entry for each tile that has any.
-    Listed(Arc<[Residents]>),
+pub(crate) struct VertexList {
+    /// Each codelet, with the tiles that have vertices of it.
+    pub codelets: Vec<(Codelet, Vec<Residents>)>,
+    /// Each busy tile, with its cycles in one pass.
+    pub cycles: Vec<(usize, u64)>,
 }
 
-/// One tile's vertices of one kind.
+/// One tile's vertices of one codelet.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Residents {
-    /// The tile.
+pub(crate) struct Residents {
     pub tile: usize,
-    /// How many there are.
     pub count: usize,
     /// The state and descriptors of them all.
     pub state_bytes: usize,
 }
 
-impl Placement {
-    /// Calls `visit` for each tile that has vertices.
-    pub fn for_each(&self, mut visit: impl FnMut(Residents)) {
-        match self {
-            &Self::Grid { ref grid, state_bytes } => {
-                grid.for_each(|tile, _| visit(Residents { tile, count: 1, state_bytes }));
-            }
-            Self::Listed(tiles) => tiles.iter().copied().for_each(visit),
-        }
-    }
-}
-
-/// How many cycles each tile computes for in one pass.
-#[derive(Clone, Debug)]
-pub enum TileCycles {
-    /// The tile with a grid's largest block takes `slowest`, and the others take less in proportion.
-    Grid {
-        /// The grid.
-        grid: Arc<Grid>,
-        /// The slowest tile's cycles.
-        slowest: u64,
-    },
-    /// Each busy tile, with its cycles.
-    Listed(Arc<[(usize, u64)]>),
-}
-
-impl TileCycles {
-    /// Calls `visit` with each busy tile and its cycles.
-    pub fn for_each(&self, mut visit: impl FnMut(usize, u64)) {
-        match self {
-            Self::Grid { grid, slowest } => {
-                let mut largest = 1;
-                grid.for_each(|_, block| largest = largest.max(volume(block)));
-                let cycles = |elements: usize| (*slowest as u128 * elements as u128 / largest as u128) as u64;
-                grid.for_each(|tile, block| visit(tile, cycles(volume(block))));
-            }
-            Self::Listed(tiles) => tiles.iter().for_each(|&(tile, cycles)| visit(tile, cycles)),
-        }
+impl Vertices {
+    pub fn listed(&self) -> Cow<'_, VertexList> {
+        let &GridVertices { ref codelet, ref grid, cycles, state_bytes, .. } = match self {
+            Self::Grid(vertices) => vertices,
+            Self::Listed(list) => return Cow::Borrowed(list),
+        };
+        let mut blocks = Vec::new();
+        grid.for_each(|tile, block| blocks.push((tile, volume(block) as u128)));
+        let largest = blocks.iter().map(|&(_, elements)| elements).fold(1, u128::max);
+        let tiles = blocks.iter().map(|&(tile, _)| Residents { tile, count: 1, state_bytes }).collect();
+        let cycles = blocks.iter().map(|&(tile, elements)| (tile, (cycles as u128 * elements / largest) as u64));
+        Cow::Owned(VertexList { codelets: vec![(codelet.clone(), tiles)], cycles: cycles.collect() })
     }
 }
 
 /// Something that vertices touch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Slot {
+pub(crate) enum Slot {
     /// The buffer at this index of the compute set's reads.
     Read(usize),
     /// The buffer at this index of the compute set's writes.
@@ -137,7 +119,7 @@ pub enum Slot {
 
 /// The elements of one buffer that each tile reads, or writes. Those that it doesn't hold are exchanged.
 #[derive(Clone, Debug)]
-pub struct Access {
+pub(crate) struct Access {
     /// The buffer.
     pub slot: Slot,
     /// Each tile's elements, over all passes.
@@ -176,7 +158,7 @@ pub enum Workers {
 
 /// Gathers vertices that are placed one by one into the [`Work`] of a single superstep.
 #[derive(Debug, Default)]
-pub struct VertexList {
+pub(crate) struct WorkBuilder {
     /// Each kind of vertex with its residents, by tile.
     codelets: Vec<(Codelet, Vec<Residents>)>,
     /// Each worker's own cycles, by tile.
@@ -185,18 +167,18 @@ pub struct VertexList {
     outputs: BTreeMap<Slot, Vec<Interval>>,
 }
 
-impl VertexList {
+impl WorkBuilder {
     /// Adds a vertex that keeps each of its workers busy for `cycles` of their own.
     pub fn add(&mut self, tile: usize, codelet: &Codelet, workers: Workers, cycles: u64, state_bytes: usize) {
         let kind = self.codelets.iter().position(|(known, _)| known == codelet).unwrap_or_else(|| {
             self.codelets.push((codelet.clone(), Vec::new()));
             self.codelets.len() - 1
         });
-        let residents = entry(&mut self.codelets[kind].1, tile);
+        let residents = for_tile(&mut self.codelets[kind].1, tile);
         *residents = Residents { tile, count: residents.count + 1, state_bytes: residents.state_bytes + state_bytes };
 
         // The workers are kept in order, the least busy first.
-        let busy = entry(&mut self.workers, tile);
+        let busy = for_tile(&mut self.workers, tile);
         match workers {
             Workers::One => busy[0] = busy[0].saturating_add(cycles),
             Workers::All => *busy = [busy[WORKERS - 1].saturating_add(cycles); WORKERS],
@@ -215,31 +197,17 @@ impl VertexList {
     }
 
     /// The work of all the vertices, on `chip`.
-    pub fn finish(self, chip: usize) -> Work {
+    pub fn finish(mut self, chip: usize) -> Work {
         let accesses = |slots: BTreeMap<Slot, Vec<Interval>>| {
             slots.into_iter().map(|(slot, intervals)| Access::new(slot, Regions::listed(intervals))).collect()
         };
-        let vertices = self.codelets.into_iter().map(|(codelet, tiles)| {
-            let placement = Placement::Listed(tiles.into_iter().filter(|residents| residents.count > 0).collect());
-            Vertices { codelet, placement }
-        });
+        self.codelets.iter_mut().for_each(|(_, tiles)| tiles.retain(|residents| residents.count > 0));
         let cycles = self.workers.iter().map(|busy| busy[WORKERS - 1].saturating_mul(WORKERS as u64));
-        let superstep = Superstep {
-            passes: 1,
-            vertices: vertices.collect(),
-            cycles: TileCycles::Listed(cycles.enumerate().filter(|&(_, cycles)| cycles > 0).collect()),
-            inputs: accesses(self.inputs),
-            outputs: accesses(self.outputs),
-        };
+        let cycles = cycles.enumerate().filter(|&(_, cycles)| cycles > 0).collect();
+        let vertices = Vertices::Listed(VertexList { codelets: self.codelets, cycles });
+        let superstep = Superstep { vertices, inputs: accesses(self.inputs), outputs: accesses(self.outputs) };
         Work { chip, supersteps: vec![superstep], temporaries: Vec::new() }
     }
-}
-
-fn entry<T: Clone + Default>(tiles: &mut Vec<T>, tile: usize) -> &mut T {
-    if tiles.len() <= tile {
-        tiles.resize(tile + 1, T::default());
-    }
-    &mut tiles[tile]
 }
 
 #[cfg(test)]
@@ -249,13 +217,11 @@ mod tests {
     #[test]
     fn a_tile_takes_as_long_as_its_busiest_worker() {
         let codelet = Codelet { name: "Test".into(), code_bytes: 0, default_estimate: false };
-        let mut list = VertexList::default();
+        let mut list = WorkBuilder::default();
         for (tile, count) in [(0, 1), (1, 6), (3, 7)] {
             (0..count).for_each(|_| list.add(tile, &codelet, Workers::One, 10, 8));
         }
         list.add(0, &codelet, Workers::All, 5, 8);
-        let mut cycles = Vec::new();
-        list.finish(0).supersteps[0].cycles.for_each(|tile, count| cycles.push((tile, count)));
-        assert_eq!(cycles, [(0, 90), (1, 60), (3, 120)]);
+        assert_eq!(list.finish(0).supersteps[0].vertices.listed().cycles, [(0, 90), (1, 60), (3, 120)]);
     }
 }

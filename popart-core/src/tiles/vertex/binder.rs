@@ -6,11 +6,12 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::Connected;
+use super::fields::Connected;
 use crate::tiles::view::Run;
-use crate::types::Element;
+use crate::types::{Bits, Element};
 
 /// What one field of a vertex in a compute set is given.
+#[derive(Default)]
 pub struct Binding {
     /// The elements, unless it is state.
     pub(in crate::tiles) runs: SmallVec<[Run; 1]>,
@@ -59,7 +60,7 @@ impl<'a> Binder<'a> {
     /// The next field, which is connected to a tensor.
     pub fn tensor<F: Connected<'a>>(&mut self) -> F {
         let binding = self.next();
-        F::new(elements(binding.take(&mut self.bytes)), &binding.rows)
+        F::new(Bits::from_bytes_mut(binding.take(&mut self.bytes)), &binding.rows)
     }
 
     /// The next field, which is state.
@@ -76,8 +77,4 @@ impl<'a> Binder<'a> {
     fn next(&mut self) -> &'a Binding {
         self.bindings.next().expect("each field is bound")
     }
-}
-
-fn elements<T: Element>(bytes: &mut [u8]) -> &mut [T] {
-    T::from_bytes_mut(bytes)
 }

@@ -3,9 +3,23 @@
 use std::env;
 use std::path::{Component, Path, PathBuf};
 
-use super::{Binder, Form, MultiVertex, Role, Vertex};
+use super::binder::Binder;
+use super::fields::FieldKind;
 use crate::tiles::machine::work::{WORKERS, Workers};
-use crate::types::{DataType, Result, bail, ensure};
+use crate::types::{Result, bail, ensure};
+
+/// A vertex that runs on one of a tile's six workers.
+pub trait Vertex {
+    /// Writes all of every `Output`. Returning `false` ends the run with an error.
+    fn compute(&mut self) -> bool;
+}
+
+/// A vertex that runs on all six of a tile's workers.
+pub trait MultiVertex {
+    /// Does one worker's share; `worker` is below [`WORKERS`]. Between them the workers write
+    /// all of every `Output`. Returning `false` ends the run with an error.
+    fn compute(&mut self, worker: usize) -> bool;
+}
 
 /// A vertex as it is declared.
 pub struct Declaration {
@@ -39,15 +53,6 @@ pub struct Field {
     pub name: &'static str,
     /// What it holds.
     pub kind: FieldKind,
-}
-
-/// What a field holds.
-#[derive(Clone, Copy)]
-pub enum FieldKind {
-    /// Elements of a tensor.
-    Tensor(Role, Form, DataType),
-    /// A value of this many bytes, which is set when the graph is built.
-    State(usize),
 }
 
 /// What `#[vertex]` implements for the struct.

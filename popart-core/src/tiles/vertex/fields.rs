@@ -1,12 +1,10 @@
 //! The fields through which a vertex sees tensors.
 
 use std::marker::PhantomData;
-use std::mem;
 use std::ops::{Deref, DerefMut};
 use std::slice;
 
-use super::FieldKind;
-use crate::types::Element;
+use crate::types::{DataType, Element};
 
 /// A field that the vertex reads: a `T`, a `[T]` or a [`Ragged<T>`], which it dereferences to.
 pub struct Input<'a, L: Layout + ?Sized>(L::Shared<'a>);
@@ -19,6 +17,15 @@ pub struct InOut<'a, L: Layout + ?Sized>(L::Unique<'a>);
 
 /// A vector of vectors whose lengths may differ. A field of this form dereferences to a slice of slices.
 pub struct Ragged<T>(PhantomData<T>);
+
+/// What a field holds.
+#[derive(Clone, Copy)]
+pub enum FieldKind {
+    /// Elements of a tensor.
+    Tensor(Role, Form, DataType),
+    /// A value of this many bytes, which is set when the graph is built.
+    State(usize),
+}
 
 /// What a vertex does with a field.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -115,11 +122,7 @@ impl<T: Element> Layout for Ragged<T> {
     }
 
     fn unique<'a>(mut elements: &'a mut [T], rows: &[usize]) -> Vec<&'a mut [T]> {
-        let next = |&[start, end]: &[usize; 2]| {
-            let row;
-            (row, elements) = mem::take(&mut elements).split_at_mut(end - start);
-            row
-        };
+        let next = |&[start, end]: &[usize; 2]| elements.split_off_mut(..end - start).expect("the rows cover it");
         rows.array_windows().map(next).collect()
     }
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::binder::Number;
 use super::{Declaration, FieldKind, Form, Instance};
 use crate::tiles::View;
-use crate::types::{DataType, Element, Result, bail, ensure};
+use crate::types::{DataType, Element, Result, bail};
 
 /// A vertex whose fields are being connected, each to a `C`.
 #[derive(Clone)]
@@ -145,22 +145,20 @@ impl Connection {
     pub(in crate::tiles) fn rows_as(&self, form: Form) -> Result<Cow<'_, [usize]>> {
         let shape = self.view.as_ref().map_or(&[][..], View::shape);
         match (form, &self.rows) {
-            (Form::Ragged, Some(rows)) => return Ok(rows.into()),
-            (Form::Ragged, None) => {
-                ensure!(
-                    shape.len() >= 2,
-                    "is ragged, and needs a list of vectors or two axes, not the shape {shape:?}"
-                );
+            (Form::Ragged, Some(rows)) => Ok(rows.into()),
+            (Form::Ragged, None) if let [count, _, ..] = *shape => {
                 let width: usize = shape[1..].iter().product();
-                return Ok((0..=shape[0]).map(|row| row * width).collect());
+                Ok((0..=count).map(|row| row * width).collect())
+            }
+            (Form::Ragged, None) => {
+                bail!("is ragged, and needs a list of vectors or two axes, not the shape {shape:?}")
             }
             (_, Some(_)) => bail!("isn't ragged, but is connected to a list of vectors"),
-            (Form::Scalar, None) => {
-                ensure!(self.elements() == 1, "is a scalar, but is connected to the shape {shape:?}")
+            (Form::Scalar, None) if self.elements() != 1 => {
+                bail!("is a scalar, but is connected to the shape {shape:?}")
             }
-            (Form::Vector, None) => {}
+            (_, None) => Ok(Cow::Borrowed(&[])),
         }
-        Ok(Cow::Borrowed(&[]))
     }
 
     /// The same elements along one axis, with the rows that a field of this form sees, ready to be cut into parts.

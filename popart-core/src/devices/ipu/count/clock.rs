@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::phases::{Lane, Phase};
+use super::phases::{Lane, Phase, off_chip};
 use crate::profile::{Cycles, Loop};
 
 /// A chip's time, as the sum of all that has led up to it.
@@ -18,15 +18,8 @@ struct IoTiles {
     free_at: u64,
     /// The sum of their transfers.
     busy: u64,
+    /// Whether the latest transfer is with a remote buffer.
     is_remote: bool,
-}
-
-impl IoTiles {
-    /// Waiting for their latest transfer.
-    fn wait(&self, cycles: u64) -> Cycles {
-        let (host, remote) = if self.is_remote { (0, cycles) } else { (cycles, 0) };
-        Cycles { host, remote, ..Cycles::default() }.summed()
-    }
 }
 
 /// The moment at which a loop or a branch began.
@@ -92,7 +85,8 @@ impl Clock {
         let unhindered = first.minus(now.waited.minus(start.waited));
         let busy = self.io.iter().zip(&mark.io).map(|(io, before)| (io.busy - before.busy, *io));
         let (busy, io) = busy.max_by_key(|&(busy, _)| busy).expect("there is a chip");
-        let (others, waiting) = ((rounds - 1.0).max(0.0), io.wait(busy.saturating_sub(unhindered.total)));
+        let waiting = off_chip(busy.saturating_sub(unhindered.total), io.is_remote);
+        let others = (rounds - 1.0).max(0.0);
         let rest = unhindered.plus(waiting).scaled(others);
         let spent = start.spent.plus(first.scaled(rounds.min(1.0))).plus(rest);
         self.chips[mark.chips.clone()].fill(Time { spent, waited: now.waited.plus(waiting.scaled(others)) });
@@ -125,7 +119,7 @@ impl Clock {
 
     fn wait_for_io(&mut self, ipu: usize) {
         let (time, io) = (&mut self.chips[ipu], &self.io[ipu]);
-        let waiting = io.wait(io.free_at.saturating_sub(time.spent.total));
+        let waiting = off_chip(io.free_at.saturating_sub(time.spent.total), io.is_remote);
         *time = Time { spent: time.spent.plus(waiting), waited: time.waited.plus(waiting) };
     }
 }

@@ -54,7 +54,7 @@ impl Traffic {
 /// One more than the last tile that a grid may use.
 fn reach(grid: &Grid) -> usize {
     let last = grid.offset + grid.cuts.iter().map(|cut| (cut.parts - 1) * cut.tile_stride).sum::<usize>();
-    (grid.tiles.start + last + 1).min(grid.tiles.end)
+    (last + 1).min(grid.tiles)
 }
 
 fn between_grids(touched: &Grid, held: &Grid, flows: &mut [Flow]) {
@@ -187,7 +187,7 @@ mod tests {
             cuts.push(Cut::even(length, random.usize(1..3), random.usize(1..=(TILES / stride).min(5)), stride));
             stride *= cuts[cuts.len() - 1].parts;
         }
-        Grid { cuts: cuts.into(), tiles: 0..TILES, offset: random.usize(..TILES) }.into()
+        Grid { cuts: cuts.into(), tiles: TILES, offset: random.usize(..TILES) }.into()
     }
 
     /// Element by element: what each tile borrows and lends.

@@ -17,7 +17,6 @@ pub struct Ledger {
     /// What each tile needs throughout.
     fixed: Vec<TileMemory>,
     tiles: Vec<Tile>,
-    tiles_per_ipu: usize,
     /// The bytes on all tiles.
     pub total: usize,
     /// The tiles from this one on have had nothing added.
@@ -26,18 +25,17 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    pub fn new(fixed: Vec<TileMemory>, tiles_per_ipu: usize) -> Self {
+    pub fn new(fixed: Vec<TileMemory>) -> Self {
         let bytes = || fixed.iter().map(TileMemory::total);
         let tiles = bytes().map(|bytes| Tile { bytes, exchanged: 0, peak: (bytes, 0, None) }).collect();
         let (total, fullest_fixed) = (bytes().sum(), bytes().max().unwrap_or(0));
-        Self { fixed, tiles, tiles_per_ipu, total, reach: 0, fullest_fixed }
+        Self { fixed, tiles, total, reach: 0, fullest_fixed }
     }
 
     /// Adds what `step` is the first to need.
     pub fn add(&mut self, holding: &Holding, step: usize) {
-        let first = holding.ipu * self.tiles_per_ipu;
         holding.for_each(|tile, bytes| {
-            let tile = &mut self.tiles[first + tile];
+            let tile = &mut self.tiles[tile];
             tile.bytes += bytes;
             tile.exchanged += if holding.is_exchanged { bytes } else { 0 };
             if tile.bytes > tile.peak.0 {
@@ -45,13 +43,12 @@ impl Ledger {
             }
             self.total += bytes;
         });
-        self.reach = self.reach.max(holding.shares.last().map_or(0, |&(tile, _)| first + tile + 1));
+        self.reach = self.reach.max(holding.shares.last().map_or(0, |&(tile, _)| holding.first_tile + tile + 1));
     }
 
     pub fn remove(&mut self, holding: &Holding) {
-        let first = holding.ipu * self.tiles_per_ipu;
         holding.for_each(|tile, bytes| {
-            let tile = &mut self.tiles[first + tile];
+            let tile = &mut self.tiles[tile];
             tile.bytes -= bytes;
             tile.exchanged -= if holding.is_exchanged { bytes } else { 0 };
             self.total -= bytes;
@@ -60,11 +57,7 @@ impl Ledger {
 
     /// The bytes on the tile that has most now.
     pub fn fullest(&self) -> usize {
-        let mut fullest = self.fullest_fixed;
-        for tile in &self.tiles[..self.reach] {
-            fullest = if tile.bytes > fullest { tile.bytes } else { fullest };
-        }
-        fullest
+        self.tiles[..self.reach].iter().fold(self.fullest_fixed, |fullest, tile| fullest.max(tile.bytes))
     }
 
     /// Each tile at its peak, with the step at which that is.

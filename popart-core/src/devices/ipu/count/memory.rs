@@ -3,13 +3,11 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use rustc_hash::FxHashMap;
-
 use super::ledger::Ledger;
-use super::phases::{Costing, Entry, Holding};
+use super::listing::{Entry, Listing};
+use super::phases::{Costing, Holding};
 use crate::profile::{Allocation, Memory, TileMemory};
-use crate::program::{BufferId, Point, Program, Storage};
-use crate::runtime::Plan;
+use crate::program::{Buffer, BufferId, Point, Storage};
 
 /// The most allocations that a profile lists in one place.
 const MOST_LISTED: usize = 1000;
@@ -23,18 +21,13 @@ struct Resident {
 }
 
 /// The program's memory, and for each entry the bytes on all tiles and on the fullest.
-pub fn follow(
-    costing: &mut Costing<'_>,
-    plan: &Plan,
-    uses: &FxHashMap<BufferId, Range<usize>>,
-    entries: &[Entry],
-) -> (Memory, Vec<(usize, usize)>) {
-    let (residents, tiles_per_ipu) = (residents(costing, plan, uses, entries), costing.machine.tiles_per_ipu);
+pub fn follow(costing: &mut Costing<'_>, listing: &Listing) -> (Memory, Vec<(usize, usize)>) {
+    let (residents, entries) = (residents(costing, listing), &listing.entries);
     let mut fixed = costing.fixed_memory();
     let (mut births, mut deaths) = (vec![Vec::new(); entries.len()], vec![Vec::new(); entries.len()]);
     for Resident { holding, lives, .. } in &residents {
         let Some(lives) = lives else {
-            holding.for_each(|tile, bytes| fixed[holding.ipu * tiles_per_ipu + tile].variables += bytes);
+            holding.for_each(|tile, bytes| fixed[tile].variables += bytes);
             continue;
         };
         for life in lives {
@@ -43,7 +36,7 @@ pub fn follow(
         }
     }
 
-    let mut ledger = Ledger::new(fixed, tiles_per_ipu);
+    let mut ledger = Ledger::new(fixed);
     let (always_live_bytes, mut levels) = (ledger.total, Vec::new());
     for (step, Entry { phase, .. }) in entries.iter().enumerate() {
         births[step].iter().copied().chain(&phase.holdings).for_each(|holding| ledger.add(holding, step));
@@ -53,19 +46,17 @@ pub fn follow(
 
     let (tiles, peak_steps): (Vec<_>, Vec<_>) = ledger.peaks().unzip();
     let fullest_tile = (0..tiles.len()).min_by_key(|&tile| Reverse(tiles[tile].total())).expect("there is a tile");
-    let (peak_step, inventory) =
-        (peak_steps[fullest_tile], Inventory { program: costing.program, tiles_per_ipu, fullest_tile });
-    let alive = |resident: &&Resident| {
-        resident
-            .lives
-            .as_ref()
-            .is_none_or(|lives| peak_step.is_some_and(|step| lives.iter().any(|life| life.contains(&step))))
+    let describe = |Resident { id, holding, .. }: &Resident| {
+        let buffer = &costing.program[*id];
+        allocation(label(buffer), buffer.origin.source.to_string(), [holding], fullest_tile)
     };
-    let mut alive_at_peak: Vec<_> = residents.iter().filter(alive).map(|resident| inventory.buffer(resident)).collect();
-    alive_at_peak.extend(peak_step.into_iter().flat_map(|step| inventory.holdings(&entries[step], plan)));
+    let peak_step = peak_steps[fullest_tile];
+    let is_at_peak = |life: &Range<usize>| peak_step.is_some_and(|step| life.contains(&step));
+    let alive = residents.iter().filter(|it| it.lives.as_ref().is_none_or(|lives| lives.iter().any(is_at_peak)));
+    let mut alive_at_peak: Vec<_> = alive.map(describe).collect();
+    alive_at_peak.extend(peak_step.into_iter().flat_map(|step| own_memory(costing, &entries[step], fullest_tile)));
     alive_at_peak.retain(|allocation| allocation.tile_bytes > 0);
-    let variables =
-        residents.iter().filter(|resident| resident.lives.is_none()).map(|resident| inventory.buffer(resident));
+    let variables = residents.iter().filter(|resident| resident.lives.is_none()).map(describe);
     let memory = Memory {
         total_bytes: tiles.iter().map(TileMemory::total).sum(),
         max_tile_bytes: tiles[fullest_tile].total(),
@@ -79,25 +70,17 @@ pub fn follow(
     (memory, levels)
 }
 
-fn residents(
-    costing: &mut Costing<'_>,
-    plan: &Plan,
-    uses: &FxHashMap<BufferId, Range<usize>>,
-    entries: &[Entry],
-) -> Vec<Resident> {
-    let during = |points: Range<usize>| {
-        let [start, end] = [points.start, points.end].map(|point| entries.partition_point(|entry| entry.point < point));
-        start..end
-    };
+fn residents(costing: &mut Costing<'_>, listing: &Listing) -> Vec<Resident> {
+    let (Listing { entries, uses, .. }, plan) = (listing, costing.plan);
     let once_written = |life: Range<usize>| {
         life.clone().find(|&step| !entries[step].phase.precedes_results).unwrap_or(life.start)..life.end
     };
     let mut residents = Vec::new();
     for (id, buffer) in costing.program.buffers().filter(|&(id, _)| plan.owner(id) == id) {
         let mut lives: Option<Vec<_>> = match buffer.storage {
-            Storage::Input(_) => Some(uses.get(&id).map(|points| during(0..points.end)).into_iter().collect()),
+            Storage::Input(_) => Some(Vec::from_iter(uses.get(&id).map(|points| listing.during(0..points.end)))),
             Storage::Temporary | Storage::Output(_) => {
-                Some(plan.spans(id).map(|span| once_written(during(span.start..span.end + 1))).collect())
+                Some(plan.spans(id).map(|span| once_written(listing.during(span.start..span.end + 1))).collect())
             }
             _ => None,
         };
@@ -117,57 +100,39 @@ fn largest(mut allocations: Vec<Allocation>, bytes: fn(&Allocation) -> usize) ->
     allocations
 }
 
-/// Describes what takes memory.
-struct Inventory<'a> {
-    program: &'a Program,
-    tiles_per_ipu: usize,
-    fullest_tile: usize,
+/// What a profile calls a buffer.
+fn label(Buffer { name, storage, origin, info }: &Buffer) -> String {
+    let name = match (name, storage) {
+        (Some(name), _) | (_, Storage::Variable { name, .. }) => name.to_string(),
+        (_, Storage::Input(index)) => format!("input {index}"),
+        (_, Storage::Output(index)) => format!("output {index}"),
+        (_, Storage::Constant(_)) => "constant".into(),
+        _ if origin.op.is_empty() => "temporary".into(),
+        _ => format!("result of {}{}", origin.op, if origin.marks.backward { " (backward)" } else { "" }),
+    };
+    format!("{name}: {info}")
 }
 
-impl Inventory<'_> {
-    fn buffer(&self, Resident { id, holding, .. }: &Resident) -> Allocation {
-        let buffer = &self.program[*id];
-        let name = match (&buffer.name, &buffer.storage) {
-            (Some(name), _) | (_, Storage::Variable { name, .. }) => name.to_string(),
-            (_, Storage::Input(index)) => format!("input {index}"),
-            (_, Storage::Output(index)) => format!("output {index}"),
-            (_, Storage::Constant(_)) => "constant".into(),
-            _ if buffer.origin.op.is_empty() => "temporary".into(),
-            _ => format!(
-                "result of {}{}",
-                buffer.origin.op,
-                if buffer.origin.marks.backward { " (backward)" } else { "" }
-            ),
-        };
-        self.allocation(format!("{name}: {}", buffer.info), buffer.origin.source.to_string(), [holding])
-    }
+/// What a phase needs for itself: its temporaries, and its exchange buffers.
+fn own_memory(costing: &Costing<'_>, Entry { point, phase }: &Entry, fullest_tile: usize) -> [Allocation; 2] {
+    let source = match costing.plan.points[*point] {
+        Point::Run(task) => costing.program[task].origin.source.to_string(),
+        _ => "the host".into(),
+    };
+    [("partial results", false), ("exchange buffers", true)].map(|(what, is_exchanged)| {
+        let holdings = phase.holdings.iter().filter(|holding| holding.is_exchanged == is_exchanged);
+        allocation(format!("{what} of {}", phase.name), source.clone(), holdings, fullest_tile)
+    })
+}
 
-    /// What a phase needs for itself: its temporaries, and its exchange buffers.
-    fn holdings(&self, Entry { point, phase, .. }: &Entry, plan: &Plan) -> [Allocation; 2] {
-        let source = match plan.points[*point] {
-            Point::Run(task) => self.program[task].origin.source.to_string(),
-            _ => "the host".into(),
-        };
-        [("partial results", false), ("exchange buffers", true)].map(|(what, is_exchanged)| {
-            let holdings = phase.holdings.iter().filter(|holding| holding.is_exchanged == is_exchanged);
-            self.allocation(format!("{what} of {}", phase.name), source.clone(), holdings)
-        })
+/// Sums `parts` over all tiles, and on tile `at`.
+fn allocation<'a>(name: String, source: String, parts: impl IntoIterator<Item = &'a Holding>, at: usize) -> Allocation {
+    let mut allocation = Allocation { name, source, bytes: 0, tile_bytes: 0 };
+    for part in parts {
+        part.for_each(|tile, bytes| {
+            allocation.bytes += bytes;
+            allocation.tile_bytes += if tile == at { bytes } else { 0 };
+        });
     }
-
-    fn allocation<'a>(
-        &self,
-        name: String,
-        source: String,
-        holdings: impl IntoIterator<Item = &'a Holding>,
-    ) -> Allocation {
-        let mut allocation = Allocation { name, source, bytes: 0, tile_bytes: 0 };
-        for holding in holdings {
-            holding.for_each(|tile, bytes| {
-                allocation.bytes += bytes;
-                allocation.tile_bytes +=
-                    if holding.ipu * self.tiles_per_ipu + tile == self.fullest_tile { bytes } else { 0 };
-            });
-        }
-        allocation
-    }
+    allocation
 }

@@ -6,10 +6,11 @@ use rustc_hash::FxHashMap;
 
 use super::exchange::Traffic;
 use crate::profile::{Codelet, Cycles, Machine, TileMemory};
-use crate::program::{Action, BufferId, Program, TaskId};
+use crate::program::{BufferId, Program};
+use crate::runtime::{Executable, Plan};
 use crate::tiles::machine::chip::{EXCHANGE_BYTES_PER_CYCLE, EXCHANGE_LATENCY_CYCLES, SYNC_CYCLES};
 use crate::tiles::machine::mapping::Regions;
-use crate::tiles::machine::work::Vertices;
+use crate::tiles::machine::work::{self, Residents};
 use crate::tiles::machine::{Mapping, TileTables};
 
 /// The stacks of a tile's workers and supervisor.
@@ -34,6 +35,8 @@ pub type Shares = Rc<[(usize, usize)]>;
 #[derive(Clone)]
 pub struct Holding {
     pub ipu: usize,
+    /// The index of the chip's first tile among those of all chips.
+    pub first_tile: usize,
     pub shares: Shares,
     /// Bytes per element.
     pub size: usize,
@@ -44,10 +47,10 @@ pub struct Holding {
 }
 
 impl Holding {
-    /// Calls `visit` with each tile and its bytes, which are whole words.
+    /// Calls `visit` with each tile's index among those of all chips, and its bytes, rounded up to whole words.
     pub fn for_each(&self, mut visit: impl FnMut(usize, usize)) {
         for &(tile, elements) in self.shares.iter() {
-            visit(tile, (elements.div_ceil(self.slices) * self.size + 3) & !3);
+            visit(self.first_tile + tile, (elements.div_ceil(self.slices) * self.size + 3) & !3);
         }
     }
 }
@@ -72,6 +75,8 @@ pub enum Lane {
 #[derive(Default)]
 pub struct Phase {
     pub name: String,
+    /// Its index in the profile's ops.
+    pub op: usize,
     pub ipu: usize,
     pub lane: Lane,
     pub cycles: Cycles,
@@ -120,23 +125,17 @@ impl Exchange {
     }
 }
 
-/// A phase at its place in the program.
-pub struct Entry {
-    pub point: usize,
-    pub op: usize,
-    pub phase: Rc<Phase>,
-}
-
 /// Costs tasks one by one, and gathers what they need throughout.
 pub struct Costing<'a> {
     pub program: &'a Program,
+    pub plan: &'a Plan,
     pub tables: &'a TileTables,
     pub machine: Machine,
     pub tiles: Vec<TileMemory>,
     pub codelets: Vec<Codelet>,
-    /// All code and vertex state so far, but for the codelets' code.
+    /// The control code, exchange code and vertex state that no op has been charged with yet.
     pub code_bytes: usize,
-    /// What every tile of each chip has of that.
+    /// For each chip, the control code on every one of its tiles.
     control_bytes: Vec<usize>,
     /// By name: a codelet's index, and whether each tile has its code.
     loaded: FxHashMap<String, (usize, Vec<bool>)>,
@@ -145,10 +144,11 @@ pub struct Costing<'a> {
 }
 
 impl<'a> Costing<'a> {
-    pub fn new(program: &'a Program, tables: &'a TileTables, machine: Machine) -> Self {
+    pub fn new(Executable { program, plan, .. }: &'a Executable, tables: &'a TileTables, machine: Machine) -> Self {
         let empty = TileMemory { stack: STACK_BYTES, code: START_UP_CODE_BYTES, ..TileMemory::default() };
         Self {
             program,
+            plan,
             tables,
             machine,
             tiles: vec![empty; machine.ipus * machine.tiles_per_ipu],
@@ -170,33 +170,15 @@ impl<'a> Costing<'a> {
         self.tiles.iter().enumerate().map(with_control).collect()
     }
 
-    pub fn task(&mut self, id: TaskId) -> Vec<Phase> {
-        let task = &self.program[id];
-        match (self.tables.work.get(&id), &task.action) {
-            (Some(work), _) => self.work(task, work),
-            (None, Action::Copy) => self.copy(task.reads[0], task.writes[0]).into_iter().collect(),
-            (None, Action::Host(request)) => self.request(task, request),
-            (None, Action::Compute(_) | Action::Custom(_)) => self.host_call(task, "Host op"),
-        }
-    }
-
     /// The memory of a buffer, if it lies on tiles.
     pub fn buffer(&mut self, id: BufferId) -> Option<Holding> {
-        let buffer = &self.program[id];
         let mapping = self.tables.mappings.get(&id)?;
-        Some(self.holding(mapping.chip, &mapping.regions, buffer.info.data_type().size()))
+        Some(self.holding(mapping.chip, &mapping.regions, self.program[id].info.data_type().size()))
     }
 
     pub fn holding(&mut self, ipu: usize, regions: &Regions, size: usize) -> Holding {
-        let shares = self.shares.entry(regions.clone()).or_insert_with(|| {
-            let mut tiles = Vec::new();
-            regions.for_each_share(|tile, elements| {
-                tiles.resize(tiles.len().max(tile + 1), 0);
-                tiles[tile] += elements;
-            });
-            tiles.into_iter().enumerate().filter(|&(_, elements)| elements > 0).collect()
-        });
-        Holding { ipu, shares: shares.clone(), size, slices: 1, is_exchanged: false }
+        let shares = self.shares.entry(regions.clone()).or_insert_with(|| regions.shares().collect()).clone();
+        Holding { ipu, first_tile: ipu * self.machine.tiles_per_ipu, shares, size, slices: 1, is_exchanged: false }
     }
 
     /// A phase that starts with a sync.
@@ -222,13 +204,13 @@ impl<'a> Costing<'a> {
     }
 
     /// Puts vertices on their tiles. Returns their codelet's index.
-    pub fn load(&mut self, ipu: usize, Vertices { codelet, placement }: &Vertices) -> usize {
+    pub fn load(&mut self, ipu: usize, codelet: &work::Codelet, tiles: &[Residents]) -> usize {
         let (index, has_code) = self.loaded.entry(codelet.name.to_string()).or_insert_with_key(|name| {
             let default_estimate = codelet.default_estimate;
             self.codelets.push(Codelet { name: name.clone(), vertices: 0, cycles: 0, default_estimate });
             (self.codelets.len() - 1, vec![false; self.tiles.len()])
         });
-        placement.for_each(|residents| {
+        for residents in tiles {
             let tile = ipu * self.machine.tiles_per_ipu + residents.tile;
             if !std::mem::replace(&mut has_code[tile], true) {
                 self.tiles[tile].code += codelet.code_bytes;
@@ -236,7 +218,7 @@ impl<'a> Costing<'a> {
             self.tiles[tile].vertex_state += residents.state_bytes;
             self.code_bytes += residents.state_bytes;
             self.codelets[*index].vertices += residents.count;
-        });
+        }
         *index
     }
 }
@@ -244,4 +226,10 @@ impl<'a> Costing<'a> {
 /// This many syncs of one chip.
 pub fn sync(count: u64) -> Cycles {
     Cycles { sync: count * SYNC_CYCLES, ..Cycles::default() }.summed()
+}
+
+/// Cycles on the host's link, to the host itself or to a remote buffer.
+pub fn off_chip(cycles: u64, is_remote: bool) -> Cycles {
+    let (host, remote) = if is_remote { (0, cycles) } else { (cycles, 0) };
+    Cycles { host, remote, ..Cycles::default() }.summed()
 }

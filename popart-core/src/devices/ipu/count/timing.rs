@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use super::clock::{Clock, Mark};
-use super::phases::{Entry, Lane, sync};
+use super::listing::{Entry, Listing};
+use super::phases::{Costing, Lane, sync};
 use super::stages::Stages;
 use crate::profile::{Cycles, Loop};
-use crate::program::{Point, Program};
+use crate::program::Point;
 use crate::runtime::Decisions;
-use crate::tiles::machine::TileTables;
 
 /// When each entry first starts, and how often it runs.
 #[derive(Default)]
@@ -30,32 +30,21 @@ struct Block {
 }
 
 impl Timing {
-    pub fn new(
-        program: &Program,
-        tables: &TileTables,
-        points: &[Point],
-        entries: &[Entry],
-        ipus: usize,
-        batches: usize,
-        decisions: Option<&Decisions>,
-    ) -> Self {
-        let mut timing = Self::default();
+    pub fn new(costing: &Costing<'_>, listing: &Listing, batches: usize, decisions: Option<&Decisions>) -> Self {
+        let (program, points, ipus) = (costing.program, &costing.plan.points, costing.machine.ipus);
+        let (mut timing, mut clock) = (Self::default(), Clock::new(ipus));
         let counts = |condition| decisions.map(|seen| seen.get(&condition).map_or([0.0; 2], |it| it.map(|n| n as f64)));
-        let chips = chips_of_blocks(tables, points, entries, ipus);
-        let (mut clock, mut entries, mut written) =
-            (Clock::new(ipus), entries.iter().peekable(), vec![0; program.buffers.len()]);
+        let chips = chips_of_blocks(costing, listing);
+        // When each buffer was last written.
+        let mut written = vec![0; program.buffers.len()];
         let mut blocks = vec![timing.open(clock.mark(0..ipus))];
         for (at, &point) in points.iter().enumerate() {
             let task = if let Point::Run(id) = point { Some(&program[id]) } else { None };
             // A transfer has one buffer on the IO tiles, so it also waits until its last load has left that.
-            let ready = task
-                .iter()
-                .flat_map(|task| task.reads.iter().chain(&task.writes))
-                .map(|id| written[id.0])
-                .max()
-                .unwrap_or(0);
+            let buffers = task.iter().flat_map(|task| task.reads.iter().chain(&task.writes));
+            let ready = buffers.map(|id| written[id.0]).max().unwrap_or(0);
             task.inspect(|task| timing.stages.enter(task.origin.marks, &clock));
-            while let Some(Entry { phase, .. }) = entries.next_if(|entry| entry.point == at) {
+            for Entry { phase, .. } in &listing.entries[listing.during(at..at + 1)] {
                 timing.steps.push((clock.run(phase, ready), 1.0));
                 task.iter().flat_map(|task| &task.writes).for_each(|id| written[id.0] = clock.now(phase.ipu));
             }
@@ -119,17 +108,17 @@ impl Timing {
 }
 
 /// For the point at which each loop or branch begins, the chips that take part: one, if it stays on one, or else all.
-fn chips_of_blocks(tables: &TileTables, points: &[Point], entries: &[Entry], ipus: usize) -> Vec<Range<usize>> {
-    let mut chips = vec![0..ipus; points.len()];
-    for (end, point) in points.iter().enumerate() {
+fn chips_of_blocks(Costing { plan, tables, machine, .. }: &Costing<'_>, listing: &Listing) -> Vec<Range<usize>> {
+    let mut chips = vec![0..machine.ipus; plan.points.len()];
+    for (end, point) in plan.points.iter().enumerate() {
         let &Point::End(start) = point else { continue };
-        let [first, last] = [start, end].map(|point| entries.partition_point(|entry| entry.point < point));
-        let Some(chip) = entries[first..last].first().map(|entry| entry.phase.ipu) else { continue };
-        let decides_here = match points[start] {
+        let body = &listing.entries[listing.during(start..end)];
+        let Some(chip) = body.first().map(|entry| entry.phase.ipu) else { continue };
+        let decides_here = match plan.points[start] {
             Point::While(id) | Point::If(id) => tables.mappings.get(&id).is_none_or(|mapping| mapping.chip == chip),
             _ => true,
         };
-        if decides_here && entries[first..last].iter().all(|it| it.phase.ipu == chip && it.phase.lane != Lane::Chips) {
+        if decides_here && body.iter().all(|it| it.phase.ipu == chip && it.phase.lane != Lane::Chips) {
             chips[start] = chip..chip + 1;
         }
     }

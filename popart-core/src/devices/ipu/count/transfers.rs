@@ -1,6 +1,6 @@
 //! What copies take: between buffers, between chips, and to and from the host and remote memory.
 
-use super::phases::{Costing, Exchange, Holding, Lane, Phase};
+use super::phases::{Costing, Exchange, Holding, Lane, Phase, off_chip};
 use crate::devices::ipu::costs;
 use crate::profile::Cycles;
 use crate::program::{BufferId, Groups, Request, Task};
@@ -56,12 +56,17 @@ impl Costing<'_> {
 
     /// Between two chips. Each element crosses once, however many tiles then take it.
     pub fn link(&mut self, from: &Holding, to: &Holding) -> Phase {
-        let (link, chip, [sent, received]) =
-            (Link::to_chip(from.ipu.abs_diff(to.ipu)), self.machine.chip, [from, to].map(extent));
-        let inter_ipu = link.latency(chip) + link.duration(chip, sent.0.min(received.0), sent.1.max(received.1));
-        let cycles = Cycles { sync: GLOBAL_SYNC_CYCLES, inter_ipu, ..Cycles::default() }.summed();
+        let [sent, received] = [from, to].map(extent);
+        let cycles = self.inter_ipu(from.ipu.abs_diff(to.ipu), sent.0.min(received.0), sent.1.max(received.1));
         let phase = self.phase(format!("Copy between IPUs {} and {}", from.ipu, to.ipu), to.ipu);
         Phase { lane: Lane::Chips, cycles, tiles: to.shares.len(), ..phase }
+    }
+
+    /// A global sync, and then `bytes` over `hops` links, of which one tile handles at most `tile_bytes`.
+    fn inter_ipu(&self, hops: usize, bytes: usize, tile_bytes: usize) -> Cycles {
+        let (link, chip) = (Link::to_chip(hops), self.machine.chip);
+        let inter_ipu = link.latency(chip) + link.duration(chip, bytes, tile_bytes);
+        Cycles { sync: GLOBAL_SYNC_CYCLES, inter_ipu, ..Cycles::default() }.summed()
     }
 
     pub fn request(&mut self, task: &Task, request: &Request) -> Vec<Phase> {
@@ -84,10 +89,9 @@ impl Costing<'_> {
 
     /// All of a result but this replica's own part comes over the links, while as much leaves.
     fn collective(&mut self, result: BufferId, Groups { size, stride }: Groups) -> Option<Phase> {
-        let (to, chip) = (self.buffer(result)?, self.machine.chip);
-        let (link, (bytes, tile_bytes)) = (Link::to_chip((size - 1) * stride * self.machine.ipus), extent(&to));
-        let inter_ipu = link.latency(chip) + link.duration(chip, bytes - bytes / size, tile_bytes);
-        let cycles = Cycles { sync: GLOBAL_SYNC_CYCLES, inter_ipu, ..Cycles::default() }.summed();
+        let to = self.buffer(result)?;
+        let (bytes, tile_bytes) = extent(&to);
+        let cycles = self.inter_ipu((size - 1) * stride * self.machine.ipus, bytes - bytes / size, tile_bytes);
         Some(Phase { cycles, tiles: to.shares.len(), ..self.phase("Exchange between replicas", to.ipu) })
     }
 
@@ -117,12 +121,8 @@ impl Costing<'_> {
     /// One buffer's phases, from the link inwards.
     fn transfer(&mut self, id: BufferId, holding: &Holding, transfer: Transfer, latency: u64) -> Vec<Phase> {
         let (bytes, tile_bytes) = extent(holding);
-        let chip = self.machine.chip;
-        let over_link = |tile_bytes: usize| {
-            let cycles = latency + Link::HOST.duration(chip, bytes, tile_bytes);
-            let (host, remote) = if transfer.is_remote { (0, cycles) } else { (cycles, 0) };
-            Cycles { host, remote, ..Cycles::default() }.summed()
-        };
+        let (chip, is_remote) = (self.machine.chip, transfer.is_remote);
+        let over_link = |tile_bytes| off_chip(latency + Link::HOST.duration(chip, bytes, tile_bytes), is_remote);
         let mut outer = Phase { tiles: holding.shares.len(), ..self.phase(transfer.name, holding.ipu) };
 
         if let Some(landing) = (!transfer.blocks).then(|| self.reserve_on_io_tiles(holding.ipu, bytes)).flatten() {
@@ -137,12 +137,13 @@ impl Costing<'_> {
 
         // The host gathers a regular layout itself. Other data lands in order, and the tiles then put it in its place.
         let buffer = &self.program[id];
-        let is_scattered = |mapping: &&Mapping| mapping.grid().is_none() && mapping.intervals().len() > outer.tiles;
+        let is_scattered =
+            |mapping: &&Mapping| mapping.grid().is_none() && mapping.regions.intervals().len() > outer.tiles;
         let Some(mapping) = self.tables.mappings.get(&id).filter(is_scattered) else {
             return vec![Phase { cycles: over_link(tile_bytes), ..outer }];
         };
-        let tiles = 0..self.machine.tiles_per_ipu - self.machine.io_tiles;
-        let in_order = Mapping::linear(mapping.chip, buffer.info.data_type(), buffer.info.elements(), tiles);
+        let in_order =
+            Mapping::linear(mapping.chip, buffer.info.data_type(), buffer.info.elements(), self.tables.tiles);
         let landing = Holding { is_exchanged: true, ..self.holding(mapping.chip, &in_order.regions, holding.size) };
         let inner = self.rearrange("Rearrange", &in_order, mapping, holding.size);
         outer.cycles = over_link(extent(&landing).1);

@@ -1,29 +1,32 @@
 //! What one candidate plan would take.
 
+use std::sync::Arc;
+
 use popart_kernels::DataType;
 use popart_kernels::function::{Function, Reduction};
 
-use super::{Choice, Method, Plan, Product, Role, Side, fan_ins};
+use super::plan::{Method, Pass, Plan, fan_ins};
+use super::product::{Product, Role, Side};
 use crate::devices::ipu::costs;
+use crate::devices::ipu::layout::Split;
 use crate::tiles::machine::chip::{EXCHANGE_BYTES_PER_CYCLE, EXCHANGE_LATENCY_CYCLES, SYNC_CYCLES};
 use crate::tiles::machine::grid::Cuts;
 
-/// The busiest tile's part in one pass.
-#[derive(Clone, Copy, Debug)]
-pub struct Pass {
-    /// To slice the operands, unfold windows and multiply.
-    pub multiply_cycles: u64,
-    /// The unfolded elements that it makes.
-    pub unfolded: usize,
-    /// The partial sums that it makes.
-    pub partials: usize,
-    /// To add the pass's sums to the earlier ones, cast them and put them in their place, or zero if they are there.
-    pub finish_cycles: u64,
+/// A split of one role, with what it means for a tile.
+#[derive(Debug)]
+pub(super) struct Choice {
+    pub split: Split,
+    /// The most elements that a tile has of the role, not counting taps.
+    pub size: usize,
+    /// The factor that it contributes to a tile's block of each tensor, by [`Side`].
+    pub shares: [usize; 3],
+    /// Whether the two tiles of a pair differ only in this role, if it is the innermost.
+    pub fills_pairs: bool,
 }
 
 /// A split across tiles.
 pub(super) struct Candidate<'a> {
-    pub product: &'a Product,
+    pub product: &'a Arc<Product>,
     pub partials: DataType,
     pub method: Method,
     pub held: Side,
@@ -94,9 +97,6 @@ impl Candidate<'_> {
     /// The cycles and the temporary bytes of summing partials across tiles, when each tile has `held` of them.
     fn reduce(&self, mut held: usize) -> (u64, usize) {
         let (mut cycles, mut bytes) = (0, 0);
-        if self.depth.split.parts == 1 {
-            return (cycles, bytes);
-        }
         for fan_in in fan_ins(self.depth.split.parts) {
             let sums = held.div_ceil(fan_in);
             let received = sums * (fan_in - 1) * self.partials.size();
@@ -135,6 +135,7 @@ impl Candidate<'_> {
             cuts[role as usize] = choice.split.cuts(tile_stride).collect();
             tile_stride *= choice.split.parts;
         }
-        Plan { method: self.method, partials: self.partials, held: self.held, cuts, depth_passes, width_passes, pass }
+        let Self { method, partials, held, .. } = *self;
+        Plan { product: self.product.clone(), method, partials, held, cuts, depth_passes, width_passes, pass }
     }
 }

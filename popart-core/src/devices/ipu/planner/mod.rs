@@ -4,80 +4,24 @@
 //! tile's memory. Its estimates only rank plans: what a profile reports is counted from the chosen plan's schedule.
 
 mod estimate;
+mod plan;
 mod product;
 
-use popart_kernels::DataType;
-use smallvec::SmallVec;
+use std::sync::Arc;
 
-pub(super) use estimate::Pass;
-pub(super) use product::{Product, Role, Side};
+use popart_kernels::DataType;
+
+pub(super) use plan::{Method, Plan, fan_ins};
+pub(super) use product::{ConvPass, Product, Role, Side};
 
 use super::costs::Amp;
-use super::layout::{Split, splits, vector};
+use super::layout::{splits, vector};
 use super::options::ProductOptions;
 use crate::tiles::machine::chip::Chip;
-use crate::tiles::machine::grid::Cuts;
-use estimate::Candidate;
-
-/// The vertex that multiplies.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Method {
-    /// The matrix engine, on windows as they lie or unfolded into rows.
-    Amp { amp: Amp, unfolds: bool },
-    /// Dot products on the vector unit, for few rows or columns.
-    Dot,
-    /// Elementwise products on the vector unit, for little depth and for types that nothing else takes.
-    MultiplyAdd,
-}
-
-/// How a product is carried out.
-#[derive(Clone, Debug)]
-pub(super) struct Plan {
-    pub method: Method,
-    /// The type in which sums are kept.
-    pub partials: DataType,
-    /// The operand that the matrix engine holds while the other streams past.
-    pub held: Side,
-    /// How each role's axes are cut across tiles, by [`Role`].
-    pub cuts: [Cuts; 4],
-    /// How many slices of its depth a tile takes one after another.
-    pub depth_passes: usize,
-    /// The same for the held operand's other axes, within each slice of the depth.
-    pub width_passes: usize,
-    /// What one pass takes on the busiest tile.
-    pub pass: Pass,
-}
-
-impl Plan {
-    /// Into how many parts a role is split across tiles.
-    pub fn parts(&self, role: Role) -> usize {
-        self.cuts[role as usize].iter().map(|cut| cut.parts).product()
-    }
-
-    /// How many tiles multiply.
-    pub fn tiles(&self) -> usize {
-        Role::ALL.into_iter().map(|role| self.parts(role)).product()
-    }
-}
-
-/// How many partial results are combined at once in each stage of reducing `partials` of them to one.
-pub(super) fn fan_ins(mut partials: usize) -> SmallVec<[usize; 3]> {
-    let stages = match partials {
-        0..2 => 0,
-        2..16 => 1,
-        16..125 => 2,
-        _ => 3,
-    };
-    let fan_ins = (1..=stages).rev().map(|left| {
-        let fan_in = if left == 1 { partials } else { (partials as f64).powf(1.0 / f64::from(left)).round() as usize };
-        partials = partials.div_ceil(fan_in);
-        fan_in
-    });
-    fan_ins.collect()
-}
+use estimate::{Candidate, Choice};
 
 /// The best plan for a product that has no empty axis, on `tiles` tiles.
-pub(super) fn plan(product: &Product, chip: Chip, tiles: usize, options: &ProductOptions) -> Plan {
+pub(super) fn plan(product: &Arc<Product>, chip: Chip, tiles: usize, options: &ProductOptions) -> Plan {
     let partials = match product.data_type {
         DataType::F16 => options.partials,
         DataType::BF16 => DataType::F32,
@@ -110,18 +54,6 @@ pub(super) fn plan(product: &Product, chip: Chip, tiles: usize, options: &Produc
     plan
 }
 
-/// A split of one role, with what it means for a tile.
-#[derive(Debug)]
-struct Choice {
-    split: Split,
-    /// The most elements that a tile has of the role, not counting taps.
-    size: usize,
-    /// The factor that it contributes to a tile's block of each tensor, by [`Side`].
-    shares: [usize; 3],
-    /// Whether the two tiles of a pair differ only in this role, if it is the innermost.
-    fills_pairs: bool,
-}
-
 /// Less is better.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Rank {
@@ -132,7 +64,7 @@ struct Rank {
 }
 
 struct Search<'a> {
-    product: &'a Product,
+    product: &'a Arc<Product>,
     partials: DataType,
     tiles: usize,
     limit: usize,

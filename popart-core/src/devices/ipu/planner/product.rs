@@ -1,7 +1,7 @@
 //! Matrix products and convolutions, in the one form that the planner takes.
 
+use popart_kernels::DataType;
 use popart_kernels::conv::ConvSpec;
-use popart_kernels::{DataType, WindowAxis};
 
 use crate::devices::ipu::layout::Reach;
 use crate::tiles::machine::grid::{Cut, Cuts};
@@ -19,10 +19,6 @@ pub enum Role {
     Column,
 }
 
-impl Role {
-    pub const ALL: [Self; 4] = [Self::Group, Self::Depth, Self::Row, Self::Column];
-}
-
 /// The axes that have one role.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Span {
@@ -34,9 +30,9 @@ pub struct Span {
     pub taps: usize,
 }
 
-impl Span {
-    fn of(axes: impl IntoIterator<Item = usize>) -> Self {
-        Self { axes: axes.into_iter().collect(), inner: 1, taps: 1 }
+impl Default for Span {
+    fn default() -> Self {
+        Self { axes: Vec::new(), inner: 1, taps: 1 }
     }
 }
 
@@ -50,22 +46,15 @@ struct Axis {
     reach: Reach,
 }
 
-impl Axis {
-    fn whole(length: usize) -> Self {
-        Self { length, follows: None, reach: Reach::shifted(0) }
-    }
-
-    fn of(role: Role, index: usize, length: usize) -> Self {
-        Self { follows: Some((role, index)), ..Self::whole(length) }
-    }
-
-    fn reaching(self, reach: Reach) -> Self {
-        Self { reach, ..self }
-    }
-
-    fn cut(&self, with: Cut) -> Cut {
-        self.reach.cut(with, self.length)
-    }
+/// The three products of a convolution layer, as PopLibs' `pass` option names them.
+#[derive(Clone, Copy, PartialEq)]
+pub enum ConvPass {
+    /// The input by the weights.
+    Forward,
+    /// The output by the weights: a transposed convolution.
+    Backward,
+    /// The input by the output: the gradient of the weights.
+    WeightUpdate,
 }
 
 /// One of a product's three tensors.
@@ -97,6 +86,8 @@ pub struct Product {
     pub data_type: DataType,
     /// Whether a sum runs over a window's taps only once the rest of the depth is done.
     pub sums_taps_last: bool,
+    /// Whether each operand is read against the order in which a forward pass would want it.
+    pub transposed: [bool; 2],
     /// By [`Role`].
     spans: [Span; 4],
     /// By [`Side`], in the order of their buffers' axes.
@@ -104,14 +95,13 @@ pub struct Product {
 }
 
 impl Product {
+    fn new(data_type: DataType, transposed: [bool; 2]) -> Self {
+        Self { data_type, sums_taps_last: false, transposed, spans: Default::default(), tensors: Default::default() }
+    }
+
     /// A batched matrix product of buffers of these shapes, whose last two axes are swapped where `transposed`.
     pub fn matmul(data_type: DataType, shapes: [&[usize]; 2], transposed: [bool; 2]) -> Self {
-        let mut product = Self {
-            data_type,
-            sums_taps_last: false,
-            spans: Role::ALL.map(|_| Span::of([])),
-            tensors: Default::default(),
-        };
+        let mut product = Self::new(data_type, transposed);
         let rank = shapes[0].len().max(shapes[1].len());
         let length = |side: usize, axis: usize| {
             let axis = if transposed[side] && axis + 2 >= rank { 2 * rank - 3 - axis } else { axis };
@@ -137,61 +127,57 @@ impl Product {
 
     /// Adds an innermost axis to a role and to the tensors that have it.
     fn push(&mut self, role: Role, length: usize) {
-        let axes = &mut self.spans[role as usize].axes;
+        let axis = self.add_axis(role, length);
         for side in Side::ALL.into_iter().filter(|side| side.lacks() != role) {
-            self.tensors[side as usize].push(Axis::of(role, axes.len(), length));
+            self.tensors[side as usize].push(axis);
         }
+    }
+
+    /// Adds an innermost axis to a role, and returns a tensor's axis that follows it one to one.
+    fn add_axis(&mut self, role: Role, length: usize) -> Axis {
+        let axes = &mut self.spans[role as usize].axes;
         axes.push(length);
+        Axis { length, follows: Some((role, axes.len() - 1)), reach: Reach::shifted(0) }
     }
 
-    /// A convolution: its input by its weights.
-    pub fn conv(spec: &ConvSpec) -> Self {
-        let conv = Convolution::new(spec);
-        let rows = Span::of([spec.batch].into_iter().chain(conv.positions.iter().copied()));
-        let depth = Span { taps: conv.taps, ..Span::of([conv.channels]) };
-        let position = |axis: usize, length: usize| Axis::of(Role::Row, axis + 1, length);
-        let input = conv.axes().map(|(axis, window)| position(axis, spec.spatial[axis]).reaching(Reach::under(window)));
-        let output = conv.axes().map(|(axis, _)| position(axis, conv.positions[axis]));
-        let tensors = [
-            conv.images(Role::Row, Axis::of(Role::Depth, 0, conv.channels), input),
-            conv.weights(Role::Column, Role::Depth),
-            conv.images(Role::Row, Axis::of(Role::Column, 0, conv.filters), output),
-        ];
-        conv.product([depth, rows, Span::of([conv.filters])], tensors)
-    }
+    /// One pass of a convolution. The passes have the same three tensors, and differ in the roles of their axes.
+    pub fn conv(spec: &ConvSpec, pass: ConvPass) -> Self {
+        use Role::{Column, Depth, Group, Row};
+        let ([batch_role, channel_role, filter_role, tap_role], transposed) = match pass {
+            ConvPass::Forward => ([Row, Depth, Column, Depth], [false, false]),
+            ConvPass::Backward => ([Row, Column, Depth, Depth], [false, true]),
+            ConvPass::WeightUpdate => ([Depth, Row, Column, Row], [true, true]),
+        };
+        let mut product = Self::new(spec.data_type, transposed);
+        let (groups, batch) = (product.add_axis(Group, spec.groups), product.add_axis(batch_role, spec.batch));
+        let channels = product.add_axis(channel_role, spec.channels / spec.groups);
+        let filters = product.add_axis(filter_role, spec.filters / spec.groups);
+        let taps = spec.window.iter().map(|axis| axis.size).product();
+        product.spans[tap_role as usize].taps = taps;
 
-    /// The transpose of a convolution: its output by its weights. A row is one stride of the input.
-    pub fn conv_transpose(spec: &ConvSpec) -> Self {
-        let conv = Convolution::new(spec);
-        let strides = conv.axes().map(|(axis, window)| spec.spatial[axis].div_ceil(window.stride));
-        let rows = Span::of([spec.batch].into_iter().chain(strides));
-        let depth = Span { taps: conv.taps, ..Span::of([conv.filters]) };
-        let stride = |axis: usize, length: usize| Axis::of(Role::Row, axis + 1, length);
-        let output = conv.axes().map(|(axis, window)| stride(axis, conv.positions[axis]).reaching(Reach::over(window)));
-        let input = conv.axes().map(|(axis, window)| stride(axis, spec.spatial[axis]).reaching(Reach::stride(window)));
-        let tensors = [
-            conv.images(Role::Row, Axis::of(Role::Depth, 0, conv.filters), output),
-            conv.weights(Role::Depth, Role::Column),
-            conv.images(Role::Row, Axis::of(Role::Column, 0, conv.channels), input),
-        ];
-        Self { sums_taps_last: true, ..conv.product([depth, rows, Span::of([conv.channels])], tensors) }
-    }
-
-    /// The gradient of a convolution's weights: its input by its output. Of the positions, only the first axis is cut.
-    pub fn conv_weights(spec: &ConvSpec) -> Self {
-        let conv = Convolution::new(spec);
-        let (outer, inner) = conv.positions.split_at(conv.positions.len().min(1));
-        let depth = Span { inner: inner.iter().product(), ..Span::of([spec.batch].iter().chain(outer).copied()) };
-        let rows = Span { taps: conv.taps, ..Span::of([conv.channels]) };
-        let position = |axis, length| if axis == 0 { Axis::of(Role::Depth, 1, length) } else { Axis::whole(length) };
-        let input = conv.axes().map(|(axis, window)| position(axis, spec.spatial[axis]).reaching(Reach::under(window)));
-        let output = conv.axes().map(|(axis, _)| position(axis, conv.positions[axis]));
-        let tensors = [
-            conv.images(Role::Depth, Axis::of(Role::Row, 0, conv.channels), input),
-            conv.images(Role::Depth, Axis::of(Role::Column, 0, conv.filters), output),
-            conv.weights(Role::Column, Role::Row),
-        ];
-        conv.product([depth, rows, Span::of([conv.filters])], tensors)
+        let whole = |length| Axis { length, follows: None, reach: Reach::shifted(0) };
+        let weights = vec![groups, filters, channels, whole(taps)];
+        let (mut input, mut output) = (vec![batch, groups, channels], vec![batch, groups, filters]);
+        for (index, (window, &length)) in spec.window.iter().zip(&spec.spatial).enumerate() {
+            let positions = window.positions(length);
+            // A row of the backward pass is one stride of the input, so that no two tiles write the same element.
+            let (units, reaches) = match pass {
+                ConvPass::Backward => (length.div_ceil(window.stride), [Reach::stride(window), Reach::over(window)]),
+                _ => (positions, [Reach::under(window), Reach::shifted(0)]),
+            };
+            // The weight update sums over positions, and only their first axis is cut.
+            let is_cut = pass != ConvPass::WeightUpdate || index == 0;
+            let axis = if is_cut { product.add_axis(batch_role, units) } else { whole(units) };
+            product.spans[batch_role as usize].inner *= if is_cut { 1 } else { units };
+            input.push(Axis { length, reach: reaches[0], ..axis });
+            output.push(Axis { length: positions, reach: reaches[1], ..axis });
+        }
+        let tensors = match pass {
+            ConvPass::Forward => [input, weights, output],
+            ConvPass::Backward => [output, weights, input],
+            ConvPass::WeightUpdate => [input, output, weights],
+        };
+        Self { sums_taps_last: pass == ConvPass::Backward, tensors, ..product }
     }
 
     pub fn span(&self, role: Role) -> &Span {
@@ -207,7 +193,7 @@ impl Product {
     /// cut count as the groups'.
     pub fn share(&self, side: Side, role: Role, cuts: &[Cut]) -> usize {
         let sizes = self.tensors[side as usize].iter().map(|axis| match axis.follows {
-            Some((followed, index)) if followed == role => axis.cut(cuts[index]).largest(),
+            Some((followed, index)) if followed == role => axis.reach.cut(cuts[index], axis.length).largest(),
             None if role == Role::Group => axis.length,
             _ => 1,
         });
@@ -217,56 +203,9 @@ impl Product {
     /// Each tile's block of a tensor, when each role's axes are cut like this.
     pub fn blocks(&self, side: Side, cuts: &[Cuts; 4]) -> Cuts {
         let own = self.tensors[side as usize].iter().map(|axis| match axis.follows {
-            Some((role, index)) => axis.cut(cuts[role as usize][index]),
+            Some((role, index)) => axis.reach.cut(cuts[role as usize][index], axis.length),
             None => Cut::whole(axis.length),
         });
         own.chain(cuts[side.lacks() as usize].iter().filter(|cut| cut.parts > 1).map(|cut| cut.shared())).collect()
-    }
-}
-
-/// The sizes of one group of a convolution.
-struct Convolution<'a> {
-    spec: &'a ConvSpec,
-    channels: usize,
-    filters: usize,
-    taps: usize,
-    positions: Vec<usize>,
-}
-
-impl<'a> Convolution<'a> {
-    fn new(spec: &'a ConvSpec) -> Self {
-        Self {
-            spec,
-            channels: spec.channels / spec.groups,
-            filters: spec.filters / spec.groups,
-            taps: spec.window.iter().map(|axis| axis.size).product(),
-            positions: spec.window.iter().zip(&spec.spatial).map(|(axis, &length)| axis.positions(length)).collect(),
-        }
-    }
-
-    fn axes(&self) -> impl Iterator<Item = (usize, &WindowAxis)> {
-        self.spec.window.iter().enumerate()
-    }
-
-    fn groups(&self) -> Axis {
-        Axis::of(Role::Group, 0, self.spec.groups)
-    }
-
-    fn images(&self, batch: Role, channels: Axis, spatial: impl Iterator<Item = Axis>) -> Vec<Axis> {
-        [Axis::of(batch, 0, self.spec.batch), self.groups(), channels].into_iter().chain(spatial).collect()
-    }
-
-    fn weights(&self, filters: Role, channels: Role) -> Vec<Axis> {
-        let (filters, channels) = (Axis::of(filters, 0, self.filters), Axis::of(channels, 0, self.channels));
-        vec![self.groups(), filters, channels, Axis::whole(self.taps)]
-    }
-
-    fn product(&self, [depth, rows, columns]: [Span; 3], tensors: [Vec<Axis>; 3]) -> Product {
-        Product {
-            data_type: self.spec.data_type,
-            sums_taps_last: false,
-            spans: [Span::of([self.spec.groups]), depth, rows, columns],
-            tensors,
-        }
     }
 }

@@ -1,10 +1,10 @@
 //! Maps, which run where their operands lie.
 
-use super::{Layout, RESULT, Schedule, Step, TOLERATED_IMBALANCE, shared};
+use super::builder::{Layout, RESULT, Schedule, TOLERATED_IMBALANCE, shared};
 use crate::devices::ipu::costs;
 use crate::primitives::Function;
 use crate::tiles::machine::grid::Grid;
-use crate::tiles::machine::work::Slot;
+use crate::tiles::machine::work::{GridVertices, Slot};
 use crate::types::Dims;
 
 impl Schedule<'_> {
@@ -22,31 +22,23 @@ impl Schedule<'_> {
         };
         let name: String = functions.iter().map(name).collect();
         self.elementwise(inputs, to, |grid| {
-            Step::new(&name, data_type, grid, costs::map(functions, data_type, inputs.len(), grid.largest()))
+            GridVertices::new(&name, data_type, grid, costs::map(functions, data_type, inputs.len(), grid.largest()))
         });
     }
 
-    pub(super) fn broadcast(&mut self) {
+    /// Tiles write the result a vector in each cycle, from broadcast `inputs` or from nothing.
+    pub(super) fn fill(&mut self, name: &str, inputs: &[Slot]) {
         let data_type = self.result.info.data_type();
-        self.elementwise(&[Slot::Read(0)], RESULT, |grid| {
-            Step::new("Broadcast", data_type, grid, costs::copy(grid.largest() * data_type.size()))
-        });
+        self.elementwise(inputs, RESULT, |grid| GridVertices::moving(name, data_type, grid, costs::copy));
     }
 
-    /// Tiles make the result out of nothing, a vector in each cycle.
-    pub(super) fn fill(&mut self, name: &str) {
-        let data_type = self.result.info.data_type();
-        self.elementwise(&[], RESULT, |grid| {
-            Step::new(name, data_type, grid, costs::copy(grid.largest() * data_type.size()))
-        });
-    }
-
-    fn elementwise(&mut self, inputs: &[Slot], to: Slot, step: impl FnOnce(&Grid) -> Step) {
+    fn elementwise(&mut self, inputs: &[Slot], to: Slot, step: impl FnOnce(&Grid) -> GridVertices) {
         let shapes: Vec<_> = inputs.iter().map(|&slot| Dims::from_slice(self.info(slot).shape())).collect();
         let axes = collapse(self.info(to).shape(), &shapes);
         let layout = self.elementwise_layout(inputs, to, &axes.iter().map(|axis| axis.length).collect::<Dims>());
         let reads = inputs.iter().enumerate().map(|(input, &slot)| {
-            let blocks = layout.map(|axis, cuts| if axes[axis].has(input) { cuts.clone() } else { shared(cuts) });
+            let has = |axis: usize| axes[axis].operands >> input & 1 == 1;
+            let blocks = layout.map(|axis, cuts| if has(axis) { cuts.clone() } else { shared(cuts) });
             self.read(slot, blocks)
         });
         let reads = reads.collect();
@@ -58,7 +50,7 @@ impl Schedule<'_> {
         let info = self.info(to);
         let full: Vec<_> =
             inputs.iter().copied().filter(|&slot| self.info(slot).elements() == info.elements()).collect();
-        let even = self.spread_grid(&info);
+        let even = self.layouts.even_grid(&info);
         let limit = TOLERATED_IMBALANCE * even.largest();
         let fit = |grid: Grid| Some(Layout { axes: grid.fitted(shape).filter(|_| grid.largest() <= limit)?, grid });
 
@@ -79,12 +71,6 @@ struct Axis {
     length: usize,
     /// A bit for each operand that has them.
     operands: u32,
-}
-
-impl Axis {
-    fn has(&self, operand: usize) -> bool {
-        self.operands >> operand & 1 == 1
-    }
 }
 
 fn collapse(result: &[usize], operands: &[Dims]) -> Vec<Axis> {

@@ -3,13 +3,13 @@
 //! An exchange can't depend on data, so every tile that holds part of the table sees every index that might concern it.
 //! The table is therefore cut into the narrowest strips, which need nothing of each other, before its rows are.
 
-use super::{RESULT, Schedule, Step};
+use super::builder::{RESULT, Schedule};
 use crate::devices::ipu::costs;
 use crate::devices::ipu::layout::Reach;
 use crate::primitives::Reduction;
 use crate::tiles::machine::grid::{Cut, Grid};
 use crate::tiles::machine::mapping::MIN_BYTES_PER_TILE;
-use crate::tiles::machine::work::{Access, Slot};
+use crate::tiles::machine::work::{Access, GridVertices, Slot};
 use crate::types::TensorInfo;
 
 const TABLE: Slot = Slot::Read(0);
@@ -35,37 +35,40 @@ impl Schedule<'_> {
         }
 
         // Otherwise each tile finds what it has, and zero for the rest.
-        let [batch, part, inner] = self.strips(&table);
-        let (grid, found) = (self.layouts.grid([batch, part, inner]), [batch, Cut::whole(look_ups), inner]);
-        let passes = self.look_up_passes(found);
-        let inputs = vec![self.read(TABLE, grid.clone()), self.read_indices(found, Some(part)).in_slices(passes)];
-        let step = self.look_up("Gather", &grid, found, passes);
+        let (step, inputs, found, part) = self.search_table("Gather", look_ups);
+        let (tiles, passes) = (step.grid.block_count(), step.passes);
         let found = self.layouts.grid(found);
         if part.parts == 1 {
             let output = self.write(RESULT, found);
             return self.push(step, inputs, vec![output]);
         }
-        let (partials, output) = self.partials(table.data_type(), grid.block_count(), found.largest().div_ceil(passes));
-        self.push(step, inputs, vec![output]);
-        self.combine(Reduction::Sum, partials, part.parts, passes, Some(RESULT));
+        let partials = self.partials(table.data_type(), tiles, found.largest().div_ceil(passes));
+        self.push(step, inputs, vec![partials.clone()]);
+        self.combine(Reduction::Sum, partials.slot, part.parts, passes, Some(RESULT));
     }
 
     pub(super) fn scatter(&mut self) {
-        let (table, look_ups) = (self.info(TABLE), self.info(UPDATES).shape()[1]);
-        let [batch, part, inner] = self.strips(&table);
-        let (grid, seen) = (self.layouts.grid([batch, part, inner]), [batch, Cut::whole(look_ups), inner]);
-        let passes = self.look_up_passes(seen);
-        let inputs = vec![
-            self.read(TABLE, grid.clone()),
-            self.read_indices(seen, Some(part)).in_slices(passes),
-            self.read(UPDATES, grid.with_cuts(seen.into_iter().chain([part.shared()]))).in_slices(passes),
-        ];
-        let step = self.look_up("Scatter", &grid, seen, passes);
+        let look_ups = self.info(UPDATES).shape()[1];
+        let (step, mut inputs, seen, part) = self.search_table("Scatter", look_ups);
+        let updates = step.grid.with_cuts(seen.into_iter().chain([part.shared()]));
+        inputs.push(self.read(UPDATES, updates).in_slices(step.passes));
         self.push_to(step, inputs, RESULT);
     }
 
+    /// Vertices that each try all `look_ups` on their own block of the table. Also returns what they read, their blocks
+    /// of the look-ups, and the cut of the table's rows.
+    fn search_table(&mut self, name: &str, look_ups: usize) -> (GridVertices, Vec<Access>, Strips, Cut) {
+        let table = self.info(TABLE);
+        let [batch, part, inner] = self.strips(&table);
+        let (grid, seen) = (self.layouts.grid([batch, part, inner]), [batch, Cut::whole(look_ups), inner]);
+        let ((count, bytes), index_bytes) = (self.look_ups(seen), self.info(INDICES).data_type().size());
+        let passes = self.passes(count * (bytes + index_bytes));
+        let inputs = vec![self.read(TABLE, grid.clone()), self.read_indices(seen, Some(part)).in_slices(passes)];
+        (self.look_up(name, &grid, seen, passes), inputs, seen, part)
+    }
+
     fn strips(&mut self, info: &TensorInfo) -> Strips {
-        let tiles = (info.bytes() / MIN_BYTES_PER_TILE).clamp(1, self.layouts.tiles());
+        let tiles = (info.bytes() / MIN_BYTES_PER_TILE).clamp(1, self.layouts.tiles);
         let cuts = self.layouts.spread(info, &[1], tiles);
         let strips = cuts[0].parts * cuts[2].parts;
         [cuts[0], Cut::even(info.shape()[1], 1, tiles / strips, strips), cuts[2]]
@@ -90,15 +93,9 @@ impl Schedule<'_> {
         }
     }
 
-    fn look_up_passes(&mut self, blocks: Strips) -> usize {
-        let (count, bytes) = self.look_ups(blocks);
-        let index_bytes = self.info(INDICES).data_type().size();
-        self.passes(count * (bytes + index_bytes))
-    }
-
-    fn look_up(&mut self, name: &str, grid: &Grid, blocks: Strips, passes: usize) -> Step {
+    fn look_up(&mut self, name: &str, grid: &Grid, blocks: Strips, passes: usize) -> GridVertices {
         let (count, bytes) = self.look_ups(blocks);
         let cycles = costs::look_up(count.div_ceil(passes), bytes);
-        Step::new(name, self.result.info.data_type(), grid, cycles).repeated(passes)
+        GridVertices::new(name, self.result.info.data_type(), grid, cycles).repeated(passes)
     }
 }

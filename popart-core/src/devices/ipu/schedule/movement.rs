@@ -1,30 +1,21 @@
 //! Primitives that only move elements. Each tile copies its block of the result together from what it receives.
 
+use super::builder::{RESULT, SOURCE, Schedule};
 use super::reductions::is_one_window;
-use super::{RESULT, Schedule, Step};
 use crate::devices::ipu::costs;
 use crate::devices::ipu::layout::Reach;
 use crate::primitives::{Function, PadAxis, Reduction, SliceAxis, WindowAxis};
 use crate::tiles::machine::grid::{Cut, Cuts, Grid};
-use crate::tiles::machine::work::{Access, Slot};
-use crate::types::TensorInfo;
-
-const SOURCE: Slot = Slot::Read(0);
+use crate::tiles::machine::work::{Access, GridVertices, Slot};
 
 impl Schedule<'_> {
-    pub(super) fn reshape(&mut self) {
-        let grid = self.layout(SOURCE, &[]).grid;
-        let source = self.read(SOURCE, grid.clone());
-        self.copy(&grid, vec![source]);
-    }
-
     /// Every element stays on its tile.
     pub(super) fn transpose(&mut self, order: &[usize]) {
         let (info, layout) = (self.info(SOURCE), self.layout(SOURCE, &[]));
         let grid = layout.map(|axis, _| layout.axes[order[axis]].clone());
         let keeps_rows = order.last().is_none_or(|&last| last + 1 == order.len());
         let cost = if keeps_rows { costs::copy } else { costs::transpose };
-        let step = Step::new("Transpose", info.data_type(), &grid, cost(grid.largest() * info.data_type().size()));
+        let step = GridVertices::moving("Transpose", info.data_type(), &grid, cost);
         let source = self.read(SOURCE, layout.grid);
         self.push_to(step, vec![source], RESULT);
     }
@@ -33,7 +24,7 @@ impl Schedule<'_> {
     pub(super) fn slice(&mut self, axes: &[SliceAxis]) {
         let lowest = |axis: &SliceAxis| axis.start as isize + (axis.length as isize - 1) * axis.step.min(0);
         let (cuts, grid) = self.result_cuts(&[]);
-        let source = self.read_through(SOURCE, &cuts, |axis| Reach::shifted(lowest(&axes[axis])));
+        let source = self.read_through(0, &cuts, |axis| Reach::shifted(lowest(&axes[axis])));
         self.copy(&grid, vec![source]);
     }
 
@@ -52,7 +43,7 @@ impl Schedule<'_> {
         let inputs = (0..self.reads.len()).map(|index| {
             let first = -start;
             start += self.reads[index].info.shape()[along] as isize;
-            self.read_through(Slot::Read(index), &cuts, |axis| Reach::shifted(if axis == along { first } else { 0 }))
+            self.read_through(index, &cuts, |axis| Reach::shifted(if axis == along { first } else { 0 }))
         });
         let inputs = inputs.collect();
         self.copy(&grid, inputs);
@@ -61,7 +52,7 @@ impl Schedule<'_> {
     /// An exchange is fixed at compile time, so it is costed as at the start of the axis wherever the slice lies.
     pub(super) fn dynamic_slice(&mut self) {
         let (cuts, grid) = self.result_cuts(&[]);
-        let source = self.read_through(SOURCE, &cuts, |_| Reach::shifted(0));
+        let source = self.read_through(0, &cuts, |_| Reach::shifted(0));
         let inputs = vec![source, self.read_everywhere(Slot::Read(1), &grid)];
         self.copy(&grid, inputs);
     }
@@ -76,7 +67,7 @@ impl Schedule<'_> {
             [cut, ..] => Cuts::from_slice(&[Cut::even(length, 1, cut.parts, cut.tile_stride)]),
             [] => Cuts::from_slice(&[Cut::whole(length)]),
         });
-        let step = self.copy_step(&blocks);
+        let step = GridVertices::moving("Copy", self.result.info.data_type(), &blocks, costs::copy);
         let inputs = vec![
             self.read(SOURCE, layout.grid.clone()),
             self.read(Slot::Read(1), blocks),
@@ -91,14 +82,14 @@ impl Schedule<'_> {
         cuts.remove(2);
         let ((source, passes), data_type) = (self.read_windows(&cuts, window), self.result.info.data_type());
         let cycles = costs::transpose(grid.largest().div_ceil(passes) * data_type.size());
-        self.push_to(Step::new("Unfold", data_type, &grid, cycles).repeated(passes), vec![source], RESULT);
+        self.push_to(GridVertices::new("Unfold", data_type, &grid, cycles).repeated(passes), vec![source], RESULT);
     }
 
     pub(super) fn fold(&mut self, window: &[WindowAxis]) {
         let (source, data_type) = (self.info(SOURCE), self.result.info.data_type());
         // One window to a plane overlaps no other, so its taps only move.
-        if source.shape()[3..].iter().all(|&length| length == 1) {
-            let (from, (_, grid)) = (self.spread_grid(&source), self.result_cuts(&[]));
+        if is_one_window(&source.shape()[3..]) {
+            let (from, (_, grid)) = (self.layouts.even_grid(&source), self.result_cuts(&[]));
             let source =
                 self.read(SOURCE, if source.elements() == self.result.info.elements() { grid.clone() } else { from });
             return self.copy(&grid, vec![source]);
@@ -108,13 +99,13 @@ impl Schedule<'_> {
         let blocks = self.layouts.grid(windows);
         let cycles = costs::map(&[Function::Add], data_type, 2, blocks.largest());
         let source = self.read(SOURCE, blocks);
-        self.push_to(Step::new("Fold", data_type, &grid, cycles), vec![source], RESULT);
+        self.push_to(GridVertices::new("Fold", data_type, &grid, cycles), vec![source], RESULT);
     }
 
     /// A tile finds each window's maximum again, and adds the window's gradient there.
     pub(super) fn unpool(&mut self, window: &[WindowAxis]) {
         let (gradient, data_type) = (self.info(Slot::Read(1)), self.result.info.data_type());
-        if is_one_window(&gradient) {
+        if is_one_window(&gradient.shape()[2..]) {
             return self.unpool_planes();
         }
         let (grid, windows) = self.strides(window, &gradient.shape()[2..]);
@@ -123,7 +114,7 @@ impl Schedule<'_> {
             + costs::look_up(blocks.largest(), data_type.size());
         let (source, passes) = self.read_windows(&windows, window);
         let inputs = vec![source, self.read(Slot::Read(1), blocks)];
-        let step = Step::new("Unpool", data_type, &grid, cycles.div_ceil(passes as u64));
+        let step = GridVertices::new("Unpool", data_type, &grid, cycles.div_ceil(passes as u64));
         self.push_to(step.with_large_code().repeated(passes), inputs, RESULT);
     }
 
@@ -143,40 +134,32 @@ impl Schedule<'_> {
 
     /// An even cut of each of the result's axes, and their grid.
     fn result_cuts(&mut self, kept: &[usize]) -> (Cuts, Grid) {
-        let info = self.info(RESULT);
-        let cuts = self.spread(&info, kept);
+        let cuts = self.layouts.spread(&self.result.info, kept, self.layouts.tiles);
         (cuts.clone(), self.layouts.grid(cuts))
     }
 
     /// Reads what lies under the windows at the positions that `cuts` give each tile, in some passes.
     pub(super) fn read_windows(&mut self, cuts: &[Cut], window: &[WindowAxis]) -> (Access, usize) {
         let reach = |axis: usize| axis.checked_sub(2).map_or(Reach::shifted(0), |axis| Reach::under(&window[axis]));
-        let info = self.info(SOURCE);
-        let blocks = self.blocks_through(&info, cuts, reach);
-        let passes = self.passes(blocks.largest() * info.data_type().size());
+        let blocks = self.blocks_through(0, cuts, reach);
+        let passes = self.passes(blocks.largest() * self.reads[0].info.data_type().size());
         if passes > 1 {
-            let spread = self.spread_grid(&info);
-            self.lay_out(SOURCE, spread, false);
+            self.lay_out_evenly(SOURCE);
         }
         (self.read(SOURCE, blocks).in_slices(passes), passes)
     }
 
-    fn read_through(&mut self, slot: Slot, cuts: &[Cut], reach: impl Fn(usize) -> Reach) -> Access {
-        let info = self.info(slot);
-        self.read(slot, self.blocks_through(&info, cuts, reach))
+    /// Reads what each tile's block of the result needs of an operand.
+    fn read_through(&mut self, operand: usize, cuts: &[Cut], reach: impl Fn(usize) -> Reach) -> Access {
+        self.read(Slot::Read(operand), self.blocks_through(operand, cuts, reach))
     }
 
-    fn blocks_through(&self, info: &TensorInfo, cuts: &[Cut], reach: impl Fn(usize) -> Reach) -> Grid {
-        let axes = cuts.iter().zip(info.shape()).enumerate();
+    fn blocks_through(&self, operand: usize, cuts: &[Cut], reach: impl Fn(usize) -> Reach) -> Grid {
+        let axes = cuts.iter().zip(self.reads[operand].info.shape()).enumerate();
         self.layouts.grid(axes.map(|(axis, (&cut, &length))| reach(axis).cut(cut, length)))
     }
 
-    fn copy_step(&self, grid: &Grid) -> Step {
-        let data_type = self.result.info.data_type();
-        Step::new("Copy", data_type, grid, costs::copy(grid.largest() * data_type.size()))
-    }
-
     fn copy(&mut self, grid: &Grid, inputs: Vec<Access>) {
-        self.push_to(self.copy_step(grid), inputs, RESULT);
+        self.push_to(GridVertices::moving("Copy", self.result.info.data_type(), grid, costs::copy), inputs, RESULT);
     }
 }

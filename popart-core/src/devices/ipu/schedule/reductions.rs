@@ -1,64 +1,47 @@
 //! Reductions, which run on each tile first and then across tiles in stages, and what is made of them.
 
-use super::{RESULT, Schedule, Step};
+use super::builder::{RESULT, SOURCE, Schedule};
 use crate::devices::ipu::costs;
 use crate::devices::ipu::layout::vector;
 use crate::devices::ipu::planner::fan_ins;
 use crate::primitives::{Function, Reduction, WindowAxis};
 use crate::tiles::machine::grid::{Cut, Cuts, Grid};
-use crate::tiles::machine::work::{Access, Slot};
+use crate::tiles::machine::work::{Access, GridVertices, Slot};
 use crate::types::{DataType, TensorInfo};
 
-const SOURCE: Slot = Slot::Read(0);
-
-/// A temporary with a row of partial results on each of the first tiles.
-#[derive(Clone, Copy)]
-pub(super) struct Partials {
-    slot: Slot,
-    data_type: DataType,
-    tiles: usize,
-    row: usize,
-}
-
 impl Schedule<'_> {
-    /// Makes room for `row` partial results on each of `tiles` tiles. The access writes them.
-    pub(super) fn partials(&mut self, data_type: DataType, tiles: usize, row: usize) -> (Partials, Access) {
+    /// Adds a temporary with a row of `row` partials on each of the first `tiles` tiles. The access writes them.
+    pub(super) fn partials(&mut self, data_type: DataType, tiles: usize, row: usize) -> Access {
         let slot = self.temporary(TensorInfo::new(data_type, [tiles, row]));
-        let rows = self.layouts.grid([Cut::even(tiles, 1, tiles, 1), Cut::whole(row)]);
-        (Partials { slot, data_type, tiles, row }, self.write(slot, rows))
+        self.write(slot, self.layouts.grid([Cut::even(tiles, 1, tiles, 1), Cut::whole(row)]))
     }
 
-    /// Combines each `count` rows into one, in stages. In each, a few tiles swap slices of their rows, so that all stay
-    /// busy. The last stage leaves its results in `to`, or if there is none, in the partials that are returned.
+    /// Combines each `count` rows of partials into one, in stages. Each stage is a reduce-scatter among a few tiles, so
+    /// that all stay busy. Returns where the results are: in `to`, or if there is none, in new partials.
     pub(super) fn combine(
         &mut self,
         reduction: Reduction,
-        mut from: Partials,
+        mut from: Slot,
         count: usize,
         passes: usize,
         to: Option<Slot>,
-    ) -> Partials {
+    ) -> Slot {
         let fan_ins = fan_ins(count);
         for (stage, &fan_in) in fan_ins.iter().enumerate() {
-            let slices = Cut::even(from.row, vector(from.data_type), fan_in.min(from.tiles), 1);
-            let blocks = self.layouts.grid([Cut::even(from.tiles, 1, from.tiles / fan_in, slices.parts), slices]);
-            let cycles = costs::combine(reduction, from.data_type, slices.largest(), fan_in);
-            let step = Step::new(&format!("Combine{reduction:?}"), from.data_type, &blocks, cycles);
-            let (tiles, input) = (blocks.block_count(), Access::new(from.slot, blocks).in_every_pass(passes));
-            let output;
-            match to.filter(|_| stage + 1 == fan_ins.len()) {
-                Some(to) => output = self.write_spread(to, tiles),
-                None => (from, output) = self.partials(from.data_type, tiles, slices.largest()),
-            }
+            let info = self.info(from);
+            let (data_type, tiles, row) = (info.data_type(), info.shape()[0], info.shape()[1]);
+            let slices = Cut::even(row, vector(data_type), fan_in.min(tiles), 1);
+            let blocks = self.layouts.grid([Cut::even(tiles, 1, tiles / fan_in, slices.parts), slices]);
+            let cycles = costs::combine(reduction, data_type, slices.largest(), fan_in);
+            let step = GridVertices::new(&format!("Combine{reduction:?}"), data_type, &blocks, cycles);
+            let output = match to.filter(|_| stage + 1 == fan_ins.len()) {
+                Some(to) => self.write_spread(to, blocks.block_count()),
+                None => self.partials(data_type, blocks.block_count(), slices.largest()),
+            };
+            let input = Access::new(std::mem::replace(&mut from, output.slot), blocks).in_every_pass(passes);
             self.push(step.with_large_code().repeated(passes), vec![input], vec![output]);
         }
         from
-    }
-
-    /// Reads partials on the tiles that have them.
-    pub(super) fn read_partials(&mut self, partials: Partials) -> (Grid, Access) {
-        let grid = self.grid_of(partials.slot).expect("partials are mapped by a rule");
-        (grid.clone(), Access::new(partials.slot, grid))
     }
 
     /// The first `tiles` tiles each write an even share of a tensor, which stays there.
@@ -91,7 +74,7 @@ impl Schedule<'_> {
         let layout = self.layout(from, axes);
         let results = layout.map(|axis, cuts| if axes.contains(&axis) { Cuts::new() } else { cuts.clone() });
         let cycles = costs::reduce(reduction, data_type, layout.grid.largest(), results.largest());
-        let step = Step::new(name, self.info(from).data_type(), &layout.grid, cycles).with_large_code();
+        let step = GridVertices::new(name, self.info(from).data_type(), &layout.grid, cycles).with_large_code();
         let input = self.read(from, layout.grid.clone());
         let count: usize = axes.iter().map(|&axis| layout.parts(axis)).product();
         if count == 1 {
@@ -100,17 +83,15 @@ impl Schedule<'_> {
         }
         let widens = reduction == Reduction::Sum && data_type.is_half();
         let partial_type = if widens { DataType::F32 } else { data_type };
-        let (partials, output) = self.partials(partial_type, layout.grid.block_count(), results.largest());
-        self.push(step, vec![input], vec![output]);
-        self.combine(reduction, partials, count, 1, Some(to));
+        let partials = self.partials(partial_type, layout.grid.block_count(), results.largest());
+        self.push(step, vec![input], vec![partials.clone()]);
+        self.combine(reduction, partials.slot, count, 1, Some(to));
     }
 
     /// Reduces one axis into a new temporary.
     fn statistic(&mut self, reduction: Reduction, from: Slot, axis: usize) -> Slot {
         let info = self.info(from);
-        let mut shape = info.shape().to_vec();
-        shape[axis] = 1;
-        let to = self.temporary(info.with_shape(shape));
+        let to = self.temporary(info.with_length(axis, 1));
         self.reduce(reduction, from, &[axis], to);
         to
     }
@@ -143,7 +124,7 @@ impl Schedule<'_> {
         let (layout, data_type) = (self.layout(SOURCE, &[axis]), self.result.info.data_type());
         let cycles = costs::map(&[Function::Add], DataType::I32, 1, layout.grid.largest());
         let input = self.read(SOURCE, layout.grid.clone());
-        self.push_to(Step::new("Scan", data_type, &layout.grid, cycles), vec![input], RESULT);
+        self.push_to(GridVertices::new("Scan", data_type, &layout.grid, cycles), vec![input], RESULT);
         if layout.parts(axis) > 1 {
             let totals = self.statistic(reduction, RESULT, axis);
             self.map(&[Function::Add], &[RESULT, totals], RESULT);
@@ -154,7 +135,7 @@ impl Schedule<'_> {
     pub(super) fn sort(&mut self, axis: usize) {
         let (layout, data_type) = (self.layout(SOURCE, &[axis]), self.info(SOURCE).data_type());
         let (grid, length) = (&layout.grid, layout.largest(axis));
-        let step = Step::new("Sort", data_type, grid, costs::sort(grid.largest() / length, length));
+        let step = GridVertices::new("Sort", data_type, grid, costs::sort(grid.largest() / length, length));
         let input = self.read(SOURCE, grid.clone());
         self.push_to(step.with_large_code(), vec![input], RESULT);
 
@@ -163,7 +144,8 @@ impl Schedule<'_> {
             let partner = Grid { offset: grid.offset + 1, ..grid.clone() };
             let rounds = depth * (depth + 1) / 2;
             let inputs = [SOURCE, RESULT].map(|slot| Access::new(slot, partner.clone()).in_every_pass(rounds));
-            let step = Step::new("Merge", data_type, grid, costs::look_up(2 * grid.largest(), data_type.size() + 8));
+            let step =
+                GridVertices::new("Merge", data_type, grid, costs::look_up(2 * grid.largest(), data_type.size() + 8));
             self.push_to(step.repeated(rounds), inputs.into(), RESULT);
         }
     }
@@ -171,7 +153,7 @@ impl Schedule<'_> {
     /// One window to a plane is a reduction. Otherwise each tile fetches what lies under its own windows.
     pub(super) fn pool(&mut self, window: &[WindowAxis], reduction: Reduction) {
         let result = self.info(RESULT);
-        if is_one_window(&result) {
+        if is_one_window(&result.shape()[2..]) {
             return self.reduce(reduction, SOURCE, &Vec::from_iter(2..result.rank()), RESULT);
         }
         let (data_type, taps) = (result.data_type(), window.iter().map(|axis| axis.size).product());
@@ -179,13 +161,9 @@ impl Schedule<'_> {
         let (grid, (input, passes)) = (self.layouts.grid(cuts.clone()), self.read_windows(&cuts, window));
         let (outputs, taps) = (grid.largest(), taps.div_ceil(passes));
         // Workers share the windows, or if those are few, each window's taps.
-        let cycles = costs::combine(reduction, data_type, outputs, taps).min(costs::reduce(
-            reduction,
-            data_type,
-            outputs * taps,
-            outputs,
-        ));
-        let step = Step::new(&format!("Pool{reduction:?}"), data_type, &grid, cycles);
+        let by_window = costs::combine(reduction, data_type, outputs, taps);
+        let cycles = by_window.min(costs::reduce(reduction, data_type, outputs * taps, outputs));
+        let step = GridVertices::new(&format!("Pool{reduction:?}"), data_type, &grid, cycles);
         self.push_to(step.with_large_code().repeated(passes), vec![input], RESULT);
     }
 
@@ -198,7 +176,7 @@ impl Schedule<'_> {
     }
 }
 
-/// Whether each plane of `[batch, channels, …]` has one element.
-pub(super) fn is_one_window(positions: &TensorInfo) -> bool {
-    positions.shape()[2..].iter().all(|&length| length == 1)
+/// Whether a plane has one window, given their number along each of its axes.
+pub(super) fn is_one_window(positions: &[usize]) -> bool {
+    positions.iter().all(|&length| length == 1)
 }
