@@ -1,6 +1,6 @@
-//! Reverse-mode differentiation.
+//! Reverse-mode automatic differentiation.
 //!
-//! The graph is replayed with every op expanded that says nothing of its own gradient. At each `grad`, the nodes so far
+//! The graph is replayed with every op expanded that has no gradient rule of its own. At each `grad`, the nodes so far
 //! are walked backwards, and their rules record ordinary ops, which a later `grad` can go through in turn.
 
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -31,7 +31,7 @@ pub fn differentiate(graph: Graph, training: bool) -> Result<Graph> {
             let gradients = backpropagate(&[(inputs[0], filled(1.0, &inputs[0].info()))], &inputs[1..]);
             Some(or_zeros(&gradients, &inputs[1..]))
         }
-        // An expansion may hand back its input, and a gradient with respect to the two isn't the same.
+        // An expansion may return its input unchanged, but the two must have separate gradients.
         Kind::Op(_) if sources.contains(&std::ptr::from_ref(node)) => {
             Some(ir::record(node.kind.clone(), inputs).into_iter().map(distinct).collect())
         }
@@ -58,8 +58,8 @@ pub fn backpropagate(seeds: &[(Tensor, Tensor)], sources: &[Tensor]) -> Vec<Opti
         let marks = Marks { backward: true, recompute: None, precision: None, ..node.origin.marks };
         ir::with_origin(Origin { marks, ..node.origin.clone() }, || {
             let wanted: Vec<_> = inputs.iter().map(|input| gradients.0.contains_key(&input.key())).collect();
-            let request = Request { inputs, given: &given, wanted: &wanted };
-            let results = or_fail(rule(node, outputs, request)).unwrap_or_default();
+            let context = RuleContext { inputs, given: &given, wanted: &wanted };
+            let results = or_fail(rule(node, outputs, context)).unwrap_or_default();
             for ((&input, result), _) in inputs.iter().zip(results).zip(wanted).filter(|(_, is_wanted)| *is_wanted) {
                 let is_zero = |result: &Tensor| result.scalar().is_some_and(|scalar| scalar.to_f64() == 0.0);
                 let fitted =
@@ -74,7 +74,7 @@ pub fn backpropagate(seeds: &[(Tensor, Tensor)], sources: &[Tensor]) -> Vec<Opti
 
 /// What a gradient rule is given.
 #[derive(Clone, Copy)]
-struct Request<'a> {
+struct RuleContext<'a> {
     inputs: &'a [Tensor],
     /// The gradient of each output, if it has one.
     given: &'a [Option<Tensor>],
@@ -98,11 +98,11 @@ impl Gradients {
 }
 
 /// The gradients of a node's inputs. Those that aren't `wanted` needn't be there.
-fn rule(node: &Node, outputs: &[Tensor], request: Request<'_>) -> Result<Vec<Option<Tensor>>> {
-    let Request { inputs, given, .. } = request;
+fn rule(node: &Node, outputs: &[Tensor], context: RuleContext<'_>) -> Result<Vec<Option<Tensor>>> {
+    let RuleContext { inputs, given, .. } = context;
     match &node.kind {
         Kind::Primitive(it) => Ok(primitive_gradient(it, inputs, outputs[0], or_zeros(given, outputs)[0])),
-        Kind::Control(control) => control_rule(control, request),
+        Kind::Control(control) => control_rule(control, context),
         Kind::Op(call) if !call.schema.no_grad => op_rule(call, inputs, outputs, or_zeros(given, outputs)),
         _ => Ok(Vec::new()),
     }
@@ -141,8 +141,8 @@ fn fit(gradient: Tensor, input: &TensorInfo) -> Result<Tensor> {
 
 /// The gradients of a control node's inputs, given those of its outputs. The backward pass runs a body again from its
 /// inputs, so no body keeps its activations.
-fn control_rule(control: &Control, request: Request<'_>) -> Result<Vec<Option<Tensor>>> {
-    let Request { inputs, given, wanted } = request;
+fn control_rule(control: &Control, context: RuleContext<'_>) -> Result<Vec<Option<Tensor>>> {
+    let RuleContext { inputs, given, wanted } = context;
     for graph in control.graphs() {
         ensure!(graph.can_be_recursively_autodiffed(), "{} is marked as unsafe to differentiate", graph.graph_string());
     }
@@ -159,7 +159,7 @@ fn control_rule(control: &Control, request: Request<'_>) -> Result<Vec<Option<Te
             spread(ir::cond(inputs[0], branch(0), branch(1)), wanted)
         }
         Control::Repeat(0, _) => given.to_vec(),
-        Control::Repeat(count, body) => through_rounds(*count, body, request),
+        Control::Repeat(count, body) => through_rounds(*count, body, context),
         Control::While(_) => {
             bail!("no gradient flows through it, since its rounds aren't counted; use `repeat` with `cond`")
         }
@@ -187,8 +187,10 @@ fn run_again(body: &Graph, inputs: &[Tensor]) -> Vec<Tensor> {
     })
 }
 
-/// Runs the loop again, keeping what each round starts with, and then pulls the gradients back round by round.
-fn through_rounds(count: usize, body: &Graph, Request { inputs, given, wanted }: Request<'_>) -> Vec<Option<Tensor>> {
+/// Backpropagation through time: runs the loop again, keeping what each round starts with, and then pulls the
+/// gradients back round by round.
+fn through_rounds(count: usize, body: &Graph, context: RuleContext<'_>) -> Vec<Option<Tensor>> {
+    let RuleContext { inputs, given, wanted } = context;
     let (first, fixed) = inputs.split_at(body.outputs.len());
     let position = |round: usize| Tensor::from(round).typed(Some(DataType::I64));
     let with_rounds = |rounds: usize, tensor: Tensor| [&[rounds], &tensor.dims()[..]].concat();
@@ -217,6 +219,7 @@ fn through_rounds(count: usize, body: &Graph, Request { inputs, given, wanted }:
             kept[first.len()..].iter().zip(first).map(recall).chain(fixed.iter().copied()).collect();
         let gradients = spread(gradients, &tracked);
         let mut earlier = spread(pull_back(body, &arguments, &gradients[..first.len()], &tracked), &tracked);
+        // A carried value's gradient is replaced in each round, but a loop invariant's accumulates.
         for (sum, so_far) in earlier.iter_mut().zip(&gradients).skip(first.len()) {
             *sum = sum.zip(*so_far).map(|(part, so_far)| add(so_far, part));
         }
@@ -250,7 +253,7 @@ fn or_zeros(gradients: &[Option<Tensor>], tensors: &[Tensor]) -> Vec<Tensor> {
     tensors.iter().enumerate().map(|(index, it)| given(index).unwrap_or_else(|| filled(0.0, &it.info()))).collect()
 }
 
-/// The same value as another tensor, whose gradient is counted by itself.
+/// An identity op, which gives the same value a gradient of its own.
 fn distinct(tensor: Tensor) -> Tensor {
     primitive(Primitive::Reshape(tensor.dims()), &[tensor])
 }

@@ -1,5 +1,5 @@
-//! Gives a chip to what a model has left outside all `#[ipu(n)]` blocks, so that its gradient and its optimiser state go
-//! there too.
+//! Gives a chip to each op that a model has left outside all `#[ipu(n)]` blocks, so that its gradient and its optimiser
+//! state go there too. Chips are propagated forwards from operands, and then backwards from readers.
 
 use crate::ir::{Graph, Kind};
 
@@ -16,6 +16,7 @@ pub fn place(model: &mut Graph) {
         model.nodes[position].origin.marks.ipu = chip;
     }
 
+    // Going backwards, the earliest reader is the last to overwrite its input's chip.
     let mut readers = vec![None; model.tensor_count()];
     for node in model.nodes.iter_mut().rev().filter(|node| !matches!(node.kind, Kind::Constant(_) | Kind::Assign(_))) {
         let wanted = node.outputs.iter().find_map(|output| readers[output.index()]);

@@ -1,4 +1,5 @@
-//! Recomputation: the backward pass makes a block's inner tensors again, so that only its edges stay in memory.
+//! Rematerialisation, or gradient checkpointing: the backward pass computes a segment's inner tensors again, so that
+//! only those at its boundaries stay in memory. Automatic segments follow the square-root rule.
 
 use rustc_hash::FxHashMap;
 
@@ -14,61 +15,62 @@ pub enum Recomputation {
     /// Those in `#[recompute]` blocks.
     #[default]
     Marked,
-    /// Those too of blocks that are chosen to keep the least memory in use.
+    /// Those too of segments that are chosen to keep the least memory in use.
     Automatic,
 }
 
 /// The part of the forward pass that a node is recomputed with.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Block {
+enum Segment {
     Marked(u32),
     /// The one that ends at this position.
     Chosen(usize),
 }
 
-/// Makes the backward pass read copies of the blocks that `choice` names. It comes after simplifying, which would merge
-/// the copies with their originals.
+/// Makes the backward pass read copies of the segments that `choice` names. It comes after simplifying, which would
+/// merge the copies with their originals.
 pub fn recompute(mut graph: Graph, choice: Recomputation) -> Graph {
-    let mut blocks = if choice == Recomputation::Automatic { chosen_blocks(&graph) } else { Vec::new() };
-    blocks.resize(graph.nodes.len(), None);
-    for (block, node) in blocks.iter_mut().zip(&mut graph.nodes) {
+    let mut segments = if choice == Recomputation::Automatic { chosen_segments(&graph) } else { Vec::new() };
+    segments.resize(graph.nodes.len(), None);
+    for (segment, node) in segments.iter_mut().zip(&mut graph.nodes) {
         let marked = node.origin.marks.recompute.take().filter(|_| choice != Recomputation::Off);
-        *block = marked.map(Block::Marked).or(*block).filter(|_| !node.origin.marks.backward);
+        *segment = marked.map(Segment::Marked).or(*segment).filter(|_| !node.origin.marks.backward);
     }
-    if blocks.iter().all(Option::is_none) {
+    if segments.iter().all(Option::is_none) {
         return graph;
     }
-    let mut copier = Copier { makers: inner_tensors(&graph, &blocks), copies: FxHashMap::default(), nodes: Vec::new() };
+    let mut remat =
+        Rematerialiser { producers: inner_tensors(&graph, &segments), copies: FxHashMap::default(), nodes: Vec::new() };
     for mut node in std::mem::take(&mut graph.nodes) {
         if node.origin.marks.backward {
-            copier.redirect(&mut graph, &mut node);
+            remat.redirect(&mut graph, &mut node);
         }
-        copier.nodes.push(node);
+        remat.nodes.push(node);
     }
-    graph.edit_nodes(|_| copier.nodes);
+    graph.edit_nodes(|_| remat.nodes);
     prune(graph)
 }
 
-/// Whether a node gives the same again, and does nothing else.
-fn can_repeat(node: &Node) -> bool {
+/// Whether a node is pure, so that it can be computed again.
+fn is_pure(node: &Node) -> bool {
     matches!(node.kind, Kind::Op(_) | Kind::Primitive(_) | Kind::Control(_)) && !node.kind.has_side_effect()
 }
 
-/// The tensors that the backward pass makes again, each with its node and that node's position. What another block starts
-/// from is kept instead, and so is the end of a chosen block.
-fn inner_tensors(graph: &Graph, blocks: &[Option<Block>]) -> FxHashMap<TensorId, (usize, Node)> {
+/// The tensors that the backward pass makes again, each with its node and that node's position. What another segment
+/// starts from is kept instead, and so is the end of a chosen segment.
+fn inner_tensors(graph: &Graph, segments: &[Option<Segment>]) -> FxHashMap<TensorId, (usize, Node)> {
     let mut inner = FxHashMap::<TensorId, (usize, Node)>::default();
     for (position, node) in graph.nodes.iter().enumerate().filter(|(_, node)| !node.origin.marks.backward) {
         for input in &node.inputs {
-            let is_edge = |(maker, _): &(usize, Node)| match (blocks[*maker], blocks[position]) {
-                (Some(Block::Marked(_)), None) => false,
+            let is_boundary = |(producer, _): &(usize, Node)| match (segments[*producer], segments[position]) {
+                (Some(Segment::Marked(_)), None) => false,
                 (own, reader) => own != reader,
             };
-            if inner.get(input).is_some_and(is_edge) {
+            if inner.get(input).is_some_and(is_boundary) {
                 inner.remove(input);
             }
         }
-        if blocks[position].is_some() && can_repeat(node) {
+        if segments[position].is_some() && is_pure(node) {
             inner.extend(node.outputs.iter().map(|&output| (output, (position, node.clone()))));
         }
     }
@@ -77,22 +79,23 @@ fn inner_tensors(graph: &Graph, blocks: &[Option<Block>]) -> FxHashMap<TensorId,
 }
 
 /// Lists the nodes of the new graph.
-struct Copier {
+struct Rematerialiser {
     /// The inner tensors that have no copy yet.
-    makers: FxHashMap<TensorId, (usize, Node)>,
+    producers: FxHashMap<TensorId, (usize, Node)>,
     copies: FxHashMap<TensorId, TensorId>,
     nodes: Vec<Node>,
 }
 
-impl Copier {
+impl Rematerialiser {
     /// Makes a node read copies in place of inner tensors, adding those that don't exist yet.
     fn redirect(&mut self, graph: &mut Graph, node: &mut Node) {
+        // Collect the producers that have no copy yet, and then copy them in their original order.
         let (mut pending, mut needed) = (node.inputs.to_vec(), Vec::new());
         while let Some(tensor) = pending.pop() {
-            let Some((position, maker)) = self.makers.remove(&tensor) else { continue };
-            maker.outputs.iter().for_each(|output| _ = self.makers.remove(output));
-            pending.extend(&maker.inputs);
-            needed.push((position, maker));
+            let Some((position, producer)) = self.producers.remove(&tensor) else { continue };
+            producer.outputs.iter().for_each(|output| _ = self.producers.remove(output));
+            pending.extend(&producer.inputs);
+            needed.push((position, producer));
         }
         needed.sort_unstable_by_key(|(position, _)| *position);
         for (_, mut copy) in needed {
@@ -112,23 +115,27 @@ impl Copier {
     }
 }
 
-/// Cuts the forward pass where little is alive. With `total` bytes saved for the backward pass and `edge` at a cut, blocks
-/// of `sqrt(total * edge)` make the edges and one block together the least. The last block is needed at once, and stays.
-fn chosen_blocks(graph: &Graph) -> Vec<Option<Block>> {
-    let (saved, alive) = activations(graph);
-    let mut edges: Vec<_> = alive.iter().copied().filter(|&bytes| bytes > 0).collect();
-    edges.sort_unstable();
-    let (Some(&total), Some(&edge)) = (saved.last(), edges.get(edges.len() / 4)) else { return Vec::new() };
-    let size = (total as f64 * edge as f64).sqrt() as usize;
-    let (mut blocks, mut before) = (Vec::new(), 0);
+/// Splits the forward pass where few bytes are live. With `total` bytes saved for the backward pass and `typical` at
+/// each boundary, segments of `sqrt(total * typical)` bytes minimise the boundaries and one segment together. The last
+/// segment is needed at once, so it isn't recomputed.
+fn chosen_segments(graph: &Graph) -> Vec<Option<Segment>> {
+    let (saved, live) = activations(graph);
+    let mut boundaries: Vec<_> = live.iter().copied().filter(|&bytes| bytes > 0).collect();
+    boundaries.sort_unstable();
+    // Boundaries go where little is live, so the lower quartile stands for their size.
+    let (Some(&total), Some(&typical)) = (saved.last(), boundaries.get(boundaries.len() / 4)) else {
+        return Vec::new();
+    };
+    let size = (total as f64 * typical as f64).sqrt() as usize;
+    let (mut segments, mut before) = (Vec::new(), 0);
     while total - before > size + size / 2 {
         let reaching = |bytes: usize| saved.partition_point(|&so_far| so_far <= before + bytes);
         let candidates = reaching(size / 2)..=reaching(size + size / 2);
-        let Some(cut) = candidates.min_by_key(|&position| alive[position]) else { break };
-        blocks.resize(cut + 1, Some(Block::Chosen(cut)));
-        before = saved[cut];
+        let Some(end) = candidates.min_by_key(|&position| live[position]) else { break };
+        segments.resize(end + 1, Some(Segment::Chosen(end)));
+        before = saved[end];
     }
-    blocks
+    segments
 }
 
 /// After each node up to the loss: the bytes saved for the backward pass so far, and the bytes that later ones read.
@@ -141,18 +148,18 @@ fn activations(graph: &Graph) -> (Vec<usize>, Vec<usize>) {
             last_read[input.index()] = if position < end { position } else { last_read[input.index()] };
         }
     }
-    let (mut saved, mut alive, mut freed) = (Vec::new(), Vec::new(), vec![0; end]);
-    let (mut saved_now, mut alive_now) = (0, 0);
+    let (mut saved, mut live, mut freed) = (Vec::new(), Vec::new(), vec![0; end]);
+    let (mut saved_now, mut live_now) = (0, 0);
     for (position, node) in graph.nodes[..end].iter().enumerate() {
-        for &output in node.outputs.iter().filter(|_| can_repeat(node)) {
+        for &output in node.outputs.iter().filter(|_| is_pure(node)) {
             let bytes = graph.info(output).bytes();
             saved_now += if is_saved[output.index()] { bytes } else { 0 };
-            alive_now += bytes;
+            live_now += bytes;
             freed[last_read[output.index()].max(position)] += bytes;
         }
-        alive_now -= freed[position];
+        live_now -= freed[position];
         saved.push(saved_now);
-        alive.push(alive_now);
+        live.push(live_now);
     }
-    (saved, alive)
+    (saved, live)
 }

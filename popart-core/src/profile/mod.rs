@@ -193,7 +193,7 @@ pub struct Step {
     pub on_io_tiles: bool,
     /// The cycle at which it first starts.
     pub start: u64,
-    /// What it takes each time, with all its passes.
+    /// What it takes each time, with all the iterations of a serial split.
     pub cycles: Cycles,
     /// How often it runs.
     pub runs: u64,
@@ -238,7 +238,7 @@ pub struct StageRun {
 }
 
 impl Profile {
-    /// Whether every tile has room.
+    /// Whether every tile's peak is within its memory.
     pub fn fits(&self) -> bool {
         self.memory.max_tile_bytes <= self.machine.tile_bytes
     }

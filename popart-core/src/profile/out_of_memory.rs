@@ -4,7 +4,7 @@ use super::{Profile, TileMemory, grouped};
 use crate::types::{Error, ErrorKind, Result};
 
 /// How many of the largest things the error lists.
-const LISTED: usize = 5;
+const MAX_LISTED: usize = 5;
 
 impl Profile {
     /// The error that compiling gives unless the program [fits](Self::fits). It names the fullest tile, the step and
@@ -32,7 +32,7 @@ impl Profile {
         });
         let parts = fullest.parts().map(|(name, bytes)| format!("{name} {}", grouped(bytes)));
         lines.extend([format!("  it holds: {}", parts.join(", ")), "  the largest things alive there:".into()]);
-        for thing in memory.alive_at_peak.iter().take(LISTED) {
+        for thing in memory.alive_at_peak.iter().take(MAX_LISTED) {
             lines.push(format!("  {:>13} bytes  {} ({})", grouped(thing.tile_bytes), thing.name, thing.source));
         }
         lines.push("  what usually helps:".into());

@@ -7,7 +7,7 @@ use std::fmt::{self, Display, Formatter};
 use super::{Allocation, Profile, TileMemory, grouped};
 
 /// How many ops and codelets are listed.
-const SLOWEST: usize = 10;
+const MAX_LISTED: usize = 10;
 
 const HISTOGRAM_ROWS: usize = 8;
 const HISTOGRAM_WIDTH: usize = 40;
@@ -125,7 +125,7 @@ impl Profile {
         let mut ops: Vec<_> = self.ops.iter().collect();
         ops.sort_by_key(|op| Reverse(op.cycles.total));
         writeln!(f, "\nSlowest ops\n  {:>14}{:>8}", "cycles", "runs")?;
-        for op in ops.into_iter().take(SLOWEST) {
+        for op in ops.into_iter().take(MAX_LISTED) {
             writeln!(f, "  {:>14}{:>8}  {:<26} {}", grouped(op.cycles.total), grouped(op.runs), op.label(), op.source)?;
         }
 
@@ -134,7 +134,7 @@ impl Profile {
         codelets.sort_by_key(|codelet| Reverse(codelet.cycles));
         writeln!(f, "\nSlowest codelets")?;
         for (_, codelet) in
-            codelets.iter().enumerate().filter(|(rank, codelet)| *rank < SLOWEST || codelet.default_estimate)
+            codelets.iter().enumerate().filter(|(rank, codelet)| *rank < MAX_LISTED || codelet.default_estimate)
         {
             let note = if codelet.default_estimate { " (default estimate)" } else { "" };
             let (cycles, vertices) = (grouped(codelet.cycles), grouped(codelet.vertices));

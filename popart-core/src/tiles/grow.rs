@@ -12,7 +12,8 @@ use crate::types::{Result, catch_panic, ensure};
 pub trait Grow: Op {
     /// Adds code that writes all of the outputs. Both groups of views are arranged as the signature's tensors are.
     ///
-    /// They are mapped linearly unless this maps them otherwise. The inputs are the op's own copies, which it may write.
+    /// They are mapped linearly unless this maps them otherwise. The inputs are the op's own copies, which it may
+    /// write.
     fn grow(
         &self,
         graph: &mut TileGraph,

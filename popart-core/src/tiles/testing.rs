@@ -6,7 +6,7 @@ use std::sync::Arc;
 use popart_kernels::{Isa, ThreadPool};
 
 use super::TileGraph;
-use super::emit::Execution;
+use super::emit::ComputeSetKernel;
 use super::vertex::{Connect, Connection, Wiring};
 use crate::program::{Kernel, Operands};
 use crate::types::{Bits, DataType, Element, Result, TensorData, TensorInfo};
@@ -33,17 +33,17 @@ pub fn test_vertex<'a>(vertex: impl Into<Wiring<Loan<'a>>>) -> Result<usize> {
     graph.add_vertex(set, wiring.on_tile(0));
     graph.execute(set);
     let code = graph.into_code()?;
-    let execution = Execution::new(Arc::clone(&code.sets[0]));
+    let kernel = ComputeSetKernel::new(Arc::clone(&code.sets[0]));
 
     // Each loan is the variable of its number.
-    let mut written: Vec<_> = execution.slots.writes.iter().map(|&index| loans[index].data.clone()).collect();
+    let mut written: Vec<_> = kernel.buffers.writes.iter().map(|&index| loans[index].data.clone()).collect();
     let mut writes = written.iter_mut().map(TensorData::bytes_mut).collect::<Result<Vec<_>>>()?;
-    let reads: Vec<_> = execution.slots.reads.iter().map(|&index| loans[index].data.bytes()).collect();
-    let mut scratch = TensorData::zeros(TensorInfo::new(DataType::U8, [execution.scratch_bytes()]))?;
+    let reads: Vec<_> = kernel.buffers.reads.iter().map(|&index| loans[index].data.bytes()).collect();
+    let mut scratch = TensorData::zeros(TensorInfo::new(DataType::U8, [kernel.scratch_bytes()]))?;
     let cycles = code.sets[0].vertices[0].estimate(scratch.bytes_mut()?)?.0;
     let operands = Operands { reads: &reads, shared: &[], writes: &mut writes, scratch: scratch.bytes_mut()? };
-    execution.run(operands, &ThreadPool::new(1, Isa::PORTABLE))?;
-    for (&index, data) in execution.slots.writes.iter().zip(&written) {
+    kernel.run(operands, &ThreadPool::new(1, Isa::PORTABLE))?;
+    for (&index, data) in kernel.buffers.writes.iter().zip(&written) {
         loans[index].owner.iter_mut().for_each(|store| store(data.bytes()));
     }
     Ok(cycles)

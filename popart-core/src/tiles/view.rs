@@ -11,8 +11,8 @@ use smallvec::{SmallVec, smallvec};
 use crate::ir::Slot;
 use crate::types::{DataType, Dims, Error, Result, TensorInfo, bail, ensure};
 
-/// The most separate pieces that a view can be cut into.
-const MAX_RUNS: usize = 1 << 26;
+/// The most separate pieces that a view can be split into.
+const MAX_REGIONS: usize = 1 << 26;
 
 /// Elements of a [`TileGraph`](super::TileGraph)'s variables, in some shape. This is Poplar's `Tensor`.
 ///
@@ -21,9 +21,9 @@ const MAX_RUNS: usize = 1 << 26;
 #[derive(Clone)]
 pub struct View(Result<Arc<Elements>>);
 
-/// Consecutive elements of one variable.
+/// A contiguous region: consecutive elements of one variable.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Run {
+pub(super) struct Region {
     pub variable: usize,
     pub elements: Range<usize>,
 }
@@ -34,39 +34,39 @@ pub(super) struct Elements {
     pub graph: usize,
     pub info: TensorInfo,
     /// In row-major order, each with the index in the view of its first element. None is empty.
-    pub runs: SmallVec<[(usize, Run); 1]>,
+    pub regions: SmallVec<[(usize, Region); 1]>,
 }
 
 impl Elements {
     fn new(graph: usize, info: TensorInfo) -> Result<Self> {
         info.check()?;
-        Ok(Self { graph, info, runs: SmallVec::new() })
+        Ok(Self { graph, info, regions: SmallVec::new() })
     }
 
-    /// All of its runs, in order.
-    pub fn runs(&self) -> impl Iterator<Item = Run> {
-        self.runs.iter().map(|(_, run)| run.clone())
+    /// All of its regions, in order.
+    pub fn regions(&self) -> impl Iterator<Item = Region> {
+        self.regions.iter().map(|(_, region)| region.clone())
     }
 
-    /// The runs that hold these elements of the view.
-    pub fn runs_in(&self, range: Range<usize>) -> impl Iterator<Item = Run> {
-        let first = self.runs.partition_point(|(start, run)| start + run.elements.len() <= range.start);
-        self.runs[first..].iter().map_while(move |(start, run)| {
-            let (from, to) = (range.start.max(*start), range.end.min(start + run.elements.len()));
-            let in_variable = |index: usize| run.elements.start + index - start;
-            (from < to).then(|| Run { variable: run.variable, elements: in_variable(from)..in_variable(to) })
+    /// The regions that hold these elements of the view.
+    pub fn regions_in(&self, range: Range<usize>) -> impl Iterator<Item = Region> {
+        let first = self.regions.partition_point(|(start, region)| start + region.elements.len() <= range.start);
+        self.regions[first..].iter().map_while(move |(start, region)| {
+            let (from, to) = (range.start.max(*start), range.end.min(start + region.elements.len()));
+            let in_variable = |index: usize| region.elements.start + index - start;
+            (from < to).then(|| Region { variable: region.variable, elements: in_variable(from)..in_variable(to) })
         })
     }
 
-    fn extend(&mut self, runs: impl Iterator<Item = Run>) {
-        for run in runs {
-            match self.runs.last_mut() {
-                Some((_, last)) if last.variable == run.variable && last.elements.end == run.elements.start => {
-                    last.elements.end = run.elements.end;
+    fn extend(&mut self, regions: impl Iterator<Item = Region>) {
+        for region in regions {
+            match self.regions.last_mut() {
+                Some((_, last)) if last.variable == region.variable && last.elements.end == region.elements.start => {
+                    last.elements.end = region.elements.end;
                 }
                 last => {
                     let start = last.map_or(0, |(start, last)| *start + last.elements.len());
-                    self.runs.push((start, run));
+                    self.regions.push((start, region));
                 }
             }
         }
@@ -75,20 +75,21 @@ impl Elements {
     /// The elements from `first` on, with these distances between neighbours along each axis of `shape`.
     fn strided(&self, first: usize, shape: &[usize], strides: &[usize]) -> Result<Self> {
         let mut result = Self::new(self.graph, self.info.with_shape(shape))?;
+        // Find the innermost axes that are contiguous, which make one piece for each position of the others.
         let (mut outer, mut length) = (shape.len(), 1);
         while outer > 0 && (strides[outer - 1] == length || shape[outer - 1] == 1) {
             outer -= 1;
             length *= shape[outer];
         }
         let pieces = result.info.elements().checked_div(length).unwrap_or(0);
-        ensure!(pieces <= MAX_RUNS, "the view would have {pieces} separate pieces, and the limit is {MAX_RUNS}");
+        ensure!(pieces <= MAX_REGIONS, "the view would have {pieces} separate pieces, and the limit is {MAX_REGIONS}");
         for mut piece in 0..pieces {
             let mut start = first;
             for axis in (0..outer).rev() {
                 start += piece % shape[axis] * strides[axis];
                 piece /= shape[axis];
             }
-            result.extend(self.runs_in(start..start + length));
+            result.extend(self.regions_in(start..start + length));
         }
         Ok(result)
     }
@@ -101,7 +102,7 @@ impl Elements {
     fn reshaped(&self, shape: &[usize]) -> Result<Self> {
         let result = Self::new(self.graph, self.info.with_shape(shape))?;
         ensure!(result.info.elements() == self.info.elements(), "{} can't be reshaped to {shape:?}", self.info);
-        Ok(Self { runs: self.runs.clone(), ..result })
+        Ok(Self { regions: self.regions.clone(), ..result })
     }
 
     fn sliced(&self, axis: usize, range: impl RangeBounds<usize>) -> Result<Self> {
@@ -133,11 +134,11 @@ impl Elements {
         }
         let mut result = Self::new(*graph, info.with_length(axis, length))?;
         let rows = if result.info.elements() == 0 { 0 } else { info.shape()[..axis].iter().product() };
-        ensure!(rows <= MAX_RUNS, "the view would have {rows} separate pieces, and the limit is {MAX_RUNS}");
+        ensure!(rows <= MAX_REGIONS, "the view would have {rows} separate pieces, and the limit is {MAX_REGIONS}");
         for row in 0..rows {
             for part in parts {
                 let width = part.info.elements() / rows;
-                result.extend(part.runs_in(row * width..(row + 1) * width));
+                result.extend(part.regions_in(row * width..(row + 1) * width));
             }
         }
         Ok(result)
@@ -147,9 +148,9 @@ impl Elements {
 impl View {
     /// All of a variable.
     pub(super) fn of(graph: usize, variable: usize, info: TensorInfo) -> Self {
-        let run = Run { variable, elements: 0..info.elements() };
-        let runs = if run.elements.is_empty() { smallvec![] } else { smallvec![(0, run)] };
-        Self(Ok(Arc::new(Elements { graph, info, runs })))
+        let region = Region { variable, elements: 0..info.elements() };
+        let regions = if region.elements.is_empty() { smallvec![] } else { smallvec![(0, region)] };
+        Self(Ok(Arc::new(Elements { graph, info, regions })))
     }
 
     pub(super) fn get(&self) -> Result<&Arc<Elements>> {
@@ -293,7 +294,7 @@ mod tests {
                     2 => (view.broadcast(&larger), array.broadcast(larger).unwrap().to_owned()),
                     _ => (View::concat([&view, &view], axis), concatenate![Axis(axis), array, array]),
                 };
-                let picked = view.get().unwrap().runs().flat_map(|run| run.elements);
+                let picked = view.get().unwrap().regions().flat_map(|region| region.elements);
                 assert_eq!(view.shape(), array.shape());
                 assert!(picked.eq(array.iter().copied()));
             }

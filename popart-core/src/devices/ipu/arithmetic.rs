@@ -1,5 +1,5 @@
-//! The kernels that compute values where the IPU's differ from the host's: products, which are summed as they are
-//! planned, and `f16` results, if they are rounded at random or don't overflow to infinity.
+//! Host kernels that imitate the IPU's arithmetic: products that are summed in their plan's order, and `f16` results
+//! with stochastic rounding or without overflow to infinity.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -7,32 +7,45 @@ use std::sync::Arc;
 use popart_kernels::ThreadPool;
 use popart_kernels::ipu::{self, Overflow, Rounding, SummationOrder};
 
-use super::planner::{Method, Plan, Role, fan_ins};
+use super::planner::{Method, ProductPlan, Role, fan_ins};
 use crate::primitives::{Function, Primitive, Reduction};
 use crate::program::{Computation, Kernel, Operands};
 use crate::runtime::kernels;
 use crate::tiles::machine::grid::Grid;
 use crate::types::{DataType, Result, TensorInfo};
 
-/// The terms that the matrix engine sums before it stores a partial.
+/// The terms that the AMP unit sums before it stores a partial.
 const AMP_TERMS: usize = 16;
 
 /// Scratch space is divided at multiples of this.
 const ALIGNMENT: usize = 64;
 
+/// A primitive on operands of known types and shapes.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct Problem {
+    pub primitive: Primitive,
+    pub operands: Vec<TensorInfo>,
+    /// Whether a matrix product takes the transposes of its operands.
+    pub transposed: [bool; 2],
+    pub result: TensorInfo,
+    /// Overrides of the session's options, from the op's [marks](crate::types::Marks).
+    pub partials: Option<DataType>,
+    pub memory_proportion: Option<u32>,
+}
+
 /// The order in which a plan sums its product's depth.
-pub(super) fn order(plan: &Plan) -> SummationOrder {
+pub(super) fn order(plan: &ProductPlan) -> SummationOrder {
     let span = plan.product.span(Role::Depth);
     let taps = if plan.product.sums_taps_last { 1 } else { span.taps };
     let terms = span.inner * taps;
-    let mut passes = vec![Vec::new(); plan.depth_passes];
-    let grid = Grid { cuts: plan.cuts[Role::Depth as usize].clone(), tiles: 1, offset: 0 };
-    let slice = (grid.largest() * span.inner).div_ceil(plan.depth_passes) * taps;
+    let mut passes = vec![Vec::new(); plan.serial_depth];
+    let grid = Grid { splits: plan.splits[Role::Depth as usize].clone(), tiles: 1, offset: 0 };
+    let slice = (grid.largest() * span.inner).div_ceil(plan.serial_depth) * taps;
     grid.for_each(|_, block| {
-        // The tile's terms, in slices of one pass each.
-        let (mut slices, mut taken) = (vec![Vec::<Range<usize>>::new(); plan.depth_passes], 0);
-        grid.for_each_run(block, |run| {
-            let Range { mut start, end } = run.start * terms..run.end * terms;
+        // Deal the tile's terms out to the serial iterations in order, `slice` to each.
+        let (mut slices, mut taken) = (vec![Vec::<Range<usize>>::new(); plan.serial_depth], 0);
+        grid.for_each_interval(block, |interval| {
+            let Range { mut start, end } = interval.start * terms..interval.end * terms;
             while start < end {
                 let length = (end - start).min(slice - taken % slice);
                 slices[taken / slice].push(start..start + length);
@@ -42,7 +55,7 @@ pub(super) fn order(plan: &Plan) -> SummationOrder {
         passes.iter_mut().zip(slices).filter(|(_, runs)| !runs.is_empty()).for_each(|(pass, runs)| pass.push(runs));
     });
     passes.retain(|tiles| !tiles.is_empty());
-    let every = if matches!(plan.method, Method::MultiplyAdd) { 1 } else { AMP_TERMS };
+    let every = if matches!(plan.method, Method::Vmac) { 1 } else { AMP_TERMS };
     let half_every = (plan.partials == DataType::F16).then_some(every);
     SummationOrder { passes, fan_ins: fan_ins(plan.parts(Role::Depth)).to_vec(), half_every }
 }
@@ -51,7 +64,8 @@ pub(super) fn order(plan: &Plan) -> SummationOrder {
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(super) struct Rounder {
     pub overflow: Overflow,
-    /// Whether at random. The kernel's last read and second write are then a key of `u64[2]`, which it advances.
+    /// Whether rounding is stochastic. The kernel's last read and second write are then a key of `u64[2]`, which it
+    /// advances.
     pub is_stochastic: bool,
 }
 
@@ -68,9 +82,9 @@ impl Rounder {
 }
 
 /// A product, summed in the order of its plan.
-pub(super) struct Ordered(pub ipu::Product, pub Rounder);
+pub(super) struct OrderedProduct(pub ipu::Product, pub Rounder);
 
-impl Kernel for Ordered {
+impl Kernel for OrderedProduct {
     fn run(&self, Operands { reads, writes, scratch, .. }: Operands<'_, '_>, pool: &ThreadPool) -> Result<()> {
         let rounding = self.1.next(writes);
         self.0.run(pool, [reads[0], reads[1]], writes[0], scratch, rounding);
@@ -102,7 +116,7 @@ pub(super) fn rounds(primitive: &Primitive, operands: &[TensorInfo]) -> bool {
 }
 
 /// A primitive that [`rounds`] to `f16`, computed in `f32` and then rounded.
-pub(super) struct Rounded {
+pub(super) struct RoundedPrimitive {
     inner: Arc<dyn Kernel>,
     rounder: Rounder,
     /// For each operand, its bytes as `f32` if it is `f16`.
@@ -110,14 +124,8 @@ pub(super) struct Rounded {
     result_bytes: usize,
 }
 
-impl Rounded {
-    pub fn new(
-        primitive: &Primitive,
-        operands: &[TensorInfo],
-        result: &TensorInfo,
-        rounder: Rounder,
-        pool: &ThreadPool,
-    ) -> Self {
+impl RoundedPrimitive {
+    pub fn new(Problem { primitive, operands, result, .. }: &Problem, rounder: Rounder, pool: &ThreadPool) -> Self {
         let widen = |info: &TensorInfo| (info.data_type() == DataType::F16).then(|| info.with_data_type(DataType::F32));
         let wide: Vec<_> = operands.iter().map(|info| widen(info).unwrap_or_else(|| info.clone())).collect();
         let (result, cast) = (result.with_data_type(DataType::F32), Primitive::Map(Function::Cast(DataType::F32)));
@@ -132,7 +140,7 @@ impl Rounded {
     }
 }
 
-impl Kernel for Rounded {
+impl Kernel for RoundedPrimitive {
     fn run(&self, Operands { reads, shared, writes, mut scratch }: Operands<'_, '_>, pool: &ThreadPool) -> Result<()> {
         let mut take = |bytes: usize| {
             &mut scratch.split_off_mut(..bytes.next_multiple_of(ALIGNMENT)).expect("there is scratch space for it")
@@ -140,6 +148,7 @@ impl Kernel for Rounded {
         };
         let (mut wide, count): ([&[u8]; 3], _) = ([&[]; 3], self.widened.len());
         for (index, widened) in self.widened.iter().enumerate() {
+            // An operand that is updated in place is found among the writes.
             wide[index] = shared[index].map_or(reads[index], |write| &*writes[write]);
             if let Some(bytes) = *widened {
                 let singles = take(bytes);

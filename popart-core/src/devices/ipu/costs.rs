@@ -1,4 +1,4 @@
-//! How many of a tile's cycles each built-in vertex takes. `docs/ipu-model.md` gives the source of each formula.
+//! Cycle estimates of the built-in vertices, after PopLibs' estimators. `docs/ipu-model.md` gives each one's source.
 
 use popart_kernels::DataType;
 use popart_kernels::function::{Function, Reduction};
@@ -105,25 +105,26 @@ pub(super) fn reduce(reduction: Reduction, data_type: DataType, inputs: usize, o
     shared_loop(0, 33 + 30, outputs.div_ceil(width), 10) + shared_loop(0, 0, inputs.div_ceil(width), per_vector)
 }
 
-/// A tile's matrix engine, set up for some types. It holds a block of weights and streams rows past it.
+/// A tile's AMP (accumulating matrix product) unit, set up for some types. It holds a block of weights and streams rows
+/// past it.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Amp {
     /// The block's depth.
     pub depth: usize,
     /// The block's columns.
     pub columns: usize,
-    /// For each row of each worker.
+    /// The cycles of each of a worker's rows.
     row_cycles: usize,
-    /// To fill and drain the pipeline.
+    /// The cycles to fill and drain the pipeline, once for each contiguous run of rows.
     run_cycles: usize,
-    /// For each row of each worker, where the first block's partials must be zeroed beforehand.
+    /// The further cycles of each row, where partials must be zeroed before the first block.
     zeroing_cycles: usize,
-    /// To load a block.
+    /// The cycles to load a block of weights.
     load_cycles: usize,
 }
 
 impl Amp {
-    /// The engine for these types, if it takes them. The chip has no `bf16`, which is costed as `f32`.
+    /// The unit for these types, if it takes them. The chip has no `bf16`, which is costed as `f32`.
     pub fn new(chip: Chip, inputs: DataType, partials: DataType, wide_loads: bool) -> Option<Self> {
         let units = chip.amp_units();
         let (depth, columns, row_cycles, run_cycles, zeroing_cycles) = match (inputs, partials) {
@@ -147,7 +148,7 @@ impl Amp {
 /// The supervisor's part in a product on the vector unit.
 const PRODUCT_LAUNCH_CYCLES: usize = 111;
 
-/// A worker's preparation for one.
+/// Each worker's set-up for a product on the vector unit.
 const PRODUCT_SETUP_CYCLES: usize = 51;
 
 /// `count` dot products of `length` floats on the vector unit.

@@ -1,20 +1,21 @@
-//! The IPU model: a compiler for a machine of tiles, whose programs the host then runs and counts.
+//! The IPU model: a compiler for a machine of tiles. The host runs its programs and estimates what a chip would take.
 //!
-//! `target` lowers each primitive to a compute set, by `recipes`. `planner` splits products, `placement` and `schedule` map buffers to
-//! tiles and say what each tile does, and `arithmetic` computes values in the order that was planned. `count` then reads
-//! cycles and bytes off the finished program, for `profiler` to report.
+//! `target` lowers each primitive to a compute set. `implementation` chooses its plan and its host kernel, `planner`
+//! partitions matrix products and convolutions, and `placement` and `schedule` give tile mappings and supersteps.
+//! `arithmetic` computes values in the planned order. `cost_model` then counts the finished program's cycles and bytes,
+//! for `profiler` to report.
 
 mod arithmetic;
+mod cost_model;
 mod costs;
-mod count;
-mod layout;
+mod implementation;
 mod model;
 mod options;
 mod order;
+mod partition;
 mod placement;
 mod planner;
 mod profiler;
-mod recipes;
 mod rounding_key;
 mod schedule;
 mod target;
@@ -40,7 +41,7 @@ pub(super) struct Ipu {
 
 impl Backend for Ipu {
     fn capabilities(&self) -> Capabilities {
-        // A chip's memory and cycles are those of the types and the ops that the model has.
+        // The estimates must be of the types and ops that the user wrote, so nothing is widened or fused.
         Capabilities { excess_precision: false, attention: false, profiles: true }
     }
 

@@ -37,7 +37,7 @@ pub struct ProductOptions {
     pub partials: DataType,
     /// The part of a tile's memory that a plan's temporaries should stay within.
     pub memory_proportion: f64,
-    /// Whether the matrix engine loads its weights 128 bits at a time.
+    /// Whether the AMP unit loads its weights 128 bits at a time.
     pub wide_loads: bool,
 }
 
@@ -60,7 +60,7 @@ pub struct EngineOptions {
     pub reports_graph: bool,
     /// Whether the trace and the page are written.
     pub reports_execution: bool,
-    /// Where to.
+    /// Where those reports are written.
     pub directory: PathBuf,
 }
 

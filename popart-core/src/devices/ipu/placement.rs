@@ -1,12 +1,15 @@
-//! Gives buffers their chips and tiles, and tasks their work, as the program grows.
+//! Gives buffers their tile mappings, and tasks their supersteps, while the program is being lowered.
+//!
+//! A buffer is mapped for its first user. Buffers that are copied from each other before that are joined in a
+//! union-find forest, so that they get one mapping and the copy needs no exchange.
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::layout::Layouts;
+use super::implementation::Implementation;
 use super::model::IpuModel;
 use super::options::IpuOptions;
-use super::recipes::Recipe;
-use super::schedule::{Operand, Placing, Schedule};
+use super::partition::TileMapper;
+use super::schedule::{MappedTensor, MappingPolicy, Scheduler};
 use crate::program::{Action, BufferId, Program, Storage, TaskId, Value};
 use crate::tiles::machine::{Mapping, TileTables};
 use crate::types::{Error, Origin, Result, TensorInfo};
@@ -15,11 +18,11 @@ pub(super) struct Placement {
     pub tables: TileTables,
     pub model: IpuModel,
     offsets_transfers: bool,
-    layouts: Layouts,
+    mapper: TileMapper,
     /// How many of the program's tasks have been looked at.
     seen: usize,
-    /// Buffers that were copied from others before either had a mapping. They will share their first user's.
-    copied_from: FxHashMap<BufferId, BufferId>,
+    /// The union-find forest: each buffer's parent. A root keeps the mapping of its tree.
+    parents: FxHashMap<BufferId, BufferId>,
     /// What the host or remote memory fills.
     transferred: FxHashSet<BufferId>,
 }
@@ -30,9 +33,9 @@ impl Placement {
             tables: TileTables { tiles: model.tiles - options.io_tiles, ..TileTables::default() },
             model,
             offsets_transfers: options.offsets_transfers,
-            layouts: Layouts::new(model.tiles - options.io_tiles),
+            mapper: TileMapper::new(model.chip, model.tiles - options.io_tiles),
             seen: 0,
-            copied_from: FxHashMap::default(),
+            parents: FxHashMap::default(),
             transferred: FxHashSet::default(),
         }
     }
@@ -50,26 +53,26 @@ impl Placement {
     /// The chip that a buffer is tied to, if it is yet.
     pub fn chip_of(&mut self, program: &Program, id: BufferId) -> Result<Option<usize>> {
         match (self.mapping(id), &program[id].storage) {
-            (Some(mapping), _) => Ok((self.placing(program, id) != Placing::Immediate).then_some(mapping.chip)),
+            (Some(mapping), _) => Ok((self.policy(program, id) != MappingPolicy::Immediate).then_some(mapping.chip)),
             (None, Storage::Variable { .. }) => self.marked_chip(&program[id].origin),
             (None, _) => Ok(None),
         }
     }
 
     /// Gives a task its work. Its first reads are `operands`, and its first write is the result.
-    pub fn schedule(&mut self, program: &Program, task: TaskId, recipe: &Recipe, ipu: usize, operands: &[Value]) {
+    pub fn schedule(&mut self, program: &Program, task: TaskId, how: &Implementation, ipu: usize, operands: &[Value]) {
         let written = program[task].writes[0];
         let reads = operands.iter().map(|value| self.operand(program, value.buffer, &value.info)).collect();
         let result = self.operand(program, written, &program[written].info);
-        let mut schedule = Schedule::new(&mut self.layouts, self.model.chip, ipu, reads, result);
-        self.tables.work.insert(task, schedule.run(&recipe.problem.primitive, recipe.plan.as_ref()));
-        let Schedule { reads, result, .. } = schedule;
+        let mut scheduler = Scheduler::new(&mut self.mapper, ipu, reads, result);
+        self.tables.work.insert(task, scheduler.run(&how.problem.primitive, how.plan.as_ref()));
+        let Scheduler { reads, result, .. } = scheduler;
         for (id, operand) in operands.iter().map(|value| value.buffer).zip(reads).chain([(written, result)]) {
             self.map(id, operand.mapping);
         }
     }
 
-    /// Looks at the tasks that have been added meanwhile. A copy's two buffers are laid out alike, if either still can be.
+    /// Visits the tasks added since the last call. If either end of a copy is unmapped, it gets the other's mapping.
     pub fn catch_up(&mut self, program: &Program) -> Result<()> {
         for task in (std::mem::replace(&mut self.seen, program.tasks.len())..self.seen).map(TaskId) {
             let task = &program[task];
@@ -88,8 +91,8 @@ impl Placement {
                         }
                         (None, destination @ Some(_)) => self.map(from, destination),
                         (None, None) => {
-                            let (from, to) = (self.leader(from), self.leader(to));
-                            self.copied_from.extend((from != to).then_some((to, from)));
+                            let (from, to) = (self.root(from), self.root(to));
+                            self.parents.extend((from != to).then_some((to, from)));
                         }
                     }
                 }
@@ -99,11 +102,12 @@ impl Placement {
         Ok(())
     }
 
-    /// Spreads the buffers that nothing has laid out.
+    /// Spreads the buffers that are still unmapped.
     pub fn finish(&mut self, program: &Program) -> Result<()> {
         self.catch_up(program)?;
         for id in (0..program.buffers.len()).map(BufferId) {
             self.spread(program, id, self.marked_chip(&program[id].origin)?.unwrap_or(0));
+            // Copy the root's mapping to the buffer's own row of the table.
             self.map(id, None);
         }
         Ok(())
@@ -112,9 +116,9 @@ impl Placement {
     /// Spreads a buffer over a chip, unless it is mapped already.
     fn spread(&mut self, program: &Program, id: BufferId, chip: usize) {
         if self.mapping(id).is_none() {
-            let mut grid = self.layouts.even_grid(&program[id].info);
-            if self.placing(program, id) != Placing::Plain {
-                grid = self.layouts.moved_along(grid);
+            let mut grid = self.mapper.even_grid(&program[id].info);
+            if self.policy(program, id) != MappingPolicy::Plain {
+                grid = self.mapper.staggered(grid);
             }
             self.map(id, Some(Mapping { chip, regions: grid.into() }));
         }
@@ -129,40 +133,40 @@ impl Placement {
         }
     }
 
-    fn operand(&mut self, program: &Program, id: BufferId, info: &TensorInfo) -> Operand {
-        Operand { info: info.clone(), mapping: self.mapping(id), placing: self.placing(program, id) }
+    fn operand(&mut self, program: &Program, id: BufferId, info: &TensorInfo) -> MappedTensor {
+        MappedTensor { info: info.clone(), mapping: self.mapping(id), policy: self.policy(program, id) }
     }
 
-    fn placing(&self, program: &Program, id: BufferId) -> Placing {
+    fn policy(&self, program: &Program, id: BufferId) -> MappingPolicy {
         match program[id].storage {
-            Storage::Constant(_) if program[id].info.elements() == 1 => Placing::Immediate,
-            Storage::Constant(_) | Storage::Variable { .. } => Placing::Staggered,
-            Storage::Input(_) if self.offsets_transfers => Placing::Offset,
-            _ if self.offsets_transfers && self.transferred.contains(&id) => Placing::Offset,
-            _ => Placing::Plain,
+            Storage::Constant(_) if program[id].info.elements() == 1 => MappingPolicy::Immediate,
+            Storage::Constant(_) | Storage::Variable { .. } => MappingPolicy::Staggered,
+            Storage::Input(_) if self.offsets_transfers => MappingPolicy::Offset,
+            _ if self.offsets_transfers && self.transferred.contains(&id) => MappingPolicy::Offset,
+            _ => MappingPolicy::Plain,
         }
     }
 
     fn mapping(&mut self, id: BufferId) -> Option<Mapping> {
-        let leader = self.leader(id);
-        self.tables.mappings.get(&id).or_else(|| self.tables.mappings.get(&leader)).cloned()
+        let root = self.root(id);
+        self.tables.mappings.get(&id).or_else(|| self.tables.mappings.get(&root)).cloned()
     }
 
     /// Maps a buffer and its copies, unless it is mapped already.
     fn map(&mut self, id: BufferId, mapping: Option<Mapping>) {
         let Some(mapping) = self.mapping(id).or(mapping) else { return };
-        for id in [id, self.leader(id)] {
+        for id in [id, self.root(id)] {
             self.tables.mappings.entry(id).or_insert_with(|| mapping.clone());
         }
     }
 
-    /// The buffer that keeps the mapping for all of a set of copies.
-    fn leader(&mut self, id: BufferId) -> BufferId {
-        let mut leader = id;
-        while let Some(&source) = self.copied_from.get(&leader) {
-            leader = source;
+    /// The root of a buffer's tree, which then becomes its parent.
+    fn root(&mut self, id: BufferId) -> BufferId {
+        let mut root = id;
+        while let Some(&source) = self.parents.get(&root) {
+            root = source;
         }
-        self.copied_from.extend((leader != id).then_some((id, leader)));
-        leader
+        self.parents.extend((root != id).then_some((id, root)));
+        root
     }
 }

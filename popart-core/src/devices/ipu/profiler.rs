@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use super::count::{Costing, count};
+use super::cost_model::{CostModel, count};
 use super::model::IpuModel;
 use super::options::IpuOptions;
 use crate::devices::backend::Profiler;
@@ -14,7 +14,7 @@ use crate::types::{Error, Result};
 pub(super) struct IpuProfiler {
     options: IpuOptions,
     tables: TileTables,
-    /// Of one batch, before any run.
+    /// The profile of one batch, before any run.
     first: Profile,
 }
 
@@ -24,7 +24,8 @@ impl IpuProfiler {
         let IpuModel { chip, tiles, ipus } = model;
         let (tile_bytes, gigahertz) = (chip.tile_bytes(), chip.gigahertz());
         let machine = Machine { chip, ipus, tiles_per_ipu: tiles, io_tiles: options.io_tiles, tile_bytes, gigahertz };
-        let first = Profile { sections: options.report, ..count(Costing::new(executable, &tables, machine), 1, None) };
+        let first =
+            Profile { sections: options.report, ..count(CostModel::new(executable, &tables, machine), 1, None) };
         let profiler = Self { options: options.clone(), tables, first };
         profiler.auto_report(&profiler.first).map(|()| profiler)
     }
@@ -55,14 +56,14 @@ impl Profiler for IpuProfiler {
         if batches == 1 && !(self.first.guesses_control_flow && decisions.is_some()) {
             return self.first.clone();
         }
-        let costing = Costing::new(executable, &self.tables, self.first.machine);
-        Profile { sections: self.options.report, ..count(costing, batches, decisions) }
+        let costs = CostModel::new(executable, &self.tables, self.first.machine);
+        Profile { sections: self.options.report, ..count(costs, batches, decisions) }
     }
 
     fn report_run(&self, profile: &dyn Fn() -> Profile) -> Result<()> {
         // Only a run shows how control flow that depends on data goes.
-        let is_news = self.first.guesses_control_flow && self.options.engine.reports_execution;
-        if is_news { self.auto_report(&profile()) } else { Ok(()) }
+        let has_changed = self.first.guesses_control_flow && self.options.engine.reports_execution;
+        if has_changed { self.auto_report(&profile()) } else { Ok(()) }
     }
 
     fn bytes(&self) -> usize {

@@ -1,7 +1,7 @@
-//! The random state of stochastic rounding.
+//! The counter-based random state of stochastic rounding.
 //!
-//! A variable moves on once in each run. The run's kernels each move a copy of it on in another direction, so no two
-//! roundings draw the same numbers, even in a loop, and a run that fails changes nothing.
+//! The key is a pair of counters in a variable. Each run increments the second. Its kernels work on a copy, and each
+//! increments the first. So no two roundings draw the same numbers, even in a loop, and a failed run changes nothing.
 
 use crate::ir::{self, Graph, Init, Settings, VariableKind};
 use crate::primitives::{Function, Primitive};
@@ -11,7 +11,7 @@ use crate::types::{DataType, Result, TensorData, TensorInfo};
 /// The variable whose value at the start of a run keys that run's stochastic rounding.
 const ROUNDING_KEY: &str = "popart.rounding_key";
 
-/// The graph with the variable that stochastic rounding needs, which each run moves on if it `advances`.
+/// The graph with the variable that stochastic rounding needs, which each run increments if it `advances`.
 pub fn with_rounding_key(graph: &Graph, advances: bool) -> Result<Graph> {
     ir::trace(Settings::default(), || {
         let first = Init::from_fn(|_, seed| TensorData::from_slice([2], &[seed, 0]));

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use popart_kernels::ThreadPool;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::arithmetic::Problem;
+use super::implementation::{Implementation, is_ordered};
 use super::model::IpuModel;
 use super::options::IpuOptions;
-use super::order::{Turn, turns};
+use super::order::{Item, ordered};
 use super::placement::Placement;
-use super::recipes::{Problem, Recipe, is_ordered};
 use super::rounding_key;
 use crate::ir::{Kind, Node, TensorId};
 use crate::lowering::{BasicBlock, Target};
@@ -23,9 +24,9 @@ use crate::types::{Origin, Result};
 pub(super) struct IpuTarget<'a> {
     options: &'a IpuOptions,
     /// Each distinct problem is planned once.
-    recipes: FxHashMap<Problem, Arc<Recipe>>,
-    /// The recipe of each compute set.
-    chosen: FxHashMap<TaskId, Arc<Recipe>>,
+    implementations: FxHashMap<Problem, Arc<Implementation>>,
+    /// The implementation of each compute set.
+    chosen: FxHashMap<TaskId, Arc<Implementation>>,
     placement: Placement,
     /// The copies that the present block has made of buffers on other chips.
     copies: FxHashMap<(BufferId, usize), BufferId>,
@@ -39,15 +40,15 @@ impl Target for IpuTarget<'_> {
     fn lower(&mut self, block: &mut BasicBlock<'_>) -> Result<()> {
         self.copies.clear();
         self.views = transposed_views(block);
-        for turn in turns(block.graph, block.nodes) {
-            match turn {
-                Turn::Compute(node) if self.views.contains_key(&node.outputs[0]) => {}
-                Turn::Compute(node) => match &node.kind {
+        for item in ordered(block.graph, block.nodes) {
+            match item {
+                Item::Compute(node) if self.views.contains_key(&node.outputs[0]) => {}
+                Item::Compute(node) => match &node.kind {
                     Kind::Primitive(Primitive::Reshape(_)) => block.lower_plainly(node),
                     Kind::Primitive(primitive) => self.compute_set(block, node, primitive)?,
                     _ => unreachable!("a basic block has only primitives"),
                 },
-                Turn::Fetch(scalar, reader) => {
+                Item::Fetch(scalar, reader) => {
                     let mut value = block.value(scalar).cloned();
                     self.colocate(block.program, value.as_mut_slice(), &reader.origin)?;
                 }
@@ -67,8 +68,8 @@ impl Target for IpuTarget<'_> {
 
 impl<'a> IpuTarget<'a> {
     pub fn new(model: IpuModel, options: &'a IpuOptions) -> Self {
-        let (recipes, chosen, copies, views) = Default::default();
-        Self { options, recipes, chosen, placement: Placement::new(model, options), copies, views, key: None }
+        let (implementations, chosen, copies, views) = Default::default();
+        Self { options, implementations, chosen, placement: Placement::new(model, options), copies, views, key: None }
     }
 
     /// Maps what is left of the program that has been lowered, and gives its compute sets their kernels.
@@ -95,15 +96,16 @@ impl<'a> IpuTarget<'a> {
             partials: origin.marks.partials,
             memory_proportion: origin.marks.memory_proportion,
         };
-        let solve = |problem: &Problem| Arc::new(Recipe::new(problem.clone(), self.placement.model, self.options));
-        let recipe = self.recipes.entry(problem).or_insert_with_key(solve).clone();
+        let solve =
+            |problem: &Problem| Arc::new(Implementation::new(problem.clone(), self.placement.model, self.options));
+        let implementation = self.implementations.entry(problem).or_insert_with_key(solve).clone();
         let new_key = || block.program.temporary(rounding_key::info(), origin).buffer;
-        let key = recipe.rounder.is_stochastic.then(|| *self.key.get_or_insert_with(new_key));
+        let key = implementation.rounder.is_stochastic.then(|| *self.key.get_or_insert_with(new_key));
         let reads = operands.iter().map(|operand| operand.buffer).chain(key).collect();
         let writes = [result.buffer].into_iter().chain(key).collect();
-        let task = block.program.run(Action::Compute(recipe.computation.clone()), reads, writes, origin);
-        self.placement.schedule(block.program, task, &recipe, ipu, &operands);
-        self.chosen.insert(task, recipe);
+        let task = block.program.run(Action::Compute(implementation.computation.clone()), reads, writes, origin);
+        self.placement.schedule(block.program, task, &implementation, ipu, &operands);
+        self.chosen.insert(task, implementation);
         block.bind(node.outputs[0], result.buffer);
         Ok(())
     }

@@ -1,12 +1,13 @@
-//! What real hardware would punish, as far as it shows before a run.
+//! Static checks of tile code: races, unmapped variables, writes to constants and reads of unwritten elements.
+//!
+//! The last is a definite-assignment analysis, over ranges of elements.
 
 use std::borrow::Cow;
 use std::ops::Range;
 
-use super::footprint::ElementSets;
-use super::{Action, Footprint, Statement, TileCode, Usage, Variable, at};
-use crate::tiles::vertex::Role;
-use crate::tiles::view::Run;
+use super::compute_set::Edge;
+use super::footprint::Touched;
+use super::{Footprint, Line, Sequence, Statement, TileCode, TileVariable, Usage, at};
 use crate::types::{Error, Result};
 
 impl TileCode {
@@ -33,40 +34,41 @@ impl TileCode {
     }
 
     /// What a statement touches itself, leaving out the statements inside it.
-    pub fn footprint(&self, action: &Action) -> Cow<'_, Footprint> {
+    pub fn footprint(&self, statement: &Statement) -> Cow<'_, Footprint> {
         let whole = |variables: &[usize]| variables.iter().map(|&variable| self.whole(variable)).collect::<Vec<_>>();
-        Cow::Owned(match action {
-            Action::Execute(set) => return Cow::Borrowed(self.sets[*set].footprint()),
-            Action::Copy(from, to) => Footprint::new(from.runs(), to.runs()),
-            Action::Repeat(..) => Footprint::default(),
-            Action::While(condition, _) | Action::If(condition, ..) => Footprint::new(whole(&[*condition]), []),
-            Action::Call(_, inputs, outputs) => Footprint::new(whole(inputs), whole(outputs)),
+        Cow::Owned(match statement {
+            Statement::Execute(set) => return Cow::Borrowed(self.sets[*set].footprint()),
+            Statement::Copy(from, to) => Footprint::new(from.regions(), to.regions()),
+            Statement::Repeat(..) => Footprint::default(),
+            Statement::While(condition, _) | Statement::If(condition, ..) => Footprint::new(whole(&[*condition]), []),
+            Statement::Call(_, inputs, outputs) => Footprint::new(whole(inputs), whole(outputs)),
         })
     }
 
     /// Checks that what is used is mapped, and that no constant is written.
-    fn check_uses(&self, statements: &[Statement], is_branch: bool, uses: &mut [Usage]) -> Result<()> {
-        for statement in statements {
-            let footprint = self.footprint(&statement.action);
+    fn check_uses(&self, statements: &Sequence, is_branch: bool, uses: &mut [Usage]) -> Result<()> {
+        for (statement, line) in statements {
+            let footprint = self.footprint(statement);
             for &index in footprint.reads.keys().chain(footprint.writes.keys()) {
                 if !std::mem::replace(&mut uses[index].is_used, true)
                     && let Some(text) = unmapped(&self.variables[index])
                 {
-                    return Err(self.blame(statement, |_, run| run.variable == index, &text));
+                    return Err(self.blame(statement, line, |edge| edge.region.variable == index, &text));
                 }
             }
             for &index in footprint.writes.keys() {
                 if self.variables[index].constant.is_some() {
                     let text = format!("writes {}, which is constant", self.variables[index]);
-                    return Err(self.blame(statement, |role, run| role.writes() && run.variable == index, &text));
+                    let writes_it = |edge: &Edge<'_>| edge.direction.writes() && edge.region.variable == index;
+                    return Err(self.blame(statement, line, writes_it, &text));
                 }
                 uses[index].is_written = true;
                 uses[index].is_written_in_branch |= is_branch;
             }
-            match &statement.action {
-                Action::Repeat(_, body) => self.check_uses(body, is_branch, uses)?,
-                Action::While(_, body) => self.check_uses(body, true, uses)?,
-                Action::If(_, a, b) => [a, b].into_iter().try_for_each(|body| self.check_uses(body, true, uses))?,
+            match statement {
+                Statement::Repeat(_, body) => self.check_uses(body, is_branch, uses)?,
+                Statement::While(_, body) => self.check_uses(body, true, uses)?,
+                Statement::If(_, a, b) => [a, b].into_iter().try_for_each(|body| self.check_uses(body, true, uses))?,
                 _ => {}
             }
         }
@@ -74,39 +76,35 @@ impl TileCode {
     }
 
     /// Checks that what is read has been written, and adds to `written` what is sure to be.
-    fn check_reads(
-        &self,
-        body: &[Statement],
-        nesting: Nesting,
-        written: &mut ElementSets,
-        uses: &mut [Usage],
-    ) -> Result<()> {
-        for statement in body {
-            let footprint = self.footprint(&statement.action);
+    fn check_reads(&self, body: &Sequence, nesting: Nesting, written: &mut Touched, uses: &mut [Usage]) -> Result<()> {
+        for (statement, line) in body {
+            let footprint = self.footprint(statement);
             for (&index, ranges) in &footprint.reads {
                 let Some(element) = ranges.iter().find_map(|it| first_unwritten(written, index, it)) else { continue };
-                // Conditions can keep a program right in ways that don't show here.
+                // Conditions may guarantee a write that this analysis can't prove, so zero the variable instead.
                 if uses[index].is_written_in_branch || (uses[index].is_written && nesting == Nesting::BranchInLoop) {
                     uses[index].needs_zeros = true;
                     continue;
                 }
                 let text = format!("reads {}, which nothing has written", self.variables[index].element(element));
-                let has =
-                    |role: Role, run: &Run| role.reads() && run.variable == index && run.elements.contains(&element);
-                return Err(self.blame(statement, has, &text));
+                let reads_it = |Edge { direction, region, .. }: &Edge<'_>| {
+                    direction.reads() && region.variable == index && region.elements.contains(&element)
+                };
+                return Err(self.blame(statement, line, reads_it, &text));
             }
             for (&index, ranges) in &footprint.writes {
                 written.entry(index).or_default().extend(ranges.iter().cloned());
             }
-            let mut after = |body: &[Statement], nesting| {
+            let mut after = |body: &Sequence, nesting| {
                 let mut written = written.clone();
                 self.check_reads(body, nesting, &mut written, uses).map(|()| written)
             };
-            match &statement.action {
-                Action::Repeat(0, _) => {}
-                Action::Repeat(_, body) => self.check_reads(body, nesting.max(Nesting::Loop), written, uses)?,
-                Action::While(_, body) => _ = after(body, nesting.in_branch().max(Nesting::Loop))?,
-                Action::If(_, a, b) => {
+            match statement {
+                Statement::Repeat(0, _) => {}
+                Statement::Repeat(_, body) => self.check_reads(body, nesting.max(Nesting::Loop), written, uses)?,
+                // The body may never run, so its writes don't count afterwards.
+                Statement::While(_, body) => _ = after(body, nesting.in_branch().max(Nesting::Loop))?,
+                Statement::If(_, a, b) => {
                     *written = common(after(a, nesting.in_branch())?, &after(b, nesting.in_branch())?)
                 }
                 _ => {}
@@ -116,13 +114,13 @@ impl TileCode {
     }
 
     /// An error whose text follows the name of a statement, or of the first field in it that is at fault.
-    fn blame(&self, statement: &Statement, is_at_fault: impl Fn(Role, &Run) -> bool, text: &str) -> Error {
-        if let Action::Execute(set) = statement.action
-            && let Some(touch) = self.sets[set].touches().find(|touch| is_at_fault(touch.role, touch.run))
+    fn blame(&self, statement: &Statement, line: Line, is_at_fault: impl Fn(&Edge<'_>) -> bool, text: &str) -> Error {
+        if let Statement::Execute(set) = *statement
+            && let Some(edge) = self.sets[set].edges().find(is_at_fault)
         {
-            return touch.blame(text);
+            return edge.blame(text);
         }
-        at(Error::new(format!("this statement {text}")), statement.line)
+        at(Error::new(format!("this statement {text}")), line)
     }
 }
 
@@ -141,19 +139,19 @@ impl Nesting {
     }
 }
 
-fn first_unwritten(written: &ElementSets, variable: usize, range: &Range<usize>) -> Option<usize> {
+fn first_unwritten(written: &Touched, variable: usize, range: &Range<usize>) -> Option<usize> {
     match written.get(&variable) {
         Some(ranges) => ranges.gaps(range).next().map(|gap| gap.start),
         None => range.clone().next(),
     }
 }
 
-fn common(a: ElementSets, b: &ElementSets) -> ElementSets {
+fn common(a: Touched, b: &Touched) -> Touched {
     a.into_iter().filter_map(|(index, a)| Some((index, a.intersection(b.get(&index)?).collect()))).collect()
 }
 
 /// Says what of a variable is unmapped, if anything is.
-fn unmapped(variable: &Variable) -> Option<String> {
+fn unmapped(variable: &TileVariable) -> Option<String> {
     let gap = variable.tiles.as_ref()?.gaps(&(0..variable.info.elements())).next()?;
     let what = if gap.len() == variable.info.elements() { "it".into() } else { variable.element(gap.start) };
     let added = variable.line.map_or_else(String::new, |line| format!(", added at {line}"));

@@ -1,17 +1,17 @@
 //! Tile code as it is recorded, and the checks that it must pass.
 
 mod check;
+mod compute_set;
 mod footprint;
-mod set;
 mod variable;
 
 use std::sync::Arc;
 
+pub(super) use compute_set::{DEFAULT_CODE_BYTES, MappedVertex, TensorField, VertexSet};
 pub(super) use footprint::Footprint;
-pub(super) use set::{DEFAULT_CODE_BYTES, Placed, Set, TensorField};
-pub(super) use variable::{Line, Usage, Variable, at};
+pub(super) use variable::{Line, TileVariable, Usage, at};
 
-use super::view::{Elements, Run};
+use super::view::{Elements, Region};
 use crate::ir::Graph;
 
 /// Variables, compute sets, and the statements that use them. All refer to each other by index.
@@ -20,25 +20,23 @@ pub(super) struct TileCode {
     pub tiles: usize,
     /// Whether it is a program of its own, and not an op's.
     pub is_standalone: bool,
-    pub variables: Vec<Variable>,
+    pub variables: Vec<TileVariable>,
     pub inputs: Vec<usize>,
     pub outputs: Vec<usize>,
-    pub sets: Vec<Arc<Set>>,
-    pub statements: Vec<Statement>,
+    pub sets: Vec<Arc<VertexSet>>,
+    pub statements: Sequence,
 }
 
-pub(super) struct Statement {
-    pub action: Action,
-    pub line: Line,
-}
+/// Statements in order, each with the line that added it.
+pub(super) type Sequence = Vec<(Statement, Line)>;
 
-pub(super) enum Action {
+pub(super) enum Statement {
     Execute(usize),
     /// From the first view to the second.
     Copy(Arc<Elements>, Arc<Elements>),
-    Repeat(usize, Vec<Statement>),
-    While(usize, Vec<Statement>),
-    If(usize, Vec<Statement>, Vec<Statement>),
+    Repeat(usize, Sequence),
+    While(usize, Sequence),
+    If(usize, Sequence, Sequence),
     /// Reads the first list of variables and writes the second, each of them whole.
     Call(Callee, Vec<usize>, Vec<usize>),
 }
@@ -50,7 +48,7 @@ pub(super) enum Callee {
 
 impl TileCode {
     /// All of a variable.
-    pub fn whole(&self, variable: usize) -> Run {
-        Run { variable, elements: 0..self.variables[variable].info.elements() }
+    pub fn whole(&self, variable: usize) -> Region {
+        Region { variable, elements: 0..self.variables[variable].info.elements() }
     }
 }

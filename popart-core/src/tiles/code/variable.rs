@@ -11,7 +11,7 @@ use crate::types::{Error, TensorData, TensorInfo};
 /// A line of the user's.
 pub type Line = &'static Location<'static>;
 
-pub struct Variable {
+pub struct TileVariable {
     pub name: Arc<str>,
     pub info: TensorInfo,
     /// Where it was added, unless an op's signature gave it.
@@ -33,7 +33,7 @@ pub struct Usage {
     pub needs_zeros: bool,
 }
 
-impl Variable {
+impl TileVariable {
     /// Names an element, by its position along each axis.
     pub fn element(&self, mut index: usize) -> String {
         let mut position = self.info.shape().to_vec();
@@ -44,7 +44,7 @@ impl Variable {
     }
 }
 
-impl fmt::Display for Variable {
+impl fmt::Display for TileVariable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "'{}'", self.name)
     }

@@ -1,17 +1,17 @@
 //! Writing checked tile code into a program.
 
-mod execution;
-mod slots;
-mod transfer;
-mod unwritten;
+mod buffers;
+mod compute_set;
+mod copy;
+mod poison;
 
 use std::sync::Arc;
 
-pub(super) use execution::Execution;
-use slots::Slots;
-use transfer::{Transfer, Zeros};
+use buffers::TaskBuffers;
+pub(super) use compute_set::ComputeSetKernel;
+use copy::{ViewCopy, Zeros};
 
-use super::code::{Action, Callee, Footprint, Line, Statement, TileCode, Usage, Variable};
+use super::code::{Callee, Footprint, Line, Sequence, Statement, TileCode, TileVariable};
 use super::machine::mapping::{Interval, Regions};
 use super::machine::{Mapping, TileTables, Work};
 use super::view::Elements;
@@ -59,7 +59,8 @@ struct Emitter<'a> {
 impl Emitter<'_> {
     /// An input is read where it lies, unless the code writes it or cares where it is.
     fn input(&mut self, variable: usize, input: &Value) {
-        if let Variable { usage: Usage { is_written: false, .. }, tiles: None, .. } = self.code.variables[variable] {
+        let TileVariable { usage, tiles, .. } = &self.code.variables[variable];
+        if !usage.is_written && tiles.is_none() {
             self.values[variable] = Some(input.clone());
         } else {
             let buffer = self.mapped(variable);
@@ -67,24 +68,24 @@ impl Emitter<'_> {
         }
     }
 
-    fn statement(&mut self, Statement { action, line }: &Statement) -> Result<()> {
-        let step = match action {
-            Action::Execute(set) => return self.execute(*set, &self.origin_at("execute", line)),
-            Action::Copy(from, to) => {
+    fn statement(&mut self, (statement, line): &(Statement, Line)) -> Result<()> {
+        let step = match statement {
+            Statement::Execute(set) => return self.execute(*set, &self.origin_at("execute", line)),
+            Statement::Copy(from, to) => {
                 self.copy(from, to, &self.origin_at("copy", line));
                 return Ok(());
             }
-            Action::Call(callee, inputs, outputs) => return self.call(callee, inputs, outputs, line),
-            Action::Repeat(0, _) => return Ok(()),
-            Action::Repeat(count, body) => Step::Repeat(*count, self.block(body)?),
-            Action::While(flag, body) => Step::While(self.value(*flag).buffer, self.block(body)?),
-            Action::If(flag, a, b) => Step::If(self.value(*flag).buffer, self.block(a)?, self.block(b)?),
+            Statement::Call(callee, inputs, outputs) => return self.call(callee, inputs, outputs, line),
+            Statement::Repeat(0, _) => return Ok(()),
+            Statement::Repeat(count, body) => Step::Repeat(*count, self.block(body)?),
+            Statement::While(flag, body) => Step::While(self.value(*flag).buffer, self.block(body)?),
+            Statement::If(flag, a, b) => Step::If(self.value(*flag).buffer, self.block(a)?, self.block(b)?),
         };
         self.lowerer.program().steps.push(step);
         Ok(())
     }
 
-    fn block(&mut self, statements: &[Statement]) -> Result<Vec<Step>> {
+    fn block(&mut self, statements: &Sequence) -> Result<Vec<Step>> {
         self.lowerer.program().open_block();
         let outcome = statements.iter().try_for_each(|statement| self.statement(statement));
         let steps = self.lowerer.program().close_block();
@@ -96,29 +97,29 @@ impl Emitter<'_> {
         if let Some(task) = self.tasks[index] {
             self.lowerer.program().steps.push(Step::Run(task));
         } else if !set.vertices.is_empty() {
-            let execution = Execution::new(set.clone());
-            let work = self.chip.map(|chip| execution.work(chip)).transpose()?;
+            let kernel = ComputeSetKernel::new(set.clone());
+            let work = self.chip.map(|chip| kernel.work(chip)).transpose()?;
             let name = format!("compute set {}, {} vertices", set.name, set.vertices.len());
-            self.tasks[index] = Some(self.compute(custom(&name, execution), set.footprint(), work, origin));
+            self.tasks[index] = Some(self.compute(custom(&name, kernel), set.footprint(), work, origin));
         }
         Ok(())
     }
 
     fn copy(&mut self, from: &Elements, to: &Elements, origin: &Origin) {
-        match (&from.runs[..], &to.runs[..]) {
+        match (&from.regions[..], &to.regions[..]) {
             ([], _) => {}
-            ([(_, a)], [(_, b)]) if [a, b].into_iter().all(|run| *run == self.code.whole(run.variable)) => {
+            ([(_, a)], [(_, b)]) if *a == self.code.whole(a.variable) && *b == self.code.whole(b.variable) => {
                 let (from, to) = (self.value(a.variable).buffer, self.value(b.variable).buffer);
                 self.lowerer.program().copy(from, to, origin);
             }
             _ => {
-                let footprint = &Footprint::new(from.runs(), to.runs());
-                let transfer = Transfer::new(from, to, footprint);
+                let footprint = &Footprint::new(from.regions(), to.regions());
+                let copy = ViewCopy::new(from, to, footprint);
                 let work = self.chip.map(|chip| {
                     let held = |&variable: &usize| (variable, mapping(self.code, variable, chip).regions.intervals());
-                    transfer.work(from, &transfer.slots.writes.iter().map(held).collect(), chip)
+                    copy.work(from, &copy.buffers.writes.iter().map(held).collect(), chip)
                 });
-                self.compute(custom("copy of views", transfer), footprint, work, origin);
+                self.compute(custom("copy of views", copy), footprint, work, origin);
             }
         }
     }
@@ -142,8 +143,8 @@ impl Emitter<'_> {
     }
 
     fn compute(&mut self, code: Custom, footprint: &Footprint, work: Option<Work>, origin: &Origin) -> TaskId {
-        let Slots { mut reads, writes } = Slots::new(footprint);
-        // What a task writes only in part, it keeps the rest of.
+        let TaskBuffers { mut reads, writes } = TaskBuffers::new(footprint);
+        // A partial write must preserve the other elements, so it also counts as a read.
         for (&variable, ranges) in &footprint.writes {
             if ranges.first() != Some(&self.code.whole(variable).elements) && !footprint.reads.contains_key(&variable) {
                 reads.push(variable);
@@ -162,7 +163,7 @@ impl Emitter<'_> {
         if let Some(value) = &self.values[index] {
             return value.clone();
         }
-        let Variable { name, info, line, constant, tiles, .. } = &self.code.variables[index];
+        let TileVariable { name, info, line, constant, tiles, .. } = &self.code.variables[index];
         let origin = line.map_or_else(|| self.origin.clone(), |line| self.origin_at("variable", line));
         let program = self.lowerer.program();
         let value =
@@ -195,11 +196,11 @@ impl Emitter<'_> {
 
 /// Where a variable is, or else a linear mapping.
 fn mapping(code: &TileCode, variable: usize, chip: usize) -> Mapping {
-    let Variable { info, tiles, .. } = &code.variables[variable];
+    let TileVariable { info, tiles, .. } = &code.variables[variable];
     let linear = Mapping::linear(chip, info.data_type(), info.elements(), code.tiles);
     let Some(tiles) = tiles else { return linear };
     let intervals: Vec<_> = tiles.iter().map(|(range, &tile)| Interval { elements: range.clone(), tile }).collect();
-    // Built-in ops can follow a rule, but not a list.
+    // Prefer a grid, since built-in ops can keep such a mapping, but must rearrange a list of intervals.
     let is_linear = *linear.regions.intervals() == *intervals;
     if is_linear { linear } else { Mapping { chip, regions: Regions::listed(intervals) } }
 }

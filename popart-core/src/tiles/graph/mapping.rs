@@ -17,26 +17,28 @@ impl TileGraph {
     pub fn set_tile_mapping(&mut self, view: &View, tile: usize) {
         self.attempt(|graph| {
             let (view, tiles) = (graph.own(view)?, graph.tiles());
-            let name = || view.runs.first().map_or("", |(_, run)| &graph.code.variables[run.variable].name);
+            let name = || view.regions.first().map_or("", |(_, region)| &graph.code.variables[region.variable].name);
             ensure!(tile < tiles, "'{}' is mapped to tile {tile}, which is out of range: there are {tiles}", name());
             graph.map(view, 0..view.info.elements(), tile);
             Ok(())
         });
     }
 
-    /// Shares a view's elements out in order from tile 0, in whole 8-byte vectors, and about 128 bytes or more to a tile.
+    /// Shares a view's elements out in order from tile 0, in whole 8-byte vectors, and about 128 bytes or more to a
+    /// tile.
     #[track_caller]
     pub fn map_linearly(&mut self, view: &View) {
         self.attempt(|graph| graph.map_as(view, &Mapping::linear(0, view.data_type(), view.elements(), graph.tiles())));
     }
 
-    /// As [`map_linearly`](Self::map_linearly), in whole grains of `grain` elements, and about `least` or more to a tile.
+    /// As [`map_linearly`](Self::map_linearly), in whole grains of `grain` elements, and about `min_elements` or more
+    /// to a tile.
     #[track_caller]
-    pub fn map_linearly_with(&mut self, view: &View, least: usize, grain: usize) {
+    pub fn map_linearly_with(&mut self, view: &View, min_elements: usize, grain: usize) {
         self.attempt(|graph| {
             ensure!(grain > 0, "a grain must have an element");
             let grain = grain.min(view.elements().max(1));
-            graph.map_as(view, &Mapping::linear_with(0, view.elements(), least, grain, graph.tiles()))
+            graph.map_as(view, &Mapping::linear_with(0, view.elements(), min_elements, grain, graph.tiles()))
         });
     }
 
@@ -48,12 +50,13 @@ impl TileGraph {
 
     pub(super) fn mapping_of(&mut self, view: &Elements) -> Result<Vec<(Range<usize>, usize)>> {
         let mut mapping = RangeMap::new();
-        for (start, run) in &view.runs {
-            if let Some(gap) = self.tiles_of(run.variable).gaps(&run.elements).next() {
-                bail!("{} isn't mapped to a tile", self.code.variables[run.variable].element(gap.start));
+        for (start, region) in &view.regions {
+            if let Some(gap) = self.tiles_of(region.variable).gaps(&region.elements).next() {
+                bail!("{} isn't mapped to a tile", self.code.variables[region.variable].element(gap.start));
             }
-            let in_view = |index: usize| start + index.clamp(run.elements.start, run.elements.end) - run.elements.start;
-            let held = self.tiles_of(run.variable).overlapping(&run.elements);
+            let in_view =
+                |index: usize| start + index.clamp(region.elements.start, region.elements.end) - region.elements.start;
+            let held = self.tiles_of(region.variable).overlapping(&region.elements);
             mapping.extend(held.map(|(range, &tile)| (in_view(range.start)..in_view(range.end), tile)));
         }
         Ok(mapping.into_iter().collect())
@@ -61,7 +64,7 @@ impl TileGraph {
 
     /// Whether none of a view's elements has a tile.
     pub(super) fn is_unmapped(&mut self, view: &Elements) -> bool {
-        view.runs().all(|run| !self.tiles_of(run.variable).overlaps(&run.elements))
+        view.regions().all(|region| !self.tiles_of(region.variable).overlaps(&region.elements))
     }
 
     fn map_as(&mut self, view: &View, mapping: &Mapping) -> Result<()> {
@@ -71,7 +74,7 @@ impl TileGraph {
     }
 
     fn map(&mut self, view: &Elements, range: Range<usize>, tile: usize) {
-        view.runs_in(range).for_each(|run| self.tiles_of(run.variable).insert(run.elements, tile));
+        view.regions_in(range).for_each(|region| self.tiles_of(region.variable).insert(region.elements, tile));
     }
 
     /// A variable that was left to the device is mapped linearly once anything depends on where it is.

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use rangemap::RangeMap;
 
 use super::View;
-use super::code::{Line, Placed, Set, TileCode, Usage, Variable, at};
+use super::code::{Line, MappedVertex, TileCode, TileVariable, Usage, VertexSet, at};
 use super::vertex::{Connection, Wiring};
 use super::view::Elements;
 use crate::ir::Slot;
@@ -21,11 +21,12 @@ use crate::types::{Error, Marks, Result, TensorData, TensorInfo, ensure};
 /// The most tiles that a graph can have.
 const MAX_TILES: usize = 1 << 16;
 
-/// Variables on tiles, compute sets of vertices, and the program that runs them: Poplar's `Graph` and `Sequence` in one.
+/// Variables on tiles, compute sets of vertices, and the program that runs them: Poplar's `Graph` and `Sequence` in
+/// one.
 ///
-/// [`Grow::grow`](super::Grow::grow) is given one, and [`new`](Self::new) starts a program of its own. Statements run in
-/// the order in which they are added. Methods don't return errors: the first is kept, with its line, and returned when
-/// the graph is finished.
+/// [`Grow::grow`](super::Grow::grow) is given one, and [`new`](Self::new) starts a program of its own. Statements run
+/// in the order in which they are added. Methods don't return errors: the first is kept, with its line, and returned
+/// when the graph is finished.
 pub struct TileGraph {
     id: usize,
     /// Its statements are those of the block that is being written.
@@ -77,7 +78,7 @@ impl TileGraph {
 
     /// Adds an empty compute set.
     pub fn add_compute_set(&mut self, name: &str) -> ComputeSet {
-        self.code.sets.push(Arc::new(Set::new(name)));
+        self.code.sets.push(Arc::new(VertexSet::new(name)));
         ComputeSet { graph: self.id, index: self.code.sets.len() - 1 }
     }
 
@@ -91,7 +92,7 @@ impl TileGraph {
     }
 
     fn place(&mut self, set: ComputeSet, wiring: &Wiring<Connection>, line: Line) -> Result<()> {
-        let (index, vertex) = (self.set(set)?, Placed::new(wiring, self.id, self.tiles(), line)?);
+        let (index, vertex) = (self.set(set)?, MappedVertex::new(wiring, self.id, self.tiles(), line)?);
         Arc::get_mut(&mut self.code.sets[index]).expect("only finished code is shared").vertices.push(vertex);
         Ok(())
     }
@@ -139,7 +140,7 @@ impl TileGraph {
             _ => View::of(self.id, index, info.clone()),
         };
         let (name, constant, tiles) = (name.into(), None, needs_mapping.then(RangeMap::new));
-        self.code.variables.push(Variable { name, info, line, constant, tiles, usage: Usage::default() });
+        self.code.variables.push(TileVariable { name, info, line, constant, tiles, usage: Usage::default() });
         (index, view)
     }
 

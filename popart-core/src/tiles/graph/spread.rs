@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::panic::Location;
 
 use super::TileGraph;
-use crate::tiles::machine::grid::Cut;
+use crate::tiles::machine::grid::AxisSplit;
 use crate::tiles::machine::mapping::VECTOR_BYTES;
 use crate::tiles::machine::work::{WORKERS, Workers};
 use crate::tiles::vertex::{Connection, FieldKind, Form, Instance, Setting, Wiring};
@@ -13,9 +13,9 @@ use crate::types::{Error, Result, bail, ensure};
 impl TileGraph {
     /// Runs a vertex over all of its views, in parts: `graph.spread(Scale::vertex().x(&x).out(&y).factor(2.0))`.
     ///
-    /// Vector fields are cut between elements and ragged ones between rows, so all must have equally many of those. Every
-    /// part gets the scalars and the state. A part runs on the tile that holds its share of the first field that is
-    /// written, which is mapped linearly if it has no mapping yet, and a tile's workers share its parts.
+    /// Vector fields are split between elements and ragged ones between rows, so all must have equally many of those.
+    /// Every part gets the scalars and the state. A part runs on the tile that holds its share of the first field that
+    /// is written, which is mapped linearly if it has no mapping yet, and a tile's workers share its parts.
     #[track_caller]
     pub fn spread(&mut self, vertex: impl Into<Wiring<Connection>>) {
         let (wiring, line) = (vertex.into(), Location::caller());
@@ -32,14 +32,14 @@ impl TileGraph {
 
     /// The items of each vertex, and its tile.
     fn parts(&mut self, whole: &Whole) -> Result<Vec<(Range<usize>, usize)>> {
-        let Connection { view: Some(view), rows } = &whole.leader else { return Ok(Vec::new()) };
+        let Connection { view: Some(view), rows } = &whole.first_written else { return Ok(Vec::new()) };
         let elements = self.own(view)?;
         if self.is_unmapped(elements) {
             self.map_linearly(view);
         }
         // A row goes with its first element, and empty rows at the end with the last.
         let item = |element: usize| match rows {
-            Some(_) if element == view.elements() => whole.leader.items(),
+            Some(_) if element == view.elements() => whole.first_written.items(),
             Some(rows) => rows.partition_point(|&start| start < element),
             None => element,
         };
@@ -48,8 +48,8 @@ impl TileGraph {
         let mut parts = Vec::new();
         for (held, tile) in self.mapping_of(elements)? {
             let (first, end) = (item(held.start), item(held.end));
-            let cut = Cut::even(end - first, grain, workers, 0);
-            let ranges = (0..cut.parts).map(|part| cut.part(part)).filter(|part| !part.is_empty());
+            let split = AxisSplit::even(end - first, grain, workers, 0);
+            let ranges = (0..split.parts).map(|part| split.part(part)).filter(|part| !part.is_empty());
             parts.extend(ranges.map(|part| (first + part.start..first + part.end, tile)));
         }
         Ok(parts)
@@ -62,36 +62,36 @@ struct Whole {
     /// Its connections are flattened.
     wiring: Wiring<Connection>,
     /// The first that is written.
-    leader: Connection,
+    first_written: Connection,
 }
 
 impl Whole {
     fn new(mut wiring: Wiring<Connection>) -> Result<Self> {
         ensure!(wiring.tile.is_none(), "`spread` chooses the tiles, so it can't be given one");
         let instance = wiring.instance()?;
-        let mut cut = Vec::new();
+        let mut split = Vec::new();
         for (field, setting) in instance.fields.iter().zip(&mut wiring.settings) {
-            let (FieldKind::Tensor(role, form, _), Setting::Tensor(connection)) = (field.kind, setting) else {
+            let (FieldKind::Tensor(direction, form, _), Setting::Tensor(connection)) = (field.kind, setting) else {
                 continue;
             };
             if form == Form::Scalar {
-                ensure!(!role.writes(), "field '{}' is a scalar, which every part would write", field.name);
+                ensure!(!direction.writes(), "field '{}' is a scalar, which every part would write", field.name);
             } else {
                 let flattened = connection.flattened(form);
                 *connection = flattened.map_err(|error| Error::new(format!("field '{}' {error}", field.name)))?;
-                cut.push((field.name, role, connection.clone()));
+                split.push((field.name, direction, connection.clone()));
             }
         }
-        let Some((first, _, leader)) = cut.iter().find(|(_, role, _)| role.writes()) else {
+        let Some((first, _, first_written)) = split.iter().find(|(_, direction, _)| direction.writes()) else {
             bail!("it writes no field to spread it over")
         };
-        if let Some((name, _, other)) = cut.iter().find(|(.., other)| other.items() != leader.items()) {
-            let (expected, found) = (leader.items(), other.items());
+        if let Some((name, _, other)) = split.iter().find(|(.., other)| other.items() != first_written.items()) {
+            let (expected, found) = (first_written.items(), other.items());
             bail!(
                 "fields '{first}' and '{name}' can't be cut alike: they have {expected} and {found} elements or rows"
             );
         }
-        Ok(Self { instance, wiring, leader: leader.clone() })
+        Ok(Self { instance, wiring, first_written: first_written.clone() })
     }
 
     fn part(&self, items: Range<usize>) -> Wiring<Connection> {

@@ -6,7 +6,7 @@ use std::panic::Location;
 use super::{ComputeSet, TileGraph};
 use crate::ir::{self, Expansion, Graph, Kind, Settings, Slot, Tensor};
 use crate::tiles::View;
-use crate::tiles::code::{Action, Callee, Footprint, Line, Statement};
+use crate::tiles::code::{Callee, Footprint, Line, Sequence, Statement};
 use crate::types::{DataType, Error, Result, TensorInfo, ensure};
 
 /// The deepest that loops and branches can nest.
@@ -18,10 +18,11 @@ impl TileGraph {
     #[track_caller]
     pub fn execute(&mut self, set: ComputeSet) {
         let line = Location::caller();
-        self.attempt(|graph| graph.set(set).map(|index| graph.push(Action::Execute(index), line)));
+        self.attempt(|graph| graph.set(set).map(|index| graph.push(Statement::Execute(index), line)));
     }
 
-    /// Copies elements to a view of the same type and as many. Where the two overlap, all are read before any is written.
+    /// Copies elements to a view of the same type and as many. Where the two overlap, all are read before any is
+    /// written.
     #[track_caller]
     pub fn copy(&mut self, from: &View, to: &View) {
         let line = Location::caller();
@@ -32,7 +33,7 @@ impl TileGraph {
     #[track_caller]
     pub fn repeat(&mut self, count: usize, body: impl FnOnce(&mut Self)) {
         let body = self.block(body);
-        self.push(Action::Repeat(count, body), Location::caller());
+        self.push(Statement::Repeat(count, body), Location::caller());
     }
 
     /// Runs the statements that `body` adds for as long as `condition`, one `bool`, is true before a round.
@@ -44,7 +45,7 @@ impl TileGraph {
             body(graph);
             graph.attempt(|graph| graph.push_copy(condition, &staged, line));
         });
-        self.push(Action::While(variable, body), line);
+        self.push(Statement::While(variable, body), line);
     }
 
     /// Runs the statements that `then` adds if `condition`, one `bool`, is true, and otherwise those of `otherwise`.
@@ -53,7 +54,7 @@ impl TileGraph {
         let line = Location::caller();
         let Some((variable, _)) = self.attempt(|graph| graph.stage_condition(condition, line)) else { return };
         let (then, otherwise) = (self.block(then), self.block(otherwise));
-        self.push(Action::If(variable, then, otherwise), line);
+        self.push(Statement::If(variable, then, otherwise), line);
     }
 
     /// Waits while the host function that the session connects to `handle` reads `inputs` and writes `outputs`.
@@ -97,18 +98,18 @@ impl TileGraph {
         std::array::from_fn(|_| results.next().unwrap_or_else(View::missing))
     }
 
-    fn push(&mut self, action: Action, line: Line) {
-        self.code.statements.push(Statement { action, line });
+    fn push(&mut self, statement: Statement, line: Line) {
+        self.code.statements.push((statement, line));
     }
 
     fn push_copy(&mut self, from: &View, to: &View, line: Line) -> Result<()> {
         let (from, to) = (self.own(from)?.clone(), self.own(to)?.clone());
         let fits = from.info.data_type() == to.info.data_type() && from.info.elements() == to.info.elements();
         ensure!(fits, "{} can't be copied to {}", from.info, to.info);
-        let written = Footprint::new([], to.runs()).writes;
+        let written = Footprint::new([], to.regions()).writes;
         let distinct: usize = written.values().flat_map(|ranges| ranges.iter()).map(|range| range.len()).sum();
         ensure!(distinct == to.info.elements(), "the destination has an element more than once");
-        self.push(Action::Copy(from, to), line);
+        self.push(Statement::Copy(from, to), line);
         Ok(())
     }
 
@@ -122,7 +123,7 @@ impl TileGraph {
     ) -> Result<Vec<View>> {
         let inputs = inputs.into_iter().map(|input| Ok(self.stage(input, line)?.0)).collect::<Result<_>>()?;
         let (outputs, views) = results.into_iter().map(|info| self.add("result", info, false, Some(line))).unzip();
-        self.push(Action::Call(callee, inputs, outputs), line);
+        self.push(Statement::Call(callee, inputs, outputs), line);
         Ok(views)
     }
 
@@ -141,7 +142,7 @@ impl TileGraph {
     }
 
     #[track_caller]
-    fn block(&mut self, body: impl FnOnce(&mut Self)) -> Vec<Statement> {
+    fn block(&mut self, body: impl FnOnce(&mut Self)) -> Sequence {
         if self.depth == MAX_DEPTH {
             let error = Error::new(format!("loops and branches are nested more than {MAX_DEPTH} deep"));
             self.fail(error, Location::caller());

@@ -95,7 +95,7 @@ impl Chip {
         }
     }
 
-    /// The accumulating units of a tile's matrix engine.
+    /// The accumulating units of a tile's AMP.
     pub(crate) const fn amp_units(self) -> usize {
         if matches!(self, Self::Gc2) { 8 } else { 16 }
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use popart_kernels::DataType;
 
-use super::grid::{Cut, Grid, volume};
+use super::grid::{AxisSplit, Grid, volume};
 
 /// The fewest bytes that a linear mapping gives a tile.
 pub const MIN_BYTES_PER_TILE: usize = 128;
@@ -25,7 +25,7 @@ pub struct Interval {
 /// Some elements of a buffer for each tile. Those of different tiles may overlap.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Regions {
-    /// A rule.
+    /// A regular mapping, in closed form.
     Grid(Arc<Grid>),
     /// A list, sorted by first element. No interval is empty, and no two of one tile touch.
     Listed(Arc<[Interval]>),
@@ -54,7 +54,7 @@ impl Regions {
             Self::Grid(grid) => {
                 let mut intervals = Vec::new();
                 grid.for_each(|tile, block| {
-                    grid.for_each_run(block, |elements| intervals.push(Interval { elements, tile }));
+                    grid.for_each_interval(block, |elements| intervals.push(Interval { elements, tile }));
                 });
                 intervals.sort_by_key(|interval| interval.elements.start);
                 intervals.into()
@@ -91,18 +91,19 @@ pub struct Mapping {
 impl Mapping {
     /// Poplar's linear mapping: consecutive shares of whole vectors and about 128 bytes or more, from the first tile.
     pub fn linear(chip: usize, data_type: DataType, elements: usize, tiles: usize) -> Self {
-        let (least, grain) = (MIN_BYTES_PER_TILE / data_type.size(), VECTOR_BYTES / data_type.size());
-        Self::linear_with(chip, elements, least, grain, tiles)
+        let (min_elements, grain) = (MIN_BYTES_PER_TILE / data_type.size(), VECTOR_BYTES / data_type.size());
+        Self::linear_with(chip, elements, min_elements, grain, tiles)
     }
 
-    /// A linear mapping of whole grains that gives a tile about `least` elements or more. There must be a tile, and an
-    /// element in a grain.
-    pub fn linear_with(chip: usize, elements: usize, least: usize, grain: usize, tiles: usize) -> Self {
+    /// A linear mapping of whole grains that gives a tile about `min_elements` elements or more. There must be a tile,
+    /// and an element in a grain.
+    pub fn linear_with(chip: usize, elements: usize, min_elements: usize, grain: usize, tiles: usize) -> Self {
         let grains = elements.div_ceil(grain);
-        let most_tiles = (grains / least.div_ceil(grain).max(1)).clamp(1, tiles);
-        let parts = grains.div_ceil(grains.div_ceil(most_tiles).max(1));
-        let cuts = [Cut::even(elements, grain, parts, 1)].into_iter().collect();
-        Self { chip, regions: Grid { cuts, tiles, offset: 0 }.into() }
+        let max_tiles = (grains / min_elements.div_ceil(grain).max(1)).clamp(1, tiles);
+        // As in Poplar, use no more tiles than the largest share makes necessary.
+        let parts = grains.div_ceil(grains.div_ceil(max_tiles).max(1));
+        let splits = [AxisSplit::even(elements, grain, parts, 1)].into_iter().collect();
+        Self { chip, regions: Grid { splits, tiles, offset: 0 }.into() }
     }
 
     /// The rule, if the mapping is regular.

@@ -12,7 +12,8 @@ pub(crate) use work::Work;
 
 use crate::program::{BufferId, TaskId};
 
-/// What the IPU model keeps beside a program. There a buffer is a variable with a tile mapping, and a task is a compute set.
+/// What the IPU model keeps beside a program. There a buffer is a variable with a tile mapping, and a task is a compute
+/// set.
 #[derive(Default)]
 pub(crate) struct TileTables {
     /// How many tiles of each chip compute.

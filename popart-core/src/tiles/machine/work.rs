@@ -37,8 +37,8 @@ pub(crate) struct Superstep {
 
 impl Superstep {
     /// How often it runs, which is more than once where an op is split serially.
-    pub fn passes(&self) -> usize {
-        if let Vertices::Grid(vertices) = &self.vertices { vertices.passes } else { 1 }
+    pub fn iterations(&self) -> usize {
+        if let Vertices::Grid(vertices) = &self.vertices { vertices.iterations } else { 1 }
     }
 }
 
@@ -53,8 +53,8 @@ pub(crate) struct Codelet {
     pub default_estimate: bool,
 }
 
-/// A superstep's vertices. A built-in op's are kept as a rule, since a list for every op of a large model would take too
-/// much memory.
+/// A superstep's vertices. A built-in op's are kept as a rule, since a list for every op of a large model would take
+/// too much memory.
 #[derive(Clone, Debug)]
 pub(crate) enum Vertices {
     Grid(GridVertices),
@@ -66,9 +66,9 @@ pub(crate) enum Vertices {
 pub(crate) struct GridVertices {
     pub codelet: Codelet,
     pub grid: Grid,
-    /// The cycles of the largest block in one pass. Smaller blocks take less in proportion.
+    /// The cycles of the largest block in one iteration. Smaller blocks take less in proportion.
     pub cycles: u64,
-    pub passes: usize,
+    pub iterations: usize,
     /// Each vertex's state and descriptors.
     pub state_bytes: usize,
 }
@@ -77,14 +77,14 @@ pub(crate) struct GridVertices {
 #[derive(Clone, Debug)]
 pub(crate) struct VertexList {
     /// Each codelet, with the tiles that have vertices of it.
-    pub codelets: Vec<(Codelet, Vec<Residents>)>,
-    /// Each busy tile, with its cycles in one pass.
+    pub codelets: Vec<(Codelet, Vec<TileVertices>)>,
+    /// Each busy tile, with its cycles in one iteration.
     pub cycles: Vec<(usize, u64)>,
 }
 
 /// One tile's vertices of one codelet.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Residents {
+pub(crate) struct TileVertices {
     pub tile: usize,
     pub count: usize,
     /// The state and descriptors of them all.
@@ -100,15 +100,15 @@ impl Vertices {
         let mut blocks = Vec::new();
         grid.for_each(|tile, block| blocks.push((tile, volume(block) as u128)));
         let largest = blocks.iter().map(|&(_, elements)| elements).fold(1, u128::max);
-        let tiles = blocks.iter().map(|&(tile, _)| Residents { tile, count: 1, state_bytes }).collect();
+        let tiles = blocks.iter().map(|&(tile, _)| TileVertices { tile, count: 1, state_bytes }).collect();
         let cycles = blocks.iter().map(|&(tile, elements)| (tile, (cycles as u128 * elements / largest) as u64));
         Cow::Owned(VertexList { codelets: vec![(codelet.clone(), tiles)], cycles: cycles.collect() })
     }
 }
 
-/// Something that vertices touch.
+/// One of the buffers that a task's vertices access.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) enum Slot {
+pub(crate) enum BufferRef {
     /// The buffer at this index of the compute set's reads.
     Read(usize),
     /// The buffer at this index of the compute set's writes.
@@ -121,19 +121,19 @@ pub(crate) enum Slot {
 #[derive(Clone, Debug)]
 pub(crate) struct Access {
     /// The buffer.
-    pub slot: Slot,
-    /// Each tile's elements, over all passes.
+    pub buffer: BufferRef,
+    /// Each tile's elements, over all iterations.
     pub regions: Regions,
     /// A tile has one of this many equal slices of its regions at a time.
     pub slices: usize,
-    /// How often a slice is exchanged, over all passes. If that isn't in every pass, it is kept in between.
+    /// How often a slice is exchanged, over all iterations. If that isn't in every iteration, it is kept in between.
     pub exchanges: usize,
 }
 
 impl Access {
     /// An access to all of `regions`, which are exchanged once.
-    pub fn new(slot: Slot, regions: impl Into<Regions>) -> Self {
-        Self { slot, regions: regions.into(), slices: 1, exchanges: 1 }
+    pub fn new(buffer: BufferRef, regions: impl Into<Regions>) -> Self {
+        Self { buffer, regions: regions.into(), slices: 1, exchanges: 1 }
     }
 
     /// The same regions, a slice at a time.
@@ -141,9 +141,9 @@ impl Access {
         Self { slices, exchanges: slices, ..self }
     }
 
-    /// The same regions, with new values in each of `passes` passes.
-    pub fn in_every_pass(self, passes: usize) -> Self {
-        Self { exchanges: passes, ..self }
+    /// The same regions, with new values in each of `iterations` iterations.
+    pub fn in_every_iteration(self, iterations: usize) -> Self {
+        Self { exchanges: iterations, ..self }
     }
 }
 
@@ -160,11 +160,11 @@ pub enum Workers {
 #[derive(Debug, Default)]
 pub(crate) struct WorkBuilder {
     /// Each kind of vertex with its residents, by tile.
-    codelets: Vec<(Codelet, Vec<Residents>)>,
+    codelets: Vec<(Codelet, Vec<TileVertices>)>,
     /// Each worker's own cycles, by tile.
     workers: Vec<[u64; WORKERS]>,
-    inputs: BTreeMap<Slot, Vec<Interval>>,
-    outputs: BTreeMap<Slot, Vec<Interval>>,
+    inputs: BTreeMap<BufferRef, Vec<Interval>>,
+    outputs: BTreeMap<BufferRef, Vec<Interval>>,
 }
 
 impl WorkBuilder {
@@ -174,10 +174,10 @@ impl WorkBuilder {
             self.codelets.push((codelet.clone(), Vec::new()));
             self.codelets.len() - 1
         });
-        let residents = for_tile(&mut self.codelets[kind].1, tile);
-        *residents = Residents { tile, count: residents.count + 1, state_bytes: residents.state_bytes + state_bytes };
+        let vertices = for_tile(&mut self.codelets[kind].1, tile);
+        *vertices = TileVertices { tile, count: vertices.count + 1, state_bytes: vertices.state_bytes + state_bytes };
 
-        // The workers are kept in order, the least busy first.
+        // Greedy list scheduling: a vertex goes to the worker that is free first, so they are kept sorted.
         let busy = for_tile(&mut self.workers, tile);
         match workers {
             Workers::One => busy[0] = busy[0].saturating_add(cycles),
@@ -187,21 +187,21 @@ impl WorkBuilder {
     }
 
     /// Notes that a vertex on `tile` reads these elements. A field that is read and written is noted both ways.
-    pub fn read(&mut self, tile: usize, slot: Slot, elements: Range<usize>) {
-        self.inputs.entry(slot).or_default().push(Interval { elements, tile });
+    pub fn read(&mut self, tile: usize, buffer: BufferRef, elements: Range<usize>) {
+        self.inputs.entry(buffer).or_default().push(Interval { elements, tile });
     }
 
     /// Notes that a vertex on `tile` writes these elements.
-    pub fn write(&mut self, tile: usize, slot: Slot, elements: Range<usize>) {
-        self.outputs.entry(slot).or_default().push(Interval { elements, tile });
+    pub fn write(&mut self, tile: usize, buffer: BufferRef, elements: Range<usize>) {
+        self.outputs.entry(buffer).or_default().push(Interval { elements, tile });
     }
 
     /// The work of all the vertices, on `chip`.
     pub fn finish(mut self, chip: usize) -> Work {
-        let accesses = |slots: BTreeMap<Slot, Vec<Interval>>| {
-            slots.into_iter().map(|(slot, intervals)| Access::new(slot, Regions::listed(intervals))).collect()
+        let accesses = |buffers: BTreeMap<BufferRef, Vec<Interval>>| {
+            buffers.into_iter().map(|(buffer, intervals)| Access::new(buffer, Regions::listed(intervals))).collect()
         };
-        self.codelets.iter_mut().for_each(|(_, tiles)| tiles.retain(|residents| residents.count > 0));
+        self.codelets.iter_mut().for_each(|(_, tiles)| tiles.retain(|vertices| vertices.count > 0));
         let cycles = self.workers.iter().map(|busy| busy[WORKERS - 1].saturating_mul(WORKERS as u64));
         let cycles = cycles.enumerate().filter(|&(_, cycles)| cycles > 0).collect();
         let vertices = Vertices::Listed(VertexList { codelets: self.codelets, cycles });

@@ -7,14 +7,14 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::fields::Connected;
-use crate::tiles::view::Run;
+use crate::tiles::view::Region;
 use crate::types::{Bits, Element};
 
 /// What one field of a vertex in a compute set is given.
 #[derive(Default)]
 pub struct Binding {
     /// The elements, unless it is state.
-    pub(in crate::tiles) runs: SmallVec<[Run; 1]>,
+    pub(in crate::tiles) regions: SmallVec<[Region; 1]>,
     /// Their size together.
     pub(in crate::tiles) bytes: usize,
     /// Where each row starts and the last ends, if it is ragged.
@@ -23,14 +23,14 @@ pub struct Binding {
 }
 
 impl Binding {
-    /// The room that it takes among the vertex's fields, each of which is aligned for any element.
-    pub(in crate::tiles) fn room(&self) -> usize {
+    /// The scratch that it takes among the vertex's fields, each of which is aligned for any element.
+    pub(in crate::tiles) fn scratch_bytes(&self) -> usize {
         self.bytes.next_multiple_of(align_of::<u64>())
     }
 
     /// Takes its bytes from the front of those of the vertex's fields.
     pub(in crate::tiles) fn take<'a>(&self, bytes: &mut &'a mut [u8]) -> &'a mut [u8] {
-        &mut bytes.split_off_mut(..self.room()).expect("each field has room")[..self.bytes]
+        &mut bytes.split_off_mut(..self.scratch_bytes()).expect("there is scratch for each field")[..self.bytes]
     }
 }
 

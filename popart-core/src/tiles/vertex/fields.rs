@@ -22,14 +22,14 @@ pub struct Ragged<T>(PhantomData<T>);
 #[derive(Clone, Copy)]
 pub enum FieldKind {
     /// Elements of a tensor.
-    Tensor(Role, Form, DataType),
+    Tensor(Direction, Form, DataType),
     /// A value of this many bytes, which is set when the graph is built.
     State(usize),
 }
 
 /// What a vertex does with a field.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
+pub enum Direction {
     /// Reads it.
     Input,
     /// Writes it.
@@ -38,7 +38,7 @@ pub enum Role {
     InOut,
 }
 
-impl Role {
+impl Direction {
     /// Whether the vertex sees what the tensor held.
     pub fn reads(self) -> bool {
         self != Self::Output
@@ -134,14 +134,14 @@ pub trait Connected<'a> {
     /// The type of its elements.
     type Element: Element;
 
-    /// The field that holds these elements, cut into these rows if it is ragged.
+    /// The field that holds these elements, split into these rows if it is ragged.
     fn new(elements: &'a mut [Self::Element], rows: &[usize]) -> Self;
 }
 
 macro_rules! fields {
     ($($Field:ident: $Holder:ident, $hold:ident;)*) => {$(
         impl<'a, L: Layout + ?Sized> Connected<'a> for $Field<'a, L> {
-            const KIND: FieldKind = FieldKind::Tensor(Role::$Field, L::FORM, L::Element::DATA_TYPE);
+            const KIND: FieldKind = FieldKind::Tensor(Direction::$Field, L::FORM, L::Element::DATA_TYPE);
             type Element = L::Element;
 
             fn new(elements: &'a mut [L::Element], rows: &[usize]) -> Self {

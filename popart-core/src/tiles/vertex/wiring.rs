@@ -82,6 +82,7 @@ impl<C> Wiring<C> {
 impl Wiring<Connection> {
     /// The instance whose element types are those of what is connected.
     pub(in crate::tiles) fn instance(&self) -> Result<&'static Instance> {
+        // Each connected field narrows down the instances that fit.
         let mut candidates: smallvec::SmallVec<[_; 4]> = self.declaration.instances.iter().collect();
         for (index, setting) in self.settings.iter().enumerate() {
             let name = candidates[0].fields[index].name;
@@ -161,7 +162,7 @@ impl Connection {
         }
     }
 
-    /// The same elements along one axis, with the rows that a field of this form sees, ready to be cut into parts.
+    /// The same elements along one axis, with the rows that a field of this form sees, ready to be split into parts.
     pub(in crate::tiles) fn flattened(&self, form: Form) -> Result<Self> {
         let rows = self.rows_as(form)?;
         Ok(Self { view: self.view.as_ref().map(View::flatten), rows: (form == Form::Ragged).then(|| rows.to_vec()) })

@@ -1,7 +1,9 @@
-//! Chooses how a matrix product or convolution is split across tiles and in time.
+//! Chooses how a matrix product or convolution is partitioned across tiles and split serially, after PopLibs'
+//! convolution planner.
 //!
-//! The search minimises estimated cycles among the plans whose temporary bytes per tile stay within a proportion of a
-//! tile's memory. Its estimates only rank plans: what a profile reports is counted from the chosen plan's schedule.
+//! It enumerates vertex methods and partitions, and minimises estimated cycles among the plans whose temporary bytes
+//! per tile stay within `availableMemoryProportion`. Its estimates only rank plans: what a profile reports is counted
+//! from the chosen plan's schedule.
 
 mod estimate;
 mod plan;
@@ -11,17 +13,17 @@ use std::sync::Arc;
 
 use popart_kernels::DataType;
 
-pub(super) use plan::{Method, Plan, fan_ins};
+pub(super) use plan::{Method, ProductPlan, fan_ins};
 pub(super) use product::{ConvPass, Product, Role, Side};
 
 use super::costs::Amp;
-use super::layout::{splits, vector};
 use super::options::ProductOptions;
+use super::partition::{partitions, vector};
 use crate::tiles::machine::chip::Chip;
 use estimate::{Candidate, Choice};
 
 /// The best plan for a product that has no empty axis, on `tiles` tiles.
-pub(super) fn plan(product: &Arc<Product>, chip: Chip, tiles: usize, options: &ProductOptions) -> Plan {
+pub(super) fn plan(product: &Arc<Product>, chip: Chip, tiles: usize, options: &ProductOptions) -> ProductPlan {
     let partials = match product.data_type {
         DataType::F16 => options.partials,
         DataType::BF16 => DataType::F32,
@@ -32,19 +34,20 @@ pub(super) fn plan(product: &Arc<Product>, chip: Chip, tiles: usize, options: &P
 
     if let Some(amp) = Amp::new(chip, product.data_type, partials, options.wide_loads) {
         let (row_taps, depth_taps) = (product.span(Role::Row).taps > 1, product.span(Role::Depth).taps > 1);
+        // Taps on the rows, as in a weight update, can be streamed only after im2col.
         if !row_taps {
-            search.explore(Method::Amp { amp, unfolds: false }, Side::Right);
+            search.explore(Method::Amp { amp, im2col: false }, Side::Right);
         }
         if row_taps || depth_taps {
-            search.explore(Method::Amp { amp, unfolds: true }, Side::Right);
+            search.explore(Method::Amp { amp, im2col: true }, Side::Right);
         }
-        search.explore(Method::Amp { amp, unfolds: row_taps || depth_taps }, Side::Left);
-        search.explore(Method::Dot, Side::Right);
+        search.explore(Method::Amp { amp, im2col: row_taps || depth_taps }, Side::Left);
+        search.explore(Method::Hmac, Side::Right);
     }
-    search.explore(Method::MultiplyAdd, Side::Right);
+    search.explore(Method::Vmac, Side::Right);
 
-    let (rank, plan) = search.best.expect("one tile can do all of any product");
-    if rank.excess > 0 && limit > 0 {
+    let (cost, plan) = search.best.expect("one tile can do all of any product");
+    if cost.excess > 0 && limit > 0 {
         log::warn!(
             target: "popart::devicex",
             "no plan for a product of {:?} and {:?} stays within availableMemoryProportion {}; the limit is raised",
@@ -54,9 +57,9 @@ pub(super) fn plan(product: &Arc<Product>, chip: Chip, tiles: usize, options: &P
     plan
 }
 
-/// Less is better.
+/// A plan's cost, compared field by field. Less is better.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Rank {
+struct Cost {
     /// How often the memory limit must be doubled for the plan to meet it, or with a limit of zero, the bytes.
     excess: usize,
     cycles: u64,
@@ -68,30 +71,33 @@ struct Search<'a> {
     partials: DataType,
     tiles: usize,
     limit: usize,
-    best: Option<(Rank, Plan)>,
+    best: Option<(Cost, ProductPlan)>,
 }
 
 impl Search<'_> {
-    /// Tries every split of groups, depth and the streamed role. The held role gets the tiles that remain.
-    fn explore(&mut self, method: Method, held: Side) {
+    /// Tries every partition of groups, depth and the streamed role. The stationary role gets the tiles that remain.
+    fn explore(&mut self, method: Method, stationary: Side) {
         let grains = match method {
-            Method::Amp { amp, unfolds: false } => [amp.depth, amp.columns],
-            Method::Amp { amp, unfolds: true } => [1, if held == Side::Right { amp.columns } else { 1 }],
-            Method::Dot => [vector(self.product.data_type), 1],
-            Method::MultiplyAdd => [1, 1],
+            Method::Amp { amp, im2col: false } => [amp.depth, amp.columns],
+            Method::Amp { amp, im2col: true } => [1, if stationary == Side::Right { amp.columns } else { 1 }],
+            Method::Hmac => [vector(self.product.data_type), 1],
+            Method::Vmac => [1, 1],
         };
-        let roles = [(Role::Group, 1), (Role::Depth, grains[0]), (held.lacks(), 1), (held.other().lacks(), grains[1])];
-        let [groups, depths, streams, widths] = roles.map(|(role, grain)| self.choices(role, grain));
+        let (groups, depths) = (self.choices(Role::Group, 1), self.choices(Role::Depth, grains[0]));
+        let streams = self.choices(stationary.lacks(), 1);
+        let widths = self.choices(stationary.other().lacks(), grains[1]);
         let (product, partials, tiles) = (self.product, self.partials, self.tiles);
         for group in &groups {
-            for depth in within(&depths, tiles / group.split.parts) {
-                let left = tiles / (group.split.parts * depth.split.parts);
+            for depth in within(&depths, tiles / group.partition.parts) {
+                let left = tiles / (group.partition.parts * depth.partition.parts);
                 for stream in within(&streams, left) {
-                    let widths = within(&widths, left / stream.split.parts);
+                    let widths = within(&widths, left / stream.partition.parts);
                     let finest = &widths[widths.len() - 1];
+                    // A coarser partition can still win if it lets paired tiles share their exchange bus.
                     let paired = widths.iter().rfind(|width| width.fills_pairs && !finest.fills_pairs);
                     for width in [finest].into_iter().chain(paired) {
-                        let candidate = Candidate { product, partials, method, held, group, depth, stream, width };
+                        let candidate =
+                            Candidate { product, partials, method, stationary, group, depth, stream, width };
                         self.serialise(&candidate, grains);
                     }
                 }
@@ -101,28 +107,28 @@ impl Search<'_> {
 
     fn choices(&self, role: Role, grain: usize) -> Vec<Choice> {
         let span = self.product.span(role);
-        let splits = splits(&span.axes, if span.inner == 1 { grain } else { 1 }, self.tiles);
-        let choices = splits.into_iter().map(|split| Choice {
-            size: split.volume * span.inner,
-            shares: Side::ALL.map(|side| self.product.share(side, role, &split.cuts)),
-            fills_pairs: split.cuts.iter().any(|cut| cut.tile_stride == 1 && cut.parts.is_multiple_of(2)),
-            split,
+        let partitions = partitions(&span.axes, if span.inner == 1 { grain } else { 1 }, self.tiles);
+        let choices = partitions.into_iter().map(|partition| Choice {
+            size: partition.volume * span.inner,
+            shares: Side::ALL.map(|side| self.product.share(side, role, &partition.splits)),
+            fills_pairs: partition.splits.iter().any(|split| split.tile_stride == 1 && split.parts.is_multiple_of(2)),
+            partition,
         });
         choices.collect()
     }
 
-    /// Tries a split across tiles with ever more passes, for as long as that could give a better plan.
+    /// Tries a partition across tiles with ever larger serial splits, for as long as that could give a better plan.
     fn serialise(&mut self, candidate: &Candidate<'_>, [depth_grain, width_grain]: [usize; 2]) {
-        for width_passes in pass_counts(candidate.width.size.div_ceil(width_grain)) {
-            for depth_passes in pass_counts(candidate.depth.size.div_ceil(depth_grain)) {
-                let (pass, cycles, bytes) = candidate.estimate(depth_passes, width_passes);
-                let rank = Rank { excess: self.excess(bytes), cycles, bytes };
-                if self.best.as_ref().is_none_or(|(best, _)| rank < *best) {
-                    self.best = Some((rank, candidate.plan(depth_passes, width_passes, pass)));
+        for serial_width in serial_splits(candidate.width.size.div_ceil(width_grain)) {
+            for serial_depth in serial_splits(candidate.depth.size.div_ceil(depth_grain)) {
+                let (iteration, cycles, bytes) = candidate.estimate(serial_depth, serial_width);
+                let cost = Cost { excess: self.excess(bytes), cycles, bytes };
+                if self.best.as_ref().is_none_or(|(best, _)| cost < *best) {
+                    self.best = Some((cost, candidate.plan(serial_depth, serial_width, iteration)));
                 }
-                // More passes only ever add cycles.
+                // More iterations only ever add cycles.
                 if self.best.as_ref().is_some_and(|(best, _)| best.excess == 0 && best.cycles <= cycles) {
-                    if depth_passes == 1 {
+                    if serial_depth == 1 {
                         return;
                     }
                     break;
@@ -138,12 +144,12 @@ impl Search<'_> {
 
 /// The choices that need at most `tiles` tiles.
 fn within(choices: &[Choice], tiles: usize) -> &[Choice] {
-    &choices[..choices.partition_point(|choice| choice.split.parts <= tiles)]
+    &choices[..choices.partition_point(|choice| choice.partition.parts <= tiles)]
 }
 
-/// The numbers of passes worth trying over `units` units: every small one, and then steps of a half.
-fn pass_counts(units: usize) -> impl Iterator<Item = usize> {
-    const MOST: usize = 256;
-    let next = |&passes: &usize| Some(if passes < 6 { passes + 1 } else { passes + passes / 2 });
-    std::iter::successors(Some(1), next).take_while(move |&passes| passes <= units.min(MOST))
+/// The serial splits worth trying over `units` units: each up to 6, and then growing by half.
+fn serial_splits(units: usize) -> impl Iterator<Item = usize> {
+    const MAX_SERIAL_SPLIT: usize = 256;
+    let next = |&iterations: &usize| Some(if iterations < 6 { iterations + 1 } else { iterations + iterations / 2 });
+    std::iter::successors(Some(1), next).take_while(move |&iterations| iterations <= units.min(MAX_SERIAL_SPLIT))
 }

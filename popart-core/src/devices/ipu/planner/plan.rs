@@ -7,59 +7,61 @@ use smallvec::SmallVec;
 
 use super::product::{Product, Role, Side};
 use crate::devices::ipu::costs::Amp;
-use crate::tiles::machine::grid::Cuts;
+use crate::tiles::machine::grid::Splits;
 
 /// The vertex that multiplies.
 #[derive(Clone, Copy, Debug)]
 pub enum Method {
-    /// The matrix engine, on windows as they lie or unfolded into rows.
-    Amp { amp: Amp, unfolds: bool },
-    /// Dot products on the vector unit, for few rows or columns.
-    Dot,
-    /// Elementwise products on the vector unit, for little depth and for types that nothing else takes.
-    MultiplyAdd,
+    /// The AMP unit, on windows as they lie or after im2col.
+    Amp { amp: Amp, im2col: bool },
+    /// Horizontal multiply-accumulate: dot products on the vector unit, for few rows or columns.
+    Hmac,
+    /// Vertical multiply-accumulate: elementwise products, for little depth and for types that nothing else takes.
+    Vmac,
 }
 
 /// How a product is carried out.
 #[derive(Clone, Debug)]
-pub struct Plan {
+pub struct ProductPlan {
     pub product: Arc<Product>,
     pub method: Method,
     /// The type in which sums are kept.
     pub partials: DataType,
-    /// The operand that the matrix engine holds while the other streams past.
-    pub held: Side,
-    /// How each role's axes are cut across tiles, by [`Role`].
-    pub cuts: [Cuts; 4],
-    /// How many slices of its depth a tile takes one after another.
-    pub depth_passes: usize,
-    /// The same for the held operand's other axes, within each slice of the depth.
-    pub width_passes: usize,
-    /// What one pass takes on the busiest tile.
-    pub pass: Pass,
+    /// The operand that stays in the AMP unit while the other streams past.
+    pub stationary: Side,
+    /// How each role's axes are split across tiles, by [`Role`].
+    pub splits: [Splits; 4],
+    /// The serial split of the depth: how many slices of it a tile takes one after another.
+    pub serial_depth: usize,
+    /// The serial split of the stationary operand's other axes, within each slice of the depth.
+    pub serial_width: usize,
+    /// What one iteration takes on the busiest tile.
+    pub iteration: Iteration,
 }
 
-/// The busiest tile's part in one pass.
+/// The busiest tile's part in one iteration.
 #[derive(Clone, Copy, Debug)]
-pub struct Pass {
+pub struct Iteration {
     /// To slice the operands, unfold windows and multiply.
     pub multiply_cycles: u64,
     /// The unfolded elements that it makes.
     pub unfolded: usize,
     /// The partial sums that it makes.
     pub partials: usize,
-    /// To add the pass's sums to the earlier ones, cast them and put them in their place, or zero if they are there.
+    /// To add the iteration's sums to the earlier ones, cast them and put them in their place, or zero if they are
+    /// there.
     pub finish_cycles: u64,
 }
 
-impl Plan {
+impl ProductPlan {
     /// Into how many parts a role is split across tiles.
     pub fn parts(&self, role: Role) -> usize {
-        self.cuts[role as usize].iter().map(|cut| cut.parts).product()
+        self.splits[role as usize].iter().map(|split| split.parts).product()
     }
 }
 
 /// How many partial results are combined at once in each stage of reducing `partials` of them to one.
+/// The thresholds for two and three stages are PopLibs'.
 pub fn fan_ins(mut partials: usize) -> SmallVec<[usize; 3]> {
     let stages = match partials {
         0..2 => 0,

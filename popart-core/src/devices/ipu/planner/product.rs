@@ -1,10 +1,10 @@
-//! Matrix products and convolutions, in the one form that the planner takes.
+//! Matrix products and convolutions in the one form that the planner takes: a grouped GEMM, whose axes may have halos.
 
 use popart_kernels::DataType;
 use popart_kernels::conv::ConvSpec;
 
-use crate::devices::ipu::layout::Reach;
-use crate::tiles::machine::grid::{Cut, Cuts};
+use crate::devices::ipu::partition::Stencil;
+use crate::tiles::machine::grid::{AxisSplit, Splits};
 
 /// What an axis does in a product.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -21,16 +21,16 @@ pub enum Role {
 
 /// The axes that have one role.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Span {
-    /// Those that may be cut.
+pub struct RoleAxes {
+    /// Those that may be split.
     pub axes: Vec<usize>,
-    /// The elements of further axes that are never cut.
+    /// The elements of further axes that are never split.
     pub inner: usize,
     /// Each element comes up once for each of a window's taps.
     pub taps: usize,
 }
 
-impl Default for Span {
+impl Default for RoleAxes {
     fn default() -> Self {
         Self { axes: Vec::new(), inner: 1, taps: 1 }
     }
@@ -38,12 +38,12 @@ impl Default for Span {
 
 /// An axis of an operand or of the result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-struct Axis {
+struct TensorAxis {
     length: usize,
-    /// The role and the axis of it that this one is cut with.
+    /// The role and the axis of it that this one is split with.
     follows: Option<(Role, usize)>,
     /// What each element of that axis needs of this one.
-    reach: Reach,
+    stencil: Stencil,
 }
 
 /// The three products of a convolution layer, as PopLibs' `pass` option names them.
@@ -89,9 +89,9 @@ pub struct Product {
     /// Whether each operand is read against the order in which a forward pass would want it.
     pub transposed: [bool; 2],
     /// By [`Role`].
-    spans: [Span; 4],
+    spans: [RoleAxes; 4],
     /// By [`Side`], in the order of their buffers' axes.
-    tensors: [Vec<Axis>; 3],
+    tensors: [Vec<TensorAxis>; 3],
 }
 
 impl Product {
@@ -104,9 +104,11 @@ impl Product {
         let mut product = Self::new(data_type, transposed);
         let rank = shapes[0].len().max(shapes[1].len());
         let length = |side: usize, axis: usize| {
+            // Shapes are aligned at their last axes, as in broadcasting.
             let axis = if transposed[side] && axis + 2 >= rank { 2 * rank - 3 - axis } else { axis };
             (axis + shapes[side].len()).checked_sub(rank).map_or(1, |axis| shapes[side][axis])
         };
+        // A batch axis that only one operand has is just more rows or columns.
         for axis in 0..rank - 2 {
             match (length(0, axis), length(1, axis)) {
                 (1, 1) => {}
@@ -134,10 +136,10 @@ impl Product {
     }
 
     /// Adds an innermost axis to a role, and returns a tensor's axis that follows it one to one.
-    fn add_axis(&mut self, role: Role, length: usize) -> Axis {
+    fn add_axis(&mut self, role: Role, length: usize) -> TensorAxis {
         let axes = &mut self.spans[role as usize].axes;
         axes.push(length);
-        Axis { length, follows: Some((role, axes.len() - 1)), reach: Reach::shifted(0) }
+        TensorAxis { length, follows: Some((role, axes.len() - 1)), stencil: Stencil::shifted(0) }
     }
 
     /// One pass of a convolution. The passes have the same three tensors, and differ in the roles of their axes.
@@ -155,22 +157,24 @@ impl Product {
         let taps = spec.window.iter().map(|axis| axis.size).product();
         product.spans[tap_role as usize].taps = taps;
 
-        let whole = |length| Axis { length, follows: None, reach: Reach::shifted(0) };
+        let whole = |length| TensorAxis { length, follows: None, stencil: Stencil::shifted(0) };
         let weights = vec![groups, filters, channels, whole(taps)];
         let (mut input, mut output) = (vec![batch, groups, channels], vec![batch, groups, filters]);
         for (index, (window, &length)) in spec.window.iter().zip(&spec.spatial).enumerate() {
             let positions = window.positions(length);
             // A row of the backward pass is one stride of the input, so that no two tiles write the same element.
-            let (units, reaches) = match pass {
-                ConvPass::Backward => (length.div_ceil(window.stride), [Reach::stride(window), Reach::over(window)]),
-                _ => (positions, [Reach::under(window), Reach::shifted(0)]),
+            let (units, stencils) = match pass {
+                ConvPass::Backward => {
+                    (length.div_ceil(window.stride), [Stencil::stride(window), Stencil::over(window)])
+                }
+                _ => (positions, [Stencil::under(window), Stencil::shifted(0)]),
             };
-            // The weight update sums over positions, and only their first axis is cut.
-            let is_cut = pass != ConvPass::WeightUpdate || index == 0;
-            let axis = if is_cut { product.add_axis(batch_role, units) } else { whole(units) };
-            product.spans[batch_role as usize].inner *= if is_cut { 1 } else { units };
-            input.push(Axis { length, reach: reaches[0], ..axis });
-            output.push(Axis { length: positions, reach: reaches[1], ..axis });
+            // The weight update sums over positions, and only their first axis is split.
+            let is_split = pass != ConvPass::WeightUpdate || index == 0;
+            let axis = if is_split { product.add_axis(batch_role, units) } else { whole(units) };
+            product.spans[batch_role as usize].inner *= if is_split { 1 } else { units };
+            input.push(TensorAxis { length, stencil: stencils[0], ..axis });
+            output.push(TensorAxis { length: positions, stencil: stencils[1], ..axis });
         }
         let tensors = match pass {
             ConvPass::Forward => [input, weights, output],
@@ -180,7 +184,7 @@ impl Product {
         Self { sums_taps_last: pass == ConvPass::Backward, tensors, ..product }
     }
 
-    pub fn span(&self, role: Role) -> &Span {
+    pub fn span(&self, role: Role) -> &RoleAxes {
         &self.spans[role as usize]
     }
 
@@ -189,23 +193,24 @@ impl Product {
         self.tensors[side as usize].iter().map(|axis| axis.length).collect()
     }
 
-    /// What the axes of one role, cut like this, contribute to the size of a tensor's largest block. Axes that are never
-    /// cut count as the groups'.
-    pub fn share(&self, side: Side, role: Role, cuts: &[Cut]) -> usize {
+    /// What the axes of one role, split like this, contribute to the size of a tensor's largest block. Axes that are
+    /// never split count as the groups'.
+    pub fn share(&self, side: Side, role: Role, splits: &[AxisSplit]) -> usize {
         let sizes = self.tensors[side as usize].iter().map(|axis| match axis.follows {
-            Some((followed, index)) if followed == role => axis.reach.cut(cuts[index], axis.length).largest(),
+            Some((followed, index)) if followed == role => axis.stencil.split(splits[index], axis.length).largest(),
             None if role == Role::Group => axis.length,
             _ => 1,
         });
         sizes.product()
     }
 
-    /// Each tile's block of a tensor, when each role's axes are cut like this.
-    pub fn blocks(&self, side: Side, cuts: &[Cuts; 4]) -> Cuts {
+    /// Each tile's block of a tensor, when each role's axes are split like this.
+    pub fn blocks(&self, side: Side, splits: &[Splits; 4]) -> Splits {
         let own = self.tensors[side as usize].iter().map(|axis| match axis.follows {
-            Some((role, index)) => axis.reach.cut(cuts[role as usize][index], axis.length),
-            None => Cut::whole(axis.length),
+            Some((role, index)) => axis.stencil.split(splits[role as usize][index], axis.length),
+            None => AxisSplit::whole(axis.length),
         });
-        own.chain(cuts[side.lacks() as usize].iter().filter(|cut| cut.parts > 1).map(|cut| cut.shared())).collect()
+        own.chain(splits[side.lacks() as usize].iter().filter(|split| split.parts > 1).map(|split| split.shared()))
+            .collect()
     }
 }

@@ -1,7 +1,7 @@
 //! Turns a primitive into supersteps: which tile runs which vertex on which elements.
 //!
-//! An operand that has no mapping yet is laid out for the primitive at hand. One that has is read from where it lies,
-//! and what that costs is counted later.
+//! An operand that has no tile mapping yet is mapped to suit the primitive. One that has is read from where it lies,
+//! and the cost model later works out the exchange.
 
 mod builder;
 mod elementwise;
@@ -10,16 +10,16 @@ mod movement;
 mod products;
 mod reductions;
 
-pub(super) use builder::{Operand, Placing, Schedule};
+pub(super) use builder::{MappedTensor, MappingPolicy, Scheduler};
 use builder::{RESULT, SOURCE};
 
-use super::planner::Plan;
+use super::planner::ProductPlan;
 use crate::primitives::{Function, Primitive};
 use crate::tiles::machine::Work;
 
-impl Schedule<'_> {
+impl Scheduler<'_> {
     /// Schedules a primitive, and maps its result and the operands that it reads. A product comes with its plan.
-    pub fn run(&mut self, primitive: &Primitive, plan: Option<&Plan>) -> Work {
+    pub fn run(&mut self, primitive: &Primitive, plan: Option<&ProductPlan>) -> Work {
         use Primitive::*;
         match primitive {
             _ if self.result.info.elements() == 0 => {}

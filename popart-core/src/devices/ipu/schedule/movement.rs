@@ -1,49 +1,49 @@
 //! Primitives that only move elements. Each tile copies its block of the result together from what it receives.
 
-use super::builder::{RESULT, SOURCE, Schedule};
+use super::builder::{RESULT, SOURCE, Scheduler};
 use super::reductions::is_one_window;
 use crate::devices::ipu::costs;
-use crate::devices::ipu::layout::Reach;
+use crate::devices::ipu::partition::Stencil;
 use crate::primitives::{Function, PadAxis, Reduction, SliceAxis, WindowAxis};
-use crate::tiles::machine::grid::{Cut, Cuts, Grid};
-use crate::tiles::machine::work::{Access, GridVertices, Slot};
+use crate::tiles::machine::grid::{AxisSplit, Grid, Splits};
+use crate::tiles::machine::work::{Access, BufferRef, GridVertices};
 
-impl Schedule<'_> {
+impl Scheduler<'_> {
     /// Every element stays on its tile.
     pub(super) fn transpose(&mut self, order: &[usize]) {
         let (info, layout) = (self.info(SOURCE), self.layout(SOURCE, &[]));
         let grid = layout.map(|axis, _| layout.axes[order[axis]].clone());
         let keeps_rows = order.last().is_none_or(|&last| last + 1 == order.len());
         let cost = if keeps_rows { costs::copy } else { costs::transpose };
-        let step = GridVertices::moving("Transpose", info.data_type(), &grid, cost);
+        let vertices = GridVertices::moving("Transpose", info.data_type(), &grid, cost);
         let source = self.read(SOURCE, layout.grid);
-        self.push_to(step, vec![source], RESULT);
+        self.push_to(vertices, vec![source], RESULT);
     }
 
-    /// Elements that a step skips are left out, as if the rest had closed up.
+    /// Elements that a stride skips aren't exchanged, so a strided slice is costed as a contiguous one.
     pub(super) fn slice(&mut self, axes: &[SliceAxis]) {
         let lowest = |axis: &SliceAxis| axis.start as isize + (axis.length as isize - 1) * axis.step.min(0);
-        let (cuts, grid) = self.result_cuts(&[]);
-        let source = self.read_through(0, &cuts, |axis| Reach::shifted(lowest(&axes[axis])));
+        let (splits, grid) = self.result_splits(&[]);
+        let source = self.read_through(0, &splits, |axis| Stencil::shifted(lowest(&axes[axis])));
         self.copy(&grid, vec![source]);
     }
 
     pub(super) fn pad(&mut self, axes: &[PadAxis]) {
-        let ((cuts, grid), info) = (self.result_cuts(&[]), self.info(SOURCE));
-        let blocks = cuts.iter().zip(axes).zip(info.shape()).map(|((&cut, axis), &length)| match axis.between {
-            0 => Reach::shifted(-(axis.before as isize)).cut(cut, length),
-            _ => Cut::even(length, 1, cut.parts, cut.tile_stride),
+        let ((splits, grid), info) = (self.result_splits(&[]), self.info(SOURCE));
+        let blocks = splits.iter().zip(axes).zip(info.shape()).map(|((&split, axis), &length)| match axis.between {
+            0 => Stencil::shifted(-(axis.before as isize)).split(split, length),
+            _ => AxisSplit::even(length, 1, split.parts, split.tile_stride),
         });
-        let inputs = vec![self.read(SOURCE, grid.with_cuts(blocks)), self.read_everywhere(Slot::Read(1), &grid)];
+        let inputs = vec![self.read(SOURCE, grid.with_splits(blocks)), self.read_everywhere(BufferRef::Read(1), &grid)];
         self.copy(&grid, inputs);
     }
 
     pub(super) fn concat(&mut self, along: usize) {
-        let ((cuts, grid), mut start) = (self.result_cuts(&[]), 0);
+        let ((splits, grid), mut start) = (self.result_splits(&[]), 0);
         let inputs = (0..self.reads.len()).map(|index| {
             let first = -start;
             start += self.reads[index].info.shape()[along] as isize;
-            self.read_through(index, &cuts, |axis| Reach::shifted(if axis == along { first } else { 0 }))
+            self.read_through(index, &splits, |axis| Stencil::shifted(if axis == along { first } else { 0 }))
         });
         let inputs = inputs.collect();
         self.copy(&grid, inputs);
@@ -51,52 +51,52 @@ impl Schedule<'_> {
 
     /// An exchange is fixed at compile time, so it is costed as at the start of the axis wherever the slice lies.
     pub(super) fn dynamic_slice(&mut self) {
-        let (cuts, grid) = self.result_cuts(&[]);
-        let source = self.read_through(0, &cuts, |_| Reach::shifted(0));
-        let inputs = vec![source, self.read_everywhere(Slot::Read(1), &grid)];
+        let (splits, grid) = self.result_splits(&[]);
+        let source = self.read_through(0, &splits, |_| Stencil::shifted(0));
+        let inputs = vec![source, self.read_everywhere(BufferRef::Read(1), &grid)];
         self.copy(&grid, inputs);
     }
 
     /// The tiles that hold the tensor update it in place, and are costed as for an update at the start of the axis.
     pub(super) fn dynamic_update(&mut self, along: usize) {
-        let (layout, update) = (self.layout(SOURCE, &[along]), self.info(Slot::Read(1)));
+        let (layout, update) = (self.layout(SOURCE, &[along]), self.info(BufferRef::Read(1)));
         let length = update.shape()[along];
-        let blocks = layout.map(|axis, cuts| match cuts[..] {
-            _ if axis != along => cuts.clone(),
-            [cut] => Cuts::from_slice(&[Reach::shifted(0).cut(cut, length)]),
-            [cut, ..] => Cuts::from_slice(&[Cut::even(length, 1, cut.parts, cut.tile_stride)]),
-            [] => Cuts::from_slice(&[Cut::whole(length)]),
+        let blocks = layout.map(|axis, splits| match splits[..] {
+            _ if axis != along => splits.clone(),
+            [split] => Splits::from_slice(&[Stencil::shifted(0).split(split, length)]),
+            [split, ..] => Splits::from_slice(&[AxisSplit::even(length, 1, split.parts, split.tile_stride)]),
+            [] => Splits::from_slice(&[AxisSplit::whole(length)]),
         });
-        let step = GridVertices::moving("Copy", self.result.info.data_type(), &blocks, costs::copy);
+        let vertices = GridVertices::moving("Copy", self.result.info.data_type(), &blocks, costs::copy);
         let inputs = vec![
             self.read(SOURCE, layout.grid.clone()),
-            self.read(Slot::Read(1), blocks),
-            self.read_everywhere(Slot::Read(2), &layout.grid),
+            self.read(BufferRef::Read(1), blocks),
+            self.read_everywhere(BufferRef::Read(2), &layout.grid),
         ];
         let output = self.write(RESULT, layout.grid);
-        self.push(step, inputs, vec![output]);
+        self.push(vertices, inputs, vec![output]);
     }
 
     pub(super) fn unfold(&mut self, window: &[WindowAxis]) {
-        let (mut cuts, grid) = self.result_cuts(&[2]);
-        cuts.remove(2);
-        let ((source, passes), data_type) = (self.read_windows(&cuts, window), self.result.info.data_type());
-        let cycles = costs::transpose(grid.largest().div_ceil(passes) * data_type.size());
-        self.push_to(GridVertices::new("Unfold", data_type, &grid, cycles).repeated(passes), vec![source], RESULT);
+        let (mut splits, grid) = self.result_splits(&[2]);
+        splits.remove(2);
+        let ((source, iterations), data_type) = (self.read_windows(&splits, window), self.result.info.data_type());
+        let cycles = costs::transpose(grid.largest().div_ceil(iterations) * data_type.size());
+        self.push_to(GridVertices::new("Unfold", data_type, &grid, cycles).repeated(iterations), vec![source], RESULT);
     }
 
     pub(super) fn fold(&mut self, window: &[WindowAxis]) {
         let (source, data_type) = (self.info(SOURCE), self.result.info.data_type());
-        // One window to a plane overlaps no other, so its taps only move.
+        // With one window to a plane nothing overlaps, so folding is only a copy.
         if is_one_window(&source.shape()[3..]) {
-            let (from, (_, grid)) = (self.layouts.even_grid(&source), self.result_cuts(&[]));
+            let (from, (_, grid)) = (self.mapper.even_grid(&source), self.result_splits(&[]));
             let source =
                 self.read(SOURCE, if source.elements() == self.result.info.elements() { grid.clone() } else { from });
             return self.copy(&grid, vec![source]);
         }
         let (grid, mut windows) = self.strides(window, &source.shape()[3..]);
-        windows.insert(2, Cut::whole(source.shape()[2]));
-        let blocks = self.layouts.grid(windows);
+        windows.insert(2, AxisSplit::whole(source.shape()[2]));
+        let blocks = self.mapper.grid(windows);
         let cycles = costs::map(&[Function::Add], data_type, 2, blocks.largest());
         let source = self.read(SOURCE, blocks);
         self.push_to(GridVertices::new("Fold", data_type, &grid, cycles), vec![source], RESULT);
@@ -104,59 +104,60 @@ impl Schedule<'_> {
 
     /// A tile finds each window's maximum again, and adds the window's gradient there.
     pub(super) fn unpool(&mut self, window: &[WindowAxis]) {
-        let (gradient, data_type) = (self.info(Slot::Read(1)), self.result.info.data_type());
+        let (gradient, data_type) = (self.info(BufferRef::Read(1)), self.result.info.data_type());
         if is_one_window(&gradient.shape()[2..]) {
             return self.unpool_planes();
         }
         let (grid, windows) = self.strides(window, &gradient.shape()[2..]);
-        let (blocks, taps) = (self.layouts.grid(windows.clone()), window.iter().map(|axis| axis.size).product());
+        let (blocks, taps) = (self.mapper.grid(windows.clone()), window.iter().map(|axis| axis.size).product());
         let cycles = costs::combine(Reduction::Max, data_type, blocks.largest(), taps)
             + costs::look_up(blocks.largest(), data_type.size());
-        let (source, passes) = self.read_windows(&windows, window);
-        let inputs = vec![source, self.read(Slot::Read(1), blocks)];
-        let step = GridVertices::new("Unpool", data_type, &grid, cycles.div_ceil(passes as u64));
-        self.push_to(step.with_large_code().repeated(passes), inputs, RESULT);
+        let (source, iterations) = self.read_windows(&windows, window);
+        let inputs = vec![source, self.read(BufferRef::Read(1), blocks)];
+        let vertices = GridVertices::new("Unpool", data_type, &grid, cycles.div_ceil(iterations as u64));
+        self.push_to(vertices.with_large_code().repeated(iterations), inputs, RESULT);
     }
 
-    /// A grid of whole strides of the result, and the cuts of the windows that lie over them, which have `positions`.
-    fn strides(&mut self, window: &[WindowAxis], positions: &[usize]) -> (Grid, Cuts) {
+    /// A grid of whole strides of the result, and the splits of the windows that lie over them, which have `positions`.
+    fn strides(&mut self, window: &[WindowAxis], positions: &[usize]) -> (Grid, Splits) {
         let result = self.info(RESULT);
         let mut strides = result.shape().to_vec();
         strides[2..].iter_mut().zip(window).for_each(|(length, axis)| *length = length.div_ceil(axis.stride));
-        let cuts =
-            self.layouts.spread_windows(&result.with_shape(strides), window.iter().map(|axis| axis.stride).product());
-        let through = |reach: fn(&WindowAxis) -> Reach, lengths: &[usize]| -> Cuts {
-            let spatial = (0..window.len()).map(|axis| reach(&window[axis]).cut(cuts[2 + axis], lengths[axis]));
-            [cuts[0], cuts[1]].into_iter().chain(spatial).collect()
+        let splits =
+            self.mapper.spread_windows(&result.with_shape(strides), window.iter().map(|axis| axis.stride).product());
+        let through = |stencil: fn(&WindowAxis) -> Stencil, lengths: &[usize]| -> Splits {
+            let spatial = (0..window.len()).map(|axis| stencil(&window[axis]).split(splits[2 + axis], lengths[axis]));
+            [splits[0], splits[1]].into_iter().chain(spatial).collect()
         };
-        (self.layouts.grid(through(Reach::stride, &result.shape()[2..])), through(Reach::over, positions))
+        (self.mapper.grid(through(Stencil::stride, &result.shape()[2..])), through(Stencil::over, positions))
     }
 
-    /// An even cut of each of the result's axes, and their grid.
-    fn result_cuts(&mut self, kept: &[usize]) -> (Cuts, Grid) {
-        let cuts = self.layouts.spread(&self.result.info, kept, self.layouts.tiles);
-        (cuts.clone(), self.layouts.grid(cuts))
+    /// An even split of each of the result's axes, and their grid.
+    fn result_splits(&mut self, kept: &[usize]) -> (Splits, Grid) {
+        let splits = self.mapper.spread(&self.result.info, kept, self.mapper.tiles);
+        (splits.clone(), self.mapper.grid(splits))
     }
 
-    /// Reads what lies under the windows at the positions that `cuts` give each tile, in some passes.
-    pub(super) fn read_windows(&mut self, cuts: &[Cut], window: &[WindowAxis]) -> (Access, usize) {
-        let reach = |axis: usize| axis.checked_sub(2).map_or(Reach::shifted(0), |axis| Reach::under(&window[axis]));
-        let blocks = self.blocks_through(0, cuts, reach);
-        let passes = self.passes(blocks.largest() * self.reads[0].info.data_type().size());
-        if passes > 1 {
-            self.lay_out_evenly(SOURCE);
+    /// Reads what lies under the windows at the positions that `splits` give each tile, in some iterations.
+    pub(super) fn read_windows(&mut self, splits: &[AxisSplit], window: &[WindowAxis]) -> (Access, usize) {
+        let stencil =
+            |axis: usize| axis.checked_sub(2).map_or(Stencil::shifted(0), |axis| Stencil::under(&window[axis]));
+        let blocks = self.blocks_through(0, splits, stencil);
+        let iterations = self.iterations(blocks.largest() * self.reads[0].info.data_type().size());
+        if iterations > 1 {
+            self.map_evenly(SOURCE);
         }
-        (self.read(SOURCE, blocks).in_slices(passes), passes)
+        (self.read(SOURCE, blocks).in_slices(iterations), iterations)
     }
 
     /// Reads what each tile's block of the result needs of an operand.
-    fn read_through(&mut self, operand: usize, cuts: &[Cut], reach: impl Fn(usize) -> Reach) -> Access {
-        self.read(Slot::Read(operand), self.blocks_through(operand, cuts, reach))
+    fn read_through(&mut self, operand: usize, splits: &[AxisSplit], stencil: impl Fn(usize) -> Stencil) -> Access {
+        self.read(BufferRef::Read(operand), self.blocks_through(operand, splits, stencil))
     }
 
-    fn blocks_through(&self, operand: usize, cuts: &[Cut], reach: impl Fn(usize) -> Reach) -> Grid {
-        let axes = cuts.iter().zip(self.reads[operand].info.shape()).enumerate();
-        self.layouts.grid(axes.map(|(axis, (&cut, &length))| reach(axis).cut(cut, length)))
+    fn blocks_through(&self, operand: usize, splits: &[AxisSplit], stencil: impl Fn(usize) -> Stencil) -> Grid {
+        let axes = splits.iter().zip(self.reads[operand].info.shape()).enumerate();
+        self.mapper.grid(axes.map(|(axis, (&split, &length))| stencil(axis).split(split, length)))
     }
 
     fn copy(&mut self, grid: &Grid, inputs: Vec<Access>) {

@@ -1,19 +1,19 @@
-//! Reductions, which run on each tile first and then across tiles in stages, and what is made of them.
+//! Reductions, which run on each tile first and then across tiles in stages, and the primitives built from them.
 
-use super::builder::{RESULT, SOURCE, Schedule};
+use super::builder::{RESULT, SOURCE, Scheduler};
 use crate::devices::ipu::costs;
-use crate::devices::ipu::layout::vector;
+use crate::devices::ipu::partition::vector;
 use crate::devices::ipu::planner::fan_ins;
 use crate::primitives::{Function, Reduction, WindowAxis};
-use crate::tiles::machine::grid::{Cut, Cuts, Grid};
-use crate::tiles::machine::work::{Access, GridVertices, Slot};
+use crate::tiles::machine::grid::{AxisSplit, Grid, Splits};
+use crate::tiles::machine::work::{Access, BufferRef, GridVertices};
 use crate::types::{DataType, TensorInfo};
 
-impl Schedule<'_> {
+impl Scheduler<'_> {
     /// Adds a temporary with a row of `row` partials on each of the first `tiles` tiles. The access writes them.
     pub(super) fn partials(&mut self, data_type: DataType, tiles: usize, row: usize) -> Access {
-        let slot = self.temporary(TensorInfo::new(data_type, [tiles, row]));
-        self.write(slot, self.layouts.grid([Cut::even(tiles, 1, tiles, 1), Cut::whole(row)]))
+        let buffer = self.temporary(TensorInfo::new(data_type, [tiles, row]));
+        self.write(buffer, self.mapper.grid([AxisSplit::even(tiles, 1, tiles, 1), AxisSplit::whole(row)]))
     }
 
     /// Combines each `count` rows of partials into one, in stages. Each stage is a reduce-scatter among a few tiles, so
@@ -21,42 +21,42 @@ impl Schedule<'_> {
     pub(super) fn combine(
         &mut self,
         reduction: Reduction,
-        mut from: Slot,
+        mut from: BufferRef,
         count: usize,
-        passes: usize,
-        to: Option<Slot>,
-    ) -> Slot {
+        iterations: usize,
+        to: Option<BufferRef>,
+    ) -> BufferRef {
         let fan_ins = fan_ins(count);
         for (stage, &fan_in) in fan_ins.iter().enumerate() {
             let info = self.info(from);
             let (data_type, tiles, row) = (info.data_type(), info.shape()[0], info.shape()[1]);
-            let slices = Cut::even(row, vector(data_type), fan_in.min(tiles), 1);
-            let blocks = self.layouts.grid([Cut::even(tiles, 1, tiles / fan_in, slices.parts), slices]);
+            let slices = AxisSplit::even(row, vector(data_type), fan_in.min(tiles), 1);
+            let blocks = self.mapper.grid([AxisSplit::even(tiles, 1, tiles / fan_in, slices.parts), slices]);
             let cycles = costs::combine(reduction, data_type, slices.largest(), fan_in);
-            let step = GridVertices::new(&format!("Combine{reduction:?}"), data_type, &blocks, cycles);
+            let vertices = GridVertices::new(&format!("Combine{reduction:?}"), data_type, &blocks, cycles);
             let output = match to.filter(|_| stage + 1 == fan_ins.len()) {
                 Some(to) => self.write_spread(to, blocks.block_count()),
                 None => self.partials(data_type, blocks.block_count(), slices.largest()),
             };
-            let input = Access::new(std::mem::replace(&mut from, output.slot), blocks).in_every_pass(passes);
-            self.push(step.with_large_code().repeated(passes), vec![input], vec![output]);
+            let input = Access::new(std::mem::replace(&mut from, output.buffer), blocks).in_every_iteration(iterations);
+            self.push(vertices.with_large_code().repeated(iterations), vec![input], vec![output]);
         }
         from
     }
 
     /// The first `tiles` tiles each write an even share of a tensor, which stays there.
-    pub(super) fn write_spread(&mut self, to: Slot, tiles: usize) -> Access {
+    pub(super) fn write_spread(&mut self, to: BufferRef, tiles: usize) -> Access {
         let info = self.info(to);
-        let cuts = self.layouts.spread(&info, &[], tiles);
-        self.write(to, self.layouts.grid(cuts))
+        let splits = self.mapper.spread(&info, &[], tiles);
+        self.write(to, self.mapper.grid(splits))
     }
 
-    pub(super) fn reduce(&mut self, reduction: Reduction, from: Slot, axes: &[usize], to: Slot) {
+    pub(super) fn reduce(&mut self, reduction: Reduction, from: BufferRef, axes: &[usize], to: BufferRef) {
         let data_type = self.info(from).data_type();
         self.reduce_as(&format!("Reduce{reduction:?}"), reduction, data_type, from, axes, to);
     }
 
-    /// Keeping positions is scalar work, whatever the type.
+    /// Tracking indices can't be vectorised, so it is costed as an integer reduction whatever the type.
     pub(super) fn arg_reduce(&mut self, axis: usize) {
         self.reduce_as("ArgReduce", Reduction::Max, DataType::I64, SOURCE, &[axis], RESULT);
     }
@@ -67,29 +67,29 @@ impl Schedule<'_> {
         name: &str,
         reduction: Reduction,
         data_type: DataType,
-        from: Slot,
+        from: BufferRef,
         axes: &[usize],
-        to: Slot,
+        to: BufferRef,
     ) {
         let layout = self.layout(from, axes);
-        let results = layout.map(|axis, cuts| if axes.contains(&axis) { Cuts::new() } else { cuts.clone() });
+        let results = layout.map(|axis, splits| if axes.contains(&axis) { Splits::new() } else { splits.clone() });
         let cycles = costs::reduce(reduction, data_type, layout.grid.largest(), results.largest());
-        let step = GridVertices::new(name, self.info(from).data_type(), &layout.grid, cycles).with_large_code();
+        let vertices = GridVertices::new(name, self.info(from).data_type(), &layout.grid, cycles).with_large_code();
         let input = self.read(from, layout.grid.clone());
         let count: usize = axes.iter().map(|&axis| layout.parts(axis)).product();
         if count == 1 {
             let output = self.write(to, results);
-            return self.push(step, vec![input], vec![output]);
+            return self.push(vertices, vec![input], vec![output]);
         }
         let widens = reduction == Reduction::Sum && data_type.is_half();
         let partial_type = if widens { DataType::F32 } else { data_type };
         let partials = self.partials(partial_type, layout.grid.block_count(), results.largest());
-        self.push(step, vec![input], vec![partials.clone()]);
-        self.combine(reduction, partials.slot, count, 1, Some(to));
+        self.push(vertices, vec![input], vec![partials.clone()]);
+        self.combine(reduction, partials.buffer, count, 1, Some(to));
     }
 
     /// Reduces one axis into a new temporary.
-    fn statistic(&mut self, reduction: Reduction, from: Slot, axis: usize) -> Slot {
+    fn statistic(&mut self, reduction: Reduction, from: BufferRef, axis: usize) -> BufferRef {
         let info = self.info(from);
         let to = self.temporary(info.with_length(axis, 1));
         self.reduce(reduction, from, &[axis], to);
@@ -106,7 +106,7 @@ impl Schedule<'_> {
         }
     }
 
-    /// Summing squares is one instruction, as summing is.
+    /// A sum of squares takes one instruction per vector, so it is costed as a plain sum.
     pub(super) fn normalize(&mut self, centre: bool) {
         let (axis, mut centred) = (self.result.info.rank() - 1, SOURCE);
         if centre {
@@ -119,7 +119,7 @@ impl Schedule<'_> {
         self.map(&[Function::Mul], &[centred, scale], RESULT);
     }
 
-    /// Each tile scans its own part, an element at a time. Parts then learn the totals of those before them.
+    /// Each tile scans its own part, an element at a time. It then adds the totals of the earlier parts.
     pub(super) fn scan(&mut self, reduction: Reduction, axis: usize) {
         let (layout, data_type) = (self.layout(SOURCE, &[axis]), self.result.info.data_type());
         let cycles = costs::map(&[Function::Add], DataType::I32, 1, layout.grid.largest());
@@ -135,18 +135,18 @@ impl Schedule<'_> {
     pub(super) fn sort(&mut self, axis: usize) {
         let (layout, data_type) = (self.layout(SOURCE, &[axis]), self.info(SOURCE).data_type());
         let (grid, length) = (&layout.grid, layout.largest(axis));
-        let step = GridVertices::new("Sort", data_type, grid, costs::sort(grid.largest() / length, length));
+        let vertices = GridVertices::new("Sort", data_type, grid, costs::sort(grid.largest() / length, length));
         let input = self.read(SOURCE, grid.clone());
-        self.push_to(step.with_large_code(), vec![input], RESULT);
+        self.push_to(vertices.with_large_code(), vec![input], RESULT);
 
         let depth = layout.parts(axis).next_power_of_two().ilog2() as usize;
         if depth > 0 {
             let partner = Grid { offset: grid.offset + 1, ..grid.clone() };
             let rounds = depth * (depth + 1) / 2;
-            let inputs = [SOURCE, RESULT].map(|slot| Access::new(slot, partner.clone()).in_every_pass(rounds));
-            let step =
+            let inputs = [SOURCE, RESULT].map(|buffer| Access::new(buffer, partner.clone()).in_every_iteration(rounds));
+            let vertices =
                 GridVertices::new("Merge", data_type, grid, costs::look_up(2 * grid.largest(), data_type.size() + 8));
-            self.push_to(step.repeated(rounds), inputs.into(), RESULT);
+            self.push_to(vertices.repeated(rounds), inputs.into(), RESULT);
         }
     }
 
@@ -157,19 +157,19 @@ impl Schedule<'_> {
             return self.reduce(reduction, SOURCE, &Vec::from_iter(2..result.rank()), RESULT);
         }
         let (data_type, taps) = (result.data_type(), window.iter().map(|axis| axis.size).product());
-        let cuts = self.layouts.spread_windows(&result, taps);
-        let (grid, (input, passes)) = (self.layouts.grid(cuts.clone()), self.read_windows(&cuts, window));
-        let (outputs, taps) = (grid.largest(), taps.div_ceil(passes));
+        let splits = self.mapper.spread_windows(&result, taps);
+        let (grid, (input, iterations)) = (self.mapper.grid(splits.clone()), self.read_windows(&splits, window));
+        let (outputs, taps) = (grid.largest(), taps.div_ceil(iterations));
         // Workers share the windows, or if those are few, each window's taps.
         let by_window = costs::combine(reduction, data_type, outputs, taps);
         let cycles = by_window.min(costs::reduce(reduction, data_type, outputs * taps, outputs));
-        let step = GridVertices::new(&format!("Pool{reduction:?}"), data_type, &grid, cycles);
-        self.push_to(step.with_large_code().repeated(passes), vec![input], RESULT);
+        let vertices = GridVertices::new(&format!("Pool{reduction:?}"), data_type, &grid, cycles);
+        self.push_to(vertices.with_large_code().repeated(iterations), vec![input], RESULT);
     }
 
     /// The gradient of the largest element of each plane.
     pub(super) fn unpool_planes(&mut self) {
-        let (gradient, axes) = (Slot::Read(1), Vec::from_iter(2..self.result.info.rank()));
+        let (gradient, axes) = (BufferRef::Read(1), Vec::from_iter(2..self.result.info.rank()));
         let largest = self.temporary(self.reads[1].info.clone());
         self.reduce(Reduction::Max, SOURCE, &axes, largest);
         self.map(&[Function::Equal, Function::Select], &[SOURCE, largest, gradient], RESULT);

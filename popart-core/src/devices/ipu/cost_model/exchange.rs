@@ -1,19 +1,21 @@
-//! What must cross between tiles for each to have the regions that it touches.
+//! The exchange that gives each tile the regions that it accesses.
+//!
+//! Two grids are compared block by block in closed form. Other regions are compared in one sweep over sorted intervals.
 
 use std::ops::Range;
 
-use crate::tiles::machine::grid::{Block, Cut, Grid, volume};
+use crate::tiles::machine::grid::{AxisSplit, Grid, TileBlock, volume};
 use crate::tiles::machine::mapping::{Interval, Regions};
 
 /// One tile's part in an exchange, in elements.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Flow {
+pub struct TileTraffic {
     pub tile: usize,
-    /// What it touches and doesn't hold.
-    pub borrowed: usize,
-    /// What it holds and other tiles touch. However many they are, it is sent once.
-    pub lent: usize,
-    /// In how many messages.
+    /// The elements that it accesses and doesn't hold.
+    pub imported: usize,
+    /// The elements that it holds and others access. Each counts once, since an exchange multicasts.
+    pub exported: usize,
+    /// How many messages it sends and receives.
     pub messages: usize,
 }
 
@@ -21,8 +23,8 @@ pub struct Flow {
 #[derive(Debug, Default)]
 pub struct Traffic {
     /// The tiles that take part.
-    pub flows: Vec<Flow>,
-    /// Whether the tiles of each pair borrow the same, which their shared bus brings at twice the rate.
+    pub flows: Vec<TileTraffic>,
+    /// Whether the tiles of each pair import the same, which their shared bus brings at twice the rate.
     pub paired: bool,
 }
 
@@ -35,53 +37,53 @@ impl Traffic {
         let mut flows = Vec::new();
         let paired = match (touched, held) {
             (Regions::Grid(touched), Regions::Grid(held)) => {
-                flows.resize(reach(touched).max(reach(held)), Flow::default());
+                flows.resize(reach(touched).max(reach(held)), TileTraffic::default());
                 between_grids(touched, held, &mut flows);
-                let shared = |cut: &&Cut| cut.stride == 0 && cut.tile_stride == 1;
-                touched.cuts.iter().filter(shared).any(|cut| cut.parts.is_multiple_of(2))
+                let shared = |split: &&AxisSplit| split.stride == 0 && split.tile_stride == 1;
+                touched.splits.iter().filter(shared).any(|split| split.parts.is_multiple_of(2))
             }
             _ => {
-                flows.resize(tiles, Flow::default());
+                flows.resize(tiles, TileTraffic::default());
                 between_lists(&touched.intervals(), &held.intervals(), &mut flows);
                 false
             }
         };
-        let numbered = flows.into_iter().enumerate().map(|(tile, flow)| Flow { tile, ..flow });
-        Self { flows: numbered.filter(|flow| flow.borrowed + flow.lent > 0).collect(), paired }
+        let numbered = flows.into_iter().enumerate().map(|(tile, flow)| TileTraffic { tile, ..flow });
+        Self { flows: numbered.filter(|flow| flow.imported + flow.exported > 0).collect(), paired }
     }
 }
 
 /// One more than the last tile that a grid may use.
 fn reach(grid: &Grid) -> usize {
-    let last = grid.offset + grid.cuts.iter().map(|cut| (cut.parts - 1) * cut.tile_stride).sum::<usize>();
+    let last = grid.offset + grid.splits.iter().map(|split| (split.parts - 1) * split.tile_stride).sum::<usize>();
     (last + 1).min(grid.tiles)
 }
 
-fn between_grids(touched: &Grid, held: &Grid, flows: &mut [Flow]) {
-    let mut own: Vec<Option<Block>> = vec![None; flows.len()];
+fn between_grids(touched: &Grid, held: &Grid, flows: &mut [TileTraffic]) {
+    let mut own: Vec<Option<TileBlock>> = vec![None; flows.len()];
     held.for_each(|tile, block| own[tile] = Some(block.iter().cloned().collect()));
     let overlap = Overlap::new(touched, held);
     let (mut local, mut total, message) = (vec![0; flows.len()], 0, held.largest().max(1));
     touched.for_each(|tile, block| {
         let here = own[tile].as_ref().map_or(0, |own| overlap.count(block, own));
-        let borrowed = volume(block) - here;
-        flows[tile].borrowed += borrowed;
-        flows[tile].messages += borrowed.div_ceil(message);
+        let imported = volume(block) - here;
+        flows[tile].imported += imported;
+        flows[tile].messages += imported.div_ceil(message);
         local[tile] += here;
-        total += borrowed + here;
+        total += imported + here;
     });
 
-    // A tile lends what is wanted of its block, less what it alone wants. Where blocks overlap in part, as halos do,
-    // every element is taken to be wanted equally often.
-    let extent: Block = touched.cuts.iter().map(|cut| cut.extent()).collect();
-    let is_whole = touched.cuts.iter().zip(&extent).all(|(cut, range)| range.len() == cut.length);
+    // A tile exports what is wanted of its block, less what only it wants. Where blocks overlap in part, as halos do,
+    // this assumes that every element is wanted equally often.
+    let extent: TileBlock = touched.splits.iter().map(|split| split.extent()).collect();
+    let is_whole = touched.splits.iter().zip(&extent).all(|(split, range)| range.len() == split.length);
     let (covered, message) = (volume(&extent).max(1) as u128, touched.largest().max(1));
     for (tile, own) in own.iter().enumerate() {
         if let Some(own) = own {
             let wanted = if is_whole { volume(own) } else { overlap.count(&extent, own) };
             let requests = (wanted as u128 * total as u128 / covered) as usize;
-            flows[tile].lent = wanted.min(requests.saturating_sub(local[tile]));
-            flows[tile].messages += flows[tile].lent.div_ceil(message);
+            flows[tile].exported = wanted.min(requests.saturating_sub(local[tile]));
+            flows[tile].messages += flows[tile].exported.div_ceil(message);
         }
     }
 }
@@ -95,7 +97,7 @@ struct Overlap<'a> {
 
 impl<'a> Overlap<'a> {
     fn new(first: &'a Grid, second: &'a Grid) -> Self {
-        let axes = |grid: &'a Grid| grid.cuts.iter().map(|cut| cut.length).enumerate().filter(|axis| axis.1 != 1);
+        let axes = |grid: &'a Grid| grid.splits.iter().map(|split| split.length).enumerate().filter(|axis| axis.1 != 1);
         let alike = axes(first).map(|axis| axis.1).eq(axes(second).map(|axis| axis.1));
         let axes = alike.then(|| axes(first).zip(axes(second)).map(|(first, second)| (first.0, second.0)).collect());
         Self { grids: [first, second], axes }
@@ -109,49 +111,52 @@ impl<'a> Overlap<'a> {
             let common = |(a, b): (&Range<usize>, &Range<usize>)| a.end.min(b.end).saturating_sub(a.start.max(b.start));
             return axes.iter().map(|&(a, b)| common((&first[a], &second[b]))).product();
         }
+        // The shapes differ, so walk the block with fewer intervals, and count the other's elements in each.
         let mut sides = [(self.grids[0], first), (self.grids[1], second)];
         let [a, b] = sides.map(|(grid, block)| bounds(grid, block));
         if a.end <= b.start || b.end <= a.start {
             return 0;
         }
-        sides.sort_by_key(|&(grid, block)| runs(grid, block));
+        sides.sort_by_key(|&(grid, block)| interval_count(grid, block));
         let ([(walked, walked_block), (grid, block)], mut count) = (sides, 0);
-        walked.for_each_run(walked_block, |run| count += before(grid, block, run.end) - before(grid, block, run.start));
+        walked.for_each_interval(walked_block, |interval| {
+            count += before(grid, block, interval.end) - before(grid, block, interval.start)
+        });
         count
     }
 }
 
 /// From a block's first element to its last.
 fn bounds(grid: &Grid, block: &[Range<usize>]) -> Range<usize> {
-    let corners = |(first, last), (cut, range): (&Cut, &Range<usize>)| {
-        (first * cut.length + range.start, last * cut.length + range.end - 1)
+    let corners = |(first, last), (split, range): (&AxisSplit, &Range<usize>)| {
+        (first * split.length + range.start, last * split.length + range.end - 1)
     };
-    let (first, last) = grid.cuts.iter().zip(block).fold((0, 0), corners);
+    let (first, last) = grid.splits.iter().zip(block).fold((0, 0), corners);
     first..last + 1
 }
 
-/// In how many contiguous runs a block lies.
-fn runs(grid: &Grid, block: &[Range<usize>]) -> usize {
-    let innermost_cut = grid.cuts.iter().zip(block).rposition(|(cut, range)| range.len() != cut.length);
-    volume(&block[..innermost_cut.unwrap_or(0)])
+/// In how many intervals a block lies.
+fn interval_count(grid: &Grid, block: &[Range<usize>]) -> usize {
+    let innermost_split = grid.splits.iter().zip(block).rposition(|(split, range)| range.len() != split.length);
+    volume(&block[..innermost_split.unwrap_or(0)])
 }
 
 /// How many of a block's elements come before `index`.
 fn before(grid: &Grid, block: &[Range<usize>], mut index: usize) -> usize {
     let (mut count, mut inner) = (0, 1);
-    for (cut, range) in grid.cuts.iter().zip(block).rev() {
-        let position = index % cut.length;
+    for (split, range) in grid.splits.iter().zip(block).rev() {
+        let position = index % split.length;
         let within = if range.contains(&position) { count } else { 0 };
         count = (position.clamp(range.start, range.end) - range.start) * inner + within;
         inner *= range.len();
-        index /= cut.length;
+        index /= split.length;
     }
     if index > 0 { inner } else { count }
 }
 
 /// Both lists are sorted by first element.
-fn between_lists(touched: &[Interval], held: &[Interval], flows: &mut [Flow]) {
-    // How far into each held interval sending has come.
+fn between_lists(touched: &[Interval], held: &[Interval], flows: &mut [TileTraffic]) {
+    // How much of each held interval has been sent, so that a multicast element counts once.
     let mut sent: Vec<usize> = held.iter().map(|owner| owner.elements.start).collect();
     let mut first = 0;
     for Interval { elements, tile } in touched {
@@ -162,10 +167,10 @@ fn between_lists(touched: &[Interval], held: &[Interval], flows: &mut [Flow]) {
         for (owner, sent) in owners.take_while(|(owner, _)| owner.elements.start < elements.end) {
             if owner.tile != *tile {
                 let common = elements.start.max(owner.elements.start)..elements.end.min(owner.elements.end);
-                flows[*tile].borrowed += common.len();
+                flows[*tile].imported += common.len();
                 flows[*tile].messages += 1;
                 if common.end > *sent {
-                    flows[owner.tile].lent += common.end - common.start.max(*sent);
+                    flows[owner.tile].exported += common.end - common.start.max(*sent);
                     flows[owner.tile].messages += 1;
                     *sent = common.end;
                 }
@@ -182,15 +187,15 @@ mod tests {
 
     fn random_grid(random: &mut fastrand::Rng, copies: usize) -> Regions {
         let shape = random.choice([&[72][..], &[6, 12], &[9, 8], &[2, 4, 9], &[6, 1, 12]]).unwrap();
-        let (mut cuts, mut stride) = (vec![Cut::even(copies, 1, copies, 1).shared()], copies);
+        let (mut splits, mut stride) = (vec![AxisSplit::even(copies, 1, copies, 1).shared()], copies);
         for &length in shape {
-            cuts.push(Cut::even(length, random.usize(1..3), random.usize(1..=(TILES / stride).min(5)), stride));
-            stride *= cuts[cuts.len() - 1].parts;
+            splits.push(AxisSplit::even(length, random.usize(1..3), random.usize(1..=(TILES / stride).min(5)), stride));
+            stride *= splits[splits.len() - 1].parts;
         }
-        Grid { cuts: cuts.into(), tiles: TILES, offset: random.usize(..TILES) }.into()
+        Grid { splits: splits.into(), tiles: TILES, offset: random.usize(..TILES) }.into()
     }
 
-    /// Element by element: what each tile borrows and lends.
+    /// Element by element: what each tile imports and exports.
     fn naive(touched: &Regions, held: &Regions) -> Vec<(usize, usize, usize)> {
         let (touched, held, mut counts) = (touched.intervals(), held.intervals(), vec![(0, 0); TILES]);
         for element in 0..72 {
@@ -210,7 +215,7 @@ mod tests {
             let (touched, held) = (random_grid(&mut random, 1 + case % 3), random_grid(&mut random, 1));
             for form in [touched.clone(), Regions::listed(touched.intervals().to_vec())] {
                 let flows = Traffic::new(&form, &held, TILES).flows;
-                let counted: Vec<_> = flows.iter().map(|flow| (flow.tile, flow.borrowed, flow.lent)).collect();
+                let counted: Vec<_> = flows.iter().map(|flow| (flow.tile, flow.imported, flow.exported)).collect();
                 assert_eq!(counted, naive(&touched, &held), "{form:?} of {held:?}");
             }
         }

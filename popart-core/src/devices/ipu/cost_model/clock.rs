@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::phases::{Lane, Phase, off_chip};
+use super::phases::{Executor, Phase, off_chip};
 use crate::profile::{Cycles, Loop};
 
 /// A chip's time, as the sum of all that has led up to it.
@@ -16,15 +16,15 @@ struct Time {
 #[derive(Clone, Copy, Default)]
 struct IoTiles {
     free_at: u64,
-    /// The sum of their transfers.
+    /// The total cycles of their transfers.
     busy: u64,
     /// Whether the latest transfer is with a remote buffer.
     is_remote: bool,
 }
 
-/// The moment at which a loop or a branch began.
-pub struct Mark {
-    /// Those that take part in it.
+/// The clock as it was when a loop or a branch began.
+pub struct Snapshot {
+    /// The chips that take part in it.
     pub chips: Range<usize>,
     time: Time,
     io: Vec<IoTiles>,
@@ -47,12 +47,12 @@ impl Clock {
 
     /// Runs a phase whose operands were written by the time `ready`. Returns when it starts.
     pub fn run(&mut self, phase: &Phase, ready: u64) -> u64 {
-        match phase.lane {
-            Lane::Tiles => {}
-            Lane::AfterIo => self.wait_for_io(phase.ipu),
-            Lane::Chips => return self.spend(0..self.chips.len(), phase.cycles),
-            Lane::IoAhead => return self.run_on_io_tiles(phase, ready),
-            Lane::IoBehind => return self.run_on_io_tiles(phase, self.now(phase.ipu)),
+        match phase.executor {
+            Executor::Tiles => {}
+            Executor::AfterIo => self.wait_for_io(phase.ipu),
+            Executor::Chips => return self.spend(0..self.chips.len(), phase.cycles),
+            Executor::IoAhead => return self.run_on_io_tiles(phase, ready),
+            Executor::IoBehind => return self.run_on_io_tiles(phase, self.now(phase.ipu)),
         }
         let spent = &mut self.chips[phase.ipu].spent;
         std::mem::replace(spent, spent.plus(phase.cycles)).total
@@ -66,31 +66,32 @@ impl Clock {
     }
 
     /// Has some chips enter a loop or a branch together.
-    pub fn mark(&mut self, chips: Range<usize>) -> Mark {
-        Mark { time: self.meet(chips.clone()), chips, io: self.io.clone() }
+    pub fn snapshot(&mut self, chips: Range<usize>) -> Snapshot {
+        Snapshot { time: self.meet(chips.clone()), chips, io: self.io.clone() }
     }
 
-    /// Goes back to a mark, and returns what was spent since.
-    pub fn rewind(&mut self, mark: &Mark) -> Cycles {
-        let spent = self.meet(mark.chips.clone()).spent.minus(mark.time.spent);
-        self.chips[mark.chips.clone()].fill(mark.time);
-        self.io.clone_from(&mark.io);
+    /// Goes back to a snapshot, and returns what was spent since.
+    pub fn rewind(&mut self, snapshot: &Snapshot) -> Cycles {
+        let spent = self.meet(snapshot.chips.clone()).spent.minus(snapshot.time.spent);
+        self.chips[snapshot.chips.clone()].fill(snapshot.time);
+        self.io.clone_from(&snapshot.io);
         spent
     }
 
-    /// Makes what has run since a mark the first of `rounds` rounds. In the others, IO tiles work a round ahead.
-    pub fn repeat(&mut self, mark: &Mark, rounds: f64) -> Loop {
-        let (start, now) = (mark.time, self.meet(mark.chips.clone()));
+    /// Makes what has run since a snapshot the first of `rounds` rounds, and adds the others.
+    pub fn repeat(&mut self, snapshot: &Snapshot, rounds: f64) -> Loop {
+        let (start, now) = (snapshot.time, self.meet(snapshot.chips.clone()));
         let first = now.spent.minus(start.spent);
         let unhindered = first.minus(now.waited.minus(start.waited));
-        let busy = self.io.iter().zip(&mark.io).map(|(io, before)| (io.busy - before.busy, *io));
+        // After the first round IO tiles work a round ahead, so a round takes the longer of its own work and theirs.
+        let busy = self.io.iter().zip(&snapshot.io).map(|(io, before)| (io.busy - before.busy, *io));
         let (busy, io) = busy.max_by_key(|&(busy, _)| busy).expect("there is a chip");
         let waiting = off_chip(busy.saturating_sub(unhindered.total), io.is_remote);
         let others = (rounds - 1.0).max(0.0);
         let rest = unhindered.plus(waiting).scaled(others);
         let spent = start.spent.plus(first.scaled(rounds.min(1.0))).plus(rest);
-        self.chips[mark.chips.clone()].fill(Time { spent, waited: now.waited.plus(waiting.scaled(others)) });
-        for (io, before) in self.io.iter_mut().zip(&mark.io).filter(|(io, before)| io.busy > before.busy) {
+        self.chips[snapshot.chips.clone()].fill(Time { spent, waited: now.waited.plus(waiting.scaled(others)) });
+        for (io, before) in self.io.iter_mut().zip(&snapshot.io).filter(|(io, before)| io.busy > before.busy) {
             io.busy = before.busy.saturating_add(((io.busy - before.busy) as f64 * rounds) as u64);
             io.free_at = if rounds < 1.0 { before.free_at } else { io.free_at.saturating_add(rest.total) };
         }
@@ -103,6 +104,7 @@ impl Clock {
         self.meet(0..self.chips.len()).spent
     }
 
+    /// Has some chips wait for the last of them.
     fn meet(&mut self, chips: Range<usize>) -> Time {
         let last = *self.chips[chips.clone()].iter().max_by_key(|time| time.spent.total).expect("there is a chip");
         self.chips[chips].fill(last);

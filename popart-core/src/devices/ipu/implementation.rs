@@ -1,4 +1,4 @@
-//! For each primitive: what the tiles do, and the kernel that computes the same values on the host.
+//! How each primitive is implemented: its plan on the tiles, and the host kernel that gives the same values.
 
 use std::sync::{Arc, OnceLock};
 
@@ -6,47 +6,34 @@ use popart_kernels::conv::ConvSpec;
 use popart_kernels::matmul::MatMulSpec;
 use popart_kernels::{ThreadPool, ipu};
 
-use super::arithmetic::{self, Ordered, Rounded, Rounder};
+use super::arithmetic::{self, OrderedProduct, Problem, RoundedPrimitive, Rounder};
 use super::model::IpuModel;
 use super::options::IpuOptions;
-use super::planner::{self, ConvPass, Plan, Product};
+use super::planner::{self, ConvPass, Product, ProductPlan};
 use crate::primitives::Primitive;
 use crate::program::{Computation, Kernel};
 use crate::runtime::kernels::{self, conv_spec};
-use crate::types::{DataType, TensorInfo};
+use crate::types::DataType;
 
-/// A primitive on operands of known types and shapes.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub(super) struct Problem {
-    pub primitive: Primitive,
-    pub operands: Vec<TensorInfo>,
-    /// Whether a matrix product takes the transposes of its operands.
-    pub transposed: [bool; 2],
-    pub result: TensorInfo,
-    /// What its [marks](crate::types::Marks) put in place of the session's options.
-    pub partials: Option<DataType>,
-    pub memory_proportion: Option<u32>,
-}
-
-/// How a problem is solved.
-pub(super) struct Recipe {
+/// A problem's implementation, which all tasks with that problem share.
+pub(super) struct Implementation {
     pub problem: Problem,
     /// What its task computes.
     pub computation: Arc<Computation>,
     /// Only a product that has terms has one.
-    pub plan: Option<Plan>,
+    pub plan: Option<ProductPlan>,
     /// If this is stochastic, the task takes the rounding key too.
     pub rounder: Rounder,
     kernel: OnceLock<Arc<dyn Kernel>>,
 }
 
-impl Recipe {
+impl Implementation {
     pub fn new(problem: Problem, model: IpuModel, options: &IpuOptions) -> Self {
-        let (Problem { primitive, operands, transposed, result, .. }, form) = (&problem, Form::of(&problem));
-        let rounds = result.data_type() == DataType::F16 && (form.is_some() || arithmetic::rounds(primitive, operands));
+        let (Problem { primitive, operands, transposed, result, .. }, spec) = (&problem, ProductSpec::of(&problem));
+        let rounds = result.data_type() == DataType::F16 && (spec.is_some() || arithmetic::rounds(primitive, operands));
         let rounder =
             Rounder { overflow: options.engine.overflow(), is_stochastic: options.engine.stochastic_rounding };
-        let plan = form.map(|form| form.plan(&problem, model, options));
+        let plan = spec.map(|spec| spec.plan(&problem, model, options));
         let mut computation = Computation::plain(primitive, operands, result);
         for (view, _) in computation.views.iter_mut().zip(transposed).filter(|(_, is_transposed)| **is_transposed) {
             let rank = view.layout.axes.len();
@@ -58,33 +45,32 @@ impl Recipe {
 
     /// The kernel that gives the values which the tiles would, for pools like `pool`.
     pub fn kernel(&self, pool: &ThreadPool) -> Arc<dyn Kernel> {
-        let Problem { primitive, operands, result, .. } = &self.problem;
         let make = || -> Arc<dyn Kernel> {
-            match (&self.plan, Form::of(&self.problem)) {
-                (Some(plan), Some(form)) if is_ordered(result.data_type()) => {
-                    Arc::new(Ordered(form.kernel(&arithmetic::order(plan), pool), self.rounder))
+            match (&self.plan, ProductSpec::of(&self.problem)) {
+                (Some(plan), Some(spec)) if is_ordered(plan.product.data_type) => {
+                    Arc::new(OrderedProduct(spec.kernel(&arithmetic::order(plan), pool), self.rounder))
                 }
                 _ if self.rounder == Rounder::default() => kernels::plain(&self.computation, pool),
-                _ => Arc::new(Rounded::new(primitive, operands, result, self.rounder, pool)),
+                _ => Arc::new(RoundedPrimitive::new(&self.problem, self.rounder, pool)),
             }
         };
         self.kernel.get_or_init(make).clone()
     }
 }
 
-/// Whether products of a type are summed in their plan's order. That of integers makes no difference, and the chip has no
-/// `f64` to imitate.
+/// Whether products of a type are summed in their plan's order. Integer sums don't depend on the order, and the chip
+/// has no `f64` to imitate.
 pub(super) fn is_ordered(data_type: DataType) -> bool {
     matches!(data_type, DataType::F16 | DataType::BF16 | DataType::F32)
 }
 
 /// A product, as the host's kernels describe it.
-enum Form {
+enum ProductSpec {
     MatMul(MatMulSpec),
     Conv(ConvSpec, ConvPass),
 }
 
-impl Form {
+impl ProductSpec {
     /// Nothing, unless the problem is a product that has terms.
     fn of(Problem { primitive, operands, transposed, result, .. }: &Problem) -> Option<Self> {
         let [left, right] = &operands[..] else { return None };
@@ -109,7 +95,7 @@ impl Form {
         })
     }
 
-    fn plan(&self, problem: &Problem, model: IpuModel, session: &IpuOptions) -> Plan {
+    fn plan(&self, problem: &Problem, model: IpuModel, session: &IpuOptions) -> ProductPlan {
         let shapes = [0, 1].map(|side| problem.operands[side].shape());
         let (product, mut options) = match self {
             Self::MatMul(spec) => (Product::matmul(spec.result, shapes, problem.transposed), session.matmul),

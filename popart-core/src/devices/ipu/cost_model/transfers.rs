@@ -1,6 +1,6 @@
 //! What copies take: between buffers, between chips, and to and from the host and remote memory.
 
-use super::phases::{Costing, Exchange, Holding, Lane, Phase, off_chip};
+use super::phases::{CostModel, Exchange, Executor, Phase, TileBytes, off_chip};
 use crate::devices::ipu::costs;
 use crate::profile::Cycles;
 use crate::program::{BufferId, Groups, Request, Task};
@@ -24,12 +24,12 @@ impl Transfer {
 }
 
 /// The bytes on all tiles, and on the tile that has most.
-fn extent(holding: &Holding) -> (usize, usize) {
-    let elements = || holding.shares.iter().map(|&(_, elements)| elements);
-    (elements().sum::<usize>() * holding.size, elements().max().unwrap_or(0) * holding.size)
+fn extent(held: &TileBytes) -> (usize, usize) {
+    let elements = || held.shares.iter().map(|&(_, elements)| elements);
+    (elements().sum::<usize>() * held.size, elements().max().unwrap_or(0) * held.size)
 }
 
-impl Costing<'_> {
+impl CostModel<'_> {
     pub fn copy(&mut self, from: BufferId, to: BufferId) -> Option<Phase> {
         let (source, destination) = (self.buffer(from)?, self.buffer(to)?);
         if source.ipu != destination.ipu {
@@ -38,6 +38,7 @@ impl Costing<'_> {
         let (from, to) = (self.tables.mappings.get(&from)?, self.tables.mappings.get(&to)?);
         let mut phase = self.rearrange("Copy", from, to, destination.size);
         let (bytes, tile_bytes) = extent(&destination);
+        // Nothing is exchanged, so each tile copies its own share.
         if phase.tiles == 0 {
             phase.cycles = Cycles { compute: costs::copy(tile_bytes), ..phase.cycles }.summed();
             phase.tiles = destination.shares.len();
@@ -55,11 +56,11 @@ impl Costing<'_> {
     }
 
     /// Between two chips. Each element crosses once, however many tiles then take it.
-    pub fn link(&mut self, from: &Holding, to: &Holding) -> Phase {
+    pub fn link(&mut self, from: &TileBytes, to: &TileBytes) -> Phase {
         let [sent, received] = [from, to].map(extent);
         let cycles = self.inter_ipu(from.ipu.abs_diff(to.ipu), sent.0.min(received.0), sent.1.max(received.1));
         let phase = self.phase(format!("Copy between IPUs {} and {}", from.ipu, to.ipu), to.ipu);
-        Phase { lane: Lane::Chips, cycles, tiles: to.shares.len(), ..phase }
+        Phase { executor: Executor::Chips, cycles, tiles: to.shares.len(), ..phase }
     }
 
     /// A global sync, and then `bytes` over `hops` links, of which one tile handles at most `tile_bytes`.
@@ -107,8 +108,8 @@ impl Costing<'_> {
         let mut latency = Link::HOST.latency(self.machine.chip);
         let mut phases = Vec::new();
         for &id in buffers {
-            if let Some(holding) = self.buffer(id).filter(|holding| !holding.shares.is_empty()) {
-                let mut own = self.transfer(id, &holding, transfer, std::mem::take(&mut latency));
+            if let Some(held) = self.buffer(id).filter(|held| !held.shares.is_empty()) {
+                let mut own = self.transfer(id, &held, transfer, std::mem::take(&mut latency));
                 if !transfer.is_inbound {
                     own.reverse();
                 }
@@ -119,19 +120,19 @@ impl Costing<'_> {
     }
 
     /// One buffer's phases, from the link inwards.
-    fn transfer(&mut self, id: BufferId, holding: &Holding, transfer: Transfer, latency: u64) -> Vec<Phase> {
-        let (bytes, tile_bytes) = extent(holding);
+    fn transfer(&mut self, id: BufferId, held: &TileBytes, transfer: Transfer, latency: u64) -> Vec<Phase> {
+        let (bytes, tile_bytes) = extent(held);
         let (chip, is_remote) = (self.machine.chip, transfer.is_remote);
         let over_link = |tile_bytes| off_chip(latency + Link::HOST.duration(chip, bytes, tile_bytes), is_remote);
-        let mut outer = Phase { tiles: holding.shares.len(), ..self.phase(transfer.name, holding.ipu) };
+        let mut outer = Phase { tiles: held.shares.len(), ..self.phase(transfer.name, held.ipu) };
 
-        if let Some(landing) = (!transfer.blocks).then(|| self.reserve_on_io_tiles(holding.ipu, bytes)).flatten() {
-            let mut hop = Phase { tiles: outer.tiles, ..self.phase("Exchange with IO tiles", holding.ipu) };
+        if let Some(landing) = (!transfer.blocks).then(|| self.reserve_on_io_tiles(held.ipu, bytes)).flatten() {
+            let mut hop = Phase { tiles: outer.tiles, ..self.phase("Exchange with IO tiles", held.ipu) };
             let exchange = EXCHANGE_LATENCY_CYCLES + landing.max(tile_bytes).div_ceil(EXCHANGE_BYTES_PER_CYCLE) as u64;
             hop.cycles = Cycles { exchange, ..hop.cycles }.summed();
             hop.tile_exchange = (2 * bytes / EXCHANGE_BYTES_PER_CYCLE) as f64;
-            (outer.lane, hop.lane) =
-                if transfer.is_inbound { (Lane::IoAhead, Lane::AfterIo) } else { (Lane::IoBehind, Lane::Tiles) };
+            outer.executor = if transfer.is_inbound { Executor::IoAhead } else { Executor::IoBehind };
+            hop.executor = if transfer.is_inbound { Executor::AfterIo } else { Executor::Tiles };
             return vec![Phase { cycles: over_link(landing), tiles: self.machine.io_tiles, ..outer }, hop];
         }
 
@@ -144,20 +145,20 @@ impl Costing<'_> {
         };
         let in_order =
             Mapping::linear(mapping.chip, buffer.info.data_type(), buffer.info.elements(), self.tables.tiles);
-        let landing = Holding { is_exchanged: true, ..self.holding(mapping.chip, &in_order.regions, holding.size) };
-        let inner = self.rearrange("Rearrange", &in_order, mapping, holding.size);
+        let landing = TileBytes { is_exchanged: true, ..self.tile_bytes(mapping.chip, &in_order.regions, held.size) };
+        let inner = self.rearrange("Rearrange", &in_order, mapping, held.size);
         outer.cycles = over_link(extent(&landing).1);
-        [outer, inner].map(|phase| Phase { holdings: vec![landing.clone()], ..phase }).into()
+        [outer, inner].map(|phase| Phase { scratch: vec![landing.clone()], ..phase }).into()
     }
 
-    /// Gives a transfer a buffer of its own on a chip's IO tiles, and returns each one's share. With no room there, the
+    /// Gives a transfer a buffer of its own on a chip's IO tiles, and returns each one's share. If it doesn't fit, the
     /// compute tiles must do the transfer themselves.
     fn reserve_on_io_tiles(&mut self, ipu: usize, bytes: usize) -> Option<usize> {
         let (count, end) = (self.machine.io_tiles, (ipu + 1) * self.machine.tiles_per_ipu);
         let tiles = &mut self.tiles[end - count..end];
         // The rest is left for the control program.
-        let room = self.machine.tile_bytes * 3 / 4 - tiles.first()?.variables;
-        let share = Some(bytes.div_ceil(count)).filter(|&share| share <= room)?;
+        let free_bytes = self.machine.tile_bytes * 3 / 4 - tiles.first()?.variables;
+        let share = Some(bytes.div_ceil(count)).filter(|&share| share <= free_bytes)?;
         tiles.iter_mut().for_each(|tile| tile.variables += share);
         Some(share)
     }

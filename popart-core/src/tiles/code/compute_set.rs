@@ -7,10 +7,10 @@ use rangemap::RangeMap;
 use rustc_hash::FxHashMap;
 
 use super::footprint::Footprint;
-use super::variable::{Line, Variable, at};
+use super::variable::{Line, TileVariable, at};
 use crate::tiles::machine::work::{WORKERS, Workers};
-use crate::tiles::vertex::{Binder, Binding, Connection, FieldKind, Form, Instance, Role, Setting, Wiring};
-use crate::tiles::view::Run;
+use crate::tiles::vertex::{Binder, Binding, Connection, Direction, FieldKind, Form, Instance, Setting, Wiring};
+use crate::tiles::view::Region;
 use crate::types::{DataType, Error, Result, bail, catch_panic, ensure};
 
 /// The size that is assumed for the code of a user's vertex, which is never compiled for a tile.
@@ -24,14 +24,14 @@ const WORD_BYTES: usize = 4;
 
 /// Vertices that run in one superstep, in no promised order.
 #[derive(Default)]
-pub struct Set {
+pub struct VertexSet {
     pub name: String,
-    pub vertices: Vec<Placed>,
+    pub vertices: Vec<MappedVertex>,
     footprint: OnceLock<Footprint>,
 }
 
 /// A vertex on its tile.
-pub struct Placed {
+pub struct MappedVertex {
     pub instance: &'static Instance,
     pub tile: usize,
     pub line: Line,
@@ -43,21 +43,21 @@ pub struct Placed {
 #[derive(Clone, Copy)]
 pub struct TensorField<'a> {
     pub name: &'static str,
-    pub role: Role,
+    pub direction: Direction,
     pub data_type: DataType,
     pub binding: &'a Binding,
 }
 
-/// Elements that one field of one vertex touches.
+/// A connection from one field of one vertex to one region of a variable.
 #[derive(Clone, Copy)]
-pub struct Touch<'a> {
-    pub vertex: &'a Placed,
+pub struct Edge<'a> {
+    pub vertex: &'a MappedVertex,
     pub field: &'static str,
-    pub role: Role,
-    pub run: &'a Run,
+    pub direction: Direction,
+    pub region: &'a Region,
 }
 
-impl Placed {
+impl MappedVertex {
     /// Checks a vertex by itself, for the graph of this number, which has this many tiles.
     pub fn new(wiring: &Wiring<Connection>, graph: usize, tiles: usize, line: Line) -> Result<Self> {
         let name = wiring.declaration.name;
@@ -82,14 +82,14 @@ impl Placed {
     /// Each field that is connected to a tensor.
     pub fn tensors(&self) -> impl Iterator<Item = TensorField<'_>> {
         self.instance.fields.iter().zip(&self.bindings).filter_map(|(field, binding)| {
-            let FieldKind::Tensor(role, _, data_type) = field.kind else { return None };
-            Some(TensorField { name: field.name, role, data_type, binding })
+            let FieldKind::Tensor(direction, _, data_type) = field.kind else { return None };
+            Some(TensorField { name: field.name, direction, data_type, binding })
         })
     }
 
-    /// The room that its fields take while it runs.
-    pub fn room(&self) -> usize {
-        self.bindings.iter().map(Binding::room).sum()
+    /// The scratch that its fields take while it runs.
+    pub fn scratch_bytes(&self) -> usize {
+        self.bindings.iter().map(Binding::scratch_bytes).sum()
     }
 
     /// What it takes on its tile: a pointer to its code, its state, and a descriptor for each tensor and row.
@@ -108,7 +108,8 @@ impl Placed {
         let given = catch_panic(|| Ok((self.instance.cycles)(Binder::new(&self.bindings, zeros))))
             .map_err(|error| self.blame(error.context("its cycle estimate")))?;
         let default = || {
-            let elements: usize = self.bindings.iter().flat_map(|it| &it.runs).map(|run| run.elements.len()).sum();
+            let elements: usize =
+                self.bindings.iter().flat_map(|it| &it.regions).map(|region| region.elements.len()).sum();
             let workers = if self.instance.workers == Workers::All { WORKERS } else { 1 };
             DEFAULT_OVERHEAD_CYCLES + elements.div_ceil(workers)
         };
@@ -125,7 +126,7 @@ fn bind(kind: FieldKind, setting: &Setting<Connection>, graph: usize) -> Result<
             binding.bytes = connection.elements() * data_type.size();
             if let Some(view) = &connection.view {
                 ensure!(view.get()?.graph == graph, "is connected to a view of another graph");
-                binding.runs.extend(view.get()?.runs());
+                binding.regions.extend(view.get()?.regions());
             }
         }
         (_, Setting::State(value)) => binding.state = Some(value.clone()),
@@ -134,58 +135,60 @@ fn bind(kind: FieldKind, setting: &Setting<Connection>, graph: usize) -> Result<
     Ok(binding)
 }
 
-impl Touch<'_> {
+impl Edge<'_> {
     /// An error whose text follows the name of the field.
     pub fn blame(&self, text: impl Display) -> Error {
         self.vertex.blame(Error::new(format!("field '{}' {text}", self.field)))
     }
 }
 
-impl Set {
+impl VertexSet {
     pub fn new(name: &str) -> Self {
         Self { name: name.into(), ..Self::default() }
     }
 
-    /// All that its vertices touch.
-    pub fn touches(&self) -> impl Iterator<Item = Touch<'_>> {
+    /// The edges of all its vertices.
+    pub fn edges(&self) -> impl Iterator<Item = Edge<'_>> {
         self.vertices.iter().flat_map(|vertex| {
-            vertex.tensors().flat_map(move |TensorField { name, role, binding, .. }| {
-                binding.runs.iter().map(move |run| Touch { vertex, field: name, role, run })
+            vertex.tensors().flat_map(move |TensorField { name, direction, binding, .. }| {
+                binding.regions.iter().map(move |region| Edge { vertex, field: name, direction, region })
             })
         })
     }
 
-    /// It must have all its vertices.
+    /// The result is cached, so no vertex may be added after the first call.
     pub fn footprint(&self) -> &Footprint {
-        let runs = |does: fn(Role) -> bool| self.touches().filter(move |it| does(it.role)).map(|it| it.run.clone());
-        self.footprint.get_or_init(|| Footprint::new(runs(Role::reads), runs(Role::writes)))
+        let regions =
+            |does: fn(Direction) -> bool| self.edges().filter(move |it| does(it.direction)).map(|it| it.region.clone());
+        self.footprint.get_or_init(|| Footprint::new(regions(Direction::reads), regions(Direction::writes)))
     }
 
     /// Fails if an element that one field writes is touched through any other, or twice through that one.
-    pub fn check_races(&self, variables: &[Variable]) -> Result<()> {
-        let writers: Vec<_> = self.touches().filter(|touch| touch.role.writes()).collect();
-        let readers = self.touches().filter(|touch| !touch.role.writes());
+    pub fn check_races(&self, variables: &[TileVariable]) -> Result<()> {
+        let writers: Vec<_> = self.edges().filter(|edge| edge.direction.writes()).collect();
+        let readers = self.edges().filter(|edge| !edge.direction.writes());
         let mut written = FxHashMap::<_, RangeMap<usize, usize>>::default();
-        for (index, touch) in writers.iter().copied().chain(readers).enumerate() {
-            let Run { variable, elements } = touch.run;
+        // Writers come first, so that each reader is checked against all of them.
+        for (index, edge) in writers.iter().copied().chain(readers).enumerate() {
+            let Region { variable, elements } = edge.region;
             let written = written.entry(variable).or_default();
             if let Some((range, &writer)) = written.overlapping(elements).next() {
                 let element = variables[*variable].element(range.start.max(elements.start));
-                return Err(self.race(touch, writers[writer], &element));
+                return Err(self.race(edge, writers[writer], &element));
             }
-            if touch.role.writes() {
+            if edge.direction.writes() {
                 written.insert(elements.clone(), index);
             }
         }
         Ok(())
     }
 
-    fn race(&self, touch: Touch<'_>, writer: Touch<'_>, element: &str) -> Error {
-        let (verb, too) = if touch.role.writes() { ("writes", " too") } else { ("reads", "") };
-        let (field, Placed { instance, tile, line, .. }) = (writer.field, writer.vertex);
-        touch.blame(match std::ptr::eq(touch.vertex, writer.vertex) {
-            true if touch.field == writer.field => format!("writes {element} more than once"),
-            true if touch.role.writes() => format!("writes {element}, which its field '{field}' writes too"),
+    fn race(&self, edge: Edge<'_>, writer: Edge<'_>, element: &str) -> Error {
+        let (verb, too) = if edge.direction.writes() { ("writes", " too") } else { ("reads", "") };
+        let (field, MappedVertex { instance, tile, line, .. }) = (writer.field, writer.vertex);
+        edge.blame(match std::ptr::eq(edge.vertex, writer.vertex) {
+            true if edge.field == writer.field => format!("writes {element} more than once"),
+            true if edge.direction.writes() => format!("writes {element}, which its field '{field}' writes too"),
             true => format!("reads {element}, which its field '{field}' writes: make them one InOut field"),
             false => format!(
                 "{verb} {element}, which field '{field}' of vertex {} on tile {tile}, added at {line}, writes{too} in \

@@ -1,11 +1,10 @@
-//! Counts the cycles and bytes of a planned program, without running it.
+//! The cost model: counts the cycles and bytes of a compiled program, without running it.
 //!
-//! `phases`, `supersteps` and `transfers` say what each task takes. `timing` puts those phases in time, and `memory` follows the bytes
-//! on each tile through them.
+//! `listing` turns each task into phases, which `supersteps` and `transfers` cost. `timing` puts the phases on a clock,
+//! and `memory` follows the live bytes of each tile through them.
 
 mod clock;
 mod exchange;
-mod ledger;
 mod listing;
 mod memory;
 mod phases;
@@ -13,6 +12,7 @@ mod stages;
 mod supersteps;
 mod timing;
 mod transfers;
+mod usage;
 
 use std::rc::Rc;
 
@@ -21,24 +21,25 @@ use rustc_hash::FxHashMap;
 use crate::profile::{Machine, Profile, ReportOptions, Step, TileAverage, VERSION};
 use crate::program::Point;
 use crate::runtime::Decisions;
-use listing::{Entry, Listing};
-pub(super) use phases::Costing;
-use phases::{Lane, Phase};
+use listing::{Listing, PhaseAt};
+pub(super) use phases::CostModel;
+use phases::{Executor, Phase};
 use timing::Timing;
 
 /// The profile of a program that runs `batches` times over. Its `decisions` are known once it has run.
-pub(super) fn count(mut costing: Costing<'_>, batches: usize, decisions: Option<&Decisions>) -> Profile {
-    let listing = Listing::new(&mut costing);
-    let (memory, levels) = memory::follow(&mut costing, &listing);
-    let timing = Timing::new(&costing, &listing, batches, decisions);
+pub(super) fn count(mut model: CostModel<'_>, batches: usize, decisions: Option<&Decisions>) -> Profile {
+    let listing = Listing::new(&mut model);
+    let (memory, levels) = memory::follow(&mut model, &listing);
+    let timing = Timing::new(&model, &listing, batches, decisions);
 
-    let (Costing { machine, plan, mut codelets, .. }, Listing { entries, mut ops, .. }) = (costing, listing);
+    let (CostModel { machine, plan, mut codelets, .. }, Listing { entries, mut ops, .. }) = (model, listing);
     let (mut tile_average, mut steps) = (TileAverage::default(), Vec::new());
     let mut runs_of_phases = FxHashMap::<_, f64>::default();
-    for (index, Entry { phase, .. }) in entries.iter().enumerate() {
+    for (index, PhaseAt { phase, .. }) in entries.iter().enumerate() {
         let (op, (start, runs), (live_bytes, max_tile_bytes)) = (phase.op, timing.steps[index], levels[index]);
         let (cycles, tiles) = (phase.cycles.scaled(runs), memory.tiles.len() as f64);
         ops[op].cycles = ops[op].cycles.plus(cycles);
+        // The call sites of a function share its phases, so their runs add up.
         let shared_runs = runs_of_phases.entry(Rc::as_ptr(phase)).or_insert(0.0);
         *shared_runs += runs;
         ops[op].runs = ops[op].runs.max(shared_runs.round() as u64);
@@ -51,7 +52,7 @@ pub(super) fn count(mut costing: Costing<'_>, batches: usize, decisions: Option<
             name: phase.name.clone(),
             op,
             ipu: phase.ipu,
-            on_io_tiles: matches!(phase.lane, Lane::IoAhead | Lane::IoBehind),
+            on_io_tiles: matches!(phase.executor, Executor::IoAhead | Executor::IoBehind),
             start,
             cycles: phase.cycles,
             runs: runs.round() as u64,
@@ -78,7 +79,7 @@ pub(super) fn count(mut costing: Costing<'_>, batches: usize, decisions: Option<
     }
 }
 
-/// To three places. A transfer counts by the tiles that take part.
+/// A phase's tile balance, to three decimal places. A transfer's is the share of the tiles that take part.
 fn balance(phase: &Phase, machine: Machine) -> f64 {
     let busy = match phase.cycles.compute.saturating_add(phase.cycles.exchange) {
         0 => phase.tiles as f64,

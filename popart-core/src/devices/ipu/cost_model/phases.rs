@@ -10,13 +10,13 @@ use crate::program::{BufferId, Program};
 use crate::runtime::{Executable, Plan};
 use crate::tiles::machine::chip::{EXCHANGE_BYTES_PER_CYCLE, EXCHANGE_LATENCY_CYCLES, SYNC_CYCLES};
 use crate::tiles::machine::mapping::Regions;
-use crate::tiles::machine::work::{self, Residents};
+use crate::tiles::machine::work::{self, TileVertices};
 use crate::tiles::machine::{Mapping, TileTables};
 
 /// The stacks of a tile's workers and supervisor.
 const STACK_BYTES: usize = 3168;
 
-/// The control code and the host exchange code of the least program.
+/// The control code and the host exchange code of a minimal program.
 const START_UP_CODE_BYTES: usize = 700 + 289;
 
 /// An instruction.
@@ -33,7 +33,7 @@ pub type Shares = Rc<[(usize, usize)]>;
 
 /// Memory on some tiles of one chip.
 #[derive(Clone)]
-pub struct Holding {
+pub struct TileBytes {
     pub ipu: usize,
     /// The index of the chip's first tile among those of all chips.
     pub first_tile: usize,
@@ -46,7 +46,7 @@ pub struct Holding {
     pub is_exchanged: bool,
 }
 
-impl Holding {
+impl TileBytes {
     /// Calls `visit` with each tile's index among those of all chips, and its bytes, rounded up to whole words.
     pub fn for_each(&self, mut visit: impl FnMut(usize, usize)) {
         for &(tile, elements) in self.shares.iter() {
@@ -57,11 +57,11 @@ impl Holding {
 
 /// Who carries out a phase.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub enum Lane {
+pub enum Executor {
     /// A chip's compute tiles.
     #[default]
     Tiles,
-    /// They, once its IO tiles have finished.
+    /// The compute tiles, once the IO tiles have finished.
     AfterIo,
     /// Its IO tiles, as soon as the task's operands are ready.
     IoAhead,
@@ -78,14 +78,14 @@ pub struct Phase {
     /// Its index in the profile's ops.
     pub op: usize,
     pub ipu: usize,
-    pub lane: Lane,
+    pub executor: Executor,
     pub cycles: Cycles,
     pub tiles: usize,
     /// The sum over all tiles of their own cycles.
     pub tile_compute: f64,
     pub tile_exchange: f64,
-    /// What it needs besides the program's buffers.
-    pub holdings: Vec<Holding>,
+    /// The memory that it needs besides the program's buffers.
+    pub scratch: Vec<TileBytes>,
     /// Whether its task's results need no memory yet.
     pub precedes_results: bool,
     /// Indices of its codelets.
@@ -100,23 +100,23 @@ pub struct Exchange {
 }
 
 impl Exchange {
-    /// Adds traffic whose every element costs `bytes`. It flows to the tiles that borrow it, unless they write it.
+    /// Adds traffic whose every element costs `bytes`. Imports are received, or sent back if they are written.
     pub fn add(&mut self, traffic: &Traffic, bytes: f64, is_written: bool) {
         let cycles = bytes / (EXCHANGE_BYTES_PER_CYCLE * if traffic.paired { 2 } else { 1 }) as f64;
         let reach = traffic.flows.last().map_or(0, |flow| flow.tile + 1);
         self.tiles.resize(self.tiles.len().max(reach), [0; 2]);
         for flow in &traffic.flows {
             let tile = &mut self.tiles[flow.tile];
-            tile[usize::from(is_written)] += (flow.borrowed as f64 * cycles).ceil() as u64;
-            tile[usize::from(!is_written)] += (flow.lent as f64 * cycles).ceil() as u64;
+            tile[usize::from(is_written)] += (flow.imported as f64 * cycles).ceil() as u64;
+            tile[usize::from(!is_written)] += (flow.exported as f64 * cycles).ceil() as u64;
         }
     }
 
-    /// Adds the worst tile's time to a phase that has this many passes. Returns how many tiles take part.
-    pub fn charge(self, phase: &mut Phase, passes: usize) -> usize {
+    /// Adds the worst tile's time to a phase that has this many iterations. Returns how many tiles take part.
+    pub fn charge(self, phase: &mut Phase, iterations: usize) -> usize {
         let (mut worst, mut tiles) = (0, 0);
         for [receiving, sending] in self.tiles.into_iter().filter(|&tile| tile != [0; 2]) {
-            let cycles = receiving.max(sending) + passes as u64 * EXCHANGE_LATENCY_CYCLES;
+            let cycles = receiving.max(sending) + iterations as u64 * EXCHANGE_LATENCY_CYCLES;
             (worst, tiles) = (worst.max(cycles), tiles + 1);
             phase.tile_exchange += cycles as f64;
         }
@@ -126,7 +126,7 @@ impl Exchange {
 }
 
 /// Costs tasks one by one, and gathers what they need throughout.
-pub struct Costing<'a> {
+pub struct CostModel<'a> {
     pub program: &'a Program,
     pub plan: &'a Plan,
     pub tables: &'a TileTables,
@@ -143,7 +143,7 @@ pub struct Costing<'a> {
     traffic: FxHashMap<(Regions, Regions), (Rc<Traffic>, Shares)>,
 }
 
-impl<'a> Costing<'a> {
+impl<'a> CostModel<'a> {
     pub fn new(Executable { program, plan, .. }: &'a Executable, tables: &'a TileTables, machine: Machine) -> Self {
         let empty = TileMemory { stack: STACK_BYTES, code: START_UP_CODE_BYTES, ..TileMemory::default() };
         Self {
@@ -171,14 +171,14 @@ impl<'a> Costing<'a> {
     }
 
     /// The memory of a buffer, if it lies on tiles.
-    pub fn buffer(&mut self, id: BufferId) -> Option<Holding> {
+    pub fn buffer(&mut self, id: BufferId) -> Option<TileBytes> {
         let mapping = self.tables.mappings.get(&id)?;
-        Some(self.holding(mapping.chip, &mapping.regions, self.program[id].info.data_type().size()))
+        Some(self.tile_bytes(mapping.chip, &mapping.regions, self.program[id].info.data_type().size()))
     }
 
-    pub fn holding(&mut self, ipu: usize, regions: &Regions, size: usize) -> Holding {
+    pub fn tile_bytes(&mut self, ipu: usize, regions: &Regions, size: usize) -> TileBytes {
         let shares = self.shares.entry(regions.clone()).or_insert_with(|| regions.shares().collect()).clone();
-        Holding { ipu, first_tile: ipu * self.machine.tiles_per_ipu, shares, size, slices: 1, is_exchanged: false }
+        TileBytes { ipu, first_tile: ipu * self.machine.tiles_per_ipu, shares, size, slices: 1, is_exchanged: false }
     }
 
     /// A phase that starts with a sync.
@@ -188,36 +188,36 @@ impl<'a> Costing<'a> {
         Phase { name: name.into(), ipu, cycles: sync(1), ..Phase::default() }
     }
 
-    /// The traffic for tiles to touch these regions of a buffer, and what each borrows. They get the code for it.
+    /// The traffic for tiles to touch these regions of a buffer, and what each imports. Adds their exchange code.
     pub fn traffic(&mut self, touched: &Regions, held: &Mapping) -> (Rc<Traffic>, Shares) {
         let tiles = self.machine.tiles_per_ipu;
-        let (traffic, borrowed) = self.traffic.entry((touched.clone(), held.regions.clone())).or_insert_with(|| {
+        let (traffic, imported) = self.traffic.entry((touched.clone(), held.regions.clone())).or_insert_with(|| {
             let traffic = Traffic::new(touched, &held.regions, tiles);
-            let borrowed = traffic.flows.iter().map(|flow| (flow.tile, flow.borrowed)).collect();
-            (Rc::new(traffic), borrowed)
+            let imported = traffic.flows.iter().map(|flow| (flow.tile, flow.imported)).collect();
+            (Rc::new(traffic), imported)
         });
         for flow in &traffic.flows {
             self.tiles[held.chip * tiles + flow.tile].code += flow.messages * MESSAGE_CODE_BYTES;
             self.code_bytes += flow.messages * MESSAGE_CODE_BYTES;
         }
-        (traffic.clone(), borrowed.clone())
+        (traffic.clone(), imported.clone())
     }
 
     /// Puts vertices on their tiles. Returns their codelet's index.
-    pub fn load(&mut self, ipu: usize, codelet: &work::Codelet, tiles: &[Residents]) -> usize {
+    pub fn load(&mut self, ipu: usize, codelet: &work::Codelet, tiles: &[TileVertices]) -> usize {
         let (index, has_code) = self.loaded.entry(codelet.name.to_string()).or_insert_with_key(|name| {
             let default_estimate = codelet.default_estimate;
             self.codelets.push(Codelet { name: name.clone(), vertices: 0, cycles: 0, default_estimate });
             (self.codelets.len() - 1, vec![false; self.tiles.len()])
         });
-        for residents in tiles {
-            let tile = ipu * self.machine.tiles_per_ipu + residents.tile;
+        for vertices in tiles {
+            let tile = ipu * self.machine.tiles_per_ipu + vertices.tile;
             if !std::mem::replace(&mut has_code[tile], true) {
                 self.tiles[tile].code += codelet.code_bytes;
             }
-            self.tiles[tile].vertex_state += residents.state_bytes;
-            self.code_bytes += residents.state_bytes;
-            self.codelets[*index].vertices += residents.count;
+            self.tiles[tile].vertex_state += vertices.state_bytes;
+            self.code_bytes += vertices.state_bytes;
+            self.codelets[*index].vertices += vertices.count;
         }
         *index
     }

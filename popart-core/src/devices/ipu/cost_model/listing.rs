@@ -5,21 +5,21 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
-use super::phases::{Costing, Phase};
+use super::phases::{CostModel, Phase};
 use super::transfers::Transfer;
 use crate::profile::Op;
 use crate::program::{Action, BufferId, Point, Program, Storage, Task, TaskId};
 use crate::types::{Origin, Source};
 
 /// A phase at its point in the program.
-pub struct Entry {
+pub struct PhaseAt {
     pub point: usize,
     pub phase: Rc<Phase>,
 }
 
 #[derive(Default)]
 pub struct Listing {
-    pub entries: Vec<Entry>,
+    pub entries: Vec<PhaseAt>,
     pub ops: Vec<Op>,
     /// Each input, with the points of the outermost statements that use it.
     pub uses: FxHashMap<BufferId, Range<usize>>,
@@ -28,14 +28,14 @@ pub struct Listing {
 }
 
 impl Listing {
-    pub fn new(costing: &mut Costing<'_>) -> Self {
-        let (program, plan) = (costing.program, costing.plan);
+    pub fn new(model: &mut CostModel<'_>) -> Self {
+        let (program, plan) = (model.program, model.plan);
         let mut listing = Self { uses: uses_of_inputs(program, &plan.points), ..Self::default() };
         let (mut arrivals, mut outputs) = (vec![Vec::new(); plan.points.len()], Vec::new());
         for (id, buffer) in program.buffers() {
             match (&buffer.storage, listing.uses.get(&id)) {
                 // IO tiles hand an input over when it is first needed.
-                (_, Some(points)) => arrivals[if costing.machine.io_tiles > 0 { points.start } else { 0 }].push(id),
+                (_, Some(points)) => arrivals[if model.machine.io_tiles > 0 { points.start } else { 0 }].push(id),
                 (Storage::Output(_), _) => outputs.push(id),
                 _ => {}
             }
@@ -46,25 +46,25 @@ impl Listing {
         for (point, arrivals) in arrivals.iter().enumerate() {
             let mut phases = Vec::new();
             if !arrivals.is_empty() {
-                phases = listing.charge(&host("inputs"), costing.transfers(arrivals, Transfer::INPUT), costing);
+                phases = listing.charge(&host("inputs"), model.transfers(arrivals, Transfer::INPUT), model);
             }
             match plan.points[point] {
-                Point::Run(id) if !plan.is_elided(&program[id]) && !listing.is_move(costing, &program[id], point) => {
-                    let cost = || listing.charge(&program[id].origin, task_phases(costing, id), costing);
+                Point::Run(id) if !plan.is_elided(&program[id]) && !listing.is_move(model, &program[id], point) => {
+                    let cost = || listing.charge(&program[id].origin, task_phases(model, id), model);
                     phases.extend_from_slice(costed[id.0].get_or_insert_with(cost));
                 }
                 Point::End(0) if !outputs.is_empty() => {
-                    let transfers = costing.transfers(&outputs, Transfer::OUTPUT);
-                    phases.extend(listing.charge(&host("outputs"), transfers, costing));
+                    let transfers = model.transfers(&outputs, Transfer::OUTPUT);
+                    phases.extend(listing.charge(&host("outputs"), transfers, model));
                 }
                 _ => {}
             }
-            listing.entries.extend(phases.into_iter().map(|phase| Entry { point, phase }));
+            listing.entries.extend(phases.into_iter().map(|phase| PhaseAt { point, phase }));
         }
         listing
     }
 
-    /// The indices of the entries at these points.
+    /// The indices of the phases at these points.
     pub fn during(&self, points: Range<usize>) -> Range<usize> {
         let first_at = |point| self.entries.partition_point(|entry| entry.point < point);
         first_at(points.start)..first_at(points.end)
@@ -72,38 +72,39 @@ impl Listing {
 
     /// Whether a task at this point is an input's last use, and copies it to the same mapping. The host must make that
     /// copy, since the input is the caller's, but tiles would just go on using the input.
-    fn is_move(&self, costing: &Costing<'_>, task: &Task, point: usize) -> bool {
+    fn is_move(&self, model: &CostModel<'_>, task: &Task, point: usize) -> bool {
         matches!(task.action, Action::Copy)
             && self.uses.get(&task.reads[0]).is_some_and(|points| points.end == point + 1)
-            && costing.tables.mappings.get(&task.reads[0]) == costing.tables.mappings.get(&task.writes[0])
+            && model.tables.mappings.get(&task.reads[0]) == model.tables.mappings.get(&task.writes[0])
     }
 
     /// Attributes the phases that have just been costed, and their code, to the op at `origin`.
-    fn charge(&mut self, origin: &Origin, phases: Vec<Phase>, costing: &mut Costing<'_>) -> Vec<Rc<Phase>> {
+    fn charge(&mut self, origin: &Origin, phases: Vec<Phase>, model: &mut CostModel<'_>) -> Vec<Rc<Phase>> {
         let backward = origin.marks.backward;
         let op = *self.numbers.entry((origin.op, origin.source.clone(), backward)).or_insert_with(|| {
             let name = if origin.op.is_empty() { "copy" } else { origin.op }.into();
             self.ops.push(Op { name, source: origin.source.to_string(), backward, ..Op::default() });
             self.ops.len() - 1
         });
-        self.ops[op].code_bytes += std::mem::take(&mut costing.code_bytes);
+        self.ops[op].code_bytes += std::mem::take(&mut model.code_bytes);
         phases.into_iter().map(|phase| Rc::new(Phase { op, ..phase })).collect()
     }
 }
 
-fn task_phases(costing: &mut Costing<'_>, id: TaskId) -> Vec<Phase> {
-    let task = &costing.program[id];
-    match (costing.tables.work.get(&id), &task.action) {
-        (Some(work), _) => costing.work(task, work),
-        (None, Action::Copy) => costing.copy(task.reads[0], task.writes[0]).into_iter().collect(),
-        (None, Action::Host(request)) => costing.request(task, request),
-        (None, Action::Compute(_) | Action::Custom(_)) => costing.host_call(task, "Host op"),
+fn task_phases(model: &mut CostModel<'_>, id: TaskId) -> Vec<Phase> {
+    let task = &model.program[id];
+    match (model.tables.work.get(&id), &task.action) {
+        (Some(work), _) => model.work(task, work),
+        (None, Action::Copy) => model.copy(task.reads[0], task.writes[0]).into_iter().collect(),
+        (None, Action::Host(request)) => model.request(task, request),
+        (None, Action::Compute(_) | Action::Custom(_)) => model.host_call(task, "Host op"),
     }
 }
 
 fn uses_of_inputs(program: &Program, points: &[Point]) -> FxHashMap<BufferId, Range<usize>> {
     let (mut uses, mut read, mut depth, mut statement) = (FxHashMap::default(), Vec::new(), 0, 0);
     for (at, point) in points.iter().enumerate() {
+        // The program itself is the block at depth 1, so a deeper point belongs to the statement around it.
         statement = if depth <= 1 { at } else { statement };
         match *point {
             Point::Run(task) => read.extend(&program[task].reads),

@@ -1,16 +1,17 @@
-//! Following a program's control flow on the clock.
+//! Puts a program's phases on the clock. A loop's body is timed once and then scaled, and branches are weighted by how
+//! often they were taken.
 
 use std::ops::Range;
 
-use super::clock::{Clock, Mark};
-use super::listing::{Entry, Listing};
-use super::phases::{Costing, Lane, sync};
+use super::clock::{Clock, Snapshot};
+use super::listing::{Listing, PhaseAt};
+use super::phases::{CostModel, Executor, sync};
 use super::stages::Stages;
 use crate::profile::{Cycles, Loop};
 use crate::program::Point;
 use crate::runtime::Decisions;
 
-/// When each entry first starts, and how often it runs.
+/// When each phase first starts, and how often it runs.
 #[derive(Default)]
 pub struct Timing {
     pub cycles: Cycles,
@@ -20,8 +21,8 @@ pub struct Timing {
 }
 
 /// A loop or a pair of branches that hasn't ended yet.
-struct Block {
-    mark: Mark,
+struct OpenScope {
+    snapshot: Snapshot,
     first_step: usize,
     /// How many runs of stages came before it.
     first_stage: usize,
@@ -30,49 +31,49 @@ struct Block {
 }
 
 impl Timing {
-    pub fn new(costing: &Costing<'_>, listing: &Listing, batches: usize, decisions: Option<&Decisions>) -> Self {
-        let (program, points, ipus) = (costing.program, &costing.plan.points, costing.machine.ipus);
+    pub fn new(model: &CostModel<'_>, listing: &Listing, batches: usize, decisions: Option<&Decisions>) -> Self {
+        let (program, points, ipus) = (model.program, &model.plan.points, model.machine.ipus);
         let (mut timing, mut clock) = (Self::default(), Clock::new(ipus));
         let counts = |condition| decisions.map(|seen| seen.get(&condition).map_or([0.0; 2], |it| it.map(|n| n as f64)));
-        let chips = chips_of_blocks(costing, listing);
+        let chips = chips_of_scopes(model, listing);
         // When each buffer was last written.
         let mut written = vec![0; program.buffers.len()];
-        let mut blocks = vec![timing.open(clock.mark(0..ipus))];
+        let mut scopes = vec![timing.open(clock.snapshot(0..ipus))];
         for (at, &point) in points.iter().enumerate() {
             let task = if let Point::Run(id) = point { Some(&program[id]) } else { None };
             // A transfer has one buffer on the IO tiles, so it also waits until its last load has left that.
             let buffers = task.iter().flat_map(|task| task.reads.iter().chain(&task.writes));
             let ready = buffers.map(|id| written[id.0]).max().unwrap_or(0);
             task.inspect(|task| timing.stages.enter(task.origin.marks, &clock));
-            for Entry { phase, .. } in &listing.entries[listing.during(at..at + 1)] {
+            for PhaseAt { phase, .. } in &listing.entries[listing.during(at..at + 1)] {
                 timing.steps.push((clock.run(phase, ready), 1.0));
                 task.iter().flat_map(|task| &task.writes).for_each(|id| written[id.0] = clock.now(phase.ipu));
             }
             match point {
                 Point::Start | Point::Run(_) => {}
                 Point::Repeat(_) | Point::While(_) | Point::If(_) => {
-                    // Every tile must hear a condition.
+                    // Broadcasting a condition to all tiles takes a sync.
                     clock.spend(chips[at].clone(), sync(u64::from(!matches!(point, Point::Repeat(_)))));
-                    blocks.push(timing.open(clock.mark(chips[at].clone())));
+                    scopes.push(timing.open(clock.snapshot(chips[at].clone())));
                 }
                 Point::Else => {
-                    let block = blocks.last_mut().expect("a block is open");
-                    block.then = (clock.rewind(&block.mark), timing.steps.len());
+                    let scope = scopes.last_mut().expect("a scope is open");
+                    scope.then = (clock.rewind(&scope.snapshot), timing.steps.len());
                 }
                 Point::End(start) => {
-                    let block = blocks.pop().expect("a block is open");
+                    let scope = scopes.pop().expect("a scope is open");
                     match points[start] {
-                        Point::If(condition) => timing.branch(&mut clock, &block, counts(condition)),
+                        Point::If(condition) => timing.branch(&mut clock, &scope, counts(condition)),
                         Point::While(condition) => {
-                            clock.spend(block.mark.chips.clone(), sync(1));
+                            clock.spend(scope.snapshot.chips.clone(), sync(1));
                             let [ends, rounds] = counts(condition).unwrap_or([1.0; 2]);
-                            timing.repeat(&mut clock, &block, rounds / ends.max(1.0));
+                            timing.repeat(&mut clock, &scope, rounds / ends.max(1.0));
                         }
                         Point::Repeat(rounds) => {
-                            timing.repeat(&mut clock, &block, rounds as f64);
-                            timing.loops.last().inspect(|it| timing.stages.repeat(block.first_stage, rounds, it));
+                            timing.repeat(&mut clock, &scope, rounds as f64);
+                            timing.loops.last().inspect(|it| timing.stages.repeat(scope.first_stage, rounds, it));
                         }
-                        _ => timing.repeat(&mut clock, &block, batches as f64),
+                        _ => timing.repeat(&mut clock, &scope, batches as f64),
                     }
                 }
             }
@@ -81,25 +82,27 @@ impl Timing {
         Self { cycles: clock.finish(), ..timing }
     }
 
-    fn open(&self, mark: Mark) -> Block {
-        Block { mark, first_step: self.steps.len(), first_stage: self.stages.runs.len(), then: Default::default() }
+    fn open(&self, snapshot: Snapshot) -> OpenScope {
+        let (first_step, first_stage) = (self.steps.len(), self.stages.runs.len());
+        OpenScope { snapshot, first_step, first_stage, then: Default::default() }
     }
 
-    fn repeat(&mut self, clock: &mut Clock, block: &Block, rounds: f64) {
+    fn repeat(&mut self, clock: &mut Clock, scope: &OpenScope, rounds: f64) {
         if rounds != 1.0 {
-            self.loops.push(clock.repeat(&block.mark, rounds));
-            self.steps[block.first_step..].iter_mut().for_each(|(_, runs)| *runs *= rounds);
+            self.loops.push(clock.repeat(&scope.snapshot, rounds));
+            self.steps[scope.first_step..].iter_mut().for_each(|(_, runs)| *runs *= rounds);
         }
     }
 
     /// `counts` are how often the condition was false and true.
-    fn branch(&mut self, clock: &mut Clock, block: &Block, counts: Option<[f64; 2]>) {
-        let ((then, second), otherwise) = (block.then, clock.rewind(&block.mark));
+    fn branch(&mut self, clock: &mut Clock, scope: &OpenScope, counts: Option<[f64; 2]>) {
+        let ((then, second), otherwise) = (scope.then, clock.rewind(&scope.snapshot));
+        // Until the program has run, assume that the slower branch is taken.
         let slower = if then.total >= otherwise.total { [0.0, 1.0] } else { [1.0, 0.0] };
         let [falses, trues] = counts.unwrap_or(slower);
         let part = trues / (trues + falses).max(1.0);
-        let start = clock.spend(block.mark.chips.clone(), then.scaled(part).plus(otherwise.scaled(1.0 - part)));
-        self.steps[block.first_step..second].iter_mut().for_each(|(_, runs)| *runs *= part);
+        let start = clock.spend(scope.snapshot.chips.clone(), then.scaled(part).plus(otherwise.scaled(1.0 - part)));
+        self.steps[scope.first_step..second].iter_mut().for_each(|(_, runs)| *runs *= part);
         for (first_start, runs) in &mut self.steps[second..] {
             *first_start = (*first_start).max(start).saturating_add(then.scaled(part).total);
             *runs *= 1.0 - part;
@@ -108,7 +111,7 @@ impl Timing {
 }
 
 /// For the point at which each loop or branch begins, the chips that take part: one, if it stays on one, or else all.
-fn chips_of_blocks(Costing { plan, tables, machine, .. }: &Costing<'_>, listing: &Listing) -> Vec<Range<usize>> {
+fn chips_of_scopes(CostModel { plan, tables, machine, .. }: &CostModel<'_>, listing: &Listing) -> Vec<Range<usize>> {
     let mut chips = vec![0..machine.ipus; plan.points.len()];
     for (end, point) in plan.points.iter().enumerate() {
         let &Point::End(start) = point else { continue };
@@ -118,7 +121,7 @@ fn chips_of_blocks(Costing { plan, tables, machine, .. }: &Costing<'_>, listing:
             Point::While(id) | Point::If(id) => tables.mappings.get(&id).is_none_or(|mapping| mapping.chip == chip),
             _ => true,
         };
-        if decides_here && body.iter().all(|it| it.phase.ipu == chip && it.phase.lane != Lane::Chips) {
+        if decides_here && body.iter().all(|it| it.phase.ipu == chip && it.phase.executor != Executor::Chips) {
             chips[start] = chip..chip + 1;
         }
     }

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use popart_kernels::ThreadPool;
 
-use super::slots::Slots;
+use super::buffers::TaskBuffers;
 use crate::program::{Kernel, Operands};
 use crate::tiles::code::Footprint;
 use crate::tiles::machine::Work;
 use crate::tiles::machine::mapping::{Interval, VECTOR_BYTES};
 use crate::tiles::machine::work::{Codelet, WORKERS, WorkBuilder, Workers};
-use crate::tiles::view::{Elements, Run};
+use crate::tiles::view::{Elements, Region};
 use crate::types::Result;
 
 const COPY_CODE_BYTES: usize = 140;
@@ -20,42 +20,37 @@ const COPY_CODE_BYTES: usize = 140;
 const COPY_PIECE_BYTES: usize = 12;
 
 /// The kernel that copies one view to another.
-pub struct Transfer {
-    pub slots: Slots,
-    from: Vec<Run>,
-    to: Vec<Run>,
+pub struct ViewCopy {
+    pub buffers: TaskBuffers,
+    from: Vec<Region>,
+    to: Vec<Region>,
     element_bytes: usize,
     bytes: usize,
 }
 
-impl Transfer {
+impl ViewCopy {
     pub fn new(from: &Elements, to: &Elements, footprint: &Footprint) -> Self {
         let (element_bytes, bytes) = (from.info.data_type().size(), from.info.bytes());
-        Self {
-            slots: Slots::new(footprint),
-            from: from.runs().collect(),
-            to: to.runs().collect(),
-            element_bytes,
-            bytes,
-        }
+        let [from, to] = [from, to].map(|view| view.regions().collect());
+        Self { buffers: TaskBuffers::new(footprint), from, to, element_bytes, bytes }
     }
 
     /// Each tile fetches its own part of the destination. `held` has the mapping of each variable that is written.
     pub fn work(&self, from: &Elements, held: &BTreeMap<usize, Arc<[Interval]>>, chip: usize) -> Work {
         let (mut list, mut loads, mut start) = (WorkBuilder::default(), BTreeMap::<_, (usize, usize)>::new(), 0);
-        for Run { variable, elements } in &self.to {
+        for Region { variable, elements } in &self.to {
             let held = &held[variable];
             let held = &held[held.partition_point(|interval| interval.elements.end <= elements.start)..];
             for &Interval { elements: ref own, tile } in held.iter().take_while(|it| it.elements.start < elements.end) {
                 let part = own.start.max(elements.start)..own.end.min(elements.end);
                 let (pieces, bytes) = loads.entry(tile).or_default();
-                for source in from.runs_in(start..start + part.len()) {
+                for source in from.regions_in(start..start + part.len()) {
                     *pieces += 1;
                     *bytes += source.elements.len() * self.element_bytes;
-                    list.read(tile, self.slots.read(source.variable), source.elements);
+                    list.read(tile, self.buffers.read(source.variable), source.elements);
                 }
                 start += part.len();
-                list.write(tile, self.slots.write(*variable), part);
+                list.write(tile, self.buffers.write(*variable), part);
             }
         }
         let codelet = Codelet { name: "Copy".into(), code_bytes: COPY_CODE_BYTES, default_estimate: false };
@@ -67,11 +62,11 @@ impl Transfer {
     }
 }
 
-impl Kernel for Transfer {
+impl Kernel for ViewCopy {
     fn run(&self, mut operands: Operands<'_, '_>, _: &ThreadPool) -> Result<()> {
         let scratch = std::mem::take(&mut operands.scratch);
-        self.slots.gather(&operands, &self.from, self.element_bytes, scratch);
-        self.slots.scatter(&mut operands, &self.to, self.element_bytes, scratch);
+        self.buffers.gather(&operands, &self.from, self.element_bytes, scratch);
+        self.buffers.scatter(&mut operands, &self.to, self.element_bytes, scratch);
         Ok(())
     }
 

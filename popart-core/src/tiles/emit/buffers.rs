@@ -1,0 +1,49 @@
+//! Finding variables among a task's operands.
+
+use crate::program::Operands;
+use crate::tiles::code::Footprint;
+use crate::tiles::machine::work::BufferRef;
+use crate::tiles::view::Region;
+
+/// The variables that a task reads and writes, each list in order.
+#[derive(Clone)]
+pub struct TaskBuffers {
+    pub reads: Vec<usize>,
+    pub writes: Vec<usize>,
+}
+
+impl TaskBuffers {
+    pub fn new(footprint: &Footprint) -> Self {
+        Self { reads: footprint.reads.keys().copied().collect(), writes: footprint.writes.keys().copied().collect() }
+    }
+
+    pub fn read(&self, variable: usize) -> BufferRef {
+        BufferRef::Read(self.reads.partition_point(|&other| other < variable))
+    }
+
+    pub fn write(&self, variable: usize) -> BufferRef {
+        BufferRef::Write(self.writes.partition_point(|&other| other < variable))
+    }
+
+    /// Copies regions of elements of `size` bytes, one after another, to `bytes`.
+    pub fn gather(&self, operands: &Operands<'_, '_>, regions: &[Region], size: usize, mut bytes: &mut [u8]) {
+        for Region { variable, elements } in regions {
+            // A variable that is both read and written is updated in place.
+            let source: &[u8] = match self.writes.binary_search(variable) {
+                Ok(index) => operands.writes[index],
+                Err(_) => operands.reads[self.reads.partition_point(|other| other < variable)],
+            };
+            let part = bytes.split_off_mut(..elements.len() * size).expect("there are bytes for each region");
+            part.copy_from_slice(&source[elements.start * size..elements.end * size]);
+        }
+    }
+
+    /// The reverse of [`gather`](Self::gather).
+    pub fn scatter(&self, operands: &mut Operands<'_, '_>, regions: &[Region], size: usize, mut bytes: &[u8]) {
+        for Region { variable, elements } in regions {
+            let destination = &mut operands.writes[self.writes.partition_point(|other| other < variable)];
+            let part = bytes.split_off(..elements.len() * size).expect("there are bytes for each region");
+            destination[elements.start * size..elements.end * size].copy_from_slice(part);
+        }
+    }
+}
