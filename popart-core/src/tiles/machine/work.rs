@@ -57,7 +57,7 @@ pub(crate) struct Codelet {
 /// too much memory.
 #[derive(Clone, Debug)]
 pub(crate) enum Vertices {
-    Grid(GridVertices),
+    Grid(Box<GridVertices>),
     Listed(VertexList),
 }
 
@@ -94,7 +94,7 @@ pub(crate) struct TileVertices {
 impl Vertices {
     pub fn listed(&self) -> Cow<'_, VertexList> {
         let &GridVertices { ref codelet, ref grid, cycles, state_bytes, .. } = match self {
-            Self::Grid(vertices) => vertices,
+            Self::Grid(vertices) => &**vertices,
             Self::Listed(list) => return Cow::Borrowed(list),
         };
         let mut blocks = Vec::new();

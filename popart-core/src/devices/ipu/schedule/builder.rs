@@ -208,7 +208,7 @@ impl<'a> Scheduler<'a> {
         // A pointer to the code, one to each operand, and a length. Of a concatenation's operands, a tile sees few.
         let state_bytes = FIELD_BYTES * (inputs.len().min(3) + outputs.len() + 2);
         inputs.retain(|input| self.operand(input.buffer).policy != MappingPolicy::Immediate);
-        let vertices = Vertices::Grid(GridVertices { state_bytes, ..vertices });
+        let vertices = Vertices::Grid(Box::new(GridVertices { state_bytes, ..vertices }));
         self.supersteps.push(Superstep { vertices, inputs, outputs });
     }
 
