@@ -121,12 +121,17 @@ impl SessionOptions {
             &self.matmul_options,
             &self.report_options,
         )?;
-        let offsets_transfers = self.experimental_settings.create_host_transferable_tensor_with_offset;
+        let staggers_transfers = self.experimental_settings.create_host_transferable_tensor_with_offset;
         Ok(DeviceOptions {
             switches: self.patterns.switches(),
             is_checked: self.enable_floating_point_checks,
             bf16_products: self.enable_bf16_products,
-            ipu: IpuOptions { io_tiles: self.num_io_tiles, offsets_transfers, outlines: self.enable_outlining, ..maps },
+            ipu: IpuOptions {
+                io_tiles: self.num_io_tiles,
+                staggers_transfers,
+                outlines: self.enable_outlining,
+                ..maps
+            },
         })
     }
 }

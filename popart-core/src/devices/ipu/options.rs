@@ -25,19 +25,19 @@ pub struct IpuOptions {
     /// How many of each chip's tiles only carry transfers.
     pub io_tiles: usize,
     /// Whether each small tensor that is transferred starts on the tile after the last one's.
-    pub offsets_transfers: bool,
+    pub staggers_transfers: bool,
     /// Whether repeated sequences of ops become one called subgraph.
     pub outlines: bool,
 }
 
 /// How matrix products or convolutions are planned.
-#[derive(Clone, Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct ProductOptions {
     /// The type of the sums of `f16` products.
     pub partials: DataType,
     /// The part of a tile's memory that a plan's temporaries should stay within.
     pub memory_proportion: f64,
-    /// Whether the matrix engine loads its weights 128 bits at a time.
+    /// Whether the AMP unit loads its weights 128 bits at a time.
     pub wide_loads: bool,
 }
 
@@ -60,7 +60,7 @@ pub struct EngineOptions {
     pub reports_graph: bool,
     /// Whether the trace and the page are written.
     pub reports_execution: bool,
-    /// Where to.
+    /// Where those reports are written.
     pub directory: PathBuf,
 }
 

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use rangemap::RangeMap;
 
 use super::View;
-use super::code::{Line, Placed, Set, TileCode, Variable, at};
+use super::code::{Line, MappedVertex, TileCode, TileVariable, Usage, VertexSet, at};
 use super::vertex::{Connection, Wiring};
 use super::view::Elements;
 use crate::ir::Slot;
@@ -21,11 +21,12 @@ use crate::types::{Error, Marks, Result, TensorData, TensorInfo, ensure};
 /// The most tiles that a graph can have.
 const MAX_TILES: usize = 1 << 16;
 
-/// Variables on tiles, compute sets of vertices, and the program that runs them: Poplar's `Graph` and `Sequence` in one.
+/// Variables on tiles, compute sets of vertices, and the program that runs them: Poplar's `Graph` and `Sequence` in
+/// one.
 ///
-/// [`Grow::grow`](super::Grow::grow) is given one, and [`new`](Self::new) starts a program of its own. Statements run in
-/// the order in which they are added. Methods don't return errors: the first is kept, with its line, and returned when
-/// the graph is finished.
+/// [`Grow::grow`](super::Grow::grow) is given one, and [`new`](Self::new) starts a program of its own. Statements run
+/// in the order in which they are added. Methods don't return errors: the first is kept, with its line, and returned
+/// when the graph is finished.
 pub struct TileGraph {
     id: usize,
     /// Its statements are those of the block that is being written.
@@ -66,7 +67,7 @@ impl TileGraph {
     /// Adds a variable. It has no value until it is written, and must be mapped.
     #[track_caller]
     pub fn add_variable(&mut self, name: &str, info: TensorInfo) -> View {
-        self.add(name, info, Some(RangeMap::new()), Some(Location::caller())).1
+        self.add(name, info, true, Some(Location::caller())).1
     }
 
     /// Adds a constant, which must be mapped.
@@ -77,7 +78,7 @@ impl TileGraph {
 
     /// Adds an empty compute set.
     pub fn add_compute_set(&mut self, name: &str) -> ComputeSet {
-        self.code.sets.push(Arc::new(Set::new(name)));
+        self.code.sets.push(Arc::new(VertexSet::new(name)));
         ComputeSet { graph: self.id, index: self.code.sets.len() - 1 }
     }
 
@@ -91,13 +92,13 @@ impl TileGraph {
     }
 
     fn place(&mut self, set: ComputeSet, wiring: &Wiring<Connection>, line: Line) -> Result<()> {
-        let (index, vertex) = (self.set(set)?, Placed::new(wiring, self.id, self.tiles(), line)?);
+        let (index, vertex) = (self.set(set)?, MappedVertex::new(wiring, self.id, self.tiles(), line)?);
         Arc::get_mut(&mut self.code.sets[index]).expect("only finished code is shared").vertices.push(vertex);
         Ok(())
     }
 
     pub(super) fn add_constant_at(&mut self, name: &str, data: TensorData, line: Option<Line>) -> View {
-        let (index, view) = self.add(name, data.info().clone(), Some(RangeMap::new()), line);
+        let (index, view) = self.add(name, data.info().clone(), true, line);
         self.code.variables[index].constant = Some(data);
         view
     }
@@ -108,7 +109,7 @@ impl TileGraph {
         if let Some(line) = line.filter(|_| ports.any(|&port| *self.code.variables[port].name == *name)) {
             self.fail(Error::new(format!("there is an input or an output called '{name}' already")), line);
         }
-        let (index, view) = self.add(name, info, None, line);
+        let (index, view) = self.add(name, info, false, line);
         if is_input { &mut self.code.inputs } else { &mut self.code.outputs }.push(index);
         view
     }
@@ -128,13 +129,8 @@ impl TileGraph {
         Ok(self.code)
     }
 
-    fn add(
-        &mut self,
-        name: &str,
-        info: TensorInfo,
-        tiles: Option<RangeMap<usize, usize>>,
-        line: Option<Line>,
-    ) -> (usize, View) {
+    /// Adds a variable, and gives its index and a view of it. Unless it `needs_mapping`, the device may map it.
+    fn add(&mut self, name: &str, info: TensorInfo, needs_mapping: bool, line: Option<Line>) -> (usize, View) {
         let index = self.code.variables.len();
         let view = match (info.check(), line) {
             (Err(error), Some(line)) => {
@@ -143,8 +139,8 @@ impl TileGraph {
             }
             _ => View::of(self.id, index, info.clone()),
         };
-        let (name, constant) = (name.into(), None);
-        self.code.variables.push(Variable { name, info, line, constant, tiles, is_written: false, needs_zeros: false });
+        let (name, constant, tiles) = (name.into(), None, needs_mapping.then(RangeMap::new));
+        self.code.variables.push(TileVariable { name, info, line, constant, tiles, usage: Usage::default() });
         (index, view)
     }
 

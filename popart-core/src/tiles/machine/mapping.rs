@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use popart_kernels::DataType;
 
-use super::grid::{Cut, Grid, volume};
+use super::grid::{AxisSplit, Grid, volume};
 
 /// The fewest bytes that a linear mapping gives a tile.
 pub const MIN_BYTES_PER_TILE: usize = 128;
@@ -25,7 +25,7 @@ pub struct Interval {
 /// Some elements of a buffer for each tile. Those of different tiles may overlap.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Regions {
-    /// A rule.
+    /// A regular mapping, in closed form.
     Grid(Arc<Grid>),
     /// A list, sorted by first element. No interval is empty, and no two of one tile touch.
     Listed(Arc<[Interval]>),
@@ -54,7 +54,7 @@ impl Regions {
             Self::Grid(grid) => {
                 let mut intervals = Vec::new();
                 grid.for_each(|tile, block| {
-                    grid.for_each_run(block, |elements| intervals.push(Interval { elements, tile }));
+                    grid.for_each_interval(block, |elements| intervals.push(Interval { elements, tile }));
                 });
                 intervals.sort_by_key(|interval| interval.elements.start);
                 intervals.into()
@@ -62,12 +62,14 @@ impl Regions {
         }
     }
 
-    /// Calls `visit` with a tile and a number of its elements, until all are counted. A tile may come up again.
-    pub fn for_each_share(&self, mut visit: impl FnMut(usize, usize)) {
+    /// Each tile that has any elements, in order, with their number.
+    pub fn shares(&self) -> impl Iterator<Item = (usize, usize)> {
+        let mut tiles = Vec::new();
         match self {
-            Self::Grid(grid) => grid.for_each(|tile, block| visit(tile, volume(block))),
-            Self::Listed(intervals) => intervals.iter().for_each(|part| visit(part.tile, part.elements.len())),
+            Self::Grid(grid) => grid.for_each(|tile, block| *for_tile(&mut tiles, tile) += volume(block)),
+            Self::Listed(list) => list.iter().for_each(|it| *for_tile(&mut tiles, it.tile) += it.elements.len()),
         }
+        tiles.into_iter().enumerate().filter(|&(_, elements)| elements > 0)
     }
 }
 
@@ -88,29 +90,20 @@ pub struct Mapping {
 
 impl Mapping {
     /// Poplar's linear mapping: consecutive shares of whole vectors and about 128 bytes or more, from the first tile.
-    pub fn linear(chip: usize, data_type: DataType, elements: usize, tiles: Range<usize>) -> Self {
-        let (least, grain) = (MIN_BYTES_PER_TILE / data_type.size(), VECTOR_BYTES / data_type.size());
-        Self::linear_with(chip, elements, least, grain, tiles)
+    pub fn linear(chip: usize, data_type: DataType, elements: usize, tiles: usize) -> Self {
+        let (min_elements, grain) = (MIN_BYTES_PER_TILE / data_type.size(), VECTOR_BYTES / data_type.size());
+        Self::linear_with(chip, elements, min_elements, grain, tiles)
     }
 
-    /// A linear mapping of whole grains that gives a tile about `least` elements or more. There must be a tile, and an
-    /// element in a grain.
-    pub fn linear_with(chip: usize, elements: usize, least: usize, grain: usize, tiles: Range<usize>) -> Self {
+    /// A linear mapping of whole grains that gives a tile about `min_elements` elements or more. There must be a tile,
+    /// and an element in a grain.
+    pub fn linear_with(chip: usize, elements: usize, min_elements: usize, grain: usize, tiles: usize) -> Self {
         let grains = elements.div_ceil(grain);
-        let most_tiles = (grains / least.div_ceil(grain).max(1)).clamp(1, tiles.len());
-        let parts = grains.div_ceil(grains.div_ceil(most_tiles).max(1));
-        let cuts = [Cut::even(elements, grain, parts, 1)].into_iter().collect();
-        Self { chip, regions: Grid { cuts, tiles, offset: 0 }.into() }
-    }
-
-    /// A mapping of intervals that don't overlap, in any order.
-    pub fn listed(chip: usize, intervals: Vec<Interval>) -> Self {
-        Self { chip, regions: Regions::listed(intervals) }
-    }
-
-    /// The mapping as a list, sorted by first element.
-    pub fn intervals(&self) -> Arc<[Interval]> {
-        self.regions.intervals()
+        let max_tiles = (grains / min_elements.div_ceil(grain).max(1)).clamp(1, tiles);
+        // As in Poplar, use no more tiles than the largest share makes necessary.
+        let parts = grains.div_ceil(grains.div_ceil(max_tiles).max(1));
+        let splits = [AxisSplit::even(elements, grain, parts, 1)].into_iter().collect();
+        Self { chip, regions: Grid { splits, tiles, offset: 0 }.into() }
     }
 
     /// The rule, if the mapping is regular.
@@ -120,6 +113,12 @@ impl Mapping {
             Regions::Listed(_) => None,
         }
     }
+}
+
+/// A tile's item in a list that grows on demand.
+pub fn for_tile<T: Clone + Default>(tiles: &mut Vec<T>, tile: usize) -> &mut T {
+    tiles.resize(tiles.len().max(tile + 1), T::default());
+    &mut tiles[tile]
 }
 
 #[cfg(test)]
@@ -135,7 +134,7 @@ mod tests {
             (DataType::F16, 1 << 20, 1465, 712..=716),
             (DataType::F32, 0, 0, 0..=0),
         ] {
-            let intervals = Mapping::linear(0, data_type, elements, 0..1472).intervals();
+            let intervals = Mapping::linear(0, data_type, elements, 1472).regions.intervals();
             assert_eq!(intervals.len(), tiles);
             assert!(intervals.iter().all(|interval| sizes.contains(&interval.elements.len())));
             assert_eq!(intervals.last().map_or(0, |interval| interval.elements.end), elements);

@@ -5,13 +5,13 @@ use std::sync::OnceLock;
 
 use rangemap::RangeMap;
 use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
 
-use super::{Footprint, Line, Variable, at};
+use super::footprint::Footprint;
+use super::variable::{Line, TileVariable, at};
 use crate::tiles::machine::work::{WORKERS, Workers};
-use crate::tiles::vertex::{Binder, Binding, Connection, FieldKind, Form, Instance, Role, Setting, Wiring};
-use crate::tiles::view::Run;
-use crate::types::{Error, Result, bail, catch_panic, ensure};
+use crate::tiles::vertex::{Binder, Binding, Connection, Direction, FieldKind, Form, Instance, Setting, Wiring};
+use crate::tiles::view::Region;
+use crate::types::{DataType, Error, Result, bail, catch_panic, ensure};
 
 /// The size that is assumed for the code of a user's vertex, which is never compiled for a tile.
 pub const DEFAULT_CODE_BYTES: usize = 256;
@@ -23,14 +23,15 @@ const DEFAULT_OVERHEAD_CYCLES: usize = 10;
 const WORD_BYTES: usize = 4;
 
 /// Vertices that run in one superstep, in no promised order.
-pub struct Set {
+#[derive(Default)]
+pub struct VertexSet {
     pub name: String,
-    pub vertices: Vec<Placed>,
+    pub vertices: Vec<MappedVertex>,
     footprint: OnceLock<Footprint>,
 }
 
 /// A vertex on its tile.
-pub struct Placed {
+pub struct MappedVertex {
     pub instance: &'static Instance,
     pub tile: usize,
     pub line: Line,
@@ -38,22 +39,25 @@ pub struct Placed {
     pub bindings: Box<[Binding]>,
 }
 
-/// What a vertex costs each of its workers.
-pub struct Estimate {
-    pub cycles: usize,
-    pub is_default: bool,
-}
-
-/// Elements that one field of one vertex touches.
+/// A field of a vertex that is connected to a tensor.
 #[derive(Clone, Copy)]
-pub struct Touch<'a> {
-    pub vertex: &'a Placed,
-    pub field: usize,
-    pub role: Role,
-    pub run: &'a Run,
+pub struct TensorField<'a> {
+    pub name: &'static str,
+    pub direction: Direction,
+    pub data_type: DataType,
+    pub binding: &'a Binding,
 }
 
-impl Placed {
+/// A connection from one field of one vertex to one region of a variable.
+#[derive(Clone, Copy)]
+pub struct Edge<'a> {
+    pub vertex: &'a MappedVertex,
+    pub field: &'static str,
+    pub direction: Direction,
+    pub region: &'a Region,
+}
+
+impl MappedVertex {
     /// Checks a vertex by itself, for the graph of this number, which has this many tiles.
     pub fn new(wiring: &Wiring<Connection>, graph: usize, tiles: usize, line: Line) -> Result<Self> {
         let name = wiring.declaration.name;
@@ -75,18 +79,17 @@ impl Placed {
         at(error.context(format_args!("vertex {} on tile {}", self.instance.name, self.tile)), self.line)
     }
 
-    /// Each field that is connected to a tensor, with its number.
-    pub fn tensors(&self) -> impl Iterator<Item = (usize, Role, &Binding)> {
-        let fields = self.instance.fields.iter().zip(&self.bindings).enumerate();
-        fields.filter_map(|(index, (field, binding))| match field.kind {
-            FieldKind::Tensor(role, ..) => Some((index, role, binding)),
-            FieldKind::State(_) => None,
+    /// Each field that is connected to a tensor.
+    pub fn tensors(&self) -> impl Iterator<Item = TensorField<'_>> {
+        self.instance.fields.iter().zip(&self.bindings).filter_map(|(field, binding)| {
+            let FieldKind::Tensor(direction, _, data_type) = field.kind else { return None };
+            Some(TensorField { name: field.name, direction, data_type, binding })
         })
     }
 
-    /// The room that its fields take while it runs.
-    pub fn room(&self) -> usize {
-        self.bindings.iter().map(Binding::room).sum()
+    /// The scratch that its fields take while it runs.
+    pub fn scratch_bytes(&self) -> usize {
+        self.bindings.iter().map(Binding::scratch_bytes).sum()
     }
 
     /// What it takes on its tile: a pointer to its code, its state, and a descriptor for each tensor and row.
@@ -99,29 +102,31 @@ impl Placed {
         (WORD_BYTES + sizes.sum::<usize>()).next_multiple_of(WORD_BYTES)
     }
 
-    /// Its cycles, for fields that hold `zeros`, of which there must be enough.
-    pub fn estimate(&self, zeros: &mut [u8]) -> Result<Estimate> {
+    /// The cycles of each of its workers, and whether they are only a default. Its fields see `zeros`, of which there
+    /// must be enough.
+    pub fn estimate(&self, zeros: &mut [u8]) -> Result<(usize, bool)> {
         let given = catch_panic(|| Ok((self.instance.cycles)(Binder::new(&self.bindings, zeros))))
             .map_err(|error| self.blame(error.context("its cycle estimate")))?;
         let default = || {
-            let elements: usize = self.bindings.iter().flat_map(|it| &it.runs).map(|run| run.elements.len()).sum();
+            let elements: usize =
+                self.bindings.iter().flat_map(|it| &it.regions).map(|region| region.elements.len()).sum();
             let workers = if self.instance.workers == Workers::All { WORKERS } else { 1 };
             DEFAULT_OVERHEAD_CYCLES + elements.div_ceil(workers)
         };
-        Ok(Estimate { cycles: given.unwrap_or_else(default), is_default: given.is_none() })
+        Ok((given.unwrap_or_else(default), given.is_none()))
     }
 }
 
 /// An error's text follows the name of the field.
 fn bind(kind: FieldKind, setting: &Setting<Connection>, graph: usize) -> Result<Binding> {
-    let mut binding = Binding { runs: SmallVec::new(), bytes: 0, rows: Box::default(), state: None };
+    let mut binding = Binding::default();
     match (kind, setting) {
         (FieldKind::Tensor(_, form, data_type), Setting::Tensor(connection)) => {
             binding.rows = connection.rows_as(form)?.into();
             binding.bytes = connection.elements() * data_type.size();
             if let Some(view) = &connection.view {
                 ensure!(view.get()?.graph == graph, "is connected to a view of another graph");
-                binding.runs.extend(view.get()?.runs().iter().map(|(_, run)| run.clone()));
+                binding.regions.extend(view.get()?.regions());
             }
         }
         (_, Setting::State(value)) => binding.state = Some(value.clone()),
@@ -130,61 +135,60 @@ fn bind(kind: FieldKind, setting: &Setting<Connection>, graph: usize) -> Result<
     Ok(binding)
 }
 
-impl Touch<'_> {
+impl Edge<'_> {
     /// An error whose text follows the name of the field.
     pub fn blame(&self, text: impl Display) -> Error {
-        self.vertex.blame(Error::new(format!("field '{}' {text}", self.name())))
-    }
-
-    fn name(&self) -> &'static str {
-        self.vertex.instance.fields[self.field].name
+        self.vertex.blame(Error::new(format!("field '{}' {text}", self.field)))
     }
 }
 
-impl Set {
+impl VertexSet {
     pub fn new(name: &str) -> Self {
-        Self { name: name.into(), vertices: Vec::new(), footprint: OnceLock::new() }
+        Self { name: name.into(), ..Self::default() }
     }
 
-    /// All that its vertices touch.
-    pub fn touches(&self) -> impl Iterator<Item = Touch<'_>> {
+    /// The edges of all its vertices.
+    pub fn edges(&self) -> impl Iterator<Item = Edge<'_>> {
         self.vertices.iter().flat_map(|vertex| {
-            let tensors = vertex.tensors();
-            tensors.flat_map(move |(field, role, it)| it.runs.iter().map(move |run| Touch { vertex, field, role, run }))
+            vertex.tensors().flat_map(move |TensorField { name, direction, binding, .. }| {
+                binding.regions.iter().map(move |region| Edge { vertex, field: name, direction, region })
+            })
         })
     }
 
-    /// It must have all its vertices.
+    /// The result is cached, so no vertex may be added after the first call.
     pub fn footprint(&self) -> &Footprint {
-        let runs = |does: fn(Role) -> bool| self.touches().filter(move |it| does(it.role)).map(|it| it.run.clone());
-        self.footprint.get_or_init(|| Footprint::new(runs(Role::reads), runs(Role::writes)))
+        let regions =
+            |does: fn(Direction) -> bool| self.edges().filter(move |it| does(it.direction)).map(|it| it.region.clone());
+        self.footprint.get_or_init(|| Footprint::new(regions(Direction::reads), regions(Direction::writes)))
     }
 
     /// Fails if an element that one field writes is touched through any other, or twice through that one.
-    pub fn check_races(&self, variables: &[Variable]) -> Result<()> {
-        let writers: Vec<_> = self.touches().filter(|touch| touch.role.writes()).collect();
-        let readers = self.touches().filter(|touch| !touch.role.writes());
+    pub fn check_races(&self, variables: &[TileVariable]) -> Result<()> {
+        let writers: Vec<_> = self.edges().filter(|edge| edge.direction.writes()).collect();
+        let readers = self.edges().filter(|edge| !edge.direction.writes());
         let mut written = FxHashMap::<_, RangeMap<usize, usize>>::default();
-        for (index, touch) in writers.iter().copied().chain(readers).enumerate() {
-            let Run { variable, elements } = touch.run;
+        // Writers come first, so that each reader is checked against all of them.
+        for (index, edge) in writers.iter().copied().chain(readers).enumerate() {
+            let Region { variable, elements } = edge.region;
             let written = written.entry(variable).or_default();
             if let Some((range, &writer)) = written.overlapping(elements).next() {
                 let element = variables[*variable].element(range.start.max(elements.start));
-                return Err(self.race(touch, writers[writer], &element));
+                return Err(self.race(edge, writers[writer], &element));
             }
-            if touch.role.writes() {
+            if edge.direction.writes() {
                 written.insert(elements.clone(), index);
             }
         }
         Ok(())
     }
 
-    fn race(&self, touch: Touch<'_>, writer: Touch<'_>, element: &str) -> Error {
-        let (verb, too) = if touch.role.writes() { ("writes", " too") } else { ("reads", "") };
-        let (field, Placed { instance, tile, line, .. }) = (writer.name(), writer.vertex);
-        touch.blame(match std::ptr::eq(touch.vertex, writer.vertex) {
-            true if touch.field == writer.field => format!("writes {element} more than once"),
-            true if touch.role.writes() => format!("writes {element}, which its field '{field}' writes too"),
+    fn race(&self, edge: Edge<'_>, writer: Edge<'_>, element: &str) -> Error {
+        let (verb, too) = if edge.direction.writes() { ("writes", " too") } else { ("reads", "") };
+        let (field, MappedVertex { instance, tile, line, .. }) = (writer.field, writer.vertex);
+        edge.blame(match std::ptr::eq(edge.vertex, writer.vertex) {
+            true if edge.field == writer.field => format!("writes {element} more than once"),
+            true if edge.direction.writes() => format!("writes {element}, which its field '{field}' writes too"),
             true => format!("reads {element}, which its field '{field}' writes: make them one InOut field"),
             false => format!(
                 "{verb} {element}, which field '{field}' of vertex {} on tile {tile}, added at {line}, writes{too} in \

@@ -6,16 +6,17 @@ use rustc_hash::FxHashMap;
 
 use super::exchange::Traffic;
 use crate::profile::{Codelet, Cycles, Machine, TileMemory};
-use crate::program::{Action, BufferId, Program, TaskId};
+use crate::program::{BufferId, Program};
+use crate::runtime::{Executable, Plan};
 use crate::tiles::machine::chip::{EXCHANGE_BYTES_PER_CYCLE, EXCHANGE_LATENCY_CYCLES, SYNC_CYCLES};
 use crate::tiles::machine::mapping::Regions;
-use crate::tiles::machine::work::Vertices;
+use crate::tiles::machine::work::{self, TileVertices};
 use crate::tiles::machine::{Mapping, TileTables};
 
 /// The stacks of a tile's workers and supervisor.
 const STACK_BYTES: usize = 3168;
 
-/// The control code and the host exchange code of the least program.
+/// The control code and the host exchange code of a minimal program.
 const START_UP_CODE_BYTES: usize = 700 + 289;
 
 /// An instruction.
@@ -32,8 +33,10 @@ pub type Shares = Rc<[(usize, usize)]>;
 
 /// Memory on some tiles of one chip.
 #[derive(Clone)]
-pub struct Holding {
+pub struct TileBytes {
     pub ipu: usize,
+    /// The index of the chip's first tile among those of all chips.
+    pub first_tile: usize,
     pub shares: Shares,
     /// Bytes per element.
     pub size: usize,
@@ -43,22 +46,22 @@ pub struct Holding {
     pub is_exchanged: bool,
 }
 
-impl Holding {
-    /// Calls `visit` with each tile and its bytes, which are whole words.
+impl TileBytes {
+    /// Calls `visit` with each tile's index among those of all chips, and its bytes, rounded up to whole words.
     pub fn for_each(&self, mut visit: impl FnMut(usize, usize)) {
         for &(tile, elements) in self.shares.iter() {
-            visit(tile, (elements.div_ceil(self.slices) * self.size + 3) & !3);
+            visit(self.first_tile + tile, (elements.div_ceil(self.slices) * self.size + 3) & !3);
         }
     }
 }
 
 /// Who carries out a phase.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub enum Lane {
+pub enum Executor {
     /// A chip's compute tiles.
     #[default]
     Tiles,
-    /// They, once its IO tiles have finished.
+    /// The compute tiles, once the IO tiles have finished.
     AfterIo,
     /// Its IO tiles, as soon as the task's operands are ready.
     IoAhead,
@@ -72,15 +75,17 @@ pub enum Lane {
 #[derive(Default)]
 pub struct Phase {
     pub name: String,
+    /// Its index in the profile's ops.
+    pub op: usize,
     pub ipu: usize,
-    pub lane: Lane,
+    pub executor: Executor,
     pub cycles: Cycles,
     pub tiles: usize,
     /// The sum over all tiles of their own cycles.
     pub tile_compute: f64,
     pub tile_exchange: f64,
-    /// What it needs besides the program's buffers.
-    pub holdings: Vec<Holding>,
+    /// The memory that it needs besides the program's buffers.
+    pub scratch: Vec<TileBytes>,
     /// Whether its task's results need no memory yet.
     pub precedes_results: bool,
     /// Indices of its codelets.
@@ -95,23 +100,23 @@ pub struct Exchange {
 }
 
 impl Exchange {
-    /// Adds traffic whose every element costs `bytes`. It flows to the tiles that borrow it, unless they write it.
+    /// Adds traffic whose every element costs `bytes`. Imports are received, or sent back if they are written.
     pub fn add(&mut self, traffic: &Traffic, bytes: f64, is_written: bool) {
         let cycles = bytes / (EXCHANGE_BYTES_PER_CYCLE * if traffic.paired { 2 } else { 1 }) as f64;
         let reach = traffic.flows.last().map_or(0, |flow| flow.tile + 1);
         self.tiles.resize(self.tiles.len().max(reach), [0; 2]);
         for flow in &traffic.flows {
             let tile = &mut self.tiles[flow.tile];
-            tile[usize::from(is_written)] += (flow.borrowed as f64 * cycles).ceil() as u64;
-            tile[usize::from(!is_written)] += (flow.lent as f64 * cycles).ceil() as u64;
+            tile[usize::from(is_written)] += (flow.imported as f64 * cycles).ceil() as u64;
+            tile[usize::from(!is_written)] += (flow.exported as f64 * cycles).ceil() as u64;
         }
     }
 
-    /// Adds the worst tile's time to a phase that has this many passes. Returns how many tiles take part.
-    pub fn charge(self, phase: &mut Phase, passes: usize) -> usize {
+    /// Adds the worst tile's time to a phase that has this many iterations. Returns how many tiles take part.
+    pub fn charge(self, phase: &mut Phase, iterations: usize) -> usize {
         let (mut worst, mut tiles) = (0, 0);
         for [receiving, sending] in self.tiles.into_iter().filter(|&tile| tile != [0; 2]) {
-            let cycles = receiving.max(sending) + passes as u64 * EXCHANGE_LATENCY_CYCLES;
+            let cycles = receiving.max(sending) + iterations as u64 * EXCHANGE_LATENCY_CYCLES;
             (worst, tiles) = (worst.max(cycles), tiles + 1);
             phase.tile_exchange += cycles as f64;
         }
@@ -120,23 +125,17 @@ impl Exchange {
     }
 }
 
-/// A phase at its place in the program.
-pub struct Entry {
-    pub point: usize,
-    pub op: usize,
-    pub phase: Rc<Phase>,
-}
-
 /// Costs tasks one by one, and gathers what they need throughout.
-pub struct Costing<'a> {
+pub struct CostModel<'a> {
     pub program: &'a Program,
+    pub plan: &'a Plan,
     pub tables: &'a TileTables,
     pub machine: Machine,
     pub tiles: Vec<TileMemory>,
     pub codelets: Vec<Codelet>,
-    /// All code and vertex state so far, but for the codelets' code.
+    /// The control code, exchange code and vertex state that no op has been charged with yet.
     pub code_bytes: usize,
-    /// What every tile of each chip has of that.
+    /// For each chip, the control code on every one of its tiles.
     control_bytes: Vec<usize>,
     /// By name: a codelet's index, and whether each tile has its code.
     loaded: FxHashMap<String, (usize, Vec<bool>)>,
@@ -144,11 +143,12 @@ pub struct Costing<'a> {
     traffic: FxHashMap<(Regions, Regions), (Rc<Traffic>, Shares)>,
 }
 
-impl<'a> Costing<'a> {
-    pub fn new(program: &'a Program, tables: &'a TileTables, machine: Machine) -> Self {
+impl<'a> CostModel<'a> {
+    pub fn new(Executable { program, plan, .. }: &'a Executable, tables: &'a TileTables, machine: Machine) -> Self {
         let empty = TileMemory { stack: STACK_BYTES, code: START_UP_CODE_BYTES, ..TileMemory::default() };
         Self {
             program,
+            plan,
             tables,
             machine,
             tiles: vec![empty; machine.ipus * machine.tiles_per_ipu],
@@ -170,33 +170,15 @@ impl<'a> Costing<'a> {
         self.tiles.iter().enumerate().map(with_control).collect()
     }
 
-    pub fn task(&mut self, id: TaskId) -> Vec<Phase> {
-        let task = &self.program[id];
-        match (self.tables.work.get(&id), &task.action) {
-            (Some(work), _) => self.work(task, work),
-            (None, Action::Copy) => self.copy(task.reads[0], task.writes[0]).into_iter().collect(),
-            (None, Action::Host(request)) => self.request(task, request),
-            (None, Action::Compute(_) | Action::Custom(_)) => self.host_call(task, "Host op"),
-        }
-    }
-
     /// The memory of a buffer, if it lies on tiles.
-    pub fn buffer(&mut self, id: BufferId) -> Option<Holding> {
-        let buffer = &self.program[id];
+    pub fn buffer(&mut self, id: BufferId) -> Option<TileBytes> {
         let mapping = self.tables.mappings.get(&id)?;
-        Some(self.holding(mapping.chip, &mapping.regions, buffer.info.data_type().size()))
+        Some(self.tile_bytes(mapping.chip, &mapping.regions, self.program[id].info.data_type().size()))
     }
 
-    pub fn holding(&mut self, ipu: usize, regions: &Regions, size: usize) -> Holding {
-        let shares = self.shares.entry(regions.clone()).or_insert_with(|| {
-            let mut tiles = Vec::new();
-            regions.for_each_share(|tile, elements| {
-                tiles.resize(tiles.len().max(tile + 1), 0);
-                tiles[tile] += elements;
-            });
-            tiles.into_iter().enumerate().filter(|&(_, elements)| elements > 0).collect()
-        });
-        Holding { ipu, shares: shares.clone(), size, slices: 1, is_exchanged: false }
+    pub fn tile_bytes(&mut self, ipu: usize, regions: &Regions, size: usize) -> TileBytes {
+        let shares = self.shares.entry(regions.clone()).or_insert_with(|| regions.shares().collect()).clone();
+        TileBytes { ipu, first_tile: ipu * self.machine.tiles_per_ipu, shares, size, slices: 1, is_exchanged: false }
     }
 
     /// A phase that starts with a sync.
@@ -206,37 +188,37 @@ impl<'a> Costing<'a> {
         Phase { name: name.into(), ipu, cycles: sync(1), ..Phase::default() }
     }
 
-    /// The traffic for tiles to touch these regions of a buffer, and what each borrows. They get the code for it.
+    /// The traffic for tiles to touch these regions of a buffer, and what each imports. Adds their exchange code.
     pub fn traffic(&mut self, touched: &Regions, held: &Mapping) -> (Rc<Traffic>, Shares) {
         let tiles = self.machine.tiles_per_ipu;
-        let (traffic, borrowed) = self.traffic.entry((touched.clone(), held.regions.clone())).or_insert_with(|| {
+        let (traffic, imported) = self.traffic.entry((touched.clone(), held.regions.clone())).or_insert_with(|| {
             let traffic = Traffic::new(touched, &held.regions, tiles);
-            let borrowed = traffic.flows.iter().map(|flow| (flow.tile, flow.borrowed)).collect();
-            (Rc::new(traffic), borrowed)
+            let imported = traffic.flows.iter().map(|flow| (flow.tile, flow.imported)).collect();
+            (Rc::new(traffic), imported)
         });
         for flow in &traffic.flows {
             self.tiles[held.chip * tiles + flow.tile].code += flow.messages * MESSAGE_CODE_BYTES;
             self.code_bytes += flow.messages * MESSAGE_CODE_BYTES;
         }
-        (traffic.clone(), borrowed.clone())
+        (traffic.clone(), imported.clone())
     }
 
     /// Puts vertices on their tiles. Returns their codelet's index.
-    pub fn load(&mut self, ipu: usize, Vertices { codelet, placement }: &Vertices) -> usize {
+    pub fn load(&mut self, ipu: usize, codelet: &work::Codelet, tiles: &[TileVertices]) -> usize {
         let (index, has_code) = self.loaded.entry(codelet.name.to_string()).or_insert_with_key(|name| {
             let default_estimate = codelet.default_estimate;
             self.codelets.push(Codelet { name: name.clone(), vertices: 0, cycles: 0, default_estimate });
             (self.codelets.len() - 1, vec![false; self.tiles.len()])
         });
-        placement.for_each(|residents| {
-            let tile = ipu * self.machine.tiles_per_ipu + residents.tile;
+        for vertices in tiles {
+            let tile = ipu * self.machine.tiles_per_ipu + vertices.tile;
             if !std::mem::replace(&mut has_code[tile], true) {
                 self.tiles[tile].code += codelet.code_bytes;
             }
-            self.tiles[tile].vertex_state += residents.state_bytes;
-            self.code_bytes += residents.state_bytes;
-            self.codelets[*index].vertices += residents.count;
-        });
+            self.tiles[tile].vertex_state += vertices.state_bytes;
+            self.code_bytes += vertices.state_bytes;
+            self.codelets[*index].vertices += vertices.count;
+        }
         *index
     }
 }
@@ -244,4 +226,10 @@ impl<'a> Costing<'a> {
 /// This many syncs of one chip.
 pub fn sync(count: u64) -> Cycles {
     Cycles { sync: count * SYNC_CYCLES, ..Cycles::default() }.summed()
+}
+
+/// Cycles on the host's link, to the host itself or to a remote buffer.
+pub fn off_chip(cycles: u64, is_remote: bool) -> Cycles {
+    let (host, remote) = if is_remote { (0, cycles) } else { (cycles, 0) };
+    Cycles { host, remote, ..Cycles::default() }.summed()
 }
