@@ -5,7 +5,7 @@ use std::path::Path;
 
 use rustc_hash::FxHashSet;
 
-use crate::ir::{Graph, Kind, Port};
+use crate::ir::{Graph, Kind, Port, TensorId};
 use crate::types::{Error, Result};
 
 /// The longest that a graph's name is in a file's, and that a line of a label is.
@@ -45,7 +45,7 @@ fn draw(graph: &Graph, out: &mut String) -> fmt::Result {
         sources[input.tensor.index()] = format!("input{index}");
         port(out, &sources[input.tensor.index()], input)?;
     }
-    let edge = |out: &mut String, sources: &[String], tensor: crate::ir::TensorId, to: &str| {
+    let edge = |out: &mut String, sources: &[String], tensor: TensorId, to: &str| {
         let is_op = graph.producer(tensor).is_some_and(|node| !matches!(node.kind, Kind::Variable(_)));
         let name = labels[tensor.index()].filter(|_| is_op).map(|name| name.to_string());
         let label = quoted(name.into_iter().chain([format!(" {}", graph.info(tensor))]));
@@ -62,12 +62,8 @@ fn draw(graph: &Graph, out: &mut String) -> fmt::Result {
             _ if node.origin.marks.backward => "mistyrose",
             _ => "white",
         };
-        writeln!(
-            out,
-            "  {id} [label={}, tooltip={}, fillcolor={colour}];",
-            quoted(lines),
-            quoted([node.origin.source.to_string()])
-        )?;
+        let tooltip = quoted([node.origin.source.to_string()]);
+        writeln!(out, "  {id} [label={}, tooltip={tooltip}, fillcolor={colour}];", quoted(lines))?;
         node.inputs.iter().try_for_each(|&input| edge(out, &sources, input, &id))?;
         node.outputs.iter().for_each(|output| sources[output.index()].clone_from(&id));
     }

@@ -7,7 +7,7 @@ use super::{SessionOptions, dot};
 use crate::ir::Graph;
 use crate::passes::Transform;
 use crate::trace::verify;
-use crate::types::{Error, Result, near_miss};
+use crate::types::{Error, Result, bail, near_miss};
 
 /// A point of a compilation, under PopART's name. PopART calls these checkpoints, and so do the messages about its options.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -32,18 +32,10 @@ impl ExtensionPoint {
 
     fn parse(name: &str) -> Result<Self> {
         let names = Self::ALL.map(|point| format!("{point:?}"));
-        let unknown = || {
-            Error::new(format!(
-                "unknown checkpoint '{name}': there are {}{}",
-                names.join(", "),
-                near_miss(name, &names)
-            ))
-        };
-        names
-            .iter()
-            .position(|known| known.eq_ignore_ascii_case(name))
-            .map(|index| Self::ALL[index])
-            .ok_or_else(unknown)
+        match names.iter().position(|known| known.eq_ignore_ascii_case(name)) {
+            Some(index) => Ok(Self::ALL[index]),
+            None => bail!("unknown checkpoint '{name}': there are {}{}", names.join(", "), near_miss(name, &names)),
+        }
     }
 }
 
@@ -57,27 +49,22 @@ pub struct Extensions {
 
 impl Extensions {
     /// Looks up the names that a session's options give.
-    pub fn new(
-        SessionOptions { experimental_settings, dot_checks, log_dir: folder, .. }: &SessionOptions,
-    ) -> Result<Self> {
-        let mut extensions = Self { transforms: BTreeMap::new(), drawn: BTreeSet::new(), folder: folder.into() };
-        for (point, names) in &experimental_settings.custom_transform_applier_settings {
+    pub fn new(options: &SessionOptions) -> Result<Self> {
+        let (mut transforms, mut drawn) = (BTreeMap::<_, Vec<_>>::new(), BTreeSet::new());
+        for (point, names) in &options.experimental_settings.custom_transform_applier_settings {
             let context = |error: Error| error.context("custom_transform_applier_settings");
-            let list = extensions.transforms.entry(ExtensionPoint::parse(point).map_err(context)?).or_default();
-            names
-                .iter()
-                .try_for_each(|name| Transform::find(name).map(|transform| list.push(transform)))
-                .map_err(context)?;
-        }
-        for name in dot_checks {
-            match name.eq_ignore_ascii_case("all") {
-                true => extensions.drawn.extend(ExtensionPoint::ALL),
-                false => {
-                    extensions.drawn.extend([ExtensionPoint::parse(name).map_err(|error| error.context("dot_checks"))?])
-                }
+            let list = transforms.entry(ExtensionPoint::parse(point).map_err(context)?).or_default();
+            for name in names {
+                list.push(Transform::find(name).map_err(context)?);
             }
         }
-        Ok(extensions)
+        for name in &options.dot_checks {
+            match name.eq_ignore_ascii_case("all") {
+                true => drawn.extend(ExtensionPoint::ALL),
+                false => _ = drawn.insert(ExtensionPoint::parse(name).map_err(|error| error.context("dot_checks"))?),
+            }
+        }
+        Ok(Self { transforms, drawn, folder: options.log_dir.clone() })
     }
 
     /// Whether nothing is to happen at any.

@@ -115,24 +115,15 @@ impl SessionOptions {
     /// Checks the patterns' names, and gives the options that concern devices.
     pub(super) fn for_devices(&self) -> Result<DeviceOptions> {
         self.patterns.check()?;
-        let maps = IpuOptions::parse(
-            &self.engine_options,
-            &self.convolution_options,
-            &self.matmul_options,
-            &self.report_options,
-        )?;
-        let staggers_transfers = self.experimental_settings.create_host_transferable_tensor_with_offset;
-        Ok(DeviceOptions {
-            switches: self.patterns.switches(),
-            is_checked: self.enable_floating_point_checks,
-            bf16_products: self.enable_bf16_products,
-            ipu: IpuOptions {
-                io_tiles: self.num_io_tiles,
-                staggers_transfers,
-                outlines: self.enable_outlining,
-                ..maps
-            },
-        })
+        let Self { engine_options, convolution_options, matmul_options, report_options, .. } = self;
+        let ipu = IpuOptions {
+            io_tiles: self.num_io_tiles,
+            staggers_transfers: self.experimental_settings.create_host_transferable_tensor_with_offset,
+            outlines: self.enable_outlining,
+            ..IpuOptions::parse(engine_options, convolution_options, matmul_options, report_options)?
+        };
+        let (is_checked, bf16_products) = (self.enable_floating_point_checks, self.enable_bf16_products);
+        Ok(DeviceOptions { switches: self.patterns.switches(), is_checked, bf16_products, ipu })
     }
 }
 

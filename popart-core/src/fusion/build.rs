@@ -80,7 +80,7 @@ impl<'a> FusionGraph<'a> {
     fn rewrite(&mut self, primitive: &Primitive, operands: &[View], info: &TensorInfo) -> Option<View> {
         let (options, first_new) = (self.options, self.nodes.len());
         let mut rewrites = options.rewrites.iter().filter(|(name, _)| options.switches.has(*name));
-        let view = rewrites.find_map(|(_, rewrite)| rewrite(self, primitive, operands, info))?;
+        let view = rewrites.find_map(|(_, rewrite)| rewrite(self, (primitive, operands, info)))?;
         if view.node.0 >= first_new {
             self.nodes[view.node.0].replaces.extend(operands.iter().map(|operand| operand.node));
         }
@@ -115,11 +115,8 @@ impl<'a> FusionGraph<'a> {
         let operands =
             [operands[0].broadcast(&with_batch([rows, depth])), operands[1].broadcast(&with_batch([depth, columns]))];
         let bf16_products = self.options.bf16_products && result == DataType::F32;
-        self.add(
-            Operation::MatMul { bf16_products, packed: None },
-            operands,
-            TensorInfo::new(result, with_batch([rows, columns])),
-        )
+        let info = TensorInfo::new(result, with_batch([rows, columns]));
+        self.add(Operation::MatMul { bf16_products, packed: None }, operands, info)
     }
 
     /// Whether a GEMM's right operand is a matrix of weights, which a device may pack. One column is best read as it is.

@@ -9,7 +9,7 @@ use super::graph::{FusionGraph, NodeId, Op};
 use super::groups::{count_uses, schedule};
 use super::tasks::{Fused, fuse, main_member};
 use crate::lowering::BasicBlock;
-use crate::program::{Action, BufferId, Derivation, ProgramBuilder, Storage};
+use crate::program::{Action, BufferId, Derivation, Program, Storage};
 use crate::types::{Marks, Origin, Source};
 
 impl FusionGraph<'_> {
@@ -42,7 +42,7 @@ struct Emitter<'a> {
 }
 
 impl Emitter<'_> {
-    fn buffer(&mut self, id: NodeId, program: &mut ProgramBuilder) -> BufferId {
+    fn buffer(&mut self, id: NodeId, program: &mut Program) -> BufferId {
         let node = &self.graph[id];
         let storage = match (self.buffers[id.0], &node.op) {
             (Some(buffer), _) | (_, &(Op::Given(buffer) | Op::Constant(_, Some(buffer)))) => return buffer,
@@ -54,11 +54,11 @@ impl Emitter<'_> {
     }
 
     /// The program that makes a node from the weights that it depends on.
-    fn derivation(&mut self, target: NodeId, outer: &mut ProgramBuilder) -> Derivation {
+    fn derivation(&mut self, target: NodeId, outer: &mut Program) -> Derivation {
         let graph = self.graph;
         // Nothing in it may depend on where the weights are used, or programs wouldn't share what it makes.
         let origin = Origin { op: "", source: Source::Text("weights".into()), marks: Marks::default() };
-        let (mut program, mut sources) = (ProgramBuilder::default(), Vec::new());
+        let (mut program, mut sources) = (Program::default(), Vec::new());
         let (mut buffers, mut computed, mut pending) = (BTreeMap::new(), BTreeSet::new(), vec![target]);
         while let Some(id) = pending.pop() {
             if buffers.contains_key(&id) {
@@ -79,7 +79,7 @@ impl Emitter<'_> {
             let reads = reads.iter().map(|read| buffers[read]).collect();
             program.run(Action::Compute(Arc::new(computation)), reads, vec![buffers[&id]], &origin);
         }
-        Derivation { sources, program: Arc::new(program.finish()) }
+        Derivation { sources, program: Arc::new(program) }
     }
 
     /// The ops that a task's members serve, with those that rewrites have replaced by them, if there are several.

@@ -17,9 +17,11 @@ const MAX_DERIVING_NODES: usize = 24;
 /// A derived buffer may have this many more elements than its sources.
 const DERIVED_GROWTH: usize = 1 << 12;
 
-/// A named rewrite. It is shown a primitive that is about to be added, with its operands and the type of its result, and
-/// may add something better in its place. The operands of a map have the map's shape.
-pub type Rewrite = (BuiltIn, fn(&mut FusionGraph<'_>, &Primitive, &[View], &TensorInfo) -> Option<View>);
+/// A named rewrite, which may add something better in a candidate's place.
+pub type Rewrite = (BuiltIn, fn(&mut FusionGraph<'_>, Candidate<'_>) -> Option<View>);
+
+/// A primitive that is about to be added, its operands, and the type of its result. A map's operands have its shape.
+pub type Candidate<'a> = (&'a Primitive, &'a [View], &'a TensorInfo);
 
 /// What a device asks of fusion.
 pub struct FusionOptions {

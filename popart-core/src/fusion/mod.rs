@@ -12,5 +12,5 @@ mod groups;
 mod rewrites;
 mod tasks;
 
-pub use graph::{FusionGraph, FusionOptions, Op, Rewrite, View};
+pub use graph::{Candidate, FusionGraph, FusionOptions, Op, Rewrite, View};
 pub use rewrites::REWRITES;

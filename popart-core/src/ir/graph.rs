@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
 
 use super::{Graph, GraphId, Kind, Node, Port, TensorId, Variable};
 use crate::types::{Error, Origin, Result, TensorInfo, ensure, near_miss};
@@ -11,20 +11,7 @@ use crate::types::{Error, Origin, Result, TensorInfo, ensure, near_miss};
 impl Graph {
     /// An empty graph that belongs to no [`Ir`].
     pub fn new(id: impl Into<GraphId>) -> Self {
-        Self {
-            id: id.into(),
-            tensors: Vec::new(),
-            names: FxHashMap::default(),
-            nodes: Vec::new(),
-            inputs: Vec::new(),
-            outputs: Vec::new(),
-            guards: Vec::new(),
-            metadata: Vec::new(),
-            has_side_effect: false,
-            depth: 0,
-            captures: 0,
-            can_be_recursively_autodiffed: true,
-        }
+        Self { id: id.into(), ..Self::default() }
     }
 
     /// Its name.
@@ -55,22 +42,17 @@ impl Graph {
 
     /// Whether a gradient may flow through a call of this graph. At first it may.
     pub fn can_be_recursively_autodiffed(&self) -> bool {
-        self.can_be_recursively_autodiffed
+        !self.refuses_gradients
     }
 
     /// Allows or forbids that.
     pub fn set_can_be_recursively_autodiffed(&mut self, value: bool) {
-        self.can_be_recursively_autodiffed = value;
+        self.refuses_gradients = !value;
     }
 
     /// How many tensors there are.
     pub fn tensor_count(&self) -> usize {
         self.tensors.len()
-    }
-
-    /// The type and shape of the tensor of this name.
-    pub fn tensor_info(&self, name: &str) -> Result<&TensorInfo> {
-        Ok(self.info(self.find(name)?))
     }
 
     /// The names of the weights, buffers and other variables, in the order declared.
@@ -216,7 +198,7 @@ impl Graph {
 }
 
 /// A main graph and its subgraphs.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Ir {
     main: Graph,
     /// Those that were made by name. The ones that run are held by the nodes that run them.
@@ -226,7 +208,7 @@ pub struct Ir {
 impl Ir {
     /// An empty main graph.
     pub fn new() -> Self {
-        Graph::new("").into()
+        Self::default()
     }
 
     /// The graph that a session runs.
@@ -248,26 +230,15 @@ impl Ir {
 
     /// Every graph, the main one first.
     pub fn graphs(&self) -> Vec<&Graph> {
-        [&self.main]
-            .into_iter()
-            .chain(&self.created)
-            .chain(self.main.subgraphs().into_iter().map(|graph| &**graph))
-            .collect()
+        let running = self.main.subgraphs().into_iter().map(|graph| &**graph);
+        [&self.main].into_iter().chain(&self.created).chain(running).collect()
     }
 
     /// The graph with this id.
     pub fn graph(&self, id: impl Into<GraphId>) -> Result<&Graph> {
         let id = id.into();
-        self.graphs()
-            .into_iter()
-            .find(|graph| graph.id == id)
-            .ok_or_else(|| Error::new(format!("the Ir has no graph '{id}'")))
-    }
-}
-
-impl Default for Ir {
-    fn default() -> Self {
-        Self::new()
+        let found = self.graphs().into_iter().find(|graph| graph.id == id);
+        found.ok_or_else(|| Error::new(format!("the Ir has no graph '{id}'")))
     }
 }
 

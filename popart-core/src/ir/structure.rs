@@ -10,11 +10,11 @@ use smallvec::SmallVec;
 
 use super::{Attributes, GraphId, Guard, Metadata, Port, Tensor, TensorId, Variable};
 use crate::primitives::Primitive;
-use crate::program::{ProgramBuilder, Value};
+use crate::program::{Program, Value};
 use crate::types::{Origin, Result, TensorData, TensorInfo};
 
 /// Tensors, and the ops that compute them in the order written. `Display` gives its printed form.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Graph {
     pub(super) id: GraphId,
     /// Each tensor's type and shape, and the node that defines it, unless it is an input.
@@ -33,7 +33,7 @@ pub struct Graph {
     pub(crate) depth: usize,
     /// How many of its last inputs stand for tensors around it, and so are likely to be the same in every call.
     pub(crate) captures: usize,
-    pub(super) can_be_recursively_autodiffed: bool,
+    pub(super) refuses_gradients: bool,
 }
 
 /// One operation of a graph.
@@ -165,7 +165,7 @@ pub type LowerHook = fn(&Attributes, Site<'_>) -> Result<Vec<Value>>;
 /// What lowering does for a [`LowerHook`].
 pub trait Lowerer {
     /// The program so far.
-    fn program(&mut self) -> &mut ProgramBuilder;
+    fn program(&mut self) -> &mut Program;
 
     /// What the device keeps beside the program, if anything.
     fn side_tables(&mut self) -> Option<&mut dyn Any>;

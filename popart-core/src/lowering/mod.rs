@@ -12,7 +12,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 pub use target::{BasicBlock, Plain, Target};
 
 use crate::ir::{Control, Graph, Kind, Lowerer, Node, OpCall, Site, TensorId, VariableKind};
-use crate::program::{BufferId, Program, ProgramBuilder, Step, Storage, Value};
+use crate::program::{BufferId, Program, Step, Storage, Value};
 use crate::types::{Marks, Origin, Result, Source, TensorInfo, bail, catch_panic, ensure};
 
 /// The program for a main graph whose ops are expanded. Its inputs and outputs are numbered as the graph's are.
@@ -23,7 +23,7 @@ pub fn lower(graph: &Graph, target: &mut dyn Target) -> Result<Program> {
         .filter_map(|node| if let Kind::Assign(it) = &node.kind { Some(it.name.clone()) } else { None });
     let mut lowering = Lowering {
         target,
-        program: ProgramBuilder::default(),
+        program: Program::default(),
         assigned: assigned.collect(),
         variables: FxHashMap::default(),
         updates: FxHashMap::default(),
@@ -47,12 +47,12 @@ pub fn lower(graph: &Graph, target: &mut dyn Target) -> Result<Program> {
     let mut updates: Vec<_> = lowering.updates.drain().map(|(to, from)| (from, to)).collect();
     updates.sort_unstable();
     lowering.copy_all(pairs(&results, &outputs).chain(updates).collect());
-    Ok(lowering.program.finish())
+    Ok(lowering.program)
 }
 
 struct Lowering<'a> {
     target: &'a mut dyn Target,
-    program: ProgramBuilder,
+    program: Program,
     /// The names of the variables that the program writes.
     assigned: FxHashSet<Arc<str>>,
     variables: FxHashMap<Arc<str>, BufferId>,
@@ -182,9 +182,9 @@ impl Lowering<'_> {
         // The copies come first, so that the body finds its inputs laid out as the first call's arguments are.
         self.copy_all(pairs(arguments, &inputs).collect());
         if !self.functions.contains_key(&key) {
-            self.program.open_block();
+            let outer = self.program.open_block();
             let outputs = self.graph(graph, &[&inputs, captured].concat())?;
-            let steps = self.program.close_block();
+            let steps = self.program.close_block(outer);
             self.functions.insert(key.clone(), Function { number: self.program.functions.len(), inputs, outputs });
             self.program.functions.push(steps);
         }
@@ -211,10 +211,10 @@ impl Lowering<'_> {
 
     /// The steps that compute a subgraph and leave its outputs in `results`.
     fn block(&mut self, graph: &Graph, inputs: &[Value], results: &[Value]) -> Result<Vec<Step>> {
-        self.program.open_block();
+        let outer = self.program.open_block();
         let outputs = self.graph(graph, inputs)?;
         self.copy_all(pairs(&outputs, results).collect());
-        Ok(self.program.close_block())
+        Ok(self.program.close_block(outer))
     }
 
     /// Copies from each first buffer to each second, as if all at once.
@@ -234,7 +234,7 @@ impl Lowering<'_> {
 }
 
 impl Lowerer for Lowering<'_> {
-    fn program(&mut self) -> &mut ProgramBuilder {
+    fn program(&mut self) -> &mut Program {
         &mut self.program
     }
 

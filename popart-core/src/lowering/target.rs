@@ -7,7 +7,7 @@ use rustc_hash::FxHashSet;
 
 use crate::ir::{Graph, Kind, Node, TensorId};
 use crate::primitives::Primitive;
-use crate::program::{Action, BufferId, Computation, ProgramBuilder, Storage, Value};
+use crate::program::{Action, BufferId, Computation, Program, Storage, Value};
 use crate::types::Result;
 
 /// A way of turning primitives into tasks.
@@ -33,7 +33,7 @@ pub struct BasicBlock<'a> {
     /// The primitives, in order. What they read from outside the block is bound already.
     pub nodes: &'a [&'a Node],
     /// The program so far.
-    pub program: &'a mut ProgramBuilder,
+    pub program: &'a mut Program,
     pub(super) values: &'a mut [Option<Value>],
     pub(super) last_reads: &'a [usize],
     pub(super) end: usize,

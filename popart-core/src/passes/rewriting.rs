@@ -77,11 +77,8 @@ fn checked(old: &Graph, rewrite: impl FnOnce(&Graph) -> Result<Graph>) -> Result
     verify(&new)?;
     for (noun, before, after) in [("inputs", &old.inputs, &new.inputs), ("outputs", &old.outputs, &new.outputs)] {
         let describe = |graph: &Graph, ports: &[ir::Port]| {
-            ports
-                .iter()
-                .map(|port| format!("{}: {}", port.name, graph.info(port.tensor)))
-                .collect::<Vec<_>>()
-                .join(", ")
+            let ports = ports.iter().map(|port| format!("{}: {}", port.name, graph.info(port.tensor)));
+            Vec::from_iter(ports).join(", ")
         };
         let (before, after) = (describe(old, before), describe(&new, after));
         ensure!(before == after, "it changes the {noun} from ({before}) to ({after})");

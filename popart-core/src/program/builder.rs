@@ -1,7 +1,6 @@
 //! Writing a program step by step.
 
 use std::mem;
-use std::ops::{Deref, DerefMut};
 
 use super::{Action, Buffer, BufferId, Program, Step, Storage, Task, TaskId};
 use crate::types::{Origin, TensorInfo};
@@ -15,14 +14,7 @@ pub struct Value {
     pub info: TensorInfo,
 }
 
-/// A program whose `steps` are those of the block that is being written.
-#[derive(Default)]
-pub struct ProgramBuilder {
-    program: Program,
-    outer_blocks: Vec<Vec<Step>>,
-}
-
-impl ProgramBuilder {
+impl Program {
     /// Adds a buffer with no name.
     pub fn buffer(&mut self, info: TensorInfo, storage: Storage, origin: &Origin) -> Value {
         self.buffers.push(Buffer { info: info.clone(), storage, name: None, origin: origin.clone() });
@@ -67,33 +59,14 @@ impl ProgramBuilder {
         }
     }
 
-    /// Starts a block, which gets the steps that are added until it is closed.
-    pub fn open_block(&mut self) {
-        self.outer_blocks.push(mem::take(&mut self.program.steps));
+    /// Starts a block, which gets the steps that are added until it is closed, and gives the steps around it.
+    #[must_use]
+    pub fn open_block(&mut self) -> Vec<Step> {
+        mem::take(&mut self.steps)
     }
 
-    /// The steps of the innermost open block.
-    pub fn close_block(&mut self) -> Vec<Step> {
-        mem::replace(&mut self.program.steps, self.outer_blocks.pop().expect("a block is open"))
-    }
-
-    /// The finished program.
-    pub fn finish(self) -> Program {
-        assert!(self.outer_blocks.is_empty(), "a block is still open");
-        self.program
-    }
-}
-
-impl Deref for ProgramBuilder {
-    type Target = Program;
-
-    fn deref(&self) -> &Program {
-        &self.program
-    }
-}
-
-impl DerefMut for ProgramBuilder {
-    fn deref_mut(&mut self) -> &mut Program {
-        &mut self.program
+    /// Goes back to the `outer` steps, and gives those of the block.
+    pub fn close_block(&mut self, outer: Vec<Step>) -> Vec<Step> {
+        mem::replace(&mut self.steps, outer)
     }
 }

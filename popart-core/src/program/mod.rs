@@ -13,7 +13,7 @@ mod request;
 mod structure;
 mod verify;
 
-pub use builder::{ProgramBuilder, Value};
+pub use builder::Value;
 pub use computation::{Attention, Computation, Epilogue, Formula, Mask, Operation, Strided, Term, WindowOp};
 pub use kernel::{Custom, Kernel};
 pub use liveness::{Point, Span, spans, timeline};

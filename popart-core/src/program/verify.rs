@@ -139,19 +139,19 @@ mod tests {
 
     use super::*;
     use crate::primitives::Function;
-    use crate::program::{Derivation, ProgramBuilder, TaskId};
+    use crate::program::{Derivation, TaskId};
     use crate::types::{Origin, TensorInfo};
 
     /// Negates buffer 0, an input, into buffer 2, and copies that to buffer 1, an output.
     fn program() -> Program {
-        let (mut program, origin) = (ProgramBuilder::default(), Origin::here("negative"));
+        let (mut program, origin) = (Program::default(), Origin::here("negative"));
         let infos = [TensorInfo::new(DataType::F32, [4])];
         let [x, y] =
             [Storage::Input(0), Storage::Output(0)].map(|it| program.buffer(infos[0].clone(), it, &origin).buffer);
         let computation = Computation::plain(&Primitive::Map(Function::Neg), &infos, &infos[0]);
         let negated = program.run_into(Action::Compute(Arc::new(computation)), vec![x], &infos, &origin);
         program.copy(negated[0].buffer, y, &origin);
-        program.finish()
+        program
     }
 
     fn computation(program: &mut Program) -> &mut Computation {

@@ -186,14 +186,11 @@ impl Executable {
                 _ => bail!("a program with variables needs a session"),
             }
         }
-        outputs
-            .iter_mut()
-            .try_for_each(|(block, data)| data.bytes_mut().map(|bytes| memory.lend_mut(*block, bytes)))?;
-        self.run_steps(
-            &self.program.steps,
-            &mut memory,
-            &mut Context { pool, host: &mut (), observer: None, cancelled },
-        )?;
+        for (block, data) in &mut outputs {
+            memory.lend_mut(*block, data.bytes_mut()?);
+        }
+        let mut context = Context { pool, host: &mut (), observer: None, cancelled };
+        self.run_steps(&self.program.steps, &mut memory, &mut context)?;
         Ok(outputs.into_iter().map(|(_, data)| data).collect())
     }
 

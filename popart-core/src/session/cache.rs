@@ -26,12 +26,8 @@ impl Cache {
     }
 
     pub fn candidates(&self, variant: Variant, inputs: &[Option<TensorInfo>]) -> Vec<Arc<Linked>> {
-        self.programs
-            .get(&(variant, inputs.to_vec()))
-            .into_iter()
-            .flatten()
-            .map(|(_, compiled)| compiled.clone())
-            .collect()
+        let found = self.programs.get(&(variant, inputs.to_vec()));
+        found.into_iter().flatten().map(|(_, compiled)| compiled.clone()).collect()
     }
 
     /// Adds a program, or marks it as used.

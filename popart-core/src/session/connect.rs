@@ -48,11 +48,8 @@ impl Session {
         // A model may call it in only one of its modes.
         for entry in 0..self.shared.compiler.entries.len() {
             if !known.iter().any(|known| **known == *handle) {
-                let other = self.specialise_for(
-                    Variant { entry, micro_batches: 1, ..compiled.variant },
-                    &compiled.input_infos,
-                    None,
-                );
+                let variant = Variant { entry, micro_batches: 1, ..compiled.variant };
+                let other = self.specialise_for(variant, &compiled.input_infos, None);
                 known.extend(other.iter().flat_map(|program| handles(program)));
             }
         }
@@ -64,8 +61,6 @@ impl Session {
 }
 
 fn handles(compiled: &Linked) -> impl Iterator<Item = Arc<str>> {
-    compiled
-        .requests
-        .iter()
-        .filter_map(|it| if let Request::Function(handle) = it { Some(handle.clone()) } else { None })
+    let handle = |request: &Request| if let Request::Function(handle) = request { Some(handle.clone()) } else { None };
+    compiled.requests.iter().filter_map(handle)
 }

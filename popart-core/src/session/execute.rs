@@ -11,17 +11,23 @@ use super::pipelined::MicroBatches;
 use super::replicated::{Division, as_one_batch};
 use super::store::Store;
 use super::{Inputs, Lent, Linked, Outputs, Session, StepIo};
-use crate::compile::Compiled;
-use crate::compile::Variant;
+use crate::compile::{Compiled, Setup, Variant};
 use crate::replicas::Link;
 use crate::runtime::Context;
 use crate::trace::Values;
-use crate::types::lock;
 use crate::types::memory::check_room;
-use crate::types::{Error, ErrorKind, Result, TensorInfo, ensure};
+use crate::types::{Error, ErrorKind, Result, TensorData, TensorInfo, ensure, lock};
 
 /// How many programs a session finds without the cache.
 const RECENT: usize = 4;
+
+/// What the run that is under way is lent, besides its inputs and variables.
+#[derive(Default)]
+pub(super) struct Loans {
+    derived: Vec<TensorData>,
+    /// What it takes from the parts before it, if its graph has been cut.
+    pub carried: Vec<TensorData>,
+}
 
 impl Session {
     pub(super) fn call<O: Outputs>(&mut self, variant: Variant, inputs: &impl Inputs) -> Result<O> {
@@ -109,9 +115,8 @@ impl Session {
                 values.inputs.insert(spec.name.as_str().into(), input.to_data()?);
             }
         }
-        values
-            .variables
-            .extend(self.store.early.iter().map(|(name, data)| (name.as_str().into(), data.clone().into())));
+        let early = self.store.early.iter().map(|(name, data)| (name.as_str().into(), data.clone().into()));
+        values.variables.extend(early);
         values.variables.extend(self.store.slots.iter().map(|slot| (slot.variable.name.clone(), slot.data.clone())));
         Ok(values)
     }
@@ -138,17 +143,13 @@ impl Session {
 
     fn allocate<O: Outputs>(&self, names: &[Arc<str>], infos: &[TensorInfo]) -> Result<O::Buffers> {
         let (asked, mut infos) = (O::COUNT.unwrap_or(names.len()), infos.iter());
-        ensure!(
-            asked == names.len(),
-            "{} has {} outputs, but {asked} were asked for",
-            self.model().name(),
-            names.len()
-        );
+        let (model, count) = (self.model().name(), names.len());
+        ensure!(asked == count, "{model} has {count} outputs, but {asked} were asked for");
         let buffers = O::allocate_all(&mut infos);
         buffers.map_err(|error| error.context(format_args!("output '{}'", names[names.len() - infos.len() - 1])))
     }
 
-    /// Runs a program. Unless that adds to `runs`, weights and buffers are as they were.
+    /// Runs a program. Unless that adds to `watch.runs`, weights and buffers are as they were.
     pub(super) fn execute(
         &mut self,
         compiled: &Arc<Linked>,
@@ -169,15 +170,15 @@ impl Session {
     /// Takes note of a run that has ended, on all the replicas of this process.
     pub(super) fn conclude(&mut self, compiled: &Arc<Linked>, outcome: Result<()>) -> Result<()> {
         self.release(outcome.as_ref().err());
-        self.runs += u64::from(outcome.is_ok());
+        self.watch.runs += u64::from(outcome.is_ok());
         outcome.and_then(|()| self.report_run(compiled))
     }
 
     /// Lets go of what a program was lent, and of any cancellation that it has obeyed.
     pub(super) fn release(&mut self, failure: Option<&Error>) {
-        self.carried.clear();
-        self.derived.clear();
-        self.others.iter_mut().for_each(|other| other.derived.clear());
+        self.loans.carried.clear();
+        self.loans.derived.clear();
+        self.others.iter_mut().for_each(|other| other.loans.derived.clear());
         if failure.is_some_and(|error| error.kind() == ErrorKind::Cancelled) {
             self.cancelled.store(false, Ordering::Relaxed);
         }
@@ -197,30 +198,28 @@ impl Session {
         }
         let pool = self.device.pool()?;
         for used in &compiled.derived {
-            let value = self.derived.push_mut(self.held.value(&used.derived, &self.store, pool)?);
+            let value = self.loans.derived.push_mut(self.held.value(&used.derived, &self.store, pool)?);
             if let Some((number, unpack)) = &used.replaces {
                 self.store.slots[*number].replace_by(value, unpack);
             }
         }
 
         // Neither the outputs nor a new arena have been touched yet, so the system hasn't counted them.
-        let untouched = outputs
-            .iter()
-            .map(|bytes| bytes.len())
-            .fold(self.workspace.growth(&compiled.executable), usize::saturating_add);
+        let growth = self.workspace.growth(&compiled.executable);
+        let untouched = outputs.iter().map(|bytes| bytes.len()).fold(growth, usize::saturating_add);
         check_room(untouched, "the outputs and temporaries")?;
         let mut memory = self.workspace.open(&compiled.executable)?;
         for &(block, at) in &compiled.inputs {
             match inputs.get(at) {
                 Some(input) => memory.lend(block, input.as_ref().map_or(&[], Lent::bytes)),
-                None => memory.lend(block, self.carried[at - inputs.len()].bytes()),
+                None => memory.lend(block, self.loans.carried[at - inputs.len()].bytes()),
             }
         }
         // A pipeline has no blocks for its outputs, and streams them instead.
         let (outputs, streamed) = outputs.split_at_mut(compiled.outputs.len());
         compiled.outputs.iter().zip(outputs).for_each(|(&block, bytes)| memory.lend_mut(block, bytes));
         compiled.constants.iter().for_each(|(block, data)| memory.lend(*block, data.bytes()));
-        compiled.derived.iter().zip(&self.derived).for_each(|(used, data)| memory.lend(used.block, data.bytes()));
+        compiled.derived.iter().zip(&self.loans.derived).for_each(|(used, data)| memory.lend(used.block, data.bytes()));
         let Store { slots, remote, .. } = &mut self.store;
         let (mut slots, mut next) = (slots.iter_mut(), 0);
         for used in &compiled.variables {
@@ -233,7 +232,7 @@ impl Session {
             }
         }
 
-        let (model, options) = (&self.shared.compiler.setup.model, &self.shared.compiler.setup.options);
+        let Setup { model, options, .. } = &self.shared.compiler.setup;
         let micro_batches = MicroBatches { model, compiled, inputs, outputs: streamed, counts: FxHashMap::default() };
         let host = &mut Services { micro_batches, functions: &self.functions, remote, io, link, options };
         let observer = self.watch.observer(compiled, options);

@@ -73,10 +73,8 @@ impl Session {
             }
             let program = self.shared.compiler.compile_prefix(compiled.variant, &cut, number)?;
             let program = Linked::new(program, &lock(&self.shared.catalogue), &mut lock(&self.shared.derivations));
-            Ok((
-                number,
-                Arc::new(Prefix { program: Arc::new(program), results: part.results.iter().copied().collect() }),
-            ))
+            let results = part.results.iter().copied().collect();
+            Ok((number, Arc::new(Prefix { program: Arc::new(program), results })))
         };
         let parts = cut.parts[..graph.guards.len()].iter().enumerate();
         parts.filter(|(_, part)| part.elements >= COMPILED_FROM).map(prefix).collect()
@@ -104,7 +102,7 @@ impl Session {
     fn carry(&mut self, program: &Linked, whole: &Linked, values: &Values, memo: &mut Memo) -> Result<()> {
         if let Some(graph) = &whole.guarded {
             let value = |&tensor: &TensorId| graph.value_of(tensor, values, memo);
-            self.carried = program.carried.iter().map(value).collect::<Result<_>>()?;
+            self.loans.carried = program.carried.iter().map(value).collect::<Result<_>>()?;
         }
         Ok(())
     }

@@ -47,7 +47,7 @@ use crate::compile::{Compiler, Entry, SessionOptions, Setup};
 use crate::devices::Device;
 use crate::runtime::Workspace;
 use crate::trace::Model;
-use crate::types::{ErrorKind, Result, TensorData, ensure};
+use crate::types::{ErrorKind, Result, ensure};
 use linked::Linked;
 
 /// What inference and training sessions have in common. Both dereference to it.
@@ -60,14 +60,10 @@ pub struct Session {
     workspace: Workspace,
     /// The programs that ran last, the latest first, which are found without the cache's lock.
     recent: Vec<Arc<Linked>>,
-    /// Its derived buffers, and those of the run that is under way.
+    /// Its derived buffers.
     held: derived::Held,
-    derived: Vec<TensorData>,
+    loans: execute::Loans,
     random: random::Stream,
-    /// What the next program takes from the parts before it, if it has been cut.
-    carried: Vec<TensorData>,
-    /// How many runs have got as far as writing their variables.
-    runs: u64,
     watch: watch::Watch,
     cancelled: Arc<AtomicBool>,
     /// The setup's device, with this replica's threads.
@@ -113,24 +109,9 @@ impl Session {
     }
 
     fn sharing(shared: Arc<Shared>, store: store::Store, functions: functions::Functions) -> Self {
-        let (workspace, recent, held, derived, carried, watch, cancelled, others) = Default::default();
+        let (workspace, recent, held, loans, watch, cancelled, others) = Default::default();
         let (device, random) = (shared.compiler.setup.device.clone(), random::Stream::new(store.seed));
-        Self {
-            shared,
-            store,
-            functions,
-            workspace,
-            recent,
-            held,
-            derived,
-            random,
-            carried,
-            runs: 0,
-            watch,
-            cancelled,
-            device,
-            others,
-        }
+        Self { shared, store, functions, workspace, recent, held, loans, random, watch, cancelled, device, others }
     }
 
     /// A session with the same weights, programs and host functions, and its own state and random numbers.
@@ -147,21 +128,25 @@ impl Session {
         fork.reset_state().map(|()| fork)
     }
 
+    fn setup(&self) -> &Setup {
+        &self.shared.compiler.setup
+    }
+
     /// The model that it runs.
     pub fn model(&self) -> &Model {
-        &self.shared.compiler.setup.model
+        &self.setup().model
     }
 
     /// The options that it was built with.
     pub fn options(&self) -> &SessionOptions {
-        &self.shared.compiler.setup.options
+        &self.setup().options
     }
 
     /// Compiles now instead of at the first run, if the model or its [`InputShapeInfo`](crate::compile::InputShapeInfo) fixes every input's shape, and
     /// no shape depends on their values.
     pub fn prepare_device(&mut self) -> Result<()> {
         self.shared.compiler.check_codelets()?;
-        let Ok(inputs) = self.shared.compiler.setup.declared_inputs() else { return Ok(()) };
+        let Ok(inputs) = self.setup().declared_inputs() else { return Ok(()) };
         match self.specialise_for(self.anchored(0), &inputs, None) {
             Err(error) if error.kind() == ErrorKind::NeedsValues => Ok(()),
             compiled => self.check_runnable(&compiled?),
@@ -183,7 +168,7 @@ impl Session {
     fn latest(&mut self) -> Result<Arc<Linked>> {
         match self.recent.first() {
             Some(linked) => Ok(linked.clone()),
-            None => self.specialise_for(self.anchored(0), &self.shared.compiler.setup.declared_inputs()?, None),
+            None => self.specialise_for(self.anchored(0), &self.setup().declared_inputs()?, None),
         }
     }
 
@@ -195,7 +180,7 @@ impl Session {
 
 impl fmt::Debug for Session {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Setup { model, device, .. } = &self.shared.compiler.setup;
+        let Setup { model, device, .. } = self.setup();
         f.debug_struct("Session").field("model", model).field("device", device).finish_non_exhaustive()
     }
 }

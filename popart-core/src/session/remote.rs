@@ -11,13 +11,8 @@ pub(super) struct Remote(FxHashMap<String, (RemoteBuffer, FxHashMap<usize, Tenso
 impl Remote {
     fn entries(&self, buffer: &RemoteBuffer) -> Result<Option<&FxHashMap<usize, TensorData>>> {
         let Some((first, entries)) = self.0.get(buffer.name()) else { return Ok(None) };
-        ensure!(
-            first == buffer,
-            "remote buffer '{}' has {} entries of {} already",
-            first.name(),
-            first.entries(),
-            first.info()
-        );
+        let (name, count, info) = (first.name(), first.entries(), first.info());
+        ensure!(first == buffer, "remote buffer '{name}' has {count} entries of {info} already");
         Ok(Some(entries))
     }
 
@@ -28,11 +23,8 @@ impl Remote {
 
     pub fn write(&mut self, buffer: &RemoteBuffer, entry: usize, data: TensorData) -> Result<()> {
         self.entries(buffer)?;
-        self.0
-            .entry(buffer.name().into())
-            .or_insert_with(|| (buffer.clone(), FxHashMap::default()))
-            .1
-            .insert(entry, data);
+        let (_, entries) = self.0.entry(buffer.name().into()).or_insert_with(|| (buffer.clone(), FxHashMap::default()));
+        entries.insert(entry, data);
         Ok(())
     }
 

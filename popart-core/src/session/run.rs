@@ -111,8 +111,8 @@ fn stack(mut items: Vec<TensorData>, leading: &[usize]) -> Result<TensorData> {
 impl Session {
     /// Zeroed arrays of the types and shapes that a `run` returns its anchors in.
     pub fn init_anchor_arrays(&mut self) -> Result<Arrays> {
-        let compiled = self.specialise_for(self.anchored(0), &self.shared.compiler.setup.declared_inputs()?, None)?;
-        let data_flow = &self.shared.compiler.setup.data_flow;
+        let compiled = self.specialise_for(self.anchored(0), &self.setup().declared_inputs()?, None)?;
+        let data_flow = &self.setup().data_flow;
         let zeros = |index: usize| {
             let name = &compiled.output_names[index];
             let info = stacked(&compiled.output_infos[index], self.options().seen_replicas().len());
@@ -125,7 +125,7 @@ impl Session {
 
     /// The variant of an entry that `run` uses.
     pub(super) fn anchored(&self, entry: usize) -> Variant {
-        let is_anchored = !self.shared.compiler.setup.data_flow.anchors.is_empty();
+        let is_anchored = !self.setup().data_flow.anchors.is_empty();
         Variant { entry, is_anchored, micro_batches: self.shared.compiler.pipeline_depth }
     }
 
@@ -165,14 +165,8 @@ impl Session {
 
     fn next_inputs<'a>(&self, io: &mut StepIo<'a>, leading: &[usize]) -> Result<LentList<'a>> {
         if self.options().synthetic_data_mode != SyntheticDataMode::Off && io.sources.is_empty() {
-            return Ok(self
-                .shared
-                .compiler
-                .setup
-                .declared_inputs()?
-                .into_iter()
-                .map(|info| Some(Lent::Borrowed(info?, &[])))
-                .collect());
+            let infos = self.setup().declared_inputs()?;
+            return Ok(infos.into_iter().map(|info| Some(Lent::Borrowed(info?, &[]))).collect());
         }
         let mut inputs = LentList::new();
         for spec in self.model().inputs() {

@@ -107,9 +107,9 @@ impl TrainingSession {
 
     /// Adds to an error what has become of the weights.
     fn saying_how_far<T>(&mut self, batches: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        let before = self.runs;
+        let before = self.watch.runs;
         batches(self).or_else(|error| {
-            let done = self.runs - before;
+            let done = self.watch.runs - before;
             let mut note = match done.saturating_sub(self.accumulated as u64) {
                 0 => "the weights are unchanged".into(),
                 1 => "the weights are all new: those after the first batch".into(),
@@ -201,9 +201,9 @@ impl TrainingSession {
             ensure!(factor >= 0.0 && factor.is_finite(), "the schedule gives {factor} after {step} updates");
             self.session.set_variable(names::SCHEDULE, TensorData::from_slice([], &[factor])?)?;
         }
-        let before = self.runs;
+        let before = self.watch.runs;
         let result = batch(self, if updates { UPDATE } else { ACCUMULATE });
-        if self.runs > before {
+        if self.watch.runs > before {
             self.accumulated = if updates { 0 } else { self.accumulated + 1 };
             self.batches += depth as u64;
         }

@@ -9,11 +9,13 @@ use super::linked::Linked;
 use crate::compile::SessionOptions;
 use crate::program::{Action, BufferId, Program, Storage, TaskId};
 use crate::runtime::{Decisions, Observer};
-use crate::types::{Bits, DataType, Element, Origin, Result, bail, with_element};
+use crate::types::{Bits, DataType, Element, Origin, Result, TensorData, bail, with_element};
 
 /// What has been seen of a session's runs.
 #[derive(Default)]
 pub(super) struct Watch {
+    /// How many have got as far as writing their variables.
+    pub runs: u64,
     /// Whether tasks are timed.
     pub is_timing: bool,
     /// For each task, how often it ran in the last step, if runs are counted or timed, and for how long.
@@ -62,13 +64,10 @@ impl Watch {
             return None;
         }
         self.tasks.resize(program.tasks.len(), Default::default());
-        self.meant_infinite.clear();
-        for (id, buffer) in program.buffers().filter(|_| self.checks_floats) {
-            if matches!(&buffer.storage, Storage::Constant(data) if non_finite(data.data_type(), data.bytes()).is_some())
-            {
-                self.meant_infinite.insert(id);
-            }
-        }
+        let is_infinite = |data: &TensorData| non_finite(data.data_type(), data.bytes()).is_some();
+        let buffers = program.buffers().filter(|_| self.checks_floats);
+        let meant = buffers.filter(|(_, it)| matches!(&it.storage, Storage::Constant(data) if is_infinite(data)));
+        self.meant_infinite = meant.map(|(id, _)| id).collect();
         self.last_task_ended = self.is_timing.then(Instant::now);
         Some(self)
     }
@@ -76,10 +75,9 @@ impl Watch {
 
 impl Observer for Watch {
     fn decided(&mut self, condition: BufferId, holds: bool) {
-        self.tallies
-            .last_mut()
-            .into_iter()
-            .for_each(|tally| tally.decisions.entry(condition).or_default()[usize::from(holds)] += 1);
+        if let Some(tally) = self.tallies.last_mut() {
+            tally.decisions.entry(condition).or_default()[usize::from(holds)] += 1;
+        }
     }
 
     fn ran(&mut self, program: &Program, id: TaskId, writes: &[&mut [u8]]) -> Result<()> {

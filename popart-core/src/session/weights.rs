@@ -133,14 +133,14 @@ impl Session {
         let trace = |inputs: &[Option<TensorInfo>]| {
             self.shared.compiler.trace(0, inputs, values.clone()).map(|graph| graph.declarations())
         };
-        if let Ok(inputs) = self.shared.compiler.setup.declared_inputs() {
+        if let Ok(inputs) = self.setup().declared_inputs() {
             return trace(&inputs);
         }
         let probe = |open: usize| {
             let length = |dimension: &Dimension| if let Dimension::Fixed(length) = dimension { *length } else { open };
             let guess = |it: &InputSpec| {
                 let shape: Vec<_> = it.shape.as_ref().map_or(vec![open; 2], |shape| shape.iter().map(length).collect());
-                let given = self.shared.compiler.setup.input_shapes.0.get(&it.name).cloned();
+                let given = self.setup().input_shapes.0.get(&it.name).cloned();
                 given.or(it
                     .data_type
                     .filter(|_| !it.is_optional)

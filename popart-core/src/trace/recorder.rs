@@ -92,6 +92,7 @@ pub(super) struct Scope {
     pub is_guarded: bool,
 }
 
+#[derive(Default)]
 pub(super) struct Recorder {
     pub settings: Settings,
     pub frames: Vec<Frame>,
@@ -114,16 +115,7 @@ pub(super) fn open(settings: Settings) -> FrameId {
     let known = settings.values.as_deref().map(Values::head_start).unwrap_or_default();
     let main = Frame { known, ..Frame::new(GraphId::default()) };
     let id = main.id;
-    let recorder = Recorder {
-        settings,
-        frames: vec![main],
-        variables: Vec::new(),
-        declared_through: Vec::new(),
-        variable_numbers: FxHashMap::default(),
-        subgraph_names: FxHashMap::default(),
-        scope: Scope::default(),
-        error: None,
-    };
+    let recorder = Recorder { settings, frames: vec![main], ..Recorder::default() };
     RECORDERS.with_borrow_mut(|recorders| recorders.push(recorder));
     id
 }

@@ -6,21 +6,15 @@
 use popart_kernels::conv::ConvSpec;
 use popart_kernels::conv::nhwc::{Algorithm, MIN_CHANNELS};
 
-use crate::fusion::{FusionGraph, Op, View};
+use crate::fusion::{Candidate, FusionGraph, Op, View};
 use crate::primitives::{Function, PadAxis, Primitive, Reduction, WindowAxis};
 use crate::program::{Operation, WindowOp};
 use crate::runtime::kernels::conv_spec;
 use crate::types::{DataType, Dims, TensorData, TensorInfo};
 
 /// A primitive that slides a window, if the NHWC kernels suit it. Halves are widened for them.
-pub fn channels_last(
-    graph: &mut FusionGraph<'_>,
-    primitive: &Primitive,
-    operands: &[View],
-    info: &TensorInfo,
-) -> Option<View> {
-    let spec =
-        geometry(primitive, operands.iter().map(|x| graph.info(x)), info).filter(|spec| suits(primitive, spec))?;
+pub fn channels_last(graph: &mut FusionGraph<'_>, (primitive, operands, info): Candidate<'_>) -> Option<View> {
+    let spec = geometry(graph, (primitive, operands, info)).filter(|spec| suits(primitive, spec))?;
     let data_type = spec.data_type;
     let bf16_products = data_type == DataType::BF16 || (graph.options.bf16_products && data_type == DataType::F32);
     let operands: Vec<_> = operands.iter().map(|operand| cast(graph, operand, DataType::F32)).collect();
@@ -139,17 +133,14 @@ impl Nhwc<'_, '_> {
 }
 
 /// The convolution that a primitive computes or is a gradient of. Pooling and folding count as depthwise.
-fn geometry(
-    primitive: &Primitive,
-    mut operands: impl Iterator<Item = TensorInfo>,
-    result: &TensorInfo,
-) -> Option<ConvSpec> {
+fn geometry(graph: &FusionGraph<'_>, (primitive, operands, result): Candidate<'_>) -> Option<ConvSpec> {
     use Primitive::*;
+    let operand = |index: usize| graph.info(&operands[index]);
     Some(match primitive {
-        Conv { window, groups } => conv_spec(&operands.next()?, result, window, *groups),
-        ConvTranspose { window, groups, .. } => conv_spec(result, &operands.next()?, window, *groups),
-        ConvWeights { window, groups } => conv_spec(&operands.next()?, &operands.next()?, window, *groups),
-        Pool { window, .. } => conv_spec(&operands.next()?, result, window, result.shape()[1]),
+        Conv { window, groups } => conv_spec(&operand(0), result, window, *groups),
+        ConvTranspose { window, groups, .. } => conv_spec(result, &operand(0), window, *groups),
+        ConvWeights { window, groups } => conv_spec(&operand(0), &operand(1), window, *groups),
+        Pool { window, .. } => conv_spec(&operand(0), result, window, result.shape()[1]),
         Unpool { window } | Fold { window, .. } => conv_spec(result, result, window, result.shape()[1]),
         _ => return None,
     })

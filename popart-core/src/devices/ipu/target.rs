@@ -16,7 +16,7 @@ use super::rounding_key;
 use crate::ir::{Kind, Node, TensorId};
 use crate::lowering::{BasicBlock, Target};
 use crate::primitives::Primitive;
-use crate::program::{Action, BufferId, Program, ProgramBuilder, TaskId, Value};
+use crate::program::{Action, BufferId, Program, TaskId, Value};
 use crate::runtime::Executable;
 use crate::tiles::machine::TileTables;
 use crate::types::{Origin, Result};
@@ -111,7 +111,7 @@ impl<'a> IpuTarget<'a> {
     }
 
     /// Chooses an op's chip, and replaces the operands that lie on others with copies.
-    fn colocate(&mut self, program: &mut ProgramBuilder, operands: &mut [Value], origin: &Origin) -> Result<usize> {
+    fn colocate(&mut self, program: &mut Program, operands: &mut [Value], origin: &Origin) -> Result<usize> {
         self.placement.catch_up(program)?;
         let ipu = self.placement.chip_for(program, origin, operands)?;
         for Value { buffer, .. } in operands {
@@ -143,7 +143,7 @@ fn transposed_views(block: &BasicBlock<'_>) -> FxHashMap<TensorId, TensorId> {
     views.map(|node| (node.outputs[0], node.inputs[0])).collect()
 }
 
-fn copy_to_chip(program: &mut ProgramBuilder, buffer: BufferId, ipu: usize, origin: &Origin) -> BufferId {
+fn copy_to_chip(program: &mut Program, buffer: BufferId, ipu: usize, origin: &Origin) -> BufferId {
     let mut origin = origin.clone();
     origin.marks.ipu = Some(ipu as u16);
     let Value { buffer: copy, .. } = program.temporary(program[buffer].info.clone(), &origin);

@@ -2,12 +2,12 @@
 
 use std::f64::consts::FRAC_1_SQRT_2;
 
-use crate::fusion::graph::{FusionGraph, View};
+use crate::fusion::graph::{Candidate, FusionGraph, View};
 use crate::primitives::{Function, Primitive};
-use crate::types::{DataType, TensorInfo};
+use crate::types::DataType;
 
 /// `x * (1 + erf(x / √2)) / 2` as GELU, wherever the halving is done.
-pub fn gelu(graph: &mut FusionGraph<'_>, primitive: &Primitive, operands: &[View], info: &TensorInfo) -> Option<View> {
+pub fn gelu(graph: &mut FusionGraph<'_>, (primitive, operands, info): Candidate<'_>) -> Option<View> {
     if *primitive != Primitive::Map(Function::Mul) || info.data_type() != DataType::F32 {
         return None;
     }
@@ -33,7 +33,7 @@ pub fn gelu(graph: &mut FusionGraph<'_>, primitive: &Primitive, operands: &[View
 }
 
 /// A square or a cube as the products that `Pow` makes of it. A cube of halves stays, since `Pow` rounds it only once.
-pub fn power(graph: &mut FusionGraph<'_>, primitive: &Primitive, operands: &[View], info: &TensorInfo) -> Option<View> {
+pub fn power(graph: &mut FusionGraph<'_>, (primitive, operands, info): Candidate<'_>) -> Option<View> {
     let (Primitive::Map(Function::Pow), [x, exponent]) = (primitive, operands) else { return None };
     let exponent = graph.number(exponent)?;
     let is_cube = exponent == 3.0 && !info.data_type().is_half();

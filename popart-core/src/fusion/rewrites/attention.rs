@@ -4,7 +4,7 @@
 use popart_kernels::Layout;
 use popart_kernels::attention::{MASKED_SCORE, MAX_MASKS, Zeroed};
 
-use crate::fusion::graph::{FusionGraph, Node, Op, View};
+use crate::fusion::graph::{Candidate, FusionGraph, Node, Op, View};
 use crate::ops::basis::invert_order;
 use crate::primitives::{Function, Primitive, Real};
 use crate::program::{Attention, Mask, Operation};
@@ -21,12 +21,7 @@ struct Scores {
 }
 
 /// The attention primitive, or the last product of attention whose scores nothing else needs.
-pub fn attention(
-    graph: &mut FusionGraph<'_>,
-    primitive: &Primitive,
-    operands: &[View],
-    info: &TensorInfo,
-) -> Option<View> {
+pub fn attention(graph: &mut FusionGraph<'_>, (primitive, operands, info): Candidate<'_>) -> Option<View> {
     match (primitive, operands) {
         (&Primitive::Attention { scale, causal, masked }, _) => Some(declared(graph, scale, causal, masked, operands)),
         (Primitive::MatMul, [weights, value]) => spelt_out(graph, weights, value, info),

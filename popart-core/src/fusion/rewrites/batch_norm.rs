@@ -2,13 +2,12 @@
 
 use popart_kernels::Layout;
 
-use crate::fusion::graph::{FusionGraph, Op, View};
+use crate::fusion::graph::{Candidate, FusionGraph, Op, View};
 use crate::primitives::{Function, Primitive};
 use crate::program::Operation;
-use crate::types::TensorInfo;
 
 /// An NHWC convolution, or one plus a bias, combined with a weight for each filter: as another convolution plus a bias.
-pub fn fold(graph: &mut FusionGraph<'_>, primitive: &Primitive, operands: &[View], info: &TensorInfo) -> Option<View> {
+pub fn fold(graph: &mut FusionGraph<'_>, (primitive, operands, info): Candidate<'_>) -> Option<View> {
     use Function::*;
     let &Primitive::Map(function) = primitive else { return None };
     let (x, weight) = match (function, operands) {

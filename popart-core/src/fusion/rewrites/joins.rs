@@ -2,12 +2,11 @@
 //!
 //! One product often gives the queries, keys and values side by side. The gradients of its slices are such parts.
 
-use crate::fusion::graph::{FusionGraph, View};
+use crate::fusion::graph::{Candidate, FusionGraph, View};
 use crate::primitives::{Function, PadAxis, Primitive};
-use crate::types::TensorInfo;
 
 /// `a + b` as their parts joined, if each is a part padded with zeros and one part ends where the other starts.
-pub fn join(graph: &mut FusionGraph<'_>, primitive: &Primitive, operands: &[View], _: &TensorInfo) -> Option<View> {
+pub fn join(graph: &mut FusionGraph<'_>, (primitive, operands, _): Candidate<'_>) -> Option<View> {
     let (Primitive::Map(Function::Add), [a, b]) = (primitive, operands) else { return None };
     let mut both = [padded_part(graph, a)?, padded_part(graph, b)?];
     both.sort_by_key(|part| part.padding.before);

@@ -2,13 +2,13 @@
 
 use popart_kernels::Layout;
 
-use crate::fusion::graph::{FusionGraph, View};
+use crate::fusion::graph::{Candidate, FusionGraph, View};
 use crate::primitives::{Function, Primitive, Real, Reduction};
 use crate::program::Operation;
 use crate::types::TensorInfo;
 
 /// The last step of a layer norm or an RMS norm, as all of it.
-pub fn norm(graph: &mut FusionGraph<'_>, primitive: &Primitive, operands: &[View], info: &TensorInfo) -> Option<View> {
+pub fn norm(graph: &mut FusionGraph<'_>, (primitive, operands, info): Candidate<'_>) -> Option<View> {
     let rows = Rows::of(graph, info)?;
     let found = match (primitive, operands) {
         (Primitive::Map(Function::Div), [x, root]) => rows.normalized(x, &rows.statistic(root)?),
@@ -19,12 +19,7 @@ pub fn norm(graph: &mut FusionGraph<'_>, primitive: &Primitive, operands: &[View
 }
 
 /// The last step of a softmax, as all of it.
-pub fn softmax(
-    graph: &mut FusionGraph<'_>,
-    primitive: &Primitive,
-    operands: &[View],
-    info: &TensorInfo,
-) -> Option<View> {
+pub fn softmax(graph: &mut FusionGraph<'_>, (primitive, operands, info): Candidate<'_>) -> Option<View> {
     let (Primitive::Map(Function::Div), [powers, sum]) = (primitive, operands) else { return None };
     Rows::of(graph, info)?.softmax(powers, sum, info.rank()).map(|found| add(graph, found, info))
 }

@@ -1,17 +1,12 @@
 //! Cheaper ways to a matrix product.
 
-use crate::fusion::graph::{FusionGraph, Op, View};
+use crate::fusion::graph::{Candidate, FusionGraph, Op, View};
 use crate::primitives::{Function, Primitive};
 use crate::program::Operation;
-use crate::types::{DataType, TensorInfo};
+use crate::types::DataType;
 
 /// `x @ cast(halves)` as a GEMM that reads the halves at their own width.
-pub fn half_weights(
-    graph: &mut FusionGraph<'_>,
-    primitive: &Primitive,
-    operands: &[View],
-    info: &TensorInfo,
-) -> Option<View> {
+pub fn half_weights(graph: &mut FusionGraph<'_>, (primitive, operands, info): Candidate<'_>) -> Option<View> {
     let (Primitive::MatMul, [left, right]) = (primitive, operands) else { return None };
     let cast = Some(&graph[right.node]).filter(|node| node.function() == Some(Function::Cast(DataType::F32)))?;
     let halves = &cast.operands[0];
@@ -21,12 +16,7 @@ pub fn half_weights(
 }
 
 /// `(a @ b)ᵀ` as `bᵀ @ aᵀ`, unless `b` is weights, which belong on the right.
-pub fn transposed_product(
-    graph: &mut FusionGraph<'_>,
-    primitive: &Primitive,
-    operands: &[View],
-    info: &TensorInfo,
-) -> Option<View> {
+pub fn transposed_product(graph: &mut FusionGraph<'_>, (primitive, operands, info): Candidate<'_>) -> Option<View> {
     let Primitive::Transpose(order) = primitive else { return None };
     let product =
         graph.exact_producer(&operands[0]).filter(|it| matches!(it.op, Op::Compute(Operation::MatMul { .. })))?;

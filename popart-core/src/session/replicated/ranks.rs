@@ -18,8 +18,7 @@ impl Session {
     /// What must be the same on all ranks before they run a program, in the order that best explains a difference.
     pub(super) fn plan(&self, compiled: &Linked, inputs: &[Option<Lent<'_>>]) -> String {
         let (options, entry) = (self.options(), &self.shared.compiler.entries[compiled.variant.entry]);
-        let (batches, factor) =
-            (self.shared.compiler.setup.data_flow.batches_per_step(), options.training.accumulation_factor);
+        let (batches, factor) = (self.setup().data_flow.batches_per_step(), options.training.accumulation_factor);
         let mut lines = vec![
             format!("has local_inputs {}", options.local_inputs),
             format!("has {batches} batches per step and an accumulation_factor of {factor}"),

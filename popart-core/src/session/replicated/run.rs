@@ -18,15 +18,18 @@ struct Job<'a> {
     outputs: Vec<TensorData>,
 }
 
+/// The first replica's program, and the [`stacked`] outputs of all the replicas that this process sees.
+type Outcome = (Arc<Linked>, Vec<TensorData>);
+
 impl Session {
-    /// Runs a batch, and gives the first replica's program and the [`stacked`] outputs of all that this process sees.
+    /// Runs a batch.
     pub(in crate::session) fn run_replicas(
         &mut self,
         variant: Variant,
         inputs: &[Option<Lent<'_>>],
         division: Division,
         io: Option<&mut StepIo<'_>>,
-    ) -> Result<(Arc<Linked>, Vec<TensorData>)> {
+    ) -> Result<Outcome> {
         let replicas = self.options().replicas.clone();
         let jobs = self.jobs(variant, inputs, division, io.as_deref());
         let mut jobs = replicas.agree_after(jobs, |jobs| self.plan(&jobs[0].compiled, inputs))?;
@@ -78,11 +81,7 @@ impl Session {
         self.lend_and_run(&job.compiled, &job.inputs, &mut outputs, io, link)
     }
 
-    fn run_on_threads(
-        &mut self,
-        mut jobs: Vec<Job<'_>>,
-        mut io: Option<&mut StepIo<'_>>,
-    ) -> Result<(Arc<Linked>, Vec<TensorData>)> {
+    fn run_on_threads(&mut self, mut jobs: Vec<Job<'_>>, mut io: Option<&mut StepIo<'_>>) -> Result<Outcome> {
         let mut others = std::mem::take(&mut self.others);
         others.iter_mut().for_each(|other| other.watch.begin_step());
         let replicas =
@@ -100,12 +99,7 @@ impl Session {
         Ok((compiled, outputs))
     }
 
-    fn run_as_rank(
-        &mut self,
-        mut job: Job<'_>,
-        link: Link<'_>,
-        io: Option<&mut StepIo<'_>>,
-    ) -> Result<(Arc<Linked>, Vec<TensorData>)> {
+    fn run_as_rank(&mut self, mut job: Job<'_>, link: Link<'_>, io: Option<&mut StepIo<'_>>) -> Result<Outcome> {
         self.broadcast_writes(link)?;
         let outcome = self.work(&mut job, link, io);
         self.conclude(&job.compiled, outcome)?;

@@ -86,9 +86,9 @@ impl Emitter<'_> {
     }
 
     fn block(&mut self, statements: &Sequence) -> Result<Vec<Step>> {
-        self.lowerer.program().open_block();
+        let outer = self.lowerer.program().open_block();
         let outcome = statements.iter().try_for_each(|statement| self.statement(statement));
-        let steps = self.lowerer.program().close_block();
+        let steps = self.lowerer.program().close_block(outer);
         outcome.map(|()| steps)
     }
 
