@@ -17,7 +17,7 @@ from onnx import TensorProto, helper
 
 AWKWARD = "</script><img src=x onerror=\"document.title='run'\"><!-- & \u2028"
 LAYERS, TOKENS, WIDTH, HEADS = 12, 128, 768, 12
-MOST_BYTES = 1 << 20
+MAX_BYTES = 1 << 20
 
 BEFORE = "<script>const errors = []; addEventListener('error', (event) => errors.push(event.message));</script>"
 
@@ -110,7 +110,7 @@ def main() -> None:
         onnx.save(encoder(), model)
         command = [sys.argv[1], "profile", str(model), "--json", "--html", str(page)]
         profile = json.loads(subprocess.check_output([*command, "--dim", "words=6000"]))
-        assert page.stat().st_size < MOST_BYTES, "a page that large would be slow to open"
+        assert page.stat().st_size < MAX_BYTES, "a page that large would be slow to open"
         seen = use(page)
         refusal = subprocess.run([*command, "--dim", "words=600000"], capture_output=True, check=False)
         overfull = use(page)

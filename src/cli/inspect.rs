@@ -58,12 +58,8 @@ impl Inspect {
         let total = if frozen > 0 { format!("{total}; training leaves {frozen} of the tensors alone") } else { total };
         let each = summary.weights.iter().filter(|_| self.weights).map(|weight| {
             let reader = weight.reader.as_ref().map_or_else(String::new, |reader| format!(", read by {reader}"));
-            format!(
-                "{}: {}{reader} ({})",
-                weight.name,
-                weight.info,
-                if weight.is_trained { "trains" } else { "frozen" }
-            )
+            let state = if weight.is_trained { "trains" } else { "frozen" };
+            format!("{}: {}{reader} ({state})", weight.name, weight.info)
         });
         let sections: [(_, Vec<_>); _] = [
             ("producer", Some(summary.producer.clone()).into_iter().filter(|name| !name.is_empty()).collect()),

@@ -101,7 +101,7 @@ fn each_rewrite_is_switched_off_alone() -> Result<()> {
             "Softmax",
         ),
         ("gelu", matrix, |x, _| x * (erf(x / std::f32::consts::SQRT_2) + 1.) * 0.5, "Gelu("),
-        ("powers", matrix, |x, _| power(x, 3.), "!Pow("),
+        ("powers", matrix, |x, _| power(x, constant(array![3f32])), "!Pow("),
         ("joined_products", &[2], padded_sum, "Concat"),
         (
             "folded_batch_norm",

@@ -15,7 +15,7 @@ use crate::Entry;
 use crate::checksum::{Checksum, is_hex};
 use crate::settings::Settings;
 
-const MOST_REDIRECTS: usize = 10;
+const MAX_REDIRECTS: usize = 10;
 /// A hub that asks for a longer wait than this isn't tried again.
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
 
@@ -83,7 +83,7 @@ impl<'a> Remote<'a> {
         let Settings { endpoint, token, .. } = self.settings;
         let base = endpoint.to_string();
         let mut uri: Uri = format!("{}/{}/resolve/main/{name}", base.trim_end_matches('/'), self.repository).parse()?;
-        for _ in 0..=MOST_REDIRECTS {
+        for _ in 0..=MAX_REDIRECTS {
             let is_hub = (uri.scheme(), uri.authority()) == (endpoint.scheme(), endpoint.authority());
             let token = token.as_ref().filter(|_| is_hub);
             let mut request = Request::builder().method(&method).uri(&uri);
@@ -107,7 +107,7 @@ impl<'a> Remote<'a> {
                 None => return Err(refusal(host, &reply, token.is_some())),
             }
         }
-        bail!("there are more than {MOST_REDIRECTS} redirects")
+        bail!("there are more than {MAX_REDIRECTS} redirects")
     }
 }
 

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use super::Argument;
 use super::call::{Call, Outputs, Verdict};
-use crate::ir::{Attribute, AttributeValue, Attributes, ExpandHook, InferHook, LowerHook, OpCall, Schema};
-use crate::ir::{Slots, Tensor};
+use crate::ir::{
+    Attribute, AttributeValue, Attributes, ExpandHook, InferHook, LowerHook, OpCall, Schema, Slots, Tensor,
+};
 use crate::shape::{Shape, Value};
-use crate::trace::or_fail;
-use crate::trace::{self, Op};
+use crate::trace::{self, Op, or_fail};
 use crate::types::{DataType, Error, Result, TensorInfo};
 
 /// An enum whose one variant is `__Twin`, and which has a `const fn __rule`.

@@ -31,10 +31,9 @@ pub fn fuse(graph: &FusionGraph<'_>, members: &[NodeId], outputs: Vec<NodeId>, u
         Operation::Primitive(Primitive::Reduce { reduction, axes }) => {
             fuser.apply(&maps);
             fuser.formula.outputs = vec![fuser.operand(&node.operands[0])];
-            Operation::Reduce {
-                reduction: *reduction,
-                shape: node.operands[0].layout.shape()[..].into(),
-                axes: axes.clone(),
+            {
+                let shape = node.operands[0].layout.shape()[..].into();
+                Operation::Reduce { reduction: *reduction, shape, axes: axes.clone() }
             }
         }
         _ => {

@@ -55,6 +55,11 @@ impl Graph {
         self.tensors.len()
     }
 
+    /// The type and shape of the tensor of this name.
+    pub fn tensor_info(&self, name: &str) -> Result<&TensorInfo> {
+        Ok(self.info(self.find(name)?))
+    }
+
     /// The names of the weights, buffers and other variables, in the order declared.
     pub fn variable_names(&self) -> Vec<&str> {
         self.variables().map(|(variable, _)| &*variable.name).collect()

@@ -58,8 +58,8 @@ impl Variable {
     pub fn initial_value(&self, seed: u64) -> Result<TensorData> {
         let key = key_of(&self.name, seed);
         let make = || match &self.init.source {
-            Source::Data(data) => lock(data).get(),
-            Source::Rule(rule) => {
+            Fill::Data(data) => lock(data).get(),
+            Fill::Rule(rule) => {
                 catch_panic(|| rule(self.whole(), key)).and_then(|data| self.check(data.info()).map(|()| data))
             }
         };
@@ -106,7 +106,7 @@ pub fn first_random_key(seed: u64) -> Result<TensorData> {
 /// A variable's first value: a function of `init`, or an array.
 #[derive(Clone)]
 pub struct Init {
-    source: Source,
+    source: Fill,
     /// The entry of a remote buffer that the value is put in, and stays in, if it isn't on the device.
     pub(crate) home: Option<(RemoteBuffer, usize)>,
     /// The value's type and shape, if the variable holds only one replica's shard of it.
@@ -122,7 +122,7 @@ pub struct Init {
 type Rule = dyn Fn(&TensorInfo, u64) -> Result<TensorData> + Send + Sync;
 
 #[derive(Clone)]
-enum Source {
+enum Fill {
     Data(Arc<Mutex<Stored>>),
     Rule(Arc<Rule>),
 }
@@ -130,22 +130,22 @@ enum Source {
 impl Init {
     /// An initialiser that is given the variable's type and shape, and a key made from the seed and its name.
     pub fn from_fn(rule: impl Fn(&TensorInfo, u64) -> Result<TensorData> + Send + Sync + 'static) -> Self {
-        Self::of(Source::Rule(Arc::new(rule)))
+        Self::of(Fill::Rule(Arc::new(rule)))
     }
 
-    fn of(source: Source) -> Self {
+    fn of(source: Fill) -> Self {
         Self { source, home: None, whole: None, is_frozen: false, is_optional: false, is_atomic: false }
     }
 
     /// The array, if it is one. Clones share it, so its form may change but never its value.
     pub(crate) fn data(&self) -> Option<MutexGuard<'_, Stored>> {
-        if let Source::Data(data) = &self.source { Some(lock(data)) } else { None }
+        if let Fill::Data(data) = &self.source { Some(lock(data)) } else { None }
     }
 }
 
 impl From<TensorData> for Init {
     fn from(data: TensorData) -> Self {
-        Self::of(Source::Data(Arc::new(Mutex::new(data.into()))))
+        Self::of(Fill::Data(Arc::new(Mutex::new(data.into()))))
     }
 }
 

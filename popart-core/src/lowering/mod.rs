@@ -11,36 +11,30 @@ use std::sync::Arc;
 use rustc_hash::{FxHashMap, FxHashSet};
 pub use target::{BasicBlock, Plain, Target};
 
-use crate::ir::{Control, Graph, Kind, Lowerer, Node, OpCall, Site, TensorId, VariableKind};
+use crate::ir::{Control, Graph, Kind, Lowerer, Node, OpCall, Port, Site, TensorId, VariableKind};
 use crate::program::{BufferId, Program, Step, Storage, Value};
 use crate::types::{Marks, Origin, Result, Source, TensorInfo, bail, catch_panic, ensure};
 
 /// The program for a main graph whose ops are expanded. Its inputs and outputs are numbered as the graph's are.
 pub fn lower(graph: &Graph, target: &mut dyn Target) -> Result<Program> {
-    let assigned = graph
-        .nodes
-        .iter()
-        .filter_map(|node| if let Kind::Assign(it) = &node.kind { Some(it.name.clone()) } else { None });
+    let assigned = |node: &Node| if let Kind::Assign(it) = &node.kind { Some(it.name.clone()) } else { None };
     let mut lowering = Lowering {
         target,
         program: Program::default(),
-        assigned: assigned.collect(),
+        assigned: graph.nodes.iter().filter_map(assigned).collect(),
         variables: FxHashMap::default(),
         updates: FxHashMap::default(),
         functions: FxHashMap::default(),
     };
-    let mut port = |index: usize, is_input: bool| {
-        let port = if is_input { &graph.inputs[index] } else { &graph.outputs[index] };
-        let (op, storage) =
-            if is_input { ("input", Storage::Input(index)) } else { ("output", Storage::Output(index)) };
-        let origin =
-            Origin { op, source: Source::Text(format!("{op} '{}'", port.name).into()), marks: Marks::default() };
+    let mut port = |op: &'static str, port: &Port, storage: Storage| {
+        let source = Source::Text(format!("{op} '{}'", port.name).into());
+        let origin = Origin { op, source, marks: Marks::default() };
         let value = lowering.program.buffer(graph.info(port.tensor).clone(), storage, &origin);
         lowering.program[value.buffer].name = Some(port.name.clone());
         value
     };
-    let inputs: Vec<_> = (0..graph.inputs.len()).map(|index| port(index, true)).collect();
-    let outputs: Vec<_> = (0..graph.outputs.len()).map(|index| port(index, false)).collect();
+    let inputs = Vec::from_iter((0..).zip(&graph.inputs).map(|(at, it)| port("input", it, Storage::Input(at))));
+    let outputs = Vec::from_iter((0..).zip(&graph.outputs).map(|(at, it)| port("output", it, Storage::Output(at))));
     let results = lowering.graph(graph, &inputs)?;
 
     // Variables are written last, so that a run which fails leaves them as they were.
@@ -59,12 +53,12 @@ struct Lowering<'a> {
     /// For each variable's buffer, the one that holds its next value.
     updates: FxHashMap<BufferId, BufferId>,
     /// By their graphs and the buffers that they capture.
-    functions: FxHashMap<(*const Graph, Vec<BufferId>), Function>,
+    functions: FxHashMap<(*const Graph, Vec<BufferId>), Subroutine>,
 }
 
 /// A subgraph that is lowered once, with buffers of its own for its arguments. It reads what it captures in place.
 #[derive(Clone)]
-struct Function {
+struct Subroutine {
     number: usize,
     inputs: Vec<Value>,
     outputs: Vec<Value>,
@@ -74,7 +68,7 @@ impl Lowering<'_> {
     fn graph(&mut self, graph: &Graph, inputs: &[Value]) -> Result<Vec<Value>> {
         let mut values = vec![None; graph.tensor_count()];
         graph.inputs.iter().zip(inputs).for_each(|(port, input)| values[port.tensor.index()] = Some(input.clone()));
-        let last_reads = last_reads(graph);
+        let last_reads = &last_reads(graph);
         let value = |values: &[Option<Value>], id: &TensorId| {
             values[id.index()].clone().expect("a tensor is lowered before it is read")
         };
@@ -86,16 +80,8 @@ impl Lowering<'_> {
                 graph.nodes[start..].iter().position(ends_block).map_or(graph.nodes.len(), |length| start + length);
             let nodes = self.primitives(graph, &graph.nodes[start..end], &mut values);
             if !nodes.is_empty() {
-                let (program, assigned) = (&mut self.program, &self.assigned);
-                self.target.lower(&mut BasicBlock {
-                    graph,
-                    nodes: &nodes,
-                    program,
-                    values: &mut values,
-                    last_reads: &last_reads,
-                    end,
-                    assigned,
-                })?;
+                let (nodes, program, values, assigned) = (&nodes, &mut self.program, &mut values, &self.assigned);
+                self.target.lower(&mut BasicBlock { graph, nodes, program, values, last_reads, end, assigned })?;
             }
             let Some(node) = graph.nodes.get(end) else { break };
             let inputs: Vec<_> = node.inputs.iter().map(|id| value(&values, id)).collect();
@@ -185,10 +171,10 @@ impl Lowering<'_> {
             let outer = self.program.open_block();
             let outputs = self.graph(graph, &[&inputs, captured].concat())?;
             let steps = self.program.close_block(outer);
-            self.functions.insert(key.clone(), Function { number: self.program.functions.len(), inputs, outputs });
+            self.functions.insert(key.clone(), Subroutine { number: self.program.functions.len(), inputs, outputs });
             self.program.functions.push(steps);
         }
-        let Function { number, outputs, .. } = self.functions[&key].clone();
+        let Subroutine { number, outputs, .. } = self.functions[&key].clone();
         self.program.steps.push(Step::Call(number));
         let results = self.program.temporaries(&graph.port_infos(&graph.outputs), origin);
         self.copy_all(pairs(&outputs, &results).collect());

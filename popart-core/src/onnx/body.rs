@@ -11,7 +11,7 @@ use crate::types::{ErrorKind, Marks, Origin, Result, ensure};
 pub type Slot = usize;
 
 /// What a node does, once its attributes have been read.
-pub type Action = Box<dyn Fn(Node<'_>) -> Result<Vec<Tensor>> + Send + Sync>;
+pub type Handler = Box<dyn Fn(Node<'_>) -> Result<Vec<Tensor>> + Send + Sync>;
 
 /// A graph, or the body of a function at one of its calls.
 #[derive(Default)]
@@ -31,7 +31,7 @@ pub struct Instruction {
     pub marks: Marks,
     pub inputs: Vec<Option<Slot>>,
     pub outputs: Vec<Option<Slot>>,
-    pub action: Action,
+    pub action: Handler,
 }
 
 /// The values of one trace.
@@ -93,7 +93,7 @@ impl Node<'_> {
     }
 
     /// Records an action on a function of each input.
-    pub fn with_inputs(self, adapt: fn(Tensor) -> Tensor, action: &Action) -> Result<Vec<Tensor>> {
+    pub fn with_inputs(self, adapt: fn(Tensor) -> Tensor, action: &Handler) -> Result<Vec<Tensor>> {
         action(Self { adapt, ..self })
     }
 

@@ -62,7 +62,7 @@ binary_ops! { Float:
 impl Grad for Logaddexp {
     fn grad(&self, (a, b): (Tensor, Tensor), _: Tensor, dy: Tensor) -> (Tensor, Tensor) {
         let lead = select(equal(a, b) & isinf(a), 0, a - b);
-        (dy * sigmoid(lead), dy * sigmoid(-lead))
+        (dy * map(Function::Sigmoid, [lead]), dy * map(Function::Sigmoid, [-lead]))
     }
 }
 
@@ -71,10 +71,6 @@ binary_ops! { rule = ordered_pair:
     Maximum = |a, b| map(Function::Max, [a, b]);
     /// The smaller of `a` and `b`, or NaN if either is. Equals share the gradient.
     Minimum = |a, b| map(Function::Min, [a, b]);
-}
-
-pub(super) const fn ordered_pair(a: Shape, b: Shape) -> Ruling {
-    shape::broadcast(check!(expect_ordered("a", a)), check!(expect_ordered("b", b)))
 }
 
 unary_ops! { Number:

@@ -57,12 +57,8 @@ fn parse(equation: &str, operands: &[Tensor]) -> Result<(Vec<Term>, Vec<Label>)>
     ensure!(count == operands.len(), "the equation has {count} operands, but there are {}", operands.len());
     let term = |(text, &tensor): (&str, &Tensor)| {
         let labels = labels(text, tensor.rank().saturating_sub(text.replace("...", "").len()))?;
-        ensure!(
-            labels.len() == tensor.rank(),
-            "'{text}' names {} axes, but its operand is {}",
-            labels.len(),
-            tensor.info()
-        );
+        let (count, info) = (labels.len(), tensor.info());
+        ensure!(count == info.rank(), "'{text}' names {count} axes, but its operand is {info}");
         Ok(Term { tensor, labels })
     };
     let terms = left.split(',').zip(operands).map(term).collect::<Result<Vec<_>>>()?;

@@ -284,13 +284,8 @@ fn scan(reduction: Reduction, axis: usize, x: Tensor, y: Tensor, dy: Tensor) -> 
         }
         Reduction::Max | Reduction::Min => {
             let records = select(attains(x, y), iota(DataType::I64, length, x.rank() - axis - 1), 0);
-            scatter_elements(
-                filled(&x.info(), 0.0),
-                scanned(records, Reduction::Max, axis),
-                dy,
-                axis,
-                Some(Reduction::Sum),
-            )
+            let positions = scanned(records, Reduction::Max, axis);
+            scatter_elements(filled(&x.info(), 0.0), positions, dy, axis, Some(Reduction::Sum))
         }
     }
 }

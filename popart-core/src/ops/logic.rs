@@ -1,6 +1,5 @@
 //! Comparisons, logic, bits, choices and casts.
 
-use super::arithmetic::ordered_pair;
 use super::prelude::*;
 
 binary_ops! { rule = comparison_shape:
@@ -49,7 +48,7 @@ fn truth(x: Tensor) -> Tensor {
 
 /// The absolute value, as a float.
 fn magnitude(x: Tensor) -> Tensor {
-    abs(if x.data_type().is_float() { x } else { converted(x, DataType::F32) })
+    map(Function::Abs, [if x.data_type().is_float() { x } else { converted(x, DataType::F32) }])
 }
 
 binary_ops! { rule = paired_bits:

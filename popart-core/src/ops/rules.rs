@@ -13,6 +13,11 @@ pub const fn expect_ordered(name: &str, x: Shape) -> Ruling {
     }
 }
 
+/// Two operands that broadcast, and whose elements have an order.
+pub const fn ordered_pair(a: Shape, b: Shape) -> Ruling {
+    shape::broadcast(check!(expect_ordered("a", a)), check!(expect_ordered("b", b)))
+}
+
 /// Refuses an attribute `name` that is none of the words in `choices`, which lists them in quotes.
 pub const fn expect_choice(name: &str, value: Value, choices: &str) -> Ruling<()> {
     if !matches!(value, Value::Text(_) | Value::Type(_)) {

@@ -268,7 +268,7 @@ impl Profile {
         struct Header {
             version: u32,
         }
-        let invalid = |error| Error::new(format_args!("this is no profile: {error}"));
+        let invalid = |error| Error::other(error).context("this is no profile");
         let Header { version } = serde_json::from_str(json).map_err(invalid)?;
         ensure!(version == VERSION, "the profile has version {version}, and this popart reads version {VERSION}");
         let profile: Self = serde_json::from_str(json).map_err(invalid)?;

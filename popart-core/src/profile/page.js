@@ -17,7 +17,7 @@ const PHASES = [
 const BALANCE = "#7fb77e";
 const BUBBLE = "#d1242f22";
 const CELL_CLASSES = { What: "long", Source: "long source", Codelet: "long" };
-const MOST_ROWS = 500;
+const MAX_ROWS = 500;
 const LEFT = 66;
 const BOTTOM = 18;
 
@@ -310,7 +310,7 @@ function table(id, rows, columns, sortedBy, choose) {
     const kept = rows.filter(matches).sort((a, b) => (descending ? order(b, a) : order(a, b)));
     [...header.cells].forEach((cell, index) => (cell.ariaSort = index !== sortedBy ? "none" : descending ? "descending" : "ascending"));
     body.replaceChildren();
-    for (const row of kept.slice(0, MOST_ROWS)) {
+    for (const row of kept.slice(0, MAX_ROWS)) {
       const line = add(body, "tr");
       for (const [title, value, format] of columns) {
         const cell = add(line, "td", "", format ? "number" : CELL_CLASSES[title]);
@@ -321,7 +321,7 @@ function table(id, rows, columns, sortedBy, choose) {
       line.ariaSelected = row === chosen;
       if (choose) line.addEventListener("click", () => (choose((chosen = row === chosen ? null : row)), fill()));
     }
-    if (kept.length > MOST_ROWS) add(add(body, "tr"), "td", `and ${count(kept.length - MOST_ROWS)} more`).colSpan = columns.length;
+    if (kept.length > MAX_ROWS) add(add(body, "tr"), "td", `and ${count(kept.length - MAX_ROWS)} more`).colSpan = columns.length;
   };
   columns.forEach(([title, , format], index) => add(header, "th", title, format ? "number" : "").addEventListener("click", () => {
     [descending, sortedBy] = [index === sortedBy ? !descending : Boolean(format), index];

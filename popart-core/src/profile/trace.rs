@@ -11,7 +11,7 @@ use super::{Profile, VERSION};
 const TRACKS: [&str; 5] = ["ops", "phases", "IO tiles", "loops", "pipeline stages"];
 
 /// Its times are whole nanoseconds. Perfetto rounds a start and a duration separately, so finer ones would overlap.
-struct Span {
+struct Interval {
     name: String,
     start: u64,
     end: u64,
@@ -25,7 +25,7 @@ impl Profile {
         let mut tracks = BTreeMap::<_, Vec<_>>::new();
         let mut add = |name: String, ipu: usize, track: usize, start: u64, cycles: u64, args: Value| {
             let [start, end] = [start, start.saturating_add(cycles)].map(nanoseconds);
-            tracks.entry((ipu, track)).or_default().push(Span { name, start, end, args });
+            tracks.entry((ipu, track)).or_default().push(Interval { name, start, end, args });
         };
         let process =
             |ipu| json!({ "ph": "M", "name": "process_name", "pid": ipu, "args": { "name": format!("IPU {ipu}") } });
@@ -56,7 +56,7 @@ impl Profile {
             for (lane, spans) in lanes(spans).into_iter().enumerate() {
                 let (tid, args) = (track + lane * TRACKS.len(), json!({ "name": TRACKS[track] }));
                 events.push(json!({ "ph": "M", "name": "thread_name", "pid": ipu, "tid": tid, "args": args }));
-                events.extend(spans.into_iter().map(|Span { name, start, end, args }| {
+                events.extend(spans.into_iter().map(|Interval { name, start, end, args }| {
                     let (ts, dur) = (microseconds(start), microseconds(end.saturating_sub(start)));
                     json!({ "ph": "X", "name": name, "pid": ipu, "tid": tid, "ts": ts, "dur": dur, "args": args })
                 }));
@@ -72,10 +72,10 @@ fn microseconds(nanoseconds: u64) -> f64 {
 
 /// Divides a track into threads whose spans nest, outer ones first, because Perfetto drops a span that crosses another.
 /// Loops on several chips may cross, and so may the steps of a condition's two branches.
-fn lanes(mut spans: Vec<Span>) -> Vec<Vec<Span>> {
+fn lanes(mut spans: Vec<Interval>) -> Vec<Vec<Interval>> {
     spans.sort_by_key(|span| (span.start, Reverse(span.end)));
     // Each lane's spans, and the ends of those that are still open.
-    let mut lanes = Vec::<(Vec<Span>, Vec<u64>)>::new();
+    let mut lanes = Vec::<(Vec<Interval>, Vec<u64>)>::new();
     for span in spans {
         let fitting = lanes.iter_mut().position(|(_, open)| {
             open.retain(|&end| end > span.start);

@@ -137,13 +137,8 @@ impl Walk {
                 let used_up_by_else = self.close_used_up(&block, at);
                 let replaced_by_else = self.replaced(&block).into_iter().collect::<FxHashSet<_>>();
                 replaced_by_else.iter().for_each(|&id| self.need(id, at));
-                self.blocks.push(OpenBlock {
-                    end: at,
-                    written: self.written.len(),
-                    replaced_by_else,
-                    used_up_by_else,
-                    ..block
-                });
+                let written = self.written.len();
+                self.blocks.push(OpenBlock { end: at, written, replaced_by_else, used_up_by_else, ..block });
             }
             Point::If(condition) => {
                 let block = self.blocks.pop().expect("a block is open");

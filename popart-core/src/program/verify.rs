@@ -162,7 +162,8 @@ mod tests {
     #[test]
     fn each_broken_invariant_is_found() {
         program().verify().unwrap();
-        let faults: [(fn(&mut Program), &str); _] = [
+        type Damage = fn(&mut Program);
+        let faults: [(Damage, &str); _] = [
             (|it| it.steps.push(Step::Run(TaskId(2))), "no task 2"),
             (|it| it.functions.push(vec![Step::Call(0)]), "called too early"),
             (|it| it.steps.push(Step::While(BufferId(0), Vec::new())), "isn't one bool"),

@@ -7,7 +7,7 @@ use popart_kernels::ThreadPool;
 use popart_kernels::memory::{Access, Bytes, Memory, MemoryTable, Operands, Region};
 use rustc_hash::FxHashMap;
 
-use super::{Plan, arena};
+use super::{MemoryPlan, arena};
 use crate::program::{
     Action, Buffer, BufferId, Computation, Kernel, Point, Program, Request, Span, Step, Storage, Task, TaskId,
 };
@@ -95,7 +95,7 @@ pub struct Executable {
     /// What makes each of its derived buffers.
     pub derivations: FxHashMap<BufferId, Arc<Executable>>,
     /// What shares storage in it.
-    pub plan: Plan,
+    pub plan: MemoryPlan,
     /// The size of its temporaries together.
     pub arena_bytes: usize,
     /// The most scratch space that one of its kernels needs.
@@ -129,7 +129,7 @@ impl Executable {
             Action::Copy | Action::Host(_) => None,
         };
         let kernels: Vec<_> = program.tasks.iter().enumerate().map(kernel_of).collect();
-        let plan = Plan::new(&program, &kernels, is_laid_out_alike);
+        let plan = MemoryPlan::new(&program, &kernels, is_laid_out_alike);
         let lifetime = |(id, buffer): (_, &Buffer)| match (&buffer.storage, plan.spans(id).next()) {
             (Storage::Temporary, Some(Span { start, end })) => {
                 (Span { start, end: plan.spans(id).next_back().map_or(end, |last| last.end) }, buffer.info.bytes())

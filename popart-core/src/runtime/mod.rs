@@ -6,4 +6,4 @@ pub mod kernels;
 mod plan;
 
 pub use engine::{Context, Decisions, Executable, Host, Observer, Workspace};
-pub use plan::Plan;
+pub use plan::MemoryPlan;

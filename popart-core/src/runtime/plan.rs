@@ -9,7 +9,7 @@ use std::sync::Arc;
 use crate::program::{Action, BufferId, Kernel, Point, Program, Span, Storage, Task, TaskId, spans, timeline};
 
 /// Which buffers share storage, and when each storage is in use.
-pub struct Plan {
+pub struct MemoryPlan {
     /// The program's [`timeline`].
     pub points: Vec<Point>,
     /// For each buffer, one that it has been merged into, or itself.
@@ -19,7 +19,7 @@ pub struct Plan {
 }
 
 /// What planning needs to know.
-struct Planner<'a> {
+struct MemoryPlanner<'a> {
     program: &'a Program,
     /// For each task that has one.
     kernels: &'a [Option<Arc<dyn Kernel>>],
@@ -28,7 +28,7 @@ struct Planner<'a> {
     last_failure: usize,
 }
 
-impl Planner<'_> {
+impl MemoryPlanner<'_> {
     /// Whether a task is right even when its read and its write of these numbers are the same bytes.
     fn can_run_in_place(&self, task: TaskId, read: usize, write: usize) -> bool {
         let is_copy = matches!(self.program[task].action, Action::Copy);
@@ -36,7 +36,7 @@ impl Planner<'_> {
     }
 }
 
-impl Plan {
+impl MemoryPlan {
     /// Plans a program. Two buffers share storage only if the device lays them out alike.
     pub(super) fn new(
         program: &Program,
@@ -56,7 +56,7 @@ impl Plan {
             _ => false,
         };
         let last_failure = points.iter().rposition(can_fail).unwrap_or(0);
-        let planner = Planner { program, kernels, is_laid_out_alike, last_failure };
+        let planner = MemoryPlanner { program, kernels, is_laid_out_alike, last_failure };
         let mut plan = Self { points, parents: program.buffers().map(|(id, _)| id).collect(), spans };
 
         // The last copies go first, since they fill variables and outputs.
@@ -97,8 +97,8 @@ impl Plan {
         id
     }
 
-    fn merge(&mut self, planner: &Planner<'_>, a: BufferId, b: BufferId) {
-        let Planner { program, last_failure, .. } = *planner;
+    fn merge(&mut self, planner: &MemoryPlanner<'_>, a: BufferId, b: BufferId) {
+        let MemoryPlanner { program, last_failure, .. } = *planner;
         let (a, b) = (self.find(a), self.find(b));
         let (owner, guest) = if matches!(program[b].storage, Storage::Temporary) { (a, b) } else { (b, a) };
         let first_write = self.spans[guest.0].keys().next().copied().unwrap_or(usize::MAX);
@@ -126,7 +126,7 @@ impl Plan {
     }
 
     /// Whether two storages meet only at tasks that can turn one's last read into the other's write.
-    fn live_ranges_compatible(&mut self, planner: &Planner<'_>, a: BufferId, b: BufferId) -> bool {
+    fn live_ranges_compatible(&mut self, planner: &MemoryPlanner<'_>, a: BufferId, b: BufferId) -> bool {
         let mut meetings = Vec::new();
         for span in self.spans(a) {
             for (&start, &end) in self.spans[b.0].range(..=span.end).rev().take_while(|(_, end)| **end >= span.start) {
@@ -141,7 +141,7 @@ impl Plan {
     }
 
     /// Whether the task at a point can write one storage over another that it reads for the last time.
-    fn can_run_in_place(&mut self, planner: &Planner<'_>, at: usize, from: BufferId, to: BufferId) -> bool {
+    fn can_run_in_place(&mut self, planner: &MemoryPlanner<'_>, at: usize, from: BufferId, to: BufferId) -> bool {
         // What the first branch leaves and what the second starts from never exist together.
         let Point::Run(id) = self.points[at] else { return self.points[at] == Point::Else };
         let task = &planner.program[id];

@@ -27,16 +27,16 @@ impl Cache {
 
     pub fn candidates(&self, variant: Variant, inputs: &[Option<TensorInfo>]) -> Vec<Arc<Linked>> {
         let found = self.programs.get(&(variant, inputs.to_vec()));
-        found.into_iter().flatten().map(|(_, compiled)| compiled.clone()).collect()
+        found.into_iter().flatten().map(|(_, linked)| linked.clone()).collect()
     }
 
     /// Adds a program, or marks it as used.
-    pub fn touch(&mut self, compiled: &Arc<Linked>) {
-        self.remove(compiled);
+    pub fn touch(&mut self, linked: &Arc<Linked>) {
+        self.remove(linked);
         self.time += 1;
-        self.bytes += compiled.bytes();
-        self.programs.entry(key(compiled)).or_default().push((self.time, compiled.clone()));
-        self.by_time.insert(self.time, compiled.clone());
+        self.bytes += linked.bytes();
+        self.programs.entry(key(linked)).or_default().push((self.time, linked.clone()));
+        self.by_time.insert(self.time, linked.clone());
         while self.bytes > self.limit
             && let Some((_, oldest)) = self.by_time.pop_first()
         {
@@ -44,12 +44,12 @@ impl Cache {
         }
     }
 
-    fn remove(&mut self, compiled: &Arc<Linked>) {
-        let key = key(compiled);
+    fn remove(&mut self, linked: &Arc<Linked>) {
+        let key = key(linked);
         let Some(list) = self.programs.get_mut(&key) else { return };
-        for (time, _) in list.extract_if(.., |(_, other)| Arc::ptr_eq(other, compiled)) {
+        for (time, _) in list.extract_if(.., |(_, other)| Arc::ptr_eq(other, linked)) {
             self.by_time.remove(&time);
-            self.bytes -= compiled.bytes();
+            self.bytes -= linked.bytes();
         }
         if list.is_empty() {
             self.programs.remove(&key);
@@ -57,6 +57,6 @@ impl Cache {
     }
 }
 
-fn key(compiled: &Linked) -> Key {
-    (compiled.variant, compiled.input_infos.clone())
+fn key(linked: &Linked) -> Key {
+    (linked.variant, linked.input_infos.clone())
 }

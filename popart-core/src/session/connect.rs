@@ -28,7 +28,7 @@ impl Session {
 
     pub(super) fn connect(&mut self, handle: &str, function: Arc<Mutex<Function>>) -> Result<()> {
         match self.recent.first().cloned() {
-            Some(compiled) => self.check_handle(handle, &compiled)?,
+            Some(linked) => self.check_handle(handle, &linked)?,
             None => self.functions.unchecked.push(handle.into()),
         }
         self.functions.by_handle.insert(handle.into(), function);
@@ -36,20 +36,20 @@ impl Session {
     }
 
     /// Checks the handles that were connected early. One that is unknown is reported once, and disconnected.
-    pub(super) fn check_handles(&mut self, compiled: &Arc<Linked>) -> Result<()> {
+    pub(super) fn check_handles(&mut self, linked: &Arc<Linked>) -> Result<()> {
         while let Some(handle) = self.functions.unchecked.pop() {
-            self.check_handle(&handle, compiled).inspect_err(|_| _ = self.functions.by_handle.remove(&handle))?;
+            self.check_handle(&handle, linked).inspect_err(|_| _ = self.functions.by_handle.remove(&handle))?;
         }
         Ok(())
     }
 
-    fn check_handle(&mut self, handle: &str, compiled: &Arc<Linked>) -> Result<()> {
-        let mut known: Vec<_> = self.recent.iter().chain([compiled]).flat_map(|program| handles(program)).collect();
+    fn check_handle(&mut self, handle: &str, linked: &Arc<Linked>) -> Result<()> {
+        let mut known: Vec<_> = self.recent.iter().chain([linked]).flat_map(|program| handles(program)).collect();
         // A model may call it in only one of its modes.
         for entry in 0..self.shared.compiler.entries.len() {
             if !known.iter().any(|known| **known == *handle) {
-                let variant = Variant { entry, micro_batches: 1, ..compiled.variant };
-                let other = self.specialise_for(variant, &compiled.input_infos, None);
+                let variant = Variant { entry, micro_batches: 1, ..linked.variant };
+                let other = self.specialise_for(variant, &linked.input_infos, None);
                 known.extend(other.iter().flat_map(|program| handles(program)));
             }
         }
@@ -60,7 +60,7 @@ impl Session {
     }
 }
 
-fn handles(compiled: &Linked) -> impl Iterator<Item = Arc<str>> {
+fn handles(linked: &Linked) -> impl Iterator<Item = Arc<str>> {
     let handle = |request: &Request| if let Request::Function(handle) = request { Some(handle.clone()) } else { None };
-    compiled.requests.iter().filter_map(handle)
+    linked.requests.iter().filter_map(handle)
 }

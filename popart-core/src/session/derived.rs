@@ -14,30 +14,30 @@ use crate::types::{Result, TensorData, Unpack, lock};
 /// A derived buffer. It lives as long as a program uses it.
 pub(super) struct Derived {
     executable: Arc<Executable>,
-    sources: Vec<Source>,
+    sources: Vec<Ingredient>,
     /// The variables that it depends on, directly or not.
     variables: Vec<usize>,
-    values: Mutex<Values>,
+    values: Mutex<Versions>,
 }
 
 /// A derived buffer's value, and the versions of the variables that it was made from.
-struct Value {
+struct Version {
     data: TensorData,
     versions: Vec<u64>,
 }
 
 /// A derived buffer has a value for each set of weights that forks have been given.
 #[derive(Default)]
-struct Values {
+struct Versions {
     /// Each lives while a session holds it.
-    all: Vec<Weak<Value>>,
+    all: Vec<Weak<Version>>,
     /// This one is kept for the forks to come, since those of a server may each live for one request.
-    latest: Option<Arc<Value>>,
+    latest: Option<Arc<Version>>,
 }
 
 /// The values that one session uses, by their buffers' addresses. It finds them with no lock.
 #[derive(Default)]
-pub(super) struct Held(FxHashMap<usize, (Weak<Derived>, Arc<Value>)>);
+pub(super) struct Held(FxHashMap<usize, (Weak<Derived>, Arc<Version>)>);
 
 impl Held {
     /// A buffer's value for the weights in `store`, made now unless a session has it already.
@@ -64,15 +64,15 @@ impl Held {
         Ok(value.data.clone())
     }
 
-    fn make(&mut self, derived: &Derived, store: &Store, pool: &ThreadPool) -> Result<Value> {
-        let read = |source: &Source| match source {
-            Source::Variable(number) => store.slots[*number].data.get(),
-            Source::Constant(data) => Ok(data.clone()),
-            Source::Derived(derived) => self.value(derived, store, pool),
+    fn make(&mut self, derived: &Derived, store: &Store, pool: &ThreadPool) -> Result<Version> {
+        let read = |source: &Ingredient| match source {
+            Ingredient::Variable(number) => store.slots[*number].data.get(),
+            Ingredient::Constant(data) => Ok(data.clone()),
+            Ingredient::Derived(derived) => self.value(derived, store, pool),
         };
         let sources = derived.sources.iter().map(read).collect::<Result<Vec<_>>>()?;
         let data = derived.executable.call(&sources, pool, &AtomicBool::new(false))?.remove(0);
-        Ok(Value { data, versions: derived.versions(store).collect() })
+        Ok(Version { data, versions: derived.versions(store).collect() })
     }
 
     /// Lets go of the values that no program uses any more.
@@ -81,7 +81,7 @@ impl Held {
     }
 }
 
-enum Source {
+enum Ingredient {
     Variable(usize),
     Constant(TensorData),
     Derived(Arc<Derived>),
@@ -90,7 +90,7 @@ enum Source {
 impl Derived {
     /// The number of the variable that it is a lossless packing of, and the way back to that.
     pub fn stands_for(&self) -> Option<(usize, Unpack)> {
-        let [Source::Variable(number)] = self.sources[..] else { return None };
+        let [Ingredient::Variable(number)] = self.sources[..] else { return None };
         Some((number, self.executable.inverse()?))
     }
 
@@ -98,7 +98,7 @@ impl Derived {
         self.variables.iter().map(|&number| store.slots[number].data.version())
     }
 
-    fn is_current(&self, value: &Value, store: &Store) -> bool {
+    fn is_current(&self, value: &Version, store: &Store) -> bool {
         self.versions(store).eq(value.versions.iter().copied())
     }
 }
@@ -131,13 +131,13 @@ impl Derivations {
                 let (source, key) = match &program[*source].storage {
                     Storage::Variable { name, .. } => {
                         let number = *variables.push_mut(catalogue.numbers[name]);
-                        (Source::Variable(number), SourceKey::Variable(number))
+                        (Ingredient::Variable(number), SourceKey::Variable(number))
                     }
-                    Storage::Constant(data) => (Source::Constant(data.clone()), SourceKey::Constant(data.clone())),
+                    Storage::Constant(data) => (Ingredient::Constant(data.clone()), SourceKey::Constant(data.clone())),
                     _ => {
                         let derived = &linked[source];
                         variables.extend(&derived.variables);
-                        (Source::Derived(derived.clone()), SourceKey::Derived(Arc::as_ptr(derived).addr()))
+                        (Ingredient::Derived(derived.clone()), SourceKey::Derived(Arc::as_ptr(derived).addr()))
                     }
                 };
                 sources.push(source);

@@ -16,35 +16,27 @@ use crate::replicas::Link;
 use crate::runtime::Context;
 use crate::trace::Values;
 use crate::types::memory::check_room;
-use crate::types::{Error, ErrorKind, Result, TensorData, TensorInfo, ensure, lock};
+use crate::types::{Error, ErrorKind, Result, TensorInfo, ensure, lock};
 
 /// How many programs a session finds without the cache.
 const RECENT: usize = 4;
-
-/// What the run that is under way is lent, besides its inputs and variables.
-#[derive(Default)]
-pub(super) struct Loans {
-    derived: Vec<TensorData>,
-    /// What it takes from the parts before it, if its graph has been cut.
-    pub carried: Vec<TensorData>,
-}
 
 impl Session {
     pub(super) fn call<O: Outputs>(&mut self, variant: Variant, inputs: &impl Inputs) -> Result<O> {
         let inputs = self.arrange(inputs.lend_all())?;
         if self.is_replicated() {
             self.watch.begin_step();
-            let (compiled, results) = self.run_replicas(variant, &inputs, Division::Rows, None)?;
+            let (linked, results) = self.run_replicas(variant, &inputs, Division::Rows, None)?;
             let joined: Vec<_> =
-                results.iter().zip(&compiled.output_infos).map(|(it, each)| as_one_batch(it, each)).collect();
+                results.iter().zip(&linked.output_infos).map(|(it, each)| as_one_batch(it, each)).collect();
             let infos: Vec<_> = joined.iter().map(|result| result.info().clone()).collect();
-            let mut buffers = self.allocate::<O>(&compiled.output_names, &infos)?;
+            let mut buffers = self.allocate::<O>(&linked.output_names, &infos)?;
             O::all_bytes(&mut buffers).into_iter().zip(&joined).for_each(|(to, from)| to.copy_from_slice(from.bytes()));
             return Ok(O::finish_all(buffers));
         }
-        let compiled = self.specialise(variant, &inputs)?;
+        let linked = self.specialise(variant, &inputs)?;
         self.watch.begin_step();
-        self.execute_into(&compiled, &inputs, None)
+        self.execute_into(&linked, &inputs, None)
     }
 
     /// Puts inputs that are given in order at their positions among the model's.
@@ -84,7 +76,7 @@ impl Session {
         inputs: Option<&[Option<Lent<'_>>]>,
     ) -> Result<Arc<Linked>> {
         let candidates = lock(&self.shared.cache).candidates(variant, infos);
-        let compiled = match candidates.first() {
+        let linked = match candidates.first() {
             Some(only) if only.guarded.is_none() => only.clone(),
             _ => {
                 let values = self.values(inputs.unwrap_or_default())?;
@@ -92,13 +84,13 @@ impl Session {
                     .inspect_err(|error| self.release(Some(error)))?
             }
         };
-        lock(&self.shared.cache).touch(&compiled);
-        self.recent.retain(|other| !Arc::ptr_eq(other, &compiled));
+        lock(&self.shared.cache).touch(&linked);
+        self.recent.retain(|other| !Arc::ptr_eq(other, &linked));
         self.recent.truncate(RECENT - 1);
-        self.recent.insert(0, compiled.clone());
+        self.recent.insert(0, linked.clone());
         self.held.prune();
         self.others.iter_mut().for_each(|other| other.held.prune());
-        Ok(compiled)
+        Ok(linked)
     }
 
     /// What a trace may look at to find a shape.
@@ -132,12 +124,12 @@ impl Session {
     /// Runs a program into new arrays.
     pub(super) fn execute_into<O: Outputs>(
         &mut self,
-        compiled: &Arc<Linked>,
+        linked: &Arc<Linked>,
         inputs: &[Option<Lent<'_>>],
         io: Option<&mut StepIo<'_>>,
     ) -> Result<O> {
-        let mut buffers = self.allocate::<O>(&compiled.output_names, &compiled.output_infos)?;
-        self.execute(compiled, inputs, &mut O::all_bytes(&mut buffers), io)?;
+        let mut buffers = self.allocate::<O>(&linked.output_names, &linked.output_infos)?;
+        self.execute(linked, inputs, &mut O::all_bytes(&mut buffers), io)?;
         Ok(O::finish_all(buffers))
     }
 
@@ -152,26 +144,26 @@ impl Session {
     /// Runs a program. Unless that adds to `watch.runs`, weights and buffers are as they were.
     pub(super) fn execute(
         &mut self,
-        compiled: &Arc<Linked>,
+        linked: &Arc<Linked>,
         inputs: &[Option<Lent<'_>>],
         outputs: &mut [&mut [u8]],
         io: Option<&mut StepIo<'_>>,
     ) -> Result<()> {
-        self.check_runnable(compiled)?;
-        let outcome = self.lend_and_run(compiled, inputs, outputs, io, Link::ALONE);
-        self.conclude(compiled, outcome)
+        self.check_runnable(linked)?;
+        let outcome = self.lend_and_run(linked, inputs, outputs, io, Link::ALONE);
+        self.conclude(linked, outcome)
     }
 
-    pub(super) fn check_runnable(&mut self, compiled: &Arc<Linked>) -> Result<()> {
-        self.check_handles(compiled)?;
-        compiled.profiler.iter().try_for_each(|profiler| profiler.check_fit())
+    pub(super) fn check_runnable(&mut self, linked: &Arc<Linked>) -> Result<()> {
+        self.check_handles(linked)?;
+        linked.profiler.iter().try_for_each(|profiler| profiler.check_fit())
     }
 
     /// Takes note of a run that has ended, on all the replicas of this process.
-    pub(super) fn conclude(&mut self, compiled: &Arc<Linked>, outcome: Result<()>) -> Result<()> {
+    pub(super) fn conclude(&mut self, linked: &Arc<Linked>, outcome: Result<()>) -> Result<()> {
         self.release(outcome.as_ref().err());
         self.watch.runs += u64::from(outcome.is_ok());
-        outcome.and_then(|()| self.report_run(compiled))
+        outcome.and_then(|()| self.report_run(linked))
     }
 
     /// Lets go of what a program was lent, and of any cancellation that it has obeyed.
@@ -187,17 +179,17 @@ impl Session {
     /// Runs a program as one replica.
     pub(super) fn lend_and_run(
         &mut self,
-        compiled: &Arc<Linked>,
+        linked: &Arc<Linked>,
         inputs: &[Option<Lent<'_>>],
         outputs: &mut [&mut [u8]],
         io: Option<&mut StepIo<'_>>,
         link: Link<'_>,
     ) -> Result<()> {
-        if self.store.slots.len() < compiled.declared {
+        if self.store.slots.len() < linked.declared {
             self.fill_store()?;
         }
         let pool = self.device.pool()?;
-        for used in &compiled.derived {
+        for used in &linked.derived {
             let value = self.loans.derived.push_mut(self.held.value(&used.derived, &self.store, pool)?);
             if let Some((number, unpack)) = &used.replaces {
                 self.store.slots[*number].replace_by(value, unpack);
@@ -205,24 +197,24 @@ impl Session {
         }
 
         // Neither the outputs nor a new arena have been touched yet, so the system hasn't counted them.
-        let growth = self.workspace.growth(&compiled.executable);
+        let growth = self.workspace.growth(&linked.executable);
         let untouched = outputs.iter().map(|bytes| bytes.len()).fold(growth, usize::saturating_add);
         check_room(untouched, "the outputs and temporaries")?;
-        let mut memory = self.workspace.open(&compiled.executable)?;
-        for &(block, at) in &compiled.inputs {
+        let mut memory = self.workspace.open(&linked.executable)?;
+        for &(block, at) in &linked.inputs {
             match inputs.get(at) {
                 Some(input) => memory.lend(block, input.as_ref().map_or(&[], Lent::bytes)),
                 None => memory.lend(block, self.loans.carried[at - inputs.len()].bytes()),
             }
         }
         // A pipeline has no blocks for its outputs, and streams them instead.
-        let (outputs, streamed) = outputs.split_at_mut(compiled.outputs.len());
-        compiled.outputs.iter().zip(outputs).for_each(|(&block, bytes)| memory.lend_mut(block, bytes));
-        compiled.constants.iter().for_each(|(block, data)| memory.lend(*block, data.bytes()));
-        compiled.derived.iter().zip(&self.loans.derived).for_each(|(used, data)| memory.lend(used.block, data.bytes()));
+        let (outputs, streamed) = outputs.split_at_mut(linked.outputs.len());
+        linked.outputs.iter().zip(outputs).for_each(|(&block, bytes)| memory.lend_mut(block, bytes));
+        linked.constants.iter().for_each(|(block, data)| memory.lend(*block, data.bytes()));
+        linked.derived.iter().zip(&self.loans.derived).for_each(|(used, data)| memory.lend(used.block, data.bytes()));
         let Store { slots, remote, .. } = &mut self.store;
         let (mut slots, mut next) = (slots.iter_mut(), 0);
-        for used in &compiled.variables {
+        for used in &linked.variables {
             let slot = slots.nth(used.number - next).expect("the store has been filled");
             next = used.number + 1;
             if used.is_written {
@@ -233,9 +225,9 @@ impl Session {
         }
 
         let Setup { model, options, .. } = &self.shared.compiler.setup;
-        let micro_batches = MicroBatches { model, compiled, inputs, outputs: streamed, counts: FxHashMap::default() };
+        let micro_batches = MicroBatches { model, linked, inputs, outputs: streamed, counts: FxHashMap::default() };
         let host = &mut Services { micro_batches, functions: &self.functions, remote, io, link, options };
-        let observer = self.watch.observer(compiled, options);
-        compiled.executable.run(&mut memory, &mut Context { pool, host, observer, cancelled: &self.cancelled })
+        let observer = self.watch.observer(linked, options);
+        linked.executable.run(&mut memory, &mut Context { pool, host, observer, cancelled: &self.cancelled })
     }
 }

@@ -13,7 +13,7 @@ use crate::training::matches;
 use crate::types::{DataType, Error, Result, TensorData, TensorInfo, near_miss};
 
 /// Finding a near miss reads every name, so only this many are looked for.
-const MOST_HINTS: usize = 16;
+const MAX_HINTS: usize = 16;
 
 /// Where some weights come from, and which they may leave out.
 #[derive(Clone)]
@@ -73,7 +73,7 @@ impl Supply {
         for (name, data) in arrays {
             let converts = |to: DataType| self.file.is_some() && to.is_float() && data.data_type().is_float();
             match wanted.get(name.as_str()) {
-                None if faults.len() >= MOST_HINTS => faults.push(format!("'{name}' is unexpected")),
+                None if faults.len() >= MAX_HINTS => faults.push(format!("'{name}' is unexpected")),
                 None => faults.push(format!("'{name}' is unexpected{}", hint(name, &absent))),
                 Some(&info) if info == data.info() || (info.shape() == data.shape() && converts(info.data_type())) => {}
                 Some(info) => faults.push(format!("'{name}' must be {info}, but is {}", data.info())),

@@ -41,25 +41,23 @@ impl Session {
             }
         }
         loop {
-            let mut compiled = self.link(self.shared.compiler.compile(variant, infos, values.clone())?)?;
-            compiled.prefixes = self.prefixes(&compiled, &candidates)?;
-            let compiled = Arc::new(compiled);
+            let mut linked = self.link(self.shared.compiler.compile(variant, infos, values.clone())?)?;
+            linked.prefixes = self.prefixes(&linked, &candidates)?;
+            let linked = Arc::new(linked);
             // A compiled prefix may round differently from the plain kernels that the trace used, so check the guards on
             // its results.
             let (known, mut memo) = (values.known.len(), values.known.clone());
-            if compiled.prefixes.is_empty()
-                || self.holds(&compiled, &mut values, &mut memo)?
-                || values.known.len() == known
+            if linked.prefixes.is_empty() || self.holds(&linked, &mut values, &mut memo)? || values.known.len() == known
             {
-                return self.carry(&compiled, &compiled, &values, &mut memo).map(|()| compiled);
+                return self.carry(&linked, &linked, &values, &mut memo).map(|()| linked);
             }
-            candidates.push(compiled);
+            candidates.push(linked);
         }
     }
 
     /// The programs for a new trace's large parts. Those that an earlier trace has too are shared.
-    fn prefixes(&self, compiled: &Linked, earlier: &[Arc<Linked>]) -> Result<BTreeMap<usize, Arc<Prefix>>> {
-        let Some(graph) = compiled.guarded.as_ref().filter(|_| compiled.is_cut) else {
+    fn prefixes(&self, linked: &Linked, earlier: &[Arc<Linked>]) -> Result<BTreeMap<usize, Arc<Prefix>>> {
+        let Some(graph) = linked.guarded.as_ref().filter(|_| linked.is_cut) else {
             return Ok(BTreeMap::new());
         };
         let cut = Cut::new(graph);
@@ -71,7 +69,7 @@ impl Session {
             if let Some(other) = earlier.iter().find(is_same) {
                 return Ok((number, other.prefixes[&number].clone()));
             }
-            let program = self.shared.compiler.compile_prefix(compiled.variant, &cut, number)?;
+            let program = self.shared.compiler.compile_prefix(linked.variant, &cut, number)?;
             let program = Linked::new(program, &lock(&self.shared.catalogue), &mut lock(&self.shared.derivations));
             let results = part.results.iter().copied().collect();
             Ok((number, Arc::new(Prefix { program: Arc::new(program), results })))
@@ -81,12 +79,12 @@ impl Session {
     }
 
     /// Checks a program's guards. What its prefixes give joins `values`, for any new trace to build on.
-    fn holds(&mut self, compiled: &Linked, values: &mut Values, memo: &mut Memo) -> Result<bool> {
-        let Some(graph) = &compiled.guarded else { return Ok(false) };
+    fn holds(&mut self, linked: &Linked, values: &mut Values, memo: &mut Memo) -> Result<bool> {
+        let Some(graph) = &linked.guarded else { return Ok(false) };
         for (number, guard) in graph.guards.iter().enumerate() {
             let is_done = |prefix: &Prefix| prefix.results.iter().all(|tensor| values.known.contains_key(tensor));
-            if let Some(prefix) = compiled.prefixes.get(&number).filter(|prefix| !is_done(prefix)) {
-                self.carry(&prefix.program, compiled, values, memo)?;
+            if let Some(prefix) = linked.prefixes.get(&number).filter(|prefix| !is_done(prefix)) {
+                self.carry(&prefix.program, linked, values, memo)?;
                 for (&tensor, data) in prefix.results.iter().zip(self.run_prefix(&prefix.program)?) {
                     memo.insert(tensor, values.known.entry(tensor).or_insert(data).clone());
                 }

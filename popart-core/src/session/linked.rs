@@ -71,11 +71,8 @@ impl Linked {
                 Storage::Input(index) => inputs.push((block, positions[*index])),
                 Storage::Output(index) => _ = outputs.insert(*index, block),
                 Storage::Variable { name, .. } => {
-                    variables.push(VariableUse {
-                        number: catalogue.numbers[name],
-                        block,
-                        is_written: written.contains(&id),
-                    });
+                    let (number, is_written) = (catalogue.numbers[name], written.contains(&id));
+                    variables.push(VariableUse { number, block, is_written });
                 }
                 Storage::Constant(data) => constants.push((block, data.clone())),
                 Storage::Derived(_) => {

@@ -47,7 +47,7 @@ use crate::compile::{Compiler, Entry, SessionOptions, Setup};
 use crate::devices::Device;
 use crate::runtime::Workspace;
 use crate::trace::Model;
-use crate::types::{ErrorKind, Result, ensure};
+use crate::types::{ErrorKind, Result, TensorData, ensure};
 use linked::Linked;
 
 /// What inference and training sessions have in common. Both dereference to it.
@@ -62,7 +62,7 @@ pub struct Session {
     recent: Vec<Arc<Linked>>,
     /// Its derived buffers.
     held: derived::Held,
-    loans: execute::Loans,
+    loans: Loans,
     random: random::Stream,
     watch: watch::Watch,
     cancelled: Arc<AtomicBool>,
@@ -70,6 +70,14 @@ pub struct Session {
     device: Device,
     /// The other replicas of this process.
     others: Vec<Session>,
+}
+
+/// What the run that is under way is lent, besides its inputs and variables.
+#[derive(Default)]
+struct Loans {
+    derived: Vec<TensorData>,
+    /// What it takes from the parts before it, if its graph has been cut.
+    carried: Vec<TensorData>,
 }
 
 /// What a session shares with its forks.
@@ -149,7 +157,7 @@ impl Session {
         let Ok(inputs) = self.setup().declared_inputs() else { return Ok(()) };
         match self.specialise_for(self.anchored(0), &inputs, None) {
             Err(error) if error.kind() == ErrorKind::NeedsValues => Ok(()),
-            compiled => self.check_runnable(&compiled?),
+            linked => self.check_runnable(&linked?),
         }
     }
 

@@ -12,7 +12,7 @@ use crate::trace::Model;
 /// A pipeline's inputs and outputs, which its program takes and gives as streams.
 pub(super) struct MicroBatches<'a, 'b> {
     pub model: &'a Model,
-    pub compiled: &'a Compiled,
+    pub linked: &'a Compiled,
     pub inputs: &'a [Option<Lent<'a>>],
     pub outputs: &'a mut [&'b mut [u8]],
     /// How many items each stream has had.
@@ -29,9 +29,9 @@ impl MicroBatches<'_, '_> {
 
     /// The room for the next item of a stream, if it is an output's.
     pub fn next_output(&mut self, stream: &str) -> Option<&mut [u8]> {
-        let (name, names) = (stream.strip_prefix(OUTPUT_STREAM)?, &self.compiled.output_names);
+        let (name, names) = (stream.strip_prefix(OUTPUT_STREAM)?, &self.linked.output_names);
         let position = names.iter().position(|other| **other == *name)?;
-        let first = self.next(stream) * names.len() / self.compiled.variant.micro_batches;
+        let first = self.next(stream) * names.len() / self.linked.variant.micro_batches;
         self.outputs.get_mut(first + position).map(|bytes| &mut **bytes)
     }
 

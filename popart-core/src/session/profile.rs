@@ -29,7 +29,7 @@ impl Session {
         ensure!(is_counting, "cycle_count needs the option instrument_with_hardware_cycle_counter");
         ensure!(self.shared.compiler.backend.capabilities().profiles, "only a session on the IPU model counts cycles");
         ensure!(!self.watch.tallies.is_empty(), "cycle_count needs a run before it");
-        let programs = self.watch.tallies.iter().map(|tally| &tally.compiled);
+        let programs = self.watch.tallies.iter().map(|tally| &tally.linked);
         Ok(programs.filter_map(|it| Some(self.profile_of(it, it.profiler.as_deref()?).cycles.total)).sum())
     }
 
@@ -40,7 +40,7 @@ impl Session {
 
     /// A program's profile as it ran in the last step, or else as it would in one.
     fn profile_of(&self, linked: &Arc<Linked>, profiler: &dyn Profiler) -> Profile {
-        if let Some(tally) = self.watch.tallies.iter().find(|tally| Arc::ptr_eq(&tally.compiled, linked)) {
+        if let Some(tally) = self.watch.tallies.iter().find(|tally| Arc::ptr_eq(&tally.linked, linked)) {
             return profiler.profile(&linked.executable, tally.batches, Some(&tally.decisions));
         }
         let (Variant { entry, micro_batches, .. }, compiler) = (linked.variant, &self.shared.compiler);
@@ -58,7 +58,7 @@ impl Session {
     /// Where each task of the last step came from, and how long it took.
     #[doc(hidden)]
     pub fn task_times(&self) -> impl Iterator<Item = (&Origin, Duration)> {
-        let tasks = self.recent.iter().take(1).flat_map(|compiled| &compiled.executable.program.tasks);
+        let tasks = self.recent.iter().take(1).flat_map(|linked| &linked.executable.program.tasks);
         let prefixes = self.watch.prefix_times.iter().map(|(origin, time)| (origin, *time));
         prefixes.chain(tasks.zip(&self.watch.tasks).map(|(task, (_, time))| (&task.origin, *time)))
     }

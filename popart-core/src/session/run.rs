@@ -111,16 +111,16 @@ fn stack(mut items: Vec<TensorData>, leading: &[usize]) -> Result<TensorData> {
 impl Session {
     /// Zeroed arrays of the types and shapes that a `run` returns its anchors in.
     pub fn init_anchor_arrays(&mut self) -> Result<Arrays> {
-        let compiled = self.specialise_for(self.anchored(0), &self.setup().declared_inputs()?, None)?;
+        let linked = self.specialise_for(self.anchored(0), &self.setup().declared_inputs()?, None)?;
         let data_flow = &self.setup().data_flow;
         let zeros = |index: usize| {
-            let name = &compiled.output_names[index];
-            let info = stacked(&compiled.output_infos[index], self.options().seen_replicas().len());
+            let name = &linked.output_names[index];
+            let info = stacked(&linked.output_infos[index], self.options().seen_replicas().len());
             let axes =
                 anchor_axes(data_flow.return_type(name), data_flow.batches_per_step(), &self.options().micro_batches());
             Ok((&**name, TensorData::zeros(info.with_shape([&axes, info.shape()].concat()))?))
         };
-        compiled.returned().map(zeros).collect()
+        linked.returned().map(zeros).collect()
     }
 
     /// The variant of an entry that `run` uses.
@@ -136,14 +136,14 @@ impl Session {
         inputs: &[Option<Lent<'_>>],
         io: &mut StepIo<'_>,
     ) -> Result<Batch> {
-        let (compiled, outputs) = if self.is_replicated() {
+        let (linked, outputs) = if self.is_replicated() {
             self.run_replicas(variant, inputs, Division::Stacked, Some(io))?
         } else {
-            let compiled = self.specialise(variant, inputs)?;
-            self.check_names(&compiled, io)?;
-            (compiled.clone(), self.execute_into(&compiled, inputs, Some(io))?)
+            let linked = self.specialise(variant, inputs)?;
+            self.check_names(&linked, io)?;
+            (linked.clone(), self.execute_into(&linked, inputs, Some(io))?)
         };
-        Ok(compiled.returned().map(|index| (compiled.output_names[index].clone(), outputs[index].clone())).collect())
+        Ok(linked.returned().map(|index| (linked.output_names[index].clone(), outputs[index].clone())).collect())
     }
 
     /// The inputs of as many micro-batches as a program takes at once.
@@ -183,10 +183,10 @@ impl Session {
     }
 
     /// Fails if `io` has a name that the program doesn't, or lacks a stream.
-    pub(super) fn check_names(&self, compiled: &Linked, io: &StepIo<'_>) -> Result<()> {
+    pub(super) fn check_names(&self, linked: &Linked, io: &StepIo<'_>) -> Result<()> {
         let mut taken: Vec<&str> = self.model().inputs().iter().map(|spec| &*spec.name).collect();
-        let mut given: Vec<&str> = compiled.returned().map(|index| &*compiled.output_names[index]).collect();
-        for request in &compiled.requests {
+        let mut given: Vec<&str> = linked.returned().map(|index| &*linked.output_names[index]).collect();
+        for request in &linked.requests {
             match request {
                 Request::Load(name, _) => taken.push(name),
                 Request::Store(name, _) => given.push(name),

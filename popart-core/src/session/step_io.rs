@@ -13,14 +13,14 @@ use crate::types::{Dims, Result, TensorData, TensorInfo, bail, catch_panic, ensu
 #[derive(Default)]
 #[must_use]
 pub struct StepIo<'a> {
-    pub(super) sources: BTreeMap<String, Source<'a>>,
+    pub(super) sources: BTreeMap<String, Feed<'a>>,
     pub(super) callbacks: BTreeMap<String, Box<dyn FnMut(TensorData) -> Result<()> + Send + 'a>>,
     pub(super) destination: Option<&'a mut Arrays>,
     /// The items for each name that has no callback.
     pub(super) results: BTreeMap<String, Vec<TensorData>>,
 }
 
-pub(super) enum Source<'a> {
+pub(super) enum Feed<'a> {
     /// An array, and how many items have been taken from it.
     Array(Lent<'a>, usize),
     Callback(Box<dyn FnMut() -> Result<TensorData> + Send + 'a>),
@@ -34,7 +34,7 @@ impl<'a> StepIo<'a> {
 
     /// Feeds an input or a stream from an array.
     pub fn input(mut self, name: &str, array: &'a impl InputArray) -> Self {
-        self.sources.extend(array.lend().map(|array| (name.into(), Source::Array(array, 0))));
+        self.sources.extend(array.lend().map(|array| (name.into(), Feed::Array(array, 0))));
         self
     }
 
@@ -44,7 +44,7 @@ impl<'a> StepIo<'a> {
         name: &str,
         mut next: impl FnMut() -> Result<A> + Send + 'a,
     ) -> Self {
-        self.sources.insert(name.into(), Source::Callback(Box::new(move || next().map(Into::into))));
+        self.sources.insert(name.into(), Feed::Callback(Box::new(move || next().map(Into::into))));
         self
     }
 
@@ -97,7 +97,7 @@ impl<'a> StepIo<'a> {
     }
 }
 
-impl<'a> Source<'a> {
+impl<'a> Feed<'a> {
     /// `item` says what one item of an array is.
     fn next(&mut self, item: impl FnOnce(&TensorInfo) -> Result<TensorInfo>) -> Result<Lent<'a>> {
         let (array, taken) = match self {

@@ -217,16 +217,16 @@ impl TrainingSession {
         let inputs = session.arrange(inputs.lend_all())?;
         let variant = Variant::plain(entry);
         session.watch.begin_step();
-        let compiled = if session.is_replicated() {
-            let (compiled, results) = session.run_replicas(variant, &inputs, Division::Rows, None)?;
-            latest.combine(&compiled, &results, session.options().training.gradient_reduction)?;
-            compiled
+        let linked = if session.is_replicated() {
+            let (linked, results) = session.run_replicas(variant, &inputs, Division::Rows, None)?;
+            latest.combine(&linked, &results, session.options().training.gradient_reduction)?;
+            linked
         } else {
-            let compiled = session.specialise(variant, &inputs)?;
-            session.execute(&compiled, &inputs, &mut latest.room_for(&compiled)?, None)?;
-            compiled
+            let linked = session.specialise(variant, &inputs)?;
+            session.execute(&linked, &inputs, &mut latest.room_for(&linked)?, None)?;
+            linked
         };
-        latest.names.extend_from_slice(&compiled.output_names);
+        latest.names.extend_from_slice(&linked.output_names);
         Ok(first(&latest.values[0]) as f32)
     }
 }
@@ -234,7 +234,7 @@ impl TrainingSession {
 impl Latest {
     /// Keeps the replicas' outputs as if they were one batch's. The loss is reduced as its gradients are, and other
     /// scalar floats are averaged.
-    fn combine(&mut self, compiled: &Linked, results: &[TensorData], reduction: GradientReduction) -> Result<()> {
+    fn combine(&mut self, linked: &Linked, results: &[TensorData], reduction: GradientReduction) -> Result<()> {
         let combine = |(index, (all, each)): (usize, (&TensorData, &TensorInfo))| {
             if index > 0 && !(each.data_type().is_float() && each.rank() == 0) {
                 return Ok(as_one_batch(all, each));
@@ -243,13 +243,13 @@ impl Latest {
             let divisor = if index == 0 && reduction == GradientReduction::Sum { 1 } else { numbers.len() };
             TensorData::from_fn(each.clone(), |_| numbers.iter().sum::<f64>() / divisor as f64)
         };
-        self.values = results.iter().zip(&compiled.output_infos).enumerate().map(combine).collect::<Result<_>>()?;
+        self.values = results.iter().zip(&linked.output_infos).enumerate().map(combine).collect::<Result<_>>()?;
         Ok(())
     }
 
-    fn room_for(&mut self, compiled: &Linked) -> Result<SmallVec<[&mut [u8]; 8]>, Error> {
-        if !self.values.iter().map(TensorData::info).eq(&compiled.output_infos) {
-            self.values = compiled.output_infos.iter().cloned().map(TensorData::zeros).collect::<Result<_>>()?;
+    fn room_for(&mut self, linked: &Linked) -> Result<SmallVec<[&mut [u8]; 8]>, Error> {
+        if !self.values.iter().map(TensorData::info).eq(&linked.output_infos) {
+            self.values = linked.output_infos.iter().cloned().map(TensorData::zeros).collect::<Result<_>>()?;
         }
         self.values.iter_mut().map(TensorData::bytes_mut).collect()
     }

@@ -32,7 +32,7 @@ pub(super) struct Watch {
 
 /// How one program ran in the last step.
 pub(super) struct Tally {
-    pub compiled: Arc<Linked>,
+    pub linked: Arc<Linked>,
     pub batches: usize,
     pub decisions: Decisions,
 }
@@ -50,17 +50,17 @@ impl Watch {
     }
 
     /// The observer for a run, if anything needs one.
-    pub fn observer(&mut self, compiled: &Arc<Linked>, options: &SessionOptions) -> Option<&mut dyn Observer> {
-        let program = &compiled.executable.program;
-        if compiled.profiler.is_some() {
-            let earlier = self.tallies.iter().position(|tally| Arc::ptr_eq(&tally.compiled, compiled));
+    pub fn observer(&mut self, linked: &Arc<Linked>, options: &SessionOptions) -> Option<&mut dyn Observer> {
+        let program = &linked.executable.program;
+        if linked.profiler.is_some() {
+            let earlier = self.tallies.iter().position(|tally| Arc::ptr_eq(&tally.linked, linked));
             let (batches, decisions) = earlier
                 .map(|at| self.tallies.remove(at))
                 .map_or_else(Default::default, |tally| (tally.batches, tally.decisions));
-            self.tallies.push(Tally { compiled: compiled.clone(), batches: batches + 1, decisions });
+            self.tallies.push(Tally { linked: linked.clone(), batches: batches + 1, decisions });
         }
         self.checks_floats = options.enable_floating_point_checks;
-        if !(self.is_timing || self.checks_floats || compiled.profiler.is_some()) {
+        if !(self.is_timing || self.checks_floats || linked.profiler.is_some()) {
             return None;
         }
         self.tasks.resize(program.tasks.len(), Default::default());

@@ -9,8 +9,7 @@ use super::{Arrays, Session};
 use crate::ir::{Graph, RANDOM_KEY, Variable, VariableKind, first_random_key};
 use crate::trace::{Dimension, InputSpec, Settings, Values};
 use crate::training::names;
-use crate::types::lock;
-use crate::types::{DataType, RemoteBuffer, Result, TensorData, TensorInfo, bail, ensure, near_miss};
+use crate::types::{DataType, RemoteBuffer, Result, TensorData, TensorInfo, bail, ensure, lock, near_miss};
 
 /// Lengths for open dimensions. Where both of a pair give the same variables, those don't depend on the inputs.
 const PROBES: [[usize; 2]; 3] = [[1, 2], [32, 64], [224, 256]];

@@ -120,11 +120,8 @@ fn regroup<S: Tensors>(tensors: Vec<Tensor>, present: &[bool]) -> S {
 }
 
 fn typed_like(tensors: Vec<Tensor>, hints: &[TensorInfo]) -> Vec<Tensor> {
-    tensors
-        .iter()
-        .enumerate()
-        .map(|(index, tensor)| tensor.typed(hints.get(index).map(TensorInfo::data_type)))
-        .collect()
+    let typed = |(index, tensor): (usize, &Tensor)| tensor.typed(hints.get(index).map(TensorInfo::data_type));
+    tensors.iter().enumerate().map(typed).collect()
 }
 
 /// A recorded body that has no inputs or outputs yet.

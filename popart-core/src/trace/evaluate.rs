@@ -36,11 +36,11 @@ impl Values {
     }
 
     /// The value of a [source](Slice::sources) in a main graph.
-    fn source(&self, source: &Source) -> Result<TensorData> {
+    fn source(&self, source: &Leaf) -> Result<TensorData> {
         match source {
-            Source::Constant(data) => Ok(data.clone()),
-            Source::Variable(variable) => self.variable(variable),
-            Source::Input(name) => self.inputs.get(name).cloned().ok_or_else(|| {
+            Leaf::Constant(data) => Ok(data.clone()),
+            Leaf::Variable(variable) => self.variable(variable),
+            Leaf::Input(name) => self.inputs.get(name).cloned().ok_or_else(|| {
                 Error::of(ErrorKind::NeedsValues, format!("a shape depends on the value of input '{name}'"))
             }),
         }
@@ -48,22 +48,22 @@ impl Values {
 }
 
 /// A backward slice: the nodes that one tensor needs, as a graph of their own.
-struct Slice {
+struct BackwardSlice {
     graph: Graph,
     /// What its inputs stand for: tensors that are known already, and those that take no computing.
     inputs: Vec<TensorId>,
-    sources: Vec<(TensorId, Source)>,
+    sources: Vec<(TensorId, Leaf)>,
     /// What its outputs stand for. That is all that it computes, so that no later slice computes it again.
     outputs: Vec<TensorId>,
 }
 
-enum Source {
+enum Leaf {
     Constant(TensorData),
     Variable(Arc<Variable>),
     Input(Arc<str>),
 }
 
-impl Slice {
+impl BackwardSlice {
     fn new(whole: &Graph, tensor: TensorId, is_known: impl Fn(TensorId) -> bool) -> Self {
         let mut slice = Self { graph: Graph::new(""), inputs: Vec::new(), sources: Vec::new(), outputs: Vec::new() };
         let (mut positions, mut seen, mut pending) = (Vec::new(), FxHashSet::default(), vec![tensor]);
@@ -72,8 +72,8 @@ impl Slice {
             let source = match whole.producer(id) {
                 _ if !seen.insert(id) => continue,
                 _ if is_known(id) => None,
-                Some(Node { kind: Kind::Constant(data), .. }) => Some(Source::Constant(data.clone())),
-                Some(Node { kind: Kind::Variable(variable), .. }) => Some(Source::Variable(variable.clone())),
+                Some(Node { kind: Kind::Constant(data), .. }) => Some(Leaf::Constant(data.clone())),
+                Some(Node { kind: Kind::Variable(variable), .. }) => Some(Leaf::Variable(variable.clone())),
                 Some(node) => {
                     positions.extend(whole.position(id));
                     pending.extend(&node.inputs);
@@ -81,7 +81,7 @@ impl Slice {
                 }
                 None => {
                     let port = whole.inputs.iter().find(|port| port.tensor == id);
-                    Some(Source::Input(port.map(|port| port.name.clone()).unwrap_or_default()))
+                    Some(Leaf::Input(port.map(|port| port.name.clone()).unwrap_or_default()))
                 }
             };
             let tensor = *renamed.entry(id).or_insert(slice.graph.add_tensor(whole.info(id).clone()));
@@ -110,7 +110,7 @@ impl Graph {
         values: &Values,
         memo: &mut FxHashMap<TensorId, TensorData>,
     ) -> Result<TensorData> {
-        let slice = Slice::new(self, tensor, |id| memo.contains_key(&id));
+        let slice = BackwardSlice::new(self, tensor, |id| memo.contains_key(&id));
         for (id, source) in &slice.sources {
             memo.insert(*id, values.source(source)?);
         }
@@ -159,13 +159,13 @@ fn compute(depth: usize, tensor: TensorId, may_guard: bool) -> Result<Known> {
         |id: TensorId, value: Known| recorder::with(|recorder| _ = recorder.frames[depth].known.insert(id, value));
     let (slice, values) = recorder::with(|recorder| {
         let frame = &recorder.frames[depth];
-        (Slice::new(&frame.graph, tensor, |id| frame.known.contains_key(&id)), recorder.settings.values.clone())
+        (BackwardSlice::new(&frame.graph, tensor, |id| frame.known.contains_key(&id)), recorder.settings.values.clone())
     })?;
     let values = values.unwrap_or_default();
     for (id, source) in &slice.sources {
         let value = match source {
-            Source::Constant(data) => Known { data: data.clone(), is_constant: true },
-            Source::Input(_) if depth > 0 => captured(depth, *id, may_guard)?,
+            Leaf::Constant(data) => Known { data: data.clone(), is_constant: true },
+            Leaf::Input(_) if depth > 0 => captured(depth, *id, may_guard)?,
             _ if may_guard => Known { data: values.source(source)?, is_constant: false },
             _ => bail!("the value isn't constant"),
         };

@@ -2,7 +2,7 @@
 
 use super::recorder::{self, Expansion, Settings};
 use super::{fail, input, output, trace, with_origin};
-use crate::ir::{Control, Graph, Kind, OpCall, Tensor};
+use crate::ir::{Control, Graph, Kind, OpCall, Tensor, Variable};
 use crate::types::{DataType, Error, Origin, Result, TensorInfo, bail, catch_panic, ensure};
 
 /// An op's expansion for these inputs, all the way down, as a graph of its own.
@@ -80,13 +80,8 @@ pub(super) fn infer(kind: &Kind, inputs: &[TensorInfo]) -> Result<Vec<TensorInfo
         Kind::Constant(data) => vec![data.info().clone()],
         Kind::Variable(variable) => vec![variable.info.clone()],
         Kind::Assign(variable) => {
-            ensure!(
-                inputs[0] == variable.info,
-                "'{}' is {}, and can't be given {}",
-                variable.name,
-                variable.info,
-                inputs[0]
-            );
+            let Variable { name, info, .. } = &**variable;
+            ensure!(inputs[0] == *info, "'{name}' is {info}, and can't be given {}", inputs[0]);
             Vec::new()
         }
         Kind::Mode => vec![TensorInfo::new(DataType::Bool, [])],

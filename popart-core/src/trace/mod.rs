@@ -32,7 +32,7 @@ pub use model::{Dimension, InputSpec, Model};
 pub use op::{Expand, Grad, Infer, Lower, Op};
 pub use recorder::{Expansion, MAX_DEPTH, Settings};
 pub use registry::{OperatorIdentifier, Registration, find_op, register_op, registered_ops};
-pub use replay::{Rewrite, rebuild, replay, replay_main};
+pub use replay::{Replacer, rebuild, replay, replay_main};
 pub use scopes::{attempt, called, contain, fail, marked, named, offer_name, or_fail, with_origin};
 pub use values::Values;
 pub use variables::{assign, current, random_key, variable, variables};

@@ -14,27 +14,27 @@ use crate::types::{Error, Result, TensorInfo};
 
 /// Is given each node, with its inputs in the new graph. It records what replaces the node and gives the outputs, or
 /// gives `None` to keep the node. A node that runs subgraphs comes with those replayed already.
-pub type Rewrite<'a> = &'a mut dyn FnMut(&Node, &[Tensor]) -> Option<Vec<Tensor>>;
+pub type Replacer<'a> = &'a mut dyn FnMut(&Node, &[Tensor]) -> Option<Vec<Tensor>>;
 
 /// A new main graph with the inputs, outputs and names of `graph`.
-pub fn rebuild(graph: &Graph, settings: Settings, rewrite: Rewrite<'_>) -> Result<Graph> {
+pub fn rebuild(graph: &Graph, settings: Settings, rewrite: Replacer<'_>) -> Result<Graph> {
     trace(settings, || replay_main(graph, input, rewrite))
 }
 
 /// Records all of a main graph, with its outputs. Each input is what `input` makes of its name, type and shape.
-pub fn replay_main(graph: &Graph, input: impl Fn(&str, TensorInfo) -> Tensor, rewrite: Rewrite<'_>) {
+pub fn replay_main(graph: &Graph, input: impl Fn(&str, TensorInfo) -> Tensor, rewrite: Replacer<'_>) {
     let inputs: Vec<_> = graph.inputs.iter().map(|port| input(&port.name, graph.info(port.tensor).clone())).collect();
     graph.outputs.iter().zip(replay(graph, &inputs, rewrite)).for_each(|(port, tensor)| output(&port.name, tensor));
 }
 
 /// Records the nodes of `graph` on these inputs, and gives its outputs. Its variables are declared again, and they and
 /// its tensors are named under the enclosing `as "…"`s.
-pub fn replay(graph: &Graph, inputs: &[Tensor], rewrite: Rewrite<'_>) -> Vec<Tensor> {
+pub fn replay(graph: &Graph, inputs: &[Tensor], rewrite: Replacer<'_>) -> Vec<Tensor> {
     Replay { rewrite, subgraphs: FxHashMap::default() }.graph(graph, inputs)
 }
 
 struct Replay<'a> {
-    rewrite: Rewrite<'a>,
+    rewrite: Replacer<'a>,
     /// What each subgraph has become, so that one which is shared stays so.
     subgraphs: FxHashMap<*const Graph, Arc<Graph>>,
 }

@@ -61,11 +61,11 @@ struct Home {
 }
 
 /// The variable that stands for a state, and its remote buffer.
-type Storage = (Tensor, Option<RemoteBuffer>);
+type StandIn = (Tensor, Option<RemoteBuffer>);
 
 impl Home {
     /// Declares a state, and gives the whole of it.
-    fn load(self, state: &Variable) -> (Storage, Tensor) {
+    fn load(self, state: &Variable) -> (StandIn, Tensor) {
         let (mut info, mut init) = (state.info.clone(), state.init.clone());
         if self.shards > 1 {
             (info, init.whole) = (info.with_shape([info.elements().div_ceil(self.shards)]), Some(info));
@@ -78,7 +78,7 @@ impl Home {
         ((variable, buffer), if self.shards == 1 { own } else { gathered() })
     }
 
-    fn store(self, storage: &Storage, whole: Tensor) {
+    fn store(self, storage: &StandIn, whole: Tensor) {
         let own =
             if self.shards == 1 { whole } else { take_axis(in_parts(whole, self.shards), replica_index(), 0, false) };
         match storage {

@@ -6,11 +6,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use super::{Error, ErrorKind, Result};
 
 /// Smaller requests aren't counted, so that small calls on many threads share no counter.
-const LEAST_COUNTED: usize = 1 << 16;
+const MIN_COUNTED: usize = 1 << 16;
 /// What may be taken before the system is first asked.
 const FIRST_ALLOWANCE: usize = 16 << 20;
 /// The most that may be taken between two questions, since other processes take memory too.
-const MOST_ALLOWANCE: usize = 1 << 30;
+const MAX_ALLOWANCE: usize = 1 << 30;
 
 /// Fails unless this process can have `bytes` more than it has. `what` is what they are for.
 pub(crate) fn check_room(bytes: usize, what: impl Display) -> Result<()> {
@@ -26,8 +26,8 @@ fn check(bytes: usize, what: impl Display, limit: fn(&Memory) -> usize) -> Resul
     // Asking takes a fraction of a millisecond, so one answer serves until a part of what was left has been taken.
     static ALLOWANCE: AtomicUsize = AtomicUsize::new(FIRST_ALLOWANCE);
     let take = || ALLOWANCE.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(bytes)).is_ok();
-    let Some(memory) = (bytes >= LEAST_COUNTED && !take()).then(Memory::read).flatten() else { return Ok(()) };
-    ALLOWANCE.store(MOST_ALLOWANCE.min(memory.available.saturating_sub(bytes) / 4), Ordering::Relaxed);
+    let Some(memory) = (bytes >= MIN_COUNTED && !take()).then(Memory::read).flatten() else { return Ok(()) };
+    ALLOWANCE.store(MAX_ALLOWANCE.min(memory.available.saturating_sub(bytes) / 4), Ordering::Relaxed);
     match limit(&memory) {
         limit if limit < bytes => Err(no_room(what, bytes).note(format_args!("the {} has {limit} left", memory.place))),
         _ => Ok(()),

@@ -17,7 +17,7 @@ const MAX_ELEMENTS: usize = 50_000;
 /// The draws within which every line must accept some operands.
 const MAX_DRAWS: usize = 2000;
 /// The share of first draws that must be accepted.
-const LEAST_ACCEPTED: f64 = 0.6;
+const MIN_ACCEPTED: f64 = 0.6;
 
 /// The refusals that come only when a program is compiled or run.
 const LATE_REFUSALS: [&str; 5] = ["out of range", "rows of weights", "a grid of", "`theta` is", "`size` is"];
@@ -115,5 +115,5 @@ fn ops_refuse_other_operands_or_agree_on_them() {
         trials.filter(|(_, case)| !case.inputs.is_empty()).map(|(seed, case)| draws_needed(case, seed)).collect();
     assert_no_faults(outcomes.iter().cloned().filter_map(Result::err));
     let share = outcomes.iter().filter(|&draws| *draws == Ok(1)).count() as f64 / outcomes.len() as f64;
-    assert!(share >= LEAST_ACCEPTED, "only {share:.2} of the first draws are accepted");
+    assert!(share >= MIN_ACCEPTED, "only {share:.2} of the first draws are accepted");
 }

@@ -10,7 +10,7 @@ use popart::onnx;
 use popart::prelude::*;
 
 /// The length that sentence-transformers cuts this model's texts to.
-const MOST_TOKENS: usize = 256;
+const MAX_TOKENS: usize = 256;
 
 /// Prints the cosine similarity of each pair of sentences, by MiniLM.
 #[derive(Parser)]
@@ -24,7 +24,7 @@ struct Arguments {
 }
 
 fn run(Arguments { sentences, model }: Arguments) -> Result<()> {
-    let pretrained = Pretrained::open(model, MOST_TOKENS)?;
+    let pretrained = Pretrained::open(model, MAX_TOKENS)?;
     let mut session = InferenceSession::new(embeddings::model(&onnx::load(&pretrained.path)?), &Device::cpu())?;
     let vectors: Array2<f32> = session.call(pretrained.encode(sentences.iter().map(String::as_str).collect())?)?;
     for (at, first) in sentences.iter().enumerate() {

@@ -155,11 +155,8 @@ impl Gemm {
         let (batch, index) = (index / (down * across), index % (down * across));
         let (row, column) = if self.by_rows { (index / across, index % across) } else { (index % down, index / down) };
         let (row, column) = (row * self.task_rows, column * self.task_columns);
-        Task {
-            batch,
-            rows: row..rows.min(row + self.task_rows),
-            columns: column..columns.min(column + self.task_columns),
-        }
+        let rows = row..rows.min(row + self.task_rows);
+        Task { batch, rows, columns: column..columns.min(column + self.task_columns) }
     }
 
     /// The `f32`s of scratch space for the left operand, the right operand and the sums.

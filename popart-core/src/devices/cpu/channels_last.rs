@@ -169,13 +169,8 @@ fn reversed(spec: &ConvSpec, spatial: &[usize]) -> ConvSpec {
         let before = ((axis.size - 1) * axis.dilation) as isize - axis.before;
         WindowAxis { stride: 1, before, after: input as isize - output as isize + axis.before, ..*axis }
     });
-    ConvSpec {
-        channels: spec.filters,
-        filters: spec.channels,
-        spatial: spatial.into(),
-        window: window.collect(),
-        ..*spec
-    }
+    let (channels, filters) = (spec.filters, spec.channels);
+    ConvSpec { channels, filters, spatial: spatial.into(), window: window.collect(), ..*spec }
 }
 
 fn order<const M: usize, const N: usize>(first: [usize; M], middle: std::ops::Range<usize>, last: [usize; N]) -> Dims {

@@ -126,17 +126,12 @@ fn fused(
     run: impl Fn(&ThreadPool, &[&[u8]], &mut [u8], &mut [u8], &Epilogue<'_>) + Send + Sync + 'static,
 ) -> Arc<dyn Kernel> {
     let then = (!computation.formula.terms.is_empty()).then(|| Map::new(formula(computation, pool.isa()).0));
-    Arc::new(Fused {
-        run,
-        scratch_bytes,
-        epilogue: computation.epilogue,
-        then,
-        first_of_map: computation.first_of_formula(),
-    })
+    let (epilogue, first_of_map) = (computation.epilogue, computation.first_of_formula());
+    Arc::new(RootKernel { run, scratch_bytes, epilogue, then, first_of_map })
 }
 
 /// A root that finishes its result while that is in registers, by its epilogue, and then in cache, by a map.
-struct Fused<F> {
+struct RootKernel<F> {
     run: F,
     scratch_bytes: usize,
     epilogue: program::Epilogue,
@@ -145,7 +140,7 @@ struct Fused<F> {
     first_of_map: usize,
 }
 
-impl<F: Fn(&ThreadPool, &[&[u8]], &mut [u8], &mut [u8], &Epilogue<'_>) + Send + Sync> Kernel for Fused<F> {
+impl<F: Fn(&ThreadPool, &[&[u8]], &mut [u8], &mut [u8], &Epilogue<'_>) + Send + Sync> Kernel for RootKernel<F> {
     fn run(&self, Operands { reads, shared, writes, scratch }: Operands<'_, '_>, pool: &ThreadPool) -> Result<()> {
         let (result, outputs) = writes.split_first_mut().expect("a root has a result");
         let program::Epilogue { bias, addend, clamp } = self.epilogue;

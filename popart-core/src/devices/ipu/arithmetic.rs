@@ -131,12 +131,8 @@ impl RoundedPrimitive {
         let (result, cast) = (result.with_data_type(DataType::F32), Primitive::Map(Function::Cast(DataType::F32)));
         let primitive = if matches!(primitive, Primitive::Map(Function::Cast(_))) { &cast } else { primitive };
         let widened = operands.iter().map(|info| widen(info).map(|info| info.bytes())).collect();
-        Self {
-            inner: kernels::plain(&Computation::plain(primitive, &wide, &result), pool),
-            rounder,
-            widened,
-            result_bytes: result.bytes(),
-        }
+        let inner = kernels::plain(&Computation::plain(primitive, &wide, &result), pool);
+        Self { inner, rounder, widened, result_bytes: result.bytes() }
     }
 }
 
@@ -157,10 +153,8 @@ impl Kernel for RoundedPrimitive {
             }
         }
         let singles = take(self.result_bytes);
-        self.inner.run(
-            Operands { reads: &wide[..count], shared: &[None; 3][..count], writes: &mut [&mut *singles], scratch },
-            pool,
-        )?;
+        let (reads, shared) = (&wide[..count], &[None; 3][..count]);
+        self.inner.run(Operands { reads, shared, writes: &mut [&mut *singles], scratch }, pool)?;
         self.rounder.next(writes).narrow(singles, writes[0]);
         Ok(())
     }

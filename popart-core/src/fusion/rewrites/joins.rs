@@ -25,13 +25,13 @@ pub fn join(graph: &mut FusionGraph<'_>, (primitive, operands, _): Candidate<'_>
     Some(graph.infer_and_push(&Primitive::Pad(padding.collect()), &[joined, first.zero]))
 }
 
-fn padded_part(graph: &FusionGraph<'_>, view: &View) -> Option<Part> {
+fn padded_part(graph: &FusionGraph<'_>, view: &View) -> Option<Padded> {
     let node = graph.exact_producer(view)?;
     let (Primitive::Pad(axes), [part, zero]) = (node.primitive()?, &node.operands[..]) else { return None };
     let mut padded = axes.iter().enumerate().filter(|(_, padding)| **padding != PadAxis::default());
     let (axis, &padding) = padded.next()?;
     let is_part = padded.next().is_none() && padding.between == 0 && graph.number(zero) == Some(0.0);
-    is_part.then(|| Part { view: part.clone(), zero: zero.clone(), axis, padding })
+    is_part.then(|| Padded { view: part.clone(), zero: zero.clone(), axis, padding })
 }
 
 /// What a view is the concatenation of, which may be only itself.
@@ -41,7 +41,7 @@ fn parts_along(graph: &FusionGraph<'_>, axis: usize, view: View) -> Vec<View> {
 }
 
 /// A view, and the zeros that are put around it along one axis.
-struct Part {
+struct Padded {
     view: View,
     zero: View,
     axis: usize,

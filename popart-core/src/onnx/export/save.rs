@@ -14,7 +14,7 @@ use crate::types::{Result, TensorData, ensure};
 /// The largest message that Protocol Buffers' readers accept.
 pub const MAX_MESSAGE: usize = i32::MAX as usize;
 /// Smaller tensors stay in the model, where tools that infer shapes can read them.
-pub const LEAST_EXTERNAL_BYTES: usize = 1 << 10;
+pub const MIN_EXTERNAL_BYTES: usize = 1 << 10;
 
 pub fn encode(model: &proto::Model) -> Result<Vec<u8>> {
     let fits = model.encoded_len() <= MAX_MESSAGE;
@@ -58,7 +58,7 @@ fn move_data(model: &mut proto::Model, location: &str, file: &mut impl Write) ->
     let mut end = 0_usize;
     for tensor in model.graph.iter_mut().flat_map(|graph| &mut graph.initializer) {
         let is_large =
-            |data: &mut Result<TensorData>| data.as_ref().is_ok_and(|it| it.bytes().len() >= LEAST_EXTERNAL_BYTES);
+            |data: &mut Result<TensorData>| data.as_ref().is_ok_and(|it| it.bytes().len() >= MIN_EXTERNAL_BYTES);
         let Some(Ok(data)) = tensor.raw_data.take_if(is_large) else { continue };
         // Runtimes map these into memory: at a page, or on Windows at a multiple of 64 KiB, if that wastes little.
         let length = data.bytes().len();

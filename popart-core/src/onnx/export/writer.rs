@@ -6,7 +6,7 @@ use prost::Message;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::annotate::{NodeNames, annotate};
-use super::save::LEAST_EXTERNAL_BYTES;
+use super::save::MIN_EXTERNAL_BYTES;
 use crate::ir::{Attributes, Control, Graph, Kind, Metadata, Node, OpCall, TensorId, Variable, VariableKind};
 use crate::onnx::data_types::{code, first_opset};
 use crate::onnx::proto::{self, AttributeKind};
@@ -286,7 +286,7 @@ impl Writer<'_> {
         if let Some(name) = self.constants.get(data).or_else(|| self.large_constants.get(data)) {
             return Ok(name.clone());
         }
-        if data.bytes().len() < LEAST_EXTERNAL_BYTES {
+        if data.bytes().len() < MIN_EXTERNAL_BYTES {
             let name = self.op("Constant", &[], Attributes::new().with("value", data))?;
             return Ok(self.constants.entry(data.clone()).or_insert(name).clone());
         }

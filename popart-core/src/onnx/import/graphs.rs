@@ -14,7 +14,7 @@ use super::toposort;
 use super::weights::Initializer;
 use crate::ir::{Attribute, AttributeValue, Schema};
 use crate::onnx::annotations::Annotations;
-use crate::onnx::body::{Action, Body, Instruction, Node, Slot};
+use crate::onnx::body::{Body, Handler, Instruction, Node, Slot};
 use crate::onnx::data_types::{Code, from_code};
 use crate::onnx::operators::table::{Fields, Role};
 use crate::onnx::{attributes, operators, proto, tensors};
@@ -157,7 +157,7 @@ impl<'a> Importer<'a> {
         let action = match function {
             Some(function) => {
                 let body = graphs.push_mut(self.inline(function, node, &attributes, scope)?).clone();
-                Ok(Box::new(move |node: Node<'_>| Ok(node.run(&body, &[]))) as Action)
+                Ok(Box::new(move |node: Node<'_>| Ok(node.run(&body, &[]))) as Handler)
             }
             None => {
                 *self.op_counts.entry(label.clone()).or_default() += 1;

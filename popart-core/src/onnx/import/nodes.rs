@@ -2,7 +2,7 @@
 
 use super::scope::{Resolved, Scope};
 use crate::ir::Schema;
-use crate::onnx::body::Action;
+use crate::onnx::body::Handler;
 use crate::onnx::operators::table::{Fields, Operator};
 use crate::onnx::proto;
 use crate::ops::basis::{converted, widened};
@@ -23,7 +23,7 @@ pub fn domain(name: &str) -> &str {
 }
 
 /// An action whose results have another type. If that is `f32`, they aren't rounded to a half on the way.
-pub fn with_output_type(action: Action, data_type: DataType) -> Action {
+pub fn with_output_type(action: Handler, data_type: DataType) -> Handler {
     Box::new(move |node| {
         let results = if data_type == DataType::F32 { node.with_inputs(widened, &action)? } else { action(node)? };
         Ok(results.into_iter().map(|result| converted(result, data_type)).collect())
@@ -63,7 +63,7 @@ pub fn prepare(
     node: &proto::Node,
     attributes: &[Resolved<'_>],
     fields: &mut Fields,
-) -> Option<Action> {
+) -> Option<Handler> {
     // Until opset 6 any op could say which inputs it may overwrite, which changes no value.
     let is_known = |name: &str| operator.attributes.contains(&name) || (name == "consumed_inputs" && opset < 6);
     for (name, ..) in attributes.iter().filter(|(name, ..)| !is_known(name)) {
@@ -79,7 +79,7 @@ pub fn prepare(
     (operator.prepare)(fields)
 }
 
-pub fn prepare_registered(schema: &'static Schema, fields: &mut Fields) -> Option<Action> {
+pub fn prepare_registered(schema: &'static Schema, fields: &mut Fields) -> Option<Handler> {
     let graphs = fields.graphs.iter().map(|(name, _)| Error::new(format!("attribute '{name}': it can't be a graph")));
     fields.problems.extend(graphs);
     let attributes = (schema.complete)(&fields.values).map_err(|error| fields.problems.push(error)).ok()?;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::ir::{AttributeValue, Attributes, Tensor};
-use crate::onnx::body::{Action, Body, Node};
+use crate::onnx::body::{Body, Handler, Node};
 use crate::types::{Error, Result, TensorData, bail};
 
 /// An op, from one opset until the next in which its meaning changes.
@@ -13,7 +13,7 @@ pub struct Operator {
     pub inputs: &'static [Input],
     pub attributes: &'static [&'static str],
     /// Reads the attributes, or notes what is wrong with them.
-    pub prepare: fn(&mut Fields) -> Option<Action>,
+    pub prepare: fn(&mut Fields) -> Option<Handler>,
 }
 
 /// Declares a file's `OPERATORS`, each as `Name since (inputs) [attributes] => outputs;`.

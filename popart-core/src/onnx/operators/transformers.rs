@@ -135,12 +135,8 @@ fn attend(
     let q = widened(inputs[0]);
     let [k, v] = [inputs[1], inputs[2]].map(|x| converted(x, q.data_type()));
     let ([batch, heads, queries, width], [_, groups, _, _]) = (lengths("Q", q)?, lengths("K", k)?);
-    ensure!(
-        heads.checked_rem(groups) == Some(0) && v.dim(1) == groups,
-        "{heads} heads can't share {} and {}",
-        k.info(),
-        v.info()
-    );
+    let are_shared = heads.checked_rem(groups) == Some(0) && v.dim(1) == groups;
+    ensure!(are_shared, "{heads} heads can't share {} and {}", k.info(), v.info());
     // The queries that share a head of keys are rows of one matrix.
     let by_group = |left: Tensor, right| {
         let product = matmul(reshape_axes(left, 1, 2, &[groups, heads / groups * queries]), right);
@@ -168,13 +164,8 @@ fn attend(
         let position = sight.position(raw)?;
         let offset =
             sight.right.filter(|_| has_offset).map(|right| position + right.min(k.dim(2) as i64 + queries as i64));
-        Attention::new().causal(sight.right.is_some()).scale(scale).with_offsets((
-            q,
-            k,
-            v,
-            sight.bias(raw, None)?,
-            offset,
-        ))
+        let attention = Attention::new().causal(sight.right.is_some()).scale(scale);
+        attention.with_offsets((q, k, v, sight.bias(raw, None)?, offset))
     } else {
         by_group(probabilities, v)
     };

@@ -42,9 +42,6 @@ impl Grad for RemoteLoadWeight {
 /// Where the gradients of a buffer's entries are summed. They are never halves.
 pub fn gradients_of(weights: &RemoteBuffer) -> Result<RemoteBuffer> {
     let data_type = if weights.info().data_type() == DataType::F64 { DataType::F64 } else { DataType::F32 };
-    RemoteBuffer::new(
-        &format!("popart.gradient/{}", weights.name()),
-        weights.info().with_data_type(data_type),
-        weights.entries(),
-    )
+    let name = format!("popart.gradient/{}", weights.name());
+    RemoteBuffer::new(&name, weights.info().with_data_type(data_type), weights.entries())
 }

@@ -46,7 +46,7 @@ impl Routine {
     }
 }
 
-pub(super) struct Recorder<'a> {
+pub(super) struct Routines<'a> {
     flow: &'a Flow<'a>,
     plan: &'a Plan,
     micro_batches: usize,
@@ -55,7 +55,7 @@ pub(super) struct Recorder<'a> {
     copies: FxHashMap<(TensorId, u16), Tensor>,
 }
 
-impl<'a> Recorder<'a> {
+impl<'a> Routines<'a> {
     /// Declares the graph's variables, but for the totals.
     pub fn new(flow: &'a Flow<'a>, plan: &'a Plan, micro_batches: usize) -> Self {
         let totals: BTreeSet<_> = flow.carried.iter().filter(|it| it.is_total).map(|it| it.before).collect();

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::flow::Flow;
-use super::routines::{Recorder, Routine, own_origin};
+use super::routines::{Routine, Routines, own_origin};
 use super::stages::Plan;
 use crate::ir::{Graph, Tensor};
 use crate::trace::{self, Expansion, Settings};
@@ -17,7 +17,7 @@ pub(super) fn record(flow: &Flow<'_>, plan: &Plan, micro_batches: usize) -> Resu
     let busy_in = |round: usize| (round + 1).saturating_sub(micro_batches)..stages.min(round + 1);
     let full_rounds = micro_batches.saturating_sub(stages - 1);
     trace::trace(Settings { expansion: Expansion::All, ..Settings::default() }, || {
-        let mut recorder = Recorder::new(flow, plan, micro_batches);
+        let mut recorder = Routines::new(flow, plan, micro_batches);
         let (mut state, mut routines) = (recorder.first_state(), vec![recorder.stage(0)]);
         // Each stage is recorded just before its first round, so that earlier stages decide the layout of shared weights.
         for number in 1..stages {

@@ -28,12 +28,8 @@ impl Assemble {
             Primitive::Pad(axes) => {
                 let value = Layout { offset: operands[1].offset, ..Layout::contiguous(&[]) }.broadcast(result.shape());
                 let inside = axes.iter().enumerate().fold(whole.clone(), |inside, (axis, pad)| {
-                    inside.sliced(
-                        axis,
-                        pad.before,
-                        operands[0].axes[axis].length,
-                        (pad.between as isize).wrapping_add(1),
-                    )
+                    let step = (pad.between as isize).wrapping_add(1);
+                    inside.sliced(axis, pad.before, operands[0].axes[axis].length, step)
                 });
                 Self(vec![(1, copy(&value, &whole)), (0, copy(&operands[0], &inside))])
             }

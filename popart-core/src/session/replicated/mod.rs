@@ -106,11 +106,9 @@ impl Session {
     }
 
     /// Refuses a name in `broadcast_inputs` that is neither an input nor a stream.
-    pub(super) fn check_broadcast_inputs(&self, compiled: &Linked) -> Result<()> {
-        let streams = compiled
-            .requests
-            .iter()
-            .filter_map(|it| if let Request::Load(name, _) = it { Some(&**name) } else { None });
+    pub(super) fn check_broadcast_inputs(&self, linked: &Linked) -> Result<()> {
+        let streams =
+            linked.requests.iter().filter_map(|it| if let Request::Load(name, _) = it { Some(&**name) } else { None });
         let known: Vec<_> = self.model().inputs().iter().map(|spec| &*spec.name).chain(streams).collect();
         match self.options().broadcast_inputs.iter().find(|name| !known.contains(&name.as_str())) {
             Some(name) => bail!("broadcast_inputs: there is no input or stream '{name}'{}", near_miss(name, known)),

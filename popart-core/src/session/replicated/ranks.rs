@@ -16,8 +16,8 @@ const SAMPLES: usize = 256;
 
 impl Session {
     /// What must be the same on all ranks before they run a program, in the order that best explains a difference.
-    pub(super) fn plan(&self, compiled: &Linked, inputs: &[Option<Lent<'_>>]) -> String {
-        let (options, entry) = (self.options(), &self.shared.compiler.entries[compiled.variant.entry]);
+    pub(super) fn plan(&self, linked: &Linked, inputs: &[Option<Lent<'_>>]) -> String {
+        let (options, entry) = (self.options(), &self.shared.compiler.entries[linked.variant.entry]);
         let (batches, factor) = (self.setup().data_flow.batches_per_step(), options.training.accumulation_factor);
         let mut lines = vec![
             format!("has local_inputs {}", options.local_inputs),
@@ -32,9 +32,9 @@ impl Session {
                 lines
                     .push(format!("has the whole batch's '{name}' (see local_inputs) as {info} with checksum {sum:x}"));
             }
-            lines.push(format!("gives {:?}", compiled.output_infos));
+            lines.push(format!("gives {:?}", linked.output_infos));
         }
-        let program = &compiled.executable.program;
+        let program = &linked.executable.program;
         for task in &program.tasks {
             if let Action::Host(Request::Collective(collective, groups)) = &task.action {
                 let (op, info) = (task.origin.op, &program[task.reads[0]].info);

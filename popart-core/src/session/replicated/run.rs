@@ -13,7 +13,7 @@ use crate::types::{Result, TensorData, ensure};
 
 /// What one replica is about to do.
 struct Job<'a> {
-    compiled: Arc<Linked>,
+    linked: Arc<Linked>,
     inputs: LentList<'a>,
     outputs: Vec<TensorData>,
 }
@@ -32,7 +32,7 @@ impl Session {
     ) -> Result<Outcome> {
         let replicas = self.options().replicas.clone();
         let jobs = self.jobs(variant, inputs, division, io.as_deref());
-        let mut jobs = replicas.agree_after(jobs, |jobs| self.plan(&jobs[0].compiled, inputs))?;
+        let mut jobs = replicas.agree_after(jobs, |jobs| self.plan(&jobs[0].linked, inputs))?;
         match replicas.processes() {
             Some(link) => self.run_as_rank(jobs.remove(0), link, io).inspect_err(|error| link.transport.abandon(error)),
             None => self.run_on_threads(jobs, io),
@@ -48,12 +48,12 @@ impl Session {
         io: Option<&StepIo<'_>>,
     ) -> Result<Vec<Job<'a>>> {
         let mut jobs = vec![self.job(variant, inputs, division)?];
-        io.map_or(Ok(()), |io| self.check_names(&jobs[0].compiled, io))?;
+        io.map_or(Ok(()), |io| self.check_names(&jobs[0].linked, io))?;
         self.fill_store()?;
         self.share_writes()?;
         for other in &mut self.others {
             let job = other.job(variant, inputs, division)?;
-            let (first, own) = (&jobs[0].compiled.output_infos, &job.compiled.output_infos);
+            let (first, own) = (&jobs[0].linked.output_infos, &job.linked.output_infos);
             ensure!(first == own, "one replica gives {first:?} and another {own:?}, which make no arrays");
             jobs.push(job);
         }
@@ -70,15 +70,15 @@ impl Session {
             let share = input.as_ref().map(|input| division.share(input, position, count)).transpose();
             shares.push(share.map_err(|error| error.context(format_args!("input '{}'", spec.name)))?);
         }
-        let compiled = self.specialise(variant, &shares)?;
-        self.check_runnable(&compiled)?;
-        let outputs = compiled.output_infos.iter().cloned().map(TensorData::zeros).collect::<Result<_>>()?;
-        Ok(Job { compiled, inputs: shares, outputs })
+        let linked = self.specialise(variant, &shares)?;
+        self.check_runnable(&linked)?;
+        let outputs = linked.output_infos.iter().cloned().map(TensorData::zeros).collect::<Result<_>>()?;
+        Ok(Job { linked, inputs: shares, outputs })
     }
 
     fn work(&mut self, job: &mut Job<'_>, link: Link<'_>, io: Option<&mut StepIo<'_>>) -> Result<()> {
         let mut outputs = job.outputs.iter_mut().map(TensorData::bytes_mut).collect::<Result<Vec<_>>>()?;
-        self.lend_and_run(&job.compiled, &job.inputs, &mut outputs, io, link)
+        self.lend_and_run(&job.linked, &job.inputs, &mut outputs, io, link)
     }
 
     fn run_on_threads(&mut self, mut jobs: Vec<Job<'_>>, mut io: Option<&mut StepIo<'_>>) -> Result<Outcome> {
@@ -88,27 +88,27 @@ impl Session {
             once(&mut *self).chain(&mut others).zip(&mut jobs).map(|(session, job)| (session, job, io.take()));
         let outcome = side_by_side(replicas.collect(), |(session, job, io), link| session.work(job, link, io));
         self.others = others;
-        let compiled = jobs[0].compiled.clone();
-        self.conclude(&compiled, outcome)?;
+        let linked = jobs[0].linked.clone();
+        self.conclude(&linked, outcome)?;
 
         let join = |(index, info)| {
             let parts: Vec<_> = jobs.iter().map(|job| TensorData::bytes(&job.outputs[index])).collect();
             TensorData::from_bytes(stacked(info, jobs.len()), &parts.concat())
         };
-        let outputs = compiled.output_infos.iter().enumerate().map(join).collect::<Result<_>>()?;
-        Ok((compiled, outputs))
+        let outputs = linked.output_infos.iter().enumerate().map(join).collect::<Result<_>>()?;
+        Ok((linked, outputs))
     }
 
     fn run_as_rank(&mut self, mut job: Job<'_>, link: Link<'_>, io: Option<&mut StepIo<'_>>) -> Result<Outcome> {
         self.broadcast_writes(link)?;
         let outcome = self.work(&mut job, link, io);
-        self.conclude(&job.compiled, outcome)?;
+        self.conclude(&job.linked, outcome)?;
 
         let seen = Groups::whole(self.options().seen_replicas().len());
         let gather = |own: &TensorData| {
             let mut all = TensorData::zeros(stacked(own.info(), seen.size))?;
             link.collect("output", Collective::AllGather, seen, own.bytes(), all.bytes_mut()?).map(|()| all)
         };
-        Ok((job.compiled, job.outputs.iter().map(gather).collect::<Result<_>>()?))
+        Ok((job.linked, job.outputs.iter().map(gather).collect::<Result<_>>()?))
     }
 }

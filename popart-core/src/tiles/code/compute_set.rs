@@ -67,7 +67,8 @@ impl MappedVertex {
             let instance = wiring.instance()?;
             let fields = instance.fields.iter().zip(&wiring.settings);
             let bindings = fields.map(|(field, setting)| {
-                bind(field.kind, setting, graph).map_err(|error| Error::new(format!("field '{}' {error}", field.name)))
+                bind(field.kind, setting, graph)
+                    .map_err(|error| error.reworded(|it| format!("field '{}' {it}", field.name)))
             });
             Ok(Self { instance, tile, line, bindings: bindings.collect::<Result<_>>()? })
         };

@@ -78,7 +78,7 @@ impl Whole {
                 ensure!(!direction.writes(), "field '{}' is a scalar, which every part would write", field.name);
             } else {
                 let flattened = connection.flattened(form);
-                *connection = flattened.map_err(|error| Error::new(format!("field '{}' {error}", field.name)))?;
+                *connection = flattened.map_err(|error| error.reworded(|it| format!("field '{}' {it}", field.name)))?;
                 split.push((field.name, direction, connection.clone()));
             }
         }

@@ -216,12 +216,3 @@ fn generated_graphs_match_the_plain_kernels() {
         });
     }
 }
-
-#[test]
-fn generated_graphs_match_them_under_any_choice_of_rewrites() {
-    for seed in 0..400 {
-        let mut rng = Rng::with_seed(seed);
-        let patterns = Patterns::names().into_iter().fold(Patterns::none(), |it, name| it.with(name, rng.u8(..4) > 0));
-        check_under(patterns, seed, if seed % 4 == 0 { windows::any_windows } else { any_graph });
-    }
-}

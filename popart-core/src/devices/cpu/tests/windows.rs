@@ -14,7 +14,7 @@ fn conv(case: &mut Case, x: Tensor, filters: usize, size: usize) -> Tensor {
 }
 
 /// Every primitive that slides one random window.
-pub fn any_windows(case: &mut Case) -> Vec<Tensor> {
+fn any_windows(case: &mut Case) -> Vec<Tensor> {
     let rng = &mut case.rng;
     let rank = [1, 2, 2, 2, 3][rng.usize(..5)];
     let axis = |_| WindowAxis {
@@ -116,5 +116,14 @@ fn weights_for_each_filter_fold_into_the_filters_and_the_bias() {
             }
             vec![steps[steps.len() - 1], steps[case.rng.usize(..steps.len())]]
         });
+    }
+}
+
+#[test]
+fn windows_and_other_graphs_match_the_plain_kernels_under_any_choice_of_rewrites() {
+    for seed in 0..400 {
+        let mut rng = Rng::with_seed(seed);
+        let patterns = Patterns::names().into_iter().fold(Patterns::none(), |it, name| it.with(name, rng.u8(..4) > 0));
+        check_under(patterns, seed, if seed % 4 == 0 { any_windows } else { any_graph });
     }
 }

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use super::exchange::Traffic;
 use crate::profile::{Codelet, Cycles, Machine, TileMemory};
 use crate::program::{BufferId, Program};
-use crate::runtime::{Executable, Plan};
+use crate::runtime::{Executable, MemoryPlan};
 use crate::tiles::machine::chip::{EXCHANGE_BYTES_PER_CYCLE, EXCHANGE_LATENCY_CYCLES, SYNC_CYCLES};
 use crate::tiles::machine::mapping::Regions;
 use crate::tiles::machine::work::{self, TileVertices};
@@ -128,7 +128,7 @@ impl Exchange {
 /// Costs tasks one by one, and gathers what they need throughout.
 pub struct CostModel<'a> {
     pub program: &'a Program,
-    pub plan: &'a Plan,
+    pub plan: &'a MemoryPlan,
     pub tables: &'a TileTables,
     pub machine: Machine,
     pub tiles: Vec<TileMemory>,

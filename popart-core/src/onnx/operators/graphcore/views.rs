@@ -51,27 +51,27 @@ const POPART_TYPES: [DataType; 13] = {
 };
 
 /// A run of elements along one axis, whose start only the device knows.
-struct Span {
+struct Extent {
     axis: usize,
     start: Tensor,
     size: usize,
 }
 
-impl Span {
+impl Extent {
     fn read(&self, x: Tensor) -> Tensor {
         primitive(Primitive::DynamicSlice { axis: self.axis, size: self.size }, &[x, self.start])
     }
 }
 
-fn window(x: Tensor, starts: Tensor, axes: &[i64], sizes: &[usize]) -> Result<Vec<Span>> {
+fn window(x: Tensor, starts: Tensor, axes: &[i64], sizes: &[usize]) -> Result<Vec<Extent>> {
     let (axes, starts) = (distinct_axes(x, Some(axes))?, flatten(starts));
     let is_even = [starts.dim(0), sizes.len()] == [axes.len(); 2];
     ensure!(is_even, "the starts {}, axes {axes:?} and sizes {sizes:?} differ in number", starts.info());
-    Ok((0..axes.len()).map(|at| Span { axis: axes[at], start: sliced(starts, 0, at, 1), size: sizes[at] }).collect())
+    Ok((0..axes.len()).map(|at| Extent { axis: axes[at], start: sliced(starts, 0, at, 1), size: sizes[at] }).collect())
 }
 
 /// `x` with a function of what a window holds in its place.
-fn changed(x: Tensor, window: &[Span], change: &dyn Fn(Tensor) -> Tensor) -> Tensor {
+fn changed(x: Tensor, window: &[Extent], change: &dyn Fn(Tensor) -> Tensor) -> Tensor {
     let Some((span, rest)) = window.split_first() else { return change(x) };
     primitive(Primitive::DynamicUpdate { axis: span.axis }, &[x, changed(span.read(x), rest, change), span.start])
 }
