@@ -176,11 +176,17 @@ impl<'a> FusionGraph<'a> {
         (is_derived && nodes <= MAX_DERIVING_NODES).then_some(nodes)
     }
 
+    /// Each node's operation, for a pass that changes only how those are computed.
+    pub fn operations_mut(&mut self) -> impl Iterator<Item = &mut Operation> {
+        self.nodes.iter_mut().filter_map(|node| if let Op::Compute(it) = &mut node.op { Some(it) } else { None })
+    }
+
     /// A pass over the whole graph. `edit` is shown each node in order. It may change how that is made, and add nodes before it.
     pub fn edit_nodes(&mut self, mut edit: impl FnMut(&mut Self, &mut Node)) {
-        let mut moved = Vec::with_capacity(self.nodes.len());
+        let count = self.nodes.len();
+        let mut moved = Vec::with_capacity(count);
         self.copies.clear();
-        for mut node in std::mem::take(&mut self.nodes) {
+        for mut node in std::mem::replace(&mut self.nodes, Vec::with_capacity(2 * count)) {
             let ids = node.operands.iter_mut().map(|operand| &mut operand.node).chain(&mut node.replaces);
             ids.for_each(|id| *id = moved[id.0]);
             self.origin = node.origin.clone();

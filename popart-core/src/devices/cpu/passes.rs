@@ -11,11 +11,11 @@ use crate::types::{DataType, TensorInfo};
 
 /// Has each convolution use Winograd's algorithm where that is expected to be quicker.
 pub fn winograd(graph: &mut FusionGraph<'_>, isa: Isa) {
-    graph.edit_nodes(|_, node| {
-        if let Op::Compute(Operation::Conv { spec, algorithm, bf16_products }) = &mut node.op {
+    for operation in graph.operations_mut() {
+        if let Operation::Conv { spec, algorithm, bf16_products } = operation {
             *algorithm = Algorithm::best(spec, *bf16_products, isa);
         }
-    });
+    }
 }
 
 /// Packs the filters of convolutions, whose kernels need that, and the weights of GEMMs, which otherwise pack as they go.
