@@ -48,7 +48,10 @@ fn main() -> Result<()> {
                 .args([name, start]);
             let output = mpirun.env(FOLDER, folder.path()).output()?;
             let text = String::from_utf8_lossy(&output.stderr);
-            assert_eq!(output.status.code(), Some(i32::from(!fragments.is_empty())), "{name}, {start}: {text}");
+            // `mpirun` gives the status of the first rank to exit, which may be the one that panics or one that it fails.
+            let is_panic = *name == "a_rank_panics" && output.status.code() == Some(101);
+            let is_expected = is_panic || output.status.code() == Some(i32::from(!fragments.is_empty()));
+            assert!(is_expected, "{name}, {start}: {}: {text}", output.status);
             assert!(fragments.iter().all(|fragment| text.contains(fragment)), "{name}, {start}: {text}");
             println!("test {name}, {start} ... ok");
         }
