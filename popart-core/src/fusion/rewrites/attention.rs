@@ -4,8 +4,10 @@
 use popart_kernels::Layout;
 use popart_kernels::attention::{MASKED_SCORE, MAX_MASKS, Zeroed};
 
+use super::products::before_widening;
 use crate::fusion::graph::{Candidate, FusionGraph, Node, Op, View};
 use crate::ops::basis::invert_order;
+use crate::passes::BuiltIn;
 use crate::primitives::{Function, Primitive, Real};
 use crate::program::{Attention, Mask, Operation};
 use crate::types::{DataType, Dims, TensorInfo};
@@ -49,9 +51,12 @@ fn declared(graph: &mut FusionGraph<'_>, scale: Real, causal: bool, masked: bool
         masks.push((Mask::Causal { ahead, fill, is_added: false }, operand));
     }
     let swap: Dims = (0..rank - 2).chain([rank - 1, rank - 2]).collect();
-    let (key, value) = (with_batch(&operands[1], [keys, depth]).transposed(&swap), &operands[2]);
+    // The kernel widens a block at a time, so a cache of halves needn't be cast.
+    let narrow = |x: &View| before_widening(graph, x).filter(|_| graph.is_on(BuiltIn::HalfWeights));
+    let [key, value] = [&operands[1], &operands[2]].map(|x| narrow(x).unwrap_or_else(|| x.clone()));
+    let key = with_batch(&key, [keys, depth]).transposed(&swap);
     let scores = Scores { query: operands[0].clone(), key, scale: scale.get(), masks };
-    add(graph, scores, with_batch(value, [keys, value.layout.inner().length]), Zeroed::MaskedRows)
+    add(graph, scores, with_batch(&value, [keys, value.layout.inner().length]), Zeroed::MaskedRows)
 }
 
 fn spelt_out(graph: &mut FusionGraph<'_>, weights: &View, value: &View, info: &TensorInfo) -> Option<View> {

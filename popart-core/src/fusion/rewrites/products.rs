@@ -8,11 +8,15 @@ use crate::types::DataType;
 /// `x @ cast(halves)` as a GEMM that reads the halves at their own width.
 pub fn half_weights(graph: &mut FusionGraph<'_>, (primitive, operands, info): Candidate<'_>) -> Option<View> {
     let (Primitive::MatMul, [left, right]) = (primitive, operands) else { return None };
-    let cast = Some(&graph[right.node]).filter(|node| node.function() == Some(Function::Cast(DataType::F32)))?;
-    let halves = &cast.operands[0];
-    let is_narrow = graph.data_type(halves).is_half() && graph.is_whole(halves);
-    let right = View { node: halves.node, layout: right.layout.clone() };
-    (is_narrow && graph.is_gemm(operands)).then(|| graph.gemm(left, &right, info.data_type()))
+    let right = before_widening(graph, right)?;
+    graph.is_gemm(operands).then(|| graph.gemm(left, &right, info.data_type()))
+}
+
+/// The same view of the halves that its node casts to `f32`.
+pub fn before_widening(graph: &FusionGraph<'_>, view: &View) -> Option<View> {
+    let cast = Some(&graph[view.node]).filter(|node| node.function() == Some(Function::Cast(DataType::F32)))?;
+    let halves = Some(&cast.operands[0]).filter(|it| graph.data_type(it).is_half() && graph.is_whole(it))?;
+    Some(View { node: halves.node, layout: view.layout.clone() })
 }
 
 /// `(a @ b)ᵀ` as `bᵀ @ aᵀ`, unless `b` is weights, which belong on the right.
