@@ -79,7 +79,7 @@ pub use popart_core::session::{
 pub use popart_core::tiles::machine::Chip;
 pub use popart_core::tiles::{Float, Grow};
 pub use popart_core::trace::{
-    Builder, Dimension, Expand, Grad, Infer, InputSpec, Model, Op, OperatorIdentifier, Subgraph, assign, cond,
+    Builder, Dimension, Expand, Grad, Infer, Model, Op, OperatorIdentifier, Subgraph, TensorSpec, assign, cond,
     constant, current, fail, named, register_op, repeat, training, variable, while_loop,
 };
 pub use popart_core::training::{

@@ -63,7 +63,7 @@ impl Bench {
         let reading = started.elapsed();
         let Loaded { model, ipus, inputs: given, .. } = self.files.with_inputs(read)?;
         let inputs = self.lengths.infos(&model, &given).and_then(|infos| completed(given, infos))?;
-        let describe = |(spec, data): (&crate::InputSpec, &Option<TensorData>)| {
+        let describe = |(spec, data): (&crate::TensorSpec, &Option<TensorData>)| {
             Some((spec.name.clone(), data.as_ref()?.info().to_string()))
         };
         let described = model.inputs().iter().zip(&inputs).filter_map(describe).collect();

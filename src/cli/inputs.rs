@@ -9,7 +9,7 @@ use popart_core::onnx::{Summary, load_and_inspect, read_tensor};
 
 use super::npy;
 use crate::{
-    Dimension, Element, Error, InferenceSession, InputShapeInfo, InputSpec, Model, Result, TensorData, TensorInfo,
+    Dimension, Element, Error, InferenceSession, InputShapeInfo, Model, Result, TensorData, TensorInfo, TensorSpec,
     with_type,
 };
 
@@ -94,9 +94,9 @@ pub fn check_all_given(model: &Model, given: &[Option<TensorData>]) -> Result<()
 }
 
 /// The input that an argument names, and its file. A name or a path may have an `=` of its own.
-fn named<'a>(argument: &'a OsString, specs: &[InputSpec]) -> Result<Option<(usize, &'a Path)>> {
+fn named<'a>(argument: &'a OsString, specs: &[TensorSpec]) -> Result<Option<(usize, &'a Path)>> {
     let Some(text) = argument.to_str() else { return Ok(None) };
-    let file = |spec: &InputSpec| text.strip_prefix(&spec.name)?.strip_prefix('=').map(Path::new);
+    let file = |spec: &TensorSpec| text.strip_prefix(&spec.name)?.strip_prefix('=').map(Path::new);
     match (specs.iter().enumerate().find_map(|(at, spec)| Some((at, file(spec)?))), text.split_once('=')) {
         (None, Some((name, _))) if !Path::new(text).exists() => {
             Err(Error::new(format!("there is no file '{text}', and no input '{name}': {}", listing(specs))))
@@ -105,7 +105,7 @@ fn named<'a>(argument: &'a OsString, specs: &[InputSpec]) -> Result<Option<(usiz
     }
 }
 
-fn listing(specs: &[InputSpec]) -> String {
+fn listing(specs: &[TensorSpec]) -> String {
     let needed: Vec<_> = specs.iter().filter(|it| !it.is_optional).map(|it| format!("{}: {it}", it.name)).collect();
     format!("the model takes ({})", needed.join(", "))
 }
@@ -144,7 +144,7 @@ impl Lengths {
             Dimension::Open(name) => lengths[name.as_str()].unwrap_or(1),
             _ => 1,
         };
-        let info = |(it, data): (&InputSpec, &Option<TensorData>)| match (data, it.data_type, &it.shape) {
+        let info = |(it, data): (&TensorSpec, &Option<TensorData>)| match (data, it.data_type, &it.shape) {
             (Some(data), ..) => Ok(Some(data.info().clone())),
             _ if it.is_optional => Ok(None),
             (_, Some(data_type), Some(shape)) => {

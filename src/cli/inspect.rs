@@ -5,7 +5,7 @@ use clap::{ArgGroup, Args};
 use super::inputs::{Files, Lengths, Loaded, declared, run_once};
 use super::outputs::{in_file, print};
 use super::runtime::Runtime;
-use crate::{ErrorKind, InputSpec, Result, onnx};
+use crate::{ErrorKind, Result, TensorSpec, onnx};
 
 /// The flags that say how the program is compiled.
 const COMPILING: [&str; 7] = ["inputs", "dims", "device", "threads", "patterns", "without", "bf16"];
@@ -46,7 +46,7 @@ impl Inspect {
 
     fn print_summary(&self) -> Result<()> {
         let summary = onnx::inspect(&self.files.model)?;
-        let declared = |spec: &InputSpec| format!("{}: {spec}", spec.name);
+        let declared = |spec: &TensorSpec| format!("{}: {spec}", spec.name);
         let (optional, needed): (Vec<_>, Vec<_>) = summary.inputs.iter().partition(|input| input.is_optional);
         let defaults = (!optional.is_empty()).then(|| format!("and {} that have an initializer", optional.len()));
         let mut ops: Vec<_> = summary.ops.iter().collect();

@@ -227,3 +227,32 @@ fn attention_means_the_same_whole_and_spelt_out() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn attention_reads_a_cache_of_halves_where_it_lies() -> Result<()> {
+    // Eighths are exact in both types, and a query of zeros weighs all keys alike.
+    let cache = (random(0, &[2, 300, 24]) * 8.).round() / 8.;
+    for halves in [TensorData::from(cache.mapv(f16::from_f32)), cache.mapv(bf16::from_f32).into()] {
+        let mut builder = Builder::new();
+        let query = builder.input("query", TensorInfo::new(DataType::F32, [4, 1, 24]));
+        let widened = cast(builder.input("cache", halves.info().clone()), DataType::F32);
+        builder.output("y", attention(query, widened, widened, None, None));
+        let inputs = [Array3::<f32>::zeros((4, 1, 24)).into(), halves];
+        let (text, found) = run(&builder.finish()?, Patterns::default(), &inputs)?;
+        let means = cache.mean_axis(Axis(1)).unwrap();
+        assert_close(&found, &means.select(Axis(0), &[0, 0, 1, 1]).insert_axis(Axis(1)), 1e-6);
+        assert!(text.contains("Attention<") && !text.contains("Cast"), "{text}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_name_is_never_taken_for_a_temporary() -> Result<()> {
+    let mut builder = Builder::new();
+    let x = builder.input("2", TensorInfo::new(DataType::F32, [3]));
+    builder.output("a \"b\"\n", sin(x));
+    let (text, _) = run(&builder.finish()?, Patterns::default(), &[random(0, &[3]).into()])?;
+    let tasks: Vec<_> = text.lines().filter_map(|line| Some(line.split_once("  // ")?.0.trim())).collect();
+    assert_eq!(tasks, [r#"%2: f32[3] = Sin(%"2": f32[3])"#, r#"%"a \"b\"\n": f32[3] = Copy(%2: f32[3])"#]);
+    Ok(())
+}

@@ -4,7 +4,7 @@ use super::{DataFlow, InputShapeInfo, SessionOptions};
 use crate::devices::Device;
 use crate::ir::Graph;
 use crate::passes::pipeline::Pipeline;
-use crate::trace::{InputSpec, Model};
+use crate::trace::{Model, TensorSpec};
 use crate::training::names;
 use crate::types::{Result, TensorInfo, bail, ensure};
 
@@ -20,7 +20,7 @@ pub struct Setup {
 impl Setup {
     /// The type and shape of each input, where the model or the session's `InputShapeInfo` gives them all.
     pub fn declared_inputs(&self) -> Result<Vec<Option<TensorInfo>>> {
-        let declared = |spec: &InputSpec| match self.input_shapes.0.get(&spec.name) {
+        let declared = |spec: &TensorSpec| match self.input_shapes.0.get(&spec.name) {
             Some(info) => Ok(Some(info.clone())),
             None if spec.is_optional => Ok(None),
             None if spec.info().is_some() => Ok(spec.info()),

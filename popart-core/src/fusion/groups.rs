@@ -32,11 +32,11 @@ pub fn schedule(graph: &FusionGraph<'_>, uses: &[usize]) -> Vec<Vec<NodeId>> {
     let mut last_root = None;
     for id in (0..nodes).map(NodeId).filter(|&id| uses[id.0] > 0 && graph[id].is_computed()) {
         // An open root keeps its operands alive, so it doesn't wait beyond the next one unless those are small.
-        if graph[id].is_root() {
-            last_root
-                .replace(id)
-                .filter(|&last| !is_cheap_to_delay(graph, last))
-                .inspect(|&last| scheduler.close(last));
+        if graph[id].is_root()
+            && let Some(last) = last_root.replace(id)
+            && !is_cheap_to_delay(graph, last)
+        {
+            scheduler.close(last);
         }
         scheduler.add(id);
     }

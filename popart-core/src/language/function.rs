@@ -7,7 +7,7 @@ use ndarray::{ArrayBase, Data};
 use crate::declaration::Argument;
 use crate::ir::{Init, Slot, Tensor, Tensors, VariableKind};
 use crate::shape::{Dim, Ruling, Shape, Value};
-use crate::trace::{self, Dimension, InputSpec, or_fail};
+use crate::trace::{self, Dimension, TensorSpec, or_fail};
 use crate::types::{DataType, Element, Error, Marks, TensorData, TensorInfo};
 
 /// `var`
@@ -104,14 +104,14 @@ pub fn integers(lengths: impl Argument<Vec<i64>>) -> Vec<i64> {
 }
 
 /// An input of `name::model()`.
-pub fn model_input(name: &str, declared: Shape, is_optional: bool) -> InputSpec {
+pub fn model_input(name: &str, declared: Shape, is_optional: bool) -> TensorSpec {
     let dimension = |dim: &Dim| match *dim {
         Dim::Known(length) => Dimension::Fixed(length),
         Dim::Named(name) => Dimension::Open(name.into()),
         Dim::Unknown => Dimension::Open(String::new()),
     };
     let shape = declared.rank().map(|_| declared.dims().iter().map(dimension).collect());
-    InputSpec::new(name, declared.data_type(), shape, is_optional)
+    TensorSpec::new(name, declared.data_type(), shape, is_optional)
 }
 
 /// What a variable whose elements are `E`s can start as.

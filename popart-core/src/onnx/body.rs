@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::sync::Arc;
 
 use crate::ir::Tensor;
-use crate::trace::{InputSpec, attempt, marked, or_fail, with_origin};
+use crate::trace::{TensorSpec, attempt, marked, or_fail, with_origin};
 use crate::types::{ErrorKind, Marks, Origin, Result, ensure};
 
 /// The number of a value. Those of all a model's graphs are counted together.
@@ -20,8 +20,8 @@ pub struct Body {
     pub instructions: Vec<Instruction>,
     pub outputs: Vec<Slot>,
     /// What a subgraph says of its inputs and outputs.
-    pub declared_inputs: Vec<InputSpec>,
-    pub declared_outputs: Vec<InputSpec>,
+    pub declared_inputs: Vec<TensorSpec>,
+    pub declared_outputs: Vec<TensorSpec>,
 }
 
 /// A node, ready to be recorded.

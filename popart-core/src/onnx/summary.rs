@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
-use crate::trace::InputSpec;
+use crate::trace::TensorSpec;
 use crate::types::TensorInfo;
 
 /// What an ONNX file holds.
@@ -15,9 +15,9 @@ pub struct Summary {
     /// The version of each domain.
     pub opsets: BTreeMap<String, i64>,
     /// Its inputs. Those that have an initializer are optional.
-    pub inputs: Vec<InputSpec>,
+    pub inputs: Vec<TensorSpec>,
     /// Its outputs, as it declares them.
-    pub outputs: Vec<InputSpec>,
+    pub outputs: Vec<TensorSpec>,
     /// How many nodes there are of each op, with functions inlined.
     pub ops: BTreeMap<String, usize>,
     /// The initializers and `Constant` nodes that become weights or buffers.

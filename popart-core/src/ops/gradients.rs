@@ -329,10 +329,8 @@ fn sum_pool(window: Window, x: Tensor, dy: Tensor) -> Tensor {
 fn unpool(window: Window, x: Tensor, dy: Tensor) -> Tensor {
     let unfolded =
         |x, padding: f64| trace::primitive(Primitive::Unfold { window: window.clone() }, &[x, padding.into()]);
-    let first = trace::primitive(
-        Primitive::ArgReduce { largest: true, axis: 2, last: false },
-        &[unfolded(x, f64::NEG_INFINITY)],
-    );
+    let argmax = Primitive::ArgReduce { largest: true, axis: 2, last: false };
+    let first = trace::primitive(argmax, &[unfolded(x, f64::NEG_INFINITY)]);
     squeezed(gather_elements(unfolded(dy, 0.0), first, 2, false), &[2])
 }
 

@@ -59,7 +59,9 @@ impl<'a> Cut<'a> {
 
     /// A part as a graph, whose last inputs are its `reads`. The rest has the whole graph's inputs and outputs too.
     pub fn graph(&self, part: usize) -> Graph {
-        let port = |&tensor: &TensorId| Port { name: format!("carried tensor {}", tensor.index()).into(), tensor };
+        let input = |tensor| self.graph.inputs.iter().find(|port| port.tensor == tensor).cloned();
+        let carried = |tensor: TensorId| Port { name: format!("carried_{}", tensor.index()).into(), tensor };
+        let port = |&tensor: &TensorId| input(tensor).unwrap_or_else(|| carried(tensor));
         let (mut graph, rest) = (self.graph.clone(), self.graph.guards.len());
         graph.guards.clear();
         if part < rest {

@@ -93,10 +93,8 @@ impl Simplifier {
     }
 
     fn fold(&mut self, primitive: &Primitive, inputs: &[Tensor], result: &TensorInfo) -> Option<TensorData> {
-        let operands: Vec<_> = inputs
-            .iter()
-            .map(|input| input.literal().filter(|_| self.on.has(BuiltIn::FoldConstants)))
-            .collect::<Option<_>>()?;
+        let literal = |input: &Tensor| input.literal().filter(|_| self.on.has(BuiltIn::FoldConstants));
+        let operands: Vec<_> = inputs.iter().map(literal).collect::<Option<_>>()?;
         let allowed = operands.iter().map(|operand| operand.info().elements()).sum::<usize>().max(SMALL_CONSTANT);
         let has_plain_kernel = !matches!(primitive, Primitive::Attention { .. });
         if !has_plain_kernel || result.elements() > allowed || self.folded_bytes + result.bytes() > FOLDED_BYTES {

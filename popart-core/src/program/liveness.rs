@@ -143,10 +143,8 @@ impl Walk {
             Point::If(condition) => {
                 let block = self.blocks.pop().expect("a block is open");
                 let kept_by_else = self.replaced(&block).into_iter().filter(|id| !block.replaced_by_else.contains(id));
-                kept_by_else
-                    .chain(block.used_up_by_else.iter().copied())
-                    .chain([condition])
-                    .for_each(|id| self.need(id, at));
+                let needed = kept_by_else.chain(block.used_up_by_else.iter().copied()).chain([condition]);
+                needed.for_each(|id| self.need(id, at));
             }
         }
     }
@@ -198,10 +196,8 @@ impl Walk {
             match point {
                 Point::Run(task) => {
                     let task = &program[*task];
-                    task.reads
-                        .iter()
-                        .chain(&task.writes)
-                        .for_each(|id| _ = first_statement[id.0].get_or_insert(statement));
+                    let operands = task.reads.iter().chain(&task.writes);
+                    operands.for_each(|id| _ = first_statement[id.0].get_or_insert(statement));
                 }
                 Point::End(_) => depth -= 1,
                 Point::Else => {}

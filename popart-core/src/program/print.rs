@@ -18,11 +18,14 @@ use crate::types::{DataType, Origin, Result, Source, TensorData, TensorInfo};
 
 impl Display for Program {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let name = |id: BufferId| match &self[id] {
-            buffer if let (Some(name), false) = (&buffer.name, matches!(buffer.storage, Storage::Temporary)) => {
-                format!("%{}", name.escape_debug())
-            }
-            _ => format!("%{}", id.0),
+        // Exporters name tensors with numbers, which must not be taken for those of temporaries.
+        let is_plain = |name: &str| {
+            !name.starts_with(char::is_numeric) && name.chars().all(|it| it.is_alphanumeric() || "_./".contains(it))
+        };
+        let name = |id: BufferId| match self[id].name.as_ref().filter(|_| self[id].storage != Storage::Temporary) {
+            Some(name) if is_plain(name) => format!("%{name}"),
+            Some(name) => format!("%{name:?}"),
+            None => format!("%{}", id.0),
         };
         let main = Printer { program: self, name: &name };
         let ports = |is_port: fn(&Storage) -> bool| {
@@ -63,7 +66,9 @@ impl Printer<'_> {
             Step::Run(id) => {
                 let task = &self.program[*id];
                 let origins = if task.fused.is_empty() { std::slice::from_ref(&task.origin) } else { &task.fused };
-                writeln!(f, "{indent}{}  // {}", self.task(task), list(origins.iter().map(source)))
+                let mut sources: Vec<_> = origins.iter().map(source).collect();
+                sources.dedup();
+                writeln!(f, "{indent}{}  // {}", self.task(task), sources.join(", "))
             }
             Step::Repeat(count, body) => self.block(f, &format!("repeat {count}"), body, depth),
             Step::While(condition, body) => self.block(f, &format!("while {}", (self.name)(*condition)), body, depth),

@@ -17,10 +17,8 @@ pub struct SessionBuilder<S> {
 impl<S> SessionBuilder<S> {
     pub(super) fn new(model: Model, device: &Device, finish: impl FnOnce(Setup) -> Result<S> + Send + 'static) -> Self {
         let (options, data_flow, input_shapes) = Default::default();
-        Self {
-            setup: Setup { model, device: device.clone(), options, data_flow, input_shapes },
-            finish: Box::new(finish),
-        }
+        let setup = Setup { model, device: device.clone(), options, data_flow, input_shapes };
+        Self { setup, finish: Box::new(finish) }
     }
 
     /// Sets the options.

@@ -7,7 +7,7 @@ use super::random::Stream;
 use super::store::Store;
 use super::{Arrays, Session};
 use crate::ir::{Graph, RANDOM_KEY, Variable, VariableKind, first_random_key};
-use crate::trace::{Dimension, InputSpec, Settings, Values};
+use crate::trace::{Dimension, Settings, TensorSpec, Values};
 use crate::training::names;
 use crate::types::{DataType, RemoteBuffer, Result, TensorData, TensorInfo, bail, ensure, lock, near_miss};
 
@@ -137,13 +137,11 @@ impl Session {
         }
         let probe = |open: usize| {
             let length = |dimension: &Dimension| if let Dimension::Fixed(length) = dimension { *length } else { open };
-            let guess = |it: &InputSpec| {
+            let guess = |it: &TensorSpec| {
                 let shape: Vec<_> = it.shape.as_ref().map_or(vec![open; 2], |shape| shape.iter().map(length).collect());
                 let given = self.setup().input_shapes.0.get(&it.name).cloned();
-                given.or(it
-                    .data_type
-                    .filter(|_| !it.is_optional)
-                    .map(|data_type: DataType| TensorInfo::new(data_type, shape)))
+                let data_type = it.data_type.filter(|_| !it.is_optional);
+                given.or(data_type.map(|data_type: DataType| TensorInfo::new(data_type, shape)))
             };
             trace(&self.model().inputs().iter().map(guess).collect::<Vec<_>>())
         };

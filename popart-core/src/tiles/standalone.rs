@@ -7,7 +7,7 @@ use super::code::TileCode;
 use super::emit::emit;
 use super::{TileGraph, View};
 use crate::ir::{Attribute, Attributes, Schema};
-use crate::trace::{Dimension, InputSpec, Model, apply, with_origin};
+use crate::trace::{Dimension, Model, TensorSpec, apply, with_origin};
 use crate::types::{Origin, Result, TensorInfo, bail};
 
 /// The one op of a tile program's model.
@@ -59,7 +59,7 @@ impl TileGraph {
         let parameter = |&input: &usize| {
             let (name, info) = (&code.variables[input].name, &code.variables[input].info);
             let shape = info.shape().iter().copied().map(Dimension::Fixed).collect();
-            InputSpec::new(name, Some(info.data_type()), Some(shape), false)
+            TensorSpec::new(name, Some(info.data_type()), Some(shape), false)
         };
         let parameters = code.inputs.iter().map(parameter).collect();
         let outputs = code.outputs.iter().map(|&output| code.variables[output].name.to_string()).collect();

@@ -15,24 +15,19 @@ use crate::types::{DataType, Marks, Origin, Precision, Result, TensorInfo};
 /// Whether a node is to be recorded in `f32`.
 pub(super) fn applies(kind: &Kind, inputs: &[Tensor], origin: &Origin) -> bool {
     use Primitive::*;
-    origin.marks.precision == Some(Precision::Excess)
-        && match kind {
-            // Tables of halves are read at their own width.
-            Kind::Primitive(
-                Reshape(_)
-                | Transpose(_)
-                | Slice(_)
-                | Broadcast(_)
-                | Concat { .. }
-                | Gather { .. }
-                | DynamicSlice { .. },
-            ) => inputs.iter().any(|&input| unrounded(input).is_some()),
-            Kind::Primitive(Map(Function::Bitcast(_))) => false,
-            Kind::Primitive(Map(Function::Cast(to))) if to.is_half() => true,
-            Kind::Primitive(_) => inputs.iter().any(|&input| holds_halves(input)),
-            Kind::Op(call) => call.schema.expand.is_some() && inputs.iter().any(|&input| holds_halves(input)),
-            _ => false,
-        }
+    let any = |holds: fn(Tensor) -> bool| inputs.iter().copied().any(holds);
+    match kind {
+        _ if origin.marks.precision != Some(Precision::Excess) => false,
+        // Tables of halves are read at their own width.
+        Kind::Primitive(
+            Reshape(_) | Transpose(_) | Slice(_) | Broadcast(_) | Concat { .. } | Gather { .. } | DynamicSlice { .. },
+        ) => any(|input| unrounded(input).is_some()),
+        Kind::Primitive(Map(Function::Bitcast(_))) => false,
+        Kind::Primitive(Map(Function::Cast(to))) if to.is_half() => true,
+        Kind::Primitive(_) => any(holds_halves),
+        Kind::Op(call) => call.schema.expand.is_some() && any(holds_halves),
+        _ => false,
+    }
 }
 
 /// Records a node in `f32`, and gives its results the types of `outputs`.

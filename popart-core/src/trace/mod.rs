@@ -28,7 +28,7 @@ pub use control::{Subgraph, cond, repeat, while_loop};
 pub use excess_precision::{has_excess_precision, unrounded};
 pub use graphs::{add_metadata, has_attention, input, local, open_graph, output, recorded_between, replicas, trace};
 pub use infer::expansion;
-pub use model::{Dimension, InputSpec, Model};
+pub use model::{Dimension, Model, TensorSpec};
 pub use op::{Expand, Grad, Infer, Lower, Op};
 pub use recorder::{Expansion, MAX_DEPTH, Settings};
 pub use registry::{OperatorIdentifier, Registration, find_op, register_op, registered_ops};

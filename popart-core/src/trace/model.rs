@@ -15,15 +15,15 @@ type Body = dyn Fn(Vec<Option<Tensor>>) -> Vec<Tensor> + Send + Sync;
 
 struct Recipe<B: ?Sized> {
     name: String,
-    inputs: Vec<InputSpec>,
+    inputs: Vec<TensorSpec>,
     outputs: Vec<String>,
     body: B,
 }
 
-/// An input of a model, as it is declared.
+/// An input or an output of a model, as it is declared.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct InputSpec {
+pub struct TensorSpec {
     /// Its name.
     pub name: String,
     /// Its element type, unless that is open.
@@ -34,7 +34,7 @@ pub struct InputSpec {
     pub is_optional: bool,
 }
 
-/// A dimension of an [`InputSpec`].
+/// A dimension of a [`TensorSpec`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Dimension {
@@ -44,7 +44,7 @@ pub enum Dimension {
     Open(String),
 }
 
-impl InputSpec {
+impl TensorSpec {
     #[doc(hidden)]
     pub fn new(name: &str, data_type: Option<DataType>, shape: Option<Vec<Dimension>>, is_optional: bool) -> Self {
         Self { name: name.into(), data_type, shape, is_optional }
@@ -63,10 +63,8 @@ impl InputSpec {
             return Ok(());
         };
         let fits = |(dimension, length): (&Dimension, &usize)| !matches!(dimension, Dimension::Fixed(fixed) if fixed != length);
-        let has_shape = self
-            .shape
-            .as_ref()
-            .is_none_or(|shape| shape.len() == given.rank() && shape.iter().zip(given.shape()).all(fits));
+        let all_fit = |shape: &[_]| shape.len() == given.rank() && shape.iter().zip(given.shape()).all(fits);
+        let has_shape = self.shape.as_deref().is_none_or(all_fit);
         let has_type = self.data_type.is_none_or(|data_type| data_type == given.data_type());
         ensure!(has_shape && has_type, "input '{}' must be {self}, but is {given}", self.name);
         Ok(())
@@ -74,7 +72,7 @@ impl InputSpec {
 }
 
 /// Its type, as `graph!` spells it.
-impl fmt::Display for InputSpec {
+impl fmt::Display for TensorSpec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let dimension = |dimension: &Dimension| match dimension {
             Dimension::Fixed(length) => length.to_string(),
@@ -92,7 +90,7 @@ impl Model {
     #[doc(hidden)]
     pub fn new(
         name: &str,
-        inputs: Vec<InputSpec>,
+        inputs: Vec<TensorSpec>,
         outputs: Vec<String>,
         body: impl Fn(Vec<Option<Tensor>>) -> Vec<Tensor> + Send + Sync + 'static,
     ) -> Self {
@@ -105,7 +103,7 @@ impl Model {
     }
 
     /// Its inputs, in order.
-    pub fn inputs(&self) -> &[InputSpec] {
+    pub fn inputs(&self) -> &[TensorSpec] {
         &self.0.inputs
     }
 
@@ -169,7 +167,7 @@ impl Model {
     pub(crate) fn trace(&self, inputs: &[Option<TensorInfo>], settings: Settings) -> Result<Graph> {
         self.check(inputs)?;
         trace(settings, || {
-            let declare = |(spec, info): (&InputSpec, &Option<TensorInfo>)| Some(input(&spec.name, info.clone()?));
+            let declare = |(spec, info): (&TensorSpec, &Option<TensorInfo>)| Some(input(&spec.name, info.clone()?));
             let outputs = (self.0.body)(self.inputs().iter().zip(inputs).map(declare).collect());
             outputs.into_iter().enumerate().for_each(|(index, tensor)| output(&self.output_name(index), tensor));
         })
@@ -190,7 +188,7 @@ impl Model {
     pub(crate) fn of(graph: Graph) -> Self {
         let spec = |(port, info): (&Port, TensorInfo)| {
             let shape = info.shape().iter().copied().map(Dimension::Fixed).collect();
-            InputSpec::new(&port.name, Some(info.data_type()), Some(shape), false)
+            TensorSpec::new(&port.name, Some(info.data_type()), Some(shape), false)
         };
         let inputs = graph.inputs.iter().zip(graph.port_infos(&graph.inputs)).map(spec).collect();
         let outputs = graph.output_ids().into_iter().map(String::from).collect();

@@ -140,10 +140,8 @@ impl Plan {
         if plan.length >= MIN_PREFETCH_LENGTH {
             plan.add_prefetches();
         }
-        plan.passthrough = plan
-            .inputs
-            .iter()
-            .position(|input| Some(input.port.slot) == root_source && input.mode == Addressing::Contiguous);
+        let mut inputs = plan.inputs.iter();
+        plan.passthrough = inputs.position(|it| Some(it.port.slot) == root_source && it.mode == Addressing::Contiguous);
         assert!(plan.root_input.zip(plan.root_output).is_none_or(|(input, output)| input.size == output.size));
         plan
     }

@@ -18,10 +18,8 @@ pub fn with_rounding_key(graph: &Graph, advances: bool) -> Result<Graph> {
         let first = Init::from_fn(|_, seed| TensorData::from_slice([2], &[seed, 0]));
         let key = trace::variable(VariableKind::Random, ROUNDING_KEY, info(), first);
         if advances {
-            trace::assign(
-                key,
-                trace::primitive(Primitive::Map(Function::Add), &[key, trace::constant(ndarray::array![0u64, 1])]),
-            );
+            let step = trace::constant(ndarray::array![0u64, 1]);
+            trace::assign(key, trace::primitive(Primitive::Map(Function::Add), &[key, step]));
         }
         let inputs: Vec<_> =
             graph.inputs.iter().map(|port| trace::input(&port.name, graph.info(port.tensor).clone())).collect();

@@ -19,7 +19,7 @@ use crate::onnx::data_types::{Code, from_code};
 use crate::onnx::operators::table::{Fields, Role};
 use crate::onnx::{attributes, operators, proto, tensors};
 use crate::ops::basis::converted;
-use crate::trace::{Dimension, InputSpec, MAX_DEPTH, OperatorIdentifier, find_op};
+use crate::trace::{Dimension, MAX_DEPTH, OperatorIdentifier, TensorSpec, find_op};
 use crate::types::{Error, MAX_RANK, Precision, Result, bail, ensure};
 
 /// The most nodes that inlining functions may make.
@@ -81,7 +81,7 @@ impl<'a> Importer<'a> {
         let graph: proto::Graph = crate::onnx::file::decode(encoded.clone(), "a graph")?;
         let body = self.graph(&graph, &mut Scope { depth, ..outer.inner() })?;
         let declared = |values: &[proto::ValueInfo]| {
-            let unknown = |_| InputSpec::new("", None, None, false);
+            let unknown = |_| TensorSpec::new("", None, None, false);
             values.iter().map(|value| input_spec(value, false).unwrap_or_else(unknown)).collect()
         };
         let (declared_inputs, declared_outputs) = (declared(&graph.input), declared(&graph.output));
@@ -291,9 +291,9 @@ impl<'a> Importer<'a> {
     }
 }
 
-pub fn input_spec(value: &proto::ValueInfo, is_optional: bool) -> Result<InputSpec> {
+pub fn input_spec(value: &proto::ValueInfo, is_optional: bool) -> Result<TensorSpec> {
     let tensor = match &value.kind {
-        None => return Ok(InputSpec::new(&value.name, None, None, is_optional)),
+        None => return Ok(TensorSpec::new(&value.name, None, None, is_optional)),
         Some(proto::Type { tensor: Some(tensor), .. }) => tensor,
         Some(proto::Type { sequence: Some(()), .. }) => bail!("unsupported type: a sequence"),
         Some(proto::Type { optional: Some(()), .. }) => bail!("unsupported type: an optional"),
@@ -308,5 +308,5 @@ pub fn input_spec(value: &proto::ValueInfo, is_optional: bool) -> Result<InputSp
     let shape = tensor.shape.as_ref().map(|shape| shape.dim.iter().map(dimension).collect::<Vec<_>>());
     let rank = shape.as_ref().map_or(0, Vec::len);
     ensure!(rank <= MAX_RANK, "it has {rank} dimensions, and the limit is {MAX_RANK}");
-    Ok(InputSpec::new(&value.name, data_type, shape, is_optional))
+    Ok(TensorSpec::new(&value.name, data_type, shape, is_optional))
 }

@@ -25,7 +25,7 @@ use super::proto;
 use super::summary::{Summary, Weight};
 use super::tensors::Class;
 use crate::ir::{Init, Metadata, Tensor, VariableKind};
-use crate::trace::{InputSpec, Model, add_metadata, constant, offer_name, variable, with_origin};
+use crate::trace::{Model, TensorSpec, add_metadata, constant, offer_name, variable, with_origin};
 use crate::types::{Origin, Result, Source, bail, ensure};
 
 /// The model, which may be traced only if the summary has nothing unsupported.
@@ -50,7 +50,7 @@ pub fn import(file: &proto::Model, folder: Option<&Path>) -> Result<(Model, Summ
     let mut declare = |side: &str, value: &proto::ValueInfo, is_optional| {
         input_spec(value, is_optional).unwrap_or_else(|error| {
             importer.problems.add(error, format_args!("{side} '{}'", value.name));
-            InputSpec::new(&value.name, None, None, is_optional)
+            TensorSpec::new(&value.name, None, None, is_optional)
         })
     };
     let inputs =

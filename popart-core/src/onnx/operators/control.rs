@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::prelude::*;
 use crate::onnx::body::Body;
 use crate::ops::loops::{repeat_stacking, row, stacked, unrolled, zero_stack};
-use crate::trace::{Dimension, InputSpec, Subgraph, attempt, cond, training, while_loop};
+use crate::trace::{Dimension, Subgraph, TensorSpec, attempt, cond, training, while_loop};
 
 /// The most iterations that are unrolled.
 const MAX_UNROLLED: usize = 100_000;
@@ -145,7 +145,7 @@ impl Loop<'_> {
 
     /// The stacks after no iterations. Their rows' shapes are the body's if it can be recorded, or else as declared.
     fn empty_stacks(&self) -> Vec<Tensor> {
-        let declared = |row: &InputSpec| {
+        let declared = |row: &TensorSpec| {
             let length = |dimension: &Dimension| if let Dimension::Fixed(length) = dimension { *length } else { 0 };
             let shape = Vec::from_iter(row.shape.iter().flatten().map(length));
             TensorInfo::new(row.data_type.unwrap_or(DataType::F32), shape)

@@ -150,10 +150,8 @@ fn attend(
     let (biased, probabilities) = match bias {
         None => (capped, weigh(capped)),
         Some(bias) => {
-            let is_blind = equal(
-                reduced(bias, Reduction::Max, &[bias.rank().saturating_sub(1)][..bias.rank().min(1)]),
-                f64::NEG_INFINITY,
-            );
+            let largest = reduced(bias, Reduction::Max, bias.rank().checked_sub(1).as_slice());
+            let is_blind = equal(largest, f64::NEG_INFINITY);
             (capped + bias, select(is_blind, 0, weigh(capped + select(is_blind, 0, bias))))
         }
     };
