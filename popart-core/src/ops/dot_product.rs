@@ -1,7 +1,5 @@
 //! Scaled dot-product attention, which is the heart of `attention`, and of ONNX's op of that name.
 
-#![allow(dead_code)] // Its function is for no one: callers apply the op.
-
 use super::indexing::diagonals;
 use super::prelude::*;
 use crate::primitives::Real;

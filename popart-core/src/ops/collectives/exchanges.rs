@@ -1,7 +1,5 @@
 //! The ops that move bytes between replicas, and what collectives and training make of them.
 
-#![allow(dead_code)] // Their functions take plain attributes, where those below take `Groups`.
-
 use crate::ir::Site;
 use crate::ops::prelude::*;
 use crate::ops::transfers::ask;

@@ -1,7 +1,5 @@
 //! The ops behind transfers. Each becomes one request to the host.
 
-#![allow(dead_code)] // Their functions take plain attributes, and users get the friendlier ones of the parent module.
-
 use popart_macros::custom_op;
 
 use crate::ir::Site;

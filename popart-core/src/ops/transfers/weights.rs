@@ -3,8 +3,6 @@
 //! Its offset may come from the device, in a loop, so only the run knows whose gradient it has. The backward pass
 //! therefore adds that to the same entry of a second remote buffer, from which the update reads it.
 
-#![allow(dead_code)] // The op is recorded by its schema, and its function goes unused.
-
 use popart_macros::custom_op;
 
 use super::{RemoteLoad, remote_load, remote_store};

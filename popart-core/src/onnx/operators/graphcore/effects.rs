@@ -1,7 +1,5 @@
 //! Ops that call a graph, assign a variable or speak to the host.
 
-#![allow(dead_code)] // The ops that are declared here are applied as types, and their functions go unused.
-
 use std::sync::Arc;
 
 use popart_macros::custom_op;
