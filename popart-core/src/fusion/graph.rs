@@ -183,10 +183,9 @@ impl<'a> FusionGraph<'a> {
 
     /// A pass over the whole graph. `edit` is shown each node in order. It may change how that is made, and add nodes before it.
     pub fn edit_nodes(&mut self, mut edit: impl FnMut(&mut Self, &mut Node)) {
-        let count = self.nodes.len();
-        let mut moved = Vec::with_capacity(count);
+        let mut moved = Vec::with_capacity(self.nodes.len());
         self.copies.clear();
-        for mut node in std::mem::replace(&mut self.nodes, Vec::with_capacity(2 * count)) {
+        for mut node in std::mem::take(&mut self.nodes) {
             let ids = node.operands.iter_mut().map(|operand| &mut operand.node).chain(&mut node.replaces);
             ids.for_each(|id| *id = moved[id.0]);
             self.origin = node.origin.clone();

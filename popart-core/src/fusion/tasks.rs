@@ -31,10 +31,8 @@ pub fn fuse(graph: &FusionGraph<'_>, members: &[NodeId], outputs: Vec<NodeId>, u
         Operation::Primitive(Primitive::Reduce { reduction, axes }) => {
             fuser.apply(&maps);
             fuser.formula.outputs = vec![fuser.operand(&node.operands[0])];
-            {
-                let shape = node.operands[0].layout.shape()[..].into();
-                Operation::Reduce { reduction: *reduction, shape, axes: axes.clone() }
-            }
+            let shape = node.operands[0].layout.shape()[..].into();
+            Operation::Reduce { reduction: *reduction, shape, axes: axes.clone() }
         }
         _ => {
             fuser.reads.extend(node.operands.iter().cloned());

@@ -35,7 +35,7 @@ impl Values {
         executable.call(inputs, &pool, &self.cancelled)
     }
 
-    /// The value of a [source](Slice::sources) in a main graph.
+    /// The value of a [source](BackwardSlice::sources) in a main graph.
     fn source(&self, source: &Leaf) -> Result<TensorData> {
         match source {
             Leaf::Constant(data) => Ok(data.clone()),

@@ -1,7 +1,7 @@
 //! Tracing: running graph code to record a graph.
 //!
 //! Ops record nodes into the graph that is open on this thread, which a [`Builder`] or a [`trace`] opens. A pass may
-//! [`replay`] one graph into another.
+//! [`replay()`] one graph into another.
 
 mod apply;
 mod builder;
