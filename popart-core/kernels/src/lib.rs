@@ -21,6 +21,7 @@ pub mod matmul;
 pub mod memory;
 #[cfg(test)]
 mod misuse;
+mod multiversion;
 mod number;
 mod partition;
 pub mod random;
@@ -31,12 +32,14 @@ mod size;
 mod testing;
 mod threads;
 mod vector;
+pub mod vertices;
 mod window;
 
 pub use data_type::DataType;
 pub use isa::{Isa, IsaError};
 pub use layout::{Axis, Layout};
-pub use threads::ThreadPool;
+pub use multiversion::multiversion;
+pub use threads::{AdaptiveLoop, ThreadPool};
 pub use window::{Window, WindowAxis};
 
 /// Whether this crate was compiled with optimisation. Without it, kernels are tens of times slower.

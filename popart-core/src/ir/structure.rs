@@ -167,6 +167,9 @@ pub trait Lowerer {
     /// The program so far.
     fn program(&mut self) -> &mut Program;
 
+    /// How many threads will run it.
+    fn threads(&self) -> usize;
+
     /// What the device keeps beside the program, if anything.
     fn side_tables(&mut self) -> Option<&mut dyn Any>;
 

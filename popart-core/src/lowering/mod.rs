@@ -16,10 +16,11 @@ use crate::program::{BufferId, Program, Step, Storage, Value};
 use crate::types::{Marks, Origin, Result, Source, TensorInfo, bail, catch_panic, ensure};
 
 /// The program for a main graph whose ops are expanded. Its inputs and outputs are numbered as the graph's are.
-pub fn lower(graph: &Graph, target: &mut dyn Target) -> Result<Program> {
+pub fn lower(graph: &Graph, target: &mut dyn Target, threads: usize) -> Result<Program> {
     let assigned = |node: &Node| if let Kind::Assign(it) = &node.kind { Some(it.name.clone()) } else { None };
     let mut lowering = Lowering {
         target,
+        threads,
         program: Program::default(),
         assigned: graph.nodes.iter().filter_map(assigned).collect(),
         variables: FxHashMap::default(),
@@ -46,6 +47,7 @@ pub fn lower(graph: &Graph, target: &mut dyn Target) -> Result<Program> {
 
 struct Lowering<'a> {
     target: &'a mut dyn Target,
+    threads: usize,
     program: Program,
     /// The names of the variables that the program writes.
     assigned: FxHashSet<Arc<str>>,
@@ -222,6 +224,10 @@ impl Lowering<'_> {
 impl Lowerer for Lowering<'_> {
     fn program(&mut self) -> &mut Program {
         &mut self.program
+    }
+
+    fn threads(&self) -> usize {
+        self.threads
     }
 
     fn side_tables(&mut self) -> Option<&mut dyn Any> {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use popart_kernels::ThreadPool;
+use popart_kernels::copy::copy_bytes;
 use popart_kernels::memory::{Access, Bytes, Memory, MemoryTable, Operands, Region};
 use rustc_hash::FxHashMap;
 
@@ -11,7 +12,7 @@ use super::{MemoryPlan, arena};
 use crate::program::{
     Action, Buffer, BufferId, Computation, Kernel, Point, Program, Request, Span, Step, Storage, Task, TaskId,
 };
-use crate::types::memory::no_room;
+use crate::types::memory::at_least;
 use crate::types::{Error, ErrorKind, Result, TensorData, Unpack, bail, catch_panic};
 
 const ARENA: usize = 0;
@@ -73,17 +74,9 @@ impl Workspace {
 
     /// Grows to suit `executable`, and lends it all but its [externals](Executable::externals).
     pub fn open<'a>(&'a mut self, executable: &'a Executable) -> Result<Memory<'a>> {
-        for (block, bytes) in [(&mut self.arena, executable.arena_bytes), (&mut self.scratch, executable.scratch_bytes)]
-        {
-            if block.len() < bytes {
-                // The old block goes first, so that both are never held.
-                *block = Bytes::default();
-                *block = Bytes::zeroed(bytes).ok_or_else(|| no_room("temporaries", bytes))?;
-            }
-        }
         let mut memory = self.table.open(FIRST_EXTERNAL + executable.externals.len());
-        memory.lend_mut(ARENA, &mut self.arena);
-        memory.lend_mut(SCRATCH, &mut self.scratch);
+        memory.lend_mut(ARENA, at_least(&mut self.arena, executable.arena_bytes, "temporaries")?);
+        memory.lend_mut(SCRATCH, at_least(&mut self.scratch, executable.scratch_bytes, "temporaries")?);
         Ok(memory)
     }
 }
@@ -237,7 +230,7 @@ impl Executable {
             (Some(kernel), _) => kernel.run(operands, context.pool),
             (None, Action::Host(request)) => context.host.serve(&self.program, task, request, operands),
             (None, _) => {
-                operands.writes[0].copy_from_slice(operands.reads[0]);
+                copy_bytes(context.pool, operands.reads[0], operands.writes[0]);
                 Ok(())
             }
         };

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use popart_kernels::{Isa, ThreadPool};
 
 use super::TileGraph;
-use super::emit::ComputeSetKernel;
-use super::vertex::{Connect, Connection, Wiring};
+use super::emit::{ComputeSetKernel, estimates};
+use super::vertex::{Connect, Connection, Rows, Share, Wiring};
 use crate::program::{Kernel, Operands};
 use crate::types::{Bits, DataType, Element, Result, TensorData, TensorInfo};
 
@@ -25,7 +25,7 @@ pub fn test_vertex<'a>(vertex: impl Into<Wiring<Loan<'a>>>) -> Result<usize> {
             None => graph.add_constant_at(name, loan.data.clone(), location),
         };
         graph.set_tile_mapping(&view, 0);
-        let connection = Connection { view: Some(view), rows: loan.rows.clone() };
+        let connection = Connection { view: Some(view), rows: loan.rows.clone(), share: Share::ByForm };
         loans.push(loan);
         connection
     });
@@ -33,16 +33,16 @@ pub fn test_vertex<'a>(vertex: impl Into<Wiring<Loan<'a>>>) -> Result<usize> {
     graph.add_vertex(set, wiring.on_tile(0));
     graph.execute(set);
     let code = graph.into_code()?;
-    let kernel = ComputeSetKernel::new(Arc::clone(&code.sets[0]));
+    let kernel = ComputeSetKernel::for_host(Arc::clone(&code.sets[0]), 1);
 
     // Each loan is the variable of its number.
     let mut written: Vec<_> = kernel.buffers.writes.iter().map(|&index| loans[index].data.clone()).collect();
     let mut writes = written.iter_mut().map(TensorData::bytes_mut).collect::<Result<Vec<_>>>()?;
     let reads: Vec<_> = kernel.buffers.reads.iter().map(|&index| loans[index].data.bytes()).collect();
     let mut scratch = TensorData::zeros(TensorInfo::new(DataType::U8, [kernel.scratch_bytes()]))?;
-    let cycles = code.sets[0].vertices[0].estimate(scratch.bytes_mut()?)?.0;
+    let cycles = estimates(&code.sets[0].vertices)?[0].unwrap_or_else(|| code.sets[0].vertices[0].default_cycles());
     let operands = Operands { reads: &reads, shared: &[], writes: &mut writes, scratch: scratch.bytes_mut()? };
-    kernel.run(operands, &ThreadPool::new(1, Isa::PORTABLE))?;
+    kernel.run(operands, &ThreadPool::new(1, Isa::best()))?;
     for (&index, data) in kernel.buffers.writes.iter().zip(&written) {
         loans[index].owner.iter_mut().for_each(|store| store(data.bytes()));
     }
@@ -52,7 +52,7 @@ pub fn test_vertex<'a>(vertex: impl Into<Wiring<Loan<'a>>>) -> Result<usize> {
 /// Host data that a field is wired to.
 pub struct Loan<'a> {
     data: TensorData,
-    rows: Option<Vec<usize>>,
+    rows: Option<Rows>,
     /// Takes what the vertex wrote, if the data can be written.
     owner: Option<Store<'a>>,
 }
@@ -67,8 +67,7 @@ pub trait Data {
 
     fn elements_mut(&mut self) -> impl Iterator<Item = &mut Self::Element>;
 
-    /// Where each row starts, and where the last ends.
-    fn rows(&self) -> Option<Vec<usize>> {
+    fn rows(&self) -> Option<Rows> {
         None
     }
 
@@ -115,8 +114,8 @@ macro_rules! lists {
                 self.iter_mut().flatten()
             }
 
-            fn rows(&self) -> Option<Vec<usize>> {
-                Some(Connection::bounds(self.iter().map(Vec::len)))
+            fn rows(&self) -> Option<Rows> {
+                Some(Rows::of_lengths(self.iter().map(Vec::len)))
             }
         }
     )*};

@@ -1,5 +1,6 @@
 //! Asking how much memory is left. Linux promises more than it has, and kills the process that takes it at its word.
 
+use popart_kernels::memory::Bytes;
 use std::fmt::Display;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -70,4 +71,14 @@ impl Memory {
     fn read() -> Option<Self> {
         None
     }
+}
+
+/// A block, which is replaced by zeros if it has fewer than `bytes`.
+pub(crate) fn at_least<'a>(block: &'a mut Bytes, bytes: usize, what: &str) -> Result<&'a mut [u8]> {
+    if block.len() < bytes {
+        // The old block goes first, so that both are never held.
+        *block = Bytes::default();
+        *block = Bytes::zeroed(bytes).ok_or_else(|| no_room(what, bytes))?;
+    }
+    Ok(block)
 }

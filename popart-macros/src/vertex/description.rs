@@ -52,6 +52,7 @@ fn fields(vertex: &Declaration, item: &ItemStruct) -> TokenStream {
         impl #parameters __popart::vertex::Fields<#lifetime> for #name #arguments #bounds {
             const FIELDS: &'static [__popart::vertex::Field] = &[#(#descriptions),*];
 
+            #[inline(always)]
             fn bind(#binder: &mut __popart::vertex::Binder<#lifetime>) -> Self {
                 Self { #(#values),* }
             }
@@ -67,13 +68,13 @@ fn instance(item: &ItemStruct, types: &[Type]) -> TokenStream {
     let last_word = |ty: &Type| ty.to_token_stream().to_string().rsplit([' ', ':']).next().unwrap_or("").to_owned();
     let (name, arguments) = (item.ident.unraw(), types.iter().map(last_word).collect::<Vec<_>>().join(", "));
     let name = if types.is_empty() { name.to_string() } else { format!("{name}<{arguments}>") };
-    let (ty, binder) = (Declaration::instance_type(item, types), local("binder"));
+    let (ty, binder, isa) = (Declaration::instance_type(item, types), local("binder"), local("isa"));
     quote! {
         __popart::vertex::Instance {
             name: #name,
             fields: <#ty as __popart::vertex::Fields<'_>>::FIELDS,
             workers: __popart::vertex::workers::<#ty, _>(),
-            compute: |#binder| __popart::vertex::compute::<#ty, _>(#binder),
+            compute: |#binder, #isa| __popart::vertex::compute::<#ty, _>(#binder, #isa),
             cycles: |#binder| __popart::vertex::cycles::<#ty>(#binder),
         }
     }

@@ -1,5 +1,6 @@
 //! A fork-join thread pool with work stealing, which runs the kernels.
 
+mod adaptive;
 mod disjoint;
 mod workers;
 
@@ -7,6 +8,7 @@ use std::fmt;
 use std::sync::Mutex;
 
 use crate::Isa;
+pub use adaptive::AdaptiveLoop;
 pub(crate) use disjoint::Disjoint;
 use workers::Workers;
 

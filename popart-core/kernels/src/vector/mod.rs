@@ -82,6 +82,16 @@ pub fn opaque(index: usize) -> usize {
     index
 }
 
+/// Keeps the optimiser from vectorising the loop that calls it, whose body is vectorised already.
+#[inline(always)]
+pub fn barrier() {
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    // SAFETY: there is no instruction.
+    unsafe {
+        std::arch::asm!("", options(nomem, nostack, preserves_flags));
+    }
+}
+
 /// Prefetches the cache line at `address`, which needn't be valid, into L2.
 #[inline(always)]
 pub fn prefetch_l2<T>(address: *const T) {

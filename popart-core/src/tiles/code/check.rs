@@ -4,15 +4,26 @@
 
 use std::borrow::Cow;
 use std::ops::Range;
+use std::sync::Arc;
 
-use super::compute_set::Edge;
 use super::footprint::Touched;
+use super::vertex::Edge;
 use super::{Footprint, Line, Sequence, Statement, TileCode, TileVariable, Usage, at};
 use crate::types::{Error, Result};
 
 impl TileCode {
     /// Checks the code, and notes how each variable is written.
     pub fn check(&mut self) -> Result<()> {
+        self.check_as_it_is().or_else(|_| {
+            // A spread vertex is checked as a whole, but its error names the part that is at fault.
+            for set in self.sets.iter_mut().filter_map(Arc::get_mut) {
+                (set.vertices, set.spread) = (set.on_tiles().into_owned(), None);
+            }
+            self.check_as_it_is()
+        })
+    }
+
+    fn check_as_it_is(&mut self) -> Result<()> {
         self.sets.iter().try_for_each(|set| set.check_races(&self.variables))?;
         let mut uses = vec![Usage::default(); self.variables.len()];
         self.check_uses(&self.statements, false, &mut uses)?;

@@ -1,146 +1,27 @@
-//! Compute sets, and the vertices in them.
+//! Compute sets, and the races in them.
 
-use std::fmt::Display;
+use std::borrow::Cow;
 use std::sync::OnceLock;
 
+use popart_kernels::vertices::Direction;
 use rangemap::RangeMap;
 use rustc_hash::FxHashMap;
 
 use super::footprint::Footprint;
-use super::variable::{Line, TileVariable, at};
-use crate::tiles::machine::work::{WORKERS, Workers};
-use crate::tiles::vertex::{Binder, Binding, Connection, Direction, FieldKind, Form, Instance, Setting, Wiring};
+use super::spread::Spread;
+use super::variable::TileVariable;
+use super::vertex::{Edge, MappedVertex};
 use crate::tiles::view::Region;
-use crate::types::{DataType, Error, Result, bail, catch_panic, ensure};
-
-/// The size that is assumed for the code of a user's vertex, which is never compiled for a tile.
-pub const DEFAULT_CODE_BYTES: usize = 256;
-
-/// What a vertex with no estimate is taken to spend on starting and ending, besides a cycle for each element.
-const DEFAULT_OVERHEAD_CYCLES: usize = 10;
-
-/// A pointer or a length on a tile.
-const WORD_BYTES: usize = 4;
+use crate::types::{Error, Result};
 
 /// Vertices that run in one superstep, in no promised order.
 #[derive(Default)]
 pub struct VertexSet {
     pub name: String,
     pub vertices: Vec<MappedVertex>,
+    /// If it has this, its one vertex has whole tensors, and stands for all of the parts.
+    pub spread: Option<Spread>,
     footprint: OnceLock<Footprint>,
-}
-
-/// A vertex on its tile.
-pub struct MappedVertex {
-    pub instance: &'static Instance,
-    pub tile: usize,
-    pub line: Line,
-    /// For each field.
-    pub bindings: Box<[Binding]>,
-}
-
-/// A field of a vertex that is connected to a tensor.
-#[derive(Clone, Copy)]
-pub struct TensorField<'a> {
-    pub name: &'static str,
-    pub direction: Direction,
-    pub data_type: DataType,
-    pub binding: &'a Binding,
-}
-
-/// A connection from one field of one vertex to one region of a variable.
-#[derive(Clone, Copy)]
-pub struct Edge<'a> {
-    pub vertex: &'a MappedVertex,
-    pub field: &'static str,
-    pub direction: Direction,
-    pub region: &'a Region,
-}
-
-impl MappedVertex {
-    /// Checks a vertex by itself, for the graph of this number, which has this many tiles.
-    pub fn new(wiring: &Wiring<Connection>, graph: usize, tiles: usize, line: Line) -> Result<Self> {
-        let name = wiring.declaration.name;
-        let Some(tile) = wiring.tile else { bail!("vertex {name} isn't mapped to a tile: call `on_tile`") };
-        let place = || {
-            ensure!(tile < tiles, "the tile is out of range: there are {tiles}");
-            let instance = wiring.instance()?;
-            let fields = instance.fields.iter().zip(&wiring.settings);
-            let bindings = fields.map(|(field, setting)| {
-                bind(field.kind, setting, graph)
-                    .map_err(|error| error.reworded(|it| format!("field '{}' {it}", field.name)))
-            });
-            Ok(Self { instance, tile, line, bindings: bindings.collect::<Result<_>>()? })
-        };
-        place().map_err(|error| error.context(format_args!("vertex {name} on tile {tile}")))
-    }
-
-    /// Names the vertex, its tile and its line in an error.
-    pub fn blame(&self, error: Error) -> Error {
-        at(error.context(format_args!("vertex {} on tile {}", self.instance.name, self.tile)), self.line)
-    }
-
-    /// Each field that is connected to a tensor.
-    pub fn tensors(&self) -> impl Iterator<Item = TensorField<'_>> {
-        self.instance.fields.iter().zip(&self.bindings).filter_map(|(field, binding)| {
-            let FieldKind::Tensor(direction, _, data_type) = field.kind else { return None };
-            Some(TensorField { name: field.name, direction, data_type, binding })
-        })
-    }
-
-    /// The scratch that its fields take while it runs.
-    pub fn scratch_bytes(&self) -> usize {
-        self.bindings.iter().map(Binding::scratch_bytes).sum()
-    }
-
-    /// What it takes on its tile: a pointer to its code, its state, and a descriptor for each tensor and row.
-    pub fn state_bytes(&self) -> usize {
-        let sizes = self.instance.fields.iter().zip(&self.bindings).map(|(field, binding)| match field.kind {
-            FieldKind::State(bytes) => bytes,
-            FieldKind::Tensor(_, Form::Scalar, _) => WORD_BYTES,
-            FieldKind::Tensor(..) => 2 * WORD_BYTES * binding.rows.len().max(1),
-        });
-        (WORD_BYTES + sizes.sum::<usize>()).next_multiple_of(WORD_BYTES)
-    }
-
-    /// The cycles of each of its workers, and whether they are only a default. Its fields see `zeros`, of which there
-    /// must be enough.
-    pub fn estimate(&self, zeros: &mut [u8]) -> Result<(usize, bool)> {
-        let given = catch_panic(|| Ok((self.instance.cycles)(Binder::new(&self.bindings, zeros))))
-            .map_err(|error| self.blame(error.context("its cycle estimate")))?;
-        let default = || {
-            let elements: usize =
-                self.bindings.iter().flat_map(|it| &it.regions).map(|region| region.elements.len()).sum();
-            let workers = if self.instance.workers == Workers::All { WORKERS } else { 1 };
-            DEFAULT_OVERHEAD_CYCLES + elements.div_ceil(workers)
-        };
-        Ok((given.unwrap_or_else(default), given.is_none()))
-    }
-}
-
-/// An error's text follows the name of the field.
-fn bind(kind: FieldKind, setting: &Setting<Connection>, graph: usize) -> Result<Binding> {
-    let mut binding = Binding::default();
-    match (kind, setting) {
-        (FieldKind::Tensor(_, form, data_type), Setting::Tensor(connection)) => {
-            binding.rows = connection.rows_as(form)?.into();
-            binding.bytes = connection.elements() * data_type.size();
-            if let Some(view) = &connection.view {
-                ensure!(view.get()?.graph == graph, "is connected to a view of another graph");
-                binding.regions.extend(view.get()?.regions());
-            }
-        }
-        (_, Setting::State(value)) => binding.state = Some(value.clone()),
-        _ => unreachable!("an instance was found, so each field is given"),
-    }
-    Ok(binding)
-}
-
-impl Edge<'_> {
-    /// An error whose text follows the name of the field.
-    pub fn blame(&self, text: impl Display) -> Error {
-        self.vertex.blame(Error::new(format!("field '{}' {text}", self.field)))
-    }
 }
 
 impl VertexSet {
@@ -148,13 +29,17 @@ impl VertexSet {
         Self { name: name.into(), ..Self::default() }
     }
 
+    /// The vertices that tiles run.
+    pub fn on_tiles(&self) -> Cow<'_, [MappedVertex]> {
+        match &self.spread {
+            Some(spread) => spread.parts().map(|(items, tile)| spread.part(&self.vertices[0], items, tile)).collect(),
+            None => Cow::Borrowed(&self.vertices),
+        }
+    }
+
     /// The edges of all its vertices.
     pub fn edges(&self) -> impl Iterator<Item = Edge<'_>> {
-        self.vertices.iter().flat_map(|vertex| {
-            vertex.tensors().flat_map(move |TensorField { name, direction, binding, .. }| {
-                binding.regions.iter().map(move |region| Edge { vertex, field: name, direction, region })
-            })
-        })
+        self.vertices.iter().flat_map(MappedVertex::edges)
     }
 
     /// The result is cached, so no vertex may be added after the first call.

@@ -3,13 +3,17 @@
 mod check;
 mod compute_set;
 mod footprint;
+mod spread;
 mod variable;
+mod vertex;
 
 use std::sync::Arc;
 
-pub(super) use compute_set::{DEFAULT_CODE_BYTES, MappedVertex, TensorField, VertexSet};
+pub(super) use compute_set::VertexSet;
 pub(super) use footprint::Footprint;
+pub(super) use spread::{Part, Spread};
 pub(super) use variable::{Line, TileVariable, Usage, at};
+pub(super) use vertex::{MappedVertex, TensorField};
 
 use super::view::{Elements, Region};
 use crate::ir::Graph;

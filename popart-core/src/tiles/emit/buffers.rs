@@ -1,5 +1,7 @@
 //! Finding variables among a task's operands.
 
+use popart_kernels::memory;
+
 use crate::program::Operands;
 use crate::tiles::code::Footprint;
 use crate::tiles::machine::work::BufferRef;
@@ -23,6 +25,16 @@ impl TaskBuffers {
 
     pub fn write(&self, variable: usize) -> BufferRef {
         BufferRef::Write(self.writes.partition_point(|&other| other < variable))
+    }
+
+    /// Where elements of `size` bytes are, by their operand's number among the reads and then the writes.
+    pub fn locate(&self, Region { variable, elements }: &Region, size: usize) -> memory::Region {
+        // A variable that is both read and written is updated in place.
+        let block = match self.writes.binary_search(variable) {
+            Ok(index) => self.reads.len() + index,
+            Err(_) => self.reads.partition_point(|other| other < variable),
+        };
+        memory::Region { block, start: elements.start * size, length: elements.len() * size }
     }
 
     /// Copies regions of elements of `size` bytes, one after another, to `bytes`.

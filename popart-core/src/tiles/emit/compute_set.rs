@@ -1,130 +1,118 @@
-//! Running a compute set.
-//!
-//! Each vertex works on a copy of its fields, which is why it can see nothing else, and why it can be run again.
+//! A compute set as a task: what the host runs for it, and what each tile would do.
 
 use std::sync::Arc;
 
 use popart_kernels::ThreadPool;
+use popart_kernels::memory::Bytes;
 
+use super::batches::{BATCH_WEIGHT, BatchedVertices, Fault, estimates, weight};
 use super::buffers::TaskBuffers;
-use super::poison::Poison;
 use crate::program::{Kernel, Operands};
-use crate::tiles::code::{DEFAULT_CODE_BYTES, MappedVertex, TensorField, VertexSet};
+use crate::tiles::code::{MappedVertex, Part, VertexSet};
 use crate::tiles::machine::Work;
 use crate::tiles::machine::work::{Codelet, WorkBuilder};
-use crate::tiles::vertex::{Binder, Direction};
-use crate::types::{DataType, Error, ErrorKind, Result, TensorData, TensorInfo, catch_panic};
+use crate::types::memory::at_least;
+use crate::types::{Error, Result};
+
+/// The size that is assumed for the code of a user's vertex, which is never compiled for a tile.
+const DEFAULT_CODE_BYTES: usize = 256;
 
 /// The kernel of a compute set.
 pub struct ComputeSetKernel {
     set: Arc<VertexSet>,
     pub buffers: TaskBuffers,
-    /// What the largest vertex's fields take.
-    scratch_bytes: usize,
+    vertices: BatchedVertices,
+    /// The items of each vertex, if they are the host's parts of a spread one and not the tiles'.
+    host_parts: Option<Vec<Part>>,
+    threads: usize,
 }
 
 impl ComputeSetKernel {
-    pub fn new(set: Arc<VertexSet>) -> Self {
-        let scratch_bytes = set.vertices.iter().map(MappedVertex::scratch_bytes).max().unwrap_or(0);
-        Self { buffers: TaskBuffers::new(set.footprint()), scratch_bytes, set }
+    /// The kernel for this many threads of a device that has no tiles.
+    pub fn for_host(set: Arc<VertexSet>, threads: usize) -> Self {
+        let Some(spread) = set.spread.as_ref().filter(|spread| !spread.is_fixed) else {
+            return Self::of_tiles(set.clone(), &set.on_tiles(), threads);
+        };
+        let count = weight(spread.cut_fields(&set.vertices[0])).div_ceil(BATCH_WEIGHT);
+        let (buffers, parts) = (TaskBuffers::new(set.footprint()), Vec::from_iter(spread.host_parts(count)));
+        let vertices = parts.iter().map(|(items, tile)| spread.part(&set.vertices[0], items.clone(), *tile));
+        let vertices = BatchedVertices::new(vertices, &buffers, true, threads);
+        Self { set, buffers, vertices, host_parts: Some(parts), threads }
     }
 
-    /// What each tile does.
-    pub fn work(&self, chip: usize) -> Result<Work> {
-        let mut zeros = TensorData::zeros(TensorInfo::new(DataType::U8, [self.scratch_bytes]))?;
-        let (zeros, mut list) = (zeros.bytes_mut()?, WorkBuilder::default());
-        for alike in self.set.vertices.chunk_by(|a, b| std::ptr::eq(a.instance, b.instance)) {
+    /// The kernel that runs the very vertices that a chip would, and what each tile does.
+    pub fn for_chip(set: Arc<VertexSet>, chip: usize, threads: usize) -> Result<(Self, Work)> {
+        let vertices = set.on_tiles();
+        let (kernel, mut list) = (Self::of_tiles(set.clone(), &vertices, threads), WorkBuilder::default());
+        let mut estimates = estimates(&vertices)?.into_iter();
+        for alike in vertices.chunk_by(|a, b| std::ptr::eq(a.instance, b.instance)) {
             let name = alike[0].instance.name.into();
             let mut codelet = Codelet { name, code_bytes: DEFAULT_CODE_BYTES, default_estimate: false };
-            for vertex in alike {
-                let cycles;
-                (cycles, codelet.default_estimate) = vertex.estimate(zeros)?;
+            for (vertex, estimate) in alike.iter().zip(&mut estimates) {
+                codelet.default_estimate = estimate.is_none();
+                let cycles = estimate.unwrap_or_else(|| vertex.default_cycles());
                 list.add(vertex.tile, &codelet, vertex.instance.workers, cycles as u64, vertex.state_bytes());
             }
         }
-        for edge in self.set.edges() {
+        for edge in vertices.iter().flat_map(MappedVertex::edges) {
             let (tile, variable, elements) = (edge.vertex.tile, edge.region.variable, &edge.region.elements);
             if edge.direction.reads() {
-                list.read(tile, self.buffers.read(variable), elements.clone());
+                list.read(tile, kernel.buffers.read(variable), elements.clone());
             }
             if edge.direction.writes() {
-                list.write(tile, self.buffers.write(variable), elements.clone());
+                list.write(tile, kernel.buffers.write(variable), elements.clone());
             }
         }
-        Ok(list.finish(chip))
+        Ok((kernel, list.finish(chip)))
     }
 
-    fn run_vertex(&self, vertex: &MappedVertex, operands: &mut Operands<'_, '_>, scratch: &mut [u8]) -> Result<()> {
-        let (first, second) = scratch.split_at_mut(self.scratch_bytes);
-        self.compute(vertex, operands, Poison::First, first)?;
-        let keeps_poison =
-            |(field, bytes): Copied<'_>| Poison::First.found_in(bytes, field.data_type).any(|found| found);
-        if outputs(vertex, first).any(keeps_poison) {
-            self.compute(vertex, operands, Poison::Second, second)?;
-            outputs(vertex, first).zip(outputs(vertex, second)).try_for_each(|(a, b)| check_is_written(a, b))?;
-        }
-        for (field, bytes) in fields(vertex, first).filter(|(field, _)| field.direction.writes()) {
-            self.buffers.scatter(operands, &field.binding.regions, field.data_type.size(), bytes);
-        }
-        Ok(())
+    pub fn vertex_count(&self) -> usize {
+        self.vertices.count()
     }
 
-    fn compute(
-        &self,
-        vertex: &MappedVertex,
-        operands: &Operands<'_, '_>,
-        poison: Poison,
-        bytes: &mut [u8],
-    ) -> Result<()> {
-        for (field, bytes) in fields(vertex, bytes) {
-            match field.direction {
-                Direction::Output => poison.fill(bytes, field.data_type),
-                _ => self.buffers.gather(operands, &field.binding.regions, field.data_type.size(), bytes),
-            }
-        }
-        match catch_panic(|| Ok((vertex.instance.compute)(Binder::new(&vertex.bindings, bytes))))? {
-            true => Ok(()),
-            false => Err(Error::of(ErrorKind::Run, "compute returned false")),
-        }
+    fn of_tiles(set: Arc<VertexSet>, vertices: &[MappedVertex], threads: usize) -> Self {
+        let buffers = TaskBuffers::new(set.footprint());
+        let vertices = BatchedVertices::new(vertices.iter(), &buffers, false, threads);
+        Self { set, buffers, vertices, host_parts: None, threads }
+    }
+
+    /// One of the host's parts covers many of the tiles', so those run in its place to find the one to blame.
+    fn blame(&self, number: usize, fault: Fault, operands: Operands<'_, '_>, pool: &ThreadPool) -> Result<Error> {
+        let (Some(spread), Some(parts)) = (&self.set.spread, &self.host_parts) else {
+            return Ok(fault.blame(&self.set.on_tiles()[number]));
+        };
+        let (whole, (failed, tile)) = (&self.set.vertices[0], parts[number].clone());
+        let within =
+            spread.parts().map(|(items, tile)| (items.start.max(failed.start)..items.end.min(failed.end), tile));
+        let within = within.filter(|(items, _)| !items.is_empty());
+        let vertices: Vec<_> = within.map(|(items, tile)| spread.part(whole, items, tile)).collect();
+        let (batched, mut scratch) = (BatchedVertices::new(vertices.iter(), &self.buffers, false, 1), Bytes::default());
+        let scratch = at_least(&mut scratch, batched.scratch_bytes(1), "a vertex's fields")?;
+        Ok(match batched.run(Operands { scratch, ..operands }, &ThreadPool::new(1, pool.isa())) {
+            Err((number, fault)) => fault.blame(&vertices[number]),
+            Ok(()) => fault.blame(&spread.part(whole, failed, tile)),
+        })
     }
 }
 
 impl Kernel for ComputeSetKernel {
-    fn run(&self, mut operands: Operands<'_, '_>, _: &ThreadPool) -> Result<()> {
-        let scratch = std::mem::take(&mut operands.scratch);
-        let run = |vertex| self.run_vertex(vertex, &mut operands, scratch).map_err(|error| vertex.blame(error));
-        self.set.vertices.iter().try_for_each(run)
+    fn run(&self, operands: Operands<'_, '_>, pool: &ThreadPool) -> Result<()> {
+        let Operands { reads, shared, writes, scratch } = operands;
+        // Any further reads only keep what the set doesn't write of a variable.
+        let reads = &reads[..self.buffers.reads.len()];
+        match self.vertices.run(Operands { reads, shared, writes, scratch }, pool) {
+            Ok(()) => Ok(()),
+            Err((number, fault)) => {
+                Err(self.blame(number, fault, Operands { reads, shared, writes, scratch }, pool)?)
+            }
+        }
     }
 
     fn scratch_bytes(&self) -> usize {
-        2 * self.scratch_bytes
+        self.vertices.scratch_bytes(self.threads)
     }
 
     fn can_fail(&self) -> bool {
         true
     }
-}
-
-/// A field, with the vertex's copy of its elements.
-type Copied<'a> = (TensorField<'a>, &'a mut [u8]);
-
-fn fields<'a>(vertex: &'a MappedVertex, mut bytes: &'a mut [u8]) -> impl Iterator<Item = Copied<'a>> {
-    vertex.tensors().map(move |field| (field, field.binding.take(&mut bytes)))
-}
-
-fn outputs<'a>(vertex: &'a MappedVertex, bytes: &'a mut [u8]) -> impl Iterator<Item = Copied<'a>> {
-    fields(vertex, bytes).filter(|(field, _)| field.direction == Direction::Output)
-}
-
-/// Compares an output after a run with each poison value.
-fn check_is_written((field, first): Copied<'_>, (_, second): Copied<'_>) -> Result<()> {
-    let TensorField { name, data_type, binding, .. } = field;
-    let mut found = Poison::First.found_in(first, data_type).zip(Poison::Second.found_in(second, data_type));
-    let Some(index) = found.position(|both| both == (true, true)) else { return Ok(()) };
-    let element = match binding.rows.iter().rposition(|&start| start <= index) {
-        Some(row) => format!("{} of row {row}", index - binding.rows[row]),
-        None => index.to_string(),
-    };
-    let text = format!("field '{name}' is an Output, but element {element} is left unwritten, or is read first");
-    Err(Error::of(ErrorKind::Run, text))
 }

@@ -1,12 +1,13 @@
 //! Writing checked tile code into a program.
 
+mod batches;
 mod buffers;
 mod compute_set;
 mod copy;
-mod poison;
 
 use std::sync::Arc;
 
+pub(super) use batches::estimates;
 use buffers::TaskBuffers;
 pub(super) use compute_set::ComputeSetKernel;
 use copy::{ViewCopy, Zeros};
@@ -97,9 +98,14 @@ impl Emitter<'_> {
         if let Some(task) = self.tasks[index] {
             self.lowerer.program().steps.push(Step::Run(task));
         } else if !set.vertices.is_empty() {
-            let kernel = ComputeSetKernel::new(set.clone());
-            let work = self.chip.map(|chip| kernel.work(chip)).transpose()?;
-            let name = format!("compute set {}, {} vertices", set.name, set.vertices.len());
+            let threads = self.lowerer.threads();
+            let (kernel, work) = match self.chip {
+                Some(chip) => {
+                    ComputeSetKernel::for_chip(set.clone(), chip, threads).map(|(it, work)| (it, Some(work)))?
+                }
+                None => (ComputeSetKernel::for_host(set.clone(), threads), None),
+            };
+            let name = format!("compute set {}, {} vertices", set.name, kernel.vertex_count());
             self.tasks[index] = Some(self.compute(custom(&name, kernel), set.footprint(), work, origin));
         }
         Ok(())

@@ -7,7 +7,7 @@ use rangemap::RangeMap;
 use super::TileGraph;
 use crate::tiles::View;
 use crate::tiles::machine::Mapping;
-use crate::tiles::view::Elements;
+use crate::tiles::view::{Elements, Region};
 use crate::types::{Result, bail, ensure};
 
 /// Tile mappings. An element's last mapping holds for the whole program.
@@ -62,9 +62,12 @@ impl TileGraph {
         Ok(mapping.into_iter().collect())
     }
 
-    /// Whether none of a view's elements has a tile.
-    pub(super) fn is_unmapped(&mut self, view: &Elements) -> bool {
-        view.regions().all(|region| !self.tiles_of(region.variable).overlaps(&region.elements))
+    /// Whether nothing has put any of a view's elements on a tile.
+    pub(super) fn is_unplaced(&self, view: &Elements) -> bool {
+        let is_placed = |it: Region| {
+            self.code.variables[it.variable].tiles.as_ref().is_some_and(|tiles| tiles.overlaps(&it.elements))
+        };
+        !view.regions().any(is_placed)
     }
 
     fn map_as(&mut self, view: &View, mapping: &Mapping) -> Result<()> {
@@ -73,7 +76,7 @@ impl TileGraph {
         Ok(())
     }
 
-    fn map(&mut self, view: &Elements, range: Range<usize>, tile: usize) {
+    pub(super) fn map(&mut self, view: &Elements, range: Range<usize>, tile: usize) {
         view.regions_in(range).for_each(|region| self.tiles_of(region.variable).insert(region.elements, tile));
     }
 

@@ -88,13 +88,14 @@ impl TileGraph {
     #[track_caller]
     pub fn add_vertex(&mut self, set: ComputeSet, vertex: impl Into<Wiring<Connection>>) {
         let line = Location::caller();
-        self.attempt(|graph| graph.place(set, &vertex.into(), line));
+        self.attempt(|graph| graph.place(set, &vertex.into(), line).map(drop));
     }
 
-    fn place(&mut self, set: ComputeSet, wiring: &Wiring<Connection>, line: Line) -> Result<()> {
+    fn place(&mut self, set: ComputeSet, wiring: &Wiring<Connection>, line: Line) -> Result<&mut VertexSet> {
         let (index, vertex) = (self.set(set)?, MappedVertex::new(wiring, self.id, self.tiles(), line)?);
-        Arc::get_mut(&mut self.code.sets[index]).expect("only finished code is shared").vertices.push(vertex);
-        Ok(())
+        let set = Arc::get_mut(&mut self.code.sets[index]).expect("only finished code is shared");
+        set.vertices.push(vertex);
+        Ok(set)
     }
 
     pub(super) fn add_constant_at(&mut self, name: &str, data: TensorData, line: Option<Line>) -> View {

@@ -1,106 +1,114 @@
 //! Spreading one kind of vertex evenly over a tensor.
 
-use std::ops::Range;
 use std::panic::Location;
+use std::sync::Arc;
+
+use popart_kernels::vertices::Direction;
 
 use super::TileGraph;
-use crate::tiles::machine::grid::AxisSplit;
-use crate::tiles::machine::mapping::VECTOR_BYTES;
+use crate::tiles::code::{Part, Spread};
+use crate::tiles::machine::Mapping;
+use crate::tiles::machine::mapping::{MIN_BYTES_PER_TILE, VECTOR_BYTES};
 use crate::tiles::machine::work::{WORKERS, Workers};
-use crate::tiles::vertex::{Connection, FieldKind, Form, Instance, Setting, Wiring};
+use crate::tiles::vertex::{Connection, Field, FieldKind, Form, Rows, Setting, Share, Wiring};
+use crate::tiles::view::Elements;
 use crate::types::{Error, Result, bail, ensure};
 
 impl TileGraph {
     /// Runs a vertex over all of its views, in parts: `graph.spread(Scale::vertex().x(&x).out(&y).factor(2.0))`.
     ///
-    /// Vector fields are split between elements and ragged ones between rows, so all must have equally many of those.
-    /// Every part gets the scalars and the state. A part runs on the tile that holds its share of the first field that
-    /// is written, which is mapped linearly if it has no mapping yet, and a tile's workers share its parts.
+    /// Vector fields are split between elements, and ragged ones and a view's [`rows`](crate::tiles::View::rows) between
+    /// rows, so all must have equally many of those. Every part gets the scalars, the state and the views that are given
+    /// [`whole`](crate::tiles::View::whole).
+    ///
+    /// A part runs on the tile that holds its share of the first field that is written, and a tile's workers share its
+    /// parts. Written fields that have no mapping yet are mapped to suit. The CPU takes larger parts, so results mustn't
+    /// depend on where they end. Only a `MultiVertex` over a mapping of your own has the same parts on both devices.
     #[track_caller]
     pub fn spread(&mut self, vertex: impl Into<Wiring<Connection>>) {
         let (wiring, line) = (vertex.into(), Location::caller());
         let name = wiring.declaration.name;
-        let blame = |error: Error| error.context(format_args!("vertex {name}"));
         let set = self.add_compute_set(name);
         self.attempt(|graph| {
-            let whole = Whole::new(wiring).map_err(blame)?;
-            let parts = graph.parts(&whole).map_err(blame)?;
-            parts.into_iter().try_for_each(|(items, tile)| graph.place(set, &whole.part(items).on_tile(tile), line))
+            let spread = graph.share_out(&wiring).map_err(|error| error.context(format_args!("vertex {name}")))?;
+            if let Some(&(_, tile)) = spread.shares.first() {
+                graph.place(set, &wiring.on_tile(tile), line)?.spread = Some(spread);
+            }
+            Ok(())
         });
         self.execute(set);
     }
 
-    /// The items of each vertex, and its tile.
-    fn parts(&mut self, whole: &Whole) -> Result<Vec<(Range<usize>, usize)>> {
-        let Connection { view: Some(view), rows } = &whole.first_written else { return Ok(Vec::new()) };
-        let elements = self.own(view)?;
-        if self.is_unmapped(elements) {
-            self.map_linearly(view);
-        }
-        // A row goes with its first element, and empty rows at the end with the last.
-        let item = |element: usize| match rows {
-            Some(_) if element == view.elements() => whole.first_written.items(),
-            Some(rows) => rows.partition_point(|&start| start < element),
-            None => element,
-        };
-        let grain = if rows.is_some() { 1 } else { VECTOR_BYTES / view.data_type().size() };
-        let workers = if whole.instance.workers == Workers::One { WORKERS } else { 1 };
-        let mut parts = Vec::new();
-        for (held, tile) in self.mapping_of(elements)? {
-            let (first, end) = (item(held.start), item(held.end));
-            let split = AxisSplit::even(end - first, grain, workers, 0);
-            let ranges = (0..split.parts).map(|part| split.part(part)).filter(|part| !part.is_empty());
-            parts.extend(ranges.map(|part| (first + part.start..first + part.end, tile)));
-        }
-        Ok(parts)
-    }
-}
-
-/// A vertex that is connected to whole tensors.
-struct Whole {
-    instance: &'static Instance,
-    /// Its connections are flattened.
-    wiring: Wiring<Connection>,
-    /// The first that is written.
-    first_written: Connection,
-}
-
-impl Whole {
-    fn new(mut wiring: Wiring<Connection>) -> Result<Self> {
+    fn share_out(&mut self, wiring: &Wiring<Connection>) -> Result<Spread> {
         ensure!(wiring.tile.is_none(), "`spread` chooses the tiles, so it can't be given one");
         let instance = wiring.instance()?;
-        let mut split = Vec::new();
-        for (field, setting) in instance.fields.iter().zip(&mut wiring.settings) {
-            let (FieldKind::Tensor(direction, form, _), Setting::Tensor(connection)) = (field.kind, setting) else {
-                continue;
-            };
-            if form == Form::Scalar {
-                ensure!(!direction.writes(), "field '{}' is a scalar, which every part would write", field.name);
-            } else {
-                let flattened = connection.flattened(form);
-                *connection = flattened.map_err(|error| error.reworded(|it| format!("field '{}' {it}", field.name)))?;
-                split.push((field.name, direction, connection.clone()));
-            }
-        }
-        let Some((first, _, first_written)) = split.iter().find(|(_, direction, _)| direction.writes()) else {
-            bail!("it writes no field to spread it over")
-        };
-        if let Some((name, _, other)) = split.iter().find(|(.., other)| other.items() != first_written.items()) {
-            let (expected, found) = (first_written.items(), other.items());
+        let fields = instance.fields.iter().zip(&wiring.settings).map(|(field, setting)| self.cut(field, setting));
+        let fields = fields.collect::<Result<Vec<_>>>()?;
+        let written = || fields.iter().flatten().filter(|field| field.direction.writes());
+        let Some(first) = written().next() else { bail!("it writes no field to spread it over") };
+        if let Some(other) = fields.iter().flatten().find(|other| other.items.count() != first.items.count()) {
+            let ([a, b], [expected, found]) = ([first.name, other.name], [first, other].map(|it| it.items.count()));
             bail!(
-                "fields '{first}' and '{name}' can't be cut alike: they have {expected} and {found} elements or rows"
+                "fields '{a}' and '{b}' can't be cut alike: they have {expected} and {found} elements or rows. A view's \
+                 `rows()` is cut between rows, and its `whole()` goes to every part"
             );
         }
-        Ok(Self { instance, wiring, first_written: first_written.clone() })
+
+        let (shares, is_own_mapping) = self.shares(first)?;
+        for Cut { view, items, .. } in written().skip(1) {
+            if let Some(view) = view.as_ref().filter(|view| self.is_unplaced(view)) {
+                shares.iter().for_each(|(share, tile)| self.map(view, items.elements(share.clone()), *tile));
+            }
+        }
+        let is_multi = instance.workers == Workers::All;
+        let (grain, workers) = (first.grain, if is_multi { 1 } else { WORKERS });
+        let fields = fields.into_iter().map(|field| field.and_then(|it| Some((it.view?, it.items)))).collect();
+        Ok(Spread { fields, shares, workers, grain, is_fixed: is_multi && is_own_mapping })
     }
 
-    fn part(&self, items: Range<usize>) -> Wiring<Connection> {
-        let settings = self.instance.fields.iter().zip(&self.wiring.settings).map(|pair| match (pair.0.kind, pair.1) {
-            (FieldKind::Tensor(_, Form::Vector | Form::Ragged, _), Setting::Tensor(connection)) => {
-                Setting::Tensor(connection.part(items.clone()))
-            }
-            (_, shared) => shared.clone(),
-        });
-        Wiring { settings: settings.collect(), ..self.wiring }
+    /// How a field is cut, unless every part gets all of it.
+    fn cut(&self, field: &Field, setting: &Setting<Connection>) -> Result<Option<Cut>> {
+        let (FieldKind::Tensor(direction, form, data_type), Setting::Tensor(connection)) = (field.kind, setting) else {
+            return Ok(None);
+        };
+        let name = field.name;
+        if form == Form::Scalar || connection.share == Share::Whole {
+            let what = if form == Form::Scalar { "a scalar" } else { "given whole" };
+            ensure!(!direction.writes(), "field '{name}' is {what}, which every part would write");
+            return Ok(None);
+        }
+        let blame = |error: Error| error.reworded(|it| format!("field '{name}' {it}"));
+        let view = connection.view.as_ref().map(|view| self.own(view).cloned()).transpose()?;
+        let elements = || Rows::Even(view.as_ref().map_or(0, |view| view.info.elements()), 1);
+        let rows = connection.rows_as(form).map_err(blame)?;
+        let (items, grain) = rows.map_or_else(|| (elements(), VECTOR_BYTES / data_type.size()), |rows| (rows, 1));
+        Ok(Some(Cut { name, direction, view, items, grain }))
     }
+
+    /// The items that each tile holds of a field, and whether that isn't how they would be mapped by default.
+    fn shares(&mut self, Cut { view, items, grain, .. }: &Cut) -> Result<(Vec<Part>, bool)> {
+        let Some(view) = view.as_ref().filter(|view| view.info.elements() > 0) else { return Ok((Vec::new(), false)) };
+        let (elements, size) = (view.info.elements(), view.info.data_type().size());
+        let grain = if let Rows::Even(_, length) = items { grain * length } else { VECTOR_BYTES / size };
+        let default = Mapping::linear_with(0, elements, MIN_BYTES_PER_TILE / size, grain, self.tiles());
+        let default = Vec::from_iter(default.regions.intervals().iter().map(|it| (it.elements.clone(), it.tile)));
+        if self.is_unplaced(view) {
+            default.iter().for_each(|(held, tile)| self.map(view, held.clone(), *tile));
+        }
+        let mapping = self.mapping_of(view)?;
+        // A row goes with its first element, and empty rows at the end with the last.
+        let item = |element: usize| if element == elements { items.count() } else { items.before(element) };
+        let shares = mapping.iter().map(|(held, tile)| (item(held.start)..item(held.end), *tile));
+        Ok((shares.filter(|(share, _)| !share.is_empty()).collect(), mapping != default))
+    }
+}
+
+/// A field that is cut between its items.
+struct Cut {
+    name: &'static str,
+    direction: Direction,
+    view: Option<Arc<Elements>>,
+    items: Rows,
+    /// The items in one of a tile's vectors, or 1 if they are rows.
+    grain: usize,
 }

@@ -1,38 +1,16 @@
-//! Making a vertex's struct from the bytes of its fields.
+//! Making the structs of a batch of vertices from their fields.
 
 use std::any::Any;
 use std::slice;
 use std::sync::Arc;
 
-use smallvec::SmallVec;
+use popart_kernels::vertices::Fields;
 
 use super::fields::Connected;
-use crate::tiles::view::Region;
-use crate::types::{Bits, Element};
+use crate::types::Element;
 
-/// What one field of a vertex in a compute set is given.
-#[derive(Default)]
-pub struct Binding {
-    /// The elements, unless it is state.
-    pub(in crate::tiles) regions: SmallVec<[Region; 1]>,
-    /// Their size together.
-    pub(in crate::tiles) bytes: usize,
-    /// Where each row starts and the last ends, if it is ragged.
-    pub(in crate::tiles) rows: Box<[usize]>,
-    pub(in crate::tiles) state: Option<Arc<dyn Any + Send + Sync>>,
-}
-
-impl Binding {
-    /// The scratch that it takes among the vertex's fields, each of which is aligned for any element.
-    pub(in crate::tiles) fn scratch_bytes(&self) -> usize {
-        self.bytes.next_multiple_of(align_of::<u64>())
-    }
-
-    /// Takes its bytes from the front of those of the vertex's fields.
-    pub(in crate::tiles) fn take<'a>(&self, bytes: &mut &'a mut [u8]) -> &'a mut [u8] {
-        &mut bytes.split_off_mut(..self.scratch_bytes()).expect("there is scratch for each field")[..self.bytes]
-    }
-}
+/// The value of a field that isn't connected to a tensor.
+pub type State = Arc<dyn Any + Send + Sync>;
 
 /// State for an element type that is chosen later, which takes the nearest value that it has.
 pub(super) struct Number {
@@ -46,35 +24,40 @@ impl Number {
     }
 }
 
-/// Hands out a vertex's fields, in order.
+/// Hands out the fields of a batch's vertices, in order.
 pub struct Binder<'a> {
-    bindings: slice::Iter<'a, Binding>,
-    bytes: &'a mut [u8],
+    fields: Fields<'a>,
+    states: slice::Iter<'a, State>,
+    /// How many of the vertices haven't finished.
+    pub(in crate::tiles) remaining: usize,
 }
 
 impl<'a> Binder<'a> {
-    pub(in crate::tiles) fn new(bindings: &'a [Binding], bytes: &'a mut [u8]) -> Self {
-        Self { bindings: bindings.iter(), bytes }
+    pub(in crate::tiles) fn new(fields: Fields<'a>, states: &'a [State], vertices: usize) -> Self {
+        Self { fields, states: states.iter(), remaining: vertices }
     }
 
     /// The next field, which is connected to a tensor.
+    #[inline(always)]
     pub fn tensor<F: Connected<'a>>(&mut self) -> F {
-        let binding = self.next();
-        F::new(Bits::from_bytes_mut(binding.take(&mut self.bytes)), &binding.rows)
+        F::take(&mut self.fields)
     }
 
     /// The next field, which is state.
+    #[inline(always)]
     pub fn state<S: Copy + 'static>(&mut self) -> S {
-        *self.next().state.as_ref().and_then(|state| state.downcast_ref()).expect("the setter took this type")
+        *self.next_state()
     }
 
     /// The next field, which is state whose type is a parameter of the vertex.
+    #[inline]
     pub fn number<T: Element>(&mut self) -> T {
-        let Number { exact, nearest } = self.next().state.as_ref().and_then(|it| it.downcast_ref()).expect("it is set");
+        let Number { exact, nearest } = self.next_state();
         exact.downcast_ref().copied().unwrap_or_else(|| T::from_f64(*nearest))
     }
 
-    fn next(&mut self) -> &'a Binding {
-        self.bindings.next().expect("each field is bound")
+    #[inline(always)]
+    fn next_state<S: 'static>(&mut self) -> &'a S {
+        self.states.next().and_then(|state| state.downcast_ref()).expect("the setter took this type")
     }
 }

@@ -3,6 +3,8 @@
 use std::env;
 use std::path::{Component, Path, PathBuf};
 
+use popart_kernels::{Isa, multiversion};
+
 use super::binder::Binder;
 use super::fields::FieldKind;
 use crate::tiles::machine::work::{WORKERS, Workers};
@@ -41,10 +43,10 @@ pub struct Instance {
     pub fields: &'static [Field],
     /// Who runs it.
     pub workers: Workers,
-    /// Runs it.
-    pub compute: fn(Binder<'_>) -> bool,
-    /// Its cycle estimate, if it has one.
-    pub cycles: fn(Binder<'_>) -> Option<usize>,
+    /// Runs a batch of it, as far as the first that fails.
+    pub compute: fn(&mut Binder<'_>, Isa) -> bool,
+    /// The cycle estimate of the next in a batch, if it has one.
+    pub cycles: fn(&mut Binder<'_>) -> Option<usize>,
 }
 
 /// A field of a vertex.
@@ -79,6 +81,7 @@ pub trait Runs<const ALL_WORKERS: bool> {
 
 #[diagnostic::do_not_recommend]
 impl<V: Vertex> Runs<false> for V {
+    #[inline(always)]
     fn run(&mut self) -> bool {
         self.compute()
     }
@@ -86,8 +89,14 @@ impl<V: Vertex> Runs<false> for V {
 
 #[diagnostic::do_not_recommend]
 impl<V: MultiVertex> Runs<true> for V {
+    #[inline(always)]
     fn run(&mut self) -> bool {
-        (0..WORKERS).all(|worker| self.compute(worker))
+        // An iterator's method might not be inlined, and would then miss the instruction set.
+        let mut worker = 0;
+        while worker < WORKERS && self.compute(worker) {
+            worker += 1;
+        }
+        worker == WORKERS
     }
 }
 
@@ -97,13 +106,26 @@ pub const fn workers<V: Runs<ALL_WORKERS>, const ALL_WORKERS: bool>() -> Workers
 }
 
 /// An instance's `compute`.
-pub fn compute<'a, V: Fields<'a> + Runs<ALL_WORKERS>, const ALL_WORKERS: bool>(mut binder: Binder<'a>) -> bool {
-    V::bind(&mut binder).run()
+#[inline(always)]
+pub fn compute<'a, V: Fields<'a> + Runs<ALL_WORKERS>, const ALL_WORKERS: bool>(
+    binder: &mut Binder<'a>,
+    isa: Isa,
+) -> bool {
+    multiversion(
+        isa,
+        #[inline(always)]
+        || {
+            while binder.remaining > 0 && V::bind(binder).run() {
+                binder.remaining -= 1;
+            }
+            binder.remaining == 0
+        },
+    )
 }
 
 /// An instance's `cycles`.
-pub fn cycles<'a, V: Fields<'a>>(mut binder: Binder<'a>) -> Option<usize> {
-    V::bind(&mut binder).cycles()
+pub fn cycles<'a, V: Fields<'a>>(binder: &mut Binder<'a>) -> Option<usize> {
+    V::bind(binder).cycles()
 }
 
 /// Checks that each of these Rust source files declares a vertex that is linked into this program.

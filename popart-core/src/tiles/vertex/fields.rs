@@ -4,6 +4,8 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::slice;
 
+use popart_kernels::vertices::{Direction, Fields};
+
 use crate::types::{DataType, Element};
 
 /// A field that the vertex reads: a `T`, a `[T]` or a [`Ragged<T>`], which it dereferences to.
@@ -25,29 +27,6 @@ pub enum FieldKind {
     Tensor(Direction, Form, DataType),
     /// A value of this many bytes, which is set when the graph is built.
     State(usize),
-}
-
-/// What a vertex does with a field.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Direction {
-    /// Reads it.
-    Input,
-    /// Writes it.
-    Output,
-    /// Both.
-    InOut,
-}
-
-impl Direction {
-    /// Whether the vertex sees what the tensor held.
-    pub fn reads(self) -> bool {
-        self != Self::Output
-    }
-
-    /// Whether the tensor gets what the vertex leaves.
-    pub fn writes(self) -> bool {
-        self != Self::Input
-    }
 }
 
 /// A `Layout`, at run time.
@@ -72,86 +51,63 @@ pub trait Layout: 'static {
     type Shared<'a>: Deref;
     type Unique<'a>: DerefMut;
 
-    /// `rows` has the start of each row, and the end of the last.
-    fn shared<'a>(elements: &'a [Self::Element], rows: &[usize]) -> Self::Shared<'a>;
+    fn shared<'a>(fields: &mut Fields<'a>) -> Self::Shared<'a>;
 
-    fn unique<'a>(elements: &'a mut [Self::Element], rows: &[usize]) -> Self::Unique<'a>;
+    fn unique<'a>(fields: &mut Fields<'a>) -> Self::Unique<'a>;
 }
 
-#[diagnostic::do_not_recommend]
-impl<T: Element> Layout for T {
-    const FORM: Form = Form::Scalar;
-    type Element = T;
-    type Shared<'a> = &'a T;
-    type Unique<'a> = &'a mut T;
+macro_rules! layouts {
+    ($($layout:ty: $form:ident, |$fields:ident| $Shared:ty = $shared:expr, $Unique:ty = $unique:expr;)*) => {$(
+        #[diagnostic::do_not_recommend]
+        impl<T: Element> Layout for $layout {
+            const FORM: Form = Form::$form;
+            type Element = T;
+            type Shared<'a> = $Shared;
+            type Unique<'a> = $Unique;
 
-    fn shared<'a>(elements: &'a [T], _: &[usize]) -> &'a T {
-        &elements[0]
-    }
+            #[inline(always)]
+            fn shared<'a>($fields: &mut Fields<'a>) -> $Shared {
+                $shared
+            }
 
-    fn unique<'a>(elements: &'a mut [T], _: &[usize]) -> &'a mut T {
-        &mut elements[0]
-    }
+            #[inline(always)]
+            fn unique<'a>($fields: &mut Fields<'a>) -> $Unique {
+                $unique
+            }
+        }
+    )*};
 }
 
-#[diagnostic::do_not_recommend]
-impl<T: Element> Layout for [T] {
-    const FORM: Form = Form::Vector;
-    type Element = T;
-    type Shared<'a> = &'a [T];
-    type Unique<'a> = &'a mut [T];
-
-    fn shared<'a>(elements: &'a [T], _: &[usize]) -> &'a [T] {
-        elements
-    }
-
-    fn unique<'a>(elements: &'a mut [T], _: &[usize]) -> &'a mut [T] {
-        elements
-    }
-}
-
-#[diagnostic::do_not_recommend]
-impl<T: Element> Layout for Ragged<T> {
-    const FORM: Form = Form::Ragged;
-    type Element = T;
-    type Shared<'a> = Vec<&'a [T]>;
-    type Unique<'a> = Vec<&'a mut [T]>;
-
-    fn shared<'a>(elements: &'a [T], rows: &[usize]) -> Vec<&'a [T]> {
-        rows.array_windows().map(|&[start, end]| &elements[start..end]).collect()
-    }
-
-    fn unique<'a>(mut elements: &'a mut [T], rows: &[usize]) -> Vec<&'a mut [T]> {
-        let next = |&[start, end]: &[usize; 2]| elements.split_off_mut(..end - start).expect("the rows cover it");
-        rows.array_windows().map(next).collect()
-    }
+layouts! {
+    T: Scalar, |fields| &'a T = &fields.vector()[0], &'a mut T = &mut fields.vector_mut()[0];
+    [T]: Vector, |fields| &'a [T] = fields.vector(), &'a mut [T] = fields.vector_mut();
+    Ragged<T>: Ragged, |fields| &'a [&'a [T]] = fields.rows(), &'a mut [&'a mut [T]] = fields.rows_mut();
 }
 
 /// A field that is connected to a tensor.
 pub trait Connected<'a> {
     /// Its description.
     const KIND: FieldKind;
-    /// The type of its elements.
-    type Element: Element;
 
-    /// The field that holds these elements, split into these rows if it is ragged.
-    fn new(elements: &'a mut [Self::Element], rows: &[usize]) -> Self;
+    /// The next of a batch's fields.
+    fn take(fields: &mut Fields<'a>) -> Self;
 }
 
 macro_rules! fields {
     ($($Field:ident: $Holder:ident, $hold:ident;)*) => {$(
         impl<'a, L: Layout + ?Sized> Connected<'a> for $Field<'a, L> {
             const KIND: FieldKind = FieldKind::Tensor(Direction::$Field, L::FORM, L::Element::DATA_TYPE);
-            type Element = L::Element;
 
-            fn new(elements: &'a mut [L::Element], rows: &[usize]) -> Self {
-                Self(L::$hold(elements, rows))
+            #[inline(always)]
+            fn take(fields: &mut Fields<'a>) -> Self {
+                Self(L::$hold(fields))
             }
         }
 
         impl<'a, L: Layout + ?Sized> Deref for $Field<'a, L> {
             type Target = <L::$Holder<'a> as Deref>::Target;
 
+            #[inline]
             fn deref(&self) -> &Self::Target {
                 &self.0
             }
@@ -161,6 +117,7 @@ macro_rules! fields {
             type Item = &'a T;
             type IntoIter = slice::Iter<'a, T>;
 
+            #[inline]
             fn into_iter(self) -> Self::IntoIter {
                 self.0.iter()
             }
@@ -177,6 +134,7 @@ fields! {
 macro_rules! writable {
     ($($Field:ident),*) => {$(
         impl<L: Layout + ?Sized> DerefMut for $Field<'_, L> {
+            #[inline]
             fn deref_mut(&mut self) -> &mut Self::Target {
                 &mut self.0
             }
@@ -186,6 +144,7 @@ macro_rules! writable {
             type Item = &'a mut T;
             type IntoIter = slice::IterMut<'a, T>;
 
+            #[inline]
             fn into_iter(self) -> Self::IntoIter {
                 self.0.iter_mut()
             }

@@ -1,12 +1,9 @@
 //! A vertex's settings, before it joins a compute set.
 
-use std::any::Any;
-use std::borrow::Cow;
-use std::ops::Range;
 use std::sync::Arc;
 
-use super::binder::Number;
-use super::{Declaration, FieldKind, Form, Instance};
+use super::binder::{Number, State};
+use super::{Declaration, FieldKind, Form, Instance, Rows};
 use crate::tiles::View;
 use crate::types::{DataType, Element, Result, bail};
 
@@ -29,7 +26,7 @@ pub enum Setting<C> {
     /// Elements.
     Tensor(C),
     /// A value.
-    State(Arc<dyn Any + Send + Sync>),
+    State(State),
 }
 
 impl<C> Wiring<C> {
@@ -113,7 +110,7 @@ impl Wiring<Connection> {
 /// What a field can be connected to.
 #[diagnostic::on_unimplemented(
     message = "a vertex's field can't be connected to `{Self}`",
-    note = "in a graph it takes a `View`, a `&View` or a `Vec<View>`, and in `test_vertex` a reference to elements"
+    note = "in a graph it takes a `View`, a `&View`, a view's `rows()` or `whole()`, or a `Vec<View>`, and in `test_vertex` a reference to elements"
 )]
 pub trait Connect<C> {
     /// The connection.
@@ -126,65 +123,70 @@ pub trait Connect<C> {
 pub struct Connection {
     /// The elements, unless the list of views is empty.
     pub(in crate::tiles) view: Option<View>,
-    /// If it is a list, where each row starts and the last ends.
-    pub(in crate::tiles) rows: Option<Vec<usize>>,
+    /// The rows, if it is a list.
+    pub(in crate::tiles) rows: Option<Rows>,
+    pub(in crate::tiles) share: Share,
+}
+
+/// What each part of a spread vertex gets of a view.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Share {
+    /// Elements of a vector, rows of a ragged field, and all of a scalar.
+    ByForm,
+    /// Rows along the last axis.
+    Rows,
+    /// All of it.
+    Whole,
+}
+
+/// How [`spread`](crate::tiles::TileGraph::spread) is to share a view out. The result connects to a field as a view does.
+impl View {
+    /// Each part gets whole rows, which lie along the last axis. A ragged field sees them one by one, and a vector field
+    /// one after another.
+    pub fn rows(&self) -> Connection {
+        Connection { share: Share::Rows, ..self.connect() }
+    }
+
+    /// Every part reads all of it.
+    pub fn whole(&self) -> Connection {
+        Connection { share: Share::Whole, ..self.connect() }
+    }
 }
 
 impl Connection {
-    /// Where rows of these lengths start, and where the last ends.
-    pub(in crate::tiles) fn bounds(lengths: impl Iterator<Item = usize>) -> Vec<usize> {
-        let mut bounds = vec![0];
-        lengths.for_each(|length| bounds.push(bounds[bounds.len() - 1] + length));
-        bounds
-    }
-
-    pub(in crate::tiles) fn elements(&self) -> usize {
+    fn elements(&self) -> usize {
         self.view.as_ref().map_or(0, View::elements)
     }
 
-    /// Checks that it suits a field of this form, and gives the bounds of the rows of a ragged one.
-    pub(in crate::tiles) fn rows_as(&self, form: Form) -> Result<Cow<'_, [usize]>> {
+    /// Checks that it suits a field of this form, and gives its rows if it has any.
+    pub(in crate::tiles) fn rows_as(&self, form: Form) -> Result<Option<Rows>> {
         let shape = self.view.as_ref().map_or(&[][..], View::shape);
+        let split_at = |axis: usize| Some(Rows::Even(shape[..axis].iter().product(), shape[axis..].iter().product()));
         match (form, &self.rows) {
-            (Form::Ragged, Some(rows)) => Ok(rows.into()),
-            (Form::Ragged, None) if let [count, _, ..] = *shape => {
-                let width: usize = shape[1..].iter().product();
-                Ok((0..=count).map(|row| row * width).collect())
-            }
-            (Form::Ragged, None) => {
-                bail!("is ragged, and needs a list of vectors or two axes, not the shape {shape:?}")
-            }
+            (Form::Ragged, Some(rows)) => Ok(Some(rows.clone())),
             (_, Some(_)) => bail!("isn't ragged, but is connected to a list of vectors"),
             (Form::Scalar, None) if self.elements() != 1 => {
                 bail!("is a scalar, but is connected to the shape {shape:?}")
             }
-            (_, None) => Ok(Cow::Borrowed(&[])),
+            _ if self.share == Share::Rows => Ok(split_at(shape.len().saturating_sub(1))),
+            (Form::Ragged, None) if shape.len() >= 2 => Ok(split_at(1)),
+            (Form::Ragged, None) => {
+                bail!("is ragged, and needs a list of vectors, `rows()` or two axes, not the shape {shape:?}")
+            }
+            (_, None) => Ok(None),
         }
     }
+}
 
-    /// The same elements along one axis, with the rows that a field of this form sees, ready to be split into parts.
-    pub(in crate::tiles) fn flattened(&self, form: Form) -> Result<Self> {
-        let rows = self.rows_as(form)?;
-        Ok(Self { view: self.view.as_ref().map(View::flatten), rows: (form == Form::Ragged).then(|| rows.to_vec()) })
-    }
-
-    /// How many rows there are, or else elements.
-    pub(in crate::tiles) fn items(&self) -> usize {
-        self.rows.as_ref().map_or_else(|| self.elements(), |rows| rows.len() - 1)
-    }
-
-    /// Some of the items of a flattened connection.
-    pub(in crate::tiles) fn part(&self, items: Range<usize>) -> Self {
-        let rows = self.rows.as_ref().map(|rows| &rows[items.start..=items.end]);
-        let elements = rows.map_or(items, |rows| rows[0]..rows[rows.len() - 1]);
-        let rows = rows.map(|rows| rows.iter().map(|bound| bound - elements.start).collect());
-        Self { view: self.view.as_ref().map(|view| view.slice(elements)), rows }
+impl Connect<Self> for Connection {
+    fn connect(self) -> Self {
+        self
     }
 }
 
 impl Connect<Connection> for View {
     fn connect(self) -> Connection {
-        Connection { view: Some(self), rows: None }
+        Connection { view: Some(self), rows: None, share: Share::ByForm }
     }
 }
 
@@ -198,6 +200,6 @@ impl Connect<Connection> for Vec<View> {
     fn connect(self) -> Connection {
         let rows: Vec<_> = self.iter().map(View::flatten).collect();
         let view = if rows.is_empty() { None } else { Some(View::concat(&rows, 0)) };
-        Connection { view, rows: Some(Connection::bounds(rows.iter().map(View::elements))) }
+        Connection { view, rows: Some(Rows::of_lengths(rows.iter().map(View::elements))), share: Share::ByForm }
     }
 }
