@@ -35,7 +35,7 @@
 //! | Write a model | [`graph!`], [`ops`] and [`init`]; or [`Builder`], at run time |
 //! | Run or train it | [`InferenceSession`], [`TrainingSession`], [`Session`] and [`SessionOptions`] |
 //! | Load or export ONNX | [`onnx`] |
-//! | Add an op | [`custom_op`], with [`Expand`], [`Compute`] or [`Grow`], and [`Grad`] |
+//! | Add an op | [`custom_op`], with [`Expand`], [`Compute`] or [`Grow`], and [`Grad`]; [`OpCheck`] tests it |
 //! | Program tiles | [`vertex`] and [`tiles`] |
 //! | See whether it fits an IPU | [`IpuModel`] and [`Profile`] |
 //!
@@ -64,11 +64,12 @@ pub use popart_core::compile::{
 pub use popart_core::declaration::Argument;
 pub use popart_core::devices::{Device, IpuModel};
 pub use popart_core::gradient_check::GradientCheck;
-pub use popart_core::host::{Compute, Operand, OperandMut};
+pub use popart_core::host::{Compute, Operand, OperandMut, Operands, Outcome, Scratch, Threads};
 pub use popart_core::ir::{
     Attribute, AttributeValue, Attributes, Graph, GraphId, Init, Ir, Tensor, Tensors, VariableKind,
 };
 pub use popart_core::language::{grad, on_ipu, recompute};
+pub use popart_core::op_check::OpCheck;
 pub use popart_core::passes::{Pattern, Patterns, Recomputation, Transform, register};
 pub use popart_core::profile::{self, Profile};
 pub use popart_core::replicas::Replicas;
@@ -77,7 +78,7 @@ pub use popart_core::session::{
     StepIo, TrainingSession, WeightFile, set_log_level,
 };
 pub use popart_core::tiles::machine::Chip;
-pub use popart_core::tiles::{Float, Grow};
+pub use popart_core::tiles::{Float, Grow, Views};
 pub use popart_core::trace::{
     Builder, Dimension, Expand, Grad, Infer, Model, Op, OperatorIdentifier, Subgraph, TensorSpec, assign, cond,
     constant, current, fail, named, register_op, repeat, training, variable, while_loop,

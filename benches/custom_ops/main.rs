@@ -37,39 +37,60 @@ fn main() -> Result<()> {
         let [xs, dys, gains] = [x.as_slice(), dy.as_slice(), gain.as_slice()].map(|it| it.expect("it is contiguous"));
 
         let ramp = |pool: &ThreadPool| {
-            let [y] = by_hand(pool, shape, |first, [y]| loops::elementwise(&xs[first * width..], y));
+            let [y] = by_hand(
+                pool,
+                shape,
+                #[inline(always)]
+                |first, [y]| loops::elementwise(&xs[first * width..], y),
+            );
             y
         };
         let norm = |pool: &ThreadPool| {
-            let [y] = by_hand(pool, shape, |first, [y]| {
-                for (x, y) in xs[first * width..].chunks(width).zip(y.chunks_mut(width)) {
-                    loops::norm(x, gains, y);
-                }
-            });
+            let [y] = by_hand(
+                pool,
+                shape,
+                #[inline(always)]
+                |first, [y]| {
+                    for (x, y) in xs[first * width..].chunks(width).zip(y.chunks_mut(width)) {
+                        loops::norm(x, gains, y);
+                    }
+                },
+            );
             y
         };
         let backward = |pool: &ThreadPool| {
-            let [dx, dgain] = by_hand(pool, shape, |first, [dx, dgain]| {
-                for (row, (dx, dgain)) in (first..).zip(dx.chunks_mut(width).zip(dgain.chunks_mut(width))) {
-                    loops::norm_backward(&xs[row * width..][..width], gains, &dys[row * width..], dx, dgain);
-                }
-            });
+            let [dx, dgain] = by_hand(
+                pool,
+                shape,
+                #[inline(always)]
+                |first, [dx, dgain]| {
+                    for (row, (dx, dgain)) in (first..).zip(dx.chunks_mut(width).zip(dgain.chunks_mut(width))) {
+                        loops::norm_backward(&xs[row * width..][..width], gains, &dys[row * width..], dx, dgain);
+                    }
+                },
+            );
             (dx, dgain)
         };
         let stencil = |pool: &ThreadPool| {
-            let [next] = by_hand(pool, [height - 2, width - 2], |first, [next]| {
-                for (row, next) in (first..).zip(next.chunks_mut(width - 2)) {
-                    let from = |row: usize| &xs[row * width..][..width];
-                    loops::stencil(&from(row)[1..], from(row + 1), &from(row + 2)[1..], next);
-                }
-            });
+            let [next] = by_hand(
+                pool,
+                [height - 2, width - 2],
+                #[inline(always)]
+                |first, [next]| {
+                    for (row, next) in (first..).zip(next.chunks_mut(width - 2)) {
+                        let from = |row: usize| &xs[row * width..][..width];
+                        loops::stencil(&from(row)[1..], from(row + 1), &from(row + 2)[1..], next);
+                    }
+                },
+            );
             next
         };
         let built_in = || Some(ops::ramp_built_in::model());
         let cases = [
             ("Elementwise vertex", bench.compare(ops::ramp_as_vertex::model(), &x, ramp, built_in())?),
-            ("RMS norm vertex", bench.compare(ops::forward::model(), (&x, &gain), norm, None)?),
-            ("Its backward vertex", bench.compare(ops::backward::model(), (&x, &gain, &dy), backward, None)?),
+            ("Elementwise `Compute`", bench.compare(ops::ramp_computed::model(), &x, ramp, built_in())?),
+            ("RMS norm, a vertex a row", bench.compare(ops::forward::model(), (&x, &gain), norm, None)?),
+            ("Its backward pass, ragged", bench.compare(ops::backward::model(), (&x, &gain, &dy), backward, None)?),
             ("Stencil, a vertex a row", bench.compare(ops::step::model(), &x, stencil, None)?),
         ];
         rows.extend(

@@ -28,18 +28,26 @@ impl Grow for GrownRamp {
     }
 }
 
+#[custom_op(signature = (x: f32[..s]) -> f32[..s])]
+pub struct ComputedRamp;
+
+impl Compute for ComputedRamp {
+    fn compute(&self, x: Operand, mut y: OperandMut) -> Result<()> {
+        let x = x.as_slice()?;
+        y.for_each_chunk(2048, |start, y| loops::elementwise(&x[start..], y))
+    }
+}
+
 #[vertex]
 struct Forward<'a> {
-    x: Input<'a, Ragged<f32>>,
+    x: Input<'a, [f32]>,
     gain: Input<'a, [f32]>,
-    y: Output<'a, Ragged<f32>>,
+    y: Output<'a, [f32]>,
 }
 
 impl Vertex for Forward<'_> {
     fn compute(&mut self) -> bool {
-        for (x, y) in self.x.iter().zip(self.y.iter_mut()) {
-            loops::norm(x, &self.gain, y);
-        }
+        loops::norm(&self.x, &self.gain, &mut self.y);
         true
     }
 }
@@ -117,6 +125,10 @@ impl Grow for Diffuse {
 graph! {
     pub fn ramp_as_vertex(x: f32[n, d]) -> f32[n, d] {
         grown_ramp(x)
+    }
+
+    pub fn ramp_computed(x: f32[n, d]) -> f32[n, d] {
+        computed_ramp(x)
     }
 
     pub fn ramp_built_in(x: f32[n, d]) -> f32[n, d] {

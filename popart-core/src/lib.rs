@@ -16,6 +16,7 @@ pub mod ir;
 pub mod language;
 pub mod lowering;
 pub mod onnx;
+pub mod op_check;
 pub mod ops;
 pub mod passes;
 pub mod primitives;

@@ -1,13 +1,18 @@
 //! Ops that bring their own code: vertices, tile programs and host functions.
 
+mod bounded;
 mod codelets;
+mod compute;
 mod host_functions;
 mod mistakes;
+mod op_check;
 mod ops;
 mod programs;
 mod registry;
+mod spread;
 mod test_vertex;
 mod vertices;
+mod ways;
 
 use std::fmt::Debug;
 

@@ -206,3 +206,39 @@ fn padding_that_wraps() {
         gradient.run(pool, &floats(16), &floats(4), &mut floats(16), &mut floats(1 << 16));
     });
 }
+
+#[test]
+fn vertices_keep_to_their_own_pieces() {
+    use crate::memory::{Operands, Region};
+    use crate::vertices::Direction::{InOut, Input, Output};
+    use crate::vertices::{Batches, Direction, Fields, Planner};
+
+    let plan = |fields: &[(Direction, usize, usize, usize)]| {
+        let mut planner = Planner::default();
+        for &(direction, block, start, length) in fields {
+            planner.vector(direction, U8, &[Region { block, start, length }]);
+            planner.end_batch(false);
+        }
+        Batches::new(planner)
+    };
+    let run = |batches: Batches, pool: &ThreadPool, compute: fn(Fields<'_>)| {
+        let scratch = &mut Aligned::dirty(batches.scratch_bytes(1));
+        let operands = Operands { reads: &[&[0; 8]], shared: &[None], writes: &mut [&mut [0; 8]], scratch };
+        batches.run(operands, pool, |_, fields| {
+            compute(fields);
+            Ok::<_, ()>(())
+        })
+    };
+    assert_refused("fields overlap", |_| plan(&[(Output, 1, 0, 4), (InOut, 1, 3, 2)]));
+    assert_refused("fields overlap", |_| plan(&[(Input, 1, 0, 8), (Input, 1, 1, 1), (Output, 1, 7, 1)]));
+    assert_refused("fields overlap", |_| plan(&[(Output, 1, 0, 8), (Input, 1, 7, 1)]));
+    assert_refused("with overflow", |_| plan(&[(Input, 0, usize::MAX, 2)]));
+    assert_refused("leaves its operand", |pool| run(plan(&[(Input, 0, 4, 5)]), pool, |_| {}));
+    assert_refused("has no operand", |pool| run(plan(&[(Input, 2, 0, 1)]), pool, |_| {}));
+    assert_refused("only read", |pool| run(plan(&[(InOut, 0, 0, 1)]), pool, |_| {}));
+    assert_refused("as planned", |pool| run(plan(&[(Input, 0, 0, 1)]), pool, |mut it| _ = it.vector_mut::<u8>()));
+    assert_refused("as planned", |pool| run(plan(&[(InOut, 1, 0, 8)]), pool, |mut it| _ = it.rows::<u8>()));
+    assert_refused("make up the field", |_| {
+        Planner::default().ragged(Output, U8, &[Region { block: 0, start: 0, length: 4 }], [3, 2].into_iter())
+    });
+}

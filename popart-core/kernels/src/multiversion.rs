@@ -16,13 +16,17 @@ pub fn multiversion<F: FnMut() -> R, R>(isa: Isa, mut body: F) -> R {
 ///
 /// LLVM inlines a private function of any size that is called from one place. A direct call would first be copied for
 /// each instruction set, and a large function would then be called from all of those and inlined into none. So the call
-/// goes through a pointer, whose value LLVM learns only when it has inlined the iterator.
+/// goes through a pointer, whose value LLVM learns only when it has unrolled a loop. A test in `tests/downstream`
+/// checks that this works.
 #[inline(always)]
 fn inline_last<F: FnMut() -> R, R>(body: &mut F) -> R {
     #[inline(always)]
     fn call<F: FnMut() -> R, R>(body: &mut F) -> R {
         body()
     }
-    let pointers: [fn(&mut F) -> R; 1] = [call];
-    pointers.iter().find_map(|call| Some(call(body))).expect("there is a pointer")
+    let (pointers, mut result) = ([call as fn(&mut F) -> R], None);
+    for call in &pointers {
+        result = Some(call(body));
+    }
+    result.expect("there is a pointer")
 }

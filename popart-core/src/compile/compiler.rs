@@ -9,7 +9,7 @@ use crate::ir::{Graph, Kind, Port};
 use crate::passes::{Cut, differentiate, expand, place, prune, recompute, simplify};
 use crate::program::{Buffer, Storage};
 use crate::tiles::vertex::check_codelet_files;
-use crate::trace::{Settings, Values};
+use crate::trace::{Expansion, Settings, Values};
 use crate::training::names::METRICS;
 use crate::types::memory::check_capacity;
 use crate::types::{Error, ErrorKind, Result, TensorInfo, catch_panic, ensure};
@@ -142,8 +142,12 @@ impl Compiler {
     }
 
     fn to_primitives(&self, graph: &Graph, training: bool) -> Result<Graph> {
-        let graph = expand(graph, training, self.backend.capabilities().attention)?;
+        let graph = expand(graph, training, self.expansion(), self.backend.capabilities().attention)?;
         simplify(graph, self.setup.options.patterns.switches())
+    }
+
+    fn expansion(&self) -> Expansion {
+        Expansion::Preferring(self.backend.capabilities().ways)
     }
 
     /// Has the device compile a graph of primitives, whose inputs and outputs the program then has.
@@ -196,7 +200,7 @@ impl Compiler {
             ExtensionPoint::Fwd0 | ExtensionPoint::Fwd1 => Ok(graph),
             ExtensionPoint::Bwd0 | ExtensionPoint::PreAlias => differentiate(graph, entry.training),
             ExtensionPoint::MainLoops | ExtensionPoint::Final => {
-                Ok(prune(expand(&differentiate(graph, entry.training)?, entry.training, false)?))
+                Ok(prune(expand(&differentiate(graph, entry.training)?, entry.training, self.expansion(), false)?))
             }
         };
         let graph = self.extensions.run(point, graph, catch_up)?;

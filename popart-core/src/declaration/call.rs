@@ -2,7 +2,9 @@
 
 use std::ops::RangeInclusive;
 
-use crate::shape::{Accept, Ruling, Shape, Value, refuse, same_text};
+use super::constants::is_number;
+use crate::ir::AttributeValue;
+use crate::shape::{Accept, Dim, Ruling, Shape, Value, refuse, same_text};
 use crate::types::TensorInfo;
 
 /// The most outputs that a rule keeps track of.
@@ -101,10 +103,55 @@ impl Outputs {
         }
     }
 
+    /// The same with an unknown length along each of these outputs' axes. A negative axis counts from the end.
+    pub const fn without_lengths(mut self, mut axes: &[(usize, isize)]) -> Self {
+        while let [(output, axis), rest @ ..] = axes {
+            if *output < MAX_OUTPUTS {
+                let shape = self.values[*output].shape();
+                let axis = if *axis < 0 { shape.dims().len().wrapping_add_signed(*axis) } else { *axis as usize };
+                self.values[*output] = Value::Tensor(shape.with_dim(axis, Dim::Unknown));
+            }
+            axes = rest;
+        }
+        self
+    }
+
+    pub(crate) fn shapes(&self) -> impl Iterator<Item = Shape> {
+        self.values[..self.count.unwrap_or(1)].iter().map(Value::shape)
+    }
+
     /// The tensors, if everything about them is known.
     pub(crate) fn to_infos(self) -> Option<Vec<TensorInfo>> {
-        let info = |value: &Value| value.shape().to_known().map(|(data_type, shape)| TensorInfo::new(data_type, shape));
-        self.values[..self.count.unwrap_or(1)].iter().map(info).collect()
+        self.shapes()
+            .map(|shape| shape.to_known().map(|(data_type, shape)| TensorInfo::new(data_type, shape)))
+            .collect()
+    }
+}
+
+/// What a rule sees of an argument for an attribute of type `T`, given a place to make a list of it.
+///
+/// A lone number may be written for a list. It is made one here, as it will be when the graph is built.
+pub const fn attribute<'a, T: AttributeValue>(written: &'a [Value<'a>; 1]) -> Value<'a> {
+    match T::DEPTH {
+        1 if is_number(&written[0]) => Value::List(written),
+        depth if has_lone_number(&written[0], depth) => Value::Unknown,
+        _ => written[0],
+    }
+}
+
+/// Whether a number stands where there should be lists of this depth.
+const fn has_lone_number(value: &Value<'_>, depth: usize) -> bool {
+    match *value {
+        Value::List(mut items) if depth > 1 => {
+            while let [first, rest @ ..] = items
+                && !has_lone_number(first, depth - 1)
+            {
+                items = rest;
+            }
+            !items.is_empty()
+        }
+        Value::Lengths(_) => depth > 1,
+        _ => depth > 0 && is_number(value),
     }
 }
 

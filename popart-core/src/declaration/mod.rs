@@ -12,10 +12,10 @@ mod twin;
 pub use std::option::Option::{None, Some};
 
 pub use argument::Argument;
-pub use call::{Call, Outputs, Verdict, expect_inputs, has_item};
+pub use call::{Call, Outputs, Verdict, attribute, expect_inputs, has_item};
 pub(crate) use fallback::falls_back;
 pub use inventory;
-pub use twin::{Arguments, Declared, Key, OpTwin, Twin, arguments, first_hook};
+pub use twin::{Arguments, Declared, Key, OpTwin, Twin, arguments, forbid};
 
 pub use crate::ir::{AttributeReader, Attributes, Schema, Tensor};
 pub use crate::shape::{Accept, Dim, Layout, Ruling, Shape, TypeClass, Value};

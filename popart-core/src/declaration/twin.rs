@@ -1,7 +1,6 @@
 //! Twins: the types that stand beside ops and graph functions, so that `graph!` can ask about them by name.
 
 use std::marker::PhantomData;
-use std::sync::Arc;
 
 use super::Argument;
 use super::call::{Call, Outputs, Verdict};
@@ -71,8 +70,7 @@ impl Declared {
             (Some(own), _) => own(attributes, inputs),
             (None, Some(infos)) => Ok(infos),
             (None, None) => {
-                let present = inputs.iter().map(Option::is_some).collect();
-                let call = OpCall { schema, attributes: Arc::new(attributes.clone()), present };
+                let call = OpCall::new(schema, attributes.clone(), inputs);
                 let graph = trace::expansion(&call, &Vec::from_iter(inputs.iter().flatten().cloned()))?;
                 Ok(graph.port_infos(&graph.outputs))
             }
@@ -82,6 +80,11 @@ impl Declared {
     fn expand(&self, attributes: &Attributes, inputs: Vec<Option<Tensor>>) -> Result<Vec<Tensor>> {
         self.check(attributes, inputs.iter().map(|input| input.map(Shape::from)))?;
         self.expand.expect("the op expands")(attributes, inputs)
+    }
+
+    /// A schema's `check`.
+    pub fn partial(&self, attributes: &Attributes, inputs: &[Option<Shape>]) -> Result<Vec<Shape>> {
+        Ok(self.check(attributes, inputs.iter().copied())?.shapes().collect())
     }
 
     /// Runs the rule that `cargo check` ran, now that everything is known.
@@ -124,9 +127,10 @@ impl From<Tensor> for Shape {
     }
 }
 
-/// The first of two hooks that an op has.
-pub const fn first_hook(first: Option<LowerHook>, second: Option<LowerHook>) -> Option<LowerHook> {
-    if first.is_some() { first } else { second }
+/// Fails to compile if an op has this hook.
+#[track_caller]
+pub const fn forbid(hook: Option<LowerHook>, message: &str) {
+    assert!(hook.is_none(), "{}", message);
 }
 
 /// The name of an argument of type `T`.

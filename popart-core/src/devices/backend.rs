@@ -2,7 +2,7 @@
 
 use popart_kernels::ThreadPool;
 
-use crate::ir::Graph;
+use crate::ir::{Graph, Way};
 use crate::profile::Profile;
 use crate::runtime::{Decisions, Executable};
 use crate::types::Result;
@@ -24,6 +24,8 @@ pub trait Backend: Send + Sync {
 /// The ways in which devices differ before lowering.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Capabilities {
+    /// The ways to run an op, from the one that it prefers.
+    pub ways: &'static [Way],
     /// Whether the ops that allow it keep halves in `f32` from one to the next.
     pub excess_precision: bool,
     /// Whether it has a kernel for the attention primitive.

@@ -75,12 +75,10 @@ fn directions(point: &[f64]) -> Vec<Direction> {
 }
 
 fn describe(argument: &Argument, direction: &Direction) -> String {
-    let &[(mut rest, _)] = &direction[..] else { return format!("'{}' along a random direction", argument.name) };
-    let mut place = argument.value.shape().to_vec();
-    for length in place.iter_mut().rev() {
-        (*length, rest) = (rest % *length, rest / *length);
+    match direction[..] {
+        [(index, _)] => format!("'{}' at {:?}", argument.name, argument.value.info().position(index)),
+        _ => format!("'{}' along a random direction", argument.name),
     }
-    format!("'{}' at {place:?}", argument.name)
 }
 
 /// Evaluates the outputs, each element times its seed, near a point.
@@ -97,14 +95,7 @@ struct Differences {
 
 impl Differences {
     fn new(function: &Function, seeds: Vec<f64>) -> Result<Self> {
-        let (session, precision) = function.precise_session(&Device::cpu().with_threads(1))?;
-        let as_taken = |Argument { value, .. }: &Argument| {
-            if precision != DataType::F64 || !value.data_type().is_float() {
-                return Ok(value.clone());
-            }
-            TensorData::from_slice(value.shape(), &value.to_f64s()?)
-        };
-        let arguments = function.arguments.iter().map(as_taken).collect::<Result<Vec<_>>>()?;
+        let (session, arguments, precision) = function.precise_session(&Device::cpu().with_threads(1))?;
         let mut this =
             Self { session, precision, arguments: arguments.clone(), seeds, centre: Vec::new(), magnitude: 0.0 };
         this.centre = this.terms(arguments)?;

@@ -1,15 +1,18 @@
 //! A traced graph as a pure function, and the two programs that a check runs.
 
+use std::slice::from_ref;
 use std::sync::Arc;
 
-use crate::devices::Device;
+use crate::devices::{Device, DeviceOptions};
 use crate::ir::{self, Graph, Kind, VariableKind};
 use crate::ops::basis::converted;
 use crate::passes::{differentiate, expand};
 use crate::primitives::{self, Primitive};
 use crate::session::InferenceSession;
-use crate::trace::{self, Model, Settings, Values};
+use crate::trace::{self, Expansion, Model, Settings, Values};
 use crate::types::{DataType, Result, TensorData, ensure, near_miss};
+
+const CAST: Primitive = Primitive::Map(primitives::Function::Cast(DataType::F64));
 
 /// A graph whose variables have become inputs and are never assigned, so that every run draws the same random numbers.
 /// It gives only its float outputs.
@@ -84,7 +87,8 @@ impl Function {
             gradients.into_iter().for_each(|gradient| trace::output("", gradient));
         })?;
         let arguments: Vec<_> = self.arguments.iter().map(|argument| &argument.value).collect();
-        InferenceSession::new(Model::of(primitives(graph)?), device)?.call(arguments)
+        let expansion = Expansion::Preferring(device.backend(DeviceOptions::default())?.capabilities().ways);
+        InferenceSession::new(Model::of(in_training(graph, expansion)?), device)?.call(arguments)
     }
 
     /// The narrowest float that it uses.
@@ -95,18 +99,25 @@ impl Function {
         [DataType::BF16, DataType::F16, DataType::F32].into_iter().find(uses).unwrap_or(DataType::F64)
     }
 
-    /// A session that computes it with every float as `f64` if it can, and the narrowest float that the session uses.
-    pub fn precise_session(&self, device: &Device) -> Result<(InferenceSession, DataType)> {
-        let graph = primitives(self.graph.clone())?;
-        let wide = widened(&graph)?;
-        let start = |graph| {
-            let mut session = InferenceSession::new(Model::of(graph), device)?;
-            session.prepare_device().map(|()| session)
+    /// A session that computes it with every float as `f64` if it can, the arguments as that takes them, and the
+    /// narrowest float that it uses.
+    pub fn precise_session(&self, device: &Device) -> Result<(InferenceSession, Vec<TensorData>, DataType)> {
+        let graph = in_training(self.graph.clone(), Expansion::All)?;
+        let arguments: Vec<_> = self.arguments.iter().map(|argument| argument.value.clone()).collect();
+        let wide = || -> Result<_> {
+            let graph = widened(&graph)?;
+            trace::verify(&graph)?;
+            let widen =
+                |it: &TensorData| if it.data_type().is_float() { CAST.evaluate(from_ref(it)) } else { Ok(it.clone()) };
+            let (mut session, arguments) = (
+                InferenceSession::new(Model::of(graph), device)?,
+                arguments.iter().map(widen).collect::<Result<Vec<_>>>()?,
+            );
+            // An op's `Compute` may refuse a type that its signature allows.
+            session.call::<Vec<TensorData>>(&arguments[..])?;
+            Ok((session, arguments, DataType::F64))
         };
-        match trace::verify(&wide).and_then(|()| start(wide)) {
-            Ok(session) => Ok((session, DataType::F64)),
-            Err(_) => Ok((start(graph)?, self.precision())),
-        }
+        wide().or_else(|_| Ok((InferenceSession::new(Model::of(graph), device)?, arguments, self.precision())))
     }
 }
 
@@ -117,22 +128,19 @@ fn declare(arguments: &[Argument]) -> Vec<ir::Tensor> {
 }
 
 /// Differentiates and expands in training mode, which a session for inference wouldn't.
-fn primitives(graph: Graph) -> Result<Graph> {
-    expand(&differentiate(graph, true)?, true, false)
+fn in_training(graph: Graph, expansion: Expansion) -> Result<Graph> {
+    expand(&differentiate(graph, true)?, true, expansion, false)
 }
 
 /// The graph with `f64` for every float. It fails the verifier if an op or a bit cast needs the type that it had.
 fn widened(graph: &Graph) -> Result<Graph> {
-    const CAST: Primitive = Primitive::Map(primitives::Function::Cast(DataType::F64));
     let mut wide = graph.clone();
     for info in wide.all_infos_mut().filter(|info| info.data_type().is_float()) {
         *info = info.with_data_type(DataType::F64);
     }
     for node in &mut wide.nodes {
         node.kind = match &node.kind {
-            Kind::Constant(data) if data.data_type().is_float() => {
-                Kind::Constant(CAST.evaluate(std::slice::from_ref(data))?)
-            }
+            Kind::Constant(data) if data.data_type().is_float() => Kind::Constant(CAST.evaluate(from_ref(data))?),
             Kind::Primitive(Primitive::Map(primitives::Function::Cast(to))) if to.is_float() => Kind::Primitive(CAST),
             Kind::Control(control) => {
                 let mut graphs = control.graphs().iter().map(|graph| widened(graph)).collect::<Result<Vec<_>>>()?;

@@ -1,7 +1,11 @@
-//! Users' Rust on arrays: ops that [`Compute`], and the operands that those and host functions are given.
+//! Users' Rust on arrays: ops that [`Compute`], and the operands and threads that those and host functions are given.
 
 mod compute;
 mod operand;
+mod scratch;
+mod threads;
 
-pub use compute::Compute;
-pub use operand::{Operand, OperandMut, lend, unsupported_type};
+pub use compute::{Compute, Operands};
+pub use operand::{Operand, OperandMut, call_function, unsupported_type};
+pub use scratch::Scratch;
+pub use threads::{Outcome, Threads};

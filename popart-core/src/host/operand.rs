@@ -1,26 +1,43 @@
 //! The arrays that users' host code reads and writes.
 
-use ndarray::{ArrayViewD, ArrayViewMutD};
+use std::panic::Location;
+use std::sync::LazyLock;
 
+use ndarray::{ArrayViewD, ArrayViewMutD};
+use popart_kernels::{Isa, ThreadPool};
+
+use super::scratch::{Scratch, Space};
+use super::threads::{Loops, Outcome, Threads, zeroed};
 use crate::ir::Slot;
 use crate::program::Operands;
 use crate::types::{DataType, Element, Error, Result, TensorInfo, ensure};
 
+/// What one thread zeroes at a time.
+const ZEROED_BYTES: usize = 256 << 10;
+
 /// An input of [`Compute::compute`](super::Compute::compute) or of a host function.
 #[derive(Clone, Debug)]
 pub struct Operand<'a> {
-    info: TensorInfo,
+    info: &'a TensorInfo,
     bytes: &'a [u8],
+    threads: Threads<'a>,
 }
 
 /// An output of [`Compute::compute`](super::Compute::compute) or of a host function. It starts as zeros.
 #[derive(Debug)]
 pub struct OperandMut<'a> {
-    info: TensorInfo,
+    info: &'a TensorInfo,
     bytes: &'a mut [u8],
+    threads: Threads<'a>,
+    /// The zeros are written as late as can be, since a chunk that is zeroed just before it is filled stays in cache.
+    is_zeroed: bool,
 }
 
 impl<'a> Operand<'a> {
+    pub(super) fn new(info: &'a TensorInfo, bytes: &'a [u8], threads: Threads<'a>) -> Self {
+        Self { info, bytes, threads }
+    }
+
     /// The type of the elements.
     pub fn data_type(&self) -> DataType {
         self.info.data_type()
@@ -33,16 +50,25 @@ impl<'a> Operand<'a> {
 
     /// The elements in row-major order, if they are of type `T`.
     pub fn as_slice<T: Element>(&self) -> Result<&'a [T]> {
-        expect::<T>("an input", &self.info).map(|()| T::from_bytes(self.bytes))
+        expect::<T>("an input", self.info).map(|()| T::from_bytes(self.bytes))
     }
 
     /// A view of the elements, if they are of type `T`.
     pub fn view<T: Element>(&self) -> Result<ArrayViewD<'a, T>> {
         Ok(ArrayViewD::from_shape(self.shape(), self.as_slice()?)?)
     }
+
+    /// The session's threads, and the op's scratch memory.
+    pub fn threads(&self) -> Threads<'a> {
+        self.threads
+    }
 }
 
-impl OperandMut<'_> {
+impl<'a> OperandMut<'a> {
+    pub(super) fn new(info: &'a TensorInfo, bytes: &'a mut [u8], threads: Threads<'a>) -> Self {
+        Self { info, bytes, threads, is_zeroed: false }
+    }
+
     /// The type of the elements.
     pub fn data_type(&self) -> DataType {
         self.info.data_type()
@@ -55,12 +81,63 @@ impl OperandMut<'_> {
 
     /// The elements in row-major order, if they are of type `T`.
     pub fn as_slice_mut<T: Element>(&mut self) -> Result<&mut [T]> {
-        expect::<T>("an output", &self.info).map(|()| T::from_bytes_mut(self.bytes))
+        expect::<T>("an output", self.info)?;
+        self.zero();
+        Ok(T::from_bytes_mut(self.bytes))
     }
 
     /// A view of the elements, if they are of type `T`.
     pub fn view_mut<T: Element>(&mut self) -> Result<ArrayViewMutD<'_, T>> {
         Ok(ArrayViewMutD::from_shape(ndarray::IxDyn(self.shape()), self.as_slice_mut()?)?)
+    }
+
+    /// Cuts the elements into chunks of `length`, such as rows, and calls `body(start, chunk)` on each, in parallel.
+    /// `start` is the index of the chunk's first element. The last chunk may be shorter. See [`Threads`] for the rest.
+    #[track_caller]
+    pub fn for_each_chunk<T: Element, R: Outcome>(
+        &mut self,
+        length: usize,
+        body: impl Fn(usize, &mut [T]) -> R + Sync,
+    ) -> Result<()> {
+        expect::<T>("an output", self.info)?;
+        ensure!(length > 0 || self.bytes.is_empty(), "a chunk must have an element");
+        let (threads, is_zeroed, bytes) = (self.threads, self.is_zeroed, length.max(1).saturating_mul(size_of::<T>()));
+        threads.loop_at(Location::caller()).chunks(
+            threads.pool,
+            (self.bytes, bytes),
+            (&mut [], 0),
+            |start, part, _| {
+                threads.vectorised(
+                    #[inline(always)]
+                    || {
+                        for (index, chunk) in part.chunks_mut(bytes).enumerate() {
+                            let chunk = if is_zeroed { T::from_bytes_mut(chunk) } else { zeroed(chunk) };
+                            body(start / size_of::<T>() + index * length, chunk).into_result()?;
+                        }
+                        Ok(())
+                    },
+                )
+            },
+        )?;
+        self.is_zeroed = true;
+        Ok(())
+    }
+
+    /// The session's threads, and the op's scratch memory.
+    pub fn threads(&self) -> Threads<'a> {
+        self.threads
+    }
+
+    fn zero(&mut self) {
+        if !std::mem::replace(&mut self.is_zeroed, true) {
+            self.threads.pool.chunks(self.bytes, ZEROED_BYTES, |_, chunk| chunk.fill(0));
+        }
+    }
+}
+
+impl Drop for OperandMut<'_> {
+    fn drop(&mut self) {
+        self.zero();
     }
 }
 
@@ -69,28 +146,45 @@ fn expect<T: Element>(noun: &str, info: &TensorInfo) -> Result<()> {
     Ok(())
 }
 
+/// What an operand that stands in for a missing one refers to.
+fn nothing() -> (&'static TensorInfo, Threads<'static>) {
+    static PARTS: LazyLock<(TensorInfo, ThreadPool, Loops, Space<'_>)> = LazyLock::new(|| {
+        (TensorInfo::new(DataType::F32, [0]), ThreadPool::new(1, Isa::PORTABLE), Loops::default(), Space::default())
+    });
+    let (info, pool, loops, space) = &*PARTS;
+    (info, Threads { pool, loops, scratch: Scratch::new(), space })
+}
+
 impl Slot for Operand<'_> {
     fn missing() -> Self {
-        Self { info: TensorInfo::new(DataType::F32, [0]), bytes: &[] }
+        let (info, threads) = nothing();
+        Self::new(info, &[], threads)
     }
 }
 
 impl Slot for OperandMut<'_> {
     fn missing() -> Self {
-        Self { info: TensorInfo::new(DataType::F32, [0]), bytes: &mut [] }
+        let (info, threads) = nothing();
+        Self::new(info, &mut [], threads)
     }
 }
 
-/// Gives a task's reads and writes their types and shapes, and zeroes the writes.
-pub fn lend<'a, 'i>(
-    operands: Operands<'a, '_>,
-    inputs: impl IntoIterator<Item = &'i TensorInfo>,
-    outputs: impl IntoIterator<Item = &'i TensorInfo>,
-) -> (Vec<Operand<'a>>, Vec<OperandMut<'a>>) {
-    operands.writes.iter_mut().for_each(|bytes| bytes.fill(0));
-    let inputs = inputs.into_iter().cloned().zip(operands.reads).map(|(info, bytes)| Operand { info, bytes });
-    let outputs = outputs.into_iter().cloned().zip(operands.writes).map(|(info, bytes)| OperandMut { info, bytes });
-    (inputs.collect(), outputs.collect())
+/// Calls a host function on a task's reads and writes, which have these types and shapes.
+pub fn call_function<'i>(
+    operands: Operands<'_, '_>,
+    [inputs, outputs]: [impl Iterator<Item = &'i TensorInfo>; 2],
+    pool: &ThreadPool,
+    function: impl FnOnce(&[Operand<'_>], &mut [OperandMut<'_>]) -> Result<()>,
+) -> Result<()> {
+    let threads = Threads {
+        pool,
+        loops: &Loops::default(),
+        scratch: Scratch::new(),
+        space: &Space::new(&mut [], Scratch::new()),
+    };
+    let inputs = inputs.zip(operands.reads).map(|(info, bytes)| Operand::new(info, bytes, threads));
+    let outputs = outputs.zip(operands.writes).map(|(info, bytes)| OperandMut::new(info, bytes, threads));
+    function(&Vec::from_iter(inputs), &mut Vec::from_iter(outputs))
 }
 
 /// The error of [`with_type!`](crate::with_type).

@@ -72,6 +72,10 @@ impl fmt::Display for Attribute {
 
 /// A type that an op's field can have. Implement it to use an enum of your own.
 pub trait AttributeValue: Sized {
+    /// How many lists deep it is.
+    #[doc(hidden)]
+    const DEPTH: usize = 0;
+
     /// The stored form, or `None` to store nothing.
     fn to_attribute(&self) -> Option<Attribute>;
 
@@ -113,6 +117,8 @@ attribute_values! {
 }
 
 impl<T: AttributeValue> AttributeValue for Vec<T> {
+    const DEPTH: usize = T::DEPTH + 1;
+
     fn to_attribute(&self) -> Option<Attribute> {
         Some(Attribute::List(self.iter().filter_map(T::to_attribute).collect()))
     }
@@ -124,6 +130,8 @@ impl<T: AttributeValue> AttributeValue for Vec<T> {
 }
 
 impl<T: AttributeValue, const N: usize> AttributeValue for [T; N] {
+    const DEPTH: usize = T::DEPTH + 1;
+
     fn to_attribute(&self) -> Option<Attribute> {
         Some(Attribute::List(self.iter().filter_map(T::to_attribute).collect()))
     }
@@ -135,6 +143,8 @@ impl<T: AttributeValue, const N: usize> AttributeValue for [T; N] {
 }
 
 impl<T: AttributeValue> AttributeValue for Option<T> {
+    const DEPTH: usize = T::DEPTH;
+
     fn to_attribute(&self) -> Option<Attribute> {
         self.as_ref()?.to_attribute()
     }

@@ -17,7 +17,8 @@ pub use graph::Ir;
 pub use parts::{GraphId, Guard, Metadata, Port};
 pub use slots::{Slot, Slots, Tensors};
 pub use structure::{
-    Control, ExpandHook, GradHook, Graph, InferHook, Kind, LowerHook, Lowerer, Node, OpCall, Schema, Site,
+    CheckHook, Control, ExpandHook, GradHook, Graph, InferHook, Kind, LowerHook, Lowerer, Node, OpCall, Schema, Site,
+    Way,
 };
 pub(crate) use tensor::{FrameId, Handle};
 pub use tensor::{Scalar, Tensor, TensorId};

@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 use super::{Attributes, GraphId, Guard, Metadata, Port, Tensor, TensorId, Variable};
 use crate::primitives::Primitive;
 use crate::program::{Program, Value};
+use crate::shape::Shape;
 use crate::types::{Origin, Result, TensorData, TensorInfo};
 
 /// Tensors, and the ops that compute them in the order written. `Display` gives its printed form.
@@ -79,9 +80,21 @@ pub struct OpCall {
     pub attributes: Arc<Attributes>,
     /// Whether each input is given.
     pub present: SmallVec<[bool; 16]>,
+    /// How it is to run, once that is decided.
+    pub way: Option<Way>,
 }
 
 impl OpCall {
+    /// A call with these of its inputs.
+    pub fn new<T>(schema: &'static Schema, attributes: Attributes, inputs: &[Option<T>]) -> Self {
+        Self {
+            schema,
+            attributes: Arc::new(attributes),
+            present: inputs.iter().map(Option::is_some).collect(),
+            way: None,
+        }
+    }
+
     /// Puts what a node has for each of its inputs at the positions that the op knows them by.
     pub fn spread<T>(&self, inputs: impl IntoIterator<Item = T>) -> Vec<Option<T>> {
         let mut inputs = inputs.into_iter();
@@ -153,13 +166,33 @@ impl fmt::Display for Kind {
     }
 }
 
+/// A trait through which an op can run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Way {
+    /// Graph code.
+    Expand,
+    /// Rust on the host's arrays.
+    Compute,
+    /// Tile code.
+    Grow,
+}
+
+impl Way {
+    /// The order of preference on the host. Unlike tile code, an expansion is fused there.
+    pub const ON_HOST: &[Self] = &[Self::Compute, Self::Expand, Self::Grow];
+    /// The order on a device of tiles, where `Compute` is a trip to the host.
+    pub const ON_TILES: &[Self] = &[Self::Grow, Self::Expand, Self::Compute];
+}
+
 /// An erased shape rule. Absent inputs are `None`.
 pub type InferHook = fn(&Attributes, &[Option<TensorInfo>]) -> Result<Vec<TensorInfo>>;
+/// The same, on shapes that may be partly unknown.
+pub type CheckHook = fn(&Attributes, &[Option<Shape>]) -> Result<Vec<Shape>>;
 /// An erased [`Expand`](crate::trace::Expand).
 pub type ExpandHook = fn(&Attributes, Vec<Option<Tensor>>) -> Result<Vec<Tensor>>;
 /// An erased [`Grad`](crate::trace::Grad), which takes the inputs, the outputs and their gradients.
 pub type GradHook = fn(&Attributes, Vec<Option<Tensor>>, Vec<Tensor>, Vec<Tensor>) -> Result<Vec<Option<Tensor>>>;
-/// Writes an op that doesn't expand into a program, and gives its outputs.
+/// Writes an op that isn't expanded into a program, and gives its outputs.
 pub type LowerHook = fn(&Attributes, Site<'_>) -> Result<Vec<Value>>;
 
 /// What lowering does for a [`LowerHook`].
@@ -208,16 +241,40 @@ pub struct Schema {
     pub inline: bool,
     /// Whether it is declared to pass no gradient back.
     pub no_grad: bool,
+    /// Each output and axis whose length is only a bound, in order. Its last output has their true lengths.
+    pub bounded: &'static [(usize, isize)],
     /// The file and line that declare it.
     pub declared_at: (&'static str, u32),
     /// Checks attributes, and fills in their defaults.
     pub complete: fn(&Attributes) -> Result<Attributes>,
+    /// What `cargo check` knows of its shape rule.
+    pub check: CheckHook,
     /// Its shape rule. Without one, the shapes are those of its expansion.
     pub infer: Option<InferHook>,
     /// Its expansion.
     pub expand: Option<ExpandHook>,
     /// Its gradient. Without one, its expansion is differentiated.
     pub grad: Option<GradHook>,
-    /// How it runs, if it doesn't expand.
+    /// Its `Compute`.
+    pub compute: Option<LowerHook>,
+    /// Its `Grow`.
+    pub grow: Option<LowerHook>,
+    /// How a built-in op writes its own tasks, if it has no [`Way`].
     pub lower: Option<LowerHook>,
+}
+
+impl Schema {
+    /// Whether it can run in this way.
+    pub fn has(&self, way: Way) -> bool {
+        match way {
+            Way::Expand => self.expand.is_some(),
+            Way::Compute => self.compute.is_some(),
+            Way::Grow => self.grow.is_some(),
+        }
+    }
+
+    /// Whether it has an expansion, and no device would rather run anything else.
+    pub fn only_expands(&self) -> bool {
+        self.has(Way::Expand) && !self.has(Way::Compute) && !self.has(Way::Grow)
+    }
 }

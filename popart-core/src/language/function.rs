@@ -46,12 +46,12 @@ impl Description {
     }
 
     /// As [`Value::count`].
-    pub fn count(&self) -> Option<usize> {
+    pub fn parts(&self) -> Option<usize> {
         if let Self::List(items) = self { Some(items.len()) } else { None }
     }
 
     /// As [`Value::item`].
-    pub fn item(&self, index: usize) -> &Self {
+    pub fn part(&self, index: usize) -> &Self {
         if let Self::List(items) = self { items.get(index).unwrap_or(&Self::Other) } else { &Self::Other }
     }
 }

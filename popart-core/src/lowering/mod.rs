@@ -11,7 +11,7 @@ use std::sync::Arc;
 use rustc_hash::{FxHashMap, FxHashSet};
 pub use target::{BasicBlock, Plain, Target};
 
-use crate::ir::{Control, Graph, Kind, Lowerer, Node, OpCall, Port, Site, TensorId, VariableKind};
+use crate::ir::{Control, Graph, Kind, Lowerer, Node, OpCall, Port, Site, TensorId, VariableKind, Way};
 use crate::program::{BufferId, Program, Step, Storage, Value};
 use crate::types::{Marks, Origin, Result, Source, TensorInfo, bail, catch_panic, ensure};
 
@@ -150,9 +150,12 @@ impl Lowering<'_> {
     }
 
     fn op(&mut self, call: &OpCall, inputs: Vec<Value>, outputs: &[TensorInfo], origin: &Origin) -> Result<Vec<Value>> {
-        let Some(hook) = call.schema.lower else {
-            bail!("it can't run: implement `Expand`, `Compute` or `Grow` for it")
+        let hook = match call.way {
+            Some(Way::Compute) => call.schema.compute,
+            Some(Way::Grow) => call.schema.grow,
+            _ => call.schema.lower,
         };
+        let Some(hook) = hook else { bail!("it can't run: implement `Expand`, `Compute` or `Grow` for it") };
         let site = Site { lowerer: self, origin, inputs: &call.spread(inputs), outputs };
         let values = catch_panic(|| hook(&call.attributes, site))?;
         let found: Vec<_> = values.iter().map(|value| value.info.clone()).collect();

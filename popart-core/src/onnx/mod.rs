@@ -14,6 +14,7 @@ mod tensors;
 
 use std::path::Path;
 
+pub(crate) use export::to_bytes;
 use file::{MODEL, about};
 pub use operators::supported_ops;
 use prost::Message;

@@ -47,7 +47,7 @@ const fn stack_shape(parts: Value, axis: Value) -> Ruling {
         (each, index) = (merged, index + 1);
     }
     let Value::Int(_) = axis else { return Accept(each.without_dims()) };
-    let result = check!(expand_dims_shape(each, axis));
+    let result = check!(expand_dims_shape(each, axis.listed()));
     Accept(resized(result, check!(shape::axis(result, axis)), Dim::Known(index)))
 }
 

@@ -42,7 +42,7 @@ macro_rules! pools {
         /// A window's attribute is one number, or one for each spatial axis.
         #[custom_op(
             signature = <T: Float>(x: T[..]) -> _,
-            rule = pool_shape($axes, x, [self.kernel_size, self.stride, self.padding, Value::Int(1)], self.ceil_mode),
+            rule = pool_shape($axes, x, [self.kernel_size, self.stride, self.padding, Value::Int(1).listed()], self.ceil_mode),
         )]
         pub struct $Average {
             /// The size of a window.

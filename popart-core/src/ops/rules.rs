@@ -38,9 +38,9 @@ pub const fn expect_choice(name: &str, value: Value, choices: &str) -> Ruling<()
 
 /// Refuses an attribute `name`, a number or a list of them, that has one below `least`.
 pub const fn expect_at_least(name: &str, value: Value, least: i64) -> Ruling<()> {
-    let mut index = 0;
-    while index < known_count(value) {
-        if matches!(value.item(index).int(), Some(number) if number < least) {
+    let (list, mut index) = (value.listed(), 0);
+    while index < known_count(list) {
+        if matches!(list.item(index).int(), Some(number) if number < least) {
             refuse!("`", name, "` is ", value, ", but must be at least ", least);
         }
         index += 1;

@@ -1,11 +1,11 @@
 //! Reverse-mode automatic differentiation.
 //!
-//! The graph is replayed with every op expanded that has no gradient rule of its own. At each `grad`, the nodes so far
-//! are walked backwards, and their rules record ordinary ops, which a later `grad` can go through in turn.
+//! The graph is replayed with every op expanded that has neither a gradient rule nor a kernel of its own. At each `grad`,
+//! the nodes so far are walked backwards, and their rules record ordinary ops, which a later `grad` can go through in turn.
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::ir::{Control, Graph, Kind, Node, OpCall, Tensor};
+use crate::ir::{Control, Graph, Kind, Node, OpCall, Tensor, Way};
 use crate::ops::basis::converted;
 use crate::ops::gradients::primitive_gradient;
 use crate::primitives::{Function, Primitive, Reduction, broadcast_shapes};
@@ -106,7 +106,16 @@ fn rule(node: &Node, outputs: &[Tensor], context: RuleContext<'_>) -> Result<Vec
     match &node.kind {
         Kind::Primitive(it) => Ok(primitive_gradient(it, inputs, outputs[0], or_zeros(given, outputs)[0])),
         Kind::Control(control) => control_rule(control, context),
-        Kind::Op(call) if !call.schema.no_grad => op_rule(call, inputs, outputs, or_zeros(given, outputs)),
+        Kind::Op(call) if call.schema.no_grad => Ok(Vec::new()),
+        Kind::Op(call) if call.schema.grad.is_none() && call.schema.has(Way::Expand) => {
+            ensure!(
+                !call.schema.side_effect,
+                "it has a side effect, so its expansion can't run again: implement `Grad`"
+            );
+            let expected = outputs.iter().map(|output| output.info()).collect();
+            Ok(spread(pull_back(|inputs| trace::expand(call, inputs, Some(expected)), context), context.wanted))
+        }
+        Kind::Op(call) => op_rule(call, inputs, outputs, or_zeros(given, outputs)),
         _ => Ok(Vec::new()),
     }
 }
@@ -114,7 +123,9 @@ fn rule(node: &Node, outputs: &[Tensor], context: RuleContext<'_>) -> Result<Vec
 fn op_rule(call: &OpCall, inputs: &[Tensor], outputs: &[Tensor], given: Vec<Tensor>) -> Result<Vec<Option<Tensor>>> {
     let Some(hook) = call.schema.grad else {
         let name = call.schema.name;
-        bail!("a gradient must flow through {name}, which has none: implement `Grad` for it, or declare it `no_grad`");
+        bail!(
+            "a gradient must flow through {name}, which has none: implement `Grad` or `Expand` for it, or declare it `no_grad`"
+        );
     };
     let results = hook(&call.attributes, call.spread(inputs.iter().copied()), outputs.to_vec(), given)?;
     let (given, needed) = (results.len(), call.present.len());
@@ -153,12 +164,13 @@ fn control_rule(control: &Control, context: RuleContext<'_>) -> Result<Vec<Optio
         Control::Call(graph) => {
             let infos: Vec<_> = inputs.iter().map(|input| input.info()).collect();
             let backward = trace::Subgraph::new(&format!("{}_grad", graph.id()), &infos, |inputs| {
-                pull_back(graph, inputs, given, wanted)
+                pull_back(|inputs| run_again(graph, inputs), RuleContext { inputs, ..context })
             });
             spread(backward.call(inputs), wanted)
         }
         Control::If(branches) => {
-            let branch = |index: usize| move || pull_back(&branches[index], &inputs[1..], given, &wanted[1..]);
+            let context = RuleContext { inputs: &inputs[1..], given, wanted: &wanted[1..] };
+            let branch = |index: usize| move || pull_back(|inputs| run_again(&branches[index], inputs), context);
             spread(trace::cond(inputs[0], branch(0), branch(1)), wanted)
         }
         Control::Repeat(0, _) => given.to_vec(),
@@ -170,9 +182,10 @@ fn control_rule(control: &Control, context: RuleContext<'_>) -> Result<Vec<Optio
 }
 
 /// Records a body again, and gives the gradients of its wanted inputs.
-fn pull_back(body: &Graph, inputs: &[Tensor], given: &[Option<Tensor>], wanted: &[bool]) -> Vec<Tensor> {
+fn pull_back(body: impl FnOnce(&[Tensor]) -> Vec<Tensor>, context: RuleContext<'_>) -> Vec<Tensor> {
+    let RuleContext { inputs, given, wanted } = context;
     let inputs: Vec<_> = inputs.iter().copied().map(distinct).collect();
-    let outputs = run_again(body, &inputs);
+    let outputs = body(&inputs);
     let seeds: Vec<_> =
         outputs.into_iter().zip(given).filter_map(|(output, gradient)| Some((output, (*gradient)?))).collect();
     let sources = select(&inputs, wanted);
@@ -224,7 +237,8 @@ fn through_rounds(count: usize, body: &Graph, context: RuleContext<'_>) -> Vec<O
         let arguments: Vec<_> =
             kept[first.len()..].iter().zip(first).map(recall).chain(fixed.iter().copied()).collect();
         let gradients = spread(gradients, &tracked);
-        let mut earlier = spread(pull_back(body, &arguments, &gradients[..first.len()], &tracked), &tracked);
+        let context = RuleContext { inputs: &arguments, given: &gradients[..first.len()], wanted: &tracked };
+        let mut earlier = spread(pull_back(|inputs| run_again(body, inputs), context), &tracked);
         // A carried value's gradient is replaced in each round, but a loop invariant's accumulates.
         for (sum, so_far) in earlier.iter_mut().zip(&gradients).skip(first.len()) {
             *sum = sum.zip(*so_far).map(|(part, so_far)| add(so_far, part));

@@ -27,14 +27,13 @@ use crate::ir::Graph;
 use crate::trace::{Expansion, Settings, rebuild};
 use crate::types::Result;
 
-/// Replaces every op that has an expansion by its primitives. Attention stays whole if the device `has_attention`.
-pub fn expand(graph: &Graph, training: bool, has_attention: bool) -> Result<Graph> {
-    let settings =
-        Settings { training: Some(training), expansion: Expansion::All, has_attention, ..Settings::default() };
+/// Replaces the ops that `expansion` says by their primitives. Attention stays whole if the device `has_attention`.
+pub fn expand(graph: &Graph, training: bool, expansion: Expansion, has_attention: bool) -> Result<Graph> {
+    let settings = Settings { training: Some(training), expansion, has_attention, ..Settings::default() };
     rebuild(graph, settings, &mut |_, _| None)
 }
 
-/// A graph of primitives that any device can lower, by way of the default passes.
+/// A graph in which every op that can be is expanded, by way of the default passes.
 pub fn lower_to_primitives(graph: &Graph, training: bool) -> Result<Graph> {
-    simplify(expand(&differentiate(graph.clone(), training)?, training, false)?, Switches::ALL)
+    simplify(expand(&differentiate(graph.clone(), training)?, training, Expansion::All, false)?, Switches::ALL)
 }

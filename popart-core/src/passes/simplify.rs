@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::{BuiltIn, Switches, prune};
-use crate::ir::{Control, Graph, Kind, Node, Tensor};
+use crate::ir::{Control, Graph, Kind, Node, Tensor, Way};
 use crate::primitives::{Function, PadAxis, Primitive, SliceAxis, broadcast_shapes};
 use crate::trace::{self, Settings, rebuild, replay};
 use crate::types::{Dims, Marks, Result, TensorData, TensorInfo};
@@ -43,8 +43,20 @@ impl Simplifier {
                 let taken = &branches[usize::from(inputs[0].literal()?.bytes()[0] == 0)];
                 Some(replay(taken, &inputs[1..], &mut |node, inputs| self.node(node, inputs)))
             }
+            Kind::Op(call) if call.schema.has(Way::Expand) && !call.schema.side_effect => self.fold_op(node, inputs),
             _ => None,
         }
+    }
+
+    /// An op that runs in its own way is folded as its expansion would have been.
+    fn fold_op(&mut self, node: &Node, inputs: &[Tensor]) -> Option<Vec<Tensor>> {
+        let operands = self.literals(inputs)?;
+        let outputs = trace::record(node.kind.clone(), inputs);
+        let mut fold = |output: Tensor| {
+            let data = self.has_room(&operands, &output.info()).then(|| output.constant_value()).flatten();
+            data.map_or(output, |data| self.constant(data))
+        };
+        Some(outputs.into_iter().map(&mut fold).collect())
     }
 
     fn constant(&mut self, data: TensorData) -> Tensor {
@@ -93,16 +105,22 @@ impl Simplifier {
     }
 
     fn fold(&mut self, primitive: &Primitive, inputs: &[Tensor], result: &TensorInfo) -> Option<TensorData> {
-        let literal = |input: &Tensor| input.literal().filter(|_| self.on.has(BuiltIn::FoldConstants));
-        let operands: Vec<_> = inputs.iter().map(literal).collect::<Option<_>>()?;
-        let allowed = operands.iter().map(|operand| operand.info().elements()).sum::<usize>().max(SMALL_CONSTANT);
-        let has_plain_kernel = !matches!(primitive, Primitive::Attention { .. });
-        if !has_plain_kernel || result.elements() > allowed || self.folded_bytes + result.bytes() > FOLDED_BYTES {
-            return None;
-        }
-        self.folded_bytes += result.bytes();
+        let (operands, has_plain_kernel) = (self.literals(inputs)?, !matches!(primitive, Primitive::Attention { .. }));
         // What fails is left to fail if it ever runs.
-        primitive.evaluate(&operands).ok()
+        (has_plain_kernel && self.has_room(&operands, result)).then(|| primitive.evaluate(&operands).ok())?
+    }
+
+    /// The values of these tensors, if all are constants and folding is on.
+    fn literals(&self, inputs: &[Tensor]) -> Option<Vec<TensorData>> {
+        self.on.has(BuiltIn::FoldConstants).then(|| inputs.iter().map(|input| input.literal()).collect())?
+    }
+
+    /// Whether a result is small enough to be folded. If so, it is counted.
+    fn has_room(&mut self, operands: &[TensorData], result: &TensorInfo) -> bool {
+        let allowed = operands.iter().map(|operand| operand.info().elements()).sum::<usize>().max(SMALL_CONSTANT);
+        let has_room = result.elements() <= allowed && self.folded_bytes + result.bytes() <= FOLDED_BYTES;
+        self.folded_bytes += if has_room { result.bytes() } else { 0 };
+        has_room
     }
 }
 

@@ -64,8 +64,9 @@ impl Program {
         match action {
             Action::Copy => ensure!(reads.len() == 1 && bytes(reads) == bytes(writes), "it copies between sizes"),
             Action::Compute(computation) => {
+                let needs_writing = |id: BufferId| self.is_temporary(id) && self[id].info.bytes() > 0;
                 let unwritten =
-                    reads.iter().take(computation.views.len()).find(|&&id| self.is_temporary(id) && !is_written[id.0]);
+                    reads.iter().take(computation.views.len()).find(|&&id| needs_writing(id) && !is_written[id.0]);
                 ensure!(unwritten.is_none(), "it reads a buffer that nothing has written");
                 let (views, sizes) = (&computation.views, written_bytes(computation)?);
                 let fits = views.len() <= reads.len() && views.iter().zip(bytes(reads)).all(lies_within);

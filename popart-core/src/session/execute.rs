@@ -226,7 +226,7 @@ impl Session {
 
         let Setup { model, options, .. } = &self.shared.compiler.setup;
         let micro_batches = MicroBatches { model, linked, inputs, outputs: streamed, counts: FxHashMap::default() };
-        let host = &mut Services { micro_batches, functions: &self.functions, remote, io, link, options };
+        let host = &mut Services { micro_batches, functions: &self.functions, remote, io, link, pool, options };
         let observer = self.watch.observer(linked, options);
         linked.executable.run(&mut memory, &mut Context { pool, host, observer, cancelled: &self.cancelled })
     }

@@ -2,9 +2,10 @@
 
 use std::sync::{Arc, Mutex};
 
+use popart_kernels::ThreadPool;
 use rustc_hash::FxHashMap;
 
-use crate::host::{Operand, OperandMut, lend};
+use crate::host::{Operand, OperandMut, call_function};
 use crate::program::{BufferId, Operands, Program, Task};
 use crate::types::{Result, bail, catch_panic, lock};
 
@@ -19,13 +20,20 @@ pub(super) struct Functions {
 }
 
 impl Functions {
-    pub fn call(&self, handle: &str, program: &Program, task: &Task, operands: Operands<'_, '_>) -> Result<()> {
+    pub fn call(
+        &self,
+        handle: &str,
+        program: &Program,
+        task: &Task,
+        operands: Operands<'_, '_>,
+        pool: &ThreadPool,
+    ) -> Result<()> {
         let Some(function) = self.by_handle.get(handle) else {
             bail!("host function '{handle}' isn't connected: call `connect_host_function`")
         };
         let info = |&buffer: &BufferId| &program[buffer].info;
-        let (inputs, mut outputs) = lend(operands, task.reads.iter().map(info), task.writes.iter().map(info));
-        catch_panic(|| lock(function)(&inputs, &mut outputs))
+        let infos = [&task.reads, &task.writes].map(|buffers| buffers.iter().map(info));
+        catch_panic(|| call_function(operands, infos, pool, &mut *lock(function)))
             .map_err(|error| error.context(format_args!("host function '{handle}'")))
     }
 }

@@ -1,5 +1,7 @@
 //! Serves what a running program asks of the host.
 
+use popart_kernels::ThreadPool;
+
 use super::StepIo;
 use super::functions::Functions;
 use super::pipelined::MicroBatches;
@@ -18,6 +20,7 @@ pub(super) struct Services<'a, 'io, 'out> {
     /// Only the first replica of a process has this.
     pub io: Option<&'a mut StepIo<'io>>,
     pub link: Link<'a>,
+    pub pool: &'a ThreadPool,
     pub options: &'a SessionOptions,
 }
 
@@ -58,7 +61,7 @@ impl Host for Services<'_, '_, '_> {
             buffer.entry(offset as i128)
         };
         match request {
-            Request::Function(handle) => self.functions.call(handle, program, task, operands)?,
+            Request::Function(handle) => self.functions.call(handle, program, task, operands, self.pool)?,
             Request::Load(name, _) if let Some(item) = self.micro_batches.next_input(name) => {
                 operands.writes[0].copy_from_slice(item)
             }

@@ -80,6 +80,7 @@ pub const fn axes(x: Shape, list: Value) -> Ruling<Option<Axes>> {
     if let (Some(rank), true) = (x.rank(), list.is_none()) {
         return Accept(Some(Axes((1 << rank) - 1)));
     }
+    let list = list.listed();
     let (Some(_), Some(count)) = (x.rank(), list.count()) else { return Accept(None) };
     let (mut set, mut known, mut index) = (Axes(0), true, 0);
     while index < count {

@@ -5,6 +5,8 @@ use popart_kernels::DataType;
 use super::dim::same_text;
 use super::{Dim, Shape};
 
+const NOT_A_LIST: &str = "its shape rule reads an integer as a list: `int()` or `dim()` gives the number";
+
 /// What is known of an attribute, or of any other argument.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -95,15 +97,16 @@ impl Value<'_> {
         }
     }
 
-    /// This list of lengths as a shape of unknown element type.
+    /// This list of lengths, or this one length, as a shape of unknown element type.
     pub const fn dims(&self) -> Shape {
         if let Self::Lengths(shape) = self {
             return *shape;
         }
-        let Some(count) = self.count() else { return Shape::UNKNOWN };
+        let list = self.listed();
+        let Some(count) = list.count() else { return Shape::UNKNOWN };
         let (mut shape, mut index) = (Shape::scalar(None), 0);
         while index < count {
-            shape = shape.push(self.item(index).dim());
+            shape = shape.push(list.item(index).dim());
             index += 1;
         }
         shape
@@ -124,23 +127,46 @@ impl Value<'_> {
         if self.is_none() { None } else { Some(self.shape()) }
     }
 
-    /// The length of this list, if it is known. A lone integer is a list of one.
+    /// The length of this list, if it is known.
+    ///
+    /// # Panics
+    /// If it is an integer. The rule is then at fault, and that is the error of whatever ran it.
     pub const fn count(&self) -> Option<usize> {
         match self {
             Self::List(items) => Some(items.len()),
             Self::Lengths(shape) => shape.rank(),
-            Self::Int(_) | Self::Named(_) => Some(1),
+            Self::Int(_) | Self::Named(_) => panic!("{}", NOT_A_LIST),
             _ => None,
         }
     }
 
     /// An item of this list, which is unknown if there is none.
+    ///
+    /// # Panics
+    /// As [`count`](Self::count) does.
     pub const fn item(&self, index: usize) -> Self {
         match self {
             Self::List(items) if index < items.len() => items[index],
             Self::Lengths(shape) => Self::from_dim(shape.dim(index)),
-            Self::Int(_) | Self::Named(_) if index == 0 => *self,
+            Self::Int(_) | Self::Named(_) => panic!("{}", NOT_A_LIST),
             _ => Self::Unknown,
         }
+    }
+
+    /// As `count`, of an argument that should be a list. A number there is rustc's to refuse.
+    #[doc(hidden)]
+    pub const fn parts(&self) -> Option<usize> {
+        self.listed().count()
+    }
+
+    /// As `item`, of an argument that should be a list or a tuple.
+    #[doc(hidden)]
+    pub const fn part(&self, index: usize) -> Self {
+        if let Self::Int(_) | Self::Named(_) = self { Self::Unknown } else { self.item(index) }
+    }
+
+    /// An integer as a list of one, and anything else as it is.
+    pub(crate) const fn listed(&self) -> Value<'_> {
+        if let Self::Int(_) | Self::Named(_) = self { Value::List(std::slice::from_ref(self)) } else { *self }
     }
 }

@@ -9,7 +9,7 @@ use crate::trace::Op;
 use crate::trace::hooks::{Probe, rebuild};
 use crate::types::{Result, catch_panic, ensure};
 
-/// An op that is tile code, as in PopART's `Opx::grow`. The CPU runs the same code, with the same checks.
+/// An op that is tile code, as in PopART's `Opx::grow`. The CPU can run the same code, with the same checks.
 pub trait Grow: Op {
     /// Adds code that writes all of the outputs. Both groups of views are arranged as the signature's tensors are.
     ///
@@ -18,13 +18,27 @@ pub trait Grow: Op {
     fn grow(
         &self,
         graph: &mut TileGraph,
-        inputs: <Self::Inputs as Tensors>::Of<View>,
-        outputs: <Self::Outputs as Tensors>::Of<View>,
+        inputs: <Self as Views>::Inputs,
+        outputs: <Self as Views>::Outputs,
     ) -> Result<()>;
 }
 
+/// The parameters of an op's [`grow`](Grow::grow): a [`View`] for one tensor, and a tuple such as `(View, Option<View>)`
+/// for several.
+pub trait Views {
+    /// Its inputs.
+    type Inputs;
+    /// Its outputs.
+    type Outputs;
+}
+
+impl<O: Op> Views for O {
+    type Inputs = <O::Inputs as Tensors>::Of<View>;
+    type Outputs = <O::Outputs as Tensors>::Of<View>;
+}
+
 impl<O: Grow> Probe<O> {
-    /// A schema's `lower`.
+    /// A schema's `grow`.
     pub const GROW: Option<LowerHook> = Some(|attributes: &Attributes, site| {
         let op = rebuild::<O>(attributes)?;
         lower(site, &|graph, inputs, outputs| op.grow(graph, Slots::from_slots(inputs), Slots::from_list(outputs)))

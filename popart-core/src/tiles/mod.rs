@@ -13,7 +13,7 @@ pub mod vertex;
 mod view;
 
 pub use graph::{ComputeSet, TileGraph};
-pub use grow::Grow;
+pub use grow::{Grow, Views};
 pub use testing::test_vertex;
 pub use vertex::{Float, InOut, Input, MultiVertex, Output, Ragged, Vertex};
 pub use view::View;

@@ -20,14 +20,18 @@ static TILE_PROGRAM: Schema = Schema {
     side_effect: true,
     inline: false,
     no_grad: false,
+    bounded: &[],
     declared_at: (file!(), line!()),
     complete: |attributes| Ok(attributes.clone()),
+    check: |_, _| Ok(Vec::new()),
     infer: Some(|attributes, _| {
         let code = code_in(attributes)?;
         Ok(code.outputs.iter().map(|&output| code.variables[output].info.clone()).collect())
     }),
     expand: None,
     grad: None,
+    compute: None,
+    grow: None,
     lower: Some(|attributes, site| emit(code_in(attributes)?, site)),
 };
 

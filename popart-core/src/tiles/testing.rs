@@ -40,7 +40,8 @@ pub fn test_vertex<'a>(vertex: impl Into<Wiring<Loan<'a>>>) -> Result<usize> {
     let mut writes = written.iter_mut().map(TensorData::bytes_mut).collect::<Result<Vec<_>>>()?;
     let reads: Vec<_> = kernel.buffers.reads.iter().map(|&index| loans[index].data.bytes()).collect();
     let mut scratch = TensorData::zeros(TensorInfo::new(DataType::U8, [kernel.scratch_bytes()]))?;
-    let cycles = estimates(&code.sets[0].vertices)?[0].unwrap_or_else(|| code.sets[0].vertices[0].default_cycles());
+    let cycles = estimates(&Vec::from_iter(code.sets[0].on_tiles()))?[0]
+        .unwrap_or_else(|| code.sets[0].vertices[0].default_cycles());
     let operands = Operands { reads: &reads, shared: &[], writes: &mut writes, scratch: scratch.bytes_mut()? };
     kernel.run(operands, &ThreadPool::new(1, Isa::best()))?;
     for (&index, data) in kernel.buffers.writes.iter().zip(&written) {

@@ -1,23 +1,14 @@
 //! Recording a node, or its expansion.
 
 use std::panic::Location;
-use std::sync::Arc;
 
 use super::infer::{expand, infer_with_scalars};
 use super::recorder::{self, Expansion};
 use super::scopes::fail_as;
 use super::{contain, excess_precision, with_origin};
-use crate::ir::{Attributes, Control, Kind, OpCall, Schema, Slots, Tensor};
+use crate::ir::{Control, Kind, OpCall, Slots, Tensor, Way};
 use crate::primitives::Primitive;
 use crate::types::{TensorData, TensorInfo};
-
-/// Records an op. Its attributes must be complete. After an error there are no outputs.
-#[track_caller]
-pub fn apply(schema: &'static Schema, attributes: Attributes, inputs: Vec<Option<Tensor>>) -> Vec<Tensor> {
-    let call =
-        OpCall { schema, attributes: Arc::new(attributes), present: inputs.iter().map(Option::is_some).collect() };
-    record(Kind::Op(call), &inputs.into_iter().flatten().collect::<Vec<_>>())
-}
 
 /// Records a primitive.
 #[track_caller]
@@ -57,7 +48,7 @@ pub fn record(kind: Kind, inputs: &[Tensor]) -> Vec<Tensor> {
 /// As [`record`]. Knowing the outputs' types saves inferring them.
 pub(super) fn record_at(
     location: &'static Location<'static>,
-    kind: Kind,
+    mut kind: Kind,
     inputs: &[Tensor],
     outputs: Option<Vec<TensorInfo>>,
 ) -> Vec<Tensor> {
@@ -75,6 +66,9 @@ pub(super) fn record_at(
         let (origin, mut mode, may_widen) = recorder::with(|recorder| {
             (recorder.origin(op, location), recorder.settings.expansion, recorder.settings.excess_precision)
         })?;
+        if let (Kind::Op(call @ OpCall { way: None, .. }), Expansion::Preferring(order)) = (&mut kind, mode) {
+            call.way = order.iter().copied().find(|&way| call.schema.has(way));
+        }
         let widens = may_widen && excess_precision::applies(&kind, inputs, &origin);
         if widens && mode == Expansion::None {
             // Its primitives can tell moving halves from computing with them.
@@ -88,7 +82,7 @@ pub(super) fn record_at(
             (None, _) => infer_with_scalars(&kind, inputs).map(|(inputs, outputs)| (inputs, Some(outputs)))?,
         };
         match &kind {
-            Kind::Op(call) if expands(call.schema, mode) => {
+            Kind::Op(call) if expands(call, mode) => {
                 Ok(contain(|| with_origin(origin, || expand(call, &inputs, outputs))).unwrap_or_default())
             }
             _ if widens => excess_precision::record(kind, given, &outputs.unwrap_or_default(), origin),
@@ -98,8 +92,13 @@ pub(super) fn record_at(
     attempt().map_err(|error| fail_as(op, location, error)).unwrap_or_default()
 }
 
-fn expands(schema: &Schema, mode: Expansion) -> bool {
-    let has_own_gradient = schema.grad.is_some() || schema.no_grad;
-    let is_wanted = mode == Expansion::All || (mode == Expansion::WithoutGradient && !has_own_gradient);
-    schema.inline || (is_wanted && schema.expand.is_some())
+fn expands(&OpCall { schema, way, .. }: &OpCall, mode: Expansion) -> bool {
+    let is_wanted = match mode {
+        Expansion::None => false,
+        Expansion::WithoutGradient => schema.only_expands() && schema.grad.is_none() && !schema.no_grad,
+        Expansion::All | Expansion::Preferring(_) => {
+            schema.has(Way::Expand) && way.is_none_or(|way| way == Way::Expand)
+        }
+    };
+    schema.inline || is_wanted
 }

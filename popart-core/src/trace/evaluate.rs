@@ -12,7 +12,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::rebuild;
 use super::recorder::{self, Expansion, Outer, Settings};
 use super::values::{Known, Values};
-use crate::ir::{Graph, Guard, Kind, Node, Port, Tensor, TensorId, Variable};
+use crate::ir::{Graph, Guard, Kind, Node, Port, Tensor, TensorId, Variable, Way};
 use crate::lowering::{Plain, lower};
 use crate::runtime::{Executable, kernels};
 use crate::types::{Error, ErrorKind, Result, TensorData, bail, ensure};
@@ -24,10 +24,14 @@ impl Values {
             return Ok(Vec::new());
         }
         let training = recorder::with(|recorder| recorder.settings.training).unwrap_or_default();
-        let settings = Settings { training, expansion: Expansion::All, ..Settings::default() };
+        let settings = Settings { training, expansion: Expansion::Preferring(Way::ON_HOST), ..Settings::default() };
         let graph = rebuild(graph, settings, &mut |_, _| None)?;
         let mut nodes = graph.subgraphs().into_iter().flat_map(|subgraph| &subgraph.nodes).chain(&graph.nodes);
-        if let Some(node) = nodes.find(|node| matches!(node.kind, Kind::Op(_) | Kind::Mode | Kind::Gradient)) {
+        let needs_session = |node: &&Node| match &node.kind {
+            Kind::Op(call) => call.way.is_none() || call.schema.side_effect,
+            kind => matches!(kind, Kind::Mode | Kind::Gradient),
+        };
+        if let Some(node) = nodes.find(needs_session) {
             return Err(Error::new("its result decides a shape, but isn't known until the graph runs").at(&node.origin));
         }
         let (program, pool) = (Arc::new(lower(&graph, &mut Plain, 1)?), kernels::this_thread());

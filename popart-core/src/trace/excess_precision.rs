@@ -25,7 +25,7 @@ pub(super) fn applies(kind: &Kind, inputs: &[Tensor], origin: &Origin) -> bool {
         Kind::Primitive(Map(Function::Bitcast(_))) => false,
         Kind::Primitive(Map(Function::Cast(to))) if to.is_half() => true,
         Kind::Primitive(_) => any(holds_halves),
-        Kind::Op(call) => call.schema.expand.is_some() && any(holds_halves),
+        Kind::Op(call) => call.schema.only_expands() && any(holds_halves),
         _ => false,
     }
 }

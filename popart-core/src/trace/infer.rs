@@ -19,7 +19,7 @@ pub fn expansion(call: &OpCall, inputs: &[TensorInfo]) -> Result<Graph> {
 }
 
 /// Records an op's expansion, which must give `expected` if that is known.
-pub(super) fn expand(call: &OpCall, inputs: &[Tensor], expected: Option<Vec<TensorInfo>>) -> Vec<Tensor> {
+pub fn expand(call: &OpCall, inputs: &[Tensor], expected: Option<Vec<TensorInfo>>) -> Vec<Tensor> {
     let run = || {
         let Some(hook) = call.schema.expand else { bail!("it has neither a shape rule nor an expansion") };
         check_arity(call)?;

@@ -5,6 +5,7 @@
 
 mod apply;
 mod builder;
+mod call;
 mod control;
 mod evaluate;
 mod excess_precision;
@@ -22,12 +23,13 @@ mod values;
 mod variables;
 mod verify;
 
-pub use apply::{apply, constant, gradient, primitive, record, training};
+pub use apply::{constant, gradient, primitive, record, training};
 pub use builder::Builder;
+pub use call::{apply, call};
 pub use control::{Subgraph, cond, repeat, while_loop};
 pub use excess_precision::{has_excess_precision, unrounded};
 pub use graphs::{add_metadata, has_attention, input, local, open_graph, output, recorded_between, replicas, trace};
-pub use infer::expansion;
+pub use infer::{expand, expansion};
 pub use model::{Dimension, Model, TensorSpec};
 pub use op::{Expand, Grad, Infer, Lower, Op};
 pub use recorder::{Expansion, MAX_DEPTH, Settings};

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use rustc_hash::FxHashMap;
 
 use super::values::{Known, Values};
-use crate::ir::{FrameId, Graph, GraphId, Handle, Kind, Tensor, TensorId, Variable};
+use crate::ir::{FrameId, Graph, GraphId, Handle, Kind, Tensor, TensorId, Variable, Way};
 use crate::types::{Error, Marks, Origin, Result, Source, TensorInfo, bail, ensure};
 
 /// The deepest that subgraphs can nest.
@@ -39,10 +39,12 @@ pub enum Expansion {
     /// Only the inline ones.
     #[default]
     None,
-    /// Those that say nothing of their gradient.
+    /// Those that say nothing of their gradient, and have no other way to run.
     WithoutGradient,
-    /// All that can be.
+    /// All that can be, unless they have been given another way.
     All,
+    /// Those whose first way in this order it is. The others are given theirs.
+    Preferring(&'static [Way]),
 }
 
 /// Something outside a subgraph that it uses, and that becomes one of its inputs.

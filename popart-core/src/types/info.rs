@@ -55,6 +55,15 @@ impl TensorInfo {
         Self { data_type, shape: self.shape.clone() }
     }
 
+    /// Where an element is along each axis, given its row-major index.
+    pub(crate) fn position(&self, mut index: usize) -> Vec<usize> {
+        let mut position = self.shape().to_vec();
+        for length in position.iter_mut().rev() {
+            (*length, index) = (index % *length, index / *length);
+        }
+        position
+    }
+
     /// The same element type with another shape.
     pub fn with_shape(&self, shape: impl AsRef<[usize]>) -> Self {
         Self::new(self.data_type, shape)

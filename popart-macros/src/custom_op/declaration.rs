@@ -20,6 +20,8 @@ pub struct Declaration {
     pub docs: Vec<syn::Attribute>,
     pub function: Ident,
     pub signature: Signature,
+    /// Each output and axis that was written `..=bound`, and that the signature has the bound for.
+    pub bounded: Vec<(usize, isize)>,
     /// The signature as it was written.
     pub written: String,
     pub attributes: Vec<Attribute>,
@@ -59,7 +61,7 @@ impl Declaration {
             return Err(Error::new_spanned(fields, "an op's fields are its attributes, and need names"));
         }
         let mut options = Options::parse.parse2(desugar::types(&Vec::from_iter(options)))?;
-        let Some((signature, written)) = options.signature.take() else {
+        let Some((mut signature, written)) = options.signature.take() else {
             return Err(Error::new(Span::call_site(), "an op needs a signature: `signature = (x: T[..s]) -> T[..s]`"));
         };
         let op = Self {
@@ -67,6 +69,7 @@ impl Declaration {
             vis: item.vis.clone(),
             docs: docs(&item.attrs),
             function: options.function.take().unwrap_or_else(|| function_name(&item.ident)),
+            bounded: take_bounds(&mut signature.result, &item.ident)?,
             signature,
             written,
             attributes: item.fields.iter().map(Attribute::new).collect::<Result<_>>()?,
@@ -97,6 +100,10 @@ impl Declaration {
             let message = "a `rule` gives a fixed number of outputs: implement `Infer` instead";
             return Err(Error::new_spanned(rule, message));
         }
+        if self.options.side_effect && !self.bounded.is_empty() {
+            let message = "an op with a bounded result may run twice, so it can't have a side effect";
+            return Err(Error::new(self.ty.span(), message));
+        }
         let bound =
             |name: &Ident| self.signature.binds(name) || !names::is_lower_case(name) || names::is_primitive(name);
         match self.signature.lone_names().find(|name| !bound(name)) {
@@ -105,6 +112,12 @@ impl Declaration {
             }
             None => Ok(()),
         }
+    }
+
+    /// [`bounded`](Self::bounded), as a slice.
+    pub fn bounded_axes(&self) -> TokenStream {
+        let axes = self.bounded.iter().map(|(output, axis)| quote!((#output, #axis)));
+        quote!(&[#(#axes),*])
     }
 
     /// The attributes that have no default, and so are parameters of the function.
@@ -146,6 +159,21 @@ impl Declaration {
         let inputs = self.signature.parameters.iter().map(|input| (&input.name, rust_type(&input.ty, private)));
         inputs.chain(self.required().map(|attribute| (&attribute.name, attribute.ty.to_token_stream()))).collect()
     }
+}
+
+fn take_bounds(result: &mut Type, op: &Ident) -> Result<Vec<(usize, isize)>> {
+    let outputs = if let Type::Tuple(outputs) = result { &mut outputs[..] } else { std::slice::from_mut(result) };
+    let (last, mut bounded) = (outputs.len().saturating_sub(1), Vec::new());
+    for (index, output) in outputs.iter_mut().enumerate() {
+        if let Type::Tensor(tensor) = output {
+            bounded.extend(tensor.take_bounds().into_iter().map(|axis| (index, axis)));
+        }
+    }
+    if bounded.iter().any(|&(index, _)| index == last) {
+        let message = "an op with a bounded result gives its length as the last output: `-> (f32[..=n], i64[])`";
+        return Err(Error::new(op.span(), message));
+    }
+    Ok(bounded)
 }
 
 /// The Rust type of an op's input, or of its outputs.

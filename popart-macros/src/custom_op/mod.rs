@@ -5,6 +5,7 @@
 
 mod declaration;
 mod function;
+mod hints;
 mod schema;
 mod twin;
 

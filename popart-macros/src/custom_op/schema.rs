@@ -5,7 +5,7 @@ use quote::{ToTokens, quote, quote_spanned};
 
 use super::declaration::{Attribute, Declaration, rust_type};
 use super::function::{default_value, group};
-use super::twin;
+use super::{hints, twin};
 use crate::paths::{self, local};
 use crate::syntax::names;
 
@@ -59,9 +59,12 @@ fn schema(op: &Declaration) -> TokenStream {
     let (inputs, side_effect, inline, no_grad) =
         (op.input_counts(), options.side_effect, options.inline, options.no_grad);
     let declared_at = quote_spanned!(ty.span()=> (::core::file!(), ::core::line!()));
+    let (bounded, attributes, shapes) = (op.bounded_axes(), local("attributes"), local("shapes"));
+    let hints = hints::hints(op);
     quote! {{
         use __popart::hooks::Absent as _;
         type __Hooks = __popart::hooks::Probe<#ty>;
+        #hints
         __popart::Schema {
             domain: #domain,
             name: #name,
@@ -71,12 +74,16 @@ fn schema(op: &Declaration) -> TokenStream {
             side_effect: #side_effect,
             inline: #inline,
             no_grad: #no_grad,
+            bounded: #bounded,
             declared_at: #declared_at,
             complete: __popart::hooks::complete::<#ty>,
+            check: |#attributes, #shapes| <#twin as __popart::OpTwin>::DECLARED.partial(#attributes, #shapes),
             infer: <#twin as __popart::OpTwin>::INFER,
             expand: <#twin as __popart::OpTwin>::EXPAND,
             grad: __Hooks::GRAD,
-            lower: __popart::first_hook(__popart::first_hook(__Hooks::GROW, __Hooks::COMPUTE), __Hooks::LOWER),
+            compute: __Hooks::COMPUTE,
+            grow: __Hooks::GROW,
+            lower: __Hooks::LOWER,
         }
     }}
 }

@@ -58,13 +58,17 @@ pub fn implement(op: &Declaration) -> TokenStream {
     let (texts, inputs) = (parameters.iter().map(|(name, _)| names::text(name)), op.signature.parameters.len());
     let list = parameters.iter().rev().fold(quote!(()), |rest, (_, ty)| quote!((#ty, #rest)));
     let (is_built_in, ends_in_list) = (paths::inside_popart(), op.list_position().is_some());
+    let bounded = op.bounded_axes();
     let is_complete =
         op.fixed_outputs().is_some_and(|all| op.options.rule.is_some() || all.iter().all(|it| it.is_complete()));
     quote! {
         #[allow(dead_code, non_upper_case_globals, unused_variables)]
         impl #twin {
             #(#keys)*
-            #vis const fn __rule(self, #call: &__popart::Call<'_>) -> __popart::Verdict { #rule }
+            #vis const fn __rule(self, #call: &__popart::Call<'_>) -> __popart::Verdict {
+                __popart::Accept(__popart::check!(Self::__bounds(#call)).without_lengths(#bounded))
+            }
+            const fn __bounds(#call: &__popart::Call<'_>) -> __popart::Verdict { #rule }
         }
 
         impl __popart::Twin for #twin {
@@ -80,7 +84,7 @@ pub fn implement(op: &Declaration) -> TokenStream {
                     parameters: &[#(#texts),*],
                     inputs: #inputs,
                     ends_in_list: #ends_in_list,
-                    rule: |#call| Self::__Twin.__rule(#call),
+                    rule: Self::__bounds,
                     is_complete: #is_complete,
                     infer: __popart::hooks::Probe::<#ty>::INFER,
                     expand: __popart::hooks::Probe::<#ty>::EXPAND,
@@ -90,7 +94,7 @@ pub fn implement(op: &Declaration) -> TokenStream {
     }
 }
 
-/// The body of `__rule`: the signature's checks, and then the outputs from the signature or from the `rule`.
+/// The rule, which gives bounded outputs at their bounds: the signature's checks, and then the outputs from the signature or from the `rule`.
 fn rule(op: &Declaration) -> TokenStream {
     let (signature, call) = (&op.signature, local("call"));
     let needed = op.parameters(&TokenStream::new()).into_iter().enumerate().map(|(position, (name, _))| {
@@ -105,9 +109,13 @@ fn rule(op: &Declaration) -> TokenStream {
         let default = values::of(attribute.default.as_ref()?, &|_| None);
         Some(quote!(let #variable = #default; let #variable = #call.named(#text, #variable);))
     });
+    let lists = op.attributes.iter().map(|attribute| {
+        let (variable, ty) = (Signature::variable(&attribute.name), &attribute.ty);
+        quote!(let #variable = [#variable]; let #variable = __popart::attribute::<#ty>(&#variable);)
+    });
     let count = op.list_position().map(|position| {
         let (list, counts) = (Signature::variable(&signature.parameters[position].name), op.input_counts());
-        quote!(__popart::check!(__popart::expect_inputs(#position, #list.count(), #counts));)
+        quote!(__popart::check!(__popart::expect_inputs(#position, #list.parts(), #counts));)
     });
     let known = |expr: &Expr| attribute(op, expr).or_else(|| signature.known(expr));
     let meaning = |expr: &Expr, role| signature::constant_meaning(expr, role, &known);
@@ -124,7 +132,7 @@ fn rule(op: &Declaration) -> TokenStream {
         if !#call.has_only(&[#(#names),*]) {
             return __popart::Accept(__popart::Outputs::UNKNOWN);
         }
-        #(#needed)* #(#named)* #count #bound #checks __popart::Accept(#outputs)
+        #(#needed)* #(#named)* #(#lists)* #count #bound #checks __popart::Accept(#outputs)
     }
 }
 

@@ -222,10 +222,10 @@ fn find_sources(name: &Ident, ty: &Type, value: &TokenStream, sources: &mut Vec<
             }
         }
         Type::Optional(inner) => find_sources(name, inner, value, sources),
-        Type::List(inner) => find_sources(name, inner, &quote!(#value.item(0)), sources),
+        Type::List(inner) => find_sources(name, inner, &quote!(#value.part(0)), sources),
         Type::Tuple(items) => {
             for (index, item) in items.iter().enumerate() {
-                find_sources(name, item, &quote!(#value.item(#index)), sources);
+                find_sources(name, item, &quote!(#value.part(#index)), sources);
             }
         }
         Type::Host => {}
@@ -252,7 +252,7 @@ pub fn each_tensor(
         Type::Tuple(items) => items
             .iter()
             .enumerate()
-            .map(|(index, item)| each_tensor(item, &quote!(#value.item(#index)), visit))
+            .map(|(index, item)| each_tensor(item, &quote!(#value.part(#index)), visit))
             .collect(),
         Type::List(inner) => {
             let (index, item) = (local("index"), local("item"));
@@ -262,8 +262,8 @@ pub fn each_tensor(
             }
             quote! {
                 let mut #index = 0;
-                while __popart::has_item(#value.count(), #index) {
-                    let #item = &#value.item(#index);
+                while __popart::has_item(#value.parts(), #index) {
+                    let #item = &#value.part(#index);
                     #index += 1;
                     { #body }
                 }
@@ -291,6 +291,11 @@ pub fn declared(tensor: &TensorType, actual: Option<&TokenStream>, meaning: Mean
     let element = tensor.element.as_ref().map_or_else(values::unknown, |element| meaning(element, Role::Element));
     let dims = tensor.dims.iter().enumerate().map(|(index, dim)| match (dim, actual) {
         (Dimension::Any, _) => quote!(.push(__popart::Dim::Unknown)),
+        (Dimension::Bounded(bound), _) => {
+            let error = Error::new_spanned(bound, "only an op's result can have a bound: write `_` for any length");
+            let error = error.into_compile_error();
+            quote!(.push({ #error __popart::Dim::Unknown }))
+        }
         (Dimension::Single(expr), _) => {
             let length = meaning(expr, Role::Length);
             quote!(.push(#length.dim()))

@@ -36,6 +36,8 @@ pub enum Dimension {
     Rest(Option<Expr>),
     /// A name, or any other Rust expression.
     Single(Expr),
+    /// `..=bound`, which only an op's result can have.
+    Bounded(Expr),
 }
 
 impl Type {
@@ -117,6 +119,18 @@ impl TensorType {
     pub fn is_complete(&self) -> bool {
         self.element.is_some() && !self.dims.iter().any(|dim| matches!(dim, Dimension::Any | Dimension::Rest(None)))
     }
+
+    /// Puts each `..=bound`'s bound in its place, and gives their axes. Those after a `..` count from the end.
+    pub fn take_bounds(&mut self) -> Vec<isize> {
+        let (rest, rank, mut axes) = (self.rest(), self.dims.len(), Vec::new());
+        for (axis, dim) in self.dims.iter_mut().enumerate() {
+            if let Dimension::Bounded(bound) = dim {
+                *dim = if let Expr::Infer(_) = bound { Dimension::Any } else { Dimension::Single(bound.clone()) };
+                axes.push(axis as isize - if rest.is_some_and(|rest| rest < axis) { rank as isize } else { 0 });
+            }
+        }
+        axes
+    }
 }
 
 impl Parse for TensorType {
@@ -140,6 +154,9 @@ impl Parse for Dimension {
     fn parse(input: ParseStream) -> Result<Self> {
         Ok(match input.parse()? {
             Expr::Infer(_) => Self::Any,
+            Expr::Range(syn::ExprRange {
+                start: None, limits: syn::RangeLimits::Closed(_), end: Some(end), ..
+            }) => Self::Bounded(*end),
             Expr::Range(range) if range.start.is_none() => Self::Rest(range.end.map(|end| *end)),
             expr => Self::Single(expr),
         })

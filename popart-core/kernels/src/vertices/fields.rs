@@ -92,18 +92,23 @@ impl<'a> Fields<'a> {
     }
 }
 
-/// Empty bytes needn't be aligned.
 #[inline(always)]
 fn elements<T: CheckedBitPattern>(bytes: &[u8]) -> &[T] {
-    if bytes.is_empty() { &[] } else { bytemuck::checked::try_cast_slice(bytes).unwrap_or_else(|_| mistyped()) }
+    // SAFETY: the bytes are that many valid elements.
+    count::<T>(bytes).map_or(&[], |count| unsafe { slice::from_raw_parts(bytes.as_ptr().cast(), count) })
 }
 
 #[inline(always)]
 fn elements_mut<T: CheckedBitPattern + NoUninit>(bytes: &mut [u8]) -> &mut [T] {
-    if bytes.is_empty() { &mut [] } else { bytemuck::checked::try_cast_slice_mut(bytes).unwrap_or_else(|_| mistyped()) }
+    // SAFETY: as above, and any element that is written is valid bytes.
+    count::<T>(bytes).map_or(&mut [], |count| unsafe { slice::from_raw_parts_mut(bytes.as_mut_ptr().cast(), count) })
 }
 
-#[cold]
-fn mistyped() -> ! {
-    panic!("a field doesn't hold elements of its type")
+/// How many elements the bytes are, unless there are none, which needn't be aligned. Panics unless all are valid.
+#[inline(always)]
+fn count<T: CheckedBitPattern>(bytes: &[u8]) -> Option<usize> {
+    // Unlike bytemuck's own check of `bool`s, this doesn't stop early, and so is vectorised.
+    let are_valid = |all: &&[T::Bits]| all.iter().fold(true, |so_far, bits| so_far & T::is_valid_bit_pattern(bits));
+    let checked = || bytemuck::try_cast_slice(bytes).ok().filter(are_valid).expect("a field doesn't hold its type");
+    (!bytes.is_empty()).then(checked).map(<[_]>::len)
 }

@@ -1,6 +1,6 @@
 //! Running users' vertices in parallel, on pieces of a task's operands.
 //!
-//! Vertices run in batches that fit in L1. For each batch, its outputs are [poisoned](poison), its vertices run, and its
+//! Vertices run in batches that fit in L1. For each batch, its outputs are poisoned, its vertices run, and its
 //! outputs are scanned. A field is lent where it lies if it is contiguous, as is each row of a ragged one. Any other is
 //! gathered into scratch space, and scattered afterwards.
 

@@ -15,7 +15,7 @@ use popart_kernels::{Isa, ThreadPool};
 
 use super::backend::{Backend, Capabilities, Profiler};
 use crate::fusion::{FusionGraph, FusionOptions, REWRITES, Rewrite};
-use crate::ir::Graph;
+use crate::ir::{Graph, Way};
 use crate::lowering::{BasicBlock, Plain, Target, lower};
 use crate::passes::{BuiltIn, Switches};
 use crate::program::Program;
@@ -38,7 +38,7 @@ impl Cpu {
 impl Backend for Cpu {
     fn capabilities(&self) -> Capabilities {
         let attention = self.fusion.switches.has(BuiltIn::Attention) && !self.is_checked;
-        Capabilities { excess_precision: true, attention, profiles: false }
+        Capabilities { ways: Way::ON_HOST, excess_precision: true, attention, profiles: false }
     }
 
     fn compile(&self, graph: &Graph, pool: &ThreadPool) -> Result<(Executable, Option<Box<dyn Profiler>>)> {

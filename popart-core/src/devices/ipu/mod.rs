@@ -25,7 +25,7 @@ pub use options::IpuOptions;
 use popart_kernels::ThreadPool;
 
 use super::backend::{Backend, Capabilities, Profiler};
-use crate::ir::Graph;
+use crate::ir::{Graph, Way};
 use crate::lowering::lower;
 use crate::passes::outline;
 use crate::program::Program;
@@ -42,7 +42,7 @@ pub(super) struct Ipu {
 impl Backend for Ipu {
     fn capabilities(&self) -> Capabilities {
         // The estimates must be of the types and ops that the user wrote, so nothing is widened or fused.
-        Capabilities { excess_precision: false, attention: false, profiles: true }
+        Capabilities { ways: Way::ON_TILES, excess_precision: false, attention: false, profiles: true }
     }
 
     fn transform(&self, mut graph: Graph, has_effects: bool) -> Result<Graph> {

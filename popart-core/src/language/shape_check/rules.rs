@@ -75,7 +75,7 @@ pub const fn annotate(what: &str, value: Value<'_>, declared: Value<'_>) -> Verd
     };
     let (mut shapes, mut index) = ([Shape::UNKNOWN; 8], 0);
     while index < items.len() && index < shapes.len() {
-        shapes[index] = check!(conform(what, tensor(&value.item(index)), items[index].shape()));
+        shapes[index] = check!(conform(what, tensor(&value.part(index)), items[index].shape()));
         index += 1;
     }
     Accept(Outputs::several(shapes.split_at(index).0))

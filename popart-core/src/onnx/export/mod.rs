@@ -46,8 +46,13 @@ impl Session {
 impl Builder {
     /// What has been recorded so far, as the content of an ONNX file, or the first error.
     pub fn model_proto(&self) -> Result<Vec<u8>> {
-        encode(&export("main", self.ir()?.main_graph(), &Values::default())?)
+        to_bytes("main", self.ir()?.main_graph(), &Values::default())
     }
+}
+
+/// A traced graph as the content of a file.
+pub fn to_bytes(name: &str, graph: &Graph, values: &Values) -> Result<Vec<u8>> {
+    encode(&export(name, graph, values)?)
 }
 
 fn export(name: &str, graph: &Graph, values: &Values) -> Result<proto::Model> {

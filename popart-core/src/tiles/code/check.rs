@@ -16,8 +16,8 @@ impl TileCode {
     pub fn check(&mut self) -> Result<()> {
         self.check_as_it_is().or_else(|_| {
             // A spread vertex is checked as a whole, but its error names the part that is at fault.
-            for set in self.sets.iter_mut().filter_map(Arc::get_mut) {
-                (set.vertices, set.spread) = (set.on_tiles().into_owned(), None);
+            for set in self.sets.iter_mut().filter_map(Arc::get_mut).filter(|set| set.spread.is_some()) {
+                (set.vertices, set.spread) = (set.on_tiles().map(Cow::into_owned).collect(), None);
             }
             self.check_as_it_is()
         })

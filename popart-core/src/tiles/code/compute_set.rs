@@ -30,11 +30,16 @@ impl VertexSet {
     }
 
     /// The vertices that tiles run.
-    pub fn on_tiles(&self) -> Cow<'_, [MappedVertex]> {
-        match &self.spread {
-            Some(spread) => spread.parts().map(|(items, tile)| spread.part(&self.vertices[0], items, tile)).collect(),
-            None => Cow::Borrowed(&self.vertices),
-        }
+    pub fn on_tiles(&self) -> impl Iterator<Item = Cow<'_, MappedVertex>> {
+        let parts = self.spread.iter().flat_map(|spread| {
+            spread.tile_parts().map(|(items, tile)| Cow::Owned(spread.part(&self.vertices[0], items, tile)))
+        });
+        parts.chain(self.vertices.iter().filter(|_| self.spread.is_none()).map(Cow::Borrowed))
+    }
+
+    /// How many those are.
+    pub fn count_on_tiles(&self) -> usize {
+        self.spread.as_ref().map_or(self.vertices.len(), |spread| spread.tile_parts().count())
     }
 
     /// The edges of all its vertices.

@@ -17,6 +17,8 @@ pub(super) use vertex::{MappedVertex, TensorField};
 
 use super::view::{Elements, Region};
 use crate::ir::Graph;
+use crate::trace::{self, Expansion, Settings};
+use crate::types::Result;
 
 /// Variables, compute sets, and the statements that use them. All refer to each other by index.
 #[derive(Default)]
@@ -55,4 +57,9 @@ impl TileCode {
     pub fn whole(&self, variable: usize) -> Region {
         Region { variable, elements: 0..self.variables[variable].info.elements() }
     }
+}
+
+/// The ops that tile code calls, expanded.
+pub(super) fn expanded(ops: &Graph, expansion: Expansion) -> Result<Graph> {
+    trace::rebuild(ops, Settings { expansion, ..Settings::default() }, &mut |_, _| None)
 }

@@ -28,19 +28,19 @@ pub struct Spread {
     pub fields: Vec<Option<(Arc<Elements>, Rows)>>,
     /// What each tile has, in order. There is at least one item.
     pub shares: Vec<Part>,
-    /// How many parts a share has.
-    pub workers: usize,
+    /// The most parts that a share has.
+    pub parts: usize,
     /// The items that a tile's part is a multiple of.
     pub grain: usize,
-    /// Whether the user chose the parts, so that every device must keep to them.
+    /// Whether the vertex may rely on the parts, so that every device must keep to them.
     pub is_fixed: bool,
 }
 
 impl Spread {
     /// The parts that tiles run.
-    pub fn parts(&self) -> impl Iterator<Item = Part> {
+    pub fn tile_parts(&self) -> impl Iterator<Item = Part> {
         self.shares.iter().flat_map(|(share, tile)| {
-            let split = AxisSplit::even(share.len(), self.grain, self.workers, 0);
+            let split = AxisSplit::even(share.len(), self.grain, self.parts, 0);
             let parts = (0..split.parts).map(move |part| split.part(part));
             parts.map(|part| (share.start + part.start..share.start + part.end, *tile))
         })

@@ -35,12 +35,8 @@ pub struct Usage {
 
 impl TileVariable {
     /// Names an element, by its position along each axis.
-    pub fn element(&self, mut index: usize) -> String {
-        let mut position = self.info.shape().to_vec();
-        for length in position.iter_mut().rev() {
-            (*length, index) = (index % *length, index / *length);
-        }
-        format!("element {position:?} of {self}")
+    pub fn element(&self, index: usize) -> String {
+        format!("element {:?} of {self}", self.info.position(index))
     }
 }
 

@@ -1,6 +1,6 @@
 //! Grouping vertices into batches, and running those.
 
-use std::borrow::Borrow;
+use std::borrow::{Borrow, Cow};
 use std::sync::Mutex;
 
 use popart_kernels::ThreadPool;
@@ -48,15 +48,13 @@ pub enum Fault {
 impl BatchedVertices {
     /// If they are to be `restorable`, one that fails leaves its `InOut` fields as they were.
     pub fn new(
-        vertices: impl ExactSizeIterator<Item: Borrow<MappedVertex>>,
+        vertices: impl Iterator<Item: Borrow<MappedVertex>>,
+        count: usize,
         buffers: &TaskBuffers,
         is_restorable: bool,
         threads: usize,
     ) -> Self {
-        let most = vertices
-            .len()
-            .div_ceil(if threads == 1 { 1 } else { BATCHES_PER_THREAD * threads })
-            .min(MAX_BATCH_VERTICES);
+        let most = count.div_ceil(if threads == 1 { 1 } else { BATCHES_PER_THREAD * threads }).min(MAX_BATCH_VERTICES);
         let (mut planner, mut batches, mut states, mut bytes) =
             (Planner::default(), Vec::<Batch>::new(), Vec::new(), 0);
         for (number, vertex) in vertices.enumerate() {
@@ -144,12 +142,12 @@ impl Fault {
 }
 
 /// Each vertex's own cycle estimate, if it has one. Their fields see zeros.
-pub fn estimates(vertices: &[MappedVertex]) -> Result<Vec<Option<usize>>> {
+pub fn estimates(vertices: &[Cow<'_, MappedVertex>]) -> Result<Vec<Option<usize>>> {
     let (estimates, pool) = (Mutex::new(Vec::with_capacity(vertices.len())), kernels::this_thread());
     let (mut zeros, mut scratch) = (Bytes::default(), Bytes::default());
     for vertices in vertices.chunks(MAX_BATCH_VERTICES) {
         let (mut planner, mut end) = (Planner::default(), 0);
-        for field in vertices.iter().flat_map(MappedVertex::tensors) {
+        for field in vertices.iter().flat_map(|vertex| vertex.tensors()) {
             let region = Region { block: 0, start: end, length: field.bytes() };
             end += region.length.next_multiple_of(align_of::<u64>());
             // As an output it would be poisoned.
@@ -157,7 +155,7 @@ pub fn estimates(vertices: &[MappedVertex]) -> Result<Vec<Option<usize>>> {
         }
         planner.end_batch(false);
         let (batch, states) =
-            (Batches::new(planner), Vec::from_iter(vertices.iter().flat_map(MappedVertex::states).cloned()));
+            (Batches::new(planner), Vec::from_iter(vertices.iter().flat_map(|vertex| vertex.states()).cloned()));
         let estimate = |_, fields: Fields<'_>| {
             let mut binder = Binder::new(fields, &states, vertices.len());
             vertices.iter().try_for_each(|vertex| {

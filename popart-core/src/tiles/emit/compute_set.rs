@@ -8,7 +8,7 @@ use popart_kernels::memory::Bytes;
 use super::batches::{BATCH_WEIGHT, BatchedVertices, Fault, estimates, weight};
 use super::buffers::TaskBuffers;
 use crate::program::{Kernel, Operands};
-use crate::tiles::code::{MappedVertex, Part, VertexSet};
+use crate::tiles::code::{Part, VertexSet};
 use crate::tiles::machine::Work;
 use crate::tiles::machine::work::{Codelet, WorkBuilder};
 use crate::types::memory::at_least;
@@ -31,19 +31,19 @@ impl ComputeSetKernel {
     /// The kernel for this many threads of a device that has no tiles.
     pub fn for_host(set: Arc<VertexSet>, threads: usize) -> Self {
         let Some(spread) = set.spread.as_ref().filter(|spread| !spread.is_fixed) else {
-            return Self::of_tiles(set.clone(), &set.on_tiles(), threads);
+            return Self::of_tiles(set, threads);
         };
         let count = weight(spread.cut_fields(&set.vertices[0])).div_ceil(BATCH_WEIGHT);
         let (buffers, parts) = (TaskBuffers::new(set.footprint()), Vec::from_iter(spread.host_parts(count)));
         let vertices = parts.iter().map(|(items, tile)| spread.part(&set.vertices[0], items.clone(), *tile));
-        let vertices = BatchedVertices::new(vertices, &buffers, true, threads);
+        let vertices = BatchedVertices::new(vertices, parts.len(), &buffers, true, threads);
         Self { set, buffers, vertices, host_parts: Some(parts), threads }
     }
 
     /// The kernel that runs the very vertices that a chip would, and what each tile does.
     pub fn for_chip(set: Arc<VertexSet>, chip: usize, threads: usize) -> Result<(Self, Work)> {
-        let vertices = set.on_tiles();
-        let (kernel, mut list) = (Self::of_tiles(set.clone(), &vertices, threads), WorkBuilder::default());
+        let (kernel, mut list) = (Self::of_tiles(set.clone(), threads), WorkBuilder::default());
+        let vertices: Vec<_> = set.on_tiles().collect();
         let mut estimates = estimates(&vertices)?.into_iter();
         for alike in vertices.chunk_by(|a, b| std::ptr::eq(a.instance, b.instance)) {
             let name = alike[0].instance.name.into();
@@ -54,7 +54,7 @@ impl ComputeSetKernel {
                 list.add(vertex.tile, &codelet, vertex.instance.workers, cycles as u64, vertex.state_bytes());
             }
         }
-        for edge in vertices.iter().flat_map(MappedVertex::edges) {
+        for edge in vertices.iter().flat_map(|vertex| vertex.edges()) {
             let (tile, variable, elements) = (edge.vertex.tile, edge.region.variable, &edge.region.elements);
             if edge.direction.reads() {
                 list.read(tile, kernel.buffers.read(variable), elements.clone());
@@ -70,23 +70,24 @@ impl ComputeSetKernel {
         self.vertices.count()
     }
 
-    fn of_tiles(set: Arc<VertexSet>, vertices: &[MappedVertex], threads: usize) -> Self {
+    fn of_tiles(set: Arc<VertexSet>, threads: usize) -> Self {
         let buffers = TaskBuffers::new(set.footprint());
-        let vertices = BatchedVertices::new(vertices.iter(), &buffers, false, threads);
+        let vertices = BatchedVertices::new(set.on_tiles(), set.count_on_tiles(), &buffers, false, threads);
         Self { set, buffers, vertices, host_parts: None, threads }
     }
 
     /// One of the host's parts covers many of the tiles', so those run in its place to find the one to blame.
     fn blame(&self, number: usize, fault: Fault, operands: Operands<'_, '_>, pool: &ThreadPool) -> Result<Error> {
         let (Some(spread), Some(parts)) = (&self.set.spread, &self.host_parts) else {
-            return Ok(fault.blame(&self.set.on_tiles()[number]));
+            return Ok(fault.blame(&self.set.on_tiles().nth(number).expect("it has run")));
         };
         let (whole, (failed, tile)) = (&self.set.vertices[0], parts[number].clone());
         let within =
-            spread.parts().map(|(items, tile)| (items.start.max(failed.start)..items.end.min(failed.end), tile));
+            spread.tile_parts().map(|(items, tile)| (items.start.max(failed.start)..items.end.min(failed.end), tile));
         let within = within.filter(|(items, _)| !items.is_empty());
         let vertices: Vec<_> = within.map(|(items, tile)| spread.part(whole, items, tile)).collect();
-        let (batched, mut scratch) = (BatchedVertices::new(vertices.iter(), &self.buffers, false, 1), Bytes::default());
+        let (batched, mut scratch) =
+            (BatchedVertices::new(vertices.iter(), vertices.len(), &self.buffers, false, 1), Bytes::default());
         let scratch = at_least(&mut scratch, batched.scratch_bytes(1), "a vertex's fields")?;
         Ok(match batched.run(Operands { scratch, ..operands }, &ThreadPool::new(1, pool.isa())) {
             Err((number, fault)) => fault.blame(&vertices[number]),

@@ -12,12 +12,13 @@ use buffers::TaskBuffers;
 pub(super) use compute_set::ComputeSetKernel;
 use copy::{ViewCopy, Zeros};
 
-use super::code::{Callee, Footprint, Line, Sequence, Statement, TileCode, TileVariable};
+use super::code::{Callee, Footprint, Line, Sequence, Statement, TileCode, TileVariable, expanded};
 use super::machine::mapping::{Interval, Regions};
 use super::machine::{Mapping, TileTables, Work};
 use super::view::Elements;
-use crate::ir::{Lowerer, Site};
+use crate::ir::{Lowerer, Site, Way};
 use crate::program::{self, BufferId, Custom, Kernel, Request, Step, Storage, TaskId, Value};
+use crate::trace::Expansion;
 use crate::types::{Origin, Result, Source, ensure};
 
 /// The device's tables, if it has tiles.
@@ -140,7 +141,9 @@ impl Emitter<'_> {
                 self.lowerer.program().run(program::Action::Host(request), reads, outputs, &origin);
             }
             Callee::Ops(graph) => {
-                for (result, output) in self.lowerer.inline(graph, &inputs)?.into_iter().zip(outputs) {
+                let ways = if self.chip.is_some() { Way::ON_TILES } else { Way::ON_HOST };
+                let graph = expanded(graph, Expansion::Preferring(ways))?;
+                for (result, output) in self.lowerer.inline(&graph, &inputs)?.into_iter().zip(outputs) {
                     self.lowerer.program().copy(result.buffer, output, &origin);
                 }
             }

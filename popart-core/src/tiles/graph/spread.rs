@@ -23,7 +23,7 @@ impl TileGraph {
     ///
     /// A part runs on the tile that holds its share of the first field that is written, and a tile's workers share its
     /// parts. Written fields that have no mapping yet are mapped to suit. The CPU takes larger parts, so results mustn't
-    /// depend on where they end. Only a `MultiVertex` over a mapping of your own has the same parts on both devices.
+    /// depend on where they end. It keeps to single rows, and to a `MultiVertex`'s shares of a mapping of your own.
     #[track_caller]
     pub fn spread(&mut self, vertex: impl Into<Wiring<Connection>>) {
         let (wiring, line) = (vertex.into(), Location::caller());
@@ -61,9 +61,13 @@ impl TileGraph {
             }
         }
         let is_multi = instance.workers == Workers::All;
-        let (grain, workers) = (first.grain, if is_multi { 1 } else { WORKERS });
+        let (grain, parts, is_fixed) = match fields.iter().flatten().any(|field| field.takes_one_row) {
+            true => (1, usize::MAX, true),
+            false if is_multi => (first.grain, 1, is_own_mapping),
+            false => (first.grain, WORKERS, false),
+        };
         let fields = fields.into_iter().map(|field| field.and_then(|it| Some((it.view?, it.items)))).collect();
-        Ok(Spread { fields, shares, workers, grain, is_fixed: is_multi && is_own_mapping })
+        Ok(Spread { fields, shares, parts, grain, is_fixed })
     }
 
     /// How a field is cut, unless every part gets all of it.
@@ -82,7 +86,14 @@ impl TileGraph {
         let elements = || Rows::Even(view.as_ref().map_or(0, |view| view.info.elements()), 1);
         let rows = connection.rows_as(form).map_err(blame)?;
         let (items, grain) = rows.map_or_else(|| (elements(), VECTOR_BYTES / data_type.size()), |rows| (rows, 1));
-        Ok(Some(Cut { name, direction, view, items, grain }))
+        Ok(Some(Cut {
+            name,
+            direction,
+            view,
+            items,
+            grain,
+            takes_one_row: form == Form::Vector && connection.share == Share::Rows,
+        }))
     }
 
     /// The items that each tile holds of a field, and whether that isn't how they would be mapped by default.
@@ -111,4 +122,5 @@ struct Cut {
     items: Rows,
     /// The items in one of a tile's vectors, or 1 if they are rows.
     grain: usize,
+    takes_one_row: bool,
 }

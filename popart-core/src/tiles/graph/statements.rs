@@ -6,7 +6,7 @@ use std::panic::Location;
 use super::{ComputeSet, TileGraph};
 use crate::ir::{Graph, Kind, Slot, Tensor};
 use crate::tiles::View;
-use crate::tiles::code::{Callee, Footprint, Line, Sequence, Statement};
+use crate::tiles::code::{Callee, Footprint, Line, Sequence, Statement, expanded};
 use crate::trace::{self, Expansion, Settings};
 use crate::types::{DataType, Error, Result, TensorInfo, ensure};
 
@@ -87,11 +87,12 @@ impl TileGraph {
         let line = Location::caller();
         let results = self.attempt(|graph| {
             inputs.iter().try_for_each(|input| graph.own(input).map(drop))?;
-            let ops = trace::trace(Settings { expansion: Expansion::All, ..Settings::default() }, || {
+            let ops = trace::trace(Settings::default(), || {
                 let tensors = std::array::from_fn(|index| trace::input(&index.to_string(), inputs[index].info()));
                 trace::marked(graph.marks, || body(tensors)).into_iter().for_each(|result| trace::output("", result));
             })?;
-            check_is_plain(&ops)?;
+            // The device isn't known yet, so the ops are kept as they are.
+            check_is_plain(&expanded(&ops, Expansion::All)?)?;
             let infos = ops.port_infos(&ops.outputs);
             graph.push_call(Callee::Ops(Box::new(ops)), inputs, infos, line)
         });

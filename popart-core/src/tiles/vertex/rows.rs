@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 /// Rows that follow each other.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub enum Rows {
     /// This many, of this length.
     Even(usize, usize),

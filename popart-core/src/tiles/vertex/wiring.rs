@@ -119,7 +119,7 @@ pub trait Connect<C> {
 }
 
 /// The views that a field is connected to, as one.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct Connection {
     /// The elements, unless the list of views is empty.
     pub(in crate::tiles) view: Option<View>,
@@ -129,7 +129,7 @@ pub struct Connection {
 }
 
 /// What each part of a spread vertex gets of a view.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Share {
     /// Elements of a vector, rows of a ragged field, and all of a scalar.
     ByForm,
@@ -141,8 +141,8 @@ pub enum Share {
 
 /// How [`spread`](crate::tiles::TileGraph::spread) is to share a view out. The result connects to a field as a view does.
 impl View {
-    /// Each part gets whole rows, which lie along the last axis. A ragged field sees them one by one, and a vector field
-    /// one after another.
+    /// It is cut between its rows, which lie along the last axis. A vector field gets one row, so that each row has a
+    /// vertex of its own. A ragged field gets several, which is cheaper if they are short.
     pub fn rows(&self) -> Connection {
         Connection { share: Share::Rows, ..self.connect() }
     }

@@ -32,7 +32,7 @@ impl Checker<'_> {
             Expr::Closure(closure) => self.closure(closure),
             Expr::Field(syn::ExprField { base, member: Member::Unnamed(field), .. }) => {
                 let (tuple, index) = (self.expr(base)?, field.index as usize);
-                Some(self.define(quote!(#tuple.item(#index))))
+                Some(self.define(quote!(#tuple.part(#index))))
             }
             Expr::ForLoop(for_loop) => self.for_loop(for_loop),
             Expr::If(branch) => self.branch(branch),

@@ -270,7 +270,7 @@ impl Checker<'_> {
             }
         };
         for (index, item) in items.iter().enumerate() {
-            let value = value.as_ref().map(|tuple| self.define(quote!(#tuple.item(#index))));
+            let value = value.as_ref().map(|tuple| self.define(quote!(#tuple.part(#index))));
             self.bind(item, value, is_free);
         }
     }

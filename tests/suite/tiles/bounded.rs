@@ -1,0 +1,84 @@
+//! Results whose lengths depend on the data.
+
+use popart::prelude::*;
+use popart::{OpCheck, Result};
+
+use crate::common::{assert_fails, devices};
+
+/// The positive elements, and where they were. `lie` is added to their count.
+#[custom_op(signature = (x: f32[n]) -> (f32[..=n], i64[1, ..=n], i64[]))]
+struct Positives {
+    #[default]
+    lie: i64,
+}
+
+impl Compute for Positives {
+    fn compute(&self, x: Operand, (mut kept, mut at, mut count): (OperandMut, OperandMut, OperandMut)) -> Result<()> {
+        let (kept, at, count) = (kept.as_slice_mut::<f32>()?, at.as_slice_mut::<i64>()?, count.as_slice_mut::<i64>()?);
+        let found = (0..).zip(x.as_slice::<f32>()?).filter(|(_, x)| **x > 0.0);
+        count[0] = self.lie
+            + found.enumerate().map(|(place, (index, &x))| (kept[place], at[place]) = (x, index)).count() as i64;
+        Ok(())
+    }
+}
+
+graph! {
+    impl Grad for Positives {
+        fn grad(&self, x: f32[n], outputs: (f32[n], i64[1, n], i64[]), gradients: (f32[n], i64[1, n], i64[])) -> f32[n] {
+            scatter(zeros_like(x), outputs.1[0], gradients.0, axis = 0, reduction = "sum")
+        }
+    }
+
+    fn doubled(x: f32[n], lie: i64) -> (f32[_], i64[1, _], f32[]) {
+        let (kept, at, _) = positives(x * 2.0, lie = lie);
+        (kept, at, mean(kept))
+    }
+
+    fn loss(x: f32[4]) -> f32[] {
+        var w: f32[4] = init::ones();
+        mean(positives(x * w).0)
+    }
+
+    /// `cargo check` mustn't take the bound for the length.
+    fn exactly_two(x: f32[5]) -> f32[2] {
+        positives(x).0
+    }
+}
+
+type Found = (Array1<f32>, Array2<i64>, f32);
+
+#[test]
+fn the_length_follows_each_calls_data() -> Result<()> {
+    for device in devices() {
+        let mut session = InferenceSession::new(doubled::model(0), &device)?;
+        for _ in 0..2 {
+            assert_eq!(session.call::<Found>(array![1f32, -1., 2.])?, (array![2., 4.], array![[0, 2]], 3.));
+            assert_eq!(session.call::<Found>(array![-1f32, 5., 0.])?, (array![10.], array![[1]], 10.));
+            assert_eq!(session.call::<Found>(array![1f32, 1., 4.])?.2, 4.);
+            assert_eq!(session.call::<Found>(array![0f32, 0., 0.])?.1.shape(), [1, 0]);
+        }
+        let large = Array1::from_shape_fn(100_000, |index| if index % 1000 == 7 { 1f32 } else { 0.0 });
+        assert_eq!(session.call::<Found>(&large)?.1, Array2::from_shape_fn((1, 100), |(_, it)| it as i64 * 1000 + 7));
+        let mut session = InferenceSession::new(exactly_two::model(), &device)?;
+        assert_eq!(session.call::<Array1<f32>>(array![0f32, 1., 0., 0., 2.])?, array![1., 2.]);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_length_beyond_the_bound_is_an_error() -> Result<()> {
+    for (lie, length) in [(1, "3"), (-3, "-1")] {
+        let outcome = InferenceSession::new(doubled::model(lie), &Device::cpu())?.call::<Found>(array![1f32, 1.]);
+        assert_fails(outcome, &[&format!("positives: it gives a length of {length}, but its bound is 2"), file!()]);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_gradient_flows_through_what_is_kept() -> Result<()> {
+    for device in devices() {
+        let mut session = TrainingSession::new(loss::model(), Sgd::new(0.25), &device)?;
+        assert_eq!([session.step(array![2f32, -1., 4., 0.])?, session.step(array![4f32, 4., 4., 4.])?], [3., 3.25]);
+    }
+    OpCheck::new(Positives::new()).run(array![1f32, -2., 3.])
+}
