@@ -1,6 +1,10 @@
 //! Ops whose results' sizes depend on data. The device marks what to keep, and the host reads only how many that is.
 
+use popart_macros::custom_op;
+
 use super::prelude::*;
+use crate::host::{Compute, Operand, OperandMut};
+use crate::trace::Expand;
 
 operators! {
     NonZero 9 (x) => {
@@ -17,14 +21,35 @@ operators! {
 /// The positions, in row-major order, at which a mask is true.
 pub fn nonzero_positions(mask: Tensor) -> Result<Tensor> {
     ensure!(mask.data_type() == DataType::Bool, "expected bools, but found {}", mask.info());
-    let length = mask.info().elements();
-    let mask = reshaped(mask, &[length]);
-    let ones = converted(mask, DataType::I64);
-    let count = natural(summed(ones, &[0]).value()?.to_i64s()?[0])?;
-    // All that isn't marked goes to one spare place at the end.
-    let targets = select(mask, scanned(ones, Reduction::Sum, 0) - 1, count);
-    let places = filled(&TensorInfo::new(DataType::I64, [count + 1]), 0.0);
-    Ok(sliced(scatter_elements(places, targets, iota(DataType::I64, length, 0), 0, None), 0, 0, count))
+    Ok(true_positions(reshaped(mask, &[mask.info().elements()])).0)
+}
+
+/// Stream compaction. The host does in one pass what the expansion does with a scan and a scatter.
+#[custom_op(no_grad, signature = (mask: bool[n]) -> (i64[..=n], i64[]))]
+struct TruePositions;
+
+impl Expand for TruePositions {
+    fn expand(&self, mask: Tensor) -> (Tensor, Tensor) {
+        let (length, ones) = (mask.dim(0), converted(mask, DataType::I64));
+        // All that isn't marked goes to one spare place at the end.
+        let targets = select(mask, scanned(ones, Reduction::Sum, 0) - 1, length);
+        let places = filled(&TensorInfo::new(DataType::I64, [length + 1]), 0.0);
+        let places = scatter_elements(places, targets, iota(DataType::I64, length, 0), 0, None);
+        (sliced(places, 0, 0, length), reshaped(summed(ones, &[0]), &[]))
+    }
+}
+
+impl Compute for TruePositions {
+    fn compute(&self, mask: Operand<'_>, (mut places, mut count): (OperandMut<'_>, OperandMut<'_>)) -> Result<()> {
+        let (places, mut found) = (places.as_slice_mut::<i64>()?, 0);
+        // A branch would be mispredicted, so each position is written, and stays only if it is marked.
+        for (position, &is_marked) in (0..).zip(mask.as_slice::<bool>()?) {
+            places[found] = position;
+            found += usize::from(is_marked);
+        }
+        count.as_slice_mut()?[0] = found as i64;
+        Ok(())
+    }
 }
 
 /// The distinct slices, where each comes first, which of them each slice is, and how often each comes.
@@ -45,4 +70,12 @@ fn unique(x: Tensor, axis: Option<i64>, is_sorted: bool) -> Result<[Tensor; 4]> 
     let ranking = if is_sorted { iota(DataType::I64, starts.dim(0), 0) } else { argsort(firsts) };
     let firsts = pick(firsts, ranking);
     Ok([take_axis(x, firsts, axis, false), firsts, pick(argsort(ranking), groups), pick(counts, ranking)])
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_loop_agrees_with_the_expansion() {
+        crate::op_check::OpCheck::new(super::TruePositions).run_generated().unwrap();
+    }
 }
