@@ -12,6 +12,11 @@ impl Grow for Flat {
 }
 
 impl Compute for Flat {
+    fn scratch(&self, _: (TensorInfo, Option<TensorInfo>)) -> popart::Scratch {
+        popart::Scratch::new()
+    }
+
+    /// It lacks its outputs.
     fn compute(&self, _: (Operand, Option<Operand>)) -> Result<()> {
         Ok(())
     }
@@ -38,7 +43,7 @@ impl Compute for Inlined {
 #[custom_op(signature = (x: f32[n]) -> f32[..=n])]
 struct NoLength;
 
-#[custom_op(signature = (x: f32[..=8]) -> f32[])]
+#[custom_op(signature = (x: f32[..=n]) -> f32[])]
 struct BoundedInput;
 
 #[custom_op(signature = (x) -> _, rule = repeated_shape)]

@@ -214,10 +214,10 @@ fn vertices_keep_to_their_own_pieces() {
     use crate::vertices::{Batches, Direction, Fields, Planner};
 
     let plan = |fields: &[(Direction, usize, usize, usize)]| {
-        let mut planner = Planner::default();
+        let mut planner = Planner::new(1);
         for &(direction, block, start, length) in fields {
+            planner.start_batch(false);
             planner.vector(direction, U8, &[Region { block, start, length }]);
-            planner.end_batch(false);
         }
         Batches::new(planner)
     };
@@ -239,6 +239,6 @@ fn vertices_keep_to_their_own_pieces() {
     assert_refused("as planned", |pool| run(plan(&[(Input, 0, 0, 1)]), pool, |mut it| _ = it.vector_mut::<u8>()));
     assert_refused("as planned", |pool| run(plan(&[(InOut, 1, 0, 8)]), pool, |mut it| _ = it.rows::<u8>()));
     assert_refused("make up the field", |_| {
-        Planner::default().ragged(Output, U8, &[Region { block: 0, start: 0, length: 4 }], [3, 2].into_iter())
+        Planner::new(1).ragged(Output, U8, &[Region { block: 1, start: 0, length: 4 }], [3, 2].into_iter())
     });
 }

@@ -35,19 +35,19 @@ impl Case {
         Ok(Self { graph: model.trace(&infos, settings)?, call, origin, inputs, values })
     }
 
-    /// How many elements its largest input has.
+    /// How many elements its largest input or output has.
     pub fn elements(&self) -> usize {
-        self.inputs.iter().map(|input| input.info().elements()).max().unwrap_or(0)
+        let outputs = self.outputs();
+        self.inputs.iter().map(TensorData::info).chain(&outputs).map(TensorInfo::elements).max().unwrap_or(0)
     }
 
-    pub fn outputs(&self) -> Vec<TensorInfo> {
+    fn outputs(&self) -> Vec<TensorInfo> {
         self.graph.port_infos(&self.graph.outputs)
     }
 
-    /// Whether all of the op's ways agree that it makes no sense on an empty input.
-    pub fn is_empty_and_refused(&self) -> bool {
-        let is_empty = self.inputs.iter().any(|input| input.info().elements() == 0);
-        is_empty && self.ways().all(|way| self.run_as(way, &Device::cpu()).is_err())
+    /// Whether all of the op's ways fail.
+    pub fn is_refused(&self) -> bool {
+        self.ways().all(|way| self.run_as(way, &Device::cpu()).is_err())
     }
 
     /// The error lists all that is wrong.

@@ -7,14 +7,16 @@ mod rule;
 
 use std::ops::Range;
 
+use fastrand::Rng;
+
 use self::case::Case;
-use self::generate::Generator;
+use self::generate::{Aim, Generator};
 use crate::ir::{Attributes, OpCall, Schema};
 use crate::session::Inputs;
 use crate::trace::Op;
-use crate::types::{DataType, Origin, Result, TensorData, ensure};
+use crate::types::{DataType, Error, Origin, Result, TensorData, ensure};
 
-/// Generated inputs with more elements than this have no gradient checked, which takes a hundred runs.
+/// A generated case with more elements than this has no gradient checked, which takes a hundred runs.
 const MAX_DIFFERENTIATED: usize = 4096;
 
 /// Tests an op: `OpCheck::new(Leaky::new()).run_generated()?`.
@@ -60,12 +62,14 @@ impl OpCheck {
         Self { checks_gradient: false, ..self }
     }
 
-    /// Generates inputs of each of these element types, where the op takes them. By default it is `f32`.
+    /// Generates inputs of each of these element types, where the op takes them. By default it is `f32`. Halves
+    /// have no gradient checked.
     pub fn types(self, types: impl IntoIterator<Item = DataType>) -> Self {
         Self { types: types.into_iter().collect(), ..self }
     }
 
-    /// Generates elements in this range. By default floats are from -2 to 2, and integers are small enough to be indices.
+    /// Generates floats in this range, or integers if the op takes no floats. By default floats are from -2 to 2, and
+    /// integers are small.
     pub fn range(self, range: Range<f64>) -> Self {
         Self { range: Some(range), ..self }
     }
@@ -87,16 +91,22 @@ impl OpCheck {
             "the range of generated elements must be finite, and not empty"
         );
         for wanted in self.types.iter().copied().map(Some).chain(self.types.is_empty().then_some(None)) {
-            let mut generator = Generator::new(self.schema, &self.attributes, wanted, self.range.clone());
-            let cases = generator.cases(&|inputs| self.case(inputs));
-            let cases = cases.map_err(|error| {
-                error.context(format_args!("no inputs were found for {function}, so give `run` some"))
-            })?;
-            for case in cases.iter().filter(|case| !case.is_empty_and_refused()) {
-                case.check(
-                    self.tolerance,
-                    self.checks_gradient && (1..=MAX_DIFFERENTIATED).contains(&case.elements()),
-                )?;
+            let (schema, attributes, range) = (self.schema, &self.attributes, self.range.clone());
+            let mut generator = Generator { schema, attributes, wanted, range, random: Rng::with_seed(0) };
+            let not_found =
+                |error: Error| error.context(format_args!("no inputs were found for {function}, so give `run` some"));
+            for (aim, case) in generator.cases(&|inputs| self.case(inputs)).map_err(not_found)? {
+                // An op may refuse these, as long as all of its ways do.
+                if matches!(aim, Aim::Empty | Aim::Whole) && case.is_refused() {
+                    continue;
+                }
+                // Whole numbers lie on corners, and halves are too coarse for inputs that nobody chose.
+                let is_smooth = aim != Aim::Whole && wanted.is_none_or(|wanted| !wanted.is_half());
+                let checks_gradient = self.checks_gradient && is_smooth && case.elements() <= MAX_DIFFERENTIATED;
+                let hint = |error: Error| {
+                    error.reworded(|it| format!("{it}\nThe inputs were generated, and `range` sets their values."))
+                };
+                case.check(self.tolerance, checks_gradient).map_err(hint)?;
             }
         }
         Ok(())

@@ -1,15 +1,20 @@
 //! Recording a call of an op, whose outputs' lengths may depend on the data.
 //!
 //! The op's node gives such outputs at their bounds, and its last output has their true lengths. Those are computed while
-//! tracing, and kept as a guard, so what follows sees an ordinary slice.
+//! tracing, and kept as a guard, so what follows sees an ordinary slice. The run checks that it has found the same.
 
 use std::panic::Location;
 
 use super::scopes::fail_as;
-use super::{primitive, record, recorder, with_origin};
+use super::{constant, primitive, record, recorder, with_origin};
 use crate::ir::{Attributes, Kind, OpCall, Schema, Tensor};
-use crate::primitives::{Primitive, SliceAxis};
-use crate::types::{Result, bail, ensure};
+use crate::primitives::{Function, Primitive, Reduction, SliceAxis};
+use crate::types::{Dims, ErrorKind, Result, bail, ensure};
+
+const NO_VALUES: &str = "its result is bounded, and only a session's call can find the length: not an export, a \
+    `Builder` or the expansion of an op that isn't `inline`";
+const ROUNDED_OTHERWISE: &str = "its result's length isn't the one that was found beforehand, on the CPU and in full \
+    precision: its input lies within rounding of a threshold, or its ways to run disagree";
 
 /// Records an op. Its attributes must be complete. After an error there are no outputs.
 #[track_caller]
@@ -32,7 +37,17 @@ fn truncate(schema: &Schema, mut outputs: Vec<Tensor>, location: &'static Locati
     let fits = info.data_type().is_integer() && [1, axes].contains(&info.elements());
     ensure!(fits, "its last output must be an integer, or one for each of its {axes} bounded axes, but is {info}");
     let origin = recorder::with(|recorder| recorder.origin(schema.function, location))?;
-    for (&(index, axis), &length) in schema.bounded.iter().zip(last.value()?.to_i64s()?.iter().cycle()) {
+    let traced = last.value().map_err(|error| match error.kind() {
+        ErrorKind::NeedsValues => error.note(NO_VALUES),
+        _ => error,
+    })?;
+    let is_as_traced = with_origin(origin.clone(), || {
+        let are_equal = primitive(Primitive::Map(Function::Equal), &[last, constant(traced.clone())]);
+        let all = Primitive::Reduce { reduction: Reduction::Min, axes: (0..info.rank()).collect() };
+        let holds = primitive(Primitive::Reshape(Dims::new()), &[primitive(all, &[are_equal])]);
+        primitive(Primitive::Assert(ROUNDED_OTHERWISE), &[holds])
+    });
+    for (&(index, axis), &length) in schema.bounded.iter().zip(traced.to_i64s()?.iter().cycle()) {
         let shape = outputs[index].dims();
         let Some(axis) = (0..shape.len()).find(|&it| [it as isize, it as isize - shape.len() as isize].contains(&axis))
         else {
@@ -42,7 +57,10 @@ fn truncate(schema: &Schema, mut outputs: Vec<Tensor>, location: &'static Locati
         ensure!((0..=bound as i64).contains(&length), "it gives a length of {length}, but its bound is {bound}");
         let mut kept: Vec<_> = shape.iter().map(|&length| SliceAxis { start: 0, length, step: 1 }).collect();
         kept[axis].length = length as usize;
-        outputs[index] = with_origin(origin.clone(), || primitive(Primitive::Slice(kept.into()), &[outputs[index]]));
+        outputs[index] = with_origin(origin.clone(), || {
+            let cut = primitive(Primitive::Slice(kept.into()), &[outputs[index]]);
+            primitive(Primitive::Map(Function::Select), &[is_as_traced, cut, cut])
+        });
     }
     Ok(outputs)
 }

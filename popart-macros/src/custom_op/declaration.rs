@@ -9,7 +9,7 @@ use syn::{
 };
 
 use crate::syntax::signature::{Parameter, Signature};
-use crate::syntax::types::{self, TensorType, Type};
+use crate::syntax::types::{self, Dimension, TensorType, Type};
 use crate::syntax::{desugar, docs, names};
 
 const OPTIONS: &str = "signature, rule, domain, name, version, function, inputs, side_effect, inline and no_grad";
@@ -99,6 +99,10 @@ impl Declaration {
         if let (Some(rule), None) = (&self.options.rule, self.fixed_outputs()) {
             let message = "a `rule` gives a fixed number of outputs: implement `Infer` instead";
             return Err(Error::new_spanned(rule, message));
+        }
+        let mut dims = inputs.iter().flat_map(|input| input.ty.tensors()).flat_map(|tensor| &tensor.dims);
+        if let Some(Dimension::Bounded(bound)) = dims.find(|dim| matches!(dim, Dimension::Bounded(_))) {
+            return Err(Error::new_spanned(bound, types::MISPLACED_BOUND));
         }
         if self.options.side_effect && !self.bounded.is_empty() {
             let message = "an op with a bounded result may run twice, so it can't have a side effect";

@@ -73,14 +73,25 @@ fn implementations<'a>(source: &'a str, name: &str, op: &Ident) -> impl Iterator
     starts.into_iter().filter(starts_line).map(move |start| &source[start + header.len()..])
 }
 
-/// How many parameters a method has, if the block starts with it and they are plainly written. An empty block has none.
+/// How many parameters a block's method has, if they are plainly written. An empty block's has none.
 fn count_parameters(body: &str, method: &str) -> Option<usize> {
+    let lines = body.lines().map(|line| line.split_once("//").map_or(line, |(code, _)| code));
+    let body = Vec::from_iter(lines).join("\n");
     if body.trim_start().starts_with('}') {
         return Some(0);
     }
     let (before, parameters) = body.split_once(&format!("fn {method}("))?;
+    let mut depths = before.chars().scan(0, |depth, character| {
+        *depth += i32::from(character == '{') - i32::from(character == '}');
+        Some(*depth)
+    });
+    // Only whole methods may come first. A string or a comment could hide a brace.
+    let is_in_block = depths.clone().last().unwrap_or(0) == 0 && depths.all(|depth| depth >= 0);
+    if !is_in_block || ["/*", "\"", "'{'", "'}'", "#[cfg"].iter().any(|mark| before.contains(mark)) {
+        return None;
+    }
     let (mut depth, mut count, mut is_open) = (0, 0, false);
-    for character in parameters.chars().filter(|it| !it.is_whitespace() && !before.contains(['{', '}', '/'])) {
+    for character in parameters.chars().filter(|it| !it.is_whitespace()) {
         match character {
             '/' | '#' | '$' | '"' | '-' => return None,
             ')' if depth == 0 => return Some(count + usize::from(is_open)),
@@ -105,7 +116,9 @@ mod tests {
             ("\n    #[inline]\n    fn grow(\n &self,\n a: Of<A, B>,\n) {", Some(2)),
             ("fn grow(&self, /* a, b */ y: View) {", None),
             ("/* fn grow(&self) */ fn grow(&self, y: View) {", None),
-            ("fn other() {} fn grow(&self) {", None),
+            ("fn other() {} /// Grows.\n fn grow(&self, // a, b\n y: View) {", Some(2)),
+            ("fn other() { fn grow(&self) {} }", None),
+            ("method!(); } impl Other { fn grow(&self) {", None),
             ("fn grow<'a>(&self) {", None),
             (" }", Some(0)),
         ] {

@@ -292,8 +292,7 @@ pub fn declared(tensor: &TensorType, actual: Option<&TokenStream>, meaning: Mean
     let dims = tensor.dims.iter().enumerate().map(|(index, dim)| match (dim, actual) {
         (Dimension::Any, _) => quote!(.push(__popart::Dim::Unknown)),
         (Dimension::Bounded(bound), _) => {
-            let error = Error::new_spanned(bound, "only an op's result can have a bound: write `_` for any length");
-            let error = error.into_compile_error();
+            let error = Error::new_spanned(bound, types::MISPLACED_BOUND).into_compile_error();
             quote!(.push({ #error __popart::Dim::Unknown }))
         }
         (Dimension::Single(expr), _) => {

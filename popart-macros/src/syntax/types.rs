@@ -10,6 +10,8 @@ use syn::{Error, Expr, GenericArgument, PathArguments, Result, Token, bracketed}
 
 use super::{desugar, names};
 
+pub const MISPLACED_BOUND: &str = "only an op's result can have a bound: write `_` for any length";
+
 /// A type, as far as it describes tensors.
 #[derive(Default)]
 pub enum Type {

@@ -82,3 +82,28 @@ fn a_gradient_flows_through_what_is_kept() -> Result<()> {
     }
     OpCheck::new(Positives::new()).run(array![1f32, -2., 3.])
 }
+
+#[test]
+fn a_run_that_finds_another_length_is_an_error() -> Result<()> {
+    graph! {
+        fn loss(x: f32[2, 2]) -> f32[] {
+            var w: f32[2, 1] = init::ones();
+            mean(positives(reshape(x @ w, [-1])).0)
+        }
+    }
+    let mut options = SessionOptions::default();
+    options.training.mixed_precision = Some(DataType::BF16);
+    let mut session =
+        TrainingSession::builder(loss::model(), Sgd::new(0.1), &Device::cpu()).options(options).build()?;
+    // The first row's sum is positive only before it is rounded.
+    assert_fails(session.step(array![[1.001f32, -1.], [1., 1.]]), &["positives", "within rounding", file!()]);
+    assert_eq!(session.step(array![[2f32, -1.], [1., 1.]])?, 1.5);
+    Ok(())
+}
+
+#[test]
+fn without_values_there_is_no_length() {
+    let mut builder = Builder::new();
+    positives(builder.input("x", TensorInfo::new(DataType::F32, [3])));
+    assert_fails(builder.finish(), &["positives", "its result is bounded", "`Builder`"]);
+}

@@ -181,3 +181,68 @@ fn built_in_ops_pass() -> Result<()> {
     OpCheck::new(ops::LayerNorm::new()).run_generated()?;
     OpCheck::new(ops::Conv2d::new()).run_generated()
 }
+
+/// An outer product with an optional gain and bias, in which `fault` is planted.
+#[custom_op(signature = (a: f32[m], b: f32[n], gain: Option<f32[]>, bias: Option<f32[]>) -> f32[m, n])]
+struct Outer {
+    fault: String,
+}
+
+impl Expand for Outer {
+    fn expand(&self, (a, b, gain, bias): (Tensor, Tensor, Option<Tensor>, Option<Tensor>)) -> Tensor {
+        expand_dims(a, 1) * b * gain.unwrap_or(1.0.into()) + bias.unwrap_or(0.0.into())
+    }
+}
+
+impl Compute for Outer {
+    fn compute(
+        &self,
+        (a, b, gain, bias): (Operand, Operand, Option<Operand>, Option<Operand>),
+        mut y: OperandMut,
+    ) -> Result<()> {
+        let scalar = |it: Option<Operand>, default| it.map_or(default, |it| it.as_slice::<f32>().unwrap()[0]);
+        let gain = scalar(gain.filter(|_| self.fault != "gain" || bias.is_some()), 1.0);
+        let (a, b, bias) = (a.as_slice::<f32>()?, b.as_slice::<f32>()?, scalar(bias, 0.0));
+        let width = if self.fault == "width" { a.len() } else { b.len() };
+        for (index, y) in y.as_slice_mut::<f32>()?.iter_mut().enumerate() {
+            let a = a[index / width % a.len()];
+            *y = if self.fault == "zero" { a * a / a } else { a } * b[index % b.len()] * gain + bias;
+        }
+        Ok(())
+    }
+}
+
+#[test]
+fn generated_inputs_have_unequal_lengths_each_option_zeros_negatives_and_broadcasts() -> Result<()> {
+    OpCheck::new(Outer { fault: String::new() }).run_generated()?;
+    for fault in ["width", "gain", "zero"] {
+        assert_fails(OpCheck::new(Outer { fault: fault.into() }).run_generated(), &["`Compute` on the CPU differs"]);
+    }
+
+    /// Its `Compute` doesn't broadcast, or else rounds down.
+    #[custom_op(signature = (a: i32[..], b: i32[..]) -> _, rule = shape::broadcast(a, b))]
+    struct Mean {
+        zips: bool,
+    }
+    impl Expand for Mean {
+        fn expand(&self, (a, b): (Tensor, Tensor)) -> Tensor {
+            (a + b) / 2
+        }
+    }
+    impl Compute for Mean {
+        fn compute(&self, (a, b): (Operand, Operand), mut y: OperandMut) -> Result<()> {
+            if self.zips {
+                let pairs = a.as_slice::<i32>()?.iter().zip(b.as_slice::<i32>()?);
+                y.as_slice_mut::<i32>()?.iter_mut().zip(pairs).for_each(|(y, (a, b))| *y = (a + b) / 2);
+            } else {
+                y.view_mut()?.assign(&((&a.view::<i32>()? + &b.view::<i32>()?) >> 1));
+            }
+            Ok(())
+        }
+    }
+    OpCheck::new(Mean { zips: false }).range(0.0..100.0).run_generated()?;
+    for zips in [false, true] {
+        assert_fails(OpCheck::new(Mean { zips }).run_generated(), &["`Compute` on the CPU differs", "`range`"]);
+    }
+    Ok(())
+}

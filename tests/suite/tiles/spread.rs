@@ -214,3 +214,30 @@ fn a_whole_view_is_only_read_and_rows_must_agree() {
     let forgotten = spread(|graph, x, y| graph.spread(OneRow::vertex().x(x.rows()).bias(x.index(0)).y(y.rows())));
     assert_fails(forgotten, &["'y' and 'bias' can't be cut alike: they have 4 and 3", "`whole()`"]);
 }
+
+#[test]
+fn a_scalar_field_can_have_an_element_for_each_row() -> Result<()> {
+    #[vertex]
+    struct Total<'a> {
+        x: Input<'a, [f32]>,
+        own: Input<'a, f32>,
+        common: Input<'a, f32>,
+        total: Output<'a, f32>,
+    }
+    impl Vertex for Total<'_> {
+        fn compute(&mut self) -> bool {
+            *self.total = self.x.iter().sum::<f32>() * *self.common + *self.own;
+            true
+        }
+    }
+    for shape @ [rows, _] in [[1, 3], [500, 4], [0, 2]] {
+        let model = program(&shape, f32s([rows]), |graph, x, y| {
+            let two = graph.add_constant("two", arr0(2f32));
+            graph.map_linearly(&two);
+            graph.spread(Total::vertex().x(x.rows()).own(x.slice_axis(1, 1..2)).common(two).total(y));
+        });
+        let x = counting(shape);
+        assert_eq!(run::<Array1<f32>>(model?, &x)?, x.sum_axis(Axis(1)) * 2.0 + x.column(1));
+    }
+    Ok(())
+}

@@ -5,7 +5,7 @@ use std::{ptr, slice};
 
 use smallvec::SmallVec;
 
-use super::plan::{Extent, SCRATCH, Staging};
+use super::tables::{SCRATCH, Staging, Tables};
 use crate::memory::Region;
 
 /// Where a worker's scratch space, each read and each write start.
@@ -18,17 +18,17 @@ pub struct Blocks<'a> {
 unsafe impl Sync for Blocks<'_> {}
 
 impl<'a> Blocks<'a> {
-    /// Panics unless each operand can be used as `extents` says.
+    /// Panics unless the operands are those that the tables are for.
     #[inline]
-    pub fn new(reads: &'a [&[u8]], writes: &'a mut [&mut [u8]], extents: &[Extent]) -> Self {
-        let reads = reads.iter().map(|bytes| (bytes.as_ptr().cast_mut(), bytes.len(), false));
-        let mut operands = reads.chain(writes.iter_mut().map(|bytes| (bytes.as_mut_ptr(), bytes.len(), true)));
+    pub fn new(reads: &'a [&[u8]], writes: &'a mut [&mut [u8]], tables: &Tables) -> Self {
+        assert_eq!(reads.len(), tables.reads, "the reads aren't those that were planned");
+        let reads = reads.iter().map(|bytes| (bytes.as_ptr().cast_mut(), bytes.len()));
+        let mut operands = reads.chain(writes.iter_mut().map(|bytes| (bytes.as_mut_ptr(), bytes.len())));
         let mut starts = SmallVec::new();
         starts.push(ptr::null_mut());
-        for extent in extents {
-            let (start, length, is_writable) = operands.next().expect("a field has no operand");
-            assert!(extent.bytes <= length, "a field leaves its operand");
-            assert!(is_writable || !extent.is_written, "a field writes an operand that is only read");
+        for &extent in &tables.extents {
+            let (start, length) = operands.next().expect("a field has no operand");
+            assert!(extent <= length, "a field leaves its operand");
             starts.push(start);
         }
         Self { starts, borrow: PhantomData }

@@ -6,7 +6,7 @@ use std::slice;
 use bytemuck::{CheckedBitPattern, NoUninit};
 
 use super::blocks::Blocks;
-use super::plan::{Batch, Field, ROW_BYTES, Rows};
+use super::tables::{Batch, Field, ROW_BYTES, Rows};
 use crate::memory::Region;
 
 /// The fields of a batch, each of which is lent once, in order.

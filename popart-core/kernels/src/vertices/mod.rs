@@ -8,6 +8,7 @@ mod blocks;
 mod fields;
 mod plan;
 mod poison;
+mod tables;
 #[cfg(test)]
 mod tests;
 
@@ -15,9 +16,9 @@ use std::ops::Range;
 
 use blocks::Blocks;
 pub use fields::Fields;
-use plan::{Batch, Tables};
 pub use plan::{Direction, Planner};
 use poison::Poison;
+use tables::{Batch, Tables};
 
 use crate::memory::Operands;
 use crate::vector::vectorised;
@@ -57,14 +58,14 @@ impl Batches {
     /// Calls `compute(batch, fields)` for each batch, and twice for one that seems to leave poison in an output.
     ///
     /// The error is that of the first batch to fail, whose `InOut` fields are as they were if it is restorable. Panics if a
-    /// field leaves its operand, or writes one that is only read.
+    /// field leaves its operand.
     pub fn run<E: Send>(
         &self,
         operands: Operands<'_, '_>,
         pool: &ThreadPool,
         compute: impl Fn(usize, Fields<'_>) -> Result<(), E> + Sync,
     ) -> Result<(), (usize, Failure<E>)> {
-        let shared = Blocks::new(operands.reads, operands.writes, &self.tables.extents);
+        let shared = Blocks::new(operands.reads, operands.writes, &self.tables);
         let run = |batches: Range<usize>, scratch: &mut [u8]| {
             let blocks = shared.with_scratch(scratch);
             batches.into_iter().try_for_each(|number| {

@@ -1,13 +1,12 @@
-//! Working out, once, where each field lies and what must be copied, poisoned and scanned around it.
+//! Working out the tables, once, and checking that no two fields race.
 
+use smallvec::SmallVec;
+
+use super::tables::{Ends, Field, Output, ROW_BYTES, Rows, SCRATCH, Staging, Tables, end, scratch};
 use crate::DataType;
 use crate::memory::Region;
 use crate::scratch::CACHE_LINE;
 
-/// The block of a worker's scratch space. The operands' follow.
-pub const SCRATCH: usize = 0;
-/// The size of a reference to a row, which is also enough alignment for any element.
-pub const ROW_BYTES: usize = size_of::<&[u8]>();
 /// How far back an output looks for one to join. Vertices' fields take turns, so this is a number of fields.
 const LOOK_BACK: usize = 8;
 
@@ -34,208 +33,38 @@ impl Direction {
     }
 }
 
-/// Where a field is lent. For a ragged one, this is the space for the references to its rows.
-pub struct Field {
-    start: usize,
-    length: usize,
-    block: u32,
-    /// If it is ragged, where its runs of rows start among the batch's.
-    first_run: u32,
-    pub is_ragged: bool,
-    pub is_written: bool,
-}
-
-impl Field {
-    #[inline(always)]
-    pub fn region(&self) -> Region {
-        Region { block: self.block as usize, start: self.start, length: self.length }
-    }
-
-    /// Its runs of rows, and then those of the batch's later fields.
-    #[inline(always)]
-    pub fn runs<'a>(&self, all: &'a [Rows]) -> &'a [Rows] {
-        &all[self.first_run as usize..]
-    }
-}
-
-/// A run of regions of one length, at equal distances.
-#[derive(Clone, Copy)]
-pub struct Rows {
-    first: Region,
-    count: usize,
-    stride: usize,
-}
-
-impl Rows {
-    fn new(first: Region) -> Self {
-        Self { first, count: 1, stride: first.length }
-    }
-
-    #[inline(always)]
-    pub fn each(self) -> impl Iterator<Item = Region> + Clone {
-        (0..self.count).map(move |row| Region { start: self.first.start + row * self.stride, ..self.first })
-    }
-
-    fn bytes(&self) -> usize {
-        self.count * self.first.length
-    }
-
-    /// Takes a region as its next row, if it can.
-    fn push(&mut self, row: Region) -> bool {
-        let Region { block, start, length } = self.first;
-        let Some(distance) = row.start.checked_sub(start) else { return false };
-        let stride = if self.count == 1 { distance } else { self.stride };
-        let fits = row.block == block && row.length == length && distance == self.count * stride;
-        if fits {
-            (self.count, self.stride) = (self.count + 1, stride);
-        }
-        fits
-    }
-
-    /// As `push`, where it doesn't matter how the bytes are split into rows.
-    fn join(&mut self, next: Region) -> bool {
-        let adjoins = self.count == 1 && next.block == self.first.block && next.start == end(self.first);
-        if adjoins {
-            self.first.length += next.length;
-        }
-        adjoins || self.push(next)
-    }
-}
-
-/// Rows, and where their copies lie one after another in scratch space.
-pub struct Staging {
-    rows: Rows,
-    start: usize,
-}
-
-impl Staging {
-    /// Each row, with its copy.
-    pub fn each(&self) -> impl Iterator<Item = (Region, Region)> + use<> {
-        let copies = Rows { count: self.rows.count, ..Rows::new(scratch(self.start, self.rows.first.length)) };
-        self.rows.each().zip(copies.each())
-    }
-}
-
-/// Elements that must all be written.
-pub struct Output {
-    pub rows: Rows,
-    pub data_type: DataType,
-}
-
-/// How much of an operand the fields reach, and whether any writes it.
-#[derive(Clone, Copy, Default)]
-pub struct Extent {
-    pub bytes: usize,
-    pub is_written: bool,
-}
-
-/// One batch's share of the tables.
-pub struct Batch<'a> {
-    pub fields: &'a [Field],
-    /// Those of its ragged fields, in order.
-    pub rows: &'a [Rows],
-    pub outputs: &'a [Output],
-    pub gathers: &'a [Staging],
-    pub scatters: &'a [Staging],
-    /// The `InOut` fields that are lent in place, but that may be needed as they were.
-    pub backups: &'a [Staging],
-    /// Where its scratch space has room for a copy of its outputs.
-    spare: usize,
-}
-
-impl Batch<'_> {
-    /// Each output, with a place to keep it while the batch runs again.
-    pub fn saved_outputs(&self) -> impl Iterator<Item = (DataType, Staging)> {
-        self.outputs.iter().scan(self.spare, |next, &Output { rows, data_type }| {
-            let start = std::mem::replace(next, *next + rows.bytes().next_multiple_of(ROW_BYTES));
-            Some((data_type, Staging { rows, start }))
-        })
-    }
-
-    /// The number of the field that has a byte which is written, and the byte's position in that field.
-    pub fn locate(&self, block: usize, byte: usize) -> (usize, usize) {
-        for (number, field) in self.fields.iter().enumerate() {
-            let rows = field.runs(self.rows).iter().flat_map(|run| run.each()).take(field.length / ROW_BYTES);
-            let mut before = 0;
-            for piece in if field.is_ragged { rows.collect() } else { vec![field.region()] } {
-                if piece.block == block && (piece.start..end(piece)).contains(&byte) {
-                    return (number, before + byte - piece.start);
-                }
-                before += piece.length;
-            }
-        }
-        unreachable!("every output is part of a field")
-    }
-}
-
-/// What all batches do, each in a range of every table.
-#[derive(Default)]
-pub struct Tables {
-    fields: Vec<Field>,
-    rows: Vec<Rows>,
-    outputs: Vec<Output>,
-    gathers: Vec<Staging>,
-    scatters: Vec<Staging>,
-    backups: Vec<Staging>,
-    /// For each batch.
-    ends: Vec<Ends>,
-    /// For each operand.
-    pub extents: Vec<Extent>,
-    /// What the largest batch needs.
-    pub scratch_bytes: usize,
-}
-
-/// Where a batch ends in each table, and in scratch space.
-#[derive(Clone, Copy, Default)]
-struct Ends {
-    fields: usize,
-    rows: usize,
-    outputs: usize,
-    gathers: usize,
-    scatters: usize,
-    backups: usize,
-    scratch: usize,
-}
-
-impl Tables {
-    #[inline]
-    pub fn batch_count(&self) -> usize {
-        self.ends.len()
-    }
-
-    #[inline(always)]
-    pub fn batch(&self, number: usize) -> Batch<'_> {
-        let (starts, ends) = (self.starts(number), &self.ends[number]);
-        Batch {
-            fields: &self.fields[starts.fields..ends.fields],
-            rows: &self.rows[starts.rows..ends.rows],
-            outputs: &self.outputs[starts.outputs..ends.outputs],
-            gathers: &self.gathers[starts.gathers..ends.gathers],
-            scatters: &self.scatters[starts.scatters..ends.scatters],
-            backups: &self.backups[starts.backups..ends.backups],
-            spare: ends.scratch,
-        }
-    }
-
-    #[inline]
-    fn starts(&self, batch: usize) -> Ends {
-        batch.checked_sub(1).map_or_else(Ends::default, |before| self.ends[before])
-    }
-}
-
 /// Collects fields into batches. A region's block is the number of an operand, among the reads and then the writes.
-#[derive(Default)]
 pub struct Planner {
     tables: Tables,
+    /// Whether the open batch is to be restorable, if there is one.
+    open: Option<bool>,
     /// What the open batch has taken of scratch space.
     scratch_bytes: usize,
     /// The open batch's `InOut` regions that are lent in place.
     updated: Vec<Region>,
-    /// Every region of an operand that a field has, and whether it writes that.
+    /// Every region that a field has of an operand that is written, and whether the field writes it.
     claims: Vec<(Region, bool)>,
 }
 
 impl Planner {
+    /// A planner for a task with this many reads.
+    pub fn new(reads: usize) -> Self {
+        Self {
+            tables: Tables { reads, ..Tables::default() },
+            open: None,
+            scratch_bytes: 0,
+            updated: Vec::new(),
+            claims: Vec::new(),
+        }
+    }
+
+    /// Starts the batch that the next fields join. It is restorable if that is asked for, and if it has an output, since
+    /// it may then run twice.
+    pub fn start_batch(&mut self, is_restorable: bool) {
+        self.end_batch();
+        self.open = Some(is_restorable);
+    }
+
     /// Adds a field that is these regions, one after another.
     pub fn vector(&mut self, direction: Direction, data_type: DataType, regions: &[Region]) {
         let regions = self.claim(regions, direction);
@@ -266,8 +95,8 @@ impl Planner {
         self.tables.rows.extend(rows);
     }
 
-    /// Ends the batch. It is restorable if that is asked for, and if it has an output, since it may then run twice.
-    pub fn end_batch(&mut self, is_restorable: bool) {
+    fn end_batch(&mut self) {
+        let Some(is_restorable) = self.open.take() else { return };
         let first_output = self.tables.starts(self.tables.batch_count()).outputs;
         let is_restorable = is_restorable || self.tables.outputs.len() > first_output;
         for region in std::mem::take(&mut self.updated).into_iter().filter(|_| is_restorable) {
@@ -286,7 +115,7 @@ impl Planner {
 
     /// Checks that the batches can run in any order, on any threads.
     pub(super) fn finish(mut self) -> Tables {
-        self.claims.retain(|(region, _)| self.tables.extents[region.block - 1].is_written);
+        self.end_batch();
         self.claims.sort();
         // The furthest that any claim so far reaches, and any that writes, as a block and a byte.
         let (mut reach, mut written_reach) = ((0, 0), (0, 0));
@@ -299,14 +128,15 @@ impl Planner {
     }
 
     /// Notes what a field touches, and gives that by block.
-    fn claim(&mut self, regions: &[Region], direction: Direction) -> smallvec::SmallVec<[Region; 1]> {
+    fn claim(&mut self, regions: &[Region], direction: Direction) -> SmallVec<[Region; 1]> {
         let claim = |region: &Region| {
-            let extents = &mut self.tables.extents;
-            extents.resize(extents.len().max(region.block.strict_add(1)), Extent::default());
-            let extent = &mut extents[region.block];
-            *extent =
-                Extent { bytes: extent.bytes.max(end(*region)), is_written: extent.is_written || direction.writes() };
-            self.claims.push_mut((Region { block: region.block + 1, ..*region }, direction.writes())).0
+            let (ends, is_written) = (&mut self.tables.extents, region.block >= self.tables.reads);
+            assert!(is_written || !direction.writes(), "a field writes an operand that is only read");
+            ends.resize(ends.len().max(region.block.strict_add(1)), 0);
+            ends[region.block] = ends[region.block].max(end(*region));
+            let region = Region { block: region.block + 1, ..*region };
+            self.claims.extend(is_written.then_some((region, direction.writes())));
+            region
         };
         regions.iter().filter(|region| region.length > 0).map(claim).collect()
     }
@@ -371,12 +201,4 @@ fn cut(regions: &[Region], lengths: impl Iterator<Item = usize>) -> Option<Vec<R
         }
     }
     (rest.length == 0 && regions.all(|region| region.length == 0)).then_some(runs)
-}
-
-fn scratch(start: usize, length: usize) -> Region {
-    Region { block: SCRATCH, start, length }
-}
-
-fn end(region: Region) -> usize {
-    region.start.strict_add(region.length)
 }

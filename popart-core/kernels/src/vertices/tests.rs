@@ -41,10 +41,11 @@ fn scattered_fields_get_what_a_plain_loop_gives() {
         let source = Aligned::of(U8, &Vec::from_iter((0..length).map(|_| random.u8(..).into())));
         let (pieces, direction) =
             (pieces(&mut random, length), [Direction::Output, Direction::InOut][random.usize(..2)]);
-        let (mut planner, mut expected, mut counts) = (Planner::default(), vec![7u8; length], Vec::new());
+        let (mut planner, mut expected, mut counts) = (Planner::new(1), vec![7u8; length], Vec::new());
         for batch in pieces.chunks(random.usize(1..12)) {
             let vertices = batch.chunks(random.usize(1..4));
             counts.push(vertices.len());
+            planner.start_batch(random.bool());
             for own in vertices {
                 // It reads the mirror image of each piece that it writes.
                 let mirrored = Vec::from_iter(own.iter().map(|it| region(0, length - it.end..length - it.start)));
@@ -67,7 +68,6 @@ fn scattered_fields_get_what_a_plain_loop_gives() {
                     expected[to] = source[from] ^ if direction == Direction::InOut { 7 } else { 0 };
                 }
             }
-            planner.end_batch(random.bool());
         }
         let (batches, mut found) = (Batches::new(planner), Aligned::of(U8, &vec![7.0; length]));
         let compute = |batch: usize, mut fields: Fields<'_>| {
@@ -86,10 +86,10 @@ fn scattered_fields_get_what_a_plain_loop_gives() {
 #[test]
 fn one_unwritten_element_is_found_wherever_it_is() {
     let check = |pool: &ThreadPool, data_type: DataType, skipped: usize, length: usize| {
-        let (size, mut planner) = (data_type.size(), Planner::default());
+        let (size, mut planner) = (data_type.size(), Planner::new(1));
+        planner.start_batch(false);
         planner.vector(Direction::Input, U8, &[]);
         planner.vector(Direction::Output, data_type, &[region(1, skipped * size..(skipped + length) * size)]);
-        planner.end_batch(false);
         let (batches, mut bytes) = (Batches::new(planner), Aligned::dirty((skipped + length) * size));
         for hole in 0..=length {
             let compute = |_, mut fields: Fields<'_>| {
@@ -115,10 +115,10 @@ fn one_unwritten_element_is_found_wherever_it_is() {
 
 #[test]
 fn a_second_run_starts_from_the_same_state_and_a_failure_restores_it() {
-    let mut planner = Planner::default();
+    let mut planner = Planner::new(1);
+    planner.start_batch(false);
     planner.vector(Direction::InOut, U8, &[region(1, 0..1)]);
     planner.vector(Direction::Output, Bool, &[region(1, 1..2)]);
-    planner.end_batch(false);
     let (batches, pool, mut bytes, runs) = (Batches::new(planner), &pools()[0], [4, 0], AtomicUsize::new(0));
     let count = |_, mut fields: Fields<'_>| {
         let (counter, flag) = (&mut fields.vector_mut::<u8>()[0], &mut fields.vector_mut()[0]);

@@ -1,20 +1,17 @@
 //! Grouping vertices into batches, and running those.
 
-use std::borrow::{Borrow, Cow};
-use std::sync::Mutex;
+use std::borrow::Borrow;
 
 use popart_kernels::ThreadPool;
-use popart_kernels::memory::{Bytes, Region};
+use popart_kernels::memory::Region;
 use popart_kernels::vertices::{Batches, Direction, Failure, Fields, Planner};
 use smallvec::SmallVec;
 
 use super::buffers::TaskBuffers;
 use crate::program::Operands;
-use crate::runtime::kernels;
 use crate::tiles::code::{MappedVertex, TensorField};
 use crate::tiles::vertex::{Binder, FieldKind, Instance, State};
-use crate::types::memory::at_least;
-use crate::types::{Error, ErrorKind, Result, catch_panic, lock};
+use crate::types::{Error, ErrorKind, Result, catch_panic};
 
 /// The most that a batch's [weights](weight) come to, so that its outputs stay in L1 from being poisoned to being scanned.
 pub const BATCH_WEIGHT: usize = 32 << 10;
@@ -46,7 +43,7 @@ pub enum Fault {
 }
 
 impl BatchedVertices {
-    /// If they are to be `restorable`, one that fails leaves its `InOut` fields as they were.
+    /// Plans `count` vertices. If they are to be restorable, one that fails leaves its `InOut` fields as they were.
     pub fn new(
         vertices: impl Iterator<Item: Borrow<MappedVertex>>,
         count: usize,
@@ -55,28 +52,20 @@ impl BatchedVertices {
         threads: usize,
     ) -> Self {
         let most = count.div_ceil(if threads == 1 { 1 } else { BATCHES_PER_THREAD * threads }).min(MAX_BATCH_VERTICES);
-        let (mut planner, mut batches, mut states, mut bytes) =
-            (Planner::default(), Vec::<Batch>::new(), Vec::new(), 0);
+        let mut planner = Planner::new(buffers.reads.len());
+        let (mut batches, mut states, mut load) = (Vec::<Batch>::new(), Vec::new(), 0);
         for (number, vertex) in vertices.enumerate() {
             let vertex: &MappedVertex = vertex.borrow();
-            let own = weight(vertex.tensors());
+            let (instance, own) = (vertex.instance, weight(vertex.tensors()));
+            let has_room = |open: &Batch| open.vertices < most && load + own <= BATCH_WEIGHT;
             match batches.last_mut() {
-                Some(open)
-                    if std::ptr::eq(open.instance, vertex.instance)
-                        && open.vertices < most
-                        && bytes + own <= BATCH_WEIGHT =>
-                {
-                    (open.vertices, bytes) = (open.vertices + 1, bytes + own);
+                Some(open) if std::ptr::eq(open.instance, instance) && has_room(open) => {
+                    (open.vertices, load) = (open.vertices + 1, load + own);
                 }
-                last => {
-                    last.into_iter().for_each(|_| planner.end_batch(is_restorable));
-                    batches.push(Batch {
-                        instance: vertex.instance,
-                        first_vertex: number,
-                        vertices: 1,
-                        first_state: states.len(),
-                    });
-                    bytes = own;
+                _ => {
+                    planner.start_batch(is_restorable);
+                    batches.push(Batch { instance, first_vertex: number, vertices: 1, first_state: states.len() });
+                    load = own;
                 }
             }
             for field in vertex.tensors() {
@@ -85,7 +74,6 @@ impl BatchedVertices {
             }
             states.extend(vertex.states().cloned());
         }
-        batches.last().into_iter().for_each(|_| planner.end_batch(is_restorable));
         Self { fields: Batches::new(planner), batches, states }
     }
 
@@ -141,40 +129,6 @@ impl Fault {
     }
 }
 
-/// Each vertex's own cycle estimate, if it has one. Their fields see zeros.
-pub fn estimates(vertices: &[Cow<'_, MappedVertex>]) -> Result<Vec<Option<usize>>> {
-    let (estimates, pool) = (Mutex::new(Vec::with_capacity(vertices.len())), kernels::this_thread());
-    let (mut zeros, mut scratch) = (Bytes::default(), Bytes::default());
-    for vertices in vertices.chunks(MAX_BATCH_VERTICES) {
-        let (mut planner, mut end) = (Planner::default(), 0);
-        for field in vertices.iter().flat_map(|vertex| vertex.tensors()) {
-            let region = Region { block: 0, start: end, length: field.bytes() };
-            end += region.length.next_multiple_of(align_of::<u64>());
-            // As an output it would be poisoned.
-            plan(&mut planner, &field, Direction::InOut, &[region]);
-        }
-        planner.end_batch(false);
-        let (batch, states) =
-            (Batches::new(planner), Vec::from_iter(vertices.iter().flat_map(|vertex| vertex.states()).cloned()));
-        let estimate = |_, fields: Fields<'_>| {
-            let mut binder = Binder::new(fields, &states, vertices.len());
-            vertices.iter().try_for_each(|vertex| {
-                let given = catch_panic(|| Ok((vertex.instance.cycles)(&mut binder)));
-                given.map(|it| lock(&estimates).push(it)).map_err(|it| vertex.blame(it.context("its cycle estimate")))
-            })
-        };
-        let (writes, scratch) = (
-            &mut [at_least(&mut zeros, end, "a cycle estimate")?],
-            at_least(&mut scratch, batch.scratch_bytes(1), "a cycle estimate")?,
-        );
-        let outcome = batch.run(Operands { reads: &[], shared: &[], writes, scratch }, &pool, estimate);
-        if let Err((_, Failure::Reported(error))) = outcome {
-            return Err(error);
-        }
-    }
-    Ok(std::mem::take(&mut lock(&estimates)))
-}
-
 /// The bytes of some fields, or more if much of that is written, and so goes through the cache three times.
 pub fn weight<'a>(fields: impl Iterator<Item = TensorField<'a>>) -> usize {
     let sum = |(all, written), field: TensorField<'_>| {
@@ -184,7 +138,8 @@ pub fn weight<'a>(fields: impl Iterator<Item = TensorField<'a>>) -> usize {
     all.max(4 * written)
 }
 
-fn plan(planner: &mut Planner, field: &TensorField<'_>, direction: Direction, regions: &[Region]) {
+/// Adds a field that lies in these regions.
+pub fn plan(planner: &mut Planner, field: &TensorField<'_>, direction: Direction, regions: &[Region]) {
     let data_type = field.data_type;
     match field.rows {
         Some(rows) => planner.ragged(direction, data_type, regions, rows.lengths().map(|it| it * data_type.size())),

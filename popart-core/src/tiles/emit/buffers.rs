@@ -2,7 +2,6 @@
 
 use popart_kernels::memory;
 
-use crate::program::Operands;
 use crate::tiles::code::Footprint;
 use crate::tiles::machine::work::BufferRef;
 use crate::tiles::view::Region;
@@ -35,27 +34,5 @@ impl TaskBuffers {
             Err(_) => self.reads.partition_point(|other| other < variable),
         };
         memory::Region { block, start: elements.start * size, length: elements.len() * size }
-    }
-
-    /// Copies regions of elements of `size` bytes, one after another, to `bytes`.
-    pub fn gather(&self, operands: &Operands<'_, '_>, regions: &[Region], size: usize, mut bytes: &mut [u8]) {
-        for Region { variable, elements } in regions {
-            // A variable that is both read and written is updated in place.
-            let source: &[u8] = match self.writes.binary_search(variable) {
-                Ok(index) => operands.writes[index],
-                Err(_) => operands.reads[self.reads.partition_point(|other| other < variable)],
-            };
-            let part = bytes.split_off_mut(..elements.len() * size).expect("there are bytes for each region");
-            part.copy_from_slice(&source[elements.start * size..elements.end * size]);
-        }
-    }
-
-    /// The reverse of [`gather`](Self::gather).
-    pub fn scatter(&self, operands: &mut Operands<'_, '_>, regions: &[Region], size: usize, mut bytes: &[u8]) {
-        for Region { variable, elements } in regions {
-            let destination = &mut operands.writes[self.writes.partition_point(|other| other < variable)];
-            let part = bytes.split_off(..elements.len() * size).expect("there are bytes for each region");
-            destination[elements.start * size..elements.end * size].copy_from_slice(part);
-        }
     }
 }

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use popart_kernels::ThreadPool;
 use popart_kernels::memory::Bytes;
 
-use super::batches::{BATCH_WEIGHT, BatchedVertices, Fault, estimates, weight};
+use super::batches::{BATCH_WEIGHT, BatchedVertices, Fault, weight};
 use super::buffers::TaskBuffers;
+use super::estimate::estimates;
 use crate::program::{Kernel, Operands};
 use crate::tiles::code::{Part, VertexSet};
 use crate::tiles::machine::Work;

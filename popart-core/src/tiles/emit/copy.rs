@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use popart_kernels::ThreadPool;
+use popart_kernels::{ThreadPool, memory};
 
 use super::buffers::TaskBuffers;
 use crate::program::{Kernel, Operands};
@@ -63,10 +63,20 @@ impl ViewCopy {
 }
 
 impl Kernel for ViewCopy {
-    fn run(&self, mut operands: Operands<'_, '_>, _: &ThreadPool) -> Result<()> {
-        let scratch = std::mem::take(&mut operands.scratch);
-        self.buffers.gather(&operands, &self.from, self.element_bytes, scratch);
-        self.buffers.scatter(&mut operands, &self.to, self.element_bytes, scratch);
+    fn run(&self, operands: Operands<'_, '_>, _: &ThreadPool) -> Result<()> {
+        let Operands { reads, writes, scratch, .. } = operands;
+        let locate = |region| self.buffers.locate(region, self.element_bytes);
+        // The two may overlap, so all is read before any is written.
+        let (first_write, mut rest) = (self.buffers.reads.len(), &mut *scratch);
+        for memory::Region { block, start, length } in self.from.iter().map(locate) {
+            let source = if block < first_write { reads[block] } else { &*writes[block - first_write] };
+            rest.split_off_mut(..length).expect("there is scratch for all").copy_from_slice(&source[start..][..length]);
+        }
+        let mut rest = &*scratch;
+        for memory::Region { block, start, length } in self.to.iter().map(locate) {
+            let part = rest.split_off(..length).expect("both have as many elements");
+            writes[block - first_write][start..][..length].copy_from_slice(part);
+        }
         Ok(())
     }
 

@@ -4,13 +4,14 @@ mod batches;
 mod buffers;
 mod compute_set;
 mod copy;
+mod estimate;
 
 use std::sync::Arc;
 
-pub(super) use batches::estimates;
 use buffers::TaskBuffers;
 pub(super) use compute_set::ComputeSetKernel;
 use copy::{ViewCopy, Zeros};
+pub(super) use estimate::estimates;
 
 use super::code::{Callee, Footprint, Line, Sequence, Statement, TileCode, TileVariable, expanded};
 use super::machine::mapping::{Interval, Regions};

@@ -19,14 +19,14 @@ impl TileGraph {
     ///
     /// Vector fields are split between elements, and ragged ones and a view's [`rows`](crate::tiles::View::rows) between
     /// rows, so all must have equally many of those. Every part gets the scalars, the state and the views that are given
-    /// [`whole`](crate::tiles::View::whole).
+    /// [`whole`](crate::tiles::View::whole). Where a vertex has one row, a scalar field may have an element for each.
     ///
     /// A part runs on the tile that holds its share of the first field that is written, and a tile's workers share its
     /// parts. Written fields that have no mapping yet are mapped to suit. The CPU takes larger parts, so results mustn't
     /// depend on where they end. It keeps to single rows, and to a `MultiVertex`'s shares of a mapping of your own.
     #[track_caller]
     pub fn spread(&mut self, vertex: impl Into<Wiring<Connection>>) {
-        let (wiring, line) = (vertex.into(), Location::caller());
+        let (wiring, line) = (vertex.into().with_scalars_by_rows(), Location::caller());
         let name = wiring.declaration.name;
         let set = self.add_compute_set(name);
         self.attempt(|graph| {
@@ -76,7 +76,7 @@ impl TileGraph {
             return Ok(None);
         };
         let name = field.name;
-        if form == Form::Scalar || connection.share == Share::Whole {
+        if connection.share == Share::Whole || (form == Form::Scalar && connection.share != Share::OnePerRow) {
             let what = if form == Form::Scalar { "a scalar" } else { "given whole" };
             ensure!(!direction.writes(), "field '{name}' is {what}, which every part would write");
             return Ok(None);

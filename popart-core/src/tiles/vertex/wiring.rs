@@ -77,6 +77,24 @@ impl<C> Wiring<C> {
 }
 
 impl Wiring<Connection> {
+    /// If a vector field takes one row, a scalar field that is written or has several elements takes one of those.
+    pub(in crate::tiles) fn with_scalars_by_rows(mut self) -> Self {
+        let fields = self.declaration.instances[0].fields.iter().zip(&mut self.settings);
+        let tensors = fields.filter_map(|(field, setting)| match (field.kind, setting) {
+            (FieldKind::Tensor(direction, form, _), Setting::Tensor(connection)) => Some((direction, form, connection)),
+            _ => None,
+        });
+        let (scalars, others): (Vec<_>, Vec<_>) = tensors.partition(|(_, form, _)| *form == Form::Scalar);
+        if others.iter().any(|(_, form, connection)| *form == Form::Vector && connection.share == Share::Rows) {
+            for (direction, _, connection) in scalars {
+                if connection.share == Share::ByForm && (direction.writes() || connection.elements() != 1) {
+                    connection.share = Share::OnePerRow;
+                }
+            }
+        }
+        self
+    }
+
     /// The instance whose element types are those of what is connected.
     pub(in crate::tiles) fn instance(&self) -> Result<&'static Instance> {
         // Each connected field narrows down the instances that fit.
@@ -137,6 +155,8 @@ pub enum Share {
     Rows,
     /// All of it.
     Whole,
+    /// One element, as a scalar, since the vertex has one row of another field.
+    OnePerRow,
 }
 
 /// How [`spread`](crate::tiles::TileGraph::spread) is to share a view out. The result connects to a field as a view does.
@@ -154,7 +174,7 @@ impl View {
 }
 
 impl Connection {
-    fn elements(&self) -> usize {
+    pub(in crate::tiles) fn elements(&self) -> usize {
         self.view.as_ref().map_or(0, View::elements)
     }
 
@@ -165,6 +185,7 @@ impl Connection {
         match (form, &self.rows) {
             (Form::Ragged, Some(rows)) => Ok(Some(rows.clone())),
             (_, Some(_)) => bail!("isn't ragged, but is connected to a list of vectors"),
+            _ if self.share == Share::OnePerRow => Ok(Some(Rows::Even(self.elements(), 1))),
             (Form::Scalar, None) if self.elements() != 1 => {
                 bail!("is a scalar, but is connected to the shape {shape:?}")
             }
