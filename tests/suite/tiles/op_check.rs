@@ -246,3 +246,21 @@ fn generated_inputs_have_unequal_lengths_each_option_zeros_negatives_and_broadca
     }
     Ok(())
 }
+
+#[test]
+fn finite_differences_do_without_f64_where_compute_lacks_it() -> Result<()> {
+    #[custom_op(signature = <T: Float>(x: T[..s]) -> T[..s])]
+    struct Negated;
+    impl Compute for Negated {
+        fn compute(&self, x: Operand, mut y: OperandMut) -> Result<()> {
+            y.view_mut::<f32>()?.assign(&-&x.view::<f32>()?);
+            Ok(())
+        }
+    }
+    impl Grad for Negated {
+        fn grad(&self, _: Tensor, _: Tensor, dy: Tensor) -> Tensor {
+            -dy
+        }
+    }
+    popart::GradientCheck::from_fn(|x: Tensor| negated(x)).run(array![1f32, -2.])
+}
