@@ -17,3 +17,9 @@ pub fn even_part(total: usize, limit: usize, unit: usize) -> usize {
 pub fn parts(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
     (range.start..range.end.max(range.start + 1)).step_by(size).map(move |start| start..range.end.min(start + size))
 }
+
+/// Where one of `parts` ranges starts, which share `0..total` as evenly as can be.
+#[inline]
+pub fn part_start(total: usize, parts: usize, part: usize) -> usize {
+    part * (total / parts) + part.min(total % parts)
+}

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use crate::devices::Device;
 use crate::ir::{self, Graph, Tensors};
-use crate::session::{Arrays, Inputs};
+use crate::session::{Arrays, Inputs, owned_inputs};
 use crate::trace::{self, Model, Settings, Values};
 use crate::types::{Result, TensorData, ensure};
 use function::Function;
@@ -70,9 +70,7 @@ impl<'a> GradientCheck<'a> {
     /// Checks at these inputs. The error names the first element whose gradient is wrong, and gives both values.
     pub fn run(&self, inputs: impl Inputs) -> Result<()> {
         ensure!(self.tolerance.is_none_or(|tolerance| tolerance >= 0.0), "a tolerance is a number from 0 up");
-        let lent = inputs.lend_all();
-        let inputs = lent.iter().map(|input| input.as_ref().map(|it| it.to_data()).transpose());
-        let (graph, values) = self.trace(inputs.collect::<Result<_>>()?)?;
+        let (graph, values) = self.trace(owned_inputs(&inputs)?)?;
         differences::compare(&Function::new(&graph, &values)?, &self.device, self.tolerance)
     }
 

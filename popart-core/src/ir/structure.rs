@@ -200,6 +200,9 @@ pub trait Lowerer {
     /// The program so far.
     fn program(&mut self) -> &mut Program;
 
+    /// The ways to run an op, from the one that the device prefers.
+    fn ways(&self) -> &'static [Way];
+
     /// How many threads will run it.
     fn threads(&self) -> usize;
 

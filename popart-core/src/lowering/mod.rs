@@ -15,11 +15,16 @@ use crate::ir::{Control, Graph, Kind, Lowerer, Node, OpCall, Port, Site, TensorI
 use crate::program::{BufferId, Program, Step, Storage, Value};
 use crate::types::{Marks, Origin, Result, Source, TensorInfo, bail, catch_panic, ensure};
 
-/// The program for a main graph whose ops are expanded. Its inputs and outputs are numbered as the graph's are.
-pub fn lower(graph: &Graph, target: &mut dyn Target, threads: usize) -> Result<Program> {
+/// What is said of an op that has no [`Way`].
+pub const NO_WAY: &str = "it can't run: implement `Expand`, `Compute` or `Grow` for it";
+
+/// The program for a main graph whose ops are expanded, for a device that prefers these `ways`. Its inputs and outputs are
+/// numbered as the graph's are.
+pub fn lower(graph: &Graph, target: &mut dyn Target, ways: &'static [Way], threads: usize) -> Result<Program> {
     let assigned = |node: &Node| if let Kind::Assign(it) = &node.kind { Some(it.name.clone()) } else { None };
     let mut lowering = Lowering {
         target,
+        ways,
         threads,
         program: Program::default(),
         assigned: graph.nodes.iter().filter_map(assigned).collect(),
@@ -47,6 +52,7 @@ pub fn lower(graph: &Graph, target: &mut dyn Target, threads: usize) -> Result<P
 
 struct Lowering<'a> {
     target: &'a mut dyn Target,
+    ways: &'static [Way],
     threads: usize,
     program: Program,
     /// The names of the variables that the program writes.
@@ -155,7 +161,7 @@ impl Lowering<'_> {
             Some(Way::Grow) => call.schema.grow,
             _ => call.schema.lower,
         };
-        let Some(hook) = hook else { bail!("it can't run: implement `Expand`, `Compute` or `Grow` for it") };
+        let Some(hook) = hook else { bail!("{NO_WAY}") };
         let site = Site { lowerer: self, origin, inputs: &call.spread(inputs), outputs };
         let values = catch_panic(|| hook(&call.attributes, site))?;
         let found: Vec<_> = values.iter().map(|value| value.info.clone()).collect();
@@ -227,6 +233,10 @@ impl Lowering<'_> {
 impl Lowerer for Lowering<'_> {
     fn program(&mut self) -> &mut Program {
         &mut self.program
+    }
+
+    fn ways(&self) -> &'static [Way] {
+        self.ways
     }
 
     fn threads(&self) -> usize {

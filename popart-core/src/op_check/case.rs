@@ -6,10 +6,11 @@ use super::{compare, rule};
 use crate::devices::Device;
 use crate::gradient_check::GradientCheck;
 use crate::ir::{Graph, OpCall, Way};
+use crate::lowering::NO_WAY;
 use crate::onnx;
 use crate::session::InferenceSession;
 use crate::trace::{self, Model, Settings, TensorSpec, Values};
-use crate::types::{Error, Origin, Result, TensorData, TensorInfo, ensure};
+use crate::types::{Origin, Result, TensorData, TensorInfo, ensure};
 
 /// An odd number shares work out unevenly.
 const THREADS: usize = 3;
@@ -53,11 +54,7 @@ impl Case {
     /// The error lists all that is wrong.
     pub fn check(&self, tolerance: Option<f64>, checks_gradient: bool) -> Result<()> {
         let (schema, infos) = (self.call.schema, Vec::from_iter(self.inputs.iter().map(|it| it.info().clone())));
-        let Some(first) = self.ways().next() else {
-            return Err(
-                Error::new("it can't run: implement `Expand`, `Compute` or `Grow` for it").context(schema.function)
-            );
-        };
+        ensure!(self.ways().next().is_some(), "{}: {NO_WAY}", schema.function);
         let devices = [("the CPU", Device::cpu().with_threads(1)), ("the IPU model", Device::ipu_model())];
         let allowed = tolerance.unwrap_or_else(|| compare::default_tolerance(infos.iter().chain(&self.outputs())));
         let mut report = Report { faults: Vec::new(), reference: None, tolerance: allowed };
@@ -77,7 +74,7 @@ impl Case {
             let exported = onnx::to_bytes(schema.name, &self.graph, &self.values);
             let loaded = exported.and_then(|bytes| self.run(onnx::from_bytes(&bytes)?, &devices[0].1));
             report.compare("the ONNX round trip".into(), loaded);
-            for (name, device) in devices.iter().filter(|_| checks_gradient && self.has_gradient(first)) {
+            for (name, device) in devices.iter().filter(|_| checks_gradient && self.has_gradient()) {
                 let check = GradientCheck::new(model(&self.call, &self.origin)).device(device);
                 let check = tolerance.into_iter().fold(check, GradientCheck::tolerance);
                 report.note(&format!("its gradient on {name} is wrong"), check.run(&self.inputs[..]));
@@ -97,11 +94,11 @@ impl Case {
         [Way::Expand, Way::Compute, Way::Grow].into_iter().filter(|&way| self.call.schema.has(way))
     }
 
-    fn has_gradient(&self, first: Way) -> bool {
+    fn has_gradient(&self) -> bool {
         let takes_floats = self.inputs.iter().any(|input| input.data_type().is_float());
         let gives_floats = self.outputs().iter().any(|output| output.data_type().is_float());
         let schema = self.call.schema;
-        takes_floats && gives_floats && !schema.no_grad && (schema.grad.is_some() || first == Way::Expand)
+        takes_floats && gives_floats && !schema.no_grad && (schema.grad.is_some() || schema.has(Way::Expand))
     }
 
     fn run_as(&self, way: Way, device: &Device) -> Result<Vec<TensorData>> {

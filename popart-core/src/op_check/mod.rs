@@ -12,7 +12,7 @@ use fastrand::Rng;
 use self::case::Case;
 use self::generate::{Aim, Generator};
 use crate::ir::{Attributes, OpCall, Schema};
-use crate::session::Inputs;
+use crate::session::{Inputs, owned_inputs};
 use crate::trace::Op;
 use crate::types::{DataType, Error, Origin, Result, TensorData, ensure};
 
@@ -24,7 +24,7 @@ const MAX_DIFFERENTIATED: usize = 4096;
 /// | What | Is compared with |
 /// |---|---|
 /// | Each of `Expand`, `Compute` and `Grow` that it has, on both devices | The first of them on the CPU |
-/// | Each on several threads | Itself on one, bit for bit |
+/// | Each on several threads | Itself on one, with no tolerance |
 /// | Its shape rule, with parts of the inputs unknown as under `cargo check` | The outputs |
 /// | Its gradient on both devices, if it has one | Finite differences, as in [`GradientCheck`](crate::gradient_check::GradientCheck) |
 /// | The op, exported to ONNX and loaded again | The first way on the CPU |
@@ -76,9 +76,7 @@ impl OpCheck {
 
     /// Checks it on these inputs.
     pub fn run(&self, inputs: impl Inputs) -> Result<()> {
-        let lent = inputs.lend_all();
-        let inputs = lent.iter().map(|input| input.as_ref().map(|it| it.to_data()).transpose());
-        self.case(inputs.collect::<Result<_>>()?)?.check(self.tolerance, self.checks_gradient)
+        self.case(owned_inputs(&inputs)?)?.check(self.tolerance, self.checks_gradient)
     }
 
     /// Checks it on inputs from empty to some thousands of elements, of the types and shapes that its rule accepts. They

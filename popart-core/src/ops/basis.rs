@@ -4,6 +4,7 @@
 
 use crate::ir::Tensor;
 use crate::primitives::{Function, PadAxis, Primitive, Real, Reduction, SliceAxis};
+pub use crate::trace::asserted;
 use crate::trace::{constant, fail, or_fail, primitive};
 use crate::types::{DataType, Dims, Error, TensorData, TensorInfo};
 
@@ -27,11 +28,6 @@ pub fn resolve_axes(x: Tensor, axes: Option<&[i64]>) -> Dims {
 /// A function of each element.
 pub fn map<const N: usize>(function: Function, operands: [Tensor; N]) -> Tensor {
     primitive(Primitive::Map(function), &operands)
-}
-
-/// `x`, of which a run can make no use unless `holds` is true throughout. Otherwise the run fails with `message`.
-pub fn asserted(x: Tensor, holds: Tensor, message: &'static str) -> Tensor {
-    map(Function::Select, [primitive(Primitive::Assert(message), &[holds]), x, x])
 }
 
 /// `x` with another element type.

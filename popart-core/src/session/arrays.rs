@@ -63,6 +63,11 @@ pub trait Inputs {
     fn lend_all(&self) -> LentList<'_>;
 }
 
+/// Each of these inputs as data of its own, with `None` for each that is left out.
+pub(crate) fn owned_inputs(inputs: &impl Inputs) -> Result<Vec<Option<TensorData>>> {
+    inputs.lend_all().iter().map(|input| input.as_ref().map(Lent::to_data).transpose()).collect()
+}
+
 /// One output: an owned ndarray array, a [`TensorData`], or a Rust scalar.
 pub trait OutputArray: Sized + Sealed {
     #[doc(hidden)]

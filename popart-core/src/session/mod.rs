@@ -32,6 +32,7 @@ use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
+pub(crate) use arrays::owned_inputs;
 pub use arrays::{InputArray, Inputs, Lent, OutputArray, Outputs};
 pub use builder::SessionBuilder;
 pub(crate) use files::keep_from_nan;

@@ -7,13 +7,18 @@ use super::recorder::{self, Expansion};
 use super::scopes::fail_as;
 use super::{contain, excess_precision, with_origin};
 use crate::ir::{Control, Kind, OpCall, Slots, Tensor, Way};
-use crate::primitives::Primitive;
+use crate::primitives::{Function, Primitive};
 use crate::types::{TensorData, TensorInfo};
 
 /// Records a primitive.
 #[track_caller]
 pub fn primitive(primitive: Primitive, inputs: &[Tensor]) -> Tensor {
     Slots::from_list(record(Kind::Primitive(primitive), inputs))
+}
+
+/// `x`, of which a run can make no use unless `holds` is true throughout. Otherwise the run fails with `message`.
+pub fn asserted(x: Tensor, holds: Tensor, message: &'static str) -> Tensor {
+    primitive(Primitive::Map(Function::Select), &[primitive(Primitive::Assert(message), &[holds]), x, x])
 }
 
 /// A tensor that always has this value.

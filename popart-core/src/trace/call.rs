@@ -6,7 +6,7 @@
 use std::panic::Location;
 
 use super::scopes::fail_as;
-use super::{constant, primitive, record, recorder, with_origin};
+use super::{asserted, constant, primitive, record, recorder, with_origin};
 use crate::ir::{Attributes, Kind, OpCall, Schema, Tensor};
 use crate::primitives::{Function, Primitive, Reduction, SliceAxis};
 use crate::types::{Dims, ErrorKind, Result, bail, ensure};
@@ -44,8 +44,7 @@ fn truncate(schema: &Schema, mut outputs: Vec<Tensor>, location: &'static Locati
     let is_as_traced = with_origin(origin.clone(), || {
         let are_equal = primitive(Primitive::Map(Function::Equal), &[last, constant(traced.clone())]);
         let all = Primitive::Reduce { reduction: Reduction::Min, axes: (0..info.rank()).collect() };
-        let holds = primitive(Primitive::Reshape(Dims::new()), &[primitive(all, &[are_equal])]);
-        primitive(Primitive::Assert(ROUNDED_OTHERWISE), &[holds])
+        primitive(Primitive::Reshape(Dims::new()), &[primitive(all, &[are_equal])])
     });
     for (&(index, axis), &length) in schema.bounded.iter().zip(traced.to_i64s()?.iter().cycle()) {
         let shape = outputs[index].dims();
@@ -58,8 +57,7 @@ fn truncate(schema: &Schema, mut outputs: Vec<Tensor>, location: &'static Locati
         let mut kept: Vec<_> = shape.iter().map(|&length| SliceAxis { start: 0, length, step: 1 }).collect();
         kept[axis].length = length as usize;
         outputs[index] = with_origin(origin.clone(), || {
-            let cut = primitive(Primitive::Slice(kept.into()), &[outputs[index]]);
-            primitive(Primitive::Map(Function::Select), &[is_as_traced, cut, cut])
+            asserted(primitive(Primitive::Slice(kept.into()), &[outputs[index]]), is_as_traced, ROUNDED_OTHERWISE)
         });
     }
     Ok(outputs)

@@ -34,7 +34,7 @@ impl Values {
         if let Some(node) = nodes.find(needs_session) {
             return Err(Error::new("its result decides a shape, but isn't known until the graph runs").at(&node.origin));
         }
-        let (program, pool) = (Arc::new(lower(&graph, &mut Plain, 1)?), kernels::this_thread());
+        let (program, pool) = (Arc::new(lower(&graph, &mut Plain, Way::ON_HOST, 1)?), kernels::this_thread());
         let executable = Executable::new(program, &mut |_, it| kernels::plain(it, &pool), &|_, _| true)?;
         executable.call(inputs, &pool, &self.cancelled)
     }

@@ -23,7 +23,7 @@ mod values;
 mod variables;
 mod verify;
 
-pub use apply::{constant, gradient, primitive, record, training};
+pub use apply::{asserted, constant, gradient, primitive, record, training};
 pub use builder::Builder;
 pub use call::{apply, call};
 pub use control::{Subgraph, cond, repeat, while_loop};

@@ -1,8 +1,9 @@
 //! Asking how much memory is left. Linux promises more than it has, and kills the process that takes it at its word.
 
-use popart_kernels::memory::Bytes;
 use std::fmt::Display;
 use std::sync::atomic::{AtomicUsize, Ordering};
+
+use popart_kernels::memory::Bytes;
 
 use super::{Error, ErrorKind, Result};
 

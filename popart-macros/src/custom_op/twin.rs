@@ -94,7 +94,8 @@ pub fn implement(op: &Declaration) -> TokenStream {
     }
 }
 
-/// The rule, which gives bounded outputs at their bounds: the signature's checks, and then the outputs from the signature or from the `rule`.
+/// The body of `__bounds`: the signature's checks, and then the outputs from the signature or from the `rule`. A bounded
+/// output is at its bound.
 fn rule(op: &Declaration) -> TokenStream {
     let (signature, call) = (&op.signature, local("call"));
     let needed = op.parameters(&TokenStream::new()).into_iter().enumerate().map(|(position, (name, _))| {

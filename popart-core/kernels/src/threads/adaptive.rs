@@ -7,6 +7,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Instant;
 
 use super::{Disjoint, ThreadPool};
+use crate::partition::part_start;
 
 /// The least work that is worth handing to another thread, in picoseconds.
 const MIN_TASK_TIME: u64 = 2_000_000;
@@ -54,7 +55,7 @@ impl AdaptiveLoop {
         let tasks = worthwhile.clamp(1, pool.threads() * TASKS_PER_THREAD);
         // Every thread gets as many tasks as the others.
         let tasks = if tasks > pool.threads() && tasks < items { tasks - tasks % pool.threads() } else { tasks };
-        let start_of = |task: usize| task * (items / tasks) + task.min(items % tasks);
+        let start_of = |task| part_start(items, tasks, task);
         let (time, first_failed, error) = (AtomicU64::new(0), AtomicUsize::new(usize::MAX), Mutex::new(None));
         pool.run_with_scratch(tasks, scratch, per_worker, |task, part| {
             if task > first_failed.load(Relaxed) {

@@ -12,6 +12,8 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use crate::partition::part_start;
+
 /// How long a worker waits for the next job before it sleeps: longer than the gaps between one step's kernels.
 const SPIN_TIMEOUT: Duration = Duration::from_micros(300);
 /// How many times a waiting thread spins before it offers its core to others.
@@ -145,7 +147,7 @@ impl Shared {
 
 impl Job<'_> {
     fn first_task(&self, worker: usize) -> usize {
-        worker * (self.tasks / self.workers) + worker.min(self.tasks % self.workers)
+        part_start(self.tasks, self.workers, worker)
     }
 
     /// Runs the worker's own range of tasks, and then steals what is left of the others'.

@@ -106,8 +106,7 @@ impl Planner {
         let Tables { fields, rows, outputs, gathers, scatters, backups, ends, scratch_bytes, .. } = &mut self.tables;
         let scratch = std::mem::take(&mut self.scratch_bytes);
         let saved = outputs[first_output..].iter().map(|output| output.rows.bytes().next_multiple_of(ROW_BYTES));
-        *scratch_bytes = saved.fold(scratch, usize::strict_add).strict_add(CACHE_LINE - 1).max(*scratch_bytes);
-        *scratch_bytes -= *scratch_bytes % CACHE_LINE;
+        *scratch_bytes = padded(saved.fold(scratch, usize::strict_add), CACHE_LINE).max(*scratch_bytes);
         let [fields, rows, outputs] = [fields.len(), rows.len(), outputs.len()];
         let [gathers, scatters, backups] = [gathers.len(), scatters.len(), backups.len()];
         ends.push(Ends { fields, rows, outputs, gathers, scatters, backups, scratch });
@@ -182,7 +181,7 @@ impl Planner {
 
     fn reserve(&mut self, length: usize) -> Region {
         let region = scratch(self.scratch_bytes, length);
-        self.scratch_bytes = end(region).checked_next_multiple_of(ROW_BYTES).expect("the scratch space is too large");
+        self.scratch_bytes = padded(end(region), ROW_BYTES);
         region
     }
 }
@@ -201,4 +200,8 @@ fn cut(regions: &[Region], lengths: impl Iterator<Item = usize>) -> Option<Vec<R
         }
     }
     (rest.length == 0 && regions.all(|region| region.length == 0)).then_some(runs)
+}
+
+fn padded(bytes: usize, alignment: usize) -> usize {
+    bytes.checked_next_multiple_of(alignment).expect("the scratch space is too large")
 }

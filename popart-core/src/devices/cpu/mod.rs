@@ -44,7 +44,8 @@ impl Backend for Cpu {
     fn compile(&self, graph: &Graph, pool: &ThreadPool) -> Result<(Executable, Option<Box<dyn Profiler>>)> {
         // A check must blame the very op that made a NaN, so nothing is fused for it.
         let target: &mut dyn Target = if self.is_checked { &mut Plain } else { &mut Fusing(&self.fusion, pool.isa()) };
-        let program = Program { is_checked: self.is_checked, ..lower(graph, target, pool.threads())? };
+        let program =
+            Program { is_checked: self.is_checked, ..lower(graph, target, self.capabilities().ways, pool.threads())? };
         Ok((Executable::new(Arc::new(program), &mut |_, it| kernels::kernel(it, pool), &|_, _| true)?, None))
     }
 }

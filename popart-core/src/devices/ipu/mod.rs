@@ -54,7 +54,10 @@ impl Backend for Ipu {
 
     fn compile(&self, graph: &Graph, pool: &ThreadPool) -> Result<(Executable, Option<Box<dyn Profiler>>)> {
         let mut target = target::IpuTarget::new(self.model, &self.options);
-        let program = Program { is_checked: self.is_checked, ..lower(graph, &mut target, pool.threads())? };
+        let program = Program {
+            is_checked: self.is_checked,
+            ..lower(graph, &mut target, self.capabilities().ways, pool.threads())?
+        };
         let (executable, tables) = target.finish(program, pool)?;
         let profiler = profiler::IpuProfiler::new(self.model, &self.options, &executable, tables)?;
         Ok((executable, Some(Box::new(profiler))))

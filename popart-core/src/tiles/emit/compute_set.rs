@@ -1,5 +1,6 @@
 //! A compute set as a task: what the host runs for it, and what each tile would do.
 
+use std::borrow::Borrow;
 use std::sync::Arc;
 
 use popart_kernels::ThreadPool;
@@ -9,7 +10,7 @@ use super::batches::{BATCH_WEIGHT, BatchedVertices, Fault, weight};
 use super::buffers::TaskBuffers;
 use super::estimate::estimates;
 use crate::program::{Kernel, Operands};
-use crate::tiles::code::{Part, VertexSet};
+use crate::tiles::code::{MappedVertex, Part, VertexSet};
 use crate::tiles::machine::Work;
 use crate::tiles::machine::work::{Codelet, WorkBuilder};
 use crate::types::memory::at_least;
@@ -32,7 +33,7 @@ impl ComputeSetKernel {
     /// The kernel for this many threads of a device that has no tiles.
     pub fn for_host(set: Arc<VertexSet>, threads: usize) -> Self {
         let Some(spread) = set.spread.as_ref().filter(|spread| !spread.is_fixed) else {
-            return Self::of_tiles(set, threads);
+            return Self::of_tiles(&set, set.on_tiles(), threads);
         };
         let count = weight(spread.cut_fields(&set.vertices[0])).div_ceil(BATCH_WEIGHT);
         let (buffers, parts) = (TaskBuffers::new(set.footprint()), Vec::from_iter(spread.host_parts(count)));
@@ -43,8 +44,8 @@ impl ComputeSetKernel {
 
     /// The kernel that runs the very vertices that a chip would, and what each tile does.
     pub fn for_chip(set: Arc<VertexSet>, chip: usize, threads: usize) -> Result<(Self, Work)> {
-        let (kernel, mut list) = (Self::of_tiles(set.clone(), threads), WorkBuilder::default());
-        let vertices: Vec<_> = set.on_tiles().collect();
+        let (vertices, mut list) = (Vec::from_iter(set.on_tiles()), WorkBuilder::default());
+        let kernel = Self::of_tiles(&set, vertices.iter().map(|vertex| &**vertex), threads);
         let mut estimates = estimates(&vertices)?.into_iter();
         for alike in vertices.chunk_by(|a, b| std::ptr::eq(a.instance, b.instance)) {
             let name = alike[0].instance.name.into();
@@ -71,10 +72,11 @@ impl ComputeSetKernel {
         self.vertices.count()
     }
 
-    fn of_tiles(set: Arc<VertexSet>, threads: usize) -> Self {
+    /// The kernel for `vertices`, which are the set's on its tiles.
+    fn of_tiles(set: &Arc<VertexSet>, vertices: impl Iterator<Item: Borrow<MappedVertex>>, threads: usize) -> Self {
         let buffers = TaskBuffers::new(set.footprint());
-        let vertices = BatchedVertices::new(set.on_tiles(), set.count_on_tiles(), &buffers, false, threads);
-        Self { set, buffers, vertices, host_parts: None, threads }
+        let vertices = BatchedVertices::new(vertices, set.count_on_tiles(), &buffers, false, threads);
+        Self { set: set.clone(), buffers, vertices, host_parts: None, threads }
     }
 
     /// One of the host's parts covers many of the tiles', so those run in its place to find the one to blame.

@@ -17,7 +17,7 @@ use super::code::{Callee, Footprint, Line, Sequence, Statement, TileCode, TileVa
 use super::machine::mapping::{Interval, Regions};
 use super::machine::{Mapping, TileTables, Work};
 use super::view::Elements;
-use crate::ir::{Lowerer, Site, Way};
+use crate::ir::{Lowerer, Site};
 use crate::program::{self, BufferId, Custom, Kernel, Request, Step, Storage, TaskId, Value};
 use crate::trace::Expansion;
 use crate::types::{Origin, Result, Source, ensure};
@@ -142,8 +142,7 @@ impl Emitter<'_> {
                 self.lowerer.program().run(program::Action::Host(request), reads, outputs, &origin);
             }
             Callee::Ops(graph) => {
-                let ways = if self.chip.is_some() { Way::ON_TILES } else { Way::ON_HOST };
-                let graph = expanded(graph, Expansion::Preferring(ways))?;
+                let graph = expanded(graph, Expansion::Preferring(self.lowerer.ways()))?;
                 for (result, output) in self.lowerer.inline(&graph, &inputs)?.into_iter().zip(outputs) {
                     self.lowerer.program().copy(result.buffer, output, &origin);
                 }
