@@ -107,3 +107,34 @@ fn without_values_there_is_no_length() {
     positives(builder.input("x", TensorInfo::new(DataType::F32, [3])));
     assert_fails(builder.finish(), &["positives", "its result is bounded", "`Builder`"]);
 }
+
+#[test]
+fn each_axis_can_have_its_own_length_and_infer_can_give_the_bound() -> Result<()> {
+    /// Its input twice over, as one row and as one column, cut to the lengths that it is given.
+    #[custom_op(signature = (x: f32[n], lengths: i64[2]) -> (f32[1, ..=_], f32[..=_, 1], i64[2]))]
+    struct Twice;
+    impl popart::Infer for Twice {
+        fn infer(&self, (x, lengths): (TensorInfo, TensorInfo)) -> Result<(TensorInfo, TensorInfo, TensorInfo)> {
+            Ok((x.with_shape([1, 2 * x.elements()]), x.with_shape([2 * x.elements(), 1]), lengths))
+        }
+    }
+    impl Expand for Twice {
+        fn expand(&self, (x, lengths): (Tensor, Tensor)) -> (Tensor, Tensor, Tensor) {
+            (reshape(concat([x, x]), [1, -1]), reshape(concat([x, x]), [-1, 1]), lengths)
+        }
+    }
+    graph! {
+        fn cut(x: f32[n], lengths: i64[2]) -> (f32[1, _], f32[_, 1]) {
+            let (row, column, _) = twice(x, lengths);
+            (row, column)
+        }
+    }
+    for device in devices() {
+        let mut session = InferenceSession::new(cut::model(), &device)?;
+        let mut call = |lengths| session.call::<(Array2<f32>, Array2<f32>)>((array![1f32, 2.], lengths));
+        assert_eq!(call(array![3i64, 1])?, (array![[1., 2., 1.]], array![[1.]]));
+        assert_eq!(call(array![1, 4])?, (array![[1.]], array![[1.], [2.], [1.], [2.]]));
+        assert_fails(call(array![1, 5]), &["twice: it gives a length of 5, but its bound is 4"]);
+    }
+    Ok(())
+}
