@@ -14,6 +14,8 @@ pub const TESTED_ELSEWHERE: &[(&str, &str)] = &[
     ("transfers", "remote.rs and data_flow.rs"),
     ("collectives", "replicas/collectives.rs"),
     ("onnx", "models/graphcore.rs"),
+    ("compaction.rs", "ops/selections.rs"),
+    ("suppression.rs", "ops/selections.rs"),
     ("dot_product.rs", "the lines of `attention`"),
 ];
 

@@ -7,6 +7,7 @@ mod generated;
 mod mistakes;
 mod operands;
 mod pitfalls;
+mod selections;
 mod table;
 
 use std::ops::Range;

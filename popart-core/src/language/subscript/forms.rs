@@ -14,7 +14,7 @@ pub enum Subscript {
     Ellipsis,
     /// `None`: a new axis of length 1.
     NewAxis,
-    /// An element, whose axis is dropped. The axes of a tensor of indices take its place.
+    /// An element, whose axis is dropped. The axes of a tensor of indices take its place, and a mask keeps what it marks.
     At(Tensor),
     /// `start..start + length`
     Window(Tensor, i64),
@@ -23,7 +23,7 @@ pub enum Subscript {
 }
 
 /// `start..end;step`. A negative step goes through the same range backwards.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Stride {
     pub(super) start: Option<i64>,
     pub(super) end: Option<i64>,
@@ -44,7 +44,7 @@ pub trait Bound {
 /// What `x[…]` takes.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is no subscript of a tensor",
-    note = "a subscript is an integer, a range of them, a tensor of them, `...`, `None` or `offset..offset + length`"
+    note = "a subscript is an integer, a range of them, a tensor of them, a mask, `...`, `None` or `offset..offset + length`"
 )]
 pub trait IntoSubscript {
     #[track_caller]

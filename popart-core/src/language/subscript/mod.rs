@@ -1,7 +1,7 @@
 //! `x[…]`, to read and to assign.
 //!
-//! Each subscript acts on an axis of its own. A negative index or bound counts from the end, and one out of range is an
-//! error, as in Rust.
+//! Each subscript acts on an axis of its own, and a mask on as many as it has. A negative index or bound counts from the
+//! end, and one out of range is an error, as in Rust.
 
 mod forms;
 mod parts;

@@ -1,12 +1,13 @@
 //! Records the primitives that read or replace part of a tensor.
 
 use super::forms::{Stride, Subscript, host_integer};
-use super::rule::{fit_update, position, sliced, span};
+use super::rule::{Index, fit_update, is_mask, position, sliced, span};
 use crate::ir::{Slot, Tensor};
 use crate::language::function::enforce;
-use crate::ops::basis::{broadcasted, collapse_around, gather_rows, reshaped, strided_slice};
+use crate::ops::basis::{broadcasted, collapse_around, gather_rows, reshape_axes, reshaped, strided_slice};
+use crate::ops::{positions_of, select};
 use crate::primitives::{Primitive, SliceAxis};
-use crate::shape::Shape;
+use crate::shape::{Shape, Value};
 use crate::trace::{constant, or_fail, primitive};
 use crate::types::{DataType, TensorData, TensorInfo};
 
@@ -27,10 +28,23 @@ struct Selection {
     part: TensorInfo,
 }
 
+/// A tensor of `bool` among some subscripts.
+struct Mask {
+    mask: Tensor,
+    /// Which subscript it is.
+    place: usize,
+    /// The first of the axes that it acts on.
+    axis: usize,
+}
+
 /// `x[subscripts]`
 #[track_caller]
 pub fn subscript(x: impl Into<Tensor>, subscripts: &[Subscript]) -> Tensor {
     let x = x.into().typed(None);
+    if let Some(mask) = Mask::find(x, subscripts) {
+        let (x, subscripts) = mask.as_indices(x, subscripts);
+        return subscript(x, &subscripts);
+    }
     match Selection::new(x, subscripts) {
         Some(Selection { picks, part }) => reshaped(take(x, &picks), part.shape()),
         None => Tensor::missing(),
@@ -41,6 +55,9 @@ pub fn subscript(x: impl Into<Tensor>, subscripts: &[Subscript]) -> Tensor {
 #[track_caller]
 pub fn update(x: Tensor, subscripts: &[Subscript], value: impl Into<Tensor>) -> Tensor {
     let value = value.into();
+    if let Some(mask) = Mask::find(x, subscripts) {
+        return mask.update(x, subscripts, value);
+    }
     let Some(Selection { picks, part }) = Selection::new(x, subscripts) else { return Tensor::missing() };
     if enforce("assign", fit_update((&part).into(), value.into())).is_none() {
         return Tensor::missing();
@@ -92,6 +109,43 @@ fn take(mut x: Tensor, picks: &[Pick]) -> Tensor {
         };
     }
     x
+}
+
+impl Mask {
+    /// The mask among subscripts that suit `x`.
+    #[track_caller]
+    fn find(x: Tensor, subscripts: &[Subscript]) -> Option<Self> {
+        let indices = Vec::from_iter(subscripts.iter().map(|subscript| subscript.index()));
+        let place = indices.iter().position(|index| matches!(index, Index::At(Value::Tensor(it)) if is_mask(it)))?;
+        let Subscript::At(mask) = subscripts[place] else { return None };
+        sliced(x.into(), &indices).into_result().ok()?;
+        // After `...`, only the axes to the end can be counted.
+        let axes = |indices: &[Index<'_>]| indices.iter().map(Index::axes).sum::<Option<usize>>();
+        let axis = axes(&indices[..place]).or_else(|| Some(x.rank() - axes(&indices[place..])?))?;
+        Some(Self { mask, place, axis })
+    }
+
+    /// `x` with the mask's axes as one, and the subscripts with the positions that it marks in its place.
+    #[track_caller]
+    fn as_indices(&self, x: Tensor, subscripts: &[Subscript]) -> (Tensor, Vec<Subscript>) {
+        let mut subscripts = subscripts.to_vec();
+        subscripts[self.place] = Subscript::At(positions_of(self.mask));
+        (reshape_axes(x, self.axis, self.mask.rank(), &[self.mask.info().elements()]), subscripts)
+    }
+
+    #[track_caller]
+    fn update(&self, x: Tensor, subscripts: &[Subscript], value: Tensor) -> Tensor {
+        let (rank, part) = (self.mask.rank(), Shape::from(x).trim(self.axis + self.mask.rank(), 0));
+        let is_whole = |it: &&Subscript| matches!(it, Subscript::Ellipsis | Subscript::Range(Stride::ALL));
+        let is_alone = subscripts.iter().filter(is_whole).count() + 1 == subscripts.len();
+        // If every marked part gets the same value, their number doesn't matter, and no length depends on the data.
+        if is_alone && fit_update(part, value.into()).into_result().is_ok() {
+            let mask = reshape_axes(self.mask, rank, 0, &vec![1; part.dims().len()]);
+            return select(mask, value.typed(Some(x.data_type())), x);
+        }
+        let (merged, subscripts) = self.as_indices(x, subscripts);
+        reshaped(update(merged, &subscripts, value), &x.dims())
+    }
 }
 
 impl Selection {

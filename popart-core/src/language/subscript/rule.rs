@@ -3,6 +3,7 @@
 use crate::shape::{
     Accept, Dim, Message, Part, Ruling, Shape, TypeClass, Value, broadcasts_to, check, expect_class, refuse, same_type,
 };
+use crate::types::DataType;
 
 /// A subscript, as far as it is known. A bound that is left out is `Value::None`.
 #[derive(Clone, Copy)]
@@ -15,14 +16,30 @@ pub enum Index<'a> {
     Range { start: Value<'a>, end: Value<'a>, inclusive: bool, step: Value<'a> },
 }
 
+impl Index<'_> {
+    /// How many axes it acts on. That is unknown of `...`, and of whatever may be a mask of several.
+    pub(super) const fn axes(&self) -> Option<usize> {
+        match self {
+            Self::NewAxis => Some(0),
+            Self::At(Value::Tensor(tensor)) => match (tensor.data_type(), tensor.rank()) {
+                (Some(DataType::Bool), Some(rank @ 1..)) => Some(rank),
+                (Some(DataType::Bool) | None, None | Some(2..)) => None,
+                _ => Some(1),
+            },
+            Self::Ellipsis | Self::At(Value::Unknown) => None,
+            _ => Some(1),
+        }
+    }
+}
+
 /// The shape of `x[subscripts]`.
 pub const fn sliced(x: Shape, subscripts: &[Index<'_>]) -> Ruling {
-    let (mut used, mut ellipses, mut lists, mut rest) = (0, 0, 0, subscripts);
+    let (mut used, mut ellipses, mut lists, mut is_vague, mut rest) = (0, 0, 0, false, subscripts);
     while let [first, later @ ..] = rest {
-        match first {
-            Index::Ellipsis => ellipses += 1,
-            Index::NewAxis => {}
-            _ => used += 1,
+        match (first, first.axes()) {
+            (Index::Ellipsis, _) => ellipses += 1,
+            (_, Some(axes)) => used += axes,
+            (_, None) => (used, is_vague) = (used + 1, true),
         }
         lists += matches!(first, Index::At(Value::Tensor(indices)) if !indices.dims().is_empty()) as usize;
         rest = later;
@@ -37,12 +54,16 @@ pub const fn sliced(x: Shape, subscripts: &[Index<'_>]) -> Ruling {
     if used > rank {
         refuse!(used, " subscripts are too many for ", x, ", which has rank ", rank);
     }
+    if is_vague && used < rank {
+        return Accept(x.without_dims());
+    }
 
     let (mut result, mut axis, mut rest) = (Shape::scalar(x.data_type()), 0, subscripts);
     while let [first, later @ ..] = rest {
-        let (dims, taken) = match first {
-            Index::Ellipsis => (x.trim(axis, used - axis), rank - used),
-            Index::NewAxis => (Shape::scalar(None).push(Dim::Known(1)), 0),
+        let (dims, taken) = match (first, first.axes()) {
+            (Index::Ellipsis, _) => (x.trim(axis, used - axis), rank - used),
+            (Index::NewAxis, _) => (Shape::scalar(None).push(Dim::Known(1)), 0),
+            (Index::At(Value::Tensor(mask)), Some(axes)) if is_mask(mask) => (check!(masked(x, axis, *mask)), axes),
             _ => (check!(along(x, axis, first)), 1),
         };
         (result, axis, rest) = (result.extend(dims), axis + taken, later);
@@ -50,11 +71,33 @@ pub const fn sliced(x: Shape, subscripts: &[Index<'_>]) -> Ruling {
     Accept(result.extend(x.trim(axis, 0)))
 }
 
+/// Whether a subscript is certainly a mask: a tensor of `bool` that has axes.
+pub(super) const fn is_mask(subscript: &Shape) -> bool {
+    matches!((subscript.data_type(), subscript.rank()), (Some(DataType::Bool), Some(1..)))
+}
+
+/// The one dimension that a mask leaves of its axes, which start at `axis`.
+const fn masked(x: Shape, axis: usize, mask: Shape) -> Ruling {
+    let mut own = 0;
+    while own < mask.dims().len() {
+        if mask.dim(own).differs(x.dim(axis + own)) {
+            refuse!("the mask is ", mask, ", which doesn't fit ", x, " from axis ", axis);
+        }
+        own += 1;
+    }
+    Accept(Shape::scalar(None).push(Dim::Unknown))
+}
+
 /// The dimensions that one subscript leaves of an axis.
 const fn along(x: Shape, axis: usize, subscript: &Index<'_>) -> Ruling {
     let (none, length) = (Shape::scalar(None), x.dim(axis));
     let left = match *subscript {
-        Index::At(Value::Tensor(indices)) => return expect_class("the subscript", indices, TypeClass::Integer),
+        // It may yet be a mask, which leaves fewer elements than it has.
+        Index::At(Value::Tensor(tensor)) => match (tensor.data_type(), tensor.rank()) {
+            (Some(DataType::Bool), None) | (None, Some(1)) => Dim::Unknown,
+            (None, _) => return Accept(tensor.without_lengths()),
+            _ => return expect_class("the subscript", tensor, TypeClass::Integer),
+        },
         Index::At(Value::Int(index)) if matches!(length, Dim::Known(length) if position(index, length).is_none()) => {
             refuse!("index ", index, " is out of range for axis ", axis, " of ", x)
         }

@@ -1,8 +1,6 @@
 //! Ops on regions of images, for detecting objects.
 
 use super::prelude::*;
-use super::selection::nonzero_positions;
-use crate::trace::while_loop;
 
 operators! {
     RoiAlign 10 (x, regions, images) [
@@ -26,7 +24,10 @@ operators! {
     [center_point_box: bool = false] => {
         let [overlap, least] = [overlap, least].map(|it| it.filter(|it| it.0.info().elements() > 0).map(|it| reshaped(it.0, &[])));
         let most = most.iter().flatten().next().map_or(0, |&most| most.max(0) as usize);
-        non_max_suppression(boxes, scores, center_point_box, most, overlap.unwrap_or(0.into()), least)?
+        let shape @ [batch, _, count] = lengths("scores", scores)?;
+        expect_shape("boxes", Some(boxes), &[batch, count, 4])?;
+        let op = Suppress { most, is_centred: center_point_box };
+        coordinates(op.kept(boxes, scores, overlap.unwrap_or(0.into()), least), &shape)
     };
 }
 
@@ -106,45 +107,4 @@ fn pool_regions(x: Tensor, regions: Tensor, bins: [usize; 2], scale: f64) -> Res
     };
     let pooled = pool(pool(take_axis(x, reshaped(converted(column(0), DataType::I64), &[count]), 0, false), 1), 0);
     Ok(select(equal(pooled, f64::NEG_INFINITY), 0, pooled))
-}
-
-/// Greedy NMS for all images and classes at once. Each iteration picks the best box that is left, and drops those whose
-/// intersection over union with it is above `overlap`.
-fn non_max_suppression(
-    boxes: Tensor,
-    scores: Tensor,
-    is_centred: bool,
-    most: usize,
-    overlap: Tensor,
-    least: Option<Tensor>,
-) -> Result<Tensor> {
-    let [batch, classes, count] = lengths("scores", scores)?;
-    expect_shape("boxes", Some(boxes), &[batch, count, 4])?;
-    let most = most.min(count);
-    if most == 0 {
-        return Ok(filled(&TensorInfo::new(DataType::I64, [0, 3]), 0.0));
-    }
-    let [a, b] = [0, 2].map(|start| sliced(boxes, 2, start, 2));
-    let [low, high] = if is_centred { [a - b / 2, a + b / 2] } else { [minimum(a, b), maximum(a, b)] };
-    let area = |low: Tensor, high: Tensor| reduced(relu(high - low), Reduction::Product, &[3]);
-    let (order, numbers) = (Argsort::new().descending(true).apply(scores), iota(DataType::I64, count, 0));
-    let ranks = argsort(order);
-    let iterate = |(turn, is_left, picks): (Tensor, Tensor, Tensor)| {
-        let best = Argmin::new().axis(2).keepdims(true).apply(select(is_left, ranks, count));
-        let corner = |of| reshape_axes(gather_rows(of, best, false), 2, 0, &[1]);
-        let ([best_low, best_high], [low, high]) =
-            ([low, high].map(corner), [low, high].map(|it| reshape_axes(it, 1, 0, &[1])));
-        let shared = area(maximum(low, best_low), minimum(high, best_high));
-        let is_close =
-            greater(shared, 0) & greater(shared / (area(low, high) + area(best_low, best_high) - shared), overlap);
-        let pick = select(reduced(is_left, Reduction::Max, &[2]), best, -1);
-        let is_left = is_left & !squeezed(is_close, &[3]) & not_equal(numbers, best);
-        (turn + 1, is_left, DynamicUpdate::new().axis(2).apply((picks, pick, turn)))
-    };
-    let is_candidate = least.map_or_else(|| equal(ranks, ranks), |least| greater(scores, least));
-    let no_picks = filled(&TensorInfo::new(DataType::I64, [batch, classes, most]), -1.0);
-    let first = (scalar(DataType::I64, 0.0), is_candidate, no_picks);
-    let (_, _, picks) = while_loop(first, |(turn, is_left, _)| less(turn, most) & any(is_left), iterate);
-    let places = nonzero_positions(greater_equal(picks, 0))?;
-    Ok(Stack::new().axis(1).apply(vec![places / (classes * most), places / most % classes, take(picks, places)]))
 }
