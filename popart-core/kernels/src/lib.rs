@@ -25,6 +25,7 @@ mod multiversion;
 mod number;
 mod partition;
 pub mod random;
+pub mod recurrence;
 pub mod reduce;
 mod scratch;
 mod size;

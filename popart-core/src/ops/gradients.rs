@@ -29,7 +29,7 @@ pub fn primitive_gradient(
             [a, b] => binary(function, a, b, y, dy).into_iter().flatten().map(Some).collect(),
             _ => vec![None, Some(select(x, dy, 0.0)), Some(select(x, 0.0, dy))],
         },
-        Primitive::Attention { .. } => unreachable!("attention is spelt out before it is differentiated"),
+        Primitive::Attention { .. } | Primitive::Recurrence(_) => unreachable!("it is recorded after differentiation"),
         Primitive::Reshape(_) => vec![Some(reshaped(dy, &x.dims()))],
         Primitive::Transpose(order) => vec![Some(permuted(dy, &invert_order(&order)))],
         Primitive::Slice(axes) => vec![Some(slice(&axes, x, dy))],

@@ -8,27 +8,50 @@ use crate::trace::{Subgraph, repeat};
 
 /// A loop on the device.
 pub fn looped(count: usize, state: &[Tensor], body: impl FnOnce(Tensor, &[Tensor]) -> Vec<Tensor>) -> Vec<Tensor> {
-    let infos: Vec<_> =
-        [TensorInfo::new(DataType::I64, [])].into_iter().chain(state.iter().map(|it| it.info())).collect();
-    repeat_stacking(count, state, &Subgraph::new("round", &infos, |inputs| body(inputs[0], &inputs[1..])))
+    repeat_stacking(count, state, &round(state, body))
+}
+
+/// As [`looped`], but the numbers may count down, and each stack is in their order. The body gives the next state apart from
+/// what it yields, and so does the loop.
+pub fn sweep(
+    count: usize,
+    counts_down: bool,
+    state: &[Tensor],
+    body: impl FnOnce(Tensor, &[Tensor]) -> (Vec<Tensor>, Vec<Tensor>),
+) -> (Vec<Tensor>, Vec<Tensor>) {
+    let body = round(state, |number, state| <[_; 2]>::from(body(number, state)).concat());
+    let mut last = stacking(count, counts_down, state, &body);
+    let stacks = last.split_off(state.len());
+    (last, stacks)
 }
 
 /// As [`looped`], with a body that is recorded already.
 pub fn repeat_stacking(count: usize, state: &[Tensor], body: &Subgraph) -> Vec<Tensor> {
+    stacking(count, false, state, body)
+}
+
+fn round(state: &[Tensor], body: impl FnOnce(Tensor, &[Tensor]) -> Vec<Tensor>) -> Subgraph {
+    let infos: Vec<_> =
+        [TensorInfo::new(DataType::I64, [])].into_iter().chain(state.iter().map(|it| it.info())).collect();
+    Subgraph::new("round", &infos, |inputs| body(inputs[0], &inputs[1..]))
+}
+
+fn stacking(count: usize, counts_down: bool, state: &[Tensor], body: &Subgraph) -> Vec<Tensor> {
     let yields = body.result_infos().split_off(state.len());
     let stacks = yields.iter().map(|info| zero_stack(count, info));
     let first: Vec<_> = state.iter().copied().chain(stacks).collect();
     if count == 0 {
         return first;
     }
+    let (start, step) = if counts_down { (count - 1, -1) } else { (0, 1) };
     let next = |(number, carried): (Tensor, Vec<Tensor>)| {
         let mut outputs = body.call(&[&[number], &carried[..state.len()]].concat());
         for (output, &stack) in outputs.iter_mut().zip(&carried).skip(state.len()) {
             *output = dynamic_update(stack, reshape_axes(*output, 0, 0, &[1]), number);
         }
-        (number + 1, outputs)
+        (number + step, outputs)
     };
-    repeat(count, (scalar(DataType::I64, 0.0), first), next).1
+    repeat(count, (scalar(DataType::I64, start as f64), first), next).1
 }
 
 /// Zeros with room for `count` rows of this type and shape.

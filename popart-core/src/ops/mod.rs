@@ -33,6 +33,7 @@ mod operators;
 mod pixels;
 mod pooling;
 mod random;
+pub(crate) mod recurrence;
 mod recurrent;
 mod reductions;
 mod rules;

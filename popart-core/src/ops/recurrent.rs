@@ -4,12 +4,9 @@
 //! left out starts at zero. Past its entry in `lengths`, a sequence keeps its state and gives zeros. A length that is
 //! negative or beyond `time` is an error of the run.
 
-use super::loops::{looped, row, unrolled};
 use super::prelude::*;
-use crate::trace::has_excess_precision;
-
-/// The most steps that are unrolled, which makes them faster and their gradient smaller than a loop's.
-const MAX_UNROLLED: usize = 128;
+use super::recurrence::{Recurrence, joined, picked, projected, within};
+use crate::primitives::Cell;
 
 /// A layer of `tanh(x @ w_ihᵀ + h @ w_hhᵀ + bias)`. It gives each step's `h`, and the last.
 ///
@@ -26,8 +23,7 @@ pub struct Rnn {
 
 impl Expand for Rnn {
     fn expand(&self, (x, w_ih, w_hh, bias, h, lengths): Self::Inputs) -> Self::Outputs {
-        let cell = |x, [h]: [Tensor; 1]| [tanh(x + projected(h, w_hh, None))];
-        let (all, [h]) = recur(projected(x, w_ih, bias), [h], w_hh.dim(1), lengths, self.reverse, cell);
+        let (all, [h]) = one_way(Cell::Tanh, self.reverse, [x, w_ih, w_hh], [bias, None], [h], lengths);
         (all, h)
     }
 }
@@ -47,14 +43,7 @@ pub struct Gru {
 
 impl Expand for Gru {
     fn expand(&self, (x, w_ih, w_hh, b_ih, b_hh, h, lengths): Self::Inputs) -> Self::Outputs {
-        let hidden = w_hh.dim(1);
-        let cell = |x, [h]: [Tensor; 1]| {
-            let ([x_reset, x_update, x_new], [reset, update, new]) =
-                (gates(x, hidden), gates(projected(h, w_hh, b_hh), hidden));
-            let (update, new) = (sigmoid(x_update + update), tanh(x_new + sigmoid(x_reset + reset) * new));
-            [(1 - update) * new + update * h]
-        };
-        let (all, [h]) = recur(projected(x, w_ih, b_ih), [h], hidden, lengths, self.reverse, cell);
+        let (all, [h]) = one_way(Cell::Gru, self.reverse, [x, w_ih, w_hh], [b_ih, b_hh], [h], lengths);
         (all, h)
     }
 }
@@ -75,64 +64,80 @@ pub struct Lstm {
 
 impl Expand for Lstm {
     fn expand(&self, (x, w_ih, w_hh, bias, h, c, lengths): Self::Inputs) -> Self::Outputs {
-        let hidden = w_hh.dim(1);
-        let cell = |x, [h, c]: [Tensor; 2]| {
-            let [input, forget, candidate, output] = gates(x + projected(h, w_hh, None), hidden);
-            let c = sigmoid(forget) * c + sigmoid(input) * tanh(candidate);
-            [sigmoid(output) * tanh(c), c]
-        };
-        let (all, [h, c]) = recur(projected(x, w_ih, bias), [h, c], hidden, lengths, self.reverse, cell);
+        let (all, [h, c]) = one_way(Cell::Lstm, self.reverse, [x, w_ih, w_hh], [bias, None], [h, c], lengths);
         (all, h, c)
     }
 }
 
-/// `x @ weightsᵀ + bias`.
-pub(crate) fn projected(x: Tensor, weights: Tensor, bias: Option<Tensor>) -> Tensor {
-    let product = matmul(x, transpose(weights));
-    bias.map_or(product, |bias| product + bias)
+/// A layer of one direction, on operands that have no axis for that.
+fn one_way<const N: usize>(
+    cell: Cell,
+    reverse: bool,
+    [x, w_ih, w_hh]: [Tensor; 3],
+    biases: [Option<Tensor>; 2],
+    first: [Option<Tensor>; N],
+    lengths: Option<Tensor>,
+) -> (Tensor, [Tensor; N]) {
+    let (count, rows, hidden) = (cell.gates(), w_hh.dim(0), w_hh.dim(1));
+    if rows != count * hidden {
+        let failed =
+            fail(Error::new(format!("{count} gates of {hidden} need {} rows of weights, not {rows}", count * hidden)));
+        return (failed, [failed; N]);
+    }
+    let lift = |x| reshape_axes(x, 0, 0, &[1]);
+    let biases = joined(biases.map(|bias| bias.unwrap_or_else(|| filled(&x.info().with_shape([rows]), 0.0))), 0);
+    let layer = Recurrent { x, w_ih: lift(w_ih), hidden, lengths, reverse };
+    let (all, last) = layer.run(first.map(|part| part.map(lift)), |x, first, lengths| {
+        Recurrence { cell, onnx_order: false, reverse }.apply((x, lift(w_hh), lift(biases), first, lengths))
+    });
+    (squeezed(all, &[2]), last.map(|part| squeezed(part, &[0])))
 }
 
-/// The last axis, cut into `N` gates.
-pub(crate) fn gates<const N: usize>(x: Tensor, hidden: usize) -> [Tensor; N] {
-    if x.dim(-1) != N * hidden {
-        fail(Error::new(format!("{N} gates of {hidden} need {} rows of weights, not {}", N * hidden, x.dim(-1))));
+/// What comes before and after the loop, in a layer of one direction or two.
+pub(crate) struct Recurrent {
+    /// `[time, batch, inputs]`.
+    pub x: Tensor,
+    /// `[directions, gates * hidden, inputs]`.
+    pub w_ih: Tensor,
+    pub hidden: usize,
+    pub lengths: Option<Tensor>,
+    /// Whether the first direction runs from the last step to the first, as the second does.
+    pub reverse: bool,
+}
+
+impl Recurrent {
+    /// Each step's `h` as `[time, batch, directions, hidden]`, and the last state, whose parts are shaped as those of the
+    /// first are: `[directions, batch, hidden]`.
+    ///
+    /// `recur(x, first, lengths)` gives what a [`Recurrence`] does for those operands.
+    pub(crate) fn run<const N: usize>(
+        &self,
+        first: [Option<Tensor>; N],
+        recur: impl FnOnce(Tensor, Tensor, Option<Tensor>) -> Tensor,
+    ) -> (Tensor, [Tensor; N]) {
+        let ([time, batch], [directions, width]) =
+            ([0, 1].map(|at| self.x.dim(at)), [0, 1].map(|at| self.w_ih.dim(at)));
+        let message = "one of the lengths is negative, or beyond the input's time steps";
+        let lengths = self.lengths.map(|lengths| lengths_within(lengths, time, message));
+        let zeros = || filled(&self.x.info().with_shape([directions, batch, self.hidden]), 0.0);
+        let first = joined(first.map(|part| part.unwrap_or_else(zeros)), 0);
+        // One product serves every step of every direction.
+        let x = projected(self.x, reshape_axes(self.w_ih, 0, 2, &[directions * width]), None);
+        let states = recur(reshape_axes(x, 2, 1, &[directions, width]), first, lengths);
+
+        let end = |direction| {
+            let step = if self.reverse || direction > 0 { 0 } else { time - 1 };
+            reshaped(sliced(sliced(states, 1, step, 1), 3, direction, 1), &[N, 1, batch, self.hidden])
+        };
+        let last = if time == 0 { first } else { concatenate(&Vec::from_iter((0..directions).map(end)), 1) };
+        let all = picked(states, 0, 0);
+        let all = lengths.map_or(all, |lengths| select(reshape_axes(within(lengths, time), 2, 0, &[1]), all, 0));
+        (all, std::array::from_fn(|part| picked(last, 0, part)))
     }
-    std::array::from_fn(|gate| sliced(x, x.rank() - 1, gate * hidden, hidden))
 }
 
 /// Lengths as `i64`s. One that isn't from 0 to `most` fails the run with `message`.
 pub(crate) fn lengths_within(lengths: Tensor, most: usize, message: &'static str) -> Tensor {
     let lengths = converted(lengths, DataType::I64);
     asserted(lengths, greater_equal(lengths, 0) & less_equal(lengths, most), message)
-}
-
-/// Runs `cell` over `[time, batch, any]`, and gives the first part of every state, and the whole of the last.
-pub(crate) fn recur<const N: usize>(
-    x: Tensor,
-    first: [Option<Tensor>; N],
-    hidden: usize,
-    lengths: Option<Tensor>,
-    is_reversed: bool,
-    cell: impl Fn(Tensor, [Tensor; N]) -> [Tensor; N],
-) -> (Tensor, [Tensor; N]) {
-    let (time, batch) = (x.dim(0), x.dim(1));
-    let turn = |x| if is_reversed { flipped(x, &[0]) } else { x };
-    let is_within = |lengths| {
-        let lengths = lengths_within(lengths, time, "one of the lengths is negative, or beyond the input's time steps");
-        less(iota(DataType::I64, time, 2), reshaped(lengths, &[batch, 1]))
-    };
-    let (x, masks) = (turn(x), lengths.map(is_within).map(turn));
-    let first = first.map(|state| state.unwrap_or_else(|| filled(&x.info().with_shape([batch, hidden]), 0.0)));
-    // With excess precision, the state stays in `f32` from one iteration to the next.
-    let (own, kept) = (x.data_type(), |x: Tensor| if has_excess_precision() { widened(x) } else { x });
-    let body = |number, state: &[Tensor]| {
-        let state: [_; N] = std::array::from_fn(|part| converted(state[part], own));
-        let next = cell(row(x, number), state);
-        let masked = |new, old| kept(masks.map_or(new, |masks| select(row(masks, number), new, old)));
-        next.iter().zip(state).map(|(&new, old)| masked(new, old)).chain([masked(next[0], 0.into())]).collect()
-    };
-    let first = first.map(kept);
-    let outputs =
-        if (1..=MAX_UNROLLED).contains(&time) { unrolled(time, &first, 1, body) } else { looped(time, &first, body) };
-    (turn(converted(outputs[N], own)), std::array::from_fn(|part| converted(outputs[part], own)))
 }

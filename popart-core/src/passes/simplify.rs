@@ -105,7 +105,7 @@ impl Simplifier {
     }
 
     fn fold(&mut self, primitive: &Primitive, inputs: &[Tensor], result: &TensorInfo) -> Option<TensorData> {
-        let (operands, has_plain_kernel) = (self.literals(inputs)?, !matches!(primitive, Primitive::Attention { .. }));
+        let (operands, has_plain_kernel) = (self.literals(inputs)?, primitive.is_plain());
         // What fails is left to fail if it ever runs.
         (has_plain_kernel && self.has_room(&operands, result)).then(|| primitive.evaluate(&operands).ok())?
     }

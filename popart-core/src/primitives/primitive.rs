@@ -1,6 +1,7 @@
 //! The primitives and their attributes.
 
 use popart_kernels::function::{Function, Reduction};
+use popart_kernels::recurrence::Layer;
 use popart_kernels::{Layout, Window};
 use smallvec::SmallVec;
 
@@ -56,6 +57,11 @@ pub enum Primitive {
     ///
     /// It is recorded only for a device that has a kernel for it. Everything else gets the expansion of its op.
     Attention { scale: Real, causal: bool, masked: bool },
+    /// `(x, weights, biases, first, lengths if any)`: a recurrent layer's state after each step. The floats are `f32`s, shaped
+    /// as for the op `Recurrence`, and none is empty.
+    ///
+    /// As with attention, it is recorded only for a device that has a kernel for it.
+    Recurrence(Layer),
     /// `(x, weights)` of `[batch, channels, spatial…]` and `[filters, channels / groups, taps…]`.
     Conv { window: Window, groups: usize },
     /// `(y, weights)`: the gradient for the `x`, of this spatial size, of a `Conv` whose result has gradient `y`.
@@ -131,6 +137,11 @@ impl std::fmt::Debug for Real {
 }
 
 impl Primitive {
+    /// Whether every device has it. The others stand for an op's expansion, where a device has a kernel for all of that.
+    pub fn is_plain(&self) -> bool {
+        !matches!(self, Self::Attention { .. } | Self::Recurrence(_))
+    }
+
     /// Where the result's elements lie if the operand's lie at `layout`, for a primitive that only picks elements and
     /// whose choice strides can describe.
     pub fn view(&self, layout: &Layout) -> Option<Layout> {

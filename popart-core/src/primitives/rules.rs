@@ -1,6 +1,6 @@
 //! The type and shape of each primitive's result. Kernels rely on what is checked here.
 
-use super::{Primitive, Reduction, SliceAxis, Window};
+use super::{Cell, Primitive, Reduction, SliceAxis, Window};
 use crate::types::{DataType, Dims, Result, TensorInfo, bail};
 
 /// The shape that all of `shapes` broadcast to, if there is one.
@@ -97,6 +97,7 @@ impl Primitive {
             (Self::Attention { causal, masked, .. }, [key, value, rest @ ..]) if is_like(key) && is_like(value) => {
                 attended(x, key, value, rest, [*masked, *causal])?
             }
+            (Self::Recurrence(layer), rest) => recurred(layer.cell, x, rest)?,
             (Self::Conv { window, groups }, [weights]) => convolved(x, weights, window, *groups)?,
             (Self::ConvTranspose { window, groups, spatial }, [weights]) => {
                 let channels = weights.shape().get(1)?.checked_mul(*groups)?;
@@ -165,6 +166,20 @@ fn attended(
         && offset.len() <= causal.into()
         && offset.iter().all(|offset| offset.data_type() == I64 && fills(offset, [1, 1]));
     fits.then(|| TensorInfo::new(F32, [batch, &[queries, width]].concat()))
+}
+
+fn recurred(cell: Cell, x: &TensorInfo, rest: &[TensorInfo]) -> Option<TensorInfo> {
+    let &[time, batch, directions, width] = x.shape() else { return None };
+    let (hidden, floats) = (width / cell.gates(), |shape: &[usize]| TensorInfo::new(DataType::F32, shape));
+    let expected = [
+        floats(&[directions, hidden * cell.gates(), hidden]),
+        floats(&[directions, 2, width]),
+        floats(&[cell.parts(), directions, batch, hidden]),
+        TensorInfo::new(DataType::I64, [batch]),
+    ];
+    let fits = x.data_type() == DataType::F32 && x.elements() > 0 && width.is_multiple_of(cell.gates());
+    (fits && rest.len() >= 3 && expected.starts_with(rest))
+        .then(|| floats(&[cell.parts(), time, batch, directions, hidden]))
 }
 
 /// `[batch, channels, positions…]` for `[batch, channels, spatial…]`.

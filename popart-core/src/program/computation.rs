@@ -5,6 +5,7 @@ use popart_kernels::attention::Zeroed;
 use popart_kernels::conv::ConvSpec;
 use popart_kernels::conv::nhwc::{Algorithm, PackFilters};
 use popart_kernels::matmul::{MatMulSpec, Operand, PackRight};
+use popart_kernels::recurrence::RecurrenceSpec;
 use smallvec::SmallVec;
 
 use crate::primitives::{Function, Primitive, Real, Reduction};
@@ -50,6 +51,8 @@ pub enum Operation {
     MatMul { bf16_products: bool, packed: Option<Strided> },
     /// Flash attention.
     Attention(Attention),
+    /// As the primitive, with packed weights.
+    Recurrence(RecurrenceSpec),
     /// `(images, filters)`: a convolution in NHWC, by filters of `[taps…, channels / groups, filters]` or their packing.
     Conv { spec: ConvSpec, algorithm: Algorithm, bf16_products: bool },
     /// Another operation on the windows of images in NHWC.

@@ -158,6 +158,9 @@ impl Display for Operation {
                 let masks: String = masks.iter().map(mask).collect();
                 write!(f, "Attention<scale {:?}{masks}{}>", scale.get() as f32, bf16(bf16_products))
             }
+            Self::Recurrence(spec) => {
+                write!(f, "Recurrence<{:?}{}>", spec.layer.cell, if spec.layer.reverse { ", reverse" } else { "" })
+            }
             Self::Conv { spec, algorithm, bf16_products } => {
                 write!(f, "Conv<NHWC, {algorithm:?}, {}{}>", geometry(spec), bf16(bf16_products))
             }

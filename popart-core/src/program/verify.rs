@@ -120,6 +120,7 @@ fn written_bytes(computation: &Computation) -> Result<Vec<usize>> {
             Primitive::MatMul.infer(&[left, packed.as_ref().unwrap_or(right)].map(as_result))?
         }
         (Operation::Attention(attention), [_, _, _, ..]) => result.with_shape([attention.result.count()]),
+        (Operation::Recurrence(spec), [_, _, _, _] | [_, _, _, _, _]) => result.with_shape(spec.result_shape()),
         (Operation::Conv { spec, .. }, [_, _]) => result.with_shape(spec.output_shape()),
         (Operation::PackMatrix { packing, .. }, [_]) => result.with_shape([packing.bytes()]),
         (Operation::PackFilters(packing), [_]) => result.with_shape([packing.bytes()]),

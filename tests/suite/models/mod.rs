@@ -15,6 +15,7 @@ mod meanings;
 mod message;
 mod portable;
 mod profile;
+mod recurrent;
 mod tables;
 
 use popart::prelude::*;

@@ -2,6 +2,7 @@
 
 mod adaptive;
 mod disjoint;
+mod lockstep;
 mod workers;
 
 use std::fmt;
@@ -10,6 +11,7 @@ use std::sync::Mutex;
 use crate::Isa;
 pub use adaptive::AdaptiveLoop;
 pub(crate) use disjoint::Disjoint;
+pub(crate) use lockstep::{Progress, in_lockstep};
 use workers::Workers;
 
 /// Threads that share a kernel's tasks, and the instruction set that they run.

@@ -168,7 +168,7 @@ impl Job<'_> {
 }
 
 /// Whether `ready` came true within a few microseconds.
-fn spin_until(mut ready: impl FnMut() -> bool) -> bool {
+pub fn spin_until(mut ready: impl FnMut() -> bool) -> bool {
     (0..SPINS).any(|_| {
         let done = ready();
         if !done {

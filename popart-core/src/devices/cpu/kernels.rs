@@ -7,6 +7,7 @@ use popart_kernels::attention::{self, AttentionSpec};
 use popart_kernels::conv::{ConvSpec, nhwc};
 use popart_kernels::map::Map;
 use popart_kernels::matmul::{Epilogue, MatMul, PackRight};
+use popart_kernels::recurrence::{Recurrence, RecurrenceOperands};
 
 use crate::program::{self, Attention, Computation, Kernel, Mask, Operands, Operation, Strided, WindowOp};
 use crate::runtime::kernels::{formula, lines, plain, planned, sources};
@@ -37,6 +38,13 @@ pub fn kernel(computation: &Computation, pool: &ThreadPool) -> Arc<dyn Kernel> {
             })
         }
         Operation::Attention(attention) => flash_attention(attention, views, pool),
+        Operation::Recurrence(spec) => {
+            let plan = Recurrence::new(spec, isa, threads);
+            planned(plan.scratch_bytes(), move |pool, reads, states, scratch| {
+                let ([x, weights, biases, first], lengths) = ([0, 1, 2, 3].map(|at| reads[at]), reads.get(4).copied());
+                plan.run(pool, RecurrenceOperands { x, weights, biases, first, lengths }, states, scratch)
+            })
+        }
         Operation::Window(op, spec) => window(*op, spec, pool),
         Operation::PackMatrix { packing, is_lossless } => {
             Arc::new(Pack { plan: packing.clone(), start: views[0].first_byte(), is_lossless: *is_lossless })

@@ -3,9 +3,11 @@
 use popart_kernels::Isa;
 use popart_kernels::conv::nhwc::{Algorithm, Conv};
 use popart_kernels::matmul::PackRight;
+use popart_kernels::recurrence::RecurrenceSpec;
 
 use crate::fusion::{FusionGraph, Op};
 use crate::passes::BuiltIn;
+use crate::primitives::Primitive;
 use crate::program::Operation;
 use crate::types::{DataType, TensorInfo};
 
@@ -18,7 +20,7 @@ pub fn winograd(graph: &mut FusionGraph<'_>, isa: Isa) {
     }
 }
 
-/// Packs the filters of convolutions, whose kernels need that, and the weights of GEMMs, which otherwise pack as they go.
+/// Packs the weights of convolutions and recurrences, whose kernels need that, and those of GEMMs, which otherwise pack as they go.
 pub fn pack(graph: &mut FusionGraph<'_>, isa: Isa) {
     let bytes = |count: usize| TensorInfo::new(DataType::U8, [count]);
     graph.edit_nodes(|graph, node| match (&mut node.op, &mut node.operands[..]) {
@@ -43,6 +45,16 @@ pub fn pack(graph: &mut FusionGraph<'_>, isa: Isa) {
             weights.layout.axes = kept.map(|(_, &axis)| axis).collect();
             let info = bytes(packing.bytes());
             *right = graph.add(Operation::PackMatrix { packing, is_lossless }, [weights], info);
+        }
+        (Op::Compute(Operation::Primitive(Primitive::Recurrence(layer))), [_, weights, ..]) => {
+            let &[_, time, batch, directions, hidden] = node.info.shape() else {
+                unreachable!("states have five axes")
+            };
+            let spec = RecurrenceSpec { layer: *layer, time, batch, directions, hidden };
+            let packing = spec.packing(isa);
+            let info = bytes(packing.bytes());
+            *weights = graph.add(Operation::PackMatrix { packing, is_lossless: true }, [weights.clone()], info);
+            node.op = Op::Compute(Operation::Recurrence(spec));
         }
         _ => {}
     });

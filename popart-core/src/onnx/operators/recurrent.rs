@@ -1,6 +1,8 @@
 //! Recurrent layers.
 
 use super::prelude::*;
+use crate::ops::recurrence::{Recurrence, joined, picked, projected, recur};
+use crate::primitives::Cell;
 
 /// Declares layers, each with the inputs and attributes that they all share.
 macro_rules! layers {
@@ -44,6 +46,12 @@ struct Activations {
 }
 
 impl Activations {
+    /// Whether every direction has these, and nothing is clipped.
+    fn are(&self, functions: &[Function], defaults: &[Function]) -> bool {
+        self.clip.is_none()
+            && self.listed.as_deref().unwrap_or(defaults).chunks(functions.len()).all(|it| it == functions)
+    }
+
     /// Those of each direction, one after another.
     fn build(&self, defaults: &[Function], directions: usize) -> Result<Vec<Activation>> {
         let listed = self.listed.clone().unwrap_or_else(|| defaults.repeat(directions));
@@ -94,16 +102,16 @@ struct Layer {
 }
 
 /// What a step of one direction works with.
-struct Cell<'a> {
+struct Step<'a> {
     direction: usize,
     hidden: usize,
     r: Tensor,
-    r_bias: Option<Tensor>,
+    r_bias: Tensor,
     activations: &'a [Activation],
     shared: &'a Activations,
 }
 
-impl Cell<'_> {
+impl Step<'_> {
     fn activate(&self, which: usize, x: Tensor) -> Tensor {
         self.activations[which](self.shared.clipped(x))
     }
@@ -111,17 +119,24 @@ impl Cell<'_> {
     /// What a state adds to some of the gates.
     fn feedback(&self, h: Tensor, first: usize, count: usize) -> Tensor {
         let part = |x| sliced(x, 0, first * self.hidden, count * self.hidden);
-        projected(h, part(self.r), self.r_bias.map(part))
+        projected(h, part(self.r), Some(part(self.r_bias)))
     }
 }
 
 impl Layer {
     fn rnn(&self) -> Result<Vec<Tensor>> {
-        self.run(1, &[Function::Tanh], [self.h], |cell, x, [h]| [cell.activate(0, x + cell.feedback(h, 0, 1))])
+        let defaults = &[Function::Tanh];
+        let usual = [(Function::Tanh, Cell::Tanh), (Function::Relu, Cell::Relu)];
+        let usual = usual.into_iter().find(|(function, _)| self.activations.are(&[*function], defaults));
+        self.run(1, defaults, usual.map(|it| it.1), [self.h], |cell, x, [h]| {
+            [cell.activate(0, x + cell.feedback(h, 0, 1))]
+        })
     }
 
     fn gru(&self, is_linear_first: bool) -> Result<Vec<Tensor>> {
-        self.run(3, &[Function::Sigmoid, Function::Tanh], [self.h], |cell, x, [h]| {
+        let (defaults, cell) =
+            (&[Function::Sigmoid, Function::Tanh], if is_linear_first { Cell::Gru } else { Cell::GruResetFirst });
+        self.run(3, defaults, self.activations.are(defaults, defaults).then_some(cell), [self.h], |cell, x, [h]| {
             let ([x_update, x_reset, x_new], [update, reset]) =
                 (gates(x, cell.hidden), gates(cell.feedback(h, 0, 2), cell.hidden));
             let (update, reset) = (cell.activate(0, x_update + update), cell.activate(0, x_reset + reset));
@@ -131,9 +146,12 @@ impl Layer {
     }
 
     fn lstm(&self, c: Option<Tensor>, peepholes: Option<Tensor>, is_coupled: bool) -> Result<Vec<Tensor>> {
-        self.run(4, &[Function::Sigmoid, Function::Tanh, Function::Tanh], [self.h, c], |cell, x, [h, c]| {
+        let defaults = &[Function::Sigmoid, Function::Tanh, Function::Tanh];
+        let is_usual = self.activations.are(defaults, defaults) && peepholes.is_none() && !is_coupled;
+        expect_shape("P", peepholes, &[self.directions(), 3 * self.r.dim(-1)])?;
+        self.run(4, defaults, is_usual.then_some(Cell::Lstm), [self.h, c], |cell, x, [h, c]| {
             let [input, output, forget, new] = gates(x + cell.feedback(h, 0, 4), cell.hidden);
-            let peepholes = peepholes.map(|all| gates::<3>(part(all, cell.direction), cell.hidden));
+            let peepholes = peepholes.map(|all| gates::<3>(picked(all, 0, cell.direction), cell.hidden));
             let gate =
                 |x: Tensor, which: usize, c| cell.activate(0, peepholes.map_or(x, |weights| x + weights[which] * c));
             let input = gate(input, 0, c);
@@ -142,16 +160,21 @@ impl Layer {
         })
     }
 
-    /// Every step's hidden state, and then each part of the last state.
+    fn directions(&self) -> usize {
+        if self.direction == Direction::Both { 2 } else { 1 }
+    }
+
+    /// Every step's hidden state, and then each part of the last state. Unless its cell is a `usual` one, it loops over `step`.
     fn run<const N: usize>(
         &self,
         gate_count: usize,
         defaults: &[Function],
+        usual: Option<Cell>,
         first: [Option<Tensor>; N],
-        step: impl Fn(&Cell<'_>, Tensor, [Tensor; N]) -> [Tensor; N],
+        step: impl Fn(&Step<'_>, Tensor, [Tensor; N]) -> [Tensor; N],
     ) -> Result<Vec<Tensor>> {
         let ([_, _, inputs], [_, _, hidden]) = (lengths("X", self.x)?, lengths("R", self.r)?);
-        let (directions, rows) = (if self.direction == Direction::Both { 2 } else { 1 }, gate_count * hidden);
+        let (directions, rows) = (self.directions(), gate_count * hidden);
         let batch = self.x.dim((!self.is_batch_first).into());
         ensure!(self.hidden_size.is_none_or(|size| size == hidden), "`hidden_size` doesn't fit `R`, {}", self.r.info());
         expect_shape("W", Some(self.w), &[directions, rows, inputs])?;
@@ -162,24 +185,32 @@ impl Layer {
 
         let turn = |x| if self.is_batch_first { swapped(x, 0, 1) } else { x };
         let activations = self.activations.build(defaults, directions)?;
-        let one_way = |direction: usize| {
-            let [w_bias, r_bias] =
-                [0, 1].map(|half| self.bias.map(|all| sliced(part(all, direction), 0, half * rows, rows)));
-            let (r, activations) = (part(self.r, direction), &activations[direction * defaults.len()..]);
-            let cell = Cell { direction, hidden, r, r_bias, activations, shared: &self.activations };
-            let x = projected(turn(self.x), part(self.w, direction), w_bias);
-            let first = first.map(|state| state.map(|state| part(turn(state), direction)));
-            let is_reversed = direction == 1 || self.direction == Direction::Reverse;
-            let (all, last) = recur(x, first, hidden, self.lengths, is_reversed, |x, state| step(&cell, x, state));
-            [&[all], &last[..]].concat()
-        };
-        let outputs = crate::ops::loops::stacked(&(0..directions).map(one_way).collect::<Vec<_>>(), N + 1);
-        let all = permuted(outputs[0], if self.is_batch_first { &[2, 1, 0, 3] } else { &[1, 0, 2, 3] });
-        Ok([all].into_iter().chain(outputs[1..].iter().copied().map(turn)).collect())
+        let reverse = self.direction == Direction::Reverse;
+        let layer = Recurrent { x: turn(self.x), w_ih: self.w, hidden, lengths: self.lengths, reverse };
+        let (all, last) = layer.run(first.map(|part| part.map(turn)), |x, first, lengths| {
+            let shape = [directions, 2, rows];
+            let biases =
+                self.bias.map_or_else(|| filled(&x.info().with_shape(shape), 0.0), |bias| reshaped(bias, &shape));
+            if let Some(cell) = usual {
+                return Recurrence { cell, onnx_order: true, reverse }.apply((x, self.r, biases, first, lengths));
+            }
+            let one_way = |direction: usize| {
+                let [w_bias, r_bias] = [0, 1].map(|which| picked(picked(biases, 0, direction), 0, which));
+                let (r, activations) = (picked(self.r, 0, direction), &activations[direction * defaults.len()..]);
+                let cell = Step { direction, hidden, r, r_bias, activations, shared: &self.activations };
+                let (x, first) = (picked(x, 2, direction) + w_bias, picked(first, 1, direction));
+                recur(x, first, lengths, reverse || direction > 0, |x, state| {
+                    step(&cell, x, std::array::from_fn(|part| state[part])).into()
+                })
+            };
+            joined((0..directions).map(one_way), 3)
+        });
+        let all = permuted(all, if self.is_batch_first { &[1, 0, 2, 3] } else { &[0, 2, 1, 3] });
+        Ok([all].into_iter().chain(last.map(turn)).collect())
     }
 }
 
-/// A direction's part of a tensor.
-fn part(x: Tensor, direction: usize) -> Tensor {
-    squeezed(sliced(x, 0, direction, 1), &[0])
+/// The last axis, cut into `N` gates.
+fn gates<const N: usize>(x: Tensor, hidden: usize) -> [Tensor; N] {
+    std::array::from_fn(|gate| sliced(x, x.rank() - 1, gate * hidden, hidden))
 }

@@ -50,7 +50,7 @@ impl Scheduler<'_> {
             Pool { window, reduction } => self.pool(window, *reduction),
             // Only a product of nothing has no plan.
             MatMul | Conv { .. } | ConvTranspose { .. } | ConvWeights { .. } => self.fill("Fill", &[]),
-            Reshape(_) | Attention { .. } => unreachable!("a reshape is a view, and attention has been expanded"),
+            Reshape(_) | Attention { .. } | Recurrence(_) => unreachable!("it is a view, or has been expanded"),
         }
         self.take_work()
     }

@@ -1,0 +1,266 @@
+//! The loop at the heart of `rnn`, `gru` and `lstm`, and of ONNX's ops of those names, and its gradient.
+
+use super::loops::{row, sweep};
+use super::prelude::*;
+use crate::ir::{Attribute, AttributeValue};
+use crate::primitives::{Cell, Layer};
+use crate::trace::{has_attention, has_excess_precision};
+use crate::types::Result;
+
+/// A recurrent layer's state after each step, in one direction or in two.
+///
+/// `x` is what the input adds to the gates, `weights` are the state's, and `biases` the input's and the state's. A state
+/// has the part `h` and perhaps `c`. At its entry in `lengths` and after it, a sequence keeps its state.
+///
+/// It becomes the recurrence primitive if the device has that, and otherwise a loop.
+#[custom_op(signature = <T: Float>(
+    x: T[time, batch, directions, width], weights: T[directions, width, hidden], biases: T[directions, 2, width],
+    first: T[parts, directions, batch, hidden], lengths: Option<i64[batch]>,
+) -> T[parts, time, batch, directions, hidden])]
+pub struct Recurrence {
+    pub cell: Cell,
+    pub onnx_order: bool,
+    pub reverse: bool,
+}
+
+impl AttributeValue for Cell {
+    fn to_attribute(&self) -> Option<Attribute> {
+        format!("{self:?}").to_attribute()
+    }
+
+    fn from_attribute(attribute: &Attribute) -> Result<Self> {
+        let name = String::from_attribute(attribute)?;
+        let cell = Self::ALL.into_iter().find(|cell| format!("{cell:?}") == name);
+        cell.ok_or_else(|| Error::new(format!("expected one of {:?}, but found {name:?}", Self::ALL)))
+    }
+}
+
+impl Expand for Recurrence {
+    fn expand(&self, inputs @ (x, weights, biases, first, lengths): Self::Inputs) -> Tensor {
+        if has_attention() && x.data_type() != DataType::F64 && x.info().elements() > 0 {
+            let operands: Vec<_> = [x, weights, biases, first].map(widened).into_iter().chain(lengths).collect();
+            return converted(primitive(Primitive::Recurrence(self.layer()), &operands), x.data_type());
+        }
+        let states = self.directions(inputs).map(|it| {
+            recur(it.x, it.first, lengths, it.is_reversed, |x, state| it.advance(&it.gates(x, state[0]), state))
+        });
+        joined(states, 3)
+    }
+}
+
+impl Grad for Recurrence {
+    fn grad(&self, inputs: Self::Inputs, states: Tensor, gradient: Tensor) -> Self::Inputs {
+        let gradients = self.directions(inputs).enumerate().map(|(number, direction)| {
+            direction.gradients(picked(states, 3, number), picked(gradient, 3, number), inputs.4)
+        });
+        let gradients: Vec<_> = gradients.collect();
+        let join = |input: usize, axis| joined(gradients.iter().map(|it| it[input]), axis);
+        (join(0, 2), join(1, 0), join(2, 0), join(3, 1), None)
+    }
+}
+
+impl Recurrence {
+    fn layer(&self) -> Layer {
+        Layer { cell: self.cell, onnx_order: self.onnx_order, reverse: self.reverse }
+    }
+
+    fn directions(&self, (x, weights, biases, first, _): <Self as Op>::Inputs) -> impl Iterator<Item = Direction> {
+        let layer = self.layer();
+        (0..weights.dim(0)).map(move |number| {
+            let [input_bias, bias] = [0, 1].map(|which| picked(picked(biases, 0, number), 0, which));
+            let (x, weights, first) = (picked(x, 2, number), picked(weights, 0, number), picked(first, 1, number));
+            Direction { layer, is_reversed: layer.is_reversed(number), x: x + input_bias, weights, bias, first }
+        })
+    }
+}
+
+/// One direction of a [`Recurrence`], whose operands have lost that axis. `x` has its bias already.
+struct Direction {
+    layer: Layer,
+    is_reversed: bool,
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor,
+    first: Tensor,
+}
+
+impl Direction {
+    /// The part of `x` along an axis that belongs to these gates, by their places.
+    fn span(&self, x: Tensor, axis: i64, places: std::ops::Range<usize>) -> Tensor {
+        let hidden = self.weights.dim(1);
+        sliced(x, resolve_axis(x, axis), places.start * hidden, places.len() * hidden)
+    }
+
+    /// The gates after their activations, for one step or for many at once. They are in PyTorch's order, and a GRU's are
+    /// followed by what its reset gate scales.
+    fn gates(&self, x: Tensor, h: Tensor) -> Vec<Tensor> {
+        let gate =
+            |all, number: usize| self.span(all, -1, self.layer.places()[number]..self.layer.places()[number] + 1);
+        let feedback = |h, places: std::ops::Range<usize>| {
+            projected(h, self.span(self.weights, 0, places.clone()), Some(self.span(self.bias, 0, places)))
+        };
+        match self.layer.cell {
+            Cell::Tanh => vec![tanh(x + feedback(h, 0..1))],
+            Cell::Relu => vec![relu(x + feedback(h, 0..1))],
+            Cell::Gru => {
+                let sums = feedback(h, 0..3);
+                let [reset, update] = [0, 1].map(|number| sigmoid(gate(x, number) + gate(sums, number)));
+                vec![reset, update, tanh(gate(x, 2) + reset * gate(sums, 2)), gate(sums, 2)]
+            }
+            Cell::GruResetFirst => {
+                let sums = feedback(h, 0..2);
+                let [reset, update] = [0, 1].map(|number| sigmoid(gate(x, number) + gate(sums, number)));
+                vec![reset, update, tanh(gate(x, 2) + feedback(reset * h, 2..3)), h]
+            }
+            Cell::Lstm => {
+                let sums = x + feedback(h, 0..4);
+                vec![sigmoid(gate(sums, 0)), sigmoid(gate(sums, 1)), tanh(gate(sums, 2)), sigmoid(gate(sums, 3))]
+            }
+        }
+    }
+
+    /// The next state.
+    fn advance(&self, gates: &[Tensor], state: &[Tensor]) -> Vec<Tensor> {
+        match (gates, state) {
+            (&[input, forget, new, output], &[_, c]) => {
+                let c = forget * c + input * new;
+                vec![output * tanh(c), c]
+            }
+            (&[_, update, new, _], &[h]) => vec![(1 - update) * new + update * h],
+            _ => gates.to_vec(),
+        }
+    }
+
+    /// Undoes a step. From the gradient of the next state, it gives that of the state, and then that of what the state adds
+    /// to each gate, and last that of what the input adds to a GRU's new gate.
+    fn retreat(&self, gates: &[Tensor], state: &[Tensor], gradient: &[Tensor]) -> Vec<Tensor> {
+        let (through_sigmoid, through_tanh) = (|dy, y: Tensor| dy * (y * (1 - y)), |dy, y: Tensor| dy * (1 - y * y));
+        let through_weights = |sums: &[Tensor], first: usize| {
+            matmul(self.in_place(sums), self.span(self.weights, 0, first..first + sums.len()))
+        };
+        match (self.layer.cell, gates, gradient) {
+            (_, &[input, forget, new, output], &[dh, dc]) => {
+                let squashed = tanh(forget * state[1] + input * new);
+                let dc = dc + through_tanh(dh * output, squashed);
+                let sums = [
+                    through_sigmoid(dc * new, input),
+                    through_sigmoid(dc * state[1], forget),
+                    through_tanh(dc * input, new),
+                    through_sigmoid(dh * squashed, output),
+                ];
+                [&[through_weights(&sums, 0), dc * forget], &sums[..]].concat()
+            }
+            (cell, &[reset, update, new, scaled], &[dh]) => {
+                let d_new = through_tanh(dh * (1 - update), new);
+                let d_update = through_sigmoid(dh * (state[0] - new), update);
+                if cell == Cell::Gru {
+                    let sums = [through_sigmoid(d_new * scaled, reset), d_update, d_new * reset];
+                    return [&[dh * update + through_weights(&sums, 0)], &sums[..], &[d_new]].concat();
+                }
+                let d_scaled = through_weights(&[d_new], 2);
+                let sums = [through_sigmoid(d_scaled * scaled, reset), d_update];
+                [&[dh * update + d_scaled * reset + through_weights(&sums, 0)], &sums[..], &[d_new]].concat()
+            }
+            (cell, ..) => {
+                let (h, dh) = (gates[0], gradient[0]);
+                let sum = if cell == Cell::Tanh { through_tanh(dh, h) } else { select(greater(h, 0), dh, 0) };
+                vec![through_weights(&[sum], 0), sum]
+            }
+        }
+    }
+
+    /// The first few gates joined along the last axis, each in its place.
+    fn in_place(&self, gates: &[Tensor]) -> Tensor {
+        let order = invert_order(&self.layer.places()[..gates.len()]);
+        concatenate(&Vec::from_iter(order.iter().map(|&gate| gates[gate])), gates[0].rank() - 1)
+    }
+
+    /// The gradients of `x`, the weights, the biases and the first state, by backpropagation through time.
+    ///
+    /// Only the state's gradient needs the loop. The gates are computed again for all steps at once before it, and the
+    /// weights' gradient is one product after it.
+    fn gradients(&self, states: Tensor, gradient: Tensor, lengths: Option<Tensor>) -> [Tensor; 4] {
+        let (cell, time, is_within) = (self.layer.cell, self.x.dim(0), lengths.map(|it| within(it, self.x.dim(0))));
+        let earlier = |part| {
+            let (first, states) = (sliced(self.first, 0, part, 1), picked(states, 0, part));
+            let all = concatenate(&if self.is_reversed { [states, first] } else { [first, states] }, 0);
+            sliced(all, 0, self.is_reversed.into(), time)
+        };
+        let before: Vec<_> = (0..cell.parts()).map(earlier).collect();
+        let (gates, given) = (self.gates(self.x, before[0]), unstacked(gradient));
+        let zeros = unstacked(filled(&self.first.info(), 0.0));
+        let (last, stacks) = sweep(time, !self.is_reversed, &zeros, |now, later| {
+            let rows = |all: &[Tensor]| Vec::from_iter(all.iter().map(|&it| row(it, now)));
+            let total: Vec<_> = later.iter().zip(rows(&given)).map(|(&later, own)| later + own).collect();
+            let idle = total.iter().copied().chain(std::iter::repeat(0.into()));
+            let found = self.retreat(&rows(&gates), &rows(&before), &total).into_iter().zip(idle);
+            let mut found =
+                Vec::from_iter(found.map(|(new, old)| is_within.map_or(new, |it| select(row(it, now), new, old))));
+            let sums = found.split_off(cell.parts());
+            (found, [&[self.in_place(&sums[..cell.gates()])], &sums[cell.gates()..]].concat())
+        });
+
+        let (sums, flat) = (stacks[0], |x: Tensor| reshape_axes(x, 0, 2, &[x.dim(0) * x.dim(1)]));
+        let dx = stacks.get(1).map_or(sums, |&new| concatenate(&[self.span(sums, 2, 0..2), new], 2));
+        let product = |sums, h| matmul(transpose(flat(sums)), flat(h));
+        let weights = match cell {
+            Cell::GruResetFirst => {
+                // Beyond a sequence's end the input, and so the gate, may be anything.
+                let scaled = is_within.map_or(gates[0], |it| select(it, gates[0], 0)) * before[0];
+                concatenate(
+                    &[product(self.span(sums, 2, 0..2), before[0]), product(self.span(sums, 2, 2..3), scaled)],
+                    0,
+                )
+            }
+            _ => product(sums, before[0]),
+        };
+        [dx, weights, concatenate(&[dx, sums].map(|it| summed(flat(it), &[0])), 0), joined(last, 0)]
+    }
+}
+
+/// Runs `cell` over `x` of `[time, batch, any]` from a state of `[parts, batch, hidden]`, and gives every state as
+/// `[parts, time, batch, hidden]`.
+pub(crate) fn recur(
+    x: Tensor,
+    first: Tensor,
+    lengths: Option<Tensor>,
+    is_reversed: bool,
+    cell: impl Fn(Tensor, &[Tensor]) -> Vec<Tensor>,
+) -> Tensor {
+    let (own, is_within) = (x.data_type(), lengths.map(|lengths| within(lengths, x.dim(0))));
+    // With excess precision, the state stays in `f32` from one iteration to the next.
+    let kept = |x: Tensor| if has_excess_precision() { widened(x) } else { x };
+    let (_, states) = sweep(x.dim(0), is_reversed, &unstacked(kept(first)), |now, state| {
+        let state: Vec<_> = state.iter().map(|&part| converted(part, own)).collect();
+        let next = cell(row(x, now), &state).into_iter().zip(state);
+        let next =
+            Vec::from_iter(next.map(|(new, old)| kept(is_within.map_or(new, |it| select(row(it, now), new, old)))));
+        (next.clone(), next)
+    });
+    converted(joined(states, 0), own)
+}
+
+/// Whether each step is within each sequence, as `[time, batch, 1]`.
+pub(super) fn within(lengths: Tensor, time: usize) -> Tensor {
+    less(iota(DataType::I64, time, 2), reshape_axes(lengths, 1, 0, &[1]))
+}
+
+/// `x @ weightsᵀ + bias`.
+pub(crate) fn projected(x: Tensor, weights: Tensor, bias: Option<Tensor>) -> Tensor {
+    let product = matmul(x, transpose(weights));
+    bias.map_or(product, |bias| product + bias)
+}
+
+/// What lies at one position of an axis, without that axis.
+pub(crate) fn picked(x: Tensor, axis: usize, position: usize) -> Tensor {
+    squeezed(sliced(x, axis, position, 1), &[axis])
+}
+
+/// Tensors joined along a new axis.
+pub(crate) fn joined(parts: impl IntoIterator<Item = Tensor>, axis: usize) -> Tensor {
+    concatenate(&Vec::from_iter(parts.into_iter().map(|part| reshape_axes(part, axis, 0, &[1]))), axis)
+}
+
+fn unstacked(x: Tensor) -> Vec<Tensor> {
+    (0..x.dim(0)).map(|position| picked(x, 0, position)).collect()
+}
