@@ -10,6 +10,7 @@ use crate::function::{Function, Reduction};
 use crate::lines::{LineFunction, Lines};
 use crate::map::{Formula, Map};
 use crate::matmul::{Epilogue, MatMul, MatMulSpec, Operand, PackRight};
+use crate::recurrence::{Cell, Layer, Recurrence, RecurrenceOperands, RecurrenceSpec};
 use crate::reduce::Reduce;
 use crate::testing::Aligned;
 use crate::{Isa, Layout, ThreadPool, WindowAxis};
@@ -172,6 +173,17 @@ fn attention_whose_scratch_space_wraps() {
     for depth in [1 << 62, usize::MAX] {
         assert_refused("too small", |pool| attend(pool, &attention_of_repeats(depth)));
     }
+}
+
+#[test]
+fn a_recurrence_whose_steps_wrap() {
+    let layer = Layer { cell: Cell::Tanh, onnx_order: false, reverse: false };
+    let spec = RecurrenceSpec { layer, time: (1 << 62) + 1, batch: 1, directions: 1, hidden: 1 };
+    let (one, weights) = (floats(1), Aligned::dirty(spec.packing(ISA).bytes()));
+    let operands = RecurrenceOperands { x: &one, weights: &weights, biases: &floats(2), first: &one, lengths: None };
+    assert_refused("wrong size", |pool| {
+        Recurrence::new(&spec, ISA, 1).run(pool, operands, &mut floats(1), &mut floats(16))
+    });
 }
 
 #[test]

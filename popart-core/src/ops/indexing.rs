@@ -57,6 +57,8 @@ impl Expand for Slice {
 }
 
 /// `size` neighbours along an axis, from a `start` that is known only on the device. They must all be there.
+///
+/// `start` is one integer. For an axis other than the first, it may have one for each row of the batch instead.
 #[custom_op(signature = <I: Integer>(x, start: I[..]) -> _, rule = dynamic_slice_shape)]
 pub struct DynamicSlice {
     /// How many.
@@ -69,9 +71,7 @@ pub struct DynamicSlice {
 const fn dynamic_slice_shape(x: Shape, start: Shape, size: Value, axis: Value) -> Ruling {
     check!(expect_at_least("size", size, 0));
     let axis = check!(shape::axis(x, axis));
-    if start.elements().differs(Dim::Known(1)) {
-        refuse!("`start` is ", start, ", but must be 1 integer");
-    }
+    check!(expect_one_or_rows("start", start, if let Some(0) = axis { Shape::scalar(None) } else { x }));
     if let (Dim::Known(size), Dim::Known(length)) = (size.dim(), length_of(x, axis))
         && size > length
     {
@@ -82,7 +82,12 @@ const fn dynamic_slice_shape(x: Shape, start: Shape, size: Value, axis: Value) -
 
 impl Expand for DynamicSlice {
     fn expand(&self, (x, start): (Tensor, Tensor)) -> Tensor {
-        primitive(Primitive::DynamicSlice { axis: resolve_axis(x, self.axis), size: self.size }, &[x, start])
+        let axis = resolve_axis(x, self.axis);
+        if start.info().elements() == 1 {
+            return primitive(Primitive::DynamicSlice { axis, size: self.size }, &[x, start]);
+        }
+        let rows = gather_rows(collapse_around(x, axis), runs(x, axis, start, self.size), false);
+        reshaped(rows, x.info().with_length(axis, self.size).shape())
     }
 }
 
@@ -103,8 +108,26 @@ const fn dynamic_update_shape(x: Shape, update: Shape, start: Shape, named: Valu
 
 impl Expand for DynamicUpdate {
     fn expand(&self, (x, update, start): Self::Inputs) -> Tensor {
-        primitive(Primitive::DynamicUpdate { axis: resolve_axis(x, self.axis) }, &[x, update, start])
+        let axis = resolve_axis(x, self.axis);
+        if start.info().elements() == 1 {
+            return primitive(Primitive::DynamicUpdate { axis }, &[x, update, start]);
+        }
+        let inputs =
+            [collapse_around(x, axis), runs(x, axis, start, update.dims()[axis]), collapse_around(update, axis)];
+        reshaped(primitive(Primitive::Scatter { wrap: false, reduction: None }, &inputs), &x.dims())
     }
+}
+
+/// One integer, or one for each row of a batch, as `i64`s that broadcast to a tensor of this rank.
+pub(super) fn for_each_row(numbers: Tensor, rank: usize) -> Tensor {
+    let (numbers, count) = (converted(numbers, DataType::I64), numbers.info().elements());
+    if count == 1 { reshaped(numbers, &[]) } else { reshape_axes(numbers, 1, 0, &vec![1; rank - 1]) }
+}
+
+/// `size` positions from each row's start, as indices of `x` once it is collapsed around an axis.
+fn runs(x: Tensor, axis: usize, starts: Tensor, size: usize) -> Tensor {
+    let positions = for_each_row(starts, axis + 1) + iota(DataType::I64, size, 0);
+    collapse_around(broadcasted(positions, &[&x.dims()[..axis], &[size]].concat()), axis)
 }
 
 /// The slices of `x` that indices name, as in NumPy: their axes take the place of one of its own. ONNX's `Gather`.

@@ -106,6 +106,22 @@ pub const fn expect_broadcast_to(name: &str, x: Shape, onto: Shape) -> Ruling {
     Accept(onto)
 }
 
+/// Refuses an input `name` unless it is one number, or a vector with one for each position along the first of these axes.
+pub const fn expect_one_or_rows(name: &str, x: Shape, leading: Shape) -> Ruling<()> {
+    let rows = match leading.rank() {
+        Some(0) => Dim::Known(1),
+        Some(_) => leading.dim(0),
+        None => Dim::Unknown,
+    };
+    if x.elements().differs(Dim::Known(1)) && (!matches!(x.rank(), Some(1)) || x.elements().differs(rows)) {
+        if rows.is(1) {
+            refuse!("`", name, "` is ", x, ", but must be 1 integer");
+        }
+        refuse!("`", name, "` is ", x, ", but must be 1 integer, or one for each of the ", rows, " rows of the batch");
+    }
+    Accept(())
+}
+
 /// The shape that an attribute `shape` lists.
 pub const fn listed(lengths: Value, data_type: Option<DataType>) -> Ruling {
     check!(expect_at_least("shape", lengths, 0));

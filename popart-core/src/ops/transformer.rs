@@ -1,6 +1,7 @@
 //! The layers of transformers: embeddings, attention and rotary positions.
 
 use super::dot_product::ScaledDotProduct;
+use super::indexing::for_each_row;
 use super::prelude::*;
 use crate::ir::Scalar;
 use crate::trace::training;
@@ -34,16 +35,22 @@ impl Expand for Embedding {
 ///
 /// Keys and values may have fewer heads, each of which serves a group of neighbouring query heads. `mask` broadcasts to
 /// `[…, heads, queries, keys]`, and is either added or a `bool` that is true where a query sees a key. A query that sees
-/// no key gives zeros. `offset`, one integer, is the first query's position among the keys, as in a cache.
+/// no key gives zeros.
+///
+/// `offset` is the first query's position among the keys, as in a cache: one integer, or one for each row of the batch.
+/// Keys and values after the last query, or before the first one's `window`, take no part and cost nothing. They may all be
+/// `f16` or `bf16` for queries of `f32`.
 #[custom_op(
     signature = <T: Float>(query: T[..], key, value, mask: Option<_>, offset: Option<_>) -> _,
-    rule = attention_shape(query, key, value, mask, offset, self.causal),
+    rule = attention_shape(query, key, value, mask, offset, self.causal, self.window),
     inline,
 )]
 pub struct Attention {
     /// Whether each query sees only the keys up to its own position.
     #[default(false)]
     causal: bool,
+    /// How many keys a causal query sees: that at its own position, and those just before it. `None` is all.
+    window: Option<usize>,
     /// What the scores are multiplied by. `None` is `1 / sqrt(depth)`.
     scale: Option<f64>,
     /// The probability that a weight is dropped, in training mode.
@@ -58,14 +65,22 @@ const fn attention_shape(
     mask: Option<Shape>,
     offset: Option<Shape>,
     causal: Value,
+    window: Value,
 ) -> Ruling {
-    check!(shape::same_type(query, key));
-    check!(shape::same_type(query, value));
+    if !matches!(
+        (query.data_type(), key.data_type()),
+        (Some(DataType::F32) | None, Some(DataType::F16 | DataType::BF16))
+    ) {
+        check!(shape::same_type(query, key));
+    }
+    check!(shape::same_type(key, value));
+    check!(expect_at_least("window", window, 1));
     if let Some(offset) = offset {
         check!(shape::expect_class("offset", offset, shape::TypeClass::Integer));
-        if offset.elements().differs(Dim::Known(1)) || matches!(causal.bool(), Some(false)) {
-            refuse!("`offset` is ", offset, ", but must be 1 integer, and needs `causal = true`");
-        }
+        check!(expect_one_or_rows("offset", offset, query.trim(0, 2)));
+    }
+    if matches!(causal.bool(), Some(false)) && (offset.is_some() || matches!(window, Value::Int(_) | Value::Named(_))) {
+        refuse!(if offset.is_some() { "`offset`" } else { "`window`" }, " needs `causal = true`");
     }
     if matches!(query.rank(), Some(0 | 1)) {
         refuse!("`query` is ", query, ", but must have axes for positions and depth");
@@ -96,7 +111,7 @@ const fn attention_shape(
 
 impl Expand for Attention {
     fn expand(&self, (query, key, value, mask, offset): Self::Inputs) -> Tensor {
-        self.with_offsets((query, key, value, mask, offset.map(|it| reshaped(converted(it, DataType::I64), &[]))))
+        self.with_offsets((query, key, value, mask, offset.map(|offset| for_each_row(offset, query.rank()))))
     }
 }
 
@@ -106,7 +121,7 @@ impl Attention {
         let (shape, heads) = (query.info().with_length(query.rank() - 1, value.dim(-1)), Heads::of(query, key));
         let [query, key, value] = [query, key, value].map(|x| heads.split(x));
         let inputs = (query, key, value, mask.map(|it| heads.split(it)), offset.map(|it| heads.split(it)));
-        let op = ScaledDotProduct { causal: self.causal, scale: self.scale };
+        let op = ScaledDotProduct { causal: self.causal, window: self.window, scale: self.scale };
         // Dropping needs the weights themselves, and only an inline op can draw random numbers.
         let never_drops = self.dropout == 0.0
             || ((0.0..=1.0).contains(&self.dropout) && training().scalar() == Some(Scalar::Bool(false)));
@@ -139,7 +154,8 @@ impl Heads {
 
 /// Rotary position embedding: turns pairs along the last axis of `[…, positions, depth]` by angles that grow with position.
 ///
-/// `positions` are integers that broadcast to the other axes. Without them, they count from 0.
+/// `positions` are integers that broadcast to the other axes, so those of `[batch, 1, positions]` give each row of a batch its
+/// own. Without them, they count from 0.
 #[custom_op(signature = <T: Float>(x: T[..], positions: Option<_>) -> _, rule = rotary_shape(x, positions))]
 pub struct Rotary {
     /// Pair `i` turns by `position / base ^ (2 i / depth)`.

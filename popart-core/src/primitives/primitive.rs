@@ -53,10 +53,11 @@ pub enum Primitive {
     /// `f32`s or halves of `[…, positions, depth]`. The other operands broadcast to the query's leading axes.
     ///
     /// The mask is `f32`s to add, or `bool`s that are true where a query sees a key. If `causal`, query `i` sees no key after
-    /// `i + offset`, which is `i64`s of `[…, 1, 1]`. A query that sees no key gives zeros.
+    /// `i + offset`, which is `i64`s of `[…, 1, 1]`, and at most `window` keys. Those that this hides from every query take no
+    /// part. A query that sees no key gives zeros.
     ///
     /// It is recorded only for a device that has a kernel for it. Everything else gets the expansion of its op.
-    Attention { scale: Real, causal: bool, masked: bool },
+    Attention { scale: Real, causal: bool, window: Option<usize>, masked: bool },
     /// `(x, weights, biases, first, lengths if any)`: a recurrent layer's state after each step. The floats are `f32`s, shaped
     /// as for the op `Recurrence`, and none is empty.
     ///

@@ -94,7 +94,9 @@ impl Primitive {
                 let batch = broadcast_shapes([left_batch, right_batch]).filter(|_| depth == inner)?;
                 x.with_shape([&batch[..], &[*rows, *columns]].concat())
             }
-            (Self::Attention { causal, masked, .. }, [key, value, rest @ ..]) if is_like(key) && is_like(value) => {
+            (Self::Attention { causal, masked, window, .. }, [key, value, rest @ ..])
+                if *causal || window.is_none() =>
+            {
                 attended(x, key, value, rest, [*masked, *causal])?
             }
             (Self::Recurrence(layer), rest) => recurred(layer.cell, x, rest)?,
@@ -158,7 +160,7 @@ fn attended(
         broadcast_shapes([operand.shape(), &shape]).is_some_and(|both| *both == *shape)
     };
     let (mask, offset) = rest.split_at_checked(masked.into())?;
-    let fits = matches!(query.data_type(), F32 | F16 | BF16)
+    let fits = [query, key, value].iter().all(|it| matches!(it.data_type(), F32 | F16 | BF16))
         && key.shape().ends_with(&[keys, depth])
         && fills(key, [keys, depth])
         && fills(value, [keys, width])

@@ -97,9 +97,9 @@ pub enum Mask {
     Add,
     /// Those where its operand differs from `keeps` become `fill`.
     Select { keeps: bool, fill: Real },
-    /// Query `i`'s scores for the keys after `i + ahead` become `fill`, or have it added. Without `ahead`, its operand
-    /// says that when the program runs.
-    Causal { ahead: Option<isize>, fill: Real, is_added: bool },
+    /// Query `i`'s scores for the keys after `i + ahead`, and for all but the latest `window` of the others, become `fill`
+    /// or have it added. Without `ahead`, its operand says that when the program runs.
+    Causal { ahead: Option<isize>, window: Option<usize>, fill: Real, is_added: bool },
 }
 
 /// What a GEMM or a convolution does to its sums before it stores them, in this order.

@@ -180,8 +180,10 @@ fn mask(mask: &Mask) -> String {
     match mask {
         Mask::Add => ", add mask".into(),
         Mask::Select { keeps, fill } => format!(", {fill:?} where mask is {}", !keeps),
-        Mask::Causal { ahead: Some(ahead), .. } => format!(", causal from {ahead}"),
-        Mask::Causal { ahead: None, .. } => ", causal from offset".into(),
+        Mask::Causal { ahead, window, .. } => {
+            let window = window.map(|window| format!(", window {window}")).unwrap_or_default();
+            format!(", causal from {}{window}", ahead.map_or("offset".into(), |ahead| ahead.to_string()))
+        }
     }
 }
 

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::head::Head;
 use super::softmax::SoftmaxState;
-use super::spec::{AttentionSpec, Mask, keys_seen};
+use super::spec::{AttentionSpec, Band, Mask};
 use crate::Isa;
 use crate::matmul::matrix::Matrix;
 use crate::partition::parts;
@@ -19,12 +19,9 @@ pub const MASKED_SCORE: f32 = -1e30;
 /// Operands whose squares sum to no more than this can't make a score large enough to cancel [`MASKED_SCORE`].
 const MAX_SQUARED_NORM: f32 = 1e20;
 
-/// A causal mask whose hidden keys may be skipped, for the operands that pass its checks.
+/// How the keys that the first causal mask hides may be skipped, for the operands that pass its checks.
 #[derive(Clone, Copy, Debug)]
 pub struct CausalSkip {
-    /// Which of the masks it is.
-    number: usize,
-    pub ahead: isize,
     is_added: bool,
     /// A query whose largest score is above this gives the hidden keys no weight.
     threshold: f32,
@@ -37,59 +34,70 @@ impl CausalSkip {
         };
         let fills = || spec.masks.iter().filter_map(fill);
         let threshold = if fills().all(f32::is_infinite) { f32::NEG_INFINITY } else { MASKED_SCORE / 10.0 };
-        let skip = spec.masks.iter().enumerate().find_map(|(number, mask)| match *mask {
-            Mask::Causal { ahead, is_added, .. } => Some(Self { number, ahead, is_added, threshold }),
+        let skip = spec.masks.iter().find_map(|mask| match *mask {
+            Mask::Causal { is_added, .. } => Some(Self { is_added, threshold }),
             _ => None,
         });
         skip.filter(|_| fills().all(|fill| fill <= MASKED_SCORE) && spec.scale.abs() <= 1e6)
     }
 
-    /// The same with one head's offset.
-    pub fn for_head(self, head: &Head<'_>) -> Self {
-        Self { ahead: head.masks.ahead(self.number).unwrap_or(self.ahead), ..self }
-    }
-
     /// Whether a head's keys and values allow skipping.
     ///
     /// # Safety
-    /// The head must have the extents of `spec`.
-    pub unsafe fn is_exact_for_head(self, spec: &AttentionSpec, head: &Head<'_>, sums: &mut Summation<'_>) -> bool {
-        let seen = keys_seen(0, Some(self.ahead), spec.keys);
-        // SAFETY: these keys are the head's.
-        unsafe {
-            sums.of(head.value.at(seen, 0), [spec.keys - seen, spec.value_depth], Term::Zero) == 0.0
-                && (!self.is_added
-                    || sums.of(head.key.at(0, seen), [spec.depth, spec.keys - seen], Term::Square) <= MAX_SQUARED_NORM)
-        }
-    }
-
-    /// Whether skipping gave exact results for these queries, which left these `states`.
-    ///
-    /// # Safety
-    /// The head must have the extents of `spec`, and the queries must be among its queries.
-    pub unsafe fn is_exact_for_queries(
+    /// The head must have the extents of `spec`, which must have queries.
+    pub unsafe fn is_exact_for_head(
         self,
         spec: &AttentionSpec,
         head: &Head<'_>,
-        queries: Range<usize>,
+        band: Band,
+        sums: &mut Summation<'_>,
+    ) -> bool {
+        let [first, last] = [0, spec.queries - 1].map(|query| band.seen(query..query + 1, &head.keys));
+        // SAFETY: these keys are the head's.
+        around(last.start..first.end, &head.keys).all(|keys| unsafe {
+            sums.of(head.value.at(keys.start, 0), [keys.len(), spec.value_depth], Term::Zero) == 0.0
+                && (!self.is_added
+                    || sums.of(head.key.at(0, keys.start), [spec.depth, keys.len()], Term::Square) <= MAX_SQUARED_NORM)
+        })
+    }
+
+    /// Whether skipping gave exact results for these rows, which left these `states`.
+    ///
+    /// # Safety
+    /// The head must have the extents of `spec`, and these must be among its rows.
+    pub unsafe fn is_exact_for_rows(
+        self,
+        spec: &AttentionSpec,
+        head: &Head<'_>,
+        band: Band,
+        rows: &Range<usize>,
         states: &[SoftmaxState],
         sums: &mut Summation<'_>,
     ) -> bool {
-        let seen = keys_seen(queries.end - 1, Some(self.ahead), spec.keys);
+        let (masks, seen, queries) = (&head.masks, head.seen(Some(band), rows), head.masks.group.queries(rows));
         // SAFETY: these queries and keys are the head's.
-        let mut is_bounded =
-            |matrix, columns, term| unsafe { sums.of(matrix, [queries.len(), columns], term) <= MAX_SQUARED_NORM };
-        let masks = &head.masks;
-        let mut addends = masks.masks.iter().enumerate().filter_map(|(number, mask)| match mask {
-            Mask::Add(operand) => Some(Matrix::of(operand, masks.bytes[number], masks.starts[number])),
+        let mut is_bounded = |matrix, size, term| unsafe { sums.of(matrix, size, term) <= MAX_SQUARED_NORM };
+        let addends = masks.masks.iter().enumerate().filter_map(|(number, mask)| match mask {
+            Mask::Add(operand) => Some((0..masks.group.0).map(move |member| {
+                Matrix::of(operand, masks.bytes[number], masks.position(number, operand, member, 0))
+                    .at(queries.start, 0)
+            })),
             _ => None,
         });
+        let mut hidden = addends.flatten().flat_map(|it| around(seen.clone(), &head.keys).map(move |keys| (it, keys)));
         // No key was hidden, or else each query has a real score that no hidden one can have come near.
-        seen == spec.keys
+        seen == head.keys
             || (states.iter().all(|it| it.max > self.threshold)
-                && addends.all(|it| is_bounded(it.at(queries.start, seen), spec.keys - seen, Term::PositiveSquare))
-                && (!self.is_added || is_bounded(head.query.at(queries.start, 0), spec.depth, Term::Square)))
+                && hidden.all(|(it, keys)| {
+                    is_bounded(it.at(0, keys.start), [queries.len(), keys.len()], Term::PositiveSquare)
+                })
+                && (!self.is_added || is_bounded(head.query_at(rows.start), [rows.len(), spec.depth], Term::Square)))
     }
+}
+
+/// What there is of `whole` before a part of it, and after.
+fn around(part: Range<usize>, whole: &Range<usize>) -> impl Iterator<Item = Range<usize>> + use<> {
+    [whole.start..part.start, part.end.max(part.start)..whole.end].into_iter().filter(|side| !side.is_empty())
 }
 
 /// What is summed for each element. All of them pass NaN on.

@@ -3,7 +3,7 @@
 //! It follows Dao, Fu, Ermon, Rudra and Ré, "FlashAttention: Fast and Memory-Efficient Exact Attention with
 //! IO-Awareness" (2022), with the division left to the end as in Dao's FlashAttention-2 (2023). A task takes some
 //! queries of one head through the keys a block at a time: a GEMM for the scores, an online softmax, and a GEMM with
-//! the values.
+//! the values. Query heads that share keys and values are stacked into one, so that they share the reading of those too.
 
 mod causal;
 mod head;
@@ -24,20 +24,21 @@ use crate::matmul::packing::Packer;
 use crate::matmul::panels::{MAX_NR, panel_width};
 use crate::partition::{MIN_TASK_WORK, TASKS_PER_THREAD, even_part, parts};
 use crate::scratch::{bytes_for, elements_mut, padded_stride, take};
+use crate::size::product;
 use crate::threads::Disjoint;
 use crate::vector::{MAX_LANES, Vector, rows, vectorised};
 use crate::{DataType, Isa, ThreadPool};
 use causal::{CausalSkip, Summation, Term};
-use head::{Head, Masks};
+use head::{Group, Head, Masks};
 use softmax::{Scores, SoftmaxState};
-use spec::keys_seen;
+use spec::Band;
 
 /// The most keys in a block.
 const BLOCK_KEYS: usize = 256;
-/// The queries that are multiplied by a block at a time, so that their scores stay in L1.
-const CHUNK_QUERIES: usize = 4 * MR;
-/// The most queries in a task: enough to repay packing the keys and values.
-const TASK_QUERIES: usize = 24 * CHUNK_QUERIES;
+/// The rows of queries that are multiplied by a block at a time, so that their scores stay in L1.
+const CHUNK_ROWS: usize = 4 * MR;
+/// The most rows in a task: enough to repay packing the keys and values.
+const TASK_ROWS: usize = 24 * CHUNK_ROWS;
 
 /// A planned `softmax(masks(scale * query @ key)) @ value`.
 #[derive(Clone, Debug)]
@@ -47,8 +48,9 @@ pub struct Attention {
     /// How the operands are packed for `query @ key`, and for `weights @ value`.
     packers: [Packer; 2],
     skip: Option<CausalSkip>,
+    group: Group,
     block_keys: usize,
-    task_queries: usize,
+    task_rows: usize,
     workers: usize,
 }
 
@@ -56,24 +58,25 @@ impl Attention {
     /// Plans attention for a pool of `threads` threads. Panics if the types are wrong, or the result overlaps itself.
     pub fn new(spec: &AttentionSpec, isa: Isa, threads: usize) -> Self {
         spec.check_types();
-        let &AttentionSpec { queries, keys, depth, value_depth, .. } = spec;
-        // Rounding only takes time unless there are instructions for it, and queries enough to reuse the keys and
-        // values.
-        let rounds = spec.bf16_products && isa.has_bf16_products() && queries > MR;
+        let (&AttentionSpec { depth, value_depth, .. }, group) = (spec, spec.group());
+        let (heads, rows, keys) = (spec.heads() / group, product([spec.queries, group]), spec.keys_read());
+        // Rounding only takes time unless there are instructions for it, and rows enough to reuse the keys and values.
+        let rounds = spec.bf16_products && isa.has_bf16_products() && rows > MR;
         let packer = |left, right, size| Packer::choose(isa, right, size, rounds, rounds).with_left(left, rounds);
-        let weights = Operand::contiguous(DataType::F32, &[queries, keys], 0);
+        // The weights lie in scratch space, and so do a group's queries.
+        let floats = Operand::contiguous(DataType::F32, &[1, 1], 0);
         let packers = [
-            packer(&spec.query, &spec.key, [queries, depth, keys]),
-            packer(&weights, &spec.value, [queries, keys, value_depth]),
+            packer(if group > 1 { &floats } else { &spec.query }, &spec.key, [rows, depth, keys]),
+            packer(&floats, &spec.value, [rows, keys, value_depth]),
         ];
-        let work = (spec.heads() * queries.max(MR)).saturating_mul(keys * (depth + value_depth));
+        let work = product([heads, rows.max(MR), keys, depth.saturating_add(value_depth)]);
         let workers = threads.min(work / MIN_TASK_WORK).max(1);
-        // Heads are the cheapest tasks. Splitting a head's queries packs its keys and values again for each part.
-        let wanted = if spec.heads().is_multiple_of(workers) { 1 } else { workers * TASKS_PER_THREAD };
-        let max_queries = queries.div_ceil(wanted.div_ceil(spec.heads().max(1))).min(TASK_QUERIES);
-        let (block_keys, task_queries) =
-            (even_part(keys, BLOCK_KEYS, MAX_NR), even_part(queries, max_queries, CHUNK_QUERIES));
-        Self { spec: spec.clone(), isa, packers, skip: CausalSkip::plan(spec), block_keys, task_queries, workers }
+        // Heads are the cheapest tasks. Splitting a head's rows packs its keys and values again for each part.
+        let wanted = if heads.is_multiple_of(workers) { 1 } else { workers * TASKS_PER_THREAD };
+        let max_rows = rows.div_ceil(wanted.div_ceil(heads.max(1))).min(TASK_ROWS);
+        let (block_keys, task_rows) = (even_part(keys, BLOCK_KEYS, MAX_NR), even_part(rows, max_rows, CHUNK_ROWS));
+        let (skip, group) = (CausalSkip::plan(spec), Group(group));
+        Self { spec: spec.clone(), isa, packers, skip, group, block_keys, task_rows, workers }
     }
 
     fn sums_stride(&self) -> usize {
@@ -84,22 +87,28 @@ impl Attention {
     fn scratch_parts(&self) -> [usize; 6] {
         let ([first, second], keys) = (self.packers, self.block_keys);
         [
-            first.left_scratch([CHUNK_QUERIES, self.spec.depth]),
+            first.left_scratch([CHUNK_ROWS, self.spec.depth]),
             first.right_scratch([self.spec.depth, keys]),
-            second.left_scratch([CHUNK_QUERIES, keys]),
+            second.left_scratch([CHUNK_ROWS, keys]),
             second.right_scratch([keys, self.spec.value_depth]),
-            CHUNK_QUERIES * padded_stride(keys),
-            self.task_queries * self.sums_stride(),
+            CHUNK_ROWS * padded_stride(keys),
+            self.task_rows * self.sums_stride(),
         ]
     }
 
+    /// The `f32`s of scratch space that a group's queries are stacked in.
+    fn stacked_queries(&self) -> usize {
+        product([(self.group.0 > 1).into(), self.task_rows, padded_stride(self.spec.depth)])
+    }
+
     fn worker_bytes(&self) -> usize {
-        self.scratch_parts().map(bytes_for::<f32>).iter().sum::<usize>() + bytes_for::<SoftmaxState>(self.task_queries)
+        let floats = self.scratch_parts().into_iter().chain([self.stacked_queries()]).map(bytes_for::<f32>);
+        floats.fold(bytes_for::<SoftmaxState>(self.task_rows), usize::saturating_add)
     }
 
     /// The scratch space that [`Self::run`] needs.
     pub fn scratch_bytes(&self) -> usize {
-        self.workers * self.worker_bytes()
+        product([self.workers, self.worker_bytes()])
     }
 
     /// Computes the result. Each slice starts at its operand's first element, and a mask that has no operand reads
@@ -112,38 +121,58 @@ impl Attention {
         result: &mut [u8],
         scratch: &mut [u8],
     ) {
-        let spec = &self.spec;
+        let (spec, group) = (&self.spec, self.group);
         spec.check_extents([query, key, value, result], masks);
-        let (result, tasks) = (Disjoint::new(elements_mut::<f32>(result)), spec.queries.div_ceil(self.task_queries));
-        let scratch = &mut scratch[..self.scratch_bytes()];
-        pool.run_with_scratch(spec.heads() * tasks, scratch, self.worker_bytes(), |task, mut scratch| {
-            let (index, first) = (task / tasks, task % tasks * self.task_queries);
-            let queries = first..spec.queries.min(first + self.task_queries);
+        let (result, rows) = (Disjoint::new(elements_mut::<f32>(result)), spec.queries * group.0);
+        let (tasks, scratch) = (rows.div_ceil(self.task_rows), scratch.get_mut(..self.scratch_bytes()));
+        let scratch = scratch.expect("the scratch space is too small");
+        pool.run_with_scratch(spec.heads() / group.0 * tasks, scratch, self.worker_bytes(), |task, mut scratch| {
+            let (index, first) = (task / tasks * group.0, task % tasks * self.task_rows);
+            let rows = first..rows.min(first + self.task_rows);
             let [query, key, value] = [(&spec.query, query), (&spec.key, key), (&spec.value, value)]
                 .map(|(operand, bytes)| Matrix::of(operand, bytes, operand.offset(&spec.batch, index)));
             let start =
                 |number| spec.masks.get(number).and_then(Mask::operand).map_or(0, |it| it.offset(&spec.batch, index));
-            let masks = Masks { masks: &spec.masks, bytes: masks, starts: std::array::from_fn(start) };
-            let states = &mut take::<SoftmaxState>(&mut scratch, self.task_queries)[..queries.len()];
+            let masks = Masks { masks: &spec.masks, bytes: masks, starts: std::array::from_fn(start), group };
+            let band = masks.first_band().filter(|_| spec.zeroed == Zeroed::MaskedRows);
+            let keys = band.map_or(0..spec.keys, |band| band.seen(0..spec.queries, &(0..spec.keys)));
+            let states = &mut take::<SoftmaxState>(&mut scratch, self.task_rows)[..rows.len()];
             let mut parts = self.scratch_parts().map(|count| take::<f32>(&mut scratch, count));
-            let to =
-                result.start().wrapping_add(spec.result.offset(&spec.batch, index) + first * spec.result.row_stride);
+            let to = result.start().wrapping_add(spec.result.offset(&spec.batch, index));
             // SAFETY: every extent was checked, and each task has its own rows of the result.
-            unsafe { self.run_task(&Head { query, key, value, masks }, queries, states, &mut parts, to) };
+            unsafe {
+                let query = self.stack(query, rows.clone(), take(&mut scratch, self.stacked_queries()));
+                self.run_task(&Head { rows, query, key, value, keys, masks }, states, &mut parts, to);
+            }
         });
     }
 
-    /// Computes some queries' rows of the result, which start at `to`.
+    /// Some rows of the group whose first head is `query`, as one matrix.
+    ///
+    /// # Safety
+    /// The group must have these rows, which must be no more than a task's. `scratch` must be that for stacked queries.
+    unsafe fn stack(&self, query: Matrix, rows: Range<usize>, scratch: &mut [f32]) -> Matrix {
+        if self.group.0 == 1 {
+            return query.at(rows.start, 0);
+        }
+        let (depth, stride) = (self.spec.depth, padded_stride(self.spec.depth));
+        for (row, to) in rows.zip(scratch.chunks_exact_mut(stride)) {
+            let start = query.start.wrapping_add(self.group.offset(&self.spec.query, row) * query.data_type.size());
+            // SAFETY: the row is there, and `to` holds it in whole vectors.
+            unsafe { Matrix { start, ..query }.copy(self.isa, [1, depth], to.as_mut_ptr(), stride) };
+        }
+        Matrix::rows(scratch.as_ptr(), stride)
+    }
+
+    /// Computes the head's rows of the result, whose row 0 is at `to`.
     ///
     /// Whether keys are skipped is decided for a head and for a chunk, never for a task, so that threads change no bit.
     ///
     /// # Safety
-    /// The head must have the spec's extents, and the queries must be among the spec's. Nothing else may use their rows
-    /// of the result.
+    /// The head must have the spec's extents. Nothing else may use its rows of the result.
     unsafe fn run_task(
         &self,
         head: &Head<'_>,
-        queries: Range<usize>,
         states: &mut [SoftmaxState],
         scratch: &mut [&mut [f32]; 6],
         to: *mut f32,
@@ -151,17 +180,16 @@ impl Attention {
         let (spec, isa) = (&self.spec, self.isa);
         // SAFETY: the caller's promise is passed on.
         unsafe {
-            let skip = self.skip.map(|skip| skip.for_head(head));
             let sums = &mut Summation { isa, buffer: scratch[4] };
-            let skip = skip.filter(|skip| skip.is_exact_for_head(spec, head, sums));
-            self.attend(head, queries.clone(), skip.map(|skip| skip.ahead), states, scratch);
-            self.divide(head, queries.start, states, scratch, to);
-            let Some(skip) = skip else { return };
+            let skip = self.skip.zip(head.masks.first_band());
+            let skip = skip.filter(|&(skip, band)| skip.is_exact_for_head(spec, head, band, sums));
+            self.attend(head, head.rows.clone(), skip.map(|(_, band)| band), states, scratch);
+            self.divide(head, head.rows.start, states, scratch, to);
+            let Some((skip, band)) = skip else { return };
             // Skipping was optimistic. Chunks for which it may have changed the result are computed again in full.
-            for (chunk, states) in parts(queries.clone(), CHUNK_QUERIES).zip(states.chunks_mut(CHUNK_QUERIES)) {
+            for (chunk, states) in parts(head.rows.clone(), CHUNK_ROWS).zip(states.chunks_mut(CHUNK_ROWS)) {
                 let sums = &mut Summation { isa, buffer: scratch[4] };
-                if !skip.is_exact_for_queries(spec, head, chunk.clone(), states, sums) {
-                    let to = to.wrapping_add((chunk.start - queries.start) * spec.result.row_stride);
+                if !skip.is_exact_for_rows(spec, head, band, &chunk, states, sums) {
                     self.attend(head, chunk.clone(), None, states, scratch);
                     self.divide(head, chunk.start, states, scratch, to);
                 }
@@ -169,16 +197,16 @@ impl Attention {
         }
     }
 
-    /// Leaves each query's sum of weighted values in the last part of `scratch`, and the sum of its weights in
-    /// `states`. It skips whole panels of keys that are more than `ahead` beyond every query of a chunk.
+    /// Leaves each row's sum of weighted values in the last part of `scratch`, and the sum of its weights in `states`.
+    /// Of the keys that `band` hides from a whole chunk, it skips the earlier blocks and the later panels.
     ///
     /// # Safety
-    /// The head must have the spec's extents, and the queries must be among the spec's.
+    /// The head must have the spec's extents, and these must be among its rows.
     unsafe fn attend(
         &self,
         head: &Head<'_>,
-        queries: Range<usize>,
-        ahead: Option<isize>,
+        rows: Range<usize>,
+        band: Option<Band>,
         states: &mut [SoftmaxState],
         scratch: &mut [&mut [f32]; 6],
     ) {
@@ -187,57 +215,58 @@ impl Attention {
         let [query_scratch, key_scratch, weight_scratch, value_scratch, floats, sums] = scratch;
         let (stride, sums_stride) = (padded_stride(self.block_keys), self.sums_stride());
         states.fill(SoftmaxState::START);
-        sums.fill(0.0);
-        let blocks = parts(0..self.spec.keys, self.block_keys);
-        for keys in blocks.take_while(|keys| keys.start < keys_seen(queries.end - 1, ahead, self.spec.keys)) {
+        sums[..rows.len() * sums_stride].fill(0.0);
+        let overlap = |a: &Range<usize>, b: &Range<usize>| a.start.max(b.start) < a.end.min(b.end);
+        let wanted = head.seen(band, &rows);
+        for keys in parts(head.keys.clone(), self.block_keys).filter(|keys| overlap(keys, &wanted)) {
             // SAFETY: the blocks and chunks are within the operands, and the scratch space holds each.
             unsafe {
                 let key = first.pack_right(head.key.at(0, keys.start), [depth, keys.len()], key_scratch);
                 let value = second.pack_right(head.value.at(keys.start, 0), [keys.len(), value_depth], value_scratch);
-                for chunk in parts(queries.clone(), CHUNK_QUERIES) {
-                    let seen = keys_seen(chunk.end - 1, ahead, self.spec.keys).saturating_sub(keys.start);
-                    let (rows, width) = (chunk.len(), keys.len().min(seen.next_multiple_of(panel_width(isa))));
-                    if width == 0 {
+                for chunk in parts(rows.clone(), CHUNK_ROWS) {
+                    let seen = head.seen(band, &chunk);
+                    if !overlap(&keys, &seen) {
                         continue;
                     }
-                    let query = first.pack_left(head.query.at(chunk.start, 0), [rows, depth], query_scratch);
-                    key.multiply(query, [rows, depth, width], Destination::new(floats.as_mut_ptr(), stride));
+                    let (height, row) = (chunk.len(), chunk.start - rows.start);
+                    let width = keys.len().min((seen.end - keys.start).next_multiple_of(panel_width(isa)));
+                    let query = first.pack_left(head.query_at(chunk.start), [height, depth], query_scratch);
+                    key.multiply(query, [height, depth, width], Destination::new(floats.as_mut_ptr(), stride));
 
-                    let row = chunk.start - queries.start;
-                    let (states, sums) = (&mut states[row..][..rows], &mut sums[row * sums_stride..]);
-                    let mut scores = Scores { floats, stride, queries: chunk, keys: keys.start..keys.start + width };
+                    let (states, sums) = (&mut states[row..][..height], &mut sums[row * sums_stride..]);
+                    let mut scores = Scores { floats, stride, rows: chunk, keys: keys.start..keys.start + width };
                     vectorised!(isa, V => {
                         scores.scale_and_mask(scale, &head.masks);
                         scores.exponentiate::<V>(states, sums, sums_stride);
                     });
 
                     let weights = Matrix::rows(floats.as_ptr(), stride);
-                    let weights = second.pack_left(weights, [rows, width], weight_scratch);
+                    let weights = second.pack_left(weights, [height, width], weight_scratch);
                     let to = Destination::new(sums.as_mut_ptr(), sums_stride).accumulating();
-                    value.multiply(weights, [rows, width, value_depth], to);
+                    value.multiply(weights, [height, width, value_depth], to);
                 }
             }
         }
     }
 
-    /// Divides the sums of weighted values by the sums of weights, into rows of the result that start at `to`.
+    /// Divides the sums of weighted values by the sums of weights, into the result whose row 0 is at `to`.
     ///
     /// # Safety
-    /// The head must have the spec's extents, and the queries must be among the spec's. Nothing else may use their rows
-    /// of the result.
+    /// The head must have the spec's extents, and a row from `first_row` on for each state. Nothing else may use those
+    /// rows of the result.
     unsafe fn divide(
         &self,
         head: &Head<'_>,
-        first_query: usize,
+        first_row: usize,
         states: &[SoftmaxState],
         [.., buffer, sums]: &mut [&mut [f32]; 6],
         to: *mut f32,
     ) {
-        let (&Operand { row_stride, column_stride, .. }, width) = (&self.spec.result, self.spec.value_depth);
+        let (result @ &Operand { column_stride, .. }, width) = (&self.spec.result, self.spec.value_depth);
         // SAFETY: the caller has these rows to itself.
         unsafe {
             vectorised!(self.isa, V => for (row, state) in states.iter().enumerate() {
-                let (sums, to) = (&mut sums[row * self.sums_stride()..][..width], to.wrapping_add(row * row_stride));
+                let (sums, to) = (&mut sums[row * self.sums_stride()..][..width], to.wrapping_add(self.group.offset(result, first_row + row)));
                 let mut factor = state.total.recip();
                 // A sum over no keys is zero, but a softmax of keys that are all hidden is NaN.
                 if !factor.is_finite() && (self.spec.zeroed == Zeroed::NanRows || self.spec.keys == 0) {
@@ -246,7 +275,7 @@ impl Attention {
                     for (column, sum) in sums.iter_mut().enumerate().filter(|_| state.total != 0.0) {
                         *sum = Summation { isa: self.isa, buffer }.of(head.value.at(0, column), [self.spec.keys, 1], Term::Zero);
                     }
-                } else if !factor.is_finite() && self.spec.zeroed == Zeroed::MaskedRows && head.masks.hide_all(first_query + row, self.spec.keys) {
+                } else if !factor.is_finite() && self.spec.zeroed == Zeroed::MaskedRows && head.masks.hide_all(first_row + row, &head.keys) {
                     factor = 1.0;
                     sums.fill(0.0);
                 }

@@ -7,8 +7,7 @@ use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use super::head::Masks;
-use super::spec::{Mask, keys_seen};
-use crate::matmul::Operand;
+use super::spec::Mask;
 use crate::scratch::elements;
 use crate::vector::math::exp2_bounded;
 use crate::vector::rows::{self, first};
@@ -33,11 +32,11 @@ impl SoftmaxState {
     pub const START: Self = Self { max: f32::MIN, total: 0.0 };
 }
 
-/// The scores of some queries for some keys. Each row is padded to a whole number of vectors.
+/// The scores of some rows for some keys. Each row is padded to a whole number of vectors.
 pub struct Scores<'a> {
     pub floats: &'a mut [f32],
     pub stride: usize,
-    pub queries: Range<usize>,
+    pub rows: Range<usize>,
     pub keys: Range<usize>,
 }
 
@@ -45,7 +44,7 @@ impl Scores<'_> {
     /// Scales the scores and applies the masks. The padding after the last key is masked too.
     #[inline(always)]
     pub fn scale_and_mask(&mut self, scale: f32, masks: &Masks<'_>) {
-        for (query, row) in self.queries.clone().zip(self.floats.chunks_exact_mut(self.stride)) {
+        for (query, row) in self.rows.clone().zip(self.floats.chunks_exact_mut(self.stride)) {
             let (scores, padding) = row[..self.keys.len().next_multiple_of(MAX_LANES)].split_at_mut(self.keys.len());
             padding.fill(f32::NEG_INFINITY);
             if masks.masks.is_empty() {
@@ -54,8 +53,7 @@ impl Scores<'_> {
             for (number, mask) in masks.masks.iter().enumerate() {
                 // The first mask's pass scales too.
                 let (scale, bytes) = (if number == 0 { scale } else { 1.0 }, masks.bytes[number]);
-                let start =
-                    |it: &Operand| masks.starts[number] + query * it.row_stride + self.keys.start * it.column_stride;
+                let start = |operand| masks.position(number, operand, query, self.keys.start);
                 match *mask {
                     Mask::Add(ref operand) => {
                         let addends = &elements::<f32>(bytes)[start(operand)..];
@@ -66,13 +64,13 @@ impl Scores<'_> {
                         combine(scores, &bytes[start(flags)..], flags.column_stride, select);
                     }
                     Mask::Causal { fill, is_added, .. } => {
-                        let ahead = masks.ahead(number);
-                        let seen = keys_seen(query, ahead, self.keys.end).saturating_sub(self.keys.start);
-                        let (shown, hidden) = scores.split_at_mut(seen);
+                        let shown = masks.shown(number, query, &self.keys);
+                        let (earlier, rest) = scores.split_at_mut(shown.start - self.keys.start);
+                        let (shown, later) = rest.split_at_mut(shown.len());
                         shown.iter_mut().for_each(|score| *score *= scale);
-                        hidden
-                            .iter_mut()
-                            .for_each(|score| *score = if is_added { *score * scale + fill } else { fill });
+                        for hidden in [earlier, later] {
+                            hidden.iter_mut().for_each(|it| *it = if is_added { *it * scale + fill } else { fill });
+                        }
                     }
                 }
             }
@@ -92,7 +90,7 @@ impl Scores<'_> {
             for (index, (row, state)) in self.floats.chunks_exact(self.stride).zip(states.iter_mut()).enumerate() {
                 // A NaN shows in the total, whether or not it is kept here.
                 let max = first(rows::fold(&row[..width], V::splat(state.max), |x| x, V::at_least));
-                if self.keys.start > 0 && max != state.max {
+                if state.total != 0.0 && max != state.max {
                     let factor = first(weight(V::splat(state.max - max)));
                     state.total *= factor;
                     sums[index * stride..][..stride].iter_mut().for_each(|sum| *sum *= factor);

@@ -1,5 +1,7 @@
 //! What attention is asked to compute.
 
+use std::ops::Range;
+
 use crate::DataType;
 use crate::matmul::Operand;
 
@@ -20,12 +22,14 @@ pub enum Mask {
         /// What the others become.
         fill: f32,
     },
-    /// Query `i`'s scores for the keys after `i + ahead + offset` are changed.
+    /// Query `i`'s scores for the keys after `i + ahead + offset` are changed, and for those before its window.
     Causal {
         /// How far beyond its own position a query sees.
         ahead: isize,
         /// An `i64` for each head, as a matrix of one element: the first query's position among the keys.
         offsets: Option<Operand>,
+        /// The most keys that a query sees, which are the latest.
+        window: Option<usize>,
         /// What replaces those scores, or is added to them.
         fill: f32,
         /// Whether it is added.
@@ -51,13 +55,27 @@ pub enum Zeroed {
     /// Those whose softmax is NaN have weights of zero, as under `select(isnan(weights), 0, weights)`.
     NanRows,
     /// Those that see no key give zeros, whatever the operands hold. Only minus infinity hides a key.
+    ///
+    /// Keys and values that the first causal mask hides from all of a head's queries aren't even read.
     MaskedRows,
 }
 
-/// How many of `keys`, from the first, a query sees when it sees `ahead` of its own position.
-#[inline(always)]
-pub(super) fn keys_seen(query: usize, ahead: Option<isize>, keys: usize) -> usize {
-    ahead.map_or(keys, |ahead| keys.min((query + 1).saturating_add_signed(ahead)))
+/// The keys that a causal mask shows to one head's queries.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Band {
+    /// How far beyond its own position a query sees.
+    pub ahead: isize,
+    pub window: usize,
+}
+
+impl Band {
+    /// Those of `keys` that any of these queries sees. There must be a query.
+    #[inline(always)]
+    pub fn seen(self, queries: Range<usize>, keys: &Range<usize>) -> Range<usize> {
+        let start = (queries.start + 1).saturating_add_signed(self.ahead).saturating_sub(self.window);
+        let end = queries.end.saturating_add_signed(self.ahead);
+        start.clamp(keys.start, keys.end)..end.clamp(keys.start, keys.end)
+    }
 }
 
 /// A batch of `softmax(masks(scale * query @ key)) @ value`. Heads that share keys and values have a stride of zero.
@@ -96,6 +114,24 @@ pub struct AttentionSpec {
 impl AttentionSpec {
     pub(super) fn heads(&self) -> usize {
         self.batch.iter().product()
+    }
+
+    /// How many neighbouring heads have the same keys, values and offsets.
+    pub(super) fn group(&self) -> usize {
+        let offsets = self.masks.iter().filter(|mask| matches!(mask, Mask::Causal { .. })).filter_map(Mask::operand);
+        let is_shared =
+            [&self.key, &self.value].into_iter().chain(offsets).all(|it| it.batch_strides.last() == Some(&0));
+        self.batch.last().filter(|_| is_shared).map_or(1, |&heads| heads.max(1))
+    }
+
+    /// The most keys that a head reads.
+    pub(super) fn keys_read(&self) -> usize {
+        match self.masks.iter().find(|mask| matches!(mask, Mask::Causal { .. })) {
+            Some(&Mask::Causal { window: Some(window), .. }) if self.zeroed == Zeroed::MaskedRows => {
+                self.keys.min(window.saturating_add(self.queries))
+            }
+            _ => self.keys,
+        }
     }
 
     pub(super) fn check_types(&self) {

@@ -19,6 +19,11 @@ fn by_definition(spec: &AttentionSpec, [query, key, value, addends, flags]: &[Ve
     for (head, i) in (0..spec.heads()).flat_map(|head| (0..spec.queries).map(move |i| (head, i))) {
         let head = [head / spec.batch[1], head % spec.batch[1]];
         let offset = |offsets: &Option<Operand>| offsets.as_ref().map_or(0, |it| OFFSETS[at(it, head, 0, 0)] as isize);
+        let shows = |mask: &Mask, i: usize, j: usize| match *mask {
+            Mask::Causal { ahead, ref offsets, window, .. } => (0..window.map_or(isize::MAX, |it| it as isize))
+                .contains(&(i as isize + ahead + offset(offsets) - j as isize)),
+            _ => true,
+        };
         let score = |j: usize| {
             let products = (0..spec.depth).map(|k| query[at(&spec.query, head, i, k)] * key[at(&spec.key, head, k, j)]);
             let score = products.sum::<f64>() * f64::from(spec.scale);
@@ -33,9 +38,7 @@ fn by_definition(spec: &AttentionSpec, [query, key, value, addends, flags]: &[Ve
                 {
                     fill.into()
                 }
-                Mask::Causal { ahead, ref offsets, fill, is_added }
-                    if j as isize > i as isize + ahead + offset(offsets) =>
-                {
+                Mask::Causal { fill, is_added, .. } if !shows(mask, i, j) => {
                     if is_added {
                         add(score, fill.into())
                     } else {
@@ -49,13 +52,18 @@ fn by_definition(spec: &AttentionSpec, [query, key, value, addends, flags]: &[Ve
             spec.masks.iter().any(|mask| match *mask {
                 Mask::Add(ref operand) => addends[at(operand, head, i, j)] == f64::NEG_INFINITY,
                 Mask::Select { flags: ref operand, keeps, .. } => (flags[at(operand, head, i, j)] != 0.0) != keeps,
-                Mask::Causal { ahead, ref offsets, .. } => j as isize > i as isize + ahead + offset(offsets),
+                Mask::Causal { .. } => !shows(mask, i, j),
             })
         };
         if spec.zeroed == Zeroed::MaskedRows && (0..spec.keys).all(is_hidden) {
             continue;
         }
-        let scores: Vec<_> = (0..spec.keys).map(score).collect();
+        let causal =
+            spec.masks.iter().find(|it| matches!(it, Mask::Causal { .. }) && spec.zeroed == Zeroed::MaskedRows);
+        let takes_part =
+            |j: &usize| causal.is_none_or(|mask| [i].into_iter().chain(0..spec.queries).any(|i| shows(mask, i, *j)));
+        let keys: Vec<_> = (0..spec.keys).filter(takes_part).collect();
+        let scores: Vec<_> = keys.iter().copied().map(score).collect();
         let max = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
         let total: f64 = scores.iter().map(|score| (score - max).exp()).sum();
         let weight = |score: &f64| {
@@ -63,7 +71,7 @@ fn by_definition(spec: &AttentionSpec, [query, key, value, addends, flags]: &[Ve
         };
         let weights: Vec<_> = scores.iter().map(weight).collect();
         for k in 0..spec.value_depth {
-            let terms = weights.iter().enumerate().map(|(j, weight)| weight * value[at(&spec.value, head, j, k)]);
+            let terms = keys.iter().zip(&weights).map(|(&j, weight)| weight * value[at(&spec.value, head, j, k)]);
             result[at(&spec.result, head, i, k)] = terms.sum();
         }
     }
@@ -83,7 +91,10 @@ fn check(rng: &mut Rng, [queries, keys, depth, value_depth]: [usize; 4]) {
         let place = rng.usize(..values.len());
         values[place] = if rng.u8(..8) == 0 { f64::NAN } else { values[place] };
     }
-    let [query, key, value, addends, flags] = operands.map(|(operand, _)| operand);
+    let [query, mut key, mut value, addends, flags] = operands.map(|(operand, _)| operand);
+    if rng.bool() {
+        (key.batch_strides[1], value.batch_strides[1]) = (0, 0);
+    }
     let zeroed = [Zeroed::Never, Zeroed::NanRows, Zeroed::MaskedRows][rng.usize(..3)];
     let offsets = Operand::contiguous(I64, &[batch[0], [1, batch[1]][rng.usize(..2)], 1, 1], 2);
     let mask = |rng: &mut Rng| {
@@ -93,7 +104,11 @@ fn check(rng: &mut Rng, [queries, keys, depth, value_depth]: [usize; 4]) {
         match rng.u8(..4) {
             0 => Mask::Add(addends.clone()),
             1 => Mask::Select { flags: flags.clone(), keeps: rng.bool(), fill },
-            _ => Mask::Causal { ahead, offsets: rng.bool().then(|| offsets.clone()), fill, is_added: rng.bool() },
+            _ => {
+                let (offsets, window) =
+                    (rng.bool().then(|| offsets.clone()), rng.bool().then(|| rng.usize(1..keys / 2 + 2)));
+                Mask::Causal { ahead, offsets, window, fill, is_added: rng.bool() }
+            }
         }
     };
     // The heads are interleaved, as in a transformer.
@@ -156,7 +171,9 @@ fn small_attention_of_every_layout_and_mask_matches_the_definition() {
 #[test]
 fn attention_over_many_blocks_matches_the_definition() {
     let mut rng = Rng::with_seed(2);
-    for size in [[1, 1000, 64, 64], [2, 528, 32, 17], [130, 301, 9, 16], [601, 70, 3, 5], [300, 300, 8, 2]] {
+    for size in
+        [[1, 1000, 64, 64], [2, 528, 32, 17], [130, 301, 9, 16], [601, 70, 3, 5], [300, 300, 8, 2], [40, 900, 4, 3]]
+    {
         (0..10).for_each(|_| check(&mut rng, size));
     }
 }

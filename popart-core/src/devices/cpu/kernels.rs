@@ -92,9 +92,13 @@ fn flash_attention(attention: &Attention, views: &[Strided], pool: &ThreadPool) 
         let read = *mask_reads.push_mut(next.next_if(|_| !matches!(mask, Mask::Causal { ahead: Some(_), .. })));
         let operand = read.map(|read| views[read].matrices());
         match (*mask, operand) {
-            (Mask::Causal { ahead, fill, is_added }, offsets) => {
-                attention::Mask::Causal { ahead: ahead.unwrap_or(0), offsets, fill: fill.get() as f32, is_added }
-            }
+            (Mask::Causal { ahead, window, fill, is_added }, offsets) => attention::Mask::Causal {
+                ahead: ahead.unwrap_or(0),
+                offsets,
+                window,
+                fill: fill.get() as f32,
+                is_added,
+            },
             (Mask::Select { keeps, fill }, Some(flags)) => {
                 attention::Mask::Select { flags, keeps, fill: fill.get() as f32 }
             }

@@ -25,13 +25,14 @@ struct Scores {
 /// The attention primitive, or the last product of attention whose scores nothing else needs.
 pub fn attention(graph: &mut FusionGraph<'_>, (primitive, operands, info): Candidate<'_>) -> Option<View> {
     match (primitive, operands) {
-        (&Primitive::Attention { scale, causal, masked }, _) => Some(declared(graph, scale, causal, masked, operands)),
+        (Primitive::Attention { .. }, _) => declared(graph, primitive, operands, info),
         (Primitive::MatMul, [weights, value]) => spelt_out(graph, weights, value, info),
         _ => None,
     }
 }
 
-fn declared(graph: &mut FusionGraph<'_>, scale: Real, causal: bool, masked: bool, operands: &[View]) -> View {
+fn declared(graph: &mut FusionGraph<'_>, primitive: &Primitive, operands: &[View], info: &TensorInfo) -> Option<View> {
+    let &Primitive::Attention { scale, causal, window, masked } = primitive else { return None };
     let shape = operands[0].layout.shape();
     let ((batch, &[queries, depth]), rank) = (shape.split_last_chunk().expect("the query is a matrix"), shape.len());
     let with_batch = |view: &View, matrix: [usize; 2]| view.broadcast(&[batch, &matrix].concat());
@@ -48,15 +49,13 @@ fn declared(graph: &mut FusionGraph<'_>, scale: Real, causal: bool, masked: bool
         let known = |offset| graph.element(offset).map(|bytes| bytemuck::pod_read_unaligned::<i64>(bytes) as isize);
         let ahead = offset.map_or(Some(0), known);
         let operand = offset.filter(|_| ahead.is_none()).map(|offset| with_batch(offset, [1, 1]));
-        masks.push((Mask::Causal { ahead, fill, is_added: false }, operand));
+        masks.push((Mask::Causal { ahead, window, fill, is_added: false }, operand));
     }
     let swap: Dims = (0..rank - 2).chain([rank - 1, rank - 2]).collect();
-    // The kernel widens a block at a time, so a cache of halves needn't be cast.
-    let narrow = |x: &View| before_widening(graph, x).filter(|_| graph.is_on(BuiltIn::HalfWeights));
-    let [key, value] = [&operands[1], &operands[2]].map(|x| narrow(x).unwrap_or_else(|| x.clone()));
-    let key = with_batch(&key, [keys, depth]).transposed(&swap);
+    let key = with_batch(&operands[1], [keys, depth]).transposed(&swap);
     let scores = Scores { query: operands[0].clone(), key, scale: scale.get(), masks };
-    add(graph, scores, with_batch(&value, [keys, value.layout.inner().length]), Zeroed::MaskedRows)
+    let value = with_batch(&operands[2], [keys, operands[2].layout.inner().length]);
+    Some(add(graph, scores, value, Zeroed::MaskedRows, info))
 }
 
 fn spelt_out(graph: &mut FusionGraph<'_>, weights: &View, value: &View, info: &TensorInfo) -> Option<View> {
@@ -92,15 +91,20 @@ fn spelt_out(graph: &mut FusionGraph<'_>, weights: &View, value: &View, info: &T
         let view = View { node: view.node, layout: view.layout.reshaped(&finest)? };
         (*mask, *operand) = as_causal(graph, *mask, &view).map_or((*mask, Some(view)), |causal| (causal, None));
     }
-    let result = add(graph, scores, value, zeroed);
-    Some(graph.push(&Primitive::Reshape(info.shape().into()), &[result], info))
+    Some(add(graph, scores, value, zeroed, info))
 }
 
-/// Adds attention whose operands all have one batch.
-fn add(graph: &mut FusionGraph<'_>, Scores { query, key, scale, masks }: Scores, value: View, zeroed: Zeroed) -> View {
-    let (masks, mask_operands): (Vec<_>, Vec<_>) = masks.into_iter().unzip();
-    let operands = [query, key, value].into_iter().chain(mask_operands.into_iter().flatten());
-    let operands: Vec<_> = operands.map(|operand| graph.forwards(&operand)).collect();
+/// Adds attention whose operands all have one batch, and whose result has the elements of `info`.
+fn add(graph: &mut FusionGraph<'_>, scores: Scores, value: View, zeroed: Zeroed, info: &TensorInfo) -> View {
+    let (masks, mask_operands): (Vec<_>, Vec<_>) = scores.masks.into_iter().unzip();
+    let (query, key) = scaling_the_query(graph, scores.query, scores.key);
+    let operands: Vec<_> = [query, key, value].into_iter().chain(mask_operands.into_iter().flatten()).collect();
+    let mut operands = grouped(graph, &operands).unwrap_or(operands);
+    // The kernel widens a block at a time, so a cache of halves needn't be cast.
+    for operand in operands[1..3].iter_mut().filter(|_| graph.is_on(BuiltIn::HalfWeights)) {
+        *operand = before_widening(graph, operand).unwrap_or_else(|| operand.clone());
+    }
+    let operands: Vec<_> = operands.iter().map(|operand| graph.forwards(operand)).collect();
     let (mut shape, last) = (operands[0].layout.shape(), operands[0].rank() - 1);
     shape[last] = operands[2].layout.inner().length;
     // The result lies as the queries do, which usually cancels the transpose that follows.
@@ -110,8 +114,58 @@ fn add(graph: &mut FusionGraph<'_>, Scores { query, key, scale, masks }: Scores,
     let operand_type = graph.data_type(&operands[0]);
     let bf16_products =
         operand_type == DataType::BF16 || (graph.options.bf16_products && operand_type == DataType::F32);
-    let attention = Attention { scale: Real::new(scale), masks, zeroed, bf16_products, result: layout.clone() };
-    View { layout, ..graph.add(Operation::Attention(attention), operands, TensorInfo::new(DataType::F32, stored)) }
+    let attention = Attention { scale: Real::new(scores.scale), masks, zeroed, bf16_products, result: layout.clone() };
+    let result = graph.add(Operation::Attention(attention), operands, TensorInfo::new(DataType::F32, stored));
+    graph.push(&Primitive::Reshape(info.shape().into()), &[View { layout, ..result }], info)
+}
+
+/// A query and a key with the same product. PyTorch's exporter scales both, and scaling the keys copies a whole cache.
+fn scaling_the_query(graph: &mut FusionGraph<'_>, query: View, key: View) -> (View, View) {
+    let node = &graph[key.node];
+    let unscaled = || {
+        let (unscaled, factor) = graph.and_number(&node.operands)?;
+        let other = node.operands.iter().find(|operand| *operand != unscaled)?;
+        let factor = Some(other).filter(|_| factor.abs() <= 1.0 && graph.data_type(other) == DataType::F32)?;
+        let factor =
+            View { node: factor.node, layout: Layout { offset: factor.layout.offset, ..Layout::contiguous(&[]) } };
+        Some((through(&key, unscaled)?, factor))
+    };
+    let is_worthwhile = node.is_computed() && query.layout.count() < key.layout.count();
+    match (node.function() == Some(Function::Mul) && is_worthwhile).then(unscaled).flatten() {
+        Some((key, factor)) => (graph.map(Function::Mul, &[query, factor]), key),
+        None => (query, key),
+    }
+}
+
+/// The operands with their heads in groups, if the keys and values are copies that repeat each head for its group. They are
+/// then read from before those copies.
+fn grouped(graph: &FusionGraph<'_>, operands: &[View]) -> Option<Vec<View>> {
+    let copied = |view: &View| {
+        let node = &graph[view.node];
+        matches!(node.primitive(), Some(Primitive::Reshape(_))).then(|| &node.operands[0])
+    };
+    let sources = [copied(&operands[1])?, copied(&operands[2])?];
+    let group = sources[0].layout.axes.iter().rfind(|axis| axis.stride == 0 && axis.length > 1)?.length;
+    let split = |view: &View| {
+        let shape = view.layout.shape();
+        let (batch, &[heads, rows, columns]) = shape.split_last_chunk()?;
+        let shape = heads.is_multiple_of(group).then(|| [batch, &[heads / group, group, rows, columns]].concat())?;
+        Some(View { node: view.node, layout: view.layout.reshaped(&shape)? })
+    };
+    let mut operands = operands.iter().map(split).collect::<Option<Vec<_>>>()?;
+    for (operand, source) in operands[1..].iter_mut().zip(sources) {
+        *operand = through(operand, source)?;
+    }
+    Some(operands)
+}
+
+/// Where a view's elements lie in `source`, whose elements its node has in order. The view must have them all, once each.
+fn through(view: &View, source: &View) -> Option<View> {
+    let order = view.memory_order()?;
+    let stored = view.layout.transposed(&order);
+    let is_whole = stored.offset == 0 && stored.is_contiguous() && stored.count() == source.layout.count();
+    let layout = is_whole.then(|| source.layout.reshaped(&stored.shape()))??;
+    Some(View { node: source.node, layout: layout.transposed(&invert_order(&order)) })
 }
 
 /// `x`, if `view` is `select(x != x, 0, x)` and nothing else needs either.
@@ -157,7 +211,7 @@ fn as_causal(graph: &FusionGraph<'_>, mask: Mask, operand: &View) -> Option<Mask
         Mask::Select { keeps, fill } => (graph.element(&shown)? == [u8::from(keeps)], fill),
         _ => (graph.number(&shown)? == 0.0, Real::new(graph.number(&hidden)?)),
     };
-    let causal = Mask::Causal { ahead: Some(ahead as isize), fill, is_added: mask == Mask::Add };
+    let causal = Mask::Causal { ahead: Some(ahead as isize), window: None, fill, is_added: mask == Mask::Add };
     (shows && fill.get() as f32 <= MASKED_SCORE).then_some(causal)
 }
 

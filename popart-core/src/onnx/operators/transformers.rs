@@ -98,8 +98,8 @@ impl Sight {
         Ok(valid.map_or(Tensor::from(self.past).typed(None), |valid| valid - scores.dim(2)))
     }
 
-    /// What is added to the scores, if anything. It hides the keys to the `right` only if that is given.
-    fn bias(&self, scores: Tensor, right: Option<i64>) -> Result<Option<Tensor>> {
+    /// What is added to the scores, if anything. It hides the keys beyond `left` and `right` only if those are given.
+    fn bias(&self, scores: Tensor, [left, right]: [Option<i64>; 2]) -> Result<Option<Tensor>> {
         let ([_, _, queries, keys], data_type) = (lengths("scores", scores)?, scores.data_type());
         let never = scalar(data_type, f64::NEG_INFINITY);
         let as_bias = |mask: Tensor| match mask.data_type() {
@@ -117,7 +117,7 @@ impl Sight {
         let ahead = key - (iota(DataType::I64, queries, 1) + self.position(scores)?);
         let limits = [
             valid.map(|valid| less(key, valid)),
-            self.left.map(|left| greater_equal(ahead, -left)),
+            left.map(|left| greater_equal(ahead, -left)),
             right.map(|right| less_equal(ahead, right)),
         ];
         Ok(limits.into_iter().flatten().reduce(bitwise_and).map(as_bias).into_iter().chain(mask).reduce(add))
@@ -146,7 +146,7 @@ fn attend(
     let capped = if cap > 0.0 { tanh(raw / cap) * cap } else { raw };
     let weigh =
         |scores| converted(softmax(converted(scores, precision.map_or(q.data_type(), |code| code.0))), q.data_type());
-    let bias = sight.bias(raw, sight.right)?;
+    let bias = sight.bias(raw, [sight.left, sight.right])?;
     let (biased, probabilities) = match bias {
         None => (capped, weigh(capped)),
         Some(bias) => {
@@ -160,10 +160,12 @@ fn attend(
     let y = if cap <= 0.0 && precision.is_none_or(|code| code.0 == q.data_type()) {
         let has_offset = sight.past > 0 || sight.valid.is_some() || sight.right != Some(0);
         let position = sight.position(raw)?;
-        let offset =
-            sight.right.filter(|_| has_offset).map(|right| position + right.min(k.dim(2) as i64 + queries as i64));
-        let attention = Attention::new().causal(sight.right.is_some()).scale(scale);
-        attention.with_offsets((q, k, v, sight.bias(raw, None)?, offset))
+        // A window that reaches right is a causal one that starts later.
+        let right = sight.right.map(|right| right.min(k.dim(2) as i64 + queries as i64));
+        let offset = right.filter(|_| has_offset).map(|right| position + right);
+        let window = sight.left.zip(right).map(|(left, right)| left.saturating_add(right + 1) as usize);
+        let attention = Attention::new().causal(right.is_some()).window(window).scale(scale);
+        attention.with_offsets((q, k, v, sight.bias(raw, [sight.left.filter(|_| window.is_none()), None])?, offset))
     } else {
         by_group(probabilities, v)
     };
