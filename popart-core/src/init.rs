@@ -13,9 +13,9 @@ use popart_kernels::{Isa, ThreadPool};
 use crate::ir::{Init, Tensor};
 use crate::types::{DataType, Error, Result, TensorData, TensorInfo, ensure, floats_within};
 
-/// All zero, or all false.
+/// All zero, or all false. A `state` that starts so takes memory only where it has been written.
 pub fn zeros() -> Init {
-    Init::from_fn(|info, _| TensorData::zeros(info.clone()))
+    Init::zeros()
 }
 
 /// All one, or all true.

@@ -1,6 +1,7 @@
 //! The tests, in one binary.
 
 mod architecture;
+mod caches;
 mod common;
 mod control_flow;
 mod data_flow;

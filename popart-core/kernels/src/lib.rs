@@ -23,6 +23,8 @@ pub mod memory;
 mod misuse;
 mod multiversion;
 mod number;
+#[cfg(unix)]
+mod pages;
 mod partition;
 pub mod random;
 pub mod recurrence;

@@ -4,16 +4,24 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::ptr::{self, NonNull};
 
+#[cfg(unix)]
+use crate::pages::Pages;
 use crate::scratch::CACHE_LINE;
 
 /// A huge page takes one page fault to map, and one entry in the TLB.
 const HUGE_PAGE: usize = 2 << 20;
+/// Fewer bytes than this aren't worth a mapping of their own.
+#[cfg(unix)]
+const MIN_SPARSE: usize = 64 << 10;
 
-/// Bytes that start on a cache line, and lie in huge pages where they fill those.
+/// Bytes that start on a cache line, and lie in huge pages where they fill those, unless they are [sparse](Self::sparse).
 #[derive(Debug, Default)]
 pub struct Bytes {
     storage: Vec<u8>,
     start: usize,
+    /// Where they are instead, if they are sparse.
+    #[cfg(unix)]
+    pages: Option<Pages>,
 }
 
 impl Bytes {
@@ -31,7 +39,43 @@ impl Bytes {
                 libc::madvise(storage[start..].as_mut_ptr().cast(), length - length % HUGE_PAGE, libc::MADV_HUGEPAGE)
             };
         }
-        Some(Self { storage, start })
+        Some(Self {
+            storage,
+            start,
+            #[cfg(unix)]
+            pages: None,
+        })
+    }
+
+    /// As [`Self::zeroed`], for bytes of which few may ever be written. Only the small pages that are written take memory,
+    /// or take time to copy.
+    pub fn sparse(length: usize) -> Option<Self> {
+        #[cfg(unix)]
+        if length >= MIN_SPARSE {
+            return Pages::zeroed(length).map(Self::in_pages);
+        }
+        Self::zeroed(length)
+    }
+
+    /// Whether they are [sparse](Self::sparse).
+    pub fn is_sparse(&self) -> bool {
+        self.storage.len() < self.len()
+    }
+
+    /// A [sparse](Self::sparse) copy.
+    pub fn to_sparse(&self) -> Option<Self> {
+        #[cfg(unix)]
+        if self.len() >= MIN_SPARSE {
+            return self.pages.as_ref().map_or_else(|| Pages::of(self), Pages::copy).map(Self::in_pages);
+        }
+        let mut copy = Self::zeroed(self.len())?;
+        copy.copy_from_slice(self);
+        Some(copy)
+    }
+
+    #[cfg(unix)]
+    fn in_pages(pages: Pages) -> Self {
+        Self { pages: Some(pages), ..Self::default() }
     }
 }
 
@@ -40,6 +84,10 @@ impl Deref for Bytes {
 
     #[inline]
     fn deref(&self) -> &[u8] {
+        #[cfg(unix)]
+        if let Some(pages) = &self.pages {
+            return pages.bytes();
+        }
         &self.storage[self.start..]
     }
 }
@@ -47,6 +95,10 @@ impl Deref for Bytes {
 impl DerefMut for Bytes {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
+        #[cfg(unix)]
+        if let Some(pages) = &mut self.pages {
+            return pages.bytes_mut();
+        }
         &mut self.storage[self.start..]
     }
 }

@@ -58,6 +58,9 @@ impl Variable {
     pub fn initial_value(&self, seed: u64) -> Result<TensorData> {
         let key = key_of(&self.name, seed);
         let make = || match &self.init.source {
+            // A cache is mostly room.
+            Fill::Zeros if self.kind == VariableKind::State => TensorData::sparse(self.whole().clone()),
+            Fill::Zeros => TensorData::zeros(self.whole().clone()),
             Fill::Data(data) => lock(data).get(),
             Fill::Rule(rule) => {
                 catch_panic(|| rule(self.whole(), key)).and_then(|data| self.check(data.info()).map(|()| data))
@@ -123,6 +126,7 @@ type Rule = dyn Fn(&TensorInfo, u64) -> Result<TensorData> + Send + Sync;
 
 #[derive(Clone)]
 enum Fill {
+    Zeros,
     Data(Arc<Mutex<Stored>>),
     Rule(Arc<Rule>),
 }
@@ -131,6 +135,10 @@ impl Init {
     /// An initialiser that is given the variable's type and shape, and a key made from the seed and its name.
     pub fn from_fn(rule: impl Fn(&TensorInfo, u64) -> Result<TensorData> + Send + Sync + 'static) -> Self {
         Self::of(Fill::Rule(Arc::new(rule)))
+    }
+
+    pub(crate) fn zeros() -> Self {
+        Self::of(Fill::Zeros)
     }
 
     fn of(source: Fill) -> Self {

@@ -188,6 +188,7 @@ impl Session {
         if self.store.slots.len() < linked.declared {
             self.fill_store()?;
         }
+        self.store.claim_states(&linked.states)?;
         let pool = self.device.pool()?;
         for used in &linked.derived {
             let value = self.loans.derived.push_mut(self.held.value(&used.derived, &self.store, pool)?);

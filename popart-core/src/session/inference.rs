@@ -46,6 +46,12 @@ impl InferenceSession {
     ///
     /// It has its own random numbers too, which follow from this session's seed and from how many forks came before.
     pub fn fork(&self) -> Result<Self> {
+        let mut fork = self.fork_with_state()?;
+        fork.reset_state().map(|()| fork)
+    }
+
+    /// As [`fork`](Self::fork), but its `state` starts as this session's is now. The two share that until either changes it.
+    pub fn fork_with_state(&self) -> Result<Self> {
         self.0.forked().map(Self)
     }
 }

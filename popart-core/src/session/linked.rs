@@ -9,7 +9,7 @@ use rustc_hash::FxHashSet;
 use super::derived::{Derivations, Derived};
 use super::store::Catalogue;
 use crate::compile::Compiled;
-use crate::ir::TensorId;
+use crate::ir::{TensorId, Variable};
 use crate::program::{Action, Request, Storage, Task};
 use crate::types::{TensorData, Unpack};
 
@@ -26,6 +26,7 @@ pub(super) struct Linked {
     pub outputs: Vec<usize>,
     /// By rising number.
     pub variables: Vec<VariableUse>,
+    pub states: Vec<(usize, Arc<Variable>)>,
     pub constants: Vec<(usize, TensorData)>,
     pub derived: Vec<DerivedUse>,
     /// How many variables the catalogue had when it was linked.
@@ -85,12 +86,24 @@ impl Linked {
         let replaced: FxHashSet<_> = derived.iter().flat_map(|it| &it.replaces).map(|(number, _)| number).collect();
         variables.retain(|variable| !replaced.contains(&variable.number));
         variables.sort_unstable_by_key(|variable| variable.number);
+        let states = catalogue.states_of(program);
         let request = |task: &Task| {
             if let Action::Host(request) = &task.action { Some(request.clone()) } else { None }
         };
         let (requests, declared) = (program.tasks.iter().filter_map(request).collect(), catalogue.variables.len());
         let outputs = outputs.into_values().collect();
-        Self { compiled, prefixes: BTreeMap::new(), requests, inputs, outputs, variables, constants, derived, declared }
+        Self {
+            compiled,
+            prefixes: BTreeMap::new(),
+            requests,
+            inputs,
+            outputs,
+            variables,
+            states,
+            constants,
+            derived,
+            declared,
+        }
     }
 
     /// About how much memory it keeps alive.

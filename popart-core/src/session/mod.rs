@@ -22,6 +22,7 @@ mod random;
 mod remote;
 mod replicated;
 mod run;
+mod state;
 mod step_io;
 mod store;
 mod training;
@@ -123,7 +124,7 @@ impl Session {
         Self { shared, store, functions, workspace, recent, held, loans, random, watch, cancelled, device, others }
     }
 
-    /// A session with the same weights, programs and host functions, and its own state and random numbers.
+    /// A session with the same weights, programs, host functions and state, and its own random numbers.
     fn forked(&self) -> Result<Self> {
         ensure!(self.options().replicas.processes().is_none(), "a session whose replicas are MPI ranks can't fork");
         let cancelled = Arc::default();
@@ -133,8 +134,7 @@ impl Session {
             ..Self::sharing(self.shared.clone(), replica.store.clone(), replica.functions.clone())
         };
         let mut fork = Self { others: self.others.iter().map(copy).collect(), ..copy(self) };
-        fork.set_random_seed(self.random.seed_for_fork())?;
-        fork.reset_state().map(|()| fork)
+        fork.set_random_seed(self.random.seed_for_fork()).map(|()| fork)
     }
 
     fn setup(&self) -> &Setup {

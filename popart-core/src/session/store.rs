@@ -8,14 +8,17 @@ use rustc_hash::FxHashMap;
 use super::Arrays;
 use super::fit::{Supply, is_saved};
 use super::remote::Remote;
-use crate::ir::Variable;
-use crate::types::{Error, Result, Stored, TensorData, Unpack, ensure, lock};
+use crate::ir::{Variable, VariableKind};
+use crate::program::{Program, Storage};
+use crate::types::{Error, Result, Stored, TensorData, TensorInfo, Unpack, ensure, lock};
 
 /// The variables that traces have declared, numbered alike for a session and its forks.
 #[derive(Default)]
 pub(super) struct Catalogue {
     pub variables: Vec<Arc<Variable>>,
     pub numbers: FxHashMap<Arc<str>, usize>,
+    /// Each `state` at each shape that a trace has given it. `variables` has the first.
+    states: FxHashMap<(Arc<str>, TensorInfo), Arc<Variable>>,
     /// Whether a trace has been accepted, so that a name which isn't here is unknown.
     is_traced: bool,
 }
@@ -26,28 +29,44 @@ impl Catalogue {
         self.is_traced.then(|| self.variables.clone())
     }
 
-    /// Adds a trace's variables, unless one of them disagrees with an earlier trace.
+    /// Adds all of a trace's variables.
     pub fn declare(&mut self, variables: &[Arc<Variable>]) -> Result<()> {
+        self.add(variables).map(|()| self.is_traced = true)
+    }
+
+    /// Adds some variables, unless one of them disagrees with an earlier trace.
+    pub fn add(&mut self, variables: &[Arc<Variable>]) -> Result<()> {
         for variable in variables {
-            let Variable { name, info, origin, .. } = &**variable;
-            if let Some(first) =
-                self.numbers.get(name).map(|&number| &self.variables[number].info).filter(|first| *first != info)
-            {
-                return Err(Error::new(format!(
-                    "'{name}' is {first} in this session, but these inputs make it {info}"
-                ))
-                .at(origin));
+            let first = self.numbers.get(&variable.name).map(|&number| &self.variables[number]);
+            let may_differ = |first: &Variable| [first.kind, variable.kind] == [VariableKind::State; 2];
+            if let Some(first) = first.filter(|first| first.info != variable.info && !may_differ(first)) {
+                return Err(disagreement(&first.info, variable));
             }
         }
+        let states = variables.iter().filter(|it| it.kind == VariableKind::State);
+        self.states.extend(states.map(|it| ((it.name.clone(), it.info.clone()), it.clone())));
         for variable in variables {
             self.numbers.entry(variable.name.clone()).or_insert_with(|| {
                 self.variables.push(variable.clone());
                 self.variables.len() - 1
             });
         }
-        self.is_traced = true;
         Ok(())
     }
+
+    /// Each `state` that a program uses, by its number and as that program's trace declared it.
+    pub fn states_of(&self, program: &Program) -> Vec<(usize, Arc<Variable>)> {
+        let states = program.buffers.iter().filter_map(|buffer| {
+            let Storage::Variable { name, .. } = &buffer.storage else { return None };
+            Some((self.numbers[name], self.states.get(&(name.clone(), buffer.info.clone()))?.clone()))
+        });
+        states.collect()
+    }
+}
+
+/// The error for a variable that a trace declares differently from how the session `has` it.
+fn disagreement(has: &TensorInfo, Variable { name, info, origin, .. }: &Variable) -> Error {
+    Error::new(format!("'{name}' is {has} in this session, but these inputs make it {info}")).at(origin)
 }
 
 /// A variable and its value.
@@ -57,6 +76,8 @@ pub(super) struct Slot {
     pub data: Stored,
     /// Whether a program has used it as it is, after which no packing takes its place.
     is_lent: bool,
+    /// Whether it is a `state` that no run has used and the host hasn't written, which can still take any shape.
+    pub is_initial: bool,
     /// The value that the host has written, until the other replicas have had it too.
     pub unshared: Option<TensorData>,
 }
@@ -111,9 +132,12 @@ impl Store {
             let data = early.unwrap_or_else(|| self.initial_value(variable))?;
             ensure!(data.info() == info, "'{name}' must be {info}, but was loaded as {}", data.info());
             self.early.remove(name);
-            self.slots.push(Slot { variable: variable.clone(), data: data.clone(), is_lent: false, unshared: None });
-            if self.replica.is_some() || variable.init.home.is_some() {
-                self.set(self.slots.len() - 1, data.get()?)?;
+            let (variable, number) = (variable.clone(), self.slots.len());
+            let is_initial = variable.kind == VariableKind::State;
+            let is_set = self.replica.is_some() || variable.init.home.is_some();
+            self.slots.push(Slot { variable, data: data.clone(), is_lent: false, is_initial, unshared: None });
+            if is_set {
+                self.set(number, data.get()?)?;
             }
         }
         self.initial = Arc::default();
@@ -141,7 +165,7 @@ impl Store {
         }
     }
 
-    /// `data` must have the variable's [`whole`](Variable::whole) type and shape.
+    /// `data` must have the variable's [`whole`](Variable::whole) type and shape, unless that is a `state`.
     pub fn set(&mut self, number: usize, data: TensorData) -> Result<()> {
         let slot = &mut self.slots[number];
         slot.unshared = self.replica.map(|_| data.clone());
@@ -153,11 +177,39 @@ impl Store {
         Ok(())
     }
 
+    /// Gives a variable its initial value again.
+    pub fn reset(&mut self, number: usize) -> Result<()> {
+        self.set(number, self.slots[number].variable.initial_value(self.seed)?)?;
+        self.slots[number].is_initial = self.slots[number].variable.kind == VariableKind::State;
+        Ok(())
+    }
+
+    /// Gives the [states of a program](Catalogue::states_of) the shapes that it needs, which they keep until they are reset.
+    pub fn claim_states(&mut self, states: &[(usize, Arc<Variable>)]) -> Result<()> {
+        let differs = |slot: &Slot, variable: &Variable| *slot.data.info() != variable.info;
+        let mut slots = states.iter().map(|(number, variable)| (&self.slots[*number], variable));
+        if let Some((slot, variable)) = slots.find(|(slot, variable)| !slot.is_initial && differs(slot, variable)) {
+            return Err(disagreement(slot.data.info(), variable).note("`reset_state` lets a `state` take a new shape"));
+        }
+        for (number, variable) in states {
+            let slot = &mut self.slots[*number];
+            if differs(slot, variable) {
+                slot.data = variable.initial_value(self.seed)?.into();
+            }
+            if slot.variable.info != variable.info {
+                slot.variable = variable.clone();
+            }
+            slot.is_initial = false;
+        }
+        Ok(())
+    }
+
     /// Takes over what the host has written to another replica's slot.
     pub fn adopt(&mut self, number: usize, written: &Slot, data: TensorData) -> Result<()> {
         self.slots.extend((number == self.slots.len()).then(|| written.clone()));
         self.set(number, data)?;
-        self.slots[number].unshared = None;
+        let slot = &mut self.slots[number];
+        (slot.variable, slot.is_initial, slot.unshared) = (written.variable.clone(), written.is_initial, None);
         Ok(())
     }
 }

@@ -6,11 +6,13 @@ use super::fit::{Supply, is_saved};
 use super::random::Stream;
 use super::store::Store;
 use super::{Arrays, Session};
-use crate::ir::{Graph, RANDOM_KEY, Variable, VariableKind, first_random_key};
+use crate::ir::{Graph, RANDOM_KEY, Variable, first_random_key};
 use crate::trace::{Dimension, Settings, TensorSpec, Values};
 use crate::training::names;
 use crate::types::{DataType, RemoteBuffer, Result, TensorData, TensorInfo, bail, ensure, lock, near_miss};
 
+/// What to do if the variables can't be found without a run.
+const ADVICE: &str = "run once, or give an InputShapeInfo";
 /// Lengths for open dimensions. Where both of a pair give the same variables, those don't depend on the inputs.
 const PROBES: [[usize; 2]; 3] = [[1, 2], [32, 64], [224, 256]];
 
@@ -54,16 +56,10 @@ impl Session {
         self.write_weights(&names.iter().map(|name| Ok((name, weights.get(name)?))).collect::<Result<_>>()?)
     }
 
-    /// Gives every `state` its initial value again.
-    pub fn reset_state(&mut self) -> Result<()> {
-        self.reset_variables(|variable| variable.kind == VariableKind::State)
-    }
-
     pub(super) fn reset_variables(&mut self, wanted: impl Fn(&Variable) -> bool) -> Result<()> {
         for number in 0..self.store.slots.len() {
-            let variable = self.store.slots[number].variable.clone();
-            if wanted(&variable) {
-                self.store.set(number, variable.initial_value(self.store.seed)?)?;
+            if wanted(&self.store.slots[number].variable) {
+                self.store.reset(number)?;
             }
         }
         Ok(())
@@ -90,7 +86,7 @@ impl Session {
         declared.or_else(|| self.store.early.find(name).map(TensorData::info))
     }
 
-    fn number(&self, name: &str) -> Option<usize> {
+    pub(super) fn number(&self, name: &str) -> Option<usize> {
         lock(&self.shared.catalogue).numbers.get(name).copied().filter(|&number| number < self.store.slots.len())
     }
 
@@ -127,13 +123,24 @@ impl Session {
 
     /// The variables that the model has whatever its inputs, or why a run must come first.
     fn probe_variables(&self) -> Result<Vec<Arc<Variable>>> {
-        const ADVICE: &str = "run once, or give an InputShapeInfo";
+        if self.setup().declared_inputs().is_ok() {
+            return self.probe().map(|[variables, _]| variables);
+        }
+        // State may follow the batch, and is declared by the first run.
+        let [one, other] = self.probe()?.map(|all| Vec::from_iter(all.into_iter().filter(|it| is_saved(it))));
+        let agree = one.iter().map(|it| (&it.name, &it.info)).eq(other.iter().map(|it| (&it.name, &it.info)));
+        ensure!(agree, "the weights' shapes depend on the inputs: {ADVICE}");
+        Ok(one)
+    }
+
+    /// The variables that the model has for two sets of inputs, which are made up as far as they aren't declared.
+    pub(super) fn probe(&self) -> Result<[Vec<Arc<Variable>>; 2]> {
         let values = self.values(&[])?;
         let trace = |inputs: &[Option<TensorInfo>]| {
             self.shared.compiler.trace(0, inputs, values.clone()).map(|graph| graph.declarations())
         };
         if let Ok(inputs) = self.setup().declared_inputs() {
-            return trace(&inputs);
+            return trace(&inputs).map(|variables| [variables.clone(), variables]);
         }
         let probe = |open: usize| {
             let length = |dimension: &Dimension| if let Dimension::Fixed(length) = dimension { *length } else { open };
@@ -145,18 +152,12 @@ impl Session {
             };
             trace(&self.model().inputs().iter().map(guess).collect::<Vec<_>>())
         };
-        let pair = |[one, other]: [usize; 2]| Result::<_>::Ok((probe(one)?, probe(other)?));
+        let pair = |[one, other]: [usize; 2]| Result::<_>::Ok([probe(one)?, probe(other)?]);
         let [first, others @ ..] = PROBES;
-        let (one, other) = pair(first).or_else(|error| {
+        pair(first).or_else(|error| {
             let failed = error.note(format_args!("on inputs that were made up to find the weights; {ADVICE}"));
             others.into_iter().find_map(|lengths| pair(lengths).ok()).ok_or(failed)
-        })?;
-        // State may follow the batch, and is declared by the first run.
-        let saved = |variables: Vec<Arc<Variable>>| variables.into_iter().filter(|it| is_saved(it)).collect::<Vec<_>>();
-        let (one, other) = (saved(one), saved(other));
-        let agree = one.iter().map(|it| (&it.name, &it.info)).eq(other.iter().map(|it| (&it.name, &it.info)));
-        ensure!(agree, "the weights' shapes depend on the inputs: {ADVICE}");
-        Ok(one)
+        })
     }
 
     /// Adds a trace's variables to the catalogue, having checked what was written before any trace.

@@ -32,6 +32,18 @@ impl TensorData {
         Ok(Self::holding(info, bytes))
     }
 
+    /// As [`zeros`](Self::zeros), for a tensor of which little may be written. Only that takes memory, in it or in a copy.
+    pub(crate) fn sparse(info: TensorInfo) -> Result<Self> {
+        let bytes = Bytes::sparse(info.bytes()).ok_or_else(|| no_room(&info, info.bytes()))?;
+        Ok(Self::holding(info, bytes))
+    }
+
+    /// A copy that is [`sparse`](Self::sparse).
+    pub(crate) fn to_sparse(&self) -> Result<Self> {
+        let bytes = self.shared.bytes.to_sparse().ok_or_else(|| no_room(&self.info, self.info.bytes()))?;
+        Ok(Self::holding(self.info.clone(), bytes))
+    }
+
     fn holding(info: TensorInfo, bytes: Bytes) -> Self {
         Self { info, shared: Arc::new(Shared { bytes, version: OnceLock::new() }) }
     }
@@ -85,7 +97,8 @@ impl TensorData {
     /// The bytes, copied first if they are shared.
     pub(crate) fn bytes_mut(&mut self) -> Result<&mut [u8]> {
         if Arc::get_mut(&mut self.shared).is_none() {
-            *self = Self::from_bytes(self.info.clone(), self.bytes())?;
+            let is_sparse = self.shared.bytes.is_sparse();
+            *self = if is_sparse { self.to_sparse()? } else { Self::from_bytes(self.info.clone(), self.bytes())? };
         }
         let own = Arc::get_mut(&mut self.shared).expect("a fresh copy isn't shared");
         own.version.take();

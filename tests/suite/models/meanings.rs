@@ -244,12 +244,13 @@ fn attention_with_a_cache_or_lengths_is_causal_with_no_mask() -> Result<()> {
         TensorData::from(Array4::from_shape_fn(shape, |(a, b, c, d)| ((a + 2 * b + 3 * c * c + 5 * d) as f32).sin()))
     };
     let (queries, keys) = (data([2, 4, 5, 8]), data([2, 2, 7, 8]));
-    for (call, more, causal) in [
-        ("y = Attention(a, b, c)", vec![], "causal from 0"),
-        ("y = Attention(a, b, c, , d, e)", vec![data([2, 2, 3, 8]), data([2, 2, 3, 8])], "causal from 3"),
-        ("y = Attention(a, b, c, , , , d)", vec![array![7i64, 3].into()], "causal from offset"),
+    for (call, more, left, causal) in [
+        ("y = Attention(a, b, c)", vec![], -1, "causal from 0"),
+        ("y = Attention(a, b, c, , d, e)", vec![data([2, 2, 3, 8]), data([2, 2, 3, 8])], -1, "causal from 3"),
+        ("y = Attention(a, b, c, , , , d)", vec![array![7i64, 3].into()], -1, "causal from offset"),
+        ("y = Attention(a, b, c)", vec![], 2, "causal from 0, window 3"),
     ] {
-        let nodes = [node(call).with("is_causal", 1)];
+        let nodes = [node(call).with("is_causal", 1).with("left_window_size", left)];
         let inputs = [vec![queries.clone(), keys.clone(), keys.clone()], more].concat();
         let mut session = super::session(&file(24, &nodes, &inputs, false))?;
         let whole: TensorData = session.call(&inputs)?;
