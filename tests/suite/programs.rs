@@ -101,6 +101,7 @@ fn each_rewrite_is_switched_off_alone() -> Result<()> {
             "Softmax",
         ),
         ("gelu", matrix, |x, _| x * (erf(x / std::f32::consts::SQRT_2) + 1.) * 0.5, "Gelu("),
+        ("leaky_relu", matrix, |x, _| ops::leaky_relu(x), "!Select("),
         ("powers", matrix, |x, _| power(x, constant(array![3f32])), "!Pow("),
         ("joined_products", &[2], padded_sum, "Concat"),
         (

@@ -139,7 +139,7 @@ impl StridedCopy {
 }
 
 /// Whether no element is there twice: each stride must exceed all that the smaller ones reach.
-fn is_injective(view: &Layout) -> bool {
+pub(crate) fn is_injective(view: &Layout) -> bool {
     let mut axes = view.axes.clone();
     axes.sort_by_key(|axis| axis.stride.unsigned_abs());
     let step_over = |reach: usize, axis: &Axis| {

@@ -7,9 +7,9 @@ use crate::DataType;
 /// Integer arithmetic wraps, and an integer divided by zero gives 0, as in NumPy. NaN passes through every function
 /// that returns a float. `f16` and `bf16` are computed in `f32` and rounded after each function.
 ///
-/// In `f32`, arithmetic and `Sqrt` are correctly rounded. `Exp` is within 1.5 ULPs, `Expm1`, `Log` and `Log1p` within
-/// 2, and `Erf`, `Sigmoid` and `Tanh` within 3, except that a sigmoid below the smallest normal number may be zero. The
-/// other functions, and all of `f64`, are the `libm` crate's.
+/// In `f32`, arithmetic and `Sqrt` are correctly rounded. `Sin` and `Cos` are within 1 ULP, `Exp` within 1.5, `Expm1`,
+/// `Log` and `Log1p` within 2, and `Erf`, `Sigmoid` and `Tanh` within 3, except that a sigmoid below the smallest normal
+/// number may be zero. The other functions, and all of `f64`, are the `libm` crate's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)] // Those without a comment mean what they do in NumPy.
 pub enum Function {

@@ -147,9 +147,15 @@ impl Reduce {
             for (start, sums) in (start..).step_by(CHUNK).zip(segment.chunks_mut(CHUNK * size)) {
                 let width = sums.len() / size;
                 self.reduced.for_each_segment(span.start, span.len(), |place, count| {
-                    for row in 0..count {
-                        self.reducer.combine_rows(sums, frame.values(start + place + row * stride, width, buffer));
-                        wide_sums.count_term(sums);
+                    // Rows that follow one another are read together.
+                    let together = if stride == width { CHUNK / width } else { 1 };
+                    for row in (0..count).step_by(together) {
+                        let rows =
+                            frame.values(start + place + row * stride, together.min(count - row) * width, buffer);
+                        for row in rows.chunks_exact(sums.len()) {
+                            self.reducer.combine_rows(sums, row);
+                            wide_sums.count_term(sums);
+                        }
                     }
                 });
                 wide_sums.finish(sums);

@@ -4,6 +4,7 @@
 
 use super::prelude::*;
 use crate::primitives::SliceAxis;
+use crate::types::TensorData;
 
 /// Python's `x[start:stop:step]` along an axis. `graph!` has subscripts for this: `x[.., 1..3]`.
 #[custom_op(signature = (x) -> _, rule = slice_shape)]
@@ -145,6 +146,11 @@ const fn take_shape(x: Shape, indices: Shape, axis: Value) -> Ruling {
 impl Expand for Take {
     fn expand(&self, (x, indices): (Tensor, Tensor)) -> Tensor {
         let (x, axis) = along_or_flat(x, self.axis);
+        // Exported models drop a batch of one so. As a view, that copies nothing and keeps the layout.
+        let is_only = |index: TensorData| matches!(index.to_i64s().as_deref(), Ok([0]));
+        if x.dims()[axis] == 1 && indices.rank() == 0 && indices.constant_value().is_some_and(is_only) {
+            return squeezed(x, &[axis]);
+        }
         take_axis(x, indices, axis, true)
     }
 }

@@ -41,6 +41,8 @@ built_in! {
     Softmax = "softmax",
     /// So is GELU.
     Gelu = "gelu",
+    /// A leaky ReLU is a maximum.
+    LeakyRelu = "leaky_relu",
     /// Squares and cubes become products.
     Powers = "powers",
     /// The gradients of the slices of a joined product are concatenated, not padded and summed.

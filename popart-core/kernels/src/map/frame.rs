@@ -35,6 +35,8 @@ pub struct Frame<'a> {
     streams: &'a mut [Stream],
     /// The elements from the start of one segment that it computes to the start of the next, if they aren't adjacent.
     pub(super) gap: Option<usize>,
+    /// For each input, if it is periodic, which of its distinct elements its register starts with, and how many are there.
+    held: SmallVec<[[usize; 2]; Formula::MAX_FUSED_OPS]>,
 }
 
 impl Bound<'_> {
@@ -47,7 +49,8 @@ impl Bound<'_> {
             Slot::Constant(ref chunk) => Stream { start: chunk.as_ptr(), advance: 0 },
             Slot::Register { offset, advance } => Stream { start: registers.wrapping_add(offset), advance },
         }));
-        let mut frame = Frame { bound: self, registers, streams: &mut streams, gap: None };
+        let held = SmallVec::from_elem([0; 2], self.inputs.len());
+        let mut frame = Frame { bound: self, registers, streams: &mut streams, gap: None, held };
         frame.prepare();
         task(&mut frame);
     }
@@ -112,8 +115,8 @@ impl Frame<'_> {
         let outputs = outputs.chain(plan.root_output.map(|port| (port, root)));
         // SAFETY: every operand's extent was checked, and each register holds what the plan puts in it.
         unsafe {
-            for (input, &start) in plan.inputs.iter().zip(inputs) {
-                self.locate(input, start, first, count);
+            for (index, &start) in inputs.iter().enumerate() {
+                self.locate(index, start, first, count);
             }
             if let Some(port) = plan.root_input {
                 self.read_slice(port, root, count);
@@ -133,8 +136,8 @@ impl Frame<'_> {
     /// # Safety
     /// `start` must be the input's checked buffer, and the elements must be a block that [`block_length`] gives.
     #[inline(always)]
-    unsafe fn locate(&mut self, input: &Input, start: *const u8, first: usize, count: usize) {
-        let Input { port, ref layout, mode, .. } = *input;
+    unsafe fn locate(&mut self, input: usize, start: *const u8, first: usize, count: usize) {
+        let Input { port, ref layout, mode, .. } = self.bound.plan.inputs[input];
         // SAFETY: the caller says that the elements are there.
         unsafe {
             match mode {
@@ -144,11 +147,28 @@ impl Frame<'_> {
                     self.repeat(port, start.add(layout.offset_of(first) * port.size))
                 }
                 Addressing::Rows => self.read_slice(port, start.add(layout.offset_of(first) * port.size), count),
-                Addressing::Gathered => {
+                Addressing::Periodic if self.holds(input, first, count) => {}
+                Addressing::Periodic | Addressing::Gathered => {
                     gather(port.size, start, layout, first, count, self.padded_register(port, count))
                 }
             }
         }
+    }
+
+    /// Whether a periodic input's register has these elements already. If not, it is about to be given them.
+    #[inline(always)]
+    fn holds(&mut self, input: usize, first: usize, count: usize) -> bool {
+        let layout = &self.bound.plan.inputs[input].layout;
+        let (row, [place, held]) = (layout.inner().length, self.held[input]);
+        // Each stretch repeats a row of its own, and a block that reaches into the next is like no other.
+        let stretch = layout.axes[layout.axes.len() - 2].length * row;
+        let (stretches, within) = if first < stretch { (0, first) } else { (first / stretch, first % stretch) };
+        let (wanted, is_inside) = (stretches * row + within % row, within + count <= stretch);
+        let holds = is_inside && wanted == place && count <= held;
+        if !holds {
+            self.held[input] = [wanted, if is_inside { count } else { 0 }];
+        }
+        holds
     }
 
     /// Points a port's slot at contiguous elements, or at a padded copy if they are less than a chunk.

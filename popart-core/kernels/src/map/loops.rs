@@ -5,6 +5,7 @@
 
 use bytemuck::Pod;
 
+use super::circular::circular;
 use crate::copy::with_size;
 use crate::function::Function;
 use crate::number::Sum;
@@ -53,6 +54,25 @@ impl LoopArgs {
                 }
                 self.to.cast::<[R; CHUNK]>().add(chunk).write_unaligned(result);
             }
+        }
+    }
+
+    /// Copies the first operand to the result, and has `function` change all of that at once.
+    ///
+    /// # Safety
+    /// The first operand and the result must each have `self.chunks` chunks of `f32`.
+    #[inline(always)]
+    unsafe fn in_place<V: Vector>(self, function: impl Fn(&mut [f32])) {
+        // SAFETY: the caller says that the chunks are there, and the result is this loop's alone.
+        unsafe {
+            self.vectors(
+                #[inline(always)]
+                |from| V::load(from),
+            );
+            function(crate::scratch::elements_mut(std::slice::from_raw_parts_mut(
+                self.to,
+                self.chunks * size_of::<[f32; CHUNK]>(),
+            )));
         }
     }
 
@@ -132,8 +152,6 @@ macro_rules! library {
         type Library = libm::Libm<$T>;
         match $function {
             $(Function::$name => elements!(|x: $T| Library::$method(x)),)*
-            Function::Sin => elements!(|x: $T| Library::sin(x)),
-            Function::Cos => elements!(|x: $T| Library::cos(x)),
             Function::Tan => elements!(|x: $T| Library::tan(x)),
             Function::Asin => elements!(|x: $T| Library::asin(x)),
             Function::Acos => elements!(|x: $T| Library::acos(x)),
@@ -216,6 +234,8 @@ fn of_f32(function: Function, isa: Isa) -> InnerLoop {
         Function::Round => vectors!(math::round, isa),
         Function::Expm1 => vectors!(math::expm1, isa),
         Function::Log1p => vectors!(math::log1p, isa),
+        Function::Sin => inner_loop!(isa, V, args => args.in_place::<V>(#[inline(always)] |x| circular::<false>(x))),
+        Function::Cos => inner_loop!(isa, V, args => args.in_place::<V>(#[inline(always)] |x| circular::<true>(x))),
         other => library!(other, f32, isa;),
     }
 }
@@ -236,7 +256,8 @@ fn of_f64(function: Function) -> InnerLoop {
         Function::Max => elements!(|a, b: f64| a.larger(b)),
         Function::Min => elements!(|a, b: f64| a.smaller(b)),
         other => {
-            library!(other, f64,; Floor floor, Ceil ceil, Exp exp, Expm1 expm1, Log log, Log1p log1p, Tanh tanh, Erf erf)
+            library!(other, f64,; Floor floor, Ceil ceil, Exp exp, Expm1 expm1, Log log, Log1p log1p, Sin sin, Cos cos,
+                Tanh tanh, Erf erf)
         }
     }
 }

@@ -13,6 +13,7 @@
 
 mod accumulator;
 mod casts;
+mod circular;
 mod formula;
 mod frame;
 mod loops;

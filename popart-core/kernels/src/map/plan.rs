@@ -3,7 +3,7 @@
 use super::accumulator::{self, Operation};
 use super::formula::{Evaluation, Formula, NodeKind, Value};
 use super::loops::{CHUNK, InnerLoop};
-use crate::{Isa, Layout};
+use crate::{Axis, Isa, Layout};
 
 /// The bytes of registers that a task has on its stack.
 pub const FRAME_BYTES: usize = 32 << 10;
@@ -71,6 +71,9 @@ pub enum Addressing {
     Contiguous,
     /// Its rows are long, and contiguous or repeats of one element, so blocks end where rows do.
     Rows,
+    /// A short row is repeated, such as a value for each channel. Blocks are whole rows, so one block's elements are
+    /// collected in a register, and serve the next blocks too.
+    Periodic,
     /// They are collected in a register.
     Gathered,
 }
@@ -89,16 +92,25 @@ enum Register {
 }
 
 impl Addressing {
-    fn of(layout: &Layout) -> Self {
+    /// The mode of an input, in a formula whose blocks are a multiple of `period`.
+    fn of(layout: &Layout, period: usize) -> Self {
         let inner = layout.inner();
         let is_long = inner.length >= 2 * BLOCK_LENGTH || (inner.length >= 128 && inner.length.is_multiple_of(CHUNK));
         match (layout.axes.len(), inner.stride) {
             (1, 0) => Self::Uniform,
             (1, 1) => Self::Contiguous,
+            _ if period_of(layout).is_some_and(|own| period.is_multiple_of(own)) => Self::Periodic,
             (_, 0 | 1) if is_long => Self::Rows,
             _ => Self::Gathered,
         }
     }
+}
+
+/// The fewest whole chunks after which a merged layout repeats, if that is within a block and lasts for several.
+fn period_of(layout: &Layout) -> Option<usize> {
+    let [.., Axis { length: repeats, stride: 0 }, Axis { length: row, .. }] = layout.axes[..] else { return None };
+    let period = (row..=BLOCK_LENGTH).step_by(row).find(|length| length.is_multiple_of(CHUNK))?;
+    (repeats * row >= 4 * BLOCK_LENGTH).then_some(period)
 }
 
 impl Plan {
@@ -107,13 +119,20 @@ impl Plan {
         give_outputs_own_ops(&mut formula);
         let written: Vec<_> = formula.outputs.iter().chain(&formula.root_output).map(|value| value.node).collect();
         let (uniform, last_readers) = (uniform_nodes(&formula, &written), last_readers(&formula));
-        let (registers, [chunks, blocks]) = allocate(&formula, &written, &uniform, &last_readers);
-
-        // Blocks are shortened if the registers wouldn't otherwise fit in the frame.
         let widest = formula.nodes.iter().map(|node| node.size).max().unwrap_or(1);
-        let capacity = FRAME_BYTES.saturating_sub(chunks * CHUNK_BYTES) / (blocks.max(1) * widest);
-        assert!(capacity >= CHUNK, "a formula has too many values in use at once");
-        let block_length = BLOCK_LENGTH.min(1 << capacity.ilog2());
+        // Blocks are shortened if the registers wouldn't otherwise fit in the frame.
+        let fit = |period: usize| {
+            let (registers, [chunks, blocks]) = allocate(&formula, period, &written, &uniform, &last_readers);
+            let capacity = FRAME_BYTES.saturating_sub(chunks * CHUNK_BYTES) / (blocks.max(1) * widest);
+            let longest = BLOCK_LENGTH.min(1 << capacity.checked_ilog2()?);
+            (longest >= period).then_some((period, registers, chunks, longest - longest % period))
+        };
+        let period = formula.nodes.iter().find_map(|node| match &node.kind {
+            NodeKind::Input(layout) => period_of(layout),
+            _ => None,
+        });
+        let (period, registers, chunks, block_length) =
+            period.and_then(fit).or_else(|| fit(CHUNK)).expect("a formula has too many values in use at once");
         let offset = |slot: usize| match registers[slot] {
             Register::Chunk(index) => index * CHUNK_BYTES,
             Register::Block(index) => chunks * CHUNK_BYTES + index * block_length * widest,
@@ -135,7 +154,7 @@ impl Plan {
             last_readers,
         };
         for (slot, node) in formula.nodes.iter().enumerate() {
-            plan.add(&node.kind, port(slot), uniform[slot], &written);
+            plan.add(&node.kind, port(slot), period, uniform[slot], &written);
         }
         if plan.length >= MIN_PREFETCH_LENGTH {
             plan.add_prefetches();
@@ -146,12 +165,12 @@ impl Plan {
         plan
     }
 
-    fn add(&mut self, kind: &NodeKind, port: Port, uniform: bool, written: &[usize]) {
+    fn add(&mut self, kind: &NodeKind, port: Port, period: usize, uniform: bool, written: &[usize]) {
         match kind {
             NodeKind::Constant(chunk) => return self.slots.push(Slot::Constant(chunk.clone())),
             NodeKind::Root => assert!(self.root_input.replace(port).is_none(), "a formula has one root"),
             NodeKind::Input(layout) => {
-                let (extent, mode) = (layout.extent(), Addressing::of(layout));
+                let (extent, mode) = (layout.extent(), Addressing::of(layout, period));
                 self.inputs.push(Input { port, layout: layout.clone(), extent, mode });
             }
             &NodeKind::Op(method, from) => {
@@ -200,7 +219,7 @@ impl Plan {
     }
 
     pub fn task_length(&self) -> usize {
-        (MIN_TASK_WORK / self.slots.len().max(1)).max(16 * BLOCK_LENGTH).next_multiple_of(BLOCK_LENGTH)
+        (MIN_TASK_WORK / self.slots.len().max(1)).max(16 * BLOCK_LENGTH).next_multiple_of(self.block_length)
     }
 }
 
@@ -239,7 +258,7 @@ fn uniform_nodes(formula: &Formula, written: &[usize]) -> Vec<bool> {
     let mut uniform: Vec<bool> = Vec::with_capacity(formula.nodes.len());
     for (index, node) in formula.nodes.iter().enumerate() {
         uniform.push(match &node.kind {
-            NodeKind::Input(layout) => Addressing::of(layout) == Addressing::Uniform,
+            NodeKind::Input(layout) => Addressing::of(layout, CHUNK) == Addressing::Uniform,
             NodeKind::Root => false,
             NodeKind::Constant(_) => true,
             NodeKind::Op(_, from) => !written.contains(&index) && from.iter().all(|&operand| uniform[operand]),
@@ -249,14 +268,22 @@ fn uniform_nodes(formula: &Formula, written: &[usize]) -> Vec<bool> {
 }
 
 /// A register for each node, and how many of a chunk's and of a block's size that takes.
-fn allocate(formula: &Formula, written: &[usize], uniform: &[bool], readers: &[usize]) -> (Vec<Register>, [usize; 2]) {
+fn allocate(
+    formula: &Formula,
+    period: usize,
+    written: &[usize],
+    uniform: &[bool],
+    readers: &[usize],
+) -> (Vec<Register>, [usize; 2]) {
     let (mut registers, mut chunks, mut blocks, mut free) = (Vec::new(), 0, 0, Vec::new());
     let next = |count: &mut usize| std::mem::replace(count, *count + 1);
     for (index, node) in formula.nodes.iter().enumerate() {
         registers.push(match &node.kind {
             NodeKind::Constant(_) => Register::Chunk(0),
             // Inputs are all gathered before the first loop, so they can't take over a loop's register.
-            NodeKind::Input(layout) if Addressing::of(layout) == Addressing::Gathered => {
+            NodeKind::Input(layout)
+                if matches!(Addressing::of(layout, period), Addressing::Gathered | Addressing::Periodic) =>
+            {
                 Register::Block(next(&mut blocks))
             }
             NodeKind::Op(..) if !uniform[index] && !written.contains(&index) => {
@@ -267,7 +294,9 @@ fn allocate(formula: &Formula, written: &[usize], uniform: &[bool], readers: &[u
         let NodeKind::Op(_, from) = node.kind else { continue };
         // Operands are freed after the result has its register.
         for operand in from.into_iter().filter(|&operand| readers[operand] == index) {
+            let is_kept = matches!(&formula.nodes[operand].kind, NodeKind::Input(it) if Addressing::of(it, period) == Addressing::Periodic);
             if let Register::Block(register) = registers[operand]
+                && !is_kept
                 && !free.contains(&register)
             {
                 free.push(register);

@@ -59,6 +59,7 @@ const BOUNDS: [Bounded; 19] = [
 fn functions_of_f32_keep_their_error_bounds() {
     let mut points: Vec<_> = (0..=u32::MAX).step_by(19_997).map(|bits| f64::from(f32::from_bits(bits))).collect();
     points.extend((-30_000..30_000).map(|step| f64::from(step) / 4096.0));
+    points.extend((0..2000).map(|turn| f64::from((f64::from(turn * 337) * std::f64::consts::FRAC_PI_2) as f32)));
     points.extend([-0.0, INF, -INF, 88.5, 88.75, -103.5, f32::MAX.into(), 8_388_607.5]);
     let mut failures = Vec::new();
     for (function, definition, bound) in BOUNDS {
@@ -231,6 +232,36 @@ fn a_fused_formula_reads_any_views_and_writes_in_place() {
             let found = [picked, first, copied].map(|bytes| bytes.values(data_type));
             assert!(found.iter().eq([&picks, &sums, &b]), "{data_type} {views:?} on {pool:?}");
         }
+    }
+}
+
+#[test]
+fn repeated_rows_are_read_right_in_every_block_and_image() {
+    let mut rng = fastrand::Rng::with_seed(10);
+    for (pool, shape) in
+        pools().iter().flat_map(|pool| [[3, 701, 24], [2, 99, 128], [1, 4000, 3], [5, 21, 192]].map(|it| (pool, it)))
+    {
+        let (count, [images, _, row]) = (shape.iter().product(), shape);
+        let views = [
+            Layout::contiguous(&[images, 1, 2 * row]).sliced(2, 1, row, 2).broadcast(&shape),
+            Layout::contiguous(&[row]).broadcast(&shape),
+            Layout::contiguous(&[2]).broadcast(&[count / 2, 2]),
+            Layout::contiguous(&shape),
+        ];
+        let (data, mut formula) =
+            (views.each_ref().map(|view| whole(&mut rng, view.extent())), Formula::new(count, pool.isa()));
+        let [a, b, c, d] = views.each_ref().map(|view| formula.input(F32, view));
+        let [left, right] = [[a, d], [b, c]].map(|operands| formula.apply(Mul, &operands));
+        let difference = formula.apply(Sub, &[left, right]);
+        formula.output(difference);
+
+        let (inputs, mut result) = (data.each_ref().map(|values| Aligned::of(F32, values)), Aligned::dirty(4 * count));
+        Map::new(formula).bind(inputs.iter().map(|bytes| Source::Bytes(bytes)), [&mut *result]).run(pool);
+        let [a, b, c, d] = [0, 1, 2, 3].map(|i| Vec::from_iter(places(&views[i]).iter().map(|&place| data[i][place])));
+        assert!(
+            result.values(F32).into_iter().eq((0..count).map(|i| a[i] * d[i] - b[i] * c[i])),
+            "{shape:?} on {pool:?}"
+        );
     }
 }
 

@@ -84,6 +84,11 @@ impl Nhwc<'_, '_> {
     fn input_gradient(&mut self, output: &View, weights: &View) -> View {
         let (rank, mut output, spec) = (weights.rank(), to_nhwc(output), self.spec.clone());
         let is_strided = spec.window.iter().any(|axis| axis.stride > 1);
+        if let [axis @ WindowAxis { stride: 2.., dilation: 1, .. }] = spec.window[..]
+            && let Some(input) = self.polyphase(axis, &output, weights)
+        {
+            return input;
+        }
         // A GEMM and col2im multiply none of the zeros that a strided output would be dilated with.
         if is_strided && spec.groups == 1 {
             let weights = weights.transposed(&order([0], 2..rank, [1]));
@@ -104,6 +109,32 @@ impl Nhwc<'_, '_> {
         let spec = reversed(&spec, &output.layout.shape()[1..rank - 1]);
         let operands = [self.graph.contiguous(&output), self.reshaped(&filters, &spec.filters_shape())];
         self.convolution(spec, operands)
+    }
+
+    /// A strided transposed convolution along one axis, as a plain one that gives a stride's worth of pixels at each
+    /// position: the polyphase, or sub-pixel, form. It writes nothing but its result, where col2im writes every tap.
+    fn polyphase(&mut self, axis: WindowAxis, output: &View, weights: &View) -> Option<View> {
+        let ConvSpec { batch, channels, filters, groups, .. } = self.spec;
+        let (taps, positions, length) = (axis.size / axis.stride, output.layout.axes[1].length, self.spec.spatial[0]);
+        let (start, whole) = (usize::try_from(axis.before).ok()?, (positions + taps - 1) * axis.stride);
+        if groups > 1 || !axis.size.is_multiple_of(axis.stride) || start + length > whole {
+            return None;
+        }
+        let mut phases = self.reshaped(weights, &[filters, channels, taps, axis.stride]).transposed(&[2, 0, 3, 1]);
+        phases.layout = phases.layout.sliced(0, taps - 1, taps, -1);
+        let padding = taps as isize - 1;
+        let window = [WindowAxis { size: taps, stride: 1, dilation: 1, before: padding, after: padding }][..].into();
+        let spec = ConvSpec {
+            channels: filters,
+            filters: axis.stride * channels,
+            spatial: vec![positions],
+            window,
+            ..self.spec
+        };
+        let operands = [self.graph.contiguous(output), self.reshaped(&phases, &spec.filters_shape())];
+        let pixels = self.convolution(spec, operands);
+        let pixels = self.reshaped(&pixels, &[batch, whole, channels]);
+        Some(View { layout: pixels.layout.sliced(1, start, length, 1), ..pixels })
     }
 
     /// An output with zeros between its positions, so that they are as far apart as their windows.

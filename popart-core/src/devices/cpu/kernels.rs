@@ -49,10 +49,7 @@ pub fn kernel(computation: &Computation, pool: &ThreadPool) -> Arc<dyn Kernel> {
         Operation::PackMatrix { packing, is_lossless } => {
             Arc::new(Pack { plan: packing.clone(), start: views[0].first_byte(), is_lossless: *is_lossless })
         }
-        Operation::PackFilters(packing) => {
-            let plan = packing.clone();
-            planned(0, move |pool, reads, packed, _| plan.run(pool, reads[0], packed))
-        }
+        Operation::PackFilters(packing) => Arc::new(packing.clone()),
         Operation::Map | Operation::Reduce { .. } | Operation::Primitive(_) => plain(computation, pool),
     }
 }

@@ -25,11 +25,17 @@ pub fn pack(graph: &mut FusionGraph<'_>, isa: Isa) {
     let bytes = |count: usize| TensorInfo::new(DataType::U8, [count]);
     graph.edit_nodes(|graph, node| match (&mut node.op, &mut node.operands[..]) {
         (Op::Compute(Operation::Conv { spec, algorithm, bf16_products }), [_, filters]) => {
-            *filters = graph.contiguous(filters);
-            if let Some(packing) = Conv::new(spec, *algorithm, *bf16_products, isa, 1).packing() {
-                let info = bytes(packing.bytes());
-                *filters = graph.add(Operation::PackFilters(packing), [filters.clone()], info);
-            }
+            // Packing reads any view, so it needs no copy, and can then stand in for the weights themselves.
+            let copy = graph.producer(filters).filter(|it| matches!(it.primitive(), Some(Primitive::Reshape(_))));
+            let source = copy.map_or(&*filters, |copy| &copy.operands[0]).clone();
+            let conv = Conv::new(spec, *algorithm, *bf16_products, isa, 1);
+            *filters = match conv.packing(&source.layout, graph[source.node].info.elements()) {
+                Some(packing) => {
+                    let info = bytes(packing.bytes());
+                    graph.add(Operation::PackFilters(packing), [source], info)
+                }
+                None => graph.contiguous(filters),
+            };
         }
         (Op::Compute(Operation::MatMul { bf16_products, packed }), [left, right])
             if graph.is_on(BuiltIn::PackWeights) && graph.is_weight_matrix(right) =>

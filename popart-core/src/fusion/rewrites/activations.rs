@@ -32,6 +32,15 @@ pub fn gelu(graph: &mut FusionGraph<'_>, (primitive, operands, info): Candidate<
     Some(graph.map(Function::Gelu, &[x]))
 }
 
+/// `select(0 < x, x, x * slope)` as the larger of the two, if the slope is between 0 and 1. That needs no mask.
+pub fn leaky_relu(graph: &mut FusionGraph<'_>, (primitive, operands, _): Candidate<'_>) -> Option<View> {
+    let (Primitive::Map(Function::Select), [is_positive, x, leak]) = (primitive, operands) else { return None };
+    let [zero, compared] = graph.operands_of(Function::Less, is_positive)? else { return None };
+    let (scaled, slope) = graph.and_number(graph.operands_of(Function::Mul, leak)?)?;
+    let is_match = graph.number(zero) == Some(0.0) && [compared, scaled].iter().all(|it| it.merged() == x.merged());
+    (is_match && 0.0 < slope && slope < 1.0).then(|| graph.map(Function::Max, &[x.clone(), leak.clone()]))
+}
+
 /// A square or a cube as the products that `Pow` makes of it. A cube of halves stays, since `Pow` rounds it only once.
 pub fn power(graph: &mut FusionGraph<'_>, (primitive, operands, info): Candidate<'_>) -> Option<View> {
     let (Primitive::Map(Function::Pow), [x, exponent]) = (primitive, operands) else { return None };

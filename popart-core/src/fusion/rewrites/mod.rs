@@ -6,6 +6,7 @@ mod batch_norm;
 mod joins;
 mod norms;
 mod products;
+mod transposes;
 
 use super::graph::Rewrite;
 use crate::passes::BuiltIn;
@@ -15,10 +16,14 @@ pub const REWRITES: &[Rewrite] = &[
     (BuiltIn::Attention, attention::attention),
     (BuiltIn::HalfWeights, products::half_weights),
     (BuiltIn::SinkTransposes, products::transposed_product),
+    (BuiltIn::SinkTransposes, transposes::gather),
+    (BuiltIn::SinkTransposes, transposes::lines),
     (BuiltIn::FoldedBatchNorm, batch_norm::fold),
     (BuiltIn::JoinedProducts, joins::join),
     (BuiltIn::Gelu, activations::gelu),
+    (BuiltIn::LeakyRelu, activations::leaky_relu),
     (BuiltIn::Powers, activations::power),
     (BuiltIn::Norms, norms::norm),
+    (BuiltIn::Norms, norms::deviation),
     (BuiltIn::Softmax, norms::softmax),
 ];

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use popart_kernels::conv::nhwc::PackFilters;
 use popart_kernels::conv::{Conv, ConvSpec, ConvTranspose, ConvWeights, Fold, Pooling, Unfold, Unpool};
 use popart_kernels::matmul::{MatMul, MatMulSpec};
 use popart_kernels::memory::Operands;
@@ -9,7 +10,7 @@ use popart_kernels::{ThreadPool, Window};
 
 use crate::primitives::Primitive;
 use crate::program::Kernel;
-use crate::types::{Result, TensorInfo};
+use crate::types::{Result, TensorInfo, Unpack};
 
 pub(super) fn plain(
     primitive: &Primitive,
@@ -92,4 +93,20 @@ pub fn planned(
     }
 
     Arc::new(Planned(scratch_bytes, run))
+}
+
+impl Kernel for PackFilters {
+    fn run(&self, operands: Operands<'_, '_>, pool: &ThreadPool) -> Result<()> {
+        self.run(pool, operands.reads[0], operands.writes[0], operands.scratch);
+        Ok(())
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        self.scratch_bytes()
+    }
+
+    fn inverse(&self) -> Option<Unpack> {
+        let plan = self.is_lossless().then(|| self.clone())?;
+        Some(Arc::new(move |packed, filters| plan.unpack(packed, filters)))
+    }
 }

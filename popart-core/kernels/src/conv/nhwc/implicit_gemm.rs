@@ -23,10 +23,10 @@ const MAX_JOINED_CHANNELS: usize = 32;
 /// The layout of packed filters: a matrix for each group, in which each tap's rows fill whole steps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct GemmFilters {
-    groups: usize,
-    count: usize,
+    pub groups: usize,
+    pub count: usize,
     /// How one tap of one group would be packed by itself.
-    tap: PackedLayout,
+    pub tap: PackedLayout,
 }
 
 impl GemmFilters {
@@ -59,6 +59,17 @@ impl GemmFilters {
                 }
             }
         });
+    }
+
+    /// Undoes [`Self::pack`], if the format is `f32`.
+    pub fn unpack(self, packed: &[f32], filters: &mut [f32]) {
+        let (layout, columns) = (self.group(), self.tap.columns);
+        for (group, packed) in packed.chunks(layout.bytes() / size_of::<f32>()).take(self.groups).enumerate() {
+            for panel in 0..layout.panel_count() {
+                let from = &packed[layout.panel_bytes(panel).0 / size_of::<f32>()..];
+                layout.unpack_panel(from, panel, &mut filters[group * columns..], self.groups * columns);
+            }
+        }
     }
 }
 
@@ -100,7 +111,7 @@ impl ImplicitGemm {
     pub fn run(&self, pool: &ThreadPool, operands: &ConvOperands<'_>, mut scratch: &mut [u8]) {
         let &ConvOperands { input, filters: packed, ref output, epilogue } = operands;
         let GemmSpec { batches: groups, columns, .. } = self.gemm.spec;
-        assert_eq!(size_of_val(packed), self.taps.bytes());
+        let packed = &packed[..self.taps.bytes() / size_of::<f32>()];
         let input = self.padded.of(pool, input, &mut scratch);
         pool.run_with_scratch(self.gemm.task_count(), scratch, self.gemm.worker_bytes(), |task, scratch| {
             // The groups take turns, so that a thread keeps to the same pixels.

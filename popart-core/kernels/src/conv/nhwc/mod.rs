@@ -7,6 +7,7 @@
 mod im2col;
 mod images;
 mod implicit_gemm;
+mod packing;
 mod padded;
 mod weight_gradient;
 
@@ -17,9 +18,11 @@ mod tests;
 
 mod unpool;
 mod winograd;
+mod winograd1d;
 
 pub use depthwise::Pooling;
 pub use im2col::{Fold, Unfold};
+pub use packing::PackFilters;
 pub use unpool::Unpool;
 pub use weight_gradient::ConvWeights;
 
@@ -27,12 +30,12 @@ use super::ConvSpec;
 use crate::matmul::Epilogue;
 use crate::scratch::{elements, elements_mut};
 use crate::threads::Disjoint;
-use crate::{Isa, ThreadPool};
+use crate::{Isa, Layout, ThreadPool};
 use images::{ConvOperands, Images};
-use implicit_gemm::{GemmFilters, ImplicitGemm};
-
-/// By Winograd's minimal filtering, F(2×2, 3×3) or F(4×4, 3×3).
+use implicit_gemm::ImplicitGemm;
+use packing::FilterLayout;
 use winograd::{Winograd, WinogradFilters};
+use winograd1d::{MIN_POSITIONS, Winograd1d, Winograd1dFilters};
 
 /// With fewer channels than this, vectors along them would be mostly empty.
 pub const MIN_CHANNELS: usize = 4;
@@ -49,7 +52,9 @@ pub enum Algorithm {
 impl Algorithm {
     /// The one that is expected to be quicker.
     pub fn best(spec: &ConvSpec, bf16_products: bool, isa: Isa) -> Self {
-        if WinogradFilters::choose(spec, bf16_products, isa).is_some() { Self::Winograd } else { Self::Direct }
+        let pays = Winograd1dFilters::choose(spec, bf16_products, isa).is_some()
+            || WinogradFilters::choose(spec, bf16_products, isa).is_some();
+        if pays { Self::Winograd } else { Self::Direct }
     }
 }
 
@@ -59,6 +64,7 @@ pub struct Conv {
     images: Images,
     filters: usize,
     method: Method,
+    layout: Option<FilterLayout>,
 }
 
 #[derive(Clone, Debug)]
@@ -66,6 +72,7 @@ enum Method {
     Depthwise(Isa),
     ImplicitGemm(Box<ImplicitGemm>),
     Winograd(Winograd),
+    Winograd1d(Winograd1d),
 }
 
 impl Conv {
@@ -75,25 +82,31 @@ impl Conv {
     /// With `bf16_products`, what is multiplied is rounded to `bf16` first, except in a depthwise convolution.
     pub fn new(spec: &ConvSpec, algorithm: Algorithm, bf16_products: bool, isa: Isa, threads: usize) -> Self {
         let images = Images::of(spec);
-        let method = if spec.is_depthwise() && spec.channels >= MIN_CHANNELS {
-            Method::Depthwise(isa)
-        } else if algorithm == Algorithm::Winograd {
+        let direct = || Box::new(ImplicitGemm::new(spec, bf16_products, isa, threads));
+        let (method, layout) = if spec.is_depthwise() && spec.channels >= MIN_CHANNELS {
+            (Method::Depthwise(isa), None)
+        } else if algorithm == Algorithm::Direct {
+            let gemm = direct();
+            let layout = FilterLayout::Direct(gemm.taps);
+            (Method::ImplicitGemm(gemm), Some(layout))
+        } else if let Some(plan) = Winograd1dFilters::choose(spec, bf16_products, isa) {
+            // This packing starts with the direct one, so a short signal needs no other.
+            let method = match images.across.positions {
+                ..MIN_POSITIONS => Method::ImplicitGemm(direct()),
+                _ => Method::Winograd1d(Winograd1d::new(images, plan, threads)),
+            };
+            (method, Some(FilterLayout::Winograd1d(plan)))
+        } else {
             let plan =
                 WinogradFilters::choose(spec, bf16_products, isa).expect("the convolution suits Winograd's algorithm");
-            Method::Winograd(Winograd::new(images, plan, threads))
-        } else {
-            Method::ImplicitGemm(ImplicitGemm::new(spec, bf16_products, isa, threads).into())
+            (Method::Winograd(Winograd::new(images, plan, threads)), Some(FilterLayout::Winograd(plan)))
         };
-        Self { images, filters: spec.filters, method }
+        Self { images, filters: spec.filters, method, layout }
     }
 
-    /// How the filters must be packed, unless they are used as they are.
-    pub fn packing(&self) -> Option<PackFilters> {
-        match &self.method {
-            Method::Depthwise(_) => None,
-            Method::ImplicitGemm(gemm) => Some(PackFilters(FilterLayout::Direct(gemm.taps))),
-            Method::Winograd(winograd) => Some(PackFilters(FilterLayout::Winograd(winograd.plan))),
-        }
+    /// How filters must be packed that are a view of a buffer of so many elements. Otherwise they must be contiguous.
+    pub fn packing(&self, filters: &Layout, elements: usize) -> Option<PackFilters> {
+        self.layout.map(|layout| PackFilters::new(layout, filters, elements))
     }
 
     /// The scratch space that [`Self::run`] needs.
@@ -102,6 +115,7 @@ impl Conv {
             Method::Depthwise(_) => 0,
             Method::ImplicitGemm(gemm) => gemm.scratch_bytes(),
             Method::Winograd(winograd) => winograd.scratch_bytes(),
+            Method::Winograd1d(winograd) => winograd.scratch_bytes(),
         }
     }
 
@@ -124,34 +138,7 @@ impl Conv {
             Method::Depthwise(isa) => depthwise::convolve(&self.images, *isa, pool, operands),
             Method::ImplicitGemm(gemm) => gemm.run(pool, operands, scratch),
             Method::Winograd(winograd) => winograd.run(pool, operands, scratch),
-        }
-    }
-}
-
-/// Packs filters for a [`Conv`]. Two that are equal make the same bytes, so this can key a cache.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct PackFilters(FilterLayout);
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-enum FilterLayout {
-    Direct(GemmFilters),
-    Winograd(WinogradFilters),
-}
-
-impl PackFilters {
-    /// The size of the packed filters.
-    pub fn bytes(&self) -> usize {
-        match &self.0 {
-            FilterLayout::Direct(taps) => taps.bytes(),
-            FilterLayout::Winograd(plan) => plan.bytes(),
-        }
-    }
-
-    /// Packs `filters` into `packed`, which should start on a cache line.
-    pub fn run(&self, pool: &ThreadPool, filters: &[u8], packed: &mut [u8]) {
-        match &self.0 {
-            FilterLayout::Direct(taps) => taps.pack(pool, elements(filters), packed),
-            FilterLayout::Winograd(plan) => plan.pack(pool, elements(filters), packed),
+            Method::Winograd1d(winograd) => winograd.run(pool, operands, scratch),
         }
     }
 }

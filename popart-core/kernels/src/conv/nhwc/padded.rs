@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::images::Images;
-use crate::conv::geometry::SlidingAxis;
+use super::images::{Images, row_spans};
+use crate::conv::geometry::{SlidingAxis, overlap};
 use crate::matmul::matrix::Matrix;
 use crate::matmul::panels::Format;
 use crate::matmul::rounding::round_rows;
@@ -89,13 +89,15 @@ impl Padded {
             return input;
         }
         let (padded, Images { down, across, .. }) = (take(scratch, self.copied_elements()), &self.images);
-        let (rows, pixels) =
-            (MIN_TASK_ELEMENTS.div_ceil(self.strides[0]), across.inside(across.element(0, 0), 1, self.size[1]));
-        pool.chunks(padded, rows * self.strides[0], |task, chunk| {
-            for (row, to) in (task * rows..).zip(chunk.chunks_exact_mut(self.strides[0])) {
-                match usize::try_from((row % self.size[0]) as isize - down.window.before) {
+        let pixels = across.inside(across.element(0, 0), 1, self.size[1]);
+        // A signal is one long row, which must be shared out too. Rounding writes beyond its part, so it takes whole rows.
+        let length = MIN_TASK_ELEMENTS.next_multiple_of(if self.rounding.is_some() { self.strides[0] } else { 1 });
+        pool.chunks(padded, length, |task, chunk| {
+            for span in row_spans([self.size[0], self.strides[0]], task * length..task * length + chunk.len()) {
+                let to = &mut chunk[span.first - task * length..][..span.xs.len()];
+                match usize::try_from(span.y as isize - down.window.before) {
                     Ok(y) if y < down.length && !pixels.is_empty() => {
-                        self.copy_row(&input[self.images.row_of(row / self.size[0], y)], &pixels, to);
+                        self.copy_row(&input[self.images.row_of(span.image, y)], &pixels, span.xs, to);
                     }
                     _ => to.fill(0.0),
                 }
@@ -104,12 +106,13 @@ impl Padded {
         padded
     }
 
-    /// Copies a row of pixels to those places of a padded row that aren't padding.
-    fn copy_row(&self, from: &[f32], pixels: &Range<usize>, to: &mut [f32]) {
+    /// Copies a row of pixels to those places of a padded row that aren't padding. `to` is this `part` of that row.
+    fn copy_row(&self, from: &[f32], pixels: &Range<usize>, part: Range<usize>, to: &mut [f32]) {
         let (Images { across, channels, .. }, [_, pixel, group]) = (self.images, self.strides);
         let from =
             &from[(pixels.start as isize - across.window.before) as usize * channels..][..pixels.len() * channels];
-        let (before, rest) = to.split_at_mut(pixels.start * pixel);
+        let inside = overlap(&part, &(pixels.start * pixel..pixels.end * pixel));
+        let (before, rest) = to.split_at_mut(inside.start - part.start);
         if let Some(format) = self.rounding {
             // A group of an odd number of channels has a zero to fill its last pair.
             let length = if (channels / self.groups).is_multiple_of(2) { from.len() } else { channels / self.groups };
@@ -118,10 +121,10 @@ impl Padded {
             unsafe {
                 round_rows(self.isa, format, Matrix::rows(from.as_ptr(), length), size, rest.as_mut_ptr(), group)
             };
-        } else {
-            rest[..from.len()].copy_from_slice(from);
+        } else if !inside.is_empty() {
+            rest[..inside.len()].copy_from_slice(&from[inside.start - pixels.start * pixel..][..inside.len()]);
         }
         before.fill(0.0);
-        rest[pixels.len() * pixel..].fill(0.0);
+        rest[inside.len()..].fill(0.0);
     }
 }

@@ -66,6 +66,35 @@ fn square_spec(batch: usize, [channels, filters]: [usize; 2], spatial: [usize; 2
     }
 }
 
+/// A convolution along one axis that suits Winograd's algorithm.
+fn signal_spec(rng: &mut Rng, taps: usize) -> ConvSpec {
+    let ([channels, filters], dilation) = ([rng.usize(16..50), rng.usize(1..80)], [1, 1, 2, 3, 12][rng.usize(..5)]);
+    let [before, after] = [(); 2].map(|()| [0, -3, (taps / 2 * dilation) as isize, 70][rng.usize(..4)]);
+    let window = [WindowAxis { size: taps, stride: 1, dilation, before, after }][..].into();
+    let spatial = vec![taps * dilation + [rng.usize(6..60), rng.usize(60..700)][rng.usize(..2)]];
+    ConvSpec { data_type: F32, batch: rng.usize(1..3), channels, filters, groups: 1, spatial, window }
+}
+
+/// The filters as `conv` takes them. Where it claims to, it must restore them.
+fn packed(conv: &Conv, pool: &ThreadPool, filters: Aligned) -> Aligned {
+    let count = filters.floats().len();
+    let Some(packing) = conv.packing(&Layout::contiguous(&[count]), count) else { return filters };
+    let [mut packed, mut restored] = [packing.bytes(), filters.len()].map(Aligned::dirty);
+    packing.run(pool, &filters, &mut packed, &mut []);
+    if packing.is_lossless() {
+        packing.unpack(&packed, &mut restored);
+        assert!(*restored == *filters, "{packing:?}");
+    }
+    packed
+}
+
+/// A convolution by a given size of tile.
+fn tiled(spec: &ConvSpec, plan: WinogradFilters, threads: usize) -> Conv {
+    let images = Images::of(spec);
+    let method = Method::Winograd(Winograd::new(images, plan, threads));
+    Conv { images, filters: spec.filters, method, layout: Some(FilterLayout::Winograd(plan)) }
+}
+
 /// Runs `conv` with an epilogue that has every part, and gives the largest error.
 fn worst_error(
     conv: &Conv,
@@ -76,11 +105,7 @@ fn worst_error(
     let bias = &addend[..conv.filters];
     let finished = |at: usize| (sums[at] + bias[at % bias.len()] + addend[at]).clamp(-9.0, 50.0) + (at % 7) as f64;
     let [input, mut filters, addend, bias] = [input, filters, addend, bias].map(|values| Aligned::of(F32, values));
-    if let Some(packing) = conv.packing() {
-        let mut packed = Aligned::dirty(packing.bytes());
-        packing.run(pool, &filters, &mut packed);
-        filters = packed;
-    }
+    filters = packed(conv, pool, filters);
     let then = |block: OutputBlock<'_>| {
         for (first, run) in block.segments() {
             (first..).zip(elements_mut::<f32>(run)).for_each(|(at, value)| *value += (at % 7) as f32);
@@ -103,6 +128,7 @@ fn convolutions_and_the_gradient_of_their_filters_match_the_definition() {
     let (mut rng, pools) = (Rng::with_seed(1), pools());
     let mut specs: Vec<_> = (0..200).map(|_| any_spec(&mut rng)).collect();
     specs.extend((0..40).map(|_| wide_spec(&mut rng)));
+    specs.extend((3..12).map(|taps| signal_spec(&mut rng, taps)));
     specs.extend([
         square_spec(2, [3, 5], [40, 33], 1),
         square_spec(1, [7, 300], [5, 9], 0),
@@ -146,19 +172,40 @@ fn winograd_is_close_to_the_definition_with_the_same_bits_on_any_threads() {
                 let format = crate::matmul::panels::Format::for_floats(isa, bf16);
                 let plan = WinogradFilters { isa, format, m, channels: spec.channels, filters: spec.filters };
                 let [(error, one), (_, three)] = [1, 3].map(|threads| {
-                    let images = Images::of(&spec);
-                    let method = Method::Winograd(Winograd::new(images, plan, threads));
-                    worst_error(
-                        &Conv { images, filters: spec.filters, method },
-                        &ThreadPool::new(threads, isa),
-                        &given,
-                        &sums,
-                    )
+                    worst_error(&tiled(&spec, plan, threads), &ThreadPool::new(threads, isa), &given, &sums)
                 });
                 assert!(error < bound && *one == *three, "{plan:?}: {error}");
             }
         }
     }
+}
+
+#[test]
+fn winograd_along_one_axis_is_close_to_the_definition_with_the_same_bits_on_any_threads() {
+    let mut rng = Rng::with_seed(6);
+    for taps in (3..15).cycle().take(48) {
+        let spec = signal_spec(&mut rng, taps);
+        let [given, [.., sums]] =
+            by_definition(&spec, |count| fractions(&mut rng, count)).map(|all| moved(&spec, &all));
+        for isa in Isa::available() {
+            assert_eq!(Algorithm::best(&spec, false, isa), Algorithm::Winograd);
+            let [(error, one), (_, three)] = [1, 3].map(|threads| {
+                let conv = Conv::new(&spec, Algorithm::Winograd, false, isa, threads);
+                worst_error(&conv, &ThreadPool::new(threads, isa), &given, &sums)
+            });
+            assert!(error < 2e-4 && *one == *three, "{spec:?} on {isa}: {error}");
+        }
+    }
+}
+
+#[test]
+fn a_signals_filters_are_packed_alike_for_every_length() {
+    let (spec, filters) = (signal_spec(&mut Rng::with_seed(7), 5), Layout::contiguous(&[1]));
+    let [short, long] = [(1, 70), (9, 70_000)].map(|(batch, length)| {
+        let (spec, isa) = (ConvSpec { batch, spatial: vec![length], ..spec.clone() }, Isa::best());
+        Conv::new(&spec, Algorithm::best(&spec, false, isa), false, isa, 2).packing(&filters, 1)
+    });
+    assert!(short.is_some() && short == long);
 }
 
 #[test]
@@ -225,7 +272,9 @@ fn awkward_images(rng: &mut Rng, spec: &ConvSpec) -> Vec<f64> {
     let (mut values, scale) = (fractions(rng, spec.channels * pixels), [1.0, 1.0, 1e-25, 1e20][rng.usize(..4)]);
     let hole = [rng.usize(..8), rng.usize(..8)];
     for (at, value) in values.iter_mut().enumerate() {
-        let [y, x] = [at % pixels / spec.spatial[1], at % spec.spatial[1]];
+        // A signal is taken for rows of five, so that its hole is wider than a window.
+        let width = spec.spatial.get(1).unwrap_or(&5);
+        let [y, x] = [at % pixels / width, if spec.spatial.len() == 2 { at % width } else { hole[1] }];
         *value *= if (hole[0]..hole[0] + 5).contains(&y) && (hole[1]..hole[1] + 4).contains(&x) { 0.0 } else { scale };
     }
     for _ in 0..rng.usize(..4) {
@@ -240,10 +289,14 @@ fn awkward_images(rng: &mut Rng, spec: &ConvSpec) -> Vec<f64> {
 #[test]
 fn winograd_errs_by_the_size_of_each_window_whatever_lies_beside_it() {
     let mut rng = Rng::with_seed(5);
-    for case in 0..24 {
-        let spec = square_spec(1, [[16, 17, 40][case % 3], 19], [14, 13], 1);
-        let (is_whole, count) = (case % 6 == 5, 9 * spec.channels * spec.filters);
-        let images = if is_whole { whole(&mut rng, 14 * 13 * spec.channels) } else { awkward_images(&mut rng, &spec) };
+    for case in 0..96 {
+        let spec = match case {
+            ..24 => square_spec(1, [[16, 17, 40][case % 3], 19], [14, 13], 1),
+            _ => ConvSpec { batch: 1, ..signal_spec(&mut rng, 3 + case % 11) },
+        };
+        let (is_whole, count) = (case % 6 == 5, spec.filters_shape().iter().product());
+        let elements = spec.input_shape().iter().product();
+        let images = if is_whole { whole(&mut rng, elements) } else { awkward_images(&mut rng, &spec) };
         let filters = if is_whole { whole(&mut rng, count) } else { fractions(&mut rng, count) };
         let convolve = |images: Vec<f64>, filters: Vec<f64>| {
             let mut operands = [images, filters].into_iter();
@@ -252,18 +305,20 @@ fn winograd_errs_by_the_size_of_each_window_whatever_lies_beside_it() {
         };
         let squares = |values: &[f64]| Vec::from_iter(values.iter().map(|value| value * value));
         let [_, [.., window_energies]] = convolve(squares(&images), vec![1.0; count]);
-        let filter_energies: Vec<f64> = squares(&filters).chunks(9 * spec.channels).map(|it| it.iter().sum()).collect();
+        let filter_energies: Vec<f64> =
+            squares(&filters).chunks(count / spec.filters).map(|it| it.iter().sum()).collect();
         let [[images, filters, _], [.., sums]] = convolve(images, filters);
         for (isa, m) in Isa::available().flat_map(|isa| [(isa, 2), (isa, 4)]) {
             let format = crate::matmul::panels::Format::F32;
             let plan = WinogradFilters { isa, format, m, channels: spec.channels, filters: spec.filters };
             let [one, three] = [1, 3].map(|threads| {
-                let (winograd, pool) = (Winograd::new(Images::of(&spec), plan, threads), ThreadPool::new(threads, isa));
-                let conv =
-                    Conv { images: Images::of(&spec), filters: spec.filters, method: Method::Winograd(winograd) };
-                let [mut packed, mut output, mut scratch] =
-                    [plan.bytes(), 4 * sums.len(), conv.scratch_bytes()].map(Aligned::dirty);
-                plan.pack(&pool, Aligned::of(F32, &filters).floats(), &mut packed);
+                let conv = match spec.spatial.len() {
+                    1 => Conv::new(&spec, Algorithm::Winograd, false, isa, threads),
+                    _ => tiled(&spec, plan, threads),
+                };
+                let pool = ThreadPool::new(threads, isa);
+                let packed = packed(&conv, &pool, Aligned::of(F32, &filters));
+                let [mut output, mut scratch] = [4 * sums.len(), conv.scratch_bytes()].map(Aligned::dirty);
                 conv.run(&pool, &Aligned::of(F32, &images), &packed, &mut output, &mut scratch, &Epilogue::default());
                 output
             });

@@ -31,6 +31,52 @@ fn a_reduction_computes_its_operand() {
 }
 
 #[test]
+fn a_norm_along_columns_stores_no_deviations() {
+    let norm = |case: &mut Case| {
+        let (x, mean) = (case.input(&[30, 64]), |x| map(Div, [reduce(Reduction::Sum, x, &[0]), number(30.0)]));
+        let centred = map(Sub, [x, mean(x)]);
+        vec![map(Div, [centred, map(Sqrt, [map(Add, [mean(map(Mul, [centred, centred])), number(0.1)])])])]
+    };
+    let tasks = check(0, norm);
+    assert_eq!(
+        [&tasks[2], &tasks[4]],
+        ["Reduce<Sum, axes [0]>(Mul($0, $0)) where $0 = Sub(x1, _)", "Div(Sub(x1, _), _)"]
+    );
+}
+
+#[test]
+fn only_a_slope_between_zero_and_one_makes_a_maximum() {
+    for (seed, slope) in (0..).zip([0.1, 0.9, 0.0, -0.5, 1.5].repeat(4)) {
+        let tasks = check(seed, |case| {
+            case.is_awkward = true;
+            let x = case.input(&[50]);
+            vec![map(Select, [map(Less, [number(0.0), x]), x, map(Mul, [x, number(slope)])])]
+        });
+        assert_eq!(tasks[0].starts_with("Max("), 0.0 < slope && slope < 1.0, "{tasks:?}");
+    }
+}
+
+#[test]
+fn lines_and_gathers_take_a_transposed_operand_as_it_lies() {
+    let primitives = [
+        Primitive::Softmax { axis: 0, log: true },
+        Primitive::ArgReduce { largest: true, axis: 0, last: false },
+        Primitive::Scan { reduction: Reduction::Sum, axis: 0 },
+        Primitive::Sort { axis: 0, descending: true },
+    ];
+    for primitive in primitives {
+        let along = |case: &mut Case| trace::primitive(primitive, &[transpose(case.input(&[3, 4, 5]), &[2, 0, 1])]);
+        assert_eq!(check(0, |case| vec![transpose(along(case), &[1, 2, 0])]).len(), 1);
+    }
+    let gather = |case: &mut Case| {
+        let operands =
+            [transpose(case.input(&[1, 4, 5]), &[2, 1, 0]), trace::constant(ndarray::array![[[3i64], [0], [3]]])];
+        vec![transpose(trace::primitive(Primitive::Gather { wrap: false }, &operands), &[2, 1, 0])]
+    };
+    assert_eq!(check(0, gather), ["Gather { wrap: false }(x1, _)"]);
+}
+
+#[test]
 fn spelt_out_norms_and_softmax_are_recognised() {
     let mean = |x| map(Div, [reduce(Reduction::Sum, x, &[1]), number(20.0)]);
     let root = |x| map(Sqrt, [map(Add, [mean(map(Pow, [x, number(2.0)])), number(0.1)])]);

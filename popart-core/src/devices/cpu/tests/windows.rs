@@ -79,6 +79,24 @@ fn windows_over_masks_outliers_and_nan_match_the_plain_kernels() {
 }
 
 #[test]
+fn signals_are_upsampled_and_filtered_as_by_the_plain_kernels() {
+    for seed in 0..60 {
+        let tasks = check(seed, |case| {
+            case.is_awkward = seed % 2 == 0;
+            let [batch, length, stride, taps, dilation] = [1..3, 20..70, 2..6, 1..4, 1..4].map(|it| case.rng.usize(it));
+            let (size, before, after) = (stride * taps, case.rng.isize(0..4), case.rng.isize(0..4));
+            let window = Window::from_elem(WindowAxis { size, stride, dilation: 1, before, after }, 1);
+            let spatial = [(length - 1) * stride + size - (before + after) as usize][..].into();
+            let operands = [case.input(&[batch, 20, length]), case.weight(&[20, 16, size])];
+            let long = trace::primitive(Primitive::ConvTranspose { window, groups: 1, spatial }, &operands);
+            let window = Window::from_elem(WindowAxis { size: 7, stride: 1, dilation, before, after }, 1);
+            vec![trace::primitive(Primitive::Conv { window, groups: 1 }, &[long, case.weight(&[9, 16, 7])])]
+        });
+        assert!(!tasks.concat().contains("Fold") && tasks.concat().contains("Winograd"), "{tasks:?}");
+    }
+}
+
+#[test]
 fn images_stay_channels_last_and_each_layer_is_one_kernel() {
     let network = |case: &mut Case| {
         let image = case.input(&[2, 3, 20, 20]);

@@ -12,7 +12,7 @@ use crate::vector::{Vector, vectorised};
 /// A tile's energy may be at most this many times that of any of its windows.
 const MAX_ENERGY_RATIO: f32 = 256.0;
 /// Below this, squares may have underflowed.
-const MIN_ENERGY: f32 = 1e-30;
+pub const MIN_ENERGY: f32 = 1e-30;
 /// Neither transforms nor products overflow with filters up to this, given pixels whose squares don't.
 const MAX_WEIGHT: f32 = 1e12;
 

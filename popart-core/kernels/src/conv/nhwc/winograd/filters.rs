@@ -119,6 +119,17 @@ impl WinogradFilters {
         });
     }
 
+    /// Undoes [`Self::pack`], if the format is `f32`.
+    pub fn unpack(self, packed: &[f32], filters: &mut [f32]) {
+        let layout = self.layout(self.filters);
+        for (tap, to) in filters.chunks_exact_mut(self.channels * self.filters).enumerate() {
+            for panel in 0..layout.panel_count() {
+                let from = &packed[self.byte_range(panel, self.components() + tap).0 / size_of::<f32>()..];
+                layout.unpack_panel(from, panel, to, self.filters);
+            }
+        }
+    }
+
     /// Transforms and packs one panel, as many channels at a time as a step of the microkernel takes.
     ///
     /// # Safety

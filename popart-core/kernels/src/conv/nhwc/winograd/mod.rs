@@ -6,7 +6,7 @@
 //!
 //! Tiles that would be [inaccurate](conditioning) keep their pixels in place of components, and are convolved directly.
 
-mod conditioning;
+pub mod conditioning;
 mod filters;
 mod transforms;
 
@@ -36,7 +36,7 @@ const TILES_AHEAD: usize = 2;
 #[derive(Clone, Debug)]
 pub struct Winograd {
     images: Images,
-    pub plan: WinogradFilters,
+    plan: WinogradFilters,
     tiles: usize,
     tile_parts: usize,
     task_filters: usize,
