@@ -7,6 +7,7 @@
 
 mod causal;
 mod head;
+mod segments;
 mod softmax;
 mod spec;
 #[cfg(test)]
@@ -30,6 +31,7 @@ use crate::vector::{MAX_LANES, Vector, rows, vectorised};
 use crate::{DataType, Isa, ThreadPool};
 use causal::{CausalSkip, Summation, Term};
 use head::{Group, Head, Masks};
+use segments::Segments;
 use softmax::{Scores, SoftmaxState};
 use spec::Band;
 
@@ -40,6 +42,9 @@ const CHUNK_ROWS: usize = 4 * MR;
 /// The most rows in a task: enough to repay packing the keys and values.
 const TASK_ROWS: usize = 24 * CHUNK_ROWS;
 
+/// The query, the key and the value, and what each mask reads.
+type Inputs<'a> = ([&'a [u8]; 3], &'a [&'a [u8]; MAX_MASKS]);
+
 /// A planned `softmax(masks(scale * query @ key)) @ value`.
 #[derive(Clone, Debug)]
 pub struct Attention {
@@ -49,6 +54,7 @@ pub struct Attention {
     packers: [Packer; 2],
     skip: Option<CausalSkip>,
     group: Group,
+    segments: Option<Segments>,
     block_keys: usize,
     task_rows: usize,
     workers: usize,
@@ -75,12 +81,15 @@ impl Attention {
         let wanted = if heads.is_multiple_of(workers) { 1 } else { workers * TASKS_PER_THREAD };
         let max_rows = rows.div_ceil(wanted.div_ceil(heads.max(1))).min(TASK_ROWS);
         let (block_keys, task_rows) = (even_part(keys, BLOCK_KEYS, MAX_NR), even_part(rows, max_rows, CHUNK_ROWS));
+        let is_decoding = spec.queries == 1 && rows <= CHUNK_ROWS;
+        let segments = Segments::plan(heads, keys, rows, sums_stride(spec)).filter(|_| is_decoding);
         let (skip, group) = (CausalSkip::plan(spec), Group(group));
-        Self { spec: spec.clone(), isa, packers, skip, group, block_keys, task_rows, workers }
+        Self { spec: spec.clone(), isa, packers, skip, group, segments, block_keys, task_rows, workers }
     }
 
-    fn sums_stride(&self) -> usize {
-        self.spec.value_depth.next_multiple_of(MAX_LANES)
+    /// The scratch space that the segments leave their results in.
+    fn partial_bytes(&self) -> usize {
+        self.segments.map_or(0, |it| product([self.spec.heads() / self.group.0, it.count, it.bytes()]))
     }
 
     /// The `f32`s of scratch space for each operand of both GEMMs, for the scores and for the sums.
@@ -92,8 +101,12 @@ impl Attention {
             second.left_scratch([CHUNK_ROWS, keys]),
             second.right_scratch([keys, self.spec.value_depth]),
             CHUNK_ROWS * padded_stride(keys),
-            self.task_rows * self.sums_stride(),
+            self.task_rows * sums_stride(&self.spec),
         ]
+    }
+
+    fn take_parts<'a>(&self, scratch: &mut &'a mut [u8]) -> [&'a mut [f32]; 6] {
+        self.scratch_parts().map(|count| take(scratch, count))
     }
 
     /// The `f32`s of scratch space that a group's queries are stacked in.
@@ -108,7 +121,7 @@ impl Attention {
 
     /// The scratch space that [`Self::run`] needs.
     pub fn scratch_bytes(&self) -> usize {
-        product([self.workers, self.worker_bytes()])
+        product([self.workers, self.worker_bytes()]).saturating_add(self.partial_bytes())
     }
 
     /// Computes the result. Each slice starts at its operand's first element, and a mask that has no operand reads
@@ -126,25 +139,87 @@ impl Attention {
         let (result, rows) = (Disjoint::new(elements_mut::<f32>(result)), spec.queries * group.0);
         let (tasks, scratch) = (rows.div_ceil(self.task_rows), scratch.get_mut(..self.scratch_bytes()));
         let scratch = scratch.expect("the scratch space is too small");
+        let inputs = ([query, key, value], masks);
+        if let Some(segments) = self.segments {
+            // SAFETY: every extent was checked.
+            return unsafe { self.decode(pool, segments, inputs, &result, scratch) };
+        }
         pool.run_with_scratch(spec.heads() / group.0 * tasks, scratch, self.worker_bytes(), |task, mut scratch| {
-            let (index, first) = (task / tasks * group.0, task % tasks * self.task_rows);
+            let (index, first) = (task / tasks, task % tasks * self.task_rows);
             let rows = first..rows.min(first + self.task_rows);
-            let [query, key, value] = [(&spec.query, query), (&spec.key, key), (&spec.value, value)]
-                .map(|(operand, bytes)| Matrix::of(operand, bytes, operand.offset(&spec.batch, index)));
-            let start =
-                |number| spec.masks.get(number).and_then(Mask::operand).map_or(0, |it| it.offset(&spec.batch, index));
-            let masks = Masks { masks: &spec.masks, bytes: masks, starts: std::array::from_fn(start), group };
-            let band = masks.first_band().filter(|_| spec.zeroed == Zeroed::MaskedRows);
-            let keys = band.map_or(0..spec.keys, |band| band.seen(0..spec.queries, &(0..spec.keys)));
             let states = &mut take::<SoftmaxState>(&mut scratch, self.task_rows)[..rows.len()];
-            let mut parts = self.scratch_parts().map(|count| take::<f32>(&mut scratch, count));
-            let to = result.start().wrapping_add(spec.result.offset(&spec.batch, index));
             // SAFETY: every extent was checked, and each task has its own rows of the result.
             unsafe {
-                let query = self.stack(query, rows.clone(), take(&mut scratch, self.stacked_queries()));
-                self.run_task(&Head { rows, query, key, value, keys, masks }, states, &mut parts, to);
+                let head = self.head(inputs, index, rows, &mut scratch);
+                self.run_task(&head, states, &mut self.take_parts(&mut scratch), self.first_row(&result, index));
             }
         });
+    }
+
+    /// Computes the result by segments.
+    ///
+    /// # Safety
+    /// The inputs and the result must have the spec's extents.
+    unsafe fn decode(
+        &self,
+        pool: &ThreadPool,
+        segments: Segments,
+        inputs: Inputs<'_>,
+        result: &Disjoint<'_, f32>,
+        scratch: &mut [u8],
+    ) {
+        let ((partials, scratch), rows) = (scratch.split_at_mut(self.partial_bytes()), 0..self.group.0);
+        let attend = |task: usize, partial: &mut [u8], mut scratch: &mut [u8]| {
+            // SAFETY: the caller's promise is passed on, and a segment's keys are among its head's.
+            unsafe {
+                let head = self.head(inputs, task / segments.count, rows.clone(), &mut scratch);
+                let Some(keys) = segments.split(head.keys.clone()).nth(task % segments.count) else { return };
+                let ((states, sums), mut parts) = (segments.partial(partial), self.take_parts(&mut scratch));
+                parts[5] = sums;
+                self.attend(&Head { keys, ..head }, rows.clone(), None, states, &mut parts);
+            }
+        };
+        pool.chunks_with_scratch(partials, segments.bytes(), scratch, self.worker_bytes(), attend);
+        for (index, partials) in partials.chunks_exact_mut(segments.count * segments.bytes()).enumerate() {
+            let mut scratch = &mut *scratch;
+            // SAFETY: the caller's promise is passed on, and the tasks have ended.
+            unsafe {
+                let head = self.head(inputs, index, 0..0, &mut scratch);
+                let ((states, sums), mut parts) =
+                    (segments.merge(head.keys.clone(), partials), self.take_parts(&mut scratch));
+                parts[5] = sums;
+                self.divide(&head, 0, states, &mut parts, self.first_row(result, index));
+            }
+        }
+    }
+
+    /// Where the result of the head of keys of this number starts.
+    fn first_row(&self, result: &Disjoint<'_, f32>, index: usize) -> *mut f32 {
+        result.start().wrapping_add(self.spec.result.offset(&self.spec.batch, index * self.group.0))
+    }
+
+    /// The operands of the head of keys of this number. Its stacked queries take some of `scratch`.
+    ///
+    /// # Safety
+    /// The inputs must have the spec's extents, and the head must have these rows, which must be no more than a task's.
+    unsafe fn head<'a>(
+        &'a self,
+        ([query, key, value], bytes): Inputs<'a>,
+        index: usize,
+        rows: Range<usize>,
+        scratch: &mut &mut [u8],
+    ) -> Head<'a> {
+        let (spec, group) = (&self.spec, self.group);
+        let offset = |operand: &Operand| operand.offset(&spec.batch, index * group.0);
+        let [query, key, value] = [(&spec.query, query), (&spec.key, key), (&spec.value, value)]
+            .map(|(operand, bytes)| Matrix::of(operand, bytes, offset(operand)));
+        let starts = std::array::from_fn(|number| spec.masks.get(number).and_then(Mask::operand).map_or(0, offset));
+        let masks = Masks { masks: &spec.masks, bytes, starts, group };
+        let band = masks.first_band().filter(|_| spec.zeroed == Zeroed::MaskedRows);
+        let keys = band.map_or(0..spec.keys, |band| band.seen(0..spec.queries, &(0..spec.keys)));
+        // SAFETY: the caller's promise is passed on.
+        let query = unsafe { self.stack(query, rows.clone(), take(scratch, self.stacked_queries())) };
+        Head { rows, query, key, value, keys, masks }
     }
 
     /// Some rows of the group whose first head is `query`, as one matrix.
@@ -213,7 +288,7 @@ impl Attention {
         let (&AttentionSpec { depth, value_depth, scale, .. }, isa, [first, second]) =
             (&self.spec, self.isa, self.packers);
         let [query_scratch, key_scratch, weight_scratch, value_scratch, floats, sums] = scratch;
-        let (stride, sums_stride) = (padded_stride(self.block_keys), self.sums_stride());
+        let (stride, sums_stride) = (padded_stride(self.block_keys), sums_stride(&self.spec));
         states.fill(SoftmaxState::START);
         sums[..rows.len() * sums_stride].fill(0.0);
         let overlap = |a: &Range<usize>, b: &Range<usize>| a.start.max(b.start) < a.end.min(b.end);
@@ -266,7 +341,7 @@ impl Attention {
         // SAFETY: the caller has these rows to itself.
         unsafe {
             vectorised!(self.isa, V => for (row, state) in states.iter().enumerate() {
-                let (sums, to) = (&mut sums[row * self.sums_stride()..][..width], to.wrapping_add(self.group.offset(result, first_row + row)));
+                let (sums, to) = (&mut sums[row * sums_stride(&self.spec)..][..width], to.wrapping_add(self.group.offset(result, first_row + row)));
                 let mut factor = state.total.recip();
                 // A sum over no keys is zero, but a softmax of keys that are all hidden is NaN.
                 if !factor.is_finite() && (self.spec.zeroed == Zeroed::NanRows || self.spec.keys == 0) {
@@ -287,4 +362,9 @@ impl Attention {
             });
         }
     }
+}
+
+/// The distance between the rows of sums of weighted values.
+fn sums_stride(spec: &AttentionSpec) -> usize {
+    spec.value_depth.next_multiple_of(MAX_LANES)
 }

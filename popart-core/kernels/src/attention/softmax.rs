@@ -30,6 +30,14 @@ unsafe impl bytemuck::Pod for SoftmaxState {}
 
 impl SoftmaxState {
     pub const START: Self = Self { max: f32::MIN, total: 0.0 };
+
+    /// Takes in the softmax over other keys, and adds their weighted values to its own `sums`.
+    pub fn merge(&mut self, sums: &mut [f32], other: &Self, other_sums: &[f32]) {
+        let max = self.max.max(other.max);
+        let [own, added] = [self.max, other.max].map(|it| libm::expf(it - max));
+        sums.iter_mut().zip(other_sums).for_each(|(sum, other)| *sum = *sum * own + other * added);
+        *self = Self { max, total: self.total * own + other.total * added };
+    }
 }
 
 /// The scores of some rows for some keys. Each row is padded to a whole number of vectors.

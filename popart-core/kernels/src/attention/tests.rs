@@ -169,6 +169,15 @@ fn small_attention_of_every_layout_and_mask_matches_the_definition() {
 }
 
 #[test]
+fn one_query_over_segments_of_keys_matches_the_definition() {
+    let mut rng = Rng::with_seed(3);
+    for _ in 0..100 {
+        let size = [1, rng.usize(257..1500), rng.usize(..20), rng.usize(..20)];
+        check(&mut rng, size);
+    }
+}
+
+#[test]
 fn attention_over_many_blocks_matches_the_definition() {
     let mut rng = Rng::with_seed(2);
     for size in

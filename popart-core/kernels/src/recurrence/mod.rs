@@ -27,7 +27,7 @@ const MAX_WORKERS: usize = 32;
 /// The fewest multiply-adds in a thread's share of a step that repay the barrier after it.
 const MIN_STEP_WORK: usize = 1 << 15;
 /// The most weights that stay in a core's L2 cache from one step to the next.
-const CACHED_WEIGHTS: usize = 200 << 10;
+const CACHED_WEIGHTS: usize = 256 << 10;
 
 /// A planned recurrence.
 ///
@@ -54,8 +54,10 @@ impl Recurrence {
         let workers = (product([time, directions, batch.max(2), weights]) / MIN_TASK_WORK).clamp(1, threads.max(1));
         let workers = workers.min(MAX_WORKERS);
         let widest = |rows| (product([rows, weights]) / MIN_STEP_WORK).min(hidden.div_ceil(panel_width(isa))).max(1);
-        // Threads first share the weights until each one's part stays in its cache, then take what needs no barrier.
-        let spare = workers / weights.div_ceil(CACHED_WEIGHTS).clamp(1, workers.min(widest(1)));
+        // Threads first share the weights until each one's part stays in its cache, which matters less the more sequences use
+        // it. Then they take what needs no barrier.
+        let sharers = weights.div_ceil(product([CACHED_WEIGHTS, batch.max(1)]));
+        let spare = workers / sharers.clamp(1, workers.min(widest(1)));
         let concurrent = directions.clamp(1, spare);
         let teams = (batch / MR).clamp(1, spare / concurrent);
         let team_size = widest(batch / teams).min(workers / (concurrent * teams));
