@@ -4,7 +4,7 @@ use super::loops::{row, sweep};
 use super::prelude::*;
 use crate::ir::{Attribute, AttributeValue};
 use crate::primitives::{Cell, Layer};
-use crate::trace::{has_attention, has_excess_precision};
+use crate::trace::has_attention;
 use crate::types::Result;
 
 /// A recurrent layer's state after each step, in one direction or in two.
@@ -181,21 +181,14 @@ impl Direction {
     /// weights' gradient is one product after it.
     fn gradients(&self, states: Tensor, gradient: Tensor, lengths: Option<Tensor>) -> [Tensor; 4] {
         let (cell, time, is_within) = (self.layer.cell, self.x.dim(0), lengths.map(|it| within(it, self.x.dim(0))));
-        let earlier = |part| {
-            let (first, states) = (sliced(self.first, 0, part, 1), picked(states, 0, part));
-            let all = concatenate(&if self.is_reversed { [states, first] } else { [first, states] }, 0);
-            sliced(all, 0, self.is_reversed.into(), time)
-        };
-        let before: Vec<_> = (0..cell.parts()).map(earlier).collect();
+        let before = earlier_states(self.first, states, self.is_reversed);
         let (gates, given) = (self.gates(self.x, before[0]), unstacked(gradient));
         let zeros = unstacked(filled(&self.first.info(), 0.0));
         let (last, stacks) = sweep(time, !self.is_reversed, &zeros, |now, later| {
             let rows = |all: &[Tensor]| Vec::from_iter(all.iter().map(|&it| row(it, now)));
             let total: Vec<_> = later.iter().zip(rows(&given)).map(|(&later, own)| later + own).collect();
-            let idle = total.iter().copied().chain(std::iter::repeat(0.into()));
-            let found = self.retreat(&rows(&gates), &rows(&before), &total).into_iter().zip(idle);
-            let mut found =
-                Vec::from_iter(found.map(|(new, old)| is_within.map_or(new, |it| select(row(it, now), new, old))));
+            let idle: Vec<_> = total.iter().copied().chain([0.into(); 4]).collect();
+            let mut found = advanced(self.retreat(&rows(&gates), &rows(&before), &total), &idle, is_within, now);
             let sums = found.split_off(cell.parts());
             (found, [&[self.in_place(&sums[..cell.gates()])], &sums[cell.gates()..]].concat())
         });
@@ -227,21 +220,32 @@ pub(crate) fn recur(
     is_reversed: bool,
     cell: impl Fn(Tensor, &[Tensor]) -> Vec<Tensor>,
 ) -> Tensor {
-    let (own, is_within) = (x.data_type(), lengths.map(|lengths| within(lengths, x.dim(0))));
-    // With excess precision, the state stays in `f32` from one iteration to the next.
-    let kept = |x: Tensor| if has_excess_precision() { widened(x) } else { x };
-    let (_, states) = sweep(x.dim(0), is_reversed, &unstacked(kept(first)), |now, state| {
-        let state: Vec<_> = state.iter().map(|&part| converted(part, own)).collect();
-        let next = cell(row(x, now), &state).into_iter().zip(state);
-        let next =
-            Vec::from_iter(next.map(|(new, old)| kept(is_within.map_or(new, |it| select(row(it, now), new, old)))));
+    let is_within = lengths.map(|lengths| within(lengths, x.dim(0)));
+    let (_, states) = sweep(x.dim(0), is_reversed, &unstacked(first), |now, state| {
+        let next = advanced(cell(row(x, now), state), state, is_within, now);
         (next.clone(), next)
     });
-    converted(joined(states, 0), own)
+    joined(states, 0)
+}
+
+/// Each of `new` for the sequences that the step at time `now` is within, and of `old` for the others.
+pub(crate) fn advanced(new: Vec<Tensor>, old: &[Tensor], is_within: Option<Tensor>, now: Tensor) -> Vec<Tensor> {
+    let Some(is_within) = is_within.map(|all| row(all, now)) else { return new };
+    new.into_iter().zip(old).map(|(new, &old)| select(is_within, new, old)).collect()
+}
+
+/// Each part of the state before each step, given what [`recur`] gave.
+pub(crate) fn earlier_states(first: Tensor, states: Tensor, is_reversed: bool) -> Vec<Tensor> {
+    let earlier = |part| {
+        let (first, later) = (sliced(first, 0, part, 1), picked(states, 0, part));
+        let all = concatenate(&if is_reversed { [later, first] } else { [first, later] }, 0);
+        sliced(all, 0, is_reversed.into(), later.dim(0))
+    };
+    (0..first.dim(0)).map(earlier).collect()
 }
 
 /// Whether each step is within each sequence, as `[time, batch, 1]`.
-pub(super) fn within(lengths: Tensor, time: usize) -> Tensor {
+pub(crate) fn within(lengths: Tensor, time: usize) -> Tensor {
     less(iota(DataType::I64, time, 2), reshape_axes(lengths, 1, 0, &[1]))
 }
 
@@ -261,6 +265,7 @@ pub(crate) fn joined(parts: impl IntoIterator<Item = Tensor>, axis: usize) -> Te
     concatenate(&Vec::from_iter(parts.into_iter().map(|part| reshape_axes(part, axis, 0, &[1]))), axis)
 }
 
-fn unstacked(x: Tensor) -> Vec<Tensor> {
+/// Undoes [`joined`] along the first axis.
+pub(crate) fn unstacked(x: Tensor) -> Vec<Tensor> {
     (0..x.dim(0)).map(|position| picked(x, 0, position)).collect()
 }

@@ -54,15 +54,6 @@ pub(super) fn record(kind: Kind, inputs: &[Tensor], outputs: &[TensorInfo], orig
     results.into_iter().zip(outputs).map(|(result, info)| cast(result, info.data_type())).collect()
 }
 
-/// Whether the ops that are being recorded keep halves in `f32`.
-pub fn has_excess_precision() -> bool {
-    let is_marked = |recorder: &mut recorder::Recorder| {
-        let precision = recorder.origin("", std::panic::Location::caller()).marks.precision;
-        recorder.settings.excess_precision && precision == Some(Precision::Excess)
-    };
-    recorder::with(is_marked).unwrap_or(false)
-}
-
 /// The `f32`s that were rounded to give this tensor, and that marked ops read in its place.
 pub fn unrounded(tensor: Tensor) -> Option<Tensor> {
     let (node, inputs) = holds_halves(tensor).then(|| tensor.producer())??;

@@ -27,7 +27,7 @@ pub use apply::{asserted, constant, gradient, primitive, record, training};
 pub use builder::Builder;
 pub use call::{apply, call};
 pub use control::{Subgraph, cond, repeat, while_loop};
-pub use excess_precision::{has_excess_precision, unrounded};
+pub use excess_precision::unrounded;
 pub use graphs::{add_metadata, has_attention, input, local, open_graph, output, recorded_between, replicas, trace};
 pub use infer::{expand, expansion};
 pub use model::{Dimension, Model, TensorSpec};

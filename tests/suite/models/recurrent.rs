@@ -82,6 +82,29 @@ fn a_gated_layer_in_both_directions_passes_the_gradient_check() -> Result<()> {
 }
 
 #[test]
+fn peepholes_and_other_activations_pass_the_gradient_check_in_memory_linear_in_the_length() -> Result<()> {
+    let functions = ["Softsign", "ScaledTanh", "Elu", "Sigmoid", "Tanh", "Softplus"];
+    let names = [&NAMES[..], &["p"]].concat();
+    let node = node(&format!("y, last, cell = LSTM({})", names.join(", "))).with("direction", "bidirectional");
+    let node = node.bytes(5, Message::default().bytes(1, "activations").each(9, functions).int(20, 8));
+    let custom = onnx::from_bytes(
+        model(graph(&names, [node.with("activation_beta", [0.5f32])], &["y", "last", "cell"])).as_ref(),
+    )?;
+    let peepholes = Array2::from_shape_fn((2, 6), |(way, unit)| (way * 6 + unit) as f32 / 9. - 0.5);
+    GradientCheck::new(custom).run(&[inputs(4, 2, [3, 3, 2]), vec![peepholes.into()]].concat()[..])?;
+
+    // The gates of all steps take 1 MiB.
+    let (inputs, mut options) = (inputs(4, 1, [1024, 4, 16]), SessionOptions::default());
+    options.memory_budget = Some(8 << 20);
+    let model = with_gradients(&layer("LSTM", "forward", true)?, &inputs)?;
+    InferenceSession::builder(model, &Device::cpu())
+        .options(options)
+        .build()?
+        .call::<Vec<TensorData>>(&inputs[..])
+        .map(drop)
+}
+
+#[test]
 fn no_steps_leave_the_first_state() -> Result<()> {
     let inputs = inputs(4, 2, [0, 2, 3]);
     let model = with_gradients(&layer("LSTM", "bidirectional", false)?, &inputs)?;

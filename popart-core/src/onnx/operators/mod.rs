@@ -1,6 +1,7 @@
 //! What each op of a file means, in each opset, as graph code. Related ops share a file.
 
 mod casts;
+mod cells;
 mod control;
 mod creation;
 mod detection;
