@@ -3,12 +3,12 @@
 
 scripts/check_exports.py FOLDER...
 
-Each folder has a model.onnx, and its inputs and outputs in sample.safetensors. `cargo test` leaves such folders in
-target/tmp/exports, and the `finetune` example writes one.
+Each folder has a model.onnx, and inputs and outputs of any sizes in sample*.safetensors. The file must refuse the inputs
+in refused*.safetensors. `cargo test` leaves such folders in target/tmp/exports, and the `finetune` example writes one.
 """
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import onnx
@@ -20,23 +20,36 @@ TOLERANCES = {".f16": 4e-3, ".bf16": 2e-2}
 TOLERANCE = 1e-5
 
 
-def faults(folder: Path) -> list[str]:
-    sample = load_file(folder / "sample.safetensors")
+def stored(sample: Path, values: Iterable[onnx.ValueInfoProto]) -> Arrays:
+    arrays = load_file(sample)
+    return {it.name: arrays[it.name] for it in values if it.name in arrays}
 
-    def stored(values: Iterable[onnx.ValueInfoProto]) -> Arrays:
-        return {it.name: sample[it.name] for it in values}
 
+def faults(folder: Path) -> Iterator[str]:
     path = folder / "model.onnx"
     graph = onnx.load(path).graph
     try:
         onnx.checker.check_model(path, full_check=True)
-        results = run_onnxruntime(path)(stored(graph.input))
+        run = run_onnxruntime(path, log_level=4)
     except Exception as error:  # noqa: BLE001 (their errors share no other class)
-        return [str(error)]
-    pairs = zip(stored(graph.output).items(), results, strict=True)
-    errors = {name: difference([theirs], [ours]) for (name, ours), theirs in pairs}
-    limit = TOLERANCES.get(folder.suffix, TOLERANCE)
-    return [f"{name} differs by {error:.1e}" for name, error in errors.items() if error > limit]
+        yield str(error)
+        return
+    samples = sorted(folder.glob("sample*.safetensors"))
+    if not samples:
+        yield "there is no sample"
+    for sample in [*samples, *folder.glob("refused*.safetensors")]:
+        try:
+            results = run(stored(sample, graph.input))
+        except Exception as error:  # noqa: BLE001
+            if sample in samples:
+                yield f"{sample.stem}: {error}"
+            continue
+        if sample not in samples:
+            yield f"{sample.stem} is accepted"
+            continue
+        for (name, ours), theirs in zip(stored(sample, graph.output).items(), results, strict=True):
+            if (distance := difference([theirs], [ours])) > TOLERANCES.get(folder.suffix, TOLERANCE):
+                yield f"{sample.stem}: {name} differs by {distance:.1e}"
 
 
 def main() -> int:

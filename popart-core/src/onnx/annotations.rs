@@ -8,7 +8,7 @@ const IPU_NUMBER: &str = "__ipu_number";
 const RECOMPUTE: &str = "__recompute_output_in_backward_pass";
 const PARTIALS_TYPE: &str = "__partials_type";
 const AVAILABLE_MEMORY: &str = "__available_memory";
-const OUTPUT_TYPE: &str = "__output_type";
+pub const OUTPUT_TYPE: &str = "__output_type";
 /// This one is popart's own. It marks a `Cast` that an export made of a part of another op, and that nobody asked for.
 const IMPLICIT_CAST: &str = "__implicit_cast";
 

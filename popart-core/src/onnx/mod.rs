@@ -14,6 +14,7 @@ mod tensors;
 
 use std::path::Path;
 
+use export::Original;
 pub(crate) use export::to_bytes;
 use file::{MODEL, about};
 pub use operators::supported_ops;
@@ -39,7 +40,7 @@ pub fn load_and_inspect(path: &Path) -> Result<(Model, Summary)> {
 
 /// As [`load`], from a file's content.
 pub fn from_bytes(bytes: &[u8]) -> Result<Model> {
-    Ok(supported(import::import(&file::decode(bytes, MODEL)?, None)?)?.0)
+    Ok(supported(import(file::decode(bytes, MODEL)?, None)?)?.0)
 }
 
 /// Describes a file, even one that needs what is unsupported.
@@ -55,7 +56,14 @@ fn read(path: &Path) -> Result<(Model, Summary)> {
         let hint = found.map_or_else(String::new, |file| format!(", such as {}", file.display()));
         bail!("it is a folder; give the model's .onnx file{hint}");
     }
-    import::import(&file::read(path, MODEL)?, path.parent())
+    import(file::read(path, MODEL)?, path.parent())
+}
+
+/// The model keeps what an export needs of its file.
+fn import(mut file: proto::Model, folder: Option<&Path>) -> Result<(Model, Summary)> {
+    Original::read_tensors(&mut file, folder);
+    let (model, summary) = import::import(&file, folder)?;
+    Ok((Original::new(file, &summary).into_iter().fold(model, Model::with_source), summary))
 }
 
 /// Reads a `TensorProto` file.

@@ -30,6 +30,13 @@ pub struct Model {
     pub functions: Vec<Function>,
 }
 
+impl Model {
+    /// The same, with popart as the program that wrote it.
+    pub fn by_popart(self) -> Self {
+        Self { producer_name: "popart".into(), producer_version: env!("CARGO_PKG_VERSION").into(), ..self }
+    }
+}
+
 #[derive(Clone, Message)]
 pub struct Opset {
     #[prost(string, tag = "1")]
@@ -68,10 +75,15 @@ pub struct Graph {
     pub name: String,
     #[prost(message, repeated, tag = "5")]
     pub initializer: Vec<Tensor>,
+    #[prost(bytes = "vec", tag = "10")]
+    pub doc_string: Vec<u8>,
     #[prost(message, repeated, tag = "11")]
     pub input: Vec<ValueInfo>,
     #[prost(message, repeated, tag = "12")]
     pub output: Vec<ValueInfo>,
+    /// Each is a [`ValueInfo`], which is only passed on.
+    #[prost(bytes = "vec", repeated, tag = "13")]
+    pub value_info: Vec<Vec<u8>>,
     #[prost(message, repeated, tag = "15")]
     pub sparse_initializer: Vec<SparseTensor>,
 }
@@ -245,6 +257,8 @@ pub struct Tensor {
     pub fields: TensorFields,
     /// Bytes, or the error of finding no room for them.
     pub raw_data: Option<crate::types::Result<TensorData>>,
+    /// Whether those have been read from the external file that the fields name.
+    pub is_read_in: bool,
 }
 
 impl Tensor {

@@ -15,7 +15,7 @@ pub fn decode(tensor: &proto::Tensor, folder: Option<&Path>) -> Result<TensorDat
     let info = info(fields.data_type, &fields.dims)?;
     let size = stored_size(&info);
     let stored = match &tensor.raw_data {
-        _ if fields.is_external => external(&fields.external_data, size, folder)?,
+        _ if fields.is_external && !tensor.is_read_in => external(&fields.external_data, size, folder)?,
         Some(bytes) => bytes.clone()?,
         None => listed(fields, &info)?,
     };
@@ -24,6 +24,18 @@ pub fn decode(tensor: &proto::Tensor, folder: Option<&Path>) -> Result<TensorDat
         DataType::Bool => TensorData::from_bytes(info, stored.bytes()),
         narrow if bits(narrow) < 8 => unpack(stored.bytes(), info),
         _ => Ok(stored.reinterpreted(info)),
+    }
+}
+
+/// Makes a tensor's data its raw data, wherever they were. If they are broken, [`decode`] will say so.
+pub fn read_in(tensor: &mut proto::Tensor, folder: Option<&Path>) {
+    if (tensor.fields.is_external || tensor.raw_data.is_none())
+        && let Ok(data) = decode(tensor, folder)
+    {
+        let fields = &mut tensor.fields;
+        (fields.float_data, fields.double_data, fields.int32_data, fields.int64_data, fields.uint64_data) =
+            Default::default();
+        (tensor.raw_data, tensor.is_read_in) = (encode("", &data).raw_data, true);
     }
 }
 
@@ -61,7 +73,7 @@ pub fn encode(name: &str, data: &TensorData) -> proto::Tensor {
     let fields =
         proto::TensorFields { name: name.into(), dims, data_type: code(data.data_type()), ..Default::default() };
     let raw_data = if bits(data.data_type()) < 8 { pack(data) } else { Ok(data.clone()) };
-    proto::Tensor { fields, raw_data: Some(raw_data) }
+    proto::Tensor { fields, raw_data: Some(raw_data), is_read_in: false }
 }
 
 /// What an initializer becomes in a session.

@@ -1,6 +1,7 @@
 //! Normalisation of `[batch, channels, spatial…]`, with a weight and a bias for each channel.
 
 use super::prelude::*;
+use super::running_norm::{RunningNorm, across};
 use crate::trace::{assign, cond, current, training};
 
 /// Refuses an input `name` that hasn't one element for each channel of `x`.
@@ -15,11 +16,6 @@ const fn per_channel(name: &str, input: Option<Shape>, x: Shape) -> Ruling {
         }
         _ => Accept(x),
     }
-}
-
-/// A vector, shaped to broadcast along the channels of `x`.
-fn across(vector: Tensor, x: Tensor) -> Tensor {
-    reshape_axes(widened(vector), 1, 0, &vec![1; x.rank() - 2])
 }
 
 /// Each channel with a mean of 0 and a variance of 1, times `weight`, plus `bias`.
@@ -56,8 +52,6 @@ impl Expand for BatchNorm {
     fn expand(&self, (x, mean, variance, weight, bias): Self::Inputs) -> Tensor {
         let (wide, momentum) = (widened(x), self.momentum);
         require!((0.0..=1.0).contains(&momentum), "`momentum` is {momentum}, but must be from 0 to 1");
-        let factor = |variance: Tensor| weight.map_or(1.into(), |it| across(it, x)) / sqrt(variance + self.eps);
-        let shifted = |y: Tensor| bias.map_or(y, |bias| y + across(bias, x));
         let track = |running: Tensor, batch: Tensor| {
             let (running, batch) = (current(running), detach(reshaped(batch, &running.dims())));
             assign(running, in_full_precision(running, |running| running * (1.0 - momentum) + batch * momentum));
@@ -71,13 +65,11 @@ impl Expand for BatchNorm {
             let spread = averaged(square(deviation), &axes);
             track(mean, centre);
             track(variance, spread * (samples / (samples - 1.0)));
-            shifted(deviation * factor(spread))
+            let y = deviation * (weight.map_or(1.into(), |it| across(it, x)) / sqrt(spread + self.eps));
+            converted(bias.map_or(y, |bias| y + across(bias, x)), x.data_type())
         };
-        let by_running = || {
-            let factor = factor(across(current(variance), x));
-            wide * factor + shifted(-across(current(mean), x) * factor)
-        };
-        converted(cond(training(), by_batch, by_running), x.data_type())
+        let by_running = || RunningNorm { eps: self.eps }.apply((x, current(mean), current(variance), weight, bias));
+        cond(training(), by_batch, by_running)
     }
 }
 

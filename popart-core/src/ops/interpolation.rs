@@ -2,7 +2,8 @@
 
 use super::choices::choices;
 use super::prelude::*;
-use crate::trace::or_fail;
+use crate::trace::{Infer, or_fail};
+use crate::types::{Result, ensure};
 
 choices!(Interpolation: Nearest = "nearest", Linear = "linear" | "bilinear", Cubic = "cubic" | "bicubic");
 
@@ -22,16 +23,25 @@ pub struct Resize {
     antialias: bool,
 }
 
+impl Infer for Resize {
+    fn infer(&self, x: TensorInfo) -> Result<TensorInfo> {
+        let is_nearest = self.mode.parse::<Interpolation>()? == Interpolation::Nearest;
+        ensure!(self.size.len() <= x.rank(), "`size` is {:?}, too long for {x}", self.size);
+        let is_filtered = self.align_corners || self.antialias;
+        ensure!(!is_nearest || !is_filtered, "`align_corners` and `antialias` mean nothing in mode \"nearest\"");
+        Ok(x.with_shape([&x.shape()[..x.rank() - self.size.len()], &self.size].concat()))
+    }
+}
+
 impl Expand for Resize {
     fn expand(&self, x: Tensor) -> Tensor {
-        let (Some(mode), Some(first)) = (or_fail(self.mode.parse()), x.rank().checked_sub(self.size.len())) else {
-            return fail(Error::new(format!("`size` is {:?}, too long for {}", self.size, x.info())));
-        };
-        if mode == Interpolation::Nearest && (self.align_corners || self.antialias) {
-            return fail(Error::new("`align_corners` and `antialias` mean nothing in mode \"nearest\""));
-        }
+        let Some(mode) = or_fail(self.mode.parse()) else { return x };
+        let first = x.rank() - self.size.len();
         let along = |x: Tensor, (axis, &length): (usize, &usize)| {
             let (from, to) = (x.dims()[axis] as f64, length as f64);
+            if from == to {
+                return x;
+            }
             let filter = Filter {
                 mode,
                 cubic: if self.antialias { -0.5 } else { -0.75 },

@@ -82,7 +82,7 @@ pub(super) const fn ceiled(window: WindowAxis, length: usize) -> WindowAxis {
 }
 
 /// The window of attributes that [`Sliding::check`] has accepted.
-pub(super) fn window(axes: usize, [size, stride, padding, dilation]: [&[usize]; 4]) -> Window {
+pub(crate) fn window(axes: usize, [size, stride, padding, dilation]: [&[usize]; 4]) -> Window {
     let values = |list: &[usize]| list.iter().map(|&number| Value::from_dim(Dim::Known(number))).collect::<Vec<_>>();
     let lists = [size, stride, padding, dilation].map(values);
     let [size, stride, padding, dilation] = lists.each_ref().map(|list| Value::List(list));

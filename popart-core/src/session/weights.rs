@@ -7,7 +7,7 @@ use super::random::Stream;
 use super::store::Store;
 use super::{Arrays, Session};
 use crate::ir::{Graph, RANDOM_KEY, Variable, first_random_key};
-use crate::trace::{Dimension, Settings, TensorSpec, Values};
+use crate::trace::{Dimension, Model, Settings, TensorSpec, Values};
 use crate::training::names;
 use crate::types::{DataType, RemoteBuffer, Result, TensorData, TensorInfo, bail, ensure, lock, near_miss};
 
@@ -90,13 +90,13 @@ impl Session {
         lock(&self.shared.catalogue).numbers.get(name).copied().filter(|&number| number < self.store.slots.len())
     }
 
-    /// The model's own graph in evaluation mode, and the weights and buffers as they are now.
-    pub(crate) fn evaluation_graph(&mut self, inputs: &[TensorInfo]) -> Result<(Graph, Values)> {
+    /// A model's own graph in evaluation mode, and the weights and buffers as they are now.
+    pub(crate) fn evaluation_graph(&mut self, model: &Model, inputs: &[TensorInfo]) -> Result<(Graph, Values)> {
         self.discover_variables()?;
         let mut values = self.values(&[])?;
         let settings =
             Settings { training: Some(false), values: Some(Arc::new(values.clone())), ..Settings::default() };
-        let graph = self.model().trace(&self.model().spread(inputs)?, settings)?;
+        let graph = model.trace(&model.spread(inputs)?, settings)?;
         self.accept_variables(&graph.declarations())?;
         graph.variables().filter(|(it, _)| !is_saved(it)).for_each(|(it, _)| _ = values.variables.remove(&it.name));
         Ok((graph, values))

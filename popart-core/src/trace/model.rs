@@ -1,15 +1,16 @@
 //! A recipe for a graph, which is traced again for each new set of input shapes.
 
+use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Settings, contain, input, or_fail, output, replay, trace};
+use super::{Settings, attempt, contain, fail, input, or_fail, output, replay, trace};
 use crate::ir::{Graph, Ir, Port, Tensor};
-use crate::types::{DataType, Error, Result, TensorInfo, bail, ensure, near_miss};
+use crate::types::{DataType, Error, ErrorKind, Result, TensorInfo, bail, ensure, near_miss};
 
 /// A graph for any shapes that its inputs allow. `graph!`, [`Builder`](super::Builder) and ONNX files all give one.
 #[derive(Clone)]
-pub struct Model(Arc<Recipe<Body>>);
+pub struct Model(Arc<Recipe<Body>>, Option<Arc<dyn Any + Send + Sync>>);
 
 type Body = dyn Fn(Vec<Option<Tensor>>) -> Vec<Tensor> + Send + Sync;
 
@@ -94,7 +95,26 @@ impl Model {
         outputs: Vec<String>,
         body: impl Fn(Vec<Option<Tensor>>) -> Vec<Tensor> + Send + Sync + 'static,
     ) -> Self {
-        Self(Arc::new(Recipe { name: name.into(), inputs, outputs, body }))
+        Self(Arc::new(Recipe { name: name.into(), inputs, outputs, body }), None)
+    }
+
+    /// The same, keeping what it was made from.
+    pub(crate) fn with_source(self, source: impl Any + Send + Sync) -> Self {
+        Self(self.0, Some(Arc::new(source)))
+    }
+
+    /// What it was made from, if that is a `T`.
+    pub(crate) fn source<T: Any>(&self) -> Option<&T> {
+        self.1.as_ref()?.downcast_ref()
+    }
+
+    /// A model with the same inputs and variables and no outputs, which stops where a shape depends on an input's value.
+    pub(crate) fn declarations(&self) -> Self {
+        let recipe = self.0.clone();
+        Self::new(self.name(), self.inputs().to_vec(), Vec::new(), move |inputs| {
+            let outcome = attempt(|| (recipe.body)(inputs));
+            outcome.err().filter(|error| error.kind() != ErrorKind::NeedsValues).into_iter().map(fail).collect()
+        })
     }
 
     /// Its name.

@@ -9,7 +9,7 @@ use syn::{
     Block, Expr, FnArg, GenericParam, Generics, ItemFn, Pat, Result, ReturnType, Stmt, WherePredicate, parse_quote,
 };
 
-use super::forms;
+use super::{forms, literals};
 use crate::paths::local;
 use crate::syntax::names;
 use crate::syntax::signature::{self, Parameter, Role, Signature};
@@ -118,12 +118,16 @@ impl Function {
             let statements = &block.stmts;
             (TokenStream::new(), quote!(#(#statements)*))
         };
+        let literals = Vec::from_iter(literals::compared_in(&self.item.block));
+        let noted = (!literals.is_empty() && sig.constness.is_none())
+            .then(|| quote!(__popart::compares_with(&[#(#literals),*]);));
         quote! {
             #(#attrs)* #extra_attrs
             #[allow(unused_qualifications)]
             #vis #sig {
                 #[allow(unused_imports)]
                 use #private::{self as __popart, Storable as _, Subscriptable as _};
+                #noted
                 #body
             }
         }

@@ -7,6 +7,7 @@
 mod body;
 mod forms;
 mod function;
+mod literals;
 mod lookup;
 mod shape_check;
 mod twin;

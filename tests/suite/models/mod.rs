@@ -13,6 +13,7 @@ mod halves;
 mod import;
 mod meanings;
 mod message;
+mod open;
 mod portable;
 mod profile;
 mod recurrent;

@@ -17,6 +17,7 @@ pub const TESTED_ELSEWHERE: &[(&str, &str)] = &[
     ("compaction.rs", "ops/selections.rs"),
     ("suppression.rs", "ops/selections.rs"),
     ("dot_product.rs", "the lines of `attention`"),
+    ("running_norm.rs", "the lines of `batch_norm`"),
     ("recurrence.rs", "the lines of `rnn`, `gru` and `lstm`, and models/recurrent.rs"),
 ];
 

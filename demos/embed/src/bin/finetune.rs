@@ -48,7 +48,7 @@ struct Arguments {
     /// How many sentences each update sees
     #[arg(long, value_name = "N", default_value = "8")]
     batch: NonZeroUsize,
-    /// How many tokens of a sentence are read. The export takes one sentence, padded to this length
+    /// How many tokens of a sentence are read
     #[arg(long, value_name = "N", default_value_t = 128, value_parser = clap::value_parser!(u16).range(3..))]
     tokens: u16,
     /// A folder with tokenizer.json, and model.onnx or onnx/model.onnx [default: fetch Xenova/all-MiniLM-L6-v2]
@@ -113,11 +113,11 @@ fn run(Arguments { file, output, layers, steps, batch, tokens, model }: Argument
 
     let mut session = InferenceSession::new(classify::model(&body, classes.len()), &Device::cpu())?;
     session.write_weights(&training.read_weights()?)?;
-    let padded = |rows: Array2<i64>| Array2::from_shape_fn((1, tokens.into()), |at| *rows.get(at).unwrap_or(&0));
-    let [ids, mask] = [ids, mask].map(padded).map(TensorData::from);
+    let first = Vec::from_iter(0..batch.get().min(labels.len()));
+    let [ids, mask] = [ids, mask].map(|rows| TensorData::from(rows.select(Axis(0), &first)));
     let infos = [ids.info().clone(), mask.info().clone()];
 
-    // What another runtime should make of the first sentence.
+    // What another runtime should make of the first batch.
     let scores: TensorData = session.call((&ids, &mask))?;
     let sample = Arrays::from_iter([("input_ids", ids), ("attention_mask", mask), ("output_0", scores)]);
     let path = output.write(|folder| {
@@ -125,7 +125,7 @@ fn run(Arguments { file, output, layers, steps, batch, tokens, model }: Argument
         fs::write(folder.join(LABELS), classes.join("\n") + "\n")?;
         Ok(sample.save(folder.join(SAMPLE))?)
     })?;
-    println!("{}: it takes {}, and scores {classes:?}", path.display(), infos[0]);
+    println!("{}: it scores {classes:?}", path.display());
     Ok(())
 }
 

@@ -12,7 +12,7 @@ use crate::types::{Origin, Result, Source};
 pub struct NodeNames(FxHashMap<String, usize>);
 
 impl NodeNames {
-    fn claim(&mut self, wanted: &str) -> String {
+    pub fn claim(&mut self, wanted: &str) -> String {
         let mut name = wanted.to_owned();
         while self.0.contains_key(&name) {
             let number = self.0.entry(wanted.into()).and_modify(|number| *number += 1).or_default();

@@ -1,32 +1,42 @@
 //! From a model to a file's messages.
 //!
-//! The model is expanded to primitives, so every op is covered by a few cases. `portable` rewrites those that ONNX
-//! lacks, and `writer` and `primitives` name the rest. Only ops that don't expand keep their own identifiers.
+//! A loaded file is written again as it was, by `original`. Any other model is traced. `portable` expands all but the
+//! `standard` ops to primitives that ONNX has, `open` finds how the graph follows the model's dimensions, and `writer`
+//! names the nodes. Only ops that don't expand keep their own identifiers.
 
 mod annotate;
+mod layers;
+mod lengths;
+mod open;
+mod original;
 mod portable;
 mod primitives;
 mod save;
+mod standard;
 mod windows;
 mod writer;
 
 use std::path::Path;
+use std::sync::Arc;
 
+use open::{Design, Dimension, Tracer, generalise};
+pub use original::Original;
 use rustc_hash::FxHashSet;
 
 use super::file::about;
 use super::proto;
 use crate::ir::{Graph, Kind, Node};
-use crate::passes::{lower_to_primitives, prune};
 use crate::session::Session;
-use crate::trace::{Builder, Values};
+use crate::trace::{Builder, Settings, Values};
 use crate::types::{Result, TensorInfo, bail};
 use save::{MAX_MESSAGE, encode, save};
 
 impl Session {
-    /// Writes the model in evaluation mode, with its current weights, as an ONNX file for inputs of these types and
-    /// shapes. Beyond 2 GB, the weights go to a second file, whose name ends in `.data`. Folders are created, a
-    /// failure leaves what was there, and weights that hold NaN don't replace a file.
+    /// Writes the model in evaluation mode, with its current weights, as an ONNX file. `inputs` are samples: the file takes
+    /// any length where the model names a dimension. If the code fixes one, a warning says which line does.
+    ///
+    /// Beyond 2 GB, the weights go to a second file, whose name ends in `.data`. Folders are created, a failure leaves what
+    /// was there, and weights that hold NaN don't replace a file.
     pub fn export_onnx(&mut self, path: impl AsRef<Path>, inputs: &[TensorInfo]) -> Result<()> {
         let model = self.export(inputs)?;
         about(path.as_ref(), |path| save(model, path, MAX_MESSAGE))
@@ -38,8 +48,37 @@ impl Session {
     }
 
     fn export(&mut self, inputs: &[TensorInfo]) -> Result<proto::Model> {
-        let (graph, values) = self.evaluation_graph(inputs)?;
-        export(self.model().name(), &graph, &values)
+        let model = self.model().clone();
+        if let Some(original) = model.source::<Original>() {
+            let given: Vec<_> = model.positions(inputs.len())?.map(|at| model.inputs()[at].name.as_str()).collect();
+            let (declarations, values) = self.evaluation_graph(&model.declarations(), inputs)?;
+            return original.write(&declarations, &values, &given);
+        }
+        let (graph, values) = self.evaluation_graph(&model, inputs)?;
+        check_guards(&graph)?;
+        let settings =
+            Settings { training: Some(false), values: Some(Arc::new(values.clone())), ..Settings::default() };
+        let tracer = Tracer::new(&model, inputs, &graph, settings)?;
+        let (design, objections) = generalise(&tracer);
+        let design = design.map_or_else(|| Design::fixed(portable::rewrite_fixed(graph.clone())?), Ok)?;
+        let mut file = writer::model(model.name(), &design, &tracer.dimensions, &values)?;
+        let fixed = objections.iter().filter_map(|(at, reason)| {
+            let Dimension { name, sample, .. } = &tracer.dimensions[*at];
+            (!name.is_empty()).then(|| format!("the export fixes `{name}` at {sample}: {reason}"))
+        });
+        let notes = Vec::from_iter(fixed.chain(design.notes));
+        notes.iter().for_each(|note| warn(&format!("{}: {note}", model.name())));
+        file.graph.get_or_insert_default().doc_string = notes.join("\n").into();
+        Ok(file)
+    }
+}
+
+/// A program with no logger gets it on standard error, since the file would surprise its users.
+fn warn(text: &str) {
+    const TARGET: &str = "popart::session";
+    match log::logger().enabled(&log::Metadata::builder().level(log::Level::Error).target(TARGET).build()) {
+        true => log::warn!(target: TARGET, "{text}"),
+        false => eprintln!("warning: {text}"),
     }
 }
 
@@ -57,10 +96,10 @@ pub fn to_bytes(name: &str, graph: &Graph, values: &Values) -> Result<Vec<u8>> {
 
 fn export(name: &str, graph: &Graph, values: &Values) -> Result<proto::Model> {
     check_guards(graph)?;
-    writer::model(name, &prune(portable::rewrite(lower_to_primitives(graph, false)?)?), values)
+    writer::model(name, &Design::fixed(portable::rewrite_fixed(graph.clone())?)?, &[], values)
 }
 
-/// A file's shapes are fixed, so they can't follow a variable that changes from run to run.
+/// A trace holds for one value of what decides a shape, so that can't be a variable that changes from run to run.
 fn check_guards(graph: &Graph) -> Result<()> {
     let assigned = |node: &Node| if let Kind::Assign(it) = &node.kind { Some(it.name.clone()) } else { None };
     let assigned: FxHashSet<_> = graph.nodes.iter().filter_map(assigned).collect();

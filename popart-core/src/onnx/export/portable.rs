@@ -1,37 +1,89 @@
-//! Rewrites the primitives that ONNX lacks, or that runtimes lack for some types, in terms of those that they have.
+//! Rewrites a graph in terms of what ONNX has, and of what runtimes have for each type.
 
 use std::f64::consts::PI;
 
-use super::windows;
-use crate::ir::{Control, Graph, Kind, Tensor};
+use super::{standard, windows};
+use crate::ir::{Attribute, Control, Graph, Kind, OpCall, Tensor, Way};
 use crate::ops::basis::*;
+use crate::ops::dot_product::ScaledDotProduct;
 use crate::ops::loops::associative_scan;
+use crate::passes::{Switches, differentiate, prune, simplify};
 use crate::primitives::{Function, PadAxis, Primitive, Reduction};
-use crate::trace::{Expansion, Settings, constant, or_fail, primitive, rebuild, replay};
+use crate::trace::{Op, Settings, constant, expand, or_fail, primitive, rebuild, replay};
 use crate::types::{DataType, Result, TensorData, TensorInfo};
 
-/// A graph of primitives with the same results, each of which is one ONNX op or a few.
-pub fn rewrite(mut graph: Graph) -> Result<Graph> {
-    let (settings, mut has_changed) = (|| Settings { expansion: Expansion::All, ..Settings::default() }, true);
-    // What replaces a primitive may need replacing in turn, but is always simpler.
-    while std::mem::take(&mut has_changed) {
-        graph = rebuild(&graph, settings(), &mut |node, inputs| {
-            let outputs = match &node.kind {
-                Kind::Control(Control::Call(callee)) => replay(callee, inputs, &mut |_, _| None),
-                Kind::Primitive(primitive) => vec![replace(primitive, inputs)?],
-                _ => return None,
-            };
-            has_changed = true;
-            Some(outputs)
-        })?;
-    }
+/// A graph with the same results, of standard ops and of primitives that are each one ONNX op or a few.
+///
+/// It isn't simplified, which would give each size a graph of its own.
+pub fn rewrite(graph: Graph) -> Result<Graph> {
+    let graph = settled(prune(differentiate(graph, false)?), |kind, inputs| match kind {
+        Kind::Primitive(primitive) => Some(vec![replace(primitive, inputs)?]),
+        _ => expansion(kind, inputs, false),
+    })?;
     // This leaves a cast of the kind that it replaces, so it is done once.
-    rebuild(&graph, settings(), &mut |node, inputs| match node.kind {
+    let mut has_casts = false;
+    let graph = rebuild(&prune(graph), settings(), &mut |node, inputs| match node.kind {
         Kind::Primitive(Primitive::Map(Function::Cast(to))) if to.is_integer() && inputs[0].data_type().is_float() => {
+            has_casts = true;
             Some(vec![saturated(inputs[0], to)])
         }
         _ => None,
+    })?;
+    if has_casts { settled(graph, |kind, inputs| expansion(kind, inputs, false)) } else { Ok(graph) }
+}
+
+/// The same for a graph whose shapes are fixed, simplified.
+pub fn rewrite_fixed(graph: Graph) -> Result<Graph> {
+    rewrite(simplify(
+        settled(differentiate(graph, false)?, |kind, inputs| expansion(kind, inputs, true))?,
+        Switches::ALL,
+    )?)
+}
+
+fn settings() -> Settings {
+    Settings { training: Some(false), ..Settings::default() }
+}
+
+/// Replaces nodes until there are none to replace. What replaces one may need replacing in turn, but is always simpler.
+fn settled(mut graph: Graph, rule: impl Fn(&Kind, &[Tensor]) -> Option<Vec<Tensor>>) -> Result<Graph> {
+    let mut has_changed = true;
+    while std::mem::take(&mut has_changed) {
+        graph =
+            rebuild(&graph, settings(), &mut |node, inputs| rule(&node.kind, inputs).inspect(|_| has_changed = true))?;
+    }
+    Ok(graph)
+}
+
+/// What a call of a subgraph is made of, or an op that isn't standard.
+fn expansion(kind: &Kind, inputs: &[Tensor], is_fixed: bool) -> Option<Vec<Tensor>> {
+    let call = match kind {
+        Kind::Control(Control::Call(callee)) => return Some(replay(callee, inputs, &mut |_, _| None)),
+        Kind::Op(call) if call.schema.has(Way::Expand) && call.way.is_none_or(|way| way == Way::Expand) => call,
+        _ => return None,
+    };
+    let operands: Vec<_> = inputs.iter().map(|input| input.info()).collect();
+    // Runtimes refuse some of their ops on empty tensors, which an open graph has only at some sizes.
+    let is_awkward = || operands.iter().any(|it| it.elements() == 0) || standard::reflects_twice(call, &operands);
+    if standard::form(call, &operands).is_some() && !(is_fixed && is_awkward()) {
+        return None;
+    }
+    let expected = call.schema.infer.and_then(|rule| rule(&call.attributes, &call.spread(operands)).ok());
+    Some(match with_offset(call).filter(|_| !is_fixed) {
+        Some(call) => expand(&call, &[inputs, &[scalar(DataType::I64, 0.0)]].concat(), expected),
+        None => expand(call, inputs, expected),
     })
+}
+
+/// Causal attention that has no offset, given room for one. With that its mask is made by ops, whatever its size.
+fn with_offset(call: &OpCall) -> Option<OpCall> {
+    if !std::ptr::eq(call.schema, ScaledDotProduct::schema())
+        || call.attributes.get("causal") != Some(&Attribute::Int(1))
+    {
+        return None;
+    }
+    let mut call = call.clone();
+    call.present.resize(*call.schema.inputs.end(), false);
+    (!std::mem::replace(call.present.last_mut()?, true)).then_some(call)
 }
 
 /// Floats as integers, which stop at the ends of their range and take NaN to 0. ONNX's cast leaves both undefined.
@@ -69,15 +121,6 @@ fn replace(original: &Primitive, inputs: &[Tensor]) -> Option<Tensor> {
         }
         Primitive::Normalize { epsilon, centre } if !centre || x.data_type() == DataType::F64 => {
             Some(in_full_precision(x, |x| expanded_norm(x, epsilon.get(), *centre)))
-        }
-        Primitive::DynamicSlice { axis, size } => {
-            let rows = gather_rows(collapse_around(x, *axis), index_range(inputs[1], *size), false);
-            Some(reshaped(rows, result.shape()))
-        }
-        Primitive::DynamicUpdate { axis } => {
-            let indices = index_range(inputs[2], inputs[1].dims()[*axis]);
-            let operands = [collapse_around(x, *axis), indices, collapse_around(inputs[1], *axis)];
-            Some(reshaped(primitive(Primitive::Scatter { wrap: false, reduction: None }, &operands), result.shape()))
         }
         _ => windows::replace(original, inputs, &result),
     };
@@ -153,6 +196,7 @@ fn in_common_type(original: &Primitive, inputs: &[Tensor], result: &TensorInfo) 
         (Primitive::Gather { .. } | Primitive::RandomBits(_) | Primitive::Scatter { reduction: None, .. }, _) => {
             return None;
         }
+        (Primitive::DynamicSlice { .. } | Primitive::DynamicUpdate { .. }, _) => return None,
         (Primitive::Map(Add | Sub | Mul | Div | Rem | Max | Min | Equal | Less | LessEqual | Abs | Sign), U64) => {
             return None;
         }
@@ -163,7 +207,8 @@ fn in_common_type(original: &Primitive, inputs: &[Tensor], result: &TensorInfo) 
     };
     let is_position = |index| match original {
         Primitive::Map(Select) => index == 0,
-        Primitive::Gather { .. } | Primitive::Scatter { .. } => index == 1,
+        Primitive::Gather { .. } | Primitive::Scatter { .. } | Primitive::DynamicSlice { .. } => index == 1,
+        Primitive::DynamicUpdate { .. } => index == 2,
         _ => false,
     };
     let widen = |(index, &input)| if is_position(index) { input } else { converted(input, common) };
@@ -195,9 +240,4 @@ fn expanded_norm(x: Tensor, epsilon: f64, centre: bool) -> Tensor {
     let last = [x.rank() - 1];
     let x = if centre { x - averaged(x, &last) } else { x };
     x / map(Function::Sqrt, [averaged(x * x, &last) + epsilon])
-}
-
-/// `length` indices from `start` on, as `Gather` takes them.
-fn index_range(start: Tensor, length: usize) -> Tensor {
-    reshaped(converted(start, DataType::I64), &[1, 1, 1]) + iota(DataType::I64, length, 1)
 }

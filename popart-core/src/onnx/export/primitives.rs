@@ -1,10 +1,12 @@
 //! The ONNX ops for each primitive that [`portable`](super::portable) leaves.
 
-use super::writer::Writer;
+use super::open::Formula;
+use super::standard::sliding;
+use super::writer::{Site, Writer};
 use crate::ir::Attributes;
 use crate::onnx::data_types::Code;
-use crate::primitives::{Function, Primitive, Reduction, SliceAxis, Window, WindowAxis};
-use crate::types::{DataType, Result, TensorData, TensorInfo, bail};
+use crate::primitives::{Function, Primitive, Reduction, SliceAxis};
+use crate::types::{DataType, Result, TensorData, bail};
 
 /// The functions that are one ONNX op with no attributes.
 #[rustfmt::skip]
@@ -23,37 +25,50 @@ const PLAIN_OPS: &[(Function, &str)] = {
 
 impl Writer<'_> {
     /// Writes the nodes of a primitive, the last of which gives its result.
-    pub fn primitive(
-        &mut self,
-        primitive: &Primitive,
-        inputs: &[&str],
-        operands: &[TensorInfo],
-        result: &TensorInfo,
-    ) -> Result<String> {
-        let (x, shape, none) = (inputs[0], operands[0].shape(), Attributes::new());
+    pub fn primitive(&mut self, primitive: &Primitive, site: &Site<'_>) -> Result<String> {
+        let inputs = &Vec::from_iter(site.inputs())[..];
+        let (x, sizes, none) = (inputs[0], site.sizes(), Attributes::new());
         let along = |axis: &usize| Attributes::new().with("axis", axis);
         match primitive {
-            Primitive::Map(function) => self.map(*function, inputs, operands[0].data_type()),
-            Primitive::Reshape(shape) => self.shaped("Reshape", x, shape),
-            Primitive::Broadcast(shape) => self.shaped("Expand", x, shape),
+            Primitive::Map(function) => {
+                self.gemm(site).unwrap_or_else(|| self.map(*function, inputs, site.operand(0).data_type()))
+            }
+            Primitive::Reshape(_) => match copying_shape(site) {
+                Some(shape) => self.reshape(x, &shape),
+                None => self.shaped("Reshape", x, site, sizes),
+            },
+            Primitive::Broadcast(_) => self.shaped("Expand", x, site, sizes),
             Primitive::Transpose(order) => self.op("Transpose", &[x], none.with("perm", &order.to_vec())),
-            Primitive::Slice(axes) => self.slice(x, axes),
+            Primitive::Slice(axes) => self.slice(axes, site),
             Primitive::Concat { axis } => self.op("Concat", inputs, along(axis)),
-            Primitive::Pad(axes) => {
-                let pads = self.counts(axes.iter().map(|pad| pad.before).chain(axes.iter().map(|pad| pad.after)))?;
-                let value = self.shaped("Reshape", inputs[1], &[])?;
+            Primitive::Pad(_) => {
+                let pads = Vec::from_iter(sizes.iter().step_by(2).chain(sizes.iter().skip(1).step_by(2)).cloned());
+                let (pads, value) = (self.vector(site, &pads)?, self.reshape(inputs[1], &[])?);
                 self.op("Pad", &[x, &pads, &value], none)
             }
-            Primitive::Gather { .. } if matches!(operands[1].shape(), [1, _, 1]) => {
-                let indices = self.indices(inputs[1], &operands[1], "Reshape", &result.shape()[1..2])?;
+            Primitive::DynamicSlice { axis, .. } => {
+                let places = self.places(site, inputs[1], &sizes[0])?;
+                self.op("Gather", &[x, &places], along(axis))
+            }
+            Primitive::DynamicUpdate { axis } => {
+                let lengths = site.lengths(1);
+                let places = self.places(site, inputs[2], &lengths[*axis])?;
+                let places = self.along_first(&places, lengths.len() - axis)?;
+                let places = self.shaped("Expand", &places, site, &lengths)?;
+                self.op("ScatterElements", &[x, &places, inputs[1]], along(axis))
+            }
+            Primitive::Gather { .. } if matches!(site.operand(1).shape(), [1, _, 1]) => {
+                let indices = self.indices(site).and_then(|indices| self.on_axes("Squeeze", &indices, [0, 2]))?;
                 self.op("Gather", &[x, &indices], along(&1))
             }
             Primitive::Gather { .. } => {
-                let indices = self.indices(inputs[1], &operands[1], "Expand", result.shape())?;
+                let mut lengths = site.lengths(0);
+                lengths[1] = site.lengths(1).swap_remove(1);
+                let indices = self.indices(site).and_then(|indices| self.shaped("Expand", &indices, site, &lengths))?;
                 self.op("GatherElements", &[x, &indices], along(&1))
             }
             Primitive::Scatter { reduction, .. } => {
-                let indices = self.indices(inputs[1], &operands[1], "Expand", operands[2].shape())?;
+                let indices = self.indices(site).and_then(|it| self.shaped("Expand", &it, site, &site.lengths(2)))?;
                 let reduction = reduction.map_or("none", |reduction| names(reduction).1).to_owned();
                 self.op("ScatterElements", &[x, &indices, inputs[2]], along(&1).with("reduction", &reduction))
             }
@@ -65,43 +80,37 @@ impl Writer<'_> {
                 self.op(if *largest { "ArgMax" } else { "ArgMin" }, &[x], along(axis).with("select_last_index", last))
             }
             Primitive::Scan { reduction: Reduction::Sum, axis } => {
-                let axis = self.constant(&TensorData::from_slice([], &[*axis as i64])?)?;
+                let axis = self.integer(site, &(*axis as i64).into())?;
                 self.op("CumSum", &[x, &axis], none)
             }
             Primitive::Sort { axis, descending } => {
-                let count = self.counts([shape[*axis]])?;
+                let count = self.vector(site, &site.lengths(0)[*axis..=*axis])?;
                 Ok(self.node("", "TopK", &[x, &count], 2, &along(axis).with("largest", descending))?.swap_remove(1))
             }
             Primitive::Softmax { axis, log } => self.op(if *log { "LogSoftmax" } else { "Softmax" }, &[x], along(axis)),
             Primitive::Normalize { epsilon, centre: true } => {
-                let ones = self.filled(result.with_shape(&shape[shape.len() - 1..]), 1.0)?;
+                let ones = self.filled(site, &site.lengths(0)[site.result().rank() - 1..], 1.0)?;
                 self.op("LayerNormalization", &[x, &ones], none.with("epsilon", &epsilon.get()))
             }
             Primitive::MatMul => self.op("MatMul", inputs, none),
             Primitive::Conv { window, groups } => self.op("Conv", inputs, sliding(window).with("group", groups)),
-            Primitive::ConvTranspose { window, groups, spatial } => {
-                let unreached = |(axis, &length): (&WindowAxis, &usize)| {
-                    (length + (axis.before + axis.after) as usize - (axis.size - 1) * axis.dilation - 1) % axis.stride
-                };
-                let extra: Vec<_> = window.iter().zip(spatial).map(unreached).collect();
-                self.op("ConvTranspose", inputs, sliding(window).with("group", groups).with("output_padding", &extra))
-            }
             Primitive::Pool { window, reduction: Reduction::Max } => self.op("MaxPool", &[x], sliding(window)),
             Primitive::Pool { window, .. } => {
                 let mean = self.op("AveragePool", &[x], sliding(window).with("count_include_pad", &true))?;
-                let taps = self.filled(result.with_shape([]), window.iter().map(|axis| axis.size as f64).product())?;
+                let taps = self.filled(site, &[], window.iter().map(|axis| axis.size as f64).product())?;
                 self.op("Mul", &[&mean, &taps], none)
             }
-            Primitive::RandomBits(shape) => {
-                let range = none.with("shape", &shape.to_vec()).with("high", &2f64.powi(32));
-                let uniform = self.op("RandomUniform", &[], range.with("dtype", &Code(DataType::F64)))?;
-                self.map(Function::Cast(DataType::U32), &[&uniform], DataType::F64)
+            Primitive::RandomBits(_) => {
+                let shape = self.vector(site, sizes)?;
+                let zeros = self.op("ConstantOfShape", &[&shape], Attributes::new())?;
+                let range = none.with("high", &2f64.powi(32)).with("dtype", &Code(DataType::F64));
+                self.op("RandomUniformLike", &[&zeros], range).and_then(|uniform| self.cast(&uniform, DataType::U32))
             }
             _ => bail!("{primitive:?} has no ONNX form"),
         }
     }
 
-    fn map(&mut self, function: Function, inputs: &[&str], from: DataType) -> Result<String> {
+    pub fn map(&mut self, function: Function, inputs: &[&str], from: DataType) -> Result<String> {
         use DataType::*;
         let none = Attributes::new();
         let (op, attributes) = match function {
@@ -127,41 +136,80 @@ impl Writer<'_> {
         self.op(op, inputs, attributes)
     }
 
-    fn slice(&mut self, x: &str, axes: &[SliceAxis]) -> Result<String> {
-        // An end of -1 would count from the back.
-        let end = |axis: &SliceAxis| axis.start.checked_add_signed(axis.length as isize * axis.step);
-        let starts = self.counts(axes.iter().map(|axis| axis.start))?;
-        let ends = self.integers(axes.iter().map(|axis| end(axis).map_or(i64::MIN, |end| end as i64)))?;
-        let (all, steps) = (self.counts(0..axes.len())?, self.integers(axes.iter().map(|axis| axis.step as i64))?);
-        self.op("Slice", &[x, &starts, &ends, &all, &steps], Attributes::new())
+    pub fn cast(&mut self, x: &str, to: DataType) -> Result<String> {
+        self.map(Function::Cast(to), &[x], to)
     }
 
-    /// Indices in a type that ONNX allows, reshaped or expanded.
-    fn indices(&mut self, indices: &str, info: &TensorInfo, op: &str, shape: &[usize]) -> Result<String> {
-        let indices = match info.data_type() {
-            DataType::I32 | DataType::I64 => indices.into(),
-            other => self.map(Function::Cast(DataType::I64), &[indices], other)?,
+    fn slice(&mut self, axes: &[SliceAxis], site: &Site<'_>) -> Result<String> {
+        let [from, to] = [site.node.inputs[0], site.node.outputs[0]].map(|tensor| site.template.series(tensor));
+        let cut: Vec<_> = (0..axes.len()).filter(|&at| from[at] != to[at] || axes[at].step < 0).collect();
+        let (start, length) = (|at: usize| site.sizes()[2 * at].clone(), |at: usize| site.sizes()[2 * at + 1].clone());
+        // An end of -1 would count from the back, so all that go backwards do.
+        let end = |&at: &usize| match start(at) + length(at) * axes[at].step as i64 {
+            end if axes[at].step < 0 => end - site.lengths(0).swap_remove(at),
+            end => end,
         };
-        self.shaped(op, &indices, shape)
+        let starts = self.vector(site, &Vec::from_iter(cut.iter().map(|&at| start(at))))?;
+        let ends = self.vector(site, &Vec::from_iter(cut.iter().map(end)))?;
+        let steps = self.integers(cut.iter().map(|&at| axes[at].step as i64))?;
+        let is_fixed =
+            cut.iter().all(|&at| site.lengths(0)[at].fixed().and(start(at).fixed()).and(length(at).fixed()).is_some());
+        let cut = self.counts(cut)?;
+        let part = self.op("Slice", &[site.input(0), &starts, &ends, &cut, &steps], Attributes::new())?;
+        // ONNX's slice stops at the end, where it has to fail.
+        if is_fixed {
+            Ok(part)
+        } else {
+            self.shaped("Reshape", &part, site, &Vec::from_iter((0..axes.len()).map(length)))
+        }
     }
 
-    pub fn shaped(&mut self, op: &str, x: &str, shape: &[usize]) -> Result<String> {
-        let shape = self.counts(shape.iter().copied())?;
-        self.op(op, &[x, &shape], Attributes::new())
+    /// `length` indices from `start` on.
+    fn places(&mut self, site: &Site<'_>, start: &str, length: &Formula) -> Result<String> {
+        let start = self.cast(start, DataType::I64).and_then(|start| self.reshape(&start, &[]))?;
+        let steps = self.range(site, length)?;
+        self.op("Add", &[&start, &steps], Attributes::new())
     }
 
-    fn filled(&mut self, info: TensorInfo, value: f64) -> Result<String> {
-        self.constant(&TensorData::from_fn(info, |_| value)?)
+    /// A vector as the first of this many axes.
+    pub fn along_first(&mut self, vector: &str, axes: usize) -> Result<String> {
+        if axes == 1 { Ok(vector.into()) } else { self.on_axes("Unsqueeze", vector, 1..axes) }
     }
 
-    fn counts(&mut self, counts: impl IntoIterator<Item = usize>) -> Result<String> {
+    /// A node's second input, in a type that ONNX allows for indices.
+    fn indices(&mut self, site: &Site<'_>) -> Result<String> {
+        match site.operand(1).data_type() {
+            DataType::I32 | DataType::I64 => Ok(site.input(1).into()),
+            _ => self.cast(site.input(1), DataType::I64),
+        }
+    }
+
+    pub fn reshape(&mut self, x: &str, shape: &[i64]) -> Result<String> {
+        let shape = self.integers(shape.iter().copied())?;
+        self.op("Reshape", &[x, &shape], Attributes::new())
+    }
+
+    /// Writes a `Squeeze` or an `Unsqueeze`.
+    pub fn on_axes(&mut self, op: &str, x: &str, axes: impl IntoIterator<Item = usize>) -> Result<String> {
+        let axes = self.counts(axes)?;
+        self.op(op, &[x, &axes], Attributes::new())
+    }
+
+    pub fn counts(&mut self, counts: impl IntoIterator<Item = usize>) -> Result<String> {
         self.integers(counts.into_iter().map(|count| count as i64))
     }
 
-    fn integers(&mut self, integers: impl Iterator<Item = i64>) -> Result<String> {
-        let integers: Vec<_> = integers.collect();
+    pub fn integers(&mut self, integers: impl IntoIterator<Item = i64>) -> Result<String> {
+        let integers = Vec::from_iter(integers);
         self.constant(&TensorData::from_slice([integers.len()], &integers)?)
     }
+}
+
+/// A reshape's lengths as a constant, if each that varies stays where it is. A 0 then says so.
+fn copying_shape(site: &Site<'_>) -> Option<Vec<i64>> {
+    let [from, to] = [site.node.inputs[0], site.node.outputs[0]].map(|tensor| site.template.series(tensor));
+    let length = |(axis, size): (usize, &Formula)| size.fixed().or((from.get(axis) == to.get(axis)).then_some(0));
+    site.sizes().iter().enumerate().map(length).collect()
 }
 
 /// A reduction's op, and what scatters call it.
@@ -172,11 +220,4 @@ fn names(reduction: Reduction) -> (&'static str, &'static str) {
         Reduction::Max => ("ReduceMax", "max"),
         Reduction::Min => ("ReduceMin", "min"),
     }
-}
-
-fn sliding(window: &Window) -> Attributes {
-    let each = |field: fn(&WindowAxis) -> usize| window.iter().map(field).collect::<Vec<_>>();
-    let pads: Vec<_> = window.iter().map(|axis| axis.before).chain(window.iter().map(|axis| axis.after)).collect();
-    let attributes = Attributes::new().with("kernel_shape", &each(|axis| axis.size)).with("pads", &pads);
-    attributes.with("strides", &each(|axis| axis.stride)).with("dilations", &each(|axis| axis.dilation))
 }

@@ -1,9 +1,10 @@
 //! Sliding windows that ONNX's convolutions and pools can't express, as gathers, scatters and matrix products.
 
-use crate::ir::Tensor;
+use crate::ir::{Attributes, Slots, Tensor};
 use crate::ops::basis::*;
+use crate::ops::{ConvTranspose1d, ConvTranspose2d, ConvTranspose3d};
 use crate::primitives::{Function, Primitive, Reduction, Window, WindowAxis};
-use crate::trace::primitive;
+use crate::trace::{Op, apply, primitive};
 use crate::types::{DataType, TensorInfo};
 
 /// What replaces a primitive that has a window, unless ONNX has it as it is.
@@ -19,6 +20,11 @@ pub fn replace(original: &Primitive, inputs: &[Tensor], result: &TensorInfo) -> 
     let product = |left, right| primitive(Primitive::MatMul, &[left, right]);
     let zero = || scalar(x.data_type(), 0.0);
     let replacement = match original {
+        Primitive::ConvTranspose { window, groups, spatial }
+            if is_common(window) && x.data_type() != DataType::BF16 =>
+        {
+            return Some(transposed_convolution(x, last, window, *groups, spatial));
+        }
         Primitive::Unfold { window } => im2col(x, last, window),
         Primitive::Fold { window, .. } => col2im(x, window, result.shape()),
         Primitive::Pool { window, reduction } if !is_common(window) => {
@@ -44,6 +50,22 @@ pub fn replace(original: &Primitive, inputs: &[Tensor], result: &TensorInfo) -> 
         _ => return None,
     };
     Some(reshaped(replacement, result.shape()))
+}
+
+/// The standard op, whose attributes stay the same from size to size, as `spatial` doesn't.
+fn transposed_convolution(x: Tensor, weights: Tensor, window: &Window, groups: usize, spatial: &[usize]) -> Tensor {
+    let unreached = |(axis, &length): (&WindowAxis, &usize)| {
+        (length + (axis.before + axis.after) as usize - (axis.size - 1) * axis.dilation - 1) % axis.stride
+    };
+    let each = |field: fn(&WindowAxis) -> usize| window.iter().map(field).collect::<Vec<_>>();
+    let attributes = Attributes::new()
+        .with("stride", &each(|axis| axis.stride))
+        .with("padding", &Vec::from_iter(window.iter().flat_map(|axis| [axis.before, axis.after])))
+        .with("output_padding", &Vec::from_iter(window.iter().zip(spatial).map(unreached)))
+        .with("dilation", &each(|axis| axis.dilation))
+        .with("groups", &groups);
+    let schema = [ConvTranspose1d::schema, ConvTranspose2d::schema, ConvTranspose3d::schema][window.len() - 1]();
+    Slots::from_list(apply(schema, attributes, vec![Some(x), Some(weights), None]))
 }
 
 /// Weights as `[groups, filters / groups, the rest]`.

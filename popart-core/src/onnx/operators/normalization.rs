@@ -4,6 +4,7 @@ use super::prelude::*;
 use super::reductions::{lp_norm, spatial_axes};
 use super::views::as_matrix;
 use crate::onnx::operators::table::Statistic;
+use crate::ops::running_norm::RunningNorm;
 use crate::primitives::WindowAxis;
 
 const FLOAT: Code = Code(DataType::F32);
@@ -46,8 +47,13 @@ operators! {
     LayerNormalization 17 (node: Node, x, scale, bias: Option<Tensor>)
     [axis: i64 = -1, epsilon: f64 = 1e-5, stash_type: Code = FLOAT] => {
         let axis = resolve_axis(x, axis);
-        let y = standardized(x, axis, epsilon, true, stash_type) * scale;
-        let mut outputs = vec![bias.map_or(y, |bias| y + bias)];
+        let y = if stash_type.0 == DataType::F64 {
+            let y = standardized(x, axis, epsilon, true, stash_type) * scale;
+            bias.map_or(y, |bias| y + bias)
+        } else {
+            LayerNorm::new().axis(axis).eps(epsilon).apply((x, Some(scale), bias))
+        };
+        let mut outputs = vec![y];
         if node.output_count() > 1 {
             let (mean, variance) = moments(converted(x, stash_type.0), &(axis..x.rank()).collect::<Dims>());
             outputs.extend([mean, rsqrt(variance + epsilon)]);
@@ -137,6 +143,11 @@ pub fn batch_normalized(
     momentum: Option<f64>,
     is_spatial: bool,
 ) -> Result<Vec<Tensor>> {
+    let is_per_channel = |it: &Tensor| x.rank() > 1 && it.info() == x.info().with_shape([x.dim(1)]);
+    if momentum.is_none() && is_spatial && parameters.iter().all(is_per_channel) {
+        let [scale, bias, mean, variance] = parameters;
+        return Ok(vec![RunningNorm { eps: epsilon }.apply((x, mean, variance, Some(scale), Some(bias)))]);
+    }
     let (data_type, wide) = (x.data_type(), widened(x));
     let x = if x.rank() == 1 { reshaped(wide, &[x.dim(0), 1]) } else { wide };
     let fit = |at: usize| match converted(parameters[at], x.data_type()) {

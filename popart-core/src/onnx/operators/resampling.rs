@@ -143,6 +143,9 @@ impl Resizing {
         if lines.iter().all(|line| line.from == line.to && line.region == [0.0, 1.0]) {
             return x;
         }
+        if let Some(op) = self.as_op(x, lines) {
+            return op.apply(x);
+        }
         let changed = || lines.iter().filter(|line| line.scale != 1.0 || line.region != [0.0, 1.0]);
         let resize = |x| changed().fold(x, |x, line| self.along(x, line));
         let y = match self.filter.mode {
@@ -156,6 +159,26 @@ impl Resizing {
             let info = TensorInfo::new(DataType::Bool, [&[line.to], &vec![1; y.rank() - line.axis - 1][..]].concat());
             select(constant_from_fn(info, |at| is_inside(at).into()), y, scalar(y.data_type(), self.outside))
         })
+    }
+
+    /// The `resize` that does the same, if there is one. An export keeps that op whole, and so keeps its sizes open.
+    fn as_op(&self, x: Tensor, lines: &[Stretch]) -> Option<Resize> {
+        let Filter { mode, cubic, excludes_outside, .. } = self.filter;
+        let is_single = |line: &Stretch| line.to == 1 && line.from > 1;
+        let aligns_corners = match (mode, self.coordinates) {
+            (Interpolation::Nearest, Coordinates::Asymmetric) if self.nearest == Nearest::Floor => false,
+            (Interpolation::Nearest, _) => return None,
+            (_, Coordinates::HalfPixel) => false,
+            (_, Coordinates::Pytorch) if !lines.iter().any(is_single) => false,
+            (_, Coordinates::AlignCorners) => true,
+            _ => return None,
+        };
+        let is_exact =
+            |line: &Stretch| line.scale == line.to as f64 / line.from as f64 && (line.axis > 1 || line.scale == 1.0);
+        let is_plain = x.data_type().is_float() && cubic == -0.75 && !excludes_outside && !self.antialias;
+        let length = |axis| lines.iter().find(|line| line.axis == axis).map_or(x.dims()[axis], |line| line.to);
+        let op = Resize::new(Vec::from_iter((2..x.rank()).map(length))).mode(mode.word()).align_corners(aligns_corners);
+        (is_plain && lines.iter().all(is_exact)).then_some(op)
     }
 
     fn along(&self, x: Tensor, line: &Stretch) -> Tensor {

@@ -1,0 +1,46 @@
+//! The checks by which a file refuses sizes that the model refuses, where none of its ops would.
+
+use super::fit::{Series, gcd, tie, varies};
+use super::formula::Formula;
+use super::tracer::Dimension;
+use crate::primitives::Function;
+
+pub struct Limit {
+    /// It is 0 within the limit, and otherwise positive.
+    pub excess: Formula,
+    /// What a runtime's error should say.
+    pub text: String,
+}
+
+impl Limit {
+    pub fn excludes(&self, sizes: &[usize]) -> bool {
+        self.excess.at(sizes, &|_, _| 0) != 0.0
+    }
+}
+
+/// Limits that hold for all the sizes that the file gets right, of which each dimension has a series.
+pub fn candidates(dimensions: &[Dimension], series: &[Series]) -> Vec<Limit> {
+    let mut limits = Vec::new();
+    for (number, sizes) in series.iter().enumerate().filter(|(_, sizes)| varies(sizes)) {
+        let (size, name) = (Formula::Dimension(number), &dimensions[number].name);
+        let mut add = |excess, rule: String| {
+            limits.push(Limit {
+                excess,
+                text: format!("{} must {rule}", if name.is_empty() { "a length" } else { name }),
+            });
+        };
+        if let Some(formula) = tie(number, series) {
+            add(Formula::apply(Function::Abs, [size.clone() - formula]), "match the other dimensions".into());
+        }
+        let (least, most) = sizes.iter().fold((i64::MAX, 0), |(least, most), &size| (least.min(size), most.max(size)));
+        let unit = sizes.iter().fold(0, |unit, size| gcd(unit, size - least));
+        let remainder = Formula::apply(Function::Rem, [size.clone() + (-least).rem_euclid(unit), unit.into()]);
+        add(remainder, format!("be {least} plus a multiple of {unit}"));
+        add(
+            Formula::apply(Function::Max, [Formula::from(least) - size.clone(), 0.into()]),
+            format!("be at least {least}"),
+        );
+        add(Formula::apply(Function::Max, [size - most, 0.into()]), format!("be at most {most}"));
+    }
+    limits
+}
