@@ -12,6 +12,8 @@ use super::outputs::{in_file, print};
 use super::runtime::Runtime;
 use crate::{Error, InferenceSession, Result, TensorData};
 
+/// How many calls are timed by default, if all have the same shapes.
+const RUNS: u32 = 20;
 /// How many of the slowest nodes the text lists.
 const SLOWEST: usize = 10;
 
@@ -21,9 +23,9 @@ pub struct Bench {
     files: Files,
     #[command(flatten)]
     lengths: Lengths,
-    /// How many calls to time, after the first
-    #[arg(long, value_name = "N", default_value_t = 20, value_parser = clap::value_parser!(u32).range(1..))]
-    runs: u32,
+    /// How many calls to time, after the first [default: 20, or one for each further length of a range]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    runs: Option<u32>,
     /// Also time each op, in further calls. Ops that are fused count as one of them
     #[arg(long)]
     per_op: bool,
@@ -38,10 +40,17 @@ pub struct Bench {
 struct Report {
     /// From the file to the first result.
     load_ms: f64,
+    /// Of the later calls, with their compiles.
+    mean_ms: f64,
+    /// Without those.
     median_ms: f64,
     min_ms: f64,
     max_ms: f64,
     runs: u32,
+    /// How many of them compiled, and for how long in all.
+    compiles: usize,
+    compile_ms: f64,
+    /// Those of the first call.
     inputs: BTreeMap<String, String>,
     /// The slowest first.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -56,46 +65,63 @@ struct OpTime {
     ms: f64,
 }
 
+/// How long a call took, and how much of that it spent compiling.
+struct CallTime {
+    ms: f64,
+    compile_ms: f64,
+}
+
 impl Bench {
     pub fn execute(self) -> Result<()> {
         let started = Instant::now();
         let read = load_and_inspect(&self.files.model)?;
         let reading = started.elapsed();
         let Loaded { model, ipus, inputs: given, .. } = self.files.with_inputs(read)?;
-        let inputs = self.lengths.infos(&model, &given).and_then(|infos| completed(given, infos))?;
+        let steps = u32::try_from(self.lengths.steps()).unwrap_or(u32::MAX);
+        let runs = self.runs.unwrap_or(if steps == 0 { RUNS } else { steps });
+        let inputs_at = |share| completed(given.clone(), self.lengths.infos_at(share, &model, &given)?);
+        let first = inputs_at(0.0)?;
+        let later = |run| if steps == 0 { Ok(first.clone()) } else { inputs_at(f64::from(run) / f64::from(runs)) };
         let describe = |(spec, data): (&crate::TensorSpec, &Option<TensorData>)| {
             Some((spec.name.clone(), data.as_ref()?.info().to_string()))
         };
-        let described = model.inputs().iter().zip(&inputs).filter_map(describe).collect();
 
         let started = Instant::now();
         let mut session = self.runtime.session(&model, ipus).build()?;
-        time_call(&mut session, &inputs).map_err(in_file(&self.files.model))?;
+        time_call(&mut session, &first).map_err(in_file(&self.files.model))?;
         let load_ms = milliseconds(reading + started.elapsed());
-        let mut times = (0..self.runs).map(|_| time_call(&mut session, &inputs)).collect::<Result<Vec<_>>>()?;
+        let calls = (1..=runs).map(|run| time_call(&mut session, &later(run)?)).collect::<Result<Vec<_>>>()?;
+        let mut times: Vec<_> = calls.iter().map(|call| call.ms - call.compile_ms).collect();
         times.sort_by(f64::total_cmp);
         let report = Report {
             load_ms,
+            mean_ms: calls.iter().map(|call| call.ms).sum::<f64>() / f64::from(runs),
             median_ms: times[times.len() / 2].midpoint(times[(times.len() - 1) / 2]),
             min_ms: times[0],
             max_ms: times[times.len() - 1],
-            runs: self.runs,
-            inputs: described,
-            ops: if self.per_op { self.time_ops(&mut session, &inputs)? } else { Vec::new() },
+            runs,
+            compiles: calls.iter().filter(|call| call.compile_ms > 0.0).count(),
+            compile_ms: calls.iter().map(|call| call.compile_ms).sum(),
+            inputs: model.inputs().iter().zip(&first).filter_map(describe).collect(),
+            ops: if self.per_op { Self::time_ops(&mut session, runs, later)? } else { Vec::new() },
         };
         print(&if self.json { serde_json::to_string_pretty(&report).map_err(Error::other)? } else { report.text() })
     }
 
-    fn time_ops(&self, session: &mut InferenceSession, inputs: &[Option<TensorData>]) -> Result<Vec<OpTime>> {
+    fn time_ops(
+        session: &mut InferenceSession,
+        runs: u32,
+        inputs: impl Fn(u32) -> Result<Vec<Option<TensorData>>>,
+    ) -> Result<Vec<OpTime>> {
         let mut totals = BTreeMap::<_, Duration>::new();
         session.time_tasks();
-        for _ in 0..self.runs {
-            time_call(session, inputs)?;
+        for run in 1..=runs {
+            time_call(session, &inputs(run)?)?;
             for (origin, time) in session.task_times() {
                 *totals.entry((origin.op, origin.source.to_string())).or_default() += time;
             }
         }
-        let mean = |((op, node), total): (_, Duration)| OpTime { op, node, ms: milliseconds(total / self.runs) };
+        let mean = |((op, node), total): (_, Duration)| OpTime { op, node, ms: milliseconds(total / runs) };
         let mut ops: Vec<_> = totals.into_iter().map(mean).collect();
         ops.sort_by(|a, b| b.ms.total_cmp(&a.ms));
         Ok(ops)
@@ -104,10 +130,14 @@ impl Bench {
 
 impl Report {
     fn text(&self) -> String {
-        let Self { load_ms, median_ms, min_ms, max_ms, runs, inputs, ops } = self;
+        let Self { load_ms, mean_ms, median_ms, min_ms, max_ms, runs, compiles, compile_ms, inputs, ops } = self;
         let mut lines: Vec<_> = inputs.iter().map(|(name, info)| format!("input {name}: {info}")).collect();
         lines.push(format!("file to first result: {load_ms:.3} ms"));
         lines.push(format!("one call: {median_ms:.3} ms (median of {runs}, from {min_ms:.3} to {max_ms:.3})"));
+        if *compiles > 0 {
+            lines.push(format!("compiles, apart from that: {compiles}, of {compile_ms:.3} ms in all"));
+            lines.push(format!("one call with its compile: {mean_ms:.3} ms (mean of {runs})"));
+        }
         if !ops.is_empty() {
             let (total, mut kinds) = (ops.iter().map(|op| op.ms).sum::<f64>(), BTreeMap::<_, f64>::new());
             ops.iter().for_each(|op| *kinds.entry(op.op).or_default() += op.ms);
@@ -123,9 +153,10 @@ impl Report {
     }
 }
 
-fn time_call(session: &mut InferenceSession, inputs: &[Option<TensorData>]) -> Result<f64> {
-    let started = Instant::now();
-    session.call(inputs).map(|_: Vec<TensorData>| milliseconds(started.elapsed()))
+fn time_call(session: &mut InferenceSession, inputs: &[Option<TensorData>]) -> Result<CallTime> {
+    let (compiled, started) = (session.compile_time(), Instant::now());
+    let _results: Vec<TensorData> = session.call(inputs)?;
+    Ok(CallTime { ms: milliseconds(started.elapsed()), compile_ms: milliseconds(session.compile_time() - compiled) })
 }
 
 fn milliseconds(time: Duration) -> f64 {

@@ -112,19 +112,36 @@ fn listing(specs: &[TensorSpec]) -> String {
 
 #[derive(Args)]
 pub struct Lengths {
-    /// The length of a named dimension, for inputs that are made up [default: that of a given input, or 1]
-    #[arg(long = "dim", value_name = "NAME=N", value_parser = name_and_length)]
-    dims: Vec<(String, usize)>,
+    /// The length of a named dimension, for inputs that are made up [default: that of a given input, or 1]. `bench`
+    /// also takes FIRST..LAST
+    #[arg(long = "dim", value_name = "NAME=N", value_parser = name_and_lengths)]
+    dims: Vec<(String, [usize; 2])>,
 }
 
-fn name_and_length(text: &str) -> Result<(String, usize), &'static str> {
-    let pair = text.rsplit_once('=').and_then(|(name, length)| Some((name.into(), length.parse().ok()?)));
-    pair.ok_or("expected a name, '=' and a length")
+fn name_and_lengths(text: &str) -> Result<(String, [usize; 2]), &'static str> {
+    let pair = text.rsplit_once('=').and_then(|(name, lengths)| {
+        let (first, last) = lengths.split_once("..").unwrap_or((lengths, lengths));
+        Some((name.into(), [first.parse().ok()?, last.parse().ok()?]))
+    });
+    pair.ok_or("expected a name, '=', and a length or a range such as 8..128")
 }
 
 impl Lengths {
+    /// How many lengths the widest range has after its first.
+    pub fn steps(&self) -> usize {
+        self.dims.iter().map(|(_, [first, last])| first.abs_diff(*last)).max().unwrap_or(0)
+    }
+
     /// The type and shape of each input that is given or needed.
     pub fn infos(&self, model: &Model, given: &[Option<TensorData>]) -> Result<Vec<Option<TensorInfo>>> {
+        match self.steps() {
+            0 => self.infos_at(0.0, model, given),
+            _ => Err(Error::new("only `popart bench` takes a range of lengths")),
+        }
+    }
+
+    /// The same, a `share` of the way through every range.
+    pub fn infos_at(&self, share: f64, model: &Model, given: &[Option<TensorData>]) -> Result<Vec<Option<TensorInfo>>> {
         let mut lengths = BTreeMap::new();
         for (spec, data) in model.inputs().iter().zip(given) {
             for (axis, dimension) in spec.shape.iter().flatten().enumerate() {
@@ -135,9 +152,10 @@ impl Lengths {
                 }
             }
         }
-        for (name, length) in &self.dims {
+        for (name, [first, last]) in &self.dims {
             let unknown = || Error::new(format!("no input has a dimension '{name}': {}", listing(model.inputs())));
-            *lengths.get_mut(name.as_str()).ok_or_else(unknown)? = Some(*length);
+            *lengths.get_mut(name.as_str()).ok_or_else(unknown)? =
+                Some(first.saturating_add_signed(((*last as f64 - *first as f64) * share + 0.5).floor() as isize));
         }
         let length = |dimension: &Dimension| match dimension {
             Dimension::Fixed(length) => *length,

@@ -41,9 +41,11 @@ impl Session {
             }
         }
         loop {
+            let started = std::time::Instant::now();
             let mut linked = self.link(self.shared.compiler.compile(variant, infos, values.clone())?)?;
             linked.prefixes = self.prefixes(&linked, &candidates)?;
             let linked = Arc::new(linked);
+            self.watch.compile_time += started.elapsed();
             // A compiled prefix may round differently from the plain kernels that the trace used, so check the guards on
             // its results.
             let (known, mut memo) = (values.known.len(), values.known.clone());

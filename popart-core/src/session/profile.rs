@@ -49,6 +49,12 @@ impl Session {
         profiler.profile(&linked.executable, compiler.setup.data_flow.batches_per_step() / at_once, None)
     }
 
+    /// How long it has spent compiling so far.
+    #[doc(hidden)]
+    pub fn compile_time(&self) -> Duration {
+        self.watch.compile_time
+    }
+
     /// Makes later runs time their tasks.
     #[doc(hidden)]
     pub fn time_tasks(&mut self) {

@@ -16,6 +16,8 @@ use crate::types::{Bits, DataType, Element, Origin, Result, TensorData, bail, wi
 pub(super) struct Watch {
     /// How many have got as far as writing their variables.
     pub runs: u64,
+    /// What has gone into making programs.
+    pub compile_time: Duration,
     /// Whether tasks are timed.
     pub is_timing: bool,
     /// For each task, how often it ran in the last step, if runs are counted or timed, and for how long.
