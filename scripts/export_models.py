@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Fetch or export the real models that compare_models.py and compare/run use.
 
-pip install torch transformers timm onnx
-scripts/export_models.py FOLDER [NAME]...
+pip install torch torchvision transformers timm onnx
+scripts/export_models.py FOLDER [NAME]...    (no names: those that compare_models.py checks)
 """
 
 import sys
@@ -12,6 +12,7 @@ from typing import Any
 
 import timm
 import torch
+import torchvision
 import transformers
 from huggingface_hub import hf_hub_download
 
@@ -64,7 +65,9 @@ def vit_base(path: Path) -> None:
     export_classifier(Adapter(vit, lambda vit, images: vit(images).logits), path)
 
 
-def distilgpt2(path: Path) -> None:
+def export_decoder(gpt: Any, path: Path, layers: int, heads: int) -> None:
+    """A language model that takes and gives its cache, whose heads have 64 elements."""
+
     def step(gpt: Any, ids: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor, *past: torch.Tensor) -> Any:
         cache = transformers.DynamicCache()
         for layer in range(len(past) // 2):
@@ -77,14 +80,69 @@ def distilgpt2(path: Path) -> None:
         logits = gpt(ids, attention_mask=bias, position_ids=positions, past_key_values=cache).logits
         return logits, *(tensor for layer in cache.layers for tensor in (layer.keys, layer.values))
 
-    gpt = transformers.GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2", attn_implementation="eager")
-    parts = [f"{layer}.{part}" for layer in range(gpt.config.n_layer) for part in ("key", "value")]
+    parts = [f"{layer}.{part}" for layer in range(layers) for part in ("key", "value")]
     ids = torch.ones(1, 2, dtype=torch.int64)
     inputs = {"input_ids": ids, "attention_mask": torch.ones(1, 5, dtype=torch.int64), "position_ids": ids + 2}
     axes = {name: {0: "batch", 1: "total" if name == "attention_mask" else "length"} for name in inputs}
-    inputs |= {f"past.{part}": torch.randn(1, 12, 3, 64) for part in parts}
+    inputs |= {f"past.{part}": torch.randn(1, heads, 3, 64) for part in parts}
     axes |= {f"past.{part}": {0: "batch", 2: "past"} for part in parts}
     export(Adapter(gpt, step), path, inputs, ["logits", *(f"present.{part}" for part in parts)], axes)
+
+
+def distilgpt2(path: Path) -> None:
+    gpt = transformers.GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2", attn_implementation="eager")
+    export_decoder(gpt, path, gpt.config.n_layer, gpt.config.n_head)
+
+
+def smollm2(path: Path) -> None:
+    llama = transformers.LlamaForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.float32)
+    export_decoder(llama, path, llama.config.num_hidden_layers, llama.config.num_key_value_heads)
+
+
+def export_tagger(recurrent: Any, path: Path) -> None:
+    """Two bidirectional layers of 256 between an embedding and a classifier, with random weights."""
+    torch.manual_seed(0)
+    inner = recurrent(128, 256, num_layers=2, bidirectional=True, batch_first=True)
+    layers = torch.nn.ModuleList([torch.nn.Embedding(5000, 128), inner, torch.nn.Linear(512, 20)])
+    tagger = Adapter(layers, lambda layers, ids: layers[2](layers[1](layers[0](ids))[0]))
+    export(tagger, path, {"ids": torch.ones(1, 9, dtype=torch.int64)}, ["tags"], {"ids": {1: "length"}})
+
+
+def lstm(path: Path) -> None:
+    export_tagger(torch.nn.LSTM, path)
+
+
+def gru(path: Path) -> None:
+    export_tagger(torch.nn.GRU, path)
+
+
+def detector(path: Path) -> None:
+    """A box and 80 scores for each cell of a MobileNetV2's features, with random weights. About 3% go on to NMS."""
+
+    def detect(net: Any, image: torch.Tensor, least: float) -> Any:
+        cells = net[1](net[0](image)[0]).flatten(2)[0].T
+        boxes = torch.cat([centres - 40 * cells[:, :2].sigmoid(), centres + 40 * cells[:, 2:4].sigmoid()], 1)
+        scores, labels = cells[:, 4:].sigmoid().max(1)
+        boxes, scores, labels = (part[scores > least] for part in (boxes, scores, labels))
+        kept = torchvision.ops.nms(boxes, scores, 0.45)
+        return boxes[kept], scores[kept], labels[kept]
+
+    torch.manual_seed(0)
+    image, centres = torch.randn(1, 3, 640, 640), torch.cartesian_prod(*[torch.arange(4.0, 640, 8)] * 2)
+    features = timm.create_model("mobilenetv2_100", features_only=True, out_indices=[2])
+    torch.optim.swa_utils.update_bn([image], features)
+    net = torch.nn.ModuleList([features, torch.nn.Conv2d(32, 84, 3, padding=1)]).eval()
+    least = float(net[1](net[0](image)[0])[0, 4:].sigmoid().amax(0).quantile(0.97).detach())
+    model = Adapter(net, lambda net, image: detect(net, image, least))
+    export(model, path, {"image": image}, ["boxes", "scores", "labels"], {})
+
+
+def piper(path: Path) -> None:
+    path.symlink_to(hf_hub_download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"))
+
+
+def kokoro(path: Path) -> None:
+    path.symlink_to(hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"))
 
 
 def whisper_tiny(path: Path) -> None:
@@ -100,9 +158,10 @@ def whisper_tiny(path: Path) -> None:
 def main() -> None:
     folder, names = Path(sys.argv[1]), sys.argv[2:]
     folder.mkdir(parents=True, exist_ok=True)
-    for make in (minilm, resnet18, resnet50, mobilenet_v2, distilgpt2, vit_base, whisper_tiny):
+    checked = (minilm, resnet18, resnet50, mobilenet_v2, distilgpt2, vit_base, whisper_tiny)
+    for make in (*checked, smollm2, lstm, gru, detector, piper, kokoro):
         path = folder / f"{make.__name__}.onnx"
-        if not path.exists() and (not names or make.__name__ in names):
+        if not path.exists() and (make.__name__ in names if names else make in checked):
             make(path)
 
 

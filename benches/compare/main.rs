@@ -2,12 +2,12 @@
 
 mod decoder;
 mod models;
+mod stream;
 
 use std::hint::black_box;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use popart::ndarray::{Axis, Ix2, concatenate, s};
 use popart::prelude::*;
 use popart::{Error, Model, Result, TensorData, WeightFile};
 use popart_kernels::{Isa, ThreadPool, limits};
@@ -47,19 +47,10 @@ impl Job {
         Ok(Box::new(move || session.call(&self.inputs).map(Some)))
     }
 
-    /// Each call has a length of its own: 128, 129, 127, 130 and so on.
-    fn lengthen(self) -> Result<Call> {
-        let (mut session, mut calls) = (self.onnx()?, 0);
-        let doubled = |input: &TensorData| {
-            let row = input.to_array::<i64, Ix2>()?;
-            Ok(concatenate![Axis(1), row, row])
-        };
-        let inputs = self.inputs.iter().map(doubled).collect::<Result<Vec<_>>>()?;
-        Ok(Box::new(move || {
-            calls += 1;
-            let length = if calls % 2 == 0 { 128 + calls / 2 } else { 128 - calls / 2 };
-            session.call(inputs.iter().map(|input| input.slice(s![.., ..length])).collect::<Vec<_>>()).map(Some)
-        }))
+    /// A stream's model on the same inputs each time.
+    fn repeat(self) -> Result<Call> {
+        let mut session = self.onnx()?;
+        Ok(Box::new(move || session.call(&self.inputs).map(|_: Vec<TensorData>| None)))
     }
 
     fn decode(self, matrices: DataType) -> Result<Call> {
@@ -125,14 +116,18 @@ fn main() -> Result<()> {
     let (folder, mut options) = (PathBuf::from(folder), SessionOptions::default());
     options.enable_bf16_products = variant == "bf16";
     options.training.mixed_precision = (variant == "mixed").then_some(DataType::BF16);
-    let inputs =
-        WeightFile::new(folder.join("inputs.safetensors")).read()?.into_iter().map(|(_, input)| input).collect();
+    let inputs = stream::read_inputs(&folder.join("inputs.safetensors"))?;
     let job = Job { folder, threads: threads.parse().map_err(Error::new)?, options, inputs };
 
     let start = Instant::now();
     let (mut call, checked_calls) = match &**kind {
         "onnx" => (job.infer()?, 1),
-        "lengths" => (job.lengthen()?, 1),
+        "repeat" => (job.repeat()?, 1),
+        "stream" => {
+            let mut stream = stream::Stream::new(job.onnx()?, job.folder);
+            report_first([stream.serve()?.0], start)?;
+            return answer(|requests| stream.mean_ms(requests as usize));
+        }
         "decode" => (job.decode(if variant == "f16" { DataType::F16 } else { DataType::F32 })?, 1),
         "mlp" => (job.train(models::mlp::model())?, CHECKED_STEPS),
         "transformer" => (job.train(models::transformer::model())?, CHECKED_STEPS),
@@ -142,16 +137,23 @@ fn main() -> Result<()> {
         other => return Err(Error::new(format!("there is no work of kind '{other}'"))),
     };
     let results = (0..checked_calls).map(|_| call()).collect::<Result<Vec<_>>>()?;
-    let first_ms = start.elapsed().as_secs_f64() * 1e3;
-    let mut sample = Vec::<f32>::new();
-    for result in results.into_iter().flatten() {
+    report_first(results.into_iter().flatten(), start)?;
+    answer(|seconds| median_ms(&mut call, Duration::from_secs_f64(seconds)))
+}
+
+fn report_first(results: impl IntoIterator<Item = TensorData>, start: Instant) -> Result<()> {
+    let (first_ms, mut sample) = (start.elapsed().as_secs_f64() * 1e3, Vec::<f32>::new());
+    for result in results {
         sample.extend(result.as_slice::<f32>()?.iter().step_by(result.info().elements().div_ceil(SAMPLES)));
     }
     println!("{}", serde_json::json!({ "first_ms": first_ms, "result": sample, "version": env!("CARGO_PKG_VERSION") }));
+    Ok(())
+}
 
+/// Takes a turn for each line of the standard input.
+fn answer(mut turn: impl FnMut(f64) -> Result<f64>) -> Result<()> {
     for line in std::io::stdin().lines() {
-        let seconds = line?.parse().map_err(Error::new)?;
-        println!("{}", median_ms(&mut call, Duration::from_secs_f64(if kind == "lengths" { 0.0 } else { seconds }))?);
+        println!("{}", turn(line?.parse().map_err(Error::new)?)?);
     }
     Ok(())
 }

@@ -24,7 +24,7 @@ TOLERANCES = {"f32": 2e-4, "avx2": 2e-4, "f16": 2e-4, "bf16": 6e-2, "mixed": 6e-
 def compare(work: Work, options: argparse.Namespace) -> list[Measurement]:
     """A measurement for each number of threads. All the workers load at once, and then only one runs at a time."""
     with TemporaryDirectory() as folder, ExitStack() as stack:
-        work.prepare(Path(folder), options.models)
+        work.prepare(Path(folder), options.models, options.rounds)
 
         def start(runtime: str, threads: int, work: Work = work) -> Worker:
             return stack.enter_context(Worker(runtime, work, Path(folder), threads, options.worker))
@@ -36,9 +36,13 @@ def compare(work: Work, options: argparse.Namespace) -> list[Measurement]:
 
         for found in measurements:
             team = teams[found.threads]
-            for _, runtime in product(range(options.rounds), runtimes):
+            for number, runtime in product(range(options.rounds), runtimes):
                 if work is LOAD:
                     found.add(runtime, start(runtime, found.threads).first().first_ms)
+                elif work.requests and runtime != "fixed shape":
+                    found.add(runtime, team[runtime].turn(work.turn_requests))
+                    if runtime == "popart" and number == options.rounds // 2:
+                        found.midway_bytes = team[runtime].status("VmHWM") * 1024
                 else:
                     found.add(runtime, team[runtime].turn(TURN_SECONDS / (4 if runtime == "peak" else 1)))
             found.peak_bytes = {runtime: worker.status("VmHWM") * 1024 for runtime, worker in team.items()}
@@ -53,7 +57,8 @@ def checked(work: Work, threads: int, team: dict[str, Worker], exact: First | No
     found, firsts = Measurement(work, threads), {runtime: worker.first() for runtime, worker in team.items()}
     for runtime, first in firsts.items():
         found.versions[runtime] = first.version
-        if first.result and (difference := distance(first.result, firsts["popart"].result)) > TOLERANCES[work.variant]:
+        limit = work.tolerance or TOLERANCES[work.variant]
+        if first.result and (difference := distance(first.result, firsts["popart"].result)) > limit:
             sys.exit(f"{team[runtime].name} differs from popart by {difference:.1e} of the largest element")
         if exact:
             found.errors[runtime] = distance(first.result, exact.result)
@@ -81,11 +86,12 @@ def main() -> None:
         parser.error("--threads must be from 1 to the number of cores, and --rounds at least 1")
     options.worker = options.worker or build()
 
-    measurements = []
-    print(table_head())
+    measurements: list[Measurement] = []
     for work in WORKS:
         if work.name in (options.works or names):
             for found in compare(work, options):
+                if not measurements or table_head(measurements[-1]) != table_head(found):
+                    print(f"\n{table_head(found)}")
                 measurements.append(found)
                 found.keep(KEPT)
                 print(row(found), flush=True)

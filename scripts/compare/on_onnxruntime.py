@@ -16,8 +16,20 @@ def prepare(job: Job) -> Call:
     names, outputs = [port.name for port in session.get_inputs()], [port.name for port in session.get_outputs()]
     if job.kind == "decode":
         return lambda: decode(session, names, job.inputs[0])
+    if job.kind == "stream":
+        return server(session, names)
     feed = dict(zip(names, job.inputs, strict=True))
     return lambda: session.run(outputs, feed)[0]
+
+
+def server(session: Any, names: list[str]) -> Call:
+    cache: list[Any] = []
+
+    def serve(request: list[Any]) -> Any:
+        result, *cache[:] = session.run(None, dict(zip(names, request + cache, strict=False)))
+        return result
+
+    return serve
 
 
 def decode(session: Any, names: list[str], token: Any) -> list[int]:

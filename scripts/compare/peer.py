@@ -6,7 +6,7 @@ import json
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import load_file
 
-Call = Callable[[], Any]
+Call = Callable[..., Any]
+"""Does the work once. That of a stream takes a request."""
 
 DECODED_TOKENS = 32
 CHECKED_STEPS = 3
@@ -29,8 +30,25 @@ class Job:
     variant: str
     inputs: list[Any]
 
+    def request(self, number: int) -> list[Any]:
+        return load_inputs(self.folder / f"{number}.safetensors")
+
     def weights(self) -> dict[str, Any]:
         return load_file(self.folder / "weights.safetensors")
+
+
+def load_inputs(path: Path) -> list[Any]:
+    return [array for _, array in sorted(load_file(path).items())]
+
+
+def mean_ms(serve: Callable[[list[Any]], Any], requests: Iterator[list[Any]]) -> float:
+    """Reading a request isn't timed."""
+    times = []
+    for request in requests:
+        start = time.perf_counter()
+        serve(request)
+        times.append((time.perf_counter() - start) * 1e3)
+    return statistics.mean(times)
 
 
 def median_ms(call: Call, seconds: float) -> float:
@@ -51,20 +69,21 @@ def median_ms(call: Call, seconds: float) -> float:
 
 def main() -> None:
     peer, kind, folder, threads, variant = sys.argv[1:]
-    inputs = load_file(Path(folder) / "inputs.safetensors")
-    job = Job(kind, Path(folder), int(threads), variant, [inputs[name] for name in sorted(inputs)])
+    job = Job(kind, Path(folder), int(threads), variant, load_inputs(Path(folder) / "inputs.safetensors"))
+    requests = map(job.request, itertools.count())
     module = importlib.import_module(f"on_{peer}")
     start = time.perf_counter()
     call = module.prepare(job)
-    result = call()
+    result = call(next(requests)) if kind == "stream" else call()
     first_ms = (time.perf_counter() - start) * 1e3
-    if kind not in ("onnx", "decode"):
+    if kind not in ("onnx", "decode", "stream"):
         result = [result, *(call() for _ in range(CHECKED_STEPS - 1))]
     values = np.asarray(result, np.float64).ravel()
     sample = values[:: -(-values.size // SAMPLES)].tolist()
     print(json.dumps({"first_ms": first_ms, "result": sample, "version": module.VERSION}), flush=True)
     for line in sys.stdin:
-        print(median_ms(call, float(line)), flush=True)
+        ms = mean_ms(call, itertools.islice(requests, int(line))) if kind == "stream" else median_ms(call, float(line))
+        print(ms, flush=True)
 
 
 if __name__ == "__main__":

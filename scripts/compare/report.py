@@ -6,6 +6,7 @@ import os
 import statistics
 import sys
 from dataclasses import dataclass, field
+from itertools import groupby
 from pathlib import Path
 
 from chart import Bar, chart
@@ -17,6 +18,7 @@ NAMES = {
     "pytorch": "PyTorch",
     "jax": "JAX",
     "f32": "popart in `f32`",
+    "fixed shape": "popart at a fixed shape",
     "memory": "a bare pass over memory",
 }
 # The arithmetic in one call of the worker that measures the peak.
@@ -34,6 +36,7 @@ class Measurement:
     started_threads: int = 0
     idle_ms: float | None = None
     model_bytes: int = 0
+    midway_bytes: int = 0
 
     def add(self, runtime: str, ms: float) -> None:
         self.turns.setdefault(runtime, []).append(ms)
@@ -43,10 +46,10 @@ class Measurement:
         (folder / f"{self.work.name}.{self.threads}.json").write_text(json.dumps(vars(self) | {"work": None}))
 
     def ms(self, runtime: str) -> float:
-        return statistics.median(self.turns[runtime])
+        return (statistics.mean if self.work.requests else statistics.median)(self.turns[runtime])
 
     def fastest_peer(self) -> str:
-        return min(self.work.peers, key=self.ms)
+        return min((peer for peer in self.work.peers if peer != "fixed shape"), key=self.ms)
 
     def ratio(self) -> float:
         """The ratio of the times as the table shows them, so that a row agrees with itself."""
@@ -101,15 +104,19 @@ def duration(ms: float) -> str:
     return f"{value:.{max(0, 2 - math.floor(math.log10(value)))}f} {unit}"
 
 
-def table_head() -> str:
-    return "| Work | Threads | popart | Peers | Speed | Share of peak |\n|---|--:|--:|---|--:|--:|"
+def table_head(found: Measurement) -> str:
+    last = "Peak MiB: midway, at the end, onnxruntime's" if found.work.requests else "Share of peak"
+    return f"| Work | Threads | popart | Peers | Speed | {last} |\n|---|--:|--:|---|--:|--:|"
 
 
 def row(found: Measurement) -> str:
     work, ratio = found.work, found.ratio()
     peers = ", ".join(f"{name(peer)} {duration(found.ms(peer))}" for peer in sorted(work.peers, key=found.ms))
-    share = f"{work.gflop / found.ms('popart') * 1e3 / found.peak_gflops():.0%}" if work.gflop else ""
-    return f"| {work.title} | {found.threads} | {duration(found.ms('popart'))} | {peers} | **{ratio:.2f}×** | {share} |"
+    last = f"{work.gflop / found.ms('popart') * 1e3 / found.peak_gflops():.0%}" if work.gflop else ""
+    if work.requests:
+        peaks = (found.midway_bytes, found.peak_bytes["popart"], found.peak_bytes["onnxruntime"])
+        last = ", ".join(f"{peak / 2**20:.0f}" for peak in peaks)
+    return f"| {work.title} | {found.threads} | {duration(found.ms('popart'))} | {peers} | **{ratio:.2f}×** | {last} |"
 
 
 def machine(measurements: list[Measurement]) -> str:
@@ -131,7 +138,8 @@ def machine(measurements: list[Measurement]) -> str:
 
 def publish(measurements: list[Measurement], docs: Path) -> None:
     notes = dict.fromkeys(note for found in measurements for note in found.notes())
-    figures = "\n".join([machine(measurements), "", table_head(), *map(row, measurements), "", *notes])
+    tables = ["\n".join([head, *map(row, rows)]) for head, rows in groupby(measurements, table_head)]
+    figures = "\n\n".join([machine(measurements), *tables, "\n".join(notes)])
     page, start, end = docs / "performance.md", "<!-- figures -->", "<!-- end of figures -->"
     before, after = page.read_text().split(start)[0], page.read_text().split(end)[1]
     page.write_text(f"{before}{start}\n{figures}\n{end}{after}")

@@ -2,6 +2,7 @@
 
 A worker does its work once and prints a line of JSON: `first_ms` since it began to load, a sample of the `result`, and
 its `version`. Then, for each line that gives it a number of seconds, it prints the median milliseconds of a call.
+For a stream the number is one of further requests, and it prints their mean.
 """
 
 import json
@@ -40,7 +41,7 @@ class Worker:
 
     def __init__(self, runtime: str, work: Work, folder: Path, threads: int, popart: Path) -> None:
         python = os.environ["POPART_TORCH"] if runtime == "pytorch" else sys.executable
-        kinds = {"popart": work.kind, "f32": work.kind, "warm call": "onnx", "memory": "memory", "peak": "peak"}
+        kinds = {"popart": work.kind, "f32": work.kind, "fixed shape": "repeat", "memory": "memory", "peak": "peak"}
         variant = "f32" if runtime == "f32" else work.variant
         program = [popart, kinds[runtime]] if runtime in kinds else [python, HERE / "peer.py", runtime, work.kind]
         forced = {"POPART_ISA": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2"} if work.variant == "avx2" else {}
@@ -58,9 +59,9 @@ class Worker:
         """Waits until it has done the work once."""
         return First(**json.loads(self.answer()))
 
-    def turn(self, seconds: float) -> float:
+    def turn(self, length: float) -> float:
         self.process.send_signal(signal.SIGCONT)
-        print(seconds, file=self.process.stdin, flush=True)
+        print(length, file=self.process.stdin, flush=True)
         return float(self.answer())
 
     def answer(self) -> str:

@@ -1,6 +1,7 @@
 """The work that is compared, and the files that every runtime reads for it.
 
 A work's folder has `inputs.safetensors`, whose names are positions, and `model.onnx` or `weights.safetensors` or both.
+A stream has a file like the first for each of its requests: `0.safetensors`, `1.safetensors` and so on.
 """
 
 import os
@@ -9,15 +10,13 @@ import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx.parser
+import streams
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import save_file
-
-Array = np.ndarray[Any, Any]
-Random = np.random.Generator
+from streams import Array, Random, Requests
 
 PROCESSOR = dict(re.findall(r"^(\w[\w ]*?)\s*: (.*?)\s*$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
 HAS_AVX512 = "avx512f" in PROCESSOR.get("flags", "")
@@ -38,10 +37,18 @@ class Work:
     gflop: float | None = None
     """Twice the multiply-adds of its products and direct convolutions."""
     variant: str = "f32"
+    requests: Requests | None = None
+    turn_requests: int = 0
+    """How many requests of a stream make one turn."""
+    tolerance: float | None = None
+    """How far results may differ, if the model magnifies rounding errors."""
 
-    def prepare(self, folder: Path, models: Path) -> None:
+    def prepare(self, folder: Path, models: Path, rounds: int) -> None:
         random = np.random.default_rng(0)
-        save_file({str(place): x for place, x in enumerate(self.inputs(random))}, folder / "inputs.safetensors")
+        save_inputs(self.inputs(random), folder / "inputs.safetensors")
+        if self.requests:
+            for number in range(1 + rounds * self.turn_requests):
+                save_inputs(self.requests(random, number), folder / f"{number}.safetensors")
         if isinstance(self.weights, str):
             (folder / "weights.safetensors").symlink_to(hf_hub_download(self.weights, "model.safetensors"))
         elif self.weights:
@@ -53,6 +60,10 @@ class Work:
             onnx.save(
                 onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {self.model}'), folder / "model.onnx"
             )
+
+
+def save_inputs(inputs: list[Array], path: Path) -> None:
+    save_file({f"{place:03}": array for place, array in enumerate(inputs)}, path)
 
 
 def exported(name: str, models: Path) -> Path:
@@ -106,6 +117,20 @@ def transformer() -> dict[str, tuple[int, ...]]:
     return shapes
 
 
+def stream(model: str, title: str, requests: Requests, turn_requests: int) -> Work:
+    name, peers = f"{model}-stream", ("onnxruntime",)
+    return Work(name, title, "stream", peers, lambda _: [], model, requests=requests, turn_requests=turn_requests)
+
+
+def decoder_stream(model: str, title: str, layers: int, heads: int) -> Work:
+    """Its fixed shape is that of the middle of five turns."""
+    return replace(
+        stream(model, f"{title}, a growing cache", streams.decoding(layers, heads), 40),
+        peers=("onnxruntime", "fixed shape"),
+        inputs=lambda random: streams.token_and_cache(random, streams.PROMPT + 100, layers, heads),
+    )
+
+
 RUNTIMES = ("onnxruntime", "openvino")
 DECODERS = ("onnxruntime", "pytorch")
 TRAINERS = ("pytorch", "jax")
@@ -115,7 +140,6 @@ CHAIN = """chain (float[n] a, float[n] b, float[n] c) => (float[n] y)
 MINILM = Work("minilm", "MiniLM, 1 × 128", "onnx", RUNTIMES, sentences(1), "minilm", gflop=2.87)
 RESNET18 = Work("resnet18", "ResNet-18", "onnx", RUNTIMES, image, "resnet18", gflop=3.63)
 LOAD = Work("load", "MiniLM, file to first result", "onnx", ("onnxruntime",), sentences(1), "minilm")
-LENGTH = Work("length", "MiniLM, first call at a new length", "lengths", ("warm call",), sentences(1), "minilm")
 DECODE = Work(
     "decode",
     "distilgpt2, 32 tokens",
@@ -201,5 +225,13 @@ WORKS = [
     ),
     TINY,
     LOAD,
-    LENGTH,
+    stream("minilm", "MiniLM, 8 to 128 tokens", streams.sentence, 40),
+    stream("lstm", "LSTM, 8 to 100 steps", streams.sequence, 40),
+    stream("gru", "GRU, 8 to 100 steps", streams.sequence, 40),
+    decoder_stream("smollm2", "SmolLM2-135M", 30, 3),
+    decoder_stream("distilgpt2", "distilgpt2", 6, 12),
+    stream("piper", "Piper, 15 to 45 phonemes", streams.piper_phonemes, 10),
+    # The phase of its sine source is a sum over the whole utterance.
+    replace(stream("kokoro", "Kokoro, 8 to 22 phonemes", streams.kokoro_phonemes, 3), tolerance=0.3),
+    stream("detector", "Detector with NMS", streams.picture, 10),
 ]
