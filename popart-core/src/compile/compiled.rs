@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::Variant;
 use crate::devices::Profiler;
-use crate::ir::{Graph, TensorId, Variable};
+use crate::ir::{TensorId, Variable};
 use crate::runtime::Executable;
 use crate::types::TensorInfo;
 
@@ -20,12 +20,10 @@ pub struct Compiled {
     pub output_infos: Vec<TensorInfo>,
     /// The outputs from this one on are anchors.
     pub first_anchor: usize,
-    /// The model's graph, if its trace relied on values.
-    pub guarded: Option<Graph>,
-    /// Whether that has been cut at its guards, so that this is only the last part.
-    pub is_cut: bool,
-    /// The tensors that it takes from the parts before it.
+    /// The tensors of the trace that it takes from stages.
     pub carried: Vec<TensorId>,
+    /// If it is a stage, the tensors of the trace that it gives. The first is its guard.
+    pub results: Vec<TensorId>,
     /// Every variable, including those that the program doesn't use.
     pub declarations: Vec<Arc<Variable>>,
     pub executable: Executable,

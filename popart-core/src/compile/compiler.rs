@@ -1,16 +1,18 @@
 //! The passes, in their order.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::extension_points::{ExtensionPoint, Extensions};
 use super::{Compiled, Entry, Setup, SyntheticDataMode, Variant, synthetic};
-use crate::devices::Backend;
-use crate::ir::{Graph, Kind, Port};
-use crate::passes::{Cut, differentiate, expand, place, prune, recompute, simplify};
+use crate::devices::{Backend, Device, DeviceOptions};
+use crate::ir::{BackwardSlice, Graph, Port, TensorId, Variable};
+use crate::passes::{Simplification, cut, differentiate, expand, mark_stages, place, prune, recompute, simplify};
 use crate::program::{Buffer, Storage};
 use crate::tiles::vertex::check_codelet_files;
-use crate::trace::{Expansion, Settings, Values};
+use crate::trace::{Evaluation, Evaluator, Expansion, Settings, Values, check_needs_no_host, with_evaluator};
 use crate::training::names::METRICS;
+use crate::training::with_half_products;
 use crate::types::memory::check_capacity;
 use crate::types::{Error, ErrorKind, Result, TensorInfo, catch_panic, ensure};
 
@@ -25,6 +27,21 @@ pub struct Compiler {
     pub pipeline_depth: usize,
     pub backend: Box<dyn Backend>,
     extensions: Extensions,
+}
+
+/// All that one program is to do, as a graph of ops.
+pub struct Step {
+    variant: Variant,
+    inputs: Vec<Option<TensorInfo>>,
+    graph: Graph,
+    declarations: Vec<Arc<Variable>>,
+    first_anchor: usize,
+    /// The names, types and shapes of what a pipeline sends the host.
+    streamed: Option<(Vec<Arc<str>>, Vec<TensorInfo>)>,
+    /// The tensors of the trace that the graph takes from stages.
+    carried: Vec<TensorId>,
+    /// All that the stages must keep, for it and for each other.
+    pub kept: BTreeSet<TensorId>,
 }
 
 impl Compiler {
@@ -43,29 +60,51 @@ impl Compiler {
         check_codelet_files(&self.setup.options.custom_codelets)
     }
 
-    /// The model's own graph.
+    /// The model's own graph. The trace may look at `values` to find a shape.
     pub fn trace(&self, entry: usize, inputs: &[Option<TensorInfo>], values: Values) -> Result<Graph> {
-        let settings = Settings {
+        self.setup.model.trace(inputs, self.settings(entry, values))
+    }
+
+    fn settings(&self, entry: usize, values: Values) -> Settings {
+        Settings {
             training: Some(self.entries[entry].training),
             values: Some(Arc::new(values)),
             excess_precision: self.backend.capabilities().excess_precision,
             ..Settings::default()
-        };
-        self.setup.model.trace(inputs, settings)
+        }
     }
 
-    /// The program for inputs of these types and shapes. The trace may look at `values` to find a shape.
-    pub fn compile(&self, variant: Variant, inputs: &[Option<TensorInfo>], values: Values) -> Result<Compiled> {
+    /// Whether something has to see the whole model in one graph, with all its names.
+    fn is_examined(&self) -> bool {
+        let is_synthetic = self.setup.options.synthetic_data_mode != SyntheticDataMode::Off;
+        self.backend.capabilities().profiles || is_synthetic || !self.extensions.is_empty()
+    }
+
+    /// The step for inputs of these types and shapes. The `evaluator` computes what decides other shapes.
+    pub fn step(
+        &self,
+        variant: Variant,
+        inputs: &[Option<TensorInfo>],
+        values: Values,
+        evaluator: &mut dyn Evaluator,
+    ) -> Result<Step> {
         let (entry, Setup { model, options, data_flow, .. }) = (&self.entries[variant.entry], &self.setup);
         log::info!(target: "popart::session", "compiling {} for {:?}", model.name(), Vec::from_iter(inputs.iter().flatten()));
         self.report_progress(0)?;
-        let mut graph = self.trace(variant.entry, inputs, values)?;
-        let guarded = (!graph.guards.is_empty()).then(|| graph.clone());
-        let (mut declarations, mut carried, is_cut) = (graph.declarations(), Vec::new(), self.cuts(variant, &graph));
-        if is_cut {
-            let (cut, rest) = (Cut::new(&graph), graph.guards.len());
-            carried.extend(&cut.parts[rest].reads);
-            graph = cut.graph(rest);
+        let settings = Settings {
+            evaluation: if self.is_examined() { Evaluation::Repeated } else { Evaluation::Staged },
+            omits_names: !(self.is_examined() || variant.is_anchored || self.entries.len() > 1),
+            ..self.settings(variant.entry, values)
+        };
+        let mut graph = with_evaluator(evaluator, || model.trace(inputs, settings))?;
+        let (mut declarations, pipeline) = (graph.declarations(), variant.pipeline());
+        ensure!(
+            pipeline.is_none() || graph.guards.is_empty(),
+            "enable_pipelining needs a model whose shapes don't depend on values"
+        );
+        let mut kept = mark_stages(&mut graph);
+        if self.is_examined() {
+            graph.staged.clear();
         }
 
         // The forward graph, as ops.
@@ -74,11 +113,6 @@ impl Compiler {
         }
         graph = self.reach(ExtensionPoint::Fwd0, graph, entry)?;
         graph = self.reach(ExtensionPoint::Fwd1, options.patterns.apply_registered(graph)?, entry)?;
-        let pipeline = variant.pipeline();
-        ensure!(
-            pipeline.is_none() || guarded.is_none(),
-            "enable_pipelining needs a model whose shapes don't depend on values"
-        );
         place(&mut graph);
 
         // The whole step, with its gradients and all that it returns.
@@ -99,11 +133,21 @@ impl Compiler {
         }
         graph = self.reach(ExtensionPoint::Bwd0, differentiate(graph, entry.training)?, entry)?;
         declarations.extend(graph.declarations());
-        graph = self.reach(ExtensionPoint::PreAlias, prune(graph), entry)?;
+        let (graph, carried) = cut(graph);
+        kept.extend(&carried);
+        Ok(Step { variant, inputs: inputs.to_vec(), graph, declarations, first_anchor, streamed, carried, kept })
+    }
+
+    /// The program of a step.
+    pub fn compile(&self, step: Step) -> Result<Compiled> {
+        let Step { variant, inputs, mut graph, mut declarations, first_anchor, streamed, carried, .. } = step;
+        let (entry, Setup { model, options, .. }) = (&self.entries[variant.entry], &self.setup);
+        graph = self.reach(ExtensionPoint::PreAlias, graph, entry)?;
 
         // Primitives.
-        graph = recompute(self.to_primitives(&graph, entry.training)?, options.training.recomputation);
-        if let Some(pipeline) = &pipeline {
+        graph = simplify(expanded(&graph, entry, &*self.backend)?, self.simplification(&*self.backend))?;
+        graph = recompute(graph, options.training.recomputation);
+        if let Some(pipeline) = variant.pipeline() {
             graph = pipeline.apply(&graph)?;
         }
         graph = self.reach(ExtensionPoint::MainLoops, graph, entry)?;
@@ -112,7 +156,7 @@ impl Compiler {
         graph = self.reach(ExtensionPoint::Final, graph, entry)?;
         declarations.extend(graph.declarations());
 
-        let mut compiled = self.lower(variant, &graph)?;
+        let mut compiled = self.lower(variant, &graph, &*self.backend)?;
         self.report_progress(STAGES)?;
         self.check_codelets()?;
         if let Some(streamed) = streamed {
@@ -120,39 +164,49 @@ impl Compiler {
         }
         let own = graph.inputs[..graph.inputs.len() - carried.len()].iter().map(|port| model.position(&port.name));
         let positions = own.chain((inputs.len()..).take(carried.len()).map(Ok)).collect::<Result<_>>()?;
-        let input_infos = inputs.to_vec();
-        Ok(Compiled { input_infos, positions, first_anchor, guarded, is_cut, carried, declarations, ..compiled })
+        Ok(Compiled { input_infos: inputs, positions, first_anchor, carried, declarations, ..compiled })
     }
 
-    /// The program of a prefix: the part of a graph that has been cut which ends in this guard.
-    pub fn compile_prefix(&self, variant: Variant, cut: &Cut<'_>, guard: usize) -> Result<Compiled> {
-        let graph = self.to_primitives(&self.setup.options.patterns.apply_registered(cut.graph(guard))?, false)?;
-        Ok(Compiled { carried: cut.parts[guard].reads.iter().copied().collect(), ..self.lower(variant, &graph)? })
+    /// The program of a stage, which computes `results` by a slice of the trace for these `inputs`.
+    pub fn compile_stage(
+        &self,
+        (variant, inputs): (Variant, &[Option<TensorInfo>]),
+        trace: &Graph,
+        slice: &BackwardSlice,
+        results: Vec<TensorId>,
+    ) -> Result<Compiled> {
+        let (entry, Setup { model, options, .. }) = (&self.entries[variant.entry], &self.setup);
+        // A device that is simulated runs the whole model afterwards, so the host finds its shapes.
+        let host = self.backend.capabilities().profiles.then(|| Device::cpu().backend(DeviceOptions::default()));
+        let host = host.transpose()?;
+        let backend = host.as_deref().unwrap_or(&*self.backend);
+
+        let mut graph = options.patterns.apply_registered(slice.extract(trace, &results))?;
+        if let Some(half) = options.training.mixed_precision {
+            graph = with_half_products(&graph, half, entry.training)?;
+        }
+        graph = expanded(&graph, entry, backend)?;
+        check_needs_no_host(&graph)?;
+        let compiled = self.lower(variant, &simplify(graph, self.simplification(backend))?, backend)?;
+        let mut carried = Vec::new();
+        let position = |&tensor: &TensorId| match trace.inputs.iter().find(|port| port.tensor == tensor) {
+            Some(port) => model.position(&port.name),
+            None => {
+                carried.push(tensor);
+                Ok(inputs.len() + carried.len() - 1)
+            }
+        };
+        let positions = slice.inputs.iter().map(position).collect::<Result<_>>()?;
+        Ok(Compiled { input_infos: inputs.to_vec(), positions, carried, results, ..compiled })
     }
 
-    /// Whether a trace is to be cut at its guards. It stays whole for whatever has to see all of it.
-    fn cuts(&self, variant: Variant, graph: &Graph) -> bool {
-        let options = &self.setup.options;
-        let is_examined = variant.is_anchored
-            || self.backend.capabilities().profiles
-            || options.synthetic_data_mode != SyntheticDataMode::Off
-            || !self.extensions.is_empty();
-        let has_gradients = || self.entries.len() > 1 || graph.nodes.iter().any(|it| matches!(it.kind, Kind::Gradient));
-        !graph.guards.is_empty() && options.replicas.count() == 1 && !is_examined && !has_gradients()
+    fn simplification(&self, backend: &dyn Backend) -> Simplification {
+        Simplification { on: self.setup.options.patterns.switches(), derives: backend.capabilities().derives }
     }
 
-    fn to_primitives(&self, graph: &Graph, training: bool) -> Result<Graph> {
-        let graph = expand(graph, training, self.expansion(), self.backend.capabilities().attention)?;
-        simplify(graph, self.setup.options.patterns.switches())
-    }
-
-    fn expansion(&self) -> Expansion {
-        Expansion::Preferring(self.backend.capabilities().ways)
-    }
-
-    /// Has the device compile a graph of primitives, whose inputs and outputs the program then has.
-    fn lower(&self, variant: Variant, graph: &Graph) -> Result<Compiled> {
-        let (executable, profiler) = self.backend.compile(graph, self.setup.device.pool()?)?;
+    /// Has a device compile a graph of primitives, whose inputs and outputs the program then has.
+    fn lower(&self, variant: Variant, graph: &Graph, backend: &dyn Backend) -> Result<Compiled> {
+        let (executable, profiler) = backend.compile(graph, self.setup.device.pool()?)?;
         let (tasks, bytes) = (executable.program.tasks.len(), executable.arena_bytes);
         log::debug!(target: "popart::devicex", "{tasks} tasks, in an arena of {bytes} bytes");
         log::trace!(target: "popart::devicex", "{}", executable.program);
@@ -163,9 +217,8 @@ impl Compiler {
             output_names: graph.outputs.iter().map(|port| port.name.clone()).collect(),
             output_infos: graph.port_infos(&graph.outputs),
             first_anchor: 0,
-            guarded: None,
-            is_cut: false,
             carried: Vec::new(),
+            results: Vec::new(),
             declarations: Vec::new(),
             executable,
             profiler,
@@ -200,7 +253,8 @@ impl Compiler {
             ExtensionPoint::Fwd0 | ExtensionPoint::Fwd1 => Ok(graph),
             ExtensionPoint::Bwd0 | ExtensionPoint::PreAlias => differentiate(graph, entry.training),
             ExtensionPoint::MainLoops | ExtensionPoint::Final => {
-                Ok(prune(expand(&differentiate(graph, entry.training)?, entry.training, self.expansion(), false)?))
+                let expansion = Expansion::Preferring(self.backend.capabilities().ways);
+                Ok(prune(expand(&differentiate(graph, entry.training)?, entry.training, expansion, false)?))
             }
         };
         let graph = self.extensions.run(point, graph, catch_up)?;
@@ -215,6 +269,12 @@ impl Compiler {
         };
         catch_panic(report).map_err(|error| error.context("compilation_progress_logger"))
     }
+}
+
+/// A graph of the primitives and the ops that a device runs.
+fn expanded(graph: &Graph, entry: &Entry, backend: &dyn Backend) -> Result<Graph> {
+    let capabilities = backend.capabilities();
+    expand(graph, entry.training, Expansion::Preferring(capabilities.ways), capabilities.attention)
 }
 
 fn add_anchors(graph: &mut Graph, anchors: &[&str]) -> Result<()> {

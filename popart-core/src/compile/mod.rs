@@ -12,7 +12,7 @@ mod setup;
 mod synthetic;
 
 pub(crate) use compiled::Compiled;
-pub(crate) use compiler::Compiler;
+pub(crate) use compiler::{Compiler, Step};
 pub use data_flow::{AnchorReturnType, DataFlow, InputShapeInfo};
 pub use options::{ExperimentalSettings, ProgressLogger, SessionOptions, SyntheticDataMode};
 pub(crate) use setup::{Entry, Extend, Setup, Variant};

@@ -30,6 +30,8 @@ pub struct Capabilities {
     pub excess_precision: bool,
     /// Whether it has a kernel for the attention primitive.
     pub attention: bool,
+    /// Whether it computes what depends on weights and constants alone once, for all of a session's programs.
+    pub derives: bool,
     /// Whether its programs come with a [`Profiler`], which must then see all of a model in one program.
     pub profiles: bool,
 }

@@ -100,6 +100,11 @@ impl Graph {
         self.position(tensor).map(|position| &self.nodes[position])
     }
 
+    /// Whether a tensor takes work, unlike an input, a constant or a variable.
+    pub(crate) fn is_computed(&self, tensor: TensorId) -> bool {
+        self.producer(tensor).is_some_and(|node| !matches!(node.kind, Kind::Constant(_) | Kind::Variable(_)))
+    }
+
     pub(crate) fn find(&self, name: &str) -> Result<TensorId> {
         self.names.get(name).copied().ok_or_else(|| {
             Error::new(format!("{} has no tensor '{name}'{}", self.graph_string(), near_miss(name, self.names.keys())))
@@ -145,17 +150,6 @@ impl Graph {
         let mut found = Vec::new();
         visit(self, &mut FxHashSet::default(), &mut found);
         found
-    }
-
-    /// For each tensor, whether it depends on one of the inputs whose positions are `chosen`.
-    pub(crate) fn dependents(&self, chosen: impl Fn(usize) -> bool) -> Vec<bool> {
-        let mut depends = vec![false; self.tensor_count()];
-        self.inputs.iter().enumerate().for_each(|(position, port)| depends[port.tensor.index()] = chosen(position));
-        for node in &self.nodes {
-            let any = node.inputs.iter().any(|tensor| depends[tensor.index()]);
-            node.outputs.iter().for_each(|tensor| depends[tensor.index()] = any);
-        }
-        depends
     }
 
     /// Adds a tensor that no node defines.

@@ -7,6 +7,7 @@ mod graph;
 mod parts;
 mod ports;
 mod print;
+mod slice;
 mod slots;
 mod structure;
 mod tensor;
@@ -15,6 +16,7 @@ mod variable;
 pub use attributes::{Attribute, AttributeReader, AttributeValue, Attributes};
 pub use graph::Ir;
 pub use parts::{GraphId, Guard, Metadata, Port};
+pub(crate) use slice::BackwardSlice;
 pub use slots::{Slot, Slots, Tensors};
 pub use structure::{
     CheckHook, Control, ExpandHook, GradHook, Graph, InferHook, Kind, LowerHook, Lowerer, Node, OpCall, Schema, Site,

@@ -27,6 +27,8 @@ pub struct Graph {
     pub(crate) outputs: Vec<Port>,
     /// What must hold for this trace to be right.
     pub(crate) guards: Vec<Guard>,
+    /// The tensors that are computed before it runs, to check its guards: each as the trace numbered it, and as it is here.
+    pub(crate) staged: Vec<(TensorId, TensorId)>,
     /// Those of the files whose models it has called.
     pub(crate) metadata: Vec<Arc<Metadata>>,
     pub(crate) has_side_effect: bool,

@@ -1,11 +1,12 @@
 //! A file's graph with its names resolved and its attributes read, so that tracing it again costs little.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
+use super::folding::{ConstantId, ConstantIds, Constants, Foldable};
 use crate::ir::Tensor;
-use crate::trace::{TensorSpec, attempt, marked, or_fail, with_origin};
-use crate::types::{ErrorKind, Marks, Origin, Result, ensure};
+use crate::trace::{Expansion, Settings, TensorSpec, attempt, constant, marked, or_fail, trace, with_origin};
+use crate::types::{ErrorKind, Marks, Origin, Result, TensorData, bail, ensure};
 
 /// The number of a value. Those of all a model's graphs are counted together.
 pub type Slot = usize;
@@ -32,43 +33,129 @@ pub struct Instruction {
     pub inputs: Vec<Option<Slot>>,
     pub outputs: Vec<Option<Slot>>,
     pub action: Handler,
+    pub foldable: Option<Foldable>,
+}
+
+impl Instruction {
+    fn reads_only_shape(&self) -> bool {
+        self.foldable.is_some() && matches!(self.origin.op, "Shape" | "Size")
+    }
+}
+
+/// What a slot holds.
+#[derive(Clone, Copy)]
+enum Value {
+    Tensor(Tensor),
+    /// A small constant, and whether it follows from a tensor's shape, which may differ in the next trace.
+    Constant(ConstantId, bool),
 }
 
 /// The values of one trace.
 pub struct Frame {
-    slots: Vec<Cell<Option<Tensor>>>,
+    slots: Vec<Cell<Option<Value>>>,
+    constants: RefCell<Constants>,
     /// Whether control flow is being unrolled while tracing, because its shapes aren't static.
     is_unrolling: Cell<bool>,
 }
 
 impl Frame {
     pub fn new(slots: usize) -> Self {
-        Self { slots: vec![Cell::new(None); slots], is_unrolling: Cell::new(false) }
+        Self { slots: vec![Cell::new(None); slots], constants: RefCell::default(), is_unrolling: Cell::new(false) }
     }
 
+    pub fn has(&self, slot: Slot) -> bool {
+        self.slots[slot].get().is_some()
+    }
+
+    /// A slot's tensor. A small constant is recorded now, in the graph that reads it.
     pub fn get(&self, slot: Slot) -> Option<Tensor> {
-        self.slots[slot].get()
+        match self.slots[slot].get()? {
+            Value::Tensor(tensor) => Some(tensor),
+            Value::Constant(..) => self.constant(slot).map(constant),
+        }
+    }
+
+    fn constant(&self, slot: Slot) -> Option<TensorData> {
+        let Value::Constant(id, _) = self.slots[slot].get()? else { return None };
+        Some(self.constants.borrow().get(id).clone())
     }
 
     pub fn set(&self, slot: Slot, tensor: Tensor) {
-        self.slots[slot].set(Some(tensor));
+        self.slots[slot].set(Some(Value::Tensor(tensor)));
+    }
+
+    /// Fills a slot with a constant of the file.
+    pub fn set_constant(&self, slot: Slot, data: &TensorData) {
+        match Constants::takes(data.info()) {
+            true => self.slots[slot].set(Some(Value::Constant(self.constants.borrow_mut().intern(data), false))),
+            false => self.set(slot, constant(data)),
+        }
     }
 
     /// Records a body, and gives its outputs.
     pub fn run(&self, body: &Body, inputs: &[Tensor]) -> Vec<Tensor> {
         body.inputs.iter().zip(inputs).for_each(|(&slot, &tensor)| self.set(slot, tensor));
-        for instruction in &body.instructions {
+        for instruction in body.instructions.iter().filter(|instruction| self.fold(instruction).is_none()) {
             with_origin(instruction.origin.clone(), || marked(instruction.marks, || or_fail(self.record(instruction))));
         }
         body.outputs.iter().filter_map(|&slot| self.get(slot)).collect()
     }
 
-    fn record(&self, Instruction { action, inputs, outputs: slots, .. }: &Instruction) -> Result<()> {
+    fn record(&self, instruction: &Instruction) -> Result<()> {
+        let outputs = self.apply(instruction)?;
+        for (slot, tensor) in instruction.outputs.iter().zip(outputs).filter_map(|(slot, it)| Some(((*slot)?, it))) {
+            let shape = instruction.reads_only_shape().then(|| tensor.literal()).flatten();
+            let id = shape.map(|shape| self.constants.borrow_mut().intern(&shape));
+            self.slots[slot].set(Some(id.map_or(Value::Tensor(tensor), |id| Value::Constant(id, true))));
+        }
+        Ok(())
+    }
+
+    fn apply(&self, Instruction { action, inputs, outputs: slots, .. }: &Instruction) -> Result<Vec<Tensor>> {
         let outputs = action(Node { frame: self, inputs, outputs: slots, adapt: |input| input })?;
         let wanted = slots.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
         ensure!(wanted <= outputs.len(), "it gives {} outputs, but the node has {wanted}", outputs.len());
-        slots.iter().zip(outputs).for_each(|(slot, tensor)| slot.iter().for_each(|&it| self.set(it, tensor)));
-        Ok(())
+        Ok(outputs)
+    }
+
+    /// Computes a node on the host, if its inputs and its outputs are all small constants.
+    fn fold(&self, instruction: &Instruction) -> Option<()> {
+        let Foldable { function, settings } = instruction.foldable?;
+        let (mut inputs, mut varies) = (ConstantIds::new(), false);
+        for (position, slot) in instruction.inputs.iter().enumerate() {
+            inputs.push(match slot.and_then(|slot| self.slots[slot].get()) {
+                None => None,
+                Some(Value::Tensor(_)) => return None,
+                // Whether a table of some length is folded mustn't depend on that length.
+                Some(Value::Constant(_, true)) if settings >> position.min(31) & 1 == 1 => return None,
+                Some(Value::Constant(id, is_varying)) => {
+                    varies |= is_varying && !instruction.reads_only_shape();
+                    Some(id)
+                }
+            });
+        }
+        let key = (function, inputs);
+        let known = self.constants.borrow().results.get(&key).cloned();
+        let outputs = known.unwrap_or_else(|| {
+            let outputs = self.evaluate(instruction);
+            self.constants.borrow_mut().results.entry(key).or_insert(outputs).clone()
+        })?;
+        for (slot, id) in instruction.outputs.iter().zip(outputs).filter_map(|(slot, id)| slot.zip(id)) {
+            self.slots[slot].set(Some(Value::Constant(id, varies)));
+        }
+        Some(())
+    }
+
+    /// The outputs of a node that reads constants. An error is left for when the node is recorded.
+    fn evaluate(&self, instruction: &Instruction) -> Option<ConstantIds> {
+        let mut ids = None;
+        let intern = |tensor: Tensor| {
+            let data = Constants::takes(&tensor.info()).then(|| tensor.constant_value())??;
+            Some(Some(self.constants.borrow_mut().intern(&data)))
+        };
+        let settings = Settings { expansion: Expansion::All, ..Settings::default() };
+        let outputs = || self.apply(instruction).ok()?.into_iter().map(intern).collect();
+        trace(settings, || ids = outputs()).ok().and(ids)
     }
 }
 
@@ -90,6 +177,21 @@ impl Node<'_> {
     /// Whether it has this output.
     pub fn wants(&self, output: usize) -> bool {
         self.outputs.get(output).is_some_and(Option::is_some)
+    }
+
+    /// Whether the next input is given.
+    pub fn has_next(&self) -> bool {
+        self.inputs.first().is_some_and(|slot| slot.is_some_and(|slot| self.frame.has(slot)))
+    }
+
+    /// Takes the next input as a value on the host. One that depends on the model's inputs specialises the trace.
+    pub fn next_value(&mut self) -> Result<TensorData> {
+        if let Some(data) = self.inputs.first().and_then(|slot| self.frame.constant((*slot)?)) {
+            self.inputs = &self.inputs[1..];
+            return Ok(data);
+        }
+        let Some(tensor) = self.next().flatten() else { bail!("an input is missing") };
+        tensor.literal().map_or_else(|| tensor.value(), Ok)
     }
 
     /// Records an action on a function of each input.

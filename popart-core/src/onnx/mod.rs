@@ -6,6 +6,7 @@ mod body;
 mod data_types;
 mod export;
 mod file;
+mod folding;
 mod import;
 mod operators;
 mod proto;

@@ -12,7 +12,7 @@ mod rewriting;
 mod simplify;
 
 pub use autodiff::{backpropagate, differentiate};
-pub use cut::{Cut, Part};
+pub use cut::{cut, mark_stages};
 /// Registers a [`Pattern`] or a [`Transform`], anywhere that an item can stand.
 pub use inventory::submit as register;
 pub use outline::outline;
@@ -21,7 +21,7 @@ pub use place::place;
 pub use prune::prune;
 pub use recompute::{Recomputation, recompute};
 pub use rewriting::{Pattern, Transform};
-pub use simplify::simplify;
+pub use simplify::{Simplification, simplify};
 
 use crate::ir::Graph;
 use crate::trace::{Expansion, Settings, rebuild};
@@ -35,5 +35,6 @@ pub fn expand(graph: &Graph, training: bool, expansion: Expansion, has_attention
 
 /// A graph in which every op that can be is expanded, by way of the default passes.
 pub fn lower_to_primitives(graph: &Graph, training: bool) -> Result<Graph> {
-    simplify(expand(&differentiate(graph.clone(), training)?, training, Expansion::All, false)?, Switches::ALL)
+    let expanded = expand(&differentiate(graph.clone(), training)?, training, Expansion::All, false)?;
+    simplify(expanded, Simplification { on: Switches::ALL, derives: false })
 }

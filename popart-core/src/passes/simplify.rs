@@ -10,16 +10,27 @@ use super::{BuiltIn, Switches, prune};
 use crate::ir::{Control, Graph, Kind, Node, Tensor, Way};
 use crate::primitives::{Function, PadAxis, Primitive, SliceAxis, broadcast_shapes};
 use crate::trace::{self, Settings, rebuild, replay};
-use crate::types::{Dims, Marks, Result, TensorData, TensorInfo};
+use crate::types::{DataType, Dims, Marks, Result, TensorData, TensorInfo};
 
 /// Folding makes no constant larger than its operands together, unless it has at most this many elements.
 const SMALL_CONSTANT: usize = 64;
 /// Folding stops when the constants that it has made come to this.
 const FOLDED_BYTES: usize = 256 << 20;
+/// A larger result is left to a device that derives buffers, or each program would fold a copy of its own.
+const DERIVED_CONSTANT: usize = 1 << 12;
+
+/// What is asked of [`simplify`].
+#[derive(Clone, Copy)]
+pub struct Simplification {
+    /// The patterns that are on.
+    pub on: Switches,
+    /// Whether the device computes what follows from constants once, for all of a session's programs.
+    pub derives: bool,
+}
 
 /// Applies the patterns that are on, and prunes.
-pub fn simplify(graph: Graph, on: Switches) -> Result<Graph> {
-    let mut simplifier = Simplifier { on, ..Simplifier::default() };
+pub fn simplify(graph: Graph, Simplification { on, derives }: Simplification) -> Result<Graph> {
+    let mut simplifier = Simplifier { on, derives, ..Simplifier::default() };
     Ok(prune(rebuild(&prune(graph), Settings::default(), &mut |node, inputs| simplifier.node(node, inputs))?))
 }
 
@@ -29,6 +40,7 @@ type Expression = (Primitive, SmallVec<[Option<u64>; 3]>, Marks);
 #[derive(Default)]
 struct Simplifier {
     on: Switches,
+    derives: bool,
     computed: FxHashMap<Expression, Tensor>,
     constants: FxHashMap<(u32, TensorData), Tensor>,
     folded_bytes: usize,
@@ -118,7 +130,10 @@ impl Simplifier {
     /// Whether a result is small enough to be folded. If so, it is counted.
     fn has_room(&mut self, operands: &[TensorData], result: &TensorInfo) -> bool {
         let allowed = operands.iter().map(|operand| operand.info().elements()).sum::<usize>().max(SMALL_CONSTANT);
-        let has_room = result.elements() <= allowed && self.folded_bytes + result.bytes() <= FOLDED_BYTES;
+        // Attention looks for the pattern of a mask, so that has to be a constant.
+        let is_derived = self.derives && result.elements() > DERIVED_CONSTANT && result.data_type() != DataType::Bool;
+        let has_room =
+            result.elements() <= allowed && !is_derived && self.folded_bytes + result.bytes() <= FOLDED_BYTES;
         self.folded_bytes += if has_room { result.bytes() } else { 0 };
         has_room
     }

@@ -5,20 +5,15 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use popart_kernels::ThreadPool;
 use popart_kernels::copy::copy_bytes;
-use popart_kernels::memory::{Access, Bytes, Memory, MemoryTable, Operands, Region};
+use popart_kernels::memory::{Access, Memory, Operands, Region};
 use rustc_hash::FxHashMap;
 
-use super::{MemoryPlan, arena};
+use super::workspace::{ARENA, FIRST_EXTERNAL, Needs, SCRATCH};
+use super::{MemoryPlan, Workspace, arena};
 use crate::program::{
     Action, Buffer, BufferId, Computation, Kernel, Point, Program, Request, Span, Step, Storage, Task, TaskId,
 };
-use crate::types::memory::at_least;
 use crate::types::{Error, ErrorKind, Result, TensorData, Unpack, bail, catch_panic};
-
-const ARENA: usize = 0;
-const SCRATCH: usize = 1;
-/// Each buffer that isn't a temporary is a block of its own, from this number on.
-const FIRST_EXTERNAL: usize = 2;
 
 /// Serves a program's requests.
 pub trait Host {
@@ -55,30 +50,6 @@ pub struct Context<'a> {
     pub observer: Option<&'a mut dyn Observer>,
     /// Ends the run as it starts or at a loop's next round, once it is set.
     pub cancelled: &'a AtomicBool,
-}
-
-/// The memory that programs work in, one at a time.
-#[derive(Default)]
-pub struct Workspace {
-    arena: Bytes,
-    scratch: Bytes,
-    table: MemoryTable,
-}
-
-impl Workspace {
-    /// How many bytes [`open`](Self::open) would add.
-    pub fn growth(&self, executable: &Executable) -> usize {
-        let arena = executable.arena_bytes.saturating_sub(self.arena.len());
-        arena.saturating_add(executable.scratch_bytes.saturating_sub(self.scratch.len()))
-    }
-
-    /// Grows to suit `executable`, and lends it all but its [externals](Executable::externals).
-    pub fn open<'a>(&'a mut self, executable: &'a Executable) -> Result<Memory<'a>> {
-        let mut memory = self.table.open(FIRST_EXTERNAL + executable.externals.len());
-        memory.lend_mut(ARENA, at_least(&mut self.arena, executable.arena_bytes, "temporaries")?);
-        memory.lend_mut(SCRATCH, at_least(&mut self.scratch, executable.scratch_bytes, "temporaries")?);
-        Ok(memory)
-    }
 }
 
 /// A program with a kernel for every task and a place for every buffer.
@@ -162,6 +133,11 @@ impl Executable {
         (FIRST_EXTERNAL..).zip(self.externals.iter().copied())
     }
 
+    /// What it asks of a workspace.
+    pub fn needs(&self) -> Needs {
+        Needs { bytes: [self.arena_bytes, self.scratch_bytes], externals: self.externals.len() }
+    }
+
     /// Runs the program.
     pub fn run(&self, memory: &mut Memory<'_>, context: &mut Context<'_>) -> Result<()> {
         self.run_round(&self.program.steps, memory, context)
@@ -170,7 +146,7 @@ impl Executable {
     /// Runs a program that has no variables, derived buffers or requests, in memory of its own, and gives its outputs.
     pub fn call(&self, inputs: &[TensorData], pool: &ThreadPool, cancelled: &AtomicBool) -> Result<Vec<TensorData>> {
         let (mut workspace, mut outputs) = (Workspace::default(), Vec::new());
-        let mut memory = workspace.open(self)?;
+        let mut memory = workspace.open(self.needs())?;
         for (block, id) in self.externals() {
             match &self.program[id].storage {
                 Storage::Input(index) => memory.lend(block, inputs[*index].bytes()),

@@ -4,6 +4,8 @@ mod arena;
 mod engine;
 pub mod kernels;
 mod plan;
+mod workspace;
 
-pub use engine::{Context, Decisions, Executable, Host, Observer, Workspace};
+pub use engine::{Context, Decisions, Executable, Host, Observer};
 pub use plan::MemoryPlan;
+pub use workspace::Workspace;

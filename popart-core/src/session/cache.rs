@@ -1,6 +1,10 @@
 //! An LRU cache of programs by input shapes, up to a number of bytes.
+//!
+//! Programs share constants, packed weights and stages. Each of those counts once, and not at all while the program in use
+//! has it too. So the limit is on what dropping the other programs would free.
 
 use std::collections::BTreeMap;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -12,47 +16,78 @@ use crate::types::TensorInfo;
 type Key = (Variant, Vec<Option<TensorInfo>>);
 
 pub(super) struct Cache {
-    /// Each program with the time of its last use. Those with one key differ in the values that they relied on.
-    programs: FxHashMap<Key, Vec<(u64, Arc<Linked>)>>,
-    by_time: BTreeMap<u64, Arc<Linked>>,
+    /// The times at which the programs for each key were last used, rising. They differ in the values of their guards.
+    times: FxHashMap<Key, Vec<u64>>,
+    programs: BTreeMap<u64, Cached>,
     time: u64,
+    /// How many programs have the allocation at each address, and the size of all those together.
+    holders: FxHashMap<usize, usize>,
     bytes: usize,
     limit: usize,
 }
 
+struct Cached {
+    linked: Arc<Linked>,
+    /// Its [allocations](Linked::allocations).
+    allocations: FxHashMap<usize, usize>,
+}
+
 impl Cache {
     pub fn new(limit: usize) -> Self {
-        Self { programs: FxHashMap::default(), by_time: BTreeMap::new(), time: 0, bytes: 0, limit }
+        let (times, programs, holders) = Default::default();
+        Self { times, programs, time: 0, holders, bytes: 0, limit }
     }
 
+    /// The programs for these shapes, the latest last.
     pub fn candidates(&self, variant: Variant, inputs: &[Option<TensorInfo>]) -> Vec<Arc<Linked>> {
-        let found = self.programs.get(&(variant, inputs.to_vec()));
-        found.into_iter().flatten().map(|(_, linked)| linked.clone()).collect()
+        let times = self.times.get(&(variant, inputs.to_vec()));
+        times.into_iter().flatten().map(|time| self.programs[time].linked.clone()).collect()
     }
 
-    /// Adds a program, or marks it as used.
+    /// The program of a variant that was used last, for any shapes.
+    pub fn latest(&self, variant: Variant) -> Option<Arc<Linked>> {
+        self.programs.values().rev().map(|it| &it.linked).find(|linked| linked.variant == variant).cloned()
+    }
+
+    /// Marks a program as the one in use, and adds it if it is new.
     pub fn touch(&mut self, linked: &Arc<Linked>) {
-        self.remove(linked);
         self.time += 1;
-        self.bytes += linked.bytes();
-        self.programs.entry(key(linked)).or_default().push((self.time, linked.clone()));
-        self.by_time.insert(self.time, linked.clone());
-        while self.bytes > self.limit
-            && let Some((_, oldest)) = self.by_time.pop_first()
-        {
-            self.remove(&oldest);
+        let times = self.times.entry(key(linked)).or_default();
+        let last_use = times.extract_if(.., |time| Arc::ptr_eq(&self.programs[time].linked, linked)).next();
+        times.push(self.time);
+        if let Some(cached) = last_use.and_then(|time| self.programs.remove(&time)) {
+            self.programs.insert(self.time, cached);
+            return;
         }
+        let allocations = linked.allocations();
+        for (&address, &bytes) in &allocations {
+            let holders = self.holders.entry(address).or_default();
+            self.bytes += if *holders == 0 { bytes } else { 0 };
+            *holders += 1;
+        }
+        let limit = self.limit.saturating_add(allocations.values().sum());
+        while self.bytes > limit
+            && let Some((time, oldest)) = self.programs.pop_first()
+        {
+            self.forget(time, &oldest);
+        }
+        self.programs.insert(self.time, Cached { linked: linked.clone(), allocations });
     }
 
-    fn remove(&mut self, linked: &Arc<Linked>) {
-        let key = key(linked);
-        let Some(list) = self.programs.get_mut(&key) else { return };
-        for (time, _) in list.extract_if(.., |(_, other)| Arc::ptr_eq(other, linked)) {
-            self.by_time.remove(&time);
-            self.bytes -= linked.bytes();
+    fn forget(&mut self, time: u64, Cached { linked, allocations }: &Cached) {
+        if let Entry::Occupied(mut times) = self.times.entry(key(linked)) {
+            times.get_mut().retain(|other| *other != time);
+            if times.get().is_empty() {
+                times.remove();
+            }
         }
-        if list.is_empty() {
-            self.programs.remove(&key);
+        for (&address, &bytes) in allocations {
+            if let Entry::Occupied(holders) = self.holders.entry(address).and_modify(|holders| *holders -= 1)
+                && *holders.get() == 0
+            {
+                holders.remove();
+                self.bytes -= bytes;
+            }
         }
     }
 }

@@ -94,6 +94,12 @@ impl Derived {
         Some((number, self.executable.inverse()?))
     }
 
+    /// The size of a value.
+    pub fn bytes(&self) -> usize {
+        let outputs = self.executable.program.buffers.iter().filter(|it| matches!(it.storage, Storage::Output(_)));
+        outputs.map(|output| output.info.bytes()).sum()
+    }
+
     fn versions(&self, store: &Store) -> impl Iterator<Item = u64> {
         self.variables.iter().map(|&number| store.slots[number].data.version())
     }

@@ -6,12 +6,15 @@ use std::sync::atomic::Ordering;
 use rustc_hash::FxHashMap;
 
 use super::arrays::LentList;
+use super::fit::{Supply, is_saved};
 use super::host::Services;
 use super::pipelined::MicroBatches;
 use super::replicated::{Division, as_one_batch};
+use super::stages::Stages;
 use super::store::Store;
 use super::{Inputs, Lent, Linked, Outputs, Session, StepIo};
 use crate::compile::{Compiled, Setup, Variant};
+use crate::ir::Variable;
 use crate::replicas::Link;
 use crate::runtime::Context;
 use crate::trace::Values;
@@ -56,7 +59,7 @@ impl Session {
         let infos = || inputs.iter().map(|input| input.as_ref().map(Lent::info));
         let suits = |it: &Arc<Linked>| {
             it.variant == variant
-                && it.guarded.is_none()
+                && it.stages.is_empty()
                 && it.input_infos.iter().zip(infos()).all(|(a, b)| a.as_ref() == b)
         };
         match self.recent.iter().position(suits) {
@@ -77,12 +80,10 @@ impl Session {
     ) -> Result<Arc<Linked>> {
         let candidates = lock(&self.shared.cache).candidates(variant, infos);
         let linked = match candidates.first() {
-            Some(only) if only.guarded.is_none() => only.clone(),
-            _ => {
-                let values = self.values(inputs.unwrap_or_default())?;
-                self.find_or_compile(variant, infos, candidates, values)
-                    .inspect_err(|error| self.release(Some(error)))?
-            }
+            Some(only) if only.stages.is_empty() => only.clone(),
+            _ => Stages::new(self, (variant, infos), inputs.unwrap_or_default(), candidates)
+                .run()
+                .inspect_err(|error| self.release(Some(error)))?,
         };
         lock(&self.shared.cache).touch(&linked);
         self.recent.retain(|other| !Arc::ptr_eq(other, &linked));
@@ -94,23 +95,16 @@ impl Session {
     }
 
     /// What a trace may look at to find a shape.
-    pub(super) fn values(&self, inputs: &[Option<Lent<'_>>]) -> Result<Values> {
-        let mut values = Values {
+    pub(super) fn values(&self) -> Values {
+        let early = self.store.early.iter().map(|(name, data)| (name.as_str().into(), data.clone().into()));
+        let declared = self.store.slots.iter().map(|slot| (slot.variable.name.clone(), slot.data.clone()));
+        Values {
+            variables: early.chain(declared).collect(),
             seed: self.store.seed,
             replicas: self.options().replicas.count(),
             cancelled: self.cancelled.clone(),
             ..Values::default()
-        };
-        for (spec, input) in self.model().inputs().iter().zip(inputs) {
-            // Synthetic inputs have no bytes.
-            if let Some(input) = input.as_ref().filter(|input| input.bytes().len() == input.info().bytes()) {
-                values.inputs.insert(spec.name.as_str().into(), input.to_data()?);
-            }
         }
-        let early = self.store.early.iter().map(|(name, data)| (name.as_str().into(), data.clone().into()));
-        values.variables.extend(early);
-        values.variables.extend(self.store.slots.iter().map(|slot| (slot.variable.name.clone(), slot.data.clone())));
-        Ok(values)
     }
 
     /// Accepts a new program's variables, and ties it to them.
@@ -119,6 +113,19 @@ impl Session {
         self.check_updatable_buffers()?;
         let linked = Linked::new(compiled, &lock(&self.shared.catalogue), &mut lock(&self.shared.derivations));
         self.check_broadcast_inputs(&linked).map(|()| linked)
+    }
+
+    /// Ties a stage to its `variables`, though the trace that declares them hasn't ended.
+    pub(super) fn link_stage(&mut self, compiled: Compiled, variables: &[Arc<Variable>]) -> Result<Linked> {
+        let mut catalogue = lock(&self.shared.catalogue);
+        if let Store { early, unchecked: Some(supply), .. } = &mut self.store {
+            let loaded =
+                variables.iter().filter(|it| is_saved(it)).filter_map(|it| Some((&*it.name, early.find(&it.name)?)));
+            early.extend(Supply { file: supply.file.clone(), ..Supply::partial() }.fit(loaded.collect(), variables)?);
+        }
+        catalogue.add(variables)?;
+        self.store.fill(&catalogue.variables)?;
+        Ok(Linked::new(compiled, &catalogue, &mut lock(&self.shared.derivations)))
     }
 
     /// Runs a program into new arrays.
@@ -162,6 +169,8 @@ impl Session {
     /// Takes note of a run that has ended, on all the replicas of this process.
     pub(super) fn conclude(&mut self, linked: &Arc<Linked>, outcome: Result<()>) -> Result<()> {
         self.release(outcome.as_ref().err());
+        self.workspace.end_call();
+        self.others.iter_mut().for_each(|other| other.workspace.end_call());
         self.watch.runs += u64::from(outcome.is_ok());
         outcome.and_then(|()| self.report_run(linked))
     }
@@ -198,14 +207,14 @@ impl Session {
         }
 
         // Neither the outputs nor a new arena have been touched yet, so the system hasn't counted them.
-        let growth = self.workspace.growth(&linked.executable);
+        let growth = self.workspace.growth(linked.executable.needs());
         let untouched = outputs.iter().map(|bytes| bytes.len()).fold(growth, usize::saturating_add);
         check_room(untouched, "the outputs and temporaries")?;
-        let mut memory = self.workspace.open(&linked.executable)?;
+        let mut memory = self.workspace.open(linked.executable.needs())?;
         for &(block, at) in &linked.inputs {
-            match inputs.get(at) {
-                Some(input) => memory.lend(block, input.as_ref().map_or(&[], Lent::bytes)),
-                None => memory.lend(block, self.loans.carried[at - inputs.len()].bytes()),
+            match at.checked_sub(linked.input_infos.len()) {
+                None => memory.lend(block, inputs[at].as_ref().map_or(&[], Lent::bytes)),
+                Some(carried) => memory.lend(block, self.loans.carried[carried].bytes()),
             }
         }
         // A pipeline has no blocks for its outputs, and streams them instead.

@@ -4,20 +4,20 @@ use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::derived::{Derivations, Derived};
 use super::store::Catalogue;
 use crate::compile::Compiled;
-use crate::ir::{TensorId, Variable};
+use crate::ir::Variable;
 use crate::program::{Action, Request, Storage, Task};
 use crate::types::{TensorData, Unpack};
 
 /// A program, and what to lend it for each of its blocks.
 pub(super) struct Linked {
     compiled: Compiled,
-    /// If its graph has been cut, the programs that run first, by the number of the guard that each ends in.
-    pub prefixes: BTreeMap<usize, Arc<Prefix>>,
+    /// The programs that run first, if shapes depend on values.
+    pub stages: Vec<Stage>,
     /// What it asks of the host.
     pub requests: Vec<Request>,
     /// Each block with its input's position.
@@ -33,10 +33,17 @@ pub(super) struct Linked {
     pub declared: usize,
 }
 
-/// A part of a graph that ends in a guard, and the tensors that its program gives.
-pub(super) struct Prefix {
+/// A program that ends in a guard, and a value of that.
+#[derive(Clone)]
+pub(super) struct Stage {
     pub program: Arc<Linked>,
-    pub results: Vec<TensorId>,
+    pub value: TensorData,
+}
+
+impl PartialEq for Stage {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.program, &other.program) && self.value == other.value
+    }
 }
 
 pub(super) struct VariableUse {
@@ -94,7 +101,7 @@ impl Linked {
         let outputs = outputs.into_values().collect();
         Self {
             compiled,
-            prefixes: BTreeMap::new(),
+            stages: Vec::new(),
             requests,
             inputs,
             outputs,
@@ -106,19 +113,22 @@ impl Linked {
         }
     }
 
-    /// About how much memory it keeps alive.
-    pub fn bytes(&self) -> usize {
+    /// The blocks of memory that it and its stages keep alive, each as its address and about its size.
+    pub fn allocations(&self) -> FxHashMap<usize, usize> {
+        /// What a task or a buffer takes with its kernel, its operands and its place in the plan.
         const BYTES_PER_ITEM: usize = 1024;
-        let program = &self.executable.program;
-        let items = 1
-            + program.tasks.len()
-            + program.buffers.len()
-            + self.guarded.as_ref().map_or(0, |graph| graph.nodes.len());
-        let guards = self.guarded.iter().flat_map(|graph| &graph.guards).map(|guard| &guard.expected);
-        items * BYTES_PER_ITEM
-            + self.prefixes.values().map(|prefix| prefix.program.bytes()).sum::<usize>()
-            + self.profiler.as_ref().map_or(0, |profiler| profiler.bytes())
-            + self.constants.iter().map(|(_, data)| data).chain(guards).map(|data| data.bytes().len()).sum::<usize>()
+        let mut allocations = FxHashMap::default();
+        for linked in self.stages.iter().map(|stage| &*stage.program).chain([self]) {
+            let program = &linked.executable.program;
+            let items = (1 + program.tasks.len() + program.buffers.len()) * BYTES_PER_ITEM;
+            let profiler = linked.profiler.as_ref().map_or(0, |profiler| profiler.bytes());
+            allocations.insert(std::ptr::from_ref(linked).addr(), items + profiler);
+            let arrays = linked.constants.iter().map(|(_, data)| data).chain(linked.stages.iter().map(|it| &it.value));
+            allocations.extend(arrays.map(|data| (data.bytes().as_ptr().addr(), data.bytes().len())));
+            allocations
+                .extend(linked.derived.iter().map(|used| (Arc::as_ptr(&used.derived).addr(), used.derived.bytes())));
+        }
+        allocations
     }
 }
 

@@ -10,7 +10,6 @@ mod execute;
 mod files;
 mod fit;
 mod functions;
-mod guards;
 mod host;
 mod inference;
 mod linked;
@@ -22,6 +21,7 @@ mod random;
 mod remote;
 mod replicated;
 mod run;
+mod stages;
 mod state;
 mod step_io;
 mod store;
@@ -65,6 +65,8 @@ pub struct Session {
     /// Its derived buffers.
     held: derived::Held,
     loans: Loans,
+    /// What the stages of the last call gave, whose arrays the next call uses again.
+    spare: stages::Results,
     random: random::Stream,
     watch: watch::Watch,
     cancelled: Arc<AtomicBool>,
@@ -78,7 +80,7 @@ pub struct Session {
 #[derive(Default)]
 struct Loans {
     derived: Vec<TensorData>,
-    /// What it takes from the parts before it, if its graph has been cut.
+    /// What it takes from the stages before it.
     carried: Vec<TensorData>,
 }
 
@@ -119,9 +121,23 @@ impl Session {
     }
 
     fn sharing(shared: Arc<Shared>, store: store::Store, functions: functions::Functions) -> Self {
-        let (workspace, recent, held, loans, watch, cancelled, others) = Default::default();
+        let (workspace, recent, held, loans, spare, watch, cancelled, others) = Default::default();
         let (device, random) = (shared.compiler.setup.device.clone(), random::Stream::new(store.seed));
-        Self { shared, store, functions, workspace, recent, held, loans, random, watch, cancelled, device, others }
+        Self {
+            shared,
+            store,
+            functions,
+            workspace,
+            recent,
+            held,
+            loans,
+            spare,
+            random,
+            watch,
+            cancelled,
+            device,
+            others,
+        }
     }
 
     /// A session with the same weights, programs, host functions and state, and its own random numbers.
@@ -169,7 +185,7 @@ impl Session {
     /// have several programs, which are given in the order that they run.
     pub fn program(&mut self) -> Result<String> {
         let latest = self.latest()?;
-        let programs = latest.prefixes.values().map(|prefix| &prefix.program).chain([&latest]);
+        let programs = latest.stages.iter().map(|stage| &stage.program).chain([&latest]);
         Ok(programs.map(|linked| linked.executable.program.to_string()).collect::<Vec<_>>().join("\n"))
     }
 

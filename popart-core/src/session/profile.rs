@@ -65,7 +65,7 @@ impl Session {
     #[doc(hidden)]
     pub fn task_times(&self) -> impl Iterator<Item = (&Origin, Duration)> {
         let tasks = self.recent.iter().take(1).flat_map(|linked| &linked.executable.program.tasks);
-        let prefixes = self.watch.prefix_times.iter().map(|(origin, time)| (origin, *time));
-        prefixes.chain(tasks.zip(&self.watch.tasks).map(|(task, (_, time))| (&task.origin, *time)))
+        let stages = self.watch.stage_times.iter().map(|(origin, time)| (origin, *time));
+        stages.chain(tasks.zip(&self.watch.tasks).map(|(task, (_, time))| (&task.origin, *time)))
     }
 }

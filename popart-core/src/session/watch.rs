@@ -22,8 +22,8 @@ pub(super) struct Watch {
     pub is_timing: bool,
     /// For each task, how often it ran in the last step, if runs are counted or timed, and for how long.
     pub tasks: Vec<(u64, Duration)>,
-    /// The times of the tasks that ran before the last program, if that has been cut.
-    pub prefix_times: Vec<(Origin, Duration)>,
+    /// The times of the tasks of the stages that ran before the last program.
+    pub stage_times: Vec<(Origin, Duration)>,
     /// The programs that the last step ran, if they have profilers, the latest last.
     pub tallies: Vec<Tally>,
     last_task_ended: Option<Instant>,
@@ -46,9 +46,9 @@ impl Watch {
     }
 
     /// Sets aside the times of a program that another will follow.
-    pub fn end_prefix(&mut self, prefix: &Linked) {
-        let times = prefix.executable.program.tasks.iter().zip(self.tasks.drain(..));
-        self.prefix_times.extend(times.map(|(task, (_, time))| (task.origin.clone(), time)));
+    pub fn end_stage(&mut self, stage: &Linked) {
+        let times = stage.executable.program.tasks.iter().zip(self.tasks.drain(..));
+        self.stage_times.extend(times.map(|(task, (_, time))| (task.origin.clone(), time)));
     }
 
     /// The observer for a run, if anything needs one.

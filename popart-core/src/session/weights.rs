@@ -93,7 +93,7 @@ impl Session {
     /// A model's own graph in evaluation mode, and the weights and buffers as they are now.
     pub(crate) fn evaluation_graph(&mut self, model: &Model, inputs: &[TensorInfo]) -> Result<(Graph, Values)> {
         self.discover_variables()?;
-        let mut values = self.values(&[])?;
+        let mut values = self.values();
         let settings =
             Settings { training: Some(false), values: Some(Arc::new(values.clone())), ..Settings::default() };
         let graph = model.trace(&model.spread(inputs)?, settings)?;
@@ -135,7 +135,7 @@ impl Session {
 
     /// The variables that the model has for two sets of inputs, which are made up as far as they aren't declared.
     pub(super) fn probe(&self) -> Result<[Vec<Arc<Variable>>; 2]> {
-        let values = self.values(&[])?;
+        let values = self.values();
         let trace = |inputs: &[Option<TensorInfo>]| {
             self.shared.compiler.trace(0, inputs, values.clone()).map(|graph| graph.declarations())
         };

@@ -1,10 +1,11 @@
 //! Recording a call of an op, whose outputs' lengths may depend on the data.
 //!
 //! The op's node gives such outputs at their bounds, and its last output has their true lengths. Those are computed while
-//! tracing, and kept as a guard, so what follows sees an ordinary slice. The run checks that it has found the same.
+//! tracing, and kept as a guard, so what follows sees an ordinary slice. A run that computes them again checks them.
 
 use std::panic::Location;
 
+use super::recorder::Evaluation;
 use super::scopes::fail_as;
 use super::{asserted, constant, primitive, record, recorder, with_origin};
 use crate::ir::{Attributes, Kind, OpCall, Schema, Tensor};
@@ -36,16 +37,18 @@ fn truncate(schema: &Schema, mut outputs: Vec<Tensor>, location: &'static Locati
     let info = last.info();
     let fits = info.data_type().is_integer() && [1, axes].contains(&info.elements());
     ensure!(fits, "its last output must be an integer, or one for each of its {axes} bounded axes, but is {info}");
-    let origin = recorder::with(|recorder| recorder.origin(schema.function, location))?;
+    let (origin, evaluation) =
+        recorder::with(|recorder| (recorder.origin(schema.function, location), recorder.settings.evaluation))?;
     let traced = last.value().map_err(|error| match error.kind() {
         ErrorKind::NeedsValues => error.note(NO_VALUES),
         _ => error,
     })?;
-    let is_as_traced = with_origin(origin.clone(), || {
+    let compare = || {
         let are_equal = primitive(Primitive::Map(Function::Equal), &[last, constant(traced.clone())]);
         let all = Primitive::Reduce { reduction: Reduction::Min, axes: (0..info.rank()).collect() };
         primitive(Primitive::Reshape(Dims::new()), &[primitive(all, &[are_equal])])
-    });
+    };
+    let is_as_traced = (evaluation != Evaluation::Staged).then(|| with_origin(origin.clone(), compare));
     for (&(index, axis), &length) in schema.bounded.iter().zip(traced.to_i64s()?.iter().cycle()) {
         let shape = outputs[index].dims();
         let Some(axis) = (0..shape.len()).find(|&it| [it as isize, it as isize - shape.len() as isize].contains(&axis))
@@ -57,7 +60,8 @@ fn truncate(schema: &Schema, mut outputs: Vec<Tensor>, location: &'static Locati
         let mut kept: Vec<_> = shape.iter().map(|&length| SliceAxis { start: 0, length, step: 1 }).collect();
         kept[axis].length = length as usize;
         outputs[index] = with_origin(origin.clone(), || {
-            asserted(primitive(Primitive::Slice(kept.into()), &[outputs[index]]), is_as_traced, ROUNDED_OTHERWISE)
+            let kept = primitive(Primitive::Slice(kept.into()), &[outputs[index]]);
+            is_as_traced.map_or(kept, |holds| asserted(kept, holds, ROUNDED_OTHERWISE))
         });
     }
     Ok(outputs)

@@ -68,6 +68,11 @@ pub fn has_attention() -> bool {
     recorder::with(|recorder| recorder.settings.has_attention).unwrap_or(false)
 }
 
+/// Whether a file's inner tensors are to go without names.
+pub fn omits_names() -> bool {
+    recorder::with(|recorder| recorder.settings.omits_names).unwrap_or(false)
+}
+
 /// A number that tells the innermost graph from all others.
 pub fn open_graph() -> u32 {
     recorder::with(|recorder| recorder.frame().id.0).unwrap_or_default()

@@ -11,9 +11,9 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use rustc_hash::FxHashMap;
 
-use super::values::{Known, Values};
+use super::values::Values;
 use crate::ir::{FrameId, Graph, GraphId, Handle, Kind, Tensor, TensorId, Variable, Way};
-use crate::types::{Error, Marks, Origin, Result, Source, TensorInfo, bail, ensure};
+use crate::types::{Error, Marks, Origin, Result, Source, TensorData, TensorInfo, bail, ensure};
 
 /// The deepest that subgraphs can nest.
 pub const MAX_DEPTH: usize = 64;
@@ -27,10 +27,26 @@ pub struct Settings {
     pub expansion: Expansion,
     /// The values of its inputs and variables, for what needs them to find a shape.
     pub values: Option<Arc<Values>>,
+    /// Who computes the values that decide shapes, unless they are constant.
+    pub evaluation: Evaluation,
+    /// Whether a file's inner tensors go without names, since nothing will ask for them.
+    pub omits_names: bool,
     /// Whether the ops that allow it keep halves in `f32` from one to the next.
     pub excess_precision: bool,
     /// Whether attention expands into its own primitive, which only some devices have a kernel for.
     pub has_attention: bool,
+}
+
+/// Who computes a value that decides a shape.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Evaluation {
+    /// The trace itself, from its [`Values`] and with plain kernels.
+    #[default]
+    Plain,
+    /// The [evaluator](super::with_evaluator). The graph will compute it again.
+    Repeated,
+    /// The evaluator, from whose results the graph will go on.
+    Staged,
 }
 
 /// Which ops are recorded as their expansions.
@@ -63,7 +79,10 @@ pub(super) struct Frame {
     pub captured: Vec<Outer>,
     /// The latest value of each variable that is declared or assigned here.
     pub assigned: FxHashMap<NonZeroU32, TensorId>,
-    pub known: FxHashMap<TensorId, Known>,
+    /// The values that have been computed while tracing.
+    pub known: FxHashMap<TensorId, TensorData>,
+    /// For each tensor up to the last that was asked about, whether it follows from constants alone.
+    pub is_constant: Vec<bool>,
 }
 
 impl Frame {
@@ -76,6 +95,7 @@ impl Frame {
             captured: Vec::new(),
             assigned: FxHashMap::default(),
             known: FxHashMap::default(),
+            is_constant: Vec::new(),
         }
     }
 }
@@ -114,8 +134,7 @@ thread_local! {
 
 /// Opens a main graph, and makes it the active one.
 pub(super) fn open(settings: Settings) -> FrameId {
-    let known = settings.values.as_deref().map(Values::head_start).unwrap_or_default();
-    let main = Frame { known, ..Frame::new(GraphId::default()) };
+    let main = Frame::new(GraphId::default());
     let id = main.id;
     let recorder = Recorder { settings, frames: vec![main], ..Recorder::default() };
     RECORDERS.with_borrow_mut(|recorders| recorders.push(recorder));

@@ -55,6 +55,11 @@ impl Replay<'_> {
                 // A name that is taken stays with what has it.
                 _ = recorder.name(tensors[id.index()], recorder.scoped(name));
             }
+            for &(traced, id) in &graph.staged {
+                if let Ok((0, id)) = recorder.locate(tensors[id.index()]) {
+                    recorder.frames[0].graph.staged.push((traced, id));
+                }
+            }
         }));
         graph.outputs.iter().map(|port| tensors[port.tensor.index()]).collect()
     }

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicBool;
 
 use rustc_hash::FxHashMap;
 
-use crate::ir::{TensorId, Variable};
+use crate::ir::Variable;
 use crate::types::{Result, Stored, TensorData};
 
 /// The values that a main graph is about to be run with.
@@ -19,18 +19,11 @@ pub struct Values {
     pub seed: u64,
     /// How many replicas will run it.
     pub replicas: usize,
-    /// Tensors that depend on the inputs, and have been computed for an earlier trace that began as this one will.
-    pub known: FxHashMap<TensorId, TensorData>,
     /// Stops the loops that a trace runs.
     pub cancelled: Arc<AtomicBool>,
 }
 
 impl Values {
-    /// What a trace needn't compute.
-    pub(super) fn head_start(&self) -> FxHashMap<TensorId, Known> {
-        self.known.iter().map(|(&tensor, data)| (tensor, Known { data: data.clone(), is_constant: false })).collect()
-    }
-
     /// A variable's value, which is its first if it doesn't exist yet.
     pub(crate) fn variable(&self, variable: &Variable) -> Result<TensorData> {
         match self.variables.get(&variable.name) {
@@ -38,11 +31,4 @@ impl Values {
             _ => variable.initial_value(self.seed),
         }
     }
-}
-
-/// A value that has been computed while tracing.
-#[derive(Clone)]
-pub(super) struct Known {
-    pub data: TensorData,
-    pub is_constant: bool,
 }

@@ -19,6 +19,7 @@ mod update;
 pub(crate) use optimizer::matches;
 pub use optimizer::{Configured, Optimizer};
 pub use options::{GradientReduction, LossScaling, TrainingOptions};
+pub(crate) use precision::with_half_products;
 pub use rules::{Adadelta, Adagrad, Adam, AdamW, Adamax, Lamb, RmsProp, Sgd};
 pub use schedule::Schedule;
 pub(crate) use step::{Phase, Trainer};

@@ -7,7 +7,7 @@ use crate::trace::{self, Expansion, Settings};
 use crate::types::{DataType, Result};
 
 /// The graph with each `f32` product and convolution computed in `half`. Their gradients then are too.
-pub(super) fn with_half_products(graph: &Graph, half: DataType, training: bool) -> Result<Graph> {
+pub(crate) fn with_half_products(graph: &Graph, half: DataType, training: bool) -> Result<Graph> {
     let settings = Settings { training: Some(training), expansion: Expansion::WithoutGradient, ..Settings::default() };
     let expanded = trace::rebuild(graph, settings.clone(), &mut |_, _| None)?;
     trace::rebuild(&expanded, settings, &mut |node, inputs| match &node.kind {

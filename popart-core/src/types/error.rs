@@ -81,6 +81,11 @@ impl Error {
         self.0.place.as_ref()?.location()
     }
 
+    /// The error of a trace that has only the shape of an input, and needs its value.
+    pub(crate) fn needs_input(name: &str) -> Self {
+        Self::of(ErrorKind::NeedsValues, format_args!("a shape depends on the value of input '{name}'"))
+    }
+
     pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {
         self.0.kind = kind;
         self

@@ -38,7 +38,8 @@ impl Cpu {
 impl Backend for Cpu {
     fn capabilities(&self) -> Capabilities {
         let attention = self.fusion.switches.has(BuiltIn::Attention) && !self.is_checked;
-        Capabilities { ways: Way::ON_HOST, excess_precision: true, attention, profiles: false }
+        let derives = self.fusion.switches.has(BuiltIn::PrecomputeWeights) && !self.is_checked;
+        Capabilities { ways: Way::ON_HOST, excess_precision: true, attention, derives, profiles: false }
     }
 
     fn compile(&self, graph: &Graph, pool: &ThreadPool) -> Result<(Executable, Option<Box<dyn Profiler>>)> {

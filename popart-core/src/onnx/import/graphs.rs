@@ -12,11 +12,12 @@ use super::problems::Problems;
 use super::scope::{Resolved, Scope};
 use super::toposort;
 use super::weights::Initializer;
-use crate::ir::{Attribute, AttributeValue, Schema};
+use crate::ir::{Attribute, AttributeValue, Attributes, Schema};
 use crate::onnx::annotations::Annotations;
 use crate::onnx::body::{Body, Handler, Instruction, Node, Slot};
 use crate::onnx::data_types::{Code, from_code};
-use crate::onnx::operators::table::{Fields, Role};
+use crate::onnx::folding::Foldable;
+use crate::onnx::operators::table::{Fields, Operator, Role};
 use crate::onnx::{attributes, operators, proto, tensors};
 use crate::ops::basis::converted;
 use crate::trace::{Dimension, MAX_DEPTH, OperatorIdentifier, TensorSpec, find_op};
@@ -43,6 +44,8 @@ pub struct Importer<'a> {
     pub problems: Problems,
     pub op_counts: BTreeMap<String, usize>,
     custom_ops: FxHashMap<OperatorIdentifier, Result<&'static Schema>>,
+    /// A number for each distinct function that a foldable node computes.
+    foldables: FxHashMap<(*const Operator, Attributes, Vec<bool>), usize>,
     /// The functions that are being inlined, and how many nodes inlining has made.
     calls: Vec<&'a proto::Function>,
     inlined: usize,
@@ -153,6 +156,7 @@ impl<'a> Importer<'a> {
         let mut attributes = resolve(node, scope)?;
         let Annotations { mut marks, output_type, is_implicit_cast } = self.annotations(&mut attributes, node);
         let (mut roles, mut op, mut graphs, mut fields) = (Vec::new(), "", Vec::new(), Fields::default());
+        let mut pure = None;
         let function = self.functions.get(&(domain, name, node.overload.as_str())).copied();
         let action = match function {
             Some(function) => {
@@ -167,6 +171,8 @@ impl<'a> Importer<'a> {
                     Meaning::Table(operator, opset) => {
                         roles.extend(operator.inputs.iter().filter(|it| it.count.1 > 0).map(|it| it.role));
                         (op, marks.precision) = (operator.name, Some(Precision::Excess));
+                        let is_plain = graphs.is_empty() && output_type.is_none() && !is_implicit_cast;
+                        pure = (is_plain && domain == "ai.onnx").then_some(operator);
                         prepare(operator, opset, node, &attributes, &mut fields)
                     }
                     Meaning::Registered(schema) => {
@@ -185,6 +191,7 @@ impl<'a> Importer<'a> {
         };
         let origin = origin(node, op);
         roles.resize(node.input.len(), Role::Weight);
+        let settings = roles.iter().take(32).rev().fold(0, |bits, role| bits << 1 | u32::from(*role == Role::Setting));
         let inputs = node.input.iter().zip(&roles).map(|(name, role)| self.read(name, *role, scope));
         let inputs: Vec<_> = inputs.collect::<Result<_>>()?;
         let outputs: Vec<_> =
@@ -215,7 +222,12 @@ impl<'a> Importer<'a> {
             self.initializers.push(Initializer { slot: *slot, name, data, class: None, is_node: true });
             return Ok(None);
         }
-        Ok(Some(Instruction { origin, marks, inputs, outputs, action }))
+        let foldable = pure.map(|operator| {
+            let key = (std::ptr::from_ref(operator), fields.values, outputs.iter().map(Option::is_some).collect());
+            let next = self.foldables.len();
+            Foldable { function: *self.foldables.entry(key).or_insert(next), settings }
+        });
+        Ok(Some(Instruction { origin, marks, inputs, outputs, action, foldable }))
     }
 
     /// Takes a node's annotations out of its attributes.

@@ -25,7 +25,7 @@ use super::proto;
 use super::summary::{Summary, Weight};
 use super::tensors::Class;
 use crate::ir::{Init, Metadata, Tensor, VariableKind};
-use crate::trace::{Model, TensorSpec, add_metadata, constant, offer_name, variable, with_origin};
+use crate::trace::{Model, TensorSpec, add_metadata, offer_name, omits_names, variable, with_origin};
 use crate::types::{Origin, Result, Source, bail, ensure};
 
 /// The model, which may be traced only if the summary has nothing unsupported.
@@ -101,19 +101,19 @@ fn describe_weights(stored: &[Initializer], main: &Body) -> Vec<Weight> {
     stored.iter().filter(|it| it.class != Some(Class::Constant)).map(describe).collect()
 }
 
-type Declare = Box<dyn Fn() -> Tensor + Send + Sync>;
+type Declare = Box<dyn Fn(&Frame) + Send + Sync>;
 
 /// A variable's array is held by its `Init` alone, so that a session can replace it with a packed copy.
 fn declaration(Initializer { slot, name, data, class, is_node }: Initializer) -> (Slot, Declare) {
     let kind = match class {
         Some(Class::Weight | Class::Table) => VariableKind::Weight,
         Some(Class::Buffer) => VariableKind::Buffer,
-        _ => return (slot, Box::new(move || constant(&data))),
+        _ => return (slot, Box::new(move |frame| frame.set_constant(slot, &data))),
     };
     let (info, mut init) = (data.info().clone(), Init::from(data));
     // A file of weights may leave out those that came from `Constant` nodes.
     (init.is_frozen, init.is_optional) = (class == Some(Class::Table), is_node);
-    (slot, Box::new(move || variable(kind, &name, info.clone(), init.clone())))
+    (slot, Box::new(move |frame| frame.set(slot, variable(kind, &name, info.clone(), init.clone()))))
 }
 
 struct Recipe {
@@ -132,11 +132,15 @@ impl Recipe {
         let given = self.main.inputs.iter().zip(inputs).filter_map(|(&slot, input)| Some((slot, input?)));
         given.for_each(|(slot, input)| frame.set(slot, input));
         let file = Origin { source: Source::Text("the ONNX file".into()), ..Origin::here("") };
-        for (slot, declare) in self.stored.iter().filter(|(slot, _)| frame.get(*slot).is_none()) {
-            frame.set(*slot, with_origin(file.clone(), declare));
-        }
-        let outputs = frame.run(&self.main, &[]);
-        self.names.iter().for_each(|(name, slot)| frame.get(*slot).into_iter().for_each(|it| offer_name(it, name)));
-        outputs
+        let stored = self.stored.iter().filter(|(slot, _)| !frame.has(*slot));
+        let names = if omits_names() { &[] } else { &self.names[..] };
+        with_origin(file, || {
+            stored.for_each(|(_, declare)| declare(&frame));
+            let outputs = frame.run(&self.main, &[]);
+            for (name, slot) in names {
+                frame.get(*slot).into_iter().for_each(|tensor| offer_name(tensor, name));
+            }
+            outputs
+        })
     }
 }

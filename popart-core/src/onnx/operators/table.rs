@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::ir::{AttributeValue, Attributes, Tensor};
 use crate::onnx::body::{Body, Handler, Node};
-use crate::types::{Error, Result, TensorData, bail};
+use crate::types::{Error, Result, bail};
 
 /// An op, from one opset until the next in which its meaning changes.
 pub struct Operator {
@@ -89,34 +89,28 @@ pub struct Statistic(pub Tensor);
 pub struct Target(pub Tensor);
 
 macro_rules! operands {
-    ($($type:ty: $role:ident, |$tensor:ident| $value:expr;)*) => {$(
+    ($($type:ty: $role:ident, |$node:ident| $value:expr;)*) => {$(
         impl Operand<'_> for $type {
             const INPUT: Input = Input { count: (1, 1), role: Role::$role };
 
-            fn take(node: &mut Node<'_>) -> Result<Self> {
-                let Some($tensor) = node.next().flatten() else { bail!("an input is missing") };
-                Ok($value)
+            fn take($node: &mut Node<'_>) -> Result<Self> {
+                $value
             }
         }
     )*};
 }
 
-// Host values are found while tracing. One that depends on the model's inputs specialises the trace.
 operands! {
-    Tensor: Weight, |tensor| tensor;
-    Setting: Setting, |tensor| Setting(tensor);
-    Statistic: Statistic, |tensor| Statistic(tensor);
-    Target: Target, |tensor| Target(tensor);
-    Vec<i64>: Setting, |tensor| value(tensor)?.to_i64s()?;
-    Vec<f64>: Setting, |tensor| value(tensor)?.to_f64s()?;
-    Vec<usize>: Setting, |tensor| value(tensor)?.to_i64s()?.into_iter().map(natural).collect::<Result<_>>()?;
-    i64: Setting, |tensor| single(value(tensor)?.to_i64s()?)?;
-    f64: Setting, |tensor| single(value(tensor)?.to_f64s()?)?;
-    usize: Setting, |tensor| natural(single(value(tensor)?.to_i64s()?)?)?;
-}
-
-fn value(tensor: Tensor) -> Result<TensorData> {
-    tensor.literal().map_or_else(|| tensor.value(), Ok)
+    Tensor: Weight, |node| node.next().flatten().ok_or_else(|| Error::new("an input is missing"));
+    Setting: Setting, |node| Tensor::take(node).map(Setting);
+    Statistic: Statistic, |node| Tensor::take(node).map(Statistic);
+    Target: Target, |node| Tensor::take(node).map(Target);
+    Vec<i64>: Setting, |node| node.next_value()?.to_i64s();
+    Vec<f64>: Setting, |node| node.next_value()?.to_f64s();
+    Vec<usize>: Setting, |node| Vec::<i64>::take(node)?.into_iter().map(natural).collect();
+    i64: Setting, |node| single(Vec::take(node)?);
+    f64: Setting, |node| single(Vec::take(node)?);
+    usize: Setting, |node| natural(i64::take(node)?);
 }
 
 fn single<T: Copy>(values: Vec<T>) -> Result<T> {
@@ -133,7 +127,7 @@ impl<'a, T: Operand<'a>> Operand<'a> for Option<T> {
     const INPUT: Input = Input { count: (0, 1), ..T::INPUT };
 
     fn take(node: &mut Node<'a>) -> Result<Self> {
-        if node.clone().next().flatten().is_some() { T::take(node).map(Some) } else { Ok(node.next().and(None)) }
+        if node.has_next() { T::take(node).map(Some) } else { Ok(node.next().and(None)) }
     }
 }
 

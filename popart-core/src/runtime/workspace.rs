@@ -1,0 +1,82 @@
+//! The memory that programs work in, one at a time.
+
+use popart_kernels::memory::{Bytes, Memory, MemoryTable};
+
+use crate::types::Result;
+use crate::types::memory::no_room;
+
+pub(super) const ARENA: usize = 0;
+pub(super) const SCRATCH: usize = 1;
+/// Each buffer that isn't a temporary is a block of its own, from this number on.
+pub(super) const FIRST_EXTERNAL: usize = 2;
+
+/// A block is given back after this many calls in a row that have needed less than half of it.
+const PATIENCE: usize = 16;
+/// Smaller blocks aren't worth it.
+const MIN_RETURNED: usize = 1 << 20;
+
+/// What a program asks of a workspace.
+#[derive(Clone, Copy)]
+pub struct Needs {
+    /// The sizes of the arena and of the scratch space.
+    pub(super) bytes: [usize; 2],
+    /// How many blocks the caller will lend.
+    pub(super) externals: usize,
+}
+
+/// An arena and scratch space, which follow the needs of the latest calls.
+#[derive(Default)]
+pub struct Workspace {
+    blocks: [Block; 2],
+    table: MemoryTable,
+}
+
+#[derive(Default)]
+struct Block {
+    bytes: Bytes,
+    /// How many calls have ended since a program last needed half of it.
+    idle_calls: usize,
+}
+
+impl Workspace {
+    /// How many bytes [`open`](Self::open) would add.
+    pub fn growth(&self, needs: Needs) -> usize {
+        let growth = self.blocks.iter().zip(needs.bytes).map(|(block, bytes)| bytes.saturating_sub(block.bytes.len()));
+        growth.fold(0, usize::saturating_add)
+    }
+
+    /// Grows to suit a program, and lends it all but its externals.
+    pub fn open(&mut self, needs: Needs) -> Result<Memory<'_>> {
+        let mut memory = self.table.open(FIRST_EXTERNAL + needs.externals);
+        for (number, block) in [ARENA, SCRATCH].into_iter().zip(&mut self.blocks) {
+            memory.lend_mut(number, block.at_least(needs.bytes[number])?);
+        }
+        Ok(memory)
+    }
+
+    /// Counts a call, which may have run several programs.
+    pub fn end_call(&mut self) {
+        for block in &mut self.blocks {
+            block.idle_calls += 1;
+            if block.idle_calls > PATIENCE && block.bytes.len() >= MIN_RETURNED {
+                *block = Block::default();
+            }
+        }
+    }
+}
+
+impl Block {
+    fn at_least(&mut self, length: usize) -> Result<&mut [u8]> {
+        if self.bytes.len() < length {
+            // What has grown once may go on growing. Pages that nothing touches cost nothing.
+            let spare = if self.bytes.is_empty() { 0 } else { length / 4 };
+            // The old block goes first, so that both are never held.
+            self.bytes = Bytes::default();
+            self.bytes = Bytes::zeroed(length.saturating_add(spare)).ok_or_else(|| no_room("temporaries", length))?;
+        }
+        if length >= self.bytes.len() / 2 {
+            self.idle_calls = 0;
+        }
+        Ok(&mut self.bytes)
+    }
+}
