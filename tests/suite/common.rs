@@ -1,8 +1,10 @@
 //! What several of the suite's modules need.
 
 use std::fmt::Debug;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
-use popart::Device;
+use popart::{Device, ProgressLogger, SessionOptions};
 
 /// The CPU and the simulated IPU.
 pub fn devices() -> [Device; 2] {
@@ -17,4 +19,13 @@ pub fn assert_fails<T: Debug>(result: popart::Result<T>, fragments: &[&str]) -> 
         assert!(text.contains(fragment), "{fragment:?} isn't in: {text}");
     }
     text
+}
+
+/// Options that count a session's compiles, and a function that reads the count.
+pub fn counting_compiles() -> (SessionOptions, impl Fn() -> usize) {
+    let (mut options, count) = (SessionOptions::default(), Arc::new(AtomicUsize::new(0)));
+    let counted = count.clone();
+    let log = move |done, all| _ = counted.fetch_add(usize::from(done == all), Ordering::Relaxed);
+    options.compilation_progress_logger = Some(ProgressLogger::new(log));
+    (options, move || count.load(Ordering::Relaxed))
 }

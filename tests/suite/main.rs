@@ -19,5 +19,6 @@ mod remote;
 mod replicas;
 mod rewriting;
 mod sessions;
+mod stages;
 mod tiles;
 mod training;

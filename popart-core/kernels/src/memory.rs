@@ -4,6 +4,8 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::ptr::{self, NonNull};
 
+use smallvec::SmallVec;
+
 #[cfg(unix)]
 use crate::pages::Pages;
 use crate::scratch::CACHE_LINE;
@@ -122,18 +124,23 @@ impl Region {
 }
 
 /// The regions that one kernel uses, checked once so that they can be lent many times.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Access {
-    reads: Vec<Region>,
-    shared: Vec<Option<usize>>,
+    reads: SmallVec<[Region; 4]>,
+    shared: SmallVec<[Option<usize>; 4]>,
     /// The scratch space comes last.
-    writes: Vec<Region>,
+    writes: SmallVec<[Region; 3]>,
 }
 
 impl Access {
     /// Panics if a region that is written overlaps another, unless that is a read of the very same region.
-    pub fn new(reads: Vec<Region>, mut writes: Vec<Region>, scratch: Region) -> Self {
-        let shared: Vec<_> =
+    pub fn new(
+        reads: impl IntoIterator<Item = Region>,
+        writes: impl IntoIterator<Item = Region>,
+        scratch: Region,
+    ) -> Self {
+        let (reads, mut writes) = (SmallVec::<[_; 4]>::from_iter(reads), SmallVec::<[_; 3]>::from_iter(writes));
+        let shared: SmallVec<[_; 4]> =
             reads.iter().map(|read| writes.iter().position(|write| write == read && read.length > 0)).collect();
         writes.push(scratch);
         for (index, write) in writes.iter().enumerate() {

@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use super::Variant;
 use crate::devices::Profiler;
-use crate::ir::{TensorId, Variable};
+use crate::ir::TensorId;
 use crate::runtime::Executable;
 use crate::types::TensorInfo;
 
 /// A program for one set of input shapes, and how its inputs and outputs are the model's.
+#[derive(Clone)]
 pub struct Compiled {
     pub variant: Variant,
     /// One for each of the model's inputs.
@@ -24,10 +25,8 @@ pub struct Compiled {
     pub carried: Vec<TensorId>,
     /// If it is a stage, the tensors of the trace that it gives. The first is its guard.
     pub results: Vec<TensorId>,
-    /// Every variable, including those that the program doesn't use.
-    pub declarations: Vec<Arc<Variable>>,
     pub executable: Executable,
-    pub profiler: Option<Box<dyn Profiler>>,
+    pub profiler: Option<Arc<dyn Profiler>>,
 }
 
 impl Compiled {

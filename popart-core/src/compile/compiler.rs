@@ -8,7 +8,8 @@ use super::{Compiled, Entry, Setup, SyntheticDataMode, Variant, synthetic};
 use crate::devices::{Backend, Device, DeviceOptions};
 use crate::ir::{BackwardSlice, Graph, Port, TensorId, Variable};
 use crate::passes::{Simplification, cut, differentiate, expand, mark_stages, place, prune, recompute, simplify};
-use crate::program::{Buffer, Storage};
+use crate::program::{Buffer, Program, Storage};
+use crate::runtime::Executable;
 use crate::tiles::vertex::check_codelet_files;
 use crate::trace::{Evaluation, Evaluator, Expansion, Settings, Values, check_needs_no_host, with_evaluator};
 use crate::training::names::METRICS;
@@ -42,6 +43,8 @@ pub struct Step {
     carried: Vec<TensorId>,
     /// All that the stages must keep, for it and for each other.
     pub kept: BTreeSet<TensorId>,
+    /// What a [`Sample`](super::Sample) has of the trace, if its program may be one.
+    pub traced: Option<Arc<[f64]>>,
 }
 
 impl Compiler {
@@ -102,6 +105,10 @@ impl Compiler {
             pipeline.is_none() || graph.guards.is_empty(),
             "enable_pipelining needs a model whose shapes don't depend on values"
         );
+        let lengths = || graph.all_infos().flat_map(|info| info.shape()).map(|&length| length as f64);
+        let is_plain = graph.guards.is_empty() && graph.depth == 0 && !self.is_examined() && pipeline.is_none();
+        let traced = graph.shape_arithmetic.as_ref().filter(|_| is_plain);
+        let traced = traced.map(|numbers| numbers.iter().copied().chain(lengths()).collect());
         let mut kept = mark_stages(&mut graph);
         if self.is_examined() {
             graph.staged.clear();
@@ -135,11 +142,21 @@ impl Compiler {
         declarations.extend(graph.declarations());
         let (graph, carried) = cut(graph);
         kept.extend(&carried);
-        Ok(Step { variant, inputs: inputs.to_vec(), graph, declarations, first_anchor, streamed, carried, kept })
+        Ok(Step {
+            variant,
+            inputs: inputs.to_vec(),
+            graph,
+            declarations,
+            first_anchor,
+            streamed,
+            carried,
+            kept,
+            traced,
+        })
     }
 
-    /// The program of a step.
-    pub fn compile(&self, step: Step) -> Result<Compiled> {
+    /// The program of a step, and every variable, including those that it doesn't use.
+    pub fn compile(&self, step: Step) -> Result<(Compiled, Vec<Arc<Variable>>)> {
         let Step { variant, inputs, mut graph, mut declarations, first_anchor, streamed, carried, .. } = step;
         let (entry, Setup { model, options, .. }) = (&self.entries[variant.entry], &self.setup);
         graph = self.reach(ExtensionPoint::PreAlias, graph, entry)?;
@@ -164,7 +181,7 @@ impl Compiler {
         }
         let own = graph.inputs[..graph.inputs.len() - carried.len()].iter().map(|port| model.position(&port.name));
         let positions = own.chain((inputs.len()..).take(carried.len()).map(Ok)).collect::<Result<_>>()?;
-        Ok(Compiled { input_infos: inputs, positions, first_anchor, carried, declarations, ..compiled })
+        Ok((Compiled { input_infos: inputs, positions, first_anchor, carried, ..compiled }, declarations))
     }
 
     /// The program of a stage, which computes `results` by a slice of the trace for these `inputs`.
@@ -200,6 +217,12 @@ impl Compiler {
         Ok(Compiled { input_infos: inputs.to_vec(), positions, carried, results, ..compiled })
     }
 
+    /// Gives the program of a derived buffer its kernels and its memory.
+    pub fn plan(&self, program: &Arc<Program>) -> Result<Executable> {
+        let pool = self.setup.device.pool()?;
+        Executable::new(program.clone(), &mut |_, it| self.backend.kernel(it, pool), &|_, _| true)
+    }
+
     fn simplification(&self, backend: &dyn Backend) -> Simplification {
         Simplification { on: self.setup.options.patterns.switches(), derives: backend.capabilities().derives }
     }
@@ -219,9 +242,8 @@ impl Compiler {
             first_anchor: 0,
             carried: Vec::new(),
             results: Vec::new(),
-            declarations: Vec::new(),
             executable,
-            profiler,
+            profiler: profiler.map(Arc::from),
         };
         self.check_budget(&compiled).map(|()| compiled)
     }

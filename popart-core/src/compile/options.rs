@@ -55,7 +55,8 @@ pub struct SessionOptions {
     pub compilation_progress_logger: Option<ProgressLogger>,
     /// The most bytes of host memory that one program's variables, temporaries and outputs may take together.
     pub memory_budget: Option<usize>,
-    /// About how many bytes of compiled programs are kept for input shapes that may come again. The default is 64 MiB.
+    /// About how many bytes of compiled programs are kept for input shapes that may come again. The default is 32 MiB.
+    /// What they share with the program in use doesn't count, and that program always stays.
     pub program_cache_bytes: usize,
     /// How many copies of the model run side by side, each on its share of a batch, and where. The default is one.
     pub replicas: Replicas,
@@ -91,7 +92,7 @@ impl Default for SessionOptions {
             enable_floating_point_checks: false,
             compilation_progress_logger: None,
             memory_budget: None,
-            program_cache_bytes: 64 << 20,
+            program_cache_bytes: 32 << 20,
             replicas: Replicas::default(),
             broadcast_inputs: BTreeSet::new(),
             local_inputs: false,

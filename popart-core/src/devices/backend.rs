@@ -1,10 +1,13 @@
 //! All that the compiler and the session know of a device.
 
+use std::sync::Arc;
+
 use popart_kernels::ThreadPool;
 
 use crate::ir::{Graph, Way};
 use crate::profile::Profile;
-use crate::runtime::{Decisions, Executable};
+use crate::program::{Computation, Kernel};
+use crate::runtime::{Decisions, Executable, kernels};
 use crate::types::Result;
 
 /// A device, under one session's options.
@@ -19,6 +22,11 @@ pub trait Backend: Send + Sync {
 
     /// Lowers that graph to a program, and turns the tasks into kernels for pools like `pool`.
     fn compile(&self, graph: &Graph, pool: &ThreadPool) -> Result<(Executable, Option<Box<dyn Profiler>>)>;
+
+    /// The kernel of a computation that has no place in the device's side tables, such as that of a derived buffer.
+    fn kernel(&self, computation: &Computation, pool: &ThreadPool) -> Arc<dyn Kernel> {
+        kernels::plain(computation, pool)
+    }
 }
 
 /// The ways in which devices differ before lowering.

@@ -203,7 +203,10 @@ impl<'a> FusionGraph<'a> {
 
     /// A view as a task sees it.
     pub fn strided(&self, view: &View) -> Strided {
-        Strided { data_type: self.data_type(view), layout: view.layout.clone() }
+        // A batch of one has no use for a stride, which may be a product of lengths and so keep a program from being resized.
+        let (mut layout, batch) = (view.layout.clone(), view.rank().saturating_sub(2));
+        layout.axes[..batch].iter_mut().filter(|axis| axis.length == 1).for_each(|axis| axis.stride = 0);
+        Strided { data_type: self.data_type(view), layout }
     }
 
     /// The type of a view's elements.

@@ -29,6 +29,8 @@ pub struct Graph {
     pub(crate) guards: Vec<Guard>,
     /// The tensors that are computed before it runs, to check its guards: each as the trace numbered it, and as it is here.
     pub(crate) staged: Vec<(TensorId, TensorId)>,
+    /// If it is all of a file of standard ops, the numbers that the file has computed from shapes.
+    pub(crate) shape_arithmetic: Option<Vec<f64>>,
     /// Those of the files whose models it has called.
     pub(crate) metadata: Vec<Arc<Metadata>>,
     pub(crate) has_side_effect: bool,

@@ -59,7 +59,8 @@ impl BasicBlock<'_> {
     /// Whether a buffer is the same in every run until the user writes weights, so that others can be derived from it.
     pub fn is_fixed(&self, buffer: BufferId) -> bool {
         match &self.program[buffer].storage {
-            Storage::Constant(_) | Storage::Derived(_) => true,
+            Storage::Constant(_) => !self.program[buffer].origin.marks.from_shapes,
+            Storage::Derived(_) => true,
             Storage::Variable { name, .. } => !self.assigned.contains(name),
             _ => false,
         }

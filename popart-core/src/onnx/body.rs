@@ -71,7 +71,9 @@ impl Frame {
     pub fn get(&self, slot: Slot) -> Option<Tensor> {
         match self.slots[slot].get()? {
             Value::Tensor(tensor) => Some(tensor),
-            Value::Constant(..) => self.constant(slot).map(constant),
+            Value::Constant(_, from_shapes) => {
+                marked(Marks { from_shapes, ..Marks::default() }, || self.constant(slot).map(constant))
+            }
         }
     }
 
@@ -90,6 +92,11 @@ impl Frame {
             true => self.slots[slot].set(Some(Value::Constant(self.constants.borrow_mut().intern(data), false))),
             false => self.set(slot, constant(data)),
         }
+    }
+
+    /// The numbers that have been computed from shapes.
+    pub fn into_shape_arithmetic(self) -> Vec<f64> {
+        self.constants.into_inner().arithmetic
     }
 
     /// Records a body, and gives its outputs.
@@ -138,8 +145,18 @@ impl Frame {
         let known = self.constants.borrow().results.get(&key).cloned();
         let outputs = known.unwrap_or_else(|| {
             let outputs = self.evaluate(instruction);
-            self.constants.borrow_mut().results.entry(key).or_insert(outputs).clone()
+            let mut constants = self.constants.borrow_mut();
+            outputs
+                .iter()
+                .filter(|_| varies)
+                .for_each(|outputs| constants.note(instruction.origin.op, &key.1, outputs));
+            constants.results.entry(key).or_insert(outputs).clone()
         })?;
+        // A table of floats, such as the cosines of a position, follows no line from one length to the next.
+        let is_table = |id: &ConstantId| self.constants.borrow().is_float_table(*id);
+        if varies && outputs.iter().flatten().any(is_table) {
+            return None;
+        }
         for (slot, id) in instruction.outputs.iter().zip(outputs).filter_map(|(slot, id)| slot.zip(id)) {
             self.slots[slot].set(Some(Value::Constant(id, varies)));
         }

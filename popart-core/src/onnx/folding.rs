@@ -32,6 +32,8 @@ pub struct Constants {
     ids: FxHashMap<TensorData, ConstantId>,
     /// By function and inputs. A node that can't be folded has no outputs.
     pub results: FxHashMap<(usize, ConstantIds), Option<ConstantIds>>,
+    /// The numbers that have been computed from shapes.
+    pub arithmetic: Vec<f64>,
 }
 
 impl Constants {
@@ -46,6 +48,23 @@ impl Constants {
             self.values.push(data.clone());
             *self.ids.entry(data.clone()).or_insert(id)
         })
+    }
+
+    /// Notes what an op has made of some shapes.
+    pub fn note(&mut self, op: &str, inputs: &ConstantIds, outputs: &ConstantIds) {
+        let numbers = |id: &ConstantId| self.values[*id as usize].to_f64s().unwrap_or_default();
+        let mut noted: Vec<_> =
+            outputs.iter().flatten().filter(|id| !self.is_float_table(**id)).flat_map(numbers).collect();
+        // Two lengths that differ at both ends of a range can still cross inside it.
+        if let ("Equal", [Some(left), Some(right)]) = (op, &inputs[..]) {
+            let right = numbers(right);
+            noted.extend(numbers(left).iter().flat_map(|left| right.iter().map(move |right| f64::from(left < right))));
+        }
+        self.arithmetic.extend(noted);
+    }
+
+    pub fn is_float_table(&self, id: ConstantId) -> bool {
+        self.get(id).data_type().is_float() && self.get(id).info().elements() > 1
     }
 
     pub fn get(&self, id: ConstantId) -> &TensorData {

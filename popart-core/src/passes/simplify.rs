@@ -42,14 +42,14 @@ struct Simplifier {
     on: Switches,
     derives: bool,
     computed: FxHashMap<Expression, Tensor>,
-    constants: FxHashMap<(u32, TensorData), Tensor>,
+    constants: FxHashMap<(u32, TensorData, bool), Tensor>,
     folded_bytes: usize,
 }
 
 impl Simplifier {
     fn node(&mut self, node: &Node, inputs: &[Tensor]) -> Option<Vec<Tensor>> {
         match &node.kind {
-            Kind::Constant(data) => Some(vec![self.constant(data.clone())]),
+            Kind::Constant(data) => Some(vec![self.constant(data.clone(), node.origin.marks.from_shapes)]),
             Kind::Primitive(primitive) => Some(vec![self.primitive(primitive.clone(), inputs, node.origin.marks)]),
             Kind::Control(Control::If(branches)) if self.on.has(BuiltIn::ConstantBranches) => {
                 let taken = &branches[usize::from(inputs[0].literal()?.bytes()[0] == 0)];
@@ -66,17 +66,18 @@ impl Simplifier {
         let outputs = trace::record(node.kind.clone(), inputs);
         let mut fold = |output: Tensor| {
             let data = self.has_room(&operands, &output.info()).then(|| output.constant_value()).flatten();
-            data.map_or(output, |data| self.constant(data))
+            data.map_or(output, |data| self.constant(data, false))
         };
         Some(outputs.into_iter().map(&mut fold).collect())
     }
 
-    fn constant(&mut self, data: TensorData) -> Tensor {
+    fn constant(&mut self, data: TensorData, from_shapes: bool) -> Tensor {
         // Telling large constants apart would take as long as reading them.
         if !self.on.has(BuiltIn::CommonSubexpressions) || data.info().elements() > SMALL_CONSTANT {
             return trace::constant(data);
         }
-        *self.constants.entry((trace::open_graph(), data)).or_insert_with_key(|(_, data)| trace::constant(data))
+        let key = (trace::open_graph(), data, from_shapes);
+        *self.constants.entry(key).or_insert_with_key(|(_, data, _)| trace::constant(data))
     }
 
     fn primitive(&mut self, mut primitive: Primitive, inputs: &[Tensor], marks: Marks) -> Tensor {
@@ -84,7 +85,7 @@ impl Simplifier {
         let infos: SmallVec<[_; 3]> = inputs.iter().map(|input| input.info()).collect();
         let Some(result) = trace::or_fail(primitive.infer(&infos)) else { return inputs[0] };
         if let Some(data) = self.fold(&primitive, &inputs, &result) {
-            return self.constant(data);
+            return self.constant(data, false);
         }
         if self.on.has(BuiltIn::Identities)
             && let Some(same) = identity(&primitive, &inputs, &result)
@@ -124,7 +125,9 @@ impl Simplifier {
 
     /// The values of these tensors, if all are constants and folding is on.
     fn literals(&self, inputs: &[Tensor]) -> Option<Vec<TensorData>> {
-        self.on.has(BuiltIn::FoldConstants).then(|| inputs.iter().map(|input| input.literal()).collect())?
+        let is_left = |input: &Tensor| self.derives && input.producer().is_some_and(|it| it.0.origin.marks.from_shapes);
+        let literal = |input: &Tensor| input.literal().filter(|_| !is_left(input));
+        self.on.has(BuiltIn::FoldConstants).then(|| inputs.iter().map(literal).collect())?
     }
 
     /// Whether a result is small enough to be folded. If so, it is counted.

@@ -10,6 +10,7 @@ mod kernel;
 mod liveness;
 mod print;
 mod request;
+mod sizes;
 mod structure;
 mod verify;
 
@@ -19,4 +20,5 @@ pub use kernel::{Custom, Kernel};
 pub use liveness::{Point, Span, spans, timeline};
 pub use popart_kernels::memory::Operands;
 pub use request::{Collective, Groups, Request};
+pub use sizes::{Sizes, Slopes};
 pub use structure::{Action, Buffer, BufferId, Derivation, Program, Step, Storage, Task, TaskId};

@@ -53,13 +53,12 @@ pub struct Context<'a> {
 }
 
 /// A program with a kernel for every task and a place for every buffer.
+#[derive(Clone)]
 pub struct Executable {
     /// The program.
     pub program: Arc<Program>,
-    /// What makes each of its derived buffers.
-    pub derivations: FxHashMap<BufferId, Arc<Executable>>,
     /// What shares storage in it.
-    pub plan: MemoryPlan,
+    pub plan: Arc<MemoryPlan>,
     /// The size of its temporaries together.
     pub arena_bytes: usize,
     /// The most scratch space that one of its kernels needs.
@@ -77,23 +76,42 @@ impl Executable {
     /// buffers may share storage only if the device lays them out alike.
     pub fn new(
         program: Arc<Program>,
-        kernel: &mut dyn FnMut(TaskId, &Computation) -> Arc<dyn Kernel>,
+        kernel: &mut dyn FnMut(TaskId, &Arc<Computation>) -> Arc<dyn Kernel>,
         is_laid_out_alike: &dyn Fn(BufferId, BufferId) -> bool,
     ) -> Result<Self> {
         program.verify()?;
-        let mut derivations = FxHashMap::default();
-        for (id, buffer) in program.buffers() {
-            if let Storage::Derived(derivation) = &buffer.storage {
-                derivations.insert(id, Arc::new(Self::new(derivation.program.clone(), kernel, &|_, _| true)?));
-            }
-        }
         let kernel_of = |(number, task): (usize, &Task)| match &task.action {
             Action::Compute(computation) => Some(kernel(TaskId(number), computation)),
             Action::Custom(custom) => Some(custom.kernel.clone()),
             Action::Copy | Action::Host(_) => None,
         };
         let kernels: Vec<_> = program.tasks.iter().enumerate().map(kernel_of).collect();
-        let plan = MemoryPlan::new(&program, &kernels, is_laid_out_alike);
+        let plan = Arc::new(MemoryPlan::new(&program, &kernels, is_laid_out_alike));
+        let (arena_bytes, scratch_bytes, externals, regions, accesses) = Default::default();
+        let mut executable = Self { program, plan, arena_bytes, scratch_bytes, kernels, externals, regions, accesses };
+        executable.lay_out();
+        Ok(executable)
+    }
+
+    /// Catches up with new sizes in its program, which have changed each of these groups of tasks alike. It keeps its plan, and
+    /// is of no more use if that doesn't suit the new sizes.
+    pub fn resize<'a>(
+        &mut self,
+        changed: impl Iterator<Item = &'a [TaskId]>,
+        kernel: impl Fn(&Computation) -> Arc<dyn Kernel>,
+    ) -> Option<()> {
+        for tasks in changed {
+            let Action::Compute(computation) = &self.program[tasks[0]].action else { return None };
+            let kernel = kernel(computation);
+            tasks.iter().all(|&task| self.plan.suits_kernel(&self.program[task], &*kernel)).then_some(())?;
+            tasks.iter().for_each(|task| self.kernels[task.0] = Some(kernel.clone()));
+        }
+        self.plan.suits_sizes(&self.program).then(|| self.lay_out())
+    }
+
+    /// Gives each storage of the plan its place.
+    fn lay_out(&mut self) {
+        let Self { program, plan, .. } = &*self;
         let lifetime = |(id, buffer): (_, &Buffer)| match (&buffer.storage, plan.spans(id).next()) {
             (Storage::Temporary, Some(Span { start, end })) => {
                 (Span { start, end: plan.spans(id).next_back().map_or(end, |last| last.end) }, buffer.info.bytes())
@@ -114,18 +132,17 @@ impl Executable {
         let regions: Vec<_> = program.buffers().map(|(id, _)| places[plan.owner(id).0]).collect();
 
         // A task that no step runs has no spans, and so no places.
-        let mut accesses: Vec<_> = program.tasks.iter().map(|_| None).collect();
-        let mut scratch_bytes = 0;
-        for point in &plan.points {
+        self.accesses.resize_with(self.program.tasks.len(), || None);
+        self.scratch_bytes = 0;
+        for point in &self.plan.points {
             let &Point::Run(id) = point else { continue };
-            let task = &program[id];
-            let length = kernels[id.0].as_ref().map_or(0, |kernel| kernel.scratch_bytes());
-            scratch_bytes = scratch_bytes.max(length);
-            let of = |ids: &[BufferId]| ids.iter().map(|id| regions[id.0]).collect();
-            let access = || Access::new(of(&task.reads), of(&task.writes), Region { block: SCRATCH, start: 0, length });
-            accesses[id.0] = (!plan.is_elided(task)).then(access);
+            let (task, length) = (&self.program[id], self.kernels[id.0].as_ref().map_or(0, |it| it.scratch_bytes()));
+            self.scratch_bytes = self.scratch_bytes.max(length);
+            let [reads, writes] = [&task.reads, &task.writes].map(|ids| ids.iter().map(|id| regions[id.0]));
+            let access = || Access::new(reads, writes, Region { block: SCRATCH, start: 0, length });
+            self.accesses[id.0] = (!self.plan.is_elided(task)).then(access);
         }
-        Ok(Self { program, derivations, plan, arena_bytes, scratch_bytes, kernels, externals, regions, accesses })
+        (self.arena_bytes, self.externals, self.regions) = (arena_bytes, externals, regions);
     }
 
     /// The buffers that aren't temporaries, each with the block that the caller must lend for it.

@@ -88,6 +88,19 @@ impl MemoryPlan {
         matches!(task.action, Action::Copy) && self.owner(task.reads[0]) == self.owner(task.writes[0])
     }
 
+    /// Whether the buffers that share storage still have one size in a program that differs only in its sizes.
+    pub(super) fn suits_sizes(&self, program: &Program) -> bool {
+        program.buffers().all(|(id, buffer)| buffer.info.bytes() == program[self.owner(id)].info.bytes())
+    }
+
+    /// Whether a kernel can run in place wherever its task does.
+    pub(super) fn suits_kernel(&self, task: &Task, kernel: &dyn Kernel) -> bool {
+        task.reads.iter().enumerate().all(|(read, &from)| {
+            let write = task.writes.iter().position(|&to| self.owner(to) == self.owner(from));
+            write.is_none_or(|write| kernel.can_run_in_place(read, write))
+        })
+    }
+
     /// The root of a buffer's set, by union-find with path halving.
     fn find(&mut self, mut id: BufferId) -> BufferId {
         while self.parents[id.0] != id {

@@ -80,3 +80,26 @@ impl Block {
         Ok(&mut self.bytes)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_arena_of_one_large_call_is_given_back() -> Result<()> {
+        let needs = |bytes| Needs { bytes: [bytes, 0], externals: 0 };
+        let (mut workspace, large) = (Workspace::default(), 64 << 20);
+        let mut call = |programs: &[usize]| {
+            programs.iter().try_for_each(|&bytes| workspace.open(needs(bytes)).map(drop))?;
+            workspace.end_call();
+            Result::<_>::Ok(large - workspace.growth(needs(large)))
+        };
+        // Many small stages don't count against a call whose last program is large.
+        for _ in 0..2 * PATIENCE {
+            assert_eq!(call(&[&[64; 100][..], &[large]].concat())?, large);
+        }
+        let sizes = (0..=PATIENCE).map(|_| call(&[1000])).collect::<Result<Vec<_>>>()?;
+        assert_eq!((sizes[PATIENCE - 2], sizes[PATIENCE]), (large, 1000));
+        Ok(())
+    }
+}

@@ -13,7 +13,7 @@ use crate::types::{Result, TensorData, Unpack, lock};
 
 /// A derived buffer. It lives as long as a program uses it.
 pub(super) struct Derived {
-    executable: Arc<Executable>,
+    executable: Executable,
     sources: Vec<Ingredient>,
     /// The variables that it depends on, directly or not.
     variables: Vec<usize>,
@@ -111,7 +111,7 @@ impl Derived {
 
 /// Finds the derived buffers that programs have in common.
 #[derive(Default)]
-pub(super) struct Derivations(FxHashMap<(Arc<Program>, Vec<SourceKey>), Weak<Derived>>);
+pub(super) struct Derivations(FxHashMap<Vec<SourceKey>, Vec<Weak<Derived>>>);
 
 #[derive(PartialEq, Eq, Hash)]
 enum SourceKey {
@@ -122,14 +122,14 @@ enum SourceKey {
 }
 
 impl Derivations {
-    /// The derived buffers of a program.
+    /// The derived buffers of a program. `plan` is given the program of each that is new.
     pub fn link(
         &mut self,
-        Executable { program, derivations, .. }: &Executable,
+        program: &Program,
         catalogue: &Catalogue,
-    ) -> FxHashMap<BufferId, Arc<Derived>> {
-        self.0.retain(|_, derived| derived.strong_count() > 0);
-        let mut linked = FxHashMap::<BufferId, Arc<Derived>>::default();
+        plan: impl Fn(&Arc<Program>) -> Result<Executable>,
+    ) -> Result<FxHashMap<BufferId, Arc<Derived>>> {
+        let (mut linked, mut has_grown) = (FxHashMap::<BufferId, Arc<Derived>>::default(), false);
         for (id, buffer) in program.buffers() {
             let Storage::Derived(derivation) = &buffer.storage else { continue };
             let (mut sources, mut keys, mut variables) = (Vec::new(), Vec::new(), Vec::new());
@@ -149,14 +149,24 @@ impl Derivations {
                 sources.push(source);
                 keys.push(key);
             }
-            let known = self.0.entry((derivation.program.clone(), keys)).or_default();
-            let executable = derivations[&id].clone();
-            let derived = known
-                .upgrade()
-                .unwrap_or_else(|| Arc::new(Derived { executable, sources, variables, values: Mutex::default() }));
-            *known = Arc::downgrade(&derived);
+            let known = self.0.entry(keys).or_default();
+            let found = known.iter().filter_map(Weak::upgrade).find(|it| it.executable.program == derivation.program);
+            let derived = match found {
+                Some(derived) => derived,
+                None => {
+                    let (executable, values) = (plan(&derivation.program)?, Mutex::default());
+                    let derived = Arc::new(Derived { executable, sources, variables, values });
+                    known.push(Arc::downgrade(&derived));
+                    has_grown = true;
+                    derived
+                }
+            };
             linked.insert(id, derived);
         }
-        linked
+        if has_grown {
+            self.0.values_mut().for_each(|known| known.retain(|derived| derived.strong_count() > 0));
+            self.0.retain(|_, known| !known.is_empty());
+        }
+        Ok(linked)
     }
 }

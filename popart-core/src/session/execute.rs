@@ -1,18 +1,21 @@
 //! Finding the program for some inputs, and running it.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
 use super::arrays::LentList;
+use super::families::Prober;
 use super::fit::{Supply, is_saved};
 use super::host::Services;
 use super::pipelined::MicroBatches;
 use super::replicated::{Division, as_one_batch};
 use super::stages::Stages;
 use super::store::Store;
-use super::{Inputs, Lent, Linked, Outputs, Session, StepIo};
+use super::{Inputs, Lent, Linked, Outputs, Session, Shared, StepIo};
 use crate::compile::{Compiled, Setup, Variant};
 use crate::ir::Variable;
 use crate::replicas::Link;
@@ -80,18 +83,44 @@ impl Session {
     ) -> Result<Arc<Linked>> {
         let candidates = lock(&self.shared.cache).candidates(variant, infos);
         let linked = match candidates.first() {
-            Some(only) if only.stages.is_empty() => only.clone(),
-            _ => Stages::new(self, (variant, infos), inputs.unwrap_or_default(), candidates)
-                .run()
-                .inspect_err(|error| self.release(Some(error)))?,
+            None if let Some(linked) = self.resized(variant, infos) => linked,
+            only => {
+                let linked = match only.filter(|only| only.stages.is_empty()) {
+                    Some(only) => only.clone(),
+                    None => Stages::new(self, (variant, infos), inputs.unwrap_or_default(), candidates.clone())
+                        .run()
+                        .inspect_err(|error| self.release(Some(error)))?,
+                };
+                lock(&self.shared.cache).touch(&linked);
+                linked
+            }
         };
-        lock(&self.shared.cache).touch(&linked);
         self.recent.retain(|other| !Arc::ptr_eq(other, &linked));
         self.recent.truncate(RECENT - 1);
         self.recent.insert(0, linked.clone());
         self.held.prune();
         self.others.iter_mut().for_each(|other| other.held.prune());
         Ok(linked)
+    }
+
+    /// The program for these inputs from a family that has them in its range. It is too cheap to be worth caching.
+    fn resized(&mut self, variant: Variant, infos: &[Option<TensorInfo>]) -> Option<Arc<Linked>> {
+        let (Shared { compiler, families, .. }, started) = (&*self.shared, Instant::now());
+        let has_probed = Cell::new(false);
+        let values = &|| {
+            has_probed.set(true);
+            self.values()
+        };
+        let family = families.find(variant, infos, &Prober { compiler, values });
+        self.watch.compile_time += if has_probed.get() { started.elapsed() } else { Duration::ZERO };
+        // The session's own copy is resized in place, so a decoder has one program from token to token.
+        let family = family?;
+        let mut linked = match self.recent.iter().position(|linked| family.has(linked)) {
+            Some(position) => self.recent.remove(position),
+            None => Arc::new(self.shared.link(family.original()).ok()?),
+        };
+        family.resize(Arc::make_mut(&mut Arc::make_mut(&mut linked).compiled), &infos.to_vec(), compiler)?;
+        Some(linked)
     }
 
     /// What a trace may look at to find a shape.
@@ -108,10 +137,10 @@ impl Session {
     }
 
     /// Accepts a new program's variables, and ties it to them.
-    pub(super) fn link(&mut self, mut compiled: Compiled) -> Result<Linked> {
-        self.accept_variables(&std::mem::take(&mut compiled.declarations))?;
+    pub(super) fn link(&mut self, compiled: Compiled, variables: &[Arc<Variable>]) -> Result<Linked> {
+        self.accept_variables(variables)?;
         self.check_updatable_buffers()?;
-        let linked = Linked::new(compiled, &lock(&self.shared.catalogue), &mut lock(&self.shared.derivations));
+        let linked = self.shared.link(Arc::new(compiled))?;
         self.check_broadcast_inputs(&linked).map(|()| linked)
     }
 
@@ -125,7 +154,8 @@ impl Session {
         }
         catalogue.add(variables)?;
         self.store.fill(&catalogue.variables)?;
-        Ok(Linked::new(compiled, &catalogue, &mut lock(&self.shared.derivations)))
+        drop(catalogue);
+        self.shared.link(Arc::new(compiled))
     }
 
     /// Runs a program into new arrays.
@@ -220,7 +250,7 @@ impl Session {
         // A pipeline has no blocks for its outputs, and streams them instead.
         let (outputs, streamed) = outputs.split_at_mut(linked.outputs.len());
         linked.outputs.iter().zip(outputs).for_each(|(&block, bytes)| memory.lend_mut(block, bytes));
-        linked.constants.iter().for_each(|(block, data)| memory.lend(*block, data.bytes()));
+        linked.constants().for_each(|(block, data)| memory.lend(block, data.bytes()));
         linked.derived.iter().zip(&self.loans.derived).for_each(|(used, data)| memory.lend(used.block, data.bytes()));
         let Store { slots, remote, .. } = &mut self.store;
         let (mut slots, mut next) = (slots.iter_mut(), 0);

@@ -6,16 +6,17 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::derived::{Derivations, Derived};
+use super::derived::Derived;
 use super::store::Catalogue;
 use crate::compile::Compiled;
-use crate::ir::Variable;
-use crate::program::{Action, Request, Storage, Task};
+use crate::ir::{TensorId, Variable};
+use crate::program::{Action, BufferId, Request, Storage, Task};
 use crate::types::{TensorData, Unpack};
 
 /// A program, and what to lend it for each of its blocks.
+#[derive(Clone)]
 pub(super) struct Linked {
-    compiled: Compiled,
+    pub compiled: Arc<Compiled>,
     /// The programs that run first, if shapes depend on values.
     pub stages: Vec<Stage>,
     /// What it asks of the host.
@@ -27,7 +28,7 @@ pub(super) struct Linked {
     /// By rising number.
     pub variables: Vec<VariableUse>,
     pub states: Vec<(usize, Arc<Variable>)>,
-    pub constants: Vec<(usize, TensorData)>,
+    constants: Vec<(usize, BufferId)>,
     pub derived: Vec<DerivedUse>,
     /// How many variables the catalogue had when it was linked.
     pub declared: usize,
@@ -46,12 +47,17 @@ impl PartialEq for Stage {
     }
 }
 
+/// The tensors of a trace that stages have given, each with the number of its stage.
+pub(super) type StageResults = FxHashMap<TensorId, (usize, TensorData)>;
+
+#[derive(Clone)]
 pub(super) struct VariableUse {
     pub number: usize,
     pub block: usize,
     pub is_written: bool,
 }
 
+#[derive(Clone)]
 pub(super) struct DerivedUse {
     pub derived: Arc<Derived>,
     pub block: usize,
@@ -60,12 +66,14 @@ pub(super) struct DerivedUse {
 }
 
 impl Linked {
-    pub fn new(compiled: Compiled, catalogue: &Catalogue, derivations: &mut Derivations) -> Self {
-        let Compiled { executable, positions, .. } = &compiled;
-        let (program, linked) = (&executable.program, derivations.link(executable, catalogue));
-        let written: FxHashSet<_> =
-            program.tasks.iter().flat_map(|task| &task.writes).map(|&id| executable.plan.owner(id)).collect();
-        let operands = program.tasks.iter().flat_map(|task| task.reads.iter().chain(&task.writes));
+    /// `linked` has the program's derived buffers.
+    pub fn new(compiled: Arc<Compiled>, catalogue: &Catalogue, linked: &FxHashMap<BufferId, Arc<Derived>>) -> Self {
+        let Compiled { executable, positions, .. } = &*compiled;
+        let program = &executable.program;
+        let writes = || program.tasks.iter().flat_map(|task| &task.writes);
+        let mut is_written = vec![false; program.buffers.len()];
+        writes().for_each(|&id| is_written[executable.plan.owner(id).0] = true);
+        let operands = program.tasks.iter().flat_map(|task| &task.reads).chain(writes());
         let used_as_they_are: FxHashSet<_> = operands
             .filter_map(|&id| match &program[executable.plan.owner(id)].storage {
                 Storage::Variable { name, .. } => Some(catalogue.numbers[name]),
@@ -79,10 +87,13 @@ impl Linked {
                 Storage::Input(index) => inputs.push((block, positions[*index])),
                 Storage::Output(index) => _ = outputs.insert(*index, block),
                 Storage::Variable { name, .. } => {
-                    let (number, is_written) = (catalogue.numbers[name], written.contains(&id));
-                    variables.push(VariableUse { number, block, is_written });
+                    variables.push(VariableUse {
+                        number: catalogue.numbers[name],
+                        block,
+                        is_written: is_written[id.0],
+                    });
                 }
-                Storage::Constant(data) => constants.push((block, data.clone())),
+                Storage::Constant(_) => constants.push((block, id)),
                 Storage::Derived(_) => {
                     let replaces = linked[&id].stands_for().filter(|(number, _)| !used_as_they_are.contains(number));
                     derived.push(DerivedUse { derived: linked[&id].clone(), block, replaces });
@@ -113,6 +124,14 @@ impl Linked {
         }
     }
 
+    /// Each constant with its block.
+    pub fn constants(&self) -> impl Iterator<Item = (usize, &TensorData)> {
+        self.constants.iter().filter_map(|&(block, id)| match &self.executable.program[id].storage {
+            Storage::Constant(data) => Some((block, data)),
+            _ => None,
+        })
+    }
+
     /// The blocks of memory that it and its stages keep alive, each as its address and about its size.
     pub fn allocations(&self) -> FxHashMap<usize, usize> {
         /// What a task or a buffer takes with its kernel, its operands and its place in the plan.
@@ -123,7 +142,7 @@ impl Linked {
             let items = (1 + program.tasks.len() + program.buffers.len()) * BYTES_PER_ITEM;
             let profiler = linked.profiler.as_ref().map_or(0, |profiler| profiler.bytes());
             allocations.insert(std::ptr::from_ref(linked).addr(), items + profiler);
-            let arrays = linked.constants.iter().map(|(_, data)| data).chain(linked.stages.iter().map(|it| &it.value));
+            let arrays = linked.constants().map(|(_, data)| data).chain(linked.stages.iter().map(|it| &it.value));
             allocations.extend(arrays.map(|data| (data.bytes().as_ptr().addr(), data.bytes().len())));
             allocations
                 .extend(linked.derived.iter().map(|used| (Arc::as_ptr(&used.derived).addr(), used.derived.bytes())));

@@ -7,6 +7,7 @@ mod checkpoint;
 mod connect;
 mod derived;
 mod execute;
+mod families;
 mod files;
 mod fit;
 mod functions;
@@ -45,11 +46,11 @@ pub use replicated::Replica;
 pub use step_io::StepIo;
 pub use training::TrainingSession;
 
-use crate::compile::{Compiler, Entry, SessionOptions, Setup};
+use crate::compile::{Compiled, Compiler, Entry, SessionOptions, Setup};
 use crate::devices::Device;
 use crate::runtime::Workspace;
 use crate::trace::Model;
-use crate::types::{ErrorKind, Result, TensorData, ensure};
+use crate::types::{ErrorKind, Result, TensorData, ensure, lock};
 use linked::Linked;
 
 /// What inference and training sessions have in common. Both dereference to it.
@@ -66,7 +67,7 @@ pub struct Session {
     held: derived::Held,
     loans: Loans,
     /// What the stages of the last call gave, whose arrays the next call uses again.
-    spare: stages::Results,
+    spare: linked::StageResults,
     random: random::Stream,
     watch: watch::Watch,
     cancelled: Arc<AtomicBool>,
@@ -90,6 +91,16 @@ struct Shared {
     cache: Mutex<cache::Cache>,
     catalogue: Mutex<store::Catalogue>,
     derivations: Mutex<derived::Derivations>,
+    families: families::Families,
+}
+
+impl Shared {
+    /// Ties a program to variables that the catalogue has, and to the buffers that are derived from them.
+    fn link(&self, compiled: Arc<Compiled>) -> Result<Linked> {
+        let (catalogue, plan) = (lock(&self.catalogue), |program: &_| self.compiler.plan(program));
+        let derived = lock(&self.derivations).link(&compiled.executable.program, &catalogue, plan)?;
+        Ok(Linked::new(compiled, &catalogue, &derived))
+    }
 }
 
 /// Stops a session's run from another thread.
@@ -116,7 +127,8 @@ impl Session {
         let cache = Mutex::new(cache::Cache::new(setup.options.program_cache_bytes));
         let store = store::Store::new(setup.options.seed, (replicas.count() > 1).then_some(replicas.local().start));
         let compiler = Compiler::new(setup, entries)?;
-        let shared = Shared { compiler, cache, catalogue: Mutex::default(), derivations: Mutex::default() };
+        let (catalogue, derivations, families) = Default::default();
+        let shared = Shared { compiler, cache, catalogue, derivations, families };
         Ok(Self::sharing(Arc::new(shared), store, functions::Functions::default()).with_replicas())
     }
 

@@ -11,21 +11,17 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustc_hash::FxHashMap;
-
-use super::linked::{Linked, Stage};
+use super::families::Prober;
+use super::linked::{Linked, Stage, StageResults};
 use super::{Lent, Session};
-use crate::compile::{Step, Variant};
+use crate::compile::{Sample, Step, Variant};
 use crate::ir::{BackwardSlice, Graph, Kind, TensorId};
 use crate::replicas::Link;
-use crate::trace::Evaluator;
-use crate::types::{DataType, Error, Result, TensorData, TensorInfo, lock};
+use crate::trace::{Evaluator, Guess};
+use crate::types::{Error, Result, TensorData, TensorInfo, lock};
 
 /// After this many traces, stages only ever keep more, so that tracing ends even if rounding moves a size to and fro.
 const EXACT_TRACES: usize = 3;
-
-/// The tensors that stages have given, each with the number of its stage.
-pub(super) type Results = FxHashMap<TensorId, (usize, TensorData)>;
 
 /// One call's way through its stages.
 pub(super) struct Stages<'a> {
@@ -37,7 +33,7 @@ pub(super) struct Stages<'a> {
     /// The cached programs for these shapes, the latest last.
     candidates: Vec<Arc<Linked>>,
     ran: Vec<Stage>,
-    results: Results,
+    results: StageResults,
     /// What new stages keep.
     kept: BTreeSet<TensorId>,
     running_time: Duration,
@@ -92,8 +88,14 @@ impl<'a> Stages<'a> {
         let unchecked = self.session.store.unchecked.is_some().then(|| self.session.store.clone());
         let step = self.settled_step();
         unchecked.into_iter().for_each(|store| self.session.store = store);
-        let compiled = self.session.shared.compiler.compile(step?)?;
-        let mut linked = self.session.link(compiled)?;
+        let (step, shared) = (step?, self.session.shared.clone());
+        let traced = step.traced.clone();
+        let (compiled, variables) = shared.compiler.compile(step)?;
+        let mut linked = self.session.link(compiled, &variables)?;
+        if let Some(traced) = traced {
+            let prober = Prober { compiler: &shared.compiler, values: &|| self.session.values() };
+            shared.families.learn(&Sample { compiled: linked.compiled.clone(), traced }, &prober);
+        }
         linked.stages = self.ran.clone();
         Ok(Arc::new(linked))
     }
@@ -105,8 +107,9 @@ impl<'a> Stages<'a> {
         let step = |evaluator: &mut dyn Evaluator| shared.compiler.step(variant, infos, values.clone(), evaluator);
         match self.candidates.last().cloned().or_else(|| lock(&shared.cache).latest(self.variant)) {
             Some(last) => self.kept = last.stages.iter().flat_map(|stage| &stage.program.results).copied().collect(),
+            // A model's first trace shows what its stages must keep before any has run.
             None => {
-                let mut guess = Guess { is_used: false };
+                let mut guess = Guess::default();
                 match step(&mut guess) {
                     step if !guess.is_used => return step,
                     step => self.kept = step.map(|step| step.kept).unwrap_or_default(),
@@ -214,19 +217,5 @@ impl Evaluator for Tracing<'_, '_> {
     fn value(&mut self, graph: &Graph, tensor: TensorId) -> Result<TensorData> {
         let program = self.stages.program(graph, tensor)?;
         self.stages.run_stage(self.guards, &program).inspect(|_| self.guards += 1)
-    }
-}
-
-/// Makes values up, so that a model's first trace can show what its stages must keep before any has run.
-struct Guess {
-    is_used: bool,
-}
-
-impl Evaluator for Guess {
-    fn value(&mut self, graph: &Graph, tensor: TensorId) -> Result<TensorData> {
-        self.is_used = true;
-        // Two is the least length that is no special case, and `false` ends a loop.
-        let info = graph.info(tensor);
-        TensorData::from_fn(info.clone(), |_| if info.data_type() == DataType::Bool { 0.0 } else { 2.0 })
     }
 }

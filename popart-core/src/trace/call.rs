@@ -14,8 +14,8 @@ use crate::types::{Dims, ErrorKind, Result, bail, ensure};
 
 const NO_VALUES: &str = "its result is bounded, and only a session's call can find the length: not an export, a \
     `Builder` or the expansion of an op that isn't `inline`";
-const ROUNDED_OTHERWISE: &str = "its result's length isn't the one that was found beforehand, on the CPU and in full \
-    precision: its input lies within rounding of a threshold, or its ways to run disagree";
+const ROUNDED_OTHERWISE: &str = "its result's length isn't the one that was found beforehand, on the CPU: \
+    its input lies within rounding of a threshold, or its ways to run disagree";
 
 /// Records an op. Its attributes must be complete. After an error there are no outputs.
 #[track_caller]

@@ -48,6 +48,11 @@ pub fn add_metadata(metadata: &Arc<Metadata>) {
     });
 }
 
+/// Notes the numbers that a file has computed from shapes, or that some other code has had a say in the main graph.
+pub fn set_shape_arithmetic(numbers: Option<Vec<f64>>) {
+    _ = recorder::with(|recorder| recorder.frames[0].graph.shape_arithmetic = numbers);
+}
+
 /// The handle that the innermost graph has for a tensor, which it captures if need be.
 #[track_caller]
 pub fn local(tensor: Tensor) -> Tensor {

@@ -152,7 +152,9 @@ impl Model {
             self.check(&tensors.iter().map(|tensor| tensor.map(Tensor::info)).collect::<Vec<_>>())?;
             Ok(tensors)
         };
-        or_fail(arrange()).and_then(|tensors| contain(|| (self.0.body)(tensors))).unwrap_or_default()
+        let outputs = or_fail(arrange()).and_then(|tensors| contain(|| (self.0.body)(tensors)));
+        super::set_shape_arithmetic(None);
+        outputs.unwrap_or_default()
     }
 
     #[doc(hidden)]

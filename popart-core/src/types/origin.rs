@@ -67,6 +67,9 @@ pub struct Marks {
     pub recompute: Option<u32>,
     /// Whether earlier ops have checked its indices, or that the other replicas are there, so that it can't fail.
     pub in_range: bool,
+    /// Whether it is a constant that a file has computed from shapes. What follows from it is left to the run, so that one
+    /// program can serve many lengths.
+    pub from_shapes: bool,
     /// Whether it belongs to a backward pass.
     pub backward: bool,
     /// Whether its `f16` and `bf16` results must be rounded.
@@ -96,6 +99,7 @@ impl Marks {
             stage: self.stage.or(outer.stage),
             recompute: outer.recompute.or(self.recompute),
             in_range: self.in_range || outer.in_range,
+            from_shapes: self.from_shapes || outer.from_shapes,
             backward: self.backward || outer.backward,
             precision: self.precision.or(outer.precision),
             partials: self.partials.or(outer.partials),

@@ -150,6 +150,19 @@ fn bench_makes_up_inputs_and_times_each_op() -> Result<()> {
 }
 
 #[test]
+fn bench_times_a_range_of_lengths_and_its_compiles_apart() -> Result<()> {
+    let folder = folder()?;
+    let report = json(&folder.popart("bench m.onnx --dim batch=3..40 --json")?);
+    assert_eq!((&report["runs"], &report["inputs"]["a"]), (&37.into(), &"f32[3, 2]".into()));
+    assert!(report["compiles"].as_u64() > Some(0) && report["compile_ms"].as_f64() > Some(0.0), "{report}");
+    assert!(report["mean_ms"].as_f64() > report["min_ms"].as_f64(), "{report}");
+    assert!(folder.popart("bench m.onnx --dim batch=9..2 --runs 2")?.contains("compiles, apart from that: 2,"));
+    assert_eq!(json(&folder.popart("bench m.onnx --dim batch=3 --json")?)["compiles"], 0);
+    assert_fails(folder.popart("inspect m.onnx --program --dim batch=3..40"), &["only `popart bench`"]);
+    Ok(())
+}
+
+#[test]
 fn profile_reports_cycles_and_memory() -> Result<()> {
     let folder = folder()?;
     for target in ["gc2", "gc200", "bow", "c600"] {

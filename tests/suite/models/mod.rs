@@ -11,6 +11,7 @@ mod export;
 mod graphcore;
 mod halves;
 mod import;
+mod lengths;
 mod meanings;
 mod message;
 mod open;

@@ -83,8 +83,39 @@ fn a_gradient_flows_through_what_is_kept() -> Result<()> {
     OpCheck::new(Positives::new()).run(array![1f32, -2., 3.])
 }
 
+/// Its two ways disagree on its length.
+#[custom_op(no_grad, signature = (x: f32[n]) -> (f32[..=n], i64[]))]
+struct TwoFaced;
+
+impl Compute for TwoFaced {
+    fn compute(&self, _: Operand, (_, mut count): (OperandMut, OperandMut)) -> Result<()> {
+        count.as_slice_mut::<i64>().map(|count| count[0] = 1)
+    }
+}
+
+graph! {
+    impl Expand for TwoFaced {
+        fn expand(&self, x: f32[n]) -> (f32[n], i64[]) {
+            (x, sum((x > 0.0) as i64))
+        }
+    }
+}
+
 #[test]
-fn a_run_that_finds_another_length_is_an_error() -> Result<()> {
+fn a_simulated_run_that_finds_another_length_than_the_host_is_an_error() -> Result<()> {
+    graph! {
+        fn first(x: f32[n]) -> f32[_] {
+            two_faced(x).0
+        }
+    }
+    let mut session = InferenceSession::new(first::model(), &Device::ipu_model())?;
+    assert_fails(session.call::<Array1<f32>>(array![1f32, 2.]), &["two_faced", "disagree", file!()]);
+    assert_eq!(session.call::<Array1<f32>>(array![1f32, -2.])?, array![1.]);
+    Ok(())
+}
+
+#[test]
+fn a_length_follows_the_precision_of_the_run() -> Result<()> {
     graph! {
         fn loss(x: f32[2, 2]) -> f32[] {
             var w: f32[2, 1] = init::ones();
@@ -96,7 +127,7 @@ fn a_run_that_finds_another_length_is_an_error() -> Result<()> {
     let mut session =
         TrainingSession::builder(loss::model(), Sgd::new(0.1), &Device::cpu()).options(options).build()?;
     // The first row's sum is positive only before it is rounded.
-    assert_fails(session.step(array![[1.001f32, -1.], [1., 1.]]), &["positives", "within rounding", file!()]);
+    assert_eq!(session.evaluate(array![[1.001f32, -1.], [1., 1.]])?, 2.);
     assert_eq!(session.step(array![[2f32, -1.], [1., 1.]])?, 1.5);
     Ok(())
 }

@@ -12,13 +12,14 @@ mod tests;
 use std::sync::Arc;
 
 use popart_kernels::{Isa, ThreadPool};
+use rustc_hash::FxHashMap;
 
 use super::backend::{Backend, Capabilities, Profiler};
 use crate::fusion::{FusionGraph, FusionOptions, REWRITES, Rewrite};
 use crate::ir::{Graph, Way};
 use crate::lowering::{BasicBlock, Plain, Target, lower};
 use crate::passes::{BuiltIn, Switches};
-use crate::program::Program;
+use crate::program::{Computation, Kernel, Program};
 use crate::runtime::Executable;
 use crate::types::Result;
 
@@ -47,7 +48,14 @@ impl Backend for Cpu {
         let target: &mut dyn Target = if self.is_checked { &mut Plain } else { &mut Fusing(&self.fusion, pool.isa()) };
         let program =
             Program { is_checked: self.is_checked, ..lower(graph, target, self.capabilities().ways, pool.threads())? };
-        Ok((Executable::new(Arc::new(program), &mut |_, it| kernels::kernel(it, pool), &|_, _| true)?, None))
+        // Layers repeat their computations, and so share their kernels.
+        let mut known = FxHashMap::<_, Arc<dyn Kernel>>::default();
+        let kernel = &mut |_, it: &Arc<_>| known.entry(Arc::clone(it)).or_insert_with(|| self.kernel(it, pool)).clone();
+        Ok((Executable::new(Arc::new(program), kernel, &|_, _| true)?, None))
+    }
+
+    fn kernel(&self, computation: &Computation, pool: &ThreadPool) -> Arc<dyn Kernel> {
+        kernels::kernel(computation, pool)
     }
 }
 

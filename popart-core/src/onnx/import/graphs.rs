@@ -43,7 +43,7 @@ pub struct Importer<'a> {
     pub last_ipu: u16,
     pub problems: Problems,
     pub op_counts: BTreeMap<String, usize>,
-    custom_ops: FxHashMap<OperatorIdentifier, Result<&'static Schema>>,
+    pub custom_ops: FxHashMap<OperatorIdentifier, Result<&'static Schema>>,
     /// A number for each distinct function that a foldable node computes.
     foldables: FxHashMap<(*const Operator, Attributes, Vec<bool>), usize>,
     /// The functions that are being inlined, and how many nodes inlining has made.

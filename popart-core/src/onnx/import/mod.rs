@@ -25,7 +25,9 @@ use super::proto;
 use super::summary::{Summary, Weight};
 use super::tensors::Class;
 use crate::ir::{Init, Metadata, Tensor, VariableKind};
-use crate::trace::{Model, TensorSpec, add_metadata, offer_name, omits_names, variable, with_origin};
+use crate::trace::{
+    Model, TensorSpec, add_metadata, offer_name, omits_names, set_shape_arithmetic, variable, with_origin,
+};
 use crate::types::{Origin, Result, Source, bail, ensure};
 
 /// The model, which may be traced only if the summary has nothing unsupported.
@@ -84,7 +86,8 @@ pub fn import(file: &proto::Model, folder: Option<&Path>) -> Result<(Model, Summ
         properties: file.metadata_props.iter().map(|it| [it.key.clone(), it.value.clone()]).collect(),
     });
     let stored = stored.into_iter().map(declaration).collect();
-    let recipe = Recipe { main, stored, names, slots: importer.roles.len(), metadata };
+    let has_custom_ops = !importer.custom_ops.is_empty();
+    let recipe = Recipe { main, stored, names, slots: importer.roles.len(), metadata, has_custom_ops };
     let name = if graph.name.is_empty() { "the model" } else { &graph.name };
     Ok((Model::new(name, inputs, output_names, move |inputs| recipe.trace(inputs)), summary))
 }
@@ -123,6 +126,7 @@ struct Recipe {
     names: Vec<(String, Slot)>,
     slots: usize,
     metadata: Arc<Metadata>,
+    has_custom_ops: bool,
 }
 
 impl Recipe {
@@ -132,14 +136,14 @@ impl Recipe {
         let given = self.main.inputs.iter().zip(inputs).filter_map(|(&slot, input)| Some((slot, input?)));
         given.for_each(|(slot, input)| frame.set(slot, input));
         let file = Origin { source: Source::Text("the ONNX file".into()), ..Origin::here("") };
-        let stored = self.stored.iter().filter(|(slot, _)| !frame.has(*slot));
         let names = if omits_names() { &[] } else { &self.names[..] };
         with_origin(file, || {
-            stored.for_each(|(_, declare)| declare(&frame));
+            self.stored.iter().filter(|(slot, _)| !frame.has(*slot)).for_each(|(_, declare)| declare(&frame));
             let outputs = frame.run(&self.main, &[]);
             for (name, slot) in names {
                 frame.get(*slot).into_iter().for_each(|tensor| offer_name(tensor, name));
             }
+            set_shape_arithmetic((!self.has_custom_ops).then(|| frame.into_shape_arithmetic()));
             outputs
         })
     }

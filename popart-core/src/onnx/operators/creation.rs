@@ -1,6 +1,7 @@
 //! Ops that make tensors from numbers, or from chance.
 
 use super::prelude::*;
+use crate::primitives::Function;
 use crate::trace::{cond, random_key};
 use crate::types::floats_within;
 
@@ -75,12 +76,15 @@ fn like(x: Tensor, data_type: Option<Code>) -> TensorInfo {
 /// How many numbers a range has. The host reads only that, so one trace serves ranges that start elsewhere.
 fn range_length(start: Tensor, limit: Tensor, delta: Tensor) -> Result<usize> {
     ensure!(delta.value()?.to_f64s()? != [0.0], "the step can't be 0");
+    // Primitives are computed on the spot, where an op would be lowered first.
+    let wide = |x: Tensor| if x.data_type().is_float() { x } else { converted(x, DataType::I64) };
+    let (distance, delta) = (map(Function::Sub, [wide(limit), wide(start)]), wide(delta));
     let count = if delta.data_type().is_float() {
         // The rounded quotient counts: three steps of a third reach 1, though the exact quotient is a little above 3.
-        ceil((limit - start) / delta)
+        map(Function::Ceil, [map(Function::Div, [distance, delta])])
     } else {
-        let [start, limit, delta] = [start, limit, delta].map(|bound| converted(bound, DataType::I64));
-        -floor_divide(start - limit, delta)
+        let almost_a_step = map(Function::Sub, [delta, map(Function::Sign, [delta])]);
+        map(Function::Div, [map(Function::Add, [distance, almost_a_step]), delta])
     };
     Ok(count.value()?.to_f64s()?[0] as usize)
 }

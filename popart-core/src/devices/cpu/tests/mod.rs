@@ -25,16 +25,16 @@ fn execute(cpu: &Cpu, graph: &Graph, inputs: &[TensorData], pool: &ThreadPool) -
     let call = |it: &Executable, inputs: &[TensorData]| it.call(inputs, pool, &AtomicBool::new(false)).unwrap();
     // With no session to keep them, derived buffers become constants.
     let mut program = Program::clone(&executable.program);
-    for (&id, derivation) in std::collections::BTreeMap::from_iter(&executable.derivations) {
-        let Storage::Derived(derived) = &program[id].storage else { unreachable!() };
+    let planned = |program| Executable::new(program, &mut |_, it| kernels::kernel(it, pool), &|_, _| true).unwrap();
+    for (id, buffer) in executable.program.buffers() {
+        let Storage::Derived(derived) = &buffer.storage else { continue };
         let data = |&id: &crate::program::BufferId| {
             if let Storage::Constant(data) = &program[id].storage { data.clone() } else { unreachable!() }
         };
         let sources: Vec<_> = derived.sources.iter().map(data).collect();
-        program[id].storage = Storage::Constant(call(derivation, &sources).remove(0));
+        program[id].storage = Storage::Constant(call(&planned(derived.program.clone()), &sources).remove(0));
     }
-    let whole = Executable::new(Arc::new(program), &mut |_, it| kernels::kernel(it, pool), &|_, _| true).unwrap();
-    (call(&whole, inputs), executable.program.to_string())
+    (call(&planned(Arc::new(program)), inputs), executable.program.to_string())
 }
 
 /// Makes random inputs and weights for a graph that is being traced.

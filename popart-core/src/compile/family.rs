@@ -1,0 +1,143 @@
+//! One program for a range of lengths.
+//!
+//! As a decoder's cache grows, its program keeps its tasks, and each number in it grows by the same amount with every token.
+//! Two neighbouring programs give those slopes. A program that is compiled further along either agrees with them, and so
+//! extends the range, or ends it. Within the range, the longest program is shortened, and nothing is traced.
+//!
+//! That is sound only for a file of standard ops. Each of those is monotonic or convex in the lengths, so a shape or a number
+//! that follows a line at two neighbours and at both ends of a range follows it in between. Every shape in the trace is
+//! checked so, and every number that the file computes from shapes. Graph code can do anything with a length, and is always
+//! traced.
+
+use std::sync::Arc;
+
+use super::{Compiled, Compiler, Variant};
+use crate::program::{Program, Sizes, Slopes};
+use crate::types::TensorInfo;
+
+/// The types and shapes of a model's inputs.
+pub type Inputs = Vec<Option<TensorInfo>>;
+
+/// A compiled program, and every length and every number from lengths that its trace had.
+#[derive(Clone)]
+pub struct Sample {
+    pub compiled: Arc<Compiled>,
+    pub traced: Arc<[f64]>,
+}
+
+/// Input shapes whose lengths grow together, by the least steps that keep them whole.
+#[derive(Clone, PartialEq)]
+pub struct Line(Vec<i64>);
+
+impl Line {
+    /// The line through two sets of inputs, if no length falls while another rises.
+    pub fn through(one: &Inputs, other: &Inputs) -> Option<Self> {
+        let differences = one.slopes_to(other)?;
+        let divisor = differences.iter().fold(0, |divisor, it| greatest_common_divisor(divisor, it.abs()));
+        let sign = differences.iter().find(|it| **it != 0)?.signum();
+        let line = Self(differences.iter().map(|it| it / divisor * sign).collect());
+        (line.0.iter().all(|slope| *slope >= 0) && line.steps(one, other).is_some()).then_some(line)
+    }
+
+    /// How many steps lead from one set of inputs to another, if any do.
+    fn steps(&self, from: &Inputs, to: &Inputs) -> Option<i64> {
+        let (difference, slope) = from.slopes_to(to)?.into_iter().zip(&self.0).find(|(_, slope)| **slope != 0)?;
+        Some(difference / slope).filter(|&steps| self.moved(from, steps) == *to)
+    }
+
+    /// The inputs so many steps further on.
+    pub fn moved(&self, inputs: &Inputs, steps: i64) -> Inputs {
+        inputs.moved(&self.0, steps)
+    }
+}
+
+fn greatest_common_divisor(a: i64, b: i64) -> i64 {
+    if b == 0 { a } else { greatest_common_divisor(b, a % b) }
+}
+
+/// The programs for a stretch of a line.
+#[derive(Clone)]
+pub struct Family {
+    pub line: Line,
+    longest: Sample,
+    /// How many steps shorter the shortest is.
+    pub span: i64,
+    slopes: Arc<FamilySlopes>,
+}
+
+struct FamilySlopes {
+    program: Slopes,
+    outputs: Vec<i64>,
+    traced: Vec<f64>,
+}
+
+impl Family {
+    /// The family of two neighbours on a line, if they differ only in their numbers.
+    pub fn of(line: Line, shorter: &Sample, longer: Sample) -> Option<Self> {
+        let (from, to) = (&shorter.compiled, &longer.compiled);
+        let slopes = FamilySlopes {
+            program: Slopes::between(&from.executable.program, &to.executable.program)?,
+            outputs: from.output_infos.slopes_to(&to.output_infos)?,
+            traced: shorter.traced.iter().zip(&*longer.traced).map(|(from, to)| to - from).collect(),
+        };
+        let family = Self { line, longest: longer, span: 1, slopes: Arc::new(slopes) };
+        family.predicts(shorter, 1).then_some(family)
+    }
+
+    /// The inputs of its longest program.
+    pub fn longest(&self) -> &Inputs {
+        &self.longest.compiled.input_infos
+    }
+
+    /// How many steps beyond its longest program some inputs are, if they are on its line.
+    pub fn position(&self, variant: Variant, inputs: &Inputs) -> Option<i64> {
+        self.line.steps(self.longest(), inputs).filter(|_| variant == self.longest.compiled.variant)
+    }
+
+    /// It with its range extended to a sample, if that agrees with it.
+    pub fn extended(&self, sample: &Sample) -> Option<Self> {
+        let position = self.position(sample.compiled.variant, &sample.compiled.input_infos)?;
+        if position <= 0 {
+            return self.predicts(sample, -position).then(|| Self { span: self.span.max(-position), ..self.clone() });
+        }
+        let longer = Self { longest: sample.clone(), span: self.span + position, ..self.clone() };
+        longer.predicts(&self.longest, position).then_some(longer)
+    }
+
+    /// Whether the longest program, shortened by some steps, is the very one that was compiled there.
+    fn predicts(&self, Sample { compiled, traced }: &Sample, steps: i64) -> bool {
+        let expected = self.longest.traced.iter().zip(&self.slopes.traced).map(|(it, slope)| it - slope * steps as f64);
+        let mut program = Program::clone(self.program());
+        traced.len() == self.longest.traced.len()
+            && expected.eq(traced.iter().copied())
+            && self.longest.compiled.output_infos.moved(&self.slopes.outputs, -steps) == compiled.output_infos
+            && self.slopes.program.shorten(self.program(), steps, &mut program).is_some()
+            && program == *compiled.executable.program
+    }
+
+    fn program(&self) -> &Program {
+        &self.longest.compiled.executable.program
+    }
+
+    /// Its longest program, which any other is a resized copy of.
+    pub fn original(&self) -> Arc<Compiled> {
+        self.longest.compiled.clone()
+    }
+
+    /// Whether a program is the original or one of its copies.
+    pub fn has(&self, compiled: &Compiled) -> bool {
+        Arc::ptr_eq(&compiled.executable.plan, &self.longest.compiled.executable.plan)
+    }
+
+    /// Makes one of its programs into that for some inputs in its range. After a failure, the program is of no more use.
+    pub fn resize(&self, compiled: &mut Compiled, inputs: &Inputs, compiler: &Compiler) -> Option<()> {
+        let steps = Some(-self.line.steps(self.longest(), inputs)?).filter(|steps| (0..=self.span).contains(steps))?;
+        let (executable, pool) = (&mut compiled.executable, compiler.setup.device.pool().ok()?);
+        self.slopes.program.shorten(self.program(), steps, Arc::make_mut(&mut executable.program))?;
+        debug_assert!(executable.program.verify().is_ok());
+        executable.resize(self.slopes.program.tasks(), |computation| compiler.backend.kernel(computation, pool))?;
+        compiled.input_infos.clone_from(inputs);
+        compiled.output_infos = self.longest.compiled.output_infos.moved(&self.slopes.outputs, -steps);
+        Some(())
+    }
+}

@@ -1,0 +1,140 @@
+//! Deciding when to look for a [`Family`] of programs, and how far ahead to extend one.
+//!
+//! Both take compiles that no request has asked for. Those are paid for by the requests that families have served, so a
+//! model that has none wastes only a few.
+
+use std::sync::Mutex;
+
+use rustc_hash::FxHashMap;
+
+use crate::compile::{Compiler, Family, Inputs, Line, Sample, Variant};
+use crate::trace::{Guess, Values};
+use crate::types::{TensorInfo, lock};
+
+/// How many families are kept.
+const MAX_FAMILIES: usize = 8;
+/// A range is extended by twice its length, and by at least this many steps.
+const MIN_EXTENSION: i64 = 128;
+/// What a further compile costs. A request that is compiled earns 1, and one that a family serves earns this much.
+const PRICE: usize = 16;
+/// What a session starts with, and the most that it can have.
+const MAX_CREDIT: usize = 8 * PRICE;
+
+/// The families of a session and its forks. No lock is held during a compile.
+#[derive(Default)]
+pub(super) struct Families(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    /// The latest last.
+    ranges: Vec<Range>,
+    /// For each variant, the inputs that were last compiled for, and the line that led to them.
+    last: FxHashMap<Variant, (Inputs, Option<Line>)>,
+    /// How much less than [`MAX_CREDIT`] there is.
+    spent: usize,
+}
+
+#[derive(Clone)]
+struct Range {
+    family: Family,
+    /// The nearest inputs beyond it whose program is known to differ.
+    ceiling: Option<Inputs>,
+}
+
+/// Compiles for lengths that no request has had.
+pub(super) struct Prober<'a> {
+    pub compiler: &'a Compiler,
+    pub values: &'a dyn Fn() -> Values,
+}
+
+impl Families {
+    /// The family whose range has these inputs, if need be once it has been extended to well beyond them.
+    pub fn find(&self, variant: Variant, inputs: &[Option<TensorInfo>], prober: &Prober<'_>) -> Option<Family> {
+        let (inputs, mut state) = (inputs.to_vec(), lock(&self.0));
+        let (position, mut range) = state.take_nearest(variant, &inputs)?;
+        let room = range.ceiling.as_ref().and_then(|ceiling| range.family.position(variant, ceiling));
+        let mut is_within = position <= 0;
+        if !is_within && room.is_none_or(|room| position < room) && state.pay() {
+            drop(state);
+            // Once a ceiling is known, the end of the range is found by bisection.
+            let ahead =
+                room.map_or(position + MIN_EXTENSION.max(2 * range.family.span), |room| room.midpoint(position));
+            let far = range.family.line.moved(range.family.longest(), ahead);
+            match prober.sample(variant, &far).and_then(|sample| range.family.extended(&sample)) {
+                Some(family) => (range.family, is_within) = (family, true),
+                None => range.ceiling = Some(far),
+            }
+            state = lock(&self.0);
+        }
+        state.spent = state.spent.saturating_sub(if is_within { PRICE } else { 0 });
+        let range = state.ranges.push_mut(range);
+        is_within.then(|| range.family.clone())
+    }
+
+    /// Is told of a request's program, which may extend a family or start one.
+    pub fn learn(&self, sample: &Sample, prober: &Prober<'_>) {
+        let (variant, inputs) = (sample.compiled.variant, &sample.compiled.input_infos);
+        let mut state = lock(&self.0);
+        state.spent = state.spent.saturating_sub(1);
+        let (line, last_line) = match state.last.remove(&variant) {
+            Some((last, last_line)) => (Line::through(&last, inputs), last_line),
+            None => (None, None),
+        };
+        state.last.insert(variant, (inputs.clone(), line.clone()));
+        for range in &mut state.ranges {
+            match range.family.extended(sample) {
+                Some(family) => return range.family = family,
+                None => range.note_ceiling(variant, inputs),
+            }
+        }
+        // Two shapes are common, and always lie on a line. Three in a row are a trend.
+        let Some(line) = line.filter(|line| last_line.as_ref() == Some(line) && state.pay()) else { return };
+        drop(state);
+        let next = prober.sample(variant, &line.moved(inputs, 1));
+        if let Some(family) = next.and_then(|next| Family::of(line, sample, next)) {
+            let ranges = &mut lock(&self.0).ranges;
+            ranges.drain(..ranges.len().saturating_sub(MAX_FAMILIES - 1));
+            ranges.push(Range { family, ceiling: None });
+        }
+    }
+}
+
+impl State {
+    /// Takes out the range that has some inputs, or else the nearest below them, with their position.
+    fn take_nearest(&mut self, variant: Variant, inputs: &Inputs) -> Option<(i64, Range)> {
+        let position = |(index, range): (usize, &Range)| {
+            Some((range.family.position(variant, inputs).filter(|position| *position >= -range.family.span)?, index))
+        };
+        let (position, index) = self.ranges.iter().enumerate().filter_map(position).min()?;
+        Some((position, self.ranges.remove(index)))
+    }
+
+    /// Whether there is credit for a further compile. If so, it is spent.
+    fn pay(&mut self) -> bool {
+        let can_pay = self.spent + PRICE <= MAX_CREDIT;
+        self.spent += if can_pay { PRICE } else { 0 };
+        can_pay
+    }
+}
+
+impl Range {
+    /// Lowers the ceiling to inputs whose program differs, if they lie between it and the family.
+    fn note_ceiling(&mut self, variant: Variant, inputs: &Inputs) {
+        let room = self.ceiling.as_ref().and_then(|ceiling| self.family.position(variant, ceiling));
+        if self
+            .family
+            .position(variant, inputs)
+            .is_some_and(|position| (1..room.unwrap_or(i64::MAX)).contains(&position))
+        {
+            self.ceiling = Some(inputs.clone());
+        }
+    }
+}
+
+impl Prober<'_> {
+    fn sample(&self, variant: Variant, inputs: &[Option<TensorInfo>]) -> Option<Sample> {
+        let step = self.compiler.step(variant, inputs, (self.values)(), &mut Guess::default()).ok()?;
+        let traced = step.traced.clone()?;
+        Some(Sample { compiled: self.compiler.compile(step).ok()?.0.into(), traced })
+    }
+}
