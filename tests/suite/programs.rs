@@ -90,6 +90,12 @@ fn each_rewrite_is_switched_off_alone() -> Result<()> {
         ("sink_transposes", &[40, 50], |x, _| transpose(sin(transpose(x))), "!Contiguous("),
         ("attention", matrix, |x, _| attention(x, x, x, None, None), "Attention<"),
         ("attention", matrix, |x, _| matmul(softmax(matmul(x, transpose(x))), x), "Attention<"),
+        (
+            "recurrence",
+            &[5, 2, 3],
+            |x, weight| ops::Rnn::new().apply((x, weight(&[4, 3]), weight(&[4, 4]), None, None, None)).0,
+            "Recurrence",
+        ),
         ("norms", matrix, |x, _| x / sqrt(ops::Mean::new().axis(-1).keepdims(true).apply(x * x) + 0.1), "Normalize"),
         (
             "softmax",

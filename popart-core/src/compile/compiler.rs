@@ -11,7 +11,9 @@ use crate::passes::{Simplification, cut, differentiate, expand, mark_stages, pla
 use crate::program::{Buffer, Program, Storage};
 use crate::runtime::Executable;
 use crate::tiles::vertex::check_codelet_files;
-use crate::trace::{Evaluation, Evaluator, Expansion, Settings, Values, check_needs_no_host, with_evaluator};
+use crate::trace::{
+    Evaluation, Evaluator, Expansion, LayerKernels, Settings, Values, check_needs_no_host, with_evaluator,
+};
 use crate::training::names::METRICS;
 use crate::training::with_half_products;
 use crate::types::memory::check_capacity;
@@ -276,7 +278,12 @@ impl Compiler {
             ExtensionPoint::Bwd0 | ExtensionPoint::PreAlias => differentiate(graph, entry.training),
             ExtensionPoint::MainLoops | ExtensionPoint::Final => {
                 let expansion = Expansion::Preferring(self.backend.capabilities().ways);
-                Ok(prune(expand(&differentiate(graph, entry.training)?, entry.training, expansion, false)?))
+                Ok(prune(expand(
+                    &differentiate(graph, entry.training)?,
+                    entry.training,
+                    expansion,
+                    LayerKernels::default(),
+                )?))
             }
         };
         let graph = self.extensions.run(point, graph, catch_up)?;
@@ -296,7 +303,7 @@ impl Compiler {
 /// A graph of the primitives and the ops that a device runs.
 fn expanded(graph: &Graph, entry: &Entry, backend: &dyn Backend) -> Result<Graph> {
     let capabilities = backend.capabilities();
-    expand(graph, entry.training, Expansion::Preferring(capabilities.ways), capabilities.attention)
+    expand(graph, entry.training, Expansion::Preferring(capabilities.ways), capabilities.layer_kernels)
 }
 
 fn add_anchors(graph: &mut Graph, anchors: &[&str]) -> Result<()> {

@@ -8,6 +8,7 @@ use crate::ir::{Graph, Way};
 use crate::profile::Profile;
 use crate::program::{Computation, Kernel};
 use crate::runtime::{Decisions, Executable, kernels};
+use crate::trace::LayerKernels;
 use crate::types::Result;
 
 /// A device, under one session's options.
@@ -36,8 +37,8 @@ pub struct Capabilities {
     pub ways: &'static [Way],
     /// Whether the ops that allow it keep halves in `f32` from one to the next.
     pub excess_precision: bool,
-    /// Whether it has a kernel for the attention primitive.
-    pub attention: bool,
+    /// The layers that it has kernels for.
+    pub layer_kernels: LayerKernels,
     /// Whether it computes what depends on weights and constants alone once, for all of a session's programs.
     pub derives: bool,
     /// Whether its programs come with a [`Profiler`], which must then see all of a model in one program.

@@ -9,7 +9,7 @@ use crate::ops::basis::converted;
 use crate::passes::{differentiate, expand};
 use crate::primitives::{self, Primitive};
 use crate::session::InferenceSession;
-use crate::trace::{self, Expansion, Model, Settings, Values};
+use crate::trace::{self, Expansion, LayerKernels, Model, Settings, Values};
 use crate::types::{DataType, Result, TensorData, ensure, near_miss};
 
 const CAST: Primitive = Primitive::Map(primitives::Function::Cast(DataType::F64));
@@ -129,7 +129,7 @@ fn declare(arguments: &[Argument]) -> Vec<ir::Tensor> {
 
 /// Differentiates and expands in training mode, which a session for inference wouldn't.
 fn in_training(graph: Graph, expansion: Expansion) -> Result<Graph> {
-    expand(&differentiate(graph, true)?, true, expansion, false)
+    expand(&differentiate(graph, true)?, true, expansion, LayerKernels::default())
 }
 
 /// The graph with `f64` for every float. It fails the verifier if an op or a bit cast needs the type that it had.

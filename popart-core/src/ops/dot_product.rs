@@ -3,7 +3,7 @@
 use super::indexing::diagonals;
 use super::prelude::*;
 use crate::primitives::Real;
-use crate::trace::{Infer, constant, has_attention};
+use crate::trace::{Infer, constant, layer_kernels};
 use crate::types::Result;
 
 /// A causal mask of up to this many elements is a constant, and a larger one is computed.
@@ -29,7 +29,7 @@ impl Infer for ScaledDotProduct {
 impl Expand for ScaledDotProduct {
     fn expand(&self, inputs @ (query, key, value, mask, offset): Self::Inputs) -> Tensor {
         let is_empty = [query, key, value].iter().any(|x| x.info().elements() == 0);
-        if !has_attention() || query.data_type() == DataType::F64 || is_empty {
+        if !layer_kernels().attention || query.data_type() == DataType::F64 || is_empty {
             return self.spelt_out(inputs, 0.0);
         }
         let mask = mask.map(|mask| if mask.data_type() == DataType::Bool { mask } else { widened(mask) });

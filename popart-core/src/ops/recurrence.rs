@@ -4,7 +4,7 @@ use super::loops::{row, sweep};
 use super::prelude::*;
 use crate::ir::{Attribute, AttributeValue};
 use crate::primitives::{Cell, Layer};
-use crate::trace::has_attention;
+use crate::trace::layer_kernels;
 use crate::types::Result;
 
 /// A recurrent layer's state after each step, in one direction or in two.
@@ -37,7 +37,7 @@ impl AttributeValue for Cell {
 
 impl Expand for Recurrence {
     fn expand(&self, inputs @ (x, weights, biases, first, lengths): Self::Inputs) -> Tensor {
-        if has_attention() && x.data_type() != DataType::F64 && x.info().elements() > 0 {
+        if layer_kernels().recurrence && x.data_type() != DataType::F64 && x.info().elements() > 0 {
             let operands: Vec<_> = [x, weights, biases, first].map(widened).into_iter().chain(lengths).collect();
             return converted(primitive(Primitive::Recurrence(self.layer()), &operands), x.data_type());
         }

@@ -24,17 +24,17 @@ pub use rewriting::{Pattern, Transform};
 pub use simplify::{Simplification, simplify};
 
 use crate::ir::Graph;
-use crate::trace::{Expansion, Settings, rebuild};
+use crate::trace::{Expansion, LayerKernels, Settings, rebuild};
 use crate::types::Result;
 
-/// Replaces the ops that `expansion` says by their primitives. Attention stays whole if the device `has_attention`.
-pub fn expand(graph: &Graph, training: bool, expansion: Expansion, has_attention: bool) -> Result<Graph> {
-    let settings = Settings { training: Some(training), expansion, has_attention, ..Settings::default() };
+/// Replaces the ops that `expansion` says by their primitives. A layer that has a kernel stays whole.
+pub fn expand(graph: &Graph, training: bool, expansion: Expansion, layer_kernels: LayerKernels) -> Result<Graph> {
+    let settings = Settings { training: Some(training), expansion, layer_kernels, ..Settings::default() };
     rebuild(graph, settings, &mut |_, _| None)
 }
 
 /// A graph in which every op that can be is expanded, by way of the default passes.
 pub fn lower_to_primitives(graph: &Graph, training: bool) -> Result<Graph> {
-    let expanded = expand(&differentiate(graph.clone(), training)?, training, Expansion::All, false)?;
+    let expanded = expand(&differentiate(graph.clone(), training)?, training, Expansion::All, LayerKernels::default())?;
     simplify(expanded, Simplification { on: Switches::ALL, derives: false })
 }

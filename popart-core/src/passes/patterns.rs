@@ -35,6 +35,8 @@ built_in! {
     SinkTransposes = "sink_transposes",
     /// Attention is one flash attention kernel.
     Attention = "attention",
+    /// All the steps of a recurrent layer are one kernel.
+    Recurrence = "recurrence",
     /// Layer norm and RMS norm are found where they are spelt out.
     Norms = "norms",
     /// So is softmax.

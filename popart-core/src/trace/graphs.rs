@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::recorder::{self, Settings};
+use super::recorder::{self, LayerKernels, Settings};
 use super::{attempt, or_fail};
 use crate::ir::{Graph, Metadata, Node, Port, Tensor};
 use crate::types::{Result, TensorInfo};
@@ -68,9 +68,9 @@ pub fn replicas() -> Option<usize> {
         .filter(|&it| it > 0)
 }
 
-/// Whether attention is to be recorded as its own primitive.
-pub fn has_attention() -> bool {
-    recorder::with(|recorder| recorder.settings.has_attention).unwrap_or(false)
+/// The layers that are to be recorded as primitives of their own.
+pub fn layer_kernels() -> LayerKernels {
+    recorder::with(|recorder| recorder.settings.layer_kernels).unwrap_or_default()
 }
 
 /// Whether a file's inner tensors are to go without names.

@@ -30,13 +30,13 @@ pub use control::{Subgraph, cond, repeat, while_loop};
 pub use evaluate::{Evaluator, Guess, check_needs_no_host, with_evaluator};
 pub use excess_precision::unrounded;
 pub use graphs::{
-    add_metadata, has_attention, input, local, omits_names, open_graph, output, recorded_between, replicas,
+    add_metadata, input, layer_kernels, local, omits_names, open_graph, output, recorded_between, replicas,
     set_shape_arithmetic, trace,
 };
 pub use infer::{expand, expansion};
 pub use model::{Dimension, Model, TensorSpec};
 pub use op::{Expand, Grad, Infer, Lower, Op};
-pub use recorder::{Evaluation, Expansion, MAX_DEPTH, Settings};
+pub use recorder::{Evaluation, Expansion, LayerKernels, MAX_DEPTH, Settings};
 pub use registry::{OperatorIdentifier, Registration, find_op, register_op, registered_ops};
 pub use replay::{Replacer, rebuild, replay, replay_main};
 pub use scopes::{attempt, called, contain, fail, marked, named, offer_name, or_fail, with_origin};

@@ -33,8 +33,17 @@ pub struct Settings {
     pub omits_names: bool,
     /// Whether the ops that allow it keep halves in `f32` from one to the next.
     pub excess_precision: bool,
-    /// Whether attention expands into its own primitive, which only some devices have a kernel for.
-    pub has_attention: bool,
+    /// The ops that expand into primitives of their own.
+    pub layer_kernels: LayerKernels,
+}
+
+/// The layers that only some devices have a kernel for.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct LayerKernels {
+    /// Scaled dot-product attention.
+    pub attention: bool,
+    /// All the steps of a recurrent layer.
+    pub recurrence: bool,
 }
 
 /// Who computes a value that decides a shape.

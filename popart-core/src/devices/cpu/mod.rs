@@ -21,6 +21,7 @@ use crate::lowering::{BasicBlock, Plain, Target, lower};
 use crate::passes::{BuiltIn, Switches};
 use crate::program::{Computation, Kernel, Program};
 use crate::runtime::Executable;
+use crate::trace::LayerKernels;
 use crate::types::Result;
 
 /// The device that fuses and packs.
@@ -38,9 +39,14 @@ impl Cpu {
 
 impl Backend for Cpu {
     fn capabilities(&self) -> Capabilities {
-        let attention = self.fusion.switches.has(BuiltIn::Attention) && !self.is_checked;
-        let derives = self.fusion.switches.has(BuiltIn::PrecomputeWeights) && !self.is_checked;
-        Capabilities { ways: Way::ON_HOST, excess_precision: true, attention, derives, profiles: false }
+        let has = |rewrite| self.fusion.switches.has(rewrite) && !self.is_checked;
+        Capabilities {
+            ways: Way::ON_HOST,
+            excess_precision: true,
+            layer_kernels: LayerKernels { attention: has(BuiltIn::Attention), recurrence: has(BuiltIn::Recurrence) },
+            derives: has(BuiltIn::PrecomputeWeights),
+            profiles: false,
+        }
     }
 
     fn compile(&self, graph: &Graph, pool: &ThreadPool) -> Result<(Executable, Option<Box<dyn Profiler>>)> {

@@ -42,7 +42,7 @@ pub(super) struct Ipu {
 impl Backend for Ipu {
     fn capabilities(&self) -> Capabilities {
         // The estimates must be of the types and ops that the user wrote, so nothing is widened or fused.
-        Capabilities { ways: Way::ON_TILES, excess_precision: false, attention: false, derives: false, profiles: true }
+        Capabilities { ways: Way::ON_TILES, profiles: true, ..Capabilities::default() }
     }
 
     fn transform(&self, mut graph: Graph, has_effects: bool) -> Result<Graph> {
