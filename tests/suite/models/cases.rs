@@ -45,24 +45,39 @@ fn gradients_agree_with_finite_differences() -> Result<()> {
     })
 }
 
-/// It applies to the cases whose shapes don't depend on the values of their inputs.
 #[test]
 #[ignore = "needs a folder of cases in POPART_ONNX_CASES"]
 fn exports_give_the_reference_results() -> Result<()> {
-    check_each(70, |case, model, inputs| {
-        let (mut session, path) = (InferenceSession::new(model, &Device::cpu())?, case.join("exported.onnx"));
-        match session.export_onnx(&path, &Vec::from_iter(inputs.iter().map(|input| input.info().clone()))) {
-            Err(error) if error.kind() == ErrorKind::NeedsValues => return Ok(false),
-            outcome => outcome?,
-        }
-        let found: Vec<TensorData> = InferenceSession::new(onnx::load(&path)?, &Device::cpu())?.call(&inputs[..])?;
-        let expected = tensors(case, "output")?;
-        assert_eq!(found.len(), expected.len(), "{}", case.display());
-        for (index, (found, expected)) in found.into_iter().zip(expected).enumerate() {
-            // Even `f64` results depend on attributes and intermediate values that are `f32`.
-            let tolerance = if expected.data_type() == DataType::F16 { 2e-3 } else { 1e-5 };
-            assert_close_or_nan(&format!("{}, tensor {index}", case.display()), &[found], &[expected], tolerance)?;
-        }
-        Ok(true)
+    check_each(70, |case, model, inputs| check_export(case, "exported.onnx", model, &inputs))
+}
+
+/// Inside graph code, a file's ops are traced. It applies to the cases whose shapes don't depend on their inputs' values.
+#[test]
+#[ignore = "needs a folder of cases in POPART_ONNX_CASES"]
+fn exports_of_graph_code_give_the_reference_results() -> Result<()> {
+    check_each(70, |case, body, inputs| {
+        let around = Model::new("around", body.inputs().to_vec(), Vec::new(), move |inputs| {
+            body.call(&Vec::from_iter(
+                body.inputs().iter().zip(inputs).filter_map(|(spec, it)| Some((&*spec.name, it?))),
+            ))
+        });
+        check_export(case, "traced.onnx", around, &inputs)
     })
+}
+
+fn check_export(case: &Path, name: &str, model: Model, inputs: &[TensorData]) -> Result<bool> {
+    let (mut session, path) = (InferenceSession::new(model, &Device::cpu())?, case.join(name));
+    match session.export_onnx(&path, &Vec::from_iter(inputs.iter().map(|input| input.info().clone()))) {
+        Err(error) if error.kind() == ErrorKind::NeedsValues => return Ok(false),
+        outcome => outcome?,
+    }
+    let found: Vec<TensorData> = InferenceSession::new(onnx::load(&path)?, &Device::cpu())?.call(inputs)?;
+    let expected = tensors(case, "output")?;
+    assert_eq!(found.len(), expected.len(), "{}", case.display());
+    for (index, (found, expected)) in found.into_iter().zip(expected).enumerate() {
+        // Even `f64` results depend on attributes and intermediate values that are `f32`.
+        let tolerance = if expected.data_type() == DataType::F16 { 2e-3 } else { 1e-5 };
+        assert_close_or_nan(&format!("{}, tensor {index}", case.display()), &[found], &[expected], tolerance)?;
+    }
+    Ok(true)
 }

@@ -9,7 +9,7 @@ use popart::prelude::*;
 use popart::{Arrays, Dimension, Model, Result, TensorData, onnx};
 
 use super::assert_close;
-use super::message::{fields, graph, model, node, tensor};
+use super::message::{fields, graph, hollow, model, node, tensor};
 use crate::common::assert_fails;
 
 /// A model's export, for samples of some sizes. Sizes are those of the named dimensions, in the order that they first come.
@@ -398,6 +398,27 @@ fn code_that_fixes_a_dimension_leaves_the_others_open_and_is_blamed() -> Result<
     Ok(())
 }
 
+#[test]
+#[ignore = "another test runs it as a process of its own"]
+fn exports_code_that_panics_at_one_size() -> Result<()> {
+    InferenceSession::new(fixing::model(10), &Device::cpu())?
+        .model_proto(&[TensorInfo::new(DataType::F32, [1, 5])])
+        .map(drop)
+}
+
+#[test]
+fn the_warning_is_all_that_is_printed_unless_the_log_is_off() -> Result<()> {
+    for (level, lines) in [("", 1), ("WARN", 1), ("OFF", 0)] {
+        let mut command = std::process::Command::new(std::env::current_exe()?);
+        command
+            .args(["exports_code_that_panics_at_one_size", "--ignored", "--nocapture"])
+            .env("POPART_LOG_LEVEL", level);
+        let said = String::from_utf8_lossy(&command.output()?.stderr).into_owned();
+        assert_eq!([said.lines().count(), said.matches("fixes `n` at 5").count()], [lines; 2], "{level}: {said}");
+    }
+    Ok(())
+}
+
 graph! {
     fn limited(x: f32[n]) -> f32[n] {
         assert!((6..=700).contains(&n) && n.is_multiple_of(3));
@@ -528,6 +549,25 @@ fn a_loaded_file_keeps_its_nodes_and_gets_the_trained_weights() -> Result<()> {
     let (y, kept): (f32, Array1<i64>) = session.call(array![[1f32, 0.], [0., 10.], [0., 0.]])?;
     assert_eq!((y, kept), (-32., array![2, 2]));
     assert_fails(training.model_proto(&[TensorInfo::new(DataType::F32, [1, 3])]), &["must be f32[batch, 2]"]);
+    Ok(())
+}
+
+#[test]
+fn a_loaded_file_needs_its_external_data_only_while_it_is_loaded() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let [path, data] = ["model.onnx", "table.bin"].map(|name| folder.path().join(name));
+    let table = hollow("table", "i8", &[2]).stored_at(&[("location", "table.bin")]);
+    let nodes = [node("w = Constant()").valued(array![[1f32, 2.], [3., 4.]]), node("p = MatMul(x, w)")];
+    let nodes = nodes.into_iter().chain(["t = CastLike(table, x)", "y = Add(p, t)"].map(node));
+    fs::write(&path, model(graph(&["x: f32[n, 2]"], nodes, &["y: f32[n, 2]"]).holding(table)))?;
+    fs::write(&data, [10, 20])?;
+    let mut session = InferenceSession::new(onnx::load(&path)?, &Device::cpu())?;
+    fs::remove_file(data)?;
+    session.write_weights(&Arrays::from_iter([("w", TensorData::from(array![[0f32, 1.], [1., 0.]]))]))?;
+    session.export_onnx(&path, &[TensorInfo::new(DataType::F32, [3, 2])])?;
+    let mut session = InferenceSession::new(onnx::load(&path)?, &Device::cpu())?;
+    assert_eq!(session.call::<Array2<f32>>(array![[1f32, 2.]])?, array![[12., 21.]]);
+    assert!(session.read_weights()?.names().eq(["w"]) && onnx::inspect(&path)?.ops.contains_key("CastLike"));
     Ok(())
 }
 

@@ -1,6 +1,6 @@
 //! The nodes of each [`standard`](super::standard) form.
 
-use super::open::Formula;
+use super::open::{Formula, Series};
 use super::standard::{Cell, Form};
 use super::writer::{Site, Writer};
 use crate::ir::{Attributes, Kind, Node, OpCall};
@@ -77,7 +77,7 @@ impl Writer<'_> {
     /// Runtimes find the nearest element with floats, which is exact only for whole scales. Others become a `Gather`.
     fn nearest(&mut self, site: &Site<'_>) -> Result<String> {
         let [from, to] = [site.node.inputs[0], site.node.outputs[0]].map(|tensor| site.template.series(tensor));
-        let scale = |(from, to): (&std::sync::Arc<[i64]>, &std::sync::Arc<[i64]>)| {
+        let scale = |(from, to): (&Series, &Series)| {
             let scale = to[0].checked_div(from[0])?;
             from.iter().zip(&**to).all(|(from, to)| from * scale == *to).then_some(scale as f32)
         };

@@ -60,7 +60,7 @@ impl Session {
             Settings { training: Some(false), values: Some(Arc::new(values.clone())), ..Settings::default() };
         let tracer = Tracer::new(&model, inputs, &graph, settings)?;
         let (design, objections) = generalise(&tracer);
-        let design = design.map_or_else(|| Design::fixed(portable::rewrite_fixed(graph.clone())?), Ok)?;
+        let design = design.map_or_else(|| Design::fixed(&graph), Ok)?;
         let mut file = writer::model(model.name(), &design, &tracer.dimensions, &values)?;
         let fixed = objections.iter().filter_map(|(at, reason)| {
             let Dimension { name, sample, .. } = &tracer.dimensions[*at];
@@ -96,7 +96,7 @@ pub fn to_bytes(name: &str, graph: &Graph, values: &Values) -> Result<Vec<u8>> {
 
 fn export(name: &str, graph: &Graph, values: &Values) -> Result<proto::Model> {
     check_guards(graph)?;
-    writer::model(name, &Design::fixed(portable::rewrite_fixed(graph.clone())?)?, &[], values)
+    writer::model(name, &Design::fixed(graph)?, &[], values)
 }
 
 /// A trace holds for one value of what decides a shape, so that can't be a variable that changes from run to run.

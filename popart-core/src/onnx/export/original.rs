@@ -4,13 +4,15 @@
 
 use std::path::Path;
 
+use prost::Message;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::save::MIN_EXTERNAL_BYTES;
 use crate::ir::{Graph, Variable};
 use crate::onnx::annotations::OUTPUT_TYPE;
 use crate::onnx::tensors::{self, Class};
 use crate::onnx::{Summary, file, proto};
-use crate::trace::Values;
+use crate::trace::{TensorSpec, Values};
 use crate::types::{Result, bail};
 
 /// The opsets that other runtimes have.
@@ -18,9 +20,13 @@ const OPSETS: std::ops::RangeInclusive<i64> = 7..=26;
 /// The version of the format from which an initializer can say what it is.
 const IR_VERSION: i64 = 10;
 
-/// A file's messages without its weights. Its other tensors share their bytes with the model.
+/// A file without its weights.
 pub struct Original {
-    model: proto::Model,
+    /// All but what follows, encoded, since messages take several times the room.
+    outline: Vec<u8>,
+    /// These share their bytes with the model.
+    initializers: Vec<proto::Tensor>,
+    large_constants: Vec<proto::Node>,
     weights: Vec<String>,
 }
 
@@ -32,7 +38,7 @@ impl Original {
 
     /// What to keep of an imported file, unless it needs what only popart has, or has weights in its subgraphs.
     pub fn new(mut model: proto::Model, summary: &Summary) -> Option<Self> {
-        let is_typed = |it: &crate::trace::TensorSpec| it.data_type.is_some() && it.shape.is_some();
+        let is_typed = |it: &TensorSpec| it.data_type.is_some() && it.shape.is_some();
         let is_standard = summary.opsets.get("ai.onnx").is_some_and(|opset| OPSETS.contains(opset))
             && summary.ops.keys().all(|op| !op.contains('.'))
             && summary.inputs.iter().chain(&summary.outputs).all(is_typed);
@@ -46,12 +52,16 @@ impl Original {
         graph.sparse_initializer.retain(|it| !unseen.remove(&*it.values.fields.name));
         graph.node.retain(|it| it.op_type != "Constant" || !it.output.iter().any(|name| unseen.remove(&**name)));
         let weights = summary.weights.iter().map(|weight| weight.name.clone()).collect();
-        (unseen.is_empty() && !graph.sparse_initializer.iter().any(is_external)).then_some(Self { model, weights })
+        let is_large = |node: &mut proto::Node| node.op_type == "Constant" && node.encoded_len() >= MIN_EXTERNAL_BYTES;
+        let (initializers, large_constants) =
+            (std::mem::take(&mut graph.initializer), graph.node.extract_if(.., is_large).collect());
+        let is_whole = unseen.is_empty() && !graph.sparse_initializer.iter().any(is_external);
+        is_whole.then(|| Self { outline: model.encode_to_vec(), initializers, large_constants, weights })
     }
 
     /// The file, with the values of the variables that a graph declares. `given` are the inputs that have samples.
     pub fn write(&self, declarations: &Graph, values: &Values, given: &[&str]) -> Result<proto::Model> {
-        let mut model = self.model.clone();
+        let mut model: proto::Model = file::decode(&self.outline[..], file::MODEL)?;
         let graph = model.graph.get_or_insert_default();
         if graph.name.is_empty() {
             graph.name = "main".into();
@@ -61,8 +71,9 @@ impl Original {
             tensor.fields.metadata.push(class.note());
             tensor
         };
-        for tensor in &mut graph.initializer {
-            *tensor = noted(&tensor.fields.name, tensors::decode(tensor, None)?, Class::Constant);
+        graph.node.splice(..0, self.large_constants.iter().cloned());
+        for tensor in &self.initializers {
+            graph.initializer.push(noted(&tensor.fields.name, tensors::decode(tensor, None)?, Class::Constant));
         }
         let variables: FxHashMap<&str, &Variable> =
             declarations.variables().map(|(it, _)| (&*it.name, &**it)).collect();

@@ -7,7 +7,7 @@ use crate::ir::{Attribute, Control, Graph, Kind, OpCall, Tensor, Way};
 use crate::ops::basis::*;
 use crate::ops::dot_product::ScaledDotProduct;
 use crate::ops::loops::associative_scan;
-use crate::passes::{Switches, differentiate, prune, simplify};
+use crate::passes::{Simplification, Switches, differentiate, prune, simplify};
 use crate::primitives::{Function, PadAxis, Primitive, Reduction};
 use crate::trace::{Op, Settings, constant, expand, or_fail, primitive, rebuild, replay};
 use crate::types::{DataType, Result, TensorData, TensorInfo};
@@ -34,10 +34,8 @@ pub fn rewrite(graph: Graph) -> Result<Graph> {
 
 /// The same for a graph whose shapes are fixed, simplified.
 pub fn rewrite_fixed(graph: Graph) -> Result<Graph> {
-    rewrite(simplify(
-        settled(differentiate(graph, false)?, |kind, inputs| expansion(kind, inputs, true))?,
-        Switches::ALL,
-    )?)
+    let expanded = settled(differentiate(graph, false)?, |kind, inputs| expansion(kind, inputs, true))?;
+    rewrite(simplify(expanded, Simplification { on: Switches::ALL, derives: false })?)
 }
 
 fn settings() -> Settings {

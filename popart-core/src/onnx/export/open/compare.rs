@@ -4,6 +4,8 @@
 //! and no slice of a whole table. Traces that have the same nodes can be fitted together. Any other is compared with what
 //! the fit says for its sizes, passing over the nodes that do nothing there.
 
+use std::sync::Arc;
+
 use rustc_hash::FxHashSet;
 
 use super::fit::is_close;
@@ -46,7 +48,7 @@ pub fn first_difference(a: &Graph, b: &Graph) -> Option<Origin> {
     longer.nodes[common.count()..].iter().find_map(|node| blame(Some(node), None))
 }
 
-pub fn subgraphs(node: &Node) -> &[std::sync::Arc<Graph>] {
+pub fn subgraphs(node: &Node) -> &[Arc<Graph>] {
     if let Kind::Control(control) = &node.kind { control.graphs() } else { &[] }
 }
 

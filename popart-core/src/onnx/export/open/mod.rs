@@ -15,7 +15,7 @@ mod template;
 mod tracer;
 
 use compare::{are_aligned, check_equivalent, first_difference};
-use fit::Series;
+pub use fit::Series;
 pub use formula::Formula;
 pub use limits::Limit;
 use survey::{Objection, Survey};
@@ -25,6 +25,7 @@ pub use template::{Blanks, Template, fill_value};
 use tracer::Probe;
 pub use tracer::{Dimension, Tracer};
 
+use super::portable::rewrite_fixed;
 use crate::ir::Graph;
 use crate::types::{Error, Result};
 
@@ -38,8 +39,10 @@ pub struct Design {
 }
 
 impl Design {
-    pub fn fixed(graph: Graph) -> Result<Self> {
-        Ok(Self { template: Template::fixed(&graph)?, graph, limits: Vec::new(), notes: Vec::new() })
+    /// That of a trace, for its own sizes alone.
+    pub fn fixed(trace: &Graph) -> Result<Self> {
+        let graph = rewrite_fixed(trace.clone())?;
+        Ok(Self { template: Template::fit(&[&graph], &[])?, graph, limits: Vec::new(), notes: Vec::new() })
     }
 }
 
@@ -79,7 +82,10 @@ fn design(tracer: &Tracer<'_>, survey: &Survey<'_>, probes: &[&Probe]) -> Result
     let (mut aligned, mut right, mut others) = (vec![graph], vec![&survey.centre], Vec::new());
     for &probe in probes {
         match &probe.graph {
-            Ok(trace) if are_aligned(graph, trace) => _ = (aligned.push(trace), right.push(&probe.sizes)),
+            Ok(trace) if are_aligned(graph, trace) => {
+                aligned.push(trace);
+                right.push(&probe.sizes);
+            }
             _ => others.push(probe),
         }
     }

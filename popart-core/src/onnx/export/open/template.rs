@@ -40,11 +40,6 @@ pub struct Misfit {
 }
 
 impl Template {
-    /// That of a graph in which nothing varies.
-    pub fn fixed(graph: &Graph) -> Result<Self> {
-        Self::fit(&[graph], &[])
-    }
-
     /// Fits aligned traces, given each dimension's size in each. The first is the one that the template fills in.
     pub fn fit(traces: &[&Graph], dimensions: &[Series]) -> Result<Self> {
         let graph = traces[0];

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::panic;
 use std::sync::Once;
 
-use crate::ir::{Graph, Kind, VariableKind};
+use crate::ir::{Graph, Kind, Node, VariableKind};
 use crate::language::noting_literals;
 use crate::onnx::export::portable;
 use crate::trace::{self, Model, Settings};
@@ -105,7 +105,12 @@ impl<'a> Tracer<'a> {
 
 fn cost_of(graph: &Graph) -> usize {
     let nodes = graph.subgraphs().into_iter().flat_map(|subgraph| &subgraph.nodes).chain(&graph.nodes);
-    nodes.map(|node| NODE_COST + if let Kind::Constant(data) = &node.kind { data.bytes().len() } else { 0 }).sum()
+    let bytes = |node: &Node| match &node.kind {
+        Kind::Constant(data) => data.bytes().len(),
+        Kind::Variable(variable) if variable.init.data().is_some() => variable.info.bytes(),
+        _ => 0,
+    };
+    nodes.map(|node| NODE_COST + bytes(node)).sum()
 }
 
 /// Runs graph code that may well panic, as `n - 1` does at 0. The error gets the panic's line, and nothing is printed.
