@@ -1,12 +1,16 @@
 //! Functions of whole lines along one axis: softmax, layer and RMS normalisation, scans, argsort, argmax and argmin.
 //!
 //! Each is written for contiguous rows of a working type. Other types and axes are first converted to that in scratch
-//! space, and converted back afterwards.
+//! space, and converted back afterwards, unless [`columns`] has them.
 
+mod columns;
+mod function;
 mod normalize;
 mod sort;
 #[cfg(test)]
 mod tests;
+
+pub use function::LineFunction;
 
 use crate::function::Reduction;
 use crate::map::Map;
@@ -14,43 +18,14 @@ use crate::matmul::{Epilogue, OutputBlock};
 use crate::number::{Sum, with_reduction, with_working_type, working_type};
 use crate::scratch::{bytes_for, elements, elements_mut, take, zip_rows};
 use crate::size::product;
+use crate::vector::vectorised;
 use crate::{DataType, Isa, Layout, ThreadPool};
+use columns::Columns;
 
 /// The fewest elements that are worth handing to another thread. An epilogue finds them in L1.
 const MIN_TASK_ELEMENTS: usize = 4 << 10;
 /// The fewest tasks that are worth waking another thread for.
 const MIN_TASKS: usize = 4;
-
-/// What is done to each line.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum LineFunction {
-    /// Exponentials that sum to one.
-    Softmax {
-        /// Whether to give their logarithms.
-        log: bool,
-    },
-    /// Divides by the root of the mean square: RMS normalisation, or with `centre`, layer normalisation.
-    Normalize {
-        /// What is added to the mean square.
-        epsilon: f64,
-        /// Whether the mean is subtracted first.
-        centre: bool,
-    },
-    /// The reduction of each element and those before it.
-    Scan(Reduction),
-    /// The `i64` position of the extreme element, or of a NaN if there is one. An empty line gives 0.
-    ArgReduce {
-        /// Whether that is the largest, and not the smallest.
-        largest: bool,
-        /// Whether the last of equal elements is picked, and not the first.
-        last: bool,
-    },
-    /// The `i64` positions of the elements in sorted order. NaN is the largest, and equal elements keep their order.
-    Sort {
-        /// Whether the largest comes first.
-        descending: bool,
-    },
-}
 
 /// A planned [`LineFunction`].
 #[derive(Clone, Debug)]
@@ -59,6 +34,8 @@ pub struct Lines {
     lines: usize,
     from: WorkingRows,
     to: WorkingRows,
+    /// What computes it in place of the rows.
+    columns: Option<Columns>,
 }
 
 /// The operand or the result, as rows of a working type.
@@ -90,15 +67,16 @@ impl Lines {
             LineFunction::Sort { .. } => (DataType::I64, DataType::I64, length),
             _ => (data_type, working, length),
         };
+        let columns = Columns::new(function, data_type, [outer, length, inner]);
         let convert = |from, shape: [usize; 3], to| {
             let view = Layout::contiguous(&shape).transposed(&[0, 2, 1]);
-            (from != to || !view.is_contiguous()).then(|| Map::cast(from, &view, to, isa))
+            (columns.is_none() && (from != to || !view.is_contiguous())).then(|| Map::cast(from, &view, to, isa))
         };
         let from =
             WorkingRows { data_type: working, length, conversion: convert(data_type, [outer, length, inner], working) };
         let conversion = convert(result_working, [outer, inner, result_length], result_type);
         let to = WorkingRows { data_type: result_working, length: result_length, conversion };
-        Self { function, lines: outer * inner, from, to }
+        Self { function, lines: outer * inner, from, to, columns }
     }
 
     /// The scratch space that [`Self::run`] needs.
@@ -125,15 +103,16 @@ impl Lines {
             let lines = to.len() / self.to.bytes(1);
             self.compute(pool.isa(), &rows[self.from.bytes(first)..][..self.from.bytes(lines)], to);
         };
-        match &self.to.conversion {
-            None => self.in_groups(pool, result, &compute, then),
-            Some(conversion) => {
+        match (&self.columns, &self.to.conversion) {
+            (None, None) => return self.in_groups(pool, result, &compute, then),
+            (None, Some(conversion)) => {
                 self.in_groups(pool, unconverted, &compute, None);
                 conversion.run(pool, unconverted, result);
-                if then.is_some() {
-                    self.in_groups(pool, result, &|_, _| {}, then);
-                }
             }
+            (Some(columns), _) => columns.run(pool, input, result),
+        }
+        if then.is_some() {
+            self.in_groups(pool, result, &|_, _| {}, then);
         }
     }
 
@@ -176,11 +155,22 @@ impl Lines {
             LineFunction::Scan(reduction) => with_working_type!(data_type, T => {
                 zip_rows::<T, T>(from, to, length).for_each(|(from, to)| scan(reduction, from, to, |sum: T| sum));
             }),
-            LineFunction::ArgReduce { largest, last } => with_working_type!(data_type, T => {
-                for (line, to) in elements_mut::<i64>(to).iter_mut().enumerate() {
-                    *to = sort::arg_reduce(&elements::<T>(from)[line * length..][..length], largest, last) as i64;
+            LineFunction::ArgReduce { largest, last } => {
+                #[inline(always)]
+                fn locate<T: sort::Ranked>(from: &[T], to: &mut [i64], length: usize, largest: bool, last: bool) {
+                    for (line, to) in to.iter_mut().enumerate() {
+                        *to = sort::arg_reduce(&from[line * length..][..length], largest, last) as i64;
+                    }
                 }
-            }),
+                if data_type == DataType::F32 {
+                    // SAFETY: there is an `Isa`.
+                    unsafe {
+                        vectorised!(isa, _V => locate::<f32>(elements(from), elements_mut(to), length, largest, last))
+                    }
+                } else {
+                    with_working_type!(data_type, T => locate::<T>(elements(from), elements_mut(to), length, largest, last));
+                }
+            }
             LineFunction::Sort { descending } => with_working_type!(data_type, T => {
                 zip_rows::<T, u64>(from, to, length).for_each(|(from, to)| sort::sort(from, to, descending));
             }),

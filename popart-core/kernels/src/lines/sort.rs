@@ -22,6 +22,7 @@ impl Ranked for i64 {
 macro_rules! floats {
     ($($type:ty: $bits:ty),*) => {$(
         impl Ranked for $type {
+            #[inline(always)]
             fn rank(self) -> u64 {
                 let (middle, magnitude) = (1 << (<$bits>::BITS - 1), self.abs().to_bits());
                 let rank = if self < 0.0 { middle - magnitude } else { middle + magnitude };
@@ -33,18 +34,25 @@ macro_rules! floats {
 
 floats!(f32: u32, f64: u64);
 
+/// A key that is highest for the largest or the smallest element, or for a NaN.
+#[inline(always)]
+pub fn extreme_key<T: Ranked>(x: T, largest: bool) -> u64 {
+    // Inverting the key finds the minimum, but NaN must still win.
+    if largest || x.is_unordered() { x.rank() } else { !x.rank() & u64::MAX >> (64 - 8 * size_of::<T>()) }
+}
+
 /// The position of the largest or smallest element, or of a NaN.
+#[inline(always)]
 pub fn arg_reduce<T: Ranked>(row: &[T], largest: bool, last: bool) -> usize {
-    let (mut position, mut best) = (0, 0);
-    for (index, x) in row.iter().enumerate() {
-        // Inverting the key finds the minimum, but NaN must still win.
-        let key =
-            if largest || x.is_unordered() { x.rank() } else { !x.rank() & u64::MAX >> (64 - 8 * size_of::<T>()) };
-        if key > best || (last && key == best) {
-            (position, best) = (index, key);
-        }
-    }
-    position
+    let Some(last_position) = row.len().checked_sub(1) else { return 0 };
+    let tie_break = |position: usize| if last { position } else { last_position - position };
+    let keys = row.iter().map(|&x| extreme_key(x, largest)).enumerate();
+    // Where a key and a position fit in one word together, this is a plain maximum, which is vectorised.
+    tie_break(if size_of::<T>() == size_of::<u32>() && u32::try_from(row.len()).is_ok() {
+        keys.fold(0, |best, (position, key)| best.max(key << 32 | tie_break(position) as u64)) as u32 as usize
+    } else {
+        keys.map(|(position, key)| (key, tie_break(position))).max().map_or(0, |best| best.1)
+    })
 }
 
 /// Writes the positions of the elements in sorted order.

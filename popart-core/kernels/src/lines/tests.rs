@@ -110,6 +110,27 @@ fn special_values_have_their_places() {
 }
 
 #[test]
+fn columns_with_special_values_give_what_rows_do() {
+    let (mut rng, choices) =
+        (fastrand::Rng::with_seed(7), [0.0, -0.0, 1.0, 1.0, -3.5, 1e30, f64::NEG_INFINITY, f64::NAN]);
+    let (shape, turned) = ([2, 4, 300], places(&Layout::contiguous(&[2, 4, 300]).transposed(&[0, 2, 1])));
+    let values = Vec::from_iter(turned.iter().map(|_| choices[rng.usize(..choices.len())]));
+    let as_rows = |values: &[f64]| Vec::from_iter(turned.iter().map(|&place| values[place]));
+    for (pool, case) in pools().iter().flat_map(|pool| (0..6).map(move |case| (pool, case))) {
+        let function = match case {
+            0 | 1 => LineFunction::Softmax { log: case == 1 },
+            _ => LineFunction::ArgReduce { largest: case < 4, last: case % 2 == 1 },
+        };
+        let found = run(pool, function, DataType::F32, &shape, 1, &values);
+        let found = if case < 2 { as_rows(&found) } else { found };
+        let expected = run(pool, function, DataType::F64, &[600, 4], 1, &as_rows(&values));
+        let agree =
+            |(a, b): (&f64, &f64)| a == b || (a.is_nan() && b.is_nan()) || (a - b).abs() <= 1e-6 * b.abs().max(1.0);
+        assert!(found.iter().zip(&expected).all(agree), "{function:?} on {pool:?}");
+    }
+}
+
+#[test]
 fn a_large_mean_does_not_spoil_the_variance() {
     let values: Vec<_> =
         fractions(&mut fastrand::Rng::with_seed(7), 100).iter().map(|x| (x * 8.0).round() + 1e4).collect();
