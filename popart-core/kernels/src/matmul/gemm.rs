@@ -23,8 +23,8 @@ use crate::vector::MAX_LANES;
 const MAX_MC: usize = 24 * MR;
 /// The most elements in that block, which stays in L2.
 const LEFT_BLOCK_ELEMENTS: usize = 100 << 10;
-/// With this many rows each, threads split a prepacked GEMM by rows. Each then reads all the weights, but finds its
-/// rows in its own cache from one GEMM to the next.
+/// With this many rows each, threads split a prepacked GEMM by rows, unless it is flat. Each then reads all the weights,
+/// but finds its rows in its own cache from one GEMM to the next.
 const MIN_THREAD_ROWS: usize = 4 * MR;
 /// The most elements of a prepacked `f32` panel in a block. The larger KC is, the less often sums leave registers.
 const PANEL_ELEMENTS: usize = 32 << 10;
@@ -122,8 +122,12 @@ impl Gemm {
         // Tasks that share an operand each pack it, so then there are no spare tasks for balancing the load.
         let repeats_copies = right == RightSource::PerBlock || packer.copies_left || packer.rounds_left;
         let wanted = if workers == 1 || repeats_copies { workers } else { workers * TASKS_PER_THREAD };
+        // With one block of rows and far more columns, the weights are the larger operand, so no two tasks share a panel.
+        let is_flat = batches == 1 && rows <= MAX_MC && columns >= 2 * rows.max(workers * width);
+        let by_columns = right == RightSource::Prepacked && is_flat;
+        let by_rows = right == RightSource::Prepacked && !is_flat && rows >= workers * MIN_THREAD_ROWS;
+        let wanted = if by_columns { wanted.min(columns.div_ceil(width)) } else { wanted };
         let is_enough = |tasks: usize| tasks >= wanted && (tasks.is_multiple_of(workers) || tasks >= 8 * workers);
-        let by_rows = right == RightSource::Prepacked && rows >= workers * MIN_THREAD_ROWS;
         if by_rows && batches == 1 {
             row_parts = row_parts.next_multiple_of(workers);
         }
@@ -131,7 +135,7 @@ impl Gemm {
         while rows * columns > 0 && batches > 0 && !is_enough(batches * row_parts * column_parts) {
             let (task_height, task_width) = (rows / row_parts, columns / column_parts);
             match (task_height >= 2 * MR, task_width >= 2 * width) {
-                (true, wide) if !wide || task_height > task_width => row_parts += 1,
+                (true, wide) if !wide || (task_height > task_width && !by_columns) => row_parts += 1,
                 (_, true) => column_parts += 1,
                 _ => break,
             }

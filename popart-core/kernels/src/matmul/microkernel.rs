@@ -378,6 +378,12 @@ unsafe fn accumulate<S: PanelType, const ROWS: usize, const VECTORS: usize>(
                         rank1_update::<S, ROWS, VECTORS, true>(&mut sums, &rows, at, panel);
                         (at, panel) = (opaque(at.wrapping_add(args.left.step)), panel.wrapping_add(step_bytes));
                     }
+                    // Tiles of these heights are common where a panel has only two or three, which must fetch the next
+                    // twice as fast. Testing for that here would slow every other product.
+                    if const { ROWS < MR && S::VECTOR_BYTES == CACHE_LINE } {
+                        Prefetcher { start: prefetcher.start.wrapping_add(CACHE_LINE), ..prefetcher }
+                            .fetch(lines_ahead, 0);
+                    }
                     prefetcher.fetch(lines_ahead, unroll);
                 }
                 steps -= groups * unroll;
