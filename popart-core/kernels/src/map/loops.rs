@@ -9,6 +9,7 @@ use super::circular::circular;
 use crate::copy::with_size;
 use crate::function::Function;
 use crate::number::Sum;
+use crate::scratch::elements_mut;
 use crate::vector::{MAX_LANES, Vector, math};
 use crate::{DataType, Isa};
 
@@ -57,19 +58,19 @@ impl LoopArgs {
         }
     }
 
-    /// Copies the first operand to the result, and has `function` change all of that at once.
+    /// Sines or cosines. The operand is copied to the result first, since only a loop over one slice is vectorised.
     ///
     /// # Safety
     /// The first operand and the result must each have `self.chunks` chunks of `f32`.
     #[inline(always)]
-    unsafe fn in_place<V: Vector>(self, function: impl Fn(&mut [f32])) {
+    unsafe fn circular<V: Vector, const COSINE: bool>(self) {
         // SAFETY: the caller says that the chunks are there, and the result is this loop's alone.
         unsafe {
             self.vectors(
                 #[inline(always)]
                 |from| V::load(from),
             );
-            function(crate::scratch::elements_mut(std::slice::from_raw_parts_mut(
+            circular::<COSINE>(elements_mut(std::slice::from_raw_parts_mut(
                 self.to,
                 self.chunks * size_of::<[f32; CHUNK]>(),
             )));
@@ -234,8 +235,8 @@ fn of_f32(function: Function, isa: Isa) -> InnerLoop {
         Function::Round => vectors!(math::round, isa),
         Function::Expm1 => vectors!(math::expm1, isa),
         Function::Log1p => vectors!(math::log1p, isa),
-        Function::Sin => inner_loop!(isa, V, args => args.in_place::<V>(#[inline(always)] |x| circular::<false>(x))),
-        Function::Cos => inner_loop!(isa, V, args => args.in_place::<V>(#[inline(always)] |x| circular::<true>(x))),
+        Function::Sin => inner_loop!(isa, V, args => args.circular::<V, false>()),
+        Function::Cos => inner_loop!(isa, V, args => args.circular::<V, true>()),
         other => library!(other, f32, isa;),
     }
 }
