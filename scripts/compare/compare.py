@@ -19,6 +19,7 @@ TURN_SECONDS = 0.2
 KEPT = Path("target/compare/measurements")
 # How far a result may be from popart's, as a share of its largest element.
 TOLERANCES = {"f32": 2e-4, "avx2": 2e-4, "f16": 2e-4, "bf16": 6e-2, "mixed": 6e-2}
+LOUDNESS_TOLERANCE = 0.2
 
 
 def compare(work: Work, options: argparse.Namespace) -> list[Measurement]:
@@ -57,8 +58,9 @@ def checked(work: Work, threads: int, team: dict[str, Worker], exact: First | No
     found, firsts = Measurement(work, threads), {runtime: worker.first() for runtime, worker in team.items()}
     for runtime, first in firsts.items():
         found.versions[runtime] = first.version
-        limit = work.tolerance or TOLERANCES[work.variant]
-        if first.result and (difference := distance(first.result, firsts["popart"].result)) > limit:
+        results = [[float(np.std(it.result))] if work.is_chaotic else it.result for it in (first, firsts["popart"])]
+        limit = LOUDNESS_TOLERANCE if work.is_chaotic else TOLERANCES[work.variant]
+        if first.result and (difference := distance(*results)) > limit:
             sys.exit(f"{team[runtime].name} differs from popart by {difference:.1e} of the largest element")
         if exact:
             found.errors[runtime] = distance(first.result, exact.result)

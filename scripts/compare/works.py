@@ -40,8 +40,8 @@ class Work:
     requests: Requests | None = None
     turn_requests: int = 0
     """How many requests of a stream make one turn."""
-    tolerance: float | None = None
-    """How far results may differ, if the model magnifies rounding errors."""
+    is_chaotic: bool = False
+    """Whether rounding errors change its result throughout, so that only the loudness of that compares."""
 
     def prepare(self, folder: Path, models: Path, rounds: int) -> None:
         random = np.random.default_rng(0)
@@ -231,7 +231,7 @@ WORKS = [
     decoder_stream("smollm2", "SmolLM2-135M", 30, 3),
     decoder_stream("distilgpt2", "distilgpt2", 6, 12),
     stream("piper", "Piper, 15 to 45 phonemes", streams.piper_phonemes, 10),
-    # The phase of its sine source is a sum over the whole utterance.
-    replace(stream("kokoro", "Kokoro, 8 to 22 phonemes", streams.kokoro_phonemes, 3), tolerance=0.3),
+    # It takes the phase of Fourier bins that hold only rounding errors. onnxruntime differs from itself unoptimised.
+    replace(stream("kokoro", "Kokoro, 8 to 22 phonemes", streams.kokoro_phonemes, 3), is_chaotic=True),
     stream("detector", "Detector with NMS", streams.picture, 10),
 ]

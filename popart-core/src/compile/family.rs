@@ -4,9 +4,9 @@
 //! Two neighbouring programs give those slopes. A program that is compiled further along either agrees with them, and so
 //! extends the range, or ends it. Within the range, the longest program is shortened, and nothing is traced.
 //!
-//! That is sound only for a file of standard ops. Each of those is monotonic or convex in the lengths, so a shape or a number
-//! that follows a line at two neighbours and at both ends of a range follows it in between. Every shape in the trace is
-//! checked so, and every number that the file computes from shapes. Graph code can do anything with a length, and is always
+//! That is sound only for a file of standard ops. Their shapes are monotonic or convex in the lengths, and so is the arithmetic
+//! on shapes that is folded. What follows a line at two neighbours and at both ends of a range then follows it in between.
+//! Every shape in the trace is checked so, and every folded number. Graph code can do anything with a length, and is always
 //! traced.
 
 use std::sync::Arc;

@@ -32,12 +32,15 @@ impl BackwardSlice {
         Self { nodes, inputs }
     }
 
-    /// It as a graph of its own, whose ports are named by their tensors' numbers in the whole.
+    /// It as a graph of its own, which takes its inputs and gives these tensors of the whole.
     pub fn extract(&self, whole: &Graph, outputs: &[TensorId]) -> Graph {
         let (mut graph, mut renamed) = (Graph::new(""), FxHashMap::default());
         renamed.extend(self.inputs.iter().map(|&id| (id, graph.add_tensor(whole.info(id).clone()))));
+        let name = |id: TensorId| whole.inputs.iter().find(|port| port.tensor == id).map(|port| port.name.clone());
         let ports = |ids: &[TensorId], renamed: &FxHashMap<_, _>| {
-            ids.iter().map(|id| Port { name: id.index().to_string().into(), tensor: renamed[id] }).collect()
+            ids.iter()
+                .map(|id| Port { name: name(*id).unwrap_or_else(|| id.port_name()), tensor: renamed[id] })
+                .collect()
         };
         graph.inputs = ports(&self.inputs, &renamed);
         for node in self.nodes.iter().map(|&position| &whole.nodes[position]) {

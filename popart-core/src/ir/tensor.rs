@@ -1,6 +1,7 @@
 //! The handle that graph code passes around.
 
 use std::num::NonZeroU32;
+use std::sync::Arc;
 
 use half::{bf16, f16};
 
@@ -119,6 +120,11 @@ impl TensorId {
     /// The number, for side tables.
     pub fn index(self) -> usize {
         self.0 as usize
+    }
+
+    /// What the parts of a trace call this tensor of it, where one hands it to another.
+    pub(crate) fn port_name(self) -> Arc<str> {
+        format!("traced.{}", self.0).into()
     }
 }
 

@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
-use super::folding::{ConstantId, ConstantIds, Constants, Foldable};
+use super::folding::{Call, Constant, Constants, Foldable};
 use crate::ir::Tensor;
 use crate::trace::{Expansion, Settings, TensorSpec, attempt, constant, marked, or_fail, trace, with_origin};
 use crate::types::{ErrorKind, Marks, Origin, Result, TensorData, bail, ensure};
@@ -46,8 +46,7 @@ impl Instruction {
 #[derive(Clone, Copy)]
 enum Value {
     Tensor(Tensor),
-    /// A small constant, and whether it follows from a tensor's shape, which may differ in the next trace.
-    Constant(ConstantId, bool),
+    Constant(Constant),
 }
 
 /// The values of one trace.
@@ -60,7 +59,11 @@ pub struct Frame {
 
 impl Frame {
     pub fn new(slots: usize) -> Self {
-        Self { slots: vec![Cell::new(None); slots], constants: RefCell::default(), is_unrolling: Cell::new(false) }
+        Self {
+            slots: vec![Cell::new(None); slots],
+            constants: RefCell::new(Constants::new()),
+            is_unrolling: Cell::new(false),
+        }
     }
 
     pub fn has(&self, slot: Slot) -> bool {
@@ -71,15 +74,18 @@ impl Frame {
     pub fn get(&self, slot: Slot) -> Option<Tensor> {
         match self.slots[slot].get()? {
             Value::Tensor(tensor) => Some(tensor),
-            Value::Constant(_, from_shapes) => {
-                marked(Marks { from_shapes, ..Marks::default() }, || self.constant(slot).map(constant))
+            Value::Constant(Constant { from_shapes, .. }) => {
+                marked(Marks { from_shapes, ..Marks::default() }, || self.data(slot).map(constant))
             }
         }
     }
 
-    fn constant(&self, slot: Slot) -> Option<TensorData> {
-        let Value::Constant(id, _) = self.slots[slot].get()? else { return None };
-        Some(self.constants.borrow().get(id).clone())
+    fn constant(&self, slot: Slot) -> Option<Constant> {
+        if let Value::Constant(constant) = self.slots[slot].get()? { Some(constant) } else { None }
+    }
+
+    fn data(&self, slot: Slot) -> Option<TensorData> {
+        Some(self.constants.borrow().get(self.constant(slot)?).clone())
     }
 
     pub fn set(&self, slot: Slot, tensor: Tensor) {
@@ -89,14 +95,19 @@ impl Frame {
     /// Fills a slot with a constant of the file.
     pub fn set_constant(&self, slot: Slot, data: &TensorData) {
         match Constants::takes(data.info()) {
-            true => self.slots[slot].set(Some(Value::Constant(self.constants.borrow_mut().intern(data), false))),
+            true => self.slots[slot].set(Some(Value::Constant(self.constants.borrow_mut().intern(data, false)))),
             false => self.set(slot, constant(data)),
         }
     }
 
-    /// The numbers that have been computed from shapes.
-    pub fn into_shape_arithmetic(self) -> Vec<f64> {
+    /// All that has been computed from shapes, if that tells how the trace follows them.
+    pub fn into_shape_arithmetic(self) -> Option<Vec<f64>> {
         self.constants.into_inner().arithmetic
+    }
+
+    /// Notes that a tensor's value, which may come from shapes in any way, is about to decide what is recorded.
+    fn lose_track(&self) {
+        self.constants.borrow_mut().arithmetic = None;
     }
 
     /// Records a body, and gives its outputs.
@@ -109,11 +120,17 @@ impl Frame {
     }
 
     fn record(&self, instruction: &Instruction) -> Result<()> {
+        let is_tensor = |&slot: &Slot| self.constant(slot).is_none();
+        if matches!(instruction.origin.op, "If" | "Loop" | "Range")
+            && instruction.inputs.iter().flatten().any(is_tensor)
+        {
+            self.lose_track();
+        }
         let outputs = self.apply(instruction)?;
         for (slot, tensor) in instruction.outputs.iter().zip(outputs).filter_map(|(slot, it)| Some(((*slot)?, it))) {
             let shape = instruction.reads_only_shape().then(|| tensor.literal()).flatten();
-            let id = shape.map(|shape| self.constants.borrow_mut().intern(&shape));
-            self.slots[slot].set(Some(id.map_or(Value::Tensor(tensor), |id| Value::Constant(id, true))));
+            let shape = shape.map(|shape| self.constants.borrow_mut().intern(&shape, true));
+            self.slots[slot].set(Some(shape.map_or(Value::Tensor(tensor), Value::Constant)));
         }
         Ok(())
     }
@@ -127,52 +144,25 @@ impl Frame {
 
     /// Computes a node on the host, if its inputs and its outputs are all small constants.
     fn fold(&self, instruction: &Instruction) -> Option<()> {
-        let Foldable { function, settings } = instruction.foldable?;
-        let (mut inputs, mut varies) = (ConstantIds::new(), false);
-        for (position, slot) in instruction.inputs.iter().enumerate() {
-            inputs.push(match slot.and_then(|slot| self.slots[slot].get()) {
-                None => None,
-                Some(Value::Tensor(_)) => return None,
-                // Whether a table of some length is folded mustn't depend on that length.
-                Some(Value::Constant(_, true)) if settings >> position.min(31) & 1 == 1 => return None,
-                Some(Value::Constant(id, is_varying)) => {
-                    varies |= is_varying && !instruction.reads_only_shape();
-                    Some(id)
-                }
-            });
-        }
-        let key = (function, inputs);
-        let known = self.constants.borrow().results.get(&key).cloned();
-        let outputs = known.unwrap_or_else(|| {
+        let input = |slot: &Option<Slot>| slot.map_or(Some(None), |slot| self.constant(slot).map(Some));
+        let call =
+            Call::new(instruction.foldable?, instruction.inputs.iter().map(input), instruction.reads_only_shape())?;
+        if !self.constants.borrow().has_tried(&call) {
             let outputs = self.evaluate(instruction);
-            let mut constants = self.constants.borrow_mut();
-            outputs
-                .iter()
-                .filter(|_| varies)
-                .for_each(|outputs| constants.note(instruction.origin.op, &key.1, outputs));
-            constants.results.entry(key).or_insert(outputs).clone()
-        })?;
-        // A table of floats, such as the cosines of a position, follows no line from one length to the next.
-        let is_table = |id: &ConstantId| self.constants.borrow().is_float_table(*id);
-        if varies && outputs.iter().flatten().any(is_table) {
-            return None;
+            self.constants.borrow_mut().keep(instruction.origin.op, &call, outputs);
         }
-        for (slot, id) in instruction.outputs.iter().zip(outputs).filter_map(|(slot, id)| slot.zip(id)) {
-            self.slots[slot].set(Some(Value::Constant(id, varies)));
+        for (slot, constant) in instruction.outputs.iter().zip(self.constants.borrow().outputs(&call)?) {
+            slot.iter().for_each(|&slot| self.slots[slot].set(Some(Value::Constant(constant))));
         }
         Some(())
     }
 
-    /// The outputs of a node that reads constants. An error is left for when the node is recorded.
-    fn evaluate(&self, instruction: &Instruction) -> Option<ConstantIds> {
-        let mut ids = None;
-        let intern = |tensor: Tensor| {
-            let data = Constants::takes(&tensor.info()).then(|| tensor.constant_value())??;
-            Some(Some(self.constants.borrow_mut().intern(&data)))
-        };
-        let settings = Settings { expansion: Expansion::All, ..Settings::default() };
-        let outputs = || self.apply(instruction).ok()?.into_iter().map(intern).collect();
-        trace(settings, || ids = outputs()).ok().and(ids)
+    /// The outputs of a node that reads constants, if they are small. An error is left for when the node is recorded.
+    fn evaluate(&self, instruction: &Instruction) -> Option<Vec<TensorData>> {
+        let value = |tensor: Tensor| Constants::takes(&tensor.info()).then(|| tensor.constant_value())?;
+        let values = || self.apply(instruction).ok()?.into_iter().map(value).collect();
+        let mut outputs = None;
+        trace(Settings { expansion: Expansion::All, ..Settings::default() }, || outputs = values()).ok().and(outputs)
     }
 }
 
@@ -203,11 +193,12 @@ impl Node<'_> {
 
     /// Takes the next input as a value on the host. One that depends on the model's inputs specialises the trace.
     pub fn next_value(&mut self) -> Result<TensorData> {
-        if let Some(data) = self.inputs.first().and_then(|slot| self.frame.constant((*slot)?)) {
+        if let Some(data) = self.inputs.first().and_then(|slot| self.frame.data((*slot)?)) {
             self.inputs = &self.inputs[1..];
             return Ok(data);
         }
         let Some(tensor) = self.next().flatten() else { bail!("an input is missing") };
+        self.frame.lose_track();
         tensor.literal().map_or_else(|| tensor.value(), Ok)
     }
 

@@ -72,7 +72,7 @@ pub fn cut(mut graph: Graph) -> (Graph, Vec<TensorId>) {
     let reads = graph.nodes.iter().flat_map(|node| &node.inputs).chain(graph.outputs.iter().map(|port| &port.tensor));
     let read: BTreeSet<_> = reads.copied().collect();
     offered.retain(|tensor| read.contains(tensor));
-    let port = |&tensor: &TensorId| Port { name: format!("popart.staged.{}", traced[&tensor].index()).into(), tensor };
+    let port = |&tensor: &TensorId| Port { name: traced[&tensor].port_name(), tensor };
     graph.inputs.extend(offered.iter().map(port));
     (graph, offered.iter().map(|tensor| traced[tensor]).collect())
 }

@@ -1,31 +1,21 @@
-//! Finding the program for some inputs, and running it.
+//! Running a program.
 
-use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
 use super::arrays::LentList;
-use super::families::Prober;
-use super::fit::{Supply, is_saved};
 use super::host::Services;
 use super::pipelined::MicroBatches;
 use super::replicated::{Division, as_one_batch};
-use super::stages::Stages;
 use super::store::Store;
-use super::{Inputs, Lent, Linked, Outputs, Session, Shared, StepIo};
-use crate::compile::{Compiled, Setup, Variant};
-use crate::ir::Variable;
+use super::{Inputs, Lent, Linked, Outputs, Session, StepIo};
+use crate::compile::{Setup, Variant};
 use crate::replicas::Link;
 use crate::runtime::Context;
-use crate::trace::Values;
 use crate::types::memory::check_room;
-use crate::types::{Error, ErrorKind, Result, TensorInfo, ensure, lock};
-
-/// How many programs a session finds without the cache.
-const RECENT: usize = 4;
+use crate::types::{Error, ErrorKind, Result, TensorInfo, ensure};
 
 impl Session {
     pub(super) fn call<O: Outputs>(&mut self, variant: Variant, inputs: &impl Inputs) -> Result<O> {
@@ -54,108 +44,6 @@ impl Session {
         let mut inputs: LentList<'_> = smallvec::smallvec![None; specs];
         self.model().positions(given.len())?.zip(given).for_each(|(position, input)| inputs[position] = input);
         Ok(inputs)
-    }
-
-    /// The program for these inputs, which list all of the model's for each micro-batch.
-    pub(super) fn specialise(&mut self, variant: Variant, inputs: &[Option<Lent<'_>>]) -> Result<Arc<Linked>> {
-        let inputs = &inputs[..inputs.len() / variant.micro_batches];
-        let infos = || inputs.iter().map(|input| input.as_ref().map(Lent::info));
-        let suits = |it: &Arc<Linked>| {
-            it.variant == variant
-                && it.stages.is_empty()
-                && it.input_infos.iter().zip(infos()).all(|(a, b)| a.as_ref() == b)
-        };
-        match self.recent.iter().position(suits) {
-            Some(position) => {
-                self.recent[..=position].rotate_right(1);
-                Ok(self.recent[0].clone())
-            }
-            None => self.specialise_for(variant, &infos().map(Option::<&_>::cloned).collect::<Vec<_>>(), Some(inputs)),
-        }
-    }
-
-    /// As `specialise`. Without the inputs' values, a model whose shapes depend on them is an error.
-    pub(super) fn specialise_for(
-        &mut self,
-        variant: Variant,
-        infos: &[Option<TensorInfo>],
-        inputs: Option<&[Option<Lent<'_>>]>,
-    ) -> Result<Arc<Linked>> {
-        let candidates = lock(&self.shared.cache).candidates(variant, infos);
-        let linked = match candidates.first() {
-            None if let Some(linked) = self.resized(variant, infos) => linked,
-            only => {
-                let linked = match only.filter(|only| only.stages.is_empty()) {
-                    Some(only) => only.clone(),
-                    None => Stages::new(self, (variant, infos), inputs.unwrap_or_default(), candidates.clone())
-                        .run()
-                        .inspect_err(|error| self.release(Some(error)))?,
-                };
-                lock(&self.shared.cache).touch(&linked);
-                linked
-            }
-        };
-        self.recent.retain(|other| !Arc::ptr_eq(other, &linked));
-        self.recent.truncate(RECENT - 1);
-        self.recent.insert(0, linked.clone());
-        self.held.prune();
-        self.others.iter_mut().for_each(|other| other.held.prune());
-        Ok(linked)
-    }
-
-    /// The program for these inputs from a family that has them in its range. It is too cheap to be worth caching.
-    fn resized(&mut self, variant: Variant, infos: &[Option<TensorInfo>]) -> Option<Arc<Linked>> {
-        let (Shared { compiler, families, .. }, started) = (&*self.shared, Instant::now());
-        let has_probed = Cell::new(false);
-        let values = &|| {
-            has_probed.set(true);
-            self.values()
-        };
-        let family = families.find(variant, infos, &Prober { compiler, values });
-        self.watch.compile_time += if has_probed.get() { started.elapsed() } else { Duration::ZERO };
-        // The session's own copy is resized in place, so a decoder has one program from token to token.
-        let family = family?;
-        let mut linked = match self.recent.iter().position(|linked| family.has(linked)) {
-            Some(position) => self.recent.remove(position),
-            None => Arc::new(self.shared.link(family.original()).ok()?),
-        };
-        family.resize(Arc::make_mut(&mut Arc::make_mut(&mut linked).compiled), &infos.to_vec(), compiler)?;
-        Some(linked)
-    }
-
-    /// What a trace may look at to find a shape.
-    pub(super) fn values(&self) -> Values {
-        let early = self.store.early.iter().map(|(name, data)| (name.as_str().into(), data.clone().into()));
-        let declared = self.store.slots.iter().map(|slot| (slot.variable.name.clone(), slot.data.clone()));
-        Values {
-            variables: early.chain(declared).collect(),
-            seed: self.store.seed,
-            replicas: self.options().replicas.count(),
-            cancelled: self.cancelled.clone(),
-            ..Values::default()
-        }
-    }
-
-    /// Accepts a new program's variables, and ties it to them.
-    pub(super) fn link(&mut self, compiled: Compiled, variables: &[Arc<Variable>]) -> Result<Linked> {
-        self.accept_variables(variables)?;
-        self.check_updatable_buffers()?;
-        let linked = self.shared.link(Arc::new(compiled))?;
-        self.check_broadcast_inputs(&linked).map(|()| linked)
-    }
-
-    /// Ties a stage to its `variables`, though the trace that declares them hasn't ended.
-    pub(super) fn link_stage(&mut self, compiled: Compiled, variables: &[Arc<Variable>]) -> Result<Linked> {
-        let mut catalogue = lock(&self.shared.catalogue);
-        if let Store { early, unchecked: Some(supply), .. } = &mut self.store {
-            let loaded =
-                variables.iter().filter(|it| is_saved(it)).filter_map(|it| Some((&*it.name, early.find(&it.name)?)));
-            early.extend(Supply { file: supply.file.clone(), ..Supply::partial() }.fit(loaded.collect(), variables)?);
-        }
-        catalogue.add(variables)?;
-        self.store.fill(&catalogue.variables)?;
-        drop(catalogue);
-        self.shared.link(Arc::new(compiled))
     }
 
     /// Runs a program into new arrays.

@@ -82,17 +82,22 @@ fn a_growing_cache_is_served_by_few_programs_with_the_bits_of_a_fresh_session() 
 #[test]
 fn a_length_that_a_file_singles_out_keeps_its_own_result() -> Result<()> {
     type Case = (&'static [&'static str], fn(usize) -> usize);
-    let cases: [Case; 6] = [
+    let cases: [Case; _] = [
         (&["k = Add(n, seven)"], |n| n + 7),
         (&["k = Min(n, special)"], |n| n.min(77)),
         (&["k = Mod(n, special)"], |n| n % 77),
         (&["k = Div(n, special)"], |n| n / 77),
+        (&["k = BitwiseAnd(n, bit)"], |n| n & 64),
+        (&["bits = BitwiseAnd(n, bit)", "all = Range(bits, special, seven)", "k = Size(all)"], |n| {
+            (77 - (n & 64)).div_ceil(7)
+        }),
+        (&["gap = Sub(n, special)", "ratio = Sign(gap)", "k = Abs(ratio)"], |n| usize::from(n != 77)),
         (&["k = Mul(n, n)"], |n| n * n),
         (&["is = Equal(n, special)", "k = Where(is, seven, n)"], |n| if n == 77 { 7 } else { n }),
     ];
     for (nodes, expected) in cases {
         let nodes = [&["n = Size(x)"], nodes, &["y = Add(x, k)"]].concat();
-        let stored = [tensor("seven", arr0(7i64)), tensor("special", arr0(77i64))];
+        let stored = [tensor("seven", arr0(7i64)), tensor("special", arr0(77i64)), tensor("bit", arr0(64i64))];
         let file =
             model(stored.into_iter().fold(graph(&["x"], nodes.iter().map(|it| node(it)), &["y"]), Message::holding));
         let rising = (2..300).collect::<Vec<_>>();

@@ -191,7 +191,7 @@ impl<'a> Importer<'a> {
         };
         let origin = origin(node, op);
         roles.resize(node.input.len(), Role::Weight);
-        let settings = roles.iter().take(32).rev().fold(0, |bits, role| bits << 1 | u32::from(*role == Role::Setting));
+        let is_setting: Vec<_> = roles.iter().map(|role| *role == Role::Setting).collect();
         let inputs = node.input.iter().zip(&roles).map(|(name, role)| self.read(name, *role, scope));
         let inputs: Vec<_> = inputs.collect::<Result<_>>()?;
         let outputs: Vec<_> =
@@ -225,7 +225,7 @@ impl<'a> Importer<'a> {
         let foldable = pure.map(|operator| {
             let key = (std::ptr::from_ref(operator), fields.values, outputs.iter().map(Option::is_some).collect());
             let next = self.foldables.len();
-            Foldable { function: *self.foldables.entry(key).or_insert(next), settings }
+            Foldable::new(op, *self.foldables.entry(key).or_insert(next), is_setting.into_iter())
         });
         Ok(Some(Instruction { origin, marks, inputs, outputs, action, foldable }))
     }

@@ -143,7 +143,7 @@ impl Recipe {
             for (name, slot) in names {
                 frame.get(*slot).into_iter().for_each(|tensor| offer_name(tensor, name));
             }
-            set_shape_arithmetic((!self.has_custom_ops).then(|| frame.into_shape_arithmetic()));
+            set_shape_arithmetic(frame.into_shape_arithmetic().filter(|_| !self.has_custom_ops));
             outputs
         })
     }
