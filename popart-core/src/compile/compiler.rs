@@ -108,9 +108,9 @@ impl Compiler {
             "enable_pipelining needs a model whose shapes don't depend on values"
         );
         let lengths = || graph.all_infos().flat_map(|info| info.shape()).map(|&length| length as f64);
-        let is_plain = graph.guards.is_empty() && graph.depth == 0 && !self.is_examined() && pipeline.is_none();
+        let is_plain = graph.depth == 0 && !self.is_examined() && pipeline.is_none();
         let traced = graph.shape_arithmetic.as_ref().filter(|_| is_plain);
-        let traced = traced.map(|numbers| numbers.iter().copied().chain(lengths()).collect());
+        let traced: Option<Arc<_>> = traced.map(|numbers| numbers.iter().copied().chain(lengths()).collect());
         let mut kept = mark_stages(&mut graph);
         if self.is_examined() {
             graph.staged.clear();
@@ -144,6 +144,7 @@ impl Compiler {
         declarations.extend(graph.declarations());
         let (graph, carried) = cut(graph);
         kept.extend(&carried);
+        let traced = traced.filter(|_| carried.is_empty());
         Ok(Step {
             variant,
             inputs: inputs.to_vec(),

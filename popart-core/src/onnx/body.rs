@@ -105,9 +105,11 @@ impl Frame {
         self.constants.into_inner().arithmetic
     }
 
-    /// Notes that a tensor's value, which may come from shapes in any way, is about to decide what is recorded.
-    fn lose_track(&self) {
-        self.constants.borrow_mut().arithmetic = None;
+    /// Notes that a tensor's value is about to decide what is recorded. If it is constant, it may come from shapes in any way.
+    fn note_decisive(&self, tensor: Tensor) {
+        if tensor.constant_value().is_some() {
+            self.constants.borrow_mut().arithmetic = None;
+        }
     }
 
     /// Records a body, and gives its outputs.
@@ -120,11 +122,17 @@ impl Frame {
     }
 
     fn record(&self, instruction: &Instruction) -> Result<()> {
-        let is_tensor = |&slot: &Slot| self.constant(slot).is_none();
-        if matches!(instruction.origin.op, "If" | "Loop" | "Range")
-            && instruction.inputs.iter().flatten().any(is_tensor)
-        {
-            self.lose_track();
+        // These read some inputs on the host without taking them as values.
+        let decisive = match instruction.origin.op {
+            "If" => 1,
+            "Loop" => 2,
+            "Range" => 3,
+            _ => 0,
+        };
+        for &slot in instruction.inputs.iter().take(decisive).flatten() {
+            if let Some(Value::Tensor(tensor)) = self.slots[slot].get() {
+                self.note_decisive(tensor);
+            }
         }
         let outputs = self.apply(instruction)?;
         for (slot, tensor) in instruction.outputs.iter().zip(outputs).filter_map(|(slot, it)| Some(((*slot)?, it))) {
@@ -198,7 +206,7 @@ impl Node<'_> {
             return Ok(data);
         }
         let Some(tensor) = self.next().flatten() else { bail!("an input is missing") };
-        self.frame.lose_track();
+        self.frame.note_decisive(tensor);
         tensor.literal().map_or_else(|| tensor.value(), Ok)
     }
 

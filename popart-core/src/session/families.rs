@@ -2,14 +2,20 @@
 //!
 //! Both take compiles that no request has asked for. Those are paid for by the requests that families have served, so a
 //! model that has none wastes only a few.
+//!
+//! A family may have guards that don't depend on the lengths, such as the flag that tells a decoder whether it has a cache.
 
+use std::slice;
 use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
+use super::linked::Stage;
 use crate::compile::{Compiler, Family, Inputs, Line, Sample, Variant};
-use crate::trace::{Guess, Values};
-use crate::types::{TensorInfo, lock};
+use crate::ir::{BackwardSlice, Graph, TensorId};
+use crate::trace::{Evaluator, Values};
+use crate::types::{Error, Result, TensorData, TensorInfo, lock};
 
 /// How many families are kept.
 const MAX_FAMILIES: usize = 8;
@@ -35,8 +41,10 @@ struct State {
 }
 
 #[derive(Clone)]
-struct Range {
-    family: Family,
+pub(super) struct Range {
+    pub family: Family,
+    /// What runs before each of its programs.
+    pub stages: Vec<Stage>,
     /// The nearest inputs beyond it whose program is known to differ.
     ceiling: Option<Inputs>,
 }
@@ -45,11 +53,13 @@ struct Range {
 pub(super) struct Prober<'a> {
     pub compiler: &'a Compiler,
     pub values: &'a dyn Fn() -> Values,
+    /// How long its compiles have taken.
+    pub time: Duration,
 }
 
 impl Families {
-    /// The family whose range has these inputs, if need be once it has been extended to well beyond them.
-    pub fn find(&self, variant: Variant, inputs: &[Option<TensorInfo>], prober: &Prober<'_>) -> Option<Family> {
+    /// The range that has these inputs, if need be once it has been extended to well beyond them.
+    pub fn find(&self, variant: Variant, inputs: &[Option<TensorInfo>], prober: &mut Prober<'_>) -> Option<Range> {
         let (inputs, mut state) = (inputs.to_vec(), lock(&self.0));
         let (position, mut range) = state.take_nearest(variant, &inputs)?;
         let room = range.ceiling.as_ref().and_then(|ceiling| range.family.position(variant, ceiling));
@@ -60,7 +70,7 @@ impl Families {
             let ahead =
                 room.map_or(position + MIN_EXTENSION.max(2 * range.family.span), |room| room.midpoint(position));
             let far = range.family.line.moved(range.family.longest(), ahead);
-            match prober.sample(variant, &far).and_then(|sample| range.family.extended(&sample)) {
+            match prober.sample(variant, &far, &range.stages).and_then(|sample| range.family.extended(&sample)) {
                 Some(family) => (range.family, is_within) = (family, true),
                 None => range.ceiling = Some(far),
             }
@@ -68,11 +78,11 @@ impl Families {
         }
         state.spent = state.spent.saturating_sub(if is_within { PRICE } else { 0 });
         let range = state.ranges.push_mut(range);
-        is_within.then(|| range.family.clone())
+        is_within.then(|| range.clone())
     }
 
     /// Is told of a request's program, which may extend a family or start one.
-    pub fn learn(&self, sample: &Sample, prober: &Prober<'_>) {
+    pub fn learn(&self, sample: &Sample, stages: &[Stage], prober: &mut Prober<'_>) {
         let (variant, inputs) = (sample.compiled.variant, &sample.compiled.input_infos);
         let mut state = lock(&self.0);
         state.spent = state.spent.saturating_sub(1);
@@ -81,7 +91,10 @@ impl Families {
             None => (None, None),
         };
         state.last.insert(variant, (inputs.clone(), line.clone()));
-        for range in &mut state.ranges {
+        let is_alike = |(one, other): (&Stage, &Stage)| one.value == other.value && one.computes_as(&other.program);
+        let has_stages =
+            |range: &&mut Range| range.stages.len() == stages.len() && range.stages.iter().zip(stages).all(is_alike);
+        for range in state.ranges.iter_mut().filter(has_stages) {
             match range.family.extended(sample) {
                 Some(family) => return range.family = family,
                 None => range.note_ceiling(variant, inputs),
@@ -90,11 +103,11 @@ impl Families {
         // Two shapes are common, and always lie on a line. Three in a row are a trend.
         let Some(line) = line.filter(|line| last_line.as_ref() == Some(line) && state.pay()) else { return };
         drop(state);
-        let next = prober.sample(variant, &line.moved(inputs, 1));
+        let next = prober.sample(variant, &line.moved(inputs, 1), stages);
         if let Some(family) = next.and_then(|next| Family::of(line, sample, next)) {
             let ranges = &mut lock(&self.0).ranges;
             ranges.drain(..ranges.len().saturating_sub(MAX_FAMILIES - 1));
-            ranges.push(Range { family, ceiling: None });
+            ranges.push(Range { family, stages: stages.to_vec(), ceiling: None });
         }
     }
 }
@@ -132,9 +145,33 @@ impl Range {
 }
 
 impl Prober<'_> {
-    fn sample(&self, variant: Variant, inputs: &[Option<TensorInfo>]) -> Option<Sample> {
-        let step = self.compiler.step(variant, inputs, (self.values)(), &mut Guess::default()).ok()?;
-        let traced = step.traced.clone()?;
-        Some(Sample { compiled: self.compiler.compile(step).ok()?.0.into(), traced })
+    /// The program for some inputs, if it follows the same `stages` as the others of its family.
+    fn sample(&mut self, variant: Variant, inputs: &[Option<TensorInfo>], stages: &[Stage]) -> Option<Sample> {
+        let (compiler, started) = (self.compiler, Instant::now());
+        let mut replay = Replay { compiler, variant, inputs, stages: stages.iter() };
+        let step =
+            compiler.step(variant, inputs, (self.values)(), &mut replay).ok().filter(|_| replay.stages.len() == 0);
+        let sample = step.and_then(|step| {
+            Some(Sample { traced: step.traced.clone()?, compiled: compiler.compile(step).ok()?.0.into() })
+        });
+        self.time += started.elapsed();
+        sample
+    }
+}
+
+/// Gives a trace the values of an earlier one, for as long as it has the very same stages.
+struct Replay<'a> {
+    compiler: &'a Compiler,
+    variant: Variant,
+    inputs: &'a [Option<TensorInfo>],
+    stages: slice::Iter<'a, Stage>,
+}
+
+impl Evaluator for Replay<'_> {
+    fn value(&mut self, graph: &Graph, tensor: TensorId) -> Result<TensorData> {
+        let slice = BackwardSlice::new(graph, tensor, |_| false);
+        let compiled = self.compiler.compile_stage((self.variant, self.inputs), graph, &slice, vec![tensor])?;
+        let stage = self.stages.next().filter(|stage| stage.computes_as(&compiled));
+        stage.map(|stage| stage.value.clone()).ok_or_else(|| Error::new("a stage depends on the lengths"))
     }
 }

@@ -41,6 +41,13 @@ pub(super) struct Stage {
     pub value: TensorData,
 }
 
+impl Stage {
+    /// Whether a program, which may be for other shapes, computes the same from the same inputs.
+    pub fn computes_as(&self, other: &Compiled) -> bool {
+        self.program.positions == other.positions && self.program.executable.program == other.executable.program
+    }
+}
+
 impl PartialEq for Stage {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.program, &other.program) && self.value == other.value

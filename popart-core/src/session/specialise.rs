@@ -1,14 +1,11 @@
-//! Finding the program for some inputs: among the recent ones, in the cache, in a family, or else by compiling.
+//! Finding the program for some inputs, first of all among those that ran last.
 
-use std::cell::Cell;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use super::families::Prober;
 use super::stages::Stages;
-use super::{Lent, Linked, Session, Shared};
+use super::{Lent, Linked, Session};
 use crate::compile::Variant;
-use crate::types::{Result, TensorInfo, lock};
+use crate::types::{Result, TensorInfo};
 
 /// How many programs a session finds without the cache.
 const RECENT: usize = 4;
@@ -39,42 +36,13 @@ impl Session {
         infos: &[Option<TensorInfo>],
         inputs: Option<&[Option<Lent<'_>>]>,
     ) -> Result<Arc<Linked>> {
-        let candidates = lock(&self.shared.cache).candidates(variant, infos);
-        let resized = candidates.is_empty().then(|| self.resized(variant, infos)).flatten();
-        let linked = match resized {
-            Some(linked) => linked,
-            None => {
-                let stages = Stages::new(self, (variant, infos), inputs.unwrap_or_default(), candidates);
-                let linked = stages.run().inspect_err(|error| self.release(Some(error)))?;
-                lock(&self.shared.cache).touch(&linked);
-                linked
-            }
-        };
+        let stages = Stages::new(self, (variant, infos), inputs.unwrap_or_default());
+        let linked = stages.run().inspect_err(|error| self.release(Some(error)))?;
         self.recent.retain(|other| !Arc::ptr_eq(other, &linked));
         self.recent.truncate(RECENT - 1);
         self.recent.insert(0, linked.clone());
         self.held.prune();
         self.others.iter_mut().for_each(|other| other.held.prune());
         Ok(linked)
-    }
-
-    /// The program for these inputs from a family that has them in its range. It is too cheap to be worth caching.
-    fn resized(&mut self, variant: Variant, infos: &[Option<TensorInfo>]) -> Option<Arc<Linked>> {
-        let (Shared { compiler, families, .. }, started) = (&*self.shared, Instant::now());
-        let has_probed = Cell::new(false);
-        let values = &|| {
-            has_probed.set(true);
-            self.values()
-        };
-        let family = families.find(variant, infos, &Prober { compiler, values });
-        self.watch.compile_time += if has_probed.get() { started.elapsed() } else { Duration::ZERO };
-        // The session's own copy is resized in place, so a decoder has one program from token to token.
-        let family = family?;
-        let mut linked = match self.recent.iter().position(|linked| family.has(linked)) {
-            Some(position) => self.recent.remove(position),
-            None => Arc::new(self.shared.link(family.original()).ok()?),
-        };
-        family.resize(Arc::make_mut(&mut Arc::make_mut(&mut linked).compiled), &infos.to_vec(), compiler)?;
-        Some(linked)
     }
 }

@@ -1,4 +1,4 @@
-//! Running a model in stages, where its shapes depend on values.
+//! Finding or compiling the program of a call, and running its stages on the way if its shapes depend on values.
 //!
 //! Each guard of a trace ends a stage: a program that computes the guarded value, and keeps the tensors that later programs
 //! need. A call runs the stages of a cached program for as long as their values are the expected ones. Otherwise the model is
@@ -11,14 +11,14 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::families::Prober;
+use super::families::{Prober, Range};
 use super::linked::{Linked, Stage, StageResults};
 use super::{Lent, Session};
 use crate::compile::{Sample, Step, Variant};
 use crate::ir::{BackwardSlice, Graph, Kind, TensorId};
 use crate::replicas::Link;
-use crate::trace::{Evaluator, Guess};
-use crate::types::{Error, Result, TensorData, TensorInfo, lock};
+use crate::trace::Evaluator;
+use crate::types::{DataType, Error, Result, TensorData, TensorInfo, lock};
 
 /// After this many traces, stages only ever keep more, so that tracing ends even if rounding moves a size to and fro.
 const EXACT_TRACES: usize = 3;
@@ -44,8 +44,8 @@ impl<'a> Stages<'a> {
         session: &'a mut Session,
         (variant, infos): (Variant, &'a [Option<TensorInfo>]),
         inputs: &'a [Option<Lent<'a>>],
-        candidates: Vec<Arc<Linked>>,
     ) -> Self {
+        let candidates = lock(&session.shared.cache).candidates(variant, infos);
         session.watch.stage_times.clear();
         let (ran, results, kept, running_time) = Default::default();
         Self { session, variant, infos, inputs, candidates, ran, results, kept, running_time }
@@ -53,34 +53,65 @@ impl<'a> Stages<'a> {
 
     /// Runs the stages, and gives the program that follows them. The session is lent what that takes from them.
     pub fn run(mut self) -> Result<Arc<Linked>> {
-        let linked = match self.find()? {
-            Some(linked) => linked,
-            None => {
-                let (started, earlier) = (Instant::now(), self.running_time);
-                let linked = self.compile()?;
-                self.session.watch.compile_time += started.elapsed() - (self.running_time - earlier);
-                linked
-            }
+        let linked = if let Some(linked) = self.cached()? {
+            lock(&self.session.shared.cache).touch(&linked);
+            linked
+        } else if let Some(linked) = self.resized()? {
+            linked
+        } else {
+            let (started, earlier) = (Instant::now(), self.running_time);
+            let linked = self.compile()?;
+            lock(&self.session.shared.cache).touch(&linked);
+            self.session.watch.compile_time += started.elapsed() - (self.running_time - earlier);
+            linked
         };
         self.carry(&linked);
         self.session.spare = self.results;
         Ok(linked)
     }
 
-    fn find(&mut self) -> Result<Option<Arc<Linked>>> {
-        'candidates: for candidate in self.candidates.clone().into_iter().rev() {
-            if candidate.stages.iter().zip(&self.ran).any(|(stage, ran)| stage.value != ran.value) {
-                continue;
+    fn cached(&mut self) -> Result<Option<Arc<Linked>>> {
+        for candidate in self.candidates.clone().into_iter().rev() {
+            if self.follow(&candidate.stages)? {
+                return Ok(Some(candidate));
             }
-            for (number, stage) in candidate.stages.iter().enumerate() {
-                if self.run_stage(number, &stage.program)? != stage.value {
-                    continue 'candidates;
-                }
-            }
-            self.forget_from(candidate.stages.len());
-            return Ok(Some(candidate));
         }
         Ok(None)
+    }
+
+    /// The program of a family that has these inputs in its range. It is too cheap to be worth caching.
+    fn resized(&mut self) -> Result<Option<Arc<Linked>>> {
+        let shared = self.session.shared.clone();
+        let mut prober = Prober { compiler: &shared.compiler, values: &|| self.session.values(), time: Duration::ZERO };
+        let range = shared.families.find(self.variant, self.infos, &mut prober);
+        let probing_time = prober.time;
+        self.session.watch.compile_time += probing_time;
+        let Some(Range { family, stages, .. }) = range else { return Ok(None) };
+        if !self.follow(&stages)? {
+            return Ok(None);
+        }
+        // The session's own copy is resized in place, so a decoder has one program from token to token.
+        let mut linked = match self.session.recent.iter().position(|linked| family.has(linked)) {
+            Some(position) => self.session.recent.remove(position),
+            None => Arc::new(shared.link(family.original())?),
+        };
+        let own = Arc::make_mut(&mut linked);
+        own.stages = stages;
+        Ok(family.resize(Arc::make_mut(&mut own.compiled), &self.infos.to_vec(), &shared.compiler).map(|()| linked))
+    }
+
+    /// Runs some stages for as long as they give their values, and says whether all do.
+    fn follow(&mut self, stages: &[Stage]) -> Result<bool> {
+        if stages.iter().zip(&self.ran).any(|(stage, ran)| stage.value != ran.value) {
+            return Ok(false);
+        }
+        for (number, stage) in stages.iter().enumerate() {
+            if self.run_stage(number, &stage.program)? != stage.value {
+                return Ok(false);
+            }
+        }
+        self.forget_from(stages.len());
+        Ok(true)
     }
 
     fn compile(&mut self) -> Result<Arc<Linked>> {
@@ -93,8 +124,9 @@ impl<'a> Stages<'a> {
         let (compiled, variables) = shared.compiler.compile(step)?;
         let mut linked = self.session.link(compiled, &variables)?;
         if let Some(traced) = traced {
-            let prober = Prober { compiler: &shared.compiler, values: &|| self.session.values() };
-            shared.families.learn(&Sample { compiled: linked.compiled.clone(), traced }, &prober);
+            let mut prober =
+                Prober { compiler: &shared.compiler, values: &|| self.session.values(), time: Duration::ZERO };
+            shared.families.learn(&Sample { compiled: linked.compiled.clone(), traced }, &self.ran, &mut prober);
         }
         linked.stages = self.ran.clone();
         Ok(Arc::new(linked))
@@ -217,5 +249,21 @@ impl Evaluator for Tracing<'_, '_> {
     fn value(&mut self, graph: &Graph, tensor: TensorId) -> Result<TensorData> {
         let program = self.stages.program(graph, tensor)?;
         self.stages.run_stage(self.guards, &program).inspect(|_| self.guards += 1)
+    }
+}
+
+/// Makes values up, for a trace that is wanted only for its structure.
+#[derive(Default)]
+struct Guess {
+    /// Whether the trace has asked for any.
+    is_used: bool,
+}
+
+impl Evaluator for Guess {
+    fn value(&mut self, graph: &Graph, tensor: TensorId) -> Result<TensorData> {
+        self.is_used = true;
+        // Two is the least length that is no special case, and `false` ends a loop.
+        let info = graph.info(tensor);
+        TensorData::from_fn(info.clone(), |_| if info.data_type() == DataType::Bool { 0.0 } else { 2.0 })
     }
 }

@@ -12,28 +12,12 @@ use super::{Values, input, output, record, trace, with_origin};
 use crate::ir::{BackwardSlice, Graph, Guard, Kind, Node, Tensor, TensorId, Way};
 use crate::lowering::{Plain, lower};
 use crate::runtime::{Executable, kernels};
-use crate::types::{DataType, Error, Result, TensorData, bail};
+use crate::types::{Error, Result, TensorData, bail};
 
 /// Computes tensors of a main graph that is being traced.
 pub trait Evaluator {
     /// The value of `tensor`, which is about to be the next guard of `graph`.
     fn value(&mut self, graph: &Graph, tensor: TensorId) -> Result<TensorData>;
-}
-
-/// Makes values up, for a trace that is wanted only for its structure.
-#[derive(Default)]
-pub struct Guess {
-    /// Whether the trace has asked for any.
-    pub is_used: bool,
-}
-
-impl Evaluator for Guess {
-    fn value(&mut self, graph: &Graph, tensor: TensorId) -> Result<TensorData> {
-        self.is_used = true;
-        // Two is the least length that is no special case, and `false` ends a loop.
-        let info = graph.info(tensor);
-        TensorData::from_fn(info.clone(), |_| if info.data_type() == DataType::Bool { 0.0 } else { 2.0 })
-    }
 }
 
 scoped_thread_local!(static mut EVALUATOR: for<'a> &'a mut (dyn Evaluator + 'a));

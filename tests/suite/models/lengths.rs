@@ -78,6 +78,34 @@ fn a_growing_cache_is_served_by_few_programs_with_the_bits_of_a_fresh_session() 
     Ok(())
 }
 
+/// As in a merged decoder, a flag picks between branches of different shapes.
+#[test]
+fn a_range_of_lengths_heeds_its_guard() -> Result<()> {
+    let appended = graph(&[], [node("joined = Concat(past, x)").with("axis", 0)], &["joined"]);
+    let choice = node("y = If(has_cache)").with("then_branch", appended);
+    let choice = choice.with("else_branch", graph(&[], [node("alone = Neg(x)")], &["alone"]));
+    let (mut session, compiles) = counted(&model(graph(&["x", "past", "has_cache"], [choice], &["y"])), None)?;
+    for token in 2..200 {
+        let (x, past, has_cache) = (wave(1, token), wave(token, 0), token % 50 != 0);
+        let expected = if has_cache { concatenate![Axis(0), past, x] } else { -&x };
+        assert_eq!(session.call::<Array2<f32>>((x, past, has_cache))?, expected);
+    }
+    assert!(compiles() < 20, "198 lengths took {} compiles", compiles());
+    Ok(())
+}
+
+/// The count of elements above zero is the same at the first lengths, and then changes.
+#[test]
+fn a_guard_that_depends_on_the_length_is_checked_at_each() -> Result<()> {
+    let nodes = [node("n = ReduceSum(x)"), node("y = Expand(one, n)")];
+    let mut session = super::session(&model(graph(&["x"], nodes, &["y"]).holding(tensor("one", arr0(1f32)))))?;
+    for length in 2..40 {
+        let x = Array1::from_shape_fn(length, |place| i64::from(place % 20 == 0));
+        assert_eq!(session.call::<Array1<f32>>(x)?.len(), length.div_ceil(20));
+    }
+    Ok(())
+}
+
 /// Each file computes a number `k` from the length `n`, and gives `x + k`.
 #[test]
 fn a_length_that_a_file_singles_out_keeps_its_own_result() -> Result<()> {
