@@ -152,6 +152,12 @@ impl Graph {
         found
     }
 
+    /// Makes room for about as many more nodes and tensors as another graph has.
+    pub(crate) fn reserve_for(&mut self, other: &Self) {
+        self.nodes.reserve(other.nodes.len());
+        self.tensors.reserve(other.tensors.len());
+    }
+
     /// Adds a tensor that no node defines.
     pub(crate) fn add_tensor(&mut self, info: TensorInfo) -> TensorId {
         self.tensors.push((info, None));
@@ -190,9 +196,13 @@ impl Graph {
 
     /// Keeps the nodes for whose positions `keep` holds.
     pub(crate) fn retain(&mut self, keep: impl Fn(usize) -> bool) {
-        self.edit_nodes(|nodes| {
-            nodes.into_iter().enumerate().filter(|(at, _)| keep(*at)).map(|(_, node)| node).collect()
-        });
+        if !(0..self.nodes.len()).all(&keep) {
+            self.edit_nodes(|mut nodes| {
+                let mut positions = 0..;
+                nodes.retain(|_| positions.next().is_some_and(&keep));
+                nodes
+            });
+        }
     }
 }
 

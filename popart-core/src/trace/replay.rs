@@ -4,6 +4,7 @@ use std::panic::Location;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use super::apply::record_at;
 use super::control::{Body, Links};
@@ -44,9 +45,10 @@ impl Replay<'_> {
         let mut tensors = vec![Tensor::POISONED; graph.tensor_count()];
         graph.inputs.iter().zip(inputs).for_each(|(port, &input)| tensors[port.tensor.index()] = input);
         graph.metadata.iter().for_each(add_metadata);
+        _ = recorder::with(|recorder| recorder.frame().graph.reserve_for(graph));
         let mut variables = FxHashMap::default();
         for node in &graph.nodes {
-            let inputs: Vec<_> = node.inputs.iter().map(|id| tensors[id.index()]).collect();
+            let inputs: SmallVec<[_; 4]> = node.inputs.iter().map(|id| tensors[id.index()]).collect();
             let outputs = with_origin(node.origin.clone(), || self.node(graph, node, &inputs, &mut variables));
             node.outputs.iter().zip(outputs).for_each(|(id, output)| tensors[id.index()] = output);
         }
@@ -82,9 +84,9 @@ impl Replay<'_> {
         };
         let expected = graph.infos(&node.outputs);
         if let Some(outputs) = (self.rewrite)(node, inputs) {
-            let found: Vec<_> = outputs.iter().map(|output| output.info()).collect();
-            if found != expected {
-                fail(Error::new(format!("a rewrite gives {found:?} in place of {expected:?}")));
+            let found = || outputs.iter().map(|output| output.info());
+            if !found().eq(expected.iter().cloned()) {
+                fail(Error::new(format!("a rewrite gives {:?} in place of {expected:?}", Vec::from_iter(found()))));
             }
             return outputs;
         }
