@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use popart::prelude::*;
 use popart::{Result, WeightFile};
 
-use crate::common::{assert_fails, devices};
+use crate::common::{assert_fails, counting_compiles, devices};
 
 /// One for each test, since they run side by side.
 static RUNS: [AtomicUsize; 4] = [const { AtomicUsize::new(0) }; 4];
@@ -123,6 +123,13 @@ fn weights_that_are_loaded_before_any_trace_reach_the_stages() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let loaded = |name: &str| {
         graph! {
+            /// No made-up count of elements lets it be traced, so its weights are found only by a call.
+            fn third(x: f32[n]) -> f32[] {
+                var w: f32[] = init::ones();
+                let y = x * w;
+                y[y > 3.0][2]
+            }
+
             fn holder(name: String) -> f16[] {
                 var w: f16[] = init::constant(2.0);
                 let other = { var w: f16[] = init::zeros(); w } as "{name}";
@@ -131,11 +138,35 @@ fn weights_that_are_loaded_before_any_trace_reach_the_stages() -> Result<()> {
         }
         let path = folder.path().join("weights.safetensors");
         InferenceSession::new(holder::model(name.into()), &Device::cpu())?.save_weights(&path)?;
-        let mut session = InferenceSession::new(sieve::model(3), &Device::cpu())?;
+        let mut session = InferenceSession::new(third::model(), &Device::cpu())?;
         session.load_weights(WeightFile::new(path).ignore("ignored.*")).map(|()| session)
     };
-    let x = array![1f32, 2., -1.];
-    assert_eq!(loaded("ignored")?.call::<f32>(&x)?, sieved(&x, 2.));
+    let x = array![1f32, 2., 3., -1., 4., 5.];
+    assert_eq!(loaded("ignored")?.call::<f32>(&x)?, 8.);
     assert_fails(loaded("surplus").and_then(|mut session| session.call::<f32>(&x)), &["surplus.w"]);
+    Ok(())
+}
+
+#[test]
+fn weights_can_be_read_before_the_first_call() -> Result<()> {
+    let weights = InferenceSession::new(sieve::model(3), &Device::cpu())?.read_weights()?;
+    assert_eq!(weights["w"].as_slice::<f32>()?, [1.]);
+    Ok(())
+}
+
+#[test]
+fn a_size_inside_a_branch_is_guarded_and_not_the_data_behind_it() -> Result<()> {
+    graph! {
+        fn branched(x: f32[n]) -> f32[] {
+            cond(sum(x) > 0.0, || mean(x[x > 0.0]), || sum(x))
+        }
+    }
+    let (options, compiles) = counting_compiles();
+    let mut session = InferenceSession::builder(branched::model(), &Device::cpu()).options(options).build()?;
+    for step in [2f32, 3., 4.] {
+        assert_eq!(session.call::<f32>(array![step, -1., 3. * step])?, 2. * step);
+        assert_eq!(session.call::<f32>(array![step, -100., 1.])?, step - 99.);
+    }
+    assert_eq!((compiles(), session.call::<f32>(array![6f32, -1., -1.])?), (1, 6.));
     Ok(())
 }

@@ -12,7 +12,7 @@ use crate::program::{Buffer, Program, Storage};
 use crate::runtime::Executable;
 use crate::tiles::vertex::check_codelet_files;
 use crate::trace::{
-    Evaluation, Evaluator, Expansion, LayerKernels, Settings, Values, check_needs_no_host, with_evaluator,
+    Evaluation, Evaluator, Expansion, Guess, LayerKernels, Settings, Values, check_needs_no_host, with_evaluator,
 };
 use crate::training::names::METRICS;
 use crate::training::with_half_products;
@@ -65,9 +65,17 @@ impl Compiler {
         check_codelet_files(&self.setup.options.custom_codelets)
     }
 
-    /// The model's own graph. The trace may look at `values` to find a shape.
-    pub fn trace(&self, entry: usize, inputs: &[Option<TensorInfo>], values: Values) -> Result<Graph> {
-        self.setup.model.trace(inputs, self.settings(entry, values))
+    /// The model's variables for these inputs. The trace looks at `values` to find a shape, or else makes one up.
+    pub fn declarations(&self, inputs: &[Option<TensorInfo>], values: Values) -> Result<Vec<Arc<Variable>>> {
+        let trace =
+            |evaluation| self.setup.model.trace(inputs, Settings { evaluation, ..self.settings(0, values.clone()) });
+        let graph = trace(Evaluation::Plain).or_else(|error| match error.kind() {
+            ErrorKind::NeedsValues => {
+                with_evaluator(&mut Guess::default(), || trace(Evaluation::Staged)).or(Err(error))
+            }
+            _ => Err(error),
+        });
+        graph.map(|graph| graph.declarations())
     }
 
     fn settings(&self, entry: usize, values: Values) -> Settings {

@@ -9,6 +9,7 @@
 //! Every shape in the trace is checked so, and every folded number. Graph code can do anything with a length, and is always
 //! traced.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use super::{Compiled, Compiler, Variant};
@@ -49,19 +50,25 @@ impl Line {
     pub fn moved(&self, inputs: &Inputs, steps: i64) -> Inputs {
         inputs.moved(&self.0, steps)
     }
+
+    /// How many steps back from some inputs the first length comes to 0.
+    fn steps_to_zero(&self, inputs: &Inputs) -> i64 {
+        let lengths = inputs.iter().flatten().flat_map(|info| info.shape()).zip(&self.0);
+        lengths.filter_map(|(&length, &slope)| (length as i64).checked_div(slope)).min().unwrap_or(0)
+    }
 }
 
 fn greatest_common_divisor(a: i64, b: i64) -> i64 {
     if b == 0 { a } else { greatest_common_divisor(b, a % b) }
 }
 
-/// The programs for a stretch of a line.
+/// The programs for a stretch of a line. A position is a number of steps from where the line starts, with some length at 0.
 #[derive(Clone)]
 pub struct Family {
-    pub line: Line,
+    line: Line,
+    /// The positions of its shortest program and of its longest.
+    pub range: RangeInclusive<i64>,
     longest: Sample,
-    /// How many steps shorter the shortest is.
-    pub span: i64,
     slopes: Arc<FamilySlopes>,
 }
 
@@ -80,28 +87,33 @@ impl Family {
             outputs: from.output_infos.slopes_to(&to.output_infos)?,
             traced: shorter.traced.iter().zip(&*longer.traced).map(|(from, to)| to - from).collect(),
         };
-        let family = Self { line, longest: longer, span: 1, slopes: Arc::new(slopes) };
+        let last = line.steps_to_zero(&to.input_infos);
+        let family = Self { line, range: last - 1..=last, longest: longer, slopes: Arc::new(slopes) };
         family.predicts(shorter, 1).then_some(family)
     }
 
-    /// The inputs of its longest program.
-    pub fn longest(&self) -> &Inputs {
-        &self.longest.compiled.input_infos
+    /// The position of some inputs, if they are on its line.
+    pub fn position(&self, variant: Variant, inputs: &Inputs) -> Option<i64> {
+        let longest = Some(&self.longest.compiled).filter(|longest| longest.variant == variant)?;
+        Some(self.range.end() + self.line.steps(&longest.input_infos, inputs)?)
     }
 
-    /// How many steps beyond its longest program some inputs are, if they are on its line.
-    pub fn position(&self, variant: Variant, inputs: &Inputs) -> Option<i64> {
-        self.line.steps(self.longest(), inputs).filter(|_| variant == self.longest.compiled.variant)
+    /// The inputs at a position.
+    pub fn inputs_at(&self, position: i64) -> Inputs {
+        self.line.moved(&self.longest.compiled.input_infos, position - self.range.end())
     }
 
     /// It with its range extended to a sample, if that agrees with it.
     pub fn extended(&self, sample: &Sample) -> Option<Self> {
         let position = self.position(sample.compiled.variant, &sample.compiled.input_infos)?;
-        if position <= 0 {
-            return self.predicts(sample, -position).then(|| Self { span: self.span.max(-position), ..self.clone() });
+        let (first, last) = (*self.range.start(), *self.range.end());
+        if position <= last {
+            return self
+                .predicts(sample, last - position)
+                .then(|| Self { range: first.min(position)..=last, ..self.clone() });
         }
-        let longer = Self { longest: sample.clone(), span: self.span + position, ..self.clone() };
-        longer.predicts(&self.longest, position).then_some(longer)
+        let longer = Self { range: first..=position, longest: sample.clone(), ..self.clone() };
+        longer.predicts(&self.longest, position - last).then_some(longer)
     }
 
     /// Whether the longest program, shortened by some steps, is the very one that was compiled there.
@@ -131,7 +143,7 @@ impl Family {
 
     /// Makes one of its programs into that for some inputs in its range. After a failure, the program is of no more use.
     pub fn resize(&self, compiled: &mut Compiled, inputs: &Inputs, compiler: &Compiler) -> Option<()> {
-        let steps = Some(-self.line.steps(self.longest(), inputs)?).filter(|steps| (0..=self.span).contains(steps))?;
+        let steps = self.range.end() - self.position(compiled.variant, inputs).filter(|it| self.range.contains(it))?;
         let (executable, pool) = (&mut compiled.executable, compiler.setup.device.pool().ok()?);
         self.slopes.program.shorten(self.program(), steps, Arc::make_mut(&mut executable.program))?;
         debug_assert!(executable.program.verify().is_ok());

@@ -84,6 +84,10 @@ impl Frame {
         if let Value::Constant(constant) = self.slots[slot].get()? { Some(constant) } else { None }
     }
 
+    fn is_from_shapes(&self, input: &Option<Slot>) -> bool {
+        input.and_then(|slot| self.constant(slot)).is_some_and(|constant| constant.from_shapes)
+    }
+
     fn data(&self, slot: Slot) -> Option<TensorData> {
         Some(self.constants.borrow().get(self.constant(slot)?).clone())
     }
@@ -116,7 +120,11 @@ impl Frame {
     pub fn run(&self, body: &Body, inputs: &[Tensor]) -> Vec<Tensor> {
         body.inputs.iter().zip(inputs).for_each(|(&slot, &tensor)| self.set(slot, tensor));
         for instruction in body.instructions.iter().filter(|instruction| self.fold(instruction).is_none()) {
-            with_origin(instruction.origin.clone(), || marked(instruction.marks, || or_fail(self.record(instruction))));
+            // The tables that such a node makes, like the `0, 1, 2…` of a range, follow the lengths too.
+            let is_table = matches!(instruction.origin.op, "Trilu" | "EyeLike");
+            let from_shapes = is_table || instruction.inputs.iter().any(|input| self.is_from_shapes(input));
+            let marks = Marks { from_shapes: from_shapes && instruction.foldable.is_some(), ..instruction.marks };
+            with_origin(instruction.origin.clone(), || marked(marks, || or_fail(self.record(instruction))));
         }
         body.outputs.iter().filter_map(|&slot| self.get(slot)).collect()
     }
@@ -133,6 +141,10 @@ impl Frame {
             if let Some(Value::Tensor(tensor)) = self.slots[slot].get() {
                 self.note_decisive(tensor);
             }
+        }
+        // A range's length is a quotient, which falls in uneven steps as its divisor grows.
+        if instruction.origin.op == "Range" && instruction.inputs.last().is_some_and(|step| self.is_from_shapes(step)) {
+            self.constants.borrow_mut().arithmetic = None;
         }
         let outputs = self.apply(instruction)?;
         for (slot, tensor) in instruction.outputs.iter().zip(outputs).filter_map(|(slot, it)| Some(((*slot)?, it))) {
@@ -192,6 +204,11 @@ impl Node<'_> {
     /// Whether it has this output.
     pub fn wants(&self, output: usize) -> bool {
         self.outputs.get(output).is_some_and(Option::is_some)
+    }
+
+    /// Adds some lengths that it has worked out to the trace's arithmetic on shapes.
+    pub fn note_lengths<const N: usize>(&self, lengths: [usize; N]) {
+        self.frame.constants.borrow_mut().arithmetic.iter_mut().for_each(|all| all.extend(lengths.map(|it| it as f64)));
     }
 
     /// Whether the next input is given.

@@ -127,10 +127,17 @@ impl Constants {
             arithmetic.extend(
                 outputs.iter().flat_map(elements).flat_map(|it| [it, f64::from(it < 0.0), f64::from(it > 0.0)]),
             );
-            // Two lengths that differ at both ends of a range can still cross inside it.
-            if let ("Equal", &[Some(left), Some(right)]) = (op, &call.inputs[..]) {
+            let hidden = |left: f64, right: f64| match op {
+                // Two lengths that differ at both ends of a range can still cross inside it.
+                "Equal" => Some(f64::from(left < right)),
+                // A rounded quotient can touch a line at three points, though the exact one is a curve.
+                "Div" | "Mod" => Some(left / right),
+                _ => None,
+            };
+            if let [Some(left), Some(right)] = call.inputs[..] {
                 let [left, right] = [left, right].map(|number| elements(&self.values[number as usize]));
-                arithmetic.extend(left.iter().flat_map(|left| right.iter().map(move |right| f64::from(left < right))));
+                arithmetic
+                    .extend(left.iter().flat_map(|&left| right.iter().filter_map(move |&right| hidden(left, right))));
             }
         }
         let numbers = outputs.map(|outputs| outputs.iter().map(|data| Some(self.intern(data, false).number)).collect());

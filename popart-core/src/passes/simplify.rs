@@ -112,7 +112,7 @@ impl Simplifier {
         if !self.on.has(BuiltIn::CommonSubexpressions) {
             return trace::primitive(primitive, &inputs);
         }
-        let marks = Marks { backward: false, recompute: None, ..marks };
+        let marks = Marks { backward: false, recompute: None, from_shapes: false, ..marks };
         let key = (primitive, inputs.iter().map(|input| input.key()).collect(), marks);
         *self.computed.entry(key).or_insert_with_key(|(primitive, ..)| trace::primitive(primitive.clone(), &inputs))
     }

@@ -19,7 +19,7 @@ use crate::types::{Error, Result, TensorData, TensorInfo, lock};
 
 /// How many families are kept.
 const MAX_FAMILIES: usize = 8;
-/// A range is extended by twice its length, and by at least this many steps.
+/// A range is extended to three times the length that is asked for, and by at least this many steps.
 const MIN_EXTENSION: i64 = 128;
 /// What a further compile costs. A request that is compiled earns 1, and one that a family serves earns this much.
 const PRICE: usize = 16;
@@ -45,8 +45,9 @@ pub(super) struct Range {
     pub family: Family,
     /// What runs before each of its programs.
     pub stages: Vec<Stage>,
-    /// The nearest inputs beyond it whose program is known to differ.
-    ceiling: Option<Inputs>,
+    /// The nearest positions below and above it whose programs are known to differ, or are taken to.
+    floor: i64,
+    ceiling: i64,
 }
 
 /// Compiles for lengths that no request has had.
@@ -62,17 +63,18 @@ impl Families {
     pub fn find(&self, variant: Variant, inputs: &[Option<TensorInfo>], prober: &mut Prober<'_>) -> Option<Range> {
         let (inputs, mut state) = (inputs.to_vec(), lock(&self.0));
         let (position, mut range) = state.take_nearest(variant, &inputs)?;
-        let room = range.ceiling.as_ref().and_then(|ceiling| range.family.position(variant, ceiling));
-        let mut is_within = position <= 0;
-        if !is_within && room.is_none_or(|room| position < room) && state.pay() {
+        let mut is_within = range.family.range.contains(&position);
+        if !is_within && state.pay() {
             drop(state);
-            // Once a ceiling is known, the end of the range is found by bisection.
-            let ahead =
-                room.map_or(position + MIN_EXTENSION.max(2 * range.family.span), |room| room.midpoint(position));
-            let far = range.family.line.moved(range.family.longest(), ahead);
-            match prober.sample(variant, &far, &range.stages).and_then(|sample| range.family.extended(&sample)) {
+            // Where a family ends is found by bisection.
+            let far = match position < *range.family.range.start() {
+                true => position - (position - range.floor) / 2,
+                false => position + ((range.ceiling - position) / 2).min(MIN_EXTENSION.max(2 * position)),
+            };
+            let sample = prober.sample(variant, &range.family.inputs_at(far), &range.stages);
+            match sample.and_then(|sample| range.family.extended(&sample)) {
                 Some(family) => (range.family, is_within) = (family, true),
-                None => range.ceiling = Some(far),
+                None => range.end_at(far),
             }
             state = lock(&self.0);
         }
@@ -97,7 +99,7 @@ impl Families {
         for range in state.ranges.iter_mut().filter(has_stages) {
             match range.family.extended(sample) {
                 Some(family) => return range.family = family,
-                None => range.note_ceiling(variant, inputs),
+                None => range.family.position(variant, inputs).into_iter().for_each(|position| range.end_at(position)),
             }
         }
         // Two shapes are common, and always lie on a line. Three in a row are a trend.
@@ -107,18 +109,20 @@ impl Families {
         if let Some(family) = next.and_then(|next| Family::of(line, sample, next)) {
             let ranges = &mut lock(&self.0).ranges;
             ranges.drain(..ranges.len().saturating_sub(MAX_FAMILIES - 1));
-            ranges.push(Range { family, stages: stages.to_vec(), ceiling: None });
+            ranges.push(Range { family, stages: stages.to_vec(), floor: 1, ceiling: i64::MAX });
         }
     }
 }
 
 impl State {
-    /// Takes out the range that has some inputs, or else the nearest below them, with their position.
+    /// Takes out the range that has some inputs, or else the nearest that may come to have them, with their position.
     fn take_nearest(&mut self, variant: Variant, inputs: &Inputs) -> Option<(i64, Range)> {
-        let position = |(index, range): (usize, &Range)| {
-            Some((range.family.position(variant, inputs).filter(|position| *position >= -range.family.span)?, index))
+        let distance = |(index, Range { family, floor, ceiling, .. }): (usize, &Range)| {
+            let position = family.position(variant, inputs)?;
+            let distance = position.abs_diff(position.clamp(*family.range.start(), *family.range.end()));
+            (distance == 0 || (floor + 1..*ceiling).contains(&position)).then_some((distance, position, index))
         };
-        let (position, index) = self.ranges.iter().enumerate().filter_map(position).min()?;
+        let (_, position, index) = self.ranges.iter().enumerate().filter_map(distance).min()?;
         Some((position, self.ranges.remove(index)))
     }
 
@@ -131,15 +135,12 @@ impl State {
 }
 
 impl Range {
-    /// Lowers the ceiling to inputs whose program differs, if they lie between it and the family.
-    fn note_ceiling(&mut self, variant: Variant, inputs: &Inputs) {
-        let room = self.ceiling.as_ref().and_then(|ceiling| self.family.position(variant, ceiling));
-        if self
-            .family
-            .position(variant, inputs)
-            .is_some_and(|position| (1..room.unwrap_or(i64::MAX)).contains(&position))
-        {
-            self.ceiling = Some(inputs.clone());
+    /// Notes a position whose program differs.
+    fn end_at(&mut self, position: i64) {
+        if position < *self.family.range.start() {
+            self.floor = self.floor.max(position);
+        } else {
+            self.ceiling = self.ceiling.min(position);
         }
     }
 }

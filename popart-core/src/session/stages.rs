@@ -17,8 +17,8 @@ use super::{Lent, Session};
 use crate::compile::{Sample, Step, Variant};
 use crate::ir::{BackwardSlice, Graph, Kind, TensorId};
 use crate::replicas::Link;
-use crate::trace::Evaluator;
-use crate::types::{DataType, Error, Result, TensorData, TensorInfo, lock};
+use crate::trace::{Evaluator, Guess};
+use crate::types::{Error, Result, TensorData, TensorInfo, lock};
 
 /// After this many traces, stages only ever keep more, so that tracing ends even if rounding moves a size to and fro.
 const EXACT_TRACES: usize = 3;
@@ -249,21 +249,5 @@ impl Evaluator for Tracing<'_, '_> {
     fn value(&mut self, graph: &Graph, tensor: TensorId) -> Result<TensorData> {
         let program = self.stages.program(graph, tensor)?;
         self.stages.run_stage(self.guards, &program).inspect(|_| self.guards += 1)
-    }
-}
-
-/// Makes values up, for a trace that is wanted only for its structure.
-#[derive(Default)]
-struct Guess {
-    /// Whether the trace has asked for any.
-    is_used: bool,
-}
-
-impl Evaluator for Guess {
-    fn value(&mut self, graph: &Graph, tensor: TensorId) -> Result<TensorData> {
-        self.is_used = true;
-        // Two is the least length that is no special case, and `false` ends a loop.
-        let info = graph.info(tensor);
-        TensorData::from_fn(info.clone(), |_| if info.data_type() == DataType::Bool { 0.0 } else { 2.0 })
     }
 }

@@ -136,9 +136,7 @@ impl Session {
     /// The variables that the model has for two sets of inputs, which are made up as far as they aren't declared.
     pub(super) fn probe(&self) -> Result<[Vec<Arc<Variable>>; 2]> {
         let values = self.values();
-        let trace = |inputs: &[Option<TensorInfo>]| {
-            self.shared.compiler.trace(0, inputs, values.clone()).map(|graph| graph.declarations())
-        };
+        let trace = |inputs: &[Option<TensorInfo>]| self.shared.compiler.declarations(inputs, values.clone());
         if let Ok(inputs) = self.setup().declared_inputs() {
             return trace(&inputs).map(|variables| [variables.clone(), variables]);
         }

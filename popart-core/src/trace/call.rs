@@ -37,8 +37,11 @@ fn truncate(schema: &Schema, mut outputs: Vec<Tensor>, location: &'static Locati
     let info = last.info();
     let fits = info.data_type().is_integer() && [1, axes].contains(&info.elements());
     ensure!(fits, "its last output must be an integer, or one for each of its {axes} bounded axes, but is {info}");
-    let (origin, evaluation) =
-        recorder::with(|recorder| (recorder.origin(schema.function, location), recorder.settings.evaluation))?;
+    // A subgraph computes its lengths again, as a graph that isn't staged does.
+    let (origin, is_repeated) = recorder::with(|recorder| {
+        let is_repeated = recorder.settings.evaluation != Evaluation::Staged || recorder.frames.len() > 1;
+        (recorder.origin(schema.function, location), is_repeated)
+    })?;
     let traced = last.value().map_err(|error| match error.kind() {
         ErrorKind::NeedsValues => error.note(NO_VALUES),
         _ => error,
@@ -48,7 +51,7 @@ fn truncate(schema: &Schema, mut outputs: Vec<Tensor>, location: &'static Locati
         let all = Primitive::Reduce { reduction: Reduction::Min, axes: (0..info.rank()).collect() };
         primitive(Primitive::Reshape(Dims::new()), &[primitive(all, &[are_equal])])
     };
-    let is_as_traced = (evaluation != Evaluation::Staged).then(|| with_origin(origin.clone(), compare));
+    let is_as_traced = is_repeated.then(|| with_origin(origin.clone(), compare));
     for (&(index, axis), &length) in schema.bounded.iter().zip(traced.to_i64s()?.iter().cycle()) {
         let shape = outputs[index].dims();
         let Some(axis) = (0..shape.len()).find(|&it| [it as isize, it as isize - shape.len() as isize].contains(&axis))

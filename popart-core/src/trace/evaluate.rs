@@ -8,16 +8,34 @@ use std::sync::Arc;
 use scoped_tls_hkt::scoped_thread_local;
 
 use super::recorder::{self, Evaluation, Expansion, Frame, Outer, Recorder, Settings};
-use super::{Values, input, output, record, trace, with_origin};
-use crate::ir::{BackwardSlice, Graph, Guard, Kind, Node, Tensor, TensorId, Way};
+use super::{Values, attempt, input, output, record, replay, trace, with_origin};
+use crate::ir::{BackwardSlice, Graph, Guard, Kind, Node, Port, Tensor, TensorId, Way};
 use crate::lowering::{Plain, lower};
 use crate::runtime::{Executable, kernels};
-use crate::types::{Error, Result, TensorData, bail};
+use crate::types::{DataType, Error, Result, TensorData, bail};
+
+const NEEDS_RUN: &str = "its result decides a shape, but isn't known until the graph runs";
 
 /// Computes tensors of a main graph that is being traced.
 pub trait Evaluator {
     /// The value of `tensor`, which is about to be the next guard of `graph`.
     fn value(&mut self, graph: &Graph, tensor: TensorId) -> Result<TensorData>;
+}
+
+/// Makes values up, for a trace that is wanted only for its structure.
+#[derive(Default)]
+pub struct Guess {
+    /// Whether the trace has asked for any.
+    pub is_used: bool,
+}
+
+impl Evaluator for Guess {
+    fn value(&mut self, graph: &Graph, tensor: TensorId) -> Result<TensorData> {
+        self.is_used = true;
+        // Two is the least length that is no special case, and `false` ends a loop.
+        let info = graph.info(tensor);
+        TensorData::from_fn(info.clone(), |_| if info.data_type() == DataType::Bool { 0.0 } else { 2.0 })
+    }
 }
 
 scoped_thread_local!(static mut EVALUATOR: for<'a> &'a mut (dyn Evaluator + 'a));
@@ -44,16 +62,36 @@ impl Tensor {
         if let Some(data) = in_frame(depth, |frame| frame.known.get(&id).cloned())? {
             return Ok(data);
         }
-        // In a subgraph, what it has captured is guarded instead.
-        let (is_guard, evaluation) =
-            recorder::with(|recorder| (depth == 0 && !recorder.is_constant(0, id), recorder.settings.evaluation))?;
-        let data = if is_guard && evaluation != Evaluation::Plain { ask_evaluator(id)? } else { interpret(depth, id)? };
-        in_frame(depth, |frame| {
-            frame.graph.guards.extend(is_guard.then(|| Guard { tensor: id, expected: data.clone() }));
-            frame.known.insert(id, data.clone());
-            data
-        })
+        let data = if depth > 0 { hoisted(depth, id)? } else { computed(id)? };
+        in_frame(depth, |frame| frame.known.insert(id, data.clone()))?;
+        Ok(data)
     }
+}
+
+/// The value of a tensor of the main graph, which becomes a guard unless it is constant.
+fn computed(tensor: TensorId) -> Result<TensorData> {
+    let (is_guard, evaluation) =
+        recorder::with(|recorder| (!recorder.is_constant(0, tensor), recorder.settings.evaluation))?;
+    let data = if is_guard && evaluation != Evaluation::Plain { ask_evaluator(tensor)? } else { interpret(tensor)? };
+    in_frame(0, |main| main.graph.guards.extend(is_guard.then(|| Guard { tensor, expected: data.clone() })))?;
+    Ok(data)
+}
+
+/// The value of a tensor of a subgraph. What leads to it is recorded again in the graph around that, and computed there.
+fn hoisted(depth: usize, tensor: TensorId) -> Result<TensorData> {
+    let (graph, captured) = in_frame(depth, |frame| {
+        let slice = BackwardSlice::new(&frame.graph, tensor, |_| false);
+        let captured: Option<Vec<_>> = slice.inputs.iter().map(|&input| frame.outer(input)).collect();
+        (slice.extract(&frame.graph, &[tensor]), captured)
+    })?;
+    let Some(captured) = captured else { bail!("a shape depends on a value that changes inside a subgraph") };
+    if let Some(node) = graph.nodes.iter().find(|node| node.kind.has_side_effect()) {
+        return Err(Error::new(NEEDS_RUN).at(&node.origin));
+    }
+    let inner = recorder::with(|recorder| recorder.frames.split_off(depth))?;
+    let value = attempt(|| replay(&graph, &captured, &mut |_, _| None)[0].value());
+    recorder::with(|recorder| recorder.frames.extend(inner))?;
+    value?
 }
 
 fn in_frame<T>(depth: usize, work: impl FnOnce(&mut Frame) -> T) -> Result<T> {
@@ -68,18 +106,18 @@ fn ask_evaluator(tensor: TensorId) -> Result<TensorData> {
     value
 }
 
-/// Computes a tensor, and keeps all that leads to it for the next.
-fn interpret(depth: usize, tensor: TensorId) -> Result<TensorData> {
-    let slice = in_frame(depth, |it| BackwardSlice::new(&it.graph, tensor, |id| it.known.contains_key(&id)))?;
+/// Computes a tensor of the main graph, and keeps all that leads to it for the next.
+fn interpret(tensor: TensorId) -> Result<TensorData> {
+    let slice = in_frame(0, |main| BackwardSlice::new(&main.graph, tensor, |id| main.known.contains_key(&id)))?;
     let values = recorder::with(|recorder| recorder.settings.values.clone())?.unwrap_or_default();
-    for id in slice.inputs {
-        if !in_frame(depth, |frame| frame.known.contains_key(&id))? {
-            let data = if depth == 0 { given(id, &values)? } else { captured(depth, id)? };
-            in_frame(depth, |frame| frame.known.insert(id, data))?;
+    in_frame(0, |Frame { graph, known, .. }| {
+        for Port { name, tensor } in graph.inputs.iter().filter(|port| slice.inputs.contains(&port.tensor)) {
+            known.insert(*tensor, values.inputs.get(name).ok_or_else(|| Error::needs_input(name))?.clone());
         }
-    }
+        Result::<_>::Ok(())
+    })??;
     for position in slice.nodes {
-        let (node, operands) = in_frame(depth, |Frame { graph, known, .. }| {
+        let (node, operands) = in_frame(0, |Frame { graph, known, .. }| {
             let node = graph.nodes[position].clone();
             let operands: Vec<_> = node.inputs.iter().map(|input| known[input].clone()).collect();
             (node, operands)
@@ -90,24 +128,9 @@ fn interpret(depth: usize, tensor: TensorId) -> Result<TensorData> {
             Kind::Primitive(primitive) => vec![primitive.evaluate(&operands).map_err(|error| error.at(&node.origin))?],
             _ => run(&node, &operands, &values)?,
         };
-        in_frame(depth, |frame| frame.known.extend(node.outputs.into_iter().zip(results)))?;
+        in_frame(0, |frame| frame.known.extend(node.outputs.into_iter().zip(results)))?;
     }
-    in_frame(depth, |frame| frame.known[&tensor].clone())
-}
-
-/// The value of a main graph's input.
-fn given(input: TensorId, values: &Values) -> Result<TensorData> {
-    let port = in_frame(0, |main| main.graph.inputs.iter().find(|port| port.tensor == input).cloned())?;
-    let name = port.map(|port| port.name).unwrap_or_default();
-    values.inputs.get(&name).cloned().ok_or_else(|| Error::needs_input(&name))
-}
-
-/// The value of a subgraph's input, which is known only if it stands for a tensor outside.
-fn captured(depth: usize, input: TensorId) -> Result<TensorData> {
-    match in_frame(depth, |frame| frame.outer(input))? {
-        Some(tensor) => tensor.value(),
-        None => bail!("a shape depends on a value that changes inside a subgraph"),
-    }
+    in_frame(0, |frame| frame.known[&tensor].clone())
 }
 
 /// The outputs of an op or of control flow, which is lowered and run like any graph.
@@ -136,9 +159,8 @@ pub fn check_needs_no_host(graph: &Graph) -> Result<()> {
         kind => matches!(kind, Kind::Mode | Kind::Gradient),
     };
     match nodes.find(needs_whole_run) {
-        Some(node) => {
-            Err(Error::new("its result decides a shape, but isn't known until the graph runs").at(&node.origin))
-        }
+        Some(node) => Err(Error::new(NEEDS_RUN).at(&node.origin)),
+
         None => Ok(()),
     }
 }

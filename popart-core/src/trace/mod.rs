@@ -27,7 +27,7 @@ pub use apply::{asserted, constant, gradient, primitive, record, training};
 pub use builder::Builder;
 pub use call::{apply, call};
 pub use control::{Subgraph, cond, repeat, while_loop};
-pub use evaluate::{Evaluator, check_needs_no_host, with_evaluator};
+pub use evaluate::{Evaluator, Guess, check_needs_no_host, with_evaluator};
 pub use excess_precision::unrounded;
 pub use graphs::{
     add_metadata, input, layer_kernels, local, omits_names, open_graph, output, recorded_between, replicas,

@@ -67,8 +67,8 @@ pub struct Marks {
     pub recompute: Option<u32>,
     /// Whether earlier ops have checked its indices, or that the other replicas are there, so that it can't fail.
     pub in_range: bool,
-    /// Whether it is a constant that a file has computed from shapes. What follows from it is left to the run, so that one
-    /// program can serve many lengths.
+    /// Whether a file has computed it from shapes. What follows from such a constant is left to the run, so that one program
+    /// can serve many lengths.
     pub from_shapes: bool,
     /// Whether it belongs to a backward pass.
     pub backward: bool,

@@ -37,7 +37,9 @@ fn decoder() -> Message {
         node("keys = Transpose(present)"),
         node("scores = MatMul(query, keys)"),
         node("places = Range(zero, total, one)"),
-        node("is_seen = GreaterOrEqual(places, first)"),
+        node("doubled = Add(places, places)"),
+        node("twice_first = Add(first, first)"),
+        node("is_seen = GreaterOrEqual(doubled, twice_first)"),
         node("masked = Where(is_seen, scores, hidden)"),
         node("weights = Softmax(masked)"),
         node("y = MatMul(weights, present)"),
@@ -120,23 +122,33 @@ fn a_length_that_a_file_singles_out_keeps_its_own_result() -> Result<()> {
             (77 - (n & 64)).div_ceil(7)
         }),
         (&["gap = Sub(n, special)", "ratio = Sign(gap)", "k = Abs(ratio)"], |n| usize::from(n != 77)),
+        (&["k = Mod(many, n)"], |n| 120 % n),
+        (&["k = Div(many, n)"], |n| 120 / n),
+        (
+            &["left = Sub(far, n)", "end = Unsqueeze(left, zero)", "part = Slice(x, start, end)", "k = Size(part)"],
+            |n| n.min(350 - n).saturating_sub(170),
+        ),
         (&["k = Mul(n, n)"], |n| n * n),
         (&["is = Equal(n, special)", "k = Where(is, seven, n)"], |n| if n == 77 { 7 } else { n }),
     ];
     for (nodes, expected) in cases {
         let nodes = [&["n = Size(x)"], nodes, &["y = Add(x, k)"]].concat();
-        let stored = [tensor("seven", arr0(7i64)), tensor("special", arr0(77i64)), tensor("bit", arr0(64i64))];
+        let numbers = [("seven", 7i64), ("special", 77), ("bit", 64), ("many", 120), ("far", 350)];
+        let lists = [("zero", 0i64), ("start", 170)].map(|(name, number)| tensor(name, array![number]));
+        let stored = numbers.map(|(name, number)| tensor(name, arr0(number))).into_iter().chain(lists);
         let file =
             model(stored.into_iter().fold(graph(&["x"], nodes.iter().map(|it| node(it)), &["y"]), Message::holding));
         let rising = (2..300).collect::<Vec<_>>();
-        for lengths in [rising.clone(), rising.iter().map(|step| step * 77 % 299).collect()] {
+        let (falling, scattered) = (rising.iter().rev().copied(), rising.iter().map(|step| 1 + step * 77 % 299));
+        let orders = [rising.clone(), falling.collect(), scattered.collect(), vec![2, 3, 4, 10, 7, 11, 12, 13, 9]];
+        for lengths in orders {
             let (mut session, compiles) = counted(&file, None)?;
             for n in lengths {
                 let x = Array1::from_iter(0..n as i64);
                 assert_eq!(session.call::<Array1<i64>>(&x)?, x + expected(n) as i64, "{nodes:?} at {n}");
             }
             // Looking for a range in vain costs a few compiles at most.
-            assert!(compiles() < if nodes[1].contains("Add") { 20 } else { 335 }, "{nodes:?}: {}", compiles());
+            assert!(compiles() < if nodes[1].contains("Add") { 30 } else { 335 }, "{nodes:?}: {}", compiles());
         }
     }
     Ok(())

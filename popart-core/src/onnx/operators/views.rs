@@ -46,9 +46,11 @@ operators! {
         ensure!(num_outputs.is_none_or(|given| given == count), "`num_outputs` isn't its {count} outputs");
         cut(x, axis, split, count)?
     };
-    Slice 1 (x) [starts: Vec<i64>, ends: Vec<i64>, axes: Option<Vec<i64>>] => slice_of(x, &starts, &ends, axes, None)?;
-    Slice 10 (x, starts: Vec<i64>, ends: Vec<i64>, axes: Option<Vec<i64>>, steps: Option<Vec<i64>>) => {
-        slice_of(x, &starts, &ends, axes, steps)?
+    Slice 1 (node: Node, x) [starts: Vec<i64>, ends: Vec<i64>, axes: Option<Vec<i64>>] => {
+        slice_of(node, x, &starts, &ends, axes, None)?
+    };
+    Slice 10 (node: Node, x, starts: Vec<i64>, ends: Vec<i64>, axes: Option<Vec<i64>>, steps: Option<Vec<i64>>) => {
+        slice_of(node, x, &starts, &ends, axes, steps)?
     };
 
     Pad 1 (x) [paddings: Vec<i64>, mode: String = "constant".into(), value: f64 = 0.0] => {
@@ -115,6 +117,7 @@ fn cut(x: Tensor, axis: i64, lengths: Option<Vec<usize>>, count: usize) -> Resul
 }
 
 pub fn slice_of(
+    node: Node<'_>,
     x: Tensor,
     starts: &[i64],
     ends: &[i64],
@@ -129,7 +132,10 @@ pub fn slice_of(
     Ok(strided_slice(x, |axis, length| {
         let at = axes.iter().position(|other| *other == axis)?;
         // Unlike Python's, a start before the first element is that element, even going backwards.
-        Some(range(length, Some(starts[at].max(-(length as i64))), Some(ends[at]), steps[at]))
+        let (start, end) = (Some(starts[at].max(-(length as i64))), Some(ends[at]));
+        // What lies between two clamped bounds can grow and shrink again, so a range of lengths must watch each.
+        node.note_lengths([range(length, start, None, steps[at]).length, range(length, None, end, steps[at]).length]);
+        Some(range(length, start, end, steps[at]))
     }))
 }
 

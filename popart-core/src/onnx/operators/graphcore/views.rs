@@ -8,8 +8,8 @@ operators! {
     // The device chooses every layout itself.
     TensorRemap 1 (x) [remap_type: u8 = 0] => x;
     Reshape 1 (x) [shape: Vec<i64>] => reshape_copying_zeros(x, shape)?;
-    Slice 1 (x) [starts: Vec<i64>, ends: Vec<i64>, axes: Option<Vec<i64>>] => {
-        slice_of(x, &starts, &ends, axes.filter(|axes| !axes.is_empty()), None)?
+    Slice 1 (node: Node, x) [starts: Vec<i64>, ends: Vec<i64>, axes: Option<Vec<i64>>] => {
+        slice_of(node, x, &starts, &ends, axes.filter(|axes| !axes.is_empty()), None)?
     };
     Reverse 1 (x) [dimensions: Vec<i64>] => flipped(x, &distinct_axes(x, Some(&dimensions))?);
     Subsample 1 (x) [strides: Vec<u32>] => {
