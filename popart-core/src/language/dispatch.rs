@@ -7,6 +7,7 @@ use std::cell::OnceCell;
 use std::ops::{self, Add, Range};
 
 use super::subscript::{Bound, IntoSubscript, Subscript, subscript, update};
+use super::thresholds::{Integers, note};
 use crate::declaration::falls_back;
 use crate::ir::Tensor;
 use crate::trace;
@@ -14,7 +15,8 @@ use crate::types::DataType;
 
 falls_back! {
     ['a, L: ?Sized, R: ?Sized] Compared<'a, L, R> => ComparedToTensor<'a, L, R>, |it| &it.0;
-    ['a, L: ?Sized, R: ?Sized] ComparedToTensor<'a, L, R> => ComparedOnHost<'a, L, R>, |it| &it.0;
+    ['a, L: ?Sized, R: ?Sized] ComparedToTensor<'a, L, R> => ComparedIntegers<'a, L, R>, |it| &it.0;
+    ['a, L: ?Sized, R: ?Sized] ComparedIntegers<'a, L, R> => ComparedOnHost<'a, L, R>, |it| &it.0;
     [T] ByRef<'_, T> => Host, |_| &Host;
     [T] ByValue<T> => Unchanged<T>, |it| &it.0;
 }
@@ -22,7 +24,9 @@ falls_back! {
 /// The operands of a comparison.
 pub struct Compared<'a, L: ?Sized, R: ?Sized>(ComparedToTensor<'a, L, R>);
 
-pub struct ComparedToTensor<'a, L: ?Sized, R: ?Sized>(ComparedOnHost<'a, L, R>);
+pub struct ComparedToTensor<'a, L: ?Sized, R: ?Sized>(ComparedIntegers<'a, L, R>);
+
+pub struct ComparedIntegers<'a, L: ?Sized, R: ?Sized>(ComparedOnHost<'a, L, R>);
 
 pub struct ComparedOnHost<'a, L: ?Sized, R: ?Sized> {
     left: &'a L,
@@ -32,7 +36,7 @@ pub struct ComparedOnHost<'a, L: ?Sized, R: ?Sized> {
 impl<'a, L: ?Sized, R: ?Sized> Compared<'a, L, R> {
     /// Borrows them, as Rust's comparisons do.
     pub fn of(left: &'a L, right: &'a R) -> Self {
-        Self(ComparedToTensor(ComparedOnHost { left, right }))
+        Self(ComparedToTensor(ComparedIntegers(ComparedOnHost { left, right })))
     }
 }
 
@@ -51,6 +55,14 @@ macro_rules! comparisons {
         comparisons!(@ R, Compared<'_, &Tensor, R>: $($name $operator)*);
         comparisons!(@ L, ComparedToTensor<'_, L, Tensor>: $($name $operator)*);
         comparisons!(@ L, ComparedToTensor<'_, L, &Tensor>: $($name $operator)*);
+
+        impl<T: Integers + PartialOrd + ?Sized> ComparedIntegers<'_, T, T> {$(
+            #[track_caller]
+            pub fn $name(&self) -> bool {
+                note(&[self.left, self.right], self.left.partial_cmp(self.right));
+                self.0.$name()
+            }
+        )*}
 
         impl<L: ?Sized, R: ?Sized> ComparedOnHost<'_, L, R> {$(
             pub fn $name(&self) -> bool
@@ -83,6 +95,8 @@ impl Host {
 
     pub fn name(&self, _: &str) {}
 
+    pub fn note(&self) {}
+
     pub fn kind(&self) -> Self {
         Self
     }
@@ -113,6 +127,14 @@ impl ByRef<'_, Tensor> {
     /// What carries out `as f32`.
     pub fn kind(&self) -> TensorCast {
         TensorCast(*self.0)
+    }
+}
+
+impl<T: Integers> ByRef<'_, T> {
+    /// Reports what a condition names, as a threshold.
+    #[track_caller]
+    pub fn note(&self) {
+        note(&[self.0], None);
     }
 }
 

@@ -7,7 +7,7 @@ use ndarray::{ArrayBase, Data};
 use crate::declaration::Argument;
 use crate::ir::{Init, Slot, Tensor, Tensors, VariableKind};
 use crate::shape::{Dim, Ruling, Shape, Value};
-use crate::trace::{self, Dimension, TensorSpec, or_fail};
+use crate::trace::{self, Dimension, Rest, TensorSpec, or_fail};
 use crate::types::{DataType, Element, Error, Marks, TensorData, TensorInfo};
 
 /// `var`
@@ -105,13 +105,21 @@ pub fn integers(lengths: impl Argument<Vec<i64>>) -> Vec<i64> {
 
 /// An input of `name::model()`.
 pub fn model_input(name: &str, declared: Shape, is_optional: bool) -> TensorSpec {
+    TensorSpec::new(name, declared.data_type(), declared.rank().map(|_| dimensions(declared)), is_optional)
+}
+
+/// The same input, whose shape is `[before, ..name, after]`.
+pub fn with_rest(input: TensorSpec, before: Shape, name: &str, after: Shape) -> TensorSpec {
+    TensorSpec { rest: Some(Rest { before: dimensions(before), name: name.into(), after: dimensions(after) }), ..input }
+}
+
+fn dimensions(declared: Shape) -> Vec<Dimension> {
     let dimension = |dim: &Dim| match *dim {
         Dim::Known(length) => Dimension::Fixed(length),
         Dim::Named(name) => Dimension::Open(name.into()),
         Dim::Unknown => Dimension::Open(String::new()),
     };
-    let shape = declared.rank().map(|_| declared.dims().iter().map(dimension).collect());
-    TensorSpec::new(name, declared.data_type(), shape, is_optional)
+    declared.dims().iter().map(dimension).collect()
 }
 
 /// What a variable whose elements are `E`s can start as.

@@ -2,12 +2,12 @@
 
 mod dispatch;
 mod function;
-mod literals;
 pub mod shape_check;
 mod subscript;
+mod thresholds;
 
 pub use dispatch::{ByRef, ByValue, Compared, Storable, Subscriptable, host_condition};
 pub use function::*;
-pub use literals::compares_with;
-pub(crate) use literals::noting_literals;
 pub use subscript::{Stride, Subscript, subscript, update};
+pub use thresholds::compares_with;
+pub(crate) use thresholds::{Outcomes, Thresholds};

@@ -87,10 +87,10 @@ fn one_way<const N: usize>(
     let lift = |x| reshape_axes(x, 0, 0, &[1]);
     let biases = joined(biases.map(|bias| bias.unwrap_or_else(|| filled(&x.info().with_shape([rows]), 0.0))), 0);
     let layer = Recurrent { x, w_ih: lift(w_ih), hidden, lengths, reverse };
-    let (all, last) = layer.run(first.map(|part| part.map(lift)), |x, first, lengths| {
+    let (all, last) = layer.run(&first.map(|part| part.map(lift)), |x, first, lengths| {
         Recurrence { cell, onnx_order: false, reverse }.apply((x, lift(w_hh), lift(biases), first, lengths))
     });
-    (squeezed(all, &[2]), last.map(|part| squeezed(part, &[0])))
+    (squeezed(all, &[2]), std::array::from_fn(|part| squeezed(picked(last, 0, part), &[0])))
 }
 
 /// What comes before and after the loop, in a layer of one direction or two.
@@ -106,33 +106,32 @@ pub(crate) struct Recurrent {
 }
 
 impl Recurrent {
-    /// Each step's `h` as `[time, batch, directions, hidden]`, and the last state, whose parts are shaped as those of the
-    /// first are: `[directions, batch, hidden]`.
+    /// Each step's `h` as `[time, batch, directions, hidden]`, and the last state, as `[parts, directions, batch, hidden]`.
     ///
     /// `recur(x, first, lengths)` gives what a [`Recurrence`] does for those operands.
-    pub(crate) fn run<const N: usize>(
+    pub(crate) fn run(
         &self,
-        first: [Option<Tensor>; N],
+        first: &[Option<Tensor>],
         recur: impl FnOnce(Tensor, Tensor, Option<Tensor>) -> Tensor,
-    ) -> (Tensor, [Tensor; N]) {
+    ) -> (Tensor, Tensor) {
         let ([time, batch], [directions, width]) =
             ([0, 1].map(|at| self.x.dim(at)), [0, 1].map(|at| self.w_ih.dim(at)));
         let message = "one of the lengths is negative, or beyond the input's time steps";
         let lengths = self.lengths.map(|lengths| lengths_within(lengths, time, message));
         let zeros = || filled(&self.x.info().with_shape([directions, batch, self.hidden]), 0.0);
-        let first = joined(first.map(|part| part.unwrap_or_else(zeros)), 0);
+        let first = joined(first.iter().map(|part| part.unwrap_or_else(zeros)), 0);
         // One product serves every step of every direction.
         let x = projected(self.x, reshape_axes(self.w_ih, 0, 2, &[directions * width]), None);
         let states = recur(reshape_axes(x, 2, 1, &[directions, width]), first, lengths);
 
         let end = |direction| {
             let step = if self.reverse || direction > 0 { 0 } else { time - 1 };
-            reshaped(sliced(sliced(states, 1, step, 1), 3, direction, 1), &[N, 1, batch, self.hidden])
+            reshaped(sliced(sliced(states, 1, step, 1), 3, direction, 1), &[first.dim(0), 1, batch, self.hidden])
         };
         let last = if time == 0 { first } else { concatenate(&Vec::from_iter((0..directions).map(end)), 1) };
         let all = picked(states, 0, 0);
         let all = lengths.map_or(all, |lengths| select(reshape_axes(within(lengths, time), 2, 0, &[1]), all, 0));
-        (all, std::array::from_fn(|part| picked(last, 0, part)))
+        (all, last)
     }
 }
 

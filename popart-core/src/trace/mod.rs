@@ -34,6 +34,7 @@ pub use graphs::{
     set_shape_arithmetic, trace,
 };
 pub use infer::{expand, expansion};
+pub(crate) use model::Rest;
 pub use model::{Dimension, Model, TensorSpec};
 pub use op::{Expand, Grad, Infer, Lower, Op};
 pub use recorder::{Evaluation, Expansion, LayerKernels, MAX_DEPTH, Settings};

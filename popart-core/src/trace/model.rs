@@ -33,6 +33,15 @@ pub struct TensorSpec {
     pub shape: Option<Vec<Dimension>>,
     /// Whether it can be left out.
     pub is_optional: bool,
+    pub(crate) rest: Option<Rest>,
+}
+
+/// A shape of any rank: `[before, ..name, after]`. The name may be empty.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Rest {
+    pub before: Vec<Dimension>,
+    pub name: String,
+    pub after: Vec<Dimension>,
 }
 
 /// A dimension of a [`TensorSpec`].
@@ -48,7 +57,18 @@ pub enum Dimension {
 impl TensorSpec {
     #[doc(hidden)]
     pub fn new(name: &str, data_type: Option<DataType>, shape: Option<Vec<Dimension>>, is_optional: bool) -> Self {
-        Self { name: name.into(), data_type, shape, is_optional }
+        Self { name: name.into(), data_type, shape, is_optional, rest: None }
+    }
+
+    /// Its dimensions when it has this shape. Those of a `..lead` are `lead_0`, `lead_1` and so on.
+    pub(crate) fn dimensions(&self, given: &[usize]) -> Vec<Dimension> {
+        let Some(Rest { before, name, after }) = &self.rest else { return self.shape.clone().unwrap_or_default() };
+        let middle = given.get(before.len()..given.len().saturating_sub(after.len())).unwrap_or_default();
+        let dimension = |(at, &length)| match name.is_empty() {
+            true => Dimension::Fixed(length),
+            false => Dimension::Open(format!("{name}_{at}")),
+        };
+        [&before[..], &Vec::from_iter(middle.iter().enumerate().map(dimension)), after].concat()
     }
 
     /// Its type and shape, if nothing about them is open.

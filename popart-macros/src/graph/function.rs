@@ -9,7 +9,7 @@ use syn::{
     Block, Expr, FnArg, GenericParam, Generics, ItemFn, Pat, Result, ReturnType, Stmt, WherePredicate, parse_quote,
 };
 
-use super::{forms, literals};
+use super::{forms, thresholds};
 use crate::paths::local;
 use crate::syntax::names;
 use crate::syntax::signature::{self, Parameter, Role, Signature};
@@ -118,7 +118,7 @@ impl Function {
             let statements = &block.stmts;
             (TokenStream::new(), quote!(#(#statements)*))
         };
-        let literals = Vec::from_iter(literals::compared_in(&self.item.block));
+        let literals = Vec::from_iter(thresholds::literals(&self.item.block));
         let noted = (!literals.is_empty() && sig.constness.is_none())
             .then(|| quote!(__popart::compares_with(&[#(#literals),*]);));
         quote! {

@@ -7,9 +7,9 @@
 mod body;
 mod forms;
 mod function;
-mod literals;
 mod lookup;
 mod shape_check;
+mod thresholds;
 mod twin;
 
 use proc_macro2::{TokenStream, TokenTree};

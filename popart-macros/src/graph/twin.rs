@@ -8,7 +8,7 @@ use syn::{Expr, GenericParam, PatType, ReturnType, parse_quote};
 use super::function::{Context, Function, host_value};
 use crate::paths::local;
 use crate::syntax::signature::{self, Parameter, Signature};
-use crate::syntax::types::{self, Type};
+use crate::syntax::types::{self, Dimension, TensorType, Type};
 use crate::syntax::{names, values};
 
 /// The type, and its implementations.
@@ -162,8 +162,7 @@ impl Model {
     fn list(&mut self, function: &Function, name: &str, ty: &Type, is_optional: bool) -> Option<()> {
         match ty {
             Type::Tensor(tensor) => {
-                let shape = signature::declared(tensor, None, &|expr, role| meaning(function, expr, role));
-                self.inputs.push(quote!(__popart::model_input(#name, #shape, #is_optional)));
+                self.inputs.push(input(function, name, tensor, is_optional));
                 Some(())
             }
             Type::Optional(inner) if matches!(**inner, Type::Tensor(_)) => self.list(function, name, inner, true),
@@ -174,6 +173,26 @@ impl Model {
             _ => None,
         }
     }
+}
+
+/// The `TensorSpec` of an input.
+fn input(function: &Function, name: &str, tensor: &TensorType, is_optional: bool) -> TokenStream {
+    let declared = |dims: &[Dimension]| {
+        let part = TensorType { element: tensor.element.clone(), dims: dims.to_vec() };
+        signature::declared(&part, None, &|expr, role| meaning(function, expr, role))
+    };
+    let shape = declared(&tensor.dims);
+    let input = quote!(__popart::model_input(#name, #shape, #is_optional));
+    let rest = tensor.dims.iter().enumerate().find_map(|(at, dim)| match dim {
+        Dimension::Rest(None) => Some((at, String::new())),
+        Dimension::Rest(Some(expr)) => {
+            names::of_expr(expr).filter(|name| function.signature.binds(name)).map(|name| (at, names::text(name)))
+        }
+        _ => None,
+    });
+    let Some((at, rest)) = rest else { return input };
+    let (before, after) = (declared(&tensor.dims[..at]), declared(&tensor.dims[at + 1..]));
+    quote!(__popart::with_rest(#input, #before, #rest, #after))
 }
 
 /// What is known of an expression in a tensor type before there are any tensors.

@@ -31,6 +31,7 @@ pub struct TensorType {
     pub dims: Vec<Dimension>,
 }
 
+#[derive(Clone)]
 pub enum Dimension {
     /// `_`
     Any,

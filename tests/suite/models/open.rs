@@ -10,6 +10,7 @@ use popart::{Arrays, Dimension, Model, Result, TensorData, onnx};
 
 use super::assert_close;
 use super::message::{fields, graph, hollow, model, node, tensor};
+use super::recurrent::{LAYERS, NAMES, layer};
 use crate::common::assert_fails;
 
 /// A model's export, for samples of some sizes. Sizes are those of the named dimensions, in the order that they first come.
@@ -85,6 +86,14 @@ impl Export {
             assert!(self.run(&inputs)?.iter().all(Result::is_err), "{} takes {sizes:?}", self.folder.display());
             self.save(&format!("refused{sizes:?}"), inputs, Vec::new())?;
         }
+        Ok(self)
+    }
+
+    /// The file refuses these sizes, which the model takes.
+    fn stops_short_of(self, sizes: &[usize]) -> Result<Self> {
+        let inputs = inputs(&self.model, sizes)?;
+        assert!(matches!(self.run(&inputs)?, [Ok(_), Err(_)]), "{} at {sizes:?}", self.folder.display());
+        self.save(&format!("refused{sizes:?}"), inputs, Vec::new())?;
         Ok(self)
     }
 
@@ -323,9 +332,11 @@ graph! {
 
 #[test]
 fn numbers_and_tables_that_follow_a_length() -> Result<()> {
-    for (name, model) in [("numbers", numbers::model()), ("tables", tables::model())] {
+    // The second has a mask from the host, of `n * n` elements.
+    for (name, model, limits) in [("numbers", numbers::model(), 0), ("tables", tables::model(), 2)] {
         let export = Export::new(name, model, &[3, 3])?;
-        assert_eq!(export.notes, "");
+        let notes = &export.notes;
+        assert_eq!([notes.lines().count(), notes.matches("too large to check").count()], [limits; 2], "{notes}");
         export.agrees(&[&[1, 1], &[2, 1], &[1, 2], &[5, 19], &[2, 41], &[1, 80]])?;
     }
     Ok(())
@@ -396,6 +407,143 @@ fn code_that_fixes_a_dimension_leaves_the_others_open_and_is_blamed() -> Result<
         .declares("f32[2, 3] -> f32[2, 3]")
         .blames("rows", "rows == columns");
     Ok(())
+}
+
+const SIDE: usize = 517;
+const ODD: usize = 1717;
+const BUCKETS: [usize; 2] = [1719, 1931];
+
+graph! {
+    fn both_large(x: f32[h, w]) -> Tensor {
+        if h > 512 && w > 512 { -x } else { x }
+    }
+
+    fn short_side(x: f32[h, w]) -> Tensor {
+        x * if is_large(h.min(w)) { 2 } else { 3 }
+    }
+
+    fn both_equal(x: f32[h, w]) -> Tensor {
+        if h == 224 && w == 224 { -x } else { x }
+    }
+
+    fn one_by_one(x: f32[h, w], limits: Vec<usize>) -> Tensor {
+        if h == limits[0] && w == limits[1] { -x } else { x }
+    }
+
+    fn pair(x: f32[h, w]) -> Tensor {
+        match (h, w) {
+            (8..16, SIDE) => -x,
+            _ => x,
+        }
+    }
+
+    fn all_three(x: f32[batch, h, w]) -> Tensor {
+        if batch == 9 && h == 224 && w > SIDE { -x } else { x }
+    }
+
+    fn named(x: f32[n], way: usize, limit: usize) -> Tensor {
+        let limits = [limit + 20, limit + 40];
+        let is_special = match way {
+            0 => n == ODD,
+            1 => n == limit,
+            2 => n == 2 * limit + 9,
+            3 => limits.iter().any(|&it| it == n),
+            4 => matches!(n, ODD),
+            5 => match n {
+                ODD => true,
+                _ => n == usize::MAX,
+            },
+            6 => 3 * n + 7 == 3 * limit + 1000,
+            _ if BUCKETS.contains(&n) => true,
+            _ => false,
+        };
+        if is_special { -x } else { x }
+    }
+}
+
+fn is_large(side: usize) -> bool {
+    side > SIDE
+}
+
+#[test]
+fn a_condition_on_several_dimensions_fixes_one() -> Result<()> {
+    let models = [
+        both_large::model(),
+        short_side::model(),
+        both_equal::model(),
+        one_by_one::model(vec![333, 719]),
+        pair::model(),
+    ];
+    for model in models {
+        let export = Export::new(model.name(), model.clone(), &[4, 5])?.declares("f32[h, 5] -> f32[h, 5]");
+        assert!(export.notes.contains("fixes `w` at 5"), "{}", export.notes);
+    }
+    Export::new("all_three", all_three::model(), &[1, 4, 5])?
+        .declares("f32[batch, h, 5] -> f32[batch, h, 5]")
+        .blames("w", "batch == 9");
+    Ok(())
+}
+
+#[test]
+fn a_threshold_need_not_be_a_literal() -> Result<()> {
+    for way in 0..8 {
+        Export::new(&format!("named_{way}"), named::model(way, 1333), &[5])?
+            .declares("f32[5] -> f32[5]")
+            .blames("n", "if is_special");
+    }
+    Ok(())
+}
+
+graph! {
+    fn windowed(x: f32[n]) -> Tensor {
+        let row = |at: usize| if at < 100_000 { 1.0 } else { 0.0 };
+        x * sum(constant(Array2::<f64>::from_shape_fn((n, 32), |(at, _)| row(at))), axis = 1) as f32
+    }
+
+    fn numbered(x: f32[h, w]) -> Tensor {
+        x + reshape(arange(h * w), [h, w]) as f32
+    }
+
+    fn average(x: f32[batch, n]) -> Tensor {
+        mean(x, axis = 1)
+    }
+
+    fn leading(x: f32[..lead, n], y: f32[..lead], z: f32[.., n]) -> Tensor {
+        x * y[..., None] + sum(z, axis = 0) / n
+    }
+}
+
+#[test]
+fn a_file_refuses_the_sizes_that_could_not_be_checked() -> Result<()> {
+    let export = Export::new("windowed", windowed::model(), &[3])?.agrees(&[&[700]])?.stops_short_of(&[100_001])?;
+    assert!(export.notes.contains("n must be at most 65536"), "{}", export.notes);
+    let export = Export::new("numbered", numbered::model(), &[3, 3])?.agrees(&[&[70, 9]])?;
+    assert!(export.notes.contains("h * w must be at most"), "{}", export.notes);
+    Ok(())
+}
+
+#[test]
+fn a_file_refuses_the_mean_of_nothing() -> Result<()> {
+    Export::new("average", average::model(), &[2, 3])?
+        .declares("f32[batch, n] -> f32[batch]")
+        .agrees(&[&[5, 1]])?
+        .stops_short_of(&[2, 0])
+        .map(drop)
+}
+
+#[test]
+fn leading_dimensions_stay_open_if_they_have_a_name() -> Result<()> {
+    let info = |shape: &[usize]| TensorInfo::new(DataType::F32, shape);
+    let mut session = InferenceSession::new(leading::model(), &Device::cpu())?;
+    let loaded = onnx::from_bytes(&session.model_proto(&[info(&[1, 2, 3]), info(&[1, 2]), info(&[4, 3])])?)?;
+    let declared = Vec::from_iter(loaded.inputs().iter().map(ToString::to_string));
+    assert_eq!(declared, ["f32[lead_0, lead_1, n]", "f32[lead_0, lead_1]", "f32[4, n]"]);
+    let ramp = |shape: &[usize]| {
+        TensorData::from_slice(shape, &Vec::from_iter((0..shape.iter().product()).map(|at: usize| at as f32)))
+    };
+    let inputs = [ramp(&[3, 5, 2])?, ramp(&[3, 5])?, ramp(&[4, 2])?];
+    let found: Vec<TensorData> = InferenceSession::new(loaded, &Device::cpu())?.call(&inputs[..])?;
+    assert_close("leading", &found, &session.call::<Vec<TensorData>>(&inputs[..])?, 1e-6)
 }
 
 #[test]
@@ -483,6 +631,13 @@ graph! {
         body(x = x) as "body"
     }
 
+    fn around_layer(x: f32[time, batch, 3], lengths: i64[batch], body: &Model, gates: usize, ways: usize) -> Vec<Tensor> {
+        let (rows, h) = (gates * 5, broadcast_to(weight(&[ways, 1, 5]) as "h", [ways, batch, 5]));
+        let (w, r, b) = (weight(&[ways, rows, 3]) as "w", weight(&[ways, rows, 5]) as "r", weight(&[ways, 2 * rows]) as "b");
+        let inputs = [x, w, r, b, minimum(lengths, time) as i32, h, -h];
+        body.call(&Vec::from_iter(NAMES.into_iter().zip(inputs).take(body.inputs().len())))
+    }
+
     fn positive(x: f32[n]) -> Tensor {
         x[greater(x, 0)]
     }
@@ -510,6 +665,7 @@ fn a_loaded_model_stays_open_inside_graph_code_and_trains() -> Result<()> {
     let body = loaded("inner_tagger", tagger::model(), &[2, 2])?;
     Export::new("around_tagger", around_tagger::model(&body), &[1, 1])?
         .declares("f32[time, batch, 3] -> f32[time, batch, 5]")
+        .has(&["LSTM"])
         .agrees(&[&[9, 2]])?;
 
     graph! {
@@ -529,6 +685,19 @@ fn a_loaded_model_stays_open_inside_graph_code_and_trains() -> Result<()> {
         ["ih.w", "hh.w", "b.w"].into_iter().map(|name| weights.get(name).cloned()).collect::<Result<Vec<_>>>()
     });
     assert_close("trained", &found?, &expected?, 1e-5)
+}
+
+#[test]
+fn a_loaded_recurrent_layer_is_one_node_again() -> Result<()> {
+    let directions = [("forward", 1), ("bidirectional", 2), ("reverse", 1)].into_iter().cycle();
+    for ((name, gates), (direction, ways)) in LAYERS.into_iter().zip(directions) {
+        let model = around_layer::model(&layer(name, direction, false)?, gates, ways);
+        let export = Export::new(&format!("around_{name}"), model, &[2, 2])?
+            .has(&[["RNN", "", "GRU", "LSTM"][gates - 1]])
+            .agrees(&[&[1, 1], &[6, 5]])?;
+        assert!(!export.summary.ops.contains_key("Loop"), "{:?}", export.summary.ops);
+    }
+    Ok(())
 }
 
 #[test]

@@ -7,8 +7,8 @@ use super::message::{graph, model, node};
 use super::*;
 use crate::common::devices;
 
-const NAMES: [&str; 7] = ["x", "w", "r", "b", "lengths", "h", "c"];
-const LAYERS: [(&str, usize); 5] = [("RNN", 1), ("Relu", 1), ("GRU", 3), ("linear", 3), ("LSTM", 4)];
+pub const NAMES: [&str; 7] = ["x", "w", "r", "b", "lengths", "h", "c"];
+pub const LAYERS: [(&str, usize); 5] = [("RNN", 1), ("Relu", 1), ("GRU", 3), ("linear", 3), ("LSTM", 4)];
 
 /// A layer's inputs, of which `lengths` start with the longest and then have the shortest.
 fn inputs(gates: usize, ways: usize, [time, batch, hidden]: [usize; 3]) -> Vec<TensorData> {
@@ -24,7 +24,7 @@ fn inputs(gates: usize, ways: usize, [time, batch, hidden]: [usize; 3]) -> Vec<T
     inputs
 }
 
-fn layer(name: &str, direction: &str, is_clipped: bool) -> Result<Model> {
+pub fn layer(name: &str, direction: &str, is_clipped: bool) -> Result<Model> {
     let (op, inputs, outputs) = match name {
         "LSTM" => (name, &NAMES[..], &["y", "last", "cell"][..]),
         "GRU" | "linear" => ("GRU", &NAMES[..6], &["y", "last"][..]),

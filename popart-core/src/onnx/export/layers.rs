@@ -1,10 +1,10 @@
 //! The nodes of each [`standard`](super::standard) form.
 
 use super::open::{Formula, Series};
-use super::standard::{Cell, Form};
+use super::standard::Form;
 use super::writer::{Site, Writer};
 use crate::ir::{Attributes, Kind, Node, OpCall};
-use crate::primitives::{Function, Primitive};
+use crate::primitives::{Cell, Function, Primitive};
 use crate::types::{DataType, Result, TensorData};
 
 impl Writer<'_> {
@@ -39,6 +39,7 @@ impl Writer<'_> {
             Form::Nearest => self.nearest(site),
             Form::Resize(attributes) => self.resize(site, attributes),
             Form::Recurrent { cell, reverse } => return self.recurrent(cell, reverse, &inputs, site),
+            Form::LoadedRecurrent { cell, reverse } => return self.loaded_recurrent(cell, reverse, &inputs, site),
         };
         Ok(vec![result?])
     }
@@ -102,14 +103,14 @@ impl Writer<'_> {
 
     /// The weights keep PyTorch's layout, so that they keep their names and train. Runtimes fold what rearranges them.
     fn recurrent(&mut self, cell: Cell, reverse: bool, inputs: &[&str], site: &Site<'_>) -> Result<Vec<String>> {
-        let (op, gates, biases, states) = match cell {
-            Cell::Rnn => ("RNN", &[0][..], 1, 1),
-            Cell::Gru => ("GRU", &[1, 0, 2][..], 2, 1),
-            Cell::Lstm => ("LSTM", &[0, 3, 1, 2][..], 1, 2),
+        let (gates, biases) = match cell {
+            Cell::Tanh | Cell::Relu => (&[0][..], 1),
+            Cell::Gru | Cell::GruResetFirst => (&[1, 0, 2][..], 2),
+            Cell::Lstm => (&[0, 3, 1, 2][..], 1),
         };
         let (hidden, none) = (site.operand(2).shape()[1], Attributes::new);
         let (biases, (first, lengths)) =
-            (&inputs[3..3 + biases], (&inputs[3 + biases..][..states], inputs[inputs.len() - 1]));
+            (&inputs[3..3 + biases], (&inputs[3 + biases..][..cell.parts()], inputs[inputs.len() - 1]));
         let rows: Vec<_> =
             gates.iter().flat_map(|gate| gate * hidden..(gate + 1) * hidden).map(|row| row as i64).collect();
         let order = self.constant(&TensorData::from_slice([1, rows.len()], &rows)?)?;
@@ -123,27 +124,53 @@ impl Writer<'_> {
             let halves = [reordered(self, biases[0])?, reordered(self, biases.get(1).unwrap_or(&""))?];
             operands[3] = self.op("Concat", &[&halves[0], &halves[1]], none().with("axis", &1))?;
         }
-        operands.push(if lengths.is_empty() { String::new() } else { self.cast(lengths, DataType::I32)? });
+        operands.push(lengths.into());
         for state in first {
             operands.push(if state.is_empty() { String::new() } else { self.on_axes("Unsqueeze", state, [0])? });
         }
-        let attributes = none()
+        let operands = Vec::from_iter(operands.iter().map(String::as_str));
+        let results = self.layer(cell, if reverse { "reverse" } else { "forward" }, hidden, &operands)?;
+        results.iter().zip([1, 0, 0]).map(|(result, axis)| self.on_axes("Squeeze", result, [axis])).collect()
+    }
+
+    fn loaded_recurrent(&mut self, cell: Cell, reverse: bool, inputs: &[&str], site: &Site<'_>) -> Result<Vec<String>> {
+        let [directions, hidden] = [0, 2].map(|axis| site.operand(2).shape()[axis]);
+        let direction = match (directions, reverse) {
+            (2, _) => "bidirectional",
+            (_, true) => "reverse",
+            _ => "forward",
+        };
+        let results = self.layer(cell, direction, hidden, &inputs[..5 + cell.parts()])?;
+        let parts = results[1..].iter().map(|part| self.on_axes("Unsqueeze", part, [0])).collect::<Result<Vec<_>>>()?;
+        let parts = Vec::from_iter(parts.iter().map(String::as_str));
+        Ok(vec![results[0].clone(), self.op("Concat", &parts, Attributes::new().with("axis", &0))?])
+    }
+
+    /// An `RNN`, a `GRU` or an `LSTM`, with ONNX's operands and results. The lengths may be of any type.
+    fn layer(&mut self, cell: Cell, direction: &str, hidden: usize, operands: &[&str]) -> Result<Vec<String>> {
+        let op = match cell {
+            Cell::Tanh | Cell::Relu => "RNN",
+            Cell::Gru | Cell::GruResetFirst => "GRU",
+            Cell::Lstm => "LSTM",
+        };
+        let directions = if direction == "bidirectional" { 2 } else { 1 };
+        let attributes = Attributes::new()
             .with("hidden_size", &hidden)
-            .with("direction", &reverse.then(|| "reverse".to_owned()))
+            .with("direction", &direction.to_owned())
+            .with("activations", &(cell == Cell::Relu).then(|| vec!["Relu".to_owned(); directions]))
             .with("linear_before_reset", &(cell == Cell::Gru).then_some(true));
-        let results =
-            self.node("", op, &Vec::from_iter(operands.iter().map(String::as_str)), 1 + states, &attributes)?;
-        let mut outputs = vec![self.on_axes("Squeeze", &results[0], [1])?];
-        for (last, first) in results[1..].iter().zip(first) {
-            let mut last = self.on_axes("Squeeze", last, [0])?;
+        let (lengths, first) = (operands[4], &operands[5..]);
+        let narrow = if lengths.is_empty() { String::new() } else { self.cast(lengths, DataType::I32)? };
+        let mut results =
+            self.node("", op, &[&operands[..4], &[&narrow], first].concat(), 1 + first.len(), &attributes)?;
+        for (last, first) in results[1..].iter_mut().zip(first) {
             // A sequence of no steps keeps its state, where onnxruntime gives zeros.
             if !first.is_empty() && !lengths.is_empty() {
                 let has_steps = self.cast(lengths, DataType::Bool)?;
                 let has_steps = self.on_axes("Unsqueeze", &has_steps, [1])?;
-                last = self.op("Where", &[&has_steps, &last, first], none())?;
+                *last = self.op("Where", &[&has_steps, last, first], Attributes::new())?;
             }
-            outputs.push(last);
         }
-        Ok(outputs)
+        Ok(results)
     }
 }

@@ -60,12 +60,17 @@ fn expansion(kind: &Kind, inputs: &[Tensor], is_fixed: bool) -> Option<Vec<Tenso
         _ => return None,
     };
     let operands: Vec<_> = inputs.iter().map(|input| input.info()).collect();
-    // Runtimes refuse some of their ops on empty tensors, which an open graph has only at some sizes.
-    let is_awkward = || operands.iter().any(|it| it.elements() == 0) || standard::reflects_twice(call, &operands);
-    if standard::form(call, &operands).is_some() && !(is_fixed && is_awkward()) {
+    let expected = call.schema.infer.and_then(|rule| rule(&call.attributes, &call.spread(operands.clone())).ok());
+    let has_elements = |infos: &[TensorInfo]| infos.iter().all(|it| it.elements() > 0);
+    let is_awkward = match is_fixed {
+        // Runtimes refuse some of their ops on empty tensors, which an open graph has only at some sizes.
+        true => !has_elements(&operands) || standard::reflects_twice(call, &operands),
+        // They differ on what an op makes out of nothing, such as a mean. This makes the file refuse those sizes.
+        false => !has_elements(&operands) && expected.iter().flatten().any(|it| it.elements() > 0),
+    };
+    if standard::form(call, &operands).is_some() && !is_awkward {
         return None;
     }
-    let expected = call.schema.infer.and_then(|rule| rule(&call.attributes, &call.spread(operands)).ok());
     Some(match with_offset(call).filter(|_| !is_fixed) {
         Some(call) => expand(&call, &[inputs, &[scalar(DataType::I64, 0.0)]].concat(), expected),
         None => expand(call, inputs, expected),

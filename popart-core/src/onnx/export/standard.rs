@@ -4,7 +4,7 @@ use crate::ir::{AttributeValue, Attributes, OpCall, Schema};
 use crate::ops::running_norm::RunningNorm;
 use crate::ops::windows::window;
 use crate::ops::{Interpolation, Pad, Relu, Resize};
-use crate::primitives::{Window, WindowAxis};
+use crate::primitives::{Cell, Window, WindowAxis};
 use crate::trace::Op;
 use crate::types::{DataType, Result, TensorInfo, ensure};
 
@@ -27,17 +27,16 @@ pub enum Form {
     },
     Nearest,
     Resize(Attributes),
+    /// A layer in PyTorch's layout.
     Recurrent {
         cell: Cell,
         reverse: bool,
     },
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Cell {
-    Rnn,
-    Gru,
-    Lstm,
+    /// One in ONNX's own, from a loaded file.
+    LoadedRecurrent {
+        cell: Cell,
+        reverse: bool,
+    },
 }
 
 /// The attribute that becomes an input in the file.
@@ -105,9 +104,10 @@ pub fn form(call: &OpCall, operands: &[TensorInfo]) -> Option<Form> {
             .filter(|mode: &String| ["edge", "reflect", "wrap"].contains(&&**mode))
             .map(|mode| Form::Pad { mode }),
         "Resize" => call.resize(rank),
-        "Rnn" => Some(Form::Recurrent { cell: Cell::Rnn, reverse: call.get("reverse")? }),
+        "Rnn" => Some(Form::Recurrent { cell: Cell::Tanh, reverse: call.get("reverse")? }),
         "Gru" => Some(Form::Recurrent { cell: Cell::Gru, reverse: call.get("reverse")? }),
         "Lstm" => Some(Form::Recurrent { cell: Cell::Lstm, reverse: call.get("reverse")? }),
+        "LoadedRecurrent" => Some(Form::LoadedRecurrent { cell: call.get("cell")?, reverse: call.get("reverse")? }),
         _ => None,
     }
 }
@@ -127,7 +127,9 @@ pub fn check_open(call: &OpCall, operands: &[Vec<TensorInfo>]) -> Result<()> {
     };
     match form(call, &operands[0]) {
         Some(Form::Plain("Conv" | "ConvTranspose", _)) => ensure!(stays(1, 2), "the size of its filters follows it"),
-        Some(Form::Recurrent { .. }) => ensure!(stays(2, 0), "the size of its state follows it"),
+        Some(Form::Recurrent { .. } | Form::LoadedRecurrent { .. }) => {
+            ensure!(stays(2, 0), "the size of its state follows it")
+        }
         _ => {
             ensure!(!operands.iter().all(|it| reflects_twice(call, it)), "runtimes can't reflect beyond the other end")
         }

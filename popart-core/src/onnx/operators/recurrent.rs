@@ -1,9 +1,12 @@
 //! Recurrent layers.
 
+use popart_macros::custom_op;
+
 use super::cells::{CustomRecurrence, Function};
 use super::prelude::*;
-use crate::ops::recurrence::{Recurrence, joined, picked};
+use crate::ops::recurrence::{Recurrence, joined, picked, unstacked};
 use crate::primitives::Cell;
+use crate::trace::Expand;
 
 /// Declares layers, each with the inputs and attributes that they all share.
 macro_rules! layers {
@@ -34,6 +37,35 @@ layers! {
 }
 
 choices!(Direction: Forward = "forward" | "foward", Reverse = "reverse", Both = "bidirectional");
+
+/// A layer with the usual activations, as one op, so that an export can write it as it was. It gives every step's hidden
+/// state, and the parts of the last state.
+#[custom_op(signature = <T: Float, I: Integer>(
+    x: T[time, batch, inputs], w: T[directions, rows, inputs], r: T[directions, rows, hidden], bias: Option<T[directions, _]>,
+    lengths: Option<I[batch]>, h: Option<T[directions, batch, hidden]>, c: Option<T[directions, batch, hidden]>,
+) -> (T[time, directions, batch, hidden], T[self.parts, directions, batch, hidden]))]
+struct LoadedRecurrent {
+    cell: Cell,
+    parts: usize,
+    reverse: bool,
+}
+
+impl Expand for LoadedRecurrent {
+    fn expand(&self, (x, w, r, bias, lengths, h, c): Self::Inputs) -> Self::Outputs {
+        let Self { cell, reverse, .. } = *self;
+        let layer = Recurrent { x, w_ih: w, hidden: r.dim(2), lengths, reverse };
+        let (all, last) = layer.run(&[h, c][..cell.parts()], |x, first, lengths| {
+            Recurrence { cell, onnx_order: true, reverse }.apply((x, r, halves(bias, r), first, lengths))
+        });
+        (swapped(all, 1, 2), last)
+    }
+}
+
+/// The biases of the input and of the state, as `[directions, 2, rows]`.
+fn halves(bias: Option<Tensor>, r: Tensor) -> Tensor {
+    let shape = [r.dim(0), 2, r.dim(1)];
+    bias.map_or_else(|| filled(&r.info().with_shape(shape), 0.0), |bias| reshaped(bias, &shape))
+}
 
 struct Layer {
     x: Tensor,
@@ -104,14 +136,16 @@ impl Layer {
         let (usual, clip, reverse) = (usual_activations(cell), self.clip, self.direction == Direction::Reverse);
         let is_usual = activations == usual.repeat(directions) && clip.is_none() && peepholes.is_none() && !coupled;
         let turn = |x| if self.is_batch_first { swapped(x, 0, 1) } else { x };
-        let layer = Recurrent { x: turn(self.x), w_ih: self.w, hidden, lengths: self.lengths, reverse };
-        let (all, last) = layer.run(first.map(|part| part.map(turn)), |x, first, lengths| {
-            let shape = [directions, 2, rows];
-            let biases =
-                self.bias.map_or_else(|| filled(&x.info().with_shape(shape), 0.0), |bias| reshaped(bias, &shape));
-            if is_usual {
-                return Recurrence { cell, onnx_order: true, reverse }.apply((x, self.r, biases, first, lengths));
-            }
+        let (x, first) = (turn(self.x), first.map(|part| part.map(turn)));
+        let outputs = |all, last| [all].into_iter().chain(unstacked(last).into_iter().map(turn)).collect();
+        if is_usual {
+            let inputs = (x, self.w, self.r, self.bias, self.lengths, first[0], first.get(1).copied().flatten());
+            let (all, last) = LoadedRecurrent { cell, parts: N, reverse }.apply(inputs);
+            return Ok(outputs(if self.is_batch_first { permuted(all, &[2, 0, 1, 3]) } else { all }, last));
+        }
+        let layer = Recurrent { x, w_ih: self.w, hidden, lengths: self.lengths, reverse };
+        let (all, last) = layer.run(&first, |x, first, lengths| {
+            let biases = halves(self.bias, self.r);
             let one_way = |direction: usize| {
                 let own = direction * usual.len()..(direction + 1) * usual.len();
                 let [alphas, betas] = [&alphas, &betas].map(|all| all[own.clone()].to_vec());
@@ -130,7 +164,6 @@ impl Layer {
             };
             joined((0..directions).map(one_way), 3)
         });
-        let all = permuted(all, if self.is_batch_first { &[1, 0, 2, 3] } else { &[0, 2, 1, 3] });
-        Ok([all].into_iter().chain(last.map(turn)).collect())
+        Ok(outputs(permuted(all, if self.is_batch_first { &[1, 0, 2, 3] } else { &[0, 2, 1, 3] }), last))
     }
 }

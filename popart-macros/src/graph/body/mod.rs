@@ -14,8 +14,8 @@ use quote::quote;
 use syn::visit_mut::{self, VisitMut};
 use syn::{Arm, Attribute, Block, Expr, Pat, Result, Stmt};
 
-use super::forms;
 use super::function::{Context, Function};
+use super::{forms, thresholds};
 use crate::syntax::names::{self, Scope};
 use crate::syntax::signature::Role;
 use crate::syntax::types::{self, Erase};
@@ -27,6 +27,8 @@ pub struct Body<'a> {
     /// Expands an item inside the body, which may be a graph function in its turn.
     expand_item: ExpandItem,
     function: String,
+    /// Whether it is a `const fn`, which can report no thresholds.
+    is_const: bool,
     scope: Scope<Kind>,
 }
 
@@ -48,7 +50,8 @@ enum Kind {
 
 impl<'a> Body<'a> {
     pub fn rewrite(function: &Function, context: &'a Context, expand_item: ExpandItem) -> Block {
-        let mut body = Self { context, expand_item, function: function.name(), scope: Scope::default() };
+        let is_const = function.item.sig.constness.is_some();
+        let mut body = Self { context, expand_item, function: function.name(), is_const, scope: Scope::default() };
         for (name, role) in &function.signature.names {
             let kind = match role {
                 Role::Element => Kind::Element,
@@ -140,6 +143,18 @@ impl<'a> Body<'a> {
         })
     }
 
+    /// What reports the numbers and constants that a statement's conditions name, for an export to try as sizes.
+    fn thresholds(&self, statement: &Stmt) -> Option<Stmt> {
+        let mut paths = thresholds::paths(statement);
+        paths.retain(|path| self.is_host(path));
+        // What a `cfg` leaves out may name what doesn't exist.
+        if paths.is_empty() || self.is_const || names::within(quote!(#statement)).iter().any(|word| word == "cfg") {
+            return None;
+        }
+        let note = |path| quote::quote_spanned!(types::start(path)=> __popart::ByRef(&#path).note(););
+        Some(Stmt::Item(syn::Item::Verbatim(paths.iter().map(note).collect())))
+    }
+
     /// The condition of an `if` or a `while`, which must be known on the host.
     fn condition(&mut self, condition: &mut Expr) {
         let is_plain = self.is_host(condition) || names::within(quote!(#condition)).iter().any(|word| word == "let");
@@ -164,6 +179,7 @@ impl VisitMut for Body<'_> {
         self.scoped(|body| {
             for statement in std::mem::take(&mut block.stmts) {
                 let failed = |error: syn::Error| Stmt::Item(syn::Item::Verbatim(error.into_compile_error()));
+                block.stmts.extend(body.thresholds(&statement));
                 block.stmts.push(body.statement(statement).unwrap_or_else(failed));
             }
         });

@@ -17,7 +17,8 @@ impl Body<'_> {
             return Some(quote_spanned!(span=> __popart::ops::matmul(#left, #right)));
         }
         let starts_on_host = self.is_host(&binary.left);
-        if forms::operator_name(&binary.op).is_none() || starts_on_host && self.is_host(&binary.right) {
+        let is_plain = starts_on_host && self.is_host(&binary.right) && !self.may_test_a_length(binary);
+        if forms::operator_name(&binary.op).is_none() || is_plain {
             return None;
         }
         let (operator, span) = (binary.op, types::start(&binary.op));
@@ -34,6 +35,14 @@ impl Body<'_> {
         }
         let result = located(&left, operator, &right, span);
         Some(quote!(::core::convert::identity(#result)))
+    }
+
+    /// Whether it is a comparison that reads a local, and so can't be part of a constant.
+    fn may_test_a_length(&self, binary: &ExprBinary) -> bool {
+        let is_local = |name: &Ident| self.scope.get(name).is_some();
+        !self.is_const
+            && forms::comparison_name(&binary.op).is_some()
+            && names::within(quote!(#binary)).iter().any(is_local)
     }
 
     /// A rewritten copy, without parentheses that its new place doesn't need.

@@ -48,6 +48,11 @@ pub fn first_difference(a: &Graph, b: &Graph) -> Option<Origin> {
     longer.nodes[common.count()..].iter().find_map(|node| blame(Some(node), None))
 }
 
+/// How many of its tensors have no elements.
+pub fn empties(graph: &Graph) -> usize {
+    graph.all_infos().filter(|info| info.elements() == 0).count()
+}
+
 pub fn subgraphs(node: &Node) -> &[Arc<Graph>] {
     if let Kind::Control(control) = &node.kind { control.graphs() } else { &[] }
 }

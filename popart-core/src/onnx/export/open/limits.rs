@@ -13,6 +13,16 @@ pub struct Limit {
 }
 
 impl Limit {
+    /// The product of the dimensions of these numbers can be no more than `most`.
+    pub fn at_most(dimensions: &[Dimension], numbers: &[usize], most: i64) -> Self {
+        let product = numbers.iter().fold(Formula::from(1), |product, &number| product * Formula::Dimension(number));
+        let names = Vec::from_iter(numbers.iter().map(|&number| label(&dimensions[number]))).join(" * ");
+        Self {
+            excess: Formula::apply(Function::Max, [product - most, 0.into()]),
+            text: format!("{names} must be at most {most}"),
+        }
+    }
+
     pub fn excludes(&self, sizes: &[usize]) -> bool {
         self.excess.at(sizes, &|_, _| 0) != 0.0
     }
@@ -22,13 +32,8 @@ impl Limit {
 pub fn candidates(dimensions: &[Dimension], series: &[Series]) -> Vec<Limit> {
     let mut limits = Vec::new();
     for (number, sizes) in series.iter().enumerate().filter(|(_, sizes)| varies(sizes)) {
-        let (size, name) = (Formula::Dimension(number), &dimensions[number].name);
-        let mut add = |excess, rule: String| {
-            limits.push(Limit {
-                excess,
-                text: format!("{} must {rule}", if name.is_empty() { "a length" } else { name }),
-            });
-        };
+        let (size, name) = (Formula::Dimension(number), label(&dimensions[number]));
+        let mut add = |excess, rule: String| limits.push(Limit { excess, text: format!("{name} must {rule}") });
         if let Some(formula) = tie(number, series) {
             add(Formula::apply(Function::Abs, [size.clone() - formula]), "match the other dimensions".into());
         }
@@ -36,11 +41,12 @@ pub fn candidates(dimensions: &[Dimension], series: &[Series]) -> Vec<Limit> {
         let unit = sizes.iter().fold(0, |unit, size| gcd(unit, size - least));
         let remainder = Formula::apply(Function::Rem, [size.clone() + (-least).rem_euclid(unit), unit.into()]);
         add(remainder, format!("be {least} plus a multiple of {unit}"));
-        add(
-            Formula::apply(Function::Max, [Formula::from(least) - size.clone(), 0.into()]),
-            format!("be at least {least}"),
-        );
-        add(Formula::apply(Function::Max, [size - most, 0.into()]), format!("be at most {most}"));
+        add(Formula::apply(Function::Max, [Formula::from(least) - size, 0.into()]), format!("be at least {least}"));
+        limits.push(Limit::at_most(dimensions, &[number], most));
     }
     limits
+}
+
+fn label(dimension: &Dimension) -> &str {
+    if dimension.name.is_empty() { "a length" } else { &dimension.name }
 }

@@ -14,7 +14,7 @@ mod tables;
 mod template;
 mod tracer;
 
-use compare::{are_aligned, check_equivalent, first_difference};
+use compare::{are_aligned, check_equivalent, empties, first_difference};
 pub use fit::Series;
 pub use formula::Formula;
 pub use limits::Limit;
@@ -132,9 +132,12 @@ fn design(tracer: &Tracer<'_>, survey: &Survey<'_>, probes: &[&Probe]) -> Result
             notes.push(format!("in the export {}: {error}", limit.text));
         }
     }
+    for (numbers, &most) in &survey.ceilings {
+        let limit = limits.push_mut(Limit::at_most(&tracer.dimensions, numbers, most as i64));
+        notes.push(format!(
+            "in the export {}: the tables that the host computes are too large to check beyond that",
+            limit.text
+        ));
+    }
     Ok(Design { graph: graph.clone(), template, limits, notes })
-}
-
-fn empties(graph: &Graph) -> usize {
-    graph.all_infos().filter(|info| info.elements() == 0).count()
 }

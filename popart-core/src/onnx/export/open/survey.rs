@@ -1,14 +1,16 @@
 //! Choosing the sizes to trace at.
 //!
 //! The sample may be special, as 1 is, so the survey first finds a centre where the trace has all its nodes. From there it
-//! sweeps each dimension in turn, up and then down, and at last moves them together.
+//! sweeps each dimension in turn, up and then down, and at last moves them together. That may reach conditions with
+//! new thresholds, and then it goes round again.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::compare::first_difference;
+use super::compare::{empties, first_difference};
 use super::fit::gcd;
 use super::tracer::{NODE_COST, Probe, Tracer};
 use crate::ir::Graph;
+use crate::language::Thresholds;
 use crate::types::Error;
 
 /// The sizes that are tried for the centre, beside some that are near the sample's or multiples of it.
@@ -19,7 +21,9 @@ const LANDMARKS: [usize; 33] = [
     1025, 2048, 2053, 4096, 8209, 32_771, 65_536, 262_147, 1_048_583,
 ];
 /// The largest of the code's own integers that is tried as a size.
-const MAX_LITERAL: usize = 1 << 26;
+const MAX_THRESHOLD: usize = 1 << 26;
+/// How many times the survey goes round, at most.
+const ROUNDS: usize = 4;
 /// A sweep starts with a run of neighbouring sizes, which is as long as these many nodes allow, within limits.
 const RUN_NODES: usize = 8000;
 const RUN_LENGTHS: [usize; 2] = [16, 300];
@@ -28,9 +32,18 @@ const MAX_GROWTH: usize = 8 << 20;
 /// How many random combinations of sizes are traced, and the largest size in one.
 const COMBINATIONS: usize = 16;
 const MAX_COMBINED: usize = 300;
+/// Some dimensions are traced at as many combinations of thresholds as these many nodes allow, within limits.
+const CROSSING_NODES: usize = 100_000;
+const CROSSINGS: [usize; 2] = [128, 1024];
+/// The largest product of sizes that are tried together, and that beyond which a failure is put down to overflow.
+const MAX_VOLUME: usize = 1 << 30;
+const SAFE_VOLUME: usize = 1 << 26;
 
 /// The dimension that has to be fixed, and why.
 pub type Objection = (usize, Error);
+
+/// The largest product of some dimensions that the survey could afford to trace. Nothing is known beyond it.
+pub type Ceilings = BTreeMap<Vec<usize>, usize>;
 
 /// A way to change a dimension, with those that the model needs to change beside it.
 struct Move {
@@ -66,6 +79,8 @@ impl Move {
 pub struct Survey<'a> {
     tracer: &'a Tracer<'a>,
     moves: Vec<Move>,
+    thresholds: Thresholds,
+    pub ceilings: Ceilings,
     pub centre: Vec<usize>,
     pub probes: BTreeMap<Vec<usize>, Probe>,
 }
@@ -73,7 +88,8 @@ pub struct Survey<'a> {
 impl<'a> Survey<'a> {
     /// Varies these dimensions. The others keep their samples' sizes.
     pub fn new(tracer: &'a Tracer<'a>, open: &[usize]) -> Result<Self, Objection> {
-        let mut survey = Self { tracer, moves: Vec::new(), centre: tracer.sample_sizes(), probes: BTreeMap::new() };
+        let (moves, thresholds, ceilings, probes) = Default::default();
+        let mut survey = Self { tracer, moves, thresholds, ceilings, centre: tracer.sample_sizes(), probes };
         survey.probe(tracer.sample_sizes()).graph.as_ref().map_err(|error| (open[0], error.clone()))?;
         let find_moves =
             |survey: &mut Self| -> Result<_, _> { open.iter().map(|&lead| survey.find_move(lead, open)).collect() };
@@ -81,8 +97,18 @@ impl<'a> Survey<'a> {
             Err((stuck, _)) if survey.leave_broadcast(stuck) => find_moves(&mut survey),
             moves => moves,
         }?;
-        (0..open.len()).try_for_each(|at| survey.sweep(at))?;
-        survey.combine();
+        for _ in 0..ROUNDS {
+            let known = survey.thresholds.all();
+            (0..open.len()).try_for_each(|at| survey.sweep(at))?;
+            survey.combine();
+            for group in groups(open.len()) {
+                survey.climb(&group);
+                survey.cross(&group);
+            }
+            if survey.thresholds.all().is_subset(&known) {
+                break;
+            }
+        }
         Ok(survey)
     }
 
@@ -109,7 +135,28 @@ impl<'a> Survey<'a> {
     }
 
     fn probe(&mut self, sizes: Vec<usize>) -> &Probe {
-        self.probes.entry(sizes).or_insert_with_key(|sizes| self.tracer.probe(sizes.clone()))
+        self.probes.entry(sizes).or_insert_with_key(|sizes| self.tracer.probe(sizes.clone(), &mut self.thresholds))
+    }
+
+    /// The sizes of a move's dimension that the model takes, in order.
+    fn accepted(&self, at: usize) -> Vec<usize> {
+        let lead = self.moves[at].lead;
+        let probes = self.sweep_of(lead).into_iter().filter(|probe| probe.graph.is_ok());
+        BTreeSet::from_iter(probes.map(|probe| probe.sizes[lead])).into_iter().collect()
+    }
+
+    fn thresholds(&self) -> impl Iterator<Item = usize> + use<> {
+        self.thresholds.all().into_iter().filter(|&it| it <= MAX_THRESHOLD)
+    }
+
+    /// How many traces make up this many nodes, within limits.
+    fn affordable(&self, nodes: usize, [least, most]: [usize; 2]) -> usize {
+        (nodes * NODE_COST / self.probes[&self.centre].cost.max(1)).clamp(least, most)
+    }
+
+    /// How much more a trace has cost than the centre's.
+    fn growth(&self, sizes: &[usize]) -> usize {
+        self.probes.get(sizes).map_or(0, |probe| probe.cost.saturating_sub(self.probes[&self.centre].cost))
     }
 
     fn accepts(&mut self, at: usize, size: usize) -> bool {
@@ -117,7 +164,7 @@ impl<'a> Survey<'a> {
     }
 
     fn is_too_costly(&self, sizes: &[usize]) -> bool {
-        self.probes[sizes].cost > self.probes[&self.centre].cost + MAX_GROWTH
+        self.growth(sizes) > MAX_GROWTH
     }
 
     /// Finds how a dimension can change, and moves the centre to where the most axes are longer than 1.
@@ -167,30 +214,21 @@ impl<'a> Survey<'a> {
     fn sweep(&mut self, at: usize) -> Result<(), Objection> {
         let lead = self.moves[at].lead;
         let (own, sample) = (self.centre[lead], self.tracer.dimensions[lead].sample);
-        let run = (RUN_NODES * NODE_COST / self.probes[&self.centre].cost.max(1)).clamp(RUN_LENGTHS[0], RUN_LENGTHS[1]);
+        let run = self.affordable(RUN_NODES, RUN_LENGTHS);
+        let beside = self.thresholds().flat_map(|it| [it.saturating_sub(1), it, it + 1]);
         // A branch may compare two dimensions.
-        let literals = self
-            .probes
-            .values()
-            .flat_map(|probe| &probe.literals)
-            .map(|&it| it as usize)
-            .filter(|it| *it <= MAX_LITERAL);
-        let beside = BTreeSet::from_iter(literals).into_iter().flat_map(|it| [it.saturating_sub(1), it, it + 1]);
         let known = LANDMARKS.into_iter().chain(beside).chain(self.centre.clone()).chain([sample]);
         let wanted: Vec<_> = (0..=run).chain(own..=own + RUN_LENGTHS[0]).chain(known).collect();
         self.visit(at, wanted.clone())?;
 
         // If the model takes only every so many sizes, few of those were any use.
-        let accepted = |survey: &Self| {
-            let probes = survey.sweep_of(lead).into_iter().filter(|probe| probe.graph.is_ok());
-            Vec::from_iter(probes.map(|probe| probe.sizes[lead]))
-        };
-        let unit = accepted(self).iter().fold(0, |unit, &size| gcd(unit, size as i64 - own as i64)).max(1) as usize;
+        let unit = self.accepted(at).iter().fold(0, |unit, &size| gcd(unit, size as i64 - own as i64)).max(1) as usize;
         let steps = (0..=run).chain(wanted.iter().map(|size| size / unit));
         self.visit(at, steps.map(|step| own % unit + step * unit).collect())?;
 
         // The ends of its range are found by bisection.
-        let (accepted, tried) = (accepted(self), Vec::from_iter(self.sweep_of(lead).iter().map(|it| it.sizes[lead])));
+        let (accepted, tried) =
+            (self.accepted(at), Vec::from_iter(self.sweep_of(lead).iter().map(|it| it.sizes[lead])));
         let (least, most) = (accepted.iter().fold(own, |a, &b| a.min(b)), accepted.iter().fold(own, |a, &b| a.max(b)));
         let tried = tried.into_iter().filter(|size| size % unit == own % unit);
         let ends = [(least, tried.clone().filter(|it| *it < least).max()), (most, tried.filter(|it| *it > most).min())];
@@ -201,26 +239,56 @@ impl<'a> Survey<'a> {
                 *if self.accepts(at, middle) { &mut inside } else { &mut outside } = middle;
             }
         }
+        self.find_turns(at);
         Ok(())
+    }
+
+    /// Finds by bisection where each comparison first turns from less to greater or back, as `n / 2 == limit` does.
+    fn find_turns(&mut self, at: usize) {
+        let outcomes = |survey: &mut Self, size| {
+            let sizes = survey.moves[at].to(size, &survey.centre);
+            sizes.map(|sizes| survey.probe(sizes).outcomes.clone()).unwrap_or_default()
+        };
+        let mut turned = BTreeSet::new();
+        for neighbours in self.accepted(at).windows(2) {
+            let later = outcomes(self, neighbours[1]);
+            for (place, before) in outcomes(self, neighbours[0]) {
+                if before.is_eq() || later.get(&place) != Some(&before.reverse()) || !turned.insert(place) {
+                    continue;
+                }
+                let (mut low, mut high) = (neighbours[0], neighbours[1]);
+                while high - low > 1 {
+                    let middle = low.midpoint(high);
+                    *if outcomes(self, middle).get(&place) == Some(&before) { &mut low } else { &mut high } = middle;
+                }
+                self.thresholds.add(high);
+            }
+        }
     }
 
     /// Traces these sizes of a move's dimension. Small ones come last: a loop over `n - 1` that wraps would never end.
     fn visit(&mut self, at: usize, mut wanted: Vec<usize>) -> Result<(), Objection> {
         let (lead, own) = (self.moves[at].lead, self.centre[self.moves[at].lead]);
         wanted.sort_unstable_by_key(|&size| (size < own, size.abs_diff(own)));
-        let mut ceiling = usize::MAX;
+        let mut ceiling = self.ceilings.get(&[lead][..]).copied().unwrap_or(usize::MAX);
         for size in wanted {
-            let Some(sizes) = self.moves[at].to(size, &self.centre).filter(|_| size <= ceiling) else { continue };
+            let Some(sizes) = self.moves[at].to(size, &self.centre) else { continue };
+            if size > ceiling {
+                self.ceilings.insert(vec![lead], ceiling);
+                continue;
+            }
             self.probe(sizes.clone());
+            // An op that is expanded only for empty operands is no loop.
             if let Ok(graph) = &self.probes[&sizes].graph
                 && graph.nodes.len() > self.graph().nodes.len()
+                && (size > own || empties(graph) <= empties(self.graph()))
             {
                 let [ours, theirs] = [&sizes, &self.centre].map(|sizes| self.tracer.describe(sizes));
                 let message = format!("the code records more ops for {ours} than for {theirs}");
                 return Err((lead, first_difference(graph, self.graph()).iter().fold(Error::new(message), Error::at)));
             }
-            if self.is_too_costly(&sizes) {
-                ceiling = size.max(own);
+            if ceiling == usize::MAX && self.is_too_costly(&sizes) {
+                ceiling = size.max(own).max(self.tracer.dimensions[lead].sample);
             }
         }
         Ok(())
@@ -228,14 +296,13 @@ impl<'a> Survey<'a> {
 
     /// Traces what no sweep does: dimensions that change together, and followers that stay behind.
     fn combine(&mut self) {
-        let usable = |it: &Move| {
-            let accepted = self.sweep_of(it.lead).into_iter().filter(|probe| probe.graph.is_ok());
-            let mut sizes: Vec<_> = accepted.map(|probe| probe.sizes[it.lead]).filter(|&size| size > 0).collect();
-            sizes.sort_unstable();
+        let usable = |at| {
+            let mut sizes = self.accepted(at);
+            sizes.retain(|&size| size > 0);
             sizes.truncate(sizes.partition_point(|&size| size <= MAX_COMBINED).max(4));
             sizes
         };
-        let choices: Vec<_> = self.moves.iter().map(usable).collect();
+        let choices: Vec<_> = (0..self.moves.len()).map(usable).collect();
         let point = |choose: &mut dyn FnMut(usize) -> Option<usize>| {
             let step = |sizes: Vec<usize>, (at, it): (usize, &Move)| {
                 let size = choose(at).and_then(|choice| choices[at].get(choice.checked_rem(choices[at].len())?));
@@ -258,6 +325,78 @@ impl<'a> Survey<'a> {
         }
         points.into_iter().for_each(|sizes| _ = self.probe(sizes));
     }
+
+    /// Makes the dimensions of a group of moves large together, by steps, since their tables may grow fast.
+    fn climb(&mut self, group: &[usize]) {
+        let accepted = Vec::from_iter(group.iter().map(|&at| self.accepted(at)));
+        for step in 4..=MAX_VOLUME.ilog2() / 2 {
+            self.visit_together(group, &Vec::from_iter(accepted.iter().map(|sizes| at_least(sizes, 1 << step))));
+        }
+    }
+
+    /// Traces the combinations of a group's sizes that are least, or at a threshold, or just beyond one.
+    fn cross(&mut self, group: &[usize]) {
+        /// A prime, so that its multiples reach every combination, and spread out if there are too many.
+        const STRIDE: usize = (1 << 31) - 1;
+        let wanted = Vec::from_iter(self.thresholds().flat_map(|it| [it.max(1), it + 1]).chain([1]));
+        let choices = group.iter().map(|&at| {
+            let accepted = self.accepted(at);
+            Vec::from_iter(BTreeSet::from_iter(wanted.iter().map(|&size| at_least(&accepted, size))))
+        });
+        let choices: Vec<_> = choices.collect();
+        let count = volume(choices.iter().map(Vec::len));
+        for number in 0..count.min(self.affordable(CROSSING_NODES, CROSSINGS)) {
+            let mut rest = number * STRIDE % count;
+            let choose = |sizes: &Vec<usize>| {
+                let size = sizes[rest % sizes.len()];
+                rest /= sizes.len();
+                size
+            };
+            self.visit_together(group, &Vec::from_iter(choices.iter().map(choose)));
+        }
+    }
+
+    /// Traces a size for each move of a group. If they cost much more together than apart, that is the group's ceiling.
+    fn visit_together(&mut self, group: &[usize], wanted: &[usize]) {
+        let moves = || group.iter().map(|&at| &self.moves[at]).zip(wanted);
+        let Some(sizes) = moves().try_fold(self.centre.clone(), |sizes, (it, &size)| it.to(size, &sizes)) else {
+            return;
+        };
+        let product = |dimensions: &[usize], sizes: &[usize]| volume(dimensions.iter().map(|&it| sizes[it]));
+        let leads = Vec::from_iter(moves().map(|(it, _)| it.lead));
+        let total = product(&leads, &sizes);
+        if total > MAX_VOLUME || self.ceilings.iter().any(|(dimensions, &most)| product(dimensions, &sizes) > most) {
+            return;
+        }
+        let apart: usize = moves().filter_map(|(it, &size)| it.to(size, &self.centre)).map(|it| self.growth(&it)).sum();
+        let is_new = !self.probes.contains_key(&sizes);
+        if self.probe(sizes.clone()).graph.is_err() && is_new && total > SAFE_VOLUME {
+            self.probes.remove(&sizes);
+        } else if self.growth(&sizes) > apart + MAX_GROWTH && !self.has_ceiling_within(&leads) {
+            let most = total.max(product(&leads, &self.tracer.sample_sizes()));
+            self.ceilings.insert(leads, most);
+        }
+    }
+
+    /// Whether a pair of these dimensions has a ceiling, which accounts for the cost of them all.
+    fn has_ceiling_within(&self, leads: &[usize]) -> bool {
+        self.ceilings.keys().any(|pair| pair.len() == 2 && pair != leads && pair.iter().all(|it| leads.contains(it)))
+    }
+}
+
+/// Each two of so many moves, and then all of them.
+fn groups(count: usize) -> impl Iterator<Item = Vec<usize>> {
+    let pairs = (0..count).flat_map(|second| (0..second).map(move |first| vec![first, second]));
+    pairs.chain((count > 2).then(|| (0..count).collect()))
+}
+
+/// The first of these sorted sizes that is as large as that, or else the last.
+fn at_least(sizes: &[usize], least: usize) -> usize {
+    sizes[sizes.partition_point(|&size| size < least).min(sizes.len() - 1)]
+}
+
+fn volume(sizes: impl Iterator<Item = usize>) -> usize {
+    sizes.fold(1, usize::saturating_mul)
 }
 
 /// How far a trace is from the special cases in which ops do nothing.

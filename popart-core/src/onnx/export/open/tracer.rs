@@ -1,12 +1,11 @@
 //! Tracing a model at sizes that nobody has asked for.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeSet;
 use std::panic;
 use std::sync::Once;
 
 use crate::ir::{Graph, Kind, Node, VariableKind};
-use crate::language::noting_literals;
+use crate::language::{Outcomes, Thresholds};
 use crate::onnx::export::portable;
 use crate::trace::{self, Model, Settings};
 use crate::types::{Error, Result, TensorInfo, catch_panic};
@@ -36,8 +35,7 @@ pub struct Probe {
     pub graph: Result<Graph>,
     /// Roughly how many bytes tracing took.
     pub cost: usize,
-    /// The integers that its code has compared things with.
-    pub literals: BTreeSet<u32>,
+    pub outcomes: Outcomes,
 }
 
 /// What a node counts for in a [`Probe::cost`].
@@ -48,7 +46,7 @@ impl<'a> Tracer<'a> {
         let (samples, mut dimensions) = (model.spread(inputs)?, Vec::<Dimension>::new());
         let given = model.inputs().iter().zip(&samples).filter_map(|(spec, info)| Some((spec, info.as_ref()?)));
         for (input, (spec, info)) in given.enumerate() {
-            for (axis, (declared, &sample)) in spec.shape.iter().flatten().zip(info.shape()).enumerate() {
+            for (axis, (declared, &sample)) in spec.dimensions(info.shape()).iter().zip(info.shape()).enumerate() {
                 let trace::Dimension::Open(name) = declared else { continue };
                 match dimensions.iter_mut().find(|it| !name.is_empty() && (&it.name, it.sample) == (name, sample)) {
                     Some(dimension) => dimension.axes.push((input, axis)),
@@ -77,7 +75,7 @@ impl<'a> Tracer<'a> {
         Vec::from_iter(self.inputs(sizes).iter().map(TensorInfo::to_string)).join(", ")
     }
 
-    pub fn probe(&self, sizes: Vec<usize>) -> Probe {
+    pub fn probe(&self, sizes: Vec<usize>, thresholds: &mut Thresholds) -> Probe {
         let mut cost = 0;
         let trace = || {
             let graph = self.model.trace(&self.model.spread(&self.inputs(&sizes))?, self.settings.clone())?;
@@ -85,9 +83,9 @@ impl<'a> Tracer<'a> {
             cost = cost_of(&graph);
             portable::rewrite(graph).inspect(|graph| cost = cost.max(cost_of(graph)))
         };
-        let (graph, literals) = noting_literals(|| quietly(trace));
+        let (graph, outcomes) = thresholds.watch(|| quietly(trace));
         let graph = graph.map_err(|error| error.note(format_args!("for {}", self.describe(&sizes))));
-        Probe { sizes, graph, cost, literals }
+        Probe { sizes, graph, cost, outcomes }
     }
 
     /// A session's weights keep their shapes, so it refuses the inputs that would change them.
