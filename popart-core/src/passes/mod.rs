@@ -32,9 +32,3 @@ pub fn expand(graph: &Graph, training: bool, expansion: Expansion, layer_kernels
     let settings = Settings { training: Some(training), expansion, layer_kernels, ..Settings::default() };
     rebuild(graph, settings, &mut |_, _| None)
 }
-
-/// A graph in which every op that can be is expanded, by way of the default passes.
-pub fn lower_to_primitives(graph: &Graph, training: bool) -> Result<Graph> {
-    let expanded = expand(&differentiate(graph.clone(), training)?, training, Expansion::All, LayerKernels::default())?;
-    simplify(expanded, Simplification { on: Switches::ALL, derives: false })
-}
