@@ -14,6 +14,8 @@ use crate::types::{DataType, Dims, Marks, Result, TensorData, TensorInfo};
 
 /// Folding makes no constant larger than its operands together, unless it has at most this many elements.
 const SMALL_CONSTANT: usize = 64;
+/// CSE tells constants apart up to this many elements, which covers the tables of positions that layers repeat.
+const COMPARED_CONSTANT: usize = 1 << 16;
 /// Folding stops when the constants that it has made come to this.
 const FOLDED_BYTES: usize = 256 << 20;
 /// A larger result is left to a device that derives buffers, or each program would fold a copy of its own.
@@ -73,7 +75,7 @@ impl Simplifier {
 
     fn constant(&mut self, data: TensorData, from_shapes: bool) -> Tensor {
         // Telling large constants apart would take as long as reading them.
-        if !self.on.has(BuiltIn::CommonSubexpressions) || data.info().elements() > SMALL_CONSTANT {
+        if !self.on.has(BuiltIn::CommonSubexpressions) || data.info().elements() > COMPARED_CONSTANT {
             return trace::constant(data);
         }
         let key = (trace::open_graph(), data, from_shapes);
