@@ -3,9 +3,15 @@
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
 use super::folding::{Call, Constant, Constants, Foldable};
 use crate::ir::Tensor;
-use crate::trace::{Expansion, Settings, TensorSpec, attempt, constant, marked, or_fail, trace, with_origin};
+use crate::trace::{
+    Expansion, Settings, TensorSpec, attempt, constant, marked, omits_names, open_graph, or_fail, side_effects, trace,
+    with_origin,
+};
 use crate::types::{ErrorKind, Marks, Origin, Result, TensorData, bail, ensure};
 
 /// The number of a value. Those of all a model's graphs are counted together.
@@ -49,10 +55,23 @@ enum Value {
     Constant(Constant),
 }
 
+/// All that decides a pure node's outputs: its function, the graph that it is recorded in, and its inputs.
+type Expression = (usize, u32, SmallVec<[Option<Input>; 4]>);
+
+type Recorded = RefCell<FxHashMap<Expression, SmallVec<[Value; 1]>>>;
+
+#[derive(PartialEq, Eq, Hash)]
+enum Input {
+    Tensor(Option<u64>),
+    Constant(Constant),
+}
+
 /// The values of one trace.
 pub struct Frame {
     slots: Vec<Cell<Option<Value>>>,
     constants: RefCell<Constants>,
+    /// The outputs of the nodes so far, if nothing will tell apart those that compute the same. Exporters repeat many.
+    recorded: Option<Recorded>,
     /// Whether control flow is being unrolled while tracing, because its shapes aren't static.
     is_unrolling: Cell<bool>,
 }
@@ -62,6 +81,7 @@ impl Frame {
         Self {
             slots: vec![Cell::new(None); slots],
             constants: RefCell::new(Constants::new()),
+            recorded: omits_names().then(RefCell::default),
             is_unrolling: Cell::new(false),
         }
     }
@@ -119,17 +139,62 @@ impl Frame {
     /// Records a body, and gives its outputs.
     pub fn run(&self, body: &Body, inputs: &[Tensor]) -> Vec<Tensor> {
         body.inputs.iter().zip(inputs).for_each(|(&slot, &tensor)| self.set(slot, tensor));
+        let graph = open_graph();
         for instruction in body.instructions.iter().filter(|instruction| self.fold(instruction).is_none()) {
-            // The tables that such a node makes, like the `0, 1, 2…` of a range, follow the lengths too.
-            let is_table = matches!(instruction.origin.op, "Trilu" | "EyeLike");
-            let from_shapes = is_table || instruction.inputs.iter().any(|input| self.is_from_shapes(input));
-            let marks = Marks { from_shapes: from_shapes && instruction.foldable.is_some(), ..instruction.marks };
-            with_origin(instruction.origin.clone(), || marked(marks, || or_fail(self.record(instruction))));
+            let expression = self.expression(instruction, graph);
+            let known = expression.as_ref().and_then(|(recorded, it)| recorded.borrow().get(it).cloned());
+            let outputs = known.unwrap_or_else(|| {
+                let (effects, outputs) = (side_effects(), self.record(instruction));
+                if let Some((recorded, expression)) = expression.filter(|_| side_effects() == effects) {
+                    recorded.borrow_mut().insert(expression, outputs.clone());
+                }
+                outputs
+            });
+            self.fill(instruction, outputs);
         }
         body.outputs.iter().filter_map(|&slot| self.get(slot)).collect()
     }
 
-    fn record(&self, instruction: &Instruction) -> Result<()> {
+    fn fill(&self, instruction: &Instruction, outputs: impl IntoIterator<Item = Value>) {
+        for (slot, value) in instruction.outputs.iter().zip(outputs) {
+            slot.iter().for_each(|&slot| self.slots[slot].set(Some(value)));
+        }
+    }
+
+    /// What to look a node up by, and where.
+    fn expression(&self, instruction: &Instruction, graph: u32) -> Option<(&Recorded, Expression)> {
+        let input = |slot: &Option<Slot>| match self.slots[(*slot)?].get()? {
+            Value::Tensor(tensor) => Some(Input::Tensor(tensor.key())),
+            Value::Constant(constant) => Some(Input::Constant(constant)),
+        };
+        let (recorded, function) = (self.recorded.as_ref()?, instruction.foldable?.function);
+        let inputs: SmallVec<_> = instruction.inputs.iter().map(input).collect();
+        // A host scalar has no key.
+        (!inputs.contains(&Some(Input::Tensor(None)))).then_some((recorded, (function, graph, inputs)))
+    }
+
+    fn record(&self, instruction: &Instruction) -> SmallVec<[Value; 1]> {
+        // The tables that such a node makes, like the `0, 1, 2…` of a range, follow the lengths too.
+        let is_table = matches!(instruction.origin.op, "Trilu" | "EyeLike");
+        let from_shapes = is_table || instruction.inputs.iter().any(|input| self.is_from_shapes(input));
+        let marks = Marks { from_shapes: from_shapes && instruction.foldable.is_some(), ..instruction.marks };
+        self.note_decisive_inputs(instruction);
+        let outputs = with_origin(instruction.origin.clone(), || marked(marks, || or_fail(self.apply(instruction))));
+        let value = |tensor: Tensor| match instruction.reads_only_shape().then(|| tensor.literal()).flatten() {
+            Some(shape) => {
+                let is_of_weight = self.tensor(instruction.inputs[0]).is_some_and(Tensor::is_assignable);
+                Value::Constant(self.constants.borrow_mut().intern(&shape, !is_of_weight))
+            }
+            None => Value::Tensor(tensor),
+        };
+        outputs.into_iter().flatten().map(value).collect()
+    }
+
+    fn tensor(&self, input: Option<Slot>) -> Option<Tensor> {
+        if let Value::Tensor(tensor) = self.slots[input?].get()? { Some(tensor) } else { None }
+    }
+
+    fn note_decisive_inputs(&self, instruction: &Instruction) {
         // These read some inputs on the host without taking them as values.
         let decisive = match instruction.origin.op {
             "If" => 1,
@@ -137,22 +202,12 @@ impl Frame {
             "Range" => 3,
             _ => 0,
         };
-        for &slot in instruction.inputs.iter().take(decisive).flatten() {
-            if let Some(Value::Tensor(tensor)) = self.slots[slot].get() {
-                self.note_decisive(tensor);
-            }
-        }
+        let tensors = instruction.inputs.iter().take(decisive).filter_map(|&input| self.tensor(input));
+        tensors.for_each(|tensor| self.note_decisive(tensor));
         // A range's length is a quotient, which falls in uneven steps as its divisor grows.
         if instruction.origin.op == "Range" && instruction.inputs.last().is_some_and(|step| self.is_from_shapes(step)) {
             self.constants.borrow_mut().arithmetic = None;
         }
-        let outputs = self.apply(instruction)?;
-        for (slot, tensor) in instruction.outputs.iter().zip(outputs).filter_map(|(slot, it)| Some(((*slot)?, it))) {
-            let shape = instruction.reads_only_shape().then(|| tensor.literal()).flatten();
-            let shape = shape.map(|shape| self.constants.borrow_mut().intern(&shape, true));
-            self.slots[slot].set(Some(shape.map_or(Value::Tensor(tensor), Value::Constant)));
-        }
-        Ok(())
     }
 
     fn apply(&self, Instruction { action, inputs, outputs: slots, .. }: &Instruction) -> Result<Vec<Tensor>> {
@@ -171,9 +226,7 @@ impl Frame {
             let outputs = self.evaluate(instruction);
             self.constants.borrow_mut().keep(instruction.origin.op, &call, outputs);
         }
-        for (slot, constant) in instruction.outputs.iter().zip(self.constants.borrow().outputs(&call)?) {
-            slot.iter().for_each(|&slot| self.slots[slot].set(Some(Value::Constant(constant))));
-        }
+        self.fill(instruction, self.constants.borrow().outputs(&call)?.map(Value::Constant));
         Some(())
     }
 

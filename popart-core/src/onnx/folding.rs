@@ -21,7 +21,7 @@ const ON_SHAPES: &str = "Abs Add And Cast CastLike Ceil Concat Div Equal Expand 
 #[derive(Clone, Copy)]
 pub struct Foldable {
     /// A number that it shares with the nodes of the same op and attributes.
-    function: usize,
+    pub function: usize,
     /// A bit for each input that mustn't come from shapes. The last stands for all later ones too.
     fixed: u32,
 }
@@ -40,7 +40,7 @@ impl Foldable {
 }
 
 /// A small constant of one trace.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Constant {
     /// Equal constants have equal numbers.
     number: u32,

@@ -42,7 +42,7 @@ impl Primitive {
             |other: &TensorInfo, axis: usize| other.rank() == x.rank() && other.with_length(axis, shape[axis]) == *x;
         Some(match (self, &operands[1..]) {
             (Self::Map(function), _) => {
-                let types: Vec<_> = operands.iter().map(TensorInfo::data_type).collect();
+                let types: smallvec::SmallVec<[_; 3]> = operands.iter().map(TensorInfo::data_type).collect();
                 TensorInfo::new(function.result(&types)?, broadcast_shapes(operands.iter().map(TensorInfo::shape))?)
             }
             (Self::Reshape(to), []) => Some(x.with_shape(to)).filter(|result| result.elements() == x.elements())?,

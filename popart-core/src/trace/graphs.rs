@@ -78,6 +78,11 @@ pub fn omits_names() -> bool {
     recorder::with(|recorder| recorder.settings.omits_names).unwrap_or(false)
 }
 
+/// A number that rises whenever a side effect or an assignment is recorded, as by a random draw.
+pub fn side_effects() -> usize {
+    recorder::with(|recorder| recorder.side_effects).unwrap_or_default()
+}
+
 /// A number that tells the innermost graph from all others.
 pub fn open_graph() -> u32 {
     recorder::with(|recorder| recorder.frame().id.0).unwrap_or_default()

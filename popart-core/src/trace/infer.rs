@@ -1,5 +1,7 @@
 //! Shape inference: the rule of each kind of node, the types of host scalars, and the expansions that stand in for rules.
 
+use smallvec::SmallVec;
+
 use super::recorder::{self, Expansion, Settings};
 use super::{fail, input, output, trace, with_origin};
 use crate::ir::{Control, Graph, Kind, OpCall, Tensor, Variable};
@@ -41,7 +43,7 @@ pub(super) fn infer_with_scalars(kind: &Kind, inputs: &[Tensor]) -> Result<(Vec<
         Some(scalar) => Ok(TensorInfo::new(scalar.default_type(), [])),
         None => recorder::inspect(*input, |graph, id| graph.info(id).clone()),
     };
-    let infos = inputs.iter().map(info).collect::<Result<Vec<_>>>()?;
+    let infos = inputs.iter().map(info).collect::<Result<SmallVec<[_; 4]>>>()?;
     if inputs.iter().all(|input| input.scalar().is_none()) {
         return Ok((inputs.to_vec(), infer(kind, &infos)?));
     }

@@ -31,7 +31,7 @@ pub use evaluate::{Evaluator, Guess, check_needs_no_host, with_evaluator};
 pub use excess_precision::unrounded;
 pub use graphs::{
     add_metadata, input, layer_kernels, local, omits_names, open_graph, output, recorded_between, replicas,
-    set_shape_arithmetic, trace,
+    set_shape_arithmetic, side_effects, trace,
 };
 pub use infer::{expand, expansion};
 pub(crate) use model::Rest;

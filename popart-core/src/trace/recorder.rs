@@ -29,7 +29,7 @@ pub struct Settings {
     pub values: Option<Arc<Values>>,
     /// Who computes the values that decide shapes, unless they are constant.
     pub evaluation: Evaluation,
-    /// Whether a file's inner tensors go without names, since nothing will ask for them.
+    /// Whether nothing will ask for a file's inner tensors, so that they need no names and equal ones can be one.
     pub omits_names: bool,
     /// Whether the ops that allow it keep halves in `f32` from one to the next.
     pub excess_precision: bool,
@@ -133,6 +133,8 @@ pub(super) struct Recorder {
     pub variable_numbers: FxHashMap<Arc<str>, NonZeroU32>,
     /// How many subgraphs have had each name.
     pub subgraph_names: FxHashMap<String, usize>,
+    /// A number that rises with each side effect and each assignment.
+    pub side_effects: usize,
     pub scope: Scope,
     pub error: Option<Error>,
 }
@@ -248,6 +250,7 @@ impl Recorder {
         origin: Origin,
     ) -> Result<Vec<Tensor>> {
         let inputs = inputs.iter().map(|&input| self.resolve(input)).collect::<Result<smallvec::SmallVec<[_; 4]>>>()?;
+        self.side_effects += usize::from(kind.has_side_effect());
         let Frame { id, graph, .. } = self.frame();
         let outputs =
             graph.push(kind, &inputs, outputs, origin).outputs.iter().map(|&output| id.tensor(output)).collect();

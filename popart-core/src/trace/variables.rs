@@ -134,6 +134,7 @@ impl Recorder {
             self.push(kind, &[value], Vec::new(), self.origin("assign", location))?;
         }
         self.frame().assigned.insert(number, id);
+        self.side_effects += 1;
         Ok(self.current(number))
     }
 }

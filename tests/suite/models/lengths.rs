@@ -217,3 +217,12 @@ fn the_program_in_use_stays_whatever_the_limit() -> Result<()> {
     assert_eq!(compiles(), 1);
     Ok(())
 }
+
+#[test]
+fn nodes_that_look_alike_draw_numbers_of_their_own() -> Result<()> {
+    let nodes = [node("a = RandomUniformLike(x)"), node("b = RandomUniformLike(x)")];
+    let mut session = super::session(&model(graph(&["x"], nodes, &["a", "b"])))?;
+    let (a, b): (Array1<f32>, Array1<f32>) = session.call(Array1::<f32>::zeros(8))?;
+    assert_ne!(a, b);
+    Ok(())
+}
