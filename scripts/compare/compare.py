@@ -58,7 +58,9 @@ def checked(work: Work, threads: int, team: dict[str, Worker], exact: First | No
     found, firsts = Measurement(work, threads), {runtime: worker.first() for runtime, worker in team.items()}
     for runtime, first in firsts.items():
         found.versions[runtime] = first.version
-        results = [[float(np.median(np.abs(it.result)))] if work.is_chaotic else it.result for it in (first, firsts["popart"])]
+        results = [
+            [float(np.median(np.abs(it.result)))] if work.is_chaotic else it.result for it in (first, firsts["popart"])
+        ]
         limit = LOUDNESS_TOLERANCE if work.is_chaotic else TOLERANCES[work.variant]
         if first.result and (difference := distance(*results)) > limit:
             sys.exit(f"{team[runtime].name} differs from popart by {difference:.1e} of the largest element")

@@ -52,6 +52,9 @@ pub struct Context<'a> {
     pub cancelled: &'a AtomicBool,
 }
 
+/// Gives the kernel of a task's computation.
+type PickKernel<'a> = dyn FnMut(TaskId, &Arc<Computation>) -> Arc<dyn Kernel> + 'a;
+
 /// A program with a kernel for every task and a place for every buffer.
 #[derive(Clone)]
 pub struct Executable {
@@ -76,7 +79,7 @@ impl Executable {
     /// buffers may share storage only if the device lays them out alike.
     pub fn new(
         program: Arc<Program>,
-        kernel: &mut dyn FnMut(TaskId, &Arc<Computation>) -> Arc<dyn Kernel>,
+        kernel: &mut PickKernel<'_>,
         is_laid_out_alike: &dyn Fn(BufferId, BufferId) -> bool,
     ) -> Result<Self> {
         program.verify()?;

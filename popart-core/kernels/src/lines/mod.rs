@@ -1,7 +1,7 @@
 //! Functions of whole lines along one axis: softmax, layer and RMS normalisation, scans, argsort, argmax and argmin.
 //!
 //! Each is written for contiguous rows of a working type. Other types and axes are first converted to that in scratch
-//! space, and converted back afterwards, unless [`columns`] has them.
+//! space, and converted back afterwards, unless `columns` has them.
 
 mod columns;
 mod function;
