@@ -332,8 +332,8 @@ graph! {
 
 #[test]
 fn numbers_and_tables_that_follow_a_length() -> Result<()> {
-    // The second has a mask from the host, of `n * n` elements.
-    for (name, model, limits) in [("numbers", numbers::model(), 0), ("tables", tables::model(), 2)] {
+    // The second has constants of `n * n` and of `batch * n` elements.
+    for (name, model, limits) in [("numbers", numbers::model(), 0), ("tables", tables::model(), 3)] {
         let export = Export::new(name, model, &[3, 3])?;
         let notes = &export.notes;
         assert_eq!([notes.lines().count(), notes.matches("too large to check").count()], [limits; 2], "{notes}");
@@ -516,7 +516,7 @@ graph! {
 #[test]
 fn a_file_refuses_the_sizes_that_could_not_be_checked() -> Result<()> {
     let export = Export::new("windowed", windowed::model(), &[3])?.agrees(&[&[700]])?.stops_short_of(&[100_001])?;
-    assert!(export.notes.contains("n must be at most 65536"), "{}", export.notes);
+    assert!(export.notes.contains("n must be at most 32771"), "{}", export.notes);
     let export = Export::new("numbered", numbered::model(), &[3, 3])?.agrees(&[&[70, 9]])?;
     assert!(export.notes.contains("h * w must be at most"), "{}", export.notes);
     Ok(())

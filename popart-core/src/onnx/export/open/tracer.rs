@@ -33,13 +33,16 @@ pub struct Probe {
     pub sizes: Vec<usize>,
     /// The graph to write.
     pub graph: Result<Graph>,
-    /// Roughly how many bytes tracing took.
+    /// A measure, in bytes, of what tracing took.
     pub cost: usize,
     pub outcomes: Outcomes,
 }
 
 /// What a node counts for in a [`Probe::cost`].
 pub const NODE_COST: usize = 4 << 10;
+/// The largest table counts in full, and the others this many times less. Each layer of a deep model has its own positions,
+/// and those shouldn't keep long inputs from being tried.
+const TABLE_DISCOUNT: usize = 16;
 
 impl<'a> Tracer<'a> {
     pub fn new(model: &'a Model, inputs: &[TensorInfo], sampled: &'a Graph, settings: Settings) -> Result<Self> {
@@ -108,7 +111,8 @@ fn cost_of(graph: &Graph) -> usize {
         Kind::Variable(variable) if variable.init.data().is_some() => variable.info.bytes(),
         _ => 0,
     };
-    nodes.map(|node| NODE_COST + bytes(node)).sum()
+    let tables: Vec<_> = nodes.map(bytes).collect();
+    tables.len() * NODE_COST + tables.iter().max().unwrap_or(&0) + tables.iter().sum::<usize>() / TABLE_DISCOUNT
 }
 
 /// Runs graph code that may well panic, as `n - 1` does at 0. The error gets the panic's line, and nothing is printed.
