@@ -20,5 +20,5 @@ pub use kernel::{Custom, Kernel};
 pub use liveness::{Point, Span, spans, timeline};
 pub use popart_kernels::memory::Operands;
 pub use request::{Collective, Groups, Request};
-pub use sizes::{Sizes, Slopes};
+pub(crate) use sizes::{Sizes, Slopes};
 pub use structure::{Action, Buffer, BufferId, Derivation, Program, Step, Storage, Task, TaskId};

@@ -15,7 +15,7 @@ use crate::types::{DataType, Dims, TensorData, TensorInfo};
 type Visitor<'a> = &'a mut dyn FnMut(i64) -> i64;
 
 /// Something with lengths, strides or other such numbers in it.
-pub trait Sizes: Clone {
+pub(crate) trait Sizes: Clone {
     /// Shows each of them, in an order that doesn't depend on them.
     fn visit(&mut self, visitor: Visitor<'_>);
 
