@@ -23,3 +23,10 @@ pub fn parts(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usi
 pub fn part_start(total: usize, parts: usize, part: usize) -> usize {
     part * (total / parts) + part.min(total % parts)
 }
+
+/// What two ranges share. If that is nothing, it still lies within the first.
+#[inline(always)]
+pub fn overlap(a: &Range<usize>, b: &Range<usize>) -> Range<usize> {
+    let start = b.start.max(a.start).min(a.end);
+    start..b.end.min(a.end).max(start)
+}

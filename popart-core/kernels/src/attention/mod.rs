@@ -23,7 +23,7 @@ use crate::matmul::matrix::Matrix;
 use crate::matmul::microkernel::{Destination, MR};
 use crate::matmul::packing::Packer;
 use crate::matmul::panels::{MAX_NR, panel_width};
-use crate::partition::{MIN_TASK_WORK, TASKS_PER_THREAD, even_part, parts};
+use crate::partition::{MIN_TASK_WORK, TASKS_PER_THREAD, even_part, overlap, parts};
 use crate::scratch::{bytes_for, elements_mut, padded_stride, take};
 use crate::size::product;
 use crate::threads::Disjoint;
@@ -291,16 +291,15 @@ impl Attention {
         let (stride, sums_stride) = (padded_stride(self.block_keys), sums_stride(&self.spec));
         states.fill(SoftmaxState::START);
         sums[..rows.len() * sums_stride].fill(0.0);
-        let overlap = |a: &Range<usize>, b: &Range<usize>| a.start.max(b.start) < a.end.min(b.end);
         let wanted = head.seen(band, &rows);
-        for keys in parts(head.keys.clone(), self.block_keys).filter(|keys| overlap(keys, &wanted)) {
+        for keys in parts(head.keys.clone(), self.block_keys).filter(|keys| !overlap(keys, &wanted).is_empty()) {
             // SAFETY: the blocks and chunks are within the operands, and the scratch space holds each.
             unsafe {
                 let key = first.pack_right(head.key.at(0, keys.start), [depth, keys.len()], key_scratch);
                 let value = second.pack_right(head.value.at(keys.start, 0), [keys.len(), value_depth], value_scratch);
                 for chunk in parts(rows.clone(), CHUNK_ROWS) {
                     let seen = head.seen(band, &chunk);
-                    if !overlap(&keys, &seen) {
+                    if overlap(&keys, &seen).is_empty() {
                         continue;
                     }
                     let (height, row) = (chunk.len(), chunk.start - rows.start);

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::partition::overlap;
 use crate::size::{TOO_LARGE, product};
 use crate::{Window, WindowAxis};
 
@@ -85,13 +86,6 @@ impl SlidingAxis {
         };
         steps_to(0)..steps_to(self.length as isize)
     }
-}
-
-/// What two ranges share. If that is nothing, it still lies within the first.
-#[inline(always)]
-pub fn overlap(a: &Range<usize>, b: &Range<usize>) -> Range<usize> {
-    let start = b.start.max(a.start).min(a.end);
-    start..b.end.min(a.end).max(start)
 }
 
 impl Plane {

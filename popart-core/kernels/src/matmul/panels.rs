@@ -118,13 +118,14 @@ impl PackedLayout {
         }
     }
 
-    /// Copies a panel of `f32` back to its place in a matrix whose rows are `stride` apart.
-    pub fn unpack_panel(self, from: &[f32], panel: usize, matrix: &mut [f32], stride: usize) {
+    /// Copies a panel of `f32` back to its place in a matrix whose rows and columns are these `strides` apart.
+    pub fn unpack_panel(self, from: &[f32], panel: usize, matrix: &mut [f32], strides: [usize; 2]) {
         assert_eq!(self.format, Format::F32);
         let first = panel * panel_width(self.isa);
-        let columns = (self.columns - first).min(panel_width(self.isa));
         for (row, from) in from.chunks_exact(self.width_at(first)).take(self.depth).enumerate() {
-            matrix[row * stride + first..][..columns].copy_from_slice(&from[..columns]);
+            for (column, &value) in (first..self.columns).zip(from) {
+                matrix[row * strides[0] + column * strides[1]] = value;
+            }
         }
     }
 

@@ -1,9 +1,8 @@
 //! Packing a constant right operand, such as weights, once for many GEMMs.
 
 use super::matrix::Matrix;
-use super::panels::{Format, PackedLayout, panel_width};
+use super::panels::{Format, PackedLayout};
 use super::spec::{MatMulSpec, Operand};
-use crate::partition::parts;
 use crate::scratch::{elements, elements_mut};
 use crate::size::product;
 use crate::threads::Disjoint;
@@ -64,17 +63,12 @@ impl PackRight {
     /// Undoes [`Self::run`]. Panics unless that was lossless.
     pub fn unpack(&self, packed: &[u8], right: &mut [u8]) {
         assert!(self.is_lossless(right.len()), "the packing can't be undone");
-        let (layout, right) = (self.layout, elements_mut::<u32>(right));
+        let (layout, right) = (self.layout, elements_mut::<f32>(right));
         for (index, matrix) in packed.chunks_exact(layout.bytes()).enumerate() {
-            let offset = self.right.offset(&self.batch, index);
-            for (panel, columns) in parts(0..layout.columns, panel_width(layout.isa)).enumerate() {
-                let (start, length) = layout.panel_bytes(panel);
-                let panel = elements::<u32>(&matrix[start..][..length]);
-                for (row, bits) in panel.chunks_exact(panel.len() / layout.depth).enumerate() {
-                    for (column, &bits) in columns.clone().zip(bits) {
-                        right[offset + row * self.right.row_stride + column * self.right.column_stride] = bits;
-                    }
-                }
+            let right = &mut right[self.right.offset(&self.batch, index)..];
+            for panel in 0..layout.panel_count() {
+                let from = elements(&matrix[layout.panel_bytes(panel).0..]);
+                layout.unpack_panel(from, panel, right, [self.right.row_stride, self.right.column_stride]);
             }
         }
     }

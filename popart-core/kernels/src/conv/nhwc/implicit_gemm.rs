@@ -67,7 +67,7 @@ impl GemmFilters {
         for (group, packed) in packed.chunks(layout.bytes() / size_of::<f32>()).take(self.groups).enumerate() {
             for panel in 0..layout.panel_count() {
                 let from = &packed[layout.panel_bytes(panel).0 / size_of::<f32>()..];
-                layout.unpack_panel(from, panel, &mut filters[group * columns..], self.groups * columns);
+                layout.unpack_panel(from, panel, &mut filters[group * columns..], [self.groups * columns, 1]);
             }
         }
     }

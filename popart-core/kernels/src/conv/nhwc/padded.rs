@@ -3,10 +3,11 @@
 use std::ops::Range;
 
 use super::images::{Images, row_spans};
-use crate::conv::geometry::{SlidingAxis, overlap};
+use crate::conv::geometry::SlidingAxis;
 use crate::matmul::matrix::Matrix;
 use crate::matmul::panels::Format;
 use crate::matmul::rounding::round_rows;
+use crate::partition::overlap;
 use crate::scratch::{bytes_for, take};
 use crate::size::product;
 use crate::vector::MAX_LANES;

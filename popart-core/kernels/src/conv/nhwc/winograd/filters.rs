@@ -125,7 +125,7 @@ impl WinogradFilters {
         for (tap, to) in filters.chunks_exact_mut(self.channels * self.filters).enumerate() {
             for panel in 0..layout.panel_count() {
                 let from = &packed[self.byte_range(panel, self.components() + tap).0 / size_of::<f32>()..];
-                layout.unpack_panel(from, panel, to, self.filters);
+                layout.unpack_panel(from, panel, to, [self.filters, 1]);
             }
         }
     }
