@@ -12,6 +12,8 @@
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use num_integer::gcd;
+
 use super::{Compiled, Compiler, Variant};
 use crate::program::{Program, Sizes, Slopes};
 use crate::types::TensorInfo;
@@ -34,7 +36,7 @@ impl Line {
     /// The line through two sets of inputs, if no length falls while another rises.
     pub fn through(one: &Inputs, other: &Inputs) -> Option<Self> {
         let differences = one.slopes_to(other)?;
-        let divisor = differences.iter().fold(0, |divisor, it| greatest_common_divisor(divisor, it.abs()));
+        let divisor = differences.iter().fold(0, |divisor, &it| gcd(divisor, it));
         let sign = differences.iter().find(|it| **it != 0)?.signum();
         let line = Self(differences.iter().map(|it| it / divisor * sign).collect());
         (line.0.iter().all(|slope| *slope >= 0) && line.steps(one, other).is_some()).then_some(line)
@@ -56,10 +58,6 @@ impl Line {
         let lengths = inputs.iter().flatten().flat_map(|info| info.shape()).zip(&self.0);
         lengths.filter_map(|(&length, &slope)| (length as i64).checked_div(slope)).min().unwrap_or(0)
     }
-}
-
-fn greatest_common_divisor(a: i64, b: i64) -> i64 {
-    if b == 0 { a } else { greatest_common_divisor(b, a % b) }
 }
 
 /// The programs for a stretch of a line. A position is a number of steps from where the line starts, with some length at 0.

@@ -134,6 +134,11 @@ impl Graph {
         labels
     }
 
+    /// The nodes of its subgraphs, and then its own.
+    pub(crate) fn all_nodes(&self) -> impl Iterator<Item = &Node> {
+        self.subgraphs().into_iter().flat_map(|subgraph| &subgraph.nodes).chain(&self.nodes)
+    }
+
     /// Every subgraph under this one, once, each after those that it runs.
     pub(crate) fn subgraphs(&self) -> Vec<&Arc<Self>> {
         fn visit<'a>(graph: &'a Graph, seen: &mut FxHashSet<*const Graph>, found: &mut Vec<&'a Arc<Graph>>) {

@@ -153,14 +153,12 @@ fn run(node: &Node, operands: &[TensorData], values: &Values) -> Result<Vec<Tens
 
 /// Fails unless an expanded graph can run ahead of the rest: with no side effect, no request and no gradient.
 pub fn check_needs_no_host(graph: &Graph) -> Result<()> {
-    let mut nodes = graph.subgraphs().into_iter().flat_map(|subgraph| &subgraph.nodes).chain(&graph.nodes);
     let needs_whole_run = |node: &&Node| match &node.kind {
         Kind::Op(call) => call.way.is_none() || call.schema.side_effect,
         kind => matches!(kind, Kind::Mode | Kind::Gradient),
     };
-    match nodes.find(needs_whole_run) {
+    match graph.all_nodes().find(needs_whole_run) {
         Some(node) => Err(Error::new(NEEDS_RUN).at(&node.origin)),
-
         None => Ok(()),
     }
 }

@@ -4,7 +4,8 @@ use super::open::{Formula, Series};
 use super::standard::Form;
 use super::writer::{Site, Writer};
 use crate::ir::{Attributes, Kind, Node, OpCall};
-use crate::primitives::{Cell, Function, Primitive};
+use crate::ops::basis::invert_order;
+use crate::primitives::{Cell, Function, Layer, Primitive};
 use crate::types::{DataType, Result, TensorData};
 
 impl Writer<'_> {
@@ -103,11 +104,8 @@ impl Writer<'_> {
 
     /// The weights keep PyTorch's layout, so that they keep their names and train. Runtimes fold what rearranges them.
     fn recurrent(&mut self, cell: Cell, reverse: bool, inputs: &[&str], site: &Site<'_>) -> Result<Vec<String>> {
-        let (gates, biases) = match cell {
-            Cell::Tanh | Cell::Relu => (&[0][..], 1),
-            Cell::Gru | Cell::GruResetFirst => (&[1, 0, 2][..], 2),
-            Cell::Lstm => (&[0, 3, 1, 2][..], 1),
-        };
+        let gates = invert_order(Layer { cell, onnx_order: true, reverse }.places());
+        let biases = if matches!(cell, Cell::Gru | Cell::GruResetFirst) { 2 } else { 1 };
         let (hidden, none) = (site.operand(2).shape()[1], Attributes::new);
         let (biases, (first, lengths)) =
             (&inputs[3..3 + biases], (&inputs[3 + biases..][..cell.parts()], inputs[inputs.len() - 1]));

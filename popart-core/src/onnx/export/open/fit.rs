@@ -5,6 +5,8 @@
 
 use std::sync::Arc;
 
+use num_integer::gcd;
+
 use super::formula::Formula;
 use crate::primitives::Function;
 use crate::types::{DataType, Element, with_element};
@@ -21,10 +23,6 @@ const MAX_DIVISOR: i64 = 2048;
 
 pub fn varies<T: PartialEq>(values: &[T]) -> bool {
     values.iter().any(|value| *value != values[0])
-}
-
-pub fn gcd(a: i64, b: i64) -> i64 {
-    if b == 0 { a.abs() } else { gcd(b, a % b) }
 }
 
 /// Whether a computed number is `wanted`, as far as that type's rounding can tell.

@@ -1,6 +1,8 @@
 //! The checks by which a file refuses sizes that the model refuses, where none of its ops would.
 
-use super::fit::{Series, gcd, tie, varies};
+use num_integer::gcd;
+
+use super::fit::{Series, tie, varies};
 use super::formula::Formula;
 use super::tracer::Dimension;
 use crate::primitives::Function;

@@ -6,8 +6,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use num_integer::gcd;
+
 use super::compare::{empties, first_difference};
-use super::fit::gcd;
 use super::tracer::{NODE_COST, Probe, Tracer};
 use crate::ir::Graph;
 use crate::language::Thresholds;

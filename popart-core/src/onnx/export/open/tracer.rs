@@ -105,13 +105,12 @@ impl<'a> Tracer<'a> {
 }
 
 fn cost_of(graph: &Graph) -> usize {
-    let nodes = graph.subgraphs().into_iter().flat_map(|subgraph| &subgraph.nodes).chain(&graph.nodes);
     let bytes = |node: &Node| match &node.kind {
         Kind::Constant(data) => data.bytes().len(),
         Kind::Variable(variable) if variable.init.data().is_some() => variable.info.bytes(),
         _ => 0,
     };
-    let tables: Vec<_> = nodes.map(bytes).collect();
+    let tables: Vec<_> = graph.all_nodes().map(bytes).collect();
     tables.len() * NODE_COST + tables.iter().max().unwrap_or(&0) + tables.iter().sum::<usize>() / TABLE_DISCOUNT
 }
 
