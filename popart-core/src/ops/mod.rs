@@ -32,6 +32,7 @@ mod normalization;
 mod operators;
 mod pixels;
 mod pooling;
+pub(crate) mod quantization;
 mod random;
 pub(crate) mod recurrence;
 mod recurrent;

@@ -74,6 +74,8 @@ pub struct Marks {
     pub backward: bool,
     /// Whether its `f16` and `bf16` results must be rounded.
     pub precision: Option<Precision>,
+    /// Whether it dequantises weights whose products may quantise their other operand to 8 bits.
+    pub allows_int8: bool,
     /// The IPU model's `partialsType` for its products, in place of the session's.
     pub partials: Option<DataType>,
     /// The bits of an `f32` that is their `availableMemoryProportion`, in the same way.
@@ -102,6 +104,7 @@ impl Marks {
             from_shapes: self.from_shapes || outer.from_shapes,
             backward: self.backward || outer.backward,
             precision: self.precision.or(outer.precision),
+            allows_int8: self.allows_int8 || outer.allows_int8,
             partials: self.partials.or(outer.partials),
             memory_proportion: self.memory_proportion.or(outer.memory_proportion),
         }

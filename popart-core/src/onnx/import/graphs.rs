@@ -73,7 +73,7 @@ impl<'a> Importer<'a> {
             let data = data.map_err(|error| error.context(format_args!("initializer '{name}'")))?;
             self.note_data_file(tensor);
             let class = tensors::Class::noted(tensor);
-            self.initializers.push(Initializer { slot, name: name.clone(), data, class, is_node: false });
+            self.initializers.push(Initializer::new(slot, name.clone(), data, class, false));
         }
         let body = self.body(&graph.node, graph.output.iter().map(|output| output.name.as_str()), scope)?;
         Ok(Body { inputs, ..body })
@@ -219,7 +219,7 @@ impl<'a> Importer<'a> {
             && self.calls.is_empty()
         {
             let (name, data) = (node.output[0].clone(), data.clone());
-            self.initializers.push(Initializer { slot: *slot, name, data, class: None, is_node: true });
+            self.initializers.push(Initializer::new(*slot, name, data, None, true));
             return Ok(None);
         }
         let foldable = pure.map(|operator| {

@@ -107,15 +107,14 @@ fn describe_weights(stored: &[Initializer], main: &Body) -> Vec<Weight> {
 type Declare = Box<dyn Fn(&Frame) + Send + Sync>;
 
 /// A variable's array is held by its `Init` alone, so that a session can replace it with a packed copy.
-fn declaration(Initializer { slot, name, data, class, is_node }: Initializer) -> (Slot, Declare) {
+fn declaration(Initializer { slot, name, data, class, is_optional, .. }: Initializer) -> (Slot, Declare) {
     let kind = match class {
         Some(Class::Weight | Class::Table) => VariableKind::Weight,
         Some(Class::Buffer) => VariableKind::Buffer,
         _ => return (slot, Box::new(move |frame| frame.set_constant(slot, &data))),
     };
     let (info, mut init) = (data.info().clone(), Init::from(data));
-    // A file of weights may leave out those that came from `Constant` nodes.
-    (init.is_frozen, init.is_optional) = (class == Some(Class::Table), is_node);
+    (init.is_frozen, init.is_optional) = (class == Some(Class::Table), is_optional);
     (slot, Box::new(move |frame| frame.set(slot, variable(kind, &name, info.clone(), init.clone()))))
 }
 

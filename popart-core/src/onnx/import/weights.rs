@@ -14,6 +14,9 @@ use crate::onnx::operators::table::Role;
 use crate::onnx::tensors::Class;
 use crate::types::TensorData;
 
+/// A part of quantised weights that has no more elements stays a constant, which rewrites can read.
+const MAX_CONSTANT_PART: usize = 1 << 12;
+
 pub struct Initializer {
     pub slot: Slot,
     pub name: String,
@@ -22,14 +25,24 @@ pub struct Initializer {
     pub class: Option<Class>,
     /// Whether it is the value of a `Constant` node.
     pub is_node: bool,
+    /// Whether a file of weights may leave it out.
+    pub is_optional: bool,
+}
+
+impl Initializer {
+    pub fn new(slot: Slot, name: String, data: TensorData, class: Option<Class>, is_node: bool) -> Self {
+        Self { slot, name, data, class, is_node, is_optional: is_node }
+    }
 }
 
 /// The initializers that are read, each with its class and with a name that no other variable has.
 pub fn classify(mut all: Vec<Initializer>, roles: &[Option<Role>], uses: &Uses, producer: &str) -> Vec<Initializer> {
     all.retain(|it| roles[it.slot].is_some());
+    all.iter_mut().for_each(|it| it.is_optional |= roles[it.slot] == Some(Role::Quantized));
     for it in all.iter_mut().filter(|it| it.class.is_none()) {
         it.class = Some(match roles[it.slot] {
             Some(Role::Target) if !it.is_node => Class::Buffer,
+            Some(Role::Quantized) if it.data.info().elements() > MAX_CONSTANT_PART => Class::Buffer,
             _ if !it.data.data_type().is_float() || it.data.shape().is_empty() => Class::Constant,
             Some(Role::Weight) if is_table(it, uses) => Class::Table,
             Some(Role::Weight) => Class::Weight,

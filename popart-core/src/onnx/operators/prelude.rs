@@ -1,6 +1,6 @@
 //! What every file of ops uses.
 
-pub(super) use super::table::{Setting, natural, operators};
+pub(super) use super::table::{Quantized, Setting, natural, operators};
 pub(super) use crate::ir::Tensor;
 pub(super) use crate::onnx::body::Node;
 pub(super) use crate::onnx::data_types::Code;

@@ -55,11 +55,13 @@ pub struct Input {
     pub role: Role,
 }
 
-/// What a float initializer is to the op that reads it. Of several roles, the last here counts.
+/// What an initializer is to the op that reads it. Of several roles, the last here counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
     /// Something to train.
     Weight,
+    /// The codes of quantised weights, or their scales or zero points.
+    Quantized,
     /// A running statistic.
     Statistic,
     /// A part of the op's definition, such as a limit or a scale.
@@ -79,6 +81,10 @@ pub trait Operand<'a>: Sized {
 /// A tensor that isn't trained.
 #[derive(Clone, Copy)]
 pub struct Setting(pub Tensor);
+
+/// A part of quantised weights. If it is large it is a variable, so that its packing can take its place.
+#[derive(Clone, Copy)]
+pub struct Quantized(pub Tensor);
 
 /// A tensor that is saved with the weights, but isn't trained.
 #[derive(Clone, Copy)]
@@ -103,6 +109,7 @@ macro_rules! operands {
 operands! {
     Tensor: Weight, |node| node.next().flatten().ok_or_else(|| Error::new("an input is missing"));
     Setting: Setting, |node| Tensor::take(node).map(Setting);
+    Quantized: Quantized, |node| Tensor::take(node).map(Quantized);
     Statistic: Statistic, |node| Tensor::take(node).map(Statistic);
     Target: Target, |node| Tensor::take(node).map(Target);
     Vec<i64>: Setting, |node| node.next_value()?.to_i64s();
