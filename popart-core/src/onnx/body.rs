@@ -8,11 +8,13 @@ use smallvec::SmallVec;
 
 use super::folding::{Call, Constant, Constants, Foldable};
 use crate::ir::Tensor;
+use crate::ops::basis::converted;
+use crate::ops::maximum;
 use crate::trace::{
     Expansion, Settings, TensorSpec, attempt, constant, marked, omits_names, open_graph, or_fail, side_effects, trace,
     with_origin,
 };
-use crate::types::{ErrorKind, Marks, Origin, Result, TensorData, bail, ensure};
+use crate::types::{DataType, ErrorKind, Marks, Origin, Result, TensorData, bail, ensure};
 
 /// The number of a value. Those of all a model's graphs are counted together.
 pub type Slot = usize;
@@ -278,6 +280,22 @@ impl Node<'_> {
         let Some(tensor) = self.next().flatten() else { bail!("an input is missing") };
         self.frame.note_decisive(tensor);
         tensor.literal().map_or_else(|| tensor.value(), Ok)
+    }
+
+    /// Takes the next input as a length, or `least` if that is more. All smaller values then share one trace.
+    pub fn next_length(&mut self, least: usize) -> Result<usize> {
+        let data = match self.inputs.first().and_then(|&slot| self.frame.tensor(slot)) {
+            Some(tensor) => {
+                self.next();
+                self.frame.note_decisive(tensor);
+                maximum(converted(tensor, DataType::I64), least).value()?
+            }
+            None => self.next_value()?,
+        };
+        let [length] = data.to_i64s()?[..] else { bail!("expected one length, but found {}", data.info()) };
+        let length = usize::try_from(length).map_or(least, |length| length.max(least));
+        self.note_lengths([length]);
+        Ok(length)
     }
 
     /// Records an action on a function of each input.

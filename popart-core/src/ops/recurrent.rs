@@ -114,15 +114,24 @@ impl Recurrent {
         first: &[Option<Tensor>],
         recur: impl FnOnce(Tensor, Tensor, Option<Tensor>) -> Tensor,
     ) -> (Tensor, Tensor) {
-        let ([time, batch], [directions, width]) =
-            ([0, 1].map(|at| self.x.dim(at)), [0, 1].map(|at| self.w_ih.dim(at)));
+        let [directions, width] = [0, 1].map(|at| self.w_ih.dim(at));
+        // One product serves every step of every direction.
+        let x = projected(self.x, reshape_axes(self.w_ih, 0, 2, &[directions * width]), None);
+        self.run_with(first, |first, lengths| recur(reshape_axes(x, 2, 1, &[directions, width]), first, lengths))
+    }
+
+    /// As [`run`](Self::run), for a `recur(first, lengths)` that multiplies the input by its weights itself.
+    pub(crate) fn run_with(
+        &self,
+        first: &[Option<Tensor>],
+        recur: impl FnOnce(Tensor, Option<Tensor>) -> Tensor,
+    ) -> (Tensor, Tensor) {
+        let ([time, batch], directions) = ([0, 1].map(|at| self.x.dim(at)), self.w_ih.dim(0));
         let message = "one of the lengths is negative, or beyond the input's time steps";
         let lengths = self.lengths.map(|lengths| lengths_within(lengths, time, message));
         let zeros = || filled(&self.x.info().with_shape([directions, batch, self.hidden]), 0.0);
         let first = joined(first.iter().map(|part| part.unwrap_or_else(zeros)), 0);
-        // One product serves every step of every direction.
-        let x = projected(self.x, reshape_axes(self.w_ih, 0, 2, &[directions * width]), None);
-        let states = recur(reshape_axes(x, 2, 1, &[directions, width]), first, lengths);
+        let states = recur(first, lengths);
 
         let end = |direction| {
             let step = if self.reverse || direction > 0 { 0 } else { time - 1 };

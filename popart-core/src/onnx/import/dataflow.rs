@@ -31,13 +31,17 @@ enum OpClass {
     /// A sine or a cosine.
     Sinusoid,
     Softmax,
-    Attention,
+    /// Adds them to attention's scores.
+    Mask,
     Rotary,
     Other,
 }
 
 impl OpClass {
-    fn of(op: &str, attributes: &Attributes) -> Self {
+    fn of((domain, op): (&str, &str), attributes: &Attributes) -> Self {
+        if domain == "com.microsoft" {
+            return Self::of_contrib(op);
+        }
         let to = attributes.get("to").and_then(|to| Code::from_attribute(to).ok());
         match op {
             "Cast" if to.is_some_and(|to| !to.0.is_float()) => Self::Discrete,
@@ -59,10 +63,31 @@ impl OpClass {
             "Where" => Self::Select,
             "Cos" | "Sin" => Self::Sinusoid,
             "Softmax" => Self::Softmax,
-            "Attention" => Self::Attention,
             "RotaryEmbedding" => Self::Rotary,
             _ => Self::Other,
         }
+    }
+
+    /// Most of onnxruntime's ops are layers, or have taken in the bias of one.
+    fn of_contrib(op: &str) -> Self {
+        match op {
+            "GatherBlockQuantized" => Self::Lookup,
+            "FusedMatMul" => Self::Product,
+            "RotaryEmbedding" => Self::Rotary,
+            "DequantizeLinear" | "Gelu" | "QuantizeLinear" | "QuickGelu" => Self::Other,
+            _ if op.starts_with("QLinear") => Self::Discrete,
+            _ => Self::Layer,
+        }
+    }
+}
+
+/// Which of an op's inputs is added to attention's scores.
+fn mask_position(op: (&str, &str)) -> Option<usize> {
+    match op {
+        ("ai.onnx", "Attention") => Some(3),
+        ("com.microsoft", "Attention" | "MultiHeadAttention") => Some(5),
+        ("com.microsoft", "GroupQueryAttention") => Some(10),
+        _ => None,
     }
 }
 
@@ -111,9 +136,10 @@ pub struct Uses {
 }
 
 impl Dataflow {
+    /// `op` is a domain and a name.
     pub fn add_node(
         &mut self,
-        op: &str,
+        op: (&str, &str),
         attributes: &Attributes,
         inputs: impl Iterator<Item = (Option<Slot>, Role)>,
         outputs: &[Option<Slot>],
@@ -126,6 +152,9 @@ impl Dataflow {
         for graph in graphs {
             inputs.extend(graph.outputs.iter().copied().map(Some));
             outputs.extend(&graph.inputs);
+        }
+        if let Some(mask) = mask_position(op).and_then(|position| inputs.get_mut(position)?.take()) {
+            self.0.push(Edge { class: OpClass::Mask, inputs: vec![Some(mask)], outputs: outputs.clone() });
         }
         inputs.truncate(if class == OpClass::Lookup { 1 } else { inputs.len() });
         self.0.push(Edge { class, inputs, outputs });
@@ -169,9 +198,8 @@ impl Dataflow {
         // Attention's scores are the input of a softmax whose result goes into a product.
         let is_multiplied = backward.reach(operands(&[Product]), through(&[Select]));
         let softmaxes = edges(&[Softmax]).filter(|edge| edge.outputs.iter().any(|&slot| is_multiplied[slot]));
-        let masks = edges(&[Attention]).filter_map(|edge| *edge.inputs.get(3)?);
         let in_scores = backward.reach(
-            softmaxes.flat_map(Edge::inputs).chain(masks),
+            softmaxes.flat_map(Edge::inputs).chain(operands(&[Mask])),
             through(&[Lookup, Add, Subtract, Multiply, Divide, Select]),
         );
         let scoring = edges(&[Product]).filter(|edge| edge.outputs.iter().any(|&slot| in_scores[slot]));

@@ -172,7 +172,7 @@ impl<'a> Importer<'a> {
                         roles.extend(operator.inputs.iter().filter(|it| it.count.1 > 0).map(|it| it.role));
                         (op, marks.precision) = (operator.name, Some(Precision::Excess));
                         let is_plain = graphs.is_empty() && output_type.is_none() && !is_implicit_cast;
-                        pure = (is_plain && domain == "ai.onnx").then_some(operator);
+                        pure = (is_plain && matches!(domain, "ai.onnx" | "com.microsoft")).then_some(operator);
                         prepare(operator, opset, node, &attributes, &mut fields)
                     }
                     Meaning::Registered(schema) => {
@@ -208,7 +208,10 @@ impl<'a> Importer<'a> {
         }
         match function {
             Some(_) => self.dataflow.add_call(&graphs[0], &outputs),
-            None => self.dataflow.add_node(op, &fields.values, inputs.iter().copied().zip(roles), &outputs, &graphs),
+            None => {
+                let inputs = inputs.iter().copied().zip(roles);
+                self.dataflow.add_node((domain, op), &fields.values, inputs, &outputs, &graphs);
+            }
         }
         // Some exporters keep weights in `Constant` nodes. Those in a function stay constants, since each call would
         // otherwise have its own copy.

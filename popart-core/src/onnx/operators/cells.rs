@@ -28,7 +28,7 @@ impl Function {
         }
     }
 
-    fn apply(self, x: Tensor, alpha: f64, beta: f64) -> Tensor {
+    pub(super) fn apply(self, x: Tensor, alpha: f64, beta: f64) -> Tensor {
         match self {
             Self::Relu => relu(x),
             Self::Tanh => tanh(x),
@@ -112,12 +112,23 @@ impl Grad for CustomRecurrence {
 impl CustomRecurrence {
     /// The next state. The parameters are the weights, the bias and any peepholes.
     fn step(&self, x: Tensor, state: &[Tensor], parameters: &[Tensor]) -> Vec<Tensor> {
-        let (h, hidden) = (state[0], state[0].dim(1));
-        // What a state adds to some of the gates.
+        let hidden = state[0].dim(1);
         let feedback = |h, first: usize, count: usize| {
             let [weights, bias] = [0, 1].map(|at| sliced(parameters[at], 0, first * hidden, count * hidden));
             projected(h, weights, Some(bias))
         };
+        self.advance(x, state, parameters.get(2).copied(), feedback)
+    }
+
+    /// The next state. `feedback(h, first, count)` is what a state adds to some of the gates.
+    pub(super) fn advance(
+        &self,
+        x: Tensor,
+        state: &[Tensor],
+        peepholes: Option<Tensor>,
+        feedback: impl Fn(Tensor, usize, usize) -> Tensor,
+    ) -> Vec<Tensor> {
+        let (h, hidden) = (state[0], state[0].dim(1));
         let unclipped = |which: usize, x| self.activations[which].apply(x, self.alphas[which], self.betas[which]);
         let activate = |which, x| unclipped(which, self.clip.map_or(x, |limit| clip(x, -limit, limit)));
         match self.cell {
@@ -131,7 +142,7 @@ impl CustomRecurrence {
             }
             Cell::Lstm => {
                 let [input, output, forget, new] = gates(x + feedback(h, 0, 4), hidden);
-                let peepholes = parameters.get(2).map(|&all| gates::<3>(all, hidden));
+                let peepholes = peepholes.map(|all| gates::<3>(all, hidden));
                 let gate =
                     |x: Tensor, which: usize, c| activate(0, peepholes.map_or(x, |weights| x + weights[which] * c));
                 let (input, c) = (gate(input, 0, state[1]), state[1]);

@@ -135,7 +135,7 @@ fn mixed_power(base: Tensor, exponent: Tensor) -> Tensor {
     converted(power(converted(base, common), converted(exponent, common)), own)
 }
 
-fn swish(x: Tensor, alpha: f64) -> Tensor {
+pub fn swish(x: Tensor, alpha: f64) -> Tensor {
     if alpha == 1.0 { silu(x) } else { x * sigmoid(x * alpha) }
 }
 

@@ -19,12 +19,11 @@ operators! {
         ensure!(choosers == rows, "the indices are {}, but `x` is {}", groups.info(), x.info());
         // Multiplying by every group takes far less memory than gathering a matrix for each choice.
         let all = swapped(matmul(x, if transB == 0 { weights } else { swapped(weights, 1, 2) }), 0, 1);
-        let all = bias.map_or(all, |bias| all + bias);
-        gather_rows(all, reshaped(groups, &[rows, choices, 1]), false)
+        gather_rows(plus(all, bias), reshaped(groups, &[rows, choices, 1]), false)
     };
 }
 
-fn gemm(operands: [(Tensor, bool); 2], c: Option<Tensor>, alpha: f64, beta: f64) -> Result<Tensor> {
+pub fn gemm(operands: [(Tensor, bool); 2], c: Option<Tensor>, alpha: f64, beta: f64) -> Result<Tensor> {
     let [a, b] = operands.map(|(x, is_transposed)| if is_transposed && x.rank() > 1 { swapaxes(x, -2, -1) } else { x });
     let ([_, _], product) = (lengths("b", b)?, matmul(a, b));
     let scaled = |x, scale: f64| if scale == 1.0 { x } else { in_floats(x, |x| x * scale) };

@@ -1,5 +1,6 @@
 //! What each op of a file means, in each opset, as graph code. Related ops share a file.
 
+mod attention;
 mod casts;
 mod cells;
 mod control;
@@ -10,6 +11,7 @@ mod gguf;
 mod graphcore;
 mod indexing;
 mod linalg;
+mod microsoft;
 mod ngrams;
 mod normalization;
 mod packing;
@@ -58,25 +60,38 @@ const STANDARD: &[&[Operator]] = &[
     windows::OPERATORS,
 ];
 
-const DOMAINS: &[(&str, &[&[Operator]])] = &[("ai.onnx", STANDARD), ("ai.graphcore", graphcore::TABLES)];
+/// Each set of tables, with its domain and the rest of its heading on the page of ops.
+const SETS: &[(&str, &str, &[&[Operator]])] = &[
+    ("ai.onnx", "", STANDARD),
+    ("ai.graphcore", "", graphcore::TABLES),
+    ("com.microsoft", "", microsoft::TABLES),
+    ("ai.onnx", ", as onnxruntime extends it", microsoft::IN_DEFAULT_DOMAIN),
+];
 
-/// For each domain and name, the op's versions, oldest first.
-static INDEX: LazyLock<BTreeMap<&str, BTreeMap<&str, Vec<&Operator>>>> = LazyLock::new(|| {
-    let by_name = |tables: &[&'static [Operator]]| {
-        let mut ops = BTreeMap::<_, Vec<_>>::new();
-        tables.iter().copied().flatten().for_each(|operator| ops.entry(operator.name).or_default().push(operator));
-        ops.values_mut().for_each(|versions| versions.sort_by_key(|operator| operator.since));
-        ops
-    };
-    DOMAINS.iter().map(|(domain, tables)| (*domain, by_name(tables))).collect()
+/// For each name, the op's versions, oldest first.
+type Versions = BTreeMap<&'static str, Vec<&'static Operator>>;
+
+fn by_name(tables: impl Iterator<Item = &'static &'static [Operator]>) -> Versions {
+    let mut ops = Versions::new();
+    tables.copied().flatten().for_each(|operator| ops.entry(operator.name).or_default().push(operator));
+    ops.values_mut().for_each(|versions| versions.sort_by_key(|operator| operator.since));
+    ops
+}
+
+static INDEX: LazyLock<BTreeMap<&str, Versions>> = LazyLock::new(|| {
+    let tables = |domain| SETS.iter().filter(move |set| set.0 == domain).flat_map(|set| set.2);
+    SETS.iter().map(|&(domain, ..)| (domain, by_name(tables(domain)))).collect()
 });
 
-/// An op as it was in an opset, if the domain is one of the tables'.
+/// An op as it was in an opset, unless the domain is left to custom ops.
 pub fn find(domain: &str, name: &str, opset: u32) -> Option<Result<&'static Operator>> {
-    let ops = INDEX.get(domain)?;
+    let Some(ops) = INDEX.get(domain) else {
+        let is_reserved = ["ai.onnx.", "com.microsoft.", "com.ms.internal."].iter().any(|it| domain.starts_with(it));
+        return is_reserved.then(|| Err(unsupported(domain, name, "")));
+    };
     let problem = match ops.get(name) {
         _ if opset > NEWEST_OPSET => format!("opset {opset} is newer than the newest that is known, {NEWEST_OPSET}"),
-        None => format!("unsupported op {domain}.{name}{}", near_miss(name, ops.keys())),
+        None => return Some(Err(unsupported(domain, name, &near_miss(name, ops.keys())))),
         Some(versions) => match versions.iter().rfind(|operator| operator.since <= opset) {
             Some(operator) => return Some(Ok(operator)),
             None => format!("{name} isn't in opset {opset}: it came with {}", versions[0].since),
@@ -85,14 +100,27 @@ pub fn find(domain: &str, name: &str, opset: u32) -> Option<Result<&'static Oper
     Some(Err(Error::new(problem)))
 }
 
+fn unsupported(domain: &str, name: &str, hint: &str) -> Error {
+    let advice = match domain {
+        "com.microsoft" => "; use the model as it was before onnxruntime's tools rewrote it, or see `popart ops`",
+        _ if domain.starts_with("com.") => {
+            "; save the model with onnxruntime's optimisation level at extended or below"
+        }
+        _ if domain.starts_with("ai.onnx.") => "; `popart ops` lists the ops that load",
+        _ => hint,
+    };
+    Error::new(format!("unsupported op {domain}.{name}{advice}"))
+}
+
 /// A Markdown page of the ops that can be imported.
 pub fn supported_ops() -> String {
     let mut page = format!(
         "# ONNX ops\n\n`popart ops` writes this page. An op loads in every opset from its first up to {NEWEST_OPSET}. \
          Its later opsets here are\nthose from which it is read differently.\n"
     );
-    for (domain, ops) in INDEX.iter().rev() {
-        page += &format!("\n## `{domain}`: {} ops\n\n| Op | Opsets | Attributes |\n|---|---|---|\n", ops.len());
+    for (domain, remark, tables) in SETS {
+        let ops = by_name(tables.iter());
+        page += &format!("\n## `{domain}`{remark}: {} ops\n\n| Op | Opsets | Attributes |\n|---|---|---|\n", ops.len());
         for (name, versions) in ops {
             let opsets: Vec<_> = versions.iter().map(|version| version.since.to_string()).collect();
             let attributes: BTreeSet<_> = versions.iter().flat_map(|version| version.attributes).copied().collect();

@@ -7,7 +7,7 @@ use crate::onnx::operators::table::Statistic;
 use crate::ops::running_norm::RunningNorm;
 use crate::primitives::WindowAxis;
 
-const FLOAT: Code = Code(DataType::F32);
+pub const FLOAT: Code = Code(DataType::F32);
 
 operators! {
     // Until opset 13, these took all the axes from `axis` on together.
@@ -46,22 +46,11 @@ operators! {
     };
     LayerNormalization 17 (node: Node, x, scale, bias: Option<Tensor>)
     [axis: i64 = -1, epsilon: f64 = 1e-5, stash_type: Code = FLOAT] => {
-        let axis = resolve_axis(x, axis);
-        let y = if stash_type.0 == DataType::F64 {
-            let y = standardized(x, axis, epsilon, true, stash_type) * scale;
-            bias.map_or(y, |bias| y + bias)
-        } else {
-            LayerNorm::new().axis(axis).eps(epsilon).apply((x, Some(scale), bias))
-        };
-        let mut outputs = vec![y];
-        if node.output_count() > 1 {
-            let (mean, variance) = moments(converted(x, stash_type.0), &(axis..x.rank()).collect::<Dims>());
-            outputs.extend([mean, rsqrt(variance + epsilon)]);
-        }
-        outputs
+        let norm = Norm { axis: resolve_axis(x, axis), epsilon, stash: stash_type };
+        norm.layer(x, scale, bias, node.output_count() > 1)
     };
     RMSNormalization 23 (x, scale) [axis: i64 = -1, epsilon: f64 = 1e-5, stash_type: Code = FLOAT] => {
-        converted(standardized(x, resolve_axis(x, axis), epsilon, false, stash_type), scale.data_type()) * scale
+        Norm { axis: resolve_axis(x, axis), epsilon, stash: stash_type }.rms(x, scale, false)
     };
     MeanVarianceNormalization 9 (x) [axes: Vec<i64> = vec![0, 2, 3], epsilon: f64 = 1e-9] => {
         let axes = resolve_axes(x, (!axes.is_empty()).then_some(&axes));
@@ -104,7 +93,8 @@ operators! {
 
 choices!(Total: None = "none", Sum = "sum", Mean = "mean");
 
-fn by_rows(x: Tensor, axis: i64, function: impl FnOnce(Tensor) -> Tensor) -> Tensor {
+/// A function along the axes from `axis` on, taken together.
+pub fn by_rows(x: Tensor, axis: i64, function: impl FnOnce(Tensor) -> Tensor) -> Tensor {
     if resolve_axis(x, axis) == x.rank() - 1 { function(x) } else { reshaped(function(as_matrix(x, axis)), &x.dims()) }
 }
 
@@ -126,6 +116,38 @@ pub fn moments(x: Tensor, axes: &[usize]) -> (Tensor, Tensor) {
 pub fn standardized(x: Tensor, axis: usize, epsilon: f64, centre: bool, stash: Code) -> Tensor {
     let wide = if stash.0 == DataType::F64 { converted(x, stash.0) } else { x };
     converted(normalized(wide, axis, epsilon, centre), x.data_type())
+}
+
+/// A normalisation of the axes from `axis` on. Its statistics, where they are wanted, have the type `stash`.
+#[derive(Clone, Copy)]
+pub struct Norm {
+    pub axis: usize,
+    pub epsilon: f64,
+    pub stash: Code,
+}
+
+impl Norm {
+    /// Layer norm, and then the mean and the reciprocal of the deviation.
+    pub fn layer(self, x: Tensor, scale: Tensor, bias: Option<Tensor>, wants_statistics: bool) -> Vec<Tensor> {
+        let y = if self.stash.0 == DataType::F64 {
+            plus(standardized(x, self.axis, self.epsilon, true, self.stash) * scale, bias)
+        } else {
+            LayerNorm::new().axis(self.axis).eps(self.epsilon).apply((x, Some(scale), bias))
+        };
+        let statistics = wants_statistics.then(|| moments(converted(x, self.stash.0), &self.axes(x)));
+        statistics.map_or(vec![y], |(mean, variance)| vec![y, mean, rsqrt(variance + self.epsilon)])
+    }
+
+    /// RMS norm, and then the reciprocal of the root mean square.
+    pub fn rms(self, x: Tensor, scale: Tensor, wants_statistic: bool) -> Vec<Tensor> {
+        let y = converted(standardized(x, self.axis, self.epsilon, false, self.stash), scale.data_type()) * scale;
+        let mean_square = wants_statistic.then(|| averaged(square(converted(x, self.stash.0)), &self.axes(x)));
+        mean_square.map_or(vec![y], |mean_square| vec![y, rsqrt(mean_square + self.epsilon)])
+    }
+
+    fn axes(self, x: Tensor) -> Dims {
+        (self.axis..x.rank()).collect()
+    }
 }
 
 /// `[batch, groups, the rest]`.

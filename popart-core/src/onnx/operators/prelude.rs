@@ -23,6 +23,18 @@ pub(super) fn expect_shape(name: &str, x: Option<Tensor>, shape: &[usize]) -> Re
     wrong.map_or(Ok(()), |x| bail!("`{name}` is {}, but must have the shape {shape:?}", x.info()))
 }
 
+/// A tensor in a shape, which it must have the elements for.
+pub(super) fn shaped(name: &str, x: Tensor, shape: &[usize]) -> Result<Tensor> {
+    let fits = shape.iter().copied().try_fold(1, usize::checked_mul) == Some(x.info().elements());
+    ensure!(fits, "`{name}` is {}, but must have the elements of {shape:?}", x.info());
+    Ok(reshaped(x, shape))
+}
+
+/// `x` plus a term, if there is one.
+pub(super) fn plus(x: Tensor, term: Option<Tensor>) -> Tensor {
+    term.map_or(x, |term| x + term)
+}
+
 /// The shape of a tensor that must have at least this rank.
 pub(super) fn at_least_rank(x: Tensor, rank: usize) -> Result<Dims> {
     ensure!(x.rank() >= rank, "{} must have rank {rank} or more", x.info());

@@ -67,20 +67,21 @@ fn halves(bias: Option<Tensor>, r: Tensor) -> Tensor {
     bias.map_or_else(|| filled(&r.info().with_shape(shape), 0.0), |bias| reshaped(bias, &shape))
 }
 
-struct Layer {
-    x: Tensor,
-    w: Tensor,
-    r: Tensor,
-    bias: Option<Tensor>,
-    lengths: Option<Tensor>,
-    h: Option<Tensor>,
-    activations: Option<Vec<Function>>,
+/// What the nodes of all recurrent layers have.
+pub struct Layer {
+    pub x: Tensor,
+    pub w: Tensor,
+    pub r: Tensor,
+    pub bias: Option<Tensor>,
+    pub lengths: Option<Tensor>,
+    pub h: Option<Tensor>,
+    pub activations: Option<Vec<Function>>,
     /// The alphas and the betas, which the functions that need one take in turn.
-    parameters: [Vec<f64>; 2],
-    clip: Option<f64>,
-    direction: Direction,
-    hidden_size: Option<usize>,
-    is_batch_first: bool,
+    pub parameters: [Vec<f64>; 2],
+    pub clip: Option<f64>,
+    pub direction: Direction,
+    pub hidden_size: Option<usize>,
+    pub is_batch_first: bool,
 }
 
 /// The activations that a cell has unless a node lists others.
@@ -112,14 +113,14 @@ impl Layer {
         Ok((listed, parameters))
     }
 
-    /// Every step's hidden state, and then each part of the last state.
-    fn run<const N: usize>(
+    /// Checks the shapes, and gives the cell of each direction.
+    pub fn cells(
         &self,
         cell: Cell,
-        first: [Option<Tensor>; N],
+        first: &[Option<Tensor>],
         peepholes: Option<Tensor>,
         coupled: bool,
-    ) -> Result<Vec<Tensor>> {
+    ) -> Result<Vec<CustomRecurrence>> {
         let ([_, _, inputs], [_, _, hidden]) = (lengths("X", self.x)?, lengths("R", self.r)?);
         let (directions, rows) = (if self.direction == Direction::Both { 2 } else { 1 }, cell.gates() * hidden);
         let batch = self.x.dim((!self.is_batch_first).into());
@@ -133,8 +134,29 @@ impl Layer {
 
         let (activations, [alphas, betas]) = self.activations(cell, directions)?;
         let cell = if cell == Cell::Tanh && activations[0] == Function::Relu { Cell::Relu } else { cell };
-        let (usual, clip, reverse) = (usual_activations(cell), self.clip, self.direction == Direction::Reverse);
-        let is_usual = activations == usual.repeat(directions) && clip.is_none() && peepholes.is_none() && !coupled;
+        let count = usual_activations(cell).len();
+        let one_way = |direction: usize| {
+            let own = direction * count..(direction + 1) * count;
+            let [alphas, betas] = [&alphas, &betas].map(|all| all[own.clone()].to_vec());
+            let reverse = self.direction == Direction::Reverse || direction > 0;
+            let activations = activations[own].to_vec();
+            CustomRecurrence { cell, activations, alphas, betas, clip: self.clip, coupled, reverse }
+        };
+        Ok((0..directions).map(one_way).collect())
+    }
+
+    /// Every step's hidden state, and then each part of the last state.
+    fn run<const N: usize>(
+        &self,
+        cell: Cell,
+        first: [Option<Tensor>; N],
+        peepholes: Option<Tensor>,
+        coupled: bool,
+    ) -> Result<Vec<Tensor>> {
+        let cells = self.cells(cell, &first, peepholes, coupled)?;
+        let (cell, reverse, hidden) = (cells[0].cell, cells[0].reverse, self.r.dim(2));
+        let has_usual_activations = cells.iter().all(|it| it.activations == usual_activations(cell));
+        let is_usual = has_usual_activations && self.clip.is_none() && peepholes.is_none() && !coupled;
         let turn = |x| if self.is_batch_first { swapped(x, 0, 1) } else { x };
         let (x, first) = (turn(self.x), first.map(|part| part.map(turn)));
         let outputs = |all, last| [all].into_iter().chain(unstacked(last).into_iter().map(turn)).collect();
@@ -146,10 +168,7 @@ impl Layer {
         let layer = Recurrent { x, w_ih: self.w, hidden, lengths: self.lengths, reverse };
         let (all, last) = layer.run(&first, |x, first, lengths| {
             let biases = halves(self.bias, self.r);
-            let one_way = |direction: usize| {
-                let own = direction * usual.len()..(direction + 1) * usual.len();
-                let [alphas, betas] = [&alphas, &betas].map(|all| all[own.clone()].to_vec());
-                let (activations, reverse) = (activations[own].to_vec(), reverse || direction > 0);
+            let one_way = |(direction, cell): (usize, CustomRecurrence)| {
                 let part = |x, axis| picked(x, axis, direction);
                 let [w_bias, r_bias] = [0, 1].map(|which| picked(part(biases, 0), 0, which));
                 let inputs = (
@@ -160,9 +179,9 @@ impl Layer {
                     peepholes.map(|it| part(it, 0)),
                     lengths,
                 );
-                CustomRecurrence { cell, activations, alphas, betas, clip, coupled, reverse }.apply(inputs)
+                cell.apply(inputs)
             };
-            joined((0..directions).map(one_way), 3)
+            joined(cells.into_iter().enumerate().map(one_way), 3)
         });
         Ok(outputs(permuted(all, if self.is_batch_first { &[1, 0, 2, 3] } else { &[0, 2, 1, 3] }), last))
     }
