@@ -1,20 +1,30 @@
 #!/usr/bin/env python3
 """Fetch or export the real models that compare_models.py and compare/run use.
 
-pip install torch torchvision transformers timm onnx
+pip install torch torchvision transformers timm onnx onnxruntime onnxruntime-genai onnx-ir
 scripts/export_models.py FOLDER [NAME]...    (no names: those that compare_models.py checks)
 """
 
+import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+import onnx
 import timm
 import torch
 import torchvision
 import transformers
 from huggingface_hub import hf_hub_download
+from onnxruntime import quantization
+from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+from onnxruntime.transformers.optimizer import optimize_model
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Axes = dict[str, dict[int, str]]
 
@@ -95,7 +105,7 @@ def distilgpt2(path: Path) -> None:
 
 
 def smollm2(path: Path) -> None:
-    llama = transformers.LlamaForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.float32)
+    llama = transformers.LlamaForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
     export_decoder(llama, path, llama.config.num_hidden_layers, llama.config.num_key_value_heads)
 
 
@@ -145,6 +155,90 @@ def kokoro(path: Path) -> None:
     path.symlink_to(hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"))
 
 
+def made(make: Callable[[Path], None], folder: Path) -> Path:
+    path = folder / f"{make.__name__}.onnx"
+    if not path.exists():
+        make(path)
+    return path
+
+
+def loaded(make: Callable[[Path], None], beside: Path) -> Any:
+    return onnx.load(made(make, beside.parent))
+
+
+def quantize_statically(model: Any, path: Path, samples: list[dict[str, Any]], **options: Any) -> None:
+    rest = iter(samples)
+    reader = SimpleNamespace(get_next=lambda: next(rest, None))
+    quantization.quantize_static(model, path, reader, activation_type=quantization.QuantType.QUInt8, **options)
+
+
+def minilm_int8(path: Path) -> None:
+    path.symlink_to(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"))
+
+
+def minilm_qdq(path: Path) -> None:
+    batches = np.random.default_rng(0).integers(1000, 20000, (4, 1, 128))
+    samples = [{"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0} for ids in batches]
+    quantize_statically(loaded(minilm, path), path, samples, op_types_to_quantize=["MatMul", "Gather"])
+
+
+def quantize_to_4_bits(path: Path, accuracy_level: int | None) -> None:
+    quantizer = MatMulNBitsQuantizer(loaded(minilm, path), block_size=32, is_symmetric=True, accuracy_level=accuracy_level)
+    quantizer.process()
+    quantizer.model.save_model_to_file(str(path))
+
+
+def minilm_q4(path: Path) -> None:
+    quantize_to_4_bits(path, None)
+
+
+def minilm_q4_int8(path: Path) -> None:
+    quantize_to_4_bits(path, 4)
+
+
+def minilm_optimized(path: Path) -> None:
+    optimize_model(loaded(minilm, path), "bert", num_heads=12, hidden_size=384).save_model_to_file(str(path))
+
+
+def quantize_classifier(model: Any, path: Path, form: str) -> None:
+    images = np.random.default_rng(0).standard_normal((3, 1, 3, 224, 224), np.float32)
+    samples = [{"images": image} for image in images]
+    quantize_statically(model, path, samples, quant_format=quantization.QuantFormat[form], per_channel=True)
+
+
+def resnet18_qdq(path: Path) -> None:
+    quantize_classifier(loaded(resnet18, path), path, "QDQ")
+
+
+def resnet18_qoperator(path: Path) -> None:
+    quantize_classifier(loaded(resnet18, path), path, "QOperator")
+
+
+def resnet50_qdq(path: Path) -> None:
+    quantize_classifier(loaded(resnet50, path), path, "QDQ")
+
+
+def mobilenet_v2_qdq(path: Path) -> None:
+    quantize_classifier(loaded(mobilenet_v2, path), path, "QDQ")
+
+
+def smollm2_int8(path: Path) -> None:
+    quantization.quantize_dynamic(loaded(smollm2, path), path)
+
+
+def smollm2_int4(path: Path) -> None:
+    with TemporaryDirectory() as folder:
+        options = ["-m", SMOLLM2, "-p", "int4", "-e", "cpu", "-o", folder, "-c", folder, "--extra_options", "hf_token=false"]
+        # The builder imports PyTorch too late for a conda build of it to find its C++ library.
+        run = "import torch, runpy; runpy.run_module('onnxruntime_genai.models.builder', run_name='__main__')"
+        subprocess.run([sys.executable, "-c", run, *options], check=True, stdout=subprocess.DEVNULL)
+        onnx.save(onnx.load(Path(folder, "model.onnx")), path)
+
+
+def kokoro_int8(path: Path) -> None:
+    path.symlink_to(hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model_quantized.onnx"))
+
+
 def whisper_tiny(path: Path) -> None:
     def transcribe(whisper: Any, features: torch.Tensor, ids: torch.Tensor) -> Any:
         return whisper(features, decoder_input_ids=ids, decoder_attention_mask=causal, use_cache=False).logits
@@ -159,10 +253,12 @@ def main() -> None:
     folder, names = Path(sys.argv[1]), sys.argv[2:]
     folder.mkdir(parents=True, exist_ok=True)
     checked = (minilm, resnet18, resnet50, mobilenet_v2, distilgpt2, vit_base, whisper_tiny)
-    for make in (*checked, smollm2, lstm, gru, detector, piper, kokoro):
-        path = folder / f"{make.__name__}.onnx"
-        if not path.exists() and (make.__name__ in names if names else make in checked):
-            make(path)
+    streams = (smollm2, lstm, gru, detector, piper, kokoro)
+    encoders = (minilm_int8, minilm_qdq, minilm_q4, minilm_q4_int8, minilm_optimized)
+    classifiers = (resnet18_qdq, resnet18_qoperator, resnet50_qdq, mobilenet_v2_qdq)
+    for make in (*checked, *streams, *encoders, *classifiers, smollm2_int8, smollm2_int4, kokoro_int8):
+        if make.__name__ in names if names else make in checked:
+            made(make, folder)
 
 
 if __name__ == "__main__":

@@ -55,3 +55,8 @@ def decoding(layers: int, heads: int) -> Requests:
     return lambda random, number: (
         token(random, PROMPT + number) if number else token_and_cache(random, PROMPT, layers, heads)
     )
+
+
+def without_positions(requests: Requests) -> Requests:
+    """For a decoder that counts its positions itself."""
+    return lambda random, number: [array for place, array in enumerate(requests(random, number)) if place != 2]

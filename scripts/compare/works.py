@@ -131,6 +131,14 @@ def decoder_stream(model: str, title: str, layers: int, heads: int) -> Work:
     )
 
 
+def quantized(model: str, title: str, inputs: Callable[[Random], list[Array]]) -> Work:
+    return Work(model, title, "onnx", RUNTIMES, inputs, model, variant="quantized")
+
+
+def quantized_stream(model: str, title: str, requests: Requests, turn_requests: int) -> Work:
+    return replace(stream(model, title, requests, turn_requests), variant="quantized")
+
+
 RUNTIMES = ("onnxruntime", "openvino")
 DECODERS = ("onnxruntime", "pytorch")
 TRAINERS = ("pytorch", "jax")
@@ -166,6 +174,8 @@ TINY = Work(
     lambda random: [normal(random, 4), normal(random, 4)],
     "tiny (float[4] a, float[4] b) => (float[4] y) { y = Add(a, b) }",
 )
+# It takes the phase of Fourier bins that hold only rounding errors. onnxruntime differs from itself unoptimised.
+KOKORO = replace(stream("kokoro", "Kokoro, 8 to 22 phonemes", streams.kokoro_phonemes, 3), is_chaotic=True)
 WORKS = [
     MINILM,
     replace(MINILM, name="minilm8", title="MiniLM, 8 × 128", inputs=sentences(8), gflop=22.95),
@@ -225,13 +235,26 @@ WORKS = [
     ),
     TINY,
     LOAD,
+    quantized("minilm_int8", "MiniLM, dynamic int8", sentences(1)),
+    quantized("minilm_qdq", "MiniLM, QDQ", sentences(1)),
+    quantized("minilm_q4", "MiniLM, 4 bits, f32 activations", sentences(1)),
+    quantized("minilm_q4_int8", "MiniLM, 4 bits, int8 activations", sentences(1)),
+    replace(MINILM, name="minilm-optimized", title="MiniLM, from onnxruntime's optimiser", model="minilm_optimized"),
+    quantized("resnet18_qdq", "ResNet-18, QDQ", image),
+    quantized("resnet18_qoperator", "ResNet-18, QOperator", image),
+    quantized("resnet50_qdq", "ResNet-50, QDQ", image),
+    quantized("mobilenet_v2_qdq", "MobileNetV2, QDQ", image),
     stream("minilm", "MiniLM, 8 to 128 tokens", streams.sentence, 40),
     stream("lstm", "LSTM, 8 to 100 steps", streams.sequence, 40),
     stream("gru", "GRU, 8 to 100 steps", streams.sequence, 40),
     decoder_stream("smollm2", "SmolLM2-135M", 30, 3),
     decoder_stream("distilgpt2", "distilgpt2", 6, 12),
     stream("piper", "Piper, 15 to 45 phonemes", streams.piper_phonemes, 10),
-    # It takes the phase of Fourier bins that hold only rounding errors. onnxruntime differs from itself unoptimised.
-    replace(stream("kokoro", "Kokoro, 8 to 22 phonemes", streams.kokoro_phonemes, 3), is_chaotic=True),
+    KOKORO,
     stream("detector", "Detector with NMS", streams.picture, 10),
+    quantized_stream("minilm_int8", "MiniLM, dynamic int8, 8 to 128 tokens", streams.sentence, 40),
+    quantized_stream("minilm_qdq", "MiniLM, QDQ, 8 to 128 tokens", streams.sentence, 40),
+    quantized_stream("smollm2_int8", "SmolLM2-135M, dynamic int8, a growing cache", streams.decoding(30, 3), 40),
+    quantized_stream("smollm2_int4", "SmolLM2-135M, int4, a growing cache", streams.without_positions(streams.decoding(30, 3)), 40),
+    replace(KOKORO, name="kokoro_int8-stream", title="Kokoro, quantised, 8 to 22 phonemes", model="kokoro_int8"),
 ]

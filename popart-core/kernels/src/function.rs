@@ -71,6 +71,8 @@ pub enum Function {
     LessEqual,
     /// The second operand where the first is true, and otherwise the third.
     Select,
+    /// `a * b + c` of `f32`s, rounded once. Only the CPU's fusion makes it.
+    MulAdd,
 }
 
 impl Function {
@@ -97,6 +99,7 @@ impl Function {
             (ShiftLeft | ShiftRight, &[t, _]) => t.is_integer().then_some(t),
             (Equal | NotEqual | Less | LessEqual, &[t, _]) => ordered(t).then_some(DataType::Bool),
             (Select, &[DataType::Bool, t, u]) => (t == u).then_some(t),
+            (MulAdd, [DataType::F32, DataType::F32, DataType::F32]) => Some(DataType::F32),
             _ => None,
         }
     }

@@ -79,12 +79,23 @@ impl Indexing {
 
     /// Copies what each index names to `result`. Nothing is written if an index is out of range.
     pub fn gather(&self, pool: &ThreadPool, table: &[u8], indices: &[u8], result: &mut [u8]) -> Result<(), OutOfRange> {
+        self.gather_by(pool, indices, result, |slice, to| copy_slice(&table[slice * to.len()..][..to.len()], to))
+    }
+
+    /// The same for a table in another form. `copy` is given the number of each slice, and where that is to go.
+    pub fn gather_by(
+        &self,
+        pool: &ThreadPool,
+        indices: &[u8],
+        result: &mut [u8],
+        copy: impl Fn(usize, &mut [u8]) + Sync,
+    ) -> Result<(), OutOfRange> {
         self.check(indices)?;
         let bytes = self.slice_bytes();
         let group = MIN_TASK_BYTES.div_ceil(bytes + 32);
         pool.chunks(result, group * bytes, |task, part| {
             for (to, slice) in part.chunks_exact_mut(bytes).zip(self.slices(indices, task * group)) {
-                copy_slice(&table[slice * bytes..][..bytes], to);
+                copy(slice, to);
             }
         });
         Ok(())

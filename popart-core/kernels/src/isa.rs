@@ -7,7 +7,11 @@ const VARIABLE: &str = "POPART_ISA";
 
 /// An instruction set that this processor has. There is no way to make one that it lacks, so kernels rely on it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Isa(IsaKind);
+pub struct Isa {
+    kind: IsaKind,
+    /// Whether it has dot products of bytes: VNNI, or AArch64's `dotprod`.
+    has_dot: bool,
+}
 
 /// The instruction sets that kernels are written for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -35,7 +39,7 @@ pub struct IsaError {
 
 impl Isa {
     /// The instruction set that every processor has.
-    pub const PORTABLE: Self = Self(IsaKind::Portable);
+    pub const PORTABLE: Self = Self { kind: IsaKind::Portable, has_dot: false };
 
     /// Every instruction set that this processor has, fastest first.
     pub fn available() -> impl Iterator<Item = Self> {
@@ -47,7 +51,11 @@ impl Isa {
             IsaKind::Emulated,
             IsaKind::Portable,
         ];
-        kinds.into_iter().filter(|kind| kind.is_detected()).map(Self)
+        kinds.into_iter().filter(|kind| kind.is_detected()).flat_map(|kind| {
+            // Many processors have AVX2 alone, so it keeps a name of its own.
+            let (best, plain) = (Self { kind, has_dot: kind.has_dot() }, Self { kind, has_dot: false });
+            [best].into_iter().chain((kind == IsaKind::Avx2 && best != plain).then_some(plain))
+        })
     }
 
     /// The fastest instruction set that this processor has.
@@ -55,8 +63,8 @@ impl Isa {
         Self::available().next().unwrap_or(Self::PORTABLE)
     }
 
-    /// The instruction set that `POPART_ISA` names (`avx512`, `avx2`, `neon` or `portable`), or the best if it is
-    /// unset.
+    /// The instruction set that `POPART_ISA` names (`avx512`, `avx-vnni`, `avx2`, `neon` or `portable`), or the best
+    /// if it is unset.
     pub fn from_env() -> Result<Self, IsaError> {
         match std::env::var_os(VARIABLE) {
             Some(name) if !name.is_empty() => Self::named(&name.to_string_lossy()),
@@ -72,13 +80,25 @@ impl Isa {
 
     /// Which instruction set this is.
     pub(crate) const fn kind(self) -> IsaKind {
-        self.0
+        self.kind
+    }
+
+    /// Whether there is an instruction for dot products of bytes.
+    pub(crate) const fn has_dot(self) -> bool {
+        self.has_dot
+    }
+
+    /// The same on a processor that lacks that instruction.
+    #[cfg(test)]
+    pub(crate) const fn without_dot(self) -> Self {
+        Self { has_dot: false, ..self }
     }
 
     /// The name that `POPART_ISA` takes.
     pub const fn name(self) -> &'static str {
-        match self.0 {
+        match self.kind {
             IsaKind::Avx512 => "avx512",
+            IsaKind::Avx2 if self.has_dot => "avx-vnni",
             IsaKind::Avx2 => "avx2",
             IsaKind::Neon => "neon",
             IsaKind::Portable => "portable",
@@ -89,7 +109,7 @@ impl Isa {
 
     /// Whether there is an instruction for dot products of `bf16` with `f32` sums.
     pub(crate) fn has_bf16_products(self) -> bool {
-        match self.0 {
+        match self.kind {
             #[cfg(target_arch = "x86_64")]
             IsaKind::Avx512 => is_x86_feature_detected!("avx512bf16"),
             #[cfg(test)]
@@ -100,6 +120,20 @@ impl Isa {
 }
 
 impl IsaKind {
+    fn has_dot(self) -> bool {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => is_x86_feature_detected!("avx512vnni"),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => is_x86_feature_detected!("avxvnni"),
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon => std::arch::is_aarch64_feature_detected!("dotprod"),
+            #[cfg(test)]
+            Self::Emulated => true,
+            _ => false,
+        }
+    }
+
     fn is_detected(self) -> bool {
         match self {
             #[cfg(target_arch = "x86_64")]

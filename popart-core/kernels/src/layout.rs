@@ -92,6 +92,26 @@ impl Layout {
         Some(reshaped)
     }
 
+    /// Where this view's elements lie if its offsets number those of `inner` in row-major order, and strides can describe that.
+    pub fn through(&self, inner: &Self) -> Option<Self> {
+        let inner = inner.merged();
+        let units = Self::contiguous(&inner.shape()).axes;
+        (self.count() > 0).then_some(())?;
+        // Each axis must step along one of the inner ones, and together they mustn't carry into the next.
+        let mut reached: SmallVec<[_; 4]> =
+            units.iter().map(|it| self.offset / it.stride as usize % it.length).collect();
+        let mut composed = Self { offset: inner.offset_of(self.offset), axes: self.axes.clone() };
+        for axis in composed.axes.iter_mut().filter(|axis| axis.length > 1 && axis.stride != 0) {
+            let along = units.iter().position(|unit| unit.stride <= axis.stride)?;
+            let step =
+                Some(axis.stride / units[along].stride).filter(|step| step * units[along].stride == axis.stride)?;
+            reached[along] += (axis.length - 1) * step as usize;
+            axis.stride = step * inner.axes[along].stride;
+        }
+        composed.axes.iter_mut().filter(|axis| axis.length == 1).for_each(|axis| axis.stride = 0);
+        reached.iter().zip(&units).all(|(reached, unit)| *reached < unit.length).then_some(composed)
+    }
+
     /// The same elements in the same order on as few axes as possible, but at least one.
     pub fn merged(&self) -> Self {
         let mut axes = SmallVec::<[Axis; 4]>::new();
@@ -214,6 +234,26 @@ pub(crate) mod tests {
             rng.shuffle(&mut shape);
             assert!(view.reshaped(&shape).is_none_or(|reshaped| places(&reshaped) == places(&view)));
         }
+    }
+
+    #[test]
+    fn a_view_of_a_view_has_the_elements_that_it_numbers() {
+        let (mut rng, mut found) = (fastrand::Rng::with_seed(2), 0);
+        for _ in 0..1000 {
+            let shape: Vec<_> = (0..3).map(|_| rng.usize(1..6)).collect();
+            let (inner, axis) = (any_view(&mut rng, &shape, true), rng.usize(..3));
+            let count = shape.iter().product::<usize>();
+            let outer =
+                Layout::contiguous(&[[shape[0], shape[1], shape[2]], [shape[2], 1, count / shape[2]]][rng.usize(..2)]);
+            let start = rng.usize(..outer.axes[axis].length);
+            let length = rng.usize(1..=outer.axes[axis].length - start);
+            let outer = outer.sliced(axis, start, length, 1).transposed(&[2, 0, 1]);
+            if let Some(composed) = outer.through(&inner) {
+                assert_eq!(places(&composed), Vec::from_iter(places(&outer).iter().map(|&at| places(&inner)[at])));
+                found += 1;
+            }
+        }
+        assert!(found > 500);
     }
 
     #[test]

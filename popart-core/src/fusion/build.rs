@@ -13,7 +13,7 @@ use crate::ops::basis::invert_order;
 use crate::passes::BuiltIn;
 use crate::primitives::{Function, Primitive, broadcast_shapes};
 use crate::program::{Operation, Storage};
-use crate::types::{DataType, Dims, TensorInfo};
+use crate::types::{DataType, Dims, Element, TensorData, TensorInfo};
 
 /// The least elements for which a map's transposed operand is worth a copy of its own, which goes in cache-sized blocks.
 const TRANSPOSED_ELEMENTS: usize = 1 << 10;
@@ -69,11 +69,15 @@ impl<'a> FusionGraph<'a> {
             _ if let Some(layout) = primitive.view(&operands[0].layout) => View { node: operands[0].node, layout },
             Reshape(shape) => View { node: self.contiguous(&operands[0]).node, layout: Layout::contiguous(shape) },
             MatMul if self.is_gemm(operands) => self.gemm(&operands[0], &operands[1], info.data_type()),
-            _ => {
-                let operands: Vec<_> = operands.iter().map(|operand| self.contiguous(operand)).collect();
-                self.add(Operation::Primitive(primitive.clone()), operands, info.clone())
-            }
+            _ => self.plain(primitive, operands),
         }
+    }
+
+    /// Adds a primitive that its operands suit, with no rewrite, on contiguous copies of those.
+    pub fn plain(&mut self, primitive: &Primitive, operands: &[View]) -> View {
+        let info = self.infer(primitive, operands);
+        let operands: Vec<_> = operands.iter().map(|operand| self.contiguous(operand)).collect();
+        self.add(Operation::Primitive(primitive.clone()), operands, info)
     }
 
     /// What the first rewrite that matches has in a primitive's place.
@@ -94,18 +98,43 @@ impl<'a> FusionGraph<'a> {
 
     /// Adds a primitive that its operands suit.
     pub fn infer_and_push(&mut self, primitive: &Primitive, operands: &[View]) -> View {
+        self.push(primitive, operands, &self.infer(primitive, operands))
+    }
+
+    fn infer(&self, primitive: &Primitive, operands: &[View]) -> TensorInfo {
         let infos: Vec<_> = operands.iter().map(|operand| self.info(operand)).collect();
-        self.push(primitive, operands, &primitive.infer(&infos).expect("the operands suit the primitive"))
+        primitive.infer(&infos).expect("the operands suit the primitive")
+    }
+
+    /// A view with another element type.
+    pub fn cast(&mut self, view: &View, to: DataType) -> View {
+        if self.data_type(view) == to { view.clone() } else { self.map(Function::Cast(to), std::slice::from_ref(view)) }
+    }
+
+    /// The same elements in another shape.
+    pub fn reshaped(&mut self, view: &View, shape: &[usize]) -> View {
+        self.infer_and_push(&Primitive::Reshape(shape.into()), std::slice::from_ref(view))
+    }
+
+    /// Adds a constant.
+    pub fn literal(&mut self, data: TensorData) -> View {
+        let info = data.info().clone();
+        self.leaf(Op::Constant(data, None), info, true)
+    }
+
+    /// Adds a constant list of one element.
+    pub fn scalar<T: Element>(&mut self, element: T) -> View {
+        self.literal(ndarray::arr1(&[element]).into())
     }
 
     /// Whether the product of two operands has `f32` sums, and isn't empty.
-    pub(super) fn is_gemm(&self, operands: &[View]) -> bool {
+    pub fn is_gemm(&self, operands: &[View]) -> bool {
         matches!(self.data_type(&operands[0]), DataType::F32 | DataType::F16 | DataType::BF16)
             && operands.iter().all(|operand| operand.layout.count() > 0)
     }
 
     /// Adds a GEMM, which reads its operands where they lie. Its node's operands have the result's batch.
-    pub(super) fn gemm(&mut self, left: &View, right: &View, result: DataType) -> View {
+    pub fn gemm(&mut self, left: &View, right: &View, result: DataType) -> View {
         let operands = [left, right].map(|operand| self.forwards(operand));
         let shapes = operands.each_ref().map(|operand| operand.layout.shape());
         let [(left_batch, &[rows, depth]), (right_batch, &[_, columns])] =
@@ -125,7 +154,7 @@ impl<'a> FusionGraph<'a> {
     }
 
     /// The view, or a copy if it runs backwards along some axis.
-    pub(super) fn forwards(&mut self, view: &View) -> View {
+    pub fn forwards(&mut self, view: &View) -> View {
         if view.layout.axes.iter().any(|axis| axis.stride < 0) { self.contiguous(view) } else { view.clone() }
     }
 

@@ -115,6 +115,13 @@ impl View {
         long.iter().all(|axis| stride(axis) > 0).then_some(order)
     }
 
+    /// Each of its elements once: the axes that it is broadcast along have length 1.
+    pub fn unbroadcast(&self) -> Self {
+        let mut view = self.clone();
+        view.layout.axes.iter_mut().filter(|axis| axis.stride == 0).for_each(|axis| axis.length = axis.length.min(1));
+        view
+    }
+
     /// How many axes it has.
     pub fn rank(&self) -> usize {
         self.layout.axes.len()
@@ -170,10 +177,24 @@ impl<'a> FusionGraph<'a> {
             Operation::Primitive(_) => {
                 info.elements() <= DERIVED_GROWTH + sources().map(|x| x.info.elements()).sum::<usize>()
             }
-            Operation::MatMul { .. } | Operation::Conv { .. } => false,
-            _ => true,
+            _ => !operation.is_product() && !matches!(operation, Operation::GatherPacked { .. }),
         };
         (is_derived && nodes <= MAX_DERIVING_NODES).then_some(nodes)
+    }
+
+    /// The same view of maps that run with the program, where it would be of a buffer that is derived from narrower weights.
+    pub fn recomputed(&mut self, view: &View) -> View {
+        let node = &self[view.node];
+        let Some(function) = node.function().filter(|_| node.derivation.is_some()) else { return view.clone() };
+        let (mut operands, info) = (node.operands.clone(), node.info.clone());
+        operands.iter_mut().filter(|it| it.unbroadcast() == **it).for_each(|it| *it = self.recomputed(it));
+        let node = self.append(Op::Compute(Operation::Primitive(Primitive::Map(function))), operands, info, None).node;
+        View { node, layout: view.layout.clone() }
+    }
+
+    /// Every node, in order.
+    pub fn nodes(&self) -> &[Node] {
+        &self.nodes
     }
 
     /// Each node's operation, for a pass that changes only how those are computed.
@@ -237,60 +258,6 @@ impl<'a> FusionGraph<'a> {
         self.copies.insert(merged, node);
         View { node, layout }
     }
-
-    /// The node that a view is all of.
-    pub fn producer(&self, view: &View) -> Option<&Node> {
-        self.is_whole(view).then(|| &self[view.node])
-    }
-
-    /// The same, unless the block has another use for it.
-    pub fn sole_producer(&self, view: &View) -> Option<&Node> {
-        self.producer(view).filter(|node| node.extra_uses == 0)
-    }
-
-    /// The same, unless the view has another shape too.
-    pub fn exact_producer(&self, view: &View) -> Option<&Node> {
-        self.sole_producer(view).filter(|node| node.info.shape() == &view.layout.shape()[..])
-    }
-
-    /// The operands of the map that a view is all of, if it applies this function.
-    pub fn operands_of(&self, function: Function, view: &View) -> Option<&[View]> {
-        self.producer(view).filter(|node| node.function() == Some(function)).map(|node| &node.operands[..])
-    }
-
-    /// The bytes of a view's every element, if that is one constant.
-    pub fn element(&self, view: &View) -> Option<&[u8]> {
-        let Op::Constant(data, _) = &self[view.node].op else { return None };
-        let size = self.data_type(view).size();
-        (view.layout.is_uniform() && view.layout.count() > 0)
-            .then(|| &data.bytes()[view.layout.offset * size..][..size])
-    }
-
-    /// [`Self::element`] as a number, if it is a float.
-    pub fn number(&self, view: &View) -> Option<f64> {
-        let bytes = self.element(view)?;
-        Some(match self.data_type(view) {
-            DataType::F16 => bytemuck::pod_read_unaligned::<half::f16>(bytes).into(),
-            DataType::BF16 => bytemuck::pod_read_unaligned::<half::bf16>(bytes).into(),
-            DataType::F32 => bytemuck::pod_read_unaligned::<f32>(bytes).into(),
-            DataType::F64 => bytemuck::pod_read_unaligned(bytes),
-            _ => return None,
-        })
-    }
-
-    /// Of two operands that commute, the one that isn't a known number, and that number.
-    pub fn and_number<'v>(&self, operands: &'v [View]) -> Option<(&'v View, f64)> {
-        let [a, b] = operands else { return None };
-        self.number(b).map(|number| (a, number)).or_else(|| Some((b, self.number(a)?)))
-    }
-
-    /// What a view is a known multiple of, and by how much.
-    pub fn multiple_of(&self, view: &View) -> Option<(&View, f64)> {
-        match self.operands_of(Function::Div, view) {
-            Some(operands) => Some((&operands[0], self.number(&operands[1])?.recip())),
-            None => self.and_number(self.operands_of(Function::Mul, view)?),
-        }
-    }
 }
 
 impl Node {
@@ -311,7 +278,7 @@ impl Node {
 
     /// Whether it is a GEMM or a convolution, and so takes an epilogue.
     pub fn has_epilogue(&self) -> bool {
-        matches!(self.op, Op::Compute(Operation::MatMul { .. } | Operation::Conv { .. }))
+        matches!(&self.op, Op::Compute(operation) if operation.is_product())
     }
 
     /// Whether it is a fusion root: a node that maps can be fused after.

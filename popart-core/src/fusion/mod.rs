@@ -6,11 +6,14 @@
 //! program, with what depends only on weights set apart.
 
 mod build;
+mod dequantized;
 mod emit;
 mod graph;
 mod groups;
+mod matching;
 mod rewrites;
 mod tasks;
 
+pub use dequantized::{Dequantized, code_type};
 pub use graph::{Candidate, FusionGraph, FusionOptions, Op, Rewrite, View};
-pub use rewrites::REWRITES;
+pub use rewrites::{Quantize, REWRITES, before_widening};

@@ -53,6 +53,14 @@ built_in! {
     FoldedBatchNorm = "folded_batch_norm",
     /// A GEMM reads halves where the graph first casts them to `f32`.
     HalfWeights = "half_weights",
+    /// Quantised tensors stay so through max pooling and concatenation, and aren't dequantised only to be quantised again.
+    KeepQuantized = "keep_quantized",
+    /// Products and look-ups read quantised weights at their own width.
+    QuantizedWeights = "quantized_weights",
+    /// The CPU multiplies and convolves bytes as integers, and requantises the sums in registers.
+    IntegerProducts = "integer_products",
+    /// A multiply-add of `f32`s that is rounded once, by way of `f64`, is one instruction.
+    MulAdd = "mul_add",
     /// What depends only on weights is computed once.
     PrecomputeWeights = "precompute_weights",
     /// Maps share a task with each other, and with their reduction.

@@ -4,6 +4,7 @@ use popart_kernels::Layout;
 use popart_kernels::attention::Zeroed;
 use popart_kernels::conv::ConvSpec;
 use popart_kernels::conv::nhwc::{Algorithm, PackFilters};
+use popart_kernels::matmul::quantized::{BlockSpec, PackCodes, Sums};
 use popart_kernels::matmul::{MatMulSpec, Operand, PackRight};
 use popart_kernels::recurrence::RecurrenceSpec;
 use smallvec::SmallVec;
@@ -37,7 +38,7 @@ pub struct Strided {
     pub layout: Layout,
 }
 
-/// The main work of a task. Images in NHWC are `f32`s of `[batch, spatial…, channels]`.
+/// The main work of a task. Images in NHWC are `[batch, spatial…, channels]`, and `f32`s unless it says otherwise.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)] // Each variant describes its fields.
 pub enum Operation {
@@ -55,15 +56,57 @@ pub enum Operation {
     Recurrence(RecurrenceSpec),
     /// `(images, filters)`: a convolution in NHWC, by filters of `[taps…, channels / groups, filters]` or their packing.
     Conv { spec: ConvSpec, algorithm: Algorithm, bf16_products: bool },
+    /// `(images, filters, left zero, right zeros, bias, scales)`: a convolution of bytes in NHWC, by bytes of
+    /// `[groups, taps…, channels / groups, filters / groups]`. If those have been `packed`, that is their view from before.
+    /// The other four are lists of `i32`, but the last is of `f32`.
+    IntegerConv { spec: ConvSpec, sums: Sums, packed: Option<Strided> },
+    /// `(left, codes, scales, zeros if any)`: a product by weights in blocks, whose three parts are packed.
+    BlockMatMul(BlockSpec),
     /// Another operation on the windows of images in NHWC.
     Window(WindowOp, ConvSpec),
-    /// Packs the right operand of a GEMM. It `is_lossless` if the whole buffer can be restored from the result.
-    PackMatrix { packing: PackRight, is_lossless: bool },
+    /// Packs the right operand of a product. It `is_lossless` if the whole buffer can be restored from the result.
+    PackMatrix { packing: Packing, is_lossless: bool },
+    /// `(packing, indices)`: as the primitive `Gather` on a table of this shape, whose rows are a packed matrix's columns.
+    GatherPacked { packing: Packing, table: TensorInfo, wrap: bool },
     /// Packs the filters of a convolution.
     PackFilters(PackFilters),
 }
 
-/// As the [`Primitive`] of the same name, in NHWC.
+/// How a matrix is packed into panels.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Packing {
+    /// Floats, at their own width.
+    Floats(PackRight),
+    /// The codes of quantised weights. Where those share bytes, the view that is packed is the whole buffer.
+    Codes(PackCodes),
+}
+
+impl Packing {
+    /// The size of the result.
+    pub fn bytes(&self) -> usize {
+        match self {
+            Self::Floats(packing) => packing.bytes(),
+            Self::Codes(packing) => packing.bytes(),
+        }
+    }
+
+    /// Whether each column is one row of this many bytes in the buffer that is packed.
+    pub fn has_rows_of(&self, bytes: usize) -> bool {
+        match self {
+            Self::Floats(packing) => packing.has_rows_of(bytes),
+            Self::Codes(packing) => packing.has_rows_of(bytes),
+        }
+    }
+}
+
+impl Operation {
+    /// Whether it is a GEMM or a convolution.
+    pub fn is_product(&self) -> bool {
+        matches!(self, Self::MatMul { .. } | Self::Conv { .. } | Self::IntegerConv { .. } | Self::BlockMatMul(_))
+    }
+}
+
+/// As the [`Primitive`] of the same name, in NHWC. Max pooling takes bytes too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)]
 pub enum WindowOp {

@@ -15,7 +15,7 @@ mod structure;
 mod verify;
 
 pub use builder::Value;
-pub use computation::{Attention, Computation, Epilogue, Formula, Mask, Operation, Strided, Term, WindowOp};
+pub use computation::{Attention, Computation, Epilogue, Formula, Mask, Operation, Packing, Strided, Term, WindowOp};
 pub use kernel::{Custom, Kernel};
 pub use liveness::{Point, Span, spans, timeline};
 pub use popart_kernels::memory::Operands;

@@ -7,6 +7,7 @@ use std::fmt::{self, Display, Formatter};
 use std::hash::BuildHasher;
 
 use popart_kernels::conv::ConvSpec;
+use popart_kernels::matmul::quantized::{BlockSpec, Sums};
 use popart_kernels::{Layout, WindowAxis};
 use rustc_hash::FxBuildHasher;
 
@@ -164,6 +165,21 @@ impl Display for Operation {
             Self::Conv { spec, algorithm, bf16_products } => {
                 write!(f, "Conv<NHWC, {algorithm:?}, {}{}>", geometry(spec), bf16(bf16_products))
             }
+            Self::IntegerConv { spec, sums, packed } => {
+                let is_product = spec.window.iter().all(|it| it.size == 1 && it.stride == 1);
+                let geometry = if is_product { format!("groups {}", spec.groups) } else { geometry(spec) };
+                write!(f, "IntegerConv<NHWC, {geometry}, {}packed", if packed.is_some() { "" } else { "un" })?;
+                match sums {
+                    Sums::Requantized { zero, least, most, .. } => write!(f, ", zero {zero}, clamp {least}:{most}>"),
+                    _ => f.write_str(">"),
+                }
+            }
+            Self::BlockMatMul(BlockSpec { code, block_size, zero, quantizes_left, .. }) => {
+                let zero = zero.map(|zero| format!(", zero {zero}")).unwrap_or_default();
+                let left = if *quantizes_left { "i8" } else { "f32" };
+                write!(f, "BlockMatMul<{left} by {} bits, blocks of {block_size}{zero}>", code.bits)
+            }
+            Self::GatherPacked { .. } => f.write_str("GatherPacked"),
             Self::Window(op, spec) => write!(f, "{op:?}<NHWC, {}>", geometry(spec)),
             Self::PackMatrix { .. } => f.write_str("PackMatrix"),
             Self::PackFilters(_) => f.write_str("PackFilters"),

@@ -191,7 +191,7 @@ impl Sizes for Computation {
     }
 }
 
-/// Convolutions are left out, since their algorithms and packings don't follow lengths in a line.
+/// Convolutions of floats are left out, since their algorithms and packings don't follow lengths in a line.
 impl Sizes for Operation {
     fn visit(&mut self, visitor: Visitor<'_>) {
         match self {
@@ -204,6 +204,11 @@ impl Sizes for Operation {
                 axes.iter_mut().flat_map(|axis| [&mut axis.before, &mut axis.after]).for_each(|pad| pad.visit(visitor))
             }
             Self::MatMul { packed: Some(weights), .. } => weights.layout.visit(visitor),
+            Self::IntegerConv { spec, .. } => {
+                let lengths = [&mut spec.batch, &mut spec.channels, &mut spec.filters, &mut spec.groups];
+                lengths.into_iter().chain(&mut spec.spatial).for_each(|it| it.visit(visitor))
+            }
+            Self::BlockMatMul(spec) => spec.rows.visit(visitor),
             Self::Attention(attention) => {
                 attention.result.visit(visitor);
                 for mask in &mut attention.masks {

@@ -31,6 +31,7 @@ pub fn first_cast(from: DataType, to: DataType, isa: Isa) -> (DataType, InnerLoo
     match from {
         Bool | U8 if to == F32 => (F32, elements!(|x: u8| f32::from(x), isa)),
         Bool | U8 => (I32, elements!(|x: u8| i32::from(x))),
+        I8 if to == F32 => (F32, elements!(|x: i8| f32::from(x), isa)),
         I8 => (I32, elements!(|x: i8| i32::from(x))),
         U16 => (I32, elements!(|x: u16| i32::from(x))),
         I16 => (I32, elements!(|x: i16| i32::from(x))),
@@ -38,6 +39,7 @@ pub fn first_cast(from: DataType, to: DataType, isa: Isa) -> (DataType, InnerLoo
         I4 => (I32, elements!(|x: i8| i32::from(x << 4 >> 4))),
         U2 => (I32, elements!(|x: u8| i32::from(x & 3))),
         I2 => (I32, elements!(|x: i8| i32::from(x << 6 >> 6))),
+        I32 if to == F32 => (F32, elements!(|x: i32| x as f32, isa)),
         I32 => from_i32(to),
         U32 if to == F32 => (F32, elements!(|x: u32| x as f32, isa)),
         U32 => as_cast!(u32, direct, [I32 i32, U64 u64, I64 i64], (F64, elements!(|x: u32| f64::from(x)))),
@@ -65,7 +67,7 @@ fn from_i32(to: DataType) -> (DataType, InnerLoop) {
         U4 | I4 => (to, elements!(|x: i32| x as u8 & 0xf)),
         U2 | I2 => (to, elements!(|x: i32| x as u8 & 3)),
         U64 | I64 => (to, elements!(|x: i32| i64::from(x))),
-        _ => as_cast!(i32, to, [U32 u32, F32 f32], (F64, elements!(|x: i32| f64::from(x)))),
+        _ => as_cast!(i32, to, [U32 u32], (F64, elements!(|x: i32| f64::from(x)))),
     }
 }
 
@@ -73,8 +75,17 @@ fn from_f32(to: DataType, isa: Isa) -> (DataType, InnerLoop) {
     match to {
         BF16 => (BF16, elements!(|x: f32| bf16::narrow(x), isa)),
         F16 => (F16, to_f16(isa)),
+        U8 => (U8, elements!(|x: f32| saturated(x, u8::MIN.into(), u8::MAX.into()), isa)),
+        I8 => (I8, elements!(|x: f32| saturated(x, i8::MIN.into(), i8::MAX.into()), isa)),
         _ => as_cast!(f32, to, [I32 i32], (F64, elements!(|x: f32| f64::from(x)))),
     }
+}
+
+/// Rust's `as` to a byte of this range, which isn't vectorised.
+#[inline(always)]
+fn saturated(x: f32, least: f32, most: f32) -> u8 {
+    // SAFETY: the number is finite, and fits.
+    unsafe { (if x.is_nan() { 0.0 } else { x }).clamp(least, most).to_int_unchecked::<i32>() as u8 }
 }
 
 fn to_f16(isa: Isa) -> InnerLoop {

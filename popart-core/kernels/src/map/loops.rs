@@ -232,7 +232,7 @@ fn of_f32(function: Function, isa: Isa) -> InnerLoop {
         Function::Sign => vectors!(math::sign, isa),
         Function::Floor => vectors!(math::floor, isa),
         Function::Ceil => vectors!(math::ceil, isa),
-        Function::Round => vectors!(math::round, isa),
+        Function::MulAdd => elements!(|a: f32, b: f32, c: f32| a.mul_add(b, c), isa),
         Function::Expm1 => vectors!(math::expm1, isa),
         Function::Log1p => vectors!(math::log1p, isa),
         Function::Sin => inner_loop!(isa, V, args => args.circular::<V, false>()),

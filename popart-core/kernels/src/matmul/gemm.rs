@@ -14,13 +14,13 @@ use super::microkernel::{Destination, LeftBlock, MR};
 use super::packing::{Packer, RightBlock, RightSource};
 use super::panels::{Format, PackedLayout, panel_width};
 use super::rounding::narrow_rows;
-use crate::DataType;
 use crate::partition::{MIN_TASK_WORK, TASKS_PER_THREAD, even_part, parts};
 use crate::scratch::{bytes_for, take};
 use crate::vector::MAX_LANES;
+use crate::{DataType, ThreadPool};
 
 /// The most rows in a block of the left operand.
-const MAX_MC: usize = 24 * MR;
+pub const MAX_MC: usize = 24 * MR;
 /// The most elements in that block, which stays in L2.
 const LEFT_BLOCK_ELEMENTS: usize = 100 << 10;
 /// With this many rows each, threads split a prepacked GEMM by rows, unless it is flat. Each then reads all the weights,
@@ -76,8 +76,8 @@ type Windows<'a> = dyn Fn(Range<usize>, Range<usize>, &mut [usize]) -> LeftBlock
 /// A rectangle of one product's result.
 pub struct Task {
     pub batch: usize,
-    rows: Range<usize>,
-    columns: Range<usize>,
+    pub rows: Range<usize>,
+    pub columns: Range<usize>,
 }
 
 /// The blocking of a [`GemmSpec`].
@@ -143,6 +143,20 @@ impl Gemm {
         let task_rows = rows.div_ceil(row_parts.max(1)).max(1);
         let task_columns = columns.div_ceil(column_parts.max(1)).max(1).next_multiple_of(width);
         Self { spec, kc, task_rows, task_columns, by_rows: by_rows || rows > columns, workers }
+    }
+
+    /// The blocking for quantised panels, whose words cost about as much as floats do. Their kernels go through the whole
+    /// depth at once, and no task has more than [`MAX_MC`] rows.
+    pub fn of_words(batches: usize, rows: usize, layout: PackedLayout, threads: usize) -> Self {
+        let PackedLayout { isa, format, depth, columns } = layout;
+        let packer = Packer::prepacked(isa, format);
+        Self::new(GemmSpec { batches, rows, depth, columns, depth_unit: depth, packer, result: DataType::F32 }, threads)
+    }
+
+    /// Shares out the tasks of a GEMM that needs no scratch space, but for limiting the workers.
+    pub fn for_each_task(&self, pool: &ThreadPool, scratch: &mut [u8], work: impl Fn(Task) + Sync) {
+        let scratch = &mut scratch[..self.scratch_bytes()];
+        pool.run_with_scratch(self.task_count(), scratch, self.worker_bytes(), |task, _| work(self.task(task)));
     }
 
     fn grid(&self) -> [usize; 2] {

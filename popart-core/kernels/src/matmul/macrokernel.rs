@@ -83,6 +83,12 @@ impl Panels {
         Self { next: Some(next.first()), ..self }
     }
 
+    /// The part from a column on, for multiplying by its first panel, when the block has this many `columns`.
+    pub fn panel(self, column: usize, columns: usize) -> Self {
+        let end = column + panel_width(self.isa);
+        Self { next: if end < columns { Some(self.at(0, end).first()) } else { self.next }, ..self.at(0, column) }
+    }
+
     fn first(self) -> Panel {
         let width = self.columns.min(panel_width(self.isa)).next_multiple_of(lanes(self.isa));
         let step = self.row_bytes.unwrap_or(width * self.format.step_bytes());
@@ -100,8 +106,7 @@ impl Panels {
         // SAFETY: the caller's promise is passed on.
         let done = unsafe { self.gemv(left, [rows, depth, columns], to) };
         for column in (done..columns).step_by(width) {
-            let next = if column + width < columns { Some(self.at(0, column + width).first()) } else { self.next };
-            let (panels, size) = (Self { next, ..self.at(0, column) }, [rows, depth, width.min(columns - column)]);
+            let (panels, size) = (self.panel(column, columns), [rows, depth, width.min(columns - column)]);
             let to = to.at(0, column);
             // SAFETY: this is one panel's part of what the caller guarantees.
             unsafe {
@@ -175,9 +180,26 @@ impl Panels {
     /// As for [`Self::multiply`], with no more columns than that panel has.
     #[inline(always)]
     unsafe fn macrokernel(self, left: LeftBlock, size: [usize; 3], to: Destination) {
+        self.tiles(left, size, to, MR, |rows, vectors, args| {
+            // SAFETY: the tiles cover the rows and this panel's columns, which the caller guarantees.
+            unsafe { microkernel::kernel(self.isa, self.format, rows, vectors)(args) }
+        });
+    }
+
+    /// Covers the first panel's part of a result with tiles. `kernel` is given their rows and vectors, and advances the
+    /// arguments.
+    #[inline(always)]
+    pub fn tiles(
+        self,
+        left: LeftBlock,
+        size: [usize; 3],
+        to: Destination,
+        max_rows: usize,
+        kernel: impl Fn(usize, usize, &mut MicrokernelArgs),
+    ) {
         let ([rows, depth, columns], lanes, panel) = (size, lanes(self.isa), self.first());
         // The rows are shared out evenly, so that no tile is left with too few to keep the multipliers busy.
-        let (count, vectors) = (rows.div_ceil(MR), columns.div_ceil(lanes));
+        let (count, vectors) = (rows.div_ceil(max_rows), columns.div_ceil(lanes));
         let (height, taller) = (rows / count, rows % count);
         let mut args = MicrokernelArgs {
             count,
@@ -195,8 +217,7 @@ impl Panels {
         for (count, height) in [(taller, height + 1), (count - taller, height)] {
             if count > 0 {
                 args.count = count;
-                // SAFETY: the tiles cover `rows` rows and this panel's columns, which the caller guarantees.
-                unsafe { microkernel::kernel(self.isa, self.format, height, vectors)(&mut args) };
+                kernel(height, vectors, &mut args);
             }
         }
     }

@@ -47,6 +47,19 @@ impl LeftBlock {
     pub fn rows(start: *const f32, stride: usize) -> Self {
         Self { start, rows: RowOffsets::Strided(stride), segments: &[0], step: 1 }
     }
+
+    /// Where a row starts.
+    ///
+    /// # Safety
+    /// The block must have the row.
+    #[inline(always)]
+    pub unsafe fn row(&self, row: usize) -> *const f32 {
+        self.start.wrapping_add(match self.rows {
+            RowOffsets::Strided(stride) => row * stride,
+            // SAFETY: the table has an offset for each row.
+            RowOffsets::Indirect(table) => unsafe { table.add(row).read() },
+        })
+    }
 }
 
 /// A column of `count` tiles of one size, against one panel. Strides count bytes in the panel, and `f32`s in the
@@ -65,6 +78,27 @@ pub struct MicrokernelArgs {
     pub last_lanes: usize,
     pub post_ops: PostOps,
     pub prefetcher: Prefetcher,
+}
+
+impl MicrokernelArgs {
+    /// Prefetches the lines of the tile's result and addend, which arrive while the sums are being accumulated.
+    #[inline(always)]
+    pub fn prefetch_result<V, const ROWS: usize, const VECTORS: usize>(&self) {
+        prefetch_tile::<V, ROWS, VECTORS>(self.result, self.result_row, prefetch_for_write);
+        if let Some(addend) = self.post_ops.addend {
+            prefetch_tile::<V, ROWS, VECTORS>(addend, self.result_row, prefetch_l2);
+        }
+    }
+
+    /// Goes on to the tile below one of this many rows.
+    #[inline(always)]
+    pub fn advance(&mut self, rows: usize) {
+        // `accumulate` advanced a copy, which stays in registers. This catches up with it.
+        self.prefetcher.fetch(0, self.left.segments.len() * self.steps);
+        self.first_row += rows;
+        self.result = self.result.wrapping_add(rows * self.result_row);
+        self.post_ops = self.post_ops.at(rows * self.result_row, 0);
+    }
 }
 
 /// Prefetches into L2 what is needed later: a few cache lines, `spacing` bytes apart, that advance by `step` bytes a
@@ -184,32 +218,54 @@ pub type Microkernel = unsafe fn(&mut MicrokernelArgs);
 /// The microkernel for tiles of `rows` rows and `vectors` vectors.
 pub fn kernel(isa: Isa, format: Format, rows: usize, vectors: usize) -> Microkernel {
     match format {
-        Format::F32 => with_vector!(isa, V => select::<F32Panel<V>>(rows, vectors)),
-        Format::F16 => with_vector!(isa, V => select::<HalfPanel<V, false>>(rows, vectors)),
-        Format::BF16 => with_vector!(isa, V => select::<HalfPanel<V, true>>(rows, vectors)),
-        Format::Pairs => with_pair_vector!(isa, V => select::<PairPanel<V>>(rows, vectors)),
+        Format::F32 => with_vector!(isa, V => select::<FloatTiles<F32Panel<V>>>(rows, vectors)),
+        Format::F16 => with_vector!(isa, V => select::<FloatTiles<HalfPanel<V, false>>>(rows, vectors)),
+        Format::BF16 => with_vector!(isa, V => select::<FloatTiles<HalfPanel<V, true>>>(rows, vectors)),
+        Format::Pairs => with_pair_vector!(isa, V => select::<FloatTiles<PairPanel<V>>>(rows, vectors)),
     }
 }
 
-fn select<S: PanelType>(rows: usize, vectors: usize) -> Microkernel {
-    fn select_rows<S: PanelType, const VECTORS: usize>(rows: usize) -> Microkernel {
-        let kernels: [Microkernel; MR] = [
-            microkernel::<S, 1, VECTORS>,
-            microkernel::<S, 2, VECTORS>,
-            microkernel::<S, 3, VECTORS>,
-            microkernel::<S, 4, VECTORS>,
-            microkernel::<S, 5, VECTORS>,
-            microkernel::<S, 6, VECTORS>,
-        ];
-        kernels[rows - 1]
+/// A microkernel that is compiled for each size of tile.
+pub(super) trait Tiles {
+    type Kernel;
+    /// As [`Vector::NR_VECTORS`].
+    const NR_VECTORS: usize;
+
+    fn kernel<const ROWS: usize, const VECTORS: usize>() -> Self::Kernel;
+}
+
+/// The kernel for tiles of `rows` rows and `vectors` vectors.
+pub(super) fn select<T: Tiles>(rows: usize, vectors: usize) -> T::Kernel {
+    fn select_rows<T: Tiles, const VECTORS: usize>(rows: usize) -> T::Kernel {
+        match rows {
+            1 => T::kernel::<1, VECTORS>(),
+            2 => T::kernel::<2, VECTORS>(),
+            3 => T::kernel::<3, VECTORS>(),
+            4 => T::kernel::<4, VECTORS>(),
+            5 => T::kernel::<5, VECTORS>(),
+            MR => T::kernel::<MR, VECTORS>(),
+            _ => unreachable!("no tile has {rows} rows"),
+        }
     }
     // The constant condition keeps tiles that don't fit in registers from being compiled.
-    if const { S::Vector::NR_VECTORS > 2 } && vectors > 2 {
-        if vectors == 3 { select_rows::<S, 3>(rows) } else { select_rows::<S, 4>(rows) }
+    if const { T::NR_VECTORS > 2 } && vectors > 2 {
+        if vectors == 3 { select_rows::<T, 3>(rows) } else { select_rows::<T, 4>(rows) }
     } else if vectors == 1 {
-        select_rows::<S, 1>(rows)
+        select_rows::<T, 1>(rows)
     } else {
-        select_rows::<S, 2>(rows)
+        select_rows::<T, 2>(rows)
+    }
+}
+
+/// The tiles whose sums are `f32`.
+struct FloatTiles<S>(PhantomData<S>);
+
+impl<S: PanelType> Tiles for FloatTiles<S> {
+    type Kernel = Microkernel;
+    const NR_VECTORS: usize = S::Vector::NR_VECTORS;
+
+    fn kernel<const ROWS: usize, const VECTORS: usize>() -> Microkernel {
+        microkernel::<S, ROWS, VECTORS>
     }
 }
 
@@ -313,18 +369,10 @@ unsafe fn microkernel<S: PanelType, const ROWS: usize, const VECTORS: usize>(arg
             #[inline(always)]
             || {
                 for _ in 0..args.count {
-                    // These lines arrive while the sums are being accumulated.
-                    prefetch_tile::<S, ROWS, VECTORS>(args.result, args.result_row, prefetch_for_write);
-                    if let Some(addend) = args.post_ops.addend {
-                        prefetch_tile::<S, ROWS, VECTORS>(addend, args.result_row, prefetch_l2);
-                    }
+                    args.prefetch_result::<S::Vector, ROWS, VECTORS>();
                     let sums = accumulate::<S, ROWS, VECTORS>(args);
                     args.post_ops.store(sums, args.result, args.result_row, args.last_lanes);
-                    // `accumulate` advanced a copy, which stays in registers. This catches up with it.
-                    args.prefetcher.fetch(0, args.left.segments.len() * args.steps);
-                    args.first_row += ROWS;
-                    args.result = args.result.wrapping_add(ROWS * args.result_row);
-                    args.post_ops = args.post_ops.at(ROWS * args.result_row, 0);
+                    args.advance(ROWS);
                 }
             },
         );
@@ -333,13 +381,13 @@ unsafe fn microkernel<S: PanelType, const ROWS: usize, const VECTORS: usize>(arg
 
 /// Prefetches each cache line of a tile whose rows are `stride` apart.
 #[inline(always)]
-fn prefetch_tile<S: PanelType, const ROWS: usize, const VECTORS: usize>(
+fn prefetch_tile<V, const ROWS: usize, const VECTORS: usize>(
     tile: *const f32,
     stride: usize,
     fetch: impl Fn(*const f32),
 ) {
     for row in 0..ROWS {
-        for line in 0..(VECTORS * size_of::<S::Vector>()).div_ceil(CACHE_LINE) {
+        for line in 0..(VECTORS * size_of::<V>()).div_ceil(CACHE_LINE) {
             fetch(tile.wrapping_add(row * stride).wrapping_byte_add(line * CACHE_LINE));
         }
     }
@@ -350,7 +398,7 @@ fn prefetch_tile<S: PanelType, const ROWS: usize, const VECTORS: usize>(
 /// # Safety
 /// As for [`microkernel`], and the call must be inside `S::enter`.
 #[inline(always)]
-unsafe fn accumulate<S: PanelType, const ROWS: usize, const VECTORS: usize>(
+pub(super) unsafe fn accumulate<S: PanelType, const ROWS: usize, const VECTORS: usize>(
     args: &MicrokernelArgs,
 ) -> [[S::Vector; VECTORS]; ROWS] {
     let step_bytes = VECTORS * S::VECTOR_BYTES;
@@ -364,10 +412,7 @@ unsafe fn accumulate<S: PanelType, const ROWS: usize, const VECTORS: usize>(
     unsafe {
         let (mut sums, mut rows) = ([[S::Vector::splat(0.0); VECTORS]; ROWS], [args.left.start; ROWS]);
         for row in 0..ROWS {
-            rows[row] = rows[row].wrapping_add(match args.left.rows {
-                RowOffsets::Strided(stride) => (args.first_row + row) * stride,
-                RowOffsets::Indirect(table) => table.add(args.first_row + row).read(),
-            });
+            rows[row] = args.left.row(args.first_row + row);
         }
         let (mut panel, mut prefetcher) = (args.panel, args.prefetcher);
         for &segment in &*args.left.segments {

@@ -11,6 +11,7 @@
 //! - `panels` is the packed layout of the right operand, and `macrokernel` runs the microkernel over it.
 //! - `packing` decides what to pack, and packs a block of each operand. `prepack` packs weights once.
 //! - `gemm` cuts the work into tasks for threads and blocks for the caches.
+//! - `quantized` multiplies by weights of 8 bits or fewer.
 //!
 //! Convolution and attention are built from the same parts.
 
@@ -24,6 +25,7 @@ pub(crate) mod microkernel;
 pub(crate) mod packing;
 pub(crate) mod panels;
 mod prepack;
+pub mod quantized;
 pub(crate) mod rounding;
 mod scalar;
 mod spec;

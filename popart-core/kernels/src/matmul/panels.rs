@@ -118,13 +118,29 @@ impl PackedLayout {
         }
     }
 
-    /// Copies a panel of `f32` back to its place in a matrix whose rows and columns are these `strides` apart.
-    pub fn unpack_panel(self, from: &[f32], panel: usize, matrix: &mut [f32], strides: [usize; 2]) {
-        assert_eq!(self.format, Format::F32);
-        let first = panel * panel_width(self.isa);
-        for (row, from) in from.chunks_exact(self.width_at(first)).take(self.depth).enumerate() {
-            for (column, &value) in (first..self.columns).zip(from) {
-                matrix[row * strides[0] + column * strides[1]] = value;
+    /// The elements of one column of a packed matrix, which must each be a `T`.
+    pub fn column<T: Copy>(self, packed: &[T], column: usize) -> impl Iterator<Item = T> {
+        let (rows, first) = (self.format.step_rows(), column - column % panel_width(self.isa));
+        assert!(column < self.columns && self.format.step_bytes() == rows * size_of::<T>());
+        let panel = &packed[(first * self.format.steps(self.depth) + column - first) * rows..];
+        panel.chunks(self.width_at(first) * rows).flat_map(move |step| &step[..rows]).take(self.depth).copied()
+    }
+
+    /// Copies a packed matrix back to one whose rows and columns are these `strides` apart. Each element must be a `T`.
+    pub fn unpack<T: Copy>(self, packed: &[T], matrix: &mut [T], strides: [usize; 2]) {
+        for panel in 0..self.panel_count() {
+            self.unpack_panel(&packed[self.panel_bytes(panel).0 / size_of::<T>()..], panel, matrix, strides);
+        }
+    }
+
+    /// The same for one panel.
+    pub fn unpack_panel<T: Copy>(self, from: &[T], panel: usize, matrix: &mut [T], strides: [usize; 2]) {
+        let (rows, first) = (self.format.step_rows(), panel * panel_width(self.isa));
+        assert_eq!(self.format.step_bytes(), rows * size_of::<T>());
+        for row in 0..self.depth {
+            let step = &from[row / rows * self.width_at(first) * rows..][..self.width_at(first) * rows];
+            for (column, values) in (first..self.columns).zip(step.chunks_exact(rows)) {
+                matrix[row * strides[0] + column * strides[1]] = values[row % rows];
             }
         }
     }

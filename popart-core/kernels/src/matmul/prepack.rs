@@ -3,6 +3,7 @@
 use super::matrix::Matrix;
 use super::panels::{Format, PackedLayout};
 use super::spec::{MatMulSpec, Operand};
+use crate::copy::with_size;
 use crate::scratch::{elements, elements_mut};
 use crate::size::product;
 use crate::threads::Disjoint;
@@ -52,25 +53,41 @@ impl PackRight {
         });
     }
 
-    /// Whether [`Self::unpack`] can restore an operand that fills this many bytes, bit for bit.
+    /// Whether [`Self::unpack`] can restore an operand that fills this many bytes. Only a signalling NaN of a half loses a bit.
     pub fn is_lossless(&self, bytes: usize) -> bool {
         let PackedLayout { format, depth, columns, .. } = self.layout;
-        (format, self.right.data_type) == (Format::F32, DataType::F32)
-            && bytes == self.batch.iter().product::<usize>() * depth * columns * size_of::<f32>()
+        let (data_type, elements) = (self.right.data_type, self.batch.iter().product::<usize>() * depth * columns);
+        (format == Format::of(data_type) || (format, data_type) == (Format::Pairs, DataType::BF16))
+            && bytes == elements * data_type.size()
             && self.right.is_injective(&self.batch, [depth, columns])
     }
 
     /// Undoes [`Self::run`]. Panics unless that was lossless.
     pub fn unpack(&self, packed: &[u8], right: &mut [u8]) {
         assert!(self.is_lossless(right.len()), "the packing can't be undone");
-        let (layout, right) = (self.layout, elements_mut::<f32>(right));
-        for (index, matrix) in packed.chunks_exact(layout.bytes()).enumerate() {
-            let right = &mut right[self.right.offset(&self.batch, index)..];
-            for panel in 0..layout.panel_count() {
-                let from = elements(&matrix[layout.panel_bytes(panel).0..]);
-                layout.unpack_panel(from, panel, right, [self.right.row_stride, self.right.column_stride]);
-            }
+        let strides = [self.right.row_stride, self.right.column_stride];
+        for (index, matrix) in packed.chunks_exact(self.layout.bytes()).enumerate() {
+            let start = self.right.offset(&self.batch, index);
+            with_size!(self.right.data_type.size(), T => {
+                self.layout.unpack::<T>(elements(matrix), &mut elements_mut(right)[start..], strides)
+            });
         }
+    }
+
+    /// Whether each column of the only matrix is one row of this many bytes in its buffer.
+    pub fn has_rows_of(&self, bytes: usize) -> bool {
+        let (Operand { data_type, row_stride, column_stride, .. }, depth) = (&self.right, self.layout.depth);
+        self.batch.is_empty()
+            && (depth == 1 || *row_stride == 1)
+            && *column_stride == depth
+            && bytes == depth * data_type.size()
+    }
+
+    /// Restores the row of the buffer that is this column of a lossless packing.
+    pub fn unpack_column(&self, packed: &[u8], column: usize, row: &mut [u8]) {
+        with_size!(self.right.data_type.size(), T => {
+            self.layout.column::<T>(elements(packed), column).zip(elements_mut(row)).for_each(|(it, to)| *to = it)
+        });
     }
 
     /// The strides between the packed matrices, in bytes, for each batch dimension of `spec`.

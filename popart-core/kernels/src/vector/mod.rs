@@ -3,6 +3,8 @@
 //! Such a kernel is written once, as an `#[inline(always)]` function generic over [`Vector`], and [`vectorised`]
 //! compiles it for each instruction set.
 
+pub mod dot;
+pub mod integers;
 pub mod math;
 #[cfg(target_arch = "aarch64")]
 mod neon;

@@ -6,7 +6,7 @@ use super::traits::{Vector, arithmetic, on_registers};
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub struct Neon(float32x4_t);
+pub struct Neon(pub float32x4_t);
 
 arithmetic!(Neon: Add add vaddq_f32, Sub sub vsubq_f32, Mul mul vmulq_f32, Div div vdivq_f32);
 

@@ -8,7 +8,7 @@ use super::traits::{Vector, arithmetic, on_registers};
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub struct Portable([f32; 4]);
+pub struct Portable(pub [f32; 4]);
 
 #[inline(always)]
 fn zip(a: [f32; 4], b: [f32; 4], function: impl Fn(f32, f32) -> f32) -> [f32; 4] {

@@ -25,6 +25,8 @@ macro_rules! by_halves {
     )*};
 }
 
+pub(super) use by_halves;
+
 macro_rules! operators {
     ($($trait:ident $method:ident),*) => {$(
         impl<V: Vector> $trait for X2<V> {

@@ -79,7 +79,7 @@ impl Vector for Avx512 {
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub struct Avx2(__m256);
+pub struct Avx2(pub __m256);
 
 arithmetic!(Avx2: Add add _mm256_add_ps, Sub sub _mm256_sub_ps, Mul mul _mm256_mul_ps, Div div _mm256_div_ps);
 

@@ -6,19 +6,20 @@
 use popart_kernels::conv::ConvSpec;
 use popart_kernels::conv::nhwc::{Algorithm, MIN_CHANNELS};
 
-use crate::fusion::{Candidate, FusionGraph, Op, View};
+use crate::fusion::{Candidate, FusionGraph, View};
 use crate::primitives::{Function, PadAxis, Primitive, Reduction, WindowAxis};
 use crate::program::{Operation, WindowOp};
 use crate::runtime::kernels::conv_spec;
-use crate::types::{DataType, Dims, TensorData, TensorInfo};
+use crate::types::{DataType, Dims, TensorInfo};
 
 /// A primitive that slides a window, if the NHWC kernels suit it. Halves are widened for them.
 pub fn channels_last(graph: &mut FusionGraph<'_>, (primitive, operands, info): Candidate<'_>) -> Option<View> {
     let spec = geometry(graph, (primitive, operands, info)).filter(|spec| suits(primitive, spec))?;
     let data_type = spec.data_type;
     let bf16_products = data_type == DataType::BF16 || (graph.options.bf16_products && data_type == DataType::F32);
-    let operands: Vec<_> = operands.iter().map(|operand| cast(graph, operand, DataType::F32)).collect();
-    let mut nhwc = Nhwc { graph, spec: ConvSpec { data_type: DataType::F32, ..spec }, bf16_products };
+    let wide = if data_type.is_half() { DataType::F32 } else { data_type };
+    let operands: Vec<_> = operands.iter().map(|operand| graph.cast(operand, wide)).collect();
+    let mut nhwc = Nhwc { graph, spec: ConvSpec { data_type: wide, ..spec }, bf16_products };
     let (x, rank) = (&operands[0], info.rank());
     let result = match primitive {
         Primitive::Conv { .. } => {
@@ -40,11 +41,7 @@ pub fn channels_last(graph: &mut FusionGraph<'_>, (primitive, operands, info): C
         }
         _ => to_nchw(&nhwc.fold(&x.transposed(&order([0], 3..rank + 1, [2, 1])))),
     };
-    Some(cast(graph, &result, data_type))
-}
-
-fn cast(graph: &mut FusionGraph<'_>, view: &View, to: DataType) -> View {
-    if graph.data_type(view) == to { view.clone() } else { graph.map(Function::Cast(to), std::slice::from_ref(view)) }
+    Some(graph.cast(&result, data_type))
 }
 
 /// Adds the nodes for one convolution, or for something with its geometry.
@@ -60,10 +57,6 @@ impl Nhwc<'_, '_> {
         self.graph.contiguous(&to_nhwc(view))
     }
 
-    fn reshaped(&mut self, view: &View, shape: &[usize]) -> View {
-        self.graph.infer_and_push(&Primitive::Reshape(shape.into()), std::slice::from_ref(view))
-    }
-
     /// Takes contiguous images, and a view of `[taps…, channels / groups, filters]`.
     fn convolution(&mut self, spec: ConvSpec, operands: [View; 2]) -> View {
         let (info, bf16_products) = (TensorInfo::new(DataType::F32, spec.output_shape()), self.bf16_products);
@@ -71,7 +64,7 @@ impl Nhwc<'_, '_> {
     }
 
     fn window(&mut self, op: WindowOp, operands: impl IntoIterator<Item = View>, shape: &[usize]) -> View {
-        self.graph.add(Operation::Window(op, self.spec.clone()), operands, TensorInfo::new(DataType::F32, shape))
+        self.graph.add(Operation::Window(op, self.spec.clone()), operands, TensorInfo::new(self.spec.data_type, shape))
     }
 
     /// col2im of `[batch, positions…, taps, channels]`.
@@ -92,8 +85,8 @@ impl Nhwc<'_, '_> {
         // A GEMM and col2im multiply none of the zeros that a strided output would be dilated with.
         if is_strided && spec.groups == 1 {
             let weights = weights.transposed(&order([0], 2..rank, [1]));
-            let rows = self.reshaped(&output, &[output.layout.count() / spec.filters, spec.filters]);
-            let weights = self.reshaped(&weights, &[spec.filters, weights.layout.count() / spec.filters]);
+            let rows = self.graph.reshaped(&output, &[output.layout.count() / spec.filters, spec.filters]);
+            let weights = self.graph.reshaped(&weights, &[spec.filters, weights.layout.count() / spec.filters]);
             let unfolded = self.graph.infer_and_push(&Primitive::MatMul, &[rows, weights]);
             return self.fold(&unfolded);
         }
@@ -102,12 +95,12 @@ impl Nhwc<'_, '_> {
         }
         // Each group's channels and filters change places, and the taps run backwards.
         let by_group = [&[spec.groups, spec.filters / spec.groups], &weights.layout.shape()[1..]].concat();
-        let mut filters = self.reshaped(weights, &by_group).transposed(&order([], 3..rank + 1, [1, 0, 2]));
+        let mut filters = self.graph.reshaped(weights, &by_group).transposed(&order([], 3..rank + 1, [1, 0, 2]));
         for (axis, WindowAxis { size, .. }) in spec.window.iter().enumerate() {
             filters.layout = filters.layout.sliced(axis, size - 1, *size, -1);
         }
         let spec = reversed(&spec, &output.layout.shape()[1..rank - 1]);
-        let operands = [self.graph.contiguous(&output), self.reshaped(&filters, &spec.filters_shape())];
+        let operands = [self.graph.contiguous(&output), self.graph.reshaped(&filters, &spec.filters_shape())];
         self.convolution(spec, operands)
     }
 
@@ -120,7 +113,8 @@ impl Nhwc<'_, '_> {
         if groups > 1 || !axis.size.is_multiple_of(axis.stride) || start + length > whole {
             return None;
         }
-        let mut phases = self.reshaped(weights, &[filters, channels, taps, axis.stride]).transposed(&[2, 0, 3, 1]);
+        let mut phases =
+            self.graph.reshaped(weights, &[filters, channels, taps, axis.stride]).transposed(&[2, 0, 3, 1]);
         phases.layout = phases.layout.sliced(0, taps - 1, taps, -1);
         let padding = taps as isize - 1;
         let window = [WindowAxis { size: taps, stride: 1, dilation: 1, before: padding, after: padding }][..].into();
@@ -131,9 +125,9 @@ impl Nhwc<'_, '_> {
             window,
             ..self.spec
         };
-        let operands = [self.graph.contiguous(output), self.reshaped(&phases, &spec.filters_shape())];
+        let operands = [self.graph.contiguous(output), self.graph.reshaped(&phases, &spec.filters_shape())];
         let pixels = self.convolution(spec, operands);
-        let pixels = self.reshaped(&pixels, &[batch, whole, channels]);
+        let pixels = self.graph.reshaped(&pixels, &[batch, whole, channels]);
         Some(View { layout: pixels.layout.sliced(1, start, length, 1), ..pixels })
     }
 
@@ -141,8 +135,7 @@ impl Nhwc<'_, '_> {
     fn dilated(&mut self, output: &View) -> View {
         let between = [0].into_iter().chain(self.spec.window.iter().map(|axis| axis.stride - 1)).chain([0]);
         let pad = Primitive::Pad(between.map(|between| PadAxis { between, ..PadAxis::default() }).collect());
-        let zero = TensorData::from(ndarray::arr0(0f32));
-        let zero = self.graph.leaf(Op::Constant(zero.clone(), None), zero.info().clone(), true);
+        let zero = self.graph.scalar(0f32);
         self.graph.infer_and_push(&pad, &[output.clone(), zero])
     }
 
@@ -155,11 +148,11 @@ impl Nhwc<'_, '_> {
         // With one channel to a group there is no matrix to multiply, so this is im2col and a fused sum of products.
         let (positions, taps) = (output.layout.count() / filters, shape.iter().product::<usize>() / filters);
         let unfolded = self.window(WindowOp::Unfold, [input], &[positions, taps, filters]);
-        let operands = [unfolded, self.reshaped(&output, &[positions, 1, filters])];
+        let operands = [unfolded, self.graph.reshaped(&output, &[positions, 1, filters])];
         let terms = self.graph.map(Function::Mul, &operands);
         let sum = Primitive::Reduce { reduction: Reduction::Sum, axes: [0][..].into() };
         let sums = self.graph.infer_and_push(&sum, &[terms]);
-        self.reshaped(&sums, &shape)
+        self.graph.reshaped(&sums, &shape)
     }
 }
 
@@ -177,19 +170,26 @@ fn geometry(graph: &FusionGraph<'_>, (primitive, operands, result): Candidate<'_
     })
 }
 
-fn suits(primitive: &Primitive, spec: &ConvSpec) -> bool {
-    // Padding is written out, so it must be in proportion to the image.
-    let is_modest = |(axis, &length): (&WindowAxis, &usize)| {
+/// Whether the padding, which is written out, is in proportion to the image.
+pub fn is_modest(spec: &ConvSpec) -> bool {
+    spec.window.iter().zip(&spec.spatial).all(|(axis, &length)| {
         let limit = length.saturating_mul(2).saturating_add(axis.size);
         axis.before.unsigned_abs().max(axis.after.unsigned_abs()).max(axis.stride).max(axis.dilation) <= limit
+    })
+}
+
+fn suits(primitive: &Primitive, spec: &ConvSpec) -> bool {
+    let has_kernel = match spec.data_type {
+        DataType::U8 | DataType::I8 => matches!(primitive, Primitive::Pool { reduction: Reduction::Max, .. }),
+        other => other == DataType::F32 || other.is_half(),
     };
     let is_wide = || match spec.is_depthwise() {
         true => spec.channels >= MIN_CHANNELS,
         false => spec.channels.max(spec.filters) / spec.groups >= MIN_CHANNELS,
     };
-    matches!(spec.data_type, DataType::F32 | DataType::F16 | DataType::BF16)
+    has_kernel
         && spec.window.len() <= 2
-        && spec.window.iter().zip(&spec.spatial).all(is_modest)
+        && is_modest(spec)
         && !(spec.input_shape().contains(&0) || spec.output_shape().contains(&0))
         && (is_wide() || matches!(primitive, Primitive::Conv { .. }))
 }
@@ -204,14 +204,18 @@ fn reversed(spec: &ConvSpec, spatial: &[usize]) -> ConvSpec {
     ConvSpec { channels, filters, spatial: spatial.into(), window: window.collect(), ..*spec }
 }
 
-fn order<const M: usize, const N: usize>(first: [usize; M], middle: std::ops::Range<usize>, last: [usize; N]) -> Dims {
+pub fn order<const M: usize, const N: usize>(
+    first: [usize; M],
+    middle: std::ops::Range<usize>,
+    last: [usize; N],
+) -> Dims {
     first.into_iter().chain(middle).chain(last).collect()
 }
 
-fn to_nhwc(view: &View) -> View {
+pub fn to_nhwc(view: &View) -> View {
     view.transposed(&order([0], 2..view.rank(), [1]))
 }
 
-fn to_nchw(view: &View) -> View {
+pub fn to_nchw(view: &View) -> View {
     view.transposed(&order([0, view.rank() - 1], 1..view.rank() - 1, []))
 }

@@ -2,16 +2,20 @@
 
 use std::sync::Arc;
 
+use bytemuck::cast_slice;
 use popart_kernels::ThreadPool;
 use popart_kernels::attention::{self, AttentionSpec};
 use popart_kernels::conv::{ConvSpec, nhwc};
 use popart_kernels::map::Map;
-use popart_kernels::matmul::{Epilogue, MatMul, PackRight};
+use popart_kernels::matmul::quantized::{BlockMatMul, BlockOperands, IntegerParameters, PackCodes};
+use popart_kernels::matmul::{Epilogue, MatMul};
 use popart_kernels::recurrence::{Recurrence, RecurrenceOperands};
 
+use super::packed::{GatherPacked, Pack};
+use crate::fusion::code_type;
 use crate::program::{self, Attention, Computation, Kernel, Mask, Operands, Operation, Strided, WindowOp};
-use crate::runtime::kernels::{formula, lines, plain, planned, sources};
-use crate::types::{DataType, Result, Unpack};
+use crate::runtime::kernels::{formula, indexing, lines, plain, planned, sources};
+use crate::types::{DataType, Result};
 
 /// The kernel of a computation, for pools like `pool`.
 pub fn kernel(computation: &Computation, pool: &ThreadPool) -> Arc<dyn Kernel> {
@@ -31,6 +35,30 @@ pub fn kernel(computation: &Computation, pool: &ThreadPool) -> Arc<dyn Kernel> {
                 plan.run(pool, reads[0], reads[1], result, scratch, epilogue)
             })
         }
+        Operation::IntegerConv { spec, sums, packed } => {
+            let filters = packed.as_ref().unwrap_or(&views[1]);
+            let packing =
+                PackCodes::new(code_type(filters.data_type).expect("the filters are bytes"), &filters.layout, isa);
+            let plan = nhwc::IntegerConv::new(spec, packing, packed.is_none(), *sums, threads);
+            fused(computation, pool, plan.scratch_bytes(), move |pool, reads, result, scratch, epilogue| {
+                let [left_zero, right_zeros, bias] = [2, 3, 4].map(|at| cast_slice(reads[at]));
+                let parameters =
+                    IntegerParameters { left_zero: left_zero[0], right_zeros, bias, scales: cast_slice(reads[5]) };
+                plan.run(pool, ([reads[0], reads[1]], parameters), result, scratch, epilogue)
+            })
+        }
+        Operation::BlockMatMul(spec) => {
+            let (plan, has_zeros) = (BlockMatMul::new(spec, isa, threads), spec.zero.is_none());
+            fused(computation, pool, plan.scratch_bytes(), move |pool, reads, result, scratch, epilogue| {
+                let operands = BlockOperands {
+                    left: reads[0],
+                    codes: reads[1],
+                    scales: reads[2],
+                    zeros: has_zeros.then(|| reads[3]),
+                };
+                plan.run(pool, operands, result, scratch, epilogue)
+            })
+        }
         Operation::Primitive(primitive) if !computation.formula.terms.is_empty() => {
             let plan = lines(primitive, result, isa);
             fused(computation, pool, plan.scratch_bytes(), move |pool, reads, result, scratch, epilogue| {
@@ -47,7 +75,10 @@ pub fn kernel(computation: &Computation, pool: &ThreadPool) -> Arc<dyn Kernel> {
         }
         Operation::Window(op, spec) => window(*op, spec, pool),
         Operation::PackMatrix { packing, is_lossless } => {
-            Arc::new(Pack { plan: packing.clone(), start: views[0].first_byte(), is_lossless: *is_lossless })
+            Arc::new(Pack { packing: packing.clone(), start: views[0].first_byte(), is_lossless: *is_lossless })
+        }
+        Operation::GatherPacked { packing, table, wrap } => {
+            Arc::new(GatherPacked(indexing(&[table.clone(), views[1].info()], *wrap), packing.clone()))
         }
         Operation::PackFilters(packing) => Arc::new(packing.clone()),
         Operation::Map | Operation::Reduce { .. } | Operation::Primitive(_) => plain(computation, pool),
@@ -62,6 +93,10 @@ fn window(op: WindowOp, spec: &ConvSpec, pool: &ThreadPool) -> Arc<dyn Kernel> {
             planned(plan.scratch_bytes(), move |pool, reads, to, scratch| {
                 plan.run(pool, reads[0], reads[1], to, scratch)
             })
+        }
+        WindowOp::Pool(_) if spec.data_type.is_integer() => {
+            let plan = nhwc::BytePooling::new(spec.data_type, images, window);
+            planned(0, move |pool, reads, to, _| plan.run(pool, reads[0], to))
         }
         WindowOp::Pool(reduction) => {
             let plan = nhwc::Pooling::new(reduction, images, window);
@@ -153,7 +188,7 @@ impl<F: Fn(&ThreadPool, &[&[u8]], &mut [u8], &mut [u8], &Epilogue<'_>) + Send + 
     fn run(&self, Operands { reads, shared, writes, scratch }: Operands<'_, '_>, pool: &ThreadPool) -> Result<()> {
         let (result, outputs) = writes.split_first_mut().expect("a root has a result");
         let program::Epilogue { bias, addend, clamp } = self.epilogue;
-        let [bias, addend] = [bias, addend].map(|read| read.map(|read| bytemuck::cast_slice(reads[read])));
+        let [bias, addend] = [bias, addend].map(|read| read.map(|read| cast_slice(reads[read])));
         let epilogue = Epilogue { bias, addend, clamp: clamp.map(|clamp| clamp.map(|it| it.get() as f32)), then: None };
         match &self.then {
             None => (self.run)(pool, reads, result, scratch, &epilogue),
@@ -175,24 +210,5 @@ impl<F: Fn(&ThreadPool, &[&[u8]], &mut [u8], &mut [u8], &Epilogue<'_>) + Send + 
     fn can_run_in_place(&self, read: usize, write: usize) -> bool {
         let ports = read.checked_sub(self.first_of_map).zip(write.checked_sub(1));
         ports.zip(self.then.as_ref()).is_some_and(|((input, output), map)| map.may_share(input, output))
-    }
-}
-
-/// Packs a right operand that begins `start` bytes into its buffer.
-struct Pack {
-    plan: PackRight,
-    start: usize,
-    is_lossless: bool,
-}
-
-impl Kernel for Pack {
-    fn run(&self, operands: Operands<'_, '_>, pool: &ThreadPool) -> Result<()> {
-        self.plan.run(pool, &operands.reads[0][self.start..], operands.writes[0]);
-        Ok(())
-    }
-
-    fn inverse(&self) -> Option<Unpack> {
-        let plan = self.is_lossless.then(|| self.plan.clone())?;
-        Some(Arc::new(move |packed, right| plan.unpack(packed, right)))
     }
 }

@@ -1,10 +1,13 @@
 //! The host's processor.
 //!
-//! It adds `channels_last` to the rewrites of fusion, and then runs the `passes` that pick Winograd's algorithm and pack
-//! weights. `kernels` turns the finished tasks into code.
+//! It adds `channels_last` and the products of quantised tensors to the rewrites of fusion, and then runs the `passes` that
+//! pick Winograd's algorithm and pack weights. `kernels` turns the finished tasks into code.
 
+mod block_products;
 mod channels_last;
+mod integer_products;
 mod kernels;
+mod packed;
 mod passes;
 #[cfg(test)]
 mod tests;
@@ -24,6 +27,15 @@ use crate::runtime::Executable;
 use crate::trace::LayerKernels;
 use crate::types::Result;
 
+/// These are tried after those that any device can use.
+const OWN_REWRITES: &[Rewrite] = &[
+    (BuiltIn::IntegerProducts, integer_products::product),
+    (BuiltIn::IntegerProducts, integer_products::scaling),
+    (BuiltIn::IntegerProducts, integer_products::requantizing),
+    (BuiltIn::QuantizedWeights, block_products::product),
+    (BuiltIn::ChannelsLast, channels_last::channels_last),
+];
+
 /// The device that fuses and packs.
 pub struct Cpu {
     fusion: FusionOptions,
@@ -32,8 +44,10 @@ pub struct Cpu {
 
 impl Cpu {
     pub fn new(switches: Switches, bf16_products: bool, is_checked: bool) -> Self {
-        let own: Rewrite = (BuiltIn::ChannelsLast, channels_last::channels_last);
-        Self { fusion: FusionOptions { switches, bf16_products, rewrites: [REWRITES, &[own]].concat() }, is_checked }
+        Self {
+            fusion: FusionOptions { switches, bf16_products, rewrites: [REWRITES, OWN_REWRITES].concat() },
+            is_checked,
+        }
     }
 }
 
@@ -74,6 +88,7 @@ impl Target for Fusing<'_> {
             passes::winograd(&mut graph, self.1);
         }
         passes::pack(&mut graph, self.1);
+        passes::gather_from_packings(&mut graph);
         graph.emit(block);
         Ok(())
     }

@@ -6,14 +6,21 @@ mod batch_norm;
 mod joins;
 mod norms;
 mod products;
+mod quantization;
 mod transposes;
 
 use super::graph::Rewrite;
 use crate::passes::BuiltIn;
+pub use products::before_widening;
+pub use quantization::Quantize;
 
 /// In the order in which they are tried.
 pub const REWRITES: &[Rewrite] = &[
     (BuiltIn::Attention, attention::attention),
+    (BuiltIn::KeepQuantized, quantization::requantize),
+    (BuiltIn::KeepQuantized, quantization::max_pool),
+    (BuiltIn::QuantizedWeights, quantization::look_up),
+    (BuiltIn::MulAdd, quantization::mul_add),
     (BuiltIn::HalfWeights, products::half_weights),
     (BuiltIn::SinkTransposes, products::transposed_product),
     (BuiltIn::SinkTransposes, transposes::gather),

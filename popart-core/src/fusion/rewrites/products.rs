@@ -1,9 +1,8 @@
 //! Cheaper ways to a matrix product.
 
 use crate::fusion::graph::{Candidate, FusionGraph, Op, View};
-use crate::primitives::{Function, Primitive};
+use crate::primitives::Primitive;
 use crate::program::Operation;
-use crate::types::DataType;
 
 /// `x @ cast(halves)` as a GEMM that reads the halves at their own width.
 pub fn half_weights(graph: &mut FusionGraph<'_>, (primitive, operands, info): Candidate<'_>) -> Option<View> {
@@ -14,9 +13,7 @@ pub fn half_weights(graph: &mut FusionGraph<'_>, (primitive, operands, info): Ca
 
 /// The same view of the halves that its node casts to `f32`.
 pub fn before_widening(graph: &FusionGraph<'_>, view: &View) -> Option<View> {
-    let cast = Some(&graph[view.node]).filter(|node| node.function() == Some(Function::Cast(DataType::F32)))?;
-    let halves = Some(&cast.operands[0]).filter(|it| graph.data_type(it).is_half() && graph.is_whole(it))?;
-    Some(View { node: halves.node, layout: view.layout.clone() })
+    graph.before_cast(view).filter(|halves| graph.data_type(halves).is_half())
 }
 
 /// `(a @ b)ᵀ` as `bᵀ @ aᵀ`, unless `b` is weights, which belong on the right.

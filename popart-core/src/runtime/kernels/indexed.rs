@@ -8,6 +8,7 @@ use crate::primitives::Reduction;
 use crate::program::{Kernel, Operands};
 use crate::types::{Error, Result, TensorInfo};
 
+/// The indexing of `(table, indices)`.
 pub fn indexing(operands: &[TensorInfo], wrap: bool) -> Indexing {
     let [table, indices] = [0, 1].map(|operand| std::array::from_fn(|axis| operands[operand].shape()[axis]));
     Indexing { data_type: operands[0].data_type(), table, index_type: operands[1].data_type(), indices, wrap }

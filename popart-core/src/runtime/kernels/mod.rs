@@ -9,6 +9,7 @@ mod products;
 use std::sync::Arc;
 
 pub use arithmetic::{formula, lines, sources};
+pub use indexed::indexing;
 use popart_kernels::{Isa, ThreadPool, map, reduce};
 pub use products::{conv_spec, planned};
 
@@ -43,8 +44,8 @@ pub fn plain(computation: &Computation, pool: &ThreadPool) -> Arc<dyn Kernel> {
         }
         DynamicSlice { axis, .. } => Arc::new(copies::Dynamic::new(x, result, *axis, &operands[1], false)),
         DynamicUpdate { axis } => Arc::new(copies::Dynamic::new(x, &operands[1], *axis, &operands[2], true)),
-        Gather { wrap } => Arc::new(indexed::Gather(indexed::indexing(&operands, *wrap))),
-        Scatter { wrap, reduction } => Arc::new(indexed::Scatter(indexed::indexing(&operands, *wrap), *reduction)),
+        Gather { wrap } => Arc::new(indexed::Gather(indexing(&operands, *wrap))),
+        Scatter { wrap, reduction } => Arc::new(indexed::Scatter(indexing(&operands, *wrap), *reduction)),
         _ => products::plain(primitive, &operands, result, pool),
     }
 }

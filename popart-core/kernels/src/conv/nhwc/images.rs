@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
+use crate::Window;
 use crate::conv::ConvSpec;
 use crate::conv::geometry::SlidingAxis;
 use crate::matmul::Epilogue;
 use crate::size::{TOO_LARGE, product};
 use crate::threads::Disjoint;
 use crate::vector::MAX_LANES;
-use crate::{DataType, Window};
 
 /// The fewest elements that are worth handing to another thread.
 const MIN_TASK_ELEMENTS: usize = 1 << 16;
@@ -64,7 +64,6 @@ impl Images {
 
     /// Panics unless the filters' size, packed or not, can be worked out without wrapping.
     pub fn of(spec: &ConvSpec) -> Self {
-        assert_eq!(spec.data_type, DataType::F32);
         assert!(
             spec.filters > 0 && [spec.channels, spec.filters].iter().all(|count| count.is_multiple_of(spec.groups))
         );
@@ -88,7 +87,7 @@ impl Images {
     }
 
     /// Panics unless `images` has the input's size, and `by_position` has `width` elements for each position.
-    pub fn check(&self, images: &[f32], by_position: &[f32], width: usize) {
+    pub fn check<T>(&self, images: &[T], by_position: &[T], width: usize) {
         let lengths = [self.elements(), product([self.positions(), width])];
         assert_eq!([images.len(), by_position.len()], lengths, "an operand has the wrong size");
     }

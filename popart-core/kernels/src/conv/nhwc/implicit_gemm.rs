@@ -6,19 +6,16 @@
 use std::ops::Range;
 
 use super::images::{ConvOperands, Images};
-use super::padded::Padded;
+use super::padded::{Conversion, Padded};
 use crate::conv::ConvSpec;
 use crate::matmul::gemm::{Gemm, GemmOperands, GemmSpec, LeftSource};
 use crate::matmul::matrix::Matrix;
-use crate::matmul::microkernel::{LeftBlock, RowOffsets};
+use crate::matmul::microkernel::LeftBlock;
 use crate::matmul::packing::Packer;
 use crate::matmul::panels::{Format, PackedLayout};
 use crate::threads::Disjoint;
 use crate::vector::MAX_LANES;
 use crate::{DataType, Isa, ThreadPool};
-
-/// The most channels for which a row of taps is read as one segment. Longer segments would make blocks too deep.
-const MAX_JOINED_CHANNELS: usize = 32;
 
 /// The layout of packed filters: a matrix for each group, in which each tap's rows fill whole steps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -65,21 +62,15 @@ impl GemmFilters {
     pub fn unpack(self, packed: &[f32], filters: &mut [f32]) {
         let (layout, columns) = (self.group(), self.tap.columns);
         for (group, packed) in packed.chunks(layout.bytes() / size_of::<f32>()).take(self.groups).enumerate() {
-            for panel in 0..layout.panel_count() {
-                let from = &packed[layout.panel_bytes(panel).0 / size_of::<f32>()..];
-                layout.unpack_panel(from, panel, &mut filters[group * columns..], [self.groups * columns, 1]);
-            }
+            layout.unpack(packed, &mut filters[group * columns..], [self.groups * columns, 1]);
         }
     }
 }
 
 #[derive(Clone, Debug)]
 pub struct ImplicitGemm {
-    images: Images,
     padded: Padded,
     pub taps: GemmFilters,
-    /// Where each segment of the inner dimension lies in a window.
-    segments: Vec<usize>,
     gemm: Gemm,
 }
 
@@ -88,9 +79,12 @@ impl ImplicitGemm {
         let (images, groups, format) = (Images::of(spec), spec.groups, Format::for_floats(isa, bf16_products));
         let tap = PackedLayout { isa, format, depth: spec.channels / groups, columns: spec.filters / groups };
         let taps = GemmFilters { groups, count: images.taps(), tap };
-        let padded = Padded::new(images, groups, isa, bf16_products.then_some(format));
-        let joins = groups == 1 && images.across.window.dilation == 1 && spec.channels <= MAX_JOINED_CHANNELS;
-        let segments: Vec<_> = padded.taps().step_by(if joins { images.across.window.size } else { 1 }).collect();
+        let padded = Padded::new(
+            images,
+            groups,
+            if bf16_products { Conversion::Rounded(isa, format) } else { Conversion::Floats },
+        );
+        let segments = &padded.segments;
         let gemm = GemmSpec {
             batches: groups,
             rows: images.positions(),
@@ -101,7 +95,7 @@ impl ImplicitGemm {
             packer: Packer::prepacked(isa, format),
             result: DataType::F32,
         };
-        Self { images, padded, taps, segments, gemm: Gemm::new(gemm, threads) }
+        Self { padded, taps, gemm: Gemm::new(gemm, threads) }
     }
 
     pub fn scratch_bytes(&self) -> usize {
@@ -112,7 +106,7 @@ impl ImplicitGemm {
         let &ConvOperands { input, filters: packed, ref output, epilogue } = operands;
         let GemmSpec { batches: groups, columns, .. } = self.gemm.spec;
         let packed = &packed[..self.taps.bytes() / size_of::<f32>()];
-        let input = self.padded.of(pool, input, &mut scratch);
+        let input = self.padded.of(pool, input, 0.0, &mut scratch);
         pool.run_with_scratch(self.gemm.task_count(), scratch, self.gemm.worker_bytes(), |task, scratch| {
             // The groups take turns, so that a thread keeps to the same pixels.
             let task = self.gemm.task(task % groups * (self.gemm.task_count() / groups) + task / groups);
@@ -132,18 +126,9 @@ impl ImplicitGemm {
 
     /// The left block for some windows. `depth` is whole segments, or a part of the only one.
     fn windows(&self, input: &[f32], positions: Range<usize>, depth: Range<usize>, table: &mut [usize]) -> LeftBlock {
-        let (GemmSpec { packer, depth: whole, .. }, step) = (self.gemm.spec, self.padded.window(0, 1));
-        let segment = whole / self.segments.len();
-        let input = &input[packer.format.steps(depth.start % segment)..];
-        let segments = &self.segments[depth.start / segment..depth.end.div_ceil(segment)];
-        if self.padded.is_evenly_spaced() {
-            return LeftBlock { segments, ..LeftBlock::rows(input[positions.start * step..].as_ptr(), step) };
-        }
-        for span in self.images.row_spans(positions.clone()) {
-            let first = self.padded.window(span.image * self.images.down.positions + span.y, span.xs.start);
-            let offsets = table[span.first - positions.start..][..span.xs.len()].iter_mut();
-            offsets.enumerate().for_each(|(index, offset)| *offset = first + index * step);
-        }
-        LeftBlock { start: input.as_ptr(), rows: RowOffsets::Indirect(table.as_ptr()), segments, step: 1 }
+        let (GemmSpec { packer, depth: whole, .. }, segments) = (self.gemm.spec, &self.padded.segments);
+        let segment = whole / segments.len();
+        let whole = self.padded.windows(&input[packer.format.steps(depth.start % segment)..], positions, table);
+        LeftBlock { segments: &segments[depth.start / segment..depth.end.div_ceil(segment)], ..whole }
     }
 }

@@ -1,16 +1,19 @@
-//! Convolution and pooling of NHWC (channels-last) `f32` images, with one or two spatial axes.
+//! Convolution and pooling of NHWC (channels-last) images, with one or two spatial axes.
 //!
 //! Filters are HWIO: `[taps…, channels / groups, filters]`. A convolution is then a GEMM with a row for each output
 //! pixel, which takes the same [`Epilogue`], and vectors lie along the channels whatever the size of the image.
-//! [`Conv`] is an implicit GEMM, a Winograd convolution or a depthwise loop.
+//! [`Conv`] is an implicit GEMM, a Winograd convolution or a depthwise loop, on `f32`. [`IntegerConv`] is an implicit
+//! GEMM on bytes.
 
 mod im2col;
 mod images;
 mod implicit_gemm;
+mod integer;
 mod packing;
 mod padded;
 mod weight_gradient;
 
+mod byte_pooling;
 mod depthwise;
 mod depthwise_row;
 #[cfg(test)]
@@ -20,8 +23,10 @@ mod unpool;
 mod winograd;
 mod winograd1d;
 
+pub use byte_pooling::BytePooling;
 pub use depthwise::Pooling;
 pub use im2col::{Fold, Unfold};
+pub use integer::IntegerConv;
 pub use packing::PackFilters;
 pub use unpool::Unpool;
 pub use weight_gradient::ConvWeights;
@@ -30,7 +35,7 @@ use super::ConvSpec;
 use crate::matmul::Epilogue;
 use crate::scratch::{elements, elements_mut};
 use crate::threads::Disjoint;
-use crate::{Isa, Layout, ThreadPool};
+use crate::{DataType, Isa, Layout, ThreadPool};
 use images::{ConvOperands, Images};
 use implicit_gemm::ImplicitGemm;
 use packing::FilterLayout;
@@ -81,6 +86,7 @@ impl Conv {
     ///
     /// With `bf16_products`, what is multiplied is rounded to `bf16` first, except in a depthwise convolution.
     pub fn new(spec: &ConvSpec, algorithm: Algorithm, bf16_products: bool, isa: Isa, threads: usize) -> Self {
+        assert_eq!(spec.data_type, DataType::F32);
         let images = Images::of(spec);
         let direct = || Box::new(ImplicitGemm::new(spec, bf16_products, isa, threads));
         let (method, layout) = if spec.is_depthwise() && spec.channels >= MIN_CHANNELS {

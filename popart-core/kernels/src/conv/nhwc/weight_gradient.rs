@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use super::images::Images;
-use super::padded::Padded;
+use super::padded::{Conversion, Padded};
 use crate::conv::ConvSpec;
 use crate::matmul::macrokernel::Panels;
 use crate::matmul::matrix::Matrix;
@@ -49,7 +49,7 @@ impl ConvWeights {
         let (images, groups) = (Images::of(spec), spec.groups);
         let size = [images.taps() * spec.channels / groups, spec.filters / groups];
         let task_size = [0, 1].map(|axis| even_part(size[axis], TASK_SIZE[axis], MAX_LANES));
-        let padded = Padded::new(images, groups, isa, None);
+        let padded = Padded::new(images, groups, Conversion::Floats);
         let rows = padded.taps().flat_map(|tap| tap..tap + spec.channels / groups).collect();
         let mut gradient = Self { images, padded, rows, isa, groups, size, task_size, split: 0, threads };
         gradient.split = gradient.image_rows().div_ceil(TASKS.div_ceil(gradient.blocks())).max(gradient.chunk_rows());
@@ -93,7 +93,7 @@ impl ConvWeights {
         let (input, output, filters) = (elements(input), elements(output), elements_mut::<f32>(filters));
         self.images.check(input, output, self.groups * self.size[1]);
         assert_eq!(filters.len(), self.result_elements());
-        let input = self.padded.of(pool, input, &mut scratch);
+        let input = self.padded.of(pool, input, 0.0, &mut scratch);
         let partials = take::<f32>(&mut scratch, self.partial_elements());
         let (first, others) = (Disjoint::new(filters), Disjoint::new(partials));
         let tasks = self.image_rows().div_ceil(self.split) * self.blocks();

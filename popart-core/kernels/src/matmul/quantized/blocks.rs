@@ -1,0 +1,207 @@
+//! Products of floats by weights that are quantised in blocks along their depth.
+//!
+//! The floats may be quantised too, to `i8` in the same blocks, as llama.cpp and onnxruntime do. Blocks are summed in their
+//! order, so the bits don't depend on the number of threads or of rows.
+
+use super::rows::{self, HEADER_WORDS};
+use super::tiles::{self, TileArgs};
+use super::{CodeType, PackCodes};
+use crate::matmul::gemm::{Gemm, Task};
+use crate::matmul::microkernel::{Destination, MR};
+use crate::matmul::panels::{Format, PackedLayout, panel_width};
+use crate::matmul::{Epilogue, MatMulSpec, Operand, PackRight};
+use crate::partition::{part_start, parts};
+use crate::scratch::{bytes_for, elements, elements_mut, padded_stride, take};
+use crate::size::product;
+use crate::threads::Disjoint;
+use crate::vector::dot::with_dot;
+use crate::vector::{lanes, vectorised};
+use crate::{DataType, Isa, ThreadPool};
+
+/// The fewest elements of the left operand that are worth preparing on another thread.
+const MIN_TASK_ELEMENTS: usize = 1 << 13;
+/// How many words ahead a panel is prefetched, if it is used only once.
+const STREAM_PREFETCH_WORDS: usize = 2 << 10;
+
+/// The product of contiguous `f32`s of `[rows, depth]` and weights of `[depth, columns]`, each `(code - zero) * scale`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub struct BlockSpec {
+    pub rows: usize,
+    pub depth: usize,
+    pub columns: usize,
+    /// How many weights of a column share a scale. It is a multiple of 8 or the whole depth. Codes fill the last block.
+    pub block_size: usize,
+    pub code: CodeType,
+    /// `f32`, `f16` or `bf16`.
+    pub scale_type: DataType,
+    /// The zero point of all blocks, unless each has its own.
+    pub zero: Option<i32>,
+    /// Whether the left operand is quantised first.
+    pub quantizes_left: bool,
+}
+
+impl BlockSpec {
+    /// The blocks in a column.
+    pub fn blocks(&self) -> usize {
+        self.depth.div_ceil(self.block_size)
+    }
+
+    /// How to pack scales or zero points of `[blocks, columns]`.
+    pub fn packing(&self, per_block: Operand, isa: Isa) -> PackRight {
+        let product = MatMulSpec::contiguous(DataType::F32, &[1, self.blocks()], &[self.blocks(), self.columns]);
+        PackRight::new(&MatMulSpec { right: per_block, ..product }, isa)
+    }
+
+    fn steps(&self) -> usize {
+        self.block_size.div_ceil(self.code.per_word())
+    }
+
+    /// The words in a prepared block of the left operand.
+    fn left_block(&self) -> usize {
+        HEADER_WORDS + self.steps() * self.code.per_word() / if self.quantizes_left { 4 } else { 1 }
+    }
+
+    fn left_row(&self) -> usize {
+        padded_stride(product([self.blocks(), self.left_block()]))
+    }
+}
+
+/// The operands of a [`BlockMatMul`].
+#[derive(Clone, Copy)]
+pub struct BlockOperands<'a> {
+    /// The floats.
+    pub left: &'a [u8],
+    /// What [`PackCodes`] makes of `[1, blocks * block_size, columns]`.
+    pub codes: &'a [u8],
+    /// What [`BlockSpec::packing`] makes.
+    pub scales: &'a [u8],
+    /// The same, of `f32`s, unless the spec has the zero point.
+    pub zeros: Option<&'a [u8]>,
+}
+
+/// A planned product by weights in blocks.
+#[derive(Clone, Debug)]
+pub struct BlockMatMul {
+    spec: BlockSpec,
+    /// The layouts of the codes, the scales and the zero points.
+    layouts: [PackedLayout; 3],
+    gemm: Gemm,
+}
+
+impl BlockMatMul {
+    /// Plans a product for a pool of `threads` threads. Panics if it is empty, or its blocks don't fill words.
+    pub fn new(spec: &BlockSpec, isa: Isa, threads: usize) -> Self {
+        let &BlockSpec { rows, depth, columns, block_size, .. } = spec;
+        assert!(rows > 0 && depth > 0 && (block_size.is_multiple_of(8) || block_size == depth), "the blocks don't fit");
+        let source = crate::Layout::contiguous(&[1, product([spec.blocks(), block_size]), columns]);
+        let codes = PackCodes::new(spec.code, &source, isa).layout;
+        let per_block = |format| PackedLayout { format, depth: spec.blocks(), ..codes };
+        let layouts = [codes, per_block(Format::of(spec.scale_type)), per_block(Format::F32)];
+        let words = PackedLayout { depth: spec.left_row(), ..codes };
+        Self { spec: *spec, layouts, gemm: Gemm::of_words(1, rows, words, threads) }
+    }
+
+    /// The scratch space that [`Self::run`] needs.
+    pub fn scratch_bytes(&self) -> usize {
+        bytes_for::<f32>(product([self.spec.rows, self.spec.left_row()])).saturating_add(self.gemm.scratch_bytes())
+    }
+
+    /// Computes the product, as `f32`, and its epilogue.
+    pub fn run(
+        &self,
+        pool: &ThreadPool,
+        operands: BlockOperands<'_>,
+        result: &mut [u8],
+        mut scratch: &mut [u8],
+        epilogue: &Epilogue<'_>,
+    ) {
+        let (BlockSpec { rows, depth, columns, .. }, result) = (self.spec, elements_mut::<f32>(result));
+        let BlockOperands { left, codes, scales, zeros } = operands;
+        assert_eq!(result.len(), product([rows, columns]), "the result has the wrong size");
+        assert_eq!(zeros.is_none(), self.spec.zero.is_some(), "there must be one zero point, or one for each block");
+        for (packed, layout) in [codes, scales].into_iter().chain(zeros).zip(self.layouts) {
+            assert!(size_of_val(elements::<f32>(packed)) >= layout.bytes(), "a packed operand is too short");
+        }
+        epilogue.check(rows, columns);
+
+        let prepared = take(&mut scratch, rows * self.spec.left_row());
+        self.prepare(pool, &elements(left)[..product([rows, depth])], prepared);
+        let (prepared, result) = (&*prepared, Disjoint::new(result));
+        self.gemm.for_each_task(pool, scratch, |task| {
+            let to = Destination { start: result.start(), stride: columns, post_ops: epilogue.post_ops() };
+            // SAFETY: every size was checked, and tasks don't overlap.
+            unsafe {
+                self.multiply(&task, prepared, operands, to);
+                epilogue.call_hook(result.start().cast(), size_of::<f32>(), columns, [task.rows, task.columns]);
+            }
+        });
+    }
+
+    fn prepare(&self, pool: &ThreadPool, left: &[f32], prepared: &mut [f32]) {
+        let (spec @ BlockSpec { depth, code, .. }, isa) = (self.spec, self.layouts[0].isa);
+        // The kernels make codes unsigned, and their dot product may then subtract something.
+        let offset = if spec.quantizes_left { with_dot!(isa, D => D::OFFSET) } else { 0 };
+        let (zero, task_rows) = (spec.zero.unwrap_or(0) + code.bias() - offset, MIN_TASK_ELEMENTS.div_ceil(depth));
+        pool.chunks(prepared, task_rows * spec.left_row(), |task, prepared| {
+            let rows = left[task * task_rows * depth..].chunks(depth).zip(prepared.chunks_mut(spec.left_row()));
+            // SAFETY: an `Isa` is all that this needs.
+            unsafe {
+                vectorised!(isa, V => for (row, prepared) in rows {
+                    for (block, to) in row.chunks(spec.block_size).zip(prepared.chunks_mut(spec.left_block())) {
+                        let (header, to) = to.split_first_chunk_mut::<HEADER_WORDS>().expect("a block has a header");
+                        *header = bytemuck::cast(match spec.quantizes_left {
+                            true => rows::quantize::<V>(block, zero, to),
+                            false => rows::copy(block, code, zero, to),
+                        });
+                    }
+                })
+            }
+        });
+    }
+
+    /// # Safety
+    /// The operands and `to` must be whole, and nothing else may use the task's part of the result.
+    unsafe fn multiply(&self, task: &Task, left: &[f32], operands: BlockOperands<'_>, to: Destination) {
+        let (spec, [codes, scales, zeros]) = (&self.spec, self.layouts);
+        let (isa, lanes, left_row) = (codes.isa, lanes(codes.isa), spec.left_row());
+        // The rows are shared out evenly, so that no tile is left with too few to keep the multipliers busy.
+        let tiles = task.rows.len().div_ceil(MR);
+        let row = |tile| task.rows.start + part_start(task.rows.len(), tiles, tile);
+        let max_vectors = tiles::max_vectors(row(1) - row(0), panel_width(isa) / lanes);
+        for columns in parts(task.columns.clone(), panel_width(isa)) {
+            let (panel, width) = (columns.start / panel_width(isa), columns.len().next_multiple_of(lanes));
+            let mut done = 0;
+            while done < columns.len() {
+                let vectors = 1 << ((width - done) / lanes).min(max_vectors).ilog2();
+                let start = |packed: &[u8], layout: PackedLayout| {
+                    packed.as_ptr().wrapping_add(layout.panel_bytes(panel).0 + done * layout.format.step_bytes())
+                };
+                let mut args = TileArgs {
+                    left: left.as_ptr(),
+                    left_row,
+                    blocks: spec.blocks(),
+                    steps: spec.steps(),
+                    width,
+                    codes: start(operands.codes, codes).cast(),
+                    scales: start(operands.scales, scales),
+                    scale_format: scales.format,
+                    zeros: operands.zeros.map(|packed| start(packed, zeros).cast()),
+                    // Tiles that reuse a panel fetch the next one meanwhile.
+                    ahead: if tiles == 1 { STREAM_PREFETCH_WORDS } else { codes.depth * width },
+                    to,
+                    last_lanes: (columns.len() - done - (vectors - 1) * lanes).min(lanes),
+                };
+                for rows in (0..tiles).map(|tile| row(tile)..row(tile + 1)) {
+                    (args.left, args.to) =
+                        (left[rows.start * left_row..].as_ptr(), to.at(rows.start, columns.start + done));
+                    // SAFETY: the tile is within the task.
+                    unsafe {
+                        tiles::kernel(isa, spec.code.per_word(), spec.quantizes_left, rows.len(), vectors)(&args)
+                    };
+                }
+                done += vectors * lanes;
+            }
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! Products of floats by dequantised weights, which read the weights at their own width.
+
+use popart_kernels::matmul::quantized::BlockSpec;
+use popart_kernels::{Axis, Layout};
+
+use crate::fusion::{Candidate, Dequantized, FusionGraph, View, before_widening};
+use crate::primitives::Primitive;
+use crate::program::Operation;
+use crate::types::{DataType, TensorInfo};
+
+/// A product of which one operand is a dequantised matrix.
+pub fn product(graph: &mut FusionGraph<'_>, (primitive, operands, info): Candidate<'_>) -> Option<View> {
+    let (Primitive::MatMul, [left, right]) = (primitive, operands) else { return None };
+    let is_quantized = |view: &View| Dequantized::source(graph, view).is_some();
+    let sides = Some([left, right].map(is_quantized)).filter(|it| it.contains(&true) && graph.is_gemm(operands))?;
+    let result = by_blocks(graph, left, right).or_else(|| {
+        let result = by_blocks(graph, &swapped(right), &swapped(left))?;
+        Some(swapped(&result))
+    });
+    if let Some(result) = result {
+        let result = graph.cast(&result, info.data_type());
+        return Some(graph.reshaped(&result, info.shape()));
+    }
+    // The blocks lie across the product, as they do in a backward pass. Keeping the floats would undo the saving.
+    let [left, right] = [0, 1].map(|it| if sides[it] { graph.recomputed(&operands[it]) } else { operands[it].clone() });
+    Some(graph.gemm(&left, &right, info.data_type()))
+}
+
+fn swapped(view: &View) -> View {
+    let rank = view.rank();
+    view.transposed(&Vec::from_iter((0..rank - 2).chain([rank - 1, rank - 2])))
+}
+
+/// The `f32` product, if `right` is one matrix whose scales are shared along its depth.
+fn by_blocks(graph: &mut FusionGraph<'_>, left: &View, right: &View) -> Option<View> {
+    let (batch, &[down, across]) = right.layout.axes.split_last_chunk()?;
+    let node = Dequantized::source(graph, right)?.node;
+    batch.iter().all(|axis| axis.length == 1).then_some(())?;
+    // A block is the axis of the dequantised tensor that the depth starts along.
+    let own_axes = Layout::contiguous(graph[node].info.shape()).axes;
+    let size = own_axes.iter().find(|axis| axis.stride == down.stride && axis.length > 1)?.length;
+    let (depth, columns) = (down.length, across.length);
+    let (blocks, block_size) =
+        (depth.div_ceil(size), if size.is_multiple_of(8) || size < depth { size } else { depth });
+    (block_size.is_multiple_of(8) || blocks == 1).then_some(())?;
+    let block = Axis { length: block_size, ..down };
+    let axes = [Axis { length: blocks, stride: down.stride * block_size as isize }, block, across];
+    let matrix = View { node, layout: Layout { offset: right.layout.offset, axes: axes[..].into() } };
+    let weights = Dequantized::of(graph, &matrix)?;
+    let per_block = |view: &View| (view.layout.axes[1].stride == 0).then(|| view.transposed(&[0, 2]));
+
+    let (code, codes) = weights.stored(graph);
+    let codes = View { node: codes.node, layout: codes.layout.reshaped(&[1, blocks * block_size, columns])? };
+    let scales = per_block(weights.scale.as_ref()?)?;
+    let scales = before_widening(graph, &scales).unwrap_or(scales);
+    let zero = weights.zero.as_ref().map_or(Some(0.0), |zero| graph.number(zero));
+    let zero = zero.filter(|zero| zero.fract() == 0.0 && zero.abs() < 256.0).map(|zero| zero as i32);
+    let zeros = if zero.is_none() { Some(per_block(weights.zero.as_ref()?)?) } else { None };
+
+    let spec = BlockSpec {
+        rows: left.layout.count() / depth,
+        depth,
+        columns,
+        block_size,
+        code,
+        scale_type: graph.data_type(&scales),
+        zero,
+        quantizes_left: graph[node].origin.marks.allows_int8 && !graph.origin.marks.backward,
+    };
+    let info = TensorInfo::new(DataType::F32, graph.info(left).with_length(left.rank() - 1, columns).shape());
+    let left = graph.cast(left, DataType::F32);
+    let per_block: Vec<_> = [scales].iter().chain(&zeros).map(|view| graph.forwards(view)).collect();
+    let operands = [graph.contiguous(&left), codes].into_iter().chain(per_block);
+    Some(graph.add(Operation::BlockMatMul(spec), operands, info))
+}
