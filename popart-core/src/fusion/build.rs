@@ -44,6 +44,9 @@ impl<'a> FusionGraph<'a> {
             }
             views.insert(tensor, view);
         }
+        if graph.is_on(BuiltIn::KeepQuantized) {
+            graph.sink_dequantizations();
+        }
         graph
     }
 

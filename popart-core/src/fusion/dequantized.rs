@@ -2,8 +2,9 @@
 
 use popart_kernels::matmul::quantized::CodeType;
 
-use super::graph::{FusionGraph, View};
-use crate::primitives::Function;
+use super::graph::{FusionGraph, Op, View};
+use crate::primitives::{Function, Primitive};
+use crate::program::Operation;
 use crate::types::DataType;
 
 /// A view that is `(codes - zero) * scale`. All three have its shape.
@@ -55,6 +56,40 @@ impl Dequantized {
         let number = |part: &Option<View>, absent| part.as_ref().map_or(Some(absent), |view| graph.number(view));
         let [scale, zero] = [number(&self.scale, 1.0)?, number(&self.zero, 0.0)?];
         (is_ordinary_scale(scale) && zero.fract() == 0.0 && zero.abs() < 256.0).then_some([scale, zero])
+    }
+}
+
+impl FusionGraph<'_> {
+    /// The same view of a dequantisation that runs here, with the program: neither earlier, nor once for all runs.
+    pub fn dequantized_again(&mut self, view: &View) -> View {
+        let node = &self[view.node];
+        let Some(function) = node.function() else { return view.clone() };
+        let (mut operands, info) = (node.operands.clone(), node.info.clone());
+        // The codes are behind one operand, and the other is a scale or a zero point.
+        if let Some(inner) = operands.iter_mut().find(|it| Dequantized::source(self, it).is_some()) {
+            *inner = self.dequantized_again(inner);
+        }
+        let node = self.append(Op::Compute(Operation::Primitive(Primitive::Map(function))), operands, info, None).node;
+        View { node, layout: view.layout.clone() }
+    }
+
+    /// Has each map dequantise its operands itself if a root has come between, so that codes wait in memory and not floats.
+    pub(super) fn sink_dequantizations(&mut self) {
+        let mut last_root = 0;
+        self.edit_nodes(|graph, node| {
+            if node.is_root() {
+                last_root = graph.nodes.len();
+            }
+            let is_map = node.function().is_some();
+            for x in node.operands.iter_mut().filter(|x| is_map && x.node.0 < last_root) {
+                if graph.is_whole(x)
+                    && !graph.is_fixed(x)
+                    && Dequantized::of(graph, x).is_some_and(|it| it.numbers(graph).is_some())
+                {
+                    *x = graph.dequantized_again(x);
+                }
+            }
+        });
     }
 }
 

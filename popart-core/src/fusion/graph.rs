@@ -159,7 +159,13 @@ impl<'a> FusionGraph<'a> {
         self.append(Op::Compute(operation), operands, info, derivation)
     }
 
-    fn append(&mut self, op: Op, operands: SmallVec<[View; 2]>, info: TensorInfo, derivation: Option<usize>) -> View {
+    pub(super) fn append(
+        &mut self,
+        op: Op,
+        operands: SmallVec<[View; 2]>,
+        info: TensorInfo,
+        derivation: Option<usize>,
+    ) -> View {
         let (layout, origin) = (Layout::contiguous(info.shape()), self.origin.clone());
         self.nodes.push(Node { op, operands, info, origin, extra_uses: 0, derivation, replaces: SmallVec::new() });
         View { node: NodeId(self.nodes.len() - 1), layout }
@@ -180,16 +186,6 @@ impl<'a> FusionGraph<'a> {
             _ => !operation.is_product() && !matches!(operation, Operation::GatherPacked { .. }),
         };
         (is_derived && nodes <= MAX_DERIVING_NODES).then_some(nodes)
-    }
-
-    /// The same view of maps that run with the program, where it would be of a buffer that is derived from narrower weights.
-    pub fn recomputed(&mut self, view: &View) -> View {
-        let node = &self[view.node];
-        let Some(function) = node.function().filter(|_| node.derivation.is_some()) else { return view.clone() };
-        let (mut operands, info) = (node.operands.clone(), node.info.clone());
-        operands.iter_mut().filter(|it| it.unbroadcast() == **it).for_each(|it| *it = self.recomputed(it));
-        let node = self.append(Op::Compute(Operation::Primitive(Primitive::Map(function))), operands, info, None).node;
-        View { node, layout: view.layout.clone() }
     }
 
     /// Every node, in order.

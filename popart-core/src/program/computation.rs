@@ -56,9 +56,9 @@ pub enum Operation {
     Recurrence(RecurrenceSpec),
     /// `(images, filters)`: a convolution in NHWC, by filters of `[taps…, channels / groups, filters]` or their packing.
     Conv { spec: ConvSpec, algorithm: Algorithm, bf16_products: bool },
-    /// `(images, filters, left zero, right zeros, bias, scales)`: a convolution of bytes in NHWC, by bytes of
+    /// `(images, filters, left zero, right zeros, bias, scales, shifts)`: a convolution of bytes in NHWC, by bytes of
     /// `[groups, taps…, channels / groups, filters / groups]`. If those have been `packed`, that is their view from before.
-    /// The other four are lists of `i32`, but the last is of `f32`.
+    /// The others are lists: three of `i32`, and two of `f32`.
     IntegerConv { spec: ConvSpec, sums: Sums, packed: Option<Strided> },
     /// `(left, codes, scales, zeros if any)`: a product by weights in blocks, whose three parts are packed.
     BlockMatMul(BlockSpec),

@@ -22,7 +22,8 @@ pub fn product(graph: &mut FusionGraph<'_>, (primitive, operands, info): Candida
         return Some(graph.reshaped(&result, info.shape()));
     }
     // The blocks lie across the product, as they do in a backward pass. Keeping the floats would undo the saving.
-    let [left, right] = [0, 1].map(|it| if sides[it] { graph.recomputed(&operands[it]) } else { operands[it].clone() });
+    let [left, right] =
+        [0, 1].map(|it| if sides[it] { graph.dequantized_again(&operands[it]) } else { operands[it].clone() });
     Some(graph.gemm(&left, &right, info.data_type()))
 }
 

@@ -28,6 +28,7 @@ struct Product {
     operands: [View; 4],
     bias: View,
     scale: View,
+    shift: View,
     shape: Dims,
     origin: Origin,
 }
@@ -135,6 +136,7 @@ impl Product {
             operands: [graph.contiguous(&images), w.codes, left_zero, right_zeros],
             bias: graph.scalar(0i32),
             scale,
+            shift: graph.scalar(0f32),
             shape: shape.into(),
             origin: graph.origin.clone(),
         })
@@ -143,18 +145,18 @@ impl Product {
     /// The product that a view is all of, if nothing else reads it.
     fn of(graph: &FusionGraph<'_>, view: &View) -> Option<Self> {
         let node = graph.sole_producer(view)?;
-        let (Op::Compute(Operation::IntegerConv { spec, sums, .. }), [operands @ .., bias, scale]) =
-            (&node.op, node.operands.as_array::<6>()?.clone())
+        let (Op::Compute(Operation::IntegerConv { spec, sums, .. }), [operands @ .., bias, scale, shift]) =
+            (&node.op, node.operands.as_array::<7>()?.clone())
         else {
             return None;
         };
         let (shape, origin) = (node.info.shape().into(), node.origin.clone());
-        Some(Self { spec: spec.clone(), sums: *sums, operands, bias, scale, shape, origin })
+        Some(Self { spec: spec.clone(), sums: *sums, operands, bias, scale, shift, shape, origin })
     }
 
     fn add(self, graph: &mut FusionGraph<'_>) -> View {
-        let Self { spec, sums, operands: [images, filters, zeros @ ..], bias, scale, shape, origin } = self;
-        let lists = zeros.into_iter().chain([bias, scale]).map(|list| graph.contiguous(&list));
+        let Self { spec, sums, operands: [images, filters, zeros @ ..], bias, scale, shift, shape, origin } = self;
+        let lists = zeros.into_iter().chain([bias, scale, shift]).map(|list| graph.contiguous(&list));
         let operands: Vec<_> = [images, filters].into_iter().chain(lists).collect();
         let operation = Operation::IntegerConv { spec, sums, packed: None };
         // Its time is still that of the op which multiplies.
@@ -191,7 +193,7 @@ pub fn scaling(graph: &mut FusionGraph<'_>, (primitive, operands, info): Candida
     Some(graph.reshaped(&result, info.shape()))
 }
 
-/// Quantising scaled sums, perhaps with a bias that is a multiple of their scale, and a clamp.
+/// Quantising scaled sums, perhaps after a bias and a clamp.
 pub fn requantizing(graph: &mut FusionGraph<'_>, candidate: Candidate<'_>) -> Option<View> {
     let Quantize { x, data_type, scale, zero } = Quantize::of(graph, candidate)?;
     let (mut x, mut range) = (&x, range_of(data_type));
@@ -206,30 +208,35 @@ pub fn requantizing(graph: &mut FusionGraph<'_>, candidate: Candidate<'_>) -> Op
     let biased = graph.operands_of(Function::Add, x).filter(|_| graph.sole_producer(x).is_some());
     let mut product = Product::of(graph, biased.map_or(x, |it| &it[0])).filter(|it| it.sums == Sums::Scaled)?;
     if let Some([_, bias]) = biased {
-        let bias = integer_bias(graph, &product, bias)?;
-        product.bias = graph.literal(bias);
+        product.shift = product.per_column(bias)?;
+        if let Some((whole, rest)) = split_bias(graph, &product) {
+            (product.bias, product.shift) = (graph.literal(whole), graph.literal(rest));
+        }
     }
     if scale != 1.0 {
-        let operands = [product.scale, graph.scalar(scale as f32)];
-        product.scale = graph.map(Function::Div, &operands);
+        let divisor = graph.scalar(scale as f32);
+        [product.scale, product.shift] =
+            [product.scale, product.shift].map(|it| graph.map(Function::Div, &[it, divisor.clone()]));
     }
     product.sums = Sums::Requantized { data_type, zero: zero as i32, least: range[0] as i32, most: range[1] as i32 };
     let result = product.add(graph);
     Some(graph.reshaped(&result, candidate.2.shape()))
 }
 
-/// The `i32`s that a known bias is the product's scale times, within rounding. QDQ graphs hold it so.
-fn integer_bias(graph: &FusionGraph<'_>, product: &Product, bias: &View) -> Option<TensorData> {
-    let room =
-        (MAX_I32_TERMS - product.operands[1].layout.count().div_ceil(product.spec.filters).min(MAX_I32_TERMS)) as f64;
-    let [bias, scale] = [&product.per_column(bias)?, &product.scale].map(|it| numbers(graph, it, product.spec.filters));
-    let multiple = |(bias, scale): (f64, f64)| {
-        let (exact, whole) = (bias / scale, (bias / scale).round());
+/// A known shift as a bias for the exact sums, in the columns where it is a multiple of their scale, and as what is left.
+///
+/// QDQ graphs hold a bias so, and other runtimes add it so.
+fn split_bias(graph: &FusionGraph<'_>, product: &Product) -> Option<(TensorData, TensorData)> {
+    let terms = product.operands[1].layout.count() / product.spec.filters;
+    let room = (MAX_I32_TERMS.checked_sub(terms).filter(|_| is_zero(graph, &product.bias))? * 255 * 255) as f64;
+    let [shifts, scales] = [&product.shift, &product.scale].map(|it| numbers(graph, it, product.spec.filters));
+    let split = |(shift, scale): (f64, f64)| {
+        let (exact, whole) = (shift / scale, (shift / scale).round());
         let is_whole = (exact - whole).abs() <= exact.abs() * 4.0 * f64::from(f32::EPSILON);
-        (is_whole && whole.abs() <= room * 255.0 * 255.0).then_some(whole as i32)
+        if is_whole && whole.abs() <= room { (whole as i32, 0.0) } else { (0, shift as f32) }
     };
-    let multiples = bias?.into_iter().zip(scale?).map(multiple).collect::<Option<Vec<_>>>()?;
-    TensorData::from_slice([multiples.len()], &multiples).ok().filter(|_| is_zero(graph, &product.bias))
+    let (whole, rest): (Vec<_>, Vec<_>) = shifts?.into_iter().zip(scales?).map(split).unzip();
+    Some((ndarray::Array1::from(whole).into(), ndarray::Array1::from(rest).into()))
 }
 
 /// The elements of a list of constants, or of products of those, repeated to this length.

@@ -42,8 +42,8 @@ pub fn kernel(computation: &Computation, pool: &ThreadPool) -> Arc<dyn Kernel> {
             let plan = nhwc::IntegerConv::new(spec, packing, packed.is_none(), *sums, threads);
             fused(computation, pool, plan.scratch_bytes(), move |pool, reads, result, scratch, epilogue| {
                 let [left_zero, right_zeros, bias] = [2, 3, 4].map(|at| cast_slice(reads[at]));
-                let parameters =
-                    IntegerParameters { left_zero: left_zero[0], right_zeros, bias, scales: cast_slice(reads[5]) };
+                let [scales, shifts] = [5, 6].map(|at| cast_slice(reads[at]));
+                let parameters = IntegerParameters { left_zero: left_zero[0], right_zeros, bias, scales, shifts };
                 plan.run(pool, ([reads[0], reads[1]], parameters), result, scratch, epilogue)
             })
         }

@@ -29,7 +29,7 @@ pub enum Sums {
     Exact,
     /// They are multiplied by the scale, as `f32`.
     Scaled,
-    /// Those are then rounded, and `zero` is added. The result is bytes of this type, from `least` to `most`.
+    /// Those are then shifted and rounded, and `zero` is added. The result is bytes of this type, from `least` to `most`.
     #[allow(missing_docs)]
     Requantized { data_type: DataType, zero: i32, least: i32, most: i32 },
 }
@@ -56,6 +56,8 @@ pub struct IntegerParameters<'a> {
     pub bias: &'a [i32],
     /// What they are then multiplied by, unless they stay exact.
     pub scales: &'a [f32],
+    /// What is added after that, if they are requantised.
+    pub shifts: &'a [f32],
 }
 
 /// A product of unsigned bytes and panels of signed ones.
@@ -72,10 +74,11 @@ pub struct IntegerGemm<'a> {
 /// What the tiles of one panel need to finish their sums.
 #[repr(C, align(64))]
 struct Finish<'a> {
-    /// For each column: what is added, its zero point, and its scale.
+    /// For each column: what is added, its zero point, its scale and its shift.
     offsets: [i32; MAX_NR],
     zeros: [i32; MAX_NR],
     scales: [f32; MAX_NR],
+    shifts: [f32; MAX_NR],
     /// For each row, minus the sum of its centred bytes. There are none if no column has a zero point.
     row_sums: &'a [i32],
     sums: Sums,
@@ -96,7 +99,8 @@ impl IntegerGemm<'_> {
         ([rows, steps], columns): ([usize; 2], Range<usize>),
         to: Destination,
     ) {
-        let Self { isa, sums, parameters: IntegerParameters { left_zero, right_zeros, bias, scales }, .. } = *self;
+        let Self { isa, sums, parameters: IntegerParameters { left_zero, right_zeros, bias, scales, shifts }, .. } =
+            *self;
         let (offset, max_rows) = with_dot!(isa, D => (D::OFFSET, D::MAX_ROWS.min(MR)));
         let mut row_sums = [0; MAX_MC];
         let has_zeros = of_columns(right_zeros, &columns).iter().any(|zero| zero + self.right_shift != 0);
@@ -105,7 +109,7 @@ impl IntegerGemm<'_> {
         unsafe { vectorised!(isa, _V => sum_rows(left, steps, left_zero, row_sums)) };
 
         let (offsets, zeros, bytes) = ([0; MAX_NR], [0; MAX_NR], to.start.cast());
-        let mut finish = Finish { offsets, zeros, scales: [0.0; MAX_NR], row_sums, sums, bytes };
+        let mut finish = Finish { offsets, zeros, scales: [0.0; MAX_NR], shifts: [0.0; MAX_NR], row_sums, sums, bytes };
         for part in parts(columns.clone(), panel_width(isa)) {
             // SAFETY: an `Isa` is all that this needs.
             unsafe {
@@ -113,6 +117,7 @@ impl IntegerGemm<'_> {
                     spread(bias, &part, &mut finish.offsets, |bias| bias);
                     spread(right_zeros, &part, &mut finish.zeros, |zero| zero + self.right_shift);
                     spread(scales, &part, &mut finish.scales, |scale| scale);
+                    spread(shifts, &part, &mut finish.shifts, |shift| shift);
                     for (total, sum) in finish.offsets.iter_mut().zip(&self.column_sums[part.clone()]) {
                         *total = total.wrapping_add(sum.wrapping_mul(offset - left_zero));
                     }
@@ -244,15 +249,17 @@ impl Finish<'_> {
                     *sum = sum.add_integers(row_sum.mul_integers(V::load(self.zeros.as_ptr().add(first).cast())))
                 });
             }
-            if self.sums != Sums::Exact {
-                for_each!(|sum, _row, first| *sum = sum.to_floats() * V::load(self.scales.as_ptr().add(first)));
-            }
+            let (scales, shifts) = (self.scales.as_ptr(), self.shifts.as_ptr());
             let Sums::Requantized { zero, least, most, .. } = self.sums else {
+                if self.sums == Sums::Scaled {
+                    for_each!(|sum, _row, first| *sum = sum.to_floats() * V::load(scales.add(first)));
+                }
                 return args.post_ops.store(sums, args.result, args.result_row, args.last_lanes);
             };
             let (least, most) = (V::splat((least - zero) as f32), V::splat((most - zero) as f32));
             for_each!(|sum, row, first| {
-                let codes = sum.at_least(least).at_most(most).round_to_low_bits().add_integers(sum.integer(zero));
+                let scaled = sum.to_floats().mul_add(V::load(scales.add(first)), V::load(shifts.add(first)));
+                let codes = scaled.at_least(least).at_most(most).round_to_low_bits().add_integers(sum.integer(zero));
                 let lanes = if first + V::LANES == VECTORS * V::LANES { args.last_lanes } else { V::LANES };
                 codes.store_low_bytes(self.bytes.add((args.first_row + row) * args.result_row + first), lanes)
             });

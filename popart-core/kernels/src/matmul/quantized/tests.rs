@@ -113,6 +113,7 @@ fn check_integers(rng: &mut Rng, pools: &[ThreadPool], spec: ConvSpec) {
         right_zeros: &right_zeros,
         bias: &bias,
         scales: &scales,
+        shifts: &[0.0],
     };
     let (zero, least) = (codes(rng, right_code, 1)[0], rng.i32(0..9) - right_code.bias());
     let requantized = Sums::Requantized { data_type: result_type, zero, least, most: least + 240 };
