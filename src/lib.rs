@@ -66,7 +66,7 @@ pub use popart_core::devices::{Device, IpuModel};
 pub use popart_core::gradient_check::GradientCheck;
 pub use popart_core::host::{Compute, Operand, OperandMut, Operands, Outcome, Scratch, Threads};
 pub use popart_core::ir::{
-    Attribute, AttributeValue, Attributes, Graph, GraphId, Init, Ir, Tensor, Tensors, VariableKind,
+    Attribute, AttributeValue, Attributes, Graph, GraphId, Init, Ir, Quantization, Tensor, Tensors, VariableKind,
 };
 pub use popart_core::language::{grad, on_ipu, recompute};
 pub use popart_core::op_check::OpCheck;

@@ -79,6 +79,9 @@ impl Bench {
         let Loaded { model, ipus, inputs: given, .. } = self.files.with_inputs(read)?;
         let steps = u32::try_from(self.lengths.steps()).unwrap_or(u32::MAX);
         let runs = self.runs.unwrap_or(if steps == 0 { RUNS } else { steps });
+        let started = Instant::now();
+        let mut session = self.runtime.session(model, ipus).build()?;
+        let (model, building) = (session.model().clone(), started.elapsed());
         let inputs_at = |share| completed(given.clone(), self.lengths.infos_at(share, &model, &given)?);
         let first = inputs_at(0.0)?;
         let later = |run| if steps == 0 { Ok(first.clone()) } else { inputs_at(f64::from(run) / f64::from(runs)) };
@@ -87,9 +90,8 @@ impl Bench {
         };
 
         let started = Instant::now();
-        let mut session = self.runtime.session(&model, ipus).build()?;
         time_call(&mut session, &first).map_err(in_file(&self.files.model))?;
-        let load_ms = milliseconds(reading + started.elapsed());
+        let load_ms = milliseconds(reading + building + started.elapsed());
         let calls = (1..=runs).map(|run| time_call(&mut session, &later(run)?)).collect::<Result<Vec<_>>>()?;
         let mut times: Vec<_> = calls.iter().map(|call| call.ms - call.compile_ms).collect();
         times.sort_by(f64::total_cmp);

@@ -8,7 +8,7 @@ use super::runtime::Runtime;
 use crate::{ErrorKind, Result, TensorSpec, onnx};
 
 /// The flags that say how the program is compiled.
-const COMPILING: [&str; 7] = ["inputs", "dims", "device", "threads", "patterns", "without", "bf16"];
+const COMPILING: [&str; 8] = ["inputs", "dims", "device", "threads", "patterns", "without", "bf16", "quantize"];
 
 #[derive(Args)]
 #[command(group(ArgGroup::new("compiling").args(COMPILING).multiple(true).requires("program")))]
@@ -35,7 +35,8 @@ impl Inspect {
     fn print_program(&self) -> Result<()> {
         let Loaded { model, ipus, inputs: given, .. } = self.files.load()?;
         let infos = self.lengths.infos(&model, &given)?;
-        let mut session = self.runtime.session(&model, ipus).input_shape_info(declared(&model, &infos)).build()?;
+        let shapes = declared(&model, &infos);
+        let mut session = self.runtime.session(model, ipus).input_shape_info(shapes).build()?;
         // Only a model whose shapes depend on data is run.
         let program = session.program().or_else(|error| match error.kind() {
             ErrorKind::NeedsValues => run_once(&mut session, given, infos).and_then(|()| session.program()),

@@ -6,6 +6,7 @@ mod inspect;
 mod npy;
 mod outputs;
 mod profile;
+mod quantize;
 mod run;
 mod runtime;
 
@@ -15,7 +16,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use outputs::print;
 
-/// Runs, times, profiles and describes ONNX models, on the CPU or a simulated IPU.
+/// Runs, times, profiles, describes and quantises ONNX models, on the CPU or a simulated IPU.
 #[derive(Parser)]
 #[command(name = "popart", version)]
 struct Cli {
@@ -33,6 +34,8 @@ enum Command {
     Profile(profile::Profile),
     /// List a model's inputs, outputs, opsets, ops and weights, and what is unsupported; or print its program
     Inspect(inspect::Inspect),
+    /// Write a model with its weights in 8 or 4 bits, for popart and other runtimes
+    Quantize(quantize::Quantize),
     /// List the ONNX ops that can be loaded, as Markdown
     Ops,
 }
@@ -51,6 +54,7 @@ pub fn main() -> ExitCode {
         Command::Bench(bench) => bench.execute(),
         Command::Profile(profile) => profile.execute(),
         Command::Inspect(inspect) => inspect.execute(),
+        Command::Quantize(quantize) => quantize.execute(),
         Command::Ops => print(popart_core::onnx::supported_ops().trim()),
     };
     // The message includes the error's source, so that isn't printed again.

@@ -7,6 +7,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use super::inputs::{Files, Lengths, Loaded, declared, run_once};
 use super::outputs::{Outputs, in_file, print};
+use super::quantize::Quantizing;
 use crate::{Chip, Device, ErrorKind, InferenceSession, IpuModel, Result, SessionOptions};
 
 #[derive(Args)]
@@ -25,6 +26,8 @@ pub struct Profile {
     /// The share of a tile that their temporaries should stay within: availableMemoryProportion [default: 0.6]
     #[arg(long, value_name = "0..1")]
     memory_proportion: Option<String>,
+    #[command(flatten)]
+    quantizing: Quantizing,
     /// Also list every step, and what is in memory
     #[arg(long, conflicts_with = "json")]
     verbose: bool,
@@ -70,6 +73,7 @@ impl Profile {
 
     fn options(&self) -> SessionOptions {
         let mut options = SessionOptions::default();
+        options.quantization = self.quantizing.option();
         options.matmul_options.insert("partialsType".into(), self.partials.clone());
         let proportion = self.memory_proportion.clone().map(|it| ("availableMemoryProportion".into(), it));
         options.matmul_options.extend(proportion);

@@ -43,13 +43,13 @@ impl Run {
         check_all_given(&model, &inputs)?;
         let mut files = Outputs::new(paths);
         (0..count).try_for_each(|index| files.claim(&self.path(index, self.output_format)))?;
-        let mut session = self.runtime.session(&model, ipus).build()?;
+        let mut session = self.runtime.session(model, ipus).build()?;
         let outputs: Vec<TensorData> = session.call(inputs).map_err(in_file(&self.files.model))?;
 
         std::fs::create_dir_all(&self.output_dir).map_err(in_file(&self.output_dir))?;
         let mut lines = Vec::new();
         for (index, output) in outputs.iter().enumerate() {
-            let (name, path) = (model.output_name(index), self.path(index, self.output_format));
+            let (name, path) = (session.model().output_name(index), self.path(index, self.output_format));
             match self.output_format {
                 Format::Npy => {
                     files.stage(&path, &[&npy::preamble(output).map_err(in_file(&path))?, output.bytes()])?

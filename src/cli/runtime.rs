@@ -2,6 +2,7 @@
 
 use clap::{Args, ValueEnum};
 
+use super::quantize::Quantizing;
 use crate::{Device, InferenceSession, IpuModel, Model, Patterns, SessionBuilder, SessionOptions};
 
 /// Where and how a model runs.
@@ -22,6 +23,8 @@ pub struct Runtime {
     /// Multiply f32 matrices and convolve in bf16, with f32 sums
     #[arg(long)]
     bf16: bool,
+    #[command(flatten)]
+    quantizing: Quantizing,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -37,7 +40,8 @@ enum PatternSet {
 }
 
 impl Runtime {
-    pub fn session(&self, model: &Model, ipus: usize) -> SessionBuilder<InferenceSession> {
+    /// It takes the model, so that quantising can free its floats.
+    pub fn session(&self, model: Model, ipus: usize) -> SessionBuilder<InferenceSession> {
         let device = match self.device {
             DeviceName::Cpu => Device::cpu(),
             DeviceName::IpuModel => Device::ipu(IpuModel::default().with_ipus(ipus)),
@@ -45,6 +49,7 @@ impl Runtime {
         let device = self.threads.into_iter().fold(device, Device::with_threads);
         let mut options = SessionOptions::default();
         options.enable_bf16_products = self.bf16;
+        options.quantization = self.quantizing.option();
         let patterns = match self.patterns {
             PatternSet::None => Patterns::none(),
             PatternSet::Default => Patterns::default(),

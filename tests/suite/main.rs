@@ -15,6 +15,7 @@ mod models;
 mod ops;
 mod options;
 mod programs;
+mod quantized;
 mod remote;
 mod replicas;
 mod rewriting;

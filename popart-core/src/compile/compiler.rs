@@ -4,10 +4,13 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::extension_points::{ExtensionPoint, Extensions};
+use super::quantizer::{Quantizer, Trains};
 use super::{Compiled, Entry, Setup, SyntheticDataMode, Variant, synthetic};
 use crate::devices::{Backend, Device, DeviceOptions};
 use crate::ir::{BackwardSlice, Graph, Port, TensorId, Variable};
-use crate::passes::{Simplification, cut, differentiate, expand, mark_stages, place, prune, recompute, simplify};
+use crate::passes::{
+    Simplification, cut, dequantize_late, differentiate, expand, mark_stages, place, prune, recompute, simplify,
+};
 use crate::program::{Buffer, Program, Storage};
 use crate::runtime::Executable;
 use crate::tiles::vertex::check_codelet_files;
@@ -30,6 +33,7 @@ pub struct Compiler {
     pub pipeline_depth: usize,
     pub backend: Box<dyn Backend>,
     extensions: Extensions,
+    quantizer: Arc<Quantizer>,
 }
 
 /// All that one program is to do, as a graph of ops.
@@ -51,13 +55,19 @@ pub struct Step {
 
 impl Compiler {
     /// Checks the setup.
-    pub fn new(setup: Setup, entries: Vec<Entry>) -> Result<Self> {
+    pub fn new(setup: Setup, entries: Vec<Entry>, trains: Box<Trains>) -> Result<Self> {
         setup.data_flow.check()?;
         setup.input_shapes.check(&setup.model)?;
         let backend = setup.device.backend(setup.options.for_devices()?)?;
         let (extensions, pipeline_depth) =
             (Extensions::new(&setup.options)?, setup.pipeline_depth(entries[0].training)?);
-        Ok(Self { setup, entries, pipeline_depth, backend, extensions })
+        let quantizer = Arc::new(Quantizer::new(&setup, trains)?);
+        Ok(Self { setup, entries, pipeline_depth, backend, extensions, quantizer })
+    }
+
+    /// The same settings, under which a trace for these inputs declares the weights as the session holds them.
+    pub fn quantizing(&self, inputs: &[Option<TensorInfo>], settings: Settings) -> Settings {
+        self.quantizer.apply(&self.setup.model, inputs, settings)
     }
 
     /// Fails unless the files in `custom_codelets` are linked into the program.
@@ -67,8 +77,8 @@ impl Compiler {
 
     /// The model's variables for these inputs. The trace looks at `values` to find a shape, or else makes one up.
     pub fn declarations(&self, inputs: &[Option<TensorInfo>], values: Values) -> Result<Vec<Arc<Variable>>> {
-        let trace =
-            |evaluation| self.setup.model.trace(inputs, Settings { evaluation, ..self.settings(0, values.clone()) });
+        let settings = self.quantizing(inputs, self.settings(0, values));
+        let trace = |evaluation| self.setup.model.trace(inputs, Settings { evaluation, ..settings.clone() });
         let graph = trace(Evaluation::Plain).or_else(|error| match error.kind() {
             ErrorKind::NeedsValues => {
                 with_evaluator(&mut Guess::default(), || trace(Evaluation::Staged)).or(Err(error))
@@ -109,7 +119,7 @@ impl Compiler {
             omits_names: !(self.is_examined() || variant.is_anchored || self.entries.len() > 1),
             ..self.settings(variant.entry, values)
         };
-        let mut graph = with_evaluator(evaluator, || model.trace(inputs, settings))?;
+        let mut graph = with_evaluator(evaluator, || model.trace(inputs, self.quantizing(inputs, settings)))?;
         let (mut declarations, pipeline) = (graph.declarations(), variant.pipeline());
         ensure!(
             pipeline.is_none() || graph.guards.is_empty(),
@@ -174,7 +184,7 @@ impl Compiler {
 
         // Primitives.
         graph = simplify(expanded(&graph, entry, &*self.backend)?, self.simplification(&*self.backend))?;
-        graph = recompute(graph, options.training.recomputation);
+        graph = recompute(dequantize_late(graph), options.training.recomputation);
         if let Some(pipeline) = variant.pipeline() {
             graph = pipeline.apply(&graph)?;
         }

@@ -1,6 +1,6 @@
 //! From a model to a program for one set of input shapes: tracing, the passes in their order, and then the device.
 //!
-//! Nothing here has state. Weights, the cache of programs and running them are the session's.
+//! Nothing here has state but the choice of what is quantised. Weights, the cache of programs and running them are the session's.
 
 mod compiled;
 mod compiler;
@@ -9,6 +9,7 @@ mod dot;
 mod extension_points;
 mod family;
 mod options;
+mod quantizer;
 mod setup;
 mod synthetic;
 
@@ -17,4 +18,5 @@ pub(crate) use compiler::{Compiler, Step};
 pub use data_flow::{AnchorReturnType, DataFlow, InputShapeInfo};
 pub(crate) use family::{Family, Inputs, Line, Sample};
 pub use options::{ExperimentalSettings, ProgressLogger, SessionOptions, SyntheticDataMode};
+pub(crate) use quantizer::Trains;
 pub(crate) use setup::{Entry, Extend, Setup, Variant};

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use crate::devices::{DeviceOptions, IpuOptions};
+use crate::ir::Quantization;
 use crate::passes::Patterns;
 use crate::replicas::Replicas;
 use crate::training::TrainingOptions;
@@ -23,6 +24,8 @@ pub struct SessionOptions {
     /// Whether the CPU rounds the operands of `f32` matrix products and convolutions to `bf16`, and keeps their sums in
     /// `f32`. That is quicker where the processor has `bf16` instructions, and leaves two or three digits.
     pub enable_bf16_products: bool,
+    /// Holds in 8 or 4 bits each large `f32` matrix of weights that only products and look-ups use, and that isn't trained.
+    pub quantization: Option<Quantization>,
     /// Whether repeated sequences of ops become one called subgraph on the IPU model, to save code. The default is true.
     pub enable_outlining: bool,
     /// Whether `run` overlaps micro-batches on several IPUs: in training those of an update, and otherwise those of a step.
@@ -76,6 +79,7 @@ impl Default for SessionOptions {
             seed: 0,
             patterns: Patterns::default(),
             enable_bf16_products: false,
+            quantization: None,
             enable_outlining: true,
             enable_pipelining: false,
             custom_codelets: Vec::new(),

@@ -7,6 +7,7 @@ mod graph;
 mod parts;
 mod ports;
 mod print;
+mod quantization;
 mod slice;
 mod slots;
 mod structure;
@@ -16,6 +17,8 @@ mod variable;
 pub use attributes::{Attribute, AttributeReader, AttributeValue, Attributes};
 pub use graph::Ir;
 pub use parts::{GraphId, Guard, Metadata, Port};
+pub use quantization::Quantization;
+pub(crate) use quantization::{Parts, QuantizedWeight};
 pub(crate) use slice::BackwardSlice;
 pub use slots::{Slot, Slots, Tensors};
 pub use structure::{

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use ndarray::{ArrayBase, Data, Dimension};
 
+use super::{Quantization, QuantizedWeight};
 use crate::types::{Element, Origin, RemoteBuffer, Result, Stored, TensorData, TensorInfo, catch_panic, ensure, lock};
 
 /// The name of the variable that keys random numbers.
@@ -39,7 +40,7 @@ impl fmt::Display for VariableKind {
 }
 
 /// A variable's declaration.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Variable {
     /// Its full name.
     pub name: Arc<str>,
@@ -65,8 +66,28 @@ impl Variable {
             Fill::Rule(rule) => {
                 catch_panic(|| rule(self.whole(), key)).and_then(|data| self.check(data.info()).map(|()| data))
             }
+            Fill::Part(part) => part(seed),
         };
         make().map_err(|error| error.at(&self.origin))
+    }
+
+    /// The initialisers of its codes and scales. An array is quantised now, so that they needn't keep it.
+    pub(crate) fn initial_parts(&self, weight: &Arc<QuantizedWeight>) -> Result<[Init; 2]> {
+        let array = self.init.data().map(|data| data.get());
+        let inits = match array {
+            Some(floats) => weight.quantize(&floats?)?.map(Init::from),
+            None => [0, 1].map(|part| {
+                let (floats, weight) = (self.clone(), weight.clone());
+                let make = move |seed| Ok(weight.quantize(&floats.initial_value(seed)?)?[part].clone());
+                Init::of(Fill::Part(Arc::new(make)))
+            }),
+        };
+        Ok(inits.map(|init| Init { part_of: Some(weight.clone()), is_optional: self.init.is_optional, ..init }))
+    }
+
+    /// Its name, type and shape in the model. For a part of a quantised weight, they are that weight's.
+    pub(crate) fn as_declared(&self) -> (&Arc<str>, &TensorInfo) {
+        self.init.part_of.as_ref().map_or((&self.name, &self.info), |weight| (&weight.name, &weight.info))
     }
 
     /// Its type and shape as the host sees it, which for a shard are those of all the shards together.
@@ -120,6 +141,10 @@ pub struct Init {
     pub(crate) is_optional: bool,
     /// Whether a run that fails must leave it as it was, even if it is `state`.
     pub(crate) is_atomic: bool,
+    /// How the declaration asks for the variable to be held.
+    pub(crate) quantization: Option<Quantization>,
+    /// The weight whose codes or scales the variable is.
+    pub(crate) part_of: Option<Arc<QuantizedWeight>>,
 }
 
 type Rule = dyn Fn(&TensorInfo, u64) -> Result<TensorData> + Send + Sync;
@@ -129,6 +154,8 @@ enum Fill {
     Zeros,
     Data(Arc<Mutex<Stored>>),
     Rule(Arc<Rule>),
+    /// A function of the session's seed, from which the whole weight draws under its own name.
+    Part(Arc<dyn Fn(u64) -> Result<TensorData> + Send + Sync>),
 }
 
 impl Init {
@@ -137,17 +164,33 @@ impl Init {
         Self::of(Fill::Rule(Arc::new(rule)))
     }
 
+    /// Has a session hold the variable, a matrix of `f32`, in 8 or 4 bits. It is then frozen. With `None` it stays in floats.
+    #[must_use]
+    pub fn quantized(self, quantization: impl Into<Option<Quantization>>) -> Self {
+        Self { quantization: quantization.into(), ..self }
+    }
+
     pub(crate) fn zeros() -> Self {
         Self::of(Fill::Zeros)
     }
 
     fn of(source: Fill) -> Self {
-        Self { source, home: None, whole: None, is_frozen: false, is_optional: false, is_atomic: false }
+        let (home, whole, is_frozen, is_optional, is_atomic, quantization, part_of) = Default::default();
+        Self { source, home, whole, is_frozen, is_optional, is_atomic, quantization, part_of }
     }
 
     /// The array, if it is one. Clones share it, so its form may change but never its value.
     pub(crate) fn data(&self) -> Option<MutexGuard<'_, Stored>> {
         if let Fill::Data(data) = &self.source { Some(lock(data)) } else { None }
+    }
+
+    /// Puts something in the array's place, if this is the only clone of its model's own initialiser.
+    pub(crate) fn give_up_array(&self, replacement: Stored) {
+        if let Fill::Data(data) = &self.source
+            && Arc::strong_count(data) == 2
+        {
+            *lock(data) = replacement;
+        }
     }
 }
 

@@ -16,12 +16,14 @@ mod tensors;
 use std::path::Path;
 
 use export::Original;
+pub use export::QuantizedFile;
 pub(crate) use export::to_bytes;
 use file::{MODEL, about};
 pub use operators::supported_ops;
 use prost::Message;
 pub use summary::{Summary, Weight};
 
+use crate::ir::Quantization;
 use crate::trace::Model;
 use crate::types::{Result, TensorData, bail, ensure};
 
@@ -49,7 +51,22 @@ pub fn inspect(path: impl AsRef<Path>) -> Result<Summary> {
     about(path.as_ref(), |path| Ok(read(path)?.1))
 }
 
+/// Reads a file, and quantises the weights that a session's option `quantization` would.
+pub fn quantize(path: &Path, quantization: Quantization) -> Result<QuantizedFile> {
+    quantization.check()?;
+    about(path, |path| {
+        let mut file = read_message(path)?;
+        Original::read_tensors(&mut file, path.parent());
+        let (_, summary) = supported(import::import(&file, path.parent())?)?;
+        QuantizedFile::new(file, summary, quantization)
+    })
+}
+
 fn read(path: &Path) -> Result<(Model, Summary)> {
+    import(read_message(path)?, path.parent())
+}
+
+fn read_message(path: &Path) -> Result<proto::Model> {
     if path.is_dir() {
         let files = [path.into(), path.join("onnx")].into_iter().flat_map(std::fs::read_dir).flatten().flatten();
         let found =
@@ -57,14 +74,14 @@ fn read(path: &Path) -> Result<(Model, Summary)> {
         let hint = found.map_or_else(String::new, |file| format!(", such as {}", file.display()));
         bail!("it is a folder; give the model's .onnx file{hint}");
     }
-    import(file::read(path, MODEL)?, path.parent())
+    file::read(path, MODEL)
 }
 
 /// The model keeps what an export needs of its file.
 fn import(mut file: proto::Model, folder: Option<&Path>) -> Result<(Model, Summary)> {
     Original::read_tensors(&mut file, folder);
     let (model, summary) = import::import(&file, folder)?;
-    Ok((Original::new(file, &summary).into_iter().fold(model, Model::with_source), summary))
+    Ok((model.with_source(Original::new(file, &summary)), summary))
 }
 
 /// Reads a `TensorProto` file.

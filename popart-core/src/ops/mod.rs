@@ -33,6 +33,7 @@ mod operators;
 mod pixels;
 mod pooling;
 pub(crate) mod quantization;
+pub(crate) mod quantized_weight;
 mod random;
 pub(crate) mod recurrence;
 mod recurrent;

@@ -10,6 +10,7 @@ mod prune;
 mod recompute;
 mod rewriting;
 mod simplify;
+mod weight_uses;
 
 pub use autodiff::{backpropagate, differentiate};
 pub use cut::{cut, mark_stages};
@@ -19,9 +20,10 @@ pub use outline::outline;
 pub use patterns::{BuiltIn, Patterns, Switches};
 pub use place::place;
 pub use prune::prune;
-pub use recompute::{Recomputation, recompute};
+pub use recompute::{Recomputation, dequantize_late, recompute};
 pub use rewriting::{Pattern, Transform};
 pub use simplify::{Simplification, simplify};
+pub use weight_uses::{Use, Uses, weight_uses};
 
 use crate::ir::Graph;
 use crate::trace::{Expansion, LayerKernels, Settings, rebuild};

@@ -45,7 +45,7 @@ impl TrainingSession {
         let replicas = self.options().replicas.clone();
         let is_whole = self.accumulated == 0 || !self.is_replicated();
         ensure!(is_whole, "replicas can save a checkpoint only after an update, not while they accumulate gradients");
-        let weights = self.read_weights().and_then(|weights| self.share_writes().map(|()| weights));
+        let weights = self.stored_weights().and_then(|weights| self.share_writes().map(|()| weights));
         let weights = replicas.agree_after(weights, |_| format!("saves a checkpoint\n{}", self.list_variables()))?;
         let progress = self.read_variables(is_progress)?;
         let written = match replicas.local().start {
@@ -80,7 +80,11 @@ impl TrainingSession {
     /// One error lists all that doesn't suit, and then nothing is changed.
     pub fn load_checkpoint(&mut self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
-        let (arrays, notes) = files::read(path, &|_| true)?;
+        let mut arrays = Arrays::new();
+        let notes = files::read(path, &|_| true, &mut |name, data| {
+            arrays.insert(name, data);
+            Ok(())
+        })?;
         let manifest = self.manifest(&notes).map_err(|error| error.context(path.display()))?;
         let (progress, weights): (Arrays, Arrays) =
             arrays.into_iter().partition(|(name, _)| name.starts_with(names::RESERVED));

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::fit::{Supply, is_saved};
+use super::quantized::find_layout;
 use super::store::Store;
 use super::{Linked, Session};
 use crate::compile::Compiled;
@@ -36,9 +37,11 @@ impl Session {
     pub(super) fn link_stage(&mut self, compiled: Compiled, variables: &[Arc<Variable>]) -> Result<Linked> {
         let mut catalogue = lock(&self.shared.catalogue);
         if let Store { early, unchecked: Some(supply), .. } = &mut self.store {
-            let loaded =
-                variables.iter().filter(|it| is_saved(it)).filter_map(|it| Some((&*it.name, early.find(&it.name)?)));
-            early.extend(Supply { file: supply.file.clone(), ..Supply::partial() }.fit(loaded.collect(), variables)?);
+            let saved = variables.iter().filter(|it| is_saved(it));
+            let parts = saved.clone().filter_map(|it| find_layout(early, it)).flat_map(|weight| weight.names());
+            let names = saved.map(|it| it.as_declared().0.to_string()).chain(parts);
+            let loaded = names.filter_map(|name| early.find(&name).map(|data| (name, data))).collect();
+            early.extend(Supply { file: supply.file.clone(), ..Supply::partial() }.fit(loaded, variables)?);
         }
         catalogue.add(variables)?;
         self.store.fill(&catalogue.variables)?;

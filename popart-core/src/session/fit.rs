@@ -7,6 +7,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashSet;
 
 use super::Arrays;
+use super::quantized::{find_layout, parts, restore_floats, weights_of};
 use crate::ir::{Variable, VariableKind};
 use crate::primitives::{Function, Primitive, Reduction};
 use crate::training::matches;
@@ -41,10 +42,24 @@ impl Supply {
     }
 
     /// The arrays in the types of `variables`, or one error that lists everything which keeps them from fitting.
-    pub fn fit(&self, arrays: Arrays, variables: &[Arc<Variable>]) -> Result<Arrays> {
-        let wanted: BTreeMap<_, _> =
-            variables.iter().filter(|it| is_saved(it)).map(|it| (&*it.name, &it.info)).collect();
-        let optional: FxHashSet<_> = variables.iter().filter(|it| it.init.is_optional).map(|it| &*it.name).collect();
+    ///
+    /// A matrix may come as floats or as the parts of any layout, however the session holds it.
+    pub fn fit(&self, mut arrays: Arrays, variables: &[Arc<Variable>]) -> Result<Arrays> {
+        let mut wanted = BTreeMap::new();
+        for variable in variables.iter().filter(|it| is_saved(it)) {
+            let (given, own) = (find_layout(&arrays, variable), variable.init.part_of.as_deref());
+            let (name, info) = match given {
+                Some(given) if own.is_some_and(|own| (own.names(), own.infos()) == (given.names(), given.infos())) => {
+                    (&variable.name, &variable.info)
+                }
+                _ => {
+                    given.iter().try_for_each(|it| restore_floats(&mut arrays, it)).map(|()| variable.as_declared())?
+                }
+            };
+            wanted.insert(&**name, info);
+        }
+        let optional = variables.iter().filter(|it| it.init.is_optional).map(|it| &**it.as_declared().0).collect();
+        let quantized = weights_of(variables);
         let mut faults = self.all_faults(&arrays, &wanted, &optional);
         let mut fitted = Arrays::new();
         for (name, data) in if faults.is_empty() { arrays } else { Arrays::new() } {
@@ -52,7 +67,11 @@ impl Supply {
             let converted = converted(data.clone(), data_type)?;
             let overflow = first_overflow(&data, &converted)?;
             faults.extend(overflow.map(|value| format!("'{name}' holds {value}, which is too large for {data_type}")));
-            fitted.insert(name, converted);
+            match quantized.get(&*name).map(|weight| parts(weight, &converted)) {
+                Some(Ok(parts)) => fitted.extend(parts),
+                Some(Err(error)) => faults.push(error.to_string()),
+                None => _ = fitted.insert(name, converted),
+            }
         }
         if faults.is_empty() { Ok(fitted) } else { Err(self.refusal(&faults)) }
     }

@@ -26,7 +26,8 @@ impl InferenceSession {
             let is_default = setup.options.training == TrainingOptions::default();
             ensure!(is_default, "the options under `training` are only available when training");
             let extend = all_or_none(setup.options.replicas.count());
-            Session::new(setup, vec![Entry { purpose: "infer".into(), training: false, extend }]).map(Self)
+            let entry = Entry { purpose: "infer".into(), training: false, extend };
+            Session::new(setup, vec![entry], Box::new(|_| false)).map(Self)
         })
     }
 

@@ -19,6 +19,7 @@ mod logging;
 mod named;
 mod pipelined;
 mod profile;
+mod quantized;
 mod random;
 mod remote;
 mod replicated;
@@ -48,7 +49,7 @@ pub use replicated::Replica;
 pub use step_io::StepIo;
 pub use training::TrainingSession;
 
-use crate::compile::{Compiled, Compiler, Entry, SessionOptions, Setup};
+use crate::compile::{Compiled, Compiler, Entry, SessionOptions, Setup, Trains};
 use crate::devices::Device;
 use crate::runtime::Workspace;
 use crate::trace::Model;
@@ -118,7 +119,7 @@ impl Canceller {
 
 impl Session {
     /// The first of `entries` is the one that `prepare_device` compiles.
-    fn new(mut setup: Setup, entries: Vec<Entry>) -> Result<Self> {
+    fn new(mut setup: Setup, entries: Vec<Entry>, trains: Box<Trains>) -> Result<Self> {
         logging::follow_environment()?;
         setup.device.pool()?;
         let replicas = setup.options.replicas.clone();
@@ -128,7 +129,7 @@ impl Session {
         }
         let cache = Mutex::new(cache::Cache::new(setup.options.program_cache_bytes));
         let store = store::Store::new(setup.options.seed, (replicas.count() > 1).then_some(replicas.local().start));
-        let compiler = Compiler::new(setup, entries)?;
+        let compiler = Compiler::new(setup, entries, trains)?;
         let (catalogue, derivations, families) = Default::default();
         let shared = Shared { compiler, cache, catalogue, derivations, families };
         Ok(Self::sharing(Arc::new(shared), store, functions::Functions::default()).with_replicas())

@@ -39,8 +39,10 @@ impl Catalogue {
         for variable in variables {
             let first = self.numbers.get(&variable.name).map(|&number| &self.variables[number]);
             let may_differ = |first: &Variable| [first.kind, variable.kind] == [VariableKind::State; 2];
-            if let Some(first) = first.filter(|first| first.info != variable.info && !may_differ(first)) {
-                return Err(disagreement(&first.info, variable));
+            if let Some(first) =
+                first.filter(|first| first.as_declared() != variable.as_declared() && !may_differ(first))
+            {
+                return Err(disagreement(first.as_declared().1, variable));
             }
         }
         let states = variables.iter().filter(|it| it.kind == VariableKind::State);
@@ -65,7 +67,8 @@ impl Catalogue {
 }
 
 /// The error for a variable that a trace declares differently from how the session `has` it.
-fn disagreement(has: &TensorInfo, Variable { name, info, origin, .. }: &Variable) -> Error {
+fn disagreement(has: &TensorInfo, variable: &Variable) -> Error {
+    let ((name, info), origin) = (variable.as_declared(), &variable.origin);
     Error::new(format!("'{name}' is {has} in this session, but these inputs make it {info}")).at(origin)
 }
 

@@ -67,7 +67,9 @@ impl TrainingSession {
         };
         let update = format!("update with {}", trainer.optimizer.rule.name());
         let entries = [(&*update, Some(Phase::Update)), ("accumulate", Some(Phase::Accumulate)), ("evaluate", None)];
-        let session = Session::new(setup, entries.map(entry).into())?;
+        let chooser = trainer.clone();
+        let trains = Box::new(move |weight: &str| !chooser.optimizer.freezes(weight));
+        let session = Session::new(setup, entries.map(entry).into(), trains)?;
         Ok(Self { session, trainer, accumulated: 0, batches: 0, latest: Latest::default() })
     }
 

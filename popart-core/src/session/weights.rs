@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use super::fit::{Supply, is_saved};
+use super::quantized::{restore_floats, weights_of};
 use super::random::Stream;
 use super::store::Store;
 use super::{Arrays, Session};
-use crate::ir::{Graph, RANDOM_KEY, Variable, first_random_key};
+use crate::ir::{Graph, Parts, RANDOM_KEY, Variable, first_random_key};
 use crate::trace::{Dimension, Model, Settings, TensorSpec, Values};
 use crate::training::names;
-use crate::types::{DataType, RemoteBuffer, Result, TensorData, TensorInfo, bail, ensure, lock, near_miss};
+use crate::types::{DataType, RemoteBuffer, Result, Stored, TensorData, TensorInfo, bail, ensure, lock, near_miss};
 
 /// What to do if the variables can't be found without a run.
 const ADVICE: &str = "run once, or give an InputShapeInfo";
@@ -18,7 +19,17 @@ const PROBES: [[usize; 2]; 3] = [[1, 2], [32, 64], [224, 256]];
 
 impl Session {
     /// Every weight and buffer, by name. Unless it keeps them packed, the session shares the arrays until either changes them.
+    ///
+    /// A quantised weight comes as the floats that it stands for.
     pub fn read_weights(&mut self) -> Result<Arrays> {
+        let mut weights = self.stored_weights()?;
+        let variables = lock(&self.shared.catalogue).variables.clone();
+        weights_of(&variables).values().try_for_each(|weight| restore_floats(&mut weights, weight))?;
+        Ok(weights)
+    }
+
+    /// The same as files hold them, with the codes and scales of those that are quantised.
+    pub(super) fn stored_weights(&mut self) -> Result<Arrays> {
         if !self.discover_variables()? {
             self.probe_variables()?;
         }
@@ -91,15 +102,37 @@ impl Session {
     }
 
     /// A model's own graph in evaluation mode, and the weights and buffers as they are now.
-    pub(crate) fn evaluation_graph(&mut self, model: &Model, inputs: &[TensorInfo]) -> Result<(Graph, Values)> {
+    ///
+    /// The graph has its quantised weights as floats. Their codes and scales come last.
+    pub(crate) fn evaluation_graph(
+        &mut self,
+        model: &Model,
+        inputs: &[TensorInfo],
+    ) -> Result<(Graph, Values, Vec<Parts>)> {
         self.discover_variables()?;
-        let mut values = self.values();
         let settings =
-            Settings { training: Some(false), values: Some(Arc::new(values.clone())), ..Settings::default() };
-        let graph = model.trace(&model.spread(inputs)?, settings)?;
-        self.accept_variables(&graph.declarations())?;
-        graph.variables().filter(|(it, _)| !is_saved(it)).for_each(|(it, _)| _ = values.variables.remove(&it.name));
-        Ok((graph, values))
+            |values| Settings { training: Some(false), values: Some(Arc::new(values)), ..Settings::default() };
+        let inputs = model.spread(inputs)?;
+        let mut graph = model.trace(&inputs, self.shared.compiler.quantizing(&inputs, settings(self.values())))?;
+        let variables = graph.declarations();
+        self.accept_variables(&variables)?;
+        let mut values = self.values();
+        variables.iter().filter(|it| !is_saved(it)).for_each(|it| _ = values.variables.remove(&it.name));
+
+        let (parts, mut quantized) =
+            (Vec::from_iter(variables.iter().filter(|it| it.init.part_of.is_some())), Vec::new());
+        for [codes, scales] in parts.as_chunks().0 {
+            let Some(weight) = codes.init.part_of.as_deref().cloned() else { continue };
+            let (weight, parts): Parts =
+                quantized.push_mut((weight, [values.variable(codes)?, values.variable(scales)?])).clone();
+            values
+                .variables
+                .insert(weight.name.clone(), Stored::computed(weight.info.clone(), move || weight.dequantize(&parts)));
+        }
+        if !quantized.is_empty() {
+            graph = model.trace(&inputs, settings(values.clone()))?;
+        }
+        Ok((graph, values, quantized))
     }
 
     pub(super) fn read_variables(&self, wanted: impl Fn(&Variable) -> bool) -> Result<Arrays> {
@@ -113,7 +146,7 @@ impl Session {
     }
 
     /// The same for their declarations alone, which spares making initial values that are about to be replaced.
-    fn discover_declarations(&mut self) -> Result<bool> {
+    pub(super) fn discover_declarations(&mut self) -> Result<bool> {
         let variables = lock(&self.shared.catalogue).declared();
         match variables {
             Some(variables) => self.check_early_weights(&variables).map(|()| true),
@@ -128,7 +161,7 @@ impl Session {
         }
         // State may follow the batch, and is declared by the first run.
         let [one, other] = self.probe()?.map(|all| Vec::from_iter(all.into_iter().filter(|it| is_saved(it))));
-        let agree = one.iter().map(|it| (&it.name, &it.info)).eq(other.iter().map(|it| (&it.name, &it.info)));
+        let agree = one.iter().map(|it| it.as_declared()).eq(other.iter().map(|it| it.as_declared()));
         ensure!(agree, "the weights' shapes depend on the inputs: {ADVICE}");
         Ok(one)
     }
@@ -167,7 +200,9 @@ impl Session {
     fn check_early_weights(&mut self, variables: &[Arc<Variable>]) -> Result<()> {
         let Store { early, unchecked: Some(supply), .. } = &mut self.store else { return Ok(()) };
         let weights = early.iter().filter(|(name, _)| !name.starts_with(names::RESERVED)).collect();
-        early.extend(supply.fit(weights, variables)?);
+        let fitted = supply.fit(weights, variables)?;
+        early.retain(|name| name.starts_with(names::RESERVED));
+        early.extend(fitted);
         self.store.unchecked = None;
         Ok(())
     }
@@ -180,7 +215,7 @@ impl Session {
 
     pub(super) fn check_updatable_buffers(&self) -> Result<()> {
         let catalogue = lock(&self.shared.catalogue);
-        let names = || catalogue.variables.iter().filter(|variable| is_saved(variable)).map(|variable| &*variable.name);
+        let names = || catalogue.variables.iter().filter(|it| is_saved(it)).map(|it| &**it.as_declared().0);
         match self.options().updatable_named_buffers.iter().find(|name| !names().any(|other| other == *name)) {
             Some(name) => {
                 bail!("updatable_named_buffers: the model has no weight or buffer '{name}'{}", near_miss(name, names()))

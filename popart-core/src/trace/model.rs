@@ -128,6 +128,11 @@ impl Model {
         self.1.as_ref()?.downcast_ref()
     }
 
+    /// Whether it was made from a file, and has no clone.
+    pub(crate) fn is_unshared_file(&self) -> bool {
+        self.1.is_some() && Arc::strong_count(&self.0) == 1
+    }
+
     /// A model with the same inputs and variables and no outputs, which stops where a shape depends on an input's value.
     pub(crate) fn declarations(&self) -> Self {
         let recipe = self.0.clone();
@@ -208,11 +213,23 @@ impl Model {
     /// The main graph for these inputs, with `None` for each that is left out.
     pub(crate) fn trace(&self, inputs: &[Option<TensorInfo>], settings: Settings) -> Result<Graph> {
         self.check(inputs)?;
-        trace(settings, || {
-            let declare = |(spec, info): (&TensorSpec, &Option<TensorInfo>)| Some(input(&spec.name, info.clone()?));
-            let outputs = (self.0.body)(self.inputs().iter().zip(inputs).map(declare).collect());
-            outputs.into_iter().enumerate().for_each(|(index, tensor)| output(&self.output_name(index), tensor));
-        })
+        trace(settings, || self.record(inputs))
+    }
+
+    /// As much of that graph as comes before its first error, and the error.
+    pub(crate) fn trace_until_error(
+        &self,
+        inputs: &[Option<TensorInfo>],
+        settings: Settings,
+    ) -> Result<(Graph, Result<()>)> {
+        let mut outcome = Ok(());
+        trace(settings, || outcome = attempt(|| self.record(inputs))).map(|graph| (graph, outcome))
+    }
+
+    fn record(&self, inputs: &[Option<TensorInfo>]) {
+        let declare = |(spec, info): (&TensorSpec, &Option<TensorInfo>)| Some(input(&spec.name, info.clone()?));
+        let outputs = (self.0.body)(self.inputs().iter().zip(inputs).map(declare).collect());
+        outputs.into_iter().enumerate().for_each(|(index, tensor)| output(&self.output_name(index), tensor));
     }
 }
 

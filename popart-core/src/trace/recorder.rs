@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use rustc_hash::FxHashMap;
 
 use super::values::Values;
-use crate::ir::{FrameId, Graph, GraphId, Handle, Kind, Tensor, TensorId, Variable, Way};
+use crate::ir::{FrameId, Graph, GraphId, Handle, Kind, Node, Tensor, TensorId, Variable, Way};
 use crate::types::{Error, Marks, Origin, Result, Source, TensorData, TensorInfo, bail, ensure};
 
 /// The deepest that subgraphs can nest.
@@ -35,7 +35,13 @@ pub struct Settings {
     pub excess_precision: bool,
     /// The ops that expand into primitives of their own.
     pub layer_kernels: LayerKernels,
+    /// What holds some variables in another form.
+    pub substitute: Option<Arc<Substitute>>,
 }
+
+/// Is given each variable, and its name within the enclosing `as "…"`s. It records what stands for the variable and gives
+/// that, or gives `None` to have it declared as it is.
+pub type Substitute = dyn Fn(&Variable, &str) -> Result<Option<Tensor>> + Send + Sync;
 
 /// The layers that only some devices have a kernel for.
 #[derive(Clone, Copy, Debug, Default)]
@@ -225,13 +231,23 @@ impl Recorder {
         }
         let (home, graph) = (self.frames[depth].id, &self.frames[depth].graph);
         let info = graph.info(id).clone();
-        let constant = graph.producer(id).filter(|node| matches!(node.kind, Kind::Constant(_))).cloned();
-        let frame = self.frame();
-        Ok(match constant {
-            Some(node) => *(frame.stand_ins.entry(Outer::Tensor(home, id)))
-                .or_insert_with(|| frame.graph.push(node.kind, &[], vec![info], node.origin).outputs[0]),
-            None => self.capture(Outer::Tensor(home, id), info),
-        })
+        // A constant is copied in. So is the op that dequantises a weight, which must be beside its readers to be fused.
+        let is_part = |input: &TensorId| {
+            graph
+                .producer(*input)
+                .is_some_and(|node| matches!(&node.kind, Kind::Variable(it) if it.init.part_of.is_some()))
+        };
+        let is_copied = |node: &&Node| {
+            matches!(node.kind, Kind::Constant(_))
+                || node.inputs.first().is_some_and(is_part) && matches!(node.kind, Kind::Op(_))
+        };
+        let Some(node) = graph.producer(id).filter(is_copied).cloned() else {
+            return Ok(self.capture(Outer::Tensor(home, id), info));
+        };
+        let inputs = node.inputs.iter().map(|&input| self.resolve(home.tensor(input))).collect::<Result<Vec<_>>>()?;
+        let Frame { stand_ins, graph, .. } = self.frame();
+        let copy = || graph.push(node.kind, &inputs, vec![info], node.origin).outputs[0];
+        Ok(*stand_ins.entry(Outer::Tensor(home, id)).or_insert_with(copy))
     }
 
     pub fn capture(&mut self, outer: Outer, info: TensorInfo) -> TensorId {

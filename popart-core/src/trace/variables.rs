@@ -17,14 +17,23 @@ use crate::types::{DataType, Error, Origin, Result, TensorData, TensorInfo, bail
 #[track_caller]
 pub fn variable(kind: VariableKind, name: &str, info: TensorInfo, init: impl Into<Init>) -> Tensor {
     let (location, init) = (Location::caller(), init.into());
-    let declared = recorder::with(|recorder| {
-        let name = if kind == VariableKind::Random { name.into() } else { recorder.scoped(name) };
-        match recorder.variable_numbers.get(&name) {
-            Some(&number) if kind == VariableKind::Random => Ok(recorder.current(number)),
-            _ => recorder.declare(Variable { name, kind, info, init, origin: recorder.origin("", location) }),
+    let declare = || {
+        let (variable, substitute) = recorder::with(|recorder| {
+            let name = if kind == VariableKind::Random { name.into() } else { recorder.scoped(name) };
+            let variable = Variable { name, kind, info, init, origin: recorder.origin("", location) };
+            (variable, recorder.settings.substitute.clone())
+        })?;
+        variable.info.check()?;
+        variable.init.data().map_or(Ok(()), |data| variable.check(data.info()))?;
+        if let Some(tensor) = substitute.map_or(Ok(None), |substitute| substitute(&variable, name))? {
+            return Ok(tensor);
         }
-    });
-    or_fail(declared.flatten()).unwrap_or(Tensor::POISONED)
+        recorder::with(|recorder| match recorder.variable_numbers.get(&variable.name) {
+            Some(&number) if kind == VariableKind::Random => Ok(recorder.current(number)),
+            _ => recorder.declare(variable),
+        })?
+    };
+    or_fail(declare()).unwrap_or(Tensor::POISONED)
 }
 
 /// Every variable so far, with its value from before the run.
@@ -84,8 +93,6 @@ impl Recorder {
     }
 
     fn declare(&mut self, variable: Variable) -> Result<Tensor> {
-        variable.info.check()?;
-        variable.init.data().map_or(Ok(()), |data| variable.check(data.info()))?;
         if let Some(&number) = self.variable_numbers.get(&variable.name) {
             let (name, places) = (&variable.name, self.both_places(number, &variable.origin));
             bail!("the name '{name}' is made twice, {places}; set the two apart with `as \"…\"`");

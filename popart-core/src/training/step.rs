@@ -136,7 +136,11 @@ impl Trainer {
     /// The weights that the optimiser is to train.
     fn weights(&self, model: &Graph) -> Result<Vec<Arc<Variable>>> {
         let all: Vec<_> = model.variables().map(|it| it.0).filter(|it| it.kind == VariableKind::Weight).collect();
-        self.optimizer.check_patterns(&all.iter().map(|variable| &*variable.name).collect::<Vec<_>>())?;
+        // A quantised weight is frozen already, but a pattern may say so too.
+        let named = model.variables().filter(|(it, _)| it.kind == VariableKind::Weight || it.init.part_of.is_some());
+        let mut names: Vec<_> = named.map(|(it, _)| &**it.as_declared().0).collect();
+        names.dedup();
+        self.optimizer.check_patterns(&names)?;
         Ok(self.optimizer.choose(&all))
     }
 

@@ -153,8 +153,12 @@ impl TensorData {
 
     /// A number that clones share, that changes with the bytes, and that no other bytes have had.
     pub(crate) fn version(&self) -> u64 {
+        *self.shared.version.get_or_init(Self::new_version)
+    }
+
+    pub(super) fn new_version() -> u64 {
         static VERSIONS: AtomicU64 = AtomicU64::new(0);
-        *self.shared.version.get_or_init(|| VERSIONS.fetch_add(1, Ordering::Relaxed))
+        VERSIONS.fetch_add(1, Ordering::Relaxed)
     }
 
     /// Gives a new tensor the version of an earlier one that had the same bytes.

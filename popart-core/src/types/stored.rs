@@ -14,14 +14,21 @@ pub enum Stored {
     Plain(TensorData),
     /// Its own type and shape, its own version, its packing, and the way back.
     Packed(TensorInfo, u64, TensorData, Unpack),
+    /// Its type and shape, its version, and what makes it each time that it is wanted.
+    Computed(TensorInfo, u64, Arc<dyn Fn() -> Result<TensorData> + Send + Sync>),
 }
 
 impl Stored {
+    /// A value that takes no room, since `make` always gives it.
+    pub fn computed(info: TensorInfo, make: impl Fn() -> Result<TensorData> + Send + Sync + 'static) -> Self {
+        Self::Computed(info, TensorData::new_version(), Arc::new(make))
+    }
+
     /// The value's type and shape.
     pub fn info(&self) -> &TensorInfo {
         match self {
             Self::Plain(data) => data.info(),
-            Self::Packed(info, ..) => info,
+            Self::Packed(info, ..) | Self::Computed(info, ..) => info,
         }
     }
 
@@ -34,6 +41,7 @@ impl Stored {
                 unpack(packed.bytes(), data.bytes_mut()?);
                 Ok(data.with_version(*version))
             }
+            Self::Computed(_, version, make) => Ok(make()?.with_version(*version)),
         }
     }
 
@@ -41,7 +49,7 @@ impl Stored {
     pub fn plain(&mut self) -> Result<&mut TensorData> {
         match self {
             Self::Plain(data) => Ok(data),
-            Self::Packed(..) => {
+            Self::Packed(..) | Self::Computed(..) => {
                 *self = Self::Plain(self.get()?);
                 self.plain()
             }
@@ -52,7 +60,7 @@ impl Stored {
     pub fn version(&self) -> u64 {
         match self {
             Self::Plain(data) => data.version(),
-            Self::Packed(_, version, ..) => *version,
+            Self::Packed(_, version, ..) | Self::Computed(_, version, _) => *version,
         }
     }
 }

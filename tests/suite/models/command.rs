@@ -22,7 +22,7 @@ impl Folder {
         Ok(fs::write(self.0.path().join(name), content)?)
     }
 
-    fn read(&self, name: &str) -> Result<Vec<u8>> {
+    pub fn read(&self, name: &str) -> Result<Vec<u8>> {
         Ok(fs::read(self.0.path().join(name))?)
     }
 

@@ -17,6 +17,8 @@ mod message;
 mod open;
 mod portable;
 mod profile;
+#[cfg(feature = "cli")]
+mod quantizing;
 mod recurrent;
 mod tables;
 

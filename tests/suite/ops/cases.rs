@@ -18,6 +18,7 @@ pub const TESTED_ELSEWHERE: &[(&str, &str)] = &[
     ("suppression.rs", "ops/selections.rs"),
     ("dot_product.rs", "the lines of `attention`"),
     ("running_norm.rs", "the lines of `batch_norm`"),
+    ("quantized_weight.rs", "quantized.rs"),
     ("recurrence.rs", "the lines of `rnn`, `gru` and `lstm`, and models/recurrent.rs"),
 ];
 

@@ -2,7 +2,8 @@
 //!
 //! A loaded file is written again as it was, by `original`. Any other model is traced. `portable` expands all but the
 //! `standard` ops to primitives that ONNX has, `open` finds how the graph follows the model's dimensions, and `writer`
-//! names the nodes. Only ops that don't expand keep their own identifiers.
+//! names the nodes. Only ops that don't expand keep their own identifiers. Either way a quantised weight is written as
+//! floats at first, and `quantized` then puts its codes in their place.
 
 mod annotate;
 mod layers;
@@ -11,8 +12,11 @@ mod open;
 mod original;
 mod portable;
 mod primitives;
+mod quantize_file;
+mod quantized;
 mod save;
 mod standard;
+mod views;
 mod windows;
 mod writer;
 
@@ -21,6 +25,8 @@ use std::sync::Arc;
 
 use open::{Design, Dimension, Tracer, generalise};
 pub use original::Original;
+pub use quantize_file::QuantizedFile;
+use quantized::replace_weights;
 use rustc_hash::FxHashSet;
 
 use super::file::about;
@@ -49,12 +55,13 @@ impl Session {
 
     fn export(&mut self, inputs: &[TensorInfo]) -> Result<proto::Model> {
         let model = self.model().clone();
-        if let Some(original) = model.source::<Original>() {
+        if let Some(original) = model.source::<Option<Original>>().and_then(Option::as_ref) {
             let given: Vec<_> = model.positions(inputs.len())?.map(|at| model.inputs()[at].name.as_str()).collect();
-            let (declarations, values) = self.evaluation_graph(&model.declarations(), inputs)?;
-            return original.write(&declarations, &values, &given);
+            let (declarations, values, quantized) = self.evaluation_graph(&model.declarations(), inputs)?;
+            let mut file = original.write(&declarations, &values, &given)?;
+            return replace_weights(&mut file, &quantized).map(|()| file);
         }
-        let (graph, values) = self.evaluation_graph(&model, inputs)?;
+        let (graph, values, quantized) = self.evaluation_graph(&model, inputs)?;
         check_guards(&graph)?;
         let settings =
             Settings { training: Some(false), values: Some(Arc::new(values.clone())), ..Settings::default() };
@@ -69,7 +76,7 @@ impl Session {
         let notes = Vec::from_iter(fixed.chain(design.notes));
         notes.iter().for_each(|note| warn(&format!("{}: {note}", model.name())));
         file.graph.get_or_insert_default().doc_string = notes.join("\n").into();
-        Ok(file)
+        replace_weights(&mut file, &quantized).map(|()| file)
     }
 }
 

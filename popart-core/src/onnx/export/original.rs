@@ -7,6 +7,7 @@ use std::path::Path;
 use prost::Message;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::quantized::MICROSOFT;
 use super::save::MIN_EXTERNAL_BYTES;
 use crate::ir::{Graph, Variable};
 use crate::onnx::annotations::OUTPUT_TYPE;
@@ -16,7 +17,7 @@ use crate::trace::{TensorSpec, Values};
 use crate::types::{Result, bail};
 
 /// The opsets that other runtimes have.
-const OPSETS: std::ops::RangeInclusive<i64> = 7..=26;
+pub const OPSETS: std::ops::RangeInclusive<i64> = 7..=26;
 /// The version of the format from which an initializer can say what it is.
 const IR_VERSION: i64 = 10;
 
@@ -40,7 +41,7 @@ impl Original {
     pub fn new(mut model: proto::Model, summary: &Summary) -> Option<Self> {
         let is_typed = |it: &TensorSpec| it.data_type.is_some() && it.shape.is_some();
         let is_standard = summary.opsets.get("ai.onnx").is_some_and(|opset| OPSETS.contains(opset))
-            && summary.ops.keys().all(|op| !op.contains('.'))
+            && summary.ops.keys().all(|op| op.rsplit_once('.').is_none_or(|(domain, _)| domain == MICROSOFT))
             && summary.inputs.iter().chain(&summary.outputs).all(is_typed);
         let (graph, mut read) = (model.graph.as_mut().filter(|_| is_standard)?, FxHashSet::default());
         note_reads(&graph.node, &mut read)?;
@@ -91,6 +92,15 @@ impl Original {
 
 fn is_external(tensor: &proto::SparseTensor) -> bool {
     tensor.values.fields.is_external || tensor.indices.fields.is_external
+}
+
+/// Whether a graph refers to a data file, other than in its subgraphs or for tensors that have been read in.
+pub fn has_external_data(graph: &proto::Graph) -> bool {
+    let attributes = graph.node.iter().flat_map(|node| &node.attribute);
+    let mut tensors =
+        attributes.clone().flat_map(|it| it.tensor.as_deref().into_iter().chain(&it.tensors)).chain(&graph.initializer);
+    let mut sparse = attributes.filter_map(|it| it.sparse_tensor.as_deref()).chain(&graph.sparse_initializer);
+    tensors.any(|it| it.fields.is_external && !it.is_read_in) || sparse.any(is_external)
 }
 
 /// Adds the names that nodes and their subgraphs read. It gives `None` if they can't be written as they are.

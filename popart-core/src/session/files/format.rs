@@ -42,20 +42,23 @@ const TYPES: [(DataType, Dtype); 18] = [
     (DataType::F8E8M0, Dtype::F8_E8M0),
 ];
 
-/// The arrays whose names are `wanted`, and the file's notes.
-pub fn read(path: &Path, wanted: &dyn Fn(&str) -> bool) -> Result<(Arrays, BTreeMap<String, String>)> {
-    let read = || {
+/// Is given each array as soon as that is read.
+pub type Receiver<'a> = &'a mut dyn FnMut(String, TensorData) -> Result<()>;
+
+/// Reads the arrays whose names are `wanted`, and gives the file's notes.
+pub fn read(path: &Path, wanted: &dyn Fn(&str) -> bool, receive: Receiver<'_>) -> Result<BTreeMap<String, String>> {
+    let mut read = || {
         let (file, size) = open(path)?;
         let mut file = BufReader::new(file);
         let header = read_header(&mut file, size)?;
-        let (start, mut arrays) = (file.stream_position()?, Arrays::new());
+        let start = file.stream_position()?;
         for name in header.offset_keys().into_iter().filter(|name| wanted(name)) {
             let entry = header.info(&name).expect("the header has listed the name");
             file.seek(SeekFrom::Start(start + entry.data_offsets.0 as u64))?;
             let data = read_array(&mut file, entry).map_err(|error| error.context(format_args!("'{name}'")))?;
-            arrays.insert(name, data);
+            receive(name, data)?;
         }
-        Ok((arrays, header.metadata().clone().into_iter().flatten().collect()))
+        Ok(header.metadata().clone().into_iter().flatten().collect())
     };
     read().map_err(|error: Error| error.context(path.display()))
 }

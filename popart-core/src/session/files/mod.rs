@@ -4,6 +4,7 @@ mod atomic;
 mod format;
 mod shards;
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -12,10 +13,12 @@ pub use atomic::StagedFile;
 pub(crate) use atomic::keep_from_nan;
 pub(super) use format::{read, write};
 
-use super::fit::Supply;
+use super::fit::{Supply, converted};
+use super::quantized::{parts, weights_of};
 use super::{Arrays, Session};
+use crate::ir::Variable;
 use crate::training::{matches, names};
-use crate::types::{Result, ensure};
+use crate::types::{DataType, Result, ensure, lock};
 
 /// Weights on disk, and how their names become a model's. A plain path converts into one.
 ///
@@ -64,12 +67,24 @@ impl WeightFile {
 
     /// The arrays under their new names, in the types that the file has. A checkpoint gives its weights and buffers.
     pub fn read(&self) -> Result<Arrays> {
-        let mut arrays = Arrays::new();
-        for (name, data) in shards::read(&self.path, &|name| self.new_name(name).is_some())? {
-            let Some(new) = self.new_name(&name) else { continue };
-            ensure!(!arrays.contains(&new), "{}: '{name}' and another array both become '{new}'", self.path.display());
-            arrays.insert(new, data);
-        }
+        self.read_for(&[])
+    }
+
+    /// Quantises each of these variables' weights as it is read, so that the floats are never all in memory.
+    fn read_for(&self, variables: &[Arc<Variable>]) -> Result<Arrays> {
+        let (quantized, mut arrays, mut taken) = (weights_of(variables), Arrays::new(), BTreeSet::new());
+        shards::read(&self.path, &|name| self.new_name(name).is_some(), &mut |name, data| {
+            let Some(new) = self.new_name(&name) else { return Ok(()) };
+            ensure!(taken.insert(new.clone()), "'{name}' and another array both become '{new}'");
+            let weight =
+                quantized.get(&*new).filter(|it| data.data_type().is_float() && it.info.shape() == data.shape());
+            match weight.map(|weight| parts(weight, &converted(data.clone(), DataType::F32)?)) {
+                Some(Ok(parts)) => arrays.extend(parts),
+                // What is wrong with it is listed later, with all the other faults.
+                _ => _ = arrays.insert(new, data),
+            }
+            Ok(())
+        })?;
         Ok(arrays)
     }
 
@@ -102,9 +117,10 @@ impl Arrays {
 }
 
 impl Session {
-    /// Writes every weight and buffer to a safetensors file, as [`Arrays::save`] does.
+    /// Writes every weight and buffer to a safetensors file, as [`Arrays::save`] does. A quantised weight is written as
+    /// its codes and scales.
     pub fn save_weights(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        self.read_weights()?.save(path)
+        self.stored_weights()?.save(path)
     }
 
     /// Replaces every weight and buffer from a path or a [`WeightFile`]. Floats are converted to the model's types,
@@ -114,6 +130,11 @@ impl Session {
     /// on the inputs, the first run makes that check.
     pub fn load_weights(&mut self, file: impl Into<WeightFile>) -> Result<()> {
         let file = file.into();
-        self.install(file.read()?, Supply { file: Some(file.path), optional: file.optional, faults: Vec::new() })
+        self.discover_declarations()?;
+        let variables = lock(&self.shared.catalogue).variables.clone();
+        self.install(
+            file.read_for(&variables)?,
+            Supply { file: Some(file.path), optional: file.optional, faults: Vec::new() },
+        )
     }
 }
