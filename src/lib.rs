@@ -119,6 +119,7 @@ mod manual {
         ops: "docs/ops.md",
         options: "docs/options.md",
         pipelining: "docs/pipelining.md",
+        quantization: "docs/quantization.md",
         sessions: "docs/sessions.md",
         training: "docs/training.md",
         vertices: "docs/vertices.md",
