@@ -196,7 +196,9 @@ pub(crate) fn rotated(x: Tensor, cosine: Tensor, sine: Tensor, is_interleaved: b
     let (last, pairs) = (x.rank() - 1, x.dim(-1) / 2);
     let lengths = |parts| if is_interleaved { [pairs, parts] } else { [parts, pairs] };
     let axis = last + usize::from(is_interleaved);
-    let [first, second] = [0, 1].map(|part| sliced(reshape_axes(x, last, 1, &lengths(2)), axis, part, 1));
     let [cosine, sine] = [cosine, sine].map(|it| reshape_axes(it, it.rank() - 1, 1, &lengths(1)));
-    reshaped(concatenate(&[first * cosine - second * sine, second * cosine + first * sine], axis), &x.dims())
+    // Each element's partner is a view, so that all of it is one map, with nothing to join.
+    let (both, sign) = (reshape_axes(x, last, 1, &lengths(2)), |part| if part == 0 { -1.0 } else { 1.0 });
+    let signs = constant_from_fn(x.info().with_shape(if is_interleaved { [1, 2] } else { [2, 1] }), sign);
+    reshaped(both * cosine + flipped(both, &[axis]) * (sine * signs), &x.dims())
 }
