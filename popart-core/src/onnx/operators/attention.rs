@@ -29,11 +29,17 @@ pub fn partly_rotated(x: Tensor, [cos, sin]: [Tensor; 2], turned: usize, is_inte
     Ok(if turned == x.dim(3) { first } else { concatenate(&[first, sliced(x, 3, turned, x.dim(3) - turned)], 3) })
 }
 
+/// The position that follows a cache of heads, unless that is 0.
+pub fn after(past: Option<Tensor>) -> Option<Tensor> {
+    past.map(|past| past.dim(2)).filter(|length| *length > 0).map(Tensor::from)
+}
+
 /// Which keys each query sees.
 pub struct Sight {
     pub mask: Option<Tensor>,
-    /// How many keys come before the queries, unless each example has its own number of `valid` keys.
-    pub past: usize,
+    /// The first query's position among the keys, for all examples or for each. `None` is 0.
+    pub first: Option<Tensor>,
+    /// How many keys each example has, where the rest must be hidden.
     pub valid: Option<Tensor>,
     /// How far back and forward a query sees.
     pub left: Option<i64>,
@@ -41,10 +47,9 @@ pub struct Sight {
 }
 
 impl Sight {
-    /// The first query's position among the keys, for all examples or for each.
     fn position(&self, scores: Tensor) -> Result<Tensor> {
-        let valid = self.valid.map(|valid| along(valid, scores, 0)).transpose()?;
-        Ok(valid.map_or(Tensor::from(self.past).typed(None), |valid| valid - scores.dim(2)))
+        let first = self.first.unwrap_or(0.into()).typed(None);
+        if first.rank() == 0 { Ok(first) } else { along(first, scores, 0) }
     }
 
     /// What is added to the scores, if anything. It hides the keys beyond `left` and `right` only if those are given.
@@ -60,8 +65,7 @@ impl Sight {
             _ => bias,
         };
         let mask = self.mask.map(as_bias).map(lengthened);
-        // A causal mask hides the padding already.
-        let valid = self.valid.filter(|_| self.right != Some(0)).map(|valid| along(valid, scores, 0)).transpose()?;
+        let valid = self.valid.map(|valid| along(valid, scores, 0)).transpose()?;
         let key = iota(DataType::I64, keys, 0);
         let ahead = key - (iota(DataType::I64, queries, 1) + self.position(scores)?);
         let limits = [
@@ -118,7 +122,7 @@ pub fn attend(inputs: [Tensor; 3], sight: &Sight, scoring: Scoring) -> Result<(T
     ensure!(biased.dims() == raw.dims(), "the mask doesn't broadcast to the scores, {}", raw.info());
     // The usual case is an op that devices fuse, and that needs no mask to be causal. Stages that no output names are pruned.
     let y = if cap <= 0.0 && sink.is_none() && precision.is_none_or(|code| code.0 == q.data_type()) {
-        let has_offset = sight.past > 0 || sight.valid.is_some() || sight.right != Some(0);
+        let has_offset = sight.first.is_some() || sight.right != Some(0);
         let position = sight.position(raw)?;
         // A window that reaches right is a causal one that starts later.
         let right = sight.right.map(|right| right.min(k.dim(2) as i64 + queries as i64));

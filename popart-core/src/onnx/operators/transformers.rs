@@ -1,6 +1,6 @@
 //! Attention, and the other layers of language models.
 
-use super::attention::{Scoring, Sight, attend, heads, merged_like, partly_rotated};
+use super::attention::{Scoring, Sight, after, attend, heads, merged_like, partly_rotated};
 use super::prelude::*;
 use super::windows::biased;
 use crate::ops::loops::{looped, row};
@@ -16,12 +16,14 @@ operators! {
         ensure!(left_window_size.min(right_window_size) >= -1, "a window's size must be -1 or more");
         let cached = |past: Option<Tensor>, x| heads(x, kv_num_heads).map(|x| past.map_or(x, |past| concatenate(&[past, x], 2)));
         let (queries, keys, values) = (heads(q, q_num_heads)?, cached(past_k, k)?, cached(past_v, v)?);
+        let right = if is_causal { Some(0) } else { (right_window_size >= 0).then_some(right_window_size) };
         let sight = Sight {
             mask: mask.map(|mask| mask.0),
-            past: past_k.map_or(0, |past| past.dim(2)),
-            valid,
+            first: valid.map(|valid| valid - queries.dim(2)).or_else(|| after(past_k)),
+            // A causal mask hides the padding already.
+            valid: valid.filter(|_| right != Some(0)),
             left: (left_window_size >= 0).then_some(left_window_size),
-            right: if is_causal { Some(0) } else { (right_window_size >= 0).then_some(right_window_size) },
+            right,
         };
         let scoring = Scoring { scale, cap: softcap, precision: softmax_precision, sink: None };
         let (y, stages) = attend([queries, keys, values], &sight, scoring)?;

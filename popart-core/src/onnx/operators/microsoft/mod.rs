@@ -2,6 +2,7 @@
 
 mod attention;
 mod blocks;
+mod caches;
 mod default_domain;
 mod experts;
 mod fused;

@@ -15,7 +15,6 @@ impl AttributeValue for Off {
     fn from_attribute(attribute: &Attribute) -> Result<Self> {
         match attribute {
             Attribute::Int(0) => Ok(Self),
-            Attribute::String(word) if word == "NONE" => Ok(Self),
             _ => bail!("{attribute} is unsupported; export the model without it"),
         }
     }

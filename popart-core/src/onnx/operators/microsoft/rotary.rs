@@ -10,25 +10,25 @@ operators! {
         is_packed_batching: bool = false,
     ] => {
         ensure!(scale == 1.0, "a `scale` of {scale} is unsupported");
-        let caches = Caches::new(cos, sin, interleaved)?;
-        let turned = caches.turned();
+        let angles = Angles::new(cos, sin, interleaved)?;
+        let turned = angles.turned();
         ensure!([0, turned].contains(&rotary_embedding_dim), "{} doesn't turn {rotary_embedding_dim} elements", cos.0.info());
         let count = if num_heads > 0 { Some(num_heads) } else { x.dim(-1).checked_div(turned) };
         let split = heads(x, count.filter(|_| x.rank() == 3))?;
         let is_offset = positions.rank() < 2;
         let positions = if is_offset { counted_from(shaped("position_ids", positions, &[1])?, split.dim(2)) } else { positions };
-        merged_like(caches.rotated(split, positions)?, x)
+        merged_like(angles.rotated(split, positions)?, x)
     };
 }
 
 /// The cosines and the sines of each position's angles.
 #[derive(Clone, Copy)]
-pub struct Caches {
+pub struct Angles {
     tables: [Tensor; 2],
     is_interleaved: bool,
 }
 
-impl Caches {
+impl Angles {
     pub fn new(Setting(cos): Setting, Setting(sin): Setting, is_interleaved: bool) -> Result<Self> {
         expect_shape("sin_cache", Some(sin), &lengths::<2>("cos_cache", cos)?)?;
         Ok(Self { tables: [cos, sin], is_interleaved })
