@@ -1,10 +1,11 @@
-"""Compare the ops that the popart command lists with the schemas of the onnx package.
+"""Compare the ops that the popart command lists with the schemas of the onnx package and of onnxruntime.
 
 python scripts/onnx_schemas.py target/debug/popart
 """
 
 import collections
 import functools
+import os
 import re
 import subprocess
 import sys
@@ -28,8 +29,27 @@ def versions() -> dict[str, list[onnx.defs.OpSchema]]:
     return ops
 
 
-def differences(table: str) -> Iterator[str]:
-    rows = re.findall(r"^\| (\w+) \| ([\d, ]+) \| (.*?) ?\|$", table.split("## ")[1], re.MULTILINE)
+def section(page: str, number: int) -> list[tuple[str, str, str]]:
+    """The name, the opsets and the attributes of each op under one of the page's headings."""
+    return re.findall(r"^\| (\w+) \| ([\d, ]+) \| (.*?) ?\|$", page.split("## ")[number], re.MULTILINE)
+
+
+def contrib_differences(page: str) -> Iterator[str]:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    from onnxruntime.capi._pybind_state import get_all_operator_schema
+
+    known = {(it.domain, it.name, str(it.since_version)): set(it.attributes) for it in get_all_operator_schema()}
+    for domain, number in [("com.microsoft", 3), ("", 4)]:
+        for name, opset, attributes in section(page, number):
+            if (domain, name, opset) not in known:
+                yield f"{name} is not an op of onnxruntime's"
+            elif odd := known[domain, name, opset] ^ set(re.findall(r"\w+", attributes)):
+                yield f"onnxruntime's {name} differs in the attributes {sorted(odd)}"
+
+
+def differences(page: str) -> Iterator[str]:
+    yield from contrib_differences(page)
+    rows = section(page, 1)
     for name in versions().keys() ^ {name for name, *_ in rows}:
         yield f"{name} is {'missing' if name in versions() else 'not an op'}"
     for name, opsets, attributes in rows:

@@ -12,13 +12,14 @@ Arrays = dict[str, np.ndarray]
 Runtime = Callable[[Arrays], list[np.ndarray]]
 
 
-def run_onnxruntime(model: Path | bytes, log_level: int = 3) -> Runtime:
+def run_onnxruntime(model: Path | bytes, log_level: int = 3, threads: int = 0) -> Runtime:
     # It reads this as it is imported.
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = log_level
+    options.intra_op_num_threads = threads
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     return lambda inputs: session.run(None, inputs)

@@ -33,19 +33,13 @@ def element_type(name: str) -> np.dtype:
     return onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.DataType.Value(name.upper()))
 
 
-class Draw:
-    def __init__(self, schemas: list[onnx.defs.OpSchema], seed: int, is_smooth: bool) -> None:
-        self.is_smooth = is_smooth
-        self.random = random.Random(f"{schemas[0].name} {seed}")
-        self.numbers = np.random.default_rng(self.random.getrandbits(64))
-        self.schema = self.pick(*schemas)
-        self.op, self.opset = self.schema.name, self.schema.since_version
-        self.dtype = self.type_of(0)
+class Dice:
+    """The random choices for one op and one seed."""
 
-    def type_of(self, position: int) -> np.dtype:
-        """A type that an input may have."""
-        allowed = self.schema.inputs[position].types
-        return element_type(self.pick(*[name for name in TYPES if f"tensor({name})" in allowed]))
+    def __init__(self, op: str, seed: int) -> None:
+        self.op = op
+        self.random = random.Random(f"{op} {seed}")
+        self.numbers = np.random.default_rng(self.random.getrandbits(64))
 
     def pick(self, *choices: Any) -> Any:
         return self.random.choice(choices)
@@ -67,6 +61,20 @@ class Draw:
 
     def several(self, count: int, least: int, most: int) -> list[int]:
         return [self.between(least, most) for _ in range(count)]
+
+
+class Draw(Dice):
+    def __init__(self, schemas: list[onnx.defs.OpSchema], seed: int, is_smooth: bool) -> None:
+        super().__init__(schemas[0].name, seed)
+        self.is_smooth = is_smooth
+        self.schema = self.pick(*schemas)
+        self.opset = self.schema.since_version
+        self.dtype = self.type_of(0)
+
+    def type_of(self, position: int) -> np.dtype:
+        """A type that an input may have."""
+        allowed = self.schema.inputs[position].types
+        return element_type(self.pick(*[name for name in TYPES if f"tensor({name})" in allowed]))
 
     def shape(self, least: int = 0, most: int = 4) -> list[int]:
         return self.random.choices(LENGTHS, k=self.between(least, most))

@@ -6,6 +6,7 @@ mod broken;
 mod cases;
 #[cfg(feature = "cli")]
 mod command;
+mod contrib;
 mod cut;
 mod export;
 mod graphcore;

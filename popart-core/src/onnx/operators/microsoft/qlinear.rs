@@ -71,7 +71,9 @@ operators! {
             if window.iter().zip(&x.dims()[2..]).all(|(it, &length)| (it.size, it.before, it.after) == (length, 0, 0)) {
                 return global_means(x, from, to);
             }
-            let means = window_means(from.floats(x), &window, ceil_mode && auto_pad == AutoPad::NotSet, count_include_pad);
+            // What `ceil_mode` adds counts as padding here, though not in `AveragePool`.
+            let window = placed_over(x, &window, ceil_mode && auto_pad == AutoPad::NotSet);
+            let means = window_means(from.floats(x), &window, false, count_include_pad);
             Ok(to.nearest_with_zero(means / to.scale))
         })?
     };

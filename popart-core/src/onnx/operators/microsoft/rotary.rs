@@ -2,6 +2,8 @@
 
 use crate::onnx::operators::attention::{heads, merged_like, partly_rotated};
 use crate::onnx::operators::prelude::*;
+use crate::trace::marked;
+use crate::types::Marks;
 
 operators! {
     // Packed batching only allows more tokens than the caches have rows.
@@ -51,5 +53,7 @@ impl Angles {
 
 /// `length` positions from each of a vector of starts on.
 pub fn counted_from(starts: Tensor, length: usize) -> Tensor {
-    reshape_axes(converted(starts, DataType::I64), 1, 0, &[1]) + iota(DataType::I64, length, 0)
+    // What follows the length isn't precomputed, so that a range of lengths can share a program.
+    let steps = marked(Marks { from_shapes: true, ..Marks::default() }, || iota(DataType::I64, length, 0));
+    reshape_axes(converted(starts, DataType::I64), 1, 0, &[1]) + steps
 }
