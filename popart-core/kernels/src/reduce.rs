@@ -128,12 +128,15 @@ impl Reduce {
         self.reducer.start(sums);
         // Along rows, each row is reduced to one value. Otherwise whole rows are combined elementwise.
         if is_along_rows(&self.reduced) {
+            // An extreme has no rounding error, so elements that needn't be computed are taken all at once.
+            let is_extreme = matches!(self.reducer.reduction, Reduction::Max | Reduction::Min);
+            let chunk = if is_extreme && frame.reads_in_place() { usize::MAX } else { CHUNK };
             for (result, sum) in (first..).zip(sums.chunks_exact_mut(size)) {
                 let start = self.kept.offset_of(result);
                 self.reduced.for_each_segment(span.start, span.len(), |place, count| {
-                    for done in (0..count).step_by(CHUNK) {
+                    for done in (0..count).step_by(chunk) {
                         self.reducer
-                            .reduce_row(sum, frame.values(start + place + done, CHUNK.min(count - done), buffer));
+                            .reduce_row(sum, frame.values(start + place + done, chunk.min(count - done), buffer));
                         wide_sums.count_term(sum);
                     }
                 });

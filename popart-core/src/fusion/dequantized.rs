@@ -69,7 +69,8 @@ impl FusionGraph<'_> {
         if let Some(inner) = operands.iter_mut().find(|it| Dequantized::source(self, it).is_some()) {
             *inner = self.dequantized_again(inner);
         }
-        let node = self.append(Op::Compute(Operation::Primitive(Primitive::Map(function))), operands, info, None).node;
+        let node =
+            self.append(Op::Compute(Operation::Primitive(Primitive::Map(function))), operands, info, None, false).node;
         View { node, layout: view.layout.clone() }
     }
 

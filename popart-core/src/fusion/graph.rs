@@ -63,7 +63,9 @@ pub struct Node {
     /// How many uses beyond the first the block has for it and its views.
     pub(super) extra_uses: usize,
     /// If it depends only on weights that the program never writes, at most how many nodes make it from them.
-    pub(super) derivation: Option<usize>,
+    derivation: Option<usize>,
+    /// Whether it is then kept from run to run, which it isn't if it is far larger than they are.
+    is_fixed: bool,
     /// The operands of the primitive that a rewrite put it in place of, which lead to the ops that it stands for.
     pub(super) replaces: SmallVec<[NodeId; 2]>,
 }
@@ -149,14 +151,24 @@ impl<'a> FusionGraph<'a> {
     /// Adds a node that nothing computes. It `is_fixed` if buffers may be derived from it.
     pub fn leaf(&mut self, op: Op, info: TensorInfo, is_fixed: bool) -> View {
         let derivation = (is_fixed && self.is_on(BuiltIn::PrecomputeWeights)).then_some(0);
-        self.append(op, SmallVec::new(), info, derivation)
+        self.append(op, SmallVec::new(), info, derivation, derivation.is_some())
     }
 
     /// Adds an operation as it is.
     pub fn add(&mut self, operation: Operation, operands: impl IntoIterator<Item = View>, info: TensorInfo) -> View {
         let operands: SmallVec<[View; 2]> = operands.into_iter().collect();
-        let derivation = self.derivation(&operation, &operands, &info);
-        self.append(Op::Compute(operation), operands, info, derivation)
+        let derivation = self.derivation(&operation, &operands);
+        let sources = || operands.iter().map(|operand| &self[operand.node]);
+        let is_worth_keeping = match operation {
+            Operation::PackMatrix { .. } => true,
+            Operation::Primitive(_)
+                if info.elements() > DERIVED_GROWTH + sources().map(|x| x.info.elements()).sum::<usize>() =>
+            {
+                false
+            }
+            _ => sources().all(|source| source.is_fixed),
+        };
+        self.append(Op::Compute(operation), operands, info, derivation, derivation.is_some() && is_worth_keeping)
     }
 
     pub(super) fn append(
@@ -165,24 +177,30 @@ impl<'a> FusionGraph<'a> {
         operands: SmallVec<[View; 2]>,
         info: TensorInfo,
         derivation: Option<usize>,
+        is_fixed: bool,
     ) -> View {
         let (layout, origin) = (Layout::contiguous(info.shape()), self.origin.clone());
-        self.nodes.push(Node { op, operands, info, origin, extra_uses: 0, derivation, replaces: SmallVec::new() });
+        self.nodes.push(Node {
+            op,
+            operands,
+            info,
+            origin,
+            extra_uses: 0,
+            derivation,
+            is_fixed,
+            replaces: SmallVec::new(),
+        });
         View { node: NodeId(self.nodes.len() - 1), layout }
     }
 
-    fn derivation(&self, operation: &Operation, operands: &[View], info: &TensorInfo) -> Option<usize> {
+    fn derivation(&self, operation: &Operation, operands: &[View]) -> Option<usize> {
         use Primitive::*;
-        let sources = || operands.iter().map(|operand| &self[operand.node]);
-        let nodes = sources().try_fold(1, |nodes, source| Some(nodes + source.derivation?))?;
+        let nodes = operands.iter().try_fold(1, |nodes, operand| Some(nodes + self[operand.node].derivation?))?;
         let is_derived = match operation {
             // These can fail, which they must not do unless they are reached.
             Operation::Primitive(
                 Gather { .. } | Scatter { .. } | DynamicSlice { .. } | DynamicUpdate { .. } | Assert(_),
             ) => false,
-            Operation::Primitive(_) => {
-                info.elements() <= DERIVED_GROWTH + sources().map(|x| x.info.elements()).sum::<usize>()
-            }
             _ => !operation.is_product() && !matches!(operation, Operation::GatherPacked { .. }),
         };
         (is_derived && nodes <= MAX_DERIVING_NODES).then_some(nodes)
@@ -215,7 +233,7 @@ impl<'a> FusionGraph<'a> {
 
     /// Whether a view depends only on weights that the program never writes.
     pub fn is_fixed(&self, view: &View) -> bool {
-        self[view.node].derivation.is_some()
+        self[view.node].is_fixed
     }
 
     /// A view as a task sees it.
@@ -269,7 +287,7 @@ impl Node {
 
     /// Whether it is computed by a task of the program, rather than given or derived.
     pub fn is_computed(&self) -> bool {
-        self.derivation.is_none() && matches!(self.op, Op::Compute(_))
+        !self.is_fixed && matches!(self.op, Op::Compute(_))
     }
 
     /// Whether it is a GEMM or a convolution, and so takes an epilogue.

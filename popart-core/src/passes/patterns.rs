@@ -57,7 +57,7 @@ built_in! {
     KeepQuantized = "keep_quantized",
     /// Products and look-ups read quantised weights at their own width.
     QuantizedWeights = "quantized_weights",
-    /// The CPU multiplies and convolves bytes as integers, and requantises the sums in registers.
+    /// The CPU multiplies and convolves bytes as integers, and requantises the sums in the same kernel.
     IntegerProducts = "integer_products",
     /// A multiply-add of `f32`s that is rounded once, by way of `f64`, is one instruction.
     MulAdd = "mul_add",

@@ -121,6 +121,9 @@ impl Simplifier {
 
     fn fold(&mut self, primitive: &Primitive, inputs: &[Tensor], result: &TensorInfo) -> Option<TensorData> {
         let (operands, has_plain_kernel) = (self.literals(inputs)?, primitive.is_plain());
+        if self.derives && widens_codes(primitive, &operands) {
+            return None;
+        }
         // What fails is left to fail if it ever runs.
         (has_plain_kernel && self.has_room(&operands, result)).then(|| primitive.evaluate(&operands).ok())?
     }
@@ -142,6 +145,13 @@ impl Simplifier {
         self.folded_bytes += if has_room { result.bytes() } else { 0 };
         has_room
     }
+}
+
+/// Whether a primitive begins to dequantise a matrix or filters. Fusion must see those codes to multiply by them.
+fn widens_codes(primitive: &Primitive, operands: &[TensorData]) -> bool {
+    use DataType::*;
+    matches!((primitive, operands), (Primitive::Map(Function::Cast(F32 | I32)), [codes])
+        if matches!(codes.data_type(), U8 | I8 | U4 | I4 | U2 | I2) && codes.shape().len() > 1)
 }
 
 /// The primitive that defines a tensor, and its first operand.

@@ -56,8 +56,9 @@ pub enum Operation {
     Recurrence(RecurrenceSpec),
     /// `(images, filters)`: a convolution in NHWC, by filters of `[taps…, channels / groups, filters]` or their packing.
     Conv { spec: ConvSpec, algorithm: Algorithm, bf16_products: bool },
-    /// `(images, filters, left zero, right zeros, bias, scales, shifts)`: a convolution of bytes in NHWC, by bytes of
+    /// `(images, filters, left zero, right zeros, bias, scales, shifts, residual if any)`: a convolution of bytes in NHWC, by bytes of
     /// `[groups, taps…, channels / groups, filters / groups]`. If those have been `packed`, that is their view from before.
+    /// For the depthwise kernel they are centred instead, as `f32`s of `[taps…, channels]`.
     /// The others are lists: three of `i32`, and two of `f32`.
     IntegerConv { spec: ConvSpec, sums: Sums, packed: Option<Strided> },
     /// `(left, codes, scales, zeros if any)`: a product by weights in blocks, whose three parts are packed.

@@ -7,7 +7,7 @@ use std::fmt::{self, Display, Formatter};
 use std::hash::BuildHasher;
 
 use popart_kernels::conv::ConvSpec;
-use popart_kernels::matmul::quantized::{BlockSpec, Sums};
+use popart_kernels::matmul::quantized::{BlockSpec, Sums, Zeros};
 use popart_kernels::{Layout, WindowAxis};
 use rustc_hash::FxBuildHasher;
 
@@ -170,12 +170,18 @@ impl Display for Operation {
                 let geometry = if is_product { format!("groups {}", spec.groups) } else { geometry(spec) };
                 write!(f, "IntegerConv<NHWC, {geometry}, {}packed", if packed.is_some() { "" } else { "un" })?;
                 match sums {
-                    Sums::Requantized { zero, least, most, .. } => write!(f, ", zero {zero}, clamp {least}:{most}>"),
+                    Sums::Requantized { zero, least, most, residual, .. } => {
+                        write!(
+                            f,
+                            ", zero {zero}, clamp {least}:{most}{}>",
+                            if residual.is_some() { ", residual" } else { "" }
+                        )
+                    }
                     _ => f.write_str(">"),
                 }
             }
-            Self::BlockMatMul(BlockSpec { code, block_size, zero, quantizes_left, .. }) => {
-                let zero = zero.map(|zero| format!(", zero {zero}")).unwrap_or_default();
+            Self::BlockMatMul(BlockSpec { code, block_size, zeros, quantizes_left, .. }) => {
+                let zero = if let Zeros::Shared(zero) = zeros { format!(", zero {zero}") } else { String::new() };
                 let left = if *quantizes_left { "i8" } else { "f32" };
                 write!(f, "BlockMatMul<{left} by {} bits, blocks of {block_size}{zero}>", code.bits)
             }

@@ -122,7 +122,7 @@ fn written_bytes(computation: &Computation) -> Result<Vec<usize>> {
         (Operation::Attention(attention), [_, _, _, ..]) => result.with_shape([attention.result.count()]),
         (Operation::Recurrence(spec), [_, _, _, _] | [_, _, _, _, _]) => result.with_shape(spec.result_shape()),
         (Operation::Conv { spec, .. }, [_, _]) => result.with_shape(spec.output_shape()),
-        (Operation::IntegerConv { spec, sums, .. }, [_, _, _, _, _, _, _]) => {
+        (Operation::IntegerConv { spec, sums, .. }, [_, _, _, _, _, _, _, ..]) => {
             result.with_shape(spec.output_shape()).with_data_type(sums.data_type())
         }
         (Operation::BlockMatMul(spec), [_, _, _] | [_, _, _, _]) => result.with_shape([spec.rows, spec.columns]),

@@ -194,7 +194,7 @@ unsafe fn run_with<V: Vector>(operations: &[Operation], streams: &[Stream], leng
                     Operation::Square => x * x,
                     Operation::Neg => math::neg(x),
                     Operation::Abs => math::abs(x),
-                    Operation::Round => math::round(x),
+                    Operation::Round => x.round(),
                     Operation::Sqrt => x.sqrt(),
                     Operation::Exp => apply_large!(math::exp, x),
                     Operation::Log => apply_large!(math::log, x),

@@ -70,6 +70,11 @@ impl Frame<'_> {
         }
     }
 
+    /// Whether [`Self::values`] has no need of its buffer.
+    pub fn reads_in_place(&self) -> bool {
+        self.bound.plan.passthrough.is_some()
+    }
+
     /// The `count` elements from number `first` of a formula that writes only its root: in `buffer`, if not in an
     /// input.
     pub fn values<'b>(&'b mut self, first: usize, count: usize, buffer: &'b mut [u8]) -> &'b [u8] {

@@ -80,27 +80,6 @@ pub struct MicrokernelArgs {
     pub prefetcher: Prefetcher,
 }
 
-impl MicrokernelArgs {
-    /// Prefetches the lines of the tile's result and addend, which arrive while the sums are being accumulated.
-    #[inline(always)]
-    pub fn prefetch_result<V, const ROWS: usize, const VECTORS: usize>(&self) {
-        prefetch_tile::<V, ROWS, VECTORS>(self.result, self.result_row, prefetch_for_write);
-        if let Some(addend) = self.post_ops.addend {
-            prefetch_tile::<V, ROWS, VECTORS>(addend, self.result_row, prefetch_l2);
-        }
-    }
-
-    /// Goes on to the tile below one of this many rows.
-    #[inline(always)]
-    pub fn advance(&mut self, rows: usize) {
-        // `accumulate` advanced a copy, which stays in registers. This catches up with it.
-        self.prefetcher.fetch(0, self.left.segments.len() * self.steps);
-        self.first_row += rows;
-        self.result = self.result.wrapping_add(rows * self.result_row);
-        self.post_ops = self.post_ops.at(rows * self.result_row, 0);
-    }
-}
-
 /// Prefetches into L2 what is needed later: a few cache lines, `spacing` bytes apart, that advance by `step` bytes a
 /// step.
 #[derive(Clone, Copy)]
@@ -362,17 +341,25 @@ impl<V: PairVector> PanelType for PairPanel<V> {
 /// # Safety
 /// The processor must have `S`'s instructions. The left block and the result must have `args.count * ROWS` rows, as
 /// must the addend. The panel must have a row of `VECTORS` vectors for each step of each segment.
-unsafe fn microkernel<S: PanelType, const ROWS: usize, const VECTORS: usize>(args: &mut MicrokernelArgs) {
+pub(super) unsafe fn microkernel<S: PanelType, const ROWS: usize, const VECTORS: usize>(args: &mut MicrokernelArgs) {
     // SAFETY: `kernel` chose `S` by an `Isa`, and the caller guarantees the pointers.
     unsafe {
         S::enter(
             #[inline(always)]
             || {
                 for _ in 0..args.count {
-                    args.prefetch_result::<S::Vector, ROWS, VECTORS>();
+                    // These lines arrive while the sums are being accumulated.
+                    prefetch_tile::<S, ROWS, VECTORS>(args.result, args.result_row, prefetch_for_write);
+                    if let Some(addend) = args.post_ops.addend {
+                        prefetch_tile::<S, ROWS, VECTORS>(addend, args.result_row, prefetch_l2);
+                    }
                     let sums = accumulate::<S, ROWS, VECTORS>(args);
                     args.post_ops.store(sums, args.result, args.result_row, args.last_lanes);
-                    args.advance(ROWS);
+                    // `accumulate` advanced a copy, which stays in registers. This catches up with it.
+                    args.prefetcher.fetch(0, args.left.segments.len() * args.steps);
+                    args.first_row += ROWS;
+                    args.result = args.result.wrapping_add(ROWS * args.result_row);
+                    args.post_ops = args.post_ops.at(ROWS * args.result_row, 0);
                 }
             },
         );
@@ -381,13 +368,13 @@ unsafe fn microkernel<S: PanelType, const ROWS: usize, const VECTORS: usize>(arg
 
 /// Prefetches each cache line of a tile whose rows are `stride` apart.
 #[inline(always)]
-fn prefetch_tile<V, const ROWS: usize, const VECTORS: usize>(
+fn prefetch_tile<S: PanelType, const ROWS: usize, const VECTORS: usize>(
     tile: *const f32,
     stride: usize,
     fetch: impl Fn(*const f32),
 ) {
     for row in 0..ROWS {
-        for line in 0..(VECTORS * size_of::<V>()).div_ceil(CACHE_LINE) {
+        for line in 0..(VECTORS * size_of::<S::Vector>()).div_ceil(CACHE_LINE) {
             fetch(tile.wrapping_add(row * stride).wrapping_byte_add(line * CACHE_LINE));
         }
     }
@@ -398,7 +385,7 @@ fn prefetch_tile<V, const ROWS: usize, const VECTORS: usize>(
 /// # Safety
 /// As for [`microkernel`], and the call must be inside `S::enter`.
 #[inline(always)]
-pub(super) unsafe fn accumulate<S: PanelType, const ROWS: usize, const VECTORS: usize>(
+unsafe fn accumulate<S: PanelType, const ROWS: usize, const VECTORS: usize>(
     args: &MicrokernelArgs,
 ) -> [[S::Vector; VECTORS]; ROWS] {
     let step_bytes = VECTORS * S::VECTOR_BYTES;

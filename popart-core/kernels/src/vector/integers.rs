@@ -11,6 +11,13 @@ pub trait Integers: Vector {
     fn shift_right(self, bits: Self) -> Self;
     /// The `f32` that is nearest to each `i32`.
     fn to_floats(self) -> Self;
+    /// The `i32` that is nearest to each `f32`, ties to even. What doesn't fit gives anything.
+    fn to_integers(self) -> Self;
+    /// The first bytes, one to a lane.
+    ///
+    /// # Safety
+    /// The processor must have the instruction set.
+    unsafe fn from_bytes(bytes: [u8; MAX_LANES]) -> Self;
     /// The lowest byte of each lane, and then anything.
     fn low_bytes(self) -> [u8; MAX_LANES];
 
@@ -20,10 +27,22 @@ pub trait Integers: Vector {
         self.constant(f32::from_bits(value as u32))
     }
 
-    /// Floats below 2²², rounded to even. Only the low bits of each lane are those of the integer.
+    /// Loads `count` bytes, one to a lane, and zeroes the rest.
+    ///
+    /// # Safety
+    /// The processor must have the instruction set, and `from` must have `count` bytes, which is at most `LANES`.
     #[inline(always)]
-    fn round_to_low_bits(self) -> Self {
-        self + self.constant((3 << 22) as f32)
+    unsafe fn load_bytes(from: *const u8, count: usize) -> Self {
+        let mut bytes = [0; MAX_LANES];
+        // SAFETY: the caller has these bytes. Separate arms give the common copy a constant length.
+        unsafe {
+            if count == Self::LANES {
+                from.copy_to_nonoverlapping(bytes.as_mut_ptr(), Self::LANES);
+                return Self::from_bytes(bytes);
+            }
+            from.copy_to_nonoverlapping(bytes.as_mut_ptr(), count);
+            Self::from_bytes(bytes)
+        }
     }
 
     /// Stores the lowest byte of each of the first `count` lanes.
@@ -77,6 +96,16 @@ impl Integers for Portable {
     }
 
     #[inline(always)]
+    fn to_integers(self) -> Self {
+        Self(self.round().0.map(|x| f32::from_bits(x as i32 as u32)))
+    }
+
+    #[inline(always)]
+    unsafe fn from_bytes(bytes: [u8; MAX_LANES]) -> Self {
+        Self(std::array::from_fn(|lane| f32::from_bits(bytes[lane].into())))
+    }
+
+    #[inline(always)]
     fn low_bytes(self) -> [u8; MAX_LANES] {
         std::array::from_fn(|lane| self.0[lane % Self::LANES].to_bits() as u8)
     }
@@ -88,6 +117,15 @@ impl<V: Integers> Integers for X2<V> {
         mul_integers(other);
         shift_right(bits);
         to_floats();
+        to_integers();
+    }
+
+    #[inline(always)]
+    unsafe fn from_bytes(bytes: [u8; MAX_LANES]) -> Self {
+        let mut later = bytes;
+        later.rotate_left(V::LANES);
+        // SAFETY: the caller has the instruction set.
+        unsafe { Self(V::from_bytes(bytes), V::from_bytes(later)) }
     }
 
     #[inline(always)]
@@ -107,13 +145,21 @@ mod x86 {
     use crate::vector::{Avx2, Avx512};
 
     macro_rules! integers {
-        ($vector:ident: $bits:ident $floats:ident $add:ident $mul:ident $shift:ident $convert:ident, |$x:ident| $bytes:expr) => {
+        ($vector:ident: $bits:ident $floats:ident $add:ident $mul:ident $shift:ident $convert:ident
+         $round:ident $widen:ident, |$x:ident| $bytes:expr; $($more:item)*) => {
             impl Integers for $vector {
                 on_registers! {
                     add_integers(a, b) => $floats($add($bits(a), $bits(b)));
                     mul_integers(a, b) => $floats($mul($bits(a), $bits(b)));
                     shift_right(x, bits) => $floats($shift($bits(x), $bits(bits)));
                     to_floats(x) => $convert($bits(x));
+                    to_integers(x) => $floats($round(x));
+                }
+
+                #[inline(always)]
+                unsafe fn from_bytes(bytes: [u8; MAX_LANES]) -> Self {
+                    // SAFETY: the caller has the instruction set, and a register is any bytes.
+                    Self(unsafe { $floats($widen(transmute::<[u8; MAX_LANES], __m128i>(bytes))) })
                 }
 
                 #[inline(always)]
@@ -124,17 +170,32 @@ mod x86 {
                         transmute::<__m128i, _>($bytes)
                     }
                 }
+
+                $($more)*
             }
         };
     }
 
     integers!(Avx512: _mm512_castps_si512 _mm512_castsi512_ps _mm512_add_epi32 _mm512_mullo_epi32 _mm512_srlv_epi32
-        _mm512_cvtepi32_ps, |x| _mm512_cvtepi32_epi8(x));
+        _mm512_cvtepi32_ps _mm512_cvtps_epi32 _mm512_cvtepu8_epi32, |x| _mm512_cvtepi32_epi8(x);
+
+        #[inline(always)]
+        unsafe fn load_bytes(from: *const u8, count: usize) -> Self {
+            // SAFETY: the caller has AVX-512, and the mask covers `count` bytes.
+            unsafe { Self::from_bytes(transmute::<__m128i, _>(_mm_maskz_loadu_epi8(((1u32 << count) - 1) as u16, from.cast()))) }
+        }
+
+        #[inline(always)]
+        unsafe fn store_low_bytes(self, to: *mut u8, count: usize) {
+            // SAFETY: the mask covers `count` bytes.
+            unsafe { _mm_mask_storeu_epi8(to.cast(), ((1u32 << count) - 1) as u16, transmute::<[u8; 16], _>(self.low_bytes())) }
+        }
+    );
     integers!(Avx2: _mm256_castps_si256 _mm256_castsi256_ps _mm256_add_epi32 _mm256_mullo_epi32 _mm256_srlv_epi32
-        _mm256_cvtepi32_ps, |x| {
+        _mm256_cvtepi32_ps _mm256_cvtps_epi32 _mm256_cvtepu8_epi32, |x| {
         let halves = _mm256_shuffle_epi8(x, _mm256_set1_epi32(0x0c08_0400));
         _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256::<1>(halves))
-    });
+    };);
 }
 
 #[cfg(target_arch = "aarch64")]
@@ -149,6 +210,13 @@ mod neon {
             mul_integers(a, b) => floats(vmulq_s32(bits(a), bits(b)));
             shift_right(x, count) => vreinterpretq_f32_u32(vshlq_u32(vreinterpretq_u32_f32(x), vnegq_s32(bits(count))));
             to_floats(x) => vcvtq_f32_s32(bits(x));
+            to_integers(x) => floats(vcvtnq_s32_f32(x));
+        }
+
+        #[inline(always)]
+        unsafe fn from_bytes(bytes: [u8; MAX_LANES]) -> Self {
+            // SAFETY: the caller has NEON, and there are eight bytes.
+            Self(unsafe { vreinterpretq_f32_u32(vmovl_u16(vget_low_u16(vmovl_u8(vld1_u8(bytes.as_ptr()))))) })
         }
 
         #[inline(always)]

@@ -58,16 +58,16 @@ pub fn min<V: Vector>(a: V, b: V) -> V {
     neg(neg(a).max(neg(b)))
 }
 
-/// To the nearest integer, ties to even.
+/// [`Vector::round`], where there is no instruction for it.
 #[inline(always)]
-pub fn round<V: Vector>(x: V) -> V {
+pub fn round_by_adding<V: Vector>(x: V) -> V {
     let whole = x.constant(TWO_POW_23);
     abs(x).if_less(whole, copy_sign(abs(x) + whole - whole, x), x)
 }
 
 #[inline(always)]
 pub fn floor<V: Vector>(x: V) -> V {
-    let nearest = round(x);
+    let nearest = x.round();
     x.if_less(nearest, nearest - x.constant(1.0), nearest)
 }
 

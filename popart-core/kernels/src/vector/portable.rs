@@ -64,6 +64,11 @@ impl Vector for Portable {
         self * factor + addend
     }
 
+    #[inline(never)]
+    fn fused_mul_add(self, factor: Self, addend: Self) -> Self {
+        Self(std::array::from_fn(|lane| self.0[lane].mul_add(factor.0[lane], addend.0[lane])))
+    }
+
     #[inline(always)]
     fn interleave(self, other: Self) -> [Self; 2] {
         let (a, b) = (self.0, other.0);

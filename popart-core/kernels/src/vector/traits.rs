@@ -64,6 +64,18 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
         unsafe { Self::splat(value) }
     }
 
+    /// [`Self::mul_add`], rounded once even where that is slow.
+    #[inline(always)]
+    fn fused_mul_add(self, factor: Self, addend: Self) -> Self {
+        self.mul_add(factor, addend)
+    }
+
+    /// To the nearest integer, ties to even.
+    #[inline(always)]
+    fn round(self) -> Self {
+        super::math::round_by_adding(self)
+    }
+
     /// A horizontal reduction: combines the lanes as a tree, and gives the result in every lane.
     #[inline(always)]
     fn fold(self, combine: impl Fn(Self, Self) -> Self) -> Self {

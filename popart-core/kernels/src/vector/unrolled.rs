@@ -46,9 +46,11 @@ impl<V: Vector> Vector for X2<V> {
 
     by_halves! {
         mul_add(factor, addend);
+        fused_mul_add(factor, addend);
         at_least(low);
         at_most(high);
         max(other);
+        round();
         sqrt();
         if_less(other, then, otherwise);
         and_bits(other);

@@ -20,6 +20,7 @@ impl Vector for Avx512 {
         at_least(x, low) => _mm512_max_ps(low, x);
         at_most(x, high) => _mm512_min_ps(high, x);
         max(a, b) => _mm512_mask_max_ps(a, _mm512_cmp_ps_mask::<_CMP_ORD_Q>(a, a), a, b);
+        round(x) => _mm512_roundscale_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(x);
         sqrt(x) => _mm512_sqrt_ps(x);
         if_less(a, b, then, otherwise) => _mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_LT_OQ>(a, b), otherwise, then);
         and_bits(a, b) => _mm512_and_ps(a, b);
@@ -102,6 +103,7 @@ impl Vector for Avx2 {
         at_least(x, low) => _mm256_max_ps(low, x);
         at_most(x, high) => _mm256_min_ps(high, x);
         max(a, b) => _mm256_blendv_ps(_mm256_max_ps(a, b), a, _mm256_cmp_ps::<_CMP_UNORD_Q>(a, a));
+        round(x) => _mm256_round_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(x);
         sqrt(x) => _mm256_sqrt_ps(x);
         if_less(a, b, then, otherwise) => _mm256_blendv_ps(otherwise, then, _mm256_cmp_ps::<_CMP_LT_OQ>(a, b));
         and_bits(a, b) => _mm256_and_ps(a, b);

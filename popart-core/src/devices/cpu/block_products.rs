@@ -1,10 +1,10 @@
 //! Products of floats by dequantised weights, which read the weights at their own width.
 
-use popart_kernels::matmul::quantized::BlockSpec;
+use popart_kernels::matmul::quantized::{BlockSpec, Zeros};
 use popart_kernels::{Axis, Layout};
 
-use crate::fusion::{Candidate, Dequantized, FusionGraph, View, before_widening};
-use crate::primitives::Primitive;
+use crate::fusion::{Candidate, Dequantized, FusionGraph, View, code_type};
+use crate::primitives::{Function, Primitive};
 use crate::program::Operation;
 use crate::types::{DataType, TensorInfo};
 
@@ -25,6 +25,15 @@ pub fn product(graph: &mut FusionGraph<'_>, (primitive, operands, info): Candida
     let [left, right] =
         [0, 1].map(|it| if sides[it] { graph.dequantized_again(&operands[it]) } else { operands[it].clone() });
     Some(graph.gemm(&left, &right, info.data_type()))
+}
+
+/// `f32`s as halves, if they were cast from a type that a half holds.
+fn narrowed(graph: &mut FusionGraph<'_>, floats: &View) -> View {
+    match graph.through(Function::Cast(DataType::F32), floats) {
+        Some([halves]) if graph.data_type(&halves).is_half() => halves,
+        Some([codes]) if code_type(graph.data_type(&codes)).is_some() => graph.cast(floats, DataType::BF16),
+        _ => floats.clone(),
+    }
 }
 
 fn swapped(view: &View) -> View {
@@ -53,10 +62,13 @@ fn by_blocks(graph: &mut FusionGraph<'_>, left: &View, right: &View) -> Option<V
     let (code, codes) = weights.stored(graph);
     let codes = View { node: codes.node, layout: codes.layout.reshaped(&[1, blocks * block_size, columns])? };
     let scales = per_block(weights.scale.as_ref()?)?;
-    let scales = before_widening(graph, &scales).unwrap_or(scales);
-    let zero = weights.zero.as_ref().map_or(Some(0.0), |zero| graph.number(zero));
-    let zero = zero.filter(|zero| zero.fract() == 0.0 && zero.abs() < 256.0).map(|zero| zero as i32);
-    let zeros = if zero.is_none() { Some(per_block(weights.zero.as_ref()?)?) } else { None };
+    let scales = narrowed(graph, &scales);
+    let shared = weights.zero.as_ref().map_or(Some(0.0), |zero| graph.number(zero));
+    let shared = shared.filter(|zero| zero.fract() == 0.0 && zero.abs() < 256.0).map(|zero| Zeros::Shared(zero as i32));
+    let zeros = match shared {
+        Some(_) => None,
+        None => Some(narrowed(graph, &per_block(weights.zero.as_ref()?)?)),
+    };
 
     let spec = BlockSpec {
         rows: left.layout.count() / depth,
@@ -65,7 +77,7 @@ fn by_blocks(graph: &mut FusionGraph<'_>, left: &View, right: &View) -> Option<V
         block_size,
         code,
         scale_type: graph.data_type(&scales),
-        zero,
+        zeros: shared.or(zeros.as_ref().map(|it| Zeros::PerBlock(graph.data_type(it))))?,
         quantizes_left: graph[node].origin.marks.allows_int8 && !graph.origin.marks.backward,
     };
     let info = TensorInfo::new(DataType::F32, graph.info(left).with_length(left.rank() - 1, columns).shape());

@@ -7,7 +7,7 @@ use popart_kernels::ThreadPool;
 use popart_kernels::attention::{self, AttentionSpec};
 use popart_kernels::conv::{ConvSpec, nhwc};
 use popart_kernels::map::Map;
-use popart_kernels::matmul::quantized::{BlockMatMul, BlockOperands, IntegerParameters, PackCodes};
+use popart_kernels::matmul::quantized::{BlockMatMul, BlockOperands, IntegerParameters, PackCodes, Zeros};
 use popart_kernels::matmul::{Epilogue, MatMul};
 use popart_kernels::recurrence::{Recurrence, RecurrenceOperands};
 
@@ -35,20 +35,23 @@ pub fn kernel(computation: &Computation, pool: &ThreadPool) -> Arc<dyn Kernel> {
                 plan.run(pool, reads[0], reads[1], result, scratch, epilogue)
             })
         }
+        Operation::IntegerConv { spec, sums, .. } if nhwc::IntegerDepthwise::suits(spec) => {
+            let plan = nhwc::IntegerDepthwise::new(spec, *sums);
+            fused(computation, pool, 0, move |pool, reads, result, _, epilogue| {
+                plan.run(pool, integer_operands(reads), result, epilogue)
+            })
+        }
         Operation::IntegerConv { spec, sums, packed } => {
             let filters = packed.as_ref().unwrap_or(&views[1]);
             let packing =
                 PackCodes::new(code_type(filters.data_type).expect("the filters are bytes"), &filters.layout, isa);
             let plan = nhwc::IntegerConv::new(spec, packing, packed.is_none(), *sums, threads);
             fused(computation, pool, plan.scratch_bytes(), move |pool, reads, result, scratch, epilogue| {
-                let [left_zero, right_zeros, bias] = [2, 3, 4].map(|at| cast_slice(reads[at]));
-                let [scales, shifts] = [5, 6].map(|at| cast_slice(reads[at]));
-                let parameters = IntegerParameters { left_zero: left_zero[0], right_zeros, bias, scales, shifts };
-                plan.run(pool, ([reads[0], reads[1]], parameters), result, scratch, epilogue)
+                plan.run(pool, integer_operands(reads), result, scratch, epilogue)
             })
         }
         Operation::BlockMatMul(spec) => {
-            let (plan, has_zeros) = (BlockMatMul::new(spec, isa, threads), spec.zero.is_none());
+            let (plan, has_zeros) = (BlockMatMul::new(spec, isa, threads), matches!(spec.zeros, Zeros::PerBlock(_)));
             fused(computation, pool, plan.scratch_bytes(), move |pool, reads, result, scratch, epilogue| {
                 let operands = BlockOperands {
                     left: reads[0],
@@ -83,6 +86,14 @@ pub fn kernel(computation: &Computation, pool: &ThreadPool) -> Arc<dyn Kernel> {
         Operation::PackFilters(packing) => Arc::new(packing.clone()),
         Operation::Map | Operation::Reduce { .. } | Operation::Primitive(_) => plain(computation, pool),
     }
+}
+
+fn integer_operands<'a>(reads: &[&'a [u8]]) -> ([&'a [u8]; 2], IntegerParameters<'a>) {
+    let [left_zero, right_zeros, bias] = [2, 3, 4].map(|at| cast_slice(reads[at]));
+    let [scales, shifts] = [5, 6].map(|at| cast_slice(reads[at]));
+    // Without a residual this is one of the epilogue's reads, or none, and is ignored.
+    let residual = reads.get(7).copied().unwrap_or_default();
+    ([reads[0], reads[1]], IntegerParameters { left_zero: left_zero[0], right_zeros, bias, scales, shifts, residual })
 }
 
 fn window(op: WindowOp, spec: &ConvSpec, pool: &ThreadPool) -> Arc<dyn Kernel> {

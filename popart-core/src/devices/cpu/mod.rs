@@ -5,6 +5,7 @@
 
 mod block_products;
 mod channels_last;
+mod integer_epilogues;
 mod integer_products;
 mod kernels;
 mod packed;
@@ -30,8 +31,9 @@ use crate::types::Result;
 /// These are tried after those that any device can use.
 const OWN_REWRITES: &[Rewrite] = &[
     (BuiltIn::IntegerProducts, integer_products::product),
-    (BuiltIn::IntegerProducts, integer_products::scaling),
-    (BuiltIn::IntegerProducts, integer_products::requantizing),
+    (BuiltIn::IntegerProducts, integer_epilogues::scaling),
+    (BuiltIn::IntegerProducts, integer_epilogues::requantizing),
+    (BuiltIn::IntegerProducts, integer_epilogues::residual),
     (BuiltIn::QuantizedWeights, block_products::product),
     (BuiltIn::ChannelsLast, channels_last::channels_last),
 ];

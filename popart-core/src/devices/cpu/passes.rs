@@ -1,7 +1,7 @@
 //! The CPU's passes over a whole fusion graph.
 
 use popart_kernels::Isa;
-use popart_kernels::conv::nhwc::{Algorithm, Conv};
+use popart_kernels::conv::nhwc::{Algorithm, Conv, IntegerDepthwise};
 use popart_kernels::matmul::PackRight;
 use popart_kernels::matmul::quantized::{CodeType, PackCodes};
 use popart_kernels::recurrence::RecurrenceSpec;
@@ -45,8 +45,8 @@ pub fn pack(graph: &mut FusionGraph<'_>, isa: Isa) {
                 graph.strided(left).times(packed.insert(graph.strided(right)), node.info.data_type(), *bf16_products);
             *right = pack_floats(graph, right, PackRight::new(&spec, isa));
         }
-        (Op::Compute(Operation::IntegerConv { packed, .. }), [_, filters, ..])
-            if graph.is_on(BuiltIn::PackWeights) && graph.is_fixed(filters) =>
+        (Op::Compute(Operation::IntegerConv { spec, packed, .. }), [_, filters, ..])
+            if graph.is_on(BuiltIn::PackWeights) && graph.is_fixed(filters) && !IntegerDepthwise::suits(spec) =>
         {
             let code = code_type(packed.insert(graph.strided(filters)).data_type).expect("the filters are bytes");
             *filters = pack_codes(graph, filters, code, isa);

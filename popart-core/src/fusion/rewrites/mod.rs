@@ -11,7 +11,6 @@ mod transposes;
 
 use super::graph::Rewrite;
 use crate::passes::BuiltIn;
-pub use products::before_widening;
 pub use quantization::Quantize;
 
 /// In the order in which they are tried.

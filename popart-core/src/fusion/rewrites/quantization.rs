@@ -7,6 +7,9 @@ use crate::fusion::graph::{Candidate, FusionGraph, View};
 use crate::primitives::{Function, Primitive, Reduction};
 use crate::types::DataType;
 
+/// From packed bytes to halves: a shift, a cast to the codes, one to floats, the zero point, the scale and a last cast.
+const MAX_DEQUANTIZING_MAPS: usize = 6;
+
 /// The bytes `round(x / scale) + zero`, with one known scale and zero point.
 pub struct Quantize {
     /// All of its node, which nothing else reads.
@@ -79,12 +82,17 @@ pub fn look_up(graph: &mut FusionGraph<'_>, (primitive, operands, info): Candida
     let (Primitive::Gather { .. }, [table, indices]) = (primitive, operands) else { return None };
     let ([1, rows, _], [1, _, 1]) = (&table.layout.shape()[..], &indices.layout.shape()[..]) else { return None };
     Dequantized::source(graph, table).filter(|_| *rows > 1 && info.elements() > 0)?;
-    let rows = gathered(graph, &table.transposed(&[1, 2]), (primitive, indices))?;
+    let rows = gathered(graph, &table.transposed(&[1, 2]), (primitive, indices), MAX_DEQUANTIZING_MAPS)?;
     Some(rows.broadcast(&[&[1], &rows.layout.shape()[..]].concat()))
 }
 
-/// Some rows of a view. Those of a map are that map of its operands' rows.
-fn gathered(graph: &mut FusionGraph<'_>, view: &View, (gather, indices): (&Primitive, &View)) -> Option<View> {
+/// Some rows of a view. Those of a map are that map of its operands' rows, to a depth of so many `maps`.
+fn gathered(
+    graph: &mut FusionGraph<'_>,
+    view: &View,
+    (gather, indices): (&Primitive, &View),
+    maps: usize,
+) -> Option<View> {
     let (mut layout, node) = (view.layout.clone(), &graph[view.node]);
     let rows = std::mem::replace(&mut layout.axes[0].length, indices.layout.count());
     let row = usize::try_from(layout.axes[0].stride).ok()?;
@@ -94,10 +102,12 @@ fn gathered(graph: &mut FusionGraph<'_>, view: &View, (gather, indices): (&Primi
     (rows * row == node.info.elements() && layout.axes.iter().all(|axis| axis.stride >= 0)).then_some(())?;
     let shape = node.info.shape();
     let inner = (1..=shape.len()).find(|&axis| shape[axis..].iter().product::<usize>() == row);
-    let result = match node.function().zip(inner).filter(|_| graph.is_fixed(view)) {
+    let result = match node.function().zip(inner).filter(|_| maps > 0) {
         Some((function, inner)) => {
             let (shape, operands) = ([&[rows], &shape[inner..]].concat(), node.operands.clone());
-            let of = |x: &View| gathered(graph, &View { layout: x.layout.reshaped(&shape)?, ..*x }, (gather, indices));
+            let of = |x: &View| {
+                gathered(graph, &View { layout: x.layout.reshaped(&shape)?, ..*x }, (gather, indices), maps - 1)
+            };
             let operands = operands.iter().map(of).collect::<Option<Vec<_>>>()?;
             graph.map(function, &operands)
         }

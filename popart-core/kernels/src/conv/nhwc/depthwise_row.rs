@@ -6,8 +6,10 @@ use std::hint::select_unpredictable;
 use std::ops::Range;
 
 use super::images::{Images, RowSpan};
-use crate::matmul::microkernel::PostOps;
+use super::pixels::Pixels;
+use crate::matmul::microkernel::Destination;
 use crate::scratch::CACHE_LINE;
+use crate::vector::integers::Integers;
 use crate::vector::{MAX_LANES, Vector, opaque, prefetch_for_write, prefetch_l2, vectorised};
 use crate::{Isa, WindowAxis};
 
@@ -50,18 +52,19 @@ combinations! {
 }
 
 /// A whole row of windows.
-pub struct Row<'a> {
+pub struct Row<'a, P: Pixels> {
     pub images: &'a Images,
-    pub input: &'a [f32],
+    pub pixels: P,
+    pub input: &'a [P::Element],
     pub weights: &'a [f32],
     pub span: RowSpan,
     /// The rows of taps that read the input.
     pub rows: Range<usize>,
-    pub output: *mut f32,
-    pub post_ops: PostOps,
+    /// The whole output.
+    pub output: Destination,
 }
 
-impl Row<'_> {
+impl<P: Pixels> Row<'_, P> {
     /// Computes the row.
     ///
     /// # Safety
@@ -97,7 +100,7 @@ impl Row<'_> {
     /// As for [`Self::run`], and the processor must have `V`'s instruction set. The window must have this size and
     /// stride, and fit strips as `run` checks.
     #[inline(always)]
-    unsafe fn run_strips<V: Vector, C: Combine, const SIZE: usize, const STRIDE: usize>(&self) {
+    unsafe fn run_strips<V: Integers, C: Combine, const SIZE: usize, const STRIDE: usize>(&self) {
         let (images @ &Images { down, across, channels, .. }, span) = (self.images, &self.span);
         let row_length = across.length * channels;
         let at_tap =
@@ -105,9 +108,12 @@ impl Row<'_> {
         let top = self.input.as_ptr().wrapping_offset(at_tap(self.rows.start));
         // The loops jump between pixels, which defeats the hardware prefetcher, so the next row is prefetched in order.
         let mut next_input = self.input.as_ptr().wrapping_offset(at_tap(down.window.size - 1)).wrapping_add(row_length);
-        let mut next_output = self.output.wrapping_add((span.first + across.positions) * channels).cast_const();
+        let size = self.pixels.output_size();
+        let mut next_output =
+            self.output.start.wrapping_byte_add((span.first + across.positions) * channels * size).cast_const();
         for x in (0..across.positions).step_by(STRIP).map(|x| x.min(across.positions - STRIP)) {
             let strip = Strip {
+                pixels: &self.pixels,
                 corner: top.wrapping_offset(across.element(x, 0) * channels as isize),
                 weights: self.weights.as_ptr().wrapping_add(self.rows.start * SIZE * channels),
                 rows: self.rows.len(),
@@ -115,8 +121,12 @@ impl Row<'_> {
                 inside: across.inside(across.element(x, 0), 1, (STRIP - 1) * STRIDE + SIZE),
             };
             for channel in (0..channels).step_by(V::LANES) {
-                prefetch_stream(&mut next_input, STRIP * STRIDE * STRIDE * size_of::<V>(), prefetch_l2);
-                prefetch_stream(&mut next_output, STRIP * size_of::<V>(), prefetch_for_write);
+                prefetch_stream(
+                    &mut next_input,
+                    STRIP * STRIDE * STRIDE * V::LANES * size_of::<P::Element>(),
+                    prefetch_l2,
+                );
+                prefetch_stream(&mut next_output, STRIP * V::LANES * size, prefetch_for_write);
                 // SAFETY: the windows are in the row, and these lanes are channels.
                 unsafe {
                     // Separate arms let the compiler drop the masks for whole vectors.
@@ -140,7 +150,7 @@ impl Row<'_> {
     /// # Safety
     /// As for [`Self::run`], and the processor must have `V`'s instruction set.
     #[inline(always)]
-    unsafe fn run_general<V: Vector, C: Combine>(&self) {
+    unsafe fn run_general<V: Integers, C: Combine>(&self) {
         let (across, mut x) = (&self.images.across, 0);
         let interior = across.interior();
         while x < across.positions {
@@ -163,7 +173,7 @@ impl Row<'_> {
     /// As for [`Self::run`], and the processor must have `V`'s instruction set. The windows from `x` on must be in the
     /// row, and all have the same taps inside the input.
     #[inline(always)]
-    unsafe fn windows<V: Vector, C: Combine, const WINDOWS: usize, const VECTORS: usize>(&self, x: usize) {
+    unsafe fn windows<V: Integers, C: Combine, const WINDOWS: usize, const VECTORS: usize>(&self, x: usize) {
         let (channels, columns) = (self.images.channels, self.images.across.taps_at(x));
         let whole = channels - channels % (VECTORS * V::LANES);
         // SAFETY: the blocks cover the channels and no more.
@@ -182,7 +192,7 @@ impl Row<'_> {
     /// # Safety
     /// As for [`Self::windows`]. `columns` must be those taps, and `lanes` of each vector must be channels.
     #[inline(always)]
-    unsafe fn block<V: Vector, C: Combine, const WINDOWS: usize, const VECTORS: usize>(
+    unsafe fn block<V: Integers, C: Combine, const WINDOWS: usize, const VECTORS: usize>(
         &self,
         x: usize,
         columns: &Range<usize>,
@@ -202,7 +212,8 @@ impl Row<'_> {
                         let at = vector * V::LANES;
                         let weight = if C::HAS_WEIGHTS { V::load_first(weights.add(at), lanes) } else { V::splat(1.0) };
                         for (window, totals) in totals.iter_mut().enumerate() {
-                            let element = V::load_first(from.add(window * across.window.stride * channels + at), lanes);
+                            let element =
+                                self.pixels.load(from.add(window * across.window.stride * channels + at), lanes);
                             totals[vector] = C::combine(totals[vector], element, weight);
                         }
                     }
@@ -215,7 +226,7 @@ impl Row<'_> {
     /// # Safety
     /// As for [`Self::run`]. The windows from `x` on must be in the row, and `lanes` of each vector must be channels.
     #[inline(always)]
-    unsafe fn store<V: Vector, C: Combine, const WINDOWS: usize, const VECTORS: usize>(
+    unsafe fn store<V: Integers, C: Combine, const WINDOWS: usize, const VECTORS: usize>(
         &self,
         totals: [[V; VECTORS]; WINDOWS],
         x: usize,
@@ -223,23 +234,23 @@ impl Row<'_> {
         lanes: usize,
     ) {
         let offset = (self.span.first + x) * self.images.channels + channel;
-        let post_ops = if C::HAS_WEIGHTS { self.post_ops.at(offset, channel) } else { PostOps::default() };
         // SAFETY: the caller says that these are windows of the row, and channels.
-        unsafe { post_ops.store(totals, self.output.add(offset), self.images.channels, lanes) };
+        unsafe { self.pixels.store::<V, C, _, _>(totals, self.output, [offset, channel], lanes) };
     }
 }
 
 /// Prefetches the next `bytes` of a stream.
 #[inline(always)]
-fn prefetch_stream(stream: &mut *const f32, bytes: usize, fetch: impl Fn(*const f32)) {
+fn prefetch_stream<T>(stream: &mut *const T, bytes: usize, fetch: impl Fn(*const T)) {
     (0..bytes).step_by(CACHE_LINE).for_each(|at| fetch(stream.wrapping_byte_add(at)));
     *stream = stream.wrapping_byte_add(bytes);
 }
 
 /// [`STRIP`] neighbouring windows. Only the half window at each end can lie in the padding.
-struct Strip {
+struct Strip<'a, P: Pixels> {
+    pixels: &'a P,
     /// The first pixel and the first weights of the first row of taps that reads the input.
-    corner: *const f32,
+    corner: *const P::Element,
     weights: *const f32,
     rows: usize,
     /// The distances between rows of taps, and between pixels.
@@ -248,14 +259,14 @@ struct Strip {
     inside: Range<usize>,
 }
 
-impl Strip {
+impl<P: Pixels> Strip<'_, P> {
     /// Loads each element once, for all the windows that it is in.
     ///
     /// # Safety
     /// The processor must have `V`'s instruction set. The strip's rows and `inside` columns must be in the input, and
     /// have `lanes` channels from `channel` on, as must the weights.
     #[inline(always)]
-    unsafe fn totals<V: Vector, C: Combine, const SIZE: usize, const STRIDE: usize>(
+    unsafe fn totals<V: Integers, C: Combine, const SIZE: usize, const STRIDE: usize>(
         &self,
         channel: usize,
         lanes: usize,
@@ -279,9 +290,12 @@ impl Strip {
                             // The constant halves of these tests remove them for the columns in the middle.
                             let is_inside = (column >= SIZE / 2 || column >= self.inside.start)
                                 && (column < columns - SIZE / 2 || column < self.inside.end);
-                            let from =
-                                select_unpredictable(is_inside, self.corner.wrapping_add(at), C::PADDING.as_ptr());
-                            (elements[column], at) = (V::load_first(from, lanes), opaque(at + pixel));
+                            let from = select_unpredictable(
+                                is_inside,
+                                self.corner.wrapping_add(at),
+                                self.pixels.padding::<C>(),
+                            );
+                            (elements[column], at) = (self.pixels.load(from, lanes), opaque(at + pixel));
                         }
                         *total = C::combine(*total, elements[column], weight);
                     }

@@ -10,7 +10,7 @@ use crate::matmul::gemm::{Gemm, MAX_MC};
 use crate::matmul::macrokernel::Panels;
 use crate::matmul::microkernel::Destination;
 use crate::matmul::quantized::integer::IntegerGemm;
-use crate::matmul::quantized::{IntegerParameters, PackCodes, Sums};
+use crate::matmul::quantized::{IntegerParameters, PackCodes, Requantization, Sums};
 use crate::scratch::{bytes_for, take};
 use crate::size::product;
 use crate::threads::Disjoint;
@@ -36,10 +36,6 @@ impl IntegerConv {
         let (images, groups, layout) = (Images::of(spec), spec.groups, filters.layout);
         let (is_signed, channels) = (spec.data_type == DataType::I8, spec.channels / groups);
         assert!((is_signed || spec.data_type == DataType::U8) && filters.code.bits == 8, "only bytes are multiplied");
-        assert!(
-            sums.data_type().size() == 1 || matches!(sums, Sums::Exact | Sums::Scaled),
-            "only bytes are requantised"
-        );
         let expected = [groups, channels, product([images.taps(), channels.div_ceil(4)]), spec.filters / groups];
         assert_eq!(
             [filters.groups(), filters.depth(), layout.depth, layout.columns],
@@ -68,11 +64,7 @@ impl IntegerConv {
     ) {
         let (layout, size) = (self.filters.layout, self.sums.data_type().size());
         let (rows, row_length) = (self.images.positions(), self.filters.groups() * layout.columns);
-        assert_eq!(output.len(), product([rows, row_length, size]), "the output has the wrong size");
-        assert!(output.as_ptr().addr().is_multiple_of(size), "the output is misaligned");
-        let has_post_ops = epilogue.bias.is_some() || epilogue.addend.is_some() || epilogue.clamp.is_some();
-        assert!(self.sums == Sums::Scaled || !has_post_ops, "only floats take post-ops");
-        epilogue.check(rows, row_length);
+        let requantization = Requantization::new(self.sums, parameters, epilogue, (output, [rows, row_length]));
         if self.packs {
             let packed = take(&mut scratch, self.filters.bytes());
             self.filters.run(pool, filters, packed);
@@ -83,21 +75,18 @@ impl IntegerConv {
         let left_zero = parameters.left_zero + 128 * i32::from(self.is_signed);
         let input = self.padded.of(pool, input, f32::from_ne_bytes([left_zero as u8; 4]), &mut scratch);
         let ((panels, column_sums), output) = (self.filters.parts(filters), Disjoint::new(output));
-        let (parameters, right_shift) = (IntegerParameters { left_zero, ..parameters }, self.filters.code.bias() - 128);
-        let gemm = IntegerGemm { isa: layout.isa, sums: self.sums, parameters, right_shift, column_sums };
+        let right_shift = self.filters.code.bias() - 128;
+        let gemm = IntegerGemm { isa: layout.isa, requantization, left_zero, right_shift, column_sums };
         self.gemm.for_each_task(pool, scratch, |task| {
             let (group, mut table) = (task.batch, [0; MAX_MC]);
             let left = self.padded.windows(&input[self.padded.group(group)..], task.rows.clone(), &mut table);
             let all = Panels::packed(layout, panels.as_ptr().wrapping_byte_add(group * layout.bytes()).cast());
             let right = all.at(0, task.columns.start).with_next(all.at(0, task.columns.end % layout.columns));
             let columns = group * layout.columns + task.columns.start..group * layout.columns + task.columns.end;
-            let offset = task.rows.start * row_length + columns.start;
-            let post_ops = epilogue.post_ops().at(offset, columns.start);
-            let to =
-                Destination { start: output.start().wrapping_add(offset * size).cast(), stride: row_length, post_ops };
+            let to = Destination { start: output.start().cast(), stride: row_length, post_ops: epilogue.post_ops() };
             // SAFETY: every size was checked, and tasks don't overlap.
             unsafe {
-                gemm.multiply(left, right, ([task.rows.len(), layout.depth], columns.clone()), to);
+                gemm.multiply(left, right, layout.depth, [task.rows.clone(), columns.clone()], to);
                 epilogue.call_hook(output.start(), size, row_length, [task.rows, columns]);
             }
         });

@@ -11,6 +11,7 @@ mod implicit_gemm;
 mod integer;
 mod packing;
 mod padded;
+mod pixels;
 mod weight_gradient;
 
 mod byte_pooling;
@@ -24,7 +25,7 @@ mod winograd;
 mod winograd1d;
 
 pub use byte_pooling::BytePooling;
-pub use depthwise::Pooling;
+pub use depthwise::{IntegerDepthwise, Pooling};
 pub use im2col::{Fold, Unfold};
 pub use integer::IntegerConv;
 pub use packing::PackFilters;

@@ -35,10 +35,18 @@ pub struct BlockSpec {
     pub code: CodeType,
     /// `f32`, `f16` or `bf16`.
     pub scale_type: DataType,
-    /// The zero point of all blocks, unless each has its own.
-    pub zero: Option<i32>,
+    pub zeros: Zeros,
     /// Whether the left operand is quantised first.
     pub quantizes_left: bool,
+}
+
+/// The zero points of weights in blocks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Zeros {
+    /// All blocks have this one.
+    Shared(i32),
+    /// Each block has its own, as an `f32`, an `f16` or a `bf16`.
+    PerBlock(DataType),
 }
 
 impl BlockSpec {
@@ -76,7 +84,7 @@ pub struct BlockOperands<'a> {
     pub codes: &'a [u8],
     /// What [`BlockSpec::packing`] makes.
     pub scales: &'a [u8],
-    /// The same, of `f32`s, unless the spec has the zero point.
+    /// The same, if each block has a zero point.
     pub zeros: Option<&'a [u8]>,
 }
 
@@ -84,8 +92,9 @@ pub struct BlockOperands<'a> {
 #[derive(Clone, Debug)]
 pub struct BlockMatMul {
     spec: BlockSpec,
-    /// The layouts of the codes, the scales and the zero points.
-    layouts: [PackedLayout; 3],
+    codes: PackedLayout,
+    scales: PackedLayout,
+    zeros: Option<PackedLayout>,
     gemm: Gemm,
 }
 
@@ -96,10 +105,16 @@ impl BlockMatMul {
         assert!(rows > 0 && depth > 0 && (block_size.is_multiple_of(8) || block_size == depth), "the blocks don't fit");
         let source = crate::Layout::contiguous(&[1, product([spec.blocks(), block_size]), columns]);
         let codes = PackCodes::new(spec.code, &source, isa).layout;
-        let per_block = |format| PackedLayout { format, depth: spec.blocks(), ..codes };
-        let layouts = [codes, per_block(Format::of(spec.scale_type)), per_block(Format::F32)];
+        let per_block = |data_type| PackedLayout { format: Format::of(data_type), depth: spec.blocks(), ..codes };
+        let zeros = if let Zeros::PerBlock(data_type) = spec.zeros { Some(per_block(data_type)) } else { None };
         let words = PackedLayout { depth: spec.left_row(), ..codes };
-        Self { spec: *spec, layouts, gemm: Gemm::of_words(1, rows, words, threads) }
+        Self {
+            spec: *spec,
+            codes,
+            scales: per_block(spec.scale_type),
+            zeros,
+            gemm: Gemm::of_words(1, rows, words, threads),
+        }
     }
 
     /// The scratch space that [`Self::run`] needs.
@@ -119,8 +134,8 @@ impl BlockMatMul {
         let (BlockSpec { rows, depth, columns, .. }, result) = (self.spec, elements_mut::<f32>(result));
         let BlockOperands { left, codes, scales, zeros } = operands;
         assert_eq!(result.len(), product([rows, columns]), "the result has the wrong size");
-        assert_eq!(zeros.is_none(), self.spec.zero.is_some(), "there must be one zero point, or one for each block");
-        for (packed, layout) in [codes, scales].into_iter().chain(zeros).zip(self.layouts) {
+        assert_eq!(zeros.is_some(), self.zeros.is_some(), "there must be one zero point, or one for each block");
+        for (packed, layout) in [(codes, self.codes), (scales, self.scales)].into_iter().chain(zeros.zip(self.zeros)) {
             assert!(size_of_val(elements::<f32>(packed)) >= layout.bytes(), "a packed operand is too short");
         }
         epilogue.check(rows, columns);
@@ -139,10 +154,11 @@ impl BlockMatMul {
     }
 
     fn prepare(&self, pool: &ThreadPool, left: &[f32], prepared: &mut [f32]) {
-        let (spec @ BlockSpec { depth, code, .. }, isa) = (self.spec, self.layouts[0].isa);
+        let (spec @ BlockSpec { depth, code, .. }, isa) = (self.spec, self.codes.isa);
+        let shared = if let Zeros::Shared(zero) = spec.zeros { zero } else { 0 };
         // The kernels make codes unsigned, and their dot product may then subtract something.
         let offset = if spec.quantizes_left { with_dot!(isa, D => D::OFFSET) } else { 0 };
-        let (zero, task_rows) = (spec.zero.unwrap_or(0) + code.bias() - offset, MIN_TASK_ELEMENTS.div_ceil(depth));
+        let (zero, task_rows) = (shared + code.bias() - offset, MIN_TASK_ELEMENTS.div_ceil(depth));
         pool.chunks(prepared, task_rows * spec.left_row(), |task, prepared| {
             let rows = left[task * task_rows * depth..].chunks(depth).zip(prepared.chunks_mut(spec.left_row()));
             // SAFETY: an `Isa` is all that this needs.
@@ -163,7 +179,7 @@ impl BlockMatMul {
     /// # Safety
     /// The operands and `to` must be whole, and nothing else may use the task's part of the result.
     unsafe fn multiply(&self, task: &Task, left: &[f32], operands: BlockOperands<'_>, to: Destination) {
-        let (spec, [codes, scales, zeros]) = (&self.spec, self.layouts);
+        let &Self { ref spec, codes, scales, zeros, .. } = self;
         let (isa, lanes, left_row) = (codes.isa, lanes(codes.isa), spec.left_row());
         // The rows are shared out evenly, so that no tile is left with too few to keep the multipliers busy.
         let tiles = task.rows.len().div_ceil(MR);
@@ -175,7 +191,10 @@ impl BlockMatMul {
             while done < columns.len() {
                 let vectors = 1 << ((width - done) / lanes).min(max_vectors).ilog2();
                 let start = |packed: &[u8], layout: PackedLayout| {
-                    packed.as_ptr().wrapping_add(layout.panel_bytes(panel).0 + done * layout.format.step_bytes())
+                    (
+                        packed.as_ptr().wrapping_add(layout.panel_bytes(panel).0 + done * layout.format.step_bytes()),
+                        layout.format,
+                    )
                 };
                 let mut args = TileArgs {
                     left: left.as_ptr(),
@@ -183,10 +202,9 @@ impl BlockMatMul {
                     blocks: spec.blocks(),
                     steps: spec.steps(),
                     width,
-                    codes: start(operands.codes, codes).cast(),
+                    codes: start(operands.codes, codes).0.cast(),
                     scales: start(operands.scales, scales),
-                    scale_format: scales.format,
-                    zeros: operands.zeros.map(|packed| start(packed, zeros).cast()),
+                    zeros: operands.zeros.zip(zeros).map(|(packed, zeros)| start(packed, zeros)),
                     // Tiles that reuse a panel fetch the next one meanwhile.
                     ahead: if tiles == 1 { STREAM_PREFETCH_WORDS } else { codes.depth * width },
                     to,

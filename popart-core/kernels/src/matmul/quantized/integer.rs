@@ -5,164 +5,153 @@
 //! zero points come in afterwards, through the sum of each row and of each column:
 //! `Σ (a - za)(w - zw) = Σ a w - za Σ w - zw Σ (a - za)`.
 
-#![allow(clippy::needless_range_loop)] // As in `microkernel`.
-
 use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
+use super::requantize::{Requantization, load};
+use crate::Isa;
 use crate::matmul::gemm::MAX_MC;
 use crate::matmul::macrokernel::Panels;
 use crate::matmul::microkernel::{
-    Destination, F32Panel, LeftBlock, MR, MicrokernelArgs, PanelType, Tiles, accumulate, select,
+    Destination, F32Panel, LeftBlock, MR, Microkernel, PanelType, Tiles, microkernel, select,
 };
 use crate::matmul::panels::{MAX_NR, panel_width};
 use crate::partition::parts;
 use crate::vector::dot::{Dot, with_dot};
 use crate::vector::integers::Integers;
-use crate::vector::{Vector, vectorised};
-use crate::{DataType, Isa};
-
-/// What becomes of the exact sums, with their bias.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Sums {
-    /// They are the result, as `i32`.
-    Exact,
-    /// They are multiplied by the scale, as `f32`.
-    Scaled,
-    /// Those are then shifted and rounded, and `zero` is added. The result is bytes of this type, from `least` to `most`.
-    #[allow(missing_docs)]
-    Requantized { data_type: DataType, zero: i32, least: i32, most: i32 },
-}
-
-impl Sums {
-    /// The result's type.
-    pub fn data_type(self) -> DataType {
-        match self {
-            Self::Exact => DataType::I32,
-            Self::Scaled => DataType::F32,
-            Self::Requantized { data_type, .. } => data_type,
-        }
-    }
-}
-
-/// The numbers that go with a product of bytes. Each list has one for all columns, or one for each.
-#[derive(Clone, Copy)]
-pub struct IntegerParameters<'a> {
-    /// The zero point of the left operand, in the range of its type.
-    pub left_zero: i32,
-    /// Those of the right one.
-    pub right_zeros: &'a [i32],
-    /// What is added to the sums.
-    pub bias: &'a [i32],
-    /// What they are then multiplied by, unless they stay exact.
-    pub scales: &'a [f32],
-    /// What is added after that, if they are requantised.
-    pub shifts: &'a [f32],
-}
+use crate::vector::rows::first;
+use crate::vector::{Vector, lanes, vectorised};
 
 /// A product of unsigned bytes and panels of signed ones.
 pub struct IntegerGemm<'a> {
     pub isa: Isa,
-    pub sums: Sums,
-    /// The left zero point is that of the unsigned bytes.
-    pub parameters: IntegerParameters<'a>,
+    pub requantization: Requantization<'a>,
+    /// The zero point of the unsigned bytes.
+    pub left_zero: i32,
     /// What must be added to the right zero points, since the panels' bytes may have been made signed.
     pub right_shift: i32,
     pub column_sums: &'a [i32],
 }
 
-/// What the tiles of one panel need to finish their sums.
-#[repr(C, align(64))]
-struct Finish<'a> {
-    /// For each column: what is added, its zero point, its scale and its shift.
-    offsets: [i32; MAX_NR],
-    zeros: [i32; MAX_NR],
-    scales: [f32; MAX_NR],
-    shifts: [f32; MAX_NR],
-    /// For each row, minus the sum of its centred bytes. There are none if no column has a zero point.
-    row_sums: &'a [i32],
-    sums: Sums,
-    /// Where the first row's bytes go, if they are requantised.
-    bytes: *mut u8,
-}
+/// The most tiles whose sums are finished together.
+const TILES: usize = 4;
+
+/// The sums of those, in rows of [`MAX_NR`].
+#[repr(align(64))]
+struct Block(MaybeUninit<[f32; TILES * MR * MAX_NR]>);
 
 impl IntegerGemm<'_> {
-    /// Multiplies some rows by the whole depth of some columns, which `panels` starts at.
+    /// Computes a block of the result `to`, from those rows and from the panels of those columns, each of `steps` words.
     ///
     /// # Safety
-    /// As for [`Panels::multiply`], with words for floats and at most [`MAX_MC`] rows. `to` counts elements of the
-    /// result's type, and has post-ops only if that is `f32`. The lists must have these columns.
+    /// As for [`Panels::multiply`], with words for floats and at most [`MAX_MC`] rows. `to` must be the result that the
+    /// requantisation was checked against, and there must be a sum for each of its columns.
     pub unsafe fn multiply(
         &self,
         left: LeftBlock,
         panels: Panels,
-        ([rows, steps], columns): ([usize; 2], Range<usize>),
+        steps: usize,
+        block: [Range<usize>; 2],
         to: Destination,
     ) {
-        let Self { isa, sums, parameters: IntegerParameters { left_zero, right_zeros, bias, scales, shifts }, .. } =
-            *self;
-        let (offset, max_rows) = with_dot!(isa, D => (D::OFFSET, D::MAX_ROWS.min(MR)));
-        let mut row_sums = [0; MAX_MC];
-        let has_zeros = of_columns(right_zeros, &columns).iter().any(|zero| zero + self.right_shift != 0);
-        let row_sums = &mut row_sums[..if has_zeros { rows } else { 0 }];
+        let ([rows, columns], zeros) = (block, self.requantization.parameters.right_zeros);
+        let zeros = zeros.get(columns.clone()).unwrap_or(zeros);
+        let has_zeros = zeros.iter().fold(0, |any, zero| any | (zero + self.right_shift)) != 0;
+        let row_sums = &mut [0; MAX_MC][..if has_zeros { rows.len() } else { 0 }];
         // SAFETY: the caller says that the rows are there.
-        unsafe { vectorised!(isa, _V => sum_rows(left, steps, left_zero, row_sums)) };
+        unsafe { with_dot!(self.isa, D => sum_rows::<D>(left, steps, self.left_zero, row_sums)) };
 
-        let (offsets, zeros, bytes) = ([0; MAX_NR], [0; MAX_NR], to.start.cast());
-        let mut finish = Finish { offsets, zeros, scales: [0.0; MAX_NR], shifts: [0.0; MAX_NR], row_sums, sums, bytes };
-        for part in parts(columns.clone(), panel_width(isa)) {
-            // SAFETY: an `Isa` is all that this needs.
-            unsafe {
-                vectorised!(isa, _V => {
-                    spread(bias, &part, &mut finish.offsets, |bias| bias);
-                    spread(right_zeros, &part, &mut finish.zeros, |zero| zero + self.right_shift);
-                    spread(scales, &part, &mut finish.scales, |scale| scale);
-                    spread(shifts, &part, &mut finish.shifts, |shift| shift);
-                    for (total, sum) in finish.offsets.iter_mut().zip(&self.column_sums[part.clone()]) {
-                        *total = total.wrapping_add(sum.wrapping_mul(offset - left_zero));
+        let (max_rows, mut block) = (with_dot!(self.isa, D => D::MAX_ROWS.min(MR)), Block(MaybeUninit::uninit()));
+        let sums = Destination::new(block.0.as_mut_ptr().cast(), MAX_NR);
+        for part in parts(columns.clone(), panel_width(self.isa)) {
+            let (panel, size) =
+                (panels.panel(part.start - columns.start, columns.len()), [rows.len(), steps, part.len()]);
+            panel.tiles(left, size, sums, max_rows, |height, vectors, args| {
+                let kernel = with_dot!(self.isa, D => select::<BytePanel<D>>(height, vectors));
+                for tiles in parts(0..args.count, TILES) {
+                    let done = args.first_row..args.first_row + tiles.len() * height;
+                    (args.count, args.result, args.last_lanes) = (tiles.len(), sums.start, lanes(self.isa));
+                    let (row_sums, rows) = (row_sums.get(done.clone()), rows.start + done.start..rows.start + done.end);
+                    // SAFETY: these tiles are within what the caller guarantees, and the block holds them.
+                    unsafe {
+                        kernel(args);
+                        vectorised!(self.isa, V => self.finish::<V>(sums.start, row_sums, [&rows, &part], to));
                     }
-                })
-            };
-            let column = part.start - columns.start;
-            finish.bytes = bytes.wrapping_add(column);
-            let size = [rows, steps, part.len()];
-            panels.panel(column, columns.len()).tiles(left, size, to.at(0, column), max_rows, |rows, vectors, args| {
-                // SAFETY: these tiles are within what the caller guarantees, and `finish` is for their panel.
-                unsafe { with_dot!(isa, D => select::<BytePanel<D>>(rows, vectors))(args, &finish) }
+                }
             });
         }
     }
-}
 
-fn of_columns<'a, T>(list: &'a [T], columns: &Range<usize>) -> &'a [T] {
-    if list.len() == 1 { list } else { &list[columns.clone()] }
-}
-
-/// Gives each of a panel's columns a function of its number in a list.
-#[inline(always)]
-fn spread<T: Copy>(list: &[T], columns: &Range<usize>, to: &mut [T; MAX_NR], function: impl Fn(T) -> T) {
-    match of_columns(list, columns) {
-        &[all] => to.fill(function(all)),
-        each => to.iter_mut().zip(each).for_each(|(to, &number)| *to = function(number)),
+    /// Brings in the zero points, and requantises.
+    ///
+    /// # Safety
+    /// The processor must have `V`'s instruction set. `sums` must be a [`Block`] with these rows and columns, and `to` must
+    /// have them too.
+    #[inline(always)]
+    unsafe fn finish<V: Integers>(
+        &self,
+        sums: *mut f32,
+        row_sums: Option<&[i32]>,
+        [rows, columns]: [&Range<usize>; 2],
+        to: Destination,
+    ) {
+        let offset = with_dot!(self.isa, D => D::OFFSET);
+        for part in parts(columns.clone(), V::LANES) {
+            // SAFETY: the caller has the instruction set, and these columns of the block, the lists and the result.
+            unsafe {
+                let sums = sums.add(part.start - columns.start);
+                let column_sums = V::load_first(self.column_sums.as_ptr().add(part.start).cast(), part.len());
+                let correction = column_sums.mul_integers(column_sums.integer(offset - self.left_zero));
+                if let Some(row_sums) = row_sums {
+                    let zeros = load::<V, _>(self.requantization.parameters.right_zeros, part.start, part.len());
+                    let zeros = zeros.add_integers(zeros.integer(self.right_shift));
+                    for (row, &sum) in row_sums.iter().enumerate() {
+                        let sums = sums.add(row * MAX_NR);
+                        V::load(sums).add_integers(zeros.mul_integers(zeros.integer(sum))).store(sums);
+                    }
+                }
+                self.requantization.store(
+                    (
+                        rows.len(),
+                        #[inline(always)]
+                        |row| V::load(sums.add(row * MAX_NR)).add_integers(correction),
+                    ),
+                    to,
+                    [rows.start * to.stride + part.start, part.start],
+                    part.len(),
+                );
+            }
+        }
     }
 }
 
 /// Gives each row minus the sum of its bytes, less their zero point.
 ///
 /// # Safety
-/// `left` must have a row of `steps` contiguous words for each of `sums`.
-#[inline(always)]
-unsafe fn sum_rows(left: LeftBlock, steps: usize, zero: i32, sums: &mut [i32]) {
-    for (row, sum) in sums.iter_mut().enumerate() {
-        *sum = zero.wrapping_mul(4 * steps as i32);
-        // SAFETY: the caller says that the row has these segments.
-        unsafe {
-            for &segment in &*left.segments {
-                let bytes =
-                    std::slice::from_raw_parts(left.row(row).add(segment).cast(), 4 * steps / left.segments.len());
-                *sum = bytes.iter().fold(*sum, |sum, &byte: &u8| sum.wrapping_sub(byte.into()));
-            }
-        }
+/// The processor must have `D`'s instructions, and `left` must have a row of `steps` contiguous words for each of `sums`.
+unsafe fn sum_rows<D: Dot>(left: LeftBlock, steps: usize, zero: i32, sums: &mut [i32]) {
+    let (length, lanes) = (steps / left.segments.len(), D::Vector::LANES);
+    // Lanes that are beyond a segment hold zeros, which count as much as any byte does.
+    let offsets = D::OFFSET.wrapping_mul((4 * length.next_multiple_of(lanes) * left.segments.len()) as i32);
+    // SAFETY: the caller has the instructions, and says that each row has these segments.
+    unsafe {
+        D::enter(
+            #[inline(always)]
+            || {
+                for (row, sum) in sums.iter_mut().enumerate() {
+                    let mut total = D::Vector::splat(0.0);
+                    for &segment in &*left.segments {
+                        for part in parts(segment..segment + length, lanes) {
+                            let bytes = D::Vector::load_first(left.row(row).add(part.start), part.len());
+                            total = D::dot(total, bytes, total.integer(0x0101_0101));
+                        }
+                    }
+                    let total = first(total.fold(Integers::add_integers)).to_bits() as i32;
+                    *sum = zero.wrapping_mul(4 * steps as i32).wrapping_sub(total.wrapping_add(offsets));
+                }
+            },
+        );
     }
 }
 
@@ -179,6 +168,12 @@ impl<D: Dot> PanelType for BytePanel<D> {
     }
 
     #[inline(always)]
+    unsafe fn enter(body: impl FnOnce()) {
+        // SAFETY: the caller has the instructions.
+        unsafe { D::enter(body) }
+    }
+
+    #[inline(always)]
     unsafe fn add_product(sums: D::Vector, left: D::Vector, right: D::Vector) -> D::Vector {
         // SAFETY: the caller has the instructions.
         unsafe { D::dot(sums, left, right) }
@@ -186,83 +181,15 @@ impl<D: Dot> PanelType for BytePanel<D> {
 }
 
 impl<D: Dot> Tiles for BytePanel<D> {
-    type Kernel = unsafe fn(&mut MicrokernelArgs, &Finish<'_>);
+    type Kernel = Microkernel;
     const NR_VECTORS: usize = D::Vector::NR_VECTORS;
 
     fn kernel<const ROWS: usize, const VECTORS: usize>() -> Self::Kernel {
-        microkernel::<D, ROWS, VECTORS>
-    }
-}
-
-/// Computes `args.count` tiles, one below another.
-///
-/// # Safety
-/// As for the microkernel of `f32`, with `D`'s instructions. `finish` must be for this panel and these rows.
-unsafe fn microkernel<D: Dot, const ROWS: usize, const VECTORS: usize>(
-    args: &mut MicrokernelArgs,
-    finish: &Finish<'_>,
-) {
-    // SAFETY: the caller guarantees the instructions and the pointers.
-    unsafe {
-        D::enter(
-            #[inline(always)]
-            || {
-                for _ in 0..args.count {
-                    if finish.sums.data_type().size() == size_of::<f32>() {
-                        args.prefetch_result::<D::Vector, ROWS, VECTORS>();
-                    }
-                    finish.store(accumulate::<BytePanel<D>, ROWS, VECTORS>(args), args);
-                    args.advance(ROWS);
-                }
-            },
-        );
-    }
-}
-
-impl Finish<'_> {
-    /// Finishes a tile while it is in registers, and stores it.
-    ///
-    /// # Safety
-    /// The result must have the tile that `args` is at.
-    #[inline(always)]
-    unsafe fn store<V: Integers, const ROWS: usize, const VECTORS: usize>(
-        &self,
-        mut sums: [[V; VECTORS]; ROWS],
-        args: &MicrokernelArgs,
-    ) {
-        macro_rules! for_each {
-            (|$sum:ident, $row:ident, $first:ident| $body:expr) => {
-                for $row in 0..ROWS {
-                    for index in 0..VECTORS {
-                        let ($sum, $first) = (&mut sums[$row][index], index * V::LANES);
-                        $body;
-                    }
-                }
-            };
-        }
-        // SAFETY: the lists have a whole panel's columns, and only lanes that belong to the result are stored.
-        unsafe {
-            for_each!(|sum, _row, first| *sum = sum.add_integers(V::load(self.offsets.as_ptr().add(first).cast())));
-            if !self.row_sums.is_empty() {
-                for_each!(|sum, row, first| {
-                    let row_sum = sum.integer(*self.row_sums.get_unchecked(args.first_row + row));
-                    *sum = sum.add_integers(row_sum.mul_integers(V::load(self.zeros.as_ptr().add(first).cast())))
-                });
-            }
-            let (scales, shifts) = (self.scales.as_ptr(), self.shifts.as_ptr());
-            let Sums::Requantized { zero, least, most, .. } = self.sums else {
-                if self.sums == Sums::Scaled {
-                    for_each!(|sum, _row, first| *sum = sum.to_floats() * V::load(scales.add(first)));
-                }
-                return args.post_ops.store(sums, args.result, args.result_row, args.last_lanes);
-            };
-            let (least, most) = (V::splat((least - zero) as f32), V::splat((most - zero) as f32));
-            for_each!(|sum, row, first| {
-                let scaled = sum.to_floats().mul_add(V::load(scales.add(first)), V::load(shifts.add(first)));
-                let codes = scaled.at_least(least).at_most(most).round_to_low_bits().add_integers(sum.integer(zero));
-                let lanes = if first + V::LANES == VECTORS * V::LANES { args.last_lanes } else { V::LANES };
-                codes.store_low_bytes(self.bytes.add((args.first_row + row) * args.result_row + first), lanes)
-            });
+        // The constant condition keeps taller tiles from being compiled.
+        if const { ROWS <= D::MAX_ROWS } {
+            microkernel::<Self, ROWS, VECTORS>
+        } else {
+            unreachable!("the tile is too tall")
         }
     }
 }

@@ -4,18 +4,20 @@
 //! place of each float. That is the VNNI layout: a lane is a column, so no sum crosses lanes.
 //!
 //! - `codes` packs them, and unpacks them again.
-//! - `integer` multiplies bytes by bytes exactly, and requantises the sums. It serves convolutions too.
+//! - `integer` multiplies bytes by bytes exactly, for convolutions too, and `requantize` finishes those sums.
 //! - `blocks` multiplies floats by weights that have a scale for each block. `rows` prepares those floats, and `tiles` has
 //!   the microkernel.
 
 mod blocks;
 mod codes;
 pub(crate) mod integer;
+mod requantize;
 mod rows;
 #[cfg(test)]
 mod tests;
 mod tiles;
 
-pub use blocks::{BlockMatMul, BlockOperands, BlockSpec};
+pub use blocks::{BlockMatMul, BlockOperands, BlockSpec, Zeros};
 pub use codes::{CodeType, PackCodes};
-pub use integer::{IntegerParameters, Sums};
+pub use requantize::{IntegerParameters, Residual, Sums};
+pub(crate) use requantize::{Requantization, Widening};

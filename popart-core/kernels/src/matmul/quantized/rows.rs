@@ -6,9 +6,9 @@ use bytemuck::{Pod, Zeroable};
 
 use super::CodeType;
 use crate::partition::parts;
-use crate::vector::Vector;
 use crate::vector::integers::Integers;
 use crate::vector::math::abs;
+use crate::vector::rows::first;
 
 /// The words of a [`Header`].
 pub const HEADER_WORDS: usize = size_of::<Header>() / size_of::<f32>();
@@ -42,15 +42,15 @@ pub unsafe fn quantize<V: Integers>(block: &[f32], zero: i32, to: &mut [f32]) ->
         for part in parts(0..block.len(), V::LANES) {
             largest = largest.max(abs(V::load_first(block.as_ptr().add(part.start), part.len())));
         }
-        let largest = first_lane(largest.fold(V::max));
+        let largest = first(largest.fold(V::max));
         let inverse = V::splat((127.0 / largest).min(f32::MAX));
         for part in parts(0..block.len(), V::LANES) {
-            let codes = (V::load_first(block.as_ptr().add(part.start), part.len()) * inverse).round_to_low_bits();
+            let codes = (V::load_first(block.as_ptr().add(part.start), part.len()) * inverse).to_integers();
             codes.store_low_bytes(bytes.as_mut_ptr().add(part.start), part.len());
-            sum = sum + (codes - V::splat(0.0).round_to_low_bits());
+            sum = sum.add_integers(codes);
         }
-        let (sum, scale) = (first_lane(sum.fold(V::add)), largest / 127.0);
-        Header { start: f32::from_bits((sum as i32).wrapping_mul(-zero) as u32), scale, minus_sum: -sum * scale }
+        let (sum, scale) = (first(sum.fold(V::add_integers)).to_bits() as i32, largest / 127.0);
+        Header { start: f32::from_bits(sum.wrapping_mul(-zero) as u32), scale, minus_sum: sum as f32 * -scale }
     }
 }
 
@@ -81,10 +81,4 @@ pub fn copy(block: &[f32], code: CodeType, zero: i32, to: &mut [f32]) -> Header 
 pub const fn place(per_word: usize, depth: usize) -> (usize, usize) {
     let bit = 8 * (depth % 4) + if per_word == 8 { 4 * (depth / 4) } else { 0 };
     (bit / 16 * 16, bit % 16)
-}
-
-#[inline(always)]
-fn first_lane<V: Vector>(vector: V) -> f32 {
-    // SAFETY: a vector is its lanes, of which there is at least one.
-    unsafe { std::mem::transmute_copy(&vector) }
 }

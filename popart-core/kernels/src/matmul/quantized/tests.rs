@@ -4,7 +4,7 @@ use fastrand::Rng;
 
 use super::*;
 use crate::conv::ConvSpec;
-use crate::conv::nhwc::{BytePooling, IntegerConv};
+use crate::conv::nhwc::{BytePooling, IntegerConv, IntegerDepthwise};
 use crate::layout::tests::{any_view, places};
 use crate::matmul::{Epilogue, Operand};
 use crate::testing::{Aligned, fractions};
@@ -108,15 +108,18 @@ fn check_integers(rng: &mut Rng, pools: &[ThreadPool], spec: ConvSpec) {
     let bias: Vec<_> = (0..biases).map(|_| rng.i32(-9999..9999)).collect();
     // Halves make ties.
     let scales: Vec<_> = (0..scales).map(|_| if rng.bool() { rng.f32() / 300.0 } else { 0.5 }).collect();
+    let others = codes(rng, right_code, windows.len() * spec.filters);
+    let stored_others = stored(right_code, &others);
     let parameters = IntegerParameters {
         left_zero: codes(rng, left_code, 1)[0],
         right_zeros: &right_zeros,
         bias: &bias,
         scales: &scales,
         shifts: &[0.0],
+        residual: &stored_others,
     };
     let (zero, least) = (codes(rng, right_code, 1)[0], rng.i32(0..9) - right_code.bias());
-    let requantized = Sums::Requantized { data_type: result_type, zero, least, most: least + 240 };
+    let requantized = |residual| Sums::Requantized { data_type: result_type, zero, least, most: least + 240, residual };
 
     let sum = |window: &[Option<usize>], filter: usize| -> i32 {
         let (group, column) = (filter / columns, filter % columns);
@@ -132,18 +135,33 @@ fn check_integers(rng: &mut Rng, pools: &[ThreadPool], spec: ConvSpec) {
     };
     let exact: Vec<_> = windows.iter().flat_map(|window| (0..spec.filters).map(|filter| sum(window, filter))).collect();
     let (images, buffer) = (stored(left_code, &images), stored(right_code, &buffer));
-    for sums in [Sums::Exact, Sums::Scaled, requantized] {
-        let finish = |(&sum, scale): (&i32, &f32)| match sums {
+    let [x, y, c] = [rng.f32(), rng.f32(), rng.f32() * 9.0];
+    let residual = Residual { is_first: rng.bool(), numbers: [x, y, c].map(f32::to_bits), least: 3, most: 120 };
+    for sums in [Sums::Exact, Sums::Scaled, requantized(None), requantized(Some(residual))] {
+        let finish = |((&sum, scale), &other): ((&i32, &f32), &i32)| match sums {
             Sums::Exact => f64::from(sum),
             Sums::Scaled => f64::from((sum as f32 * scale).max(-50.0)),
-            Sums::Requantized { .. } => {
-                ((sum as f32 * scale).round_ties_even() as i32 + zero).clamp(least, least + 240).into()
+            Sums::Requantized { residual, .. } => {
+                let own = ((sum as f32 * scale).round_ties_even() as i32 + zero).clamp(least, least + 240);
+                let Some(Residual { is_first, .. }) = residual else { return own.into() };
+                let [a, b] = if is_first { [other, own] } else { [own, other] }.map(|code| code as f32);
+                a.mul_add(x, b.mul_add(y, c)).round_ties_even().clamp(3.0, 120.0).into()
             }
         };
-        let expected: Vec<_> = exact.iter().zip(scales.iter().cycle()).map(finish).collect();
+        let expected: Vec<_> = exact.iter().zip(scales.iter().cycle()).zip(&others).map(finish).collect();
         let epilogue =
             Epilogue { clamp: (sums == Sums::Scaled).then_some([-50.0, f32::INFINITY]), ..Epilogue::default() };
         for pool in pools {
+            if IntegerDepthwise::suits(&spec) {
+                let (taps, mut result) = (windows[0].len(), Aligned::dirty(expected.len() * sums.data_type().size()));
+                let centred = |at: usize| {
+                    filters[at % spec.filters * taps + at / spec.filters] - right_zeros[at % right_zeros.len()]
+                };
+                let centred =
+                    Aligned::of(DataType::F32, &Vec::from_iter((0..filters.len()).map(|at| centred(at).into())));
+                IntegerDepthwise::new(&spec, sums).run(pool, ([&images, &centred], parameters), &mut result, &epilogue);
+                assert!(result.values(sums.data_type()) == expected, "{spec:?} to {sums:?} on {:?}", pool.isa());
+            }
             let (packing, packs) = (PackCodes::new(right_code, &view, pool.isa()), rng.bool());
             let packed = packed(pool, &packing, &buffer);
             let plan = IntegerConv::new(&spec, packing, packs, sums, pool.threads());
@@ -179,6 +197,18 @@ fn convolutions_of_bytes_are_exact() {
     for _ in 0..30 {
         let spec = any_convolution(&mut rng);
         check_integers(&mut rng, &pools, spec);
+    }
+}
+
+#[test]
+fn depthwise_convolutions_of_bytes_are_exact() {
+    let (mut rng, pools) = (Rng::with_seed(6), pools());
+    for (size, stride) in [(3, 1), (3, 2), (5, 1), (5, 2), (7, 1), (4, 3), (16, 1)] {
+        let (channels, padding) = ([4, 21, 70][rng.usize(..3)], size as isize / 2);
+        let window = [WindowAxis { size, stride, dilation: 1, before: padding, after: padding }; 2][..].into();
+        let depthwise = ConvSpec { groups: channels, spatial: vec![3, 17], window, ..product([1, channels, channels]) };
+        assert!(IntegerDepthwise::suits(&depthwise));
+        check_integers(&mut rng, &pools, depthwise);
     }
 }
 
@@ -220,9 +250,15 @@ fn check_blocks(rng: &mut Rng, pools: &[ThreadPool], spec: BlockSpec) {
         false => any_view(rng, &[1, blocks * block_size, columns], false),
     };
     let (buffer, places) = (codes(rng, code, view.extent()), places(&view));
+    let (shared, zero_type) = match spec.zeros {
+        Zeros::Shared(zero) => (Some(zero), DataType::F32),
+        Zeros::PerBlock(data_type) => (None, data_type),
+    };
     let scales = Aligned::of(scale_type, &fractions(rng, blocks * columns));
-    let zeros: Vec<_> =
-        fractions(rng, blocks * columns).iter().map(|it| spec.zero.map_or(it * 4.0, f64::from)).collect();
+    let zeros: Vec<_> = fractions(rng, blocks * columns)
+        .iter()
+        .map(|it| shared.map_or((it * 64.0).round() / 16.0, f64::from))
+        .collect();
     let (bias, scale_values) = (Aligned::of(DataType::F32, &fractions(rng, columns)), scales.values(scale_type));
 
     let seen: Vec<_> = left.chunks(depth).flat_map(|row| row.chunks(block_size)).flat_map(quantized).collect();
@@ -236,9 +272,9 @@ fn check_blocks(rng: &mut Rng, pools: &[ThreadPool], spec: BlockSpec) {
     let seen = if spec.quantizes_left { &seen } else { &left };
     let expected: Vec<_> = seen.chunks(depth).flat_map(|row| (0..columns).map(|column| element(row, column))).collect();
     let (left, buffer, zeros) =
-        (Aligned::of(DataType::F32, &left), stored(code, &buffer), Aligned::of(DataType::F32, &zeros));
+        (Aligned::of(DataType::F32, &left), stored(code, &buffer), Aligned::of(zero_type, &zeros));
     let run = |pool: &ThreadPool| {
-        let [scales, zeros] = [(&scales, scale_type), (&zeros, DataType::F32)].map(|(matrix, data_type)| {
+        let [scales, zeros] = [(&scales, scale_type), (&zeros, zero_type)].map(|(matrix, data_type)| {
             let packing = spec.packing(Operand::contiguous(data_type, &[blocks, columns], 0), pool.isa());
             let mut packed = Aligned::dirty(packing.bytes());
             packing.run(pool, matrix, &mut packed);
@@ -249,7 +285,7 @@ fn check_blocks(rng: &mut Rng, pools: &[ThreadPool], spec: BlockSpec) {
             BlockMatMul::new(&spec, pool.isa(), pool.threads()),
         );
         let operands =
-            BlockOperands { left: &left, codes: &codes, scales: &scales, zeros: spec.zero.is_none().then_some(&zeros) };
+            BlockOperands { left: &left, codes: &codes, scales: &scales, zeros: shared.is_none().then_some(&zeros) };
         let (mut result, mut scratch) = (Aligned::dirty(4 * expected.len()), Aligned::dirty(plan.scratch_bytes()));
         plan.run(
             pool,
@@ -274,9 +310,10 @@ fn products_by_blocks_are_right_in_every_tile() {
     for ([rows, columns], kind) in sizes().flat_map(|size| (0..4).map(move |kind| (size, kind))) {
         let (block_size, depth) = [(8, 24), (16, 37), (32, 64), (32, 20), (13, 13), (128, 130)][rng.usize(..6)];
         let code = CodeType { bits: if kind < 2 { 8 } else { [2, 4, 4][rng.usize(..3)] }, ..any_code(&mut rng) };
-        let scale_type = [DataType::F32, DataType::F16, DataType::BF16][rng.usize(..3)];
-        let (zero, quantizes_left) = (rng.bool().then(|| codes(&mut rng, code, 1)[0]), kind % 2 == 0);
-        let spec = BlockSpec { rows, depth, columns, block_size, code, scale_type, zero, quantizes_left };
+        let [scale_type, zero_type] = [0; 2].map(|_| [DataType::F32, DataType::F16, DataType::BF16][rng.usize(..3)]);
+        let zeros = if rng.bool() { Zeros::Shared(codes(&mut rng, code, 1)[0]) } else { Zeros::PerBlock(zero_type) };
+        let spec =
+            BlockSpec { rows, depth, columns, block_size, code, scale_type, zeros, quantizes_left: kind % 2 == 0 };
         check_blocks(&mut rng, &pools, spec);
     }
 }

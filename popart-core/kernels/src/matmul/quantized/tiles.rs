@@ -26,9 +26,8 @@ pub struct TileArgs {
     pub steps: usize,
     pub width: usize,
     pub codes: *const f32,
-    pub scales: *const u8,
-    pub scale_format: Format,
-    pub zeros: Option<*const f32>,
+    pub scales: (*const u8, Format),
+    pub zeros: Option<(*const u8, Format)>,
     /// How far ahead codes are prefetched from memory, in words.
     pub ahead: usize,
     pub to: Destination,
@@ -213,12 +212,16 @@ unsafe fn tile<S: Step, const ROWS: usize, const VECTORS: usize>(args: &TileArgs
                     }
                     for index in 0..VECTORS {
                         let column = block * args.width + index * lanes;
-                        let scale = load_scales::<S::Vector>(args, column);
+                        let zeros = args.zeros.map(
+                            #[inline(always)]
+                            |zeros| load::<S::Vector>(zeros, column),
+                        );
+                        let scale = load::<S::Vector>(args.scales, column);
                         for row in 0..ROWS {
                             let header = &*rows[row].add(headers).cast::<Header>();
                             let mut sum = S::to_floats(sums[row][index]) * zero.constant(header.scale);
-                            if let Some(zeros) = args.zeros {
-                                sum = S::Vector::load(zeros.add(column)).mul_add(zero.constant(header.minus_sum), sum);
+                            if let Some(zeros) = zeros {
+                                sum = zeros.mul_add(zero.constant(header.minus_sum), sum);
                             }
                             totals[row][index] = sum.mul_add(scale, totals[row][index]);
                         }
@@ -230,17 +233,19 @@ unsafe fn tile<S: Step, const ROWS: usize, const VECTORS: usize>(args: &TileArgs
     }
 }
 
+/// Loads scales or zero points.
+///
 /// # Safety
-/// The processor must have `V`'s instruction set, and the scales must have a vector from element `at` on.
+/// The processor must have `V`'s instruction set, and the panel must have a vector from element `at` on.
 #[inline(always)]
-unsafe fn load_scales<V: Vector>(args: &TileArgs, at: usize) -> V {
+unsafe fn load<V: Vector>((panel, format): (*const u8, Format), at: usize) -> V {
     /// About as far ahead as the codes are.
     const PREFETCH_BYTES: usize = 2 << 10;
-    let from = args.scales.wrapping_add(at * args.scale_format.step_bytes());
+    let from = panel.wrapping_add(at * format.step_bytes());
     prefetch_l1(from.wrapping_add(PREFETCH_BYTES));
     // SAFETY: the caller says that the vector is there.
     unsafe {
-        match args.scale_format {
+        match format {
             Format::F16 => V::load_f16(from.cast()),
             Format::BF16 => V::load_bf16(from.cast()),
             _ => V::load(from.cast()),
