@@ -183,7 +183,9 @@ def minilm_qdq(path: Path) -> None:
 
 
 def quantize_to_4_bits(path: Path, accuracy_level: int | None) -> None:
-    quantizer = MatMulNBitsQuantizer(loaded(minilm, path), block_size=32, is_symmetric=True, accuracy_level=accuracy_level)
+    quantizer = MatMulNBitsQuantizer(
+        loaded(minilm, path), block_size=32, is_symmetric=True, accuracy_level=accuracy_level
+    )
     quantizer.process()
     quantizer.model.save_model_to_file(str(path))
 
@@ -228,7 +230,20 @@ def smollm2_int8(path: Path) -> None:
 
 def smollm2_int4(path: Path) -> None:
     with TemporaryDirectory() as folder:
-        options = ["-m", SMOLLM2, "-p", "int4", "-e", "cpu", "-o", folder, "-c", folder, "--extra_options", "hf_token=false"]
+        options = [
+            "-m",
+            SMOLLM2,
+            "-p",
+            "int4",
+            "-e",
+            "cpu",
+            "-o",
+            folder,
+            "-c",
+            folder,
+            "--extra_options",
+            "hf_token=false",
+        ]
         # The builder imports PyTorch too late for a conda build of it to find its C++ library.
         run = "import torch, runpy; runpy.run_module('onnxruntime_genai.models.builder', run_name='__main__')"
         subprocess.run([sys.executable, "-c", run, *options], check=True, stdout=subprocess.DEVNULL)

@@ -18,7 +18,7 @@ TURN_SECONDS = 0.2
 # The latest measurement of each row, so that one row can be taken again.
 KEPT = Path("target/compare/measurements")
 # How far a result may be from popart's, as a share of its largest element.
-TOLERANCES = {"f32": 2e-4, "avx2": 2e-4, "f16": 2e-4, "bf16": 6e-2, "mixed": 6e-2, "quantized": 0.2}
+TOLERANCES = {"f32": 2e-4, "avx2": 2e-4, "f16": 2e-4, "bf16": 6e-2, "mixed": 6e-2, "quantized": 6e-2}
 LOUDNESS_TOLERANCE = 0.2
 
 
@@ -58,10 +58,12 @@ def checked(work: Work, threads: int, team: dict[str, Worker], exact: First | No
     found, firsts = Measurement(work, threads), {runtime: worker.first() for runtime, worker in team.items()}
     for runtime, first in firsts.items():
         found.versions[runtime] = first.version
+        # OpenVINO quantises in its own way, and one code that differs changes many in the next layer.
+        is_chaotic = work.is_chaotic or (work.variant == "quantized" and runtime == "openvino")
         results = [
-            [float(np.median(np.abs(it.result)))] if work.is_chaotic else it.result for it in (first, firsts["popart"])
+            [float(np.median(np.abs(it.result)))] if is_chaotic else it.result for it in (first, firsts["popart"])
         ]
-        limit = LOUDNESS_TOLERANCE if work.is_chaotic else TOLERANCES[work.variant]
+        limit = LOUDNESS_TOLERANCE if is_chaotic else TOLERANCES[work.variant]
         if first.result and (difference := distance(*results)) > limit:
             sys.exit(f"{team[runtime].name} differs from popart by {difference:.1e} of the largest element")
         if exact:

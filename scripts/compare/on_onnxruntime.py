@@ -11,7 +11,7 @@ VERSION = onnxruntime.__version__
 
 def prepare(job: Job) -> Call:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = job.threads
+    options.intra_op_num_threads, options.log_severity_level = job.threads, 3
     session = onnxruntime.InferenceSession(job.folder / "model.onnx", options, ["CPUExecutionProvider"])
     names, outputs = [port.name for port in session.get_inputs()], [port.name for port in session.get_outputs()]
     if job.kind == "decode":

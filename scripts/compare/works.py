@@ -241,7 +241,8 @@ WORKS = [
     quantized("minilm_q4_int8", "MiniLM, 4 bits, int8 activations", sentences(1)),
     replace(MINILM, name="minilm-optimized", title="MiniLM, from onnxruntime's optimiser", model="minilm_optimized"),
     quantized("resnet18_qdq", "ResNet-18, QDQ", image),
-    quantized("resnet18_qoperator", "ResNet-18, QOperator", image),
+    # OpenVINO can't read this form.
+    replace(quantized("resnet18_qoperator", "ResNet-18, QOperator", image), peers=("onnxruntime",)),
     quantized("resnet50_qdq", "ResNet-50, QDQ", image),
     quantized("mobilenet_v2_qdq", "MobileNetV2, QDQ", image),
     stream("minilm", "MiniLM, 8 to 128 tokens", streams.sentence, 40),
@@ -255,6 +256,8 @@ WORKS = [
     quantized_stream("minilm_int8", "MiniLM, dynamic int8, 8 to 128 tokens", streams.sentence, 40),
     quantized_stream("minilm_qdq", "MiniLM, QDQ, 8 to 128 tokens", streams.sentence, 40),
     quantized_stream("smollm2_int8", "SmolLM2-135M, dynamic int8, a growing cache", streams.decoding(30, 3), 40),
-    quantized_stream("smollm2_int4", "SmolLM2-135M, int4, a growing cache", streams.without_positions(streams.decoding(30, 3)), 40),
+    quantized_stream(
+        "smollm2_int4", "SmolLM2-135M, int4, a growing cache", streams.without_positions(streams.decoding(30, 3)), 40
+    ),
     replace(KOKORO, name="kokoro_int8-stream", title="Kokoro, quantised, 8 to 22 phonemes", model="kokoro_int8"),
 ]

@@ -72,6 +72,9 @@ fn each_rewrite_is_switched_off_alone() -> Result<()> {
     type Body = fn(Tensor, &mut dyn FnMut(&[usize]) -> Tensor) -> Tensor;
     let convolution: Body = |x, weight| ops::Conv2d::new().padding([1, 1]).apply((x, weight(&[32, 32, 3, 3]), None));
     let padded_sum: Body = |x, _| ops::Pad::new([[0, 2]]).apply(sin(x)) + ops::Pad::new([[2, 0]]).apply(cos(x));
+    fn dequantized(x: Tensor) -> Tensor {
+        cast(cast(x * 50., DataType::I8), DataType::F32) * 0.5
+    }
     let (image, matrix) = (&[1, 32, 24, 24][..], &[6, 20][..]);
     // A rewrite, a model, and what its program has only with the rewrite on, or else (after `!`) only with it off.
     let cases: [(&str, &[usize], Body, &str); _] = [
@@ -122,6 +125,10 @@ fn each_rewrite_is_switched_off_alone() -> Result<()> {
             |x, _| matmul(x, cast(cast(transpose(sin(x)), DataType::F16), DataType::F32)),
             "!Cast(F32)",
         ),
+        ("keep_quantized", matrix, |x, _| cast(ops::round(dequantized(x) / 0.5), DataType::I8), "!Round("),
+        ("quantized_weights", matrix, |x, weight| matmul(x, dequantized(weight(&[20, 4]))), "BlockMatMul<"),
+        ("integer_products", matrix, |x, _| matmul(dequantized(x), transpose(dequantized(x))), "IntegerConv<"),
+        ("mul_add", matrix, |x, _| cast(cast(x, DataType::F64) * 0.5 + 2., DataType::F32), "MulAdd("),
         ("precompute_weights", matrix, |x, weight| x + exp(weight(&[20])), "once "),
         ("fuse_elementwise", matrix, |x, _| sin(cos(x)), "Sin(Cos("),
         ("fuse_epilogues", matrix, |x, weight| tanh(matmul(x, weight(&[20, 4]))), "Tanh(MatMul<"),

@@ -5,10 +5,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use crate::DataType::{F32, F64, U8};
 use crate::attention::{Attention, AttentionSpec, Zeroed};
 use crate::conv::ConvSpec;
-use crate::conv::nhwc::{Conv, ConvWeights, Pooling};
+use crate::conv::nhwc::{Conv, ConvWeights, IntegerConv, Pooling};
 use crate::function::{Function, Reduction};
 use crate::lines::{LineFunction, Lines};
 use crate::map::{Formula, Map};
+use crate::matmul::quantized::{
+    BlockMatMul, BlockOperands, BlockSpec, CodeType, IntegerParameters, PackCodes, Residual, Sums, Zeros,
+};
 use crate::matmul::{Epilogue, MatMul, MatMulSpec, Operand, PackRight};
 use crate::recurrence::{Cell, Layer, Recurrence, RecurrenceOperands, RecurrenceSpec};
 use crate::reduce::Reduce;
@@ -253,4 +256,51 @@ fn vertices_keep_to_their_own_pieces() {
     assert_refused("make up the field", |_| {
         Planner::new(1).ragged(Output, U8, &[Region { block: 1, start: 0, length: 4 }], [3, 2].into_iter())
     });
+}
+
+#[test]
+fn quantised_operands_that_are_too_short() {
+    let code = CodeType { bits: 8, is_signed: true, shares_bytes: false };
+    let packing = PackCodes::new(code, &Layout::contiguous(&[1, 1, 8, 5]), ISA);
+    assert_refused("too short", |pool| packing.run(pool, &[0; 39], &mut Aligned::dirty(packing.bytes())));
+
+    let spec = ConvSpec { data_type: U8, ..convolution([8, 5, 1], [POINTWISE; 2]) };
+    assert_refused("don't fit", |_| {
+        IntegerConv::new(&ConvSpec { channels: 12, ..spec.clone() }, packing.clone(), true, Sums::Exact, 1)
+    });
+    let residual = Some(Residual { is_first: true, numbers: [0; 3], least: 0, most: 0 });
+    let conv = IntegerConv::new(
+        &spec,
+        packing.clone(),
+        true,
+        Sums::Requantized { data_type: U8, zero: 0, least: 0, most: 0, residual },
+        1,
+    );
+    let whole = IntegerParameters {
+        left_zero: 0,
+        right_zeros: &[0],
+        bias: &[0],
+        scales: &[1.0],
+        shifts: &[0.0],
+        residual: &[0; 5],
+    };
+    for (reason, parameters) in [
+        ("wrong length", IntegerParameters { scales: &[1.0; 4], ..whole }),
+        ("residual has the wrong size", IntegerParameters { residual: &[0; 4], ..whole }),
+    ] {
+        let mut scratch = Aligned::dirty(conv.scratch_bytes());
+        assert_refused(reason, |pool| {
+            conv.run(pool, ([&floats(2), &[0; 40]], parameters), &mut [0; 5], &mut scratch, &Epilogue::default())
+        });
+    }
+
+    let zeros = Zeros::Shared(0);
+    let spec =
+        BlockSpec { rows: 1, depth: 8, columns: 5, block_size: 8, code, scale_type: F32, zeros, quantizes_left: true };
+    let (product, (left, codes)) = (BlockMatMul::new(&spec, ISA, 1), (floats(8), floats(16)));
+    let (operands, mut scratch) = (
+        BlockOperands { left: &left, codes: &codes, scales: &left, zeros: None },
+        Aligned::dirty(product.scratch_bytes()),
+    );
+    assert_refused("too short", |pool| product.run(pool, operands, &mut floats(5), &mut scratch, &Epilogue::default()));
 }

@@ -16,4 +16,4 @@ mod tasks;
 
 pub use dequantized::{Dequantized, code_type};
 pub use graph::{Candidate, FusionGraph, FusionOptions, Op, Rewrite, View};
-pub use rewrites::{Quantize, REWRITES};
+pub use rewrites::{Quantize, REWRITES, before_widening};

@@ -174,6 +174,10 @@ impl Init {
         Self::of(Fill::Zeros)
     }
 
+    pub(crate) fn stored(data: Stored) -> Self {
+        Self::of(Fill::Data(Arc::new(Mutex::new(data))))
+    }
+
     fn of(source: Fill) -> Self {
         let (home, whole, is_frozen, is_optional, is_atomic, quantization, part_of) = Default::default();
         Self { source, home, whole, is_frozen, is_optional, is_atomic, quantization, part_of }
@@ -196,7 +200,7 @@ impl Init {
 
 impl From<TensorData> for Init {
     fn from(data: TensorData) -> Self {
-        Self::of(Fill::Data(Arc::new(Mutex::new(data.into()))))
+        Self::stored(data.into())
     }
 }
 

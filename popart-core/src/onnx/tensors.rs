@@ -6,10 +6,15 @@ use std::path::Path;
 use super::data_types::{bits, code, from_code};
 use super::proto;
 use crate::ir::{Variable, VariableKind};
-use crate::types::{DataType, Dims, Error, Result, TensorData, TensorInfo, bail, ensure, file};
+use crate::types::{DataType, Dims, Error, Result, Stored, TensorData, TensorInfo, bail, ensure, file};
 
 /// A tensor's value. External data are looked for in `folder`.
 pub fn decode(tensor: &proto::Tensor, folder: Option<&Path>) -> Result<TensorData> {
+    at_rest(tensor, folder)?.get()
+}
+
+/// The same, but elements that share bytes go on doing so until they are wanted.
+pub fn at_rest(tensor: &proto::Tensor, folder: Option<&Path>) -> Result<Stored> {
     let fields = &tensor.fields;
     ensure!(fields.segment.is_none(), "tensors in segments are unsupported");
     let info = info(fields.data_type, &fields.dims)?;
@@ -21,9 +26,9 @@ pub fn decode(tensor: &proto::Tensor, folder: Option<&Path>) -> Result<TensorDat
     };
     ensure!(stored.bytes().len() == size, "{info} takes {size} bytes, but there are {}", stored.bytes().len());
     match info.data_type() {
-        DataType::Bool => TensorData::from_bytes(info, stored.bytes()),
-        narrow if bits(narrow) < 8 => unpack(stored.bytes(), info),
-        _ => Ok(stored.reinterpreted(info)),
+        DataType::Bool => TensorData::from_bytes(info, stored.bytes()).map(Stored::from),
+        narrow if bits(narrow) < 8 => Ok(Stored::computed(info.clone(), move || unpack(stored.bytes(), info.clone()))),
+        _ => Ok(stored.reinterpreted(info).into()),
     }
 }
 
@@ -199,7 +204,12 @@ fn stored_size(info: &TensorInfo) -> usize {
 /// Narrow elements lie in a stream of bits, the lowest first.
 fn unpack(packed: &[u8], info: TensorInfo) -> Result<TensorData> {
     let (bits, mut data) = (bits(info.data_type()), TensorData::zeros(info)?);
-    for (element, at) in data.bytes_mut()?.iter_mut().zip((0..).step_by(bits)) {
+    let elements = data.bytes_mut()?;
+    // Weights come in nibbles by the billion, so those have a loop that is vectorised.
+    let pairs = if bits == 4 { elements.as_chunks_mut().0 } else { &mut [] };
+    pairs.iter_mut().zip(packed).for_each(|(pair, byte)| *pair = [byte & 0xf, byte >> 4]);
+    let done = 2 * pairs.len();
+    for (element, at) in elements[done..].iter_mut().zip((done * bits..).step_by(bits)) {
         let pair = u16::from_le_bytes([packed[at / 8], packed[(at + bits - 1) / 8]]);
         *element = (pair >> (at % 8)) as u8 % (1 << bits);
     }

@@ -94,7 +94,7 @@ impl Slot {
 
     /// Lets go of the value in favour of a packing of it, and has its initialiser do so too.
     pub fn replace_by(&mut self, packed: &TensorData, unpack: &Unpack) {
-        if !self.is_lent && matches!(self.data, Stored::Plain(_)) {
+        if !self.is_lent && !matches!(self.data, Stored::Packed(..)) {
             let version = self.data.version();
             let packed = Stored::Packed(self.data.info().clone(), version, packed.clone(), unpack.clone());
             if let Some(mut first) = self.variable.init.data().filter(|first| first.version() == version) {

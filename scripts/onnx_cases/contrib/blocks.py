@@ -14,7 +14,10 @@ def matmul_n_bits(d: Draw) -> Call:
     packed = d.codes(np.uint8, columns, -(-blocks * bits // 8))
     floats = d.scales(columns, blocks, around=2**bits / 2) if bits < 8 else None
     # With `g_idx`, onnxruntime overlooks zero points that are packed.
-    zeros, scales = d.pick(None, floats if has_groups else packed, floats), d.scales(columns, blocks, around=0.3 / 2**bits)
+    zeros, scales = (
+        d.pick(None, floats if has_groups else packed, floats),
+        d.scales(columns, blocks, around=0.3 / 2**bits),
+    )
     if d.flag():
         zeros, scales = zeros if zeros is None else zeros.ravel(), scales.ravel()
     return call(

@@ -180,12 +180,21 @@ fn a_lossless_packing_is_undone_bit_for_bit() {
     let (mut rng, mut undone) = (Rng::with_seed(5), 0);
     for pool in pools().iter().cycle().take(200) {
         let (batch, depth, columns) = ([2, rng.usize(1..3)], rng.usize(1..20), rng.usize(1..150));
-        let (right, size) = operand(&mut rng, F32, &batch, depth, columns);
-        let spec = MatMulSpec::contiguous(F32, &[2, batch[1], 1, depth], &[2, batch[1], depth, columns]);
-        let (pack, mut original) =
-            (PackRight::new(&MatMulSpec { right, ..spec }, pool.isa()), Aligned::dirty(4 * size));
+        let data_type = [F32, DataType::F16, DataType::BF16][rng.usize(..3)];
+        let (right, size) = operand(&mut rng, data_type, &batch, depth, columns);
+        let spec = MatMulSpec::contiguous(
+            [F32, data_type][rng.usize(..2)],
+            &[2, batch[1], 1, depth],
+            &[2, batch[1], depth, columns],
+        );
+        let (pack, mut original) = (
+            PackRight::new(&MatMulSpec { right, ..spec }, pool.isa()),
+            Aligned::of(data_type, &fractions(&mut rng, size)),
+        );
         if pack.is_lossless(original.len()) {
-            rng.fill(&mut original);
+            if data_type == F32 {
+                rng.fill(&mut original);
+            }
             let (mut packed, mut restored) = (Aligned::dirty(pack.bytes()), Aligned::dirty(original.len()));
             pack.run(pool, &original, &mut packed);
             pack.unpack(&packed, &mut restored);

@@ -90,7 +90,7 @@ impl Target for Fusing<'_> {
             passes::winograd(&mut graph, self.1);
         }
         passes::pack(&mut graph, self.1);
-        passes::gather_from_packings(&mut graph);
+        passes::gather_from_packings(&mut graph, self.1);
         graph.emit(block);
         Ok(())
     }

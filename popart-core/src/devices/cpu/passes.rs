@@ -7,7 +7,7 @@ use popart_kernels::matmul::quantized::{CodeType, PackCodes};
 use popart_kernels::recurrence::RecurrenceSpec;
 use rustc_hash::FxHashMap;
 
-use crate::fusion::{FusionGraph, Op, View, code_type};
+use crate::fusion::{FusionGraph, Op, View, before_widening, code_type};
 use crate::passes::BuiltIn;
 use crate::primitives::Primitive;
 use crate::program::{Operation, Packing};
@@ -29,8 +29,10 @@ pub fn pack(graph: &mut FusionGraph<'_>, isa: Isa) {
             // Packing reads any view, so it needs no copy, and can then stand in for the weights themselves.
             let copy = graph.producer(filters).filter(|it| matches!(it.primitive(), Some(Primitive::Reshape(_))));
             let source = copy.map_or(&*filters, |copy| &copy.operands[0]).clone();
+            let source = before_widening(graph, &source).unwrap_or(source);
             let conv = Conv::new(spec, *algorithm, *bf16_products, isa, 1);
-            *filters = match conv.packing(&source.layout, graph[source.node].info.elements()) {
+            *filters = match conv.packing(graph.data_type(&source), &source.layout, graph[source.node].info.elements())
+            {
                 Some(packing) => {
                     let info = TensorInfo::new(DataType::U8, [packing.bytes()]);
                     graph.add(Operation::PackFilters(packing), [source], info)
@@ -91,7 +93,9 @@ fn add_packing(graph: &mut FusionGraph<'_>, source: View, packing: Packing, is_l
 }
 
 /// Has the look-ups in a table that is also packed, as a tied embedding is, read that packing. The table is then held once.
-pub fn gather_from_packings(graph: &mut FusionGraph<'_>) {
+///
+/// A table of narrow integers is packed for them anyway, since it would otherwise take a byte for each.
+pub fn gather_from_packings(graph: &mut FusionGraph<'_>, isa: Isa) {
     let weights = |graph: &FusionGraph<'_>, view: &View| match graph[view.node].op {
         Op::Given(buffer) if graph.is_fixed(view) => Some(buffer),
         _ => None,
@@ -105,8 +109,13 @@ pub fn gather_from_packings(graph: &mut FusionGraph<'_>) {
     let packings: FxHashMap<_, _> = packed.collect();
     graph.edit_nodes(|graph, node| {
         if let (Some(&Primitive::Gather { wrap }), [table, indices]) = (node.primitive(), &node.operands[..])
-            && let Some((packing, layout)) = weights(graph, table).and_then(|buffer| packings.get(&buffer))
-            && let ([1, _, row], [1, _, 1]) = (&table.layout.shape()[..], &indices.layout.shape()[..])
+            && let (&[1, rows, row], [1, _, 1]) = (&table.layout.shape()[..], &indices.layout.shape()[..])
+            && let Some(buffer) = weights(graph, table)
+            && let Some((packing, layout)) = &packings.get(&buffer).cloned().or_else(|| {
+                let code = code_type(graph.data_type(table)).filter(|code| code.bits < 8 && rows * row > 0)?;
+                let packing = PackCodes::new(code, &table.layout.transposed(&[0, 2, 1]), isa);
+                Some((Packing::Codes(packing), graph.whole(table).layout))
+            })
             && packing.has_rows_of(row * graph.data_type(table).size())
         {
             node.op = Op::Compute(Operation::GatherPacked { packing: packing.clone(), table: graph.info(table), wrap });

@@ -11,6 +11,7 @@ mod transposes;
 
 use super::graph::Rewrite;
 use crate::passes::BuiltIn;
+pub use products::before_widening;
 pub use quantization::Quantize;
 
 /// In the order in which they are tried.

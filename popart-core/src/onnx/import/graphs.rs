@@ -67,8 +67,8 @@ impl<'a> Importer<'a> {
                 continue;
             }
             let data = match sparse {
-                Some(sparse) => tensors::decode_sparse(sparse, self.folder),
-                None => tensors::decode(tensor, self.folder),
+                Some(sparse) => tensors::decode_sparse(sparse, self.folder).map(Into::into),
+                None => tensors::at_rest(tensor, self.folder),
             };
             let data = data.map_err(|error| error.context(format_args!("initializer '{name}'")))?;
             self.note_data_file(tensor);
@@ -222,7 +222,7 @@ impl<'a> Importer<'a> {
             && self.calls.is_empty()
         {
             let (name, data) = (node.output[0].clone(), data.clone());
-            self.initializers.push(Initializer::new(*slot, name, data, None, true));
+            self.initializers.push(Initializer::new(*slot, name, data.into(), None, true));
             return Ok(None);
         }
         let foldable = pure.map(|operator| {

@@ -63,7 +63,7 @@ pub fn import(file: &proto::Model, folder: Option<&Path>) -> Result<(Model, Summ
 
     let fed = main.inputs.iter().zip(&inputs).filter(|(_, input)| !input.is_optional);
     let fed = fed.map(|(&slot, input)| (slot, input.data_type.is_none_or(|data_type| data_type.is_float())));
-    let floats = importer.initializers.iter().filter(|it| it.data.data_type().is_float());
+    let floats = importer.initializers.iter().filter(|it| it.data.info().data_type().is_float());
     let uses =
         importer.dataflow.analyse(importer.roles.len(), fed, floats.map(|it| (it.slot, it.data.info())), &main.outputs);
     let stored = weights::classify(importer.initializers, &importer.roles, &uses, &file.producer_name);
@@ -85,7 +85,7 @@ pub fn import(file: &proto::Model, folder: Option<&Path>) -> Result<(Model, Summ
         version: file.model_version,
         properties: file.metadata_props.iter().map(|it| [it.key.clone(), it.value.clone()]).collect(),
     });
-    let stored = stored.into_iter().map(declaration).collect();
+    let stored = stored.into_iter().map(declaration).collect::<Result<_>>()?;
     let has_custom_ops = !importer.custom_ops.is_empty();
     let recipe = Recipe { main, stored, names, slots: importer.roles.len(), metadata, has_custom_ops };
     let name = if graph.name.is_empty() { "the model" } else { &graph.name };
@@ -107,15 +107,18 @@ fn describe_weights(stored: &[Initializer], main: &Body) -> Vec<Weight> {
 type Declare = Box<dyn Fn(&Frame) + Send + Sync>;
 
 /// A variable's array is held by its `Init` alone, so that a session can replace it with a packed copy.
-fn declaration(Initializer { slot, name, data, class, is_optional, .. }: Initializer) -> (Slot, Declare) {
+fn declaration(Initializer { slot, name, data, class, is_optional, .. }: Initializer) -> Result<(Slot, Declare)> {
     let kind = match class {
         Some(Class::Weight | Class::Table) => VariableKind::Weight,
         Some(Class::Buffer) => VariableKind::Buffer,
-        _ => return (slot, Box::new(move |frame| frame.set_constant(slot, &data))),
+        _ => {
+            let data = data.get()?;
+            return Ok((slot, Box::new(move |frame| frame.set_constant(slot, &data))));
+        }
     };
-    let (info, mut init) = (data.info().clone(), Init::from(data));
+    let (info, mut init) = (data.info().clone(), Init::stored(data));
     (init.is_frozen, init.is_optional) = (class == Some(Class::Table), is_optional);
-    (slot, Box::new(move |frame| frame.set(slot, variable(kind, &name, info.clone(), init.clone()))))
+    Ok((slot, Box::new(move |frame| frame.set(slot, variable(kind, &name, info.clone(), init.clone())))))
 }
 
 struct Recipe {

@@ -12,7 +12,7 @@ use super::tables::{
 use crate::onnx::body::Slot;
 use crate::onnx::operators::table::Role;
 use crate::onnx::tensors::Class;
-use crate::types::TensorData;
+use crate::types::Stored;
 
 /// A part of quantised weights that has no more elements stays a constant, which rewrites can read.
 const MAX_CONSTANT_PART: usize = 1 << 12;
@@ -20,7 +20,7 @@ const MAX_CONSTANT_PART: usize = 1 << 12;
 pub struct Initializer {
     pub slot: Slot,
     pub name: String,
-    pub data: TensorData,
+    pub data: Stored,
     /// What it becomes, once the file or [`classify`] has said.
     pub class: Option<Class>,
     /// Whether it is the value of a `Constant` node.
@@ -30,7 +30,7 @@ pub struct Initializer {
 }
 
 impl Initializer {
-    pub fn new(slot: Slot, name: String, data: TensorData, class: Option<Class>, is_node: bool) -> Self {
+    pub fn new(slot: Slot, name: String, data: Stored, class: Option<Class>, is_node: bool) -> Self {
         Self { slot, name, data, class, is_node, is_optional: is_node }
     }
 }
@@ -43,7 +43,7 @@ pub fn classify(mut all: Vec<Initializer>, roles: &[Option<Role>], uses: &Uses, 
         it.class = Some(match roles[it.slot] {
             Some(Role::Target) if !it.is_node => Class::Buffer,
             Some(Role::Quantized) if it.data.info().elements() > MAX_CONSTANT_PART => Class::Buffer,
-            _ if !it.data.data_type().is_float() || it.data.shape().is_empty() => Class::Constant,
+            _ if !it.data.info().data_type().is_float() || it.data.info().shape().is_empty() => Class::Constant,
             Some(Role::Weight) if is_table(it, uses) => Class::Table,
             Some(Role::Weight) => Class::Weight,
             Some(Role::Statistic) => Class::Buffer,
@@ -74,6 +74,7 @@ pub fn classify(mut all: Vec<Initializer>, roles: &[Option<Role>], uses: &Uses, 
 }
 
 fn is_table(&Initializer { slot, ref data, .. }: &Initializer, uses: &Uses) -> bool {
+    let Stored::Plain(data) = data else { unreachable!("floats are stored as they are") };
     if !uses.has_gradient[slot] || uses.is_fixed[slot] {
         true
     } else if uses.in_angle[slot] && (uses.meets_positions[slot] || is_progression(data)) {

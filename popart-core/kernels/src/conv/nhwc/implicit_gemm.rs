@@ -58,11 +58,18 @@ impl GemmFilters {
         });
     }
 
-    /// Undoes [`Self::pack`], if the format is `f32`.
-    pub fn unpack(self, packed: &[f32], filters: &mut [f32]) {
-        let (layout, columns) = (self.group(), self.tap.columns);
-        for (group, packed) in packed.chunks(layout.bytes() / size_of::<f32>()).take(self.groups).enumerate() {
-            layout.unpack(packed, &mut filters[group * columns..], [self.groups * columns, 1]);
+    /// Undoes [`Self::pack`]. The packed elements must each be a `T`.
+    pub fn unpack<T: Copy>(self, packed: &[T], filters: &mut [T]) {
+        let (PackedLayout { depth, columns, .. }, row) = (self.tap, self.groups * self.tap.columns);
+        for (group, packed) in packed.chunks(self.group().bytes() / size_of::<T>()).take(self.groups).enumerate() {
+            for panel in 0..self.tap.panel_count() {
+                let (start, length) = self.group().panel_bytes(panel);
+                let taps =
+                    packed[start / size_of::<T>()..].chunks(length / self.count / size_of::<T>()).take(self.count);
+                for (tap, from) in taps.enumerate() {
+                    self.tap.unpack_panel(from, panel, &mut filters[tap * depth * row + group * columns..], [row, 1]);
+                }
+            }
         }
     }
 }

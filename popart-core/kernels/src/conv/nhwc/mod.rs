@@ -111,9 +111,10 @@ impl Conv {
         Self { images, filters: spec.filters, method, layout }
     }
 
-    /// How filters must be packed that are a view of a buffer of so many elements. Otherwise they must be contiguous.
-    pub fn packing(&self, filters: &Layout, elements: usize) -> Option<PackFilters> {
-        self.layout.map(|layout| PackFilters::new(layout, filters, elements))
+    /// How filters must be packed that are a view of a buffer of so many `f32`s or halves. Otherwise they must be
+    /// contiguous `f32`s.
+    pub fn packing(&self, data_type: DataType, filters: &Layout, elements: usize) -> Option<PackFilters> {
+        self.layout.map(|layout| PackFilters::new(layout, data_type, filters, elements))
     }
 
     /// The scratch space that [`Self::run`] needs.

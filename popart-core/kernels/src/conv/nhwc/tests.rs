@@ -78,14 +78,24 @@ fn signal_spec(rng: &mut Rng, taps: usize) -> ConvSpec {
 /// The filters as `conv` takes them. Where it claims to, it must restore them.
 fn packed(conv: &Conv, pool: &ThreadPool, filters: Aligned) -> Aligned {
     let count = filters.floats().len();
-    let Some(packing) = conv.packing(&Layout::contiguous(&[count]), count) else { return filters };
-    let [mut packed, mut restored] = [packing.bytes(), filters.len()].map(Aligned::dirty);
-    packing.run(pool, &filters, &mut packed, &mut []);
-    if packing.is_lossless() {
-        packing.unpack(&packed, &mut restored);
-        assert!(*restored == *filters, "{packing:?}");
+    // The last of these is the one that is kept.
+    let mut packed = None;
+    for data_type in [crate::DataType::F16, crate::DataType::BF16, F32] {
+        let Some(packing) = conv.packing(data_type, &Layout::contiguous(&[count]), count) else { return filters };
+        let (filters, packed) =
+            (Aligned::of(data_type, &filters.values(F32)), packed.insert(Aligned::dirty(packing.bytes())));
+        let [mut scratch, mut restored] = [packing.scratch_bytes(), filters.len()].map(Aligned::dirty);
+        packing.run(pool, &filters, packed, &mut scratch);
+        assert!(packing.is_lossless() || data_type != crate::DataType::BF16);
+        if packing.is_lossless() {
+            packing.unpack(packed, &mut restored);
+            assert!(
+                restored.values(data_type).iter().zip(filters.values(data_type)).all(|(a, b)| a.total_cmp(&b).is_eq()),
+                "{packing:?}"
+            );
+        }
     }
-    packed
+    packed.unwrap()
 }
 
 /// A convolution by a given size of tile.
@@ -203,7 +213,7 @@ fn a_signals_filters_are_packed_alike_for_every_length() {
     let (spec, filters) = (signal_spec(&mut Rng::with_seed(7), 5), Layout::contiguous(&[1]));
     let [short, long] = [(1, 70), (9, 70_000)].map(|(batch, length)| {
         let (spec, isa) = (ConvSpec { batch, spatial: vec![length], ..spec.clone() }, Isa::best());
-        Conv::new(&spec, Algorithm::best(&spec, false, isa), false, isa, 2).packing(&filters, 1)
+        Conv::new(&spec, Algorithm::best(&spec, false, isa), false, isa, 2).packing(F32, &filters, 1)
     });
     assert!(short.is_some() && short == long);
 }

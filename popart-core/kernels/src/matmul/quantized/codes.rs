@@ -2,11 +2,13 @@
 
 use crate::copy::is_injective;
 use crate::matmul::panels::{Format, PackedLayout, panel_width};
+use crate::partition::parts;
 use crate::scratch::{bytes_for, elements, elements_mut};
 use crate::size::product;
 use crate::threads::Disjoint;
-use crate::vector::dot::SIGN_BITS;
-use crate::vector::vectorised;
+use crate::vector::dot::{Dot, SIGN_BITS, with_dot};
+use crate::vector::integers::Integers;
+use crate::vector::{Vector, vectorised};
 use crate::{Isa, Layout, ThreadPool};
 
 /// What codes are, and how a buffer holds them.
@@ -147,16 +149,12 @@ impl PackCodes {
             let (group, panel) = (task / layout.panel_count(), task % layout.panel_count());
             let ((start, length), first) = (layout.panel_bytes(panel), panel * panel_width(layout.isa));
             let columns = panel_width(layout.isa).min(layout.columns - first);
-            // SAFETY: each task has its own panel and its own sums, and an `Isa` is all that `vectorised` needs.
+            // SAFETY: each task has its own panel and its own sums, and there is an `Isa`.
             unsafe {
                 let words = elements_mut::<u32>(panels.slice(group * layout.bytes() + start, length));
                 let sums = sums.slice(group * layout.columns + first, columns);
-                vectorised!(layout.isa, _V => {
-                    self.pack_panel(buffer, [group, first, columns], words);
-                    if self.code.bits == 8 {
-                        sum_columns(words, words.len() / layout.depth, sums);
-                    }
-                });
+                vectorised!(layout.isa, _V => self.pack_panel(buffer, [group, first, columns], words));
+                with_dot!(layout.isa, D => sum_columns::<D>(words, words.len() / layout.depth, sums));
             }
         });
     }
@@ -182,8 +180,11 @@ impl PackCodes {
                 let (row, mut unused) = (&mut row[..columns], u32::MAX);
                 for (index, at) in (step * code.per_word()..depth).take(code.per_word()).enumerate() {
                     let (start, shift) = (corner.wrapping_add_signed(at as isize * down), 32 / code.per_word() * index);
-                    if across == 1 && code.bits == 8 {
-                        row.iter_mut().zip(&buffer[start..]).for_each(|(word, &it)| *word |= u32::from(it) << shift);
+                    if across == 1 && code.per_byte() == 1 {
+                        let mask = u8::MAX >> (8 - code.bits);
+                        row.iter_mut()
+                            .zip(&buffer[start..])
+                            .for_each(|(word, &it)| *word |= u32::from(it & mask) << shift);
                     } else {
                         for (column, word) in row.iter_mut().enumerate() {
                             *word |= code.read(buffer, start.wrapping_add_signed(column as isize * across)) << shift;
@@ -257,12 +258,24 @@ impl PackCodes {
 }
 
 /// Sums the signed bytes in each column of a panel.
-#[inline(always)]
-fn sum_columns(words: &[u32], width: usize, sums: &mut [i32]) {
-    sums.fill(0);
-    for row in words.chunks_exact(width) {
-        for (sum, &word) in sums.iter_mut().zip(row) {
-            *sum += (0..4).map(|byte| (word as i32) << (8 * byte) >> 24).sum::<i32>();
-        }
+///
+/// # Safety
+/// The processor must have `D`'s instructions, and `width` must be whole vectors.
+unsafe fn sum_columns<D: Dot>(words: &[u32], width: usize, sums: &mut [i32]) {
+    // SAFETY: the caller has the instructions, each row has these vectors, and only lanes within `sums` are stored.
+    unsafe {
+        D::enter(
+            #[inline(always)]
+            || {
+                for part in parts(0..sums.len(), D::Vector::LANES) {
+                    let mut total = D::Vector::splat(0.0);
+                    let ones = total.integer(i32::from_ne_bytes([1 + D::OFFSET as u8; 4]));
+                    for row in words.chunks_exact(width) {
+                        total = D::dot(total, ones, D::Vector::load(row[part.start..].as_ptr().cast()));
+                    }
+                    total.store_first(sums[part.clone()].as_mut_ptr().cast(), part.len());
+                }
+            },
+        );
     }
 }

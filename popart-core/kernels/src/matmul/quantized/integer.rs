@@ -73,6 +73,7 @@ impl IntegerGemm<'_> {
                     let done = args.first_row..args.first_row + tiles.len() * height;
                     (args.count, args.result, args.last_lanes) = (tiles.len(), sums.start, lanes(self.isa));
                     let (row_sums, rows) = (row_sums.get(done.clone()), rows.start + done.start..rows.start + done.end);
+                    self.requantization.prefetch(to, [&rows, &part]);
                     // SAFETY: these tiles are within what the caller guarantees, and the block holds them.
                     unsafe {
                         kernel(args);

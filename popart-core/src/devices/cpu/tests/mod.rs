@@ -2,6 +2,7 @@
 
 mod attention;
 mod joins;
+mod quantized;
 mod rewrites;
 mod windows;
 
@@ -60,6 +61,10 @@ impl Case {
             let end = if value == 0.0 { self.rng.usize(at..values.len()) } else { at };
             values[at..=end].fill(value);
         }
+        self.feed(data)
+    }
+
+    fn feed(&mut self, data: TensorData) -> Tensor {
         self.inputs.push(data.clone());
         trace::input(&format!("x{}", self.inputs.len()), data.info().clone())
     }
@@ -82,7 +87,8 @@ pub fn check(seed: u64, body: impl FnOnce(&mut Case) -> Vec<Tensor>) -> Vec<Stri
 pub fn check_under(patterns: Patterns, seed: u64, body: impl FnOnce(&mut Case) -> Vec<Tensor>) -> Vec<String> {
     let mut case = Case { rng: Rng::with_seed(seed), is_awkward: false, inputs: Vec::new() };
     let name_outputs = || body(&mut case).into_iter().enumerate().for_each(|(i, y)| trace::output(&format!("y{i}"), y));
-    let graph = trace::trace(Settings::default(), name_outputs).unwrap();
+    let graph =
+        trace::trace(Settings { expansion: trace::Expansion::All, ..Settings::default() }, name_outputs).unwrap();
     let isa = case.rng.choice(Isa::available().collect::<Vec<_>>()).unwrap();
     let run = |is_plain, threads| {
         execute(&Cpu::new(patterns.switches(), false, is_plain), &graph, &case.inputs, &ThreadPool::new(threads, isa))

@@ -119,12 +119,12 @@ impl WinogradFilters {
         });
     }
 
-    /// Undoes [`Self::pack`], if the format is `f32`.
-    pub fn unpack(self, packed: &[f32], filters: &mut [f32]) {
+    /// Undoes [`Self::pack`]. The packed elements must each be a `T`.
+    pub fn unpack<T: Copy>(self, packed: &[T], filters: &mut [T]) {
         let layout = self.layout(self.filters);
         for (tap, to) in filters.chunks_exact_mut(self.channels * self.filters).enumerate() {
             for panel in 0..layout.panel_count() {
-                let from = &packed[self.byte_range(panel, self.components() + tap).0 / size_of::<f32>()..];
+                let from = &packed[self.byte_range(panel, self.components() + tap).0 / size_of::<T>()..];
                 layout.unpack_panel(from, panel, to, [self.filters, 1]);
             }
         }
