@@ -13,6 +13,14 @@ from ..draw import Dice
 IN_DEFAULT_DOMAIN = {"LayerNormalization", "SimplifiedLayerNormalization"}
 # These list the inputs that they leave out at the end. onnxruntime crashes if the last two don't, and if some others do.
 WITH_EMPTY_NAMES = {"GroupQueryAttention", "QLinearSigmoid", "QLinearLeakyRelu"}
+# Those that files in `float16` use, and that have a CPU kernel for it.
+IN_HALVES = {
+    "MatMulNBits",
+    "RotaryEmbedding",
+    "SkipLayerNormalization",
+    "SkipSimplifiedLayerNormalization",
+    "GroupQueryAttention",
+}
 
 
 @dataclass
@@ -70,6 +78,13 @@ class Draw(Dice):
     def model(self, call: Call) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
         given = {f"x{at}": it for at, it in enumerate(call.operands) if it is not None}
         arrays = {name: it.array if isinstance(it, Fed) else it for name, it in given.items()}
+        if (
+            self.op in IN_HALVES
+            and not call.specified
+            and not call.attributes.get("k_quant_type")
+            and self.pick(False, False, True)
+        ):
+            arrays = {name: it.astype(np.float16) if it.dtype == np.float32 else it for name, it in arrays.items()}
         inputs = {name: arrays[name] for name, it in given.items() if isinstance(it, Fed)}
         if arrays["x0"].dtype.isbuiltin == 1:
             inputs = {"x0": arrays["x0"], **inputs}

@@ -37,12 +37,23 @@ fn four_bit_weights_are_unpacked_from_the_low_bits_with_their_zero_points() -> R
     });
     let zeros = Array1::from_shape_fn(3, |row| (zero(row, 0) | zero(row, 1) << 4) as u8);
     let (x, scales) = (noise((2, 21), 0), noise((3, 2), 1));
-    let weights = Array2::from_shape_fn((21, 3), |(column, row)| {
-        (code(row, column) as f32 - zero(row, column / 16) as f32) * scales[[row, column / 16]]
-    });
-    let product = node("y = com.microsoft.MatMulNBits(x, w, s, z)").with("K", 21).with("N", 3).with("block_size", 16);
-    let stored = [("w", codes.into()), ("s", scales.into()), ("z", zeros.into())];
-    assert_gives(&file(graph(&["x"], [product], &["y"]), stored), &[x.clone().into()], x.dot(&weights))
+    // The second way takes each column's block from `g_idx`.
+    for (groups, block) in [("", (|column| column / 16) as fn(usize) -> usize), ("g", |column| column % 2)] {
+        let weights = Array2::from_shape_fn((21, 3), |(column, row)| {
+            (code(row, column) as f32 - zero(row, block(column)) as f32) * scales[[row, block(column)]]
+        });
+        let product = node(&format!("y = com.microsoft.MatMulNBits(x, w, s, z, {groups})"));
+        let main = graph(&["x"], [product.with("K", 21).with("N", 3).with("block_size", 16)], &["y"]);
+        let groups = Array1::from_shape_fn(21, |column| block(column) as i32);
+        let stored = [
+            ("w", codes.clone().into()),
+            ("s", scales.clone().into()),
+            ("z", zeros.clone().into()),
+            ("g", groups.into()),
+        ];
+        assert_gives(&file(main, stored), &[x.clone().into()], x.dot(&weights))?;
+    }
+    Ok(())
 }
 
 #[test]
@@ -56,15 +67,17 @@ fn a_quantised_sum_rounds_ties_to_even_and_saturates() -> Result<()> {
 #[test]
 fn each_token_gets_its_own_experts_however_the_choices_fall() -> Result<()> {
     let (first, last, x) = (noise((4, 5, DEPTH), 0), noise((4, DEPTH, 5), 1), noise((11, DEPTH), 2));
-    let mixture = node("y = com.microsoft.MoE(x, logits, first, , last)").with("k", 2);
-    let stored = [("first", first.clone().into()), ("last", last.clone().into())];
+    let third = noise((4, 5, DEPTH), 4);
+    let mixture = node("y = com.microsoft.MoE(x, logits, first, , last, , third)").with("k", 2);
+    let stored = [("first", first.clone().into()), ("last", last.clone().into()), ("third", third.clone().into())];
     let file = file(graph(&["x", "logits"], [mixture], &["y"]), stored);
     // In the second, all choose the same two.
     for logits in [noise((11, 4), 3), noise((11, 4), 3) + array![0., 3., 0., 3.]] {
         let mut expected = Array2::<f32>::zeros(x.dim());
         for ((token, expert), &logit) in logits.indexed_iter() {
             if logits.row(token).iter().filter(|other| **other > logit).count() < 2 {
-                let hidden = first.slice(s![expert, .., ..]).dot(&x.row(token)).mapv(|it| it.max(0.));
+                let [gate, linear] = [&first, &third].map(|it| it.slice(s![expert, .., ..]).dot(&x.row(token)));
+                let hidden = gate.mapv(|it| it.max(0.)) * linear;
                 let share = logit.exp() / logits.row(token).exp().sum();
                 expected.row_mut(token).scaled_add(share, &last.slice(s![expert, .., ..]).dot(&hidden));
             }
@@ -147,6 +160,29 @@ fn a_decoder_shares_programs_between_tokens() -> Result<()> {
         assert!(compiles <= most, "with room for {room}, 200 tokens took {compiles} compiles");
     }
     Ok(())
+}
+
+/// onnxruntime has no CPU kernel for this.
+#[test]
+fn queries_and_keys_are_normalised_by_head() -> Result<()> {
+    let attention =
+        node("y = com.microsoft.GroupQueryAttention(q, k, v, , , last, total, , , , , , , , q_norm, k_norm)");
+    let attention =
+        attention.with("num_heads", 1).with("kv_num_heads", 1).with("causal", 0).with("k_norm_epsilon", 0.5);
+    let ([q, k, v], [q_norm, k_norm]) = ([0, 1, 2].map(|it| noise((3, DEPTH), it)), [3, 4].map(|it| noise(DEPTH, it)));
+    let normed = |x: &Array2<f32>, epsilon: f32| {
+        x / ((x * x).sum_axis(Axis(1)) / DEPTH as f32 + epsilon).sqrt().insert_axis(Axis(1))
+    };
+    let weights = ((normed(&q, 1e-6) * &q_norm).dot(&(normed(&k, 0.5) * &k_norm).t()) / (DEPTH as f32).sqrt()).exp();
+    let expected = weights.dot(&v) / weights.sum_axis(Axis(1)).insert_axis(Axis(1));
+    let stored = [
+        ("last", array![2i32].into()),
+        ("total", arr0(3i32).into()),
+        ("q_norm", q_norm.into()),
+        ("k_norm", k_norm.into()),
+    ];
+    let inputs = [q, k, v].map(|it| it.insert_axis(Axis(0)).into());
+    assert_gives(&file(graph(&["q", "k", "v"], [attention], &["y"]), stored), &inputs, expected.insert_axis(Axis(0)))
 }
 
 /// BERT as onnxruntime's optimiser leaves it, and perhaps with a fixed `bias` on the scores of four tokens.

@@ -56,7 +56,11 @@ impl Coding {
             Scaling::PerChannel => [heads.dim(1), 1, heads.dim(3)],
         };
         let Some(Setting(scale)) = scale else { bail!("a quantised cache needs its scale") };
-        ensure!(bits == 8 || (bits == 4 && heads.dim(3) % 2 == 0), "{} can't be cached in {bits} bits", heads.info());
+        ensure!(
+            bits == 8 || (bits == 4 && heads.dim(3).is_multiple_of(2)),
+            "{} can't be cached in {bits} bits",
+            heads.info()
+        );
         Ok(Some(Self { scale: shaped("the cache's scale", scale, &shape)?, is_packed: bits == 4 }))
     }
 
