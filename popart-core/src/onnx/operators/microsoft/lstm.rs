@@ -28,12 +28,13 @@ operators! {
         let (all, last) = recurrent.run_with(&[h, c], |first, steps| {
             // Steps that no sequence reaches don't count towards the input's range.
             let x = steps.map_or(x, |steps| select(less(iota(DataType::I64, x.dim(0), 2), max(steps)), x, 0));
+            let summed_bias = |direction| bias.map(|it| summed(reshaped(picked(it, 0, direction), &[2, layer.r.dim(1)]), &[0]));
+            // Both products come before either loop, where a device still sees the bytes that they share.
+            let inputs: Vec<_> = (0..cells.len()).map(|at| plus(w.product(at)(x), summed_bias(at))).collect();
             let one_way = |(direction, cell): (usize, &CustomRecurrence)| {
-                let own = |x| picked(x, 0, direction);
-                let bias = bias.map(|both| summed(reshaped(own(both), &[2, layer.r.dim(1)]), &[0]));
-                let (inputs, feedback, peepholes) = (plus(w.product(direction)(x), bias), r.product(direction), peepholes.map(own));
+                let (feedback, peepholes) = (r.product(direction), peepholes.map(|it| picked(it, 0, direction)));
                 let step = |x, state: &[Tensor]| cell.advance(x, state, peepholes, |h, _, _| feedback(h));
-                recur(inputs, picked(first, 1, direction), steps, cell.reverse, step)
+                recur(inputs[direction], picked(first, 1, direction), steps, cell.reverse, step)
             };
             joined(cells.iter().enumerate().map(one_way), 3)
         });

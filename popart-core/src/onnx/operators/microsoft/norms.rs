@@ -7,15 +7,15 @@ use crate::ops::quantization::dequantized;
 operators! {
     SkipLayerNormalization 1 (node: Node, x, skip, gamma, beta: Option<Tensor>, bias: Option<Tensor>) [epsilon: f64 = 1e-12] => {
         let (sum, norm) = residual(x, skip, bias, epsilon)?;
-        let mut outputs = norm.layer(sum, gamma, beta, node.wants(1) || node.wants(2));
+        let mut outputs = norm.layer(sum, widened(gamma), beta.map(widened), node.wants(1) || node.wants(2));
         outputs.resize(3, sum);
-        [outputs, vec![sum]].concat()
+        [converted(outputs[0], x.data_type()), outputs[1], outputs[2], converted(sum, x.data_type())]
     };
     SkipSimplifiedLayerNormalization 1 (node: Node, x, skip, gamma, bias: Option<Tensor>) [epsilon: f64 = 1e-12] => {
         let (sum, norm) = residual(x, skip, bias, epsilon)?;
-        let outputs = norm.rms(sum, gamma, node.wants(1) || node.wants(2));
+        let outputs = norm.rms(sum, widened(gamma), node.wants(1) || node.wants(2));
         let inverse = outputs[outputs.len() - 1];
-        [outputs[0], filled(&inverse.info(), 0.0), inverse, sum]
+        [converted(outputs[0], x.data_type()), filled(&inverse.info(), 0.0), inverse, converted(sum, x.data_type())]
     };
 
     // The type of the mask's index only tells whether the node has that output.
@@ -46,9 +46,9 @@ fn last_axis(x: Tensor, epsilon: f64) -> Norm {
     Norm { axis: resolve_axis(x, -1), epsilon, stash: FLOAT }
 }
 
-/// `x + skip + bias`, and its norm.
+/// `x + skip + bias`, which isn't rounded to a half, and its norm.
 fn residual(x: Tensor, skip: Tensor, bias: Option<Tensor>, epsilon: f64) -> Result<(Tensor, Norm)> {
-    let sum = plus(x + skip, bias);
+    let sum = plus(widened(x) + widened(skip), bias.map(widened));
     ensure!(sum.dims() == x.dims(), "`skip` and `bias` must broadcast to the input, {}", x.info());
     Ok((sum, last_axis(sum, epsilon)))
 }
