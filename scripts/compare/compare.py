@@ -18,8 +18,9 @@ TURN_SECONDS = 0.2
 # The latest measurement of each row, so that one row can be taken again.
 KEPT = Path("target/compare/measurements")
 # How far a result may be from popart's, as a share of its largest element.
-TOLERANCES = {"f32": 2e-4, "avx2": 2e-4, "f16": 2e-4, "bf16": 6e-2, "mixed": 6e-2, "quantized": 6e-2}
+TOLERANCES = {"f32": 2e-4, "avx2": 2e-4, "f16": 2e-4, "bf16": 6e-2, "mixed": 6e-2}
 LOUDNESS_TOLERANCE = 0.2
+LEAST_CORRELATION = 0.95
 
 
 def compare(work: Work, options: argparse.Namespace) -> list[Measurement]:
@@ -58,17 +59,22 @@ def checked(work: Work, threads: int, team: dict[str, Worker], exact: First | No
     found, firsts = Measurement(work, threads), {runtime: worker.first() for runtime, worker in team.items()}
     for runtime, first in firsts.items():
         found.versions[runtime] = first.version
-        # OpenVINO quantises in its own way, and one code that differs changes many in the next layer.
-        is_chaotic = work.is_chaotic or (work.variant == "quantized" and runtime == "openvino")
-        results = [
-            [float(np.median(np.abs(it.result)))] if is_chaotic else it.result for it in (first, firsts["popart"])
-        ]
-        limit = LOUDNESS_TOLERANCE if is_chaotic else TOLERANCES[work.variant]
-        if first.result and (difference := distance(*results)) > limit:
-            sys.exit(f"{team[runtime].name} differs from popart by {difference:.1e} of the largest element")
+        if first.result and (difference := disagreement(work, first.result, firsts["popart"].result)):
+            sys.exit(f"{team[runtime].name} differs from popart: {difference}")
         if exact:
             found.errors[runtime] = distance(first.result, exact.result)
     return found
+
+
+def disagreement(work: Work, result: list[float], ours: list[float]) -> str | None:
+    if work.variant == "quantized":
+        # One code that rounds the other way changes many in the next layer, and OpenVINO quantises in its own way.
+        correlation = np.corrcoef(result, ours)[0, 1]
+        return None if correlation >= LEAST_CORRELATION else f"their correlation is {correlation:.2f}"
+    if work.is_chaotic:
+        result, ours = ([float(np.median(np.abs(it)))] for it in (result, ours))
+    difference, limit = distance(result, ours), LOUDNESS_TOLERANCE if work.is_chaotic else TOLERANCES[work.variant]
+    return None if difference <= limit else f"by {difference:.1e} of the largest element"
 
 
 def distance(result: list[float], reference: list[float]) -> float:

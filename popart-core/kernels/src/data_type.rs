@@ -109,6 +109,11 @@ impl DataType {
         matches!(self, Self::U8 | Self::U16 | Self::U32 | Self::U64)
     }
 
+    /// Whether this is an integer of 8 bits or fewer, as the codes of quantised tensors are.
+    pub const fn is_code(self) -> bool {
+        matches!(self, Self::U8 | Self::I8 | Self::U4 | Self::I4 | Self::U2 | Self::I2)
+    }
+
     /// Whether there is arithmetic on this type.
     pub const fn is_number(self) -> bool {
         self.is_float() || self.is_integer()

@@ -225,7 +225,8 @@ impl Compiler {
         }
         graph = expanded(&graph, entry, backend)?;
         check_needs_no_host(&graph)?;
-        let compiled = self.lower(variant, &simplify(graph, self.simplification(backend))?, backend)?;
+        let graph = dequantize_late(simplify(graph, self.simplification(backend))?);
+        let compiled = self.lower(variant, &graph, backend)?;
         let mut carried = Vec::new();
         let position = |&tensor: &TensorId| match trace.inputs.iter().find(|port| port.tensor == tensor) {
             Some(port) => model.position(&port.name),

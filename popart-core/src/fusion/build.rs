@@ -44,9 +44,6 @@ impl<'a> FusionGraph<'a> {
             }
             views.insert(tensor, view);
         }
-        if graph.is_on(BuiltIn::KeepQuantized) {
-            graph.sink_dequantizations();
-        }
         graph
     }
 

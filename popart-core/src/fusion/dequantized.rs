@@ -27,7 +27,7 @@ impl Dequantized {
                 None => (view.clone(), None),
             };
             let [codes] = graph.through(Function::Cast(data_type), &widened)?;
-            code_type(graph.data_type(&codes)).map(|_| Self { codes, zero, scale })
+            graph.data_type(&codes).is_code().then_some(Self { codes, zero, scale })
         };
         match graph.through(Function::Mul, view) {
             Some([a, b]) => centred(&a, Some(b.clone())).or_else(|| centred(&b, Some(a))),
@@ -60,7 +60,7 @@ impl Dequantized {
 }
 
 impl FusionGraph<'_> {
-    /// The same view of a dequantisation that runs here, with the program: neither earlier, nor once for all runs.
+    /// The same view of a dequantisation that runs with the program, where it would be kept from run to run.
     pub fn dequantized_again(&mut self, view: &View) -> View {
         let node = &self[view.node];
         let Some(function) = node.function() else { return view.clone() };
@@ -72,25 +72,6 @@ impl FusionGraph<'_> {
         let node =
             self.append(Op::Compute(Operation::Primitive(Primitive::Map(function))), operands, info, None, false).node;
         View { node, layout: view.layout.clone() }
-    }
-
-    /// Has each map dequantise its operands itself if a root has come between, so that codes wait in memory and not floats.
-    pub(super) fn sink_dequantizations(&mut self) {
-        let mut last_root = 0;
-        self.edit_nodes(|graph, node| {
-            if node.is_root() {
-                last_root = graph.nodes.len();
-            }
-            let is_map = node.function().is_some();
-            for x in node.operands.iter_mut().filter(|x| is_map && x.node.0 < last_root) {
-                if graph.is_whole(x)
-                    && !graph.is_fixed(x)
-                    && Dequantized::of(graph, x).is_some_and(|it| it.numbers(graph).is_some())
-                {
-                    *x = graph.dequantized_again(x);
-                }
-            }
-        });
     }
 }
 

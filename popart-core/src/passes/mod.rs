@@ -2,6 +2,7 @@
 
 mod autodiff;
 mod cut;
+mod dequantize_late;
 mod outline;
 mod patterns;
 pub mod pipeline;
@@ -14,13 +15,14 @@ mod weight_uses;
 
 pub use autodiff::{backpropagate, differentiate};
 pub use cut::{cut, mark_stages};
+pub use dequantize_late::dequantize_late;
 /// Registers a [`Pattern`] or a [`Transform`], anywhere that an item can stand.
 pub use inventory::submit as register;
 pub use outline::outline;
 pub use patterns::{BuiltIn, Patterns, Switches};
 pub use place::place;
 pub use prune::prune;
-pub use recompute::{Recomputation, dequantize_late, recompute};
+pub use recompute::{Recomputation, recompute};
 pub use rewriting::{Pattern, Transform};
 pub use simplify::{Simplification, simplify};
 pub use weight_uses::{Use, Uses, weight_uses};

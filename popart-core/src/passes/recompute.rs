@@ -1,11 +1,10 @@
 //! Rematerialisation, or gradient checkpointing: the backward pass computes a segment's inner tensors again, so that
 //! only those at its boundaries stay in memory. Automatic segments follow the square-root rule.
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use super::prune;
 use crate::ir::{Graph, Kind, Node, TensorId};
-use crate::primitives::Primitive;
 
 /// Which activations the backward pass computes again, so that they needn't be kept.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -40,49 +39,10 @@ pub fn recompute(mut graph: Graph, choice: Recomputation) -> Graph {
     if segments.iter().all(Option::is_none) {
         return graph;
     }
-    let producers = inner_tensors(&graph, &segments);
-    rematerialise(graph, producers, |node| node.origin.marks.backward)
-}
-
-/// Moves what dequantises a weight to just before its first reader, and gives the backward pass a copy of its own. A device
-/// that forms the floats then holds those of one weight at a time.
-pub fn dequantize_late(mut graph: Graph) -> Graph {
-    for is_backward in [false, true] {
-        let producers = dequantized_tensors(&graph);
-        if producers.is_empty() {
-            break;
-        }
-        let own: FxHashSet<_> = producers.keys().copied().collect();
-        let is_reader = |node: &Node| !node.outputs.iter().any(|output| own.contains(output));
-        graph = rematerialise(graph, producers, |node| node.origin.marks.backward == is_backward && is_reader(node));
-    }
-    graph
-}
-
-/// The tensors that follow from the parts of quantised weights and from constants alone.
-fn dequantized_tensors(graph: &Graph) -> Producers {
-    let parts = graph.variables().filter(|(it, _)| it.init.part_of.is_some());
-    let (mut follows, mut producers): (FxHashSet<_>, _) = (parts.map(|it| it.1).collect(), Producers::default());
-    let is_constant = |tensor| graph.producer(tensor).is_some_and(|node| matches!(node.kind, Kind::Constant(_)));
-    for (position, node) in graph.nodes.iter().enumerate() {
-        let is_step = matches!(&node.kind, Kind::Primitive(primitive) if *primitive != Primitive::MatMul);
-        let mut operands = node.inputs.iter().filter(|&&input| !is_constant(input)).peekable();
-        if is_step && operands.peek().is_some() && operands.all(|input| follows.contains(input)) {
-            follows.insert(node.outputs[0]);
-            producers.insert(node.outputs[0], (position, node.clone()));
-        }
-    }
-    producers
-}
-
-/// Tensors that are made again, each with its node and that node's position.
-type Producers = FxHashMap<TensorId, (usize, Node)>;
-
-/// Makes some nodes read copies of these tensors, which are computed just before the first that needs them.
-fn rematerialise(mut graph: Graph, producers: Producers, reads_copies: impl Fn(&Node) -> bool) -> Graph {
-    let mut remat = Rematerialiser { producers, copies: FxHashMap::default(), nodes: Vec::new() };
+    let mut remat =
+        Rematerialiser { producers: inner_tensors(&graph, &segments), copies: FxHashMap::default(), nodes: Vec::new() };
     for mut node in std::mem::take(&mut graph.nodes) {
-        if reads_copies(&node) {
+        if node.origin.marks.backward {
             remat.redirect(&mut graph, &mut node);
         }
         remat.nodes.push(node);
@@ -96,10 +56,10 @@ fn is_pure(node: &Node) -> bool {
     matches!(node.kind, Kind::Op(_) | Kind::Primitive(_) | Kind::Control(_)) && !node.kind.has_side_effect()
 }
 
-/// The tensors that the backward pass makes again. What another segment starts from is kept instead, and so is the
-/// end of a chosen segment.
-fn inner_tensors(graph: &Graph, segments: &[Option<Segment>]) -> Producers {
-    let mut inner = Producers::default();
+/// The tensors that the backward pass makes again, each with its node and that node's position. What another segment
+/// starts from is kept instead, and so is the end of a chosen segment.
+fn inner_tensors(graph: &Graph, segments: &[Option<Segment>]) -> FxHashMap<TensorId, (usize, Node)> {
+    let mut inner = FxHashMap::<TensorId, (usize, Node)>::default();
     for (position, node) in graph.nodes.iter().enumerate().filter(|(_, node)| !node.origin.marks.backward) {
         for input in &node.inputs {
             let is_boundary = |(producer, _): &(usize, Node)| match (segments[*producer], segments[position]) {
@@ -121,7 +81,7 @@ fn inner_tensors(graph: &Graph, segments: &[Option<Segment>]) -> Producers {
 /// Lists the nodes of the new graph.
 struct Rematerialiser {
     /// The inner tensors that have no copy yet.
-    producers: Producers,
+    producers: FxHashMap<TensorId, (usize, Node)>,
     copies: FxHashMap<TensorId, TensorId>,
     nodes: Vec<Node>,
 }
@@ -144,7 +104,7 @@ impl Rematerialiser {
                 let fresh = graph.add_tensor(graph.info(*output).clone());
                 self.copies.insert(std::mem::replace(output, fresh), fresh);
             }
-            copy.origin.marks.backward = node.origin.marks.backward;
+            copy.origin.marks.backward = true;
             self.nodes.push(copy);
         }
         self.read_copies(node);

@@ -149,9 +149,8 @@ impl Simplifier {
 
 /// Whether a primitive begins to dequantise a matrix or filters. Fusion must see those codes to multiply by them.
 fn widens_codes(primitive: &Primitive, operands: &[TensorData]) -> bool {
-    use DataType::*;
-    matches!((primitive, operands), (Primitive::Map(Function::Cast(F32 | I32)), [codes])
-        if matches!(codes.data_type(), U8 | I8 | U4 | I4 | U2 | I2) && codes.shape().len() > 1)
+    matches!((primitive, operands), (Primitive::Map(Function::Cast(DataType::F32 | DataType::I32)), [codes])
+        if codes.data_type().is_code() && codes.shape().len() > 1 && codes.info().elements() > 1)
 }
 
 /// The primitive that defines a tensor, and its first operand.

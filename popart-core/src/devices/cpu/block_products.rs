@@ -3,7 +3,7 @@
 use popart_kernels::matmul::quantized::{BlockSpec, Zeros};
 use popart_kernels::{Axis, Layout};
 
-use crate::fusion::{Candidate, Dequantized, FusionGraph, View, code_type};
+use crate::fusion::{Candidate, Dequantized, FusionGraph, View};
 use crate::primitives::{Function, Primitive};
 use crate::program::Operation;
 use crate::types::{DataType, TensorInfo};
@@ -31,7 +31,7 @@ pub fn product(graph: &mut FusionGraph<'_>, (primitive, operands, info): Candida
 fn narrowed(graph: &mut FusionGraph<'_>, floats: &View) -> View {
     match graph.through(Function::Cast(DataType::F32), floats) {
         Some([halves]) if graph.data_type(&halves).is_half() => halves,
-        Some([codes]) if code_type(graph.data_type(&codes)).is_some() => graph.cast(floats, DataType::BF16),
+        Some([codes]) if graph.data_type(&codes).is_code() => graph.cast(floats, DataType::BF16),
         _ => floats.clone(),
     }
 }
