@@ -20,7 +20,8 @@ KEPT = Path("target/compare/measurements")
 # How far a result may be from popart's, as a share of its largest element.
 TOLERANCES = {"f32": 2e-4, "avx2": 2e-4, "f16": 2e-4, "bf16": 6e-2, "mixed": 6e-2}
 LOUDNESS_TOLERANCE = 0.2
-LEAST_CORRELATION = 0.95
+# One code that rounds the other way changes many in the next layer, and OpenVINO quantises in its own way.
+LEAST_CORRELATIONS = {"popart": 0.95, "onnxruntime": 0.95, "openvino": 0.8}
 
 
 def compare(work: Work, options: argparse.Namespace) -> list[Measurement]:
@@ -59,18 +60,17 @@ def checked(work: Work, threads: int, team: dict[str, Worker], exact: First | No
     found, firsts = Measurement(work, threads), {runtime: worker.first() for runtime, worker in team.items()}
     for runtime, first in firsts.items():
         found.versions[runtime] = first.version
-        if first.result and (difference := disagreement(work, first.result, firsts["popart"].result)):
+        if first.result and (difference := disagreement(work, runtime, first.result, firsts["popart"].result)):
             sys.exit(f"{team[runtime].name} differs from popart: {difference}")
         if exact:
             found.errors[runtime] = distance(first.result, exact.result)
     return found
 
 
-def disagreement(work: Work, result: list[float], ours: list[float]) -> str | None:
+def disagreement(work: Work, runtime: str, result: list[float], ours: list[float]) -> str | None:
     if work.variant == "quantized":
-        # One code that rounds the other way changes many in the next layer, and OpenVINO quantises in its own way.
         correlation = np.corrcoef(result, ours)[0, 1]
-        return None if correlation >= LEAST_CORRELATION else f"their correlation is {correlation:.2f}"
+        return None if correlation >= LEAST_CORRELATIONS[runtime] else f"their correlation is {correlation:.2f}"
     if work.is_chaotic:
         result, ours = ([float(np.median(np.abs(it)))] for it in (result, ours))
     difference, limit = distance(result, ours), LOUDNESS_TOLERANCE if work.is_chaotic else TOLERANCES[work.variant]

@@ -53,8 +53,7 @@ pub struct GemmSpec {
 /// The operands of one GEMM of a batch.
 pub struct GemmOperands<'a> {
     pub left: LeftSource<'a>,
-    /// If it is prepacked, only its start is used.
-    pub right: Matrix,
+    pub right: RightOperand<'a>,
     /// The whole batch's result, as one matrix with rows of `row_length`.
     pub result: *mut u8,
     pub row_length: usize,
@@ -67,6 +66,15 @@ pub struct GemmOperands<'a> {
 pub enum LeftSource<'a> {
     Matrix(Matrix),
     Windows(&'a Windows<'a>),
+}
+
+/// Where a task finds the right operand.
+#[derive(Clone, Copy)]
+pub enum RightOperand<'a> {
+    /// If it is prepacked, only its start is used.
+    Matrix(Matrix),
+    /// It is packed a block at a time, by writing those rows and columns as panels of `f32`.
+    Encoded(&'a dyn Fn([&Range<usize>; 2], &mut [f32])),
 }
 
 /// Describes some rows and columns of an implicit GEMM's left operand. It may fill the table as their indirection
@@ -116,8 +124,11 @@ impl Gemm {
         let max_rows = if spec.result == DataType::F32 { max_rows } else { max_rows.min(2 * MAX_MC) };
         let (mut row_parts, mut column_parts) = (rows.div_ceil(max_rows), columns.div_ceil(max_columns));
 
-        // Reading an operand from memory takes about as long as multiplying by a tile's worth of rows.
-        let work = batches.saturating_mul(rows.max(MR)).saturating_mul(depth * columns.next_multiple_of(MAX_LANES));
+        // Reading an operand from memory takes about as long as multiplying by a tile's worth of rows. Weights always are that
+        // far away, and each core brings bandwidth of its own.
+        let least_rows = if right == RightSource::Prepacked { 3 * MR } else { MR };
+        let work =
+            batches.saturating_mul(rows.max(least_rows)).saturating_mul(depth * columns.next_multiple_of(MAX_LANES));
         let workers = threads.min(work / MIN_TASK_WORK).max(1);
         // Tasks that share an operand each pack it, so then there are no spare tasks for balancing the load.
         let repeats_copies = right == RightSource::PerBlock || packer.copies_left || packer.rounds_left;
@@ -254,12 +265,20 @@ impl Gemm {
     /// `right` must be the spec's right operand, and the ranges must lie within it.
     unsafe fn right(
         &self,
-        right: Matrix,
+        right: RightOperand<'_>,
         depth: &Range<usize>,
         columns: &Range<usize>,
         scratch: &mut [f32],
     ) -> RightBlock {
         let packer @ Packer { isa, format, .. } = self.spec.packer;
+        let right = match right {
+            RightOperand::Matrix(matrix) => matrix,
+            RightOperand::Encoded(decode) => {
+                decode([depth, columns], scratch);
+                let layout = PackedLayout { isa, format, depth: depth.len(), columns: columns.len() };
+                return RightBlock::Panels(Panels::packed(layout, scratch.as_ptr().cast()));
+            }
+        };
         if packer.right != RightSource::Prepacked {
             let size = [depth.len(), columns.len()];
             // SAFETY: the caller says that the block is there.

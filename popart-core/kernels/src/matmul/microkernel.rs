@@ -253,6 +253,8 @@ pub(super) trait PanelType {
     type Vector: Vector;
     /// What a vector takes up in a panel.
     const VECTOR_BYTES: usize = size_of::<Self::Vector>();
+    /// Whether the sums go where they need no prefetch.
+    const IS_RESULT_CACHED: bool = false;
 
     /// The vector at `index` in a row of a panel.
     ///
@@ -349,7 +351,9 @@ pub(super) unsafe fn microkernel<S: PanelType, const ROWS: usize, const VECTORS:
             || {
                 for _ in 0..args.count {
                     // These lines arrive while the sums are being accumulated.
-                    prefetch_tile::<S, ROWS, VECTORS>(args.result, args.result_row, prefetch_for_write);
+                    if !S::IS_RESULT_CACHED {
+                        prefetch_tile::<S, ROWS, VECTORS>(args.result, args.result_row, prefetch_for_write);
+                    }
                     if let Some(addend) = args.post_ops.addend {
                         prefetch_tile::<S, ROWS, VECTORS>(addend, args.result_row, prefetch_l2);
                     }

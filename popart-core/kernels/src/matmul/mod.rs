@@ -40,7 +40,7 @@ use crate::size::product;
 use crate::threads::Disjoint;
 use crate::vector::MAX_LANES;
 use crate::{DataType, Isa, ThreadPool};
-use gemm::{Gemm, GemmOperands, GemmSpec, LeftSource};
+use gemm::{Gemm, GemmOperands, GemmSpec, LeftSource, RightOperand};
 use matrix::Matrix;
 use packing::{Packer, RightSource};
 use panels::PackedLayout;
@@ -141,7 +141,7 @@ impl MatMul {
             let task = gemm.task(task);
             let operands = GemmOperands {
                 left: LeftSource::Matrix(Matrix::of(&spec.left, left, spec.left.offset(&spec.batch, task.batch))),
-                right: Matrix::of(&spec.right, right, spec.right.offset(&spec.batch, task.batch)),
+                right: RightOperand::Matrix(Matrix::of(&spec.right, right, spec.right.offset(&spec.batch, task.batch))),
                 result: result.start(),
                 row_length: columns,
                 corner: [task.batch * rows, 0],

@@ -95,7 +95,8 @@ impl PackedLayout {
         product([self.format.steps(self.depth), self.format.step_bytes()])
     }
 
-    fn width_at(self, column: usize) -> usize {
+    /// The width of the panel that starts at this column.
+    pub fn width_at(self, column: usize) -> usize {
         (self.columns - column).min(panel_width(self.isa)).next_multiple_of(lanes(self.isa))
     }
 

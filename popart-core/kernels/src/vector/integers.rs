@@ -142,7 +142,7 @@ mod x86 {
     use std::mem::transmute;
 
     use super::{Integers, MAX_LANES, on_registers};
-    use crate::vector::{Avx2, Avx512};
+    use crate::vector::{Avx2, Avx512, Vector};
 
     macro_rules! integers {
         ($vector:ident: $bits:ident $floats:ident $add:ident $mul:ident $shift:ident $convert:ident
@@ -167,7 +167,7 @@ mod x86 {
                     // SAFETY: there is a vector, so there is its instruction set, and a register is any bytes.
                     unsafe {
                         let $x = $bits(self.0);
-                        transmute::<__m128i, _>($bytes)
+                        transmute::<__m128i, [u8; MAX_LANES]>($bytes)
                     }
                 }
 
@@ -182,13 +182,18 @@ mod x86 {
         #[inline(always)]
         unsafe fn load_bytes(from: *const u8, count: usize) -> Self {
             // SAFETY: the caller has AVX-512, and the mask covers `count` bytes.
-            unsafe { Self::from_bytes(transmute::<__m128i, _>(_mm_maskz_loadu_epi8(((1u32 << count) - 1) as u16, from.cast()))) }
+            unsafe { Self::from_bytes(transmute::<__m128i, [u8; MAX_LANES]>(_mm_maskz_loadu_epi8(((1u32 << count) - 1) as u16, from.cast()))) }
         }
 
         #[inline(always)]
         unsafe fn store_low_bytes(self, to: *mut u8, count: usize) {
-            // SAFETY: the mask covers `count` bytes.
-            unsafe { _mm_mask_storeu_epi8(to.cast(), ((1u32 << count) - 1) as u16, transmute::<[u8; 16], _>(self.low_bytes())) }
+            // SAFETY: only `count` bytes are written. A masked store of bytes is slow, hence the branch.
+            unsafe {
+                if count == Self::LANES {
+                    return to.cast::<[u8; MAX_LANES]>().write(self.low_bytes());
+                }
+                _mm512_mask_cvtepi32_storeu_epi8(to.cast(), ((1u32 << count) - 1) as u16, _mm512_castps_si512(self.0))
+            }
         }
     );
     integers!(Avx2: _mm256_castps_si256 _mm256_castsi256_ps _mm256_add_epi32 _mm256_mullo_epi32 _mm256_srlv_epi32
@@ -224,7 +229,7 @@ mod neon {
             // SAFETY: there is a vector, so there is NEON, and a register is any bytes.
             unsafe {
                 let places = vreinterpretq_u8_u32(vdupq_n_u32(0x0c08_0400));
-                std::mem::transmute::<uint8x16_t, _>(vqtbl1q_u8(vreinterpretq_u8_f32(self.0), places))
+                std::mem::transmute::<uint8x16_t, [u8; MAX_LANES]>(vqtbl1q_u8(vreinterpretq_u8_f32(self.0), places))
             }
         }
     }

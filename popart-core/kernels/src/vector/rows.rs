@@ -18,13 +18,19 @@ fn load_or<V: Vector>(row: &[f32], start: usize, fill: V) -> V {
     }
 }
 
-/// The first lane.
+/// The lanes, and then zeros.
 #[inline(always)]
-pub fn first<V: Vector>(vector: V) -> f32 {
+pub fn lanes_of<V: Vector>(vector: V) -> [f32; MAX_LANES] {
     let mut lanes = lane_buffer::<V>();
     // SAFETY: the buffer holds a vector.
     unsafe { vector.store(lanes.as_mut_ptr()) };
-    lanes[0]
+    lanes
+}
+
+/// The first lane.
+#[inline(always)]
+pub fn first<V: Vector>(vector: V) -> f32 {
+    lanes_of(vector)[0]
 }
 
 /// Combines a `term` of each element, and gives the result in every lane. The term of `fill` must change nothing.

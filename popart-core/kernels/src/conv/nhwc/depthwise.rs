@@ -1,7 +1,8 @@
 //! Depthwise convolution and pooling of NHWC images, as direct loops with vectors along the channels.
 
 use super::MIN_CHANNELS;
-use super::depthwise_row::{Combine, MaxPool, MulAdd, Row, SumPool};
+use super::combine::{Combine, MaxPool, MulAdd, SumPool};
+use super::depthwise_row::Row;
 use super::images::{ConvOperands, Images};
 use super::pixels::{Bytes, Floats, Pixels};
 use crate::conv::ConvSpec;

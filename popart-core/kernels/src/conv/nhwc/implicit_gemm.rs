@@ -8,7 +8,7 @@ use std::ops::Range;
 use super::images::{ConvOperands, Images};
 use super::padded::{Conversion, Padded};
 use crate::conv::ConvSpec;
-use crate::matmul::gemm::{Gemm, GemmOperands, GemmSpec, LeftSource};
+use crate::matmul::gemm::{Gemm, GemmOperands, GemmSpec, LeftSource, RightOperand};
 use crate::matmul::matrix::Matrix;
 use crate::matmul::microkernel::LeftBlock;
 use crate::matmul::packing::Packer;
@@ -120,7 +120,7 @@ impl ImplicitGemm {
             let channels = &input[self.padded.group(task.batch)..];
             let operands = GemmOperands {
                 left: LeftSource::Windows(&|rows, depth, table| self.windows(channels, rows, depth, table)),
-                right: Matrix::rows(packed[task.batch * packed.len() / groups..].as_ptr(), 0),
+                right: RightOperand::Matrix(Matrix::rows(packed[task.batch * packed.len() / groups..].as_ptr(), 0)),
                 result: output.start().cast(),
                 row_length: groups * columns,
                 corner: [0, task.batch * columns],

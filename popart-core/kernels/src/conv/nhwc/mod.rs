@@ -15,6 +15,7 @@ mod pixels;
 mod weight_gradient;
 
 mod byte_pooling;
+mod combine;
 mod depthwise;
 mod depthwise_row;
 #[cfg(test)]

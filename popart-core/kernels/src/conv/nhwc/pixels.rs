@@ -1,6 +1,6 @@
 //! The element types of depthwise loops, which always compute in `f32`.
 
-use super::depthwise_row::Combine;
+use super::combine::Combine;
 use crate::DataType;
 use crate::matmul::microkernel::{Destination, PostOps};
 use crate::matmul::quantized::{Requantization, Widening};

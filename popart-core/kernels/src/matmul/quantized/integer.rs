@@ -9,7 +9,7 @@ use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use super::requantize::{Requantization, load};
+use super::requantize::{IntegerParameters, Requantization, load};
 use crate::Isa;
 use crate::matmul::gemm::MAX_MC;
 use crate::matmul::macrokernel::Panels;
@@ -21,7 +21,7 @@ use crate::partition::parts;
 use crate::vector::dot::{Dot, with_dot};
 use crate::vector::integers::Integers;
 use crate::vector::rows::first;
-use crate::vector::{Vector, lanes, vectorised};
+use crate::vector::{MAX_LANES, Vector, lanes, prefetch_l1, vectorised};
 
 /// A product of unsigned bytes and panels of signed ones.
 pub struct IntegerGemm<'a> {
@@ -67,13 +67,13 @@ impl IntegerGemm<'_> {
         for part in parts(columns.clone(), panel_width(self.isa)) {
             let (panel, size) =
                 (panels.panel(part.start - columns.start, columns.len()), [rows.len(), steps, part.len()]);
+            self.prefetch(&part);
             panel.tiles(left, size, sums, max_rows, |height, vectors, args| {
                 let kernel = with_dot!(self.isa, D => select::<BytePanel<D>>(height, vectors));
                 for tiles in parts(0..args.count, TILES) {
                     let done = args.first_row..args.first_row + tiles.len() * height;
                     (args.count, args.result, args.last_lanes) = (tiles.len(), sums.start, lanes(self.isa));
                     let (row_sums, rows) = (row_sums.get(done.clone()), rows.start + done.start..rows.start + done.end);
-                    self.requantization.prefetch(to, [&rows, &part]);
                     // SAFETY: these tiles are within what the caller guarantees, and the block holds them.
                     unsafe {
                         kernel(args);
@@ -81,6 +81,14 @@ impl IntegerGemm<'_> {
                     }
                 }
             });
+        }
+    }
+
+    /// Prefetches the numbers of some columns, which are as far from the cache as the weights are.
+    fn prefetch(&self, columns: &Range<usize>) {
+        let IntegerParameters { bias, scales, .. } = self.requantization.parameters;
+        for list in [self.column_sums, bias, bytemuck::cast_slice(scales)] {
+            list.get(columns.clone()).unwrap_or_default().iter().step_by(MAX_LANES).for_each(|it| prefetch_l1(it));
         }
     }
 
@@ -161,6 +169,7 @@ struct BytePanel<D>(PhantomData<D>);
 
 impl<D: Dot> PanelType for BytePanel<D> {
     type Vector = D::Vector;
+    const IS_RESULT_CACHED: bool = true;
 
     #[inline(always)]
     unsafe fn load(row: *const u8, index: usize) -> D::Vector {

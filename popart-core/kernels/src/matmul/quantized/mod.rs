@@ -5,8 +5,8 @@
 //!
 //! - `codes` packs them, and unpacks them again.
 //! - `integer` multiplies bytes by bytes exactly, for convolutions too, and `requantize` finishes those sums.
-//! - `blocks` multiplies floats by weights that have a scale for each block. `rows` prepares those floats, and `tiles` has
-//!   the microkernel.
+//! - `blocks` multiplies floats by weights that have a scale for each block. `rows` prepares those floats, `weights`
+//!   reads the panels, and `tiles` has the microkernel.
 
 mod blocks;
 mod codes;
@@ -16,6 +16,7 @@ mod rows;
 #[cfg(test)]
 mod tests;
 mod tiles;
+mod weights;
 
 pub use blocks::{BlockMatMul, BlockOperands, BlockSpec, Zeros};
 pub use codes::{CodeType, PackCodes};

@@ -1,16 +1,13 @@
 //! What becomes of exact sums before they leave the first-level cache.
 
-use std::ops::Range;
-
 use bytemuck::Pod;
 
 use crate::DataType;
 use crate::matmul::Epilogue;
 use crate::matmul::microkernel::Destination;
-use crate::scratch::CACHE_LINE;
 use crate::size::product;
+use crate::vector::Vector;
 use crate::vector::integers::Integers;
-use crate::vector::{Vector, prefetch_for_write, prefetch_l2};
 
 /// What becomes of the exact sums, with their bias.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -93,20 +90,6 @@ impl<'a> Requantization<'a> {
         assert!(sums == Sums::Scaled || !has_post_ops, "only floats take post-ops");
         epilogue.check(rows, columns);
         Self { sums, parameters }
-    }
-
-    /// Prefetches a block of the result, and what is added to it.
-    #[inline(always)]
-    pub fn prefetch(&self, to: Destination, [rows, columns]: [&Range<usize>; 2]) {
-        let (size, residual) = (self.sums.data_type().size(), self.parameters.residual.as_ptr());
-        let has_residual = matches!(self.sums, Sums::Requantized { residual: Some(_), .. });
-        let added = to.post_ops.addend.map(<*const f32>::cast).or(has_residual.then_some(residual));
-        for row in rows.clone() {
-            for at in (row * to.stride + columns.start..row * to.stride + columns.end).step_by(CACHE_LINE / size) {
-                prefetch_for_write(to.start.wrapping_byte_add(at * size));
-                added.inspect(|added| prefetch_l2(added.wrapping_add(at * size)));
-            }
-        }
     }
 
     /// Finishes one vector of `sums` for each of some rows, and stores them `offset` elements into `to`, which is the whole

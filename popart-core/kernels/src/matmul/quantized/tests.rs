@@ -92,7 +92,7 @@ fn product([rows, depth, columns]: [usize; 3]) -> ConvSpec {
 /// Sizes that give every height and width of tile, several panels, and several tasks.
 fn sizes() -> impl Iterator<Item = [usize; 2]> {
     let tiles = (1..=6).flat_map(|rows| [1, 4, 7, 12, 16, 29, 48, 64].map(|columns| [rows, columns]));
-    tiles.chain([[1, 300], [13, 70], [150, 131]])
+    tiles.chain([[1, 300], [13, 70], [19, 5], [30, 200], [150, 131]])
 }
 
 fn check_integers(rng: &mut Rng, pools: &[ThreadPool], spec: ConvSpec) {
@@ -308,7 +308,8 @@ fn check_blocks(rng: &mut Rng, pools: &[ThreadPool], spec: BlockSpec) {
 fn products_by_blocks_are_right_in_every_tile() {
     let (mut rng, pools) = (Rng::with_seed(4), pools());
     for ([rows, columns], kind) in sizes().flat_map(|size| (0..4).map(move |kind| (size, kind))) {
-        let (block_size, depth) = [(8, 24), (16, 37), (32, 64), (32, 20), (13, 13), (128, 130)][rng.usize(..6)];
+        let (block_size, depth) =
+            [(8, 24), (16, 37), (32, 64), (32, 20), (13, 13), (128, 130), (24, 700)][rng.usize(..7)];
         let code = CodeType { bits: if kind < 2 { 8 } else { [2, 4, 4][rng.usize(..3)] }, ..any_code(&mut rng) };
         let [scale_type, zero_type] = [0; 2].map(|_| [DataType::F32, DataType::F16, DataType::BF16][rng.usize(..3)]);
         let zeros = if rng.bool() { Zeros::Shared(codes(&mut rng, code, 1)[0]) } else { Zeros::PerBlock(zero_type) };

@@ -7,16 +7,16 @@
 
 use std::marker::PhantomData;
 
-use super::rows::{HEADER_WORDS, Header, place};
+use super::rows::{HEADER_WORDS, Header};
+use super::weights::{Weights, code_in_place};
 use crate::Isa;
 use crate::matmul::microkernel::{Destination, MR, Tiles, select};
-use crate::matmul::panels::Format;
 use crate::scratch::CACHE_LINE;
 use crate::vector::dot::{Dot, SIGN_BITS, with_dot};
 use crate::vector::integers::Integers;
-use crate::vector::{Vector, opaque, prefetch_l1, prefetch_l2, with_vector};
+use crate::vector::{Vector, opaque, prefetch_l2, with_vector};
 
-/// A tile's operands. The three panels have the same width, and each pointer is at the tile's first column.
+/// A tile's operands. The weights start at its first column.
 pub struct TileArgs {
     /// The first prepared row, and the words from one to the next.
     pub left: *const f32,
@@ -24,10 +24,7 @@ pub struct TileArgs {
     pub blocks: usize,
     /// The words of codes that each column has in a block.
     pub steps: usize,
-    pub width: usize,
-    pub codes: *const f32,
-    pub scales: (*const u8, Format),
-    pub zeros: Option<(*const u8, Format)>,
+    pub weights: Weights,
     /// How far ahead codes are prefetched from memory, in words.
     pub ahead: usize,
     pub to: Destination,
@@ -140,11 +137,8 @@ impl<V: Integers, const PER_WORD: usize> Step for Floats<V, PER_WORD> {
         codes: [V; VECTORS],
     ) {
         for depth in 0..PER_WORD {
-            let (half, bit) = place(PER_WORD, depth);
             for index in 0..VECTORS {
-                let codes = codes[index].xor_bits(codes[index].integer(if PER_WORD == 4 { SIGN_BITS } else { 0 }));
-                let mask = codes.integer(((1 << (32 / PER_WORD)) - 1) << bit);
-                let code = codes.shift_right(codes.integer(half as i32)).and_bits(mask).to_floats();
+                let code = code_in_place::<V, PER_WORD>(codes[index], depth);
                 for row in 0..ROWS {
                     // SAFETY: the caller has these words.
                     let left = code.constant(unsafe { *rows[row].wrapping_add(at + depth) });
@@ -192,7 +186,7 @@ unsafe fn tile<S: Step, const ROWS: usize, const VECTORS: usize>(args: &TileArgs
                 for row in 0..ROWS {
                     rows[row] = args.left.add(row * args.left_row);
                 }
-                let (mut at, mut codes) = (0, args.codes);
+                let (mut at, mut codes) = (0, args.weights.codes);
                 for block in 0..args.blocks {
                     let (mut sums, headers) = ([[zero; VECTORS]; ROWS], at);
                     for row in 0..ROWS {
@@ -208,15 +202,10 @@ unsafe fn tile<S: Step, const ROWS: usize, const VECTORS: usize>(args: &TileArgs
                             prefetch_l2(codes.wrapping_add(args.ahead).wrapping_byte_add(line * CACHE_LINE));
                         }
                         S::add_products(&mut sums, &rows, at, words);
-                        (at, codes) = (opaque(at + S::LEFT_WORDS), codes.wrapping_add(args.width));
+                        (at, codes) = (opaque(at + S::LEFT_WORDS), codes.wrapping_add(args.weights.width));
                     }
                     for index in 0..VECTORS {
-                        let column = block * args.width + index * lanes;
-                        let zeros = args.zeros.map(
-                            #[inline(always)]
-                            |zeros| load::<S::Vector>(zeros, column),
-                        );
-                        let scale = load::<S::Vector>(args.scales, column);
+                        let (scale, zeros) = args.weights.of_block::<S::Vector>(block, index * lanes);
                         for row in 0..ROWS {
                             let header = &*rows[row].add(headers).cast::<Header>();
                             let mut sum = S::to_floats(sums[row][index]) * zero.constant(header.scale);
@@ -230,25 +219,5 @@ unsafe fn tile<S: Step, const ROWS: usize, const VECTORS: usize>(args: &TileArgs
                 args.to.post_ops.store(totals, args.to.start, args.to.stride, args.last_lanes);
             },
         );
-    }
-}
-
-/// Loads scales or zero points.
-///
-/// # Safety
-/// The processor must have `V`'s instruction set, and the panel must have a vector from element `at` on.
-#[inline(always)]
-unsafe fn load<V: Vector>((panel, format): (*const u8, Format), at: usize) -> V {
-    /// About as far ahead as the codes are.
-    const PREFETCH_BYTES: usize = 2 << 10;
-    let from = panel.wrapping_add(at * format.step_bytes());
-    prefetch_l1(from.wrapping_add(PREFETCH_BYTES));
-    // SAFETY: the caller says that the vector is there.
-    unsafe {
-        match format {
-            Format::F16 => V::load_f16(from.cast()),
-            Format::BF16 => V::load_bf16(from.cast()),
-            _ => V::load(from.cast()),
-        }
     }
 }
