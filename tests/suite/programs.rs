@@ -125,7 +125,12 @@ fn each_rewrite_is_switched_off_alone() -> Result<()> {
             |x, _| matmul(x, cast(cast(transpose(sin(x)), DataType::F16), DataType::F32)),
             "!Cast(F32)",
         ),
-        ("keep_quantized", matrix, |x, _| cast(ops::round(dequantized(x) / 0.5), DataType::I8), "!Round("),
+        (
+            "keep_quantized",
+            matrix,
+            |x, _| cast(cast(ops::round(dequantized(x) / 0.5), DataType::I8), DataType::F32),
+            "!Round(",
+        ),
         ("quantized_weights", matrix, |x, weight| matmul(x, dequantized(weight(&[20, 4]))), "BlockMatMul<"),
         ("integer_products", matrix, |x, _| matmul(dequantized(x), transpose(dequantized(x))), "IntegerConv<"),
         ("mul_add", matrix, |x, _| cast(cast(x, DataType::F64) * 0.5 + 2., DataType::F32), "MulAdd("),

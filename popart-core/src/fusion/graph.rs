@@ -71,6 +71,7 @@ pub struct Node {
 }
 
 /// What makes a node.
+#[expect(clippy::large_enum_variant, reason = "most nodes compute")]
 pub enum Op {
     /// It was there before the block.
     Given(BufferId),

@@ -73,9 +73,12 @@ pub enum LeftSource<'a> {
 pub enum RightOperand<'a> {
     /// If it is prepacked, only its start is used.
     Matrix(Matrix),
-    /// It is packed a block at a time, by writing those rows and columns as panels of `f32`.
-    Encoded(&'a dyn Fn([&Range<usize>; 2], &mut [f32])),
+    /// It is packed a block at a time.
+    Encoded(Decoder<'a>),
 }
+
+/// Writes some rows and columns of a right operand as panels of `f32`.
+pub type Decoder<'a> = &'a dyn Fn([&Range<usize>; 2], &mut [f32]);
 
 /// Describes some rows and columns of an implicit GEMM's left operand. It may fill the table as their indirection
 /// buffer.

@@ -70,6 +70,11 @@ impl Vector for Portable {
     }
 
     #[inline(always)]
+    fn round(self) -> Self {
+        super::math::round_by_adding(self)
+    }
+
+    #[inline(always)]
     fn interleave(self, other: Self) -> [Self; 2] {
         let (a, b) = (self.0, other.0);
         [Self([a[0], b[0], a[1], b[1]]), Self([a[2], b[2], a[3], b[3]])]

@@ -71,10 +71,7 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
     }
 
     /// To the nearest integer, ties to even.
-    #[inline(always)]
-    fn round(self) -> Self {
-        super::math::round_by_adding(self)
-    }
+    fn round(self) -> Self;
 
     /// A horizontal reduction: combines the lanes as a tree, and gives the result in every lane.
     #[inline(always)]

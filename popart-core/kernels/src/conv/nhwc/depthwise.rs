@@ -1,6 +1,5 @@
 //! Depthwise convolution and pooling of NHWC images, as direct loops with vectors along the channels.
 
-use super::MIN_CHANNELS;
 use super::combine::{Combine, MaxPool, MulAdd, SumPool};
 use super::depthwise_row::Row;
 use super::images::{ConvOperands, Images};
@@ -14,6 +13,9 @@ use crate::scratch::{elements, elements_mut};
 use crate::size::product;
 use crate::threads::Disjoint;
 use crate::{DataType, Isa, ThreadPool, Window};
+
+/// With fewer channels than this, vectors along them would be mostly empty.
+pub const MIN_CHANNELS: usize = 4;
 
 /// A convolution with one filter for each channel.
 pub fn convolve(images: &Images, isa: Isa, pool: &ThreadPool, operands: &ConvOperands<'_>) {

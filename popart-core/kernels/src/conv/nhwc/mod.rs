@@ -26,7 +26,7 @@ mod winograd;
 mod winograd1d;
 
 pub use byte_pooling::BytePooling;
-pub use depthwise::{IntegerDepthwise, Pooling};
+pub use depthwise::{IntegerDepthwise, MIN_CHANNELS, Pooling};
 pub use im2col::{Fold, Unfold};
 pub use integer::IntegerConv;
 pub use packing::PackFilters;
@@ -43,9 +43,6 @@ use implicit_gemm::ImplicitGemm;
 use packing::FilterLayout;
 use winograd::{Winograd, WinogradFilters};
 use winograd1d::{MIN_POSITIONS, Winograd1d, Winograd1dFilters};
-
-/// With fewer channels than this, vectors along them would be mostly empty.
-pub const MIN_CHANNELS: usize = 4;
 
 /// How a convolution is computed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -110,6 +110,7 @@ impl Pixels for Bytes<'_> {
         place: [usize; 2],
         lanes: usize,
     ) {
+        #[expect(clippy::needless_range_loop, reason = "it is the inner index")]
         for index in 0..VECTORS {
             let (place, lanes) =
                 (place.map(|it| it + index * V::LANES), if index + 1 == VECTORS { lanes } else { V::LANES });

@@ -269,11 +269,11 @@ impl BlockMatMul {
     ///
     /// # Safety
     /// The operands must be whole, and have the block. It must start on a word and on a panel.
-    unsafe fn dequantize(&self, operands: BlockOperands<'_>, [depth, columns]: [&Range<usize>; 2], mut to: &mut [f32]) {
+    unsafe fn dequantize(&self, operands: BlockOperands<'_>, [depth, columns]: [&Range<usize>; 2], to: &mut [f32]) {
         let (BlockSpec { block_size, code, .. }, zero) = (self.spec, self.spec.shared_zero() as f32);
         for column in columns.clone().step_by(panel_width(self.codes.isa)) {
             let weights = self.panel(operands, column);
-            let to = to.split_off_mut(..depth.len() * weights.width).expect("there is room for the block");
+            let to = &mut to[(column - columns.start) * depth.len()..];
             // SAFETY: the caller says that these rows of the panel are there.
             unsafe {
                 vectorised!(self.codes.isa, V => match code.per_word() {

@@ -62,7 +62,7 @@ impl IntegerGemm<'_> {
         // SAFETY: the caller says that the rows are there.
         unsafe { with_dot!(self.isa, D => sum_rows::<D>(left, steps, self.left_zero, row_sums)) };
 
-        let (max_rows, mut block) = (with_dot!(self.isa, D => D::MAX_ROWS.min(MR)), Block(MaybeUninit::uninit()));
+        let (max_rows, mut block) = (with_dot!(self.isa, D => D::MAX_ROWS).min(MR), Block(MaybeUninit::uninit()));
         let sums = Destination::new(block.0.as_mut_ptr().cast(), MAX_NR);
         for part in parts(columns.clone(), panel_width(self.isa)) {
             let (panel, size) =

@@ -35,13 +35,31 @@ pub struct Header {
 /// The processor must have `V`'s instruction set.
 #[inline(always)]
 pub unsafe fn quantize<V: Integers>(row: &[f32], [block_size, words]: [usize; 2], zero: i32, prepared: &mut [f32]) {
+    let (whole, rest) = row.split_at(row.len() - row.len() % block_size);
+    let (prepared, last) = prepared.split_at_mut(whole.len() / block_size * words);
+    for (blocks, size, prepared) in [(whole, block_size, prepared), (rest, rest.len().max(1), last)] {
+        // SAFETY: the caller has the instruction set.
+        unsafe {
+            match size {
+                // The usual size is compiled apart, since a loop of two vectors costs more than its body.
+                32 => quantize_blocks::<V>(blocks, [32, words], zero, prepared),
+                _ => quantize_blocks::<V>(blocks, [size, words], zero, prepared),
+            }
+        }
+    }
+}
+
+/// # Safety
+/// As for [`quantize`], which this is for whole blocks.
+#[inline(always)]
+unsafe fn quantize_blocks<V: Integers>(row: &[f32], [block_size, words]: [usize; 2], zero: i32, prepared: &mut [f32]) {
     assert!(block_size <= 4 * (words - HEADER_WORDS));
     // Blocks go a vector's worth at a time, so that each has one lane of the steps that cross lanes or divide.
     for (blocks, prepared) in row.chunks(V::LANES * block_size).zip(prepared.chunks_mut(V::LANES * words)) {
         // SAFETY: the caller has the instruction set, and each part is within its block and within that block's bytes.
         unsafe {
             let mut totals = [V::splat(0.0); MAX_LANES];
-            for (total, block) in totals.iter_mut().zip(blocks.chunks(block_size)) {
+            for (total, block) in totals.iter_mut().zip(blocks.chunks_exact(block_size)) {
                 *total = fold_parts(
                     block,
                     *total,
@@ -51,8 +69,10 @@ pub unsafe fn quantize<V: Integers>(row: &[f32], [block_size, words]: [usize; 2]
             }
             let largest = fold_each(totals, V::max);
             let inverses = lanes_of((V::splat(127.0) / largest).at_most(V::splat(f32::MAX)));
-            for ((total, block), (to, inverse)) in
-                totals.iter_mut().zip(blocks.chunks(block_size)).zip(prepared.chunks_exact_mut(words).zip(inverses))
+            for ((total, block), (to, inverse)) in totals
+                .iter_mut()
+                .zip(blocks.chunks_exact(block_size))
+                .zip(prepared.chunks_exact_mut(words).zip(inverses))
             {
                 if block.len() < 4 * (words - HEADER_WORDS) {
                     to.fill(0.0);
@@ -99,9 +119,9 @@ fn fold_parts<V: Vector>(block: &[f32], mut total: V, combine: impl Fn(V, Range<
 /// The vector whose each lane combines all the lanes of one of the first `LANES` vectors.
 #[inline(always)]
 fn fold_each<V: Vector>(mut vectors: [V; MAX_LANES], combine: impl Fn(V, V) -> V) -> V {
-    for round in 1..=V::LANES.ilog2() {
-        for index in 0..V::LANES >> round {
-            let [low, high] = vectors[index].interleave(vectors[index + (V::LANES >> round)]);
+    for half in [8, 4, 2, 1] {
+        for index in 0..if half < V::LANES { half } else { 0 } {
+            let [low, high] = vectors[index].interleave(vectors[index + half]);
             vectors[index] = combine(low, high);
         }
     }

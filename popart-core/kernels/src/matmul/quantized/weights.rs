@@ -40,7 +40,8 @@ impl Weights {
         }
     }
 
-    /// Writes some rows as a panel of `f32`. `zero` is the unsigned code that all blocks subtract.
+    /// Writes some rows as a panel of `f32`, and the rest of their last word after it. `zero` is the unsigned code
+    /// that all blocks subtract.
     ///
     /// # Safety
     /// The processor must have `V`'s instruction set. The panels must be whole, with `PER_WORD` codes to a word, and have these
@@ -53,20 +54,20 @@ impl Weights {
         zero: f32,
         to: &mut [f32],
     ) {
-        for (first, to) in rows.clone().step_by(PER_WORD).zip(to.chunks_mut(PER_WORD * self.width)) {
-            let (block, length, start) = (first / block_size, to.len(), to.as_mut_ptr());
+        let words = to[..rows.len().next_multiple_of(PER_WORD) * self.width].chunks_exact_mut(PER_WORD * self.width);
+        for (first, to) in rows.clone().step_by(PER_WORD).zip(words) {
+            let block = first / block_size;
             for column in (0..self.width).step_by(V::LANES) {
-                // SAFETY: the caller says that the word is there, and each row of `to` has the panel's width.
+                // SAFETY: the caller says that the word is there, and `to` has its rows.
                 unsafe {
                     let codes = self.codes.add(first / PER_WORD * self.width + column);
                     prefetch_l2(codes.wrapping_add(STREAM_PREFETCH_WORDS));
                     let (codes, (scale, own_zero)) = (V::load(codes), self.of_block::<V>(block, column));
-                    let zero = own_zero.unwrap_or(V::splat(0.0)) + V::splat(zero);
-                    for depth in (0..PER_WORD).filter(|depth| depth * self.width < length) {
+                    let minus_zero = V::splat(-zero) - own_zero.unwrap_or(V::splat(0.0));
+                    for depth in 0..PER_WORD {
                         let factor = V::splat(1.0 / (1 << place(PER_WORD, depth).1) as f32);
-                        let weights =
-                            (code_in_place::<V, PER_WORD>(codes, depth).mul_add(factor, V::splat(0.0) - zero)) * scale;
-                        weights.store(start.add(depth * self.width + column));
+                        let weights = code_in_place::<V, PER_WORD>(codes, depth).mul_add(factor, minus_zero) * scale;
+                        weights.store(to.as_mut_ptr().add(depth * self.width + column));
                     }
                 }
             }
