@@ -149,6 +149,16 @@ impl Access {
         }
         Self { reads, shared, writes }
     }
+
+    /// Whether it is what [`Self::new`] makes of these.
+    pub fn is(
+        &self,
+        reads: impl Iterator<Item = Region>,
+        writes: impl Iterator<Item = Region>,
+        scratch: Region,
+    ) -> bool {
+        reads.eq(self.reads.iter().copied()) && writes.chain([scratch]).eq(self.writes.iter().copied())
+    }
 }
 
 /// What a kernel is lent. Each slice is aligned for its elements, unless it is empty.

@@ -121,7 +121,15 @@ impl Executable {
             }
             _ => (Span { start: 0, end: 0 }, 0),
         };
-        let (offsets, arena_bytes) = arena::lay_out(&program.buffers().map(lifetime).collect::<Vec<_>>());
+        // As a decoder's cache grows, its temporaries often stay as they are.
+        let is_same = |(id, buffer): (BufferId, &Buffer)| {
+            !matches!(buffer.storage, Storage::Temporary) || self.regions[id.0].length == buffer.info.bytes()
+        };
+        let (offsets, arena_bytes) =
+            match !self.regions.is_empty() && program.buffers().filter(|(id, _)| plan.owner(*id) == *id).all(is_same) {
+                true => (self.regions.iter().map(|region| region.start).collect(), self.arena_bytes),
+                false => arena::lay_out(&program.buffers().map(lifetime).collect::<Vec<_>>()),
+            };
         let mut externals = Vec::new();
         let mut place = |(id, buffer): (BufferId, &Buffer)| {
             let length = buffer.info.bytes();
@@ -142,8 +150,10 @@ impl Executable {
             let (task, length) = (&self.program[id], self.kernels[id.0].as_ref().map_or(0, |it| it.scratch_bytes()));
             self.scratch_bytes = self.scratch_bytes.max(length);
             let [reads, writes] = [&task.reads, &task.writes].map(|ids| ids.iter().map(|id| regions[id.0]));
-            let access = || Access::new(reads, writes, Region { block: SCRATCH, start: 0, length });
-            self.accesses[id.0] = (!self.plan.is_elided(task)).then(access);
+            let (access, scratch) = (&mut self.accesses[id.0], Region { block: SCRATCH, start: 0, length });
+            if !access.as_ref().is_some_and(|it| it.is(reads.clone(), writes.clone(), scratch)) {
+                *access = (!self.plan.is_elided(task)).then(|| Access::new(reads, writes, scratch));
+            }
         }
         (self.arena_bytes, self.externals, self.regions) = (arena_bytes, externals, regions);
     }
