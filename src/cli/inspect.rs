@@ -3,7 +3,7 @@
 use clap::{ArgGroup, Args};
 
 use super::inputs::{Files, Lengths, Loaded, declared, run_once};
-use super::outputs::{in_file, print};
+use super::outputs::{advised, in_file, print};
 use super::runtime::Runtime;
 use crate::{ErrorKind, Result, TensorSpec, onnx};
 
@@ -69,7 +69,7 @@ impl Inspect {
             ("outputs", summary.outputs.iter().map(declared).collect()),
             ("ops", ops.iter().map(|(op, count)| format!("{count:6} {op}")).collect()),
             ("weights", each.chain([total]).collect()),
-            ("unsupported", summary.unsupported.clone()),
+            ("unsupported", summary.unsupported.iter().map(|line| advised(line)).collect()),
         ];
         sections.iter().try_for_each(|(title, lines)| match lines.is_empty() {
             true => print(&format!("{title}: none")),

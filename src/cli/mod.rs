@@ -14,7 +14,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use outputs::print;
+use outputs::{advised, print};
 
 /// Runs, times, profiles, describes and quantises ONNX models, on the CPU or a simulated IPU.
 #[derive(Parser)]
@@ -58,5 +58,7 @@ pub fn main() -> ExitCode {
         Command::Ops => print(popart_core::onnx::supported_ops().trim()),
     };
     // The message includes the error's source, so that isn't printed again.
-    outcome.map_err(|error| writeln!(io::stderr(), "error: {error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    outcome
+        .map_err(|error| writeln!(io::stderr(), "error: {}", advised(&error.to_string())))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }

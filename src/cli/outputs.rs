@@ -61,6 +61,12 @@ pub fn print(text: &str) -> Result<()> {
     }
 }
 
+/// A message whose advice suits someone who has only the command.
+pub fn advised(message: &str) -> String {
+    message
+        .replace(popart_core::trace::UNLINKED, "; export the model without it (`popart ops` lists the ops that load)")
+}
+
 /// An error that names a file.
 pub fn in_file<E: Into<Error>>(path: &Path) -> impl Fn(E) -> Error {
     move |error| error.into().reworded(|error| format!("{}: {error}", path.display()))

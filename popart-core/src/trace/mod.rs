@@ -38,7 +38,7 @@ pub(crate) use model::Rest;
 pub use model::{Dimension, Model, TensorSpec};
 pub use op::{Expand, Grad, Infer, Lower, Op};
 pub use recorder::{Evaluation, Expansion, LayerKernels, MAX_DEPTH, Settings};
-pub use registry::{OperatorIdentifier, Registration, find_op, register_op, registered_ops};
+pub use registry::{OperatorIdentifier, Registration, UNLINKED, find_op, register_op, registered_ops};
 pub use replay::{Replacer, rebuild, replay, replay_main};
 pub use scopes::{attempt, called, contain, fail, marked, named, offer_name, or_fail, with_origin};
 pub use values::Values;

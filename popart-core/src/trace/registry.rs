@@ -66,6 +66,9 @@ impl fmt::Display for OperatorIdentifier {
     }
 }
 
+/// The advice on an op that nothing declares, which is of use only to a programmer.
+pub const UNLINKED: &str = "; if another crate declares it, that crate may not be linked: add `use the_crate as _;`";
+
 /// The op of this domain and name with the highest version that isn't above `id`'s.
 pub fn find_op(id: &OperatorIdentifier) -> Result<&'static Schema> {
     let OperatorIdentifier { domain, name, version } = id;
@@ -84,6 +87,5 @@ pub fn find_op(id: &OperatorIdentifier) -> Result<&'static Schema> {
     let similar =
         all.iter().filter(|op| op.name == name || (op.domain == domain && !near_miss(name, [op.name]).is_empty()));
     let hint = near_miss(&format!("{domain}.{name}"), similar.map(|op| format!("{}.{}", op.domain, op.name)));
-    let unlinked = "; if another crate declares it, that crate may not be linked: add `use the_crate as _;`";
-    bail!("unknown op {domain}.{name}{}", if hint.is_empty() { unlinked } else { &hint })
+    bail!("unknown op {domain}.{name}{}", if hint.is_empty() { UNLINKED } else { &hint })
 }

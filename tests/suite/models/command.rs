@@ -193,7 +193,11 @@ fn inspect_describes_even_what_cannot_be_loaded() -> Result<()> {
     }
     folder.write("custom.onnx", include_bytes!("../formats/export-v1.onnx"))?;
     assert!(folder.popart("inspect custom.onnx")?.contains("unknown op com.example.Cube"));
-    assert_fails(folder.popart("bench custom.onnx"), &["custom.onnx", "unknown op com.example.Cube"]);
+    assert_fails(
+        folder.popart("bench custom.onnx"),
+        &["custom.onnx", "unknown op com.example.Cube", "export the model without it"],
+    );
+    assert!(!folder.popart("inspect custom.onnx")?.contains("crate"));
     Ok(())
 }
 

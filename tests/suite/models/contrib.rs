@@ -257,6 +257,21 @@ impl Expand for Doubled {
     }
 }
 
+#[custom_op(domain = "com.microsoft", signature = <T: Float>(x: T[..s]) -> T[..s])]
+struct QuickGelu;
+
+impl Expand for QuickGelu {
+    fn expand(&self, x: Tensor) -> Tensor {
+        x * 3
+    }
+}
+
+#[test]
+fn a_custom_op_comes_before_the_built_in_one_of_its_name() -> Result<()> {
+    let main = graph(&["x"], [node("y = com.microsoft.QuickGelu(x)")], &["y"]);
+    assert_gives(&file(main, []), &[array![1f32].into()], array![3f32])
+}
+
 #[test]
 fn an_op_that_is_missing_is_a_custom_one_or_is_refused_with_advice() -> Result<()> {
     let of = |node| file(graph(&["x"], [node], &["y"]), []);

@@ -250,14 +250,19 @@ impl<'a> Importer<'a> {
         let opset = import.map(|opset| opset.version.clamp(0, u32::MAX.into()) as u32).max();
         ensure!(opset.is_some() || domain != "ai.onnx", "the file imports no opset of the default domain");
         let opset = opset.unwrap_or(1);
-        let unknown = match operators::find(domain, name, opset) {
-            Some(Ok(operator)) => return Ok(Meaning::Table(operator, opset)),
-            Some(Err(error)) => Some(error),
-            None => None,
-        };
+        let built_in = operators::find(domain, name, opset);
+        // A program's own op comes before one of onnxruntime's of that name.
+        if let Some(Ok(operator)) = built_in
+            && domain != "com.microsoft"
+        {
+            return Ok(Meaning::Table(operator, opset));
+        }
         let registered =
             self.custom_ops.entry(OperatorIdentifier::new(domain, name, opset)).or_insert_with_key(find_op);
-        registered.clone().map(Meaning::Registered).map_err(|error| unknown.unwrap_or(error))
+        match (registered.clone(), built_in) {
+            (Err(_), Some(built_in)) => built_in.map(|operator| Meaning::Table(operator, opset)),
+            (registered, _) => registered.map(Meaning::Registered),
+        }
     }
 
     fn fields(&mut self, attributes: &[Resolved<'_>], scope: &Scope<'_>) -> Result<Fields> {

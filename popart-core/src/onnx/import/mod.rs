@@ -86,7 +86,7 @@ pub fn import(file: &proto::Model, folder: Option<&Path>) -> Result<(Model, Summ
         properties: file.metadata_props.iter().map(|it| [it.key.clone(), it.value.clone()]).collect(),
     });
     let stored = stored.into_iter().map(declaration).collect::<Result<_>>()?;
-    let has_custom_ops = !importer.custom_ops.is_empty();
+    let has_custom_ops = importer.custom_ops.values().any(Result::is_ok);
     let recipe = Recipe { main, stored, names, slots: importer.roles.len(), metadata, has_custom_ops };
     let name = if graph.name.is_empty() { "the model" } else { &graph.name };
     Ok((Model::new(name, inputs, output_names, move |inputs| recipe.trace(inputs)), summary))
