@@ -275,6 +275,7 @@ fn the_option_leaves_what_would_not_gain_and_follows_weights_into_loops() -> Res
         let mut opted = InferenceSession::builder(mixed::model(), &device).options(options(exact(4))).build()?;
         assert_near(&opted.call(&x)?, &plain.call(&x)?, 1e-5);
         assert_eq!(matrices_in(&saved(&mut opted)?), ["looped.T.q4"]);
+        assert_eq!(opted.program()?.contains("BlockMatMul"), !device.is_ipu_model());
     }
     Ok(())
 }

@@ -1,8 +1,8 @@
 //! Files in `f16`, which the CPU keeps in `f32` between their ops.
 
-use popart::ndarray::arr0;
+use popart::ndarray::{Axis, arr0};
 use popart::prelude::*;
-use popart::{Model, Patterns, Result, onnx};
+use popart::{Model, Patterns, Result, TensorData, onnx};
 
 use super::message::{Message, graph, model, node, tensor};
 use super::session;
@@ -101,5 +101,20 @@ fn a_tensor_between_two_ops_keeps_its_type_and_its_gradient() -> Result<()> {
     let results = builder.data_flow(data_flow).build()?.run(StepIo::new().input("x", &array![half(1.), half(3.)]))?;
     assert_eq!(results[anchors[0]].as_slice::<f16>()?, [2., 6.].map(half));
     assert_eq!(results[anchors[1]].as_slice::<f16>()?, [4., 12.].map(half));
+    Ok(())
+}
+
+#[test]
+fn a_tied_table_of_halves_is_read_only_as_it_is_packed() -> Result<()> {
+    let floats = Array2::from_shape_fn((70, 33), |(row, column)| ((row * 7 + column * 3) % 5) as f32 - 2.);
+    let nodes = [node("x = Gather(table, ids)"), node("t = Transpose(table)"), node("p = MatMul(x, t)")];
+    let main = graph(&["ids: i64[2]"], [&nodes[..], &[node("y = Cast(p)").with("to", 1)]].concat(), &["y"]);
+    for table in [TensorData::from(floats.mapv(half)), floats.mapv(bf16::from_f32).into()] {
+        let mut session = session(&model(main.clone().holding(tensor("table", table.clone()))))?;
+        assert_eq!(session.call::<Array2<f32>>(array![69i64, 3])?, floats.select(Axis(0), &[69, 3]).dot(&floats.t()));
+        let program = session.program()?;
+        assert_eq!(program.matches("%table").count(), program.matches("PackMatrix(%table").count(), "{program}");
+        assert_eq!(session.read_weights()?["table"], table);
+    }
     Ok(())
 }
