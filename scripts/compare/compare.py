@@ -19,7 +19,6 @@ TURN_SECONDS = 0.2
 KEPT = Path("target/compare/measurements")
 # How far a result may be from popart's, as a share of its largest element.
 TOLERANCES = {"f32": 2e-4, "avx2": 2e-4, "f16": 2e-4, "bf16": 6e-2, "mixed": 6e-2}
-LOUDNESS_TOLERANCE = 0.2
 # One code that rounds the other way changes many in the next layer, and OpenVINO quantises in its own way.
 LEAST_CORRELATIONS = {"popart": 0.95, "onnxruntime": 0.95, "openvino": 0.8}
 
@@ -71,9 +70,9 @@ def disagreement(work: Work, runtime: str, result: list[float], ours: list[float
     if work.variant == "quantized":
         correlation = np.corrcoef(result, ours)[0, 1]
         return None if correlation >= LEAST_CORRELATIONS[runtime] else f"their correlation is {correlation:.2f}"
-    if work.is_chaotic:
+    if work.loudness_tolerance:
         result, ours = ([float(np.median(np.abs(it)))] for it in (result, ours))
-    difference, limit = distance(result, ours), LOUDNESS_TOLERANCE if work.is_chaotic else TOLERANCES[work.variant]
+    difference, limit = distance(result, ours), work.loudness_tolerance or TOLERANCES[work.variant]
     return None if difference <= limit else f"by {difference:.1e} of the largest element"
 
 

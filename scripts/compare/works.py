@@ -40,8 +40,8 @@ class Work:
     requests: Requests | None = None
     turn_requests: int = 0
     """How many requests of a stream make one turn."""
-    is_chaotic: bool = False
-    """Whether rounding errors change its result throughout, so that only the loudness of that compares."""
+    loudness_tolerance: float | None = None
+    """It has one if rounding errors change its result throughout, so that only the loudness of that compares."""
 
     def prepare(self, folder: Path, models: Path, rounds: int) -> None:
         random = np.random.default_rng(0)
@@ -175,7 +175,7 @@ TINY = Work(
     "tiny (float[4] a, float[4] b) => (float[4] y) { y = Add(a, b) }",
 )
 # It takes the phase of Fourier bins that hold only rounding errors. onnxruntime differs from itself unoptimised.
-KOKORO = replace(stream("kokoro", "Kokoro, 8 to 22 phonemes", streams.kokoro_phonemes, 3), is_chaotic=True)
+KOKORO = replace(stream("kokoro", "Kokoro, 8 to 22 phonemes", streams.kokoro_phonemes, 3), loudness_tolerance=0.2)
 WORKS = [
     MINILM,
     replace(MINILM, name="minilm8", title="MiniLM, 8 × 128", inputs=sentences(8), gflop=22.95),
@@ -259,5 +259,9 @@ WORKS = [
     quantized_stream(
         "smollm2_int4", "SmolLM2-135M, int4, a growing cache", streams.without_positions(streams.decoding(30, 3)), 40
     ),
-    replace(KOKORO, name="kokoro_int8-stream", title="Kokoro, quantised, 8 to 22 phonemes", model="kokoro_int8"),
+    # Codes that round the other way add to that: a change of 3e-7 in one norm moves onnxruntime's loudness by 15%.
+    replace(
+        stream("kokoro_int8", "Kokoro, quantised, 8 to 22 phonemes", streams.kokoro_phonemes, 3),
+        loudness_tolerance=0.35,
+    ),
 ]
