@@ -128,10 +128,11 @@ def machine(measurements: list[Measurement]) -> str:
     versions = {runtime: version for found in measurements for runtime, version in found.versions.items()}
     peers = ", ".join(f"{name(peer)} {versions[peer]}" for peer in PEERS)
     processor = f"{PROCESSOR.get('model name', 'an unnamed processor')} (family {PROCESSOR.get('cpu family', '?')})"
-    vectors = "AVX-512" if HAS_AVX512 else "no AVX-512"
-    halves = "" if "avx512_bf16" in PROCESSOR.get("flags", "") else "no "
+    flags = PROCESSOR.get("flags", "")
+    features = {"AVX-512": HAS_AVX512, "VNNI": "_vnni" in flags, "bf16 instructions": "avx512_bf16" in flags}
+    vectors, integers, halves = (feature if has else f"no {feature}" for feature, has in features.items())
     return (
-        f"Measured on {os.cpu_count()} cores of {processor}, with {vectors} and {halves}bf16 instructions.\n"
+        f"Measured on {os.cpu_count()} cores of {processor}, with {vectors}, {integers} and {halves}.\n"
         f"The peers were {peers}.\nThe measured peak was {peak}."
     )
 
