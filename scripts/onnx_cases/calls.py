@@ -5,18 +5,11 @@ from collections.abc import Callable
 import numpy as np
 import onnx
 
-from .draw import TYPES, Call, Draw, call, element_type
+from .draw import TYPES, Call, Callers, Draw, call, element_type
 
 Caller = Callable[[Draw], Call]
-CALLERS: dict[str, Caller] = {}
-
-
-def calls(ops: str) -> Callable[[Caller], Caller]:
-    def register(caller: Caller) -> Caller:
-        CALLERS.update(dict.fromkeys(ops.split(), caller))
-        return caller
-
-    return register
+CALLERS = Callers[Caller]()
+calls = CALLERS.register
 
 
 @calls("Abs Neg Sign Floor Ceil Round Reciprocal Sqrt Exp Expm1 Log Log1p Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh")

@@ -1,8 +1,9 @@
 """One node of an op, in any of its opsets and element types, with random attributes and operands."""
 
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx
@@ -12,6 +13,19 @@ from .case import describe
 LENGTHS = [0, *[1, 2, 3, 4, 5] * 4, 7, 9, 17]
 EXTREMES = [0.0, -0.0, 100, -100, np.inf, -np.inf, np.nan]
 TYPES = ["float"] * 14 + "double double float16 bool uint8 int8 int16 int32 int32 int64 int64 uint32 uint64".split()
+
+Caller = TypeVar("Caller")
+
+
+class Callers(dict[str, Caller]):
+    """The function that draws a call, for each op."""
+
+    def register(self, ops: str) -> Callable[[Caller], Caller]:
+        def add(caller: Caller) -> Caller:
+            self.update(dict.fromkeys(ops.split(), caller))
+            return caller
+
+        return add
 
 
 @dataclass

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from ..case import describe
-from ..draw import Dice
+from ..draw import Callers, Dice
 
 IN_DEFAULT_DOMAIN = {"LayerNormalization", "SimplifiedLayerNormalization"}
 # These list the inputs that they leave out at the end. onnxruntime crashes if the last two don't, and if some others do.
@@ -114,12 +114,5 @@ class Draw(Dice):
 
 
 Caller = Callable[[Draw], Call]
-CALLERS: dict[str, Caller] = {}
-
-
-def calls(ops: str) -> Callable[[Caller], Caller]:
-    def register(caller: Caller) -> Caller:
-        CALLERS.update(dict.fromkeys(ops.split(), caller))
-        return caller
-
-    return register
+CALLERS = Callers[Caller]()
+calls = CALLERS.register

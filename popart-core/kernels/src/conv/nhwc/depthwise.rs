@@ -25,7 +25,7 @@ pub fn convolve(images: &Images, isa: Isa, pool: &ThreadPool, operands: &ConvOpe
 
 /// A convolution of `u8` or `i8` images with one filter for each channel.
 ///
-/// There are no four bytes to multiply at once, so it sums in `f32`, which is exact for up to [`Self::MAX_TAPS`] taps.
+/// There are no four bytes to multiply at once, so it sums in `f32`, which is exact for up to `MAX_TAPS` taps.
 #[derive(Clone, Debug)]
 pub struct IntegerDepthwise {
     images: Images,
