@@ -33,27 +33,32 @@ pub struct OutOfRange {
     pub rows: usize,
 }
 
+/// Evaluates an expression with `T` naming an integer type.
+macro_rules! with_integer {
+    ($data_type:expr, $T:ident => $body:expr) => {
+        with_number!(@ $data_type, $T, $body, U8 u8, U16 u16, U32 u32, U64 u64, I8 i8, I16 i16, I32 i32, I64 i64)
+    };
+}
+
 /// Index number `position` of a buffer of integers.
 #[inline(always)]
 pub fn index_at(index_type: DataType, indices: &[u8], position: usize) -> i128 {
-    with_number!(@ index_type, T, i128::from(elements::<T>(indices)[position]),
-        U8 u8, U16 u16, U32 u32, U64 u64, I8 i8, I16 i16, I32 i32, I64 i64)
+    with_integer!(index_type, T => elements::<T>(indices)[position].into())
 }
 
 impl Indexing {
     /// Whether every index names a row.
     pub fn check(&self, indices: &[u8]) -> Result<(), OutOfRange> {
-        let rows = self.table[1];
-        match (0..self.indices.iter().product()).find(|&position| self.row(indices, position) >= rows) {
-            Some(position) => Err(OutOfRange { index: index_at(self.index_type, indices, position), rows }),
-            None => Ok(()),
-        }
+        let (rows, count) = (self.table[1], self.indices.iter().product());
+        let stray = with_integer!(self.index_type, T => {
+            elements::<T>(indices)[..count].iter().map(|&index| index.into()).find(|&index| self.row(index) >= rows)
+        });
+        stray.map_or(Ok(()), |index| Err(OutOfRange { index, rows }))
     }
 
     /// The row that an index names, which is beyond the table if there is none.
     #[inline(always)]
-    fn row(&self, indices: &[u8], position: usize) -> usize {
-        let index = index_at(self.index_type, indices, position);
+    fn row(&self, index: i128) -> usize {
         usize::try_from(if index < 0 && self.wrap { index + self.table[1] as i128 } else { index })
             .unwrap_or(usize::MAX)
     }
@@ -63,23 +68,36 @@ impl Indexing {
         self.table[2] / self.indices[2].max(1) * self.data_type.size()
     }
 
-    /// The number in the table of each slice that is gathered or scattered, from number `first` on.
-    fn slices(&self, indices: &[u8], first: usize) -> impl Iterator<Item = usize> {
+    /// Visits each of `items` with the number in the table of its slice. The first is for slice number `first` of those
+    /// that are gathered or scattered.
+    fn with_slices<I: Iterator>(&self, indices: &[u8], first: usize, items: I, mut visit: impl FnMut(I::Item, usize)) {
         let [batches, count, columns] = self.indices;
         let per_batch = count * columns;
         let (mut batch, mut position, mut column) = (first / per_batch, first % per_batch, first % columns);
-        std::iter::repeat_with(move || {
-            let row = self.row(indices, if batches == 1 { position } else { batch * per_batch + position });
-            let slice = (batch * self.table[1] + row) * columns + column;
-            column = if column + 1 == columns { 0 } else { column + 1 };
-            (batch, position) = if position + 1 == per_batch { (batch + 1, 0) } else { (batch, position + 1) };
-            slice
+        with_integer!(self.index_type, T => {
+            let indices = elements::<T>(indices);
+            // One table's rows are the usual case, and short ones cost less than counting does.
+            if self.table[0] == 1 && columns == 1 {
+                return items.zip(&indices[first..]).for_each(|(item, &index)| visit(item, self.row(index.into())));
+            }
+            for item in items {
+                let row = self.row(indices[if batches == 1 { position } else { batch * per_batch + position }].into());
+                visit(item, (batch * self.table[1] + row) * columns + column);
+                column = if column + 1 == columns { 0 } else { column + 1 };
+                (batch, position) = if position + 1 == per_batch { (batch + 1, 0) } else { (batch, position + 1) };
+            }
         })
     }
 
     /// Copies what each index names to `result`. Nothing is written if an index is out of range.
     pub fn gather(&self, pool: &ThreadPool, table: &[u8], indices: &[u8], result: &mut [u8]) -> Result<(), OutOfRange> {
-        self.gather_by(pool, indices, result, |slice, to| copy_slice(&table[slice * to.len()..][..to.len()], to))
+        self.gather_by(
+            pool,
+            indices,
+            result,
+            #[inline(always)]
+            |slice, to| copy_slice(&table[slice * to.len()..][..to.len()], to),
+        )
     }
 
     /// The same for a table in another form. `copy` is given the number of each slice, and where that is to go.
@@ -94,9 +112,13 @@ impl Indexing {
         let bytes = self.slice_bytes();
         let group = MIN_TASK_BYTES.div_ceil(bytes + 32);
         pool.chunks(result, group * bytes, |task, part| {
-            for (to, slice) in part.chunks_exact_mut(bytes).zip(self.slices(indices, task * group)) {
-                copy(slice, to);
-            }
+            self.with_slices(
+                indices,
+                task * group,
+                part.chunks_exact_mut(bytes),
+                #[inline(always)]
+                |to, slice| copy(slice, to),
+            );
         });
         Ok(())
     }
@@ -120,12 +142,12 @@ impl Indexing {
         let tasks = if bytes >= 128 { pool.threads().min(updates.len().div_ceil(MIN_TASK_BYTES)) } else { 1 };
         let group = (table.len() / bytes).div_ceil(tasks);
         pool.chunks(table, group * bytes, |task, part| {
-            for (update, slice) in updates.chunks_exact(bytes).zip(self.slices(indices, 0)) {
+            self.with_slices(indices, 0, updates.chunks_exact(bytes), |update, slice| {
                 let slice = slice.wrapping_sub(task * group);
                 if slice < group {
                     combine_slice(reduction, self.data_type, update, &mut part[slice * bytes..][..bytes]);
                 }
-            }
+            });
         });
         Ok(())
     }
