@@ -239,7 +239,7 @@ WORKS = [
     quantized("minilm_qdq", "MiniLM, QDQ", sentences(1)),
     quantized("minilm_q4", "MiniLM, 4 bits, f32 activations", sentences(1)),
     quantized("minilm_q4_int8", "MiniLM, 4 bits, int8 activations", sentences(1)),
-    replace(MINILM, name="minilm-optimized", title="MiniLM, from onnxruntime's optimiser", model="minilm_optimized"),
+    replace(MINILM, name="minilm-optimized", title="MiniLM, optimised file", model="minilm_optimized"),
     quantized("resnet18_qdq", "ResNet-18, QDQ", image),
     # OpenVINO can't read this form.
     replace(quantized("resnet18_qoperator", "ResNet-18, QOperator", image), peers=("onnxruntime",)),
