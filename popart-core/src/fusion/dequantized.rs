@@ -55,7 +55,7 @@ impl Dequantized {
     pub fn numbers(&self, graph: &FusionGraph<'_>) -> Option<[f64; 2]> {
         let number = |part: &Option<View>, absent| part.as_ref().map_or(Some(absent), |view| graph.number(view));
         let [scale, zero] = [number(&self.scale, 1.0)?, number(&self.zero, 0.0)?];
-        (is_ordinary_scale(scale) && zero.fract() == 0.0 && zero.abs() < 256.0).then_some([scale, zero])
+        (is_ordinary_scale(scale) && is_ordinary_zero(zero)).then_some([scale, zero])
     }
 }
 
@@ -78,6 +78,11 @@ impl FusionGraph<'_> {
 /// Whether a scale is positive, and far from where `f32` loses precision or overflows.
 pub fn is_ordinary_scale(scale: f64) -> bool {
     (1e-30..1e30).contains(&scale)
+}
+
+/// Whether a zero point is a whole number, no larger than a byte.
+pub fn is_ordinary_zero(zero: f64) -> bool {
+    zero.fract() == 0.0 && zero.abs() < 256.0
 }
 
 /// The codes that a type holds, one to a byte.

@@ -96,6 +96,12 @@ impl View {
         Self { node: self.node, layout: self.layout.transposed(order) }
     }
 
+    /// With its last two axes exchanged.
+    pub fn matrix_transposed(&self) -> Self {
+        let rank = self.rank();
+        self.transposed(&(0..rank - 2).chain([rank - 1, rank - 2]).collect::<Dims>())
+    }
+
     /// Repeated to fill `shape`.
     pub fn broadcast(&self, shape: &[usize]) -> Self {
         Self { node: self.node, layout: self.layout.broadcast(shape) }

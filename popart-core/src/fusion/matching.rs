@@ -74,9 +74,8 @@ impl FusionGraph<'_> {
 
     /// The first operand of a map that a view is all of and nothing else reads, and the known number that is its second.
     pub fn unshared_by(&self, function: Function, view: &View) -> Option<(&View, f64)> {
-        let [x, number] = self.operands_of(function, view).filter(|_| self[view.node].extra_uses == 0)? else {
-            return None;
-        };
+        let node = self.sole_producer(view).filter(|node| node.function() == Some(function))?;
+        let [x, number] = &node.operands[..] else { return None };
         Some((x, self.number(number)?))
     }
 

@@ -14,6 +14,6 @@ mod matching;
 mod rewrites;
 mod tasks;
 
-pub use dequantized::{Dequantized, code_type};
+pub use dequantized::{Dequantized, code_type, is_ordinary_zero};
 pub use graph::{Candidate, FusionGraph, FusionOptions, Op, Rewrite, View};
 pub use rewrites::{Quantize, REWRITES, before_widening};

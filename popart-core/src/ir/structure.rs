@@ -128,6 +128,11 @@ impl Control {
         }
     }
 
+    /// How many of its node's inputs come before those of the subgraphs. Only a branch has one: its condition.
+    pub fn own_inputs(&self) -> usize {
+        usize::from(matches!(self, Self::If(_)))
+    }
+
     /// The same control flow over other subgraphs.
     pub fn map(&self, mut change: impl FnMut(&Arc<Graph>) -> Arc<Graph>) -> Self {
         match self {

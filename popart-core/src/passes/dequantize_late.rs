@@ -125,13 +125,12 @@ impl Mover {
     /// Gives a node's subgraphs the parts of the dequantised weights that they read, to dequantise for themselves.
     fn enter_subgraphs(&self, outer: &Graph, node: &mut Node) {
         let Kind::Control(control) = &mut node.kind else { return };
-        // Inputs before the subgraphs' own, and how many of those change from round to round.
-        let (skipped, carried) = match control {
-            Control::If(_) => (1, 0),
-            Control::Call(_) => (0, 0),
-            Control::Repeat(_, body) | Control::While(body) => (0, body.outputs.len()),
+        // How many arguments change from round to round.
+        let carried = match control {
+            Control::If(_) | Control::Call(_) => 0,
+            Control::Repeat(_, body) | Control::While(body) => body.outputs.len(),
         };
-        let arguments = Vec::from_iter(node.inputs.drain(skipped..));
+        let arguments = Vec::from_iter(node.inputs.drain(control.own_inputs()..));
         let is_weight = |position: usize| position >= carried && self.weights.contains(&arguments[position]);
         let is_moved = |position: usize| is_weight(position) && self.steps.contains_key(&arguments[position]);
         let mut parts = Vec::new();

@@ -124,10 +124,10 @@ impl<'a> Survey<'a> {
     }
 
     fn control(&mut self, control: &'a Control, read: &[(usize, View<'a>)]) {
-        let condition = usize::from(matches!(control, Control::If(_)));
         for graph in control.graphs().iter().filter(|_| !read.is_empty()) {
-            let views =
-                read.iter().filter_map(|&(at, view)| Some((graph.inputs[at.checked_sub(condition)?].tensor, view)));
+            let views = read
+                .iter()
+                .filter_map(|&(at, view)| Some((graph.inputs[at.checked_sub(control.own_inputs())?].tensor, view)));
             if self.seen.insert((Arc::as_ptr(graph), views.clone().collect())) {
                 self.graph(graph, views.collect());
             }

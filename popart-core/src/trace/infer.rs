@@ -117,7 +117,7 @@ fn infer_control(control: &Control, inputs: &[TensorInfo]) -> Result<Vec<TensorI
         let is_condition = condition.data_type() == DataType::Bool && condition.elements() == 1;
         ensure!(is_condition, "the condition must be one bool, not {condition}");
     }
-    let arguments = &inputs[usize::from(matches!(control, Control::If(_)))..];
+    let arguments = &inputs[control.own_inputs()..];
     let outputs = control.graphs()[0].port_infos(&control.graphs()[0].outputs);
     for graph in control.graphs() {
         let (takes, gives) = (graph.port_infos(&graph.inputs), graph.port_infos(&graph.outputs));

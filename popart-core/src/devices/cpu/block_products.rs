@@ -3,7 +3,7 @@
 use popart_kernels::matmul::quantized::{BlockSpec, Zeros};
 use popart_kernels::{Axis, Layout};
 
-use crate::fusion::{Candidate, Dequantized, FusionGraph, View};
+use crate::fusion::{Candidate, Dequantized, FusionGraph, View, is_ordinary_zero};
 use crate::primitives::{Function, Primitive};
 use crate::program::Operation;
 use crate::types::{DataType, TensorInfo};
@@ -14,8 +14,8 @@ pub fn product(graph: &mut FusionGraph<'_>, (primitive, operands, info): Candida
     let is_quantized = |view: &View| Dequantized::source(graph, view).is_some();
     let sides = Some([left, right].map(is_quantized)).filter(|it| it.contains(&true) && graph.is_gemm(operands))?;
     let result = by_blocks(graph, left, right).or_else(|| {
-        let result = by_blocks(graph, &swapped(right), &swapped(left))?;
-        Some(swapped(&result))
+        let result = by_blocks(graph, &right.matrix_transposed(), &left.matrix_transposed())?;
+        Some(result.matrix_transposed())
     });
     if let Some(result) = result {
         let result = graph.cast(&result, info.data_type());
@@ -34,11 +34,6 @@ fn narrowed(graph: &mut FusionGraph<'_>, floats: &View) -> View {
         Some([codes]) if graph.data_type(&codes).is_code() => graph.cast(floats, DataType::BF16),
         _ => floats.clone(),
     }
-}
-
-fn swapped(view: &View) -> View {
-    let rank = view.rank();
-    view.transposed(&Vec::from_iter((0..rank - 2).chain([rank - 1, rank - 2])))
 }
 
 /// The `f32` product, if `right` is one matrix whose scales are shared along its depth.
@@ -64,7 +59,7 @@ fn by_blocks(graph: &mut FusionGraph<'_>, left: &View, right: &View) -> Option<V
     let scales = per_block(weights.scale.as_ref()?)?;
     let scales = narrowed(graph, &scales);
     let shared = weights.zero.as_ref().map_or(Some(0.0), |zero| graph.number(zero));
-    let shared = shared.filter(|zero| zero.fract() == 0.0 && zero.abs() < 256.0).map(|zero| Zeros::Shared(zero as i32));
+    let shared = shared.filter(|zero| is_ordinary_zero(*zero)).map(|zero| Zeros::Shared(zero as i32));
     let zeros = match shared {
         Some(_) => None,
         None => Some(narrowed(graph, &per_block(weights.zero.as_ref()?)?)),

@@ -34,7 +34,7 @@ pub fn attention(graph: &mut FusionGraph<'_>, (primitive, operands, info): Candi
 fn declared(graph: &mut FusionGraph<'_>, primitive: &Primitive, operands: &[View], info: &TensorInfo) -> Option<View> {
     let &Primitive::Attention { scale, causal, window, masked } = primitive else { return None };
     let shape = operands[0].layout.shape();
-    let ((batch, &[queries, depth]), rank) = (shape.split_last_chunk().expect("the query is a matrix"), shape.len());
+    let (batch, &[queries, depth]) = shape.split_last_chunk().expect("the query is a matrix");
     let with_batch = |view: &View, matrix: [usize; 2]| view.broadcast(&[batch, &matrix].concat());
     let (keys, fill) = (operands[1].layout.shape()[operands[1].rank() - 2], Real::new(f64::NEG_INFINITY));
 
@@ -51,8 +51,7 @@ fn declared(graph: &mut FusionGraph<'_>, primitive: &Primitive, operands: &[View
         let operand = offset.filter(|_| ahead.is_none()).map(|offset| with_batch(offset, [1, 1]));
         masks.push((Mask::Causal { ahead, window, fill, is_added: false }, operand));
     }
-    let swap: Dims = (0..rank - 2).chain([rank - 1, rank - 2]).collect();
-    let key = with_batch(&operands[1], [keys, depth]).transposed(&swap);
+    let key = with_batch(&operands[1], [keys, depth]).matrix_transposed();
     let scores = Scores { query: operands[0].clone(), key, scale: scale.get(), masks };
     let value = with_batch(&operands[2], [keys, operands[2].layout.inner().length]);
     Some(add(graph, scores, value, Zeroed::MaskedRows, info))

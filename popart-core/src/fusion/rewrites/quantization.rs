@@ -2,7 +2,7 @@
 
 use popart_kernels::Layout;
 
-use crate::fusion::dequantized::{Dequantized, is_ordinary_scale};
+use crate::fusion::dequantized::{Dequantized, is_ordinary_scale, is_ordinary_zero};
 use crate::fusion::graph::{Candidate, FusionGraph, View};
 use crate::primitives::{Function, Primitive, Reduction};
 use crate::types::DataType;
@@ -33,8 +33,8 @@ impl Quantize {
         let (rounded, zero) = graph.unshared_by(Function::Add, shifted).unwrap_or((shifted, 0.0));
         let scaled = &graph.sole_producer(rounded).filter(|it| it.function() == Some(Function::Round))?.operands[0];
         let (x, scale) = graph.unshared_by(Function::Div, scaled).unwrap_or((scaled, 1.0));
-        let is_match = graph.data_type(x) == DataType::F32 && is_ordinary_scale(scale) && zero.fract() == 0.0;
-        (is_match && zero.abs() < 256.0).then(|| Self { x: x.clone(), data_type, scale, zero })
+        let is_match = graph.data_type(x) == DataType::F32 && is_ordinary_scale(scale) && is_ordinary_zero(zero);
+        is_match.then(|| Self { x: x.clone(), data_type, scale, zero })
     }
 
     /// The same quantisation of another view.

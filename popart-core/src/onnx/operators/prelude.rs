@@ -11,6 +11,9 @@ pub(super) use crate::primitives::{PadAxis, Primitive, Reduction};
 pub(super) use crate::trace::{Op, constant, primitive};
 pub(super) use crate::types::{DataType, Dims, Result, TensorData, TensorInfo, bail, ensure};
 
+/// An attribute that has a number for each axis, if it is given.
+pub(super) type List = Option<Vec<u32>>;
+
 /// The shape of a tensor that must have this rank.
 pub(super) fn lengths<const N: usize>(name: &str, x: Tensor) -> Result<[usize; N]> {
     let Some(&lengths) = x.dims().as_array() else { bail!("`{name}` is {}, but must have rank {N}", x.info()) };

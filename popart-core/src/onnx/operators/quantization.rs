@@ -35,16 +35,16 @@ operators! {
         requantized(product, [per_row(a_scale.0), b_scale.0, per_row(scale.0)], per_row(zero))?
     };
     ConvInteger 10 (x, w: Quantized, x_zero: Option<Tensor>, w_zero: Option<Tensor>) [
-        auto_pad: AutoPad = AutoPad::NotSet, dilations: Option<Vec<u32>>, group: usize = 1,
-        kernel_shape: Option<Vec<u32>>, pads: Option<Vec<u32>>, strides: Option<Vec<u32>>,
+        auto_pad: AutoPad = AutoPad::NotSet, dilations: List, group: usize = 1,
+        kernel_shape: List, pads: List, strides: List,
     ] => {
         let geometry = Geometry { auto_pad, dilations, kernel_shape, pads, strides };
         integer_convolution((x, x_zero), (w.0, w_zero), geometry, group)?
     };
     QLinearConv 10
     (x, x_scale: Setting, x_zero, w: Quantized, w_scale: Setting, w_zero, scale: Setting, zero, bias: Option<Tensor>) [
-        auto_pad: AutoPad = AutoPad::NotSet, dilations: Option<Vec<u32>>, group: usize = 1,
-        kernel_shape: Option<Vec<u32>>, pads: Option<Vec<u32>>, strides: Option<Vec<u32>>,
+        auto_pad: AutoPad = AutoPad::NotSet, dilations: List, group: usize = 1,
+        kernel_shape: List, pads: List, strides: List,
     ] => {
         let geometry = Geometry { auto_pad, dilations, kernel_shape, pads, strides };
         let y = biased(integer_convolution((x, Some(x_zero)), (w.0, Some(w_zero)), geometry, group)?, bias)?;

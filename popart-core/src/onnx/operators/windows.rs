@@ -3,8 +3,6 @@
 use super::prelude::*;
 use crate::primitives::{Window, WindowAxis};
 
-type List = Option<Vec<u32>>;
-
 operators! {
     Conv 1 (x, w, bias: Option<Tensor>)
     [auto_pad: AutoPad = AutoPad::NotSet, dilations: List, kernel_shape: List, pads: List, strides: List, group: usize = 1] => {

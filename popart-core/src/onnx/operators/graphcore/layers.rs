@@ -8,8 +8,6 @@ use crate::onnx::operators::table::Statistic;
 use crate::onnx::operators::windows::{AutoPad, Geometry, biased, convolved};
 use crate::primitives::PadAxis;
 
-type List = Option<Vec<u32>>;
-
 operators! {
     GroupNormalization 1 (x, scale, bias) [num_groups: usize, epsilon: f64 = 1e-5] => {
         let groups = grouped(x, num_groups)?;

@@ -6,8 +6,6 @@ use crate::onnx::operators::linalg::gemm;
 use crate::onnx::operators::prelude::*;
 use crate::onnx::operators::windows::{AutoPad, Geometry, convolved};
 
-type List = Option<Vec<u32>>;
-
 operators! {
     Gelu 1 (x) => gelu(x);
     BiasGelu 1 (x, bias) => gelu(x + bias);

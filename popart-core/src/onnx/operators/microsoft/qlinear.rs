@@ -7,8 +7,6 @@ use crate::onnx::operators::reductions::spatial_axes;
 use crate::onnx::operators::windows::{AutoPad, Geometry};
 use crate::ops::quantization::{centred, dequantized, mul_add, rounded};
 
-type List = Option<Vec<u32>>;
-
 operators! {
     QuantizeLinear 1 (x, scale: Setting, zero: Option<Setting>) [axis: i64 = 1] => {
         let (zero, to) = (zero.map(|it| it.0), zero.map_or(DataType::U8, |it| it.0.data_type()));
