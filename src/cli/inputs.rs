@@ -5,32 +5,32 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use popart_core::onnx::{Summary, load_and_inspect, read_tensor};
+use popart_core::onnx::{Summary, load_and_inspect};
 
-use super::npy;
+use super::arrays::{self, Format, List};
+use super::npz;
+use super::outputs::in_file;
 use crate::{
-    Dimension, Element, Error, InferenceSession, InputShapeInfo, Model, Result, TensorData, TensorInfo, TensorSpec,
-    with_type,
+    Dimension, Element, Error, InferenceSession, InputShapeInfo, Model, Result, Sequence, TensorData, TensorInfo,
+    TensorSpec, with_type,
 };
 
 #[derive(Args)]
 pub struct Files {
     /// The ONNX file
     pub model: PathBuf,
-    /// A .npy or TensorProto .pb file. Those without a name go to the inputs in order, skipping any with an initializer
+    /// A .npy, .npz or ONNX .pb file. Without a name, an .npz gives inputs by its own names, and others go in order
     #[arg(long = "input", value_name = "[NAME=]FILE")]
     inputs: Vec<OsString>,
 }
 
 /// What a command's files hold.
-pub struct Loaded {
+pub struct Loaded<A = TensorData> {
     pub model: Model,
     /// How many IPUs the model is placed on.
     pub ipus: usize,
-    /// How many outputs it has.
-    pub outputs: usize,
     /// What is given for each of the model's inputs.
-    pub inputs: Vec<Option<TensorData>>,
+    pub inputs: Vec<Option<A>>,
     /// Every file that was read.
     pub paths: Vec<PathBuf>,
 }
@@ -40,50 +40,103 @@ impl Files {
         self.with_inputs(load_and_inspect(&self.model)?)
     }
 
-    /// Reads the inputs of a model that has been loaded.
-    pub fn with_inputs(&self, (model, summary): (Model, Summary)) -> Result<Loaded> {
-        let given = self.paths(&model)?;
-        let inputs = given.iter().map(|path| path.map(read_array).transpose()).collect::<Result<_>>()?;
-        let paths =
-            given.into_iter().flatten().chain([&*self.model]).map(PathBuf::from).chain(summary.data_files).collect();
-        Ok(Loaded { model, ipus: summary.ipus, outputs: summary.outputs.len(), inputs, paths })
+    /// Reads the inputs of a model that has been loaded. A sequence is the rows of one array.
+    pub fn with_inputs(&self, read: (Model, Summary)) -> Result<Loaded> {
+        let Loaded { model, ipus, inputs, paths } = self.with_lists(read)?;
+        let array = |(list, spec): (Option<List>, _)| list.map(|list| arrays::as_array(list, spec)).transpose();
+        let inputs = inputs.into_iter().zip(model.inputs()).map(array).collect::<Result<_>>()?;
+        Ok(Loaded { model, ipus, inputs, paths })
     }
 
-    /// The file for each of the model's inputs.
-    fn paths(&self, model: &Model) -> Result<Vec<Option<&Path>>> {
-        let specs = model.inputs();
-        let (mut paths, mut unnamed) = (vec![None; specs.len()], Vec::new());
+    /// The same, with a list for each input.
+    pub fn with_lists(&self, (model, summary): (Model, Summary)) -> Result<Loaded<List>> {
+        let (specs, mut paths) = (model.inputs(), Vec::from_iter(summary.data_files));
+        let (mut sources, mut unnamed) = (Sources { specs, given: vec![None; specs.len()] }, Vec::new());
         for argument in &self.inputs {
-            match named(argument, specs)? {
-                Some((at, _)) if paths[at].is_some() => {
-                    return Err(Error::new(format!("input '{}' is given twice", specs[at].name)));
-                }
-                Some((at, path)) => paths[at] = Some(path),
-                None => unnamed.push(Path::new(argument)),
+            let (position, path) = named(argument, specs)?.unzip();
+            let path = path.unwrap_or(Path::new(argument));
+            match position {
+                Some(position) => sources.give(position, Source::File(path))?,
+                None if Format::of(path) != Format::Npz => unnamed.push((path, Source::File(path))),
+                None => unnamed.extend(sources.unpack(path)?.into_iter().map(|array| (path, Source::Array(array)))),
             }
+            paths.push(path.into());
         }
-        let mut free = paths.iter_mut().zip(specs).filter(|(path, it)| path.is_none() && !it.is_optional);
-        for path in unnamed {
-            let surplus = || Error::new(format!("{} has no input to go to: {}", path.display(), listing(specs)));
-            *free.next().ok_or_else(surplus)?.0 = Some(path);
-        }
-        Ok(paths)
+        let inputs = sources.fill(unnamed)?;
+        paths.push(self.model.clone());
+        Ok(Loaded { model, ipus: summary.ipus, inputs, paths })
     }
 }
 
-fn read_array(path: &Path) -> Result<TensorData> {
-    const WANTED: &str = "an input is an array, in a .npy file from `numpy.save` or in a TensorProto .pb file";
-    if npy::is_npy(path) {
-        return npy::read(path);
+/// Where an input comes from.
+#[derive(Clone)]
+enum Source<'a> {
+    File(&'a Path),
+    Array(TensorData),
+    Elements(Vec<TensorData>),
+}
+
+struct Sources<'a> {
+    specs: &'a [TensorSpec],
+    given: Vec<Option<Source<'a>>>,
+}
+
+impl<'a> Sources<'a> {
+    fn give(&mut self, position: usize, source: Source<'a>) -> Result<()> {
+        match self.given[position].replace(source) {
+            Some(_) => Err(Error::new(format!("input '{}' is given twice", self.specs[position].name))),
+            None => Ok(()),
+        }
     }
-    let is_named_so = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("pb"));
-    read_tensor(path).map_err(|error| {
-        if is_named_so || !path.exists() { error } else { error.reworded(|error| format!("{error}; {WANTED}")) }
-    })
+
+    /// Gives an archive's arrays to the inputs of their names, and returns those that were saved without one.
+    fn unpack(&mut self, path: &Path) -> Result<Vec<TensorData>> {
+        let (specs, mut unnamed) = (self.specs, Vec::new());
+        for (name, array) in npz::read(path)? {
+            let element = specs.iter().enumerate().find_map(|(at, spec)| Some((at, spec.element_index(&name)?)));
+            match (specs.iter().position(|spec| spec.name == name), element) {
+                (Some(position), _) => self.give(position, Source::Array(array))?,
+                (_, Some((position, 0))) => self.give(position, Source::Elements(vec![array]))?,
+                (_, Some((position, index))) => match &mut self.given[position] {
+                    Some(Source::Elements(list)) if list.len() == index => list.push(array),
+                    _ => {
+                        return Err(in_file(path)(Error::new(format!(
+                            "'{name}' doesn't follow the element before it"
+                        ))));
+                    }
+                },
+                _ if name == npz::unnamed(unnamed.len()) => unnamed.push(array),
+                _ => return Err(in_file(path)(Error::new(format!("there is no input '{name}': {}", listing(specs))))),
+            }
+        }
+        Ok(unnamed)
+    }
+
+    /// Gives the rest, each from some file, to the inputs that are left, and reads all. Optional ones get only what is spare.
+    fn fill(mut self, unnamed: Vec<(&Path, Source<'a>)>) -> Result<Vec<Option<List>>> {
+        let free = self.given.iter_mut().zip(self.specs).filter(|(source, it)| source.is_none() && !it.has_default);
+        let free = Vec::from_iter(free);
+        let mut spare = free.iter().filter(|(_, spec)| !spec.is_optional).count()..unnamed.len();
+        let mut free = free.into_iter().filter(|(_, spec)| !spec.is_optional || spare.next().is_some());
+        for (path, source) in unnamed {
+            let surplus = || Error::new(format!("{} has no input to go to: {}", path.display(), listing(self.specs)));
+            *free.next().ok_or_else(surplus)?.0 = Some(source);
+        }
+        let read = |(source, spec): (Option<Source<'_>>, _)| {
+            let list = match source {
+                Some(Source::File(path)) => arrays::read(path, spec)?,
+                Some(Source::Array(array)) => Some(arrays::as_list(array, spec)?),
+                Some(Source::Elements(arrays)) => Some(Sequence(arrays)),
+                None => None,
+            };
+            list.map(|list| arrays::converted(list, spec)).transpose()
+        };
+        self.given.into_iter().zip(self.specs).map(read).collect()
+    }
 }
 
 /// Refuses inputs that lack one which the model needs.
-pub fn check_all_given(model: &Model, given: &[Option<TensorData>]) -> Result<()> {
+pub fn check_all_given(model: &Model, given: &[Option<List>]) -> Result<()> {
     let specs = model.inputs();
     match specs.iter().zip(given).find(|(spec, data)| data.is_none() && !spec.is_optional) {
         Some((it, _)) => {
@@ -106,7 +159,7 @@ fn named<'a>(argument: &'a OsString, specs: &[TensorSpec]) -> Result<Option<(usi
 }
 
 fn listing(specs: &[TensorSpec]) -> String {
-    let needed: Vec<_> = specs.iter().filter(|it| !it.is_optional).map(|it| format!("{}: {it}", it.name)).collect();
+    let needed: Vec<_> = specs.iter().filter(|it| !it.has_default).map(|it| format!("{}: {it}", it.name)).collect();
     format!("the model takes ({})", needed.join(", "))
 }
 
@@ -144,10 +197,12 @@ impl Lengths {
     pub fn infos_at(&self, share: f64, model: &Model, given: &[Option<TensorData>]) -> Result<Vec<Option<TensorInfo>>> {
         let mut lengths = BTreeMap::new();
         for (spec, data) in model.inputs().iter().zip(given) {
-            for (axis, dimension) in spec.shape.iter().flatten().enumerate() {
+            for (axis, dimension) in (spec.is_sequence.into()..).zip(spec.shape.iter().flatten()) {
                 if let Dimension::Open(name) = dimension {
-                    let length =
-                        data.as_ref().filter(|_| !name.is_empty()).and_then(|it| it.shape().get(axis).copied());
+                    let length = data
+                        .as_ref()
+                        .filter(|_| !name.is_empty())
+                        .and_then(|it| it.shape().get::<usize>(axis).copied());
                     lengths.entry(name.as_str()).and_modify(|known| *known = length.or(*known)).or_insert(length);
                 }
             }
@@ -166,7 +221,8 @@ impl Lengths {
             (Some(data), ..) => Ok(Some(data.info().clone())),
             _ if it.is_optional => Ok(None),
             (_, Some(data_type), Some(shape)) => {
-                Ok(Some(TensorInfo::new(data_type, Vec::from_iter(shape.iter().map(length)))))
+                let lengths = it.is_sequence.then_some(1).into_iter().chain(shape.iter().map(length));
+                Ok(Some(TensorInfo::new(data_type, Vec::from_iter(lengths))))
             }
             _ => Err(Error::new(format!("input '{}' is {it}, too open to make up: give it a file", it.name))),
         };

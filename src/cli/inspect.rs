@@ -3,7 +3,7 @@
 use clap::{ArgGroup, Args};
 
 use super::inputs::{Files, Lengths, Loaded, declared, run_once};
-use super::outputs::{advised, in_file, print};
+use super::outputs::{advised, in_file, labels, print};
 use super::runtime::Runtime;
 use crate::{ErrorKind, Result, TensorSpec, onnx};
 
@@ -47,8 +47,11 @@ impl Inspect {
 
     fn print_summary(&self) -> Result<()> {
         let summary = onnx::inspect(&self.files.model)?;
-        let declared = |spec: &TensorSpec| format!("{}: {spec}", spec.name);
-        let (optional, needed): (Vec<_>, Vec<_>) = summary.inputs.iter().partition(|input| input.is_optional);
+        let declared = |spec: &TensorSpec| {
+            let remark = if spec.is_optional { ", optional" } else { "" };
+            format!("{}: {spec}{remark}{}", spec.name, labels(spec))
+        };
+        let (optional, needed): (Vec<_>, Vec<_>) = summary.inputs.iter().partition(|input| input.has_default);
         let defaults = (!optional.is_empty()).then(|| format!("and {} that have an initializer", optional.len()));
         let mut ops: Vec<_> = summary.ops.iter().collect();
         ops.sort_by(|a, b| b.1.cmp(a.1));

@@ -1,9 +1,11 @@
 //! The `popart` command, for programs that link ops of their own into it.
 
+mod arrays;
 mod bench;
 mod inputs;
 mod inspect;
 mod npy;
+mod npz;
 mod outputs;
 mod profile;
 mod quantize;

@@ -1,6 +1,5 @@
 //! NumPy's `.npy` files, in either order and byte order.
 
-use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
@@ -12,7 +11,7 @@ use super::outputs::in_file;
 use crate::DataType::{self, *};
 use crate::{Error, Result, TensorData, TensorInfo};
 
-const MAGIC: &[u8; 6] = b"\x93NUMPY";
+pub const MAGIC: &[u8; 6] = b"\x93NUMPY";
 const MAX_HEADER: usize = 10_000;
 
 #[rustfmt::skip]
@@ -53,20 +52,12 @@ impl Header {
     }
 }
 
-/// Whether a file's name or its first bytes say that it is one.
-pub fn is_npy(path: &Path) -> bool {
-    let mut start = [0; MAGIC.len()];
-    let has_magic =
-        path.is_file() && File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start == *MAGIC;
-    has_magic || path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("npy"))
-}
-
 pub fn read(path: &Path) -> Result<TensorData> {
-    decode(path).map_err(in_file(path))
+    open(path).and_then(|(file, length)| decode(file, length)).map_err(in_file(path))
 }
 
-fn decode(path: &Path) -> Result<TensorData> {
-    let (mut file, length) = open(path)?;
+/// The array in a file that has this `length`.
+pub fn decode(mut file: impl Read, length: u64) -> Result<TensorData> {
     let mut start = Vec::new();
     (&mut file).take(MAX_HEADER as u64).read_to_end(&mut start)?;
     let (header, offset) = header(&start)?;
@@ -82,7 +73,11 @@ fn decode(path: &Path) -> Result<TensorData> {
         )));
     }
     let mut bytes = room_for(&info)?;
-    start[offset..].chain(file).read_to_end(&mut bytes)?;
+    // An archive's member may be longer than it says, and has its checksum tested only when a read finds its end.
+    start[offset..].chain(file).take(available.saturating_add(1)).read_to_end(&mut bytes)?;
+    if bytes.len() != info.bytes() {
+        return Err(Error::new("it is truncated or damaged: its length isn't what it says"));
+    }
     if descr.starts_with('>') {
         bytes.chunks_mut(data_type.size()).for_each(<[u8]>::reverse);
     }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use popart_core::session::StagedFile;
 
-use crate::{Error, Result};
+use crate::{Error, Result, TensorSpec};
 
 /// The files that a command has read, and those that wait to take their places.
 pub struct Outputs {
@@ -59,6 +59,11 @@ pub fn print(text: &str) -> Result<()> {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(()),
     }
+}
+
+/// What follows an output's type, if it has labels.
+pub fn labels(spec: &TensorSpec) -> String {
+    if spec.labels.is_empty() { String::new() } else { format!(", labels {:?}", spec.labels) }
 }
 
 /// A message whose advice suits someone who has only the command.

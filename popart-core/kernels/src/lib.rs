@@ -34,6 +34,7 @@ mod size;
 #[cfg(test)]
 mod testing;
 mod threads;
+pub mod trees;
 mod vector;
 pub mod vertices;
 mod window;

@@ -200,7 +200,8 @@ impl Compiler {
         if let Some(streamed) = streamed {
             (compiled.output_names, compiled.output_infos) = streamed;
         }
-        let own = graph.inputs[..graph.inputs.len() - carried.len()].iter().map(|port| model.position(&port.name));
+        let own = &graph.inputs[..graph.inputs.len() - carried.len()];
+        let own = own.iter().map(|port| model.position_among(&inputs, &port.name));
         let positions = own.chain((inputs.len()..).take(carried.len()).map(Ok)).collect::<Result<_>>()?;
         Ok((Compiled { input_infos: inputs, positions, first_anchor, carried, ..compiled }, declarations))
     }
@@ -229,7 +230,7 @@ impl Compiler {
         let compiled = self.lower(variant, &graph, backend)?;
         let mut carried = Vec::new();
         let position = |&tensor: &TensorId| match trace.inputs.iter().find(|port| port.tensor == tensor) {
-            Some(port) => model.position(&port.name),
+            Some(port) => model.position_among(inputs, &port.name),
             None => {
                 carried.push(tensor);
                 Ok(inputs.len() + carried.len() - 1)

@@ -5,7 +5,7 @@ use std::path::Path;
 use super::proto::{self, AttributeKind as Kind};
 use super::tensors;
 use crate::ir::Attribute;
-use crate::types::{Error, Result, bail};
+use crate::types::{Error, Result, TensorData, bail};
 
 /// The value of any attribute but a graph.
 pub fn decode(attribute: &proto::Attribute, folder: Option<&Path>) -> Result<Attribute> {
@@ -24,6 +24,16 @@ pub fn decode(attribute: &proto::Attribute, folder: Option<&Path>) -> Result<Att
         (Kind::Strings, ..) => list(&mut strings.iter().map(|string| text(string))),
         (Kind::Tensors, ..) => list(&mut attribute.tensors.iter().map(tensor)),
         _ => bail!("its kind, {}, is unsupported or doesn't match its value", attribute.kind),
+    }
+}
+
+/// The same, but a list of numbers is a tensor. A forest has millions, which take a tenth of the room so.
+pub fn decode_compactly(attribute: &proto::Attribute, folder: Option<&Path>) -> Result<Attribute> {
+    let proto::Attribute { floats, ints, .. } = attribute;
+    match attribute.kind() {
+        Kind::Floats => TensorData::from_slice([floats.len()], floats).map(Attribute::Tensor),
+        Kind::Ints => TensorData::from_slice([ints.len()], ints).map(Attribute::Tensor),
+        _ => decode(attribute, folder),
     }
 }
 

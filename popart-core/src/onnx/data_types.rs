@@ -12,6 +12,9 @@ const TYPES: [Result<DataType, &str>; 29] = [
     Ok(F8E5M2), Ok(F8E5M2FNUZ), Ok(U4), Ok(I4), Ok(F4E2M1), Ok(F8E8M0), Ok(U2), Ok(I2), Ok(F6E2M3), Ok(F6E3M2),
 ];
 
+/// The number of the type of text.
+pub const STRING: i32 = 8;
+
 /// The type that has this number.
 pub fn from_code(code: i64) -> Result<DataType> {
     match usize::try_from(code).ok().and_then(|code| TYPES.get(code)) {

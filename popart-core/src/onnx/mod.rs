@@ -3,6 +3,7 @@
 mod annotations;
 mod attributes;
 mod body;
+mod data_files;
 mod data_types;
 mod export;
 mod file;
@@ -12,22 +13,22 @@ mod operators;
 mod proto;
 mod summary;
 mod tensors;
+mod toposort;
+mod values;
 
 use std::path::Path;
 
+pub use data_files::{encode_value, read_tensor, read_value};
 use export::Original;
 pub use export::QuantizedFile;
 pub(crate) use export::to_bytes;
 use file::{MODEL, about};
 pub use operators::supported_ops;
-use prost::Message;
 pub use summary::{Summary, Weight};
 
 use crate::ir::Quantization;
 use crate::trace::Model;
-use crate::types::{Result, TensorData, bail, ensure};
-
-const TENSOR: &str = "a TensorProto";
+use crate::types::{Result, bail};
 
 /// Loads a model from a file, with any external data that lie beside it.
 ///
@@ -82,20 +83,6 @@ fn import(mut file: proto::Model, folder: Option<&Path>) -> Result<(Model, Summa
     Original::read_tensors(&mut file, folder);
     let (model, summary) = import::import(&file, folder)?;
     Ok((model.with_source(Original::new(file, &summary)), summary))
-}
-
-/// Reads a `TensorProto` file.
-pub fn read_tensor(path: &Path) -> Result<TensorData> {
-    about(path, |path| {
-        let tensor: proto::Tensor = file::read(path, TENSOR)?;
-        ensure!(tensor.fields.data_type != 0, "it is not {TENSOR}: it has no element type");
-        tensors::decode(&tensor, path.parent())
-    })
-}
-
-/// The content of a `TensorProto` file.
-pub fn encode_tensor(name: &str, data: &TensorData) -> Vec<u8> {
-    tensors::encode(name, data).encode_to_vec()
 }
 
 fn supported((model, summary): (Model, Summary)) -> Result<(Model, Summary)> {

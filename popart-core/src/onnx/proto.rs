@@ -3,6 +3,7 @@
 use prost::bytes::{Buf, BufMut, Bytes};
 use prost::encoding::{self, DecodeContext, WireType};
 use prost::{DecodeError, Message};
+use rustc_hash::FxHashSet;
 
 use crate::types::{DataType, TensorData, TensorInfo};
 
@@ -88,6 +89,18 @@ pub struct Graph {
     pub sparse_initializer: Vec<SparseTensor>,
 }
 
+impl Graph {
+    /// Keeps the last of the initializers that share a name, as onnxruntime does. A `Constant` node counts as a later one.
+    pub fn drop_repeated_initializers(&mut self) {
+        let constants = self.node.iter().filter(|node| node.op_type == "Constant").flat_map(|node| &node.output);
+        // Nothing can read one that has no name.
+        let mut names: FxHashSet<_> = constants.cloned().chain([String::new()]).collect();
+        self.initializer.reverse();
+        self.initializer.retain(|tensor| names.insert(tensor.fields.name.clone()));
+        self.initializer.reverse();
+    }
+}
+
 #[derive(Clone, Message)]
 pub struct Node {
     #[prost(string, repeated, tag = "1")]
@@ -129,6 +142,9 @@ pub struct Attribute {
     pub strings: Vec<Vec<u8>>,
     #[prost(message, repeated, tag = "10")]
     pub tensors: Vec<Tensor>,
+    /// A [`Type`], which is only passed on.
+    #[prost(bytes = "vec", optional, tag = "14")]
+    pub value_type: Option<Vec<u8>>,
     #[prost(enumeration = "AttributeKind", tag = "20")]
     pub kind: i32,
     /// The attribute of the enclosing function that stands here.
@@ -165,12 +181,41 @@ pub struct ValueInfo {
 pub struct Type {
     #[prost(message, tag = "1")]
     pub tensor: Option<TensorType>,
-    #[prost(message, tag = "4")]
-    pub sequence: Option<()>,
-    #[prost(message, tag = "5")]
-    pub map: Option<()>,
-    #[prost(message, tag = "9")]
-    pub optional: Option<()>,
+    #[prost(message, boxed, tag = "4")]
+    pub sequence: Option<Box<ContainerType>>,
+    #[prost(message, boxed, tag = "5")]
+    pub map: Option<Box<MapType>>,
+    #[prost(message, boxed, tag = "9")]
+    pub optional: Option<Box<ContainerType>>,
+}
+
+/// That of a sequence or an optional.
+#[derive(Clone, Message)]
+pub struct ContainerType {
+    #[prost(message, required, tag = "1")]
+    pub element: Type,
+}
+
+#[derive(Clone, Message)]
+pub struct MapType {
+    #[prost(int32, tag = "1")]
+    pub key: i32,
+    #[prost(message, required, tag = "2")]
+    pub value: Type,
+}
+
+/// A `SequenceProto` or an `OptionalProto`, which number their fields alike.
+#[derive(Clone, Message)]
+pub struct Container {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    /// 1 for tensors, and 3 for sequences.
+    #[prost(int32, tag = "2")]
+    pub kind: i32,
+    #[prost(message, repeated, tag = "3")]
+    pub tensors: Vec<Tensor>,
+    #[prost(message, repeated, tag = "5")]
+    pub sequences: Vec<Container>,
 }
 
 #[derive(Clone, Message)]
@@ -235,6 +280,8 @@ pub struct TensorFields {
     pub float_data: Vec<f32>,
     #[prost(int32, repeated, tag = "5")]
     pub int32_data: Vec<i32>,
+    #[prost(bytes = "vec", repeated, tag = "6")]
+    pub string_data: Vec<Vec<u8>>,
     #[prost(int64, repeated, tag = "7")]
     pub int64_data: Vec<i64>,
     #[prost(string, tag = "8")]

@@ -6,7 +6,7 @@ use ndarray::{Array, ArrayBase, Data, Dimension, IxDyn};
 use smallvec::SmallVec;
 
 use crate::types::memory::{check_room, no_room};
-use crate::types::{Element, Result, TensorData, TensorInfo, ensure};
+use crate::types::{DataType, Element, Result, TensorData, TensorInfo, bail, ensure};
 
 /// An input's elements in row-major order, borrowed if they were so already.
 #[derive(Clone)]
@@ -15,12 +15,21 @@ pub enum Lent<'a> {
     Borrowed(TensorInfo, &'a [u8]),
     #[doc(hidden)]
     Owned(TensorData),
+    /// An array with no rows, and the arrays of a [`Sequence`].
+    #[doc(hidden)]
+    List(TensorInfo, Vec<Self>),
 }
+
+/// A list of arrays, for an input or an output that an ONNX file declares as a sequence.
+///
+/// It can stand for any other too: a tensor is a list of one, and an optional that holds nothing is a list of none.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Sequence<A>(pub Vec<A>);
 
 impl Lent<'_> {
     pub(crate) fn info(&self) -> &TensorInfo {
         match self {
-            Self::Borrowed(info, _) => info,
+            Self::Borrowed(info, _) | Self::List(info, _) => info,
             Self::Owned(data) => data.info(),
         }
     }
@@ -29,6 +38,7 @@ impl Lent<'_> {
         match self {
             Self::Borrowed(_, bytes) => bytes,
             Self::Owned(data) => data.bytes(),
+            Self::List(..) => &[],
         }
     }
 
@@ -36,6 +46,7 @@ impl Lent<'_> {
         match self {
             Self::Borrowed(info, bytes) => TensorData::from_bytes(info.clone(), bytes),
             Self::Owned(data) => Ok(data.clone()),
+            Self::List(..) => bail!("expected an array, but found a `Sequence`"),
         }
     }
 }
@@ -44,14 +55,16 @@ impl Lent<'_> {
 pub type LentList<'a> = SmallVec<[Option<Lent<'a>>; 4]>;
 /// The bytes of each output.
 pub type Destinations<'a> = SmallVec<[&'a mut [u8]; 4]>;
+/// For each output, the types and shapes of its arrays.
+pub type Infos<'a> = dyn Iterator<Item = &'a [TensorInfo]> + 'a;
 
 mod sealed {
     pub trait Sealed {}
 }
 use sealed::Sealed;
 
-/// One input: an ndarray array or view in any layout, a [`TensorData`], a Rust scalar, a reference to one of those, or an
-/// `Option` of one.
+/// One input: an ndarray array or view in any layout, a [`TensorData`], a Rust scalar, a [`Sequence`], a reference to one of
+/// those, or an `Option` of one.
 pub trait InputArray: Sealed {
     #[doc(hidden)]
     fn lend(&self) -> Option<Lent<'_>>;
@@ -68,26 +81,34 @@ pub(crate) fn owned_inputs(inputs: &impl Inputs) -> Result<Vec<Option<TensorData
     inputs.lend_all().iter().map(|input| input.as_ref().map(Lent::to_data).transpose()).collect()
 }
 
-/// One output: an owned ndarray array, a [`TensorData`], or a Rust scalar.
+/// One output: an owned ndarray array, a [`TensorData`], a Rust scalar, or a [`Sequence`] of one of those.
 pub trait OutputArray: Sized + Sealed {
     #[doc(hidden)]
     type Buffer;
     #[doc(hidden)]
-    fn allocate(info: &TensorInfo) -> Result<Self::Buffer>;
+    const IS_LIST: bool = false;
     #[doc(hidden)]
-    fn bytes(buffer: &mut Self::Buffer) -> &mut [u8];
+    fn allocate(infos: &[TensorInfo]) -> Result<Self::Buffer>;
+    #[doc(hidden)]
+    fn bytes(buffer: &mut Self::Buffer) -> impl IntoIterator<Item = &mut [u8]>;
     #[doc(hidden)]
     fn finish(buffer: Self::Buffer) -> Self;
 }
 
-/// A model's outputs in order: one [`OutputArray`], or a tuple or a `Vec` of them.
+fn only(infos: &[TensorInfo]) -> Result<&TensorInfo> {
+    let [info] = infos else { bail!("it has {} arrays, so ask for a `Sequence`", infos.len()) };
+    Ok(info)
+}
+
+/// A model's outputs in order: one [`OutputArray`], or a tuple or a `Vec` of them. A `Vec` of arrays has the elements of a
+/// sequence in its place.
 pub trait Outputs: Sized {
     #[doc(hidden)]
     type Buffers;
     #[doc(hidden)]
     const COUNT: Option<usize>;
     #[doc(hidden)]
-    fn allocate_all(infos: &mut slice::Iter<'_, TensorInfo>) -> Result<Self::Buffers>;
+    fn allocate_all(infos: &mut Infos<'_>) -> Result<Self::Buffers>;
     #[doc(hidden)]
     fn all_bytes(buffers: &mut Self::Buffers) -> Destinations<'_>;
     #[doc(hidden)]
@@ -98,6 +119,7 @@ impl<S: Data<Elem: Element>, D: Dimension> Sealed for ArrayBase<S, D> {}
 impl Sealed for TensorData {}
 impl<A: Sealed> Sealed for &A {}
 impl<A: Sealed> Sealed for Option<A> {}
+impl<A: Sealed> Sealed for Sequence<A> {}
 
 impl<S: Data<Elem: Element>, D: Dimension> InputArray for ArrayBase<S, D> {
     fn lend(&self) -> Option<Lent<'_>> {
@@ -126,10 +148,34 @@ impl<A: InputArray> InputArray for Option<A> {
     }
 }
 
+impl<A: InputArray> InputArray for Sequence<A> {
+    fn lend(&self) -> Option<Lent<'_>> {
+        Some(Lent::List(TensorInfo::new(DataType::F32, [0]), self.0.iter().filter_map(A::lend).collect()))
+    }
+}
+
+impl<A: OutputArray> OutputArray for Sequence<A> {
+    type Buffer = Vec<A::Buffer>;
+    const IS_LIST: bool = true;
+
+    fn allocate(infos: &[TensorInfo]) -> Result<Self::Buffer> {
+        infos.chunks(1).map(A::allocate).collect()
+    }
+
+    fn bytes(buffers: &mut Self::Buffer) -> impl IntoIterator<Item = &mut [u8]> {
+        Vec::<A>::all_bytes(buffers)
+    }
+
+    fn finish(buffers: Self::Buffer) -> Self {
+        Self(Vec::finish_all(buffers))
+    }
+}
+
 impl<T: Element, D: Dimension> OutputArray for Array<T, D> {
     type Buffer = (D, Vec<T::Raw>);
 
-    fn allocate(info: &TensorInfo) -> Result<Self::Buffer> {
+    fn allocate(infos: &[TensorInfo]) -> Result<Self::Buffer> {
+        let info = only(infos)?;
         let (data_type, rank) = (T::DATA_TYPE, D::NDIM.unwrap_or(info.rank()));
         ensure!(
             info.data_type() == data_type && info.rank() == rank,
@@ -140,8 +186,8 @@ impl<T: Element, D: Dimension> OutputArray for Array<T, D> {
         Ok((D::from_dimension(&IxDyn(info.shape())).expect("the ranks are equal"), elements))
     }
 
-    fn bytes((_, elements): &mut Self::Buffer) -> &mut [u8] {
-        bytemuck::cast_slice_mut(elements)
+    fn bytes((_, elements): &mut Self::Buffer) -> impl IntoIterator<Item = &mut [u8]> {
+        [bytemuck::cast_slice_mut(elements)]
     }
 
     fn finish((shape, elements): Self::Buffer) -> Self {
@@ -152,12 +198,12 @@ impl<T: Element, D: Dimension> OutputArray for Array<T, D> {
 impl OutputArray for TensorData {
     type Buffer = Self;
 
-    fn allocate(info: &TensorInfo) -> Result<Self> {
-        Self::zeros(info.clone())
+    fn allocate(infos: &[TensorInfo]) -> Result<Self> {
+        Self::zeros(only(infos)?.clone())
     }
 
-    fn bytes(buffer: &mut Self) -> &mut [u8] {
-        buffer.bytes_mut().expect("a new tensor isn't shared")
+    fn bytes(buffer: &mut Self) -> impl IntoIterator<Item = &mut [u8]> {
+        [buffer.bytes_mut().expect("a new tensor isn't shared")]
     }
 
     fn finish(buffer: Self) -> Self {
@@ -178,13 +224,14 @@ macro_rules! scalars {
         impl OutputArray for $type {
             type Buffer = <Self as crate::types::Bits>::Raw;
 
-            fn allocate(info: &TensorInfo) -> Result<Self::Buffer> {
+            fn allocate(infos: &[TensorInfo]) -> Result<Self::Buffer> {
+                let info = only(infos)?;
                 ensure!(info.data_type() == Self::DATA_TYPE && info.elements() == 1, "it is {info}, not one {}", Self::DATA_TYPE);
                 Ok(Default::default())
             }
 
-            fn bytes(buffer: &mut Self::Buffer) -> &mut [u8] {
-                bytemuck::bytes_of_mut(buffer)
+            fn bytes(buffer: &mut Self::Buffer) -> impl IntoIterator<Item = &mut [u8]> {
+                [bytemuck::bytes_of_mut(buffer)]
             }
 
             fn finish(buffer: Self::Buffer) -> Self {
@@ -218,12 +265,12 @@ impl<A: OutputArray> Outputs for A {
     type Buffers = A::Buffer;
     const COUNT: Option<usize> = Some(1);
 
-    fn allocate_all(infos: &mut slice::Iter<'_, TensorInfo>) -> Result<A::Buffer> {
+    fn allocate_all(infos: &mut Infos<'_>) -> Result<A::Buffer> {
         A::allocate(infos.next().expect("the outputs were counted"))
     }
 
     fn all_bytes(buffer: &mut A::Buffer) -> Destinations<'_> {
-        smallvec::smallvec![A::bytes(buffer)]
+        A::bytes(buffer).into_iter().collect()
     }
 
     fn finish_all(buffer: A::Buffer) -> Self {
@@ -235,12 +282,15 @@ impl<A: OutputArray> Outputs for Vec<A> {
     type Buffers = Vec<A::Buffer>;
     const COUNT: Option<usize> = None;
 
-    fn allocate_all(infos: &mut slice::Iter<'_, TensorInfo>) -> Result<Self::Buffers> {
-        infos.map(A::allocate).collect()
+    fn allocate_all(infos: &mut Infos<'_>) -> Result<Self::Buffers> {
+        match A::IS_LIST {
+            true => infos.map(A::allocate).collect(),
+            false => infos.flatten().map(slice::from_ref).map(A::allocate).collect(),
+        }
     }
 
     fn all_bytes(buffers: &mut Self::Buffers) -> Destinations<'_> {
-        buffers.iter_mut().map(A::bytes).collect()
+        buffers.iter_mut().flat_map(A::bytes).collect()
     }
 
     fn finish_all(buffers: Self::Buffers) -> Self {
@@ -270,12 +320,12 @@ macro_rules! tuples {
             type Buffers = ($($part::Buffer,)*);
             const COUNT: Option<usize> = Some(<[&str]>::len(&[$(stringify!($part)),*]));
 
-            fn allocate_all(infos: &mut slice::Iter<'_, TensorInfo>) -> Result<Self::Buffers> {
+            fn allocate_all(infos: &mut Infos<'_>) -> Result<Self::Buffers> {
                 Ok(($($part::allocate_all(infos)?,)*))
             }
 
             fn all_bytes(($($part,)*): &mut Self::Buffers) -> Destinations<'_> {
-                Destinations::from_iter([$($part::bytes($part)),*])
+                std::iter::empty()$(.chain($part::bytes($part)))*.collect()
             }
 
             fn finish_all(($($part,)*): Self::Buffers) -> Self {

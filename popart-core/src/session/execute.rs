@@ -35,14 +35,30 @@ impl Session {
         self.execute_into(&linked, &inputs, None)
     }
 
-    /// Puts inputs that are given in order at their positions among the model's.
+    /// Puts inputs that are given in order at their positions among the model's, and the elements of lists after those.
     pub(super) fn arrange<'a>(&self, given: LentList<'a>) -> Result<LentList<'a>> {
-        let specs = self.model().inputs().len();
-        if given.len() == specs {
-            return Ok(given);
+        let (specs, mut inputs) = (self.model().inputs(), given);
+        if inputs.len() != specs.len() {
+            let given = std::mem::replace(&mut inputs, smallvec::smallvec![None; specs.len()]);
+            self.model().positions(given.len())?.zip(given).for_each(|(position, input)| inputs[position] = input);
         }
-        let mut inputs: LentList<'_> = smallvec::smallvec![None; specs];
-        self.model().positions(given.len())?.zip(given).for_each(|(position, input)| inputs[position] = input);
+        let mut elements = Vec::new();
+        for (spec, input) in specs.iter().zip(&mut inputs) {
+            match input {
+                Some(Lent::List(_, list)) if spec.is_sequence => elements.extend(list.drain(..).map(Some)),
+                Some(Lent::List(_, list)) => {
+                    ensure!(list.len() < 2, "input '{}' must be {spec}, but is a list of {}", spec.name, list.len());
+                    *input = list.pop();
+                }
+                _ => {}
+            }
+            elements.extend(spec.is_sequence.then_some(None));
+        }
+        if elements.iter().any(Option::is_some) {
+            let is_whole = !self.is_replicated() && self.shared.compiler.pipeline_depth == 1;
+            ensure!(is_whole, "replicas and pipelines take a sequence as the rows of one array, and not as a list");
+            inputs.extend(elements);
+        }
         Ok(inputs)
     }
 
@@ -59,11 +75,18 @@ impl Session {
     }
 
     fn allocate<O: Outputs>(&self, names: &[Arc<str>], infos: &[TensorInfo]) -> Result<O::Buffers> {
-        let (asked, mut infos) = (O::COUNT.unwrap_or(names.len()), infos.iter());
-        let (model, count) = (self.model().name(), names.len());
+        let (model, count) = (self.model().name(), self.model().output_lengths(names).count());
+        let asked = O::COUNT.unwrap_or(count);
         ensure!(asked == count, "{model} has {count} outputs, but {asked} were asked for");
-        let buffers = O::allocate_all(&mut infos);
-        buffers.map_err(|error| error.context(format_args!("output '{}'", names[names.len() - infos.len() - 1])))
+        let (mut latest, mut taken) = (0..0, 0);
+        let buffers = O::allocate_all(&mut self.model().output_lengths(names).map(|length| {
+            (latest, taken) = (latest.end..latest.end + length, taken + 1);
+            &infos[latest.clone()]
+        }));
+        buffers.map_err(|error| match &names[latest] {
+            [name] => error.context(format_args!("output '{name}'")),
+            _ => error.context(format_args!("output '{}'", self.model().output_name(taken - 1))),
+        })
     }
 
     /// Runs a program. Unless that adds to `watch.runs`, weights and buffers are as they were.

@@ -1,4 +1,4 @@
-//! Checking arrays against the weights that they are meant for.
+//! Checking arrays against the weights and inputs that they are meant for.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -11,7 +11,7 @@ use super::quantized::{find_layout, parts, restore_floats, weights_of};
 use crate::ir::{Variable, VariableKind};
 use crate::primitives::{Function, Primitive, Reduction};
 use crate::training::matches;
-use crate::types::{DataType, Error, Result, TensorData, TensorInfo, near_miss};
+use crate::types::{DataType, Error, Result, TensorData, TensorInfo, bail, near_miss};
 
 /// Finding a near miss reads every name, so only this many are looked for.
 const MAX_HINTS: usize = 16;
@@ -108,6 +108,28 @@ impl Supply {
 /// An array as another type.
 pub(super) fn converted(data: TensorData, to: DataType) -> Result<TensorData> {
     if data.data_type() == to { Ok(data) } else { Primitive::Map(Function::Cast(to)).evaluate(&[data]) }
+}
+
+/// An array as an input's type, if that changes no value. `f64`, which is NumPy's default, may also be rounded to other floats.
+pub fn converted_input(data: TensorData, to: DataType) -> Result<TensorData> {
+    let (from, result) = (data.data_type(), converted(data.clone(), to)?);
+    if from == to {
+        return Ok(result);
+    }
+    let [before, after] = [converted(data.clone(), DataType::F64)?, converted(result.clone(), DataType::F64)?];
+    let is_kept = |(before, after): (&f64, &f64)| match from == DataType::F64 && to.is_float() {
+        true => after.is_finite() || !before.is_finite(),
+        false => before == after || (before.is_nan() && after.is_nan()),
+    };
+    let changed = before.as_slice()?.iter().zip(after.as_slice()?).find(|&pair| !is_kept(pair));
+    match changed {
+        Some((value, _)) => bail!("it is {}, and {to} can't hold its {value:?}", data.info()),
+        // Integers can differ by less than `f64` shows.
+        None if from.is_integer() && converted(result.clone(), from)? != data => {
+            bail!("it is {}, and {to} can't hold its largest numbers", data.info())
+        }
+        None => Ok(result),
+    }
 }
 
 /// The least or the greatest of some floats, which is NaN if any is.

@@ -38,10 +38,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 pub(crate) use arrays::owned_inputs;
-pub use arrays::{InputArray, Inputs, Lent, OutputArray, Outputs};
+pub use arrays::{InputArray, Inputs, Lent, OutputArray, Outputs, Sequence};
 pub use builder::SessionBuilder;
 pub(crate) use files::keep_from_nan;
 pub use files::{StagedFile, WeightFile};
+pub use fit::converted_input;
 pub use inference::InferenceSession;
 pub use logging::set_log_level;
 pub use named::Arrays;

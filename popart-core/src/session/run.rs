@@ -179,7 +179,7 @@ impl Session {
             }
             inputs.push(input);
         }
-        Ok(inputs)
+        self.arrange(inputs)
     }
 
     /// Fails if `io` has a name that the program doesn't, or lacks a stream.

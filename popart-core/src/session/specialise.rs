@@ -18,6 +18,7 @@ impl Session {
         let suits = |it: &Arc<Linked>| {
             it.variant == variant
                 && it.stages.is_empty()
+                && it.input_infos.len() == inputs.len()
                 && it.input_infos.iter().zip(infos()).all(|(a, b)| a.as_ref() == b)
         };
         match self.recent.iter().position(suits) {

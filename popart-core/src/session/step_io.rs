@@ -111,6 +111,7 @@ impl<'a> Feed<'a> {
         *taken += 1;
         Ok(match array {
             _ if leading.is_empty() => array.clone(),
+            Lent::List(..) => bail!("a `Sequence` is one batch's"),
             Lent::Borrowed(_, all) => Lent::Borrowed(info, &all[bytes]),
             Lent::Owned(all) => Lent::Owned(TensorData::from_bytes(info, &all.bytes()[bytes])?),
         })

@@ -144,8 +144,9 @@ impl TrainingSession {
             bail!("there is no metric '{name}', only {:?}{hint}", &names[1..]);
         };
         let value = &values[position];
-        let mut buffer = A::allocate(value.info()).map_err(|error| error.context(format_args!("metric '{name}'")))?;
-        A::bytes(&mut buffer).copy_from_slice(value.bytes());
+        let mut buffer = A::allocate(std::slice::from_ref(value.info()))
+            .map_err(|error| error.context(format_args!("metric '{name}'")))?;
+        A::bytes(&mut buffer).into_iter().for_each(|bytes| bytes.copy_from_slice(value.bytes()));
         Ok(A::finish(buffer))
     }
 

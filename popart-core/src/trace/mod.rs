@@ -18,6 +18,7 @@ mod recorder;
 mod registry;
 mod replay;
 mod scopes;
+mod spec;
 mod tensor;
 mod values;
 mod variables;
@@ -34,13 +35,15 @@ pub use graphs::{
     set_shape_arithmetic, side_effects, trace,
 };
 pub use infer::{expand, expansion};
-pub(crate) use model::Rest;
-pub use model::{Dimension, Model, TensorSpec};
+pub use model::Model;
+pub(crate) use model::lists;
 pub use op::{Expand, Grad, Infer, Lower, Op};
 pub use recorder::{Evaluation, Expansion, LayerKernels, MAX_DEPTH, Settings};
 pub use registry::{OperatorIdentifier, Registration, UNLINKED, find_op, register_op, registered_ops};
 pub use replay::{Replacer, rebuild, replay, replay_main};
 pub use scopes::{attempt, called, contain, fail, marked, named, offer_name, or_fail, with_origin};
+pub(crate) use spec::Rest;
+pub use spec::{Dimension, TensorSpec};
 pub use values::Values;
 pub use variables::{assign, current, random_key, variable, variables};
 pub use verify::verify;

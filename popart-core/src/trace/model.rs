@@ -1,108 +1,35 @@
 //! A recipe for a graph, which is traced again for each new set of input shapes.
+//!
+//! A file's input or output may be a sequence. Inputs are passed around as one list with a place for each of the model's. A
+//! sequence is the rows of the array in its place, and then its part of what follows those places: see [`lists`]. Among a
+//! graph's outputs, a sequence is its elements.
 
 use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Settings, attempt, contain, fail, input, or_fail, output, replay, trace};
+use super::{Dimension, Settings, TensorSpec, attempt, contain, fail, input, or_fail, output, replay, trace};
 use crate::ir::{Graph, Ir, Port, Tensor};
-use crate::types::{DataType, Error, ErrorKind, Result, TensorInfo, bail, ensure, near_miss};
+use crate::types::{Error, ErrorKind, Result, TensorInfo, bail, ensure, near_miss};
 
 /// A graph for any shapes that its inputs allow. `graph!`, [`Builder`](super::Builder) and ONNX files all give one.
 #[derive(Clone)]
 pub struct Model(Arc<Recipe<Body>>, Option<Arc<dyn Any + Send + Sync>>);
 
-type Body = dyn Fn(Vec<Option<Tensor>>) -> Vec<Tensor> + Send + Sync;
+/// It gives the tensors of each output.
+type Body = dyn Fn(Vec<Option<Tensor>>) -> Vec<Vec<Tensor>> + Send + Sync;
 
 struct Recipe<B: ?Sized> {
     name: String,
     inputs: Vec<TensorSpec>,
-    outputs: Vec<String>,
+    outputs: Vec<TensorSpec>,
     body: B,
 }
 
-/// An input or an output of a model, as it is declared.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct TensorSpec {
-    /// Its name.
-    pub name: String,
-    /// Its element type, unless that is open.
-    pub data_type: Option<DataType>,
-    /// Its dimensions, unless even their number is open.
-    pub shape: Option<Vec<Dimension>>,
-    /// Whether it can be left out.
-    pub is_optional: bool,
-    pub(crate) rest: Option<Rest>,
-}
-
-/// A shape of any rank: `[before, ..name, after]`. The name may be empty.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Rest {
-    pub before: Vec<Dimension>,
-    pub name: String,
-    pub after: Vec<Dimension>,
-}
-
-/// A dimension of a [`TensorSpec`].
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Dimension {
-    /// This length.
-    Fixed(usize),
-    /// Whatever length the input has. The name, which may be empty, is for people.
-    Open(String),
-}
-
-impl TensorSpec {
-    #[doc(hidden)]
-    pub fn new(name: &str, data_type: Option<DataType>, shape: Option<Vec<Dimension>>, is_optional: bool) -> Self {
-        Self { name: name.into(), data_type, shape, is_optional, rest: None }
-    }
-
-    /// Its dimensions when it has this shape. Those of a `..lead` are `lead_0`, `lead_1` and so on.
-    pub(crate) fn dimensions(&self, given: &[usize]) -> Vec<Dimension> {
-        let Some(Rest { before, name, after }) = &self.rest else { return self.shape.clone().unwrap_or_default() };
-        let middle = given.get(before.len()..given.len().saturating_sub(after.len())).unwrap_or_default();
-        let dimension = |(at, &length)| match name.is_empty() {
-            true => Dimension::Fixed(length),
-            false => Dimension::Open(format!("{name}_{at}")),
-        };
-        [&before[..], &Vec::from_iter(middle.iter().enumerate().map(dimension)), after].concat()
-    }
-
-    /// Its type and shape, if nothing about them is open.
-    pub fn info(&self) -> Option<TensorInfo> {
-        let length =
-            |dimension: &Dimension| if let Dimension::Fixed(length) = dimension { Some(*length) } else { None };
-        Some(TensorInfo::new(self.data_type?, self.shape.as_ref()?.iter().map(length).collect::<Option<Vec<_>>>()?))
-    }
-
-    pub(crate) fn check(&self, given: Option<&TensorInfo>) -> Result<()> {
-        let Some(given) = given else {
-            ensure!(self.is_optional, "input '{}' is missing", self.name);
-            return Ok(());
-        };
-        let fits = |(dimension, length): (&Dimension, &usize)| !matches!(dimension, Dimension::Fixed(fixed) if fixed != length);
-        let all_fit = |shape: &[_]| shape.len() == given.rank() && shape.iter().zip(given.shape()).all(fits);
-        let has_shape = self.shape.as_deref().is_none_or(all_fit);
-        let has_type = self.data_type.is_none_or(|data_type| data_type == given.data_type());
-        ensure!(has_shape && has_type, "input '{}' must be {self}, but is {given}", self.name);
-        Ok(())
-    }
-}
-
-/// Its type, as `graph!` spells it.
-impl fmt::Display for TensorSpec {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let dimension = |dimension: &Dimension| match dimension {
-            Dimension::Fixed(length) => length.to_string(),
-            Dimension::Open(name) => if name.is_empty() { "_" } else { name }.into(),
-        };
-        let shape =
-            self.shape.as_ref().map_or("..".into(), |shape| shape.iter().map(dimension).collect::<Vec<_>>().join(", "));
-        write!(f, "{}[{shape}]", self.data_type.map_or("_", DataType::name))
-    }
+/// The further elements of each input. They follow the inputs' own places, with `None` after those of each sequence.
+pub(crate) fn lists<'a, T>(specs: &[TensorSpec], inputs: &'a [Option<T>]) -> impl Iterator<Item = &'a [Option<T>]> {
+    let mut lists = inputs.get(specs.len()..).unwrap_or_default().split(Option::is_none);
+    specs.iter().map(move |spec| spec.is_sequence.then(|| lists.next()).flatten().unwrap_or_default())
 }
 
 impl Model {
@@ -114,6 +41,17 @@ impl Model {
         inputs: Vec<TensorSpec>,
         outputs: Vec<String>,
         body: impl Fn(Vec<Option<Tensor>>) -> Vec<Tensor> + Send + Sync + 'static,
+    ) -> Self {
+        let outputs = outputs.iter().map(|name| TensorSpec::new(name, None, None, false)).collect();
+        Self::declared(name, inputs, outputs, move |inputs| body(inputs).into_iter().map(|it| vec![it]).collect())
+    }
+
+    /// A model whose `body` gives a list of tensors for each output: one, unless that is a sequence or optional.
+    pub(crate) fn declared(
+        name: &str,
+        inputs: Vec<TensorSpec>,
+        outputs: Vec<TensorSpec>,
+        body: impl Fn(Vec<Option<Tensor>>) -> Vec<Vec<Tensor>> + Send + Sync + 'static,
     ) -> Self {
         Self(Arc::new(Recipe { name: name.into(), inputs, outputs, body }), None)
     }
@@ -152,6 +90,11 @@ impl Model {
         &self.0.inputs
     }
 
+    /// The outputs that it declares, in order. A loaded file declares all, and `graph!` none.
+    pub fn outputs(&self) -> &[TensorSpec] {
+        &self.0.outputs
+    }
+
     /// The graph that it records for inputs of these types and shapes, in order.
     pub fn ir(&self, inputs: &[TensorInfo]) -> Result<Ir> {
         Ok(self.trace(&self.spread(inputs)?, Settings::default())?.into())
@@ -179,12 +122,36 @@ impl Model {
         };
         let outputs = or_fail(arrange()).and_then(|tensors| contain(|| (self.0.body)(tensors)));
         super::set_shape_arithmetic(None);
-        outputs.unwrap_or_default()
+        outputs.unwrap_or_default().concat()
     }
 
     #[doc(hidden)]
     pub fn output_name(&self, index: usize) -> String {
-        self.0.outputs.get(index).cloned().unwrap_or_else(|| format!("output_{index}"))
+        self.outputs().get(index).map_or_else(|| format!("output_{index}"), |output| output.name.clone())
+    }
+
+    /// For each of its outputs, how many tensors that has in a graph whose outputs have these names.
+    pub(crate) fn output_lengths(&self, mut names: &[Arc<str>]) -> impl Iterator<Item = usize> {
+        let mut specs = self.outputs().iter();
+        std::iter::from_fn(move || {
+            let length = match specs.next().filter(|spec| spec.is_sequence || spec.is_optional) {
+                Some(spec) => (0..).zip(names).take_while(|(at, name)| spec.element_index(name) == Some(*at)).count(),
+                None => 1,
+            };
+            names.split_off(..length).map(<[_]>::len)
+        })
+    }
+
+    /// The position among `inputs` of a graph's input, which may be an element of a sequence.
+    pub(crate) fn position_among(&self, inputs: &[Option<TensorInfo>], name: &str) -> Result<usize> {
+        let mut start = self.inputs().len();
+        for (spec, list) in self.inputs().iter().zip(lists(self.inputs(), inputs)).filter(|it| it.0.is_sequence) {
+            match spec.element_index(name) {
+                Some(index) if index < list.len() => return Ok(start + index),
+                _ => start += list.len() + 1,
+            }
+        }
+        self.position(name)
     }
 
     /// The position of the input of this name.
@@ -207,7 +174,13 @@ impl Model {
     }
 
     fn check(&self, inputs: &[Option<TensorInfo>]) -> Result<()> {
-        self.inputs().iter().zip(inputs).try_for_each(|(input, given)| input.check(given.as_ref()))
+        for ((spec, given), list) in self.inputs().iter().zip(inputs).zip(lists(self.inputs(), inputs)) {
+            spec.check(given.as_ref())?;
+            if let Some((index, given)) = list.iter().flatten().enumerate().find(|(_, given)| !spec.admits(given)) {
+                bail!("input '{}' must be {spec}, but its element {index} is {given}", spec.name);
+            }
+        }
+        Ok(())
     }
 
     /// The main graph for these inputs, with `None` for each that is left out.
@@ -228,8 +201,17 @@ impl Model {
 
     fn record(&self, inputs: &[Option<TensorInfo>]) {
         let declare = |(spec, info): (&TensorSpec, &Option<TensorInfo>)| Some(input(&spec.name, info.clone()?));
-        let outputs = (self.0.body)(self.inputs().iter().zip(inputs).map(declare).collect());
-        outputs.into_iter().enumerate().for_each(|(index, tensor)| output(&self.output_name(index), tensor));
+        let mut tensors: Vec<_> = self.inputs().iter().zip(inputs).map(declare).collect();
+        for (spec, list) in self.inputs().iter().zip(lists(self.inputs(), inputs)).filter(|it| it.0.is_sequence) {
+            let element = |(index, info): (usize, &TensorInfo)| Some(input(&spec.element_name(index), info.clone()));
+            tensors.extend(list.iter().flatten().enumerate().map(element).chain([None]));
+        }
+        for (position, tensors) in (self.0.body)(tensors).into_iter().enumerate() {
+            for (index, tensor) in tensors.into_iter().enumerate() {
+                let name = self.outputs().get(position).map(|spec| spec.element_name(index));
+                output(&name.unwrap_or_else(|| self.output_name(position)), tensor);
+            }
+        }
     }
 }
 

@@ -110,7 +110,7 @@ fn graphs_that_make_no_sense() -> Result<()> {
             (&of(&["y = Neg(x)", "y = Abs(x)"]), "'y' is defined twice"),
             (&of(&["x = Neg(x)"]), "'x' is defined twice"),
             (&model(graph(&["x", "x"], [], &["x"])), "'x' is defined twice"),
-            (&model(graph(&[], [], &["w"]).holding(w()).holding(w())), "'w' is defined twice"),
+            (&model(graph(&["x"], [node("w = Neg(x)")], &["w"]).holding(w())), "'w' is defined twice"),
             (&of(&["y = Neg(ghost)"]), "'ghost' is used, but nothing defines it"),
             (&of(&[]), "'y' is used, but nothing defines it"),
             (&of(&["y = Add(x)"]), "at least 2 inputs"),
@@ -174,6 +174,23 @@ fn numpy_arrays() -> Result<()> {
             (&npy("<f4", true, "(0, 4294967296, 4294967296)", &[]), "too large"),
             (&npy("|O", false, "(1,)", &[0; 8]), "unsupported"),
             (&npy("<c8", false, "(1,)", &[0; 8]), "unsupported"),
+        ],
+    )
+}
+
+#[test]
+fn numpy_archives() -> Result<()> {
+    let whole = include_bytes!("../formats/inputs.npz");
+    let mut flipped = *whole;
+    flipped[100] ^= 1;
+    assert_refused(
+        "run m.onnx --input",
+        "bad.npz",
+        &[
+            (b"", "not a NumPy archive"),
+            (&&whole[..300], "truncated"),
+            (&flipped, "'b.npy'"),
+            (whole, "there is no input 'b'"),
         ],
     )
 }

@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use popart::prelude::*;
-use popart::{Error, Result};
+use popart::{Error, Result, TensorData};
 use serde_json::Value;
 
 use super::message::{Message, graph, model, node, tensor};
@@ -107,6 +107,70 @@ fn arrays_of_any_order_and_byte_order_are_read() -> Result<()> {
         folder.popart("run m.onnx --input x")?;
         assert_eq!(&folder.read("output_0.npy")?, expected.unwrap_or(&given));
     }
+    Ok(())
+}
+
+/// The file is from `numpy.savez_compressed(file, b=np.array([1, 2]), a=np.array([[1.0, 10.0]]))`.
+#[test]
+fn archives_are_read_and_written() -> Result<()> {
+    let folder = folder()?;
+    folder.write("both.npz", include_bytes!("../formats/inputs.npz"))?;
+    folder.write("y.onnx", model(graph(&["y"], [node("z = Identity(y)")], &["z"])))?;
+    for arguments in ["--input both.npz", "--input a=both.npz --input b.pb"] {
+        let printed = folder.popart(&format!("run m.onnx {arguments} --output-format npz"))?;
+        assert!(printed.contains("outputs.npz: y f32[1, 2]"), "{printed}");
+        folder.popart("run y.onnx --input y=outputs.npz")?;
+        assert_eq!(folder.read("output_0.npy")?, floats("(1, 2)", &[30., 40.]));
+    }
+    assert_fails(folder.popart("run m.onnx --input w=both.npz"), &["no array 'w'"]);
+    Ok(())
+}
+
+#[test]
+fn an_array_is_converted_if_no_value_changes_or_it_is_f64() -> Result<()> {
+    let folder = Folder::new()?;
+    let run = |data_type: &str, given: TensorData| {
+        folder.write("m.onnx", model(graph(&[&format!("x: {data_type}[n]")], [node("y = Identity(x)")], &["y"])))?;
+        folder.write("x.pb", tensor("", given))?;
+        folder.popart("run m.onnx --input x.pb --output-format pb").and_then(|_| folder.read("output_0.pb"))
+    };
+    assert_eq!(run("f32", array![0.1, f64::INFINITY].into())?, tensor("y", array![0.1, f32::INFINITY]).as_ref());
+    assert_eq!(run("i32", array![-3i64, 7].into())?, tensor("y", array![-3, 7]).as_ref());
+    assert_eq!(run("i64", array![2f64].into())?, tensor("y", array![2i64]).as_ref());
+    assert_eq!(run("bool", array![0i64, 1].into())?, tensor("y", array![false, true]).as_ref());
+    for (data_type, given, cause) in [
+        ("f32", TensorData::from(array![1e300]), "f32 can't hold its 1e300"),
+        ("f16", array![0.1f32].into(), "f16 can't hold"),
+        ("i64", array![0.5].into(), "0.5"),
+        ("i64", array![f64::NAN].into(), "NaN"),
+        ("u64", array![-1i64].into(), "-1"),
+        ("bool", array![2u8].into(), "2"),
+        ("f64", array![(1i64 << 60) + 1].into(), "largest numbers"),
+    ] {
+        assert_fails(run(data_type, given), &["input 'x'", cause]);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_sequence_is_an_archive_a_message_or_the_rows_of_an_array() -> Result<()> {
+    let folder = Folder::new()?;
+    let main = graph(&["xs: seq f32[n]", "x: f32[m]"], [node("ys = SequenceInsert(xs, x)")], &["ys: seq f32[k]"]);
+    folder.write("m.onnx", model(main))?;
+    folder.write("rows.npy", floats("(2, 1)", &[1., 2.]))?;
+    folder.write("x.npy", floats("(2,)", &[3., 4.]))?;
+    let printed = folder.popart("run m.onnx --input rows.npy --input x.npy --output-dir first")?;
+    assert!(printed.contains("output_0.npz: ys [f32[1], f32[1], f32[2]]"), "{printed}");
+    folder.popart("run m.onnx --input xs=first/output_0.npz --input x.npy --output-dir second --output-format pb")?;
+    let unnamed = |it: &[f32]| Message::default().int(1, it.len() as i64).int(2, 1).bytes(9, &floats("", it)[128..]);
+    let elements = [&[1f32][..], &[2.], &[3., 4.], &[3., 4.]].map(unnamed);
+    assert_eq!(
+        folder.read("second/output_0.pb")?,
+        Message::default().bytes(1, "ys").int(2, 1).each(3, elements).as_ref()
+    );
+    assert!(folder.popart("run m.onnx --input second/output_0.pb --input x.npy")?.contains("f32[2], f32[2], f32[2]]"));
+    folder.popart("bench m.onnx --input rows.npy --runs 1")?;
+    assert_fails(folder.popart("bench m.onnx --input second/output_0.pb"), &["only `popart run`"]);
     Ok(())
 }
 

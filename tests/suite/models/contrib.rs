@@ -279,7 +279,7 @@ fn an_op_that_is_missing_is_a_custom_one_or_is_refused_with_advice() -> Result<(
     for (node, advice) in [
         (node("y = com.microsoft.BeamSearch(x)"), "as it was before onnxruntime's tools rewrote it"),
         (node("y = com.microsoft.nchwc.Conv(x)"), "optimisation level"),
-        (node("y = ai.onnx.ml.Scaler(x)"), "`popart ops`"),
+        (node("y = ai.onnx.ml.CastMap(x)"), "`popart ops`"),
         (node("y = com.microsoft.Attention(x, x)").with("num_heads", 1).with("do_rotary", 1), "'do_rotary'"),
     ] {
         assert!(!assert_fails(session(&of(node)).map(drop), &[advice]).contains("crate"));

@@ -51,18 +51,20 @@ fn a_custom_op_is_found_by_domain_name_and_version() -> Result<()> {
 fn one_error_lists_all_that_is_unsupported() {
     let branch = || graph(&[], [node("inner = Frobnicate(x)").bytes(3, "deep")], &["inner"]);
     let nodes = [
-        node("a = SequenceEmpty()").bytes(3, "first"),
+        node("a = StringSplit()").bytes(3, "first"),
         node("b = Relu(x)").with("slope", 1.).with("other", 1).bytes(3, "second"),
         node("c = Cast(x)").with("to", 8).bytes(3, "third"),
         node("d = If(x)").with("then_branch", branch()).with("else_branch", branch()),
         node("e = local.Wrapped(x)"),
         node("f = Softmax(x)").with("axis", "last"),
+        node("g = Neg(table)"),
     ];
-    let main = graph(&["x", "words: string[2]"], nodes, &["b"]).holding(hollow("table", "string", &[0]));
+    let main = graph(&["x", "words: string[2]"], nodes, &["a", "b", "c", "d", "e", "f", "g"]);
+    let main = main.holding(hollow("table", "complex64", &[0]));
     let file = model(main).defining("y = local.Wrapped(x)", [node("y = com.acme.Missing(x)").bytes(3, "wrapped")]);
     let text = assert_fails(session(&file), &[]);
     for [place, cause] in [
-        ["node 'first'", "SequenceEmpty"],
+        ["node 'first'", "StringSplit"],
         ["node 'second'", "'slope'"],
         ["node 'second'", "'other'"],
         ["node 'third'", "string"],
@@ -70,7 +72,7 @@ fn one_error_lists_all_that_is_unsupported() {
         ["node 'wrapped'", "com.acme.Missing"],
         ["the node of 'f'", "attribute 'axis'"],
         ["input 'words'", "string"],
-        ["initializer 'table'", "string"],
+        ["initializer 'table'", "complex64"],
     ] {
         assert!(text.lines().any(|line| line.contains(place) && line.contains(cause)), "{place}, {cause}: {text}");
     }

@@ -102,9 +102,11 @@ attributes! {
     (f32): 1, |x, message| Message([&message.0[..], &[2 << 3 | 5], &x.to_le_bytes()].concat());
     (i64): 2, |x, message| message.int(3, x);
     (&str): 3, |x, message| message.bytes(4, x);
+    (TensorData): 4, |data, message| message.bytes(5, tensor("", data));
     (Message): 5, |graph, message| message.bytes(6, graph);
     <const N> ([f32; N]): 6, |list, message| message.bytes(7, list.map(f32::to_le_bytes).as_flattened());
     <const N> ([i64; N]): 7, |list, message| list.into_iter().fold(message, |message, x| message.int(8, x));
+    <const N> ([&str; N]): 8, |list, message| message.each(9, list);
 }
 
 /// A model of opset 21.
@@ -112,7 +114,7 @@ pub fn model(graph: Message) -> Message {
     Message::default().int(1, 10).bytes(7, graph).importing("", 21)
 }
 
-/// Inputs and outputs are spelled `x`, or `x: f32[batch, 2]`.
+/// Inputs and outputs are spelled `x`, `x: f32[batch, 2]`, or `x: optional seq f32[2]`. `map` maps text to what follows.
 pub fn graph(inputs: &[&str], nodes: impl IntoIterator<Item = Message>, outputs: &[&str]) -> Message {
     Message::default().each(1, nodes).each(11, inputs.iter().map(value)).each(12, outputs.iter().map(value))
 }
@@ -150,12 +152,25 @@ pub fn chain(nodes: usize) -> Message {
 
 fn value(text: &&str) -> Message {
     let Some((name, kind)) = text.split_once(": ") else { return Message::default().bytes(1, text) };
-    let (data_type, shape) = kind.trim_end_matches(']').split_once('[').expect("a shape follows a type");
+    Message::default().bytes(1, name).bytes(2, value_type(kind))
+}
+
+fn value_type(text: &str) -> Message {
+    let holding = |field, element| Message::default().bytes(field, Message::default().bytes(1, value_type(element)));
+    match text.split_once(' ') {
+        Some(("seq", element)) => return holding(4, element),
+        Some(("optional", element)) => return holding(9, element),
+        Some(("map", element)) => {
+            return Message::default()
+                .bytes(5, Message::default().int(1, code("string")).bytes(2, value_type(element)));
+        }
+        _ => {}
+    }
+    let (data_type, shape) = text.trim_end_matches(']').split_once('[').expect("a shape follows a type");
     let dimension =
         |text: &str| text.parse().map_or(Message::default().bytes(2, text), |n| Message::default().int(1, n));
     let shape = Message::default().each(1, list(shape).into_iter().map(dimension));
-    let tensor = Message::default().int(1, code(data_type)).bytes(2, shape);
-    Message::default().bytes(1, name).bytes(2, Message::default().bytes(1, tensor))
+    Message::default().bytes(1, Message::default().int(1, code(data_type)).bytes(2, shape))
 }
 
 fn code(data_type: &str) -> i64 {

@@ -4,11 +4,13 @@ mod annotations;
 #[cfg(feature = "cli")]
 mod broken;
 mod cases;
+mod classical;
 #[cfg(feature = "cli")]
 mod command;
 mod contrib;
 mod cut;
 mod export;
+mod forgiven;
 mod graphcore;
 mod halves;
 mod import;
@@ -21,15 +23,28 @@ mod profile;
 #[cfg(feature = "cli")]
 mod quantizing;
 mod recurrent;
+mod sequences;
 mod tables;
 
 use popart::prelude::*;
 use popart::{Result, TensorData, onnx, with_type};
 
+use crate::common::devices;
 use message::Message;
 
 fn session(file: &Message) -> Result<InferenceSession> {
     InferenceSession::new(onnx::from_bytes(file.as_ref())?, &Device::cpu())
+}
+
+/// Checks a file's results on both devices, and again once it has been exported.
+#[track_caller]
+fn assert_runs(file: &Message, inputs: &[TensorData], expected: &[TensorData]) -> Result<()> {
+    let exported = session(file)?.model_proto(&Vec::from_iter(inputs.iter().map(|input| input.info().clone())))?;
+    for (bytes, device) in [file.as_ref(), &exported].into_iter().flat_map(|it| devices().map(|device| (it, device))) {
+        let found: Vec<TensorData> = InferenceSession::new(onnx::from_bytes(bytes)?, &device)?.call(inputs)?;
+        assert_close(&format!("{device:?}"), &found, expected, 1e-5)?;
+    }
+    Ok(())
 }
 
 /// A tensor's elements, whatever their type.

@@ -11,6 +11,8 @@ use super::quantized::MICROSOFT;
 use super::save::MIN_EXTERNAL_BYTES;
 use crate::ir::{Graph, Variable};
 use crate::onnx::annotations::OUTPUT_TYPE;
+use crate::onnx::data_types::from_code;
+use crate::onnx::operators::ml::ML;
 use crate::onnx::tensors::{self, Class};
 use crate::onnx::{Summary, file, proto};
 use crate::trace::{TensorSpec, Values};
@@ -34,15 +36,21 @@ pub struct Original {
 impl Original {
     /// Reads the main graph's tensors into their messages, so that importing shares them and no file is needed later.
     pub fn read_tensors(model: &mut proto::Model, folder: Option<&Path>) {
-        model.graph.iter_mut().flat_map(|graph| &mut graph.initializer).for_each(|it| tensors::read_in(it, folder));
+        if let Some(graph) = &mut model.graph {
+            graph.drop_repeated_initializers();
+            graph.initializer.iter_mut().for_each(|it| tensors::read_in(it, folder));
+        }
     }
 
     /// What to keep of an imported file, unless it needs what only popart has, or has weights in its subgraphs.
     pub fn new(mut model: proto::Model, summary: &Summary) -> Option<Self> {
-        let is_typed = |it: &TensorSpec| it.data_type.is_some() && it.shape.is_some();
-        let is_standard = summary.opsets.get("ai.onnx").is_some_and(|opset| OPSETS.contains(opset))
-            && summary.ops.keys().all(|op| op.rsplit_once('.').is_none_or(|(domain, _)| domain == MICROSOFT))
+        let is_typed = |it: &TensorSpec| it.data_type.is_some() && (it.shape.is_some() || it.is_sequence);
+        let mut domains = summary.ops.keys().filter_map(|op| Some(op.rsplit_once('.')?.0));
+        let is_usual = summary.opsets.get("ai.onnx").is_some_and(|opset| OPSETS.contains(opset))
             && summary.inputs.iter().chain(&summary.outputs).all(is_typed);
+        // Converters of classical models declare little, and the lowest opset that will do, or none.
+        let is_standard = (is_usual || domains.clone().any(|domain| domain == ML))
+            && domains.all(|domain| [MICROSOFT, ML].contains(&domain));
         let (graph, mut read) = (model.graph.as_mut().filter(|_| is_standard)?, FxHashSet::default());
         note_reads(&graph.node, &mut read)?;
         model.functions.iter().try_for_each(|function| note_reads(&function.node, &mut FxHashSet::default()))?;
@@ -74,7 +82,10 @@ impl Original {
         };
         graph.node.splice(..0, self.large_constants.iter().cloned());
         for tensor in &self.initializers {
-            graph.initializer.push(noted(&tensor.fields.name, tensors::decode(tensor, None)?, Class::Constant));
+            graph.initializer.push(match from_code(tensor.fields.data_type.into()) {
+                Ok(_) => noted(&tensor.fields.name, tensors::decode(tensor, None)?, Class::Constant),
+                Err(_) => tensor.clone(),
+            });
         }
         let variables: FxHashMap<&str, &Variable> =
             declarations.variables().map(|(it, _)| (&*it.name, &**it)).collect();

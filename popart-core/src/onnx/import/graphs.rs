@@ -7,27 +7,37 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::dataflow::Dataflow;
+use super::labels::Labels;
+use super::liveness::{Imported, runnable};
 use super::nodes::{Meaning, domain, missing, origin, prepare, prepare_registered, resolve, with_output_type};
 use super::problems::Problems;
 use super::scope::{Resolved, Scope};
-use super::toposort;
+use super::specs::spec;
 use super::weights::Initializer;
 use crate::ir::{Attribute, AttributeValue, Attributes, Schema};
 use crate::onnx::annotations::Annotations;
 use crate::onnx::body::{Body, Handler, Instruction, Node, Slot};
-use crate::onnx::data_types::{Code, from_code};
+use crate::onnx::data_types::{Code, STRING, from_code};
 use crate::onnx::folding::Foldable;
+use crate::onnx::operators::ml::ML;
 use crate::onnx::operators::table::{Fields, Operator, Role};
-use crate::onnx::{attributes, operators, proto, tensors};
+use crate::onnx::values::Value;
+use crate::onnx::{attributes, operators, proto, tensors, toposort};
 use crate::ops::basis::converted;
-use crate::trace::{Dimension, MAX_DEPTH, OperatorIdentifier, TensorSpec, find_op};
-use crate::types::{Error, MAX_RANK, Precision, Result, bail, ensure};
+use crate::trace::{MAX_DEPTH, OperatorIdentifier, TensorSpec, find_op};
+use crate::types::{Error, Precision, Result, bail, ensure};
 
 /// The most nodes that inlining functions may make.
 const MAX_INLINED: usize = 1_000_000;
 
 /// The domain, name and overload of a function.
 pub type FunctionKey<'a> = (&'a str, &'a str, &'a str);
+
+/// What is wrong with an initializer, which matters only if it is read.
+pub enum Unusable {
+    Unsupported { name: String, problem: Error },
+    Broken(Error),
+}
 
 /// What is gathered from all the graphs of a file.
 #[derive(Default)]
@@ -37,6 +47,8 @@ pub struct Importer<'a> {
     /// For each slot, what it is to the nodes that read it, if any do.
     pub roles: Vec<Option<Role>>,
     pub initializers: Vec<Initializer>,
+    pub unusable: FxHashMap<Slot, Unusable>,
+    pub labels: Labels,
     pub dataflow: Dataflow,
     pub data_files: BTreeSet<PathBuf>,
     /// The highest IPU that a node is placed on.
@@ -62,30 +74,41 @@ impl<'a> Importer<'a> {
         for (tensor, sparse) in dense.chain(graph.sparse_initializer.iter().map(|it| (&it.values, Some(it)))) {
             let name = &tensor.fields.name;
             let slot = defaults.remove(name).map_or_else(|| self.define(name, scope), |slot| Ok(*slot))?;
-            if let Err(error) = from_code(tensor.fields.data_type.into()) {
-                self.problems.add(error, format_args!("initializer '{name}'"));
-                continue;
-            }
-            let data = match sparse {
-                Some(sparse) => tensors::decode_sparse(sparse, self.folder).map(Into::into),
-                None => tensors::at_rest(tensor, self.folder),
+            let data = match (from_code(tensor.fields.data_type.into()), sparse) {
+                (_, None) if tensor.fields.data_type == STRING => {
+                    self.labels.store(slot, &tensor.fields).map(Into::into)
+                }
+                (Err(problem), _) => {
+                    self.unusable.insert(slot, Unusable::Unsupported { name: name.clone(), problem });
+                    continue;
+                }
+                (_, Some(sparse)) => tensors::decode_sparse(sparse, self.folder).map(Into::into),
+                (_, None) => tensors::at_rest(tensor, self.folder),
             };
-            let data = data.map_err(|error| error.context(format_args!("initializer '{name}'")))?;
             self.note_data_file(tensor);
             let class = tensors::Class::noted(tensor);
-            self.initializers.push(Initializer::new(slot, name.clone(), data, class, false));
+            match data {
+                Ok(data) => self.initializers.push(Initializer::new(slot, name.clone(), data, class, false)),
+                Err(error) => {
+                    _ = self
+                        .unusable
+                        .insert(slot, Unusable::Broken(error.context(format_args!("initializer '{name}'"))))
+                }
+            }
         }
         let body = self.body(&graph.node, graph.output.iter().map(|output| output.name.as_str()), scope)?;
-        Ok(Body { inputs, ..body })
+        let defaults = graph.input.iter().rev().take_while(|input| !defaults.contains_key(&input.name)).count();
+        Ok(Body { inputs, defaults, ..body })
     }
 
     /// Imports the graph of an attribute.
     fn subgraph(&mut self, encoded: &prost::bytes::Bytes, outer: &Scope<'_>, depth: usize) -> Result<Arc<Body>> {
-        let graph: proto::Graph = crate::onnx::file::decode(encoded.clone(), "a graph")?;
+        let mut graph: proto::Graph = crate::onnx::file::decode(encoded.clone(), "a graph")?;
+        graph.drop_repeated_initializers();
         let body = self.graph(&graph, &mut Scope { depth, ..outer.inner() })?;
         let declared = |values: &[proto::ValueInfo]| {
             let unknown = |_| TensorSpec::new("", None, None, false);
-            values.iter().map(|value| input_spec(value, false).unwrap_or_else(unknown)).collect()
+            values.iter().map(|value| spec(value, None).unwrap_or_else(unknown)).collect()
         };
         let (declared_inputs, declared_outputs) = (declared(&graph.input), declared(&graph.output));
         Ok(Arc::new(Body { declared_inputs, declared_outputs, ..body }))
@@ -113,23 +136,30 @@ impl<'a> Importer<'a> {
                 producers.push(position);
             }
         }
-        let (mut instructions, mut needs) = (Vec::new(), Vec::new());
+        let producer = |slot: &Slot| producers.get(slot.checked_sub(first)?).copied();
+        let (mut imported, mut needs) = (Vec::new(), Vec::new());
         for node in nodes {
             // A node also depends on whatever its subgraphs read from this graph.
-            let start = self.reads.len();
-            let instruction = self.node(node, scope);
-            instructions.push(instruction.map_err(|error| error.at(&origin(node, "")))?);
-            let producer = |slot: &Slot| producers.get(slot.checked_sub(first)?).copied();
+            let (start, earlier) = (self.reads.len(), std::mem::take(&mut self.problems));
+            let instruction = self.node(node, scope).map_err(|error| error.at(&origin(node, "")))?;
+            let problems = std::mem::replace(&mut self.problems, earlier);
+            imported.push(Imported { instruction, problems, is_needed: node.output.iter().all(String::is_empty) });
             needs.push(self.reads[start..].iter().filter_map(producer).collect());
         }
         let order = toposort::sort(&needs)
             .map_err(|position| Error::new("the graph has a cycle through it").at(&origin(&nodes[position], "")))?;
-        let instructions = order.into_iter().filter_map(|position| instructions[position].take()).collect();
         let output = |name| match self.read(name, Role::Weight, scope)? {
             Some(slot) => Ok(slot),
             None => bail!("the output '{name}' has no value"),
         };
-        Ok(Body { instructions, outputs: outputs.map(output).collect::<Result<_>>()?, ..Body::default() })
+        let outputs: Vec<_> = outputs.map(output).collect::<Result<_>>()?;
+        if scope.depth > 0 && outputs.iter().any(|&slot| self.labels.of(slot).is_some()) {
+            self.problems.add("only the main graph can give a string or a map", "a subgraph or a function");
+        }
+        outputs.iter().filter_map(producer).for_each(|position| imported[position].is_needed = true);
+        let (instructions, problems) = runnable(imported, &needs, &order);
+        self.problems.extend(problems);
+        Ok(Body { instructions, outputs, ..Body::default() })
     }
 
     /// The slot of a node's input, unless that is left out.
@@ -138,6 +168,13 @@ impl<'a> Importer<'a> {
         if let Some(slot) = slot {
             self.roles[slot] = self.roles[slot].max(Some(role));
             self.reads.push(slot);
+            match self.unusable.get(&slot) {
+                Some(Unusable::Unsupported { name, problem }) => {
+                    self.problems.add(problem, format_args!("initializer '{name}'"))
+                }
+                Some(Unusable::Broken(error)) => return Err(error.clone()),
+                None => {}
+            }
         }
         Ok(slot)
     }
@@ -151,9 +188,12 @@ impl<'a> Importer<'a> {
     /// Imports a node. There is no instruction for an unsupported one, which is added to the problems, or for a
     /// `Constant` of floats, which becomes an initializer.
     fn node(&mut self, node: &proto::Node, scope: &Scope<'_>) -> Result<Option<Instruction>> {
-        let (domain, name) = (domain(&node.domain), node.op_type.as_str());
+        let (domain, mut name) = (domain(&node.domain), node.op_type.as_str());
         let label = if domain == "ai.onnx" { name.into() } else { format!("{domain}.{name}") };
         let mut attributes = resolve(node, scope)?;
+        if self.is_cast_of_text_to_text(node, scope) {
+            (name, attributes) = ("Identity", Vec::new());
+        }
         let Annotations { mut marks, output_type, is_implicit_cast } = self.annotations(&mut attributes, node);
         let (mut roles, mut op, mut graphs, mut fields) = (Vec::new(), "", Vec::new(), Fields::default());
         let mut pure = None;
@@ -161,18 +201,18 @@ impl<'a> Importer<'a> {
         let action = match function {
             Some(function) => {
                 let body = graphs.push_mut(self.inline(function, node, &attributes, scope)?).clone();
-                Ok(Box::new(move |node: Node<'_>| Ok(node.run(&body, &[]))) as Handler)
+                Ok(Box::new(move |node: Node<'_>| Ok(node.run_values(&body, Vec::new()))) as Handler)
             }
             None => {
                 *self.op_counts.entry(label.clone()).or_default() += 1;
-                fields = self.fields(&attributes, scope)?;
+                fields = self.fields(&attributes, domain, scope)?;
                 graphs.extend(fields.graphs.iter().map(|(_, graph)| graph.clone()));
                 let action = self.meaning(domain, name, scope).map(|meaning| match meaning {
                     Meaning::Table(operator, opset) => {
                         roles.extend(operator.inputs.iter().filter(|it| it.count.1 > 0).map(|it| it.role));
                         (op, marks.precision) = (operator.name, Some(Precision::Excess));
                         let is_plain = graphs.is_empty() && output_type.is_none() && !is_implicit_cast;
-                        pure = (is_plain && matches!(domain, "ai.onnx" | "com.microsoft")).then_some(operator);
+                        pure = (is_plain && matches!(domain, "ai.onnx" | "com.microsoft" | ML)).then_some(operator);
                         prepare(operator, opset, node, &attributes, &mut fields)
                     }
                     Meaning::Registered(schema) => {
@@ -198,10 +238,20 @@ impl<'a> Importer<'a> {
             node.output.iter().map(|name| scope.names.get(name.as_str()).copied().flatten()).collect();
         let report = |problems: Vec<Error>| problems.iter().for_each(|it| self.problems.add(it, &origin.source));
         let Ok(mut action) = action.map_err(report) else { return Ok(None) };
+        // A function's body reads its inputs itself.
+        let (read, first) = (if function.is_some() { &[] } else { &inputs[..] }, outputs.first().copied().flatten());
+        match self.labels.follow((op, &fields.values), read, first) {
+            Err(error) => self.problems.add(error.context(&label), &origin.source),
+            Ok(true) if first.is_some_and(|slot| self.roles[slot].is_some()) => {
+                self.problems
+                    .add("it gives a string or a map, and is listed after a node that reads that", &origin.source);
+            }
+            Ok(_) => {}
+        }
         if let (true, "Cast", Some(Ok(Code(to)))) =
             (is_implicit_cast, op, fields.values.get("to").map(Code::from_attribute))
         {
-            action = Box::new(move |node| Ok(node.flatten().map(|x| converted(x, to)).collect()));
+            action = Box::new(move |node| Ok(node.flatten().map(|x| Value::Tensor(converted(x, to))).collect()));
         }
         if let Some(data_type) = output_type {
             action = with_output_type(action, data_type);
@@ -231,6 +281,14 @@ impl<'a> Importer<'a> {
             Foldable::new(op, *self.foldables.entry(key).or_insert(next), is_setting.into_iter())
         });
         Ok(Some(Instruction { origin, marks, inputs, outputs, action, foldable }))
+    }
+
+    fn is_cast_of_text_to_text(&self, node: &proto::Node, scope: &Scope<'_>) -> bool {
+        let is_text =
+            |name: &String| scope.find(name).ok().flatten().is_some_and(|slot| self.labels.of(slot).is_some());
+        node.op_type == "Cast"
+            && node.attribute.iter().any(|it| it.name == "to" && it.int == Some(STRING.into()))
+            && node.input.iter().all(is_text)
     }
 
     /// Takes a node's annotations out of its attributes.
@@ -265,13 +323,14 @@ impl<'a> Importer<'a> {
         }
     }
 
-    fn fields(&mut self, attributes: &[Resolved<'_>], scope: &Scope<'_>) -> Result<Fields> {
+    fn fields(&mut self, attributes: &[Resolved<'_>], domain: &str, scope: &Scope<'_>) -> Result<Fields> {
         let mut fields = Fields::default();
+        let decode = if domain == ML { attributes::decode_compactly } else { attributes::decode };
         for &(name, attribute, home) in attributes {
             attribute.tensor.iter().for_each(|tensor| self.note_data_file(tensor));
             match &attribute.graph {
                 Some(graph) => fields.graphs.push((name.into(), self.subgraph(graph, home, scope.depth + 1)?)),
-                None => match attributes::decode(attribute, self.folder) {
+                None => match decode(attribute, self.folder) {
                     Ok(value) => fields.values = std::mem::take(&mut fields.values).with(name.to_owned(), &value),
                     Err(error) => fields.problems.push(error.context(format_args!("attribute '{name}'"))),
                 },
@@ -309,24 +368,4 @@ impl<'a> Importer<'a> {
         self.calls.pop();
         Ok(body)
     }
-}
-
-pub fn input_spec(value: &proto::ValueInfo, is_optional: bool) -> Result<TensorSpec> {
-    let tensor = match &value.kind {
-        None => return Ok(TensorSpec::new(&value.name, None, None, is_optional)),
-        Some(proto::Type { tensor: Some(tensor), .. }) => tensor,
-        Some(proto::Type { sequence: Some(()), .. }) => bail!("unsupported type: a sequence"),
-        Some(proto::Type { optional: Some(()), .. }) => bail!("unsupported type: an optional"),
-        Some(proto::Type { map: Some(()), .. }) => bail!("unsupported type: a map"),
-        Some(_) => &proto::TensorType::default(),
-    };
-    let data_type = (tensor.elem_type != 0).then(|| from_code(tensor.elem_type.into())).transpose()?;
-    let dimension = |dim: &proto::Dimension| match dim.value.map(usize::try_from) {
-        Some(Ok(length)) => Dimension::Fixed(length),
-        _ => Dimension::Open(dim.param.clone()),
-    };
-    let shape = tensor.shape.as_ref().map(|shape| shape.dim.iter().map(dimension).collect::<Vec<_>>());
-    let rank = shape.as_ref().map_or(0, Vec::len);
-    ensure!(rank <= MAX_RANK, "it has {rank} dimensions, and the limit is {MAX_RANK}");
-    Ok(TensorSpec::new(&value.name, data_type, shape, is_optional))
 }

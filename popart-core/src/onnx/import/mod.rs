@@ -5,28 +5,33 @@
 
 mod dataflow;
 mod graphs;
+mod labels;
+mod liveness;
 mod nodes;
 mod problems;
 mod scope;
+mod specs;
 mod tables;
-mod toposort;
 mod weights;
 
 use std::path::Path;
 use std::sync::Arc;
 
-use graphs::{Importer, input_spec};
+use graphs::Importer;
 use rustc_hash::{FxHashMap, FxHashSet};
 use scope::Scope;
+use specs::spec;
 use weights::Initializer;
 
 use super::body::{Body, Frame, Slot};
 use super::proto;
 use super::summary::{Summary, Weight};
 use super::tensors::Class;
+use super::values::{Sequence, Value, as_stack};
 use crate::ir::{Init, Metadata, Tensor, VariableKind};
 use crate::trace::{
-    Model, TensorSpec, add_metadata, offer_name, omits_names, set_shape_arithmetic, variable, with_origin,
+    Model, TensorSpec, add_metadata, lists, offer_name, omits_names, or_fail, set_shape_arithmetic, variable,
+    with_origin,
 };
 use crate::types::{Origin, Result, Source, bail, ensure};
 
@@ -48,20 +53,27 @@ pub fn import(file: &proto::Model, folder: Option<&Path>) -> Result<(Model, Summ
     let main = importer.graph(graph, &mut scope)?;
     ensure!(!main.outputs.is_empty(), "the graph has no outputs");
 
-    let defaults: FxHashSet<Slot> = importer.initializers.iter().map(|initializer| initializer.slot).collect();
-    let mut declare = |side: &str, value: &proto::ValueInfo, is_optional| {
-        input_spec(value, is_optional).unwrap_or_else(|error| {
+    let defaults: FxHashSet<Slot> =
+        importer.initializers.iter().map(|it| it.slot).chain(importer.unusable.keys().copied()).collect();
+    let mut declare = |side: &str, value: &proto::ValueInfo, slot| {
+        let untyped = TensorSpec::new(&value.name, None, None, false);
+        if side == "input" && importer.unusable.contains_key(&slot) {
+            return untyped;
+        }
+        spec(value, importer.labels.of(slot)).unwrap_or_else(|error| {
             importer.problems.add(error, format_args!("{side} '{}'", value.name));
-            TensorSpec::new(&value.name, None, None, is_optional)
+            untyped
         })
     };
-    let inputs =
-        graph.input.iter().zip(&main.inputs).map(|(input, slot)| declare("input", input, defaults.contains(slot)));
-    let inputs: Vec<_> = inputs.collect();
-    let outputs: Vec<_> = graph.output.iter().map(|output| declare("output", output, false)).collect();
-    let output_names = outputs.iter().map(|output| output.name.clone()).collect();
+    let input = |(value, slot): (_, &Slot)| {
+        let (spec, has_default) = (declare("input", value, *slot), defaults.contains(slot));
+        TensorSpec { is_optional: spec.is_optional || has_default, has_default, ..spec }
+    };
+    let inputs: Vec<_> = graph.input.iter().zip(&main.inputs).map(input).collect();
+    let outputs: Vec<_> =
+        graph.output.iter().zip(&main.outputs).map(|(it, &slot)| declare("output", it, slot)).collect();
 
-    let fed = main.inputs.iter().zip(&inputs).filter(|(_, input)| !input.is_optional);
+    let fed = main.inputs.iter().zip(&inputs).filter(|(_, input)| !input.has_default);
     let fed = fed.map(|(&slot, input)| (slot, input.data_type.is_none_or(|data_type| data_type.is_float())));
     let floats = importer.initializers.iter().filter(|it| it.data.info().data_type().is_float());
     let uses =
@@ -71,7 +83,7 @@ pub fn import(file: &proto::Model, folder: Option<&Path>) -> Result<(Model, Summ
         producer: format!("{} {}", file.producer_name, file.producer_version).trim().into(),
         opsets: opsets.iter().map(|opset| (nodes::domain(&opset.domain).into(), opset.version)).collect(),
         inputs: inputs.clone(),
-        outputs,
+        outputs: outputs.clone(),
         ops: importer.op_counts,
         weights: describe_weights(&stored, &main),
         data_files: importer.data_files,
@@ -87,9 +99,11 @@ pub fn import(file: &proto::Model, folder: Option<&Path>) -> Result<(Model, Summ
     });
     let stored = stored.into_iter().map(declaration).collect::<Result<_>>()?;
     let has_custom_ops = importer.custom_ops.values().any(Result::is_ok);
-    let recipe = Recipe { main, stored, names, slots: importer.roles.len(), metadata, has_custom_ops };
+    let follows_lengths = !has_custom_ops && inputs.iter().all(|input| !input.is_sequence);
+    let (slots, ports) = (importer.roles.len(), [inputs.clone(), outputs.clone()]);
+    let recipe = Recipe { main, ports, stored, names, slots, metadata, follows_lengths };
     let name = if graph.name.is_empty() { "the model" } else { &graph.name };
-    Ok((Model::new(name, inputs, output_names, move |inputs| recipe.trace(inputs)), summary))
+    Ok((Model::declared(name, inputs, outputs, move |inputs| recipe.trace(inputs)), summary))
 }
 
 fn describe_weights(stored: &[Initializer], main: &Body) -> Vec<Weight> {
@@ -118,35 +132,63 @@ fn declaration(Initializer { slot, name, data, class, is_optional, .. }: Initial
     };
     let (info, mut init) = (data.info().clone(), Init::stored(data));
     (init.is_frozen, init.is_optional) = (class == Some(Class::Table), is_optional);
-    Ok((slot, Box::new(move |frame| frame.set(slot, variable(kind, &name, info.clone(), init.clone())))))
+    Ok((slot, Box::new(move |frame| frame.set(slot, Value::Tensor(variable(kind, &name, info.clone(), init.clone()))))))
 }
 
 struct Recipe {
     main: Body,
+    /// Its inputs and its outputs.
+    ports: [Vec<TensorSpec>; 2],
     stored: Vec<(Slot, Declare)>,
     /// The main graph's tensors, which a session can be asked for.
     names: Vec<(String, Slot)>,
     slots: usize,
     metadata: Arc<Metadata>,
-    has_custom_ops: bool,
+    /// Whether its arithmetic on shapes tells all of how a trace follows the lengths.
+    follows_lengths: bool,
 }
 
 impl Recipe {
-    fn trace(&self, inputs: Vec<Option<Tensor>>) -> Vec<Tensor> {
+    fn trace(&self, inputs: Vec<Option<Tensor>>) -> Vec<Vec<Tensor>> {
         let frame = Frame::new(self.slots);
         add_metadata(&self.metadata);
-        let given = self.main.inputs.iter().zip(inputs).filter_map(|(&slot, input)| Some((slot, input?)));
-        given.for_each(|(slot, input)| frame.set(slot, input));
+        let [specs, outputs] = &self.ports;
         let file = Origin { source: Source::Text("the ONNX file".into()), ..Origin::here("") };
         let names = if omits_names() { &[] } else { &self.names[..] };
         with_origin(file, || {
-            self.stored.iter().filter(|(slot, _)| !frame.has(*slot)).for_each(|(_, declare)| declare(&frame));
-            let outputs = frame.run(&self.main, &[]);
-            for (name, slot) in names {
-                frame.get(*slot).into_iter().for_each(|tensor| offer_name(tensor, name));
+            for (((spec, &slot), input), list) in
+                specs.iter().zip(&self.main.inputs).zip(&inputs).zip(lists(specs, &inputs))
+            {
+                input.iter().for_each(|&input| frame.set(slot, input_value(spec, input, list)));
             }
-            set_shape_arithmetic(frame.into_shape_arithmetic().filter(|_| !self.has_custom_ops));
-            outputs
+            self.stored.iter().filter(|(slot, _)| !frame.has(*slot)).for_each(|(_, declare)| declare(&frame));
+            let values = frame.run(&self.main, Vec::new());
+            for (name, slot) in names {
+                frame.get(*slot).tensor().into_iter().for_each(|tensor| offer_name(tensor, name));
+            }
+            set_shape_arithmetic(frame.into_shape_arithmetic().filter(|_| self.follows_lengths));
+            let tensors = |(spec, value): (&TensorSpec, _)| {
+                or_fail(
+                    output_tensors(spec, value).map_err(|error| error.context(format_args!("output '{}'", spec.name))),
+                )
+            };
+            outputs.iter().zip(values).filter_map(tensors).collect()
         })
+    }
+}
+
+/// A sequence is the rows of its array, and then the elements of its list.
+fn input_value(spec: &TensorSpec, array: Tensor, list: &[Option<Tensor>]) -> Value {
+    match spec.is_sequence {
+        true => Value::Sequence(Sequence::of_stacks([array]).extended(list.iter().flatten().copied().map(as_stack))),
+        false => Value::Tensor(array),
+    }
+}
+
+fn output_tensors(spec: &TensorSpec, value: Value) -> Result<Vec<Tensor>> {
+    match value {
+        Value::Nothing if spec.is_optional => Ok(Vec::new()),
+        _ if spec.is_sequence => value.sequence()?.elements(),
+        _ => Ok(vec![value.tensor()?]),
     }
 }

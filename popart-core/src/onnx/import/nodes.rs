@@ -5,6 +5,7 @@ use crate::ir::Schema;
 use crate::onnx::body::Handler;
 use crate::onnx::operators::table::{Fields, Operator};
 use crate::onnx::proto;
+use crate::onnx::values::{Value, Values};
 use crate::ops::basis::{converted, widened};
 use crate::trace::apply;
 use crate::types::{DataType, Error, Marks, Origin, Result, Source, ensure, near_miss};
@@ -26,7 +27,7 @@ pub fn domain(name: &str) -> &str {
 pub fn with_output_type(action: Handler, data_type: DataType) -> Handler {
     Box::new(move |node| {
         let results = if data_type == DataType::F32 { node.with_inputs(widened, &action)? } else { action(node)? };
-        Ok(results.into_iter().map(|result| converted(result, data_type)).collect())
+        results.iter().map(|result| Ok(Value::Tensor(converted(result.tensor()?, data_type)))).collect()
     })
 }
 
@@ -54,6 +55,13 @@ pub fn resolve<'s>(node: &'s proto::Node, scope: &'s Scope<'s>) -> Result<Vec<Re
             None => {}
         }
     }
+    // Some exporters write an empty `auto_pad` for the default. The type of an optional that holds nothing is of no use.
+    resolved.retain(|(name, attribute, _)| match *name {
+        "auto_pad" => {
+            attribute.kind() != proto::AttributeKind::String || attribute.string.iter().any(|it| !it.is_empty())
+        }
+        _ => node.op_type != "Optional" || attribute.value_type.is_none(),
+    });
     Ok(resolved)
 }
 
@@ -83,5 +91,5 @@ pub fn prepare_registered(schema: &'static Schema, fields: &mut Fields) -> Optio
     let graphs = fields.graphs.iter().map(|(name, _)| Error::new(format!("attribute '{name}': it can't be a graph")));
     fields.problems.extend(graphs);
     let attributes = (schema.complete)(&fields.values).map_err(|error| fields.problems.push(error)).ok()?;
-    Some(Box::new(move |node| Ok(apply(schema, attributes.clone(), node.collect()))))
+    Some(Box::new(move |node| Ok(apply(schema, attributes.clone(), node.collect()).into_values())))
 }

@@ -12,6 +12,7 @@ mod graphcore;
 mod indexing;
 mod linalg;
 mod microsoft;
+pub mod ml;
 mod ngrams;
 mod normalization;
 mod packing;
@@ -21,6 +22,7 @@ mod recurrent;
 mod reductions;
 mod resampling;
 mod selection;
+mod sequences;
 mod signals;
 pub mod table;
 mod transformers;
@@ -54,6 +56,7 @@ const STANDARD: &[&[Operator]] = &[
     reductions::OPERATORS,
     resampling::OPERATORS,
     selection::OPERATORS,
+    sequences::OPERATORS,
     signals::OPERATORS,
     transformers::OPERATORS,
     views::OPERATORS,
@@ -66,6 +69,7 @@ const SETS: &[(&str, &str, &[&[Operator]])] = &[
     ("ai.graphcore", "", graphcore::TABLES),
     ("com.microsoft", "", microsoft::TABLES),
     ("ai.onnx", ", as onnxruntime extends it", microsoft::IN_DEFAULT_DOMAIN),
+    (ml::ML, "", ml::TABLES),
 ];
 
 /// For each name, the op's versions, oldest first.
@@ -83,21 +87,20 @@ static INDEX: LazyLock<BTreeMap<&str, Versions>> = LazyLock::new(|| {
     SETS.iter().map(|&(domain, ..)| (domain, by_name(tables(domain)))).collect()
 });
 
-/// An op as it was in an opset, unless the domain is left to custom ops.
+/// An op as it was in an opset, unless the domain is left to custom ops. One that is newer than the opset has its first
+/// meaning, since exporters wrote some before ONNX had them.
 pub fn find(domain: &str, name: &str, opset: u32) -> Option<Result<&'static Operator>> {
     let Some(ops) = INDEX.get(domain) else {
         let is_reserved = ["ai.onnx.", "com.microsoft.", "com.ms.internal."].iter().any(|it| domain.starts_with(it));
         return is_reserved.then(|| Err(unsupported(domain, name, "")));
     };
-    let problem = match ops.get(name) {
-        _ if opset > NEWEST_OPSET => format!("opset {opset} is newer than the newest that is known, {NEWEST_OPSET}"),
-        None => return Some(Err(unsupported(domain, name, &near_miss(name, ops.keys())))),
-        Some(versions) => match versions.iter().rfind(|operator| operator.since <= opset) {
-            Some(operator) => return Some(Ok(operator)),
-            None => format!("{name} isn't in opset {opset}: it came with {}", versions[0].since),
-        },
-    };
-    Some(Err(Error::new(problem)))
+    Some(match ops.get(name) {
+        _ if opset > NEWEST_OPSET => {
+            Err(Error::new(format!("opset {opset} is newer than the newest that is known, {NEWEST_OPSET}")))
+        }
+        None => Err(unsupported(domain, name, &near_miss(name, ops.keys()))),
+        Some(versions) => Ok(versions.iter().rfind(|operator| operator.since <= opset).unwrap_or(&versions[0])),
+    })
 }
 
 fn unsupported(domain: &str, name: &str, hint: &str) -> Error {
@@ -115,7 +118,7 @@ fn unsupported(domain: &str, name: &str, hint: &str) -> Error {
 /// A Markdown page of the ops that can be imported.
 pub fn supported_ops() -> String {
     let mut page = format!(
-        "# ONNX ops\n\n`popart ops` writes this page. An op loads in every opset from its first up to {NEWEST_OPSET}. \
+        "# ONNX ops\n\n`popart ops` writes this page. An op loads in every opset up to {NEWEST_OPSET}. \
          Its later opsets here are\nthose from which it is read differently.\n"
     );
     for (domain, remark, tables) in SETS {

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use crate::ir::{AttributeValue, Attributes, Tensor};
 use crate::onnx::body::{Body, Handler, Node};
-use crate::types::{Error, Result, bail};
+use crate::onnx::values::{Sequence, Value};
+use crate::types::{Error, Result, TensorData, bail};
 
 /// An op, from one opset until the next in which its meaning changes.
 pub struct Operator {
@@ -19,10 +20,13 @@ pub struct Operator {
 /// Declares a file's `OPERATORS`, each as `Name since (inputs) [attributes] => outputs;`.
 ///
 /// An input is a `Tensor` unless it names another [`Operand`]. An attribute is a [`Field`] with an optional default.
+///
+/// With `where name = value` before the arrow, `value` is made from the attributes once, at loading, and takes their place.
 macro_rules! operators {
     ($(
         $name:ident $since:literal ($($input:ident $(: $operand:ty)?),*)
-        $([$($attribute:ident: $field:ty $(= $default:expr)?),* $(,)?])? => $outputs:expr;
+        $([$($attribute:ident: $field:ty $(= $default:expr)?),* $(,)?])?
+        $(where $prepared:ident = $value:expr)? => $outputs:expr;
     )*) => {
         #[allow(non_snake_case, unused_mut, unused_variables)]
         pub const OPERATORS: &[$crate::onnx::operators::table::Operator] = &[$($crate::onnx::operators::table::Operator {
@@ -33,13 +37,21 @@ macro_rules! operators {
             prepare: |fields| {
                 $($(let $attribute = fields.read::<$field>(stringify!($attribute), None$(.or(Some($default)))?);)*)?
                 $($(let $attribute = $attribute?;)*)?
-                Some(Box::new(move |mut node| {
-                    $(let $input: operators!(@operand $($operand)?) = $crate::onnx::operators::table::Operand::take(&mut node)?;)*
-                    $($(let $attribute = Clone::clone(&$attribute);)*)?
-                    Ok($crate::ir::Slots::<Tensor>::into_list($outputs))
-                }))
+                operators!(@handler fields ($($input $(: $operand)?),*) [$($($attribute)*)?] $($prepared = $value)? => $outputs)
             },
         }),*];
+    };
+    (@handler $fields:ident $inputs:tt $attributes:tt $prepared:ident = $value:expr => $outputs:expr) => {{
+        let prepare = || -> $crate::types::Result<_> { Ok(std::sync::Arc::new($value)) };
+        let $prepared = prepare().map_err(|error| $fields.problems.push(error)).ok()?;
+        operators!(@handler $fields $inputs [$prepared] => $outputs)
+    }};
+    (@handler $fields:ident ($($input:ident $(: $operand:ty)?),*) [$($attribute:ident)*] => $outputs:expr) => {
+        Some(Box::new(move |mut node| {
+            $(let $input: operators!(@operand $($operand)?) = $crate::onnx::operators::table::Operand::take(&mut node)?;)*
+            $(let $attribute = Clone::clone(&$attribute);)*
+            Ok($crate::onnx::values::Values::into_values($outputs))
+        }))
     };
     (@operand) => { Tensor };
     (@operand $operand:ty) => { $operand };
@@ -112,6 +124,9 @@ operands! {
     Quantized: Quantized, |node| Tensor::take(node).map(Quantized);
     Statistic: Statistic, |node| Tensor::take(node).map(Statistic);
     Target: Target, |node| Tensor::take(node).map(Target);
+    Value: Weight, |node| Ok(node.next_item());
+    Sequence: Weight, |node| node.next_item().sequence().cloned();
+    TensorData: Setting, |node| node.next_value();
     Vec<i64>: Setting, |node| node.next_value()?.to_i64s();
     Vec<f64>: Setting, |node| node.next_value()?.to_f64s();
     Vec<usize>: Setting, |node| Vec::<i64>::take(node)?.into_iter().map(natural).collect();
@@ -153,6 +168,15 @@ impl Operand<'_> for Vec<Option<Tensor>> {
 
     fn take(node: &mut Node<'_>) -> Result<Self> {
         Ok(node.collect())
+    }
+}
+
+/// All the inputs that are left, of any kind.
+impl Operand<'_> for Vec<Value> {
+    const INPUT: Input = Vec::<Tensor>::INPUT;
+
+    fn take(node: &mut Node<'_>) -> Result<Self> {
+        Ok((0..node.inputs_left()).map(|_| node.next_item()).collect())
     }
 }
 

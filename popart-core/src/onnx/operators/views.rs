@@ -35,8 +35,8 @@ operators! {
     DepthToSpace 1 (x) [blocksize: u16, mode: Blocks = Blocks::DepthFirst] => depth_to_space(x, blocksize.into(), mode)?;
     SpaceToDepth 1 (x) [blocksize: u16, mode: Blocks = Blocks::DepthFirst] => space_to_depth(x, blocksize.into(), mode);
 
-    Concat 1 (parts: Vec<Tensor>) [axis: i64 = 1] => Concat::new().axis(axis).apply(parts);
-    Concat 4 (parts: Vec<Tensor>) [axis: i64] => Concat::new().axis(axis).apply(parts);
+    Concat 1 (parts: Vec<Tensor>) [axis: i64 = 1] => joined(parts, axis);
+    Concat 4 (parts: Vec<Tensor>) [axis: i64] => joined(parts, axis);
     Split 1 (node: Node, x, given: Option<Vec<f64>>) [axis: i64 = 0, split: Option<Vec<usize>>] => {
         let given = given.map(|lengths| lengths.into_iter().map(|length| length as usize).collect());
         cut(x, axis, given.or(split), node.output_count())?
@@ -101,6 +101,18 @@ fn space_to_depth(x: Tensor, size: usize, mode: Blocks) -> Tensor {
 /// The channels as the first of each of so many groups, then the second of each, and so on.
 fn interleaved(x: Tensor, groups: usize) -> Tensor {
     reshaped(swapped(reshape_axes(x, 1, 1, &[groups, x.dim(1) / groups]), 1, 2), &x.dims())
+}
+
+/// A part that has no elements needn't have the others' shape, as in onnxruntime.
+pub fn joined(mut parts: Vec<Tensor>, axis: i64) -> Tensor {
+    let is_empty = |part: &Tensor| part.info().elements() == 0;
+    if parts.iter().any(is_empty)
+        && let Some(&full) = parts.iter().find(|part| !is_empty(part))
+    {
+        let fitting = full.info().with_length(resolve_axis(full, axis), 0);
+        parts.retain(|part| !is_empty(part) || part.info() == fitting);
+    }
+    Concat::new().axis(axis).apply(parts)
 }
 
 /// Without lengths, the parts are equal, except that the last ones may be shorter.

@@ -12,6 +12,7 @@ mod norms;
 mod off;
 mod products;
 mod qlinear;
+mod retired;
 mod rotary;
 
 use super::table::Operator;
@@ -29,4 +30,4 @@ pub const TABLES: &[&[Operator]] = &[
     rotary::OPERATORS,
 ];
 
-pub const IN_DEFAULT_DOMAIN: &[&[Operator]] = &[default_domain::OPERATORS];
+pub const IN_DEFAULT_DOMAIN: &[&[Operator]] = &[default_domain::OPERATORS, retired::OPERATORS];

@@ -1,0 +1,97 @@
+//! Looking categories up. They are numbers, and text that they map to is given as positions.
+
+use super::{Numbers, Texts};
+use crate::onnx::operators::prelude::*;
+
+const NO_TEXT: &str = "its keys are strings, and no input can hold those";
+
+operators! {
+    OneHotEncoder 1 (x) [cats_int64s: Numbers, cats_strings: Texts, zeros: bool = true] where encoder = match cats_int64s {
+        Some(categories) if cats_strings.is_none_or(|texts| texts.is_empty()) => (categories, zeros),
+        _ => bail!("{NO_TEXT}"),
+    } => {
+        let is_hot = equal(reshape_axes(converted(x, DataType::I64), x.rank(), 0, &[1]), constant(&encoder.0));
+        let y = converted(is_hot, DataType::F32);
+        if encoder.1 { y } else { asserted(y, reduced(is_hot, Reduction::Max, &[x.rank()]), "a category is unknown, and `zeros` is 0") }
+    };
+    CategoryMapper 1 (x) [cats_int64s: TensorData, cats_strings: Vec<String>, default_int64: i64 = -1, default_string: Option<String>]
+    where table = Table::of_texts(&cats_int64s, &cats_strings)? => table.look_up(x)?;
+
+    LabelEncoder 1 (x) [classes_strings: Vec<String>, default_int64: i64 = -1, default_string: Option<String>]
+    where table = Table::of_texts(&positions(classes_strings.len())?, &classes_strings)? => table.look_up(x)?;
+    LabelEncoder 2 (x) [
+        keys_floats: Numbers, keys_int64s: Numbers, keys_tensor: Numbers, keys_strings: Texts,
+        values_floats: Numbers, values_int64s: Numbers, values_tensor: Numbers, values_strings: Texts,
+        default_float: f32 = -0.0, default_int64: i64 = -1, default_tensor: Numbers, default_string: Option<String>,
+    ] where table = {
+        let Some(keys) = keys_tensor.or(keys_floats).or(keys_int64s) else {
+            bail!("{}", if keys_strings.is_some() { NO_TEXT } else { "it has no keys" })
+        };
+        match (values_strings, values_tensor.or(values_floats).or(values_int64s)) {
+            (Some(texts), _) => Table::of_texts(&keys, &texts)?,
+            (None, Some(values)) => Table::new(&keys, values.clone(), match default_tensor {
+                Some(default) => default,
+                None if values.data_type().is_float() => TensorData::from_slice([1], &[default_float])?,
+                None => TensorData::from_slice([1], &[default_int64])?,
+            })?,
+            (None, None) => bail!("it has no values"),
+        }
+    } => table.look_up(x)?;
+}
+
+fn positions(count: usize) -> Result<TensorData> {
+    TensorData::from_fn(TensorInfo::new(DataType::I64, [count]), |position| position as f64)
+}
+
+/// A map from numbers to numbers.
+struct Table {
+    /// In rising order, each once. NaN is last.
+    keys: TensorData,
+    values: TensorData,
+    default: TensorData,
+    has_nan: bool,
+}
+
+impl Table {
+    fn of_texts(keys: &TensorData, texts: &[String]) -> Result<Self> {
+        Self::new(keys, positions(texts.len())?, TensorData::from_slice([1], &[texts.len() as i64])?)
+    }
+
+    /// Of equal keys, the first counts.
+    fn new(keys: &TensorData, values: TensorData, default: TensorData) -> Result<Self> {
+        let (count, given) = (keys.info().elements(), values.info().elements());
+        ensure!(count == given && count > 0, "it has {count} keys and {given} values");
+        ensure!(default.info().elements() == 1, "its default is {}, and not one number", default.info());
+        let floats = keys.to_f64s()?;
+        // The bits of a float rise with its magnitude.
+        let rank = |&x: &f64| if x.is_nan() { i64::MAX } else { x.abs().to_bits().cast_signed() * x.signum() as i64 };
+        let ranks = if keys.data_type().is_float() { floats.iter().map(rank).collect() } else { keys.to_i64s()? };
+        let mut order = Vec::from_iter(0..count);
+        order.sort_by_key(|&at| ranks[at]);
+        order.dedup_by_key(|at| ranks[*at]);
+        let sorted = |data: &TensorData| {
+            let size = data.data_type().size();
+            let bytes = Vec::from_iter(order.iter().flat_map(|at| &data.bytes()[at * size..][..size]).copied());
+            TensorData::from_bytes(data.info().with_shape([order.len()]), &bytes)
+        };
+        Ok(Self { keys: sorted(keys)?, values: sorted(&values)?, default, has_nan: floats.iter().any(|x| x.is_nan()) })
+    }
+
+    /// By binary search, with as many steps for every element.
+    fn look_up(&self, x: Tensor) -> Result<Tensor> {
+        let (keys, count) = (constant(&self.keys), self.keys.info().elements());
+        ensure!(x.data_type() == keys.data_type(), "its keys are {}, but it is given {}", keys.data_type(), x.info());
+        let key = |at| take_axis(keys, at, 0, false);
+        let (mut at, mut left) = (filled(&x.info().with_data_type(DataType::I64), 0.0), count);
+        while left > 1 {
+            let middle = at + left / 2;
+            (at, left) = (select(less_equal(key(middle), x), middle, at), left - left / 2);
+        }
+        let mut is_found = equal(key(at), x);
+        if self.has_nan {
+            (at, is_found) = (select(isnan(x), count - 1, at), is_found | isnan(x));
+        }
+        let default = converted(reshaped(constant(&self.default), &[]), self.values.data_type());
+        Ok(select(is_found, take_axis(constant(&self.values), at, 0, false), default))
+    }
+}
