@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -25,15 +26,29 @@ def tensor_files(folder: Path, stem: str) -> list[Path]:
     return [folder / f"{stem}_{index}.pb" for index, _ in enumerate(folder.glob(f"{stem}_*.pb"))]
 
 
-def outputs_in(folder: Path) -> list[np.ndarray]:
-    return [onnx.numpy_helper.to_array(onnx.load_tensor(path)) for path in tensor_files(folder, "output")]
+def arrays_in(path: Path, declared: onnx.TypeProto) -> list[np.ndarray]:
+    """Those of a tensor, a sequence or an optional."""
+    match declared.WhichOneof("value"):
+        case "sequence_type":
+            return onnx.numpy_helper.to_list(onnx.SequenceProto.FromString(path.read_bytes()))
+        case "optional_type":
+            optional = onnx.OptionalProto.FromString(path.read_bytes())
+            tensors = [optional.tensor_value] * optional.HasField("tensor_value")
+            return [onnx.numpy_helper.to_array(it) for it in [*tensors, *optional.sequence_value.tensor_values]]
+    return [onnx.numpy_helper.to_array(onnx.load_tensor(path))]
 
 
-def mismatch(found: list[np.ndarray], expected: list[np.ndarray]) -> str | None:
-    found_types, expected_types = ([f"{it.dtype}{list(it.shape)}" for it in side] for side in (found, expected))
+def outputs_in(folder: Path, graph: onnx.GraphProto) -> list[list[np.ndarray]]:
+    return [arrays_in(path, port.type) for path, port in zip(tensor_files(folder, "output"), graph.output, strict=True)]
+
+
+def mismatch(found: list[list[np.ndarray]], expected: list[list[np.ndarray]]) -> str | None:
+    found_types, expected_types = (
+        [[f"{it.dtype}{list(it.shape)}" for it in arrays] for arrays in side] for side in (found, expected)
+    )
     if found_types != expected_types:
         return f"the outputs are {found_types}, not {expected_types}"
-    for index, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
+    for index, (ours, theirs) in enumerate(zip(chain(*found), chain(*expected), strict=True)):
         if theirs.dtype.kind in "biu":
             agrees = ours == theirs
         else:
@@ -41,7 +56,7 @@ def mismatch(found: list[np.ndarray], expected: list[np.ndarray]) -> str | None:
             agrees = np.isclose(ours.astype(float), theirs.astype(float), relative, absolute, equal_nan=True)
         if not agrees.all():
             at = agrees.argmin()
-            return f"element {at} of output {index} is {ours.flat[at]}, not {theirs.flat[at]}"
+            return f"element {at} of array {index} is {ours.flat[at]}, not {theirs.flat[at]}"
     return None
 
 
@@ -56,7 +71,8 @@ def fault(command: Path, flags: list[str], case: Path) -> str | None:
             return f"it took over {TIMEOUT_SECONDS} s"
         except subprocess.CalledProcessError as error:
             return f"status {error.returncode}: {error.stderr.decode(errors='replace').strip()}"
-        return mismatch(outputs_in(Path(folder)), outputs_in(data))
+        graph = onnx.load(case / "model.onnx", load_external_data=False).graph
+        return mismatch(outputs_in(Path(folder), graph), outputs_in(data, graph))
 
 
 def main() -> int:

@@ -13,20 +13,26 @@ from collections.abc import Iterator
 
 import onnx
 
-# The ops on strings, sequences, optionals and encoded images.
-LEFT_OUT = re.compile("String|Regex|(?<!Reverse)Sequence|Optional|ImageDecoder")
-# The attributes that hold strings, and the hint that any of the first ops could have.
-UNLISTED = {"value_string", "value_strings", "pool_strings", "consumed_inputs"}
+# The ops on strings, maps and encoded images.
+LEFT_OUT = re.compile("String|Regex|CastMap|DictVectorizer|ImageDecoder")
+ON_CONTAINERS = re.compile("(?<!Reverse)Sequence|Optional")
+# The attributes that hold strings or a type, and the hint that any of the first ops could have.
+UNLISTED = {"value_string", "value_strings", "pool_strings", "type", "consumed_inputs"}
+
+
+def schemas_in(domain: str) -> dict[str, list[onnx.defs.OpSchema]]:
+    """The schemas of each op that isn't left out, oldest first."""
+    ops = collections.defaultdict(list)
+    for schema in sorted(onnx.defs.get_all_schemas_with_history(), key=lambda schema: schema.since_version):
+        if schema.domain == domain and not LEFT_OUT.search(schema.name):
+            ops[schema.name].append(schema)
+    return ops
 
 
 @functools.cache
 def versions() -> dict[str, list[onnx.defs.OpSchema]]:
-    """The schemas of each op of the default domain, oldest first."""
-    ops = collections.defaultdict(list)
-    for schema in sorted(onnx.defs.get_all_schemas_with_history(), key=lambda schema: schema.since_version):
-        if schema.domain == "" and not LEFT_OUT.search(schema.name):
-            ops[schema.name].append(schema)
-    return ops
+    """Those of the default domain's ops on tensors."""
+    return {name: schemas for name, schemas in schemas_in("").items() if not ON_CONTAINERS.search(name)}
 
 
 def section(page: str, number: int) -> list[tuple[str, str, str]]:
@@ -49,11 +55,15 @@ def contrib_differences(page: str) -> Iterator[str]:
 
 def differences(page: str) -> Iterator[str]:
     yield from contrib_differences(page)
-    rows = section(page, 1)
-    for name in versions().keys() ^ {name for name, *_ in rows}:
-        yield f"{name} is {'missing' if name in versions() else 'not an op'}"
+    yield from standard_differences(section(page, 1), schemas_in(""))
+    yield from standard_differences(section(page, 5), schemas_in("ai.onnx.ml"))
+
+
+def standard_differences(rows: list[tuple[str, str, str]], ops: dict[str, list[onnx.defs.OpSchema]]) -> Iterator[str]:
+    for name in ops.keys() ^ {name for name, *_ in rows}:
+        yield f"{name} is {'missing' if name in ops else 'not an op'}"
     for name, opsets, attributes in rows:
-        schemas, starts = versions().get(name, []), [int(opset) for opset in opsets.split(", ")]
+        schemas, starts = ops.get(name, []), [int(opset) for opset in opsets.split(", ")]
         known = [schema.since_version for schema in schemas]
         if starts[:1] != known[:1] or not set(starts) <= set(known):
             yield f"{name} changes in the opsets {known}, but ours in {starts}"
@@ -64,5 +74,5 @@ def differences(page: str) -> Iterator[str]:
 
 if __name__ == "__main__":
     faults = list(differences(subprocess.check_output([sys.argv[1], "ops"], text=True)))
-    print("\n".join(faults) or f"all {len(versions())} ops agree, up to opset {onnx.defs.onnx_opset_version()}")
+    print("\n".join(faults) or f"all ops agree, up to opset {onnx.defs.onnx_opset_version()}")
     sys.exit(bool(faults))

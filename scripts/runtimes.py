@@ -5,6 +5,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ Arrays = dict[str, np.ndarray]
 Runtime = Callable[[Arrays], list[np.ndarray]]
 
 
-def run_onnxruntime(model: Path | bytes, log_level: int = 3, threads: int = 0) -> Runtime:
+def load_onnxruntime(model: Path | bytes, log_level: int = 3, threads: int = 0, spins: bool = False) -> Any:
     # It reads this as it is imported.
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
@@ -20,8 +21,12 @@ def run_onnxruntime(model: Path | bytes, log_level: int = 3, threads: int = 0) -
     options = onnxruntime.SessionOptions()
     options.log_severity_level = log_level
     options.intra_op_num_threads = threads
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spins)))
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def run_onnxruntime(model: Path | bytes, log_level: int = 3, threads: int = 0) -> Runtime:
+    session = load_onnxruntime(model, log_level, threads)
     return lambda inputs: session.run(None, inputs)
 
 

@@ -1,6 +1,6 @@
 """Write test cases in the layout of ONNX's own, with the results of its reference evaluator or of onnxruntime.
 
-python -m scripts.onnx_cases FOLDER [--graphs N] [--nodes N] [--contrib N] [--published] [--variants] [--smooth] [--seed N]
+python -m scripts.onnx_cases FOLDER [--graphs N] [--nodes N] [--contrib N] [--ml N] [--published] [--variants] [--smooth]
 """
 
 import argparse
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from . import contrib, nodes, package, recipes
+from . import contrib, ml, nodes, package, recipes
 
 
 def main() -> None:
@@ -19,6 +19,7 @@ def main() -> None:
     parser.add_argument("--graphs", type=int, default=0, metavar="N", help="random graphs of many ops")
     parser.add_argument("--nodes", type=int, default=0, metavar="N", help="tries at a random node of each op")
     parser.add_argument("--contrib", type=int, default=0, metavar="N", help="nodes of each of onnxruntime's own ops")
+    parser.add_argument("--ml", type=int, default=0, metavar="N", help="nodes of each op of ai.onnx.ml")
     parser.add_argument("--published", action="store_true", help="ONNX's own, as the onnx package defines them")
     parser.add_argument("--variants", action="store_true", help="those, and again in each other opset and element type")
     parser.add_argument("--smooth", action="store_true", help="floats without ties or extremes, to check gradients")
@@ -30,9 +31,10 @@ def main() -> None:
     graphs = (recipes.generate(arguments.seed + at, arguments.smooth) for at in range(arguments.graphs))
     singles = nodes.cases(range(arguments.seed, arguments.seed + arguments.nodes), arguments.smooth)
     contributed = contrib.cases(range(arguments.seed, arguments.seed + arguments.contrib))
+    classical = ml.cases(range(arguments.seed, arguments.seed + arguments.ml))
     published = package.cases(arguments.variants) if arguments.published or arguments.variants else []
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-        for case in itertools.chain(graphs, singles, contributed, published):
+        for case in itertools.chain(graphs, singles, contributed, classical, published):
             case.write(arguments.folder)
 
 

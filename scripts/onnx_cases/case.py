@@ -1,27 +1,43 @@
 """A model with its inputs and the outputs that it must give."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 from onnx.reference import ReferenceEvaluator
+
+# A tensor, a sequence, or an optional that holds nothing.
+Value = np.ndarray | list[np.ndarray] | None
 
 
 @dataclass
 class Case:
     name: str
     model: onnx.ModelProto
-    inputs: dict[str, np.ndarray]
-    outputs: list[np.ndarray]
+    inputs: Mapping[str, Value]
+    outputs: Sequence[Value]
 
     def write(self, root: Path) -> None:
         data = root / self.name / "test_data_set_0"
         data.mkdir(parents=True)
         onnx.save(self.model, data.parent / "model.onnx")
-        for stem, arrays in [("input", list(self.inputs.values())), ("output", self.outputs)]:
-            for index, array in enumerate(arrays):
-                onnx.save_tensor(onnx.numpy_helper.from_array(array), data / f"{stem}_{index}.pb")
+        types = {port.name: port.type for port in self.model.graph.input}
+        for index, (name, value) in enumerate(self.inputs.items()):
+            (data / f"input_{index}.pb").write_bytes(message(value, types[name]).SerializeToString())
+        for index, (port, value) in enumerate(zip(self.model.graph.output, self.outputs, strict=True)):
+            (data / f"output_{index}.pb").write_bytes(message(value, port.type).SerializeToString())
+
+
+def message(value: Any, declared: onnx.TypeProto) -> onnx.TensorProto | onnx.SequenceProto | onnx.OptionalProto:
+    match declared.WhichOneof("value"):
+        case "optional_type":
+            return onnx.numpy_helper.from_optional(value)
+        case "sequence_type":
+            return onnx.numpy_helper.from_list(value)
+    return onnx.numpy_helper.from_array(value)
 
 
 def describe(name: str, array: np.ndarray) -> onnx.ValueInfoProto:

@@ -41,5 +41,5 @@ def cases(seeds: Iterable[int], is_smooth: bool) -> Iterator[Case]:
             outputs = worker.submit(second_opinion, case.model.SerializeToString(), case.inputs).result()
         except BrokenProcessPool:
             worker, outputs = ProcessPoolExecutor(1), None
-        if outputs and difference(outputs, case.outputs) < 1e-5:
+        if outputs and difference(outputs, [np.asarray(it) for it in case.outputs]) < 1e-5:
             yield case

@@ -10,13 +10,13 @@ from onnx.backend.test.case.node import collect_testcases
 
 from ..onnx_schemas import LEFT_OUT, versions
 from ..runtimes import Arrays
-from .case import Case, describe, evaluated
+from .case import Case, Value, describe, evaluated
 from .draw import element_type
 
-# Random results, other domains, and types that aren't tensors of real numbers.
+# Random results, other domains, and types that aren't made of real numbers.
 SKIPPED = re.compile(
-    rf"Bernoulli|Random|training_dropout(?!_zero)|= ai\.onnx\.|= \w*({LEFT_OUT.pattern})\w* [<(]"
-    r"|seq\(|optional\(|string\[|complex\d"
+    rf"Bernoulli|Random|training_dropout(?!_zero)|= ai\.onnx\.(?!ml)|= [\w.]*({LEFT_OUT.pattern})\w* [<(]"
+    r"|string\[|complex\d"
 )
 DISPUTED = re.compile(
     # The reference evaluator departs from the specification, or rounds each step to the narrow type.
@@ -40,8 +40,10 @@ def with_variants() -> Iterator[Case]:
     done: set[tuple[str, str]] = set()
     for case in originals():
         yield case
-        if len(case.model.graph.node) == 1 and (op := case.model.graph.node[0].op_type) in versions():
-            for label, model, inputs in [*in_other_opsets(case), *in_other_types(case)]:
+        arrays = {name: it for name, it in case.inputs.items() if isinstance(it, np.ndarray)}
+        is_plain = len(case.model.graph.node) == 1 and len(arrays) == len(case.inputs)
+        if is_plain and (op := case.model.graph.node[0].op_type) in versions():
+            for label, model, inputs in [*in_other_opsets(case, arrays), *in_other_types(case, arrays)]:
                 if (op, label) not in done and (outputs := evaluated(model, inputs)):
                     done.add((op, label))
                     yield Case(f"{case.name}_{label}", model, inputs, outputs)
@@ -51,21 +53,27 @@ def originals() -> Iterator[Case]:
     for case in collect_testcases():
         assert case.model and case.data_sets
         if not SKIPPED.search(case.name + onnx.printer.to_text(case.model)):
-            inputs, outputs = ([as_array(it) for it in side] for side in case.data_sets[0])
+            inputs, outputs = ([as_value(it) for it in side] for side in case.data_sets[0])
             names = [port.name for port in case.model.graph.input]
             yield Case(case.name, case.model, dict(zip(names, inputs, strict=True)), outputs)
+
+
+def as_value(value: Any) -> Value:
+    if isinstance(value, list):
+        return [as_array(it) for it in value]
+    return None if value is None else as_array(value)
 
 
 def as_array(tensor: Any) -> np.ndarray:
     return onnx.numpy_helper.to_array(tensor) if isinstance(tensor, onnx.TensorProto) else np.asarray(tensor)
 
 
-def in_other_opsets(case: Case) -> Iterator[Variant]:
+def in_other_opsets(case: Case, arrays: Arrays) -> Iterator[Variant]:
     for schema in versions()[case.model.graph.node[0].op_type]:
-        yield f"in_opset_{schema.since_version}", rebuilt(case, case.inputs, schema.since_version), case.inputs
+        yield f"in_opset_{schema.since_version}", rebuilt(case, arrays, schema.since_version), arrays
 
 
-def in_other_types(case: Case) -> Iterator[Variant]:
+def in_other_types(case: Case, arrays: Arrays) -> Iterator[Variant]:
     node = case.model.graph.node[0]
     schema = onnx.defs.get_schema(node.op_type, case.model.opset_import[0].version)
     formals = [*schema.inputs, *list(schema.inputs)[-1:] * len(node.input)]
@@ -75,7 +83,7 @@ def in_other_types(case: Case) -> Iterator[Variant]:
         }
         for name in filter(lambda name: typed and f"tensor({name})" in constraint.allowed_type_strs, NUMBERS):
             dtype = element_type(name)
-            inputs = {given: recast(it, dtype) if given in typed else it for given, it in case.inputs.items()}
+            inputs = {given: recast(it, dtype) if given in typed else it for given, it in arrays.items()}
             label = f"with_{constraint.type_param_str}_as_{name}"
             yield label, rebuilt(case, inputs, schema.since_version), inputs
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from ...runtimes import run_onnxruntime
 from ..case import Case
-from . import attention, blocks, layers, qlinear  # noqa: F401 (they add to CALLERS)
+from . import attention, blocks, layers, qlinear, retired  # noqa: F401 (they add to CALLERS)
 from .draw import CALLERS, Draw
 
 

@@ -10,7 +10,9 @@ import onnx
 from ..case import describe
 from ..draw import Callers, Dice
 
-IN_DEFAULT_DOMAIN = {"LayerNormalization", "SimplifiedLayerNormalization"}
+RETIRED = "Affine Crop DynamicSlice ImageScaler MeanVarianceNormalization ParametricSoftplus Scale ScaledTanh".split()
+# The opset of the default domain, for the ops that onnxruntime has put there.
+IN_DEFAULT_DOMAIN = {"LayerNormalization": 14, "SimplifiedLayerNormalization": 14} | dict.fromkeys(RETIRED, 8)
 # These list the inputs that they leave out at the end. onnxruntime crashes if the last two don't, and if some others do.
 WITH_EMPTY_NAMES = {"GroupQueryAttention", "QLinearSigmoid", "QLinearLeakyRelu"}
 # Those that files in `float16` use, and that have a CPU kernel for it.
@@ -109,7 +111,8 @@ class Draw(Dice):
             results,
             [onnx.numpy_helper.from_array(array, name) for name, array in arrays.items() if name not in inputs],
         )
-        opsets = [onnx.helper.make_opsetid("", 14), onnx.helper.make_opsetid("com.microsoft", 1)]
+        versions = {"": IN_DEFAULT_DOMAIN.get(self.op, 14), "com.microsoft": 1}
+        opsets = [onnx.helper.make_opsetid(*it) for it in versions.items()]
         return onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10), inputs
 
 
