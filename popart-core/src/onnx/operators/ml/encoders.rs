@@ -1,6 +1,6 @@
 //! Looking categories up. They are numbers, and text that they map to is given as positions.
 
-use super::{Numbers, Texts};
+use super::lists::{Numbers, Texts};
 use crate::onnx::operators::prelude::*;
 
 const NO_TEXT: &str = "its keys are strings, and no input can hold those";

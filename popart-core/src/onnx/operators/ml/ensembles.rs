@@ -3,8 +3,8 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::forest::{Aggregate, FileNode, Forest, Mode, Vote};
+use super::lists::{Numbers, Texts};
 use super::scores::{Classes, Transform};
-use super::{Numbers, Texts};
 use crate::onnx::operators::prelude::*;
 
 operators! {

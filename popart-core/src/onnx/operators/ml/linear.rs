@@ -1,7 +1,7 @@
 //! Linear models.
 
+use super::lists::{Numbers, Texts};
 use super::scores::{Classes, Transform, as_rows, matrix, times};
-use super::{Numbers, Texts};
 use crate::onnx::operators::prelude::*;
 
 operators! {

@@ -1,12 +1,13 @@
 //! Classical machine learning, in the domain `ai.onnx.ml`. Where its text is unclear, onnxruntime's kernels decide.
 //!
-//! The domain's lists of numbers are read as tensors, and tables are made from them once, at loading.
+//! A model's tables are made from its attributes once, at loading.
 
 mod coupling;
 mod encoders;
 mod ensembles;
 mod forest;
 mod linear;
+mod lists;
 mod preprocessing;
 mod scores;
 mod svm;
@@ -20,10 +21,6 @@ pub const ML: &str = "ai.onnx.ml";
 
 pub const TABLES: &[&[Operator]] =
     &[encoders::OPERATORS, ensembles::OPERATORS, linear::OPERATORS, preprocessing::OPERATORS, svm::OPERATORS];
-
-/// A list of numbers, if it is given.
-type Numbers = Option<TensorData>;
-type Texts = Option<Vec<String>>;
 
 /// The list that an op's first output has positions in, or a column for each item of. An encoder's default comes last.
 pub fn labels_given_by(op: &str, attributes: &Attributes) -> Result<Option<Vec<String>>> {

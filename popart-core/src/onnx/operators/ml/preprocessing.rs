@@ -1,7 +1,7 @@
 //! Scaling, filling in, picking and joining features.
 
+use super::lists::{Numbers, Texts};
 use super::scores::{Classes, as_rows};
-use super::{Numbers, Texts};
 use crate::onnx::operators::prelude::*;
 use crate::onnx::operators::views::as_matrix;
 

@@ -2,7 +2,7 @@
 
 use std::f64::consts::{PI, SQRT_2};
 
-use super::{Numbers, Texts};
+use super::lists::{Numbers, Texts};
 use crate::onnx::operators::prelude::*;
 
 choices!(Transform: None = "NONE", Softmax = "SOFTMAX", Logistic = "LOGISTIC", SoftmaxZero = "SOFTMAX_ZERO", Probit = "PROBIT");

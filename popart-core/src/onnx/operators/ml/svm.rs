@@ -4,8 +4,8 @@ use ndarray::{Array1, Axis, s};
 
 use super::coupling::PairwiseCoupling;
 use super::linear::Linear;
+use super::lists::{Numbers, Texts};
 use super::scores::{Classes, Transform, as_rows, matrix, times};
-use super::{Numbers, Texts};
 use crate::onnx::operators::prelude::*;
 
 operators! {
