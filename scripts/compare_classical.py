@@ -151,7 +151,7 @@ def median_ms(work: Callable[[], object], runs: int) -> float:
 
 def times(command: Path, path: Path, x: np.ndarray, threads: int) -> tuple[float, float]:
     """onnxruntime's is without the final ZipMap, whose Python dictionaries would take most of the time."""
-    runs, model = max(5, 2000 // len(x)), onnx.load(path)
+    runs, model = max(7, min(2000, 20_000 // len(x))), onnx.load(path)
     np.save(rows := path.with_suffix(".npy"), x)
     flags = [f"--input={rows}", f"--threads={threads}", f"--runs={runs}", "--json"]
     ours = json.loads(subprocess.check_output([command, "bench", path, *flags]))["median_ms"]

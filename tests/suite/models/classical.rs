@@ -126,7 +126,8 @@ fn every_test_of_a_tree_holds_at_its_threshold_and_for_what_is_missing() -> Resu
     let x = array![f32::NEG_INFINITY, 1f32.next_down(), 1., 1f32.next_up(), f32::INFINITY, NAN].insert_axis(Axis(1));
     // These are enough for rows to descend together, and alone.
     let x = concatenate![Axis(0), x, x];
-    let tests: [(_, fn(&f32, &f32) -> bool); _] =
+    type Test = fn(&f32, &f32) -> bool;
+    let tests: [(_, Test); _] =
         [("LEQ", f32::le), ("LT", f32::lt), ("GTE", f32::ge), ("GT", f32::gt), ("EQ", f32::eq), ("NEQ", f32::ne)];
     for ((mode, holds), is_nan_true) in tests.into_iter().flat_map(|test| [(test, false), (test, true)]) {
         let op = regressor(&format!("BRANCH_{mode}"), is_nan_true.into(), [1, 2], 0);

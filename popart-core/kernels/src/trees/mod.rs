@@ -60,39 +60,44 @@ impl Forest<'_> {
         if rows == 0 || self.targets.is_empty() {
             return;
         }
-        let (nodes, weights): (&[[T; 4]], &[T]) =
-            (cast_slice::<_, T>(self.nodes).as_chunks().0, cast_slice(self.weights));
-        let (features, targets, width) = (x.len() / rows, y.len() / rows, weights.len() / self.targets.len());
-        let mut reach = |row: usize, node: usize| {
-            let leaf = nodes[node][1].index();
-            let first = row * targets + self.targets[leaf] as usize;
-            match width {
-                1 => y[first] = with(y[first], weights[leaf]),
-                _ => {
-                    y[first..][..width].iter_mut().zip(&weights[leaf * width..]).for_each(|(y, &it)| *y = with(*y, it))
-                }
-            }
-        };
+        let weights: &[T] = cast_slice(self.weights);
+        let (targets, width) = (y.len() / rows, weights.len() / self.targets.len());
+        let first = |row: usize, leaf: usize| row * targets + self.targets[leaf] as usize;
+        let add = |y: &mut T, weight: T| *y = with(*y, weight);
+        // Shallow trees spend as long here as on the way down, so each case has a loop of its own.
+        match (targets, width) {
+            (1, _) => self.visit(rows, x, |row, leaf| add(&mut y[row], weights[leaf])),
+            (_, 1) => self.visit(rows, x, |row, leaf| add(&mut y[first(row, leaf)], weights[leaf])),
+            _ => self.visit(rows, x, |row, leaf| {
+                let pairs = y[first(row, leaf)..][..width].iter_mut().zip(&weights[leaf * width..]);
+                pairs.for_each(|(y, &weight)| add(y, weight));
+            }),
+        }
+    }
+
+    /// Calls `reach(row, leaf)` for each row and tree.
+    fn visit<T: Real>(&self, rows: usize, x: &[T], mut reach: impl FnMut(usize, usize)) {
+        let (nodes, features) = (cast_slice::<_, T>(self.nodes).as_chunks().0, x.len() / rows);
         // A tree stays in the cache while all the rows go through it.
         let together = rows - rows % LANES;
         for &[root, depth] in self.roots.iter().filter(|_| together > 0) {
             for first in (0..together).step_by(LANES) {
-                let ends = descend(nodes, [root as usize; LANES], depth, &x[first * features..], features);
-                (first..).zip(ends).for_each(|(row, node)| reach(row, node));
+                let leaves = descend(nodes, [root as usize; LANES], depth, &x[first * features..], features);
+                (first..).zip(leaves).for_each(|(row, leaf)| reach(row, leaf));
             }
         }
         for row in together..rows {
             for trees in self.roots.chunks(LANES) {
                 let starts = std::array::from_fn(|lane| trees[lane.min(trees.len() - 1)][0] as usize);
                 let depth = trees.iter().fold(0, |deepest, tree| tree[1].max(deepest));
-                let ends = descend(nodes, starts, depth, &x[row * features..], 0);
-                ends[..trees.len()].iter().for_each(|&node| reach(row, node));
+                let leaves = descend(nodes, starts, depth, &x[row * features..], 0);
+                leaves[..trees.len()].iter().for_each(|&leaf| reach(row, leaf));
             }
         }
     }
 }
 
-/// The leaves that are reached from some nodes. Each lane's row of `x` starts `stride` after the one before.
+/// The numbers of the leaves that are reached from some nodes. Each lane's row of `x` starts `stride` after the one before.
 #[inline(always)]
 fn descend<T: Real>(nodes: &[[T; 4]], mut at: [usize; LANES], depth: u32, x: &[T], stride: usize) -> [usize; LANES] {
     for _ in 0..nodes.len().min(depth as usize) {
@@ -107,7 +112,7 @@ fn descend<T: Real>(nodes: &[[T; 4]], mut at: [usize; LANES], depth: u32, x: &[T
             break;
         }
     }
-    at
+    at.map(|node| nodes[node][1].index())
 }
 
 trait Real: Pod + PartialOrd + Add<Output = Self> {

@@ -9,7 +9,7 @@ use crate::trace::{Expand, Infer, repeat};
 
 /// The most rows that go through one tree before the next, and how many such blocks a smaller batch is cut into.
 const MAX_BLOCK: usize = 512;
-const BLOCKS: usize = 4;
+const BLOCKS: usize = 8;
 
 /// For each row and target, the sum or the largest of the weights of the leaves that the row reaches. The tables are those of
 /// a [`Forest`].
