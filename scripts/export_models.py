@@ -8,6 +8,7 @@ scripts/export_models.py FOLDER [NAME]...    (no names: those that compare_model
 import subprocess
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
@@ -22,14 +23,16 @@ import transformers
 from huggingface_hub import hf_hub_download
 from onnxruntime import quantization
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+from onnxruntime.transformers.float16 import convert_float_to_float16
 from onnxruntime.transformers.optimizer import optimize_model
+from torch import nn
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Axes = dict[str, dict[int, str]]
 
 
-class Adapter(torch.nn.Module):
+class Adapter(nn.Module):
     """A model behind a function that takes and gives plain tensors."""
 
     def __init__(self, model: Any, call: Callable[..., Any]) -> None:
@@ -113,17 +116,17 @@ def export_tagger(recurrent: Any, path: Path) -> None:
     """Two bidirectional layers of 256 between an embedding and a classifier, with random weights."""
     torch.manual_seed(0)
     inner = recurrent(128, 256, num_layers=2, bidirectional=True, batch_first=True)
-    layers = torch.nn.ModuleList([torch.nn.Embedding(5000, 128), inner, torch.nn.Linear(512, 20)])
+    layers = nn.ModuleList([nn.Embedding(5000, 128), inner, nn.Linear(512, 20)])
     tagger = Adapter(layers, lambda layers, ids: layers[2](layers[1](layers[0](ids))[0]))
     export(tagger, path, {"ids": torch.ones(1, 9, dtype=torch.int64)}, ["tags"], {"ids": {1: "length"}})
 
 
 def lstm(path: Path) -> None:
-    export_tagger(torch.nn.LSTM, path)
+    export_tagger(nn.LSTM, path)
 
 
 def gru(path: Path) -> None:
-    export_tagger(torch.nn.GRU, path)
+    export_tagger(nn.GRU, path)
 
 
 def detector(path: Path) -> None:
@@ -141,10 +144,41 @@ def detector(path: Path) -> None:
     image, centres = torch.randn(1, 3, 640, 640), torch.cartesian_prod(*[torch.arange(4.0, 640, 8)] * 2)
     features = timm.create_model("mobilenetv2_100", features_only=True, out_indices=[2])
     torch.optim.swa_utils.update_bn([image], features)
-    net = torch.nn.ModuleList([features, torch.nn.Conv2d(32, 84, 3, padding=1)]).eval()
+    net = nn.ModuleList([features, nn.Conv2d(32, 84, 3, padding=1)]).eval()
     least = float(net[1](net[0](image)[0])[0, 4:].sigmoid().amax(0).quantile(0.97).detach())
     model = Adapter(net, lambda net, image: detect(net, image, least))
     export(model, path, {"image": image}, ["boxes", "scores", "labels"], {})
+
+
+def unet3d(path: Path) -> None:
+    """Two levels of 16 and 32 channels, with instance norms as in nnU-Net, and random weights."""
+
+    def layers(*steps: tuple[int, int, int]) -> list[Any]:
+        convolutions = [nn.Conv3d(channels, filters, 3, stride, 1) for channels, filters, stride in steps]
+        return [it for conv in convolutions for it in (conv, norm(conv.out_channels), nn.LeakyReLU())]
+
+    def segment(parts: Any, volume: torch.Tensor) -> Any:
+        fine = parts[0](volume)
+        return parts[2](torch.cat([fine, parts[1](fine)], 1))
+
+    torch.manual_seed(0)
+    norm = partial(nn.InstanceNorm3d, affine=True)
+    parts = [
+        layers((1, 16, 1), (16, 16, 1)),
+        [*layers((16, 32, 2), (32, 32, 1)), nn.ConvTranspose3d(32, 16, 2, stride=2)],
+        [*layers((32, 16, 1)), nn.Conv3d(16, 2, 1)],
+    ]
+    model = Adapter(nn.ModuleList(nn.Sequential(*part) for part in parts), segment)
+    export(model, path, {"volume": torch.randn(1, 1, 48, 48, 48)}, ["scores"], {})
+
+
+def deeplab(path: Path) -> None:
+    """DeepLabV3 on MobileNetV3, with random weights and batch norms that are fitted to noise."""
+    torch.manual_seed(0)
+    net = torchvision.models.segmentation.deeplabv3_mobilenet_v3_large(weights_backbone=None)
+    torch.optim.swa_utils.update_bn([torch.randn(2, 3, 384, 384)], net)
+    model = Adapter(net, lambda net, image: net(image)["out"])
+    export(model, path, {"image": torch.randn(1, 3, 384, 384)}, ["scores"], {})
 
 
 def piper(path: Path) -> None:
@@ -170,6 +204,10 @@ def quantize_statically(model: Any, path: Path, samples: list[dict[str, Any]], *
     rest = iter(samples)
     reader = SimpleNamespace(get_next=lambda: next(rest, None))
     quantization.quantize_static(model, path, reader, activation_type=quantization.QuantType.QUInt8, **options)
+
+
+def minilm_f16(path: Path) -> None:
+    onnx.save(convert_float_to_float16(loaded(minilm, path), keep_io_types=True), path)
 
 
 def minilm_int8(path: Path) -> None:
@@ -271,7 +309,8 @@ def main() -> None:
     streams = (smollm2, lstm, gru, detector, piper, kokoro)
     encoders = (minilm_int8, minilm_qdq, minilm_q4, minilm_q4_int8, minilm_optimized)
     classifiers = (resnet18_qdq, resnet18_qoperator, resnet50_qdq, mobilenet_v2_qdq)
-    for make in (*checked, *streams, *encoders, *classifiers, smollm2_int8, smollm2_int4, kokoro_int8):
+    others = (unet3d, deeplab, minilm_f16, smollm2_int8, smollm2_int4, kokoro_int8)
+    for make in (*checked, *streams, *encoders, *classifiers, *others):
         if make.__name__ in names if names else make in checked:
             made(make, folder)
 

@@ -3,6 +3,7 @@
 mod decoder;
 mod models;
 mod stream;
+mod vision;
 
 use std::hint::black_box;
 use std::path::PathBuf;
@@ -70,7 +71,7 @@ impl Job {
     fn train(self, model: Model) -> Result<Call> {
         let mut session =
             TrainingSession::builder(model, Adam::new(1e-3), &self.device()).options(self.options.clone()).build()?;
-        session.load_weights(self.weights())?;
+        session.load_weights(self.weights().allow_missing("*.running_*"))?;
         Ok(Box::new(move || Ok(Some(arr0(session.step(&self.inputs)?).into()))))
     }
 
@@ -131,7 +132,11 @@ fn main() -> Result<()> {
         "decode" => (job.decode(if variant == "f16" { DataType::F16 } else { DataType::F32 })?, 1),
         "mlp" => (job.train(models::mlp::model())?, CHECKED_STEPS),
         "transformer" => (job.train(models::transformer::model())?, CHECKED_STEPS),
-        "convnet" => (job.train(models::convnet::model())?, CHECKED_STEPS),
+        "convnet" => (job.train(vision::convnet::model())?, CHECKED_STEPS),
+        "convnext" => (job.train(vision::convnext::model())?, CHECKED_STEPS),
+        "mobile" => (job.train(vision::mobile::model())?, CHECKED_STEPS),
+        "unet" => (job.train(vision::unet::model())?, CHECKED_STEPS),
+        "recurrent" => (job.train(models::recurrent::model())?, CHECKED_STEPS),
         "peak" => (job.peak()?, 1),
         "memory" => (job.memory()?, 1),
         other => return Err(Error::new(format!("there is no work of kind '{other}'"))),

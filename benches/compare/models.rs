@@ -1,24 +1,19 @@
-//! The models that are trained. The worker is given their weights.
+//! The models of vectors and sequences that are trained. The worker is given their weights.
 
+use popart::ops::lstm;
 use popart::prelude::*;
 
 graph! {
-    fn dense(x: f32[..lead, inputs], width: usize) -> f32[..lead, width] {
+    pub fn dense(x: f32[..lead, inputs], width: usize) -> f32[..lead, width] {
         var w: f32[inputs, width] = init::zeros();
         var b: f32[width] = init::zeros();
         x @ w + b
     }
 
-    fn norm(x: f32[..lead, width]) -> f32[..lead, width] {
+    pub fn norm(x: f32[..lead, width]) -> f32[..lead, width] {
         var scale: f32[width] = init::ones();
         var shift: f32[width] = init::zeros();
         layer_norm(x, scale, shift)
-    }
-
-    fn conv(x: f32[batch, channels, rows, columns], filters: usize) -> f32[batch, filters, rows, columns] {
-        var w: f32[filters, channels, 3, 3] = init::zeros();
-        var b: f32[filters] = init::zeros();
-        relu(conv2d(x, w, b, padding = 1))
     }
 
     fn block(x: f32[batch, length, 256]) -> f32[batch, length, 256] {
@@ -47,10 +42,17 @@ graph! {
         cross_entropy(reshape(scores, [-1, 256]), reshape(labels, [-1]))
     }
 
-    pub fn convnet(x: f32[batch, 3, 32, 32], labels: i32[batch]) -> f32[] {
-        let x = max_pool2d(conv(x, 32) as "0", 2);
-        let x = max_pool2d(conv(x, 64) as "1", 2);
-        let x = mean(conv(x, 128) as "2", axis = [2, 3]);
-        cross_entropy(dense(x, 10) as "head", labels)
+    fn layer(x: f32[time, batch, 256]) -> f32[time, batch, 256] {
+        var w_ih: f32[1024, 256] = init::zeros();
+        var w_hh: f32[1024, 256] = init::zeros();
+        var bias: f32[1024] = init::zeros();
+        let (all, _, _) = lstm(x, w_ih, w_hh, bias, None, None, None);
+        all
+    }
+
+    pub fn recurrent(ids: i32[time, batch], labels: i32[time, batch]) -> f32[] {
+        var tokens: f32[256, 256] = init::zeros();
+        let x = layer(layer(tokens[ids]) as "0") as "1";
+        cross_entropy(dense(x, 256) as "head", labels)
     }
 }

@@ -18,7 +18,7 @@ TURN_SECONDS = 0.2
 # The latest measurement of each row, so that one row can be taken again.
 KEPT = Path("target/compare/measurements")
 # How far a result may be from popart's, as a share of its largest element.
-TOLERANCES = {"f32": 2e-4, "avx2": 2e-4, "f16": 2e-4, "bf16": 6e-2, "mixed": 6e-2}
+TOLERANCES = {"f32": 2e-4, "avx2": 2e-4, "f16": 2e-4, "halves": 5e-3, "bf16": 6e-2, "mixed": 6e-2}
 # One code that rounds the other way changes many in the next layer, and OpenVINO quantises in its own way.
 LEAST_CORRELATIONS = {"popart": 0.95, "onnxruntime": 0.95, "openvino": 0.8}
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from networks import CONVNEXT_STAGES, mobile_blocks
 from peer import Call, Job
 
 VERSION = jax.__version__
@@ -16,7 +17,7 @@ def prepare(job: Job) -> Call:
     if job.kind == "onnx":
         chain = jax.jit(lambda a, b, c: jnp.tanh(a * b + c) * jax.nn.sigmoid(a))
         return lambda: chain(*inputs).block_until_ready()
-    model = {"mlp": mlp, "transformer": transformer, "convnet": convnet}[job.kind]
+    model = {it.__name__: it for it in (mlp, transformer, convnet, convnext, mobile, unet, recurrent)}[job.kind]
 
     def loss(weights: Weights, x: Any, labels: Any) -> Any:
         scores = jax.nn.log_softmax(dense(weights, "head", model(weights, x)))
@@ -70,10 +71,77 @@ def transformer(weights: Weights, tokens: Any) -> Any:
     return norm(weights, "last", x)
 
 
+def conv(weights: Weights, name: str, x: Any, stride: int = 1) -> Any:
+    """A window of odd size is padded by half of that. The bias is added if there is one."""
+    w = weights[f"{name}.w"]
+    padding = [(w.shape[0] % 2 * (w.shape[0] // 2),) * 2] * 2
+    options = {"dimension_numbers": ("NHWC", "HWIO", "NHWC"), "feature_group_count": x.shape[3] // w.shape[2]}
+    return jax.lax.conv_general_dilated(x, w, (stride, stride), padding, **options) + weights.get(f"{name}.b", 0)
+
+
+def normed_conv(weights: Weights, name: str, x: Any, stride: int = 1) -> Any:
+    y = jax.nn.standardize(conv(weights, name, x, stride), (0, 1, 2), epsilon=1e-5)
+    return y * weights[f"{name}.scale"] + weights[f"{name}.shift"]
+
+
+def max_pool(x: Any) -> Any:
+    return jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")
+
+
 def convnet(weights: Weights, x: Any) -> Any:
-    axes, window = ("NHWC", "HWIO", "NHWC"), (1, 2, 2, 1)
     for layer in range(3):
-        x = jax.lax.conv_general_dilated(x, weights[f"{layer}.w"], (1, 1), "SAME", dimension_numbers=axes)
-        x = jax.nn.relu(x + weights[f"{layer}.b"])
-        x = jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, window, window, "VALID") if layer < 2 else x.mean((1, 2))
+        x = jax.nn.relu(conv(weights, str(layer), x))
+        x = max_pool(x) if layer < 2 else x.mean((1, 2))
     return x
+
+
+def convnext(weights: Weights, x: Any) -> Any:
+    x = norm(weights, "0.norm", conv(weights, "0.shrink", x, 4))
+    for stage, (_, blocks) in enumerate(CONVNEXT_STAGES):
+        x = conv(weights, f"{stage}.shrink", norm(weights, f"{stage}.norm", x), 2) if stage else x
+        for name in (f"{stage}.{block}" for block in range(blocks)):
+            y = dense(weights, f"{name}.up", norm(weights, f"{name}.norm", conv(weights, f"{name}.mix", x)))
+            x += dense(weights, f"{name}.down", jax.nn.gelu(y, approximate=False)) * weights[f"{name}.gain"]
+    return norm(weights, "last", x.mean((1, 2)))
+
+
+def mobile(weights: Weights, x: Any) -> Any:
+    def layer(name: str, x: Any, stride: int = 1) -> Any:
+        return jax.nn.relu6(normed_conv(weights, name, x, stride))
+
+    x = layer("stem", x, 2)
+    for name, _, stride in mobile_blocks():
+        y = layer(f"{name}.up", x) if f"{name}.up.w" in weights else x
+        y = normed_conv(weights, f"{name}.down", layer(f"{name}.mix", y, stride))
+        x = x + y if x.shape == y.shape else y
+    return layer("last", x).mean((1, 2))
+
+
+def unet(weights: Weights, x: Any) -> Any:
+    def twice(name: str, x: Any) -> Any:
+        return jax.nn.relu(normed_conv(weights, f"{name}.1", jax.nn.relu(normed_conv(weights, f"{name}.0", x))))
+
+    skips = []
+    for level in range(3):
+        skips.append(twice(f"{level}.in", x))
+        x = max_pool(skips[-1])
+    x = twice("3.in", x)
+    for level in reversed(range(3)):
+        # The transposed convolution's windows don't overlap, so it is one product.
+        grown = jnp.einsum("nhwc,yxfc->nhywxf", x, weights[f"{level}.grow"]).reshape(skips[level].shape)
+        x = twice(f"{level}.out", jnp.concatenate([skips[level], grown], 3))
+    return x
+
+
+def recurrent(weights: Weights, tokens: Any) -> Any:
+    def layer(name: str, x: Any) -> Any:
+        def step(state: Any, sums: Any) -> Any:
+            enter, forget, new, leave = jnp.split(sums + state[0] @ weights[f"{name}.w_hh"].T, 4, 1)
+            c = jax.nn.sigmoid(forget) * state[1] + jax.nn.sigmoid(enter) * jnp.tanh(new)
+            h = jax.nn.sigmoid(leave) * jnp.tanh(c)
+            return (h, c), h
+
+        zeros = jnp.zeros(x.shape[1:])
+        return jax.lax.scan(step, (zeros, zeros), x @ weights[f"{name}.w_ih"].T + weights[f"{name}.bias"])[1]
+
+    return layer("1", layer("0", weights["tokens"][tokens]))

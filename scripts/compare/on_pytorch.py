@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from networks import CONVNEXT_STAGES, mobile_blocks
 from peer import DECODED_TOKENS, Call, Job
 
 VERSION = torch.__version__
@@ -19,7 +20,7 @@ def prepare(job: Job) -> Call:
         name: laid_out(torch.tensor(w), name.endswith(".w")).requires_grad_() for name, w in job.weights().items()
     }
     optimiser = torch.optim.Adam(weights.values(), 1e-3, fused=True)
-    model = {"mlp": mlp, "transformer": transformer, "convnet": convnet}[job.kind]
+    model = {it.__name__: it for it in (mlp, transformer, convnet, convnext, mobile, unet, recurrent)}[job.kind]
     x, labels = laid_out(torch.tensor(job.inputs[0]), False), torch.tensor(job.inputs[1]).long().flatten()
 
     def step() -> float:
@@ -68,6 +69,59 @@ def convnet(weights: Weights, x: torch.Tensor) -> torch.Tensor:
         x = F.conv2d(x, weights[f"{layer}.w"], weights[f"{layer}.b"], padding=1).relu_()
         x = F.max_pool2d(x, 2) if layer < 2 else x.mean((2, 3))
     return x
+
+
+def convnext(weights: Weights, x: torch.Tensor) -> torch.Tensor:
+    def conv(name: str, x: torch.Tensor, **options: int) -> torch.Tensor:
+        y = F.conv2d(x.permute(0, 3, 1, 2), weights[f"{name}.w"], weights[f"{name}.b"], **options)
+        return y.permute(0, 2, 3, 1)
+
+    x = norm(weights, "0.norm", conv("0.shrink", x.permute(0, 2, 3, 1), stride=4))
+    for stage, (width, blocks) in enumerate(CONVNEXT_STAGES):
+        x = conv(f"{stage}.shrink", norm(weights, f"{stage}.norm", x), stride=2) if stage else x
+        for name in (f"{stage}.{block}" for block in range(blocks)):
+            y = norm(weights, f"{name}.norm", conv(f"{name}.mix", x, padding=3, groups=width))
+            x = x + dense(weights, f"{name}.down", F.gelu(dense(weights, f"{name}.up", y))) * weights[f"{name}.gain"]
+    return norm(weights, "last", x.mean((1, 2)))
+
+
+def normed_conv(weights: Weights, name: str, x: torch.Tensor, stride: int = 1) -> torch.Tensor:
+    w = weights[f"{name}.w"]
+    y = F.conv2d(x, w, None, stride, w.shape[2] // 2, groups=x.shape[1] // w.shape[1])
+    return F.batch_norm(y, None, None, weights[f"{name}.scale"], weights[f"{name}.shift"], training=True)
+
+
+def mobile(weights: Weights, x: torch.Tensor) -> torch.Tensor:
+    def layer(name: str, x: torch.Tensor, stride: int = 1) -> torch.Tensor:
+        return F.relu6(normed_conv(weights, name, x, stride), inplace=True)
+
+    x = layer("stem", x, 2)
+    for name, _, stride in mobile_blocks():
+        y = layer(f"{name}.up", x) if f"{name}.up.w" in weights else x
+        y = normed_conv(weights, f"{name}.down", layer(f"{name}.mix", y, stride))
+        x = x + y if x.shape == y.shape else y
+    return layer("last", x).mean((2, 3))
+
+
+def unet(weights: Weights, x: torch.Tensor) -> torch.Tensor:
+    def twice(name: str, x: torch.Tensor) -> torch.Tensor:
+        return normed_conv(weights, f"{name}.1", normed_conv(weights, f"{name}.0", x).relu_()).relu_()
+
+    skips = []
+    for level in range(3):
+        skips.append(twice(f"{level}.in", x))
+        x = F.max_pool2d(skips[-1], 2)
+    x = twice("3.in", x)
+    for level in reversed(range(3)):
+        x = twice(f"{level}.out", torch.cat([skips[level], F.conv_transpose2d(x, weights[f"{level}.grow"], stride=2)], 1))
+    return x.permute(0, 2, 3, 1)
+
+
+def recurrent(weights: Weights, tokens: torch.Tensor) -> torch.Tensor:
+    """The function under `nn.LSTM`, whose second bias stays at zero."""
+    layers = [[*(weights[f"{layer}.{part}"] for part in ("w_ih", "w_hh", "bias")), torch.zeros(1024)] for layer in "01"]
+    x, state = F.embedding(tokens, weights["tokens"]), torch.zeros(2, tokens.shape[1], 256)
+    return torch.lstm(x, (state, state), layers[0] + layers[1], True, 2, 0.0, True, False, False)[0]
 
 
 def decoder(start: torch.Tensor) -> Call:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import networks
 import numpy as np
 import onnx.parser
 import streams
@@ -32,7 +33,7 @@ class Work:
     inputs: Callable[[Random], list[Array]]
     model: str | None = None
     """One of export_models.py's, or a graph in ONNX's text form."""
-    weights: dict[str, tuple[int, ...]] | str | None = None
+    weights: networks.Shapes | str | None = None
     """The shapes of random ones, or a model on the Hugging Face hub."""
     gflop: float | None = None
     """Twice the multiply-adds of its products and direct convolutions."""
@@ -97,24 +98,19 @@ def image(random: Random) -> list[Array]:
     return [normal(random, 1, 3, 224, 224)]
 
 
-def dense(name: str, inputs: int, outputs: int) -> dict[str, tuple[int, ...]]:
-    return {f"{name}.w": (inputs, outputs), f"{name}.b": (outputs,)}
+def pictures(batch: int, size: int, *label_shape: int) -> Callable[[Random], list[Array]]:
+    return lambda random: [normal(random, batch, 3, size, size), labels(random, 10, batch, *label_shape)]
 
 
-def conv(name: str, channels: int, filters: int) -> dict[str, tuple[int, ...]]:
-    return {f"{name}.w": (filters, channels, 3, 3), f"{name}.b": (filters,)}
+def training(
+    name: str, title: str, inputs: Callable[[Random], list[Array]], weights: networks.Shapes, gflop: float | None
+) -> Work:
+    return Work(name, f"Training step, {title}", name, ("pytorch", "jax"), inputs, weights=weights, gflop=gflop)
 
 
-def norm(name: str) -> dict[str, tuple[int, ...]]:
-    return {f"{name}.scale": (256,), f"{name}.shift": (256,)}
-
-
-def transformer() -> dict[str, tuple[int, ...]]:
-    shapes = {"tokens": (256, 256), "positions": (128, 256), **norm("last"), **dense("head", 256, 256)}
-    for layer in range(4):
-        shapes |= norm(f"{layer}.before") | dense(f"{layer}.qkv", 256, 768) | dense(f"{layer}.out", 256, 256)
-        shapes |= norm(f"{layer}.between") | dense(f"{layer}.up", 256, 1024) | dense(f"{layer}.down", 1024, 256)
-    return shapes
+def mixed(work: Work) -> Work:
+    title, peers = f"{work.title}, bf16", ("pytorch", "f32")
+    return replace(work, name=f"{work.name}-bf16", title=title, peers=peers, gflop=None, variant="mixed")
 
 
 def stream(model: str, title: str, requests: Requests, turn_requests: int) -> Work:
@@ -141,7 +137,6 @@ def quantized_stream(model: str, title: str, requests: Requests, turn_requests: 
 
 RUNTIMES = ("onnxruntime", "openvino")
 DECODERS = ("onnxruntime", "pytorch")
-TRAINERS = ("pytorch", "jax")
 CHAIN = """chain (float[n] a, float[n] b, float[n] c) => (float[n] y)
     { p = Mul(a, b) s = Add(p, c) t = Tanh(s) g = Sigmoid(a) y = Mul(t, g) }"""
 
@@ -157,14 +152,12 @@ DECODE = Work(
     "distilgpt2",
     "distilbert/distilgpt2",
 )
-TRANSFORMER = Work(
+TRANSFORMER = training(
     "transformer",
-    "Training step, transformer",
     "transformer",
-    TRAINERS,
     lambda random: [labels(random, 256, 8, 128), labels(random, 256, 8, 128)],
-    weights=transformer(),
-    gflop=21.3,
+    networks.transformer(),
+    21.3,
 )
 TINY = Work(
     "tiny",
@@ -198,32 +191,19 @@ WORKS = [
     ),
     DECODE,
     replace(DECODE, name="decode-f16", title=f"{DECODE.title}, f16 weights", peers=("f32",), variant="f16"),
-    Work(
-        "mlp",
-        "Training step, MLP",
-        "mlp",
-        TRAINERS,
-        lambda random: [normal(random, 256, 784), labels(random, 10, 256)],
-        weights=dense("0", 784, 512) | dense("1", 512, 512) | dense("head", 512, 10),
-        gflop=0.82,
-    ),
+    training("mlp", "MLP", lambda random: [normal(random, 256, 784), labels(random, 10, 256)], networks.mlp(), 0.82),
     TRANSFORMER,
-    replace(
-        TRANSFORMER,
-        name="transformer-bf16",
-        title=f"{TRANSFORMER.title}, bf16",
-        peers=("pytorch", "f32"),
-        gflop=None,
-        variant="mixed",
-    ),
-    Work(
-        "convnet",
-        "Training step, convolutional net",
-        "convnet",
-        TRAINERS,
-        lambda random: [normal(random, 64, 3, 32, 32), labels(random, 10, 64)],
-        weights=conv("0", 3, 32) | conv("1", 32, 64) | conv("2", 64, 128) | dense("head", 128, 10),
-        gflop=3.85,
+    mixed(TRANSFORMER),
+    training("convnet", "convolutional net", pictures(64, 32), networks.convnet(), 3.85),
+    training("convnext", "ConvNeXt-atto", pictures(8, 224), networks.convnext(), 26.1),
+    training("mobile", "MobileNetV2", pictures(8, 224), networks.mobile(), 14.2),
+    training("unet", "U-Net", pictures(4, 128, 128, 128), networks.unet(), None),
+    training(
+        "recurrent",
+        "LSTM",
+        lambda random: [labels(random, 256, 64, 32), labels(random, 256, 64, 32)],
+        networks.recurrent(),
+        13.7,
     ),
     Work(
         "chain",
@@ -235,6 +215,9 @@ WORKS = [
     ),
     TINY,
     LOAD,
+    Work("unet3d", "3-D U-Net", "onnx", RUNTIMES, lambda random: [normal(random, 1, 1, 48, 48, 48)], "unet3d"),
+    Work("deeplab", "DeepLabV3", "onnx", RUNTIMES, lambda random: [normal(random, 1, 3, 384, 384)], "deeplab"),
+    Work("minilm_f16", "MiniLM, f16 file", "onnx", ("onnxruntime",), sentences(1), "minilm_f16", variant="halves"),
     quantized("minilm_int8", "MiniLM, dynamic int8", sentences(1)),
     quantized("minilm_qdq", "MiniLM, QDQ", sentences(1)),
     quantized("minilm_q4", "MiniLM, 4 bits, f32 activations", sentences(1)),
