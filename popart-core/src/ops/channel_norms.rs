@@ -1,5 +1,6 @@
 //! Normalisation of `[batch, channels, spatial…]`, with a weight and a bias for each channel.
 
+use super::moments::{moments, rescaled};
 use super::prelude::*;
 use super::running_norm::{RunningNorm, across};
 use crate::trace::{assign, cond, current, training};
@@ -60,12 +61,10 @@ impl Expand for BatchNorm {
             let axes: Dims = (0..x.rank()).filter(|&axis| axis != 1).collect();
             let samples = count(x, &axes) as f64;
             require!(samples >= 2.0, "training needs two values or more in each channel of {}", x.info());
-            let centre = averaged(wide, &axes);
-            let deviation = wide - centre;
-            let spread = averaged(square(deviation), &axes);
+            let (centre, spread) = moments(wide, &axes);
             track(mean, centre);
             track(variance, spread * (samples / (samples - 1.0)));
-            let y = deviation * (weight.map_or(1.into(), |it| across(it, x)) / sqrt(spread + self.eps));
+            let y = rescaled(wide, (centre, spread), weight.map(|it| across(it, x)), self.eps);
             converted(bias.map_or(y, |bias| y + across(bias, x)), x.data_type())
         };
         let by_running = || RunningNorm { eps: self.eps }.apply((x, current(mean), current(variance), weight, bias));

@@ -28,6 +28,7 @@ mod logic;
 pub(crate) mod loops;
 mod losses;
 mod math;
+pub(crate) mod moments;
 mod normalization;
 mod operators;
 mod pixels;

@@ -114,8 +114,9 @@ pub enum WindowOp {
     ConvWeights,
     Pool(Reduction),
     Unpool,
-    Unfold,
     Fold,
+    /// Of a depthwise convolution, by filters of `[taps…, channels]`.
+    ConvTranspose,
 }
 
 /// `softmax(masks(scale * query @ key)) @ value`. Its operands are those three, and then one for each mask that has any.

@@ -17,6 +17,7 @@ pub const TESTED_ELSEWHERE: &[(&str, &str)] = &[
     ("compaction.rs", "ops/selections.rs"),
     ("suppression.rs", "ops/selections.rs"),
     ("dot_product.rs", "the lines of `attention`"),
+    ("moments.rs", "the lines of `batch_norm`"),
     ("running_norm.rs", "the lines of `batch_norm`"),
     ("quantized_weight.rs", "quantized.rs"),
     ("recurrence.rs", "the lines of `rnn`, `gru` and `lstm`, and models/recurrent.rs"),

@@ -50,16 +50,23 @@ impl SlidingAxis {
         (position * self.window.stride + tap * self.window.dilation) as isize - self.window.before
     }
 
+    /// How many elements the windows span, with the padding among them.
+    pub fn covered(&self) -> usize {
+        (self.element(self.positions - 1, self.window.size - 1) + self.window.before) as usize + 1
+    }
+
     /// The positions at which a tap reads the input.
     pub fn positions_of(&self, tap: usize) -> Range<usize> {
         self.inside(self.element(0, tap), self.window.stride, self.positions)
     }
 
-    /// The position at which a tap reads an element, if it does.
-    pub fn position_reading(&self, element: usize, tap: usize) -> Option<usize> {
-        let distance = usize::try_from(element as isize - self.element(0, tap)).ok()?;
-        let position = distance / self.window.stride;
-        (distance.is_multiple_of(self.window.stride) && position < self.positions).then_some(position)
+    /// Each tap that reads an element, with the position at which it does.
+    pub fn taps_reading(&self, element: usize) -> impl Iterator<Item = (usize, usize)> {
+        (0..self.window.size).filter_map(move |tap| {
+            let distance = usize::try_from(element as isize - self.element(0, tap)).ok()?;
+            let position = distance / self.window.stride;
+            (distance.is_multiple_of(self.window.stride) && position < self.positions).then_some((tap, position))
+        })
     }
 
     pub fn is_pointwise(&self) -> bool {

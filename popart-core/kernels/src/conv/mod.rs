@@ -1,7 +1,7 @@
 //! Convolution and its gradients, pooling, im2col ([`Unfold`]) and col2im ([`Fold`]).
 //!
 //! The kernels here take NCHW tensors of any number type and any rank. Those in [`nhwc`] are faster, but take only
-//! `f32` with one or two spatial axes. A *tap* is one element of a window, and a *position* is one place of the window,
+//! `f32` with up to three spatial axes. A *tap* is one element of a window, and a *position* is one place of the window,
 //! and so one output pixel.
 
 mod geometry;

@@ -68,3 +68,14 @@ pub fn map<V: Vector>(from: Option<&[f32]>, to: &mut [f32], fill: V, mut functio
         }
     }
 }
+
+/// Calls `visit(start, lanes)` for each vector of a row. Whole ones get a constant, so that they need no masks.
+#[inline(always)]
+pub fn for_vectors<V: Vector>(length: usize, mut visit: impl FnMut(usize, usize)) {
+    for vector in 0..length / V::LANES {
+        visit(vector * V::LANES, V::LANES);
+    }
+    if !length.is_multiple_of(V::LANES) {
+        visit(length - length % V::LANES, length % V::LANES);
+    }
+}

@@ -7,7 +7,7 @@ use popart_kernels::conv::ConvSpec;
 use popart_kernels::conv::nhwc::{Algorithm, MIN_CHANNELS};
 
 use crate::fusion::{Candidate, FusionGraph, View};
-use crate::primitives::{Function, PadAxis, Primitive, Reduction, WindowAxis};
+use crate::primitives::{PadAxis, Primitive, Reduction, WindowAxis};
 use crate::program::{Operation, WindowOp};
 use crate::runtime::kernels::conv_spec;
 use crate::types::{DataType, Dims, TensorInfo};
@@ -29,7 +29,8 @@ pub fn channels_last(graph: &mut FusionGraph<'_>, (primitive, operands, info): C
         Primitive::ConvTranspose { .. } => to_nchw(&nhwc.input_gradient(x, &operands[1])),
         Primitive::ConvWeights { .. } => {
             let operands = [nhwc.images(x), nhwc.images(&operands[1])];
-            nhwc.filters_gradient(operands).transposed(&order([rank - 1, rank - 2], 0..rank - 2, []))
+            let filters = nhwc.window(WindowOp::ConvWeights, operands, &nhwc.spec.filters_shape());
+            filters.transposed(&order([rank - 1, rank - 2], 0..rank - 2, []))
         }
         Primitive::Pool { reduction, .. } => {
             let operands = [nhwc.images(x)];
@@ -90,6 +91,11 @@ impl Nhwc<'_, '_> {
             let unfolded = self.graph.infer_and_push(&Primitive::MatMul, &[rows, weights]);
             return self.fold(&unfolded);
         }
+        if is_strided && spec.is_depthwise() {
+            let filters = weights.transposed(&order([], 2..rank, [1, 0]));
+            let operands = [&output, &filters].map(|operand| self.graph.contiguous(operand));
+            return self.window(WindowOp::ConvTranspose, operands, &spec.input_shape());
+        }
         if is_strided {
             output = self.dilated(&output);
         }
@@ -138,22 +144,6 @@ impl Nhwc<'_, '_> {
         let zero = self.graph.scalar(0f32);
         self.graph.infer_and_push(&pad, &[output.clone(), zero])
     }
-
-    /// The gradient of `[taps…, channels / groups, filters]`, from the input and the gradient of the output.
-    fn filters_gradient(&mut self, [input, output]: [View; 2]) -> View {
-        let (shape, filters) = (self.spec.filters_shape(), self.spec.filters);
-        if !self.spec.is_depthwise() {
-            return self.window(WindowOp::ConvWeights, [input, output], &shape);
-        }
-        // With one channel to a group there is no matrix to multiply, so this is im2col and a fused sum of products.
-        let (positions, taps) = (output.layout.count() / filters, shape.iter().product::<usize>() / filters);
-        let unfolded = self.window(WindowOp::Unfold, [input], &[positions, taps, filters]);
-        let operands = [unfolded, self.graph.reshaped(&output, &[positions, 1, filters])];
-        let terms = self.graph.map(Function::Mul, &operands);
-        let sum = Primitive::Reduce { reduction: Reduction::Sum, axes: [0][..].into() };
-        let sums = self.graph.infer_and_push(&sum, &[terms]);
-        self.graph.reshaped(&sums, &shape)
-    }
 }
 
 /// The convolution that a primitive computes or is a gradient of. Pooling and folding count as depthwise.
@@ -172,8 +162,22 @@ fn geometry(graph: &FusionGraph<'_>, (primitive, operands, result): Candidate<'_
 
 /// Whether the padding, which is written out, is in proportion to the image.
 pub fn is_modest(spec: &ConvSpec) -> bool {
+    fits(spec, |length| length.saturating_mul(2))
+}
+
+/// Whether a primitive's kernel can do without writing the padding out.
+fn skips_padding(primitive: &Primitive, spec: &ConvSpec) -> bool {
+    match primitive {
+        Primitive::ConvWeights { .. } => spec.is_depthwise(),
+        Primitive::ConvTranspose { .. } => spec.window.iter().all(|axis| axis.stride == 1),
+        _ => true,
+    }
+}
+
+/// Whether no distance in the window exceeds its size by more than a `limit` for the length of that axis.
+fn fits(spec: &ConvSpec, limit: impl Fn(usize) -> usize) -> bool {
     spec.window.iter().zip(&spec.spatial).all(|(axis, &length)| {
-        let limit = length.saturating_mul(2).saturating_add(axis.size);
+        let limit = limit(length).saturating_add(axis.size);
         axis.before.unsigned_abs().max(axis.after.unsigned_abs()).max(axis.stride).max(axis.dilation) <= limit
     })
 }
@@ -188,8 +192,8 @@ fn suits(primitive: &Primitive, spec: &ConvSpec) -> bool {
         false => spec.channels.max(spec.filters) / spec.groups >= MIN_CHANNELS,
     };
     has_kernel
-        && spec.window.len() <= 2
-        && is_modest(spec)
+        && spec.window.len() <= 3
+        && (is_modest(spec) || (skips_padding(primitive, spec) && fits(spec, |_| 1 << 24)))
         && !(spec.input_shape().contains(&0) || spec.output_shape().contains(&0))
         && (is_wide() || matches!(primitive, Primitive::Conv { .. }))
 }

@@ -43,7 +43,7 @@ pub fn product(graph: &mut FusionGraph<'_>, (primitive, operands, info): Candida
     let spec = conv_spec(&graph.info(left), info, window, *groups);
     let rank = info.rank();
     let by_group = [&[spec.groups, spec.filters / spec.groups], &right.layout.shape()[1..]].concat();
-    if window.len() > 2 || !is_modest(&spec) {
+    if window.len() > 3 || !is_modest(&spec) {
         return unfolded(graph, (&x, right), spec, info);
     }
     let filters = View { node: right.node, layout: right.layout.reshaped(&by_group)? };

@@ -117,9 +117,9 @@ fn window(op: WindowOp, spec: &ConvSpec, pool: &ThreadPool) -> Arc<dyn Kernel> {
             let plan = nhwc::Unpool::new(images, window);
             planned(0, move |pool, reads, to, _| plan.run(pool, reads[0], reads[1], to))
         }
-        WindowOp::Unfold => {
-            let plan = nhwc::Unfold::new(images, window);
-            planned(0, move |pool, reads, to, _| plan.run(pool, reads[0], to))
+        WindowOp::ConvTranspose => {
+            let plan = nhwc::Fold::new(images, window);
+            planned(0, move |pool, reads, to, _| plan.run_weighted(pool, reads[0], reads[1], to))
         }
         WindowOp::Fold => {
             let plan = nhwc::Fold::new(images, window);

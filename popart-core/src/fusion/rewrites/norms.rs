@@ -18,19 +18,22 @@ pub fn norm(graph: &mut FusionGraph<'_>, (primitive, operands, info): Candidate<
     found.map(|found| add(graph, found, info))
 }
 
-/// `deviation / root` in a norm that no kernel takes, with the deviation computed again.
+/// A product or quotient of the deviation from a mean, in a norm that no kernel takes, with the deviation computed again.
 ///
 /// The first one is then read only by the variance's reduction, which computes it on the way, so it is never stored.
 pub fn deviation(graph: &mut FusionGraph<'_>, (primitive, operands, info): Candidate<'_>) -> Option<View> {
-    let (Primitive::Map(Function::Div), [deviation, root]) = (primitive, operands) else { return None };
-    let [x, mean] = graph.operands_of(Function::Sub, deviation)? else { return None };
-    let is_statistic = |view: &View| graph[view.node].info.elements() < info.elements();
-    let is_shared = graph[deviation.node].extra_uses > 0 && graph[deviation.node].info == *info;
-    if !(is_shared && is_statistic(mean) && is_statistic(root) && graph[root.node].function() == Some(Function::Sqrt)) {
-        return None;
-    }
-    let again = graph.map(Function::Sub, &[x.clone(), mean.clone()]);
-    Some(graph.map(Function::Div, &[again, root.clone()]))
+    let &Primitive::Map(function @ (Function::Mul | Function::Div)) = primitive else { return None };
+    let (side, parts) = [0, 1].into_iter().find_map(|side| {
+        let (deviation, other) = (&operands[side], &operands[1 - side]);
+        let parts @ [_, mean] = graph.operands_of(Function::Sub, deviation)? else { return None };
+        let (sum, _) = graph.multiple_of(&graph.whole(mean))?;
+        let is_mean = matches!(graph[sum.node].primitive(), Some(Primitive::Reduce { reduction: Reduction::Sum, .. }));
+        let is_shared = graph[deviation.node].extra_uses > 0 && graph[deviation.node].info == *info;
+        (is_mean && is_shared && other.node != deviation.node).then(|| (side, parts.to_vec()))
+    })?;
+    let mut operands = operands.to_vec();
+    operands[side] = graph.map(Function::Sub, &parts);
+    Some(graph.map(function, &operands))
 }
 
 /// The last step of a softmax, as all of it.

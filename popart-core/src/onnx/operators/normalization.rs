@@ -4,6 +4,7 @@ use super::prelude::*;
 use super::reductions::{lp_norm, spatial_axes};
 use super::views::as_matrix;
 use crate::onnx::operators::table::Statistic;
+use crate::ops::moments::{moments, rescaled};
 use crate::ops::running_norm::RunningNorm;
 use crate::primitives::WindowAxis;
 
@@ -106,12 +107,6 @@ fn hardmax(x: Tensor, axis: i64) -> Tensor {
     converted(equal(Argmax::new().axis(axis).keepdims(true).apply(x), places), x.data_type())
 }
 
-/// The mean and the variance.
-pub fn moments(x: Tensor, axes: &[usize]) -> (Tensor, Tensor) {
-    let mean = averaged(x, axes);
-    (mean, averaged(square(x - mean), axes))
-}
-
 /// Normalises the axes from `axis` on together. The primitive works in `f32` or better, so only `f64` needs a cast.
 pub fn standardized(x: Tensor, axis: usize, epsilon: f64, centre: bool, stash: Code) -> Tensor {
     let wide = if stash.0 == DataType::F64 { converted(x, stash.0) } else { x };
@@ -179,8 +174,12 @@ pub fn batch_normalized(
     let (scale, bias, running) = (fit(0)?, fit(1)?, [fit(2)?, fit(3)?]);
     let axes: Dims = [0].into_iter().chain(if is_spatial { spatial_axes(x)? } else { Dims::new() }).collect();
     let [mean, variance] = if momentum.is_some() { moments(x, &axes).into() } else { running };
-    let factor = scale / sqrt(variance + epsilon);
-    let y = if momentum.is_some() { (x - mean) * factor + bias } else { x * factor + (bias - mean * factor) };
+    let y = if momentum.is_some() {
+        rescaled(x, (mean, variance), Some(scale), epsilon) + bias
+    } else {
+        let factor = scale / sqrt(variance + epsilon);
+        x * factor + (bias - mean * factor)
+    };
     let mut outputs = vec![converted(reshaped(y, &wide.dims()), data_type)];
     if let Some(momentum) = momentum {
         let next =

@@ -1,6 +1,8 @@
 //! Max pooling of NHWC images of bytes.
 
-use super::images::Images;
+use std::ops::Range;
+
+use super::images::{Images, TapRows};
 use crate::size::product;
 use crate::vector::vectorised;
 use crate::{DataType, ThreadPool, Window};
@@ -24,7 +26,7 @@ impl BytePooling {
 
     /// Pools `input` into `result`.
     pub fn run(&self, pool: &ThreadPool, input: &[u8], result: &mut [u8]) {
-        let images @ &Images { down, across, channels, .. } = &self.images;
+        let images @ &Images { across, channels, .. } = &self.images;
         images.check(input, result, channels);
         let size = 4 * images.task_rows() * across.positions;
         pool.chunks(result, product([size, channels]), |task, result| {
@@ -33,17 +35,17 @@ impl BytePooling {
             // SAFETY: an `Isa` is all that this needs.
             unsafe {
                 vectorised!(pool.isa(), _V => for span in spans {
-                    let rows = down.taps_at(span.y);
+                    let rows = images.tap_rows(&span);
                     for (x, pixel) in span.xs.zip(&mut pixels) {
                         let columns = across.taps_at(x);
-                        let tap = |row, column| &input[images.offset(span.image, [span.y, x], [row, column])..];
+                        let tap = |row, column| &input[images.pixel(row, x, column)..];
                         let (chunks, rest) = pixel.as_chunks_mut::<CHUNK>();
                         for (index, chunk) in chunks.iter_mut().enumerate() {
-                            self.pool(chunk, [&rows, &columns], |row, column| &tap(row, column)[index * CHUNK..]);
+                            self.pool(chunk, &rows, &columns, |row, column| &tap(row, column)[index * CHUNK..]);
                         }
                         if !rest.is_empty() {
                             let done = channels - rest.len();
-                            self.pool(rest, [&rows, &columns], |row, column| &tap(row, column)[done..]);
+                            self.pool(rest, &rows, &columns, |row, column| &tap(row, column)[done..]);
                         }
                     }
                 })
@@ -51,23 +53,21 @@ impl BytePooling {
         });
     }
 
-    /// Some channels of one window, which `tap` finds for each row and column of taps.
+    /// Some channels of one window, which `tap` finds for each row of the input and column of taps.
     #[inline(always)]
-    fn pool<'a>(
-        &self,
-        to: &mut [u8],
-        [rows, columns]: [&std::ops::Range<usize>; 2],
-        tap: impl Fn(usize, usize) -> &'a [u8],
-    ) {
+    fn pool<'a>(&self, to: &mut [u8], rows: &TapRows, columns: &Range<usize>, tap: impl Fn(usize, usize) -> &'a [u8]) {
         let largest = &mut [0; CHUNK][..to.len()];
-        for row in rows.clone() {
-            for column in columns.clone() {
-                largest
-                    .iter_mut()
-                    .zip(&tap(row, column)[..to.len()])
-                    .for_each(|(it, x)| *it = (x ^ self.flip).max(*it));
-            }
-        }
+        rows.for_each(
+            #[inline(always)]
+            |_, row| {
+                for column in columns.clone() {
+                    largest
+                        .iter_mut()
+                        .zip(&tap(row, column)[..to.len()])
+                        .for_each(|(it, x)| *it = (x ^ self.flip).max(*it));
+                }
+            },
+        );
         to.iter_mut().zip(largest).for_each(|(to, largest)| *to = *largest ^ self.flip);
     }
 }

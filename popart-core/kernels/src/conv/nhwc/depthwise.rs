@@ -107,7 +107,7 @@ fn run_rows<C: Combine, P: Pixels + Sync>(
         // SAFETY: every size was checked, and each task has its own rows of the output.
         unsafe {
             for span in images.row_spans(positions.clone()) {
-                Row { images, pixels, input, weights, rows: images.down.taps_at(span.y), span, output }.run::<C>(isa);
+                Row { images, pixels, input, weights, taps: images.tap_rows(&span), span, output }.run::<C>(isa);
             }
             let block = [positions, 0..images.channels];
             epilogue.call_hook(output.start.cast(), pixels.output_size(), images.channels, block);

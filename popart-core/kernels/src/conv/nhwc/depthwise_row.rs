@@ -6,7 +6,7 @@ use std::hint::select_unpredictable;
 use std::ops::Range;
 
 use super::combine::{Combine, MulAdd};
-use super::images::{Images, RowSpan};
+use super::images::{Images, RowSpan, TapRows};
 use super::pixels::Pixels;
 use crate::matmul::microkernel::Destination;
 use crate::scratch::CACHE_LINE;
@@ -27,8 +27,7 @@ pub struct Row<'a, P: Pixels> {
     pub input: &'a [P::Element],
     pub weights: &'a [f32],
     pub span: RowSpan,
-    /// The rows of taps that read the input.
-    pub rows: Range<usize>,
+    pub taps: TapRows,
     /// The whole output.
     pub output: Destination,
 }
@@ -44,6 +43,7 @@ impl<P: Pixels> Row<'_, P> {
         let WindowAxis { size, stride, dilation, before, after } = across.window;
         // A strip has no dilation, and expects padding only within half a window of its ends.
         let fits = dilation == 1 && before.max(after) <= size as isize / 2 && across.positions >= STRIP;
+        let fits = fits && self.images.deep.is_pointwise();
         // SAFETY: the caller's promise is passed on.
         unsafe {
             match (size, stride) {
@@ -74,7 +74,7 @@ impl<P: Pixels> Row<'_, P> {
         let row_length = across.length * channels;
         let at_tap =
             |tap| images.row_of(span.image, 0).start as isize + down.element(span.y, tap) * row_length as isize;
-        let top = self.input.as_ptr().wrapping_offset(at_tap(self.rows.start));
+        let top = self.input.as_ptr().wrapping_offset(at_tap(self.taps.rows.start));
         // The loops jump between pixels, which defeats the hardware prefetcher, so the next row is prefetched in order.
         let mut next_input = self.input.as_ptr().wrapping_offset(at_tap(down.window.size - 1)).wrapping_add(row_length);
         let size = self.pixels.output_size();
@@ -84,8 +84,8 @@ impl<P: Pixels> Row<'_, P> {
             let strip = Strip {
                 pixels: &self.pixels,
                 corner: top.wrapping_offset(across.element(x, 0) * channels as isize),
-                weights: self.weights.as_ptr().wrapping_add(self.rows.start * SIZE * channels),
-                rows: self.rows.len(),
+                weights: self.weights.as_ptr().wrapping_add(self.taps.rows.start * SIZE * channels),
+                rows: self.taps.rows.len(),
                 strides: [down.window.dilation * row_length, channels],
                 inside: across.inside(across.element(x, 0), 1, (STRIP - 1) * STRIDE + SIZE),
             };
@@ -168,26 +168,32 @@ impl<P: Pixels> Row<'_, P> {
         channel: usize,
         lanes: usize,
     ) {
-        let (images @ Images { across, channels, .. }, span) = (self.images, &self.span);
+        let images @ Images { across, channels, .. } = self.images;
         // SAFETY: these taps read the input, and `lanes` of each vector are channels.
         unsafe {
             let mut totals = [[V::splat(C::START); VECTORS]; WINDOWS];
-            for row in self.rows.clone() {
-                for column in columns.clone() {
-                    let from = self.input.as_ptr().add(images.offset(span.image, [span.y, x], [row, column]) + channel);
-                    let weights =
-                        self.weights.as_ptr().wrapping_add((row * across.window.size + column) * channels + channel);
-                    for vector in 0..VECTORS {
-                        let at = vector * V::LANES;
-                        let weight = if C::HAS_WEIGHTS { V::load_first(weights.add(at), lanes) } else { V::splat(1.0) };
-                        for (window, totals) in totals.iter_mut().enumerate() {
-                            let element =
-                                self.pixels.load(from.add(window * across.window.stride * channels + at), lanes);
-                            totals[vector] = C::combine(totals[vector], element, weight);
+            self.taps.for_each(
+                #[inline(always)]
+                |row, input_row| {
+                    for column in columns.clone() {
+                        let from = self.input.as_ptr().add(images.pixel(input_row, x, column) + channel);
+                        let weights = self
+                            .weights
+                            .as_ptr()
+                            .wrapping_add((row * across.window.size + column) * channels + channel);
+                        for vector in 0..VECTORS {
+                            let at = vector * V::LANES;
+                            let weight =
+                                if C::HAS_WEIGHTS { V::load_first(weights.add(at), lanes) } else { V::splat(1.0) };
+                            for (window, totals) in totals.iter_mut().enumerate() {
+                                let element =
+                                    self.pixels.load(from.add(window * across.window.stride * channels + at), lanes);
+                                totals[vector] = C::combine(totals[vector], element, weight);
+                            }
                         }
                     }
-                }
-            }
+                },
+            );
             self.store::<V, C, WINDOWS, VECTORS>(totals, x, channel, lanes);
         }
     }

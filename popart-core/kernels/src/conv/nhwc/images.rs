@@ -16,10 +16,11 @@ const MIN_TASK_ELEMENTS: usize = 1 << 16;
 /// empty.
 const PACKED_BYTES: usize = size_of::<f32>() * MAX_LANES * 2;
 
-/// A batch of images, and how the window slides down and across them.
+/// A batch of images, and how the window slides down and across them. A volume is a stack of *planes*, and an image is one.
 #[derive(Clone, Copy, Debug)]
 pub struct Images {
     pub batch: usize,
+    pub deep: SlidingAxis,
     pub down: SlidingAxis,
     pub across: SlidingAxis,
     pub channels: usize,
@@ -36,6 +37,7 @@ pub struct ConvOperands<'a> {
 
 /// Some positions of one row of an image.
 pub struct RowSpan {
+    /// The number of its plane of positions, counted through the whole batch.
     pub image: usize,
     pub y: usize,
     pub xs: Range<usize>,
@@ -43,16 +45,41 @@ pub struct RowSpan {
     pub first: usize,
 }
 
+/// The rows of taps that read the input at one row of positions.
+pub struct TapRows {
+    pub planes: Range<usize>,
+    pub rows: Range<usize>,
+    /// The rows of taps in a plane of the window.
+    height: usize,
+    /// The row of the input under the first tap, and the distances to those under the next plane and the next row of taps.
+    first: isize,
+    steps: [usize; 2],
+}
+
+impl TapRows {
+    /// Calls `visit` with each one's number in the window, and the number of the row that it reads in the whole batch.
+    #[inline(always)]
+    pub fn for_each(&self, mut visit: impl FnMut(usize, usize)) {
+        for plane in self.planes.clone() {
+            for row in self.rows.clone() {
+                let distance = plane.wrapping_mul(self.steps[0]).wrapping_add(row * self.steps[1]);
+                visit(plane * self.height + row, distance.wrapping_add_signed(self.first));
+            }
+        }
+    }
+}
+
 impl Images {
-    /// Panics unless there are one or two spatial axes, and the input, the output and the window all have elements.
+    /// Panics unless there are one to three spatial axes, and the input, the output and the window all have elements.
     fn new(batch: usize, spatial: &[usize], channels: usize, window: &Window) -> Self {
-        let (down, across) = match (spatial, &window[..]) {
-            (&[width], &[across]) => (SlidingAxis::UNIT, SlidingAxis::new(across, width)),
-            (&[height, width], &[down, across]) => (SlidingAxis::new(down, height), SlidingAxis::new(across, width)),
-            _ => panic!("channels-last windows have one or two axes"),
-        };
-        assert!(down.is_addressable() && across.is_addressable(), "the window is too large");
-        let images = Self { batch, down, across, channels };
+        assert!((1..=3).contains(&spatial.len()) && window.len() == spatial.len(), "windows have one to three axes");
+        let mut axes = [SlidingAxis::UNIT; 3];
+        for (axis, (&window, &length)) in axes[3 - spatial.len()..].iter_mut().zip(window.iter().zip(spatial)) {
+            *axis = SlidingAxis::new(window, length);
+        }
+        assert!(axes.iter().all(SlidingAxis::is_addressable), "the window is too large");
+        let [deep, down, across] = axes;
+        let images = Self { batch, deep, down, across, channels };
         assert!(images.elements() > 0 && images.positions() > 0 && images.taps() > 0, "the window is empty");
         images
     }
@@ -73,17 +100,32 @@ impl Images {
         images
     }
 
+    pub fn axes(&self) -> [SlidingAxis; 3] {
+        [self.deep, self.down, self.across]
+    }
+
+    /// The same images under a window of one tap.
+    pub fn pointwise(&self) -> Self {
+        let [deep, down, across] = self.axes().map(|axis| SlidingAxis::new(SlidingAxis::UNIT.window, axis.length));
+        Self { deep, down, across, ..*self }
+    }
+
     pub fn elements(&self) -> usize {
-        product([self.batch, self.down.length, self.across.length, self.channels])
+        product([self.batch, self.deep.length, self.down.length, self.across.length, self.channels])
     }
 
     /// How many windows there are in the whole batch.
     pub fn positions(&self) -> usize {
-        product([self.batch, self.down.positions, self.across.positions])
+        product([self.position_rows(), self.across.positions])
+    }
+
+    /// How many rows of windows there are in the whole batch.
+    pub fn position_rows(&self) -> usize {
+        product([self.batch, self.deep.positions, self.down.positions])
     }
 
     pub fn taps(&self) -> usize {
-        product([self.down.window.size, self.across.window.size])
+        product(self.axes().map(|axis| axis.window.size))
     }
 
     /// Panics unless `images` has the input's size, and `by_position` has `width` elements for each position.
@@ -92,11 +134,30 @@ impl Images {
         assert_eq!([images.len(), by_position.len()], lengths, "an operand has the wrong size");
     }
 
-    /// The offset of the pixel that a tap reads at a position, which must not be in the padding.
+    #[inline(always)]
+    pub fn tap_rows(&self, span: &RowSpan) -> TapRows {
+        let Self { deep, down, .. } = self;
+        let (image, z) = (span.image / deep.positions, span.image % deep.positions);
+        let plane = (image * deep.length) as isize + deep.element(z, 0);
+        TapRows {
+            planes: deep.taps_at(z),
+            rows: down.taps_at(span.y),
+            height: down.window.size,
+            first: plane.wrapping_mul(down.length as isize).wrapping_add(down.element(span.y, 0)),
+            steps: [deep.window.dilation.wrapping_mul(down.length), down.window.dilation],
+        }
+    }
+
+    /// The offset of the pixel that a tap reads at position `x`, in a row that is numbered through the whole batch.
+    #[inline(always)]
+    pub fn pixel(&self, row: usize, x: usize, tap: usize) -> usize {
+        (row * self.across.length + self.across.element(x, tap) as usize) * self.channels
+    }
+
+    /// The offset of the pixel that a tap reads at a position of a plane, which must not be in the padding.
     #[inline(always)]
     pub fn offset(&self, image: usize, [y, x]: [usize; 2], [tap_y, tap_x]: [usize; 2]) -> usize {
-        let row = image * self.down.length + self.down.element(y, tap_y) as usize;
-        (row * self.across.length + self.across.element(x, tap_x) as usize) * self.channels
+        self.pixel(image * self.down.length + self.down.element(y, tap_y) as usize, x, tap_x)
     }
 
     /// The elements of a row of pixels.

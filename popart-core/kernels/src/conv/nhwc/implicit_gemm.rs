@@ -27,11 +27,23 @@ pub struct GemmFilters {
 }
 
 impl GemmFilters {
-    fn tap_depth(self) -> usize {
+    pub fn new(spec: &ConvSpec, bf16_products: bool, isa: Isa) -> Self {
+        let (groups, format) = (spec.groups, Format::for_floats(isa, bf16_products));
+        let tap = PackedLayout { isa, format, depth: spec.channels / groups, columns: spec.filters / groups };
+        Self { groups, count: Images::of(spec).taps(), tap }
+    }
+
+    /// What the images must become to be multiplied by these.
+    pub fn conversion(self) -> Conversion {
+        let PackedLayout { isa, format, .. } = self.tap;
+        if format == Format::F32 { Conversion::Floats } else { Conversion::Rounded(isa, format) }
+    }
+
+    pub fn tap_depth(self) -> usize {
         self.tap.depth.next_multiple_of(self.tap.format.step_rows())
     }
 
-    fn group(self) -> PackedLayout {
+    pub fn group(self) -> PackedLayout {
         PackedLayout { depth: self.count * self.tap_depth(), ..self.tap }
     }
 
@@ -77,20 +89,14 @@ impl GemmFilters {
 #[derive(Clone, Debug)]
 pub struct ImplicitGemm {
     padded: Padded,
-    pub taps: GemmFilters,
+    taps: GemmFilters,
     gemm: Gemm,
 }
 
 impl ImplicitGemm {
-    pub fn new(spec: &ConvSpec, bf16_products: bool, isa: Isa, threads: usize) -> Self {
-        let (images, groups, format) = (Images::of(spec), spec.groups, Format::for_floats(isa, bf16_products));
-        let tap = PackedLayout { isa, format, depth: spec.channels / groups, columns: spec.filters / groups };
-        let taps = GemmFilters { groups, count: images.taps(), tap };
-        let padded = Padded::new(
-            images,
-            groups,
-            if bf16_products { Conversion::Rounded(isa, format) } else { Conversion::Floats },
-        );
+    pub fn new(images: Images, taps: GemmFilters, threads: usize) -> Self {
+        let GemmFilters { groups, tap: tap @ PackedLayout { isa, format, .. }, .. } = taps;
+        let padded = Padded::new(images, groups, taps.conversion());
         let segments = &padded.segments;
         let gemm = GemmSpec {
             batches: groups,

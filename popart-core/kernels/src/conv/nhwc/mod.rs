@@ -1,33 +1,33 @@
-//! Convolution and pooling of NHWC (channels-last) images, with one or two spatial axes.
+//! Convolution and pooling of NHWC (channels-last) images, with up to three spatial axes.
 //!
 //! Filters are HWIO: `[taps…, channels / groups, filters]`. A convolution is then a GEMM with a row for each output
 //! pixel, which takes the same [`Epilogue`], and vectors lie along the channels whatever the size of the image.
-//! [`Conv`] is an implicit GEMM, a Winograd convolution or a depthwise loop, on `f32`. [`IntegerConv`] is an implicit
-//! GEMM on bytes.
+//! [`Conv`] is an implicit GEMM, a GEMM for each tap, a Winograd convolution or a depthwise loop, on `f32`.
+//! [`IntegerConv`] is an implicit GEMM on bytes.
 
-mod im2col;
+mod byte_pooling;
+mod col2im;
+mod combine;
+mod depthwise;
+mod depthwise_gradient;
+mod depthwise_row;
 mod images;
 mod implicit_gemm;
 mod integer;
 mod packing;
 mod padded;
 mod pixels;
-mod weight_gradient;
-
-mod byte_pooling;
-mod combine;
-mod depthwise;
-mod depthwise_row;
+mod shifted_gemm;
 #[cfg(test)]
 mod tests;
-
 mod unpool;
+mod weight_gradient;
 mod winograd;
 mod winograd1d;
 
 pub use byte_pooling::BytePooling;
+pub use col2im::Fold;
 pub use depthwise::{IntegerDepthwise, MIN_CHANNELS, Pooling};
-pub use im2col::{Fold, Unfold};
 pub use integer::IntegerConv;
 pub use packing::PackFilters;
 pub use unpool::Unpool;
@@ -39,15 +39,16 @@ use crate::scratch::{elements, elements_mut};
 use crate::threads::Disjoint;
 use crate::{DataType, Isa, Layout, ThreadPool};
 use images::{ConvOperands, Images};
-use implicit_gemm::ImplicitGemm;
+use implicit_gemm::{GemmFilters, ImplicitGemm};
 use packing::FilterLayout;
+use shifted_gemm::ShiftedGemm;
 use winograd::{Winograd, WinogradFilters};
 use winograd1d::{MIN_POSITIONS, Winograd1d, Winograd1dFilters};
 
 /// How a convolution is computed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Algorithm {
-    /// As a sum over taps: an implicit GEMM, or a depthwise loop.
+    /// As a sum over taps: by GEMMs, or in a depthwise loop.
     Direct,
     /// By Winograd's minimal filtering.
     Winograd,
@@ -75,6 +76,7 @@ pub struct Conv {
 enum Method {
     Depthwise(Isa),
     ImplicitGemm(Box<ImplicitGemm>),
+    ShiftedGemm(Box<ShiftedGemm>),
     Winograd(Winograd),
     Winograd1d(Winograd1d),
 }
@@ -87,17 +89,19 @@ impl Conv {
     pub fn new(spec: &ConvSpec, algorithm: Algorithm, bf16_products: bool, isa: Isa, threads: usize) -> Self {
         assert_eq!(spec.data_type, DataType::F32);
         let images = Images::of(spec);
-        let direct = || Box::new(ImplicitGemm::new(spec, bf16_products, isa, threads));
+        let taps = GemmFilters::new(spec, bf16_products, isa);
+        let direct = || match ShiftedGemm::pays(&images, spec.groups) {
+            true => Method::ShiftedGemm(Box::new(ShiftedGemm::new(images, taps))),
+            false => Method::ImplicitGemm(Box::new(ImplicitGemm::new(images, taps, threads))),
+        };
         let (method, layout) = if spec.is_depthwise() && spec.channels >= MIN_CHANNELS {
             (Method::Depthwise(isa), None)
         } else if algorithm == Algorithm::Direct {
-            let gemm = direct();
-            let layout = FilterLayout::Direct(gemm.taps);
-            (Method::ImplicitGemm(gemm), Some(layout))
+            (direct(), Some(FilterLayout::Direct(taps)))
         } else if let Some(plan) = Winograd1dFilters::choose(spec, bf16_products, isa) {
             // This packing starts with the direct one, so a short signal needs no other.
             let method = match images.across.positions {
-                ..MIN_POSITIONS => Method::ImplicitGemm(direct()),
+                ..MIN_POSITIONS => direct(),
                 _ => Method::Winograd1d(Winograd1d::new(images, plan, threads)),
             };
             (method, Some(FilterLayout::Winograd1d(plan)))
@@ -120,6 +124,7 @@ impl Conv {
         match &self.method {
             Method::Depthwise(_) => 0,
             Method::ImplicitGemm(gemm) => gemm.scratch_bytes(),
+            Method::ShiftedGemm(gemm) => gemm.scratch_bytes(),
             Method::Winograd(winograd) => winograd.scratch_bytes(),
             Method::Winograd1d(winograd) => winograd.scratch_bytes(),
         }
@@ -143,6 +148,7 @@ impl Conv {
         match &self.method {
             Method::Depthwise(isa) => depthwise::convolve(&self.images, *isa, pool, operands),
             Method::ImplicitGemm(gemm) => gemm.run(pool, operands, scratch),
+            Method::ShiftedGemm(gemm) => gemm.run(pool, operands, scratch),
             Method::Winograd(winograd) => winograd.run(pool, operands, scratch),
             Method::Winograd1d(winograd) => winograd.run(pool, operands, scratch),
         }

@@ -39,8 +39,8 @@ pub struct Padded {
     conversion: Conversion,
     /// Whether the input has to be copied, to pad it or to convert it.
     copies: bool,
-    /// The rows of an image, and the pixels of a row.
-    size: [usize; 2],
+    /// The planes of an image, the rows of a plane, and the pixels of a row.
+    size: [usize; 3],
     /// The distances between rows, pixels and groups.
     strides: [usize; 3],
     /// Where each segment of the inner dimension lies in a window.
@@ -49,7 +49,7 @@ pub struct Padded {
 
 impl Padded {
     pub fn new(images: Images, groups: usize, conversion: Conversion) -> Self {
-        let (axes, channels) = ([images.down, images.across], images.channels / groups);
+        let (axes, channels) = (images.axes(), images.channels / groups);
         let (group, converts) = match conversion {
             Conversion::Floats => (channels, false),
             Conversion::Rounded(_, format) => (format.steps(channels), true),
@@ -58,11 +58,8 @@ impl Padded {
         let is_inside = |axis: &SlidingAxis| axis.window.before == 0 && axis.interior().len() == axis.positions;
         let (copies, is_bytes) =
             (converts || !axes.iter().all(is_inside), matches!(conversion, Conversion::Bytes { .. }));
-        let covered = |axis: SlidingAxis| {
-            (axis.element(axis.positions - 1, axis.window.size - 1) + axis.window.before) as usize + 1
-        };
-        let size = axes.map(|axis| if copies { covered(axis) } else { axis.length });
-        let (row, pixel) = (product([size[1], groups, group]), groups * group);
+        let size = axes.map(|axis| if copies { axis.covered() } else { axis.length });
+        let (row, pixel) = (product([size[2], groups, group]), groups * group);
         // Rounding writes whole vectors, so a row has one to spare.
         let row = if copies && !is_bytes { (row + MAX_LANES).next_multiple_of(MAX_LANES) } else { row };
         let mut padded =
@@ -75,15 +72,16 @@ impl Padded {
 
     /// Where the window at `x` starts in a row of positions, which are numbered through the whole batch.
     pub fn window(&self, output_row: usize, x: usize) -> usize {
-        let Images { down, across, .. } = &self.images;
-        let row = output_row / down.positions * self.size[0] + output_row % down.positions * down.window.stride;
+        let Images { deep, down, across, .. } = &self.images;
+        let (plane, y) = (output_row / down.positions, output_row % down.positions);
+        let plane = plane / deep.positions * self.size[0] + plane % deep.positions * deep.window.stride;
+        let row = plane * self.size[1] + y * down.window.stride;
         row * self.strides[0] + x * across.window.stride * self.strides[1]
     }
 
     /// Whether the windows are evenly spaced through all rows and images, and so need no indirection buffer.
     pub fn is_evenly_spaced(&self) -> bool {
-        let is_pointwise = self.images.down.is_pointwise() && self.images.across.is_pointwise();
-        is_pointwise && self.strides[0] == self.size[1] * self.strides[1]
+        self.images.axes().iter().all(SlidingAxis::is_pointwise) && self.strides[0] == self.size[2] * self.strides[1]
     }
 
     /// The left block for some windows of `padded`. It may fill `table` as its indirection buffer.
@@ -102,9 +100,12 @@ impl Padded {
 
     /// Where each tap lies in a window.
     pub fn taps(&self) -> impl Iterator<Item = usize> {
-        let (down, across, [row, pixel, _]) = (self.images.down.window, self.images.across.window, self.strides);
-        (0..down.size)
-            .flat_map(move |y| (0..across.size).map(move |x| y * down.dilation * row + x * across.dilation * pixel))
+        let ([deep, down, across], [row, pixel, _]) = (self.images.axes(), self.strides);
+        let along = |SlidingAxis { window, .. }, start: usize, stride: usize| {
+            (0..window.size).map(move |tap| start + tap * window.dilation * stride)
+        };
+        let rows = along(deep, 0, self.size[1] * row).flat_map(move |start| along(down, start, row));
+        rows.flat_map(move |start| along(across, start, pixel))
     }
 
     /// Where a group's channels start in a pixel.
@@ -113,7 +114,7 @@ impl Padded {
     }
 
     fn copied_words(&self) -> usize {
-        if self.copies { product([self.images.batch, self.size[0], self.strides[0]]) } else { 0 }
+        if self.copies { product([self.images.batch, self.size[0], self.size[1], self.strides[0]]) } else { 0 }
     }
 
     pub fn scratch_bytes(&self) -> usize {
@@ -133,8 +134,8 @@ impl Padded {
         if !self.copies {
             return elements(bytemuck::cast_slice(input));
         }
-        let (padded, Images { down, across, .. }) = (take(scratch, self.copied_words()), &self.images);
-        let pixels = across.inside(across.element(0, 0), 1, self.size[1]);
+        let (padded, Images { deep, down, across, .. }) = (take(scratch, self.copied_words()), &self.images);
+        let pixels = across.inside(across.element(0, 0), 1, self.size[2]);
         // A signal is one long row, which must be shared out too. Rounding writes beyond its part, so it takes whole rows.
         let length = MIN_TASK_WORDS.next_multiple_of(match self.conversion {
             Conversion::Floats => 1,
@@ -142,15 +143,18 @@ impl Padded {
             Conversion::Bytes { .. } => self.strides[1],
         });
         pool.chunks(padded, length, |task, chunk| {
-            for span in row_spans([self.size[0], self.strides[0]], task * length..task * length + chunk.len()) {
+            for span in row_spans([self.size[1], self.strides[0]], task * length..task * length + chunk.len()) {
                 let to = &mut chunk[span.first - task * length..][..span.xs.len()];
-                let y = usize::try_from(span.y as isize - down.window.before).ok();
-                let Some(y) = y.filter(|&y| y < down.length && !pixels.is_empty()) else {
+                let unpadded = |axis: &SlidingAxis, at: usize| {
+                    at.checked_add_signed(-axis.window.before).filter(|&at| at < axis.length && !pixels.is_empty())
+                };
+                let (Some(z), Some(y)) = (unpadded(deep, span.image % self.size[0]), unpadded(down, span.y)) else {
                     to.fill(fill);
                     continue;
                 };
                 let first = (pixels.start as isize - across.window.before) as usize * self.images.channels;
-                let from = &input[self.images.row_of(span.image, y)][first..][..pixels.len() * self.images.channels];
+                let plane = span.image / self.size[0] * deep.length + z;
+                let from = &input[self.images.row_of(plane, y)][first..][..pixels.len() * self.images.channels];
                 let inside = overlap(&span.xs, &(pixels.start * self.strides[1]..pixels.end * self.strides[1]));
                 let (before, rest) = to.split_at_mut(inside.start - span.xs.start);
                 if !inside.is_empty() {

@@ -28,7 +28,7 @@ fn moved(spec: &ConvSpec, [input, filters, output]: &[Vec<f64>; 3]) -> [Vec<f64>
 /// A convolution that isn't empty: depthwise, grouped or neither.
 fn any_spec(rng: &mut Rng) -> ConvSpec {
     loop {
-        let (rank, groups, many) = (rng.usize(1..=4).min(2), rng.usize(1..=3), rng.usize(1..90));
+        let (rank, groups, many) = ([1, 2, 2, 2, 3][rng.usize(..5)], rng.usize(1..=3), rng.usize(1..90));
         let [groups, channels, filters] = match rng.u8(0..4) {
             0 => [many; 3],
             1 => [groups, groups * rng.usize(1..20), groups * rng.usize(1..20)],
@@ -51,6 +51,19 @@ fn wide_spec(rng: &mut Rng) -> ConvSpec {
     });
     let spatial = [rng.usize(11..14), rng.usize(7..35)];
     ConvSpec { groups: channels, window: [down, across][..].into(), ..square_spec(2, [channels; 2], spatial, 0) }
+}
+
+/// A convolution whose windows lie mostly in the padding.
+fn dilated_spec(rng: &mut Rng) -> ConvSpec {
+    let (rank, groups) = (rng.usize(1..=3), rng.usize(1..3));
+    let axis = |_| {
+        let (dilation, stride) = ([7, 13, 40][rng.usize(..3)], [1, 1, 2][rng.usize(..3)]);
+        WindowAxis { size: 3, stride, dilation, before: dilation as isize, after: dilation as isize }
+    };
+    let window = (0..rank).map(axis).collect();
+    let spatial = (0..rank).map(|_| rng.usize(1..[900, 26, 9][rank - 1])).collect();
+    let [channels, filters] = [rng.usize(1..40), rng.usize(1..80)].map(|count| count * groups);
+    ConvSpec { data_type: F32, batch: rng.usize(1..3), channels, filters, groups, spatial, window }
 }
 
 fn square_spec(batch: usize, [channels, filters]: [usize; 2], spatial: [usize; 2], padding: isize) -> ConvSpec {
@@ -134,10 +147,11 @@ fn worst_error(
 }
 
 #[test]
-fn convolutions_and_the_gradient_of_their_filters_match_the_definition() {
+fn convolutions_and_their_gradients_match_the_definition() {
     let (mut rng, pools) = (Rng::with_seed(1), pools());
     let mut specs: Vec<_> = (0..200).map(|_| any_spec(&mut rng)).collect();
     specs.extend((0..40).map(|_| wide_spec(&mut rng)));
+    specs.extend((0..24).map(|_| dilated_spec(&mut rng)));
     specs.extend((3..12).map(|taps| signal_spec(&mut rng, taps)));
     specs.extend([
         square_spec(2, [3, 5], [40, 33], 1),
@@ -146,9 +160,9 @@ fn convolutions_and_the_gradient_of_their_filters_match_the_definition() {
         square_spec(1, [201, 7], [4, 4], 1),
     ]);
     for (case, spec) in specs.iter().enumerate() {
-        let [given, [_, gradient, sums]] =
+        let [given, [spread, gradient, sums]] =
             by_definition(spec, |count| whole(&mut rng, count)).map(|all| moved(spec, &all));
-        let [input, _, output] = given.each_ref().map(|values| Aligned::of(F32, values));
+        let [input, filters, output] = given.each_ref().map(|values| Aligned::of(F32, values));
         for pool in &pools {
             let conv = Conv::new(
                 spec,
@@ -162,8 +176,20 @@ fn convolutions_and_the_gradient_of_their_filters_match_the_definition() {
                 (ConvWeights::new(spec, pool.isa(), pool.threads()), Aligned::dirty(4 * gradient.len()));
             conv.run(pool, &input, &output, &mut result, &mut Aligned::dirty(conv.scratch_bytes()));
             assert!(*result == *Aligned::of(F32, &gradient), "{spec:?} on {pool:?}");
+            if spec.is_depthwise() {
+                let mut result = Aligned::dirty(input.len());
+                Fold::new(&spec.input_shape(), &spec.window).run_weighted(pool, &output, &filters, &mut result);
+                assert!(*result == *Aligned::of(F32, &spread), "{spec:?} on {pool:?}");
+            }
         }
     }
+}
+
+#[test]
+fn padding_that_dwarfs_the_image_takes_no_memory() {
+    let axis = WindowAxis { size: 3, stride: 1, dilation: 1000, before: 1000, after: 1000 };
+    let spec = ConvSpec { window: [axis; 2][..].into(), ..square_spec(1, [2, 2], [9, 9], 0) };
+    assert_eq!(Conv::new(&spec, Algorithm::Direct, false, Isa::best(), 2).scratch_bytes(), 0);
 }
 
 #[test]
@@ -219,7 +245,7 @@ fn a_signals_filters_are_packed_alike_for_every_length() {
 }
 
 #[test]
-fn pooling_unfolding_and_folding_match_the_definition() {
+fn pooling_and_folding_match_the_definition() {
     let (mut rng, pools) = (Rng::with_seed(3), pools());
     for case in 0..180 {
         let spec @ ConvSpec { batch, channels, .. } =
@@ -228,14 +254,13 @@ fn pooling_unfolding_and_folding_match_the_definition() {
         let (shape, planes) = (spec.input_shape(), batch * channels);
         let (x, columns) = (whole(&mut rng, planes * pixels), whole(&mut rng, planes * taps * positions));
         let (mut sums, mut maxima) = (vec![0.0; planes * positions], vec![f64::NEG_INFINITY; planes * positions]);
-        let (mut unfolded, mut folded) = (vec![0.0; columns.len()], vec![0.0; x.len()]);
+        let mut folded = vec![0.0; x.len()];
         for (plane, [tap, position, pixel]) in (0..planes).flat_map(|plane| tap_reads.iter().map(move |at| (plane, at)))
         {
             let at = |count: usize, place: usize| (plane / channels * count + place) * channels + plane % channels;
             let (i, o, u) = (at(pixels, *pixel), at(positions, *position), at(positions * taps, position * taps + tap));
             sums[o] += x[i];
             maxima[o] = maxima[o].max(x[i]);
-            unfolded[u] = x[i];
             folded[i] += columns[u];
         }
         let [x, columns] = [x, columns].map(|values| Aligned::of(F32, &values));
@@ -247,7 +272,6 @@ fn pooling_unfolding_and_folding_match_the_definition() {
         for pool in &pools {
             expect(&sums, &|result| Pooling::new(Reduction::Sum, &shape, &spec.window).run(pool, &x, result));
             expect(&maxima, &|result| Pooling::new(Reduction::Max, &shape, &spec.window).run(pool, &x, result));
-            expect(&unfolded, &|result| Unfold::new(&shape, &spec.window).run(pool, &x, result));
             expect(&folded, &|result| Fold::new(&shape, &spec.window).run(pool, &columns, result));
         }
     }

@@ -38,31 +38,37 @@ impl Unpool {
     /// one.
     #[inline(always)]
     unsafe fn unpool<V: Vector>(&self, input: *const f32, pooled: *const f32, result: *mut f32) {
-        let images @ Images { down, across, channels, .. } = self.0;
-        for (y, rows) in (0..down.positions).map(|y| (y, down.taps_at(y))) {
-            for (x, columns) in (0..across.positions).map(|x| (x, across.taps_at(x))) {
+        let images @ Images { across, channels, .. } = self.0;
+        for span in images.row_spans(0..images.positions() / images.batch) {
+            let rows = images.tap_rows(&span);
+            for (x, columns) in span.xs.map(|x| (x, across.taps_at(x))) {
                 for channel in (0..channels).step_by(V::LANES) {
                     let lanes = V::LANES.min(channels - channel);
                     // SAFETY: these taps read the input, and `lanes` of each vector are channels.
                     unsafe {
                         let (zero, mut max) = (V::splat(0.0), V::splat(f32::NEG_INFINITY));
-                        for row in rows.clone() {
-                            for at in columns.clone().map(|column| images.offset(0, [y, x], [row, column]) + channel) {
-                                max = max.at_least(rank(V::load_first(input.add(at), lanes)));
-                            }
-                        }
+                        rows.for_each(
+                            #[inline(always)]
+                            |_, row| {
+                                for at in columns.clone().map(|column| images.pixel(row, x, column) + channel) {
+                                    max = max.at_least(rank(V::load_first(input.add(at), lanes)));
+                                }
+                            },
+                        );
                         // In each lane, the first tap that reaches the maximum takes the gradient, and leaves zero for
                         // the rest.
-                        let mut unclaimed =
-                            V::load_first(pooled.add((y * across.positions + x) * channels + channel), lanes);
-                        for row in rows.clone() {
-                            for at in columns.clone().map(|column| images.offset(0, [y, x], [row, column]) + channel) {
-                                let rank = rank(V::load_first(input.add(at), lanes));
-                                let sum = V::load_first(result.add(at), lanes) + rank.if_less(max, zero, unclaimed);
-                                sum.store_first(result.add(at), lanes);
-                                unclaimed = rank.if_less(max, unclaimed, zero);
-                            }
-                        }
+                        let mut unclaimed = V::load_first(pooled.add((span.first + x) * channels + channel), lanes);
+                        rows.for_each(
+                            #[inline(always)]
+                            |_, row| {
+                                for at in columns.clone().map(|column| images.pixel(row, x, column) + channel) {
+                                    let rank = rank(V::load_first(input.add(at), lanes));
+                                    let sum = V::load_first(result.add(at), lanes) + rank.if_less(max, zero, unclaimed);
+                                    sum.store_first(result.add(at), lanes);
+                                    unclaimed = rank.if_less(max, unclaimed, zero);
+                                }
+                            },
+                        );
                     }
                 }
             }

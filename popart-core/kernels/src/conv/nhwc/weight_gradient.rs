@@ -5,7 +5,9 @@
 //! shape, and their products are added in order, so the number of threads doesn't change the result.
 
 use std::ops::Range;
+use std::slice::from_raw_parts_mut;
 
+use super::depthwise_gradient;
 use super::images::Images;
 use super::padded::{Conversion, Padded};
 use crate::conv::ConvSpec;
@@ -17,7 +19,7 @@ use crate::partition::{even_part, parts};
 use crate::scratch::{bytes_for, elements, elements_mut, take};
 use crate::threads::Disjoint;
 use crate::vector::MAX_LANES;
-use crate::{Isa, ThreadPool};
+use crate::{Isa, ThreadPool, multiversion};
 
 /// The most positions that are multiplied at a time.
 const CHUNK: usize = 256;
@@ -25,10 +27,92 @@ const CHUNK: usize = 256;
 const TASK_SIZE: [usize; 2] = [384, 256];
 /// How many tasks the splits are to make, if there are enough positions.
 const TASKS: usize = 16;
+/// The fewest elements of the result that are worth handing to another thread, when the splits' sums are added.
+const MIN_ADDED: usize = 1 << 13;
 
 /// The gradient of a convolution's filters, from its input and the gradient of its output.
 #[derive(Clone, Debug)]
 pub struct ConvWeights {
+    images: Images,
+    /// With one channel to a group there is no matrix to multiply, and so none of this.
+    gemm: Option<Gemm>,
+    isa: Isa,
+    filters: usize,
+    result_elements: usize,
+    /// The rows of positions in a split.
+    split: usize,
+    threads: usize,
+}
+
+impl ConvWeights {
+    /// Plans the gradient for a pool of `threads` threads. Panics where [`Conv::new`](super::Conv::new) does.
+    pub fn new(spec: &ConvSpec, isa: Isa, threads: usize) -> Self {
+        let (images, filters) = (Images::of(spec), spec.filters);
+        let gemm = (!spec.is_depthwise()).then(|| Gemm::new(spec, isa));
+        let splits = TASKS.div_ceil(gemm.as_ref().map_or(1, Gemm::blocks));
+        let split = images.position_rows().div_ceil(splits).max(chunk_rows(&images));
+        Self { images, gemm, isa, filters, result_elements: spec.filters_shape().iter().product(), split, threads }
+    }
+
+    fn splits(&self) -> usize {
+        self.images.position_rows().div_ceil(self.split)
+    }
+
+    /// The elements of the sums of all splits but the first, which goes straight to the result.
+    fn partial_elements(&self) -> usize {
+        (self.splits() - 1) * self.result_elements
+    }
+
+    /// The scratch space that [`Self::run`] needs.
+    pub fn scratch_bytes(&self) -> usize {
+        let gemm = self.gemm.as_ref().map_or(0, |it| it.padded.scratch_bytes() + self.threads * it.worker_bytes());
+        gemm + bytes_for::<f32>(self.partial_elements())
+    }
+
+    /// Computes `filters`, which has the shape of the convolution's filters.
+    pub fn run(&self, pool: &ThreadPool, input: &[u8], output: &[u8], filters: &mut [u8], mut scratch: &mut [u8]) {
+        let (input, output, filters) = (elements(input), elements(output), elements_mut::<f32>(filters));
+        let (images, size) = (&self.images, self.result_elements);
+        images.check(input, output, self.filters);
+        assert_eq!(filters.len(), size);
+        let input = self.gemm.as_ref().map_or(input, |gemm| gemm.padded.of(pool, input, 0.0, &mut scratch));
+        let partials = take::<f32>(&mut scratch, self.partial_elements());
+        let (first, others) = (Disjoint::new(filters), Disjoint::new(partials));
+        let (blocks, worker_bytes) = self.gemm.as_ref().map_or((1, 0), |gemm| (gemm.blocks(), gemm.worker_bytes()));
+        pool.run_with_scratch(self.splits() * blocks, scratch, worker_bytes, |task, scratch| {
+            let (split, block) = (task / blocks, task % blocks);
+            let sums = if split == 0 { first.start() } else { others.start().wrapping_add((split - 1) * size) };
+            let rows = split * self.split..images.position_rows().min((split + 1) * self.split);
+            // SAFETY: every size was checked, and each task has its own block of its split's sums.
+            unsafe {
+                if let Some(gemm) = &self.gemm {
+                    return gemm.multiply(block, rows, [input, output], sums, scratch);
+                }
+                let positions = rows.start * images.across.positions..rows.end * images.across.positions;
+                depthwise_gradient::sum(self.isa, images, positions, [input, output], from_raw_parts_mut(sums, size));
+            }
+        });
+        pool.chunks(if partials.is_empty() { &mut [] } else { filters }, MIN_ADDED, |task, sums| {
+            multiversion(
+                self.isa,
+                #[inline(always)]
+                || {
+                    for partial in partials.chunks_exact(size) {
+                        sums.iter_mut().zip(&partial[task * MIN_ADDED..]).for_each(|(sum, term)| *sum += term);
+                    }
+                },
+            )
+        });
+    }
+}
+
+/// The most rows of positions that are multiplied at a time.
+fn chunk_rows(images: &Images) -> usize {
+    (CHUNK / images.across.positions).max(1)
+}
+
+#[derive(Clone, Debug)]
+struct Gemm {
     images: Images,
     padded: Padded,
     /// Where each channel of each tap lies in a window.
@@ -38,31 +122,16 @@ pub struct ConvWeights {
     /// The rows and columns of one group's result, and of a task's part of it.
     size: [usize; 2],
     task_size: [usize; 2],
-    /// The rows of positions in a split.
-    split: usize,
-    threads: usize,
 }
 
-impl ConvWeights {
-    /// Plans the gradient for a pool of `threads` threads. Panics where [`Conv::new`](super::Conv::new) does.
-    pub fn new(spec: &ConvSpec, isa: Isa, threads: usize) -> Self {
+impl Gemm {
+    fn new(spec: &ConvSpec, isa: Isa) -> Self {
         let (images, groups) = (Images::of(spec), spec.groups);
         let size = [images.taps() * spec.channels / groups, spec.filters / groups];
         let task_size = [0, 1].map(|axis| even_part(size[axis], TASK_SIZE[axis], MAX_LANES));
         let padded = Padded::new(images, groups, Conversion::Floats);
         let rows = padded.taps().flat_map(|tap| tap..tap + spec.channels / groups).collect();
-        let mut gradient = Self { images, padded, rows, isa, groups, size, task_size, split: 0, threads };
-        gradient.split = gradient.image_rows().div_ceil(TASKS.div_ceil(gradient.blocks())).max(gradient.chunk_rows());
-        gradient
-    }
-
-    /// How many rows of positions there are.
-    fn image_rows(&self) -> usize {
-        self.images.batch * self.images.down.positions
-    }
-
-    fn chunk_rows(&self) -> usize {
-        (CHUNK / self.images.across.positions).max(1)
+        Self { images, padded, rows, isa, groups, size, task_size }
     }
 
     /// How many tasks share a split.
@@ -70,47 +139,8 @@ impl ConvWeights {
         self.groups * self.size[0].div_ceil(self.task_size[0]) * self.size[1].div_ceil(self.task_size[1])
     }
 
-    fn result_elements(&self) -> usize {
-        self.groups * self.size[0] * self.size[1]
-    }
-
-    /// The elements of the products of all splits but the first, which goes straight to the result.
-    fn partial_elements(&self) -> usize {
-        (self.image_rows().div_ceil(self.split) - 1) * self.result_elements()
-    }
-
     fn worker_bytes(&self) -> usize {
         bytes_for::<f32>(CHUNK * self.task_size[1])
-    }
-
-    /// The scratch space that [`Self::run`] needs.
-    pub fn scratch_bytes(&self) -> usize {
-        self.padded.scratch_bytes() + bytes_for::<f32>(self.partial_elements()) + self.threads * self.worker_bytes()
-    }
-
-    /// Computes `filters`, which has the shape of the convolution's filters.
-    pub fn run(&self, pool: &ThreadPool, input: &[u8], output: &[u8], filters: &mut [u8], mut scratch: &mut [u8]) {
-        let (input, output, filters) = (elements(input), elements(output), elements_mut::<f32>(filters));
-        self.images.check(input, output, self.groups * self.size[1]);
-        assert_eq!(filters.len(), self.result_elements());
-        let input = self.padded.of(pool, input, 0.0, &mut scratch);
-        let partials = take::<f32>(&mut scratch, self.partial_elements());
-        let (first, others) = (Disjoint::new(filters), Disjoint::new(partials));
-        let tasks = self.image_rows().div_ceil(self.split) * self.blocks();
-        pool.run_with_scratch(tasks, scratch, self.worker_bytes(), |task, scratch| {
-            let (split, block) = (task / self.blocks(), task % self.blocks());
-            let sums = if split == 0 {
-                first.start()
-            } else {
-                others.start().wrapping_add((split - 1) * self.result_elements())
-            };
-            let image_rows = split * self.split..self.image_rows().min((split + 1) * self.split);
-            // SAFETY: every size was checked, and each task has its own block of its split's product.
-            unsafe { self.multiply(block, image_rows, [input, output], sums, scratch) };
-        });
-        for partial in partials.chunks_exact(filters.len()) {
-            filters.iter_mut().zip(partial).for_each(|(sum, term)| *sum += term);
-        }
     }
 
     /// Computes one block of a split's product, over these rows of positions.
@@ -134,7 +164,7 @@ impl ConvWeights {
         let (sums, width) = (sums.wrapping_add(rows.start * filters + first), self.images.across.positions);
         let (mut segments, mut to) = ([0; CHUNK], Destination::new(sums, filters));
         // A chunk is some whole rows of positions, or a part of one. Each row is a segment of the left operand.
-        for image_rows in parts(image_rows.clone(), even_part(image_rows.len(), self.chunk_rows(), 1)) {
+        for image_rows in parts(image_rows.clone(), even_part(image_rows.len(), chunk_rows(&self.images), 1)) {
             for xs in parts(0..width, even_part(width, CHUNK, 1)) {
                 for (segment, row) in segments.iter_mut().zip(image_rows.clone()) {
                     *segment = self.padded.window(row, xs.start);

@@ -2,10 +2,11 @@
 
 use crate::language::grad;
 use crate::onnx::data_types::from_code;
-use crate::onnx::operators::normalization::{batch_normalized, grouped, moments, standardized};
+use crate::onnx::operators::normalization::{batch_normalized, grouped, standardized};
 use crate::onnx::operators::prelude::*;
 use crate::onnx::operators::table::Statistic;
 use crate::onnx::operators::windows::{AutoPad, Geometry, biased, convolved};
+use crate::ops::moments::moments;
 use crate::primitives::PadAxis;
 
 operators! {
