@@ -150,6 +150,17 @@ def detector(path: Path) -> None:
     export(model, path, {"image": image}, ["boxes", "scores", "labels"], {})
 
 
+def ssdlite(path: Path) -> None:
+    """With random weights, and batch norms that are fitted to noise."""
+    torch.manual_seed(0)
+    net = torchvision.models.detection.ssdlite320_mobilenet_v3_large(
+        weights_backbone=None, num_classes=21, score_thresh=0.1
+    )
+    torch.optim.swa_utils.update_bn([torch.randn(2, 3, 320, 320)], net.backbone)
+    model = Adapter(net, lambda net, image: tuple(net(list(image))[0][part] for part in ("scores", "boxes", "labels")))
+    export(model, path, {"image": torch.randn(1, 3, 320, 320)}, ["scores", "boxes", "labels"], {})
+
+
 def unet3d(path: Path) -> None:
     """Two levels of 16 and 32 channels, with instance norms as in nnU-Net, and random weights."""
 
@@ -309,7 +320,7 @@ def main() -> None:
     streams = (smollm2, lstm, gru, detector, piper, kokoro)
     encoders = (minilm_int8, minilm_qdq, minilm_q4, minilm_q4_int8, minilm_optimized)
     classifiers = (resnet18_qdq, resnet18_qoperator, resnet50_qdq, mobilenet_v2_qdq)
-    others = (unet3d, deeplab, minilm_f16, smollm2_int8, smollm2_int4, kokoro_int8)
+    others = (ssdlite, unet3d, deeplab, minilm_f16, smollm2_int8, smollm2_int4, kokoro_int8)
     for make in (*checked, *streams, *encoders, *classifiers, *others):
         if make.__name__ in names if names else make in checked:
             made(make, folder)

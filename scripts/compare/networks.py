@@ -77,7 +77,9 @@ def unet() -> Shapes:
         shapes |= normed_conv(f"{level}.in.0", before, width, 3) | normed_conv(f"{level}.in.1", width, width, 3)
         if level < 3:
             shapes |= {f"{level}.grow": (2 * width, width, 2, 2)}
-            shapes |= normed_conv(f"{level}.out.0", 2 * width, width, 3) | normed_conv(f"{level}.out.1", width, width, 3)
+            shapes |= normed_conv(f"{level}.out.0", 2 * width, width, 3) | normed_conv(
+                f"{level}.out.1", width, width, 3
+            )
     return shapes
 
 

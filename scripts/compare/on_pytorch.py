@@ -113,7 +113,9 @@ def unet(weights: Weights, x: torch.Tensor) -> torch.Tensor:
         x = F.max_pool2d(skips[-1], 2)
     x = twice("3.in", x)
     for level in reversed(range(3)):
-        x = twice(f"{level}.out", torch.cat([skips[level], F.conv_transpose2d(x, weights[f"{level}.grow"], stride=2)], 1))
+        x = twice(
+            f"{level}.out", torch.cat([skips[level], F.conv_transpose2d(x, weights[f"{level}.grow"], stride=2)], 1)
+        )
     return x.permute(0, 2, 3, 1)
 
 

@@ -26,8 +26,15 @@ def sequence(random: Random, _: int) -> list[Array]:
     return [random.integers(0, 5000, (1, random.integers(8, 101)))]
 
 
-def picture(random: Random, _: int) -> list[Array]:
-    return [random.standard_normal((1, 3, 640, 640), dtype=np.float32)]
+def picture(size: int) -> Requests:
+    return lambda random, _: [random.standard_normal((1, 3, size, size), dtype=np.float32)]
+
+
+def scored_boxes(random: Random, _: int) -> list[Array]:
+    """The centres and sizes of 8,400 boxes, and their scores for 80 classes, of which about 400 are over 0.25."""
+    boxes = np.concatenate([random.uniform(0, 640, (1, 8400, 2)), random.uniform(20, 200, (1, 8400, 2))], 2)
+    scores = random.random((1, 80, 8400), np.float32)
+    return [boxes.astype(np.float32), np.where(random.random(scores.shape) < 8e-4, scores, scores / 5)]
 
 
 def piper_phonemes(random: Random, _: int) -> list[Array]:

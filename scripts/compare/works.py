@@ -43,6 +43,8 @@ class Work:
     """How many requests of a stream make one turn."""
     loudness_tolerance: float | None = None
     """It has one if rounding errors change its result throughout, so that only the loudness of that compares."""
+    filter_scale: float = 1
+    """Batch norm undoes it, so larger filters only take shorter steps. A deep net's first long ones are chaotic."""
 
     def prepare(self, folder: Path, models: Path, rounds: int) -> None:
         random = np.random.default_rng(0)
@@ -54,6 +56,7 @@ class Work:
             (folder / "weights.safetensors").symlink_to(hf_hub_download(self.weights, "model.safetensors"))
         elif self.weights:
             weights = {name: initial(random, name, shape) for name, shape in self.weights.items()}
+            weights |= {name: it * np.float32(self.filter_scale) for name, it in weights.items() if it.ndim == 4}
             save_file(weights, folder / "weights.safetensors")
         if self.model and self.model.isidentifier():
             (folder / "model.onnx").symlink_to(exported(self.model, models))
@@ -139,6 +142,10 @@ RUNTIMES = ("onnxruntime", "openvino")
 DECODERS = ("onnxruntime", "pytorch")
 CHAIN = """chain (float[n] a, float[n] b, float[n] c) => (float[n] y)
     { p = Mul(a, b) s = Add(p, c) t = Tanh(s) g = Sigmoid(a) y = Mul(t, g) }"""
+NMS = """nms (float[1, 8400, 4] boxes, float[1, 80, 8400] scores) => (float[n, 3] picks)
+    <int64[1] limit = {100}, float[1] iou = {0.45}, float[1] threshold = {0.25}>
+    { places = NonMaxSuppression <center_point_box = 1> (boxes, scores, limit, iou, threshold)
+      picks = Cast <to = 1> (places) }"""
 
 MINILM = Work("minilm", "MiniLM, 1 × 128", "onnx", RUNTIMES, sentences(1), "minilm", gflop=2.87)
 RESNET18 = Work("resnet18", "ResNet-18", "onnx", RUNTIMES, image, "resnet18", gflop=3.63)
@@ -196,7 +203,7 @@ WORKS = [
     mixed(TRANSFORMER),
     training("convnet", "convolutional net", pictures(64, 32), networks.convnet(), 3.85),
     training("convnext", "ConvNeXt-atto", pictures(8, 224), networks.convnext(), 26.1),
-    training("mobile", "MobileNetV2", pictures(8, 224), networks.mobile(), 14.2),
+    replace(training("mobile", "MobileNetV2", pictures(8, 224), networks.mobile(), 14.2), filter_scale=100),
     training("unet", "U-Net", pictures(4, 128, 128, 128), networks.unet(), None),
     training(
         "recurrent",
@@ -235,7 +242,9 @@ WORKS = [
     decoder_stream("distilgpt2", "distilgpt2", 6, 12),
     stream("piper", "Piper, 15 to 45 phonemes", streams.piper_phonemes, 10),
     KOKORO,
-    stream("detector", "Detector with NMS", streams.picture, 10),
+    stream("detector", "Detector with NMS", streams.picture(640), 10),
+    stream("ssdlite", "SSDlite", streams.picture(320), 10),
+    replace(stream("nms", "NMS alone, 80 × 8,400", streams.scored_boxes, 10), model=NMS),
     quantized_stream("minilm_int8", "MiniLM, dynamic int8, 8 to 128 tokens", streams.sentence, 40),
     quantized_stream("minilm_qdq", "MiniLM, QDQ, 8 to 128 tokens", streams.sentence, 40),
     quantized_stream("smollm2_int8", "SmolLM2-135M, dynamic int8, a growing cache", streams.decoding(30, 3), 40),
