@@ -114,7 +114,7 @@ impl Gemm {
             RightSource::Prepacked if packer.format == Format::F32 => {
                 even_part(depth, PANEL_ELEMENTS / width, depth_unit)
             }
-            RightSource::Columns => even_part(depth, 8 * MAX_KC, depth_unit),
+            RightSource::Rows | RightSource::Columns => even_part(depth, 8 * MAX_KC, depth_unit),
             _ => even_part(depth, if streams { STREAMED_KC } else { MAX_KC }, depth_unit),
         };
         let mc = (LEFT_BLOCK_ELEMENTS / kc).clamp(MIN_THREAD_ROWS, MAX_MC);
@@ -135,7 +135,11 @@ impl Gemm {
         let workers = threads.min(work / MIN_TASK_WORK).max(1);
         // Tasks that share an operand each pack it, so then there are no spare tasks for balancing the load.
         let repeats_copies = right == RightSource::PerBlock || packer.copies_left || packer.rounds_left;
-        let wanted = if workers == 1 || repeats_copies { workers } else { workers * TASKS_PER_THREAD };
+        let wanted = if workers == 1 || repeats_copies || right == RightSource::Rows {
+            workers
+        } else {
+            workers * TASKS_PER_THREAD
+        };
         // With one block of rows and far more columns, the weights are the larger operand, so no two tasks share a panel.
         let is_flat = batches == 1 && rows <= MAX_MC && columns >= 2 * rows.max(workers * width);
         let by_columns = right == RightSource::Prepacked && is_flat;

@@ -1,15 +1,17 @@
-//! GEMV, and GEMM of up to three rows, against several packed panels at once.
+//! GEMV, and GEMM of up to three rows, against several packed panels at once or a matrix in place.
 //!
 //! These are limited by memory bandwidth, and memory serves a few plain streams faster than one that is prefetched.
-//! Each sum is taken in the microkernel's order, so both give the same bits.
+//! With panels, each sum is taken in the microkernel's order, so both give the same bits.
 
 #![allow(clippy::needless_range_loop)] // As in `microkernel`.
 
-use super::microkernel::{F32Panel, HalfPanel, PanelType, PostOps};
+use super::matrix::Matrix;
+use super::microkernel::{Destination, F32Panel, HalfPanel, LeftBlock, PanelType, PostOps};
 use super::panels::Format;
 use crate::Isa;
 use crate::vector::pairs::with_pair_vector;
-use crate::vector::{Vector, with_vector};
+use crate::vector::rows::for_vectors;
+use crate::vector::{Vector, prefetch_l2, vectorised, with_vector};
 
 /// The most rows that a kernel takes.
 pub const MAX_ROWS: usize = 3;
@@ -95,5 +97,36 @@ unsafe fn gemv<S: PanelType, const ROWS: usize, const PANELS: usize>(args: &Gemv
                 }
             },
         );
+    }
+}
+
+/// Stores a few rows times a matrix of `f32` that is read in place, a few of its rows at a time from end to end. Memory
+/// serves those long streams far faster than the short ones of a panel.
+///
+/// # Safety
+/// All three must have the given sizes. The rows of both operands must be contiguous `f32`s.
+pub unsafe fn by_rows(isa: Isa, left: LeftBlock, right: Matrix, size: [usize; 3], to: Destination) {
+    const STEPS: usize = 4;
+    let ([rows, depth, columns], row_stride) = (size, right.row_stride);
+    // SAFETY: these rows, steps and columns are the caller's.
+    unsafe {
+        vectorised!(isa, V => for first in (0..depth).step_by(STEPS) {
+            let (steps, mut to) = (STEPS.min(depth - first), if first == 0 { to } else { to.accumulating() });
+            to.post_ops.clamp = to.post_ops.clamp.filter(|_| first + steps == depth);
+            for row in 0..rows {
+                let (factors, to) = (left.row(row).add(first), to.at(row, 0));
+                for_vectors::<V>(columns, #[inline(always)] |column, lanes| {
+                    let (from, mut sum) = (right.floats().add(first * row_stride + column), V::splat(0.0));
+                    for step in 0..STEPS {
+                        if step < steps {
+                            prefetch_l2(from.wrapping_add((step + STEPS) * row_stride));
+                            let elements = V::load_first(from.add(step * row_stride), lanes);
+                            sum = V::splat(factors.add(step).read()).mul_add(elements, sum);
+                        }
+                    }
+                    to.post_ops.at(column, column).store([[sum]], to.start.add(column), 0, lanes);
+                });
+            }
+        })
     }
 }

@@ -10,7 +10,9 @@
 //! - `microkernel` keeps an MR × NR tile of sums in registers. `gemv` and `dot` stand in for it on thin matrices.
 //! - `panels` is the packed layout of the right operand, and `macrokernel` runs the microkernel over it.
 //! - `packing` decides what to pack, and packs a block of each operand. `prepack` packs weights once.
+//!   `pairs` is the packing for `bf16` instructions.
 //! - `gemm` cuts the work into tasks for threads and blocks for the caches.
+//! - `narrow` does without all that on tiny matrices, and `scalar` has the loops for `f64` and integers.
 //! - `quantized` multiplies by weights of 8 bits or fewer.
 //!
 //! Convolution and attention are built from the same parts.
@@ -22,7 +24,9 @@ mod gemv;
 pub(crate) mod macrokernel;
 pub(crate) mod matrix;
 pub(crate) mod microkernel;
+mod narrow;
 pub(crate) mod packing;
+mod pairs;
 pub(crate) mod panels;
 mod prepack;
 pub mod quantized;
@@ -38,7 +42,7 @@ pub use spec::{MatMulSpec, Operand};
 
 use crate::size::product;
 use crate::threads::Disjoint;
-use crate::vector::MAX_LANES;
+use crate::vector::{MAX_LANES, lanes};
 use crate::{DataType, Isa, ThreadPool};
 use gemm::{Gemm, GemmOperands, GemmSpec, LeftSource, RightOperand};
 use matrix::Matrix;
@@ -50,8 +54,15 @@ use panels::PackedLayout;
 pub struct MatMul {
     /// The spec, with batch dimensions merged into rows. A prepacked right operand is described as bytes.
     spec: MatMulSpec,
-    /// The blocking, if sums are `f32`. Other types take the loops in `scalar`.
-    gemm: Option<Gemm>,
+    method: Method,
+}
+
+#[derive(Clone, Debug)]
+enum Method {
+    Blocked(Gemm),
+    Narrow,
+    /// For sums that aren't `f32`.
+    Scalar,
 }
 
 impl MatMul {
@@ -60,7 +71,10 @@ impl MatMul {
         let spec = spec.clone().with_batch_as_rows();
         if !spec.has_f32_sums() {
             assert!(spec.result.is_number() && [spec.left.data_type, spec.right.data_type] == [spec.result; 2]);
-            return Self { spec, gemm: None };
+            return Self { spec, method: Method::Scalar };
+        }
+        if narrow::suits(&spec, isa) && (spec.right.column_stride == 1 || spec.columns == 1) {
+            return Self { spec, method: Method::Narrow };
         }
         let size = [spec.rows, spec.depth, spec.columns];
         let packer = Packer::choose(isa, &spec.right, size, spec.bf16_products, spec.multiplies_bf16());
@@ -70,6 +84,12 @@ impl MatMul {
     /// Plans a product whose right operand is what [`PackRight`] makes for the same `spec` and `isa`.
     pub fn prepacked(spec: &MatMulSpec, isa: Isa, threads: usize) -> Self {
         let pack = PackRight::new(spec, isa);
+        if narrow::suits(spec, isa) {
+            // Its only panel is a matrix whose rows are a vector apart.
+            let batch_strides = pack.batch_strides(spec).iter().map(|bytes| bytes / size_of::<f32>()).collect();
+            let right = Operand { data_type: DataType::F32, batch_strides, row_stride: lanes(isa), column_stride: 1 };
+            return Self::new(&MatMulSpec { right, ..spec.clone() }, isa, threads);
+        }
         // Taking each packed matrix for one row of bytes lets the usual batch offsets and extent check apply to it.
         let right = Operand {
             data_type: DataType::U8,
@@ -91,12 +111,12 @@ impl MatMul {
             packer: packer.with_left(&spec.left, spec.bf16_products),
             result: spec.result,
         };
-        Self { spec, gemm: Some(Gemm::new(gemm, threads)) }
+        Self { spec, method: Method::Blocked(Gemm::new(gemm, threads)) }
     }
 
     /// The scratch space that [`Self::run`] needs.
     pub fn scratch_bytes(&self) -> usize {
-        self.gemm.as_ref().map_or(0, Gemm::scratch_bytes)
+        if let Method::Blocked(gemm) = &self.method { gemm.scratch_bytes() } else { 0 }
     }
 
     /// Computes the product. Each operand's slice starts at its first element, and `scratch` on a cache line.
@@ -121,13 +141,11 @@ impl MatMul {
         if result.is_empty() {
             return;
         }
-        let Some(gemm) = &self.gemm else {
-            assert!(epilogue.bias.is_none() && epilogue.clamp.is_none() && epilogue.then.is_none());
-            return scalar::run(spec, pool, left, right, result);
-        };
-        let GemmSpec { packer: packer @ Packer { isa, format, .. }, rows, depth, columns, batches, .. } = gemm.spec;
+        let (&MatMulSpec { rows, depth, columns, .. }, batches) = (spec, spec.batches());
         spec.left.check(left, &spec.batch, [rows, depth]);
-        if packer.right == RightSource::Prepacked {
+        if let Method::Blocked(Gemm { spec: GemmSpec { packer, .. }, .. }) = self.method
+            && let Packer { isa, format, right: RightSource::Prepacked, .. } = packer
+        {
             assert!(depth == 0 || right.as_ptr().cast::<f32>().is_aligned(), "a packed operand is misaligned");
             spec.right.check(right, &spec.batch, [1, PackedLayout { isa, format, depth, columns }.bytes()]);
         } else {
@@ -135,6 +153,19 @@ impl MatMul {
         }
         assert!(result.as_ptr().addr().is_multiple_of(spec.result.size()), "the result is misaligned");
         epilogue.check(batches * rows, columns);
+        let gemm = match &self.method {
+            Method::Blocked(gemm) => gemm,
+            Method::Narrow => {
+                assert!(narrow::suits(spec, pool.isa()), "the pool has narrower vectors than the plan");
+                // SAFETY: every extent was checked.
+                return unsafe { narrow::run(spec, pool, [left, right], result, epilogue) };
+            }
+            Method::Scalar => {
+                assert!(epilogue.bias.is_none() && epilogue.clamp.is_none() && epilogue.then.is_none());
+                // SAFETY: every extent was checked.
+                return unsafe { scalar::run(spec, pool, left, right, result) };
+            }
+        };
 
         let (result, scratch) = (Disjoint::new(result), &mut scratch[..gemm.scratch_bytes()]);
         pool.run_with_scratch(gemm.task_count(), scratch, gemm.worker_bytes(), |task, scratch| {

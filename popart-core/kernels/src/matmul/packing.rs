@@ -1,12 +1,12 @@
 //! Packing a block of each GEMM operand for the microkernel, and skipping that where it wouldn't pay.
 
-use super::dot;
 use super::macrokernel::Panels;
 use super::matrix::Matrix;
 use super::microkernel::{Destination, LeftBlock, MR};
 use super::panels::{Format, PackedLayout, panel_width};
 use super::rounding::round_rows;
 use super::spec::Operand;
+use super::{dot, gemv};
 use crate::scratch::padded_stride;
 use crate::size::product;
 use crate::vector::{MAX_LANES, lanes};
@@ -14,6 +14,8 @@ use crate::{DataType, Isa};
 
 /// A right operand of up to this many bytes stays in L1, whatever its stride.
 const L1_BYTES: usize = 16 << 10;
+/// One with this many rows and columns comes from beyond L2, and its rows are long streams.
+const STREAM_SIDE: usize = 512;
 
 /// How the blocks of a GEMM's two operands are made ready for the microkernel.
 #[derive(Clone, Copy, Debug)]
@@ -23,7 +25,7 @@ pub struct Packer {
     pub format: Format,
     /// Whether the left operand is copied into rows of `f32`.
     pub copies_left: bool,
-    /// Whether it is then rounded to `bf16`.
+    /// Whether it is then rounded to `bf16`. Rounding to pairs reads any operand, and so needs no copy.
     pub rounds_left: bool,
     pub right: RightSource,
 }
@@ -35,6 +37,8 @@ pub enum RightSource {
     Prepacked,
     /// Its rows are contiguous, and are read in place, except for a last panel that ends in a partial vector.
     InPlace,
+    /// Its rows are contiguous and long, and are read in place from end to end. Only for `f32`.
+    Rows,
     /// Its columns are contiguous, and are read in place by dot products.
     Columns,
     /// It is packed a block at a time.
@@ -47,6 +51,7 @@ pub enum RightBlock {
     Panels(Panels),
     /// Some panels, and others from a column on.
     Split(Panels, usize, Panels),
+    Rows(Isa, Matrix),
     Columns(Isa, Matrix),
 }
 
@@ -64,7 +69,10 @@ impl Packer {
         let (is_exact, own_format) = (!rounds || right.data_type == DataType::BF16, Format::of(right.data_type));
         let has_long_rows = right.column_stride == 1 && columns_in_place(isa, columns) > 0;
         // Packing doesn't pay if each element is loaded only once, or if the whole operand stays in L1 anyway.
-        let (right, format) = if is_exact && has_long_rows && (rows <= MR || (is_small && !is_bf16)) {
+        let is_stream = own_format == Format::F32 && rows <= 2 && depth.min(columns) >= STREAM_SIDE;
+        let (right, format) = if is_exact && has_long_rows && is_stream {
+            (RightSource::Rows, own_format)
+        } else if is_exact && has_long_rows && (rows <= MR || (is_small && !is_bf16)) {
             (RightSource::InPlace, own_format)
         } else if is_exact && right.row_stride == 1 && depth >= MAX_LANES && rows.min(columns) <= dot::MAX_REUSE {
             (RightSource::Columns, own_format)
@@ -77,8 +85,9 @@ impl Packer {
     /// The same for this left operand, which is rounded to `bf16` if `rounds` or the panels' format says so.
     pub fn with_left(self, left: &Operand, rounds: bool) -> Self {
         // A transposed operand is copied too: read in place, each step would touch another cache line.
-        let copies_left = left.data_type != DataType::F32 || left.column_stride != 1;
-        Self { copies_left, rounds_left: rounds || self.format == Format::Pairs, ..self }
+        let is_paired = self.format == Format::Pairs;
+        let copies_left = !is_paired && (left.data_type != DataType::F32 || left.column_stride != 1);
+        Self { copies_left, rounds_left: rounds || is_paired, ..self }
     }
 
     /// The `f32`s of scratch space that a block of the left operand of up to this size needs.
@@ -89,7 +98,7 @@ impl Packer {
     /// The `f32`s of scratch space that a block of the right operand of up to this size needs.
     pub fn right_scratch(self, [depth, columns]: [usize; 2]) -> usize {
         match self.right {
-            RightSource::Prepacked | RightSource::Columns => 0,
+            RightSource::Prepacked | RightSource::Rows | RightSource::Columns => 0,
             RightSource::InPlace => product([depth, panel_width(self.isa)]),
             RightSource::PerBlock => product([depth, columns.div_ceil(lanes(self.isa)), lanes(self.isa)]),
         }
@@ -132,6 +141,7 @@ impl Packer {
             (RightSource::InPlace, most) => {
                 RightBlock::Split(Panels::in_place(isa, block, most), most, pack_from(most))
             }
+            (RightSource::Rows, _) => RightBlock::Rows(isa, block),
             (RightSource::Columns, _) => RightBlock::Columns(isa, block),
             (RightSource::PerBlock, _) => RightBlock::Panels(pack_from(0)),
         }
@@ -147,7 +157,7 @@ impl RightBlock {
     /// As [`Panels::multiply`].
     ///
     /// # Safety
-    /// As there. For columns, the rows of `left` must be contiguous and evenly spaced.
+    /// As there. Unless they are panels, the rows of `left` must be contiguous and evenly spaced.
     pub unsafe fn multiply(self, left: LeftBlock, size: [usize; 3], to: Destination) {
         // SAFETY: the caller's promise is passed on.
         unsafe {
@@ -158,6 +168,7 @@ impl RightBlock {
                     first.multiply(left, [rows, depth, columns.min(split)], to);
                     rest.multiply(left, [rows, depth, columns.saturating_sub(split)], to.at(0, split));
                 }
+                Self::Rows(isa, right) => gemv::by_rows(isa, left, right, size, to),
                 Self::Columns(isa, right) => dot::multiply(isa, left, right, size, to),
             }
         }

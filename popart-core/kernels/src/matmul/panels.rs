@@ -5,6 +5,7 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use super::matrix::Matrix;
+use super::pairs;
 use crate::number::Number;
 use crate::scratch::{CACHE_LINE, elements_mut};
 use crate::size::product;
@@ -100,11 +101,15 @@ impl PackedLayout {
         (self.columns - column).min(panel_width(self.isa)).next_multiple_of(lanes(self.isa))
     }
 
-    /// Packs all of `matrix` into `to`.
+    /// Packs all of `matrix` into `to`, for one use. Pairs may lose subnormal numbers, which their products ignore anyway.
     ///
     /// # Safety
     /// The matrix must have `depth` rows and `columns` columns.
     pub unsafe fn pack(self, matrix: Matrix, to: &mut [u8]) {
+        if self.format == Format::Pairs {
+            // SAFETY: the caller's promise is passed on.
+            return unsafe { pairs::pack_right(self.isa, matrix, [self.depth, self.columns], elements_mut(to)) };
+        }
         let is_by_rows = self.format == Format::F32 && matrix.data_type == DataType::F32 && matrix.column_stride == 1;
         let whole = if is_by_rows { self.columns / panel_width(self.isa) } else { 0 };
         if whole > 0 {

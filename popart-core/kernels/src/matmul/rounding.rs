@@ -5,9 +5,9 @@ use half::{bf16, f16};
 
 use super::matrix::Matrix;
 use super::microkernel::LeftBlock;
+use super::pairs;
 use super::panels::Format;
 use crate::number::Number;
-use crate::vector::pairs::{PairVector, with_pair_vector};
 use crate::vector::vectorised;
 use crate::{DataType, Isa};
 
@@ -16,7 +16,7 @@ use crate::{DataType, Isa};
 /// Rows are written in order, so that one may overwrite the zeros that fill up the last vector of the one before.
 ///
 /// # Safety
-/// `from` must have these rows of contiguous `f32`, and `to` must hold them, `stride` apart and each padded to a whole
+/// `from` must have these rows, of contiguous `f32` unless they become pairs, and `to` must hold them, `stride` apart and each padded to a whole
 /// vector.
 pub unsafe fn round_rows(
     isa: Isa,
@@ -29,7 +29,7 @@ pub unsafe fn round_rows(
     // SAFETY: the caller says that the rows are there. Pairs are chosen only where there are bf16 instructions.
     unsafe {
         match format {
-            Format::Pairs => with_pair_vector!(isa, V => round_to_pairs::<V>(from, size, to, stride)),
+            Format::Pairs => pairs::pack_left(isa, from, size, to, stride),
             _ => vectorised!(isa, V => for row in 0..size[0] {
                 let (from, to) = (from.floats().wrapping_add(row * from.row_stride), to.add(row * stride));
                 for index in 0..size[1] {
@@ -39,36 +39,6 @@ pub unsafe fn round_rows(
         }
     }
     LeftBlock::rows(to, stride)
-}
-
-/// # Safety
-/// As for [`round_rows`], and the processor must have `V`'s instructions for pairs.
-#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
-unsafe fn round_to_pairs<V: PairVector>(from: Matrix, [rows, depth]: [usize; 2], to: *mut f32, stride: usize) {
-    let (whole, rest) = (depth - depth % (2 * V::LANES), depth % (2 * V::LANES));
-    // SAFETY: only `depth` elements of each row are read, and there is a vector at `to` for each two of those.
-    unsafe {
-        V::enter_pairs(
-            #[inline(always)]
-            || {
-                for row in 0..rows {
-                    let (from, to) = (from.floats().wrapping_add(row * from.row_stride), to.wrapping_add(row * stride));
-                    for at in (0..whole).step_by(2 * V::LANES) {
-                        V::round_to_pairs(V::load(from.add(at)), V::load(from.add(at + V::LANES)))
-                            .store(to.add(at / 2));
-                    }
-                    if rest > 0 {
-                        let first = V::load_first(from.add(whole), rest.min(V::LANES));
-                        let second = match rest > V::LANES {
-                            true => V::load_first(from.add(whole + V::LANES), rest - V::LANES),
-                            false => V::splat(0.0),
-                        };
-                        V::round_to_pairs(first, second).store(to.add(whole / 2));
-                    }
-                }
-            },
-        );
-    }
 }
 
 /// Rounds contiguous rows of sums to rows of `f16` or `bf16` that are `stride` apart.

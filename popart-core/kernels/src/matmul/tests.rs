@@ -101,10 +101,18 @@ fn small_products_of_every_type_and_layout_match_the_definition() {
 #[test]
 fn products_of_many_blocks_match_the_definition() {
     let (mut rng, pools) = (Rng::with_seed(2), pools());
-    for size in
-        [[151, 531, 70], [1, 700, 1040], [3, 4200, 48], [1300, 9, 33], [20, 70, 1701], [333, 600, 1], [1, 9000, 1]]
-    {
-        for types in [[F32; 3], [F32; 3], [F16; 3], [BF16; 3], [F32, F16, F32]] {
+    for size in [
+        [151, 531, 70],
+        [1, 700, 1040],
+        [3, 4200, 48],
+        [1300, 9, 33],
+        [20, 70, 1701],
+        [333, 600, 1],
+        [1, 9000, 1],
+        [2, 4101, 531],
+        [9001, 5, 7],
+    ] {
+        for types in [[F32; 3], [F32; 3], [F16; 3], [BF16; 3], [F32, F16, F32], [F64; 3], [I32; 3]] {
             check(&mut rng, &pools, [1, 1], size, types);
         }
     }
@@ -113,7 +121,9 @@ fn products_of_many_blocks_match_the_definition() {
 #[test]
 fn the_epilogue_sees_each_finished_element_once() {
     let mut rng = Rng::with_seed(3);
-    for [rows, depth, columns] in [[7, 0, 5], [160, 600, 75], [200, 4200, 1], [13, 20, 1500], [40, 30, 1]] {
+    for [rows, depth, columns] in
+        [[7, 0, 5], [160, 600, 75], [200, 4200, 1], [13, 20, 1500], [40, 30, 1], [3001, 7, 3], [2, 513, 600]]
+    {
         let spec = MatMulSpec::contiguous(F32, &[2, 1, rows, depth], &[2, 1, depth, columns]);
         let [left, right, bias, addend] =
             [2 * rows * depth, 2 * depth * columns, columns, 2 * rows * columns].map(|n| whole(&mut rng, n));
