@@ -180,7 +180,7 @@ fn attention_whose_scratch_space_wraps() {
 
 #[test]
 fn a_recurrence_whose_steps_wrap() {
-    let layer = Layer { cell: Cell::Tanh, onnx_order: false, reverse: false };
+    let layer = Layer { cell: Cell::Tanh, onnx_order: false, reverse: false, pass: crate::recurrence::Pass::Forward };
     let spec = RecurrenceSpec { layer, time: (1 << 62) + 1, batch: 1, directions: 1, hidden: 1 };
     let (one, weights) = (floats(1), Aligned::dirty(spec.packing(ISA).bytes()));
     let operands = RecurrenceOperands { x: &one, weights: &weights, biases: &floats(2), first: &one, lengths: None };

@@ -3,8 +3,8 @@
 use super::loops::{row, sweep};
 use super::prelude::*;
 use crate::ir::{Attribute, AttributeValue};
-use crate::primitives::{Cell, Layer};
-use crate::trace::layer_kernels;
+use crate::primitives::{Cell, Layer, Pass};
+use crate::trace::{layer_kernels, training};
 use crate::types::Result;
 
 /// A recurrent layer's state after each step, in one direction or in two.
@@ -36,10 +36,11 @@ impl AttributeValue for Cell {
 }
 
 impl Expand for Recurrence {
-    fn expand(&self, inputs @ (x, weights, biases, first, lengths): Self::Inputs) -> Tensor {
-        if layer_kernels().recurrence && x.data_type() != DataType::F64 && x.info().elements() > 0 {
-            let operands: Vec<_> = [x, weights, biases, first].map(widened).into_iter().chain(lengths).collect();
-            return converted(primitive(Primitive::Recurrence(self.layer()), &operands), x.data_type());
+    fn expand(&self, inputs @ (x, _, _, first, lengths): Self::Inputs) -> Tensor {
+        if has_kernel(x) {
+            let is_training = self.cell.is_trainable() && training().scalar().is_some_and(|it| it.to_f64() != 0.0);
+            let all = self.by_kernel(if is_training { Pass::Training } else { Pass::Forward }, inputs);
+            return converted(sliced(all, 0, 0, first.dim(0)), x.data_type());
         }
         let states = self.directions(inputs).map(|it| {
             recur(it.x, it.first, lengths, it.is_reversed, |x, state| it.advance(&it.gates(x, state[0]), state))
@@ -48,20 +49,82 @@ impl Expand for Recurrence {
     }
 }
 
+fn has_kernel(x: Tensor) -> bool {
+    layer_kernels().recurrence && x.data_type() != DataType::F64 && x.info().elements() > 0
+}
+
+/// Backpropagation through time. Only the state's gradient needs a loop, and the weights' is one product after that.
 impl Grad for Recurrence {
-    fn grad(&self, inputs: Self::Inputs, states: Tensor, gradient: Tensor) -> Self::Inputs {
-        let gradients = self.directions(inputs).enumerate().map(|(number, direction)| {
-            direction.gradients(picked(states, 3, number), picked(gradient, 3, number), inputs.4)
+    fn grad(
+        &self,
+        inputs @ (x, weights, biases, first, lengths): Self::Inputs,
+        states: Tensor,
+        gradient: Tensor,
+    ) -> Self::Inputs {
+        let Self { cell, onnx_order, reverse } = *self;
+        let directions = Vec::from_iter(self.directions(inputs).enumerate().map(|(number, direction)| {
+            let before = earlier_states(direction.first, picked(states, 3, number), direction.is_reversed);
+            (direction.gates(direction.x, before[0]), before, direction)
+        }));
+        let looped = Vec::from_iter(directions.iter().enumerate().map(|(number, (gates, before, direction))| {
+            direction.through_time(gates, before, picked(gradient, 3, number), lengths)
+        }));
+        let [dx, sums, d_first] =
+            [(0, 2), (1, 2), (2, 1)].map(|(at, axis)| joined(looped.iter().map(|it| it[at]), axis));
+        let (dx, sums, d_first) = ThroughTime { cell, onnx_order, reverse }
+            .apply((dx, sums, d_first, x, weights, biases, first, gradient, lengths));
+
+        let d_weights = directions.iter().enumerate().map(|(number, (gates, before, direction))| {
+            direction.weights_gradient(picked(sums, 2, number), gates[0], before[0], lengths)
         });
-        let gradients: Vec<_> = gradients.collect();
-        let join = |input: usize, axis| joined(gradients.iter().map(|it| it[input]), axis);
-        (join(0, 2), join(1, 0), join(2, 0), join(3, 1), None)
+        let d_biases = joined([dx, sums].map(|it| squeezed(summed(it, &[0, 1]), &[0, 1])), 1);
+        (dx, joined(d_weights, 0), d_biases, d_first, None)
+    }
+}
+
+/// The gradients of what the input and the state add to the gates of a [`Recurrence`], and of its first state.
+///
+/// Its first three inputs are those already, from a loop. A device with the recurrence primitive finds them again from the
+/// others, so that the loop is pruned, unless a further gradient flows through it.
+#[custom_op(signature = <T: Float>(
+    dx: T[..s], sums: T[..s], d_first: T[..t], x, weights, biases, first, gradient, lengths: Option<_>,
+) -> (T[..s], T[..s], T[..t]))]
+pub struct ThroughTime {
+    cell: Cell,
+    onnx_order: bool,
+    reverse: bool,
+}
+
+impl Expand for ThroughTime {
+    fn expand(&self, (dx, sums, d_first, x, weights, biases, first, gradient, lengths): Self::Inputs) -> Self::Outputs {
+        let Self { cell, onnx_order, reverse } = *self;
+        if !(has_kernel(x) && cell.is_trainable()) {
+            return (dx, sums, d_first);
+        }
+        // In training this is the forward pass's own primitive, so CSE leaves only that.
+        let (layer, time) = (Recurrence { cell, onnx_order, reverse }, x.dim(0));
+        let kept = layer.by_kernel(Pass::Training, (x, weights, biases, first, lengths));
+        let all = converted(layer.by_kernel(Pass::Backward, (kept, weights, gradient, first, lengths)), x.data_type());
+        let gates = |start| reshaped(sliced(sliced(all, 0, 0, time), 3, start, cell.gates()), &x.dims());
+        let d_first = permuted(sliced(picked(all, 0, time), 2, 0, cell.parts()), &[2, 1, 0, 3]);
+        (gates(cell.slots() - cell.gates()), gates(0), d_first)
+    }
+}
+
+impl Grad for ThroughTime {
+    fn grad(&self, _: Self::Inputs, _: Self::Outputs, (dx, sums, d_first): Self::Outputs) -> Self::Inputs {
+        (dx, sums, d_first, 0.into(), 0.into(), 0.into(), 0.into(), 0.into(), None)
     }
 }
 
 impl Recurrence {
     fn layer(&self) -> Layer {
-        Layer { cell: self.cell, onnx_order: self.onnx_order, reverse: self.reverse }
+        Layer { cell: self.cell, onnx_order: self.onnx_order, reverse: self.reverse, pass: Pass::Forward }
+    }
+
+    fn by_kernel(&self, pass: Pass, (x, weights, biases, first, lengths): <Self as Op>::Inputs) -> Tensor {
+        let operands: Vec<_> = [x, weights, biases, first].map(widened).into_iter().chain(lengths).collect();
+        primitive(Primitive::Recurrence(Layer { pass, ..self.layer() }), &operands)
     }
 
     fn directions(&self, (x, weights, biases, first, _): <Self as Op>::Inputs) -> impl Iterator<Item = Direction> {
@@ -175,39 +238,39 @@ impl Direction {
         concatenate(&Vec::from_iter(order.iter().map(|&gate| gates[gate])), gates[0].rank() - 1)
     }
 
-    /// The gradients of `x`, the weights, the biases and the first state, by backpropagation through time.
-    ///
-    /// Only the state's gradient needs the loop. The gates are computed again for all steps at once before it, and the
-    /// weights' gradient is one product after it.
-    fn gradients(&self, states: Tensor, gradient: Tensor, lengths: Option<Tensor>) -> [Tensor; 4] {
+    /// The results of [`ThroughTime`] by a loop, from all steps' gates and the states `before` them.
+    fn through_time(
+        &self,
+        gates: &[Tensor],
+        before: &[Tensor],
+        gradient: Tensor,
+        lengths: Option<Tensor>,
+    ) -> [Tensor; 3] {
         let (cell, time, is_within) = (self.layer.cell, self.x.dim(0), lengths.map(|it| within(it, self.x.dim(0))));
-        let before = earlier_states(self.first, states, self.is_reversed);
-        let (gates, given) = (self.gates(self.x, before[0]), unstacked(gradient));
+        let given = unstacked(gradient);
         let zeros = unstacked(filled(&self.first.info(), 0.0));
         let (last, stacks) = sweep(time, !self.is_reversed, &zeros, |now, later| {
             let rows = |all: &[Tensor]| Vec::from_iter(all.iter().map(|&it| row(it, now)));
             let total: Vec<_> = later.iter().zip(rows(&given)).map(|(&later, own)| later + own).collect();
             let idle: Vec<_> = total.iter().copied().chain([0.into(); 4]).collect();
-            let mut found = advanced(self.retreat(&rows(&gates), &rows(&before), &total), &idle, is_within, now);
+            let mut found = advanced(self.retreat(&rows(gates), &rows(before), &total), &idle, is_within, now);
             let sums = found.split_off(cell.parts());
             (found, [&[self.in_place(&sums[..cell.gates()])], &sums[cell.gates()..]].concat())
         });
+        let dx = stacks.get(1).map_or(stacks[0], |&new| concatenate(&[self.span(stacks[0], 2, 0..2), new], 2));
+        [dx, stacks[0], joined(last, 0)]
+    }
 
-        let (sums, flat) = (stacks[0], |x: Tensor| reshape_axes(x, 0, 2, &[x.dim(0) * x.dim(1)]));
-        let dx = stacks.get(1).map_or(sums, |&new| concatenate(&[self.span(sums, 2, 0..2), new], 2));
+    /// The weights' gradient, from that of what they add to the gates, the first gate, and `h` before each step.
+    fn weights_gradient(&self, sums: Tensor, reset: Tensor, h: Tensor, lengths: Option<Tensor>) -> Tensor {
+        let flat = |x: Tensor| reshape_axes(x, 0, 2, &[x.dim(0) * x.dim(1)]);
         let product = |sums, h| matmul(transpose(flat(sums)), flat(h));
-        let weights = match cell {
-            Cell::GruResetFirst => {
-                // Beyond a sequence's end the input, and so the gate, may be anything.
-                let scaled = is_within.map_or(gates[0], |it| select(it, gates[0], 0)) * before[0];
-                concatenate(
-                    &[product(self.span(sums, 2, 0..2), before[0]), product(self.span(sums, 2, 2..3), scaled)],
-                    0,
-                )
-            }
-            _ => product(sums, before[0]),
-        };
-        [dx, weights, concatenate(&[dx, sums].map(|it| summed(flat(it), &[0])), 0), joined(last, 0)]
+        if self.layer.cell != Cell::GruResetFirst {
+            return product(sums, h);
+        }
+        // Beyond a sequence's end the input, and so the gate, may be anything.
+        let scaled = lengths.map_or(reset, |lengths| select(within(lengths, h.dim(0)), reset, 0)) * h;
+        concatenate(&[product(self.span(sums, 2, 0..2), h), product(self.span(sums, 2, 2..3), scaled)], 0)
     }
 }
 

@@ -7,7 +7,7 @@ mod primitive;
 mod rules;
 
 pub use popart_kernels::function::{Function, Reduction};
-pub use popart_kernels::recurrence::{Cell, Layer};
+pub use popart_kernels::recurrence::{Cell, Layer, Pass};
 pub use popart_kernels::{Window, WindowAxis};
 pub use primitive::{PadAxis, Primitive, Real, SliceAxis};
 pub use rules::broadcast_shapes;

@@ -1,6 +1,8 @@
 //! The type and shape of each primitive's result. Kernels rely on what is checked here.
 
-use super::{Cell, Primitive, Reduction, SliceAxis, Window};
+use popart_kernels::recurrence::{Layer, Pass, RecurrenceSpec};
+
+use super::{Primitive, Reduction, SliceAxis, Window};
 use crate::types::{DataType, Dims, Result, TensorInfo, bail};
 
 /// The shape that all of `shapes` broadcast to, if there is one.
@@ -99,7 +101,7 @@ impl Primitive {
             {
                 attended(x, key, value, rest, [*masked, *causal])?
             }
-            (Self::Recurrence(layer), rest) => recurred(layer.cell, x, rest)?,
+            (Self::Recurrence(layer), rest) => recurred(*layer, x, rest)?,
             (Self::Conv { window, groups }, [weights]) => convolved(x, weights, window, *groups)?,
             (Self::ConvTranspose { window, groups, spatial }, [weights]) => {
                 let channels = weights.shape().get(1)?.checked_mul(*groups)?;
@@ -170,18 +172,13 @@ fn attended(
     fits.then(|| TensorInfo::new(F32, [batch, &[queries, width]].concat()))
 }
 
-fn recurred(cell: Cell, x: &TensorInfo, rest: &[TensorInfo]) -> Option<TensorInfo> {
-    let &[time, batch, directions, width] = x.shape() else { return None };
-    let (hidden, floats) = (width / cell.gates(), |shape: &[usize]| TensorInfo::new(DataType::F32, shape));
-    let expected = [
-        floats(&[directions, hidden * cell.gates(), hidden]),
-        floats(&[directions, 2, width]),
-        floats(&[cell.parts(), directions, batch, hidden]),
-        TensorInfo::new(DataType::I64, [batch]),
-    ];
-    let fits = x.data_type() == DataType::F32 && x.elements() > 0 && width.is_multiple_of(cell.gates());
-    (fits && rest.len() >= 3 && expected.starts_with(rest))
-        .then(|| floats(&[cell.parts(), time, batch, directions, hidden]))
+fn recurred(layer: Layer, x: &TensorInfo, rest: &[TensorInfo]) -> Option<TensorInfo> {
+    let (spec, floats) =
+        (RecurrenceSpec::of(layer, x.shape(), rest.get(2)?.shape())?, |shape| TensorInfo::new(DataType::F32, shape));
+    let lengths = TensorInfo::new(DataType::I64, [spec.batch]);
+    let expected = Vec::from_iter(spec.operand_shapes().into_iter().map(floats).chain([lengths]));
+    let fits = *x == expected[0] && x.elements() > 0 && (layer.pass == Pass::Forward || layer.cell.is_trainable());
+    (fits && expected[1..].starts_with(rest)).then(|| floats(spec.result_shape().into()))
 }
 
 /// `[batch, channels, positions…]` for `[batch, channels, spatial…]`.

@@ -1,7 +1,7 @@
 //! What a recurrence is asked to compute.
 
 use crate::DataType;
-use crate::matmul::{MatMulSpec, Operand, PackRight};
+use crate::matmul::{MatMulSpec, PackRight};
 use crate::size::product;
 
 /// What a step does with its gates. Each gate is the sum of a part from the input and a part from the state.
@@ -36,6 +36,37 @@ impl Cell {
     pub fn parts(self) -> usize {
         if self == Self::Lstm { 2 } else { 1 }
     }
+
+    /// Whether it has more [passes](Pass) than the forward one.
+    pub fn is_trainable(self) -> bool {
+        self != Self::GruResetFirst
+    }
+
+    /// How many values the backward pass needs of each unit, besides its state. They are the gates after their activations,
+    /// in PyTorch's order, and a GRU's are followed by what its reset gate scales.
+    pub fn kept_gates(self) -> usize {
+        if self.gates() > 1 { 4 } else { 0 }
+    }
+
+    /// How many gradients the backward pass gives for each unit: that of what the state adds to each gate, and then that of
+    /// what the input adds, if that differs.
+    pub fn slots(self) -> usize {
+        self.gates() * if self == Self::Gru { 2 } else { 1 }
+    }
+}
+
+/// What a recurrence is run for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Pass {
+    /// Its states, as `[parts, time, batch, directions, hidden]`.
+    Forward,
+    /// The same, and then its [kept gates](Cell::kept_gates) as further parts.
+    Training,
+    /// Backpropagation through time, which gives `[time + 1, batch, directions, slots, hidden]`.
+    ///
+    /// The [slots](Cell::slots) of each step have the gradients of its gates, and the first ones of the last row have that
+    /// of the first state. In place of `x` it reads what `Training` gave, and in place of the biases the states' gradient.
+    Backward,
 }
 
 /// A kind of recurrent layer.
@@ -47,6 +78,8 @@ pub struct Layer {
     pub onnx_order: bool,
     /// Whether the first direction runs from the last step to the first. A second one always does.
     pub reverse: bool,
+    /// What it is run for.
+    pub pass: Pass,
 }
 
 impl Layer {
@@ -65,7 +98,7 @@ impl Layer {
     }
 }
 
-/// The states of a recurrent layer after each step, as `[parts, time, batch, directions, hidden]`.
+/// A [`Pass`] through a recurrent layer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)] // The lengths of the axes of those names.
 pub struct RecurrenceSpec {
@@ -92,34 +125,55 @@ pub struct RecurrenceOperands<'a> {
 }
 
 impl RecurrenceSpec {
-    /// The shape of the states.
+    /// The one whose `x` and first state have these shapes, if they have the axes for that.
+    pub fn of(layer: Layer, x: &[usize], first: &[usize]) -> Option<Self> {
+        let (&time, &[_, directions, batch, hidden]) = (x.get(usize::from(layer.pass == Pass::Backward))?, first)
+        else {
+            return None;
+        };
+        Some(Self { layer, time, batch, directions, hidden })
+    }
+
+    /// The same layer, run for something else.
+    pub fn with_pass(self, pass: Pass) -> Self {
+        Self { layer: Layer { pass, ..self.layer }, ..self }
+    }
+
+    /// The shape of what it gives.
     pub fn result_shape(&self) -> [usize; 5] {
-        [self.layer.cell.parts(), self.time, self.batch, self.directions, self.hidden]
+        let Self { layer: Layer { cell, pass, .. }, time, batch, directions, hidden } = *self;
+        match pass {
+            Pass::Forward => [cell.parts(), time, batch, directions, hidden],
+            Pass::Training => [cell.parts() + cell.kept_gates(), time, batch, directions, hidden],
+            Pass::Backward => [time.saturating_add(1), batch, directions, cell.slots(), hidden],
+        }
+    }
+
+    /// The shapes of `x`, the weights before they are packed, the biases and the first state.
+    pub fn operand_shapes(&self) -> [Vec<usize>; 4] {
+        let Self { layer: Layer { cell, pass, .. }, time, batch, directions, hidden } = *self;
+        let width = product([cell.gates(), hidden]);
+        let [x, biases] = match pass {
+            Pass::Backward => [Pass::Training, Pass::Forward].map(|pass| self.with_pass(pass).result_shape().into()),
+            _ => [vec![time, batch, directions, width], vec![directions, 2, width]],
+        };
+        [x, vec![directions, width, hidden], biases, vec![cell.parts(), directions, batch, hidden]]
     }
 
     /// The packing of the state's weights, which are `f32`s of `[directions, gates * hidden, hidden]`.
     pub fn packing(&self, isa: crate::Isa) -> PackRight {
-        let shape = [self.directions * self.layer.cell.gates(), self.hidden, self.hidden];
-        let right = Operand::contiguous(DataType::F32, &shape, 1).transposed();
-        PackRight::new(&MatMulSpec { right, ..MatMulSpec::contiguous(DataType::F32, &shape, &shape) }, isa)
-    }
-
-    /// Panics unless the operands and the result have these sizes, and the weights `packed_bytes` for each gate.
-    pub(super) fn check_extents(&self, operands: &RecurrenceOperands<'_>, result: &[u8], packed_bytes: usize) {
-        let Self { layer: Layer { cell, .. }, time, batch, directions, hidden } = *self;
-        let floats = |[a, b, c]: [usize; 3]| product([a, b, c, directions, hidden, size_of::<f32>()]);
-        for (bytes, size) in [
-            (operands.x, floats([time, batch, cell.gates()])),
-            (operands.weights, product([directions, cell.gates(), packed_bytes])),
-            (operands.biases, floats([2, cell.gates(), 1])),
-            (operands.first, floats([cell.parts(), batch, 1])),
-            (result, floats([cell.parts(), time, batch])),
-        ] {
-            assert_eq!(bytes.len(), size, "an operand has the wrong size");
-        }
-        assert!(
-            operands.lengths.is_none_or(|it| it.len() == product([batch, size_of::<i64>()])),
-            "lengths are missing"
-        );
+        let (gates, hidden) = (self.layer.cell.gates(), self.hidden);
+        PackRight::new(
+            &match self.layer.pass {
+                Pass::Backward => MatMulSpec::contiguous(
+                    DataType::F32,
+                    &[1, gates * hidden],
+                    &[self.directions, gates * hidden, hidden],
+                ),
+                _ => MatMulSpec::contiguous(DataType::F32, &[1, hidden], &[self.directions * gates, hidden, hidden])
+                    .with_right_transposed(hidden),
+            },
+            isa,
+        )
     }
 }

@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use super::spec::{Cell, RecurrenceSpec};
+use super::spec::{Cell, Pass, RecurrenceSpec};
 use crate::matmul::macrokernel::Panels;
 use crate::matmul::microkernel::{Destination, LeftBlock, PostOps};
 use crate::matmul::panels::{MAX_NR, PackedLayout};
 use crate::threads::Disjoint;
 use crate::vector::math::{sigmoid, tanh};
-use crate::vector::{MAX_LANES, Vector, prefetch_for_write, prefetch_l1, vectorised};
+use crate::vector::{MAX_LANES, Vector, prefetch_for_write, prefetch_l1, prefetch_l2, vectorised};
 
 /// The most units whose gates are computed at a time.
 const BLOCK_UNITS: usize = 2 * MAX_NR;
@@ -22,7 +22,7 @@ pub struct Sequences<'a> {
     pub biases: &'a [f32],
     pub first: &'a [f32],
     pub lengths: Option<&'a [i64]>,
-    pub states: Disjoint<'a, f32>,
+    pub result: Disjoint<'a, f32>,
     /// What the state adds to the gates: a row for each direction and sequence.
     pub sums: Disjoint<'a, f32>,
     pub sums_stride: usize,
@@ -36,6 +36,8 @@ struct Row {
     /// `h` and `c`, before the step and after it.
     before: [*const f32; 2],
     after: [*mut f32; 2],
+    /// The first of the gates that are kept, if they are, and the distance between them.
+    kept: Option<(*mut f32, usize)>,
     is_within: bool,
 }
 
@@ -47,8 +49,8 @@ impl Sequences<'_> {
     /// these rows, and all units of these rows must have finished the phase before.
     pub unsafe fn step(&self, direction: usize, step: usize, phase: usize, rows: Range<usize>, units: Range<usize>) {
         let (RecurrenceSpec { layer, directions, hidden, .. }, isa) = (self.spec, self.layout.isa);
-        let (row, count) = (|row| self.row(direction, step, row), layer.cell.gates());
-        let (first, is_needed) = (row(rows.start), rows.clone().any(|number| row(number).is_within));
+        let (first, count) = (self.row(direction, step, rows.start), layer.cell.gates());
+        let is_needed = rows.clone().any(|row| self.is_within([direction, step, row]));
         let state = LeftBlock::rows(first.before[0], if step == 0 { hidden } else { directions * hidden });
         let (left, gates) = match (layer.cell, phase) {
             (Cell::GruResetFirst, 0) => (state, 0..2),
@@ -66,11 +68,23 @@ impl Sequences<'_> {
         for block in order(0..units.len().div_ceil(BLOCK_UNITS)) {
             let start = units.start + block * BLOCK_UNITS;
             let units = start..units.end.min(start + BLOCK_UNITS);
-            for unit in units.clone().step_by(MAX_LANES) {
-                gates.clone().for_each(|gate| prefetch_l1(first.x.wrapping_add(gate * hidden + unit)));
-                first.after[..layer.cell.parts()].iter().for_each(|part| prefetch_for_write(part.wrapping_add(unit)));
-            }
             for gate in order(gates.clone()).filter(|_| is_needed) {
+                // What the cell will read and write arrives while the product is taken.
+                for row in 0..rows.len() {
+                    let (x, at) =
+                        (first.x.wrapping_add((row * directions * count + gate) * hidden), row * directions * hidden);
+                    let mut unit = units.start;
+                    while unit < units.end {
+                        prefetch_l2(x.wrapping_add(unit));
+                        if gate < layer.cell.parts() {
+                            prefetch_for_write(first.after[gate].wrapping_add(at + unit));
+                        }
+                        if let Some((kept, stride)) = first.kept.filter(|_| count > 1) {
+                            prefetch_l2(kept.wrapping_add(gate * stride + at + unit));
+                        }
+                        unit += MAX_LANES;
+                    }
+                }
                 let packed = self.weights.as_ptr().wrapping_byte_add((direction * count + gate) * self.layout.bytes());
                 let post_ops = PostOps { bias: Some(first.bias.wrapping_add(count * hidden)), ..PostOps::default() };
                 let to =
@@ -81,27 +95,54 @@ impl Sequences<'_> {
             }
             // SAFETY: the caller has these units to itself.
             unsafe {
-                vectorised!(isa, V => for number in rows.clone() { self.finish::<V>(&row(number), phase, units.clone()) })
+                vectorised!(isa, V => for number in rows.clone() { self.finish::<V>(&self.row(direction, step, number), phase, units.clone()) })
             };
         }
+    }
+
+    /// The time that a direction reaches at its step of this number.
+    #[inline(always)]
+    pub fn time_of(&self, direction: usize, step: usize) -> usize {
+        if self.spec.layer.is_reversed(direction) { self.spec.time - 1 - step } else { step }
+    }
+
+    /// The number of a row of `[parts, time, batch, directions]`.
+    #[inline(always)]
+    pub fn place(&self, part: usize, [direction, step, row]: [usize; 3]) -> usize {
+        let RecurrenceSpec { time, batch, directions, .. } = self.spec;
+        ((part * time + self.time_of(direction, step)) * batch + row) * directions + direction
+    }
+
+    /// A part of a sequence's first state.
+    #[inline(always)]
+    pub fn first(&self, part: usize, direction: usize, row: usize) -> *const f32 {
+        let RecurrenceSpec { batch, directions, hidden, .. } = self.spec;
+        self.first.as_ptr().wrapping_add(((part * directions + direction) * batch + row) * hidden)
+    }
+
+    #[inline(always)]
+    pub fn is_within(&self, [direction, step, row]: [usize; 3]) -> bool {
+        self.lengths.is_none_or(|lengths| (self.time_of(direction, step) as i64) < lengths[row])
     }
 
     #[inline(always)]
     fn row(&self, direction: usize, step: usize, row: usize) -> Row {
         let RecurrenceSpec { layer, time, batch, directions, hidden } = self.spec;
-        let (width, time_of) =
-            (layer.cell.gates() * hidden, |step| if layer.is_reversed(direction) { time - 1 - step } else { step });
-        let place = |part: usize, step| ((part * time + time_of(step)) * batch + row) * directions + direction;
-        let state = |part, step| self.states.start().wrapping_add(place(part, step) * hidden);
-        let first =
-            |part: usize| self.first.as_ptr().wrapping_add(((part * directions + direction) * batch + row) * hidden);
+        let (width, place) = (layer.cell.gates() * hidden, |part, step| self.place(part, [direction, step, row]));
+        let state = |part, step| self.result.start().wrapping_add(place(part, step) * hidden);
+        let first = |part| self.first(part, direction, row);
         Row {
+            kept: (layer.pass == Pass::Training)
+                .then(|| (state(layer.cell.parts(), step), time * batch * directions * hidden)),
             x: self.x.as_ptr().wrapping_add(place(0, step) * width),
             bias: self.biases.as_ptr().wrapping_add(direction * 2 * width),
             sums: self.sums.start().wrapping_add((direction * batch + row) * self.sums_stride),
-            before: [0, 1].map(|part| if step == 0 { first(part) } else { state(part, step - 1).cast_const() }),
+            before: match step {
+                0 => [first(0), first(1)],
+                _ => [state(0, step - 1), state(1, step - 1)],
+            },
             after: [state(0, step), state(1, step)],
-            is_within: self.lengths.is_none_or(|lengths| (time_of(step) as i64) < lengths[row]),
+            is_within: self.is_within([direction, step, row]),
         }
     }
 
@@ -118,6 +159,9 @@ impl Sequences<'_> {
             // SAFETY: only the lanes of these units are touched, of the gates and the parts that the cell has.
             unsafe {
                 let h = lanes.load::<V>(row.before[0]);
+                if !row.is_within && layer.cell.kept_gates() > 0 {
+                    lanes.keep([V::splat(0.0); 4]);
+                }
                 let next = match (layer.cell, phase) {
                     (Cell::Lstm, _) if !row.is_within => {
                         lanes.store(lanes.load::<V>(row.before[1]), row.after[1]);
@@ -127,8 +171,10 @@ impl Sequences<'_> {
                     (Cell::Tanh, _) => tanh(lanes.gate(0)),
                     (Cell::Relu, _) => lanes.gate::<V>(0).max(V::splat(0.0)),
                     (Cell::Gru, _) => {
-                        let new = tanh(sigmoid(lanes.gate::<V>(0)).mul_add(lanes.sum(2), lanes.input(2)));
-                        blend(sigmoid(lanes.gate(1)), h, new)
+                        let (reset, update) = (sigmoid(lanes.gate::<V>(0)), sigmoid(lanes.gate(1)));
+                        let new = tanh(reset.mul_add(lanes.sum(2), lanes.input(2)));
+                        lanes.keep([reset, update, new, lanes.sum(2)]);
+                        blend(update, h, new)
                     }
                     (Cell::GruResetFirst, 0) => {
                         lanes.store(sigmoid(lanes.gate::<V>(0)) * h, row.sums.add(places[0] * hidden));
@@ -137,10 +183,12 @@ impl Sequences<'_> {
                     }
                     (Cell::GruResetFirst, _) => blend(lanes.sum(1), h, tanh(lanes.gate(2))),
                     (Cell::Lstm, _) => {
-                        let added = sigmoid(lanes.gate::<V>(0)) * tanh(lanes.gate(2));
-                        let c = sigmoid(lanes.gate::<V>(1)).mul_add(lanes.load(row.before[1]), added);
+                        let (input, forget) = (sigmoid(lanes.gate::<V>(0)), sigmoid(lanes.gate::<V>(1)));
+                        let (new, output) = (tanh(lanes.gate::<V>(2)), sigmoid(lanes.gate::<V>(3)));
+                        let c = forget.mul_add(lanes.load(row.before[1]), input * new);
                         lanes.store(c, row.after[1]);
-                        sigmoid(lanes.gate::<V>(3)) * tanh(c)
+                        lanes.keep([input, forget, new, output]);
+                        output * tanh(c)
                     }
                 };
                 lanes.store(next, row.after[0]);
@@ -179,6 +227,19 @@ impl Lanes<'_> {
     unsafe fn store<V: Vector>(&self, vector: V, to: *mut f32) {
         // SAFETY: the caller's promise is passed on.
         unsafe { vector.store_first(to.add(self.unit), self.count) }
+    }
+
+    /// Stores the gates for the backward pass, if there is to be one.
+    ///
+    /// # Safety
+    /// As for [`Self::store`]. The cell must keep gates.
+    #[inline(always)]
+    unsafe fn keep<V: Vector>(&self, gates: [V; 4]) {
+        let Some((first, stride)) = self.row.kept else { return };
+        for (number, gate) in gates.into_iter().enumerate() {
+            // SAFETY: the result has a part for each.
+            unsafe { self.store(gate, first.add(number * stride)) };
+        }
     }
 
     /// What the input adds to a gate.

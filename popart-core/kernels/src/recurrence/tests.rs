@@ -53,7 +53,8 @@ fn by_definition(spec: &RecurrenceSpec, [x, weights, biases, first]: &[Vec<f64>;
 }
 
 fn check(rng: &mut Rng, cell: Cell, [time, batch, hidden]: [usize; 3]) {
-    let (layer, directions) = (Layer { cell, onnx_order: rng.bool(), reverse: rng.bool() }, rng.usize(1..3));
+    let (layer, directions) =
+        (Layer { cell, onnx_order: rng.bool(), reverse: rng.bool(), pass: Pass::Forward }, rng.usize(1..3));
     let spec = RecurrenceSpec { layer, time, batch, directions, hidden };
     let counts = [time * batch * cell.gates(), cell.gates() * hidden, 2 * cell.gates(), cell.parts() * batch];
     let mut values = counts.map(|count| fractions(rng, count * directions * hidden));
@@ -95,6 +96,71 @@ fn layers_that_threads_share_match_the_definition() {
     for cell in Cell::ALL {
         for size in [[9, 1, 256], [5, 2, 331], [6, 27, 70], [4, 13, 150]] {
             check(&mut rng, cell, size);
+        }
+    }
+}
+
+/// The gradient of a random projection of the states is checked against finite differences of the definition.
+#[test]
+fn the_backward_pass_matches_finite_differences() {
+    let mut rng = Rng::with_seed(3);
+    let sizes = [[1, 1, 1], [3, 2, 5], [4, 7, 19], [5, 25, 140]];
+    for (cell, [time, batch, hidden]) in
+        Cell::ALL.into_iter().filter(|it| it.is_trainable()).flat_map(|it| sizes.map(|size| (it, size)))
+    {
+        let layer = Layer { cell, onnx_order: rng.bool(), reverse: rng.bool(), pass: Pass::Training };
+        let spec @ RecurrenceSpec { directions, .. } =
+            RecurrenceSpec { layer, time, batch, directions: rng.usize(1..3), hidden };
+        let mut values = spec.operand_shapes().map(|shape| fractions(&mut rng, shape.iter().product()));
+        values[1].iter_mut().for_each(|weight| *weight = f64::from((*weight / (hidden as f64).sqrt()) as f32));
+        let lengths = Vec::from_iter((0..batch).map(|_| rng.usize(..2 * time).min(time) as f64));
+        let given = fractions(&mut rng, cell.parts() * time * batch * directions * hidden);
+        let loss =
+            |values: &_| by_definition(&spec, values, &lengths).iter().zip(&given).map(|(a, b)| a * b).sum::<f64>();
+
+        // Some elements of `x` and of the first state, with their places in the result.
+        let (width, slots) = (cell.gates() * hidden, cell.slots() * hidden);
+        let probes = Vec::from_iter((0..8).map(|probe| {
+            let (operand, at) = (probe % 2 * 3, rng.usize(..values[probe % 2 * 3].len()));
+            let [part, direction, row] =
+                [at / hidden / batch / directions, at / hidden / batch % directions, at / hidden % batch];
+            let place = match operand {
+                0 => at / width * slots + slots - width + at % width,
+                _ => ((time * batch + row) * directions + direction) * slots + part * hidden + at % hidden,
+            };
+            let [above, below] = [1e-6, -1e-6].map(|change| {
+                let mut values = values.clone();
+                values[operand][at] += change;
+                loss(&values)
+            });
+            (place, (above - below) / 2e-6)
+        }));
+
+        let [x, weights, biases, first] = values.map(|it| Aligned::of(F32, &it));
+        let (given, lengths) = (Aligned::of(F32, &given), Aligned::of(I64, &lengths));
+        for isa in Isa::available() {
+            let [one, three] = [1, 3].map(|threads| {
+                let run = |spec: RecurrenceSpec, x: &[u8], biases: &[u8]| {
+                    let (pool, plan) = (ThreadPool::new(threads, isa), Recurrence::new(&spec, isa, threads));
+                    let bytes = [
+                        spec.packing(isa).bytes(),
+                        4 * spec.result_shape().iter().product::<usize>(),
+                        plan.scratch_bytes(),
+                    ];
+                    let [mut packed, mut result, mut scratch] = bytes.map(Aligned::dirty);
+                    spec.packing(isa).run(&pool, &weights, &mut packed);
+                    let operands =
+                        RecurrenceOperands { x, weights: &packed, biases, first: &first, lengths: Some(&lengths) };
+                    plan.run(&pool, operands, &mut result, &mut scratch);
+                    result
+                };
+                run(spec.with_pass(Pass::Backward), &run(spec, &x, &biases), &given)
+            });
+            assert!(*one == *three, "{spec:?} on {isa}");
+            for &(place, expected) in &probes {
+                let found = f64::from(one.floats()[place]);
+                assert!((found - expected).abs() < 1e-4, "{found} for {expected}: {spec:?} on {isa}");
+            }
         }
     }
 }

@@ -59,11 +59,9 @@ pub fn pack(graph: &mut FusionGraph<'_>, isa: Isa) {
                 *matrix = pack_floats(graph, matrix, spec.packing(graph.strided(matrix).matrices(), isa));
             }
         }
-        (Op::Compute(Operation::Primitive(Primitive::Recurrence(layer))), [_, weights, ..]) => {
-            let &[_, time, batch, directions, hidden] = node.info.shape() else {
-                unreachable!("states have five axes")
-            };
-            let spec = RecurrenceSpec { layer: *layer, time, batch, directions, hidden };
+        (Op::Compute(Operation::Primitive(Primitive::Recurrence(layer))), [x, weights, _, first, ..]) => {
+            let spec =
+                RecurrenceSpec::of(*layer, &x.layout.shape(), &first.layout.shape()).expect("the primitive is sound");
             *weights = add_packing(graph, weights.clone(), Packing::Floats(spec.packing(isa)), true);
             node.op = Op::Compute(Operation::Recurrence(spec));
         }

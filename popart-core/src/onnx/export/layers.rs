@@ -5,7 +5,7 @@ use super::standard::Form;
 use super::writer::{Site, Writer};
 use crate::ir::{Attributes, Kind, Node, OpCall};
 use crate::ops::basis::invert_order;
-use crate::primitives::{Cell, Function, Layer, Primitive};
+use crate::primitives::{Cell, Function, Layer, Pass, Primitive};
 use crate::types::{DataType, Result, TensorData};
 
 impl Writer<'_> {
@@ -104,7 +104,7 @@ impl Writer<'_> {
 
     /// The weights keep PyTorch's layout, so that they keep their names and train. Runtimes fold what rearranges them.
     fn recurrent(&mut self, cell: Cell, reverse: bool, inputs: &[&str], site: &Site<'_>) -> Result<Vec<String>> {
-        let gates = invert_order(Layer { cell, onnx_order: true, reverse }.places());
+        let gates = invert_order(Layer { cell, onnx_order: true, reverse, pass: Pass::Forward }.places());
         let biases = if matches!(cell, Cell::Gru | Cell::GruResetFirst) { 2 } else { 1 };
         let (hidden, none) = (site.operand(2).shape()[1], Attributes::new);
         let (biases, (first, lengths)) =
