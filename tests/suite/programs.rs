@@ -115,7 +115,7 @@ fn each_rewrite_is_switched_off_alone() -> Result<()> {
         ("joined_products", &[2], padded_sum, "Concat"),
         (
             "folded_batch_norm",
-            image,
+            &[1, 32, 6, 6],
             |x, weight| ops::Conv2d::new().apply((x, weight(&[8, 32, 1, 1]), None)) * weight(&[8, 1, 1]),
             "!= Mul(Conv<",
         ),
@@ -137,6 +137,17 @@ fn each_rewrite_is_switched_off_alone() -> Result<()> {
         ("precompute_weights", matrix, |x, weight| x + exp(weight(&[20])), "once "),
         ("fuse_elementwise", matrix, |x, _| sin(cos(x)), "Sin(Cos("),
         ("fuse_epilogues", matrix, |x, weight| tanh(matmul(x, weight(&[20, 4]))), "Tanh(MatMul<"),
+        (
+            "mixed_precision",
+            matrix,
+            |x, _| {
+                let signs = cast(ops::sign(x), DataType::BF16);
+                cast(matmul(signs, transpose(signs)), DataType::F32)
+            },
+            "!Cast(BF16)",
+        ),
+        ("simpler_windows", image, |x, _| ops::MaxPool2d::new([24]).apply(x), "Reduce<"),
+        ("planar", &[1, 32, 40, 40], |x, _| ops::MaxPool2d::new([2]).apply(x), "NCHW"),
         ("channels_last", image, convolution, "NHWC"),
         ("winograd", image, convolution, "Winograd"),
         ("pack_weights", matrix, |x, weight| matmul(x, weight(&[20, 4])), "PackMatrix"),

@@ -4,7 +4,7 @@
 //! and gives a transposed view, so a transpose is put off until it cancels or a kernel absorbs it.
 
 use popart_kernels::Layout;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::graph::{FusionGraph, FusionOptions, Op, View};
 use crate::ir::{Kind, TensorId};
@@ -25,9 +25,10 @@ impl<'a> FusionGraph<'a> {
         block.nodes.iter().flat_map(|node| &node.inputs).for_each(|&input| *uses.entry(input).or_default() += 1);
 
         let (mut graph, mut views) = (Self::empty(options), FxHashMap::<TensorId, View>::default());
+        let is_rearranged = rearranged(block);
         for node in block.nodes {
             let (Kind::Primitive(primitive), tensor) = (&node.kind, node.outputs[0]) else { continue };
-            graph.origin = node.origin.clone();
+            (graph.origin, graph.layout_matters) = (node.origin.clone(), is_rearranged.contains(&tensor));
             let operand = |&input: &TensorId| views.entry(input).or_insert_with(|| graph.given(block, input)).clone();
             let operands: Vec<_> = node.inputs.iter().map(operand).collect();
             let mut view = graph.push(primitive, &operands, block.graph.info(tensor));
@@ -186,6 +187,26 @@ impl<'a> FusionGraph<'a> {
             self.add(Operation::Primitive(map.clone()), operands, info)
         })
     }
+}
+
+/// The tensors that lead to a window, a product or a transpose, from the block's first window on.
+fn rearranged(block: &BasicBlock<'_>) -> FxHashSet<TensorId> {
+    use Primitive::*;
+    let is_window = |kind: &Kind| {
+        matches!(
+            kind,
+            Kind::Primitive(Conv { .. } | ConvTranspose { .. } | ConvWeights { .. } | Pool { .. } | Unpool { .. })
+        )
+    };
+    let first = block.nodes.iter().position(|node| is_window(&node.kind)).unwrap_or(block.nodes.len());
+    let mut tensors = FxHashSet::default();
+    for node in block.nodes[first..].iter().rev() {
+        let rearranges = is_window(&node.kind) || matches!(node.kind, Kind::Primitive(MatMul | Transpose(_)));
+        if rearranges || node.outputs.iter().any(|output| tensors.contains(output)) {
+            tensors.extend(&node.inputs);
+        }
+    }
+    tensors
 }
 
 /// The order in which the operands lie, if they agree.

@@ -39,6 +39,8 @@ pub struct FusionGraph<'a> {
     pub options: &'a FusionOptions,
     /// What new nodes are blamed on.
     pub origin: Origin,
+    /// Whether the primitive that is being added leads to a window, a product or a transpose, which may want another layout.
+    pub layout_matters: bool,
     /// Indexed by [`NodeId`].
     pub(super) nodes: Vec<Node>,
     /// The tensors that are needed after the block, and the nodes that hold them.
@@ -147,7 +149,14 @@ impl Index<NodeId> for FusionGraph<'_> {
 
 impl<'a> FusionGraph<'a> {
     pub(super) fn empty(options: &'a FusionOptions) -> Self {
-        Self { options, origin: Origin::here(""), nodes: Vec::new(), results: Vec::new(), copies: FxHashMap::default() }
+        Self {
+            options,
+            origin: Origin::here(""),
+            layout_matters: false,
+            nodes: Vec::new(),
+            results: Vec::new(),
+            copies: FxHashMap::default(),
+        }
     }
 
     /// Whether a rewrite is switched on.
@@ -304,6 +313,8 @@ impl Node {
 
     /// Whether it is a fusion root: a node that maps can be fused after.
     pub fn is_root(&self) -> bool {
-        self.has_epilogue() || matches!(self.primitive(), Some(Primitive::Softmax { .. } | Primitive::Normalize { .. }))
+        self.has_epilogue()
+            || matches!(self.op, Op::Compute(Operation::Planar(..)))
+            || matches!(self.primitive(), Some(Primitive::Softmax { .. } | Primitive::Normalize { .. }))
     }
 }

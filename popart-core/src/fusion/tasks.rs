@@ -144,9 +144,11 @@ impl Fuser<'_> {
         other: &View,
     ) -> bool {
         let (graph, shape) = (self.graph, root.info.shape());
-        let columns = &shape[shape.len() - 1..];
+        // A bias has an element for each filter, and those are the last axis unless the images are planar.
+        let axis = if matches!(root.op, Op::Compute(Operation::Planar(..))) { 1 } else { shape.len() - 1 };
+        let (columns, along) = (&shape[axis..=axis], [&[shape[axis]], &vec![1; shape.len() - 1 - axis][..]].concat());
         let is_bias = graph[other.node].info.elements() == columns[0]
-            && other.layout.merged() == Layout::contiguous(columns).broadcast(shape).merged();
+            && other.layout.merged() == Layout::contiguous(&along).broadcast(shape).merged();
         let limit = graph.number(other).filter(|limit| !limit.is_nan());
         let clamp = |low, high| Some([low, high].map(Real::new));
         match (function, epilogue.clamp.map(|clamp| clamp.map(Real::get)), limit) {

@@ -53,6 +53,8 @@ built_in! {
     FoldedBatchNorm = "folded_batch_norm",
     /// A GEMM reads halves where the graph first casts them to `f32`.
     HalfWeights = "half_weights",
+    /// A `bf16` product rounds its `f32` operands itself, and isn't rounded on its way back to `f32`.
+    MixedPrecision = "mixed_precision",
     /// Quantised tensors stay so through max pooling and concatenation, and aren't dequantised only to be quantised again.
     KeepQuantized = "keep_quantized",
     /// Products and look-ups read quantised weights at their own width.
@@ -67,6 +69,10 @@ built_in! {
     FuseElementwise = "fuse_elementwise",
     /// Maps share a task with the GEMM, convolution, norm or softmax before them.
     FuseEpilogues = "fuse_epilogues",
+    /// A pooling becomes a reduction or one for each axis, and a transposed convolution a plain one, where that is quicker.
+    SimplerWindows = "simpler_windows",
+    /// The CPU convolves and pools NCHW images as they lie, if they have few channels or nothing else needs NHWC.
+    Planar = "planar",
     /// The CPU convolves and pools in NHWC.
     ChannelsLast = "channels_last",
     /// The CPU convolves by Winograd's algorithm where that is quicker.

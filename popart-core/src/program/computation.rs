@@ -65,6 +65,8 @@ pub enum Operation {
     BlockMatMul(BlockSpec),
     /// Another operation on the windows of images in NHWC.
     Window(WindowOp, ConvSpec),
+    /// A convolution of `(images, filters)` in NCHW, or the pooling of `(images)` by a reduction.
+    Planar(Option<Reduction>, ConvSpec),
     /// Packs the right operand of a product. It `is_lossless` if the whole buffer can be restored from the result.
     PackMatrix { packing: Packing, is_lossless: bool },
     /// `(packing, indices)`: as the primitive `Gather` on a table of this shape, whose rows are a packed matrix's columns.
@@ -103,7 +105,14 @@ impl Packing {
 impl Operation {
     /// Whether it is a GEMM or a convolution.
     pub fn is_product(&self) -> bool {
-        matches!(self, Self::MatMul { .. } | Self::Conv { .. } | Self::IntegerConv { .. } | Self::BlockMatMul(_))
+        matches!(
+            self,
+            Self::MatMul { .. }
+                | Self::Conv { .. }
+                | Self::Planar(None, _)
+                | Self::IntegerConv { .. }
+                | Self::BlockMatMul(_)
+        )
     }
 }
 

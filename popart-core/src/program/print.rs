@@ -14,7 +14,7 @@ use rustc_hash::FxBuildHasher;
 use super::{
     Action, Attention, BufferId, Computation, Epilogue, Mask, Operation, Program, Step, Storage, Strided, Task, Term,
 };
-use crate::primitives::{Primitive, Real};
+use crate::primitives::{Pass, Primitive, Real};
 use crate::types::{DataType, Origin, Result, Source, TensorData, TensorInfo};
 
 impl Display for Program {
@@ -160,7 +160,14 @@ impl Display for Operation {
                 write!(f, "Attention<scale {:?}{masks}{}>", scale.get() as f32, bf16(bf16_products))
             }
             Self::Recurrence(spec) => {
-                write!(f, "Recurrence<{:?}{}>", spec.layer.cell, if spec.layer.reverse { ", reverse" } else { "" })
+                let pass =
+                    if spec.layer.pass == Pass::Forward { String::new() } else { format!(", {:?}", spec.layer.pass) };
+                write!(
+                    f,
+                    "Recurrence<{:?}{}{pass}>",
+                    spec.layer.cell,
+                    if spec.layer.reverse { ", reverse" } else { "" }
+                )
             }
             Self::Conv { spec, algorithm, bf16_products } => {
                 write!(f, "Conv<NHWC, {algorithm:?}, {}{}>", geometry(spec), bf16(bf16_products))
@@ -187,6 +194,8 @@ impl Display for Operation {
             }
             Self::GatherPacked { .. } => f.write_str("GatherPacked"),
             Self::Window(op, spec) => write!(f, "{op:?}<NHWC, {}>", geometry(spec)),
+            Self::Planar(None, spec) => write!(f, "Conv<NCHW, {}>", geometry(spec)),
+            Self::Planar(Some(reduction), spec) => write!(f, "Pool({reduction:?})<NCHW, {}>", geometry(spec)),
             Self::PackMatrix { .. } => f.write_str("PackMatrix"),
             Self::PackFilters(_) => f.write_str("PackFilters"),
         }

@@ -131,7 +131,7 @@ fn written_bytes(computation: &Computation) -> Result<Vec<usize>> {
         }
         (Operation::PackMatrix { packing, .. }, [_]) => result.with_shape([packing.bytes()]),
         (Operation::PackFilters(packing), [_]) => result.with_shape([packing.bytes()]),
-        (Operation::Map, []) | (Operation::Window(..), [_] | [_, _]) => result.clone(),
+        (Operation::Map, []) | (Operation::Window(..) | Operation::Planar(..), [_] | [_, _]) => result.clone(),
         (_, operands) => return Err(Error::new(format!("{operation} can't take {} operands", operands.len()))),
     };
     ensure!(expected.bytes() == result.bytes(), "it gives {result}, but its operands make {expected}");

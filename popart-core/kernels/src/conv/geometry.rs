@@ -37,8 +37,19 @@ impl SlidingAxis {
         Self { window, length, positions: window.positions(length) }
     }
 
+    /// A window's axes, after as many of one element as make three. Panics if there are more, or one is too large.
+    pub fn three(window: &Window, lengths: &[usize]) -> [Self; 3] {
+        assert!((1..=3).contains(&lengths.len()) && window.len() == lengths.len(), "windows have one to three axes");
+        let mut axes = [Self::UNIT; 3];
+        for (axis, (&window, &length)) in axes[3 - lengths.len()..].iter_mut().zip(window.iter().zip(lengths)) {
+            *axis = Self::new(window, length);
+        }
+        assert!(axes.iter().all(Self::is_addressable), "the window is too large");
+        axes
+    }
+
     /// Whether the distances between the input, its padding and the taps all fit in an `isize`.
-    pub fn is_addressable(&self) -> bool {
+    fn is_addressable(&self) -> bool {
         let WindowAxis { size, dilation, before, after, .. } = self.window;
         let parts = [before.unsigned_abs(), after.unsigned_abs(), product([size, dilation])];
         parts.into_iter().fold(self.length, usize::saturating_add) < TOO_LARGE

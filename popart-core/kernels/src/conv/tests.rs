@@ -147,3 +147,62 @@ fn a_maximum_keeps_nan() {
     pooling.run(&pools()[0], &Aligned::of(F32, &[1.0, f64::NAN, 2.0, 3.0]), &mut result, &mut Aligned::dirty(64));
     assert!(matches!(result.floats(), [a, b, 3.0] if a.is_nan() && b.is_nan()));
 }
+
+#[test]
+fn planar_convolutions_and_poolings_match_the_definition() {
+    let (mut rng, pools) = (Rng::with_seed(9), pools());
+    for case in 0..300 {
+        let mut spec = random_spec(&mut rng, F32, case % 3 + 1);
+        if case % 10 < 2 {
+            // Several rectangles, and the strides that have loops of their own.
+            *spec.spatial.last_mut().unwrap() = rng.usize(300..[9000, 1300, 700][case % 3]);
+            (spec.batch, spec.window.last_mut().unwrap().stride) = (1, rng.usize(1..6));
+        }
+        let (reads, [_, positions, elements]) = tap_reads(&spec);
+        if [spec.batch, spec.channels, spec.filters, positions, elements].contains(&0) {
+            continue;
+        }
+        let [[x, weights, _], [.., convolved]] = by_definition(&spec, |count| whole(&mut rng, count));
+        let pooled = |start: f64, combine: fn(f64, f64) -> f64| {
+            let mut result = vec![start; spec.batch * spec.channels * positions];
+            for (pooled, plane) in result.chunks_mut(positions).zip(x.chunks(elements)) {
+                reads
+                    .iter()
+                    .for_each(|&[_, position, element]| pooled[position] = combine(pooled[position], plane[element]));
+            }
+            result
+        };
+        let pooling = ConvSpec { groups: spec.channels, filters: spec.channels, ..spec.clone() };
+        for (spec, reduction, weights, expected) in [
+            (&spec, None, &weights[..], convolved),
+            (&pooling, Some(Reduction::Sum), &[], pooled(0.0, |a, b| a + b)),
+            (&pooling, Some(Reduction::Max), &[], pooled(f64::NEG_INFINITY, f64::max)),
+        ] {
+            let [x, weights] = [&x[..], weights].map(|values| Aligned::of(F32, values));
+            let [bias, addend] = [spec.filters, expected.len()].map(|count| whole(&mut rng, count));
+            let finished =
+                |at: usize| (expected[at] + bias[at / positions % spec.filters] + addend[at]).clamp(-90.0, 50.0);
+            let expected = Vec::from_iter((0..expected.len()).map(|at| finished(at) + (at % 7) as f64));
+            let [bias, addend] = [bias, addend].map(|values| Aligned::of(F32, &values));
+            let then = |block: crate::matmul::OutputBlock<'_>| {
+                for (first, run) in block.segments() {
+                    (first..)
+                        .zip(crate::scratch::elements_mut::<f32>(run))
+                        .for_each(|(at, value)| *value += (at % 7) as f32);
+                }
+            };
+            let epilogue = crate::matmul::Epilogue {
+                bias: Some(bias.floats()),
+                addend: Some(addend.floats()),
+                clamp: Some([-90.0, 50.0]),
+                then: Some(&then),
+            };
+            for pool in &pools {
+                let plan = Planar::new(spec, reduction, pool.threads());
+                expect(spec, &expected, plan.scratch_bytes(), |to, scratch| {
+                    plan.run(pool, [&x, &weights], to, scratch, &epilogue)
+                });
+            }
+        }
+    }
+}

@@ -6,7 +6,7 @@
 use popart_kernels::conv::ConvSpec;
 use popart_kernels::conv::nhwc::{Algorithm, MIN_CHANNELS};
 
-use crate::fusion::{Candidate, FusionGraph, View};
+use crate::fusion::{Candidate, FusionGraph, View, before_rounding};
 use crate::primitives::{PadAxis, Primitive, Reduction, WindowAxis};
 use crate::program::{Operation, WindowOp};
 use crate::runtime::kernels::conv_spec;
@@ -18,7 +18,10 @@ pub fn channels_last(graph: &mut FusionGraph<'_>, (primitive, operands, info): C
     let data_type = spec.data_type;
     let bf16_products = data_type == DataType::BF16 || (graph.options.bf16_products && data_type == DataType::F32);
     let wide = if data_type.is_half() { DataType::F32 } else { data_type };
-    let operands: Vec<_> = operands.iter().map(|operand| graph.cast(operand, wide)).collect();
+    let is_product =
+        matches!(primitive, Primitive::Conv { .. } | Primitive::ConvTranspose { .. } | Primitive::ConvWeights { .. });
+    let widen = |it| before_rounding(graph, it).filter(|_| is_product).unwrap_or_else(|| graph.cast(it, wide));
+    let operands: Vec<_> = operands.iter().map(widen).collect();
     let mut nhwc = Nhwc { graph, spec: ConvSpec { data_type: wide, ..spec }, bf16_products };
     let (x, rank) = (&operands[0], info.rank());
     let result = match primitive {
@@ -78,11 +81,6 @@ impl Nhwc<'_, '_> {
     fn input_gradient(&mut self, output: &View, weights: &View) -> View {
         let (rank, mut output, spec) = (weights.rank(), to_nhwc(output), self.spec.clone());
         let is_strided = spec.window.iter().any(|axis| axis.stride > 1);
-        if let [axis @ WindowAxis { stride: 2.., dilation: 1, .. }] = spec.window[..]
-            && let Some(input) = self.polyphase(axis, &output, weights)
-        {
-            return input;
-        }
         // A GEMM and col2im multiply none of the zeros that a strided output would be dilated with.
         if is_strided && spec.groups == 1 {
             let weights = weights.transposed(&order([0], 2..rank, [1]));
@@ -110,33 +108,6 @@ impl Nhwc<'_, '_> {
         self.convolution(spec, operands)
     }
 
-    /// A strided transposed convolution along one axis, as a plain one that gives a stride's worth of pixels at each
-    /// position: the polyphase, or sub-pixel, form. It writes nothing but its result, where col2im writes every tap.
-    fn polyphase(&mut self, axis: WindowAxis, output: &View, weights: &View) -> Option<View> {
-        let ConvSpec { batch, channels, filters, groups, .. } = self.spec;
-        let (taps, positions, length) = (axis.size / axis.stride, output.layout.axes[1].length, self.spec.spatial[0]);
-        let (start, whole) = (usize::try_from(axis.before).ok()?, (positions + taps - 1) * axis.stride);
-        if groups > 1 || !axis.size.is_multiple_of(axis.stride) || start + length > whole {
-            return None;
-        }
-        let mut phases =
-            self.graph.reshaped(weights, &[filters, channels, taps, axis.stride]).transposed(&[2, 0, 3, 1]);
-        phases.layout = phases.layout.sliced(0, taps - 1, taps, -1);
-        let padding = taps as isize - 1;
-        let window = [WindowAxis { size: taps, stride: 1, dilation: 1, before: padding, after: padding }][..].into();
-        let spec = ConvSpec {
-            channels: filters,
-            filters: axis.stride * channels,
-            spatial: vec![positions],
-            window,
-            ..self.spec
-        };
-        let operands = [self.graph.contiguous(output), self.graph.reshaped(&phases, &spec.filters_shape())];
-        let pixels = self.convolution(spec, operands);
-        let pixels = self.graph.reshaped(&pixels, &[batch, whole, channels]);
-        Some(View { layout: pixels.layout.sliced(1, start, length, 1), ..pixels })
-    }
-
     /// An output with zeros between its positions, so that they are as far apart as their windows.
     fn dilated(&mut self, output: &View) -> View {
         let between = [0].into_iter().chain(self.spec.window.iter().map(|axis| axis.stride - 1)).chain([0]);
@@ -147,7 +118,7 @@ impl Nhwc<'_, '_> {
 }
 
 /// The convolution that a primitive computes or is a gradient of. Pooling and folding count as depthwise.
-fn geometry(graph: &FusionGraph<'_>, (primitive, operands, result): Candidate<'_>) -> Option<ConvSpec> {
+pub fn geometry(graph: &FusionGraph<'_>, (primitive, operands, result): Candidate<'_>) -> Option<ConvSpec> {
     use Primitive::*;
     let operand = |index: usize| graph.info(&operands[index]);
     Some(match primitive {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytemuck::cast_slice;
 use popart_kernels::ThreadPool;
 use popart_kernels::attention::{self, AttentionSpec};
-use popart_kernels::conv::{ConvSpec, nhwc};
+use popart_kernels::conv::{ConvSpec, Planar, nhwc};
 use popart_kernels::map::Map;
 use popart_kernels::matmul::quantized::{BlockMatMul, BlockOperands, IntegerParameters, PackCodes, Zeros};
 use popart_kernels::matmul::{Epilogue, MatMul};
@@ -74,6 +74,12 @@ pub fn kernel(computation: &Computation, pool: &ThreadPool) -> Arc<dyn Kernel> {
             planned(plan.scratch_bytes(), move |pool, reads, states, scratch| {
                 let ([x, weights, biases, first], lengths) = ([0, 1, 2, 3].map(|at| reads[at]), reads.get(4).copied());
                 plan.run(pool, RecurrenceOperands { x, weights, biases, first, lengths }, states, scratch)
+            })
+        }
+        Operation::Planar(reduction, spec) => {
+            let (plan, has_filters) = (Planar::new(spec, *reduction, threads), reduction.is_none());
+            fused(computation, pool, plan.scratch_bytes(), move |pool, reads, result, scratch, epilogue| {
+                plan.run(pool, [reads[0], if has_filters { reads[1] } else { &[] }], result, scratch, epilogue)
             })
         }
         Operation::Window(op, spec) => window(*op, spec, pool),

@@ -1,6 +1,6 @@
 //! The host's processor.
 //!
-//! It adds `channels_last` and the products of quantised tensors to the rewrites of fusion, and then runs the `passes` that
+//! It adds `planar`, `channels_last` and the products of quantised tensors to the rewrites of fusion, and then runs the `passes` that
 //! pick Winograd's algorithm and pack weights. `kernels` turns the finished tasks into code.
 
 mod block_products;
@@ -10,6 +10,7 @@ mod integer_products;
 mod kernels;
 mod packed;
 mod passes;
+mod planar;
 #[cfg(test)]
 mod tests;
 
@@ -35,6 +36,7 @@ const OWN_REWRITES: &[Rewrite] = &[
     (BuiltIn::IntegerProducts, integer_epilogues::requantizing),
     (BuiltIn::IntegerProducts, integer_epilogues::residual),
     (BuiltIn::QuantizedWeights, block_products::product),
+    (BuiltIn::Planar, planar::planar),
     (BuiltIn::ChannelsLast, channels_last::channels_last),
 ];
 

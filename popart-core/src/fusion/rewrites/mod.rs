@@ -8,10 +8,11 @@ mod norms;
 mod products;
 mod quantization;
 mod transposes;
+mod windows;
 
 use super::graph::Rewrite;
 use crate::passes::BuiltIn;
-pub use products::before_widening;
+pub use products::{before_rounding, before_widening};
 pub use quantization::Quantize;
 
 /// In the order in which they are tried.
@@ -22,9 +23,13 @@ pub const REWRITES: &[Rewrite] = &[
     (BuiltIn::QuantizedWeights, quantization::look_up),
     (BuiltIn::MulAdd, quantization::mul_add),
     (BuiltIn::HalfWeights, products::half_weights),
+    (BuiltIn::MixedPrecision, products::mixed_precision),
     (BuiltIn::SinkTransposes, products::transposed_product),
     (BuiltIn::SinkTransposes, transposes::gather),
     (BuiltIn::SinkTransposes, transposes::lines),
+    (BuiltIn::SimplerWindows, windows::global_pool),
+    (BuiltIn::SimplerWindows, windows::separable_pool),
+    (BuiltIn::SimplerWindows, windows::polyphase),
     (BuiltIn::FoldedBatchNorm, batch_norm::fold),
     (BuiltIn::JoinedProducts, joins::join),
     (BuiltIn::Gelu, activations::gelu),

@@ -1,10 +1,10 @@
 //! Depthwise convolution and pooling of NHWC images, as direct loops with vectors along the channels.
 
-use super::combine::{Combine, MaxPool, MulAdd, SumPool};
 use super::depthwise_row::Row;
 use super::images::{ConvOperands, Images};
 use super::pixels::{Bytes, Floats, Pixels};
 use crate::conv::ConvSpec;
+use crate::conv::combine::{Combine, MaxPool, MulAdd, SumPool};
 use crate::function::Reduction;
 use crate::matmul::Epilogue;
 use crate::matmul::microkernel::Destination;

@@ -5,9 +5,9 @@
 use std::hint::select_unpredictable;
 use std::ops::Range;
 
-use super::combine::{Combine, MulAdd};
 use super::images::{Images, RowSpan, TapRows};
 use super::pixels::Pixels;
+use crate::conv::combine::{Combine, MulAdd};
 use crate::matmul::microkernel::Destination;
 use crate::scratch::CACHE_LINE;
 use crate::vector::integers::Integers;

@@ -72,13 +72,7 @@ impl TapRows {
 impl Images {
     /// Panics unless there are one to three spatial axes, and the input, the output and the window all have elements.
     fn new(batch: usize, spatial: &[usize], channels: usize, window: &Window) -> Self {
-        assert!((1..=3).contains(&spatial.len()) && window.len() == spatial.len(), "windows have one to three axes");
-        let mut axes = [SlidingAxis::UNIT; 3];
-        for (axis, (&window, &length)) in axes[3 - spatial.len()..].iter_mut().zip(window.iter().zip(spatial)) {
-            *axis = SlidingAxis::new(window, length);
-        }
-        assert!(axes.iter().all(SlidingAxis::is_addressable), "the window is too large");
-        let [deep, down, across] = axes;
+        let [deep, down, across] = SlidingAxis::three(window, spatial);
         let images = Self { batch, deep, down, across, channels };
         assert!(images.elements() > 0 && images.positions() > 0 && images.taps() > 0, "the window is empty");
         images

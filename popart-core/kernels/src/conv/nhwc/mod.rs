@@ -7,7 +7,6 @@
 
 mod byte_pooling;
 mod col2im;
-mod combine;
 mod depthwise;
 mod depthwise_gradient;
 mod depthwise_row;

@@ -1,7 +1,7 @@
 //! The element types of depthwise loops, which always compute in `f32`.
 
-use super::combine::Combine;
 use crate::DataType;
+use crate::conv::combine::Combine;
 use crate::matmul::microkernel::{Destination, PostOps};
 use crate::matmul::quantized::{Requantization, Widening};
 use crate::vector::MAX_LANES;

@@ -92,7 +92,16 @@ fn products_of_bytes_broadcast_and_are_exact() {
 #[test]
 fn a_convolution_its_bias_and_its_clamp_are_one_task_on_bytes() {
     // The rank, the channels, the filters and the groups.
-    let kinds = [[2, 3, 20, 1], [1, 8, 5, 1], [2, 6, 9, 3], [2, 20, 20, 20], [1, 4, 8, 4], [3, 2, 6, 2]];
+    let kinds = [
+        [2, 3, 20, 1],
+        [1, 8, 5, 1],
+        [2, 6, 9, 3],
+        [2, 20, 20, 20],
+        [1, 4, 8, 4],
+        [3, 2, 6, 2],
+        [3, 5, 5, 5],
+        [4, 2, 2, 1],
+    ];
     for (seed, [rank, channels, filters, groups]) in (0..).zip(kinds.repeat(3)) {
         let tasks = check(seed, |case| {
             let (types, ones) = ([case.byte_type(), case.byte_type()], vec![1; rank]);
@@ -104,7 +113,7 @@ fn a_convolution_its_bias_and_its_clamp_are_one_task_on_bytes() {
             let y = convolution(x, w, case.rng.usize(1..3), groups) + trace::constant(bias.unwrap());
             vec![bytes(map(Min, [map(Max, [y, number(-30.0)]), number(41.0)]), [0.5, 33.0], types[1])]
         });
-        assert_eq!(operations(&tasks), &["Unfold", "IntegerConv"][usize::from(rank < 3)..], "{tasks:?}");
+        assert_eq!(operations(&tasks), &["Unfold", "IntegerConv"][usize::from(rank < 4)..], "{tasks:?}");
     }
 }
 

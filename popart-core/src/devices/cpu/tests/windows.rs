@@ -145,3 +145,55 @@ fn windows_and_other_graphs_match_the_plain_kernels_under_any_choice_of_rewrites
         check_under(patterns, seed, if seed % 4 == 0 { any_windows } else { any_graph });
     }
 }
+
+#[test]
+fn planar_images_are_transposed_only_for_a_later_window() {
+    let tasks = |layers: usize| {
+        check(0, |case| {
+            let image = case.input(&[1, 12, 20, 20]);
+            vec![map(Tanh, [(0..layers).fold(image, |x, _| conv(case, x, 12, 3))])]
+        })
+    };
+    assert_eq!(tasks(1), ["Tanh(Conv<NCHW, 3x3, stride 1x1, dilation 1x1, padding 1:1x1:1, groups 1>(x1, _))"]);
+    assert_eq!(tasks(2).concat().matches("NHWC").count(), 2);
+}
+
+#[test]
+fn windows_in_simpler_forms_match_the_plain_kernels() {
+    for seed in 0..120 {
+        check(seed, |case| {
+            case.is_awkward = seed % 2 == 0;
+            let (rng, rank) = (&mut case.rng, seed as usize % 3 + 1);
+            let axis = |_| {
+                let (stride, [before, after]) = (rng.usize(1..4), [(); 2].map(|()| rng.isize(-2..3)));
+                WindowAxis {
+                    size: stride * rng.usize(1..4),
+                    stride,
+                    dilation: if stride == 1 { 2 } else { 1 },
+                    before,
+                    after,
+                }
+            };
+            let window: Window = (0..rank).map(axis).collect();
+            let spatial: Dims = window.iter().map(|_| rng.usize(13..13 + 30 / rank / rank)).collect();
+            let [groups, depth, channels] = [[1, 9, 3], [2, 3, 5], [3, 1, 1]][rng.usize(..3)];
+            let positions = window.iter().zip(&spatial).map(|(axis, &length)| axis.positions(length));
+            let x = case.input(&[2, groups * depth].into_iter().chain(positions).collect::<Dims>());
+            let weights = case.weight(
+                &[groups * depth, channels].into_iter().chain(window.iter().map(|it| it.size)).collect::<Dims>(),
+            );
+            let still = WindowAxis { size: 7, stride: 1, dilation: 1, before: 0, after: 0 };
+            let [whole, large] = [
+                spatial.iter().map(|&size| WindowAxis { size, ..still }).collect(),
+                Window::from_elem(WindowAxis { before: 3, after: 1, ..still }, rank),
+            ];
+            let image = case.input(&[&[1, 5], &spatial[..]].concat());
+            let reduction = [Reduction::Sum, Reduction::Max][case.rng.usize(..2)];
+            let mut results = Vec::from(
+                [whole, large].map(|window| trace::primitive(Primitive::Pool { window, reduction }, &[image])),
+            );
+            results.push(trace::primitive(Primitive::ConvTranspose { window, groups, spatial }, &[x, weights]));
+            results
+        });
+    }
+}

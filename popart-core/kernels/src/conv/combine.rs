@@ -1,4 +1,4 @@
-//! What a depthwise loop does with each tap.
+//! What a direct loop does with each tap.
 
 use crate::vector::{MAX_LANES, Vector};
 
