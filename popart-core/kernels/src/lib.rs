@@ -6,11 +6,16 @@
 #![allow(unsafe_code)]
 
 pub mod attention;
+pub mod compaction;
 pub mod conv;
 pub mod copy;
 mod data_type;
+pub mod distinct;
+pub mod elimination;
+pub mod fft;
 pub mod function;
 pub mod index;
+pub mod interpolation;
 pub mod ipu;
 mod isa;
 mod layout;
@@ -18,6 +23,7 @@ pub mod limits;
 pub mod lines;
 pub mod map;
 pub mod matmul;
+pub mod maxima;
 pub mod memory;
 #[cfg(test)]
 mod misuse;
@@ -27,10 +33,12 @@ mod number;
 mod pages;
 mod partition;
 pub mod random;
+mod real;
 pub mod recurrence;
 pub mod reduce;
 mod scratch;
 mod size;
+mod taps;
 #[cfg(test)]
 mod testing;
 mod threads;

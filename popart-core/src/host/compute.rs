@@ -74,10 +74,12 @@ impl<O: Compute> Kernel for ComputeKernel<O> {
         let space = &Space::new(operands.scratch, self.scratch);
         let (threads, mut reads) =
             (Threads { pool, loops: &self.loops, scratch: self.scratch, space }, operands.reads.iter());
-        let inputs = self.inputs.iter().map(|info| Some(Operand::new(info.as_ref()?, reads.next()?, threads)));
-        let outputs =
+        let mut inputs = self.inputs.iter().map(|info| Some(Operand::new(info.as_ref()?, reads.next()?, threads)));
+        let mut outputs =
             self.outputs.iter().zip(operands.writes).map(|(info, bytes)| Some(OperandMut::new(info, bytes, threads)));
-        let mut arguments = Some((Slots::from_slots(inputs.collect()), Slots::from_slots(outputs.collect())));
+        let mut arguments = Some((Slots::take(&mut inputs), Slots::take(&mut outputs)));
+        // An output that the op doesn't take is zeroed as it is dropped.
+        outputs.for_each(drop);
         threads.vectorised(
             #[inline(always)]
             || {

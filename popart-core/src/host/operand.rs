@@ -62,6 +62,10 @@ impl<'a> Operand<'a> {
     pub fn threads(&self) -> Threads<'a> {
         self.threads
     }
+
+    pub(crate) fn bytes(&self) -> &'a [u8] {
+        self.bytes
+    }
 }
 
 impl<'a> OperandMut<'a> {
@@ -126,6 +130,12 @@ impl<'a> OperandMut<'a> {
     /// The session's threads, and the op's scratch memory.
     pub fn threads(&self) -> Threads<'a> {
         self.threads
+    }
+
+    /// The bytes as the last task left them, for a kernel that writes all of them that will be read.
+    pub(crate) fn unzeroed(&mut self) -> &mut [u8] {
+        self.is_zeroed = true;
+        self.bytes
     }
 
     fn zero(&mut self) {

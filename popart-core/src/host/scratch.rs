@@ -56,6 +56,10 @@ pub(super) trait Lender: Sync + RefUnwindSafe {
     #[allow(clippy::mut_from_ref, reason = "it is given once")]
     fn take_shared(&self) -> Option<&mut [u8]>;
 
+    /// All threads' parts, the first time.
+    #[allow(clippy::mut_from_ref, reason = "they are given once")]
+    fn take_parts(&self) -> &mut [u8];
+
     /// Calls `work` with all threads' parts, unless they are lent already.
     fn lend_parts(&self, work: &mut dyn FnMut(&mut [u8]));
 }
@@ -76,6 +80,10 @@ impl<'a> Space<'a> {
 impl Lender for Space<'_> {
     fn take_shared(&self) -> Option<&mut [u8]> {
         lock(&self.shared).take()
+    }
+
+    fn take_parts(&self) -> &mut [u8] {
+        std::mem::take(&mut *lock(&self.parts))
     }
 
     fn lend_parts(&self, work: &mut dyn FnMut(&mut [u8])) {

@@ -106,6 +106,12 @@ impl<'a> Threads<'a> {
         Ok(zeroed(bytes))
     }
 
+    /// The pool, and the op's one kind of scratch memory as the last task left it, for a kernel that shares out its own work.
+    pub(crate) fn for_kernel(self) -> (&'a ThreadPool, &'a mut [u8]) {
+        let shared = self.scratch.shared.and_then(|_| self.space.take_shared());
+        (self.pool, shared.unwrap_or_else(|| self.space.take_parts()))
+    }
+
     /// The loop that is written at this place.
     pub(super) fn loop_at(self, location: &'static Location<'static>) -> &'a AdaptiveLoop {
         let [first @ .., last] = &self.loops.0;

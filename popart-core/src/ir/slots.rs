@@ -1,7 +1,5 @@
 //! Groups of tensors, such as an op's inputs, as flat lists.
 
-use std::vec::IntoIter;
-
 use super::Tensor;
 use crate::types::{DataType, TensorInfo};
 
@@ -29,7 +27,7 @@ pub trait Slots<T: Slot>: Sized {
     fn put(self, slots: &mut Vec<Option<T>>);
 
     /// Takes a group from the front. A `Vec` takes all that is left.
-    fn take(slots: &mut IntoIter<Option<T>>) -> Self;
+    fn take(slots: &mut dyn Iterator<Item = Option<T>>) -> Self;
 
     /// The group as a list.
     fn into_slots(self) -> Vec<Option<T>> {
@@ -68,7 +66,7 @@ impl<T: Slot> Slots<T> for T {
         slots.push(Some(self));
     }
 
-    fn take(slots: &mut IntoIter<Option<T>>) -> Self {
+    fn take(slots: &mut dyn Iterator<Item = Option<T>>) -> Self {
         slots.next().flatten().unwrap_or_else(T::missing)
     }
 }
@@ -78,7 +76,7 @@ impl<T: Slot> Slots<T> for Option<T> {
         slots.push(self);
     }
 
-    fn take(slots: &mut IntoIter<Option<T>>) -> Self {
+    fn take(slots: &mut dyn Iterator<Item = Option<T>>) -> Self {
         slots.next().flatten()
     }
 }
@@ -88,7 +86,7 @@ impl<T: Slot> Slots<T> for Vec<T> {
         slots.extend(self.into_iter().map(Some));
     }
 
-    fn take(slots: &mut IntoIter<Option<T>>) -> Self {
+    fn take(slots: &mut dyn Iterator<Item = Option<T>>) -> Self {
         slots.flatten().collect()
     }
 }
@@ -98,7 +96,7 @@ impl<T: Slot, const N: usize> Slots<T> for [T; N] {
         slots.extend(self.map(Some));
     }
 
-    fn take(slots: &mut IntoIter<Option<T>>) -> Self {
+    fn take(slots: &mut dyn Iterator<Item = Option<T>>) -> Self {
         std::array::from_fn(|_| T::take(slots))
     }
 }
@@ -139,7 +137,7 @@ macro_rules! tuples {
                 $($part.put(slots);)*
             }
 
-            fn take(slots: &mut IntoIter<Option<T>>) -> Self {
+            fn take(slots: &mut dyn Iterator<Item = Option<T>>) -> Self {
                 ($($part::take(slots),)*)
             }
         }

@@ -116,3 +116,10 @@ impl OpCheck {
         Case::new(call, self.origin.clone(), inputs.into_iter().flatten().collect())
     }
 }
+
+/// Numbers from a range, which are the same in every run.
+#[cfg(test)]
+pub(crate) fn noise(shape: &[usize], range: Range<f32>) -> ndarray::ArrayD<f32> {
+    let mut random = Rng::with_seed(shape.len() as u64);
+    ndarray::ArrayD::from_shape_simple_fn(shape, || range.start + random.f32() * (range.end - range.start))
+}

@@ -1,9 +1,12 @@
 //! Resizing: each axis in turn is filtered at places that are known while tracing.
 
+use popart_kernels::interpolation::Table;
+
 use super::choices::choices;
 use super::prelude::*;
+use super::resampling::resampled;
 use crate::trace::{Infer, or_fail};
-use crate::types::{Result, ensure};
+use crate::types::{Result, bail, ensure};
 
 choices!(Interpolation: Nearest = "nearest", Linear = "linear" | "bilinear", Cubic = "cubic" | "bicubic");
 
@@ -36,25 +39,28 @@ impl Infer for Resize {
 impl Expand for Resize {
     fn expand(&self, x: Tensor) -> Tensor {
         let Some(mode) = or_fail(self.mode.parse()) else { return x };
-        let first = x.rank() - self.size.len();
-        let along = |x: Tensor, (axis, &length): (usize, &usize)| {
+        let table = |(axis, &length): (usize, &usize)| {
             let (from, to) = (x.dims()[axis] as f64, length as f64);
-            if from == to {
-                return x;
-            }
             let filter = Filter {
                 mode,
                 cubic: if self.antialias { -0.5 } else { -0.75 },
                 stretch: if self.antialias { (from / to).max(1.0) } else { 1.0 },
                 excludes_outside: self.antialias,
             };
-            filter.apply(x, axis, length, |at| match mode {
+            let source = |at: f64| match mode {
                 Interpolation::Nearest => (at * from / to).floor(),
                 _ if self.align_corners => at * (from - 1.0) / (to - 1.0).max(1.0),
                 _ => (at + 0.5) * from / to - 0.5,
-            })
+            };
+            Ok((axis, filter.table([x.dims()[axis], length], source)?))
         };
-        in_full_precision(x, |x| (first..).zip(&self.size).fold(x, along))
+        let changed = (x.rank() - self.size.len()..).zip(&self.size).filter(|&(axis, &to)| x.dims()[axis] != to);
+        let Some(tables) = or_fail(changed.map(table).collect()) else { return x };
+        if mode == Interpolation::Nearest {
+            resampled(x, tables)
+        } else {
+            in_full_precision(x, |x| resampled(x, tables))
+        }
     }
 }
 
@@ -70,37 +76,31 @@ pub(crate) struct Filter {
 }
 
 impl Filter {
-    /// `length` elements along an axis, each from where `source` says. For the nearest, that is a whole number.
-    pub fn apply(&self, x: Tensor, axis: usize, length: usize, source: impl Fn(f64) -> f64) -> Tensor {
-        if axis < 2 {
-            return self.along(x, axis, length, source);
-        }
-        // With channels last, as convolutions leave them, each index takes a run of elements and not one.
-        let order: Vec<_> = [0].into_iter().chain(2..x.rank()).chain([1]).collect();
-        permuted(self.along(permuted(x, &order), axis - 1, length, source), &invert_order(&order))
-    }
-
-    fn along(&self, x: Tensor, axis: usize, length: usize, source: impl Fn(f64) -> f64) -> Tensor {
-        let last = x.dims()[axis] as f64 - 1.0;
-        let inside = |place: f64| place.min(last).max(0.0);
-        if self.mode == Interpolation::Nearest || length == 0 {
-            let places = constant_from_fn(TensorInfo::new(DataType::I64, [length]), |at| inside(source(at as f64)));
-            return take_axis(x, places, axis, false);
-        }
-        let reach = (self.stretch * if self.mode == Interpolation::Linear { 1.0 } else { 2.0 }).ceil();
-        let shape = [&[(2.0 * reach) as usize, length], &vec![1; x.rank() - axis - 1][..]].concat();
-        let tap = |index: usize| {
-            let centre = source((index % length) as f64);
-            (centre.ceil() - reach + (index / length) as f64, centre)
+    /// The table from one length to another, with each element where `source` says. For the nearest, that is a whole number.
+    pub fn table(&self, [from, to]: [usize; 2], source: impl Fn(f64) -> f64) -> Result<Table> {
+        ensure!(from > 0 || to == 0, "an empty axis can't be resized to {to}");
+        let reach = match self.mode {
+            Interpolation::Nearest => 0.5,
+            Interpolation::Linear => self.stretch.ceil(),
+            Interpolation::Cubic => (2.0 * self.stretch).ceil(),
         };
-        let places = constant_from_fn(TensorInfo::new(DataType::I64, &shape[..2]), |index| inside(tap(index).0));
-        let weights = constant_from_fn(x.info().with_shape(&shape), |index| match tap(index) {
-            (place, _) if self.excludes_outside && place != inside(place) => 0.0,
-            (place, centre) => self.weight((place - centre).abs() / self.stretch),
-        });
-        let total = summed(weights, &[0]);
-        let weights = weights / select(equal(total, 0), 1, total);
-        squeezed(summed(take_axis(x, places, axis, false) * weights, &[axis]), &[axis])
+        let count = (2.0 * reach) as usize;
+        let Some(mut table) = Table::with_room(from, to, count) else {
+            bail!("there is no memory to resize {from} to {to}")
+        };
+        let inside = |place: f64| place.min(from as f64 - 1.0).max(0.0);
+        for centre in (0..to).map(|at| source(at as f64)) {
+            if self.mode == Interpolation::Nearest {
+                table.push([(inside(centre) as usize, 1.0)]);
+                continue;
+            }
+            let places = (0..count).map(|tap| centre.ceil() - reach + tap as f64);
+            let taps = places.filter(|&place| !self.excludes_outside || place == inside(place));
+            let taps = taps.map(|place| (inside(place) as usize, self.weight((place - centre).abs() / self.stretch)));
+            let total: f64 = taps.clone().map(|tap| tap.1).sum();
+            table.push(taps.map(|(place, weight)| (place, if total == 0.0 { weight } else { weight / total })));
+        }
+        Ok(table)
     }
 
     fn weight(&self, distance: f64) -> f64 {
@@ -113,6 +113,6 @@ impl Filter {
 }
 
 /// The coefficients of Keys's cubic, the highest power's first, for distances from 0 to 1, or from 1 to 2.
-pub(super) fn cubic_piece(a: f64, is_outer: bool) -> [f64; 4] {
+fn cubic_piece(a: f64, is_outer: bool) -> [f64; 4] {
     if is_outer { [a, -5.0 * a, 8.0 * a, -4.0 * a] } else { [a + 2.0, -(a + 3.0), 0.0, 1.0] }
 }

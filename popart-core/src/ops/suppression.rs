@@ -6,7 +6,6 @@ use bytemuck::Pod;
 
 use super::compaction::compacted;
 use super::prelude::*;
-use crate::host::{Compute, Operand, OperandMut, Scratch};
 use crate::trace::while_loop;
 use crate::types::{Element, Result};
 

@@ -9,7 +9,7 @@ use super::{assert_close, numbers};
 use crate::common::{assert_fails, devices};
 
 /// A file of an opset, whose nodes read `a`, `b` and so on, and give `y`.
-fn file(opset: i64, nodes: &[Message], inputs: &[TensorData], are_stored: bool) -> Message {
+pub(super) fn file(opset: i64, nodes: &[Message], inputs: &[TensorData], are_stored: bool) -> Message {
     let names = &["a", "b", "c", "d", "e"][..inputs.len()];
     let main = graph(if are_stored { &[] } else { names }, nodes.to_vec(), &["y"]);
     let stored = names.iter().zip(inputs).filter(|_| are_stored).map(|(name, data)| tensor(name, data.clone()));

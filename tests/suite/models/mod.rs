@@ -13,6 +13,7 @@ mod export;
 mod forgiven;
 mod graphcore;
 mod halves;
+mod images;
 mod import;
 mod lengths;
 mod meanings;

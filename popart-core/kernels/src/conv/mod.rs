@@ -5,7 +5,7 @@
 //! window, and so one output pixel.
 
 mod combine;
-mod geometry;
+pub(crate) mod geometry;
 mod im2col;
 mod nchw;
 pub mod nhwc;

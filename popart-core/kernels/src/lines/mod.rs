@@ -11,6 +11,7 @@ mod sort;
 mod tests;
 
 pub use function::LineFunction;
+pub(crate) use sort::Ranked;
 
 use crate::function::Reduction;
 use crate::map::Map;

@@ -1,6 +1,7 @@
 //! Counting n-grams, for TF-IDF.
 
 use super::prelude::*;
+use crate::ops::ngrams::{CountNgrams, Vocabulary};
 
 operators! {
     TfIdfVectorizer 9 (x) [
@@ -8,28 +9,26 @@ operators! {
         ngram_counts: Vec<usize>, ngram_indexes: Vec<u32>, pool_int64s: Vec<i64>, weights: Option<Vec<f32>>,
     ] => {
         ensure!(x.rank() <= 2 && x.data_type().is_integer(), "{} isn't a row of tokens, or a batch of rows", x.info());
-        let tokens = converted(as_rows(x), DataType::I64);
-        let count = |(length, grams): (usize, &[i64])| {
-            let strides = match length {
-                _ if !(min_gram_length..=max_gram_length).contains(&length) => 0,
-                1 => 1,
-                _ => max_skip_count.saturating_add(1),
-            };
-            Ok(occurrences(tokens, reshaped(integers(grams)?, &[grams.len() / length, length]), strides))
-        };
-        let counts = concatenate(&by_length(&pool_int64s, &ngram_counts)?.into_iter().map(count).collect::<Result<Vec<_>>>()?, 1);
+        let lengths = by_length(&pool_int64s, &ngram_counts)?.into_iter();
+        let grams: Vec<_> = lengths.flat_map(|(length, grams)| grams.chunks(length)).collect();
         let weights = weights.unwrap_or_else(|| vec![1.0; ngram_indexes.len()]);
-        let grams = counts.dim(1);
-        ensure!([ngram_indexes.len(), weights.len()] == [grams; 2], "each of the {grams} n-grams needs an index and a weight");
-        let weights = constant(ndarray::Array1::from(weights));
-        let scores = match mode {
+        let fits = [ngram_indexes.len(), weights.len()] == [grams.len(); 2];
+        ensure!(fits, "each of the {} n-grams needs an index and a weight", grams.len());
+        let columns = ngram_indexes.iter().max().map_or(0, |&last| last as usize + 1);
+        let (mut vocabulary, mut scales) = (Vocabulary::default(), TensorData::zeros(TensorInfo::new(DataType::F32, [columns]))?);
+        for ((gram, &column), weight) in grams.into_iter().zip(&ngram_indexes).zip(weights) {
+            if (min_gram_length..=max_gram_length).contains(&gram.len()) {
+                vocabulary.insert(gram, column as usize);
+                scales.as_slice_mut()?[column as usize] = weight;
+            }
+        }
+        let op = CountNgrams { vocabulary: vocabulary.into(), columns, skips: max_skip_count };
+        let counts = op.apply(converted(as_rows(x), DataType::I64));
+        let y = match mode {
             Weighting::Count => counts,
-            Weighting::Presence => minimum(counts, 1) * weights,
-            Weighting::Both => counts * weights,
+            Weighting::Presence => minimum(counts, 1) * constant(scales),
+            Weighting::Both => counts * constant(scales),
         };
-        let width = ngram_indexes.iter().max().map_or(0, |&last| last as usize + 1);
-        let places = broadcasted(constant(ndarray::Array1::from(ngram_indexes)), &scores.dims());
-        let y = scatter_elements(filled(&scores.info().with_length(1, width), 0.0), places, scores, 1, Some(Reduction::Sum));
         if x.rank() == 2 { y } else { squeezed(y, &[0]) }
     };
 }
@@ -50,16 +49,4 @@ fn by_length<'a>(pool: &'a [i64], starts: &[usize]) -> Result<Vec<(usize, &'a [i
         Some(parts) if !parts.is_empty() => Ok(parts),
         _ => bail!("`ngram_counts` is {starts:?}, which doesn't cut a pool of {} into n-grams", pool.len()),
     }
-}
-
-/// How often each row of `tokens` has each row of `grams`, with its tokens from 1 to `strides` apart.
-fn occurrences(tokens: Tensor, grams: Tensor, strides: usize) -> Tensor {
-    let (total, length) = (tokens.dim(1), grams.dim(1));
-    let at_stride = |stride: usize| {
-        let starts = total.checked_sub((length - 1) * stride)?;
-        let matches =
-            |at| equal(reshape_axes(sliced(tokens, 1, at * stride, starts), 1, 0, &[1]), sliced(grams, 1, at, 1));
-        Some(squeezed(summed(converted((0..length).map(matches).reduce(bitwise_and)?, DataType::F32), &[2]), &[2]))
-    };
-    (1..=strides).map_while(at_stride).fold(zeros([tokens.dim(0), grams.dim(0)]), add)
 }

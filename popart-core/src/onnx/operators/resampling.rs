@@ -1,7 +1,11 @@
 //! Ops that read images between their pixels.
 
+use popart_kernels::interpolation::{Outside, Table};
+
 use super::prelude::*;
 use super::windows::{AutoPad, Geometry, biased};
+use crate::ops::points::sampled;
+use crate::ops::resampling::resampled;
 
 operators! {
     Upsample 1 (x) [height_scale: f64, width_scale: f64, mode: Interpolation = Interpolation::Nearest] => {
@@ -28,7 +32,7 @@ operators! {
         }
         let filter = Filter { mode, cubic: cubic_coeff_a, stretch: 1.0, excludes_outside: exclude_outside };
         let coordinates = coordinate_transformation_mode;
-        Resizing { filter, coordinates, nearest: nearest_mode, antialias, outside: extrapolation_value }.apply(x, &lines)
+        Resizing { filter, coordinates, nearest: Some(nearest_mode), antialias, outside: extrapolation_value }.apply(x, &lines)?
     };
 
     GridSample 16 (x, grid) [mode: String = "linear".into(), padding_mode: String = "zeros".into(), align_corners: bool = false] => {
@@ -44,11 +48,13 @@ operators! {
     ] => {
         let geometry = Geometry { auto_pad: AutoPad::NotSet, dilations, kernel_shape, pads, strides }.with_filters(w)?;
         let (columns, positions) = deformed(widened(x), &geometry, widened(offsets), mask.map(widened), offset_group)?;
-        let ([batch, channels, taps, points], filters) = (lengths("X", columns)?, w.dim(0));
+        let ([batch, channels, points, taps], filters) = (lengths("X", columns)?, w.dim(0));
         let fits = filters.checked_rem(group) == Some(0) && w.dim(1).checked_mul(group) == Some(channels);
         ensure!(fits, "weights of {} don't fit {} in {group} groups", w.info(), x.info());
         let depth = channels / group * taps;
-        let y = matmul(reshaped(widened(w), &[group, filters / group, depth]), reshaped(columns, &[batch, group, depth, points]));
+        let rows = permuted(reshape_axes(columns, 1, 1, &[group, channels / group]), &[0, 1, 3, 4, 2]);
+        let w = permuted(reshaped(widened(w), &[group, filters / group, channels / group, taps]), &[0, 3, 2, 1]);
+        let y = swapped(matmul(reshape_axes(rows, 3, 2, &[depth]), reshape_axes(w, 1, 2, &[depth])), 2, 3);
         converted(biased(reshaped(y, &[&[batch, filters], &positions[..]].concat()), bias.map(widened))?, x.data_type())
     };
 }
@@ -131,34 +137,39 @@ fn by_sizes(x: Tensor, axes: &[usize], sizes: &[usize], aspect: Aspect) -> Resul
 struct Resizing {
     filter: Filter,
     coordinates: Coordinates,
-    nearest: Nearest,
+    /// Without one, shrinking rounds up and growing rounds down.
+    nearest: Option<Nearest>,
     antialias: bool,
     /// What a crop finds beyond the image.
     outside: f64,
 }
 
 impl Resizing {
-    fn apply(&self, x: Tensor, lines: &[Stretch]) -> Tensor {
+    fn apply(&self, x: Tensor, lines: &[Stretch]) -> Result<Tensor> {
         // PyTorch and onnxruntime copy an image whose shape stays, though a scale near 1 would shift its pixels.
         if lines.iter().all(|line| line.from == line.to && line.region == [0.0, 1.0]) {
-            return x;
+            return Ok(x);
         }
         if let Some(op) = self.as_op(x, lines) {
-            return op.apply(x);
+            return Ok(op.apply(x));
         }
         let changed = || lines.iter().filter(|line| line.scale != 1.0 || line.region != [0.0, 1.0]);
-        let resize = |x| changed().fold(x, |x, line| self.along(x, line));
+        let tables = changed().map(|line| self.table(line)).collect::<Result<_>>()?;
+        let resize = |x| resampled(x, tables);
         let y = match self.filter.mode {
             Interpolation::Nearest => resize(x),
-            _ if x.data_type().is_integer() => in_floats(x, |x| round(resize(x))),
-            _ => in_full_precision(x, resize),
+            _ if x.data_type().is_integer() => {
+                let floats = if x.data_type().size() == 1 { DataType::F32 } else { DataType::F64 };
+                converted(round(resize(converted(x, floats))), x.data_type())
+            }
+            _ => in_floats(x, resize),
         };
-        changed().filter(|_| self.coordinates == Coordinates::Crop).fold(y, |y, line| {
+        Ok(changed().filter(|_| self.coordinates == Coordinates::Crop).fold(y, |y, line| {
             let is_inside =
                 |at: usize| (0.0..=line.from as f64 - 1.0).contains(&line.source(at as f64, self.coordinates));
             let info = TensorInfo::new(DataType::Bool, [&[line.to], &vec![1; y.rank() - line.axis - 1][..]].concat());
             select(constant_from_fn(info, |at| is_inside(at).into()), y, scalar(y.data_type(), self.outside))
-        })
+        }))
     }
 
     /// The `resize` that does the same, if there is one. An export keeps that op whole, and so keeps its sizes open.
@@ -166,7 +177,11 @@ impl Resizing {
         let Filter { mode, cubic, excludes_outside, .. } = self.filter;
         let is_single = |line: &Stretch| line.to == 1 && line.from > 1;
         let aligns_corners = match (mode, self.coordinates) {
-            (Interpolation::Nearest, Coordinates::Asymmetric) if self.nearest == Nearest::Floor => false,
+            (Interpolation::Nearest, Coordinates::Asymmetric)
+                if lines.iter().all(|it| self.nearest(it) == Nearest::Floor) =>
+            {
+                false
+            }
             (Interpolation::Nearest, _) => return None,
             (_, Coordinates::HalfPixel) => false,
             (_, Coordinates::Pytorch) if !lines.iter().any(is_single) => false,
@@ -181,27 +196,30 @@ impl Resizing {
         (is_plain && lines.iter().all(is_exact)).then_some(op)
     }
 
-    fn along(&self, x: Tensor, line: &Stretch) -> Tensor {
+    fn table(&self, line: &Stretch) -> Result<(usize, Table)> {
         let filter = Filter { stretch: if self.antialias { line.scale.recip().max(1.0) } else { 1.0 }, ..self.filter };
-        filter.apply(x, line.axis, line.to, |at| {
+        let source = |at| {
             let place = line.source(at, self.coordinates);
-            if filter.mode == Interpolation::Nearest { self.nearest.of(place) } else { place }
-        })
+            if filter.mode == Interpolation::Nearest { self.nearest(line).of(place) } else { place }
+        };
+        Ok((line.axis, filter.table([line.from, line.to], source)?))
+    }
+
+    fn nearest(&self, line: &Stretch) -> Nearest {
+        self.nearest.unwrap_or(if line.scale < 1.0 { Nearest::Ceil } else { Nearest::Floor })
     }
 }
 
 /// Resizing as it was until opset 11.
 fn legacy_resize(x: Tensor, scales: &[f64], mode: Interpolation) -> Result<Tensor> {
-    let resize = |x, line: Stretch| {
-        let filter = Filter { mode, cubic: -0.75, stretch: 1.0, excludes_outside: false };
-        let nearest = if line.scale < 1.0 { Nearest::Ceil } else { Nearest::Floor };
-        Resizing { filter, coordinates: Coordinates::Asymmetric, nearest, antialias: false, outside: 0.0 }
-            .apply(x, &[line])
-    };
-    Ok(by_scales(x, &resolve_axes(x, None), scales)?.into_iter().fold(x, resize))
+    let mut lines = by_scales(x, &resolve_axes(x, None), scales)?;
+    lines.retain(|line| line.from != line.to);
+    let filter = Filter { mode, cubic: -0.75, stretch: 1.0, excludes_outside: false };
+    Resizing { filter, coordinates: Coordinates::Asymmetric, nearest: None, antialias: false, outside: 0.0 }
+        .apply(x, &lines)
 }
 
-/// What each displaced tap of a window reads, as `[batch, channels, taps, positions]`, and the positions along each axis.
+/// What each displaced tap of a window reads, as `[batch, channels, positions, taps]`, and the positions along each axis.
 fn deformed(
     x: Tensor,
     geometry: &Geometry,
@@ -218,21 +236,21 @@ fn deformed(
     expect_shape("offset", Some(offsets), &[&[batch, groups.saturating_mul(taps * axes)], &counts[..]].concat())?;
     expect_shape("mask", mask, &[&[batch, groups * taps], &counts[..]].concat())?;
     let points: usize = counts.iter().product();
-    let (offsets, reads) =
-        (reshaped(offsets, &[batch * groups, taps, axes, points]), [batch * groups, taps * points, 1]);
-    let line = |at: usize| {
-        let digit = |index: usize, lengths: &[usize]| index / lengths[at + 1..].iter().product::<usize>() % lengths[at];
-        let place = |index| {
-            digit(index / points, &sizes) * window[at].dilation + digit(index % points, &counts) * window[at].stride
+    // The taps of a position are neighbours, so that with channels last they make a row of the product's operand.
+    let by_position =
+        |x| reshaped(swapped(reshaped(x, &[batch * groups, taps, points]), 1, 2), &[batch * groups, points * taps]);
+    let offsets = reshaped(offsets, &[batch * groups, taps, axes, points]);
+    let coordinate = |at: usize| {
+        let along = |lengths: &[usize], step: usize, trailing: usize| {
+            let info = x.info().with_shape([&[lengths.iter().product()], &vec![1; trailing][..]].concat());
+            let inner: usize = lengths[at + 1..].iter().product();
+            constant_from_fn(info, |index| (index / inner % lengths[at] * step) as f64)
         };
-        let regular = constant_from_fn(x.info().with_shape([taps, 1, points]), |index| {
-            place(index) as f64 - window[at].before as f64
-        });
-        let line = Line { length: spatial[at], outside: Outside::Zeros, margin: 0.0 };
-        line.taps(reshaped(regular + sliced(offsets, 2, at, 1), &reads), Interpolation::Linear)
+        let regular = along(&sizes, window[at].dilation, 2) - window[at].before + along(&counts, window[at].stride, 0);
+        by_position(regular + sliced(offsets, 2, at, 1))
     };
-    let pixels = swapped(reshaped(x, &[batch * groups, shape[1] / groups, spatial.iter().product()]), 1, 2);
-    let values = corners(pixels, (0..axes).map(line)).into_iter().reduce(add).expect("there is a corner");
-    let values = mask.map_or(values, |mask| values * reshaped(mask, &reads));
-    Ok((reshaped(swapped(values, 1, 2), &[batch, shape[1], taps, points]), counts))
+    let images = reshape_axes(x, 0, 2, &[batch * groups, shape[1] / groups]);
+    let values = sampled(images, &Vec::from_iter((0..axes).map(coordinate)), Interpolation::Linear, Outside::Zeros);
+    let values = mask.map_or(values, |mask| values * reshape_axes(by_position(mask), 1, 0, &[1]));
+    Ok((reshaped(values, &[batch, shape[1], points, taps]), counts))
 }

@@ -3,7 +3,7 @@
 use super::prelude::*;
 
 operators! {
-    NonZero 9 (x) => swapped(nonzero(x), 0, 1);
+    NonZero 9 (x) => nonzero_by_axis(x);
     Compress 9 (x, condition) [axis: Option<i64>] => {
         ensure!(condition.data_type() == DataType::Bool, "expected bools, but found {}", condition.info());
         Take::new().axis(axis).apply((x, positions_of(condition)))

@@ -2,6 +2,8 @@
 
 use std::f64::consts::TAU;
 
+use num_integer::gcd;
+
 use super::prelude::*;
 
 const FLOAT: Code = Code(DataType::F32);
@@ -19,8 +21,11 @@ operators! {
         let length = length.or(window.map(|window| window.dim(0))).unwrap_or(total);
         ensure!(step > 0 && length <= total, "frames of {length}, {step} apart, don't fit {}", x.info());
         expect_shape("window", window, &[length])?;
-        let places = iota(DataType::I64, (total - length) / step + 1, 1) * step + iota(DataType::I64, length, 0);
-        let frames = take_axis(x, places, 1, false);
+        // Frames are gathered in the longest runs that both they and their steps are made of.
+        let (count, run) = ((total - length) / step + 1, if total > length { gcd(step, length) } else { length.max(1) });
+        let runs = reshape_axes(sliced(x, 1, 0, total - total % run), 1, 1, &[total / run, run]);
+        let places = iota(DataType::I64, count, 1) * (step / run) + iota(DataType::I64, length / run, 0);
+        let frames = reshape_axes(take_axis(runs, places, 1, false), 2, 2, &[length]);
         transformed(window.map_or(frames, |window| frames * reshaped(window, &[length, 1])), 2, None, false, onesided)?
     };
 

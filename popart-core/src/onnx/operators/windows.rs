@@ -1,6 +1,7 @@
 //! Convolutions, pools and the other ops that slide a window over any number of axes.
 
 use super::prelude::*;
+use crate::ops::maxima::maxima_with_places;
 use crate::primitives::{Window, WindowAxis};
 
 operators! {
@@ -25,8 +26,10 @@ operators! {
     ] => {
         let window = Geometry { auto_pad, dilations, kernel_shape, pads, strides }.over(x)?;
         let window = placed_over(x, &window, ceil_mode && auto_pad == AutoPad::NotSet);
-        let places = node.wants(1).then(|| places_of_maxima(x, &window, storage_order));
-        (primitive(Primitive::Pool { window, reduction: Reduction::Max }, &[x]), places)
+        match node.wants(1) {
+            true => <[_; 2]>::from(maxima_with_places(x, window, storage_order)).to_vec(),
+            false => vec![primitive(Primitive::Pool { window, reduction: Reduction::Max }, &[x])],
+        }
     };
     AveragePool 1 (x) [
         auto_pad: AutoPad = AutoPad::NotSet, dilations: List, kernel_shape: List, pads: List, strides: List,
@@ -70,7 +73,7 @@ operators! {
     };
 }
 
-choices!(AutoPad: NotSet = "NOTSET", Valid = "VALID", SameUpper = "SAME_UPPER", SameLower = "SAME_LOWER");
+choices!(AutoPad: NotSet = "NOTSET" | "", Valid = "VALID", SameUpper = "SAME_UPPER", SameLower = "SAME_LOWER");
 
 /// The attributes that describe a window.
 pub struct Geometry {
@@ -191,21 +194,6 @@ pub fn biased(y: Tensor, bias: Option<Tensor>) -> Result<Tensor> {
 fn lp_pooled(x: Tensor, window: Window, p: f64) -> Tensor {
     let pool = Primitive::Pool { window, reduction: Reduction::Sum };
     in_full_precision(x, |x| power(primitive(pool, &[power(abs(x), p)]), p.recip()))
-}
-
-/// Where in all of `x` each window's first maximum is, with the spatial axes counted in either order.
-fn places_of_maxima(x: Tensor, window: &Window, is_column_major: bool) -> Tensor {
-    let unfolded = |x: Tensor, padding| {
-        primitive(Primitive::Unfold { window: window.clone() }, &[x, scalar(x.data_type(), padding)])
-    };
-    let mut order: Dims = (0..x.rank()).collect();
-    if is_column_major {
-        order[2..].reverse();
-    }
-    let places = permuted(reshaped(iota(DataType::I64, x.info().elements(), 0), &permuted(x, &order).dims()), &order);
-    let (places, values) = (unfolded(places, -1.0), unfolded(x, f64::NEG_INFINITY));
-    let is_largest = (equal(values, reduced(values, Reduction::Max, &[2])) | isnan(values)) & greater_equal(places, 0);
-    squeezed(gather_elements(places, Argmax::new().axis(2).keepdims(true).apply(is_largest), 2, false), &[2])
 }
 
 /// The places of maxima, counted in `shape`.
