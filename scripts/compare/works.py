@@ -108,7 +108,7 @@ def pictures(batch: int, size: int, *label_shape: int) -> Callable[[Random], lis
 def training(
     name: str, title: str, inputs: Callable[[Random], list[Array]], weights: networks.Shapes, gflop: float | None
 ) -> Work:
-    return Work(name, f"Training step, {title}", name, ("pytorch", "jax"), inputs, weights=weights, gflop=gflop)
+    return Work(name, f"Training step, {title}", name, TRAINERS, inputs, weights=weights, gflop=gflop)
 
 
 def mixed(work: Work) -> Work:
@@ -140,6 +140,7 @@ def quantized_stream(model: str, title: str, requests: Requests, turn_requests: 
 
 RUNTIMES = ("onnxruntime", "openvino")
 DECODERS = ("onnxruntime", "pytorch")
+TRAINERS = ("pytorch", "jax")
 CHAIN = """chain (float[n] a, float[n] b, float[n] c) => (float[n] y)
     { p = Mul(a, b) s = Add(p, c) t = Tanh(s) g = Sigmoid(a) y = Mul(t, g) }"""
 NMS = """nms (float[1, 8400, 4] boxes, float[1, 80, 8400] scores) => (float[n, 3] picks)
