@@ -7,9 +7,9 @@ use crate::DataType;
 /// Integer arithmetic wraps, and an integer divided by zero gives 0, as in NumPy. NaN passes through every function
 /// that returns a float. `f16` and `bf16` are computed in `f32` and rounded after each function.
 ///
-/// In `f32`, arithmetic and `Sqrt` are correctly rounded. `Sin` and `Cos` are within 1 ULP, `Exp` within 1.5, `Expm1`,
-/// `Log` and `Log1p` within 2, and `Erf`, `Sigmoid` and `Tanh` within 3, except that a sigmoid below the smallest normal
-/// number may be zero. The other functions, and all of `f64`, are the `libm` crate's.
+/// In `f32`, arithmetic and `Sqrt` are correctly rounded. `Exp` and `Pow` are within 1.5 ULPs, `Expm1`, `Log` and
+/// `Log1p` within 2, and `Erf`, `Sigmoid` and `Tanh` within 3, except that a sigmoid below the smallest normal number may be
+/// zero. The other functions are within 1 ULP. In `f64`, all are within 4.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)] // Those without a comment mean what they do in NumPy.
 pub enum Function {
@@ -116,4 +116,21 @@ pub enum Reduction {
     Max,
     /// The smallest, or NaN if there is one.
     Min,
+}
+
+/// How each element of a line is combined with those before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Scan {
+    /// What combines them.
+    pub reduction: Reduction,
+    /// Whether it starts from the end of the line.
+    pub reverse: bool,
+    /// Whether an element takes no part in its own result.
+    pub exclusive: bool,
+}
+
+impl From<Reduction> for Scan {
+    fn from(reduction: Reduction) -> Self {
+        Self { reduction, reverse: false, exclusive: false }
+    }
 }

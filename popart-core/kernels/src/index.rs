@@ -1,10 +1,19 @@
 //! Gather and scatter: reading and writing the rows of a table that indices name.
 
-use crate::copy::{MIN_TASK_BYTES, with_size};
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use crate::copy::{MIN_TASK_BYTES, with_size, with_slice_copy};
 use crate::function::Reduction;
-use crate::number::{Number, Sum, with_number, with_reduction};
+use crate::number::{Number, with_integer, with_number, with_reduction};
 use crate::scratch::{elements, elements_mut};
-use crate::{DataType, ThreadPool};
+use crate::vector::vectorised;
+use crate::{DataType, Isa, ThreadPool};
+
+/// How many indices are turned into places in the table at a time. That keeps their type out of the loops that copy.
+const RUN: usize = 512;
+/// What finding a slice costs, as bytes copied.
+const LOOK_UP_BYTES: usize = 16;
 
 /// Which elements of a table of `[batch, rows, inner]` some indices of `[batch or 1, count, inner or 1]` name.
 ///
@@ -33,13 +42,6 @@ pub struct OutOfRange {
     pub rows: usize,
 }
 
-/// Evaluates an expression with `T` naming an integer type.
-macro_rules! with_integer {
-    ($data_type:expr, $T:ident => $body:expr) => {
-        with_number!(@ $data_type, $T, $body, U8 u8, U16 u16, U32 u32, U64 u64, I8 i8, I16 i16, I32 i32, I64 i64)
-    };
-}
-
 /// Index number `position` of a buffer of integers.
 #[inline(always)]
 pub fn index_at(index_type: DataType, indices: &[u8], position: usize) -> i128 {
@@ -48,19 +50,25 @@ pub fn index_at(index_type: DataType, indices: &[u8], position: usize) -> i128 {
 
 impl Indexing {
     /// Whether every index names a row.
-    pub fn check(&self, indices: &[u8]) -> Result<(), OutOfRange> {
-        let (rows, count) = (self.table[1], self.indices.iter().product());
-        let stray = with_integer!(self.index_type, T => {
-            elements::<T>(indices)[..count].iter().map(|&index| index.into()).find(|&index| self.row(index) >= rows)
+    pub fn check(&self, pool: &ThreadPool, indices: &[u8]) -> Result<(), OutOfRange> {
+        let (rows, count, has_stray) = (self.table[1], self.indices.iter().product::<usize>(), AtomicBool::new(false));
+        let (valid, group) = (if self.wrap { -(rows as i128) } else { 0 }..rows as i128, MIN_TASK_BYTES / 4);
+        pool.run(count.div_ceil(group), |task, _| {
+            let extremes: [i128; 2] = with_integer!(self.index_type, T => {
+                let indices = &elements::<T>(indices)[task * group..count.min((task + 1) * group)];
+                let widen = |(least, most): (T, T), &index: &T| (least.min(index), most.max(index));
+                // SAFETY: there is an `Isa`.
+                let (least, most) = unsafe { vectorised!(pool.isa(), V => indices.iter().fold((T::MAX, T::MIN), widen)) };
+                [least.into(), most.into()]
+            });
+            if !extremes.iter().all(|index| valid.contains(index)) {
+                has_stray.store(true, Relaxed);
+            }
         });
+        let suspects = 0..if has_stray.into_inner() { count } else { 0 };
+        let stray =
+            suspects.map(|position| index_at(self.index_type, indices, position)).find(|it| !valid.contains(it));
         stray.map_or(Ok(()), |index| Err(OutOfRange { index, rows }))
-    }
-
-    /// The row that an index names, which is beyond the table if there is none.
-    #[inline(always)]
-    fn row(&self, index: i128) -> usize {
-        usize::try_from(if index < 0 && self.wrap { index + self.table[1] as i128 } else { index })
-            .unwrap_or(usize::MAX)
     }
 
     /// The size of a slice, which is what one index names: a whole row, or one element.
@@ -68,36 +76,64 @@ impl Indexing {
         self.table[2] / self.indices[2].max(1) * self.data_type.size()
     }
 
-    /// Visits each of `items` with the number in the table of its slice. The first is for slice number `first` of those
-    /// that are gathered or scattered.
-    fn with_slices<I: Iterator>(&self, indices: &[u8], first: usize, items: I, mut visit: impl FnMut(I::Item, usize)) {
-        let [batches, count, columns] = self.indices;
+    /// Goes through some of the slices that are gathered or scattered, by their numbers, whose indices have been checked.
+    /// `visit` is given a run of them at a time: where their bytes are, and the number in the table of each.
+    fn for_each_run(
+        &self,
+        isa: Isa,
+        indices: &[u8],
+        slices: Range<usize>,
+        visit: &mut dyn FnMut(Range<usize>, &[usize]),
+    ) {
+        let (mut places, bytes) = ([0; RUN], self.slice_bytes());
+        for first in slices.clone().step_by(RUN) {
+            let places = &mut places[..RUN.min(slices.end - first)];
+            #[allow(clippy::unnecessary_cast)]
+            // SAFETY: there is an `Isa`.
+            unsafe {
+                with_integer!(self.index_type, T => {
+                    vectorised!(isa, V => self.locate(elements(indices), |index: T| index as i64, first, places))
+                })
+            };
+            visit(first * bytes..(first + places.len()) * bytes, places);
+        }
+    }
+
+    /// Writes the number in the table of each slice from number `first` on.
+    #[inline(always)]
+    fn locate<T: Copy>(&self, indices: &[T], widen: impl Fn(T) -> i64, first: usize, mut places: &mut [usize]) {
+        let ([batches, count, columns], rows) = (self.indices, self.table[1]);
         let per_batch = count * columns;
         let (mut batch, mut position, mut column) = (first / per_batch, first % per_batch, first % columns);
-        with_integer!(self.index_type, T => {
-            let indices = elements::<T>(indices);
-            // One table's rows are the usual case, and short ones cost less than counting does.
-            if self.table[0] == 1 && columns == 1 {
-                return items.zip(&indices[first..]).for_each(|(item, &index)| visit(item, self.row(index.into())));
+        // Along a segment, either the column stays the same or it counts up.
+        let step = usize::from(columns > 1);
+        while !places.is_empty() {
+            let length = places.len().min(if columns > 1 { columns - column } else { per_batch - position });
+            let indices = &indices[if batches == 1 { position } else { batch * per_batch + position }..][..length];
+            let mut start = batch * rows * columns + column;
+            for (place, &index) in places.split_off_mut(..length).unwrap_or_default().iter_mut().zip(indices) {
+                let index = widen(index);
+                *place = start + (if index < 0 { index + rows as i64 } else { index }) as usize * columns;
+                start += step;
             }
-            for item in items {
-                let row = self.row(indices[if batches == 1 { position } else { batch * per_batch + position }].into());
-                visit(item, (batch * self.table[1] + row) * columns + column);
-                column = if column + 1 == columns { 0 } else { column + 1 };
-                (batch, position) = if position + 1 == per_batch { (batch + 1, 0) } else { (batch, position + 1) };
-            }
-        })
+            (batch, position) =
+                if position + length == per_batch { (batch + 1, 0) } else { (batch, position + length) };
+            column = 0;
+        }
     }
 
     /// Copies what each index names to `result`. Nothing is written if an index is out of range.
     pub fn gather(&self, pool: &ThreadPool, table: &[u8], indices: &[u8], result: &mut [u8]) -> Result<(), OutOfRange> {
-        self.gather_by(
-            pool,
-            indices,
-            result,
-            #[inline(always)]
-            |slice, to| copy_slice(&table[slice * to.len()..][..to.len()], to),
-        )
+        let bytes = self.slice_bytes();
+        self.gather_runs(pool, indices, result, &|places, to| match bytes == self.data_type.size() {
+            true => with_size!(bytes, T => {
+                let table = elements::<T>(table);
+                elements_mut::<T>(to).iter_mut().zip(places).for_each(|(to, &place)| *to = table[place]);
+            }),
+            false => with_slice_copy!(bytes, copy => for (to, place) in to.chunks_exact_mut(bytes).zip(places) {
+                copy(to, &table[place * bytes..][..bytes]);
+            }),
+        })
     }
 
     /// The same for a table in another form. `copy` is given the number of each slice, and where that is to go.
@@ -108,17 +144,26 @@ impl Indexing {
         result: &mut [u8],
         copy: impl Fn(usize, &mut [u8]) + Sync,
     ) -> Result<(), OutOfRange> {
-        self.check(indices)?;
+        self.gather_runs(pool, indices, result, &|places, to| {
+            places.iter().zip(to.chunks_exact_mut(self.slice_bytes())).for_each(|(&place, to)| copy(place, to));
+        })
+    }
+
+    fn gather_runs(
+        &self,
+        pool: &ThreadPool,
+        indices: &[u8],
+        result: &mut [u8],
+        copy: &(dyn Fn(&[usize], &mut [u8]) + Sync),
+    ) -> Result<(), OutOfRange> {
+        self.check(pool, indices)?;
         let bytes = self.slice_bytes();
-        let group = MIN_TASK_BYTES.div_ceil(bytes + 32);
-        pool.chunks(result, group * bytes, |task, part| {
-            self.with_slices(
-                indices,
-                task * group,
-                part.chunks_exact_mut(bytes),
-                #[inline(always)]
-                |to, slice| copy(slice, to),
-            );
+        let group = MIN_TASK_BYTES.div_ceil(bytes + LOOK_UP_BYTES);
+        pool.chunks(result, group * bytes, |task, mut part| {
+            let slices = task * group..task * group + part.len() / bytes;
+            self.for_each_run(pool.isa(), indices, slices, &mut |run, places| {
+                copy(places, part.split_off_mut(..run.len()).unwrap_or_default());
+            });
         });
         Ok(())
     }
@@ -133,19 +178,30 @@ impl Indexing {
         indices: &[u8],
         updates: &[u8],
     ) -> Result<(), OutOfRange> {
-        self.check(indices)?;
+        self.check(pool, indices)?;
         if updates.is_empty() {
             return Ok(());
         }
-        // Each task reads every index and keeps to its own part of the table, so sharing pays only for long slices.
-        let bytes = self.slice_bytes();
-        let tasks = if bytes >= 128 { pool.threads().min(updates.len().div_ceil(MIN_TASK_BYTES)) } else { 1 };
-        let group = (table.len() / bytes).div_ceil(tasks);
+        let (bytes, batches) = (self.slice_bytes(), self.table[0]);
+        let [held, given] = [table.len(), updates.len()].map(|length| length / bytes / batches);
+        let worth = (batches * given * (bytes + LOOK_UP_BYTES)).div_ceil(MIN_TASK_BYTES);
+        // Each task keeps to its own slices of the table. Tasks that share a batch each read all of its indices, which pays
+        // only for long slices.
+        let group = match batches == 1 && bytes >= 128 {
+            true => held.div_ceil(worth.min(pool.threads())),
+            false => batches.div_ceil(worth) * held,
+        };
         pool.chunks(table, group * bytes, |task, part| {
-            self.with_slices(indices, 0, updates.chunks_exact(bytes), |update, slice| {
-                let slice = slice.wrapping_sub(task * group);
-                if slice < group {
-                    combine_slice(reduction, self.data_type, update, &mut part[slice * bytes..][..bytes]);
+            let first = task * group;
+            let slices = first / held * given..(first + part.len() / bytes).div_ceil(held) * given;
+            self.for_each_run(pool.isa(), indices, slices, &mut |run, places| {
+                let updates = Updates { bytes: &updates[run], places, first };
+                match reduction {
+                    None if bytes == self.data_type.size() => {
+                        with_size!(bytes, T => updates.apply::<T>(part, |_, y| y))
+                    }
+                    None => with_slice_copy!(bytes, copy => updates.apply_to_slices(part, copy)),
+                    Some(reduction) => updates.combine(reduction, self.data_type, part),
                 }
             });
         });
@@ -153,32 +209,55 @@ impl Indexing {
     }
 }
 
-/// `copy_from_slice`, without a call for a single element.
-#[inline(always)]
-fn copy_slice(from: &[u8], to: &mut [u8]) {
-    match to.len() {
-        size @ (1 | 2 | 4 | 8) => with_size!(size, T => to[..size_of::<T>()].copy_from_slice(&from[..size_of::<T>()])),
-        _ => to.copy_from_slice(from),
-    }
+/// A run of updates, for a part of a table that starts at slice number `first`.
+#[derive(Clone, Copy)]
+struct Updates<'a> {
+    bytes: &'a [u8],
+    places: &'a [usize],
+    first: usize,
 }
 
-fn combine_slice(reduction: Option<Reduction>, data_type: DataType, update: &[u8], row: &mut [u8]) {
-    let (reduction, data_type) = match (reduction, data_type) {
-        (None, _) => return copy_slice(update, row),
-        (Some(Reduction::Sum | Reduction::Max), DataType::Bool) => (Reduction::Max, DataType::U8),
-        (Some(reduction), DataType::Bool) => (reduction, DataType::U8),
-        (Some(reduction), _) => (reduction, data_type),
-    };
-    with_number!(data_type, T => {
-        let pairs = elements_mut::<T>(row).iter_mut().zip(elements::<T>(update));
-        if reduction == Reduction::Sum && data_type == DataType::F32 {
-            return pairs.for_each(|(x, y)| *x = T::narrow(x.widen().plus(y.widen())));
+impl Updates<'_> {
+    /// Calls `update` on each slice of the part that is named, and what it is given.
+    #[inline(always)]
+    fn apply_to_slices<T: bytemuck::Pod>(self, part: &mut [u8], update: impl Fn(&mut [T], &[T])) {
+        let (part, given) = (elements_mut::<T>(part), elements::<T>(self.bytes));
+        let length = given.len() / self.places.len();
+        let held = part.len() / length;
+        for (place, given) in
+            self.places.iter().map(|place| place.wrapping_sub(self.first)).zip(given.chunks_exact(length))
+        {
+            if place < held {
+                update(&mut part[place * length..][..length], given);
+            }
         }
-        // Other combinations are rare, so they share one loop for each type.
-        type Wide = <T as Number>::Sum;
-        let combine = with_reduction!(reduction, Wide, (_, combine) => combine as fn(Wide, Wide) -> Wide);
-        pairs.for_each(|(x, y)| *x = T::narrow(combine(x.widen(), y.widen())));
-    });
+    }
+
+    /// Replaces each element that is named by a function of it and what it is given.
+    #[inline(always)]
+    fn apply<T: bytemuck::Pod>(self, part: &mut [u8], update: impl Fn(T, T) -> T) {
+        if self.bytes.len() > self.places.len() * size_of::<T>() {
+            return self.apply_to_slices::<T>(part, |to, given| {
+                to.iter_mut().zip(given).for_each(|(x, &y)| *x = update(*x, y))
+            });
+        }
+        let part = elements_mut::<T>(part);
+        for (place, &y) in self.places.iter().zip(elements(self.bytes)) {
+            let x = &mut part[place - self.first];
+            *x = update(*x, y);
+        }
+    }
+
+    fn combine(self, reduction: Reduction, data_type: DataType, part: &mut [u8]) {
+        let (reduction, data_type) = match (reduction, data_type) {
+            (Reduction::Sum, DataType::Bool) => (Reduction::Max, DataType::U8),
+            (_, DataType::Bool) => (reduction, DataType::U8),
+            _ => (reduction, data_type),
+        };
+        with_number!(data_type, T => with_reduction!(reduction, <T as Number>::Sum, (_, combine) => {
+            self.apply::<T>(part, |x, y| T::narrow(combine(x.widen(), y.widen())));
+        }));
+    }
 }
 
 #[cfg(test)]
@@ -194,7 +273,7 @@ mod tests {
         for _ in 0..100 {
             let data_type = [DataType::F32, DataType::F64, DataType::I32][rng.usize(..3)];
             let index_type = [DataType::I8, DataType::I32, DataType::I64][rng.usize(..3)];
-            let [batch, rows, count] = [rng.usize(..3), rng.usize(1..20), rng.usize(..90)];
+            let [batch, rows, count] = [rng.usize(..4), rng.usize(1..20), rng.usize(..200)];
             let inner = [0, 1, 3, 400][rng.usize(..4)];
             let shape = [if rng.bool() { batch } else { 1 }, count, if rng.bool() { inner } else { 1 }];
             let table = Indexing { data_type, table: [batch, rows, inner], index_type, indices: shape, wrap: true };

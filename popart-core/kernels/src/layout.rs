@@ -204,7 +204,7 @@ pub(crate) mod tests {
     }
 
     pub fn any_shape(rng: &mut fastrand::Rng) -> Vec<usize> {
-        let lengths = [0, 1, 1, 2, 2, 3, 3, 5, 7, 16, 17, 33, 128, 1031];
+        let lengths = [0, 1, 1, 2, 2, 3, 3, 4, 5, 7, 16, 17, 33, 128, 1031];
         loop {
             let shape: Vec<_> = (0..rng.usize(..5)).map(|_| lengths[rng.usize(..lengths.len())]).collect();
             if shape.iter().map(|&length| length.max(1)).product::<usize>() < 150_000 {

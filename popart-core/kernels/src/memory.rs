@@ -3,7 +3,9 @@
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::ptr::{self, NonNull};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use bytemuck::Pod;
 use smallvec::SmallVec;
 
 #[cfg(unix)]
@@ -29,24 +31,21 @@ pub struct Bytes {
 impl Bytes {
     /// `length` zeros, or `None` if they can't be allocated. Pages aren't touched until they are used.
     pub fn zeroed(length: usize) -> Option<Self> {
+        Self::aligned(length, |length| bytemuck::try_zeroed_vec(length).ok().map(in_huge_pages))
+    }
+
+    /// As [`Self::zeroed`], but they hold [anything at all](uncleared).
+    pub fn uncleared(length: usize) -> Option<Self> {
+        Self::aligned(length, uncleared)
+    }
+
+    fn aligned(length: usize, allocate: fn(usize) -> Option<Vec<u8>>) -> Option<Self> {
         // Allocating more than is needed leaves space to align the start.
         let alignment = if length < HUGE_PAGE { CACHE_LINE } else { HUGE_PAGE };
-        let mut storage: Vec<u8> = bytemuck::try_zeroed_vec(length.checked_add(alignment)?).ok()?;
+        let mut storage = allocate(length.checked_add(alignment)?)?;
         let start = storage.as_ptr().addr().wrapping_neg() % alignment;
         storage.truncate(start + length);
-        #[cfg(target_os = "linux")]
-        if alignment == HUGE_PAGE {
-            // SAFETY: these pages are the vector's own, and the advice changes no byte. A refusal only costs speed.
-            unsafe {
-                libc::madvise(storage[start..].as_mut_ptr().cast(), length - length % HUGE_PAGE, libc::MADV_HUGEPAGE)
-            };
-        }
-        Some(Self {
-            storage,
-            start,
-            #[cfg(unix)]
-            pages: None,
-        })
+        Some(Self { storage, start, ..Self::default() })
     }
 
     /// As [`Self::zeroed`], for bytes of which few may ever be written. Only the small pages that are written take memory,
@@ -102,6 +101,55 @@ impl DerefMut for Bytes {
             return pages.bytes_mut();
         }
         &mut self.storage[self.start..]
+    }
+}
+
+/// `length` elements that hold anything at all, for a kernel to fill, or `None` if they can't be allocated.
+///
+/// Zeroing them first would take one thread about as long as a simple kernel takes on all.
+pub fn uncleared<T: Pod>(length: usize) -> Option<Vec<T>> {
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    {
+        let mut elements = Vec::<T>::new();
+        elements.try_reserve_exact(length).ok()?;
+        // SAFETY: the space is there, and any bits are a `T`. As far as the compiler can tell, the assembly writes them.
+        unsafe {
+            std::arch::asm!("/* {} */", in(reg) elements.as_mut_ptr(), options(nostack, preserves_flags));
+            elements.set_len(length);
+        }
+        Some(in_huge_pages(elements))
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    bytemuck::try_zeroed_vec(length).ok().map(in_huge_pages)
+}
+
+/// Asks for huge pages where the elements fill them.
+#[allow(unused_mut)]
+fn in_huge_pages<T: Pod>(mut elements: Vec<T>) -> Vec<T> {
+    #[cfg(target_os = "linux")]
+    {
+        let start = elements.as_mut_ptr().cast::<u8>();
+        let skipped = start.addr().wrapping_neg() % HUGE_PAGE;
+        if let pages @ 1.. = size_of_val(&elements[..]).saturating_sub(skipped) / HUGE_PAGE {
+            // SAFETY: these pages are the vector's own, and the advice changes no byte. A refusal only costs speed.
+            unsafe { libc::madvise(start.add(skipped).cast(), pages * HUGE_PAGE, libc::MADV_HUGEPAGE) };
+        }
+    }
+    elements
+}
+
+/// Has the allocator keep blocks of these sizes when they are freed, so that the next call needn't fault their pages in again.
+///
+/// glibc returns the top of its heap to the system once that is twice the largest block that it has seen freed. So one block
+/// as large as all of them is freed here, untouched.
+pub fn expect_to_allocate(sizes: impl Iterator<Item = usize>) {
+    /// glibc takes no notice of larger ones.
+    const LARGEST: usize = 31 << 20;
+    static EXPECTED: AtomicUsize = AtomicUsize::new(64 << 10);
+    let bytes = sizes.fold(0, usize::saturating_add).saturating_mul(2).min(LARGEST);
+    if bytes > EXPECTED.load(Relaxed) {
+        EXPECTED.store(bytes, Relaxed);
+        _ = std::hint::black_box(&mut Vec::<u8>::new()).try_reserve_exact(bytes);
     }
 }
 

@@ -50,10 +50,12 @@ macro_rules! sums {
         impl Number for $type {
             type Sum = Self;
 
+            #[inline(always)]
             fn widen(self) -> Self {
                 self
             }
 
+            #[inline(always)]
             fn narrow(sum: Self) -> Self {
                 sum
             }
@@ -64,10 +66,12 @@ macro_rules! sums {
             const HIGHEST: Self = Self::$highest;
             const ONE: Self = 1 as Self;
 
+            #[inline(always)]
             fn plus(self, other: Self) -> Self {
                 self.$plus(other)
             }
 
+            #[inline(always)]
             fn times(self, other: Self) -> Self {
                 self.$times(other)
             }
@@ -143,11 +147,19 @@ macro_rules! with_number {
     };
 }
 
-/// The type in which reductions, scans and sorts work on `data_type`: `f32`, `f64`, `i64` or `u64`.
+/// [`with_number`] for an integer type.
+macro_rules! with_integer {
+    ($data_type:expr, $T:ident => $body:expr) => {
+        $crate::number::with_number!(@ $data_type, $T, $body, U8 u8, U16 u16, U32 u32, U64 u64, I8 i8, I16 i16, I32 i32, I64 i64)
+    };
+}
+
+/// The type in which reductions, scans and sorts work on `data_type`: `f32`, `f64`, `i32`, `i64` or `u64`.
 pub fn working_type(data_type: DataType) -> DataType {
     match data_type {
-        DataType::F64 | DataType::U64 => data_type,
-        _ if data_type.is_integer() || data_type == DataType::Bool => DataType::I64,
+        DataType::F64 | DataType::I64 | DataType::U64 => data_type,
+        DataType::U32 => DataType::I64,
+        _ if data_type.is_integer() || data_type == DataType::Bool => DataType::I32,
         _ => DataType::F32,
     }
 }
@@ -155,7 +167,7 @@ pub fn working_type(data_type: DataType) -> DataType {
 /// [`with_number`] for a [`working_type`].
 macro_rules! with_working_type {
     ($data_type:expr, $T:ident => $body:expr) => {
-        $crate::number::with_number!(@ $data_type, $T, $body, U64 u64, I64 i64, F32 f32, F64 f64)
+        $crate::number::with_number!(@ $data_type, $T, $body, I32 i32, I64 i64, U64 u64, F32 f32, F64 f64)
     };
 }
 
@@ -176,4 +188,4 @@ macro_rules! with_reduction {
     };
 }
 
-pub(crate) use {with_number, with_reduction, with_working_type};
+pub(crate) use {with_integer, with_number, with_reduction, with_working_type};

@@ -3,7 +3,7 @@
 //! An op's shape rule has checked their arguments already, and axes count from the front.
 
 use crate::ir::Tensor;
-use crate::primitives::{Function, PadAxis, Primitive, Real, Reduction, SliceAxis};
+use crate::primitives::{Function, PadAxis, Primitive, Real, Reduction, Scan, SliceAxis};
 pub use crate::trace::asserted;
 use crate::trace::{constant, fail, or_fail, primitive};
 use crate::types::{DataType, Dims, Error, TensorData, TensorInfo};
@@ -188,8 +188,8 @@ pub fn averaged(x: Tensor, axes: &[usize]) -> Tensor {
 }
 
 /// Each element combined with those before it along an axis.
-pub fn scanned(x: Tensor, reduction: Reduction, axis: usize) -> Tensor {
-    primitive(Primitive::Scan { reduction, axis }, &[x])
+pub fn scanned(x: Tensor, scan: impl Into<Scan>, axis: usize) -> Tensor {
+    primitive(Primitive::Scan { scan: scan.into(), axis }, &[x])
 }
 
 /// Rows of `[outer, rows, inner]`, by `indices` that broadcast to `[outer, count, inner]`. With `wrap`, negative ones count

@@ -7,7 +7,7 @@ use super::{
     abs, cos, cosh, detach, equal, exp, greater_equal, isnan, less, log, maximum, round, select, sign, sin, sinh, sqrt,
 };
 use crate::ir::Tensor;
-use crate::primitives::{Function, PadAxis, Primitive, Reduction, SliceAxis, Window};
+use crate::primitives::{Function, PadAxis, Primitive, Reduction, Scan, SliceAxis, Window};
 use crate::trace;
 use crate::types::{DataType, Dims};
 
@@ -49,7 +49,7 @@ pub fn primitive_gradient(
             vec![Some(table), None, Some(updates)]
         }
         Primitive::Reduce { reduction, axes } => vec![Some(reduce(reduction, &axes, x, y, dy))],
-        Primitive::Scan { reduction, axis } => vec![Some(scan(reduction, axis, x, y, dy))],
+        Primitive::Scan { scan: own, axis } => vec![Some(scan(own, axis, x, y, dy))],
         Primitive::Softmax { axis, log: false } => vec![Some(y * (dy - summed(dy * y, &[axis])))],
         Primitive::Softmax { axis, log: true } => vec![Some(dy - exp(y) * summed(dy, &[axis]))],
         Primitive::Normalize { epsilon, centre } => vec![Some(normalize(epsilon.get(), centre, x, y, dy))],
@@ -264,15 +264,17 @@ fn product_of_others(x: Tensor, axes: &[usize]) -> Tensor {
     let order: Dims = axes.iter().copied().chain((0..x.rank()).filter(|axis| !axes.contains(axis))).collect();
     let in_front = permuted(x, &order);
     let lines = reshape_axes(in_front, 0, axes.len(), &[count(x, axes)]);
-    let earlier = |lines| shifted(scanned(lines, Reduction::Product, 0), 0, 1, 1.0);
-    let others = earlier(lines) * flipped(earlier(flipped(lines, &[0])), &[0]);
+    let before = |reverse| scanned(lines, Scan { reduction: Reduction::Product, reverse, exclusive: true }, 0);
+    let others = before(false) * before(true);
     permuted(reshaped(others, &in_front.dims()), &invert_order(&order))
 }
 
-fn scan(reduction: Reduction, axis: usize, x: Tensor, y: Tensor, dy: Tensor) -> Tensor {
-    let length = x.dims()[axis];
+fn scan(own @ Scan { reduction, reverse, exclusive }: Scan, axis: usize, x: Tensor, y: Tensor, dy: Tensor) -> Tensor {
+    let (length, turned) = (x.dims()[axis], |x| flipped(x, &[axis]));
     match reduction {
-        Reduction::Sum => flipped(scanned(flipped(dy, &[axis]), reduction, axis), &[axis]),
+        Reduction::Sum => scanned(dy, Scan { reverse: !reverse, ..own }, axis),
+        _ if reverse => turned(scan(Scan { reverse: false, ..own }, axis, turned(x), turned(y), turned(dy))),
+        _ if exclusive => scan(reduction.into(), axis, x, scanned(x, reduction, axis), shifted(dy, axis, -1, 0.0)),
         Reduction::Product => {
             // Solves `later[i] = dy[i] + x[i + 1] * later[i + 1]` by doubling the distance that each term has come.
             let (mut later, mut factor) = (dy, shifted(x, axis, -1, 0.0));

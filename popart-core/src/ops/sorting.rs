@@ -80,7 +80,7 @@ const fn argsort_shape(x: Shape, axis: Value) -> Ruling {
 
 impl Expand for Argsort {
     fn expand(&self, x: Tensor) -> Tensor {
-        primitive(Primitive::Sort { axis: resolve_axis(x, self.axis), descending: self.descending }, &[x])
+        primitive(Primitive::Sort { axis: resolve_axis(x, self.axis), descending: self.descending, count: None }, &[x])
     }
 }
 
@@ -112,8 +112,11 @@ const fn topk_shape(x: Shape, k: Value, axis: Value) -> Ruling<[Shape; 2]> {
 impl Expand for Topk {
     fn expand(&self, x: Tensor) -> (Tensor, Tensor) {
         let axis = resolve_axis(x, self.axis);
-        let order = Argsort { axis: self.axis, descending: self.largest }.apply(x);
-        let best = sliced(order, axis, 0, self.k);
+        let best = match (self.k, self.largest) {
+            (1, true) => Primitive::ArgReduce { largest: true, axis, last: false },
+            (count, descending) => Primitive::Sort { axis, descending, count: Some(count) },
+        };
+        let best = primitive(best, &[x]);
         (gather_elements(x, best, axis, false), best)
     }
 }

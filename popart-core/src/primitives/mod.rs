@@ -6,7 +6,7 @@
 mod primitive;
 mod rules;
 
-pub use popart_kernels::function::{Function, Reduction};
+pub use popart_kernels::function::{Function, Reduction, Scan};
 pub use popart_kernels::recurrence::{Cell, Layer, Pass};
 pub use popart_kernels::{Window, WindowAxis};
 pub use primitive::{PadAxis, Primitive, Real, SliceAxis};

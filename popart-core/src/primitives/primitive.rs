@@ -1,6 +1,6 @@
 //! The primitives and their attributes.
 
-use popart_kernels::function::{Function, Reduction};
+use popart_kernels::function::{Function, Reduction, Scan};
 use popart_kernels::recurrence::Layer;
 use popart_kernels::{Layout, Window};
 use smallvec::SmallVec;
@@ -40,9 +40,9 @@ pub enum Primitive {
     /// The `i64` position of the first or last extreme along an axis, which the result keeps. NaN is the extreme.
     ArgReduce { largest: bool, axis: usize, last: bool },
     /// Combines each element with those before it along an axis.
-    Scan { reduction: Reduction, axis: usize },
-    /// The `i64` positions that would sort an axis. Ties keep their order, and NaN is the largest.
-    Sort { axis: usize, descending: bool },
+    Scan { scan: Scan, axis: usize },
+    /// The `i64` positions that would sort an axis, or the first `count` of them. Ties keep their order, and NaN is the largest.
+    Sort { axis: usize, descending: bool, count: Option<usize> },
     /// The softmax along an axis, or its logarithm.
     Softmax { axis: usize, log: bool },
     /// Scales the last axis to a mean square of 1, having first subtracted its mean if `centre`.

@@ -86,8 +86,10 @@ impl Primitive {
             (Self::ArgReduce { axis, .. }, []) if is_ordered && has(axis) && shape[*axis] > 0 => {
                 x.with_length(*axis, 1).with_data_type(DataType::I64)
             }
-            (Self::Scan { reduction, axis }, []) if folds(reduction) && has(axis) => x.clone(),
-            (Self::Sort { axis, .. }, []) if is_ordered && has(axis) => x.with_data_type(DataType::I64),
+            (Self::Scan { scan, axis }, []) if folds(&scan.reduction) && has(axis) => x.clone(),
+            (Self::Sort { axis, count, .. }, []) if is_ordered && has(axis) && *count <= Some(shape[*axis]) => {
+                x.with_data_type(DataType::I64).with_length(*axis, count.unwrap_or(shape[*axis]))
+            }
             (Self::Softmax { axis, .. }, []) if data_type.is_float() && has(axis) => x.clone(),
             (Self::Normalize { .. }, []) if data_type.is_float() && has(&0) => x.clone(),
             (Self::MatMul, [right]) if data_type.is_number() && is_like(right) => {

@@ -199,7 +199,9 @@ impl Sizes for Operation {
             | Self::Primitive(Primitive::Reshape(shape) | Primitive::Broadcast(shape) | Primitive::RandomBits(shape)) => {
                 shape.visit(visitor)
             }
-            Self::Primitive(Primitive::DynamicSlice { size, .. }) => size.visit(visitor),
+            Self::Primitive(Primitive::DynamicSlice { size, .. } | Primitive::Sort { count: Some(size), .. }) => {
+                size.visit(visitor)
+            }
             Self::Primitive(Primitive::Pad(axes)) => {
                 axes.iter_mut().flat_map(|axis| [&mut axis.before, &mut axis.after]).for_each(|pad| pad.visit(visitor))
             }

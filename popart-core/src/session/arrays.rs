@@ -3,6 +3,7 @@
 use std::slice;
 
 use ndarray::{Array, ArrayBase, Data, Dimension, IxDyn};
+use popart_kernels::memory::uncleared;
 use smallvec::SmallVec;
 
 use crate::types::memory::{check_room, no_room};
@@ -182,7 +183,7 @@ impl<T: Element, D: Dimension> OutputArray for Array<T, D> {
             "it is {info}, not an array of {data_type} and rank {rank}"
         );
         check_room(info.bytes(), info)?;
-        let elements = bytemuck::try_zeroed_vec(info.elements()).map_err(|()| no_room(info, info.bytes()))?;
+        let elements = uncleared(info.elements()).ok_or_else(|| no_room(info, info.bytes()))?;
         Ok((D::from_dimension(&IxDyn(info.shape())).expect("the ranks are equal"), elements))
     }
 
@@ -199,7 +200,7 @@ impl OutputArray for TensorData {
     type Buffer = Self;
 
     fn allocate(infos: &[TensorInfo]) -> Result<Self> {
-        Self::zeros(only(infos)?.clone())
+        Self::uncleared(only(infos)?.clone())
     }
 
     fn bytes(buffer: &mut Self) -> impl IntoIterator<Item = &mut [u8]> {

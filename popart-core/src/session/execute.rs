@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use popart_kernels::memory::expect_to_allocate;
 use rustc_hash::FxHashMap;
 
 use super::arrays::LentList;
@@ -78,6 +79,7 @@ impl Session {
         let (model, count) = (self.model().name(), self.model().output_lengths(names).count());
         let asked = O::COUNT.unwrap_or(count);
         ensure!(asked == count, "{model} has {count} outputs, but {asked} were asked for");
+        expect_to_allocate(infos.iter().map(TensorInfo::bytes));
         let (mut latest, mut taken) = (0..0, 0);
         let buffers = O::allocate_all(&mut self.model().output_lengths(names).map(|length| {
             (latest, taken) = (latest.end..latest.end + length, taken + 1);

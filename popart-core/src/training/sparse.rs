@@ -34,7 +34,7 @@ impl Rows {
         Some(in_range(|| {
             let ids = select(less(ids, 0), ids + table, ids);
             // Sorting brings equal rows together. A running count of where they change gives each its slot.
-            let order = trace::primitive(Primitive::Sort { axis: 0, descending: false }, &[ids]);
+            let order = trace::primitive(Primitive::Sort { axis: 0, descending: false, count: None }, &[ids]);
             let sorted = take_axis(ids, order, 0, false);
             let starts = converted(not_equal(sorted, shifted(sorted, 0, 1, -1.0)), DataType::I64);
             let slots = scanned(starts, Reduction::Sum, 0) - 1;

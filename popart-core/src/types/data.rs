@@ -26,9 +26,18 @@ struct Shared {
 impl TensorData {
     /// A tensor whose bytes are all zero, or an error if there is no room for it.
     pub fn zeros(info: TensorInfo) -> Result<Self> {
+        Self::allocated(info, Bytes::zeroed)
+    }
+
+    /// As [`zeros`](Self::zeros), but its bytes are anything at all, and must all be written before any is read.
+    pub(crate) fn uncleared(info: TensorInfo) -> Result<Self> {
+        Self::allocated(info, Bytes::uncleared)
+    }
+
+    fn allocated(info: TensorInfo, allocate: fn(usize) -> Option<Bytes>) -> Result<Self> {
         info.check()?;
         check_room(info.bytes(), &info)?;
-        let bytes = Bytes::zeroed(info.bytes()).ok_or_else(|| no_room(&info, info.bytes()))?;
+        let bytes = allocate(info.bytes()).ok_or_else(|| no_room(&info, info.bytes()))?;
         Ok(Self::holding(info, bytes))
     }
 
@@ -51,7 +60,7 @@ impl TensorData {
     /// A copy of elements that are given as bytes in the host's order, aligned or not.
     pub fn from_bytes(info: TensorInfo, bytes: &[u8]) -> Result<Self> {
         ensure!(bytes.len() == info.bytes(), "{info} takes {} bytes, but there are {}", info.bytes(), bytes.len());
-        let mut data = Self::zeros(info)?;
+        let mut data = Self::uncleared(info)?;
         data.bytes_mut()?.copy_from_slice(bytes);
         if data.data_type() == DataType::Bool {
             data.bytes_mut()?.iter_mut().for_each(|byte| *byte = (*byte).min(1));

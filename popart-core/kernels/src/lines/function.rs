@@ -1,6 +1,6 @@
 //! The functions of lines.
 
-use crate::function::Reduction;
+use crate::function::Scan;
 
 /// What is done to each line.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -18,7 +18,7 @@ pub enum LineFunction {
         centre: bool,
     },
     /// The reduction of each element and those before it.
-    Scan(Reduction),
+    Scan(Scan),
     /// The `i64` position of the extreme element, or of a NaN if there is one. An empty line gives 0.
     ArgReduce {
         /// Whether that is the largest, and not the smallest.
@@ -26,9 +26,11 @@ pub enum LineFunction {
         /// Whether the last of equal elements is picked, and not the first.
         last: bool,
     },
-    /// The `i64` positions of the elements in sorted order. NaN is the largest, and equal elements keep their order.
+    /// The `i64` positions of the first elements in sorted order. NaN is the largest, and equal elements keep their order.
     Sort {
         /// Whether the largest comes first.
         descending: bool,
+        /// How many.
+        count: usize,
     },
 }

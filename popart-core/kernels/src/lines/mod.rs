@@ -1,22 +1,23 @@
-//! Functions of whole lines along one axis: softmax, layer and RMS normalisation, scans, argsort, argmax and argmin.
+//! Functions of whole lines along one axis: softmax, layer and RMS normalisation, scans, argsort, top-k, argmax and argmin.
 //!
-//! Each is written for contiguous rows of a working type. Other types and axes are first converted to that in scratch
-//! space, and converted back afterwards, unless `columns` has them.
+//! Each is written for contiguous rows of a working type. Other types, and axes that `columns` doesn't have, are
+//! first converted to that in scratch space, and converted back afterwards.
 
 mod columns;
 mod function;
 mod normalize;
+mod scan;
 mod sort;
 #[cfg(test)]
 mod tests;
+mod tile;
 
 pub use function::LineFunction;
 pub(crate) use sort::Ranked;
 
-use crate::function::Reduction;
 use crate::map::Map;
 use crate::matmul::{Epilogue, OutputBlock};
-use crate::number::{Sum, with_reduction, with_working_type, working_type};
+use crate::number::{with_working_type, working_type};
 use crate::scratch::{bytes_for, elements, elements_mut, take, zip_rows};
 use crate::size::product;
 use crate::vector::vectorised;
@@ -27,6 +28,11 @@ use columns::Columns;
 const MIN_TASK_ELEMENTS: usize = 4 << 10;
 /// The fewest tasks that are worth waking another thread for.
 const MIN_TASKS: usize = 4;
+/// The most threads that sort at once, each in scratch space of its own.
+const MAX_SORTERS: usize = 64;
+
+/// What is done to a group of rows, given the number of its first, its results and scratch space.
+type GroupWork<'a> = dyn Fn(usize, &mut [u8], &mut [u8]) + Sync + 'a;
 
 /// A planned [`LineFunction`].
 #[derive(Clone, Debug)]
@@ -65,13 +71,13 @@ impl Lines {
         let (working, length) = (working_type(data_type), shape[axis]);
         let (result_type, result_working, result_length) = match function {
             LineFunction::ArgReduce { .. } => (DataType::I64, DataType::I64, 1),
-            LineFunction::Sort { .. } => (DataType::I64, DataType::I64, length),
+            LineFunction::Sort { count, .. } => (DataType::I64, DataType::I64, count),
             _ => (data_type, working, length),
         };
-        let columns = Columns::new(function, data_type, [outer, length, inner]);
+        let columns = Columns::new(function, working, [outer, length, inner]);
         let convert = |from, shape: [usize; 3], to| {
-            let view = Layout::contiguous(&shape).transposed(&[0, 2, 1]);
-            (columns.is_none() && (from != to || !view.is_contiguous())).then(|| Map::cast(from, &view, to, isa))
+            let view = Layout::contiguous(&shape).transposed(if columns.is_some() { &[0, 1, 2] } else { &[0, 2, 1] });
+            (from != to || !view.is_contiguous()).then(|| Map::cast(from, &view, to, isa))
         };
         let from =
             WorkingRows { data_type: working, length, conversion: convert(data_type, [outer, length, inner], working) };
@@ -82,7 +88,29 @@ impl Lines {
 
     /// The scratch space that [`Self::run`] needs.
     pub fn scratch_bytes(&self) -> usize {
-        bytes_for::<u8>(self.from.scratch_bytes(self.lines)) + bytes_for::<u8>(self.to.scratch_bytes(self.lines))
+        let [from, to] = [&self.from, &self.to].map(|rows| bytes_for::<u8>(rows.scratch_bytes(self.lines)));
+        from + to + self.lines.div_ceil(self.group()).min(MAX_SORTERS) * self.bytes_per_worker()
+    }
+
+    fn bytes_per_worker(&self) -> usize {
+        let LineFunction::Sort { count, .. } = self.function else { return 0 };
+        let entries = sort::entries_for(self.from.length, count);
+        if self.has_narrow_entries() { bytes_for::<u64>(entries) } else { bytes_for::<u128>(entries) }
+    }
+
+    fn has_narrow_entries(&self) -> bool {
+        sort::fit_together(self.from.data_type.size(), self.from.length)
+    }
+
+    /// The lines that a task takes.
+    fn group(&self) -> usize {
+        let least =
+            if let LineFunction::Sort { .. } = self.function { MIN_TASK_ELEMENTS / 4 } else { MIN_TASK_ELEMENTS };
+        if self.lines * self.from.length < MIN_TASKS * least {
+            self.lines.max(1)
+        } else {
+            least.div_ceil(self.from.length)
+        }
     }
 
     /// Computes the result, and then calls `then`, if it is given, on blocks that between them cover it once.
@@ -100,40 +128,38 @@ impl Lines {
             conversion.run(pool, input, converted);
             converted
         });
-        let compute = |first: usize, to: &mut [u8]| {
+        let compute = |first: usize, to: &mut [u8], scratch: &mut [u8]| {
             let lines = to.len() / self.to.bytes(1);
-            self.compute(pool.isa(), &rows[self.from.bytes(first)..][..self.from.bytes(lines)], to);
+            self.compute(pool.isa(), &rows[self.from.bytes(first)..][..self.from.bytes(lines)], to, scratch);
         };
-        match (&self.columns, &self.to.conversion) {
-            (None, None) => return self.in_groups(pool, result, &compute, then),
-            (None, Some(conversion)) => {
-                self.in_groups(pool, unconverted, &compute, None);
-                conversion.run(pool, unconverted, result);
-            }
-            (Some(columns), _) => columns.run(pool, input, result),
+        let computed = if self.to.conversion.is_some() { &mut *unconverted } else { &mut *result };
+        match &self.columns {
+            Some(columns) => columns.run(pool, rows, computed),
+            None if self.to.conversion.is_none() => return self.in_groups(pool, computed, scratch, &compute, then),
+            None => self.in_groups(pool, computed, scratch, &compute, None),
         }
+        self.to.conversion.iter().for_each(|conversion| conversion.run(pool, unconverted, result));
         if then.is_some() {
-            self.in_groups(pool, result, &|_, _| {}, then);
+            self.in_groups(pool, result, scratch, &|_, _, _| {}, then);
         }
     }
 
-    /// Calls `work` on each group of rows of `result`, after the number of its first, and hands the group to `then`.
+    /// Calls `work` on each group of rows of `result`, and hands the group to `then`.
     fn in_groups(
         &self,
         pool: &ThreadPool,
         result: &mut [u8],
-        work: &(dyn Fn(usize, &mut [u8]) + Sync),
+        scratch: &mut [u8],
+        work: &GroupWork<'_>,
         then: Option<&(dyn Fn(OutputBlock<'_>) + Sync)>,
     ) {
         // Otherwise a block's segments would reach into another task's rows.
         assert!(result.len().is_multiple_of(product([self.lines, self.to.length])), "the result has the wrong size");
         let Some(row_bytes) = result.len().checked_div(self.lines) else { return };
-        let group = MIN_TASK_ELEMENTS.div_ceil(self.from.length.max(1));
-        let group = if self.lines * self.from.length < MIN_TASKS * MIN_TASK_ELEMENTS { self.lines } else { group };
-        let (length, epilogue) = (self.to.length, Epilogue { then, ..Epilogue::default() });
-        pool.chunks(result, group * row_bytes, |task, rows| {
+        let (group, length, epilogue) = (self.group(), self.to.length, Epilogue { then, ..Epilogue::default() });
+        pool.chunks_with_scratch(result, group * row_bytes, scratch, self.bytes_per_worker(), |task, rows, scratch| {
             let first = task * group;
-            work(first, rows);
+            work(first, rows, scratch);
             let block = [first..first + rows.len() / row_bytes, 0..length];
             // SAFETY: the block is exactly this task's rows.
             unsafe {
@@ -142,47 +168,35 @@ impl Lines {
         });
     }
 
-    fn compute(&self, isa: Isa, from: &[u8], to: &mut [u8]) {
+    fn compute(&self, isa: Isa, from: &[u8], to: &mut [u8], scratch: &mut [u8]) {
         let (data_type, length) = (self.from.data_type, self.from.length);
         match self.function {
             LineFunction::Softmax { log } => normalize::softmax(isa, data_type, from, to, length, log),
             LineFunction::Normalize { epsilon, centre } => {
                 normalize::normalize(isa, data_type, from, to, length, epsilon, centre)
             }
-            // In `f32`, rounding errors would add up along the line.
-            LineFunction::Scan(reduction) if data_type == DataType::F32 => {
-                zip_rows(from, to, length).for_each(|(from, to)| scan(reduction, from, to, |sum: f64| sum as f32));
-            }
-            LineFunction::Scan(reduction) => with_working_type!(data_type, T => {
-                zip_rows::<T, T>(from, to, length).for_each(|(from, to)| scan(reduction, from, to, |sum: T| sum));
+            LineFunction::Scan(scan) => with_working_type!(data_type, T => {
+                zip_rows::<T, T>(from, to, length).for_each(|(from, to)| scan::scan_row(scan, from, to));
             }),
-            LineFunction::ArgReduce { largest, last } => {
-                #[inline(always)]
-                fn locate<T: sort::Ranked>(from: &[T], to: &mut [i64], length: usize, largest: bool, last: bool) {
-                    for (line, to) in to.iter_mut().enumerate() {
-                        *to = sort::arg_reduce(&from[line * length..][..length], largest, last) as i64;
+            // SAFETY: there is an `Isa`.
+            LineFunction::ArgReduce { largest, last } => unsafe {
+                with_working_type!(data_type, T => vectorised!(isa, V => {
+                    for (line, to) in elements_mut::<i64>(to).iter_mut().enumerate() {
+                        *to = sort::arg_reduce(&elements::<T>(from)[line * length..][..length], largest, last) as i64;
                     }
-                }
-                if data_type == DataType::F32 {
-                    // SAFETY: there is an `Isa`.
-                    unsafe {
-                        vectorised!(isa, _V => locate::<f32>(elements(from), elements_mut(to), length, largest, last))
+                }))
+            },
+            // SAFETY: there is an `Isa`.
+            LineFunction::Sort { descending, count } => unsafe {
+                with_working_type!(data_type, T => vectorised!(isa, V => {
+                    for (row, to) in elements::<T>(from).chunks_exact(length).zip(elements_mut(to).chunks_exact_mut(count)) {
+                        match size_of::<T>() == size_of::<u32>() && self.has_narrow_entries() {
+                            true => sort::sort::<T, u64>(row, to, descending, elements_mut(scratch)),
+                            false => sort::sort::<T, u128>(row, to, descending, elements_mut(scratch)),
+                        }
                     }
-                } else {
-                    with_working_type!(data_type, T => locate::<T>(elements(from), elements_mut(to), length, largest, last));
-                }
-            }
-            LineFunction::Sort { descending } => with_working_type!(data_type, T => {
-                zip_rows::<T, u64>(from, to, length).for_each(|(from, to)| sort::sort(from, to, descending));
-            }),
+                }))
+            },
         }
     }
-}
-
-/// A scan whose running value is an `S`.
-fn scan<T: Copy, S: Sum + From<T>>(reduction: Reduction, from: &[T], to: &mut [T], round: impl Fn(S) -> T) {
-    with_reduction!(reduction, S, (mut sum, combine) => for (&x, to) in from.iter().zip(to) {
-        sum = combine(sum, S::from(x));
-        *to = round(sum);
-    });
 }

@@ -6,13 +6,19 @@
 use std::ops::Add;
 
 use crate::number::Sum;
+use crate::reduce::fold_line;
 use crate::scratch::zip_rows;
-use crate::vector::{Vector, math, rows, vectorised};
+use crate::vector::{Vector, doubles, math, rows, vectorised};
 use crate::{DataType, Isa};
 
 pub fn softmax(isa: Isa, data_type: DataType, from: &[u8], to: &mut [u8], length: usize, log: bool) {
     if data_type == DataType::F64 {
-        return zip_rows(from, to, length).for_each(|(from, to)| softmax_of_doubles(from, to, log));
+        // SAFETY: there is an `Isa`.
+        return unsafe {
+            vectorised!(isa, V => for (from, to) in zip_rows(from, to, length) {
+                softmax_of_doubles::<V>(from, to, log);
+            })
+        };
     }
     // SAFETY: there is an `Isa`.
     unsafe {
@@ -60,18 +66,29 @@ fn softmax_of_floats<V: Vector>(lowest: V, from: &[f32], to: &mut [f32], log: bo
     }
 }
 
-fn softmax_of_doubles(from: &[f64], to: &mut [f64], log: bool) {
-    let largest = from.iter().copied().fold(f64::LOWEST, f64::larger);
-    let sum: f64 = from.iter().map(|x| libm::exp(x - largest)).sum();
-    let shift = libm::log(sum);
+#[inline(always)]
+fn softmax_of_doubles<V: Vector>(from: &[f64], to: &mut [f64], log: bool) {
+    let largest = fold_line(from, f64::LOWEST, f64::larger);
     for (to, x) in to.iter_mut().zip(from) {
-        *to = if log { x - largest - shift } else { libm::exp(x - largest) / sum };
+        *to = if V::HAS_FMA { doubles::exp::<true>(x - largest) } else { libm::exp(x - largest) };
+    }
+    let sum = fold_line(to, 0.0, f64::add);
+    if log {
+        let shift = libm::log(sum);
+        to.iter_mut().zip(from).for_each(|(to, x)| *to = x - largest - shift);
+    } else {
+        to.iter_mut().for_each(|to| *to /= sum);
     }
 }
 
 pub fn normalize(isa: Isa, data_type: DataType, from: &[u8], to: &mut [u8], length: usize, epsilon: f64, centre: bool) {
     if data_type == DataType::F64 {
-        return zip_rows(from, to, length).for_each(|(from, to)| normalize_doubles(from, to, epsilon, centre));
+        // SAFETY: there is an `Isa`.
+        return unsafe {
+            vectorised!(isa, V => for (from, to) in zip_rows(from, to, length) {
+                normalize_doubles(from, to, epsilon, centre);
+            })
+        };
     }
     // SAFETY: there is an `Isa`.
     unsafe {
@@ -102,9 +119,11 @@ fn normalize_floats<V: Vector>(from: &[f32], to: &mut [f32], epsilon: V, centre:
     );
 }
 
+#[inline(always)]
 fn normalize_doubles(from: &[f64], to: &mut [f64], epsilon: f64, centre: bool) {
     let count = from.len() as f64;
-    let mean = if centre { from.iter().sum::<f64>() / count } else { 0.0 };
-    let root = (from.iter().map(|x| (x - mean) * (x - mean)).sum::<f64>() / count + epsilon).sqrt();
-    to.iter_mut().zip(from).for_each(|(to, x)| *to = (x - mean) / root);
+    let mean = if centre { fold_line(from, 0.0, f64::add) / count } else { 0.0 };
+    to.iter_mut().zip(from).for_each(|(to, x)| *to = (x - mean) * (x - mean));
+    let factor = 1.0 / (fold_line(to, 0.0, f64::add) / count + epsilon).sqrt();
+    to.iter_mut().zip(from).for_each(|(to, x)| *to = (x - mean) * factor);
 }

@@ -1,22 +1,24 @@
-//! Argsort, argmax and argmin of rows, by mapping each value to an unsigned key of the same order.
+//! Argsort, top-k, argmax and argmin of rows, by mapping each value to an unsigned key of the same order.
+
+use bytemuck::Pod;
 
 use crate::number::Sum;
+use crate::vector::MAX_LANES;
 
 /// A working type whose values can be ranked by unsigned integers of its own size. NaN ranks highest.
 pub trait Ranked: Sum {
     fn rank(self) -> u64;
 }
 
-impl Ranked for u64 {
-    fn rank(self) -> u64 {
-        self
-    }
-}
-
-impl Ranked for i64 {
-    fn rank(self) -> u64 {
-        self.abs_diff(Self::MIN)
-    }
+macro_rules! integers {
+    ($($type:ty),*) => {$(
+        impl Ranked for $type {
+            #[inline(always)]
+            fn rank(self) -> u64 {
+                self.abs_diff(Self::MIN).into()
+            }
+        }
+    )*};
 }
 
 macro_rules! floats {
@@ -32,13 +34,19 @@ macro_rules! floats {
     )*};
 }
 
+integers!(i32, i64, u64);
 floats!(f32: u32, f64: u64);
 
-/// A key that is highest for the largest or the smallest element, or for a NaN.
+/// What a rank is XORed with to reverse the order, if that is wanted.
 #[inline(always)]
-pub fn extreme_key<T: Ranked>(x: T, largest: bool) -> u64 {
-    // Inverting the key finds the minimum, but NaN must still win.
-    if largest || x.is_unordered() { x.rank() } else { !x.rank() & u64::MAX >> (64 - 8 * size_of::<T>()) }
+fn reversal<T>(is_wanted: bool) -> u64 {
+    if is_wanted { u64::MAX >> (64 - 8 * size_of::<T>()) } else { 0 }
+}
+
+/// Whether a key and a position along a row fit in 64 bits together.
+#[inline(always)]
+pub fn fit_together(size: usize, length: usize) -> bool {
+    size == size_of::<u32>() && u32::try_from(length).is_ok()
 }
 
 /// The position of the largest or smallest element, or of a NaN.
@@ -46,32 +54,91 @@ pub fn extreme_key<T: Ranked>(x: T, largest: bool) -> u64 {
 pub fn arg_reduce<T: Ranked>(row: &[T], largest: bool, last: bool) -> usize {
     let Some(last_position) = row.len().checked_sub(1) else { return 0 };
     let tie_break = |position: usize| if last { position } else { last_position - position };
-    let keys = row.iter().map(|&x| extreme_key(x, largest)).enumerate();
-    // Where a key and a position fit in one word together, this is a plain maximum, which is vectorised.
-    tie_break(if size_of::<T>() == size_of::<u32>() && u32::try_from(row.len()).is_ok() {
-        keys.fold(0, |best, (position, key)| best.max(key << 32 | tie_break(position) as u64)) as u32 as usize
+    // Inverting the key finds the minimum, but NaN must still win.
+    let keys = row.iter().map(|&x| x.rank() ^ reversal::<T>(!largest & !x.is_unordered()));
+    // Each pass is a plain maximum, which is vectorised.
+    tie_break(if fit_together(size_of::<T>(), row.len()) {
+        keys.enumerate().fold(0, |best, (position, key)| best.max(key << 32 | tie_break(position) as u64)) as u32
+            as usize
     } else {
-        keys.map(|(position, key)| (key, tie_break(position))).max().map_or(0, |best| best.1)
+        let extreme = keys.clone().fold(0, u64::max);
+        keys.enumerate().fold(0, |best, (position, key)| best.max(if key == extreme { tie_break(position) } else { 0 }))
     })
 }
 
-/// Writes the positions of the elements in sorted order.
-pub fn sort<T: Ranked>(row: &[T], positions: &mut [u64], descending: bool) {
-    let key = |position: u64| row[position as usize].rank() ^ if descending { u64::MAX } else { 0 };
-    // Where a key and a position fit in one word together, there is no need to look keys up.
-    let is_packed = size_of::<T>() == size_of::<u32>() && u32::try_from(row.len()).is_ok();
-    for (position, word) in (0..).zip(&mut *positions) {
-        *word = if is_packed { key(position) << 32 | position } else { position };
+/// A key and a position as one number, so that sorting looks nothing up.
+pub trait Entry: Pod + Ord {
+    fn new(key: u64, position: usize) -> Self;
+    fn key(self) -> u64;
+    fn position(self) -> u64;
+}
+
+macro_rules! entries {
+    ($($type:ty: $half:ty),*) => {$(
+        impl Entry for $type {
+            #[inline(always)]
+            fn new(key: u64, position: usize) -> Self {
+                Self::from(key) << <$half>::BITS | position as Self
+            }
+
+            #[inline(always)]
+            fn key(self) -> u64 {
+                (self >> <$half>::BITS) as u64
+            }
+
+            #[inline(always)]
+            fn position(self) -> u64 {
+                (self as $half).into()
+            }
+        }
+    )*};
+}
+
+entries!(u64: u32, u128: u64);
+
+/// How many entries [`sort`] needs, for the first `count` of `length` elements.
+pub fn entries_for(length: usize, count: usize) -> usize {
+    length.min(2 * count + 2 * MAX_LANES)
+}
+
+/// Writes the positions of the first elements in sorted order.
+///
+/// Candidates are collected until there are twice as many as are wanted. Quickselect then keeps the better half, and only what
+/// beats all but the last of those is a candidate from there on. So few of many take linear time, mostly in vectors.
+#[inline(always)]
+pub fn sort<T: Ranked, E: Entry>(row: &[T], positions: &mut [u64], descending: bool, entries: &mut [E]) {
+    let (count, reversal) = (positions.len(), reversal::<T>(descending));
+    let (mut held, mut worst_wanted) = (0, u64::MAX);
+    let mut collect = |first: usize, group: &[T], worst_wanted: &mut u64| {
+        if held + group.len() > entries.len() {
+            (held, *worst_wanted) = (count, select(&mut entries[..held], count).key().saturating_sub(1));
+        }
+        for (position, x) in (first..).zip(group) {
+            entries[held] = E::new(x.rank() ^ reversal, position);
+            held += usize::from(x.rank() ^ reversal <= *worst_wanted);
+        }
+    };
+    let (groups, rest) = row.as_chunks::<MAX_LANES>();
+    for (index, group) in groups.iter().enumerate() {
+        if group.iter().fold(false, |is_any, x| is_any | (x.rank() ^ reversal <= worst_wanted)) {
+            collect(index * MAX_LANES, group, &mut worst_wanted);
+        }
     }
-    if is_packed {
-        positions.sort_unstable();
-        positions.iter_mut().for_each(|word| *word &= u64::from(u32::MAX));
-    } else {
-        sort_by_key(positions, &key);
-    }
+    collect(row.len() - rest.len(), rest, &mut worst_wanted);
+    finish(&mut entries[..held], positions);
+}
+
+/// Moves the first `count` entries to the front, and gives the last of those.
+#[inline(never)]
+fn select<E: Entry>(entries: &mut [E], count: usize) -> E {
+    *entries.select_nth_unstable(count - 1).1
 }
 
 #[inline(never)]
-fn sort_by_key(positions: &mut [u64], key: &dyn Fn(u64) -> u64) {
-    positions.sort_unstable_by_key(|&position| (key(position), position));
+fn finish<E: Entry>(entries: &mut [E], positions: &mut [u64]) {
+    if positions.len() < entries.len() {
+        select(entries, positions.len());
+    }
+    entries[..positions.len()].sort_unstable();
+    positions.iter_mut().zip(entries).for_each(|(position, entry)| *position = entry.position());
 }

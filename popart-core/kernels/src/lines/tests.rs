@@ -1,4 +1,5 @@
 use super::*;
+use crate::function::{Reduction, Scan};
 use crate::layout::tests::{any_shape, places};
 use crate::testing::{Aligned, fractions, pools, whole};
 
@@ -35,7 +36,13 @@ fn define(function: LineFunction, line: &[f64]) -> Vec<f64> {
             let variance = line.iter().map(|x| (x - mean).powi(2)).sum::<f64>() / count;
             line.iter().map(|x| (x - mean) / (variance + epsilon).sqrt()).collect()
         }
-        LineFunction::Scan(_) => positions.iter().map(|&last| line[..=last].iter().sum()).collect(),
+        LineFunction::Scan(Scan { reverse, exclusive, .. }) => {
+            let earlier = |own: usize| if reverse { &line[own + 1..] } else { &line[..own] };
+            positions
+                .iter()
+                .map(|&own| earlier(own).iter().sum::<f64>() + if exclusive { 0.0 } else { line[own] })
+                .collect()
+        }
         LineFunction::ArgReduce { largest, last } => {
             let best = if last {
                 positions.into_iter().max_by(by_value(!largest))
@@ -44,9 +51,9 @@ fn define(function: LineFunction, line: &[f64]) -> Vec<f64> {
             };
             vec![best.unwrap_or(0) as f64]
         }
-        LineFunction::Sort { descending } => {
+        LineFunction::Sort { descending, count } => {
             positions.sort_by(by_value(descending));
-            positions.into_iter().map(|position| position as f64).collect()
+            positions.into_iter().take(count).map(|position| position as f64).collect()
         }
     }
 }
@@ -54,7 +61,7 @@ fn define(function: LineFunction, line: &[f64]) -> Vec<f64> {
 #[test]
 fn line_functions_match_their_definitions() {
     let (mut rng, pools) = (fastrand::Rng::with_seed(6), pools());
-    for _ in 0..400 {
+    for _ in 0..600 {
         let shape = any_shape(&mut rng);
         if shape.is_empty() {
             continue;
@@ -63,9 +70,15 @@ fn line_functions_match_their_definitions() {
         let (function, other_type) = match rng.u8(..5) {
             0 => (LineFunction::Softmax { log: rng.bool() }, DataType::F16),
             1 => (LineFunction::Normalize { epsilon: 0.01, centre: rng.bool() }, DataType::F16),
-            2 => (LineFunction::Scan(Reduction::Sum), DataType::I32),
+            2 => (
+                LineFunction::Scan(Scan { reduction: Reduction::Sum, reverse: rng.bool(), exclusive: rng.bool() }),
+                DataType::I16,
+            ),
             3 => (LineFunction::ArgReduce { largest: rng.bool(), last: rng.bool() }, DataType::I8),
-            _ => (LineFunction::Sort { descending: rng.bool() }, DataType::I16),
+            _ => {
+                let count = [1, 5, rng.usize(..=shape[axis]), usize::MAX][rng.usize(..4)].min(shape[axis]);
+                (LineFunction::Sort { descending: rng.bool(), count }, DataType::I16)
+            }
         };
         let (data_type, tolerance) =
             [(DataType::F32, 1e-6), (DataType::F64, 1e-13), (other_type, 5e-4)][rng.usize(..3)];
@@ -102,8 +115,8 @@ fn special_values_have_their_places() {
         let (softmax, line) = (LineFunction::Softmax { log: false }, [0.0, -inf, nan, inf, -0.0, nan]);
         assert_eq!(of(softmax, &[1e30, -inf, 1e30, -1e30]), [0.5, 0.0, 0.5, 0.0]);
         assert!(of(softmax, &[1.0, nan, 2.0]).iter().all(|x| x.is_nan()));
-        assert_eq!(of(LineFunction::Sort { descending: false }, &line), [1.0, 0.0, 4.0, 3.0, 2.0, 5.0]);
-        assert_eq!(of(LineFunction::Sort { descending: true }, &line), [2.0, 5.0, 3.0, 0.0, 4.0, 1.0]);
+        assert_eq!(of(LineFunction::Sort { descending: false, count: 6 }, &line), [1.0, 0.0, 4.0, 3.0, 2.0, 5.0]);
+        assert_eq!(of(LineFunction::Sort { descending: true, count: 6 }, &line), [2.0, 5.0, 3.0, 0.0, 4.0, 1.0]);
         assert_eq!(of(LineFunction::ArgReduce { largest: false, last: false }, &line), [2.0]);
         assert_eq!(of(LineFunction::ArgReduce { largest: true, last: true }, &line), [5.0]);
     }

@@ -12,12 +12,28 @@ use crate::Isa;
 use crate::number::Number;
 use crate::vector::Vector;
 
-/// Rust's `as` from `$T` to the listed types, or else `$otherwise`.
-macro_rules! as_cast {
-    ($T:ty, $to:expr, [$($name:ident $U:ty),*], $otherwise:expr) => {
+/// Rust's `as` from an integer type to the listed types. Any other is reached through the last.
+macro_rules! from_integer {
+    ($T:ty, $to:expr, $isa:expr, [$($($name:ident)|+ $U:ty),*], $via:ident $Via:ty) => {
         match $to {
-            $($name => ($name, elements!(|x: $T| x as $U)),)*
-            Bool => (Bool, elements!(|x: $T| u8::from(x != <$T>::default()))),
+            $($($name)|+ => ($to, elements!(|x: $T| x as $U, $isa)),)*
+            Bool => (Bool, elements!(|x: $T| u8::from(x != 0), $isa)),
+            _ => ($via, elements!(|x: $T| x as $Via, $isa)),
+        }
+    };
+}
+
+/// Rust's `as` from a float type to `bool` and the listed integers, in a form that is vectorised.
+macro_rules! from_float {
+    ($T:ty, $to:expr, $isa:expr, [$($name:ident $U:ty),*], $otherwise:expr) => {
+        match $to {
+            $($name => ($name, elements!(|x: $T| {
+                let (least, beyond) = (<$U>::MIN as $T, (<$U>::MAX as i128 + 1) as $T);
+                let fitting = if x < least { least } else if x < beyond { x } else { 0.0 };
+                // It is finite and in range, as `to_int_unchecked` needs.
+                if x >= beyond { <$U>::MAX } else { fitting.to_int_unchecked::<$U>() }
+            }, $isa)),)*
+            Bool => (Bool, elements!(|x: $T| u8::from(x != 0.0), $isa)),
             _ => $otherwise,
         }
     };
@@ -25,28 +41,27 @@ macro_rules! as_cast {
 
 /// The first cast on the way from one type to another, and the type that it reaches.
 pub fn first_cast(from: DataType, to: DataType, isa: Isa) -> (DataType, InnerLoop) {
-    // What an integer can't be cast to at once, it reaches through one of these.
-    let via = if to.is_integer() || matches!(to, U4 | I4 | U2 | I2) { I32 } else { F64 };
-    let direct = if matches!(to, Bool | F32 | U32 | U64 | I64) { to } else { via };
+    // An `f32` holds a narrow integer exactly.
+    let near = if to.is_float() { F32 } else { to };
+    // A wide one reaches the narrow ones through an `i32`.
+    let far = if matches!(to, U8 | I8 | U16 | I16 | U4 | I4 | U2 | I2) { I32 } else { to };
     match from {
-        Bool | U8 if to == F32 => (F32, elements!(|x: u8| f32::from(x), isa)),
-        Bool | U8 => (I32, elements!(|x: u8| i32::from(x))),
-        I8 if to == F32 => (F32, elements!(|x: i8| f32::from(x), isa)),
-        I8 => (I32, elements!(|x: i8| i32::from(x))),
-        U16 => (I32, elements!(|x: u16| i32::from(x))),
-        I16 => (I32, elements!(|x: i16| i32::from(x))),
+        Bool | U8 => from_integer!(u8, near, isa, [U8 | I8 u8, F32 f32], I32 i32),
+        I8 => from_integer!(i8, near, isa, [U8 u8, F32 f32], I32 i32),
+        U16 => (I32, elements!(|x: u16| i32::from(x), isa)),
+        I16 => (I32, elements!(|x: i16| i32::from(x), isa)),
         U4 => (I32, elements!(|x: u8| i32::from(x & 0xf))),
         I4 => (I32, elements!(|x: i8| i32::from(x << 4 >> 4))),
         U2 => (I32, elements!(|x: u8| i32::from(x & 3))),
         I2 => (I32, elements!(|x: i8| i32::from(x << 6 >> 6))),
-        I32 if to == F32 => (F32, elements!(|x: i32| x as f32, isa)),
-        I32 => from_i32(to),
-        U32 if to == F32 => (F32, elements!(|x: u32| x as f32, isa)),
-        U32 => as_cast!(u32, direct, [I32 i32, U64 u64, I64 i64], (F64, elements!(|x: u32| f64::from(x)))),
-        I64 => as_cast!(i64, direct, [I32 i32, U32 u32, U64 u64, F32 f32], (F64, elements!(|x: i64| x as f64))),
-        U64 => as_cast!(u64, direct, [I32 i32, U32 u32, I64 i64, F32 f32], (F64, elements!(|x: u64| x as f64))),
+        I32 if matches!(to, U4 | I4) => (to, elements!(|x: i32| x as u8 & 0xf)),
+        I32 if matches!(to, U2 | I2) => (to, elements!(|x: i32| x as u8 & 3)),
+        I32 => from_integer!(i32, to, isa, [U8 | I8 u8, U16 | I16 u16, U32 u32, U64 | I64 i64, F32 f32], F64 f64),
+        U32 => from_integer!(u32, far, isa, [I32 i32, U64 | I64 u64, F32 f32], F64 f64),
+        I64 => from_integer!(i64, far, isa, [I32 | U32 i32, U64 u64, F32 f32], F64 f64),
+        U64 => from_integer!(u64, far, isa, [I32 | U32 i32, I64 i64, F32 f32], F64 f64),
         F32 => from_f32(to, isa),
-        F64 => from_f64(to),
+        F64 => from_f64(to, isa),
         F16 => (F32, inner_loop!(isa, V, args => args.vectors(#[inline(always)] |x| V::load_f16(x)))),
         BF16 => (F32, inner_loop!(isa, V, args => args.vectors(#[inline(always)] |x| V::load_bf16(x)))),
         F8E4M3FN => (F32, elements!(|x: u8| Minifloat::F8E4M3FN.decode(x))),
@@ -60,32 +75,12 @@ pub fn first_cast(from: DataType, to: DataType, isa: Isa) -> (DataType, InnerLoo
     }
 }
 
-fn from_i32(to: DataType) -> (DataType, InnerLoop) {
-    match to {
-        U8 | I8 => (to, elements!(|x: i32| x as u8)),
-        U16 | I16 => (to, elements!(|x: i32| x as u16)),
-        U4 | I4 => (to, elements!(|x: i32| x as u8 & 0xf)),
-        U2 | I2 => (to, elements!(|x: i32| x as u8 & 3)),
-        U64 | I64 => (to, elements!(|x: i32| i64::from(x))),
-        _ => as_cast!(i32, to, [U32 u32], (F64, elements!(|x: i32| f64::from(x)))),
-    }
-}
-
 fn from_f32(to: DataType, isa: Isa) -> (DataType, InnerLoop) {
     match to {
         BF16 => (BF16, elements!(|x: f32| bf16::narrow(x), isa)),
         F16 => (F16, to_f16(isa)),
-        U8 => (U8, elements!(|x: f32| saturated(x, u8::MIN.into(), u8::MAX.into()), isa)),
-        I8 => (I8, elements!(|x: f32| saturated(x, i8::MIN.into(), i8::MAX.into()), isa)),
-        _ => as_cast!(f32, to, [I32 i32], (F64, elements!(|x: f32| f64::from(x)))),
+        _ => from_float!(f32, to, isa, [U8 u8, I8 i8, I32 i32], (F64, elements!(|x: f32| f64::from(x), isa))),
     }
-}
-
-/// Rust's `as` to a byte of this range, which isn't vectorised.
-#[inline(always)]
-fn saturated(x: f32, least: f32, most: f32) -> u8 {
-    // SAFETY: the number is finite, and fits.
-    unsafe { (if x.is_nan() { 0.0 } else { x }).clamp(least, most).to_int_unchecked::<i32>() as u8 }
 }
 
 fn to_f16(isa: Isa) -> InnerLoop {
@@ -108,10 +103,10 @@ fn to_f16(isa: Isa) -> InnerLoop {
     })
 }
 
-fn from_f64(to: DataType) -> (DataType, InnerLoop) {
+fn from_f64(to: DataType, isa: Isa) -> (DataType, InnerLoop) {
     match to {
-        F16 => (to, elements!(|x: f64| Minifloat::F16.encode(x))),
-        BF16 => (to, elements!(|x: f64| Minifloat::BF16.encode(x))),
+        F32 => (to, elements!(|x: f64| x as f32, isa)),
+        F16 | BF16 => (F32, elements!(|x: f64| rounded_to_odd(x), isa)),
         F8E4M3FN => (to, elements!(|x: f64| Minifloat::F8E4M3FN.encode(x) as u8)),
         F8E4M3FNUZ => (to, elements!(|x: f64| Minifloat::F8E4M3FNUZ.encode(x) as u8)),
         F8E5M2 => (to, elements!(|x: f64| Minifloat::F8E5M2.encode(x) as u8)),
@@ -120,11 +115,17 @@ fn from_f64(to: DataType) -> (DataType, InnerLoop) {
         F6E3M2 => (to, elements!(|x: f64| Minifloat::F6E3M2.encode(x) as u8)),
         F4E2M1 => (to, elements!(|x: f64| Minifloat::F4E2M1.encode(x) as u8)),
         F8E8M0 => (to, elements!(|x: f64| minifloat::encode_power(x))),
-        _ => as_cast!(
-            f64,
-            to,
-            [U8 u8, I8 i8, U16 u16, I16 i16, U32 u32, U64 u64, I64 i64, F32 f32],
-            (I32, elements!(|x: f64| x as i32))
-        ),
+        U4 | I4 | U2 | I2 => from_f64(I32, isa),
+        _ => {
+            from_float!(f64, to, isa, [U8 u8, I8 i8, U16 u16, I16 i16, U32 u32, I32 i32, U64 u64, I64 i64], unreachable!())
+        }
     }
+}
+
+/// The bits of `x` if an `f32` holds it, and otherwise those of its odd neighbour. Rounding that to a half gives what
+/// rounding `x` would (Boldo and Melquiond, 2005).
+#[inline(always)]
+fn rounded_to_odd(x: f64) -> u32 {
+    let (bits, nearest) = ((x as f32).to_bits(), f64::from(x as f32));
+    if (nearest == x) | x.is_nan() { bits } else { (bits - u32::from(nearest.abs() > x.abs())) | 1 }
 }

@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use smallvec::SmallVec;
 
 use super::accumulator::Operation;
-use super::casts;
 use super::loops::{self, CHUNK, InnerLoop};
+use super::{casts, floats, integers};
 use crate::function::Function;
 use crate::size::TOO_LARGE;
 use crate::{DataType, Isa, Layout};
@@ -24,7 +24,9 @@ pub struct Formula {
     pub(super) nodes: Vec<Node>,
     pub(super) outputs: Vec<Value>,
     pub(super) root_output: Option<Value>,
-    /// Narrow values, and the wide ones that were made of them.
+    /// What its functions cost beyond an addition each, in additions.
+    pub(super) extra_work: usize,
+    /// Halves, and the wide ones that were made of them.
     widened: Vec<(Value, Value)>,
 }
 
@@ -78,7 +80,16 @@ impl Formula {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         assert!(length < TOO_LARGE, "a formula is too large");
         let id = NEXT_ID.fetch_add(1, Relaxed);
-        Self { id, length, isa, nodes: Vec::new(), outputs: Vec::new(), root_output: None, widened: Vec::new() }
+        Self {
+            id,
+            length,
+            isa,
+            nodes: Vec::new(),
+            outputs: Vec::new(),
+            root_output: None,
+            extra_work: 0,
+            widened: Vec::new(),
+        }
     }
 
     /// Adds the next input.
@@ -107,12 +118,16 @@ impl Formula {
             Function::Cast(to) => self.cast(operands[0], to),
             Function::Select => self.op(result, Evaluation::Loop(loops::select(result.size(), self.isa)), operands),
             _ => {
-                // Narrow types have no loops of their own. They are widened, and rounded back after each function.
+                // Halves have no loops of their own. They are widened, and rounded back after each function.
                 let wide: SmallVec<[_; 3]> = operands.iter().map(|&operand| self.widen(operand)).collect();
                 let method = match (wide[0].data_type, Operation::of(function, 0)) {
                     (DataType::F32, Some(_)) => Evaluation::Accumulator(function),
-                    (data_type, _) => Evaluation::Loop(loops::of(function, data_type, self.isa)),
+                    (DataType::F32, None) => Evaluation::Loop(floats::of_f32(function, self.isa)),
+                    (DataType::F64, _) => Evaluation::Loop(floats::of_f64(function, self.isa)),
+                    (DataType::Bool, _) => Evaluation::Loop(integers::of_bools(function, self.isa)),
+                    (data_type, _) => Evaluation::Loop(integers::of_integers(function, data_type, self.isa)),
                 };
+                self.extra_work += extra_work(function, wide[0].data_type);
                 let value = self.op(if result == DataType::Bool { result } else { wide[0].data_type }, method, &wide);
                 self.cast(value, result)
             }
@@ -143,15 +158,13 @@ impl Formula {
 
     /// The value in the type that its functions are computed in.
     fn widen(&mut self, value: Value) -> Value {
-        let wide = match value.data_type {
-            DataType::F16 | DataType::BF16 => DataType::F32,
-            DataType::U8 | DataType::U16 | DataType::I8 | DataType::I16 => DataType::I32,
-            _ => return value,
-        };
+        if !value.data_type.is_half() {
+            return value;
+        }
         if let Some(&(_, known)) = self.widened.iter().find(|(narrow, _)| *narrow == value) {
             return known;
         }
-        let wide = self.cast(value, wide);
+        let wide = self.cast(value, DataType::F32);
         self.widened.push((value, wide));
         wide
     }
@@ -172,5 +185,17 @@ impl Formula {
     fn push(&mut self, data_type: DataType, kind: NodeKind) -> Value {
         self.nodes.push(Node { size: data_type.size(), kind });
         Value { formula: self.id, node: self.nodes.len() - 1, data_type }
+    }
+}
+
+/// Roughly how many more additions a function is worth than one.
+fn extra_work(function: Function, data_type: DataType) -> usize {
+    use Function::*;
+    match function {
+        Exp | Expm1 | Log | Log1p | Tanh | Erf | Sigmoid | Gelu if data_type == DataType::F32 => 4,
+        Div | Sqrt if data_type.is_float() => data_type.size() / 2,
+        Exp | Expm1 | Log | Log1p | Tanh | Erf | Sigmoid | Gelu | Div | Rem | Pow => 16,
+        Sin | Cos | Tan | Asin | Acos | Atan | Atan2 | Sinh | Cosh | Asinh | Acosh | Atanh => 16,
+        _ => 0,
     }
 }

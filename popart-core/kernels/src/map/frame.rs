@@ -70,11 +70,6 @@ impl Frame<'_> {
         }
     }
 
-    /// Whether [`Self::values`] has no need of its buffer.
-    pub fn reads_in_place(&self) -> bool {
-        self.bound.plan.passthrough.is_some()
-    }
-
     /// The `count` elements from number `first` of a formula that writes only its root: in `buffer`, if not in an
     /// input.
     pub fn values<'b>(&'b mut self, first: usize, count: usize, buffer: &'b mut [u8]) -> &'b [u8] {
@@ -153,9 +148,15 @@ impl Frame<'_> {
                 }
                 Addressing::Rows => self.read_slice(port, start.add(layout.offset_of(first) * port.size), count),
                 Addressing::Periodic if self.holds(input, first, count) => {}
-                Addressing::Periodic | Addressing::Gathered => {
-                    gather(port.size, start, layout, first, count, self.padded_register(port, count))
-                }
+                Addressing::Periodic | Addressing::Gathered => gather(
+                    self.bound.plan.isa,
+                    port.size,
+                    start,
+                    layout,
+                    first,
+                    count,
+                    self.padded_register(port, count),
+                ),
             }
         }
     }

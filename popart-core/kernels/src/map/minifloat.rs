@@ -22,8 +22,6 @@ enum Specials {
 }
 
 impl Minifloat {
-    pub const F16: Self = Self::new(5, 10, 15, Specials::Ieee);
-    pub const BF16: Self = Self::new(8, 7, 127, Specials::Ieee);
     pub const F8E4M3FN: Self = Self::new(4, 3, 7, Specials::HighestIsNan);
     pub const F8E4M3FNUZ: Self = Self::new(4, 3, 8, Specials::NegativeZeroIsNan);
     pub const F8E5M2: Self = Self::new(5, 2, 15, Specials::Ieee);

@@ -13,9 +13,10 @@
 
 mod accumulator;
 mod casts;
-mod circular;
+mod floats;
 mod formula;
 mod frame;
+mod integers;
 mod loops;
 mod minifloat;
 mod plan;
@@ -110,7 +111,7 @@ impl Bound<'_> {
     /// Computes every element. The formula must not use a root.
     pub fn run(self, pool: &ThreadPool) {
         assert!(self.plan.root_size().is_none(), "there is no root");
-        let (length, task_length) = (self.plan.length, self.plan.task_length());
+        let (length, task_length) = (self.plan.length, self.plan.task_length);
         pool.run(length.div_ceil(task_length), |task, _| {
             let first = task * task_length;
             // SAFETY: tasks don't overlap, and there is no root.

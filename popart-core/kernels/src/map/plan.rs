@@ -11,9 +11,11 @@ pub const FRAME_BYTES: usize = 32 << 10;
 const CHUNK_BYTES: usize = CHUNK * size_of::<u64>();
 /// The most elements in a block: enough to hide the cost of calling a loop.
 const BLOCK_LENGTH: usize = 512;
+/// The most elements in a block of a lone function, which has nothing to keep in L1.
+const LONE_BLOCK_LENGTH: usize = 4096;
 /// With this many elements, operands are unlikely to be in L2.
 const MIN_PREFETCH_LENGTH: usize = 1 << 16;
-/// The least work, in elements times nodes, that is worth handing to another thread.
+/// The least work, in additions, that is worth handing to another thread.
 const MIN_TASK_WORK: usize = 1 << 16;
 
 /// A formula's instructions, and where their operands are. A slot is the number of one of its nodes.
@@ -22,6 +24,8 @@ pub struct Plan {
     pub isa: Isa,
     pub length: usize,
     pub block_length: usize,
+    /// The elements that a thread takes at a time.
+    pub task_length: usize,
     pub slots: Vec<Slot>,
     pub inputs: Vec<Input>,
     pub outputs: Vec<Port>,
@@ -120,11 +124,13 @@ impl Plan {
         let written: Vec<_> = formula.outputs.iter().chain(&formula.root_output).map(|value| value.node).collect();
         let (uniform, last_readers) = (uniform_nodes(&formula, &written), last_readers(&formula));
         let widest = formula.nodes.iter().map(|node| node.size).max().unwrap_or(1);
+        let is_lone = formula.nodes.iter().filter(|node| matches!(node.kind, NodeKind::Op(..))).count() == 1;
         // Blocks are shortened if the registers wouldn't otherwise fit in the frame.
         let fit = |period: usize| {
             let (registers, [chunks, blocks]) = allocate(&formula, period, &written, &uniform, &last_readers);
             let capacity = FRAME_BYTES.saturating_sub(chunks * CHUNK_BYTES) / (blocks.max(1) * widest);
-            let longest = BLOCK_LENGTH.min(1 << capacity.checked_ilog2()?);
+            let longest = if is_lone && blocks == 0 { LONE_BLOCK_LENGTH } else { BLOCK_LENGTH };
+            let longest = longest.min(1 << capacity.checked_ilog2()?);
             (longest >= period).then_some((period, registers, chunks, longest - longest % period))
         };
         let period = formula.nodes.iter().find_map(|node| match &node.kind {
@@ -143,6 +149,9 @@ impl Plan {
             isa: formula.isa,
             length: formula.length,
             block_length,
+            task_length: (MIN_TASK_WORK / (formula.nodes.len() + formula.extra_work).max(1))
+                .max(4 * BLOCK_LENGTH)
+                .next_multiple_of(block_length),
             slots: Vec::with_capacity(formula.nodes.len()),
             inputs: Vec::new(),
             outputs: formula.outputs.iter().map(|value| port(value.node)).collect(),
@@ -216,10 +225,6 @@ impl Plan {
     /// The size of the root's elements, if the formula uses it.
     pub fn root_size(&self) -> Option<usize> {
         self.root_input.or(self.root_output).map(|port| port.size)
-    }
-
-    pub fn task_length(&self) -> usize {
-        (MIN_TASK_WORK / self.slots.len().max(1)).max(16 * BLOCK_LENGTH).next_multiple_of(self.block_length)
     }
 }
 

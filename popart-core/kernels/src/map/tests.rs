@@ -33,7 +33,7 @@ fn is_same(a: f64, b: f64) -> bool {
 /// A function, its definition, and its bound in ULPs of `f32`.
 type Bounded = (Function, fn(f64) -> f64, f64);
 
-const BOUNDS: [Bounded; 19] = [
+const BOUNDS: [Bounded; 25] = [
     (Neg, |x| -x, 0.0),
     (Abs, f64::abs, 0.0),
     (Sign, |x| if x == 0.0 { 0.0 } else { x.signum() }, 0.0),
@@ -51,8 +51,15 @@ const BOUNDS: [Bounded; 19] = [
     (Sin, f64::sin, 1.0),
     (Cos, f64::cos, 1.0),
     (Asin, f64::asin, 1.0),
-    (Sinh, f64::sinh, 2.0),
-    (Acosh, |x| if x < 1.0 { NAN } else { x.acosh() }, 2.5),
+    (Acos, f64::acos, 1.0),
+    (Tan, f64::tan, 1.0),
+    (Atan, f64::atan, 1.0),
+    (Sinh, f64::sinh, 1.0),
+    (Cosh, f64::cosh, 1.0),
+    // The standard library's are naive formulas.
+    (Asinh, libm::asinh, 1.0),
+    (Acosh, |x| if x < 1.0 { NAN } else { libm::acosh(x) }, 1.0),
+    (Atanh, libm::atanh, 1.0),
 ];
 
 #[test]
@@ -81,6 +88,92 @@ fn functions_of_f32_keep_their_error_bounds() {
         }
     }
     assert!(failures.is_empty(), "{failures:#?}");
+}
+
+/// Numbers of every size, ordinary ones, and special ones.
+fn doubles(rng: &mut fastrand::Rng) -> Vec<f64> {
+    let specials = [0.0, 1.0, 2.0, 3.0, 0.5, 7.0, 709.5, 710.2, 745.0, 1e-310, f64::MAX, INF, NAN];
+    let mut draw = |index: usize| match index % 4 {
+        0 => f64::from_bits(rng.u64(..) >> 1),
+        1 => specials[rng.usize(..specials.len())],
+        _ => rng.f64() * [1.0, 4.0, 40.0, 1e4][rng.usize(..4)],
+    } * if rng.bool() { 1.0 } else { -1.0 };
+    let mut points: Vec<_> = (0..40_000).map(&mut draw).collect();
+    rng.shuffle(&mut points);
+    points
+}
+
+/// How far a number is from the exact one, in ULPs of a type.
+fn ulps(data_type: DataType, found: f64, exact: f64) -> f64 {
+    let (rounded, ulp) = match data_type {
+        F32 => (f64::from(exact as f32), f64::from((exact as f32).abs().next_up() - (exact as f32).abs())),
+        _ => (exact, exact.abs().next_up() - exact.abs()),
+    };
+    match is_same(found, rounded) {
+        true => 0.0,
+        false if exact == 0.0 || !(found - rounded).is_finite() => INF,
+        false => ((found - exact) / ulp).abs(),
+    }
+}
+
+#[test]
+fn functions_of_f64_keep_their_error_bound() {
+    let points = doubles(&mut fastrand::Rng::with_seed(11));
+    for (pool, (function, definition, _)) in pools().iter().step_by(2).flat_map(|pool| BOUNDS.map(|it| (pool, it))) {
+        for (&x, found) in points.iter().zip(values(pool, function, F64, &[&points])) {
+            assert!(ulps(F64, found, definition(x)) <= 4.0, "{function:?}({x:e}) is {found:e} on {}", pool.isa());
+        }
+    }
+}
+
+#[test]
+fn functions_of_two_floats_keep_their_error_bounds() {
+    let mut rng = fastrand::Rng::with_seed(12);
+    type Case = (Function, fn(f64, f64) -> f64, [f64; 2]);
+    let cases: [Case; 3] =
+        [(Pow, f64::powf, [1.5, 4.0]), (Atan2, f64::atan2, [1.0, 4.0]), (Rem, |a, b| a % b, [0.0; 2])];
+    for (index, data_type) in [F32, F64].into_iter().enumerate() {
+        let [a, b] = [(); 2].map(|()| Aligned::of(data_type, &doubles(&mut rng)).values(data_type));
+        for (pool, (function, definition, bounds)) in
+            pools().iter().step_by(2).flat_map(|it| cases.map(|case| (it, case)))
+        {
+            for ((&a, &b), found) in a.iter().zip(&b).zip(values(pool, function, data_type, &[&a, &b])) {
+                let error = ulps(data_type, found, definition(a, b));
+                assert!(
+                    error <= bounds[index],
+                    "{function:?}({a:e}, {b:e}) of {data_type} is {found:e} on {}",
+                    pool.isa()
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn whole_powers_that_fit_are_exact() {
+    for (data_type, limit) in [(F32, 1 << 24), (F64, 1 << 53)] {
+        let cases = (2..300u64).flat_map(|base| {
+            (0..54).map_while(move |exponent| Some([base, exponent.into(), base.checked_pow(exponent)?]))
+        });
+        let [bases, exponents, powers] =
+            [0, 1, 2].map(|at| Vec::from_iter(cases.clone().filter(|it| it[2] < limit).map(|it| it[at] as f64)));
+        pools().iter().for_each(|pool| assert_eq!(values(pool, Pow, data_type, &[&bases, &exponents]), powers));
+    }
+}
+
+#[test]
+fn integers_divide_as_in_rust() {
+    let mut rng = fastrand::Rng::with_seed(13);
+    for (data_type, range) in [(I8, -127..128), (U16, 0..1 << 16), (I32, 1 - (1 << 31)..1 << 31), (U32, 0..1 << 32)] {
+        let [a, b] = [(); 2].map(|()| Vec::from_iter((0..5000).map(|_| rng.i64(range.clone()) >> rng.u32(..32))));
+        let floats = |integers: &[i64]| Vec::from_iter(integers.iter().map(|&it| it as f64));
+        for (function, definition) in [(Div, i64::checked_div as fn(_, _) -> _), (Rem, i64::checked_rem)] {
+            let expected = floats(&Vec::from_iter(a.iter().zip(&b).map(|(&a, &b)| definition(a, b).unwrap_or(0))));
+            assert!(
+                pools().iter().all(|pool| values(pool, function, data_type, &[&floats(&a), &floats(&b)]) == expected)
+            );
+        }
+    }
 }
 
 #[test]
@@ -150,8 +243,7 @@ fn functions_of_two_operands_handle_edge_cases() {
 
 #[test]
 fn every_function_has_a_step_for_every_type_that_it_takes() {
-    let functions =
-        [Not, Tan, Acos, Atan, Cosh, Asinh, Atanh, Add, Sub, Mul, Div, Rem, Pow, Max, Min, Atan2, And, Or, Xor];
+    let functions = [Not, Add, Sub, Mul, Div, Rem, Pow, Max, Min, Atan2, And, Or, Xor];
     let others = [ShiftLeft, ShiftRight, Equal, NotEqual, Less, LessEqual];
     for function in functions.into_iter().chain(others).chain(BOUNDS.map(|row| row.0)) {
         for (&data_type, arity) in DataType::ALL.iter().flat_map(|t| [(t, 1), (t, 2)]) {
@@ -173,6 +265,8 @@ fn through(pool: &ThreadPool, types: &[DataType], x: f64) -> f64 {
 fn casts_round_wrap_and_saturate() {
     let cases: &[(&[DataType], &[[f64; 2]])] = &[
         (&[F32, U8], &[[300., 255.], [-1., 0.], [2.9, 2.], [NAN, 0.]]),
+        (&[F32, I32], &[[3e9, 2_147_483_647.], [-3e9, -2_147_483_648.], [-2.9, -2.], [NAN, 0.]]),
+        (&[U32], &[[4_294_967_295.5, 4_294_967_295.], [INF, 4_294_967_295.], [-0.5, 0.], [NAN, 0.]]),
         (&[I64, U8], &[[300., 44.], [-1., 255.]]),
         (&[I8, U32], &[[-1., 4_294_967_295.]]),
         (&[U32, I64], &[[4e9, 4e9]]),
@@ -292,7 +386,7 @@ fn a_map_runs_after_another_kernel() {
         formula.output_to_root(sum);
         formula.output(block);
 
-        let function = LineFunction::Scan(crate::function::Reduction::Max);
+        let function = LineFunction::Scan(crate::function::Reduction::Max.into());
         let lines = Lines::new(function, *data_type, shape, 1, pool.isa());
         let (bytes, row) = (Aligned::of(*data_type, &input), Aligned::of(*data_type, &bias));
         let (mut result, mut plain) = (Aligned::dirty(bytes.len()), Aligned::dirty(bytes.len()));

@@ -4,6 +4,7 @@
 //! compiles it for each instruction set.
 
 pub mod dot;
+pub mod doubles;
 pub mod integers;
 pub mod math;
 #[cfg(target_arch = "aarch64")]

@@ -25,6 +25,7 @@ arithmetic!(Portable: Add add zip(f32::add), Sub sub zip(f32::sub), Mul mul zip(
 impl Vector for Portable {
     const LANES: usize = 4;
     const NR_VECTORS: usize = 2;
+    const HAS_FMA: bool = false;
 
     on_registers! {
         at_least(x, low) => zip(x, low, |x, low| if low > x { low } else { x });

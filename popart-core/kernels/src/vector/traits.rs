@@ -13,6 +13,8 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
     const LANES: usize;
     /// The width in vectors of the GEMM microkernel's tile: as many as fit in registers with six rows.
     const NR_VECTORS: usize;
+    /// Whether a fused multiply-add is one instruction.
+    const HAS_FMA: bool = true;
 
     /// Calls `body` with the instruction set enabled for all that is inlined into it.
     ///

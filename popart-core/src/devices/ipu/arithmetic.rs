@@ -105,7 +105,7 @@ pub(super) fn rounds(primitive: &Primitive, operands: &[TensorInfo]) -> bool {
             !matches!(function, Neg | Abs | Sign | Floor | Ceil | Round | Bitcast(_) | Max | Min | Select)
         }
         Primitive::Reduce { reduction, .. }
-        | Primitive::Scan { reduction, .. }
+        | Primitive::Scan { scan: crate::primitives::Scan { reduction, .. }, .. }
         | Primitive::Pool { reduction, .. }
         | Primitive::Scatter { reduction: Some(reduction), .. } => {
             matches!(reduction, Reduction::Sum | Reduction::Product)

@@ -8,7 +8,7 @@ use crate::ops::basis::*;
 use crate::ops::dot_product::ScaledDotProduct;
 use crate::ops::loops::associative_scan;
 use crate::passes::{Simplification, Switches, differentiate, prune, simplify};
-use crate::primitives::{Function, PadAxis, Primitive, Reduction};
+use crate::primitives::{Function, PadAxis, Primitive, Reduction, Scan};
 use crate::trace::{Op, Settings, constant, expand, or_fail, primitive, rebuild, replay};
 use crate::types::{DataType, Result, TensorData, TensorInfo};
 
@@ -119,9 +119,7 @@ fn replace(original: &Primitive, inputs: &[Tensor]) -> Option<Tensor> {
         Primitive::Pad(axes) => {
             axes.iter().position(|pad| pad.between > 0).map(|axis| dilated_pad(x, inputs[1], axes, axis))
         }
-        Primitive::Scan { reduction, axis } if *reduction != Reduction::Sum => {
-            Some(scan_by_doubling(x, *reduction, *axis))
-        }
+        Primitive::Scan { scan, axis } if scan.reduction != Reduction::Sum => Some(scan_by_doubling(x, *scan, *axis)),
         Primitive::Normalize { epsilon, centre } if !centre || x.data_type() == DataType::F64 => {
             Some(in_full_precision(x, |x| expanded_norm(x, epsilon.get(), *centre)))
         }
@@ -229,14 +227,16 @@ fn dilated_pad(x: Tensor, value: Tensor, axes: &[PadAxis], axis: usize) -> Tenso
     padded(spaced, value, |other| if other == axis { PadAxis { between: 0, ..axes[axis] } } else { axes[other] })
 }
 
-fn scan_by_doubling(x: Tensor, reduction: Reduction, axis: usize) -> Tensor {
-    let function = match reduction {
-        Reduction::Sum => Function::Add,
-        Reduction::Product => Function::Mul,
-        Reduction::Max => Function::Max,
-        Reduction::Min => Function::Min,
+fn scan_by_doubling(x: Tensor, Scan { reduction, reverse, exclusive }: Scan, axis: usize) -> Tensor {
+    let (function, identity) = match reduction {
+        Reduction::Sum => (Function::Add, 0.0),
+        Reduction::Product => (Function::Mul, 1.0),
+        Reduction::Max => (Function::Max, f64::NEG_INFINITY),
+        Reduction::Min => (Function::Min, f64::INFINITY),
     };
-    associative_scan(x, axis, |earlier, later| map(function, [earlier, later]))
+    let turn = |x| if reverse { flipped(x, &[axis]) } else { x };
+    let terms = shifted(turn(x), axis, exclusive.into(), identity);
+    turn(associative_scan(terms, axis, |earlier, later| map(function, [earlier, later])))
 }
 
 fn expanded_norm(x: Tensor, epsilon: f64, centre: bool) -> Tensor {

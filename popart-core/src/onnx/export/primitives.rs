@@ -79,12 +79,13 @@ impl Writer<'_> {
             Primitive::ArgReduce { largest, axis, last } => {
                 self.op(if *largest { "ArgMax" } else { "ArgMin" }, &[x], along(axis).with("select_last_index", last))
             }
-            Primitive::Scan { reduction: Reduction::Sum, axis } => {
+            Primitive::Scan { scan, axis } if scan.reduction == Reduction::Sum => {
                 let axis = self.integer(site, &(*axis as i64).into())?;
-                self.op("CumSum", &[x, &axis], none)
+                self.op("CumSum", &[x, &axis], none.with("reverse", &scan.reverse).with("exclusive", &scan.exclusive))
             }
-            Primitive::Sort { axis, descending } => {
-                let count = self.vector(site, &site.lengths(0)[*axis..=*axis])?;
+            Primitive::Sort { axis, descending, count } => {
+                let whole = &site.lengths(0)[*axis..=*axis];
+                let count = self.vector(site, if count.is_some() { sizes } else { whole })?;
                 Ok(self.node("", "TopK", &[x, &count], 2, &along(axis).with("largest", descending))?.swap_remove(1))
             }
             Primitive::Softmax { axis, log } => self.op(if *log { "LogSoftmax" } else { "Softmax" }, &[x], along(axis)),

@@ -7,7 +7,7 @@ operators! {
     GatherElements 11 (x, indices) [axis: i64 = 0] => Gather::new().axis(axis).apply((x, indices));
     GatherND 11 (x, indices) [batch_dims: usize = 0] => {
         let Places { table, rows, shape } = Places::new(x, indices, batch_dims)?;
-        reshaped(gather_rows(table, rows, false), &shape)
+        reshaped(gather_rows(table, rows, true), &shape)
     };
     Scatter 9 (x, indices, updates) [axis: i64 = 0] => Scatter::new().axis(axis).apply((x, indices, updates));
     ScatterElements 11 (x, indices, updates) [axis: i64 = 0, reduction: Combine = Combine::None] => {
@@ -20,7 +20,7 @@ operators! {
         let Places { table, rows, shape } = Places::new(x, indices, 0)?;
         ensure!(*updates.dims() == *shape, "the updates are {}, but the indices need {shape:?}", updates.info());
         let updates = reshaped(updates, &[1, rows.dim(1), table.dim(2)]);
-        let scatter = |table, updates, reduction| primitive(Primitive::Scatter { wrap: false, reduction }, &[table, rows, updates]);
+        let scatter = |table, updates, reduction| primitive(Primitive::Scatter { wrap: true, reduction }, &[table, rows, updates]);
         reshaped(reduction.scatter(table, updates, scatter), &x.dims())
     };
     TensorScatter 24 (cache, update, starts: Option<Tensor>) [axis: i64 = -2, mode: Writing = Writing::Linear] => {
@@ -30,7 +30,9 @@ operators! {
         let offsets = iota(DataType::I64, shape[axis], shape.len() - axis - 1);
         let places = starts.map_or(Ok(offsets), |starts| along(starts, update, 0).map(|starts| starts + offsets))?;
         let places = if mode == Writing::Circular { places % cache.dims()[axis] } else { places };
-        scatter_elements(cache, broadcasted(places, &shape), update, axis, None)
+        // One index serves all that lies behind the axis.
+        let rows: Dims = (0..shape.len()).map(|other| if other <= axis { shape[other] } else { 1 }).collect();
+        scatter_elements(cache, broadcasted(places, &rows), update, axis, None)
     };
 
     OneHot 9 (indices, depth: f64, values: Setting) [axis: i64 = -1] => on_and_off(indices, depth, values.0, axis, false)?;
@@ -43,7 +45,10 @@ operators! {
         let (shape, lengths) = (at_least_rank(x, 2)?, along(lengths, x, batch_axis)?);
         let lengths = lengths_within(lengths, shape[time_axis], "one of the lengths is negative, or beyond the input's");
         let offsets = iota(DataType::I64, shape[time_axis], shape.len() - time_axis - 1);
-        gather_elements(x, broadcasted(select(less(offsets, lengths), lengths - 1 - offsets, offsets), &shape), time_axis, false)
+        let times = select(less(offsets, lengths), lengths - 1 - offsets, offsets);
+        let members = iota(DataType::I64, shape[batch_axis], shape.len() - batch_axis - 1);
+        let [first, second] = if time_axis == 0 { [times, members] } else { [members, times] };
+        reshaped(take_axis(reshape_axes(x, 0, 2, &[shape[0] * shape[1]]), first * shape[1] + second, 0, false), &shape)
     };
 }
 
@@ -108,7 +113,8 @@ impl Places {
         // Looking an index up among the positions both wraps it and checks its range.
         let checked = |at, length| take_axis(iota(DataType::I64, length, 0), sliced(tuples, 2, at, 1), 0, true);
         let first = filled(&TensorInfo::new(DataType::I64, [batch, count, 1]), 0.0);
-        let rows = indexed.iter().enumerate().fold(first, |rows, (at, &length)| rows * length + checked(at, length));
+        let flat = || indexed.iter().enumerate().fold(first, |rows, (at, &length)| rows * length + checked(at, length));
+        let rows = if depth == 1 { tuples } else { flat() };
         Ok(Self { table: reshaped(x, &[batch, length, width]), rows, shape: [lead, rest].concat() })
     }
 }

@@ -1,6 +1,7 @@
 //! Ops that combine or rank the elements along some axes.
 
 use super::prelude::*;
+use crate::primitives::Scan;
 
 /// Declares reductions, each of whose axes were an attribute until some opset, and then an input.
 macro_rules! with_reductions {
@@ -48,10 +49,10 @@ with_reductions! {
     };
 
     CumSum 11 (x, axis: i64) [exclusive: bool = false, reverse: bool = false] => {
-        accumulate(x, resolve_axis(x, axis), Reduction::Sum, exclusive, reverse)
+        scanned(x, Scan { reduction: Reduction::Sum, reverse, exclusive }, resolve_axis(x, axis))
     };
     CumProd 26 (x, axis: i64) [exclusive: bool = false, reverse: bool = false] => {
-        accumulate(x, resolve_axis(x, axis), Reduction::Product, exclusive, reverse)
+        scanned(x, Scan { reduction: Reduction::Product, reverse, exclusive }, resolve_axis(x, axis))
     };
     LogCumSumExp 29 (x) [axis: i64 = 0] => Logcumsumexp::new().axis(axis).apply(x);
 }
@@ -77,6 +78,7 @@ pub fn spatial_axes(x: Tensor) -> Result<Dims> {
 
 pub fn lp_norm(x: Tensor, axes: &[usize], p: f64) -> Tensor {
     match p {
+        1.0 => summed(abs(x), axes),
         2.0 => Norm::new().axis(axes).keepdims(true).apply(x),
         _ => in_full_precision(x, |x| power(summed(power(abs(x), p), axes), p.recip())),
     }
@@ -86,10 +88,4 @@ fn extreme(x: Tensor, axis: i64, keepdims: bool, largest: bool, last: bool) -> T
     let axis = resolve_axis(x, axis);
     let places = primitive(Primitive::ArgReduce { largest, axis, last }, &[x]);
     if keepdims { places } else { squeezed(places, &[axis]) }
-}
-
-fn accumulate(x: Tensor, axis: usize, reduction: Reduction, exclusive: bool, reverse: bool) -> Tensor {
-    let turn = |x| if reverse { flipped(x, &[axis]) } else { x };
-    let identity = if reduction == Reduction::Sum { 0.0 } else { 1.0 };
-    turn(scanned(shifted(turn(x), axis, exclusive.into(), identity), reduction, axis))
 }

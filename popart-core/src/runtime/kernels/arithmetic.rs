@@ -70,8 +70,10 @@ impl Kernel for Reduce {
 pub fn lines(primitive: &Primitive, x: &TensorInfo, isa: Isa) -> Lines {
     let (function, axis) = match *primitive {
         Primitive::ArgReduce { largest, axis, last } => (LineFunction::ArgReduce { largest, last }, axis),
-        Primitive::Scan { reduction, axis } => (LineFunction::Scan(reduction), axis),
-        Primitive::Sort { axis, descending } => (LineFunction::Sort { descending }, axis),
+        Primitive::Scan { scan, axis } => (LineFunction::Scan(scan), axis),
+        Primitive::Sort { axis, descending, count } => {
+            (LineFunction::Sort { descending, count: count.unwrap_or(x.shape()[axis]) }, axis)
+        }
         Primitive::Softmax { axis, log } => (LineFunction::Softmax { log }, axis),
         Primitive::Normalize { epsilon, centre } => {
             (LineFunction::Normalize { epsilon: epsilon.get(), centre }, x.rank() - 1)

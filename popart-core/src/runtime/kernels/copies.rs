@@ -4,9 +4,12 @@ use popart_kernels::copy::{StridedCopy, copy_bytes};
 use popart_kernels::index::index_at;
 use popart_kernels::{Layout, ThreadPool};
 
-use crate::primitives::Primitive;
+use crate::primitives::{PadAxis, Primitive};
 use crate::program::{Kernel, Operands};
 use crate::types::{DataType, Result, TensorInfo, bail};
+
+/// The fewest elements between two stretches of padding for which those are filled one by one.
+const MIN_STRETCH: usize = 32;
 
 /// Fills its write by a list of copies, each from the read of some number.
 pub struct Assemble(Vec<(usize, StridedCopy)>);
@@ -26,12 +29,26 @@ impl Assemble {
                 Self(parts.enumerate().collect())
             }
             Primitive::Pad(axes) => {
-                let value = Layout { offset: operands[1].offset, ..Layout::contiguous(&[]) }.broadcast(result.shape());
+                let value = Layout { offset: operands[1].offset, ..Layout::contiguous(&[]) };
                 let inside = axes.iter().enumerate().fold(whole.clone(), |inside, (axis, pad)| {
                     let step = (pad.between as isize).wrapping_add(1);
                     inside.sliced(axis, pad.before, operands[0].axes[axis].length, step)
                 });
-                Self(vec![(1, copy(&value, &whole)), (0, copy(&operands[0], &inside))])
+                let mut copies = vec![(0, copy(&operands[0], &inside))];
+                let mut fill = |part: Layout| copies.push((1, copy(&value.broadcast(&part.shape()), &part)));
+                // Only the borders are filled, unless they are so fine that one pass over it all is quicker.
+                let last = axes.iter().rposition(|pad| *pad != PadAxis::default()).unwrap_or(0);
+                let stretch: usize = operands[0].axes.iter().skip(last).map(|axis| axis.length).product();
+                if axes.iter().any(|pad| pad.between > 0) || stretch < MIN_STRETCH {
+                    fill(whole.clone());
+                } else {
+                    axes.iter().zip(&operands[0].axes).enumerate().fold(whole.clone(), |rest, (axis, (pad, own))| {
+                        fill(rest.clone().sliced(axis, 0, pad.before, 1));
+                        fill(rest.clone().sliced(axis, pad.before + own.length, pad.after, 1));
+                        rest.sliced(axis, pad.before, own.length, 1)
+                    });
+                }
+                Self(copies.into_iter().rev().collect())
             }
             Primitive::Reshape(_) => Self::of_view(&operands[0], result.data_type()),
             _ => Self::of_view(&primitive.view(&operands[0]).expect("the primitive is a view"), result.data_type()),

@@ -61,8 +61,8 @@ fn lines_and_gathers_take_a_transposed_operand_as_it_lies() {
     let primitives = [
         Primitive::Softmax { axis: 0, log: true },
         Primitive::ArgReduce { largest: true, axis: 0, last: false },
-        Primitive::Scan { reduction: Reduction::Sum, axis: 0 },
-        Primitive::Sort { axis: 0, descending: true },
+        Primitive::Scan { scan: Reduction::Sum.into(), axis: 0 },
+        Primitive::Sort { axis: 0, descending: true, count: None },
     ];
     for primitive in primitives {
         let along = |case: &mut Case| trace::primitive(primitive, &[transpose(case.input(&[3, 4, 5]), &[2, 0, 1])]);

@@ -43,7 +43,7 @@ impl Scheduler<'_> {
             Scatter { .. } => self.scatter(),
             Reduce { reduction, axes } => self.reduce(*reduction, SOURCE, axes, RESULT),
             ArgReduce { axis, .. } => self.arg_reduce(*axis),
-            Scan { reduction, axis } => self.scan(*reduction, *axis),
+            Scan { scan, axis } => self.scan(scan.reduction, *axis),
             Sort { axis, .. } => self.sort(*axis),
             Softmax { axis, log } => self.softmax(*axis, *log),
             Normalize { centre, .. } => self.normalize(*centre),

@@ -136,17 +136,24 @@ impl Scheduler<'_> {
         let (layout, data_type) = (self.layout(SOURCE, &[axis]), self.info(SOURCE).data_type());
         let (grid, length) = (&layout.grid, layout.largest(axis));
         let vertices = GridVertices::new("Sort", data_type, grid, costs::sort(grid.largest() / length, length));
-        let input = self.read(SOURCE, grid.clone());
-        self.push_to(vertices.with_large_code(), vec![input], RESULT);
+        let (input, all) = (self.read(SOURCE, grid.clone()), self.info(SOURCE).with_data_type(DataType::I64));
+        let order = if all == self.result.info { RESULT } else { self.temporary(all) };
+        self.push_to(vertices.with_large_code(), vec![input], order);
 
         let depth = layout.parts(axis).next_power_of_two().ilog2() as usize;
         if depth > 0 {
             let partner = Grid { offset: grid.offset + 1, ..grid.clone() };
             let rounds = depth * (depth + 1) / 2;
-            let inputs = [SOURCE, RESULT].map(|buffer| Access::new(buffer, partner.clone()).in_every_iteration(rounds));
+            let inputs = [SOURCE, order].map(|buffer| Access::new(buffer, partner.clone()).in_every_iteration(rounds));
             let vertices =
                 GridVertices::new("Merge", data_type, grid, costs::look_up(2 * grid.largest(), data_type.size() + 8));
-            self.push_to(vertices.repeated(rounds), inputs.into(), RESULT);
+            self.push_to(vertices.repeated(rounds), inputs.into(), order);
+        }
+        if order != RESULT {
+            self.map_evenly(RESULT);
+            let grid = self.layout(RESULT, &[]).grid;
+            let first = self.read(order, grid.clone());
+            self.push_to(GridVertices::moving("Copy", DataType::I64, &grid, costs::copy), vec![first], RESULT);
         }
     }
 

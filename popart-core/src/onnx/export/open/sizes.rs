@@ -27,7 +27,8 @@ pub fn with_sizes(kind: &Kind, change: &mut dyn FnMut(usize) -> usize) -> Kind {
         Kind::Primitive(Primitive::Pad(axes)) => {
             axes.iter_mut().flat_map(|axis| [&mut axis.before, &mut axis.after]).for_each(each);
         }
-        Kind::Primitive(Primitive::DynamicSlice { size, .. }) | Kind::Control(Control::Repeat(size, _)) => each(size),
+        Kind::Primitive(Primitive::DynamicSlice { size, .. } | Primitive::Sort { count: Some(size), .. })
+        | Kind::Control(Control::Repeat(size, _)) => each(size),
         Kind::Variable(variable) => {
             let Variable { name, kind, info, init, origin } = &**variable;
             let info = info.with_shape(Vec::from_iter(info.shape().iter().copied().map(change)));

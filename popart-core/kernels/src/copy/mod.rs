@@ -1,34 +1,23 @@
 //! Copies between views: transposes, slices, broadcasts, padding and concatenation.
 //!
-//! Axes are merged where they can be. A transpose is cache-blocked, and elements of four bytes are transposed in
-//! registers.
+//! Axes are merged where they can be. What is left is cut into blocks that fit the cache, each of which is a matrix.
+
+mod block;
+
+use block::copy_block;
+pub(crate) use block::{copy_ends, with_size, with_slice_copy};
 
 use crate::threads::Disjoint;
-use crate::vector::{MAX_LANES, Vector, vectorised};
 use crate::{Axis, Isa, Layout, ThreadPool};
 
 /// The fewest bytes that are worth handing to another thread.
 pub(crate) const MIN_TASK_BYTES: usize = 128 << 10;
-/// The most columns in a block that is transposed, so that the lines that it reads stay in cache.
+/// The most elements in a block.
+const BLOCK_ELEMENTS: usize = 16 << 10;
+/// The most columns in a tall block that is transposed, so that the lines that it reads stay in cache.
 const TRANSPOSED_COLUMNS: usize = 128;
-
-/// Evaluates an expression with `T` naming the unsigned integer of this many bytes.
-macro_rules! with_size {
-    ($size:expr, $T:ident => $body:expr) => {
-        $crate::copy::with_size!(@ $size, $T, $body, 1 u8, 2 u16, 4 u32, 8 u64)
-    };
-    (@ $size:expr, $T:ident, $body:expr, $($bytes:literal $type:ty),*) => {
-        match $size {
-            $($bytes => {
-                type $T = $type;
-                $body
-            })*
-            other => panic!("no element has {other} bytes"),
-        }
-    };
-}
-
-pub(crate) use with_size;
+/// A matrix of fewer elements takes less time to copy than to find.
+const MIN_MATRIX: usize = 64;
 
 /// A planned copy from one view to another of the same shape.
 #[derive(Clone, Debug)]
@@ -38,6 +27,8 @@ pub struct StridedCopy {
     to: Matrices,
     /// The rows and columns of a block.
     block: [usize; 2],
+    /// How many neighbouring matrices are interleaved in memory. Their blocks are copied in turn.
+    interleaved: usize,
 }
 
 /// A view as a batch of matrices.
@@ -61,6 +52,10 @@ impl Matrices {
         self.batch
             .offset_of(matrix)
             .wrapping_add_signed(row as isize * self.rows.stride + column as isize * self.columns.stride)
+    }
+
+    fn strides(&self) -> [isize; 2] {
+        [self.rows.stride, self.columns.stride]
     }
 }
 
@@ -86,12 +81,26 @@ impl StridedCopy {
             let rows = axes.remove(index);
             axes.insert(axes.len() - 1, rows);
         }
+        // Rather than many tiny matrices, the rows run along the nearest longer axis.
+        let elements = |axes: &[[Axis; 2]]| axes.iter().map(|[read, _]| read.length).product::<usize>();
+        let mut interleaved = 1;
+        if let [batch @ .., [rows, _], [columns, _]] = &axes[..]
+            && rows.length * columns.length < MIN_MATRIX
+            && let Some(longer) = batch.iter().rposition(|[read, _]| read.length > rows.length.max(8))
+        {
+            interleaved = elements(&axes[longer + 1..axes.len() - 1]).max(1);
+            let rows = axes.remove(longer);
+            axes.insert(axes.len() - 1, rows);
+        }
         let [from, to] =
             [(from, 0), (to, 1)].map(|(view, side)| Matrices::new(view, axes.iter().map(|pair| pair[side])));
-        let max_columns = if in_order.is_some() { TRANSPOSED_COLUMNS } else { MIN_TASK_BYTES / size };
+        let max_columns = match in_order {
+            Some(_) => TRANSPOSED_COLUMNS.max(BLOCK_ELEMENTS / to.rows.length.max(1)),
+            None => MIN_TASK_BYTES / size,
+        };
         let columns = to.columns.length.clamp(1, max_columns);
-        let rows = to.rows.length.clamp(1, (MIN_TASK_BYTES / size / columns).next_power_of_two());
-        Self { size, from, to, block: [rows, columns] }
+        let rows = to.rows.length.clamp(1, (BLOCK_ELEMENTS / columns / interleaved).next_power_of_two());
+        Self { size, from, to, block: [rows, columns], interleaved }
     }
 
     /// Copies the elements. Panics if a buffer is too short for its view.
@@ -100,41 +109,23 @@ impl StridedCopy {
         let ([height, width], rows, columns) = (self.block, self.to.rows.length, self.to.columns.length);
         let (down, across) = (rows.div_ceil(height), columns.div_ceil(width));
         let blocks = self.to.batch.count() * down * across;
-        let (per_task, to) = ((MIN_TASK_BYTES / (height * width * self.size)).max(1), Disjoint::new(to));
+        let is_contiguous = [self.from.columns.stride, self.to.columns.stride] == [1, 1] && width >= MIN_MATRIX;
+        let task_elements = if is_contiguous { MIN_TASK_BYTES / self.size } else { BLOCK_ELEMENTS };
+        let (per_task, to) = ((task_elements / (height * width)).max(1), Disjoint::new(to));
         pool.run(blocks.div_ceil(per_task), |task, _| {
             for block in task * per_task..blocks.min((task + 1) * per_task) {
-                let (matrix, row, column) =
-                    (block / (down * across), block / across % down * height, block % across * width);
+                let (place, turn) = (block / self.interleaved, block % self.interleaved);
+                let matrix = place / (down * across) * self.interleaved + turn;
+                let (row, column) = (place / across % down * height, place % across * width);
                 // SAFETY: the block is within both views, and no other has its elements of the destination.
                 unsafe {
                     let from = from.as_ptr().add(self.from.offset_of(matrix, row, column) * self.size);
                     let to = to.start().add(self.to.offset_of(matrix, row, column) * self.size);
-                    self.copy_block(pool.isa(), from, to, [height.min(rows - row), width.min(columns - column)]);
+                    let shape = [height.min(rows - row), width.min(columns - column)];
+                    copy_block(pool.isa(), self.size, (from, self.from.strides()), (to, self.to.strides()), shape);
                 }
             }
         });
-    }
-
-    /// # Safety
-    /// `from` and `to` must be the corners of a block of this size in each view, and nothing else may use that of `to`.
-    unsafe fn copy_block(&self, isa: Isa, from: *const u8, to: *mut u8, [rows, columns]: [usize; 2]) {
-        let (read, written) = (&self.from, &self.to);
-        let is_transposed = read.rows.stride == 1 && written.columns.stride == 1 && rows.min(columns) >= 4;
-        // SAFETY: the caller says that the block is there.
-        unsafe {
-            if is_transposed && self.size == size_of::<f32>() {
-                let (from, to) = ((from.cast(), read.columns.stride), (to.cast(), written.rows.stride));
-                return vectorised!(isa, V => transpose_block::<V>(from, to, rows, columns));
-            }
-            // Rows as short as a pixel's colours are not worth a loop each.
-            let by_columns = columns < 4 && rows > columns;
-            let [read, written] = [read, written].map(|side| [side.rows.stride, side.columns.stride]);
-            let (outer, inner, size) = (usize::from(by_columns), usize::from(!by_columns), [rows, columns]);
-            with_size!(self.size, T => for line in 0..size[outer] as isize {
-                let from = (from.cast::<T>().offset(line * read[outer]), read[inner]);
-                copy_row(from, (to.cast::<T>().offset(line * written[outer]), written[inner]), size[inner]);
-            });
-        }
     }
 }
 
@@ -149,74 +140,43 @@ pub(crate) fn is_injective(view: &Layout) -> bool {
     view.count() == 0 || axes.iter().filter(|axis| axis.length > 1).try_fold(0, step_over).is_some()
 }
 
-/// Copies `count` elements, each side's by its own stride.
-///
-/// # Safety
-/// Both sides must have those elements, and must not overlap.
-#[inline(always)]
-unsafe fn copy_row<T: Copy>((from, read): (*const T, isize), (to, written): (*mut T, isize), count: usize) {
-    // SAFETY: the caller says that the elements are there.
-    unsafe {
-        match (read, written) {
-            (1, 1) => to.cast::<u8>().copy_from_nonoverlapping(from.cast(), count * size_of::<T>()),
-            (0, 1) => {
-                let element = from.read_unaligned();
-                (0..count).for_each(|index| to.add(index).write_unaligned(element));
-            }
-            _ => {
-                for index in 0..count as isize {
-                    to.offset(index * written).write_unaligned(from.offset(index * read).read_unaligned());
-                }
-            }
-        }
-    }
-}
-
-/// Copies contiguous columns to contiguous rows. Each side comes with the stride between those.
-///
-/// # Safety
-/// The processor must have `V`'s instruction set. Both sides must have `rows` by `columns` elements, and must not
-/// overlap.
-#[inline(always)]
-unsafe fn transpose_block<V: Vector>(
-    (from, read): (*const f32, isize),
-    (to, written): (*mut f32, isize),
-    rows: usize,
-    columns: usize,
-) {
-    for row in (0..rows).step_by(V::LANES) {
-        for column in (0..columns).step_by(V::LANES) {
-            let (height, width) = (V::LANES.min(rows - row), V::LANES.min(columns - column));
-            // SAFETY: only lanes within the block are read and written.
-            unsafe {
-                let mut square = [V::splat(0.0); MAX_LANES];
-                for (lane, vector) in square[..V::LANES].iter_mut().enumerate() {
-                    // Lanes beyond the last column read it again, and are never stored.
-                    *vector =
-                        V::load_first(from.offset((column + lane.min(width - 1)) as isize * read).add(row), height);
-                }
-                V::transpose(&mut square);
-                for (lane, vector) in square[..height].iter().enumerate() {
-                    vector.store_first(to.offset((row + lane) as isize * written).add(column), width);
-                }
-            }
-        }
-    }
-}
-
 /// Copies `count` elements of a merged view, from number `first` on, to contiguous memory.
 ///
 /// # Safety
 /// `from` must hold the view, which must have those elements, and `to` must hold `count` elements of `size` bytes.
-pub(crate) unsafe fn gather(size: usize, from: *const u8, view: &Layout, first: usize, count: usize, to: *mut u8) {
-    with_size!(size, T => {
-        let (mut to, stride) = (to.cast::<T>(), view.inner().stride);
-        view.for_each_segment(first, count, |place, count| {
-            // SAFETY: the caller says that the elements are there.
-            unsafe { copy_row((from.cast::<T>().add(place), stride), (to, 1), count) };
-            to = to.wrapping_add(count);
+pub(crate) unsafe fn gather(
+    isa: Isa,
+    size: usize,
+    from: *const u8,
+    view: &Layout,
+    first: usize,
+    count: usize,
+    to: *mut u8,
+) {
+    let from_end = |back: usize| view.axes.iter().nth_back(back).copied().unwrap_or(Axis { length: 1, stride: 0 });
+    let ([planes, rows, columns], mut done) = ([2, 1, 0].map(from_end), 0);
+    while done < count {
+        // The largest box that starts here: a part of a row, some whole rows, or some whole matrices.
+        let (mut number, mut left, mut is_whole) = (first + done, count - done, true);
+        let [width, height, depth] = [columns, rows, planes].map(|axis| {
+            let length = if is_whole { left.min(axis.length - number % axis.length).max(1) } else { 1 };
+            (number, left, is_whole) = (number / axis.length, left / axis.length, is_whole && length == axis.length);
+            length
         });
-    });
+        // Each is a length, and a stride on each side. The shorter of the two is looped over here.
+        let (back, down) = ((depth, planes.stride, height * width), (height, rows.stride, width));
+        let ((turns, read, written), down) = if depth > height { (down, back) } else { (back, down) };
+        let start = view.offset_of(first + done);
+        for turn in 0..turns {
+            // SAFETY: the caller says that the elements are there.
+            unsafe {
+                let from = (from.add(start.wrapping_add_signed(turn as isize * read) * size), [down.1, columns.stride]);
+                let to = (to.add((done + turn * written) * size), [down.2 as isize, 1]);
+                copy_block(isa, size, from, to, [down.0, width]);
+            }
+        }
+        done += depth * height * width;
+    }
 }
 
 /// Copies all of a buffer to another of the same length.
@@ -234,8 +194,8 @@ mod tests {
     #[test]
     fn copies_move_each_element_and_nothing_else() {
         let (mut rng, pools) = (fastrand::Rng::with_seed(2), pools());
-        for _ in 0..400 {
-            let (shape, size) = (any_shape(&mut rng), [1, 2, 4, 4, 4, 8][rng.usize(..6)]);
+        for _ in 0..1000 {
+            let (shape, size) = (any_shape(&mut rng), [1, 2, 4, 4, 8][rng.usize(..5)]);
             let from = any_view(&mut rng, &shape, true);
             let to = if rng.bool() { Layout::contiguous(&shape) } else { any_view(&mut rng, &shape, false) };
             let mut input = Aligned::dirty(from.extent() * size);

@@ -3,19 +3,24 @@
 //! A long reduction is cut into parts by its shape alone, and the parts are combined in order, so the result doesn't
 //! depend on the number of threads. Sums of `f32` use blocked summation: short sums in `f32` are added up in `f64`.
 
+mod fold;
+
 use std::ops::Range;
+
+pub(crate) use fold::fold_line;
 
 use crate::function::{Function, Reduction};
 use crate::map::{Formula, Frame, Map, Source, Value};
 use crate::number::{with_reduction, with_working_type, working_type};
+use crate::partition::part_start;
 use crate::scratch::{bytes_for, elements, elements_mut};
 use crate::size::product;
 use crate::threads::Disjoint;
-use crate::vector::{Vector, math, rows, vectorised};
+use crate::vector::vectorised;
 use crate::{DataType, Isa, Layout, ThreadPool};
 
 /// The most elements that are read at a time.
-const CHUNK: usize = 1024;
+const CHUNK: usize = 2048;
 /// The fewest elements that are worth handing to another thread.
 const MIN_TASK_ELEMENTS: usize = 32 << 10;
 /// A reduction is cut into parts until there are about this many tasks.
@@ -33,6 +38,9 @@ pub struct Reduce {
     kept: Layout,
     /// The offsets from there of all the elements that it combines.
     reduced: Layout,
+    /// The innermost reduced axis is the rows of contiguous matrices: how many of those follow one another, and their width.
+    matrices: usize,
+    width: usize,
     parts: usize,
     results_per_task: usize,
     /// Makes the result out of scratch space, unless it can be computed where it belongs.
@@ -45,7 +53,7 @@ struct Reducer {
     reduction: Reduction,
     data_type: DataType,
     isa: Isa,
-    /// The identity of `Max` or `Min`, for a type that is narrower than the `i64` that it is combined as.
+    /// The identity of `Max` or `Min`, for a type that is narrower than the integer that it is combined as.
     limit: Option<i64>,
 }
 
@@ -60,16 +68,21 @@ impl Reduce {
         let [kept, reduced] = [kept, reduced].map(|axes| Layout::contiguous(shape).transposed(&axes).merged());
 
         let (results, length) = (kept.count(), reduced.count());
-        // Across rows, vectors lie along the results, so a task needs a whole row of them.
-        let min_results = if is_along_rows(&reduced) { 1 } else { kept.inner().length.clamp(1, CHUNK) };
-        let results_per_task = (MIN_TASK_ELEMENTS / length.max(1)).max(min_results);
+        let rows = reduced.inner();
+        let width = if rows.length > 1 { rows.stride.unsigned_abs() } else { kept.inner().length }.max(1);
+        let batch = kept.axes.iter().find(|axis| axis.stride.unsigned_abs() == rows.length * width);
+        let matrices = batch.filter(|_| rows.length > 1).map_or(1, |axis| axis.length);
+        // A task needs enough results to fill a chunk.
+        let together = (CHUNK / (rows.length * width).max(1)).clamp(1, matrices.max(1));
+        let results_per_task =
+            (MIN_TASK_ELEMENTS / length.max(1)).max(1).next_multiple_of((together * width).min(CHUNK));
         let parts = (TARGET_TASKS / results.div_ceil(results_per_task).max(1))
             .min(length.saturating_mul(results_per_task.min(results)) / MIN_TASK_ELEMENTS)
             .max(1);
         let final_cast = (parts > 1 || data_type != value.data_type())
             .then(|| Map::cast(data_type, &Layout::contiguous(&[results]), value.data_type(), isa));
         let reducer = Reducer { reduction, data_type, isa, limit: limit(reduction, value.data_type()) };
-        Self { source: Map::new(formula), reducer, kept, reduced, parts, results_per_task, final_cast }
+        Self { source: Map::new(formula), reducer, kept, reduced, matrices, width, parts, results_per_task, final_cast }
     }
 
     /// The scratch space that [`Self::run`] needs.
@@ -109,61 +122,53 @@ impl Reduce {
             let count = self.results_per_task.min(results - first);
             // SAFETY: each task has its own results of its own part.
             let sums = unsafe { sums.slice((part * results + first) * size, count * size) };
-            let span = part * length / self.parts..(part + 1) * length / self.parts;
+            // A matrix that fits in a chunk isn't cut.
+            let rows = self.reduced.inner().length;
+            let unit = if rows * self.width <= CHUNK { rows.max(1) } else { 1 };
+            let start = |part: usize| part_start(length / unit, self.parts, part) * unit;
+            let span = start(part)..start(part + 1);
             source.with_frame(|frame| self.reduce_span(frame, first, span, sums));
         });
         if let Some(cast) = &self.final_cast {
             let (total, others) = scratch[..self.sums_bytes()].split_at_mut(self.result_bytes());
-            others.chunks(self.result_bytes().max(1)).for_each(|part| self.reducer.combine_rows(total, part));
+            if !others.is_empty() {
+                self.reducer.fold(total, others, [self.parts - 1, results]);
+            }
             cast.run(pool, total, result);
         }
     }
 
     /// Combines a span of the elements of each result from number `first` on.
-    fn reduce_span(&self, frame: &mut Frame<'_>, first: usize, span: Range<usize>, mut sums: &mut [u8]) {
+    fn reduce_span(&self, frame: &mut Frame<'_>, mut first: usize, span: Range<usize>, mut sums: &mut [u8]) {
         let (size, mut buffer) = (self.reducer.data_type.size(), [0u64; CHUNK]);
         let buffer: &mut [u8] = bytemuck::cast_slice_mut(&mut buffer);
         let is_sum = self.reducer.reduction == Reduction::Sum && self.reducer.data_type == DataType::F32;
-        let mut wide_sums = WideSums { totals: None, terms: 0, is_wanted: is_sum };
-        self.reducer.start(sums);
-        // Along rows, each row is reduced to one value. Otherwise whole rows are combined elementwise.
-        if is_along_rows(&self.reduced) {
-            // An extreme has no rounding error, so elements that needn't be computed are taken all at once.
-            let is_extreme = matches!(self.reducer.reduction, Reduction::Max | Reduction::Min);
-            let chunk = if is_extreme && frame.reads_in_place() { usize::MAX } else { CHUNK };
-            for (result, sum) in (first..).zip(sums.chunks_exact_mut(size)) {
-                let start = self.kept.offset_of(result);
-                self.reduced.for_each_segment(span.start, span.len(), |place, count| {
-                    for done in (0..count).step_by(chunk) {
-                        self.reducer
-                            .reduce_row(sum, frame.values(start + place + done, chunk.min(count - done), buffer));
-                        wide_sums.count_term(sum);
+        let mut wide_sums = WideSums { totals: None, terms: 0, is_flushed: false };
+        let together = CHUNK / (self.reduced.inner().length * self.width).max(1);
+        while !sums.is_empty() {
+            // What is read at a time is contiguous: a part of a row, some whole rows, or some whole matrices.
+            let (left, matrix) = (sums.len() / size, first / self.width % self.matrices);
+            let width = (self.width - first % self.width).min(left).min(CHUNK);
+            let [matrices, most_rows] = match width == self.width {
+                true => [together.min(self.matrices - matrix).min(left / width).max(1), CHUNK / width],
+                false => [1, 1],
+            };
+            let (sums, start) =
+                (sums.split_off_mut(..matrices * width * size).unwrap_or_default(), self.kept.offset_of(first));
+            self.reducer.start(sums);
+            self.reduced.for_each_segment(span.start, span.len(), |place, count| {
+                for row in (0..count).step_by(most_rows) {
+                    let rows = most_rows.min(count - row);
+                    if is_sum {
+                        wide_sums.make_room(sums, rows);
                     }
-                });
-                wide_sums.finish(sum);
-            }
-            return;
+                    let values = frame.values(start + place + row * self.width, matrices * rows * width, buffer);
+                    self.reducer.fold(sums, values, [rows, width]);
+                }
+            });
+            wide_sums.finish(sums);
+            first += matrices * width;
         }
-        let stride = self.reduced.inner().stride.unsigned_abs();
-        self.kept.for_each_segment(first, sums.len() / size, |start, width| {
-            let segment = sums.split_off_mut(..width * size).unwrap_or_default();
-            for (start, sums) in (start..).step_by(CHUNK).zip(segment.chunks_mut(CHUNK * size)) {
-                let width = sums.len() / size;
-                self.reduced.for_each_segment(span.start, span.len(), |place, count| {
-                    // Rows that follow one another are read together.
-                    let together = if stride == width { CHUNK / width } else { 1 };
-                    for row in (0..count).step_by(together) {
-                        let rows =
-                            frame.values(start + place + row * stride, together.min(count - row) * width, buffer);
-                        for row in rows.chunks_exact(sums.len()) {
-                            self.reducer.combine_rows(sums, row);
-                            wide_sums.count_term(sums);
-                        }
-                    }
-                });
-                wide_sums.finish(sums);
-            }
-        });
     }
 }
 
@@ -171,25 +176,28 @@ impl Reduce {
 struct WideSums {
     totals: Option<[f64; CHUNK]>,
     terms: usize,
-    is_wanted: bool,
+    is_flushed: bool,
 }
 
 impl WideSums {
+    /// Makes ready for more terms.
     #[inline(always)]
-    fn count_term(&mut self, sums: &mut [u8]) {
-        self.terms += usize::from(self.is_wanted);
-        if self.is_wanted && self.terms.is_multiple_of(FLUSH_TERMS) {
+    fn make_room(&mut self, sums: &mut [u8], terms: usize) {
+        if self.terms >= FLUSH_TERMS {
             let totals = self.totals.get_or_insert([0.0; CHUNK]);
             for (total, sum) in totals.iter_mut().zip(elements_mut::<f32>(sums)) {
                 *total += f64::from(std::mem::take(sum));
             }
+            (self.terms, self.is_flushed) = (0, true);
         }
+        self.terms += terms;
     }
 
     /// Completes the sums, and makes ready for others.
     #[inline(always)]
     fn finish(&mut self, sums: &mut [u8]) {
-        if let (FLUSH_TERMS.., Some(totals)) = (std::mem::take(&mut self.terms), &mut self.totals) {
+        self.terms = 0;
+        if let (true, Some(totals)) = (std::mem::take(&mut self.is_flushed), &mut self.totals) {
             for (total, sum) in totals.iter_mut().zip(elements_mut::<f32>(sums)) {
                 *sum = (std::mem::take(total) + f64::from(*sum)) as f32;
             }
@@ -202,7 +210,7 @@ fn limit(reduction: Reduction, data_type: DataType) -> Option<i64> {
     let (min, max) = match data_type {
         DataType::Bool => (0, 1),
         DataType::U8 | DataType::U16 | DataType::U32 => (0, (1 << bits) - 1),
-        DataType::I8 | DataType::I16 | DataType::I32 => (-1 << (bits - 1), (1 << (bits - 1)) - 1),
+        DataType::I8 | DataType::I16 => (-1 << (bits - 1), (1 << (bits - 1)) - 1),
         _ => return None,
     };
     match reduction {
@@ -212,62 +220,23 @@ fn limit(reduction: Reduction, data_type: DataType) -> Option<i64> {
     }
 }
 
-/// Whether the innermost axis is one that is reduced.
-fn is_along_rows(reduced: &Layout) -> bool {
-    reduced.inner().length > 1 && reduced.inner().stride == 1
-}
-
 impl Reducer {
     /// Sets each sum to the identity.
     fn start(self, sums: &mut [u8]) {
-        if let Some(limit) = self.limit {
-            return elements_mut(sums).fill(limit);
-        }
         with_working_type!(self.data_type, T => {
-            elements_mut::<T>(sums).fill(with_reduction!(self.reduction, T, (identity, _combine) => identity));
+            let identity = with_reduction!(self.reduction, T, (identity, _combine) => identity);
+            #[allow(clippy::unnecessary_cast)]
+            elements_mut::<T>(sums).fill(self.limit.map_or(identity, |limit| limit as T));
         });
     }
 
-    /// Combines each element of a row into a sum of its own.
-    fn combine_rows(self, sums: &mut [u8], row: &[u8]) {
-        #[inline(always)]
-        fn combine_rows<T: crate::number::Sum>(reduction: Reduction, sums: &mut [T], row: &[T]) {
-            with_reduction!(reduction, T, (_, combine) => for (sum, &x) in sums.iter_mut().zip(row) {
-                *sum = combine(*sum, x);
-            });
-        }
-        if self.data_type == DataType::F32 {
-            // SAFETY: there is an `Isa`.
-            return unsafe {
-                vectorised!(self.isa, V => combine_rows::<f32>(self.reduction, elements_mut(sums), elements(row)))
-            };
-        }
-        with_working_type!(self.data_type, T => combine_rows::<T>(self.reduction, elements_mut(sums), elements(row)));
-    }
-
-    /// Combines all of a row into one sum.
-    fn reduce_row(self, sum: &mut [u8], row: &[u8]) {
+    /// Combines each column of some matrices of this shape into a sum of its own.
+    fn fold(self, sums: &mut [u8], data: &[u8], shape: [usize; 2]) {
         with_working_type!(self.data_type, T => with_reduction!(self.reduction, T, (identity, combine) => {
-            let total: T = match self.data_type {
-                DataType::F32 => bytemuck::pod_read_unaligned(&self.reduce_f32_row(elements(row)).to_ne_bytes()),
-                _ => elements(row).iter().copied().fold(identity, combine),
-            };
-            let sum = &mut elements_mut::<T>(sum)[0];
-            *sum = combine(*sum, total);
+            let (sums, data) = (elements_mut::<T>(sums), elements(data));
+            // SAFETY: there is an `Isa`.
+            unsafe { vectorised!(self.isa, V => fold::fold_columns(sums, data, shape, identity, combine)) }
         }));
-    }
-
-    #[inline(never)]
-    fn reduce_f32_row(self, row: &[f32]) -> f32 {
-        // SAFETY: there is an `Isa`.
-        unsafe {
-            vectorised!(self.isa, V => rows::first(match self.reduction {
-                Reduction::Sum => rows::fold(row, V::splat(0.0), |x| x, std::ops::Add::add),
-                Reduction::Product => rows::fold(row, V::splat(1.0), |x| x, std::ops::Mul::mul),
-                Reduction::Max => rows::fold(row, V::splat(f32::NEG_INFINITY), |x| x, V::max),
-                Reduction::Min => math::neg(rows::fold(row, V::splat(f32::INFINITY), math::neg, V::max)),
-            }))
-        }
     }
 }
 
@@ -293,8 +262,8 @@ mod tests {
         for _ in 0..400 {
             let shape = any_shape(&mut rng);
             let axes: Vec<_> = (0..shape.len()).filter(|_| rng.bool()).collect();
-            let data_type =
-                [DataType::F32, DataType::F32, DataType::F64, DataType::BF16, DataType::I64][rng.usize(..5)];
+            let data_type = [DataType::F32, DataType::F32, DataType::F64, DataType::BF16, DataType::I64, DataType::I32]
+                [rng.usize(..6)];
             let view = if rng.bool() { Layout::contiguous(&shape) } else { any_view(&mut rng, &shape, true) };
             let mut values = whole(&mut rng, view.extent());
             let (reduction, identity, combine): (_, _, fn(f64, f64) -> f64) = match rng.u8(..4) {
