@@ -2,7 +2,7 @@
 //!
 //! Each step subtracts a weighted sum of rows from a row, and that sum stays in registers.
 
-use crate::maxima::beats;
+use crate::lines::extreme::beats;
 use crate::number::Sum;
 use crate::partition::{MIN_TASK_WORK, parts};
 use crate::real::{Real, with_real};
@@ -85,7 +85,7 @@ impl Elimination {
             for step in 0..columns.len() {
                 let (mut best, mut largest) = (step, T::ZERO);
                 for (at, x) in panel[step * height..][..height].iter().enumerate().skip(step) {
-                    (best, largest) = if beats(x.abs(), largest) { (at, x.abs()) } else { (best, largest) };
+                    (best, largest) = if beats::<T, true>(x.abs(), largest) { (at, x.abs()) } else { (best, largest) };
                 }
                 if best != step {
                     (0..columns.len()).for_each(|column| panel.swap(column * height + step, column * height + best));

@@ -101,9 +101,11 @@ impl Indexing {
 
     /// Writes the number in the table of each slice from number `first` on.
     #[inline(always)]
-    fn locate<T: Copy>(&self, indices: &[T], widen: impl Fn(T) -> i64, first: usize, mut places: &mut [usize]) {
+    fn locate<T: Copy>(&self, indices: &[T], widen: impl Fn(T) -> i64, first: usize, all: &mut [usize]) {
         let ([batches, count, columns], rows) = (self.indices, self.table[1]);
         let per_batch = count * columns;
+        let mut known = if batches == 1 { per_batch.min(all.len()) } else { all.len() };
+        let mut places = &mut all[..known];
         let (mut batch, mut position, mut column) = (first / per_batch, first % per_batch, first % columns);
         // Along a segment, either the column stays the same or it counts up.
         let step = usize::from(columns > 1);
@@ -119,6 +121,12 @@ impl Indexing {
             (batch, position) =
                 if position + length == per_batch { (batch + 1, 0) } else { (batch, position + length) };
             column = 0;
+        }
+        // Where batches share their indices, the places so far repeat, further on in the table.
+        while known < all.len() {
+            let ((earlier, later), distance) = (all.split_at_mut(known), known / count * rows);
+            later.iter_mut().zip(earlier).for_each(|(later, earlier)| *later = *earlier + distance);
+            known *= 2;
         }
     }
 

@@ -3,6 +3,7 @@
 use std::hint::select_unpredictable;
 
 use crate::conv::geometry::SlidingAxis;
+use crate::lines::extreme::beats;
 use crate::number::{Sum, with_number};
 use crate::scratch::{elements, elements_mut};
 use crate::size::product;
@@ -14,12 +15,6 @@ const MIN_TASK_TAPS: usize = 1 << 15;
 
 /// The element types that have a kernel.
 pub const TYPES: [DataType; 4] = [DataType::F32, DataType::F64, DataType::U8, DataType::I8];
-
-/// Whether `value` takes the place of an earlier maximum. The first NaN beats all.
-#[inline(always)]
-pub(crate) fn beats<T: Sum>(value: T, best: T) -> bool {
-    (value > best) | (value.is_unordered() & !best.is_unordered())
-}
 
 /// The first maximum of each window over `[planes, spatial…]`, and its place in all of that. Padding takes no part.
 #[derive(Clone, Debug)]
@@ -109,7 +104,7 @@ fn compete<T: Sum>(line: &[T], stride: usize, (first, step): (usize, usize), (ma
     for (at, (best, place)) in maxima.iter_mut().zip(places).enumerate() {
         // SAFETY: the last of these is within the line.
         let value = unsafe { *line.get_unchecked(at * stride) };
-        let wins = beats(value, *best) | (*place < 0);
+        let wins = beats::<T, true>(value, *best) | (*place < 0);
         *best = select_unpredictable(wins, value, *best);
         *place = select_unpredictable(wins, (first + at * step) as i64, *place);
     }

@@ -100,7 +100,7 @@ fn a_view_of_more_elements_than_can_be_counted() {
 
 #[test]
 fn a_hook_on_a_second_kernel_or_on_elements_of_another_size() {
-    let lines = Lines::new(LineFunction::Scan(Reduction::Sum), F32, &[1, 4], 1, ISA);
+    let lines = Lines::new(LineFunction::Scan(Reduction::Sum.into()), F32, &[1, 4], 1, ISA);
     for (data_type, kernels, reason) in [(F32, 2, "one kernel"), (U8, 1, "another size")] {
         let mut formula = Formula::new(16, ISA);
         let block = formula.root(data_type);
@@ -116,7 +116,7 @@ fn a_hook_on_a_second_kernel_or_on_elements_of_another_size() {
 
 #[test]
 fn lines_whose_result_is_not_whole_rows() {
-    let lines = Lines::new(LineFunction::Scan(Reduction::Sum), F32, &[2, 3], 1, ISA);
+    let lines = Lines::new(LineFunction::Scan(Reduction::Sum.into()), F32, &[2, 3], 1, ISA);
     assert_refused("wrong size", |pool| lines.run(pool, &floats(6), &mut floats(4), &mut [], Some(&|_| {})));
 }
 

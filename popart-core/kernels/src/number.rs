@@ -1,5 +1,6 @@
 //! Scalar arithmetic on every type of number, for the kernels that aren't written in vectors.
 
+use std::hint::select_unpredictable;
 use std::ops::{Add, Mul};
 
 use bytemuck::Pod;
@@ -35,13 +36,14 @@ pub trait Sum: Number<Sum = Self> + Default + PartialOrd {
     /// The larger, or NaN if either is.
     #[inline(always)]
     fn larger(self, other: Self) -> Self {
-        if (self > other) | self.is_unordered() { self } else { other }
+        // As two selections, of which the first is one instruction.
+        select_unpredictable(self.is_unordered(), self, select_unpredictable(self > other, self, other))
     }
 
     /// The smaller, or NaN if either is.
     #[inline(always)]
     fn smaller(self, other: Self) -> Self {
-        if (self < other) | self.is_unordered() { self } else { other }
+        select_unpredictable(self.is_unordered(), self, select_unpredictable(self < other, self, other))
     }
 }
 

@@ -29,11 +29,18 @@ unary_ops! { Float:
     /// `x * tanh(softplus(x))`.
     Mish = |x| in_full_precision(x, |x| x * tanh(softplus(x)));
     /// `clip(x / 6 + 0.5, 0, 1)`.
-    Hardsigmoid = |x| in_full_precision(x, |x| clip(x / 6 + 0.5, 0, 1));
+    Hardsigmoid = |x| in_full_precision(x, |x| clip(x * (1.0 / 6.0) + 0.5, 0, 1));
     /// `x * hardsigmoid(x)`.
     Hardswish = |x| in_full_precision(x, |x| x * hardsigmoid(x));
     /// The [`elu()`] whose scale and `alpha` keep a mean of 0 and a variance of 1.
     Selu = |x| in_full_precision(x, |x| positive_or(x, |x| expm1(x) * 1.673_263_242_354_377_2) * 1.050_700_987_355_480_5);
+}
+
+impl Grad for Hardsigmoid {
+    fn grad(&self, x: Tensor, _: Tensor, dy: Tensor) -> Tensor {
+        // At the corners it is 0, as in PyTorch.
+        select(less(abs(x), 3), dy * (1.0 / 6.0), 0)
+    }
 }
 
 impl Grad for Softplus {
@@ -59,7 +66,15 @@ pub struct LeakyRelu {
 
 impl Expand for LeakyRelu {
     fn expand(&self, x: Tensor) -> Tensor {
-        prelu(x, self.negative_slope)
+        // A maximum is cheaper than a selection. The slope mustn't round to 0, which would make NaN of infinity.
+        let is_gentle = (1e-4..=1.0).contains(&self.negative_slope);
+        if is_gentle { maximum(x, x * self.negative_slope) } else { prelu(x, self.negative_slope) }
+    }
+}
+
+impl Grad for LeakyRelu {
+    fn grad(&self, x: Tensor, _: Tensor, dy: Tensor) -> Tensor {
+        select(greater(x, 0), dy, dy * self.negative_slope)
     }
 }
 

@@ -1,6 +1,5 @@
 //! Ops that make tensors from numbers.
 
-use super::indexing::diagonals;
 use super::prelude::*;
 
 macro_rules! uniform_tensors {
@@ -113,8 +112,18 @@ const fn eye_shape(size: Value, dtype: Value) -> Ruling {
 
 impl Expand for Eye {
     fn expand(&self, (): ()) -> Tensor {
-        converted(equal(diagonals(self.size, self.size), 0), self.dtype)
+        ones_on_diagonal(self.dtype, [self.size; 2], 0)
     }
+}
+
+/// A matrix of zeros, with ones on a diagonal that is counted upwards from the main one.
+pub(crate) fn ones_on_diagonal(data_type: DataType, [rows, columns]: [usize; 2], diagonal: i64) -> Tensor {
+    let [row, column] = [diagonal.min(0), diagonal.max(0)].map(|offset| offset.unsigned_abs() as usize);
+    let count = rows.saturating_sub(row).min(columns.saturating_sub(column));
+    let places = iota(DataType::I64, count, 0) * (columns + 1) + (row.min(rows) * columns + column.min(columns));
+    let [zeros, ones] = [(rows * columns, 0.0), (count, 1.0)]
+        .map(|(length, value)| filled(&TensorInfo::new(data_type, [length]), value));
+    reshaped(scatter_elements(zeros, places, ones, 0, None), &[rows, columns])
 }
 
 /// For each label, a last axis that is 1 there and 0 elsewhere. A label that names no class is an error.

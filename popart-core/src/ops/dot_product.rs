@@ -1,6 +1,5 @@
 //! Scaled dot-product attention, which is the heart of `attention`, and of ONNX's op of that name.
 
-use super::indexing::diagonals;
 use super::prelude::*;
 use crate::primitives::Real;
 use crate::trace::{Infer, constant, layer_kernels};
@@ -69,7 +68,7 @@ impl ScaledDotProduct {
         if offset.is_none() && self.window.is_none() && queries * keys <= MAX_CONSTANT_MASK {
             return constant(ndarray::Array2::from_shape_fn((queries, keys), |(query, key)| key <= query));
         }
-        self.is_within(diagonals(queries, keys), 1, offset)
+        self.is_within(iota(DataType::I64, keys, 0) - iota(DataType::I64, queries, 1), 1, offset)
     }
 
     /// Whether the causal mask shows each key to any query, as `[…, keys, 1]`, unless it must. What a cache holds elsewhere

@@ -272,7 +272,11 @@ macro_rules! triangles {
 
         impl Expand for $Op {
             fn expand(&self, x: Tensor) -> Tensor {
-                select($keeps(diagonals(x.dim(-2), x.dim(-1)), self.k), x, scalar(x.data_type(), 0.0))
+                let (rows, columns) = (x.dim(-2), x.dim(-1));
+                let position = if rows + columns < 1 << 30 { DataType::I32 } else { DataType::I64 };
+                let limit = if position == DataType::I32 { 1 << 30 } else { 1 << 62 };
+                let edges = iota(position, rows, 1) + self.k.clamp(-limit, limit);
+                select($keeps(iota(position, columns, 0), edges), x, scalar(x.data_type(), 0.0))
             }
         }
     )*};
@@ -283,9 +287,4 @@ triangles! {
     Tril: less_equal;
     /// The upper triangle of each matrix, with zeros below it.
     Triu: greater_equal;
-}
-
-/// Which diagonal each element of a matrix is on, counted upwards from the main one.
-pub(super) fn diagonals(rows: usize, columns: usize) -> Tensor {
-    iota(DataType::I64, columns, 0) - iota(DataType::I64, rows, 1)
 }

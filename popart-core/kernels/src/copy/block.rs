@@ -1,7 +1,7 @@
 //! Copying one matrix of elements, by the loop that suits its strides.
 
 use crate::Isa;
-use crate::vector::{MAX_LANES, Vector, vectorised};
+use crate::vector::{MAX_LANES, Vector, barrier, vectorised};
 
 /// Evaluates an expression with `T` naming the unsigned integer of this many bytes.
 macro_rules! with_size {
@@ -128,16 +128,27 @@ unsafe fn copy_line<T: Copy>((from, read): (*const T, isize), (to, written): (*m
     unsafe {
         // Where it knows the strides, the compiler shuffles whole vectors.
         match (read, written) {
-            (0, 1) => {
-                let element = from.read_unaligned();
-                (0..count).for_each(|index| to.add(index).write_unaligned(element));
-            }
+            (0, 1) if count >= 32 => fill::<T, 32>(to, count, from.read_unaligned()),
+            (0, 1) if count >= 8 => fill::<T, 8>(to, count, from.read_unaligned()),
             (-1, 1) => by_strides!(-1, 1),
             (2, 1) => by_strides!(2, 1),
             (3, 1) => by_strides!(3, 1),
             (4, 1) => by_strides!(4, 1),
             _ => by_strides!(read, written),
         }
+    }
+}
+
+/// Writes `N` elements at a time. The last group overlaps the one before.
+///
+/// # Safety
+/// `to` must hold `count` elements, which are at least `N`.
+#[inline(always)]
+unsafe fn fill<T: Copy, const N: usize>(to: *mut T, count: usize, element: T) {
+    for first in (0..count).step_by(N) {
+        // SAFETY: the group ends within the elements.
+        unsafe { to.add(first.min(count - N)).cast::<[T; N]>().write_unaligned([element; N]) };
+        barrier();
     }
 }
 

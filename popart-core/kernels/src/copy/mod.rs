@@ -86,6 +86,7 @@ impl StridedCopy {
         let mut interleaved = 1;
         if let [batch @ .., [rows, _], [columns, _]] = &axes[..]
             && rows.length * columns.length < MIN_MATRIX
+            && rows.length.max(columns.length) < MIN_MATRIX / 4
             && let Some(longer) = batch.iter().rposition(|[read, _]| read.length > rows.length.max(8))
         {
             interleaved = elements(&axes[longer + 1..axes.len() - 1]).max(1);
@@ -154,15 +155,19 @@ pub(crate) unsafe fn gather(
     to: *mut u8,
 ) {
     let from_end = |back: usize| view.axes.iter().nth_back(back).copied().unwrap_or(Axis { length: 1, stride: 0 });
-    let ([planes, rows, columns], mut done) = ([2, 1, 0].map(from_end), 0);
+    let (planes, rows, columns, mut done) = (from_end(2), from_end(1), from_end(0), 0);
     while done < count {
         // The largest box that starts here: a part of a row, some whole rows, or some whole matrices.
         let (mut number, mut left, mut is_whole) = (first + done, count - done, true);
-        let [width, height, depth] = [columns, rows, planes].map(|axis| {
-            let length = if is_whole { left.min(axis.length - number % axis.length).max(1) } else { 1 };
-            (number, left, is_whole) = (number / axis.length, left / axis.length, is_whole && length == axis.length);
+        let mut along = |axis: Axis| {
+            if !is_whole {
+                return 1;
+            }
+            let length = left.min(axis.length - number % axis.length).max(1);
+            (number, left, is_whole) = (number / axis.length, left / axis.length, length == axis.length);
             length
-        });
+        };
+        let (width, height, depth) = (along(columns), along(rows), along(planes));
         // Each is a length, and a stride on each side. The shorter of the two is looped over here.
         let (back, down) = ((depth, planes.stride, height * width), (height, rows.stride, width));
         let ((turns, read, written), down) = if depth > height { (down, back) } else { (back, down) };

@@ -1,6 +1,6 @@
 //! Pooling the bins of regions of interest, as RoIAlign and RoIPool do.
 
-use crate::maxima::beats;
+use crate::lines::extreme::beats;
 use crate::real::{Real, with_real};
 use crate::scratch::{bytes_for, elements, elements_mut, take};
 use crate::taps::{MIN_TASK_ELEMENTS, gather, scatter};
@@ -242,7 +242,7 @@ fn contest<T: Real>(pixels: &[T], taps: &[(usize, T)], best: &mut [T], weights: 
     let (weights, winners) = (&mut weights[..lanes], &mut winners[..lanes]);
     for &(pixel, weight) in taps {
         for (lane, &value) in pixels[pixel * lanes..][..lanes].iter().enumerate() {
-            let wins = beats(value * weight, best[lane]);
+            let wins = beats::<T, true>(value * weight, best[lane]);
             best[lane] = std::hint::select_unpredictable(wins, value * weight, best[lane]);
             weights[lane] = std::hint::select_unpredictable(wins, weight, weights[lane]);
             winners[lane] = std::hint::select_unpredictable(wins, pixel as u32, winners[lane]);

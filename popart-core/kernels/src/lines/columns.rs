@@ -4,6 +4,7 @@
 
 use std::ops::Range;
 
+use super::extreme;
 use super::function::LineFunction;
 use super::scan::scan_columns;
 use super::tile::{Tile, WIDTH};
@@ -31,7 +32,9 @@ impl Columns {
     pub fn new(function: LineFunction, data_type: DataType, shape @ [_, length, inner]: [usize; 3]) -> Option<Self> {
         let suits = match function {
             LineFunction::Softmax { .. } => data_type == DataType::F32 && inner >= MAX_LANES,
-            LineFunction::ArgReduce { .. } => inner >= MAX_LANES.min(length).max(2) && u32::try_from(length).is_ok(),
+            LineFunction::ArgReduce { .. } => {
+                (inner >= 4 || inner > 1 && length < 4 * MAX_LANES) && u32::try_from(length).is_ok()
+            }
             LineFunction::Scan(_) => inner > 1,
             _ => false,
         };
@@ -45,7 +48,7 @@ impl Columns {
         unsafe {
             match self.function {
                 LineFunction::ArgReduce { largest, last } => with_working_type!(self.data_type, T => {
-                    self.in_tiles::<T, i64>(pool, input, result, 1, |tile| vectorised!(isa, V => arg_reduce(tile, largest, last)));
+                    self.in_tiles::<T, i64>(pool, input, result, 1, |tile| vectorised!(isa, V => extreme::of_columns(tile, largest, last)));
                 }),
                 LineFunction::Scan(scan) => with_working_type!(self.data_type, T => {
                     self.in_tiles::<T, T>(pool, input, result, self.shape[1], |tile| vectorised!(isa, V => scan_columns(scan, tile)));
@@ -81,26 +84,6 @@ impl Columns {
             work(unsafe { Tile::new(input, &result, [length, result_rows, inner], matrices, columns) });
         });
     }
-}
-
-#[inline(always)]
-fn arg_reduce<T: Sum>(mut tile: Tile<'_, T, i64>, largest: bool, last: bool) {
-    let (mut bests, mut positions) = ([T::default(); WIDTH], [0u32; WIDTH]);
-    tile.for_each_matrix(
-        #[inline(always)]
-        |tile| {
-            bests[..tile.width].copy_from_slice(tile.from(0));
-            positions[..tile.width].fill(0);
-            for row in 1..tile.length {
-                for ((best, position), &x) in bests.iter_mut().zip(&mut positions).zip(tile.from(row)) {
-                    let beats = (largest & (x > *best)) | (!largest & (x < *best)) | (last & (x == *best));
-                    let wins = beats | (x.is_unordered() & (last | !best.is_unordered()));
-                    (*best, *position) = std::hint::select_unpredictable(wins, (x, row as u32), (*best, *position));
-                }
-            }
-            tile.to(0).iter_mut().zip(&positions).for_each(|(to, &position)| *to = position.into());
-        },
-    );
 }
 
 /// The same three passes as a row has.

@@ -4,6 +4,7 @@
 //! first converted to that in scratch space, and converted back afterwards.
 
 mod columns;
+pub(crate) mod extreme;
 mod function;
 mod normalize;
 mod scan;
@@ -182,7 +183,7 @@ impl Lines {
             LineFunction::ArgReduce { largest, last } => unsafe {
                 with_working_type!(data_type, T => vectorised!(isa, V => {
                     for (line, to) in elements_mut::<i64>(to).iter_mut().enumerate() {
-                        *to = sort::arg_reduce(&elements::<T>(from)[line * length..][..length], largest, last) as i64;
+                        *to = extreme::of_row(&elements::<T>(from)[line * length..][..length], largest, last) as i64;
                     }
                 }))
             },

@@ -1,4 +1,4 @@
-//! Argsort, top-k, argmax and argmin of rows, by mapping each value to an unsigned key of the same order.
+//! Argsort and top-k of rows, by mapping each value to an unsigned key of the same order.
 
 use bytemuck::Pod;
 
@@ -44,26 +44,8 @@ fn reversal<T>(is_wanted: bool) -> u64 {
 }
 
 /// Whether a key and a position along a row fit in 64 bits together.
-#[inline(always)]
 pub fn fit_together(size: usize, length: usize) -> bool {
     size == size_of::<u32>() && u32::try_from(length).is_ok()
-}
-
-/// The position of the largest or smallest element, or of a NaN.
-#[inline(always)]
-pub fn arg_reduce<T: Ranked>(row: &[T], largest: bool, last: bool) -> usize {
-    let Some(last_position) = row.len().checked_sub(1) else { return 0 };
-    let tie_break = |position: usize| if last { position } else { last_position - position };
-    // Inverting the key finds the minimum, but NaN must still win.
-    let keys = row.iter().map(|&x| x.rank() ^ reversal::<T>(!largest & !x.is_unordered()));
-    // Each pass is a plain maximum, which is vectorised.
-    tie_break(if fit_together(size_of::<T>(), row.len()) {
-        keys.enumerate().fold(0, |best, (position, key)| best.max(key << 32 | tie_break(position) as u64)) as u32
-            as usize
-    } else {
-        let extreme = keys.clone().fold(0, u64::max);
-        keys.enumerate().fold(0, |best, (position, key)| best.max(if key == extreme { tie_break(position) } else { 0 }))
-    })
 }
 
 /// A key and a position as one number, so that sorting looks nothing up.

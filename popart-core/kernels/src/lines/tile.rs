@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::threads::Disjoint;
 
 /// The most columns in a tile.
-pub const WIDTH: usize = 512;
+pub const WIDTH: usize = 1024;
 
 /// Some columns of some matrices of an operand, and the same of a result.
 pub struct Tile<'a, T, R> {

@@ -157,8 +157,12 @@ unsafe fn run_with<V: Vector>(operations: &[Operation], streams: &[Stream], leng
             let mut x = Accumulator::<V>::splat(0.0);
             for operation in operations {
                 macro_rules! with {
-                    ($slot:ident, $y:ident => $result:expr) => {
+                    ($slot:ident, $y:ident => $result:expr $(, unless NaN $cheaper:expr)?) => {
                         match streams[$slot] {
+                            $(Stream { start, advance: 0 } if !start.cast::<f32>().read_unaligned().is_nan() => {
+                                let $y = Accumulator::<V>::splat(start.cast::<f32>().read_unaligned());
+                                $cheaper
+                            })?
                             Stream { start, advance: 0 } => {
                                 let $y = Accumulator::<V>::splat(start.cast::<f32>().read_unaligned());
                                 $result
@@ -189,8 +193,8 @@ unsafe fn run_with<V: Vector>(operations: &[Operation], streams: &[Stream], leng
                     Operation::Mul(slot) => with!(slot, y => x * y),
                     Operation::Div(slot) => with!(slot, y => x / y),
                     Operation::DivInto(slot) => with!(slot, y => y / x),
-                    Operation::Max(slot) => with!(slot, y => x.max(y)),
-                    Operation::Min(slot) => with!(slot, y => math::min(x, y)),
+                    Operation::Max(slot) => with!(slot, y => x.max(y), unless NaN x.at_least(y)),
+                    Operation::Min(slot) => with!(slot, y => x.min(y), unless NaN x.at_most(y)),
                     Operation::Square => x * x,
                     Operation::Neg => math::neg(x),
                     Operation::Abs => math::abs(x),

@@ -27,10 +27,14 @@ macro_rules! from_integer {
 macro_rules! from_float {
     ($T:ty, $to:expr, $isa:expr, [$($name:ident $U:ty),*], $otherwise:expr) => {
         match $to {
-            $($name => ($name, elements!(|x: $T| {
+            $($name if <$U>::BITS < i32::BITS => ($name, elements!(|x: $T| {
+                let number = if x.is_nan() { 0.0 } else { x };
+                // It is finite and in range, as `to_int_unchecked` needs.
+                number.clamp(<$U>::MIN as $T, <$U>::MAX as $T).to_int_unchecked::<i32>() as $U
+            }, $isa)),
+            $name => ($name, elements!(|x: $T| {
                 let (least, beyond) = (<$U>::MIN as $T, (<$U>::MAX as i128 + 1) as $T);
                 let fitting = if x < least { least } else if x < beyond { x } else { 0.0 };
-                // It is finite and in range, as `to_int_unchecked` needs.
                 if x >= beyond { <$U>::MAX } else { fitting.to_int_unchecked::<$U>() }
             }, $isa)),)*
             Bool => (Bool, elements!(|x: $T| u8::from(x != 0.0), $isa)),

@@ -9,6 +9,7 @@ use super::accumulator;
 use super::formula::Formula;
 use super::loops::{CHUNK, LoopArgs, Stream};
 use super::plan::{Addressing, FRAME_BYTES, Input, Instruction, Plan, Port, Slot};
+use crate::Axis;
 use crate::copy::gather;
 
 /// How many elements ahead a contiguous operand is prefetched.
@@ -35,7 +36,7 @@ pub struct Frame<'a> {
     streams: &'a mut [Stream],
     /// The elements from the start of one segment that it computes to the start of the next, if they aren't adjacent.
     pub(super) gap: Option<usize>,
-    /// For each input, if it is periodic, which of its distinct elements its register starts with, and how many are there.
+    /// For each input, if it is periodic, the number of the element that its register starts with, and how many are there.
     held: SmallVec<[[usize; 2]; Formula::MAX_FUSED_OPS]>,
 }
 
@@ -147,34 +148,51 @@ impl Frame<'_> {
                     self.repeat(port, start.add(layout.offset_of(first) * port.size))
                 }
                 Addressing::Rows => self.read_slice(port, start.add(layout.offset_of(first) * port.size), count),
-                Addressing::Periodic if self.holds(input, first, count) => {}
-                Addressing::Periodic | Addressing::Gathered => gather(
-                    self.bound.plan.isa,
-                    port.size,
-                    start,
-                    layout,
-                    first,
-                    count,
-                    self.padded_register(port, count),
-                ),
+                Addressing::Periodic => self.locate_periodic(input, start, first, count),
+                Addressing::Gathered => self.collect(input, start, first, count),
             }
         }
     }
 
-    /// Whether a periodic input's register has these elements already. If not, it is about to be given them.
+    /// Copies some of an input's elements to its register.
+    ///
+    /// # Safety
+    /// `start` must be the input's checked buffer, and its register must hold the elements.
     #[inline(always)]
-    fn holds(&mut self, input: usize, first: usize, count: usize) -> bool {
-        let layout = &self.bound.plan.inputs[input].layout;
-        let (row, [place, held]) = (layout.inner().length, self.held[input]);
-        // Each stretch repeats a row of its own, and a block that reaches into the next is like no other.
+    unsafe fn collect(&mut self, input: usize, start: *const u8, first: usize, count: usize) {
+        let Input { port, ref layout, .. } = self.bound.plan.inputs[input];
+        // SAFETY: the caller says that the elements are there, and fit.
+        unsafe {
+            gather(self.bound.plan.isa, port.size, start, layout, first, count, self.padded_register(port, count))
+        };
+        self.point(port, self.register(port));
+    }
+
+    /// # Safety
+    /// As for [`Self::locate`], of an input whose mode is `Periodic`.
+    #[inline(always)]
+    unsafe fn locate_periodic(&mut self, input: usize, start: *const u8, first: usize, count: usize) {
+        let Input { port, ref layout, .. } = self.bound.plan.inputs[input];
+        // Each stretch repeats a row of its own.
+        let Axis { length: row, stride } = layout.inner();
         let stretch = layout.axes[layout.axes.len() - 2].length * row;
-        let (stretches, within) = if first < stretch { (0, first) } else { (first / stretch, first % stretch) };
-        let (wanted, is_inside) = (stretches * row + within % row, within + count <= stretch);
-        let holds = is_inside && wanted == place && count <= held;
-        if !holds {
-            self.held[input] = [wanted, if is_inside { count } else { 0 }];
+        let within = if first < stretch { first } else { first % stretch };
+        let (stretch_start, phase, [held_start, held]) = (first - within, within % row, self.held[input]);
+        // SAFETY: the elements are the input's, and a row and a block fit in the register.
+        unsafe {
+            if stride == 1 && phase + count <= row && count >= CHUNK {
+                return self.point(port, start.add(layout.offset_of(first) * port.size));
+            }
+            if within + count > stretch || count < CHUNK {
+                self.held[input] = [0, 0];
+                return self.collect(input, start, first, count);
+            }
+            if held_start != stretch_start || phase + count > held {
+                self.held[input] = [stretch_start, (row + count).min(stretch)];
+                self.collect(input, start, stretch_start, self.held[input][1]);
+            }
+            self.point(port, self.register(port).add(phase * port.size));
         }
-        holds
     }
 
     /// Points a port's slot at contiguous elements, or at a padded copy if they are less than a chunk.

@@ -35,7 +35,7 @@ pub(crate) use frame::Frame;
 use crate::function::Function;
 use crate::matmul::OutputBlock;
 use crate::{DataType, Isa, Layout, ThreadPool};
-use plan::Plan;
+use plan::{BLOCK_LENGTH, Plan};
 
 /// A [`Formula`] that is ready to run.
 #[derive(Clone, Debug)]
@@ -111,7 +111,11 @@ impl Bound<'_> {
     /// Computes every element. The formula must not use a root.
     pub fn run(self, pool: &ThreadPool) {
         assert!(self.plan.root_size().is_none(), "there is no root");
-        let (length, task_length) = (self.plan.length, self.plan.task_length);
+        let length = self.plan.length;
+        // Equal tasks, and as many for each thread, unless there are too few.
+        let worth = length.div_ceil(self.plan.task_length).max(1);
+        let tasks = if worth > pool.threads() { worth.next_multiple_of(pool.threads()) } else { worth };
+        let task_length = length.div_ceil(tasks).max(1).next_multiple_of(BLOCK_LENGTH);
         pool.run(length.div_ceil(task_length), |task, _| {
             let first = task * task_length;
             // SAFETY: tasks don't overlap, and there is no root.

@@ -9,10 +9,11 @@ use crate::{Axis, Isa, Layout};
 pub const FRAME_BYTES: usize = 32 << 10;
 /// The size of one chunk of the widest type.
 const CHUNK_BYTES: usize = CHUNK * size_of::<u64>();
-/// The most elements in a block: enough to hide the cost of calling a loop.
-const BLOCK_LENGTH: usize = 512;
-/// The most elements in a block of a lone function, which has nothing to keep in L1.
-const LONE_BLOCK_LENGTH: usize = 4096;
+/// The elements in a block, if the registers fit in the frame: enough to hide most of the cost of calling a loop.
+pub const BLOCK_LENGTH: usize = 512;
+/// Blocks are longer, up to this many elements, while all their registers take a small part of L1.
+const MAX_BLOCK_LENGTH: usize = 4096;
+const LONG_BLOCKS_BYTES: usize = 8 << 10;
 /// With this many elements, operands are unlikely to be in L2.
 const MIN_PREFETCH_LENGTH: usize = 1 << 16;
 /// The least work, in additions, that is worth handing to another thread.
@@ -24,7 +25,7 @@ pub struct Plan {
     pub isa: Isa,
     pub length: usize,
     pub block_length: usize,
-    /// The elements that a thread takes at a time.
+    /// The fewest elements that are worth handing to another thread.
     pub task_length: usize,
     pub slots: Vec<Slot>,
     pub inputs: Vec<Input>,
@@ -75,8 +76,8 @@ pub enum Addressing {
     Contiguous,
     /// Its rows are long, and contiguous or repeats of one element, so blocks end where rows do.
     Rows,
-    /// A short row is repeated, such as a value for each channel. Blocks are whole rows, so one block's elements are
-    /// collected in a register, and serve the next blocks too.
+    /// A short row is repeated, such as a value for each channel. Enough repeats for a block that starts anywhere in the
+    /// row are collected in a register of two blocks, and serve the next blocks too.
     Periodic,
     /// They are collected in a register.
     Gathered,
@@ -96,25 +97,28 @@ enum Register {
 }
 
 impl Addressing {
-    /// The mode of an input, in a formula whose blocks are a multiple of `period`.
-    fn of(layout: &Layout, period: usize) -> Self {
-        let inner = layout.inner();
-        let is_long = inner.length >= 2 * BLOCK_LENGTH || (inner.length >= 128 && inner.length.is_multiple_of(CHUNK));
-        match (layout.axes.len(), inner.stride) {
-            (1, 0) => Self::Uniform,
-            (1, 1) => Self::Contiguous,
-            _ if period_of(layout).is_some_and(|own| period.is_multiple_of(own)) => Self::Periodic,
-            (_, 0 | 1) if is_long => Self::Rows,
+    fn of(layout: &Layout, block_length: usize) -> Self {
+        let Axis { length: row, stride } = layout.inner();
+        let is_long = row >= 2 * block_length.min(BLOCK_LENGTH * 2) || (row >= 128 && row.is_multiple_of(CHUNK));
+        match layout.axes[..] {
+            [Axis { stride: 0, .. }] => Self::Uniform,
+            [Axis { stride: 1, .. }] => Self::Contiguous,
+            [.., Axis { length, stride: 0 }, _] if row <= block_length && length * row >= 4 * block_length => {
+                Self::Periodic
+            }
+            _ if is_long && matches!(stride, 0 | 1) => Self::Rows,
             _ => Self::Gathered,
         }
     }
-}
 
-/// The fewest whole chunks after which a merged layout repeats, if that is within a block and lasts for several.
-fn period_of(layout: &Layout) -> Option<usize> {
-    let [.., Axis { length: repeats, stride: 0 }, Axis { length: row, .. }] = layout.axes[..] else { return None };
-    let period = (row..=BLOCK_LENGTH).step_by(row).find(|length| length.is_multiple_of(CHUNK))?;
-    (repeats * row >= 4 * BLOCK_LENGTH).then_some(period)
+    /// How many blocks its register holds.
+    fn blocks(self) -> usize {
+        match self {
+            Self::Uniform | Self::Contiguous | Self::Rows => 0,
+            Self::Gathered => 1,
+            Self::Periodic => 2,
+        }
+    }
 }
 
 impl Plan {
@@ -124,21 +128,17 @@ impl Plan {
         let written: Vec<_> = formula.outputs.iter().chain(&formula.root_output).map(|value| value.node).collect();
         let (uniform, last_readers) = (uniform_nodes(&formula, &written), last_readers(&formula));
         let widest = formula.nodes.iter().map(|node| node.size).max().unwrap_or(1);
-        let is_lone = formula.nodes.iter().filter(|node| matches!(node.kind, NodeKind::Op(..))).count() == 1;
         // Blocks are shortened if the registers wouldn't otherwise fit in the frame.
-        let fit = |period: usize| {
-            let (registers, [chunks, blocks]) = allocate(&formula, period, &written, &uniform, &last_readers);
-            let capacity = FRAME_BYTES.saturating_sub(chunks * CHUNK_BYTES) / (blocks.max(1) * widest);
-            let longest = if is_lone && blocks == 0 { LONE_BLOCK_LENGTH } else { BLOCK_LENGTH };
-            let longest = longest.min(1 << capacity.checked_ilog2()?);
-            (longest >= period).then_some((period, registers, chunks, longest - longest % period))
+        let fit = |length: usize| {
+            let (registers, [chunks, blocks]) = allocate(&formula, length, &written, &uniform, &last_readers);
+            let bytes = blocks * length * widest;
+            let limit = if length > BLOCK_LENGTH { LONG_BLOCKS_BYTES } else { FRAME_BYTES };
+            (bytes <= limit && chunks * CHUNK_BYTES + bytes <= FRAME_BYTES).then_some((registers, chunks, length))
         };
-        let period = formula.nodes.iter().find_map(|node| match &node.kind {
-            NodeKind::Input(layout) => period_of(layout),
-            _ => None,
-        });
-        let (period, registers, chunks, block_length) =
-            period.and_then(fit).or_else(|| fit(CHUNK)).expect("a formula has too many values in use at once");
+        let longest = MAX_BLOCK_LENGTH.min(formula.length.next_power_of_two()).max(BLOCK_LENGTH);
+        let mut lengths = std::iter::successors(Some(longest), |&length| (length > CHUNK).then_some(length / 2));
+        let (registers, chunks, block_length) =
+            lengths.find_map(fit).expect("a formula has too many values in use at once");
         let offset = |slot: usize| match registers[slot] {
             Register::Chunk(index) => index * CHUNK_BYTES,
             Register::Block(index) => chunks * CHUNK_BYTES + index * block_length * widest,
@@ -149,9 +149,7 @@ impl Plan {
             isa: formula.isa,
             length: formula.length,
             block_length,
-            task_length: (MIN_TASK_WORK / (formula.nodes.len() + formula.extra_work).max(1))
-                .max(4 * BLOCK_LENGTH)
-                .next_multiple_of(block_length),
+            task_length: (MIN_TASK_WORK / (formula.nodes.len() + formula.extra_work).max(1)).max(4 * BLOCK_LENGTH),
             slots: Vec::with_capacity(formula.nodes.len()),
             inputs: Vec::new(),
             outputs: formula.outputs.iter().map(|value| port(value.node)).collect(),
@@ -163,7 +161,7 @@ impl Plan {
             last_readers,
         };
         for (slot, node) in formula.nodes.iter().enumerate() {
-            plan.add(&node.kind, port(slot), period, uniform[slot], &written);
+            plan.add(&node.kind, port(slot), uniform[slot], &written);
         }
         if plan.length >= MIN_PREFETCH_LENGTH {
             plan.add_prefetches();
@@ -174,12 +172,12 @@ impl Plan {
         plan
     }
 
-    fn add(&mut self, kind: &NodeKind, port: Port, period: usize, uniform: bool, written: &[usize]) {
+    fn add(&mut self, kind: &NodeKind, port: Port, uniform: bool, written: &[usize]) {
         match kind {
             NodeKind::Constant(chunk) => return self.slots.push(Slot::Constant(chunk.clone())),
             NodeKind::Root => assert!(self.root_input.replace(port).is_none(), "a formula has one root"),
             NodeKind::Input(layout) => {
-                let (extent, mode) = (layout.extent(), Addressing::of(layout, period));
+                let (extent, mode) = (layout.extent(), Addressing::of(layout, self.block_length));
                 self.inputs.push(Input { port, layout: layout.clone(), extent, mode });
             }
             &NodeKind::Op(method, from) => {
@@ -275,7 +273,7 @@ fn uniform_nodes(formula: &Formula, written: &[usize]) -> Vec<bool> {
 /// A register for each node, and how many of a chunk's and of a block's size that takes.
 fn allocate(
     formula: &Formula,
-    period: usize,
+    block_length: usize,
     written: &[usize],
     uniform: &[bool],
     readers: &[usize],
@@ -286,10 +284,9 @@ fn allocate(
         registers.push(match &node.kind {
             NodeKind::Constant(_) => Register::Chunk(0),
             // Inputs are all gathered before the first loop, so they can't take over a loop's register.
-            NodeKind::Input(layout)
-                if matches!(Addressing::of(layout, period), Addressing::Gathered | Addressing::Periodic) =>
-            {
-                Register::Block(next(&mut blocks))
+            NodeKind::Input(layout) if let count @ 1.. = Addressing::of(layout, block_length).blocks() => {
+                blocks += count;
+                Register::Block(blocks - count)
             }
             NodeKind::Op(..) if !uniform[index] && !written.contains(&index) => {
                 Register::Block(free.pop().unwrap_or_else(|| next(&mut blocks)))
@@ -299,7 +296,7 @@ fn allocate(
         let NodeKind::Op(_, from) = node.kind else { continue };
         // Operands are freed after the result has its register.
         for operand in from.into_iter().filter(|&operand| readers[operand] == index) {
-            let is_kept = matches!(&formula.nodes[operand].kind, NodeKind::Input(it) if Addressing::of(it, period) == Addressing::Periodic);
+            let is_kept = matches!(&formula.nodes[operand].kind, NodeKind::Input(it) if Addressing::of(it, block_length) == Addressing::Periodic);
             if let Register::Block(register) = registers[operand]
                 && !is_kept
                 && !free.contains(&register)

@@ -266,9 +266,13 @@ mod tests {
                 [rng.usize(..6)];
             let view = if rng.bool() { Layout::contiguous(&shape) } else { any_view(&mut rng, &shape, true) };
             let mut values = whole(&mut rng, view.extent());
+            let [lowest, highest] = match data_type {
+                DataType::I32 => [i32::MIN, i32::MAX].map(f64::from),
+                _ => [f64::NEG_INFINITY, f64::INFINITY],
+            };
             let (reduction, identity, combine): (_, _, fn(f64, f64) -> f64) = match rng.u8(..4) {
-                0 => (Reduction::Max, f64::NEG_INFINITY, f64::max),
-                1 => (Reduction::Min, f64::INFINITY, f64::min),
+                0 => (Reduction::Max, lowest, f64::max),
+                1 => (Reduction::Min, highest, f64::min),
                 2 => (Reduction::Product, 1.0, |a, b| a * b),
                 _ => (Reduction::Sum, 0.0, |a, b| a + b),
             };

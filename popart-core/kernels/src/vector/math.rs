@@ -52,12 +52,6 @@ pub fn sign<V: Vector>(x: V) -> V {
     zero.if_less(x, x.constant(1.0), x.if_less(zero, x.constant(-1.0), x + zero))
 }
 
-/// The smaller, or NaN if either is.
-#[inline(always)]
-pub fn min<V: Vector>(a: V, b: V) -> V {
-    neg(neg(a).max(neg(b)))
-}
-
 /// [`Vector::round`], where there is no instruction for it.
 #[inline(always)]
 pub fn round_by_adding<V: Vector>(x: V) -> V {

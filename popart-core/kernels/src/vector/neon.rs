@@ -19,6 +19,7 @@ impl Vector for Neon {
         at_least(x, low) => vmaxq_f32(x, low);
         at_most(x, high) => vminq_f32(x, high);
         max(a, b) => vmaxq_f32(a, b);
+        min(a, b) => vminq_f32(a, b);
         round(x) => vrndnq_f32(x);
         sqrt(x) => vsqrtq_f32(x);
         if_less(a, b, then, otherwise) => vbslq_f32(vcltq_f32(a, b), then, otherwise);

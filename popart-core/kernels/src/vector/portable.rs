@@ -30,7 +30,8 @@ impl Vector for Portable {
     on_registers! {
         at_least(x, low) => zip(x, low, |x, low| if low > x { low } else { x });
         at_most(x, high) => zip(x, high, |x, high| if high < x { high } else { x });
-        max(a, b) => zip(a, b, |a, b| if a > b || a.is_nan() { a } else { b });
+        max(a, b) => zip(a, b, |a, b| if b > a || b.is_nan() { b } else { a });
+        min(a, b) => zip(a, b, |a, b| if b < a || b.is_nan() { b } else { a });
         sqrt(x) => zip(x, x, |x, _| x.sqrt());
         and_bits(a, b) => zip_bits(a, b, |a, b| a & b);
         xor_bits(a, b) => zip_bits(a, b, |a, b| a ^ b);

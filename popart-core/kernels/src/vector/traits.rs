@@ -45,8 +45,10 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
     fn at_least(self, low: Self) -> Self;
     /// The smaller of each pair of lanes. NaN in `self` is kept.
     fn at_most(self, high: Self) -> Self;
-    /// The larger of each pair of lanes. NaN in either is kept.
+    /// [`Self::at_least`], but NaN in either is kept.
     fn max(self, other: Self) -> Self;
+    /// [`Self::at_most`], but NaN in either is kept.
+    fn min(self, other: Self) -> Self;
     /// The lanes of both in turn: those of the low halves, and those of the high halves.
     fn interleave(self, other: Self) -> [Self; 2];
     fn sqrt(self) -> Self;

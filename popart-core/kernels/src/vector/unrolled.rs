@@ -50,6 +50,7 @@ impl<V: Vector> Vector for X2<V> {
         at_least(low);
         at_most(high);
         max(other);
+        min(other);
         round();
         sqrt();
         if_less(other, then, otherwise);

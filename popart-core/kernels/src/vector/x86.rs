@@ -19,7 +19,8 @@ impl Vector for Avx512 {
         // These instructions give their second operand if either is NaN.
         at_least(x, low) => _mm512_max_ps(low, x);
         at_most(x, high) => _mm512_min_ps(high, x);
-        max(a, b) => _mm512_mask_max_ps(a, _mm512_cmp_ps_mask::<_CMP_ORD_Q>(a, a), a, b);
+        max(a, b) => _mm512_mask_max_ps(b, _mm512_cmp_ps_mask::<_CMP_ORD_Q>(b, b), b, a);
+        min(a, b) => _mm512_mask_min_ps(b, _mm512_cmp_ps_mask::<_CMP_ORD_Q>(b, b), b, a);
         round(x) => _mm512_roundscale_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(x);
         sqrt(x) => _mm512_sqrt_ps(x);
         if_less(a, b, then, otherwise) => _mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_LT_OQ>(a, b), otherwise, then);
@@ -102,7 +103,8 @@ impl Vector for Avx2 {
         mul_add(x, factor, addend) => _mm256_fmadd_ps(x, factor, addend);
         at_least(x, low) => _mm256_max_ps(low, x);
         at_most(x, high) => _mm256_min_ps(high, x);
-        max(a, b) => _mm256_blendv_ps(_mm256_max_ps(a, b), a, _mm256_cmp_ps::<_CMP_UNORD_Q>(a, a));
+        max(a, b) => _mm256_blendv_ps(_mm256_max_ps(b, a), b, _mm256_cmp_ps::<_CMP_UNORD_Q>(b, b));
+        min(a, b) => _mm256_blendv_ps(_mm256_min_ps(b, a), b, _mm256_cmp_ps::<_CMP_UNORD_Q>(b, b));
         round(x) => _mm256_round_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(x);
         sqrt(x) => _mm256_sqrt_ps(x);
         if_less(a, b, then, otherwise) => _mm256_blendv_ps(otherwise, then, _mm256_cmp_ps::<_CMP_LT_OQ>(a, b));

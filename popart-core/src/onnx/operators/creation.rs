@@ -1,6 +1,8 @@
 //! Ops that make tensors from numbers, or from chance.
 
 use super::prelude::*;
+use super::search::last_at_most;
+use crate::ops::creation::ones_on_diagonal;
 use crate::primitives::Function;
 use crate::trace::{cond, random_key};
 use crate::types::floats_within;
@@ -25,10 +27,7 @@ operators! {
     ConstantOfShape 9 (shape: Vec<usize>) [value: Option<TensorData>] => {
         broadcasted(value.map_or_else(|| scalar(DataType::F32, 0.0), |value| reshaped(constant(value), &[])), &shape)
     };
-    EyeLike 9 (x) [dtype: Option<Code>, k: i64 = 0] => {
-        let [rows, columns] = lengths("x", x)?;
-        converted(equal(iota(DataType::I64, columns, 0) - iota(DataType::I64, rows, 1), k), like(x, dtype).data_type())
-    };
+    EyeLike 9 (x) [dtype: Option<Code>, k: i64 = 0] => ones_on_diagonal(like(x, dtype).data_type(), lengths("x", x)?, k);
     Range 11 (start: Setting, limit: Setting, delta: Setting) [stash_type: Code = Code(DataType::F32)] => {
         let data_type = start.0.data_type();
         let stash = if data_type.is_float() && data_type.size() < 4 { stash_type.0 } else { data_type };
@@ -53,9 +52,10 @@ operators! {
     };
     Multinomial 7 (logits) [dtype: Code = Code(DataType::I32), sample_size: usize = 1, seed: Option<f64>] => {
         let [batch, classes] = lengths("logits", logits)?;
-        let bounds = reshaped(scanned(softmax(converted(logits, DataType::F32)), Reduction::Sum, 1), &[batch, 1, classes]);
-        let draws = fractions(&[batch, sample_size, 1], key(seed)) * reduced(bounds, Reduction::Max, &[2]);
-        squeezed(summed(converted(less_equal(bounds, draws), dtype.0), &[2]), &[2])
+        ensure!(classes > 0, "there are no classes to draw");
+        let ends = scanned(softmax(converted(logits, DataType::F32)), Reduction::Sum, 1);
+        let draws = fractions(&[batch, sample_size], key(seed)) * sliced(ends, 1, classes - 1, 1);
+        converted(last_at_most(draws, classes, |class| gather_elements(ends, class - 1, 1, false)), dtype.0)
     };
     Dropout 1 (x) [is_test: bool = false, ratio: f64 = 0.5] => {
         let (y, mask) = dropped(x, ratio.into(), (!is_test).into(), None);

@@ -21,6 +21,7 @@ mod quantization;
 mod recurrent;
 mod reductions;
 mod resampling;
+mod search;
 mod selection;
 mod sequences;
 mod signals;

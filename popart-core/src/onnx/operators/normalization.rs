@@ -103,8 +103,9 @@ fn hardmax(x: Tensor, axis: i64) -> Tensor {
     if x.dims()[resolve_axis(x, axis)] == 0 {
         return x;
     }
-    let places = iota(DataType::I64, x.dims()[resolve_axis(x, axis)], x.rank() - resolve_axis(x, axis) - 1);
-    converted(equal(Argmax::new().axis(axis).keepdims(true).apply(x), places), x.data_type())
+    let places = Argmax::new().axis(axis).keepdims(true).apply(x);
+    let ones = filled(&places.info().with_data_type(x.data_type()), 1.0);
+    scatter_elements(filled(&x.info(), 0.0), places, ones, resolve_axis(x, axis), None)
 }
 
 /// Normalises the axes from `axis` on together. The primitive works in `f32` or better, so only `f64` needs a cast.

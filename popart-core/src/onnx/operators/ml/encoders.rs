@@ -2,8 +2,11 @@
 
 use super::lists::{Numbers, Texts};
 use crate::onnx::operators::prelude::*;
+use crate::onnx::operators::search::last_at_most;
 
 const NO_TEXT: &str = "its keys are strings, and no input can hold those";
+/// Whole keys that span less than this get a value for each number between them, and need no search.
+const MAX_DENSE_SPAN: u64 = 1 << 16;
 
 operators! {
     OneHotEncoder 1 (x) [cats_int64s: Numbers, cats_strings: Texts, zeros: bool = true] where encoder = match cats_int64s {
@@ -77,21 +80,28 @@ impl Table {
         Ok(Self { keys: sorted(keys)?, values: sorted(&values)?, default, has_nan: floats.iter().any(|x| x.is_nan()) })
     }
 
-    /// By binary search, with as many steps for every element.
     fn look_up(&self, x: Tensor) -> Result<Tensor> {
         let (keys, count) = (constant(&self.keys), self.keys.info().elements());
         ensure!(x.data_type() == keys.data_type(), "its keys are {}, but it is given {}", keys.data_type(), x.info());
-        let key = |at| take_axis(keys, at, 0, false);
-        let (mut at, mut left) = (filled(&x.info().with_data_type(DataType::I64), 0.0), count);
-        while left > 1 {
-            let middle = at + left / 2;
-            (at, left) = (select(less_equal(key(middle), x), middle, at), left - left / 2);
+        if keys.data_type() == DataType::I64
+            && let [least, .., most] = self.keys.to_i64s()?[..]
+            && let (Some(before), Some(after)) = (least.checked_sub(1), most.checked_add(1))
+            && most.abs_diff(least) < MAX_DENSE_SPAN
+        {
+            let values = self.search(keys, count, iota(DataType::I64, (after - before) as usize + 1, 0) + before);
+            return Ok(take_axis(values, clip(x, before, after) - before, 0, false));
         }
+        Ok(self.search(keys, count, x))
+    }
+
+    fn search(&self, keys: Tensor, count: usize, x: Tensor) -> Tensor {
+        let key = |at| take_axis(keys, at, 0, false);
+        let mut at = last_at_most(x, count, key);
         let mut is_found = equal(key(at), x);
         if self.has_nan {
             (at, is_found) = (select(isnan(x), count - 1, at), is_found | isnan(x));
         }
         let default = converted(reshaped(constant(&self.default), &[]), self.values.data_type());
-        Ok(select(is_found, take_axis(constant(&self.values), at, 0, false), default))
+        select(is_found, take_axis(constant(&self.values), at, 0, false), default)
     }
 }
