@@ -15,6 +15,8 @@ from .processes import Peer, Popart
 TURNS = 3
 # The error that is allowed, as a share of the largest element, by the size of the narrowest float in the job.
 TOLERANCES = {2: 2e-2, 4: 1e-3, 8: 1e-5}
+# Inputs are about 1, so a result that is all below this is zero, but for the peer's rounding errors.
+LEAST_SCALE = 1e-8
 
 Recipe = Callable[[Draw], Job]
 
@@ -83,7 +85,7 @@ def difference(job: Job, found: list[np.ndarray], expected: list[np.ndarray]) ->
             one, other = (np.array([it.mean(dtype=float), it.std(dtype=float)]) for it in (one, other))
         else:
             one, other = one.astype(float), other.astype(float)
-            largest = np.abs(other[np.isfinite(other)]).max(initial=0)
+            largest = np.abs(other[np.isfinite(other)]).max(initial=LEAST_SCALE)
             allowed = TOLERANCES[min(floats)] * largest if is_float else job.slack
         if (wrong := np.count_nonzero(~np.isclose(one, other, rtol=0, atol=allowed, equal_nan=True))) > 0:
             return f"{wrong} of output {index}'s {one.size} elements differ, by up to {np.abs(one - other).max():.3g}"

@@ -164,15 +164,34 @@ def unique_all(x: Any) -> Any:
 
 def on_pytorch(python: str, inputs: dict[str, Any], settings: dict[str, Any], gradients: bool, threads: int) -> Ready:
     import torch
-    import torchvision
 
     torch.set_num_threads(threads)
     torch.set_grad_enabled(gradients)
-    tensors = {name: torch.from_numpy(array) for name, array in inputs.items()}
+    tensors, seeds = {name: torch.from_numpy(array) for name, array in inputs.items()}, list[Any]()
+    call = caller(python, tensors, settings, seeds)
+    try:
+        results = call()
+    except RuntimeError as error:
+        raise UnsupportedTypeError(f"PyTorch: {error}") from None
+    if gradients:
+        # In the inputs' own type, PyTorch's gradients can overflow or lose most of their digits.
+        doubles = {name: it.detach().double() if it.is_floating_point() else it for name, it in tensors.items()}
+        exact = caller(python, doubles, settings, seeds)()
+        results = [wide.to(narrow.dtype) for wide, narrow in zip(exact, results, strict=True)]
+    return Ready("PyTorch", call, [it.detach().numpy() for it in results], [seed.numpy() for seed in seeds])
+
+
+def caller(python: str, tensors: dict[str, Any], settings: dict[str, Any], seeds: list[Any]) -> Callable[[], list[Any]]:
+    """With gradients enabled, the first call adds the gradient of the first result to `seeds`, if that is empty."""
+    import torch
+    import torchvision
+
+    gradients = torch.is_grad_enabled()
     leaves = [tensor.requires_grad_() for tensor in tensors.values() if gradients and tensor.is_floating_point()]
     modules = {"T": torch, "F": torch.nn.functional, "V": torchvision.ops}
-    scope = {**modules, "rotary": rotary, "unique_all": unique_all, **tensors, **settings}
-    expression, seeds = eval(f"lambda: {python}", scope), list[Any]()
+    expression = eval(
+        f"lambda: {python}", {**modules, "rotary": rotary, "unique_all": unique_all, **tensors, **settings}
+    )
 
     def call() -> list[Any]:
         results = expression()
@@ -186,8 +205,4 @@ def on_pytorch(python: str, inputs: dict[str, Any], settings: dict[str, Any], gr
             it.contiguous() if it._base is None else it.clone(memory_format=torch.contiguous_format) for it in results
         ]
 
-    try:
-        results = [result.detach().numpy() for result in call()]
-    except RuntimeError as error:
-        raise UnsupportedTypeError(f"PyTorch: {error}") from None
-    return Ready("PyTorch", call, results, [seed.numpy() for seed in seeds])
+    return call

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from . import control, elementwise, layers, movement, reductions, windows  # noqa: F401
+from . import classical, control, elementwise, layers, movement, reductions, sequences, windows  # noqa: F401
 from .model import RECIPES
 
 # The domains whose operators ONNX defines.

@@ -96,8 +96,10 @@ def on_onnxruntime(data: bytes, feeds: dict[str, np.ndarray], threads: int) -> R
 
 
 def as_array(result: Any) -> np.ndarray:
-    """popart gives a list of maps as a matrix."""
-    return np.array([list(it.values()) for it in result], np.float32) if isinstance(result, list) else result
+    """popart gives a list of maps as a matrix, and texts as their positions. Each text here is its own position."""
+    if isinstance(result, list):
+        return np.array([list(it.values()) for it in result], np.float32)
+    return result.astype(np.int64) if result.dtype == object else result
 
 
 def on_evaluator(data: bytes, feeds: dict[str, np.ndarray], threads: int) -> Ready:

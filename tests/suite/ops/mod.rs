@@ -8,6 +8,9 @@ mod mistakes;
 mod operands;
 mod pitfalls;
 mod selections;
+#[expect(dead_code, reason = "only the names are read")]
+#[path = "../../../benches/sweep/rows.rs"]
+mod sweep;
 mod table;
 
 use std::ops::Range;

@@ -10,7 +10,7 @@ use popart_core::ir::Schema;
 use popart_core::trace::registered_ops;
 
 use super::cases::{CASES, TESTED_ELSEWHERE};
-use super::{Setting, assert_no_faults, epsilon, is_near, settings, typed, values};
+use super::{Setting, assert_no_faults, epsilon, is_near, settings, sweep, typed, values};
 
 pub struct Case {
     /// The Python whose result it must give, if there is any.
@@ -165,6 +165,18 @@ fn every_built_in_op_has_a_line() {
     assert_no_faults(
         missing.map(|it| format!("{} needs a line in cases.rs, with floats unless it is `no_grad`", it.function)),
     );
+}
+
+#[test]
+fn every_public_op_has_a_row_in_the_sweep() {
+    let functions = include_str!("../../../api.txt").lines().filter_map(|it| it.strip_prefix("popart::ops: pub fn "));
+    let names: Vec<_> = functions.filter_map(|signature| signature.split(['(', '<']).next()).collect();
+    assert!(names.contains(&"add"), "the public ops weren't found");
+    // These exchange data with the host or with other replicas, and compute nothing that a peer could.
+    let transfers = ["host_", "remote_", "print_tensor", "all_gather", "all_reduce", "reduce_scatter", "replica_index"];
+    let computations = names.into_iter().filter(|name| !transfers.iter().any(|start| name.starts_with(start)));
+    let missing = computations.filter(|&name| sweep::ROWS.iter().all(|row| row.op() != name));
+    assert_no_faults(missing.map(|name| format!("{name} needs a row in benches/sweep/rows.rs")));
 }
 
 #[test]
