@@ -1,5 +1,6 @@
 //! Which elements of a plane each tap of a sliding window reads.
 
+use std::iter::{repeat, repeat_n};
 use std::ops::Range;
 
 use crate::partition::overlap;
@@ -9,6 +10,7 @@ use crate::{Window, WindowAxis};
 /// A window sliding over one channel of one image.
 #[derive(Clone, Debug)]
 pub struct Plane {
+    /// At least two.
     axes: Vec<SlidingAxis>,
 }
 
@@ -110,7 +112,7 @@ impl Plane {
     pub fn new(window: &Window, lengths: &[usize]) -> Self {
         assert_eq!(window.len(), lengths.len(), "a window needs an axis for each spatial axis");
         let axes = window.iter().zip(lengths).map(|(&window, &length)| SlidingAxis::new(window, length));
-        Self { axes: if window.is_empty() { vec![SlidingAxis::UNIT] } else { axes.collect() } }
+        Self { axes: repeat_n(SlidingAxis::UNIT, 2_usize.saturating_sub(window.len())).chain(axes).collect() }
     }
 
     pub fn elements(&self) -> usize {
@@ -131,23 +133,33 @@ impl Plane {
     }
 
     /// Visits every segment. Each position sees its taps in order.
-    pub fn for_each_segment(&self, visit: &mut dyn FnMut(Segment)) {
-        walk(&self.axes, 0, 0, 0, visit);
+    #[inline(always)]
+    pub fn for_each_segment(&self, mut visit: impl FnMut(Segment)) {
+        let [outer @ .., rows, columns] = &self.axes[..] else { return };
+        walk(outer, [0; 3], &mut |[tap, position, element]| {
+            // A tap goes through all the rows, since loads stall on stores that they only partly overlap.
+            for (down, across) in (0..rows.window.size).flat_map(|it| repeat(it).zip(0..columns.window.size)) {
+                let (tap, inside) =
+                    ((tap * rows.window.size + down) * columns.window.size + across, columns.positions_of(across));
+                for row in rows.positions_of(down).filter(|_| !inside.is_empty()) {
+                    let start = (position * rows.positions + row) * columns.positions;
+                    let first = (element * rows.length + rows.element(row, down) as usize) * columns.length
+                        + columns.element(inside.start, across) as usize;
+                    let positions = start + inside.start..start + inside.end;
+                    visit(Segment { tap, positions, first, stride: columns.window.stride });
+                }
+            }
+        });
     }
 }
 
-/// Visits the segments along `axes`, given a tap, a position and an element along the axes before them.
-fn walk(axes: &[SlidingAxis], tap: usize, position: usize, element: usize, visit: &mut dyn FnMut(Segment)) {
-    let Some((axis, inner)) = axes.split_first() else { return };
-    let (position, element) = (position * axis.positions, element * axis.length);
+/// Visits each tap, position and element along `axes` that go together, given those along the axes before them.
+fn walk(axes: &[SlidingAxis], [tap, position, element]: [usize; 3], visit: &mut dyn FnMut([usize; 3])) {
+    let Some((axis, inner)) = axes.split_first() else { return visit([tap, position, element]) };
     for index in 0..axis.window.size {
-        let (tap, inside) = (tap * axis.window.size + index, axis.positions_of(index));
-        let element = |at| element + axis.element(at, index) as usize;
-        if !inner.is_empty() {
-            inside.for_each(|at| walk(inner, tap, position + at, element(at), visit));
-        } else if !inside.is_empty() {
-            let positions = position + inside.start..position + inside.end;
-            visit(Segment { tap, positions, first: element(inside.start), stride: axis.window.stride });
+        for at in axis.positions_of(index) {
+            let element = element * axis.length + axis.element(at, index) as usize;
+            walk(inner, [tap * axis.window.size + index, position * axis.positions + at, element], visit);
         }
     }
 }

@@ -82,10 +82,10 @@ impl Pooling {
         let sums = take::<T::Sum>(&mut scratch, plane.positions());
         if self.reduction == Reduction::Max {
             sums.fill(Sum::LOWEST);
-            plane.for_each_segment(&mut |segment| segment.gather(sums, input, |max, x| *max = max.larger(x.widen())));
+            plane.for_each_segment(|segment| segment.gather(sums, input, |max, x| *max = max.larger(x.widen())));
         } else {
             sums.fill(Default::default());
-            plane.for_each_segment(&mut |segment| segment.gather(sums, input, |sum, x| *sum = sum.plus(x.widen())));
+            plane.for_each_segment(|segment| segment.gather(sums, input, |sum, x| *sum = sum.plus(x.widen())));
         }
         narrow::<T>(sums, result);
     }
@@ -137,7 +137,7 @@ impl Unpool {
         // `min` turns NaN into infinity, and a window with no winner yet ranks as `None`, below everything.
         let rank = |element: usize| input.get(element).map(|&x| x.into().min(f64::INFINITY));
         winners.fill(usize::MAX);
-        plane.for_each_segment(&mut |segment| {
+        plane.for_each_segment(|segment| {
             for (winner, element) in
                 winners[segment.positions].iter_mut().zip((segment.first..).step_by(segment.stride))
             {
@@ -183,9 +183,8 @@ impl Unfold {
         let (input, result, plane) = (elements::<T>(input), elements_mut::<T>(result), &self.planes.plane);
         let positions = plane.positions();
         result.fill(bytemuck::pod_read_unaligned(padding));
-        plane.for_each_segment(&mut |segment| {
-            segment.gather(&mut result[segment.tap * positions..], input, |to, x| *to = x)
-        });
+        plane
+            .for_each_segment(|segment| segment.gather(&mut result[segment.tap * positions..], input, |to, x| *to = x));
     }
 }
 
@@ -235,7 +234,7 @@ impl Fold {
     fn fold_plane<T: Number>(&self, input: &[T], sums: &mut [T::Sum]) {
         let positions = self.planes.plane.positions();
         sums.fill(Default::default());
-        self.planes.plane.for_each_segment(&mut |segment| {
+        self.planes.plane.for_each_segment(|segment| {
             segment.scatter(&input[segment.tap * positions..], sums, |x, sum| *sum = sum.plus(x.widen()));
         });
     }

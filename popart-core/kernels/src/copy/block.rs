@@ -130,6 +130,7 @@ unsafe fn copy_line<T: Copy>((from, read): (*const T, isize), (to, written): (*m
         match (read, written) {
             (0, 1) if count >= 32 => fill::<T, 32>(to, count, from.read_unaligned()),
             (0, 1) if count >= 8 => fill::<T, 8>(to, count, from.read_unaligned()),
+            #[allow(clippy::neg_multiply)]
             (-1, 1) => by_strides!(-1, 1),
             (2, 1) => by_strides!(2, 1),
             (3, 1) => by_strides!(3, 1),

@@ -7,6 +7,9 @@ mod block;
 use block::copy_block;
 pub(crate) use block::{copy_ends, with_size, with_slice_copy};
 
+use bytemuck::Pod;
+
+use crate::size::product;
 use crate::threads::Disjoint;
 use crate::{Axis, Isa, Layout, ThreadPool};
 
@@ -16,8 +19,11 @@ pub(crate) const MIN_TASK_BYTES: usize = 128 << 10;
 const BLOCK_ELEMENTS: usize = 16 << 10;
 /// The most columns in a tall block that is transposed, so that the lines that it reads stay in cache.
 const TRANSPOSED_COLUMNS: usize = 128;
-/// A matrix of fewer elements takes less time to copy than to find.
-const MIN_MATRIX: usize = 64;
+/// A matrix of fewer elements takes less time to copy than to find, unless a side is this long.
+const MIN_MATRIX: usize = 256;
+const MIN_SIDE: usize = 32;
+/// Contiguous rows of this many elements are copied about as fast as one long one.
+const MIN_LONG_ROW: usize = 64;
 
 /// A planned copy from one view to another of the same shape.
 #[derive(Clone, Debug)]
@@ -86,7 +92,7 @@ impl StridedCopy {
         let mut interleaved = 1;
         if let [batch @ .., [rows, _], [columns, _]] = &axes[..]
             && rows.length * columns.length < MIN_MATRIX
-            && rows.length.max(columns.length) < MIN_MATRIX / 4
+            && rows.length.max(columns.length) < MIN_SIDE
             && let Some(longer) = batch.iter().rposition(|[read, _]| read.length > rows.length.max(8))
         {
             interleaved = elements(&axes[longer + 1..axes.len() - 1]).max(1);
@@ -110,7 +116,7 @@ impl StridedCopy {
         let ([height, width], rows, columns) = (self.block, self.to.rows.length, self.to.columns.length);
         let (down, across) = (rows.div_ceil(height), columns.div_ceil(width));
         let blocks = self.to.batch.count() * down * across;
-        let is_contiguous = [self.from.columns.stride, self.to.columns.stride] == [1, 1] && width >= MIN_MATRIX;
+        let is_contiguous = [self.from.columns.stride, self.to.columns.stride] == [1, 1] && width >= MIN_LONG_ROW;
         let task_elements = if is_contiguous { MIN_TASK_BYTES / self.size } else { BLOCK_ELEMENTS };
         let (per_task, to) = ((task_elements / (height * width)).max(1), Disjoint::new(to));
         pool.run(blocks.div_ceil(per_task), |task, _| {
@@ -182,6 +188,14 @@ pub(crate) unsafe fn gather(
         }
         done += depth * height * width;
     }
+}
+
+/// Writes the transpose of a contiguous matrix of this shape.
+pub(crate) fn transpose<T: Pod>(isa: Isa, from: &[T], to: &mut [T], [rows, columns]: [usize; 2]) {
+    let (from, to) = (&from[..product([rows, columns])], &mut to[..rows * columns]);
+    let (from, to) = ((from.as_ptr().cast(), [1, columns as isize]), (to.as_mut_ptr().cast(), [rows as isize, 1]));
+    // SAFETY: both slices have that many elements, and one is borrowed mutably.
+    unsafe { copy_block(isa, size_of::<T>(), from, to, [columns, rows]) };
 }
 
 /// Copies all of a buffer to another of the same length.

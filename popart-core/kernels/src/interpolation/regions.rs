@@ -240,6 +240,20 @@ impl RegionPooling<'_> {
 fn contest<T: Real>(pixels: &[T], taps: &[(usize, T)], best: &mut [T], weights: &mut [T], winners: &mut [u32]) {
     let lanes = best.len();
     let (weights, winners) = (&mut weights[..lanes], &mut winners[..lanes]);
+    // Too few to fill a vector. Each stays in a register, and most taps don't win.
+    if lanes < 4 {
+        for lane in 0..lanes {
+            let mut leader = best[lane];
+            for &(pixel, weight) in taps {
+                let value = pixels[pixel * lanes + lane] * weight;
+                if beats::<T, true>(value, leader) {
+                    (leader, weights[lane], winners[lane]) = (value, weight, pixel as u32);
+                }
+            }
+            best[lane] = leader;
+        }
+        return;
+    }
     for &(pixel, weight) in taps {
         for (lane, &value) in pixels[pixel * lanes..][..lanes].iter().enumerate() {
             let wins = beats::<T, true>(value * weight, best[lane]);

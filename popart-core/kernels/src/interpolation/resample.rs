@@ -239,7 +239,13 @@ impl Pass<'_> {
     fn copy<T: Pod>(&self, input: &[T], result: &mut [T]) {
         let (places, first, inner) = (&self.table.places[self.writes.clone()], self.reads.start, self.inner);
         let lines = input.chunks_exact(self.reads.len() * inner);
+        // Doubling is the commonest, and shuffles whole vectors.
+        let is_doubled = inner == 1 && places.len() % 2 == 0 && (0..).zip(places).all(|(at, &it)| it == first + at / 2);
         for (line, results) in lines.zip(result.chunks_exact_mut(places.len() * inner)) {
+            if is_doubled {
+                results.as_chunks_mut().0.iter_mut().zip(line).for_each(|(pair, &x)| *pair = [x; 2]);
+                continue;
+            }
             if inner == 1 {
                 results.iter_mut().zip(places).for_each(|(result, place)| *result = line[place - first]);
                 continue;

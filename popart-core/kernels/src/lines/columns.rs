@@ -1,6 +1,7 @@
 //! Softmax, scans, argmax and argmin along an axis that isn't the last, such as an image's channels.
 //!
-//! Vectors lie across neighbouring lines, so nothing is transposed and no vector is folded.
+//! Vectors lie across neighbouring lines, so nothing is transposed and no vector is folded. Short rows would leave
+//! their vectors empty, so a few of those at a time are transposed into columns.
 
 use std::ops::Range;
 
@@ -8,6 +9,7 @@ use super::extreme;
 use super::function::LineFunction;
 use super::scan::scan_columns;
 use super::tile::{Tile, WIDTH};
+use crate::copy::transpose;
 use crate::number::{Sum, with_working_type};
 use crate::partition::even_part;
 use crate::scratch::{elements, elements_mut};
@@ -19,6 +21,10 @@ use crate::{DataType, ThreadPool};
 /// The fewest elements that are worth handing to another thread.
 const MIN_TASK_ELEMENTS: usize = 8 << 10;
 
+/// The longest rows that are transposed, and the most elements of those at a time.
+const MAX_SHORT_ROW: usize = 24;
+const TRANSPOSED_ELEMENTS: usize = 4 << 10;
+
 /// A function of the columns of a batch of matrices, of a working type.
 #[derive(Clone, Debug)]
 pub struct Columns {
@@ -29,13 +35,15 @@ pub struct Columns {
 
 impl Columns {
     /// The plan, if the function has one, and there are enough columns for it.
-    pub fn new(function: LineFunction, data_type: DataType, shape @ [_, length, inner]: [usize; 3]) -> Option<Self> {
+    pub fn new(function: LineFunction, data_type: DataType, shape: [usize; 3]) -> Option<Self> {
+        let [outer, length, inner] = shape;
+        let has_short_rows = inner == 1 && length <= MAX_SHORT_ROW && outer >= 4 * MAX_LANES;
         let suits = match function {
-            LineFunction::Softmax { .. } => data_type == DataType::F32 && inner >= MAX_LANES,
+            LineFunction::Softmax { .. } => data_type == DataType::F32 && (inner >= MAX_LANES || has_short_rows),
             LineFunction::ArgReduce { .. } => {
-                (inner >= 4 || inner > 1 && length < 4 * MAX_LANES) && u32::try_from(length).is_ok()
+                (inner >= 4 || inner > 1 && length < 4 * MAX_LANES || has_short_rows) && u32::try_from(length).is_ok()
             }
-            LineFunction::Scan(_) => inner > 1,
+            LineFunction::Scan(_) => inner > 1 || has_short_rows && length <= 4,
             _ => false,
         };
         (suits && length > 0).then_some(Self { function, data_type, shape })
@@ -71,6 +79,9 @@ impl Columns {
         work: impl Fn(Tile<'_, T, R>) + Sync,
     ) {
         let [outer, length, inner] = self.shape;
+        if inner == 1 {
+            return in_transposed_tiles(pool, elements(input), elements_mut(result), [length, result_rows], work);
+        }
         // One large matrix must still give each thread some columns.
         let share = inner.div_ceil(pool.threads().div_ceil(outer.max(1))).max(MIN_TASK_ELEMENTS / length);
         let width = even_part(inner, share.min(WIDTH), MAX_LANES);
@@ -84,6 +95,30 @@ impl Columns {
             work(unsafe { Tile::new(input, &result, [length, result_rows, inner], matrices, columns) });
         });
     }
+}
+
+/// Calls `work` on tiles whose columns are rows of the operand and of the result, of these lengths.
+fn in_transposed_tiles<T: Sum, R: Sum>(
+    pool: &ThreadPool,
+    input: &[T],
+    result: &mut [R],
+    [length, result_length]: [usize; 2],
+    work: impl Fn(Tile<'_, T, R>) + Sync,
+) {
+    let most = (TRANSPOSED_ELEMENTS / length / MAX_LANES * MAX_LANES).min(WIDTH);
+    let per_task = MIN_TASK_ELEMENTS.div_ceil(most * length) * most;
+    pool.chunks(result, per_task * result_length, |task, result| {
+        let (mut from, mut to) = ([T::default(); TRANSPOSED_ELEMENTS], [R::default(); TRANSPOSED_ELEMENTS]);
+        let inputs = input[task * per_task * length..].chunks(most * length);
+        for (input, result) in inputs.zip(result.chunks_mut(most * result_length)) {
+            let width = result.len() / result_length;
+            transpose(pool.isa(), input, &mut from, [width, length]);
+            let results = Disjoint::new(&mut to);
+            // SAFETY: both buffers are this task's own.
+            work(unsafe { Tile::new(&from, &results, [length, result_length, width], 0..1, 0..width) });
+            transpose(pool.isa(), &to, result, [result_length, width]);
+        }
+    });
 }
 
 /// The same three passes as a row has.

@@ -5,6 +5,9 @@ use bytemuck::Pod;
 use crate::number::Sum;
 use crate::vector::MAX_LANES;
 
+/// The most entries that are sorted by comparing each with every other.
+const MAX_COUNTED: usize = 12;
+
 /// A working type whose values can be ranked by unsigned integers of its own size. NaN ranks highest.
 pub trait Ranked: Sum {
     fn rank(self) -> u64;
@@ -118,6 +121,14 @@ fn select<E: Entry>(entries: &mut [E], count: usize) -> E {
 
 #[inline(never)]
 fn finish<E: Entry>(entries: &mut [E], positions: &mut [u64]) {
+    // An entry's place is the number that are less. Counting those takes no branch that could be mispredicted.
+    if entries.len() <= MAX_COUNTED {
+        let mut sorted = [0; MAX_COUNTED];
+        for entry in &*entries {
+            sorted[entries.iter().filter(|other| *other < entry).count()] = entry.position();
+        }
+        return positions.iter_mut().zip(sorted).for_each(|(position, sorted)| *position = sorted);
+    }
     if positions.len() < entries.len() {
         select(entries, positions.len());
     }

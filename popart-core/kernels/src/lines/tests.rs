@@ -136,10 +136,15 @@ fn columns_with_special_values_give_what_rows_do() {
         };
         let found = run(pool, function, DataType::F32, &shape, 1, &values);
         let found = if case < 2 { as_rows(&found) } else { found };
-        let expected = run(pool, function, DataType::F64, &[600, 4], 1, &as_rows(&values));
+        let transposed = run(pool, function, DataType::F32, &[600, 4], 1, &as_rows(&values));
+        // A few rows are not transposed.
+        let of_few = |rows| run(pool, function, DataType::F64, &[20, 4], 1, rows);
+        let expected = Vec::from_iter(as_rows(&values).chunks(80).flat_map(of_few));
         let agree =
             |(a, b): (&f64, &f64)| a == b || (a.is_nan() && b.is_nan()) || (a - b).abs() <= 1e-6 * b.abs().max(1.0);
-        assert!(found.iter().zip(&expected).all(agree), "{function:?} on {pool:?}");
+        for found in [found, transposed] {
+            assert!(found.iter().zip(&expected).all(agree), "{function:?} on {pool:?}");
+        }
     }
 }
 

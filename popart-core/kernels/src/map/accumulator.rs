@@ -8,7 +8,7 @@
 use super::loops::{CHUNK, Stream};
 use crate::Isa;
 use crate::function::Function;
-use crate::vector::{Vector, X2, X4, math, prefetch_l1, vectorised};
+use crate::vector::{Vector, X2, X4, math, prefetch_for_write, prefetch_l1, vectorised};
 
 /// Enough vectors to hide the cost of choosing an operation, and few enough to stay in registers.
 type Accumulator<V> = X2<X4<V>>;
@@ -21,6 +21,8 @@ pub enum Operation {
     Store(usize),
     /// Prefetches later elements of the slot.
     Prefetch(usize),
+    /// The same for a slot that is written. Another core may hold its lines, and taking them is slow.
+    PrefetchForWrite(usize),
     Add(usize),
     Sub(usize),
     SubFrom(usize),
@@ -29,6 +31,11 @@ pub enum Operation {
     DivInto(usize),
     Max(usize),
     Min(usize),
+    /// A mask, which is negative where the accumulator is less, and zero elsewhere.
+    Less(usize),
+    Greater(usize),
+    /// The first slot where the accumulator is negative, and the second elsewhere.
+    Select(usize, usize),
     Square,
     Neg,
     Abs,
@@ -72,17 +79,19 @@ impl Operation {
             Function::Add | Function::Mul => Self::of(function, first),
             Function::Sub => Some(Self::SubFrom(first)),
             Function::Div => Some(Self::DivInto(first)),
+            Function::Less => Some(Self::Greater(first)),
             _ => None,
         }
     }
 
-    /// The slot whose elements it reads or writes.
-    pub fn slot(self) -> Option<usize> {
+    /// Whether it reads or writes a slot's elements.
+    pub fn uses(self, wanted: usize) -> bool {
         use Operation::*;
         match self {
-            Load(slot) | Store(slot) | Add(slot) | Sub(slot) | SubFrom(slot) => Some(slot),
-            Mul(slot) | Div(slot) | DivInto(slot) | Max(slot) | Min(slot) => Some(slot),
-            _ => None,
+            Load(slot) | Store(slot) | Add(slot) | Sub(slot) | SubFrom(slot) | Mul(slot) => slot == wanted,
+            Div(slot) | DivInto(slot) | Max(slot) | Min(slot) | Less(slot) | Greater(slot) => slot == wanted,
+            Select(then, otherwise) => then == wanted || otherwise == wanted,
+            _ => false,
         }
     }
 }
@@ -94,13 +103,15 @@ impl Operation {
 pub fn append(
     operations: &mut Vec<Operation>,
     function: Function,
-    [first, second]: [usize; 2],
+    [first, second, third]: [usize; 3],
     to: usize,
     is_dead: impl Fn(usize) -> bool,
 ) {
-    let current = operations.last().and_then(|store| store.slot());
+    let current = if let Some(&Operation::Store(slot)) = operations.last() { Some(slot) } else { None };
     let forwards = match function {
         Function::Mul if first == second => Operation::Square,
+        Function::Less => Operation::Less(second),
+        Function::Select => Operation::Select(second, third),
         _ => Operation::of(function, second).expect("the function has an operation"),
     };
     let on_current = match current {
@@ -108,7 +119,7 @@ pub fn append(
         Some(current) if current == second => Operation::reversed(function, first),
         _ => None,
     };
-    if on_current.is_some_and(|operation| operation.slot() != current) && current.is_some_and(is_dead) {
+    if on_current.zip(current).is_some_and(|(operation, current)| !operation.uses(current) && is_dead(current)) {
         operations.pop();
     }
     operations.extend(on_current.is_none().then_some(Operation::Load(first)));
@@ -181,10 +192,11 @@ unsafe fn run_with<V: Vector>(operations: &[Operation], streams: &[Stream], leng
                         x
                     }
                     Operation::Prefetch(slot) => {
-                        let start = streams[slot].start.cast::<f32>().wrapping_add(first + ahead);
-                        for chunk in 0..Accumulator::<V>::LANES / CHUNK {
-                            prefetch_l1(start.wrapping_add(chunk * CHUNK));
-                        }
+                        prefetch::<V>(streams[slot], first + ahead, prefetch_l1);
+                        x
+                    }
+                    Operation::PrefetchForWrite(slot) => {
+                        prefetch::<V>(streams[slot], first + ahead, prefetch_for_write);
                         x
                     }
                     Operation::Add(slot) => with!(slot, y => x + y),
@@ -195,6 +207,11 @@ unsafe fn run_with<V: Vector>(operations: &[Operation], streams: &[Stream], leng
                     Operation::DivInto(slot) => with!(slot, y => y / x),
                     Operation::Max(slot) => with!(slot, y => x.max(y), unless NaN x.at_least(y)),
                     Operation::Min(slot) => with!(slot, y => x.min(y), unless NaN x.at_most(y)),
+                    Operation::Less(slot) => with!(slot, y => x.if_less(y, x.constant(-1.0), x.constant(0.0))),
+                    Operation::Greater(slot) => with!(slot, y => y.if_less(x, x.constant(-1.0), x.constant(0.0))),
+                    Operation::Select(then, otherwise) => {
+                        with!(then, y => with!(otherwise, z => x.if_less(x.constant(0.0), y, z)))
+                    }
                     Operation::Square => x * x,
                     Operation::Neg => math::neg(x),
                     Operation::Abs => math::abs(x),
@@ -209,6 +226,14 @@ unsafe fn run_with<V: Vector>(operations: &[Operation], streams: &[Stream], leng
                 };
             }
         }
+    }
+}
+
+/// Fetches an accumulator's worth of a stream, from this element on.
+#[inline(always)]
+fn prefetch<V: Vector>(stream: Stream, first: usize, fetch: impl Fn(*const f32)) {
+    for chunk in 0..Accumulator::<V>::LANES / CHUNK {
+        fetch(stream.start.cast::<f32>().wrapping_add(first + chunk * CHUNK));
     }
 }
 

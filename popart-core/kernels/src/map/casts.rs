@@ -90,12 +90,25 @@ fn from_f32(to: DataType, isa: Isa) -> (DataType, InnerLoop) {
 fn to_f16(isa: Isa) -> InnerLoop {
     #[cfg(target_arch = "x86_64")]
     if isa != Isa::PORTABLE {
-        use std::arch::x86_64::{__m128i, _MM_FROUND_TO_NEAREST_INT, _mm256_cvtps_ph, _mm256_loadu_ps};
-        return inner_loop!(args => crate::vector::Avx2::enter(#[inline(always)] || {
+        use std::arch::x86_64::*;
+
+        use crate::vector::{Avx2, Avx512, lanes};
+        const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT;
+        if lanes(isa) == CHUNK {
+            return inner_loop!(args => Avx512::enter(#[inline(always)] move || {
+                let args = *args;
+                for chunk in 0..args.chunks {
+                    let halves = _mm512_cvtps_ph::<NEAREST>(_mm512_loadu_ps(args.operand(0, chunk).cast()));
+                    args.to.cast::<__m256i>().add(chunk).write_unaligned(halves);
+                }
+            }));
+        }
+        return inner_loop!(args => Avx2::enter(#[inline(always)] move || {
             let args = *args;
-            for part in 0..2 * args.chunks {
-                let floats = _mm256_loadu_ps(args.operand(0, part / 2).cast::<f32>().add(part % 2 * CHUNK / 2));
-                args.to.cast::<__m128i>().add(part).write_unaligned(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(floats));
+            for chunk in 0..args.chunks {
+                let [low, high] = args.operand(0, chunk).cast::<[__m256; 2]>().read_unaligned();
+                let halves = [_mm256_cvtps_ph::<NEAREST>(low), _mm256_cvtps_ph::<NEAREST>(high)];
+                args.to.cast::<[__m128i; 2]>().add(chunk).write_unaligned(halves);
             }
         }));
     }

@@ -28,6 +28,8 @@ pub struct Formula {
     pub(super) extra_work: usize,
     /// Halves, and the wide ones that were made of them.
     widened: Vec<(Value, Value)>,
+    /// The results of `Less` on `f32`s, with their operands.
+    comparisons: Vec<(Value, [Value; 2])>,
 }
 
 /// A value in a [`Formula`].
@@ -89,6 +91,7 @@ impl Formula {
             root_output: None,
             extra_work: 0,
             widened: Vec::new(),
+            comparisons: Vec::new(),
         }
     }
 
@@ -116,7 +119,7 @@ impl Formula {
         match function {
             Function::Bitcast(data_type) => Value { data_type, ..operands[0] },
             Function::Cast(to) => self.cast(operands[0], to),
-            Function::Select => self.op(result, Evaluation::Loop(loops::select(result.size(), self.isa)), operands),
+            Function::Select => self.select(operands[0], operands[1], operands[2]),
             _ => {
                 // Halves have no loops of their own. They are widened, and rounded back after each function.
                 let wide: SmallVec<[_; 3]> = operands.iter().map(|&operand| self.widen(operand)).collect();
@@ -129,7 +132,25 @@ impl Formula {
                 };
                 self.extra_work += extra_work(function, wide[0].data_type);
                 let value = self.op(if result == DataType::Bool { result } else { wide[0].data_type }, method, &wide);
+                if function == Function::Less && wide[0].data_type == DataType::F32 {
+                    self.comparisons.push((value, [wide[0], wide[1]]));
+                }
                 self.cast(value, result)
+            }
+        }
+    }
+
+    /// If `f32`s are both compared and selected, the mask stays in the accumulator and never becomes `bool`s.
+    fn select(&mut self, condition: Value, then: Value, otherwise: Value) -> Value {
+        let data_type = then.data_type;
+        match self.comparisons.iter().find(|(result, _)| *result == condition) {
+            Some(&(_, compared)) if data_type == DataType::F32 => {
+                let mask = self.op(data_type, Evaluation::Accumulator(Function::Less), &compared);
+                self.op(data_type, Evaluation::Accumulator(Function::Select), &[mask, then, otherwise])
+            }
+            _ => {
+                let method = Evaluation::Loop(loops::select(data_type.size(), self.isa));
+                self.op(data_type, method, &[condition, then, otherwise])
             }
         }
     }

@@ -180,6 +180,8 @@ impl Plan {
                 let (extent, mode) = (layout.extent(), Addressing::of(layout, self.block_length));
                 self.inputs.push(Input { port, layout: layout.clone(), extent, mode });
             }
+            // A comparison that only selections use has been replaced by a mask.
+            NodeKind::Op(..) if self.last_readers[port.slot] == 0 && !written.contains(&port.slot) => {}
             &NodeKind::Op(method, from) => {
                 let (list, to) = (if uniform { &mut self.prelude } else { &mut self.body }, port.slot);
                 match method {
@@ -190,7 +192,7 @@ impl Plan {
                             _ => Vec::new(),
                         };
                         let is_dead = |slot: usize| self.last_readers[slot] == to && !written.contains(&slot);
-                        accumulator::append(&mut operations, function, [from[0], from[1]], to, is_dead);
+                        accumulator::append(&mut operations, function, from, to, is_dead);
                         list.push(Instruction::Accumulator(operations));
                     }
                 }
@@ -202,14 +204,16 @@ impl Plan {
     /// Adds a prefetch after the first use of each contiguous operand, since the loop touches memory in bursts.
     fn add_prefetches(&mut self) {
         let inputs = self.inputs.iter().filter(|input| input.mode == Addressing::Contiguous).map(|input| &input.port);
-        let mut slots: Vec<_> = inputs.chain(&self.outputs).map(|port| port.slot).collect();
+        let (reads, writes) = (
+            inputs.map(|port| (port.slot, Operation::Prefetch(port.slot))),
+            self.outputs.iter().map(|port| (port.slot, Operation::PrefetchForWrite(port.slot))),
+        );
+        let mut prefetches: Vec<_> = reads.chain(writes).collect();
         for instruction in &mut self.body {
             let Instruction::Accumulator(operations) = instruction else { continue };
             for operation in std::mem::take(operations) {
                 operations.push(operation);
-                if let Some(index) = slots.iter().position(|&slot| operation.slot() == Some(slot)) {
-                    operations.push(Operation::Prefetch(slots.swap_remove(index)));
-                }
+                operations.extend(prefetches.extract_if(.., |(slot, _)| operation.uses(*slot)).map(|it| it.1));
             }
         }
     }

@@ -80,6 +80,7 @@ unsafe fn run_as<T: Term, const WIDE: usize, const NARROW: usize>(
     let [down, across] = [rows.div_ceil(size[0]), columns.div_ceil(size[1])];
     let work = rows.min(size[0]).saturating_mul(depth.max(1)).saturating_mul(columns.min(size[1]));
     let (blocks, together) = (spec.batches() * down * across, (MIN_TASK_WORK / 4).div_ceil(work));
+    let has_dots = spec.left.column_stride == 1 && (spec.right.row_stride == 1 || T::IS_EXACT && columns <= FEW);
     pool.run(blocks.div_ceil(together), |task, _| {
         for block in task * together..blocks.min((task + 1) * together) {
             let (batch, [row, column]) =
@@ -94,13 +95,13 @@ unsafe fn run_as<T: Term, const WIDE: usize, const NARROW: usize>(
             // SAFETY: the operands' extents were checked, and blocks don't overlap. The choice of loop decides the order of
             // the sums, so it goes by the whole shape.
             unsafe {
-                if columns <= FEW || (rows <= FEW && spec.right.row_stride == 1) {
+                if rows.min(columns) <= FEW && has_dots || rows.max(columns) <= FEW {
                     vectorised!(pool.isa(), V => block.by_dots::<V>())
                 } else if rows <= FEW || rows * depth * columns < KC * MR {
                     vectorised!(pool.isa(), V => block.by_rows::<V>())
                 } else {
                     vectorised!(pool.isa(), V => match V::LANES {
-                        16.. if columns > WIDE / 2 => block.by_tiles::<V, WIDE>(),
+                        16.. if columns > WIDE / 2 || T::IS_EXACT => block.by_tiles::<V, WIDE>(),
                         _ => block.by_tiles::<V, NARROW>(),
                     })
                 }

@@ -29,6 +29,9 @@ const TARGET_TASKS: usize = 64;
 /// How many terms an `f32` sum takes before it is moved into [`WideSums`].
 const FLUSH_TERMS: usize = 32;
 
+/// A longer product is taken in `f64`. Near 1, the rounding errors of `f32` lean one way, and so add up.
+const MAX_F32_FACTORS: usize = 1 << 10;
+
 /// A planned reduction.
 #[derive(Clone, Debug)]
 pub struct Reduce {
@@ -61,7 +64,11 @@ impl Reduce {
     /// Plans to reduce some axes of a value, taken to have `shape`. The formula must have no outputs and no root.
     pub fn new(reduction: Reduction, mut formula: Formula, value: Value, shape: &[usize], axes: &[usize]) -> Self {
         assert_eq!(product(shape.iter().copied()), formula.length, "the shape has the wrong number of elements");
-        let (isa, data_type) = (formula.isa, working_type(value.data_type()));
+        let is_long = product(axes.iter().map(|&axis| shape[axis])) > MAX_F32_FACTORS;
+        let (isa, data_type) = match working_type(value.data_type()) {
+            DataType::F32 if reduction == Reduction::Product && is_long => (formula.isa, DataType::F64),
+            working => (formula.isa, working),
+        };
         let wide = formula.apply(Function::Cast(data_type), &[value]);
         formula.output_to_root(wide);
         let (reduced, kept): (Vec<_>, Vec<_>) = (0..shape.len()).partition(|axis| axes.contains(axis));
@@ -306,6 +313,15 @@ mod tests {
                 assert!((f64::from(one.floats()[0]) / exact - 1.0).abs() < 1e-6);
             }
         }
+    }
+
+    #[test]
+    fn long_products_do_not_drift() {
+        let mut rng = fastrand::Rng::with_seed(5);
+        let values = Vec::from_iter((0..1 << 20).map(|_| f64::from(0.999 + rng.f32() * 0.002)));
+        let (input, view) = (Aligned::of(DataType::F32, &values), Layout::contiguous(&[values.len()]));
+        let found = reduce(&pools()[0], Reduction::Product, (DataType::F32, &view, &input), &[0]).floats()[0];
+        assert!((f64::from(found) / values.iter().product::<f64>() - 1.0).abs() < 1e-6);
     }
 
     #[test]

@@ -104,6 +104,7 @@ fn split_log(x: f64) -> [f64; 2] {
 }
 
 #[inline(always)]
+#[allow(clippy::manual_range_contains)] // That would branch.
 fn is_positive_normal(x: f64) -> bool {
     (x >= f64::MIN_POSITIVE) & (x <= f64::MAX)
 }
