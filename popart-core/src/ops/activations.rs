@@ -66,9 +66,7 @@ pub struct LeakyRelu {
 
 impl Expand for LeakyRelu {
     fn expand(&self, x: Tensor) -> Tensor {
-        // A maximum is cheaper than a selection. The slope mustn't round to 0, which would make NaN of infinity.
-        let is_gentle = (1e-4..=1.0).contains(&self.negative_slope);
-        if is_gentle { maximum(x, x * self.negative_slope) } else { prelu(x, self.negative_slope) }
+        prelu(x, self.negative_slope)
     }
 }
 

@@ -89,7 +89,7 @@ unary_ops! { Number:
     /// The nearest whole number, and the even one of two that are as near.
     Round(no_grad) = |x| rounded(x, |x| map(Function::Round, [x]));
     /// The nearest whole number that is no further from zero.
-    Trunc(no_grad) = |x| rounded(x, |x| select(less(x, 0), ceil(x), floor(x)));
+    Trunc(no_grad) = |x| rounded(x, |x| in_full_precision(x, |x| select(less(x, 0), ceil(x), floor(x))));
 }
 
 fn rounded(x: Tensor, of_floats: impl FnOnce(Tensor) -> Tensor) -> Tensor {

@@ -134,7 +134,8 @@ impl Grad for CtcLoss {
     fn grad(&self, inputs @ (log_probs, ..): Self::Inputs, _: Tensor, dy: Tensor) -> Self::Inputs {
         let trellis = self.trellis(inputs);
         let ((before, likelihood), (after, _)) = (trellis.forward(), trellis.recurse(trellis.last_state, -1));
-        let shares = select(trellis.is_active, exp(before + trellis.emissions + after - likelihood), 0);
+        // Each time's sum is the likelihood, but for rounding errors that its states mostly share.
+        let shares = select(trellis.is_active, super::softmax(before + trellis.emissions + after), 0);
         let batch = if self.reduction == "mean" { log_probs.dim(1) } else { 1 };
         let scale = reshape_axes(widened(dy), dy.rank(), 0, &[1]) / (trellis.divisor * batch);
         let terms = self.unless_impossible(likelihood, shares) * -scale;

@@ -209,11 +209,12 @@ impl Pad {
         match (before.saturating_add(after), length) {
             (0, _) => x,
             (_, 0) => fail(Error::new(format!("axis {axis} of {} has no elements to pad with", x.info()))),
-            (more, _) => {
-                let info = TensorInfo::new(DataType::I64, [length.saturating_add(more)]);
-                let sources =
-                    constant_from_fn(info, |place| self.source(place as i64 - before as i64, length as i64) as f64);
-                take_axis(x, sources, axis, false)
+            _ => {
+                let margin = |first: i64, count: usize| {
+                    let source = |place| self.source(first + place as i64, length as i64) as f64;
+                    take_axis(x, constant_from_fn(TensorInfo::new(DataType::I64, [count]), source), axis, false)
+                };
+                concatenate(&[margin((before as i64).wrapping_neg(), before), x, margin(length as i64, after)], axis)
             }
         }
     }

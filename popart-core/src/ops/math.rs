@@ -51,7 +51,8 @@ unary_ops! { Float:
     Erf = |x| map(Function::Erf, [x]);
 }
 
-/// Through `f64`, so that in narrower types the logarithm of a power of the base is whole.
+/// Through a wider type, so that the logarithm of a power of the base is whole.
 fn scaled_log(x: Tensor, scale: f64) -> Tensor {
-    converted(log(converted(x, DataType::F64)) * scale, x.data_type())
+    let wider = if x.data_type().is_half() { DataType::F32 } else { DataType::F64 };
+    converted(log(converted(x, wider)) * scale, x.data_type())
 }

@@ -7,10 +7,13 @@ use super::prelude::*;
 use crate::trace::{Infer, constant};
 use crate::types::Result;
 
-/// The n-grams that are counted, each with the column that its count goes to.
+/// An n-gram's tokens, and the column that its count goes to.
+type Gram = (Vec<i64>, usize);
+
+/// The n-grams that are counted.
 #[derive(Default)]
 pub(crate) struct Vocabulary {
-    grams: Vec<(Vec<i64>, usize)>,
+    grams: Vec<Gram>,
     /// A trie: the node that a token leads to from another. The root is 0, and node `n` is at `n - 1` in `columns`.
     edges: FxHashMap<(usize, i64), usize>,
     /// The columns of the n-grams that end at each node.
@@ -51,7 +54,7 @@ impl Expand for CountNgrams {
     fn expand(&self, tokens: Tensor) -> Tensor {
         let add_length = |counts: Tensor, length: usize| {
             let grams: Vec<_> = self.vocabulary.grams.iter().filter(|it| it.0.len() == length).collect();
-            let vector = |element: &dyn Fn(&(Vec<i64>, usize)) -> i64| {
+            let vector = |element: &dyn Fn(&Gram) -> i64| {
                 constant(ndarray::Array1::from_iter(grams.iter().map(|gram| element(gram))))
             };
             let at_stride = |stride: usize| {

@@ -113,7 +113,8 @@ impl Expand for Topk {
     fn expand(&self, x: Tensor) -> (Tensor, Tensor) {
         let axis = resolve_axis(x, self.axis);
         let best = match (self.k, self.largest) {
-            (1, true) => Primitive::ArgReduce { largest: true, axis, last: false },
+            // NaN sorts last, but `argmin` would find it.
+            (1, largest) if largest || !x.data_type().is_float() => Primitive::ArgReduce { largest, axis, last: false },
             (count, descending) => Primitive::Sort { axis, descending, count: Some(count) },
         };
         let best = primitive(best, &[x]);

@@ -59,7 +59,7 @@ pub enum Primitive {
     /// It is recorded only for a device that has a kernel for it. Everything else gets the expansion of its op.
     Attention { scale: Real, causal: bool, window: Option<usize>, masked: bool },
     /// `(x, weights, biases, first, lengths if any)`: a recurrent layer's state after each step. The floats are `f32`s, shaped
-    /// as for the op `Recurrence`, and none is empty. The layer's [`Pass`] may ask for its gates or its gradient instead.
+    /// as for the op `Recurrence`, and none is empty. The layer's `Pass` may ask for its gates or its gradient instead.
     ///
     /// As with attention, it is recorded only for a device that has a kernel for it.
     Recurrence(Layer),

@@ -73,6 +73,19 @@ fn ctc_with_repeats_padding_and_an_empty_target() {
 }
 
 #[test]
+fn ctc_posteriors_add_up_to_one_over_a_long_input() {
+    let inputs = [wave(&[2000, 1, 30], 0.)];
+    let model = model(&inputs, |x| {
+        let (targets, log_probs) = (popart::constant(array![[1, 2, 3, 1]]), log_softmax(x[0]));
+        let [times, labels] = [array![2000], array![4]].map(popart::constant);
+        grad(CtcLoss::new().reduction("sum").apply((log_probs, targets, times, labels)), log_probs)
+    });
+    let mut session = InferenceSession::new(model.unwrap(), &Device::cpu()).unwrap();
+    let gradient: Array3<f32> = session.call(&inputs[0]).unwrap();
+    assert!(gradient.outer_iter().all(|time| (time.sum() + 1.0).abs() < 1e-5));
+}
+
+#[test]
 fn attention_with_grouped_heads_and_masks() {
     let inputs = [wave(&[2, 4, 3, 4], 0.), wave(&[2, 2, 3, 4], 1.), wave(&[2, 2, 3, 4], 2.), wave(&[3, 3], 3.)];
     let attend = |op: Attention, x: &[Tensor], mask| digest(op.apply((x[0], x[1], x[2], mask, None)));

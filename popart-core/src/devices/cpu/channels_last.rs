@@ -16,6 +16,10 @@ use crate::types::{DataType, Dims, TensorInfo};
 pub fn channels_last(graph: &mut FusionGraph<'_>, (primitive, operands, info): Candidate<'_>) -> Option<View> {
     let spec = geometry(graph, (primitive, operands, info)).filter(|spec| suits(primitive, spec))?;
     let data_type = spec.data_type;
+    // Columns that lie in planes are folded in less time than they are transposed.
+    if matches!(primitive, Primitive::Fold { .. }) && data_type == DataType::F32 && operands[0].layout.is_contiguous() {
+        return None;
+    }
     let bf16_products = data_type == DataType::BF16 || (graph.options.bf16_products && data_type == DataType::F32);
     let wide = if data_type.is_half() { DataType::F32 } else { data_type };
     let is_product =
