@@ -32,6 +32,8 @@ class Job:
     is_random: bool = False
     # How far an integer may be off, where it was rounded from a float.
     slack: int = 0
+    # What the results must be, where the peer's own rounding errors are too large.
+    expected: list[np.ndarray] | None = None
 
 
 class UnsupportedTypeError(Exception):

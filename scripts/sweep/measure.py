@@ -64,7 +64,10 @@ class Bench:
         with closing(Peer(job, self.threads)) as peer, tempfile.TemporaryDirectory() as folder:
             inputs = job.inputs + peer.ready.further_inputs
             with closing(Popart(self.worker, job, inputs, self.threads, Path(folder))) as popart:
-                row.peer, row.fault = peer.ready.name, difference(job, popart.results, peer.ready.results)
+                row.peer, row.fault = (
+                    peer.ready.name,
+                    difference(job, popart.results, job.expected or peer.ready.results),
+                )
                 turns = [(popart.turn(self.seconds), peer.is_timed and peer.turn(self.seconds)) for _ in range(TURNS)]
                 row.seconds, row.peer_seconds = (float(min(times)) for times in zip(*turns, strict=True))
                 row.peak_bytes = popart.peak_bytes()

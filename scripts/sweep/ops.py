@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .draw import INTEGERS, NUMBERS, Draw, replaced
+from .draw import INTEGERS, NUMBERS, Draw, Shape, replaced
 from .job import Job, Ready, UnsupportedTypeError, describe
 from .measure import Recipe
 
@@ -34,6 +34,21 @@ def floats(shape: Callable[[Scene], Any], low: float | None = None, high: float 
 
 def whole(scene: Scene) -> Any:
     return scene["shape"]
+
+
+def points(draw: Draw, shape: Shape) -> np.ndarray:
+    """A grid in and around some images. It avoids the pixels' centres, where the gradient jumps."""
+    grid, sides = (shape[0], *shape[2:], 2), np.array([shape[3], shape[2]])
+    pixels = np.floor(draw.uniform(grid, -0.05, 1.05) * sides) + draw.uniform(grid, 0.01, 0.99)
+    return ((2 * pixels + 1) / sides - 1).astype(np.float32)
+
+
+def signals(draw: Draw) -> Shape:
+    """A transform's cost depends on its length's factors, so growth is checked on primes, which are the hardest."""
+    rows, length = draw.shape(2, 1 / 4)
+    while draw.kind == "usual" and any(length % factor == 0 for factor in range(2, math.isqrt(length) + 1)):
+        length += 1
+    return rows, length
 
 
 def layer_weights(gates: int, of: str) -> Callable[[Draw, Scene], Any]:
@@ -89,7 +104,7 @@ DRAWS: dict[str, Callable[[Draw, Scene], Any]] = {
     "left": floats(lambda s: s["product"][:2]),
     "right": floats(lambda s: s["product"][1:]),
     "squares": lambda d, s: d.normal((d.shape(1, 1 / 512)[0], 8, 8), deviation=0.1) + np.eye(8, dtype=np.float32),
-    "real": lambda d, s: d.normal(d.shape(2, 1 / 4)),
+    "real": lambda d, s: d.normal(signals(d)),
     "imaginary": lambda d, s: d.normal(s["real"].shape),
     "stride": lambda d, s: d.pick(1, 1, 2),
     "channels": lambda d, s: next(it.shape[1] for it in s.values() if isinstance(it, np.ndarray)),
@@ -104,7 +119,7 @@ DRAWS: dict[str, Callable[[Draw, Scene], Any]] = {
     "bias": lambda d, s: d.normal((s["channels"],)),
     "groups": lambda d, s: max(count for count in range(1, 9) if s["channels"] % count == 0),
     "size": lambda d, s: [int(length * d.pick(0.5, 1.5, 2)) for length in s["image"].shape[2:]],
-    "grid": lambda d, s: d.uniform((len(s["image"]), *s["image"].shape[2:], 2), -1.1, 1.1),
+    "grid": lambda d, s: points(d, s["image"].shape),
     "theta": lambda d, s: d.normal((s["image"].shape[1], 2, 3)),
     "heads": lambda d, s: (batch_and_length := sorted(d.shape(2, 1 / 1024)))[:1] + [4, batch_and_length[1], 64],
     "query": floats(lambda s: s["heads"]),

@@ -1,5 +1,7 @@
 """Reductions, scans, orderings, normalisations and losses."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from ..draw import NUMBERS, Draw
@@ -18,7 +20,8 @@ def reduce(d: Draw, op: str) -> Job:
 @operators("ReduceProd")
 def product(d: Draw, op: str) -> Job:
     x = d.uniform(d.shape(), 0.999, 1.001, d.dtype())
-    return node(op, x, d.axes(x.ndim))
+    axes = d.axes(x.ndim)
+    return replace(node(op, x, axes), expected=[x.prod(tuple(axes), np.float64, keepdims=True).astype(x.dtype)])
 
 
 @operators("ArgMax ArgMin")

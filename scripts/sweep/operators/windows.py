@@ -124,7 +124,9 @@ def suppression(d: Draw, op: str) -> Job:
 def fourier(d: Draw, op: str) -> Job:
     batch, length = sorted(d.shape(2, 1 / 8))
     length, parts = d.pick(length, 1 << length.bit_length()), d.pick(1, 2)
-    return node(op, d.normal((batch, length, parts)), onesided=d.pick(0, 1) if parts == 1 else 0)
+    x, onesided = d.normal((batch, length, parts)), d.pick(0, 1) if parts == 1 else 0
+    bins = np.fft.fft(x @ np.array([1, 1j])[:parts])[:, : length // 2 + 1 if onesided else length]
+    return replace(node(op, x, onesided=onesided), expected=[np.stack([bins.real, bins.imag], 2).astype(x.dtype)])
 
 
 @operators("STFT")
