@@ -41,6 +41,12 @@ fn a_sequence_is_split_edited_and_joined() -> Result<()> {
     GradientCheck::new(onnx::from_bytes(file.as_ref())?).run(x())
 }
 
+#[test]
+fn pieces_of_one_lose_their_axis_as_pytorch_writes_unbind() -> Result<()> {
+    let nodes = [node("rows = SplitToSequence(x, one)").with("keepdims", 0), node("y = SequenceAt(rows, one)")];
+    assert_runs(&file(&["x: f32[2, 3]"], nodes, &["y: f32[3]"]), &[x().into()], &[array![4f32, 5., 6.].into()])
+}
+
 /// For each row of `x`, the body gives the next `list` from the last and from `row`.
 fn looping(body: &[&str]) -> Message {
     let start = ["goes_on = Identity(c)", "row = SequenceAt(rows, i)"];

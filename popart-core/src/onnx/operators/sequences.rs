@@ -13,7 +13,8 @@ operators! {
     SequenceConstruct 11 (elements: Vec<Tensor>) => Sequence::of(elements);
     SplitToSequence 11 (x, split: Option<TensorData>) [axis: i64 = 0, keepdims: bool = true] => {
         let (axis, total) = (resolve_axis(x, axis), x.dim(axis));
-        match split {
+        // The specification heeds `keepdims` only without a `split`, but PyTorch writes `unbind` with a scalar 1.
+        match split.filter(|it| !(it.shape().is_empty() && it.to_i64s().is_ok_and(|it| it == [1]))) {
             Some(split) => pieces(x, axis, &runs(&split, total)?),
             None if keepdims => pieces(x, axis, &[(total, 1)]),
             None => Sequence::of_stacks([moved(x, axis, 0)]),
