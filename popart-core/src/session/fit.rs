@@ -117,19 +117,25 @@ pub fn converted_input(data: TensorData, to: DataType) -> Result<TensorData> {
         return Ok(result);
     }
     let [before, after] = [converted(data.clone(), DataType::F64)?, converted(result.clone(), DataType::F64)?];
-    let is_kept = |(before, after): (&f64, &f64)| match from == DataType::F64 && to.is_float() {
-        true => after.is_finite() || !before.is_finite(),
-        false => before == after || (before.is_nan() && after.is_nan()),
+    let (before, after) = (before.as_slice::<f64>()?, after.as_slice::<f64>()?);
+    // Integers can differ by less than `f64` shows.
+    let integer = |data: &TensorData, rounded: f64, at: usize| match data.data_type() {
+        DataType::I64 => data.as_slice::<i64>().map(|all| all[at].into()),
+        DataType::U64 => data.as_slice::<u64>().map(|all| all[at].into()),
+        _ => Ok(rounded as i128),
     };
-    let changed = before.as_slice()?.iter().zip(after.as_slice()?).find(|&pair| !is_kept(pair));
-    match changed {
-        Some((value, _)) => bail!("it is {}, and {to} can't hold its {value:?}", data.info()),
-        // Integers can differ by less than `f64` shows.
-        None if from.is_integer() && converted(result.clone(), from)? != data => {
-            bail!("it is {}, and {to} can't hold its largest numbers", data.info())
+    for (at, (&old, &new)) in before.iter().zip(after).enumerate() {
+        let exact = integer(&data, old, at)?;
+        let is_kept = match from == DataType::F64 && to.is_float() {
+            true => new.is_finite() || !old.is_finite(),
+            false => (old == new && exact == integer(&result, new, at)?) || (old.is_nan() && new.is_nan()),
+        };
+        if !is_kept {
+            let value = if from.is_float() { format!("{old:?}") } else { exact.to_string() };
+            bail!("it is {}, and {to} can't hold its {value}", data.info());
         }
-        None => Ok(result),
     }
+    Ok(result)
 }
 
 /// The least or the greatest of some floats, which is NaN if any is.

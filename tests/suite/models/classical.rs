@@ -49,6 +49,35 @@ fn features_are_prepared() -> Result<()> {
 }
 
 #[test]
+fn nan_is_no_category() -> Result<()> {
+    let one_hot = |text| ml(text).with("cats_int64s", [0, 1]);
+    let nodes =
+        [one_hot("y = OneHotEncoder(x)"), node("whole = Cast(x)").with("to", 7), one_hot("z = OneHotEncoder(whole)")];
+    let expected = TensorData::from(array![[0f32, 0.], [1., 0.]]);
+    assert_runs(&file(nodes, &["y", "z"]), &[array![NAN, 0.].into()], &[expected.clone(), expected])
+}
+
+#[test]
+fn a_gaussian_kernel_is_right_at_any_scale() -> Result<()> {
+    for far in [2f32, 4e3, 4e6] {
+        let machine = ml("y = SVMRegressor(x)")
+            .with("n_supports", 2)
+            .with("support_vectors", [0., 0., far, -far])
+            .with("coefficients", [3., 1.])
+            .with("rho", [0.5])
+            .with("kernel_type", "RBF")
+            .with("kernel_params", [1., 0., 3.]);
+        let x = array![[0.5f32, 0.25], [far + 0.5, 1. - far], [3e38, 0.], [f32::INFINITY, 1.]];
+        let y = x.map_axis(Axis(1), |row| {
+            let kernel = |at: f32| (-(row[0] - at).powi(2) - (row[1] + at).powi(2)).exp();
+            3. * kernel(0.) + kernel(far) + 0.5
+        });
+        assert_maps(machine, x, y.insert_axis(Axis(1)))?;
+    }
+    Ok(())
+}
+
+#[test]
 fn text_is_given_as_positions_and_maps_as_rows() -> Result<()> {
     let labelled = |op: Message| op.with("classlabels_strings", ["no", "yes"]);
     let nodes = [

@@ -145,7 +145,10 @@ fn an_array_is_converted_if_no_value_changes_or_it_is_f64() -> Result<()> {
         ("i64", array![f64::NAN].into(), "NaN"),
         ("u64", array![-1i64].into(), "-1"),
         ("bool", array![2u8].into(), "2"),
-        ("f64", array![(1i64 << 60) + 1].into(), "largest numbers"),
+        ("f64", array![(1i64 << 60) + 1].into(), "its 1152921504606846977"),
+        ("f32", array![i64::MAX].into(), "its 9223372036854775807"),
+        ("f64", array![u64::MAX].into(), "its 18446744073709551615"),
+        ("i64", array![2f64.powi(63)].into(), "can't hold"),
     ] {
         assert_fails(run(data_type, given), &["input 'x'", cause]);
     }

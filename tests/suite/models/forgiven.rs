@@ -40,7 +40,19 @@ fn a_scalar_may_be_a_vector_and_an_empty_part_any_shape() -> Result<()> {
     let (x, none) = (array![[1f32, 2.]], Array2::<f32>::zeros((0, 0)));
     assert_runs(&file, &[x.clone().into(), none.clone().into(), array![3f32].into()], &[(&x * 3.).into()])?;
     assert_fails(session(&file)?.call::<Array2<f32>>((x, none, array![3f32, 4.])), &["'scale' must be f32[]"]);
-    Ok(())
+
+    let file = model(graph(&["a", "b"], [node("y = Concat(a, b, a)").with("axis", 0)], &["y"]));
+    assert_runs(
+        &file,
+        &[Array2::<f32>::zeros((2, 0)).into(), Array2::<f32>::zeros((0, 3)).into()],
+        &[Array2::<f32>::zeros((4, 0)).into()],
+    )
+}
+
+#[test]
+fn the_mean_of_an_empty_bag_is_zero() -> Result<()> {
+    let file = model(graph(&["x"], [node("y = ReduceMean(x)")], &["y"]));
+    assert_runs(&file, &[Array2::<f32>::zeros((0, 3)).into()], &[array![[0f32]].into()])
 }
 
 #[test]

@@ -47,7 +47,17 @@ impl AttributeValue for Named {
 /// Records a cast that the file asks for, which rounds to the type that it names. Converters to `f16` leave casts that
 /// change no type, and those change nothing, as in onnxruntime.
 fn asked_for(x: Tensor, to: DataType, cast: impl FnOnce(Tensor) -> Tensor) -> Tensor {
-    if to.is_half() { rounding(|| cast(x)) } else { cast(x) }
+    match to {
+        DataType::I64 => whole(x),
+        _ if to.is_half() => rounding(|| cast(x)),
+        _ => cast(x),
+    }
+}
+
+/// `x` as `i64`. NaN becomes the least number, as in onnxruntime on x86. As 0, it would pass for an encoder's category.
+pub fn whole(x: Tensor) -> Tensor {
+    let y = converted(x, DataType::I64);
+    if x.data_type().is_float() { select(isnan(decoded(x)), i64::MIN, y) } else { y }
 }
 
 /// Records ops that take and give halves as halves, on any device.

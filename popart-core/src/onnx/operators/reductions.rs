@@ -24,7 +24,7 @@ with_reductions! {
         ReduceProd 18: |x, axes| reduced(x, Reduction::Product, axes);
         ReduceMax 18: |x, axes| reduced(x, Reduction::Max, axes);
         ReduceMin 18: |x, axes| reduced(x, Reduction::Min, axes);
-        ReduceMean 18: |x, axes| in_floats(x, |x| averaged(x, axes));
+        ReduceMean 18: mean_or_zero;
         ReduceL1 18: |x, axes| summed(abs(x), axes);
         ReduceL2 18: |x, axes| in_floats(x, |x| Norm::new().axis(axes).keepdims(true).apply(x));
         ReduceSumSquare 18: |x, axes| in_full_precision(x, |x| summed(x * x, axes));
@@ -69,6 +69,11 @@ fn reduce(
     let mut axes = resolve_axes(x, (noop_with_empty_axes || !listed.is_empty()).then_some(&listed));
     axes.dedup();
     if keepdims { rule(x, &axes) } else { squeezed(rule(x, &axes), &axes) }
+}
+
+/// The mean of nothing is 0, as in onnxruntime. PyTorch relies on that for the empty bags of an `EmbeddingBag`.
+fn mean_or_zero(x: Tensor, axes: &[usize]) -> Tensor {
+    if count(x, axes) == 0 { summed(x, axes) } else { in_floats(x, |x| averaged(x, axes)) }
 }
 
 /// Those after the batch and the channels.

@@ -106,11 +106,10 @@ fn interleaved(x: Tensor, groups: usize) -> Tensor {
 /// A part that has no elements needn't have the others' shape, as in onnxruntime.
 pub fn joined(mut parts: Vec<Tensor>, axis: i64) -> Tensor {
     let is_empty = |part: &Tensor| part.info().elements() == 0;
-    if parts.iter().any(is_empty)
-        && let Some(&full) = parts.iter().find(|part| !is_empty(part))
-    {
-        let fitting = full.info().with_length(resolve_axis(full, axis), 0);
-        parts.retain(|part| !is_empty(part) || part.info() == fitting);
+    if parts.iter().any(is_empty) {
+        let model = parts.iter().copied().find(|part| !is_empty(part)).unwrap_or(parts[0]);
+        let across = |part: &Tensor| part.info().with_length(resolve_axis(model, axis), 0);
+        parts.retain(|part| !is_empty(part) || (part.rank() == model.rank() && across(part) == across(&model)));
     }
     Concat::new().axis(axis).apply(parts)
 }

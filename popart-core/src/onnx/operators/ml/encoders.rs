@@ -1,6 +1,7 @@
 //! Looking categories up. They are numbers, and text that they map to is given as positions.
 
 use super::lists::{Numbers, Texts};
+use crate::onnx::operators::casts::whole;
 use crate::onnx::operators::prelude::*;
 use crate::onnx::operators::search::last_at_most;
 
@@ -13,7 +14,7 @@ operators! {
         Some(categories) if cats_strings.is_none_or(|texts| texts.is_empty()) => (categories, zeros),
         _ => bail!("{NO_TEXT}"),
     } => {
-        let is_hot = equal(reshape_axes(converted(x, DataType::I64), x.rank(), 0, &[1]), constant(&encoder.0));
+        let is_hot = equal(reshape_axes(whole(x), x.rank(), 0, &[1]), constant(&encoder.0));
         let y = converted(is_hot, DataType::F32);
         if encoder.1 { y } else { asserted(y, reduced(is_hot, Reduction::Max, &[x.rank()]), "a category is unknown, and `zeros` is 0") }
     };

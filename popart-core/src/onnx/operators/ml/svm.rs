@@ -52,11 +52,20 @@ struct Kernel {
     gamma: f64,
     offset: f64,
     degree: f64,
-    /// A column for each. A Gaussian's are moved by their mean, and so are the rows.
+    /// A column for each.
     vectors: TensorData,
+    /// For a Gaussian whose distances can come from a matrix product.
+    centred: Option<Centred>,
+}
+
+/// Support vectors that have been moved by their mean.
+struct Centred {
     mean: TensorData,
     squares: TensorData,
 }
+
+/// The terms of |x|² + |v|² - 2x·v cancel. While gamma times |v|² stays below this, a Gaussian loses under 1e-5 by that.
+const MAX_SPREAD: f64 = 32.0;
 
 impl Kernel {
     /// There is none without vectors.
@@ -69,12 +78,12 @@ impl Kernel {
         };
         let mut vectors = matrix("support_vectors", &vectors, count)?;
         let mean = vectors.sum_axis(Axis(0)) / count as f32;
-        // Distances come from a product, whose terms would cancel far from the origin.
-        if function == Function::Gaussian {
-            vectors -= &mean;
+        let (moved, mut centred) = (&vectors - &mean, None);
+        let squares = moved.map_axis(Axis(1), |vector| vector.dot(&vector));
+        if function == Function::Gaussian && squares.iter().all(|&square| gamma * f64::from(square) < MAX_SPREAD) {
+            (vectors, centred) = (moved, Some(Centred { mean: mean.into(), squares: squares.into() }));
         }
-        let squares = vectors.map_axis(Axis(1), |vector| vector.dot(&vector)).into();
-        Ok(Some(Self { function, gamma, offset, degree, vectors: vectors.t().into(), mean: mean.into(), squares }))
+        Ok(Some(Self { function, gamma, offset, degree, vectors: vectors.t().into(), centred }))
     }
 
     /// For each row, its value with each vector.
@@ -86,11 +95,18 @@ impl Kernel {
             Function::Linear => products,
             Function::Polynomial => power(affine(), self.degree),
             Function::Sigmoid => tanh(affine()),
-            Function::Gaussian => {
-                let x = x - constant(&self.mean);
-                exp(relu(summed(x * x, &[1]) + constant(&self.squares) - times(x, &self.vectors)? * 2) * -self.gamma)
-            }
+            Function::Gaussian => exp(self.squared_distances(x)? * -self.gamma),
         })
+    }
+
+    fn squared_distances(&self, x: Tensor) -> Result<Tensor> {
+        let Some(Centred { mean, squares }) = &self.centred else {
+            let differences = reshape_axes(x, 2, 0, &[1]) - constant(&self.vectors);
+            return Ok(squeezed(summed(differences * differences, &[1]), &[1]));
+        };
+        // Terms that overflowed would give NaN, and this is far enough.
+        let x = clip(x - constant(mean), -1e18, 1e18);
+        Ok(relu(summed(x * x, &[1]) + constant(squares) - times(x, &self.vectors)? * 2))
     }
 }
 
