@@ -43,6 +43,9 @@ fn features_are_prepared() -> Result<()> {
     let one_hot = ml("y = OneHotEncoder(x)").with("cats_int64s", [4, 2]);
     assert_maps(one_hot.clone(), array![2i64, 3], array![[0f32, 1.], [0., 0.]])?;
     assert_fails(session(&file([one_hot.with("zeros", 0)], &["y"]))?.call::<TensorData>(array![3i64]), &["unknown"]);
+    let many = ml("y = OneHotEncoder(x)").with("cats_int64s", Vec::from_iter((0..40i64).rev()));
+    let x = array![0i64, 40, 39, -1, 7];
+    assert_maps(many, x.clone(), Array2::from_shape_fn((5, 40), |(row, at)| f32::from(x[row] == 39 - at as i64)))?;
     let encoder =
         ml("y = LabelEncoder(x)").with("keys_floats", [2., NAN, -1., 0., 9.]).with("values_int64s", [1, 2, 3, 4, 5]);
     assert_maps(encoder, array![-5f32, -1., -0., 1., 2., 9., 10., NAN], array![-1i64, 3, 4, -1, 1, 5, -1, 2])

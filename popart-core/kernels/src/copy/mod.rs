@@ -22,6 +22,8 @@ const TRANSPOSED_COLUMNS: usize = 128;
 /// A matrix of fewer elements takes less time to copy than to find, unless a side is this long.
 const MIN_MATRIX: usize = 256;
 const MIN_SIDE: usize = 32;
+/// A transposed matrix with this many rows is kept, since it would lose its vectors if they ran along another axis.
+const MIN_TRANSPOSED_ROWS: usize = 8;
 /// Contiguous rows of this many elements are copied about as fast as one long one.
 const MIN_LONG_ROW: usize = 64;
 
@@ -93,6 +95,7 @@ impl StridedCopy {
         if let [batch @ .., [rows, _], [columns, _]] = &axes[..]
             && rows.length * columns.length < MIN_MATRIX
             && rows.length.max(columns.length) < MIN_SIDE
+            && (in_order.is_none() || rows.length < MIN_TRANSPOSED_ROWS)
             && let Some(longer) = batch.iter().rposition(|[read, _]| read.length > rows.length.max(8))
         {
             interleaved = elements(&axes[longer + 1..axes.len() - 1]).max(1);

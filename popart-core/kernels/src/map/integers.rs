@@ -1,6 +1,8 @@
 //! The inner loops of integers and `bool`s.
 
-use super::loops::{InnerLoop, comparisons, elements};
+use std::array::from_fn;
+
+use super::loops::{CHUNK, InnerLoop, comparisons, elements, inner_loop};
 use crate::copy::with_size;
 use crate::function::Function;
 use crate::number::with_integer;
@@ -32,22 +34,34 @@ pub fn of_integers(function: Function, data_type: DataType, isa: Isa) -> InnerLo
 #[allow(clippy::unnecessary_cast, unused_comparisons, clippy::absurd_extreme_comparisons)] // The types vary.
 fn by_sign(function: Function, data_type: DataType, isa: Isa) -> InnerLoop {
     with_integer!(data_type, T => {
-        /// No processor divides vectors of integers, but an `f64` holds the quotient of 32 bits closely enough.
+        /// No processor divides vectors of integers, but an `f64` holds the quotient of 52 bits closely enough.
         #[inline(always)]
-        fn quotient(a: T, b: T) -> T {
-            let divisor = if b == 0 { 1 } else { b };
-            let quotient = match T::BITS {
-                64 => a.wrapping_div(divisor),
-                // SAFETY: the quotient is finite, and no larger than `a`.
-                _ => unsafe { (a as f64 / divisor as f64).to_int_unchecked::<i64>() as T },
-            };
-            if b == 0 { 0 } else { quotient }
+        fn quotients(a: [T; CHUNK], b: [T; CHUNK]) -> [T; CHUNK] {
+            let bits = (0..CHUNK).fold(0, |bits, lane| bits | a[lane].abs_diff(0) as u64 | b[lane].abs_diff(0) as u64);
+            if bits >> 52 != 0 {
+                return from_fn(|lane| if b[lane] == 0 { 0 } else { a[lane].wrapping_div(b[lane]) });
+            }
+            let mut result = [0; CHUNK];
+            for lane in 0..CHUNK {
+                let quotient = if b[lane] == 0 { 0.0 } else { a[lane] as f64 / b[lane] as f64 };
+                // SAFETY: the quotient is finite, and no larger than its dividend.
+                result[lane] = unsafe { quotient.to_int_unchecked::<i64>() } as T;
+            }
+            result
+        }
+        #[inline(always)]
+        fn remainders(a: [T; CHUNK], b: [T; CHUNK]) -> [T; CHUNK] {
+            let mut result = quotients(a, b);
+            for lane in 0..CHUNK {
+                result[lane] = if b[lane] == 0 { 0 } else { a[lane].wrapping_sub(result[lane].wrapping_mul(b[lane])) };
+            }
+            result
         }
         match function {
             Function::Abs => elements!(|x: T| x.abs_diff(0), isa),
             Function::Sign => elements!(|x: T| T::from(x > 0).wrapping_sub(T::from(x < 0)), isa),
-            Function::Div => elements!(|a, b: T| quotient(a, b), isa),
-            Function::Rem => elements!(|a, b: T| if b == 0 { 0 } else { a.wrapping_sub(quotient(a, b).wrapping_mul(b)) }, isa),
+            Function::Div => inner_loop!(isa, V, args => args.chunk_pairs(#[inline(always)] |a, b| quotients(a, b))),
+            Function::Rem => inner_loop!(isa, V, args => args.chunk_pairs(#[inline(always)] |a, b| remainders(a, b))),
             Function::Pow => elements!(|a, b: T| power(a.into(), b.into()) as T),
             Function::Max => elements!(|a, b: T| a.max(b), isa),
             Function::Min => elements!(|a, b: T| a.min(b), isa),

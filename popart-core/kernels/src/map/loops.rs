@@ -53,6 +53,22 @@ impl LoopArgs {
         }
     }
 
+    /// Applies a function to a chunk of each of two operands at a time.
+    ///
+    /// # Safety
+    /// The operands and the result must each have `self.chunks` chunks of this type.
+    #[inline(always)]
+    pub unsafe fn chunk_pairs<T: Pod>(self, function: impl Fn([T; CHUNK], [T; CHUNK]) -> [T; CHUNK]) {
+        for chunk in 0..self.chunks {
+            // SAFETY: the caller says that the chunks are there.
+            unsafe {
+                let result = function(self.chunk(0, chunk), self.chunk(1, chunk));
+                self.to.cast::<[T; CHUNK]>().add(chunk).write_unaligned(result);
+            }
+            barrier();
+        }
+    }
+
     /// Makes each vector of an `f32` result from the first operand, whose elements are of type `T`.
     ///
     /// # Safety

@@ -14,6 +14,8 @@ pub const BLOCK_LENGTH: usize = 512;
 /// Blocks are longer, up to this many elements, while all their registers take a small part of L1.
 const MAX_BLOCK_LENGTH: usize = 4096;
 const LONG_BLOCKS_BYTES: usize = 8 << 10;
+/// A row of this many elements is worth a block, and another for its remainder.
+const MIN_LONG_ROW: usize = 256;
 /// With this many elements, operands are unlikely to be in L2.
 const MIN_PREFETCH_LENGTH: usize = 1 << 16;
 /// The least work, in additions, that is worth handing to another thread.
@@ -99,7 +101,7 @@ enum Register {
 impl Addressing {
     fn of(layout: &Layout, block_length: usize) -> Self {
         let Axis { length: row, stride } = layout.inner();
-        let is_long = row >= 2 * block_length.min(BLOCK_LENGTH * 2) || (row >= 128 && row.is_multiple_of(CHUNK));
+        let is_long = row >= if row.is_multiple_of(CHUNK) { MIN_LONG_ROW / 2 } else { MIN_LONG_ROW };
         match layout.axes[..] {
             [Axis { stride: 0, .. }] => Self::Uniform,
             [Axis { stride: 1, .. }] => Self::Contiguous,

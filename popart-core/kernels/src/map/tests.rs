@@ -164,7 +164,9 @@ fn whole_powers_that_fit_are_exact() {
 #[test]
 fn integers_divide_as_in_rust() {
     let mut rng = fastrand::Rng::with_seed(13);
-    for (data_type, range) in [(I8, -127..128), (U16, 0..1 << 16), (I32, 1 - (1 << 31)..1 << 31), (U32, 0..1 << 32)] {
+    for (data_type, range) in
+        [(I8, -127..128), (U16, 0..1 << 16), (I32, 1 - (1 << 31)..1 << 31), (U32, 0..1 << 32), (I64, -1 << 53..1 << 53)]
+    {
         let [a, b] = [(); 2].map(|()| Vec::from_iter((0..5000).map(|_| rng.i64(range.clone()) >> rng.u32(..32))));
         let floats = |integers: &[i64]| Vec::from_iter(integers.iter().map(|&it| it as f64));
         for (function, definition) in [(Div, i64::checked_div as fn(_, _) -> _), (Rem, i64::checked_rem)] {

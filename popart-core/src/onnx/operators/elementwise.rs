@@ -36,7 +36,11 @@ operators! {
     IsInf 10 (x) [detect_negative: bool = true, detect_positive: bool = true] => {
         let x = decoded(x);
         // Models ask this to find what has overflowed its own type.
-        rounding(|| equal(x, f64::NEG_INFINITY) & detect_negative | equal(x, f64::INFINITY) & detect_positive)
+        rounding(|| match (detect_negative, detect_positive) {
+            (true, true) => isinf(x),
+            (true, false) => equal(x, f64::NEG_INFINITY),
+            (false, is_wanted) => equal(x, f64::INFINITY) & is_wanted,
+        })
     };
 
     Add 1 (a, b) [broadcast: bool = false, axis: Option<i64>] => a + lined_up(a, b, broadcast, axis)?;

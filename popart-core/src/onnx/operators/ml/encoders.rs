@@ -8,15 +8,29 @@ use crate::onnx::operators::search::last_at_most;
 const NO_TEXT: &str = "its keys are strings, and no input can hold those";
 /// Whole keys that span less than this get a value for each number between them, and need no search.
 const MAX_DENSE_SPAN: u64 = 1 << 16;
+/// Comparing with this many categories takes less time than looking one up.
+const MAX_COMPARED: usize = 16;
 
 operators! {
     OneHotEncoder 1 (x) [cats_int64s: Numbers, cats_strings: Texts, zeros: bool = true] where encoder = match cats_int64s {
-        Some(categories) if cats_strings.is_none_or(|texts| texts.is_empty()) => (categories, zeros),
+        Some(categories) if cats_strings.is_none_or(|texts| texts.is_empty()) => {
+            let places = positions(categories.info().elements())?;
+            (Table::new(&categories, places, TensorData::from_slice([1], &[-1i64])?)?, categories, zeros)
+        }
         _ => bail!("{NO_TEXT}"),
     } => {
-        let is_hot = equal(reshape_axes(whole(x), x.rank(), 0, &[1]), constant(&encoder.0));
-        let y = converted(is_hot, DataType::F32);
-        if encoder.1 { y } else { asserted(y, reduced(is_hot, Reduction::Max, &[x.rank()]), "a category is unknown, and `zeros` is 0") }
+        let (table, categories, zeros) = &*encoder;
+        let (last, x, count) = (x.rank(), reshape_axes(whole(x), x.rank(), 0, &[1]), categories.info().elements());
+        let places = table.look_up(x)?;
+        let is_known = greater_equal(places, 0);
+        let y = if count <= MAX_COMPARED {
+            converted(equal(x, constant(categories)), DataType::F32)
+        } else {
+            // An unknown category writes its 0 in the last column.
+            let cold = broadcasted(scalar(DataType::F32, 0.0), x.info().with_length(last, count).shape());
+            scatter_elements(cold, places, converted(is_known, DataType::F32), last, None)
+        };
+        if *zeros { y } else { asserted(y, is_known, "a category is unknown, and `zeros` is 0") }
     };
     CategoryMapper 1 (x) [cats_int64s: TensorData, cats_strings: Vec<String>, default_int64: i64 = -1, default_string: Option<String>]
     where table = Table::of_texts(&cats_int64s, &cats_strings)? => table.look_up(x)?;
