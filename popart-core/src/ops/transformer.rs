@@ -191,7 +191,7 @@ impl Expand for Rotary {
     }
 }
 
-/// Turns each pair along the last axis. The cosines and sines have an element for each, and broadcast.
+/// Turns each pair along the last axis. The cosines and sines are [`widened`], have an element for each, and broadcast.
 pub(crate) fn rotated(x: Tensor, cosine: Tensor, sine: Tensor, is_interleaved: bool) -> Tensor {
     let (last, pairs) = (x.rank() - 1, x.dim(-1) / 2);
     let lengths = |parts| if is_interleaved { [pairs, parts] } else { [parts, pairs] };
@@ -199,6 +199,7 @@ pub(crate) fn rotated(x: Tensor, cosine: Tensor, sine: Tensor, is_interleaved: b
     let [cosine, sine] = [cosine, sine].map(|it| reshape_axes(it, it.rank() - 1, 1, &lengths(1)));
     // Each element's partner is a view, so that all of it is one map, with nothing to join.
     let (both, sign) = (reshape_axes(x, last, 1, &lengths(2)), |part| if part == 0 { -1.0 } else { 1.0 });
-    let signs = constant_from_fn(x.info().with_shape(if is_interleaved { [1, 2] } else { [2, 1] }), sign);
-    reshaped(both * cosine + flipped(both, &[axis]) * (sine * signs), &x.dims())
+    let signs = constant_from_fn(sine.info().with_shape(if is_interleaved { [1, 2] } else { [2, 1] }), sign);
+    let turned = widened(both) * cosine + widened(flipped(both, &[axis])) * (sine * signs);
+    reshaped(converted(turned, x.data_type()), &x.dims())
 }

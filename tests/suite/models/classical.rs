@@ -43,7 +43,7 @@ fn features_are_prepared() -> Result<()> {
     let one_hot = ml("y = OneHotEncoder(x)").with("cats_int64s", [4, 2]);
     assert_maps(one_hot.clone(), array![2i64, 3], array![[0f32, 1.], [0., 0.]])?;
     assert_fails(session(&file([one_hot.with("zeros", 0)], &["y"]))?.call::<TensorData>(array![3i64]), &["unknown"]);
-    let many = ml("y = OneHotEncoder(x)").with("cats_int64s", Vec::from_iter((0..40i64).rev()));
+    let many = ml("y = OneHotEncoder(x)").with("cats_int64s", std::array::from_fn::<i64, 40, _>(|at| 39 - at as i64));
     let x = array![0i64, 40, 39, -1, 7];
     assert_maps(many, x.clone(), Array2::from_shape_fn((5, 40), |(row, at)| f32::from(x[row] == 39 - at as i64)))?;
     let encoder =

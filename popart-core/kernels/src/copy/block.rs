@@ -68,7 +68,7 @@ pub unsafe fn copy_block(
 ) {
     // SAFETY: there is an `Isa`, and the caller says that the elements are there.
     unsafe {
-        if [read[1], written[1]] == [1, 1] {
+        if read[1] == 1 && written[1] == 1 {
             let (bytes, [read, written]) = (columns * size, [read[0], written[0]].map(|it| it * size as isize));
             return with_slice_copy!(bytes, copy => for row in 0..rows as isize {
                 let to = std::slice::from_raw_parts_mut(to.offset(row * written), bytes);
@@ -92,7 +92,9 @@ unsafe fn copy_strided<V: Vector, T: Copy + Into<u64>>(
     // SAFETY: the caller says that the elements are there.
     unsafe {
         match columns {
-            2 if [read, written] == [[2, -1], [2, 1]] => swap_pairs(from.sub(1).cast::<[T; 2]>(), to.cast(), rows),
+            2 if matches!((read, written), ([2, -1], [2, 1])) => {
+                swap_pairs(from.sub(1).cast::<[T; 2]>(), to.cast(), rows)
+            }
             2 if is_transposed && written[0] == 2 => interleave::<T, 2>(from, read[1], to, rows),
             3 if is_transposed && written[0] == 3 => interleave::<T, 3>(from, read[1], to, rows),
             4 if is_transposed && written[0] == 4 => interleave::<T, 4>(from, read[1], to, rows),

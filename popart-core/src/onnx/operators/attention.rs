@@ -25,7 +25,7 @@ pub fn partly_rotated(x: Tensor, [cos, sin]: [Tensor; 2], turned: usize, is_inte
     let ([_, _, pairs], [_, _, _]) = (lengths("cos_cache", cos)?, lengths("sin_cache", sin)?);
     ensure!(2 * pairs == turned && turned <= x.dim(3), "{} doesn't turn {turned} elements of {}", cos.info(), x.info());
     let [cos, sin] = [cos, sin].map(|table| widened(reshape_axes(table, 1, 0, &[1])));
-    let first = in_full_precision(sliced(x, 3, 0, turned), |first| rotated(first, cos, sin, is_interleaved));
+    let first = rotated(sliced(x, 3, 0, turned), cos, sin, is_interleaved);
     Ok(if turned == x.dim(3) { first } else { concatenate(&[first, sliced(x, 3, turned, x.dim(3) - turned)], 3) })
 }
 
