@@ -45,6 +45,8 @@ class Work:
     """It has one if rounding errors change its result throughout, so that only the loudness of that compares."""
     filter_scale: float = 1
     """Batch norm undoes it, so larger filters only take shorter steps. A deep net's first long ones are chaotic."""
+    norm_shift: float = 0
+    """With fewer units cut off at zero, a deep net doesn't amplify its rounding errors until runtimes disagree."""
 
     def prepare(self, folder: Path, models: Path, rounds: int) -> None:
         random = np.random.default_rng(0)
@@ -57,6 +59,7 @@ class Work:
         elif self.weights:
             weights = {name: initial(random, name, shape) for name, shape in self.weights.items()}
             weights |= {name: it * np.float32(self.filter_scale) for name, it in weights.items() if it.ndim == 4}
+            weights |= {name: it + np.float32(self.norm_shift) for name, it in weights.items() if ".shift" in name}
             save_file(weights, folder / "weights.safetensors")
         if self.model and self.model.isidentifier():
             (folder / "model.onnx").symlink_to(exported(self.model, models))
@@ -204,7 +207,7 @@ WORKS = [
     mixed(TRANSFORMER),
     training("convnet", "convolutional net", pictures(64, 32), networks.convnet(), 3.85),
     training("convnext", "ConvNeXt-atto", pictures(8, 224), networks.convnext(), 26.1),
-    replace(training("mobile", "MobileNetV2", pictures(8, 224), networks.mobile(), 14.2), filter_scale=100),
+    replace(training("mobile", "MobileNetV2", pictures(8, 224), networks.mobile(), 14.2), filter_scale=100, norm_shift=1),
     training("unet", "U-Net", pictures(4, 128, 128, 128), networks.unet(), None),
     training(
         "recurrent",

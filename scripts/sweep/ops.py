@@ -188,8 +188,8 @@ def on_pytorch(python: str, inputs: dict[str, Any], settings: dict[str, Any], gr
         results = call()
     except RuntimeError as error:
         raise UnsupportedTypeError(f"PyTorch: {error}") from None
-    if gradients:
-        # In the inputs' own type, PyTorch's gradients can overflow or lose most of their digits.
+    if gradients or any(result.isinf().any() for result in results):
+        # In the inputs' own type, PyTorch's sums can overflow, and its gradients can lose most of their digits.
         doubles = {name: it.detach().double() if it.is_floating_point() else it for name, it in tensors.items()}
         exact = caller(python, doubles, settings, seeds)()
         results = [wide.to(narrow.dtype) for wide, narrow in zip(exact, results, strict=True)]
