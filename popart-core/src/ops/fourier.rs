@@ -11,6 +11,9 @@ use crate::types::Result;
 
 /// The longest transform that is one product. A longer one is factorised by Cooley–Tukey, unless its length is prime.
 const MAX_DIRECT: usize = 128;
+/// A shorter transform is a product on every device. Vocoders also need that: they divide a bin's imaginary part by its
+/// real one, and an FFT's butterflies would cancel both to exactly 0 where the signal is constant.
+const MIN_KERNEL_LENGTH: usize = 32;
 
 /// The discrete Fourier transform along the last axis, of a real part and maybe an imaginary one, as those two parts.
 #[custom_op(signature = <T: Float>(real: T[..lead, n], imaginary: Option<T[..lead, n]>) -> (T[..lead, n], T[..lead, n]))]
@@ -23,9 +26,9 @@ pub struct Fft {
 impl Expand for Fft {
     fn expand(&self, (real, imaginary): Self::Inputs) -> Self::Outputs {
         let op = Fourier::of(self.inverse, if self.inverse { (real.dim(-1) as f64).recip() } else { 1.0 });
-        <[_; 2]>::from(op.apply((widened(real), imaginary.map(widened))))
-            .map(|it| converted(it, real.data_type()))
-            .into()
+        let signal = (widened(real), imaginary.map(widened));
+        let parts = if real.dim(-1) < MIN_KERNEL_LENGTH { op.expand(signal) } else { op.apply(signal) };
+        <[_; 2]>::from(parts).map(|it| converted(it, real.data_type())).into()
     }
 }
 

@@ -98,3 +98,13 @@ fn a_subgraph_may_list_its_initializers_as_inputs() -> Result<()> {
     let file = in_opset(8, graph(&["c", "x"], [choice], &["y"]));
     assert_runs(&file, &[arr0(true).into(), array![1f32].into()], &[array![11f32].into()])
 }
+
+/// Bins that are 0 but for rounding errors give a phase in onnxruntime, and Kokoro's speech would be NaN without one.
+#[test]
+fn every_bin_of_a_short_constant_frame_has_a_phase() -> Result<()> {
+    let file = model(graph(&["x", "step", "window"], [node("y = STFT(x, step, window)")], &["y"]));
+    let window = Array1::from_shape_fn(20, |at| (std::f64::consts::PI * at as f64 / 20.).sin().powi(2) as f32);
+    let bins: Array4<f32> = session(&file)?.call((Array2::from_elem((1, 20), 0.3f32), arr0(5i64), window))?;
+    assert!(bins.rows().into_iter().all(|bin| !(bin[1] / bin[0]).is_nan()), "{bins}");
+    Ok(())
+}
