@@ -46,7 +46,7 @@ def compare(work: Work, options: argparse.Namespace) -> list[Measurement]:
                     if runtime == "popart" and number == options.rounds // 2:
                         found.midway_bytes = team[runtime].status("VmHWM") * 1024
                 else:
-                    found.add(runtime, team[runtime].turn(TURN_SECONDS / (4 if runtime == "peak" else 1)))
+                    found.add(runtime, team[runtime].turn(TURN_SECONDS))
             found.peak_bytes = {runtime: worker.status("VmHWM") * 1024 for runtime, worker in team.items()}
             found.started_threads = team["popart"].status("Threads") - 1
             found.idle_ms = team["popart"].idle_ms() if work is LOAD and found.threads > 1 else None

@@ -56,7 +56,8 @@ class Measurement:
         return shown(self.ms(self.fastest_peer())) / shown(self.ms("popart"))
 
     def peak_gflops(self) -> float:
-        return PEAK_GFLOP / self.ms("peak") * 1e3
+        """From the best turn, since threads that were long stopped can share a core for a while."""
+        return PEAK_GFLOP / min(self.turns["peak"]) * 1e3
 
     def notes(self) -> list[str]:
         if self.errors:

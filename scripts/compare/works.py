@@ -207,7 +207,9 @@ WORKS = [
     mixed(TRANSFORMER),
     training("convnet", "convolutional net", pictures(64, 32), networks.convnet(), 3.85),
     training("convnext", "ConvNeXt-atto", pictures(8, 224), networks.convnext(), 26.1),
-    replace(training("mobile", "MobileNetV2", pictures(8, 224), networks.mobile(), 14.2), filter_scale=100, norm_shift=1),
+    replace(
+        training("mobile", "MobileNetV2", pictures(8, 224), networks.mobile(), 14.2), filter_scale=100, norm_shift=1
+    ),
     training("unet", "U-Net", pictures(4, 128, 128, 128), networks.unet(), None),
     training(
         "recurrent",
