@@ -32,6 +32,7 @@ pub fn of_integers(function: Function, data_type: DataType, isa: Isa) -> InnerLo
 }
 
 #[allow(clippy::unnecessary_cast, unused_comparisons, clippy::absurd_extreme_comparisons)] // The types vary.
+#[allow(clippy::redundant_closure)] // Only a closure can be forced inline, where the instruction set is on.
 fn by_sign(function: Function, data_type: DataType, isa: Isa) -> InnerLoop {
     with_integer!(data_type, T => {
         /// No processor divides vectors of integers, but an `f64` holds the quotient of 52 bits closely enough.
