@@ -123,6 +123,9 @@ class Graph:
             results = [[np.asarray(result) for result in evaluator.run(None, feed)] for feed in feeds]
         except Exception as error:
             raise Unfit from error
+        # The specification leaves the mean of nothing undefined, and onnxruntime's is 0.
+        if node.op_type == "ReduceMean" and feeds[0][node.input[0]].size == 0:
+            results = [[np.zeros_like(mean)] for (mean,) in results]
         # The evaluator misreads some pools' padding, which shows in their shapes.
         for name, array in zip(node.output, results[0], strict=True):
             dims = inferred[name].tensor_type.shape.dim if name in inferred else []
