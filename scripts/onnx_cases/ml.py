@@ -163,8 +163,14 @@ def trees_by_ids(d: Dice, prefix: str, votes: Callable[[], Iterable[tuple[int, f
 @calls("TreeEnsembleRegressor")
 def tree_regressor(d: Dice) -> Call:
     targets = d.pick(1, 1, 3)
-    lists = trees_by_ids(d, "target", lambda: {d.between(0, targets - 1): it for it in floats(d, 3)}.items())
     settings = {"aggregate_function": d.word("SUM AVERAGE MIN MAX"), "base_values": d.maybe(floats(d, targets))}
+
+    def votes() -> Iterable[tuple[int, float]]:
+        """onnxruntime leaves out the base value of a target that has no vote."""
+        voted = range(targets) if settings["base_values"] else {d.between(0, targets - 1) for _ in range(3)}
+        return [(target, floats(d, 1)[0]) for target in voted]
+
+    lists = trees_by_ids(d, "target", votes)
     return call(coarse_rows(d, "float64"), **lists, **settings, n_targets=targets, post_transform=transform(d, targets))
 
 

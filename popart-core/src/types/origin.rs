@@ -85,7 +85,7 @@ pub struct Marks {
 /// Whether halves are rounded between two ops.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Precision {
-    /// They are, as with no mark.
+    /// They are, as with no mark. A pooling also sums its window in one pass.
     Strict,
     /// A device may keep them in `f32`, if both ops have this mark.
     Excess,

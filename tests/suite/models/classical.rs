@@ -171,6 +171,12 @@ fn every_test_of_a_tree_holds_at_its_threshold_and_for_what_is_missing() -> Resu
 }
 
 #[test]
+fn a_leaf_with_no_vote_gives_the_base_value() -> Result<()> {
+    let op = regressor("BRANCH_LT", 0, [1, 2], 0).with("base_values", [0.5]);
+    assert_maps(op, array![[0f32], [2.]], array![[1.5f32], [0.5]])
+}
+
+#[test]
 fn two_classes_share_a_score() -> Result<()> {
     let classifier = |weights: [f32; 2], transform: &str| {
         let op = stump("label, scores = TreeEnsembleClassifier(x)", "BRANCH_LT", 0, [1, 2])

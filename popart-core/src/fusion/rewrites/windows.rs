@@ -5,7 +5,7 @@ use popart_kernels::conv::nhwc::MIN_CHANNELS;
 use crate::fusion::graph::{Candidate, FusionGraph, View};
 use crate::ops::basis::invert_order;
 use crate::primitives::{Primitive, Window, WindowAxis};
-use crate::types::{DataType, Dims};
+use crate::types::{DataType, Dims, Precision};
 
 /// A window of one tap that stays in place.
 const STILL: WindowAxis = WindowAxis { size: 1, stride: 1, dilation: 1, before: 0, after: 0 };
@@ -28,7 +28,11 @@ pub fn separable_pool(graph: &mut FusionGraph<'_>, (primitive, operands, info): 
     let (last, others) = window.split_last()?;
     let rest = others.iter().fold(1, |taps: usize, axis| taps.saturating_mul(axis.size));
     let is_dense = window.iter().all(|axis| axis.stride == 1) && info.data_type() == DataType::F32;
-    if !is_dense || rest.saturating_mul(last.size) <= rest.saturating_add(last.size).saturating_add(PASS_TAPS) {
+    let is_strict = graph.origin.marks.precision == Some(Precision::Strict);
+    if !is_dense
+        || is_strict
+        || rest.saturating_mul(last.size) <= rest.saturating_add(last.size).saturating_add(PASS_TAPS)
+    {
         return None;
     }
     let passes: [Window; 2] =

@@ -1,5 +1,6 @@
 //! Ops from bytes to bytes. Each takes the steps that onnxruntime's kernel does, so that it rounds the same way.
 
+use crate::onnx::operators::casts::rounding;
 use crate::onnx::operators::normalization::by_rows;
 use crate::onnx::operators::prelude::*;
 use crate::onnx::operators::quantization::{bytes, quantized, requantized, with_parameters};
@@ -71,7 +72,8 @@ operators! {
             }
             // What `ceil_mode` adds counts as padding here, though not in `AveragePool`.
             let window = placed_over(x, &window, ceil_mode && auto_pad == AutoPad::NotSet);
-            let means = window_means(from.floats(x), &window, false, count_include_pad);
+            // Means often lie midway between two codes, where the order of the sum decides.
+            let means = rounding(|| window_means(from.floats(x), &window, false, count_include_pad));
             Ok(to.nearest_with_zero(means / to.scale))
         })?
     };
