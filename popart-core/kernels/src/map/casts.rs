@@ -9,6 +9,8 @@ use super::loops::{CHUNK, InnerLoop, elements, inner_loop};
 use super::minifloat::{self, Minifloat};
 use crate::DataType::{self, *};
 use crate::Isa;
+#[cfg(target_arch = "x86_64")]
+use crate::isa::IsaKind;
 use crate::number::Number;
 use crate::vector::Vector;
 
@@ -89,12 +91,12 @@ fn from_f32(to: DataType, isa: Isa) -> (DataType, InnerLoop) {
 
 fn to_f16(isa: Isa) -> InnerLoop {
     #[cfg(target_arch = "x86_64")]
-    if isa != Isa::PORTABLE {
+    if matches!(isa.kind(), IsaKind::Avx512 | IsaKind::Avx2) {
         use std::arch::x86_64::*;
 
-        use crate::vector::{Avx2, Avx512, lanes};
+        use crate::vector::{Avx2, Avx512};
         const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT;
-        if lanes(isa) == CHUNK {
+        if isa.kind() == IsaKind::Avx512 {
             return inner_loop!(args => Avx512::enter(#[inline(always)] move || {
                 let args = *args;
                 for chunk in 0..args.chunks {
