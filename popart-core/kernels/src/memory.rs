@@ -45,7 +45,12 @@ impl Bytes {
         let mut storage = allocate(length.checked_add(alignment)?)?;
         let start = storage.as_ptr().addr().wrapping_neg() % alignment;
         storage.truncate(start + length);
-        Some(Self { storage, start, ..Self::default() })
+        Some(Self {
+            storage,
+            start,
+            #[cfg(unix)]
+            pages: None,
+        })
     }
 
     /// As [`Self::zeroed`], for bytes of which few may ever be written. Only the small pages that are written take memory,
