@@ -48,10 +48,16 @@
 //! | `cli` | yes | The `popart` command, and the module that builds it with your own ops |
 //! | `mpi` | no | Replicas across machines. It needs an MPI library and libclang |
 
+// What `graph!` writes names this crate.
+extern crate self as popart;
+
 #[cfg(feature = "cli")]
 pub mod cli;
+pub mod data;
+pub mod lora;
 #[cfg(feature = "mpi")]
 pub mod mpi;
+pub mod nn;
 pub mod onnx;
 pub mod prelude;
 pub mod tiles;
@@ -106,12 +112,16 @@ mod manual {
     pages! {
         readme: "README.md",
         contributing: "CONTRIBUTING.md",
+        adapters: "docs/adapters.md",
         architecture: "docs/architecture.md",
         command: "docs/command.md",
         custom_ops: "docs/custom-ops.md",
+        data: "docs/data.md",
         distributed: "docs/distributed.md",
         fine_tuning: "docs/fine-tuning.md",
+        from_pytorch: "docs/from-pytorch.md",
         language: "docs/language.md",
+        layers: "docs/layers.md",
         limits: "docs/limits.md",
         ipu_fitting: "docs/ipu-fitting.md",
         ipu_model: "docs/ipu-model.md",
@@ -119,6 +129,7 @@ mod manual {
         ops: "docs/ops.md",
         options: "docs/options.md",
         pipelining: "docs/pipelining.md",
+        profiling: "docs/profiling.md",
         quantization: "docs/quantization.md",
         sessions: "docs/sessions.md",
         training: "docs/training.md",

@@ -19,7 +19,7 @@ pub use crate::tiles::{InOut, Input, MultiVertex, Output, Ragged, TileGraph, Ver
 #[doc(no_inline)]
 pub use crate::{
     Adadelta, Adagrad, Adam, AdamW, Adamax, DataType, Device, InferenceSession, Lamb, Op, Optimizer, Replicas, RmsProp,
-    Schedule, SessionOptions, Sgd, Tensor, TrainingSession, custom_op, grad, graph, init, ops,
+    Schedule, SessionOptions, Sgd, Tensor, TrainingSession, custom_op, grad, graph, init, nn, ops,
 };
 #[doc(no_inline)]
 pub use crate::{AnchorReturnType, Builder, DataFlow, StepIo, TensorInfo, cond, constant, repeat, while_loop};

@@ -1,6 +1,8 @@
 //! The tests, in one binary.
 
+mod adapters;
 mod architecture;
+mod batches;
 mod caches;
 mod common;
 mod control_flow;
@@ -12,8 +14,10 @@ mod language;
 mod limits;
 mod logging;
 mod models;
+mod nn;
 mod ops;
 mod options;
+mod profiling;
 mod programs;
 mod quantized;
 mod remote;

@@ -1,0 +1,1 @@
+//! Layers with PyTorch's weight names, layouts, defaults and initial values.

@@ -1,0 +1,1 @@
+//! Summaries of models, and profiles on the CPU.
