@@ -1,9 +1,12 @@
 //! First values for a `var`, a `buffer` or a `state`.
 //!
-//! A random one depends only on the session's seed and on the variable's name, type and shape.
+//! A random one depends only on the session's seed and on the variable's name, type, shape and fans.
 //!
-//! Those that scale by fan-in and fan-out read a matrix as `[inputs, outputs]`, as `x @ w` does, and a tensor with more
-//! axes as a convolution's `[filters, channels, taps…]`. Both fans of a vector are its length.
+//! Those that scale by fan-in and fan-out read them from the first product, convolution or recurrence that applies the
+//! weight to data. So `[inputs, outputs]` in `x @ w` and `[outputs, inputs]` in `x @ transpose(w)` get the same deviation.
+//! [`Init::fans`] says them outright, for a weight that is only looked up, lives in a remote buffer or goes to an op with no
+//! expansion. Without that, such a matrix counts as `[inputs, outputs]`, and a tensor with more axes as `[filters, channels,
+//! taps…]`. Both fans of a vector are its length.
 
 use std::f64::consts::TAU;
 
@@ -91,16 +94,14 @@ pub fn lecun_uniform() -> Init {
 
 /// Scales a distribution of mean 0 and variance 1 to `variance(fan_in, fan_out)`.
 fn with_variance(standard: fn([f64; 2]) -> [f64; 2], variance: fn(f64, f64) -> f64) -> Init {
-    Init::from_fn(move |info, key| {
-        let (fan_in, fan_out) = match *info.shape() {
-            [] | [_] => (info.elements(), info.elements()),
-            [inputs, outputs] => (inputs, outputs),
-            [filters, channels, ref taps @ ..] => {
-                let taps: usize = taps.iter().product();
-                (channels * taps, filters * taps)
-            }
-        };
+    Init::scaled(move |info, key, fans| {
+        let [fan_in, fan_out] = fans.unwrap_or_else(|| match *info.shape() {
+            [] | [_] => [info.elements(); 2],
+            [inputs, outputs] => [inputs, outputs],
+            [filters, channels, ref taps @ ..] => [channels, filters].map(|it| it * taps.iter().product::<usize>()),
+        });
         let deviation = variance(fan_in as f64, fan_out as f64).sqrt();
+        ensure!(deviation.is_finite() || info.elements() == 0, "a fan-in of 0 can't scale {info}");
         draw(info, key, |fractions| standard(fractions).map(|standard| deviation * standard))
     })
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::extension_points::{ExtensionPoint, Extensions};
 use super::quantizer::{Quantizer, Trains};
-use super::{Compiled, Entry, Setup, SyntheticDataMode, Variant, synthetic};
+use super::{Compiled, Entry, Setup, SyntheticDataMode, Variant, fans, synthetic};
 use crate::devices::{Backend, Device, DeviceOptions};
 use crate::ir::{BackwardSlice, Graph, Port, TensorId, Variable};
 use crate::passes::{
@@ -67,7 +67,7 @@ impl Compiler {
 
     /// The same settings, under which a trace for these inputs declares the weights as the session holds them.
     pub fn quantizing(&self, inputs: &[Option<TensorInfo>], settings: Settings) -> Settings {
-        self.quantizer.apply(&self.setup.model, inputs, settings)
+        fans::apply(&self.setup.model, inputs, self.quantizer.apply(&self.setup.model, inputs, settings))
     }
 
     /// Fails unless the files in `custom_codelets` are linked into the program.

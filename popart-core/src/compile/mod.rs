@@ -8,6 +8,7 @@ mod data_flow;
 mod dot;
 mod extension_points;
 mod family;
+mod fans;
 mod options;
 mod quantizer;
 mod setup;

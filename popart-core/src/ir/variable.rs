@@ -64,7 +64,8 @@ impl Variable {
             Fill::Zeros => TensorData::zeros(self.whole().clone()),
             Fill::Data(data) => lock(data).get(),
             Fill::Rule(rule) => {
-                catch_panic(|| rule(self.whole(), key)).and_then(|data| self.check(data.info()).map(|()| data))
+                let data = catch_panic(|| rule(self.whole(), key, self.init.fans.as_deref()))?;
+                self.check(data.info()).map(|()| data)
             }
             Fill::Part(part) => part(seed),
         };
@@ -145,9 +146,15 @@ pub struct Init {
     pub(crate) quantization: Option<Quantization>,
     /// The weight whose codes or scales the variable is.
     pub(crate) part_of: Option<Arc<QuantizedWeight>>,
+    /// Whether the value is scaled by the variable's fans.
+    is_scaled: bool,
+    fans: Option<Arc<FindFans>>,
 }
 
-type Rule = dyn Fn(&TensorInfo, u64) -> Result<TensorData> + Send + Sync;
+/// Gives a weight's fan-in and fan-out, if they can be told.
+pub(crate) type FindFans = dyn Fn() -> Option<[usize; 2]> + Send + Sync;
+
+type Rule = dyn Fn(&TensorInfo, u64, Option<&FindFans>) -> Result<TensorData> + Send + Sync;
 
 #[derive(Clone)]
 enum Fill {
@@ -161,7 +168,44 @@ enum Fill {
 impl Init {
     /// An initialiser that is given the variable's type and shape, and a key made from the seed and its name.
     pub fn from_fn(rule: impl Fn(&TensorInfo, u64) -> Result<TensorData> + Send + Sync + 'static) -> Self {
-        Self::of(Fill::Rule(Arc::new(rule)))
+        Self::of(Fill::Rule(Arc::new(move |info, key, _| rule(info, key))))
+    }
+
+    /// The same, but for a `change` to the value, which keeps its type and shape.
+    #[must_use]
+    pub fn map(self, change: impl Fn(TensorData) -> Result<TensorData> + Send + Sync + 'static) -> Self {
+        let source = self.source.clone();
+        let rule = move |info: &TensorInfo, key, fans: Option<&FindFans>| match &source {
+            Fill::Zeros => change(TensorData::zeros(info.clone())?),
+            Fill::Data(data) => change(lock(data).get()?),
+            Fill::Rule(rule) => change(rule(info, key, fans)?),
+            Fill::Part(_) => unreachable!("only the compiler has a part's initialiser"),
+        };
+        Self { source: Fill::Rule(Arc::new(rule)), ..self }
+    }
+
+    /// Says how many inputs each output sums over, and how many outputs each input reaches, to an initialiser that scales by
+    /// those. Otherwise they are read from [the weight's first use](crate::init).
+    #[must_use]
+    pub fn fans(self, fan_in: usize, fan_out: usize) -> Self {
+        self.finding_fans(move || Some([fan_in, fan_out]))
+    }
+
+    pub(crate) fn finding_fans(self, find: impl Fn() -> Option<[usize; 2]> + Send + Sync + 'static) -> Self {
+        Self { fans: Some(Arc::new(find)), ..self }
+    }
+
+    /// Whether it scales by fans, and has no way to find them.
+    pub(crate) fn lacks_fans(&self) -> bool {
+        self.is_scaled && self.fans.is_none()
+    }
+
+    /// As [`from_fn`](Self::from_fn), for a rule that is also given the fans, if they can be told.
+    pub(crate) fn scaled(
+        rule: impl Fn(&TensorInfo, u64, Option<[usize; 2]>) -> Result<TensorData> + Send + Sync + 'static,
+    ) -> Self {
+        let source = Fill::Rule(Arc::new(move |info, key, fans| rule(info, key, fans.and_then(|find| find()))));
+        Self { is_scaled: true, ..Self::of(source) }
     }
 
     /// Has a session hold the variable, a matrix of `f32`, in 8 or 4 bits. It is then frozen. With `None` it stays in floats.
@@ -180,7 +224,18 @@ impl Init {
 
     fn of(source: Fill) -> Self {
         let (home, whole, is_frozen, is_optional, is_atomic, quantization, part_of) = Default::default();
-        Self { source, home, whole, is_frozen, is_optional, is_atomic, quantization, part_of }
+        Self {
+            source,
+            home,
+            whole,
+            is_frozen,
+            is_optional,
+            is_atomic,
+            quantization,
+            part_of,
+            is_scaled: false,
+            fans: None,
+        }
     }
 
     /// The array, if it is one. Clones share it, so its form may change but never its value.

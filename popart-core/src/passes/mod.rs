@@ -3,6 +3,7 @@
 mod autodiff;
 mod cut;
 mod dequantize_late;
+mod fans;
 mod outline;
 mod patterns;
 pub mod pipeline;
@@ -16,6 +17,7 @@ mod weight_uses;
 pub use autodiff::{backpropagate, differentiate};
 pub use cut::{cut, mark_stages};
 pub use dequantize_late::dequantize_late;
+pub use fans::fans;
 /// Registers a [`Pattern`] or a [`Transform`], anywhere that an item can stand.
 pub use inventory::submit as register;
 pub use outline::outline;

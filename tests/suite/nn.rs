@@ -1,1 +1,0 @@
-//! The layers of `popart::nn`.

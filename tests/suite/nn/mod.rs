@@ -1,0 +1,3 @@
+//! Layers, and the first values of weights.
+
+mod fans;
