@@ -81,7 +81,7 @@ pub use popart_core::profile::{self, Profile};
 pub use popart_core::replicas::Replicas;
 pub use popart_core::session::{
     Arrays, Canceller, InferenceSession, InputArray, Inputs, OutputArray, Outputs, Replica, Sequence, Session,
-    SessionBuilder, StepIo, TrainingSession, WeightFile, set_log_level,
+    SessionBuilder, SharedWeights, StepIo, TrainingSession, WeightFile, set_log_level,
 };
 pub use popart_core::tiles::machine::Chip;
 pub use popart_core::tiles::{Float, Grow, Views};

@@ -1,7 +1,9 @@
 //! Building a session that needs more than a model and a device.
 
 use std::fmt;
+use std::ops::DerefMut;
 
+use super::{Session, SharedWeights};
 use crate::compile::{DataFlow, InputShapeInfo, SessionOptions, Setup};
 use crate::devices::Device;
 use crate::trace::Model;
@@ -11,14 +13,15 @@ use crate::types::Result;
 #[must_use]
 pub struct SessionBuilder<S> {
     setup: Setup,
+    weights: Option<SharedWeights>,
     finish: Box<dyn FnOnce(Setup) -> Result<S> + Send>,
 }
 
-impl<S> SessionBuilder<S> {
+impl<S: DerefMut<Target = Session>> SessionBuilder<S> {
     pub(super) fn new(model: Model, device: &Device, finish: impl FnOnce(Setup) -> Result<S> + Send + 'static) -> Self {
         let (options, data_flow, input_shapes) = Default::default();
         let setup = Setup { model, device: device.clone(), options, data_flow, input_shapes };
-        Self { setup, finish: Box::new(finish) }
+        Self { setup, weights: None, finish: Box::new(finish) }
     }
 
     /// Sets the options.
@@ -39,9 +42,16 @@ impl<S> SessionBuilder<S> {
         self
     }
 
+    /// Keeps the session's weights and buffers among these, where other sessions use and change them too.
+    pub fn share_weights(mut self, weights: &SharedWeights) -> Self {
+        self.weights = Some(weights.clone());
+        self
+    }
+
     /// Checks the settings, and makes the session.
     pub fn build(self) -> Result<S> {
-        (self.finish)(self.setup)
+        let mut session = (self.finish)(self.setup)?;
+        self.weights.map_or(Ok(()), |weights| session.join(weights)).map(|()| session)
     }
 }
 

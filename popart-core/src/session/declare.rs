@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use super::fit::{Supply, is_saved};
-use super::quantized::find_layout;
+use super::fit::Supply;
 use super::store::Store;
 use super::{Linked, Session};
 use crate::compile::Compiled;
@@ -14,10 +13,13 @@ use crate::types::{Result, lock};
 impl Session {
     /// What a trace may look at to find a shape.
     pub(super) fn values(&self) -> Values {
-        let early = self.store.early.iter().map(|(name, data)| (name.as_str().into(), data.clone().into()));
+        let table = self.store.table.as_deref();
+        let early = self.store.early.iter().chain(table.into_iter().flat_map(|table| &*table.early));
+        let early = early.map(|(name, data)| (name.as_str().into(), data.clone().into()));
+        let shared = table.into_iter().flat_map(|it| &it.entries).map(|(name, it)| (name.clone(), it.data.clone()));
         let declared = self.store.slots.iter().map(|slot| (slot.variable.name.clone(), slot.data.clone()));
         Values {
-            variables: early.chain(declared).collect(),
+            variables: early.chain(shared).chain(declared).collect(),
             seed: self.store.seed,
             replicas: self.options().replicas.count(),
             cancelled: self.cancelled.clone(),
@@ -37,11 +39,7 @@ impl Session {
     pub(super) fn link_stage(&mut self, compiled: Compiled, variables: &[Arc<Variable>]) -> Result<Linked> {
         let mut catalogue = lock(&self.shared.catalogue);
         if let Store { early, unchecked: Some(supply), .. } = &mut self.store {
-            let saved = variables.iter().filter(|it| is_saved(it));
-            let parts = saved.clone().filter_map(|it| find_layout(early, it)).flat_map(|weight| weight.names());
-            let names = saved.map(|it| it.as_declared().0.to_string()).chain(parts);
-            let loaded = names.filter_map(|name| early.find(&name).map(|data| (name, data))).collect();
-            early.extend(Supply { file: supply.file.clone(), ..Supply::partial() }.fit(loaded, variables)?);
+            early.extend(Supply { file: supply.file.clone(), ..Supply::partial() }.fit_some(early, variables)?);
         }
         catalogue.add(variables)?;
         self.store.fill(&catalogue.variables)?;

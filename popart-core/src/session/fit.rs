@@ -76,6 +76,14 @@ impl Supply {
         if faults.is_empty() { Ok(fitted) } else { Err(self.refusal(&faults)) }
     }
 
+    /// As [`fit`](Self::fit), for only those of the arrays that are meant for `variables`.
+    pub fn fit_some(&self, arrays: &Arrays, variables: &[Arc<Variable>]) -> Result<Arrays> {
+        let saved = variables.iter().filter(|it| is_saved(it));
+        let parts = saved.clone().filter_map(|it| find_layout(arrays, it)).flat_map(|weight| weight.names());
+        let names = saved.map(|it| it.as_declared().0.to_string()).chain(parts);
+        self.fit(names.filter_map(|name| arrays.find(&name).map(|data| (name, data))).collect(), variables)
+    }
+
     pub fn refusal(&self, faults: &[String]) -> Error {
         let source = self.file.as_ref().map_or_else(String::new, |path| format!("{}: ", path.display()));
         Error::new(format!("{source}these weights don't suit the model:\n  {}", faults.join("\n  ")))

@@ -33,17 +33,20 @@ impl InferenceSession {
 
     /// Runs the model once, on an array or a tuple of them, and gives an array or a tuple of them.
     pub fn call<O: Outputs>(&mut self, inputs: impl Inputs) -> Result<O> {
-        self.0.call(Variant::plain(0), &inputs)
+        self.0.borrowing(|session| session.call(Variant::plain(0), &inputs))
     }
 
     /// Runs the batches of one step on arrays that are given by name, and gives the anchors by name. Without anchors, it
     /// gives the model's outputs.
     pub fn run(&mut self, io: StepIo<'_>) -> Result<Arrays> {
-        run::step(self, io, &[], |session, inputs, io| session.0.run_batch(session.anchored(0), inputs, io))
+        self.0.borrowing(|mut session| {
+            run::step(&mut session, io, &[], |session, inputs, io| session.run_batch(session.anchored(0), inputs, io))
+        })
     }
 
     /// A session for another thread. It shares the weights and the compiled programs, and has `state` of its own.
-    /// Weights that are written later, to either, don't reach the other.
+    /// Weights that are written later, to either, don't reach the other, unless this session was built to
+    /// [`share_weights`](SessionBuilder::share_weights).
     ///
     /// It has its own random numbers too, which follow from this session's seed and from how many forks came before.
     pub fn fork(&self) -> Result<Self> {

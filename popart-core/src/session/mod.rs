@@ -24,6 +24,7 @@ mod random;
 mod remote;
 mod replicated;
 mod run;
+mod sharing;
 mod specialise;
 mod stages;
 mod state;
@@ -47,6 +48,7 @@ pub use inference::InferenceSession;
 pub use logging::set_log_level;
 pub use named::Arrays;
 pub use replicated::Replica;
+pub use sharing::SharedWeights;
 pub use step_io::StepIo;
 pub use training::TrainingSession;
 
@@ -63,6 +65,8 @@ use linked::Linked;
 pub struct Session {
     shared: Arc<Shared>,
     store: store::Store,
+    /// Where its weights and buffers live, unless they are its own.
+    sharing: Option<sharing::Member>,
     functions: functions::Functions,
     workspace: Workspace,
     /// The programs that ran last, the latest first, which are found without the cache's lock.
@@ -133,15 +137,16 @@ impl Session {
         let compiler = Compiler::new(setup, entries, trains)?;
         let (catalogue, derivations, families) = Default::default();
         let shared = Shared { compiler, cache, catalogue, derivations, families };
-        Ok(Self::sharing(Arc::new(shared), store, functions::Functions::default()).with_replicas())
+        Ok(Self::from_parts(Arc::new(shared), store, functions::Functions::default()).with_replicas())
     }
 
-    fn sharing(shared: Arc<Shared>, store: store::Store, functions: functions::Functions) -> Self {
+    fn from_parts(shared: Arc<Shared>, store: store::Store, functions: functions::Functions) -> Self {
         let (workspace, recent, held, loans, spare, watch, cancelled, others) = Default::default();
         let (device, random) = (shared.compiler.setup.device.clone(), random::Stream::new(store.seed));
         Self {
             shared,
             store,
+            sharing: None,
             functions,
             workspace,
             recent,
@@ -163,7 +168,8 @@ impl Session {
         let copy = |replica: &Self| Self {
             device: replica.device.clone(),
             cancelled: Arc::clone(&cancelled),
-            ..Self::sharing(self.shared.clone(), replica.store.clone(), replica.functions.clone())
+            sharing: replica.sharing.clone(),
+            ..Self::from_parts(self.shared.clone(), replica.store.clone(), replica.functions.clone())
         };
         let mut fork = Self { others: self.others.iter().map(copy).collect(), ..copy(self) };
         fork.set_random_seed(self.random.seed_for_fork()).map(|()| fork)

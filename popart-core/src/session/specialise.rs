@@ -13,6 +13,15 @@ const RECENT: usize = 4;
 impl Session {
     /// The program for these inputs, which list all of the model's for each micro-batch.
     pub(super) fn specialise(&mut self, variant: Variant, inputs: &[Option<Lent<'_>>]) -> Result<Arc<Linked>> {
+        loop {
+            let linked = self.find_program(variant, inputs)?;
+            if self.claim_weights(&linked)? {
+                return Ok(linked);
+            }
+        }
+    }
+
+    fn find_program(&mut self, variant: Variant, inputs: &[Option<Lent<'_>>]) -> Result<Arc<Linked>> {
         let inputs = &inputs[..inputs.len() / variant.micro_batches];
         let infos = || inputs.iter().map(|input| input.as_ref().map(Lent::info));
         let suits = |it: &Arc<Linked>| {
@@ -37,8 +46,8 @@ impl Session {
         infos: &[Option<TensorInfo>],
         inputs: Option<&[Option<Lent<'_>>]>,
     ) -> Result<Arc<Linked>> {
-        let stages = Stages::new(self, (variant, infos), inputs.unwrap_or_default());
-        let linked = stages.run().inspect_err(|error| self.release(Some(error)))?;
+        let run = |this: &mut Self| Stages::new(this, (variant, infos), inputs.unwrap_or_default()).run();
+        let linked = self.borrowing(run).inspect_err(|error| self.release(Some(error)))?;
         self.recent.retain(|other| !Arc::ptr_eq(other, &linked));
         self.recent.truncate(RECENT - 1);
         self.recent.insert(0, linked.clone());

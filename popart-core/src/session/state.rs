@@ -22,6 +22,10 @@ impl Session {
     /// If any name, type or shape is wrong, one error lists them all and nothing is written. A `state` that is new or has been
     /// [reset](Self::reset_state) takes any lengths, which the next run checks against its inputs.
     pub fn write_state(&mut self, state: &Arrays) -> Result<()> {
+        self.borrowing(|this| this.replace_state(state))
+    }
+
+    fn replace_state(&mut self, state: &Arrays) -> Result<()> {
         let known = self.find_states(state)?;
         let faults: Vec<_> = state.iter().filter_map(|(name, data)| self.state_fault(name, data, &known)).collect();
         ensure!(faults.is_empty(), "this state doesn't suit the model:\n  {}", faults.join("\n  "));

@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 use super::Arrays;
 use super::fit::{Supply, is_saved};
 use super::remote::Remote;
+use super::sharing::Table;
 use crate::ir::{Variable, VariableKind};
 use crate::program::{Program, Storage};
 use crate::types::{Error, Result, Stored, TensorData, TensorInfo, Unpack, ensure, lock};
@@ -78,7 +79,7 @@ pub(super) struct Slot {
     pub variable: Arc<Variable>,
     pub data: Stored,
     /// Whether a program has used it as it is, after which no packing takes its place.
-    is_lent: bool,
+    pub is_lent: bool,
     /// Whether it is a `state` that no run has used and the host hasn't written, which can still take any shape.
     pub is_initial: bool,
     /// The value that the host has written, until the other replicas have had it too.
@@ -117,6 +118,8 @@ pub(super) struct Store {
     pub seed: u64,
     /// The initial weights that forks have made, which are shared until each fork has taken them.
     initial: Arc<Mutex<FxHashMap<Arc<str>, TensorData>>>,
+    /// The shared weights, while the session borrows them. Between loans, their slots hold nothing.
+    pub table: Option<Arc<Table>>,
     pub remote: Remote,
     /// Whose they are, if there are several replicas.
     pub replica: Option<usize>,
@@ -127,18 +130,27 @@ impl Store {
         Self { seed, replica, ..Self::default() }
     }
 
-    /// Gives a value to each of `variables` that has none: the one that was written early, or else its initial one.
+    /// Gives a value to each of `variables` that has none: the one that is shared or was written early, or else its initial one.
     pub fn fill(&mut self, variables: &[Arc<Variable>]) -> Result<()> {
-        for variable in &variables[self.slots.len().min(variables.len())..] {
+        let variables = &variables[self.slots.len().min(variables.len())..];
+        if let Some(table) = self.table.as_ref().filter(|_| !variables.is_empty()) {
+            variables.iter().filter(|it| is_saved(it)).try_for_each(|it| table.check(it))?;
+            self.early.extend(table.early_values(variables)?);
+        }
+        for variable in variables {
             let (name, info) = (&variable.name, variable.whole());
-            let early = self.early.find(name).map(|data| Ok(data.clone().into()));
-            let data = early.unwrap_or_else(|| self.initial_value(variable))?;
+            let shared = self.table.as_ref().filter(|_| is_saved(variable)).and_then(|table| table.entries.get(name));
+            let (data, is_lent) = match (shared, self.early.find(name)) {
+                (Some(entry), _) => (entry.data.clone(), entry.is_lent),
+                (None, Some(early)) => (early.clone().into(), false),
+                (None, None) => (self.initial_value(variable)?, false),
+            };
             ensure!(data.info() == info, "'{name}' must be {info}, but was loaded as {}", data.info());
             self.early.remove(name);
             let (variable, number) = (variable.clone(), self.slots.len());
             let is_initial = variable.kind == VariableKind::State;
             let is_set = self.replica.is_some() || variable.init.home.is_some();
-            self.slots.push(Slot { variable, data: data.clone(), is_lent: false, is_initial, unshared: None });
+            self.slots.push(Slot { variable, data: data.clone(), is_lent, is_initial, unshared: None });
             if is_set {
                 self.set(number, data.get()?)?;
             }

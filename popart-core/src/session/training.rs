@@ -6,6 +6,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::replicated::{Division, as_one_batch};
+use super::sharing::borrowing;
 use super::{Arrays, Inputs, Linked, OutputArray, Session, SessionBuilder, StepIo, run};
 use crate::compile::{Entry, Setup, Variant};
 use crate::devices::Device;
@@ -88,7 +89,7 @@ impl TrainingSession {
 
     /// The loss of one batch in evaluation mode. It changes no weight, buffer or state.
     pub fn evaluate(&mut self, inputs: impl Inputs) -> Result<f32> {
-        self.measure(EVALUATE, &inputs)
+        borrowing(self, |this| this.measure(EVALUATE, &inputs))
     }
 
     /// Trains on the batches of one step, which are given by name, and gives the anchors by name. Without anchors, it
@@ -205,7 +206,7 @@ impl TrainingSession {
             self.session.set_variable(names::SCHEDULE, TensorData::from_slice([], &[factor])?)?;
         }
         let before = self.watch.runs;
-        let result = batch(self, if updates { UPDATE } else { ACCUMULATE });
+        let result = borrowing(self, |this| batch(this, if updates { UPDATE } else { ACCUMULATE }));
         if self.watch.runs > before {
             self.accumulated = if updates { 0 } else { self.accumulated + 1 };
             self.batches += depth as u64;

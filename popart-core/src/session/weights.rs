@@ -30,10 +30,12 @@ impl Session {
 
     /// The same as files hold them, with the codes and scales of those that are quantised.
     pub(super) fn stored_weights(&mut self) -> Result<Arrays> {
-        if !self.discover_variables()? {
-            self.probe_variables()?;
-        }
-        self.read_variables(is_saved)
+        self.borrowing(|this| {
+            if !this.discover_variables()? {
+                this.probe_variables()?;
+            }
+            this.read_variables(is_saved)
+        })
     }
 
     /// Replaces the weights and buffers of these names, and leaves the others. The next run uses them.
@@ -47,10 +49,15 @@ impl Session {
     /// Writes all of `weights` or none. If their shapes can't be known yet, they wait for the first trace.
     pub(super) fn install(&mut self, weights: Arrays, supply: Supply) -> Result<()> {
         if self.discover_declarations()? {
-            let weights = supply.fit(weights, &lock(&self.shared.catalogue).variables)?;
-            return weights.into_iter().try_for_each(|(name, data)| self.set_variable(&name, data));
+            let variables = lock(&self.shared.catalogue).variables.clone();
+            let weights = supply.fit(weights, &variables)?;
+            return match self.sharing {
+                Some(_) => self.write_shared(|table| table.write(&weights, &variables)),
+                None => weights.into_iter().try_for_each(|(name, data)| self.set_variable(&name, data)),
+            };
         }
         ensure!(supply.faults.is_empty(), "{}", supply.refusal(&supply.faults));
+        self.write_shared(|table| table.write_early(&weights, supply.file.clone()))?;
         let Store { early, unchecked, .. } = &mut self.store;
         early.retain(|name| name.starts_with(names::RESERVED) || supply.may_lack(name));
         early.extend(weights);
@@ -109,6 +116,10 @@ impl Session {
         model: &Model,
         inputs: &[TensorInfo],
     ) -> Result<(Graph, Values, Vec<Parts>)> {
+        self.borrowing(|this| this.trace_for_evaluation(model, inputs))
+    }
+
+    fn trace_for_evaluation(&mut self, model: &Model, inputs: &[TensorInfo]) -> Result<(Graph, Values, Vec<Parts>)> {
         self.discover_variables()?;
         let settings =
             |values| Settings { training: Some(false), values: Some(Arc::new(values)), ..Settings::default() };
@@ -142,16 +153,16 @@ impl Session {
 
     /// Makes sure that the model's variables exist, if their shapes can be known yet, and says whether they do.
     pub(super) fn discover_variables(&mut self) -> Result<bool> {
-        if self.discover_declarations()? { self.fill_store().map(|()| true) } else { Ok(false) }
+        self.borrowing(|this| if this.discover_declarations()? { this.fill_store().map(|()| true) } else { Ok(false) })
     }
 
     /// The same for their declarations alone, which spares making initial values that are about to be replaced.
     pub(super) fn discover_declarations(&mut self) -> Result<bool> {
         let variables = lock(&self.shared.catalogue).declared();
-        match variables {
-            Some(variables) => self.check_early_weights(&variables).map(|()| true),
-            None => self.probe_variables().map_or(Ok(false), |found| self.accept_variables(&found).map(|()| true)),
-        }
+        self.borrowing(|this| match variables {
+            Some(variables) => this.check_early_weights(&variables).map(|()| true),
+            None => this.probe_variables().map_or(Ok(false), |found| this.accept_variables(&found).map(|()| true)),
+        })
     }
 
     /// The variables that the model has whatever its inputs, or why a run must come first.
@@ -194,6 +205,9 @@ impl Session {
     /// Adds a trace's variables to the catalogue, having checked what was written before any trace.
     pub(super) fn accept_variables(&mut self, variables: &[Arc<Variable>]) -> Result<()> {
         self.check_early_weights(variables)?;
+        if let Some(table) = &self.store.table {
+            variables.iter().filter(|it| is_saved(it)).try_for_each(|it| table.check(it))?;
+        }
         lock(&self.shared.catalogue).declare(variables)
     }
 
@@ -210,6 +224,9 @@ impl Session {
     pub(super) fn fill_store(&mut self) -> Result<()> {
         let variables = lock(&self.shared.catalogue).variables.clone();
         self.check_early_weights(&variables)?;
+        if let Some(table) = self.store.table.as_ref().filter(|_| !self.shared.compiler.entries[0].training) {
+            table.check_names(&variables)?;
+        }
         self.store.fill(&variables)
     }
 

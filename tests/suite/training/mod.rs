@@ -10,6 +10,7 @@ mod optimizers;
 mod precision;
 mod remote;
 mod serving;
+mod sharing;
 mod steps;
 mod together;
 

@@ -87,7 +87,7 @@ impl Session {
         let other = |number| Self {
             device: self.device.divided(1, 1),
             cancelled: self.cancelled.clone(),
-            ..Self::sharing(self.shared.clone(), Store::new(self.store.seed, Some(number)), Default::default())
+            ..Self::from_parts(self.shared.clone(), Store::new(self.store.seed, Some(number)), Default::default())
         };
         self.others = self.options().replicas.local().skip(1).map(other).collect();
         self
