@@ -10,7 +10,7 @@ use super::groups::{count_uses, schedule};
 use super::tasks::{Fused, fuse, main_member};
 use crate::lowering::BasicBlock;
 use crate::program::{Action, BufferId, Derivation, Program, Storage};
-use crate::types::{Marks, Origin, Source};
+use crate::types::{Origin, Source};
 
 impl FusionGraph<'_> {
     /// Adds the tasks, and binds the tensors that are needed after the block.
@@ -57,7 +57,7 @@ impl Emitter<'_> {
     fn derivation(&mut self, target: NodeId, outer: &mut Program) -> Derivation {
         let graph = self.graph;
         // Nothing in it may depend on where the weights are used, or programs wouldn't share what it makes.
-        let origin = Origin { op: "", source: Source::Text("weights".into()), marks: Marks::default() };
+        let origin = Origin::new("", Source::Text("weights".into()));
         let (mut program, mut sources) = (Program::default(), Vec::new());
         let (mut buffers, mut computed, mut pending) = (BTreeMap::new(), BTreeSet::new(), vec![target]);
         while let Some(id) = pending.pop() {

@@ -13,7 +13,7 @@ pub use target::{BasicBlock, Plain, Target};
 
 use crate::ir::{Control, Graph, Kind, Lowerer, Node, OpCall, Port, Site, TensorId, VariableKind, Way};
 use crate::program::{BufferId, Program, Step, Storage, Value};
-use crate::types::{Marks, Origin, Result, Source, TensorInfo, bail, catch_panic, ensure};
+use crate::types::{Origin, Result, Source, TensorInfo, bail, catch_panic, ensure};
 
 /// What is said of an op that has no [`Way`].
 pub const NO_WAY: &str = "it can't run: implement `Expand`, `Compute` or `Grow` for it";
@@ -34,7 +34,7 @@ pub fn lower(graph: &Graph, target: &mut dyn Target, ways: &'static [Way], threa
     };
     let mut port = |op: &'static str, port: &Port, storage: Storage| {
         let source = Source::Text(format!("{op} '{}'", port.name).into());
-        let origin = Origin { op, source, marks: Marks::default() };
+        let origin = Origin::new(op, source);
         let value = lowering.program.buffer(graph.info(port.tensor).clone(), storage, &origin);
         lowering.program[value.buffer].name = Some(port.name.clone());
         value

@@ -9,7 +9,7 @@ use std::panic::Location;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::values::Values;
 use crate::ir::{FrameId, Graph, GraphId, Handle, Kind, Node, Tensor, TensorId, Variable, Way};
@@ -142,6 +142,8 @@ pub(super) struct Recorder {
     /// A number that rises with each side effect and each assignment.
     pub side_effects: usize,
     pub scope: Scope,
+    /// The layers that its origins are in.
+    layers: RefCell<FxHashSet<Arc<str>>>,
     pub error: Option<Error>,
 }
 
@@ -206,10 +208,27 @@ impl Recorder {
     }
 
     pub fn origin(&self, op: &'static str, location: &'static Location<'static>) -> Origin {
-        match &self.scope.pinned {
-            Some(pinned) => Origin { marks: pinned.marks.within(self.scope.marks), ..pinned.clone() },
-            None => Origin { op, source: Source::Code(location), marks: self.scope.marks },
+        let (op, source, marks) = match &self.scope.pinned {
+            Some(pinned) => (pinned.op, pinned.source.clone(), pinned.marks.within(self.scope.marks)),
+            None => (op, Source::Code(location), self.scope.marks),
+        };
+        Origin { op, source, layer: self.layer(), marks }
+    }
+
+    /// The layer of what is recorded now. One that a file or another graph has pinned goes under the enclosing `as "…"`s.
+    fn layer(&self) -> Option<Arc<str>> {
+        let pinned = self.scope.pinned.as_ref().and_then(|origin| origin.layer.as_ref());
+        let Some(enclosing) = self.scope.prefix.strip_suffix('.') else { return pinned.cloned() };
+        let mut layers = self.layers.borrow_mut();
+        let name = match pinned {
+            Some(own) if layers.get(own).is_some_and(|known| Arc::ptr_eq(known, own)) => return Some(own.clone()),
+            Some(inner) => &self.scoped(inner),
+            None => enclosing,
+        };
+        if !layers.contains(name) {
+            layers.insert(name.into());
         }
+        layers.get(name).cloned()
     }
 
     /// The depth of the frame that defines a tensor, and its id there.

@@ -13,15 +13,22 @@ pub struct Origin {
     pub op: &'static str,
     /// Where it was written.
     pub source: Source,
+    /// The names of the `as "…"`s around it, joined by dots, or what a file's names give. Only reports look at it.
+    pub layer: Option<Arc<str>>,
     /// What the blocks around it asked for.
     pub marks: Marks,
 }
 
 impl Origin {
+    /// An op outside any layer or block.
+    pub fn new(op: &'static str, source: Source) -> Self {
+        Self { op, source, layer: None, marks: Marks::default() }
+    }
+
     /// An op at the caller's line.
     #[track_caller]
     pub fn here(op: &'static str) -> Self {
-        Self { op, source: Source::Code(Location::caller()), marks: Marks::default() }
+        Self::new(op, Source::Code(Location::caller()))
     }
 }
 

@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::dataflow::Dataflow;
 use super::labels::Labels;
+use super::layers::layers;
 use super::liveness::{Imported, runnable};
 use super::nodes::{Meaning, domain, missing, origin, prepare, prepare_registered, resolve, with_output_type};
 use super::problems::Problems;
@@ -25,7 +26,7 @@ use crate::onnx::values::Value;
 use crate::onnx::{attributes, operators, proto, tensors, toposort};
 use crate::ops::basis::converted;
 use crate::trace::{MAX_DEPTH, OperatorIdentifier, TensorSpec, find_op};
-use crate::types::{Error, Precision, Result, bail, ensure};
+use crate::types::{Error, Origin, Precision, Result, bail, ensure};
 
 /// The most nodes that inlining functions may make.
 const MAX_INLINED: usize = 1_000_000;
@@ -63,6 +64,8 @@ pub struct Importer<'a> {
     inlined: usize,
     /// Every read of a slot by the nodes that are being imported, their subgraphs included.
     reads: Vec<Slot>,
+    /// The layer of the node that is being imported, which its subgraphs and its function are in too.
+    layer: Option<Arc<str>>,
 }
 
 impl<'a> Importer<'a> {
@@ -96,7 +99,8 @@ impl<'a> Importer<'a> {
                 }
             }
         }
-        let body = self.body(&graph.node, graph.output.iter().map(|output| output.name.as_str()), scope)?;
+        let weights = graph.initializer.iter().map(|tensor| tensor.fields.name.as_str()).collect();
+        let body = self.body(&graph.node, &weights, graph.output.iter().map(|output| output.name.as_str()), scope)?;
         let defaults = graph.input.iter().rev().take_while(|input| !defaults.contains_key(&input.name)).count();
         Ok(Body { inputs, defaults, ..body })
     }
@@ -122,6 +126,7 @@ impl<'a> Importer<'a> {
     fn body<'s>(
         &mut self,
         nodes: &'s [proto::Node],
+        weights: &FxHashSet<&str>,
         outputs: impl Iterator<Item = &'s str>,
         scope: &mut Scope<'s>,
     ) -> Result<Body> {
@@ -137,8 +142,9 @@ impl<'a> Importer<'a> {
             }
         }
         let producer = |slot: &Slot| producers.get(slot.checked_sub(first)?).copied();
-        let (mut imported, mut needs) = (Vec::new(), Vec::new());
-        for node in nodes {
+        let (mut imported, mut needs, outer) = (Vec::new(), Vec::new(), self.layer.take());
+        for (node, layer) in nodes.iter().zip(layers(nodes, weights)) {
+            self.layer = outer.clone().or(layer);
             // A node also depends on whatever its subgraphs read from this graph.
             let (start, earlier) = (self.reads.len(), std::mem::take(&mut self.problems));
             let instruction = self.node(node, scope).map_err(|error| error.at(&origin(node, "")))?;
@@ -146,6 +152,7 @@ impl<'a> Importer<'a> {
             imported.push(Imported { instruction, problems, is_needed: node.output.iter().all(String::is_empty) });
             needs.push(self.reads[start..].iter().filter_map(producer).collect());
         }
+        self.layer = outer;
         let order = toposort::sort(&needs)
             .map_err(|position| Error::new("the graph has a cycle through it").at(&origin(&nodes[position], "")))?;
         let output = |name| match self.read(name, Role::Weight, scope)? {
@@ -229,7 +236,7 @@ impl<'a> Importer<'a> {
                 }
             }
         };
-        let origin = origin(node, op);
+        let origin = Origin { layer: self.layer.clone(), ..origin(node, op) };
         roles.resize(node.input.len(), Role::Weight);
         let is_setting: Vec<_> = roles.iter().map(|role| *role == Role::Setting).collect();
         let inputs = node.input.iter().zip(&roles).map(|(name, role)| self.read(name, *role, scope));
@@ -364,7 +371,8 @@ impl<'a> Importer<'a> {
             scope.define(formal, self.read(actual, Role::Weight, caller)?)?;
         }
         self.calls.push(function);
-        let body = Arc::new(self.body(&function.node, function.output.iter().map(String::as_str), &mut scope)?);
+        let outputs = function.output.iter().map(String::as_str);
+        let body = Arc::new(self.body(&function.node, &FxHashSet::default(), outputs, &mut scope)?);
         self.calls.pop();
         Ok(body)
     }

@@ -6,6 +6,7 @@
 mod dataflow;
 mod graphs;
 mod labels;
+mod layers;
 mod liveness;
 mod nodes;
 mod problems;

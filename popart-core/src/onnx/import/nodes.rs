@@ -8,14 +8,14 @@ use crate::onnx::proto;
 use crate::onnx::values::{Value, Values};
 use crate::ops::basis::{converted, widened};
 use crate::trace::apply;
-use crate::types::{DataType, Error, Marks, Origin, Result, Source, ensure, near_miss};
+use crate::types::{DataType, Error, Origin, Result, Source, ensure, near_miss};
 
 pub fn origin(node: &proto::Node, op: &'static str) -> Origin {
     let source = match node.output.iter().find(|name| !name.is_empty()) {
         Some(output) if node.name.is_empty() => Source::Text(format!("the node of '{output}'").into()),
         _ => Source::Node(node.name.as_str().into()),
     };
-    Origin { op, source, marks: Marks::default() }
+    Origin::new(op, source)
 }
 
 /// The default domain has two spellings.

@@ -230,16 +230,16 @@ impl<'a> Routines<'a> {
     fn origin(&self, op: &'static str, tensor: TensorId) -> Origin {
         let own = own_origin(op, Marks::default());
         let Some(node) = self.flow.graph.producer(tensor) else { return own };
-        Origin { source: node.origin.source.clone(), ..own }
+        Origin { source: node.origin.source.clone(), layer: node.origin.layer.clone(), ..own }
     }
 }
 
 pub(super) fn own_origin(op: &'static str, marks: Marks) -> Origin {
-    Origin { op, source: Source::Text("the pipeline".into()), marks }
+    Origin { marks, ..Origin::new(op, Source::Text("the pipeline".into())) }
 }
 
 fn port_origin(op: &'static str, port: &Port) -> Origin {
-    Origin { op, source: Source::Text(format!("{op} '{}'", port.name).into()), marks: Marks::default() }
+    Origin::new(op, Source::Text(format!("{op} '{}'", port.name).into()))
 }
 
 fn on(chip: u16) -> Marks {

@@ -126,5 +126,5 @@ fn uses_of_inputs(program: &Program, points: &[Point]) -> FxHashMap<BufferId, Ra
 }
 
 fn host(op: &'static str) -> Origin {
-    Origin { source: Source::Text("the host".into()), ..Origin::here(op) }
+    Origin::new(op, Source::Text("the host".into()))
 }
