@@ -32,8 +32,9 @@
 //!
 //! | To | Start at |
 //! |---|---|
-//! | Write a model | [`graph!`], [`ops`] and [`init`]; or [`Builder`], at run time |
+//! | Write a model | [`graph!`], [`nn`], [`ops`] and [`init`]; or [`Builder`], at run time |
 //! | Run or train it | [`InferenceSession`], [`TrainingSession`], [`Session`] and [`SessionOptions`] |
+//! | Feed it batches, add adapters, or use its weights in several sessions | [`data`], [`lora`] and [`SharedWeights`] |
 //! | Load or export ONNX | [`onnx`] |
 //! | Add an op | [`custom_op`], with [`Expand`], [`Compute`] or [`Grow`], and [`Grad`]; [`OpCheck`] tests it |
 //! | Program tiles | [`vertex`] and [`tiles`] |

@@ -2,18 +2,22 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use super::fit::{Supply, is_saved};
+use super::frozen::Fingerprints;
+use super::sharing::borrowing;
 use super::{Arrays, TrainingSession, files};
 use crate::ir::{Variable, VariableKind};
 use crate::training::names;
-use crate::types::{Error, Result, TensorData, bail, ensure};
+use crate::types::{Error, Result, TensorData, bail, ensure, lock};
 
 /// The key of the [`Manifest`] among a file's notes.
 const KEY: &str = "popart.checkpoint";
-const VERSION: u64 = 1;
+/// Version 2 may leave weights out. A file that doesn't is written as version 1, which more releases read.
+const VERSION: u64 = 2;
 
 #[derive(Serialize, Deserialize)]
 struct Manifest {
@@ -29,6 +33,9 @@ struct Manifest {
     batches: Option<u64>,
     /// The type and shape of each of training's own variables.
     variables: BTreeMap<String, String>,
+    /// The weights that are left out.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    frozen: Fingerprints,
 }
 
 fn is_progress(variable: &Variable) -> bool {
@@ -42,20 +49,37 @@ impl TrainingSession {
     /// If that fails, or the process dies, the path keeps what it had, as it does if a weight holds NaN. Under MPI all
     /// ranks call this, and rank 0 writes.
     pub fn save_checkpoint(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        borrowing(self, |this| this.save(path.as_ref(), false))
+    }
+
+    /// As [`save_checkpoint`](Self::save_checkpoint), but the file has only a fingerprint of each frozen weight.
+    ///
+    /// A session that resumes must have those weights already, as from the same [`load_weights`](super::Session::load_weights)
+    /// or ONNX file. If it has others, [`load_checkpoint`](Self::load_checkpoint) fails.
+    pub fn save_checkpoint_without_frozen(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        borrowing(self, |this| this.save(path.as_ref(), true))
+    }
+
+    fn save(&mut self, path: &Path, omits_frozen: bool) -> Result<()> {
         let replicas = self.options().replicas.clone();
         let is_whole = self.accumulated == 0 || !self.is_replicated();
         ensure!(is_whole, "replicas can save a checkpoint only after an update, not while they accumulate gradients");
-        let weights = self.stored_weights().and_then(|weights| self.share_writes().map(|()| weights));
-        let weights = replicas.agree_after(weights, |_| format!("saves a checkpoint\n{}", self.list_variables()))?;
+        let weights = self.require_variables().and_then(|()| {
+            let frozen = if omits_frozen { self.frozen_weights()? } else { Fingerprints::new() };
+            let weights = self.read_variables(|it| is_saved(it) && !frozen.contains_key(&*it.name))?;
+            self.share_writes().map(|()| (weights, frozen))
+        });
+        let (weights, frozen) =
+            replicas.agree_after(weights, |_| format!("saves a checkpoint\n{}", self.list_variables()))?;
         let progress = self.read_variables(is_progress)?;
         let written = match replicas.local().start {
-            0 => self.write_checkpoint(path.as_ref(), weights, progress),
+            0 => self.write_checkpoint(path, weights, frozen, progress),
             _ => Ok(()),
         };
         replicas.agree_after(written, |()| "has saved a checkpoint".into())
     }
 
-    fn write_checkpoint(&self, path: &Path, weights: Arrays, declared: Arrays) -> Result<()> {
+    fn write_checkpoint(&self, path: &Path, weights: Arrays, frozen: Fingerprints, declared: Arrays) -> Result<()> {
         let mut progress = Arrays::new();
         for setting in &self.trainer.optimizer.settings {
             progress.insert(setting.variable(), TensorData::from_slice([], &[setting.value])?);
@@ -63,13 +87,14 @@ impl TrainingSession {
         progress.extend(self.store.early.iter().filter(|(name, _)| *name != names::SCHEDULE));
         progress.extend(declared);
         let manifest = Manifest {
-            version: VERSION,
+            version: if frozen.is_empty() { 1 } else { VERSION },
             optimizer: self.trainer.optimizer.rule.name().into(),
             settings: self.trainer.optimizer.settings.iter().map(|setting| setting.variable()).collect(),
             seed: self.store.seed,
             accumulated: self.accumulated,
             batches: Some(self.batches),
             variables: progress.iter().map(|(name, data)| (name.clone(), data.info().to_string())).collect(),
+            frozen,
         };
         progress.extend(weights);
         files::write(path, &progress, (KEY, &serde_json::to_string(&manifest).map_err(Error::other)?))
@@ -88,8 +113,13 @@ impl TrainingSession {
         let manifest = self.manifest(&notes).map_err(|error| error.context(path.display()))?;
         let (progress, weights): (Arrays, Arrays) =
             arrays.into_iter().partition(|(name, _)| name.starts_with(names::RESERVED));
-        let faults = self.faults(&manifest, &progress);
-        self.install(weights, Supply { file: Some(path.into()), optional: Vec::new(), faults })?;
+        let mut faults = self.faults(&manifest, &progress);
+        faults.extend(borrowing(self, |this| this.frozen_fault(&manifest.frozen))?);
+        let (optional, stored) = (self.left_out(&manifest), Vec::from_iter(weights.names().map(Arc::from)));
+        self.install(weights, Supply { file: Some(path.into()), optional, faults })?;
+        if !manifest.frozen.is_empty() {
+            lock(&self.shared.catalogue).changed.extend(stored);
+        }
 
         self.store.seed = manifest.seed;
         self.store.early.retain(|name| !name.starts_with(names::RESERVED));
@@ -105,6 +135,12 @@ impl TrainingSession {
         Ok(())
     }
 
+    /// The names that the model has for the weights which a checkpoint leaves out.
+    fn left_out(&self, manifest: &Manifest) -> Vec<String> {
+        let declared = |name: &String| Some(self.store.slots[self.number(name)?].variable.as_declared().0.to_string());
+        manifest.frozen.keys().map(|name| declared(name).unwrap_or_else(|| name.clone())).collect()
+    }
+
     fn manifest(&self, notes: &BTreeMap<String, String>) -> Result<Manifest> {
         let Some(text) = notes.get(KEY) else {
             bail!("it holds weights but is no checkpoint; `load_weights` reads it")
@@ -112,7 +148,8 @@ impl TrainingSession {
         let invalid = |error| Error::other(error).context("its manifest is invalid");
         let fields: serde_json::Value = serde_json::from_str(text).map_err(invalid)?;
         let version = &fields["version"];
-        ensure!(*version == VERSION, "its format is version {version}, and this popart reads version {VERSION}");
+        let is_known = version.as_u64().is_some_and(|version| (1..=VERSION).contains(&version));
+        ensure!(is_known, "its format is version {version}, and this popart reads up to version {VERSION}");
         let manifest @ Manifest { accumulated, .. } = Manifest::deserialize(fields).map_err(invalid)?;
         let (theirs, ours) = (&manifest.optimizer, self.trainer.optimizer.rule.name());
         ensure!(theirs == ours, "it was trained with {theirs}, not {ours}; `load_weights` takes its weights alone");

@@ -1,6 +1,7 @@
 //! Sessions: a model, its weights and its compiled programs, on a device.
 
 mod arrays;
+mod averaged;
 mod builder;
 mod cache;
 mod checkpoint;
@@ -11,11 +12,13 @@ mod execute;
 mod families;
 mod files;
 mod fit;
+mod frozen;
 mod functions;
 mod host;
 mod inference;
 mod linked;
 mod logging;
+mod metrics;
 mod named;
 mod pipelined;
 mod profile;
@@ -105,9 +108,12 @@ struct Shared {
 impl Shared {
     /// Ties a program to variables that the catalogue has, and to the buffers that are derived from them.
     fn link(&self, compiled: Arc<Compiled>) -> Result<Linked> {
-        let (catalogue, plan) = (lock(&self.catalogue), |program: &_| self.compiler.plan(program));
+        let (mut catalogue, plan) = (lock(&self.catalogue), |program: &_| self.compiler.plan(program));
         let derived = lock(&self.derivations).link(&compiled.executable.program, &catalogue, plan)?;
-        Ok(Linked::new(compiled, &catalogue, &derived))
+        let linked = Linked::new(compiled, &catalogue, &derived);
+        let store::Catalogue { variables, changed, .. } = &mut *catalogue;
+        changed.extend(linked.variables.iter().filter(|it| it.is_written).map(|it| variables[it.number].name.clone()));
+        Ok(linked)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::hash_map::Entry;
 use std::sync::{Arc, Mutex};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Arrays;
 use super::fit::{Supply, is_saved};
@@ -18,6 +18,8 @@ use crate::types::{Error, Result, Stored, TensorData, TensorInfo, Unpack, ensure
 pub(super) struct Catalogue {
     pub variables: Vec<Arc<Variable>>,
     pub numbers: FxHashMap<Arc<str>, usize>,
+    /// Those that a program assigns, or has assigned before the checkpoint that the session resumed from.
+    pub changed: FxHashSet<Arc<str>>,
     /// Each `state` at each shape that a trace has given it. `variables` has the first.
     states: FxHashMap<(Arc<str>, TensorInfo), Arc<Variable>>,
     /// Whether a trace has been accepted, so that a name which isn't here is unknown.

@@ -3,19 +3,16 @@
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-
-use super::replicated::{Division, as_one_batch};
+use super::metrics::{Metrics, Rate};
+use super::replicated::Division;
 use super::sharing::borrowing;
-use super::{Arrays, Inputs, Linked, OutputArray, Session, SessionBuilder, StepIo, run};
+use super::{Arrays, Inputs, OutputArray, Session, SessionBuilder, StepIo, run};
 use crate::compile::{Entry, Setup, Variant};
 use crate::devices::Device;
 use crate::ir::Graph;
 use crate::trace::Model;
-use crate::training::{Configured, GradientReduction, Optimizer, Phase, Trainer, names};
-use crate::types::{
-    Element, Error, Result, TensorData, TensorInfo, bail, catch_panic, ensure, near_miss, with_element,
-};
+use crate::training::{Configured, GRADIENT_PREFIX, Optimizer, Phase, Trainer, names};
+use crate::types::{Element, Result, TensorData, catch_panic, ensure, with_element};
 
 // A session's entries.
 const UPDATE: usize = 0;
@@ -31,14 +28,7 @@ pub struct TrainingSession {
     pub(super) accumulated: usize,
     /// How many batches it has trained on, those included.
     pub(super) batches: u64,
-    latest: Latest,
-}
-
-/// The outputs of the last `step` or `evaluate`, whose arrays the next uses again.
-#[derive(Debug, Default)]
-struct Latest {
-    names: Vec<Arc<str>>,
-    values: Vec<TensorData>,
+    metrics: Metrics,
 }
 
 impl TrainingSession {
@@ -71,7 +61,9 @@ impl TrainingSession {
         let chooser = trainer.clone();
         let trains = Box::new(move |weight: &str| !chooser.optimizer.freezes(weight));
         let session = Session::new(setup, entries.map(entry).into(), trains)?;
-        Ok(Self { session, trainer, accumulated: 0, batches: 0, latest: Latest::default() })
+        let rates = trainer.optimizer.learning_rates();
+        let rates = rates.map(|it| Rate { variable: it.variable(), first: it.value, latest: None }).collect();
+        Ok(Self { session, trainer, accumulated: 0, batches: 0, metrics: Metrics { rates, ..Metrics::default() } })
     }
 
     /// Trains on one batch, an array or a tuple of them, and gives its loss from before the update.
@@ -89,7 +81,11 @@ impl TrainingSession {
 
     /// The loss of one batch in evaluation mode. It changes no weight, buffer or state.
     pub fn evaluate(&mut self, inputs: impl Inputs) -> Result<f32> {
-        borrowing(self, |this| this.measure(EVALUATE, &inputs))
+        borrowing(self, |this| this.evaluate_borrowed(&inputs))
+    }
+
+    pub(super) fn evaluate_borrowed(&mut self, inputs: &impl Inputs) -> Result<f32> {
+        self.measure(EVALUATE, inputs)
     }
 
     /// Trains on the batches of one step, which are given by name, and gives the anchors by name. Without anchors, it
@@ -97,12 +93,14 @@ impl TrainingSession {
     ///
     /// If a batch after the first fails, the updates before it stay, and the gradients since then are dropped.
     pub fn run(&mut self, io: StepIo<'_>) -> Result<Arrays> {
-        let inner = self.options().micro_batches();
+        let (inner, is_anchored) = (self.options().micro_batches(), self.anchored(UPDATE).is_anchored);
+        let is_of_update =
+            |name: &str| names::METRICS.contains(&name) || (!is_anchored && name.starts_with(GRADIENT_PREFIX));
         self.saying_how_far(|this| {
             run::step(this, io, &inner, |this, inputs, io| {
                 let mut batch = this.train(|this, entry| this.session.run_batch(this.anchored(entry), inputs, io))?;
                 // Only updates have these, so they wouldn't fill an array with the batches' axes.
-                batch.retain(|(name, _)| inner.iter().all(|&length| length == 1) || !names::METRICS.contains(&&**name));
+                batch.retain(|(name, _)| inner.iter().all(|&length| length == 1) || !is_of_update(name));
                 Ok(batch)
             })
         })
@@ -132,23 +130,20 @@ impl TrainingSession {
     /// A metric of the last [`step`](Self::step) or [`evaluate`](Self::evaluate), as a number or an array.
     ///
     /// The model's further outputs go by the names that `named` gave them, or else by `output_1` and so on. An update
-    /// adds `gradient_norm` if it clips, and `loss_scale` if it scales.
+    /// adds `gradient_norm` if it clips or [keeps](Optimizer::keep_gradient_norm) that, and `loss_scale` if it scales.
+    ///
+    /// `learning_rate` is the last step's, with the schedule's factor, and `learning_rate[PATTERN]` is one that
+    /// [`with`](Optimizer::with) made. A step that only accumulates has those of the update to come. All these are `f32`.
     pub fn metric<A: OutputArray>(&self, name: &str) -> Result<A> {
-        let Latest { names, values } = &self.latest;
-        ensure!(!names.is_empty(), "there are no metrics until a step or an evaluation has succeeded");
-        let Some(position) = names.iter().position(|other| **other == *name) else {
-            let hint = match name {
-                names::GRADIENT_NORM_METRIC => "; a step has it if it updates the weights, under `clip_norm`".into(),
-                names::LOSS_SCALE_METRIC => "; a step has it if it updates the weights, under `loss_scaling`".into(),
-                _ => near_miss(name, names),
-            };
-            bail!("there is no metric '{name}', only {:?}{hint}", &names[1..]);
-        };
-        let value = &values[position];
-        let mut buffer = A::allocate(std::slice::from_ref(value.info()))
-            .map_err(|error| error.context(format_args!("metric '{name}'")))?;
-        A::bytes(&mut buffer).into_iter().for_each(|bytes| bytes.copy_from_slice(value.bytes()));
-        Ok(A::finish(buffer))
+        self.metrics.metric(name)
+    }
+
+    /// A gradient of the last [`step`](Self::step), which the optimiser must [keep](Optimizer::keep_gradients).
+    ///
+    /// A weight's is what the update took, before clipping: combined over accumulated batches and replicas, and in `f32`
+    /// for a half. An input's or a named tensor's is that of this batch's loss. Neither has the loss scale.
+    pub fn gradient<A: OutputArray>(&self, name: &str) -> Result<A> {
+        self.metrics.gradient(name, self.trainer.optimizer.keeps_gradient(name))
     }
 
     /// How many updates have been applied, including those before the checkpoint that it resumed from.
@@ -169,7 +164,8 @@ impl TrainingSession {
         self.batches += 1;
     }
 
-    /// The value of a hyper-parameter such as `learning_rate`, without the schedule's factor.
+    /// The value of a hyper-parameter such as `learning_rate`, without the schedule's factor, which the
+    /// [`metric`](Self::metric) of that name has.
     pub fn hyperparameter(&self, name: &str) -> Result<f64> {
         let setting = self.trainer.optimizer.find(name, None)?;
         Ok(self.session.variable(&setting.variable()).as_ref().map_or(setting.value, first))
@@ -199,63 +195,46 @@ impl TrainingSession {
             "a pipeline can't go on from {earlier} accumulated batches, only from an update"
         );
         let updates = earlier + depth >= self.trainer.options.accumulation_factor;
-        if let Some(schedule) = self.trainer.optimizer.schedule.as_ref().filter(|_| updates) {
+        let mut factor = 1.0;
+        if let Some(schedule) = &self.trainer.optimizer.schedule {
             let step = self.step_count();
-            let factor = catch_panic(|| Ok(schedule.factor(step))).map_err(|error| error.context("the schedule"))?;
+            factor = catch_panic(|| Ok(schedule.factor(step))).map_err(|error| error.context("the schedule"))?;
             ensure!(factor >= 0.0 && factor.is_finite(), "the schedule gives {factor} after {step} updates");
-            self.session.set_variable(names::SCHEDULE, TensorData::from_slice([], &[factor])?)?;
+            if updates {
+                self.session.set_variable(names::SCHEDULE, TensorData::from_slice([], &[factor])?)?;
+            }
         }
         let before = self.watch.runs;
         let result = borrowing(self, |this| batch(this, if updates { UPDATE } else { ACCUMULATE }));
         if self.watch.runs > before {
             self.accumulated = if updates { 0 } else { self.accumulated + 1 };
             self.batches += depth as u64;
+            for rate in &mut self.metrics.rates {
+                rate.latest =
+                    Some((self.session.variable(&rate.variable).as_ref().map_or(rate.first, first) * factor) as f32);
+            }
         }
         result
     }
 
     /// Runs an entry, keeps its outputs and gives the loss.
     fn measure(&mut self, entry: usize, inputs: &impl Inputs) -> Result<f32> {
-        let Self { session, latest, .. } = self;
-        latest.names.clear();
+        let Self { session, metrics, .. } = self;
+        metrics.names.clear();
         let inputs = session.arrange(inputs.lend_all())?;
         let variant = Variant::plain(entry);
         session.watch.begin_step();
         let linked = if session.is_replicated() {
             let (linked, results) = session.run_replicas(variant, &inputs, Division::Rows, None)?;
-            latest.combine(&linked, &results, session.options().training.gradient_reduction)?;
+            metrics.combine(&linked, &results, session.options().training.gradient_reduction)?;
             linked
         } else {
             let linked = session.specialise(variant, &inputs)?;
-            session.execute(&linked, &inputs, &mut latest.room_for(&linked)?, None)?;
+            session.execute(&linked, &inputs, &mut metrics.room_for(&linked)?, None)?;
             linked
         };
-        latest.names.extend_from_slice(&linked.output_names);
-        Ok(first(&latest.values[0]) as f32)
-    }
-}
-
-impl Latest {
-    /// Keeps the replicas' outputs as if they were one batch's. The loss is reduced as its gradients are, and other
-    /// scalar floats are averaged.
-    fn combine(&mut self, linked: &Linked, results: &[TensorData], reduction: GradientReduction) -> Result<()> {
-        let combine = |(index, (all, each)): (usize, (&TensorData, &TensorInfo))| {
-            if index > 0 && !(each.data_type().is_float() && each.rank() == 0) {
-                return Ok(as_one_batch(all, each));
-            }
-            let numbers = all.to_f64s()?;
-            let divisor = if index == 0 && reduction == GradientReduction::Sum { 1 } else { numbers.len() };
-            TensorData::from_fn(each.clone(), |_| numbers.iter().sum::<f64>() / divisor as f64)
-        };
-        self.values = results.iter().zip(&linked.output_infos).enumerate().map(combine).collect::<Result<_>>()?;
-        Ok(())
-    }
-
-    fn room_for(&mut self, linked: &Linked) -> Result<SmallVec<[&mut [u8]; 8]>, Error> {
-        if !self.values.iter().map(TensorData::info).eq(&linked.output_infos) {
-            self.values = linked.output_infos.iter().cloned().map(TensorData::zeros).collect::<Result<_>>()?;
-        }
-        self.values.iter_mut().map(TensorData::bytes_mut).collect()
+        metrics.names.extend_from_slice(&linked.output_names);
+        Ok(first(&metrics.values[0]) as f32)
     }
 }
 

@@ -13,7 +13,7 @@ use crate::training::names;
 use crate::types::{DataType, RemoteBuffer, Result, Stored, TensorData, TensorInfo, bail, ensure, lock, near_miss};
 
 /// What to do if the variables can't be found without a run.
-const ADVICE: &str = "run once, or give an InputShapeInfo";
+pub(super) const ADVICE: &str = "run once, or give an InputShapeInfo";
 /// Lengths for open dimensions. Where both of a pair give the same variables, those don't depend on the inputs.
 const PROBES: [[usize; 2]; 3] = [[1, 2], [32, 64], [224, 256]];
 
@@ -30,12 +30,12 @@ impl Session {
 
     /// The same as files hold them, with the codes and scales of those that are quantised.
     pub(super) fn stored_weights(&mut self) -> Result<Arrays> {
-        self.borrowing(|this| {
-            if !this.discover_variables()? {
-                this.probe_variables()?;
-            }
-            this.read_variables(is_saved)
-        })
+        self.borrowing(|this| this.require_variables().and_then(|()| this.read_variables(is_saved)))
+    }
+
+    /// Makes sure that the model's variables exist, or says why they can't yet.
+    pub(super) fn require_variables(&mut self) -> Result<()> {
+        self.borrowing(|this| if this.discover_variables()? { Ok(()) } else { this.probe_variables().map(drop) })
     }
 
     /// Replaces the weights and buffers of these names, and leaves the others. The next run uses them.

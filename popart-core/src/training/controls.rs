@@ -1,13 +1,14 @@
 //! The scalars that the updates of all weights share: hyper-parameters, the step count, and whether the step is applied.
 
 use super::names;
-use super::optimizer::{CLIP_NORM, Configured};
+use super::optimizer::{AVERAGE_DECAY, CLIP_NORM, Configured};
 use super::sparse::Rows;
-use super::update::{LEARNING_RATE, Update, if_applied};
+use super::update::{LEARNING_RATE, Update, if_applied, state_of};
 use crate::init;
 use crate::ir::{Tensor, VariableKind};
-use crate::ops::equal;
-use crate::trace;
+use crate::ops::basis::{converted, widened};
+use crate::ops::{equal, select};
+use crate::trace::{self, or_fail};
 use crate::types::{DataType, Error, TensorInfo};
 
 /// What the updates of all weights read.
@@ -38,6 +39,21 @@ impl<'a> Controls<'a> {
 
     pub fn clip_norm(&self) -> Option<Tensor> {
         self.optimizer.settings.iter().position(|it| it.name == CLIP_NORM).map(|position| self.settings[position])
+    }
+
+    /// Takes a weight's next value into its moving average, if there is one.
+    pub fn average(&self, name: &str, next: Tensor) {
+        let position = self.optimizer.averages().then(|| self.optimizer.position(AVERAGE_DECAY, name));
+        let Some(position) = position.and_then(or_fail) else { return };
+        let next = widened(next);
+        let share = converted(1 - self.settings[position], next.data_type());
+        // Each weight has its own count, since it may be trained from a later step on.
+        let count = control(&names::state(names::AVERAGE_COUNT, name), 0i64);
+        let average = state_of(name, names::AVERAGE, next.info());
+        // An infinite weight stays so, where the difference would be NaN.
+        let moved = select(equal(count, 0) | equal(average, next), next, average + (next - average) * share);
+        trace::assign(average, if_applied(self.is_applied, moved, average));
+        trace::assign(count, if_applied(self.is_applied, count + 1, count));
     }
 
     /// A weight's next value. With `has_master`, a half is updated as if it had been kept in `f32`.

@@ -2,6 +2,7 @@
 
 mod controls;
 mod forward;
+mod kept;
 mod offload;
 mod optimizer;
 mod options;
@@ -40,6 +41,9 @@ pub(crate) mod names {
     pub const ACCUMULATED: &str = "accumulated";
     /// The state that holds what rounding to a half took from a weight.
     pub const RESIDUAL: &str = "residual";
+    /// The states that hold a weight's moving average, and how many updates that has seen.
+    pub const AVERAGE: &str = "moving_average";
+    pub const AVERAGE_COUNT: &str = "average_count";
 
     /// The outputs that an update may add to the model's.
     pub const METRICS: [&str; 2] = [GRADIENT_NORM_METRIC, LOSS_SCALE_METRIC];

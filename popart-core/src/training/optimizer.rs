@@ -10,6 +10,8 @@ use crate::types::{Result, bail, ensure, near_miss};
 
 /// The hyper-parameter that [`Optimizer::clip_norm`] adds.
 pub(super) const CLIP_NORM: &str = "clip_norm";
+/// The hyper-parameter that [`Optimizer::moving_average`] adds.
+pub(super) const AVERAGE_DECAY: &str = "average_decay";
 
 mod sealed {
     pub trait Sealed {}
@@ -59,15 +61,35 @@ pub trait Optimizer: sealed::Sealed + Sized {
 
     /// Scales the gradients down where their joint Euclidean norm exceeds `limit`, the hyper-parameter `clip_norm`.
     fn clip_norm(self, limit: impl Into<f64>) -> Configured {
-        let mut all = self.configured();
-        all.settings.retain(|other| other.name != CLIP_NORM);
-        all.settings.push(Setting { name: CLIP_NORM.into(), pattern: None, value: limit.into() });
-        all
+        self.configured().adding(CLIP_NORM, limit.into())
     }
 
     /// Multiplies every learning rate by what `schedule` gives for each update.
     fn schedule(self, schedule: Schedule) -> Configured {
         Configured { schedule: Some(schedule), ..self.configured() }
+    }
+
+    /// Keeps an exponential moving average of each trained weight, for
+    /// [`averaged_weights`](crate::session::TrainingSession::averaged_weights). It starts as the weight after its first
+    /// update, and this share of it, the hyper-parameter `average_decay`, lasts from update to update.
+    fn moving_average(self, decay: impl Into<f64>) -> Configured {
+        self.configured().adding(AVERAGE_DECAY, decay.into())
+    }
+
+    /// Lets [`gradient`](crate::session::TrainingSession::gradient) read the gradients of the trained weights that match
+    /// `pattern`, or of the input or named tensor whose whole name it is. Each takes its memory for good.
+    ///
+    /// It also does what [`keep_gradient_norm`](Self::keep_gradient_norm) does.
+    fn keep_gradients(self, pattern: &str) -> Configured {
+        let mut all = self.keep_gradient_norm();
+        all.kept.retain(|other| other != pattern);
+        all.kept.push(pattern.into());
+        all
+    }
+
+    /// Gives each update the metric `gradient_norm`, as [`clip_norm`](Self::clip_norm) does. That reads every gradient once more.
+    fn keep_gradient_norm(self) -> Configured {
+        Configured { keeps_norm: true, ..self.configured() }
     }
 }
 
@@ -75,7 +97,8 @@ impl<R: UpdateRule> Optimizer for R {
     fn configured(self) -> Configured {
         let setting = |it: Hyperparameter| Setting { name: it.name.into(), pattern: None, value: it.value };
         let settings = self.hyperparameters().into_iter().map(setting).collect();
-        Configured { rule: Arc::new(self), settings, trained: Vec::new(), sparse: Vec::new(), schedule: None }
+        let (trained, sparse, schedule, kept, keeps_norm) = Default::default();
+        Configured { rule: Arc::new(self), settings, trained, sparse, schedule, kept, keeps_norm }
     }
 }
 
@@ -97,6 +120,9 @@ pub struct Configured {
     /// Patterns for the tables whose unused rows rest.
     sparse: Vec<String>,
     pub(crate) schedule: Option<Schedule>,
+    /// Patterns for the gradients that the host can read.
+    pub(super) kept: Vec<String>,
+    keeps_norm: bool,
 }
 
 /// The first value of a hyper-parameter, for all weights or for those that match a pattern.
@@ -114,6 +140,14 @@ impl Setting {
 }
 
 impl Configured {
+    /// With a hyper-parameter that isn't the rule's. What `with` has set for it still overrides it.
+    fn adding(mut self, name: &str, value: f64) -> Self {
+        self.settings.retain(|other| other.name != name || other.pattern.is_some());
+        let position = self.settings.iter().position(|other| other.name == name).unwrap_or(self.settings.len());
+        self.settings.insert(position, Setting { name: name.into(), pattern: None, value });
+        self
+    }
+
     pub(super) fn check(&self) -> Result<()> {
         self.rule.check().map_err(|error| error.context(self.rule.name()))?;
         for Setting { name, pattern, value } in &self.settings {
@@ -125,7 +159,9 @@ impl Configured {
 
     pub(crate) fn check_value(&self, name: &str, value: f64) -> Result<()> {
         self.find(name, None)?;
-        let limit = self.rule.hyperparameters().iter().find(|it| it.name == name).map_or(f64::INFINITY, |it| it.limit);
+        let mut all =
+            self.rule.hyperparameters().into_iter().chain([Hyperparameter::new(AVERAGE_DECAY, 0.0).below(1.0)]);
+        let limit = all.find(|it| it.name == name).map_or(f64::INFINITY, |it| it.limit);
         let bound = if limit.is_finite() { format!("below {limit}") } else { "finite".into() };
         let rule = self.rule.name();
         ensure!((0.0..limit).contains(&value), "{rule}: {name} is {value}, but must be at least 0 and {bound}");
@@ -159,7 +195,7 @@ impl Configured {
     }
 
     /// Those of a model's weights that are trained.
-    pub(super) fn choose(&self, weights: &[&Arc<Variable>]) -> Vec<Arc<Variable>> {
+    pub(crate) fn choose(&self, weights: &[&Arc<Variable>]) -> Vec<Arc<Variable>> {
         // A pattern that undoes a `freeze` is meant for the weights that this froze, and not for the masks among them.
         let is_for_tables = |&position: &usize| {
             let ((pattern, unfreezes), earlier) = (&self.trained[position], &self.trained[..position]);
@@ -175,8 +211,21 @@ impl Configured {
         weights.iter().copied().filter(|it| it.info.data_type().is_float()).filter(is_trained).cloned().collect()
     }
 
-    pub(super) fn clips(&self) -> bool {
-        self.settings.iter().any(|it| it.name == CLIP_NORM)
+    /// Whether an update gives the gradients' norm.
+    pub(super) fn reports_norm(&self) -> bool {
+        self.keeps_norm || self.settings.iter().any(|it| it.name == CLIP_NORM)
+    }
+
+    pub(crate) fn keeps_gradient(&self, name: &str) -> bool {
+        self.kept.iter().any(|pattern| matches(pattern, name))
+    }
+
+    pub(crate) fn averages(&self) -> bool {
+        self.settings.iter().any(|it| it.name == AVERAGE_DECAY)
+    }
+
+    pub(crate) fn learning_rates(&self) -> impl Iterator<Item = &Setting> {
+        self.settings.iter().filter(|it| it.name == LEARNING_RATE)
     }
 
     pub(super) fn is_sparse(&self, weight: &str) -> bool {

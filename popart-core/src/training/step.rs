@@ -12,7 +12,7 @@ use super::scaling::Scale;
 use super::sparse::Rows;
 use super::trained::{Trained, assigned_buffers, record_for};
 use super::update::{if_applied, state_of};
-use super::{Configured, GRADIENT_PREFIX, GradientReduction, TrainingOptions, forward, names, remote};
+use super::{Configured, GRADIENT_PREFIX, GradientReduction, TrainingOptions, forward, kept, names, remote};
 use crate::ir::{Graph, Kind, Port, Tensor, Variable, VariableKind};
 use crate::ops::basis::{asserted, broadcasted, converted, filled, scalar, widened};
 use crate::ops::{isfinite, minimum, sqrt, square, sum};
@@ -42,6 +42,7 @@ impl Trainer {
     pub fn new(optimizer: Configured, options: TrainingOptions, replicas: usize, is_pipelined: bool) -> Result<Self> {
         optimizer.check()?;
         options.check()?;
+        ensure!(!is_pipelined || optimizer.kept.is_empty(), "a pipeline has no `step`, so it can't keep_gradients");
         Ok(Self { optimizer, options, replicas, is_pipelined })
     }
 
@@ -53,7 +54,8 @@ impl Trainer {
         Ok(graph)
     }
 
-    /// A step. It gives the model's outputs and then its own metrics, and names the gradients among `anchors`.
+    /// A step. It gives the model's outputs and then its own metrics, and names the gradients among `anchors`. Without
+    /// anchors, the gradients that the optimiser keeps are outputs too.
     pub fn step(&self, model: &Graph, phase: Phase, anchors: &[&str]) -> Result<Graph> {
         let mut weights = self.weights(model)?;
         let mut forward = self.prepared(model, true)?;
@@ -63,12 +65,15 @@ impl Trainer {
             bail!("a pipeline can't train the remote weight '{}': `freeze` it, or accumulate without one", weight.name);
         }
         let first_anchor = forward.outputs.len();
-        for &anchor in anchors {
-            let Some(name) = anchor.strip_prefix(GRADIENT_PREFIX) else { continue };
-            let tensor = forward.find(name).map_err(|error| error.context(format_args!("anchor '{anchor}'")))?;
+        let (keeps, kept) = (anchors.is_empty(), kept::tensors(&self.optimizer, model, &weights, self.replicas)?);
+        let anchored = anchors.iter().filter_map(|anchor| anchor.strip_prefix(GRADIENT_PREFIX));
+        for name in anchored.chain(kept.into_iter().filter(|_| keeps)) {
+            let port = format!("{GRADIENT_PREFIX}{name}");
+            let asker = if keeps { format!("keep_gradients: '{name}'") } else { format!("anchor '{port}'") };
+            let tensor = forward.find(name).map_err(|error| error.context(&asker))?;
             let info = forward.info(tensor);
-            ensure!(info.data_type().is_float(), "anchor '{anchor}': only floats have gradients, not {info}");
-            forward.outputs.push(Port { name: anchor.into(), tensor });
+            ensure!(info.data_type().is_float(), "{asker}: only floats have gradients, not {info}");
+            forward.outputs.push(Port { name: port.into(), tensor });
         }
         let settings = Settings { training: Some(true), expansion: Expansion::WithoutGradient, ..Settings::default() };
         let step = trace::trace(settings, || {
@@ -81,13 +86,17 @@ impl Trainer {
             outputs.iter().for_each(|&(name, tensor)| trace::output(name, tensor));
 
             let scale = self.options.scaling().and_then(Scale::declare);
-            let mut trained = gradients(outputs[0].1, scale.as_ref().map(|it| it.value), &weights, remote, anchored);
-            if trained.is_empty() && anchored.is_empty() {
+            let (mut trained, others) =
+                gradients(outputs[0].1, scale.as_ref().map(|it| it.value), &weights, remote, anchored);
+            for (&(name, _), gradient) in anchored.iter().zip(others) {
+                if keeps { trace::output(name, gradient) } else { trace::offer_name(gradient, name) }
+            }
+            if trained.is_empty() && (keeps || anchored.is_empty()) {
                 trace::fail(nothing_to_train(model, &weights));
             }
             self.combine(&mut trained, phase);
             if phase == Phase::Update {
-                self.update(trained, scale.as_ref());
+                self.update(trained, scale.as_ref(), keeps);
             }
         })?;
         offload(step, &self.options, self.replicas, &weights)
@@ -144,14 +153,14 @@ impl Trainer {
         Ok(self.optimizer.choose(&all))
     }
 
-    fn update(&self, trained: Vec<Trained>, scale: Option<&Scale>) {
+    fn update(&self, trained: Vec<Trained>, scale: Option<&Scale>, keeps_gradients: bool) {
         let batches = self.options.accumulation_factor * self.replicas;
         let is_mean = batches > 1 && self.options.gradient_reduction == GradientReduction::Mean;
         // Whatever multiplies the gradients is gathered into one scalar, so that each is read once more at most.
         let share = is_mean.then(|| Tensor::from(1.0 / batches as f64).typed(Some(DataType::F64)));
         let mut factor = product(share, scale.map(|scale| 1 / converted(scale.value, DataType::F64)));
         let rows: Vec<_> = trained.iter().map(|it| it.record(|| self.rows(it))).collect();
-        let is_measured = scale.is_some() || self.optimizer.clips();
+        let is_measured = scale.is_some() || self.optimizer.reports_norm();
         let norm = is_measured.then(|| joint_norm(&trained, &rows) * factor.unwrap_or(1.into()));
         let is_finite = scale.zip(norm).map(|(scale, norm)| {
             trace::output(names::LOSS_SCALE_METRIC, scale.value);
@@ -159,8 +168,20 @@ impl Trainer {
             isfinite(norm)
         });
         let controls = Controls::declare(&self.optimizer, is_finite);
-        if let Some((limit, norm)) = controls.clip_norm().zip(norm) {
+        if let Some(norm) = norm.filter(|_| self.optimizer.reports_norm()) {
             trace::output(names::GRADIENT_NORM_METRIC, converted(norm, DataType::F32));
+        }
+        let is_kept = |(it, _): &(&Trained, _)| keeps_gradients && self.optimizer.keeps_gradient(&it.variable.name);
+        for (it, rows) in trained.iter().zip(&rows).filter(is_kept) {
+            it.record(|| {
+                // Only the rows have what the other replicas have looked up.
+                let own = it.gradient();
+                let whole = rows.as_ref().map_or(own, |(rows, sums)| rows.write(filled(&own.info(), 0.0), *sums));
+                let name = format!("{GRADIENT_PREFIX}{}", it.variable.name);
+                trace::output(&name, factor.map_or(whole, |factor| times(whole, factor)));
+            });
+        }
+        if let Some((limit, norm)) = controls.clip_norm().zip(norm) {
             // With loss scaling, a norm that isn't finite skips the update. Without it, that fails the step.
             let must_be_finite = || asserted(norm, isfinite(norm), "the gradients' norm is NaN or infinite");
             let norm = if scale.is_some() { norm } else { must_be_finite() };
@@ -171,7 +192,11 @@ impl Trainer {
             it.record(|| {
                 let rows = rows.as_ref().map(|(rows, sums)| (rows, scaled(*sums)));
                 let gradient = Gradient { whole: scaled(it.gradient()), rows };
-                it.update(|weight| controls.updated(&it.variable.name, weight, gradient, self.options.master_weights));
+                it.update(|weight| {
+                    let next = controls.updated(&it.variable.name, weight, gradient, self.options.master_weights);
+                    controls.average(&it.variable.name, next);
+                    next
+                });
             });
         }
         // A step that is skipped whole leaves the running statistics alone too.
@@ -192,13 +217,14 @@ impl Trainer {
 }
 
 /// Records the backward pass, and gives those of `weights` that it reaches. Their gradients still have the loss scale.
+/// Those of the `anchored` tensors, which it gives too, don't.
 fn gradients(
     loss: Tensor,
     scale: Option<Tensor>,
     weights: &[Arc<Variable>],
     remote: Option<Tensor>,
     anchored: &[(&str, Tensor)],
-) -> Vec<Trained> {
+) -> (Vec<Trained>, Vec<Tensor>) {
     let names: FxHashSet<_> = weights.iter().map(|it| &it.name).collect();
     let weights = trace::variables().into_iter().filter(|(variable, _)| names.contains(&variable.name));
     let (resident, others): (Vec<_>, Vec<_>) = weights.partition(|(variable, _)| variable.init.home.is_none());
@@ -207,16 +233,16 @@ fn gradients(
     let seed = converted(scale.unwrap_or(1.into()), loss.data_type());
     let seed = if scale.is_some() { seed } else { forward::checked_seed(loss, seed) };
     let gradients = backpropagate(&[(loss, broadcasted(seed, &loss.dims()))], &sources);
-    for (&(name, tensor), gradient) in anchored.iter().zip(&gradients[resident.len()..]) {
+    let unscaled = |(&(_, tensor), gradient): (&(&str, Tensor), &Option<Tensor>)| {
         let gradient = gradient.unwrap_or_else(|| filled(&tensor.info(), 0.0));
-        let unscaled = |scale| converted(times(widened(gradient), 1 / scale), gradient.data_type());
-        trace::offer_name(scale.map_or(gradient, unscaled), name);
-    }
+        scale.map_or(gradient, |scale| converted(times(widened(gradient), 1 / scale), gradient.data_type()))
+    };
+    let anchored = anchored.iter().zip(&gradients[resident.len()..]).map(unscaled).collect();
     let reached = |((variable, weight), gradient): ((Arc<Variable>, _), Option<Tensor>)| {
         let gradient = record_for(&variable, || gradient.map(widened))?;
         Some(Trained::on_device(variable, weight, gradient))
     };
-    resident.into_iter().zip(gradients).filter_map(reached).chain(others).collect()
+    (resident.into_iter().zip(gradients).filter_map(reached).chain(others).collect(), anchored)
 }
 
 fn nothing_to_train(model: &Graph, trained: &[Arc<Variable>]) -> Error {

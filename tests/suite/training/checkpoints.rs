@@ -31,7 +31,7 @@ graph! {
 
 fn demanding(device: &Device, seed: u64) -> Result<TrainingSession> {
     let optimizer = AdamW::new(0.05).with("*.b", "weight_decay", 0).clip_norm(1).schedule(Schedule::cosine(5, 0.1));
-    session(noisy::model(), optimizer, device, |options| {
+    session(noisy::model(), optimizer.moving_average(0.75), device, |options| {
         options.seed = seed;
         options.training.accumulation_factor = 2;
         options.training.mixed_precision = Some(DataType::F16);
@@ -95,9 +95,9 @@ fn a_checkpoint_that_does_not_suit_changes_nothing() -> Result<()> {
 
     let (mut bytes, version) = (fs::read(&path)?, br#"version\":1"#);
     let at = bytes.windows(version.len()).position(|window| window == version).unwrap();
-    bytes[at + version.len() - 1] = b'2';
+    bytes[at + version.len() - 1] = b'3';
     fs::write(&path, bytes)?;
-    refuses(loss::model(), same(), &["version 2", "reads version 1"])?;
+    refuses(loss::model(), same(), &["version 3", "reads up to version 2"])?;
     saved.save_weights(&path)?;
     refuses(loss::model(), same(), &["is no checkpoint"])
 }

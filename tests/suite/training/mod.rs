@@ -1,9 +1,12 @@
 //! Training sessions.
 
+mod averages;
 mod bad_batches;
 mod checkpoints;
 mod files;
 mod forks;
+mod frozen;
+mod gradients;
 mod layers;
 mod memory;
 mod optimizers;

@@ -80,16 +80,19 @@ fn remote_weights_follow_resident_ones() -> Result<()> {
     let folder = tempfile::tempdir()?;
     for (device, configure) in devices().iter().flat_map(|device| settings.map(|it| (device, it))) {
         let train = |home| {
-            let new =
-                || session(stack::model(3, home), AdamW::new(0.01).clip_norm(0.1).freeze("2.w"), device, configure);
+            let optimizer = AdamW::new(0.01).clip_norm(0.1).freeze("2.w").moving_average(0.5).keep_gradients("1.w");
+            let new = || session(stack::model(3, home), optimizer.clone(), device, configure);
             let (mut first, mut resumed, path) = (new()?, new()?, folder.path().join("checkpoint"));
             (0..2).try_for_each(|seed| first.step(batch(4, seed).0).map(drop))?;
             let initial = first.read_weights()?;
             first.save_checkpoint(&path)?;
             resumed.load_checkpoint(&path)?;
             (2..6).try_for_each(|seed| resumed.step(batch(4, seed).0).map(drop))?;
-            let weights = resumed.read_weights()?;
+            let mut weights = resumed.read_weights()?;
             assert!(weights["1.w"] != initial["1.w"] && weights["2.w"] == initial["2.w"], "{home:?}");
+            weights.insert("gradient", resumed.gradient::<TensorData>("1.w")?);
+            weights.insert("average", resumed.averaged_weights()?["1.w"].clone());
+            weights.insert("averaged loss", array![resumed.evaluate_averaged(batch(4, 0).0)?]);
             Ok::<_, popart::Error>(weights)
         };
         let expected = train(Home::Device)?;

@@ -96,7 +96,7 @@ fn update(training: &mut TrainingSession, batch: [Array2<i32>; 2]) -> Result<()>
 fn any_options_follow_one_plain_batch() -> Result<()> {
     for seed in 0..6 {
         let mut random = Rng::with_seed(seed);
-        let optimizer = any_optimizer(&mut random);
+        let optimizer = any_optimizer(&mut random).moving_average(0.5);
         let mut plain =
             session(language::model(1), optimizer.clone(), &Device::cpu(), |it| it.patterns = Patterns::none())?;
         let (mut training, about) = any_session(&mut random, optimizer)?;
@@ -107,6 +107,9 @@ fn any_options_follow_one_plain_batch() -> Result<()> {
             update(&mut training, tokens(step))?;
         }
         assert_weights_near(&training.read_weights()?, &plain.read_weights()?, 1e-4);
+        assert_weights_near(&training.averaged_weights()?, &plain.averaged_weights()?, 1e-4);
+        assert_near(&[training.evaluate_averaged(tokens(9))?], &[plain.evaluate_averaged(tokens(9))?], 1e-4);
+        assert_near(&[training.evaluate(tokens(9))?], &[plain.evaluate(tokens(9))?], 1e-4);
     }
     Ok(())
 }

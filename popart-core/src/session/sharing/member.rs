@@ -11,7 +11,7 @@ use crate::types::{Error, Result, Stored, TensorData, TensorInfo};
 
 /// A session's part in some shared weights.
 #[derive(Clone)]
-pub(in crate::session) struct Member {
+pub(crate) struct Member {
     pub(super) weights: SharedWeights,
     /// How it borrows them now, if it does.
     pub(super) access: Option<Access>,

@@ -12,7 +12,7 @@ use crate::types::{Error, Result, Stored, bail, ensure};
 
 /// Shared weights and buffers, by name. Clones share their bytes.
 #[derive(Clone, Default)]
-pub(in crate::session) struct Table {
+pub(crate) struct Table {
     pub entries: FxHashMap<Arc<str>, Entry>,
     /// The first declaration of each, by the name that it has in the model.
     declarations: FxHashMap<Arc<str>, Arc<Variable>>,
@@ -24,7 +24,7 @@ pub(in crate::session) struct Table {
 
 /// A variable and its value.
 #[derive(Clone)]
-pub(in crate::session) struct Entry {
+pub(crate) struct Entry {
     pub variable: Arc<Variable>,
     pub data: Stored,
     /// Whether any session has used it as it is, after which no packing takes its place.
