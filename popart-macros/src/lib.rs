@@ -35,6 +35,7 @@ use syn::{Error, ItemStruct, Result};
 /// | `domain`, `name`, `version` | What `Builder` and ONNX files know it by | the crate's name, the struct's name, 1 |
 /// | `function = name` | The function's name | the struct's, in snake case |
 /// | `inputs = 1..=64` | How many inputs there are in all, when the last is a `Vec` | at least one in the `Vec` |
+/// | `advice = "…"` | What to add to the error for a call with the wrong number of arguments | |
 /// | `side_effect` | It runs, in order, even if nothing reads its outputs | |
 /// | `inline` | Its expansion is recorded in its place, as it must be if it assigns or draws random numbers | |
 /// | `no_grad` | It passes no gradient back, and that is no error | |

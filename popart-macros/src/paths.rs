@@ -29,7 +29,7 @@ pub fn local(name: impl std::fmt::Display) -> Ident {
     Ident::new(&format!("__{name}"), Span::mixed_site())
 }
 
-/// The name under which `popart::ops` has the twin of a built-in op whose function takes this many arguments.
-pub fn built_in_twin(function: &Ident, arguments: usize) -> Ident {
-    quote::format_ident!("__{}_{}", function, arguments, span = Span::call_site())
+/// The module of `popart::ops` that has a built-in op's `__Twin` and `__function`.
+pub fn built_in_twin(function: &Ident) -> Ident {
+    quote::format_ident!("__{}", function, span = Span::call_site())
 }

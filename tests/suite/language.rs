@@ -2,9 +2,12 @@
 
 mod accepted;
 mod custom_ops;
+mod defaults;
 mod forms;
 mod late_errors;
+mod methods;
 mod mistakes;
+mod sharing;
 mod subscripts;
 mod variables;
 

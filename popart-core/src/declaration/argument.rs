@@ -2,16 +2,19 @@
 
 use half::{bf16, f16};
 
-use crate::ir::Tensor;
+use crate::ir::{Attribute, AttributeValue, Tensor};
 use crate::trace::or_fail;
-use crate::types::Error;
+use crate::types::{Error, Result};
 
 /// What can be passed to an op where it takes a `T`.
 ///
 /// Beside a `T` itself, that is a number of another type, a `&str` for a `String`, an array, a slice or a lone number
 /// for a list, a scalar for a tensor, and any of those for an `Option`. An integer that doesn't fit is an error of the
 /// graph.
-#[diagnostic::on_unimplemented(message = "this argument has type `{T}`, and `{Self}` doesn't convert to that")]
+#[diagnostic::on_unimplemented(
+    message = "this argument has type `{T}`, and `{Self}` doesn't convert to that",
+    note = "a list of lengths, axes or tensors is written in square brackets, as in `[2, 3]`"
+)]
 pub trait Argument<T> {
     /// Converts it.
     #[track_caller]
@@ -118,6 +121,46 @@ numbers! { rounded:
     f32: f64, i32;
     f64: f32, i32;
 }
+
+/// How `split` cuts. A list of one size isn't that number of parts, so a `Vec` wouldn't do.
+#[derive(Clone, Debug)]
+pub enum Sections {
+    /// So many parts of one length.
+    Equal(usize),
+    /// Parts of these lengths.
+    Sizes(Vec<usize>),
+}
+
+impl AttributeValue for Sections {
+    fn to_attribute(&self) -> Option<Attribute> {
+        match self {
+            Self::Equal(count) => count.to_attribute(),
+            Self::Sizes(sizes) => sizes.to_attribute(),
+        }
+    }
+
+    fn from_attribute(attribute: &Attribute) -> Result<Self> {
+        match attribute {
+            Attribute::List(_) => Vec::from_attribute(attribute).map(Self::Sizes),
+            _ => usize::from_attribute(attribute).map(Self::Equal),
+        }
+    }
+}
+
+macro_rules! sections {
+    ($($count:ty),*) => {
+        conversions! {
+            $([] $count => Sections, |count| Sections::Equal(count.convert());)*
+            [A: Argument<usize>, const N: usize] [A; N] => Sections, |sizes| Sections::Sizes(each(sizes));
+            [A: Argument<usize>] Vec<A> => Sections, |sizes| Sections::Sizes(each(sizes));
+            [A: Argument<usize> + Clone, const N: usize] &[A; N] => Sections, |sizes| Sections::Sizes(sizes.convert());
+            [A: Argument<usize> + Clone] &[A] => Sections, |sizes| Sections::Sizes(sizes.convert());
+            [A: Argument<usize> + Clone] &Vec<A> => Sections, |sizes| Sections::Sizes(sizes.convert());
+        }
+    };
+}
+
+sections!(usize, i32, i64, u32);
 
 macro_rules! scalars {
     ($($from:ty),*) => {

@@ -27,22 +27,23 @@ impl<'a> Call<'a> {
         if position < self.positional.len() { self.positional[position] } else { self.named(name, default) }
     }
 
-    /// The argument at a position, where a graph function takes a tensor. Anything else there is rustc's to refuse.
-    pub const fn tensor(&self, position: usize) -> Value<'a> {
-        match self.argument(position, "", Value::Unknown) {
+    /// The same, where a graph function takes a tensor. Anything else there is rustc's to refuse.
+    pub const fn tensor(&self, position: usize, name: &str) -> Value<'a> {
+        match self.argument(position, name, Value::Unknown) {
             tensor @ Value::Tensor(_) => tensor,
             _ => Value::Unknown,
         }
     }
 
-    /// Whether each named argument has one of these names.
-    pub const fn has_only(&self, names: &[&str]) -> bool {
-        let (mut found, mut index) = (0, 0);
-        while index < self.named.len() * names.len() {
-            found += same_text(self.named[index / names.len()].0, names[index % names.len()]) as usize;
-            index += 1;
+    /// Whether there is an argument at a position, or one of this name.
+    pub const fn has(&self, position: usize, name: &str) -> bool {
+        let mut named = self.named;
+        while let [first, rest @ ..] = named
+            && !same_text(first.0, name)
+        {
+            named = rest;
         }
-        found == self.named.len()
+        position < self.positional.len() || !named.is_empty()
     }
 
     /// The argument of this name.
@@ -153,6 +154,17 @@ const fn has_lone_number(value: &Value<'_>, depth: usize) -> bool {
         Value::Lengths(_) => depth > 1,
         _ => depth > 0 && is_number(value),
     }
+}
+
+/// Refuses a call with named arguments that leaves out a parameter with no default, or gives one twice.
+pub const fn expect_once(call: &Call<'_>, position: usize, name: &str) -> Ruling<()> {
+    if !call.named.is_empty() && !call.has(position, name) {
+        refuse!("`", name, "` has no default, and is missing");
+    }
+    if position < call.positional.len() && call.has(usize::MAX, name) {
+        refuse!("`", name, "` is given twice");
+    }
+    Accept(())
 }
 
 /// Whether a list of this length certainly has an item at `index`.

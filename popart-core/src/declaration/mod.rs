@@ -7,15 +7,18 @@ mod call;
 #[doc(hidden)]
 pub mod constants;
 mod fallback;
+mod keywords;
+mod op_arguments;
 mod twin;
 
 pub use std::option::Option::{None, Some};
 
-pub use argument::Argument;
-pub use call::{Call, Outputs, Verdict, attribute, expect_inputs, has_item};
+pub use argument::{Argument, Sections};
+pub use call::{Call, Outputs, Verdict, attribute, expect_inputs, expect_once, has_item};
 pub(crate) use fallback::falls_back;
 pub use inventory;
-pub use twin::{Arguments, Declared, Key, OpTwin, Twin, arguments, forbid};
+pub use keywords::{Allows, Count, Has, Name, Positional, allowed, hash};
+pub use twin::{Declared, Identifies, OpTwin, Opaque, Twin, forbid};
 
 pub use crate::ir::{AttributeReader, Attributes, Schema, Tensor};
 pub use crate::shape::{Accept, Dim, Layout, Ruling, Shape, TypeClass, Value};

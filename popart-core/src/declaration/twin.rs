@@ -1,26 +1,59 @@
 //! Twins: the types that stand beside ops and graph functions, so that `graph!` can ask about them by name.
 
-use std::marker::PhantomData;
-
-use super::Argument;
 use super::call::{Call, Outputs, Verdict};
-use crate::ir::{
-    Attribute, AttributeValue, Attributes, ExpandHook, InferHook, LowerHook, OpCall, Schema, Slots, Tensor,
-};
-use crate::shape::{Shape, Value};
-use crate::trace::{self, Op, or_fail};
+use super::op_arguments::{Arguments, Given};
+use crate::ir::{Attribute, Attributes, ExpandHook, InferHook, LowerHook, OpCall, Schema, Tensor};
+use crate::shape::{Accept, Shape, Value};
+use crate::trace::{self, Op};
 use crate::types::{DataType, Error, Result, TensorInfo};
 
 /// An enum whose one variant is `__Twin`, and which has a `const fn __rule`.
-pub trait Twin {
-    /// The types of an op's parameters, as `(A, (B, ()))`.
+pub trait Twin: Sized {
+    /// The types of its function's parameters, as `(A, (B, ()))`. A graph function's are only counted.
     type Parameters;
-    /// Whether it is the twin of one of popart's own ops.
-    const IS_BUILT_IN: bool = false;
+    /// Itself if it is a user's, and [`Opaque`] if it is popart's own.
+    type IfUsers;
+    /// Whether it is that of a graph function, or of a user's op.
+    const IS_USERS: bool = true;
+    /// The hash that [identifies](Identifies) it, if it is an op's.
+    const OP: Option<u64> = None;
+}
+
+/// Stands in for the twin of a function that has none.
+pub enum Opaque {
+    #[doc(hidden)]
+    __Twin,
+}
+
+impl Opaque {
+    /// Accepts anything, and says nothing.
+    pub const fn __rule(self, _: &Call<'_>) -> Verdict {
+        Accept(Outputs::UNKNOWN)
+    }
+}
+
+impl Twin for Opaque {
+    type Parameters = ();
+    type IfUsers = Self;
+    const IS_USERS: bool = false;
+}
+
+/// A [`Name`](super::Name) that stands for the twin `T`. A constant can find a twin where a type can't name it, and this leads
+/// from the constant back to the type.
+#[diagnostic::on_unimplemented(
+    message = "a tensor has no such method, since there is no op of this name",
+    label = "the ops are in `popart::ops`",
+    note = "a graph function or a helper is no method: call it as `name(x)`"
+)]
+pub trait Identifies<T> {
+    /// `T`. After a refusal this type is unknown, and so nothing that follows from it is reported.
+    type Twin;
+
+    /// The twin.
+    fn twin() -> Self::Twin;
 }
 
 /// The twin of an op.
-#[diagnostic::on_unimplemented(message = "`{Self}` is a graph function, and only ops take named arguments")]
 pub trait OpTwin: Twin {
     /// The op.
     type Op: Op;
@@ -38,6 +71,17 @@ pub trait OpTwin: Twin {
         true => Some(|attributes, inputs| Self::DECLARED.expand(attributes, inputs)),
         false => Self::DECLARED.expand,
     };
+
+    /// Starts a call with named arguments.
+    fn __arguments(self) -> Arguments<Self, Self::Parameters> {
+        Arguments::new(Given::default())
+    }
+
+    /// Finishes it.
+    #[track_caller]
+    fn __call(self, given: Given) -> <Self::Op as Op>::Outputs {
+        given.apply::<Self>()
+    }
 }
 
 /// What `#[custom_op]` was told.
@@ -131,115 +175,4 @@ impl From<Tensor> for Shape {
 #[track_caller]
 pub const fn forbid(hook: Option<LowerHook>, message: &str) {
     assert!(hook.is_none(), "{}", message);
-}
-
-/// The name of an argument of type `T`.
-pub struct Key<T>(&'static str, PhantomData<fn(T)>);
-
-impl<T> Key<T> {
-    /// The key of this name.
-    pub const fn new(name: &'static str) -> Self {
-        Self(name, PhantomData)
-    }
-}
-
-/// A call of the op of `T` with named arguments, which still has room for positional ones of the types `Rest`.
-pub struct Arguments<T, Rest> {
-    given: Given,
-    types: PhantomData<(T, Rest)>,
-}
-
-/// The arguments so far.
-#[derive(Default)]
-pub struct Given {
-    names: Vec<&'static str>,
-    inputs: Vec<(&'static str, Vec<Option<Tensor>>)>,
-    attributes: Attributes,
-}
-
-/// The type of an input or of an attribute.
-pub trait Parameter {
-    fn give(self, name: &'static str, given: &mut Given);
-}
-
-impl<T: AttributeValue> Parameter for T {
-    fn give(self, name: &'static str, given: &mut Given) {
-        given.attributes = std::mem::take(&mut given.attributes).with(name, &self);
-    }
-}
-
-macro_rules! inputs {
-    ($($type:ty),*) => {$(
-        impl Parameter for $type {
-            fn give(self, name: &'static str, given: &mut Given) {
-                given.inputs.push((name, self.into_slots()));
-            }
-        }
-    )*};
-}
-
-inputs!(Tensor, Option<Tensor>, Vec<Tensor>);
-
-/// A list of types that isn't empty.
-#[diagnostic::on_unimplemented(message = "the op takes no more arguments without names")]
-pub trait More {
-    type First: Parameter;
-    type Rest;
-}
-
-impl<First: Parameter, Rest> More for (First, Rest) {
-    type First = First;
-    type Rest = Rest;
-}
-
-/// Starts a call with named arguments.
-pub fn arguments<T: OpTwin>(_: T) -> Arguments<T, T::Parameters> {
-    Arguments { given: Given::default(), types: PhantomData }
-}
-
-impl<T: OpTwin, Rest> Arguments<T, Rest> {
-    /// Gives the next positional argument.
-    #[track_caller]
-    pub fn next(self, value: impl Argument<Rest::First>) -> Arguments<T, Rest::Rest>
-    where
-        Rest: More,
-    {
-        let key = Key::new(T::DECLARED.parameters[self.given.names.len()]);
-        Arguments { given: self.named(key, value).given, types: PhantomData }
-    }
-
-    /// Gives a named argument.
-    #[track_caller]
-    pub fn named<P: Parameter>(mut self, key: Key<P>, value: impl Argument<P>) -> Self {
-        self.given.note(key.0);
-        value.convert().give(key.0, &mut self.given);
-        self
-    }
-
-    /// Records the op.
-    #[track_caller]
-    pub fn apply(self) -> <T::Op as Op>::Outputs {
-        Slots::from_list(self.given.apply(T::Op::schema(), &T::DECLARED))
-    }
-}
-
-impl Given {
-    #[track_caller]
-    fn note(&mut self, name: &'static str) {
-        if self.names.contains(&name) {
-            trace::fail(Error::new(format!("`{name}` is given twice")));
-        }
-        self.names.push(name);
-    }
-
-    #[track_caller]
-    fn apply(self, schema: &'static Schema, declared: &Declared) -> Vec<Tensor> {
-        let slots =
-            |name: &&str| self.inputs.iter().find(|(own, _)| own == name).map_or(vec![None], |(_, it)| it.clone());
-        let inputs = declared.parameters[..declared.inputs].iter().flat_map(slots).collect();
-        match or_fail((schema.complete)(&self.attributes).map_err(|error| error.context(schema.function))) {
-            Some(attributes) => trace::apply(schema, attributes, inputs),
-            None => Vec::new(),
-        }
-    }
 }

@@ -25,6 +25,7 @@ pub use structure::{
     CheckHook, Control, ExpandHook, GradHook, Graph, InferHook, Kind, LowerHook, Lowerer, Node, OpCall, Schema, Site,
     Way,
 };
-pub(crate) use tensor::{FrameId, Handle};
+pub(crate) use tensor::FrameId;
+pub use tensor::Handle;
 pub use tensor::{Scalar, Tensor, TensorId};
 pub use variable::{Init, RANDOM_KEY, Variable, VariableKind, first_random_key};

@@ -11,11 +11,13 @@ use crate::types::{DataType, Element, Result, TensorData, TensorInfo, ensure};
 ///
 /// Ops return this and not a `Result`: the first error is kept, and returned when the graph is finished. A Rust number
 /// converts into one, and then takes the type of the tensors that it meets.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub struct Tensor(pub(crate) Handle);
 
+/// What a tensor is.
+#[doc(hidden)]
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Handle {
+pub enum Handle {
     /// `variable` counts from 1, and says which variable this is a value of.
     Value {
         frame: FrameId,
@@ -130,7 +132,7 @@ impl TensorId {
 
 /// Tells the graphs that are being recorded apart, so that a tensor of another graph is noticed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct FrameId(pub u32);
+pub struct FrameId(pub(crate) u32);
 
 impl FrameId {
     pub fn tensor(self, id: TensorId) -> Tensor {

@@ -124,7 +124,7 @@ fn dimensions(declared: Shape) -> Vec<Dimension> {
 
 /// What a variable whose elements are `E`s can start as.
 #[diagnostic::on_unimplemented(
-    message = "this variable starts as a function of `init` or an array of `{E}`, not `{Self}`"
+    message = "this variable starts as a function of `init`, a number or an array of `{E}`, not `{Self}`"
 )]
 pub trait Initial<E>: Into<Init> {
     /// Converts it.
@@ -132,6 +132,22 @@ pub trait Initial<E>: Into<Init> {
         self.into()
     }
 }
+
+/// A number fills the variable.
+macro_rules! numbers {
+    ($($number:ty),*) => {$(
+        impl From<$number> for Init {
+            fn from(number: $number) -> Self {
+                crate::init::constant(number)
+            }
+        }
+
+        #[diagnostic::do_not_recommend]
+        impl<E> Initial<E> for $number {}
+    )*};
+}
+
+numbers!(bool, u8, u16, u32, u64, usize, i8, i16, i32, i64, isize, half::f16, half::bf16, f32, f64);
 
 impl<E> Initial<E> for Init {}
 impl<E> Initial<E> for TensorData {}
@@ -171,6 +187,17 @@ pub fn on_ipu<T>(chip: usize, body: impl FnOnce() -> T) -> T {
 pub fn recompute<T>(body: impl FnOnce() -> T) -> T {
     static BLOCKS: AtomicU32 = AtomicU32::new(0);
     trace::marked(Marks { recompute: Some(BLOCKS.fetch_add(1, Ordering::Relaxed)), ..Marks::default() }, body)
+}
+
+/// Lets what `body` declares be the weights that have those names already. `graph!` spells this `#[shared] { … }`.
+pub fn shared<T>(body: impl FnOnce() -> T) -> T {
+    trace::sharing(body)
+}
+
+/// Records `body` in evaluation mode, even in a training step. Gradients still flow through it. `graph!` spells this
+/// `#[evaluate] { … }`.
+pub fn evaluate<T>(body: impl FnOnce() -> T) -> T {
+    trace::marked(Marks { evaluates: true, ..Marks::default() }, body)
 }
 
 /// The gradient of the sum of `y` with respect to `x`, which is a tensor, or a tuple, an array or a `Vec` of them.

@@ -1,13 +1,20 @@
 //! What the code that `graph!` writes calls, at run time and under `cargo check`.
 
+mod callee;
+pub mod defaults;
 mod dispatch;
 mod function;
+mod habits;
+mod methods;
 pub mod shape_check;
 mod subscript;
 mod thresholds;
 
-pub use dispatch::{ByRef, ByValue, Compared, Storable, Subscriptable, host_condition};
+pub use callee::{Callee, Counts, Flag, no_function, type_of};
+pub use dispatch::{ByRef, ByValue, Compared, Storable, Subscriptable, unpack};
 pub use function::*;
+pub use habits::{cast_target, host_condition, pointee};
+pub use methods::{Overloadable, Overloaded, Receiver, identified, method_op};
 pub use subscript::{Stride, Subscript, subscript, update};
 pub use thresholds::compares_with;
 pub(crate) use thresholds::{Outcomes, Thresholds};

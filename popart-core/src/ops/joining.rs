@@ -2,6 +2,7 @@
 
 use super::prelude::*;
 use super::views::expand_dims_shape;
+use crate::declaration::Sections;
 use crate::primitives::PadAxis;
 
 /// Tensors joined along an axis that they have. NumPy's `concatenate`.
@@ -58,11 +59,11 @@ impl Expand for Stack {
     }
 }
 
-/// `x` cut along an axis into parts of one length.
+/// `x` cut along an axis. In `graph!` a pattern takes the parts: `let [a, b] = split(x, 2, axis = 1)`.
 #[custom_op(signature = (x) -> Vec<_>)]
 pub struct Split {
-    /// How many parts.
-    sections: usize,
+    /// How many parts of one length, as in NumPy, or a list of the parts' lengths, as in PyTorch.
+    sections: Sections,
     /// The axis to cut.
     #[default(0)]
     axis: i64,
@@ -70,12 +71,24 @@ pub struct Split {
 
 impl Expand for Split {
     fn expand(&self, x: Tensor) -> Vec<Tensor> {
-        let (axis, sections) = (resolve_axis(x, self.axis), self.sections);
+        let (axis, info) = (resolve_axis(x, self.axis), x.info());
         let length = x.dims()[axis];
-        if length.checked_rem(sections) != Some(0) {
-            return vec![fail(Error::new(format!("axis {axis} of {} has no {sections} equal parts", x.info())))];
-        }
-        (0..sections).map(|part| sliced(x, axis, part * (length / sections), length / sections)).collect()
+        let sizes = match &self.sections {
+            &Sections::Equal(count) if length.checked_rem(count) == Some(0) => vec![length / count; count],
+            Sections::Sizes(sizes)
+                if sizes.iter().try_fold(length, |left, &size| left.checked_sub(size)) == Some(0) =>
+            {
+                sizes.clone()
+            }
+            Sections::Equal(count) => {
+                return vec![fail(Error::new(format!("axis {axis} of {info} has no {count} equal parts")))];
+            }
+            Sections::Sizes(sizes) => {
+                return vec![fail(Error::new(format!("the sizes {sizes:?} don't add up to axis {axis} of {info}")))];
+            }
+        };
+        let starts = sizes.iter().scan(0, |next, size| Some(std::mem::replace(next, *next + size)));
+        starts.zip(&sizes).map(|(start, &size)| sliced(x, axis, start, size)).collect()
     }
 }
 

@@ -4,7 +4,7 @@ use super::loops::{row, sweep};
 use super::prelude::*;
 use crate::ir::{Attribute, AttributeValue};
 use crate::primitives::{Cell, Layer, Pass};
-use crate::trace::{layer_kernels, training};
+use crate::trace::{is_training_step, layer_kernels};
 use crate::types::Result;
 
 /// A recurrent layer's state after each step, in one direction or in two.
@@ -38,7 +38,7 @@ impl AttributeValue for Cell {
 impl Expand for Recurrence {
     fn expand(&self, inputs @ (x, _, _, first, lengths): Self::Inputs) -> Tensor {
         if has_kernel(x) {
-            let is_training = self.cell.is_trainable() && training().scalar().is_some_and(|it| it.to_f64() != 0.0);
+            let is_training = self.cell.is_trainable() && is_training_step();
             let all = self.by_kernel(if is_training { Pass::Training } else { Pass::Forward }, inputs);
             return converted(sliced(all, 0, 0, first.dim(0)), x.data_type());
         }

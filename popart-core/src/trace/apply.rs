@@ -30,10 +30,17 @@ pub fn constant(data: impl Into<TensorData>) -> Tensor {
 /// A `bool` that is true in training mode, for `cond` or `select`. The branch that isn't taken costs nothing.
 #[track_caller]
 pub fn training() -> Tensor {
-    match recorder::with(|recorder| recorder.settings.training) {
-        Ok(Some(is_training)) => is_training.into(),
+    let location = Location::caller();
+    match recorder::with(|recorder| (recorder.origin("", location).marks.evaluates, recorder.settings.training)) {
+        Ok((true, _)) => false.into(),
+        Ok((_, Some(is_training))) => is_training.into(),
         _ => Slots::from_list(record(Kind::Mode, &[])),
     }
+}
+
+/// Whether the graph is a training step's, whose gradients flow through blocks in evaluation mode too.
+pub fn is_training_step() -> bool {
+    recorder::with(|recorder| recorder.settings.training == Some(true)).unwrap_or(false)
 }
 
 /// The gradient of the sum of `y` with respect to each of `xs`.

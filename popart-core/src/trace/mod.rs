@@ -24,7 +24,7 @@ mod values;
 mod variables;
 mod verify;
 
-pub use apply::{asserted, constant, gradient, primitive, record, training};
+pub use apply::{asserted, constant, gradient, is_training_step, primitive, record, training};
 pub use builder::Builder;
 pub use call::{apply, call};
 pub use control::{Subgraph, cond, repeat, while_loop};
@@ -41,7 +41,9 @@ pub use op::{Expand, Grad, Infer, Lower, Op};
 pub use recorder::{Evaluation, Expansion, LayerKernels, MAX_DEPTH, Settings};
 pub use registry::{OperatorIdentifier, Registration, UNLINKED, find_op, register_op, registered_ops};
 pub use replay::{Replacer, rebuild, replay, replay_main};
-pub use scopes::{attempt, called, contain, fail, marked, named, offer_name, or_fail, with_origin};
+pub use scopes::{
+    attempt, called, contain, credited, credited_to, fail, marked, named, offer_name, or_fail, sharing, with_origin,
+};
 pub(crate) use spec::Rest;
 pub use spec::{Dimension, TensorSpec};
 pub use values::Values;

@@ -125,6 +125,10 @@ pub(super) struct Scope {
     pub marks: Marks,
     /// The op that is being expanded or replayed, which takes the credit and the blame.
     pub pinned: Option<Origin>,
+    /// The call that stands for the source of all that is recorded inside it.
+    pub credited: Option<&'static Location<'static>>,
+    /// Whether a name that has been made already means the same thing again.
+    pub shares: bool,
     /// Whether something is waiting to catch an unwinding.
     pub is_guarded: bool,
 }
@@ -198,6 +202,14 @@ pub(super) fn inspect<T>(tensor: Tensor, look: impl FnOnce(&Graph, TensorId) -> 
     with(|recorder| recorder.locate(tensor).map(|(depth, id)| look(&recorder.frames[depth].graph, id)))?
 }
 
+/// A tensor's type and shape, if its graph is open and nothing is being recorded at this moment.
+pub(super) fn describe(tensor: Tensor) -> Option<TensorInfo> {
+    let find = |recorder: &Recorder| {
+        recorder.locate(tensor).ok().map(|(depth, id)| recorder.frames[depth].graph.info(id).clone())
+    };
+    RECORDERS.with(|recorders| recorders.try_borrow().ok()?.iter().rev().find_map(find))
+}
+
 impl Recorder {
     pub fn frame(&mut self) -> &mut Frame {
         self.frames.last_mut().expect("there is a main graph")
@@ -210,7 +222,7 @@ impl Recorder {
     pub fn origin(&self, op: &'static str, location: &'static Location<'static>) -> Origin {
         let (op, source, marks) = match &self.scope.pinned {
             Some(pinned) => (pinned.op, pinned.source.clone(), pinned.marks.within(self.scope.marks)),
-            None => (op, Source::Code(location), self.scope.marks),
+            None => (op, Source::Code(self.scope.credited.unwrap_or(location)), self.scope.marks),
         };
         Origin { op, source, layer: self.layer(), marks }
     }
@@ -295,7 +307,8 @@ impl Recorder {
 
     pub fn name(&mut self, tensor: Tensor, name: Arc<str>) -> Result<()> {
         let id = self.resolve(tensor)?;
-        self.frame().graph.add_name(name, id)
+        // The second call of a shared function leaves the first its names.
+        self.frame().graph.add_name(name, id).or_else(|error| if self.scope.shares { Ok(()) } else { Err(error) })
     }
 
     /// Opens a subgraph, and gives its first inputs.

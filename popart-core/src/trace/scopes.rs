@@ -29,7 +29,8 @@ pub fn or_fail<T>(result: Result<T>) -> Option<T> {
 pub(super) fn fail_as(op: &'static str, location: &'static Location<'static>, error: Error) {
     let must_unwind = recorder::with(|recorder| {
         let own_sources = file!().strip_suffix("scopes.rs").map(|folder| &folder[..folder.len() - "trace/".len()]);
-        let is_users = !own_sources.is_some_and(|sources| location.file().starts_with(sources));
+        let is_users = recorder.scope.credited.is_none()
+            && !own_sources.is_some_and(|sources| location.file().starts_with(sources));
         let origin = recorder.origin(op, location);
         let is_inner = is_users && origin.source.location() != Some(location) && error.location().is_none();
         let error = if is_inner { error.note(format_args!("at {location}")) } else { error };
@@ -94,6 +95,28 @@ pub fn offer_name(tensor: Tensor, name: &str) {
 pub fn called<T>(body: impl FnOnce() -> T) -> T {
     let location = Location::caller();
     within(|scope| scope.calls.push(location), body, |scope, ()| _ = scope.calls.pop())
+}
+
+/// As [`called`], for a function that is marked `#[track_caller]`.
+#[track_caller]
+pub fn credited<T>(body: impl FnOnce() -> T) -> T {
+    let location = Location::caller();
+    called(|| credited_to(location, body))
+}
+
+/// Runs `body` as if all of it were written at `location`, unless an enclosing call has asked for the same.
+pub fn credited_to<T>(location: &'static Location<'static>, body: impl FnOnce() -> T) -> T {
+    let enter = |scope: &mut Scope| {
+        let outer = scope.credited;
+        scope.credited = outer.or(Some(location));
+        outer
+    };
+    within(enter, body, |scope, outer| scope.credited = outer)
+}
+
+/// Runs `body`, in which declaring a variable that exists gives that variable.
+pub fn sharing<T>(body: impl FnOnce() -> T) -> T {
+    within(|scope| std::mem::replace(&mut scope.shares, true), body, |scope, outer| scope.shares = outer)
 }
 
 /// Runs `body`, giving these marks to what it records.

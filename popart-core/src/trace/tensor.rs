@@ -1,8 +1,21 @@
 //! What graph code can ask of a tensor.
 
+use std::fmt;
+
 use super::{constant, or_fail, recorder};
 use crate::ir::{Handle, Kind, Node, Slot, Tensor};
 use crate::types::{DataType, Dims, Error, TensorData, TensorInfo};
+
+/// Its element type and shape, such as `f32[8, 3]`. It has no values until its graph runs.
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.scalar(), recorder::describe(*self)) {
+            (Some(scalar), _) => write!(f, "{}[]", scalar.default_type()),
+            (_, Some(info)) => write!(f, "{info}"),
+            (_, None) => f.write_str("a tensor of no open graph"),
+        }
+    }
+}
 
 impl Tensor {
     /// Its element type and shape.

@@ -30,6 +30,7 @@ pub fn variable(kind: VariableKind, name: &str, info: TensorInfo, init: impl Int
         }
         recorder::with(|recorder| match recorder.variable_numbers.get(&variable.name) {
             Some(&number) if kind == VariableKind::Random => Ok(recorder.current(number)),
+            Some(&number) if recorder.scope.shares => recorder.share(number, &variable),
             _ => recorder.declare(variable),
         })?
     };
@@ -95,7 +96,9 @@ impl Recorder {
     fn declare(&mut self, variable: Variable) -> Result<Tensor> {
         if let Some(&number) = self.variable_numbers.get(&variable.name) {
             let (name, places) = (&variable.name, self.both_places(number, &variable.origin));
-            bail!("the name '{name}' is made twice, {places}; set the two apart with `as \"…\"`");
+            bail!(
+                "the name '{name}' is made twice, {places}; set the two apart with `as \"…\"`, or mark the second `#[shared]` to use the same weights"
+            );
         }
         self.declared_through.push(self.scope.calls.clone());
         let variable = self.variables.push_mut(Arc::new(variable)).clone();
@@ -107,6 +110,20 @@ impl Recorder {
         // An input or another tensor may have the name already. The variable is still found by it in the session.
         main.graph.names.entry(variable.name.clone()).or_insert(id);
         main.assigned.insert(number, id);
+        Ok(self.current(number))
+    }
+
+    /// The variable that `again` declares once more.
+    fn share(&mut self, number: NonZeroU32, again: &Variable) -> Result<Tensor> {
+        let Variable { name, kind, info, .. } = &**self.declaration(number);
+        if (kind, info) != (&again.kind, &again.info) {
+            let places = self.both_places(number, &again.origin);
+            bail!(
+                "'{name}' is shared, {places}, but it is a {kind} of {info} first and then a {} of {}",
+                again.kind,
+                again.info
+            );
+        }
         Ok(self.current(number))
     }
 

@@ -77,6 +77,8 @@ pub struct Marks {
     /// Whether a file has computed it from shapes. What follows from such a constant is left to the run, so that one program
     /// can serve many lengths.
     pub from_shapes: bool,
+    /// Whether it is in evaluation mode, whatever the session's.
+    pub evaluates: bool,
     /// Whether it belongs to a backward pass.
     pub backward: bool,
     /// Whether its `f16` and `bf16` results must be rounded.
@@ -109,6 +111,7 @@ impl Marks {
             recompute: outer.recompute.or(self.recompute),
             in_range: self.in_range || outer.in_range,
             from_shapes: self.from_shapes || outer.from_shapes,
+            evaluates: self.evaluates || outer.evaluates,
             backward: self.backward || outer.backward,
             precision: self.precision.or(outer.precision),
             allows_int8: self.allows_int8 || outer.allows_int8,

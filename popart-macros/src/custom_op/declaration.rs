@@ -12,7 +12,8 @@ use crate::syntax::signature::{Parameter, Signature};
 use crate::syntax::types::{self, Dimension, TensorType, Type};
 use crate::syntax::{desugar, docs, names};
 
-const OPTIONS: &str = "signature, rule, domain, name, version, function, inputs, side_effect, inline and no_grad";
+const OPTIONS: &str =
+    "signature, rule, domain, name, version, function, inputs, advice, side_effect, inline and no_grad";
 
 pub struct Declaration {
     pub ty: Ident,
@@ -46,6 +47,7 @@ pub struct Options {
     pub name: Option<LitStr>,
     pub version: Option<LitInt>,
     pub inputs: Option<ExprRange>,
+    pub advice: Option<LitStr>,
     pub side_effect: bool,
     pub inline: bool,
     pub no_grad: bool,
@@ -238,6 +240,7 @@ impl Options {
                 "version" => options.version = Some(value()?.parse()?),
                 "function" => options.function = Some(value()?.parse()?),
                 "inputs" => options.inputs = Some(value()?.parse()?),
+                "advice" => options.advice = Some(value()?.parse()?),
                 "side_effect" => options.side_effect = true,
                 "inline" => options.inline = true,
                 "no_grad" => options.no_grad = true,

@@ -5,6 +5,7 @@ use quote::quote;
 use syn::Expr;
 
 use super::declaration::{Attribute, Declaration, rust_type};
+use crate::syntax::keywords::default_value;
 use crate::syntax::names;
 use crate::syntax::types::{self, Type};
 
@@ -81,15 +82,6 @@ fn fields(op: &Declaration, private: &TokenStream) -> TokenStream {
         quote!(#name: #value,)
     });
     fields.collect()
-}
-
-/// A default converts as an argument does, so that `"same"` can be a `String`.
-pub fn default_value(default: &Expr, private: &TokenStream) -> TokenStream {
-    match default {
-        Expr::Lit(_) | Expr::Unary(_) => quote!(#private::Argument::convert(#default)),
-        Expr::Array(array) if !array.elems.is_empty() => quote!(#private::Argument::convert(#default)),
-        _ => quote!(#default),
-    }
 }
 
 /// The end of the function's documentation: its signature, and its named arguments.

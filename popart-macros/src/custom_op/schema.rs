@@ -4,9 +4,10 @@ use proc_macro2::TokenStream;
 use quote::{ToTokens, quote, quote_spanned};
 
 use super::declaration::{Attribute, Declaration, rust_type};
-use super::function::{default_value, group};
+use super::function::group;
 use super::{hints, twin};
 use crate::paths::{self, local};
+use crate::syntax::keywords::default_value;
 use crate::syntax::names;
 
 pub fn implement(op: &Declaration, private: &TokenStream) -> TokenStream {

@@ -1,12 +1,13 @@
 //! The op's twin, and its shape rule.
 
-use proc_macro2::{Ident, TokenStream};
-use quote::{ToTokens, quote};
+use proc_macro2::{Ident, Span, TokenStream};
+use quote::{ToTokens, format_ident, quote};
 use syn::visit_mut::VisitMut;
 use syn::{Expr, Member};
 
 use super::declaration::{Declaration, rust_type};
 use crate::paths::{self, local};
+use crate::syntax::keywords::{Keywords, name_type, nested};
 use crate::syntax::signature::{self, Signature};
 use crate::syntax::types::Type;
 use crate::syntax::{names, values};
@@ -14,22 +15,19 @@ use crate::syntax::{names, values};
 /// The twin has the function's name, unless it is built in and takes no named argument: a type `log` in the prelude
 /// would hide the crate of that name.
 pub fn name(op: &Declaration) -> Ident {
-    if paths::inside_popart() && named_parameters(op).is_empty() { built_in_name(op) } else { op.function.clone() }
-}
-
-fn built_in_name(op: &Declaration) -> Ident {
-    paths::built_in_twin(&op.function, op.signature.parameters.len() + op.required().count())
+    let is_hidden = paths::inside_popart() && named_parameters(op).is_empty();
+    if is_hidden { format_ident!("__twin_of_{}", op.function) } else { op.function.clone() }
 }
 
 pub fn declare(op: &Declaration) -> TokenStream {
-    let (vis, name, built_in) = (&op.vis, name(op), built_in_name(op));
-    // A module, as rustdoc would show a hidden `use` in the crates that re-export it.
-    let alias = (paths::inside_popart() && name != built_in).then(|| {
+    let (vis, name, function, built_in) = (&op.vis, name(op), &op.function, paths::built_in_twin(&op.function));
+    let alias = paths::inside_popart().then(|| {
+        let reexport = matches!(vis, syn::Visibility::Public(_)).then_some(vis);
         quote! {
             #[doc(hidden)]
             #[allow(unused_imports)]
             #vis mod #built_in {
-                pub use super::#name::*;
+                #reexport use super::{#function as __function, #name::__Twin};
             }
         }
     });
@@ -50,21 +48,27 @@ fn named_parameters(op: &Declaration) -> Vec<(&Ident, TokenStream)> {
 
 pub fn implement(op: &Declaration) -> TokenStream {
     let (ty, vis, twin, call, rule) = (&op.ty, &op.vis, name(op), local("call"), rule(op));
-    let keys = named_parameters(op).into_iter().map(|(name, ty)| {
-        let text = names::text(name);
-        quote!(#vis const #name: __popart::Key<#ty> = __popart::Key::new(#text);)
-    });
     let parameters = op.parameters(&quote!(__popart));
     let (texts, inputs) = (parameters.iter().map(|(name, _)| names::text(name)), op.signature.parameters.len());
-    let list = parameters.iter().rev().fold(quote!(()), |rest, (_, ty)| quote!((#ty, #rest)));
-    let (is_built_in, ends_in_list) = (paths::inside_popart(), op.list_position().is_some());
+    let list = nested(parameters.iter().map(|(_, ty)| ty.clone()));
+    let (keywords, identity, ends_in_list) =
+        (keywords(op).implement(&twin), identity(op), op.list_position().is_some());
+    let own = match paths::inside_popart() {
+        true => quote!(
+            type IfUsers = __popart::Opaque;
+            const IS_USERS: bool = false;
+        ),
+        false => quote!(
+            type IfUsers = Self;
+        ),
+    };
+    let own = quote!(#own const OP: ::core::option::Option<u64> = __popart::Some(__IDENTITY););
     let bounded = op.bounded_axes();
     let is_complete =
         op.fixed_outputs().is_some_and(|all| op.options.rule.is_some() || all.iter().all(|it| it.is_complete()));
     quote! {
-        #[allow(dead_code, non_upper_case_globals, unused_variables)]
+        #[allow(dead_code, unused_variables)]
         impl #twin {
-            #(#keys)*
             #vis const fn __rule(self, #call: &__popart::Call<'_>) -> __popart::Verdict {
                 __popart::Accept(__popart::check!(Self::__bounds(#call)).without_lengths(#bounded))
             }
@@ -73,8 +77,11 @@ pub fn implement(op: &Declaration) -> TokenStream {
 
         impl __popart::Twin for #twin {
             type Parameters = #list;
-            const IS_BUILT_IN: bool = #is_built_in;
+            #own
         }
+
+        #identity
+        #keywords
 
         impl __popart::OpTwin for #twin {
             type Op = #ty;
@@ -91,6 +98,42 @@ pub fn implement(op: &Declaration) -> TokenStream {
                 }
             };
         }
+    }
+}
+
+/// Optional inputs can be left out, unless an attribute with no default follows them.
+fn keywords(op: &Declaration) -> Keywords<'_> {
+    let positional = Vec::from_iter(op.parameters(&TokenStream::new()).into_iter().map(|(name, _)| name));
+    let inputs = &op.signature.parameters;
+    let optional = inputs.iter().rev().take_while(|input| matches!(input.ty, Type::Optional(_))).count();
+    Keywords {
+        function: names::text(&op.function),
+        needed: if positional.len() == inputs.len() { inputs.len() - optional } else { positional.len() },
+        positional,
+        named: named_parameters(op),
+        advice: op.options.advice.as_ref().map(syn::LitStr::value),
+    }
+}
+
+/// The names by which a method finds the op. One is this op's alone. A user's op also answers to its function's name, for a
+/// caller that hasn't imported it, or that stands with it inside a function.
+fn identity(op: &Declaration) -> TokenStream {
+    let (twin, text) = (name(op), names::text(&op.function));
+    let own = quote!(::core::concat!(::core::module_path!(), ':', ::core::line!(), ':', #text));
+    let by_name = (!paths::inside_popart()).then(|| name_type(&op.function, Span::call_site()));
+    let names = [quote!(__popart::Name<__IDENTITY>)].into_iter().chain(by_name);
+    quote! {
+        const __IDENTITY: u64 = __popart::hash(#own);
+        #(
+            #[diagnostic::do_not_recommend]
+            impl __popart::Identifies<#twin> for #names {
+                type Twin = #twin;
+
+                fn twin() -> #twin {
+                    #twin::__Twin
+                }
+            }
+        )*
     }
 }
 
@@ -126,13 +169,18 @@ fn rule(op: &Declaration) -> TokenStream {
         (None, Type::Host) => quote!(__popart::Outputs::several(&[])),
         (None, _) => signature.outputs(&meaning),
     };
-    let inputs = signature.parameters.iter().map(|input| &input.name);
-    let names = inputs.chain(op.attributes.iter().map(|attribute| &attribute.name)).map(names::text);
+    let required = op.parameters(&TokenStream::new()).into_iter().enumerate().map(|(position, (name, _))| {
+        let is_optional = matches!(signature.parameters.get(position).map(|input| &input.ty), Some(Type::Optional(_)));
+        let text = names::text(name);
+        (!is_optional).then(|| quote!(__popart::check!(__popart::expect_once(#call, #position, #text));))
+    });
+    let most = op.parameters(&TokenStream::new()).len();
     quote! {
-        // rustc reports a misspelt name, and nothing that follows from it should be reported as well.
-        if !#call.has_only(&[#(#names),*]) {
+        // That is a method of the user's own, since rustc has counted the arguments of every call of the op.
+        if #call.positional.len() > #most {
             return __popart::Accept(__popart::Outputs::UNKNOWN);
         }
+        #(#required)*
         #(#needed)* #(#named)* #(#lists)* #count #bound #checks __popart::Accept(#outputs)
     }
 }

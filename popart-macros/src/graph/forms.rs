@@ -2,7 +2,8 @@
 
 use proc_macro2::{Ident, Span, TokenStream, TokenTree};
 use quote::ToTokens;
-use syn::{Attribute, BinOp, Expr, ExprBinary, ExprCast, ExprIndex, LitStr, Local, RangeLimits, UnOp};
+use syn::visit::Visit;
+use syn::{Attribute, BinOp, Expr, ExprBinary, ExprCast, ExprIndex, ExprMethodCall, LitStr, Local, RangeLimits, UnOp};
 
 use crate::syntax::{desugar, names};
 
@@ -11,15 +12,31 @@ pub const UNCHECKED: &str = "unchecked";
 
 /// The left operand of `a @ b`, and the `@`.
 pub fn matmul(binary: &ExprBinary) -> Option<(&Expr, Span)> {
+    marked_product(binary, desugar::MATMUL)
+}
+
+/// The left operand of `a ** b`, and the `**`.
+pub fn double_star(binary: &ExprBinary) -> Option<(&Expr, Span)> {
+    marked_product(binary, desugar::POINTEE)
+}
+
+fn marked_product<'a>(binary: &'a ExprBinary, marker: &str) -> Option<(&'a Expr, Span)> {
     let Expr::Binary(inner) = &*binary.left else { return None };
-    let marker = names::of_expr(&inner.right).filter(|name| *name == desugar::MATMUL)?;
-    Some((&inner.left, marker.span()))
+    Some((&inner.left, names::of_expr(&inner.right).filter(|name| *name == marker)?.span()))
 }
 
 /// The format string of `a as "name"`.
 pub fn scope_name(cast: &ExprCast) -> Option<syn::Result<LitStr>> {
     let syn::Type::Macro(marker) = &*cast.ty else { return None };
     marker.mac.path.is_ident(desugar::NAME).then(|| marker.mac.parse_body())
+}
+
+/// The `a` of `a as "name"`, and any other expression itself. Rust gives it the attributes that stand before the whole.
+pub fn first_operand(expr: &Expr) -> &Expr {
+    match expr {
+        Expr::Cast(cast) if scope_name(cast).is_some() => &cast.expr,
+        _ => expr,
+    }
 }
 
 /// Which of `var`, `buffer` and `state` declares this.
@@ -41,7 +58,21 @@ pub fn named_argument(argument: &Expr) -> Option<(&Ident, &Expr)> {
 pub fn function_path(callee: &Expr) -> Option<&syn::Path> {
     let Expr::Path(syn::ExprPath { qself: None, path, .. }) = names::peel(callee) else { return None };
     let is_module = |name: &Ident| names::is_lower_case(name) && !names::is_primitive(name);
-    path.segments.iter().all(|segment| is_module(&segment.ident) && segment.arguments.is_none()).then_some(path)
+    let is_simple = path.segments.iter().all(|segment| is_module(&segment.ident) && segment.arguments.is_none());
+    // A type's name may be in lower case too, as a twin's is. Its functions can't be imported.
+    let is_associated = match &Vec::from_iter(path.segments.iter().map(|segment| names::text(&segment.ident)))[..] {
+        [.., owner, name] => {
+            ["default", "from", "model", "new"].contains(&name.as_str())
+                || owner.chars().skip(1).take_while(char::is_ascii_digit).count() > 1
+        }
+        _ => false,
+    };
+    (is_simple && !is_associated).then_some(path)
+}
+
+/// Whether a method call with named arguments is that of a `Model`, which takes its inputs by name, rather than an op's.
+pub fn calls_model(call: &ExprMethodCall) -> bool {
+    call.method == "call"
 }
 
 /// How messages name the binding that a pattern makes.
@@ -49,6 +80,39 @@ pub fn binding_name(pattern: &syn::Pat) -> String {
     match pattern {
         syn::Pat::Ident(binding) => format!("`{}`", names::text(&binding.ident)),
         _ => "the value".into(),
+    }
+}
+
+/// The lone names that an expression reads, less any that it also binds.
+pub fn variables(expr: &Expr) -> Vec<Ident> {
+    #[derive(Default)]
+    struct Names {
+        read: Vec<Ident>,
+        bound: Vec<Ident>,
+    }
+    impl Visit<'_> for Names {
+        fn visit_expr(&mut self, expr: &Expr) {
+            match named_argument(expr) {
+                Some((_, value)) => self.visit_expr(value),
+                None => syn::visit::visit_expr(self, expr),
+            }
+            self.read.extend(names::of_expr(expr).cloned());
+        }
+
+        fn visit_pat_ident(&mut self, binding: &syn::PatIdent) {
+            self.bound.push(binding.ident.clone());
+        }
+    }
+    let mut names = Names::default();
+    names.visit_expr(expr);
+    names.read.into_iter().filter(|name| !names.bound.contains(name)).collect()
+}
+
+/// Whether a pattern is `..` or `name @ ..`.
+pub fn is_rest(pattern: &syn::Pat) -> bool {
+    match pattern {
+        syn::Pat::Ident(binding) => binding.subpat.as_ref().is_some_and(|(_, inner)| is_rest(inner)),
+        other => matches!(other, syn::Pat::Rest(_)),
     }
 }
 

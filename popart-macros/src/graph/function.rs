@@ -6,26 +6,32 @@ use proc_macro2::{Ident, Span, TokenStream};
 use quote::{ToTokens, format_ident, quote, quote_spanned};
 use syn::visit_mut::VisitMut;
 use syn::{
-    Block, Expr, FnArg, GenericParam, Generics, ItemFn, Pat, Result, ReturnType, Stmt, WherePredicate, parse_quote,
+    Attribute, Block, Expr, FnArg, GenericParam, Generics, ItemFn, Pat, Result, ReturnType, Stmt, WherePredicate,
+    parse_quote,
 };
 
-use super::{forms, thresholds};
+use super::methods::Methods;
+use super::{defaults, forms, thresholds};
 use crate::paths::local;
-use crate::syntax::names;
 use crate::syntax::signature::{self, Parameter, Role, Signature};
 use crate::syntax::types::{self, Erase, Type};
+use crate::syntax::{desugar, names};
 
 /// What the items of one `graph!` share.
+#[derive(Clone)]
 pub struct Context {
     pub private: TokenStream,
-    /// The names of its functions.
-    pub siblings: Vec<syn::Ident>,
+    /// The names of its functions, and whether each has defaults.
+    pub siblings: Vec<(Ident, bool)>,
+    /// Inside a function, the methods that it has declared.
+    pub methods: Option<Methods>,
 }
 
 impl Context {
-    /// Whether a path names one of its functions.
-    pub fn defines(&self, path: &syn::Path) -> bool {
-        path.get_ident().is_some_and(|name| self.siblings.contains(name))
+    /// Whether the function of its own that a path names has defaults, if it names one.
+    pub fn sibling(&self, path: &syn::Path) -> Option<bool> {
+        let name = path.get_ident()?;
+        self.siblings.iter().find(|(own, _)| own == name).map(|(_, has_defaults)| *has_defaults)
     }
 }
 
@@ -33,6 +39,8 @@ pub struct Function {
     /// As written, except that every parameter's pattern is a name.
     pub item: ItemFn,
     pub signature: Signature,
+    /// Each parameter's default.
+    pub defaults: Vec<Option<Expr>>,
     /// The type and constant parameters that remain Rust's, with those of any `impl` block.
     pub generics: Vec<Ident>,
 }
@@ -46,26 +54,34 @@ impl Function {
     pub fn new(mut item: ItemFn, outer: &Generics) -> (Self, Option<TokenStream>) {
         name_parameters(&mut item);
         AnnotateClosures.visit_block_mut(&mut item.block);
-        let (signature, error) = match parse_signature(&item.sig) {
-            Ok(signature) => (signature, None),
-            Err(error) => {
-                *item.block = stub();
-                item.attrs.push(parse_quote!(#[allow(unused_variables)]));
-                loosen(&mut item.sig);
-                (parse_signature(&item.sig).unwrap_or_default(), Some(error.into_compile_error()))
-            }
-        };
-        let generics = outer.params.iter().chain(&item.sig.generics.params).filter_map(|parameter| match parameter {
-            GenericParam::Type(parameter) => Some(parameter.ident.clone()),
-            GenericParam::Const(parameter) => Some(parameter.ident.clone()),
-            GenericParam::Lifetime(_) => None,
-        });
-        let generics = generics.filter(|name| !signature.binds(name)).collect();
-        (Self { item, signature, generics }, error)
+        let mut defaults = Vec::new();
+        let (signature, error) =
+            match take_defaults(&mut item.sig, &mut defaults).and_then(|()| parse_signature(&item.sig)) {
+                Ok(signature) => (signature, None),
+                Err(error) => {
+                    *item.block = stub();
+                    item.attrs.push(parse_quote!(#[allow(unused_variables)]));
+                    loosen(&mut item.sig);
+                    defaults.fill(None);
+                    (parse_signature(&item.sig).unwrap_or_default(), Some(error.into_compile_error()))
+                }
+            };
+        let generics = outer.params.iter().chain(&item.sig.generics.params).filter_map(parameter_name);
+        let generics = generics.filter(|name| !signature.binds(name)).cloned().collect();
+        (Self { item, signature, defaults, generics }, error)
     }
 
     pub fn name(&self) -> String {
         names::text(&self.item.sig.ident)
+    }
+
+    /// How many parameters have no default.
+    pub fn required(&self) -> usize {
+        self.defaults.iter().take_while(|default| default.is_none()).count()
+    }
+
+    pub fn has_defaults(&self) -> bool {
+        self.required() < self.defaults.len()
     }
 
     /// The parameters other than `self`, with their patterns and types as written.
@@ -105,40 +121,59 @@ impl Function {
         sig
     }
 
-    /// The function, given its body as `body` has rewritten it.
-    pub fn expand(&self, context: &Context, block: &Block) -> TokenStream {
+    /// The function, given its body as `body` has rewritten it, and the look-ups and the shape check that go before that.
+    pub fn expand(&self, context: &Context, preamble: &TokenStream, block: &Block) -> TokenStream {
         let (vis, sig, private) = (&self.item.vis, self.rust_signature(context), &context.private);
-        let attrs = self.item.attrs.iter().filter(|attribute| !attribute.path().is_ident(forms::UNCHECKED));
+        let mut attrs = self.item.attrs.clone();
+        attrs.retain(|attribute| !attribute.path().is_ident(forms::UNCHECKED));
         let constrains =
             self.signature.result.constrains() || self.signature.parameters.iter().any(|p| p.ty.constrains());
-        let (extra_attrs, body) = if constrains {
-            let (documentation, checked) = (self.documentation(), self.checked(&sig.output, block));
-            (quote!(#documentation #[track_caller]), checked)
+        let body = if constrains || self.has_defaults() || self.credits_caller() {
+            attrs.retain(|attribute| !attribute.path().is_ident("track_caller"));
+            attrs.extend(self.documentation().chain([parse_quote!(#[track_caller])]));
+            self.checked(&sig.output, block)
         } else {
-            let statements = &block.stmts;
-            (TokenStream::new(), quote!(#(#statements)*))
+            block.into_token_stream()
         };
         let literals = Vec::from_iter(thresholds::literals(&self.item.block));
         let noted = (!literals.is_empty() && sig.constness.is_none())
             .then(|| quote!(__popart::compares_with(&[#(#literals),*]);));
-        quote! {
-            #(#attrs)* #extra_attrs
-            #[allow(unused_qualifications)]
-            #vis #sig {
-                #[allow(unused_imports)]
-                use #private::{self as __popart, Storable as _, Subscriptable as _};
-                #noted
-                #body
-            }
+        let body = quote! {
+            #[allow(unused_imports)]
+            use #private::{self as __popart, OpTwin as _, Overloadable as _, Storable as _, Subscriptable as _};
+            #preamble
+            #noted
+            #body
+        };
+        if self.has_defaults() {
+            return defaults::expand(self, context, attrs, &body);
         }
+        quote!(#(#attrs)* #[allow(unused_qualifications)] #vis #sig { #body })
     }
 
-    /// Shows the tensor types, which the Rust signature has lost.
-    fn documentation(&self) -> TokenStream {
+    /// Whether it is marked `#[track_caller]`, so that its ops count as written at its call.
+    fn credits_caller(&self) -> bool {
+        self.item.sig.constness.is_none()
+            && self.item.attrs.iter().any(|attribute| attribute.path().is_ident("track_caller"))
+    }
+
+    /// Shows the tensor types and the defaults, which the Rust signature has lost.
+    fn documentation(&self) -> impl Iterator<Item = Attribute> {
         let syn::Signature { ident, generics, inputs, output, .. } = &self.item.sig;
-        let text = types::written(&quote!(#ident #generics (#inputs) #output));
-        let lines = ["", "```text", &text, "```"].map(|line| format!(" {line}"));
-        quote!(#(#[doc = #lines])*)
+        let receivers = inputs.len() - self.defaults.len();
+        let defaults = std::iter::repeat_n(&None, receivers).chain(&self.defaults);
+        let inputs = Vec::from_iter(inputs.iter().zip(defaults).map(|(input, default)| match default {
+            Some(default) => format!("{} = {}", types::written(input), types::written(default)),
+            None => types::written(input),
+        }));
+        let (name, output) = (types::written(&quote!(#ident #generics)), types::written(output));
+        let mut lines = vec![format!("{name}({}){output}", inputs.join(", "))];
+        if lines[0].len() > 100 {
+            let inputs = inputs.iter().map(|input| format!("    {input},"));
+            lines = [format!("{name}(")].into_iter().chain(inputs).chain([format!("){output}")]).collect();
+        }
+        let lines = ["".into(), "```text".into()].into_iter().chain(lines).chain(["```".into()]);
+        lines.map(|line: String| format!(" {line}")).map(|line| parse_quote!(#[doc = #line]))
     }
 
     /// Runs `block` between the checks. Its closures keep `#[track_caller]`, which blames the caller for a wrong
@@ -173,15 +208,17 @@ impl Function {
             }
         };
         let arguments = signature.check(&meaning, &|ruling| enforce(&name, &ruling, Span::call_site()));
+        let called = if self.credits_caller() { quote!(__popart::credited) } else { quote!(__popart::called) };
         let run = if signature.result.is_host() {
-            quote!(__popart::called(|| #block))
+            quote!(#called(|| #block))
         } else {
             let (result, span) = (local("result"), types::start(&self.result_tokens()));
             let check = check_value(&signature.result, &result, ("the result", &name, span), &meaning);
-            quote!(__popart::called(|| { let #result = __popart::run(|| #output #block); #check #result }))
+            quote!(#called(|| { let #result = __popart::run(|| #output #block); #check #result }))
         };
         let evaluated = evaluated.into_inner();
-        quote!(#(#described)* #bound #(#visible)* #(#evaluated)* #arguments #run)
+        let [given, defaulted] = if self.has_defaults() { defaults::parameters(self) } else { Default::default() };
+        quote!(#given #(#described)* #bound #(#visible)* #defaulted #(#evaluated)* #arguments #run)
     }
 }
 
@@ -236,6 +273,53 @@ fn describe(ty: &Type, place: &TokenStream) -> TokenStream {
         }
         Type::Host => quote!(__popart::Description::Other),
     }
+}
+
+/// The name of a type or constant parameter.
+fn parameter_name(parameter: &GenericParam) -> Option<&Ident> {
+    match parameter {
+        GenericParam::Type(parameter) => Some(&parameter.ident),
+        GenericParam::Const(parameter) => Some(&parameter.ident),
+        GenericParam::Lifetime(_) => None,
+    }
+}
+
+/// The arguments that pass on the type and constant parameters of a signature.
+pub fn turbofish(sig: &syn::Signature) -> TokenStream {
+    let names = sig.generics.params.iter().filter_map(parameter_name);
+    quote!(::<#(#names),*>)
+}
+
+/// Whether a parameter has a default.
+pub fn has_default(input: &FnArg) -> bool {
+    matches!(input, FnArg::Typed(typed) if typed.attrs.iter().any(|it| it.path().is_ident(desugar::DEFAULT)))
+}
+
+/// Moves each parameter's default out of the signature.
+fn take_defaults(sig: &mut syn::Signature, defaults: &mut Vec<Option<Expr>>) -> Result<()> {
+    let mut outcome = Ok(());
+    for input in &mut sig.inputs {
+        let FnArg::Typed(typed) = input else { continue };
+        let marker = typed.attrs.extract_if(.., |attribute| attribute.path().is_ident(desugar::DEFAULT)).last();
+        let default = marker.map(|marker| marker.parse_args::<Expr>()).transpose();
+        let fault = match &default {
+            Ok(None) if defaults.iter().any(Option::is_some) => {
+                Some("a parameter with no default comes before those with one")
+            }
+            Ok(Some(default))
+                if !Type::new(&typed.ty).is_ok_and(|ty| ty.is_host()) && types::written(default) != "None" =>
+            {
+                Some("the default of a tensor can only be `None`, for an `Option`")
+            }
+            _ => None,
+        };
+        outcome = outcome.and(fault.map_or(Ok(()), |fault| Err(syn::Error::new_spanned(&typed.pat, fault))));
+        defaults.push(default.unwrap_or_else(|error| {
+            outcome = Err(error);
+            None
+        }));
+    }
+    outcome
 }
 
 fn parse_signature(sig: &syn::Signature) -> Result<Signature> {

@@ -1,108 +1,164 @@
-//! Finds the shape rule of a callee, of which the macro knows only the name.
+//! Finds the twins of a callee, of which the macro knows only the name.
 //!
 //! The callee is a graph function or a user's op, whose twin has its name; a built-in op, whose twin is in `popart::ops`;
-//! or any other function, which has no rule. What is written here compiles in all three cases, because of two facts:
+//! or any other function, which has none. What is written here compiles in all three cases, because of two facts:
 //!
 //! - `use name as __n` imports a type only if there is one, and otherwise leaves an outer `__n` in view.
 //! - `use __n::*` brings the variant `__Twin` from a twin, and nothing of that name from a module, so that a helper may
 //!   share its name with the module that it is in.
 //!
-//! A built-in op's rule applies only if the callee is that very function, and not a user's own of the same name.
+//! A built-in op's rule applies only if the callee is that very function, and not a user's own of the same name. Only a real
+//! call can tell, since nothing else infers a generic function's parameters. So each callee has a flag, whose type the calls in
+//! the body decide, and the shape check is generic in the flags' types.
+
+use std::collections::BTreeSet;
 
 use proc_macro2::{Ident, Span, TokenStream};
-use quote::{ToTokens, format_ident, quote};
+use quote::{format_ident, quote, quote_spanned};
 use syn::Path;
 
 use crate::paths::{self, local};
 use crate::syntax::{intern, types};
 
-/// The callees of one function, each with its number of arguments.
+/// What one function looks up.
 #[derive(Default)]
-pub struct Lookups(Vec<(Path, usize)>);
+pub struct Lookups {
+    names: BTreeSet<Ident>,
+    /// The callees whose rules the shape check uses.
+    callees: Vec<Path>,
+    /// The methods whose rules it uses.
+    methods: Vec<Ident>,
+}
 
 impl Lookups {
-    /// The `const fn` that is the rule of `callee`.
-    pub fn rule(&mut self, callee: &Path, arguments: usize) -> TokenStream {
-        let index = intern(&mut self.0, (callee.clone(), arguments), |(path, count)| (types::written(path), *count));
-        format_ident!("__rule_{index}").into_token_stream()
+    /// The twin that has the name of `callee` where it is called, or `Opaque`.
+    pub fn declared(&mut self, callee: &Path) -> TokenStream {
+        let (name, last) = (self.name(callee), &callee.segments.last().expect("a path has a segment").ident);
+        match callee.get_ident() {
+            Some(_) => quote!({ use __scope::#name as __n; use __n::*; __Twin }),
+            // All imports of a path that doesn't exist then have one span, and rustc reports them as one.
+            None => {
+                let alias = Ident::new("__n", last.span());
+                quote!({ #[allow(unused_imports)] use #callee as #alias; use __n::*; __Twin })
+            }
+        }
     }
 
-    pub fn expand(&self, private: &TokenStream) -> Option<TokenStream> {
-        let distinct = |mut names: Vec<Ident>| {
-            names.sort();
-            names.dedup();
-            names
-        };
-        let names = distinct(self.0.iter().map(|(path, _)| last(path)).collect());
-        let twins = distinct(self.0.iter().map(|(path, count)| paths::built_in_twin(&last(path), *count)).collect());
-        let rules = self.0.iter().enumerate().map(|(index, (path, count))| rule(index, path, *count));
+    /// An expression in which `__Twin` and `__function` are those of the built-in op with the name of `callee`, if there is one.
+    pub fn built_in(&mut self, callee: &Path, expression: TokenStream) -> TokenStream {
+        let twin = paths::built_in_twin(&self.name(callee));
+        quote!({ use __built_in::#twin as __n; use __n::*; #expression })
+    }
+
+    /// The callee's name, with a span that sends no editor and no lint to the user's token.
+    fn name(&mut self, path: &Path) -> Ident {
+        let mut name = path.segments.last().expect("a path has a segment").ident.clone();
+        name.set_span(Span::call_site());
+        self.names.insert(name.clone());
+        name
+    }
+
+    /// The verdict of the rule of `callee` on a call.
+    pub fn rule(&mut self, callee: &Path, call: &TokenStream) -> TokenStream {
+        let index = intern(&mut self.callees, callee.clone(), types::written);
+        let (rule, flag) = (format_ident!("__rule_{index}"), flag_type(index));
+        quote!(#rule(#flag::IS_BUILT_IN, #call))
+    }
+
+    /// The verdict on a call of the op that a method of this name is.
+    pub fn method_rule(&mut self, method: &Ident, call: &TokenStream) -> TokenStream {
+        let rule = format_ident!("__method_rule_{}", intern(&mut self.methods, method.clone(), Ident::to_string));
+        quote!(#rule(#call))
+    }
+
+    /// The variable whose type tells the shape check whether `callee` is built in, if the check asks.
+    pub fn flag(&self, callee: &Path) -> Option<Ident> {
+        let written = types::written(callee);
+        self.callees.iter().position(|path| types::written(path) == written).map(flag_variable)
+    }
+
+    /// Statements that declare the flags, and run the shape check's.
+    ///
+    /// The check is a constant in a pattern, because that is evaluated under `cargo check` even if it is generic. rustc gets to it
+    /// only once the function's types are right, so a mistake that both would find is reported once.
+    pub fn check(&mut self, statements: &TokenStream) -> TokenStream {
+        let (call, is_built_in) = (local("call"), local("is_built_in"));
+        let mut rules = TokenStream::new();
+        for (index, path) in self.callees.clone().iter().enumerate() {
+            let (rule, declared) = (format_ident!("__rule_{index}"), self.declared(path));
+            let built_in = self.built_in(path, quote!(__Twin));
+            rules.extend(quote! {
+                const fn #rule(#is_built_in: bool, #call: &__popart::Call<'_>) -> __popart::Verdict {
+                    match (#built_in, #declared) {
+                        (twin, _) if #is_built_in => twin.__rule(#call),
+                        (_, twin) if __popart::shape_check::is_users(&twin) => twin.__rule(#call),
+                        _ => __Twin.__rule(#call),
+                    }
+                }
+            });
+        }
+        for (index, name) in self.methods.clone().into_iter().enumerate() {
+            let (rule, path) = (format_ident!("__method_rule_{index}"), name.into());
+            let (declared, built_in) = (self.declared(&path), self.built_in(&path, quote!(__Twin)));
+            rules.extend(quote! {
+                const fn #rule(#call: &__popart::Call<'_>) -> __popart::Verdict {
+                    match (#built_in, #declared) {
+                        (_, twin) if __popart::shape_check::is_op(&twin) => twin.__rule(#call),
+                        (twin, _) => twin.__rule(#call),
+                    }
+                }
+            });
+        }
+        let flags = Vec::from_iter((0..self.callees.len()).map(flag_variable));
+        let types = Vec::from_iter((0..self.callees.len()).map(flag_type));
+        quote! {
+            #[allow(unused, deprecated, clippy::all, clippy::pedantic, clippy::nursery, clippy::restriction)]
+            let (#(#flags,)*) = {
+                #rules
+                struct __Check<T>(T);
+                impl<#(#types: __popart::Flag),*> __Check<(#(#types,)*)> {
+                    const PASSED: ::core::marker::PhantomData<(#(#types,)*)> = { #statements ::core::marker::PhantomData };
+                }
+                #(let #flags = 0;)*
+                let __Check::PASSED = __popart::type_of(&(#(#flags,)*));
+                (#(#flags,)*)
+            };
+        }
+    }
+
+    /// The items that all the look-ups so far rely on.
+    pub fn items(&self, private: &TokenStream) -> Option<TokenStream> {
+        let (names, twins) = (self.names.iter(), self.names.iter().map(paths::built_in_twin));
         // The empty functions let each name be imported whether or not it is also a type's.
-        (!self.0.is_empty()).then(|| {
+        (!self.names.is_empty()).then(|| {
             quote! {
+                #[allow(unused, non_snake_case)]
                 mod __scope {
                     pub(super) use super::*;
                     #(pub(super) fn #names() {})*
                 }
+                #[allow(unused, non_snake_case)]
                 mod __built_in {
                     pub(super) use #private::ops::*;
                     #(pub(super) fn #twins() {})*
                 }
-                use __popart::shape_check::Opaque::__Twin;
-                #(#rules)*
+                mod __n {}
+                #[allow(unused_imports)]
+                use #private::{Opaque::__Twin, no_function as __function};
             }
         })
     }
 }
 
-/// The callee's name, with a span that sends no editor and no lint to the user's token.
-fn last(path: &Path) -> Ident {
-    let mut name = path.segments.last().expect("a path has a segment").ident.clone();
-    name.set_span(Span::call_site());
-    name
+fn flag_variable(index: usize) -> Ident {
+    local(format_args!("flag_{index}"))
 }
 
-fn rule(index: usize, path: &Path, arguments: usize) -> TokenStream {
-    let (function, call, name) = (format_ident!("__rule_{index}"), local("call"), last(path));
-    let (twin, callee) =
-        (paths::built_in_twin(&name, arguments), &path.segments.last().expect("a path has a segment").ident);
-    let (source, import) = match path.get_ident() {
-        Some(_) => (quote!(__scope::#name), None),
-        None => (quote!(#path), Some(quote!(use #path;))),
-    };
-    // Both imports of a path that doesn't exist then have one span, and rustc reports them as one.
-    let alias = Ident::new("__n", if import.is_some() { callee.span() } else { Span::call_site() });
-    quote! {
-        const fn #function(#call: &__popart::Call<'_>) -> __popart::Verdict {
-            // Stands in for the callee, whose type parameters might not be inferred, unless there is such a built-in op.
-            mod __n {
-                pub(super) fn #name() {}
-            }
-            {
-                // First case: the callee has a twin of its own.
-                use #source as #alias;
-                {
-                    use __n::*;
-                    if __popart::shape_check::is_declared(&__Twin) {
-                        return __Twin.__rule(#call);
-                    }
-                }
-            }
-            {
-                // Second case: the callee is the built-in op, if the two functions have the same type.
-                use __built_in::#twin as __n;
-                #import
-                if __popart::shape_check::answer(&|| {
-                    __popart::shape_check::Pair::of(
-                        { use __n::*; __popart::shape_check::Callee::of(&__Twin, #callee).pinned() },
-                        { use __popart::ops::*; { use __n::*; __popart::shape_check::Callee::of(&__Twin, #name).pinned() } },
-                    )
-                    .is_same()
-                }) {
-                    use __n::*;
-                    return __Twin.__rule(#call);
-                }
-            }
-            __Twin.__rule(#call)
-        }
-    }
+fn flag_type(index: usize) -> Ident {
+    format_ident!("__Flag{index}")
+}
+
+/// The twin of a callee that must have one.
+pub fn twin(callee: &Path) -> TokenStream {
+    quote_spanned!(types::start(callee)=> #callee::__Twin)
 }

@@ -1,13 +1,15 @@
 //! `graph!`. Each function becomes three things:
 //!
-//! - a Rust function that records ops when it is called ([`function`], [`body`]);
-//! - a constant that checks its shapes, so that mistakes show under `cargo check` ([`shape_check`], [`lookup`]);
+//! - a Rust function that records ops when it is called ([`function`], [`body`], [`defaults`], [`methods`]);
+//! - a constant within that, which checks its shapes, so that mistakes show under `cargo check` ([`shape_check`], [`lookup`]);
 //! - its twin: a type of the same name, with `model` and the rule that its callers' shape checks use ([`twin`]).
 
 mod body;
+mod defaults;
 mod forms;
 mod function;
 mod lookup;
+mod methods;
 mod shape_check;
 mod thresholds;
 mod twin;
@@ -16,11 +18,13 @@ use proc_macro2::{TokenStream, TokenTree};
 use quote::{ToTokens, quote};
 use syn::parse::{Parse, ParseStream, Parser};
 use syn::visit_mut::VisitMut;
-use syn::{Attribute, Error, Generics, ImplItem, Item, ItemFn, ItemImpl, Result, Visibility};
+use syn::{Attribute, Error, FnArg, Generics, ImplItem, Item, ItemFn, ItemImpl, Result, Visibility};
 
 use self::body::Body;
 use self::forms::conditions;
-use self::function::{Context, Function};
+use self::function::{Context, Function, has_default};
+use self::lookup::Lookups;
+use self::methods::Methods;
 use crate::paths;
 use crate::syntax::desugar;
 use crate::syntax::types::Erase;
@@ -29,9 +33,11 @@ pub fn expand(input: TokenStream) -> TokenStream {
     let (mut items, mut errors) = (Vec::new(), Vec::new());
     let parsed = (|input: ParseStream| parse_items(input, &mut items, &mut errors)).parse2(desugar::code(input));
     errors.extend(parsed.err());
-    let siblings =
-        items.iter().filter_map(|item| if let Item::Fn(item) = item { Some(item.sig.ident.clone()) } else { None });
-    let context = Context { private: paths::private(), siblings: siblings.collect() };
+    let siblings = items.iter().filter_map(|item| match item {
+        Item::Fn(ItemFn { sig, .. }) => Some((sig.ident.clone(), sig.inputs.iter().any(has_default))),
+        _ => None,
+    });
+    let context = Context { private: paths::private(), siblings: siblings.collect(), methods: None };
     let items = items.into_iter().map(|item| expand_item(&context, item));
     errors.into_iter().map(Error::into_compile_error).chain(items).collect()
 }
@@ -49,31 +55,42 @@ fn expand_item(context: &Context, item: Item) -> TokenStream {
 
 fn free_function(context: &Context, item: ItemFn) -> TokenStream {
     let (function, error) = Function::new(item, &Generics::default());
-    let (rust, check, twin) =
-        (rust_function(&function, context), shape_check::expand(&function, context), twin::expand(&function, context));
-    let conditions = conditions(&function.item.attrs);
-    let extras = check.into_iter().chain(twin).map(|item| quote!(#conditions #item));
-    quote!(#error #rust #(#extras)*)
+    let (rust, conditions) = (rust_function(&function, context), conditions(&function.item.attrs));
+    let twin = twin::expand(&function, context);
+    quote!(#error #rust #(#conditions #twin)*)
 }
 
 fn implementation(context: &Context, mut block: ItemImpl) -> TokenStream {
-    let mut extras = Vec::new();
+    let mut errors = Vec::new();
     for member in &mut block.items {
         let ImplItem::Fn(method) = member else { continue };
         let syn::ImplItemFn { attrs, vis, sig, block: body, .. } = method.clone();
-        let (function, error) = Function::new(ItemFn { attrs, vis, sig, block: Box::new(body) }, &block.generics);
+        let default = sig.inputs.iter().find(|input| has_default(input)).cloned();
+        let (mut function, mut error) =
+            Function::new(ItemFn { attrs, vis, sig, block: Box::new(body) }, &block.generics);
+        if let Some(FnArg::Typed(parameter)) = default {
+            let message = "a method's parameter can't have a default, but a free function's can";
+            error = Some(Error::new_spanned(parameter.pat, message).into_compile_error());
+            function.defaults.fill(None);
+        }
         let conditions = conditions(block.attrs.iter().chain(&method.attrs));
-        extras.extend(
-            error.into_iter().chain(shape_check::expand(&function, context)).map(|item| quote!(#conditions #item)),
-        );
+        errors.extend(error.map(|error| quote!(#conditions #error)));
         *member = ImplItem::Verbatim(rust_function(&function, context));
     }
     Erase(&context.private).visit_item_impl_mut(&mut block);
-    quote!(#block #(#extras)*)
+    quote!(#block #(#errors)*)
 }
 
-fn rust_function(function: &Function, context: &Context) -> TokenStream {
-    function.expand(context, &Body::rewrite(function, context, expand_item))
+fn rust_function(function: &Function, outer: &Context) -> TokenStream {
+    let (mut context, mut lookups) = (outer.clone(), Lookups::default());
+    let methods = outer
+        .methods
+        .is_none()
+        .then(|| context.methods.insert(Methods::within(function.item.block.to_token_stream())).items(&mut lookups));
+    let check = shape_check::expand(function, &context, &mut lookups).map(|statements| lookups.check(&statements));
+    let block = Body::rewrite(function, &context, &mut lookups, expand_item);
+    let items = lookups.items(&context.private);
+    function.expand(&context, &quote!(#items #methods #check), &block)
 }
 
 /// Parses items. A function whose body doesn't parse is kept as a stub, so that its callers raise no more errors.

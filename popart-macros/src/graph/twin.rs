@@ -3,10 +3,12 @@
 use proc_macro2::{Ident, TokenStream};
 use quote::{ToTokens, quote, quote_spanned};
 use syn::visit::Visit;
-use syn::{Expr, GenericParam, PatType, ReturnType, parse_quote};
+use syn::{Expr, PatType, ReturnType, parse_quote};
 
-use super::function::{Context, Function, host_value};
+use super::defaults;
+use super::function::{Context, Function, host_value, turbofish};
 use crate::paths::local;
+use crate::syntax::keywords::nested;
 use crate::syntax::signature::{self, Parameter, Signature};
 use crate::syntax::types::{self, Dimension, TensorType, Type};
 use crate::syntax::{names, values};
@@ -29,6 +31,8 @@ pub fn expand(function: &Function, context: &Context) -> [TokenStream; 2] {
             __Twin,
         }
     };
+    let parameters = nested((0..function.required()).map(|_| quote!(())));
+    let protocol = function.has_defaults().then(|| defaults::protocol(function, context));
     let implementations = quote! {
         const _: () = {
             use #private as __popart;
@@ -42,8 +46,11 @@ pub fn expand(function: &Function, context: &Context) -> [TokenStream; 2] {
             }
 
             impl __popart::Twin for #twin {
-                type Parameters = ();
+                type Parameters = #parameters;
+                type IfUsers = Self;
             }
+
+            #protocol
         };
     };
     [declaration, implementations]
@@ -52,18 +59,29 @@ pub fn expand(function: &Function, context: &Context) -> [TokenStream; 2] {
 /// The body of `__rule`, which is the signature.
 fn rule(function: &Function) -> TokenStream {
     let (signature, call) = (&function.signature, local("call"));
-    let arguments = signature.parameters.iter().enumerate().map(|(position, parameter)| {
-        let variable = Signature::variable(&parameter.name);
-        match parameter.ty {
-            Type::Tensor(_) => quote!(let #variable = #call.tensor(#position);),
-            _ => quote!(let #variable = #call.argument(#position, "", __popart::Value::Unknown);),
-        }
-    });
     let known = |expr: &Expr| signature.known(expr).or_else(|| function.generic_value(expr));
+    let (mut given, mut defaulted) = (Vec::new(), Vec::new());
+    for (position, (parameter, default)) in signature.parameters.iter().zip(&function.defaults).enumerate() {
+        let (variable, name) = (Signature::variable(&parameter.name), names::text(&parameter.name));
+        if default.is_none() {
+            given.push(quote!(__popart::check!(__popart::expect_once(#call, #position, #name));));
+        }
+        match (&parameter.ty, default) {
+            (Type::Tensor(_), _) => given.push(quote!(let #variable = #call.tensor(#position, #name);)),
+            (Type::Host, Some(default)) => {
+                let default = values::of(default, &known);
+                defaulted.push(quote!(let #variable = #default; let #variable = #call.named(#name, #variable);));
+            }
+            (_, Some(_)) => given.push(quote!(let #variable = #call.named(#name, __popart::Value::None);)),
+            (_, None) => {
+                given.push(quote!(let #variable = #call.argument(#position, #name, __popart::Value::Unknown);))
+            }
+        }
+    }
     let meaning = |expr: &Expr, role| signature::constant_meaning(expr, role, &known);
     let (bound, checks, outputs) =
         (signature.bind(), signature.check(&meaning, &signature::propagate), signature.outputs(&meaning));
-    quote!(#(#arguments)* #bound #checks __popart::Accept(#outputs))
+    quote!(#(#given)* #bound #(#defaulted)* #checks __popart::Accept(#outputs))
 }
 
 /// `model`, unless the function's inputs can't be listed or its host values can't be kept.
@@ -72,13 +90,14 @@ fn rule(function: &Function) -> TokenStream {
 fn model(function: &Function, context: &Context) -> Option<TokenStream> {
     let sig = function.rust_signature(context);
     let (slots, mut model) = (local("slots"), Model::default());
-    for (parameter, written) in function.parameters() {
+    for ((parameter, written), default) in function.parameters().zip(&function.defaults) {
         match parameter.ty {
+            Type::Host if default.is_some() => model.arguments.push(None),
             Type::Host => model.keep(&parameter.name, written)?,
             _ if borrows(&written.ty) => return None,
             _ => {
                 model.list(function, &names::text(&parameter.name), &parameter.ty, false)?;
-                model.arguments.push(quote!(__popart::Slots::take(&mut #slots)));
+                model.arguments.push(Some(quote!(__popart::Slots::take(&mut #slots))));
             }
         }
     }
@@ -89,22 +108,21 @@ fn model(function: &Function, context: &Context) -> Option<TokenStream> {
     if model.inputs.is_empty() && function.signature.result.is_host() && matches!(sig.output, ReturnType::Type(..)) {
         return None;
     }
-    let mut turbofish = Vec::new();
-    for parameter in &sig.generics.params {
-        match parameter {
-            GenericParam::Lifetime(_) => return None,
-            GenericParam::Const(constant) => turbofish.push(&constant.ident),
-            GenericParam::Type(syn::TypeParam { ident, .. }) => {
-                turbofish.push(ident);
-                model.bounds.push(quote!(#ident: 'static));
-            }
-        }
+    if sig.generics.lifetimes().next().is_some() {
+        return None;
     }
+    model.bounds.extend(sig.generics.type_params().map(|syn::TypeParam { ident, .. }| quote!(#ident: 'static)));
 
     let Model { parameters, bounds, inputs, kept, arguments } = model;
     let (vis, name, text, generics) = (&function.item.vis, &sig.ident, function.name(), &sig.generics);
     let own_bounds = generics.where_clause.iter().flat_map(|clause| &clause.predicates);
-    let (list, call) = (local("inputs"), quote_spanned!(name.span()=> #name::<#(#turbofish),*>(#(#arguments),*)));
+    let (list, turbofish) = (local("inputs"), turbofish(&sig));
+    let call = if function.has_defaults() {
+        let option = |argument: Option<_>| argument.map_or(quote!(__popart::None), |it| quote!(__popart::Some(#it)));
+        defaults::call(function, &sig, &quote!(__popart), arguments.into_iter().map(option))
+    } else {
+        quote_spanned!(name.span()=> #name #turbofish(#(#arguments),*))
+    };
     Some(quote! {
         /// The model whose inputs are the function's tensors. It keeps a copy of each host value.
         #vis fn model #generics (#(#parameters),*) -> __popart::Model where #(#own_bounds,)* #(#bounds),* {
@@ -128,8 +146,8 @@ struct Model {
     inputs: Vec<TokenStream>,
     /// Statements that copy borrowed host values.
     kept: Vec<TokenStream>,
-    /// What the function is called with.
-    arguments: Vec<TokenStream>,
+    /// What the function is called with, where that isn't a default.
+    arguments: Vec<Option<TokenStream>>,
 }
 
 impl Model {
@@ -154,7 +172,7 @@ impl Model {
             other => self.bounds.push(quote!(for<'__any> #other: ::core::clone::Clone + #keepable)),
         }
         self.parameters.push(quote!(#name: #ty));
-        self.arguments.push(argument);
+        self.arguments.push(Some(argument));
         Some(())
     }
 
@@ -198,11 +216,14 @@ fn input(function: &Function, name: &str, tensor: &TensorType, is_optional: bool
 /// What is known of an expression in a tensor type before there are any tensors.
 fn meaning(function: &Function, expr: &Expr, role: signature::Role) -> TokenStream {
     let signature = &function.signature;
-    let is_tensor =
-        |name: &Ident| signature.parameters.iter().any(|Parameter { name: own, ty }| own == name && !ty.is_host());
+    // `model` has neither the tensors nor the parameters with defaults.
+    let is_absent = |name: &Ident| {
+        let mut all = signature.parameters.iter().zip(&function.defaults);
+        all.any(|(Parameter { name: own, ty }, default)| own == name && (!ty.is_host() || default.is_some()))
+    };
     match names::of_expr(expr) {
         Some(name) if signature.binds(name) => signature::open_value(name, role),
-        _ if names::within(expr.to_token_stream()).iter().any(|name| signature.binds(name) || is_tensor(name)) => {
+        _ if names::within(expr.to_token_stream()).iter().any(|name| signature.binds(name) || is_absent(name)) => {
             values::unknown()
         }
         _ => host_value(expr, role, false),

@@ -7,6 +7,8 @@
 //! | `a as "name"` | `a as __name!("name")` |
 //! | `x[..., a..b;2]` | `x[__indices(__ellipsis, a..b, __step, 2)]` |
 //! | `var w: T = init;` | `#[__declare(var)] let w: T = init;` |
+//! | `fn f(bias: bool = true)` | `fn f(#[__default(true)] bias: bool)` |
+//! | `a ** b` | `a * __pointee * b`, which is an error unless `b` is a pointer |
 
 use proc_macro2::{Delimiter, Group, Ident, Spacing, TokenStream, TokenTree};
 use quote::{ToTokens, quote, quote_spanned};
@@ -19,10 +21,24 @@ pub const INDICES: &str = "__indices";
 pub const ELLIPSIS: &str = "__ellipsis";
 pub const STEP: &str = "__step";
 pub const DECLARE: &str = "__declare";
+pub const DEFAULT: &str = "__default";
+pub const POINTEE: &str = "__pointee";
+
+/// The standard macros that take expressions and nothing else.
+#[rustfmt::skip]
+const EXPRESSION_MACROS: &[&str] = &[
+    "assert", "assert_eq", "assert_ne", "debug_assert", "debug_assert_eq", "debug_assert_ne", "dbg", "eprint", "eprintln",
+    "format", "panic", "print", "println", "todo", "unimplemented", "unreachable", "vec", "write", "writeln",
+];
 
 /// Keywords after which a bracket opens an array or a slice type.
 const KEYWORDS: &[&str] =
     &["as", "break", "const", "dyn", "else", "for", "if", "impl", "in", "let", "match", "mut", "return", "while"];
+
+/// Whether the input of the macro of this name is graph code. Any other gets it as it is written.
+pub fn takes_graph_code(name: &Ident) -> bool {
+    EXPRESSION_MACROS.iter().any(|known| name == known)
+}
 
 /// Desugars items, statements or expressions.
 pub fn code(input: TokenStream) -> TokenStream {
@@ -70,9 +86,13 @@ pub fn types(mut tokens: &[TokenTree]) -> TokenStream {
 fn rewrite(before: &[TokenTree], rest: &[TokenTree]) -> (TokenStream, usize) {
     let span = rest[0].span();
     if let Some(count) = header_length(before, rest) {
-        return (types(&rest[..count]), count);
+        return (if is_word(&rest[0], "fn") { header(&rest[..count]) } else { types(&rest[..count]) }, count);
     }
     match rest {
+        [first, second, ..] if is_joint(first, '*') && is_punct(second, '*') && ends_expression(before) => {
+            let marker = Ident::new(POINTEE, span);
+            (quote_spanned!(span=> * #marker *), 2)
+        }
         [TokenTree::Punct(at), ..] if at.as_char() == '@' => {
             let marker = Ident::new(MATMUL, span);
             (quote_spanned!(span=> * #marker *), 1)
@@ -90,6 +110,50 @@ fn rewrite(before: &[TokenTree], rest: &[TokenTree]) -> (TokenStream, usize) {
         [TokenTree::Group(group), ..] if is_bracket(&rest[0]) && ends_expression(before) => (subscript(group), 1),
         [TokenTree::Group(group), ..] => (with_contents(group, code(group.stream())), 1),
         _ => (rest[0].to_token_stream(), 1),
+    }
+}
+
+/// Desugars a function's signature, whose parameters may have defaults.
+fn header(tokens: &[TokenTree]) -> TokenStream {
+    let is_list = |token: &TokenTree| matches!(token, TokenTree::Group(it) if it.delimiter() == Delimiter::Parenthesis);
+    let Some(at) = outside_angles(tokens, is_list) else { return types(tokens) };
+    let TokenTree::Group(list) = &tokens[at] else { unreachable!("it is a group") };
+    let (written, mut parameters) = (Vec::from_iter(list.stream()), TokenStream::new());
+    let mut rest = &written[..];
+    while let Some(end) = outside_angles(rest, |token| is_punct(token, ',') || is_punct(token, '=')) {
+        let mut next = end + 1;
+        if is_punct(&rest[end], '=') {
+            next = (next..rest.len()).find(|&at| starts_parameter(&rest[at..])).unwrap_or(rest.len());
+            let (span, default) = (rest[end].span(), &rest[end + 1..next]);
+            let marker = Ident::new(DEFAULT, span);
+            parameters.extend(quote_spanned!(span=> #[#marker(#(#default)*)]));
+            next = rest.len().min(next + 1);
+        }
+        let parameter = types(&rest[..end]);
+        parameters.extend(quote!(#parameter,));
+        rest = &rest[next..];
+    }
+    parameters.extend(types(rest));
+    [types(&tokens[..at]), with_contents(list, parameters), types(&tokens[at + 1..])].into_iter().collect()
+}
+
+/// The position of the first token of a type that `matches`, and isn't between `<` and `>`.
+fn outside_angles(tokens: &[TokenTree], matches: impl Fn(&TokenTree) -> bool) -> Option<usize> {
+    let mut depth = 0_isize;
+    (0..tokens.len()).find(|&at| {
+        let is_arrow = at > 0 && is_joint(&tokens[at - 1], '-');
+        depth += isize::from(is_punct(&tokens[at], '<')) - isize::from(is_punct(&tokens[at], '>') && !is_arrow);
+        depth == 0 && matches(&tokens[at])
+    })
+}
+
+/// Whether these tokens are a comma and the next parameter or nothing, rather than more of a default.
+fn starts_parameter(tokens: &[TokenTree]) -> bool {
+    match tokens {
+        [comma, ..] if !is_punct(comma, ',') => false,
+        [_, first, ..] if is_word(first, "mut") || is_punct(first, '#') => true,
+        [_, _, colon, next, ..] => is_punct(colon, ':') && !(is_joint(colon, ':') && is_punct(next, ':')),
+        _ => tokens.len() == 1,
     }
 }
 
@@ -152,6 +216,11 @@ fn arm_patterns(tokens: &[TokenTree]) -> Vec<bool> {
 fn subscript(group: &Group) -> TokenStream {
     let span = group.span();
     let tokens: Vec<TokenTree> = code(group.stream()).into_iter().collect();
+    if let Some(colon) = python_slice(&tokens) {
+        let message =
+            "a slice is a Rust range: `x[:, 0]` is `x[.., 0]`, `x[1:3]` is `x[1..3]`, and `x[::2]` is `x[..;2]`";
+        return with_contents(group, syn::Error::new(colon.span(), message).into_compile_error());
+    }
     let (mut indices, mut rest, mut plain) = (TokenStream::new(), &tokens[..], true);
     while let [first, ..] = rest {
         let (ellipsis, step) = (Ident::new(ELLIPSIS, first.span()), Ident::new(STEP, first.span()));
@@ -170,6 +239,20 @@ fn subscript(group: &Group) -> TokenStream {
     with_contents(group, if plain { indices } else { quote_spanned!(span=> #marker(#indices)) })
 }
 
+/// The first colon of a subscript that is neither part of a path nor of a closure or a label.
+fn python_slice(tokens: &[TokenTree]) -> Option<&TokenTree> {
+    let has_rust_colons = tokens.iter().any(|token| is_punct(token, '|') || is_punct(token, '\''));
+    let continues_path = |at: usize| match &tokens[at..] {
+        [first, second, next, ..] if is_joint(first, ':') && is_punct(second, ':') => {
+            matches!(next, TokenTree::Ident(_) | TokenTree::Group(_)) || is_punct(next, '<')
+        }
+        _ => false,
+    };
+    let is_slice =
+        |&at: &usize| is_punct(&tokens[at], ':') && !continues_path(at) && !(at > 0 && continues_path(at - 1));
+    (0..tokens.len()).find(is_slice).filter(|_| !has_rust_colons).map(|at| &tokens[at])
+}
+
 fn is_declaration(before: &[TokenTree], kind: &TokenTree, next: &TokenTree) -> bool {
     let starts_statement = before.last().is_none_or(|last| is_punct(last, ';') || is_block(last) || is_bracket(last));
     starts_statement
@@ -177,10 +260,12 @@ fn is_declaration(before: &[TokenTree], kind: &TokenTree, next: &TokenTree) -> b
         && [':', '=', ';'].iter().any(|end| is_punct(next, *end))
 }
 
-/// Whether a macro's name comes before. The input of any but `vec!` is left as it is.
+/// Whether the name of a macro comes before, whose input is left as it is.
 fn is_macro_input(before: &[TokenTree]) -> bool {
     match before {
-        [.., name @ TokenTree::Ident(_), bang] if is_punct(bang, '!') => !is_keyword(name) && !is_word(name, "vec"),
+        [.., word @ TokenTree::Ident(name), bang] if is_punct(bang, '!') => {
+            !is_keyword(word) && !takes_graph_code(name)
+        }
         [.., keyword, bang, _] => is_word(keyword, "macro_rules") && is_punct(bang, '!'),
         _ => false,
     }
@@ -258,6 +343,10 @@ mod tests {
         assert_eq!(desugared("a @ b as \"c\""), "a*__matmul*bas__name!(\"c\")");
         assert_eq!(desugared("var w: T[n] = v[0];"), "#[__declare(var)]letw:__tensor!(T[n])=v[0];");
         assert_eq!(desugared("x[..., ..;2]"), "x[__indices(__ellipsis,..,__step,2)]");
+        assert_eq!(
+            desugared("fn f<I: A<B = ()>>(x: T[n], k: [u8; 2] = g::<a, b>(s[0]), m: Option<T[n]>= None) {}"),
+            "fnf<I:A<B=()>>(x:__tensor!(T[n]),#[__default(g::<a,b>(s[0]))]k:[u8;2],#[__default(None)]m:Option<__tensor!(T[n])>,){}"
+        );
     }
 
     #[test]
@@ -266,6 +355,7 @@ mod tests {
             "match n { k @ 1..=3 => [k, k], Some(k @ 4) | k @ 5 => {} k @ _ => [0; 2] }",
             "let all @ [a, b] = [1, 2]; for k @ 0..=9 in [1, 2] {} let state = 1; state = 2;",
             "fn f<'a>(x: &'a [u8], y: &mut [u8; 2]) -> [u8; 2] { return [1, 2]; }",
+            "v[a::b::<u8>()]; v[::a::B]; v[f.map_or(0, |a: u8| a)]; return **p;",
             "other!(a @ b, x[1, 2]); #[allow(unused)] [1, 2];",
         ] {
             assert_eq!(desugared(source), source.replace(' ', ""));

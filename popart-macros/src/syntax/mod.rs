@@ -1,6 +1,7 @@
 //! What `graph!` and `#[custom_op]` share: tensor types, signatures, and what the source says of a host value.
 
 pub mod desugar;
+pub mod keywords;
 pub mod names;
 pub mod signature;
 pub mod types;

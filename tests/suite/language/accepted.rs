@@ -236,3 +236,49 @@ fn the_shape_check_can_be_switched_off() {
     accepts(whole::model(false));
     accepts(statement::model(false));
 }
+
+mod plain_rust {
+    use std::cmp::{max, min};
+    use std::mem::take;
+
+    use popart::prelude::*;
+
+    fn sum<T: std::iter::Sum>(items: impl IntoIterator<Item = T>) -> T {
+        items.into_iter().sum()
+    }
+
+    fn square<T: std::ops::Mul + Copy>(number: T) -> T::Output {
+        number * number
+    }
+
+    fn conv2d(text: impl AsRef<str>) -> usize {
+        text.as_ref().len()
+    }
+
+    const fn three() -> usize {
+        3
+    }
+
+    #[allow(non_camel_case_types)]
+    type c64 = String;
+
+    graph! {
+        const fn twice(n: usize) -> usize {
+            2 * n + three() - three()
+        }
+
+        pub fn generic(x: f32[2, 3]) -> f32[2, 3] {
+            let mut text = std::env::var("NO SUCH VARIABLE").unwrap_or(c64::with_capacity(1));
+            let (list, pointer) = ([0_usize; three()], &const { three() });
+            let activations: [fn(Tensor) -> Tensor; 2] = [|x| relu(x), |h| h.tanh()];
+            let boxed: Box<dyn Fn(Tensor) -> Tensor + 'static> = Box::new(|x| tanh(x));
+            let count = sum(list) + square(2_usize) + conv2d(take(&mut text)) + max(1, min(2, twice(3))) ** pointer;
+            boxed(activations[0](x)) * count
+        }
+    }
+}
+
+#[test]
+fn a_generic_function_may_have_an_ops_name() {
+    accepts(plain_rust::generic::model());
+}

@@ -196,3 +196,80 @@ fn references_to_tensors_are_operands() {
     }
     assert_eq!(run::<Array1<f32>>(combined::model(), &array![1f32, 2.]), array![50., 88.]);
 }
+
+#[test]
+fn optional_inputs_can_be_left_out() {
+    graph! {
+        fn short(x: f32[1, 1, 2, 2]) -> (f32[1, 1, 2, 2], f32[1, 1, 1, 1], f32[1, 1, 2, 2]) {
+            (attention(0.0 * x, x, x), conv2d(x, x), popart::ops::clip(x, 2.5))
+        }
+    }
+    let (attended, convolved, clipped): (Array4<f32>, f32, Array4<f32>) =
+        run(short::model(), &array![[[[1f32, 2.], [3., 4.]]]]);
+    assert_eq!((attended, convolved, clipped), (array![[[[2., 3.], [2., 3.]]]], 30., array![[[[2.5, 2.5], [3., 4.]]]]));
+}
+
+#[test]
+fn a_pattern_takes_the_parts_of_a_split() {
+    graph! {
+        fn parts(x: f32[n, 4]) -> (f32[n, 2], f32[n, 3], f32[n, 4]) {
+            let [a, b] = ops::split(x, 2, axis = 1);
+            let uneven = split(x, [1, 0, 3], axis = -1);
+            let [c, _none, d] = uneven;
+            let [whole] = split(x, vec![n]);
+            let [rows, columns] = x.shape().try_into().unwrap();
+            let [mut one, _] = std::array::from_fn(|_| rows + columns);
+            one -= 4;
+            (b - a, c * d, whole * one)
+        }
+
+        fn too_few(x: f32[4]) -> Tensor {
+            let [a, _] = split(x, 4);
+            a
+        }
+
+        fn too_long(x: f32[4]) -> Tensor {
+            split(x, [2, 3])[0]
+        }
+    }
+    let results: (Array2<f32>, Array2<f32>, Array2<f32>) = run(parts::model(), &array![[2f32, 3., 5., 7.]]);
+    assert_eq!(results, (array![[3., 4.]], array![[6., 10., 14.]], array![[2., 3., 5., 7.]]));
+    let error = |model| super::build(model, &[&[4]]).unwrap_err().to_string();
+    assert!(error(too_few::model()).contains("the pattern has 2 tensors, but there are 4"));
+    assert!(error(too_long::model()).contains("the sizes [2, 3] don't add up to axis 0 of f32[4]"));
+}
+
+#[test]
+fn a_number_fills_a_variable_and_a_mask_picks_what_to_assign() {
+    graph! {
+        fn gained(x: f32[3]) -> (f32[3], f32[]) {
+            var gain: f32[] = 2.0;
+            var half: f16[3] = 0.5;
+            state count: i64[] = -1;
+            buffer on: bool[] = true;
+            let mut y = x * gain * (half as f32);
+            y[y < 0.0] = 0.0;
+            (y, count as f32 + on as f32)
+        }
+    }
+    assert_eq!(run::<(Array1<f32>, f32)>(gained::model(), &array![-1f32, 2., -3.]), (array![0., 2., 0.], 0.));
+}
+
+#[test]
+fn the_standard_macros_take_graph_code_and_show_a_tensors_type() {
+    graph! {
+        fn shown(x: f32[n, 3]) -> f32[n, 3] {
+            use std::fmt::Write;
+            assert_eq!((x @ x.transpose())[.., 0].shape(), [n]);
+            assert!(sum(x, axis = 0).rank() == 1, "{:?} has {{other}} axes", x[..., None]);
+            let mut text = format!("{:?}, {y:?}, {x:?}", x.sum(axis = 0) as f16, y = x[.., 1..] > 0.0);
+            write!(text, ", {:#?}", Tensor::from(1.5)).unwrap();
+            std::assert_eq!(text, "f16[3], bool[2, 2], f32[2, 3], f32[]");
+            assert!(matches!(n, k @ 1..=2 if k > 0));
+            assert!(x[.., 0].dim(0) < 2);
+            x
+        }
+    }
+    let error = super::build(shown::model(), &[&[2, 3]]).unwrap_err().to_string();
+    assert!(error.contains("assertion failed: x[.., 0].dim(0) < 2"), "{error}");
+}

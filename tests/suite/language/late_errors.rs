@@ -82,6 +82,7 @@ fn arguments_that_do_not_fit_are_errors() {
             x + sum(zeros([length]))
         }
 
+        #[unchecked]
         fn twice(x: f32[n]) -> f32[..] {
             reshape(x, [n], shape = [n])
         }

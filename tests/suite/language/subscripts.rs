@@ -105,3 +105,51 @@ fn host_collections_are_indexed_as_in_rust() {
     }
     assert_eq!(run::<Array1<f32>>(listed::model(&[0, 1]), &array![1f32, 2., 3.]), array![14., 18.]);
 }
+
+/// Checks a read, and that a write changes the same elements, against a rule for each element of the result.
+macro_rules! assert_picks {
+    ([$($subscripts:tt)*], $shape:expr, $source:expr) => {{
+        graph! {
+            fn part(x: i32[3, 4, 5]) -> (Tensor, i32[3, 4, 5]) {
+                let mut y = x;
+                y[$($subscripts)*] = -x[$($subscripts)*];
+                (x[$($subscripts)*], y)
+            }
+        }
+        let x = Array3::from_shape_fn((3, 4, 5), |(a, b, c)| (1 + 100 * a + 10 * b + c) as i32);
+        let (mut y, source): (_, fn(&popart::ndarray::IxDyn) -> [usize; 3]) = (x.clone(), $source);
+        let expected = ArrayD::from_shape_fn(&$shape[..], |at| {
+            y[source(&at)] = -x[source(&at)];
+            x[source(&at)]
+        });
+        assert_eq!(run::<(ArrayD<i32>, Array3<i32>)>(part::model(), &x), (expected, y), stringify!($($subscripts)*));
+    }};
+}
+
+#[test]
+fn lists_broadcast_together_as_in_numpy() {
+    assert_picks!([.., [0, -1]], [3, 2, 5], |at| [at[0], [0, 3][at[1]], at[2]]);
+    assert_picks!([vec![2, 0]], [2, 4, 5], |at| [[2, 0][at[0]], at[1], at[2]]);
+    assert_picks!([arange(3), arange(3)], [3, 5], |at| [at[0], at[0], at[1]]);
+    assert_picks!([1.., [3, 1], [-1, 0]], [2, 2], |at| [1 + at[0], [3, 1][at[1]], [4, 0][at[1]]]);
+    assert_picks!([.., arange(2)[.., None], [4, 2, 0]], [3, 2, 3], |at| [at[0], at[1], 4 - 2 * at[2]]);
+    assert_picks!([[2, 0], ..;2, [1, 3]], [2, 2], |at| [[2, 0][at[0]], 2 * at[1], [1, 3][at[0]]]);
+    assert_picks!([[2, 0], 1, [1, 3]], [2], |at| [[2, 0][at[0]], 1, [1, 3][at[0]]]);
+    assert_picks!([.., [1, 2], None, [0]], [2, 3, 1], |at| [at[1], 1 + at[0], 0]);
+    assert_picks!([arange(3) > 0, [3, 0]], [2, 5], |at| [1 + at[0], [3, 0][at[0]], at[1]]);
+}
+
+#[test]
+fn each_list_is_checked_against_its_own_axis() {
+    graph! {
+        fn points(x: f32[2, 3], columns: i64[2]) -> f32[2] {
+            x[arange(2), columns]
+        }
+    }
+    let x = array![[1f32, 2., 3.], [4., 5., 6.]];
+    let mut session = InferenceSession::new(points::model(), &Device::cpu()).unwrap();
+    assert_eq!(session.call::<Array1<f32>>((&x, array![2_i64, -3])).unwrap(), array![3., 4.]);
+    // As a position among all six elements, 3 would be in range.
+    assert!(session.call::<Array1<f32>>((&x, array![3_i64, 0])).unwrap_err().to_string().contains("out of range"));
+    popart::GradientCheck::new(points::model()).run((&x, array![2_i64, -3])).unwrap();
+}

@@ -1,5 +1,6 @@
 //! What the shape check knows of casts, methods and branches, which only a graph function's body has.
 
+use crate::declaration::Twin;
 use crate::declaration::constants::{arithmetic, is_number};
 use crate::shape::{Dim, Shape, Value};
 use crate::types::DataType;
@@ -14,7 +15,27 @@ pub const fn cast(value: Value<'_>, data_type: Option<DataType>, keeps_integers:
     }
 }
 
-/// `receiver.name(argument)`
+/// Whether a twin is that of a graph function, or of a user's op.
+pub const fn is_users<T: Twin>(_: &T) -> bool {
+    T::IS_USERS
+}
+
+/// Whether a twin is an op's.
+pub const fn is_op<T: Twin>(_: &T) -> bool {
+    T::OP.is_some()
+}
+
+/// Whether `receiver.name(…)` calls an op, if there is one of that name.
+pub const fn is_op_call(receiver: Value<'_>, name: &str) -> bool {
+    matches!(receiver, Value::Tensor(_)) && !matches!(name.as_bytes(), b"dim" | b"named")
+}
+
+/// What a `mut` receiver is after a method that gave `result`. An op leaves it as it was.
+pub const fn after_method<'a>(receiver: Value<'a>, result: Value<'_>) -> Value<'a> {
+    if let (Value::Tensor(_), Value::Tensor(_)) = (receiver, result) { receiver } else { Value::Unknown }
+}
+
+/// `receiver.name(argument)`, where that is no op.
 pub const fn method(receiver: Value<'_>, name: &str, argument: Value<'_>) -> Value<'static> {
     match (name.as_bytes(), receiver) {
         (b"dim", _) => dim(receiver, argument),

@@ -26,15 +26,15 @@ pub const fn operator(symbol: &str, left: Value<'_>, right: Value<'_>) -> Verdic
     }
     let call = &Call { positional: &[left, right], named: &[] };
     match symbol.as_bytes() {
-        b"+" => ops::__add_2::__Twin.__rule(call),
-        b"-" => ops::__subtract_2::__Twin.__rule(call),
-        b"*" => ops::__multiply_2::__Twin.__rule(call),
-        b"/" => ops::__divide_2::__Twin.__rule(call),
-        b"%" => ops::__remainder_2::__Twin.__rule(call),
-        b"&" | b"|" | b"^" => ops::__bitwise_and_2::__Twin.__rule(call),
-        b"<<" | b">>" => ops::__left_shift_2::__Twin.__rule(call),
-        b"==" | b"!=" => ops::__equal_2::__Twin.__rule(call),
-        _ => ops::__less_2::__Twin.__rule(call),
+        b"+" => ops::__add::__Twin.__rule(call),
+        b"-" => ops::__subtract::__Twin.__rule(call),
+        b"*" => ops::__multiply::__Twin.__rule(call),
+        b"/" => ops::__divide::__Twin.__rule(call),
+        b"%" => ops::__remainder::__Twin.__rule(call),
+        b"&" | b"|" | b"^" => ops::__bitwise_and::__Twin.__rule(call),
+        b"<<" | b">>" => ops::__left_shift::__Twin.__rule(call),
+        b"==" | b"!=" => ops::__equal::__Twin.__rule(call),
+        _ => ops::__less::__Twin.__rule(call),
     }
 }
 
@@ -54,7 +54,7 @@ const fn fit_scalar(scalar: Value<'_>, tensor: Shape) -> Ruling<()> {
 /// `-value`
 pub const fn negative(value: Value<'_>) -> Verdict {
     match value {
-        Value::Tensor(_) => ops::__negative_1::__Twin.__rule(&Call { positional: &[value], named: &[] }),
+        Value::Tensor(_) => ops::__negative::__Twin.__rule(&Call { positional: &[value], named: &[] }),
         _ => Accept(Outputs::of(negate(value))),
     }
 }
@@ -62,7 +62,7 @@ pub const fn negative(value: Value<'_>) -> Verdict {
 /// `!value`
 pub const fn not(value: Value<'_>) -> Verdict {
     match value {
-        Value::Tensor(_) => ops::__bitwise_not_1::__Twin.__rule(&Call { positional: &[value], named: &[] }),
+        Value::Tensor(_) => ops::__bitwise_not::__Twin.__rule(&Call { positional: &[value], named: &[] }),
         Value::Bool(truth) => Accept(Outputs::of(Value::Bool(!truth))),
         _ => Accept(Outputs::UNKNOWN),
     }

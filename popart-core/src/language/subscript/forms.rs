@@ -6,6 +6,7 @@ use super::rule::Index;
 use crate::declaration::Argument;
 use crate::ir::{Scalar, Tensor};
 use crate::shape::Value;
+use crate::trace::constant;
 
 /// What stands between two commas.
 #[derive(Clone, Copy)]
@@ -44,7 +45,7 @@ pub trait Bound {
 /// What `x[…]` takes.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is no subscript of a tensor",
-    note = "a subscript is an integer, a range of them, a tensor of them, a mask, `...`, `None` or `offset..offset + length`"
+    note = "a subscript is an integer, a range, an array or a tensor of them, a mask, `...`, `None` or `offset..offset + length`"
 )]
 pub trait IntoSubscript {
     #[track_caller]
@@ -125,6 +126,11 @@ fn offset(tensor: Tensor) -> Value<'static> {
     }
 }
 
+#[track_caller]
+fn listed(indices: &[impl Bound + Copy]) -> Subscript {
+    Subscript::At(constant(ndarray::Array1::from_iter(indices.iter().map(|index| index.get()))))
+}
+
 macro_rules! integers {
     ($($type:ty),*) => {$(
         impl Bound for $type {
@@ -155,6 +161,11 @@ integers!(i32, i64, isize, u32, usize);
 subscripts! {
     [] Subscript: |subscript| subscript;
     [] Tensor: |indices| Subscript::At(indices);
+    [B: Bound + Copy, const N: usize] [B; N]: |indices| listed(&indices);
+    [B: Bound + Copy, const N: usize] &[B; N]: |indices| listed(indices);
+    [B: Bound + Copy] &[B]: |indices| listed(indices);
+    [B: Bound + Copy] Vec<B>: |indices| listed(&indices);
+    [B: Bound + Copy] &Vec<B>: |indices| listed(indices);
     [] RangeFull: |_| Subscript::Range(Stride::ALL);
     [B: Bound] Range<B>: |range| Subscript::Range(Stride::ALL.from(range.start).until(range.end));
     [B: Bound] RangeFrom<B>: |range| Subscript::Range(Stride::ALL.from(range.start));

@@ -1,10 +1,12 @@
 //! Records the primitives that read or replace part of a tensor.
 
 use super::forms::{Stride, Subscript, host_integer};
-use super::rule::{Index, fit_update, is_mask, position, sliced, span};
+use super::rule::{Index, fit_update, is_mask, lists_lead, position, sliced, span};
 use crate::ir::{Slot, Tensor};
 use crate::language::function::enforce;
-use crate::ops::basis::{broadcasted, collapse_around, gather_rows, reshape_axes, reshaped, strided_slice};
+use crate::ops::basis::{
+    broadcasted, collapse_around, gather_rows, iota, permuted, reshape_axes, reshaped, strided_slice,
+};
 use crate::ops::{positions_of, select};
 use crate::primitives::{Primitive, SliceAxis};
 use crate::shape::{Shape, Value};
@@ -24,6 +26,8 @@ enum Pick {
 /// Subscripts that suit their tensor.
 struct Selection {
     picks: Vec<Pick>,
+    /// Whether the axes of its lists come first.
+    lists_lead: bool,
     /// The type and shape of what they select.
     part: TensorInfo,
 }
@@ -46,7 +50,7 @@ pub fn subscript(x: impl Into<Tensor>, subscripts: &[Subscript]) -> Tensor {
         return subscript(x, &subscripts);
     }
     match Selection::new(x, subscripts) {
-        Some(Selection { picks, part }) => reshaped(take(x, &picks), part.shape()),
+        Some(Selection { picks, lists_lead, part }) => reshaped(take(x, &picks, lists_lead), part.shape()),
         None => Tensor::missing(),
     }
 }
@@ -58,7 +62,7 @@ pub fn update(x: Tensor, subscripts: &[Subscript], value: impl Into<Tensor>) -> 
     if let Some(mask) = Mask::find(x, subscripts) {
         return mask.update(x, subscripts, value);
     }
-    let Some(Selection { picks, part }) = Selection::new(x, subscripts) else { return Tensor::missing() };
+    let Some(Selection { picks, lists_lead, part }) = Selection::new(x, subscripts) else { return Tensor::missing() };
     if enforce("assign", fit_update((&part).into(), value.into())).is_none() {
         return Tensor::missing();
     }
@@ -71,7 +75,7 @@ pub fn update(x: Tensor, subscripts: &[Subscript], value: impl Into<Tensor>) -> 
         [axis] if let Pick::Fixed(SliceAxis { start, length, step: 1 }) = picks[axis] => {
             (axis, Tensor::from(start).typed(None), length)
         }
-        [.., last] => return scatter(x, &picks[..=last], value),
+        [.., last] => return scatter(x, &picks[..=last], lists_lead, value),
     };
     let value = reshaped(value, x.info().with_length(axis, length).shape());
     primitive(Primitive::DynamicUpdate { axis }, &[x, value, start])
@@ -79,36 +83,65 @@ pub fn update(x: Tensor, subscripts: &[Subscript], value: impl Into<Tensor>) -> 
 
 /// Replaces what `picks` take from the leading axes, having picked from the numbers of the rows to learn which those are.
 #[track_caller]
-fn scatter(x: Tensor, picks: &[Pick], value: Tensor) -> Tensor {
+fn scatter(x: Tensor, picks: &[Pick], lists_lead: bool, value: Tensor) -> Tensor {
     let shape = x.shape();
     let (leading, row) = shape.split_at(picks.len());
     let (rows, inner) = (leading.iter().product(), row.iter().product());
     let Some(numbers) = or_fail(TensorData::from_fn(TensorInfo::new(DataType::I64, leading), |row| row as f64)) else {
         return Tensor::missing();
     };
-    let picked = take(constant(numbers), picks);
+    let picked = take(constant(numbers), picks, lists_lead);
     let count = picked.info().elements();
     let inputs =
         [reshaped(x, &[1, rows, inner]), reshaped(picked, &[1, count, 1]), reshaped(value, &[1, count, inner])];
     reshaped(primitive(Primitive::Scatter { wrap: false, reduction: None }, &inputs), &shape)
 }
 
-/// Applies each pick, and keeps one axis for it.
+/// The elements that the picks take, in order.
 #[track_caller]
-fn take(mut x: Tensor, picks: &[Pick]) -> Tensor {
+fn take(mut x: Tensor, picks: &[Pick], lists_lead: bool) -> Tensor {
     x = strided_slice(x, |axis, _| if let Pick::Fixed(slice) = picks.get(axis)? { Some(*slice) } else { None });
+    let mut lists = Vec::new();
     for (axis, pick) in picks.iter().enumerate() {
-        x = match *pick {
-            Pick::Fixed(_) => x,
-            Pick::Window(start, size) => primitive(Primitive::DynamicSlice { axis, size }, &[x, start]),
-            Pick::Listed(indices) => {
-                let (info, count) = (x.info(), indices.info().elements());
-                let rows = gather_rows(collapse_around(x, axis), reshaped(indices, &[1, count, 1]), true);
-                reshaped(rows, info.with_length(axis, count).shape())
-            }
-        };
+        match *pick {
+            Pick::Fixed(_) => {}
+            Pick::Window(start, size) => x = primitive(Primitive::DynamicSlice { axis, size }, &[x, start]),
+            Pick::Listed(indices) if indices.rank() == 0 => x = take_listed(x, axis, indices),
+            Pick::Listed(indices) => lists.push((axis, indices)),
+        }
     }
-    x
+    let first = match lists[..] {
+        [] => return x,
+        [(axis, indices)] => return take_listed(x, axis, indices),
+        [(axis, _), ..] => {
+            if lists_lead {
+                0
+            } else {
+                axis
+            }
+        }
+    };
+    // Their axes become one, in which each point has one index.
+    let (shape, axes) = (x.shape(), Vec::from_iter(lists.iter().map(|(axis, _)| *axis)));
+    let mut order = Vec::from_iter((0..shape.len()).filter(|axis| !axes.contains(axis)));
+    order.splice(first..first, axes.iter().copied());
+    let merged =
+        reshape_axes(permuted(x, &order), first, axes.len(), &[axes.iter().map(|&axis| shape[axis]).product()]);
+    let mut flat = Tensor::from(0);
+    for (axis, indices) in lists {
+        // Looking an index up among the positions counts a negative one from the end, and refuses one out of range.
+        let positions = take_listed(iota(DataType::I64, shape[axis], 0), 0, indices);
+        flat = flat * shape[axis] + reshaped(positions, &indices.dims());
+    }
+    take_listed(merged, first, flat)
+}
+
+/// The elements along an axis that a tensor lists, in one axis.
+#[track_caller]
+fn take_listed(x: Tensor, axis: usize, indices: Tensor) -> Tensor {
+    let (info, count) = (x.info(), indices.info().elements());
+    let rows = gather_rows(collapse_around(x, axis), reshaped(indices, &[1, count, 1]), true);
+    reshaped(rows, info.with_length(axis, count).shape())
 }
 
 impl Mask {
@@ -165,7 +198,7 @@ impl Selection {
         let each = before.iter().chain(whole).chain(after).filter(takes_axis);
         let picks =
             each.zip(info.shape()).map(|(subscript, &length)| Pick::new(*subscript, length)).collect::<Option<_>>()?;
-        Some(Self { picks, part: TensorInfo::new(data_type, lengths) })
+        Some(Self { picks, lists_lead: lists_lead(&indices), part: TensorInfo::new(data_type, lengths) })
     }
 }
 

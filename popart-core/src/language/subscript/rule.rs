@@ -1,7 +1,8 @@
 //! The shape rule of `x[…]`.
 
 use crate::shape::{
-    Accept, Dim, Message, Part, Ruling, Shape, TypeClass, Value, broadcasts_to, check, expect_class, refuse, same_type,
+    Accept, Dim, Message, Part, Ruling, Shape, TypeClass, Value, broadcast, broadcasts_to, check, expect_class, refuse,
+    same_type,
 };
 use crate::types::DataType;
 
@@ -30,25 +31,43 @@ impl Index<'_> {
             _ => Some(1),
         }
     }
+
+    /// Whether it certainly lists or marks elements. NumPy calls that advanced indexing.
+    const fn is_list(&self) -> bool {
+        match self {
+            Self::At(Value::Tensor(indices)) => !indices.dims().is_empty(),
+            other => matches!(other, Self::At(Value::List(_) | Value::Lengths(_))),
+        }
+    }
+}
+
+/// Whether a range or a new axis stands between two lists. Their common axes then come first, as in NumPy and PyTorch.
+pub const fn lists_lead(mut subscripts: &[Index<'_>]) -> bool {
+    let (mut has_list, mut has_gap) = (false, false);
+    while let [first, later @ ..] = subscripts {
+        if first.is_list() && has_gap {
+            return true;
+        }
+        has_list |= first.is_list();
+        has_gap |= has_list && !matches!(first, Index::At(_));
+        subscripts = later;
+    }
+    false
 }
 
 /// The shape of `x[subscripts]`.
 pub const fn sliced(x: Shape, subscripts: &[Index<'_>]) -> Ruling {
-    let (mut used, mut ellipses, mut lists, mut is_vague, mut rest) = (0, 0, 0, false, subscripts);
+    let (mut used, mut ellipses, mut is_vague, mut rest) = (0, 0, false, subscripts);
     while let [first, later @ ..] = rest {
         match (first, first.axes()) {
             (Index::Ellipsis, _) => ellipses += 1,
             (_, Some(axes)) => used += axes,
             (_, None) => (used, is_vague) = (used + 1, true),
         }
-        lists += matches!(first, Index::At(Value::Tensor(indices)) if !indices.dims().is_empty()) as usize;
         rest = later;
     }
     if ellipses > 1 {
         refuse!("there can be only one `...`");
-    }
-    if lists > 1 {
-        refuse!("only one subscript can be a tensor that has axes");
     }
     let Some(rank) = x.rank() else { return Accept(x.without_dims()) };
     if used > rank {
@@ -58,7 +77,9 @@ pub const fn sliced(x: Shape, subscripts: &[Index<'_>]) -> Ruling {
         return Accept(x.without_dims());
     }
 
-    let (mut result, mut axis, mut rest) = (Shape::scalar(x.data_type()), 0, subscripts);
+    // The lists broadcast together, and their axes stand once in the result: between `before` and `after`.
+    let (mut before, mut lists, mut after) = (Shape::scalar(x.data_type()), None, Shape::scalar(None));
+    let (leads, mut axis, mut rest) = (lists_lead(subscripts), 0, subscripts);
     while let [first, later @ ..] = rest {
         let (dims, taken) = match (first, first.axes()) {
             (Index::Ellipsis, _) => (x.trim(axis, used - axis), rank - used),
@@ -66,9 +87,18 @@ pub const fn sliced(x: Shape, subscripts: &[Index<'_>]) -> Ruling {
             (Index::At(Value::Tensor(mask)), Some(axes)) if is_mask(mask) => (check!(masked(x, axis, *mask)), axes),
             _ => (check!(along(x, axis, first)), 1),
         };
-        (result, axis, rest) = (result.extend(dims), axis + taken, later);
+        match lists {
+            Some(earlier) if first.is_list() => lists = Some(check!(broadcast(earlier, dims.with_type(None)))),
+            None if first.is_list() => lists = Some(dims.with_type(None)),
+            None if !leads => before = before.extend(dims),
+            _ => after = after.extend(dims),
+        }
+        (axis, rest) = (axis + taken, later);
     }
-    Accept(result.extend(x.trim(axis, 0)))
+    if let Some(lists) = lists {
+        before = before.extend(lists);
+    }
+    Accept(before.extend(after).extend(x.trim(axis, 0)))
 }
 
 /// Whether a subscript is certainly a mask: a tensor of `bool` that has axes.
@@ -102,6 +132,17 @@ const fn along(x: Shape, axis: usize, subscript: &Index<'_>) -> Ruling {
             refuse!("index ", index, " is out of range for axis ", axis, " of ", x)
         }
         Index::At(Value::Int(_) | Value::Named(_) | Value::Number) => return Accept(none),
+        Index::At(Value::List(mut items)) => {
+            let count = items.len();
+            while let [first, later @ ..] = items {
+                if let Value::Int(_) = first {
+                    check!(along(x, axis, &Index::At(*first)));
+                }
+                items = later;
+            }
+            Dim::Known(count)
+        }
+        Index::At(Value::Lengths(_)) => Dim::Unknown,
         Index::Window { start, length: wanted } => check!(window(x, axis, start, wanted)),
         Index::Range { start: Value::None, end: Value::None, step: Value::None, .. } => length,
         Index::Range { step: Value::Int(0), .. } => refuse!("a step can't be 0"),

@@ -11,7 +11,7 @@ use super::prelude::*;
 use crate::onnx::body::Body;
 use crate::onnx::values::{MAX_UNROLLED, Sequence, Value, Values, tensors};
 use crate::ops::loops::{repeat_stacking, row, stacked, unrolled, zero_stack};
-use crate::trace::{Dimension, Subgraph, TensorSpec, attempt, cond, or_fail, training, while_loop};
+use crate::trace::{Dimension, Subgraph, TensorSpec, attempt, cond, is_training_step, or_fail, while_loop};
 
 type Flags = Option<Vec<bool>>;
 type Axes = Option<Vec<i64>>;
@@ -159,7 +159,7 @@ impl Loop<'_> {
         let (zero, carried) = (scalar(DataType::I64, 0.0), first.len());
         ensure!(self.has_limit || !is_counted, "it would never end");
         // Stacking needs the number of iterations, and so does a gradient.
-        let is_trained = constant_truth(training()) == Some(true) && first.iter().any(|it| it.data_type().is_float());
+        let is_trained = is_training_step() && first.iter().any(|it| it.data_type().is_float());
         let needs_count = is_trained || body.result_infos().len() > carried;
         let count = if is_counted && (needs_count || self.limit.constant_value().is_some()) {
             self.limit

@@ -1,13 +1,14 @@
-//! Calls with named arguments, and lists of lengths.
+//! Calls of functions and methods, their named arguments, and lists of lengths.
 
-use proc_macro2::{Ident, TokenStream};
+use proc_macro2::{Ident, Span, TokenStream};
 use quote::{ToTokens, quote, quote_spanned};
 use syn::punctuated::Punctuated;
 use syn::visit_mut::VisitMut;
-use syn::{Error, Expr, ExprCall, ExprMethodCall, Macro, Result, Token};
+use syn::{Error, Expr, ExprCall, ExprMethodCall, Result, Token};
 
 use super::{Body, Kind};
-use crate::graph::forms;
+use crate::graph::{forms, lookup, methods};
+use crate::syntax::keywords::name_type;
 use crate::syntax::{names, types};
 
 /// Rewritten arguments.
@@ -27,6 +28,23 @@ impl Arguments {
         let all = self.positional.iter().chain(&pairs);
         quote!(#(#all),*)
     }
+
+    /// An op takes a list of any integers, which leaves nothing to tell the type of an empty one.
+    fn type_empty_lists(&mut self) {
+        let values = self.positional.iter_mut().chain(self.named.iter_mut().map(|(_, value)| value));
+        values.filter(|value| value.to_string() == "[]").for_each(|empty| *empty = quote!([0; 0]));
+    }
+
+    /// A call through a twin, which can take named arguments. Its errors and its ops have `span`.
+    fn through(&self, twin: &TokenStream, span: Span) -> TokenStream {
+        let (positional, count) = (&self.positional, self.positional.len());
+        let twin = quote_spanned!(span=> __popart::allowed(#twin, __popart::Count::<#count, true>));
+        let named = self.named.iter().map(|(name, value)| {
+            let key = name_type(name, name.span());
+            quote_spanned!(name.span()=> .named(#key).set(#value))
+        });
+        quote_spanned!(span=> #twin.__call(#twin.__arguments() #(.next().set(#positional))* #(#named)* .done()))
+    }
 }
 
 impl Body<'_> {
@@ -34,24 +52,17 @@ impl Body<'_> {
         let (mut arguments, span, mut attrs) =
             (self.arguments(&call.args)?, types::start(&call.func), call.attrs.clone());
         self.visit_attributes_mut(&mut attrs);
-        let op = forms::function_path(&call.func).filter(|_| self.kind(&call.func).is_none());
-        // An op takes a list of any integers, which leaves nothing to tell the type of an empty one.
-        let values = arguments.positional.iter_mut().chain(arguments.named.iter_mut().map(|(_, value)| value));
-        values.filter(|value| op.is_some() && value.to_string() == "[]").for_each(|empty| *empty = quote!([0; 0]));
-        let rewritten = match op {
-            Some(function) if !arguments.named.is_empty() && self.context.defines(function) => {
-                let message =
-                    format!("`{}` is a graph function, and only ops take named arguments", types::written(function));
-                return Err(Error::new(arguments.named[0].0.span(), message));
-            }
-            Some(op) if !arguments.named.is_empty() => {
-                let positional = &arguments.positional;
-                let named = arguments.named.iter();
-                let named = named.map(|(name, value)| quote_spanned!(name.span()=> .named(#op::#name, #value)));
-                quote_spanned!(span=> __popart::arguments(#op::__Twin) #(.next(#positional))* #(#named)* .apply())
-            }
+        let function = forms::function_path(&call.func).filter(|_| self.kind(&call.func).is_none());
+        if function.is_some_and(|function| self.context.sibling(function).is_none()) {
+            arguments.type_empty_lists();
+        }
+        let rewritten = match function {
+            Some(function) if !arguments.named.is_empty() => arguments.through(&lookup::twin(function), span),
             _ => {
-                let callee = if op.is_some() { (*call.func).clone() } else { self.rewritten(&call.func) };
+                let callee = match function {
+                    Some(function) => self.callee(function, arguments.positional.len()),
+                    None => self.rewritten(&call.func).into_token_stream(),
+                };
                 let method = (!arguments.named.is_empty()).then(|| quote_spanned!(span=> .call));
                 let list = arguments.with_pairs();
                 quote_spanned!(call.paren_token.span.join()=> #callee #method (#list))
@@ -60,25 +71,43 @@ impl Body<'_> {
         Ok(quote!(#(#attrs)* #rewritten))
     }
 
-    pub(super) fn method_call(&mut self, call: &ExprMethodCall) -> Result<TokenStream> {
-        let mut rewritten = call.clone();
-        self.visit_attributes_mut(&mut rewritten.attrs);
-        rewritten.turbofish.iter_mut().for_each(|list| self.visit_angle_bracketed_generic_arguments_mut(list));
-        *rewritten.receiver = if self.is_changeable(&call.receiver) {
-            self.place(&call.receiver)
-        } else {
-            self.rewritten(&call.receiver)
+    /// What to call with so many arguments: the function, or for an op with inputs left out, something that takes fewer.
+    fn callee(&mut self, path: &syn::Path, count: usize) -> TokenStream {
+        let declared = match self.context.sibling(path) {
+            Some(true) => lookup::twin(path),
+            None => self.lookups.declared(path),
+            Some(false) => return path.into_token_stream(),
         };
-        rewritten.args = Punctuated::from_iter([Expr::Verbatim(self.arguments(&call.args)?.with_pairs())]);
-        Ok(rewritten.into_token_stream())
+        let built_in = self.lookups.built_in(path, quote!((__Twin, __function)));
+        let flag = self.lookups.flag(path).filter(|_| self.sets_flags).map_or(quote!(0), |flag| quote!(#flag));
+        let count = quote!(__popart::Count::<#count, false>);
+        quote_spanned!(types::start(path)=> __popart::Callee::of(#path, #count, #declared, #built_in).identify(#flag).function())
     }
 
-    /// `vec!` is the one macro whose input is graph code.
-    pub(super) fn vec(&mut self, call: &Macro) -> Option<TokenStream> {
-        let tokens = &call.tokens;
-        let list: Expr = syn::parse2(quote!([#tokens])).ok().filter(|_| call.path.is_ident("vec"))?;
-        let (name, list) = (&call.path, self.rewritten(&list));
-        Some(quote!(#name! #list))
+    pub(super) fn method_call(&mut self, call: &ExprMethodCall) -> Result<TokenStream> {
+        let (mut rewritten, span) = (call.clone(), call.method.span());
+        self.visit_attributes_mut(&mut rewritten.attrs);
+        rewritten.turbofish.iter_mut().for_each(|list| self.visit_angle_bracketed_generic_arguments_mut(list));
+        let is_op = call.args.iter().any(|it| forms::named_argument(it).is_some()) && !forms::calls_model(call);
+        let receiver = match !is_op && self.is_changeable(&call.receiver) {
+            true => self.place(&call.receiver),
+            false => self.rewritten(&call.receiver),
+        };
+        let mut arguments = self.arguments(&call.args)?;
+        if is_op || self.is_tensor(&call.receiver) {
+            arguments.type_empty_lists();
+        }
+        if is_op {
+            arguments.positional.insert(0, names::peel(&receiver).into_token_stream());
+            let op = methods::op(&call.method);
+            let call = arguments.through(&quote_spanned!(span=> __popart::identified(__popart::Name::<#op>)), span);
+            let attrs = &rewritten.attrs;
+            return Ok(quote!(#(#attrs)* #call));
+        }
+        *rewritten.receiver = receiver;
+        rewritten.args = Punctuated::from_iter([Expr::Verbatim(arguments.with_pairs())]);
+        let is_overloaded = self.context.methods.as_ref().is_some_and(|all| all.is_overloaded(&call.method));
+        Ok(if is_overloaded { overloaded(rewritten, call) } else { rewritten.into_token_stream() })
     }
 
     fn arguments(&mut self, list: &Punctuated<Expr, Token![,]>) -> Result<Arguments> {
@@ -123,4 +152,17 @@ impl Body<'_> {
         let Expr::Range(syn::ExprRange { start: None, end: Some(end), .. }) = item else { return None };
         (self.kind(end) == Some(Kind::Lengths)).then_some(end)
     }
+}
+
+/// Picks the trait for this number of arguments. A place can't be passed through anything, so it gets the trait in a block. A
+/// value can't stand in a block, which would drop it too soon, so it gets the type that has only that trait.
+fn overloaded(mut rewritten: ExprMethodCall, written: &ExprMethodCall) -> TokenStream {
+    let count = written.args.len();
+    if let Expr::Field(_) | Expr::Index(_) | Expr::Path(_) | Expr::Unary(_) = names::peel(&written.receiver) {
+        let own = methods::for_any_tensor(&written.method, count);
+        return quote!(({ #own #rewritten }));
+    }
+    let receiver = &rewritten.receiver;
+    *rewritten.receiver = Expr::Verbatim(quote!(#receiver.__overloaded::<#count>()));
+    rewritten.into_token_stream()
 }

@@ -5,6 +5,7 @@
 //! `#[track_caller]` finds the same place that the shape check would blame.
 
 mod calls;
+mod macros;
 mod operators;
 mod statements;
 mod subscripts;
@@ -15,10 +16,11 @@ use syn::visit_mut::{self, VisitMut};
 use syn::{Arm, Attribute, Block, Expr, Pat, Result, Stmt};
 
 use super::function::{Context, Function};
+use super::lookup::Lookups;
 use super::{forms, thresholds};
 use crate::syntax::names::{self, Scope};
 use crate::syntax::signature::Role;
-use crate::syntax::types::{self, Erase};
+use crate::syntax::types::{self, Erase, Type};
 
 type ExpandItem = fn(&Context, syn::Item) -> TokenStream;
 
@@ -27,8 +29,11 @@ pub struct Body<'a> {
     /// Expands an item inside the body, which may be a graph function in its turn.
     expand_item: ExpandItem,
     function: String,
-    /// Whether it is a `const fn`, which can report no thresholds.
+    lookups: &'a mut Lookups,
+    /// Whether the code is evaluated as a constant, which has no tensors and can call no trait's method.
     is_const: bool,
+    /// Whether a call here can tell the shape check what its callee is.
+    sets_flags: bool,
     scope: Scope<Kind>,
 }
 
@@ -43,15 +48,23 @@ enum Kind {
     Lengths,
     /// A `var`, a `buffer` or a `state`.
     Variable,
+    /// Any other tensor.
+    Tensor,
     /// Something that a method or an assignment may change in place.
     Mutable,
     Other,
 }
 
 impl<'a> Body<'a> {
-    pub fn rewrite(function: &Function, context: &'a Context, expand_item: ExpandItem) -> Block {
-        let is_const = function.item.sig.constness.is_some();
-        let mut body = Self { context, expand_item, function: function.name(), is_const, scope: Scope::default() };
+    pub fn rewrite(
+        function: &Function,
+        context: &'a Context,
+        lookups: &'a mut Lookups,
+        expand_item: ExpandItem,
+    ) -> Block {
+        let (is_const, scope) = (function.item.sig.constness.is_some(), Scope::default());
+        let mut body =
+            Self { context, expand_item, function: function.name(), lookups, is_const, sets_flags: true, scope };
         for (name, role) in &function.signature.names {
             let kind = match role {
                 Role::Element => Kind::Element,
@@ -61,7 +74,7 @@ impl<'a> Body<'a> {
             body.scope.bind(name, kind);
         }
         for (_, written) in function.parameters() {
-            body.bind(&Pat::Type(written.clone()), false);
+            body.bind(&Pat::Type(written.clone()), None);
         }
         let mut block = (*function.item.block).clone();
         body.visit_block_mut(&mut block);
@@ -72,18 +85,35 @@ impl<'a> Body<'a> {
         self.scope.get(names::of_expr(expr)?).copied()
     }
 
-    fn bind(&mut self, pattern: &Pat, is_number: bool) {
+    /// Binds a pattern's names, whose value may be known to be a `Number` or a tensor.
+    fn bind(&mut self, pattern: &Pat, value: Option<Kind>) {
         let ty = if let Pat::Type(typed) = pattern { Some(&*typed.ty) } else { None };
-        let is_number = is_number || ty.and_then(names::of_type).is_some_and(names::is_number);
+        let is_number = value == Some(Kind::Number) || ty.and_then(names::of_type).is_some_and(names::is_number);
         let is_borrowed = matches!(ty, Some(syn::Type::Reference(reference)) if reference.mutability.is_some());
+        let is_tensor =
+            value == Some(Kind::Tensor) || ty.is_some_and(|ty| matches!(Type::new(ty), Ok(Type::Tensor(_))));
         for binding in names::bound_by(pattern) {
-            let is_mutable = is_borrowed || binding.mutability.is_some();
-            let kind = match (is_number, is_mutable) {
-                (true, _) => Kind::Number,
-                (_, true) => Kind::Mutable,
+            let kind = match (is_number, is_tensor, is_borrowed || binding.mutability.is_some()) {
+                (true, ..) => Kind::Number,
+                (_, true, _) => Kind::Tensor,
+                (.., true) => Kind::Mutable,
                 _ => Kind::Other,
             };
             self.scope.bind(&binding.ident, kind);
+        }
+    }
+
+    /// Whether an expression is certainly a tensor.
+    fn is_tensor(&self, expr: &Expr) -> bool {
+        match names::peel(expr) {
+            Expr::Binary(binary) => {
+                forms::matmul(binary).is_some()
+                    || forms::operator_name(&binary.op).is_some()
+                        && (self.is_tensor(&binary.left) || self.is_host(&binary.left) && self.is_tensor(&binary.right))
+            }
+            Expr::Cast(cast) => self.is_tensor(&cast.expr),
+            Expr::Index(index) => self.is_tensor(&index.expr),
+            other => matches!(self.kind(other), Some(Kind::Tensor | Kind::Variable)),
         }
     }
 
@@ -116,19 +146,29 @@ impl<'a> Body<'a> {
         self.scope.leave(mark);
     }
 
+    fn as_constant(&mut self, visit: impl FnOnce(&mut Self)) {
+        let is_const = std::mem::replace(&mut self.is_const, true);
+        visit(self);
+        self.is_const = is_const;
+    }
+
     /// What replaces an expression, unless it stays as it is but for its parts.
     fn replacement(&mut self, expr: &Expr) -> Result<Option<TokenStream>> {
+        if self.is_const && !matches!(expr, Expr::Path(_)) {
+            return Ok(None);
+        }
+        if let Some(marked) = self.marked_expression(expr)? {
+            return Ok(Some(marked));
+        }
         Ok(match expr {
             Expr::Assign(assign) => Some(self.assignment(&assign.left, &assign.eq_token, &assign.right)?),
             Expr::Binary(binary) if forms::is_compound(&binary.op) => {
                 Some(self.assignment(&binary.left, &binary.op, &binary.right)?)
             }
             Expr::Binary(binary) => self.binary(binary),
-            Expr::Block(block) => self.marked_block(block)?,
             Expr::Call(call) => Some(self.call(call)?),
             Expr::Cast(cast) => self.cast(cast)?,
             Expr::Index(index) => Some(self.index(index)?),
-            Expr::Macro(call) => self.vec(&call.mac),
             Expr::MethodCall(call) => Some(self.method_call(call)?),
             Expr::Path(_) => match self.kind(expr) {
                 Some(Kind::Variable) => Some(quote::quote_spanned!(types::start(expr)=> __popart::current(#expr))),
@@ -157,7 +197,9 @@ impl<'a> Body<'a> {
 
     /// The condition of an `if` or a `while`, which must be known on the host.
     fn condition(&mut self, condition: &mut Expr) {
-        let is_plain = self.is_host(condition) || names::within(quote!(#condition)).iter().any(|word| word == "let");
+        let is_plain = self.is_const
+            || self.is_host(condition)
+            || names::within(quote!(#condition)).iter().any(|word| word == "let");
         let span = types::start(condition);
         self.visit_expr_mut(condition);
         if !is_plain {
@@ -175,7 +217,29 @@ impl VisitMut for Body<'_> {
         }
     }
 
+    fn visit_macro_mut(&mut self, call: &mut syn::Macro) {
+        if let Some(tokens) = self.macro_input(call) {
+            call.tokens = tokens;
+        }
+    }
+
+    fn visit_expr_const_mut(&mut self, block: &mut syn::ExprConst) {
+        self.as_constant(|body| visit_mut::visit_expr_const_mut(body, block));
+    }
+
+    fn visit_expr_repeat_mut(&mut self, array: &mut syn::ExprRepeat) {
+        self.visit_expr_mut(&mut array.expr);
+        self.as_constant(|body| body.visit_expr_mut(&mut array.len));
+    }
+
+    fn visit_generic_argument_mut(&mut self, argument: &mut syn::GenericArgument) {
+        self.as_constant(|body| visit_mut::visit_generic_argument_mut(body, argument));
+    }
+
     fn visit_block_mut(&mut self, block: &mut Block) {
+        // After a `use`, a name may mean something else than it does to the shape check.
+        let sets_flags = self.sets_flags;
+        self.sets_flags &= !block.stmts.iter().any(|statement| matches!(statement, Stmt::Item(syn::Item::Use(_))));
         self.scoped(|body| {
             for statement in std::mem::take(&mut block.stmts) {
                 let failed = |error: syn::Error| Stmt::Item(syn::Item::Verbatim(error.into_compile_error()));
@@ -183,13 +247,20 @@ impl VisitMut for Body<'_> {
                 block.stmts.push(body.statement(statement).unwrap_or_else(failed));
             }
         });
+        self.sets_flags = sets_flags;
     }
 
     fn visit_expr_closure_mut(&mut self, closure: &mut syn::ExprClosure) {
+        // A closure that captures nothing may be meant as a `fn`, and so mustn't capture a flag.
+        let own = Vec::from_iter(closure.inputs.iter().flat_map(names::bound_by).map(|binding| binding.ident.clone()));
+        let is_outer = |name: &syn::Ident| !own.contains(name) && self.scope.get(name).is_some();
+        let (captures, sets_flags) = (forms::variables(&closure.body).iter().any(is_outer), self.sets_flags);
+        self.sets_flags &= captures;
         self.scoped(|body| {
-            closure.inputs.iter().for_each(|input| body.bind(input, false));
+            closure.inputs.iter().for_each(|input| body.bind(input, None));
             visit_mut::visit_expr_closure_mut(body, closure);
         });
+        self.sets_flags = sets_flags;
     }
 
     fn visit_expr_for_loop_mut(&mut self, each: &mut syn::ExprForLoop) {
@@ -200,7 +271,7 @@ impl VisitMut for Body<'_> {
         self.visit_attributes_mut(&mut each.attrs);
         self.visit_expr_mut(&mut each.expr);
         self.scoped(|body| {
-            body.bind(&each.pat, counts);
+            body.bind(&each.pat, counts.then_some(Kind::Number));
             body.visit_block_mut(&mut each.body);
         });
     }
@@ -226,12 +297,12 @@ impl VisitMut for Body<'_> {
 
     fn visit_expr_let_mut(&mut self, binding: &mut syn::ExprLet) {
         self.visit_expr_mut(&mut binding.expr);
-        self.bind(&binding.pat, false);
+        self.bind(&binding.pat, None);
     }
 
     fn visit_arm_mut(&mut self, arm: &mut Arm) {
         self.scoped(|body| {
-            body.bind(&arm.pat, false);
+            body.bind(&arm.pat, None);
             visit_mut::visit_arm_mut(body, arm);
         });
     }

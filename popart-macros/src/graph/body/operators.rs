@@ -3,7 +3,7 @@
 use proc_macro2::{Ident, Span, TokenStream};
 use quote::{quote, quote_spanned};
 use syn::visit_mut::{self, VisitMut};
-use syn::{Expr, ExprBinary, ExprCast, LitStr, Result};
+use syn::{BinOp, Expr, ExprBinary, ExprCast, LitStr, Result};
 
 use super::{Body, Kind};
 use crate::graph::forms;
@@ -15,6 +15,13 @@ impl Body<'_> {
         if let Some((left, span)) = forms::matmul(binary) {
             let (left, right) = (self.operand(left), self.operand(&binary.right));
             return Some(quote_spanned!(span=> __popart::ops::matmul(#left, #right)));
+        }
+        if let Some((left, span)) = forms::double_star(binary) {
+            let (left, right) = (self.operand(left), self.operand(&binary.right));
+            return Some(quote_spanned!(span=> ((#left) * *__popart::pointee(&#right))));
+        }
+        if matches!(binary.op, BinOp::And(_) | BinOp::Or(_)) {
+            return self.logical(binary);
         }
         let starts_on_host = self.is_host(&binary.left);
         let is_plain = starts_on_host && self.is_host(&binary.right) && !self.may_test_a_length(binary);
@@ -37,12 +44,19 @@ impl Body<'_> {
         Some(quote!(::core::convert::identity(#result)))
     }
 
-    /// Whether it is a comparison that reads a local, and so can't be part of a constant.
+    /// `a && b`, with an error of its own for tensors.
+    fn logical(&self, binary: &ExprBinary) -> Option<TokenStream> {
+        (self.is_tensor(&binary.left) || self.is_tensor(&binary.right)).then(|| {
+            let message =
+                "`&&` and `||` take host `bool`s: combine tensors with `&` and `|`, as in `(a < b) & (b < c)`";
+            syn::Error::new_spanned(binary.op, message).into_compile_error()
+        })
+    }
+
+    /// Whether it is a comparison that reads a local.
     fn may_test_a_length(&self, binary: &ExprBinary) -> bool {
         let is_local = |name: &Ident| self.scope.get(name).is_some();
-        !self.is_const
-            && forms::comparison_name(&binary.op).is_some()
-            && names::within(quote!(#binary)).iter().any(is_local)
+        forms::comparison_name(&binary.op).is_some() && names::within(quote!(#binary)).iter().any(is_local)
     }
 
     /// A rewritten copy, without parentheses that its new place doesn't need.
@@ -55,9 +69,15 @@ impl Body<'_> {
         if let Some(name) = forms::scope_name(cast) {
             return Ok(Some(self.named(&cast.expr, &name?)));
         }
+        if matches!(&*cast.ty, syn::Type::Macro(call) if call.mac.path.is_ident("format")) {
+            let message = "the string after `as` is a format string already: write `as \"layer.{i}\"`";
+            return Err(syn::Error::new_spanned(&cast.ty, message));
+        }
         let Some(target) = names::of_type(&cast.ty) else { return Ok(None) };
         let data_type = match (self.scope.get(target), names::data_type(target)) {
-            (Some(kind), _) if *kind == Kind::Element || names::is_lower_case(target) => quote!(#target),
+            (Some(kind), _) if *kind == Kind::Element || names::is_lower_case(target) => {
+                quote_spanned!(target.span()=> __popart::cast_target(#target))
+            }
             (_, Some(variant)) => quote!(__popart::DataType::#variant),
             _ => return Ok(None),
         };

@@ -1,9 +1,13 @@
-//! Bindings, variables, and blocks that ask for placement or recomputation.
+//! Bindings, variables, and blocks with marks such as `#[recompute]`.
 
 use proc_macro2::{Ident, TokenStream};
 use quote::{ToTokens, format_ident, quote, quote_spanned};
+use syn::parse::{ParseStream, Parser};
 use syn::visit_mut::VisitMut;
-use syn::{Attribute, Error, Expr, ExprBlock, Item, Local, Pat, Result, Stmt};
+use syn::{
+    Attribute, Error, Expr, ExprBlock, ExprCall, ExprMethodCall, ExprParen, Item, Local, LocalInit, Pat, PatSlice,
+    Result, Stmt,
+};
 
 use super::{Body, Kind};
 use crate::graph::forms;
@@ -30,10 +34,20 @@ impl Body<'_> {
 
     fn binding(&mut self, mut binding: Local) -> Result<Local> {
         self.visit_attributes_mut(&mut binding.attrs);
-        let mut is_number = false;
+        let mut kind = None;
         if let Some(init) = &mut binding.init {
-            is_number = self.is_host(&init.expr) && !matches!(names::peel(&init.expr), Expr::Path(_) | Expr::Range(_));
+            if self.is_host(&init.expr) && !matches!(names::peel(&init.expr), Expr::Path(_) | Expr::Range(_)) {
+                kind = Some(Kind::Number);
+            } else if self.is_tensor(&init.expr) && matches!(&binding.pat, Pat::Ident(it) if it.by_ref.is_none()) {
+                kind = Some(Kind::Tensor);
+            }
+            let (parts, span) =
+                (unpacked_length(&binding.pat, init).filter(|_| !self.is_const), types::start(&binding.pat));
             self.visit_local_init_mut(init);
+            if let Some(parts) = parts {
+                let value = &init.expr;
+                *init.expr = Expr::Verbatim(quote_spanned!(span=> __popart::unpack::<#parts, _>(#value)));
+            }
             if let Some(marked) = self.marked(&mut binding.attrs, init.expr.to_token_stream())? {
                 *init.expr = Expr::Verbatim(marked);
             }
@@ -45,7 +59,7 @@ impl Body<'_> {
         {
             return Err(Error::new_spanned(&typed.pat, "a binding with a tensor type needs its value at once"));
         }
-        self.bind(&binding.pat, is_number);
+        self.bind(&binding.pat, kind);
         self.visit_pat_mut(&mut binding.pat);
         Ok(binding)
     }
@@ -104,18 +118,25 @@ impl Body<'_> {
         }
     }
 
-    pub(super) fn marked_block(&mut self, block: &ExprBlock) -> Result<Option<TokenStream>> {
-        if !block.attrs.iter().any(is_mark) {
+    /// An expression that starts with marks, such as `#[shared] critic(x) as "critic"`. They apply to all of it.
+    pub(super) fn marked_expression(&mut self, expr: &Expr) -> Result<Option<TokenStream>> {
+        let attrs = match forms::first_operand(expr) {
+            Expr::Block(ExprBlock { attrs, .. }) | Expr::Call(ExprCall { attrs, .. }) => attrs,
+            Expr::MethodCall(ExprMethodCall { attrs, .. }) | Expr::Paren(ExprParen { attrs, .. }) => attrs,
+            _ => return Ok(None),
+        };
+        if !attrs.iter().any(is_mark) {
             return Ok(None);
         }
-        let (mut attrs, mut inner) = (block.attrs.clone(), block.block.clone());
+        let split = |input: ParseStream| Ok((Attribute::parse_outer(input)?, input.parse::<Expr>()?));
+        let (mut attrs, inner) = split.parse2(expr.to_token_stream())?;
         self.visit_attributes_mut(&mut attrs);
-        self.visit_block_mut(&mut inner);
+        let inner = self.rewritten(&inner);
         let marked = self.marked(&mut attrs, inner.into_token_stream())?;
         Ok(Some(quote!(#(#attrs)* { #marked })))
     }
 
-    /// Takes `#[recompute]` and `#[ipu(n)]` from the attributes, and applies them to `code`.
+    /// Takes the marks, such as `#[recompute]` and `#[ipu(n)]`, from the attributes, and applies them to `code`.
     fn marked(&mut self, attrs: &mut Vec<Attribute>, mut code: TokenStream) -> Result<Option<TokenStream>> {
         let marks: Vec<Attribute> = attrs.extract_if(.., |attribute| is_mark(attribute)).collect();
         for mark in marks.iter().rev() {
@@ -125,7 +146,8 @@ impl Body<'_> {
                 quote_spanned!(span=> __popart::on_ipu(#chip, || #code))
             } else {
                 mark.meta.require_path_only()?;
-                quote_spanned!(span=> __popart::recompute(|| #code))
+                let function = mark.path();
+                quote_spanned!(span=> __popart::#function(|| #code))
             };
         }
         Ok((!marks.is_empty()).then_some(code))
@@ -133,5 +155,21 @@ impl Body<'_> {
 }
 
 fn is_mark(attribute: &Attribute) -> bool {
-    attribute.path().is_ident("ipu") || attribute.path().is_ident("recompute")
+    ["evaluate", "ipu", "recompute", "shared"].iter().any(|mark| attribute.path().is_ident(mark))
+}
+
+/// The length of the pattern in `let [a, b] = value`, if the value may be an op's `Vec`, which Rust wouldn't take apart.
+fn unpacked_length(pattern: &Pat, init: &LocalInit) -> Option<usize> {
+    let Pat::Slice(PatSlice { elems, .. }) = pattern else { return None };
+    let takes_all = |item: &Pat| matches!(item, Pat::Ident(binding) if binding.by_ref.is_none());
+    let may_be_list = match names::peel(&init.expr) {
+        // These take their type from the pattern.
+        Expr::MethodCall(call) => {
+            !["expect", "into", "unwrap"].iter().any(|it| names::text(&call.method).starts_with(it))
+        }
+        Expr::Call(call) => forms::function_path(&call.func).is_some(),
+        Expr::Path(_) => elems.iter().all(takes_all),
+        other => matches!(other, Expr::Cast(_)),
+    };
+    (may_be_list && init.diverge.is_none() && !elems.iter().any(forms::is_rest)).then_some(elems.len())
 }

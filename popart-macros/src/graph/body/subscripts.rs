@@ -58,7 +58,7 @@ impl Body<'_> {
     /// Whether the base must be a tensor. Otherwise only its type can tell.
     fn slices_tensor(&self, index: &ExprIndex, subscripts: &[Subscript]) -> bool {
         let is_list = matches!(&*index.index, Expr::Call(call) if names::of_expr(&call.func).is_some_and(|f| f == desugar::INDICES));
-        is_list || subscripts.iter().any(Subscript::needs_tensor) || self.kind(&index.expr) == Some(Kind::Variable)
+        is_list || subscripts.iter().any(Subscript::needs_tensor) || self.is_tensor(&index.expr)
     }
 
     /// An array of `language::Subscript`.

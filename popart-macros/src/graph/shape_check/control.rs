@@ -196,6 +196,15 @@ fn root(place: &Expr) -> Option<Ident> {
     }
 }
 
+impl Changes {
+    /// A named argument assigns nothing.
+    fn visit_arguments<'a>(&mut self, arguments: impl IntoIterator<Item = &'a Expr>) {
+        for argument in arguments {
+            self.visit_expr(forms::named_argument(argument).map_or(argument, |(_, value)| value));
+        }
+    }
+}
+
 impl Visit<'_> for Changes {
     fn visit_expr(&mut self, expr: &Expr) {
         let exits = self.exits;
@@ -219,9 +228,12 @@ impl Visit<'_> for Changes {
 
     fn visit_expr_call(&mut self, call: &syn::ExprCall) {
         self.visit_expr(&call.func);
-        for argument in &call.args {
-            self.visit_expr(forms::named_argument(argument).map_or(argument, |(_, value)| value));
-        }
+        self.visit_arguments(&call.args);
+    }
+
+    fn visit_expr_method_call(&mut self, call: &syn::ExprMethodCall) {
+        self.visit_expr(&call.receiver);
+        self.visit_arguments(&call.args);
     }
 
     fn visit_macro(&mut self, call: &Macro) {

@@ -1,11 +1,14 @@
 //! What the shape check knows of each kind of expression.
 
+use proc_macro2::TokenStream;
 use quote::{ToTokens, quote};
+use syn::punctuated::Punctuated;
 use syn::visit::Visit;
-use syn::{BinOp, Expr, ExprBinary, ExprCall, ExprCast, ExprIndex, ExprMethodCall, Member, UnOp};
+use syn::{BinOp, Expr, ExprBinary, ExprCall, ExprCast, ExprIndex, ExprMethodCall, Member, Token, UnOp};
 
 use super::{Checker, Known, or_unknown};
 use crate::graph::forms::{self, Subscript};
+use crate::graph::lookup;
 use crate::paths;
 use crate::syntax::{names, types, values};
 
@@ -75,13 +78,16 @@ impl Checker<'_> {
     }
 
     fn binary(&mut self, binary: &ExprBinary) -> Known {
+        if forms::double_star(binary).is_some() {
+            return self.skip(|changes| changes.visit_expr_binary(binary));
+        }
         let Some((left, span)) = forms::matmul(binary) else {
             let (left, right) = (self.expr(&binary.left), self.expr(&binary.right));
             return self.operator(binary.op, left, right);
         };
         let at = proc_macro2::Ident::new("matmul", span);
         let (left, right) = (or_unknown(self.expr(left)), or_unknown(self.expr(&binary.right)));
-        let twin = paths::built_in_twin(&at, 2);
+        let twin = paths::built_in_twin(&at);
         let call = quote!(__popart::Call { positional: &[#left, #right], named: &[] });
         self.apply_rule("matmul", &quote!(__popart::ops::#twin::__Twin.__rule(&#call)), &at)
     }
@@ -96,9 +102,10 @@ impl Checker<'_> {
         self.apply_rule(name, &quote!(__popart::shape_check::operator(#symbol, #left, #right)), &operator)
     }
 
-    fn call(&mut self, call: &ExprCall) -> Known {
+    /// The positional and the named arguments of a `Call`.
+    fn arguments(&mut self, arguments: &Punctuated<Expr, Token![,]>) -> (Vec<TokenStream>, Vec<TokenStream>) {
         let (mut positional, mut named) = (Vec::new(), Vec::new());
-        for argument in &call.args {
+        for argument in arguments {
             match forms::named_argument(argument).map(|(name, value)| (names::text(name), value)) {
                 Some((name, value)) => {
                     let value = or_unknown(self.expr(value));
@@ -107,17 +114,21 @@ impl Checker<'_> {
                 None => positional.push(or_unknown(self.expr(argument))),
             }
         }
+        (positional, named)
+    }
+
+    fn call(&mut self, call: &ExprCall) -> Known {
+        let (positional, named) = self.arguments(&call.args);
         let path = forms::function_path(&call.func).filter(|path| self.scope.get(&path.segments[0].ident).is_none())?;
-        let name = &path.segments.last().filter(|last| last.ident != "model" || path.segments.len() == 1)?.ident;
         let arguments = quote!(&__popart::Call { positional: &[#(#positional),*], named: &[#(#named),*] });
         // A sibling or a callee with named arguments must have a twin. For any other, `lookup` finds out.
-        let has_twin = !named.is_empty() || self.context.defines(path);
-        let rule = if has_twin {
-            quote::quote_spanned!(types::start(path)=> #path::__Twin.__rule)
+        let verdict = if !named.is_empty() || self.context.sibling(path).is_some() {
+            let twin = lookup::twin(path);
+            quote!(#twin.__rule(#arguments))
         } else {
-            self.lookups.rule(path, positional.len())
+            self.lookups.rule(path, &arguments)
         };
-        self.apply_rule(&names::text(name), &quote!(#rule(#arguments)), path)
+        self.apply_rule(&names::text(&path.segments.last()?.ident), &verdict, path)
     }
 
     fn method_call(&mut self, whole: &Expr, call: &ExprMethodCall) -> Known {
@@ -126,12 +137,37 @@ impl Checker<'_> {
         if !self.is_free(&call.receiver) && call.args.iter().any(|argument| matches!(argument, Expr::Closure(_))) {
             self.live = quote!(false);
         }
-        let values = call.args.iter().map(|it| self.expr(forms::named_argument(it).map_or(it, |(_, value)| value)));
-        let first = Vec::from_iter(values).into_iter().next().flatten();
+        let (positional, named) = self.arguments(&call.args);
         self.live = live;
+        // Any deeper receiver has been through here already, and its binding is as that left it.
+        let root = root_receiver(&call.receiver).and_then(|name| Some((name, self.scope.get(name)?.value.clone()?)));
         self.skip(|changes| changes.visit_expr(whole));
-        let (receiver, method, argument) = (receiver?, call.method.to_string(), or_unknown(first));
-        Some(self.define(quote!(__popart::shape_check::method(#receiver, #method, #argument))))
+        let is_op = !named.is_empty() && !forms::calls_model(call);
+        let (receiver, name) =
+            (if is_op { or_unknown(receiver) } else { receiver?.into_token_stream() }, names::text(&call.method));
+        let arguments = quote!(&__popart::Call { positional: &[#receiver, #(#positional),*], named: &[#(#named),*] });
+        let (as_op, first) = (
+            self.lookups.method_rule(&call.method, &arguments),
+            positional.first().cloned().unwrap_or_else(values::unknown),
+        );
+        let verdict = quote! {
+            match #is_op || __popart::shape_check::is_op_call(#receiver, #name) {
+                true => #as_op,
+                false => __popart::Accept(__popart::Outputs::of(__popart::shape_check::method(#receiver, #name, #first))),
+            }
+        };
+        let result = self.apply_rule(&name, &verdict, &call.method)?;
+        if let Some((name, before)) = root
+            && self.scope.get(name).is_some_and(|binding| binding.value.is_none())
+            && !call
+                .args
+                .iter()
+                .any(|argument| matches!(argument, Expr::Closure(_) | Expr::Reference(_) | Expr::Block(_)))
+        {
+            let after = self.define(quote!(__popart::shape_check::after_method(#before, #result)));
+            self.scope.get_mut(name)?.value = Some(after);
+        }
+        Some(result)
     }
 
     fn cast(&mut self, cast: &ExprCast) -> Known {
@@ -209,5 +245,13 @@ impl Checker<'_> {
         let binding = self.scope.get_mut(name?).filter(|binding| !binding.is_variable)?;
         (binding.value, binding.is_free) = (after, false);
         None
+    }
+}
+
+/// The `x` of `x.a().b()`.
+fn root_receiver(receiver: &Expr) -> Option<&proc_macro2::Ident> {
+    match names::peel(receiver) {
+        Expr::MethodCall(call) => root_receiver(&call.receiver),
+        other => names::of_expr(other),
     }
 }

@@ -1,4 +1,4 @@
-//! The compile-time shape check: an abstract interpretation of a function's body, written out as a `const` item.
+//! The compile-time shape check: an abstract interpretation of a function's body, written out as a constant.
 //!
 //! The constant is one flat list of `let`s, each holding what is known of an expression. When a shape rule refuses its
 //! operands, evaluation panics with the span of the user's token, so there is one error at most. A correct program must
@@ -29,7 +29,7 @@ struct Checker<'a> {
     context: &'a Context,
     function: &'a Function,
     lets: Vec<TokenStream>,
-    lookups: Lookups,
+    lookups: &'a mut Lookups,
     /// The Rust constants that it mentions. Each is read once, since that costs the compiler much.
     constants: RefCell<Vec<syn::Path>>,
     scope: Scope<Binding>,
@@ -50,30 +50,23 @@ struct Binding {
     is_free: bool,
 }
 
-pub fn expand(function: &Function, context: &Context) -> Option<TokenStream> {
+/// The constant's statements.
+pub fn expand(function: &Function, context: &Context, lookups: &mut Lookups) -> Option<TokenStream> {
     if function.item.attrs.iter().any(|attribute| attribute.path().is_ident(forms::UNCHECKED)) {
         return None;
     }
-    let (lets, lookups, constants, scope) = Default::default();
+    let (lets, constants, scope) = Default::default();
     let mut checker = Checker { context, function, lets, lookups, constants, scope, live: quote!(true), result: None };
     checker.enter();
     let mut block = (*function.item.block).clone();
     return_from_branches(&mut block);
     checker.block(&block);
-    let (private, lookups, lets) = (&context.private, checker.lookups.expand(&context.private), checker.lets);
+    let lets = checker.lets;
     let constants = checker.constants.into_inner().into_iter().enumerate().map(|(index, path)| {
         let (variable, value) = (constant_variable(index), values::read(&path));
         quote!(let #variable = #value;)
     });
-    Some(quote! {
-        #[allow(unused, deprecated, clippy::all, clippy::pedantic, clippy::nursery, clippy::restriction)]
-        const _: () = {
-            use #private as __popart;
-            #lookups
-            #(#constants)*
-            #(#lets)*
-        };
-    })
+    Some(quote!(#(#constants)* #(#lets)*))
 }
 
 impl Checker<'_> {
@@ -258,7 +251,11 @@ impl Checker<'_> {
             Pat::TupleStruct(some) if some.path.is_ident("Some") && some.elems.len() == 1 => {
                 return self.bind(&some.elems[0], value, is_free);
             }
-            Pat::Tuple(syn::PatTuple { elems, .. }) if !elems.iter().any(|item| matches!(item, Pat::Rest(_))) => elems,
+            Pat::Tuple(syn::PatTuple { elems, .. }) | Pat::Slice(syn::PatSlice { elems, .. })
+                if !elems.iter().any(forms::is_rest) =>
+            {
+                elems
+            }
             _ => {
                 let value = value.filter(|_| matches!(pattern, Pat::Ident(name) if name.subpat.is_none()));
                 for name in names::bound_by(pattern) {

@@ -1,0 +1,119 @@
+//! Habits from NumPy, PyTorch and Rust that mean nothing here. Each gets one error, which says what to write.
+
+use std::ops::Deref;
+
+use crate::declaration::{Identifies, Name, Opaque, hash};
+use crate::types::DataType;
+
+/// The condition of an `if` or a `while`.
+#[diagnostic::on_unimplemented(
+    message = "`if` and `while` run while the graph is built, and need a `bool`, not `{Self}`",
+    note = "on the device, use `select` for elements, `cond` for a branch and `while_loop` for a loop"
+)]
+pub trait HostCondition: Into<bool> {}
+
+impl HostCondition for bool {}
+
+/// Whether the condition holds.
+pub fn host_condition(condition: impl HostCondition) -> bool {
+    condition.into()
+}
+
+/// What follows `**`, which Rust reads as a product with what a pointer points to.
+#[diagnostic::on_unimplemented(message = "there is no `**`: a power is `power(x, 2)`, or `square(x)`")]
+pub trait Pointer {
+    type Pointee: ?Sized;
+
+    fn pointee(&self) -> &Self::Pointee;
+}
+
+macro_rules! pointers {
+    ($($pointer:ty),*) => {$(
+        #[diagnostic::do_not_recommend]
+        impl<T: ?Sized> Pointer for $pointer {
+            type Pointee = T;
+
+            fn pointee(&self) -> &T {
+                self.deref()
+            }
+        }
+    )*};
+}
+
+pointers!(&T, &mut T, Box<T>, std::rc::Rc<T>, std::sync::Arc<T>);
+
+/// What it points to.
+pub fn pointee<P: Pointer>(pointer: &P) -> &P::Pointee {
+    pointer.pointee()
+}
+
+/// A host value after `as`.
+#[diagnostic::on_unimplemented(
+    message = "`as` takes an element type or a string literal, not `{Self}`: for a name in a variable, write `as \"{{name}}\"`"
+)]
+pub trait CastTarget {
+    fn data_type(self) -> DataType;
+}
+
+impl CastTarget for DataType {
+    fn data_type(self) -> DataType {
+        self
+    }
+}
+
+/// The element type of a cast.
+pub fn cast_target(target: impl CastTarget) -> DataType {
+    target.data_type()
+}
+
+/// Each method of NumPy and PyTorch that is spelt another way, with the error that says how.
+macro_rules! methods {
+    ($($($name:literal)|+ => $advice:literal,)*) => {$(
+        const _: () = {
+            #[diagnostic::on_unimplemented(message = $advice)]
+            pub trait Exists {}
+
+            // The bound never holds. The `for` makes that an error where the method is called, and not here.
+            $(impl Identifies<Opaque> for Name<{ hash($name) }> where for<'any> Opaque: Exists {
+                type Twin = Opaque;
+
+                fn twin() -> Opaque {
+                    Opaque::__Twin
+                }
+            })+
+        };
+    )*};
+}
+
+methods! {
+    "unsqueeze" => "a new axis is `x.expand_dims(axis)`, or `None` in a subscript: `x[None]`",
+    "view" | "view_as" | "reshape_as" => "another shape is `x.reshape([8, -1])`, or `x.reshape(y.shape())`",
+    "expand" | "expand_as" => "broadcasting is `x.broadcast_to([8, 3])`, or `x.broadcast_to(y.shape())`",
+    "permute" | "movedim" | "moveaxis" => "another order of axes is `x.transpose(axes = [0, 2, 1])`",
+    "t" => "the transpose is `x.transpose()`, and that of the last two axes is `x.swapaxes(-1, -2)`",
+    "size" | "len" => "the length of an axis is `x.dim(axis)`, and all of them are `x.shape()`",
+    "numel" => "the number of elements is `x.info().elements()`",
+    "ndim" => "the number of axes is `x.rank()`",
+    "dtype" => "the element type is `x.data_type()`",
+    "to" | "astype" | "type_as" | "float" | "double" | "half" | "long" | "int" | "bool" =>
+        "a cast is `x as f32`, or `x.cast(y.data_type())`; the device is the session's",
+    "cuda" | "cpu" => "a tensor has no device: the session does",
+    "item" | "numpy" | "tolist" | "to_vec" =>
+        "a tensor has no values while its graph is built: return it, or see it with `ops::print_tensor`",
+    "contiguous" | "copy" => "tensors never change and the compiler lays them out, so use `x` as it is",
+    "backward" => "a `TrainingSession` takes the loss's gradients, and in graph code `grad(y, x)` does",
+    "requires_grad_" => "a `var` is trained, and `x.detach()` stops a gradient",
+    "pow" | "powi" | "powf" => "a power is `x.power(2)`, or `x.square()`",
+    "clamp" | "clamp_min" | "clamp_max" => "clamping is `x.clip(min, max)`, or `x.clip(min = 0.0)`",
+    "masked_fill" => "filling under a mask is `select(mask, value, x)`, or `y[mask] = value`",
+    "chunk" | "unbind" => "equal parts are `let [a, b] = x.split(2, axis = 1)`",
+    "narrow" | "index_select" => "part of a tensor is a subscript: `x[.., 2..5]` or `x[.., indices]`",
+    "repeat" => "copies side by side are `x.tile([2, 1])`, and those of each element `x.repeat_interleave(2)`",
+    "mm" | "bmm" | "dot" => "the matrix product is `a @ b`",
+    "mul" | "sub" | "div" | "neg" => "arithmetic is written with operators: `a * b`, `a - b`, `a / b`, `-a`",
+    "eq" | "ne" | "lt" | "le" | "gt" | "ge" => "comparisons are written with operators, such as `a < b`",
+    "std" => "the standard deviation is `x.std_dev(axis = 0)`",
+    "amax" | "amin" => "the largest and the least along an axis are `x.max(axis = 0)` and `x.min(axis = 0)`",
+    "ln" => "the natural logarithm is `x.log()`",
+    "ravel" => "all the elements in one axis are `x.flatten()`",
+}
