@@ -59,7 +59,7 @@ struct Report {
 
 #[derive(Serialize)]
 struct OpTime {
-    op: &'static str,
+    op: String,
     node: String,
     /// The mean for one call.
     ms: f64,
@@ -116,11 +116,10 @@ impl Bench {
         inputs: impl Fn(u32) -> Result<Vec<Option<TensorData>>>,
     ) -> Result<Vec<OpTime>> {
         let mut totals = BTreeMap::<_, Duration>::new();
-        session.time_tasks();
         for run in 1..=runs {
             time_call(session, &inputs(run)?)?;
-            for (origin, time) in session.task_times() {
-                *totals.entry((origin.op, origin.source.to_string())).or_default() += time;
+            for op in session.host_profile()?.ops {
+                *totals.entry((op.name, op.source)).or_default() += Duration::from_nanos(op.nanoseconds);
             }
         }
         let mean = |((op, node), total): (_, Duration)| OpTime { op, node, ms: milliseconds(total / runs) };
@@ -142,7 +141,7 @@ impl Report {
         }
         if !ops.is_empty() {
             let (total, mut kinds) = (ops.iter().map(|op| op.ms).sum::<f64>(), BTreeMap::<_, f64>::new());
-            ops.iter().for_each(|op| *kinds.entry(op.op).or_default() += op.ms);
+            ops.iter().for_each(|op| *kinds.entry(&op.op).or_default() += op.ms);
             let mut kinds: Vec<_> = kinds.into_iter().collect();
             kinds.sort_by(|a, b| b.1.total_cmp(&a.1));
             let line = |ms: f64, label: &str| format!("{ms:10.3} ms {:5.1}%  {label}", 100.0 * ms / total);

@@ -5,18 +5,25 @@ use clap::{ArgGroup, Args};
 use super::inputs::{Files, Lengths, Loaded, declared, run_once};
 use super::outputs::{advised, in_file, labels, print};
 use super::runtime::Runtime;
-use crate::{ErrorKind, Result, TensorSpec, onnx};
+use crate::{ErrorKind, InferenceSession, Result, TensorSpec, onnx};
 
-/// The flags that say how the program is compiled.
+/// The flags that say how the model is traced and compiled.
 const COMPILING: [&str; 8] = ["inputs", "dims", "device", "threads", "patterns", "without", "bf16", "quantize"];
 
 #[derive(Args)]
-#[command(group(ArgGroup::new("compiling").args(COMPILING).multiple(true).requires("program")))]
+#[command(group(ArgGroup::new("compiling").args(COMPILING).multiple(true).requires("traced")))]
+#[command(group(ArgGroup::new("traced").args(["layers", "program"])))]
 pub struct Inspect {
     /// List every weight, with the first node that reads it, and whether it trains
-    #[arg(long, conflicts_with = "program")]
+    #[arg(long, conflicts_with = "traced")]
     weights: bool,
-    /// Print the compiled program instead, one task a line. The flags below are for this
+    /// Print a table of the layers instead: output shapes, weights, what is frozen, and multiply-adds
+    #[arg(long)]
+    layers: bool,
+    /// Leave out the layers whose names have more parts than this
+    #[arg(long, value_name = "N", requires = "layers", conflicts_with_all = ["program", "weights"])]
+    depth: Option<usize>,
+    /// Print the compiled program instead, one task a line. The flags below are for this and for --layers
     #[arg(long)]
     program: bool,
     #[command(flatten)]
@@ -29,20 +36,26 @@ pub struct Inspect {
 
 impl Inspect {
     pub fn execute(self) -> Result<()> {
-        if self.program { self.print_program() } else { self.print_summary() }
+        if self.layers {
+            self.print_traced(|session| Ok(session.summary()?.with_depth(self.depth.unwrap_or(usize::MAX)).to_string()))
+        } else if self.program {
+            self.print_traced(|session| session.program())
+        } else {
+            self.print_summary()
+        }
     }
 
-    fn print_program(&self) -> Result<()> {
+    fn print_traced(&self, describe: impl Fn(&mut InferenceSession) -> Result<String>) -> Result<()> {
         let Loaded { model, ipus, inputs: given, .. } = self.files.load()?;
         let infos = self.lengths.infos(&model, &given)?;
         let shapes = declared(&model, &infos);
         let mut session = self.runtime.session(model, ipus).input_shape_info(shapes).build()?;
         // Only a model whose shapes depend on data is run.
-        let program = session.program().or_else(|error| match error.kind() {
-            ErrorKind::NeedsValues => run_once(&mut session, given, infos).and_then(|()| session.program()),
+        let text = describe(&mut session).or_else(|error| match error.kind() {
+            ErrorKind::NeedsValues => run_once(&mut session, given, infos).and_then(|()| describe(&mut session)),
             _ => Err(error),
         });
-        print(&program.map_err(in_file(&self.files.model))?)
+        print(&text.map_err(in_file(&self.files.model))?)
     }
 
     fn print_summary(&self) -> Result<()> {

@@ -32,9 +32,9 @@ enum Command {
     Run(run::Run),
     /// Time loading a model and calling it
     Bench(bench::Bench),
-    /// Estimate a model's cycles and tile memory on an IPU
+    /// Estimate a model's cycles and tile memory on an IPU, or measure its time and memory on the CPU
     Profile(profile::Profile),
-    /// List a model's inputs, outputs, opsets, ops and weights, and what is unsupported; or print its program
+    /// List a model's inputs, outputs, opsets, ops and weights, and what is unsupported; or print its layers or its program
     Inspect(inspect::Inspect),
     /// Write a model with its weights in 8 or 4 bits, for popart and other runtimes
     Quantize(quantize::Quantize),

@@ -1,4 +1,4 @@
-//! The options that `run`, `bench` and `inspect` share.
+//! The options that the commands which compile a model share.
 
 use clap::{Args, ValueEnum};
 
@@ -42,11 +42,19 @@ enum PatternSet {
 impl Runtime {
     /// It takes the model, so that quantising can free its floats.
     pub fn session(&self, model: Model, ipus: usize) -> SessionBuilder<InferenceSession> {
+        InferenceSession::builder(model, &self.device(IpuModel::default().with_ipus(ipus))).options(self.options())
+    }
+
+    /// The device, which has these chips if it is simulated.
+    pub fn device(&self, chips: IpuModel) -> Device {
         let device = match self.device {
             DeviceName::Cpu => Device::cpu(),
-            DeviceName::IpuModel => Device::ipu(IpuModel::default().with_ipus(ipus)),
+            DeviceName::IpuModel => Device::ipu(chips),
         };
-        let device = self.threads.into_iter().fold(device, Device::with_threads);
+        self.threads.into_iter().fold(device, Device::with_threads)
+    }
+
+    pub fn options(&self) -> SessionOptions {
         let mut options = SessionOptions::default();
         options.enable_bf16_products = self.bf16;
         options.quantization = self.quantizing.option();
@@ -55,6 +63,6 @@ impl Runtime {
             PatternSet::Default => Patterns::default(),
         };
         options.patterns = self.without.iter().fold(patterns, |patterns, name| patterns.with(name, false));
-        InferenceSession::builder(model, &device).options(options)
+        options
     }
 }

@@ -118,7 +118,7 @@ impl SessionOptions {
     }
 
     /// Checks the patterns' names, and gives the options that concern devices.
-    pub(super) fn for_devices(&self) -> Result<DeviceOptions> {
+    pub(crate) fn for_devices(&self) -> Result<DeviceOptions> {
         self.patterns.check()?;
         let Self { engine_options, convolution_options, matmul_options, report_options, .. } = self;
         let ipu = IpuOptions {

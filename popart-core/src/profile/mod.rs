@@ -1,51 +1,109 @@
-//! What a program would take on an IPU: the figures, and reports of them.
+//! What a program takes, as measured on the CPU or estimated for an IPU, and what a model is made of: the figures, and
+//! reports of them.
 
+mod layers;
+mod measuring;
+mod multiply_adds;
 mod out_of_memory;
 mod summary;
+mod survey;
 mod trace;
 
+pub use layers::{Layer, ModelSummary, Variable};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use crate::tiles::machine::chip::Chip;
-use crate::types::{Error, Result, ensure};
+use crate::types::{Error, Origin, Result, ensure};
 
-/// The version of the JSON.
-pub(crate) const VERSION: u32 = 1;
+/// The versions of the JSON. The second added measurements, so estimates are still written in the first.
+pub(crate) const ESTIMATED: u32 = 1;
+const MEASURED: u32 = 2;
 
-/// The cycles and bytes that one run of a program would take on an IPU. They are estimates.
+/// The fields, at any depth, that only the IPU model's estimates fill. The JSON of a measurement has none of them.
+const OF_TILES: &str = "machine cycles tile_average guesses_control_flow codelets stages max_tile_bytes fullest_tile tiles \
+    tile_bytes code_bytes ipu on_io_tiles balance";
+
+/// The time and the memory that one run of a program takes: measured on the CPU, or estimated by the IPU model.
+///
+/// A measurement has [`measured`](Self::measured), and its times are nanoseconds. All that speaks of chips, tiles or cycles
+/// is then zero or empty. An estimate's times are cycles.
 ///
 /// `Display` gives the text summary, with the sections that the session's `report_options` ask for.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Profile {
     pub(crate) version: u32,
-    /// What it runs on.
+    /// What was measured, unless it is an estimate.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub measured: Option<Measured>,
+    /// The chips that it runs on.
+    #[serde(default)]
     pub machine: Machine,
     /// The time from start to finish, and what it goes on.
+    #[serde(default)]
     pub cycles: Cycles,
     /// What the average tile spends computing and exchanging. For the rest of the time it waits.
+    #[serde(default)]
     pub tile_average: TileAverage,
     /// Whether the program has loops or branches that depend on data and hasn't run yet. Each such loop is then
     /// counted once, and of two branches the slower.
+    #[serde(default)]
     pub guesses_control_flow: bool,
-    /// Tile memory.
+    /// The memory.
     pub memory: Memory,
     /// The ops that users wrote, in order of first use.
     pub ops: Vec<Op>,
     /// The kinds of vertex.
+    #[serde(default)]
     pub codelets: Vec<Codelet>,
-    /// Every superstep and transfer in the program's order, with a loop's body once.
+    /// Every superstep and transfer, or every task that ran, in the program's order, with a loop's body once.
     pub steps: Vec<Step>,
     /// The loops around those steps, inner ones first.
     pub loops: Vec<Loop>,
     /// In a pipeline, each stage's work on each micro-batch of the first batch.
+    #[serde(default)]
     pub stages: Vec<StageRun>,
     #[serde(skip)]
     pub(crate) sections: ReportOptions,
 }
 
+/// The totals of a run that was measured.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Measured {
+    /// What it ran on, in words.
+    pub device: String,
+    /// The time of all its tasks. Compiling, packing weights and making the outputs' arrays aren't among those.
+    pub nanoseconds: u64,
+    /// The memory that it used.
+    pub bytes: Footprint,
+}
+
+/// The bytes that a run uses, by what they hold.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Footprint {
+    /// Weights and buffers, but for those whose packed forms have taken their place.
+    pub weights: usize,
+    /// Packed and folded forms of weights.
+    pub packed: usize,
+    /// What the optimiser keeps, and gradients that wait for an update.
+    pub optimizer_state: usize,
+    /// Caches and other `state`.
+    pub state: usize,
+    /// The program's constants.
+    pub constants: usize,
+    /// The caller's arrays, and what passes between the programs of a model whose shapes depend on data.
+    pub inputs_and_outputs: usize,
+    /// The kernels' own working space.
+    pub scratch: usize,
+    /// The block that activations, gradients and other temporaries take turns in.
+    pub arena: usize,
+}
+
 /// The chips of a [`Profile`].
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Machine {
     /// Their kind.
@@ -93,25 +151,28 @@ pub struct TileAverage {
     pub exchange: f64,
 }
 
-/// The memory that tiles need.
+/// The memory that a program needs.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Memory {
-    /// The sum of every tile's peak.
+    /// The sum of every tile's peak, or of a measurement's [`Footprint`].
     pub total_bytes: usize,
     /// The fullest tile's peak, which decides whether the program fits.
+    #[serde(default)]
     pub max_tile_bytes: usize,
     /// The part of `total_bytes` that is needed throughout.
     pub always_live_bytes: usize,
     /// The fullest tile's index in `tiles`.
+    #[serde(default)]
     pub fullest_tile: usize,
-    /// The index of the step at which it is fullest, unless it is as full throughout.
+    /// The index of the step at which that tile or the arena is fullest, unless it is as full throughout.
     pub peak_step: Option<usize>,
-    /// The largest things on it then, from the largest.
+    /// The largest things in memory then, from the largest.
     pub alive_at_peak: Vec<Allocation>,
     /// The largest variables and constants, from the largest.
     pub variables: Vec<Allocation>,
     /// Each tile at its own peak, chip after chip.
+    #[serde(default)]
     pub tiles: Vec<TileMemory>,
 }
 
@@ -141,9 +202,10 @@ pub struct Allocation {
     pub name: String,
     /// The line or the node that made it.
     pub source: String,
-    /// Its size on all tiles.
+    /// Its whole size.
     pub bytes: usize,
     /// Its size on the fullest tile.
+    #[serde(default)]
     pub tile_bytes: usize,
 }
 
@@ -155,13 +217,24 @@ pub struct Op {
     pub name: String,
     /// The line or the node.
     pub source: String,
+    /// Its layer, if it has one and was measured. An estimate has one op for a line, whatever the layer.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub layer: String,
+    /// The other ops that the CPU fused into its tasks, and whose time it includes.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub fused: Vec<String>,
     /// Whether this is its part of a backward pass.
     pub backward: bool,
     /// The cycles of its steps, however often they run and whatever runs meanwhile.
+    #[serde(default)]
     pub cycles: Cycles,
+    /// The measured time of its steps, however often they ran.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub nanoseconds: u64,
     /// How often its busiest step runs: once for each batch and round of a loop, and each layer that shares its code.
     pub runs: u64,
     /// Its control and exchange code and its vertex state, on all tiles.
+    #[serde(default)]
     pub code_bytes: usize,
 }
 
@@ -179,31 +252,40 @@ pub struct Codelet {
     pub default_estimate: bool,
 }
 
-/// A superstep or a transfer.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// A superstep, a transfer or a task.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Step {
-    /// Its codelets, or the kind of transfer.
+    /// Its codelets, the kind of transfer, or the ops that are fused in it.
     pub name: String,
     /// Its index in [`Profile::ops`].
     pub op: usize,
     /// Its chip.
+    #[serde(default)]
     pub ipu: usize,
     /// Whether IO tiles carry it out while the others go on.
+    #[serde(default)]
     pub on_io_tiles: bool,
-    /// The cycle at which it first starts.
+    /// When it first starts. Measured steps are laid end to end.
     pub start: u64,
     /// What it takes each time, with all the iterations of a serial split.
+    #[serde(default)]
     pub cycles: Cycles,
+    /// The mean of its measured times.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub nanoseconds: u64,
     /// How often it runs.
     pub runs: u64,
     /// How many tiles compute or transfer.
+    #[serde(default)]
     pub tiles: usize,
     /// The average tile's time as a part of the slowest's, from 0 to 1.
+    #[serde(default)]
     pub balance: f64,
-    /// The bytes in use on all tiles.
+    /// All the bytes that are in use.
     pub live_bytes: usize,
     /// The bytes in use on the tile that has most.
+    #[serde(default)]
     pub max_tile_bytes: usize,
 }
 
@@ -211,11 +293,11 @@ pub struct Step {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Loop {
-    /// The cycle at which it starts.
+    /// When it starts.
     pub start: u64,
-    /// The cycle at which its first round ends.
+    /// When its first round ends.
     pub first_round_end: u64,
-    /// The cycle at which its last round ends.
+    /// When its last round ends.
     pub end: u64,
     /// How many rounds it has, on average.
     pub rounds: f64,
@@ -243,22 +325,32 @@ impl Profile {
         self.memory.max_tile_bytes <= self.machine.tile_bytes
     }
 
-    /// The time that all the cycles take.
+    /// The time that was measured, or that all the cycles would take.
     pub fn seconds(&self) -> f64 {
-        self.machine.microseconds(self.cycles.total) / 1e6
+        match &self.measured {
+            Some(measured) => measured.nanoseconds as f64 / 1e9,
+            None => self.machine.microseconds(self.cycles.total) / 1e6,
+        }
     }
 
     /// Everything, as JSON with a `version`.
     pub fn to_json(&self) -> String {
-        serde_json::to_string(self).expect("a profile has only plain fields")
+        if self.measured.is_none() {
+            return serde_json::to_string(self).expect("a profile has only plain fields");
+        }
+        let mut json = serde_json::json!(self);
+        remove_fields(&mut json, &Vec::from_iter(OF_TILES.split(' ')));
+        json.to_string()
     }
 
-    /// One page that needs no other file: memory by tile and by step, the timeline, tile balance, and a table of ops.
+    /// One page that needs no other file: memory by step, the timeline and a table of ops, and for an IPU its tiles.
     pub fn to_html(&self) -> String {
         let error = serde_json::json!(self.check_memory().err().map(|error| error.to_string()));
         // In JSON a `<` can only stand in a string, where this escape means the same and can't close the element.
         let data = format!("[{},{error}]", self.to_json()).replace('<', "\\u003c");
-        let (style, script) = (include_str!("page.css"), include_str!("page.js"));
+        let own =
+            if self.measured.is_some() { include_str!("page_measured.js") } else { include_str!("page_estimated.js") };
+        let (style, script) = (include_str!("page.css"), [include_str!("page.js"), own].join("\n"));
         format!(include_str!("page.html"), style = style, script = script, data = data)
     }
 
@@ -270,13 +362,23 @@ impl Profile {
         }
         let invalid = |error| Error::other(error).context("this is no profile");
         let Header { version } = serde_json::from_str(json).map_err(invalid)?;
-        ensure!(version == VERSION, "the profile has version {version}, and this popart reads version {VERSION}");
+        let is_known = [ESTIMATED, MEASURED].contains(&version);
+        ensure!(is_known, "the profile has version {version}, and this popart reads versions up to {MEASURED}");
         let profile: Self = serde_json::from_str(json).map_err(invalid)?;
-        let Self { machine, memory, ops, steps, .. } = &profile;
+        let Self { measured, machine, memory, ops, steps, .. } = &profile;
+        let what = if measured.is_some() { "has" } else { "lacks" };
+        ensure!(
+            measured.is_some() == (version == MEASURED),
+            "this is no profile of version {version}: it {what} measurements"
+        );
         let is_consistent = machine.ipus.checked_mul(machine.tiles_per_ipu) == Some(memory.tiles.len())
-            && memory.fullest_tile < memory.tiles.len()
+            && if measured.is_some() {
+                machine.ipus == 0 && profile.fits()
+            } else {
+                memory.fullest_tile < memory.tiles.len()
+            }
             && memory.peak_step.is_none_or(|step| step < steps.len())
-            && steps.iter().all(|step| step.op < ops.len() && step.ipu < machine.ipus)
+            && steps.iter().all(|step| step.op < ops.len() && step.ipu < machine.ipus.max(1))
             && profile.stages.iter().all(|run| run.ipu < machine.ipus && run.start <= run.end);
         ensure!(is_consistent, "the profile refers to a tile, a step or an op that it doesn't have");
         Ok(profile)
@@ -307,8 +409,43 @@ impl Machine {
 }
 
 impl Op {
+    /// The op at an origin, with nothing credited to it yet.
+    pub(crate) fn at(origin: &Origin) -> Self {
+        let name = if origin.op.is_empty() { "copy" } else { origin.op }.into();
+        Self { name, source: origin.source.to_string(), backward: origin.marks.backward, ..Self::default() }
+    }
+
+    /// The part of a training step that it belongs to.
+    fn pass(&self) -> &'static str {
+        match (self.backward, &*self.name) {
+            (true, _) => "backward",
+            (_, "update") => "update",
+            _ => "forward",
+        }
+    }
+
     fn label(&self) -> String {
         format!("{}{}", self.name, if self.backward { " (backward)" } else { "" })
+    }
+}
+
+impl Footprint {
+    /// All of them.
+    pub fn total(&self) -> usize {
+        self.parts().into_iter().fold(0, |sum, (_, part)| sum.saturating_add(part))
+    }
+
+    fn parts(&self) -> [(&'static str, usize); 8] {
+        [
+            ("weights", self.weights),
+            ("packed weights", self.packed),
+            ("optimiser state", self.optimizer_state),
+            ("state", self.state),
+            ("constants", self.constants),
+            ("inputs and outputs", self.inputs_and_outputs),
+            ("scratch", self.scratch),
+            ("arena", self.arena),
+        ]
     }
 }
 
@@ -371,6 +508,21 @@ impl Cycles {
 
     pub(crate) fn minus(self, other: Self) -> Self {
         self.zip(other, u64::saturating_sub)
+    }
+}
+
+fn is_zero(count: &u64) -> bool {
+    *count == 0
+}
+
+fn remove_fields(json: &mut Value, names: &[&str]) {
+    match json {
+        Value::Array(items) => items.iter_mut().for_each(|item| remove_fields(item, names)),
+        Value::Object(fields) => {
+            fields.retain(|name, _| !names.contains(&name.as_str()));
+            fields.values_mut().for_each(|field| remove_fields(field, names));
+        }
+        _ => {}
     }
 }
 

@@ -4,9 +4,9 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fmt::{self, Display, Formatter};
 
-use super::{Allocation, Profile, TileMemory, grouped};
+use super::{Allocation, Measured, Op, Profile, TileMemory, grouped};
 
-/// How many ops and codelets are listed.
+/// How many ops, lines, layers and codelets are listed.
 const MAX_LISTED: usize = 10;
 
 const HISTOGRAM_ROWS: usize = 8;
@@ -14,19 +14,27 @@ const HISTOGRAM_WIDTH: usize = 40;
 
 impl Display for Profile {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        self.write_target(f)?;
-        self.write_memory(f)?;
-        self.write_histogram(f)?;
-        if self.sections.per_ipu_memory {
-            self.write_memory_per_ipu(f)?;
+        match &self.measured {
+            Some(measured) => {
+                self.write_footprint(f, measured)?;
+                self.write_allocations(f, "Alive at the peak")?;
+                self.write_times(f, measured)?;
+                self.write_slowest_ops(f)?;
+            }
+            None => {
+                self.write_target(f)?;
+                self.write_memory(f)?;
+                self.write_histogram(f)?;
+                if self.sections.per_ipu_memory {
+                    self.write_memory_per_ipu(f)?;
+                }
+                self.write_allocations(f, "Alive at the fullest tile's peak")?;
+                self.write_execution(f)?;
+                self.write_pipeline(f)?;
+                self.write_slowest_ops(f)?;
+                self.write_codelets(f)?;
+            }
         }
-        if self.sections.var_storage {
-            write_allocations(f, "Variable storage", &self.memory.variables)?;
-            write_allocations(f, "Alive at the fullest tile's peak", &self.memory.alive_at_peak)?;
-        }
-        self.write_execution(f)?;
-        self.write_pipeline(f)?;
-        self.write_slowest(f)?;
         if self.sections.execution_steps {
             self.write_steps(f)?;
         }
@@ -34,6 +42,61 @@ impl Display for Profile {
     }
 }
 
+/// The sections of a measurement.
+impl Profile {
+    fn write_footprint(&self, f: &mut Formatter<'_>, Measured { device, bytes, .. }: &Measured) -> fmt::Result {
+        let [ops, steps] = [self.ops.len(), self.steps.len()].map(grouped);
+        writeln!(f, "Measured on {device}\nGraph: {ops} ops, {steps} steps\n\nMemory (bytes)")?;
+        for (name, bytes) in bytes.parts().into_iter().filter(|&(_, bytes)| bytes > 0).chain([("total", bytes.total())])
+        {
+            writeln!(f, "  {name:<18}{:>16}", grouped(bytes))?;
+        }
+        let Some(step) = self.memory.peak_step.map(|index| &self.steps[index]) else { return Ok(()) };
+        let (op, bytes) = (&self.ops[step.op], step.live_bytes.saturating_sub(self.memory.always_live_bytes));
+        writeln!(f, "  The arena is fullest with {} bytes, in {} at {}.", grouped(bytes), op.label(), op.place())
+    }
+
+    fn write_times(&self, f: &mut Formatter<'_>, measured: &Measured) -> fmt::Result {
+        let line = |f: &mut Formatter<'_>, name: &str, time: u64| {
+            writeln!(f, "  {:>14}{:>7.1}%  {name}", microseconds(time), percent(time, measured.nanoseconds))
+        };
+        writeln!(f, "\nExecution (measured µs)")?;
+        let passes = self.times_by(|op| op.pass());
+        passes.iter().filter(|_| passes.len() > 1).try_for_each(|&(pass, time)| line(f, pass, time))?;
+        line(f, "total", measured.nanoseconds)?;
+        let layers = self.times_by(|op| if op.layer.is_empty() { "(in no layer)" } else { &op.layer });
+        let layers = if self.ops.iter().all(|op| op.layer.is_empty()) { Vec::new() } else { layers };
+        let groups =
+            [("op", self.times_by(|op| &op.name)), ("layer", layers), ("source", self.times_by(|op| &op.source))];
+        for (title, times) in groups.iter().filter(|(_, times)| !times.is_empty()) {
+            writeln!(f, "\nBy {title}")?;
+            let (listed, rest) = times.split_at(times.len().min(MAX_LISTED));
+            listed.iter().try_for_each(|&(name, time)| line(f, name, time))?;
+            if !rest.is_empty() {
+                line(
+                    f,
+                    &format!("and {} more", grouped(rest.len())),
+                    rest.iter().map(|it| it.1).fold(0, u64::saturating_add),
+                )?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The time of each group of ops, from the slowest.
+    fn times_by(&self, group: impl Fn(&Op) -> &str) -> Vec<(&str, u64)> {
+        let mut times = BTreeMap::<_, u64>::new();
+        for op in &self.ops {
+            let time = times.entry(group(op)).or_default();
+            *time = time.saturating_add(op.nanoseconds);
+        }
+        let mut times = Vec::from_iter(times);
+        times.sort_by_key(|&(_, time)| Reverse(time));
+        times
+    }
+}
+
+/// The sections of an estimate.
 impl Profile {
     fn write_target(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let machine = &self.machine;
@@ -121,14 +184,7 @@ impl Profile {
         Ok(())
     }
 
-    fn write_slowest(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let mut ops: Vec<_> = self.ops.iter().collect();
-        ops.sort_by_key(|op| Reverse(op.cycles.total));
-        writeln!(f, "\nSlowest ops\n  {:>14}{:>8}", "cycles", "runs")?;
-        for op in ops.into_iter().take(MAX_LISTED) {
-            writeln!(f, "  {:>14}{:>8}  {:<26} {}", grouped(op.cycles.total), grouped(op.runs), op.label(), op.source)?;
-        }
-
+    fn write_codelets(&self, f: &mut Formatter<'_>) -> fmt::Result {
         // A default estimate is a warning, so it is shown however few cycles it stands for.
         let mut codelets: Vec<_> = self.codelets.iter().collect();
         codelets.sort_by_key(|codelet| Reverse(codelet.cycles));
@@ -142,25 +198,78 @@ impl Profile {
         }
         Ok(())
     }
+}
 
-    fn write_steps(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        writeln!(f, "\nExecution steps")?;
-        writeln!(f, "   step  IPU         start      cycles     runs  tiles  balance")?;
-        for (index, step) in self.steps.iter().enumerate() {
-            let (op, [start, cycles, runs]) =
-                (&self.ops[step.op], [step.start, step.cycles.total, step.runs].map(grouped));
-            write!(f, "  {index:>5}{:>5}{start:>14}{cycles:>12}{runs:>9}{:>7}", step.ipu, step.tiles)?;
-            writeln!(f, "{:>8.0}%  {} of {} ({})", 100.0 * step.balance, step.name, op.label(), op.source)?;
+/// The sections of both.
+impl Profile {
+    fn write_allocations(&self, f: &mut Formatter<'_>, peak: &str) -> fmt::Result {
+        let lists = [("Variable storage", &self.memory.variables), (peak, &self.memory.alive_at_peak)];
+        let sizes = |all: &str, on_tile: &str| match self.measured {
+            Some(_) => format!("{all:>14}"),
+            None => format!("{all:>14}{on_tile:>14}"),
+        };
+        for (title, allocations) in lists.into_iter().filter(|_| self.sections.var_storage) {
+            writeln!(
+                f,
+                "\n{title}\n  {}",
+                sizes(if self.measured.is_some() { "bytes" } else { "all tiles" }, "fullest tile")
+            )?;
+            for Allocation { name, source, bytes, tile_bytes } in allocations {
+                writeln!(f, "  {}  {name} ({source})", sizes(&grouped(bytes), &grouped(tile_bytes)))?;
+            }
         }
         Ok(())
     }
+
+    fn write_slowest_ops(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let mut ops: Vec<_> = self.ops.iter().collect();
+        ops.sort_by_key(|op| Reverse((op.cycles.total, op.nanoseconds)));
+        writeln!(f, "\nSlowest ops\n  {:>14}{:>8}", self.unit(), "runs")?;
+        for op in ops.into_iter().take(MAX_LISTED) {
+            let time = self.time(op.cycles.total, op.nanoseconds);
+            write!(f, "  {time:>14}{:>8}  {:<26} {}", grouped(op.runs), op.label(), op.place())?;
+            writeln!(f, "{}{}", if op.fused.is_empty() { "" } else { ", fused with " }, op.fused.join(", "))?;
+        }
+        Ok(())
+    }
+
+    fn write_steps(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let (ipu, rest) = if self.measured.is_some() { ("", "   bytes in use") } else { ("  IPU", "  tiles  balance") };
+        writeln!(f, "\nExecution steps\n   step{ipu}{:>14}{:>12}     runs{rest}", "start", self.unit())?;
+        for (index, step) in self.steps.iter().enumerate() {
+            let (op, runs) = (&self.ops[step.op], grouped(step.runs));
+            let (start, time) = (self.time(step.start, step.start), self.time(step.cycles.total, step.nanoseconds));
+            let (ipu, rest) = match self.measured {
+                Some(_) => (String::new(), format!("{:>15}", grouped(step.live_bytes))),
+                None => (format!("{:>5}", step.ipu), format!("{:>7}{:>8.0}%", step.tiles, 100.0 * step.balance)),
+            };
+            write!(f, "  {index:>5}{ipu}{start:>14}{time:>12}{runs:>9}{rest}")?;
+            writeln!(f, "  {} of {} ({})", step.name, op.label(), op.place())?;
+        }
+        Ok(())
+    }
+
+    fn unit(&self) -> &'static str {
+        if self.measured.is_some() { "µs" } else { "cycles" }
+    }
+
+    /// Whichever of the two it has, in its unit.
+    fn time(&self, cycles: u64, nanoseconds: u64) -> String {
+        if self.measured.is_some() { microseconds(nanoseconds) } else { grouped(cycles) }
+    }
 }
 
-fn write_allocations(f: &mut Formatter<'_>, title: &str, allocations: &[Allocation]) -> fmt::Result {
-    writeln!(f, "\n{title}\n  {:>14}{:>14}", "all tiles", "fullest tile")?;
-    allocations.iter().try_for_each(|Allocation { name, source, bytes, tile_bytes }| {
-        writeln!(f, "  {:>14}{:>14}  {name} ({source})", grouped(bytes), grouped(tile_bytes))
-    })
+impl Op {
+    /// Its source, and its layer if that says more. PyTorch's exporter has the layer in a node's name.
+    fn place(&self) -> String {
+        let is_said = self.layer.is_empty() || self.source.starts_with("node '/");
+        if is_said { self.source.clone() } else { format!("{} in {}", self.source, self.layer) }
+    }
+}
+
+fn microseconds(nanoseconds: u64) -> String {
+    let tenths = nanoseconds.saturating_add(50) / 100;
+    format!("{}.{}", grouped(tenths / 10), tenths % 10)
 }
 
 fn percent(part: u64, whole: u64) -> f64 {

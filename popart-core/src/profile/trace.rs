@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use super::{Profile, VERSION};
+use super::{Footprint, Measured, Profile};
 
-/// The threads of a chip's process.
+/// The threads of a process.
 const TRACKS: [&str; 5] = ["ops", "phases", "IO tiles", "loops", "pipeline stages"];
 
 /// Its times are whole nanoseconds. Perfetto rounds a start and a duration separately, so finer ones would overlap.
@@ -19,25 +19,39 @@ struct Interval {
 }
 
 impl Profile {
-    /// The timeline as a Chrome trace, which [Perfetto](https://ui.perfetto.dev) opens. Each chip is a process.
+    /// The timeline as a Chrome trace, which [Perfetto](https://ui.perfetto.dev) opens. Each chip, or the CPU, is a process.
     pub fn to_chrome_trace(&self) -> String {
-        let nanoseconds = |cycles: u64| (cycles as f64 / self.machine.gigahertz).round() as u64;
+        let gigahertz = if self.measured.is_some() { 1.0 } else { self.machine.gigahertz };
+        let nanoseconds = |time: u64| (time as f64 / gigahertz).round() as u64;
         let mut tracks = BTreeMap::<_, Vec<_>>::new();
-        let mut add = |name: String, ipu: usize, track: usize, start: u64, cycles: u64, args: Value| {
-            let [start, end] = [start, start.saturating_add(cycles)].map(nanoseconds);
+        let mut add = |name: String, ipu: usize, track: usize, start: u64, length: u64, args: Value| {
+            let [start, end] = [start, start.saturating_add(length)].map(nanoseconds);
             tracks.entry((ipu, track)).or_default().push(Interval { name, start, end, args });
         };
-        let process =
-            |ipu| json!({ "ph": "M", "name": "process_name", "pid": ipu, "args": { "name": format!("IPU {ipu}") } });
-        let mut events = Vec::from_iter((0..self.machine.ipus).map(process));
+        let names = self.measured.iter().map(|it| format!("Measured on {}", it.device));
+        let names = names.chain((0..self.machine.ipus).map(|ipu| format!("IPU {ipu}")));
+        let process = |(pid, name)| json!({ "ph": "M", "name": "process_name", "pid": pid, "args": { "name": name } });
+        let mut events = Vec::from_iter(names.enumerate().map(process));
         for step in self.steps.iter().filter(|step| step.runs > 0) {
             let (op, mut start) = (&self.ops[step.op], step.start);
-            let args =
-                json!({ "step": step.name, "source": op.source, "cycles": step.cycles.total, "tiles": step.tiles });
-            add(op.label(), step.ipu, if step.on_io_tiles { 2 } else { 0 }, start, step.cycles.total, args);
+            let (length, args, counter, bytes) = match &self.measured {
+                Some(Measured { bytes, .. }) => {
+                    let args = json!({ "step": step.name, "source": op.source, "layer": op.layer, "runs": step.runs });
+                    let in_use =
+                        Footprint { arena: step.live_bytes.saturating_sub(self.memory.always_live_bytes), ..*bytes };
+                    add(op.pass().into(), 0, 1, start, step.nanoseconds, json!({}));
+                    (step.nanoseconds, args, "bytes in use", Value::from_iter(in_use.parts()))
+                }
+                None => {
+                    let cycles = step.cycles.total;
+                    let args = json!({ "step": step.name, "source": op.source, "cycles": cycles, "tiles": step.tiles });
+                    (cycles, args, "fullest tile", json!({ "bytes": step.max_tile_bytes }))
+                }
+            };
+            add(op.label(), step.ipu, if step.on_io_tiles { 2 } else { 0 }, start, length, args);
             if !step.on_io_tiles {
-                let (ts, memory) = (microseconds(nanoseconds(start)), json!({ "bytes": step.max_tile_bytes }));
-                events.push(json!({ "ph": "C", "name": "fullest tile", "pid": step.ipu, "ts": ts, "args": memory }));
+                let ts = microseconds(nanoseconds(start));
+                events.push(json!({ "ph": "C", "name": counter, "pid": step.ipu, "ts": ts, "args": bytes }));
                 for (name, cycles) in step.cycles.parts().into_iter().filter(|&(_, cycles)| cycles > 0) {
                     add(name.into(), step.ipu, 1, start, cycles, json!({ "cycles": cycles }));
                     start = start.saturating_add(cycles);
@@ -62,7 +76,7 @@ impl Profile {
                 }));
             }
         }
-        json!({ "traceEvents": events, "displayTimeUnit": "ns", "otherData": { "version": VERSION } }).to_string()
+        json!({ "traceEvents": events, "displayTimeUnit": "ns", "otherData": { "version": self.version } }).to_string()
     }
 }
 

@@ -1,7 +1,7 @@
 //! Running a planned program.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use popart_kernels::ThreadPool;
 use popart_kernels::copy::copy_bytes;
@@ -9,9 +9,11 @@ use popart_kernels::memory::{Access, Memory, Operands, Region};
 use rustc_hash::FxHashMap;
 
 use super::workspace::{ARENA, FIRST_EXTERNAL, Needs, SCRATCH};
-use super::{MemoryPlan, Workspace, arena};
+use super::{MemoryPlan, Timing, Workspace, arena};
+use crate::primitives::Primitive;
 use crate::program::{
-    Action, Buffer, BufferId, Computation, Kernel, Point, Program, Request, Span, Step, Storage, Task, TaskId,
+    Action, Buffer, BufferId, Computation, Kernel, Operation, Point, Program, Request, Span, Step, Storage, Task,
+    TaskId,
 };
 use crate::types::{Error, ErrorKind, Result, TensorData, Unpack, bail, catch_panic};
 
@@ -48,6 +50,8 @@ pub struct Context<'a> {
     pub host: &'a mut dyn Host,
     /// Who watches.
     pub observer: Option<&'a mut dyn Observer>,
+    /// Where the tasks' times go.
+    pub timing: &'a mut Timing,
     /// Ends the run as it starts or at a loop's next round, once it is set.
     pub cancelled: &'a AtomicBool,
 }
@@ -66,6 +70,8 @@ pub struct Executable {
     pub arena_bytes: usize,
     /// The most scratch space that one of its kernels needs.
     pub scratch_bytes: usize,
+    /// A number that no other program has, and that changes with its sizes.
+    serial: u64,
     /// For each task but the copies and the requests.
     kernels: Vec<Option<Arc<dyn Kernel>>>,
     externals: Vec<BufferId>,
@@ -90,8 +96,9 @@ impl Executable {
         };
         let kernels: Vec<_> = program.tasks.iter().enumerate().map(kernel_of).collect();
         let plan = Arc::new(MemoryPlan::new(&program, &kernels, is_laid_out_alike));
-        let (arena_bytes, scratch_bytes, externals, regions, accesses) = Default::default();
-        let mut executable = Self { program, plan, arena_bytes, scratch_bytes, kernels, externals, regions, accesses };
+        let (arena_bytes, scratch_bytes, serial, externals, regions, accesses) = Default::default();
+        let mut executable =
+            Self { program, plan, arena_bytes, scratch_bytes, serial, kernels, externals, regions, accesses };
         executable.lay_out();
         Ok(executable)
     }
@@ -114,11 +121,11 @@ impl Executable {
 
     /// Gives each storage of the plan its place.
     fn lay_out(&mut self) {
+        static LAYOUTS: AtomicU64 = AtomicU64::new(0);
+        self.serial = LAYOUTS.fetch_add(1, Ordering::Relaxed);
         let Self { program, plan, .. } = &*self;
-        let lifetime = |(id, buffer): (_, &Buffer)| match (&buffer.storage, plan.spans(id).next()) {
-            (Storage::Temporary, Some(Span { start, end })) => {
-                (Span { start, end: plan.spans(id).next_back().map_or(end, |last| last.end) }, buffer.info.bytes())
-            }
+        let lifetime = |(id, buffer): (_, &Buffer)| match (&buffer.storage, plan.lifetime(id)) {
+            (Storage::Temporary, Some(span)) => (span, buffer.info.bytes()),
             _ => (Span { start: 0, end: 0 }, 0),
         };
         // As a decoder's cache grows, its temporaries often stay as they are.
@@ -163,20 +170,27 @@ impl Executable {
         (FIRST_EXTERNAL..).zip(self.externals.iter().copied())
     }
 
+    /// The buffers that have places of their own in the arena, each with the points during which it has that.
+    pub fn temporaries(&self) -> impl Iterator<Item = (&Buffer, Span)> {
+        let temporaries = self.program.buffers().filter(|(_, buffer)| matches!(buffer.storage, Storage::Temporary));
+        temporaries.filter_map(|(id, buffer)| Some((buffer, self.plan.lifetime(id)?)))
+    }
+
     /// What it asks of a workspace.
     pub fn needs(&self) -> Needs {
-        Needs { bytes: [self.arena_bytes, self.scratch_bytes], externals: self.externals.len() }
+        let (externals, tasks) = (self.externals.len(), self.kernels.len());
+        Needs { bytes: [self.arena_bytes, self.scratch_bytes], externals, serial: self.serial, tasks }
     }
 
     /// Runs the program.
     pub fn run(&self, memory: &mut Memory<'_>, context: &mut Context<'_>) -> Result<()> {
-        self.run_round(&self.program.steps, memory, context)
+        self.run_round(&self.program.steps, memory, context).map(|()| context.timing.is_whole = true)
     }
 
     /// Runs a program that has no variables, derived buffers or requests, in memory of its own, and gives its outputs.
     pub fn call(&self, inputs: &[TensorData], pool: &ThreadPool, cancelled: &AtomicBool) -> Result<Vec<TensorData>> {
         let (mut workspace, mut outputs) = (Workspace::default(), Vec::new());
-        let mut memory = workspace.open(self.needs())?;
+        let (mut memory, timing) = workspace.open(self.needs())?;
         for (block, id) in self.externals() {
             match &self.program[id].storage {
                 Storage::Input(index) => memory.lend(block, inputs[*index].bytes()),
@@ -188,7 +202,7 @@ impl Executable {
         for (block, data) in &mut outputs {
             memory.lend_mut(*block, data.bytes_mut()?);
         }
-        let mut context = Context { pool, host: &mut (), observer: None, cancelled };
+        let mut context = Context { pool, host: &mut (), observer: None, timing, cancelled };
         self.run_steps(&self.program.steps, &mut memory, &mut context)?;
         Ok(outputs.into_iter().map(|(_, data)| data).collect())
     }
@@ -230,8 +244,11 @@ impl Executable {
     }
 
     fn run_task(&self, id: TaskId, memory: &mut Memory<'_>, context: &mut Context<'_>) -> Result<()> {
-        let Some(access) = &self.accesses[id.0] else { return Ok(()) };
-        let task = &self.program[id];
+        let Some(access) = &self.accesses[id.0] else {
+            context.timing.pass(id);
+            return Ok(());
+        };
+        let (task, started) = (&self.program[id], context.timing.start(id));
         let act = |operands: Operands<'_, '_>| match (&self.kernels[id.0], &task.action) {
             (Some(kernel), _) => kernel.run(operands, context.pool),
             (None, Action::Host(request)) => context.host.serve(&self.program, task, request, operands),
@@ -241,6 +258,9 @@ impl Executable {
             }
         };
         let mut outcome = catch_panic(|| memory.with(access, act));
+        if let Some(started) = started {
+            context.timing.stop(id, started.elapsed().as_nanos() as u64, is_steady(task));
+        }
         if let (Ok(()), Some(observer)) = (&outcome, &mut context.observer) {
             outcome = memory.with(access, |operands| observer.ran(&self.program, id, operands.writes));
         }
@@ -248,5 +268,19 @@ impl Executable {
             ErrorKind::Invalid => error.with_kind(ErrorKind::Run).at(&task.origin),
             _ => error.at(&task.origin),
         })
+    }
+}
+
+/// Whether a task's shapes say how much work it is. Attention's offset and a recurrence's lengths are data.
+fn is_steady(task: &Task) -> bool {
+    match &task.action {
+        Action::Compute(computation) => !matches!(
+            computation.operation,
+            Operation::Attention(_)
+                | Operation::Recurrence(_)
+                | Operation::Primitive(Primitive::Attention { .. } | Primitive::Recurrence(_))
+        ),
+        Action::Copy => true,
+        Action::Custom(_) | Action::Host(_) => false,
     }
 }

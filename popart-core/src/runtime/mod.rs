@@ -4,8 +4,10 @@ mod arena;
 mod engine;
 pub mod kernels;
 mod plan;
+mod timing;
 mod workspace;
 
 pub use engine::{Context, Decisions, Executable, Host, Observer};
 pub use plan::MemoryPlan;
+pub use timing::Timing;
 pub use workspace::Workspace;

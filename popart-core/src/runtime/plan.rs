@@ -83,6 +83,11 @@ impl MemoryPlan {
         self.spans[id.0].iter().map(|(&start, &end)| Span { start, end })
     }
 
+    /// The points from a storage's first use to its last.
+    pub(super) fn lifetime(&self, id: BufferId) -> Option<Span> {
+        Some(Span { start: self.spans(id).next()?.start, end: self.spans(id).next_back()?.end })
+    }
+
     /// Whether a task is a copy that has nothing left to do.
     pub fn is_elided(&self, task: &Task) -> bool {
         matches!(task.action, Action::Copy) && self.owner(task.reads[0]) == self.owner(task.writes[0])

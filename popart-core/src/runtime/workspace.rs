@@ -1,7 +1,8 @@
-//! The memory that programs work in, one at a time.
+//! The memory that programs work in, one at a time, and the times that they took there.
 
 use popart_kernels::memory::{Bytes, Memory, MemoryTable};
 
+use super::timing::{Timing, Timings};
 use crate::types::Result;
 use crate::types::memory::no_room;
 
@@ -22,6 +23,9 @@ pub struct Needs {
     pub(super) bytes: [usize; 2],
     /// How many blocks the caller will lend.
     pub(super) externals: usize,
+    /// What its timing is kept under, and how many tasks that has.
+    pub(super) serial: u64,
+    pub(super) tasks: usize,
 }
 
 /// An arena and scratch space, which follow the needs of the latest calls.
@@ -29,6 +33,7 @@ pub struct Needs {
 pub struct Workspace {
     blocks: [Block; 2],
     table: MemoryTable,
+    timings: Timings,
 }
 
 #[derive(Default)]
@@ -45,17 +50,23 @@ impl Workspace {
         growth.fold(0, usize::saturating_add)
     }
 
-    /// Grows to suit a program, and lends it all but its externals.
-    pub fn open(&mut self, needs: Needs) -> Result<Memory<'_>> {
+    /// Grows to suit a program, and lends it all but its externals, and a timing to fill.
+    pub fn open(&mut self, needs: Needs) -> Result<(Memory<'_>, &mut Timing)> {
         let mut memory = self.table.open(FIRST_EXTERNAL + needs.externals);
         for (number, block) in [ARENA, SCRATCH].into_iter().zip(&mut self.blocks) {
             memory.lend_mut(number, block.at_least(needs.bytes[number])?);
         }
-        Ok(memory)
+        Ok((memory, self.timings.begin(needs.serial, needs.tasks)))
+    }
+
+    /// How long a program's tasks took, if it has run here lately and to its end.
+    pub fn timing(&self, needs: Needs) -> Option<&Timing> {
+        self.timings.latest(needs.serial)
     }
 
     /// Counts a call, which may have run several programs.
     pub fn end_call(&mut self) {
+        self.timings.end_call();
         for block in &mut self.blocks {
             block.idle_calls += 1;
             if block.idle_calls > PATIENCE && block.bytes.len() >= MIN_RETURNED {
@@ -87,7 +98,7 @@ mod tests {
 
     #[test]
     fn the_arena_of_one_large_call_is_given_back() -> Result<()> {
-        let needs = |bytes| Needs { bytes: [bytes, 0], externals: 0 };
+        let needs = |bytes| Needs { bytes: [bytes, 0], externals: 0, serial: 0, tasks: 0 };
         let (mut workspace, large) = (Workspace::default(), 64 << 20);
         let mut call = |programs: &[usize]| {
             programs.iter().try_for_each(|&bytes| workspace.open(needs(bytes)).map(drop))?;

@@ -153,7 +153,7 @@ impl Session {
         let growth = self.workspace.growth(linked.executable.needs());
         let untouched = outputs.iter().map(|bytes| bytes.len()).fold(growth, usize::saturating_add);
         check_room(untouched, "the outputs and temporaries")?;
-        let mut memory = self.workspace.open(linked.executable.needs())?;
+        let (mut memory, timing) = self.workspace.open(linked.executable.needs())?;
         for &(block, at) in &linked.inputs {
             match at.checked_sub(linked.input_infos.len()) {
                 None => memory.lend(block, inputs[at].as_ref().map_or(&[], Lent::bytes)),
@@ -181,6 +181,6 @@ impl Session {
         let micro_batches = MicroBatches { model, linked, inputs, outputs: streamed, counts: FxHashMap::default() };
         let host = &mut Services { micro_batches, functions: &self.functions, remote, io, link, pool, options };
         let observer = self.watch.observer(linked, options);
-        linked.executable.run(&mut memory, &mut Context { pool, host, observer, cancelled: &self.cancelled })
+        linked.executable.run(&mut memory, &mut Context { pool, host, observer, timing, cancelled: &self.cancelled })
     }
 }

@@ -33,6 +33,7 @@ mod stages;
 mod state;
 mod step_io;
 mod store;
+mod summary;
 mod training;
 mod watch;
 mod weights;

@@ -3,23 +3,92 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use rustc_hash::{FxHashMap, FxHashSet};
+
 use super::Session;
 use super::linked::Linked;
 use crate::compile::Variant;
 use crate::devices::Profiler;
-use crate::profile::Profile;
-use crate::types::{Origin, Result, bail, ensure};
+use crate::ir::VariableKind;
+use crate::profile::{Allocation, Footprint, Profile};
+use crate::program::{Buffer, Program, Storage};
+use crate::types::{Error, Result, ensure, lock};
 
 impl Session {
-    /// The estimated cycles and memory of the program that the IPU model last ran or compiled, over all the batches
-    /// of that step. It is there even if the program didn't fit.
+    /// Where the time and the memory of the last run went.
     ///
-    /// If there is none yet, one is compiled for the shapes that the model or its
-    /// [`InputShapeInfo`](crate::compile::InputShapeInfo) gives. That needs no data, and nothing is run.
+    /// On the CPU it is the measured time of the last batch, by op, source line and layer. Every run is timed, so it needs
+    /// no option, and asking runs nothing.
+    ///
+    /// On the IPU model it is the estimated cycles of the program that last ran or was compiled, over all the batches of that
+    /// step, and is there even if the program didn't fit. If there is none yet, one is compiled for the shapes that the model
+    /// or its [`InputShapeInfo`](crate::compile::InputShapeInfo) gives. That needs no data.
     pub fn profile(&mut self) -> Result<Profile> {
-        let linked = self.latest()?;
-        let Some(profiler) = &linked.profiler else { bail!("only a session on the IPU model has a profile") };
-        Ok(self.profile_of(&linked, &**profiler))
+        let estimates = self.shared.compiler.backend.capabilities().profiles;
+        let linked = estimates.then(|| self.latest()).transpose()?;
+        let estimate = linked.and_then(|linked| Some(self.profile_of(&linked, linked.profiler.as_deref()?)));
+        estimate.map_or_else(|| self.host_profile(), Ok)
+    }
+
+    /// What the host took over the last batch, even if it was simulating another device.
+    #[doc(hidden)]
+    pub fn host_profile(&self) -> Result<Profile> {
+        let unmeasured = || {
+            Error::new("a profile on the CPU is measured, so it must follow a `call`, `run` or `step` that succeeded")
+                .note("only the IPU model estimates one beforehand")
+        };
+        let latest = self.recent.first().ok_or_else(unmeasured)?;
+        let programs: Vec<&Linked> = latest.stages.iter().map(|stage| &*stage.program).chain([&**latest]).collect();
+        let runs = programs.iter().map(|it| Some((&it.executable, self.workspace.timing(it.executable.needs())?)));
+        let runs: Vec<_> = runs.collect::<Option<_>>().ok_or_else(unmeasured)?;
+        let (pool, (held, variables)) = (self.device.pool()?, self.held_by(&programs));
+        let threads = if pool.threads() == 1 { "1 thread".into() } else { format!("{} threads", pool.threads()) };
+        let profile = Profile::of_runs(format!("the CPU ({}, {threads})", pool.isa()), &runs, held, variables);
+        Ok(Profile { sections: self.options().for_devices()?.ipu.report, ..profile })
+    }
+
+    /// What programs are lent: in sums, and one by one. What several of them use counts once.
+    fn held_by(&self, programs: &[&Linked]) -> (Footprint, Vec<Allocation>) {
+        let (mut bytes, mut things) = (Footprint::default(), Vec::new());
+        let (mut inputs, mut variables, mut derived) = <(FxHashSet<_>, FxHashSet<_>, FxHashSet<_>)>::default();
+        let catalogue = lock(&self.shared.catalogue);
+        for linked in programs {
+            let program = &linked.executable.program;
+            let numbers: FxHashMap<_, _> = linked.variables.iter().map(|it| (it.block, it.number)).collect();
+            let forms: FxHashMap<_, _> = linked.derived.iter().map(|it| (it.block, Arc::as_ptr(&it.derived))).collect();
+            for (block, id) in linked.executable.externals() {
+                let (buffer, name) = (&program[id], weight_name(program, &program[id]).unwrap_or("a constant"));
+                let port = |kind: &str| format!("{kind} {}", buffer.name.as_deref().unwrap_or_default());
+                let (sum, name) = match buffer.storage {
+                    // What comes after the model's inputs is the output of a stage.
+                    Storage::Input(at)
+                        if linked.positions[at] < linked.input_infos.len() && inputs.insert(linked.positions[at]) =>
+                    {
+                        (&mut bytes.inputs_and_outputs, port("input"))
+                    }
+                    Storage::Output(_) => (&mut bytes.inputs_and_outputs, port("output")),
+                    Storage::Constant(_) => (&mut bytes.constants, name.into()),
+                    Storage::Derived(_) if derived.insert(forms[&block]) => {
+                        (&mut bytes.packed, format!("{name}, packed"))
+                    }
+                    // A weight whose packing has taken its place isn't lent.
+                    Storage::Variable { .. } => {
+                        match numbers.get(&block).copied().filter(|&number| variables.insert(number)) {
+                            Some(number) => match catalogue.variables[number].kind {
+                                VariableKind::Weight | VariableKind::Buffer => (&mut bytes.weights, name.into()),
+                                VariableKind::Optimizer => (&mut bytes.optimizer_state, name.into()),
+                                VariableKind::State | VariableKind::Random => (&mut bytes.state, name.into()),
+                            },
+                            None => continue,
+                        }
+                    }
+                    _ => continue,
+                };
+                *sum += buffer.info.bytes();
+                things.push(Allocation::of(&name, buffer));
+            }
+        }
+        (bytes, things)
     }
 
     /// The estimated cycles of the last `call`, `step` or `run` on the IPU model. It needs the option
@@ -54,18 +123,13 @@ impl Session {
     pub fn compile_time(&self) -> Duration {
         self.watch.compile_time
     }
+}
 
-    /// Makes later runs time their tasks.
-    #[doc(hidden)]
-    pub fn time_tasks(&mut self) {
-        self.watch.is_timing = true;
-    }
-
-    /// Where each task of the last step came from, and how long it took.
-    #[doc(hidden)]
-    pub fn task_times(&self) -> impl Iterator<Item = (&Origin, Duration)> {
-        let tasks = self.recent.iter().take(1).flat_map(|linked| &linked.executable.program.tasks);
-        let stages = self.watch.stage_times.iter().map(|(origin, time)| (origin, *time));
-        stages.chain(tasks.zip(&self.watch.tasks).map(|(task, (_, time))| (&task.origin, *time)))
+/// The name of a variable, or of the one that a buffer is derived from.
+fn weight_name<'a>(program: &'a Program, buffer: &'a Buffer) -> Option<&'a str> {
+    match &buffer.storage {
+        Storage::Variable { name, .. } => Some(name),
+        Storage::Derived(derivation) => derivation.sources.iter().find_map(|&id| weight_name(program, &program[id])),
+        _ => None,
     }
 }

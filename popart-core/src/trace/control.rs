@@ -64,8 +64,9 @@ pub fn repeat<S: Tensors>(count: usize, state: S, body: impl FnOnce(S) -> S) -> 
     let infos: Vec<_> = state.iter().map(|tensor| tensor.info()).collect();
     let body = |inputs| body(regroup(inputs, &present)).into_list();
     let closed = contain(|| Body::record("repeat", &infos, &infos, body).and_then(|body| close([body]))).flatten();
-    let results = closed.map(|([body], links)| links.run(Control::Repeat(count, body), &[], &state));
-    regroup(results.unwrap_or_default(), &present)
+    // A closure would lose the caller's line.
+    let Some(([body], links)) = closed else { return regroup(Vec::new(), &present) };
+    regroup(links.run(Control::Repeat(count, body), &[], &state), &present)
 }
 
 /// A loop on the device: `body` turns `state` into the next for as long as `condition` gives a true `bool`.
@@ -79,8 +80,8 @@ pub fn while_loop<S: Tensors>(state: S, condition: impl Fn(S) -> Tensor, body: i
         [vec![condition(regroup(next.clone(), &present))], next].concat()
     };
     let closed = contain(|| Body::record("while", &infos, &infos, round).and_then(|body| close([body]))).flatten();
-    let results = closed.map(|([body], links)| links.run(Control::While(body), &[], &state));
-    regroup(results.into_iter().flatten().skip(1).collect(), &present)
+    let Some(([body], links)) = closed else { return regroup(Vec::new(), &present) };
+    regroup(links.run(Control::While(body), &[], &state).into_iter().skip(1).collect(), &present)
 }
 
 /// A branch on the device: only `then` runs if `condition`, one `bool`, is true, and otherwise only `otherwise`.
@@ -101,8 +102,8 @@ pub fn cond<R: Tensors>(condition: impl Into<Tensor>, then: impl FnOnce() -> R, 
         let otherwise = Body::record("else", &[], &then.frame.graph.infos(&then.results), |_| otherwise().into_list())?;
         close([then, otherwise])
     });
-    let results = closed.flatten().map(|(branches, links)| links.run(Control::If(branches), &[condition], &[]));
-    regroup(results.unwrap_or_default(), &present)
+    let Some((branches, links)) = closed.flatten() else { return regroup(Vec::new(), &present) };
+    regroup(links.run(Control::If(branches), &[condition], &[]), &present)
 }
 
 #[track_caller]

@@ -54,6 +54,8 @@ fn a_stored_profile_opens_and_other_files_are_refused() {
     assert_eq!((found.machine.chip, found.memory.tiles.len(), found.loops[0].rounds), (Chip::Gc200, 4, 3.));
     assert!(found.to_string().contains("matmul"));
     assert_fails(Profile::from_json(&stored.replacen("\"version\":1", "\"version\":2", 1)), &["version 2"]);
+    assert_fails(Profile::from_json(&stored.replacen("\"version\":1", "\"version\":3", 1)), &["has version 3"]);
+    assert_eq!((found.to_json(), &found.measured), (stored.trim_end().into(), &None));
     assert_fails(Profile::from_json(&stored.replacen("\"op\":0", "\"op\":99", 1)), &["doesn't have"]);
     assert_fails(Profile::from_json(&stored[..100]), &["no profile"]);
 }

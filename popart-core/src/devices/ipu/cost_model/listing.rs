@@ -82,8 +82,7 @@ impl Listing {
     fn charge(&mut self, origin: &Origin, phases: Vec<Phase>, model: &mut CostModel<'_>) -> Vec<Rc<Phase>> {
         let backward = origin.marks.backward;
         let op = *self.numbers.entry((origin.op, origin.source.clone(), backward)).or_insert_with(|| {
-            let name = if origin.op.is_empty() { "copy" } else { origin.op }.into();
-            self.ops.push(Op { name, source: origin.source.to_string(), backward, ..Op::default() });
+            self.ops.push(Op::at(origin));
             self.ops.len() - 1
         });
         self.ops[op].code_bytes += std::mem::take(&mut model.code_bytes);

@@ -18,7 +18,7 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
-use crate::profile::{Machine, Profile, ReportOptions, Step, TileAverage, VERSION};
+use crate::profile::{ESTIMATED, Machine, Profile, ReportOptions, Step, TileAverage};
 use crate::program::Point;
 use crate::runtime::Decisions;
 use listing::{Listing, PhaseAt};
@@ -55,6 +55,7 @@ pub(super) fn count(mut model: CostModel<'_>, batches: usize, decisions: Option<
             on_io_tiles: matches!(phase.executor, Executor::IoAhead | Executor::IoBehind),
             start,
             cycles: phase.cycles,
+            nanoseconds: 0,
             runs: runs.round() as u64,
             tiles: phase.tiles,
             balance: balance(phase, machine),
@@ -64,7 +65,8 @@ pub(super) fn count(mut model: CostModel<'_>, batches: usize, decisions: Option<
     }
     let depends_on_data = plan.points.iter().any(|point| matches!(point, Point::While(_) | Point::If(_)));
     Profile {
-        version: VERSION,
+        version: ESTIMATED,
+        measured: None,
         machine,
         cycles: timing.cycles,
         tile_average: TileAverage { compute: tile_average.compute.round(), exchange: tile_average.exchange.round() },

@@ -1,1 +1,0 @@
-//! Summaries of models, and profiles on the CPU.
