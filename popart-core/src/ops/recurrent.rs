@@ -16,6 +16,9 @@ use crate::primitives::Cell;
     h: Option<T[batch, hidden]>, lengths: Option<I[batch]>,
 ) -> (T[time, batch, hidden], T[batch, hidden]))]
 pub struct Rnn {
+    /// `"tanh"`, or `"relu"` in its place.
+    #[default("tanh")]
+    nonlinearity: String,
     /// Whether it runs from the last step to the first.
     #[default(false)]
     reverse: bool,
@@ -23,7 +26,15 @@ pub struct Rnn {
 
 impl Expand for Rnn {
     fn expand(&self, (x, w_ih, w_hh, bias, h, lengths): Self::Inputs) -> Self::Outputs {
-        let (all, [h]) = one_way(Cell::Tanh, self.reverse, [x, w_ih, w_hh], [bias, None], [h], lengths);
+        let cell = match &*self.nonlinearity {
+            "tanh" => Cell::Tanh,
+            "relu" => Cell::Relu,
+            other => {
+                let failed = fail(Error::new(format!(r#"`nonlinearity` is {other:?}, but must be "tanh" or "relu""#)));
+                return (failed, failed);
+            }
+        };
+        let (all, [h]) = one_way(cell, self.reverse, [x, w_ih, w_hh], [bias, None], [h], lengths);
         (all, h)
     }
 }

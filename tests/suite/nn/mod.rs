@@ -1,3 +1,5 @@
 //! Layers, and the first values of weights.
 
 mod fans;
+mod layers;
+mod pytorch;
