@@ -26,12 +26,14 @@ pub(crate) fn reduced_loss(terms: Tensor, reduction: &str) -> Tensor {
 /// `labels` has the shape of `logits` without the axis of classes. That is the last by default, where PyTorch's is 1.
 #[custom_op(
     signature = <T: Float, I: Integer>(logits: T[..], labels: I[..]) -> _,
-    rule = cross_entropy_shape(logits, labels, self.axis, self.reduction),
+    rule = cross_entropy_shape(logits, labels, self.axis, self.weight, self.reduction),
 )]
 pub struct CrossEntropy {
     /// The axis of classes.
     #[default(-1)]
     axis: i64,
+    /// What each class's share of the loss is multiplied by. The mean then divides by the sum of the labels' weights.
+    weight: Option<Vec<f64>>,
     /// A label that adds nothing to the loss, and that the mean doesn't count. `None` is -100, as in PyTorch.
     ignore_index: Option<i64>,
     /// The share of each target, from 0 to 1, that is spread evenly over all classes.
@@ -42,12 +44,17 @@ pub struct CrossEntropy {
     reduction: String,
 }
 
-const fn cross_entropy_shape(logits: Shape, labels: Shape, axis: Value, reduction: Value) -> Ruling {
-    let wanted = match check!(shape::axis(logits, axis)) {
-        Some(axis) => logits.remove(axis),
-        None if matches!(axis, Value::Int(-1)) => logits.trim(0, 1),
-        None => Shape::UNKNOWN,
+const fn cross_entropy_shape(logits: Shape, labels: Shape, axis: Value, weight: Value, reduction: Value) -> Ruling {
+    let (wanted, classes) = match check!(shape::axis(logits, axis)) {
+        Some(axis) => (logits.remove(axis), logits.dim(axis)),
+        None if matches!(axis, Value::Int(-1)) => (logits.trim(0, 1), logits.dim_from_end(0)),
+        None => (Shape::UNKNOWN, Dim::Unknown),
     };
+    if let (Some(count), Dim::Known(classes)) = (weight.parts(), classes)
+        && count != classes
+    {
+        refuse!("`weight` has length ", count, ", but logits of ", logits, " have ", classes, " classes");
+    }
     let Accept(terms) = shape::conform("", labels, wanted.with_type(labels.data_type())) else {
         refuse!("`labels` is ", labels, ", but logits of ", logits, " need ", wanted.with_type(labels.data_type()));
     };
@@ -62,7 +69,9 @@ struct Classes {
     labels: Tensor,
     /// Whether each label counts.
     counts: Tensor,
-    /// How many labels count.
+    /// The weight of each class, and that of each label, unless all are 1.
+    weights: Option<(Tensor, Tensor)>,
+    /// How many labels count, or the sum of their weights.
     total: Tensor,
 }
 
@@ -71,13 +80,14 @@ impl CrossEntropy {
         let (axis, logits) = (resolve_axis(logits, self.axis), widened(logits));
         let labels = reshape_axes(labels, axis, 0, &[1]);
         let counts = not_equal(converted(labels, DataType::I64), self.ignore_index.unwrap_or(-100));
-        Classes {
-            axis,
-            log_probabilities: primitive(Primitive::Softmax { axis, log: true }, &[logits]),
-            labels: select(counts, labels, 0),
-            counts,
-            total: sum(converted(counts, logits.data_type())),
-        }
+        let labels = select(counts, labels, 0);
+        let weights = self.weight.as_ref().map(|weight| {
+            let all = constant_from_fn(logits.info().with_shape([weight.len()]), |class| weight[class]);
+            (reshape_axes(all, 1, 0, &vec![1; logits.rank() - axis - 1]), take_axis(all, labels, 0, false))
+        });
+        let shares = weights.map_or_else(|| converted(counts, logits.data_type()), |(_, own)| select(counts, own, 0));
+        let log_probabilities = primitive(Primitive::Softmax { axis, log: true }, &[logits]);
+        Classes { axis, log_probabilities, labels, counts, weights, total: sum(shares) }
     }
 }
 
@@ -85,10 +95,14 @@ impl Expand for CrossEntropy {
     fn expand(&self, (logits, labels): (Tensor, Tensor)) -> Tensor {
         let smoothing = self.label_smoothing;
         require!((0.0..=1.0).contains(&smoothing), "`label_smoothing` is {smoothing}, but must be from 0 to 1");
-        let classes @ Classes { axis, log_probabilities, .. } = self.classes(logits, labels);
-        let mut likelihoods = gather_elements(log_probabilities, classes.labels, axis, false);
+        let misfit = self.weight.iter().flatten().find(|weight| !weight.is_finite());
+        require!(misfit.is_none(), "`weight` holds {}, but must be finite", misfit.unwrap_or(&0.0));
+        let classes @ Classes { axis, log_probabilities, weights, .. } = self.classes(logits, labels);
+        let likelihoods = gather_elements(log_probabilities, classes.labels, axis, false);
+        let mut likelihoods = weights.map_or(likelihoods, |(_, own)| likelihoods * own);
         if smoothing > 0.0 {
-            likelihoods = likelihoods * (1.0 - smoothing) + averaged(log_probabilities, &[axis]) * smoothing;
+            let weighted = weights.map_or(log_probabilities, |(all, _)| log_probabilities * all);
+            likelihoods = likelihoods * (1.0 - smoothing) + averaged(weighted, &[axis]) * smoothing;
         }
         let terms = squeezed(select(classes.counts, -likelihoods, 0), &[axis]);
         let loss =
@@ -111,7 +125,12 @@ impl Grad for CrossEntropy {
             equal(converted(classes.labels, DataType::I32), iota(DataType::I32, count, labels.rank() - axis));
         let spread = smoothing / count as f64;
         let [right, wrong] = [1.0 - smoothing + spread, spread].map(|target| scalar(scale.data_type(), target));
-        let excess = exp(classes.log_probabilities) - select(is_label, right, wrong);
+        let (probabilities, targets) = (exp(classes.log_probabilities), select(is_label, right, wrong));
+        let excess = match classes.weights {
+            // Weighted targets don't add up to 1, so the probabilities are scaled to their sum.
+            Some((all, own)) => probabilities * (own * (1.0 - smoothing) + sum(all) * spread) - targets * all,
+            None => probabilities - targets,
+        };
         (converted(select(classes.counts, excess * scale, 0), logits.data_type()), 0.0.into())
     }
 }

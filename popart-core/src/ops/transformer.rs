@@ -156,19 +156,29 @@ impl Heads {
 ///
 /// `positions` are integers that broadcast to the other axes, so those of `[batch, 1, positions]` give each row of a batch its
 /// own. Without them, they count from 0.
-#[custom_op(signature = <T: Float>(x: T[..], positions: Option<_>) -> _, rule = rotary_shape(x, positions))]
+#[custom_op(
+    signature = <T: Float>(x: T[..], positions: Option<_>) -> _,
+    rule = rotary_shape(x, positions, self.frequencies),
+)]
 pub struct Rotary {
     /// Pair `i` turns by `position / base ^ (2 i / depth)`.
     #[default(10000.0)]
     base: f64,
+    /// In place of a `base`, the angle by which each pair turns from one position to the next: `transformers`' `inv_freq`.
+    frequencies: Option<Vec<f64>>,
     /// Whether a pair is two neighbours, as in GPT-J, rather than one element of each half, as in Llama.
     #[default(false)]
     interleaved: bool,
 }
 
-const fn rotary_shape(x: Shape, positions: Option<Shape>) -> Ruling {
+const fn rotary_shape(x: Shape, positions: Option<Shape>, frequencies: Value) -> Ruling {
     if matches!(x.rank(), Some(0 | 1)) || matches!(x.dim_from_end(0), Dim::Known(depth) if depth % 2 == 1) {
         refuse!("`x` is ", x, ", but must have axes for positions and for an even depth");
+    }
+    if let (Some(count), Dim::Known(depth)) = (frequencies.parts(), x.dim_from_end(0))
+        && count != depth / 2
+    {
+        refuse!("`frequencies` has length ", count, ", but ", x, " has ", depth / 2, " pairs");
     }
     if let Some(positions) = positions {
         check!(shape::expect_class("positions", positions, shape::TypeClass::Integer));
@@ -180,10 +190,18 @@ const fn rotary_shape(x: Shape, positions: Option<Shape>) -> Ruling {
 impl Expand for Rotary {
     fn expand(&self, (x, positions): Self::Inputs) -> Tensor {
         require!(self.base > 0.0 && self.base.is_finite(), "`base` is {}, but must be positive", self.base);
+        require!(
+            self.frequencies.is_none() || self.base == Self::new().base,
+            "it takes `base` or `frequencies`, not both"
+        );
+        let misfit = self.frequencies.iter().flatten().find(|frequency| !frequency.is_finite());
+        require!(misfit.is_none(), "`frequencies` holds {}, but must be finite", misfit.unwrap_or(&0.0));
         in_full_precision(x, |x| {
             let pairs = x.dim(-1) / 2;
-            let rates =
-                constant_from_fn(x.info().with_shape([pairs]), |pair| self.base.powf(-(pair as f64) / pairs as f64));
+            let rates = constant_from_fn(x.info().with_shape([pairs]), |pair| match &self.frequencies {
+                Some(frequencies) => frequencies[pair],
+                None => self.base.powf(-(pair as f64) / pairs as f64),
+            });
             let positions = positions.unwrap_or_else(|| iota(DataType::I64, x.dim(-2), 0));
             let angles = reshape_axes(converted(positions, x.data_type()), positions.rank(), 0, &[1]) * rates;
             rotated(x, cos(angles), sin(angles), self.interleaved)

@@ -157,6 +157,10 @@ cases! {
     "F.mse_loss(a, b, reduction='none')": (a, b) => MseLoss::new().reduction("none").apply((a, b));
     "F.cross_entropy(a, labels)": (a, labels) => cross_entropy(a, labels);
     "F.cross_entropy(cube.swapaxes(1, 2), classes, ignore_index=1, label_smoothing=0.25)": (cube, classes) => CrossEntropy::new().ignore_index(1).label_smoothing(0.25).apply((cube, classes));
+    "F.cross_entropy(a, labels, weight=np.array([0.5, 1, 3]))": (a, labels) => CrossEntropy::new().weight([0.5, 1., 3.]).apply((a, labels));
+    "F.cross_entropy(cube.swapaxes(1, 2), classes, np.array([2, 4, 0, 0.5]), ignore_index=1, label_smoothing=0.25)": (cube, classes) => CrossEntropy::new().weight([2., 4., 0., 0.5]).ignore_index(1).label_smoothing(0.25).apply((cube, classes));
+    "F.cross_entropy(batch, places, np.array([2, 1, 0.25, 0.5]), reduction='none', label_smoothing=0.5)": (batch, places) => CrossEntropy::new().axis(1).weight([2., 1., 0.25, 0.5]).reduction("none").label_smoothing(0.5).apply((batch, places));
+    "F.cross_entropy(a, labels - 2, np.array([0.5, 1, 3]), ignore_index=-2, reduction='sum')": (a, labels) => CrossEntropy::new().weight([0.5, 1., 3.]).ignore_index(-2).reduction("sum").apply((a, labels - 2));
     "F.cross_entropy(batch, places, reduction='none')": (batch, places) => CrossEntropy::new().axis(1).reduction("none").apply((batch, places));
     "F.cross_entropy(a, labels - 2, ignore_index=-2, reduction='sum')": (a, labels) => CrossEntropy::new().ignore_index(-2).reduction("sum").apply((a, labels - 2));
 
@@ -289,6 +293,7 @@ cases! {
     "F.scaled_dot_product_attention(signal, -signal, taps, is_causal=True)": (signal, taps) => Attention::new().causal(true).apply((signal, -signal, taps, None, None));
     "F.scaled_dot_product_attention(two_by_two, six_by_two[:3], matrix, mask)": (two_by_two, six_by_two, matrix, mask) => attention(two_by_two, Slice::new().stop(3).apply(six_by_two), matrix, mask, None);
     (cube) => rotary(cube, None);
+    "cube * np.cos(np.outer(range(3), [0.75, 0.125] * 2)) + np.roll(cube, 2, -1) * np.sin(np.outer(range(3), [-0.75, -0.125, 0.75, 0.125]))": (cube) => Rotary::new().frequencies([0.75, 0.125]).apply((cube, None));
     "F.l1_loss(a, b)": (a, b) => l1_loss(a, b);
     "F.huber_loss(wide, b)": (wide, b) => huber_loss(wide, b);
     "F.binary_cross_entropy(fraction, 1 - fraction)": (fraction) => binary_cross_entropy(fraction, 1 - fraction);

@@ -41,6 +41,11 @@ fn mistakes_are_named() {
         (a: F32[4, 3], b: I32[5]) cross_entropy(a, b) => "cross_entropy: `labels` is i32[5], but logits of f32[4, 3] need i32[4]";
         (a: F32[4, 3], b: F32[4]) cross_entropy(a, b) => "cross_entropy: `labels` is f32[4], but must hold integers";
         (a: F32[4, 3], b: I32[4]) CrossEntropy::new().label_smoothing(2).apply((a, b)) => "`label_smoothing` is 2";
+        (a: F32[4, 3], b: I32[4]) CrossEntropy::new().weight([1, 2]).apply((a, b)) => "`weight` has length 2, but logits of f32[4, 3] have 3 classes";
+        (a: F32[4, 1], b: I32[4]) CrossEntropy::new().weight([f64::INFINITY]).apply((a, b)) => "`weight` holds inf, but must be finite";
+        (a: F32[3, 4]) Rotary::new().frequencies([1, 2, 3, 4]).apply((a, None)) => "`frequencies` has length 4, but f32[3, 4] has 2 pairs";
+        (a: F32[3, 2]) Rotary::new().frequencies([f64::NAN]).apply((a, None)) => "`frequencies` holds NaN, but must be finite";
+        (a: F32[3, 2]) Rotary::new().base(100).frequencies([1]).apply((a, None)) => "`base` or `frequencies`, not both";
         (a: F32[2, 3]) reshape(a, [4, -1]) => "reshape: no length fits the -1: f32[2, 3] to [4, -1]";
         (a: F32[2, 3]) Squeeze::new().axis(1).apply(a) => "squeeze: axis 1 of f32[2, 3] has length 3, not 1";
         (a: F32[2, 3]) expand_dims(a, 3) => "expand_dims: new axes must differ, and be in range for rank 3";
