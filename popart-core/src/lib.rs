@@ -14,6 +14,7 @@ pub mod host;
 pub mod init;
 pub mod ir;
 pub mod language;
+pub mod lora;
 pub mod lowering;
 pub mod onnx;
 pub mod op_check;

@@ -19,9 +19,9 @@ mod values;
 use std::path::Path;
 
 pub use data_files::{encode_value, read_tensor, read_value};
-use export::Original;
 pub use export::QuantizedFile;
 pub(crate) use export::to_bytes;
+use export::{Loaded, Original};
 use file::{MODEL, about};
 pub use operators::supported_ops;
 pub use summary::{Summary, Weight};
@@ -82,7 +82,14 @@ fn read_message(path: &Path) -> Result<proto::Model> {
 fn import(mut file: proto::Model, folder: Option<&Path>) -> Result<(Model, Summary)> {
     Original::read_tensors(&mut file, folder);
     let (model, summary) = import::import(&file, folder)?;
-    Ok((model.with_source(Original::new(file, &summary)), summary))
+    let loaded = Loaded { original: Original::new(file, &summary), weights: summary.weights.clone() };
+    Ok((model.with_source(loaded), summary))
+}
+
+/// The name of the node that first reads each weight of a model, if that is a loaded file.
+pub(crate) fn readers(model: &Model) -> impl Iterator<Item = (&str, &str)> {
+    let weights = model.source::<Loaded>().into_iter().flat_map(|loaded| &loaded.weights);
+    weights.filter_map(|weight| Some((&*weight.name, weight.reader_name()?)))
 }
 
 fn supported((model, summary): (Model, Summary)) -> Result<(Model, Summary)> {

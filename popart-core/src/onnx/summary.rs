@@ -44,3 +44,10 @@ pub struct Weight {
     /// exporter has only numbered.
     pub reader: Option<String>,
 }
+
+impl Weight {
+    /// That node's own name, if it has one.
+    pub(super) fn reader_name(&self) -> Option<&str> {
+        self.reader.as_ref()?.strip_prefix("node '")?.strip_suffix('\'')
+    }
+}

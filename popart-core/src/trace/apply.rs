@@ -5,7 +5,7 @@ use std::panic::Location;
 use super::infer::{expand, infer_with_scalars};
 use super::recorder::{self, Expansion};
 use super::scopes::fail_as;
-use super::{contain, excess_precision, with_origin};
+use super::{contain, excess_precision, intercept, with_origin};
 use crate::ir::{Control, Kind, OpCall, Slots, Tensor, Way};
 use crate::primitives::{Function, Primitive};
 use crate::types::{TensorData, TensorInfo};
@@ -93,12 +93,21 @@ pub(super) fn record_at(
             (None, Kind::Op(call)) if is_inline && call.schema.infer.is_none() => (inputs.to_vec(), None),
             (None, _) => infer_with_scalars(&kind, inputs).map(|(inputs, outputs)| (inputs, Some(outputs)))?,
         };
-        match &kind {
-            Kind::Op(call) if expands(call, mode) => {
-                Ok(contain(|| with_origin(origin, || expand(call, &inputs, outputs))).unwrap_or_default())
-            }
-            _ if widens => excess_precision::record(kind, given, &outputs.unwrap_or_default(), origin),
-            _ => recorder::with(|recorder| recorder.push(kind, &inputs, outputs.unwrap_or_default(), origin))?,
+        let interceptor = intercept::following(given);
+        if let Kind::Op(call) = &kind
+            && (expands(call, mode)
+                || interceptor.is_some() && call.schema.only_expands() && call.schema.grad.is_none())
+        {
+            return Ok(contain(|| with_origin(origin, || expand(call, &inputs, outputs))).unwrap_or_default());
+        }
+        let intercepted = interceptor.map(|interceptor| (interceptor, kind.clone()));
+        let outputs = match widens {
+            true => excess_precision::record(kind, given, &outputs.unwrap_or_default(), origin)?,
+            false => recorder::with(|recorder| recorder.push(kind, &inputs, outputs.unwrap_or_default(), origin))??,
+        };
+        match intercepted {
+            Some((interceptor, kind)) => interceptor.recorded(&kind, &inputs, outputs),
+            None => Ok(outputs),
         }
     };
     attempt().map_err(|error| fail_as(op, location, error)).unwrap_or_default()

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use super::apply::record_at;
 use super::recorder::{self, Frame, Outer};
-use super::{contain, fail, or_fail};
+use super::{contain, fail, intercept, or_fail};
 use crate::ir::{Control, Graph, GraphId, Kind, Port, Scalar, Tensor, TensorId, Tensors};
 use crate::types::{Error, Result, TensorInfo, ensure};
 
@@ -153,6 +153,7 @@ impl Body {
     ) -> Option<Self> {
         let formals = or_fail(recorder::with(|recorder| recorder.open_frame(id, inputs)).flatten())?;
         let results: Vec<_> = body(formals.clone()).into_iter().map(|result| result.typed(None)).collect();
+        or_fail(intercept::check_results(&results))?;
         let closed = recorder::with(|recorder| {
             let mut resolve =
                 |tensors: Vec<Tensor>| tensors.into_iter().map(|it| recorder.resolve(it)).collect::<Result<Vec<_>>>();

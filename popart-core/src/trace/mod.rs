@@ -12,6 +12,7 @@ mod excess_precision;
 mod graphs;
 pub mod hooks;
 mod infer;
+pub(crate) mod intercept;
 mod model;
 mod op;
 mod recorder;

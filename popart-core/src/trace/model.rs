@@ -71,6 +71,18 @@ impl Model {
         self.1.is_some() && Arc::strong_count(&self.0) == 1
     }
 
+    /// A model with the same inputs and outputs, whose graph code is `around` that of this one. It isn't its file any more.
+    pub(crate) fn wrapped(
+        self,
+        around: impl Fn(&Body, Vec<Option<Tensor>>) -> Vec<Vec<Tensor>> + Send + Sync + 'static,
+    ) -> Self {
+        let (name, inputs, outputs) = (self.name().to_owned(), self.inputs().to_vec(), self.outputs().to_vec());
+        // Whoever has the new model alone has the file's arrays alone too.
+        let (owns_arrays, recipe) = (self.is_unshared_file(), self.0);
+        let model = Self::declared(&name, inputs, outputs, move |inputs| around(&recipe.body, inputs));
+        if owns_arrays { model.with_source(()) } else { model }
+    }
+
     /// A model with the same inputs and variables and no outputs, which stops where a shape depends on an input's value.
     pub(crate) fn declarations(&self) -> Self {
         let recipe = self.0.clone();

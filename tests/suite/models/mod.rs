@@ -1,5 +1,6 @@
 //! Whole ONNX files: loading them, writing them, and the command that runs them.
 
+mod adapted;
 mod annotations;
 #[cfg(feature = "cli")]
 mod broken;

@@ -24,7 +24,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use open::{Design, Dimension, Tracer, generalise};
-pub use original::Original;
+pub use original::{Loaded, Original};
 pub use quantize_file::QuantizedFile;
 use quantized::replace_weights;
 use rustc_hash::FxHashSet;
@@ -55,7 +55,7 @@ impl Session {
 
     fn export(&mut self, inputs: &[TensorInfo]) -> Result<proto::Model> {
         let model = self.model().clone();
-        if let Some(original) = model.source::<Option<Original>>().and_then(Option::as_ref) {
+        if let Some(original) = model.source::<Loaded>().and_then(|loaded| loaded.original.as_ref()) {
             let given: Vec<_> = model.positions(inputs.len())?.map(|at| model.inputs()[at].name.as_str()).collect();
             let (declarations, values, quantized) = self.evaluation_graph(&model.declarations(), inputs)?;
             let mut file = original.write(&declarations, &values, &given)?;

@@ -14,7 +14,7 @@ use crate::onnx::annotations::OUTPUT_TYPE;
 use crate::onnx::data_types::from_code;
 use crate::onnx::operators::ml::ML;
 use crate::onnx::tensors::{self, Class};
-use crate::onnx::{Summary, file, proto};
+use crate::onnx::{Summary, Weight, file, proto};
 use crate::trace::{TensorSpec, Values};
 use crate::types::{Result, bail};
 
@@ -22,6 +22,13 @@ use crate::types::{Result, bail};
 pub const OPSETS: std::ops::RangeInclusive<i64> = 7..=26;
 /// The version of the format from which an initializer can say what it is.
 const IR_VERSION: i64 = 10;
+
+/// What a model keeps of its file.
+pub struct Loaded {
+    /// The file, if it can be written again.
+    pub original: Option<Original>,
+    pub weights: Vec<Weight>,
+}
 
 /// A file without its weights.
 pub struct Original {
