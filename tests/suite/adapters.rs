@@ -3,7 +3,7 @@
 use popart::lora::{Lora, merge};
 use popart::ndarray::Ix2;
 use popart::prelude::*;
-use popart::{Arrays, GradientCheck, Model, Quantization, Result, Subgraph, TensorData, WeightFile, onnx};
+use popart::{Arrays, GradientCheck, Model, Quantization, Recomputation, Result, Subgraph, TensorData, WeightFile, onnx};
 
 use crate::common::{assert_fails, devices};
 
@@ -224,6 +224,70 @@ fn adapters_train_over_quantised_weights() -> Result<()> {
         plain.write_weights(&merge(&training.read_weights()?)?)?;
         assert!((plain.call::<f32>((&x, &y))? - last).abs() < 1e-5);
     }
+    Ok(())
+}
+
+#[test]
+fn a_checkpoint_without_the_frozen_weights_is_small_and_resumes_to_the_same_bits() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("checkpoint");
+    for held in [None, Some(Quantization::int8())] {
+        let model = loss::model(&Lora::new(1, ["body.*"]).dropout(0.25).adapt(network::model(held))?);
+        let start = || TrainingSession::new(&model, Adam::new(0.01), &Device::cpu());
+        let train = |training: &mut TrainingSession| (0..3).try_for_each(|_| training.step(batch()).map(drop));
+        let (mut first, mut second) = (start()?, start()?);
+        train(&mut first)?;
+        first.save_checkpoint_without_frozen(&path)?;
+        assert!(std::fs::metadata(&path)?.len() < 96 * 64);
+        second.load_checkpoint(&path)?;
+        train(&mut first)?;
+        train(&mut second)?;
+        assert_eq!(second.read_weights()?, first.read_weights()?);
+    }
+    Ok(())
+}
+
+#[test]
+fn other_ways_to_train_give_the_same_adapters() -> Result<()> {
+    let run = |device: &Device, change: fn(&mut SessionOptions)| -> Result<Array2<f32>> {
+        let mut options = SessionOptions::default();
+        change(&mut options);
+        let steps = 3 * options.training.accumulation_factor;
+        let mut training =
+            TrainingSession::builder(loss::model(&adapted(None)), Sgd::new(0.1), device).options(options).build()?;
+        (0..steps).try_for_each(|_| training.step((wave(4, 64, 1.), wave(4, 3, 2.))).map(drop))?;
+        merge(&training.read_weights()?)?.array("body.first.weight")
+    };
+    let base: Array2<f32> = cpu(network::model(None)).read_weights()?.array("body.first.weight")?;
+    let cpu = Device::cpu();
+    let plain = run(&cpu, |_| {})?;
+    assert!((&plain - base).iter().any(|gap| gap.abs() > 5e-3));
+    assert_close(&run(&Device::ipu_model(), |_| {})?, &plain, 1e-6);
+    assert_close(&run(&cpu, |it| it.replicas = Replicas::new(2))?, &plain, 1e-6);
+    assert_close(&run(&cpu, |it| it.training.accumulation_factor = 2)?, &plain, 1e-6);
+    assert_close(&run(&cpu, |it| it.training.recomputation = Recomputation::Automatic)?, &plain, 1e-6);
+    assert_close(&run(&cpu, |it| it.training.mixed_precision = Some(DataType::BF16))?, &plain, 5e-4);
+    Ok(())
+}
+
+#[test]
+fn the_layers_merge_to_what_they_compute() -> Result<()> {
+    graph! {
+        fn attend(ids: i64[n, 1], memory: f32[m, 8]) -> f32[n, 8] {
+            let x = nn::embedding(ids, 5, 8, padding_idx = 0) as "table";
+            let x = nn::multihead_attention(x, 2) as "own";
+            (nn::multihead_attention(x, 2, key = memory[.., None]) as "cross")[.., 0]
+        }
+    }
+    let mut session = cpu(Lora::new(2, ["*"]).alpha(1).adapt(attend::model())?);
+    let factors = session.read_weights()?.into_iter().filter(|(name, it)| name.contains("lora_") && it.shape().len() == 2);
+    let factors = Arrays::from_iter(factors.map(|(name, it)| (name, wave(it.shape()[0], it.shape()[1], 1.))));
+    assert_eq!(factors.len(), 10);
+    session.write_weights(&factors)?;
+    let mut plain = cpu(attend::model());
+    plain.write_weights(&merge(&session.read_weights()?)?)?;
+    let inputs = (array![[3_i64], [0], [1]], wave(2, 8, 0.));
+    assert_close(&session.call(inputs.clone())?, &plain.call(inputs)?, 1e-5);
     Ok(())
 }
 
