@@ -3,7 +3,9 @@
 use popart::lora::{Lora, merge};
 use popart::ndarray::Ix2;
 use popart::prelude::*;
-use popart::{Arrays, GradientCheck, Model, Quantization, Recomputation, Result, Subgraph, TensorData, WeightFile, onnx};
+use popart::{
+    Arrays, GradientCheck, Model, Quantization, Recomputation, Result, Subgraph, TensorData, WeightFile, onnx,
+};
 
 use crate::common::{assert_fails, devices};
 
@@ -280,7 +282,8 @@ fn the_layers_merge_to_what_they_compute() -> Result<()> {
         }
     }
     let mut session = cpu(Lora::new(2, ["*"]).alpha(1).adapt(attend::model())?);
-    let factors = session.read_weights()?.into_iter().filter(|(name, it)| name.contains("lora_") && it.shape().len() == 2);
+    let factors =
+        session.read_weights()?.into_iter().filter(|(name, it)| name.contains("lora_") && it.shape().len() == 2);
     let factors = Arrays::from_iter(factors.map(|(name, it)| (name, wave(it.shape()[0], it.shape()[1], 1.))));
     assert_eq!(factors.len(), 10);
     session.write_weights(&factors)?;
@@ -288,6 +291,38 @@ fn the_layers_merge_to_what_they_compute() -> Result<()> {
     plain.write_weights(&merge(&session.read_weights()?)?)?;
     let inputs = (array![[3_i64], [0], [1]], wave(2, 8, 0.));
     assert_close(&session.call(inputs.clone())?, &plain.call(inputs)?, 1e-5);
+    Ok(())
+}
+
+#[test]
+fn shared_code_shares_its_adapters() -> Result<()> {
+    graph! {
+        fn table(held: Option<Quantization>) -> f32[4, 32] {
+            var weight: f32[4, 32] = init::normal(0.0, 0.2).quantized(held);
+            weight
+        }
+
+        fn tied(x: f32[n, 4], held: Option<Quantization>) -> f32[n, 4] {
+            let hidden = x @ (table(held) as "table");
+            #[shared]
+            let again = table(held) as "table";
+            hidden @ transpose(again)
+        }
+
+        fn twice(x: f32[n, 4], model: &Model) -> f32[n, 4] {
+            let once = model(x = x) as "m";
+            #[shared]
+            let again = model(x = once[0]) as "m";
+            again[0]
+        }
+    }
+    for held in [None, Some(Quantization::int8().with_float_activations())] {
+        let mut session = cpu(twice::model(&Lora::new(2, ["table.*"]).alpha(1).adapt(tied::model(held))?));
+        session.write_weights(&Arrays::from_iter([("m.table.T.lora_B.weight", wave(32, 2, 0.))]))?;
+        let (x, w) = (wave(3, 4, 0.), merge(&session.read_weights()?)?.array::<f32, Ix2>("m.table.weight")?);
+        let square = w.dot(&w.t());
+        assert_close(&session.call(&x)?, &x.dot(&square).dot(&square), 1e-5);
+    }
     Ok(())
 }
 

@@ -77,8 +77,8 @@ struct Factors {
 }
 
 impl View {
-    pub fn whole(adapter: Adapter) -> Self {
-        Self { adapter: Rc::new(adapter), is_transposed: false, slices: Vec::new() }
+    pub fn whole(adapter: Rc<Adapter>) -> Self {
+        Self { adapter, is_transposed: false, slices: Vec::new() }
     }
 
     pub fn transposed(self) -> Self {

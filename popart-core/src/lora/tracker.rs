@@ -21,6 +21,8 @@ pub(super) struct Tracker {
     /// The `as "…"`s around the model, which its patterns leave out.
     prefix: String,
     seen: RefCell<Vec<Seen>>,
+    /// By the weights' names, since shared code declares a weight again.
+    adapters: RefCell<FxHashMap<Arc<str>, Rc<Adapter>>>,
     views: RefCell<FxHashMap<Key, View>>,
 }
 
@@ -44,8 +46,8 @@ impl Tracker {
         body: impl FnOnce() -> Vec<Vec<Tensor>>,
     ) -> Result<Vec<Vec<Tensor>>> {
         ensure!(!is_intercepted(), "a model that has adapters can't be adapted again: merge them first");
-        let (seen, views) = Default::default();
-        let tracker = Rc::new(Self { settings, selection, prefix: prefix()?, seen, views });
+        let (seen, adapters, views) = Default::default();
+        let tracker = Rc::new(Self { settings, selection, prefix: prefix()?, seen, adapters, views });
         let outputs = intercepted(tracker.clone(), body)?;
         tracker.selection.check(&tracker.seen.borrow()).map(|()| outputs)
     }
@@ -115,8 +117,10 @@ impl Interceptor for Tracker {
         // A quantised weight comes here itself, after its codes and scales.
         if variable.init.part_of.is_none() {
             let seen = Seen::new(variable.name.strip_prefix(&self.prefix).unwrap_or(&variable.name), variable);
-            if self.selection.picks(&seen, variable)? && !self.follows(tensor) {
-                self.follow(tensor, &View::whole(Adapter::new(variable, self.settings)));
+            if self.selection.picks(&seen, variable)? {
+                let new = || Rc::new(Adapter::new(variable, self.settings));
+                let adapter = self.adapters.borrow_mut().entry(variable.name.clone()).or_insert_with(new).clone();
+                self.follow(tensor, &View::whole(adapter));
             }
             self.seen.borrow_mut().push(seen);
         }
