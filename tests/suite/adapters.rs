@@ -386,7 +386,7 @@ fn bad_settings_and_patterns_are_refused() {
     let run = |model: Model| cpu(model).call::<TensorData>(batch().0);
     let matching = |pattern| run(adapt(Lora::new(1, ["head.*", pattern]))?);
     assert_fails(matching("first"), &["pattern 'first' matches no weight; did you mean '*.first.*'?"]);
-    assert_fails(matching("head.wieght"), &["did you mean 'head.weight'?"]);
+    assert_fails(matching("head.wieght"), &["adapters.rs:", "did you mean 'head.weight'?"]);
     assert_fails(matching("*.q_proj.*"), &["the model has names like 'head.weight'"]);
     assert_fails(matching("*.bias"), &["matches no matrix", "'body.first.bias': f32[96]"]);
     assert_fails(Lora::new(1, ["head.*"]).adapt(adapted(None)).and_then(run), &["can't be adapted again"]);

@@ -7,7 +7,7 @@ use super::selection::Selection;
 use super::tracker::Tracker;
 use crate::onnx;
 use crate::trace::{Model, or_fail};
-use crate::types::{Result, ensure};
+use crate::types::{Origin, Result, ensure};
 
 /// Low-rank adapters for the matrices that some patterns name. Where a model has `x @ w`, it then also adds
 /// `alpha / rank * (x @ a) @ b`.
@@ -43,6 +43,7 @@ impl Lora {
     /// The model with adapters, which change nothing at first. All its own weights start frozen.
     ///
     /// A model is only a recipe, so an error about its weights comes when a session first traces it.
+    #[track_caller]
     pub fn adapt(&self, model: impl Into<Model>) -> Result<Model> {
         let (model, settings @ Settings { rank, alpha, dropout }) = (model.into(), self.settings);
         ensure!(rank > 0, "the adapters' rank is 0, but must be at least 1");
@@ -53,7 +54,7 @@ impl Lora {
         );
         ensure!(!self.patterns.is_empty(), "the adapters have no pattern for the weights to adapt");
         let readers = onnx::readers(&model).map(|(weight, node)| (weight.into(), node.into())).collect();
-        let selection = Arc::new(Selection { patterns: self.patterns.clone(), readers });
+        let selection = Arc::new(Selection { patterns: self.patterns.clone(), readers, origin: Origin::here("") });
         Ok(model.wrapped(move |body, inputs| {
             or_fail(Tracker::run(settings, selection.clone(), || body(inputs))).unwrap_or_default()
         }))

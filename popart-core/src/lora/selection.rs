@@ -4,12 +4,14 @@ use rustc_hash::FxHashMap;
 
 use crate::ir::{Variable, VariableKind};
 use crate::training::matches;
-use crate::types::{Result, TensorInfo, bail, ensure, near_miss};
+use crate::types::{Origin, Result, TensorInfo, bail, ensure, near_miss};
 
 pub(super) struct Selection {
     pub patterns: Vec<String>,
     /// For a file, the node that first reads each weight. Exporters number many weights, but name their nodes.
     pub readers: FxHashMap<String, String>,
+    /// The user's call, which takes the blame.
+    pub origin: Origin,
 }
 
 /// A variable that a model has declared.
@@ -61,7 +63,8 @@ impl Selection {
                 "the adapters' pattern '{pattern}' matches no matrix that is learnt, only the like of '{name}': {info}"
             );
         }
-        let wider = [format!("{pattern}.*"), format!("*.{pattern}"), format!("*.{pattern}.*"), format!("*{pattern}*")];
+        let bare = pattern.trim_matches('*');
+        let wider = [format!("{bare}.*"), format!("*.{bare}"), format!("*.{bare}.*"), format!("*{bare}*")];
         let mut hint = match wider.iter().find(|wider| is_used(wider)) {
             Some(wider) => format!("; did you mean '{wider}'?"),
             None => near_miss(pattern, candidates().map(|seen| &seen.name)),

@@ -45,11 +45,19 @@ impl Tracker {
         selection: Arc<Selection>,
         body: impl FnOnce() -> Vec<Vec<Tensor>>,
     ) -> Result<Vec<Vec<Tensor>>> {
-        ensure!(!is_intercepted(), "a model that has adapters can't be adapted again: merge them first");
+        if is_intercepted() {
+            return Err(
+                Error::new("a model that has adapters can't be adapted again: merge them first").at(&selection.origin)
+            );
+        }
         let (seen, adapters, views) = Default::default();
         let tracker = Rc::new(Self { settings, selection, prefix: prefix()?, seen, adapters, views });
         let outputs = intercepted(tracker.clone(), body)?;
-        tracker.selection.check(&tracker.seen.borrow()).map(|()| outputs)
+        tracker
+            .selection
+            .check(&tracker.seen.borrow())
+            .map(|()| outputs)
+            .map_err(|error| error.at(&tracker.selection.origin))
     }
 
     fn view(&self, tensor: Tensor) -> Option<View> {
@@ -117,7 +125,7 @@ impl Interceptor for Tracker {
         // A quantised weight comes here itself, after its codes and scales.
         if variable.init.part_of.is_none() {
             let seen = Seen::new(variable.name.strip_prefix(&self.prefix).unwrap_or(&variable.name), variable);
-            if self.selection.picks(&seen, variable)? {
+            if self.selection.picks(&seen, variable).map_err(|error| error.at(&self.selection.origin))? {
                 let new = || Rc::new(Adapter::new(variable, self.settings));
                 let adapter = self.adapters.borrow_mut().entry(variable.name.clone()).or_insert_with(new).clone();
                 self.follow(tensor, &View::whole(adapter));
