@@ -56,6 +56,12 @@ graph! {
         sum(x * w)
     }
 
+    /// How many of its weights count depends on their values.
+    fn positive() -> f32[] {
+        var w: f32[3] = array![0.5f32, 1.5, 2.5];
+        sum(w[w > 0.0])
+    }
+
     fn count() -> i64[] {
         buffer calls: i64[] = init::zeros();
         calls += 1;
@@ -177,6 +183,17 @@ fn no_assignment_to_a_shared_buffer_is_lost() -> Result<()> {
         }
     });
     assert_eq!(parent.call::<i64>(())?, 601);
+    Ok(())
+}
+
+#[test]
+fn shapes_that_depend_on_the_weights_follow_them() -> Result<()> {
+    let weights = SharedWeights::new();
+    let mut serving = server(positive::model(), &weights)?;
+    let mut trainers = (0..2).map(|_| trainer(positive::model(), Sgd::new(1), &weights)).collect::<Result<Vec<_>>>()?;
+    for (round, expected) in [4.5, 2., 0.5].into_iter().enumerate() {
+        assert_eq!((serving.call::<f32>(())?, trainers[round % 2].step(())?), (expected, expected));
+    }
     Ok(())
 }
 
