@@ -1,5 +1,6 @@
 //! `summary`. Each count is that of the op's definition.
 
+use popart::lora::Lora;
 use popart::prelude::*;
 use popart::profile::ModelSummary;
 use popart::{ErrorKind, InputShapeInfo, Model, Quantization, Result, SharedWeights, Subgraph, VariableKind, named};
@@ -192,6 +193,16 @@ fn a_layer_that_is_called_again_has_one_row() -> Result<()> {
     let [tower] = &summary(compared::model())?.layers[..] else { panic!("there is one layer") };
     assert_eq!((tower.weights, tower.multiply_adds), (5 * 8, (2 + 3) * 4 * 8));
     assert_eq!(tower.outputs, [floats(&[2, 8]), floats(&[3, 8])]);
+    Ok(())
+}
+
+#[test]
+fn adapters_train_and_work_in_the_layers_that_they_adapt() -> Result<()> {
+    let adapted = Lora::new(2, ["body.up.w"]).adapt(loss::model())?;
+    let summary = TrainingSession::new(adapted, Adam::new(0.1).unfreeze("head.*"), &Device::cpu())?.summary()?;
+    let (up, adapter) = (summary.layer("body.up").unwrap(), 2 * (32 + 64));
+    assert_eq!((up.multiply_adds, &up.outputs[..]), (32 * 64 + adapter as u64, &[floats(&[1, 64])][..]), "{summary}");
+    assert_eq!((up.weights - up.frozen, summary.total.weights - summary.total.frozen), (adapter, adapter + 17 * 4));
     Ok(())
 }
 

@@ -41,6 +41,10 @@ graph! {
         loss
     }
 
+    fn from_layers(x: f32[n, 32]) -> f32[n, 4] {
+        nn::linear(x, 4) as "head"
+    }
+
     fn nested(x: f32[4, 4]) -> f32[4, 4] {
         repeat(2, x, |x| softmax(repeat(5, x, |x| tanh(x @ x))))
     }
@@ -105,6 +109,15 @@ fn a_call_has_its_ops_by_layer_and_line_with_what_was_fused() -> Result<()> {
     let in_arena = Vec::from_iter(profile.steps.iter().map(|it| it.live_bytes - profile.memory.always_live_bytes));
     assert_eq!(in_arena, [4 * 8 * 64, 4 * 8 * (64 + 16), 4 * 8 * 16]);
     assert!(profile.memory.variables.iter().any(|it| it.name.starts_with("body.up.w, packed")));
+    Ok(())
+}
+
+#[test]
+fn a_ready_made_layer_has_the_line_that_calls_it() -> Result<()> {
+    let mut session = InferenceSession::new(from_layers::model(), &Device::cpu())?;
+    session.call::<Array2<f32>>(rows(2, 32))?;
+    let product = op(&checked(&mut session)?, "matmul").unwrap().clone();
+    assert!(product.source.contains("measured.rs") && product.layer == "head", "{product:?}");
     Ok(())
 }
 
