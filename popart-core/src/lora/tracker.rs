@@ -12,7 +12,8 @@ use super::selection::{Seen, Selection};
 use crate::ir::{Control, Handle, Kind, Tensor, Variable, VariableKind};
 use crate::ops::basis::converted;
 use crate::primitives::{Function, Primitive};
-use crate::trace::intercept::{Interceptor, declare, intercepted, is_intercepted, prefix};
+use crate::trace::intercept::{Interceptor, intercepted, is_intercepted, prefix};
+use crate::trace::verbatim::declare;
 use crate::types::{Error, Result, ensure};
 
 pub(super) struct Tracker {

@@ -6,15 +6,15 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use super::attempt;
 use super::recorder::{self, Substitute};
-use super::{attempt, variable, with_origin};
-use crate::ir::{FrameId, Init, Kind, Tensor, Variable, VariableKind};
-use crate::types::{Error, Result, ensure};
+use crate::ir::{FrameId, Kind, Tensor, Variable, VariableKind};
+use crate::types::{Error, Result};
 
 /// What follows some tensors through graph code.
 pub trait Interceptor {
     /// Is told of each weight and buffer. `held` stands for it if the session has it in another form, and otherwise this must
-    /// [`declare`] it. It gives the tensor.
+    /// declare it. It gives the tensor.
     fn variable(&self, variable: &Variable, name: &str, held: Option<Tensor>) -> Result<Tensor>;
 
     /// Whether it is to see the nodes that read a tensor.
@@ -88,32 +88,11 @@ fn assignments() -> Result<Vec<Tensor>> {
     })
 }
 
-fn substituting<T>(substitute: Option<Arc<Substitute>>, body: impl FnOnce() -> T) -> Result<T> {
+pub(super) fn substituting<T>(substitute: Option<Arc<Substitute>>, body: impl FnOnce() -> T) -> Result<T> {
     let outer = recorder::with(|recorder| std::mem::replace(&mut recorder.settings.substitute, substitute))?;
     let outcome = attempt(body);
     recorder::with(|recorder| recorder.settings.substitute = outer)?;
     outcome
-}
-
-/// Declares a variable as it is but for its initialiser, under its `name` within the enclosing `as "…"`s.
-pub fn declare(it: &Variable, name: &str, init: Init) -> Result<Tensor> {
-    substituting(None, || with_origin(it.origin.clone(), || variable(it.kind, name, it.info.clone(), init)))
-}
-
-/// The value of a variable that belongs to none of the enclosing blocks. The first call declares it.
-pub fn global(it: &Variable) -> Result<Tensor> {
-    let known = recorder::with(|recorder| {
-        let number = *recorder.variable_numbers.get(&it.name)?;
-        Some((recorder.declaration(number).clone(), recorder.current(number)))
-    })?;
-    if let Some((earlier, tensor)) = known {
-        ensure!(earlier.info == it.info, "'{}' must be {}, but is {} already", it.name, it.info, earlier.info);
-        return Ok(tensor);
-    }
-    let scope = recorder::with(|recorder| std::mem::take(&mut recorder.scope))?;
-    let tensor = declare(it, &it.name, it.init.clone());
-    recorder::with(|recorder| recorder.scope = scope)?;
-    tensor
 }
 
 /// The names of the enclosing `as "…"`s, each followed by a dot.

@@ -23,6 +23,7 @@ mod spec;
 mod tensor;
 mod values;
 mod variables;
+pub(crate) mod verbatim;
 mod verify;
 
 pub use apply::{asserted, constant, gradient, is_training_step, primitive, record, training};
