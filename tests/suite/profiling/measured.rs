@@ -37,8 +37,8 @@ graph! {
         #[ipu(0)]
         let hidden = relu(dense(x, 16) as "first");
         #[ipu(1)]
-        let loss = mse_loss(dense(hidden, 4) as "second", y);
-        loss
+        let scores = dense(hidden, 4) as "second";
+        mse_loss(scores, y)
     }
 
     fn from_layers(x: f32[n, 32]) -> f32[n, 4] {
