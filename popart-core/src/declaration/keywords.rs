@@ -41,13 +41,3 @@ pub trait Has<N, Key> {
     /// The name.
     const NAME: &'static str;
 }
-
-/// The twin of a function that `graph!` can call with this list of `N` arguments, `(A, (B, ()))`, and no named ones.
-pub trait Positional<List, const N: usize> {
-    /// What it gives.
-    type Output;
-
-    /// Calls it.
-    #[track_caller]
-    fn call(list: List) -> Self::Output;
-}

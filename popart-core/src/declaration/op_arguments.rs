@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 
 use super::Argument;
-use super::keywords::{Allows, Count, Has, Positional};
+use super::keywords::Has;
 use super::twin::OpTwin;
 use crate::ir::{AttributeValue, Attributes, Slots, Tensor};
 use crate::trace::{self, Op, or_fail};
@@ -129,14 +129,17 @@ impl<A: Argument<P>, Later: Fills<Rest>, P: Parameter, Rest> Fills<(P, Rest)> fo
     }
 }
 
-/// Too many arguments are for [`Allows`] to refuse, in the op's own words.
-impl<A, Later> Fills<()> for (A, Later) {
-    fn fill<T: OpTwin>(self, arguments: Arguments<T, ()>) -> Given {
-        arguments.done()
-    }
+/// The twin of an op that can be called with this list of arguments, and no named ones.
+pub trait Positional<List> {
+    /// What it gives.
+    type Output;
+
+    /// Calls it.
+    #[track_caller]
+    fn call(list: List) -> Self::Output;
 }
 
-impl<T: OpTwin + Allows<Count<N, false>>, List: Fills<T::Parameters>, const N: usize> Positional<List, N> for T {
+impl<T: OpTwin, List: Fills<T::Parameters>> Positional<List> for T {
     type Output = <T::Op as Op>::Outputs;
 
     fn call(list: List) -> Self::Output {

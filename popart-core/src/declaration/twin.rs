@@ -46,11 +46,8 @@ impl Twin for Opaque {
     note = "a graph function or a helper is no method: call it as `name(x)`"
 )]
 pub trait Identifies<T> {
-    /// `T`. After a refusal this type is unknown, and so nothing that follows from it is reported.
-    type Twin;
-
     /// The twin.
-    fn twin() -> Self::Twin;
+    const TWIN: T;
 }
 
 /// The twin of an op.

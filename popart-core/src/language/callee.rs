@@ -6,7 +6,7 @@
 use std::marker::PhantomData;
 use std::panic::Location;
 
-use crate::declaration::{Count, OpTwin, Positional, Twin, falls_back};
+use crate::declaration::{Allows, Count, OpTwin, Positional, Twin, falls_back};
 use crate::trace;
 
 falls_back! {
@@ -96,12 +96,13 @@ macro_rules! arities {
             /// What calls it with the other inputs left out.
             #[track_caller]
             #[allow(non_snake_case)]
-            pub fn function<$($A),*>(&self) -> impl FnOnce($($A),*) -> T::Output
+            pub fn function<'a, Allowed, $($A),*>(&self) -> Box<dyn FnOnce($($A),*) -> Allowed::Output + 'a>
             where
-                T: Positional<list!($($A)*), $count>,
+                T: Allows<Count<$count, false>, Twin = Allowed>,
+                Allowed: Positional<list!($($A)*)>,
             {
                 let location = Location::caller();
-                move |$($A),*| trace::credited_to(location, || T::call(list!($($A)*)))
+                Box::new(move |$($A),*| trace::credited_to(location, || Allowed::call(list!($($A)*))))
             }
         }
     )*};

@@ -44,12 +44,23 @@ pub trait At<I> {
     /// Its type.
     type Slot;
 
+    /// `X`. After a wrong name this type is unknown, and so nothing that follows from it is reported.
+    type Found<X>;
+
+    /// Its argument.
+    fn found<X>(value: X) -> Self::Found<X>;
+
     /// The slot.
     fn at(&mut self) -> &mut Self::Slot;
 }
 
 impl<Head, Tail> At<First> for (Head, Tail) {
     type Slot = Head;
+    type Found<X> = X;
+
+    fn found<X>(value: X) -> X {
+        value
+    }
 
     fn at(&mut self) -> &mut Head {
         &mut self.0
@@ -58,6 +69,11 @@ impl<Head, Tail> At<First> for (Head, Tail) {
 
 impl<Head, Tail: At<I>, I> At<Next<I>> for (Head, Tail) {
     type Slot = Tail::Slot;
+    type Found<X> = X;
+
+    fn found<X>(value: X) -> X {
+        value
+    }
 
     fn at(&mut self) -> &mut Tail::Slot {
         self.1.at()
@@ -93,12 +109,12 @@ impl<T, S, I> Pending<T, S, I> {
     }
 
     /// Picks a parameter by its name.
-    pub fn named<N, J>(self, _: N) -> Filling<Self, J, S::Slot>
+    pub fn named<N, J>(self, _: N) -> S::Found<Filling<Self, J, S::Slot>>
     where
         T: Has<N, J>,
         S: At<J>,
     {
-        Filling { call: self, name: T::NAME, slot: PhantomData }
+        S::found(Filling { call: self, name: T::NAME, slot: PhantomData })
     }
 
     /// All the arguments.

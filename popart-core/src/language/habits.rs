@@ -1,8 +1,6 @@
 //! Habits from NumPy, PyTorch and Rust that mean nothing here. Each gets one error, which says what to write.
 
-use std::ops::Deref;
-
-use crate::declaration::{Identifies, Name, Opaque, hash};
+use crate::declaration::{Allows, Identifies, Name, hash};
 use crate::types::DataType;
 
 /// The condition of an `if` or a `while`.
@@ -21,20 +19,16 @@ pub fn host_condition(condition: impl HostCondition) -> bool {
 
 /// What follows `**`, which Rust reads as a product with what a pointer points to.
 #[diagnostic::on_unimplemented(message = "there is no `**`: a power is `power(x, 2)`, or `square(x)`")]
-pub trait Pointer {
-    type Pointee: ?Sized;
-
-    fn pointee(&self) -> &Self::Pointee;
+pub trait Pointer<T> {
+    fn pointee(&self) -> T;
 }
 
 macro_rules! pointers {
     ($($pointer:ty),*) => {$(
         #[diagnostic::do_not_recommend]
-        impl<T: ?Sized> Pointer for $pointer {
-            type Pointee = T;
-
-            fn pointee(&self) -> &T {
-                self.deref()
+        impl<T: Copy> Pointer<T> for $pointer {
+            fn pointee(&self) -> T {
+                **self
             }
         }
     )*};
@@ -43,7 +37,7 @@ macro_rules! pointers {
 pointers!(&T, &mut T, Box<T>, std::rc::Rc<T>, std::sync::Arc<T>);
 
 /// What it points to.
-pub fn pointee<P: Pointer>(pointer: &P) -> &P::Pointee {
+pub fn pointee<T>(pointer: &impl Pointer<T>) -> T {
     pointer.pointee()
 }
 
@@ -70,17 +64,28 @@ pub fn cast_target(target: impl CastTarget) -> DataType {
 macro_rules! methods {
     ($($($name:literal)|+ => $advice:literal,)*) => {$(
         const _: () = {
-            #[diagnostic::on_unimplemented(message = $advice)]
-            pub trait Exists {}
+            #[diagnostic::on_unimplemented(message = $advice, label = "no such method")]
+            pub trait Exists {
+                type Twin: Default;
+            }
 
-            // The bound never holds. The `for` makes that an error where the method is called, and not here.
-            $(impl Identifies<Opaque> for Name<{ hash($name) }> where for<'any> Opaque: Exists {
-                type Twin = Opaque;
+            /// The twin of an op that allows no call.
+            pub struct Habit;
 
-                fn twin() -> Opaque {
-                    Opaque::__Twin
+            impl<C: Exists> Allows<C> for Habit {
+                type Twin = C::Twin;
+
+                fn twin(self) -> C::Twin {
+                    Default::default()
                 }
-            })+
+            }
+
+            $(
+                #[diagnostic::do_not_recommend]
+                impl Identifies<Habit> for Name<{ hash($name) }> {
+                    const TWIN: Habit = Habit;
+                }
+            )+
         };
     )*};
 }

@@ -65,6 +65,6 @@ pub const fn method_op<Declared: Twin, BuiltIn: Twin>(name: &str, _: &Declared, 
 }
 
 /// The twin that a name identifies.
-pub fn identified<N: Identifies<T>, T>(_: N) -> N::Twin {
-    N::twin()
+pub fn identified<N: Identifies<T>, T>(_: N) -> T {
+    N::TWIN
 }

@@ -7,6 +7,7 @@ use crate::primitives::PadAxis;
 
 /// Tensors joined along an axis that they have. NumPy's `concatenate`.
 #[custom_op(signature = (parts: Vec<_>) -> _, rule = concat_shape)]
+#[doc(alias = "cat")]
 pub struct Concat {
     /// The axis along which their lengths add up.
     #[default(0)]

@@ -127,11 +127,7 @@ fn identity(op: &Declaration) -> TokenStream {
         #(
             #[diagnostic::do_not_recommend]
             impl __popart::Identifies<#twin> for #names {
-                type Twin = #twin;
-
-                fn twin() -> #twin {
-                    #twin::__Twin
-                }
+                const TWIN: #twin = #twin::__Twin;
             }
         )*
     }

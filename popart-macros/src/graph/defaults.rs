@@ -110,17 +110,6 @@ pub fn protocol(function: &Function, context: &Context) -> TokenStream {
 
         // A call with too many or too few arguments ends here, only to be refused by `Allows`.
         impl<F> __popart::Counts<F> for #twin {}
-
-        impl<List, const N: usize> __popart::Positional<List, N> for #twin
-        where
-            Self: __popart::Allows<__popart::Count<N, false>>,
-        {
-            type Output = <Self as __popart::Allows<__popart::Count<N, false>>>::Twin;
-
-            fn call(_: List) -> Self::Output {
-                __popart::Allows::twin(Self::__Twin)
-            }
-        }
     }
 }
 

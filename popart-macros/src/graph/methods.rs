@@ -94,12 +94,13 @@ fn declare(name: &Ident, count: usize, receiver: TokenStream) -> TokenStream {
         #[allow(dead_code, non_camel_case_types, non_snake_case, clippy::all, clippy::pedantic)]
         trait #own<T>: __popart::Receiver {
             #[track_caller]
-            fn #name<#(#types),*>(&self, #(#values: #types),*) -> <T as __popart::Positional<#list_type, #all>>::Output
+            fn #name<U, #(#types),*>(&self, #(#values: #types),*) -> <U as __popart::Positional<#list_type>>::Output
             where
                 __popart::Name<#op>: __popart::Identifies<T>,
-                T: __popart::Positional<#list_type, #all>,
+                T: __popart::Allows<__popart::Count<#all, false>, Twin = U>,
+                U: __popart::Positional<#list_type>,
             {
-                T::call(#list)
+                U::call(#list)
             }
         }
         impl<T> #own<T> for #receiver {}

@@ -18,7 +18,7 @@ impl Body<'_> {
         }
         if let Some((left, span)) = forms::double_star(binary) {
             let (left, right) = (self.operand(left), self.operand(&binary.right));
-            return Some(quote_spanned!(span=> ((#left) * *__popart::pointee(&#right))));
+            return Some(quote_spanned!(span=> ((#left) * __popart::pointee(&#right))));
         }
         if matches!(binary.op, BinOp::And(_) | BinOp::Or(_)) {
             return self.logical(binary);
