@@ -29,7 +29,7 @@ pub fn local(name: impl std::fmt::Display) -> Ident {
     Ident::new(&format!("__{name}"), Span::mixed_site())
 }
 
-/// The module of `popart::ops` that has a built-in op's `__Twin` and `__function`.
+/// The module of `popart::ops` that has a built-in op's `__Twin` and `__function`, and a stand-in for its name.
 pub fn built_in_twin(function: &Ident) -> Ident {
     quote::format_ident!("__{}", function, span = Span::call_site())
 }

@@ -31,7 +31,7 @@ pub trait Allows<C> {
 }
 
 /// The twin, if it allows the call.
-pub fn allowed<T: Allows<C>, C>(twin: T, _: C) -> T::Twin {
+pub fn allowed<Allowed, C>(twin: impl Allows<C, Twin = Allowed>, _: C) -> Allowed {
     twin.twin()
 }
 

@@ -2,6 +2,7 @@
 //!
 //! The code that `#[custom_op]` writes names only what this module exports, so a built-in op imports nothing above `ops`.
 
+mod absent;
 mod argument;
 mod call;
 #[doc(hidden)]
@@ -13,6 +14,8 @@ mod twin;
 
 pub use std::option::Option::{None, Some};
 
+pub use absent::Absent;
+pub(crate) use absent::{absent_function, refusing_twin};
 pub use argument::{Argument, Sections};
 pub use call::{Call, Outputs, Verdict, attribute, expect_inputs, expect_once, has_item};
 pub(crate) use fallback::falls_back;

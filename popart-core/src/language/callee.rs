@@ -6,29 +6,32 @@
 use std::marker::PhantomData;
 use std::panic::Location;
 
-use crate::declaration::{Allows, Count, OpTwin, Positional, Twin, falls_back};
+use crate::declaration::{Absent, Allows, Count, OpTwin, Positional, Twin, falls_back};
 use crate::trace;
 
 falls_back! {
-    [F, G, D, B, const N: usize] Callee<F, G, D, B, N> => NotBuiltIn<F, G, D, B, N>, |it| &it.0;
+    [F, G, D, B, const N: usize] Callee<F, G, D, B, N> => InScope<F, G, D, B, N>, |it| &it.0;
+    [F, G, D, B, const N: usize] InScope<F, G, D, B, N> => NotBuiltIn<F, G, D, B, N>, |it| &it.0;
     [F, T, const N: usize] Identified<F, T, N> => Adaptable<F, T, N>, |it| &it.0;
     [F, T, const N: usize] Adaptable<F, T, N> => Plain<F>, |it| &it.0;
 }
 
 /// The function `F` in a call with `N` arguments, beside the twin `D` that has its name where it is called, and the
 /// built-in op of that name: the function `G`, with the twin `B`.
-pub struct Callee<F, G, D, B, const N: usize>(NotBuiltIn<F, G, D, B, N>);
+pub struct Callee<F, G, D, B, const N: usize>(InScope<F, G, D, B, N>);
+
+pub struct InScope<F, G, D, B, const N: usize>(NotBuiltIn<F, G, D, B, N>);
 
 pub struct NotBuiltIn<F, G, D, B, const N: usize>(F, PhantomData<(G, D, B)>);
 
 impl<F, G, D, B, const N: usize> Callee<F, G, D, B, N> {
     /// Learns the types.
     pub fn of(function: F, _: Count<N, false>, _: D, _: (B, G)) -> Self {
-        Self(NotBuiltIn(function, PhantomData))
+        Self(InScope(NotBuiltIn(function, PhantomData)))
     }
 }
 
-impl<F: Copy, D, B, const N: usize> Callee<F, F, D, B, N> {
+impl<F: Copy, D, B, const N: usize> InScope<F, F, D, B, N> {
     /// It is the built-in op. The type of `flag` tells the shape check so.
     pub fn identify(&self, _flag: u8) -> Identified<F, B, N> {
         Identified(Adaptable(Plain(self.0.0), PhantomData))
@@ -42,6 +45,16 @@ impl<F: Copy, G, D: Twin, B: Twin, const N: usize> NotBuiltIn<F, G, D, B, N> {
         G: Takes<B::Parameters>,
     {
         Identified(Adaptable(Plain(self.0), PhantomData))
+    }
+}
+
+impl<T, G: Takes<B::Parameters>, D, B: Twin, const N: usize> Callee<Absent<T>, G, D, B, N> {
+    /// There is no such function in scope. Its twin says what to write instead, so this is never called.
+    pub fn identify<Flag, Allowed>(&self, _: Flag) -> Allowed
+    where
+        T: Allows<Count<N, false>, Twin = Allowed>,
+    {
+        unreachable!("no call is allowed")
     }
 }
 

@@ -1,6 +1,6 @@
 //! Habits from NumPy, PyTorch and Rust that mean nothing here. Each gets one error, which says what to write.
 
-use crate::declaration::{Allows, Identifies, Name, hash};
+use crate::declaration::{Identifies, Name, hash, refusing_twin};
 use crate::types::DataType;
 
 /// The condition of an `if` or a `while`.
@@ -64,26 +64,11 @@ pub fn cast_target(target: impl CastTarget) -> DataType {
 macro_rules! methods {
     ($($($name:literal)|+ => $advice:literal,)*) => {$(
         const _: () = {
-            #[diagnostic::on_unimplemented(message = $advice, label = "no such method")]
-            pub trait Exists {
-                type Twin: Default;
-            }
-
-            /// The twin of an op that allows no call.
-            pub struct Habit;
-
-            impl<C: Exists> Allows<C> for Habit {
-                type Twin = C::Twin;
-
-                fn twin(self) -> C::Twin {
-                    Default::default()
-                }
-            }
-
+            refusing_twin!(Habit, $advice);
             $(
                 #[diagnostic::do_not_recommend]
                 impl Identifies<Habit> for Name<{ hash($name) }> {
-                    const TWIN: Habit = Habit;
+                    const TWIN: Habit = Habit::__Twin;
                 }
             )+
         };
@@ -121,4 +106,36 @@ methods! {
     "amax" | "amin" => "the largest and the least along an axis are `x.max(axis = 0)` and `x.min(axis = 0)`",
     "ln" => "the natural logarithm is `x.log()`",
     "ravel" => "all the elements in one axis are `x.flatten()`",
+}
+
+/// Functions of NumPy and PyTorch that are spelt another way, each in a module such as a built-in op has.
+pub mod foreign {
+    macro_rules! functions {
+        ($($($module:ident::$name:ident)|+ => $advice:literal,)*) => {$($(
+            #[doc(hidden)]
+            pub mod $module {
+                crate::declaration::refusing_twin!($name, $advice);
+                crate::declaration::absent_function!($name, $name);
+            }
+        )+)*};
+    }
+
+    functions! {
+        __cat::cat | __concatenate::concatenate | __hstack::hstack | __vstack::vstack =>
+            "joining is `concat([a, b], axis = 1)`",
+        __unsqueeze::unsqueeze => "a new axis is `expand_dims(x, axis)`, or `None` in a subscript: `x[None]`",
+        __permute::permute | __moveaxis::moveaxis => "another order of axes is `transpose(x, axes = [0, 2, 1])`",
+        __where::r#where | __masked_fill::masked_fill => "picking by a mask is `select(mask, a, b)`",
+        __clamp::clamp => "clamping is `clip(x, min, max)`, or `clip(x, min = 0.0)`",
+        __pow::pow => "a power is `power(x, 2)`, or `square(x)`",
+        __mm::mm | __bmm::bmm | __dot::dot => "the matrix product is `a @ b`",
+        __chunk::chunk => "equal parts are `let [a, b] = split(x, 2, axis = 1)`",
+        __amax::amax | __amin::amin => "the largest and the least along an axis are `max(x, axis = 0)` and `min(x, axis = 0)`",
+        __randn::randn | __rand::rand => "random numbers are `ops::random_normal([2, 3])` and `ops::random_uniform([2, 3])`",
+        __tensor::tensor | __asarray::asarray => "a tensor with fixed values is `constant(array![1.0_f32, 2.0])`",
+        __interpolate::interpolate => "resampling is `ops::resize(x, [height, width], mode = \"linear\")`",
+        __scaled_dot_product_attention::scaled_dot_product_attention => "that is `attention(q, k, v, causal = true)`",
+        __linear::linear => "the layer is `nn::linear(x, width) as \"name\"`, and with weights of your own it is `x @ w + b`",
+        __nll_loss::nll_loss => "`cross_entropy(scores, labels)` takes scores or log-probabilities",
+    }
 }

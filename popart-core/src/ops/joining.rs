@@ -6,8 +6,8 @@ use crate::declaration::Sections;
 use crate::primitives::PadAxis;
 
 /// Tensors joined along an axis that they have. NumPy's `concatenate`.
-#[custom_op(signature = (parts: Vec<_>) -> _, rule = concat_shape)]
-#[doc(alias = "cat")]
+#[custom_op(signature = (parts: Vec<_>) -> _, rule = concat_shape, advice = "the parts are one list: `concat([a, b], axis = 1)`")]
+#[doc(alias = "cat", alias = "concatenate")]
 pub struct Concat {
     /// The axis along which their lengths add up.
     #[default(0)]
@@ -34,7 +34,7 @@ impl Expand for Concat {
 }
 
 /// Tensors of one shape, joined along a new axis.
-#[custom_op(signature = (parts: Vec<_>) -> _, rule = stack_shape)]
+#[custom_op(signature = (parts: Vec<_>) -> _, rule = stack_shape, advice = "the parts are one list: `stack([a, b], axis = 1)`")]
 pub struct Stack {
     /// The result's axis that is new.
     #[default(0)]

@@ -38,10 +38,10 @@ reductions! {
     Mean(signature = <T: Float>(x: T[..]) -> _, rule = reduce_shape) = |_, x, axes| averaged(x, axes);
 
     /// The largest element along some axes, or NaN if there is one. Equals share the gradient.
-    Max(signature = (x) -> _, rule = extremum_shape) = |_, x, axes| reduced(x, Reduction::Max, axes);
+    Max(signature = (x) -> _, rule = extremum_shape, advice = "the larger of two is `maximum(x, 0.0)`") = |_, x, axes| reduced(x, Reduction::Max, axes);
 
     /// The smallest element along some axes, or NaN if there is one. Equals share the gradient.
-    Min(signature = (x) -> _, rule = extremum_shape) = |_, x, axes| reduced(x, Reduction::Min, axes);
+    Min(signature = (x) -> _, rule = extremum_shape, advice = "the smaller of two is `minimum(x, 0.0)`") = |_, x, axes| reduced(x, Reduction::Min, axes);
 
     /// Whether any element along some axes is true, or not zero.
     Any(signature = (x) -> _, rule = any_all_shape, no_grad) =

@@ -4,7 +4,7 @@ use super::prelude::*;
 use crate::types::MAX_RANK;
 
 /// The same elements, in row-major order, with another shape.
-#[custom_op(signature = (x) -> _, rule = reshape_shape)]
+#[custom_op(signature = (x) -> _, rule = reshape_shape, advice = "the shape is one list, such as `[8, -1]`")]
 pub struct Reshape {
     /// The new lengths. One may be -1, for whatever makes the count the same.
     shape: Vec<i64>,
@@ -131,6 +131,7 @@ impl Expand for Squeeze {
 
 /// `x` with more axes of length 1.
 #[custom_op(signature = (x) -> _, rule = expand_dims_shape)]
+#[doc(alias = "unsqueeze")]
 pub struct ExpandDims {
     /// The result's axis, or a list of them, that is new.
     axis: Vec<i64>,
@@ -171,7 +172,7 @@ impl Expand for ExpandDims {
 }
 
 /// `x` with its axes in another order.
-#[custom_op(signature = (x) -> _, rule = transpose_shape)]
+#[custom_op(signature = (x) -> _, rule = transpose_shape, advice = "to exchange two axes, write `swapaxes(x, 0, 1)`")]
 pub struct Transpose {
     /// For each axis of the result, the axis of `x` that it is. `None` reverses them.
     axes: Option<Vec<i64>>,

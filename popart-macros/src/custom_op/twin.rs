@@ -22,12 +22,14 @@ pub fn name(op: &Declaration) -> Ident {
 pub fn declare(op: &Declaration) -> TokenStream {
     let (vis, name, function, built_in) = (&op.vis, name(op), &op.function, paths::built_in_twin(&op.function));
     let alias = paths::inside_popart().then(|| {
-        let reexport = matches!(vis, syn::Visibility::Public(_)).then_some(vis);
+        let is_public = matches!(vis, syn::Visibility::Public(_));
+        let (reexport, stand_in) = (is_public.then_some(vis), is_public.then(|| stand_in(op)));
         quote! {
             #[doc(hidden)]
             #[allow(unused_imports)]
             #vis mod #built_in {
                 #reexport use super::{#function as __function, #name::__Twin};
+                #stand_in
             }
         }
     });
@@ -36,6 +38,19 @@ pub fn declare(op: &Declaration) -> TokenStream {
         #[allow(dead_code, missing_debug_implementations, non_camel_case_types)]
         #vis enum #name { __Twin }
         #alias
+    }
+}
+
+/// What a built-in op's name means in `graph!` where it isn't in scope.
+fn stand_in(op: &Declaration) -> TokenStream {
+    let (function, twin) = (&op.function, name(op));
+    let advice = format!("the op `{0}` isn't in scope: write `ops::{0}(…)`", names::text(function));
+    // A hidden twin is never in scope, and has its own error for a named argument.
+    let named = if twin == *function { quote!(self::Unimported) } else { quote!(super::#twin) };
+    quote! {
+        crate::declaration::refusing_twin!(Unimported, #advice);
+        crate::declaration::absent_function!(#function, Unimported);
+        pub use #named as #function;
     }
 }
 

@@ -1,6 +1,7 @@
 //! The Rust function that a graph function becomes: it checks its arguments, runs the body and checks the result.
 
 use std::cell::RefCell;
+use std::rc::Rc;
 
 use proc_macro2::{Ident, Span, TokenStream};
 use quote::{ToTokens, format_ident, quote, quote_spanned};
@@ -11,6 +12,7 @@ use syn::{
 };
 
 use super::methods::Methods;
+use super::surroundings::Surroundings;
 use super::{defaults, forms, thresholds};
 use crate::paths::local;
 use crate::syntax::signature::{self, Parameter, Role, Signature};
@@ -23,6 +25,7 @@ pub struct Context {
     pub private: TokenStream,
     /// The names of its functions, and whether each has defaults.
     pub siblings: Vec<(Ident, bool)>,
+    pub surroundings: Rc<Surroundings>,
     /// Inside a function, the methods that it has declared.
     pub methods: Option<Methods>,
 }
@@ -121,8 +124,13 @@ impl Function {
         sig
     }
 
-    /// The function, given its body as `body` has rewritten it, and the look-ups and the shape check that go before that.
-    pub fn expand(&self, context: &Context, preamble: &TokenStream, block: &Block) -> TokenStream {
+    /// The function, given its body as `body` has rewritten it, and what puts the look-ups and the shape check around that.
+    pub fn expand(
+        &self,
+        context: &Context,
+        block: &Block,
+        surround: impl FnOnce(TokenStream) -> TokenStream,
+    ) -> TokenStream {
         let (vis, sig, private) = (&self.item.vis, self.rust_signature(context), &context.private);
         let mut attrs = self.item.attrs.clone();
         attrs.retain(|attribute| !attribute.path().is_ident(forms::UNCHECKED));
@@ -133,16 +141,16 @@ impl Function {
             attrs.extend(self.documentation().chain([parse_quote!(#[track_caller])]));
             self.checked(&sig.output, block)
         } else {
-            block.into_token_stream()
+            let statements = &block.stmts;
+            quote!({ #(#statements)* })
         };
         let literals = Vec::from_iter(thresholds::literals(&self.item.block));
         let noted = (!literals.is_empty() && sig.constness.is_none())
             .then(|| quote!(__popart::compares_with(&[#(#literals),*]);));
+        let body = surround(quote!(#noted #body));
         let body = quote! {
             #[allow(unused_imports)]
             use #private::{self as __popart, OpTwin as _, Overloadable as _, Storable as _, Subscriptable as _};
-            #preamble
-            #noted
             #body
         };
         if self.has_defaults() {

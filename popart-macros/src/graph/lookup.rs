@@ -12,17 +12,21 @@
 //! the body decide, and the shape check is generic in the flags' types.
 
 use std::collections::BTreeSet;
+use std::rc::Rc;
 
 use proc_macro2::{Ident, Span, TokenStream};
 use quote::{format_ident, quote, quote_spanned};
 use syn::Path;
 
+use super::function::Context;
+use super::surroundings::Surroundings;
 use crate::paths::{self, local};
 use crate::syntax::{intern, types};
 
 /// What one function looks up.
-#[derive(Default)]
 pub struct Lookups {
+    /// Those of its `graph!`, unless it is inside another function of that.
+    surroundings: Option<Rc<Surroundings>>,
     names: BTreeSet<Ident>,
     /// The callees whose rules the shape check uses.
     callees: Vec<Path>,
@@ -31,16 +35,25 @@ pub struct Lookups {
 }
 
 impl Lookups {
+    pub fn new(context: &Context) -> Self {
+        let surroundings = context.methods.is_none().then(|| context.surroundings.clone());
+        Self { surroundings, names: BTreeSet::new(), callees: Vec::new(), methods: Vec::new() }
+    }
+
+    /// `expression`, which mentions `callee`, with a stand-in for that in case it isn't in scope.
+    pub fn with_stand_in(&mut self, callee: &Path, expression: TokenStream) -> TokenStream {
+        match self.surroundings.clone().filter(|_| callee.get_ident().is_some()) {
+            Some(surroundings) => surroundings.with_stand_in(&self.name(callee), &expression),
+            None => expression,
+        }
+    }
+
     /// The twin that has the name of `callee` where it is called, or `Opaque`.
     pub fn declared(&mut self, callee: &Path) -> TokenStream {
-        let (name, last) = (self.name(callee), &callee.segments.last().expect("a path has a segment").ident);
+        let (name, alias) = (self.name(callee), alias(callee));
         match callee.get_ident() {
             Some(_) => quote!({ use __scope::#name as __n; use __n::*; __Twin }),
-            // All imports of a path that doesn't exist then have one span, and rustc reports them as one.
-            None => {
-                let alias = Ident::new("__n", last.span());
-                quote!({ #[allow(unused_imports)] use #callee as #alias; use __n::*; __Twin })
-            }
+            None => quote!({ #[allow(unused_imports)] use #callee as #alias; use __n::*; __Twin }),
         }
     }
 
@@ -126,27 +139,39 @@ impl Lookups {
         }
     }
 
-    /// The items that all the look-ups so far rely on.
-    pub fn items(&self, private: &TokenStream) -> Option<TokenStream> {
-        let (names, twins) = (self.names.iter(), self.names.iter().map(paths::built_in_twin));
+    /// A function's code, with the items that its look-ups rely on.
+    pub fn around(&self, private: &TokenStream, code: &TokenStream) -> TokenStream {
+        if self.names.is_empty() {
+            return code.clone();
+        }
+        let (names, twins) = (self.names.iter(), Vec::from_iter(self.names.iter().map(paths::built_in_twin)));
+        let module = Vec::from_iter(self.surroundings.iter().map(|it| &it.name));
         // The empty functions let each name be imported whether or not it is also a type's.
-        (!self.names.is_empty()).then(|| {
-            quote! {
-                #[allow(unused, non_snake_case)]
-                mod __scope {
-                    pub(super) use super::*;
-                    #(pub(super) fn #names() {})*
-                }
-                #[allow(unused, non_snake_case)]
-                mod __built_in {
-                    pub(super) use #private::ops::*;
-                    #(pub(super) fn #twins() {})*
-                }
-                mod __n {}
-                #[allow(unused_imports)]
-                use #private::{Opaque::__Twin, no_function as __function};
+        quote! {
+            #[allow(unused, non_snake_case)]
+            mod __scope {
+                pub(super) use super::*;
+                #(pub(super) fn #names() {})*
+                #(pub(super) fn #module() {})*
             }
-        })
+            #[allow(unused, non_snake_case)]
+            mod __built_in {
+                pub(super) use #private::ops::*;
+                #(pub(super) fn #twins() {})*
+            }
+            #[allow(unused, non_snake_case)]
+            mod __module {
+                pub(super) mod __names {}
+                #(pub(super) fn #twins() {})*
+            }
+            mod __n {}
+            #[allow(unused_imports)]
+            use #private::{Opaque::__Twin, no_function as __function};
+            {
+                #(#[allow(unused_imports)] use __scope::#module as __module;)*
+                #code
+            }
+        }
     }
 }
 
@@ -161,4 +186,15 @@ fn flag_type(index: usize) -> Ident {
 /// The twin of a callee that must have one.
 pub fn twin(callee: &Path) -> TokenStream {
     quote_spanned!(types::start(callee)=> #callee::__Twin)
+}
+
+/// The callee itself. One with a path comes through an import, as its twin does, so that a wrong path is reported once.
+pub fn function(callee: &Path) -> TokenStream {
+    let alias = alias(callee);
+    if callee.get_ident().is_some() { quote!(#callee) } else { quote!({ use #callee as #alias; #alias }) }
+}
+
+/// All imports of a path that doesn't exist have one span, and so rustc reports them as one.
+fn alias(callee: &Path) -> Ident {
+    Ident::new("__n", callee.segments.last().expect("a path has a segment").ident.span())
 }

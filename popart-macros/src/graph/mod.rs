@@ -11,8 +11,11 @@ mod function;
 mod lookup;
 mod methods;
 mod shape_check;
+mod surroundings;
 mod thresholds;
 mod twin;
+
+use std::rc::Rc;
 
 use proc_macro2::{TokenStream, TokenTree};
 use quote::{ToTokens, quote};
@@ -25,11 +28,13 @@ use self::forms::conditions;
 use self::function::{Context, Function, has_default};
 use self::lookup::Lookups;
 use self::methods::Methods;
+use self::surroundings::Surroundings;
 use crate::paths;
 use crate::syntax::desugar;
 use crate::syntax::types::Erase;
 
 pub fn expand(input: TokenStream) -> TokenStream {
+    let surroundings = Rc::new(Surroundings::new(&input));
     let (mut items, mut errors) = (Vec::new(), Vec::new());
     let parsed = (|input: ParseStream| parse_items(input, &mut items, &mut errors)).parse2(desugar::code(input));
     errors.extend(parsed.err());
@@ -37,9 +42,14 @@ pub fn expand(input: TokenStream) -> TokenStream {
         Item::Fn(ItemFn { sig, .. }) => Some((sig.ident.clone(), sig.inputs.iter().any(has_default))),
         _ => None,
     });
-    let context = Context { private: paths::private(), siblings: siblings.collect(), methods: None };
-    let items = items.into_iter().map(|item| expand_item(&context, item));
-    errors.into_iter().map(Error::into_compile_error).chain(items).collect()
+    let context = Context { private: paths::private(), siblings: siblings.collect(), surroundings, methods: None };
+    let items = Vec::from_iter(items.into_iter().map(|item| expand_item(&context, item)));
+    errors
+        .into_iter()
+        .map(Error::into_compile_error)
+        .chain(items)
+        .chain(context.surroundings.declare(&context.private))
+        .collect()
 }
 
 fn expand_item(context: &Context, item: Item) -> TokenStream {
@@ -82,15 +92,14 @@ fn implementation(context: &Context, mut block: ItemImpl) -> TokenStream {
 }
 
 fn rust_function(function: &Function, outer: &Context) -> TokenStream {
-    let (mut context, mut lookups) = (outer.clone(), Lookups::default());
+    let (mut context, mut lookups) = (outer.clone(), Lookups::new(outer));
     let methods = outer
         .methods
         .is_none()
         .then(|| context.methods.insert(Methods::within(function.item.block.to_token_stream())).items(&mut lookups));
     let check = shape_check::expand(function, &context, &mut lookups).map(|statements| lookups.check(&statements));
     let block = Body::rewrite(function, &context, &mut lookups, expand_item);
-    let items = lookups.items(&context.private);
-    function.expand(&context, &quote!(#items #methods #check), &block)
+    function.expand(&context, &block, |body| lookups.around(&context.private, &quote!(#methods #check #body)))
 }
 
 /// Parses items. A function whose body doesn't parse is kept as a stub, so that its callers raise no more errors.

@@ -57,7 +57,9 @@ impl Body<'_> {
             arguments.type_empty_lists();
         }
         let rewritten = match function {
-            Some(function) if !arguments.named.is_empty() => arguments.through(&lookup::twin(function), span),
+            Some(function) if !arguments.named.is_empty() => {
+                arguments.through(&self.with_stand_in(function, lookup::twin(function)), span)
+            }
             _ => {
                 let callee = match function {
                     Some(function) => self.callee(function, arguments.positional.len()),
@@ -78,10 +80,18 @@ impl Body<'_> {
             None => self.lookups.declared(path),
             Some(false) => return path.into_token_stream(),
         };
-        let built_in = self.lookups.built_in(path, quote!((__Twin, __function)));
+        let built_in = self.lookups.built_in(path, quote_spanned!(types::start(path)=> (__Twin, __function)));
         let flag = self.lookups.flag(path).filter(|_| self.sets_flags).map_or(quote!(0), |flag| quote!(#flag));
-        let count = quote!(__popart::Count::<#count, false>);
-        quote_spanned!(types::start(path)=> __popart::Callee::of(#path, #count, #declared, #built_in).identify(#flag).function())
+        let (count, function) =
+            (quote!(__popart::Count::<#count, false>), self.with_stand_in(path, lookup::function(path)));
+        quote_spanned!(types::start(path)=> __popart::Callee::of(#function, #count, #declared, #built_in).identify(#flag).function())
+    }
+
+    fn with_stand_in(&mut self, callee: &syn::Path, expression: TokenStream) -> TokenStream {
+        if self.has_local_items || self.context.sibling(callee).is_some() {
+            return expression;
+        }
+        self.lookups.with_stand_in(callee, expression)
     }
 
     pub(super) fn method_call(&mut self, call: &ExprMethodCall) -> Result<TokenStream> {

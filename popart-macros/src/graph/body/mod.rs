@@ -18,6 +18,7 @@ use syn::{Arm, Attribute, Block, Expr, Pat, Result, Stmt};
 use super::function::{Context, Function};
 use super::lookup::Lookups;
 use super::{forms, thresholds};
+use crate::syntax::desugar;
 use crate::syntax::names::{self, Scope};
 use crate::syntax::signature::Role;
 use crate::syntax::types::{self, Erase, Type};
@@ -34,6 +35,8 @@ pub struct Body<'a> {
     is_const: bool,
     /// Whether a call here can tell the shape check what its callee is.
     sets_flags: bool,
+    /// Whether an enclosing block may declare or import a function.
+    has_local_items: bool,
     scope: Scope<Kind>,
 }
 
@@ -63,8 +66,16 @@ impl<'a> Body<'a> {
         expand_item: ExpandItem,
     ) -> Block {
         let (is_const, scope) = (function.item.sig.constness.is_some(), Scope::default());
-        let mut body =
-            Self { context, expand_item, function: function.name(), lookups, is_const, sets_flags: true, scope };
+        let mut body = Self {
+            context,
+            expand_item,
+            function: function.name(),
+            lookups,
+            is_const,
+            sets_flags: true,
+            has_local_items: false,
+            scope,
+        };
         for (name, role) in &function.signature.names {
             let kind = match role {
                 Role::Element => Kind::Element,
@@ -238,8 +249,12 @@ impl VisitMut for Body<'_> {
 
     fn visit_block_mut(&mut self, block: &mut Block) {
         // After a `use`, a name may mean something else than it does to the shape check.
-        let sets_flags = self.sets_flags;
+        let outer = (self.sets_flags, self.has_local_items);
         self.sets_flags &= !block.stmts.iter().any(|statement| matches!(statement, Stmt::Item(syn::Item::Use(_))));
+        self.has_local_items |= block.stmts.iter().any(|statement| match statement {
+            Stmt::Macro(call) => !call.mac.path.get_ident().is_some_and(desugar::takes_graph_code),
+            other => matches!(other, Stmt::Item(_)),
+        });
         self.scoped(|body| {
             for statement in std::mem::take(&mut block.stmts) {
                 let failed = |error: syn::Error| Stmt::Item(syn::Item::Verbatim(error.into_compile_error()));
@@ -247,7 +262,7 @@ impl VisitMut for Body<'_> {
                 block.stmts.push(body.statement(statement).unwrap_or_else(failed));
             }
         });
-        self.sets_flags = sets_flags;
+        (self.sets_flags, self.has_local_items) = outer;
     }
 
     fn visit_expr_closure_mut(&mut self, closure: &mut syn::ExprClosure) {

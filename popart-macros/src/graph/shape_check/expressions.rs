@@ -123,8 +123,11 @@ impl Checker<'_> {
         let arguments = quote!(&__popart::Call { positional: &[#(#positional),*], named: &[#(#named),*] });
         // A sibling or a callee with named arguments must have a twin. For any other, `lookup` finds out.
         let verdict = if !named.is_empty() || self.context.sibling(path).is_some() {
-            let twin = lookup::twin(path);
-            quote!(#twin.__rule(#arguments))
+            let twin = match self.context.sibling(path) {
+                Some(_) => lookup::twin(path),
+                None => self.lookups.with_stand_in(path, lookup::twin(path)),
+            };
+            quote!((#twin).__rule(#arguments))
         } else {
             self.lookups.rule(path, &arguments)
         };

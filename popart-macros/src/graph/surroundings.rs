@@ -1,0 +1,54 @@
+//! Lets popart, and not rustc, report a callee that isn't in scope, if it is an op's name or a habit from elsewhere.
+//!
+//! That takes a stand-in which every other meaning of the name hides. Nothing can be declared outside the user's module, so a
+//! call imports the stand-in, and then the module's names over it. Those would also hide what an enclosing function declares.
+//! So they come from a module beside the `graph!`, which `super` can reach only if no function encloses that.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use proc_macro2::{Ident, TokenStream};
+use quote::{format_ident, quote, quote_spanned};
+
+use crate::paths;
+use crate::syntax::types;
+
+/// The module beside one `graph!`.
+pub struct Surroundings {
+    pub name: Ident,
+    /// The modules of stand-ins that calls ask it for.
+    stand_ins: RefCell<BTreeSet<Ident>>,
+}
+
+impl Surroundings {
+    pub fn new(input: &TokenStream) -> Self {
+        let mut hasher = DefaultHasher::new();
+        input.to_string().hash(&mut hasher);
+        Self { name: format_ident!("__graph_{:x}", hasher.finish()), stand_ins: RefCell::default() }
+    }
+
+    /// `expression`, in which the name of `callee` has a stand-in. `__module` is this module or an empty one.
+    pub fn with_stand_in(&self, callee: &Ident, expression: &TokenStream) -> TokenStream {
+        let stand_in = paths::built_in_twin(callee);
+        self.stand_ins.borrow_mut().insert(stand_in.clone());
+        let inner = quote!(use __module::#stand_in as __n; use __n::*; { use __module::__names::*; #expression });
+        quote_spanned!(types::start(expression)=> { #inner })
+    }
+
+    pub fn declare(&self, private: &TokenStream) -> Option<TokenStream> {
+        let (name, stand_ins) = (&self.name, Vec::from_iter(self.stand_ins.take()));
+        (!stand_ins.is_empty()).then(|| {
+            quote! {
+                #[allow(unused, non_snake_case)]
+                mod #name {
+                    pub(super) use #private::{foreign::*, ops::*};
+                    #(pub(super) fn #stand_ins() {})*
+                    pub(super) mod __names {
+                        pub(in super::super) use super::super::*;
+                    }
+                }
+            }
+        })
+    }
+}
