@@ -1,5 +1,7 @@
 use popart::prelude::*;
 
+struct Layer;
+
 graph! {
     fn syntax(x: f32[n]) -> f32[n] {
         x @
@@ -22,8 +24,22 @@ graph! {
         softmax(axis = 0, x)
     }
 
-    fn named_for_a_function(x: f32[n]) -> f32[n] {
-        syntax(x = x)
+    fn required_after_default(x: f32[n], scale: f64 = 1.0, shift: f64) -> f32[n] {
+        x * scale + shift
+    }
+
+    fn tensor_default(x: f32[n] = 1.0) -> f32[n] {
+        x
+    }
+
+    impl Layer {
+        fn forward(&self, x: f32[n], scale: f64 = 1.0) -> f32[n] {
+            x * scale
+        }
+    }
+
+    fn unknown_path(x: f32[n]) -> f32[n] {
+        ops::no_such_op(x)
     }
 }
 

@@ -133,6 +133,43 @@ graph! {
     fn sum_of_bools(x: f32[n]) -> Tensor {
         (x > 0.0) + (x > 1.0)
     }
+
+    fn through_methods(x: f32[4, 6], w: f32[4, 2]) -> Tensor {
+        x.relu().reshape([8, 3]).matmul(w)
+    }
+
+    fn through_a_method_with_names(x: f32[4, 6]) -> f32[4] {
+        x.abs().sum(axis = 0)
+    }
+
+    fn through_a_users_method(x: f32[4, 6]) -> f32[4, 6] {
+        let mut h = x;
+        let y = h.doubled();
+        h = h + y;
+        h
+    }
+
+    fn through_inputs_left_out(x: f32[1, 3, 8, 8], w: f32[4, 3, 3, 3]) -> f32[1, 4, 8, 8] {
+        conv2d(x, w)
+    }
+
+    fn through_layers(x: f32[batch, 3, 32, 32]) -> f32[batch, 16, 16, 16] {
+        nn::batch_norm(nn::conv2d(x, 16, 3, stride = [2, 2]) as "conv") as "bn"
+    }
+
+    fn through_a_layer_and_a_method(x: f32[batch, 64], w: f32[64, 10]) -> Tensor {
+        nn::linear(x, 128, bias = false).relu() @ w
+    }
+}
+
+/// Two copies side by side.
+#[custom_op(signature = (x: f32[a, b]) -> f32[a, 2 * b])]
+struct Doubled;
+
+impl Expand for Doubled {
+    fn expand(&self, x: Tensor) -> Tensor {
+        ops::tile(x, [1, 2])
+    }
 }
 
 fn main() {}

@@ -11,10 +11,11 @@ pub const fn negate(value: Value<'_>) -> Value<'static> {
     arithmetic("-", Value::Int(0), value)
 }
 
-/// `list[position]`
+/// `list[position]`. A lone number that was given for a list stands for all its items.
 pub const fn item<'a>(list: Value<'a>, position: Value<'_>) -> Value<'a> {
     match (list, position) {
         (Value::List(_) | Value::Lengths(_), Value::Int(position @ 0..)) => list.item(position as usize),
+        (Value::Int(_) | Value::Named(_), _) => list,
         _ => Value::Unknown,
     }
 }

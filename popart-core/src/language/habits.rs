@@ -17,6 +17,34 @@ pub fn host_condition(condition: impl HostCondition) -> bool {
     condition.into()
 }
 
+/// The left operand of `&&` or `||`.
+#[diagnostic::on_unimplemented(
+    message = "`&&` and `||` take a `bool`, not `{Self}`: combine tensors with `&` and `|`, as in `(a < b) & (b < c)`"
+)]
+pub trait LogicalOperand<Checked> {
+    fn checked(self) -> Checked;
+}
+
+impl LogicalOperand<Left> for bool {
+    fn checked(self) -> Left {
+        Left(self)
+    }
+}
+
+/// A left operand that is right. After a wrong one this type is unknown, and so the other operand isn't reported as well.
+pub struct Left(pub bool);
+
+impl Left {
+    pub fn right(&self, operand: bool) -> bool {
+        operand
+    }
+}
+
+/// Checks it.
+pub fn left_operand<Checked>(operand: impl LogicalOperand<Checked>) -> Checked {
+    operand.checked()
+}
+
 /// What follows `**`, which Rust reads as a product with what a pointer points to.
 #[diagnostic::on_unimplemented(message = "there is no `**`: a power is `power(x, 2)`, or `square(x)`")]
 pub trait Pointer<T> {

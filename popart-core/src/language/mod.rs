@@ -13,7 +13,7 @@ mod thresholds;
 pub use callee::{Callee, Counts, Flag, no_function, type_of};
 pub use dispatch::{ByRef, ByValue, Compared, Storable, Subscriptable, unpack};
 pub use function::*;
-pub use habits::{cast_target, foreign, host_condition, pointee};
+pub use habits::{cast_target, foreign, host_condition, left_operand, pointee};
 pub use methods::{Overloadable, Overloaded, Receiver, identified, method_op};
 pub use subscript::{Stride, Subscript, subscript, update};
 pub use thresholds::compares_with;

@@ -27,12 +27,20 @@ pub fn expand(function: &Function, context: &Context, attrs: Vec<Attribute>, bod
     let pattern =
         nested(function.signature.parameters.iter().map(|parameter| slot(&parameter.name).into_token_stream()));
 
-    let required = &function.signature.parameters[..function.required()];
-    let inputs =
-        required.iter().zip(written(&sig)).map(|(Parameter { name, .. }, PatType { ty, .. })| quote!(#name: #ty));
+    let (mut inputs, mut arguments) = (Vec::new(), Vec::new());
+    for (parameter, PatType { ty, .. }) in
+        function.signature.parameters.iter().zip(written(&sig)).take(function.required())
+    {
+        let name = &parameter.name;
+        let (input, argument) = match converts(function, parameter, ty) {
+            true => (quote!(#name: impl #private::Argument<#ty>), quote!(#private::Argument::convert(#name))),
+            false => (quote!(#name: #ty), quote!(#name)),
+        };
+        inputs.push(input);
+        arguments.push(quote!(#private::Some(#argument)));
+    }
     sig.inputs = parse_quote!(#(#inputs),*);
-    let arguments = required.iter().map(|Parameter { name, .. }| quote!(#private::Some(#name)));
-    let call = call(function, &sig, private, arguments.chain(std::iter::repeat(quote!(#private::None))));
+    let call = call(function, &sig, private, arguments.into_iter().chain(std::iter::repeat(quote!(#private::None))));
     quote! {
         #(#attrs)*
         #[allow(dead_code, clippy::too_many_arguments)]
@@ -121,17 +129,24 @@ fn written(sig: &syn::Signature) -> impl Iterator<Item = &PatType> {
     sig.inputs.iter().filter_map(|input| if let FnArg::Typed(typed) = input { Some(typed) } else { None })
 }
 
-/// An argument converts as an op's does, unless its type needs Rust's own coercions or inference.
 fn slot_types(function: &Function, sig: &syn::Signature, private: &TokenStream) -> TokenStream {
     nested(function.signature.parameters.iter().zip(written(sig)).map(|(parameter, PatType { ty, .. })| {
-        let is_special =
-            |word: &Ident| ["dyn", "fn", "impl"].iter().any(|it| word == it) || function.generics.contains(word);
-        let is_exact = matches!(parameter.ty, Type::Tensor(_))
-            || types::written(ty).starts_with('&')
-            || names::within(ty.to_token_stream()).iter().any(is_special);
-        let converts = !is_exact;
+        let converts = converts(function, parameter, ty);
         quote!(#private::defaults::Slot<#ty, #converts>)
     }))
+}
+
+/// Whether an argument converts as an op's does. It doesn't if its type needs Rust's own coercions or inference.
+fn converts(function: &Function, parameter: &Parameter, ty: &syn::Type) -> bool {
+    let is_special =
+        |word: &Ident| ["dyn", "fn", "impl"].iter().any(|it| word == it) || function.generics.contains(word);
+    let is_required = function.signature.parameters[..function.required()].iter().any(|it| it.name == parameter.name);
+    // The Rust function can't have an elided lifetime in an `impl Trait`.
+    let keeps_reference =
+        types::written(ty).starts_with('&') || is_required && types::written(ty).contains(['&', '\'']);
+    !matches!(parameter.ty, Type::Tensor(_))
+        && !keeps_reference
+        && !names::within(ty.to_token_stream()).iter().any(is_special)
 }
 
 /// Gives names to elided lifetimes and to each `impl Trait`, which mean something else in a result's type.

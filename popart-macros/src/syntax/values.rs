@@ -44,10 +44,19 @@ pub fn is_wide_integer(name: &Ident) -> bool {
     ["usize", "isize", "u64", "i64"].iter().any(|wide| name == wide)
 }
 
-/// The items of an array, a tuple or a `vec!`.
+/// The items of an array, a short run of one literal, a tuple or a `vec!`.
 pub fn items(expr: &Expr) -> Option<Vec<Expr>> {
     let items = match expr {
         Expr::Array(array) => array.elems.clone(),
+        Expr::Repeat(repeat) => match names::peel(&repeat.len) {
+            Expr::Lit(syn::ExprLit { lit: Lit::Int(count), .. })
+                if matches!(names::peel(&repeat.expr), Expr::Lit(_)) =>
+            {
+                let count = count.base10_parse().ok().filter(|count| *count <= 16)?;
+                std::iter::repeat_n((*repeat.expr).clone(), count).collect()
+            }
+            _ => return None,
+        },
         Expr::Tuple(tuple) => tuple.elems.clone(),
         Expr::Macro(call) if call.mac.path.is_ident("vec") => {
             call.mac.parse_body_with(Punctuated::<Expr, Token![,]>::parse_terminated).ok()?

@@ -44,13 +44,15 @@ impl Body<'_> {
         Some(quote!(::core::convert::identity(#result)))
     }
 
-    /// `a && b`, with an error of its own for tensors.
-    fn logical(&self, binary: &ExprBinary) -> Option<TokenStream> {
-        (self.is_tensor(&binary.left) || self.is_tensor(&binary.right)).then(|| {
-            let message =
-                "`&&` and `||` take host `bool`s: combine tensors with `&` and `|`, as in `(a < b) & (b < c)`";
-            syn::Error::new_spanned(binary.op, message).into_compile_error()
-        })
+    /// `a && b`, with one error of its own for tensors. A chain of `let`s must stay as it is.
+    fn logical(&mut self, binary: &ExprBinary) -> Option<TokenStream> {
+        if self.is_host(&binary.left) || names::within(quote!(#binary)).iter().any(|word| word == "let") {
+            return None;
+        }
+        let (left, right, operator) = (self.operand(&binary.left), self.operand(&binary.right), binary.op);
+        let (checked, variable) =
+            (quote_spanned!(types::start(&operator)=> __popart::left_operand(#left)), local("left"));
+        Some(quote!((match #checked { #variable => #variable.0 #operator #variable.right(#right) })))
     }
 
     /// Whether it is a comparison that reads a local.
