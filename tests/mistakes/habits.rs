@@ -104,9 +104,5 @@ graph! {
 
 fn main() {
     let mut session = InferenceSession::new(layer::model(3), &Device::cpu()).unwrap();
-    let _: Array2<f32> = session.call(vec![1_f32, 2.]).unwrap();
-    let _: Array2<f32> = session.call(&[1_f32, 2.][..]).unwrap();
-    let _: Array2<f32> = session.call(&vec![1_f32, 2.]).unwrap();
-    let _: Array2<f32> = session.call([1_f32, 2.]).unwrap();
     let _: Array2<f32> = session.call((array![1_f32], vec![1_i64])).unwrap();
 }

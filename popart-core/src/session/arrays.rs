@@ -66,12 +66,20 @@ use sealed::Sealed;
 
 /// One input: an ndarray array or view in any layout, a [`TensorData`], a Rust scalar, a [`Sequence`], a reference to one of
 /// those, or an `Option` of one.
+#[diagnostic::on_unimplemented(
+    message = "a session takes arrays, and `{Self}` is or holds something else",
+    note = "give a `Vec` or a slice of numbers a shape: `ndarray::aview1(&values)`, or `Array2::from_shape_vec((rows, columns), values)?`"
+)]
 pub trait InputArray: Sealed {
     #[doc(hidden)]
     fn lend(&self) -> Option<Lent<'_>>;
 }
 
 /// A model's inputs in order: one [`InputArray`], or a tuple, an array, a slice or a `Vec` of them.
+#[diagnostic::on_unimplemented(
+    message = "a session takes arrays, and `{Self}` is or holds something else",
+    note = "give a `Vec` or a slice of numbers a shape: `ndarray::aview1(&values)`, or `Array2::from_shape_vec((rows, columns), values)?`"
+)]
 pub trait Inputs {
     #[doc(hidden)]
     fn lend_all(&self) -> LentList<'_>;

@@ -15,6 +15,7 @@ use super::{Inputs, Lent, Linked, Outputs, Session, StepIo};
 use crate::compile::{Setup, Variant};
 use crate::replicas::Link;
 use crate::runtime::Context;
+use crate::trace::FLAT_LIST;
 use crate::types::memory::check_room;
 use crate::types::{Error, ErrorKind, Result, TensorInfo, ensure};
 
@@ -41,7 +42,12 @@ impl Session {
         let (specs, mut inputs) = (self.model().inputs(), given);
         if inputs.len() != specs.len() {
             let given = std::mem::replace(&mut inputs, smallvec::smallvec![None; specs.len()]);
-            self.model().positions(given.len())?.zip(given).for_each(|(position, input)| inputs[position] = input);
+            let is_flat = given.len() > specs.len() && given.iter().flatten().all(|input| input.info().rank() == 0);
+            let positions = self
+                .model()
+                .positions(given.len())
+                .map_err(|error| if is_flat { error.note(FLAT_LIST) } else { error });
+            positions?.zip(given).for_each(|(position, input)| inputs[position] = input);
         }
         let mut elements = Vec::new();
         for (spec, input) in specs.iter().zip(&mut inputs) {

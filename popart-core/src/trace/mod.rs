@@ -47,7 +47,7 @@ pub use scopes::{
     attempt, called, contain, credited, credited_to, fail, marked, named, offer_name, or_fail, sharing, with_origin,
 };
 pub(crate) use spec::Rest;
-pub use spec::{Dimension, TensorSpec};
+pub use spec::{Dimension, FLAT_LIST, TensorSpec};
 pub use values::Values;
 pub use variables::{assign, current, random_key, variable, variables};
 pub use verify::verify;

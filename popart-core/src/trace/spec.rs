@@ -2,7 +2,11 @@
 
 use std::fmt;
 
-use crate::types::{DataType, Result, TensorInfo, ensure};
+use crate::types::{DataType, Error, Result, TensorInfo, ensure};
+
+/// What to tell a user who seems to have passed numbers as they lie in memory.
+pub const FLAT_LIST: &str = "a `Vec` or a slice of numbers has no shape, and counts as that many scalar inputs: pass \
+    `ndarray::aview1(&values)`, or `Array2::from_shape_vec((rows, columns), values)?`";
 
 /// An input or an output of a model, as it is declared.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -102,8 +106,12 @@ impl TensorSpec {
             [0] => true,
             [_, row @ ..] => self.admits(&given.with_shape(row)),
         };
-        ensure!(fits, "input '{}' must be {self}, but is {given}", self.name);
-        Ok(())
+        if fits {
+            return Ok(());
+        }
+        let error = Error::new(format!("input '{}' must be {self}, but is {given}", self.name));
+        let needs_axes = self.shape.as_ref().is_some_and(|shape| !shape.is_empty());
+        Err(if needs_axes && given.rank() == 0 { error.note(FLAT_LIST) } else { error })
     }
 
     /// Whether it, or each of its elements if it is a sequence, can have this type and shape.

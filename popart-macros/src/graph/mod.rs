@@ -34,7 +34,6 @@ use crate::syntax::desugar;
 use crate::syntax::types::Erase;
 
 pub fn expand(input: TokenStream) -> TokenStream {
-    let surroundings = Rc::new(Surroundings::new(&input));
     let (mut items, mut errors) = (Vec::new(), Vec::new());
     let parsed = (|input: ParseStream| parse_items(input, &mut items, &mut errors)).parse2(desugar::code(input));
     errors.extend(parsed.err());
@@ -42,6 +41,7 @@ pub fn expand(input: TokenStream) -> TokenStream {
         Item::Fn(ItemFn { sig, .. }) => Some((sig.ident.clone(), sig.inputs.iter().any(has_default))),
         _ => None,
     });
+    let surroundings = Rc::new(Surroundings::new(&items));
     let context = Context { private: paths::private(), siblings: siblings.collect(), surroundings, methods: None };
     let items = Vec::from_iter(items.into_iter().map(|item| expand_item(&context, item)));
     errors

@@ -10,6 +10,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use proc_macro2::{Ident, TokenStream};
 use quote::{format_ident, quote, quote_spanned};
+use syn::visit_mut::VisitMut;
+use syn::{Block, Item};
 
 use crate::paths;
 use crate::syntax::types;
@@ -22,9 +24,18 @@ pub struct Surroundings {
 }
 
 impl Surroundings {
-    pub fn new(input: &TokenStream) -> Self {
-        let mut hasher = DefaultHasher::new();
-        input.to_string().hash(&mut hasher);
+    /// The name differs between any two `graph!`s in sight of each other. An edit to a function's body leaves it as it is, so
+    /// that rustc can keep what it knows of the other functions.
+    pub fn new(items: &[Item]) -> Self {
+        struct Bodiless;
+        impl VisitMut for Bodiless {
+            fn visit_block_mut(&mut self, block: &mut Block) {
+                block.stmts.clear();
+            }
+        }
+        let (mut hasher, mut items) = (DefaultHasher::new(), items.to_vec());
+        items.iter_mut().for_each(|item| Bodiless.visit_item_mut(item));
+        (proc_macro::Span::call_site().line(), quote!(#(#items)*).to_string()).hash(&mut hasher);
         Self { name: format_ident!("__graph_{:x}", hasher.finish()), stand_ins: RefCell::default() }
     }
 

@@ -90,3 +90,16 @@ fn arguments_that_do_not_fit_are_errors() {
     assert_fails(build(negative::model(-2), &[&[1]]), &["-2 is out of range", file!()]);
     assert_fails(build(twice::model(), &[&[1]]), &["`shape` is given twice", file!()]);
 }
+
+#[test]
+fn a_list_of_numbers_is_told_how_to_get_a_shape() {
+    graph! {
+        fn double(x: f32[n]) -> f32[n] {
+            2.0 * x
+        }
+    }
+    let (mut session, values) = (InferenceSession::new(double::model(), &Device::cpu()).unwrap(), vec![1_f32, 2.]);
+    assert_fails(session.call::<Array1<f32>>(&values), &["was given 2", "aview1(&values)", "from_shape_vec"]);
+    assert_fails(session.call::<Array1<f32>>(&values[..1]), &["but is f32[]", "aview1(&values)"]);
+    assert_eq!(session.call::<Array1<f32>>(popart::ndarray::aview1(&values)).unwrap(), array![2., 4.]);
+}
