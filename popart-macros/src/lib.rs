@@ -51,15 +51,14 @@ pub fn custom_op(options: TokenStream, item: TokenStream) -> TokenStream {
 ///
 /// ```text
 /// graph! {
-///     pub fn dense(x: f32[batch, inputs], width: usize) -> f32[batch, width] {
-///         var w: f32[inputs, width] = init::he_normal();
-///         var b: f32[width] = init::zeros();
-///         x @ w + b
+///     pub fn gated(x: f32[batch, inputs], width: usize, bias: bool = true) -> f32[batch, width] {
+///         var gate: f32[inputs, width] = init::he_normal();
+///         (x @ gate).sigmoid() * nn::linear(x, width, bias = bias)
 ///     }
 /// }
 /// ```
 ///
-/// Each function becomes a Rust function on `Tensor`s, and `dense::model(128)` is the model that a session runs. An
+/// Each function becomes a Rust function on `Tensor`s, and `gated::model(128)` is the model that a session runs. An
 /// `impl` block's methods may be graph code too. The code is Rust, with these additions:
 ///
 /// | Form | Meaning |
@@ -67,11 +66,13 @@ pub fn custom_op(options: TokenStream, item: TokenStream) -> TokenStream {
 /// | `f32[batch, 64]`, `T[..lead, d]` | A tensor's type. A new lower-case name in a parameter's type is bound by the argument |
 /// | `a @ b` | The matrix product, with the precedence of `*` |
 /// | `a < b`, `x as f16` | Comparisons and casts of tensors |
-/// | `sum(x, axis = 0)` | An op's attributes |
+/// | `sum(x, axis = 0)`, `x.sum(axis = 0)` | An op with a named attribute, as a function and as a method |
+/// | `bias: bool = true` | A parameter with a default, which a call gives by name |
 /// | `x[.., 1..3]`, `x[..., -1]`, `x[at..at + n]` | Part of a tensor, to read or to assign |
 /// | `var`, `buffer`, `state` | A tensor that is trained and saved, only saved, or kept by one session |
-/// | `dense(x, 10) as "h.{i}"` | A name for the result, and a prefix for the weights' names |
+/// | `gated(x, 10) as "h.{i}"` | A name for the result, and a prefix for the weights' names |
 /// | `#[ipu(1)] { … }`, `#[recompute] { … }` | Placement and recomputation |
+/// | `#[shared] { … }`, `#[evaluate] { … }` | The weights that have these names already; evaluation mode |
 /// | `#[unchecked]` | Leaves a statement or a function to be checked when the graph is built |
 ///
 /// `docs/language.md` is the full guide.

@@ -21,7 +21,7 @@ pub use call::{Call, Outputs, Verdict, attribute, expect_inputs, expect_once, ha
 pub(crate) use fallback::falls_back;
 pub use inventory;
 pub use keywords::{Allows, Count, Has, Name, allowed, hash};
-pub use op_arguments::Positional;
+pub use op_arguments::{Positional, TakesNames};
 pub use twin::{Declared, Identifies, OpTwin, Opaque, Twin, forbid};
 
 pub use crate::ir::{AttributeReader, Attributes, Schema, Tensor};

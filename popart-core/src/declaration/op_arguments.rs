@@ -9,6 +9,22 @@ use crate::ir::{AttributeValue, Attributes, Slots, Tensor};
 use crate::trace::{self, Op, or_fail};
 use crate::types::Error;
 
+/// What an op's twin answers to in a call with named arguments, as a graph function's does.
+pub trait TakesNames: OpTwin {
+    /// Starts the call.
+    fn __arguments(self) -> Arguments<Self, Self::Parameters> {
+        Arguments::new(Given::default())
+    }
+
+    /// Finishes it.
+    #[track_caller]
+    fn __call(self, given: Given) -> <Self::Op as Op>::Outputs {
+        given.apply::<Self>()
+    }
+}
+
+impl<T: OpTwin> TakesNames for T {}
+
 /// A call of the op of `T`, which still has room for positional arguments of the types `Rest`.
 pub struct Arguments<T, Rest> {
     given: Given,
@@ -54,7 +70,7 @@ macro_rules! inputs {
 inputs!(Tensor, Option<Tensor>, Vec<Tensor>);
 
 impl<T, Rest> Arguments<T, Rest> {
-    pub(super) fn new(given: Given) -> Self {
+    fn new(given: Given) -> Self {
         Self { given, types: PhantomData }
     }
 
@@ -97,7 +113,7 @@ impl<T, Rest, P: Parameter> Setter<T, Rest, P> {
 impl Given {
     /// Records the op of `T`.
     #[track_caller]
-    pub(super) fn apply<T: OpTwin>(self) -> <T::Op as Op>::Outputs {
+    fn apply<T: OpTwin>(self) -> <T::Op as Op>::Outputs {
         let (schema, declared) = (T::Op::schema(), &T::DECLARED);
         let slots =
             |name: &&str| self.inputs.iter().find(|(own, _)| own == name).map_or(vec![None], |(_, it)| it.clone());

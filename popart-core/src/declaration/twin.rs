@@ -1,7 +1,6 @@
 //! Twins: the types that stand beside ops and graph functions, so that `graph!` can ask about them by name.
 
 use super::call::{Call, Outputs, Verdict};
-use super::op_arguments::{Arguments, Given};
 use crate::ir::{Attribute, Attributes, ExpandHook, InferHook, LowerHook, OpCall, Schema, Tensor};
 use crate::shape::{Accept, Shape, Value};
 use crate::trace::{self, Op};
@@ -68,17 +67,6 @@ pub trait OpTwin: Twin {
         true => Some(|attributes, inputs| Self::DECLARED.expand(attributes, inputs)),
         false => Self::DECLARED.expand,
     };
-
-    /// Starts a call with named arguments.
-    fn __arguments(self) -> Arguments<Self, Self::Parameters> {
-        Arguments::new(Given::default())
-    }
-
-    /// Finishes it.
-    #[track_caller]
-    fn __call(self, given: Given) -> <Self::Op as Op>::Outputs {
-        given.apply::<Self>()
-    }
 }
 
 /// What `#[custom_op]` was told.

@@ -150,7 +150,7 @@ impl Function {
         let body = surround(quote!(#noted #body));
         let body = quote! {
             #[allow(unused_imports)]
-            use #private::{self as __popart, OpTwin as _, Overloadable as _, Storable as _, Subscriptable as _};
+            use #private::{self as __popart, Overloadable as _, Storable as _, Subscriptable as _, TakesNames as _};
             #body
         };
         if self.has_defaults() {

@@ -108,7 +108,7 @@ fn host_values_keep_their_methods() {
             lists[0].push(scale.relu(2.0));
             lists.push(lists[0].iter().map(|it| it.sqrt().power()).take(1).collect());
             let sum: f32 = lists.concat().iter().sum();
-            let words = "a b".to_string().split(' ').count();
+            let words = ["a", "b"].join(" ").split(' ').count();
             let x = mask.take().unwrap().relu();
             assert!(mask.is_none());
             (inner(x) * words + sum.round()).squeeze()
