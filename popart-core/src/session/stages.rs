@@ -46,7 +46,6 @@ impl<'a> Stages<'a> {
         inputs: &'a [Option<Lent<'a>>],
     ) -> Self {
         let candidates = lock(&session.shared.cache).candidates(variant, infos);
-        session.watch.stage_times.clear();
         let (ran, results, kept, running_time) = Default::default();
         Self { session, variant, infos, inputs, candidates, ran, results, kept, running_time }
     }
@@ -205,9 +204,7 @@ impl<'a> Stages<'a> {
         };
         let mut results = program.results.iter().zip(&program.output_infos).map(room).collect::<Result<Vec<_>>>()?;
         let mut outputs = results.iter_mut().map(TensorData::bytes_mut).collect::<Result<Vec<_>>>()?;
-        session.watch.tasks.clear();
         let outcome = session.lend_and_run(program, self.inputs, &mut outputs, None, Link::ALONE);
-        session.watch.end_stage(program);
         session.release(None);
         self.running_time += started.elapsed();
         outcome?;

@@ -1,7 +1,7 @@
-//! Watching runs: counting and timing their tasks, and checking their floats.
+//! Watching runs: counting their batches and decisions, and checking their floats.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustc_hash::FxHashSet;
 
@@ -9,7 +9,7 @@ use super::linked::Linked;
 use crate::compile::SessionOptions;
 use crate::program::{Action, BufferId, Program, Storage, TaskId};
 use crate::runtime::{Decisions, Observer};
-use crate::types::{Bits, DataType, Element, Origin, Result, TensorData, bail, with_element};
+use crate::types::{Bits, DataType, Element, Result, TensorData, bail, with_element};
 
 /// What has been seen of a session's runs.
 #[derive(Default)]
@@ -18,15 +18,8 @@ pub(super) struct Watch {
     pub runs: u64,
     /// What has gone into making programs.
     pub compile_time: Duration,
-    /// Whether tasks are timed.
-    pub is_timing: bool,
-    /// For each task, how often it ran in the last step, if runs are counted or timed, and for how long.
-    pub tasks: Vec<(u64, Duration)>,
-    /// The times of the tasks of the stages that ran before the last program.
-    pub stage_times: Vec<(Origin, Duration)>,
     /// The programs that the last step ran, if they have profilers, the latest last.
     pub tallies: Vec<Tally>,
-    last_task_ended: Option<Instant>,
     checks_floats: bool,
     /// The buffers whose infinities come from a constant, as a mask's do.
     meant_infinite: FxHashSet<BufferId>,
@@ -41,14 +34,7 @@ pub(super) struct Tally {
 
 impl Watch {
     pub fn begin_step(&mut self) {
-        self.tasks.clear();
         self.tallies.clear();
-    }
-
-    /// Sets aside the times of a program that another will follow.
-    pub fn end_stage(&mut self, stage: &Linked) {
-        let times = stage.executable.program.tasks.iter().zip(self.tasks.drain(..));
-        self.stage_times.extend(times.map(|(task, (_, time))| (task.origin.clone(), time)));
     }
 
     /// The observer for a run, if anything needs one.
@@ -62,15 +48,13 @@ impl Watch {
             self.tallies.push(Tally { linked: linked.clone(), batches: batches + 1, decisions });
         }
         self.checks_floats = options.enable_floating_point_checks;
-        if !(self.is_timing || self.checks_floats || linked.profiler.is_some()) {
+        if !(self.checks_floats || linked.profiler.is_some()) {
             return None;
         }
-        self.tasks.resize(program.tasks.len(), Default::default());
         let is_infinite = |data: &TensorData| non_finite(data.data_type(), data.bytes()).is_some();
         let buffers = program.buffers().filter(|_| self.checks_floats);
         let meant = buffers.filter(|(_, it)| matches!(&it.storage, Storage::Constant(data) if is_infinite(data)));
         self.meant_infinite = meant.map(|(id, _)| id).collect();
-        self.last_task_ended = self.is_timing.then(Instant::now);
         Some(self)
     }
 }
@@ -83,11 +67,6 @@ impl Observer for Watch {
     }
 
     fn ran(&mut self, program: &Program, id: TaskId, writes: &[&mut [u8]]) -> Result<()> {
-        self.tasks[id.0].0 += 1;
-        if let Some(last) = &mut self.last_task_ended {
-            let started = std::mem::replace(last, Instant::now());
-            self.tasks[id.0].1 += *last - started;
-        }
         let task = &program[id];
         if !self.checks_floats {
             return Ok(());
