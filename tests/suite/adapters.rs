@@ -213,7 +213,7 @@ fn adapters_train_over_quantised_weights() -> Result<()> {
     for (own, option) in [(held, None), (None, held)] {
         let mut options = SessionOptions::default();
         options.quantization = option;
-        let optimizer = Adam::new(0.01).freeze("body.first.weight");
+        let optimizer = Adam::new(0.01);
         let mut training =
             TrainingSession::builder(loss::model(&adapted(own)), optimizer, &Device::cpu()).options(options).build()?;
         let first = training.step((&x, &y))?;
@@ -316,6 +316,16 @@ fn shared_code_shares_its_adapters() -> Result<()> {
             again[0]
         }
     }
+    graph! {
+        fn after_the_original(x: f32[n, 4], model: &Model) -> f32[n, 4] {
+            let once = tied(x, None) as "m";
+            #[shared]
+            let again = model(x = once) as "m";
+            again[0]
+        }
+    }
+    let model = after_the_original::model(&Lora::new(2, ["table.*"]).adapt(tied::model(None))?);
+    assert_fails(cpu(model).call::<TensorData>(wave(3, 4, 0.)), &["'m.table.weight'", "must be called first"]);
     for held in [None, Some(Quantization::int8().with_float_activations())] {
         let mut session = cpu(twice::model(&Lora::new(2, ["table.*"]).alpha(1).adapt(tied::model(held))?));
         session.write_weights(&Arrays::from_iter([("m.table.T.lora_B.weight", wave(32, 2, 0.))]))?;

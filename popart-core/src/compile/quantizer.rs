@@ -14,8 +14,8 @@ use crate::passes::{Uses, weight_uses};
 use crate::trace::{self, Evaluation, Expansion, Guess, LayerKernels, Model, Settings, with_evaluator};
 use crate::types::{DataType, Result, Stored, TensorInfo, ensure, lock};
 
-/// Says of a weight's name whether the session trains it.
-pub type Trains = dyn Fn(&str) -> bool + Send + Sync;
+/// Says of a weight whether the session trains it.
+pub type Trains = dyn Fn(&Variable) -> bool + Send + Sync;
 
 /// A weight's shape may follow the inputs, and those that are made up to find the weights mustn't decide for the real ones.
 type Key = (Arc<str>, TensorInfo);
@@ -71,9 +71,9 @@ impl Quantizer {
     }
 
     /// Whether the option is meant for a variable. A mask or a table of positions has to be exact.
-    fn is_candidate(&self, Variable { name, kind, info, init, .. }: &Variable) -> bool {
+    fn is_candidate(&self, variable @ Variable { kind, info, init, .. }: &Variable) -> bool {
         let is_learnt = *kind == VariableKind::Weight && !init.is_frozen;
-        is_learnt && init.home.is_none() && Quantization::suits(info) && !(self.trains)(name)
+        is_learnt && init.home.is_none() && Quantization::suits(info) && !(self.trains)(variable)
     }
 
     /// Notes the uses of each weight that is new.

@@ -138,6 +138,8 @@ pub struct Init {
     pub(crate) whole: Option<TensorInfo>,
     /// Whether the variable is a mask or another fixed table, which is trained only on request.
     pub(crate) is_frozen: bool,
+    /// Whether it is a weight of a model that has adapters, and so is frozen until a pattern says otherwise.
+    pub(crate) is_base: bool,
     /// Whether a file of weights may leave it out.
     pub(crate) is_optional: bool,
     /// Whether a run that fails must leave it as it was, even if it is `state`.
@@ -233,6 +235,7 @@ impl Init {
             is_atomic,
             quantization,
             part_of,
+            is_base: false,
             is_scaled: false,
             fans: None,
         }

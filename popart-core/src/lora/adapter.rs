@@ -10,7 +10,7 @@ use crate::ir::{Init, Tensor, Variable, VariableKind};
 use crate::ops::basis::{converted, gather_rows, reshape_axes, strided_slice, swapped};
 use crate::ops::{dropout, matmul};
 use crate::primitives::SliceAxis;
-use crate::trace::verbatim::global;
+use crate::trace::global;
 use crate::types::{DataType, Origin, Result, TensorInfo};
 
 #[derive(Clone, Copy, Debug)]

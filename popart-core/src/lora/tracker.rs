@@ -13,7 +13,6 @@ use crate::ir::{Control, Handle, Kind, Tensor, Variable, VariableKind};
 use crate::ops::basis::converted;
 use crate::primitives::{Function, Primitive};
 use crate::trace::intercept::{Interceptor, intercepted, is_intercepted, prefix};
-use crate::trace::verbatim::declare;
 use crate::types::{Error, Result, ensure};
 
 pub(super) struct Tracker {
@@ -116,24 +115,23 @@ fn viewed(view: View, primitive: &Primitive, x: Tensor, y: Tensor) -> Option<Vie
 }
 
 impl Interceptor for Tracker {
-    fn variable(&self, variable: &Variable, name: &str, held: Option<Tensor>) -> Result<Tensor> {
-        let frozen = || {
-            let mut init = variable.init.clone();
-            init.is_frozen |= variable.kind == VariableKind::Weight;
-            declare(variable, name, init)
-        };
-        let tensor = held.map_or_else(frozen, Ok)?;
+    fn declaring(&self, variable: &mut Variable) {
+        variable.init.is_base = variable.kind == VariableKind::Weight;
+    }
+
+    fn declared(&self, variable: &Variable, tensor: Tensor) -> Result<()> {
         // A quantised weight comes here itself, after its codes and scales.
-        if variable.init.part_of.is_none() {
-            let seen = Seen::new(variable.name.strip_prefix(&self.prefix).unwrap_or(&variable.name), variable);
-            if self.selection.picks(&seen, variable).map_err(|error| error.at(&self.selection.origin))? {
-                let new = || Rc::new(Adapter::new(variable, self.settings));
-                let adapter = self.adapters.borrow_mut().entry(variable.name.clone()).or_insert_with(new).clone();
-                self.follow(tensor, &View::whole(adapter));
-            }
-            self.seen.borrow_mut().push(seen);
+        if variable.init.part_of.is_some() || !matches!(variable.kind, VariableKind::Weight | VariableKind::Buffer) {
+            return Ok(());
         }
-        Ok(tensor)
+        let seen = Seen::new(variable.name.strip_prefix(&self.prefix).unwrap_or(&variable.name), variable);
+        if self.selection.picks(&seen, variable).map_err(|error| error.at(&self.selection.origin))? {
+            let new = || Rc::new(Adapter::new(variable, self.settings));
+            let adapter = self.adapters.borrow_mut().entry(variable.name.clone()).or_insert_with(new).clone();
+            self.follow(tensor, &View::whole(adapter));
+        }
+        self.seen.borrow_mut().push(seen);
+        Ok(())
     }
 
     fn follows(&self, tensor: Tensor) -> bool {

@@ -20,10 +20,12 @@ impl InferenceSession {
     /// It is for the inputs of the last run. Before one, it is for the shapes that the model or its
     /// [`InputShapeInfo`](crate::compile::InputShapeInfo) gives, with 1 for each length that they leave open.
     ///
-    /// The frozen weights are those that no optimiser trains unasked: quantised ones, and a file's masks and tables.
+    /// The frozen weights are those that no optimiser trains unasked: quantised ones, those under adapters, and a file's
+    /// masks and tables.
     pub fn summary(&mut self) -> Result<ModelSummary> {
         let (graph, training) = self.borrowing(|session| session.own_graph())?;
-        let trains = |weight: &Variable| weight.info.data_type().is_float() && !weight.init.is_frozen;
+        let trains =
+            |weight: &Variable| weight.info.data_type().is_float() && !weight.init.is_frozen && !weight.init.is_base;
         ModelSummary::new(self.model().name(), &graph, training, &trains)
     }
 }

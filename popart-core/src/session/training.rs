@@ -9,7 +9,7 @@ use super::sharing::borrowing;
 use super::{Arrays, Inputs, OutputArray, Session, SessionBuilder, StepIo, run};
 use crate::compile::{Entry, Setup, Variant};
 use crate::devices::Device;
-use crate::ir::Graph;
+use crate::ir::{Graph, Variable};
 use crate::trace::Model;
 use crate::training::{Configured, GRADIENT_PREFIX, Optimizer, Phase, Trainer, names};
 use crate::types::{Element, Result, TensorData, catch_panic, ensure, with_element};
@@ -59,7 +59,7 @@ impl TrainingSession {
         let update = format!("update with {}", trainer.optimizer.rule.name());
         let entries = [(&*update, Some(Phase::Update)), ("accumulate", Some(Phase::Accumulate)), ("evaluate", None)];
         let chooser = trainer.clone();
-        let trains = Box::new(move |weight: &str| !chooser.optimizer.freezes(weight));
+        let trains = Box::new(move |weight: &Variable| chooser.optimizer.trains(weight));
         let session = Session::new(setup, entries.map(entry).into(), trains)?;
         let rates = trainer.optimizer.learning_rates();
         let rates = rates.map(|it| Rate { variable: it.variable(), first: it.value, latest: None }).collect();

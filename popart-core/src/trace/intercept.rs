@@ -4,18 +4,18 @@
 
 use std::cell::RefCell;
 use std::rc::Rc;
-use std::sync::Arc;
 
-use super::attempt;
-use super::recorder::{self, Substitute};
-use crate::ir::{FrameId, Kind, Tensor, Variable, VariableKind};
+use super::{attempt, recorder};
+use crate::ir::{FrameId, Kind, Tensor, Variable};
 use crate::types::{Error, Result};
 
 /// What follows some tensors through graph code.
 pub trait Interceptor {
-    /// Is told of each weight and buffer. `held` stands for it if the session has it in another form, and otherwise this must
-    /// declare it. It gives the tensor.
-    fn variable(&self, variable: &Variable, name: &str, held: Option<Tensor>) -> Result<Tensor>;
+    /// May change a variable that is about to be declared.
+    fn declaring(&self, variable: &mut Variable);
+
+    /// Is told of each variable, and of the tensor that stands for it.
+    fn declared(&self, variable: &Variable, tensor: Tensor) -> Result<()>;
 
     /// Whether it is to see the nodes that read a tensor.
     fn follows(&self, tensor: Tensor) -> bool;
@@ -33,7 +33,7 @@ thread_local! {
     static INTERCEPTORS: RefCell<Vec<(FrameId, Rc<dyn Interceptor>)>> = const { RefCell::new(Vec::new()) };
 }
 
-fn active() -> Option<Rc<dyn Interceptor>> {
+pub(super) fn active() -> Option<Rc<dyn Interceptor>> {
     let (main, interceptor) = INTERCEPTORS.with_borrow(|all| all.last().cloned())?;
     recorder::with(|recorder| recorder.frames[0].id == main).ok()?.then_some(interceptor)
 }
@@ -59,16 +59,9 @@ pub fn intercepted(
     interceptor: Rc<dyn Interceptor>,
     body: impl FnOnce() -> Vec<Vec<Tensor>>,
 ) -> Result<Vec<Vec<Tensor>>> {
-    let (main, outer) = recorder::with(|recorder| (recorder.frames[0].id, recorder.settings.substitute.clone()))?;
-    let substitute = move |variable: &Variable, name: &str| {
-        let held = outer.as_ref().map_or(Ok(None), |outer| outer(variable, name))?;
-        match active().filter(|_| matches!(variable.kind, VariableKind::Weight | VariableKind::Buffer)) {
-            Some(interceptor) => interceptor.variable(variable, name, held).map(Some),
-            None => Ok(held),
-        }
-    };
+    let main = recorder::with(|recorder| recorder.frames[0].id)?;
     INTERCEPTORS.with_borrow_mut(|all| all.push((main, interceptor)));
-    let outcome = substituting(Some(Arc::new(substitute)), body).and_then(|outputs| {
+    let outcome = attempt(body).and_then(|outputs| {
         check_results(&outputs.concat())?;
         check_results(&assignments()?).map(|()| outputs)
     });
@@ -86,13 +79,6 @@ fn assignments() -> Result<Vec<Tensor>> {
         });
         Vec::from_iter(pairs).into_iter().flat_map(|(number, value)| [recorder.current(number), value]).collect()
     })
-}
-
-pub(super) fn substituting<T>(substitute: Option<Arc<Substitute>>, body: impl FnOnce() -> T) -> Result<T> {
-    let outer = recorder::with(|recorder| std::mem::replace(&mut recorder.settings.substitute, substitute))?;
-    let outcome = attempt(body);
-    recorder::with(|recorder| recorder.settings.substitute = outer)?;
-    outcome
 }
 
 /// The names of the enclosing `as "…"`s, each followed by a dot.

@@ -23,7 +23,6 @@ mod spec;
 mod tensor;
 mod values;
 mod variables;
-pub(crate) mod verbatim;
 mod verify;
 
 pub use apply::{asserted, constant, gradient, is_training_step, primitive, record, training};
@@ -49,5 +48,6 @@ pub use scopes::{
 pub(crate) use spec::Rest;
 pub use spec::{Dimension, FLAT_LIST, TensorSpec};
 pub use values::Values;
+pub(crate) use variables::global;
 pub use variables::{assign, current, random_key, variable, variables};
 pub use verify::verify;

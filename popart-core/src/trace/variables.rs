@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::infer::infer;
 use super::recorder::{self, Outer, Recorder};
-use super::{constant, or_fail, primitive};
+use super::{constant, intercept, or_fail, primitive};
 use crate::ir::{FrameId, Handle, Init, Kind, RANDOM_KEY, Tensor, TensorId, Variable, VariableKind};
 use crate::primitives::{Function, Primitive};
 use crate::types::{DataType, Error, Origin, Result, TensorData, TensorInfo, bail};
@@ -18,23 +18,35 @@ use crate::types::{DataType, Error, Origin, Result, TensorData, TensorInfo, bail
 pub fn variable(kind: VariableKind, name: &str, info: TensorInfo, init: impl Into<Init>) -> Tensor {
     let (location, init) = (Location::caller(), init.into());
     let declare = || {
-        let (variable, substitute) = recorder::with(|recorder| {
+        let (mut variable, substitute) = recorder::with(|recorder| {
             let name = if kind == VariableKind::Random { name.into() } else { recorder.scoped(name) };
             let variable = Variable { name, kind, info, init, origin: recorder.origin("", location) };
             (variable, recorder.settings.substitute.clone())
         })?;
         variable.info.check()?;
         variable.init.data().map_or(Ok(()), |data| variable.check(data.info()))?;
-        if let Some(tensor) = substitute.map_or(Ok(None), |substitute| substitute(&variable, name))? {
-            return Ok(tensor);
-        }
-        recorder::with(|recorder| match recorder.variable_numbers.get(&variable.name) {
-            Some(&number) if kind == VariableKind::Random => Ok(recorder.current(number)),
-            Some(&number) if recorder.scope.shares => recorder.share(number, &variable),
-            _ => recorder.declare(variable),
-        })?
+        let interceptor = intercept::active();
+        interceptor.iter().for_each(|it| it.declaring(&mut variable));
+        let tensor = match substitute.map_or(Ok(None), |substitute| substitute(&variable, name))? {
+            Some(tensor) => tensor,
+            None => recorder::with(|recorder| match recorder.variable_numbers.get(&variable.name) {
+                Some(&number) if kind == VariableKind::Random => Ok(recorder.current(number)),
+                Some(&number) if recorder.scope.shares => recorder.share(number, &variable),
+                _ => recorder.declare(variable.clone()),
+            })??,
+        };
+        interceptor.map_or(Ok(()), |it| it.declared(&variable, tensor)).map(|()| tensor)
     };
     or_fail(declare()).unwrap_or(Tensor::POISONED)
+}
+
+/// The value of a variable that belongs to none of the enclosing blocks, and is held as it is. The first call declares it.
+pub(crate) fn global(variable: &Variable) -> Result<Tensor> {
+    variable.info.check()?;
+    recorder::with(|recorder| match recorder.variable_numbers.get(&variable.name) {
+        Some(&number) => recorder.share(number, variable),
+        None => recorder.declare(variable.clone()),
+    })?
 }
 
 /// Every variable so far, with its value from before the run.
@@ -115,7 +127,10 @@ impl Recorder {
 
     /// The variable that `again` declares once more.
     fn share(&mut self, number: NonZeroU32, again: &Variable) -> Result<Tensor> {
-        let Variable { name, kind, info, .. } = &**self.declaration(number);
+        let Variable { name, kind, info, init, .. } = &**self.declaration(number);
+        if again.init.is_base && !init.is_base {
+            bail!("'{name}' is shared with a model that has adapters, which must be called first to freeze it");
+        }
         if (kind, info) != (&again.kind, &again.info) {
             let places = self.both_places(number, &again.origin);
             bail!(

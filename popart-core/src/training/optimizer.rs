@@ -42,7 +42,7 @@ pub trait Optimizer: sealed::Sealed + Sized {
         all
     }
 
-    /// Undoes an earlier [`freeze`](Self::freeze) for the weights that match `pattern`.
+    /// Undoes an earlier [`freeze`](Self::freeze), or that of a model with adapters, for the weights that match `pattern`.
     ///
     /// A pattern that undoes none trains the masks and tables of an ONNX file that it matches, which start frozen.
     fn unfreeze(self, pattern: &str) -> Configured {
@@ -191,7 +191,12 @@ impl Configured {
 
     /// Whether `freeze` has the last word on a weight.
     pub(crate) fn freezes(&self, weight: &str) -> bool {
-        is_frozen(&self.trained, weight)
+        last_word(&self.trained, weight) == Some(false)
+    }
+
+    /// Whether it trains a weight that is no mask or table.
+    pub(crate) fn trains(&self, weight: &Variable) -> bool {
+        !is_frozen(&self.trained, weight)
     }
 
     /// Those of a model's weights that are trained.
@@ -200,13 +205,13 @@ impl Configured {
         let is_for_tables = |&position: &usize| {
             let ((pattern, unfreezes), earlier) = (&self.trained[position], &self.trained[..position]);
             let thaws =
-                |it: &&Arc<Variable>| !it.init.is_frozen && matches(pattern, &it.name) && is_frozen(earlier, &it.name);
+                |it: &&Arc<Variable>| !it.init.is_frozen && matches(pattern, &it.name) && is_frozen(earlier, it);
             !*unfreezes || !weights.iter().any(thaws)
         };
         let for_tables: Vec<_> = (0..self.trained.len()).filter(is_for_tables).map(|at| &self.trained[at]).collect();
         let is_trained = |it: &&Arc<Variable>| match it.init.is_frozen {
             true => for_tables.iter().rfind(|(pattern, _)| matches(pattern, &it.name)).is_some_and(|last| last.1),
-            false => !self.freezes(&it.name),
+            false => self.trains(it),
         };
         weights.iter().copied().filter(|it| it.info.data_type().is_float()).filter(is_trained).cloned().collect()
     }
@@ -254,8 +259,13 @@ impl fmt::Debug for Configured {
     }
 }
 
-fn is_frozen(patterns: &[(String, bool)], weight: &str) -> bool {
-    patterns.iter().rfind(|(pattern, _)| matches(pattern, weight)).is_some_and(|(_, is_trained)| !is_trained)
+/// Whether the last pattern that matches a weight has it trained.
+fn last_word(patterns: &[(String, bool)], weight: &str) -> Option<bool> {
+    patterns.iter().rfind(|(pattern, _)| matches(pattern, weight)).map(|&(_, is_trained)| is_trained)
+}
+
+fn is_frozen(patterns: &[(String, bool)], weight: &Variable) -> bool {
+    last_word(patterns, &weight.name).map_or(weight.init.is_base, |is_trained| !is_trained)
 }
 
 /// Whether `name` is `pattern` with some text in place of each `*`.

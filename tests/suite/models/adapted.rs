@@ -83,6 +83,20 @@ fn a_file_of_halves_is_adapted_in_its_branches() -> Result<()> {
 }
 
 #[test]
+fn unfreezing_a_layer_leaves_its_mask_frozen() -> Result<()> {
+    let mask = Array2::from_shape_fn((4, 4), |(row, column)| f32::from(column <= row));
+    let layer = graph(&["x: f32[4, 4]"], ["a = MatMul(x, layer.w)", "y = Mul(a, layer.mask)"].map(node), &["y"]);
+    let file = load(layer.holding(tensor("layer.w", wave(4, 4, 0.))).holding(tensor("layer.mask", &mask)))?;
+    let model = loss::model(&Lora::new(2, ["layer.*"]).adapt(file)?);
+    let mut training = TrainingSession::new(model, Sgd::new(0.1).unfreeze("layer.*"), &Device::cpu())?;
+    training.step((wave(4, 4, 1.), wave(4, 4, 2.)))?;
+    let weights = training.read_weights()?;
+    assert_ne!(weights["layer.w"], wave(4, 4, 0.).into());
+    assert_eq!(weights["layer.mask"], mask.into());
+    Ok(())
+}
+
+#[test]
 fn a_files_quantised_weight_is_refused() -> Result<()> {
     let codes = graph(&["x: f32[1, 128]"], ["v = DequantizeLinear(w, s)", "y = MatMul(x, v)"].map(node), &["y"]);
     let file = load(codes.holding(tensor("w", Array2::<i8>::ones((128, 128)))).holding(tensor("s", arr0(0.5f32))))?;
