@@ -10,7 +10,7 @@ use super::precision::with_half_products;
 use super::replicated::Replicated;
 use super::scaling::Scale;
 use super::sparse::Rows;
-use super::trained::{Trained, assigned_buffers, record_for};
+use super::trained::{Trained, assigned_buffers, record_for, record_for_all};
 use super::update::{if_applied, state_of};
 use super::{Configured, GRADIENT_PREFIX, GradientReduction, TrainingOptions, forward, kept, names, remote};
 use crate::ir::{Graph, Kind, Port, Tensor, Variable, VariableKind};
@@ -85,7 +85,7 @@ impl Trainer {
             let (outputs, anchored) = outputs.split_at(first_anchor);
             outputs.iter().for_each(|&(name, tensor)| trace::output(name, tensor));
 
-            let scale = self.options.scaling().and_then(Scale::declare);
+            let scale = record_for_all(|| self.options.scaling().and_then(Scale::declare));
             let (mut trained, others) =
                 gradients(outputs[0].1, scale.as_ref().map(|it| it.value), &weights, remote, anchored);
             for (&(name, _), gradient) in anchored.iter().zip(others) {
@@ -94,10 +94,12 @@ impl Trainer {
             if trained.is_empty() && (keeps || anchored.is_empty()) {
                 trace::fail(nothing_to_train(model, &weights));
             }
-            self.combine(&mut trained, phase);
-            if phase == Phase::Update {
-                self.update(trained, scale.as_ref(), keeps);
-            }
+            record_for_all(|| {
+                self.combine(&mut trained, phase);
+                if phase == Phase::Update {
+                    self.update(trained, scale.as_ref(), keeps);
+                }
+            });
         })?;
         offload(step, &self.options, self.replicas, &weights)
     }
@@ -230,14 +232,14 @@ fn gradients(
     let (resident, others): (Vec<_>, Vec<_>) = weights.partition(|(variable, _)| variable.init.home.is_none());
     let others: Vec<_> = others.into_iter().filter_map(|(variable, _)| Trained::remote(variable)).collect();
     let sources: Vec<_> = resident.iter().map(|it| it.1).chain(anchored.iter().map(|it| it.1)).chain(remote).collect();
-    let seed = converted(scale.unwrap_or(1.into()), loss.data_type());
+    let seed = record_for_all(|| converted(scale.unwrap_or(1.into()), loss.data_type()));
     let seed = if scale.is_some() { seed } else { forward::checked_seed(loss, seed) };
-    let gradients = backpropagate(&[(loss, broadcasted(seed, &loss.dims()))], &sources);
+    let gradients = backpropagate(&[(loss, record_for_all(|| broadcasted(seed, &loss.dims())))], &sources);
     let unscaled = |(&(_, tensor), gradient): (&(&str, Tensor), &Option<Tensor>)| {
         let gradient = gradient.unwrap_or_else(|| filled(&tensor.info(), 0.0));
         scale.map_or(gradient, |scale| converted(times(widened(gradient), 1 / scale), gradient.data_type()))
     };
-    let anchored = anchored.iter().zip(&gradients[resident.len()..]).map(unscaled).collect();
+    let anchored = record_for_all(|| anchored.iter().zip(&gradients[resident.len()..]).map(unscaled).collect());
     let reached = |((variable, weight), gradient): ((Arc<Variable>, _), Option<Tensor>)| {
         let gradient = record_for(&variable, || gradient.map(widened))?;
         Some(Trained::on_device(variable, weight, gradient))

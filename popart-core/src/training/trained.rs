@@ -6,7 +6,10 @@ use crate::ir::{Tensor, Variable, VariableKind};
 use crate::ops::basis::filled;
 use crate::ops::{gradients_of, remote_load, remote_store};
 use crate::trace::{self, or_fail};
-use crate::types::{Marks, Origin, RemoteBuffer};
+use crate::types::{Marks, Origin, RemoteBuffer, Source};
+
+/// The op under which errors and profiles list the optimiser's work.
+const UPDATE: &str = "update";
 
 pub(super) struct Trained {
     pub variable: Arc<Variable>,
@@ -83,7 +86,12 @@ impl Trained {
 /// Records a part of a variable's update, on its chip.
 pub(super) fn record_for<T>(variable: &Variable, body: impl FnOnce() -> T) -> T {
     let marks = Marks { ipu: variable.origin.marks.ipu, ..Marks::default() };
-    trace::with_origin(Origin { op: "update", marks, ..variable.origin.clone() }, body)
+    trace::with_origin(Origin { op: UPDATE, marks, ..variable.origin.clone() }, body)
+}
+
+/// Records what the updates of all weights share, which no line of the model has asked for.
+pub(super) fn record_for_all<T>(body: impl FnOnce() -> T) -> T {
+    trace::with_origin(Origin::new(UPDATE, Source::Text("the optimiser".into())), body)
 }
 
 /// Each float `buffer` that the step has assigned, such as a running statistic, with its value from before the step.

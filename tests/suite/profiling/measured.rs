@@ -254,3 +254,21 @@ fn a_stored_measurement_opens_and_a_damaged_one_is_refused() -> Result<()> {
     assert_fails(Profile::from_json(&stored.replacen("\"version\":2", "\"version\":1", 1)), &["version 1"]);
     Ok(())
 }
+
+#[test]
+fn the_optimisers_own_ops_are_updates_and_no_op_names_a_line_of_the_library() -> Result<()> {
+    for mixed_precision in [None, Some(DataType::F16)] {
+        let mut options = SessionOptions::default();
+        options.training.mixed_precision = mixed_precision;
+        let schedule = Schedule::cosine(10, 0.1);
+        let optimizer = Adam::new(0.01).clip_norm(1).moving_average(0.9).schedule(schedule).keep_gradients("x");
+        let model = popart::lora::Lora::new(2, ["*.w"]).dropout(0.1).adapt(loss::model())?;
+        let mut training = TrainingSession::builder(model, optimizer, &Device::cpu()).options(options).build()?;
+        training.step((rows(8, 32), rows(8, 4)))?;
+        let ops = training.profile()?.ops;
+        let strays = Vec::from_iter(ops.iter().filter(|op| op.source.contains("popart-core")));
+        assert!(strays.is_empty(), "{strays:?}");
+        assert!(ops.iter().any(|op| (&*op.name, &*op.source) == ("update", "the optimiser")));
+    }
+    Ok(())
+}
