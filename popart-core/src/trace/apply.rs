@@ -31,7 +31,12 @@ pub fn constant(data: impl Into<TensorData>) -> Tensor {
 #[track_caller]
 pub fn training() -> Tensor {
     let location = Location::caller();
-    match recorder::with(|recorder| (recorder.origin("", location).marks.evaluates, recorder.settings.training)) {
+    let mode = recorder::with(|recorder| {
+        let (evaluates, training) = (recorder.origin("", location).marks.evaluates, recorder.settings.training);
+        recorder.mode_uses += usize::from(!evaluates && training != Some(false));
+        (evaluates, training)
+    });
+    match mode {
         Ok((true, _)) => false.into(),
         Ok((_, Some(is_training))) => is_training.into(),
         _ => Slots::from_list(record(Kind::Mode, &[])),

@@ -18,15 +18,19 @@ use crate::types::{Error, Result, TensorInfo, ensure};
 pub struct Subgraph {
     graph: Arc<Graph>,
     links: Links,
+    /// Whether it was recorded for training mode, and would differ in evaluation mode.
+    uses_mode: bool,
 }
 
 impl Subgraph {
     /// Records `body` on inputs of these types and shapes.
     #[track_caller]
     pub fn new(name: &str, inputs: &[TensorInfo], body: impl FnOnce(&[Tensor]) -> Vec<Tensor>) -> Self {
+        let mode_uses = || recorder::with(|recorder| recorder.mode_uses).unwrap_or(0);
+        let before = mode_uses();
         let closed = contain(|| Body::record(name, inputs, &[], |inputs| body(&inputs)).and_then(|body| close([body])));
         let ([graph], links) = closed.flatten().unwrap_or_else(|| ([Arc::new(Graph::new(name))], Links::default()));
-        Self { graph, links }
+        Self { graph, links, uses_mode: mode_uses() > before }
     }
 
     /// Its graph.
@@ -47,13 +51,28 @@ impl Subgraph {
     /// Runs it once.
     #[track_caller]
     pub fn call(&self, inputs: &[Tensor]) -> Vec<Tensor> {
-        self.links.run(Control::Call(self.graph.clone()), &[], inputs)
+        self.run(Control::Call(self.graph.clone()), inputs)
     }
 
     /// Runs it `count` times. Its outputs are the next round's first inputs, and the other inputs stay as they are.
     #[track_caller]
     pub fn repeat(&self, count: usize, inputs: &[Tensor]) -> Vec<Tensor> {
-        self.links.run(Control::Repeat(count, self.graph.clone()), &[], inputs)
+        self.run(Control::Repeat(count, self.graph.clone()), inputs)
+    }
+
+    #[track_caller]
+    fn run(&self, control: Control, inputs: &[Tensor]) -> Vec<Tensor> {
+        recorder::activate_for(inputs.iter().copied());
+        let is_stale = recorder::with(|recorder| {
+            recorder.mode_uses += usize::from(self.uses_mode);
+            self.uses_mode && recorder.scope.marks.evaluates
+        });
+        if is_stale.unwrap_or(false) {
+            fail(Error::new(
+                "this subgraph was recorded for training mode, so `#[evaluate]` can't change it: make another inside the block",
+            ));
+        }
+        self.links.run(control, &[], inputs)
     }
 }
 

@@ -145,6 +145,8 @@ pub(super) struct Recorder {
     pub subgraph_names: FxHashMap<String, usize>,
     /// A number that rises with each side effect and each assignment.
     pub side_effects: usize,
+    /// A number that rises whenever what is recorded may follow training mode.
+    pub mode_uses: usize,
     pub scope: Scope,
     /// The layers that its origins are in.
     layers: RefCell<FxHashSet<Arc<str>>>,

@@ -9,6 +9,7 @@ mod frozen;
 mod gradients;
 mod layers;
 mod memory;
+mod modes;
 mod optimizers;
 mod precision;
 mod remote;
