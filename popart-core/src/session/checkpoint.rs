@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
+use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
 use super::fit::{Supply, is_saved};
@@ -115,18 +116,25 @@ impl TrainingSession {
             arrays.into_iter().partition(|(name, _)| name.starts_with(names::RESERVED));
         let mut faults = self.faults(&manifest, &progress);
         faults.extend(borrowing(self, |this| this.frozen_fault(&manifest.frozen))?);
-        let (optional, stored) = (self.left_out(&manifest), Vec::from_iter(weights.names().map(Arc::from)));
+        let changed = match manifest.frozen.is_empty() {
+            true => borrowing(self, |this| this.changed_by(&weights))?,
+            false => weights.names().map(Arc::from).collect(),
+        };
+        let optional = self.left_out(&manifest);
         self.install(weights, Supply { file: Some(path.into()), optional, faults })?;
-        if !manifest.frozen.is_empty() {
-            lock(&self.shared.catalogue).changed.extend(stored);
-        }
+        self.sharing.iter().for_each(|member| member.note_changed(&changed));
+        lock(&self.shared.catalogue).changed.extend(changed);
 
         self.store.seed = manifest.seed;
         self.store.early.retain(|name| !name.starts_with(names::RESERVED));
         self.reset_variables(|variable| !is_saved(variable) && !progress.contains(&variable.name))?;
         self.accumulated = manifest.accumulated;
         let trainer = self.trainer.clone();
-        let is_used = |name: &str| names::owner(name).is_none_or(|weight| !trainer.optimizer.freezes(weight));
+        let variables = lock(&self.shared.catalogue).variables.clone();
+        let untrained = variables.iter().filter(|it| !trainer.optimizer.trains(it));
+        let untrained: FxHashSet<_> = untrained.map(|it| &**it.as_declared().0).collect();
+        let is_frozen = |weight: &str| trainer.optimizer.freezes(weight) || untrained.contains(weight);
+        let is_used = |name: &str| !names::owner(name).is_some_and(is_frozen);
         let mut used = progress.into_iter().filter(|(name, _)| is_used(name));
         used.try_for_each(|(name, data)| self.set_variable(&name, data))?;
         let counted = self.step_count().saturating_mul(trainer.options.accumulation_factor as u64);

@@ -1,11 +1,12 @@
 //! The frozen weights that a checkpoint leaves out, and knows again by their fingerprints.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::TrainingSession;
 use super::weights::ADVICE;
+use super::{Arrays, TrainingSession};
 use crate::ir::VariableKind;
 use crate::types::{Result, TensorData, lock};
 
@@ -18,10 +19,11 @@ pub(super) type Fingerprints = BTreeMap<String, String>;
 impl TrainingSession {
     /// The weights that training doesn't change, so that whoever resumes can load them as this run did.
     pub(super) fn frozen_weights(&self) -> Result<Fingerprints> {
-        let (variables, changed) = {
+        let (variables, mut changed) = {
             let catalogue = lock(&self.shared.catalogue);
             (catalogue.variables.clone(), catalogue.changed.clone())
         };
+        self.sharing.iter().for_each(|member| changed.extend(member.changed()));
         let weights = Vec::from_iter(variables.iter().filter(|it| it.kind == VariableKind::Weight));
         let trained: FxHashSet<_> = self.trainer.optimizer.choose(&weights).iter().map(|it| it.name.clone()).collect();
         let frozen = self.store.slots.iter().filter(|slot| {
@@ -31,6 +33,20 @@ impl TrainingSession {
             is_weight && !trained.contains(&it.name) && !changed.contains(&it.name)
         });
         frozen.map(|slot| Ok((slot.variable.name.to_string(), fingerprint(&slot.data.get()?)))).collect()
+    }
+
+    /// Those of a checkpoint's weights that the session doesn't have already. The next checkpoint may take that one's place, so
+    /// it must keep them even if they are frozen now.
+    pub(super) fn changed_by(&mut self, weights: &Arrays) -> Result<Vec<Arc<str>>> {
+        self.discover_declarations()?;
+        let variables = lock(&self.shared.catalogue).variables.clone();
+        let first: FxHashMap<_, _> = variables.iter().map(|it| (&*it.name, &it.init)).collect();
+        let own = |name: &str| {
+            let shared = self.store.table.as_ref().and_then(|table| table.entries.get(name)?.data.get().ok());
+            shared.or_else(|| self.variable(name)).or_else(|| first.get(name)?.data()?.get().ok())
+        };
+        let is_new = |(name, data): &(&String, &TensorData)| own(name).is_none_or(|own| own.bytes() != data.bytes());
+        Ok(weights.iter().filter(is_new).map(|(name, _)| name.as_str().into()).collect())
     }
 
     /// What keeps the session's weights from being those that a checkpoint has left out.

@@ -18,7 +18,7 @@ use crate::types::{Error, Result, Stored, TensorData, TensorInfo, Unpack, ensure
 pub(super) struct Catalogue {
     pub variables: Vec<Arc<Variable>>,
     pub numbers: FxHashMap<Arc<str>, usize>,
-    /// Those that a program assigns, or has assigned before the checkpoint that the session resumed from.
+    /// Those that a program assigns, and those whose values have come from a checkpoint alone.
     pub changed: FxHashSet<Arc<str>>,
     /// Each `state` at each shape that a trace has given it. `variables` has the first.
     states: FxHashMap<(Arc<str>, TensorInfo), Arc<Variable>>,

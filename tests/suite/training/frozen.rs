@@ -131,3 +131,69 @@ fn the_stored_checkpoint_resumes_even_before_the_shapes_are_known() -> Result<()
     assert_eq!((floats(&training.read_weights()?["gain"]), training.step_count()), (&[-0.5][..], 2));
     Ok(())
 }
+
+#[test]
+fn what_an_earlier_stage_has_trained_outlasts_its_checkpoint() -> Result<()> {
+    let (folder, cpu) = (tempdir()?, Device::cpu());
+    let path = folder.path().join("checkpoint");
+    let new = |optimizer: popart::Configured| {
+        let mut training = TrainingSession::new(tuned::model(), optimizer, &cpu)?;
+        training.write_weights(&base(1)?).map(|()| training)
+    };
+    let mut first = new(Sgd::new(0.1).freeze("base.0.*"))?;
+    first.step(batch(4, 0))?;
+    first.save_checkpoint(&path)?;
+
+    let mut second = new(Sgd::new(0.1).freeze("base.*"))?;
+    second.load_checkpoint(&path)?;
+    second.save_checkpoint_without_frozen(&path)?;
+    let stored = WeightFile::new(&path).read()?;
+    assert!(stored.contains("base.1.w") && !stored.contains("base.0.w"));
+
+    let mut resumed = new(Sgd::new(0.1).freeze("base.*"))?;
+    resumed.load_checkpoint(&path)?;
+    assert_eq!(resumed.read_weights()?, first.read_weights()?);
+    Ok(())
+}
+
+#[test]
+fn adapters_take_over_no_state_of_the_weights_that_they_freeze() -> Result<()> {
+    let (folder, cpu) = (tempdir()?, Device::cpu());
+    let [whole, small] = ["whole", "small"].map(|name| folder.path().join(name));
+    let optimizer = || Adam::new(0.05).moving_average(0.5);
+    let mut first = TrainingSession::new(tuned::model(), optimizer(), &cpu)?;
+    (0..2).try_for_each(|step| first.step(batch(4, step)).map(drop))?;
+    first.save_checkpoint(&whole)?;
+
+    let adapted = popart::lora::Lora::new(1, ["head.w"]).adapt(tuned::model())?;
+    let mut second = TrainingSession::new(adapted, optimizer(), &cpu)?;
+    second.load_weights(&whole)?;
+    second.load_checkpoint(&whole)?;
+    second.step(batch(4, 2))?;
+    assert_eq!(second.averaged_weights()?["head.w"], first.read_weights()?["head.w"]);
+    second.save_checkpoint_without_frozen(&small)?;
+    assert!(fs::metadata(&small)?.len() < 20_000);
+    Ok(())
+}
+
+#[test]
+fn what_a_sharing_session_trains_is_not_left_out() -> Result<()> {
+    let folder = tempdir()?;
+    let paths = ["head", "base"].map(|name| folder.path().join(name));
+    let pair = || {
+        let weights = popart::SharedWeights::new();
+        ["head.*", "base.1.*"].map(|trained| {
+            let optimizer = Sgd::new(0.1).freeze("*").unfreeze(trained);
+            TrainingSession::builder(tuned::model(), optimizer, &Device::cpu()).share_weights(&weights).build().unwrap()
+        })
+    };
+    let mut first = pair();
+    first.iter_mut().try_for_each(|it| it.step(batch(4, 0)).map(drop))?;
+    first.iter_mut().zip(&paths).try_for_each(|(it, path)| it.save_checkpoint_without_frozen(path))?;
+    assert!(!WeightFile::new(&paths[0]).read()?.contains("base.0.w"));
+
+    let mut resumed = pair();
+    resumed.iter_mut().zip(&paths).try_for_each(|(it, path)| it.load_checkpoint(path))?;
+    assert_eq!(resumed[0].read_weights()?, first[0].read_weights()?);
+    Ok(())
+}

@@ -60,9 +60,12 @@ impl Session {
             self.fill_store()?;
         }
         let Self { sharing: Some(member), store, .. } = self else { return Ok(true) };
-        if !linked.variables.iter().any(|used| used.is_written && is_saved(&store.slots[used.number].variable)) {
+        let written = linked.variables.iter().filter(|used| used.is_written);
+        let mut written = written.map(|used| &store.slots[used.number].variable).filter(|it| is_saved(it)).peekable();
+        if written.peek().is_none() {
             return Ok(true);
         }
+        member.note_changed(written.map(|it| &it.name));
         let versions = |store: &Store| {
             Vec::from_iter(store.slots.iter().filter(|_| !linked.stages.is_empty()).map(|slot| slot.data.version()))
         };

@@ -18,6 +18,15 @@ pub(crate) struct Member {
 }
 
 impl Member {
+    /// The weights that some session has changed, so that they aren't frozen for good.
+    pub fn changed(&self) -> Vec<Arc<str>> {
+        self.weights.turns().changed.iter().cloned().collect()
+    }
+
+    pub fn note_changed<'a>(&self, names: impl IntoIterator<Item = &'a Arc<str>>) {
+        self.weights.turns().changed.extend(names.into_iter().cloned());
+    }
+
     /// Waits for a turn, and gives the store the weights as they are then. Even after an error, they must be given back.
     pub(super) fn borrow(&mut self, store: &mut Store, access: Access) -> Result<()> {
         let mut turns = self.weights.enter(access)?;

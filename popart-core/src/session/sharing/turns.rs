@@ -4,6 +4,8 @@ use std::fmt;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, ThreadId};
 
+use rustc_hash::FxHashSet;
+
 use super::Table;
 use crate::types::{Result, ensure, lock};
 
@@ -29,6 +31,8 @@ pub(super) enum Access {
 #[derive(Default)]
 pub(super) struct Turns {
     pub table: Arc<Table>,
+    /// The weights that any session's programs assign, or that a checkpoint has changed. No checkpoint leaves them out.
+    pub changed: FxHashSet<Arc<str>>,
     borrowers: Vec<(ThreadId, Access)>,
     /// How many have asked, and how many of those have been let in.
     asked: u64,
