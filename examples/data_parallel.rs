@@ -39,16 +39,10 @@ struct Arguments {
 }
 
 graph! {
-    fn dense(x: f32[batch, inputs], width: usize) -> f32[batch, width] {
-        var w: f32[inputs, width] = init::he_normal();
-        var b: f32[width] = init::zeros();
-        x @ w + b
-    }
-
     fn loss(points: f32[batch, 2], labels: i32[batch]) -> f32[] {
-        let hidden = relu(dense(points, 64) as "first");
-        let hidden = dropout(relu(dense(hidden, 64) as "second"), 0.05);
-        cross_entropy(dense(hidden, CLASSES) as "scores", labels)
+        let hidden = relu(nn::linear(points, 64) as "first");
+        let hidden = dropout(relu(nn::linear(hidden, 64) as "second"), 0.05);
+        cross_entropy(nn::linear(hidden, CLASSES) as "scores", labels)
     }
 }
 

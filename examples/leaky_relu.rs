@@ -29,8 +29,7 @@ graph! {
     }
 
     fn layer(x: f32[batch, 3]) -> f32[batch, 4] {
-        var w: f32[3, 4] = init::he_normal();
-        leaky(x @ w)
+        leaky(nn::linear(x, 4))
     }
 }
 

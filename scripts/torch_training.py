@@ -12,41 +12,51 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
-from torch import Tensor, optim
-
-Weights = dict[str, Tensor]
-BUFFERS = ("centre", "spread")
+from torch import Tensor, nn, optim
 
 
-def linear(w: Weights, name: str, x: Tensor) -> Tensor:
-    return F.linear(x, w[f"{name}.weight"].T, w[f"{name}.bias"])
+class Mlp(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.first, self.second, self.scores = nn.Linear(64, 128), nn.Linear(128, 128), nn.Linear(128, 10)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.scores(self.second(self.first(x).relu()).relu())
 
 
-def mlp(w: Weights, x: Tensor) -> Tensor:
-    return linear(w, "scores", linear(w, "second", linear(w, "first", x).relu()).relu())
+class Convolve(nn.Module):
+    def __init__(self, channels: int, filters: int) -> None:
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(channels, filters, 3, padding=1, bias=False), nn.BatchNorm2d(filters)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(self.conv(x)).relu()
 
 
-def convnet(w: Weights, x: Tensor) -> Tensor:
-    for name, pool in [("first", F.max_pool2d), ("second", F.avg_pool2d)]:
-        x = F.conv2d(x, w[f"{name}.filter"], padding=1)
-        centre, spread, weight, bias = (w[f"{name}.{part}"] for part in (*BUFFERS, "weight", "bias"))
-        x = pool(F.batch_norm(x, centre, spread, weight, bias, training=True).relu(), 2)
-    return linear(w, "scores", x.flatten(1))
+class Convnet(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.first, self.second, self.scores = Convolve(3, 8), Convolve(8, 16), nn.Linear(64, 10)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.scores(F.avg_pool2d(self.second(F.max_pool2d(self.first(x), 2)), 2).flatten(1))
 
 
-def transformer(layers: int, w: Weights, tokens: Tensor) -> Tensor:
-    def norm(name: str, x: Tensor) -> Tensor:
-        return F.layer_norm(x, x.shape[-1:], w[f"{name}.weight"], w[f"{name}.bias"])
-
-    x = F.embedding(tokens, w["words"]) + w["places"][: tokens.shape[1]]
-    for i in range(layers):
-        query, key, value = (
-            linear(w, f"{i}.in", norm(f"{i}.before", x)).unflatten(-1, (3, 4, -1)).permute(2, 0, 3, 1, 4)
+class Transformer(nn.Module):
+    def __init__(self, layers: int, width: int) -> None:
+        super().__init__()
+        self.words, self.places = nn.Embedding(256, width), nn.Embedding(128, width)
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0, "gelu", batch_first=True, norm_first=True)
+            for _ in range(layers)
         )
-        mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True)
-        x = x + linear(w, f"{i}.out", mixed.transpose(1, 2).flatten(2))
-        x = x + linear(w, f"{i}.down", F.gelu(linear(w, f"{i}.up", norm(f"{i}.between", x))))
-    return linear(w, "scores", norm("last", x))
+        self.last, self.scores = nn.LayerNorm(width), nn.Linear(width, 256)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = self.words(tokens) + self.places(torch.arange(tokens.shape[1]))
+        for layer in self.layers:
+            x = layer(x, nn.Transformer.generate_square_subsequent_mask(tokens.shape[1]), is_causal=True)
+        return self.scores(self.last(x))
 
 
 class Lamb(optim.Optimizer):
@@ -68,11 +78,11 @@ class Lamb(optim.Optimizer):
             weight -= group["lr"] * (size / length if size > 0 and length > 0 else 1) * direction
 
 
-MODELS: dict[str, Callable[[Weights, Tensor], Tensor]] = {
-    "mlp": mlp,
-    "convnet": convnet,
-    "transformer": partial(transformer, 2),
-    "large-transformer": partial(transformer, 4),
+MODELS: dict[str, Callable[[], nn.Module]] = {
+    "mlp": Mlp,
+    "convnet": Convnet,
+    "transformer": partial(Transformer, 2, 32),
+    "large-transformer": partial(Transformer, 4, 256),
 }
 OPTIMIZERS: dict[str, Callable[[list[Tensor]], optim.Optimizer]] = {
     "sgd": partial(optim.SGD, lr=0.02, momentum=0.9, nesterov=True, weight_decay=1e-3),
@@ -87,14 +97,15 @@ OPTIMIZERS: dict[str, Callable[[list[Tensor]], optim.Optimizer]] = {
 
 
 def train(folder: Path, model: str, name: str) -> list[float]:
-    weights, batches = load_file(folder / "first.safetensors"), load_file(folder / "batches.safetensors")
-    trained = [weight.requires_grad_() for key, weight in weights.items() if not key.endswith(BUFFERS)]
+    network, batches = MODELS[model](), load_file(folder / "batches.safetensors")
+    network.load_state_dict(load_file(folder / "first.safetensors"), assign=True)
+    trained: list[Tensor] = list(network.parameters())
     optimizer = OPTIMIZERS[name](trained)
     # AdamW also stands for clipping and schedules.
     schedule = optim.lr_scheduler.CosineAnnealingLR(optimizer, 50) if name == "adamw" else None
     losses = []
     for i in range(len(batches) // 2):
-        loss = F.cross_entropy(MODELS[model](weights, batches[f"x{i}"]).flatten(0, -2), batches[f"labels{i}"].flatten())
+        loss = F.cross_entropy(network(batches[f"x{i}"]).flatten(0, -2), batches[f"labels{i}"].flatten())
         loss.backward()
         if schedule:
             torch.nn.utils.clip_grad_norm_(trained, 1)
@@ -103,7 +114,7 @@ def train(folder: Path, model: str, name: str) -> list[float]:
         if schedule:
             schedule.step()
         losses.append(loss.item())
-    save_file(weights, folder / f"torch-{name}.safetensors")
+    save_file(network.state_dict(), folder / f"torch-{name}.safetensors")
     return losses
 
 

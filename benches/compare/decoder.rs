@@ -14,15 +14,10 @@ graph! {
         weight
     }
 
-    fn linear(x: f32[1, inputs], outputs: usize, matrices: DataType) -> f32[1, outputs] {
+    /// GPT-2's matrices are `[inputs, outputs]`, and may be narrower than `x`, so this is no `nn::linear`.
+    fn project(x: f32[1, inputs], outputs: usize, matrices: DataType) -> f32[1, outputs] {
         var bias: f32[outputs] = init::zeros();
         x @ (table(inputs, outputs, matrices) as f32) + bias
-    }
-
-    fn norm(x: f32[1, WIDTH]) -> f32[1, WIDTH] {
-        var weight: f32[WIDTH] = init::ones();
-        var bias: f32[WIDTH] = init::zeros();
-        layer_norm(x, weight, bias)
     }
 
     fn remember(x: f32[HEADS, 1, depth], place: i64[], room: usize) -> f32[HEADS, room, depth] {
@@ -32,12 +27,12 @@ graph! {
     }
 
     fn block(x: f32[1, WIDTH], place: i64[], room: usize, matrices: DataType) -> f32[1, WIDTH] {
-        let all = reshape(linear(norm(x) as "ln_1", 3 * WIDTH, matrices) as "attn.c_attn", [3, HEADS, 1, WIDTH / HEADS]);
+        let all = reshape(project(nn::layer_norm(x) as "ln_1", 3 * WIDTH, matrices) as "attn.c_attn", [3, HEADS, 1, WIDTH / HEADS]);
         let (keys, values) = (remember(all[1], place, room) as "keys", remember(all[2], place, room) as "values");
         let mixed = reshape(attention(all[0], keys, values, offset = place, causal = true), [1, WIDTH]);
-        let x = x + (linear(mixed, WIDTH, matrices) as "attn.c_proj");
-        let wide = linear(norm(x) as "ln_2", 4 * WIDTH, matrices) as "mlp.c_fc";
-        x + (linear(gelu(wide, approximate = "tanh"), WIDTH, matrices) as "mlp.c_proj")
+        let x = x + (project(mixed, WIDTH, matrices) as "attn.c_proj");
+        let wide = project(nn::layer_norm(x) as "ln_2", 4 * WIDTH, matrices) as "mlp.c_fc";
+        x + (project(gelu(wide, approximate = "tanh"), WIDTH, matrices) as "mlp.c_proj")
     }
 
     pub fn next_token(token: i64[], room: usize, matrices: DataType) -> i64[] {
@@ -49,7 +44,7 @@ graph! {
             x = block(x, place, room, matrices) as "h.{layer}";
         }
         place += 1;
-        let scores = (norm(x) as "ln_f") @ transpose(words as f32);
+        let scores = (nn::layer_norm(x) as "ln_f") @ transpose(words as f32);
         argmax(scores[0], axis = 0)
     }
 }

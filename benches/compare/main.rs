@@ -71,7 +71,7 @@ impl Job {
     fn train(self, model: Model) -> Result<Call> {
         let mut session =
             TrainingSession::builder(model, Adam::new(1e-3), &self.device()).options(self.options.clone()).build()?;
-        session.load_weights(self.weights().allow_missing("*.running_*"))?;
+        session.load_weights(self.weights().allow_missing("*.running_*").allow_missing("*.num_batches_tracked"))?;
         Ok(Box::new(move || Ok(Some(arr0(session.step(&self.inputs)?).into()))))
     }
 

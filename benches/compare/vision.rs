@@ -1,9 +1,6 @@
 //! The models of images that are trained. The worker is given their weights.
 
-use popart::ops::conv_transpose2d;
 use popart::prelude::*;
-
-use crate::models::{dense, norm};
 
 /// The width and the number of blocks of each stage.
 const CONVNEXT_STAGES: [(usize, usize); 4] = [(40, 2), (80, 2), (160, 6), (320, 2)];
@@ -13,42 +10,31 @@ const MOBILE_STAGES: [(usize, usize, usize); 7] =
 
 graph! {
     /// A window of odd size is padded by half of that, and one of even size strides by that.
-    fn conv(x: f32[batch, channels, _, _], filters: usize, size: usize, groups: usize) -> f32[batch, filters, _, _] {
-        var w: f32[filters, channels / groups, size, size] = init::zeros();
-        var b: f32[filters] = init::zeros();
+    fn conv(x: f32[batch, _, _, _], filters: usize, size: usize, groups: usize) -> f32[batch, filters, _, _] {
         let (stride, padding) = if size % 2 == 1 { (1, size / 2) } else { (size, 0) };
-        conv2d(x, w, b, stride = stride, padding = padding, groups = groups)
+        nn::conv2d(x, filters, size, stride = stride, padding = padding, groups = groups)
     }
 
-    fn normed_conv(
-        x: f32[batch, channels, _, _], filters: usize, size: usize, stride: usize, groups: usize,
-    ) -> f32[batch, filters, _, _] {
-        var w: f32[filters, channels / groups, size, size] = init::zeros();
-        var scale: f32[filters] = init::ones();
-        var shift: f32[filters] = init::zeros();
-        buffer running_mean: f32[filters] = init::zeros();
-        buffer running_variance: f32[filters] = init::ones();
-        let y = conv2d(x, w, stride = stride, padding = size / 2, groups = groups);
-        batch_norm(y, running_mean, running_variance, scale, shift)
+    fn normed_conv(x: f32[batch, _, _, _], filters: usize, size: usize, stride: usize, groups: usize) -> f32[batch, filters, _, _] {
+        let y = nn::conv2d(x, filters, size, stride = stride, padding = size / 2, groups = groups, bias = false);
+        nn::batch_norm(y) as "norm"
     }
 
     pub fn convnet(x: f32[batch, 3, 32, 32], labels: i32[batch]) -> f32[] {
         let x = max_pool2d(relu(conv(x, 32, 3, 1) as "0"), 2);
         let x = max_pool2d(relu(conv(x, 64, 3, 1) as "1"), 2);
         let x = mean(relu(conv(x, 128, 3, 1) as "2"), axis = [2, 3]);
-        cross_entropy(dense(x, 10) as "head", labels)
+        cross_entropy(nn::linear(x, 10) as "head", labels)
     }
 
     fn channel_norm(x: f32[batch, channels, rows, columns]) -> f32[batch, channels, rows, columns] {
-        var scale: f32[channels] = init::ones();
-        var shift: f32[channels] = init::zeros();
-        transpose(layer_norm(transpose(x, axes = [0, 2, 3, 1]), scale, shift), axes = [0, 3, 1, 2])
+        transpose(nn::layer_norm(transpose(x, axes = [0, 2, 3, 1])), axes = [0, 3, 1, 2])
     }
 
     fn convnext_block(x: f32[batch, width, rows, columns]) -> f32[batch, width, rows, columns] {
         var gain: f32[width] = init::zeros();
-        let y = norm(transpose(conv(x, width, 7, width) as "mix", axes = [0, 2, 3, 1])) as "norm";
-        let y = dense(gelu(dense(y, 4 * width) as "up"), width) as "down";
+        let y = nn::layer_norm(transpose(conv(x, width, 7, width) as "mix", axes = [0, 2, 3, 1])) as "norm";
+        let y = nn::linear(gelu(nn::linear(y, 4 * width) as "up"), width) as "down";
         x + transpose(y * gain, axes = [0, 3, 1, 2])
     }
 
@@ -62,7 +48,7 @@ graph! {
                 x = convnext_block(x) as "{stage}.{block}";
             }
         }
-        cross_entropy(dense(norm(mean(x, axis = [2, 3])) as "last", 10) as "head", labels)
+        cross_entropy(nn::linear(nn::layer_norm(mean(x, axis = [2, 3])) as "last", 10) as "head", labels)
     }
 
     fn inverted_residual(x: f32[batch, channels, _, _], growth: usize, width: usize, stride: usize) -> f32[batch, width, _, _] {
@@ -82,7 +68,7 @@ graph! {
             }
         }
         let features = clip(normed_conv(x, 1280, 1, 1, 1) as "last", 0, 6);
-        cross_entropy(dense(mean(features, axis = [2, 3]), 10) as "head", labels)
+        cross_entropy(nn::linear(mean(features, axis = [2, 3]), 10) as "head", labels)
     }
 
     fn twice(x: f32[batch, _, _, _], width: usize) -> f32[batch, width, _, _] {
@@ -90,9 +76,9 @@ graph! {
         relu(normed_conv(x, width, 3, 1, 1) as "1")
     }
 
-    fn way_out(skip: f32[batch, width, _, _], x: f32[batch, wide, _, _]) -> f32[batch, width, _, _] {
-        var grow: f32[wide, width, 2, 2] = init::zeros();
-        twice(concat([skip, conv_transpose2d(x, grow, stride = 2)], axis = 1), width) as "out"
+    fn way_out(skip: f32[batch, width, _, _], x: f32[batch, _, _, _]) -> f32[batch, width, _, _] {
+        let grown = nn::conv_transpose2d(x, width, 2, stride = 2, bias = false) as "grow";
+        twice(concat([skip, grown], axis = 1), width) as "out"
     }
 
     pub fn unet(images: f32[batch, 3, rows, columns], labels: i32[batch, rows, columns]) -> f32[] {
@@ -101,6 +87,6 @@ graph! {
         let third = twice(max_pool2d(second, 2), 64) as "2.in";
         let x = twice(max_pool2d(third, 2), 128) as "3.in";
         let x = way_out(first, way_out(second, way_out(third, x) as "2") as "1") as "0";
-        cross_entropy(dense(transpose(x, axes = [0, 2, 3, 1]), 10) as "head", labels)
+        cross_entropy(nn::linear(transpose(x, axes = [0, 2, 3, 1]), 10) as "head", labels)
     }
 }

@@ -5,6 +5,7 @@
 use std::error::Error;
 
 use indicatif::{ProgressBar, ProgressStyle};
+use popart::data::Batches;
 use popart::ndarray::{Axis, s};
 use popart::prelude::*;
 
@@ -13,16 +14,10 @@ const EPOCHS: u64 = 60;
 const BATCH: usize = 32;
 
 graph! {
-    fn dense(x: f32[batch, inputs], width: usize) -> f32[batch, width] {
-        var w: f32[inputs, width] = init::he_normal();
-        var b: f32[width] = init::zeros();
-        x @ w + b
-    }
-
     /// Class scores for 8×8 images, whose pixels run from 0 to 16.
     fn classify(x: f32[batch, PIXELS]) -> f32[batch, 10] {
-        let hidden = relu(dense(x / 16.0, 128) as "hidden");
-        dense(hidden, 10) as "scores"
+        let hidden = relu(nn::linear(x / 16.0, 128) as "hidden");
+        nn::linear(hidden, 10) as "scores"
     }
 
     fn loss(x: f32[batch, PIXELS], labels: i32[batch]) -> f32[] {
@@ -54,20 +49,19 @@ impl Digits {
 
 fn main() -> Result<(), Box<dyn Error>> {
     let digits = Digits::load()?;
-    let mut random = fastrand::Rng::with_seed(0);
     let mut rows = Vec::from_iter(0..digits.labels.len());
-    random.shuffle(&mut rows);
-    let (test_rows, training_rows) = rows.split_at_mut(digits.labels.len() / 5);
+    fastrand::Rng::with_seed(0).shuffle(&mut rows);
+    let (test_rows, training_rows) = rows.split_at(digits.labels.len() / 5);
+    let (test, Digits { images, labels }) = (digits.select(test_rows), digits.select(training_rows));
+    let batches = Batches::new((images, labels), BATCH)?.shuffle(0);
 
     let mut training = TrainingSession::new(loss::model(), Adam::new(1e-3), &Device::cpu())?;
     let style = ProgressStyle::with_template("epoch {pos:>2}/{len} {bar:40} {msg}")?;
     let progress = ProgressBar::new(EPOCHS).with_style(style);
-    for _ in 0..EPOCHS {
-        random.shuffle(training_rows);
+    for epoch in 0..EPOCHS {
         let mut total = 0.0;
-        for rows in training_rows.chunks(BATCH) {
-            let batch = digits.select(rows);
-            total += training.step((&batch.images, &batch.labels))? * rows.len() as f32;
+        for (images, labels) in batches.epoch(epoch) {
+            total += training.step((&images, &labels))? * labels.len() as f32;
         }
         progress.set_message(format!("loss {:.4}", total / training_rows.len() as f32));
         progress.inc(1);
@@ -75,7 +69,6 @@ fn main() -> Result<(), Box<dyn Error>> {
     progress.finish_and_clear();
     println!("trained on {} images in {:.1?}, to {}", training_rows.len(), progress.elapsed(), progress.message());
 
-    let test = digits.select(test_rows);
     let mut session = InferenceSession::new(predict::model(), &Device::ipu_model())?;
     session.write_weights(&training.read_weights()?)?;
     let predictions: Array1<i32> = session.call(&test.images)?;

@@ -1,4 +1,4 @@
-"""The shapes of the weights of the networks that are trained. Each runtime's worker has their code."""
+"""The weights of the networks that are trained, in PyTorch's names and shapes. Each runtime's worker has their code."""
 
 from collections.abc import Iterator
 
@@ -11,20 +11,20 @@ MOBILE_STAGES = [(16, 1, 1), (24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3, 1), (16
 
 
 def dense(name: str, inputs: int, outputs: int) -> Shapes:
-    return {f"{name}.w": (inputs, outputs), f"{name}.b": (outputs,)}
+    return {f"{name}.weight": (outputs, inputs), f"{name}.bias": (outputs,)}
 
 
 def conv(name: str, channels: int, filters: int, size: int = 3) -> Shapes:
-    return {f"{name}.w": (filters, channels, size, size), f"{name}.b": (filters,)}
+    return {f"{name}.weight": (filters, channels, size, size), f"{name}.bias": (filters,)}
 
 
 def norm(name: str, width: int) -> Shapes:
-    return {f"{name}.scale": (width,), f"{name}.shift": (width,)}
+    return {f"{name}.weight": (width,), f"{name}.bias": (width,)}
 
 
 def normed_conv(name: str, channels: int, filters: int, size: int) -> Shapes:
     """A convolution with no bias, and a batch norm."""
-    return {f"{name}.w": (filters, channels, size, size), **norm(name, filters)}
+    return {f"{name}.weight": (filters, channels, size, size), **norm(f"{name}.norm", filters)}
 
 
 def mlp() -> Shapes:
@@ -36,10 +36,13 @@ def convnet() -> Shapes:
 
 
 def transformer() -> Shapes:
-    shapes = {"tokens": (256, 256), "positions": (128, 256), **norm("last", 256), **dense("head", 256, 256)}
+    shapes = {"tokens.weight": (256, 256), "positions": (128, 256), **norm("last", 256), **dense("head", 256, 256)}
     for layer in range(4):
-        shapes |= norm(f"{layer}.before", 256) | dense(f"{layer}.qkv", 256, 768) | dense(f"{layer}.out", 256, 256)
-        shapes |= norm(f"{layer}.between", 256) | dense(f"{layer}.up", 256, 1024) | dense(f"{layer}.down", 1024, 256)
+        shapes |= {f"{layer}.self_attn.in_proj_weight": (768, 256), f"{layer}.self_attn.in_proj_bias": (768,)}
+        shapes |= (
+            dense(f"{layer}.self_attn.out_proj", 256, 256) | norm(f"{layer}.norm1", 256) | norm(f"{layer}.norm2", 256)
+        )
+        shapes |= dense(f"{layer}.linear1", 256, 1024) | dense(f"{layer}.linear2", 1024, 256)
     return shapes
 
 
@@ -76,7 +79,7 @@ def unet() -> Shapes:
     for level, (before, width) in enumerate([(3, 16), (16, 32), (32, 64), (64, 128)]):
         shapes |= normed_conv(f"{level}.in.0", before, width, 3) | normed_conv(f"{level}.in.1", width, width, 3)
         if level < 3:
-            shapes |= {f"{level}.grow": (2 * width, width, 2, 2)}
+            shapes |= {f"{level}.grow.weight": (2 * width, width, 2, 2)}
             shapes |= normed_conv(f"{level}.out.0", 2 * width, width, 3) | normed_conv(
                 f"{level}.out.1", width, width, 3
             )
@@ -84,7 +87,8 @@ def unet() -> Shapes:
 
 
 def recurrent() -> Shapes:
-    shapes = {"tokens": (256, 256), **dense("head", 256, 256)}
+    shapes = {"tokens.weight": (256, 256), **dense("head", 256, 256)}
     for layer in range(2):
-        shapes |= {f"{layer}.w_ih": (1024, 256), f"{layer}.w_hh": (1024, 256), f"{layer}.bias": (1024,)}
+        for part in ("ih", "hh"):
+            shapes |= {f"lstm.weight_{part}_l{layer}": (1024, 256), f"lstm.bias_{part}_l{layer}": (1024,)}
     return shapes

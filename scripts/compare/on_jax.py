@@ -27,7 +27,7 @@ def prepare(job: Job) -> Call:
         value, gradients = jax.value_and_grad(loss)(state[0], x, labels)
         return value, adam(state, gradients)
 
-    weights = {name: jnp.asarray(w.transpose(2, 3, 1, 0) if w.ndim == 4 else w) for name, w in job.weights().items()}
+    weights = {name: jnp.asarray(laid_out(name, w)) for name, w in job.weights().items()}
     state = weights, jax.tree.map(jnp.zeros_like, weights), jax.tree.map(jnp.zeros_like, weights), jnp.float32(0)
     compiled = jax.jit(update, donate_argnums=0)
 
@@ -37,6 +37,11 @@ def prepare(job: Job) -> Call:
         return float(value)
 
     return step
+
+
+def laid_out(name: str, w: Any) -> Any:
+    """Flax's layouts: a kernel's outputs come last."""
+    return w.transpose(2, 3, 1, 0) if w.ndim == 4 else w if name in ("tokens.weight", "positions") else w.T
 
 
 def adam(state: Any, gradients: Weights) -> Any:
@@ -49,11 +54,11 @@ def adam(state: Any, gradients: Weights) -> Any:
 
 
 def dense(weights: Weights, name: str, x: Any) -> Any:
-    return x @ weights[f"{name}.w"] + weights[f"{name}.b"]
+    return x @ weights[f"{name}.weight"] + weights[f"{name}.bias"]
 
 
 def norm(weights: Weights, name: str, x: Any) -> Any:
-    return jax.nn.standardize(x, epsilon=1e-5) * weights[f"{name}.scale"] + weights[f"{name}.shift"]
+    return jax.nn.standardize(x, epsilon=1e-5) * weights[f"{name}.weight"] + weights[f"{name}.bias"]
 
 
 def mlp(weights: Weights, x: Any) -> Any:
@@ -61,27 +66,32 @@ def mlp(weights: Weights, x: Any) -> Any:
 
 
 def transformer(weights: Weights, tokens: Any) -> Any:
-    x = weights["tokens"][tokens] + weights["positions"]
+    x = weights["tokens.weight"][tokens] + weights["positions"]
     for layer in range(4):
-        qkv = dense(weights, f"{layer}.qkv", norm(weights, f"{layer}.before", x))
+        w, b = (weights[f"{layer}.self_attn.in_proj_{part}"] for part in ("weight", "bias"))
+        qkv = norm(weights, f"{layer}.norm1", x) @ w + b
         q, k, v = jnp.split(qkv.reshape(*tokens.shape, 12, -1), 3, 2)
-        x += dense(weights, f"{layer}.out", jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape))
-        hidden = dense(weights, f"{layer}.up", norm(weights, f"{layer}.between", x))
-        x += dense(weights, f"{layer}.down", jax.nn.gelu(hidden, approximate=False))
+        x += dense(
+            weights,
+            f"{layer}.self_attn.out_proj",
+            jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape),
+        )
+        hidden = dense(weights, f"{layer}.linear1", norm(weights, f"{layer}.norm2", x))
+        x += dense(weights, f"{layer}.linear2", jax.nn.gelu(hidden, approximate=False))
     return norm(weights, "last", x)
 
 
 def conv(weights: Weights, name: str, x: Any, stride: int = 1) -> Any:
     """A window of odd size is padded by half of that. The bias is added if there is one."""
-    w = weights[f"{name}.w"]
+    w = weights[f"{name}.weight"]
     padding = [(w.shape[0] % 2 * (w.shape[0] // 2),) * 2] * 2
     options = {"dimension_numbers": ("NHWC", "HWIO", "NHWC"), "feature_group_count": x.shape[3] // w.shape[2]}
-    return jax.lax.conv_general_dilated(x, w, (stride, stride), padding, **options) + weights.get(f"{name}.b", 0)
+    return jax.lax.conv_general_dilated(x, w, (stride, stride), padding, **options) + weights.get(f"{name}.bias", 0)
 
 
 def normed_conv(weights: Weights, name: str, x: Any, stride: int = 1) -> Any:
     y = jax.nn.standardize(conv(weights, name, x, stride), (0, 1, 2), epsilon=1e-5)
-    return y * weights[f"{name}.scale"] + weights[f"{name}.shift"]
+    return y * weights[f"{name}.norm.weight"] + weights[f"{name}.norm.bias"]
 
 
 def max_pool(x: Any) -> Any:
@@ -111,7 +121,7 @@ def mobile(weights: Weights, x: Any) -> Any:
 
     x = layer("stem", x, 2)
     for name, _, stride in mobile_blocks():
-        y = layer(f"{name}.up", x) if f"{name}.up.w" in weights else x
+        y = layer(f"{name}.up", x) if f"{name}.up.weight" in weights else x
         y = normed_conv(weights, f"{name}.down", layer(f"{name}.mix", y, stride))
         x = x + y if x.shape == y.shape else y
     return layer("last", x).mean((1, 2))
@@ -128,20 +138,22 @@ def unet(weights: Weights, x: Any) -> Any:
     x = twice("3.in", x)
     for level in reversed(range(3)):
         # The transposed convolution's windows don't overlap, so it is one product.
-        grown = jnp.einsum("nhwc,yxfc->nhywxf", x, weights[f"{level}.grow"]).reshape(skips[level].shape)
+        grown = jnp.einsum("nhwc,yxfc->nhywxf", x, weights[f"{level}.grow.weight"]).reshape(skips[level].shape)
         x = twice(f"{level}.out", jnp.concatenate([skips[level], grown], 3))
     return x
 
 
 def recurrent(weights: Weights, tokens: Any) -> Any:
-    def layer(name: str, x: Any) -> Any:
+    def layer(number: int, x: Any) -> Any:
+        w_ih, w_hh, b_ih, b_hh = (weights[f"lstm.{a}_{b}_l{number}"] for a in ("weight", "bias") for b in ("ih", "hh"))
+
         def step(state: Any, sums: Any) -> Any:
-            enter, forget, new, leave = jnp.split(sums + state[0] @ weights[f"{name}.w_hh"].T, 4, 1)
+            enter, forget, new, leave = jnp.split(sums + state[0] @ w_hh, 4, 1)
             c = jax.nn.sigmoid(forget) * state[1] + jax.nn.sigmoid(enter) * jnp.tanh(new)
             h = jax.nn.sigmoid(leave) * jnp.tanh(c)
             return (h, c), h
 
         zeros = jnp.zeros(x.shape[1:])
-        return jax.lax.scan(step, (zeros, zeros), x @ weights[f"{name}.w_ih"].T + weights[f"{name}.bias"])[1]
+        return jax.lax.scan(step, (zeros, zeros), x @ w_ih + (b_ih + b_hh))[1]
 
-    return layer("1", layer("0", weights["tokens"][tokens]))
+    return layer(1, layer(0, weights["tokens.weight"][tokens]))

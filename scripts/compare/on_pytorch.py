@@ -16,12 +16,10 @@ def prepare(job: Job) -> Call:
     torch.set_num_threads(job.threads)
     if job.kind == "decode":
         return decoder(torch.tensor(job.inputs[0]))
-    weights = {
-        name: laid_out(torch.tensor(w), name.endswith(".w")).requires_grad_() for name, w in job.weights().items()
-    }
+    weights = {name: laid_out(torch.tensor(w)).requires_grad_() for name, w in job.weights().items()}
     optimiser = torch.optim.Adam(weights.values(), 1e-3, fused=True)
     model = {it.__name__: it for it in (mlp, transformer, convnet, convnext, mobile, unet, recurrent)}[job.kind]
-    x, labels = laid_out(torch.tensor(job.inputs[0]), False), torch.tensor(job.inputs[1]).long().flatten()
+    x, labels = laid_out(torch.tensor(job.inputs[0])), torch.tensor(job.inputs[1]).long().flatten()
 
     def step() -> float:
         optimiser.zero_grad()
@@ -34,18 +32,16 @@ def prepare(job: Job) -> Call:
     return step
 
 
-def laid_out(x: torch.Tensor, is_weight: bool) -> torch.Tensor:
-    if x.ndim == 4:
-        return x.contiguous(memory_format=torch.channels_last)
-    return x.T.contiguous() if is_weight else x
+def laid_out(x: torch.Tensor) -> torch.Tensor:
+    return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
 
 
 def dense(weights: Weights, name: str, x: torch.Tensor) -> torch.Tensor:
-    return F.linear(x, weights[f"{name}.w"], weights[f"{name}.b"])
+    return F.linear(x, weights[f"{name}.weight"], weights[f"{name}.bias"])
 
 
 def norm(weights: Weights, name: str, x: torch.Tensor) -> torch.Tensor:
-    return F.layer_norm(x, x.shape[-1:], weights[f"{name}.scale"], weights[f"{name}.shift"])
+    return F.layer_norm(x, x.shape[-1:], weights[f"{name}.weight"], weights[f"{name}.bias"])
 
 
 def mlp(weights: Weights, x: torch.Tensor) -> torch.Tensor:
@@ -53,27 +49,28 @@ def mlp(weights: Weights, x: torch.Tensor) -> torch.Tensor:
 
 
 def transformer(weights: Weights, tokens: torch.Tensor) -> torch.Tensor:
-    x = F.embedding(tokens, weights["tokens"]) + weights["positions"]
+    x = F.embedding(tokens, weights["tokens.weight"]) + weights["positions"]
     for layer in range(4):
-        qkv = dense(weights, f"{layer}.qkv", norm(weights, f"{layer}.before", x))
+        w, b = (weights[f"{layer}.self_attn.in_proj_{part}"] for part in ("weight", "bias"))
+        qkv = F.linear(norm(weights, f"{layer}.norm1", x), w, b)
         q, k, v = qkv.unflatten(-1, (3, 4, -1)).permute(2, 0, 3, 1, 4)
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
-        x = x + dense(weights, f"{layer}.out", mixed.transpose(1, 2).flatten(2))
-        hidden = F.gelu(dense(weights, f"{layer}.up", norm(weights, f"{layer}.between", x)))
-        x = x + dense(weights, f"{layer}.down", hidden)
+        x = x + dense(weights, f"{layer}.self_attn.out_proj", mixed.transpose(1, 2).flatten(2))
+        hidden = F.gelu(dense(weights, f"{layer}.linear1", norm(weights, f"{layer}.norm2", x)))
+        x = x + dense(weights, f"{layer}.linear2", hidden)
     return norm(weights, "last", x)
 
 
 def convnet(weights: Weights, x: torch.Tensor) -> torch.Tensor:
     for layer in range(3):
-        x = F.conv2d(x, weights[f"{layer}.w"], weights[f"{layer}.b"], padding=1).relu_()
+        x = F.conv2d(x, weights[f"{layer}.weight"], weights[f"{layer}.bias"], padding=1).relu_()
         x = F.max_pool2d(x, 2) if layer < 2 else x.mean((2, 3))
     return x
 
 
 def convnext(weights: Weights, x: torch.Tensor) -> torch.Tensor:
     def conv(name: str, x: torch.Tensor, **options: int) -> torch.Tensor:
-        y = F.conv2d(x.permute(0, 3, 1, 2), weights[f"{name}.w"], weights[f"{name}.b"], **options)
+        y = F.conv2d(x.permute(0, 3, 1, 2), weights[f"{name}.weight"], weights[f"{name}.bias"], **options)
         return y.permute(0, 2, 3, 1)
 
     x = norm(weights, "0.norm", conv("0.shrink", x.permute(0, 2, 3, 1), stride=4))
@@ -86,9 +83,9 @@ def convnext(weights: Weights, x: torch.Tensor) -> torch.Tensor:
 
 
 def normed_conv(weights: Weights, name: str, x: torch.Tensor, stride: int = 1) -> torch.Tensor:
-    w = weights[f"{name}.w"]
+    w = weights[f"{name}.weight"]
     y = F.conv2d(x, w, None, stride, w.shape[2] // 2, groups=x.shape[1] // w.shape[1])
-    return F.batch_norm(y, None, None, weights[f"{name}.scale"], weights[f"{name}.shift"], training=True)
+    return F.batch_norm(y, None, None, weights[f"{name}.norm.weight"], weights[f"{name}.norm.bias"], training=True)
 
 
 def mobile(weights: Weights, x: torch.Tensor) -> torch.Tensor:
@@ -97,7 +94,7 @@ def mobile(weights: Weights, x: torch.Tensor) -> torch.Tensor:
 
     x = layer("stem", x, 2)
     for name, _, stride in mobile_blocks():
-        y = layer(f"{name}.up", x) if f"{name}.up.w" in weights else x
+        y = layer(f"{name}.up", x) if f"{name}.up.weight" in weights else x
         y = normed_conv(weights, f"{name}.down", layer(f"{name}.mix", y, stride))
         x = x + y if x.shape == y.shape else y
     return layer("last", x).mean((2, 3))
@@ -114,16 +111,17 @@ def unet(weights: Weights, x: torch.Tensor) -> torch.Tensor:
     x = twice("3.in", x)
     for level in reversed(range(3)):
         x = twice(
-            f"{level}.out", torch.cat([skips[level], F.conv_transpose2d(x, weights[f"{level}.grow"], stride=2)], 1)
+            f"{level}.out",
+            torch.cat([skips[level], F.conv_transpose2d(x, weights[f"{level}.grow.weight"], stride=2)], 1),
         )
     return x.permute(0, 2, 3, 1)
 
 
 def recurrent(weights: Weights, tokens: torch.Tensor) -> torch.Tensor:
-    """The function under `nn.LSTM`, whose second bias stays at zero."""
-    layers = [[*(weights[f"{layer}.{part}"] for part in ("w_ih", "w_hh", "bias")), torch.zeros(1024)] for layer in "01"]
-    x, state = F.embedding(tokens, weights["tokens"]), torch.zeros(2, tokens.shape[1], 256)
-    return torch.lstm(x, (state, state), layers[0] + layers[1], True, 2, 0.0, True, False, False)[0]
+    """The function under `nn.LSTM`."""
+    layers = [weights[f"lstm.{a}_{b}_l{layer}"] for layer in "01" for a in ("weight", "bias") for b in ("ih", "hh")]
+    x, state = F.embedding(tokens, weights["tokens.weight"]), torch.zeros(2, tokens.shape[1], 256)
+    return torch.lstm(x, (state, state), layers, True, 2, 0.0, True, False, False)[0]
 
 
 def decoder(start: torch.Tensor) -> Call:

@@ -57,9 +57,12 @@ class Work:
         if isinstance(self.weights, str):
             (folder / "weights.safetensors").symlink_to(hf_hub_download(self.weights, "model.safetensors"))
         elif self.weights:
-            weights = {name: initial(random, name, shape) for name, shape in self.weights.items()}
+            weights = {name: initial(random, shape) for name, shape in self.weights.items()}
             weights |= {name: it * np.float32(self.filter_scale) for name, it in weights.items() if it.ndim == 4}
-            weights |= {name: it + np.float32(self.norm_shift) for name, it in weights.items() if ".shift" in name}
+            # A norm's weight is the only one that is a vector.
+            for name in [name for name, it in weights.items() if name.endswith(".weight") and it.ndim == 1]:
+                weights[name] += 1
+                weights[name.removesuffix("weight") + "bias"] += self.norm_shift
             save_file(weights, folder / "weights.safetensors")
         if self.model and self.model.isidentifier():
             (folder / "model.onnx").symlink_to(exported(self.model, models))
@@ -82,9 +85,8 @@ def exported(name: str, models: Path) -> Path:
     return path
 
 
-def initial(random: Random, name: str, shape: tuple[int, ...]) -> Array:
-    fan_in = np.prod(shape[1:]) if len(shape) == 4 else shape[0]
-    return normal(random, *shape) / np.float32(np.sqrt(fan_in)) + np.float32(name.endswith(".scale"))
+def initial(random: Random, shape: tuple[int, ...]) -> Array:
+    return normal(random, *shape) / np.float32(np.sqrt(np.prod(shape[1:] or shape)))
 
 
 def normal(random: Random, *shape: int) -> Array:

@@ -31,7 +31,7 @@ graph! {
         bias: bool = true,
         batch_first: bool = false,
     ) -> T[first, second, width] {
-        require!(heads > 0 && width % heads == 0, "a width of {width} can't be shared between {heads} heads");
+        require!(heads > 0 && width.is_multiple_of(heads), "a width of {width} can't be shared between {heads} heads");
         require!(key.is_some() || value.is_none(), "`value` needs a `key`");
         require!(cache.is_none() || causal && key.is_none(), "`cache` is for self-attention with `causal = true`");
 

@@ -68,7 +68,7 @@ graph! {
     /// A weight of `[first, second / groups, taps…]`, and a bias if that has a length.
     fn weights(like: T[..], counts: [usize; 2], taps: &[usize], groups: usize, bias: Option<usize>) -> (Tensor, Option<Tensor>) {
         let [first, second] = counts;
-        let divides = groups > 0 && first % groups == 0 && second % groups == 0;
+        let divides = groups > 0 && first.is_multiple_of(groups) && second.is_multiple_of(groups);
         require!(divides, "`groups` is {groups}, but must divide the channels and the filters, {first} and {second}");
         let shape = [&[first, second / groups.max(1)], taps].concat();
         // PyTorch takes the fan-in from the second axis on, even in a transposed convolution.

@@ -17,8 +17,7 @@ const TOKENIZER: &str = r#"{
 
 graph! {
     fn body(input_ids: i64[1, 4], attention_mask: i64[1, 4], token_type_ids: i64[1, 4]) -> f32[1, 4, 2] {
-        var words: f32[3, 2] = init::he_normal();
-        embedding(words, input_ids * attention_mask + token_type_ids)
+        nn::embedding(input_ids * attention_mask + token_type_ids, 3, 2) as "words"
     }
 }
 

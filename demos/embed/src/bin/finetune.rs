@@ -17,13 +17,7 @@ use popart::{Arrays, Configured, Model, TensorData, onnx};
 graph! {
     fn classify(input_ids: i64[batch, n], attention_mask: i64[batch, n], body: &Model, classes: usize) -> f32[batch, classes] {
         let vectors = embeddings(input_ids, attention_mask, body);
-        head(vectors, classes) as "head"
-    }
-
-    fn head(x: f32[batch, width], classes: usize) -> f32[batch, classes] {
-        var w: f32[width, classes] = init::normal(0.0, 0.02);
-        var b: f32[classes] = init::zeros();
-        dropout(x, 0.1) @ w + b
+        nn::linear(dropout(vectors, 0.1), classes) as "head"
     }
 
     fn loss(ids: i64[batch, n], mask: i64[batch, n], labels: i64[batch], body: &Model, classes: usize) -> f32[] {
