@@ -119,8 +119,9 @@ fn a_gradient_flows_through_a_recurrent_layer_that_evaluates() -> Result<()> {
 
         fn calm(x: f32[n, 4], labels: i32[n]) -> f32[] {
             #[evaluate]
-            let loss = tagged(x, labels, 0.5);
-            loss
+            {
+                tagged(x, labels, 0.5)
+            }
         }
     }
     for device in devices() {
