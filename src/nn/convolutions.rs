@@ -3,8 +3,8 @@
 use super::common::{require, uniform_for};
 use crate::{Tensor, graph, ops};
 
-// The result types spell out the lengths, so that `cargo check` follows them. Their differences are signed, so that a window
-// which doesn't fit gets as far as the op's own error.
+// The result types spell out the lengths, so that `cargo check` follows them. They can't overflow or divide by zero, so that
+// a wrong window gets as far as the op's own error.
 macro_rules! convolutions {
     ($($conv:ident, $transposed:ident, $axes:tt: $($length:ident $at:tt),+;)*) => {$(graph! {
         /// Slides filters over `x`. PyTorch's layer of this name. In `graph!`, one number serves all of a window's axes.
@@ -23,8 +23,7 @@ macro_rules! convolutions {
             bias: bool = true,
             padding_mode: &str = "zeros",
         ) -> T[batch, filters, $(
-            (($length + 2 * padding[$at] + dilation[$at] + stride[$at] - 1) as i64
-                - (dilation[$at] * kernel_size[$at]) as i64) as usize / stride[$at]
+            ($length + 2 * padding[$at] + dilation[$at]).saturating_sub(dilation[$at] * kernel_size[$at]).div_ceil(stride[$at].max(1))
         ),+] {
             let (weight, bias) = weights(x, [filters, channels], &kernel_size, groups, bias.then_some(filters));
             let (x, padding) = if padding_mode == "zeros" { (x, padding) } else { (padded(x, &padding, padding_mode), [0; $axes]) };
@@ -46,8 +45,8 @@ macro_rules! convolutions {
             groups: usize = 1,
             bias: bool = true,
         ) -> T[batch, filters, $(
-            (($length * stride[$at] + dilation[$at] * kernel_size[$at] + output_padding[$at] + 1) as i64
-                - (stride[$at] + 2 * padding[$at] + dilation[$at]) as i64) as usize
+            ($length * stride[$at] + dilation[$at] * kernel_size[$at] + output_padding[$at] + 1)
+                .saturating_sub(stride[$at] + 2 * padding[$at] + dilation[$at])
         ),+] {
             let (weight, bias) = weights(x, [channels, filters], &kernel_size, groups, bias.then_some(filters));
             ops::$transposed(

@@ -32,6 +32,10 @@ graph! {
         x
     }
 
+    unsafe fn unsafe_default(x: f32[n], count: usize = 1) -> f32[n] {
+        x * count
+    }
+
     impl Layer {
         fn forward(&self, x: f32[n], scale: f64 = 1.0) -> f32[n] {
             x * scale

@@ -157,6 +157,10 @@ graph! {
         nn::batch_norm(nn::conv2d(x, 16, 3, stride = [2, 2]) as "conv") as "bn"
     }
 
+    fn through_a_recurrent_layer(x: f32[time, batch, 3]) -> f32[time, batch, 8] {
+        nn::lstm(x, 8, bidirectional = true).0
+    }
+
     fn through_a_layer_and_a_method(x: f32[batch, 64], w: f32[64, 10]) -> Tensor {
         nn::linear(x, 128, bias = false).relu() @ w
     }

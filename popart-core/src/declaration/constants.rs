@@ -11,6 +11,11 @@ pub const fn negate(value: Value<'_>) -> Value<'static> {
     arithmetic("-", Value::Int(0), value)
 }
 
+/// `value as usize`
+pub const fn integer(value: Value<'_>) -> Value<'_> {
+    if let Value::Bool(truth) = value { Value::Int(truth as i64) } else { value }
+}
+
 /// `list[position]`. A lone number that was given for a list stands for all its items.
 pub const fn item<'a>(list: Value<'a>, position: Value<'_>) -> Value<'a> {
     match (list, position) {
@@ -32,6 +37,7 @@ pub const fn arithmetic(operator: &str, left: Value<'_>, right: Value<'_>) -> Va
         (b">>", Value::Int(a), Value::Int(b @ 0..63)) => Some(a >> b),
         (b"pow", Value::Int(a), Value::Int(b @ 0..63)) => a.checked_pow(b as u32),
         (b"div_ceil", Value::Int(a @ 0..), Value::Int(b @ 1..)) => Some((a as u64).div_ceil(b as u64) as i64),
+        (b"saturating_sub", Value::Int(a @ 0..), Value::Int(b @ 0..)) if a >= b => Some(a - b),
         (b"max", Value::Int(a), Value::Int(b)) => Some(if a > b { a } else { b }),
         (b"min", Value::Int(a), Value::Int(b)) => Some(if a < b { a } else { b }),
         (b"==", Value::Int(a), Value::Int(b)) => return Value::Bool(a == b),

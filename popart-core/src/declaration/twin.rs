@@ -1,5 +1,7 @@
 //! Twins: the types that stand beside ops and graph functions, so that `graph!` can ask about them by name.
 
+use std::ops::Range;
+
 use super::call::{Call, Outputs, Verdict};
 use crate::ir::{Attribute, Attributes, ExpandHook, InferHook, LowerHook, OpCall, Schema, Tensor};
 use crate::shape::{Accept, Shape, Value};
@@ -16,6 +18,10 @@ pub trait Twin: Sized {
     const IS_USERS: bool = true;
     /// The hash that [identifies](Identifies) it, if it is an op's.
     const OP: Option<u64> = None;
+    /// How many arguments its op takes, when none has a name.
+    const ARGUMENTS: Range<usize> = 0..0;
+    /// Whether its function gives a `Vec` of tensors.
+    const GIVES_LIST: bool = false;
 }
 
 /// Stands in for the twin of a function that has none.

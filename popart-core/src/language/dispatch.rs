@@ -11,7 +11,7 @@ use super::thresholds::{Integers, note};
 use crate::declaration::falls_back;
 use crate::ir::Tensor;
 use crate::trace;
-use crate::types::{DataType, Error};
+use crate::types::DataType;
 
 falls_back! {
     ['a, L: ?Sized, R: ?Sized] Compared<'a, L, R> => ComparedToTensor<'a, L, R>, |it| &it.0;
@@ -259,41 +259,4 @@ impl<I: IntoSubscript> ops::Index<I> for Subscripted {
         let part = subscript(self.whole, &[index.into_subscript()]);
         self.part.get_or_init(|| part)
     }
-}
-
-/// What the pattern `[a, b]` of a `let` can take apart: an array, or the `Vec` that an op gives.
-pub trait Unpack<const N: usize> {
-    type Array;
-
-    #[track_caller]
-    fn unpack(self) -> Self::Array;
-}
-
-impl<const N: usize> Unpack<N> for Vec<Tensor> {
-    type Array = [Tensor; N];
-
-    fn unpack(self) -> [Tensor; N] {
-        let misfit = |all: Self| Error::new(format!("the pattern has {N} tensors, but there are {}", all.len()));
-        trace::or_fail(self.try_into().map_err(misfit)).unwrap_or([Tensor::POISONED; N])
-    }
-}
-
-macro_rules! arrays {
-    ($($array:ty),*) => {$(
-        impl<'a, T, const M: usize, const N: usize> Unpack<N> for $array {
-            type Array = Self;
-
-            fn unpack(self) -> Self {
-                self
-            }
-        }
-    )*};
-}
-
-arrays!([T; M], &'a [T; M], &'a mut [T; M], &'a &'a [T; M]);
-
-/// The value as an array of `N`.
-#[track_caller]
-pub fn unpack<const N: usize, V: Unpack<N>>(value: V) -> V::Array {
-    value.unpack()
 }

@@ -45,30 +45,6 @@ pub fn left_operand<Checked>(operand: impl LogicalOperand<Checked>) -> Checked {
     operand.checked()
 }
 
-/// What follows `**`, which Rust reads as a product with what a pointer points to.
-#[diagnostic::on_unimplemented(message = "there is no `**`: a power is `power(x, 2)`, or `square(x)`")]
-pub trait Pointer<T> {
-    fn pointee(&self) -> T;
-}
-
-macro_rules! pointers {
-    ($($pointer:ty),*) => {$(
-        #[diagnostic::do_not_recommend]
-        impl<T: Copy> Pointer<T> for $pointer {
-            fn pointee(&self) -> T {
-                **self
-            }
-        }
-    )*};
-}
-
-pointers!(&T, &mut T, Box<T>, std::rc::Rc<T>, std::sync::Arc<T>);
-
-/// What it points to.
-pub fn pointee<T>(pointer: &impl Pointer<T>) -> T {
-    pointer.pointee()
-}
-
 /// A host value after `as`.
 #[diagnostic::on_unimplemented(
     message = "`as` takes an element type or a string literal, not `{Self}`: for a name in a variable, write `as \"{{name}}\"`"
@@ -130,7 +106,7 @@ methods! {
     "mm" | "bmm" | "dot" => "the matrix product is `a @ b`",
     "mul" | "sub" | "div" | "neg" => "arithmetic is written with operators: `a * b`, `a - b`, `a / b`, `-a`",
     "eq" | "ne" | "lt" | "le" | "gt" | "ge" => "comparisons are written with operators, such as `a < b`",
-    "std" => "the standard deviation is `x.std_dev(axis = 0)`",
+    "std" => "the standard deviation is `x.std_dev(axis = 0)`, and PyTorch's has `ddof = 1`",
     "amax" | "amin" => "the largest and the least along an axis are `x.max(axis = 0)` and `x.min(axis = 0)`",
     "ln" => "the natural logarithm is `x.log()`",
     "ravel" => "all the elements in one axis are `x.flatten()`",

@@ -27,8 +27,70 @@ impl Receiver for Handle {
     }
 }
 
-/// A tensor in a call of a method with `N` arguments. Rust has no overloading, so a function that calls one name with two
-/// numbers of arguments needs a type for each.
+/// The op of a method that one function calls with several numbers of arguments, each of which has a trait of its own.
+///
+/// Rust has no overloading, so only one of those may apply to any call. Mostly the op takes just one of the numbers, as with
+/// `x.max()` beside a host's `n.max(1)`, and that trait applies as any method's does. Otherwise each call picks its own.
+pub enum Overloads {
+    /// The op takes no other number than this one.
+    Only(usize),
+    /// It takes several.
+    Several,
+}
+
+const NOTHING: u8 = 0;
+const ANY_TENSOR: u8 = 1;
+const OVERLOADED: u8 = 2;
+
+impl Overloads {
+    /// Given those numbers, which don't count the receiver, and the twins of the method's name.
+    pub const fn new<Declared: Twin, BuiltIn: Twin>(mut counts: &[usize], _: &Declared, _: &BuiltIn) -> Self {
+        let taken = if Declared::OP.is_some() { Declared::ARGUMENTS } else { BuiltIn::ARGUMENTS };
+        let (mut only, mut found) = (counts[0], 0);
+        while let [count, rest @ ..] = counts {
+            if taken.start <= *count + 1 && *count + 1 < taken.end {
+                (only, found) = (*count, found + 1);
+            }
+            counts = rest;
+        }
+        if found > 1 { Self::Several } else { Self::Only(only) }
+    }
+
+    /// What the function's trait for `count` arguments [applies to](Receives).
+    pub const fn receiver(&self, count: usize) -> u8 {
+        match *self {
+            Self::Only(only) if only == count => ANY_TENSOR,
+            Self::Only(_) => NOTHING,
+            Self::Several => OVERLOADED,
+        }
+    }
+
+    /// What the trait in a block around one call applies to.
+    pub const fn receiver_in_block(&self) -> u8 {
+        if let Self::Several = self { ANY_TENSOR } else { NOTHING }
+    }
+}
+
+/// The type that a trait for `N` arguments is implemented for, as [`Overloads`] has chosen.
+pub type Receives<const CHOICE: u8, const N: usize> = <Overloaded<N> as Choose<CHOICE>>::Receiver;
+
+pub trait Choose<const CHOICE: u8> {
+    type Receiver;
+}
+
+impl<const N: usize> Choose<NOTHING> for Overloaded<N> {
+    type Receiver = Overloaded<{ usize::MAX }>;
+}
+
+impl<const N: usize> Choose<ANY_TENSOR> for Overloaded<N> {
+    type Receiver = Handle;
+}
+
+impl<const N: usize> Choose<OVERLOADED> for Overloaded<N> {
+    type Receiver = Self;
+}
+
+/// A tensor in a call of an overloaded method with `N` arguments.
 pub struct Overloaded<const N: usize>(Tensor);
 
 falls_back!([const N: usize] Overloaded<N> => Tensor, |it| &it.0;);

@@ -21,14 +21,13 @@ pub fn name(op: &Declaration) -> Ident {
 
 pub fn declare(op: &Declaration) -> TokenStream {
     let (vis, name, function, built_in) = (&op.vis, name(op), &op.function, paths::built_in_twin(&op.function));
-    let alias = paths::inside_popart().then(|| {
-        let is_public = matches!(vis, syn::Visibility::Public(_));
-        let (reexport, stand_in) = (is_public.then_some(vis), is_public.then(|| stand_in(op)));
+    let alias = (paths::inside_popart() && matches!(vis, syn::Visibility::Public(_))).then(|| {
+        let stand_in = stand_in(op);
         quote! {
             #[doc(hidden)]
             #[allow(unused_imports)]
-            #vis mod #built_in {
-                #reexport use super::{#function as __function, #name::__Twin};
+            pub mod #built_in {
+                pub use super::{#function as __function, #name::__Twin};
                 #stand_in
             }
         }
@@ -43,13 +42,13 @@ pub fn declare(op: &Declaration) -> TokenStream {
 
 /// What a built-in op's name means in `graph!` where it isn't in scope.
 fn stand_in(op: &Declaration) -> TokenStream {
-    let (function, twin) = (&op.function, name(op));
+    let (function, twin, private) = (&op.function, name(op), paths::private());
     let advice = format!("the op `{0}` isn't in scope: write `ops::{0}(…)`", names::text(function));
     // A hidden twin is never in scope, and has its own error for a named argument.
     let named = if twin == *function { quote!(self::Unimported) } else { quote!(super::#twin) };
     quote! {
-        crate::declaration::refusing_twin!(Unimported, #advice);
-        crate::declaration::absent_function!(#function, Unimported);
+        #private::refusing_twin!(Unimported, #advice);
+        #private::absent_function!(#function, Unimported);
         pub use #named as #function;
     }
 }
@@ -68,6 +67,7 @@ pub fn implement(op: &Declaration) -> TokenStream {
     let list = nested(parameters.iter().map(|(_, ty)| ty.clone()));
     let (keywords, identity, ends_in_list) =
         (keywords(op).implement(&twin), identity(op), op.list_position().is_some());
+    let (least, most, gives_list) = (self::keywords(op).needed, parameters.len(), op.fixed_outputs().is_none());
     let own = match paths::inside_popart() {
         true => quote!(
             type IfUsers = __popart::Opaque;
@@ -77,7 +77,12 @@ pub fn implement(op: &Declaration) -> TokenStream {
             type IfUsers = Self;
         ),
     };
-    let own = quote!(#own const OP: ::core::option::Option<u64> = __popart::Some(__IDENTITY););
+    let own = quote! {
+        #own
+        const OP: ::core::option::Option<u64> = __popart::Some(__IDENTITY);
+        const ARGUMENTS: ::core::ops::Range<usize> = #least..#most + 1;
+        const GIVES_LIST: bool = #gives_list;
+    };
     let bounded = op.bounded_axes();
     let is_complete =
         op.fixed_outputs().is_some_and(|all| op.options.rule.is_some() || all.iter().all(|it| it.is_complete()));

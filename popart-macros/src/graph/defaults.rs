@@ -6,13 +6,13 @@
 use proc_macro2::{Ident, TokenStream};
 use quote::{ToTokens, format_ident, quote};
 use syn::visit_mut::{self, VisitMut};
-use syn::{Attribute, FnArg, GenericParam, Generics, Lifetime, PatType, parse_quote};
+use syn::{Attribute, GenericParam, Generics, Lifetime, PatType, parse_quote};
 
+use super::context::Context;
 use super::forms;
-use super::function::{Context, Function, turbofish};
-use crate::paths::local;
-use crate::syntax::keywords::{Keywords, default_value, nested};
-use crate::syntax::types::{self, Type};
+use super::function::{Function, slot, turbofish, typed_inputs};
+use crate::syntax::keywords::{Keywords, nested};
+use crate::syntax::types;
 use crate::syntax::{names, signature::Parameter};
 
 /// The Rust function and the twin's `__call`, given the attributes and the body that the function would otherwise have.
@@ -22,6 +22,7 @@ pub fn expand(function: &Function, context: &Context, attrs: Vec<Attribute>, bod
     let is_lint =
         |attribute: &Attribute| ["allow", "expect", "warn", "deny"].iter().any(|it| attribute.path().is_ident(it));
     let (lints, attrs): (Vec<_>, Vec<_>) = attrs.into_iter().partition(is_lint);
+    let promises = attrs.iter().filter(|it| it.path().is_ident("deprecated") || it.path().is_ident("must_use"));
     let (generics, clause, output) = (sig.generics.clone(), sig.generics.where_clause.clone(), sig.output.clone());
     let slots = slot_types(function, &sig, private);
     let pattern =
@@ -29,7 +30,7 @@ pub fn expand(function: &Function, context: &Context, attrs: Vec<Attribute>, bod
 
     let (mut inputs, mut arguments) = (Vec::new(), Vec::new());
     for (parameter, PatType { ty, .. }) in
-        function.signature.parameters.iter().zip(written(&sig)).take(function.required())
+        function.signature.parameters.iter().zip(typed_inputs(&sig)).take(function.required())
     {
         let name = &parameter.name;
         let (input, argument) = match converts(function, parameter, ty) {
@@ -43,15 +44,15 @@ pub fn expand(function: &Function, context: &Context, attrs: Vec<Attribute>, bod
     let call = call(function, &sig, private, arguments.into_iter().chain(std::iter::repeat(quote!(#private::None))));
     quote! {
         #(#attrs)*
-        #[allow(dead_code, clippy::too_many_arguments)]
+        #[allow(dead_code, deprecated, clippy::too_many_arguments)]
         #vis #sig { #call }
 
         #conditions
         impl #name {
-            #(#lints)*
+            #(#lints)* #(#promises)*
             #[doc(hidden)]
             #[track_caller]
-            #[allow(unused_qualifications, clippy::type_complexity)]
+            #[allow(unused_qualifications, clippy::type_complexity, clippy::unnecessary_lazy_evaluations)]
             #vis fn __call #generics (self, #pattern: #slots) #output #clause { #body }
         }
     }
@@ -67,22 +68,6 @@ pub fn call(
     let slots = options.take(function.defaults.len()).map(|option| quote!(#private::defaults::Slot(#option)));
     let (name, slots, turbofish) = (&sig.ident, nested(slots), turbofish(sig));
     quote!(#name::__Twin.__call #turbofish(#slots))
-}
-
-/// Statements that take the parameters from their slots: first those that the signature's names are bound from, and then the
-/// host values with defaults, which may use those names.
-pub fn parameters(function: &Function) -> [TokenStream; 2] {
-    let (mut statements, text) = ([TokenStream::new(), TokenStream::new()], function.name());
-    for ((Parameter { name, ty }, written), default) in function.parameters().zip(&function.defaults) {
-        let (slot, given, own) = (slot(name), local("given"), names::text(name));
-        let value = match default.as_ref().map(|default| default_value(default, &quote!(__popart))) {
-            Some(default) => quote!(match #slot.0 { __popart::Some(#given) => #given, __popart::None => #default }),
-            None => quote!(#slot.required(#text, #own)),
-        };
-        let pattern = &written.pat;
-        statements[usize::from(default.is_some() && ty.is_host())].extend(quote!(let #pattern = #value;));
-    }
-    statements
 }
 
 /// What lets `graph!` call it with named arguments.
@@ -121,32 +106,24 @@ pub fn protocol(function: &Function, context: &Context) -> TokenStream {
     }
 }
 
-fn slot(name: &Ident) -> Ident {
-    local(format_args!("slot_{}", names::text(name)))
-}
-
-fn written(sig: &syn::Signature) -> impl Iterator<Item = &PatType> {
-    sig.inputs.iter().filter_map(|input| if let FnArg::Typed(typed) = input { Some(typed) } else { None })
-}
-
 fn slot_types(function: &Function, sig: &syn::Signature, private: &TokenStream) -> TokenStream {
-    nested(function.signature.parameters.iter().zip(written(sig)).map(|(parameter, PatType { ty, .. })| {
+    nested(function.signature.parameters.iter().zip(typed_inputs(sig)).map(|(parameter, PatType { ty, .. })| {
         let converts = converts(function, parameter, ty);
         quote!(#private::defaults::Slot<#ty, #converts>)
     }))
 }
 
-/// Whether an argument converts as an op's does. It doesn't if its type needs Rust's own coercions or inference.
+/// Whether an argument converts as an op's does. That costs Rust's own coercions and inference, so among the parameters with no
+/// default only an array does, which one number can fill.
 fn converts(function: &Function, parameter: &Parameter, ty: &syn::Type) -> bool {
     let is_special =
         |word: &Ident| ["dyn", "fn", "impl"].iter().any(|it| word == it) || function.generics.contains(word);
-    let is_required = function.signature.parameters[..function.required()].iter().any(|it| it.name == parameter.name);
-    // The Rust function can't have an elided lifetime in an `impl Trait`.
-    let keeps_reference =
-        types::written(ty).starts_with('&') || is_required && types::written(ty).contains(['&', '\'']);
-    !matches!(parameter.ty, Type::Tensor(_))
-        && !keeps_reference
-        && !names::within(ty.to_token_stream()).iter().any(is_special)
+    let may_convert =
+        match function.signature.parameters[..function.required()].iter().any(|it| it.name == parameter.name) {
+            true => matches!(ty, syn::Type::Array(array) if names::of_type(&array.elem).is_some_and(names::is_number)),
+            false => !types::written(ty).starts_with('&'),
+        };
+    may_convert && !names::within(ty.to_token_stream()).iter().any(is_special)
 }
 
 /// Gives names to elided lifetimes and to each `impl Trait`, which mean something else in a result's type.

@@ -12,17 +12,9 @@ pub const UNCHECKED: &str = "unchecked";
 
 /// The left operand of `a @ b`, and the `@`.
 pub fn matmul(binary: &ExprBinary) -> Option<(&Expr, Span)> {
-    marked_product(binary, desugar::MATMUL)
-}
-
-/// The left operand of `a ** b`, and the `**`.
-pub fn double_star(binary: &ExprBinary) -> Option<(&Expr, Span)> {
-    marked_product(binary, desugar::POINTEE)
-}
-
-fn marked_product<'a>(binary: &'a ExprBinary, marker: &str) -> Option<(&'a Expr, Span)> {
     let Expr::Binary(inner) = &*binary.left else { return None };
-    Some((&inner.left, names::of_expr(&inner.right).filter(|name| *name == marker)?.span()))
+    let marker = names::of_expr(&inner.right).filter(|name| *name == desugar::MATMUL)?;
+    Some((&inner.left, marker.span()))
 }
 
 /// The format string of `a as "name"`.
@@ -52,6 +44,10 @@ pub fn is_declaration(attribute: &Attribute) -> bool {
 pub fn named_argument(argument: &Expr) -> Option<(&Ident, &Expr)> {
     let Expr::Assign(assignment) = argument else { return None };
     Some((names::of_expr(&assignment.left)?, &assignment.right))
+}
+
+pub fn has_named_argument<'a>(arguments: impl IntoIterator<Item = &'a Expr>) -> bool {
+    arguments.into_iter().any(|argument| named_argument(argument).is_some())
 }
 
 /// The path of a callee that is spelled like a free function, and so may be an op or a graph function.
@@ -106,6 +102,25 @@ pub fn variables(expr: &Expr) -> Vec<Ident> {
     let mut names = Names::default();
     names.visit_expr(expr);
     names.read.into_iter().filter(|name| !names.bound.contains(name)).collect()
+}
+
+/// The names that a block assigns as a whole.
+pub fn replaced(block: &syn::Block) -> Vec<Ident> {
+    struct Targets(Vec<Ident>);
+    impl Visit<'_> for Targets {
+        fn visit_stmt(&mut self, statement: &syn::Stmt) {
+            let target = match statement {
+                syn::Stmt::Expr(Expr::Assign(assign), _) => names::of_expr(&assign.left),
+                syn::Stmt::Expr(Expr::Binary(binary), _) if is_compound(&binary.op) => names::of_expr(&binary.left),
+                _ => None,
+            };
+            self.0.extend(target.cloned());
+            syn::visit::visit_stmt(self, statement);
+        }
+    }
+    let mut targets = Targets(Vec::new());
+    targets.visit_block(block);
+    targets.0
 }
 
 /// Whether a pattern is `..` or `name @ ..`.

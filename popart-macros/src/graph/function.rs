@@ -1,7 +1,6 @@
 //! The Rust function that a graph function becomes: it checks its arguments, runs the body and checks the result.
 
 use std::cell::RefCell;
-use std::rc::Rc;
 
 use proc_macro2::{Ident, Span, TokenStream};
 use quote::{ToTokens, format_ident, quote, quote_spanned};
@@ -11,32 +10,13 @@ use syn::{
     parse_quote,
 };
 
-use super::methods::Methods;
-use super::surroundings::Surroundings;
-use super::{defaults, forms, thresholds};
+use super::context::Context;
+use super::{forms, thresholds};
 use crate::paths::local;
+use crate::syntax::keywords::default_value;
 use crate::syntax::signature::{self, Parameter, Role, Signature};
 use crate::syntax::types::{self, Erase, Type};
 use crate::syntax::{desugar, names};
-
-/// What the items of one `graph!` share.
-#[derive(Clone)]
-pub struct Context {
-    pub private: TokenStream,
-    /// The names of its functions, and whether each has defaults.
-    pub siblings: Vec<(Ident, bool)>,
-    pub surroundings: Rc<Surroundings>,
-    /// Inside a function, the methods that it has declared.
-    pub methods: Option<Methods>,
-}
-
-impl Context {
-    /// Whether the function of its own that a path names has defaults, if it names one.
-    pub fn sibling(&self, path: &syn::Path) -> Option<bool> {
-        let name = path.get_ident()?;
-        self.siblings.iter().find(|(own, _)| own == name).map(|(_, has_defaults)| *has_defaults)
-    }
-}
 
 pub struct Function {
     /// As written, except that every parameter's pattern is a name.
@@ -89,9 +69,7 @@ impl Function {
 
     /// The parameters other than `self`, with their patterns and types as written.
     pub fn parameters(&self) -> impl Iterator<Item = (&Parameter, &syn::PatType)> {
-        let inputs = self.item.sig.inputs.iter();
-        let written = inputs.filter_map(|input| if let FnArg::Typed(typed) = input { Some(typed) } else { None });
-        self.signature.parameters.iter().zip(written)
+        self.signature.parameters.iter().zip(typed_inputs(&self.item.sig))
     }
 
     /// The value of a path that starts with a generic parameter, which a constant outside the function can't know.
@@ -124,14 +102,8 @@ impl Function {
         sig
     }
 
-    /// The function, given its body as `body` has rewritten it, and what puts the look-ups and the shape check around that.
-    pub fn expand(
-        &self,
-        context: &Context,
-        block: &Block,
-        surround: impl FnOnce(TokenStream) -> TokenStream,
-    ) -> TokenStream {
-        let (vis, sig, private) = (&self.item.vis, self.rust_signature(context), &context.private);
+    /// The attributes and the code of the Rust function, given its body as `body` has rewritten it.
+    pub fn expand(&self, context: &Context, block: &Block) -> (Vec<Attribute>, TokenStream) {
         let mut attrs = self.item.attrs.clone();
         attrs.retain(|attribute| !attribute.path().is_ident(forms::UNCHECKED));
         let constrains =
@@ -139,24 +111,15 @@ impl Function {
         let body = if constrains || self.has_defaults() || self.credits_caller() {
             attrs.retain(|attribute| !attribute.path().is_ident("track_caller"));
             attrs.extend(self.documentation().chain([parse_quote!(#[track_caller])]));
-            self.checked(&sig.output, block)
+            self.checked(&self.rust_signature(context).output, block)
         } else {
             let statements = &block.stmts;
             quote!({ #(#statements)* })
         };
         let literals = Vec::from_iter(thresholds::literals(&self.item.block));
-        let noted = (!literals.is_empty() && sig.constness.is_none())
+        let noted = (!literals.is_empty() && self.item.sig.constness.is_none())
             .then(|| quote!(__popart::compares_with(&[#(#literals),*]);));
-        let body = surround(quote!(#noted #body));
-        let body = quote! {
-            #[allow(unused_imports)]
-            use #private::{self as __popart, Overloadable as _, Storable as _, Subscriptable as _, TakesNames as _};
-            #body
-        };
-        if self.has_defaults() {
-            return defaults::expand(self, context, attrs, &body);
-        }
-        quote!(#(#attrs)* #[allow(unused_qualifications)] #vis #sig { #body })
+        (attrs, quote!(#noted #body))
     }
 
     /// Whether it is marked `#[track_caller]`, so that its ops count as written at its call.
@@ -225,7 +188,7 @@ impl Function {
             quote!(#called(|| { let #result = __popart::run(|| #output #block); #check #result }))
         };
         let evaluated = evaluated.into_inner();
-        let [given, defaulted] = if self.has_defaults() { defaults::parameters(self) } else { Default::default() };
+        let [given, defaulted] = if self.has_defaults() { take_parameters(self) } else { Default::default() };
         quote!(#given #(#described)* #bound #(#visible)* #defaulted #(#evaluated)* #arguments #run)
     }
 }
@@ -283,6 +246,32 @@ fn describe(ty: &Type, place: &TokenStream) -> TokenStream {
     }
 }
 
+/// Statements that take the parameters from their slots: first those that the signature's names are bound from, and then the
+/// host values with defaults, which may use those names.
+fn take_parameters(function: &Function) -> [TokenStream; 2] {
+    let (mut statements, text) = ([TokenStream::new(), TokenStream::new()], function.name());
+    for ((Parameter { name, ty }, written), default) in function.parameters().zip(&function.defaults) {
+        let (slot, own) = (slot(name), names::text(name));
+        let value = match default.as_ref().map(|default| default_value(default, &quote!(__popart))) {
+            Some(default) => quote!(#slot.0.unwrap_or_else(|| #default)),
+            None => quote!(#slot.required(#text, #own)),
+        };
+        let pattern = &written.pat;
+        statements[usize::from(default.is_some() && ty.is_host())].extend(quote!(let #pattern = #value;));
+    }
+    statements
+}
+
+/// The variable that holds a parameter's slot, in a function that has defaults.
+pub fn slot(name: &Ident) -> Ident {
+    local(format_args!("slot_{}", names::text(name)))
+}
+
+/// The inputs other than `self`.
+pub fn typed_inputs(sig: &syn::Signature) -> impl Iterator<Item = &syn::PatType> {
+    sig.inputs.iter().filter_map(|input| if let FnArg::Typed(typed) = input { Some(typed) } else { None })
+}
+
 /// The name of a type or constant parameter.
 fn parameter_name(parameter: &GenericParam) -> Option<&Ident> {
     match parameter {
@@ -305,12 +294,14 @@ pub fn has_default(input: &FnArg) -> bool {
 
 /// Moves each parameter's default out of the signature.
 fn take_defaults(sig: &mut syn::Signature, defaults: &mut Vec<Option<Expr>>) -> Result<()> {
+    let is_plain = sig.constness.is_none() && sig.asyncness.is_none() && sig.unsafety.is_none() && sig.abi.is_none();
     let mut outcome = Ok(());
     for input in &mut sig.inputs {
         let FnArg::Typed(typed) = input else { continue };
         let marker = typed.attrs.extract_if(.., |attribute| attribute.path().is_ident(desugar::DEFAULT)).last();
         let default = marker.map(|marker| marker.parse_args::<Expr>()).transpose();
         let fault = match &default {
+            Ok(Some(_)) if !is_plain => Some("a `const`, `async`, `unsafe` or `extern` function can't have defaults"),
             Ok(None) if defaults.iter().any(Option::is_some) => {
                 Some("a parameter with no default comes before those with one")
             }

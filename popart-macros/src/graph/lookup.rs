@@ -14,14 +14,13 @@
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
-use proc_macro2::{Ident, Span, TokenStream};
+use proc_macro2::{Ident, TokenStream};
 use quote::{format_ident, quote, quote_spanned};
 use syn::Path;
 
-use super::function::Context;
 use super::surroundings::Surroundings;
 use crate::paths::{self, local};
-use crate::syntax::{intern, types};
+use crate::syntax::{intern, names, types};
 
 /// What one function looks up.
 pub struct Lookups {
@@ -35,8 +34,7 @@ pub struct Lookups {
 }
 
 impl Lookups {
-    pub fn new(context: &Context) -> Self {
-        let surroundings = context.methods.is_none().then(|| context.surroundings.clone());
+    pub fn new(surroundings: Option<Rc<Surroundings>>) -> Self {
         Self { surroundings, names: BTreeSet::new(), callees: Vec::new(), methods: Vec::new() }
     }
 
@@ -63,10 +61,15 @@ impl Lookups {
         quote!({ use __built_in::#twin as __n; use __n::*; #expression })
     }
 
-    /// The callee's name, with a span that sends no editor and no lint to the user's token.
+    /// A constant that says whether an op or a graph function with the name of `callee` gives a `Vec`.
+    pub fn gives_list(&mut self, callee: &Path) -> TokenStream {
+        let (declared, built_in) = (self.declared(callee), self.built_in(callee, quote!(__Twin)));
+        quote!(__popart::gives_list(&#declared) || __popart::gives_list(&#built_in))
+    }
+
+    /// Notes the callee's name.
     fn name(&mut self, path: &Path) -> Ident {
-        let mut name = path.segments.last().expect("a path has a segment").ident.clone();
-        name.set_span(Span::call_site());
+        let name = names::neutral(&path.segments.last().expect("a path has a segment").ident);
         self.names.insert(name.clone());
         name
     }
@@ -161,8 +164,9 @@ impl Lookups {
             }
             #[allow(unused, non_snake_case)]
             mod __module {
-                pub(super) mod __names {}
-                #(pub(super) fn #twins() {})*
+                pub(super) mod __stand_ins {
+                    #(pub(crate) fn #twins() {})*
+                }
             }
             mod __n {}
             #[allow(unused_imports)]

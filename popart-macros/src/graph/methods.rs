@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use proc_macro2::{Delimiter, Ident, Span, TokenStream, TokenTree};
+use proc_macro2::{Delimiter, Ident, TokenStream, TokenTree};
 use quote::{format_ident, quote};
 use syn::parse::Parser;
 use syn::punctuated::Punctuated;
@@ -33,12 +33,11 @@ impl Methods {
             if let [.., TokenTree::Punct(dot), name] = &tokens[..at]
                 && dot.as_char() == '.'
                 && group.delimiter() == Delimiter::Parenthesis
-                && let Ok(mut name) = syn::parse2::<Ident>(name.clone().into())
+                && let Ok(name) = syn::parse2::<Ident>(name.clone().into())
                 && let Ok(arguments) = Punctuated::<Expr, Token![,]>::parse_terminated.parse2(group.stream())
             {
-                name.set_span(Span::call_site());
-                let is_plain = arguments.iter().all(|argument| forms::named_argument(argument).is_none());
-                self.0.entry(name).or_default().extend(is_plain.then_some(arguments.len()));
+                let is_plain = !forms::has_named_argument(&arguments);
+                self.0.entry(names::neutral(&name)).or_default().extend(is_plain.then_some(arguments.len()));
             }
             self.find(group.stream());
         }
@@ -46,7 +45,7 @@ impl Methods {
 
     /// Whether the method is called with several numbers of arguments, so that no one trait can be in scope throughout.
     pub fn is_overloaded(&self, name: &Ident) -> bool {
-        self.0.get(name).is_some_and(|counts| counts.len() > 1)
+        self.0.get(&names::neutral(name)).is_some_and(|counts| counts.len() > 1)
     }
 
     /// For each method, the constant that identifies its op, and its traits.
@@ -54,18 +53,23 @@ impl Methods {
         let items = self.0.iter().map(|(name, counts)| {
             let (text, op, path) = (names::text(name), op(name), name.clone().into());
             let (declared, built_in) = (lookups.declared(&path), lookups.built_in(&path, quote!(__Twin)));
-            let traits = counts.iter().map(|&count| match self.is_overloaded(name) {
-                true => declare(
-                    name,
-                    count,
-                    quote!(__popart::Overloaded<#count> where __popart::Name<#op>: __popart::Identifies<T>),
-                ),
-                false => for_any_tensor(name, count),
+            let (mut traits, overloads) = (TokenStream::new(), overloads(name));
+            for &count in counts {
+                traits.extend(match self.is_overloaded(name) {
+                    true => declare(name, count, &quote!(__popart::Receives<{ #overloads.receiver(#count) }, #count>)),
+                    false => declare(name, count, &quote!(__popart::Handle)),
+                });
+            }
+            let overloads = self.is_overloaded(name).then(|| {
+                quote! {
+                    #[allow(unused, non_upper_case_globals)]
+                    const #overloads: __popart::Overloads = __popart::Overloads::new(&[#(#counts),*], &#declared, &#built_in);
+                }
             });
             quote! {
                 #[allow(unused, non_upper_case_globals)]
                 const #op: ::core::primitive::u64 = __popart::method_op(#text, &#declared, &#built_in);
-                #(#traits)*
+                #overloads #traits
             }
         });
         items.collect()
@@ -77,14 +81,20 @@ pub fn op(name: &Ident) -> Ident {
     format_ident!("__op_{}", names::text(name))
 }
 
-/// The trait that gives every tensor a method with so many arguments.
-pub fn for_any_tensor(name: &Ident, count: usize) -> TokenStream {
-    declare(name, count, quote!(__popart::Handle))
+/// The constant that says which of an overloaded method's traits apply to what.
+fn overloads(name: &Ident) -> Ident {
+    format_ident!("__overloads_{}", names::text(name))
 }
 
-fn declare(name: &Ident, count: usize, receiver: TokenStream) -> TokenStream {
+/// The trait for a block that holds one call of an overloaded method.
+pub fn for_one_call(name: &Ident, count: usize) -> TokenStream {
+    let overloads = overloads(name);
+    declare(name, count, &quote!(__popart::Receives<{ #overloads.receiver_in_block() }, #count>))
+}
+
+fn declare(name: &Ident, count: usize, receiver: &TokenStream) -> TokenStream {
     let (own, op, all) = (format_ident!("__{}_{count}", names::text(name)), op(name), count + 1);
-    let name = Ident::new_raw(&names::text(name), Span::call_site());
+    let name = names::neutral(name);
     let types = Vec::from_iter((0..count).map(|index| format_ident!("__A{index}")));
     let values = Vec::from_iter((0..count).map(|index| format_ident!("__a{index}")));
     let list = |first, rest: &[Ident]| nested([first].into_iter().chain(rest.iter().map(|it| quote!(#it))));

@@ -5,6 +5,7 @@
 //! - its twin: a type of the same name, with `model` and the rule that its callers' shape checks use ([`twin`]).
 
 mod body;
+mod context;
 mod defaults;
 mod forms;
 mod function;
@@ -24,8 +25,9 @@ use syn::visit_mut::VisitMut;
 use syn::{Attribute, Error, FnArg, Generics, ImplItem, Item, ItemFn, ItemImpl, Result, Visibility};
 
 use self::body::Body;
+use self::context::{Context, Sibling};
 use self::forms::conditions;
-use self::function::{Context, Function, has_default};
+use self::function::{Function, has_default};
 use self::lookup::Lookups;
 use self::methods::Methods;
 use self::surroundings::Surroundings;
@@ -38,7 +40,9 @@ pub fn expand(input: TokenStream) -> TokenStream {
     let parsed = (|input: ParseStream| parse_items(input, &mut items, &mut errors)).parse2(desugar::code(input));
     errors.extend(parsed.err());
     let siblings = items.iter().filter_map(|item| match item {
-        Item::Fn(ItemFn { sig, .. }) => Some((sig.ident.clone(), sig.inputs.iter().any(has_default))),
+        Item::Fn(ItemFn { sig, .. }) => {
+            Some(Sibling { name: sig.ident.clone(), has_defaults: sig.inputs.iter().any(has_default) })
+        }
         _ => None,
     });
     let surroundings = Rc::new(Surroundings::new(&items));
@@ -92,14 +96,25 @@ fn implementation(context: &Context, mut block: ItemImpl) -> TokenStream {
 }
 
 fn rust_function(function: &Function, outer: &Context) -> TokenStream {
-    let (mut context, mut lookups) = (outer.clone(), Lookups::new(outer));
-    let methods = outer
-        .methods
-        .is_none()
-        .then(|| context.methods.insert(Methods::within(function.item.block.to_token_stream())).items(&mut lookups));
+    let is_outermost = outer.methods.is_none();
+    let (mut context, mut lookups) = (outer.clone(), Lookups::new(is_outermost.then(|| outer.surroundings.clone())));
+    let (code, defaults) = (&function.item.block, &function.defaults);
+    let methods =
+        is_outermost.then(|| context.methods.insert(Methods::within(quote!(#code #(#defaults)*))).items(&mut lookups));
     let check = shape_check::expand(function, &context, &mut lookups).map(|statements| lookups.check(&statements));
     let block = Body::rewrite(function, &context, &mut lookups, expand_item);
-    function.expand(&context, &block, |body| lookups.around(&context.private, &quote!(#methods #check #body)))
+    let ((attrs, code), private) = (function.expand(&context, &block), &context.private);
+    let code = lookups.around(private, &quote!(#methods #check #code));
+    let code = quote! {
+        #[allow(unused_imports)]
+        use #private::{self as __popart, Overloadable as _, Storable as _, Subscriptable as _, TakesNames as _};
+        #code
+    };
+    if function.has_defaults() {
+        return defaults::expand(function, &context, attrs, &code);
+    }
+    let (vis, sig) = (&function.item.vis, function.rust_signature(&context));
+    quote!(#(#attrs)* #[allow(unused_qualifications)] #vis #sig { #code })
 }
 
 /// Parses items. A function whose body doesn't parse is kept as a stub, so that its callers raise no more errors.

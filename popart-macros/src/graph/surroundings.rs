@@ -43,7 +43,7 @@ impl Surroundings {
     pub fn with_stand_in(&self, callee: &Ident, expression: &TokenStream) -> TokenStream {
         let stand_in = paths::built_in_twin(callee);
         self.stand_ins.borrow_mut().insert(stand_in.clone());
-        let inner = quote!(use __module::#stand_in as __n; use __n::*; { use __module::__names::*; #expression });
+        let inner = quote!(use __module::__stand_ins::#stand_in as __n; use __n::*; { use __module::*; #expression });
         quote_spanned!(types::start(expression)=> { #inner })
     }
 
@@ -53,10 +53,10 @@ impl Surroundings {
             quote! {
                 #[allow(unused, non_snake_case)]
                 mod #name {
-                    pub(super) use #private::{foreign::*, ops::*};
-                    #(pub(super) fn #stand_ins() {})*
-                    pub(super) mod __names {
-                        pub(in super::super) use super::super::*;
+                    pub(super) use super::*;
+                    pub(super) mod __stand_ins {
+                        pub(crate) use #private::{foreign::*, ops::*};
+                        #(pub(crate) fn #stand_ins() {})*
                     }
                 }
             }

@@ -5,8 +5,9 @@ use quote::{ToTokens, quote, quote_spanned};
 use syn::visit::Visit;
 use syn::{Expr, PatType, ReturnType, parse_quote};
 
+use super::context::Context;
 use super::defaults;
-use super::function::{Context, Function, host_value, turbofish};
+use super::function::{Function, host_value, turbofish};
 use crate::paths::local;
 use crate::syntax::keywords::nested;
 use crate::syntax::signature::{self, Parameter, Signature};
@@ -32,6 +33,7 @@ pub fn expand(function: &Function, context: &Context) -> [TokenStream; 2] {
         }
     };
     let parameters = nested((0..function.required()).map(|_| quote!(())));
+    let gives_list = matches!(function.signature.result, Type::List(_));
     let protocol = function.has_defaults().then(|| defaults::protocol(function, context));
     let implementations = quote! {
         const _: () = {
@@ -48,6 +50,7 @@ pub fn expand(function: &Function, context: &Context) -> [TokenStream; 2] {
             impl __popart::Twin for #twin {
                 type Parameters = #parameters;
                 type IfUsers = Self;
+                const GIVES_LIST: bool = #gives_list;
             }
 
             #protocol
@@ -108,7 +111,7 @@ fn model(function: &Function, context: &Context) -> Option<TokenStream> {
     if model.inputs.is_empty() && function.signature.result.is_host() && matches!(sig.output, ReturnType::Type(..)) {
         return None;
     }
-    if sig.generics.lifetimes().next().is_some() {
+    if sig.generics.lifetimes().next().is_some() || sig.unsafety.is_some() || sig.asyncness.is_some() {
         return None;
     }
     model.bounds.extend(sig.generics.type_params().map(|syn::TypeParam { ident, .. }| quote!(#ident: 'static)));

@@ -8,7 +8,6 @@
 //! | `x[..., a..b;2]` | `x[__indices(__ellipsis, a..b, __step, 2)]` |
 //! | `var w: T = init;` | `#[__declare(var)] let w: T = init;` |
 //! | `fn f(bias: bool = true)` | `fn f(#[__default(true)] bias: bool)` |
-//! | `a ** b` | `a * __pointee * b`, which is an error unless `b` is a pointer |
 
 use proc_macro2::{Delimiter, Group, Ident, Spacing, TokenStream, TokenTree};
 use quote::{ToTokens, quote, quote_spanned};
@@ -22,12 +21,11 @@ pub const ELLIPSIS: &str = "__ellipsis";
 pub const STEP: &str = "__step";
 pub const DECLARE: &str = "__declare";
 pub const DEFAULT: &str = "__default";
-pub const POINTEE: &str = "__pointee";
 
 /// The standard macros that take expressions and nothing else.
 #[rustfmt::skip]
 const EXPRESSION_MACROS: &[&str] = &[
-    "assert", "assert_eq", "assert_ne", "debug_assert", "debug_assert_eq", "debug_assert_ne", "dbg", "eprint", "eprintln",
+    "assert", "assert_eq", "assert_ne", "debug_assert", "debug_assert_eq", "debug_assert_ne", "eprint", "eprintln",
     "format", "panic", "print", "println", "todo", "unimplemented", "unreachable", "vec", "write", "writeln",
 ];
 
@@ -89,10 +87,6 @@ fn rewrite(before: &[TokenTree], rest: &[TokenTree]) -> (TokenStream, usize) {
         return (if is_word(&rest[0], "fn") { header(&rest[..count]) } else { types(&rest[..count]) }, count);
     }
     match rest {
-        [first, second, ..] if is_joint(first, '*') && is_punct(second, '*') && ends_expression(before) => {
-            let marker = Ident::new(POINTEE, span);
-            (quote_spanned!(span=> * #marker *), 2)
-        }
         [TokenTree::Punct(at), ..] if at.as_char() == '@' => {
             let marker = Ident::new(MATMUL, span);
             (quote_spanned!(span=> * #marker *), 1)
@@ -123,6 +117,10 @@ fn header(tokens: &[TokenTree]) -> TokenStream {
     while let Some(end) = outside_angles(rest, |token| is_punct(token, ',') || is_punct(token, '=')) {
         let mut next = end + 1;
         if is_punct(&rest[end], '=') {
+            // A closure's parameters look like the function's.
+            if rest.get(next).is_some_and(|token| is_punct(token, '|')) {
+                next = (next + 1..rest.len()).find(|&at| is_punct(&rest[at], '|')).unwrap_or(next);
+            }
             next = (next..rest.len()).find(|&at| starts_parameter(&rest[at..])).unwrap_or(rest.len());
             let (span, default) = (rest[end].span(), &rest[end + 1..next]);
             let marker = Ident::new(DEFAULT, span);

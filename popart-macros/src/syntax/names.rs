@@ -1,6 +1,6 @@
 //! What the spelling of a name says, and where names occur.
 
-use proc_macro2::{Ident, TokenStream, TokenTree};
+use proc_macro2::{Ident, Span, TokenStream, TokenTree};
 use syn::ext::IdentExt;
 use syn::visit::Visit;
 use syn::{Expr, Pat, PatIdent};
@@ -45,6 +45,15 @@ pub fn is_upper_case(name: &Ident) -> bool {
 /// The name without any `r#`.
 pub fn text(name: &Ident) -> String {
     name.unraw().to_string()
+}
+
+/// The same name with a span that sends no editor and no lint to the user's token. It is raw, since it may be a keyword in this
+/// crate's edition and not in the user's.
+pub fn neutral(name: &Ident) -> Ident {
+    match text(name).as_str() {
+        keyword @ ("crate" | "self" | "Self" | "super") => Ident::new(&format!("{keyword}_"), Span::call_site()),
+        text => Ident::new_raw(text, Span::call_site()),
+    }
 }
 
 /// The name that an expression consists of.

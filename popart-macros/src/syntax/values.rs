@@ -3,7 +3,7 @@
 use proc_macro2::{Ident, TokenStream};
 use quote::{ToTokens, quote};
 use syn::punctuated::Punctuated;
-use syn::{BinOp, Expr, ExprPath, Lit, Token, UnOp};
+use syn::{Expr, ExprPath, Lit, Token, UnOp};
 
 use super::{names, types};
 use crate::paths::local;
@@ -34,7 +34,13 @@ pub fn of(expr: &Expr, known: &dyn Fn(&Expr) -> Option<TokenStream>) -> TokenStr
             let (list, position) = (of(&index.expr, known), of(&index.index, known));
             quote!(__popart::constants::item(#list, #position))
         }
-        Expr::Cast(cast) if names::of_type(&cast.ty).is_some_and(is_wide_integer) => of(&cast.expr, known),
+        Expr::Cast(cast) if names::of_type(&cast.ty).is_some_and(is_wide_integer) => {
+            let value = of(&cast.expr, known);
+            quote!(__popart::constants::integer(#value))
+        }
+        Expr::MethodCall(call) if call.args.len() == 1 => {
+            arithmetic(&call.method, &of(&call.receiver, known), &of(&call.args[0], known))
+        }
         _ => contents(expr).map_or_else(unknown, |inner| of(inner, known)),
     }
 }
@@ -87,8 +93,8 @@ pub fn contents(expr: &Expr) -> Option<&Expr> {
     }
 }
 
-/// The value of an operator between host values.
-pub fn arithmetic(operator: &BinOp, left: &impl ToTokens, right: &impl ToTokens) -> TokenStream {
+/// The value of an operator between host values, or of a method of numbers.
+pub fn arithmetic(operator: &impl ToTokens, left: &impl ToTokens, right: &impl ToTokens) -> TokenStream {
     let symbol = operator.to_token_stream().to_string();
     quote!(__popart::constants::arithmetic(#symbol, #left, #right))
 }

@@ -267,6 +267,22 @@ mod plain_rust {
             2 * n + three() - three()
         }
 
+        pub fn inferred(x: f32[2, 3], scale: &f32[]) -> f32[2, 3] {
+            fn any<T: Default>() -> T {
+                T::default()
+            }
+            fn none(_: usize) {}
+            const PRODUCT: usize = 2**&3;
+            let (pair, guard) = (&mut [1_usize, 2], std::cell::RefCell::new(2));
+            let [first, _second] = pair;
+            *first += PRODUCT ** guard.borrow();
+            let [a, b] = any();
+            none(a);
+            none(b);
+            let _ = "true".parse().unwrap() && { pair[0] > 1 } || return x;
+            x * *scale
+        }
+
         pub fn generic(x: f32[2, 3]) -> f32[2, 3] {
             let mut text = std::env::var("NO SUCH VARIABLE").unwrap_or(c64::with_capacity(1));
             let (list, pointer) = ([0_usize; three()], &const { three() });

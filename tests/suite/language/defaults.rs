@@ -95,3 +95,23 @@ fn unchecked_code_gets_its_errors_when_the_graph_is_built() {
     assert!(error(missing::model()).contains("affine: `shift` has no default, and is missing"));
     assert!(error(twice::model()).contains("`shift` is given twice"));
 }
+
+#[test]
+fn a_default_costs_the_other_parameters_no_inference() {
+    graph! {
+        fn summed(
+            x: Tensor,
+            sizes: Vec<usize>,
+            window: [usize; 2],
+            add: fn(usize, usize) -> usize = |a: usize, b: usize| a + b,
+            last: fn(Tensor) -> Tensor = |t| t.relu(),
+        ) -> Tensor {
+            last(x * sizes.into_iter().chain(window).fold(0, add))
+        }
+
+        fn calls(x: f32[2]) -> f32[2] {
+            summed(x, vec![], 3) + summed(x, (1..3).collect(), [1, 2], last = |t| -t)
+        }
+    }
+    assert_eq!(run(calls::model()), array![0., 12.].into_dyn());
+}

@@ -214,9 +214,9 @@ fn a_pattern_takes_the_parts_of_a_split() {
     graph! {
         fn parts(x: f32[n, 4]) -> (f32[n, 2], f32[n, 3], f32[n, 4]) {
             let [a, b] = ops::split(x, 2, axis = 1);
-            let uneven = split(x, [1, 0, 3], axis = -1);
-            let [c, _none, d] = uneven;
+            let [c, _, d] = split(x, [1, 0, 3], axis = -1);
             let [whole] = split(x, vec![n]);
+            let [whole] = whole.split(1);
             let [rows, columns] = x.shape().try_into().unwrap();
             let [mut one, _] = std::array::from_fn(|_| rows + columns);
             one -= 4;

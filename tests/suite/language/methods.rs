@@ -147,3 +147,44 @@ fn a_users_extension_trait_comes_before_the_op() {
     }
     assert_eq!(run(extended::model()), [0., 5., 3., 4., 2., 7.]);
 }
+
+#[test]
+fn other_calls_of_a_name_change_no_methods_meaning() {
+    trait Extended {
+        fn norm(self) -> Tensor;
+        fn max(self, floor: f32) -> Tensor;
+    }
+    impl Extended for Tensor {
+        fn norm(self) -> Tensor {
+            100.0 * sum(self)
+        }
+
+        fn max(self, floor: f32) -> Tensor {
+            maximum(self, floor)
+        }
+    }
+    struct Config(std::cell::RefCell<(Vec<usize>,)>);
+    impl Config {
+        fn norm(&self, extra: usize) -> usize {
+            extra + 1
+        }
+    }
+    graph! {
+        fn mixed(x: f32[2, 3]) -> f32[] {
+            let (config, cell, text) = (Config((vec![3],).into()), std::cell::Cell::new(2), "a");
+            let first = *config.0.borrow().0.get(cell.get() - 2).unwrap();
+            let longest = text.max(&text.repeat(first)).len() + [1].into_iter().max().unwrap();
+            relu(x).norm() + config.norm(longest) + sum(abs(x).max(5.0))
+        }
+
+        fn replaced(x: f32[2, 3]) -> f32[3] {
+            let (mut rows, tensors) = (vec![vec![1]], [x]);
+            let mut h = relu(x);
+            h = h + rows[0].len().min(7);
+            rows[0].push(2);
+            h[1].abs() * tensors.first().unwrap().min()
+        }
+    }
+    assert_eq!(run(mixed::model()), [936.]);
+    assert_eq!(run(replaced::model()), [-6., -36., -6.]);
+}

@@ -34,7 +34,7 @@ pub struct Stride {
 
 /// A bound of a range.
 #[diagnostic::on_unimplemented(
-    message = "a bound of a range is an integer on the host, not `{Self}`",
+    message = "a bound of a range, or an index in an array, is an integer on the host, not `{Self}`",
     note = "for an offset that is known only on the device, write `x[offset..offset + length]`"
 )]
 pub trait Bound {
@@ -128,7 +128,12 @@ fn offset(tensor: Tensor) -> Value<'static> {
 
 #[track_caller]
 fn listed(indices: &[impl Bound + Copy]) -> Subscript {
-    Subscript::At(constant(ndarray::Array1::from_iter(indices.iter().map(|index| index.get()))))
+    let mut integers = Vec::new();
+    // A closure would take the blame for one that doesn't fit.
+    for index in indices {
+        integers.push(index.get());
+    }
+    Subscript::At(constant(ndarray::Array1::from(integers)))
 }
 
 macro_rules! integers {

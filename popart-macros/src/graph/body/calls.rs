@@ -1,25 +1,26 @@
-//! Calls of functions and methods, their named arguments, and lists of lengths.
+//! Calls of functions, their named arguments, and lists of lengths.
 
 use proc_macro2::{Ident, Span, TokenStream};
 use quote::{ToTokens, quote, quote_spanned};
 use syn::punctuated::Punctuated;
 use syn::visit_mut::VisitMut;
-use syn::{Error, Expr, ExprCall, ExprMethodCall, Result, Token};
+use syn::{Error, Expr, ExprCall, Result, Token};
 
 use super::{Body, Kind};
-use crate::graph::{forms, lookup, methods};
+use crate::graph::context::Sibling;
+use crate::graph::{forms, lookup};
 use crate::syntax::keywords::name_type;
 use crate::syntax::{names, types};
 
 /// Rewritten arguments.
-struct Arguments {
-    positional: Vec<TokenStream>,
+pub(super) struct Arguments {
+    pub positional: Vec<TokenStream>,
     named: Vec<(Ident, TokenStream)>,
 }
 
 impl Arguments {
     /// The arguments of something other than an op, such as a loaded model: the named ones are a last slice of pairs.
-    fn with_pairs(&self) -> TokenStream {
+    pub fn with_pairs(&self) -> TokenStream {
         let pairs = self.named.iter().map(|(name, value)| {
             let name = names::text(name);
             quote!((#name, __popart::Tensor::from(#value)))
@@ -29,14 +30,8 @@ impl Arguments {
         quote!(#(#all),*)
     }
 
-    /// An op takes a list of any integers, which leaves nothing to tell the type of an empty one.
-    fn type_empty_lists(&mut self) {
-        let values = self.positional.iter_mut().chain(self.named.iter_mut().map(|(_, value)| value));
-        values.filter(|value| value.to_string() == "[]").for_each(|empty| *empty = quote!([0; 0]));
-    }
-
     /// A call through a twin, which can take named arguments. Its errors and its ops have `span`.
-    fn through(&self, twin: &TokenStream, span: Span) -> TokenStream {
+    pub fn through(&self, twin: &TokenStream, span: Span) -> TokenStream {
         let (positional, count) = (&self.positional, self.positional.len());
         let twin = quote_spanned!(span=> __popart::allowed(#twin, __popart::Count::<#count, true>));
         let named = self.named.iter().map(|(name, value)| {
@@ -49,12 +44,15 @@ impl Arguments {
 
 impl Body<'_> {
     pub(super) fn call(&mut self, call: &ExprCall) -> Result<TokenStream> {
-        let (mut arguments, span, mut attrs) =
-            (self.arguments(&call.args)?, types::start(&call.func), call.attrs.clone());
+        let (span, mut attrs) = (types::start(&call.func), call.attrs.clone());
         self.visit_attributes_mut(&mut attrs);
         let function = forms::function_path(&call.func).filter(|_| self.kind(&call.func).is_none());
-        if function.is_some_and(|function| self.context.sibling(function).is_none()) {
-            arguments.type_empty_lists();
+        let arguments = self.arguments(&call.args, function.is_some_and(|it| self.context.sibling(it).is_none()))?;
+        if let Expr::Path(syn::ExprPath { path, .. }) = &*call.func
+            && !arguments.named.is_empty()
+            && let Some(last) = path.segments.last().filter(|last| !last.arguments.is_none())
+        {
+            return Err(Error::new_spanned(&last.arguments, "a call with named arguments infers its generic ones"));
         }
         let rewritten = match function {
             Some(function) if !arguments.named.is_empty() => {
@@ -76,9 +74,9 @@ impl Body<'_> {
     /// What to call with so many arguments: the function, or for an op with inputs left out, something that takes fewer.
     fn callee(&mut self, path: &syn::Path, count: usize) -> TokenStream {
         let declared = match self.context.sibling(path) {
-            Some(true) => lookup::twin(path),
+            Some(Sibling { has_defaults: true, .. }) => lookup::twin(path),
             None => self.lookups.declared(path),
-            Some(false) => return path.into_token_stream(),
+            Some(_) => return path.into_token_stream(),
         };
         let built_in = self.lookups.built_in(path, quote_spanned!(types::start(path)=> (__Twin, __function)));
         let flag = self.lookups.flag(path).filter(|_| self.sets_flags).map_or(quote!(0), |flag| quote!(#flag));
@@ -94,41 +92,20 @@ impl Body<'_> {
         self.lookups.with_stand_in(callee, expression)
     }
 
-    pub(super) fn method_call(&mut self, call: &ExprMethodCall) -> Result<TokenStream> {
-        let (mut rewritten, span) = (call.clone(), call.method.span());
-        self.visit_attributes_mut(&mut rewritten.attrs);
-        rewritten.turbofish.iter_mut().for_each(|list| self.visit_angle_bracketed_generic_arguments_mut(list));
-        let is_op = call.args.iter().any(|it| forms::named_argument(it).is_some()) && !forms::calls_model(call);
-        let receiver = match !is_op && self.is_changeable(&call.receiver) {
-            true => self.place(&call.receiver),
-            false => self.rewritten(&call.receiver),
+    /// An op takes a list of any integers, so an empty one is given a type if the callee `may_be_op`.
+    pub(super) fn arguments(&mut self, list: &Punctuated<Expr, Token![,]>, may_be_op: bool) -> Result<Arguments> {
+        let mut rewritten = |value: &Expr| match value {
+            Expr::Array(array) if may_be_op && array.elems.is_empty() => quote!([0; 0]),
+            _ => self.argument(value),
         };
-        let mut arguments = self.arguments(&call.args)?;
-        if is_op || self.is_tensor(&call.receiver) {
-            arguments.type_empty_lists();
-        }
-        if is_op {
-            arguments.positional.insert(0, names::peel(&receiver).into_token_stream());
-            let op = methods::op(&call.method);
-            let call = arguments.through(&quote_spanned!(span=> __popart::identified(__popart::Name::<#op>)), span);
-            let attrs = &rewritten.attrs;
-            return Ok(quote!(#(#attrs)* #call));
-        }
-        *rewritten.receiver = receiver;
-        rewritten.args = Punctuated::from_iter([Expr::Verbatim(arguments.with_pairs())]);
-        let is_overloaded = self.context.methods.as_ref().is_some_and(|all| all.is_overloaded(&call.method));
-        Ok(if is_overloaded { overloaded(rewritten, call) } else { rewritten.into_token_stream() })
-    }
-
-    fn arguments(&mut self, list: &Punctuated<Expr, Token![,]>) -> Result<Arguments> {
         let mut arguments = Arguments { positional: Vec::new(), named: Vec::new() };
         for argument in list {
             match forms::named_argument(argument) {
                 Some((name, _)) if arguments.named.iter().any(|(earlier, _)| earlier == name) => {
                     return Err(Error::new(name.span(), format!("`{name}` is given twice")));
                 }
-                Some((name, value)) => arguments.named.push((name.clone(), self.argument(value))),
-                None if arguments.named.is_empty() => arguments.positional.push(self.argument(argument)),
+                Some((name, value)) => arguments.named.push((name.clone(), rewritten(value))),
+                None if arguments.named.is_empty() => arguments.positional.push(rewritten(argument)),
                 None => return Err(Error::new_spanned(argument, "arguments with no name come before named ones")),
             }
         }
@@ -162,17 +139,4 @@ impl Body<'_> {
         let Expr::Range(syn::ExprRange { start: None, end: Some(end), .. }) = item else { return None };
         (self.kind(end) == Some(Kind::Lengths)).then_some(end)
     }
-}
-
-/// Picks the trait for this number of arguments. A place can't be passed through anything, so it gets the trait in a block. A
-/// value can't stand in a block, which would drop it too soon, so it gets the type that has only that trait.
-fn overloaded(mut rewritten: ExprMethodCall, written: &ExprMethodCall) -> TokenStream {
-    let count = written.args.len();
-    if let Expr::Field(_) | Expr::Index(_) | Expr::Path(_) | Expr::Unary(_) = names::peel(&written.receiver) {
-        let own = methods::for_any_tensor(&written.method, count);
-        return quote!(({ #own #rewritten }));
-    }
-    let receiver = &rewritten.receiver;
-    *rewritten.receiver = Expr::Verbatim(quote!(#receiver.__overloaded::<#count>()));
-    rewritten.into_token_stream()
 }

@@ -6,6 +6,7 @@
 
 mod calls;
 mod macros;
+mod method_calls;
 mod operators;
 mod statements;
 mod subscripts;
@@ -15,7 +16,8 @@ use quote::quote;
 use syn::visit_mut::{self, VisitMut};
 use syn::{Arm, Attribute, Block, Expr, Pat, Result, Stmt};
 
-use super::function::{Context, Function};
+use super::context::Context;
+use super::function::Function;
 use super::lookup::Lookups;
 use super::{forms, thresholds};
 use crate::syntax::desugar;
@@ -37,6 +39,8 @@ pub struct Body<'a> {
     sets_flags: bool,
     /// Whether an enclosing block may declare or import a function.
     has_local_items: bool,
+    /// The names that it assigns as a whole.
+    replaced: Vec<syn::Ident>,
     scope: Scope<Kind>,
 }
 
@@ -53,6 +57,8 @@ enum Kind {
     Variable,
     /// Any other tensor.
     Tensor,
+    /// A call's result that assignments replace. That is how a tensor changes, so it is read as if methods left it alone.
+    Replaced,
     /// Something that a method or an assignment may change in place.
     Mutable,
     Other,
@@ -74,6 +80,7 @@ impl<'a> Body<'a> {
             is_const,
             sets_flags: true,
             has_local_items: false,
+            replaced: forms::replaced(&function.item.block),
             scope,
         };
         for (name, role) in &function.signature.names {
@@ -96,17 +103,19 @@ impl<'a> Body<'a> {
         self.scope.get(names::of_expr(expr)?).copied()
     }
 
-    /// Binds a pattern's names, whose value may be known to be a `Number` or a tensor.
+    /// Binds a pattern's names, whose `value` may be known to be a `Number`, a `Tensor` or fit to be `Replaced`.
     fn bind(&mut self, pattern: &Pat, value: Option<Kind>) {
         let ty = if let Pat::Type(typed) = pattern { Some(&*typed.ty) } else { None };
         let is_number = value == Some(Kind::Number) || ty.and_then(names::of_type).is_some_and(names::is_number);
         let is_borrowed = matches!(ty, Some(syn::Type::Reference(reference)) if reference.mutability.is_some());
+        let owned = ty.filter(|ty| !matches!(ty, syn::Type::Reference(_)));
         let is_tensor =
-            value == Some(Kind::Tensor) || ty.is_some_and(|ty| matches!(Type::new(ty), Ok(Type::Tensor(_))));
+            value == Some(Kind::Tensor) || owned.is_some_and(|ty| matches!(Type::new(ty), Ok(Type::Tensor(_))));
         for binding in names::bound_by(pattern) {
             let kind = match (is_number, is_tensor, is_borrowed || binding.mutability.is_some()) {
                 (true, ..) => Kind::Number,
                 (_, true, _) => Kind::Tensor,
+                (.., true) if value == Some(Kind::Replaced) && self.replaced.contains(&binding.ident) => Kind::Replaced,
                 (.., true) => Kind::Mutable,
                 _ => Kind::Other,
             };
@@ -253,7 +262,8 @@ impl VisitMut for Body<'_> {
         self.sets_flags &= !block.stmts.iter().any(|statement| matches!(statement, Stmt::Item(syn::Item::Use(_))));
         self.has_local_items |= block.stmts.iter().any(|statement| match statement {
             Stmt::Macro(call) => !call.mac.path.get_ident().is_some_and(desugar::takes_graph_code),
-            other => matches!(other, Stmt::Item(_)),
+            Stmt::Item(item) => !matches!(item, syn::Item::Const(_) | syn::Item::Enum(_) | syn::Item::Type(_)),
+            _ => false,
         });
         self.scoped(|body| {
             for statement in std::mem::take(&mut block.stmts) {

@@ -3,7 +3,7 @@
 use proc_macro2::{Ident, Span, TokenStream};
 use quote::{quote, quote_spanned};
 use syn::visit_mut::{self, VisitMut};
-use syn::{BinOp, Expr, ExprBinary, ExprCast, LitStr, Result};
+use syn::{BinOp, Expr, ExprBinary, ExprCast, ExprUnary, LitStr, Result, UnOp};
 
 use super::{Body, Kind};
 use crate::graph::forms;
@@ -16,9 +16,11 @@ impl Body<'_> {
             let (left, right) = (self.operand(left), self.operand(&binary.right));
             return Some(quote_spanned!(span=> __popart::ops::matmul(#left, #right)));
         }
-        if let Some((left, span)) = forms::double_star(binary) {
-            let (left, right) = (self.operand(left), self.operand(&binary.right));
-            return Some(quote_spanned!(span=> ((#left) * __popart::pointee(&#right))));
+        if let (BinOp::Mul(_), Expr::Unary(ExprUnary { op: UnOp::Deref(star), expr, .. })) = (binary.op, &*binary.right)
+            && self.is_no_pointer(expr)
+        {
+            let message = "there is no `**`: a power is `power(x, 2)`, or `square(x)`";
+            return Some(syn::Error::new_spanned(star, message).into_compile_error());
         }
         if matches!(binary.op, BinOp::And(_) | BinOp::Or(_)) {
             return self.logical(binary);
@@ -44,9 +46,20 @@ impl Body<'_> {
         Some(quote!(::core::convert::identity(#result)))
     }
 
-    /// `a && b`, with one error of its own for tensors. A chain of `let`s must stay as it is.
+    /// Whether it is certainly a number or a tensor.
+    fn is_no_pointer(&self, expr: &Expr) -> bool {
+        let is_local = |name: &Ident| self.scope.get(name).is_some();
+        self.is_tensor(expr) || self.is_host(expr) && names::within(quote!(#expr)).iter().all(is_local)
+    }
+
+    /// `a && b`, with one error of its own where it looks like a mask.
     fn logical(&mut self, binary: &ExprBinary) -> Option<TokenStream> {
-        if self.is_host(&binary.left) || names::within(quote!(#binary)).iter().any(|word| word == "let") {
+        let may_be_mask = |side: &Expr| match names::peel(side) {
+            Expr::Binary(inner) if forms::comparison_name(&inner.op).is_some() => !self.is_host(side),
+            Expr::MethodCall(call) => self.is_tensor(&call.receiver),
+            other => self.is_tensor(other),
+        };
+        if !may_be_mask(&binary.left) || !may_be_mask(&binary.right) {
             return None;
         }
         let (left, right, operator) = (self.operand(&binary.left), self.operand(&binary.right), binary.op);

@@ -36,17 +36,12 @@ impl Body<'_> {
         self.visit_attributes_mut(&mut binding.attrs);
         let mut kind = None;
         if let Some(init) = &mut binding.init {
-            if self.is_host(&init.expr) && !matches!(names::peel(&init.expr), Expr::Path(_) | Expr::Range(_)) {
-                kind = Some(Kind::Number);
-            } else if self.is_tensor(&init.expr) && matches!(&binding.pat, Pat::Ident(it) if it.by_ref.is_none()) {
-                kind = Some(Kind::Tensor);
-            }
-            let (parts, span) =
-                (unpacked_length(&binding.pat, init).filter(|_| !self.is_const), types::start(&binding.pat));
+            kind = self.kind_of_value(&init.expr).filter(|kind| *kind == Kind::Number || names_the_value(&binding.pat));
+            let unpack = self.unpack(&binding.pat, init);
             self.visit_local_init_mut(init);
-            if let Some(parts) = parts {
+            if let Some(unpack) = unpack {
                 let value = &init.expr;
-                *init.expr = Expr::Verbatim(quote_spanned!(span=> __popart::unpack::<#parts, _>(#value)));
+                *init.expr = Expr::Verbatim(quote_spanned!(types::start(&binding.pat)=> #unpack(#value)));
             }
             if let Some(marked) = self.marked(&mut binding.attrs, init.expr.to_token_stream())? {
                 *init.expr = Expr::Verbatim(marked);
@@ -62,6 +57,45 @@ impl Body<'_> {
         self.bind(&binding.pat, kind);
         self.visit_pat_mut(&mut binding.pat);
         Ok(binding)
+    }
+
+    fn kind_of_value(&self, value: &Expr) -> Option<Kind> {
+        match names::peel(value) {
+            Expr::Path(_) | Expr::Range(_) if self.is_host(value) => None,
+            _ if self.is_host(value) => Some(Kind::Number),
+            _ if self.is_tensor(value) => Some(Kind::Tensor),
+            Expr::Call(call) => forms::function_path(&call.func).map(|_| Kind::Replaced),
+            Expr::MethodCall(call) => {
+                self.kind_of_value(&call.receiver).filter(|it| *it != Kind::Number).map(|_| Kind::Replaced)
+            }
+            Expr::Cast(cast) if forms::scope_name(cast).is_some() => Some(Kind::Replaced),
+            Expr::Binary(_) => Some(Kind::Replaced),
+            _ => None,
+        }
+    }
+
+    /// What `let [a, b] = call` passes its value through, which makes an array of it if the callee is known to give a `Vec`.
+    fn unpack(&mut self, pattern: &Pat, init: &LocalInit) -> Option<TokenStream> {
+        let untyped = if let Pat::Type(typed) = pattern { &typed.pat } else { pattern };
+        let Pat::Slice(PatSlice { elems, .. }) = untyped else { return None };
+        if self.is_const || init.diverge.is_some() || elems.iter().any(forms::is_rest) {
+            return None;
+        }
+        let gives_list = match names::peel(forms::first_operand(names::peel(&init.expr))) {
+            Expr::Call(ExprCall { args, .. }) | Expr::MethodCall(ExprMethodCall { args, .. })
+                if forms::has_named_argument(args) =>
+            {
+                quote!(true)
+            }
+            Expr::Call(call) => match forms::function_path(&call.func).filter(|_| self.kind(&call.func).is_none())? {
+                path if self.context.sibling(path).is_some() => quote!(true),
+                path => self.lookups.gives_list(path),
+            },
+            Expr::MethodCall(call) => self.lookups.gives_list(&call.method.clone().into()),
+            _ => return None,
+        };
+        let count = elems.len();
+        Some(quote_spanned!(types::start(pattern)=> __popart::unpack::<#count, { #gives_list }, _>))
     }
 
     /// Checks a value against the tensor type of its binding.
@@ -158,18 +192,7 @@ fn is_mark(attribute: &Attribute) -> bool {
     ["evaluate", "ipu", "recompute", "shared"].iter().any(|mark| attribute.path().is_ident(mark))
 }
 
-/// The length of the pattern in `let [a, b] = value`, if the value may be an op's `Vec`, which Rust wouldn't take apart.
-fn unpacked_length(pattern: &Pat, init: &LocalInit) -> Option<usize> {
-    let Pat::Slice(PatSlice { elems, .. }) = pattern else { return None };
-    let takes_all = |item: &Pat| matches!(item, Pat::Ident(binding) if binding.by_ref.is_none());
-    let may_be_list = match names::peel(&init.expr) {
-        // These take their type from the pattern.
-        Expr::MethodCall(call) => {
-            !["expect", "into", "unwrap"].iter().any(|it| names::text(&call.method).starts_with(it))
-        }
-        Expr::Call(call) => forms::function_path(&call.func).is_some(),
-        Expr::Path(_) => elems.iter().all(takes_all),
-        other => matches!(other, Expr::Cast(_)),
-    };
-    (may_be_list && init.diverge.is_none() && !elems.iter().any(forms::is_rest)).then_some(elems.len())
+/// Whether a pattern is one name for the value itself.
+fn names_the_value(pattern: &Pat) -> bool {
+    matches!(pattern, Pat::Ident(binding) if binding.by_ref.is_none())
 }

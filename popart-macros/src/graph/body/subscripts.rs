@@ -95,7 +95,7 @@ impl Body<'_> {
         };
         if let Some((index, subscripts)) = &part
             && !self.slices_tensor(index, subscripts)
-            && self.kind(&index.expr) == Some(Kind::Mutable)
+            && matches!(self.kind(&index.expr), Some(Kind::Mutable | Kind::Replaced))
         {
             return Ok(self.element_assignment(index, &subscripts[0], sign, value));
         }

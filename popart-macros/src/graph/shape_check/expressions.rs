@@ -78,9 +78,6 @@ impl Checker<'_> {
     }
 
     fn binary(&mut self, binary: &ExprBinary) -> Known {
-        if forms::double_star(binary).is_some() {
-            return self.skip(|changes| changes.visit_expr_binary(binary));
-        }
         let Some((left, span)) = forms::matmul(binary) else {
             let (left, right) = (self.expr(&binary.left), self.expr(&binary.right));
             return self.operator(binary.op, left, right);

@@ -13,8 +13,9 @@ use proc_macro2::{Ident, Span, TokenStream};
 use quote::{ToTokens, quote, quote_spanned};
 use syn::{Block, Expr, Item, Local, Pat, Stmt};
 
+use super::context::Context;
 use super::forms;
-use super::function::{Context, Function};
+use super::function::Function;
 use super::lookup::Lookups;
 use crate::paths::local;
 use crate::syntax::names::{self, Scope};
