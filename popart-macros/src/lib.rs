@@ -102,6 +102,14 @@ pub fn vertex(options: TokenStream, item: TokenStream) -> TokenStream {
     on_struct("vertex", item, |item| vertex::expand(options.into(), item))
 }
 
+/// The number that stands for the name in a string literal, as in the other macros' code.
+#[doc(hidden)]
+#[proc_macro]
+pub fn name_hash(name: TokenStream) -> TokenStream {
+    let hash = syntax::keywords::hash(&syn::parse_macro_input!(name as syn::LitStr).value());
+    quote::quote!(#hash).into()
+}
+
 /// Runs an attribute macro, which may edit its struct and adds items after it. After an error the struct is still
 /// there, so that its users raise no more.
 fn on_struct(name: &str, tokens: TokenStream, expand: impl FnOnce(&mut ItemStruct) -> Result<Tokens>) -> TokenStream {

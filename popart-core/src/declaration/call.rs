@@ -35,17 +35,6 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// Whether there is an argument at a position, or one of this name.
-    pub const fn has(&self, position: usize, name: &str) -> bool {
-        let mut named = self.named;
-        while let [first, rest @ ..] = named
-            && !same_text(first.0, name)
-        {
-            named = rest;
-        }
-        position < self.positional.len() || !named.is_empty()
-    }
-
     /// The argument of this name.
     pub const fn named(&self, name: &str, default: Value<'a>) -> Value<'a> {
         let mut named = self.named;
@@ -109,7 +98,7 @@ impl Outputs {
         while let [(output, axis), rest @ ..] = axes {
             if *output < MAX_OUTPUTS {
                 let shape = self.values[*output].shape();
-                let axis = if *axis < 0 { shape.dims().len().wrapping_add_signed(*axis) } else { *axis as usize };
+                let axis = if *axis < 0 { shape.count().wrapping_add_signed(*axis) } else { *axis as usize };
                 self.values[*output] = Value::Tensor(shape.with_dim(axis, Dim::Unknown));
             }
             axes = rest;
@@ -158,13 +147,20 @@ const fn has_lone_number(value: &Value<'_>, depth: usize) -> bool {
 
 /// Refuses a call with named arguments that leaves out a parameter with no default, or gives one twice.
 pub const fn expect_once(call: &Call<'_>, position: usize, name: &str) -> Ruling<()> {
-    if !call.named.is_empty() && !call.has(position, name) {
-        refuse!("`", name, "` has no default, and is missing");
+    let mut named = call.named;
+    if matches!(named, []) {
+        return Accept(());
     }
-    if position < call.positional.len() && call.has(usize::MAX, name) {
-        refuse!("`", name, "` is given twice");
+    while let [first, rest @ ..] = named
+        && !same_text(first.0, name)
+    {
+        named = rest;
     }
-    Accept(())
+    match (position < call.positional.len(), named) {
+        (false, []) => refuse!("`", name, "` has no default, and is missing"),
+        (true, [_, ..]) => refuse!("`", name, "` is given twice"),
+        _ => Accept(()),
+    }
 }
 
 /// Whether a list of this length certainly has an item at `index`.

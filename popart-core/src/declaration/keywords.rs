@@ -2,14 +2,14 @@
 //!
 //! Each twin implements these traits through traits of its own, whose error messages list its parameters.
 
-/// The name of an argument or of a method, by its [`hash`].
+/// The name of an argument or of a method, by its hash, since a string can't be a const generic parameter.
 pub struct Name<const HASH: u64>;
 
 /// A call that has `N` positional arguments, with named ones after them or not.
 pub struct Count<const N: usize, const HAS_NAMED: bool>;
 
-/// FNV-1a. A string can't be a const generic parameter.
-pub const fn hash(text: &str) -> u64 {
+/// FNV-1a, for text that a macro can't see, such as a module's path.
+pub const fn fingerprint(text: &str) -> u64 {
     let (mut hash, mut bytes) = (0xcbf2_9ce4_8422_2325_u64, text.as_bytes());
     while let [first, rest @ ..] = bytes {
         (hash, bytes) = ((hash ^ *first as u64).wrapping_mul(0x100_0000_01b3), rest);

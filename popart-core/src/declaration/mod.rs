@@ -20,7 +20,7 @@ pub use argument::{Argument, Sections};
 pub use call::{Call, Outputs, Verdict, attribute, expect_inputs, expect_once, has_item};
 pub(crate) use fallback::falls_back;
 pub use inventory;
-pub use keywords::{Allows, Count, Has, Name, allowed, hash};
+pub use keywords::{Allows, Count, Has, Name, allowed, fingerprint};
 pub use op_arguments::{Positional, TakesNames};
 pub use twin::{Declared, Identifies, OpTwin, Opaque, Twin, forbid};
 

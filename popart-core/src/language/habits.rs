@@ -1,6 +1,6 @@
 //! Habits from NumPy, PyTorch and Rust that mean nothing here. Each gets one error, which says what to write.
 
-use crate::declaration::{Identifies, Name, hash, refusing_twin};
+use crate::declaration::{Identifies, Name, refusing_twin};
 use crate::types::DataType;
 
 /// The condition of an `if` or a `while`.
@@ -71,7 +71,7 @@ macro_rules! methods {
             refusing_twin!(Habit, $advice);
             $(
                 #[diagnostic::do_not_recommend]
-                impl Identifies<Habit> for Name<{ hash($name) }> {
+                impl Identifies<Habit> for Name<{ popart_macros::name_hash!($name) }> {
                     const TWIN: Habit = Habit::__Twin;
                 }
             )+

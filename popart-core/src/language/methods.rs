@@ -3,7 +3,7 @@
 //! The macro leaves `x.name(a)` as it is, and declares a trait with that method for the [`Handle`] that a tensor dereferences
 //! to. So a host value never sees it, and a tensor's own methods and users' extension traits come first.
 
-use crate::declaration::{Identifies, Twin, falls_back, hash};
+use crate::declaration::{Identifies, Twin, falls_back};
 use crate::ir::{Handle, Tensor};
 
 /// What a method's trait is implemented for.
@@ -119,10 +119,10 @@ impl Tensor {
 }
 
 /// The hash that identifies a method's op: a user's that is in scope, or else the built-in one, or else any of this name.
-pub const fn method_op<Declared: Twin, BuiltIn: Twin>(name: &str, _: &Declared, _: &BuiltIn) -> u64 {
+pub const fn method_op<Declared: Twin, BuiltIn: Twin>(name: u64, _: &Declared, _: &BuiltIn) -> u64 {
     match (Declared::OP, BuiltIn::OP) {
         (Some(op), _) | (None, Some(op)) => op,
-        (None, None) => hash(name),
+        (None, None) => name,
     }
 }
 

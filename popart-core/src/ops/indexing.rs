@@ -140,7 +140,7 @@ pub struct Take {
 
 const fn take_shape(x: Shape, indices: Shape, axis: Value) -> Ruling {
     let (x, Some(axis)) = check!(axis_or_flat(x, axis)) else { return Accept(x.without_dims()) };
-    Accept(x.trim(0, x.dims().len() - axis).extend(indices).extend(x.trim(axis + 1, 0)))
+    Accept(x.trim(0, x.count() - axis).extend(indices).extend(x.trim(axis + 1, 0)))
 }
 
 impl Expand for Take {
@@ -168,7 +168,7 @@ pub struct Gather {
 const fn gather_shape(x: Shape, indices: Shape, axis: Value) -> Ruling {
     check!(agree_beside(x, indices, None));
     let (axis, mut other) = (check!(shape::axis(x, axis)), 0);
-    while other < x.dims().len() {
+    while other < x.count() {
         if let (Some(axis), Dim::Known(length), Dim::Known(wanted)) = (axis, x.dim(other), indices.dim(other))
             && other != axis
             && wanted > length

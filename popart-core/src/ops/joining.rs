@@ -124,10 +124,10 @@ const fn tile_shape(mut x: Shape, reps: Value) -> Ruling {
     let (reps, mut back) = (reps.dims(), 0);
     let (Some(_), Some(count)) = (x.rank(), reps.rank()) else { return Accept(x.without_dims()) };
     while back < count {
-        if back == x.dims().len() {
+        if back == x.count() {
             x = x.insert(0, Dim::Known(1));
         }
-        x = x.with_dim(x.dims().len() - 1 - back, x.dim_from_end(back).times(reps.dim_from_end(back)));
+        x = x.with_dim(x.count() - 1 - back, x.dim_from_end(back).times(reps.dim_from_end(back)));
         back += 1;
     }
     Accept(x)

@@ -22,13 +22,13 @@ const fn matmul_shape(a: Shape, b: Shape) -> Ruling {
     }
     let result = if is_column {
         a.trim(0, 1)
-    } else if b.dims().len() < 2 {
+    } else if b.count() < 2 {
         Shape::UNKNOWN
     } else if matches!(b.rank(), Some(2)) {
         a.trim(0, 1).push(b.dim_from_end(0))
     } else if is_row {
         b.trim(0, 2).push(b.dim_from_end(0))
-    } else if a.dims().len() < 2 {
+    } else if a.count() < 2 {
         Shape::UNKNOWN.push(b.dim_from_end(0))
     } else if let Accept(batch) = shape::broadcast_dims(a.trim(0, 2), b.trim(0, 2)) {
         batch.push(a.dim_from_end(1)).push(b.dim_from_end(0))

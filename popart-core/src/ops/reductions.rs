@@ -96,7 +96,7 @@ pub(super) const fn reduce_shape(x: Shape, axis: Value, keepdims: Value) -> Ruli
         _ => return Accept(x.without_dims()),
     };
     let (mut result, mut axis) = (Shape::scalar(x.data_type()), 0);
-    while axis < x.dims().len() {
+    while axis < x.count() {
         if !axes.contains(axis) {
             result = result.push(x.dim(axis));
         } else if keepdims {
@@ -110,7 +110,7 @@ pub(super) const fn reduce_shape(x: Shape, axis: Value, keepdims: Value) -> Ruli
 /// As [`reduce_shape`], for ops that choose an element, and so need there to be one.
 pub(super) const fn extremum_shape(x: Shape, axis: Value, keepdims: Value) -> Ruling {
     let (axes, mut index) = (check!(shape::axes(x, axis)), 0);
-    while index < x.dims().len() {
+    while index < x.count() {
         if matches!(axes, Some(axes) if axes.contains(index)) && x.dim(index).is(0) {
             refuse!("axis ", index, " of ", x, " has no elements to choose from");
         }

@@ -88,7 +88,7 @@ const fn attention_shape(
     check!(agree_beside(query, key, None));
     check!(agree_beside(key, value, if let Some(rank) = key.rank() { rank.checked_sub(1) } else { None }));
     let mut back = 0;
-    while back < query.dims().len() {
+    while back < query.count() {
         match (back, query.dim_from_end(back), key.dim_from_end(back)) {
             (2, Dim::Known(heads), Dim::Known(shared)) if !heads.is_multiple_of(shared) => {
                 refuse!("the ", heads, " heads of ", query, " can't share the ", shared, " of ", key)

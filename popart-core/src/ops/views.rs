@@ -46,9 +46,9 @@ const fn reshape_shape(x: Shape, lengths: Value) -> Ruling {
 /// The element counts of two shapes, less the named lengths that both have, if that leaves only numbers.
 const fn uncancelled(mut a: Shape, mut b: Shape) -> Option<(usize, usize)> {
     let mut in_a = 0;
-    while in_a < a.dims().len() {
+    while in_a < a.count() {
         let mut in_b = 0;
-        while in_b < b.dims().len() {
+        while in_b < b.count() {
             if a.dim(in_a).known().is_none() && a.dim(in_a).equals(b.dim(in_b)) {
                 (a, b) = (a.with_dim(in_a, Dim::Known(1)), b.with_dim(in_b, Dim::Known(1)));
             }
@@ -86,7 +86,7 @@ const fn flatten_shape(x: Shape, start: Value, end: Value) -> Ruling {
     if first > last {
         refuse!("axis ", start, " of ", x, " comes after axis ", end);
     }
-    let rank = x.dims().len();
+    let rank = x.count();
     Accept(x.trim(0, rank - first).push(x.trim(first, rank - last - 1).elements()).extend(x.trim(last + 1, 0)))
 }
 
@@ -108,7 +108,7 @@ pub struct Squeeze {
 const fn squeeze_shape(x: Shape, list: Value) -> Ruling {
     let Some(axes) = check!(shape::axes(x, list)) else { return Accept(x.without_dims()) };
     let (mut result, mut axis) = (Shape::scalar(x.data_type()), 0);
-    while axis < x.dims().len() {
+    while axis < x.count() {
         match (x.dim(axis), axes.contains(axis), list.is_none()) {
             (Dim::Known(1), true, _) => {}
             (dim, false, _) | (dim @ Dim::Known(_), true, true) => result = result.push(dim),
@@ -143,7 +143,7 @@ pub(super) const fn expand_dims_shape(x: Shape, list: Value) -> Ruling {
     if rank + count > MAX_RANK {
         refuse!(x, " would have ", rank + count, " dimensions, and the limit is ", MAX_RANK);
     }
-    while larger.dims().len() < rank + count {
+    while larger.count() < rank + count {
         larger = larger.push(Dim::Unknown);
     }
     let Accept(axes) = shape::axes(larger, list) else {

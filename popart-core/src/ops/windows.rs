@@ -42,7 +42,7 @@ impl Sliding<'_> {
 
     /// `x`, whose rank is known, with the number of the window's positions along each spatial axis.
     pub const fn over(self, x: Shape, ceil_mode: Option<bool>) -> Ruling {
-        let (axes, mut result, mut axis) = (x.dims().len() - 2, x, 0);
+        let (axes, mut result, mut axis) = (x.count() - 2, x, 0);
         check!(self.check(axes));
         while axis < axes {
             let count = match (self.along(axis, axes), x.dim(axis + 2), ceil_mode) {

@@ -74,13 +74,13 @@ impl Dim {
     }
 }
 
+/// It calls as little as it can, since each call is slow under `cargo check`.
 pub(crate) const fn same_text(a: &str, b: &str) -> bool {
     let (mut a, mut b) = (a.as_bytes(), b.as_bytes());
-    while let ([first_a, rest_a @ ..], [first_b, rest_b @ ..]) = (a, b) {
-        if *first_a != *first_b {
-            return false;
-        }
-        (a, b) = (rest_a, rest_b);
+    loop {
+        (a, b) = match (a, b) {
+            ([first_a, rest_a @ ..], [first_b, rest_b @ ..]) if *first_a == *first_b => (rest_a, rest_b),
+            (a, b) => return matches!((a, b), ([], [])),
+        };
     }
-    a.is_empty() && b.is_empty()
 }

@@ -63,7 +63,7 @@ impl Message {
         self = self.text(if let Some(data_type) = shape.data_type() { data_type.name() } else { "_" });
         self = self.text(if open { "[.." } else { "[" });
         let mut axis = 0;
-        while axis < shape.dims().len() {
+        while axis < shape.count() {
             self = self.text(if open || axis > 0 { ", " } else { "" }).dim(shape.dims()[axis]);
             axis += 1;
         }

@@ -52,6 +52,11 @@ impl Shape {
         self.dims.split_at(self.len).0
     }
 
+    /// How many [`dims`](Self::dims) there are. Under `cargo check`, making that slice takes hundreds of the interpreter's steps.
+    pub(crate) const fn count(&self) -> usize {
+        self.len
+    }
+
     /// The length of an axis, which is unknown if there is no such axis or the rank is unknown.
     pub const fn dim(&self, axis: usize) -> Dim {
         if self.open || axis >= self.len { Dim::Unknown } else { self.dims[axis] }

@@ -24,7 +24,7 @@ pub const fn broadcast(a: Shape, b: Shape) -> Ruling {
 pub const fn broadcast_dims(a: Shape, b: Shape) -> Ruling {
     let closed = a.rank().is_some() && b.rank().is_some();
     let mut result = if closed { Shape::scalar(a.data_type()) } else { a.without_dims() };
-    let mut back = if a.dims().len() > b.dims().len() { a.dims().len() } else { b.dims().len() };
+    let mut back = if a.count() > b.count() { a.count() } else { b.count() };
     while back > 0 {
         back -= 1;
         result = result.push(match (padded(&a, back), padded(&b, back)) {
@@ -39,8 +39,8 @@ pub const fn broadcast_dims(a: Shape, b: Shape) -> Ruling {
 
 /// Whether broadcasting `x` may leave `onto` as it is.
 pub(crate) const fn broadcasts_to(x: Shape, onto: Shape) -> bool {
-    let (mut fits, mut back) = (!matches!(onto.rank(), Some(rank) if rank < x.dims().len()), 0);
-    while back < x.dims().len() {
+    let (mut fits, mut back) = (!matches!(onto.rank(), Some(rank) if rank < x.count()), 0);
+    while back < x.count() {
         fits &= x.dim_from_end(back).is(1) || !x.dim_from_end(back).differs(onto.dim_from_end(back));
         back += 1;
     }
@@ -96,8 +96,8 @@ pub const fn axes(x: Shape, list: Value) -> Ruling<Option<Axes>> {
 
 /// Refuses an input `name` whose rank is not `rank`, and otherwise gives it that rank.
 pub const fn expect_rank(name: &str, x: Shape, rank: usize) -> Ruling {
-    if x.dims().len() > rank || matches!(x.rank(), Some(own) if own != rank) {
-        refuse!("`", name, "` is ", x, ", of rank ", x.dims().len(), ", but must have rank ", rank);
+    if x.count() > rank || matches!(x.rank(), Some(own) if own != rank) {
+        refuse!("`", name, "` is ", x, ", of rank ", x.count(), ", but must have rank ", rank);
     }
     let (mut result, mut back) = (Shape::scalar(x.data_type()), rank);
     while back > 0 {

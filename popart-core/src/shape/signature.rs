@@ -63,14 +63,13 @@ pub const fn either_rank(a: Shape, b: Shape) -> Shape {
 /// Refuses a tensor, which `what` names, unless it may have the `declared` type. Gives all that the two say of it.
 #[doc(hidden)]
 pub const fn conform(what: &str, actual: Shape, declared: Shape) -> Ruling {
-    let (longer, shorter) =
-        if actual.dims().len() > declared.dims().len() { (&actual, &declared) } else { (&declared, &actual) };
-    let mut wrong = shorter.rank().is_some() && shorter.dims().len() < longer.dims().len();
+    let (longer, shorter) = if actual.count() > declared.count() { (&actual, &declared) } else { (&declared, &actual) };
+    let mut wrong = shorter.rank().is_some() && shorter.count() < longer.count();
     wrong |= matches!((actual.data_type(), declared.data_type()), (Some(a), Some(b)) if a as u8 != b as u8);
 
     let closed = actual.rank().is_some() || declared.rank().is_some();
     let mut merged = if closed { Shape::scalar(None) } else { Shape::UNKNOWN };
-    let mut back = longer.dims().len();
+    let mut back = longer.count();
     while back > 0 {
         back -= 1;
         wrong |= actual.dim_from_end(back).differs(declared.dim_from_end(back));

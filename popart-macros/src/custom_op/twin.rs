@@ -7,7 +7,7 @@ use syn::{Expr, Member};
 
 use super::declaration::{Declaration, rust_type};
 use crate::paths::{self, local};
-use crate::syntax::keywords::{Keywords, name_type, nested};
+use crate::syntax::keywords::{Keywords, hash, name_type, nested};
 use crate::syntax::signature::{self, Signature};
 use crate::syntax::types::Type;
 use crate::syntax::{names, values};
@@ -139,11 +139,16 @@ fn keywords(op: &Declaration) -> Keywords<'_> {
 /// caller that hasn't imported it, or that stands with it inside a function.
 fn identity(op: &Declaration) -> TokenStream {
     let (twin, text) = (name(op), names::text(&op.function));
-    let own = quote!(::core::concat!(::core::module_path!(), ':', ::core::line!(), ':', #text));
+    let own = match paths::inside_popart() {
+        true => hash(&format!("popart::{text}")).into_token_stream(),
+        false => {
+            quote!(__popart::fingerprint(::core::concat!(::core::module_path!(), ':', ::core::line!(), ':', #text)))
+        }
+    };
     let by_name = (!paths::inside_popart()).then(|| name_type(&op.function, Span::call_site()));
     let names = [quote!(__popart::Name<__IDENTITY>)].into_iter().chain(by_name);
     quote! {
-        const __IDENTITY: u64 = __popart::hash(#own);
+        const __IDENTITY: u64 = #own;
         #(
             #[diagnostic::do_not_recommend]
             impl __popart::Identifies<#twin> for #names {

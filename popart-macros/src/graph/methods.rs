@@ -10,7 +10,7 @@ use syn::{Expr, Token};
 
 use super::forms;
 use super::lookup::Lookups;
-use crate::syntax::keywords::nested;
+use crate::syntax::keywords::{hash, nested};
 use crate::syntax::names;
 
 /// Each method that a function calls, with the numbers of arguments in its calls that have no named ones. Those of nested
@@ -51,7 +51,7 @@ impl Methods {
     /// For each method, the constant that identifies its op, and its traits.
     pub fn items(&self, lookups: &mut Lookups) -> TokenStream {
         let items = self.0.iter().map(|(name, counts)| {
-            let (text, op, path) = (names::text(name), op(name), name.clone().into());
+            let (hash, op, path) = (hash(&names::text(name)), op(name), name.clone().into());
             let (declared, built_in) = (lookups.declared(&path), lookups.built_in(&path, quote!(__Twin)));
             let (mut traits, overloads) = (TokenStream::new(), overloads(name));
             for &count in counts {
@@ -68,7 +68,7 @@ impl Methods {
             });
             quote! {
                 #[allow(unused, non_upper_case_globals)]
-                const #op: ::core::primitive::u64 = __popart::method_op(#text, &#declared, &#built_in);
+                const #op: ::core::primitive::u64 = __popart::method_op(#hash, &#declared, &#built_in);
                 #overloads #traits
             }
         });

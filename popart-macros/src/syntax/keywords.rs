@@ -1,5 +1,6 @@
 //! Tells rustc which arguments a function takes in `graph!`, so that a wrong call gets one error that lists them.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::ops::RangeInclusive;
 
 use proc_macro2::{Ident, Span, TokenStream};
@@ -89,8 +90,13 @@ fn listed(items: impl Iterator<Item = String>) -> Option<String> {
 
 /// The `Name` of an argument or a method, as a type or as its value.
 pub fn name_type(name: &Ident, span: Span) -> TokenStream {
-    let text = names::text(name);
-    quote_spanned!(span=> __popart::Name::<{ __popart::hash(#text) }>)
+    let hash = hash(&names::text(name));
+    quote_spanned!(span=> __popart::Name::<#hash>)
+}
+
+/// The number that stands for a name. It is worked out here, since rustc takes long over constants.
+pub fn hash(name: &str) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(name)
 }
 
 /// `(A, (B, ()))`, as a type, a value or a pattern.

@@ -35,7 +35,7 @@ impl Index<'_> {
     /// Whether it certainly lists or marks elements. NumPy calls that advanced indexing.
     const fn is_list(&self) -> bool {
         match self {
-            Self::At(Value::Tensor(indices)) => !indices.dims().is_empty(),
+            Self::At(Value::Tensor(indices)) => indices.count() > 0,
             other => matches!(other, Self::At(Value::List(_) | Value::Lengths(_))),
         }
     }
@@ -109,7 +109,7 @@ pub(super) const fn is_mask(subscript: &Shape) -> bool {
 /// The one dimension that a mask leaves of its axes, which start at `axis`.
 const fn masked(x: Shape, axis: usize, mask: Shape) -> Ruling {
     let mut own = 0;
-    while own < mask.dims().len() {
+    while own < mask.count() {
         if mask.dim(own).differs(x.dim(axis + own)) {
             refuse!("the mask is ", mask, ", which doesn't fit ", x, " from axis ", axis);
         }
