@@ -101,7 +101,7 @@ impl<const N: usize> Receiver for Overloaded<N> {
     }
 }
 
-/// What leaves a host value as it is, where a tensor becomes [`Overloaded`].
+/// What leaves a host value as it is, where a tensor becomes `Overloaded`.
 pub trait Overloadable: Sized {
     #[doc(hidden)]
     fn __overloaded<const N: usize>(self) -> Self {

@@ -102,6 +102,7 @@ pub fn protocol(function: &Function, context: &Context) -> TokenStream {
         }
 
         // A call with too many or too few arguments ends here, only to be refused by `Allows`.
+        #[doc(hidden)]
         impl<F> __popart::Counts<F> for #twin {}
     }
 }

@@ -47,6 +47,7 @@ pub fn expand(function: &Function, context: &Context) -> [TokenStream; 2] {
                 #vis const fn __rule(self, #call: &__popart::Call<'_>) -> __popart::Verdict { #rule }
             }
 
+            #[doc(hidden)]
             impl __popart::Twin for #twin {
                 type Parameters = #parameters;
                 type IfUsers = Self;

@@ -40,6 +40,7 @@ impl Keywords<'_> {
             pub trait __Count { type Twin<T>; fn twin<T>(twin: T) -> Self::Twin<T>; }
             #(#[diagnostic::do_not_recommend] #counts)*
 
+            #[doc(hidden)]
             impl<C: __Count> __popart::Allows<C> for #twin {
                 type Twin = C::Twin<Self>;
 
@@ -52,6 +53,7 @@ impl Keywords<'_> {
             trait __Name<Key> { const NAME: &'static str; }
             #(#[diagnostic::do_not_recommend] #names)*
 
+            #[doc(hidden)]
             impl<N: __Name<Key>, Key> __popart::Has<N, Key> for #twin {
                 const NAME: &'static str = N::NAME;
             }

@@ -267,6 +267,7 @@ mod plain_rust {
             2 * n + three() - three()
         }
 
+        #[allow(clippy::deref_addrof, clippy::diverging_sub_expression)]
         pub fn inferred(x: f32[2, 3], scale: &f32[]) -> f32[2, 3] {
             fn any<T: Default>() -> T {
                 T::default()
