@@ -26,6 +26,6 @@ pub use twin::{Declared, Identifies, OpTwin, Opaque, Twin, forbid};
 
 pub use crate::ir::{AttributeReader, Attributes, Schema, Tensor};
 pub use crate::shape::{Accept, Dim, Layout, Ruling, Shape, TypeClass, Value};
-pub use crate::shape::{check, conform, either_rank, either_type, expect_class};
+pub use crate::shape::{check, conform, either_rank, either_type, expect_class, shape_around, shape_of};
 pub use crate::trace::{Op, Registration, hooks};
 pub use crate::types::{DataType, Element, Result};

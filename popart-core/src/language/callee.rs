@@ -1,6 +1,6 @@
 //! Tells by type what a call's name means: a built-in op, a user's op or graph function, or any other function.
 //!
-//! The macro writes `name(a, b)` as `Callee::of(name, …).identify(flag).function()(a, b)`. That is nearly always `name`
+//! The macro writes `name(a, b)` as `Callee::of(name, …).identify(flag).taking_2()(a, b)`. That is nearly always `name`
 //! itself. It is a closure where the name is an op's, and the op's function takes another number of arguments.
 
 use std::marker::PhantomData;
@@ -68,20 +68,6 @@ pub struct Adaptable<F, T, const N: usize>(Plain<F>, PhantomData<T>);
 
 pub struct Plain<F>(F);
 
-impl<F: Copy, T: Twin<Parameters: Length<N>>, const N: usize> Identified<F, T, N> {
-    /// The function, which takes `N` arguments.
-    pub fn function(&self) -> F {
-        self.0.0.0
-    }
-}
-
-impl<F: Copy> Plain<F> {
-    /// The function, whose arguments are for rustc to count.
-    pub fn function(&self) -> F {
-        self.0
-    }
-}
-
 /// A twin that decides how many arguments a call of `F` can have.
 pub trait Counts<F> {}
 
@@ -99,17 +85,32 @@ macro_rules! list {
     ($first:ident $($rest:ident)*) => { ($first, list!($($rest)*)) };
 }
 
+/// Each number of arguments has a method of its own, since rustc tries every method of a name at each call.
 macro_rules! arities {
-    ($($count:literal: $($A:ident)*;)*) => {$(
+    ($($count:literal $taking:ident: $($A:ident)*;)*) => {$(
         impl<Function: Fn($($A),*) -> Output, Output, $($A),*> Takes<list!($($A)*)> for Function {}
 
         impl<$($A),*> Length<$count> for list!($($A)*) {}
+
+        impl<Function: Copy, T: Twin<Parameters: Length<$count>>> Identified<Function, T, $count> {
+            /// The function, which takes so many arguments.
+            pub fn $taking(&self) -> Function {
+                self.0.0.0
+            }
+        }
+
+        impl<Function: Copy> Plain<Function> {
+            /// The function, whose arguments are for rustc to count.
+            pub fn $taking(&self) -> Function {
+                self.0
+            }
+        }
 
         impl<Function, T: Counts<Function>> Adaptable<Function, T, $count> {
             /// What calls it with the other inputs left out.
             #[track_caller]
             #[allow(non_snake_case)]
-            pub fn function<'a, Allowed, $($A),*>(&self) -> Box<dyn FnOnce($($A),*) -> Allowed::Output + 'a>
+            pub fn $taking<'a, Allowed, $($A),*>(&self) -> Box<dyn FnOnce($($A),*) -> Allowed::Output + 'a>
             where
                 T: Allows<Count<$count, false>, Twin = Allowed>,
                 Allowed: Positional<list!($($A)*)>,
@@ -122,19 +123,19 @@ macro_rules! arities {
 }
 
 arities! {
-    0: ;
-    1: A;
-    2: A B;
-    3: A B C;
-    4: A B C D;
-    5: A B C D E;
-    6: A B C D E F;
-    7: A B C D E F G;
-    8: A B C D E F G H;
-    9: A B C D E F G H I;
-    10: A B C D E F G H I J;
-    11: A B C D E F G H I J K;
-    12: A B C D E F G H I J K L;
+    0 taking_0: ;
+    1 taking_1: A;
+    2 taking_2: A B;
+    3 taking_3: A B C;
+    4 taking_4: A B C D;
+    5 taking_5: A B C D E;
+    6 taking_6: A B C D E F;
+    7 taking_7: A B C D E F G;
+    8 taking_8: A B C D E F G H;
+    9 taking_9: A B C D E F G H I;
+    10 taking_10: A B C D E F G H I J;
+    11 taking_11: A B C D E F G H I J K;
+    12 taking_12: A B C D E F G H I J K L;
 }
 
 /// The type of a flag that was passed to `identify`. It starts as an integer literal, so it is an `i32` unless that made it a

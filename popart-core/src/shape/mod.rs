@@ -19,5 +19,5 @@ pub use partial::Shape;
 pub(crate) use rules::broadcasts_to;
 pub use rules::{Axes, TypeClass, axes, axis, broadcast, broadcast_dims, expect_class, expect_rank, same_type};
 pub use ruling::{Ruling, Ruling::Accept, check, refuse};
-pub use signature::{Layout, conform, either_rank, either_type};
+pub use signature::{Layout, conform, either_rank, either_type, shape_around, shape_of};
 pub use value::Value;

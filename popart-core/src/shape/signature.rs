@@ -5,7 +5,7 @@
 
 use popart_kernels::DataType;
 
-use super::{Accept, Dim, Ruling, Shape, refuse};
+use super::{Accept, Dim, Ruling, Shape, Value, refuse};
 
 /// How many single dimensions a declared type has before and after its `..`.
 #[derive(Clone, Copy, Debug)]
@@ -79,6 +79,25 @@ pub const fn conform(what: &str, actual: Shape, declared: Shape) -> Ruling {
         refuse!(what, " is ", actual, ", but must be ", declared);
     }
     Accept(merged.with_type(either_type(actual.data_type(), declared.data_type())))
+}
+
+/// The shape of a tensor type, from the values of its element type and its dimensions.
+#[doc(hidden)]
+pub const fn shape_of(element: Value<'_>, dims: &[Value<'_>]) -> Shape {
+    with_dims(Shape::scalar(element.data_type()), dims)
+}
+
+/// The same, for a type that has `rest` in place of a `..`.
+#[doc(hidden)]
+pub const fn shape_around(element: Value<'_>, before: &[Value<'_>], rest: Shape, after: &[Value<'_>]) -> Shape {
+    with_dims(shape_of(element, before).extend(rest), after)
+}
+
+const fn with_dims(mut shape: Shape, mut dims: &[Value<'_>]) -> Shape {
+    while let [first, later @ ..] = dims {
+        (shape, dims) = (shape.push(first.dim()), later);
+    }
+    shape
 }
 
 #[cfg(test)]

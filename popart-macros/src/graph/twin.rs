@@ -67,7 +67,7 @@ fn rule(function: &Function) -> TokenStream {
     let (mut given, mut defaulted) = (Vec::new(), Vec::new());
     for (position, (parameter, default)) in signature.parameters.iter().zip(&function.defaults).enumerate() {
         let (variable, name) = (Signature::variable(&parameter.name), names::text(&parameter.name));
-        if default.is_none() {
+        if default.is_none() && function.has_defaults() {
             given.push(quote!(__popart::check!(__popart::expect_once(#call, #position, #name));));
         }
         match (&parameter.ty, default) {

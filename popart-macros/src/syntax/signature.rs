@@ -289,27 +289,26 @@ pub fn conform(
 /// The `Shape` that a tensor type declares. A bare `..` takes its dimensions from `actual`.
 pub fn declared(tensor: &TensorType, actual: Option<&TokenStream>, meaning: Meaning) -> TokenStream {
     let element = tensor.element.as_ref().map_or_else(values::unknown, |element| meaning(element, Role::Element));
-    let dims = tensor.dims.iter().enumerate().map(|(index, dim)| match (dim, actual) {
-        (Dimension::Any, _) => quote!(.push(__popart::Dim::Unknown)),
-        (Dimension::Bounded(bound), _) => {
-            let error = Error::new_spanned(bound, types::MISPLACED_BOUND).into_compile_error();
-            quote!(.push({ #error __popart::Dim::Unknown }))
-        }
-        (Dimension::Single(expr), _) => {
-            let length = meaning(expr, Role::Length);
-            quote!(.push(#length.dim()))
-        }
-        (Dimension::Rest(Some(expr)), _) => {
+    let single = |dim: &Dimension| match dim {
+        Dimension::Single(expr) => meaning(expr, Role::Length),
+        Dimension::Bounded(bound) => Error::new_spanned(bound, types::MISPLACED_BOUND).into_compile_error(),
+        Dimension::Any | Dimension::Rest(_) => values::unknown(),
+    };
+    let rest = tensor.rest().unwrap_or(tensor.dims.len());
+    let (before, after) = (tensor.dims[..rest].iter().map(single), tensor.dims.iter().skip(rest + 1).map(single));
+    let between = match (tensor.dims.get(rest), actual) {
+        (None, _) => return quote!(__popart::shape_of(#element, &[#(#before),*])),
+        (Some(Dimension::Rest(Some(expr))), _) => {
             let lengths = meaning(expr, Role::Lengths);
-            quote!(.extend(#lengths.dims()))
+            quote!(#lengths.dims())
         }
-        (Dimension::Rest(None), Some(actual)) if index > 0 => {
+        (_, Some(actual)) if rest > 0 => {
             let layout = layout(tensor);
-            quote!(.extend(#layout.rest(&#actual)))
+            quote!(#layout.rest(&#actual))
         }
-        (Dimension::Rest(None), _) => quote!(.extend(__popart::Shape::UNKNOWN)),
-    });
-    quote!(__popart::Shape::scalar(#element.data_type()) #(#dims)*)
+        _ => quote!(__popart::Shape::UNKNOWN),
+    };
+    quote!(__popart::shape_around(#element, &[#(#before),*], #between, &[#(#after),*]))
 }
 
 /// The `DataType` of an element type that is no variable: `f32`, or a Rust type such as an alias of it.

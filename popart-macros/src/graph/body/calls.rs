@@ -1,7 +1,7 @@
 //! Calls of functions, their named arguments, and lists of lengths.
 
 use proc_macro2::{Ident, Span, TokenStream};
-use quote::{ToTokens, quote, quote_spanned};
+use quote::{ToTokens, format_ident, quote, quote_spanned};
 use syn::punctuated::Punctuated;
 use syn::visit_mut::VisitMut;
 use syn::{Error, Expr, ExprCall, Result, Token};
@@ -11,6 +11,9 @@ use crate::graph::context::Sibling;
 use crate::graph::{forms, lookup};
 use crate::syntax::keywords::name_type;
 use crate::syntax::{names, types};
+
+/// The most arguments with which `Callee` can identify an op.
+const MOST_ARGUMENTS: usize = 12;
 
 /// Rewritten arguments.
 pub(super) struct Arguments {
@@ -74,15 +77,19 @@ impl Body<'_> {
     /// What to call with so many arguments: the function, or for an op with inputs left out, something that takes fewer.
     fn callee(&mut self, path: &syn::Path, count: usize) -> TokenStream {
         let declared = match self.context.sibling(path) {
+            _ if count > MOST_ARGUMENTS || count == 0 && self.lookups.flag(path).is_none() => {
+                return path.into_token_stream();
+            }
             Some(Sibling { has_defaults: true, .. }) => lookup::twin(path),
             None => self.lookups.declared(path),
             Some(_) => return path.into_token_stream(),
         };
         let built_in = self.lookups.built_in(path, quote_spanned!(types::start(path)=> (__Twin, __function)));
         let flag = self.lookups.flag(path).filter(|_| self.sets_flags).map_or(quote!(0), |flag| quote!(#flag));
+        let taking = format_ident!("taking_{count}", span = types::start(path));
         let (count, function) =
             (quote!(__popart::Count::<#count, false>), self.with_stand_in(path, lookup::function(path)));
-        quote_spanned!(types::start(path)=> __popart::Callee::of(#function, #count, #declared, #built_in).identify(#flag).function())
+        quote_spanned!(types::start(path)=> __popart::Callee::of(#function, #count, #declared, #built_in).identify(#flag).#taking())
     }
 
     fn with_stand_in(&mut self, callee: &syn::Path, expression: TokenStream) -> TokenStream {
