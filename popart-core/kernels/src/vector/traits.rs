@@ -121,13 +121,13 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
     /// The processor must have the instruction set, and `from` must have `count` elements.
     #[inline(always)]
     unsafe fn load_first(from: *const f32, count: usize) -> Self {
-        // SAFETY: only `count` lanes are read.
+        // SAFETY: only `count` lanes are read, and as bytes, which need no alignment.
         unsafe {
             if count == Self::LANES {
                 return Self::load(from);
             }
             let mut lanes = lane_buffer::<Self>();
-            from.copy_to_nonoverlapping(lanes.as_mut_ptr(), count);
+            from.cast::<u8>().copy_to_nonoverlapping(lanes.as_mut_ptr().cast(), count * size_of::<f32>());
             Self::load(lanes.as_ptr())
         }
     }
@@ -138,14 +138,14 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
     /// `to` must be valid for writing `count` elements.
     #[inline(always)]
     unsafe fn store_first(self, to: *mut f32, count: usize) {
-        // SAFETY: only `count` lanes are written.
+        // SAFETY: only `count` lanes are written, and as bytes, which need no alignment.
         unsafe {
             if count == Self::LANES {
                 return self.store(to);
             }
             let mut lanes = lane_buffer::<Self>();
             self.store(lanes.as_mut_ptr());
-            to.copy_from_nonoverlapping(lanes.as_ptr(), count);
+            to.cast::<u8>().copy_from_nonoverlapping(lanes.as_ptr().cast(), count * size_of::<f32>());
         }
     }
 }
