@@ -65,9 +65,9 @@ pub fn implement(op: &Declaration) -> TokenStream {
     let parameters = op.parameters(&quote!(__popart));
     let (texts, inputs) = (parameters.iter().map(|(name, _)| names::text(name)), op.signature.parameters.len());
     let list = nested(parameters.iter().map(|(_, ty)| ty.clone()));
-    let (keywords, identity, ends_in_list) =
-        (keywords(op).implement(&twin), identity(op), op.list_position().is_some());
-    let (least, most, gives_list) = (self::keywords(op).needed, parameters.len(), op.fixed_outputs().is_none());
+    let (keywords, identity, ends_in_list) = (keywords(op), identity(op), op.list_position().is_some());
+    let (least, most, gives_list) = (keywords.needed, keywords.positional.len(), op.fixed_outputs().is_none());
+    let keywords = keywords.implement(&twin);
     let own = match paths::inside_popart() {
         true => quote!(
             type IfUsers = __popart::Opaque;

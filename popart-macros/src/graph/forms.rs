@@ -66,9 +66,9 @@ pub fn function_path(callee: &Expr) -> Option<&syn::Path> {
     (is_simple && !is_associated).then_some(path)
 }
 
-/// Whether a method call with named arguments is that of a `Model`, which takes its inputs by name, rather than an op's.
-pub fn calls_model(call: &ExprMethodCall) -> bool {
-    call.method == "call"
+/// Whether a method call can only be an op's: it has named arguments, and isn't that of a `Model`, which takes its inputs so.
+pub fn must_be_op(call: &ExprMethodCall) -> bool {
+    has_named_argument(&call.args) && call.method != "call"
 }
 
 /// How messages name the binding that a pattern makes.

@@ -16,7 +16,7 @@ impl Body<'_> {
         let (mut rewritten, span) = (call.clone(), call.method.span());
         self.visit_attributes_mut(&mut rewritten.attrs);
         rewritten.turbofish.iter_mut().for_each(|list| self.visit_angle_bracketed_generic_arguments_mut(list));
-        let is_op = forms::has_named_argument(&call.args) && !forms::calls_model(call);
+        let is_op = forms::must_be_op(call);
         let receiver = match !is_op && self.is_changeable(&call.receiver) {
             true => self.place(&call.receiver),
             false => self.rewritten(&call.receiver),

@@ -142,7 +142,7 @@ impl Checker<'_> {
         // Any deeper receiver has been through here already, and its binding is as that left it.
         let root = root_receiver(&call.receiver).and_then(|name| Some((name, self.scope.get(name)?.value.clone()?)));
         self.skip(|changes| changes.visit_expr(whole));
-        let is_op = !named.is_empty() && !forms::calls_model(call);
+        let is_op = forms::must_be_op(call);
         let (receiver, name) =
             (if is_op { or_unknown(receiver) } else { receiver?.into_token_stream() }, names::text(&call.method));
         let arguments = quote!(&__popart::Call { positional: &[#receiver, #(#positional),*], named: &[#(#named),*] });
