@@ -30,6 +30,8 @@ pub struct SessionOptions {
     pub enable_outlining: bool,
     /// Whether `run` overlaps micro-batches on several IPUs: in training those of an update, and otherwise those of a step.
     pub enable_pipelining: bool,
+    /// Whether the IPU model searches for the fastest program that fits, among the choices that the model leaves open.
+    pub auto_fit: bool,
     /// Rust source files that declare vertices. Preparing the device checks that those are linked into the program.
     pub custom_codelets: Vec<String>,
     /// Options for the IPU model's arithmetic and reports, under Poplar's names.
@@ -82,6 +84,7 @@ impl Default for SessionOptions {
             quantization: None,
             enable_outlining: true,
             enable_pipelining: false,
+            auto_fit: false,
             custom_codelets: Vec::new(),
             engine_options: BTreeMap::new(),
             convolution_options: BTreeMap::new(),

@@ -34,7 +34,8 @@ impl Profile {
         let memory =
             Memory { total_bytes, always_live_bytes, peak_step, alive_at_peak, variables, ..Memory::default() };
         let measured = Some(Measured { device, nanoseconds: ops.iter().map(|op| op.nanoseconds).sum(), bytes });
-        let (machine, cycles, tile_average, guesses_control_flow, codelets, stages, sections) = Default::default();
+        let (machine, cycles, tile_average, guesses_control_flow, codelets, stages, choices, sections) =
+            Default::default();
         Self {
             version: MEASURED,
             measured,
@@ -48,6 +49,7 @@ impl Profile {
             steps,
             loops,
             stages,
+            choices,
             sections,
         }
     }

@@ -1,6 +1,7 @@
 //! What a program takes, as measured on the CPU or estimated for an IPU, and what a model is made of: the figures, and
 //! reports of them.
 
+mod choice;
 mod layers;
 mod measuring;
 mod multiply_adds;
@@ -9,6 +10,7 @@ mod summary;
 mod survey;
 mod trace;
 
+pub use choice::Choice;
 pub use layers::{Layer, ModelSummary, Variable};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -64,6 +66,9 @@ pub struct Profile {
     /// In a pipeline, each stage's work on each micro-batch of the first batch.
     #[serde(default)]
     pub stages: Vec<StageRun>,
+    /// What `auto_fit` has chosen.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub choices: Vec<Choice>,
     #[serde(skip)]
     pub(crate) sections: ReportOptions,
 }

@@ -9,6 +9,8 @@ use crate::types::{DataType, Result, ensure};
 pub struct TrainingOptions {
     /// How many batches' gradients make one update. The default is 1.
     pub accumulation_factor: usize,
+    /// The float type in which a weight's gradients are summed until then. The default is `f32`, or `f64` for such a weight.
+    pub accumulation_type: Option<DataType>,
     /// How those gradients, and those of the replicas, are combined.
     pub gradient_reduction: GradientReduction,
     /// Which activations are computed twice, to save memory.
@@ -31,6 +33,7 @@ impl Default for TrainingOptions {
     fn default() -> Self {
         Self {
             accumulation_factor: 1,
+            accumulation_type: None,
             gradient_reduction: GradientReduction::Mean,
             recomputation: Recomputation::Marked,
             mixed_precision: None,

@@ -89,6 +89,8 @@ pub struct Marks {
     pub partials: Option<DataType>,
     /// The bits of an `f32` that is their `availableMemoryProportion`, in the same way.
     pub memory_proportion: Option<u32>,
+    /// Whether the IPU model keeps it in remote memory, if it is a variable.
+    pub remote: bool,
 }
 
 /// Whether halves are rounded between two ops.
@@ -117,6 +119,7 @@ impl Marks {
             allows_int8: self.allows_int8 || outer.allows_int8,
             partials: self.partials.or(outer.partials),
             memory_proportion: self.memory_proportion.or(outer.memory_proportion),
+            remote: self.remote || outer.remote,
         }
     }
 }

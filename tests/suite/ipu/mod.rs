@@ -2,6 +2,11 @@
 
 mod accuracy;
 mod costs;
+mod eight_bit;
+mod fitting;
+mod lowering;
+mod marks;
+mod outlining;
 mod pipelines;
 mod reports;
 mod values;

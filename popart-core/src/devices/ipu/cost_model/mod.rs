@@ -77,6 +77,7 @@ pub(super) fn count(mut model: CostModel<'_>, batches: usize, decisions: Option<
         steps,
         loops: timing.loops,
         stages: timing.stages.runs,
+        choices: Vec::new(),
         sections: ReportOptions::default(),
     }
 }
