@@ -105,6 +105,14 @@ pub(super) fn reduce(reduction: Reduction, data_type: DataType, inputs: usize, o
     shared_loop(0, 33 + 30, outputs.div_ceil(width), 10) + shared_loop(0, 0, inputs.div_ceil(width), per_vector)
 }
 
+/// Whether a type is one of the chip's two 8-bit floats, which Poplar calls quarters.
+pub(super) fn is_quarter(data_type: DataType) -> bool {
+    matches!(data_type, DataType::F8E4M3FNUZ | DataType::F8E5M2FNUZ)
+}
+
+/// What a block of quarters takes to set up, beyond a block of halves.
+const QUARTER_BLOCK_CYCLES: usize = 300 - 139;
+
 /// A tile's AMP (accumulating matrix product) unit, set up for some types. It holds a block of weights and streams rows
 /// past it.
 #[derive(Clone, Copy, Debug)]
@@ -128,12 +136,14 @@ impl Amp {
     pub fn new(chip: Chip, inputs: DataType, partials: DataType, wide_loads: bool) -> Option<Self> {
         let units = chip.amp_units();
         let (depth, columns, row_cycles, run_cycles, zeroing_cycles) = match (inputs, partials) {
+            (_, DataType::F16) if chip.multiplies_quarters() && is_quarter(inputs) => (32, units, 24, 139, 0),
             (DataType::F16, DataType::F16) => (16, units, 24, 139, 0),
             (DataType::F16, _) => (16, 8, 24, 139, 0),
             (DataType::BF16 | DataType::F32, _) => (8, units, 48, 157, 3 * units),
             _ => return None,
         };
         let load_cycles = 32 * columns / if wide_loads { 2 * VECTOR_BYTES } else { VECTOR_BYTES };
+        let load_cycles = load_cycles + if is_quarter(inputs) { QUARTER_BLOCK_CYCLES } else { 0 };
         Some(Self { depth, columns, row_cycles, run_cycles, zeroing_cycles, load_cycles })
     }
 
@@ -180,6 +190,7 @@ mod tests {
             (Chip::Gc200, DataType::F32, DataType::F32, 62.5),
             (Chip::Gc200, DataType::F16, DataType::F16, 250.0),
             (Chip::C600, DataType::F16, DataType::F16, 280.0),
+            (Chip::C600, DataType::F8E4M3FNUZ, DataType::F16, 560.0),
         ] {
             let (amp, rows, blocks) = (Amp::new(chip, inputs, partials, false).unwrap(), 600_000, 1000);
             let flops = 2 * rows * blocks * amp.depth * amp.columns * chip.tiles();

@@ -95,6 +95,11 @@ impl Chip {
         }
     }
 
+    /// Whether the AMP takes 8-bit floats.
+    pub(crate) const fn multiplies_quarters(self) -> bool {
+        matches!(self, Self::C600)
+    }
+
     /// The accumulating units of a tile's AMP.
     pub(crate) const fn amp_units(self) -> usize {
         if matches!(self, Self::Gc2) { 8 } else { 16 }

@@ -111,7 +111,7 @@ impl Candidate<'_> {
     }
 
     fn finish(&self, sums: usize, serial_depth: usize, serial_width: usize) -> u64 {
-        let (data_type, mut cycles) = (self.product.data_type, 0);
+        let (data_type, mut cycles) = (self.product.result_type(), 0);
         if serial_depth > 1 {
             cycles += costs::map(&[Function::Add], self.partials, 2, sums);
         }

@@ -16,7 +16,7 @@ use popart_kernels::DataType;
 pub(super) use plan::{Method, ProductPlan, fan_ins};
 pub(super) use product::{ConvPass, Product, Role, Side};
 
-use super::costs::Amp;
+use super::costs::{Amp, is_quarter};
 use super::options::ProductOptions;
 use super::partition::{partitions, vector};
 use crate::tiles::machine::chip::Chip;
@@ -27,12 +27,14 @@ pub(super) fn plan(product: &Arc<Product>, chip: Chip, tiles: usize, options: &P
     let partials = match product.data_type {
         DataType::F16 => options.partials,
         DataType::BF16 => DataType::F32,
+        quarter if is_quarter(quarter) => DataType::F16,
         other => other,
     };
     let limit = (options.memory_proportion * chip.tile_bytes() as f64) as usize;
     let mut search = Search { product, partials, tiles, limit, best: None };
 
-    if let Some(amp) = Amp::new(chip, product.data_type, partials, options.wide_loads) {
+    let amp = Amp::new(chip, product.data_type, partials, options.wide_loads);
+    if let Some(amp) = amp {
         let (row_taps, depth_taps) = (product.span(Role::Row).taps > 1, product.span(Role::Depth).taps > 1);
         // Taps on the rows, as in a weight update, can be streamed only after im2col.
         if !row_taps {
@@ -42,9 +44,14 @@ pub(super) fn plan(product: &Arc<Product>, chip: Chip, tiles: usize, options: &P
             search.explore(Method::Amp { amp, im2col: true }, Side::Right);
         }
         search.explore(Method::Amp { amp, im2col: row_taps || depth_taps }, Side::Left);
-        search.explore(Method::Hmac, Side::Right);
     }
-    search.explore(Method::Vmac, Side::Right);
+    // The vector unit takes no 8-bit floats.
+    if amp.is_none() || !is_quarter(product.data_type) {
+        if amp.is_some() {
+            search.explore(Method::Hmac, Side::Right);
+        }
+        search.explore(Method::Vmac, Side::Right);
+    }
 
     let (cost, plan) = search.best.expect("one tile can do all of any product");
     if cost.excess > 0 && limit > 0 {

@@ -3,6 +3,7 @@
 use popart_kernels::DataType;
 use popart_kernels::conv::ConvSpec;
 
+use crate::devices::ipu::costs::is_quarter;
 use crate::devices::ipu::partition::Stencil;
 use crate::tiles::machine::grid::{AxisSplit, Splits};
 
@@ -82,7 +83,7 @@ impl Side {
 /// A sum of products of two operands.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Product {
-    /// The type of both operands and of the result.
+    /// The type of both operands.
     pub data_type: DataType,
     /// Whether a sum runs over a window's taps only once the rest of the depth is done.
     pub sums_taps_last: bool,
@@ -182,6 +183,11 @@ impl Product {
             ConvPass::WeightUpdate => [input, output, weights],
         };
         Self { sums_taps_last: pass == ConvPass::Backward, tensors, ..product }
+    }
+
+    /// The operands' type, but that 8-bit floats give `f16`.
+    pub fn result_type(&self) -> DataType {
+        if is_quarter(self.data_type) { DataType::F16 } else { self.data_type }
     }
 
     pub fn span(&self, role: Role) -> &RoleAxes {
