@@ -75,7 +75,7 @@ pub use popart_core::host::{Compute, Operand, OperandMut, Operands, Outcome, Scr
 pub use popart_core::ir::{
     Attribute, AttributeValue, Attributes, Graph, GraphId, Init, Ir, Quantization, Tensor, Tensors, VariableKind,
 };
-pub use popart_core::language::{evaluate, grad, on_ipu, recompute, shared};
+pub use popart_core::language::{evaluate, grad, memory_proportion, on_ipu, partials, recompute, remote, shared};
 pub use popart_core::op_check::OpCheck;
 pub use popart_core::passes::{Pattern, Patterns, Recomputation, Transform, register};
 pub use popart_core::profile::{self, Profile};

@@ -72,6 +72,7 @@ pub fn custom_op(options: TokenStream, item: TokenStream) -> TokenStream {
 /// | `var`, `buffer`, `state` | A tensor that is trained and saved, only saved, or kept by one session |
 /// | `gated(x, 10) as "h.{i}"` | A name for the result, and a prefix for the weights' names |
 /// | `#[ipu(1)] { … }`, `#[recompute] { … }` | Placement and recomputation |
+/// | `#[memory_proportion(0.2)]`, `#[partials(f16)]`, `#[remote]` | How an IPU plans products; variables off the chip |
 /// | `#[shared] { … }`, `#[evaluate] { … }` | The weights that have these names already; evaluation mode |
 /// | `#[unchecked]` | Leaves a statement or a function to be checked when the graph is built |
 ///

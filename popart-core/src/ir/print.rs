@@ -37,9 +37,16 @@ fn print(graph: &Graph, f: &mut Formatter<'_>) -> fmt::Result {
         if !arguments.is_empty() {
             write!(f, "({})", arguments.join(", "))?;
         }
-        let Marks { ipu, recompute, .. } = node.origin.marks;
-        let placement = ipu.map(|chip| format!(" #[ipu({chip})]")).unwrap_or_default();
-        writeln!(f, "{placement}{}", if recompute.is_some() { " #[recompute]" } else { "" })?;
+        let Marks { ipu, recompute, memory_proportion, partials, remote, .. } = node.origin.marks;
+        let marks = [
+            ipu.map(|chip| format!("ipu({chip})")),
+            recompute.map(|_| "recompute".into()),
+            memory_proportion.map(|bits| format!("memory_proportion({})", f32::from_bits(bits))),
+            partials.map(|data_type| format!("partials({data_type})")),
+            remote.then(|| "remote".into()),
+        ];
+        marks.iter().flatten().try_for_each(|mark| write!(f, " #[{mark}]"))?;
+        writeln!(f)?;
     }
     writeln!(f, "    return {}\n}}", list(graph.outputs.iter().map(|port| label(port.tensor))))
 }

@@ -189,6 +189,33 @@ pub fn recompute<T>(body: impl FnOnce() -> T) -> T {
     trace::marked(Marks { recompute: Some(BLOCKS.fetch_add(1, Ordering::Relaxed)), ..Marks::default() }, body)
 }
 
+/// Lets each product in `body`, and those of its gradient, use this share of an IPU tile's memory while it runs, in place of
+/// the session's `availableMemoryProportion`. `graph!` spells this `#[memory_proportion(proportion)] { … }`.
+#[track_caller]
+pub fn memory_proportion<T>(proportion: impl Into<f64>, body: impl FnOnce() -> T) -> T {
+    let proportion = proportion.into();
+    if !(0.0..=1.0).contains(&proportion) {
+        trace::fail(Error::new(format!("memory_proportion: it is {proportion}, but must be from 0 to 1")));
+    }
+    trace::marked(Marks { memory_proportion: Some((proportion as f32).to_bits()), ..Marks::default() }, body)
+}
+
+/// Has an IPU sum the terms of each `f16` product in `body`, and those of its gradient, in `f16` or in `f32`, in place of the
+/// session's `partialsType`. `graph!` spells this `#[partials(f16)] { … }`.
+#[track_caller]
+pub fn partials<T>(data_type: DataType, body: impl FnOnce() -> T) -> T {
+    if ![DataType::F16, DataType::F32].contains(&data_type) {
+        trace::fail(Error::new(format!("partials: they are {data_type}, but must be f16 or f32")));
+    }
+    trace::marked(Marks { partials: Some(data_type), ..Marks::default() }, body)
+}
+
+/// Has an IPU keep the variables that `body` declares in streaming memory, and fetch them for each use. Other devices ignore
+/// it. `graph!` spells this `#[remote] { … }`.
+pub fn remote<T>(body: impl FnOnce() -> T) -> T {
+    trace::marked(Marks { remote: true, ..Marks::default() }, body)
+}
+
 /// Lets what `body` declares be the weights that have those names already. `graph!` spells this `#[shared] { … }`.
 pub fn shared<T>(body: impl FnOnce() -> T) -> T {
     trace::sharing(body)

@@ -84,8 +84,8 @@ impl From<Value> for Held {
     }
 }
 
-/// All that decides a pure node's outputs: its function, the graph that it is recorded in, and its inputs.
-type Expression = (usize, u32, SmallVec<[Option<Input>; 4]>);
+/// All that decides a pure node's outputs: its function, its marks, the graph that it is recorded in, and its inputs.
+type Expression = (usize, Marks, u32, SmallVec<[Option<Input>; 4]>);
 
 type Recorded = RefCell<FxHashMap<Expression, SmallVec<[Held; 1]>>>;
 
@@ -212,7 +212,8 @@ impl Frame {
         let (recorded, function) = (self.recorded.as_ref()?, instruction.foldable?.function);
         let inputs: SmallVec<_> = instruction.inputs.iter().map(input).collect();
         // A host scalar has no key, and neither has a sequence.
-        (!inputs.contains(&Some(Input::Tensor(None)))).then_some((recorded, (function, graph, inputs)))
+        (!inputs.contains(&Some(Input::Tensor(None))))
+            .then_some((recorded, (function, instruction.marks, graph, inputs)))
     }
 
     fn record(&self, instruction: &Instruction) -> SmallVec<[Held; 1]> {

@@ -95,7 +95,7 @@ pub enum Class {
 
 impl Class {
     /// The class of a variable that is saved with the weights.
-    pub fn of(variable: &Variable) -> Self {
+    fn of(variable: &Variable) -> Self {
         match variable.kind {
             VariableKind::Weight if variable.init.is_frozen => Self::Table,
             VariableKind::Weight => Self::Weight,
@@ -119,6 +119,17 @@ impl Class {
         };
         proto::Entry { key: "popart.kind".into(), value: value.into() }
     }
+}
+
+/// What says that an initializer is marked `#[remote]`.
+pub fn remote_note() -> proto::Entry {
+    proto::Entry { key: "popart.memory".into(), value: "remote".into() }
+}
+
+/// What an initializer says of the variable that it stands for.
+pub fn notes(variable: &Variable) -> impl Iterator<Item = proto::Entry> {
+    let class = (variable.kind != VariableKind::State).then(|| Class::of(variable).note());
+    class.into_iter().chain(variable.origin.marks.remote.then(remote_note))
 }
 
 fn info(data_type: i32, dims: &[i64]) -> Result<TensorInfo> {

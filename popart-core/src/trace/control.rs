@@ -5,13 +5,15 @@
 
 use std::num::NonZeroU32;
 use std::panic::Location;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
+
+use rustc_hash::FxHashMap;
 
 use super::apply::record_at;
 use super::recorder::{self, Frame, Outer};
 use super::{contain, fail, intercept, or_fail};
 use crate::ir::{Control, Graph, GraphId, Kind, Port, Scalar, Tensor, TensorId, Tensors};
-use crate::types::{Error, Result, TensorInfo, ensure};
+use crate::types::{Error, Marks, Result, TensorInfo, ensure, lock};
 
 /// A graph that is recorded once, and can be run from many places.
 #[derive(Clone, Debug)]
@@ -20,6 +22,8 @@ pub struct Subgraph {
     links: Links,
     /// Whether it was recorded for training mode, and would differ in evaluation mode.
     uses_mode: bool,
+    /// The copies of the graph for calls that have marks for its products.
+    marked: Arc<Mutex<FxHashMap<Marks, Arc<Graph>>>>,
 }
 
 impl Subgraph {
@@ -30,7 +34,7 @@ impl Subgraph {
         let before = mode_uses();
         let closed = contain(|| Body::record(name, inputs, &[], |inputs| body(&inputs)).and_then(|body| close([body])));
         let ([graph], links) = closed.flatten().unwrap_or_else(|| ([Arc::new(Graph::new(name))], Links::default()));
-        Self { graph, links, uses_mode: mode_uses() > before }
+        Self { graph, links, uses_mode: mode_uses() > before, marked: Arc::default() }
     }
 
     /// Its graph.
@@ -46,22 +50,23 @@ impl Subgraph {
     /// Allows or forbids gradients through the calls that are made from now on.
     pub fn set_can_be_recursively_autodiffed(&mut self, value: bool) {
         Arc::make_mut(&mut self.graph).set_can_be_recursively_autodiffed(value);
+        self.marked = Arc::default();
     }
 
     /// Runs it once.
     #[track_caller]
     pub fn call(&self, inputs: &[Tensor]) -> Vec<Tensor> {
-        self.run(Control::Call(self.graph.clone()), inputs)
+        self.run(Control::Call, inputs)
     }
 
     /// Runs it `count` times. Its outputs are the next round's first inputs, and the other inputs stay as they are.
     #[track_caller]
     pub fn repeat(&self, count: usize, inputs: &[Tensor]) -> Vec<Tensor> {
-        self.run(Control::Repeat(count, self.graph.clone()), inputs)
+        self.run(|body| Control::Repeat(count, body), inputs)
     }
 
     #[track_caller]
-    fn run(&self, control: Control, inputs: &[Tensor]) -> Vec<Tensor> {
+    fn run(&self, control: impl FnOnce(Arc<Graph>) -> Control, inputs: &[Tensor]) -> Vec<Tensor> {
         recorder::activate_for(inputs.iter().copied());
         let is_stale = recorder::with(|recorder| {
             recorder.mode_uses += usize::from(self.uses_mode);
@@ -72,8 +77,35 @@ impl Subgraph {
                 "this subgraph was recorded for training mode, so `#[evaluate]` can't change it: make another inside the block",
             ));
         }
-        self.links.run(control, &[], inputs)
+        self.links.run(control(self.graph_here()), &[], inputs)
     }
+
+    /// Its graph, whose products have the marks that hold at this call unless they have their own.
+    fn graph_here(&self) -> Arc<Graph> {
+        let around = recorder::with(|recorder| recorder.origin("", Location::caller()).marks).unwrap_or_default();
+        let marks =
+            Marks { partials: around.partials, memory_proportion: around.memory_proportion, ..Marks::default() };
+        if marks == Marks::default() {
+            return self.graph.clone();
+        }
+        let copy = || marked_copy(&self.graph, marks, &mut FxHashMap::default());
+        lock(&self.marked).entry(marks).or_insert_with(copy).clone()
+    }
+}
+
+/// A graph as if it had been recorded inside these marks. A subgraph that is shared stays so.
+fn marked_copy(graph: &Arc<Graph>, marks: Marks, copies: &mut FxHashMap<*const Graph, Arc<Graph>>) -> Arc<Graph> {
+    if let Some(copy) = copies.get(&Arc::as_ptr(graph)) {
+        return copy.clone();
+    }
+    let mut copy = Graph::clone(graph);
+    for node in &mut copy.nodes {
+        node.origin.marks = node.origin.marks.within(marks);
+        if let Kind::Control(control) = &mut node.kind {
+            *control = control.map(|inner| marked_copy(inner, marks, copies));
+        }
+    }
+    copies.entry(Arc::as_ptr(graph)).or_insert(Arc::new(copy)).clone()
 }
 
 /// A loop on the device: `body` turns `state` into the next, `count` times. It is recorded once.

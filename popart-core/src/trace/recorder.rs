@@ -296,8 +296,10 @@ impl Recorder {
         kind: Kind,
         inputs: &[Tensor],
         outputs: Vec<TensorInfo>,
-        origin: Origin,
+        mut origin: Origin,
     ) -> Result<Vec<Tensor>> {
+        // It is a variable's mark, and would only tell apart ops that could share their code.
+        origin.marks.remote = false;
         let inputs = inputs.iter().map(|&input| self.resolve(input)).collect::<Result<smallvec::SmallVec<[_; 4]>>>()?;
         self.side_effects += usize::from(kind.has_side_effect());
         let Frame { id, graph, .. } = self.frame();

@@ -119,13 +119,16 @@ pub fn sharing<T>(body: impl FnOnce() -> T) -> T {
     within(|scope| std::mem::replace(&mut scope.shares, true), body, |scope, outer| scope.shares = outer)
 }
 
-/// Runs `body`, giving these marks to what it records.
+/// Runs `body`, giving these marks to what it records. In an op's expansion they lie within those of the op.
 pub fn marked<T>(marks: Marks, body: impl FnOnce() -> T) -> T {
     let enter = |scope: &mut Scope| {
-        let inner = marks.within(scope.marks);
-        std::mem::replace(&mut scope.marks, inner)
+        let nest = |outer: &mut Marks| std::mem::replace(outer, marks.within(*outer));
+        (nest(&mut scope.marks), scope.pinned.as_mut().map(|origin| nest(&mut origin.marks)))
     };
-    within(enter, body, |scope, outer| scope.marks = outer)
+    within(enter, body, |scope, (outer, pinned)| {
+        scope.marks = outer;
+        scope.pinned.iter_mut().zip(pinned).for_each(|(origin, marks)| origin.marks = marks);
+    })
 }
 
 /// Runs `body`, giving this origin to what it records and to its errors.

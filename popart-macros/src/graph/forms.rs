@@ -270,3 +270,9 @@ pub fn has_attribute(tokens: TokenStream, matches: impl Fn(&Ident) -> bool) -> b
 pub fn conditions<'a>(attributes: impl IntoIterator<Item = &'a Attribute>) -> TokenStream {
     attributes.into_iter().filter(|attribute| attribute.path().is_ident("cfg")).map(ToTokens::to_token_stream).collect()
 }
+
+/// Whether an attribute is a mark, such as `#[recompute]` or `#[ipu(n)]`.
+pub fn is_mark(attribute: &Attribute) -> bool {
+    let marks = ["evaluate", "ipu", "memory_proportion", "partials", "recompute", "remote", "shared"];
+    marks.iter().any(|mark| attribute.path().is_ident(mark))
+}

@@ -105,7 +105,7 @@ impl Function {
     /// The attributes and the code of the Rust function, given its body as `body` has rewritten it.
     pub fn expand(&self, context: &Context, block: &Block) -> (Vec<Attribute>, TokenStream) {
         let mut attrs = self.item.attrs.clone();
-        attrs.retain(|attribute| !attribute.path().is_ident(forms::UNCHECKED));
+        attrs.retain(|attribute| !attribute.path().is_ident(forms::UNCHECKED) && !forms::is_mark(attribute));
         let constrains =
             self.signature.result.constrains() || self.signature.parameters.iter().any(|p| p.ty.constrains());
         let body = if constrains || self.has_defaults() || self.credits_caller() {

@@ -82,15 +82,15 @@ impl Original {
         if graph.name.is_empty() {
             graph.name = "main".into();
         }
-        let noted = |name: &str, data, class: Class| {
+        let noted = |name: &str, data, notes| {
             let mut tensor = tensors::encode(name, &data);
-            tensor.fields.metadata.push(class.note());
+            tensor.fields.metadata = notes;
             tensor
         };
         graph.node.splice(..0, self.large_constants.iter().cloned());
         for tensor in &self.initializers {
             graph.initializer.push(match from_code(tensor.fields.data_type.into()) {
-                Ok(_) => noted(&tensor.fields.name, tensors::decode(tensor, None)?, Class::Constant),
+                Ok(_) => noted(&tensor.fields.name, tensors::decode(tensor, None)?, vec![Class::Constant.note()]),
                 Err(_) => tensor.clone(),
             });
         }
@@ -98,7 +98,7 @@ impl Original {
             declarations.variables().map(|(it, _)| (&*it.name, &**it)).collect();
         for name in &self.weights {
             let Some(variable) = variables.get(&**name) else { bail!("the model doesn't declare its weight '{name}'") };
-            graph.initializer.push(noted(name, values.variable(variable)?, Class::of(variable)));
+            graph.initializer.push(noted(name, values.variable(variable)?, tensors::notes(variable).collect()));
         }
         // Before the format's fourth version, every initializer had to be an input too.
         if model.ir_version < 4 {

@@ -187,9 +187,9 @@ impl Writer<'_> {
             false => TensorData::from_bytes(least.clone(), &fill_value(variable)?.bytes().repeat(least.elements()))?,
         };
         let mut initializer = tensors::encode(&name, &data);
-        match variable.kind {
-            VariableKind::State => self.scope.graph.input.push(declaration),
-            _ => initializer.fields.metadata.push(Class::of(variable).note()),
+        initializer.fields.metadata.extend(tensors::notes(variable));
+        if variable.kind == VariableKind::State {
+            self.scope.graph.input.push(declaration);
         }
         self.initializers.push(initializer);
         Ok(name)

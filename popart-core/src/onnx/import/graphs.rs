@@ -90,8 +90,11 @@ impl<'a> Importer<'a> {
             };
             self.note_data_file(tensor);
             let class = tensors::Class::noted(tensor);
+            let is_remote = tensor.fields.metadata.contains(&tensors::remote_note());
             match data {
-                Ok(data) => self.initializers.push(Initializer::new(slot, name.clone(), data, class, false)),
+                Ok(data) => self
+                    .initializers
+                    .push(Initializer { is_remote, ..Initializer::new(slot, name.clone(), data, class, false) }),
                 Err(error) => {
                     _ = self
                         .unusable

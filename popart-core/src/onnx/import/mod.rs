@@ -31,10 +31,10 @@ use super::tensors::Class;
 use super::values::{Sequence, Value, as_stack};
 use crate::ir::{Init, Metadata, Tensor, VariableKind};
 use crate::trace::{
-    Model, TensorSpec, add_metadata, lists, offer_name, omits_names, or_fail, set_shape_arithmetic, variable,
+    Model, TensorSpec, add_metadata, lists, marked, offer_name, omits_names, or_fail, set_shape_arithmetic, variable,
     with_origin,
 };
-use crate::types::{Origin, Result, Source, bail, ensure};
+use crate::types::{Marks, Origin, Result, Source, bail, ensure};
 
 /// The model, which may be traced only if the summary has nothing unsupported.
 pub fn import(file: &proto::Model, folder: Option<&Path>) -> Result<(Model, Summary)> {
@@ -122,7 +122,9 @@ fn describe_weights(stored: &[Initializer], main: &Body) -> Vec<Weight> {
 type Declare = Box<dyn Fn(&Frame) + Send + Sync>;
 
 /// A variable's array is held by its `Init` alone, so that a session can replace it with a packed copy.
-fn declaration(Initializer { slot, name, data, class, is_optional, .. }: Initializer) -> Result<(Slot, Declare)> {
+fn declaration(
+    Initializer { slot, name, data, class, is_optional, is_remote, .. }: Initializer,
+) -> Result<(Slot, Declare)> {
     let kind = match class {
         Some(Class::Weight | Class::Table) => VariableKind::Weight,
         Some(Class::Buffer) => VariableKind::Buffer,
@@ -133,7 +135,9 @@ fn declaration(Initializer { slot, name, data, class, is_optional, .. }: Initial
     };
     let (info, mut init) = (data.info().clone(), Init::stored(data));
     (init.is_frozen, init.is_optional) = (class == Some(Class::Table), is_optional);
-    Ok((slot, Box::new(move |frame| frame.set(slot, Value::Tensor(variable(kind, &name, info.clone(), init.clone()))))))
+    let marks = Marks { remote: is_remote, ..Marks::default() };
+    let declare = move || marked(marks, || variable(kind, &name, info.clone(), init.clone()));
+    Ok((slot, Box::new(move |frame| frame.set(slot, Value::Tensor(declare())))))
 }
 
 struct Recipe {

@@ -27,11 +27,13 @@ pub struct Initializer {
     pub is_node: bool,
     /// Whether a file of weights may leave it out.
     pub is_optional: bool,
+    /// Whether it is marked `#[remote]`.
+    pub is_remote: bool,
 }
 
 impl Initializer {
     pub fn new(slot: Slot, name: String, data: Stored, class: Option<Class>, is_node: bool) -> Self {
-        Self { slot, name, data, class, is_node, is_optional: is_node }
+        Self { slot, name, data, class, is_node, is_optional: is_node, is_remote: false }
     }
 }
 

@@ -96,6 +96,10 @@ impl<'a> Body<'a> {
         }
         let mut block = (*function.item.block).clone();
         body.visit_block_mut(&mut block);
+        let marked = body.marked(&mut function.item.attrs.clone(), quote!(#block));
+        if let Some(code) = marked.unwrap_or_else(|error| Some(error.into_compile_error())) {
+            block.stmts = vec![Stmt::Expr(Expr::Verbatim(code), None)];
+        }
         block
     }
 

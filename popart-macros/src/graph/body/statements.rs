@@ -10,7 +10,7 @@ use syn::{
 };
 
 use super::{Body, Kind};
-use crate::graph::forms;
+use crate::graph::forms::{self, is_mark};
 use crate::graph::function::{check_value, host_value};
 use crate::paths::local;
 use crate::syntax::types::{self, Type};
@@ -171,25 +171,25 @@ impl Body<'_> {
     }
 
     /// Takes the marks, such as `#[recompute]` and `#[ipu(n)]`, from the attributes, and applies them to `code`.
-    fn marked(&mut self, attrs: &mut Vec<Attribute>, mut code: TokenStream) -> Result<Option<TokenStream>> {
+    pub(super) fn marked(&mut self, attrs: &mut Vec<Attribute>, mut code: TokenStream) -> Result<Option<TokenStream>> {
         let marks: Vec<Attribute> = attrs.extract_if(.., |attribute| is_mark(attribute)).collect();
         for mark in marks.iter().rev() {
-            let span = types::start(mark.path());
-            code = if mark.path().is_ident("ipu") {
+            let (function, span) = (mark.path(), types::start(mark.path()));
+            code = if function.is_ident("ipu") {
                 let chip = self.rewritten(&mark.parse_args()?);
                 quote_spanned!(span=> __popart::on_ipu(#chip, || #code))
+            } else if function.is_ident("memory_proportion") || function.is_ident("partials") {
+                let value = mark.parse_args()?;
+                let data_type = types::literal_data_type(&value).filter(|_| self.kind(&value).is_none());
+                let value = data_type.unwrap_or_else(|| self.rewritten(&value).into_token_stream());
+                quote_spanned!(span=> __popart::#function(#value, || #code))
             } else {
                 mark.meta.require_path_only()?;
-                let function = mark.path();
                 quote_spanned!(span=> __popart::#function(|| #code))
             };
         }
         Ok((!marks.is_empty()).then_some(code))
     }
-}
-
-fn is_mark(attribute: &Attribute) -> bool {
-    ["evaluate", "ipu", "recompute", "shared"].iter().any(|mark| attribute.path().is_ident(mark))
 }
 
 /// Whether a pattern is one name for the value itself.
