@@ -55,9 +55,6 @@ impl Profile {
         let mut files = Outputs::new(paths);
         self.html.iter().chain(&self.trace).try_for_each(|path| files.claim(path))?;
         let infos = self.lengths.infos(&model, &given)?;
-        let inputs = model.inputs().iter().zip(&infos);
-        let heading: String =
-            inputs.filter_map(|(it, info)| Some(format!("Input '{}': {}\n", it.name, info.as_ref()?))).collect();
         let shapes = declared(&model, &infos);
         let device = self.runtime.device(IpuModel::new(self.target.unwrap_or_default()).with_ipus(ipus));
         let options = self.options(device.is_ipu_model())?;
@@ -78,7 +75,7 @@ impl Profile {
         self.html.iter().try_for_each(|path| files.stage(path, &[profile.to_html().as_bytes()]))?;
         self.trace.iter().try_for_each(|path| files.stage(path, &[profile.to_chrome_trace().as_bytes()]))?;
         files.commit()?;
-        print(&if self.json { profile.to_json() } else { format!("{heading}{profile}") })?;
+        print(&if self.json { profile.to_json() } else { profile.to_string() })?;
         profile.check_memory()
     }
 

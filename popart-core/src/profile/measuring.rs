@@ -38,6 +38,8 @@ impl Profile {
             Default::default();
         Self {
             version: MEASURED,
+            model: String::new(),
+            inputs: Vec::new(),
             measured,
             machine,
             cycles,

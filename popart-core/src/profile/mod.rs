@@ -6,6 +6,7 @@ mod layers;
 mod measuring;
 mod multiply_adds;
 mod out_of_memory;
+mod shares;
 mod summary;
 mod survey;
 mod trace;
@@ -16,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::tiles::machine::chip::Chip;
-use crate::types::{Error, Origin, Result, ensure};
+use crate::types::{Error, Origin, Result, TensorInfo, ensure};
 
 /// The versions of the JSON. The second added measurements, so estimates are still written in the first.
 pub(crate) const ESTIMATED: u32 = 1;
@@ -36,6 +37,12 @@ const OF_TILES: &str = "machine cycles tile_average guesses_control_flow codelet
 #[non_exhaustive]
 pub struct Profile {
     pub(crate) version: u32,
+    /// The name of the model.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub model: String,
+    /// The inputs of one batch or micro-batch.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub inputs: Vec<Input>,
     /// What was measured, unless it is an estimate.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub measured: Option<Measured>,
@@ -71,6 +78,18 @@ pub struct Profile {
     pub choices: Vec<Choice>,
     #[serde(skip)]
     pub(crate) sections: ReportOptions,
+}
+
+/// An input that a [`Profile`] is for.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Input {
+    /// Its name.
+    pub name: String,
+    /// Its element type, such as `f32`.
+    pub data_type: String,
+    /// Its shape.
+    pub shape: Vec<usize>,
 }
 
 /// The totals of a run that was measured.
@@ -399,6 +418,17 @@ pub(crate) struct ReportOptions {
     pub var_storage: bool,
     /// Each chip's memory.
     pub per_ipu_memory: bool,
+}
+
+impl Input {
+    pub(crate) fn new(name: &str, info: &TensorInfo) -> Self {
+        Self { name: name.into(), data_type: info.data_type().to_string(), shape: info.shape().into() }
+    }
+
+    /// Its type and shape, as they are written.
+    fn info(&self) -> String {
+        format!("{}{:?}", self.data_type, self.shape)
+    }
 }
 
 impl Machine {

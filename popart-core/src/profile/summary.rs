@@ -4,7 +4,8 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fmt::{self, Display, Formatter};
 
-use super::{Allocation, Measured, Op, Profile, TileMemory, grouped};
+use super::shares::{IDLE, Shares};
+use super::{Allocation, Choice, Measured, Op, Profile, TileMemory, grouped};
 
 /// How many ops, lines, layers and codelets are listed.
 const MAX_LISTED: usize = 10;
@@ -14,12 +15,15 @@ const HISTOGRAM_WIDTH: usize = 40;
 
 impl Display for Profile {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let shares = Shares::of(self);
+        self.write_title(f)?;
         match &self.measured {
             Some(measured) => {
                 self.write_footprint(f, measured)?;
                 self.write_allocations(f, "Alive at the peak")?;
-                self.write_times(f, measured)?;
-                self.write_slowest_ops(f)?;
+                self.write_passes(f, &shares)?;
+                self.write_groups(f, &shares)?;
+                self.write_slowest_ops(f, &shares)?;
             }
             None => {
                 self.write_target(f)?;
@@ -31,8 +35,10 @@ impl Display for Profile {
                 self.write_allocations(f, "Alive at the fullest tile's peak")?;
                 self.write_execution(f)?;
                 self.write_pipeline(f)?;
-                self.write_slowest_ops(f)?;
+                self.write_groups(f, &shares)?;
+                self.write_slowest_ops(f, &shares)?;
                 self.write_codelets(f)?;
+                self.write_choices(f)?;
             }
         }
         if self.sections.execution_steps {
@@ -56,43 +62,13 @@ impl Profile {
         writeln!(f, "  The arena is fullest with {} bytes, in {} at {}.", grouped(bytes), op.label(), op.place())
     }
 
-    fn write_times(&self, f: &mut Formatter<'_>, measured: &Measured) -> fmt::Result {
-        let line = |f: &mut Formatter<'_>, name: &str, time: u64| {
-            writeln!(f, "  {:>14}{:>7.1}%  {name}", microseconds(time), percent(time, measured.nanoseconds))
-        };
+    fn write_passes(&self, f: &mut Formatter<'_>, shares: &Shares<'_>) -> fmt::Result {
         writeln!(f, "\nExecution (measured µs)")?;
-        let passes = self.times_by(|op| op.pass());
-        passes.iter().filter(|_| passes.len() > 1).try_for_each(|&(pass, time)| line(f, pass, time))?;
-        line(f, "total", measured.nanoseconds)?;
-        let layers = self.times_by(|op| if op.layer.is_empty() { "(in no layer)" } else { &op.layer });
-        let layers = if self.ops.iter().all(|op| op.layer.is_empty()) { Vec::new() } else { layers };
-        let groups =
-            [("op", self.times_by(|op| &op.name)), ("layer", layers), ("source", self.times_by(|op| &op.source))];
-        for (title, times) in groups.iter().filter(|(_, times)| !times.is_empty()) {
-            writeln!(f, "\nBy {title}")?;
-            let (listed, rest) = times.split_at(times.len().min(MAX_LISTED));
-            listed.iter().try_for_each(|&(name, time)| line(f, name, time))?;
-            if !rest.is_empty() {
-                line(
-                    f,
-                    &format!("and {} more", grouped(rest.len())),
-                    rest.iter().map(|it| it.1).fold(0, u64::saturating_add),
-                )?;
-            }
+        let passes = shares.by(|op| op.pass());
+        for &(name, time) in passes.iter().filter(|_| passes.len() > 1).chain([&("total", shares.whole)]) {
+            writeln!(f, "{}  {name}", self.share(time, shares))?;
         }
         Ok(())
-    }
-
-    /// The time of each group of ops, from the slowest.
-    fn times_by(&self, group: impl Fn(&Op) -> &str) -> Vec<(&str, u64)> {
-        let mut times = BTreeMap::<_, u64>::new();
-        for op in &self.ops {
-            let time = times.entry(group(op)).or_default();
-            *time = time.saturating_add(op.nanoseconds);
-        }
-        let mut times = Vec::from_iter(times);
-        times.sort_by_key(|&(_, time)| Reverse(time));
-        times
     }
 }
 
@@ -159,6 +135,12 @@ impl Profile {
         let [compute, exchange] =
             [self.tile_average.compute, self.tile_average.exchange].map(|mean| grouped(mean as u64));
         writeln!(f, "  The average tile computes for {compute} cycles and exchanges for {exchange}.")?;
+        if self.machine.ipus > 1 {
+            writeln!(f, "  The ops' shares are of that total on each of the {} IPUs.", self.machine.ipus)?;
+        }
+        if self.machine.io_tiles > 0 {
+            writeln!(f, "  IO tiles work meanwhile, so their transfers have no share. Waiting for them is {IDLE}.")?;
+        }
         if self.guesses_control_flow {
             writeln!(f, "  Until the program has run, loops on data count once, and the slower branch is taken.")?;
         }
@@ -198,10 +180,54 @@ impl Profile {
         }
         Ok(())
     }
+
+    fn write_choices(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        if !self.choices.is_empty() {
+            writeln!(f, "\nChosen by auto_fit")?;
+        }
+        self.choice_lines().try_for_each(|line| writeln!(f, "  {line}"))
+    }
+
+    /// Each choice as a line of Rust, with a comment that says where it goes.
+    pub(super) fn choice_lines(&self) -> impl Iterator<Item = String> {
+        let marks = self.choices.iter().filter(|choice| !choice.target.is_empty());
+        let width = marks.map(|choice| choice.code.len()).max().unwrap_or(0);
+        self.choices.iter().map(move |Choice { code, target, source }| {
+            let padding = " ".repeat(width.saturating_sub(code.len()));
+            match (target.is_empty(), source.is_empty()) {
+                (true, _) => code.clone(),
+                (false, true) => format!("{code}{padding} // {target}"),
+                (false, false) => format!("{code}{padding} // {target} ({source})"),
+            }
+        })
+    }
 }
 
 /// The sections of both.
 impl Profile {
+    fn write_title(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        if !self.model.is_empty() {
+            writeln!(f, "Model: {}", self.model)?;
+        }
+        self.inputs.iter().try_for_each(|input| writeln!(f, "Input '{}': {}", input.name, input.info()))
+    }
+
+    fn write_groups(&self, f: &mut Formatter<'_>, shares: &Shares<'_>) -> fmt::Result {
+        let has_layers = self.ops.iter().any(|op| !op.layer.is_empty());
+        let layers = if has_layers { shares.by(Op::block) } else { Vec::new() };
+        let groups = [("op", shares.by(|op| &op.name)), ("layer", layers), ("source", shares.by(|op| &op.source))];
+        for (title, times) in groups.iter().filter(|(_, times)| !times.is_empty()) {
+            writeln!(f, "\nBy {title}")?;
+            for (name, time) in times.iter().take(MAX_LISTED) {
+                writeln!(f, "{}  {name}", self.share(*time, shares))?;
+            }
+            for (name, time) in unlisted(times, shares) {
+                writeln!(f, "{}  {name}", self.share(time, shares))?;
+            }
+        }
+        Ok(())
+    }
+
     fn write_allocations(&self, f: &mut Formatter<'_>, peak: &str) -> fmt::Result {
         let lists = [("Variable storage", &self.memory.variables), (peak, &self.memory.alive_at_peak)];
         let sizes = |all: &str, on_tile: &str| match self.measured {
@@ -221,16 +247,15 @@ impl Profile {
         Ok(())
     }
 
-    fn write_slowest_ops(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let mut ops: Vec<_> = self.ops.iter().collect();
-        ops.sort_by_key(|op| Reverse((op.cycles.total, op.nanoseconds)));
-        writeln!(f, "\nSlowest ops\n  {:>14}{:>8}", self.unit(), "runs")?;
-        for op in ops.into_iter().take(MAX_LISTED) {
-            let time = self.time(op.cycles.total, op.nanoseconds);
-            write!(f, "  {time:>14}{:>8}  {:<26} {}", grouped(op.runs), op.label(), op.place())?;
+    fn write_slowest_ops(&self, f: &mut Formatter<'_>, shares: &Shares<'_>) -> fmt::Result {
+        let mut ops = shares.ops.clone();
+        ops.sort_by_key(|&(_, time)| Reverse(time));
+        writeln!(f, "\nSlowest ops\n  {:>14}{:>8}{:>8}", self.unit(), "share", "runs")?;
+        for &(op, time) in ops.iter().take(MAX_LISTED) {
+            write!(f, "{}{:>8}  {:<26} {}", self.share(time, shares), grouped(op.runs), op.label(), op.place())?;
             writeln!(f, "{}{}", if op.fused.is_empty() { "" } else { ", fused with " }, op.fused.join(", "))?;
         }
-        Ok(())
+        unlisted(&ops, shares).try_for_each(|(name, time)| writeln!(f, "{}{:>8}  {name}", self.share(time, shares), ""))
     }
 
     fn write_steps(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -249,6 +274,11 @@ impl Profile {
         Ok(())
     }
 
+    /// A time and its share, as two columns.
+    fn share(&self, time: u64, shares: &Shares<'_>) -> String {
+        format!("  {:>14}{:>7.1}%", self.time(time, time), percent(time, shares.whole))
+    }
+
     fn unit(&self) -> &'static str {
         if self.measured.is_some() { "µs" } else { "cycles" }
     }
@@ -265,6 +295,14 @@ impl Op {
         let is_said = self.layer.is_empty() || self.source.starts_with("node '/");
         if is_said { self.source.clone() } else { format!("{} in {}", self.source, self.layer) }
     }
+}
+
+/// The rows that make up the whole, after the first of some times.
+fn unlisted<T>(times: &[(T, u64)], shares: &Shares<'_>) -> impl Iterator<Item = (String, u64)> + use<T> {
+    let rest = times.get(MAX_LISTED..).unwrap_or_default();
+    let time = rest.iter().map(|it| it.1).fold(0, u64::saturating_add);
+    let more = (!rest.is_empty()).then(|| (format!("and {} more", grouped(rest.len())), time));
+    more.into_iter().chain((shares.idle > 0).then(|| (IDLE.into(), shares.idle)))
 }
 
 fn microseconds(nanoseconds: u64) -> String {

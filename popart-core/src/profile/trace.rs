@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use super::{Footprint, Measured, Profile};
+use super::{Footprint, Measured, Profile, Step};
 
 /// The threads of a process.
-const TRACKS: [&str; 5] = ["ops", "phases", "IO tiles", "loops", "pipeline stages"];
+const TRACKS: [&str; 6] = ["ops", "phases", "IO tiles", "loops", "pipeline stages", "layers"];
 
 /// Its times are whole nanoseconds. Perfetto rounds a start and a duration separately, so finer ones would overlap.
 struct Interval {
@@ -30,8 +30,15 @@ impl Profile {
         };
         let names = self.measured.iter().map(|it| format!("Measured on {}", it.device));
         let names = names.chain((0..self.machine.ipus).map(|ipu| format!("IPU {ipu}")));
-        let process = |(pid, name)| json!({ "ph": "M", "name": "process_name", "pid": pid, "args": { "name": name } });
-        let mut events = Vec::from_iter(names.enumerate().map(process));
+        let mut events = Vec::new();
+        let inputs = Vec::from_iter(self.inputs.iter().map(|input| format!("{}: {}", input.name, input.info())));
+        let title = format!("{}({})", self.model, inputs.join(", "));
+        for (pid, name) in names.enumerate() {
+            events.push(json!({ "ph": "M", "name": "process_name", "pid": pid, "args": { "name": name } }));
+            if !self.model.is_empty() {
+                events.push(json!({ "ph": "M", "name": "process_labels", "pid": pid, "args": { "labels": title } }));
+            }
+        }
         for step in self.steps.iter().filter(|step| step.runs > 0) {
             let (op, mut start) = (&self.ops[step.op], step.start);
             let (length, args, counter, bytes) = match &self.measured {
@@ -44,7 +51,9 @@ impl Profile {
                 }
                 None => {
                     let cycles = step.cycles.total;
-                    let args = json!({ "step": step.name, "source": op.source, "cycles": cycles, "tiles": step.tiles });
+                    let args = json!({
+                        "step": step.name, "source": op.source, "layer": op.layer, "cycles": cycles, "tiles": step.tiles,
+                    });
                     (cycles, args, "fullest tile", json!({ "bytes": step.max_tile_bytes }))
                 }
             };
@@ -57,6 +66,9 @@ impl Profile {
                     start = start.saturating_add(cycles);
                 }
             }
+        }
+        for (layer, ipu, start, end) in self.layer_spans() {
+            add(layer.into(), ipu, 5, start, end - start, json!({}));
         }
         for repeat in &self.loops {
             let name = format!("{} rounds, of which the first is shown", repeat.rounds);
@@ -76,7 +88,23 @@ impl Profile {
                 }));
             }
         }
-        json!({ "traceEvents": events, "displayTimeUnit": "ns", "otherData": { "version": self.version } }).to_string()
+        let about = json!({ "version": self.version, "model": self.model, "inputs": inputs.join(", ") });
+        json!({ "traceEvents": events, "displayTimeUnit": "ns", "otherData": about }).to_string()
+    }
+
+    /// Each stretch of one layer's steps that follow one another without a gap: its name, chip, start and end.
+    fn layer_spans(&self) -> Vec<(&str, usize, u64, u64)> {
+        let is_shown = |step: &&Step| step.runs > 0 && !step.on_io_tiles && !self.ops[step.op].layer.is_empty();
+        let mut spans = Vec::<(&str, usize, u64, u64)>::new();
+        for step in self.steps.iter().filter(is_shown) {
+            let layer = self.ops[step.op].block();
+            let end = step.start.saturating_add(step.cycles.total.max(step.nanoseconds));
+            match spans.last_mut() {
+                Some(last) if (last.0, last.1, last.3) == (layer, step.ipu, step.start) => last.3 = end,
+                _ => spans.push((layer, step.ipu, step.start, end)),
+            }
+        }
+        spans
     }
 }
 

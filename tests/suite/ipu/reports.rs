@@ -109,16 +109,72 @@ graph! {
     }
 }
 
+/// One update from six micro-batches.
+fn trained(chips: usize, enable_pipelining: bool, num_io_tiles: usize) -> Profile {
+    let mut options = SessionOptions::default();
+    (options.enable_pipelining, options.num_io_tiles) = (enable_pipelining, num_io_tiles);
+    options.training.accumulation_factor = 6;
+    let device = Device::ipu(IpuModel::new(Chip::Gc200).with_tiles(64).with_ipus(chips));
+    let builder = TrainingSession::builder(looping::model(chips), Adam::new(0.1), &device);
+    builder.options(options).build().unwrap().profile().unwrap()
+}
+
+/// The lines under a heading of the summary.
+fn section<'a>(text: &'a str, heading: &str) -> Vec<&'a str> {
+    let found = text.split("\n\n").find(|section| section.starts_with(heading));
+    found.unwrap_or_else(|| panic!("there is no '{heading}' in {text}")).lines().skip(1).collect()
+}
+
+#[test]
+fn each_list_of_shares_adds_up_while_chips_and_io_tiles_work_at_once() {
+    for profile in [trained(1, false, 0), trained(1, false, 32), trained(3, false, 0), trained(3, true, 32)] {
+        let text = profile.to_string();
+        for heading in ["Execution", "By op", "By source", "Slowest ops"] {
+            let row = |line: &str| {
+                let mut words = line.split_once('%')?.0.split_whitespace().rev();
+                Some((words.next()?.parse::<f64>().ok()?, words.next()?.replace(',', "").parse::<u64>().ok()?))
+            };
+            let rows = Vec::from_iter(section(&text, heading).into_iter().filter_map(row));
+            let whole = profile.cycles.total * if heading == "Execution" { 1 } else { profile.machine.ipus as u64 };
+            assert_eq!(rows.iter().map(|row| row.1).sum::<u64>(), whole, "{heading} in {text}");
+            assert!(rows.iter().all(|&(share, cycles)| (share - 100. * cycles as f64 / whole as f64).abs() < 0.051));
+        }
+    }
+}
+
+#[test]
+fn every_report_names_the_model_and_its_inputs() {
+    let profile = trained(3, true, 0);
+    let input = &profile.inputs[0];
+    assert_eq!(
+        (&*profile.model, &*input.name, &*input.data_type, &*input.shape),
+        ("looping", "x", "f32", &[8, 16][..])
+    );
+    assert_eq!(Profile::from_json(&profile.to_json()).unwrap(), profile);
+    assert!(profile.to_string().starts_with("Model: looping\nInput 'x': f32[8, 16]\n"));
+    assert!(profile.to_chrome_trace().contains("looping(x: f32[8, 16])"));
+}
+
+#[test]
+fn the_choices_of_auto_fit_are_lines_of_rust() {
+    let mut json: Value = serde_json::from_str(include_str!("../formats/profile-v1.json")).unwrap();
+    let summary = |json: &Value| Profile::from_json(&json.to_string()).unwrap().to_string();
+    assert!(!summary(&json).contains("auto_fit"));
+    json["choices"] = serde_json::json!([
+        { "code": "#[ipu(0)]", "target": "embed", "source": "main.rs:3:9" },
+        { "code": "#[ipu(1)] #[recompute]", "target": "layer.0", "source": "main.rs:5:9" },
+        { "code": "options.training.remote_optimizer_state = true;", "target": "", "source": "" },
+    ]);
+    let lines = [
+        "  #[ipu(0)]              // embed (main.rs:3:9)",
+        "  #[ipu(1)] #[recompute] // layer.0 (main.rs:5:9)",
+        "  options.training.remote_optimizer_state = true;",
+    ];
+    assert_eq!(section(&summary(&json), "Chosen by auto_fit"), lines);
+}
+
 #[test]
 fn the_spans_of_a_track_nest_in_perfetto() {
-    let trained = |chips, enable_pipelining, num_io_tiles| {
-        let mut options = SessionOptions::default();
-        (options.enable_pipelining, options.num_io_tiles) = (enable_pipelining, num_io_tiles);
-        options.training.accumulation_factor = 6;
-        let device = Device::ipu(IpuModel::new(Chip::Gc200).with_tiles(64).with_ipus(chips));
-        let builder = TrainingSession::builder(looping::model(chips), Adam::new(0.1), &device);
-        builder.options(options).build().unwrap().profile().unwrap()
-    };
     let mut branched =
         InferenceSession::builder(branching::model(), &chip(4)).data_flow(DataFlow::new(4)).build().unwrap();
     let signs = Array3::from_shape_fn((4, 16, 16), |(batch, ..)| [1f32, -1.][batch % 2]);

@@ -66,6 +66,8 @@ pub(super) fn count(mut model: CostModel<'_>, batches: usize, decisions: Option<
     let depends_on_data = plan.points.iter().any(|point| matches!(point, Point::While(_) | Point::If(_)));
     Profile {
         version: ESTIMATED,
+        model: String::new(),
+        inputs: Vec::new(),
         measured: None,
         machine,
         cycles: timing.cycles,
