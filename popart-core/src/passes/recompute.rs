@@ -56,14 +56,19 @@ fn is_pure(node: &Node) -> bool {
     matches!(node.kind, Kind::Op(_) | Kind::Primitive(_) | Kind::Control(_)) && !node.kind.has_side_effect()
 }
 
-/// The tensors that the backward pass makes again, each with its node and that node's position. What another segment
-/// starts from is kept instead, and so is the end of a chosen segment.
+/// The tensors that the backward pass makes again, each with its node and that node's position. What another segment or
+/// another chip starts from is kept instead, and so is the end of a chosen segment.
 fn inner_tensors(graph: &Graph, segments: &[Option<Segment>]) -> FxHashMap<TensorId, (usize, Node)> {
-    let mut inner = FxHashMap::<TensorId, (usize, Node)>::default();
+    let (mut inner, mut latest) = (FxHashMap::<TensorId, (usize, Node)>::default(), None);
     for (position, node) in graph.nodes.iter().enumerate().filter(|(_, node)| !node.origin.marks.backward) {
+        if is_pure(node) {
+            latest = segments[position].or(latest);
+        }
         for input in &node.inputs {
-            let is_boundary = |(producer, _): &(usize, Node)| match (segments[*producer], segments[position]) {
-                (Some(Segment::Marked(_)), None) => false,
+            let is_boundary = |(at, producer): &(usize, Node)| match (segments[*at], segments[position]) {
+                _ if producer.origin.marks.ipu != node.origin.marks.ipu => true,
+                // The gradient of what directly follows a block comes just before the block's own.
+                (own @ Some(Segment::Marked(_)), None) => own != latest,
                 (own, reader) => own != reader,
             };
             if inner.get(input).is_some_and(is_boundary) {
