@@ -53,6 +53,10 @@ impl TrainingOptions {
             let is_half = data_type.is_half();
             ensure!(is_half, "mixed_precision is {data_type}, but must be f16 or bf16");
         }
+        if let Some(data_type) = self.accumulation_type {
+            let is_float = data_type.is_half() || matches!(data_type, DataType::F32 | DataType::F64);
+            ensure!(is_float, "accumulation_type is {data_type}, but must be f16, bf16, f32 or f64");
+        }
         if let LossScaling::Fixed(scale) | LossScaling::Dynamic { initial: scale, .. } = self.loss_scaling {
             ensure!(scale.is_normal() && scale > 0.0, "the loss scale is {scale}, but must be positive and finite");
         }

@@ -18,7 +18,7 @@ use crate::ops::basis::{asserted, broadcasted, converted, filled, scalar, widene
 use crate::ops::{isfinite, minimum, sqrt, square, sum};
 use crate::passes::{backpropagate, differentiate};
 use crate::trace::{self, Expansion, Settings};
-use crate::types::{DataType, Error, Result, bail, ensure};
+use crate::types::{DataType, Error, Marks, Precision, Result, bail, ensure};
 
 /// What a step does with its gradients.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -113,7 +113,7 @@ impl Trainer {
             replicas.into_iter().for_each(Replicated::barrier);
         }
         for it in trained.iter_mut().filter(|_| self.options.accumulation_factor > 1) {
-            it.set_gradient(it.record(|| accumulate(it, phase)));
+            it.set_gradient(it.record(|| accumulate(it, self.options.accumulation_type, phase)));
         }
         if let (Some(replicas), Phase::Update) = (replicas, phase) {
             replicas.average_buffers();
@@ -241,8 +241,7 @@ fn gradients(
     };
     let anchored = record_for_all(|| anchored.iter().zip(&gradients[resident.len()..]).map(unscaled).collect());
     let reached = |((variable, weight), gradient): ((Arc<Variable>, _), Option<Tensor>)| {
-        let gradient = record_for(&variable, || gradient.map(widened))?;
-        Some(Trained::on_device(variable, weight, gradient))
+        Some(Trained::on_device(variable, weight, gradient?))
     };
     (resident.into_iter().zip(gradients).filter_map(reached).chain(others).collect(), anchored)
 }
@@ -260,8 +259,8 @@ fn nothing_to_train(model: &Graph, trained: &[Arc<Variable>]) -> Error {
 }
 
 /// The sum of a weight's gradients since the last update, which starts again if this is an update.
-fn accumulate(trained: &Trained, phase: Phase) -> Tensor {
-    let gradient = trained.gradient();
+fn accumulate(trained: &Trained, data_type: Option<DataType>, phase: Phase) -> Tensor {
+    let gradient = data_type.map_or_else(|| trained.gradient(), |it| converted(trained.stored_gradient(), it));
     let earlier = state_of(&trained.variable.name, names::ACCUMULATED, gradient.info());
     let total = earlier + gradient;
     trace::assign(earlier, if phase == Phase::Update { 0.into() } else { total });
@@ -271,8 +270,10 @@ fn accumulate(trained: &Trained, phase: Phase) -> Tensor {
 /// The Euclidean norm of all the gradients together, as an `f64`.
 fn joint_norm(trained: &[Trained], rows: &[Option<(Rows, Tensor)>]) -> Tensor {
     let squares = trained.iter().zip(rows).map(|(it, rows)| {
-        let gradient = rows.as_ref().map_or_else(|| it.gradient(), |(_, sums)| *sums);
-        it.record(|| converted(sum(square(gradient)), DataType::F64))
+        // The mark keeps this widening from being merged with the update's, which would keep every gradient in `f32`.
+        let apart = Marks { precision: Some(Precision::Strict), ..Marks::default() };
+        let gradient = || rows.as_ref().map_or_else(|| trace::marked(apart, || it.gradient()), |(_, sums)| *sums);
+        it.record(|| converted(sum(square(gradient())), DataType::F64))
     });
     sqrt(squares.fold(Tensor::from(0.0).typed(Some(DataType::F64)), |total, part| total + part))
 }

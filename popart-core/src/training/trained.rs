@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use crate::ir::{Tensor, Variable, VariableKind};
-use crate::ops::basis::filled;
+use crate::ops::basis::{converted, filled};
 use crate::ops::{gradients_of, remote_load, remote_store};
 use crate::trace::{self, or_fail};
-use crate::types::{Marks, Origin, RemoteBuffer, Source};
+use crate::types::{DataType, Marks, Origin, RemoteBuffer, Source};
 
 /// The op under which errors and profiles list the optimiser's work.
 const UPDATE: &str = "update";
@@ -16,7 +16,6 @@ pub(super) struct Trained {
     place: Place,
 }
 
-/// The gradient is never a half.
 enum Place {
     Device {
         weight: Tensor,
@@ -47,7 +46,14 @@ impl Trained {
         matches!(self.place, Place::Remote { .. })
     }
 
+    /// The gradient, which is never a half. It is widened here, so that no `f32` copy waits for the update.
     pub fn gradient(&self) -> Tensor {
+        let data_type = self.variable.info.data_type();
+        self.record(|| converted(self.stored_gradient(), if data_type.is_half() { DataType::F32 } else { data_type }))
+    }
+
+    /// The gradient in the type in which it was made or summed.
+    pub fn stored_gradient(&self) -> Tensor {
         match &self.place {
             Place::Device { gradient, .. } => *gradient,
             Place::Remote { gradients, entry, .. } => self.transfer(|| remote_load(gradients, *entry)),
@@ -57,7 +63,9 @@ impl Trained {
     pub fn set_gradient(&mut self, next: Tensor) {
         match &self.place {
             Place::Device { weight, .. } => self.place = Place::Device { weight: *weight, gradient: next },
-            Place::Remote { gradients, entry, .. } => self.transfer(|| remote_store(gradients, *entry, next)),
+            Place::Remote { gradients, entry, .. } => {
+                self.transfer(|| remote_store(gradients, *entry, converted(next, gradients.info().data_type())))
+            }
         }
     }
 
