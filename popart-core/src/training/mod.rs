@@ -17,6 +17,7 @@ mod step;
 mod trained;
 mod update;
 
+pub(crate) use offload::{is_optimizer_state, mark_remote};
 pub(crate) use optimizer::matches;
 pub use optimizer::{Configured, Optimizer};
 pub use options::{GradientReduction, LossScaling, TrainingOptions};

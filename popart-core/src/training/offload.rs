@@ -11,79 +11,59 @@ use super::{TrainingOptions, names};
 use crate::ir::{Graph, Kind, Tensor, Variable, VariableKind};
 use crate::ops::basis::take_axis;
 use crate::ops::collectives::exchanges::{from_parts, gathered_from, in_parts};
-use crate::ops::{remote_load, remote_store, replica_index};
+use crate::ops::replica_index;
 use crate::program::Groups;
-use crate::trace::{self, Settings, or_fail};
-use crate::types::{RemoteBuffer, Result};
+use crate::trace::{self, Settings};
+use crate::types::Result;
 
 /// A step whose optimiser state lives where the options say. That of a remote weight among `trained` is always remote.
 pub(super) fn offload(
-    step: Graph,
+    mut step: Graph,
     options: &TrainingOptions,
     replicas: usize,
     trained: &[Arc<Variable>],
 ) -> Result<Graph> {
-    let remote_weights: FxHashSet<_> = trained.iter().filter(|it| it.init.home.is_some()).map(|it| &*it.name).collect();
-    let shards = if options.shard_optimizer_state { replicas } else { 1 };
-    let home = |state: &Variable| {
-        // Accumulated gradients differ between replicas, and every batch needs them.
-        let is_accumulated = state.name.starts_with(&names::state(names::ACCUMULATED, ""));
-        let has_remote_owner = names::owner(&state.name).is_some_and(|weight| remote_weights.contains(weight));
-        let is_remote = has_remote_owner || (options.remote_optimizer_state && !is_accumulated);
-        let home = Home { shards: if is_accumulated { 1 } else { shards }, is_remote };
-        let can_move = state.kind == VariableKind::Optimizer && state.info.elements() > 1;
-        (can_move && (home.shards > 1 || is_remote)).then_some(home)
-    };
-    if step.variables().all(|(state, _)| home(state).is_none()) {
-        return Ok(step);
+    let is_remote = |weight: &&Arc<Variable>| weight.init.home.is_some() || weight.origin.marks.remote;
+    let remote_weights: FxHashSet<_> = trained.iter().filter(is_remote).map(|it| &*it.name).collect();
+    mark_remote(&mut step, |state| names::owner(&state.name).is_some_and(|weight| remote_weights.contains(weight)));
+    if options.remote_optimizer_state {
+        mark_remote(&mut step, is_optimizer_state);
     }
-    let mut kept = FxHashMap::default();
+    if options.shard_optimizer_state && replicas > 1 { sharded(&step, replicas) } else { Ok(step) }
+}
+
+/// Whether only a weight's update needs a variable. Every batch needs the accumulated gradients, and each replica has its own.
+pub(crate) fn is_optimizer_state(variable: &Variable) -> bool {
+    let is_accumulated = variable.name.starts_with(&names::state(names::ACCUMULATED, ""));
+    variable.kind == VariableKind::Optimizer && variable.info.elements() > 1 && !is_accumulated
+}
+
+/// Has the IPU model keep some of a graph's variables in remote memory.
+pub(crate) fn mark_remote(graph: &mut Graph, is_chosen: impl Fn(&Variable) -> bool) {
+    for node in &mut graph.nodes {
+        node.origin.marks.remote |= matches!(&node.kind, Kind::Variable(variable) if is_chosen(variable));
+    }
+}
+
+fn sharded(step: &Graph, shards: usize) -> Result<Graph> {
+    let mut own = FxHashMap::default();
     // Whatever can fail has run on every replica by now, so weights may still be updated in place.
-    trace::rebuild(&step, Settings::default(), &mut |node, inputs| match &node.kind {
-        Kind::Variable(state) if let Some(home) = home(state) => {
-            let (storage, value) = in_range(|| home.load(state));
-            kept.insert(state.name.clone(), storage);
-            Some(vec![value])
+    trace::rebuild(step, Settings::default(), &mut |node, inputs| match &node.kind {
+        Kind::Variable(state) if is_optimizer_state(state) => {
+            let shard = *own.entry(state.name.clone()).or_insert(declare_shard(state, shards));
+            Some(vec![in_range(|| from_parts(gathered_from(shard, Groups::whole(shards)), state.info.shape()))])
         }
-        Kind::Assign(state) if let Some(home) = home(state) => {
-            in_range(|| home.store(&kept[&state.name], inputs[0]));
+        Kind::Assign(state) if is_optimizer_state(state) => {
+            let shard = in_range(|| take_axis(in_parts(inputs[0], shards), replica_index(), 0, false));
+            trace::assign(own[&state.name], shard);
             Some(Vec::new())
         }
         _ => None,
     })
 }
 
-/// How one state is kept.
-#[derive(Clone, Copy)]
-struct Home {
-    shards: usize,
-    is_remote: bool,
-}
-
-/// The variable that stands for a state, and its remote buffer.
-type StandIn = (Tensor, Option<RemoteBuffer>);
-
-impl Home {
-    /// Declares a state, and gives the whole of it.
-    fn load(self, state: &Variable) -> (StandIn, Tensor) {
-        let (mut info, mut init) = (state.info.clone(), state.init.clone());
-        if self.shards > 1 {
-            (info, init.whole) = (info.with_shape([info.elements().div_ceil(self.shards)]), Some(info));
-        }
-        let buffer = self.is_remote.then(|| or_fail(RemoteBuffer::new(&state.name, info.clone(), 1))).flatten();
-        init.home = buffer.clone().map(|buffer| (buffer, 0));
-        let variable = trace::variable(state.kind, &state.name, info, init);
-        let own = buffer.as_ref().map_or(variable, |buffer| remote_load(buffer, 0));
-        let gathered = || from_parts(gathered_from(own, Groups::whole(self.shards)), state.info.shape());
-        ((variable, buffer), if self.shards == 1 { own } else { gathered() })
-    }
-
-    fn store(self, storage: &StandIn, whole: Tensor) {
-        let own =
-            if self.shards == 1 { whole } else { take_axis(in_parts(whole, self.shards), replica_index(), 0, false) };
-        match storage {
-            (_, Some(buffer)) => remote_store(buffer, 0, own),
-            (variable, None) => _ = trace::assign(*variable, own),
-        }
-    }
+fn declare_shard(state: &Variable, shards: usize) -> Tensor {
+    let mut init = state.init.clone();
+    init.whole = Some(state.info.clone());
+    trace::variable(state.kind, &state.name, state.info.with_shape([state.info.elements().div_ceil(shards)]), init)
 }

@@ -18,6 +18,7 @@ mod planner;
 mod profiler;
 mod rounding_key;
 mod schedule;
+mod streaming;
 mod target;
 
 pub use model::IpuModel;

@@ -78,6 +78,7 @@ impl<'a> IpuTarget<'a> {
             rounding_key::fill_first(&mut program, key);
         }
         self.placement.finish(&program)?;
+        super::streaming::move_off_chip(&mut program, &mut self.placement.tables);
         let (tables, kernel) = (self.placement.tables, &mut |task, _: &_| self.chosen[&task].kernel(pool));
         let is_laid_out_alike = |a, b| tables.mappings.get(&a) == tables.mappings.get(&b);
         Ok((Executable::new(Arc::new(program), kernel, &is_laid_out_alike)?, tables))

@@ -94,7 +94,7 @@ fn task_phases(model: &mut CostModel<'_>, id: TaskId) -> Vec<Phase> {
     let task = &model.program[id];
     match (model.tables.work.get(&id), &task.action) {
         (Some(work), _) => model.work(task, work),
-        (None, Action::Copy) => model.copy(task.reads[0], task.writes[0]).into_iter().collect(),
+        (None, Action::Copy) => model.copy(task.reads[0], task.writes[0]),
         (None, Action::Host(request)) => model.request(task, request),
         (None, Action::Compute(_) | Action::Custom(_)) => model.host_call(task, "Host op"),
     }

@@ -21,6 +21,8 @@ pub struct Transfer {
 impl Transfer {
     pub const INPUT: Self = Self { name: "From host", is_inbound: true, is_remote: false, blocks: false };
     pub const OUTPUT: Self = Self { name: "To host", is_inbound: false, ..Self::INPUT };
+    const REMOTE_LOAD: Self = Self { name: "Remote load", is_remote: true, ..Self::INPUT };
+    const REMOTE_STORE: Self = Self { name: "Remote store", is_remote: true, ..Self::OUTPUT };
 }
 
 /// The bytes on all tiles, and on the tile that has most.
@@ -30,7 +32,16 @@ fn extent(held: &TileBytes) -> (usize, usize) {
 }
 
 impl CostModel<'_> {
-    pub fn copy(&mut self, from: BufferId, to: BufferId) -> Option<Phase> {
+    /// A buffer that no tile holds is in streaming memory.
+    pub fn copy(&mut self, from: BufferId, to: BufferId) -> Vec<Phase> {
+        match [from, to].map(|id| self.tables.mappings.contains_key(&id)) {
+            [false, _] => self.transfers(&[to], Transfer::REMOTE_LOAD),
+            [_, false] => self.transfers(&[from], Transfer::REMOTE_STORE),
+            _ => self.copy_between_tiles(from, to).into_iter().collect(),
+        }
+    }
+
+    fn copy_between_tiles(&mut self, from: BufferId, to: BufferId) -> Option<Phase> {
         let (source, destination) = (self.buffer(from)?, self.buffer(to)?);
         if source.ipu != destination.ipu {
             return Some(self.link(&source, &destination));
@@ -79,12 +90,8 @@ impl CostModel<'_> {
             Request::ReplicaIndex => Vec::new(),
             Request::Collective(_, groups) => self.collective(task.writes[0], *groups).into_iter().collect(),
             // The offset travels in the request.
-            Request::RemoteLoad(_) => {
-                self.transfers(&task.writes, Transfer { name: "Remote load", is_remote: true, ..Transfer::INPUT })
-            }
-            Request::RemoteStore(_) => {
-                self.transfers(&task.reads[1..], Transfer { name: "Remote store", is_remote: true, ..Transfer::OUTPUT })
-            }
+            Request::RemoteLoad(_) => self.transfers(&task.writes, Transfer::REMOTE_LOAD),
+            Request::RemoteStore(_) => self.transfers(&task.reads[1..], Transfer::REMOTE_STORE),
         }
     }
 
