@@ -7,7 +7,7 @@
 //! - a computation's result follows from its operands, its terms from earlier ones, and its writes have their sizes;
 //! - a buffer is derived from earlier buffers that no task writes.
 
-use super::{Action, BufferId, Computation, Operation, Program, Step, Storage, Strided, Task, Term};
+use super::{Action, BufferId, Computation, Operation, Point, Program, Step, Storage, Strided, Task, Term, timeline};
 use crate::primitives::Primitive;
 use crate::types::{DataType, Error, Result, ensure};
 
@@ -18,18 +18,25 @@ impl Program {
     }
 
     fn verify_all(&self) -> Result<()> {
+        self.tasks.iter().try_for_each(|task| self.verify_task(task).map_err(|error| error.at(&task.origin)))?;
+        let mut bodies = self.functions.iter().chain([&self.steps]).enumerate();
+        bodies.try_for_each(|(functions, steps)| self.verify_steps(steps, functions))?;
         let mut is_written = vec![false; self.buffers.len()];
-        for task in &self.tasks {
-            self.verify_task(task, &is_written).map_err(|error| error.at(&task.origin))?;
-            task.writes.iter().for_each(|id| is_written[id.0] = true);
+        for point in timeline(self) {
+            let Point::Run(task) = point else { continue };
+            let Task { action, reads, writes, origin, .. } = &self[task];
+            let is_unwritten = |&id: &BufferId| self.is_temporary(id) && self[id].info.bytes() > 0 && !is_written[id.0];
+            if matches!(action, Action::Compute(it) if reads.iter().take(it.views.len()).any(is_unwritten)) {
+                return Err(Error::new("it reads a buffer that nothing has written").at(origin));
+            }
+            writes.iter().for_each(|id| is_written[id.0] = true);
         }
         for (id, buffer) in self.buffers() {
             let Storage::Derived(derivation) = &buffer.storage else { continue };
             let is_fixed = |source: &BufferId| *source < id && !is_written[source.0] && !self.is_temporary(*source);
             ensure!(derivation.sources.iter().all(is_fixed), "buffer {} is derived from one that changes", id.0);
         }
-        let mut bodies = self.functions.iter().chain([&self.steps]).enumerate();
-        bodies.try_for_each(|(functions, steps)| self.verify_steps(steps, functions))
+        Ok(())
     }
 
     fn is_temporary(&self, id: BufferId) -> bool {
@@ -53,7 +60,7 @@ impl Program {
         Ok(())
     }
 
-    fn verify_task(&self, Task { action, reads, writes, .. }: &Task, is_written: &[bool]) -> Result<()> {
+    fn verify_task(&self, Task { action, reads, writes, .. }: &Task) -> Result<()> {
         ensure!(reads.iter().chain(writes).all(|id| id.0 < self.buffers.len()), "it names a buffer that isn't there");
         for (index, id) in writes.iter().enumerate() {
             let is_writable =
@@ -64,10 +71,6 @@ impl Program {
         match action {
             Action::Copy => ensure!(reads.len() == 1 && bytes(reads) == bytes(writes), "it copies between sizes"),
             Action::Compute(computation) => {
-                let needs_writing = |id: BufferId| self.is_temporary(id) && self[id].info.bytes() > 0;
-                let unwritten =
-                    reads.iter().take(computation.views.len()).find(|&&id| needs_writing(id) && !is_written[id.0]);
-                ensure!(unwritten.is_none(), "it reads a buffer that nothing has written");
                 let (views, sizes) = (&computation.views, written_bytes(computation)?);
                 let fits = views.len() <= reads.len() && views.iter().zip(bytes(reads)).all(lies_within);
                 ensure!(fits, "a view reaches beyond its buffer");
