@@ -6,6 +6,7 @@ mod layers;
 mod measuring;
 mod multiply_adds;
 mod out_of_memory;
+mod page;
 mod shares;
 mod summary;
 mod survey;
@@ -359,23 +360,18 @@ impl Profile {
 
     /// Everything, as JSON with a `version`.
     pub fn to_json(&self) -> String {
-        if self.measured.is_none() {
-            return serde_json::to_string(self).expect("a profile has only plain fields");
+        match self.measured {
+            Some(_) => self.to_value().to_string(),
+            None => serde_json::to_string(self).expect("a profile has only plain fields"),
         }
-        let mut json = serde_json::json!(self);
-        remove_fields(&mut json, &Vec::from_iter(OF_TILES.split(' ')));
-        json.to_string()
     }
 
-    /// One page that needs no other file: memory by step, the timeline and a table of ops, and for an IPU its tiles.
-    pub fn to_html(&self) -> String {
-        let error = serde_json::json!(self.check_memory().err().map(|error| error.to_string()));
-        // In JSON a `<` can only stand in a string, where this escape means the same and can't close the element.
-        let data = format!("[{},{error}]", self.to_json()).replace('<', "\\u003c");
-        let own =
-            if self.measured.is_some() { include_str!("page_measured.js") } else { include_str!("page_estimated.js") };
-        let (style, script) = (include_str!("page.css"), [include_str!("page.js"), own].join("\n"));
-        format!(include_str!("page.html"), style = style, script = script, data = data)
+    fn to_value(&self) -> Value {
+        let mut json = serde_json::json!(self);
+        if self.measured.is_some() {
+            remove_fields(&mut json, &Vec::from_iter(OF_TILES.split(' ')));
+        }
+        json
     }
 
     /// Reads what [`Self::to_json`] wrote.
