@@ -93,11 +93,13 @@ pub fn as_array(Sequence(mut arrays): List, spec: &TensorSpec) -> Result<TensorD
     TensorData::from_bytes(row.with_shape([&[arrays.len()], row.shape()].concat()), &bytes)
 }
 
-/// Arrays in the input's element type.
-pub fn converted(Sequence(arrays): List, spec: &TensorSpec) -> Result<List> {
+/// Arrays in the input's element type. If it `rounds`, `f32` is rounded as `f64` always is.
+pub fn converted(Sequence(arrays): List, spec: &TensorSpec, rounds: bool) -> Result<List> {
     let convert = |array: TensorData| {
         let to = spec.data_type.unwrap_or(array.data_type());
-        converted_input(array, to)
+        let from = if rounds && array.data_type() == DataType::F32 { DataType::F64 } else { array.data_type() };
+        converted_input(array, from)
+            .and_then(|array| converted_input(array, to))
             .map_err(|error| error.reworded(|it| format!("input '{}' must be {spec}: {it}", spec.name)))
     };
     arrays.into_iter().map(convert).collect::<Result<_>>().map(Sequence)

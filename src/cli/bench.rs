@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use clap::Args;
-use popart_core::onnx::load_and_inspect;
 use serde::Serialize;
 
 use super::inputs::{Files, Lengths, Loaded, completed};
@@ -74,7 +73,7 @@ struct CallTime {
 impl Bench {
     pub fn execute(self) -> Result<()> {
         let started = Instant::now();
-        let read = load_and_inspect(&self.files.model)?;
+        let read = self.files.read()?;
         let reading = started.elapsed();
         let Loaded { model, ipus, inputs: given, .. } = self.files.with_inputs(read)?;
         let steps = u32::try_from(self.lengths.steps()).unwrap_or(u32::MAX);

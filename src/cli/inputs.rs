@@ -5,14 +5,13 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use popart_core::onnx::{Summary, load_and_inspect};
+use popart_core::onnx::{Summary, load_and_inspect, load_in_f16};
 
 use super::arrays::{self, Format, List};
 use super::npz;
 use super::outputs::in_file;
 use crate::{
-    Dimension, Element, Error, InferenceSession, InputShapeInfo, Model, Result, Sequence, TensorData, TensorInfo,
-    TensorSpec, with_type,
+    Dimension, Element, Error, InputShapeInfo, Model, Result, Sequence, TensorData, TensorInfo, TensorSpec, with_type,
 };
 
 #[derive(Args)]
@@ -22,6 +21,9 @@ pub struct Files {
     /// A .npy, .npz or ONNX .pb file. Without a name, an .npz gives inputs by its own names, and others go in order
     #[arg(long = "input", value_name = "[NAME=]FILE")]
     inputs: Vec<OsString>,
+    /// Convert the file's f32 weights, inputs and arithmetic to f16
+    #[arg(long, aliases = ["fp16", "half"], conflicts_with_all = ["bf16", "quantize"])]
+    f16: bool,
 }
 
 /// What a command's files hold.
@@ -37,7 +39,12 @@ pub struct Loaded<A = TensorData> {
 
 impl Files {
     pub fn load(&self) -> Result<Loaded> {
-        self.with_inputs(load_and_inspect(&self.model)?)
+        self.with_inputs(self.read()?)
+    }
+
+    /// The model alone.
+    pub fn read(&self) -> Result<(Model, Summary)> {
+        if self.f16 { load_in_f16(&self.model) } else { load_and_inspect(&self.model) }
     }
 
     /// Reads the inputs of a model that has been loaded. A sequence is the rows of one array.
@@ -62,7 +69,7 @@ impl Files {
             }
             paths.push(path.into());
         }
-        let inputs = sources.fill(unnamed)?;
+        let inputs = sources.fill(unnamed, self.f16)?;
         paths.push(self.model.clone());
         Ok(Loaded { model, ipus: summary.ipus, inputs, paths })
     }
@@ -113,7 +120,7 @@ impl<'a> Sources<'a> {
     }
 
     /// Gives the rest, each from some file, to the inputs that are left, and reads all. Optional ones get only what is spare.
-    fn fill(mut self, unnamed: Vec<(&Path, Source<'a>)>) -> Result<Vec<Option<List>>> {
+    fn fill(mut self, unnamed: Vec<(&Path, Source<'a>)>, rounds: bool) -> Result<Vec<Option<List>>> {
         let free = self.given.iter_mut().zip(self.specs).filter(|(source, it)| source.is_none() && !it.has_default);
         let free = Vec::from_iter(free);
         let mut spare = free.iter().filter(|(_, spec)| !spec.is_optional).count()..unnamed.len();
@@ -129,7 +136,7 @@ impl<'a> Sources<'a> {
                 Some(Source::Elements(arrays)) => Some(Sequence(arrays)),
                 None => None,
             };
-            list.map(|list| arrays::converted(list, spec)).transpose()
+            list.map(|list| arrays::converted(list, spec, rounds)).transpose()
         };
         self.given.into_iter().zip(self.specs).map(read).collect()
     }
@@ -242,15 +249,14 @@ pub fn declared(model: &Model, infos: &[Option<TensorInfo>]) -> InputShapeInfo {
 }
 
 /// Runs a model to learn what only data can show, and makes up the inputs that aren't given.
-pub fn run_once(
-    session: &mut InferenceSession,
+pub fn run_once<T>(
     given: Vec<Option<TensorData>>,
     infos: Vec<Option<TensorInfo>>,
+    run: impl FnOnce(Vec<Option<TensorData>>) -> Result<T>,
 ) -> Result<()> {
     let is_made_up = given.iter().zip(&infos).any(|(data, info)| data.is_none() && info.is_some());
     let hint = if is_made_up { "with inputs made up for want of --input: " } else { "" };
-    let results = session.call::<Vec<TensorData>>(completed(given, infos)?);
-    results.map(drop).map_err(|error| error.reworded(|error| format!("{hint}{error}")))
+    run(completed(given, infos)?).map(drop).map_err(|error| error.reworded(|error| format!("{hint}{error}")))
 }
 
 /// Floats are spread evenly from 0 to 1. The rest are zero, which is a valid index.

@@ -8,7 +8,7 @@ use super::runtime::Runtime;
 use crate::{ErrorKind, InferenceSession, Result, TensorSpec, onnx};
 
 /// The flags that say how the model is traced and compiled.
-const COMPILING: [&str; 8] = ["inputs", "dims", "device", "threads", "patterns", "without", "bf16", "quantize"];
+const COMPILING: [&str; 9] = ["inputs", "f16", "dims", "device", "threads", "patterns", "without", "bf16", "quantize"];
 
 #[derive(Args)]
 #[command(group(ArgGroup::new("compiling").args(COMPILING).multiple(true).requires("traced")))]
@@ -52,7 +52,8 @@ impl Inspect {
         let mut session = self.runtime.session(model, ipus).input_shape_info(shapes).build()?;
         // Only a model whose shapes depend on data is run.
         let text = describe(&mut session).or_else(|error| match error.kind() {
-            ErrorKind::NeedsValues => run_once(&mut session, given, infos).and_then(|()| describe(&mut session)),
+            ErrorKind::NeedsValues => run_once(given, infos, |inputs| session.call::<Vec<crate::TensorData>>(inputs))
+                .and_then(|()| describe(&mut session)),
             _ => Err(error),
         });
         print(&text.map_err(in_file(&self.files.model))?)

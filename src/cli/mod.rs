@@ -4,6 +4,7 @@ mod arrays;
 mod bench;
 mod inputs;
 mod inspect;
+mod ipu;
 mod npy;
 mod npz;
 mod outputs;
@@ -11,7 +12,9 @@ mod profile;
 mod quantize;
 mod run;
 mod runtime;
+mod training;
 
+use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
@@ -42,9 +45,19 @@ enum Command {
     Ops,
 }
 
+/// The process's arguments. In `--pipeline model.onnx` the file would pass for the flag's optional count, so it goes first.
+fn arguments() -> Vec<OsString> {
+    let mut all = Vec::from_iter(std::env::args_os());
+    let is_file = |word: &OsString| word.to_str().is_none_or(|it| !it.starts_with('-') && it.parse::<f64>().is_err());
+    if let Some(at) = all.windows(2).position(|pair| pair[0] == "--pipeline" && is_file(&pair[1])) {
+        all.swap(at, at + 1);
+    }
+    all
+}
+
 /// Runs the command on the process's arguments. It finds every `#[custom_op]` of the program that calls it.
 pub fn main() -> ExitCode {
-    let command = match Cli::try_parse() {
+    let command = match Cli::try_parse_from(arguments()) {
         Ok(cli) => cli.command,
         Err(message) => {
             _ = message.print();

@@ -66,10 +66,27 @@ pub fn labels(spec: &TensorSpec) -> String {
     if spec.labels.is_empty() { String::new() } else { format!(", labels {:?}", spec.labels) }
 }
 
+/// What the library's messages say in terms of Rust, and the same for the command. A phrase comes before its words.
+const IN_FLAGS: &[(&str, &str)] = &[
+    (popart_core::trace::UNLINKED, "; export the model without it (`popart ops` lists the ops that load)"),
+    (
+        "keep weights in f16, place layers on several IPUs, or stream them from a RemoteBuffer",
+        "keep weights in f16 (--f16), or spread layers over more chips (--ipus)",
+    ),
+    ("a smaller batch or f16", "a smaller batch (--dim) or --f16"),
+    ("accumulate gradients or recompute activations", "give --accumulate or --recompute"),
+    ("availableMemoryProportion in matmul_options and convolution_options", "--memory-proportion"),
+    ("set partialsType to half", "give --partials half"),
+    ("set remote_optimizer_state", "give --remote-optimizer-state"),
+    ("set auto_fit", "give --auto-fit"),
+    ("auto_fit", "--auto-fit"),
+    ("enable_pipelining", "--pipeline"),
+    ("num_io_tiles", "--io-tiles"),
+];
+
 /// A message whose advice suits someone who has only the command.
 pub fn advised(message: &str) -> String {
-    message
-        .replace(popart_core::trace::UNLINKED, "; export the model without it (`popart ops` lists the ops that load)")
+    IN_FLAGS.iter().fold(message.into(), |message, (rust, flags)| message.replace(rust, flags))
 }
 
 /// An error that names a file.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueEnum};
-use popart_core::onnx::{encode_value, load_and_inspect};
+use popart_core::onnx::encode_value;
 
 use super::arrays::List;
 use super::inputs::{Files, Loaded, check_all_given};
@@ -38,7 +38,7 @@ const EXTENSIONS: [&str; 3] = ["npy", "npz", "pb"];
 
 impl Run {
     pub fn execute(self) -> Result<()> {
-        let Loaded { model, ipus, inputs, paths } = self.files.with_lists(load_and_inspect(&self.files.model)?)?;
+        let Loaded { model, ipus, inputs, paths } = self.files.with_lists(self.files.read()?)?;
         check_all_given(&model, &inputs)?;
         let (specs, mut files) = (model.outputs(), Outputs::new(paths));
         let paths = Vec::from_iter(specs.iter().enumerate().map(|(index, spec)| self.path(index, spec)));

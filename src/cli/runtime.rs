@@ -45,6 +45,10 @@ impl Runtime {
         InferenceSession::builder(model, &self.device(IpuModel::default().with_ipus(ipus))).options(self.options())
     }
 
+    pub fn is_simulated(&self) -> bool {
+        matches!(self.device, DeviceName::IpuModel)
+    }
+
     /// The device, which has these chips if it is simulated.
     pub fn device(&self, chips: IpuModel) -> Device {
         let device = match self.device {

@@ -8,6 +8,7 @@ mod data_types;
 mod export;
 mod file;
 mod folding;
+mod halves;
 mod import;
 mod operators;
 mod proto;
@@ -23,6 +24,7 @@ pub use export::QuantizedFile;
 pub(crate) use export::to_bytes;
 use export::{Loaded, Original};
 use file::{MODEL, about};
+pub use halves::load_in_f16;
 pub use operators::supported_ops;
 pub use summary::{Summary, Weight};
 

@@ -9,8 +9,12 @@ mod classical;
 #[cfg(feature = "cli")]
 mod command;
 mod contrib;
+#[cfg(feature = "cli")]
+mod converted;
 mod cut;
 mod export;
+#[cfg(feature = "cli")]
+mod flags;
 mod forgiven;
 mod graphcore;
 mod halves;
