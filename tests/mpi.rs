@@ -19,6 +19,7 @@ type Case = (&'static str, usize, fn(usize, &Path) -> Result<()>, &'static [&'st
 
 const CASES: &[Case] = &[
     ("ranks_train_as_threads_do", 3, ranks_train_as_threads_do, &[]),
+    ("ranks_hold_shards", 4, ranks_hold_shards, &[]),
     ("streams_and_groups", 4, streams_and_groups, &[]),
     ("ranks_share_their_hosts_cores", 2, ranks_share_their_hosts_cores, &[]),
     ("differences_are_errors", 2, differences_are_errors, &[]),
@@ -89,6 +90,13 @@ graph! {
         cross_entropy(dropout(x, 0.25) @ w + b, labels)
     }
 
+    fn tensor_parallel(x: f32[batch, 4], labels: i32[batch]) -> f32[] {
+        let (x, labels) = (all_gather(x, group_size = 2), all_gather(labels, group_size = 2));
+        var up: f32[4, 3] = init::he_normal().per_group(None, 2).sharded(1);
+        var down: f32[3, 5] = init::he_normal().per_group(None, 2).sharded(0);
+        cross_entropy(all_reduce(tanh(x @ up) @ down, group_size = 2), labels)
+    }
+
     fn streaming() -> f32[] {
         let x = host_load("x", scalar());
         host_store("pairs", all_gather(x, group_size = 2));
@@ -144,6 +152,30 @@ fn ranks_train_as_threads_do(rank: usize, folder: &Path) -> Result<()> {
             ranks.load_checkpoint(&shared)?;
         }
     }
+    Ok(())
+}
+
+/// Two groups of two ranks each have a value, which starts from rank 0's seed.
+fn ranks_hold_shards(rank: usize, folder: &Path) -> Result<()> {
+    let new = |options| {
+        let optimizer = Adam::new(0.1).clip_norm(0.1).moving_average(0.5);
+        TrainingSession::builder(tensor_parallel::model(), optimizer, &Device::cpu()).options(options).build()
+    };
+    let sharded = || new(options(|it| (it.seed, it.training.shard_optimizer_state) = (rank as u64, true))?);
+    let (mut ranks, mut threads) = (sharded()?, new(options(|it| it.replicas = Replicas::new(4))?)?);
+    for step in 0..4 {
+        assert_eq!(ranks.read_weights()?, threads.read_weights()?);
+        assert_eq!(ranks.step(batch(12))?, threads.step(batch(12))?);
+        assert_eq!(ranks.evaluate_averaged(batch(8))?, threads.evaluate_averaged(batch(8))?);
+        if step == 1 {
+            ranks.save_checkpoint(folder.join("shared"))?;
+            ranks = sharded()?;
+            ranks.load_checkpoint(folder.join("shared"))?;
+        }
+    }
+    assert_eq!(ranks.replica(rank)?.read_weights()?, threads.replica(rank)?.read_weights()?);
+    let alone = if rank == 0 { ranks.read_weights().map(drop) } else { ranks.step(batch(12)).map(drop) };
+    assert!(alone.unwrap_err().to_string().contains("rank 0 reads 'up', which all ranks must do together"));
     Ok(())
 }
 

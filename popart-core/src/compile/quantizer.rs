@@ -73,7 +73,11 @@ impl Quantizer {
     /// Whether the option is meant for a variable. A mask or a table of positions has to be exact.
     fn is_candidate(&self, variable @ Variable { kind, info, init, .. }: &Variable) -> bool {
         let is_learnt = *kind == VariableKind::Weight && !init.is_frozen;
-        is_learnt && init.home.is_none() && Quantization::suits(info) && !(self.trains)(variable)
+        is_learnt
+            && init.home.is_none()
+            && init.grouping.is_none()
+            && Quantization::suits(info)
+            && !(self.trains)(variable)
     }
 
     /// Notes the uses of each weight that is new.

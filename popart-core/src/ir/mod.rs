@@ -3,6 +3,7 @@
 //! A [`Graph`] is a list of nodes in the order written, in SSA form. Recording one is the work of `trace`.
 
 mod attributes;
+mod distribution;
 mod graph;
 mod parts;
 mod ports;
@@ -15,6 +16,7 @@ mod tensor;
 mod variable;
 
 pub use attributes::{Attribute, AttributeReader, AttributeValue, Attributes};
+pub(crate) use distribution::{Distribution, Grouping};
 pub use graph::Ir;
 pub use parts::{GraphId, Guard, Metadata, Port};
 pub use quantization::Quantization;

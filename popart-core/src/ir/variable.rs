@@ -5,7 +5,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use ndarray::{ArrayBase, Data, Dimension};
 
-use super::{Quantization, QuantizedWeight};
+use super::{Distribution, Grouping, Quantization, QuantizedWeight};
+use crate::program::Groups;
 use crate::types::{Element, Origin, RemoteBuffer, Result, Stored, TensorData, TensorInfo, catch_panic, ensure, lock};
 
 /// The name of the variable that keys random numbers.
@@ -57,19 +58,40 @@ pub struct Variable {
 impl Variable {
     /// Its first value, which depends on nothing but the session's seed and its own declaration.
     pub fn initial_value(&self, seed: u64) -> Result<TensorData> {
-        let key = key_of(&self.name, seed);
-        let make = || match &self.init.source {
-            // A cache is mostly room.
-            Fill::Zeros if self.kind == VariableKind::State => TensorData::sparse(self.whole().clone()),
-            Fill::Zeros => TensorData::zeros(self.whole().clone()),
-            Fill::Data(data) => lock(data).get(),
-            Fill::Rule(rule) => {
-                let data = catch_panic(|| rule(self.whole(), key, self.init.fans.as_deref()))?;
-                self.check(data.info()).map(|()| data)
-            }
-            Fill::Part(part) => part(seed),
+        let made = match self.per_group() {
+            Some(spread) => self.initial_values(spread, seed),
+            None => self.fill(self.whole(), seed, 0),
         };
-        make().map_err(|error| error.at(&self.origin))
+        made.map_err(|error| error.at(&self.origin))
+    }
+
+    /// The first values of all the groups.
+    fn initial_values(&self, spread: &Distribution, seed: u64) -> Result<TensorData> {
+        if let Some(axis) = self.shard_axis() {
+            return spread.shards(&self.fill(&spread.unsharded(axis), seed, 0)?, axis);
+        }
+        let mut bytes = Vec::new();
+        for group in 0..spread.count() {
+            match self.fill(&spread.value, seed, group)? {
+                all if *all.info() == spread.whole => return Ok(all),
+                own => bytes.extend_from_slice(own.bytes()),
+            }
+        }
+        TensorData::from_bytes(spread.whole.clone(), &bytes)
+    }
+
+    /// What the initialiser makes when it is asked for a tensor like this.
+    fn fill(&self, info: &TensorInfo, seed: u64, group: usize) -> Result<TensorData> {
+        let key = apart(key_of(&self.name, seed), group);
+        let data = match &self.init.source {
+            // A cache is mostly room.
+            Fill::Zeros if self.kind == VariableKind::State => TensorData::sparse(info.clone()),
+            Fill::Zeros => TensorData::zeros(info.clone()),
+            Fill::Data(data) => lock(data).get(),
+            Fill::Rule(rule) => catch_panic(|| rule(info, key, self.init.fans.as_deref())),
+            Fill::Part(part) => part(seed),
+        }?;
+        self.check(data.info()).map(|()| data)
     }
 
     /// The initialisers of its codes and scales. An array is quantised now, so that they needn't keep it.
@@ -91,30 +113,86 @@ impl Variable {
         self.init.part_of.as_ref().map_or((&self.name, &self.info), |weight| (&weight.name, &weight.info))
     }
 
-    /// Its type and shape as the host sees it, which for a shard are those of all the shards together.
+    /// Its type and shape as the host sees it, which are those of all that the replicas hold between them.
     pub fn whole(&self) -> &TensorInfo {
-        self.init.whole.as_ref().unwrap_or(&self.info)
+        self.init.distribution.as_ref().map_or(&self.info, |spread| &spread.whole)
     }
 
-    /// What a replica holds when the host has given it this value: its own shard, or its own stream of random numbers.
+    /// How it lies over the replicas, if several groups of them each have a value.
+    pub(crate) fn per_group(&self) -> Option<&Distribution> {
+        self.init.distribution.as_deref().filter(|spread| spread.count() > 1)
+    }
+
+    /// Those of this many replicas that share a value of it.
+    pub(crate) fn groups(&self, replicas: usize) -> Groups {
+        self.per_group().map_or(Groups::whole(replicas), |spread| spread.groups)
+    }
+
+    /// The axis along which the groups' values are the shards of one weight, if they are.
+    pub(crate) fn shard_axis(&self) -> Option<usize> {
+        self.per_group().and(self.init.grouping?.axis)
+    }
+
+    /// The type and shape of that weight, or else its own.
+    pub(crate) fn unsharded(&self) -> TensorInfo {
+        let shards = self.per_group().zip(self.shard_axis());
+        shards.map_or_else(|| self.info.clone(), |(spread, axis)| spread.unsharded(axis))
+    }
+
+    /// Checks the groups that it asks for, and divides the replicas into them once those are known.
+    pub(crate) fn distribute(&mut self, replicas: Option<usize>) -> Result<()> {
+        let Self { name, kind, info, init, .. } = self;
+        let Some(Grouping { size, stride, axis }) = init.grouping else { return Ok(()) };
+        ensure!(*kind != VariableKind::State, "'{name}' can't be `per_group`: each replica has its own `state`");
+        ensure!(init.quantization.is_none(), "'{name}' can't be both `per_group` and quantised");
+        if let Some(axis) = axis {
+            ensure!(axis < info.rank(), "'{name}' is {info}, and has no axis {axis} to be `sharded` along");
+        }
+        let Some(replicas) = replicas else { return Ok(()) };
+        let groups = Groups::among(replicas, size, stride).map_err(|error| error.context(format_args!("'{name}'")))?;
+        if groups.size == replicas {
+            init.grouping = None;
+            return Ok(());
+        }
+        init.distribution.insert(Arc::new(Distribution::new(info, groups, replicas, false))).whole.check()
+    }
+
+    /// What a replica holds when the host has given it this value: its own part, or its own stream of random numbers.
     pub(crate) fn part_for(&self, replica: usize, mut whole: TensorData) -> Result<TensorData> {
-        if self.init.whole.is_some() {
-            let mut shard = TensorData::zeros(self.info.clone())?;
-            let own = whole.bytes().chunks(self.info.bytes()).nth(replica).unwrap_or_default();
-            shard.bytes_mut()?[..own.len()].copy_from_slice(own);
-            return Ok(shard);
+        if let Some(spread) = &self.init.distribution {
+            return spread.part(replica, &whole);
         }
         if replica > 0 && *self.name == *RANDOM_KEY {
-            whole.as_slice_mut::<u64>()?[0] ^= (replica as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+            let key = &mut whole.as_slice_mut::<u64>()?[0];
+            *key = apart(*key, replica);
         }
         Ok(whole)
     }
 
     pub(crate) fn check(&self, initial: &TensorInfo) -> Result<()> {
         let (name, info) = (&self.name, self.whole());
-        ensure!(initial == info, "'{name}' is {info}, but its initial value is {initial}");
+        match self.per_group() {
+            Some(spread) if self.shard_axis().is_some() => {
+                let (count, weight) = (spread.count(), self.unsharded());
+                ensure!(
+                    *initial == weight,
+                    "the {count} shards of '{name}' make {weight}, but its initial value is {initial}"
+                );
+            }
+            Some(spread @ Distribution { value, .. }) => ensure!(
+                initial == info || initial == value,
+                "'{name}' is {value} for each of {} groups, or {info} for all, but its initial value is {initial}",
+                spread.count()
+            ),
+            None => ensure!(initial == info, "'{name}' is {info}, but its initial value is {initial}"),
+        }
         Ok(())
     }
+}
+
+/// The key of the replica or the group that has this number. The first keeps the key as it is.
+fn apart(key: u64, number: usize) -> u64 {
+    key ^ (number as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }
 
 /// What a variable's initialiser draws from: FNV-1a, spelled out because a seed must give the same weights in every release.
@@ -134,8 +212,10 @@ pub struct Init {
     source: Fill,
     /// The entry of a remote buffer that the value is put in, and stays in, if it isn't on the device.
     pub(crate) home: Option<(RemoteBuffer, usize)>,
-    /// The value's type and shape, if the variable holds only one replica's shard of it.
-    pub(crate) whole: Option<TensorInfo>,
+    /// The groups of replicas that are each to have a value, unless they have turned out to be one.
+    pub(crate) grouping: Option<Grouping>,
+    /// How the variable lies over a session's replicas, unless each has all of it.
+    pub(crate) distribution: Option<Arc<Distribution>>,
     /// Whether the variable is a mask or another fixed table, which is trained only on request.
     pub(crate) is_frozen: bool,
     /// Whether it is a weight of a model that has adapters, and so is frozen until a pattern says otherwise.
@@ -216,6 +296,26 @@ impl Init {
         Self { quantization: quantization.into(), ..self }
     }
 
+    /// Gives each group of replicas its own value of a `var` or a `buffer`, which only its members' gradients train.
+    ///
+    /// A group has `group_size` members that are `stride` apart, as for [`all_reduce`](crate::ops::all_reduce()). `None` is as many
+    /// as the stride allows. If there are several groups, the host's arrays have a first axis for them. A random initialiser
+    /// draws anew for each group, and an array without that axis starts them all alike.
+    #[must_use]
+    pub fn per_group(self, group_size: impl Into<Option<usize>>, stride: usize) -> Self {
+        Self {
+            grouping: Some(Grouping { size: group_size.into(), stride, ..self.grouping.unwrap_or_default() }),
+            ..self
+        }
+    }
+
+    /// Makes the groups' values the equal shards, along `axis`, of the one weight that this initialiser makes. Such a weight can
+    /// be written or loaded whole, too. Without [`per_group`](Self::per_group), each replica has a shard.
+    #[must_use]
+    pub fn sharded(self, axis: usize) -> Self {
+        Self { grouping: Some(Grouping { axis: Some(axis), ..self.grouping.unwrap_or_default() }), ..self }
+    }
+
     pub(crate) fn zeros() -> Self {
         Self::of(Fill::Zeros)
     }
@@ -225,11 +325,13 @@ impl Init {
     }
 
     fn of(source: Fill) -> Self {
-        let (home, whole, is_frozen, is_optional, is_atomic, quantization, part_of) = Default::default();
+        let (home, grouping, distribution, is_frozen, is_optional, is_atomic, quantization, part_of) =
+            Default::default();
         Self {
             source,
             home,
-            whole,
+            grouping,
+            distribution,
             is_frozen,
             is_optional,
             is_atomic,

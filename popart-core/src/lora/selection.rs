@@ -50,6 +50,7 @@ impl Selection {
         let is_matrix = info.rank() == 2 && data_type.is_float() && data_type.is_number();
         ensure!(is_matrix, "'{name}' can't be adapted: it is {info}, and not a matrix of floats");
         ensure!(init.home.is_none(), "'{name}' can't be adapted: it lives in a remote buffer");
+        ensure!(init.grouping.is_none(), "'{name}' can't be adapted: it has a value for each group of replicas");
         Ok(true)
     }
 

@@ -126,7 +126,9 @@ fn declared(variable: &Variable) -> Fact<'_> {
     let is_wanted = variable.init.lacks_fans() && variable.info.rank() >= 2;
     Fact {
         source,
-        views: Vec::from_iter(is_wanted.then(|| View { weight: variable, lengths: variable.info.shape().into() })),
+        views: Vec::from_iter(
+            is_wanted.then(|| View { weight: variable, lengths: variable.unsharded().shape().into() }),
+        ),
     }
 }
 

@@ -50,6 +50,13 @@ impl Groups {
         Self { size: replicas, stride: 1 }
     }
 
+    /// The groups that a user asks for. Without a `size`, they are as large as the stride allows.
+    pub fn among(replicas: usize, size: Option<usize>, stride: usize) -> Result<Self> {
+        ensure!(size != Some(0) && stride > 0, "`group_size` and `stride` must be at least 1");
+        let groups = Self { size: size.unwrap_or(replicas.div_ceil(stride)), stride };
+        groups.check(replicas).map(|()| groups)
+    }
+
     /// Fails unless they divide this many replicas.
     pub fn check(self, replicas: usize) -> Result<()> {
         let Self { size, stride } = self;
@@ -58,9 +65,19 @@ impl Groups {
         Ok(())
     }
 
+    /// The number of a replica's group. Groups are in the order of their first members.
+    pub fn number(self, replica: usize) -> usize {
+        replica % self.stride + replica / (self.stride * self.size) * self.stride
+    }
+
+    /// A replica's place among the members of its group.
+    pub fn position(self, replica: usize) -> usize {
+        replica / self.stride % self.size
+    }
+
     /// The members of a replica's group, itself among them.
     pub fn members(self, replica: usize) -> impl Iterator<Item = usize> + Clone {
-        let first = replica - replica / self.stride % self.size * self.stride;
+        let first = replica - self.position(replica) * self.stride;
         (first..).step_by(self.stride).take(self.size)
     }
 }

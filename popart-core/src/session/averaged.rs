@@ -28,7 +28,7 @@ impl TrainingSession {
                 this.evaluate_borrowed(&inputs)?;
             }
             let averages = this.averages()?;
-            let own = averages.iter().map(|&(number, _)| Ok((number, this.store.get(number)?)));
+            let own = averages.iter().map(|&(number, _)| Ok((number, this.whole_value(number)?)));
             let own = own.collect::<Result<_>>()?;
             let loss = this.set_slots(averages).and_then(|()| this.evaluate_borrowed(&inputs));
             this.set_slots(own).and(loss)
@@ -41,7 +41,7 @@ impl TrainingSession {
             self.trainer.optimizer.averages(),
             "the weights have no average: give the optimiser a `moving_average`"
         );
-        self.share_writes()?;
+        self.settle_writes(|it| it.per_group().is_some() || it.name.starts_with(&names::state(names::AVERAGE, "")))?;
         let mut averages = Vec::new();
         for (number, slot) in self.store.slots.iter().enumerate() {
             let [count, average] =
@@ -50,7 +50,7 @@ impl TrainingSession {
                 let loaded = || self.store.early.get(&average).cloned();
                 let average = self.number(&average).map_or_else(loaded, |number| self.whole_value(number))?;
                 let (name, info) = (&slot.variable.name, average.info());
-                ensure!(info.shape() == slot.variable.info.shape(), "the average of '{name}' was loaded as {info}");
+                ensure!(info.shape() == slot.variable.whole().shape(), "the average of '{name}' was loaded as {info}");
                 averages.push((number, converted(average, slot.variable.info.data_type())?));
             }
         }

@@ -65,18 +65,16 @@ impl TrainingSession {
         let replicas = self.options().replicas.clone();
         let is_whole = self.accumulated == 0 || !self.is_replicated();
         ensure!(is_whole, "replicas can save a checkpoint only after an update, not while they accumulate gradients");
-        let weights = self.require_variables().and_then(|()| {
-            let frozen = if omits_frozen { self.frozen_weights()? } else { Fingerprints::new() };
-            let weights = self.read_variables(|it| is_saved(it) && !frozen.contains_key(&*it.name))?;
-            self.share_writes().map(|()| (weights, frozen))
-        });
-        let (weights, frozen) =
-            replicas.agree_after(weights, |_| format!("saves a checkpoint\n{}", self.list_variables()))?;
+        let frozen = self
+            .require_variables()
+            .and_then(|()| if omits_frozen { self.frozen_weights() } else { Ok(Fingerprints::new()) });
+        let frozen = replicas.agree_after(frozen, |_| format!("saves a checkpoint\n{}", self.list_variables()))?;
         let progress = self.read_variables(is_progress)?;
-        let written = match replicas.local().start {
+        let weights = self.read_variables(|it| is_saved(it) && !frozen.contains_key(&*it.name));
+        let written = weights.and_then(|weights| match replicas.local().start {
             0 => self.write_checkpoint(path, weights, frozen, progress),
             _ => Ok(()),
-        };
+        });
         replicas.agree_after(written, |()| "has saved a checkpoint".into())
     }
 
@@ -121,7 +119,7 @@ impl TrainingSession {
             false => weights.names().map(Arc::from).collect(),
         };
         let optional = self.left_out(&manifest);
-        self.install(weights, Supply { file: Some(path.into()), optional, faults })?;
+        self.install(weights, Supply { file: Some(path.into()), optional, faults, may_shard: false })?;
         self.sharing.iter().for_each(|member| member.note_changed(&changed));
         lock(&self.shared.catalogue).changed.extend(changed);
 

@@ -25,6 +25,8 @@ pub(super) struct Supply {
     pub optional: Vec<String>,
     /// What is known to be wrong with the rest of the file.
     pub faults: Vec<String>,
+    /// Whether a weight that is `sharded` may come whole. A checkpoint's may not, since its optimiser's state would too.
+    pub may_shard: bool,
 }
 
 pub(super) fn is_saved(variable: &Variable) -> bool {
@@ -34,7 +36,7 @@ pub(super) fn is_saved(variable: &Variable) -> bool {
 impl Supply {
     /// Any of the weights, from memory.
     pub fn partial() -> Self {
-        Self { file: None, optional: vec!["*".into()], faults: Vec::new() }
+        Self { file: None, optional: vec!["*".into()], faults: Vec::new(), may_shard: true }
     }
 
     pub fn may_lack(&self, weight: &str) -> bool {
@@ -49,6 +51,13 @@ impl Supply {
         for variable in variables.iter().filter(|it| is_saved(it)) {
             let (given, own) = (find_layout(&arrays, variable), variable.init.part_of.as_deref());
             let (name, info) = match given {
+                _ if let Some(spread) = variable.per_group() => {
+                    let whole = arrays.find(&variable.name).filter(|it| it.shape() == variable.unsharded().shape());
+                    if let Some((weight, axis)) = whole.zip(variable.shard_axis()).filter(|_| self.may_shard) {
+                        arrays.insert(&*variable.name, spread.shards(weight, axis)?);
+                    }
+                    (&variable.name, variable.whole())
+                }
                 Some(given) if own.is_some_and(|own| (own.names(), own.infos()) == (given.names(), given.infos())) => {
                     (&variable.name, &variable.info)
                 }

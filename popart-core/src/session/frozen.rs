@@ -28,8 +28,9 @@ impl TrainingSession {
         let trained: FxHashSet<_> = self.trainer.optimizer.choose(&weights).iter().map(|it| it.name.clone()).collect();
         let frozen = self.store.slots.iter().filter(|slot| {
             let it = &slot.variable;
-            // The model or the host may store to a remote buffer.
-            let is_weight = (it.kind == VariableKind::Weight && it.init.home.is_none()) || it.init.part_of.is_some();
+            // The model or the host may store to a remote buffer, and no replica has all the groups' values.
+            let is_here = it.init.home.is_none() && it.per_group().is_none();
+            let is_weight = (it.kind == VariableKind::Weight && is_here) || it.init.part_of.is_some();
             is_weight && !trained.contains(&it.name) && !changed.contains(&it.name)
         });
         frozen.map(|slot| Ok((slot.variable.name.to_string(), fingerprint(&slot.data.get()?)))).collect()

@@ -163,7 +163,7 @@ impl Store {
 
     /// A variable's first value, in the very bytes that other forks have it in.
     fn initial_value(&self, variable: &Variable) -> Result<Stored> {
-        if let Some(data) = variable.init.data() {
+        if let Some(data) = variable.init.data().filter(|data| data.info() == variable.whole()) {
             return Ok(data.clone());
         }
         if !is_saved(variable) {

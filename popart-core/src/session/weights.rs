@@ -20,9 +20,22 @@ const PROBES: [[usize; 2]; 3] = [[1, 2], [32, 64], [224, 256]];
 impl Session {
     /// Every weight and buffer, by name. Unless it keeps them packed, the session shares the arrays until either changes them.
     ///
-    /// A quantised weight comes as the floats that it stands for.
+    /// A quantised weight comes as the floats that it stands for. One that is [`per_group`](crate::ir::Init::per_group) has a
+    /// first axis for the groups, and under MPI all ranks must then call this.
     pub fn read_weights(&mut self) -> Result<Arrays> {
-        let mut weights = self.stored_weights()?;
+        self.stored_weights().and_then(|weights| self.in_floats(weights))
+    }
+
+    /// The same as this replica holds them.
+    pub(super) fn own_weights(&mut self) -> Result<Arrays> {
+        let own = self.borrowing(|this| {
+            this.require_variables()?;
+            this.read_slots(is_saved, |number| this.store.get(number))
+        });
+        self.in_floats(own?)
+    }
+
+    fn in_floats(&self, mut weights: Arrays) -> Result<Arrays> {
         let variables = lock(&self.shared.catalogue).variables.clone();
         weights_of(&variables).values().try_for_each(|weight| restore_floats(&mut weights, weight))?;
         Ok(weights)
@@ -146,9 +159,18 @@ impl Session {
         Ok((graph, values, quantized))
     }
 
-    pub(super) fn read_variables(&self, wanted: impl Fn(&Variable) -> bool) -> Result<Arrays> {
+    pub(super) fn read_variables(&mut self, wanted: impl Fn(&Variable) -> bool) -> Result<Arrays> {
+        self.settle_writes(&wanted)?;
+        self.read_slots(wanted, |number| self.whole_value(number))
+    }
+
+    fn read_slots(
+        &self,
+        wanted: impl Fn(&Variable) -> bool,
+        read: impl Fn(usize) -> Result<TensorData>,
+    ) -> Result<Arrays> {
         let slots = self.store.slots.iter().enumerate().filter(|(_, slot)| wanted(&slot.variable));
-        slots.map(|(number, slot)| Ok((&*slot.variable.name, self.whole_value(number)?))).collect()
+        slots.map(|(number, slot)| Ok((&*slot.variable.name, read(number)?))).collect()
     }
 
     /// Makes sure that the model's variables exist, if their shapes can be known yet, and says whether they do.

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use rustc_hash::FxHashMap;
 
 use crate::ir::Variable;
-use crate::types::{Result, Stored, TensorData};
+use crate::types::{Result, Stored, TensorData, ensure};
 
 /// The values that a main graph is about to be run with.
 #[derive(Clone, Default)]
@@ -26,6 +26,11 @@ pub struct Values {
 impl Values {
     /// A variable's value, which is its first if it doesn't exist yet.
     pub(crate) fn variable(&self, variable: &Variable) -> Result<TensorData> {
+        let name = &variable.name;
+        ensure!(
+            variable.per_group().is_none(),
+            "a shape can't depend on '{name}', which has a value for each group of replicas"
+        );
         match self.variables.get(&variable.name) {
             Some(data) if *data.info() == variable.info => data.get(),
             _ => variable.initial_value(self.seed),

@@ -24,7 +24,11 @@ pub fn variable(kind: VariableKind, name: &str, info: TensorInfo, init: impl Int
             (variable, recorder.settings.substitute.clone())
         })?;
         variable.info.check()?;
-        variable.init.data().map_or(Ok(()), |data| variable.check(data.info()))?;
+        variable.distribute(super::replicas())?;
+        // A `Builder` doesn't know how many groups an array must fill.
+        if variable.init.grouping.is_none() || variable.init.distribution.is_some() {
+            variable.init.data().map_or(Ok(()), |data| variable.check(data.info()))?;
+        }
         let interceptor = intercept::active();
         interceptor.iter().for_each(|it| it.declaring(&mut variable));
         let tensor = match substitute.map_or(Ok(None), |substitute| substitute(&variable, name))? {
@@ -138,6 +142,10 @@ impl Recorder {
                 again.kind,
                 again.info
             );
+        }
+        if init.grouping != again.init.grouping {
+            let places = self.both_places(number, &again.origin);
+            bail!("'{name}' is shared, {places}, but the two differ in `per_group` or `sharded`");
         }
         Ok(self.current(number))
     }

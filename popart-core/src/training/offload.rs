@@ -1,4 +1,4 @@
-//! Optimiser state that is sharded across the replicas, or kept in remote memory, or both.
+//! Where optimiser state lives: with each group that has its weight, sharded across replicas, or in remote memory.
 //!
 //! Each tensor is whole on the device only while its weight is updated. So any rule works, and gives the same bits.
 
@@ -8,10 +8,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::trained::in_range;
 use super::{TrainingOptions, names};
-use crate::ir::{Graph, Kind, Tensor, Variable, VariableKind};
+use crate::ir::{Distribution, Graph, Kind, Variable, VariableKind};
 use crate::ops::basis::take_axis;
 use crate::ops::collectives::exchanges::{from_parts, gathered_from, in_parts};
-use crate::ops::replica_index;
+use crate::ops::{floor_divide, remainder, replica_index};
 use crate::program::Groups;
 use crate::trace::{self, Settings};
 use crate::types::Result;
@@ -29,7 +29,18 @@ pub(super) fn offload(
     if options.remote_optimizer_state {
         mark_remote(&mut step, is_optimizer_state);
     }
-    if options.shard_optimizer_state && replicas > 1 { sharded(&step, replicas) } else { Ok(step) }
+    let groups: FxHashMap<_, _> = trained.iter().map(|it| (&*it.name, it.groups(replicas))).collect();
+    let distribution = |state: &Variable| {
+        let owner = names::owner(&state.name).filter(|_| state.kind == VariableKind::Optimizer)?;
+        let groups = *groups.get(owner)?;
+        let is_sharded = options.shard_optimizer_state && groups.size > 1 && is_optimizer_state(state);
+        (is_sharded || groups.size < replicas).then(|| Distribution::new(&state.info, groups, replicas, is_sharded))
+    };
+    if step.variables().any(|(state, _)| distribution(state).is_some()) {
+        distributed(&step, distribution)
+    } else {
+        Ok(step)
+    }
 }
 
 /// Whether only a weight's update needs a variable. Every batch needs the accumulated gradients, and each replica has its own.
@@ -45,25 +56,25 @@ pub(crate) fn mark_remote(graph: &mut Graph, is_chosen: impl Fn(&Variable) -> bo
     }
 }
 
-fn sharded(step: &Graph, shards: usize) -> Result<Graph> {
+/// A step in which some states lie over the replicas as `distribution` says.
+fn distributed(step: &Graph, distribution: impl Fn(&Variable) -> Option<Distribution>) -> Result<Graph> {
     let mut own = FxHashMap::default();
     // Whatever can fail has run on every replica by now, so weights may still be updated in place.
     trace::rebuild(step, Settings::default(), &mut |node, inputs| match &node.kind {
-        Kind::Variable(state) if is_optimizer_state(state) => {
-            let shard = *own.entry(state.name.clone()).or_insert(declare_shard(state, shards));
-            Some(vec![in_range(|| from_parts(gathered_from(shard, Groups::whole(shards)), state.info.shape()))])
+        Kind::Variable(state) if let Some(spread) = distribution(state) => {
+            let (mut init, info, holders) = (state.init.clone(), spread.own(), spread.holders());
+            init.distribution = Some(Arc::new(spread));
+            let part = trace::variable(state.kind, &state.name, info, init);
+            own.insert(state.name.clone(), (part, holders));
+            let gathered = || from_parts(gathered_from(part, holders), state.info.shape());
+            Some(vec![if holders.size == 1 { part } else { in_range(gathered) }])
         }
-        Kind::Assign(state) if is_optimizer_state(state) => {
-            let shard = in_range(|| take_axis(in_parts(inputs[0], shards), replica_index(), 0, false));
-            trace::assign(own[&state.name], shard);
+        Kind::Assign(state) if let Some(&(part, Groups { size, stride })) = own.get(&state.name) => {
+            let position = || remainder(floor_divide(replica_index(), stride), size);
+            let shard = || take_axis(in_parts(inputs[0], size), position(), 0, false);
+            trace::assign(part, if size == 1 { inputs[0] } else { in_range(shard) });
             Some(Vec::new())
         }
         _ => None,
     })
-}
-
-fn declare_shard(state: &Variable, shards: usize) -> Tensor {
-    let mut init = state.init.clone();
-    init.whole = Some(state.info.clone());
-    trace::variable(state.kind, &state.name, state.info.with_shape([state.info.elements().div_ceil(shards)]), init)
 }

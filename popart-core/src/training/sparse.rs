@@ -23,13 +23,13 @@ pub(super) struct Rows {
 
 impl Rows {
     /// The rows and each slot's gradient, if a table's gradient comes from look-ups along its first axis alone. Those of
-    /// all the `replicas` count.
-    pub fn of(gradient: Tensor, replicas: usize) -> Option<(Self, Tensor)> {
+    /// all the replicas in a group count.
+    pub fn of(gradient: Tensor, groups: Groups) -> Option<(Self, Tensor)> {
         let table = *gradient.dims().first()?;
         let (ids, parts): (Vec<_>, Vec<_>) = look_ups(gradient, table)?.into_iter().unzip();
         let [ids, parts] = [ids, parts].map(|own| {
             let own = concatenate(&own, 0);
-            reshape_axes(gathered_from(own, Groups::whole(replicas)), 0, 2, &[replicas * own.dim(0)])
+            reshape_axes(gathered_from(own, groups), 0, 2, &[groups.size * own.dim(0)])
         });
         Some(in_range(|| {
             let ids = select(less(ids, 0), ids + table, ids);

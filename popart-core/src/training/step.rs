@@ -7,7 +7,7 @@ use rustc_hash::FxHashSet;
 use super::controls::{Controls, Gradient};
 use super::offload::offload;
 use super::precision::with_half_products;
-use super::replicated::Replicated;
+use super::replicated::{Replicated, of_all_groups};
 use super::scaling::Scale;
 use super::sparse::Rows;
 use super::trained::{Trained, assigned_buffers, record_for, record_for_all};
@@ -104,12 +104,17 @@ impl Trainer {
         offload(step, &self.options, self.replicas, &weights)
     }
 
+    fn replicated(&self) -> Option<Replicated> {
+        (self.replicas > 1).then_some(Replicated { count: self.replicas, bucket_bytes: self.options.bucket_bytes })
+    }
+
     /// Sums gradients over batches and, in an update, over the replicas. If one replica has failed, all fail here.
     fn combine(&self, trained: &mut [Trained], phase: Phase) {
-        let replicas =
-            (self.replicas > 1).then_some(Replicated { count: self.replicas, bucket_bytes: self.options.bucket_bytes });
-        // Accumulating and storing to remote memory can't be undone, so every replica must get this far first.
-        if phase == Phase::Accumulate || trained.iter().any(Trained::is_remote) {
+        let replicas = self.replicated();
+        // Accumulating and storing to remote memory can't be undone, so every replica must get this far first. And sums within
+        // groups wouldn't tell one group that another has failed.
+        let stays_in_groups = trained.iter().all(|it| it.variable.per_group().is_some());
+        if phase == Phase::Accumulate || trained.iter().any(Trained::is_remote) || stays_in_groups {
             replicas.into_iter().for_each(Replicated::barrier);
         }
         for it in trained.iter_mut().filter(|_| self.options.accumulation_factor > 1) {
@@ -163,7 +168,7 @@ impl Trainer {
         let mut factor = product(share, scale.map(|scale| 1 / converted(scale.value, DataType::F64)));
         let rows: Vec<_> = trained.iter().map(|it| it.record(|| self.rows(it))).collect();
         let is_measured = scale.is_some() || self.optimizer.reports_norm();
-        let norm = is_measured.then(|| joint_norm(&trained, &rows) * factor.unwrap_or(1.into()));
+        let norm = is_measured.then(|| joint_norm(&trained, &rows, self.replicated()) * factor.unwrap_or(1.into()));
         let is_finite = scale.zip(norm).map(|(scale, norm)| {
             trace::output(names::LOSS_SCALE_METRIC, scale.value);
             scale.adapt(isfinite(norm));
@@ -180,7 +185,8 @@ impl Trainer {
                 let own = it.gradient();
                 let whole = rows.as_ref().map_or(own, |(rows, sums)| rows.write(filled(&own.info(), 0.0), *sums));
                 let name = format!("{GRADIENT_PREFIX}{}", it.variable.name);
-                trace::output(&name, factor.map_or(whole, |factor| times(whole, factor)));
+                let scaled = factor.map_or(whole, |factor| times(whole, factor));
+                trace::output(&name, of_all_groups(&it.variable, scaled, self.replicas));
             });
         }
         if let Some((limit, norm)) = controls.clip_norm().zip(norm) {
@@ -214,7 +220,8 @@ impl Trainer {
         let is_wanted = self.optimizer.is_sparse(&trained.variable.name);
         let gradient = (!trained.is_remote()).then(|| trained.gradient())?;
         // Unless it is asked for, the sparse form pays only when a batch looks up a small part of the table.
-        Rows::of(gradient, self.replicas).filter(|(_, sums)| is_wanted || sums.dim(0) * 4 <= gradient.dim(0))
+        Rows::of(gradient, trained.variable.groups(self.replicas))
+            .filter(|(_, sums)| is_wanted || sums.dim(0) * 4 <= gradient.dim(0))
     }
 }
 
@@ -267,15 +274,23 @@ fn accumulate(trained: &Trained, data_type: Option<DataType>, phase: Phase) -> T
     total
 }
 
-/// The Euclidean norm of all the gradients together, as an `f64`.
-fn joint_norm(trained: &[Trained], rows: &[Option<(Rows, Tensor)>]) -> Tensor {
+/// The Euclidean norm of all the gradients together, as an `f64`. Each group's value of a weight counts once.
+fn joint_norm(trained: &[Trained], rows: &[Option<(Rows, Tensor)>], replicas: Option<Replicated>) -> Tensor {
     let squares = trained.iter().zip(rows).map(|(it, rows)| {
         // The mark keeps this widening from being merged with the update's, which would keep every gradient in `f32`.
         let apart = Marks { precision: Some(Precision::Strict), ..Marks::default() };
         let gradient = || rows.as_ref().map_or_else(|| trace::marked(apart, || it.gradient()), |(_, sums)| *sums);
         it.record(|| converted(sum(square(gradient())), DataType::F64))
     });
-    sqrt(squares.fold(Tensor::from(0.0).typed(Some(DataType::F64)), |total, part| total + part))
+    let (mut common, mut own) = (Tensor::from(0.0).typed(Some(DataType::F64)), Vec::new());
+    for (it, part) in trained.iter().zip(squares) {
+        match it.variable.per_group() {
+            Some(spread) => own.push(part / spread.groups.size),
+            None => common = common + part,
+        }
+    }
+    let own = own.into_iter().reduce(|total, part| total + part);
+    sqrt(replicas.zip(own).map_or(common, |(replicas, own)| common + replicas.total(own)))
 }
 
 fn times(x: Tensor, factor: Tensor) -> Tensor {

@@ -1,6 +1,7 @@
 //! Replicas in one process. `tests/mpi.rs` has them in several.
 
 mod collectives;
+mod groups;
 mod sessions;
 mod training;
 

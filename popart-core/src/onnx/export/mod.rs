@@ -62,7 +62,7 @@ impl Session {
             return replace_weights(&mut file, &quantized).map(|()| file);
         }
         let (graph, values, quantized) = self.evaluation_graph(&model, inputs)?;
-        check_guards(&graph)?;
+        check_variables(&graph)?;
         let settings =
             Settings { training: Some(false), values: Some(Arc::new(values.clone())), ..Settings::default() };
         let tracer = Tracer::new(&model, inputs, &graph, settings)?;
@@ -102,12 +102,19 @@ pub fn to_bytes(name: &str, graph: &Graph, values: &Values) -> Result<Vec<u8>> {
 }
 
 fn export(name: &str, graph: &Graph, values: &Values) -> Result<proto::Model> {
-    check_guards(graph)?;
+    check_variables(graph)?;
     writer::model(name, &Design::fixed(graph)?, &[], values)
 }
 
-/// A trace holds for one value of what decides a shape, so that can't be a variable that changes from run to run.
-fn check_guards(graph: &Graph) -> Result<()> {
+/// A file has one value for each variable. And a trace holds for one value of what decides a shape, so that can't be a
+/// variable that changes from run to run.
+fn check_variables(graph: &Graph) -> Result<()> {
+    if let Some((it, _)) = graph.variables().find(|(it, _)| it.init.grouping.is_some()) {
+        bail!(
+            "'{}' has a value for each group of replicas, which ONNX can't say; export the model from a session of one replica",
+            it.name
+        );
+    }
     let assigned = |node: &Node| if let Kind::Assign(it) = &node.kind { Some(it.name.clone()) } else { None };
     let assigned: FxHashSet<_> = graph.nodes.iter().filter_map(assigned).collect();
     let mut follows = vec![None; graph.tensor_count()];

@@ -11,7 +11,7 @@ use exchanges::{all_reduced, gathered_from, reduced_parts};
 use super::prelude::*;
 use crate::program::Groups;
 use crate::trace::{self, or_fail};
-use crate::types::{Result, bail, ensure};
+use crate::types::{Result, bail};
 
 /// The same reduction of `x` over a group of replicas, for each of them.
 #[custom_op(signature = <T: Number>(x: T[..s]) -> T[..s], inline)]
@@ -85,13 +85,11 @@ impl Expand for ReduceScatter {
 }
 
 fn groups(size: Option<usize>, stride: usize) -> Result<Groups> {
-    ensure!(size != Some(0) && stride > 0, "`group_size` and `stride` must be at least 1");
-    let Some(replicas) = trace::replicas() else {
-        let Some(size) = size else { bail!("it needs a `group_size` in a Builder, or in an op that isn't `inline`") };
-        return Ok(Groups { size, stride });
+    // Where no session says how many replicas there are, the fewest that would do stand in.
+    let Some(replicas) = trace::replicas().or(size.map(|size| size.saturating_mul(stride))) else {
+        bail!("it needs a `group_size` in a Builder, or in an op that isn't `inline`")
     };
-    let groups = Groups { size: size.unwrap_or(replicas.div_ceil(stride)), stride };
-    groups.check(replicas).map(|()| groups)
+    Groups::among(replicas, size, stride)
 }
 
 /// What `combine` makes of `x` by the reduction of this name.

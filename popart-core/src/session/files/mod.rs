@@ -134,7 +134,7 @@ impl Session {
         let variables = lock(&self.shared.catalogue).variables.clone();
         self.install(
             file.read_for(&variables)?,
-            Supply { file: Some(file.path), optional: file.optional, faults: Vec::new() },
+            Supply { file: Some(file.path), optional: file.optional, ..Supply::partial() },
         )
     }
 }

@@ -46,9 +46,9 @@ impl Replica<'_> {
         self.0.write_own_remote(buffer, entry, array.into())
     }
 
-    /// This replica's weights and buffers. Training keeps them the same for all.
+    /// This replica's weights and buffers. Training keeps them the same for all, or for all of a variable's group.
     pub fn read_weights(&mut self) -> Result<Arrays> {
-        self.0.read_weights()
+        self.0.own_weights()
     }
 }
 

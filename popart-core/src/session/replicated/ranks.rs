@@ -49,7 +49,8 @@ impl Session {
     pub(in crate::session) fn list_variables(&self) -> String {
         let line = |number: usize| {
             let variable = &self.store.slots[number].variable;
-            format!("has {} '{}' of {}\n", variable.kind, variable.name, variable.info)
+            let groups = variable.per_group().map(|spread| format!(" in {:?}", spread.groups)).unwrap_or_default();
+            format!("has {} '{}' of {}{groups}\n", variable.kind, variable.name, variable.info)
         };
         self.common_variables().into_iter().map(line).collect::<String>() + "has no more variables"
     }
@@ -70,10 +71,21 @@ impl Session {
         Ok(())
     }
 
-    /// The value of a variable as the host sees it. If it is sharded, all ranks must ask for it.
+    /// Gives all replicas what the host has written, if a variable that is `wanted` is about to be put together from their parts.
+    pub(in crate::session) fn settle_writes(&mut self, wanted: impl Fn(&Variable) -> bool) -> Result<()> {
+        let mut variables = self.store.slots.iter().map(|slot| &*slot.variable);
+        let Some(first) = variables.find(|it| it.init.distribution.is_some() && wanted(it)) else { return Ok(()) };
+        let replicas = self.options().replicas.clone();
+        let Some(link) = replicas.processes() else { return self.share_writes() };
+        link.agree(&format!("reads '{}', which all ranks must do together\n{}", first.name, self.list_variables()))?;
+        self.broadcast_writes(link)
+    }
+
+    /// The value of a variable as the host sees it. If replicas hold parts of it, [`settle_writes`](Self::settle_writes) comes
+    /// first, and all ranks must ask for it.
     pub(in crate::session) fn whole_value(&self, number: usize) -> Result<TensorData> {
         let slot = &self.store.slots[number];
-        let Some(whole) = &slot.variable.init.whole else { return self.store.get(number) };
+        let Some(spread) = &slot.variable.init.distribution else { return self.store.get(number) };
         let mut bytes = Vec::from(self.store.get(number)?.bytes());
         for other in &self.others {
             bytes.extend_from_slice(other.store.get(number)?.bytes());
@@ -81,7 +93,7 @@ impl Session {
         if let Some(link) = self.options().replicas.processes() {
             bytes = link.gather(&slot.variable.name, &bytes)?;
         }
-        TensorData::from_bytes(whole.clone(), &bytes[..whole.bytes()])
+        spread.join(&bytes)
     }
 
     /// The variables that all ranks have in common, in the order of their names.
