@@ -216,3 +216,17 @@ fn remote_marks_the_variables_that_are_declared_in_it_and_survives_an_export() -
     }
     Ok(())
 }
+
+#[test]
+fn a_quantised_weight_stays_remote_through_an_export() -> Result<()> {
+    let x = TensorInfo::new(DataType::F32, [1, 32]);
+    let mut builder = Builder::new();
+    let init = init::ones().quantized(popart::Quantization::int8());
+    let w = remote(|| builder.variable(popart::VariableKind::Weight, "w", x.with_shape([32, 256]), init));
+    let y = matmul(builder.input("x", x.clone()), w);
+    builder.output("y", y);
+    let bytes = InferenceSession::new(builder.finish()?, &Device::cpu())?.model_proto(std::slice::from_ref(&x))?;
+    let text = onnx::from_bytes(&bytes)?.ir(&[x])?.to_string();
+    assert_eq!(text.matches("#[remote]").count(), 2, "{text}");
+    Ok(())
+}

@@ -36,7 +36,9 @@ pub fn replace_weights(model: &mut proto::Model, weights: &[Parts]) -> Result<()
         readers.for_each(|reader| is_multiplied[reader.weight] |= matches!(reader.usage, Use::Product(_)));
         Ok(())
     })?;
-    graph.initializer.retain(|tensor| views.get(&tensor.fields.name).is_none());
+    let floats = graph.initializer.extract_if(.., |tensor| views.get(&tensor.fields.name).is_some());
+    let remote = floats.filter(|it| it.fields.metadata.contains(&tensors::remote_note()));
+    let remote: FxHashSet<_> = remote.map(|it| it.fields.name).collect();
     graph.input.retain(|input| views.get(&input.name).is_none());
     graph.node.retain(|node| node.output.iter().all(|output| views.get(output).is_none()));
     for (number, (weight, [codes, scales])) in weights.iter().enumerate() {
@@ -44,6 +46,14 @@ pub fn replace_weights(model: &mut proto::Model, weights: &[Parts]) -> Result<()
         let table = codes.reinterpreted(codes.info().with_shape(table_shape(weight)));
         let (names, parts) = (weight.names(), [if is_multiplied[number] { codes } else { &table }, scales]);
         let names = [0, 1].map(|part| rewriter.initializer(&names[part], parts[part], Class::Buffer));
+        if remote.contains(&*weight.name) {
+            rewriter
+                .initializers
+                .iter_mut()
+                .rev()
+                .take(2)
+                .for_each(|it| it.fields.metadata.push(tensors::remote_note()));
+        }
         rewriter.tables.extend((!is_multiplied[number]).then(|| (number, names[0].clone())));
         rewriter.weights.push((weight.clone(), names));
     }
