@@ -3,7 +3,7 @@
 //! A stage is a stretch of the graph on one chip, so training on N chips has 2N - 1: the last chip's forward and backward
 //! passes are one stage.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use crate::ir::{Graph, Kind, Node, Port, TensorId, Variable};
@@ -46,6 +46,8 @@ pub(super) struct Flow<'a> {
     pub chips: Vec<u16>,
     /// Each node's stage. A node that is cheaper to repeat than to keep has none, and runs wherever it is needed.
     pub stages: Vec<Option<usize>>,
+    /// Whether each node has been put off to a later stage than the first in which it could run.
+    pub is_postponed: Vec<bool>,
     pub carried: Vec<Carried>,
     ancestries: Vec<Ancestry>,
 }
@@ -57,7 +59,8 @@ impl<'a> Flow<'a> {
         let input = Ancestry { stage: None, has_input: true, varies: true };
         graph.inputs.iter().for_each(|port| ancestries[port.tensor.index()] = input);
         carried.iter().for_each(|it| ancestries[it.before.index()].varies = true);
-        let mut flow = Self { graph, end, chips: Vec::new(), stages: vec![None; end], carried, ancestries };
+        let (stages, is_postponed) = (vec![None; end], vec![false; end]);
+        let mut flow = Self { graph, end, chips: Vec::new(), stages, is_postponed, carried, ancestries };
         for (position, node) in graph.nodes[..end].iter().enumerate() {
             let mut ancestry =
                 node.inputs.iter().fold(Ancestry::default(), |all, &input| all.join(flow.ancestry(input)));
@@ -70,7 +73,50 @@ impl<'a> Flow<'a> {
                 .iter()
                 .for_each(|&output| flow.ancestries[output.index()] = ancestry.join(flow.ancestry(output)));
         }
+        flow.postpone();
         flow
+    }
+
+    /// Moves a primitive to the one later stage of its chip that reads it, if its operands take less room in a stash than its
+    /// result. The gradient of a tied weight is such a result.
+    fn postpone(&mut self) {
+        const AFTERWARDS: usize = usize::MAX;
+        let graph = self.graph;
+        // The stages that read each tensor.
+        let mut readers = vec![BTreeSet::new(); graph.tensor_count()];
+        let kept = graph.outputs.iter().map(|port| port.tensor).chain(self.carried.iter().map(|it| it.after));
+        for tensor in kept.chain(graph.nodes[self.end..].iter().flat_map(|node| node.inputs.iter().copied())) {
+            readers[tensor.index()].insert(AFTERWARDS);
+        }
+        for (position, node) in graph.nodes[..self.end].iter().enumerate().rev() {
+            let mut stages: BTreeSet<_> = node.outputs.iter().flat_map(|it| &readers[it.index()]).copied().collect();
+            if let (Some(own), Some(&later), Kind::Primitive(_)) = (self.stages[position], stages.first(), &node.kind)
+                && stages.len() == 1
+                && later > own
+                && self.chips.get(later) == Some(&self.chips[own])
+            {
+                let stashed = node.inputs.iter().filter_map(|&input| self.stashed_for(input));
+                let added = stashed.filter(|tensor| !readers[tensor.index()].contains(&later));
+                if added.map(|tensor| graph.info(tensor).bytes()).sum::<usize>() < graph.info(node.outputs[0]).bytes() {
+                    (self.stages[position], self.is_postponed[position]) = (Some(later), true);
+                }
+            }
+            if let Some(own) = self.stages[position] {
+                stages = [own].into();
+            }
+            node.inputs.iter().for_each(|input| readers[input.index()].extend(&stages));
+        }
+    }
+
+    /// What a stash must hold for a later stage to have a tensor, if anything.
+    fn stashed_for(&self, mut tensor: TensorId) -> Option<TensorId> {
+        while let Some(position) = self.graph.position(tensor).filter(|&position| self.stages[position].is_none())
+            && let [source] = self.graph.nodes[position].inputs[..]
+        {
+            tensor = source;
+        }
+        let ancestry = self.ancestry(tensor);
+        (ancestry.varies || ancestry.stage.is_some()).then_some(tensor)
     }
 
     /// What each micro-batch gives the host.

@@ -1,9 +1,10 @@
 //! Pipelining: the graph of one micro-batch becomes a program for many, in which the chips work at the same time.
 //!
-//! `flow` cuts the graph into stages, `stages` finds what each computes and what they pass on, `routines` records them and
-//! `schedule` runs them. The results are those of running the micro-batches one after another.
+//! `flow` cuts the graph into stages, `stages` finds what each computes and what they pass on, `order` sorts that, `routines`
+//! records them and `schedule` runs them. The results are those of running the micro-batches one after another.
 
 mod flow;
+mod order;
 mod routines;
 mod schedule;
 mod stages;

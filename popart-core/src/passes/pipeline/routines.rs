@@ -8,11 +8,12 @@ use std::collections::BTreeSet;
 use rustc_hash::FxHashMap;
 
 use super::flow::Flow;
+use super::order::{GRADIENT_SUM, Work};
 use super::stages::{Link, Plan};
 use crate::ir::{self, Graph, Kind, Port, Tensor, TensorId, Variable};
-use crate::ops::basis::{filled, map, reshaped, scalar};
+use crate::ops::basis::{filled, map, scalar};
 use crate::ops::{host_load, host_store};
-use crate::primitives::{Function, Primitive};
+use crate::primitives::Function;
 use crate::trace::{self, Subgraph};
 use crate::types::{DataType, Marks, Origin, Source, TensorInfo};
 
@@ -76,11 +77,11 @@ impl<'a> Routines<'a> {
         for (number, stage) in plan.stages.iter().enumerate() {
             for &index in &stage.carried {
                 let before = flow.carried[index].before;
-                let origin = Origin { marks: on(flow.chips[number]), ..self.origin("gradient_sum", before) };
+                let origin = Origin { marks: on(flow.chips[number]), ..self.origin(GRADIENT_SUM, before) };
                 let zeros = || trace::with_origin(origin, || filled(flow.graph.info(before), 0.0));
                 state[plan.links.len() + index] = self.variables.get(&before).copied().unwrap_or_else(zeros);
             }
-            let origin = own_origin("stash", on(flow.chips[number]));
+            let origin = own_origin("counter", on(flow.chips[number]));
             state[self.counter(number)] = trace::with_origin(origin, || scalar(DataType::U32, 0.0));
         }
         state
@@ -107,7 +108,7 @@ impl<'a> Routines<'a> {
         let body = Subgraph::new(&format!("stage_{number}"), &infos(&takes), |arguments| {
             let mut state = takes.iter().copied().zip(arguments.iter().copied()).collect();
             trace::marked(marks, || {
-                trace::with_origin(own_origin("stash", marks), || self.work(number, weights, &mut state))
+                trace::with_origin(own_origin("counter", marks), || self.work(number, weights, &mut state))
             });
             gives.iter().map(|item| state[item]).collect()
         });
@@ -144,43 +145,35 @@ impl<'a> Routines<'a> {
             let count = count.expect("a stage with a stash counts");
             *slots.entry(depth).or_insert_with(|| map(Function::Rem, [count, scalar(DataType::U32, depth as f64)]))
         };
-        for (item, link) in self.plan.links.iter().enumerate().filter(|(_, link)| link.to == number) {
-            let restore = |depth| {
-                let operands = [state[&item], slot(depth)];
-                let column = || trace::primitive(Primitive::DynamicSlice { axis: 1, size: 1 }, &operands);
-                let shape = graph.info(link.tensor).shape();
-                trace::with_origin(self.origin("restore", link.tensor), || reshaped(column(), shape))
-            };
-            known.insert(link.tensor, self.depth(link).map(restore).unwrap_or(state[&item]));
-        }
         for port in &stage.loads {
             let load = || host_load(&[INPUT_STREAM, &port.name].concat(), graph.info(port.tensor).clone());
             known.insert(port.tensor, trace::with_origin(port_origin("input", port), load));
         }
         let carried = || stage.carried.iter().map(|&index| (first_variable + index, &self.flow.carried[index]));
         known.extend(carried().map(|(item, it)| (it.before, state[&item])));
+        let mut results: Vec<_> = carried().map(|(item, it)| (item, it.after)).collect();
 
-        let sent: Vec<_> = self.plan.links.iter().enumerate().filter(|(_, link)| link.from == number).collect();
-        let mut wanted: Vec<_> = sent.iter().map(|(_, link)| link.tensor).collect();
-        wanted.extend(carried().map(|(_, it)| it.after).chain(stage.stores.iter().map(|port| port.tensor)));
-        let mut nodes = part(graph, &stage.nodes);
-        // The stage's chip applies instead, since cheap nodes are repeated on chips other than their own.
-        nodes.nodes.iter_mut().for_each(|node| node.origin.marks.ipu = None);
-        let values = replay(nodes, &known, &wanted);
-        known.extend(wanted.into_iter().zip(values));
-
-        for (item, link) in sent {
-            let value = known[&link.tensor];
-            let stash = |depth| {
-                let slot = slot(depth);
-                trace::with_origin(self.origin("stash", link.tensor), || {
-                    let column = reshaped(value, &[value.info().elements(), 1]);
-                    trace::primitive(Primitive::DynamicUpdate { axis: 1 }, &[state[&item], column, slot])
-                })
-            };
-            state.insert(item, self.depth(link).map_or(value, stash));
+        let (mut work, links) = (Work::new(self.flow, &stage.nodes), || self.plan.links.iter().enumerate());
+        let mut ring = |work: &mut Work, known: &mut Known, item, depth| {
+            let ring = work.ring(self.info(item));
+            known.extend(ring.into_iter().zip([state[&item], slot(depth)]));
+            ring
+        };
+        for (item, link) in links().filter(|(_, link)| link.to == number) {
+            match self.depth(link).map(|depth| ring(&mut work, &mut known, item, depth)) {
+                Some(ring) => work.restore(ring, link.tensor, self.origin("restore", link.tensor)),
+                None => _ = known.insert(link.tensor, state[&item]),
+            }
         }
-        state.extend(carried().map(|(item, it)| (item, known[&it.after])));
+        for (item, link) in links().filter(|(_, link)| link.from == number) {
+            let ring = self.depth(link).map(|depth| ring(&mut work, &mut known, item, depth));
+            let stash = |ring| work.stash(ring, link.tensor, self.origin("stash", link.tensor));
+            results.push((item, ring.map_or(link.tensor, stash)));
+        }
+        let wanted: Vec<_> = results.iter().map(|it| it.1).chain(stage.stores.iter().map(|port| port.tensor)).collect();
+        let values = replay(work.in_order(), &known, &wanted);
+        known.extend(wanted.into_iter().zip(values));
+        state.extend(results.into_iter().map(|(item, tensor)| (item, known[&tensor])));
         state
             .extend(count.map(|count| (self.counter(number), map(Function::Add, [count, scalar(DataType::U32, 1.0)]))));
         for port in &stage.stores {
