@@ -79,6 +79,10 @@ impl Graph {
         tensors.iter().map(|&tensor| self.info(tensor).clone()).collect()
     }
 
+    pub(crate) fn tensors(&self) -> impl Iterator<Item = TensorId> {
+        (0..self.tensors.len() as u32).map(TensorId)
+    }
+
     pub(crate) fn all_infos(&self) -> impl Iterator<Item = &TensorInfo> {
         self.tensors.iter().map(|(info, _)| info)
     }

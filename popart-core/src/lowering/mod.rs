@@ -3,7 +3,9 @@
 //! Lowering deals with what all devices share: inputs, outputs, variables, control flow and ops that write their own
 //! code. It hands the basic blocks between those to a [`Target`], which fuses, packs and partitions as suits its device.
 
+mod calls;
 mod target;
+mod twins;
 
 use std::any::Any;
 use std::sync::Arc;
@@ -30,6 +32,7 @@ pub fn lower(graph: &Graph, target: &mut dyn Target, ways: &'static [Way], threa
         assigned: graph.nodes.iter().filter_map(assigned).collect(),
         variables: FxHashMap::default(),
         updates: FxHashMap::default(),
+        forms: twins::Forms::default(),
         functions: FxHashMap::default(),
     };
     let mut port = |op: &'static str, port: &Port, storage: Storage| {
@@ -60,16 +63,8 @@ struct Lowering<'a> {
     variables: FxHashMap<Arc<str>, BufferId>,
     /// For each variable's buffer, the one that holds its next value.
     updates: FxHashMap<BufferId, BufferId>,
-    /// By their graphs and the buffers that they capture.
-    functions: FxHashMap<(*const Graph, Vec<BufferId>), Subroutine>,
-}
-
-/// A subgraph that is lowered once, with buffers of its own for its arguments. It reads what it captures in place.
-#[derive(Clone)]
-struct Subroutine {
-    number: usize,
-    inputs: Vec<Value>,
-    outputs: Vec<Value>,
+    forms: twins::Forms,
+    functions: FxHashMap<calls::Key, calls::Function>,
 }
 
 impl Lowering<'_> {
@@ -93,8 +88,9 @@ impl Lowering<'_> {
             }
             let Some(node) = graph.nodes.get(end) else { break };
             let inputs: Vec<_> = node.inputs.iter().map(|id| value(&values, id)).collect();
-            let outputs =
-                self.node(node, inputs, &graph.infos(&node.outputs)).map_err(|error| error.at(&node.origin))?;
+            let wanted: Vec<_> = node.outputs.iter().map(|id| last_reads[id.index()] > end).collect();
+            let outputs = self.node(node, inputs, &graph.infos(&node.outputs), &wanted);
+            let outputs = outputs.map_err(|error| error.at(&node.origin))?;
             node.outputs.iter().zip(outputs).for_each(|(id, output)| values[id.index()] = Some(output));
             start = end + 1;
         }
@@ -132,11 +128,13 @@ impl Lowering<'_> {
         nodes.iter().filter(|node| matches!(node.kind, Kind::Primitive(_))).collect()
     }
 
-    fn node(&mut self, node: &Node, inputs: Vec<Value>, outputs: &[TensorInfo]) -> Result<Vec<Value>> {
+    fn node(&mut self, node: &Node, inputs: Vec<Value>, outputs: &[TensorInfo], wanted: &[bool]) -> Result<Vec<Value>> {
         let origin = &node.origin;
         match &node.kind {
             Kind::Op(call) => self.op(call, inputs, outputs, origin),
-            Kind::Control(Control::Call(graph)) if self.target.shares_code() => self.call(graph, &inputs, origin),
+            Kind::Control(Control::Call(graph)) if self.target.shares_code() => {
+                self.call(graph, &inputs, wanted, origin)
+            }
             Kind::Control(Control::Call(graph)) => self.graph(graph, &inputs),
             Kind::Control(Control::Repeat(count, body)) => {
                 self.looped(body, &inputs, origin, |_, steps| Step::Repeat(*count, steps))
@@ -167,29 +165,6 @@ impl Lowering<'_> {
         let found: Vec<_> = values.iter().map(|value| value.info.clone()).collect();
         ensure!(found == outputs, "it gives {found:?}, but its shape rule says {outputs:?}");
         Ok(values)
-    }
-
-    fn call(&mut self, graph: &Arc<Graph>, arguments: &[Value], origin: &Origin) -> Result<Vec<Value>> {
-        let (arguments, captured) = arguments.split_at(arguments.len().saturating_sub(graph.captures));
-        let key = (Arc::as_ptr(graph), captured.iter().map(|value| value.buffer).collect());
-        let inputs = match self.functions.get(&key) {
-            Some(function) => function.inputs.clone(),
-            None => self.program.temporaries(&graph.port_infos(&graph.inputs[..arguments.len()]), origin),
-        };
-        // The copies come first, so that the body finds its inputs laid out as the first call's arguments are.
-        self.copy_all(pairs(arguments, &inputs).collect());
-        if !self.functions.contains_key(&key) {
-            let outer = self.program.open_block();
-            let outputs = self.graph(graph, &[&inputs, captured].concat())?;
-            let steps = self.program.close_block(outer);
-            self.functions.insert(key.clone(), Subroutine { number: self.program.functions.len(), inputs, outputs });
-            self.program.functions.push(steps);
-        }
-        let Subroutine { number, outputs, .. } = self.functions[&key].clone();
-        self.program.steps.push(Step::Call(number));
-        let results = self.program.temporaries(&graph.port_infos(&graph.outputs), origin);
-        self.copy_all(pairs(&outputs, &results).collect());
-        Ok(results)
     }
 
     fn looped(

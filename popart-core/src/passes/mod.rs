@@ -20,7 +20,7 @@ pub use dequantize_late::dequantize_late;
 pub use fans::fans;
 /// Registers a [`Pattern`] or a [`Transform`], anywhere that an item can stand.
 pub use inventory::submit as register;
-pub use outline::outline;
+pub use outline::{CodeSizes, outline};
 pub use patterns::{BuiltIn, Patterns, Switches};
 pub use place::place;
 pub use prune::prune;

@@ -59,6 +59,13 @@ impl Program {
         }
     }
 
+    /// Adds a copy, for which the caller will add the step.
+    pub fn unplaced_copy(&mut self, from: BufferId, to: BufferId, origin: &Origin) -> TaskId {
+        let task = self.run(Action::Copy, vec![from], vec![to], origin);
+        self.steps.pop();
+        task
+    }
+
     /// Starts a block, which gets the steps that are added until it is closed, and gives the steps around it.
     #[must_use]
     pub fn open_block(&mut self) -> Vec<Step> {

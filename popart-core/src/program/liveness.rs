@@ -43,7 +43,7 @@ pub fn timeline(program: &Program) -> Vec<Point> {
                 Step::If(condition, then, otherwise) => {
                     block(program, Point::If(*condition), &[then, otherwise], points)
                 }
-                Step::Call(function) => steps(program, &program.functions[*function], points),
+                Step::Call(function, _) => steps(program, &program.functions[*function], points),
             }
         }
     }

@@ -77,7 +77,7 @@ impl Printer<'_> {
                 self.block(f, &format!("if {}", (self.name)(*condition)), then, depth)?;
                 self.block(f, "else", otherwise, depth)
             }
-            Step::Call(function) => writeln!(f, "{indent}call {function}"),
+            Step::Call(function, _) => writeln!(f, "{indent}call {function}"),
         })
     }
 

@@ -3,7 +3,7 @@
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
-use super::{Computation, Custom, Request};
+use super::{CallSite, Computation, Custom, Request};
 use crate::types::{Origin, TensorData, TensorInfo};
 
 /// Buffers, tasks, and the order in which the tasks run. `Display` gives its printed form.
@@ -113,7 +113,7 @@ pub enum Step {
     /// Runs the first steps if a condition holds, and otherwise the second.
     If(BufferId, Vec<Step>, Vec<Step>),
     /// Runs the function of this number.
-    Call(usize),
+    Call(usize, CallSite),
 }
 
 impl Program {

@@ -52,7 +52,7 @@ impl Program {
             }
             match step {
                 Step::Run(task) => ensure!(task.0 < self.tasks.len(), "there is no task {}", task.0),
-                Step::Call(function) => ensure!(*function < functions, "function {function} is called too early"),
+                Step::Call(function, _) => ensure!(*function < functions, "function {function} is called too early"),
                 Step::Repeat(_, body) | Step::While(_, body) => self.verify_steps(body, functions)?,
                 Step::If(_, a, b) => [a, b].into_iter().try_for_each(|body| self.verify_steps(body, functions))?,
             }
@@ -177,7 +177,7 @@ mod tests {
         type Damage = fn(&mut Program);
         let faults: [(Damage, &str); _] = [
             (|it| it.steps.push(Step::Run(TaskId(2))), "no task 2"),
-            (|it| it.functions.push(vec![Step::Call(0)]), "called too early"),
+            (|it| it.functions.push(vec![Step::Call(0, Default::default())]), "called too early"),
             (|it| it.steps.push(Step::While(BufferId(0), Vec::new())), "isn't one bool"),
             (|it| it.tasks[1].reads[0] = BufferId(3), "isn't there"),
             (|it| it.tasks[1].writes[0] = BufferId(0), "can't write buffer 0"),

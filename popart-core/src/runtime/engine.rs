@@ -12,8 +12,8 @@ use super::workspace::{ARENA, FIRST_EXTERNAL, Needs, SCRATCH};
 use super::{MemoryPlan, Timing, Workspace, arena};
 use crate::primitives::Primitive;
 use crate::program::{
-    Action, Buffer, BufferId, Computation, Kernel, Operation, Point, Program, Request, Span, Step, Storage, Task,
-    TaskId,
+    Action, Buffer, BufferId, CallStack, Computation, Kernel, Operation, Point, Program, Request, Span, Step, Storage,
+    Task, TaskId,
 };
 use crate::types::{Error, ErrorKind, Result, TensorData, Unpack, bail, catch_panic};
 
@@ -184,7 +184,8 @@ impl Executable {
 
     /// Runs the program.
     pub fn run(&self, memory: &mut Memory<'_>, context: &mut Context<'_>) -> Result<()> {
-        self.run_round(&self.program.steps, memory, context).map(|()| context.timing.is_whole = true)
+        self.run_round(&self.program.steps, CallStack::default(), memory, context)
+            .map(|()| context.timing.is_whole = true)
     }
 
     /// Runs a program that has no variables, derived buffers or requests, in memory of its own, and gives its outputs.
@@ -203,7 +204,7 @@ impl Executable {
             memory.lend_mut(*block, data.bytes_mut()?);
         }
         let mut context = Context { pool, host: &mut (), observer: None, timing, cancelled };
-        self.run_steps(&self.program.steps, &mut memory, &mut context)?;
+        self.run_steps(&self.program.steps, CallStack::default(), &mut memory, &mut context)?;
         Ok(outputs.into_iter().map(|(_, data)| data).collect())
     }
 
@@ -212,7 +213,13 @@ impl Executable {
         if let [Some(only)] = &self.kernels[..] { only.inverse() } else { None }
     }
 
-    fn run_steps(&self, steps: &[Step], memory: &mut Memory<'_>, context: &mut Context<'_>) -> Result<()> {
+    fn run_steps<'a>(
+        &'a self,
+        steps: &'a [Step],
+        stack: CallStack<'a, '_>,
+        memory: &mut Memory<'_>,
+        context: &mut Context<'_>,
+    ) -> Result<()> {
         let holds = |condition: &BufferId, memory: &Memory<'_>, context: &mut Context<'_>| {
             let holds = memory.read(self.regions[condition.0])[0] != 0;
             context.observer.iter_mut().for_each(|observer| observer.decided(*condition, holds));
@@ -220,30 +227,51 @@ impl Executable {
         };
         for step in steps {
             match step {
-                Step::Run(task) => self.run_task(*task, memory, context)?,
-                Step::Repeat(count, body) => (0..*count).try_for_each(|_| self.run_round(body, memory, context))?,
+                Step::Run(task) => self.run_task(*task, stack, memory, context)?,
+                Step::Repeat(count, body) => {
+                    (0..*count).try_for_each(|_| self.run_round(body, stack, memory, context))?
+                }
                 Step::While(condition, body) => {
                     while holds(condition, memory, context) {
-                        self.run_round(body, memory, context)?;
+                        self.run_round(body, stack, memory, context)?;
                     }
                 }
                 Step::If(condition, then, otherwise) => {
-                    self.run_steps(if holds(condition, memory, context) { then } else { otherwise }, memory, context)?;
+                    self.run_steps(
+                        if holds(condition, memory, context) { then } else { otherwise },
+                        stack,
+                        memory,
+                        context,
+                    )?;
                 }
-                Step::Call(function) => self.run_steps(&self.program.functions[*function], memory, context)?,
+                Step::Call(function, site) => {
+                    self.run_steps(&self.program.functions[*function], stack.enter(site), memory, context)?
+                }
             }
         }
         Ok(())
     }
 
-    fn run_round(&self, body: &[Step], memory: &mut Memory<'_>, context: &mut Context<'_>) -> Result<()> {
+    fn run_round<'a>(
+        &'a self,
+        body: &'a [Step],
+        stack: CallStack<'a, '_>,
+        memory: &mut Memory<'_>,
+        context: &mut Context<'_>,
+    ) -> Result<()> {
         if context.cancelled.load(Ordering::Relaxed) {
             return Err(Error::of(ErrorKind::Cancelled, "the run was cancelled"));
         }
-        self.run_steps(body, memory, context)
+        self.run_steps(body, stack, memory, context)
     }
 
-    fn run_task(&self, id: TaskId, memory: &mut Memory<'_>, context: &mut Context<'_>) -> Result<()> {
+    fn run_task<'a>(
+        &'a self,
+        id: TaskId,
+        stack: CallStack<'a, '_>,
+        memory: &mut Memory<'_>,
+        context: &mut Context<'_>,
+    ) -> Result<()> {
         let Some(access) = &self.accesses[id.0] else {
             context.timing.pass(id);
             return Ok(());
@@ -265,8 +293,8 @@ impl Executable {
             outcome = memory.with(access, |operands| observer.ran(&self.program, id, operands.writes));
         }
         outcome.map_err(|error| match error.kind() {
-            ErrorKind::Invalid => error.with_kind(ErrorKind::Run).at(&task.origin),
-            _ => error.at(&task.origin),
+            ErrorKind::Invalid => error.with_kind(ErrorKind::Run).at(stack.origin(&task.origin)),
+            _ => error.at(stack.origin(&task.origin)),
         })
     }
 }

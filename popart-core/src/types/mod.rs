@@ -18,7 +18,7 @@ pub use error::{Error, ErrorKind, Result};
 pub(crate) use error::{bail, catch_panic, ensure, near_miss, panic_message};
 pub use info::{Dims, MAX_RANK, TensorInfo};
 pub(crate) use lock::lock;
-pub use origin::{Marks, Origin, Precision, Source};
+pub use origin::{Credit, Marks, Origin, Precision, Source};
 pub use popart_kernels::DataType;
 pub use remote::RemoteBuffer;
 pub use stored::{Stored, Unpack};

@@ -30,7 +30,15 @@ impl Origin {
     pub fn here(op: &'static str) -> Self {
         Self::new(op, Source::Code(Location::caller()))
     }
+
+    /// What reports know the op by.
+    pub(crate) fn credit(&self) -> Credit<'_> {
+        (self.op, &self.source, self.layer.as_deref(), self.marks.backward)
+    }
 }
+
+/// An op's name, its source, its layer, and whether it is of the backward pass.
+pub type Credit<'a> = (&'static str, &'a Source, Option<&'a str>, bool);
 
 /// A place in a user's program or file.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -105,6 +113,11 @@ pub enum Precision {
 }
 
 impl Marks {
+    /// These marks, without those that make no difference to an op's code.
+    pub(crate) fn for_code(self) -> Self {
+        Self { stage: None, recompute: None, backward: false, ..self }
+    }
+
     /// These marks, inside a block that has `outer`.
     pub fn within(self, outer: Self) -> Self {
         Self {

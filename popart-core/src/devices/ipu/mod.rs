@@ -6,6 +6,7 @@
 //! for `profiler` to report.
 
 mod arithmetic;
+mod code_sizes;
 mod cost_model;
 mod costs;
 mod implementation;
@@ -50,7 +51,8 @@ impl Backend for Ipu {
         if self.options.engine.stochastic_rounding {
             graph = rounding_key::with_rounding_key(&graph, has_effects)?;
         }
-        Ok(if self.options.outlines { outline(graph) } else { graph })
+        let sizes = code_sizes::Estimates(self.model.tiles - self.options.io_tiles);
+        Ok(if self.options.outlines { outline(graph, &sizes) } else { graph })
     }
 
     fn compile(&self, graph: &Graph, pool: &ThreadPool) -> Result<(Executable, Option<Box<dyn Profiler>>)> {

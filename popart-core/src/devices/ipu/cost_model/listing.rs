@@ -1,36 +1,62 @@
 //! The phases of a program in order, and the ops that they belong to.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::rc::Rc;
+use std::sync::LazyLock;
 
 use rustc_hash::FxHashMap;
 
 use super::phases::{CostModel, Phase};
 use super::transfers::Transfer;
 use crate::profile::Op;
-use crate::program::{Action, BufferId, Point, Program, Storage, Task, TaskId};
-use crate::types::{Origin, Source};
+use crate::program::{Action, BufferId, CallStack, Point, Program, Storage, Task, TaskId};
+use crate::types::{Credit, Origin, Source};
+
+/// The ops that a program's inputs and outputs are credited to.
+static HOST: LazyLock<[Origin; 2]> =
+    LazyLock::new(|| ["inputs", "outputs"].map(|op| Origin::new(op, Source::Text("the host".into()))));
 
 /// A phase at its point in the program.
 pub struct PhaseAt {
     pub point: usize,
+    /// Its index in the profile's ops. The calls of a function share its phases, but each has its own ops.
+    pub op: usize,
     pub phase: Rc<Phase>,
 }
 
 #[derive(Default)]
-pub struct Listing {
+pub struct Listing<'a> {
     pub entries: Vec<PhaseAt>,
     pub ops: Vec<Op>,
     /// Each input, with the points of the outermost statements that use it.
     pub uses: FxHashMap<BufferId, Range<usize>>,
-    /// Each op's index, by its name, its source and whether it is of the backward pass.
-    numbers: FxHashMap<(&'static str, Source, bool), usize>,
+    /// For each point at which a task runs, the op that it serves there.
+    pub origins: Vec<Option<&'a Origin>>,
+    /// Each op's index.
+    numbers: FxHashMap<Credit<'a>, usize>,
 }
 
-impl Listing {
-    pub fn new(model: &mut CostModel<'_>) -> Self {
+/// A task that has been costed.
+struct Costed {
+    phases: Vec<Rc<Phase>>,
+    code_bytes: usize,
+    /// The ops that it has served.
+    ops: BTreeSet<usize>,
+}
+
+impl Costed {
+    fn new(phases: Vec<Phase>, model: &mut CostModel<'_>) -> Self {
+        let phases = phases.into_iter().map(Rc::new).collect();
+        Self { phases, code_bytes: std::mem::take(&mut model.code_bytes), ops: BTreeSet::new() }
+    }
+}
+
+impl<'a> Listing<'a> {
+    pub fn new(model: &mut CostModel<'a>) -> Self {
         let (program, plan) = (model.program, model.plan);
         let mut listing = Self { uses: uses_of_inputs(program, &plan.points), ..Self::default() };
+        listing.origins = origins(program, &plan.points);
         let (mut arrivals, mut outputs) = (vec![Vec::new(); plan.points.len()], Vec::new());
         for (id, buffer) in program.buffers() {
             match (&buffer.storage, listing.uses.get(&id)) {
@@ -42,24 +68,34 @@ impl Listing {
         }
 
         // A task in a function is costed once, as its code exists once.
-        let mut costed = vec![None; program.tasks.len()];
+        let (mut tasks, mut transfers) = (Vec::from_iter(program.tasks.iter().map(|_| None)), Vec::new());
         for (point, arrivals) in arrivals.iter().enumerate() {
-            let mut phases = Vec::new();
             if !arrivals.is_empty() {
-                phases = listing.charge(&host("inputs"), model.transfers(arrivals, Transfer::INPUT), model);
+                let costed = transfers.push_mut(Costed::new(model.transfers(arrivals, Transfer::INPUT), model));
+                listing.add(point, &HOST[0], costed);
             }
-            match plan.points[point] {
-                Point::Run(id) if !plan.is_elided(&program[id]) && !listing.is_move(model, &program[id], point) => {
-                    let cost = || listing.charge(&program[id].origin, task_phases(model, id), model);
-                    phases.extend_from_slice(costed[id.0].get_or_insert_with(cost));
+            match (plan.points[point], listing.origins[point]) {
+                (Point::Run(id), Some(origin))
+                    if !plan.is_elided(&program[id]) && !listing.is_move(model, &program[id], point) =>
+                {
+                    listing.add(
+                        point,
+                        origin,
+                        tasks[id.0].get_or_insert_with(|| Costed::new(task_phases(model, id), model)),
+                    );
                 }
-                Point::End(0) if !outputs.is_empty() => {
-                    let transfers = model.transfers(&outputs, Transfer::OUTPUT);
-                    phases.extend(listing.charge(&host("outputs"), transfers, model));
+                (Point::End(0), _) if !outputs.is_empty() => {
+                    let costed = transfers.push_mut(Costed::new(model.transfers(&outputs, Transfer::OUTPUT), model));
+                    listing.add(point, &HOST[1], costed);
                 }
                 _ => {}
             }
-            listing.entries.extend(phases.into_iter().map(|phase| PhaseAt { point, phase }));
+        }
+        // The ops that share code have equal parts of it.
+        for Costed { code_bytes, ops, .. } in tasks.into_iter().flatten().chain(transfers) {
+            for (rank, &op) in ops.iter().enumerate() {
+                listing.ops[op].code_bytes += (code_bytes + rank) / ops.len();
+            }
         }
         listing
     }
@@ -78,16 +114,22 @@ impl Listing {
             && model.tables.mappings.get(&task.reads[0]) == model.tables.mappings.get(&task.writes[0])
     }
 
-    /// Attributes the phases that have just been costed, and their code, to the op at `origin`.
-    fn charge(&mut self, origin: &Origin, phases: Vec<Phase>, model: &mut CostModel<'_>) -> Vec<Rc<Phase>> {
-        let backward = origin.marks.backward;
-        let op = *self.numbers.entry((origin.op, origin.source.clone(), backward)).or_insert_with(|| {
-            self.ops.push(Op::at(origin));
+    /// Lists phases at a point, and credits them to the op at `origin`.
+    fn add(&mut self, point: usize, origin: &'a Origin, costed: &mut Costed) {
+        let op = *self.numbers.entry(origin.credit()).or_insert_with(|| {
+            self.ops.push(Op { layer: origin.layer.as_deref().unwrap_or_default().into(), ..Op::at(origin) });
             self.ops.len() - 1
         });
-        self.ops[op].code_bytes += std::mem::take(&mut model.code_bytes);
-        phases.into_iter().map(|phase| Rc::new(Phase { op, ..phase })).collect()
+        costed.ops.insert(op);
+        self.entries.extend(costed.phases.iter().map(|phase| PhaseAt { point, op, phase: phase.clone() }));
     }
+}
+
+fn origins<'a>(program: &'a Program, points: &[Point]) -> Vec<Option<&'a Origin>> {
+    let mut origins = Vec::new();
+    program.visit(&program.steps, CallStack::default(), &mut |_, origin| origins.push(origin));
+    let mut origins = origins.into_iter();
+    points.iter().map(|point| if matches!(point, Point::Run(_)) { origins.next() } else { None }).collect()
 }
 
 fn task_phases(model: &mut CostModel<'_>, id: TaskId) -> Vec<Phase> {
@@ -122,8 +164,4 @@ fn uses_of_inputs(program: &Program, points: &[Point]) -> FxHashMap<BufferId, Ra
         }
     }
     uses
-}
-
-fn host(op: &'static str) -> Origin {
-    Origin::new(op, Source::Text("the host".into()))
 }

@@ -7,7 +7,8 @@ use super::listing::{Listing, PhaseAt};
 use super::phases::{CostModel, TileBytes};
 use super::usage::MemoryUsage;
 use crate::profile::{Allocation, Memory, TileMemory};
-use crate::program::{Buffer, BufferId, Point, Storage};
+use crate::program::{Action, Buffer, BufferId, Point, Storage};
+use crate::types::Origin;
 
 /// The most allocations that a profile lists in one place.
 const MAX_LISTED: usize = 1000;
@@ -21,7 +22,7 @@ struct LiveBuffer {
 }
 
 /// The program's memory, and for each phase the bytes on all tiles and on the fullest.
-pub fn follow(model: &mut CostModel<'_>, listing: &Listing) -> (Memory, Vec<(usize, usize)>) {
+pub fn follow(model: &mut CostModel<'_>, listing: &Listing<'_>) -> (Memory, Vec<(usize, usize)>) {
     let (buffers, entries) = (buffers(model, listing), &listing.entries);
     let mut fixed = model.fixed_memory();
     let (mut starts, mut ends) = (vec![Vec::new(); entries.len()], vec![Vec::new(); entries.len()]);
@@ -46,15 +47,23 @@ pub fn follow(model: &mut CostModel<'_>, listing: &Listing) -> (Memory, Vec<(usi
 
     let (tiles, peak_steps): (Vec<_>, Vec<_>) = usage.peaks().unzip();
     let fullest_tile = (0..tiles.len()).min_by_key(|&tile| Reverse(tiles[tile].total())).expect("there is a tile");
-    let describe = |LiveBuffer { id, held, .. }: &LiveBuffer| {
-        let buffer = &model.program[*id];
-        allocation(label(buffer), buffer.origin.source.to_string(), &[held], fullest_tile)
-    };
     let peak_step = peak_steps[fullest_tile];
+    let contents = contents(model, listing, peak_step.map_or(0, |step| entries[step].point));
+    let describe = |LiveBuffer { id, held, .. }: &LiveBuffer| {
+        let (buffer, origin) = contents[id.0];
+        let name = label(&model.program[buffer], origin);
+        let is_copy = buffer != *id && !matches!(model.program[buffer].storage, Storage::Temporary);
+        allocation(
+            if is_copy { format!("copy of {name}") } else { name },
+            origin.source.to_string(),
+            &[held],
+            fullest_tile,
+        )
+    };
     let is_at_peak = |range: &Range<usize>| peak_step.is_some_and(|step| range.contains(&step));
     let is_live = |buffer: &&LiveBuffer| buffer.live_ranges.as_ref().is_none_or(|it| it.iter().any(is_at_peak));
     let mut alive_at_peak: Vec<_> = buffers.iter().filter(is_live).map(describe).collect();
-    alive_at_peak.extend(peak_step.into_iter().flat_map(|step| own_memory(model, &entries[step], fullest_tile)));
+    alive_at_peak.extend(peak_step.into_iter().flat_map(|step| own_memory(listing, &entries[step], fullest_tile)));
     alive_at_peak.retain(|allocation| allocation.tile_bytes > 0);
     let variables = buffers.iter().filter(|buffer| buffer.live_ranges.is_none()).map(describe);
     let memory = Memory {
@@ -70,7 +79,7 @@ pub fn follow(model: &mut CostModel<'_>, listing: &Listing) -> (Memory, Vec<(usi
     (memory, levels)
 }
 
-fn buffers(model: &mut CostModel<'_>, listing: &Listing) -> Vec<LiveBuffer> {
+fn buffers(model: &mut CostModel<'_>, listing: &Listing<'_>) -> Vec<LiveBuffer> {
     let (Listing { entries, uses, .. }, plan) = (listing, model.plan);
     // A result takes no memory until the superstep that first writes it.
     let once_written = |range: Range<usize>| {
@@ -101,28 +110,53 @@ fn largest(mut allocations: Vec<Allocation>, bytes: fn(&Allocation) -> usize) ->
     allocations
 }
 
-/// What a profile calls a buffer.
-fn label(Buffer { name, storage, origin, info }: &Buffer) -> String {
+/// What each storage holds at a point: the buffer that had that value first, and the op that made it. A temporary has many
+/// values in turn, and in a function they are those of several layers.
+fn contents<'a>(model: &CostModel<'a>, listing: &Listing<'a>, point: usize) -> Vec<(BufferId, &'a Origin)> {
+    let (program, plan) = (model.program, model.plan);
+    let mut contents: Vec<_> = program.buffers().map(|(id, buffer)| (id, &buffer.origin)).collect();
+    for (point, origin) in plan.points[..=point].iter().zip(&listing.origins) {
+        let (&Point::Run(task), &Some(origin)) = (point, origin) else { continue };
+        let task = &program[task];
+        for &id in task.writes.iter().filter(|&&id| matches!(program[plan.owner(id)].storage, Storage::Temporary)) {
+            let is_unnamed_copy = task.action == Action::Copy && program[id].name.is_none();
+            contents[plan.owner(id).0] =
+                if is_unnamed_copy { contents[plan.owner(task.reads[0]).0] } else { (id, origin) };
+        }
+    }
+    contents
+}
+
+/// What a profile calls a buffer that holds the result of the op at `origin`.
+fn label(Buffer { name, storage, info, .. }: &Buffer, origin: &Origin) -> String {
     let name = match (name, storage) {
         (Some(name), _) | (_, Storage::Variable { name, .. }) => name.to_string(),
         (_, Storage::Input(index)) => format!("input {index}"),
         (_, Storage::Output(index)) => format!("output {index}"),
         (_, Storage::Constant(_)) => "constant".into(),
         _ if origin.op.is_empty() => "temporary".into(),
-        _ => format!("result of {}{}", origin.op, if origin.marks.backward { " (backward)" } else { "" }),
+        _ => format!(
+            "result of {}{}{}",
+            origin.op,
+            if origin.marks.backward { " (backward)" } else { "" },
+            in_layer(origin)
+        ),
     };
     format!("{name}: {info}")
 }
 
+fn in_layer(origin: &Origin) -> String {
+    origin.layer.as_ref().map(|layer| format!(" in {layer}")).unwrap_or_default()
+}
+
 /// What a phase needs for itself: its temporaries, and its exchange buffers.
-fn own_memory(model: &CostModel<'_>, PhaseAt { point, phase }: &PhaseAt, fullest_tile: usize) -> [Allocation; 2] {
-    let source = match model.plan.points[*point] {
-        Point::Run(task) => model.program[task].origin.source.to_string(),
-        _ => "the host".into(),
-    };
+fn own_memory(listing: &Listing<'_>, PhaseAt { point, phase, .. }: &PhaseAt, fullest_tile: usize) -> [Allocation; 2] {
+    let origin = listing.origins[*point];
+    let source = origin.map_or_else(|| "the host".into(), |origin| origin.source.to_string());
+    let layer = origin.map(in_layer).unwrap_or_default();
     [("partial results", false), ("exchange buffers", true)].map(|(what, is_exchanged)| {
         let scratch: Vec<_> = phase.scratch.iter().filter(|held| held.is_exchanged == is_exchanged).collect();
-        allocation(format!("{what} of {}", phase.name), source.clone(), &scratch, fullest_tile)
+        allocation(format!("{what} of {}{layer}", phase.name), source.clone(), &scratch, fullest_tile)
     })
 }
 

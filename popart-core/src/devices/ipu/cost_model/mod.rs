@@ -35,12 +35,12 @@ pub(super) fn count(mut model: CostModel<'_>, batches: usize, decisions: Option<
     let (CostModel { machine, plan, mut codelets, .. }, Listing { entries, mut ops, .. }) = (model, listing);
     let (mut tile_average, mut steps) = (TileAverage::default(), Vec::new());
     let mut runs_of_phases = FxHashMap::<_, f64>::default();
-    for (index, PhaseAt { phase, .. }) in entries.iter().enumerate() {
-        let (op, (start, runs), (live_bytes, max_tile_bytes)) = (phase.op, timing.steps[index], levels[index]);
+    for (index, &PhaseAt { op, ref phase, .. }) in entries.iter().enumerate() {
+        let ((start, runs), (live_bytes, max_tile_bytes)) = (timing.steps[index], levels[index]);
         let (cycles, tiles) = (phase.cycles.scaled(runs), memory.tiles.len() as f64);
         ops[op].cycles = ops[op].cycles.plus(cycles);
-        // The call sites of a function share its phases, so their runs add up.
-        let shared_runs = runs_of_phases.entry(Rc::as_ptr(phase)).or_insert(0.0);
+        // One op may reach a phase through several calls, as in the rounds of a pipeline.
+        let shared_runs = runs_of_phases.entry((op, Rc::as_ptr(phase))).or_insert(0.0);
         *shared_runs += runs;
         ops[op].runs = ops[op].runs.max(shared_runs.round() as u64);
         for &codelet in &phase.codelets {

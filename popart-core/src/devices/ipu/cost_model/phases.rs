@@ -75,8 +75,6 @@ pub enum Executor {
 #[derive(Default)]
 pub struct Phase {
     pub name: String,
-    /// Its index in the profile's ops.
-    pub op: usize,
     pub ipu: usize,
     pub executor: Executor,
     pub cycles: Cycles,

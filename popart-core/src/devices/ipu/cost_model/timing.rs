@@ -31,7 +31,7 @@ struct OpenScope {
 }
 
 impl Timing {
-    pub fn new(model: &CostModel<'_>, listing: &Listing, batches: usize, decisions: Option<&Decisions>) -> Self {
+    pub fn new(model: &CostModel<'_>, listing: &Listing<'_>, batches: usize, decisions: Option<&Decisions>) -> Self {
         let (program, points, ipus) = (model.program, &model.plan.points, model.machine.ipus);
         let (mut timing, mut clock) = (Self::default(), Clock::new(ipus));
         let counts = |condition| decisions.map(|seen| seen.get(&condition).map_or([0.0; 2], |it| it.map(|n| n as f64)));
@@ -44,7 +44,7 @@ impl Timing {
             // A transfer has one buffer on the IO tiles, so it also waits until its last load has left that.
             let buffers = task.iter().flat_map(|task| task.reads.iter().chain(&task.writes));
             let ready = buffers.map(|id| written[id.0]).max().unwrap_or(0);
-            task.inspect(|task| timing.stages.enter(task.origin.marks, &clock));
+            listing.origins[at].inspect(|origin| timing.stages.enter(origin.marks, &clock));
             for PhaseAt { phase, .. } in &listing.entries[listing.during(at..at + 1)] {
                 timing.steps.push((clock.run(phase, ready), 1.0));
                 task.iter().flat_map(|task| &task.writes).for_each(|id| written[id.0] = clock.now(phase.ipu));
@@ -111,7 +111,10 @@ impl Timing {
 }
 
 /// For the point at which each loop or branch begins, the chips that take part: one, if it stays on one, or else all.
-fn chips_of_scopes(CostModel { plan, tables, machine, .. }: &CostModel<'_>, listing: &Listing) -> Vec<Range<usize>> {
+fn chips_of_scopes(
+    CostModel { plan, tables, machine, .. }: &CostModel<'_>,
+    listing: &Listing<'_>,
+) -> Vec<Range<usize>> {
     let mut chips = vec![0..machine.ipus; plan.points.len()];
     for (end, point) in plan.points.iter().enumerate() {
         let &Point::End(start) = point else { continue };

@@ -1,0 +1,191 @@
+//! The nodes of all graphs as one list, in which equal tokens stand for equal code.
+
+use std::ops::Range;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use smallvec::SmallVec;
+
+use super::scalars;
+use crate::ir::{Graph, Kind, Node, TensorId};
+use crate::primitives::Primitive;
+use crate::types::TensorInfo;
+
+/// A graph in the order in which it is searched.
+pub(super) struct Prepared {
+    pub graph: Graph,
+    /// The transposed matrices that products read in place. A call must not come between the two, or the product would get
+    /// another plan, and sum in another order.
+    transposed: FxHashSet<TensorId>,
+}
+
+impl Prepared {
+    pub fn new(graph: &Graph) -> Self {
+        let mut prepared = Self { graph: graph.clone(), transposed: transposed_views(graph) };
+        scalars::gather(&mut prepared.graph);
+        prepared
+    }
+
+    /// Whether a node only says how to read another's result. Such nodes go wherever their readers go.
+    pub fn is_view(&self, node: &Node) -> bool {
+        matches!(node.kind, Kind::Primitive(Primitive::Reshape(_)))
+            || node.outputs.first().is_some_and(|output| self.transposed.contains(output))
+    }
+}
+
+/// The transposed matrices that only the products of their own basic block read.
+fn transposed_views(graph: &Graph) -> FxHashSet<TensorId> {
+    let (mut blocks, mut block) = (FxHashMap::default(), 0);
+    for node in &graph.nodes {
+        let is_product = matches!(node.kind, Kind::Primitive(Primitive::MatMul));
+        for input in &node.inputs {
+            if blocks.get(input).is_some_and(|&own| own != block || !is_product) {
+                blocks.remove(input);
+            }
+        }
+        match &node.kind {
+            Kind::Primitive(Primitive::Transpose(order))
+                if let Some(row) = order.len().checked_sub(2)
+                    && order.iter().copied().eq((0..row).chain([row + 1, row])) =>
+            {
+                blocks.insert(node.outputs[0], block);
+            }
+            Kind::Op(_) | Kind::Control(_) => block += 1,
+            _ => {}
+        }
+    }
+    graph.outputs.iter().for_each(|port| _ = blocks.remove(&port.tensor));
+    blocks.into_keys().collect()
+}
+
+/// A node that does work.
+pub(super) struct Item<'a> {
+    /// The number of its graph.
+    pub graph: usize,
+    pub node: &'a Node,
+    pub operands: Vec<Operand<'a>>,
+}
+
+/// What an item reads, seen through views.
+#[derive(Clone, Copy)]
+pub(super) struct Operand<'a> {
+    /// The tensor that has the bytes.
+    pub root: TensorId,
+    /// The item that makes that.
+    pub maker: Option<usize>,
+    /// The root, in the shape that is read or transposed.
+    pub tensor: TensorId,
+    pub transpose: Option<&'a Node>,
+}
+
+pub(super) struct Sequence<'a> {
+    pub graphs: &'a [Prepared],
+    pub items: Vec<Item<'a>>,
+    /// Each graph's items.
+    pub spans: Vec<Range<usize>>,
+    /// For each tensor of each graph: its root.
+    pub roots: Vec<Vec<TensorId>>,
+    /// For each root of each graph: the last item that reads it, or `usize::MAX` if it outlives them all.
+    pub last_reads: Vec<Vec<usize>>,
+}
+
+impl<'a> Sequence<'a> {
+    pub fn of(graphs: &'a [Prepared]) -> Self {
+        let mut sequence = Self { graphs, items: vec![], spans: vec![], roots: vec![], last_reads: vec![] };
+        graphs.iter().for_each(|graph| sequence.append(graph));
+        sequence
+    }
+
+    fn append(&mut self, prepared: &'a Prepared) {
+        let (graph, start) = (&prepared.graph, self.items.len());
+        let mut roots: Vec<_> = graph.tensors().collect();
+        let (mut makers, mut last_reads) = (vec![None; roots.len()], vec![0; roots.len()]);
+        for node in &graph.nodes {
+            match node.kind {
+                Kind::Constant(_) | Kind::Variable(_) => last_reads[node.outputs[0].index()] = usize::MAX,
+                Kind::Assign(_) => last_reads[roots[node.inputs[0].index()].index()] = usize::MAX,
+                _ if prepared.is_view(node) => roots[node.outputs[0].index()] = roots[node.inputs[0].index()],
+                _ => {
+                    let index = self.items.len();
+                    let operand = |&input: &TensorId| {
+                        let root = roots[input.index()];
+                        let transpose = graph.producer(input).filter(|_| prepared.transposed.contains(&input));
+                        last_reads[root.index()] = index.max(last_reads[root.index()]);
+                        let tensor = transpose.map_or(input, |node| node.inputs[0]);
+                        Operand { root, maker: makers[root.index()], tensor, transpose }
+                    };
+                    let operands = node.inputs.iter().map(operand).collect();
+                    node.outputs.iter().for_each(|output| makers[output.index()] = Some(index));
+                    self.items.push(Item { graph: self.spans.len(), node, operands });
+                }
+            }
+        }
+        let captured = &graph.inputs[graph.inputs.len() - graph.captures..];
+        for port in graph.outputs.iter().chain(captured) {
+            last_reads[roots[port.tensor.index()].index()] = usize::MAX;
+        }
+        self.spans.push(start..self.items.len());
+        self.roots.push(roots);
+        self.last_reads.push(last_reads);
+    }
+
+    /// The graph that an item is in.
+    pub fn graph(&self, index: usize) -> &'a Graph {
+        &self.graphs[self.items[index].graph].graph
+    }
+
+    /// The type and shape of an item's first result.
+    pub fn result(&self, index: usize) -> &'a TensorInfo {
+        self.graph(index).info(self.items[index].node.outputs[0])
+    }
+
+    /// The last item to read a root of the graph that an item is in.
+    pub fn last_read(&self, index: usize, root: TensorId) -> usize {
+        self.last_reads[self.items[index].graph][root.index()]
+    }
+
+    pub fn is_elementwise(&self, index: usize) -> bool {
+        matches!(self.items[index].node.kind, Kind::Primitive(Primitive::Map(_)))
+    }
+
+    /// Equal numbers for primitives that have the same code, and `None` for what isn't outlined.
+    pub fn tokens(&self) -> Vec<Option<usize>> {
+        use Primitive::{DynamicSlice, DynamicUpdate, Gather, Scatter};
+        let is_placed = self.items.iter().any(|item| item.node.origin.marks.ipu.is_some());
+        let mut numbers = FxHashMap::default();
+        let token = |item: &Item<'a>| {
+            let (graph, marks) = (&self.graphs[item.graph].graph, item.node.origin.marks.for_code());
+            let Kind::Primitive(primitive) = &item.node.kind else { return None };
+            // A call would copy all of a stash or a table, to use a part of it.
+            let uses_part =
+                matches!(primitive, DynamicSlice { .. } | DynamicUpdate { .. } | Gather { .. } | Scatter { .. });
+            if uses_part && item.operands[0].maker.is_none() {
+                return None;
+            }
+            let seen = |it: &Operand<'_>| (graph.info(it.tensor), it.transpose.is_some());
+            let operands: SmallVec<[_; 3]> = item.operands.iter().map(seen).collect();
+            // With no mark, an op runs wherever its graph does.
+            let home = (is_placed && marks.ipu.is_none()).then_some(item.graph);
+            let next = numbers.len();
+            Some(*numbers.entry((primitive, operands, marks, home)).or_insert(next))
+        };
+        self.items.iter().map(token).collect()
+    }
+
+    /// For each item and for the end, whether a cut before it would part elementwise primitives that a device fuses.
+    pub fn within_chains(&self) -> Vec<bool> {
+        let (mut within, mut run) = (vec![false; self.items.len() + 1], 0);
+        // Each item's earliest maker among the elementwise items just before it.
+        let mut earliest = Vec::new();
+        for (index, item) in self.items.iter().enumerate() {
+            run = if self.is_elementwise(index) { run } else { index + 1 };
+            let is_chained = |&maker: &usize| maker >= run && self.result(maker).elements() > 1;
+            earliest.push(item.operands.iter().filter_map(|it| it.maker).filter(is_chained).min().unwrap_or(index));
+        }
+        let mut reach = usize::MAX;
+        for (index, earliest) in earliest.into_iter().enumerate().rev() {
+            reach = reach.min(earliest);
+            within[index] = reach < index;
+        }
+        within
+    }
+}
