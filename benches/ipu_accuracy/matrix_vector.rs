@@ -5,7 +5,7 @@ use std::time::Instant;
 use popart::prelude::*;
 use popart::{Chip, Profile, Result};
 
-use crate::references::{ESTIMATES, HARDWARE, Row, Table};
+use super::references::{ESTIMATES, HARDWARE, Row, Table};
 
 const ROWS: usize = 10_000;
 const COLUMNS: usize = 1000;
@@ -45,15 +45,22 @@ pub fn tables() -> Result<[Table; 2]> {
     let row = |name: &str, published, estimate: f64| {
         Ok(Row { name: name.into(), published, estimate: estimate as u64, time })
     };
-    let title = |what: &str| format!("A matrix by a vector in 80,000 vertices, gc200: {what}");
+    let title = |what: &str| format!("A matrix by a vector in 80,000 vertices: {what}");
     Ok([
         Table::new(
             title("on-chip exchange"),
+            Chip::Gc200,
             HARDWARE,
             [0.25; 2],
             [row("exchange", 8743, average.exchange)].into_iter(),
         )?,
-        Table::new(title("compute"), ESTIMATES, [0.05; 2], [row("compute", 3802, average.compute)].into_iter())?,
+        Table::new(
+            title("compute"),
+            Chip::Gc200,
+            ESTIMATES,
+            [0.05; 2],
+            [row("compute", 3802, average.compute)].into_iter(),
+        )?,
     ])
 }
 

@@ -6,7 +6,7 @@ use popart::DataType::{F16, F32, I32};
 use popart::ops::{Conv2d, Max, MaxPool2d, Sum, Take, cast, matmul, square};
 use popart::{
     Builder, Chip, DataType, Device, InferenceSession, IpuModel, Op, Profile, Result, SessionOptions, Tensor,
-    TensorInfo, grad,
+    TensorInfo, grad, on_ipu,
 };
 
 pub const HARDWARE: &str = "hardware";
@@ -34,6 +34,7 @@ impl Row {
 
 pub struct Table {
     pub title: String,
+    pub chip: Chip,
     pub source: &'static str,
     /// The median and the worst error that it should stay within.
     pub limits: [f64; 2],
@@ -43,15 +44,17 @@ pub struct Table {
 impl Table {
     pub fn new(
         title: impl Into<String>,
+        chip: Chip,
         source: &'static str,
         limits: [f64; 2],
         rows: impl Iterator<Item = Result<Row>>,
     ) -> Result<Self> {
-        Ok(Self { title: title.into(), source, limits, rows: rows.collect::<Result<_>>()? })
+        Ok(Self { title: title.into(), chip, source, limits, rows: rows.collect::<Result<_>>()? })
     }
 
-    pub fn is_within_limits(&self) -> bool {
-        self.median() <= self.limits[0] && self.worst() <= self.limits[1]
+    pub fn assert_within_limits(&self) {
+        let (Self { title, chip, limits, .. }, errors) = (self, [self.median(), self.worst()]);
+        assert!(errors[0] <= limits[0] && errors[1] <= limits[1], "{title}, {chip}: {errors:?} exceeds {limits:?}");
     }
 
     pub fn median(&self) -> f64 {
@@ -71,7 +74,7 @@ impl Table {
 }
 
 pub fn tables() -> Result<Vec<Table>> {
-    let mut tables = vec![one_amp_vertex()?, one_addition()?, whole_chip_products()?];
+    let mut tables = vec![one_amp_vertex()?, one_addition()?, whole_chip_products()?, one_copy()?, syncs()?];
     for (column, chip) in CHIPS.into_iter().enumerate() {
         tables.extend(products_with_addition(column, chip)?);
         tables.push(layers(column, chip)?);
@@ -139,7 +142,7 @@ fn one_amp_vertex() -> Result<Table> {
         let matmul_options = &[("partialsType", "half"), ("use128BitConvUnitLoad", "true")];
         Workload { matmul_options, ..workload }.row(format!("f16 {rows} × 16 × 16"), cycles, compute, product)
     });
-    Table::new("One matrix vertex on each tile, bow: cycles", HARDWARE, [0.15; 2], rows)
+    Table::new("One matrix vertex on each tile", Chip::Bow, HARDWARE, [0.15; 2], rows)
 }
 
 fn one_addition() -> Result<Table> {
@@ -148,7 +151,7 @@ fn one_addition() -> Result<Table> {
         let workload = Workload { model: workload.model.with_tiles(tiles), ..workload };
         workload.row(format!("f32, on {tiles} tiles"), 1860 - COUNTER_CYCLES, compute, |x| vec![x[0] + x[1]])
     });
-    Table::new("Adding 1,024 elements on each tile, bow: cycles", HARDWARE, [0.15; 2], rows)
+    Table::new("Adding 1,024 elements on each tile", Chip::Bow, HARDWARE, [0.15; 2], rows)
 }
 
 fn whole_chip_products() -> Result<Table> {
@@ -158,7 +161,26 @@ fn whole_chip_products() -> Result<Table> {
         let workload = Workload { matmul_options: &[("partialsType", "half")], ..workload };
         workload.row(format!("{data_type} 4096 × 4096 × {columns}"), cycles, on_chip, product)
     });
-    Table::new("Matrix products on the whole chip, bow: cycles", HARDWARE, [0.2; 2], rows)
+    Table::new("Matrix products on the whole chip", Chip::Bow, HARDWARE, [0.2; 2], rows)
+}
+
+fn one_copy() -> Result<Table> {
+    let workload = Workload::new(Chip::C600, F32, &[&[2048]]);
+    let row = Workload { model: workload.model.with_tiles(1), ..workload }
+        .row("8 KiB".into(), 1308, compute, |x| vec![x[0], x[0]]);
+    Table::new("A copy within a tile", Chip::C600, HARDWARE, [0.05; 2], [row].into_iter())
+}
+
+/// A blur's steps took from 64 to 117 cycles to sync on one chip, and from 501 to 642 on sixteen. These are the middles.
+fn syncs() -> Result<Table> {
+    let longest = |profile: &Profile| profile.steps.iter().map(|step| step.cycles.sync).max().unwrap_or(0);
+    let rows = [(1, 91), (16, 572)].into_iter().map(|(ipus, cycles)| {
+        let workload = Workload::new(Chip::Gc2, F32, &[&[1024]]);
+        let workload = Workload { model: workload.model.with_ipus(ipus), ..workload };
+        let step = |x, chip| on_ipu(chip, || square(x));
+        workload.row(format!("on {ipus}"), cycles, longest, |x| vec![(0..ipus).fold(x[0], step)])
+    });
+    Table::new("A sync of one chip, and of sixteen", Chip::Gc2, HARDWARE, [0.2, 0.35], rows)
 }
 
 /// Rows, depth and columns; then cycles and total bytes on the GC200, and the same on the GC2.
@@ -194,7 +216,7 @@ fn products_with_addition(column: usize, chip: Chip) -> Result<[Table; 2]> {
         let rows = PRODUCTS
             .into_iter()
             .map(|(sizes, figures)| product_with_addition(chip, sizes, figures[column][index], figure));
-        Table::new(format!("`c + a @ b` in f16, {chip}: {what}"), ESTIMATES, limits, rows)
+        Table::new(format!("`c + a @ b` in f16: {what}"), chip, ESTIMATES, limits, rows)
     };
     let median = if chip == Chip::Gc2 { 0.25 } else { 0.15 };
     Ok([table(0, "cycles", [median, 0.5], on_chip)?, table(1, "total bytes", [0.35, 0.6], total_bytes)?])
@@ -293,6 +315,11 @@ fn layers(column: usize, chip: Chip) -> Result<Table> {
             _ => vec![Sum::new().axis(axes.to_vec()).apply(square(x[0]))],
         })
     });
-    let title = format!("Training steps of layers, and reductions, {chip}: cycles");
-    Table::new(title, ESTIMATES, [0.3, 0.6], dense.chain(convolutions).chain(reductions))
+    Table::new(
+        "Assorted layers and reductions",
+        chip,
+        ESTIMATES,
+        [0.2, 0.5],
+        dense.chain(convolutions).chain(reductions),
+    )
 }

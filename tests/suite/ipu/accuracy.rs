@@ -1,13 +1,27 @@
 //! Estimates against published figures.
 
-#[allow(dead_code)] // The benchmark prints the rest.
-#[path = "../../../benches/ipu_accuracy/references.rs"]
-mod references;
+#[path = "../../../benches/ipu_accuracy"]
+mod benchmark {
+    pub mod families;
+    pub mod networks;
+    #[allow(dead_code)] // The benchmark prints the rest.
+    pub mod references;
+}
+
+use benchmark::references::Table;
+use benchmark::{families, networks, references};
 
 #[test]
-fn estimates_are_near_the_published_figures() -> popart::Result<()> {
-    for table in references::tables()? {
-        assert!(table.is_within_limits(), "{}: median {}, worst {}", table.title, table.median(), table.worst());
-    }
-    Ok(())
+fn vertices_and_products_are_near_the_published_figures() {
+    references::tables().unwrap().iter().for_each(Table::assert_within_limits);
+}
+
+#[test]
+fn each_family_of_layers_is_near_the_published_figures() {
+    families::tables().unwrap().iter().for_each(Table::assert_within_limits);
+}
+
+#[test]
+fn whole_networks_are_near_the_chip() {
+    networks::tables().unwrap().iter().for_each(Table::assert_within_limits);
 }

@@ -3,7 +3,7 @@
 use popart_kernels::DataType;
 use popart_kernels::function::{Function, Reduction};
 
-use crate::tiles::machine::chip::Chip;
+use crate::tiles::machine::chip::{Chip, WORD_BYTES};
 use crate::tiles::machine::mapping::VECTOR_BYTES;
 use crate::tiles::machine::work::WORKERS;
 
@@ -71,11 +71,80 @@ pub(super) fn transpose(bytes: usize) -> u64 {
     copy(2 * bytes)
 }
 
-/// Looking up `count` indices and moving `bytes` for each: a load, two comparisons, a multiplication and a branch, then
-/// a load and a store for each word.
-pub(super) fn look_up(count: usize, bytes: usize) -> u64 {
-    shared_loop(COPY_CALL_CYCLES, 0, count, 5 + 2 * bytes.div_ceil(4))
+/// Copying within a tile in pieces of `atom` bytes, of which a vector or less moves in five quarters of a cycle.
+pub(super) fn rearrange(bytes: usize, atom: usize) -> u64 {
+    (COPY_CALL_CYCLES + (5 * bytes).div_ceil(4 * atom.min(VECTOR_BYTES))) as u64
 }
+
+/// Following `count` indices, which the workers share, and copying `bytes` for each. Indices are data, so each is
+/// costed as one that names a row of this tile.
+pub(super) fn gather(count: usize, bytes: usize) -> u64 {
+    shared_loop(0, 16, count, 19 + 3 * bytes.div_ceil(VECTOR_BYTES))
+}
+
+/// The same, updating `bytes` for each. Two indices may name one row, so workers can't share them.
+pub(super) fn scatter(count: usize, bytes: usize) -> u64 {
+    shared_loop(0, 18, WORKERS * count, 9 + 3 * bytes.div_ceil(WORD_BYTES))
+}
+
+/// A tile's windows, which its workers take a tap at a time, along rows, for a vector of channels at once.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Windows {
+    pub channels: usize,
+    /// In each channel.
+    pub positions: usize,
+    /// The positions in a row.
+    pub row: usize,
+    pub taps: usize,
+}
+
+impl Windows {
+    /// The busiest worker's positions, and the rows that they lie in. A share may start anywhere in a row.
+    fn share(self) -> (usize, usize) {
+        let (positions, row) = (self.positions.div_ceil(WORKERS).max(1), self.row.max(1));
+        let is_aligned = positions.is_multiple_of(row) || row.is_multiple_of(positions);
+        (positions, if is_aligned { positions.div_ceil(row) } else { (positions + row - 2) / row + 1 })
+    }
+
+    /// Reducing each window.
+    pub fn pool(self, data_type: DataType) -> u64 {
+        self.pooling_loops(data_type, 4, 3)
+    }
+
+    /// Adding each window's gradient where its maximum is.
+    pub fn unpool(self, data_type: DataType) -> u64 {
+        self.pooling_loops(data_type, 5, 5)
+    }
+
+    /// A vector takes `start` cycles for each row and tap, and then `step` for each position.
+    fn pooling_loops(self, data_type: DataType, start: usize, step: usize) -> u64 {
+        let ((positions, rows), vectors) = (self.share(), (self.channels * data_type.size()).div_ceil(VECTOR_BYTES));
+        let tap = rows * (25 + vectors * start) + vectors * positions * step;
+        shared_loop(13, 47 + vectors * positions + 15 * rows + self.taps * tap, 0, 0)
+    }
+
+    /// Convolving `f16` on the AMP unit as a SLIC (slim convolution), which takes [`SLIC_TAPS`] taps along a row and
+    /// [`SLIC_CHANNELS`] channels at once. Here `taps` and `channels` count those.
+    pub fn slic(self, amp: Amp, stride: usize) -> u64 {
+        let ((positions, rows), passes) = (self.share(), 16 / amp.columns);
+        let block = shared_loop(122, 17 + rows * (13 + 9 * passes) + positions * stride * passes, 0, 0);
+        28 + self.channels as u64 * (21 + self.taps as u64 * block)
+    }
+
+    /// Summing over all positions, for each tap, the elementwise products of two vectors of `f16` channels. Workers
+    /// share the rows and taps, and then add up their own sums.
+    pub fn vertical_sums(self) -> u64 {
+        let rows = self.taps * self.positions.div_ceil(self.row);
+        let vector = shared_loop(56, 19, rows, 13 + 2 * self.row) + shared_loop(0, 13 + 2 * self.taps, self.taps, 19);
+        100 + self.channels.div_ceil(VECTOR_BYTES / 2) as u64 * vector
+    }
+}
+
+/// The neighbouring taps of a SLIC.
+pub(super) const SLIC_TAPS: usize = 4;
+
+/// A SLIC's channels, on the way in and on the way out: one group of four, two of two, or four of one.
+pub(super) const SLIC_CHANNELS: usize = 4;
 
 /// Heap-sorting `lanes` lanes of `length` keys, each on one worker, at a scalar operation's cost for each comparison.
 pub(super) fn sort(lanes: usize, length: usize) -> u64 {
@@ -164,7 +233,7 @@ const PRODUCT_SETUP_CYCLES: usize = 51;
 /// `count` dot products of `length` floats on the vector unit.
 pub(super) fn dot_products(data_type: DataType, count: usize, length: usize) -> u64 {
     let product = if data_type == DataType::F16 { 6 + length.div_ceil(4) } else { 4 + length };
-    shared_loop(PRODUCT_LAUNCH_CYCLES, PRODUCT_SETUP_CYCLES, count, product)
+    shared_loop(PRODUCT_LAUNCH_CYCLES, PRODUCT_SETUP_CYCLES, count, 7 + product)
 }
 
 /// Adding `terms` elementwise products to each of `outputs` sums.

@@ -10,6 +10,7 @@ mod code_sizes;
 mod cost_model;
 mod costs;
 mod implementation;
+mod memo;
 mod model;
 mod options;
 mod order;

@@ -1,9 +1,8 @@
 //! Partitioning a shape into a block for each tile, as evenly as possible.
 
 use popart_kernels::{DataType, WindowAxis};
-use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
 
+use super::memo::Memo;
 use crate::tiles::machine::Chip;
 use crate::tiles::machine::grid::{AxisSplit, Grid, Splits};
 use crate::tiles::machine::mapping::{MIN_BYTES_PER_TILE, VECTOR_BYTES};
@@ -99,6 +98,14 @@ pub(super) fn partitions(shape: &[usize], grain: usize, max_parts: usize) -> Vec
     known
 }
 
+/// The splits of the last of the [`partitions`].
+fn finest(shape: Dims, grain: usize, max_parts: usize) -> Splits {
+    static KNOWN: Memo<(Dims, usize, usize), Splits> = Memo::new(4096);
+    KNOWN.get((shape, grain, max_parts), |(shape, ..)| {
+        partitions(shape, grain, max_parts).pop().map(|partition| partition.splits).unwrap_or_default()
+    })
+}
+
 /// The splits of an axis that give smaller parts than any coarser one, each with its largest part.
 fn splits(length: usize, grain: usize, max_parts: usize) -> Vec<(AxisSplit, usize)> {
     let (mut splits, mut parts) = (Vec::new(), 1);
@@ -124,11 +131,10 @@ pub(super) fn vector(data_type: DataType) -> usize {
 fn spread(info: &TensorInfo, work: usize, kept: &[usize], tiles: usize) -> Splits {
     let (data_type, shape, bytes) = (info.data_type(), info.shape(), info.bytes().saturating_mul(work));
     let free = |axis: usize| shape[axis] > 1 && !kept.contains(&axis);
-    let lengths: SmallVec<[usize; 6]> = (0..shape.len()).filter(|&axis| free(axis)).map(|axis| shape[axis]).collect();
+    let lengths: Dims = (0..shape.len()).filter(|&axis| free(axis)).map(|axis| shape[axis]).collect();
     let innermost = shape.iter().rposition(|&length| length > 1);
     let grain = if innermost.is_some_and(free) { vector(data_type) } else { 1 };
-    let finest = partitions(&lengths, grain, (bytes / MIN_BYTES_PER_TILE).clamp(1, tiles)).pop();
-    let mut splits = finest.into_iter().flat_map(|partition| partition.splits);
+    let mut splits = finest(lengths, grain, (bytes / MIN_BYTES_PER_TILE).clamp(1, tiles)).into_iter();
     let split = |axis| free(axis).then(|| splits.next()).flatten().unwrap_or(AxisSplit::whole(shape[axis]));
     (0..shape.len()).map(split).collect()
 }
@@ -137,26 +143,45 @@ fn spread(info: &TensorInfo, work: usize, kept: &[usize], tiles: usize) -> Split
 pub(super) struct TileMapper {
     pub chip: Chip,
     pub tiles: usize,
-    spreads: FxHashMap<(TensorInfo, Dims, usize), Splits>,
     /// The tile after those of the last small tensor that was staggered.
     next_tile: usize,
 }
 
 impl TileMapper {
     pub fn new(chip: Chip, tiles: usize) -> Self {
-        Self { chip, tiles, spreads: FxHashMap::default(), next_tile: 0 }
+        Self { chip, tiles, next_tile: 0 }
     }
 
     /// A split for each axis of a tensor, as even as can be over at most `tiles` tiles. Axes that are `kept` stay
     /// whole.
     pub fn spread(&mut self, info: &TensorInfo, kept: &[usize], tiles: usize) -> Splits {
-        let key = (info.clone(), Dims::from_slice(kept), tiles);
-        self.spreads.entry(key).or_insert_with(|| spread(info, 1, kept, tiles)).clone()
+        spread(info, 1, kept, tiles)
     }
 
     /// The same over all tiles, for a tensor of which each element stands for a window of `taps` elements.
     pub fn spread_windows(&self, info: &TensorInfo, taps: usize) -> Splits {
         spread(info, taps, &[], self.tiles)
+    }
+
+    /// The split of `[batch, channels, ..]` that has the least `cost`, with channels in whole vectors. Each element
+    /// stands for a window of `taps` elements.
+    pub fn split_planes(&self, info: &TensorInfo, taps: usize, cost: impl Fn(&Splits) -> u64) -> Splits {
+        let (shape, last) = (info.shape(), info.rank() - 1);
+        let tiles = (info.bytes().saturating_mul(taps) / MIN_BYTES_PER_TILE).clamp(1, self.tiles);
+        let outer = partitions(&[&shape[..1], &shape[2..last]].concat(), 1, tiles);
+        let mut candidates = Vec::new();
+        for channels in partitions(&shape[1..2], vector(info.data_type()), tiles) {
+            // The other axes get the tiles that the channels and the rows leave.
+            for row in partitions(&shape[last..], 1, tiles / channels.parts) {
+                let parts = channels.parts * row.parts;
+                let mut splits: Splits =
+                    outer[outer.partition_point(|it| it.parts * parts <= tiles) - 1].splits(parts).collect();
+                splits.insert_many(1, channels.splits(row.parts));
+                splits.extend(row.splits);
+                candidates.push(splits);
+            }
+        }
+        candidates.into_iter().min_by_key(cost).expect("one tile can have it all")
     }
 
     /// The most even grid of a tensor over all tiles.

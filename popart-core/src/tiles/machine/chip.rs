@@ -11,6 +11,23 @@ pub(crate) const EXCHANGE_BYTES_PER_CYCLE: usize = 4;
 /// The time that the first word of an exchange takes to cross the chip.
 pub(crate) const EXCHANGE_LATENCY_CYCLES: u64 = 93;
 
+/// What contention adds to that when [`CONTENDING_TILES`] or more take part. Fewer add less in proportion.
+const CONTENTION_CYCLES: usize = 51;
+
+/// The tiles of the chip on which contention was measured.
+const CONTENDING_TILES: usize = Chip::Gc2.tiles();
+
+/// The least that a message takes: an instruction each to choose its source and its address, one in a cycle.
+pub(crate) const MESSAGE_CYCLES: u64 = 2;
+
+/// The least that a tile can store or exchange.
+pub(crate) const WORD_BYTES: usize = 4;
+
+/// The latency of an exchange in which this many tiles take part.
+pub(crate) fn exchange_latency(tiles: usize) -> u64 {
+    EXCHANGE_LATENCY_CYCLES + (CONTENTION_CYCLES * tiles.min(CONTENDING_TILES) / CONTENDING_TILES) as u64
+}
+
 /// The wait from the last tile asking for a sync until all are released.
 pub(crate) const SYNC_CYCLES: u64 = 120;
 

@@ -128,17 +128,24 @@ pub(crate) struct Access {
     pub slices: usize,
     /// How often a slice is exchanged, over all iterations. If that isn't in every iteration, it is kept in between.
     pub exchanges: usize,
+    /// Whether what is imported needs a buffer of its own.
+    pub is_buffered: bool,
 }
 
 impl Access {
     /// An access to all of `regions`, which are exchanged once.
     pub fn new(buffer: BufferRef, regions: impl Into<Regions>) -> Self {
-        Self { buffer, regions: regions.into(), slices: 1, exchanges: 1 }
+        Self { buffer, regions: regions.into(), slices: 1, exchanges: 1, is_buffered: true }
     }
 
     /// The same regions, a slice at a time.
     pub fn in_slices(self, slices: usize) -> Self {
         Self { slices, exchanges: slices, ..self }
+    }
+
+    /// The same regions, which are received straight into the superstep's output.
+    pub fn unbuffered(self) -> Self {
+        Self { is_buffered: false, ..self }
     }
 
     /// The same regions, with new values in each of `iterations` iterations.

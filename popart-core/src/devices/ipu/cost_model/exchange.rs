@@ -7,16 +7,29 @@ use std::ops::Range;
 use crate::tiles::machine::grid::{AxisSplit, Grid, TileBlock, volume};
 use crate::tiles::machine::mapping::{Interval, Regions};
 
-/// One tile's part in an exchange, in elements.
+/// What a tile sends, or what it receives.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Flow {
+    pub elements: usize,
+    pub messages: usize,
+}
+
+impl Flow {
+    /// Adds elements that travel in messages of at most `message`.
+    fn add(&mut self, elements: usize, message: usize) {
+        self.elements += elements;
+        self.messages += elements.div_ceil(message);
+    }
+}
+
+/// One tile's part in an exchange.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct TileTraffic {
     pub tile: usize,
     /// The elements that it accesses and doesn't hold.
-    pub imported: usize,
+    pub imported: Flow,
     /// The elements that it holds and others access. Each counts once, since an exchange multicasts.
-    pub exported: usize,
-    /// How many messages it sends and receives.
-    pub messages: usize,
+    pub exported: Flow,
 }
 
 /// The exchange for one access.
@@ -49,7 +62,7 @@ impl Traffic {
             }
         };
         let numbered = flows.into_iter().enumerate().map(|(tile, flow)| TileTraffic { tile, ..flow });
-        Self { flows: numbered.filter(|flow| flow.imported + flow.exported > 0).collect(), paired }
+        Self { flows: numbered.filter(|flow| flow.imported.elements + flow.exported.elements > 0).collect(), paired }
     }
 }
 
@@ -63,12 +76,22 @@ fn between_grids(touched: &Grid, held: &Grid, flows: &mut [TileTraffic]) {
     let mut own: Vec<Option<TileBlock>> = vec![None; flows.len()];
     held.for_each(|tile, block| own[tile] = Some(block.iter().cloned().collect()));
     let overlap = Overlap::new(touched, held);
-    let (mut local, mut total, message) = (vec![0; flows.len()], 0, held.largest().max(1));
+    let (mut local, mut total) = (vec![0; flows.len()], 0);
+    // A message is what one tile wants of another. On a grid most are of one size, which the largest block shows.
+    let mut largest = (0, TileBlock::new());
+    touched.for_each(|_, block| {
+        if volume(block) > largest.0 {
+            largest = (volume(block), block.iter().cloned().collect());
+        }
+    });
+    if largest.0 == 0 {
+        return;
+    }
+    let message = own.iter().flatten().map(|own| overlap.count(&largest.1, own)).fold(1, usize::max);
     touched.for_each(|tile, block| {
         let here = own[tile].as_ref().map_or(0, |own| overlap.count(block, own));
         let imported = volume(block) - here;
-        flows[tile].imported += imported;
-        flows[tile].messages += imported.div_ceil(message);
+        flows[tile].imported.add(imported, message);
         local[tile] += here;
         total += imported + here;
     });
@@ -77,13 +100,12 @@ fn between_grids(touched: &Grid, held: &Grid, flows: &mut [TileTraffic]) {
     // this assumes that every element is wanted equally often.
     let extent: TileBlock = touched.splits.iter().map(|split| split.extent()).collect();
     let is_whole = touched.splits.iter().zip(&extent).all(|(split, range)| range.len() == split.length);
-    let (covered, message) = (volume(&extent).max(1) as u128, touched.largest().max(1));
+    let covered = volume(&extent).max(1) as u128;
     for (tile, own) in own.iter().enumerate() {
         if let Some(own) = own {
             let wanted = if is_whole { volume(own) } else { overlap.count(&extent, own) };
             let requests = (wanted as u128 * total as u128 / covered) as usize;
-            flows[tile].exported = wanted.min(requests.saturating_sub(local[tile]));
-            flows[tile].messages += flows[tile].exported.div_ceil(message);
+            flows[tile].exported.add(wanted.min(requests.saturating_sub(local[tile])), message);
         }
     }
 }
@@ -167,11 +189,9 @@ fn between_lists(touched: &[Interval], held: &[Interval], flows: &mut [TileTraff
         for (owner, sent) in owners.take_while(|(owner, _)| owner.elements.start < elements.end) {
             if owner.tile != *tile {
                 let common = elements.start.max(owner.elements.start)..elements.end.min(owner.elements.end);
-                flows[*tile].imported += common.len();
-                flows[*tile].messages += 1;
+                flows[*tile].imported.add(common.len(), usize::MAX);
                 if common.end > *sent {
-                    flows[owner.tile].exported += common.end - common.start.max(*sent);
-                    flows[owner.tile].messages += 1;
+                    flows[owner.tile].exported.add(common.end - common.start.max(*sent), usize::MAX);
                     *sent = common.end;
                 }
             }
@@ -209,13 +229,23 @@ mod tests {
     }
 
     #[test]
+    fn a_tile_gets_a_message_from_each_that_it_needs() {
+        let grid = |splits: [AxisSplit; 2]| Grid { splits: splits.into_iter().collect(), tiles: 8, offset: 0 }.into();
+        let (split, whole) = (AxisSplit::even(32, 1, 8, 1), AxisSplit::whole(32));
+        let flows = Traffic::new(&grid([split, whole]), &grid([whole, split]), 8).flows;
+        let each_way = Flow { elements: 7 * 4 * 4, messages: 7 };
+        assert!(flows.len() == 8 && flows.iter().all(|flow| [flow.imported, flow.exported] == [each_way; 2]));
+    }
+
+    #[test]
     fn rules_and_lists_agree_with_counting_elements() {
         let mut random = fastrand::Rng::with_seed(7);
         for case in 0..300 {
             let (touched, held) = (random_grid(&mut random, 1 + case % 3), random_grid(&mut random, 1));
             for form in [touched.clone(), Regions::listed(touched.intervals().to_vec())] {
                 let flows = Traffic::new(&form, &held, TILES).flows;
-                let counted: Vec<_> = flows.iter().map(|flow| (flow.tile, flow.imported, flow.exported)).collect();
+                let counted: Vec<_> =
+                    flows.iter().map(|flow| (flow.tile, flow.imported.elements, flow.exported.elements)).collect();
                 assert_eq!(counted, naive(&touched, &held), "{form:?} of {held:?}");
             }
         }

@@ -4,11 +4,11 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
-use super::exchange::Traffic;
+use super::exchange::{Flow, Traffic};
 use crate::profile::{Codelet, Cycles, Machine, TileMemory};
 use crate::program::{BufferId, Program};
 use crate::runtime::{Executable, MemoryPlan};
-use crate::tiles::machine::chip::{EXCHANGE_BYTES_PER_CYCLE, EXCHANGE_LATENCY_CYCLES, SYNC_CYCLES};
+use crate::tiles::machine::chip::{EXCHANGE_BYTES_PER_CYCLE, MESSAGE_CYCLES, SYNC_CYCLES, exchange_latency};
 use crate::tiles::machine::mapping::Regions;
 use crate::tiles::machine::work::{self, TileVertices};
 use crate::tiles::machine::{Mapping, TileTables};
@@ -25,8 +25,8 @@ const INSTRUCTION_BYTES: usize = 4;
 /// On every tile: to sync, call the exchange, find the vertices, start them and wait for them.
 const SUPERSTEP_CODE_BYTES: usize = 6 * INSTRUCTION_BYTES;
 
-/// To wait for a message's cycle, and then to send it or listen to its sender.
-const MESSAGE_CODE_BYTES: usize = 2 * INSTRUCTION_BYTES;
+/// To send a message, or to listen to its sender. The instruction also says how long to wait.
+const MESSAGE_CODE_BYTES: usize = INSTRUCTION_BYTES;
 
 /// Tiles of one chip, each with a number of elements.
 pub type Shares = Rc<[(usize, usize)]>;
@@ -98,27 +98,32 @@ pub struct Exchange {
 }
 
 impl Exchange {
-    /// Adds traffic whose every element costs `bytes`. Imports are received, or sent back if they are written.
-    pub fn add(&mut self, traffic: &Traffic, bytes: f64, is_written: bool) {
-        let cycles = bytes / (EXCHANGE_BYTES_PER_CYCLE * if traffic.paired { 2 } else { 1 }) as f64;
+    /// Adds traffic in elements of `size` bytes, this many `times` over. Imports are received, or sent back if they
+    /// are written.
+    pub fn add(&mut self, traffic: &Traffic, size: usize, times: f64, is_written: bool) {
+        let per_element = size as f64 / (EXCHANGE_BYTES_PER_CYCLE * if traffic.paired { 2 } else { 1 }) as f64;
+        let cycles = |Flow { elements, messages }| {
+            ((elements as f64 * per_element).max((messages as u64 * MESSAGE_CYCLES) as f64) * times).ceil() as u64
+        };
         let reach = traffic.flows.last().map_or(0, |flow| flow.tile + 1);
         self.tiles.resize(self.tiles.len().max(reach), [0; 2]);
         for flow in &traffic.flows {
             let tile = &mut self.tiles[flow.tile];
-            tile[usize::from(is_written)] += (flow.imported as f64 * cycles).ceil() as u64;
-            tile[usize::from(!is_written)] += (flow.exported as f64 * cycles).ceil() as u64;
+            tile[usize::from(is_written)] += cycles(flow.imported);
+            tile[usize::from(!is_written)] += cycles(flow.exported);
         }
     }
 
     /// Adds the worst tile's time to a phase that has this many iterations. Returns how many tiles take part.
     pub fn charge(self, phase: &mut Phase, iterations: usize) -> usize {
-        let (mut worst, mut tiles) = (0, 0);
-        for [receiving, sending] in self.tiles.into_iter().filter(|&tile| tile != [0; 2]) {
-            let cycles = receiving.max(sending) + iterations as u64 * EXCHANGE_LATENCY_CYCLES;
-            (worst, tiles) = (worst.max(cycles), tiles + 1);
-            phase.tile_exchange += cycles as f64;
+        let (mut worst, mut sum, mut tiles) = (0, 0.0, 0);
+        for &[receiving, sending] in &self.tiles {
+            let cycles = receiving.max(sending);
+            (worst, sum, tiles) = (worst.max(cycles), sum + cycles as f64, tiles + usize::from(cycles > 0));
         }
-        phase.cycles = phase.cycles.plus(Cycles { exchange: worst, ..Cycles::default() });
+        let latency = if tiles == 0 { 0 } else { iterations as u64 * exchange_latency(tiles) };
+        phase.tile_exchange += sum + latency as f64 * tiles as f64;
+        phase.cycles = phase.cycles.plus(Cycles { exchange: worst + latency, ..Cycles::default() });
         tiles
     }
 }
@@ -191,12 +196,13 @@ impl<'a> CostModel<'a> {
         let tiles = self.machine.tiles_per_ipu;
         let (traffic, imported) = self.traffic.entry((touched.clone(), held.regions.clone())).or_insert_with(|| {
             let traffic = Traffic::new(touched, &held.regions, tiles);
-            let imported = traffic.flows.iter().map(|flow| (flow.tile, flow.imported)).collect();
+            let imported = traffic.flows.iter().map(|flow| (flow.tile, flow.imported.elements)).collect();
             (Rc::new(traffic), imported)
         });
         for flow in &traffic.flows {
-            self.tiles[held.chip * tiles + flow.tile].code += flow.messages * MESSAGE_CODE_BYTES;
-            self.code_bytes += flow.messages * MESSAGE_CODE_BYTES;
+            let bytes = (flow.imported.messages + flow.exported.messages) * MESSAGE_CODE_BYTES;
+            self.tiles[held.chip * tiles + flow.tile].code += bytes;
+            self.code_bytes += bytes;
         }
         (traffic.clone(), imported.clone())
     }

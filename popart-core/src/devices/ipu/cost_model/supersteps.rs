@@ -78,7 +78,7 @@ impl<'a> CostModel<'a> {
             let Some((mapping, size)) = self.operand(state, access.buffer).filter(is_new) else { continue };
             let shares = if mapping.chip == ipu {
                 let (traffic, imported) = self.traffic(&access.regions, mapping);
-                exchange.add(&traffic, (size * access.exchanges) as f64 / access.slices as f64, writes);
+                exchange.add(&traffic, size, access.exchanges as f64 / access.slices as f64, writes);
                 imported
             } else {
                 let there = self.tile_bytes(mapping.chip, &mapping.regions, size);
@@ -87,8 +87,10 @@ impl<'a> CostModel<'a> {
                 here.shares
             };
             let held = TileBytes { ipu, first_tile, shares, size, slices: access.slices, is_exchanged: true };
-            state.kept.extend((access.exchanges < step.iterations()).then(|| held.clone()));
-            phase.scratch.push(held);
+            if access.is_buffered {
+                state.kept.extend((access.exchanges < step.iterations()).then(|| held.clone()));
+                phase.scratch.push(held);
+            }
         }
         // Outputs can leave only when every tile has computed.
         if exchange.charge(phase, step.iterations()) > 0 && writes {

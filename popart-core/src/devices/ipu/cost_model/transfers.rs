@@ -61,7 +61,7 @@ impl CostModel<'_> {
     /// An exchange straight from one mapping into another.
     fn rearrange(&mut self, name: &str, from: &Mapping, to: &Mapping, size: usize) -> Phase {
         let (mut phase, mut exchange) = (self.phase(name, to.chip), Exchange::default());
-        exchange.add(&self.traffic(&to.regions, from).0, size as f64, false);
+        exchange.add(&self.traffic(&to.regions, from).0, size, 1.0, false);
         phase.tiles = exchange.charge(&mut phase, 1);
         phase
     }

@@ -7,9 +7,9 @@ use popart_kernels::function::{Function, Reduction};
 
 use super::plan::{Iteration, Method, ProductPlan, fan_ins};
 use super::product::{Product, Role, Side};
-use crate::devices::ipu::costs;
+use crate::devices::ipu::costs::{self, SLIC_CHANNELS, SLIC_TAPS, Windows};
 use crate::devices::ipu::partition::Partition;
-use crate::tiles::machine::chip::{EXCHANGE_BYTES_PER_CYCLE, EXCHANGE_LATENCY_CYCLES, SYNC_CYCLES};
+use crate::tiles::machine::chip::{EXCHANGE_BYTES_PER_CYCLE, SYNC_CYCLES, exchange_latency};
 use crate::tiles::machine::grid::Splits;
 
 /// A partition of one role, with what it means for a tile.
@@ -30,6 +30,7 @@ pub(super) struct Candidate<'a> {
     pub partials: DataType,
     pub method: Method,
     pub stationary: Side,
+    pub padded: [bool; 3],
     pub group: &'a Choice,
     pub depth: &'a Choice,
     /// The role that only the streamed operand and the result have.
@@ -45,8 +46,11 @@ impl Candidate<'_> {
         let iterations = serial_depth * serial_width;
         let (streamed, stationary) = (self.block(self.stationary.other()) * size, self.block(self.stationary) * size);
         let (mut multiply_cycles, unfolded) = self.multiply(serial_depth, serial_width);
-        if iterations > 1 {
-            multiply_cycles += costs::copy(stationary / iterations / self.stream.partition.parts);
+        // A vertex wants each operand in one piece, so a tile copies its own share in among what it receives.
+        let copies = [self.width, self.stream].map(|choice| choice.partition.parts);
+        if iterations > 1 || copies != [1, 1] {
+            let own = |bytes: usize, copies: usize| if copies > 1 || iterations > 1 { bytes / copies } else { 0 };
+            multiply_cycles += costs::copy((own(streamed, copies[0]) + own(stationary, copies[1])) / iterations);
         }
         let partials = self.block(Side::Result).div_ceil(serial_width);
         let (reduce_cycles, reduce_bytes) = self.reduce(partials);
@@ -55,15 +59,27 @@ impl Candidate<'_> {
 
         // Two tiles on one bus receive the same data at twice the rate.
         let exchanged = stationary + if self.width.fills_pairs { streamed / 2 } else { streamed };
-        let syncs = if finish_cycles > 0 { 2 } else { 1 } * SYNC_CYCLES + EXCHANGE_LATENCY_CYCLES;
-        let cycles = (exchanged / EXCHANGE_BYTES_PER_CYCLE) as u64
+        let syncs = if finish_cycles > 0 { 2 } else { 1 } * SYNC_CYCLES + exchange_latency(self.tiles());
+        let padding = [(self.stationary.other(), streamed / copies[0]), (self.stationary, stationary / copies[1])]
+            .map(|(side, bytes)| if self.padded[side as usize] { bytes } else { 0 });
+        let padding_cycles: u64 = padding.iter().filter(|&&it| it > 0).map(|&it| costs::rearrange(it, size)).sum();
+        let cycles = padding_cycles
+            + (exchanged / EXCHANGE_BYTES_PER_CYCLE) as u64
             + iterations as u64 * (syncs + multiply_cycles + reduce_cycles + finish_cycles);
 
         // The multiplication and the reduction never hold their temporaries at once. Running sums outlive both.
         let multiplying = streamed / serial_depth + stationary / iterations + unfolded * size + partials * partial_size;
         let reducing = reduce_bytes + if serial_width > 1 { streamed / serial_depth } else { 0 };
         let running = if serial_depth > 1 { sums * serial_width * partial_size } else { 0 };
-        (Iteration { multiply_cycles, unfolded, partials, finish_cycles }, cycles, multiplying.max(reducing) + running)
+        let bytes = (multiplying + padding[0] + padding[1]).max(reducing) + running;
+        (Iteration { multiply_cycles, unfolded, partials, finish_cycles }, cycles, bytes)
+    }
+
+    fn tiles(&self) -> usize {
+        self.group.partition.parts
+            * self.depth.partition.parts
+            * self.stream.partition.parts
+            * self.width.partition.parts
     }
 
     /// The elements of a tile's block of a tensor.
@@ -88,12 +104,43 @@ impl Candidate<'_> {
             Method::Amp { amp, im2col: true } => {
                 let unfolded = groups * depth * taps * if self.stationary == Side::Left { width } else { stream };
                 let blocks = [(depth * taps).div_ceil(amp.depth), groups * width.div_ceil(amp.columns)];
-                let unfolding = costs::copy(unfolded * product.data_type.size());
-                (unfolding + amp.cycles(stream, stream, blocks[0], blocks[1]), unfolded)
+                (self.unfolding(unfolded) + amp.cycles(stream, stream, blocks[0], blocks[1]), unfolded)
             }
-            Method::Hmac => (costs::dot_products(product.data_type, groups * stream * width * taps, depth), 0),
+            Method::Slic(amp) => {
+                let sweep = product.sweep.expect("only a convolution is slim");
+                let blocks = match depth.max(width) {
+                    channels @ ..SLIC_CHANNELS => groups.div_ceil(SLIC_CHANNELS / channels),
+                    _ => groups * depth.div_ceil(SLIC_CHANNELS) * width.div_ceil(SLIC_CHANNELS),
+                };
+                let windows = Windows {
+                    channels: blocks,
+                    positions: self.stream.shares[Side::Result as usize],
+                    row: self.stream.partition.splits.last().map_or(1, |split| split.largest()) * sweep.results,
+                    taps: taps / sweep.taps * sweep.taps.div_ceil(SLIC_TAPS),
+                };
+                // The vertex can't pad or dilate, so it is given a copy of its input with the zeros.
+                let input = self.block(Side::Left).div_ceil(serial_depth) * (windows.positions / stream).max(1);
+                (costs::copy(input * product.data_type.size()) + windows.slic(amp, sweep.stride), input)
+            }
+            // Taps on the rows shift an operand off its vectors, so it is unfolded.
+            Method::Hmac => {
+                let unfolded = if product.span(Role::Row).taps > 1 { groups * stream * depth } else { 0 };
+                let products = costs::dot_products(product.data_type, groups * stream * width * taps, depth);
+                (self.unfolding(unfolded) + products, unfolded)
+            }
+            Method::Vmac if let Some(sweep) = product.sweep.filter(|_| product.is_depthwise_update()) => {
+                let windows = Windows { channels: groups, positions: depth, row: sweep.positions, taps: stream };
+                (windows.vertical_sums(), 0)
+            }
             Method::Vmac => (costs::multiply_adds(self.partials, groups * stream * width, depth * taps), 0),
         }
+    }
+
+    /// The cycles of im2col, which moves the channels of one tap at a time.
+    fn unfolding(&self, elements: usize) -> u64 {
+        let channels = if self.product.span(Role::Row).taps > 1 { Role::Row } else { Role::Depth };
+        let size = self.product.data_type.size();
+        if elements == 0 { 0 } else { costs::rearrange(elements * size, self.product.size(channels) * size) }
     }
 
     /// The cycles and the temporary bytes of summing partials across tiles, when each tile has `count` of them.
@@ -102,7 +149,7 @@ impl Candidate<'_> {
         for fan_in in fan_ins(self.depth.partition.parts) {
             let sums = count.div_ceil(fan_in);
             let received = sums * (fan_in - 1) * self.partials.size();
-            cycles += SYNC_CYCLES + EXCHANGE_LATENCY_CYCLES + (received / EXCHANGE_BYTES_PER_CYCLE) as u64;
+            cycles += SYNC_CYCLES + exchange_latency(self.tiles()) + (received / EXCHANGE_BYTES_PER_CYCLE) as u64;
             cycles += costs::combine(Reduction::Sum, self.partials, sums, fan_in);
             bytes = bytes.max(received + (count + sums) * self.partials.size());
             count = sums;
@@ -119,7 +166,10 @@ impl Candidate<'_> {
         if data_type != self.partials && (serial_depth > 1 || self.depth.partition.parts == 1) {
             cycles += costs::map(&[Function::Cast(data_type)], self.partials, 1, sums) / serial_depth as u64;
         }
-        if serial_width > 1 {
+        // A weight update's sums come out in another order than the weights have.
+        if self.padded[Side::Result as usize] || self.product.transposed[0] {
+            cycles += costs::rearrange(sums * data_type.size(), data_type.size()) / serial_depth as u64;
+        } else if serial_width > 1 {
             cycles += costs::copy(sums * data_type.size());
         }
         cycles
@@ -137,8 +187,8 @@ impl Candidate<'_> {
             splits[role as usize] = choice.partition.splits(tile_stride).collect();
             tile_stride *= choice.partition.parts;
         }
-        let Self { method, partials, stationary, .. } = *self;
+        let Self { method, partials, stationary, padded, .. } = *self;
         let product = self.product.clone();
-        ProductPlan { product, method, partials, stationary, splits, serial_depth, serial_width, iteration }
+        ProductPlan { product, method, partials, stationary, splits, serial_depth, serial_width, padded, iteration }
     }
 }

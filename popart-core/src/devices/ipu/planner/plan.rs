@@ -14,9 +14,12 @@ use crate::tiles::machine::grid::Splits;
 pub enum Method {
     /// The AMP unit, on windows as they lie or after im2col.
     Amp { amp: Amp, im2col: bool },
+    /// The AMP unit on a few channels and a few taps of a row at once, for depthwise and other slim convolutions.
+    Slic(Amp),
     /// Horizontal multiply-accumulate: dot products on the vector unit, for few rows or columns.
     Hmac,
-    /// Vertical multiply-accumulate: elementwise products, for little depth and for types that nothing else takes.
+    /// Vertical multiply-accumulate: elementwise products, for a depth of one, for a depthwise
+    /// weight update, and for types that nothing else takes.
     Vmac,
 }
 
@@ -35,6 +38,8 @@ pub struct ProductPlan {
     pub serial_depth: usize,
     /// The serial split of the stationary operand's other axes, within each slice of the depth.
     pub serial_width: usize,
+    /// Whether each tensor, by [`Side`], is padded to the vertex's blocks, and so is rearranged element by element.
+    pub padded: [bool; 3],
     /// What one iteration takes on the busiest tile.
     pub iteration: Iteration,
 }
@@ -48,7 +53,7 @@ pub struct Iteration {
     pub unfolded: usize,
     /// The partial sums that it makes.
     pub partials: usize,
-    /// To add the iteration's sums to the earlier ones, cast them and put them in their place, or zero if they are
+    /// To add the iteration's sums to the earlier ones, cast them and put them in their order and place, or zero if they are
     /// there.
     pub finish_cycles: u64,
 }

@@ -80,6 +80,18 @@ impl Side {
     }
 }
 
+/// A window's innermost axis.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Sweep {
+    pub taps: usize,
+    /// The operand's elements that pass for each of the result's.
+    pub stride: usize,
+    /// The result's elements for each of the product's rows.
+    pub results: usize,
+    /// The positions in a row.
+    pub positions: usize,
+}
+
 /// A sum of products of two operands.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Product {
@@ -89,6 +101,8 @@ pub struct Product {
     pub sums_taps_last: bool,
     /// Whether each operand is read against the order in which a forward pass would want it.
     pub transposed: [bool; 2],
+    /// How a convolution's window moves along a row.
+    pub sweep: Option<Sweep>,
     /// By [`Role`].
     spans: [RoleAxes; 4],
     /// By [`Side`], in the order of their buffers' axes.
@@ -97,7 +111,14 @@ pub struct Product {
 
 impl Product {
     fn new(data_type: DataType, transposed: [bool; 2]) -> Self {
-        Self { data_type, sums_taps_last: false, transposed, spans: Default::default(), tensors: Default::default() }
+        Self {
+            data_type,
+            sums_taps_last: false,
+            transposed,
+            sweep: None,
+            spans: Default::default(),
+            tensors: Default::default(),
+        }
     }
 
     /// A batched matrix product of buffers of these shapes, whose last two axes are swapped where `transposed`.
@@ -174,6 +195,8 @@ impl Product {
             let is_split = pass != ConvPass::WeightUpdate || index == 0;
             let axis = if is_split { product.add_axis(batch_role, units) } else { whole(units) };
             product.spans[batch_role as usize].inner *= if is_split { 1 } else { units };
+            let (stride, results) = if pass == ConvPass::Backward { (1, window.stride) } else { (window.stride, 1) };
+            product.sweep = Some(Sweep { taps: window.size, stride, results, positions });
             input.push(TensorAxis { length, stencil: stencils[0], ..axis });
             output.push(TensorAxis { length: positions, stencil: stencils[1], ..axis });
         }
@@ -192,6 +215,17 @@ impl Product {
 
     pub fn span(&self, role: Role) -> &RoleAxes {
         &self.spans[role as usize]
+    }
+
+    /// The elements of a role, not counting taps.
+    pub fn size(&self, role: Role) -> usize {
+        self.span(role).axes.iter().product::<usize>() * self.span(role).inner
+    }
+
+    /// Whether this is the gradient of a depthwise convolution's `f16` weights.
+    pub fn is_depthwise_update(&self) -> bool {
+        let has_one_channel = self.size(Role::Row) == 1 && self.size(Role::Column) == 1;
+        self.data_type == DataType::F16 && self.span(Role::Row).taps > 1 && has_one_channel
     }
 
     /// The shape in which the product sees a tensor.

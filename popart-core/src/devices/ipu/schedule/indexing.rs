@@ -1,101 +1,127 @@
 //! Gathers and scatters.
 //!
 //! An exchange can't depend on data, so every tile that holds part of the table sees every index that might concern it.
-//! The table is therefore split into the narrowest strips, which need nothing of each other, before its rows are.
+//! The table is therefore split into narrow strips, which need nothing of each other. The tiles of one strip then
+//! share its rows, or if it has fewer rows than there are look-ups, each take a copy of it and share the look-ups.
 
 use super::builder::{RESULT, Scheduler};
 use crate::devices::ipu::costs;
-use crate::devices::ipu::partition::Stencil;
-use crate::primitives::Reduction;
+use crate::devices::ipu::partition::{Partition, Stencil, partitions};
+use crate::primitives::{Function, Reduction};
+use crate::tiles::machine::chip::WORD_BYTES;
 use crate::tiles::machine::grid::{AxisSplit, Grid};
 use crate::tiles::machine::mapping::MIN_BYTES_PER_TILE;
 use crate::tiles::machine::work::{Access, BufferRef, GridVertices};
-use crate::types::TensorInfo;
+use crate::types::DataType;
 
 const TABLE: BufferRef = BufferRef::Read(0);
 const INDICES: BufferRef = BufferRef::Read(1);
 const UPDATES: BufferRef = BufferRef::Read(2);
 
-/// A split of each axis of `[batch, rows, inner]`.
-type Strips = [AxisSplit; 3];
+/// How tiles share a table of `[batch, rows, inner]` and its look-ups of `[batch, look_ups, inner]`. Either the rows
+/// or the look-ups are whole.
+#[derive(Clone, Copy)]
+struct Strips {
+    batch: AxisSplit,
+    rows: AxisSplit,
+    look_ups: AxisSplit,
+    inner: AxisSplit,
+}
+
+impl Strips {
+    /// Each tile's block of the table.
+    fn table(self) -> [AxisSplit; 4] {
+        [self.batch, self.rows, self.inner, self.look_ups.shared()]
+    }
+
+    /// Each tile's block of what is looked up, or of the updates.
+    fn found(self) -> [AxisSplit; 4] {
+        [self.batch, self.look_ups, self.inner, self.rows.shared()]
+    }
+
+    /// The elements that a tile has at once. Where rows are split, it has what it found and what it receives to sum.
+    fn elements(self) -> usize {
+        let found = self.look_ups.largest() * if self.rows.parts > 1 { 2 } else { 1 };
+        self.batch.largest() * (self.rows.largest() + found) * self.inner.largest()
+    }
+}
 
 impl Scheduler<'_> {
+    /// A tile gives the rows that it holds and zeros for the rest, and the results are summed.
     pub(super) fn gather(&mut self) {
-        let (table, result) = (self.info(TABLE), self.info(RESULT));
-        let (rows, look_ups) = (table.shape()[1], result.shape()[1]);
-
-        // A small table is copied to the tiles that make the result.
-        let [batch, part, inner] = self.strips(&result);
-        let copies = self.mapper.grid([batch, AxisSplit::whole(rows), inner, part.shared()]);
-        if rows <= look_ups && self.iterations(copies.largest() * table.data_type().size()) == 1 {
-            let grid = self.mapper.grid([batch, part, inner]);
-            let inputs = vec![self.read(TABLE, copies), self.read_indices([batch, part, inner], None)];
-            let vertices = self.look_up("Gather", &grid, [batch, part, inner], 1);
+        let (data_type, strips) = (self.result.info.data_type(), self.strips(self.result.info.shape()[1], true));
+        let (table, found) = (self.mapper.grid(strips.table()), self.mapper.grid(strips.found()));
+        let (vertices, indices) = self.look_up("Gather", costs::gather, strips, &found);
+        let (iterations, inputs) = (vertices.iterations, vec![self.read(TABLE, table), indices]);
+        if strips.rows.parts == 1 {
             return self.push_to(vertices, inputs, RESULT);
         }
-
-        // Otherwise each tile gives the rows that it holds and zeros for the rest, and the results are summed.
-        let (vertices, inputs, found, part) = self.search_table("Gather", look_ups);
-        let (tiles, iterations) = (vertices.grid.block_count(), vertices.iterations);
-        let found = self.mapper.grid(found);
-        if part.parts == 1 {
-            let output = self.write(RESULT, found);
-            return self.push(vertices, inputs, vec![output]);
-        }
-        let partials = self.partials(table.data_type(), tiles, found.largest().div_ceil(iterations));
+        let partials = self.partials(data_type, found.block_count(), found.largest().div_ceil(iterations));
         self.push(vertices, inputs, vec![partials.clone()]);
-        self.combine(Reduction::Sum, partials.buffer, part.parts, iterations, Some(RESULT));
+        self.combine(Reduction::Sum, partials.buffer, strips.rows.parts, iterations, Some(RESULT));
     }
 
-    pub(super) fn scatter(&mut self) {
-        let look_ups = self.info(UPDATES).shape()[1];
-        let (vertices, mut inputs, seen, part) = self.search_table("Scatter", look_ups);
-        let updates = vertices.grid.with_splits(seen.into_iter().chain([part.shared()]));
-        inputs.push(self.read(UPDATES, updates).in_slices(vertices.iterations));
-        self.push_to(vertices, inputs, RESULT);
+    /// Tiles can share the look-ups only if there is a `reduction` with which to combine their copies of the table.
+    pub(super) fn scatter(&mut self, reduction: Option<Reduction>) {
+        let (info, strips) = (self.info(TABLE), self.strips(self.reads[2].info.shape()[1], reduction.is_some()));
+        let table = self.mapper.grid(strips.table());
+        let (mut vertices, indices) = self.look_up("Scatter", costs::scatter, strips, &table);
+        let updates = self.read(UPDATES, self.mapper.grid(strips.found())).in_slices(vertices.iterations);
+        let Some(reduction) = reduction.filter(|_| strips.look_ups.parts > 1) else {
+            let inputs = vec![self.read(TABLE, table).unbuffered(), indices, updates];
+            return self.push_to(vertices, inputs, RESULT);
+        };
+        let data_type = if info.data_type().is_half() { DataType::F32 } else { info.data_type() };
+        vertices.cycles += costs::copy(table.largest() * data_type.size() / vertices.iterations);
+        let (partials, sums) = (self.partials(data_type, table.block_count(), table.largest()), self.temporary(info));
+        self.push(vertices, vec![indices, updates], vec![partials.clone()]);
+        self.combine(reduction, partials.buffer, strips.look_ups.parts, 1, Some(sums));
+        self.map(&[Function::Add], &[TABLE, sums], RESULT);
     }
 
-    /// Vertices that each try all `look_ups` on their own block of the table. Also returns what they read, their blocks
-    /// of the look-ups, and the split of the table's rows.
-    fn search_table(&mut self, name: &str, look_ups: usize) -> (GridVertices, Vec<Access>, Strips, AxisSplit) {
-        let table = self.info(TABLE);
-        let [batch, part, inner] = self.strips(&table);
-        let (grid, seen) = (self.mapper.grid([batch, part, inner]), [batch, AxisSplit::whole(look_ups), inner]);
-        let ((count, bytes), index_bytes) = (self.look_ups(seen), self.info(INDICES).data_type().size());
-        let iterations = self.iterations(count * (bytes + index_bytes));
-        let inputs = vec![self.read(TABLE, grid.clone()), self.read_indices(seen, Some(part)).in_slices(iterations)];
-        (self.look_up(name, &grid, seen, iterations), inputs, seen, part)
+    /// The strips that take the least memory. They are whole words wide, since a tile can't store less.
+    fn strips(&mut self, look_ups: usize, may_copy: bool) -> Strips {
+        let (table, index_bytes) = (self.info(TABLE), self.info(INDICES).data_type().size());
+        let (&[batch, rows, inner], size) = (table.shape(), table.data_type().size()) else {
+            unreachable!("a table has three axes")
+        };
+        let tiles = (batch * rows.max(look_ups) * inner * size / MIN_BYTES_PER_TILE).clamp(1, self.mapper.tiles);
+        let share = |strips: Partition| {
+            let fits = self.iterations(strips.volume * rows * size) == 1;
+            let shared = |length| AxisSplit::even(length, 1, tiles / strips.parts, strips.parts);
+            let (rows, look_ups) = match may_copy && rows <= look_ups && fits {
+                true => (AxisSplit::whole(rows), shared(look_ups)),
+                false => (shared(rows), AxisSplit::whole(look_ups)),
+            };
+            Strips { batch: strips.splits[0], rows, look_ups, inner: strips.splits[1] }
+        };
+        let bytes = |it: &Strips| it.elements() * size + it.batch.largest() * it.look_ups.largest() * index_bytes;
+        let candidates = partitions(&[batch, inner], WORD_BYTES.div_ceil(size), tiles).into_iter().map(share);
+        candidates.min_by_key(bytes).expect("one strip can be all of the table")
     }
 
-    fn strips(&mut self, info: &TensorInfo) -> Strips {
-        let tiles = (info.bytes() / MIN_BYTES_PER_TILE).clamp(1, self.mapper.tiles);
-        let splits = self.mapper.spread(info, &[1], tiles);
-        let strips = splits[0].parts * splits[2].parts;
-        [splits[0], AxisSplit::even(info.shape()[1], 1, tiles / strips, strips), splits[2]]
-    }
-
-    /// Reads the indices for these blocks of the look-ups, on each of the tiles that `copies` tells apart.
-    fn read_indices(&mut self, blocks: Strips, copies: Option<AxisSplit>) -> Access {
-        let info = self.info(INDICES);
-        let splits = blocks.into_iter().zip(info.shape()).map(|(split, &length)| match length {
+    /// A vertex for each block of `grid`, at a `cost` that depends on how many indices it follows and on the bytes that
+    /// it moves for each. Also returns the access to those indices.
+    fn look_up(
+        &mut self,
+        name: &str,
+        cost: fn(usize, usize) -> u64,
+        strips: Strips,
+        grid: &Grid,
+    ) -> (GridVertices, Access) {
+        let (indices, data_type) = (self.info(INDICES), self.result.info.data_type());
+        let (rows, width) = (strips.batch.largest() * strips.look_ups.largest(), strips.inner.largest());
+        let (count, bytes) = match indices.shape()[2] {
+            1 => (rows, width * data_type.size()),
+            _ => (rows * width, data_type.size()),
+        };
+        let iterations = self.iterations(count * (bytes + indices.data_type().size()));
+        let splits = strips.found().into_iter().zip(indices.shape()).map(|(split, &length)| match length {
             1 => split.shared(),
             _ => Stencil::shifted(0).split(split, length),
         });
-        self.read(INDICES, self.mapper.grid(splits.chain(copies.map(AxisSplit::shared))))
-    }
-
-    /// How many indices a tile follows for these blocks, and how many bytes it moves for each.
-    fn look_ups(&mut self, [batch, rows, inner]: Strips) -> (usize, usize) {
-        let (count, size) = (batch.largest() * rows.largest(), self.result.info.data_type().size());
-        match self.info(INDICES).shape()[2] {
-            1 => (count, inner.largest() * size),
-            _ => (count * inner.largest(), size),
-        }
-    }
-
-    fn look_up(&mut self, name: &str, grid: &Grid, blocks: Strips, iterations: usize) -> GridVertices {
-        let (count, bytes) = self.look_ups(blocks);
-        let cycles = costs::look_up(count.div_ceil(iterations), bytes);
-        GridVertices::new(name, self.result.info.data_type(), grid, cycles).repeated(iterations)
+        let indices = self.read(INDICES, self.mapper.grid(splits.chain([strips.rows.shared()])));
+        let vertices = GridVertices::new(name, data_type, grid, cost(count.div_ceil(iterations), bytes));
+        (vertices.repeated(iterations), indices.in_slices(iterations))
     }
 }

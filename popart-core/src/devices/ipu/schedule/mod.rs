@@ -7,6 +7,7 @@ mod builder;
 mod elementwise;
 mod indexing;
 mod movement;
+mod pooling;
 mod products;
 mod reductions;
 
@@ -40,7 +41,7 @@ impl Scheduler<'_> {
             Fold { window, .. } => self.fold(window),
             Unpool { window } => self.unpool(window),
             Gather { .. } => self.gather(),
-            Scatter { .. } => self.scatter(),
+            Scatter { reduction, .. } => self.scatter(*reduction),
             Reduce { reduction, axes } => self.reduce(*reduction, SOURCE, axes, RESULT),
             ArgReduce { axis, .. } => self.arg_reduce(*axis),
             Scan { scan, axis } => self.scan(scan.reduction, *axis),

@@ -4,7 +4,7 @@ use super::builder::{RESULT, SOURCE, Scheduler};
 use super::reductions::is_one_window;
 use crate::devices::ipu::costs;
 use crate::devices::ipu::partition::Stencil;
-use crate::primitives::{Function, PadAxis, Reduction, SliceAxis, WindowAxis};
+use crate::primitives::{Function, PadAxis, SliceAxis, WindowAxis};
 use crate::tiles::machine::grid::{AxisSplit, Grid, Splits};
 use crate::tiles::machine::work::{Access, BufferRef, GridVertices};
 
@@ -100,22 +100,6 @@ impl Scheduler<'_> {
         let cycles = costs::map(&[Function::Add], data_type, 2, blocks.largest());
         let source = self.read(SOURCE, blocks);
         self.push_to(GridVertices::new("Fold", data_type, &grid, cycles), vec![source], RESULT);
-    }
-
-    /// A tile finds each window's maximum again, and adds the window's gradient there.
-    pub(super) fn unpool(&mut self, window: &[WindowAxis]) {
-        let (gradient, data_type) = (self.info(BufferRef::Read(1)), self.result.info.data_type());
-        if is_one_window(&gradient.shape()[2..]) {
-            return self.unpool_planes();
-        }
-        let (grid, windows) = self.strides(window, &gradient.shape()[2..]);
-        let (blocks, taps) = (self.mapper.grid(windows.clone()), window.iter().map(|axis| axis.size).product());
-        let cycles = costs::combine(Reduction::Max, data_type, blocks.largest(), taps)
-            + costs::look_up(blocks.largest(), data_type.size());
-        let (source, iterations) = self.read_windows(&windows, window);
-        let inputs = vec![source, self.read(BufferRef::Read(1), blocks)];
-        let vertices = GridVertices::new("Unpool", data_type, &grid, cycles.div_ceil(iterations as u64));
-        self.push_to(vertices.with_large_code().repeated(iterations), inputs, RESULT);
     }
 
     /// A grid of whole strides of the result, and the splits of the windows that lie over them, which have `positions`.

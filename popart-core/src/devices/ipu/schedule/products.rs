@@ -17,6 +17,7 @@ impl Scheduler<'_> {
 
         let method = match plan.method {
             Method::Amp { .. } => "Amp",
+            Method::Slic(_) => "Slic",
             Method::Hmac => "DotProduct",
             Method::Vmac => "MultiplyAdd",
         };
@@ -48,7 +49,11 @@ impl Scheduler<'_> {
         let partials = self.combine(Reduction::Sum, partials, depth_parts, iterations, is_finished.then_some(RESULT));
         if !is_finished {
             let grid = self.grid_of(partials).expect("partials are mapped by a rule");
-            let name = if iterations == 1 { "Cast" } else { "Accumulate" };
+            let name = match iterations {
+                1 if plan.partials == product.result_type() => "Reorder",
+                1 => "Cast",
+                _ => "Accumulate",
+            };
             let vertices =
                 GridVertices::new(name, plan.partials, &grid, plan.iteration.finish_cycles).repeated(iterations);
             sums.push(match depth_parts {
@@ -59,22 +64,26 @@ impl Scheduler<'_> {
         }
     }
 
-    /// Reads each tile's block of an operand. One that was mapped for something else is first rearranged into the
-    /// order that the vertex wants, which is cheaper before it is broadcast than after.
-    fn read_factor(&mut self, ProductPlan { product, splits, .. }: &ProductPlan, side: Side) -> Access {
+    /// Reads each tile's block of an operand. One that needs padding or was mapped for something else is first
+    /// rearranged into the order that the vertex wants, which is cheaper before it is broadcast than after.
+    fn read_factor(&mut self, ProductPlan { product, splits, padded, .. }: &ProductPlan, side: Side) -> Access {
         let (buffer, info) = (BufferRef::Read(side as usize), TensorInfo::new(product.data_type, product.shape(side)));
         let blocks = self.mapper.grid(product.blocks(side, splits));
         let wanted = if blocks.is_exact_cover() { blocks.clone() } else { self.mapper.even_grid(&info) };
         let is_new = self.operand(buffer).mapping.is_none();
         self.map_once(buffer, wanted.clone(), blocks.is_exact_cover());
-        let transposes = product.transposed[side as usize];
-        if is_new || (!transposes && self.grid_of(buffer).is_some_and(|grid| grid.splits == wanted.splits)) {
+        let reorders = padded[side as usize] || (product.transposed[side as usize] && !is_new);
+        if !reorders && (is_new || self.grid_of(buffer).is_some_and(|grid| grid.splits == wanted.splits)) {
             return Access::new(buffer, blocks);
         }
-        let cost = if transposes { costs::transpose } else { costs::copy };
-        let vertices = GridVertices::moving("Rearrange", info.data_type(), &wanted, cost);
+        let (size, source) = (info.data_type().size(), Access::new(buffer, wanted.clone()));
+        let (cycles, source) = match reorders {
+            true => (costs::rearrange(wanted.largest() * size, size), source),
+            false => (costs::copy(wanted.largest() * size), source.unbuffered()),
+        };
+        let vertices = GridVertices::new("Rearrange", info.data_type(), &wanted, cycles);
         let rearranged = self.temporary(info);
-        self.push_to(vertices, vec![Access::new(buffer, wanted)], rearranged);
+        self.push_to(vertices, vec![source], rearranged);
         Access::new(rearranged, blocks)
     }
 }

@@ -4,7 +4,7 @@ use super::builder::{RESULT, SOURCE, Scheduler};
 use crate::devices::ipu::costs;
 use crate::devices::ipu::partition::vector;
 use crate::devices::ipu::planner::fan_ins;
-use crate::primitives::{Function, Reduction, WindowAxis};
+use crate::primitives::{Function, Reduction};
 use crate::tiles::machine::grid::{AxisSplit, Grid, Splits};
 use crate::tiles::machine::work::{Access, BufferRef, GridVertices};
 use crate::types::{DataType, TensorInfo};
@@ -146,7 +146,7 @@ impl Scheduler<'_> {
             let rounds = depth * (depth + 1) / 2;
             let inputs = [SOURCE, order].map(|buffer| Access::new(buffer, partner.clone()).in_every_iteration(rounds));
             let vertices =
-                GridVertices::new("Merge", data_type, grid, costs::look_up(2 * grid.largest(), data_type.size() + 8));
+                GridVertices::new("Merge", data_type, grid, costs::gather(2 * grid.largest(), data_type.size() + 8));
             self.push_to(vertices.repeated(rounds), inputs.into(), order);
         }
         if order != RESULT {
@@ -155,31 +155,6 @@ impl Scheduler<'_> {
             let first = self.read(order, grid.clone());
             self.push_to(GridVertices::moving("Copy", DataType::I64, &grid, costs::copy), vec![first], RESULT);
         }
-    }
-
-    /// One window to a plane is a reduction. Otherwise each tile fetches what lies under its own windows.
-    pub(super) fn pool(&mut self, window: &[WindowAxis], reduction: Reduction) {
-        let result = self.info(RESULT);
-        if is_one_window(&result.shape()[2..]) {
-            return self.reduce(reduction, SOURCE, &Vec::from_iter(2..result.rank()), RESULT);
-        }
-        let (data_type, taps) = (result.data_type(), window.iter().map(|axis| axis.size).product());
-        let splits = self.mapper.spread_windows(&result, taps);
-        let (grid, (input, iterations)) = (self.mapper.grid(splits.clone()), self.read_windows(&splits, window));
-        let (outputs, taps) = (grid.largest(), taps.div_ceil(iterations));
-        // Workers share the windows, or if those are few, each window's taps.
-        let by_window = costs::combine(reduction, data_type, outputs, taps);
-        let cycles = by_window.min(costs::reduce(reduction, data_type, outputs * taps, outputs));
-        let vertices = GridVertices::new(&format!("Pool{reduction:?}"), data_type, &grid, cycles);
-        self.push_to(vertices.with_large_code().repeated(iterations), vec![input], RESULT);
-    }
-
-    /// The gradient of the largest element of each plane.
-    pub(super) fn unpool_planes(&mut self) {
-        let (gradient, axes) = (BufferRef::Read(1), Vec::from_iter(2..self.result.info.rank()));
-        let largest = self.temporary(self.reads[1].info.clone());
-        self.reduce(Reduction::Max, SOURCE, &axes, largest);
-        self.map(&[Function::Equal, Function::Select], &[SOURCE, largest, gradient], RESULT);
     }
 }
 

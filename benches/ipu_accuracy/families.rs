@@ -4,7 +4,7 @@
 use popart::DataType::{F16, F32};
 use popart::{Chip, DataType, Result};
 
-use crate::references::{
+use super::references::{
     CHIPS, ESTIMATES, Row, Table, convolution, dense_layer, embedding, on_chip, pooling, product_with_addition,
     total_bytes,
 };
@@ -127,9 +127,8 @@ pub fn tables() -> Result<Vec<Table>> {
 }
 
 fn tables_of(column: usize, chip: Chip) -> Result<[Table; 8]> {
-    // These have no limits, so that nothing is ever tuned to them.
-    let table = |title: &str, what: &str, rows: &mut dyn Iterator<Item = Result<Row>>| {
-        Table::new(format!("Held out: {title}, {chip}: {what}"), ESTIMATES, [f64::INFINITY; 2], rows)
+    let table = |title: &str, limits, rows: &mut dyn Iterator<Item = Result<Row>>| {
+        Table::new(title, chip, ESTIMATES, limits, rows)
     };
     let products = |index: usize, figure| {
         PRODUCTS.iter().map(move |&(sizes, figures)| product_with_addition(chip, sizes, figures[column][index], figure))
@@ -153,13 +152,13 @@ fn tables_of(column: usize, chip: Chip) -> Result<[Table; 8]> {
     let mut pools = POOLS.iter().map(|&(sizes, cycles)| pooling(chip, sizes, cycles[column]));
     let mut embeddings = EMBEDDINGS.iter().map(|&(sizes, cycles)| embedding(chip, sizes, cycles[column]));
     Ok([
-        table("`c + a @ b` in f16", "cycles", &mut products(0, on_chip))?,
-        table("`c + a @ b` in f16", "total bytes", &mut products(1, total_bytes))?,
-        table("BERT's dense layers", "cycles", &mut bert)?,
-        table("small dense layers", "cycles", &mut small)?,
-        table("convolutions", "cycles", &mut convolutions)?,
-        table("depthwise convolutions", "cycles", &mut depthwise)?,
-        table("max pooling", "cycles", &mut pools)?,
-        table("embeddings", "cycles", &mut embeddings)?,
+        table("Further `c + a @ b`: cycles", [0.15, 0.35], &mut products(0, on_chip))?,
+        table("Further `c + a @ b`: total bytes", [0.15, 0.6], &mut products(1, total_bytes))?,
+        table("BERT's dense layers", [0.15, 0.35], &mut bert)?,
+        table("Convolutions of ResNet-50 and MobileNet", [0.15, 0.25], &mut convolutions)?,
+        table("Depthwise convolutions", [0.2, 0.45], &mut depthwise)?,
+        table("Small dense layers", [0.2, 0.7], &mut small)?,
+        table("Max pooling", [0.2, 0.45], &mut pools)?,
+        table("Embeddings", [0.2, 0.3], &mut embeddings)?,
     ])
 }
