@@ -1,13 +1,12 @@
 //! What each tile does in a compute set. The IPU model counts cycles and bytes from this.
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use popart_kernels::DataType;
 
-use super::grid::{Grid, volume};
+use super::grid::Grid;
 use super::mapping::{Interval, Mapping, Regions, for_tile};
 
 /// A tile's workers take turns, so one worker's cycle lasts this many of the tile's.
@@ -89,21 +88,6 @@ pub(crate) struct TileVertices {
     pub count: usize,
     /// The state and descriptors of them all.
     pub state_bytes: usize,
-}
-
-impl Vertices {
-    pub fn listed(&self) -> Cow<'_, VertexList> {
-        let &GridVertices { ref codelet, ref grid, cycles, state_bytes, .. } = match self {
-            Self::Grid(vertices) => &**vertices,
-            Self::Listed(list) => return Cow::Borrowed(list),
-        };
-        let mut blocks = Vec::new();
-        grid.for_each(|tile, block| blocks.push((tile, volume(block) as u128)));
-        let largest = blocks.iter().map(|&(_, elements)| elements).fold(1, u128::max);
-        let tiles = blocks.iter().map(|&(tile, _)| TileVertices { tile, count: 1, state_bytes }).collect();
-        let cycles = blocks.iter().map(|&(tile, elements)| (tile, (cycles as u128 * elements / largest) as u64));
-        Cow::Owned(VertexList { codelets: vec![(codelet.clone(), tiles)], cycles: cycles.collect() })
-    }
 }
 
 /// One of the buffers that a task's vertices access.
@@ -229,6 +213,7 @@ mod tests {
             (0..count).for_each(|_| list.add(tile, &codelet, Workers::One, 10, 8));
         }
         list.add(0, &codelet, Workers::All, 5, 8);
-        assert_eq!(list.finish(0).supersteps[0].vertices.listed().cycles, [(0, 90), (1, 60), (3, 120)]);
+        let Vertices::Listed(list) = &list.finish(0).supersteps[0].vertices else { unreachable!() };
+        assert_eq!(list.cycles, [(0, 90), (1, 60), (3, 120)]);
     }
 }

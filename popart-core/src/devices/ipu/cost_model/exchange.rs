@@ -3,15 +3,20 @@
 //! Two grids are compared block by block in closed form. Other regions are compared in one sweep over sorted intervals.
 
 use std::ops::Range;
+use std::rc::Rc;
 
+use crate::tiles::machine::chip::{EXCHANGE_BYTES_PER_CYCLE, MESSAGE_CYCLES};
 use crate::tiles::machine::grid::{AxisSplit, Grid, TileBlock, volume};
-use crate::tiles::machine::mapping::{Interval, Regions};
+use crate::tiles::machine::mapping::{Interval, Regions, for_tile};
+
+/// Tiles of one chip, each with a number of elements or of other things.
+pub type Shares = Rc<[(usize, usize)]>;
 
 /// What a tile sends, or what it receives.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Flow {
-    pub elements: usize,
-    pub messages: usize,
+struct Flow {
+    elements: usize,
+    messages: usize,
 }
 
 impl Flow {
@@ -24,21 +29,26 @@ impl Flow {
 
 /// One tile's part in an exchange.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct TileTraffic {
-    pub tile: usize,
+struct TileTraffic {
+    tile: usize,
     /// The elements that it accesses and doesn't hold.
-    pub imported: Flow,
+    imported: Flow,
     /// The elements that it holds and others access. Each counts once, since an exchange multicasts.
-    pub exported: Flow,
+    exported: Flow,
 }
 
 /// The exchange for one access.
 #[derive(Debug, Default)]
 pub struct Traffic {
     /// The tiles that take part.
-    pub flows: Vec<TileTraffic>,
+    flows: Vec<TileTraffic>,
     /// Whether the tiles of each pair import the same, which their shared bus brings at twice the rate.
-    pub paired: bool,
+    paired: bool,
+    /// The elements that each tile imports.
+    pub imported: Shares,
+    /// The messages that each sends and receives, and the sum of those.
+    pub messages: Shares,
+    pub message_count: usize,
 }
 
 impl Traffic {
@@ -62,7 +72,56 @@ impl Traffic {
             }
         };
         let numbered = flows.into_iter().enumerate().map(|(tile, flow)| TileTraffic { tile, ..flow });
-        Self { flows: numbered.filter(|flow| flow.imported.elements + flow.exported.elements > 0).collect(), paired }
+        let flows: Vec<_> = numbered.filter(|flow| flow.imported.elements + flow.exported.elements > 0).collect();
+        let imported = flows.iter().map(|flow| (flow.tile, flow.imported.elements)).filter(|it| it.1 > 0).collect();
+        let messages: Shares = flows.iter().map(|it| (it.tile, it.imported.messages + it.exported.messages)).collect();
+        Self { flows, paired, imported, message_count: messages.iter().map(|it| it.1).sum(), messages }
+    }
+}
+
+/// How much of some traffic an exchange carries.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Volume {
+    /// Bytes per element.
+    pub size: usize,
+    /// One of `slices` slices of the traffic moves, `times` times.
+    pub slices: usize,
+    pub times: usize,
+    /// Whether imports are sent back, and not received.
+    pub is_written: bool,
+}
+
+/// The cycles for which tiles send or receive in one exchange, which several accesses may share.
+#[derive(Clone, Copy, Default)]
+pub struct Duration {
+    pub worst: u64,
+    pub sum: f64,
+    /// How many take part.
+    pub tiles: usize,
+}
+
+impl Duration {
+    pub fn new(exchange: &[(Rc<Traffic>, Volume)]) -> Self {
+        // For each tile: its cycles of receiving, and of sending.
+        let mut tiles = Vec::<[u64; 2]>::new();
+        for (traffic, Volume { size, slices, times, is_written }) in exchange {
+            let per_element = *size as f64 / (EXCHANGE_BYTES_PER_CYCLE * if traffic.paired { 2 } else { 1 }) as f64;
+            let cycles = |Flow { elements, messages }| {
+                let once = (elements as f64 * per_element).max((messages as u64 * MESSAGE_CYCLES) as f64);
+                (once * *times as f64 / *slices as f64).ceil() as u64
+            };
+            for flow in &traffic.flows {
+                let tile = for_tile(&mut tiles, flow.tile);
+                tile[usize::from(*is_written)] += cycles(flow.imported);
+                tile[usize::from(!is_written)] += cycles(flow.exported);
+            }
+        }
+        let busy = tiles.iter().map(|&[receiving, sending]| receiving.max(sending)).filter(|&cycles| cycles > 0);
+        busy.fold(Self::default(), |Self { worst, sum, tiles }, cycles| Self {
+            worst: worst.max(cycles),
+            sum: sum + cycles as f64,
+            tiles: tiles + 1,
+        })
     }
 }
 

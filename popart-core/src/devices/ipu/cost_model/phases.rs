@@ -1,16 +1,18 @@
 //! What each task takes: its supersteps and transfers, and the code and state that it leaves on the tiles.
 
 use std::rc::Rc;
+use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::exchange::{Flow, Traffic};
+use super::exchange::{Duration, Shares, Traffic, Volume};
 use crate::profile::{Codelet, Cycles, Machine, TileMemory};
 use crate::program::{BufferId, Program};
 use crate::runtime::{Executable, MemoryPlan};
-use crate::tiles::machine::chip::{EXCHANGE_BYTES_PER_CYCLE, MESSAGE_CYCLES, SYNC_CYCLES, exchange_latency};
+use crate::tiles::machine::chip::{SYNC_CYCLES, exchange_latency};
+use crate::tiles::machine::grid::Grid;
 use crate::tiles::machine::mapping::Regions;
-use crate::tiles::machine::work::{self, TileVertices};
+use crate::tiles::machine::work;
 use crate::tiles::machine::{Mapping, TileTables};
 
 /// The stacks of a tile's workers and supervisor.
@@ -27,9 +29,6 @@ const SUPERSTEP_CODE_BYTES: usize = 6 * INSTRUCTION_BYTES;
 
 /// To send a message, or to listen to its sender. The instruction also says how long to wait.
 const MESSAGE_CODE_BYTES: usize = INSTRUCTION_BYTES;
-
-/// Tiles of one chip, each with a number of elements.
-pub type Shares = Rc<[(usize, usize)]>;
 
 /// Memory on some tiles of one chip.
 #[derive(Clone)]
@@ -50,7 +49,8 @@ impl TileBytes {
     /// Calls `visit` with each tile's index among those of all chips, and its bytes, rounded up to whole words.
     pub fn for_each(&self, mut visit: impl FnMut(usize, usize)) {
         for &(tile, elements) in self.shares.iter() {
-            visit(self.first_tile + tile, (elements.div_ceil(self.slices) * self.size + 3) & !3);
+            let elements = if self.slices == 1 { elements } else { elements.div_ceil(self.slices) };
+            visit(self.first_tile + tile, (elements * self.size + 3) & !3);
         }
     }
 }
@@ -90,41 +90,19 @@ pub struct Phase {
     pub codelets: Vec<usize>,
 }
 
-/// One exchange, which several accesses may share.
+/// Numbers for each tile that come up many times. They are counted, and visited once at the end.
 #[derive(Default)]
-pub struct Exchange {
-    /// For each tile: its cycles of receiving, and of sending.
-    tiles: Vec<[u64; 2]>,
-}
+struct Tally(FxHashMap<(usize, *const [(usize, usize)]), (Shares, usize)>);
 
-impl Exchange {
-    /// Adds traffic in elements of `size` bytes, this many `times` over. Imports are received, or sent back if they
-    /// are written.
-    pub fn add(&mut self, traffic: &Traffic, size: usize, times: f64, is_written: bool) {
-        let per_element = size as f64 / (EXCHANGE_BYTES_PER_CYCLE * if traffic.paired { 2 } else { 1 }) as f64;
-        let cycles = |Flow { elements, messages }| {
-            ((elements as f64 * per_element).max((messages as u64 * MESSAGE_CYCLES) as f64) * times).ceil() as u64
-        };
-        let reach = traffic.flows.last().map_or(0, |flow| flow.tile + 1);
-        self.tiles.resize(self.tiles.len().max(reach), [0; 2]);
-        for flow in &traffic.flows {
-            let tile = &mut self.tiles[flow.tile];
-            tile[usize::from(is_written)] += cycles(flow.imported);
-            tile[usize::from(!is_written)] += cycles(flow.exported);
-        }
+impl Tally {
+    fn add(&mut self, first_tile: usize, shares: &Shares, times: usize) {
+        self.0.entry((first_tile, Rc::as_ptr(shares))).or_insert_with(|| (shares.clone(), 0)).1 += times;
     }
 
-    /// Adds the worst tile's time to a phase that has this many iterations. Returns how many tiles take part.
-    pub fn charge(self, phase: &mut Phase, iterations: usize) -> usize {
-        let (mut worst, mut sum, mut tiles) = (0, 0.0, 0);
-        for &[receiving, sending] in &self.tiles {
-            let cycles = receiving.max(sending);
-            (worst, sum, tiles) = (worst.max(cycles), sum + cycles as f64, tiles + usize::from(cycles > 0));
+    fn for_each(&self, mut visit: impl FnMut(usize, usize)) {
+        for ((first_tile, _), (shares, times)) in &self.0 {
+            shares.iter().for_each(|&(tile, amount)| visit(first_tile + tile, amount * times));
         }
-        let latency = if tiles == 0 { 0 } else { iterations as u64 * exchange_latency(tiles) };
-        phase.tile_exchange += sum + latency as f64 * tiles as f64;
-        phase.cycles = phase.cycles.plus(Cycles { exchange: worst + latency, ..Cycles::default() });
-        tiles
     }
 }
 
@@ -140,10 +118,17 @@ pub struct CostModel<'a> {
     pub code_bytes: usize,
     /// For each chip, the control code on every one of its tiles.
     control_bytes: Vec<usize>,
+    messages: Tally,
+    vertex_state: Tally,
     /// By name: a codelet's index, and whether each tile has its code.
-    loaded: FxHashMap<String, (usize, Vec<bool>)>,
+    loaded: FxHashMap<Arc<str>, (usize, Vec<bool>)>,
+    /// Each codelet's index with the tiles that it has been loaded on, as `vertex_state` knows them.
+    loads: FxHashSet<(usize, usize, *const [(usize, usize)])>,
     shares: FxHashMap<Regions, Shares>,
-    traffic: FxHashMap<(Regions, Regions), (Rc<Traffic>, Shares)>,
+    traffic: FxHashMap<(Regions, Regions), Rc<Traffic>>,
+    exchanges: FxHashMap<Vec<(*const Traffic, Volume)>, Duration>,
+    /// For each grid of vertices, the tiles that have one, and the sum of their blocks over the largest.
+    pub(super) grids: FxHashMap<Grid, (Shares, f64)>,
 }
 
 impl<'a> CostModel<'a> {
@@ -158,9 +143,14 @@ impl<'a> CostModel<'a> {
             codelets: Vec::new(),
             code_bytes: 0,
             control_bytes: vec![0; machine.ipus],
+            messages: Tally::default(),
+            vertex_state: Tally::default(),
             loaded: FxHashMap::default(),
+            loads: FxHashSet::default(),
             shares: FxHashMap::default(),
             traffic: FxHashMap::default(),
+            exchanges: FxHashMap::default(),
+            grids: FxHashMap::default(),
         }
     }
 
@@ -170,7 +160,10 @@ impl<'a> CostModel<'a> {
             code: tile.code + self.control_bytes[index / self.machine.tiles_per_ipu],
             ..*tile
         };
-        self.tiles.iter().enumerate().map(with_control).collect()
+        let mut tiles: Vec<_> = self.tiles.iter().enumerate().map(with_control).collect();
+        self.messages.for_each(|tile, messages| tiles[tile].code += messages * MESSAGE_CODE_BYTES);
+        self.vertex_state.for_each(|tile, bytes| tiles[tile].vertex_state += bytes);
+        tiles
     }
 
     /// The memory of a buffer, if it lies on tiles.
@@ -191,38 +184,44 @@ impl<'a> CostModel<'a> {
         Phase { name: name.into(), ipu, cycles: sync(1), ..Phase::default() }
     }
 
-    /// The traffic for tiles to touch these regions of a buffer, and what each imports. Adds their exchange code.
-    pub fn traffic(&mut self, touched: &Regions, held: &Mapping) -> (Rc<Traffic>, Shares) {
+    /// The traffic for tiles to touch these regions of a buffer. Adds their exchange code.
+    pub fn traffic(&mut self, touched: &Regions, held: &Mapping) -> Rc<Traffic> {
         let tiles = self.machine.tiles_per_ipu;
-        let (traffic, imported) = self.traffic.entry((touched.clone(), held.regions.clone())).or_insert_with(|| {
-            let traffic = Traffic::new(touched, &held.regions, tiles);
-            let imported = traffic.flows.iter().map(|flow| (flow.tile, flow.imported.elements)).collect();
-            (Rc::new(traffic), imported)
-        });
-        for flow in &traffic.flows {
-            let bytes = (flow.imported.messages + flow.exported.messages) * MESSAGE_CODE_BYTES;
-            self.tiles[held.chip * tiles + flow.tile].code += bytes;
-            self.code_bytes += bytes;
-        }
-        (traffic.clone(), imported.clone())
+        let traffic = self.traffic.entry((touched.clone(), held.regions.clone()));
+        let traffic = traffic.or_insert_with(|| Rc::new(Traffic::new(touched, &held.regions, tiles)));
+        self.messages.add(held.chip * tiles, &traffic.messages, 1);
+        self.code_bytes += traffic.message_count * MESSAGE_CODE_BYTES;
+        traffic.clone()
     }
 
-    /// Puts vertices on their tiles. Returns their codelet's index.
-    pub fn load(&mut self, ipu: usize, codelet: &work::Codelet, tiles: &[TileVertices]) -> usize {
-        let (index, has_code) = self.loaded.entry(codelet.name.to_string()).or_insert_with_key(|name| {
+    /// Adds an exchange of all this traffic to a phase that has this many iterations. Returns how many tiles take part.
+    pub fn charge(&mut self, exchange: &[(Rc<Traffic>, Volume)], phase: &mut Phase, iterations: usize) -> usize {
+        let key = exchange.iter().map(|(traffic, volume)| (Rc::as_ptr(traffic), *volume)).collect();
+        let Duration { worst, sum, tiles } = *self.exchanges.entry(key).or_insert_with(|| Duration::new(exchange));
+        let latency = if tiles == 0 { 0 } else { iterations as u64 * exchange_latency(tiles) };
+        phase.tile_exchange += sum + latency as f64 * tiles as f64;
+        phase.cycles = phase.cycles.plus(Cycles { exchange: worst + latency, ..Cycles::default() });
+        tiles
+    }
+
+    /// Puts `count` vertices on `tiles`, where each tile's state takes its share times `size` bytes. Returns their
+    /// codelet's index.
+    pub fn load(&mut self, ipu: usize, codelet: &work::Codelet, count: usize, tiles: &Shares, size: usize) -> usize {
+        let (index, has_code) = self.loaded.entry(codelet.name.clone()).or_insert_with_key(|name| {
             let default_estimate = codelet.default_estimate;
-            self.codelets.push(Codelet { name: name.clone(), vertices: 0, cycles: 0, default_estimate });
+            self.codelets.push(Codelet { name: name.to_string(), vertices: 0, cycles: 0, default_estimate });
             (self.codelets.len() - 1, vec![false; self.tiles.len()])
         });
-        for vertices in tiles {
-            let tile = ipu * self.machine.tiles_per_ipu + vertices.tile;
-            if !std::mem::replace(&mut has_code[tile], true) {
-                self.tiles[tile].code += codelet.code_bytes;
+        let first_tile = ipu * self.machine.tiles_per_ipu;
+        if self.loads.insert((*index, ipu, Rc::as_ptr(tiles))) {
+            for tile in tiles.iter().map(|(tile, _)| first_tile + tile) {
+                if !std::mem::replace(&mut has_code[tile], true) {
+                    self.tiles[tile].code += codelet.code_bytes;
+                }
             }
-            self.tiles[tile].vertex_state += vertices.state_bytes;
-            self.code_bytes += vertices.state_bytes;
-            self.codelets[*index].vertices += vertices.count;
         }
+        self.vertex_state.add(first_tile, tiles, size);
+        self.codelets[*index].vertices += count;
         *index
     }
 }

@@ -4,10 +4,12 @@ use std::ops::Range;
 
 use rustc_hash::FxHashSet;
 
-use super::phases::{CostModel, Exchange, Phase, TileBytes, sync};
+use super::exchange::Volume;
+use super::phases::{CostModel, Phase, TileBytes, sync};
 use crate::profile::Cycles;
 use crate::program::Task;
-use crate::tiles::machine::work::{BufferRef, Superstep};
+use crate::tiles::machine::grid::volume;
+use crate::tiles::machine::work::{BufferRef, GridVertices, Superstep, VertexList, Vertices};
 use crate::tiles::machine::{Mapping, Work};
 
 /// For each temporary, the supersteps from the first that touches it to the last.
@@ -57,13 +59,46 @@ impl<'a> CostModel<'a> {
     }
 
     fn compute(&mut self, ipu: usize, superstep: &Superstep) -> Phase {
-        let (vertices, iterations) = (superstep.vertices.listed(), superstep.iterations() as u64);
-        let names: Vec<_> = vertices.codelets.iter().map(|(codelet, _)| &*codelet.name).collect();
-        let mut phase = Phase { tiles: vertices.cycles.len(), ..self.phase(names.join(", "), ipu) };
-        let slowest = vertices.cycles.iter().map(|&(_, cycles)| cycles).max().unwrap_or(0);
-        phase.tile_compute = vertices.cycles.iter().map(|&(_, cycles)| cycles as f64 * iterations as f64).sum();
+        let (mut phase, slowest) = match &superstep.vertices {
+            Vertices::Grid(vertices) => (self.grid_vertices(ipu, vertices), vertices.cycles),
+            Vertices::Listed(list) => {
+                (self.listed_vertices(ipu, list), list.cycles.iter().map(|&(_, cycles)| cycles).max().unwrap_or(0))
+            }
+        };
+        let iterations = superstep.iterations() as u64;
         phase.cycles = Cycles { compute: slowest.saturating_mul(iterations), ..sync(iterations) }.summed();
-        phase.codelets = vertices.codelets.iter().map(|(codelet, tiles)| self.load(ipu, codelet, tiles)).collect();
+        phase
+    }
+
+    fn grid_vertices(&mut self, ipu: usize, vertices: &GridVertices) -> Phase {
+        let GridVertices { codelet, grid, cycles, iterations, state_bytes } = vertices;
+        let blocks = self.grids.entry(grid.clone()).or_insert_with(|| {
+            let (mut tiles, mut sum, mut largest) = (Vec::new(), 0.0, 1);
+            grid.for_each(|tile, block| {
+                tiles.push((tile, 1));
+                (sum, largest) = (sum + volume(block) as f64, largest.max(volume(block)));
+            });
+            (tiles.into(), sum / largest as f64)
+        });
+        let (tiles, full_blocks) = blocks.clone();
+        self.code_bytes += tiles.len() * state_bytes;
+        Phase {
+            tiles: tiles.len(),
+            tile_compute: full_blocks * *cycles as f64 * *iterations as f64,
+            codelets: vec![self.load(ipu, codelet, tiles.len(), &tiles, *state_bytes)],
+            ..self.phase(&*codelet.name, ipu)
+        }
+    }
+
+    fn listed_vertices(&mut self, ipu: usize, list: &VertexList) -> Phase {
+        let names: Vec<_> = list.codelets.iter().map(|(codelet, _)| &*codelet.name).collect();
+        let mut phase = Phase { tiles: list.cycles.len(), ..self.phase(names.join(", "), ipu) };
+        phase.tile_compute = list.cycles.iter().map(|&(_, cycles)| cycles as f64).sum();
+        for (codelet, tiles) in &list.codelets {
+            self.code_bytes += tiles.iter().map(|it| it.state_bytes).sum::<usize>();
+            let state = tiles.iter().map(|it| (it.tile, it.state_bytes)).collect();
+            phase.codelets.push(self.load(ipu, codelet, tiles.iter().map(|it| it.count).sum(), &state, 1));
+        }
         phase
     }
 
@@ -71,15 +106,15 @@ impl<'a> CostModel<'a> {
     /// chip.
     fn exchange(&mut self, state: &mut Progress<'a>, step: &Superstep, writes: bool, phase: &mut Phase) -> Vec<Phase> {
         let (ipu, first_tile) = (phase.ipu, phase.ipu * self.machine.tiles_per_ipu);
-        let (mut exchange, mut links, mut seen) = (Exchange::default(), Vec::new(), FxHashSet::default());
+        let (mut exchange, mut links, mut seen) = (Vec::new(), Vec::new(), FxHashSet::default());
         for access in if writes { &step.outputs } else { &step.inputs } {
             // A buffer that is two operands is exchanged once.
             let is_new = |&(mapping, _): &(&Mapping, _)| seen.insert((std::ptr::from_ref(mapping), &access.regions));
             let Some((mapping, size)) = self.operand(state, access.buffer).filter(is_new) else { continue };
             let shares = if mapping.chip == ipu {
-                let (traffic, imported) = self.traffic(&access.regions, mapping);
-                exchange.add(&traffic, size, access.exchanges as f64 / access.slices as f64, writes);
-                imported
+                let traffic = self.traffic(&access.regions, mapping);
+                let volume = Volume { size, slices: access.slices, times: access.exchanges, is_written: writes };
+                exchange.push_mut((traffic, volume)).0.imported.clone()
             } else {
                 let there = self.tile_bytes(mapping.chip, &mapping.regions, size);
                 let here = self.tile_bytes(ipu, &access.regions, size);
@@ -93,7 +128,7 @@ impl<'a> CostModel<'a> {
             }
         }
         // Outputs can leave only when every tile has computed.
-        if exchange.charge(phase, step.iterations()) > 0 && writes {
+        if self.charge(&exchange, phase, step.iterations()) > 0 && writes {
             phase.cycles = phase.cycles.plus(sync(step.iterations() as u64));
         }
         links

@@ -1,6 +1,7 @@
 //! What copies take: between buffers, between chips, and to and from the host and remote memory.
 
-use super::phases::{CostModel, Exchange, Executor, Phase, TileBytes, off_chip};
+use super::exchange::Volume;
+use super::phases::{CostModel, Executor, Phase, TileBytes, off_chip};
 use crate::devices::ipu::costs;
 use crate::profile::Cycles;
 use crate::program::{BufferId, Groups, Request, Task};
@@ -60,9 +61,9 @@ impl CostModel<'_> {
 
     /// An exchange straight from one mapping into another.
     fn rearrange(&mut self, name: &str, from: &Mapping, to: &Mapping, size: usize) -> Phase {
-        let (mut phase, mut exchange) = (self.phase(name, to.chip), Exchange::default());
-        exchange.add(&self.traffic(&to.regions, from).0, size, 1.0, false);
-        phase.tiles = exchange.charge(&mut phase, 1);
+        let (mut phase, volume) = (self.phase(name, to.chip), Volume { size, slices: 1, times: 1, is_written: false });
+        let traffic = self.traffic(&to.regions, from);
+        phase.tiles = self.charge(&[(traffic, volume)], &mut phase, 1);
         phase
     }
 
