@@ -286,7 +286,7 @@ fn joint_norm(trained: &[Trained], rows: &[Option<(Rows, Tensor)>], replicas: Op
     for (it, part) in trained.iter().zip(squares) {
         match it.variable.per_group() {
             Some(spread) => own.push(part / spread.groups.size),
-            None => common = common + part,
+            None => common += part,
         }
     }
     let own = own.into_iter().reduce(|total, part| total + part);
