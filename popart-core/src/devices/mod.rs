@@ -105,7 +105,9 @@ impl Device {
             Kind::Cpu => IpuModel::default()
                 .check(&ipu)
                 .map(|()| Box::new(cpu::Cpu::new(switches, bf16_products, is_checked)))?,
-            Kind::Ipu(model) => model.check(&ipu).map(|()| Box::new(ipu::Ipu { model, options: ipu, is_checked }))?,
+            Kind::Ipu(model) => {
+                model.check(&ipu).map(|()| Box::new(ipu::Ipu { model, options: ipu, switches, is_checked }))?
+            }
         })
     }
 }

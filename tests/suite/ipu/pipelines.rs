@@ -212,7 +212,7 @@ fn the_profile_has_every_stage_of_every_micro_batch() {
 #[test]
 fn the_chips_update_their_weights_side_by_side() {
     let profile = training_profile(10, Recomputation::Off);
-    let roots = |ipu| profile.steps.iter().filter(move |step| step.ipu == ipu && step.name == "Sqrt<f32>");
+    let roots = |ipu| profile.steps.iter().filter(move |step| step.ipu == ipu && step.name.contains("Sqrt"));
     let first_end = (0..4).map(|ipu| roots(ipu).next_back().unwrap().start).min().unwrap();
     assert!((0..4).all(|ipu| roots(ipu).next().unwrap().start < first_end));
 }

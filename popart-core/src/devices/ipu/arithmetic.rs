@@ -8,8 +8,9 @@ use popart_kernels::ThreadPool;
 use popart_kernels::ipu::{self, Overflow, Rounding, SummationOrder};
 
 use super::planner::{Method, ProductPlan, Role, fan_ins};
+use super::stages::{ALIGNMENT, List};
 use crate::primitives::{Function, Primitive, Reduction};
-use crate::program::{Computation, Kernel, Operands};
+use crate::program::{Computation, Formula, Kernel, Operands};
 use crate::runtime::kernels;
 use crate::tiles::machine::grid::Grid;
 use crate::types::{DataType, Result, TensorInfo};
@@ -17,20 +18,28 @@ use crate::types::{DataType, Result, TensorInfo};
 /// The terms that the AMP unit sums before it stores a partial.
 const AMP_TERMS: usize = 16;
 
-/// Scratch space is divided at multiples of this.
-const ALIGNMENT: usize = 64;
-
-/// A primitive on operands of known types and shapes.
+/// What a compute set computes, and how it was asked to.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct Problem {
-    pub primitive: Primitive,
-    pub operands: Vec<TensorInfo>,
+    pub computation: Arc<Computation>,
     /// Whether a matrix product takes the transposes of its operands.
     pub transposed: [bool; 2],
-    pub result: TensorInfo,
+    /// Only a product of 8-bit floats has one.
+    pub decoding: Option<Box<Decoding>>,
     /// Overrides of the session's options, from the op's [marks](crate::types::Marks).
     pub partials: Option<DataType>,
     pub memory_proportion: Option<u32>,
+}
+
+/// What the 8-bit floats that a product reads stand for.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct Decoding {
+    /// Each operand as `f32`s, from the task's reads.
+    pub formulas: [Formula; 2],
+    /// The types of the reads after the two operands, which are scales and zero points.
+    pub scalars: Vec<DataType>,
+    /// Whether a scale may be other than a power of two, which is all that the AMP unit applies.
+    pub rescales: bool,
 }
 
 /// The order in which a plan sums its product's depth.
@@ -64,7 +73,7 @@ pub(super) fn order(plan: &ProductPlan) -> SummationOrder {
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(super) struct Rounder {
     pub overflow: Overflow,
-    /// Whether rounding is stochastic. The kernel's last read and second write are then a key of `u64[2]`, which it
+    /// Whether rounding is stochastic. The kernel's last read and last write are then a key of `u64[2]`, which it
     /// advances.
     pub is_stochastic: bool,
 }
@@ -73,7 +82,7 @@ impl Rounder {
     fn next(self, writes: &mut [&mut [u8]]) -> Rounding {
         let mut rounding = Rounding { overflow: self.overflow, key: None };
         if self.is_stochastic {
-            let key: &mut [u64] = bytemuck::cast_slice_mut(writes[1]);
+            let key: &mut [u64] = bytemuck::cast_slice_mut(writes[writes.len() - 1]);
             rounding = Rounding { key: Some(key[0]), ..rounding }.split(key[1]);
             key[0] = key[0].wrapping_add(1);
         }
@@ -96,14 +105,19 @@ impl Kernel for OrderedProduct {
     }
 }
 
-/// Whether a primitive's result can be a value that none of its operands has, so that it must be rounded.
-pub(super) fn rounds(primitive: &Primitive, operands: &[TensorInfo]) -> bool {
+/// Whether a function's result can be a value that its operands, the first of type `from`, don't have.
+pub(super) fn function_rounds(function: Function, from: DataType) -> bool {
     use Function::*;
+    match function {
+        Cast(_) => from != DataType::F16,
+        _ => !matches!(function, Neg | Abs | Sign | Floor | Ceil | Round | Bitcast(_) | Max | Min | Select),
+    }
+}
+
+/// The same for a primitive, whose result must then be rounded.
+pub(super) fn rounds(primitive: &Primitive, operands: &[TensorInfo]) -> bool {
     match primitive {
-        Primitive::Map(Cast(_)) => operands[0].data_type() != DataType::F16,
-        Primitive::Map(function) => {
-            !matches!(function, Neg | Abs | Sign | Floor | Ceil | Round | Bitcast(_) | Max | Min | Select)
-        }
+        Primitive::Map(function) => function_rounds(*function, operands[0].data_type()),
         Primitive::Reduce { reduction, .. }
         | Primitive::Scan { scan: crate::primitives::Scan { reduction, .. }, .. }
         | Primitive::Pool { reduction, .. }
@@ -115,34 +129,49 @@ pub(super) fn rounds(primitive: &Primitive, operands: &[TensorInfo]) -> bool {
     }
 }
 
-/// A primitive that [`rounds`] to `f16`, computed in `f32` and then rounded.
-pub(super) struct RoundedPrimitive {
+/// A kernel whose result is computed in `f32`, and then rounded to `f16`.
+pub(super) struct Rounded {
     inner: Arc<dyn Kernel>,
     rounder: Rounder,
-    /// For each operand, its bytes as `f32` if it is `f16`.
+    /// For each operand, its bytes as `f32` if it is widened first.
     widened: Vec<Option<usize>>,
     result_bytes: usize,
 }
 
-impl RoundedPrimitive {
-    pub fn new(Problem { primitive, operands, result, .. }: &Problem, rounder: Rounder, pool: &ThreadPool) -> Self {
+impl Rounded {
+    /// The kernel of a primitive, which is the host's plain one unless it [`rounds`] in another way than the host.
+    pub fn primitive(
+        primitive: &Primitive,
+        operands: &[TensorInfo],
+        result: &TensorInfo,
+        rounder: Rounder,
+        pool: &ThreadPool,
+    ) -> Arc<dyn Kernel> {
+        if rounder == Rounder::default() || result.data_type() != DataType::F16 || !rounds(primitive, operands) {
+            return kernels::plain(&Computation::plain(primitive, operands, result), pool);
+        }
         let widen = |info: &TensorInfo| (info.data_type() == DataType::F16).then(|| info.with_data_type(DataType::F32));
         let wide: Vec<_> = operands.iter().map(|info| widen(info).unwrap_or_else(|| info.clone())).collect();
         let (result, cast) = (result.with_data_type(DataType::F32), Primitive::Map(Function::Cast(DataType::F32)));
         let primitive = if matches!(primitive, Primitive::Map(Function::Cast(_))) { &cast } else { primitive };
         let widened = operands.iter().map(|info| widen(info).map(|info| info.bytes())).collect();
         let inner = kernels::plain(&Computation::plain(primitive, &wide, &result), pool);
-        Self { inner, rounder, widened, result_bytes: result.bytes() }
+        Arc::new(Self { inner, rounder, widened, result_bytes: result.bytes() })
+    }
+
+    /// Rounds the `elements` that a kernel of this many `reads` gives.
+    pub fn after(inner: Arc<dyn Kernel>, reads: usize, elements: usize, rounder: Rounder) -> Self {
+        Self { inner, rounder, widened: vec![None; reads], result_bytes: elements * size_of::<f32>() }
     }
 }
 
-impl Kernel for RoundedPrimitive {
+impl Kernel for Rounded {
     fn run(&self, Operands { reads, shared, writes, mut scratch }: Operands<'_, '_>, pool: &ThreadPool) -> Result<()> {
         let mut take = |bytes: usize| {
             &mut scratch.split_off_mut(..bytes.next_multiple_of(ALIGNMENT)).expect("there is scratch space for it")
                 [..bytes]
         };
-        let (mut wide, count): ([&[u8]; 3], _) = ([&[]; 3], self.widened.len());
+        let mut wide = List::<&[u8]>::from_elem(&[], self.widened.len());
         for (index, widened) in self.widened.iter().enumerate() {
             // An operand that is updated in place is found among the writes.
             wide[index] = shared[index].map_or(reads[index], |write| &*writes[write]);
@@ -153,8 +182,9 @@ impl Kernel for RoundedPrimitive {
             }
         }
         let singles = take(self.result_bytes);
-        let (reads, shared) = (&wide[..count], &[None; 3][..count]);
+        let (reads, shared) = (&wide[..], &List::from_elem(None, wide.len()));
         self.inner.run(Operands { reads, shared, writes: &mut [&mut *singles], scratch }, pool)?;
+        drop(wide);
         self.rounder.next(writes).narrow(singles, writes[0]);
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! How each primitive is implemented: its plan on the tiles, and the host kernel that gives the same values.
+//! How each compute set is implemented: its plan on the tiles, and the host kernel that gives the same values.
 
 use std::sync::{Arc, OnceLock};
 
@@ -6,20 +6,19 @@ use popart_kernels::conv::ConvSpec;
 use popart_kernels::matmul::MatMulSpec;
 use popart_kernels::{ThreadPool, ipu};
 
-use super::arithmetic::{self, OrderedProduct, Problem, RoundedPrimitive, Rounder};
+use super::arithmetic::{self, OrderedProduct, Problem, Rounded, Rounder};
+use super::formula_kernels::{decoding_kernel, formula_kernel, rounded_terms};
 use super::model::IpuModel;
 use super::options::IpuOptions;
 use super::planner::{self, ConvPass, Product, ProductPlan};
 use crate::primitives::Primitive;
-use crate::program::{Computation, Kernel};
+use crate::program::{Computation, Kernel, Operation, Strided};
 use crate::runtime::kernels::{self, conv_spec};
-use crate::types::DataType;
+use crate::types::{DataType, TensorInfo};
 
 /// A problem's implementation, which all tasks with that problem share.
 pub(super) struct Implementation {
     pub problem: Problem,
-    /// What its task computes.
-    pub computation: Arc<Computation>,
     /// Only a product that has terms has one.
     pub plan: Option<ProductPlan>,
     /// If this is stochastic, the task takes the rounding key too.
@@ -29,32 +28,67 @@ pub(super) struct Implementation {
 
 impl Implementation {
     pub fn new(problem: Problem, model: IpuModel, options: &IpuOptions) -> Self {
-        let (Problem { primitive, operands, transposed, result, .. }, spec) = (&problem, ProductSpec::of(&problem));
-        let rounds = result.data_type() == DataType::F16 && (spec.is_some() || arithmetic::rounds(primitive, operands));
+        let (computation, plan) =
+            (&problem.computation, ProductSpec::of(&problem).map(|it| it.plan(&problem, model, options)));
+        let primitive_rounds = |primitive| plan.is_some() || arithmetic::rounds(&primitive, &problem.operands());
+        let rounds = (computation.result.data_type() == DataType::F16
+            && primitive(computation).is_some_and(primitive_rounds))
+            || !rounded_terms(computation).is_empty();
+        let has_elements = computation.result.elements() > 0;
         let rounder =
             Rounder { overflow: options.engine.overflow(), is_stochastic: options.engine.stochastic_rounding };
-        let plan = spec.map(|spec| spec.plan(&problem, model, options));
-        let mut computation = Computation::plain(primitive, operands, result);
-        for (view, _) in computation.views.iter_mut().zip(transposed).filter(|(_, is_transposed)| **is_transposed) {
-            let rank = view.layout.axes.len();
-            view.layout.axes.swap(rank - 2, rank - 1);
+        Self {
+            problem,
+            plan,
+            rounder: if rounds && has_elements { rounder } else { Rounder::default() },
+            kernel: OnceLock::new(),
         }
-        let (computation, rounder) = (Arc::new(computation), if rounds { rounder } else { Rounder::default() });
-        Self { problem, computation, plan, rounder, kernel: OnceLock::new() }
     }
 
     /// The kernel that gives the values which the tiles would, for pools like `pool`.
     pub fn kernel(&self, pool: &ThreadPool) -> Arc<dyn Kernel> {
+        let (Problem { computation, decoding, .. }, rounder) = (&self.problem, self.rounder);
+        let is_fused = computation.formula.terms.len() > 1 && computation.result.elements() > 0;
         let make = || -> Arc<dyn Kernel> {
-            match (&self.plan, ProductSpec::of(&self.problem)) {
-                (Some(plan), Some(spec)) if is_ordered(plan.product.data_type) => {
-                    Arc::new(OrderedProduct(spec.kernel(&arithmetic::order(plan), pool), self.rounder))
+            match (&self.plan, ProductSpec::of(&self.problem), primitive(computation)) {
+                (Some(plan), Some(spec), _) if is_ordered(plan.product.result_type()) => {
+                    let product = Arc::new(OrderedProduct(spec.kernel(&arithmetic::order(plan), pool), rounder));
+                    match decoding {
+                        Some(decoding) => decoding_kernel(computation, decoding, product, rounder, pool),
+                        None => product,
+                    }
                 }
-                _ if self.rounder == Rounder::default() => kernels::plain(&self.computation, pool),
-                _ => Arc::new(RoundedPrimitive::new(&self.problem, self.rounder, pool)),
+                _ if is_fused => formula_kernel(computation, rounder, pool),
+                (.., Some(primitive)) if rounder != Rounder::default() => {
+                    Rounded::primitive(&primitive, &self.problem.operands(), &computation.result, rounder, pool)
+                }
+                _ => kernels::plain(computation, pool),
             }
         };
         self.kernel.get_or_init(make).clone()
+    }
+}
+
+impl Problem {
+    /// Its operands, as they lie.
+    fn operands(&self) -> Vec<TensorInfo> {
+        let mut views = self.computation.views.clone();
+        for (view, _) in views.iter_mut().zip(self.transposed).filter(|&(_, is_transposed)| is_transposed) {
+            let rank = view.layout.axes.len();
+            view.layout.axes.swap(rank - 2, rank - 1);
+        }
+        views.iter().map(Strided::info).collect()
+    }
+}
+
+/// The primitive of a computation that is no map.
+fn primitive(computation: &Computation) -> Option<Primitive> {
+    match &computation.operation {
+        Operation::Primitive(primitive) => Some(primitive.clone()),
+        Operation::Reduce { reduction, axes, .. } => {
+            Some(Primitive::Reduce { reduction: *reduction, axes: axes.clone() })
+        }
+        _ => None,
     }
 }
 
@@ -72,8 +106,15 @@ enum ProductSpec {
 
 impl ProductSpec {
     /// Nothing, unless the problem is a product that has terms.
-    fn of(Problem { primitive, operands, transposed, result, .. }: &Problem) -> Option<Self> {
-        let [left, right] = &operands[..] else { return None };
+    fn of(problem @ Problem { computation, transposed, decoding, .. }: &Problem) -> Option<Self> {
+        let (Operation::Primitive(primitive), [_, _]) = (&computation.operation, &computation.views[..]) else {
+            return None;
+        };
+        // The host multiplies what 8-bit floats stand for.
+        let widen =
+            |info: &TensorInfo| if decoding.is_some() { info.with_data_type(DataType::F32) } else { info.clone() };
+        let operands = problem.operands();
+        let [left, right, result] = &[&operands[0], &operands[1], &computation.result].map(widen);
         Some(match primitive {
             _ if [left, right, result].iter().any(|info| info.elements() == 0) => return None,
             Primitive::MatMul => {
@@ -96,10 +137,13 @@ impl ProductSpec {
     }
 
     fn plan(&self, problem: &Problem, model: IpuModel, session: &IpuOptions) -> ProductPlan {
-        let shapes = [0, 1].map(|side| problem.operands[side].shape());
+        let operands = problem.operands();
+        let (shapes, data_type) = ([0, 1].map(|side| operands[side].shape()), operands[0].data_type());
         let (product, mut options) = match self {
-            Self::MatMul(spec) => (Product::matmul(spec.result, shapes, problem.transposed), session.matmul),
-            Self::Conv(spec, pass) => (Product::conv(spec, *pass), session.convolution),
+            Self::MatMul(_) => (Product::matmul(data_type, shapes, problem.transposed), session.matmul),
+            Self::Conv(spec, pass) => {
+                (Product::conv(&ConvSpec { data_type, ..spec.clone() }, *pass), session.convolution)
+            }
         };
         let proportion = problem.memory_proportion.map(|bits| f32::from_bits(bits).into());
         options.memory_proportion = proportion.unwrap_or(options.memory_proportion);

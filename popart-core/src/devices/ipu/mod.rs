@@ -1,6 +1,7 @@
 //! The IPU model: a compiler for a machine of tiles. The host runs its programs and estimates what a chip would take.
 //!
-//! `target` lowers each primitive to a compute set. `implementation` chooses its plan and its host kernel, `planner`
+//! `fusion` gathers primitives into compute sets, which `target` lowers.
+//! `implementation` chooses its plan and its host kernel, `planner`
 //! partitions matrix products and convolutions, and `placement` and `schedule` give tile mappings and supersteps.
 //! `arithmetic` computes values in the planned order. `cost_model` then counts the finished program's cycles and bytes,
 //! for `profiler` to report.
@@ -9,6 +10,9 @@ mod arithmetic;
 mod code_sizes;
 mod cost_model;
 mod costs;
+mod cutout;
+mod formula_kernels;
+mod fusion;
 mod implementation;
 mod memo;
 mod model;
@@ -20,6 +24,7 @@ mod planner;
 mod profiler;
 mod rounding_key;
 mod schedule;
+mod stages;
 mod streaming;
 mod target;
 
@@ -30,7 +35,7 @@ use popart_kernels::ThreadPool;
 use super::backend::{Backend, Capabilities, Profiler};
 use crate::ir::{Graph, Way};
 use crate::lowering::lower;
-use crate::passes::outline;
+use crate::passes::{Switches, outline};
 use crate::program::Program;
 use crate::runtime::Executable;
 use crate::types::Result;
@@ -39,12 +44,13 @@ use crate::types::Result;
 pub(super) struct Ipu {
     pub model: IpuModel,
     pub options: IpuOptions,
+    pub switches: Switches,
     pub is_checked: bool,
 }
 
 impl Backend for Ipu {
     fn capabilities(&self) -> Capabilities {
-        // The estimates must be of the types and ops that the user wrote, so nothing is widened or fused.
+        // The estimates must be of the types and ops that the user wrote, so nothing is widened or replaced.
         Capabilities { ways: Way::ON_TILES, profiles: true, ..Capabilities::default() }
     }
 
@@ -57,12 +63,14 @@ impl Backend for Ipu {
     }
 
     fn compile(&self, graph: &Graph, pool: &ThreadPool) -> Result<(Executable, Option<Box<dyn Profiler>>)> {
-        let mut target = target::IpuTarget::new(self.model, &self.options);
+        // A check looks at each primitive's own result.
+        let switches = if self.is_checked { Switches::default() } else { self.switches };
+        let mut target = target::IpuTarget::new(self.model, &self.options, switches, pool);
         let program = Program {
             is_checked: self.is_checked,
             ..lower(graph, &mut target, self.capabilities().ways, pool.threads())?
         };
-        let (executable, tables) = target.finish(program, pool)?;
+        let (executable, tables) = target.finish(program)?;
         let profiler = profiler::IpuProfiler::new(self.model, &self.options, &executable, tables)?;
         Ok((executable, Some(Box::new(profiler))))
     }

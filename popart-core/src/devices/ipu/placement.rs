@@ -2,6 +2,12 @@
 //!
 //! A buffer is mapped for its first user. Buffers that are copied from each other before that are joined in a
 //! union-find forest, so that they get one mapping and the copy needs no exchange.
+//!
+//! A copy of a view, a concatenation and a padding are scheduled only once their first reader is known. A product then
+//! chooses their layout, so that they are the rearrangement that it would need anyway.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -10,7 +16,8 @@ use super::model::IpuModel;
 use super::options::IpuOptions;
 use super::partition::TileMapper;
 use super::schedule::{MappedTensor, MappingPolicy, Scheduler};
-use crate::program::{Action, BufferId, Program, Storage, TaskId, Value};
+use crate::primitives::Primitive;
+use crate::program::{Action, BufferId, Operation, Program, Storage, TaskId, Value};
 use crate::tiles::machine::{Mapping, TileTables};
 use crate::types::{Error, Origin, Result, TensorInfo};
 
@@ -25,6 +32,17 @@ pub(super) struct Placement {
     parents: FxHashMap<BufferId, BufferId>,
     /// What the host or remote memory fills.
     transferred: FxHashSet<BufferId>,
+    /// The tasks that wait for their first reader, by their results.
+    waiting: BTreeMap<BufferId, Unscheduled>,
+}
+
+/// A compute set that has no work yet. Its first reads are `operands`, and its first writes are `results`.
+pub(super) struct Unscheduled {
+    pub task: TaskId,
+    pub how: Arc<Implementation>,
+    pub ipu: usize,
+    pub operands: Vec<Value>,
+    pub results: Vec<BufferId>,
 }
 
 impl Placement {
@@ -37,6 +55,7 @@ impl Placement {
             seen: 0,
             parents: FxHashMap::default(),
             transferred: FxHashSet::default(),
+            waiting: BTreeMap::new(),
         }
     }
 
@@ -55,19 +74,44 @@ impl Placement {
         match (self.mapping(id), &program[id].storage) {
             (Some(mapping), _) => Ok((self.policy(program, id) != MappingPolicy::Immediate).then_some(mapping.chip)),
             (None, Storage::Variable { .. }) => self.marked_chip(&program[id].origin),
-            (None, _) => Ok(None),
+            (None, _) => Ok(self.waiting.get(&id).map(|set| set.ipu)),
         }
     }
 
-    /// Gives a task its work. Its first reads are `operands`, and its first write is the result.
-    pub fn schedule(&mut self, program: &Program, task: TaskId, how: &Implementation, ipu: usize, operands: &[Value]) {
-        let written = program[task].writes[0];
+    /// Gives a compute set its work, now or once its result is read.
+    pub fn schedule(&mut self, program: &Program, set: Unscheduled) {
+        let read = Vec::from_iter(set.operands.iter().map(|operand| operand.buffer));
+        if set.how.plan.is_some() {
+            self.give_work(program, &set);
+        }
+        read.into_iter().for_each(|id| self.settle(program, id));
+        match set.how.problem.computation.operation {
+            _ if set.how.plan.is_some() => {}
+            Operation::Primitive(Primitive::Reshape(_) | Primitive::Concat { .. } | Primitive::Pad(_)) => {
+                self.waiting.insert(set.results[0], set);
+            }
+            _ => self.give_work(program, &set),
+        }
+    }
+
+    /// Schedules the tasks whose results nothing has read yet.
+    pub fn settle_all(&mut self, program: &Program) {
+        std::mem::take(&mut self.waiting).values().for_each(|set| self.give_work(program, set));
+    }
+
+    /// Schedules the task that writes a buffer, if that is waiting.
+    fn settle(&mut self, program: &Program, id: BufferId) {
+        self.waiting.remove(&id).inspect(|set| self.give_work(program, set));
+    }
+
+    fn give_work(&mut self, program: &Program, Unscheduled { task, how, ipu, operands, results }: &Unscheduled) {
         let reads = operands.iter().map(|value| self.operand(program, value.buffer, &value.info)).collect();
-        let result = self.operand(program, written, &program[written].info);
-        let mut scheduler = Scheduler::new(&mut self.mapper, ipu, reads, result);
-        self.tables.work.insert(task, scheduler.run(&how.problem.primitive, how.plan.as_ref()));
-        let Scheduler { reads, result, .. } = scheduler;
-        for (id, operand) in operands.iter().map(|value| value.buffer).zip(reads).chain([(written, result)]) {
+        let writes = results.iter().map(|&id| self.operand(program, id, &program[id].info)).collect();
+        let mut scheduler = Scheduler::new(&mut self.mapper, *ipu, reads, writes);
+        self.tables.work.insert(*task, scheduler.run(&how.problem, how.plan.as_ref()));
+        let Scheduler { reads, result, further_results, .. } = scheduler;
+        let buffers = operands.iter().map(|value| value.buffer).chain(results.iter().copied());
+        for (id, operand) in buffers.zip(reads.into_iter().chain([result]).chain(further_results)) {
             self.map(id, operand.mapping);
         }
     }
@@ -80,6 +124,7 @@ impl Placement {
                 Action::Host(_) => self.transferred.extend(&task.writes),
                 Action::Copy => {
                     let (from, to, chip) = (task.reads[0], task.writes[0], self.marked_chip(&task.origin)?);
+                    self.settle(program, from);
                     // A variable stays on its own chip, though another is the first to read it.
                     if let Some(home) = self.chip_of(program, from)?.filter(|&home| chip.is_some_and(|it| it != home)) {
                         self.spread(program, from, home);

@@ -1,28 +1,29 @@
-//! Lowering for the IPU: a compute set for each primitive.
+//! Lowering for the IPU: a compute set for each primitive, or for each group of maps.
 
 use std::any::Any;
 use std::sync::Arc;
 
 use popart_kernels::ThreadPool;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use super::arithmetic::Problem;
-use super::implementation::{Implementation, is_ordered};
+use super::fusion::{ComputeSet, Dataflow, Fusion, Op, groups};
+use super::implementation::Implementation;
 use super::model::IpuModel;
 use super::options::IpuOptions;
-use super::order::{Item, ordered};
-use super::placement::Placement;
+use super::placement::{Placement, Unscheduled};
 use super::rounding_key;
-use crate::ir::{Kind, Node, TensorId};
 use crate::lowering::{BasicBlock, Target};
-use crate::primitives::Primitive;
-use crate::program::{Action, BufferId, Program, TaskId, Value};
+use crate::passes::{BuiltIn, Switches};
+use crate::program::{Action, BufferId, Custom, Program, TaskId, Value};
 use crate::runtime::Executable;
 use crate::tiles::machine::TileTables;
 use crate::types::{Origin, Result};
 
 pub(super) struct IpuTarget<'a> {
     options: &'a IpuOptions,
+    pool: &'a ThreadPool,
+    fusion: Fusion,
     /// Each distinct problem is planned once.
     implementations: FxHashMap<Problem, Arc<Implementation>>,
     /// The implementation of each compute set.
@@ -30,8 +31,6 @@ pub(super) struct IpuTarget<'a> {
     placement: Placement,
     /// The copies that the present block has made of buffers on other chips.
     copies: FxHashMap<(BufferId, usize), BufferId>,
-    /// The present block's transposes that products read through, each with its source.
-    views: FxHashMap<TensorId, TensorId>,
     /// The kernels' copy of the rounding key, once one needs it.
     key: Option<BufferId>,
 }
@@ -39,20 +38,29 @@ pub(super) struct IpuTarget<'a> {
 impl Target for IpuTarget<'_> {
     fn lower(&mut self, block: &mut BasicBlock<'_>) -> Result<()> {
         self.copies.clear();
-        self.views = transposed_views(block);
-        for item in ordered(block.graph, block.nodes) {
-            match item {
-                Item::Compute(node) if self.views.contains_key(&node.outputs[0]) => {}
-                Item::Compute(node) => match &node.kind {
-                    Kind::Primitive(Primitive::Reshape(_)) => block.lower_plainly(node),
-                    Kind::Primitive(primitive) => self.compute_set(block, node, primitive)?,
-                    _ => unreachable!("a basic block has only primitives"),
-                },
-                Item::Fetch(scalar, reader) => {
-                    let mut value = block.value(scalar).cloned();
-                    self.colocate(block.program, value.as_mut_slice(), &reader.origin)?;
-                }
+        let flow = Dataflow::new(block, self.fusion);
+        let given =
+            |op: &Op<'_>| if let Op::Given(tensor) = op { block.value(*tensor).map(|it| it.buffer) } else { None };
+        let mut buffers = Vec::from_iter(flow.nodes.iter().map(|node| given(&node.op)));
+        for group in groups(&flow) {
+            let value = |node: usize, info| Value { buffer: buffers[node].expect("an operand has memory"), info };
+            let last = &flow.nodes[group.nodes[group.nodes.len() - 1]];
+            if let Op::Fetch = last.op {
+                self.colocate(block.program, &mut [value(last.operands[0].node, last.info.clone())], last.origin)?;
+                continue;
             }
+            let set = ComputeSet::new(&flow, &group);
+            let mut operands = Vec::from_iter(set.reads.iter().map(|(node, info)| value(*node, info.clone())));
+            let ipu = self.colocate(block.program, &mut operands, set.origin)?;
+            let results = group.outputs.iter().map(|&id| {
+                *buffers[id].insert(block.program.temporary(flow.nodes[id].info.clone(), flow.nodes[id].origin).buffer)
+            });
+            let results = results.collect();
+            self.compute_set(block.program, set, ipu, operands, results);
+        }
+        self.placement.settle_all(block.program);
+        for &(tensor, node) in &flow.tensors {
+            buffers[node].inspect(|&buffer| block.bind(tensor, buffer));
         }
         Ok(())
     }
@@ -67,48 +75,66 @@ impl Target for IpuTarget<'_> {
 }
 
 impl<'a> IpuTarget<'a> {
-    pub fn new(model: IpuModel, options: &'a IpuOptions) -> Self {
-        let (implementations, chosen, copies, views) = Default::default();
-        Self { options, implementations, chosen, placement: Placement::new(model, options), copies, views, key: None }
+    pub fn new(model: IpuModel, options: &'a IpuOptions, switches: Switches, pool: &'a ThreadPool) -> Self {
+        let fusion = Fusion {
+            maps: switches.has(BuiltIn::FuseElementwise),
+            views: switches.has(BuiltIn::StridedViews),
+            quarters: model.chip.multiplies_quarters() && switches.has(BuiltIn::QuantizedWeights),
+            is_stochastic: options.engine.stochastic_rounding,
+        };
+        let (implementations, chosen, copies) = Default::default();
+        Self {
+            options,
+            pool,
+            fusion,
+            implementations,
+            chosen,
+            placement: Placement::new(model, options),
+            copies,
+            key: None,
+        }
     }
 
     /// Maps what is left of the program that has been lowered, and gives its compute sets their kernels.
-    pub fn finish(mut self, mut program: Program, pool: &ThreadPool) -> Result<(Executable, TileTables)> {
+    pub fn finish(mut self, mut program: Program) -> Result<(Executable, TileTables)> {
         if let Some(key) = self.key {
             rounding_key::fill_first(&mut program, key);
         }
         self.placement.finish(&program)?;
         super::streaming::move_off_chip(&mut program, &mut self.placement.tables);
-        let (tables, kernel) = (self.placement.tables, &mut |task, _: &_| self.chosen[&task].kernel(pool));
+        let (tables, kernel) = (self.placement.tables, &mut |task, _: &_| self.chosen[&task].kernel(self.pool));
         let is_laid_out_alike = |a, b| tables.mappings.get(&a) == tables.mappings.get(&b);
         Ok((Executable::new(Arc::new(program), kernel, &is_laid_out_alike)?, tables))
     }
 
-    fn compute_set(&mut self, block: &mut BasicBlock<'_>, node: &Node, primitive: &Primitive) -> Result<()> {
-        let bound = |input| block.value(*self.views.get(input).unwrap_or(input)).expect("an input is bound").clone();
-        let (mut operands, origin): (Vec<_>, _) = (node.inputs.iter().map(bound).collect(), &node.origin);
-        let ipu = self.colocate(block.program, &mut operands, origin)?;
-        let result = block.program.temporary(block.graph.info(node.outputs[0]).clone(), origin);
-        let problem = Problem {
-            primitive: primitive.clone(),
-            operands: operands.iter().map(|operand| operand.info.clone()).collect(),
-            transposed: [0, 1].map(|side| node.inputs.get(side).is_some_and(|input| self.views.contains_key(input))),
-            result: result.info,
-            partials: origin.marks.partials,
-            memory_proportion: origin.marks.memory_proportion,
-        };
+    fn compute_set(
+        &mut self,
+        program: &mut Program,
+        ComputeSet { problem, origin, fused, .. }: ComputeSet<'_>,
+        ipu: usize,
+        operands: Vec<Value>,
+        results: Vec<BufferId>,
+    ) {
         let solve =
             |problem: &Problem| Arc::new(Implementation::new(problem.clone(), self.placement.model, self.options));
-        let implementation = self.implementations.entry(problem).or_insert_with_key(solve).clone();
-        let new_key = || block.program.temporary(rounding_key::info(), origin).buffer;
-        let key = implementation.rounder.is_stochastic.then(|| *self.key.get_or_insert_with(new_key));
+        let how = self.implementations.entry(problem).or_insert_with_key(solve).clone();
+        let new_key = || program.temporary(rounding_key::info(), origin).buffer;
+        let key = how.rounder.is_stochastic.then(|| *self.key.get_or_insert_with(new_key));
         let reads = operands.iter().map(|operand| operand.buffer).chain(key).collect();
-        let writes = [result.buffer].into_iter().chain(key).collect();
-        let task = block.program.run(Action::Compute(implementation.computation.clone()), reads, writes, origin);
-        self.placement.schedule(block.program, task, &implementation, ipu, &operands);
-        self.chosen.insert(task, implementation);
-        block.bind(node.outputs[0], result.buffer);
-        Ok(())
+        let writes = results.iter().copied().chain(key).collect();
+        let Problem { computation, decoding, .. } = &how.problem;
+        let action = match decoding {
+            // No primitive takes 8-bit floats as they are.
+            Some(_) => Action::Custom(Custom {
+                name: format!("{}<8-bit>", computation.operation),
+                kernel: how.kernel(self.pool),
+            }),
+            None => Action::Compute(computation.clone()),
+        };
+        let task = program.run(action, reads, writes, origin);
+        program[task].fused = fused;
+        self.chosen.insert(task, how.clone());
+        self.placement.schedule(program, Unscheduled { task, how, ipu, operands, results });
     }
 
     /// Chooses an op's chip, and replaces the operands that lie on others with copies.
@@ -123,25 +149,6 @@ impl<'a> IpuTarget<'a> {
         }
         self.placement.catch_up(program).map(|()| ipu)
     }
-}
-
-/// The transposed matrices that only products read, each with the tensor that it is a view of.
-fn transposed_views(block: &BasicBlock<'_>) -> FxHashMap<TensorId, TensorId> {
-    let is_product = |node: &Node| {
-        let has_terms = node.inputs.iter().all(|&input| block.graph.info(input).elements() > 0);
-        matches!(node.kind, Kind::Primitive(Primitive::MatMul))
-            && has_terms
-            && is_ordered(block.graph.info(node.outputs[0]).data_type())
-    };
-    let read_by_others: FxHashSet<_> =
-        block.nodes.iter().filter(|node| !is_product(node)).flat_map(|node| &node.inputs).collect();
-    let views = block.nodes.iter().filter(|node| {
-        let Kind::Primitive(Primitive::Transpose(order)) = &node.kind else { return false };
-        let swaps =
-            order.len().checked_sub(2).is_some_and(|row| order.iter().copied().eq((0..row).chain([row + 1, row])));
-        swaps && !read_by_others.contains(&node.outputs[0]) && !block.is_needed_later(node.outputs[0])
-    });
-    views.map(|node| (node.outputs[0], node.inputs[0])).collect()
 }
 
 fn copy_to_chip(program: &mut Program, buffer: BufferId, ipu: usize, origin: &Origin) -> BufferId {

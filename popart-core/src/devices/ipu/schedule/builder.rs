@@ -15,8 +15,14 @@ const SMALL_CODE_BYTES: usize = 140;
 /// The code of a vertex that reduces, multiplies or sorts.
 const LARGE_CODE_BYTES: usize = 1024;
 
+/// What each further function adds to that loop: eight instructions.
+const FUNCTION_CODE_BYTES: usize = 32;
+
 /// A pointer or a length in a vertex's state.
 const FIELD_BYTES: usize = 4;
+
+/// The most inputs that a vertex has, unless it is fused.
+const PLAIN_INPUTS: usize = 3;
 
 /// A layout is kept while its fullest tile has at most this many times the even share.
 pub const TOLERATED_IMBALANCE: usize = 2;
@@ -51,6 +57,8 @@ pub struct Scheduler<'a> {
     ipu: usize,
     pub reads: Vec<MappedTensor>,
     pub result: MappedTensor,
+    /// Only a fused map has any.
+    pub further_results: Vec<MappedTensor>,
     temporaries: Vec<MappedTensor>,
     supersteps: Vec<Superstep>,
 }
@@ -70,6 +78,12 @@ impl GridVertices {
     pub fn with_large_code(mut self) -> Self {
         self.codelet.code_bytes = LARGE_CODE_BYTES;
         self
+    }
+
+    /// Vertices that apply this many functions in one loop, to this many inputs.
+    pub fn fused(mut self, functions: usize, inputs: usize) -> Self {
+        self.codelet.code_bytes += FUNCTION_CODE_BYTES * functions.saturating_sub(1);
+        Self { state_bytes: FIELD_BYTES * inputs.saturating_sub(PLAIN_INPUTS), ..self }
     }
 
     pub fn repeated(self, iterations: usize) -> Self {
@@ -105,8 +119,14 @@ pub fn shared(splits: &Splits) -> Splits {
 }
 
 impl<'a> Scheduler<'a> {
-    pub fn new(mapper: &'a mut TileMapper, ipu: usize, reads: Vec<MappedTensor>, result: MappedTensor) -> Self {
-        Self { mapper, ipu, reads, result, temporaries: Vec::new(), supersteps: Vec::new() }
+    pub fn new(
+        mapper: &'a mut TileMapper,
+        ipu: usize,
+        reads: Vec<MappedTensor>,
+        mut results: Vec<MappedTensor>,
+    ) -> Self {
+        let result = results.remove(0);
+        Self { mapper, ipu, reads, result, further_results: results, temporaries: Vec::new(), supersteps: Vec::new() }
     }
 
     /// The supersteps that have been pushed.
@@ -120,7 +140,8 @@ impl<'a> Scheduler<'a> {
     pub fn operand(&mut self, buffer: BufferRef) -> &mut MappedTensor {
         match buffer {
             BufferRef::Read(index) => &mut self.reads[index],
-            BufferRef::Write(_) => &mut self.result,
+            BufferRef::Write(0) => &mut self.result,
+            BufferRef::Write(index) => &mut self.further_results[index - 1],
             BufferRef::Temporary(index) => &mut self.temporaries[index],
         }
     }
@@ -206,7 +227,7 @@ impl<'a> Scheduler<'a> {
 
     pub fn push(&mut self, vertices: GridVertices, mut inputs: Vec<Access>, outputs: Vec<Access>) {
         // A pointer to the code, one to each operand, and a length. Of a concatenation's operands, a tile sees few.
-        let state_bytes = FIELD_BYTES * (inputs.len().min(3) + outputs.len() + 2);
+        let state_bytes = vertices.state_bytes + FIELD_BYTES * (inputs.len().min(PLAIN_INPUTS) + outputs.len() + 2);
         inputs.retain(|input| self.operand(input.buffer).policy != MappingPolicy::Immediate);
         let vertices = Vertices::Grid(Box::new(GridVertices { state_bytes, ..vertices }));
         self.supersteps.push(Superstep { vertices, inputs, outputs });

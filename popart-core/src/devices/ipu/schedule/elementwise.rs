@@ -1,89 +1,180 @@
-//! Elementwise primitives, which run on the tiles that hold their operands.
+//! Elementwise work, which runs on the tiles that hold its operands and reads views where they lie.
 
-use super::builder::{AxisGrid, RESULT, Scheduler, TOLERATED_IMBALANCE, shared};
+use popart_kernels::Layout;
+
+use super::builder::{RESULT, SOURCE, Scheduler, TOLERATED_IMBALANCE};
 use crate::devices::ipu::costs;
+use crate::devices::ipu::cutout::Cutout;
+use crate::devices::ipu::formula_kernels::term_types;
 use crate::primitives::Function;
+use crate::program::{Computation, Term};
 use crate::tiles::machine::grid::Grid;
 use crate::tiles::machine::work::{BufferRef, GridVertices};
-use crate::types::Dims;
+use crate::types::{DataType, Dims};
+
+/// A buffer, and the view of it that lines up with the result.
+type Input = (BufferRef, Cutout);
 
 impl Scheduler<'_> {
-    pub(super) fn map_primitive(&mut self, function: Function) {
-        let inputs: Vec<_> = (0..self.reads.len()).map(BufferRef::Read).collect();
-        self.map(&[function], &inputs, RESULT);
-    }
+    /// One vertex computes all of a formula, and stores only its outputs.
+    pub(super) fn formula(&mut self, computation: &Computation) {
+        let (formula, types) = (&computation.formula, term_types(computation));
+        let reads = computation.first_of_formula()..computation.views.len();
+        let inputs =
+            Vec::from_iter(reads.map(|read| self.input(BufferRef::Read(read), &computation.views[read].layout)));
 
-    /// One vertex applies `functions` in turn.
-    pub(super) fn map(&mut self, functions: &[Function], inputs: &[BufferRef], to: BufferRef) {
-        let data_type = self.info(inputs[inputs.len() - 1]).data_type();
-        let name = |function: &Function| match function {
-            Function::Cast(to) | Function::Bitcast(to) => format!("CastTo{}", to.name().to_uppercase()),
-            _ => format!("{function:?}"),
+        // Each output lies with the operand that it can overwrite, and the work follows the last.
+        let homes = Vec::from_iter(formula.outputs.iter().map(|&output| self.home(computation, &types, output)));
+        let preferred = homes[homes.len() - 1].and_then(|home| inputs.iter().position(|input| input.0 == home));
+        let grid = self.elementwise_grid(&inputs, preferred, RESULT);
+        for (write, home) in homes.iter().enumerate().filter(|_| homes.len() > 1) {
+            if let Some(home) = home
+                .and_then(|home| self.grid_of(home))
+                .filter(|it| it.largest() <= TOLERATED_IMBALANCE * grid.largest())
+            {
+                self.map_once(BufferRef::Write(write), home, true);
+            }
+        }
+
+        let applied = |term: &Term| match term {
+            Term::Apply(function, operands) => Some((*function, types[operands[operands.len() - 1]])),
+            _ => None,
         };
-        let name: String = functions.iter().map(name).collect();
-        self.elementwise(inputs, to, |grid| {
-            GridVertices::new(&name, data_type, grid, costs::map(functions, data_type, inputs.len(), grid.largest()))
-        });
+        let (functions, elements) = (Vec::from_iter(formula.terms.iter().filter_map(applied)), grid.largest());
+        let (draws, data_type) = (formula.terms.contains(&Term::Root), functions[0].1);
+        let cost = |functions: &[Function], data_type| costs::map(functions, data_type, inputs.len(), elements);
+        let loops = functions.iter().map(|&(function, data_type)| cost(&[function], data_type) - cost(&[], data_type));
+        let drawing = if draws { costs::copy(elements * DataType::U32.size()) - costs::copy(0) } else { 0 };
+        let cycles = cost(&[], data_type) + loops.sum::<u64>() + drawing;
+        let vertices = GridVertices::new(&codelet_name(&functions, draws), data_type, &grid, cycles);
+        let outputs = Vec::from_iter((0..homes.len()).map(BufferRef::Write));
+        self.push_elementwise(vertices.fused(functions.len(), inputs.len()), &inputs, &outputs);
     }
 
-    /// Tiles write the result a vector in each cycle, from broadcast `inputs` or from nothing.
-    pub(super) fn fill(&mut self, name: &str, inputs: &[BufferRef]) {
-        let data_type = self.result.info.data_type();
-        self.elementwise(inputs, RESULT, |grid| GridVertices::moving(name, data_type, grid, costs::copy));
+    /// The read that comes first in a term as it would be written out, of those that it could take the place of.
+    fn home(&mut self, computation: &Computation, types: &[DataType], term: usize) -> Option<BufferRef> {
+        let mut firsts = Vec::<Option<usize>>::new();
+        for earlier in &computation.formula.terms[..=term] {
+            firsts.push(match *earlier {
+                Term::Read(read) => {
+                    let (view, info) = (&computation.views[read], &self.reads[read].info);
+                    let is_whole = view.layout.count() == info.elements() && view.layout.is_contiguous();
+                    (is_whole && view.data_type.size() == types[term].size()).then_some(read)
+                }
+                Term::Apply(_, ref operands) => operands.iter().find_map(|&operand| firsts[operand]),
+                Term::Root | Term::Constant(..) => None,
+            });
+        }
+        firsts[term].map(BufferRef::Read)
     }
 
-    fn elementwise(&mut self, inputs: &[BufferRef], to: BufferRef, vertices: impl FnOnce(&Grid) -> GridVertices) {
-        let shapes: Vec<_> = inputs.iter().map(|&buffer| Dims::from_slice(self.info(buffer).shape())).collect();
-        let axes = collapse(self.info(to).shape(), &shapes);
-        let layout = self.elementwise_layout(inputs, to, &axes.iter().map(|axis| axis.length).collect::<Dims>());
-        let reads = inputs.iter().enumerate().map(|(input, &buffer)| {
-            let has = |axis: usize| axes[axis].operands >> input & 1 == 1;
-            let blocks = layout.map(|axis, splits| if has(axis) { splits.clone() } else { shared(splits) });
-            self.read(buffer, blocks)
+    /// One vertex applies `functions` in turn, to `inputs` that broadcast.
+    pub(super) fn map(&mut self, functions: &[Function], inputs: &[BufferRef], to: BufferRef) {
+        let (data_type, result) = (self.info(inputs[inputs.len() - 1]).data_type(), self.info(to));
+        let inputs = Vec::from_iter(inputs.iter().map(|&buffer| {
+            let layout = Layout::contiguous(self.info(buffer).shape()).broadcast(result.shape());
+            self.input(buffer, &layout)
+        }));
+        let grid = self.elementwise_grid(&inputs, None, to);
+        let name: String = functions.iter().map(|&function| function_name(function)).collect();
+        let cycles = costs::map(functions, data_type, inputs.len(), grid.largest());
+        self.push_elementwise(GridVertices::new(&name, data_type, &grid, cycles), &inputs, &[to]);
+    }
+
+    /// Tiles write the result from nothing, a vector in each cycle.
+    pub(super) fn fill(&mut self, name: &str) {
+        let grid = self.elementwise_grid(&[], None, RESULT);
+        self.push_elementwise(
+            GridVertices::moving(name, self.result.info.data_type(), &grid, costs::copy),
+            &[],
+            &[RESULT],
+        );
+    }
+
+    /// Makes a view contiguous: where its reader wants it, or else on the tiles that hold it.
+    pub(super) fn copy_view(&mut self, layout: &Layout) {
+        let input = [self.input(SOURCE, layout)];
+        let name = match &input[0].1 {
+            view if !view.is_distinct() => "Broadcast",
+            view if view.is_transposed() => "Transpose",
+            _ => "Copy",
+        };
+        let cost = if layout.merged().inner().stride <= 1 { costs::copy } else { costs::transpose };
+        let grid = self.elementwise_grid(&input, None, RESULT);
+        self.push_elementwise(GridVertices::moving(name, self.result.info.data_type(), &grid, cost), &input, &[RESULT]);
+    }
+
+    fn input(&mut self, buffer: BufferRef, layout: &Layout) -> Input {
+        (buffer, Cutout::new(layout, self.info(buffer).elements()).expect("a view is a box of its buffer"))
+    }
+
+    fn push_elementwise(&mut self, vertices: GridVertices, inputs: &[Input], outputs: &[BufferRef]) {
+        let grid = &vertices.grid;
+        let reads = inputs.iter().map(|(buffer, view)| {
+            let splits = grid.fitted(view.shape()).expect("the grid was fitted to every input");
+            self.read(*buffer, view.blocks(grid, &splits))
         });
         let reads = reads.collect();
-        self.push_to(vertices(&layout.grid), reads, to);
+        let writes = outputs.iter().map(|&to| self.write(to, grid.clone())).collect();
+        self.push(vertices, reads, writes);
     }
 
-    /// The layout of the result or of an operand as large, or else a new one.
-    fn elementwise_layout(&mut self, inputs: &[BufferRef], to: BufferRef, shape: &[usize]) -> AxisGrid {
+    /// The layout of the result or of an operand as large, or else a new one. Its blocks are boxes of every input.
+    fn elementwise_grid(&mut self, inputs: &[Input], preferred: Option<usize>, to: BufferRef) -> Grid {
         let info = self.info(to);
-        let full: Vec<_> =
-            inputs.iter().copied().filter(|&buffer| self.info(buffer).elements() == info.elements()).collect();
         let even = self.mapper.even_grid(&info);
         let limit = TOLERATED_IMBALANCE * even.largest();
-        let fit = |grid: Grid| Some(AxisGrid { axes: grid.fitted(shape).filter(|_| grid.largest() <= limit)?, grid });
+        let fits =
+            |grid: &Grid| grid.largest() <= limit && inputs.iter().all(|(_, it)| grid.fitted(it.shape()).is_some());
+        let full =
+            preferred.map(|index| &inputs[index]).into_iter().chain(inputs).filter(|(_, view)| view.is_distinct());
 
         // Prefer a mapping that exists, since it needs no exchange.
-        let mut own = [to].into_iter().chain(full.iter().copied()).filter_map(|buffer| self.grid_of(buffer));
-        if let Some(layout) = own.find_map(fit) {
-            return layout;
+        let own = self.grid_of(to).filter(fits);
+        let held = || full.clone().filter_map(|(buffer, view)| view.grid(&self.grid_of(*buffer)?)).find(fits);
+        if let Some(grid) = own.or_else(held) {
+            return grid;
         }
         // Otherwise map an unmapped operand evenly, and follow that, as it may have been staggered.
-        let fresh = full.into_iter().find(|&buffer| self.operand(buffer).mapping.is_none()).and_then(|buffer| {
+        let is_new = |(buffer, view): &&Input| {
+            let operand = self.operand(*buffer);
+            operand.mapping.is_none() && operand.info.elements() == info.elements() && !view.is_transposed()
+        };
+        let fresh = full.clone().find(is_new).and_then(|&(buffer, _)| {
             self.map_once(buffer, even.clone(), false);
             self.grid_of(buffer)
         });
-        fit(fresh.unwrap_or(even)).expect("a split of each axis fits the shape")
+        let common = || self.mapper.even_grid(&info.with_shape(common_shape(inputs, info.elements())));
+        Some(fresh.unwrap_or(even)).filter(fits).unwrap_or_else(common)
     }
 }
 
-/// Neighbouring axes of a result along which the same operands are broadcast.
-struct MergedAxis {
-    length: usize,
-    /// A bit for each operand that has them.
-    operands: u32,
+/// The shape with the fewest axes of which every input's axes are products.
+fn common_shape(inputs: &[Input], elements: usize) -> Dims {
+    let mut rows = vec![1, elements];
+    for (_, view) in inputs {
+        rows.extend((0..view.shape().len()).map(|axis| view.shape()[axis..].iter().product::<usize>()));
+    }
+    rows.sort_unstable();
+    rows.dedup();
+    rows.windows(2).rev().map(|pair| pair[1] / pair[0]).collect()
 }
 
-fn collapse(result: &[usize], operands: &[Dims]) -> Vec<MergedAxis> {
-    let mut axes: Vec<MergedAxis> = Vec::new();
-    for (axis, &length) in result.iter().enumerate().filter(|&(_, &length)| length != 1) {
-        let has = |shape: &Dims| (axis + shape.len()).checked_sub(result.len()).is_some_and(|axis| shape[axis] != 1);
-        let operands = operands.iter().enumerate().map(|(index, shape)| u32::from(has(shape)) << index).sum();
-        match axes.last_mut() {
-            Some(last) if last.operands == operands => last.length *= length,
-            _ => axes.push(MergedAxis { length, operands }),
-        }
+fn function_name(function: Function) -> String {
+    match function {
+        Function::Cast(to) | Function::Bitcast(to) => format!("CastTo{}", to.name().to_uppercase()),
+        _ => format!("{function:?}"),
     }
-    axes
+}
+
+/// A short formula is called after its functions, and a long one after their number and their kinds.
+fn codelet_name(functions: &[(Function, DataType)], draws: bool) -> String {
+    const SPELT_OUT: usize = 4;
+    let names = functions.iter().map(|&(function, _)| function_name(function));
+    let names = Vec::from_iter(draws.then(|| "Random".into()).into_iter().chain(names));
+    if names.len() <= SPELT_OUT {
+        return names.concat();
+    }
+    let kinds = (0..names.len()).filter(|&at| !names[at].starts_with("Cast") && !names[..at].contains(&names[at]));
+    format!("Map{}({})", names.len(), Vec::from_iter(kinds.map(|at| &*names[at])).join(" "))
 }

@@ -1,4 +1,4 @@
-//! Turns a primitive into supersteps: which tile runs which vertex on which elements.
+//! Turns a compute set into supersteps: which tile runs which vertex on which elements.
 //!
 //! An operand that has no tile mapping yet is mapped to suit the primitive. One that has is read from where it lies,
 //! and the cost model later works out the exchange.
@@ -14,25 +14,40 @@ mod reductions;
 pub(super) use builder::{MappedTensor, MappingPolicy, Scheduler};
 use builder::{RESULT, SOURCE};
 
+use super::arithmetic::Problem;
 use super::planner::ProductPlan;
 use crate::primitives::{Function, Primitive};
+use crate::program::{Computation, Operation};
 use crate::tiles::machine::Work;
 
 impl Scheduler<'_> {
-    /// Schedules a primitive, and maps its result and the operands that it reads. A product comes with its plan.
-    pub fn run(&mut self, primitive: &Primitive, plan: Option<&ProductPlan>) -> Work {
-        use Primitive::*;
-        match primitive {
+    /// Schedules a problem, and maps its results and the operands that it reads. A product comes with its plan.
+    pub fn run(&mut self, Problem { computation, decoding, .. }: &Problem, plan: Option<&ProductPlan>) -> Work {
+        match &computation.operation {
             _ if self.result.info.elements() == 0 => {}
             _ if let Some(plan) = plan => self.product(plan),
-            Concat { axis } => self.concat(*axis),
-            _ if self.reads[0].info.elements() == 0 => self.fill("Fill", &[]),
-            Map(function) => self.map_primitive(*function),
+            Operation::Primitive(Primitive::Concat { axis }) => self.concat(*axis),
+            _ if self.reads[0].info.elements() == 0 => self.fill("Fill"),
+            // PopLibs' reductions widen and square as they go, at no cost.
+            Operation::Reduce { reduction, axes, .. } => self.reduce(*reduction, SOURCE, axes, RESULT),
+            Operation::Primitive(primitive) if computation.formula.terms.is_empty() => {
+                self.primitive(primitive, computation)
+            }
+            _ => self.formula(computation),
+        }
+        if decoding.as_ref().is_some_and(|decoding| decoding.rescales) {
+            self.map(&[Function::Mul], &[RESULT], RESULT);
+        }
+        self.take_work()
+    }
+
+    fn primitive(&mut self, primitive: &Primitive, computation: &Computation) {
+        use Primitive::*;
+        match primitive {
             // It costs what any pass over `bool`s does.
-            Assert(_) => self.map_primitive(Function::Not),
-            Broadcast(_) => self.fill("Broadcast", &[SOURCE]),
-            RandomBits(_) => self.fill("Random", &[]),
-            Transpose(order) => self.transpose(order),
+            Assert(_) => self.map(&[Function::Not], &[SOURCE], RESULT),
+            RandomBits(_) => self.fill("Random"),
+            Reshape(_) => self.copy_view(&computation.views[0].layout),
             Slice(axes) => self.slice(axes),
             Pad(axes) => self.pad(axes),
             DynamicSlice { .. } => self.dynamic_slice(),
@@ -42,7 +57,6 @@ impl Scheduler<'_> {
             Unpool { window } => self.unpool(window),
             Gather { .. } => self.gather(),
             Scatter { reduction, .. } => self.scatter(*reduction),
-            Reduce { reduction, axes } => self.reduce(*reduction, SOURCE, axes, RESULT),
             ArgReduce { axis, .. } => self.arg_reduce(*axis),
             Scan { scan, axis } => self.scan(scan.reduction, *axis),
             Sort { axis, .. } => self.sort(*axis),
@@ -50,9 +64,11 @@ impl Scheduler<'_> {
             Normalize { centre, .. } => self.normalize(*centre),
             Pool { window, reduction } => self.pool(window, *reduction),
             // Only a product of nothing has no plan.
-            MatMul | Conv { .. } | ConvTranspose { .. } | ConvWeights { .. } => self.fill("Fill", &[]),
-            Reshape(_) | Attention { .. } | Recurrence(_) => unreachable!("it is a view, or has been expanded"),
+            MatMul | Conv { .. } | ConvTranspose { .. } | ConvWeights { .. } => self.fill("Fill"),
+            Map(_) | Reduce { .. } | Concat { .. } => unreachable!("it has been scheduled"),
+            Transpose(_) | Broadcast(_) | Attention { .. } | Recurrence(_) => {
+                unreachable!("it is a view, or has been expanded")
+            }
         }
-        self.take_work()
     }
 }

@@ -9,17 +9,6 @@ use crate::tiles::machine::grid::{AxisSplit, Grid, Splits};
 use crate::tiles::machine::work::{Access, BufferRef, GridVertices};
 
 impl Scheduler<'_> {
-    /// Every element stays on its tile.
-    pub(super) fn transpose(&mut self, order: &[usize]) {
-        let (info, layout) = (self.info(SOURCE), self.layout(SOURCE, &[]));
-        let grid = layout.map(|axis, _| layout.axes[order[axis]].clone());
-        let keeps_rows = order.last().is_none_or(|&last| last + 1 == order.len());
-        let cost = if keeps_rows { costs::copy } else { costs::transpose };
-        let vertices = GridVertices::moving("Transpose", info.data_type(), &grid, cost);
-        let source = self.read(SOURCE, layout.grid);
-        self.push_to(vertices, vec![source], RESULT);
-    }
-
     /// Elements that a stride skips aren't exchanged, so a strided slice is costed as a contiguous one.
     pub(super) fn slice(&mut self, axes: &[SliceAxis]) {
         let lowest = |axis: &SliceAxis| axis.start as isize + (axis.length as isize - 1) * axis.step.min(0);
@@ -116,9 +105,12 @@ impl Scheduler<'_> {
         (self.mapper.grid(through(Stencil::stride, &result.shape()[2..])), through(Stencil::over, positions))
     }
 
-    /// An even split of each of the result's axes, and their grid.
+    /// A split of each of the result's axes, and their grid: the one that its reader has chosen, or else an even one.
     fn result_splits(&mut self, kept: &[usize]) -> (Splits, Grid) {
-        let splits = self.mapper.spread(&self.result.info, kept, self.mapper.tiles);
+        let one = |splits: Splits| (splits.len() < 2).then(|| splits.first().copied().unwrap_or(AxisSplit::whole(1)));
+        let chosen = self.grid_of(RESULT).and_then(|grid| grid.fitted(self.result.info.shape()));
+        let chosen = chosen.and_then(|axes| axes.into_iter().map(one).collect());
+        let splits = chosen.unwrap_or_else(|| self.mapper.spread(&self.result.info, kept, self.mapper.tiles));
         (splits.clone(), self.mapper.grid(splits))
     }
 
