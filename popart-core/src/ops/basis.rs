@@ -41,6 +41,11 @@ pub fn widened(x: Tensor) -> Tensor {
     if x.data_type().is_half() { converted(x, DataType::F32) } else { x }
 }
 
+/// An operand of a product, in the type that it is multiplied in. A device that multiplies 8-bit floats finds this cast.
+pub fn factor(x: Tensor) -> Tensor {
+    if super::rules::is_8_bit_float(x.data_type()) { converted(x, DataType::F16) } else { x }
+}
+
 /// A function of [`widened`] `x`, rounded once to the type of `x`.
 pub fn in_full_precision(x: Tensor, function: impl FnOnce(Tensor) -> Tensor) -> Tensor {
     converted(function(widened(x)), x.data_type())

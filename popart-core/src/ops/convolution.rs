@@ -9,9 +9,9 @@ macro_rules! convolutions {
         #[doc = concat!(" Slides filters over `x` of `[batch, channels, ", $spatial, "]`, without flipping them.")]
         ///
         /// `weight` is `[filters, channels / groups, taps…]` and `bias` is `[filters]`. The result has a channel for each
-        /// filter. A window's attribute is one number, or one for each spatial axis.
+        /// filter. A window's attribute is one number, or one for each spatial axis. Two 8-bit floats give `f16`.
         #[custom_op(
-            signature = <T: Number>(x: T[..], weight, bias: Option<_>) -> _,
+            signature = (x, weight, bias: Option<_>) -> _,
             rule = conv_shape($axes, x, weight, bias, [self.stride, self.padding, self.dilation, self.groups]),
         )]
         pub struct $Conv {
@@ -32,7 +32,7 @@ macro_rules! convolutions {
         impl Expand for $Conv {
             fn expand(&self, (x, weight, bias): Self::Inputs) -> Tensor {
                 let window = window($axes, [&weight.dims()[2..], &self.stride, &self.padding, &self.dilation]);
-                biased(primitive(Primitive::Conv { window, groups: self.groups }, &[x, weight]), bias)
+                biased(primitive(Primitive::Conv { window, groups: self.groups }, &[x, weight].map(factor)), bias)
             }
         }
 
@@ -41,7 +41,7 @@ macro_rules! convolutions {
         /// `weight` is `[channels, filters / groups, taps…]` and `bias` is `[filters]`. The attributes are those of the
         /// convolution that leads from the result's shape back to that of `x`.
         #[custom_op(
-            signature = <T: Number>(x: T[..], weight, bias: Option<_>) -> _,
+            signature = (x, weight, bias: Option<_>) -> _,
             rule = transposed_shape($axes, x, weight, bias, [self.stride, self.padding, self.dilation, self.groups, self.output_padding]),
         )]
         pub struct $Transpose {
@@ -69,7 +69,7 @@ macro_rules! convolutions {
                     axis.after -= *more as isize;
                 }
                 let spatial = window.iter().zip(&x.dims()[2..]).map(|(axis, &count)| covered(*axis, count) as usize).collect();
-                biased(primitive(Primitive::ConvTranspose { window, groups: self.groups, spatial }, &[x, weight]), bias)
+                biased(primitive(Primitive::ConvTranspose { window, groups: self.groups, spatial }, &[x, weight].map(factor)), bias)
             }
         }
     )*};
@@ -93,7 +93,7 @@ const fn covered(window: WindowAxis, count: usize) -> i128 {
 
 /// Checks what both directions share, and gives `x` and `weight` their ranks.
 const fn operands(axes: usize, x: Shape, weight: Shape, groups: Value) -> Ruling<(Shape, Shape)> {
-    let x = check!(shape::expect_rank("x", x, axes + 2)).with_type(check!(shape::same_type(x, weight)));
+    let x = check!(shape::expect_rank("x", x, axes + 2)).with_type(check!(product_type("x", x, weight)));
     let weight = check!(shape::expect_rank("weight", weight, axes + 2));
     check!(expect_at_least("groups", groups, 1));
     if let (Dim::Known(count), Dim::Known(groups)) = (weight.dim(0), groups.dim())

@@ -8,11 +8,13 @@ use crate::types::Result;
 
 /// The matrix product, `a @ b`, as in NumPy: leading axes broadcast, and a vector is a row on the left and a column on
 /// the right.
-#[custom_op(signature = <T: Number>(a: T[..], b) -> _, rule = matmul_shape)]
+///
+/// Two 8-bit floats, which may differ in format, give `f16`.
+#[custom_op(signature = (a, b) -> _, rule = matmul_shape)]
 pub struct Matmul;
 
 const fn matmul_shape(a: Shape, b: Shape) -> Ruling {
-    let data_type = check!(shape::same_type(a, b));
+    let data_type = check!(product_type("a", a, b));
     if matches!(a.rank(), Some(0)) || matches!(b.rank(), Some(0)) {
         refuse!("a scalar has no matrix product: ", a, " @ ", b);
     }
@@ -43,7 +45,7 @@ impl Expand for Matmul {
         let (is_row, is_column) = (a.rank() == 1, b.rank() == 1);
         let a = if is_row { reshape_axes(a, 0, 0, &[1]) } else { a };
         let b = if is_column { reshape_axes(b, 1, 0, &[1]) } else { b };
-        let product = primitive(Primitive::MatMul, &[a, b]);
+        let product = primitive(Primitive::MatMul, &[a, b].map(factor));
         let added = [is_row.then(|| product.rank() - 2), is_column.then(|| product.rank() - 1)];
         squeezed(product, &added.into_iter().flatten().collect::<Dims>())
     }

@@ -13,6 +13,21 @@ pub const fn expect_ordered(name: &str, x: Shape) -> Ruling {
     }
 }
 
+/// Whether a type is an 8-bit float with a sign and a mantissa, all of whose values `f16` has.
+pub const fn is_8_bit_float(data_type: DataType) -> bool {
+    matches!(data_type, DataType::F8E4M3FN | DataType::F8E4M3FNUZ | DataType::F8E5M2 | DataType::F8E5M2FNUZ)
+}
+
+/// The element type of a product, whose first operand is called `name`: that of two numbers, or `f16` for any two 8-bit floats.
+pub const fn product_type(name: &str, a: Shape, b: Shape) -> Ruling<Option<DataType>> {
+    match (a.data_type(), b.data_type()) {
+        (Some(a), Some(b)) if is_8_bit_float(a) && is_8_bit_float(b) => Accept(Some(DataType::F16)),
+        (Some(known), None) | (None, Some(known)) if is_8_bit_float(known) => Accept(Some(DataType::F16)),
+        (Some(of_a), _) if is_8_bit_float(of_a) => shape::same_type(a, b),
+        _ => shape::same_type(check!(shape::expect_class(name, a, shape::TypeClass::Number)), b),
+    }
+}
+
 /// Two operands that broadcast, and whose elements have an order.
 pub const fn ordered_pair(a: Shape, b: Shape) -> Ruling {
     shape::broadcast(check!(expect_ordered("a", a)), check!(expect_ordered("b", b)))

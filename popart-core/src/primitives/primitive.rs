@@ -143,6 +143,11 @@ impl Primitive {
         !matches!(self, Self::Attention { .. } | Self::Recurrence(_))
     }
 
+    /// Whether it only picks elements, by a rule that strides may describe.
+    pub fn is_view(&self) -> bool {
+        matches!(self, Self::Reshape(_) | Self::Transpose(_) | Self::Slice(_) | Self::Broadcast(_))
+    }
+
     /// Where the result's elements lie if the operand's lie at `layout`, for a primitive that only picks elements and
     /// whose choice strides can describe.
     pub fn view(&self, layout: &Layout) -> Option<Layout> {

@@ -129,7 +129,7 @@ impl<'a> Dataflow<'a> {
             Primitive::Transpose(order) if swaps_matrices(order) => _ = self.swaps.insert(node.outputs[0], inputs[0]),
             _ => {}
         }
-        if is_view(primitive) && (has_terms || matches!(primitive, Primitive::Reshape(_))) {
+        if primitive.is_view() && (has_terms || matches!(primitive, Primitive::Reshape(_))) {
             if self.viewed(primitive, &operands[0]).is_none() {
                 operands[0] = self.whole(operands[0].clone(), origin);
             }
@@ -195,10 +195,6 @@ impl<'a> Dataflow<'a> {
     pub fn info(&self, view: &View) -> TensorInfo {
         self.nodes[view.node].info.with_shape(view.layout.shape())
     }
-}
-
-pub(super) fn is_view(primitive: &Primitive) -> bool {
-    matches!(primitive, Primitive::Reshape(_) | Primitive::Transpose(_) | Primitive::Slice(_) | Primitive::Broadcast(_))
 }
 
 fn swaps_matrices(order: &[usize]) -> bool {

@@ -2,7 +2,6 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::dataflow::is_view;
 use crate::ir::{Kind, Node, TensorId};
 use crate::lowering::BasicBlock;
 use crate::primitives::Primitive;
@@ -35,14 +34,14 @@ pub fn wasteful_views(block: &BasicBlock<'_>) -> FxHashSet<TensorId> {
         for input in &node.inputs {
             let life = lives.entry(*input).or_default();
             life.readers += 1;
-            life.end = life.end.max(if primitive(node, is_view) && !is_slice(node) { until } else { now });
+            life.end = life.end.max(if primitive(node, Primitive::is_view) && !is_slice(node) { until } else { now });
             if is_slice(node) {
                 let area = block.graph.info(node.outputs[0]).elements().saturating_mul(until - now);
                 (life.slices_end, life.slices_area) =
                     (life.slices_end.max(until), life.slices_area.saturating_add(area));
             }
         }
-        now -= usize::from(!primitive(node, |it| is_view(it) || matches!(it, Primitive::Map(_))));
+        now -= usize::from(!primitive(node, |it| it.is_view() || matches!(it, Primitive::Map(_))));
     }
 
     let is_wasted = |source: TensorId| {
@@ -57,7 +56,7 @@ pub fn wasteful_views(block: &BasicBlock<'_>) -> FxHashSet<TensorId> {
     for node in block.nodes {
         let source = node.inputs[0];
         // Of views that follow straight on each other, only the last is copied.
-        let follows = primitive(node, is_view) && previous == Some(source) && lives[&source].readers == 1;
+        let follows = primitive(node, Primitive::is_view) && previous == Some(source) && lives[&source].readers == 1;
         if (follows && wasteful.remove(&source)) || (is_slice(node) && is_wasted(source)) {
             wasteful.insert(node.outputs[0]);
         }
