@@ -1,11 +1,17 @@
-//! Fits BERT's pretraining on four simulated GC200s.
+//! Fits BERT's pretraining on four simulated GC200s: `cargo run --release --example bert -- [large] [auto]`.
+//!
+//! It is placed as Graphcore places it, or with `auto` by `auto_fit`.
 
 mod model;
 
 fn main() -> popart::Result<()> {
-    let bert = if std::env::args().any(|it| it == "large") { model::LARGE } else { model::BASE };
-    let mut options = model::options();
-    options.training.remote_optimizer_state = true;
+    let has = |word: &str| std::env::args().any(|argument| argument == word);
+    let (mut bert, mut options) = (if has("large") { model::LARGE } else { model::BASE }, model::options());
+    if has("auto") {
+        (bert.layout, options.auto_fit) = (None, true);
+    } else {
+        options.training.remote_optimizer_state = true;
+    }
     let profile = bert.profile(options)?;
     println!("{profile}");
     profile.check_memory()

@@ -1,29 +1,24 @@
-//! The passes, in their order.
+//! Tracing a model, and making a device's program of the trace.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use super::extension_points::{ExtensionPoint, Extensions};
+use super::extension_points::Extensions;
+use super::fit::{self, Fit};
+use super::passes::{Passes, STAGES, Whole};
 use super::quantizer::{Quantizer, Trains};
-use super::{Compiled, Entry, Setup, SyntheticDataMode, Variant, fans, synthetic};
-use crate::devices::{Backend, Device, DeviceOptions};
-use crate::ir::{BackwardSlice, Graph, Port, TensorId, Variable};
-use crate::passes::{
-    Simplification, cut, dequantize_late, differentiate, expand, mark_stages, place, prune, recompute, simplify,
-};
+use super::{Compiled, Entry, Setup, SyntheticDataMode, Variant, fans};
+use crate::devices::{Backend, Device, DeviceOptions, Profiler};
+use crate::ir::{BackwardSlice, Graph, TensorId, Variable};
+use crate::passes::mark_stages;
+use crate::profile::Machine;
 use crate::program::{Buffer, Program, Storage};
 use crate::runtime::Executable;
 use crate::tiles::vertex::check_codelet_files;
-use crate::trace::{
-    Evaluation, Evaluator, Expansion, Guess, LayerKernels, Settings, Values, check_needs_no_host, with_evaluator,
-};
-use crate::training::names::METRICS;
+use crate::trace::{Evaluation, Evaluator, Guess, Settings, Values, check_needs_no_host, with_evaluator};
 use crate::training::with_half_products;
 use crate::types::memory::check_capacity;
-use crate::types::{Error, ErrorKind, Result, TensorInfo, catch_panic, ensure};
-
-/// What progress is counted in: the extension points, and then lowering.
-const STAGES: usize = ExtensionPoint::ALL.len() + 1;
+use crate::types::{Error, ErrorKind, Result, TensorInfo, ensure, lock};
 
 /// Compiles one model for one device.
 pub struct Compiler {
@@ -34,19 +29,17 @@ pub struct Compiler {
     pub backend: Box<dyn Backend>,
     extensions: Extensions,
     quantizer: Arc<Quantizer>,
+    /// What `auto_fit` found last, with the variant and the forward graph's tensors that it was for.
+    fitted: Mutex<Option<(Variant, Vec<TensorInfo>, Fit)>>,
 }
 
-/// All that one program is to do, as a graph of ops.
+/// A model that has been traced for one program.
 pub struct Step {
     variant: Variant,
     inputs: Vec<Option<TensorInfo>>,
-    graph: Graph,
-    declarations: Vec<Arc<Variable>>,
-    first_anchor: usize,
-    /// The names, types and shapes of what a pipeline sends the host.
-    streamed: Option<(Vec<Arc<str>>, Vec<TensorInfo>)>,
-    /// The tensors of the trace that the graph takes from stages.
-    carried: Vec<TensorId>,
+    whole: Whole,
+    /// The forward graph, and the chips that it is to be fitted to.
+    unfitted: Option<(Graph, Machine)>,
     /// All that the stages must keep, for it and for each other.
     pub kept: BTreeSet<TensorId>,
     /// What a [`Sample`](super::Sample) has of the trace, if its program may be one.
@@ -62,7 +55,7 @@ impl Compiler {
         let (extensions, pipeline_depth) =
             (Extensions::new(&setup.options)?, setup.pipeline_depth(entries[0].training)?);
         let quantizer = Arc::new(Quantizer::new(&setup, trains)?);
-        Ok(Self { setup, entries, pipeline_depth, backend, extensions, quantizer })
+        Ok(Self { setup, entries, pipeline_depth, backend, extensions, quantizer, fitted: Mutex::default() })
     }
 
     /// The same settings, under which a trace for these inputs declares the weights as the session holds them.
@@ -111,16 +104,16 @@ impl Compiler {
         values: Values,
         evaluator: &mut dyn Evaluator,
     ) -> Result<Step> {
-        let (entry, Setup { model, options, data_flow, .. }) = (&self.entries[variant.entry], &self.setup);
+        let (passes, Setup { model, options, .. }) = (self.passes(variant), &self.setup);
         log::info!(target: "popart::session", "compiling {} for {:?}", model.name(), Vec::from_iter(inputs.iter().flatten()));
-        self.report_progress(0)?;
+        passes.report_progress(0)?;
         let settings = Settings {
             evaluation: if self.is_examined() { Evaluation::Repeated } else { Evaluation::Staged },
             omits_names: !(self.is_examined() || variant.is_anchored || self.entries.len() > 1),
             ..self.settings(variant.entry, values)
         };
         let mut graph = with_evaluator(evaluator, || model.trace(inputs, self.quantizing(inputs, settings)))?;
-        let (mut declarations, pipeline) = (graph.declarations(), variant.pipeline());
+        let (declarations, pipeline) = (graph.declarations(), variant.pipeline());
         ensure!(
             pipeline.is_none() || graph.guards.is_empty(),
             "enable_pipelining needs a model whose shapes don't depend on values"
@@ -134,68 +127,43 @@ impl Compiler {
             graph.staged.clear();
         }
 
-        // The forward graph, as ops.
-        if options.synthetic_data_mode != SyntheticDataMode::Off {
-            graph = synthetic::without_inputs(&graph, options.synthetic_data_mode)?;
+        let (mut graph, mut unfitted) = (passes.forward(graph)?, None);
+        match (options.auto_fit, self.backend.machine()) {
+            (true, Some(machine)) => unfitted = Some((graph.clone(), machine)),
+            (true, None) if pipeline.is_some() => graph = fit::halved(&graph),
+            _ => {}
         }
-        graph = self.reach(ExtensionPoint::Fwd0, graph, entry)?;
-        graph = self.reach(ExtensionPoint::Fwd1, options.patterns.apply_registered(graph)?, entry)?;
-        place(&mut graph);
-
-        // The whole step, with its gradients and all that it returns.
-        let anchors: Vec<_> = data_flow.anchors.keys().map(String::as_str).filter(|_| variant.is_anchored).collect();
-        if let Some(extend) = &entry.extend {
-            graph = extend(&graph, &anchors)?;
-        }
-        let mut first_anchor = graph.outputs.len();
-        add_anchors(&mut graph, &anchors)?;
-        let mut streamed = None;
-        if let Some(pipeline) = &pipeline {
-            // It sends the host only what `run` returns.
-            graph.outputs.drain(..if variant.is_anchored { std::mem::take(&mut first_anchor) } else { 0 });
-            graph.outputs.retain(|port| variant.is_anchored || !entry.training || !METRICS.contains(&&*port.name));
-            let ports = (0..pipeline.micro_batches).flat_map(|_| &graph.outputs);
-            streamed = Some(ports.map(|port| (port.name.clone(), graph.info(port.tensor).clone())).unzip());
-            pipeline.keep_assignments(&mut graph);
-        }
-        graph = self.reach(ExtensionPoint::Bwd0, differentiate(graph, entry.training)?, entry)?;
-        declarations.extend(graph.declarations());
-        let (graph, carried) = cut(graph);
-        kept.extend(&carried);
-        let traced = traced.filter(|_| carried.is_empty());
-        Ok(Step {
-            variant,
-            inputs: inputs.to_vec(),
-            graph,
-            declarations,
-            first_anchor,
-            streamed,
-            carried,
-            kept,
-            traced,
-        })
+        let mut whole = passes.step(graph)?;
+        whole.declarations.splice(..0, declarations);
+        kept.extend(&whole.carried);
+        let traced = traced.filter(|_| whole.carried.is_empty());
+        Ok(Step { variant, inputs: inputs.to_vec(), whole, unfitted, kept, traced })
     }
 
     /// The program of a step, and every variable, including those that it doesn't use.
-    pub fn compile(&self, step: Step) -> Result<(Compiled, Vec<Arc<Variable>>)> {
-        let Step { variant, inputs, mut graph, mut declarations, first_anchor, streamed, carried, .. } = step;
-        let (entry, Setup { model, options, .. }) = (&self.entries[variant.entry], &self.setup);
-        graph = self.reach(ExtensionPoint::PreAlias, graph, entry)?;
-
-        // Primitives.
-        graph = simplify(expanded(&graph, entry, &*self.backend)?, self.simplification(&*self.backend))?;
-        graph = recompute(dequantize_late(graph), options.training.recomputation);
-        if let Some(pipeline) = variant.pipeline() {
-            graph = pipeline.apply(&graph)?;
+    pub fn compile(
+        &self,
+        Step { variant, inputs, whole, unfitted, .. }: Step,
+    ) -> Result<(Compiled, Vec<Arc<Variable>>)> {
+        let Whole { mut graph, mut declarations, first_anchor, streamed, carried } = whole;
+        let (passes, model, mut fit) = (self.passes(variant), &self.setup.model, None);
+        if let Some((forward, machine)) = unfitted {
+            let fit = fit.insert(self.fit(variant, &forward, machine)?);
+            graph = fit.step(Passes { progress: None, ..passes }, forward)?;
         }
-        graph = self.reach(ExtensionPoint::MainLoops, graph, entry)?;
-        // Evaluating in a training session changes nothing.
-        graph = self.backend.transform(graph, entry.training || self.entries.len() == 1)?;
-        graph = self.reach(ExtensionPoint::Final, graph, entry)?;
+        let graph = passes.scheduled(graph)?;
         declarations.extend(graph.declarations());
 
-        let mut compiled = self.lower(variant, &graph, &*self.backend)?;
-        self.report_progress(STAGES)?;
+        let (executable, mut profiler) = self.backend.compile(&graph, self.setup.device.pool()?)?;
+        if let Some(profiler) = &mut profiler {
+            profiler.publish(&mut |profile| {
+                if let Some(Fit { choices, remedies, .. }) = fit.take() {
+                    (profile.choices, profile.remedies) = (choices, remedies);
+                }
+            })?;
+        }
+        let mut compiled = self.packaged(variant, &graph, (executable, profiler))?;
+        passes.report_progress(STAGES)?;
         self.check_codelets()?;
         if let Some(streamed) = streamed {
             (compiled.output_names, compiled.output_infos) = streamed;
@@ -204,6 +172,17 @@ impl Compiler {
         let own = own.iter().map(|port| model.position_among(&inputs, &port.name));
         let positions = own.chain((inputs.len()..).take(carried.len()).map(Ok)).collect::<Result<_>>()?;
         Ok((Compiled { input_infos: inputs, positions, first_anchor, carried, ..compiled }, declarations))
+    }
+
+    /// The choices of `auto_fit`. A step that only accumulates gradients takes those of the update, which needs more.
+    fn fit(&self, variant: Variant, forward: &Graph, machine: Machine) -> Result<Fit> {
+        let variant = if self.entries[variant.entry].training { Variant { entry: 0, ..variant } } else { variant };
+        let (infos, mut fitted) = (Vec::from_iter(forward.all_infos().cloned()), lock(&self.fitted));
+        if let Some((.., fit)) = fitted.as_ref().filter(|last| last.0 == variant && last.1 == infos) {
+            return Ok(fit.clone());
+        }
+        let fit = Fit::search(Passes { progress: None, ..self.passes(variant) }, forward, machine)?;
+        Ok(fitted.insert((variant, infos, fit)).2.clone())
     }
 
     /// The program of a stage, which computes `results` by a slice of the trace for these `inputs`.
@@ -218,16 +197,16 @@ impl Compiler {
         // A device that is simulated runs the whole model afterwards, so the host finds its shapes.
         let host = self.backend.capabilities().profiles.then(|| Device::cpu().backend(DeviceOptions::default()));
         let host = host.transpose()?;
-        let backend = host.as_deref().unwrap_or(&*self.backend);
+        let passes = Passes { backend: host.as_deref().unwrap_or(&*self.backend), ..self.passes(variant) };
 
         let mut graph = options.patterns.apply_registered(slice.extract(trace, &results))?;
         if let Some(half) = options.training.mixed_precision {
             graph = with_half_products(&graph, half, entry.training)?;
         }
-        graph = expanded(&graph, entry, backend)?;
+        graph = passes.expanded(&graph)?;
         check_needs_no_host(&graph)?;
-        let graph = dequantize_late(simplify(graph, self.simplification(backend))?);
-        let compiled = self.lower(variant, &graph, backend)?;
+        let graph = passes.simplified(graph)?;
+        let compiled = self.packaged(variant, &graph, passes.backend.compile(&graph, self.setup.device.pool()?)?)?;
         let mut carried = Vec::new();
         let position = |&tensor: &TensorId| match trace.inputs.iter().find(|port| port.tensor == tensor) {
             Some(port) => model.position_among(inputs, &port.name),
@@ -246,13 +225,20 @@ impl Compiler {
         Executable::new(program.clone(), &mut |_, it| self.backend.kernel(it, pool), &|_, _| true)
     }
 
-    fn simplification(&self, backend: &dyn Backend) -> Simplification {
-        Simplification { on: self.setup.options.patterns.switches(), derives: backend.capabilities().derives }
+    fn passes(&self, variant: Variant) -> Passes<'_> {
+        let Self { setup, entries, extensions, .. } = self;
+        let (entry, progress) = (&entries[variant.entry], setup.options.compilation_progress_logger.as_ref());
+        let has_effects = entry.training || entries.len() == 1;
+        Passes { setup, entry, variant, has_effects, backend: &*self.backend, extensions, progress }
     }
 
-    /// Has a device compile a graph of primitives, whose inputs and outputs the program then has.
-    fn lower(&self, variant: Variant, graph: &Graph, backend: &dyn Backend) -> Result<Compiled> {
-        let (executable, profiler) = backend.compile(graph, self.setup.device.pool()?)?;
+    /// What a device has made of a graph of primitives, whose inputs and outputs the program has.
+    fn packaged(
+        &self,
+        variant: Variant,
+        graph: &Graph,
+        (executable, profiler): (Executable, Option<Box<dyn Profiler>>),
+    ) -> Result<Compiled> {
         let (tasks, bytes) = (executable.program.tasks.len(), executable.arena_bytes);
         log::debug!(target: "popart::devicex", "{tasks} tasks, in an arena of {bytes} bytes");
         log::trace!(target: "popart::devicex", "{}", executable.program);
@@ -291,48 +277,4 @@ impl Compiler {
         let needs = format!("{kept} bytes for weights and outputs and {temporary} for temporaries");
         Err(Error::of(ErrorKind::OutOfMemory, format!("the program needs {needs}, but memory_budget is {budget}")))
     }
-
-    fn reach(&self, point: ExtensionPoint, graph: Graph, entry: &Entry) -> Result<Graph> {
-        // What a transform adds must come as far as the rest of the graph has.
-        let catch_up = |graph| match point {
-            ExtensionPoint::Fwd0 | ExtensionPoint::Fwd1 => Ok(graph),
-            ExtensionPoint::Bwd0 | ExtensionPoint::PreAlias => differentiate(graph, entry.training),
-            ExtensionPoint::MainLoops | ExtensionPoint::Final => {
-                let expansion = Expansion::Preferring(self.backend.capabilities().ways);
-                Ok(prune(expand(
-                    &differentiate(graph, entry.training)?,
-                    entry.training,
-                    expansion,
-                    LayerKernels::default(),
-                )?))
-            }
-        };
-        let graph = self.extensions.run(point, graph, catch_up)?;
-        self.report_progress(point as usize + 1).map(|()| graph)
-    }
-
-    fn report_progress(&self, done: usize) -> Result<()> {
-        let Some(logger) = &self.setup.options.compilation_progress_logger else { return Ok(()) };
-        let report = || {
-            (logger.0)(done, STAGES);
-            Ok(())
-        };
-        catch_panic(report).map_err(|error| error.context("compilation_progress_logger"))
-    }
-}
-
-/// A graph of the primitives and the ops that a device runs.
-fn expanded(graph: &Graph, entry: &Entry, backend: &dyn Backend) -> Result<Graph> {
-    let capabilities = backend.capabilities();
-    expand(graph, entry.training, Expansion::Preferring(capabilities.ways), capabilities.layer_kernels)
-}
-
-fn add_anchors(graph: &mut Graph, anchors: &[&str]) -> Result<()> {
-    for &name in anchors {
-        let output = graph.outputs.iter().find(|port| *port.name == *name).map(|port| Ok(port.tensor));
-        let tensor =
-            output.unwrap_or_else(|| graph.find(name)).map_err(|error| error.context("an anchor is unknown"))?;
-        graph.outputs.push(Port { name: name.into(), tensor });
-    }
-    Ok(())
 }

@@ -1,6 +1,6 @@
 //! From a model to a program for one set of input shapes: tracing, the passes in their order, and then the device.
 //!
-//! Nothing here has state but the choice of what is quantised. Weights, the cache of programs and running them are the session's.
+//! Nothing here has state but the choices of what is quantised and of how a model fits. Weights, the cache of programs and running them are the session's.
 
 mod compiled;
 mod compiler;
@@ -9,7 +9,9 @@ mod dot;
 mod extension_points;
 mod family;
 mod fans;
+mod fit;
 mod options;
+mod passes;
 mod quantizer;
 mod setup;
 mod synthetic;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use popart_kernels::ThreadPool;
 
 use crate::ir::{Graph, Way};
-use crate::profile::Profile;
+use crate::profile::{Machine, Profile};
 use crate::program::{Computation, Kernel};
 use crate::runtime::{Decisions, Executable, kernels};
 use crate::trace::LayerKernels;
@@ -15,6 +15,11 @@ use crate::types::Result;
 pub trait Backend: Send + Sync {
     /// What the passes before it may leave to it.
     fn capabilities(&self) -> Capabilities;
+
+    /// Its chips, if programs must be fitted to them.
+    fn machine(&self) -> Option<Machine> {
+        None
+    }
 
     /// Its own passes over a graph of primitives. What state they add changes only in a run that `has_effects`.
     fn transform(&self, graph: Graph, _has_effects: bool) -> Result<Graph> {
@@ -47,6 +52,9 @@ pub struct Capabilities {
 
 /// What a device can tell of one of its programs.
 pub trait Profiler: Send + Sync {
+    /// Has the compiler add what only it knows to the profile, and then writes the reports that the options ask for.
+    fn publish(&mut self, describe: &mut dyn FnMut(&mut Profile)) -> Result<()>;
+
     /// Fails if the program doesn't fit the device.
     fn check_fit(&self) -> Result<()>;
 

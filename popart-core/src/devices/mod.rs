@@ -13,7 +13,7 @@ use crate::passes::Switches;
 use crate::types::{Error, Result, ensure};
 pub(crate) use backend::{Backend, Profiler};
 pub use ipu::IpuModel;
-pub(crate) use ipu::IpuOptions;
+pub(crate) use ipu::{IpuOptions, MAX_IPUS};
 
 /// The most threads that a device can be given.
 const MAX_THREADS: usize = 1024;

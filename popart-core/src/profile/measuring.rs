@@ -52,6 +52,7 @@ impl Profile {
             loops,
             stages,
             choices,
+            remedies: Vec::new(),
             sections,
         }
     }

@@ -77,6 +77,9 @@ pub struct Profile {
     /// What `auto_fit` has chosen.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub choices: Vec<Choice>,
+    /// What would make the program fit, if `auto_fit` has found nothing that does.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) remedies: Vec<String>,
     #[serde(skip)]
     pub(crate) sections: ReportOptions,
 }

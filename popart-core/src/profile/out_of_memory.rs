@@ -35,8 +35,20 @@ impl Profile {
         for thing in memory.alive_at_peak.iter().take(MAX_LISTED) {
             lines.push(format!("  {:>13} bytes  {} ({})", grouped(thing.tile_bytes), thing.name, thing.source));
         }
-        lines.push("  what usually helps:".into());
-        lines.extend(self.advice(fullest).into_iter().map(|advice| format!("  - {advice}")));
+        if self.remedies.is_empty() {
+            lines.push("  what usually helps:".into());
+            lines.push(
+                "  - set auto_fit, which searches for a placement, recomputation and memory proportions that fit"
+                    .into(),
+            );
+            lines.extend(self.advice(fullest).into_iter().map(|advice| format!("  - {advice}")));
+        } else {
+            let over = 100.0 * (memory.max_tile_bytes as f64 / machine.tile_bytes as f64 - 1.0);
+            lines.push(format!(
+                "  this is the nearest that auto_fit came, {over:.1}% over. What would fit, by its estimate:"
+            ));
+            lines.extend(self.remedies.iter().map(|remedy| format!("  - {remedy}")));
+        }
         Err(Error::of(ErrorKind::OutOfMemory, lines.join("\n")))
     }
 
@@ -50,7 +62,7 @@ impl Profile {
             ),
             (
                 tile.variables,
-                "keep weights in f16, place layers on several IPUs, or stream them from a RemoteBuffer; in training, set \
+                "keep weights in f16, place layers on several IPUs, or mark them #[remote]; in training, set \
                  remote_optimizer_state",
             ),
             (
@@ -62,7 +74,10 @@ impl Profile {
                 "lower availableMemoryProportion in matmul_options and convolution_options, or for f16 set \
                  partialsType to half",
             ),
-            (tile.code + tile.vertex_state, "set enable_outlining, or loop on the device, so that layers share code"),
+            (
+                tile.code + tile.vertex_state,
+                "use fewer different ops and shapes, or loop on the device with `repeat`, so that layers share code",
+            ),
         ];
         remedies.sort_by_key(|&(bytes, _)| std::cmp::Reverse(bytes));
         remedies.into_iter().filter(|&(bytes, _)| bytes >= tile.total() / 10).map(|(_, remedy)| remedy).collect()

@@ -25,6 +25,7 @@ pub(crate) use precision::with_half_products;
 pub use rules::{Adadelta, Adagrad, Adam, AdamW, Adamax, Lamb, RmsProp, Sgd};
 pub use schedule::Schedule;
 pub(crate) use step::{Phase, Trainer};
+pub(crate) use trained::UPDATE;
 pub use update::{Hyperparameter, Update, UpdateRule};
 
 /// The names of the variables that belong to training.

@@ -16,15 +16,18 @@ use crate::program::Groups;
 use crate::trace::{self, Settings};
 use crate::types::Result;
 
-/// A step whose optimiser state lives where the options say. That of a remote weight among `trained` is always remote.
+/// A step whose optimiser state lives where the options say. That of a remote weight is always remote.
 pub(super) fn offload(
     mut step: Graph,
     options: &TrainingOptions,
     replicas: usize,
     trained: &[Arc<Variable>],
 ) -> Result<Graph> {
-    let is_remote = |weight: &&Arc<Variable>| weight.init.home.is_some() || weight.origin.marks.remote;
-    let remote_weights: FxHashSet<_> = trained.iter().filter(is_remote).map(|it| &*it.name).collect();
+    let remote_weights = step.nodes.iter().filter_map(|node| match &node.kind {
+        Kind::Variable(it) if node.origin.marks.remote || it.init.home.is_some() => Some(it.name.clone()),
+        _ => None,
+    });
+    let remote_weights: FxHashSet<_> = remote_weights.collect();
     mark_remote(&mut step, |state| names::owner(&state.name).is_some_and(|weight| remote_weights.contains(weight)));
     if options.remote_optimizer_state {
         mark_remote(&mut step, is_optimizer_state);

@@ -9,7 +9,7 @@ use crate::trace::{self, or_fail};
 use crate::types::{DataType, Marks, Origin, RemoteBuffer, Source};
 
 /// The op under which errors and profiles list the optimiser's work.
-const UPDATE: &str = "update";
+pub(crate) const UPDATE: &str = "update";
 
 pub(super) struct Trained {
     pub variable: Arc<Variable>,

@@ -28,7 +28,7 @@ mod stages;
 mod streaming;
 mod target;
 
-pub use model::IpuModel;
+pub use model::{IpuModel, MAX_IPUS};
 pub use options::IpuOptions;
 use popart_kernels::ThreadPool;
 
@@ -36,6 +36,7 @@ use super::backend::{Backend, Capabilities, Profiler};
 use crate::ir::{Graph, Way};
 use crate::lowering::lower;
 use crate::passes::{Switches, outline};
+use crate::profile::Machine;
 use crate::program::Program;
 use crate::runtime::Executable;
 use crate::types::Result;
@@ -52,6 +53,10 @@ impl Backend for Ipu {
     fn capabilities(&self) -> Capabilities {
         // The estimates must be of the types and ops that the user wrote, so nothing is widened or replaced.
         Capabilities { ways: Way::ON_TILES, profiles: true, ..Capabilities::default() }
+    }
+
+    fn machine(&self) -> Option<Machine> {
+        Some(self.model.machine(&self.options))
     }
 
     fn transform(&self, mut graph: Graph, has_effects: bool) -> Result<Graph> {
@@ -71,7 +76,8 @@ impl Backend for Ipu {
             ..lower(graph, &mut target, self.capabilities().ways, pool.threads())?
         };
         let (executable, tables) = target.finish(program)?;
-        let profiler = profiler::IpuProfiler::new(self.model, &self.options, &executable, tables)?;
+        let profiler =
+            profiler::IpuProfiler::new(self.model.machine(&self.options), &self.options, &executable, tables);
         Ok((executable, Some(Box::new(profiler))))
     }
 }

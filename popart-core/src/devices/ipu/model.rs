@@ -1,11 +1,13 @@
 //! The size of a simulated device.
 
 use super::options::IpuOptions;
+use crate::profile::Machine;
 use crate::tiles::machine::Chip;
 use crate::types::{Result, ensure};
 
 const MAX_TILES: usize = 1 << 14;
-const MAX_IPUS: usize = 64;
+/// The most chips that a device can have.
+pub const MAX_IPUS: usize = 64;
 const MIN_IO_TILES: usize = 32;
 
 /// The chips that a simulated device has. The default is one whole GC200.
@@ -36,6 +38,13 @@ impl IpuModel {
     /// Has from 1 to 64 chips.
     pub const fn with_ipus(self, ipus: usize) -> Self {
         Self { ipus, ..self }
+    }
+
+    /// The chips as a profile describes them.
+    pub(super) fn machine(self, options: &IpuOptions) -> Machine {
+        let Self { chip, tiles, ipus } = self;
+        let (tile_bytes, gigahertz) = (chip.tile_bytes(), chip.gigahertz());
+        Machine { chip, ipus, tiles_per_ipu: tiles, io_tiles: options.io_tiles, tile_bytes, gigahertz }
     }
 
     /// Refuses sizes that can't be simulated.

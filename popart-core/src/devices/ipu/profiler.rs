@@ -3,7 +3,6 @@
 use std::fs;
 
 use super::cost_model::{CostModel, count};
-use super::model::IpuModel;
 use super::options::IpuOptions;
 use crate::devices::backend::Profiler;
 use crate::profile::{Machine, Profile};
@@ -19,15 +18,11 @@ pub(super) struct IpuProfiler {
 }
 
 impl IpuProfiler {
-    /// Counts one batch, and writes the reports that the options ask for.
-    pub fn new(model: IpuModel, options: &IpuOptions, executable: &Executable, tables: TileTables) -> Result<Self> {
-        let IpuModel { chip, tiles, ipus } = model;
-        let (tile_bytes, gigahertz) = (chip.tile_bytes(), chip.gigahertz());
-        let machine = Machine { chip, ipus, tiles_per_ipu: tiles, io_tiles: options.io_tiles, tile_bytes, gigahertz };
+    /// Counts one batch.
+    pub fn new(machine: Machine, options: &IpuOptions, executable: &Executable, tables: TileTables) -> Self {
         let first =
             Profile { sections: options.report, ..count(CostModel::new(executable, &tables, machine), 1, None) };
-        let profiler = Self { options: options.clone(), tables, first };
-        profiler.auto_report(&profiler.first).map(|()| profiler)
+        Self { options: options.clone(), tables, first }
     }
 
     /// Writes the files that the `autoReport` options ask for.
@@ -48,6 +43,11 @@ impl IpuProfiler {
 }
 
 impl Profiler for IpuProfiler {
+    fn publish(&mut self, describe: &mut dyn FnMut(&mut Profile)) -> Result<()> {
+        describe(&mut self.first);
+        self.auto_report(&self.first)
+    }
+
     fn check_fit(&self) -> Result<()> {
         if self.options.engine.allow_out_of_memory { Ok(()) } else { self.first.check_memory() }
     }
@@ -57,7 +57,8 @@ impl Profiler for IpuProfiler {
             return self.first.clone();
         }
         let costs = CostModel::new(executable, &self.tables, self.first.machine);
-        Profile { sections: self.options.report, ..count(costs, batches, decisions) }
+        let Profile { model, inputs, choices, remedies, sections, .. } = self.first.clone();
+        Profile { model, inputs, choices, remedies, sections, ..count(costs, batches, decisions) }
     }
 
     fn report_run(&self, profile: &dyn Fn() -> Profile) -> Result<()> {

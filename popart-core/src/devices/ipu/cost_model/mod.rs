@@ -80,6 +80,7 @@ pub(super) fn count(mut model: CostModel<'_>, batches: usize, decisions: Option<
         loops: timing.loops,
         stages: timing.stages.runs,
         choices: Vec::new(),
+        remedies: Vec::new(),
         sections: ReportOptions::default(),
     }
 }
