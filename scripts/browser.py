@@ -1,7 +1,6 @@
 """Headless Chromium, driven through its DevTools protocol, so that a page gets real clicks, keys and touches."""
 
 import base64
-import fcntl
 import json
 import os
 import select
@@ -22,17 +21,11 @@ class Browser:
 
     def __init__(self, folder: Path) -> None:
         (theirs_in, self.requests), (self.replies, theirs_out) = os.pipe(), os.pipe()
-
-        def connect() -> None:
-            copies = [fcntl.fcntl(end, fcntl.F_DUPFD, 5) for end in (theirs_in, theirs_out)]
-            for number, end in enumerate(copies, start=3):
-                os.dup2(end, number)
-
         flags = ["--headless", "--no-sandbox", "--disable-gpu", "--disable-background-networking", "--hide-scrollbars"]
         flags += ["--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={folder}", "--remote-debugging-pipe"]
-        self.process = subprocess.Popen(
-            ["chromium", *flags, "about:blank"], preexec_fn=connect, close_fds=False, stderr=subprocess.DEVNULL
-        )
+        # Chromium reads descriptor 3, and writes 4.
+        command = ["bash", "-c", f'exec "$@" 3<&{theirs_in} 4>&{theirs_out}', "-", "chromium", *flags, "about:blank"]
+        self.process = subprocess.Popen(command, pass_fds=(theirs_in, theirs_out), stderr=subprocess.DEVNULL)
         os.close(theirs_in)
         os.close(theirs_out)
         self.errors: list[str] = []

@@ -40,9 +40,9 @@ def encoder(layers: int, width: int, ipus: int = 1) -> onnx.ModelProto:
         return weights[-1].name
 
     def op(kind: str, *operands: str, name: str = "", **attributes: Any) -> str:
-        placement = {"__ipu_number": layer * ipus // layers} if ipus > 1 else {}
+        attributes |= {"__ipu_number": layer * ipus // layers} if ipus > 1 else {}
         name = name or f"/encoder/layer.{layer}/block/{kind}_{len(nodes)}"
-        nodes.append(helper.make_node(kind, operands, [f"t{len(nodes)}"], name, **attributes | placement))
+        nodes.append(helper.make_node(kind, operands, [f"t{len(nodes)}"], name, **attributes))
         return nodes[-1].output[0]
 
     def dense(x: str, rows: int, columns: int) -> str:
@@ -64,7 +64,7 @@ def encoder(layers: int, width: int, ipus: int = 1) -> onnx.ModelProto:
         x = residual(x, dense(reshape(mixed, -1, width), width, width))
         x = residual(x, dense(op("Gelu", dense(x, width, 4 * width)), 4 * width, width))
     x = op("MatMul", x, AWKWARD, name=AWKWARD + "/MatMul")
-    shapes = {"tokens": [32, width], AWKWARD: [width, "words"], x: [32, "words"]}
+    shapes: dict[str, list[int | str]] = {"tokens": [32, width], AWKWARD: [width, "words"], x: [32, "words"]}
     *inputs, output = (helper.make_tensor_value_info(name, TensorProto.FLOAT, it) for name, it in shapes.items())
     graph = helper.make_graph(nodes, "encoder", inputs, [output], weights)
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)])
@@ -92,7 +92,9 @@ class Page:
         return self.browser.evaluate(f"document.querySelector({json.dumps(selector)})?.{field}")
 
     def column(self, title: str, table: str = "ops", rows: str = ":not(.rest)", field: str = "textContent") -> Any:
-        at = self.browser.evaluate(f"[...document.querySelectorAll('#{table} th')].map((th) => th.textContent)").index(title)
+        at = self.browser.evaluate(f"[...document.querySelectorAll('#{table} th')].map((th) => th.textContent)").index(
+            title
+        )
         cells = json.dumps(f"#{table} tbody tr{rows} td:nth-child({at + 1})")
         return self.browser.evaluate(f"[...document.querySelectorAll({cells})].map((cell) => cell.{field})")
 
@@ -217,8 +219,8 @@ def check_layers(page: Page, layers: int) -> None:
     assert page.column("Source") and all(AWKWARD in source for source in page.column("Source"))
     page.filter("matmul (nothing")
     assert page.column("Op") == []
-    page.browser.click(page.middle("#by-layer tbody tr"))
-    assert page.get("#filter", "value") == names[0] and all(it.startswith(names[0]) for it in page.column("Layer"))
+    page.browser.click(page.middle(f"#by-layer tbody tr:nth-child({names.index('encoder.layer.3') + 1})"))
+    assert page.get("#filter", "value") == "encoder.layer.3" and len(page.column("Op")) == len(own)
 
 
 def check_peaks(page: Page) -> None:
@@ -296,6 +298,7 @@ def check_keyboard(page: Page) -> None:
     first = page.selected_step()
     browser.press("ArrowRight")
     assert page.selected_step()["start"] > first["start"]
+    browser.press("Escape")
     page.get("#ops tbody tr", "focus()")
     browser.press("ArrowDown", "Enter")
     assert page.get("#ops tbody tr:nth-child(2)", "ariaSelected") == "true"
@@ -381,7 +384,6 @@ def check_all(browser: Browser, folder: Path) -> None:
 
     check_any(Page(browser, small, "--dim words=600 --io-tiles 32"), layers=6)
     check_overfull(Page(browser, small, "--dim words=2000000"))
-    check_choices(Page(browser, small, "--dim words=600 --pipeline --ipus 2"))
     for flags in "--train --f16", "--train --device cpu --runs 1":
         page = Page(browser, small, f"--dim words=600 {flags}")
         check_any(page, layers=6)
@@ -390,6 +392,7 @@ def check_all(browser: Browser, folder: Path) -> None:
     check_stages(page)
     check_any(page, layers=24)
     check_training(page)
+    check_choices(Page(browser, small, "--dim words=600 --pipeline --ipus 2"))
 
 
 def main() -> None:

@@ -97,10 +97,12 @@ pub fn as_array(Sequence(mut arrays): List, spec: &TensorSpec) -> Result<TensorD
 pub fn converted(Sequence(arrays): List, spec: &TensorSpec, rounds: bool) -> Result<List> {
     let convert = |array: TensorData| {
         let to = spec.data_type.unwrap_or(array.data_type());
-        let from = if rounds && array.data_type() == DataType::F32 { DataType::F64 } else { array.data_type() };
-        converted_input(array, from)
-            .and_then(|array| converted_input(array, to))
-            .map_err(|error| error.reworded(|it| format!("input '{}' must be {spec}: {it}", spec.name)))
+        let from = array.data_type();
+        let via = if rounds && from == DataType::F32 { DataType::F64 } else { from };
+        let cause = |error: String| error.replacen(via.name(), from.name(), 1);
+        converted_input(array, via).and_then(|array| converted_input(array, to)).map_err(|error| {
+            error.reworded(|it| format!("input '{}' must be {spec}: {}", spec.name, cause(it.to_string())))
+        })
     };
     arrays.into_iter().map(convert).collect::<Result<_>>().map(Sequence)
 }

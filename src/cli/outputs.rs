@@ -69,10 +69,12 @@ pub fn labels(spec: &TensorSpec) -> String {
 /// What the library's messages say in terms of Rust, and the same for the command. A phrase comes before its words.
 const IN_FLAGS: &[(&str, &str)] = &[
     (popart_core::trace::UNLINKED, "; export the model without it (`popart ops` lists the ops that load)"),
-    (
-        "keep weights in f16, place layers on several IPUs, or stream them from a RemoteBuffer",
-        "keep weights in f16 (--f16), or spread layers over more chips (--ipus)",
-    ),
+    ("keep weights in f16", "keep weights in f16 (--f16)"),
+    ("place layers on several IPUs, or mark them #[remote]", "or use more chips (--ipus)"),
+    (", or loop on the device with `repeat`", ""),
+    ("- more chips:", "- more chips (--ipus):"),
+    ("- a smaller batch:", "- a smaller batch (--dim):"),
+    ("- f16 in place of f32", "- --f16"),
     ("a smaller batch or f16", "a smaller batch (--dim) or --f16"),
     ("accumulate gradients or recompute activations", "give --accumulate or --recompute"),
     ("availableMemoryProportion in matmul_options and convolution_options", "--memory-proportion"),

@@ -3,7 +3,8 @@
 //! Chips work at once, so the whole is the run's time on each of them. That is divided among the ops and idling.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+
+use rustc_hash::FxHashMap;
 
 use super::{Op, Profile};
 
@@ -29,14 +30,16 @@ impl<'a> Shares<'a> {
         Self { ops, idle: whole - busy, whole }
     }
 
-    /// The time of each group of ops, from the slowest.
+    /// The time of each group of ops, from the slowest, and in order of first use among equals.
     pub fn by(&self, group: impl Fn(&Op) -> &str) -> Vec<(&'a str, u64)> {
-        let mut times = BTreeMap::<_, u64>::new();
+        let (mut times, mut numbers) = (Vec::<(_, u64)>::new(), FxHashMap::default());
         for &(op, time) in &self.ops {
-            let sum = times.entry(group(op)).or_default();
-            *sum = sum.saturating_add(time);
+            let number = *numbers.entry(group(op)).or_insert_with(|| {
+                times.push((group(op), 0));
+                times.len() - 1
+            });
+            times[number].1 = times[number].1.saturating_add(time);
         }
-        let mut times = Vec::from_iter(times);
         times.sort_by_key(|&(_, time)| Reverse(time));
         times
     }

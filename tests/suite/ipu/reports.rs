@@ -129,7 +129,7 @@ fn section<'a>(text: &'a str, heading: &str) -> Vec<&'a str> {
 fn each_list_of_shares_adds_up_while_chips_and_io_tiles_work_at_once() {
     for profile in [trained(1, false, 0), trained(1, false, 32), trained(3, false, 0), trained(3, true, 32)] {
         let text = profile.to_string();
-        for heading in ["Execution", "By op", "By source", "Slowest ops"] {
+        for heading in ["Execution", "By op", "By layer", "By source", "Slowest ops"] {
             let row = |line: &str| {
                 let mut words = line.split_once('%')?.0.split_whitespace().rev();
                 Some((words.next()?.parse::<f64>().ok()?, words.next()?.replace(',', "").parse::<u64>().ok()?))
@@ -153,6 +153,35 @@ fn every_report_names_the_model_and_its_inputs() {
     assert_eq!(Profile::from_json(&profile.to_json()).unwrap(), profile);
     assert!(profile.to_string().starts_with("Model: looping\nInput 'x': f32[8, 16]\n"));
     assert!(profile.to_chrome_trace().contains("looping(x: f32[8, 16])"));
+}
+
+graph! {
+    fn tower(mut x: f32[32, 64]) -> f32[32, 64] {
+        for index in 0..4 {
+            x = storey(x) as "layer.{index}";
+        }
+        x
+    }
+
+    fn storey(x: f32[32, 64]) -> f32[32, 64] {
+        nn::linear(tanh(nn::linear(x, 128) as "up"), 64) as "down"
+    }
+}
+
+#[test]
+fn layers_that_share_code_each_have_a_row_in_the_summary_and_spans_in_the_trace() {
+    let found = profile(&tower::model(), &chip(16), SessionOptions::default());
+    let (text, trace) = (found.to_string(), serde_json::from_str::<Value>(&found.to_chrome_trace()).unwrap());
+    for layer in (0..4).map(|index| format!("layer.{index}")) {
+        let cycles: u64 = found.ops.iter().filter(|op| op.layer.starts_with(&layer)).map(|op| op.cycles.total).sum();
+        let row = section(&text, "By layer").into_iter().find(|line| line.ends_with(&layer)).unwrap();
+        assert_eq!(row.split_whitespace().next().unwrap().replace(',', ""), cycles.to_string());
+
+        let events = || trace["traceEvents"].as_array().unwrap().iter();
+        let shown: f64 = events().filter(|it| it["name"] == *layer).map(|it| it["dur"].as_f64().unwrap()).sum();
+        assert!((shown * 1e3 * found.machine.gigahertz / cycles as f64 - 1.).abs() < 0.01, "{shown} µs for {cycles}");
+        assert!(events().any(|it| it["name"] == "matmul" && it["args"]["layer"] == format!("{layer}.up")));
+    }
 }
 
 #[test]

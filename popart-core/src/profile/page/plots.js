@@ -96,14 +96,15 @@ function stepLane(title, height, items, phases, describe, weight) {
   return { title, height, items, draw, describe };
 }
 
-// A lane of boxes, each with its `fill` and, where there is room, its `name`.
+// A lane of boxes, each with its `fill` and as many of the last parts of its `name` as there is room for.
 function boxLane(title, height, items, describe) {
   const draw = (pen, { x }, y) => {
     for (const item of items) {
       const [left, right] = [x(item.start), x(item.end)];
       if (left < right) box(pen, item.fill, left, y, right - left - (right - left > 3), height - 2);
-      const fits = right - left > 8 && pen.measureText(item.name).width + 4 < right - left;
-      if (fits) label(pen, item.name, (left + right) / 2, y + height / 2, "center", "#fff");
+      const endings = right - left > 8 ? item.name.split(".").map((_, at, parts) => parts.slice(at).join(".")) : [];
+      const name = endings.find((text) => pen.measureText(text).width + 2 < right - left);
+      if (name) label(pen, name, (left + right) / 2, y + height / 2, "center", "#fff");
     }
   };
   return { title, height, items, draw, describe };
