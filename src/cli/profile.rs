@@ -77,6 +77,7 @@ impl Profile {
         let infos = self.lengths.infos(&model, &given)?;
         let (shapes, mut notes) = (declared(&model, &infos), Vec::new());
         let (options, chips, data_flow) = self.options(ipus, &mut notes)?;
+        let is_fitted = options.auto_fit;
         let (device, setup) = (self.runtime.device(chips), Setup { options, data_flow, given, infos });
 
         let mut title = self.files.model.display().to_string();
@@ -97,6 +98,9 @@ impl Profile {
         };
         let mut profile = profile.map_err(in_file(&self.files.model))?;
         profile.model = title;
+        if is_fitted && profile.choices.is_empty() {
+            notes.push("--auto-fit found nothing better than the file as it is.".into());
+        }
 
         let refusal = profile.check_memory().err().map(|error| advised(&error.to_string()));
         self.html

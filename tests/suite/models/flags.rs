@@ -65,6 +65,19 @@ fn a_file_keeps_its_own_placement_in_a_pipeline() -> Result<()> {
 }
 
 #[test]
+fn several_chips_or_a_pipeline_imply_the_fit_and_say_so() -> Result<()> {
+    let folder = folder()?;
+    for (flags, is_implied) in [("--pipeline", true), ("--pipeline --ipus 2 --fit", false), ("--ipus 2", true)] {
+        let text = folder.popart(&format!("profile m.onnx {flags}"))?;
+        assert!(text.contains("Target: 2 ×") && text.contains("--auto-fit is implied") == is_implied, "{text}");
+        if flags.contains("--pipeline") {
+            assert!(["Pipeline of 8", "Chosen by auto_fit", "#[ipu(1)]"].iter().all(|it| text.contains(it)), "{text}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn io_tiles_hide_the_transfers_of_several_batches() -> Result<()> {
     let folder = folder()?;
     let (plain, overlapped) = (profile(&folder, "m.onnx --batches 16")?, profile(&folder, "m.onnx --io-tiles 32")?);
