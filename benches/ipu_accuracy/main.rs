@@ -3,6 +3,7 @@
 //! It ends with the tables of `docs/ipu-model.md`.
 
 mod families;
+mod held_out;
 mod matrix_vector;
 mod networks;
 mod references;
@@ -13,6 +14,7 @@ fn main() -> popart::Result<()> {
     let mut parts = references::tables()?;
     parts.extend(matrix_vector::tables()?);
     parts.extend(families::tables()?);
+    parts.extend(held_out::tables()?);
     let networks = networks::tables()?;
     for Table { title, chip, rows, .. } in parts.iter().chain(&networks) {
         println!(

@@ -241,7 +241,7 @@ const CONVOLUTIONS: [([usize; 5], [u64; 2]); 3] = [
 ];
 
 /// What is done to which shape along which axes, and on how many tiles if not all.
-type Reduction = (&'static str, &'static [usize], &'static [i64], Option<usize>, [u64; 2]);
+pub type Reduction = (&'static str, &'static [usize], &'static [i64], Option<usize>, [u64; 2]);
 
 const REDUCTIONS: [Reduction; 6] = [
     ("max", &[16, 4, 16, 32, 8], &[1, 3], Some(1024), [1466, 1466]),
@@ -268,15 +268,24 @@ pub fn dense_layer(chip: Chip, data_type: DataType, groups: usize, sizes: [usize
         .row(name, cycles, on_chip, |x| training_step(x, matmul))
 }
 
+/// Padded to keep its size, but for the stride.
 pub fn convolution(chip: Chip, groups: usize, sizes: [usize; 5], cycles: u64) -> Result<Row> {
     let [side, channels, filters, window, stride] = sizes;
-    let shapes = [
-        [4, channels, side, side],
-        [filters, channels / groups, window, window],
-        [4, filters, side / stride, side / stride],
-    ];
-    let op = || Conv2d::new().stride(stride).padding(window / 2).groups(groups);
-    let name = format!("{window} × {window} by {stride} on {side}², {channels} to {filters}");
+    padded_convolution(chip, groups, [side, channels, filters, stride], [[window; 2], [window / 2; 2]], cycles)
+}
+
+pub fn padded_convolution(
+    chip: Chip,
+    groups: usize,
+    [side, channels, filters, stride]: [usize; 4],
+    [window, padding]: [[usize; 2]; 2],
+    cycles: u64,
+) -> Result<Row> {
+    let [height, width] = [0, 1].map(|axis| (side + 2 * padding[axis] - window[axis]) / stride + 1);
+    let shapes =
+        [[4, channels, side, side], [filters, channels / groups, window[0], window[1]], [4, filters, height, width]];
+    let op = || Conv2d::new().stride(stride).padding(padding).groups(groups);
+    let name = format!("{} × {} by {stride} on {side}², {channels} to {filters}", window[0], window[1]);
     Workload::new(chip, F16, &shapes.each_ref().map(|shape| &shape[..]))
         .row(name, cycles, on_chip, |x| training_step(x, |x, weights| op().apply((x, weights, None))))
 }
@@ -301,20 +310,22 @@ pub fn embedding(chip: Chip, [rows, columns, count]: [usize; 3], cycles: u64) ->
     })
 }
 
+pub fn reduction(column: usize, (what, shape, axes, tiles, cycles): Reduction) -> Result<Row> {
+    let workload = Workload::new(CHIPS[column], F16, &[shape]);
+    let workload = Workload { model: workload.model.with_tiles(tiles.unwrap_or(CHIPS[column].tiles())), ..workload };
+    workload.row(format!("{what} of {shape:?} on {axes:?}"), cycles[column], on_chip, |x| match what {
+        "max" => vec![Max::new().axis(axes.to_vec()).apply(x[0])],
+        "sum" => vec![Sum::new().axis(axes.to_vec()).apply(x[0])],
+        _ => vec![Sum::new().axis(axes.to_vec()).apply(square(x[0]))],
+    })
+}
+
 fn layers(column: usize, chip: Chip) -> Result<Table> {
     let dense = DENSE_LAYERS
         .into_iter()
         .map(|(data_type, sizes, cycles)| dense_layer(chip, data_type, 1, sizes, cycles[column]));
     let convolutions = CONVOLUTIONS.into_iter().map(|(sizes, cycles)| convolution(chip, 1, sizes, cycles[column]));
-    let reductions = REDUCTIONS.into_iter().map(|(what, shape, axes, tiles, cycles)| {
-        let workload = Workload::new(chip, F16, &[shape]);
-        let workload = Workload { model: workload.model.with_tiles(tiles.unwrap_or(chip.tiles())), ..workload };
-        workload.row(format!("{what} of {shape:?} on {axes:?}"), cycles[column], on_chip, |x| match what {
-            "max" => vec![Max::new().axis(axes.to_vec()).apply(x[0])],
-            "sum" => vec![Sum::new().axis(axes.to_vec()).apply(x[0])],
-            _ => vec![Sum::new().axis(axes.to_vec()).apply(square(x[0]))],
-        })
-    });
+    let reductions = REDUCTIONS.into_iter().map(|it| reduction(column, it));
     Table::new(
         "Assorted layers and reductions",
         chip,

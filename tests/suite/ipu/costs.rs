@@ -1,8 +1,8 @@
 //! What is counted, and what the options do to it.
 
-use popart::DataType::{F16, F32};
+use popart::DataType::{F16, F32, I32};
 use popart::ndarray::{Array1, Array2, Array3, arr0};
-use popart::ops::{self, AvgPool2d, MaxPool2d, matmul, relu, transpose};
+use popart::ops::{self, AvgPool2d, Conv2d, MaxPool2d, matmul, relu, transpose};
 use popart::{
     Chip, DataFlow, Device, ErrorKind, InferenceSession, IpuModel, Model, Op, Profile, SessionOptions, StepIo, cond,
     grad, on_ipu, repeat, while_loop,
@@ -40,6 +40,44 @@ fn an_operand_is_laid_out_for_its_first_user_and_another_pays() {
         |model: &Model| plain(model, &chip(64)).steps.iter().filter(|step| step.name.starts_with("Rearrange")).count();
     assert_eq!(rearranges(&model(F32, &shapes, |x| vec![matmul(x[0], transpose(x[1]))])), 0);
     assert_eq!(rearranges(&model(F32, &shapes, |x| vec![matmul(x[0], x[1]), matmul(x[2], transpose(x[1]))])), 1);
+}
+
+#[test]
+fn a_depth_that_needs_padding_costs_more_than_a_longer_one() {
+    let cycles = |depth| {
+        let product = model(F16, &[&[512, depth], &[depth, 512]], |x| vec![matmul(x[0], x[1])]);
+        plain(&product, &chip(64)).cycles.compute
+    };
+    assert!(cycles(250) > cycles(256));
+}
+
+#[test]
+fn a_depthwise_convolution_of_halves_has_a_vertex_of_its_own() {
+    let [halves, floats] = [F16, F32].map(|data_type| {
+        let op = Conv2d::new().padding(1).groups(64);
+        plain(&model(data_type, &[&[1, 64, 56, 56], &[64, 1, 3, 3]], |x| vec![op.apply((x[0], x[1], None))]), &chip(16))
+    });
+    assert!(halves.steps.iter().any(|step| step.name.starts_with("Slic")));
+    assert!(2 * halves.cycles.compute < floats.cycles.compute);
+}
+
+/// Looks `count` rows up in a table of 256 columns, and gives the table's gradient too.
+fn look_ups(rows: usize, count: usize) -> Model {
+    model(F16, &[&[rows, 256], &[count], &[count, 256]], |x| {
+        let found = ops::embedding(x[0], ops::cast(x[1], I32));
+        vec![found, grad(ops::sum(found * x[2]), x[0])]
+    })
+}
+
+#[test]
+fn a_large_table_stays_where_it_is_and_a_small_one_is_copied() {
+    let memory = plain(&look_ups(100_000, 64), &chip(256)).memory;
+    let (tile, share) = (memory.tiles[memory.fullest_tile], 100_000 * 256 * 2 / 256);
+    // The table and its gradient, which starts as zeros.
+    assert!(tile.temporaries + tile.exchange_buffers < share * 21 / 10, "{tile:?}");
+
+    let [few, many] = [128, 1024].map(|tiles| plain(&look_ups(16, 8192), &chip(tiles)).cycles.compute);
+    assert!(many < few / 4, "{few} and {many} cycles");
 }
 
 #[test]

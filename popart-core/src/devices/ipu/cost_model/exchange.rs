@@ -297,6 +297,16 @@ mod tests {
     }
 
     #[test]
+    fn small_messages_take_longer_than_their_bytes() {
+        let grid =
+            |parts| Grid { splits: [AxisSplit::even(32, 1, parts, 1)].into_iter().collect(), tiles: 32, offset: 0 };
+        let gathering = Rc::new(Traffic::new(&grid(1).into(), &grid(32).into(), 32));
+        let cycles =
+            |size| Duration::new(&[(gathering.clone(), Volume { size, slices: 1, times: 1, is_written: false })]);
+        assert_eq!([1, 16].map(|size| cycles(size).worst), [31 * 2, 31 * 16 / 4]);
+    }
+
+    #[test]
     fn rules_and_lists_agree_with_counting_elements() {
         let mut random = fastrand::Rng::with_seed(7);
         for case in 0..300 {
