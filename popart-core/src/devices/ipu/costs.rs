@@ -30,7 +30,7 @@ fn inner_loop(function: Function, data_type: DataType) -> (usize, usize) {
         _ => [(3, 2), (3, 4)],
     };
     let (cycles, elements) = match (function, data_type) {
-        (Cast(F16 | BF16 | F32), F16 | BF16 | F32) => (3, 4),
+        (Cast(to), from) if [to, from].into_iter().all(|it| matches!(it, F16 | BF16 | F32) || is_quarter(it)) => (3, 4),
         (Cast(_), _) => (7, 1),
         (_, F16) => half,
         (_, BF16 | F32 | F64) => single,

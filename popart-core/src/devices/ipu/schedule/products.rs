@@ -79,7 +79,8 @@ impl Scheduler<'_> {
         let (size, source) = (info.data_type().size(), Access::new(buffer, wanted.clone()));
         let (cycles, source) = match reorders {
             true => (costs::rearrange(wanted.largest() * size, size), source),
-            false => (costs::copy(wanted.largest() * size), source.unbuffered()),
+            // The exchange puts it in its place, and leaves the vertex little to copy.
+            false => (costs::copy(0), source.unbuffered()),
         };
         let vertices = GridVertices::new("Rearrange", info.data_type(), &wanted, cycles);
         let rearranged = self.temporary(info);
