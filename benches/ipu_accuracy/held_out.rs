@@ -1,5 +1,5 @@
-//! The rest of the convolutions and reductions in revision 53a4707a of PopLibs, which were looked up only once the model
-//! was finished. Each pair of figures is for the GC200 and the GC2.
+//! The rest of the convolutions and reductions in revision 53a4707a of PopLibs, which were looked up after the other
+//! families had been modelled. Nothing may be changed to suit them. Each pair of figures is for the GC200 and the GC2.
 
 use popart::Result;
 
@@ -83,10 +83,10 @@ pub fn tables() -> Result<Vec<Table>> {
             let rows = layers.iter().map(|&(sizes, window, padding, cycles)| {
                 padded_convolution(chip, 1, sizes, [window, padding], cycles[column])
             });
-            tables.push(Table::new(format!("Held out: convolutions of {title}"), chip, ESTIMATES, [0.2, 0.5], rows)?);
+            tables.push(Table::new(format!("Held out: convolutions of {title}"), chip, ESTIMATES, [0.15, 0.35], rows)?);
         }
         let rows = REDUCTIONS.into_iter().map(|it| reduction(column, it));
-        tables.push(Table::new("Held out: reductions", chip, ESTIMATES, [0.4, 0.5], rows)?);
+        tables.push(Table::new("Held out: reductions", chip, ESTIMATES, [0.25, 0.45], rows)?);
     }
     Ok(tables)
 }
