@@ -361,12 +361,12 @@ def check_stages(page: Page) -> None:
 
 
 def check_choices(page: Page) -> None:
-    lines = page.get("#choices pre").splitlines()
+    lines = page.get("#choices pre").split("\n")
     assert lines and "auto_fit" in page.get("#choices h2")
     for line, choice in zip(lines, page.profile["choices"], strict=True):
         assert line.startswith(choice["code"]) and choice["target"] in line, line
     page.browser.click(page.middle("#choices button"))
-    assert page.browser.evaluate("getSelection().toString()").splitlines() == lines
+    assert page.browser.evaluate("getSelection().toString()").split("\n") == lines
 
 
 def check_overfull(page: Page) -> None:

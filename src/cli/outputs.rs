@@ -69,6 +69,7 @@ pub fn labels(spec: &TensorSpec) -> String {
 /// What the library's messages say in terms of Rust, and the same for the command. A phrase comes before its words.
 const IN_FLAGS: &[(&str, &str)] = &[
     (popart_core::trace::UNLINKED, "; export the model without it (`popart ops` lists the ops that load)"),
+    (": map tensors more evenly, or for many small streams set create_host_transferable_tensor_with_offset", ""),
     ("keep weights in f16", "keep weights in f16 (--f16)"),
     ("place layers on several IPUs, or mark them #[remote]", "or use more chips (--ipus)"),
     (", or loop on the device with `repeat`", ""),

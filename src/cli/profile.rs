@@ -1,5 +1,6 @@
 //! `popart profile`.
 
+use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::ops::DerefMut;
 use std::path::PathBuf;
@@ -98,9 +99,7 @@ impl Profile {
         };
         let mut profile = profile.map_err(in_file(&self.files.model))?;
         profile.model = title;
-        if is_fitted && profile.choices.is_empty() {
-            notes.push("--auto-fit found nothing better than the file as it is.".into());
-        }
+        notes.extend(is_fitted.then(|| note_on_fit(&profile)).flatten());
 
         let refusal = profile.check_memory().err().map(|error| advised(&error.to_string()));
         self.html
@@ -156,6 +155,15 @@ impl Profile {
             None => median(self.runs.unwrap_or(RUNS), || measure(&mut session)),
         }
     }
+}
+
+/// Why the fit has done less than the flags may have led one to expect.
+fn note_on_fit(profile: &crate::Profile) -> Option<String> {
+    let (ipus, used) = (profile.machine.ipus, BTreeSet::from_iter(profile.steps.iter().map(|step| step.ipu)).len());
+    if profile.stages.is_empty() && used < ipus && profile.fits() {
+        return Some(format!("Chips take turns without --pipeline, so it is fastest on {used} of the {ipus}."));
+    }
+    profile.choices.is_empty().then(|| "--auto-fit found nothing better than the file as it is.".into())
 }
 
 /// The median of some runs by time. They follow one that isn't counted, since it finds the caches cold.

@@ -194,11 +194,13 @@ impl Profile {
         let width = marks.map(|choice| choice.code.len()).max().unwrap_or(0);
         self.choices.iter().map(move |Choice { code, target, source }| {
             let padding = " ".repeat(width.saturating_sub(code.len()));
-            match (target.is_empty(), source.is_empty()) {
+            let line = match (target.is_empty(), source.is_empty()) {
                 (true, _) => code.clone(),
                 (false, true) => format!("{code}{padding} // {target}"),
                 (false, false) => format!("{code}{padding} // {target} ({source})"),
-            }
+            };
+            // A file's names stay inside the comment.
+            line.replace(char::is_control, " ")
         })
     }
 }

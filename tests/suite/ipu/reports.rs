@@ -190,12 +190,12 @@ fn the_choices_of_auto_fit_are_lines_of_rust() {
     let summary = |json: &Value| Profile::from_json(&json.to_string()).unwrap().to_string();
     assert!(!summary(&json).contains("auto_fit"));
     json["choices"] = serde_json::json!([
-        { "code": "#[ipu(0)]", "target": "embed", "source": "main.rs:3:9" },
+        { "code": "#[ipu(0)]", "target": "embed", "source": "node 'a\nb'" },
         { "code": "#[ipu(1)] #[recompute]", "target": "layer.0", "source": "main.rs:5:9" },
         { "code": "options.training.remote_optimizer_state = true;", "target": "", "source": "" },
     ]);
     let lines = [
-        "  #[ipu(0)]              // embed (main.rs:3:9)",
+        "  #[ipu(0)]              // embed (node 'a b')",
         "  #[ipu(1)] #[recompute] // layer.0 (main.rs:5:9)",
         "  options.training.remote_optimizer_state = true;",
     ];

@@ -70,6 +70,7 @@ fn several_chips_or_a_pipeline_imply_the_fit_and_say_so() -> Result<()> {
     for (flags, is_implied) in [("--pipeline", true), ("--pipeline --ipus 2 --fit", false), ("--ipus 2", true)] {
         let text = folder.popart(&format!("profile m.onnx {flags}"))?;
         assert!(text.contains("Target: 2 ×") && text.contains("--auto-fit is implied") == is_implied, "{text}");
+        assert_eq!(text.contains("it is fastest on 1 of the 2"), flags == "--ipus 2", "{text}");
         if flags.contains("--pipeline") {
             assert!(["Pipeline of 8", "Chosen by auto_fit", "#[ipu(1)]"].iter().all(|it| text.contains(it)), "{text}");
         }
