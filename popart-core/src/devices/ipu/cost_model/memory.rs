@@ -37,12 +37,12 @@ pub fn follow(model: &mut CostModel<'_>, listing: &Listing<'_>) -> (Memory, Vec<
         }
     }
 
-    let mut usage = MemoryUsage::new(fixed);
+    let mut usage = MemoryUsage::new(fixed, model.machine.ipus);
     let (always_live_bytes, mut levels) = (usage.total, Vec::new());
     for (step, PhaseAt { phase, .. }) in entries.iter().enumerate() {
-        starts[step].iter().copied().chain(&phase.scratch).for_each(|held| usage.add(held, step));
-        levels.push((usage.total, usage.fullest()));
-        ends[step].iter().copied().chain(&phase.scratch).for_each(|held| usage.remove(held));
+        starts[step].iter().copied().chain(&phase.scratch).for_each(|held| usage.change(held, 1));
+        levels.push((usage.total, usage.reach(step)));
+        ends[step].iter().copied().chain(&phase.scratch).for_each(|held| usage.change(held, -1));
     }
 
     let (tiles, peak_steps): (Vec<_>, Vec<_>) = usage.peaks().unzip();
