@@ -3,6 +3,7 @@
 mod autodiff;
 mod cut;
 mod dequantize_late;
+mod expansions;
 mod fans;
 mod outline;
 mod patterns;
@@ -17,6 +18,7 @@ mod weight_uses;
 pub use autodiff::{backpropagate, differentiate};
 pub use cut::{cut, mark_stages};
 pub use dequantize_late::dequantize_late;
+use expansions::expansions;
 pub use fans::fans;
 /// Registers a [`Pattern`] or a [`Transform`], anywhere that an item can stand.
 pub use inventory::submit as register;

@@ -62,6 +62,25 @@ graph! {
         kept.into_iter().rev().fold(x, |sum, x| sum + x)
     }
 
+    fn two_stages(x: f32[256, 256]) -> f32[] {
+        #[ipu(0)]
+        let hidden = {
+            #[recompute]
+            {
+                [192, 160, 128, 96, 8].into_iter().fold(x, |x, width| nn::linear(softmax(x), width) as "layer.0.{width}")
+            }
+        };
+        #[ipu(1)]
+        { mean(square(hidden)) }
+    }
+
+    fn half_layers(mut x: f16[256, 256]) -> f16[] {
+        for index in 0..6 {
+            x = gelu(nn::layer_norm(nn::linear(x, 256) as "{index}.linear") as "{index}.norm");
+        }
+        mean(square(x))
+    }
+
     fn products_loss(x: f32[256, 256], count: usize) -> f32[] {
         mean(products(x, count))
     }
@@ -119,6 +138,23 @@ fn a_pipeline_trains_to_the_same_bits() {
 }
 
 #[test]
+fn a_recomputed_layer_shares_the_code_of_its_forward_pass() {
+    // The first chip has no two products alike, and runs them in two stages.
+    let [inline, outlined] = [false, true].map(|on| {
+        let mut options = outlining(on);
+        (options.enable_pipelining, options.training.accumulation_factor) = (true, 4);
+        let device = Device::ipu(IpuModel::new(Chip::Gc200).with_ipus(2));
+        let builder = TrainingSession::builder(two_stages::model(), Sgd::new(0.1), &device);
+        builder.options(options).build().unwrap().profile().unwrap()
+    });
+    let products = |profile: &Profile| -> usize {
+        let ops = profile.ops.iter().filter(|op| op.name == "matmul" && op.layer.starts_with("layer.0"));
+        ops.map(|op| op.code_bytes).sum()
+    };
+    assert!(products(&outlined) < products(&inline), "{} and {}", products(&outlined), products(&inline));
+}
+
+#[test]
 fn the_layers_in_a_loop_share_their_code() {
     let [inline, outlined] = [false, true].map(|on| {
         let mut session = session(&looped::model(), &chip(64), outlining(on));
@@ -140,6 +176,18 @@ fn bare_products_share_their_code_unless_their_weights_cost_more_to_copy() {
     assert!(code(&outlined) < code(&inline) * 3 / 4 && outlined.memory.max_tile_bytes < inline.memory.max_tile_bytes);
     let [inline, outlined] = [false, true].map(|on| products_profile([16, 1024], 3, 64, on));
     assert_eq!(inline, outlined);
+}
+
+#[test]
+fn a_call_keeps_no_widened_activation_for_the_backward_pass() {
+    let [inline, outlined] = [false, true].map(|on| {
+        let builder = TrainingSession::builder(half_layers::model(), Sgd::new(0.1), &chip(256));
+        builder.options(outlining(on)).build().unwrap().profile().unwrap()
+    });
+    let temporaries = |profile: &Profile| profile.memory.tiles.iter().map(|tile| tile.temporaries).sum::<usize>();
+    // A call may copy a weight and an activation.
+    let (expected, found) = (temporaries(&inline) + 2 * 256 * 256 * 2, temporaries(&outlined));
+    assert!(code(&outlined) < code(&inline) && found <= expected, "{found} and {expected}");
 }
 
 /// Signed momentum, scaled by the ratio of the weight's mean size to the gradient's.
@@ -221,6 +269,23 @@ fn an_error_in_shared_code_blames_the_line_that_called_it() {
     assert!(session.program().unwrap().to_string().contains("call "));
     let rows = |row: f32| Array1::from_elem(8, row);
     assert_fails(session.call::<ArrayD<f32>>((&random(&[8, 64], 0), &rows(1.), &rows(99.))), &[&line, "99"]);
+}
+
+#[test]
+fn products_of_8_bit_floats_stay_whole() {
+    let scaled = |x: Tensor, scale: f64| cast(cast(x, DataType::F8E4M3FNUZ), DataType::F16) * scale;
+    let model = model(DataType::F16, &[&[64, 64], &[64, 64]], |x| {
+        let weights = |layer: usize| scaled(x[1] * (layer + 1) as f64, [0.25, 0.3][layer % 2]);
+        vec![(0..8).fold(x[0], |x, layer| softmax(softmax(matmul(scaled(x, 0.5), weights(layer)))))]
+    });
+    let inputs = [1, 2].map(|seed| random(&[64, 64], seed).mapv(f16::from_f32));
+    let [inline, outlined] = [false, true].map(|on| {
+        let mut session = session(&model, &Device::ipu(IpuModel::new(Chip::C600).with_tiles(64)), outlining(on));
+        (session.call::<ArrayD<f16>>((&inputs[0], &inputs[1])).unwrap(), session.profile().unwrap())
+    });
+    assert_eq!(inline.0, outlined.0);
+    let products = outlined.1.steps.iter().filter(|step| step.name.starts_with("Amp<f8e")).count();
+    assert!(products == 8 && code(&outlined.1) < code(&inline.1), "{products}");
 }
 
 /// Repeats of a few random ops, which read each other's results, and those of earlier repeats, through views.

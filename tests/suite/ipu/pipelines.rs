@@ -247,12 +247,14 @@ fn a_weight_and_its_state_lie_where_it_is_placed_or_else_first_read() {
     }
 }
 
+/// The bytes of the stashes on the chip with the fullest tile.
+fn stashed(profile: &Profile) -> usize {
+    let stashes = profile.memory.alive_at_peak.iter().filter(|it| it.name.starts_with("result of stash"));
+    stashes.map(|it| it.bytes).sum()
+}
+
 #[test]
 fn stashes_grow_with_the_stages_and_not_with_the_micro_batches() {
-    let stashed = |profile: &Profile| {
-        let stashes = profile.memory.alive_at_peak.iter().filter(|it| it.name.starts_with("result of stash"));
-        stashes.map(|it| it.bytes).sum::<usize>()
-    };
     let [few, many] = [8, 800].map(|depth| training_profile(depth, Recomputation::Off));
     assert_eq!(few.memory, many.memory);
     // The first chip keeps its input and its two layers' results, for six rounds.
@@ -264,6 +266,58 @@ fn stashes_grow_with_the_stages_and_not_with_the_micro_batches() {
     let recomputed = training_profile(8, Recomputation::Marked);
     assert!(stashed(&recomputed) <= 2 * 6 * activation);
     assert!(first_chip(&recomputed) + (6 - 1) * activation <= first_chip(&few));
+}
+
+graph! {
+    /// The first chip has a table for both ends, and the second these many layers.
+    fn tied(ids: i32[ROWS], words: usize, layers: usize) -> f32[] {
+        var table: f32[words, WIDTH] = init::lecun_normal();
+        #[ipu(0)]
+        let mut x = embedding(table, ids);
+        for index in 0..layers {
+            #[ipu(1)]
+            {
+                x = layer(x) as "{index}";
+            }
+        }
+        #[ipu(0)]
+        { cross_entropy(x @ transpose(table), ids) }
+    }
+}
+
+#[test]
+fn a_stage_holds_one_gradient_at_a_time_and_stashes_none() {
+    let profile = |words, layers| {
+        let builder = TrainingSession::builder(tied::model(words, layers), Sgd::new(0.1), &four_chips());
+        builder.options(options(true, 8)).build().unwrap().profile().unwrap()
+    };
+    let [few, many] =
+        [12, 18].map(|layers| profile(8, layers).memory.tiles[8..16].iter().map(|it| it.temporaries).sum::<usize>());
+    // Each further layer adds the sums of its gradients, and its result for two rounds.
+    let (sums, stash) = ((WIDTH + 1) * WIDTH * 4, 2 * ROWS * WIDTH * 4);
+    assert!(many - few < 6 * (sums + stash) + sums, "{few} and {many}");
+
+    // The head's part of the table's gradient waits for two rounds as what it is made from.
+    let (table, logits) = (2048 * WIDTH * 4, ROWS * 2048 * 4);
+    assert!((2 * logits..table).contains(&stashed(&profile(2048, 1))));
+}
+
+graph! {
+    fn widening(x: f16[ROWS, WIDTH]) -> f16[] {
+        var gain: f16[WIDTH] = init::ones();
+        #[ipu(0)]
+        let hidden = gelu(x * gain);
+        #[ipu(1)]
+        { mean(square(hidden)) }
+    }
+}
+
+#[test]
+fn what_is_widened_is_stashed_narrow() {
+    let builder = TrainingSession::builder(widening::model(), Sgd::new(0.1), &four_chips());
+    let profile = builder.options(options(true, 8)).build().unwrap().profile().unwrap();
+    // The input and the activation's input, as halves, for two rounds.
+    assert_eq!(stashed(&profile), 2 * 2 * ROWS * WIDTH * 2);
 }
 
 graph! {

@@ -7,7 +7,6 @@
 //! for `profiler` to report.
 
 mod arithmetic;
-mod code_sizes;
 mod cost_model;
 mod costs;
 mod cutout;
@@ -63,7 +62,7 @@ impl Backend for Ipu {
         if self.options.engine.stochastic_rounding {
             graph = rounding_key::with_rounding_key(&graph, has_effects)?;
         }
-        let sizes = code_sizes::Estimates(self.model.tiles - self.options.io_tiles);
+        let sizes = cost_model::Estimates(self.model.tiles - self.options.io_tiles);
         Ok(if self.options.outlines { outline(graph, &sizes) } else { graph })
     }
 

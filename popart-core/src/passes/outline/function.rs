@@ -2,8 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::sequence::{Operand, Sequence};
-use crate::ir::Kind;
+use super::sequence::{Operand, Sequence, literal};
 
 /// An operand in a function: its item's distance from the start, and its number there.
 pub(super) type Use = (usize, usize);
@@ -29,10 +28,7 @@ impl Function {
             for (slot, _) in operands.filter(|(_, operand)| !operand.is_made_since(starts[0])) {
                 let items = || starts.iter().map(|start| &sequence.items[start + offset]);
                 let roots: Vec<_> = items().map(|item| (item.graph, item.operands[slot].root)).collect();
-                let literal = |&(graph, root): &(usize, _)| match &sequence.graphs[graph].graph.producer(root)?.kind {
-                    Kind::Constant(data) if data.info().elements() == 1 => Some(data),
-                    _ => None,
-                };
+                let literal = |&(graph, root): &(usize, _)| literal(&sequence.graphs[graph].graph, root);
                 if literal(&roots[0]).is_none_or(|first| roots.iter().any(|root| literal(root) != Some(first))) {
                     let is_captured = roots.iter().all(|root| *root == roots[0]);
                     let number = *numbers.entry(roots).or_insert_with(|| {

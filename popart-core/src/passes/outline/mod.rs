@@ -1,9 +1,10 @@
 //! Outlining: repeated sequences of primitives become calls of a function, whose code a tile holds once.
 //!
-//! `sequence` lists the nodes of all graphs, `repeats` finds the ranges of that list which are alike, `function` says what
-//! they take and give, `saving` weighs that, and `rewrite` makes the calls. Each call gets a subgraph of its own, so that
-//! every op keeps its origin. Lowering gives such twins one body.
+//! `sequence` lists the nodes of all graphs, after `scalars` and `chains` have put them in order. `repeats` finds the ranges of
+//! that list which are alike, `function` says what they take and give, `saving` weighs that, and `rewrite` makes the calls.
+//! Each call gets a subgraph of its own, so that every op keeps its origin. Lowering gives such twins one body.
 
+mod chains;
 mod function;
 mod repeats;
 mod rewrite;

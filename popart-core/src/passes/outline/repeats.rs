@@ -26,7 +26,6 @@ pub(super) fn find(sequence: &Sequence<'_>, savings: &Savings<'_>) -> Vec<Functi
         tokens: sequence.tokens(),
         credits: credits.collect(),
         walls: vec![false; count + 1],
-        within_chains: sequence.within_chains(),
         owners: vec![None; count],
         functions: Vec::new(),
     };
@@ -71,7 +70,6 @@ struct Search<'a> {
     credits: Vec<usize>,
     /// Whether a graph or a function begins or ends just before each item.
     walls: Vec<bool>,
-    within_chains: Vec<bool>,
     /// For each item, the innermost function that has it in its first range.
     owners: Vec<Option<usize>>,
     functions: Vec<Function>,
@@ -91,33 +89,41 @@ impl Search<'_> {
             if extended_with[indices[0]] == indices.len() {
                 continue;
             }
-            let (left, right) = self.extend(&indices);
-            extended_with[indices[0] - left..indices[0] + right].fill(indices.len());
-            for starts in self.wired_alike(indices.iter().map(|index| index - left), left + right) {
+            let (before, after) = self.extend(&indices);
+            extended_with[indices[0] - before..indices[0] + after].fill(indices.len());
+            let Some((starts, length)) = self.trim(&indices, before, after) else { continue };
+            for starts in self.wired_alike(starts, length) {
                 let everywhere = starts.iter().flat_map(|&start| self.twins(start)).collect();
-                let function = Function::new(self.sequence, everywhere, left + right);
+                let function = Function::new(self.sequence, everywhere, length);
                 repeats.extend(savings.of(&function, &starts).map(|saving| Repeat { starts, function, saving }));
             }
         }
         repeats
     }
 
-    /// How many items before each seed, and how many from it on, make ranges that agree and don't overlap.
+    /// How many items before each seed, and how many from it on, agree. Neither reaches the next seed.
     fn extend(&self, seeds: &[usize]) -> (usize, usize) {
-        let period = seeds.array_windows().map(|[one, next]| next - one).min().unwrap_or(1);
-        let first = seeds[0];
+        let (first, period) = (seeds[0], period(seeds));
         let is_like =
             |index: usize, other: usize| self.tokens[index].is_some() && self.tokens[index] == self.tokens[other];
         let agrees_before = |&n: &usize| seeds.iter().all(|&it| !self.walls[it + 1 - n] && is_like(it - n, first - n));
         let agrees_after = |&n: &usize| seeds.iter().all(|&it| !self.walls[it + n] && is_like(it + n, first + n));
-        let most = (1..period.min(first + 1)).take_while(agrees_before).count();
-        let left = (0..=most).rfind(|&n| seeds.iter().all(|&it| !self.within_chains[it - n])).unwrap_or(most);
-        let most = 1 + (1..period - left).take_while(agrees_after).count();
-        (left, (1..=most).rfind(|&n| seeds.iter().all(|&it| !self.within_chains[it + n])).unwrap_or(most))
+        let before = (1..period.min(first + 1)).take_while(agrees_before).count();
+        (before, 1 + (1..period).take_while(agrees_after).count())
+    }
+
+    /// The starts and the length of the longest ranges within those, if any, that neither overlap nor cut a chain.
+    fn trim(&self, seeds: &[usize], before: usize, after: usize) -> Option<(Vec<usize>, usize)> {
+        let is_cut = |offset: &usize| seeds.iter().all(|seed| !self.sequence.within_chains[seed - before + offset]);
+        let cuts: Vec<_> = (0..=before + after).filter(is_cut).collect();
+        let period = period(seeds);
+        let length = |start: usize| cuts[cuts.partition_point(|&end| end <= start + period) - 1] - start;
+        let start = *cuts.iter().min_by_key(|&&start| Reverse(length(start))).filter(|&&start| length(start) > 0)?;
+        Some((seeds.iter().map(|seed| seed - before + start).collect(), length(start)))
     }
 
     /// Equal tokens aren't enough: the same items must read each other, and belong to one op.
-    fn wired_alike(&self, starts: impl Iterator<Item = usize>, length: usize) -> Vec<Vec<usize>> {
+    fn wired_alike(&self, starts: Vec<usize>, length: usize) -> Vec<Vec<usize>> {
         let mut groups = FxHashMap::<_, Vec<_>>::default();
         for start in starts {
             let (mut wiring, mut firsts) = (Vec::new(), FxHashMap::default());
@@ -149,4 +155,9 @@ impl Search<'_> {
         self.owners[first].fill(Some(self.functions.len()));
         self.functions.push(repeat.function);
     }
+}
+
+/// The least distance between two seeds.
+fn period(seeds: &[usize]) -> usize {
+    seeds.array_windows().map(|[one, next]| next - one).min().unwrap_or(1)
 }

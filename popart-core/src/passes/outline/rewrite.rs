@@ -50,9 +50,7 @@ impl<'a> Rewriter<'a> {
             let (mut node, operands, length) = self.statement(index, None);
             let input = |(_, operand): (Use, Operand<'_>)| {
                 let tensor = define(&mut nodes, operand.tensor);
-                let Some(transpose) = operand.transpose else { return tensor };
-                let outputs = [graph.add_tensor(old.info(transpose.outputs[0]).clone())][..].into();
-                nodes.push_mut(Node { outputs, ..transpose.clone() }).outputs[0]
+                operand.transpose.map_or(tensor, |transpose| nodes.push_mut(transpose.clone()).outputs[0])
             };
             node.inputs = operands.into_iter().map(input).collect();
             nodes.push(node);

@@ -12,8 +12,8 @@ use crate::ir::{Control, Graph, Kind, Node, Port, TensorId};
 use crate::primitives::Primitive;
 use crate::types::DataType;
 
-/// Scalars wait until a node needs one. Then all that are ready are computed, and sent to the chips that will read them.
-/// Constants and variables come first of all.
+/// Scalars wait until a node needs one. All that are ready by then are computed together, as soon as the last can be, and sent
+/// to the chips that will read them. Constants and variables come first of all.
 pub(super) fn gather(graph: &mut Graph) {
     let nodes = with_copies(graph);
     // For each tensor, how many of the other nodes must have run before it is ready.
@@ -32,14 +32,21 @@ pub(super) fn gather(graph: &mut Graph) {
         }
     }
     scalars.sort_by_key(|&(count, _)| count);
-    let mut scalars = scalars.into_iter().peekable();
-    for (count, node) in others.into_iter().enumerate() {
+    // Each is then due after as many nodes as the last of its batch.
+    let mut done = 0;
+    for (count, node) in others.iter().enumerate() {
         if node.inputs.iter().any(|input| is_waiting[input.index()]) {
-            while let Some((_, scalar)) = scalars.next_if(|&(needed, _)| needed <= count) {
-                is_waiting[scalar.outputs[0].index()] = false;
-                ordered.push(scalar);
+            let end = done + scalars[done..].partition_point(|&(needed, _)| needed <= count);
+            let due = scalars[end - 1].0;
+            for (needed, scalar) in &mut scalars[std::mem::replace(&mut done, end)..end] {
+                (*needed, is_waiting[scalar.outputs[0].index()]) = (due, false);
             }
         }
+    }
+    scalars[done..].iter_mut().for_each(|(due, _)| *due = others.len());
+    let mut scalars = scalars.into_iter().peekable();
+    for (count, node) in others.into_iter().enumerate() {
+        ordered.extend(std::iter::from_fn(|| scalars.next_if(|&(due, _)| due <= count)).map(|(_, scalar)| scalar));
         ordered.push(node);
     }
     ordered.extend(scalars.map(|(_, scalar)| scalar));

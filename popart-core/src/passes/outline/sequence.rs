@@ -5,10 +5,10 @@ use std::ops::Range;
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
-use super::scalars;
+use super::{chains, scalars};
 use crate::ir::{Graph, Kind, Node, TensorId};
 use crate::primitives::Primitive;
-use crate::types::TensorInfo;
+use crate::types::{TensorData, TensorInfo};
 
 /// A graph in the order in which it is searched.
 pub(super) struct Prepared {
@@ -20,9 +20,11 @@ pub(super) struct Prepared {
 
 impl Prepared {
     pub fn new(graph: &Graph) -> Self {
-        let mut prepared = Self { graph: graph.clone(), transposed: transposed_views(graph) };
-        scalars::gather(&mut prepared.graph);
-        prepared
+        let mut graph = graph.clone();
+        chains::repeat_expansions(&mut graph);
+        let transposed = transpose_for_products(&mut graph);
+        scalars::gather(&mut graph);
+        Self { graph, transposed }
     }
 
     /// Whether a node only says how to read another's result. Such nodes go wherever their readers go.
@@ -32,15 +34,17 @@ impl Prepared {
     }
 }
 
-/// The transposed matrices that only the products of their own basic block read.
-fn transposed_views(graph: &Graph) -> FxHashSet<TensorId> {
-    let (mut blocks, mut block) = (FxHashMap::default(), 0);
+/// Parts the transposed matrices that products read in place from those that other nodes read, and gives the former. They
+/// are the ones that aren't read outside their basic block.
+fn transpose_for_products(graph: &mut Graph) -> FxHashSet<TensorId> {
+    let is_product = |node: &Node| matches!(node.kind, Kind::Primitive(Primitive::MatMul));
+    let (mut blocks, mut block, mut read_by_others) = (FxHashMap::default(), 0, FxHashSet::default());
     for node in &graph.nodes {
-        let is_product = matches!(node.kind, Kind::Primitive(Primitive::MatMul));
         for input in &node.inputs {
-            if blocks.get(input).is_some_and(|&own| own != block || !is_product) {
+            if blocks.get(input).is_some_and(|&own| own != block || !matches!(node.kind, Kind::Primitive(_))) {
                 blocks.remove(input);
             }
+            read_by_others.extend(Some(*input).filter(|_| !is_product(node) && blocks.contains_key(input)));
         }
         match &node.kind {
             Kind::Primitive(Primitive::Transpose(order))
@@ -54,7 +58,31 @@ fn transposed_views(graph: &Graph) -> FxHashSet<TensorId> {
         }
     }
     graph.outputs.iter().for_each(|port| _ = blocks.remove(&port.tensor));
-    blocks.into_keys().collect()
+
+    let (mut nodes, mut transposed) = (Vec::new(), FxHashSet::default());
+    for position in 0..graph.nodes.len() {
+        let mut node = graph.nodes[position].clone();
+        let reads_in_place = is_product(&node);
+        for input in node.inputs.iter_mut().filter(|input| reads_in_place && blocks.contains_key(input)) {
+            let transpose = graph.producer(*input).expect("it is computed").clone();
+            *input = graph.add_tensor(graph.info(*input).clone());
+            transposed.insert(*input);
+            nodes.push(Node { outputs: [*input][..].into(), ..transpose });
+        }
+        if node.outputs.first().is_none_or(|it| !blocks.contains_key(it) || read_by_others.contains(it)) {
+            nodes.push(node);
+        }
+    }
+    graph.edit_nodes(|_| nodes);
+    transposed
+}
+
+/// The value of a constant of one element.
+pub(super) fn literal(graph: &Graph, tensor: TensorId) -> Option<&TensorData> {
+    match &graph.producer(tensor)?.kind {
+        Kind::Constant(data) if data.info().elements() == 1 => Some(data),
+        _ => None,
+    }
 }
 
 /// A node that does work.
@@ -86,12 +114,18 @@ pub(super) struct Sequence<'a> {
     pub roots: Vec<Vec<TensorId>>,
     /// For each root of each graph: the last item that reads it, or `usize::MAX` if it outlives them all.
     pub last_reads: Vec<Vec<usize>>,
+    /// For each item and for the end, whether a cut before it would part what is fused.
+    pub within_chains: Vec<bool>,
+    decodes: Vec<bool>,
 }
 
 impl<'a> Sequence<'a> {
     pub fn of(graphs: &'a [Prepared]) -> Self {
-        let mut sequence = Self { graphs, items: vec![], spans: vec![], roots: vec![], last_reads: vec![] };
+        let (items, spans, roots, last_reads, within_chains, decodes) = Default::default();
+        let mut sequence = Self { graphs, items, spans, roots, last_reads, within_chains, decodes };
         graphs.iter().for_each(|graph| sequence.append(graph));
+        sequence.decodes = chains::decodings(&sequence);
+        sequence.within_chains = chains::within_chains(&sequence, &sequence.decodes);
         sequence
     }
 
@@ -143,16 +177,13 @@ impl<'a> Sequence<'a> {
         self.last_reads[self.items[index].graph][root.index()]
     }
 
-    pub fn is_elementwise(&self, index: usize) -> bool {
-        matches!(self.items[index].node.kind, Kind::Primitive(Primitive::Map(_)))
-    }
-
     /// Equal numbers for primitives that have the same code, and `None` for what isn't outlined.
     pub fn tokens(&self) -> Vec<Option<usize>> {
         use Primitive::{DynamicSlice, DynamicUpdate, Gather, Scatter};
         let is_placed = self.items.iter().any(|item| item.node.origin.marks.ipu.is_some());
+        #[expect(clippy::mutable_key_type, reason = "a constant's version takes no part in its hash")]
         let mut numbers = FxHashMap::default();
-        let token = |item: &Item<'a>| {
+        let token = |(item, &decodes): (&Item<'a>, &bool)| {
             let (graph, marks) = (&self.graphs[item.graph].graph, item.node.origin.marks.for_code());
             let Kind::Primitive(primitive) = &item.node.kind else { return None };
             // A call would copy all of a stash or a table, to use a part of it.
@@ -161,31 +192,16 @@ impl<'a> Sequence<'a> {
             if uses_part && item.operands[0].maker.is_none() {
                 return None;
             }
-            let seen = |it: &Operand<'_>| (graph.info(it.tensor), it.transpose.is_some());
+            // The code for 8-bit floats depends on the values of their scales.
+            let seen = |it: &Operand<'_>| {
+                (graph.info(it.tensor), it.transpose.is_some(), literal(graph, it.root).filter(|_| decodes))
+            };
             let operands: SmallVec<[_; 3]> = item.operands.iter().map(seen).collect();
             // With no mark, an op runs wherever its graph does.
             let home = (is_placed && marks.ipu.is_none()).then_some(item.graph);
             let next = numbers.len();
             Some(*numbers.entry((primitive, operands, marks, home)).or_insert(next))
         };
-        self.items.iter().map(token).collect()
-    }
-
-    /// For each item and for the end, whether a cut before it would part elementwise primitives that a device fuses.
-    pub fn within_chains(&self) -> Vec<bool> {
-        let (mut within, mut run) = (vec![false; self.items.len() + 1], 0);
-        // Each item's earliest maker among the elementwise items just before it.
-        let mut earliest = Vec::new();
-        for (index, item) in self.items.iter().enumerate() {
-            run = if self.is_elementwise(index) { run } else { index + 1 };
-            let is_chained = |&maker: &usize| maker >= run && self.result(maker).elements() > 1;
-            earliest.push(item.operands.iter().filter_map(|it| it.maker).filter(is_chained).min().unwrap_or(index));
-        }
-        let mut reach = usize::MAX;
-        for (index, earliest) in earliest.into_iter().enumerate().rev() {
-            reach = reach.min(earliest);
-            within[index] = reach < index;
-        }
-        within
+        self.items.iter().zip(&self.decodes).map(token).collect()
     }
 }

@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use crate::ir::{Graph, Kind, Node, Port, TensorId, Variable};
+use crate::passes::expansions;
 use crate::primitives::Primitive;
 
 /// The prefix of the name of an output that keeps a variable's next value.
@@ -61,10 +62,11 @@ impl<'a> Flow<'a> {
         carried.iter().for_each(|it| ancestries[it.before.index()].varies = true);
         let (stages, is_postponed) = (vec![None; end], vec![false; end]);
         let mut flow = Self { graph, end, chips: Vec::new(), stages, is_postponed, carried, ancestries };
+        let is_expansion = expansions(graph);
         for (position, node) in graph.nodes[..end].iter().enumerate() {
             let mut ancestry =
                 node.inputs.iter().fold(Ancestry::default(), |all, &input| all.join(flow.ancestry(input)));
-            if !is_cheap(node, ancestry) {
+            if !is_cheap(node, ancestry) && !node.outputs.iter().any(|output| is_expansion[output.index()]) {
                 ancestry.stage = Some(flow.stage_for(node, ancestry.stage));
                 ancestry.varies |= node.kind.has_side_effect();
                 flow.stages[position] = ancestry.stage;

@@ -4,6 +4,7 @@
 //! and `memory` follows the live bytes of each tile through them.
 
 mod clock;
+mod code_sizes;
 mod exchange;
 mod listing;
 mod memory;
@@ -21,6 +22,7 @@ use rustc_hash::FxHashMap;
 use crate::profile::{ESTIMATED, Machine, Profile, ReportOptions, Step, TileAverage};
 use crate::program::Point;
 use crate::runtime::Decisions;
+pub(super) use code_sizes::Estimates;
 use listing::{Listing, PhaseAt};
 pub(super) use phases::CostModel;
 use phases::{Executor, Phase};

@@ -25,10 +25,10 @@ const START_UP_CODE_BYTES: usize = 700 + 289;
 const INSTRUCTION_BYTES: usize = 4;
 
 /// On every tile: to sync, call the exchange, find the vertices, start them and wait for them.
-const SUPERSTEP_CODE_BYTES: usize = 6 * INSTRUCTION_BYTES;
+pub const SUPERSTEP_CODE_BYTES: usize = 6 * INSTRUCTION_BYTES;
 
 /// To send a message, or to listen to its sender. The instruction also says how long to wait.
-const MESSAGE_CODE_BYTES: usize = INSTRUCTION_BYTES;
+pub const MESSAGE_CODE_BYTES: usize = INSTRUCTION_BYTES;
 
 /// Memory on some tiles of one chip.
 #[derive(Clone)]

@@ -1,16 +1,16 @@
 //! What code will take, before anything is planned or mapped. Outlining decides by it.
 
+use super::phases::{MESSAGE_CODE_BYTES, SUPERSTEP_CODE_BYTES};
 use crate::ir::{Graph, Kind, Node};
 use crate::passes::CodeSizes;
 use crate::primitives::Primitive;
 use crate::types::TensorInfo;
 
-const SUPERSTEP_CODE_BYTES: usize = 24;
-const MESSAGE_CODE_BYTES: usize = 8;
+/// A pointer or a length in a vertex's state.
 const FIELD_BYTES: usize = 4;
 
 /// The estimates for a chip with this many compute tiles.
-pub(super) struct Estimates(pub usize);
+pub struct Estimates(pub usize);
 
 impl Estimates {
     /// How many tiles a tensor is spread over.
@@ -23,7 +23,7 @@ impl Estimates {
         self.0 * SUPERSTEP_CODE_BYTES + tiles * 5 * FIELD_BYTES
     }
 
-    /// An exchange between two layouts. In a square grid, each tile's block meets those of a row or a column of others.
+    /// An exchange between two layouts. In a square grid, a tile's block meets those of about half a row of others.
     fn exchange(&self, info: &TensorInfo) -> usize {
         self.tiles(info) * self.tiles(info).isqrt() / 2 * MESSAGE_CODE_BYTES
     }
@@ -43,8 +43,8 @@ impl CodeSizes for Estimates {
                 let own = if is_fused { tiles * FIELD_BYTES } else { self.superstep(tiles) };
                 own + fetched.count() * tiles * MESSAGE_CODE_BYTES
             }
-            // It is no more than the copy of its result would be.
-            Broadcast(_) => self.copy(result, false),
+            // A view is no more than the copy of its result would be.
+            Broadcast(_) | Slice(_) | Transpose(_) => self.copy(result, false),
             // Operands are rearranged and multiplied, and partial sums are added.
             MatMul | Conv { .. } | ConvTranspose { .. } | ConvWeights { .. } => {
                 3 * self.superstep(tiles) + operands.chain([result]).map(|info| self.exchange(info)).sum::<usize>()
