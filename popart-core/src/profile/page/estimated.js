@@ -42,7 +42,7 @@ function showFigures() {
 }
 
 function showChoices() {
-  const card = Object.assign(section("Chosen by auto_fit", 6, "the same program without it"), { id: "choices" });
+  const card = Object.assign(section("Chosen by auto_fit", 6, "write these into the source for the same program with no search"), { id: "choices" });
   const code = add(card, "pre", choices.join("\n"));
   const copy = button(card.firstChild, "Copy", async () => {
     // Where the page may not write to the clipboard, the text is at least selected.
