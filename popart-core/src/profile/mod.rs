@@ -237,7 +237,7 @@ pub struct Allocation {
     pub tile_bytes: usize,
 }
 
-/// All that was made of the ops of one name at one place in the source.
+/// All that was made of the ops of one name at one place in the source, in one layer.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Op {
@@ -245,7 +245,7 @@ pub struct Op {
     pub name: String,
     /// The line or the node.
     pub source: String,
-    /// Its layer, if it has one and was measured. An estimate has one op for a line, whatever the layer.
+    /// Its layer, if it has one.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub layer: String,
     /// The other ops that the CPU fused into its tasks, and whose time it includes.
@@ -259,7 +259,7 @@ pub struct Op {
     /// The measured time of its steps, however often they ran.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub nanoseconds: u64,
-    /// How often its busiest step runs: once for each batch and round of a loop, and each layer that shares its code.
+    /// How often its busiest step runs: once for each batch, round of a loop and call.
     pub runs: u64,
     /// Its control and exchange code and its vertex state, on all tiles.
     #[serde(default)]
