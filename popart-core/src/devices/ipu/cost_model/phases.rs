@@ -90,9 +90,12 @@ pub struct Phase {
     pub codelets: Vec<usize>,
 }
 
+/// The address of [`Shares`], which tells them apart for as long as they are kept.
+type SharesId = *const [(usize, usize)];
+
 /// Numbers for each tile that come up many times. They are counted, and visited once at the end.
 #[derive(Default)]
-struct Tally(FxHashMap<(usize, *const [(usize, usize)]), (Shares, usize)>);
+struct Tally(FxHashMap<(usize, SharesId), (Shares, usize)>);
 
 impl Tally {
     fn add(&mut self, first_tile: usize, shares: &Shares, times: usize) {
@@ -123,7 +126,7 @@ pub struct CostModel<'a> {
     /// By name: a codelet's index, and whether each tile has its code.
     loaded: FxHashMap<Arc<str>, (usize, Vec<bool>)>,
     /// Each codelet's index with the tiles that it has been loaded on, as `vertex_state` knows them.
-    loads: FxHashSet<(usize, usize, *const [(usize, usize)])>,
+    loads: FxHashSet<(usize, usize, SharesId)>,
     shares: FxHashMap<Regions, Shares>,
     traffic: FxHashMap<(Regions, Regions), Rc<Traffic>>,
     exchanges: FxHashMap<Vec<(*const Traffic, Volume)>, Duration>,
