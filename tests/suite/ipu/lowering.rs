@@ -6,7 +6,8 @@ use popart::half::f16;
 use popart::ndarray::{Array1, ArrayD};
 use popart::ops::{self, Concat, Slice, Sum, cast, gelu, matmul, reshape, swapaxes, transpose};
 use popart::{
-    Chip, Device, IpuModel, Model, Op, Patterns, Profile, SessionOptions, StepIo, Tensor, TensorData, grad, on_ipu,
+    Adam, Chip, Device, IpuModel, Model, Op, Patterns, Profile, SessionOptions, StepIo, Tensor, TensorData,
+    TrainingSession, grad, graph, init, on_ipu,
 };
 
 use super::{chip, engine_options, model, profile, session};
@@ -40,7 +41,7 @@ fn random_graph(random: &mut Rng, x: &[Tensor], chips: usize) -> Vec<Tensor> {
     for _ in 0..random.usize(1..40) {
         let [a, b] = [3, all.len()].map(|back| all[all.len() - 1 - random.usize(..back.min(all.len()))]);
         let shape = random.choice([[12, 8], [8, 12], [6, 16], [2, 48]]).unwrap();
-        let (back, case, other) = (|x| reshape(x, [12, 8]), random.usize(..17), random.usize(..chips));
+        let (back, case, other) = (|x| reshape(x, [12, 8]), random.usize(..18), random.usize(..chips));
         all.push(on_ipu(other, || match case {
             0 => a + b,
             1 => a * b * 40.0,
@@ -58,6 +59,7 @@ fn random_graph(random: &mut Rng, x: &[Tensor], chips: usize) -> Vec<Tensor> {
             13 => ops::softmax(a) + ops::flip(b),
             14 => a * cast(ops::random_uniform([12, 8]), F16),
             15 => back(Slice::new().axis(0).step(2).apply(Concat::new().axis(0).apply(vec![a, b]))),
+            16 => a - Sum::new().axis(0).keepdims(true).apply(ops::relu(reshape(reshape(b, shape) * 0.5, [12, 8]))),
             _ => ops::tanh(a),
         }));
     }
@@ -131,6 +133,28 @@ fn random_bits_and_the_operand_of_a_norm_get_no_memory() {
     assert!(temporaries(&dropped, SessionOptions::default()) < 2 * 16_384 + 200);
     let norm = model(F16, &[&[8192]], |x| vec![ops::sum(cast(x[0], F32) * cast(x[0], F32))]);
     assert!(temporaries(&norm, SessionOptions::default()) < 16_384 + 200);
+    assert_eq!(computed(&plain(&norm, 1)), ["ReduceSum<f16>"]);
+    let finite = model(F32, &[&[8192]], |x| vec![ops::sum(ops::select(ops::isfinite(x[0]), x[0], 0.0))]);
+    assert!(temporaries(&finite, SessionOptions::default()) < 32_768 + 200);
+    assert!(computed(&plain(&finite, 1))[0].contains("Select"));
+}
+
+graph! {
+    fn scaled(x: f16[]) -> f16[] {
+        var weight: f16[16384] = init::ones();
+        ops::sum(weight) * x
+    }
+}
+
+#[test]
+fn an_update_holds_no_singles_but_its_state() -> popart::Result<()> {
+    let singles = 4 * 16384;
+    let adam = TrainingSession::new(scaled::model(), Adam::new(0.1), &chip(1))?.profile()?;
+    assert!(adam.memory.tiles[0].temporaries < singles, "{adam}");
+    // LAMB needs the norm of its direction before it can apply that.
+    let lamb = TrainingSession::new(scaled::model(), popart::Lamb::new(0.1), &chip(1))?.profile()?;
+    assert!(lamb.memory.tiles[0].temporaries < 2 * singles, "{lamb}");
+    Ok(())
 }
 
 #[test]

@@ -25,10 +25,17 @@ pub(super) enum Slot {
     Held(Range<usize>),
 }
 
+struct Stage {
+    kernel: Arc<dyn Kernel>,
+    slots: Vec<Slot>,
+    /// Where in the scratch space it leaves its result.
+    place: Range<usize>,
+}
+
 /// The stages before the last, which each leave a result in the scratch space.
 #[derive(Default)]
 pub(super) struct Stages {
-    stages: Vec<(Arc<dyn Kernel>, Vec<Slot>, Range<usize>)>,
+    stages: Vec<Stage>,
     held_bytes: usize,
 }
 
@@ -37,7 +44,7 @@ impl Stages {
     pub fn push(&mut self, kernel: Arc<dyn Kernel>, reads: Vec<Slot>, bytes: usize) -> Slot {
         let place = self.held_bytes..self.held_bytes.saturating_add(bytes);
         self.held_bytes = place.end.checked_next_multiple_of(ALIGNMENT).unwrap_or(usize::MAX);
-        self.stages.push((kernel, reads, place.clone()));
+        self.stages.push(Stage { kernel, slots: reads, place: place.clone() });
         Slot::Held(place)
     }
 
@@ -68,7 +75,7 @@ struct Staged {
 impl Kernel for Staged {
     fn run(&self, Operands { reads, shared, writes, scratch }: Operands<'_, '_>, pool: &ThreadPool) -> Result<()> {
         let (held, scratch) = scratch.split_at_mut(self.earlier.held_bytes);
-        for (kernel, slots, place) in &self.earlier.stages {
+        for Stage { kernel, slots, place } in &self.earlier.stages {
             let ((held, free), (results, key)) = (held.split_at_mut(place.start), writes.split_at_mut(self.results));
             let reads = &List::from_iter(slots.iter().map(|slot| match slot {
                 &Slot::Read(read) => shared[read].map_or(reads[read], |write| &*results[write]),
@@ -88,7 +95,7 @@ impl Kernel for Staged {
     }
 
     fn scratch_bytes(&self) -> usize {
-        let kernels = self.earlier.stages.iter().map(|(kernel, ..)| kernel).chain([&self.last]);
+        let kernels = self.earlier.stages.iter().map(|stage| &stage.kernel).chain([&self.last]);
         kernels.map(|kernel| kernel.scratch_bytes()).max().unwrap_or(0).saturating_add(self.earlier.held_bytes)
     }
 

@@ -37,19 +37,17 @@ impl<'a> ComputeSet<'a> {
                 }
                 (computation, reads)
             }
-            Op::Primitive { primitive: Primitive::Reduce { reduction, axes }, .. } => {
-                let (operand, shape) = (flow.info(&last.operands[0]), last.operands[0].layout.shape()[..].into());
-                let (formula, views) = formula(flow, &nodes[..nodes.len() - 1], &[last.operands[0].node]);
-                let source = operand.with_data_type(flow.nodes[views[0].node].info.data_type());
-                let operation = Operation::Reduce { reduction: *reduction, shape, axes: axes.clone() };
-                let plain = Computation::new(operation, vec![Strided::contiguous(&source)], last.info.clone());
-                (Computation { formula, ..plain }, vec![(views[0].node, source)])
-            }
             _ => {
                 let (operation, result, (formula, views)) = match nodes.iter().find(|&&id| flow.nodes[id].is_random()) {
                     _ if matches!(last.op, Op::Copy) => {
                         let reshape = Operation::Primitive(Primitive::Reshape(last.info.shape().into()));
                         (reshape, &last.info, (Formula::default(), vec![&last.operands[0]]))
+                    }
+                    _ if let Some(Primitive::Reduce { reduction, axes }) = last.primitive() => {
+                        let (operand, maps) = (&last.operands[0], &nodes[..nodes.len() - 1]);
+                        let shape = operand.layout.shape()[..].into();
+                        let reduce = Operation::Reduce { reduction: *reduction, shape, axes: axes.clone() };
+                        (reduce, &last.info, formula(flow, maps, &[operand.node]))
                     }
                     Some(&random) => {
                         let draw = Primitive::RandomBits(flow.nodes[random].info.shape().into());

@@ -1,14 +1,15 @@
 //! The maps that get no memory, and are computed again in each vertex that reads them.
 //!
 //! Those are the maps that are larger than all that they are computed from, such as the `f32`s that follow from an `f16`
-//! tensor. A reduction also takes in a widening cast and a square, as PopLibs' do.
+//! tensor, and those that only compare and select elements of a tensor that outlives them. A reduction also takes in the
+//! functions of one tensor that are computed for it alone, such as a square.
 
 use popart_kernels::map::Formula;
 use smallvec::SmallVec;
 
 use super::dataflow::{Dataflow, Node, Op, View};
 use crate::devices::ipu::arithmetic::function_rounds;
-use crate::primitives::{Function, Primitive, Reduction};
+use crate::primitives::{Function, Primitive};
 use crate::types::{DataType, Dims};
 
 /// The most functions that are repeated for one value. It leaves room in a vertex for what reads it.
@@ -68,8 +69,12 @@ fn union<C: Extend<usize> + Default>(first: &[usize], second: &[usize]) -> C {
 #[derive(Clone, Copy, Default)]
 struct Demand {
     readers: usize,
+    last_reader: usize,
     needs_memory: bool,
-    feeds_reduction: bool,
+    /// Whether a reduction reads it.
+    is_reduced: bool,
+    /// The reduction that all of them lead to, if only maps lie between it and that.
+    serves: Option<usize>,
 }
 
 /// For each node that runs, itself and the maps that are inlined into it.
@@ -88,9 +93,7 @@ pub fn bodies(flow: &Dataflow<'_>) -> Vec<Option<Body>> {
             node.operands.iter().for_each(|operand| is_inlined[operand.node] = false);
             body = own;
         }
-        let Demand { needs_memory, feeds_reduction, .. } = demands[id];
-        is_inlined[id] =
-            node.function().is_some() && !needs_memory && (feeds_reduction || is_worth_repeating(flow, node, &body));
+        is_inlined[id] = node.function().is_some() && is_worth_inlining(flow, id, &body, &demands);
         bodies.push(Some(body));
     }
     bodies.into_iter().zip(is_inlined).map(|(body, is_inlined)| body.filter(|_| !is_inlined)).collect()
@@ -100,53 +103,60 @@ fn is_needed(node: &Node<'_>, demand: Demand) -> bool {
     demand.readers > 0 || node.is_result || matches!(node.op, Op::Primitive { .. } | Op::Fetch)
 }
 
-fn is_worth_repeating(flow: &Dataflow<'_>, node: &Node<'_>, body: &Body) -> bool {
+fn is_worth_inlining(flow: &Dataflow<'_>, id: usize, body: &Body, demands: &[Demand]) -> bool {
+    let (node, demand) = (&flow.nodes[id], demands[id]);
     // All readers must see the same value.
     let rounds = |function| function_rounds(function, flow.nodes[node.operands[0].node].info.data_type());
-    if flow.fusion.is_stochastic && node.info.data_type() == DataType::F16 && node.function().is_some_and(rounds) {
+    let varies =
+        flow.fusion.is_stochastic && node.info.data_type() == DataType::F16 && node.function().is_some_and(rounds);
+    if demand.needs_memory || body.nodes.len() > MAX_REPEATED || (varies && !(demand.is_reduced && demand.readers == 1))
+    {
         return false;
     }
     let sources: Vec<_> = union(&Vec::from_iter(body.reads(flow).map(|view| view.node)), &[]);
     let bytes = sources.into_iter().map(|id| flow.nodes[id].info.bytes()).fold(0, usize::saturating_add);
-    body.nodes.len() <= MAX_REPEATED && bytes < node.info.bytes()
+    let only_source = only_source(flow, node, body);
+    if bytes < node.info.bytes() {
+        return !demand.is_reduced || only_source.is_some();
+    }
+    use Function::{Abs, Equal, Less, LessEqual, Max, Min, NotEqual, Select};
+    let selects = |&id: &usize| {
+        matches!(flow.nodes[id].function(), Some(Abs | Equal | Less | LessEqual | Max | Min | NotEqual | Select))
+    };
+    let outlives = |source: usize| flow.nodes[source].is_result || demands[source].last_reader > demand.last_reader;
+    only_source.is_some_and(|source| demand.serves.is_some() || (outlives(source) && body.nodes.iter().all(selects)))
+}
+
+/// The one tensor that a map follows from besides scalars, if that holds floats, and no wider ones than the map does.
+fn only_source(flow: &Dataflow<'_>, node: &Node<'_>, body: &Body) -> Option<usize> {
+    let mut tensors = body.reads(flow).filter(|view| view.is_whole || flow.nodes[view.node].info.elements() > 1);
+    let source = tensors.next().filter(|view| view.is_whole)?.node;
+    let [from, to] = [&flow.nodes[source], node].map(|node| node.info.data_type());
+    let is_narrow = from.is_float() && (!to.is_float() || from.size() <= to.size());
+    (is_narrow && tensors.all(|view| view.is_whole && view.node == source)).then_some(source)
 }
 
 fn demands(flow: &Dataflow<'_>) -> Vec<Demand> {
-    let mut demands = vec![Demand::default(); flow.nodes.len()];
+    let (mut demands, mut next_set) = (vec![Demand::default(); flow.nodes.len()], None);
     for (id, node) in flow.nodes.iter().enumerate().rev() {
-        let is_square = squares(node);
-        let Demand { readers, needs_memory, feeds_reduction } = &mut demands[id];
-        *needs_memory |= node.is_result || !flow.fusion.maps;
-        // A square that others read too isn't computed again.
-        *needs_memory |= *feeds_reduction && is_square && *readers > 1;
-        let is_reduced = *feeds_reduction && !*needs_memory;
         if !is_needed(node, demands[id]) {
             continue;
         }
+        let reduces = matches!(node.primitive(), Some(Primitive::Reduce { .. }));
+        next_set = if matches!(node.op, Op::Map(_) | Op::Given(_)) { next_set } else { Some(id) };
+        let demand = &mut demands[id];
+        demand.needs_memory |= node.is_result || !flow.fusion.maps;
+        demand.serves = demand.serves.filter(|&reduction| !demand.needs_memory && next_set == Some(reduction));
+        let serves = if reduces { Some(id) } else { demand.serves };
         for operand in &node.operands {
-            let source = &flow.nodes[operand.node];
-            let (is_inlinable, feeds_reduction) = match node.primitive() {
-                Some(Primitive::Reduce { reduction, .. }) => {
-                    (widens(flow, source) || (*reduction == Reduction::Sum && squares(source)), true)
-                }
-                _ if is_reduced => (is_square && widens(flow, source), true),
-                _ => (node.function().is_some(), false),
-            };
-            let demand = &mut demands[operand.node];
+            let (source, demand) = (&flow.nodes[operand.node], &mut demands[operand.node]);
+            let takes_maps = node.function().is_some() || (reduces && source.info.data_type().is_float());
+            demand.serves = serves.filter(|_| demand.readers == 0 || demand.serves == serves);
             demand.readers += 1;
-            demand.needs_memory |= !(is_inlinable && operand.is_whole && node.is_beside(source));
-            demand.feeds_reduction |= feeds_reduction;
+            demand.last_reader = demand.last_reader.max(id);
+            demand.needs_memory |= !(takes_maps && operand.is_whole && node.is_beside(source));
+            demand.is_reduced |= reduces;
         }
     }
     demands
-}
-
-fn widens(flow: &Dataflow<'_>, node: &Node<'_>) -> bool {
-    node.function() == Some(Function::Cast(DataType::F32))
-        && node.operands[0].is_whole
-        && flow.nodes[node.operands[0].node].info.data_type().is_half()
-}
-
-fn squares(node: &Node<'_>) -> bool {
-    node.function() == Some(Function::Mul) && node.operands[0].is_whole && node.operands[0] == node.operands[1]
 }

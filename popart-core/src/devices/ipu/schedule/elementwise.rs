@@ -19,9 +19,7 @@ impl Scheduler<'_> {
     /// One vertex computes all of a formula, and stores only its outputs.
     pub(super) fn formula(&mut self, computation: &Computation) {
         let (formula, types) = (&computation.formula, term_types(computation));
-        let reads = computation.first_of_formula()..computation.views.len();
-        let inputs =
-            Vec::from_iter(reads.map(|read| self.input(BufferRef::Read(read), &computation.views[read].layout)));
+        let inputs = self.formula_inputs(computation);
 
         // Each output lies with the operand that it can overwrite, and the work follows the last.
         let homes = Vec::from_iter(formula.outputs.iter().map(|&output| self.home(computation, &types, output)));
@@ -36,19 +34,34 @@ impl Scheduler<'_> {
             }
         }
 
-        let applied = |term: &Term| match term {
-            Term::Apply(function, operands) => Some((*function, types[operands[operands.len() - 1]])),
-            _ => None,
-        };
-        let (functions, elements) = (Vec::from_iter(formula.terms.iter().filter_map(applied)), grid.largest());
-        let (draws, data_type) = (formula.terms.contains(&Term::Root), functions[0].1);
-        let cost = |functions: &[Function], data_type| costs::map(functions, data_type, inputs.len(), elements);
-        let loops = functions.iter().map(|&(function, data_type)| cost(&[function], data_type) - cost(&[], data_type));
-        let drawing = if draws { costs::copy(elements * DataType::U32.size()) - costs::copy(0) } else { 0 };
-        let cycles = cost(&[], data_type) + loops.sum::<u64>() + drawing;
-        let vertices = GridVertices::new(&codelet_name(&functions, draws), data_type, &grid, cycles);
         let outputs = Vec::from_iter((0..homes.len()).map(BufferRef::Write));
-        self.push_elementwise(vertices.fused(functions.len(), inputs.len()), &inputs, &outputs);
+        let vertices = fused_vertices(formula.terms.iter(), &types, &grid, inputs.len());
+        self.push_elementwise(vertices, &inputs, &outputs);
+    }
+
+    /// Costs the functions of a reduction's formula, and gives the one tensor that they read, as one of this `shape`.
+    pub(super) fn before_reduction(&mut self, computation: &Computation, shape: &[usize]) -> BufferRef {
+        let whole = self.reads.iter().position(|read| read.info.elements() == shape.iter().product::<usize>());
+        let source = BufferRef::Read(whole.expect("a reduction reads a tensor"));
+        self.operand(source).info = self.info(source).with_shape(shape);
+        // PopLibs' reductions widen and square as they go.
+        let is_costed = |term: &&Term| match term {
+            Term::Apply(Function::Mul, operands) => operands[0] != operands[1],
+            Term::Apply(function, _) => *function != Function::Cast(DataType::F32),
+            _ => false,
+        };
+        let costed = computation.formula.terms.iter().filter(is_costed);
+        if costed.clone().next().is_some() {
+            let inputs = self.formula_inputs(computation);
+            let grid = self.elementwise_grid(&inputs, None, source);
+            self.push_elementwise(fused_vertices(costed, &term_types(computation), &grid, inputs.len()), &inputs, &[]);
+        }
+        source
+    }
+
+    fn formula_inputs(&mut self, computation: &Computation) -> Vec<Input> {
+        let reads = computation.first_of_formula()..computation.views.len();
+        reads.map(|read| self.input(BufferRef::Read(read), &computation.views[read].layout)).collect()
     }
 
     /// The read that comes first in a term as it would be written out, of those that it could take the place of.
@@ -147,6 +160,26 @@ impl Scheduler<'_> {
         let common = || self.mapper.even_grid(&info.with_shape(common_shape(inputs, info.elements())));
         Some(fresh.unwrap_or(even)).filter(fits).unwrap_or_else(common)
     }
+}
+
+/// Vertices that compute some terms of a formula in one loop, which is set up once.
+fn fused_vertices<'a>(
+    mut terms: impl Iterator<Item = &'a Term> + Clone,
+    types: &[DataType],
+    grid: &Grid,
+    inputs: usize,
+) -> GridVertices {
+    let applied = |term: &Term| match term {
+        Term::Apply(function, operands) => Some((*function, types[operands[operands.len() - 1]])),
+        _ => None,
+    };
+    let (functions, elements) = (Vec::from_iter(terms.clone().filter_map(applied)), grid.largest());
+    let (draws, data_type) = (terms.any(|term| *term == Term::Root), functions[0].1);
+    let cost = |functions: &[Function], data_type| costs::map(functions, data_type, inputs, elements);
+    let loops = functions.iter().map(|&(function, data_type)| cost(&[function], data_type) - cost(&[], data_type));
+    let drawing = if draws { costs::copy(elements * DataType::U32.size()) - costs::copy(0) } else { 0 };
+    let cycles = cost(&[], data_type) + loops.sum::<u64>() + drawing;
+    GridVertices::new(&codelet_name(&functions, draws), data_type, grid, cycles).fused(functions.len(), inputs)
 }
 
 /// The shape with the fewest axes of which every input's axes are products.

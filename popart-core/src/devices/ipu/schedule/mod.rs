@@ -28,8 +28,10 @@ impl Scheduler<'_> {
             _ if let Some(plan) = plan => self.product(plan),
             Operation::Primitive(Primitive::Concat { axis }) => self.concat(*axis),
             _ if self.reads[0].info.elements() == 0 => self.fill("Fill"),
-            // PopLibs' reductions widen and square as they go, at no cost.
-            Operation::Reduce { reduction, axes, .. } => self.reduce(*reduction, SOURCE, axes, RESULT),
+            Operation::Reduce { reduction, shape, axes } => {
+                let source = self.before_reduction(computation, shape);
+                self.reduce(*reduction, source, axes, RESULT);
+            }
             Operation::Primitive(primitive) if computation.formula.terms.is_empty() => {
                 self.primitive(primitive, computation)
             }
