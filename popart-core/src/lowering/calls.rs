@@ -9,19 +9,15 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::Lowering;
-use super::twins::{Form, site_origins};
+use super::twins::site_origins;
 use crate::ir::Graph;
 use crate::program::{BufferId, CallSite, CallStack, Program, Step, TaskId, Value};
-use crate::types::{Marks, Origin, Result};
-
-/// What a function is looked up by: its graph's form, and the buffers that it captures.
-pub(super) type Key = (Form, Vec<BufferId>);
+use crate::types::{Marks, Origin};
 
 /// A subgraph that has been lowered, for itself and its twins.
 pub(super) struct Function {
     graph: Arc<Graph>,
-    inputs: Vec<Value>,
+    pub inputs: Vec<Value>,
     outputs: Vec<Value>,
     /// How its inputs and outputs are used, if they are.
     uses: FxHashMap<BufferId, Uses>,
@@ -39,36 +35,8 @@ struct Uses {
     origin: Origin,
 }
 
-impl Lowering<'_> {
-    /// A result that isn't `wanted` is left in the function.
-    pub(super) fn call(
-        &mut self,
-        graph: &Arc<Graph>,
-        arguments: &[Value],
-        wanted: &[bool],
-        call: &Origin,
-    ) -> Result<Vec<Value>> {
-        let (arguments, captured) = arguments.split_at(arguments.len().saturating_sub(graph.captures));
-        let key = (self.forms.of(graph), captured.iter().map(|value| value.buffer).collect());
-        let inputs = match self.functions.get(&key) {
-            Some(function) => function.inputs.clone(),
-            None => self.program.temporaries(&graph.port_infos(&graph.inputs[..arguments.len()]), call),
-        };
-        // The copies are the first tasks, so that the body finds its inputs laid out as the first call's arguments are.
-        let copy_in = |(from, to): (&Value, &Value)| self.program.unplaced_copy(from.buffer, to.buffer, call);
-        let copies: Vec<_> = arguments.iter().zip(&inputs).map(copy_in).collect();
-        if !self.functions.contains_key(&key) {
-            let outer = self.program.open_block();
-            let outputs = self.graph(graph, &[&inputs, captured].concat())?;
-            let body = self.program.close_block(outer);
-            self.functions.insert(key.clone(), Function::new(&mut self.program, graph, inputs, outputs, body));
-        }
-        Ok(self.functions[&key].call(&mut self.program, graph, &copies, wanted, call))
-    }
-}
-
 impl Function {
-    fn new(
+    pub fn new(
         program: &mut Program,
         graph: &Arc<Graph>,
         inputs: Vec<Value>,
@@ -105,7 +73,7 @@ impl Function {
     }
 
     /// Adds the steps of a call of a twin, whose arguments these tasks copy in.
-    fn call(
+    pub fn call(
         &self,
         program: &mut Program,
         twin: &Arc<Graph>,

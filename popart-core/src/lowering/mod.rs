@@ -10,8 +10,10 @@ mod twins;
 use std::any::Any;
 use std::sync::Arc;
 
+use calls::Function;
 use rustc_hash::{FxHashMap, FxHashSet};
 pub use target::{BasicBlock, Plain, Target};
+use twins::{Form, Forms};
 
 use crate::ir::{Control, Graph, Kind, Lowerer, Node, OpCall, Port, Site, TensorId, VariableKind, Way};
 use crate::program::{BufferId, Program, Step, Storage, Value};
@@ -32,7 +34,7 @@ pub fn lower(graph: &Graph, target: &mut dyn Target, ways: &'static [Way], threa
         assigned: graph.nodes.iter().filter_map(assigned).collect(),
         variables: FxHashMap::default(),
         updates: FxHashMap::default(),
-        forms: twins::Forms::default(),
+        forms: Forms::default(),
         functions: FxHashMap::default(),
     };
     let mut port = |op: &'static str, port: &Port, storage: Storage| {
@@ -63,8 +65,9 @@ struct Lowering<'a> {
     variables: FxHashMap<Arc<str>, BufferId>,
     /// For each variable's buffer, the one that holds its next value.
     updates: FxHashMap<BufferId, BufferId>,
-    forms: twins::Forms,
-    functions: FxHashMap<calls::Key, calls::Function>,
+    forms: Forms,
+    /// By the forms of their graphs, and the buffers that they capture.
+    functions: FxHashMap<(Form, Vec<BufferId>), Function>,
 }
 
 impl Lowering<'_> {
@@ -165,6 +168,26 @@ impl Lowering<'_> {
         let found: Vec<_> = values.iter().map(|value| value.info.clone()).collect();
         ensure!(found == outputs, "it gives {found:?}, but its shape rule says {outputs:?}");
         Ok(values)
+    }
+
+    /// A result that isn't `wanted` is left in the function.
+    fn call(&mut self, graph: &Arc<Graph>, arguments: &[Value], wanted: &[bool], call: &Origin) -> Result<Vec<Value>> {
+        let (arguments, captured) = arguments.split_at(arguments.len().saturating_sub(graph.captures));
+        let key = (self.forms.of(graph), captured.iter().map(|value| value.buffer).collect());
+        let inputs = match self.functions.get(&key) {
+            Some(function) => function.inputs.clone(),
+            None => self.program.temporaries(&graph.port_infos(&graph.inputs[..arguments.len()]), call),
+        };
+        // The copies are the first tasks, so that the body finds its inputs laid out as the first call's arguments are.
+        let copy_in = |(from, to): (&Value, &Value)| self.program.unplaced_copy(from.buffer, to.buffer, call);
+        let copies: Vec<_> = arguments.iter().zip(&inputs).map(copy_in).collect();
+        if !self.functions.contains_key(&key) {
+            let outer = self.program.open_block();
+            let outputs = self.graph(graph, &[&inputs, captured].concat())?;
+            let body = self.program.close_block(outer);
+            self.functions.insert(key.clone(), Function::new(&mut self.program, graph, inputs, outputs, body));
+        }
+        Ok(self.functions[&key].call(&mut self.program, graph, &copies, wanted, call))
     }
 
     fn looped(

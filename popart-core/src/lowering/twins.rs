@@ -19,9 +19,12 @@ struct Structure {
     id: GraphId,
     inputs: Vec<(TensorId, TensorInfo)>,
     captures: usize,
-    nodes: Vec<(Work, [SmallVec<[TensorId; 4]>; 2], Marks)>,
+    nodes: Vec<(Work, Wires, Marks)>,
     outputs: Vec<TensorId>,
 }
+
+/// A node's inputs and outputs.
+type Wires = [SmallVec<[TensorId; 4]>; 2];
 
 #[derive(PartialEq, Eq, Hash)]
 enum Work {

@@ -21,6 +21,6 @@ pub use kernel::{Custom, Kernel};
 pub use liveness::{Point, Span, spans, timeline};
 pub use popart_kernels::memory::Operands;
 pub use request::{Collective, Groups, Request};
-pub use sites::{CallSite, CallStack};
+pub use sites::CallStack;
 pub(crate) use sizes::{Sizes, Slopes};
-pub use structure::{Action, Buffer, BufferId, Derivation, Program, Step, Storage, Task, TaskId};
+pub use structure::{Action, Buffer, BufferId, CallSite, Derivation, Program, Step, Storage, Task, TaskId};

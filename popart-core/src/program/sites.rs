@@ -1,22 +1,7 @@
 //! Whose work a task does. Several layers may share a function, and each call site says whose turn it is.
 
-use std::hash::{Hash, Hasher};
-use std::sync::Arc;
-
-use rustc_hash::FxHashMap;
-
-use super::{Program, Step, Task};
+use super::{CallSite, Program, Step, Task};
 use crate::types::Origin;
-
-/// For the origins of a function's tasks, those that stand for them in one call, if they differ.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct CallSite(pub Arc<FxHashMap<Origin, Origin>>);
-
-impl Hash for CallSite {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        self.0.len().hash(state);
-    }
-}
 
 /// The calls that are under way: the innermost, and those around it.
 #[derive(Clone, Copy, Default)]

@@ -1,9 +1,12 @@
 //! Buffers, tasks and control flow.
 
+use std::hash::{Hash, Hasher};
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
-use super::{CallSite, Computation, Custom, Request};
+use rustc_hash::FxHashMap;
+
+use super::{Computation, Custom, Request};
 use crate::types::{Origin, TensorData, TensorInfo};
 
 /// Buffers, tasks, and the order in which the tasks run. `Display` gives its printed form.
@@ -114,6 +117,16 @@ pub enum Step {
     If(BufferId, Vec<Step>, Vec<Step>),
     /// Runs the function of this number.
     Call(usize, CallSite),
+}
+
+/// For the origins of a function's tasks, those that stand for them in one call, if they differ.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct CallSite(pub Arc<FxHashMap<Origin, Origin>>);
+
+impl Hash for CallSite {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.len().hash(state);
+    }
 }
 
 impl Program {

@@ -262,10 +262,10 @@ fn stashes_grow_with_the_stages_and_not_with_the_micro_batches() {
         profile.memory.tiles[..8].iter().map(|tile| tile.temporaries).sum::<usize>()
     });
     assert_eq!(stashed(&few), 3 * 6 * activation);
-    // With recomputation the first layer's result needs no stash, and the input is restored sooner.
+    // With recomputation the first layer's result needs no stash.
     let recomputed = training_profile(8, Recomputation::Marked);
     assert!(stashed(&recomputed) <= 2 * 6 * activation);
-    assert!(first_chip(&recomputed) + (6 - 1) * activation <= first_chip(&few));
+    assert!(first_chip(&recomputed) + 6 * activation <= first_chip(&few));
 }
 
 graph! {

@@ -16,14 +16,20 @@ use super::sequence::Sequence;
 const ROUNDS: usize = 8;
 
 /// The functions that are worth calling. One that is called in another comes after it.
-pub(super) fn find(sequence: &Sequence<'_>, savings: &Savings<'_>) -> Vec<Function> {
+pub(super) fn find(
+    sequence: &Sequence<'_>,
+    tokens: Vec<Option<usize>>,
+    within_chains: &[bool],
+    savings: &Savings<'_>,
+) -> Vec<Function> {
     let count = sequence.items.len();
     let mut credits = FxHashMap::default();
     let credits =
         sequence.items.iter().enumerate().map(|(at, it)| *credits.entry(it.node.origin.credit()).or_insert(at));
     let mut search = Search {
         sequence,
-        tokens: sequence.tokens(),
+        tokens,
+        within_chains,
         credits: credits.collect(),
         walls: vec![false; count + 1],
         owners: vec![None; count],
@@ -70,6 +76,7 @@ struct Search<'a> {
     credits: Vec<usize>,
     /// Whether a graph or a function begins or ends just before each item.
     walls: Vec<bool>,
+    within_chains: &'a [bool],
     /// For each item, the innermost function that has it in its first range.
     owners: Vec<Option<usize>>,
     functions: Vec<Function>,
@@ -114,7 +121,7 @@ impl Search<'_> {
 
     /// The starts and the length of the longest ranges within those, if any, that neither overlap nor cut a chain.
     fn trim(&self, seeds: &[usize], before: usize, after: usize) -> Option<(Vec<usize>, usize)> {
-        let is_cut = |offset: &usize| seeds.iter().all(|seed| !self.sequence.within_chains[seed - before + offset]);
+        let is_cut = |offset: &usize| seeds.iter().all(|seed| !self.within_chains[seed - before + offset]);
         let cuts: Vec<_> = (0..=before + after).filter(is_cut).collect();
         let period = period(seeds);
         let length = |start: usize| cuts[cuts.partition_point(|&end| end <= start + period) - 1] - start;

@@ -33,10 +33,15 @@ pub(super) struct Savings<'a> {
 
 impl<'a> Savings<'a> {
     /// The `subgraphs` are those that the sequence's first graphs were made from.
-    pub fn new(sequence: &'a Sequence<'a>, subgraphs: &[&Arc<Graph>], sizes: &'a dyn CodeSizes) -> Self {
+    pub fn new(
+        sequence: &'a Sequence<'a>,
+        subgraphs: &[&Arc<Graph>],
+        within_chains: &[bool],
+        sizes: &'a dyn CodeSizes,
+    ) -> Self {
         let mut code = vec![0];
         for (index, item) in sequence.items.iter().enumerate() {
-            code.push(code[index] + sizes.primitive(sequence.graph(index), item.node, sequence.within_chains[index]));
+            code.push(code[index] + sizes.primitive(sequence.graph(index), item.node, within_chains[index]));
         }
         let (mut savings, mut needs) = (Self { sequence, sizes, code, headroom: Vec::new() }, FxHashMap::default());
         for number in 0..sequence.graphs.len() {
@@ -78,7 +83,7 @@ impl<'a> Savings<'a> {
 
     /// Follows the temporaries through a graph. Gives the most that it `needs` besides its inputs, as its subgraphs have.
     fn follow(&mut self, number: usize, needs: &FxHashMap<*const Graph, Bytes>) -> Bytes {
-        let Sequence { items, spans, roots, last_reads, graphs, .. } = self.sequence;
+        let Sequence { items, spans, roots, last_reads, graphs } = self.sequence;
         let (graph, span, last_reads) = (&graphs[number].graph, spans[number].clone(), &last_reads[number]);
         // The chip of each temporary that is alive. A variable's next value takes the variable's place.
         let mut chips = vec![None; graph.tensor_count()];

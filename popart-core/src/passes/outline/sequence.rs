@@ -2,80 +2,13 @@
 
 use std::ops::Range;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::{chains, scalars};
+use super::prepare::Prepared;
 use crate::ir::{Graph, Kind, Node, TensorId};
 use crate::primitives::Primitive;
 use crate::types::{TensorData, TensorInfo};
-
-/// A graph in the order in which it is searched.
-pub(super) struct Prepared {
-    pub graph: Graph,
-    /// The transposed matrices that products read in place. A call must not come between the two, or the product would get
-    /// another plan, and sum in another order.
-    transposed: FxHashSet<TensorId>,
-}
-
-impl Prepared {
-    pub fn new(graph: &Graph) -> Self {
-        let mut graph = graph.clone();
-        chains::repeat_expansions(&mut graph);
-        let transposed = transpose_for_products(&mut graph);
-        scalars::gather(&mut graph);
-        Self { graph, transposed }
-    }
-
-    /// Whether a node only says how to read another's result. Such nodes go wherever their readers go.
-    pub fn is_view(&self, node: &Node) -> bool {
-        matches!(node.kind, Kind::Primitive(Primitive::Reshape(_)))
-            || node.outputs.first().is_some_and(|output| self.transposed.contains(output))
-    }
-}
-
-/// Parts the transposed matrices that products read in place from those that other nodes read, and gives the former. They
-/// are the ones that aren't read outside their basic block.
-fn transpose_for_products(graph: &mut Graph) -> FxHashSet<TensorId> {
-    let is_product = |node: &Node| matches!(node.kind, Kind::Primitive(Primitive::MatMul));
-    let (mut blocks, mut block, mut read_by_others) = (FxHashMap::default(), 0, FxHashSet::default());
-    for node in &graph.nodes {
-        for input in &node.inputs {
-            if blocks.get(input).is_some_and(|&own| own != block || !matches!(node.kind, Kind::Primitive(_))) {
-                blocks.remove(input);
-            }
-            read_by_others.extend(Some(*input).filter(|_| !is_product(node) && blocks.contains_key(input)));
-        }
-        match &node.kind {
-            Kind::Primitive(Primitive::Transpose(order))
-                if let Some(row) = order.len().checked_sub(2)
-                    && order.iter().copied().eq((0..row).chain([row + 1, row])) =>
-            {
-                blocks.insert(node.outputs[0], block);
-            }
-            Kind::Op(_) | Kind::Control(_) => block += 1,
-            _ => {}
-        }
-    }
-    graph.outputs.iter().for_each(|port| _ = blocks.remove(&port.tensor));
-
-    let (mut nodes, mut transposed) = (Vec::new(), FxHashSet::default());
-    for position in 0..graph.nodes.len() {
-        let mut node = graph.nodes[position].clone();
-        let reads_in_place = is_product(&node);
-        for input in node.inputs.iter_mut().filter(|input| reads_in_place && blocks.contains_key(input)) {
-            let transpose = graph.producer(*input).expect("it is computed").clone();
-            *input = graph.add_tensor(graph.info(*input).clone());
-            transposed.insert(*input);
-            nodes.push(Node { outputs: [*input][..].into(), ..transpose });
-        }
-        if node.outputs.first().is_none_or(|it| !blocks.contains_key(it) || read_by_others.contains(it)) {
-            nodes.push(node);
-        }
-    }
-    graph.edit_nodes(|_| nodes);
-    transposed
-}
 
 /// The value of a constant of one element.
 pub(super) fn literal(graph: &Graph, tensor: TensorId) -> Option<&TensorData> {
@@ -114,18 +47,12 @@ pub(super) struct Sequence<'a> {
     pub roots: Vec<Vec<TensorId>>,
     /// For each root of each graph: the last item that reads it, or `usize::MAX` if it outlives them all.
     pub last_reads: Vec<Vec<usize>>,
-    /// For each item and for the end, whether a cut before it would part what is fused.
-    pub within_chains: Vec<bool>,
-    decodes: Vec<bool>,
 }
 
 impl<'a> Sequence<'a> {
     pub fn of(graphs: &'a [Prepared]) -> Self {
-        let (items, spans, roots, last_reads, within_chains, decodes) = Default::default();
-        let mut sequence = Self { graphs, items, spans, roots, last_reads, within_chains, decodes };
+        let mut sequence = Self { graphs, items: vec![], spans: vec![], roots: vec![], last_reads: vec![] };
         graphs.iter().for_each(|graph| sequence.append(graph));
-        sequence.decodes = chains::decodings(&sequence);
-        sequence.within_chains = chains::within_chains(&sequence, &sequence.decodes);
         sequence
     }
 
@@ -178,7 +105,7 @@ impl<'a> Sequence<'a> {
     }
 
     /// Equal numbers for primitives that have the same code, and `None` for what isn't outlined.
-    pub fn tokens(&self) -> Vec<Option<usize>> {
+    pub fn tokens(&self, decodes: &[bool]) -> Vec<Option<usize>> {
         use Primitive::{DynamicSlice, DynamicUpdate, Gather, Scatter};
         let is_placed = self.items.iter().any(|item| item.node.origin.marks.ipu.is_some());
         #[expect(clippy::mutable_key_type, reason = "a constant's version takes no part in its hash")]
@@ -202,6 +129,6 @@ impl<'a> Sequence<'a> {
             let next = numbers.len();
             Some(*numbers.entry((primitive, operands, marks, home)).or_insert(next))
         };
-        self.items.iter().zip(&self.decodes).map(token).collect()
+        self.items.iter().zip(decodes).map(token).collect()
     }
 }
