@@ -196,7 +196,10 @@ impl Trainer {
             factor = product(factor, Some(minimum(limit / (norm + 1e-6), 1)));
         }
         let scaled = |gradient| factor.map_or(gradient, |factor| times(gradient, factor));
-        for (it, rows) in trained.iter().zip(&rows) {
+        // The largest update needs most room, so it comes when the other gradients have gone.
+        let mut by_size: Vec<_> = trained.iter().zip(&rows).collect();
+        by_size.sort_by_key(|(it, _)| it.variable.info.bytes());
+        for (it, rows) in by_size {
             it.record(|| {
                 let rows = rows.as_ref().map(|(rows, sums)| (rows, scaled(*sums)));
                 let gradient = Gradient { whole: scaled(it.gradient()), rows };

@@ -25,8 +25,9 @@ pub(super) struct Demand {
     pub update: f64,
 }
 
-/// The bytes of each block, from a labelled step of primitives. Until a trial, cycles are guessed from the bytes written.
-pub(super) fn count(subject: &Subject<'_>, step: &Graph) -> Vec<Demand> {
+/// The bytes of each block, from a labelled step of primitives. Until a trial, cycles are guessed: eight for each
+/// byte that a tile writes.
+pub(super) fn count(subject: &Subject<'_>, step: &Graph, tiles: usize) -> Vec<Demand> {
     let mut demands = vec![Demand::default(); subject.blocks.list.len()];
     let mut is_saved = vec![false; step.tensor_count()];
     for node in step.nodes.iter().filter(|node| node.origin.marks.backward) {
@@ -37,6 +38,7 @@ pub(super) fn count(subject: &Subject<'_>, step: &Graph) -> Vec<Demand> {
         let (demand, marks) = (&mut demands[block], node.origin.marks);
         for &output in &node.outputs {
             let bytes = step.info(output).bytes() as f64;
+            let cycles = 8.0 * bytes / tiles as f64;
             match &node.kind {
                 Kind::Variable(_) if marks.remote => {}
                 Kind::Variable(it) if it.init.home.is_some() => {}
@@ -44,10 +46,10 @@ pub(super) fn count(subject: &Subject<'_>, step: &Graph) -> Vec<Demand> {
                 Kind::Variable(it) if it.kind == VariableKind::Optimizer => demand.gradients += bytes,
                 Kind::Variable(_) => demand.weights += bytes,
                 Kind::Constant(_) => {}
-                _ if marks.backward => demand.backward += bytes,
+                _ if marks.backward => demand.backward += cycles,
                 _ if node.origin.op == UPDATE => {}
                 _ => {
-                    demand.forward += bytes;
+                    demand.forward += cycles;
                     demand.saved += if is_saved[output.index()] { bytes } else { 0.0 };
                 }
             }

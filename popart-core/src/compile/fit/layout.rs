@@ -71,15 +71,23 @@ impl Layout<'_> {
         remote.filter(|remote| remote.1 < resident.1).unwrap_or(resident)
     }
 
-    /// The bytes that the model gives a chip under a plan.
-    pub fn modelled(&self, plan: &Plan, chip: usize) -> f64 {
+    /// The cycles that the model gives a plan.
+    pub fn cycles(&self, plan: &Plan) -> f64 {
+        let chips = (0..self.workload.machine.ipus).map(|chip| self.modelled(plan, chip).1);
+        if self.workload.is_pipelined { chips.fold(0.0, f64::max) } else { chips.sum() }
+    }
+
+    /// The bytes and the cycles that the model gives a chip under a plan.
+    pub fn modelled(&self, plan: &Plan, chip: usize) -> (f64, f64) {
         let own: Vec<_> =
             (0..self.blocks.len()).filter(|&block| usize::from(plan.blocks[block].chip) == chip).collect();
         let is_taken = |&Remedy { blocks: [first, _], recomputes, .. }: &Remedy| {
             if recomputes { plan.blocks[first].recomputes } else { plan.blocks[first].streams }
         };
-        let saved: f64 = self.remedies(&own, chip, plan.remote_state).filter(is_taken).map(|it| it.bytes).sum();
-        self.load(&own, chip, plan.remote_state).0 - saved
+        let taken = self.remedies(&own, chip, plan.remote_state).filter(is_taken);
+        taken.fold(self.load(&own, chip, plan.remote_state), |(bytes, cycles), it| {
+            (bytes - it.bytes, cycles + it.cycles)
+        })
     }
 
     /// The bytes of a chip's compute tiles.

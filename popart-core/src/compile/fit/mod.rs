@@ -47,7 +47,8 @@ impl Fit {
         let blocks = &subject.blocks.list;
         let unmarked = Plan { blocks: vec![Placement::default(); blocks.len()], ..Plan::default() };
         let primitives = passes.primitives(passes.step(subject.labelled(&unmarked))?.graph)?;
-        let (demands, products) = (demand::count(&subject, &primitives), demand::open_products(&primitives, options));
+        let (demands, products) =
+            (demand::count(&subject, &primitives, machine.tiles_per_ipu), demand::open_products(&primitives, options));
 
         // A tied weight's gradient would cross every chip with each batch, unless its readers share one.
         let tail = subject.blocks.tail.filter(|_| is_training && is_pipelined && blocks.len() > 2);

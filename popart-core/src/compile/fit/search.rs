@@ -17,6 +17,8 @@ const PROPORTIONS: [u8; 3] = [15, 30, DEFAULT_PROPORTION];
 const LEAST_PROPORTION: u8 = 5;
 /// The most placements that are tried with one proportion.
 const PLACEMENTS: usize = 5;
+/// More room seldom makes products faster by a larger factor, so a placement that is slower still isn't tried.
+const MOST_GAIN: f64 = 1.25;
 /// The most trials that then give each product the room which is left.
 const WIDENINGS: usize = 3;
 /// What a proportion is a multiple of.
@@ -92,7 +94,12 @@ impl<'a> Search<'a> {
         for round in 0..PLACEMENTS {
             let (plan, predicted) = self.layout.solve();
             let plan = self.with_proportion(plan, percent);
-            let is_hopeless = predicted.excess > 0.0 && (round > 0 || self.fits());
+            let is_hopeless = match self.best.as_ref().filter(|_| self.fits()) {
+                Some(best) => {
+                    predicted.excess > 0.0 || self.layout.cycles(&plan) > MOST_GAIN * self.layout.cycles(&best.plan)
+                }
+                None => predicted.excess > 0.0 && round > 0,
+            };
             let is_new = !is_hopeless && self.measure(plan.clone(), round)?;
             is_best |= self.fits() && self.best.as_ref().is_some_and(|best| best.plan == plan);
             if !is_new {
@@ -113,7 +120,7 @@ impl<'a> Search<'a> {
             let fullest = tiles.iter().max_by_key(|tile| tile.total())?;
             // A chip that stays too full is given an ever wider margin.
             let margin = if fullest.total() > machine.tile_bytes { (machine.tile_bytes / 100) << round } else { 0 };
-            let overhead = on_all_tiles(fullest.total() + margin) - self.layout.modelled(&plan, chip);
+            let overhead = on_all_tiles(fullest.total() + margin) - self.layout.modelled(&plan, chip).0;
             let is_used = plan.blocks.iter().any(|block| usize::from(block.chip) == chip);
             is_used.then(|| (overhead, on_all_tiles(fullest.exchange_buffers)))
         });
