@@ -157,6 +157,7 @@ impl Compiler {
         let (executable, mut profiler) = self.backend.compile(&graph, self.setup.device.pool()?)?;
         if let Some(profiler) = &mut profiler {
             profiler.publish(&mut |profile| {
+                profile.set_title(model, &inputs);
                 if let Some(Fit { choices, remedies, .. }) = fit.take() {
                     (profile.choices, profile.remedies) = (choices, remedies);
                 }

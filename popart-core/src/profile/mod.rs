@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::tiles::machine::chip::Chip;
+use crate::trace::{Model, TensorSpec};
 use crate::types::{Error, Origin, Result, TensorInfo, ensure};
 
 /// The versions of the JSON. The second added measurements, so estimates are still written in the first.
@@ -348,6 +349,16 @@ pub struct StageRun {
 }
 
 impl Profile {
+    /// Names the model and the inputs that it is for.
+    pub(crate) fn set_title(&mut self, model: &Model, inputs: &[Option<TensorInfo>]) {
+        let input = |(spec, info): (&TensorSpec, &Option<TensorInfo>)| {
+            let info = info.as_ref()?;
+            Some(Input { name: spec.name.clone(), data_type: info.data_type().to_string(), shape: info.shape().into() })
+        };
+        (self.model, self.inputs) =
+            (model.name().into(), model.inputs().iter().zip(inputs).filter_map(input).collect());
+    }
+
     /// Whether every tile's peak is within its memory.
     pub fn fits(&self) -> bool {
         self.memory.max_tile_bytes <= self.machine.tile_bytes
@@ -420,10 +431,6 @@ pub(crate) struct ReportOptions {
 }
 
 impl Input {
-    pub(crate) fn new(name: &str, info: &TensorInfo) -> Self {
-        Self { name: name.into(), data_type: info.data_type().to_string(), shape: info.shape().into() }
-    }
-
     /// Its type and shape, as they are written.
     fn info(&self) -> String {
         format!("{}{:?}", self.data_type, self.shape)

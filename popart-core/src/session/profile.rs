@@ -10,7 +10,7 @@ use super::linked::Linked;
 use crate::compile::Variant;
 use crate::devices::Profiler;
 use crate::ir::VariableKind;
-use crate::profile::{Allocation, Footprint, Input, Profile};
+use crate::profile::{Allocation, Footprint, Profile};
 use crate::program::{Buffer, Program, Storage};
 use crate::types::{Error, Result, ensure, lock};
 
@@ -43,15 +43,9 @@ impl Session {
         let runs: Vec<_> = runs.collect::<Option<_>>().ok_or_else(unmeasured)?;
         let (pool, (held, variables)) = (self.device.pool()?, self.held_by(&programs));
         let threads = if pool.threads() == 1 { "1 thread".into() } else { format!("{} threads", pool.threads()) };
-        let profile = Profile::of_runs(format!("the CPU ({}, {threads})", pool.isa()), &runs, held, variables);
-        Ok(Profile { sections: self.options().for_devices()?.ipu.report, ..self.titled(latest, profile) })
-    }
-
-    /// A program's profile, with the model and the inputs that it is for.
-    fn titled(&self, linked: &Linked, profile: Profile) -> Profile {
-        let inputs = self.model().inputs().iter().zip(&linked.input_infos);
-        let inputs = inputs.filter_map(|(spec, info)| Some(Input::new(&spec.name, info.as_ref()?))).collect();
-        Profile { model: self.model().name().into(), inputs, ..profile }
+        let mut profile = Profile::of_runs(format!("the CPU ({}, {threads})", pool.isa()), &runs, held, variables);
+        profile.set_title(self.model(), &latest.input_infos);
+        Ok(Profile { sections: self.options().for_devices()?.ipu.report, ..profile })
     }
 
     /// What programs are lent: in sums, and one by one. What several of them use counts once.
@@ -117,13 +111,13 @@ impl Session {
     /// A program's profile as it ran in the last step, or else as it would in one.
     fn profile_of(&self, linked: &Arc<Linked>, profiler: &dyn Profiler) -> Profile {
         if let Some(tally) = self.watch.tallies.iter().find(|tally| Arc::ptr_eq(&tally.linked, linked)) {
-            return self.titled(linked, profiler.profile(&linked.executable, tally.batches, Some(&tally.decisions)));
+            return profiler.profile(&linked.executable, tally.batches, Some(&tally.decisions));
         }
         let (Variant { entry, micro_batches, .. }, compiler) = (linked.variant, &self.shared.compiler);
         // Outside training, a pipeline takes all the batches of a step at once.
         let at_once = if compiler.entries[entry].training { 1 } else { micro_batches };
         let batches = compiler.setup.data_flow.batches_per_step() / at_once;
-        self.titled(linked, profiler.profile(&linked.executable, batches, None))
+        profiler.profile(&linked.executable, batches, None)
     }
 
     /// How long it has spent compiling so far.
