@@ -114,7 +114,9 @@ impl Simplifier {
         if !self.on.has(BuiltIn::CommonSubexpressions) {
             return trace::primitive(primitive, &inputs);
         }
-        let marks = Marks { backward: false, recompute: None, from_shapes: false, ..marks };
+        // The backward pass widens a half again, so that the `f32`s that follow from it aren't kept until then.
+        let widens = primitive == Primitive::Map(Function::Cast(DataType::F32)) && infos[0].data_type().is_half();
+        let marks = Marks { backward: marks.backward && widens, recompute: None, from_shapes: false, ..marks };
         let key = (primitive, inputs.iter().map(|input| input.key()).collect(), marks);
         *self.computed.entry(key).or_insert_with_key(|(primitive, ..)| trace::primitive(primitive.clone(), &inputs))
     }
