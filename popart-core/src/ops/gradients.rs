@@ -3,13 +3,24 @@
 use std::f64::consts::FRAC_2_SQRT_PI;
 
 use super::basis::*;
+use super::rules::is_8_bit_float;
 use super::{
     abs, cos, cosh, detach, equal, exp, greater_equal, isnan, less, log, maximum, round, select, sign, sin, sinh, sqrt,
 };
 use crate::ir::Tensor;
 use crate::primitives::{Function, PadAxis, Primitive, Reduction, Scan, SliceAxis, Window};
 use crate::trace;
-use crate::types::{DataType, Dims};
+use crate::types::{DataType, Dims, TensorInfo};
+
+/// Whether gradients pass through a type. They go straight through the rounding to an 8-bit float, as in PyTorch.
+pub fn has_gradient(data_type: DataType) -> bool {
+    data_type.is_float() || is_8_bit_float(data_type)
+}
+
+/// The type and shape of a tensor's gradient. An 8-bit float has no arithmetic, so its gradient is `f32`.
+pub fn gradient_info(x: Tensor) -> TensorInfo {
+    if is_8_bit_float(x.data_type()) { x.info().with_data_type(DataType::F32) } else { x.info() }
+}
 
 /// The gradient of each of a primitive's inputs, given that of its output, which is a float. `None` is zero.
 ///
@@ -22,7 +33,7 @@ pub fn primitive_gradient(
 ) -> Vec<Option<Tensor>> {
     let (x, y, dy) = (inputs[0], output, gradient);
     let record = |primitive, operands: &[Tensor]| Some(trace::primitive(primitive, operands));
-    let zeros = |like: Tensor| filled(&like.info(), 0.0);
+    let zeros = |like: Tensor| filled(&gradient_info(like), 0.0);
     let mut gradients = match primitive.clone() {
         Primitive::Map(function) => match *inputs {
             [x] => vec![unary(function, x, y, dy)],
@@ -104,7 +115,7 @@ fn unary(function: Function, x: Tensor, y: Tensor, dy: Tensor) -> Option<Tensor>
         Function::Atanh => dy / ((1.0 - x) * (x + 1.0)),
         Function::Erf => dy * (exp(-(x * x)) * FRAC_2_SQRT_PI),
         Function::Sigmoid => dy * (y * (1.0 - y)),
-        Function::Cast(_) if x.data_type().is_float() => converted(dy, x.data_type()),
+        Function::Cast(_) if has_gradient(x.data_type()) => converted(dy, gradient_info(x).data_type()),
         // The others are constant between their steps, or take no floats.
         _ => return None,
     })
@@ -143,7 +154,7 @@ fn binary(function: Function, a: Tensor, b: Tensor, y: Tensor, dy: Tensor) -> Op
 
 fn slice(axes: &[SliceAxis], x: Tensor, dy: Tensor) -> Tensor {
     if dy.info().elements() == 0 {
-        return filled(&x.info(), 0.0);
+        return filled(&gradient_info(x), 0.0);
     }
     let (shape, backwards) = (x.dims(), (0..axes.len()).filter(|&axis| axes[axis].step < 0).collect::<Dims>());
     padded(flipped(dy, &backwards), 0.0.into(), |axis| {

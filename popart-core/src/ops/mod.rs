@@ -45,7 +45,7 @@ mod recurrent;
 mod reductions;
 pub(crate) mod regions;
 pub(crate) mod resampling;
-mod rules;
+pub(crate) mod rules;
 pub(crate) mod running_norm;
 mod sampling;
 mod sorting;

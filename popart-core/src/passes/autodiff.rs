@@ -7,7 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::ir::{Control, Graph, Kind, Node, OpCall, Tensor, Way};
 use crate::ops::basis::converted;
-use crate::ops::gradients::primitive_gradient;
+use crate::ops::gradients::{gradient_info, has_gradient, primitive_gradient};
 use crate::primitives::{Function, Primitive, Reduction, broadcast_shapes};
 use crate::trace::{self, Expansion, Settings, or_fail, primitive};
 use crate::types::{DataType, Dims, Error, Marks, Origin, Result, TensorInfo, bail, ensure};
@@ -16,14 +16,14 @@ use crate::types::{DataType, Dims, Error, Marks, Origin, Result, TensorInfo, bai
 pub fn differentiate(graph: Graph, training: bool) -> Result<Graph> {
     let graphs = graph.subgraphs().into_iter().map(|subgraph| &**subgraph).chain([&graph]);
     // The nodes whose results a `grad` is taken with respect to.
-    let (mut sources, mut has_gradient) = (FxHashSet::default(), false);
+    let (mut sources, mut has_grad) = (FxHashSet::default(), false);
     for graph in graphs {
         for node in graph.nodes.iter().filter(|node| matches!(node.kind, Kind::Gradient)) {
-            has_gradient = true;
+            has_grad = true;
             sources.extend(node.inputs[1..].iter().filter_map(|&it| graph.producer(it)).map(std::ptr::from_ref));
         }
     }
-    if !has_gradient {
+    if !has_grad {
         return Ok(graph);
     }
     let settings = Settings { training: Some(training), expansion: Expansion::WithoutGradient, ..Settings::default() };
@@ -49,9 +49,10 @@ pub fn backpropagate(seeds: &[(Tensor, Tensor)], sources: &[Tensor]) -> Vec<Opti
     let sources: Vec<_> =
         asked.iter().map(|&source| trace::local(trace::unrounded(source).unwrap_or(source))).collect();
     let nodes =
-        or_fail(trace::recorded_between(&sources, &sinks, |info| info.data_type().is_float())).unwrap_or_default();
+        or_fail(trace::recorded_between(&sources, &sinks, |info| has_gradient(info.data_type()))).unwrap_or_default();
     let on_path = nodes.iter().flat_map(|(_, _, outputs)| outputs).chain(&sources);
-    let mut gradients = Gradients(on_path.filter(|it| it.data_type().is_float()).map(|it| (it.key(), None)).collect());
+    let mut gradients =
+        Gradients(on_path.filter(|it| has_gradient(it.data_type())).map(|it| (it.key(), None)).collect());
     seeds.iter().for_each(|&(tensor, gradient)| gradients.add(trace::local(tensor), gradient));
     for (node, inputs, outputs) in nodes.iter().rev() {
         let given: Vec<_> = outputs.iter().map(|&output| gradients.of(output)).collect();
@@ -65,13 +66,15 @@ pub fn backpropagate(seeds: &[(Tensor, Tensor)], sources: &[Tensor]) -> Vec<Opti
             let results = or_fail(rule(node, outputs, context)).unwrap_or_default();
             for ((&input, result), _) in inputs.iter().zip(results).zip(wanted).filter(|(_, is_wanted)| *is_wanted) {
                 let is_zero = |result: &Tensor| result.scalar().is_some_and(|scalar| scalar.to_f64() == 0.0);
-                let fitted =
-                    result.filter(|result| !is_zero(result)).and_then(|result| or_fail(fit(result, &input.info())));
+                let fitted = result
+                    .filter(|result| !is_zero(result))
+                    .and_then(|result| or_fail(fit(result, &gradient_info(input))));
                 fitted.into_iter().for_each(|gradient| gradients.add(input, gradient));
             }
         });
     }
-    let in_type_asked = |(&source, asked): (_, &Tensor)| Some(converted(gradients.of(source)?, asked.data_type()));
+    let in_type_asked =
+        |(&source, asked): (_, &Tensor)| Some(converted(gradients.of(source)?, gradient_info(*asked).data_type()));
     sources.iter().zip(asked).map(in_type_asked).collect()
 }
 
@@ -226,7 +229,7 @@ fn through_rounds(count: usize, body: &Graph, context: RuleContext<'_>) -> Vec<O
     );
 
     // A carried float may pass a gradient on to another, even if its own first value needs none.
-    let is_float = first.iter().map(|tensor| tensor.data_type().is_float());
+    let is_float = first.iter().map(|tensor| has_gradient(tensor.data_type()));
     let tracked: Vec<_> = is_float.chain(wanted[first.len()..].iter().copied()).collect();
     let last = or_zeros(given, inputs);
     let (_, gradients) = trace::repeat(count, (position(count - 1), select(&last, &tracked)), |(round, gradients)| {
@@ -270,7 +273,11 @@ fn filled(value: f64, info: &TensorInfo) -> Tensor {
 /// A gradient for each of `tensors`, with zeros for those that have none.
 fn or_zeros(gradients: &[Option<Tensor>], tensors: &[Tensor]) -> Vec<Tensor> {
     let given = |index| gradients.get(index).copied().flatten();
-    tensors.iter().enumerate().map(|(index, it)| given(index).unwrap_or_else(|| filled(0.0, &it.info()))).collect()
+    tensors
+        .iter()
+        .enumerate()
+        .map(|(index, it)| given(index).unwrap_or_else(|| filled(0.0, &gradient_info(*it))))
+        .collect()
 }
 
 /// An identity op, which gives the same value a gradient of its own.

@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 
 use super::{BuiltIn, Switches, prune};
 use crate::ir::{Control, Graph, Kind, Node, Tensor, Way};
+use crate::ops::rules::is_8_bit_float;
 use crate::primitives::{Function, PadAxis, Primitive, SliceAxis, broadcast_shapes};
 use crate::trace::{self, Settings, rebuild, replay};
 use crate::types::{DataType, Dims, Marks, Result, TensorData, TensorInfo};
@@ -123,7 +124,7 @@ impl Simplifier {
 
     fn fold(&mut self, primitive: &Primitive, inputs: &[Tensor], result: &TensorInfo) -> Option<TensorData> {
         let (operands, has_plain_kernel) = (self.literals(inputs)?, primitive.is_plain());
-        if self.derives && widens_codes(primitive, &operands) {
+        if widens_codes(primitive, &operands, self.derives) {
             return None;
         }
         // What fails is left to fail if it ever runs.
@@ -149,10 +150,12 @@ impl Simplifier {
     }
 }
 
-/// Whether a primitive begins to dequantise a matrix or filters. Fusion must see those codes to multiply by them.
-fn widens_codes(primitive: &Primitive, operands: &[TensorData]) -> bool {
-    matches!((primitive, operands), (Primitive::Map(Function::Cast(DataType::F32 | DataType::I32)), [codes])
-        if codes.data_type().is_code() && codes.shape().len() > 1 && codes.info().elements() > 1)
+/// Whether a primitive begins to dequantise a matrix or filters. Fusion must see those codes to multiply by them: 8-bit
+/// floats, or integers on a device that `derives` their packing.
+fn widens_codes(primitive: &Primitive, operands: &[TensorData], derives: bool) -> bool {
+    let (Primitive::Map(Function::Cast(to)), [codes]) = (primitive, operands) else { return false };
+    let widens_integers = derives && codes.data_type().is_code() && matches!(to, DataType::F32 | DataType::I32);
+    (widens_integers || is_8_bit_float(codes.data_type())) && codes.shape().len() > 1 && codes.info().elements() > 1
 }
 
 /// The primitive that defines a tensor, and its first operand.

@@ -77,6 +77,20 @@ fn scales_are_applied_before_the_sums_can_overflow() {
 }
 
 #[test]
+fn gradients_pass_straight_through_the_rounding() {
+    let (a, b, weights) = (matrix(4, 6, 9), matrix(5, 6, 10), matrix(4, 5, 11));
+    let gradients = model(F32, &[&[4, 6], &[5, 6], &[4, 5]], |x| {
+        let product = matmul(cast(x[0], F8E4M3FNUZ), transpose(cast(x[1], F8E5M2FNUZ)));
+        popart::grad(popart::ops::sum(cast(product, F32) * x[2]), x[..2].to_vec())
+    });
+    for device in [Device::cpu(), ipu(Chip::C600, 4)] {
+        let mut session = session(&gradients, &device, SessionOptions::default());
+        let found: (Array2<f32>, Array2<f32>) = session.call((&a * 1.01, &b, &weights)).unwrap();
+        assert_eq!(found, (weights.dot(&b), weights.t().dot(&a)));
+    }
+}
+
+#[test]
 fn the_c600_takes_half_the_cycles_and_the_bytes() {
     let on = |chip, data_type| {
         let product = model(data_type, &[&[600, 256], &[256, 64]], |x| vec![matmul(x[0], x[1])]);

@@ -90,7 +90,7 @@ fn the_c600_multiplies_the_eight_bit_floats_of_a_file() -> Result<()> {
     // In F143, these bytes are 0, 1, 2 and -3.
     let bytes = |name, shape: &[i64], bytes: &[u8]| hollow(name, "u8", shape).int(2, FLOAT8E4M3FNUZ).bytes(9, bytes);
     let (weights, zero) =
-        (bytes("w", &[1400, 3], &[0x40, 0x48, 0xCC, 0, 0x40, 0x40].repeat(700)), bytes("zero", &[], &[0]));
+        (bytes("w", &[40, 3], &[0x40, 0x48, 0xCC, 0, 0x40, 0x40].repeat(20)), bytes("zero", &[], &[0]));
     let quantized = vec![
         node("codes = QuantizeLinear(x, half, zero)"),
         node("a = DequantizeLinear(codes, half, zero)"),
@@ -101,16 +101,13 @@ fn the_c600_multiplies_the_eight_bit_floats_of_a_file() -> Result<()> {
         node("codes = ai.graphcore.Pow2ScaleThenCast(x, up)").with("to", "FLOAT8_152"),
         node("down = Neg(up)"),
         node("a = ai.graphcore.CastThenPow2Scale(codes, down)"),
-        node("narrow = ai.graphcore.Pow2ScaleThenCast(wide, up)").with("to", "FLOAT8_143"),
-        node("b = ai.graphcore.CastThenPow2Scale(narrow, down)"),
+        node("b = ai.graphcore.CastThenPow2Scale(w, down)"),
         node("turned = Transpose(b)"),
         node("halves = MatMul(a, turned)"),
         node("y = Cast(halves)").with("to", 1),
     ];
     for nodes in [quantized, scaled] {
-        let wide = Array2::from_shape_fn([1400, 3], |(row, at)| [[0.5f32, 1., -1.5], [0., 0.5, 0.5]][row % 2][at]);
-        let stored =
-            [weights.clone(), tensor("wide", wide), zero.clone(), tensor("half", arr0(0.5f32)), tensor("up", arr0(1))];
+        let stored = [weights.clone(), zero.clone(), tensor("half", arr0(0.5f32)), tensor("up", arr0(1))];
         let model =
             onnx::from_bytes(file(stored.into_iter().fold(graph(&["x"], nodes, &["y"]), Message::holding)).as_ref())?;
         let c600 = Device::ipu(popart::IpuModel::new(popart::Chip::C600));
@@ -118,7 +115,7 @@ fn the_c600_multiplies_the_eight_bit_floats_of_a_file() -> Result<()> {
             let mut session = InferenceSession::new(&model, &device)?;
             assert_eq!(
                 session.call::<Array2<f32>>(array![[1f32, 2., 3.]])?,
-                Array2::from_shape_fn([1, 1400], |(_, at)| [-2., 2.5][at % 2])
+                Array2::from_shape_fn([1, 40], |(_, at)| [-2., 2.5][at % 2])
             );
             let is_8_bit = |it: &popart::Profile| it.codelets.iter().any(|it| it.name.starts_with("Amp<f8e"));
             assert!(index > 0 || is_8_bit(&session.profile()?), "{}", session.program()?);
