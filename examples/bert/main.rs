@@ -6,11 +6,10 @@ mod model;
 
 fn main() -> popart::Result<()> {
     let has = |word: &str| std::env::args().any(|argument| argument == word);
-    let (mut bert, mut options) = (if has("large") { model::LARGE } else { model::BASE }, model::options());
+    let (mut bert, mut options) = (if has("large") { model::LARGE } else { model::BASE }, model::options_by_hand());
     if has("auto") {
-        (bert.layout, options.auto_fit) = (None, true);
-    } else {
-        options.training.remote_optimizer_state = true;
+        (bert.layout, options) = (None, model::options());
+        options.auto_fit = true;
     }
     let profile = bert.profile(options)?;
     println!("{profile}");

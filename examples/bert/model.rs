@@ -72,6 +72,15 @@ pub fn options() -> SessionOptions {
     options.matmul_options.insert("partialsType".into(), "half".into());
     options.training.accumulation_factor = 128;
     options.training.accumulation_type = Some(DataType::F16);
+    options.training.loss_scaling = popart::LossScaling::Fixed(512.0);
+    options
+}
+
+/// What else its recipes set by hand, and `auto_fit` would choose.
+pub fn options_by_hand() -> SessionOptions {
+    let mut options = options();
+    options.matmul_options.insert("availableMemoryProportion".into(), "0.28".into());
+    options.training.remote_optimizer_state = true;
     options
 }
 

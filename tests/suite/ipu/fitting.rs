@@ -123,9 +123,7 @@ fn assert_near(found: &ArrayD<f32>, expected: &ArrayD<f32>) {
 #[test]
 fn graphcores_recipes_for_bert_fit() -> Result<()> {
     for bert in [bert::BASE, bert::LARGE] {
-        let mut options = bert::options();
-        options.training.remote_optimizer_state = true;
-        bert.profile(options)?.check_memory()?;
+        bert.profile(bert::options_by_hand())?.check_memory()?;
     }
     Ok(())
 }

@@ -13,6 +13,7 @@ use super::model::IpuModel;
 use super::options::IpuOptions;
 use super::placement::{Placement, Unscheduled};
 use super::rounding_key;
+use super::streaming::move_off_chip;
 use crate::lowering::{BasicBlock, Target};
 use crate::passes::{BuiltIn, Switches};
 use crate::program::{Action, BufferId, Custom, Program, TaskId, Value};
@@ -101,9 +102,10 @@ impl<'a> IpuTarget<'a> {
             rounding_key::fill_first(&mut program, key);
         }
         self.placement.finish(&program)?;
-        super::streaming::move_off_chip(&mut program, &mut self.placement.tables);
+        move_off_chip(&mut program, &mut self.placement.tables, self.placement.model.chip.tile_bytes());
         let (tables, kernel) = (self.placement.tables, &mut |task, _: &_| self.chosen[&task].kernel(self.pool));
-        let is_laid_out_alike = |a, b| tables.mappings.get(&a) == tables.mappings.get(&b);
+        let is_laid_out_alike =
+            |a, b| tables.mappings.get(&a) == tables.mappings.get(&b) && tables.slices.get(&a) == tables.slices.get(&b);
         Ok((Executable::new(Arc::new(program), kernel, &is_laid_out_alike)?, tables))
     }
 

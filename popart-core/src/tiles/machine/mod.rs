@@ -20,6 +20,8 @@ pub(crate) struct TileTables {
     pub tiles: usize,
     /// The tiles that hold each buffer.
     pub mappings: FxHashMap<BufferId, Mapping>,
+    /// The buffers that pass through the tiles a slice at a time, each with its number of slices.
+    pub slices: FxHashMap<BufferId, usize>,
     /// What each tile does in a task, unless that is a copy or is done by the host.
     pub work: FxHashMap<TaskId, Work>,
 }

@@ -172,7 +172,8 @@ impl<'a> CostModel<'a> {
     /// The memory of a buffer, if it lies on tiles.
     pub fn buffer(&mut self, id: BufferId) -> Option<TileBytes> {
         let mapping = self.tables.mappings.get(&id)?;
-        Some(self.tile_bytes(mapping.chip, &mapping.regions, self.program[id].info.data_type().size()))
+        let whole = self.tile_bytes(mapping.chip, &mapping.regions, self.program[id].info.data_type().size());
+        Some(TileBytes { slices: self.tables.slices.get(&id).copied().unwrap_or(1), ..whole })
     }
 
     pub fn tile_bytes(&mut self, ipu: usize, regions: &Regions, size: usize) -> TileBytes {

@@ -131,6 +131,7 @@ impl CostModel<'_> {
     fn transfer(&mut self, id: BufferId, held: &TileBytes, transfer: Transfer, latency: u64) -> Vec<Phase> {
         let (bytes, tile_bytes) = extent(held);
         let (chip, is_remote) = (self.machine.chip, transfer.is_remote);
+        let latency = latency + (held.slices as u64 - 1) * Link::HOST.latency(chip);
         let over_link = |tile_bytes| off_chip(latency + Link::HOST.duration(chip, bytes, tile_bytes), is_remote);
         let mut outer = Phase { tiles: held.shares.len(), ..self.phase(transfer.name, held.ipu) };
 

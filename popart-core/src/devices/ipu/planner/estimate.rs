@@ -167,8 +167,11 @@ impl Candidate<'_> {
             cycles += costs::map(&[Function::Cast(data_type)], self.partials, 1, sums) / serial_depth as u64;
         }
         // A weight update's sums come out in another order than the weights have.
-        if self.padded[Side::Result as usize] || self.product.transposed[0] {
-            cycles += costs::rearrange(sums * data_type.size(), data_type.size()) / serial_depth as u64;
+        if self.product.transposed[0] || self.padded[Side::Result as usize] {
+            // Dropping the padding alone moves the longest pieces that every row is aligned to.
+            let width = self.product.size(self.stationary.other().lacks());
+            let piece = if self.product.transposed[0] { 1 } else { 1 << width.trailing_zeros() };
+            cycles += costs::rearrange(sums * data_type.size(), piece * data_type.size()) / serial_depth as u64;
         } else if serial_width > 1 {
             cycles += costs::copy(sums * data_type.size());
         }

@@ -27,7 +27,7 @@ const PLAIN_INPUTS: usize = 3;
 /// A layout is kept while its fullest tile has at most this many times the even share.
 pub const TOLERATED_IMBALANCE: usize = 2;
 
-/// Look-ups and pools are split serially until their buffers take at most one part in this many of a tile.
+/// Look-ups, pools and maps are split serially until their buffers take at most one part in this many of a tile.
 const MEMORY_SHARE: usize = 4;
 
 /// A tensor that a schedule reads or writes.

@@ -9,7 +9,8 @@ use crate::devices::ipu::formula_kernels::term_types;
 use crate::primitives::Function;
 use crate::program::{Computation, Term};
 use crate::tiles::machine::grid::Grid;
-use crate::tiles::machine::work::{BufferRef, GridVertices};
+use crate::tiles::machine::mapping::Regions;
+use crate::tiles::machine::work::{Access, BufferRef, GridVertices};
 use crate::types::{DataType, Dims};
 
 /// A buffer, and the view of it that lines up with the result.
@@ -127,9 +128,26 @@ impl Scheduler<'_> {
             let splits = grid.fitted(view.shape()).expect("the grid was fitted to every input");
             self.read(*buffer, view.blocks(grid, &splits))
         });
-        let reads = reads.collect();
-        let writes = outputs.iter().map(|&to| self.write(to, grid.clone())).collect();
-        self.push(vertices, reads, writes);
+        let reads: Vec<_> = reads.collect();
+        let writes: Vec<_> = outputs.iter().map(|&to| self.write(to, grid.clone())).collect();
+
+        // Large operands that lie elsewhere pass through the exchange a slice at a time.
+        let exchanged = reads.iter().chain(&writes).map(|access| self.exchanged_bytes(access)).sum();
+        let iterations = self.iterations(exchanged);
+        let sliced = |accesses: Vec<Access>| accesses.into_iter().map(|it| it.in_slices(iterations)).collect();
+        let vertices = GridVertices { cycles: vertices.cycles.div_ceil(iterations as u64), ..vertices };
+        self.push(vertices.repeated(iterations), sliced(reads), sliced(writes));
+    }
+
+    /// The most bytes of an access that a tile may have to hold beside its own.
+    fn exchanged_bytes(&mut self, access: &Access) -> usize {
+        let operand = self.operand(access.buffer);
+        match &access.regions {
+            Regions::Grid(grid) if operand.mapping.as_ref().is_some_and(|held| held.regions != access.regions) => {
+                grid.largest() * operand.info.data_type().size()
+            }
+            _ => 0,
+        }
     }
 
     /// The layout of the result or of an operand as large, or else a new one. Its blocks are boxes of every input.
