@@ -3,6 +3,7 @@
 mod controls;
 mod forward;
 mod kept;
+mod norm;
 mod offload;
 mod optimizer;
 mod options;

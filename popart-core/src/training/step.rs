@@ -5,6 +5,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashSet;
 
 use super::controls::{Controls, Gradient};
+use super::norm::joint_norm;
 use super::offload::offload;
 use super::precision::with_half_products;
 use super::replicated::{Replicated, of_all_groups};
@@ -15,10 +16,10 @@ use super::update::{if_applied, state_of};
 use super::{Configured, GRADIENT_PREFIX, GradientReduction, TrainingOptions, forward, kept, names, remote};
 use crate::ir::{Graph, Kind, Port, Tensor, Variable, VariableKind};
 use crate::ops::basis::{asserted, broadcasted, converted, filled, scalar, widened};
-use crate::ops::{isfinite, minimum, sqrt, square, sum};
+use crate::ops::{isfinite, minimum};
 use crate::passes::{backpropagate, differentiate};
 use crate::trace::{self, Expansion, Settings};
-use crate::types::{DataType, Error, Marks, Precision, Result, bail, ensure};
+use crate::types::{DataType, Error, Result, bail, ensure};
 
 /// What a step does with its gradients.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -275,25 +276,6 @@ fn accumulate(trained: &Trained, data_type: Option<DataType>, phase: Phase) -> T
     let total = earlier + gradient;
     trace::assign(earlier, if phase == Phase::Update { 0.into() } else { total });
     total
-}
-
-/// The Euclidean norm of all the gradients together, as an `f64`. Each group's value of a weight counts once.
-fn joint_norm(trained: &[Trained], rows: &[Option<(Rows, Tensor)>], replicas: Option<Replicated>) -> Tensor {
-    let squares = trained.iter().zip(rows).map(|(it, rows)| {
-        // The mark keeps this widening from being merged with the update's, which would keep every gradient in `f32`.
-        let apart = Marks { precision: Some(Precision::Strict), ..Marks::default() };
-        let gradient = || rows.as_ref().map_or_else(|| trace::marked(apart, || it.gradient()), |(_, sums)| *sums);
-        it.record(|| converted(sum(square(gradient())), DataType::F64))
-    });
-    let (mut common, mut own) = (Tensor::from(0.0).typed(Some(DataType::F64)), Vec::new());
-    for (it, part) in trained.iter().zip(squares) {
-        match it.variable.per_group() {
-            Some(spread) => own.push(part / spread.groups.size),
-            None => common += part,
-        }
-    }
-    let own = own.into_iter().reduce(|total, part| total + part);
-    sqrt(replicas.zip(own).map_or(common, |(replicas, own)| common + replicas.total(own)))
 }
 
 fn times(x: Tensor, factor: Tensor) -> Tensor {

@@ -108,19 +108,21 @@ impl Layout<'_> {
         };
 
         // For some chips and the first `end` free blocks: the least cost, and where the last chip's blocks start.
-        let mut best = vec![vec![None::<(Cost, usize)>; free.len() + 1]; chips + 1];
+        let mut best = vec![vec![None::<(Cost, usize)>; free.len() + 1]];
         best[0][0] = Some(Default::default());
         for chip in 0..chips {
+            let mut next = vec![None::<(Cost, usize)>; free.len() + 1];
             for start in 0..=free.len() {
                 let Some((before, _)) = best[chip][start] else { continue };
                 let longest = free[start..].iter().take_while(|&&block| allowed[block].contains(&chip)).count();
-                for end in start..=start + longest {
+                for (end, least) in next.iter_mut().enumerate().skip(start).take(longest + 1) {
                     let cost = before + self.relieve(&on(chip, start, end), chip, remote_state).1;
-                    if best[chip + 1][end].is_none_or(|(other, _)| cost < other) {
-                        best[chip + 1][end] = Some((cost, start));
+                    if least.is_none_or(|(other, _)| cost < other) {
+                        *least = Some((cost, start));
                     }
                 }
             }
+            best.push(next);
         }
 
         let mut plan = Plan { blocks: vec![Placement::default(); allowed.len()], remote_state, ..Plan::default() };
