@@ -76,6 +76,7 @@ const IN_FLAGS: &[(&str, &str)] = &[
     ("- more chips:", "- more chips (--ipus):"),
     ("- a smaller batch:", "- a smaller batch (--dim):"),
     ("- f16 in place of f32", "- --f16"),
+    ("- f16 would", "- --f16 would"),
     ("a smaller batch or f16", "a smaller batch (--dim) or --f16"),
     ("accumulate gradients or recompute activations", "give --accumulate or --recompute"),
     ("availableMemoryProportion in matmul_options and convolution_options", "--memory-proportion"),

@@ -49,6 +49,20 @@ graph! {
         marked(if head_is_marked { "#[ipu(2)] #[recompute]" } else { "#[ipu(2)]" }, &|| mean(square(x)))
     }
 
+    /// A loop, a branch, a length that depends on data, and weights that all layers share.
+    fn irregular(x: f32[rows, WIDTH]) -> f32[] {
+        var shared: f32[WIDTH, WIDTH] = init::lecun_normal();
+        let mut h = block(x) as "first";
+        h = repeat(3, h, |h| tanh(h @ shared));
+        h = cond(sum(h) > 0.0, || h @ shared, || -h);
+        h = block(dropout(h, 0.0)) as "last";
+        mean(square(h[h > 0.0] * 2.0)) + mean(h @ shared)
+    }
+
+    fn unchanged(x: f32[rows, WIDTH]) -> f32[rows, WIDTH] {
+        x
+    }
+
     fn weighted_sum(x: f16[4]) -> f16[] {
         var w: f16[4] = init::zeros();
         sum(x * w)
@@ -191,6 +205,32 @@ fn fitted_training_gives_the_cpus_weights() -> Result<()> {
 }
 
 #[test]
+fn any_model_can_be_fitted() -> Result<()> {
+    let (x, plain) = (batch(&[16]), SessionOptions::default());
+    let losses = |device: &Device, options| -> Result<Vec<f32>> {
+        let mut session =
+            TrainingSession::builder(irregular::model(), Adam::new(1e-3), device).options(options).build()?;
+        (0..3).map(|_| session.step(&x)).collect()
+    };
+    let expected = losses(&Device::cpu(), plain.clone())?;
+    for count in [1, 2, 64] {
+        let found = losses(&chips(count), fitting(&plain))?;
+        assert!(found.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 1e-4), "{found:?} {expected:?}");
+        assert_near(&serving(unchanged::model(), 16, &chips(count), fitting(&plain))?.call(&x)?, &x);
+        let empty: ArrayD<f32> =
+            serving(tower::model(2, Vec::new()), 0, &chips(count), fitting(&plain))?.call(batch(&[0]))?;
+        assert_eq!(empty.shape(), [0, WIDTH]);
+    }
+    let mut options = fitting(&pipelined());
+    (options.replicas, options.synthetic_data_mode) =
+        (popart::Replicas::new(2), popart::SyntheticDataMode::RandomNormal);
+    assert!(training(loss::model(4, Vec::new()), 16, &chips(3), options)?.profile()?.fits());
+    let lone = training(loss::model(1, Vec::new()), 16, &chips(1), fitting(&pipelined()))?.profile();
+    assert_fails(lone.map(drop), &["at least two IPUs", "auto_fit"]);
+    Ok(())
+}
+
+#[test]
 fn the_users_marks_and_options_are_kept() -> Result<()> {
     let profile = serving(pinned::model(), 16, &chips(4), fitting(&SessionOptions::default()))?.profile()?;
     let chips_of_last = profile.steps.iter().filter(|step| profile.ops[step.op].layer == "last").map(|step| step.ipu);
@@ -213,6 +253,14 @@ fn what_cannot_fit_says_how_near_it_came() -> Result<()> {
     let error = assert_fails(profile(2048)?.check_memory(), &fragments);
     let factor: usize = error.split("about 1/").nth(1).and_then(|it| it.split(' ').next()?.parse().ok()).unwrap();
     assert!(profile(2048 / factor)?.fits() && !profile(2048 / (factor - 1))?.fits(), "{error}");
+
+    // Gradients stay on the chips, so here only more of those can help.
+    let profile = |count| {
+        training(loss::model(12, Vec::new()), 16, &chips(count), fitting(&SessionOptions::default()))?.profile()
+    };
+    let error = assert_fails(profile(1)?.check_memory(), &["more chips: about "]);
+    let count = error.split("more chips: about ").nth(1).and_then(|it| it.split(' ').next()?.parse().ok()).unwrap();
+    assert!(count <= 5 && profile(count)?.fits(), "{error}");
     Ok(())
 }
 

@@ -73,8 +73,12 @@ fn viewed(graph: &Graph, mut tensor: TensorId) -> TensorId {
 pub(super) fn time(demands: &mut [Demand], plan: &Plan, profile: &Profile, batches: usize) {
     demands.iter_mut().for_each(|it| (it.forward, it.backward, it.update) = (0.0, 0.0, 0.0));
     for op in &profile.ops {
-        let Some(demand) = label(&op.layer).map(|(block, _)| &mut demands[block]) else { continue };
-        let cycles = (op.cycles.compute + op.cycles.exchange + op.cycles.sync) as f64;
+        // A pipeline's first stage waits for the inputs, and its last for the outputs, unless IO tiles carry those.
+        let port = [("input", 0), ("output", demands.len().saturating_sub(1))].into_iter().find(|it| it.0 == op.name);
+        let block = label(&op.layer).map(|(block, _)| block).or(port.map(|(_, block)| block));
+        let Some(demand) = block.and_then(|block| demands.get_mut(block)) else { continue };
+        let host = if profile.machine.io_tiles == 0 { op.cycles.host } else { 0 };
+        let cycles = (op.cycles.compute + op.cycles.exchange + op.cycles.sync + host) as f64;
         match (op.backward, &*op.name) {
             (true, _) => demand.backward += cycles / batches as f64,
             (_, UPDATE) => demand.update += cycles,

@@ -9,7 +9,7 @@ use super::search::Trial;
 use crate::devices::MAX_IPUS;
 use crate::ir::{Kind, Variable, VariableKind};
 use crate::profile::{Choice, Machine};
-use crate::types::DataType;
+use crate::types::{DataType, Source};
 
 /// A plan as source code. `products` are the blocks and lines that can have a memory proportion.
 pub(super) fn choices(subject: &Subject<'_>, plan: &Plan, products: &BTreeSet<(usize, usize)>) -> Vec<Choice> {
@@ -63,7 +63,7 @@ fn stretch(first: &Block, last: &Block) -> Choice {
         Some(layer) => Vec::from_iter(layer.split('.').take(parts)).join("."),
         None => ends[end].op.into(),
     });
-    Choice { code: String::new(), target: range(names), source: range(ends.map(|it| it.source.to_string())) }
+    Choice { code: String::new(), target: range(names), source: lines(ends.map(|it| &it.source)) }
 }
 
 /// A choice for each run of variables, in the order declared, that goes to remote memory.
@@ -80,9 +80,17 @@ fn remote_weights(subject: &Subject<'_>, plan: &Plan) -> Vec<Choice> {
     let choice = |ends: [&Variable; 2]| Choice {
         code: "#[remote]".into(),
         target: range(ends.map(|it| it.name.to_string())),
-        source: range(ends.map(|it| it.origin.source.to_string())),
+        source: lines(ends.map(|it| &it.origin.source)),
     };
     runs.map(choice).collect()
+}
+
+/// From one place in the source to another, unless they are on one line.
+fn lines(ends: [&Source; 2]) -> String {
+    match ends.map(Source::location) {
+        [Some(a), Some(b)] if (a.file(), a.line()) == (b.file(), b.line()) => format!("{}:{}", a.file(), a.line()),
+        _ => range(ends.map(Source::to_string)),
+    }
 }
 
 fn range([first, last]: [String; 2]) -> String {
@@ -103,7 +111,7 @@ pub(super) fn remedies(subject: &Subject<'_>, layout: &Layout<'_>, nearest: &Tri
     let more = std::iter::successors(Some(ipus + 1), |&count| Some(count + count.div_ceil(2)));
     let chips = match more.take_while(|&count| count <= MAX_IPUS.min(layout.blocks.len())).find(is_enough) {
         Some(count) => format!("more chips: about {count} should do"),
-        None => "more chips wouldn't be enough alone, since one op and what it needs are too large for a chip".into(),
+        None => "more chips wouldn't be enough alone".into(),
     };
 
     let working = (tile.temporaries + tile.exchange_buffers) as f64;
@@ -119,6 +127,7 @@ pub(super) fn remedies(subject: &Subject<'_>, layout: &Layout<'_>, nearest: &Tri
     };
     let saved = (tile.variables as f64 + working) / 2.0 * bytes(|it| it == DataType::F32) / bytes(|_| true);
     let halves = match saved {
+        _ if saved < 1.0 => "f16 would save nothing, since the model has no f32".into(),
         _ if saved >= excess => {
             format!("f16 in place of f32: it would save about {:.0} bytes there, which is enough", saved)
         }

@@ -149,7 +149,7 @@ impl<'a> Search<'a> {
                 let next = match round {
                     0 => last + PROPORTION_STEP * change,
                     // A smaller gain isn't worth a mark.
-                    _ if cycles >= before[products].1 / 100 * 99 && least == i64::from(DEFAULT_PROPORTION) => least,
+                    _ if cycles >= before[products].1 / 100 * 99 => least,
                     _ if spare < 0 => {
                         (last + PROPORTION_STEP * change).min(least.midpoint(last) / PROPORTION_STEP * PROPORTION_STEP)
                     }

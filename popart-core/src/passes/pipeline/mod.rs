@@ -32,7 +32,10 @@ impl Pipeline {
     /// The program for a graph of primitives. Its inputs and outputs become streams, with an item for each micro-batch.
     pub fn apply(&self, graph: &Graph) -> Result<Graph> {
         let flow = Flow::new(graph, &self.totals);
-        ensure!(flow.chips.len() > 1, "enable_pipelining needs ops on at least two IPUs: place them with `#[ipu(n)]`");
+        ensure!(
+            flow.chips.len() > 1,
+            "enable_pipelining needs ops on at least two IPUs: place them with `#[ipu(n)]`, or set auto_fit on a device that has several"
+        );
         schedule::record(&flow, &stages::plan(&flow)?, self.micro_batches)
     }
 }
