@@ -2,6 +2,8 @@
 //! reports of them.
 
 mod choice;
+mod cycles;
+mod json;
 mod layers;
 mod measuring;
 mod multiply_adds;
@@ -13,21 +15,15 @@ mod survey;
 mod trace;
 
 pub use choice::Choice;
+pub use cycles::Cycles;
+pub(crate) use json::ESTIMATED;
+use json::MEASURED;
 pub use layers::{Layer, ModelSummary, Variable};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
 use crate::tiles::machine::chip::Chip;
 use crate::trace::{Model, TensorSpec};
-use crate::types::{Error, Origin, Result, TensorInfo, ensure};
-
-/// The versions of the JSON. The second added measurements, so estimates are still written in the first.
-pub(crate) const ESTIMATED: u32 = 1;
-const MEASURED: u32 = 2;
-
-/// The fields, at any depth, that only the IPU model's estimates fill. The JSON of a measurement has none of them.
-const OF_TILES: &str = "machine cycles tile_average guesses_control_flow codelets stages max_tile_bytes fullest_tile tiles \
-    tile_bytes code_bytes ipu on_io_tiles balance";
+use crate::types::{Origin, TensorInfo};
 
 /// The time and the memory that one run of a program takes: measured on the CPU, or estimated by the IPU model.
 ///
@@ -147,27 +143,6 @@ pub struct Machine {
     pub tile_bytes: usize,
     /// The clock rate.
     pub gigahertz: f64,
-}
-
-/// Cycles, by what they go on. Each superstep counts with its slowest tile, and several chips with the one that the
-/// others wait for.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Cycles {
-    /// The sum of the rest.
-    pub total: u64,
-    /// Running vertices.
-    pub compute: u64,
-    /// Moving data between a chip's tiles.
-    pub exchange: u64,
-    /// Synchronising tiles and chips.
-    pub sync: u64,
-    /// Waiting for transfers to and from the host. What IO tiles hide behind other work isn't counted.
-    pub host: u64,
-    /// The same for remote buffers.
-    pub remote: u64,
-    /// Moving data between chips.
-    pub inter_ipu: u64,
 }
 
 /// The cycles of the average tile.
@@ -371,52 +346,6 @@ impl Profile {
             None => self.machine.microseconds(self.cycles.total) / 1e6,
         }
     }
-
-    /// Everything, as JSON with a `version`.
-    pub fn to_json(&self) -> String {
-        match self.measured {
-            Some(_) => self.to_value().to_string(),
-            None => serde_json::to_string(self).expect("a profile has only plain fields"),
-        }
-    }
-
-    fn to_value(&self) -> Value {
-        let mut json = serde_json::json!(self);
-        if self.measured.is_some() {
-            remove_fields(&mut json, &Vec::from_iter(OF_TILES.split(' ')));
-        }
-        json
-    }
-
-    /// Reads what [`Self::to_json`] wrote.
-    pub fn from_json(json: &str) -> Result<Self> {
-        #[derive(Deserialize)]
-        struct Header {
-            version: u32,
-        }
-        let invalid = |error| Error::other(error).context("this is no profile");
-        let Header { version } = serde_json::from_str(json).map_err(invalid)?;
-        let is_known = [ESTIMATED, MEASURED].contains(&version);
-        ensure!(is_known, "the profile has version {version}, and this popart reads versions up to {MEASURED}");
-        let profile: Self = serde_json::from_str(json).map_err(invalid)?;
-        let Self { measured, machine, memory, ops, steps, .. } = &profile;
-        let what = if measured.is_some() { "has" } else { "lacks" };
-        ensure!(
-            measured.is_some() == (version == MEASURED),
-            "this is no profile of version {version}: it {what} measurements"
-        );
-        let is_consistent = machine.ipus.checked_mul(machine.tiles_per_ipu) == Some(memory.tiles.len())
-            && if measured.is_some() {
-                machine.ipus == 0 && profile.fits()
-            } else {
-                memory.fullest_tile < memory.tiles.len()
-            }
-            && memory.peak_step.is_none_or(|step| step < steps.len())
-            && steps.iter().all(|step| step.op < ops.len() && step.ipu < machine.ipus.max(1))
-            && profile.stages.iter().all(|run| run.ipu < machine.ipus && run.start <= run.end);
-        ensure!(is_consistent, "the profile refers to a tile, a step or an op that it doesn't have");
-        Ok(profile)
-    }
 }
 
 /// The optional sections of the text summary.
@@ -508,63 +437,8 @@ impl TileMemory {
     }
 }
 
-impl Cycles {
-    /// The same parts, with their total.
-    pub(crate) fn summed(self) -> Self {
-        Self { total: self.parts().into_iter().fold(0, |sum, (_, part)| sum.saturating_add(part)), ..self }
-    }
-
-    pub(crate) fn scaled(self, factor: f64) -> Self {
-        self.zip(self, |part, _| (part as f64 * factor).round() as u64)
-    }
-
-    /// In the order in which a superstep goes through them.
-    fn parts(&self) -> [(&'static str, u64); 6] {
-        [
-            ("sync", self.sync),
-            ("host", self.host),
-            ("remote", self.remote),
-            ("inter-IPU", self.inter_ipu),
-            ("exchange", self.exchange),
-            ("compute", self.compute),
-        ]
-    }
-
-    fn zip(self, other: Self, combine: impl Fn(u64, u64) -> u64) -> Self {
-        Self {
-            total: 0,
-            compute: combine(self.compute, other.compute),
-            exchange: combine(self.exchange, other.exchange),
-            sync: combine(self.sync, other.sync),
-            host: combine(self.host, other.host),
-            remote: combine(self.remote, other.remote),
-            inter_ipu: combine(self.inter_ipu, other.inter_ipu),
-        }
-        .summed()
-    }
-
-    pub(crate) fn plus(self, other: Self) -> Self {
-        self.zip(other, u64::saturating_add)
-    }
-
-    pub(crate) fn minus(self, other: Self) -> Self {
-        self.zip(other, u64::saturating_sub)
-    }
-}
-
 fn is_zero(count: &u64) -> bool {
     *count == 0
-}
-
-fn remove_fields(json: &mut Value, names: &[&str]) {
-    match json {
-        Value::Array(items) => items.iter_mut().for_each(|item| remove_fields(item, names)),
-        Value::Object(fields) => {
-            fields.retain(|name, _| !names.contains(&name.as_str()));
-            fields.values_mut().for_each(|field| remove_fields(field, names));
-        }
-        _ => {}
-    }
 }
 
 /// A count with commas between its thousands.
