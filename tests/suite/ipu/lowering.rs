@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use popart::DataType::{F16, F32};
 use popart::half::f16;
-use popart::ndarray::{Array1, ArrayD};
+use popart::ndarray::{Array1, Array3, ArrayD};
 use popart::ops::{self, Concat, Slice, Sum, cast, gelu, matmul, reshape, swapaxes, transpose};
 use popart::{
     Adam, Chip, Device, IpuModel, Model, Op, Patterns, Profile, SessionOptions, StepIo, Tensor, TensorData,
@@ -185,6 +185,16 @@ fn a_map_reads_views_where_they_lie() {
     // A vertex can't read across rows.
     let across = model(F32, &[&[64, 64]], |x| vec![x[0] + transpose(x[0])]);
     assert_eq!(computed(&plain(&across, 8)), ["Transpose<f32>", "Add<f32>"]);
+}
+
+#[test]
+fn a_slice_is_broadcast_between_rows_that_are_not_its_sources() {
+    let sums = model(F32, &[&[11], &[2, 2, 3]], |x| vec![reshape(rows(x[0], 1, 7), [2, 1, 3]) + x[1]]);
+    let flat = Array1::range(0_f32, 11., 1.);
+    let other = Array3::from_shape_fn([2, 2, 3], |(_, middle, _)| 100. * middle as f32);
+    let expected = Array3::from_shape_fn([2, 2, 3], |(outer, middle, at)| (1 + 3 * outer + at + 100 * middle) as f32);
+    let mut session = session(&sums, &chip(4), SessionOptions::default());
+    assert_eq!(session.call::<Array3<f32>>((&flat, &other)).unwrap(), expected);
 }
 
 #[test]

@@ -165,10 +165,12 @@ impl<'a> Dataflow<'a> {
 
     /// A map's operand. A vertex takes vectors of neighbours, or one element again and again.
     fn in_rows(&mut self, view: View, shape: &[usize], origin: &'a Origin) -> View {
-        let view =
-            if view.is_whole || view.layout.merged().inner().stride <= 1 { view } else { self.whole(view, origin) };
-        let layout = view.layout.broadcast(shape);
-        View { is_whole: view.is_whole && layout.count() == view.layout.count(), layout, node: view.node }
+        let has_rows = view.is_whole || view.layout.merged().inner().stride <= 1;
+        // Broadcasting can part a slice into rows that are not its buffer's.
+        self.view(view.node, view.layout.broadcast(shape)).filter(|_| has_rows).unwrap_or_else(|| {
+            let View { node, layout, .. } = self.whole(view, origin);
+            self.view(node, layout.broadcast(shape)).expect("a whole node can be broadcast")
+        })
     }
 
     /// The view, or a copy of it if it isn't a whole node.
