@@ -6,7 +6,7 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::ir::{Control, Graph, Kind, Node, OpCall, Tensor, Way};
-use crate::ops::basis::converted;
+use crate::ops::basis::{converted, filled};
 use crate::ops::gradients::{gradient_info, has_gradient, primitive_gradient};
 use crate::primitives::{Function, Primitive, Reduction, broadcast_shapes};
 use crate::trace::{self, Expansion, Settings, or_fail, primitive};
@@ -29,7 +29,7 @@ pub fn differentiate(graph: Graph, training: bool) -> Result<Graph> {
     let settings = Settings { training: Some(training), expansion: Expansion::WithoutGradient, ..Settings::default() };
     trace::rebuild(&graph, settings, &mut |node, inputs| match &node.kind {
         Kind::Gradient => {
-            let gradients = backpropagate(&[(inputs[0], filled(1.0, &inputs[0].info()))], &inputs[1..]);
+            let gradients = backpropagate(&[(inputs[0], filled(&inputs[0].info(), 1.0))], &inputs[1..]);
             Some(or_zeros(&gradients, &inputs[1..]))
         }
         // An expansion may return its input unchanged, but the two must have separate gradients.
@@ -213,7 +213,7 @@ fn through_rounds(count: usize, body: &Graph, context: RuleContext<'_>) -> Vec<O
     let (first, fixed) = inputs.split_at(body.outputs.len());
     let position = |round: usize| Tensor::from(round).typed(Some(DataType::I64));
     let with_rounds = |rounds: usize, tensor: Tensor| [&[rounds], &tensor.dims()[..]].concat();
-    let empty = first.iter().map(|&it| filled(0.0, &it.info().with_shape(with_rounds(count, it))));
+    let empty = first.iter().map(|&it| filled(&it.info().with_shape(with_rounds(count, it)), 0.0));
     let (_, kept) = trace::repeat(
         count,
         (position(0), first.iter().copied().chain(empty).collect::<Vec<_>>()),
@@ -229,8 +229,8 @@ fn through_rounds(count: usize, body: &Graph, context: RuleContext<'_>) -> Vec<O
     );
 
     // A carried float may pass a gradient on to another, even if its own first value needs none.
-    let is_float = first.iter().map(|tensor| has_gradient(tensor.data_type()));
-    let tracked: Vec<_> = is_float.chain(wanted[first.len()..].iter().copied()).collect();
+    let passes_on = first.iter().map(|tensor| has_gradient(tensor.data_type()));
+    let tracked: Vec<_> = passes_on.chain(wanted[first.len()..].iter().copied()).collect();
     let last = or_zeros(given, inputs);
     let (_, gradients) = trace::repeat(count, (position(count - 1), select(&last, &tracked)), |(round, gradients)| {
         let recall = |(&history, value): (&Tensor, &Tensor)| {
@@ -265,18 +265,13 @@ fn add(a: Tensor, b: Tensor) -> Tensor {
     primitive(Primitive::Map(Function::Add), &[a, b])
 }
 
-fn filled(value: f64, info: &TensorInfo) -> Tensor {
-    let scalar = if info.data_type() == DataType::Bool { (value != 0.0).into() } else { Tensor::from(value) };
-    primitive(Primitive::Broadcast(info.shape().into()), &[scalar.typed(Some(info.data_type()))])
-}
-
 /// A gradient for each of `tensors`, with zeros for those that have none.
 fn or_zeros(gradients: &[Option<Tensor>], tensors: &[Tensor]) -> Vec<Tensor> {
     let given = |index| gradients.get(index).copied().flatten();
     tensors
         .iter()
         .enumerate()
-        .map(|(index, it)| given(index).unwrap_or_else(|| filled(0.0, &gradient_info(*it))))
+        .map(|(index, it)| given(index).unwrap_or_else(|| filled(&gradient_info(*it), 0.0)))
         .collect()
 }
 

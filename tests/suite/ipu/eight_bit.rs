@@ -91,6 +91,19 @@ fn gradients_pass_straight_through_the_rounding() {
 }
 
 #[test]
+fn gradients_pass_through_a_loop_that_carries_8_bit_floats() {
+    let (x, weights) = (matrix(4, 4, 12), matrix(4, 4, 13));
+    let gradient = model(F32, &[&[4, 4], &[4, 4]], |x| {
+        let turned = popart::repeat(3, cast(x[0], F8E4M3FNUZ), transpose);
+        vec![popart::grad(popart::ops::sum(cast(turned, F32) * x[1]), x[0])]
+    });
+    for device in [Device::cpu(), ipu(Chip::C600, 4)] {
+        let mut session = session(&gradient, &device, SessionOptions::default());
+        assert_eq!(session.call::<Array2<f32>>((&x, &weights)).unwrap(), weights.t());
+    }
+}
+
+#[test]
 fn the_c600_takes_half_the_cycles_and_the_bytes() {
     let on = |chip, data_type| {
         let product = model(data_type, &[&[600, 256], &[256, 64]], |x| vec![matmul(x[0], x[1])]);
