@@ -28,14 +28,13 @@ pub(super) fn offload(
         _ => None,
     });
     let remote_weights: FxHashSet<_> = remote_weights.collect();
-    mark_remote(&mut step, |state| names::owner(&state.name).is_some_and(|weight| remote_weights.contains(weight)));
+    mark_remote(&mut step, |state| owner(state).is_some_and(|weight| remote_weights.contains(weight)));
     if options.remote_optimizer_state {
         mark_remote(&mut step, is_optimizer_state);
     }
     let groups: FxHashMap<_, _> = trained.iter().map(|it| (&*it.name, it.groups(replicas))).collect();
     let distribution = |state: &Variable| {
-        let owner = names::owner(&state.name).filter(|_| state.kind == VariableKind::Optimizer)?;
-        let groups = *groups.get(owner)?;
+        let groups = *groups.get(owner(state)?)?;
         let is_sharded = options.shard_optimizer_state && groups.size > 1 && is_optimizer_state(state);
         (is_sharded || groups.size < replicas).then(|| Distribution::new(&state.info, groups, replicas, is_sharded))
     };
@@ -44,6 +43,11 @@ pub(super) fn offload(
     } else {
         Ok(step)
     }
+}
+
+/// The weight that the optimiser keeps a variable for.
+fn owner(variable: &Variable) -> Option<&str> {
+    names::owner(&variable.name).filter(|_| variable.kind == VariableKind::Optimizer)
 }
 
 /// Whether only a weight's update needs a variable. Every batch needs the accumulated gradients, and each replica has its own.
