@@ -7,7 +7,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
-use super::fit::{Supply, is_saved};
+use super::fit::{Supply, converted, is_saved, overflow_fault};
 use super::frozen::Fingerprints;
 use super::sharing::borrowing;
 use super::{Arrays, TrainingSession, files};
@@ -109,10 +109,11 @@ impl TrainingSession {
             arrays.insert(name, data);
             Ok(())
         })?;
-        let manifest = self.manifest(&notes).map_err(|error| error.context(path.display()))?;
-        let (progress, weights): (Arrays, Arrays) =
+        let mut manifest = self.manifest(&notes).map_err(|error| error.context(path.display()))?;
+        let (mut progress, weights): (Arrays, Arrays) =
             arrays.into_iter().partition(|(name, _)| name.starts_with(names::RESERVED));
-        let mut faults = self.faults(&manifest, &progress);
+        let mut faults = self.convert_sums(&mut manifest, &mut progress, &weights)?;
+        faults.extend(self.faults(&manifest, &progress));
         faults.extend(borrowing(self, |this| this.frozen_fault(&manifest.frozen))?);
         let changed = match manifest.frozen.is_empty() {
             true => borrowing(self, |this| this.changed_by(&weights))?,
@@ -139,6 +140,24 @@ impl TrainingSession {
         self.batches =
             manifest.batches.unwrap_or(counted.saturating_add(self.accumulated as u64)).max(self.accumulated as u64);
         Ok(())
+    }
+
+    /// Gives a checkpoint's accumulated gradients this session's `accumulation_type`, and lists those that it can't hold.
+    fn convert_sums(&self, manifest: &mut Manifest, progress: &mut Arrays, weights: &Arrays) -> Result<Vec<String>> {
+        let mut faults = Vec::new();
+        for (weight, data) in weights {
+            let name = names::state(names::ACCUMULATED, weight);
+            let (Some(saved), Some(listed)) = (progress.find(&name), manifest.variables.get_mut(&name)) else {
+                continue;
+            };
+            if *listed == saved.info().to_string() {
+                let sum = converted(saved.clone(), self.trainer.options.sum_type(data.data_type()))?;
+                faults.extend(overflow_fault(&name, saved, &sum)?);
+                *listed = sum.info().to_string();
+                progress.insert(name, sum);
+            }
+        }
+        Ok(faults)
     }
 
     /// The names that the model has for the weights which a checkpoint leaves out.

@@ -74,8 +74,7 @@ impl Supply {
         for (name, data) in if faults.is_empty() { arrays } else { Arrays::new() } {
             let data_type = wanted[&*name].data_type();
             let converted = converted(data.clone(), data_type)?;
-            let overflow = first_overflow(&data, &converted)?;
-            faults.extend(overflow.map(|value| format!("'{name}' holds {value}, which is too large for {data_type}")));
+            faults.extend(overflow_fault(&name, &data, &converted)?);
             match quantized.get(&*name).map(|weight| parts(weight, &converted)) {
                 Some(Ok(parts)) => fitted.extend(parts),
                 Some(Err(error)) => faults.push(error.to_string()),
@@ -120,6 +119,12 @@ impl Supply {
         faults.extend_from_slice(&self.faults);
         faults
     }
+}
+
+/// What is wrong with an array that has been converted, if that made a value overflow.
+pub(super) fn overflow_fault(name: &str, data: &TensorData, converted: &TensorData) -> Result<Option<String>> {
+    let fault = |value| format!("'{name}' holds {value}, which is too large for {}", converted.data_type());
+    Ok(first_overflow(data, converted)?.map(fault))
 }
 
 /// An array as another type.

@@ -47,6 +47,11 @@ impl Default for TrainingOptions {
 }
 
 impl TrainingOptions {
+    /// The type in which the gradients of a weight of this type are accumulated.
+    pub(crate) fn sum_type(&self, weight: DataType) -> DataType {
+        self.accumulation_type.unwrap_or(if weight.is_half() { DataType::F32 } else { weight })
+    }
+
     pub(super) fn check(&self) -> Result<()> {
         ensure!(self.accumulation_factor > 0, "accumulation_factor must be at least 1");
         if let Some(data_type) = self.mixed_precision {

@@ -119,7 +119,7 @@ impl Trainer {
             replicas.into_iter().for_each(Replicated::barrier);
         }
         for it in trained.iter_mut().filter(|_| self.options.accumulation_factor > 1) {
-            it.set_gradient(it.record(|| accumulate(it, self.options.accumulation_type, phase)));
+            it.set_gradient(it.record(|| accumulate(it, &self.options, phase)));
         }
         if let (Some(replicas), Phase::Update) = (replicas, phase) {
             replicas.average_buffers();
@@ -270,8 +270,8 @@ fn nothing_to_train(model: &Graph, trained: &[Arc<Variable>]) -> Error {
 }
 
 /// The sum of a weight's gradients since the last update, which starts again if this is an update.
-fn accumulate(trained: &Trained, data_type: Option<DataType>, phase: Phase) -> Tensor {
-    let gradient = data_type.map_or_else(|| trained.gradient(), |it| converted(trained.stored_gradient(), it));
+fn accumulate(trained: &Trained, options: &TrainingOptions, phase: Phase) -> Tensor {
+    let gradient = converted(trained.stored_gradient(), options.sum_type(trained.variable.info.data_type()));
     let earlier = state_of(&trained.variable.name, names::ACCUMULATED, gradient.info());
     let total = earlier + gradient;
     trace::assign(earlier, if phase == Phase::Update { 0.into() } else { total });

@@ -197,3 +197,40 @@ fn a_write_that_runs_out_of_room_leaves_the_last_checkpoint() -> Result<()> {
     assert_eq!((whole_count(&mut training, &path)?, fs::read_dir(&folder)?.count()), (0, 1));
     Ok(())
 }
+
+graph! {
+    fn weighted(x: f32[2]) -> f32[] {
+        var w: f32[2] = init::zeros();
+        sum(x * w)
+    }
+}
+
+#[test]
+fn accumulated_gradients_resume_in_another_type() -> Result<()> {
+    let folder = tempdir()?;
+    let path = folder.path().join("checkpoint");
+    let new = |data_type| {
+        session(weighted::model(), Sgd::new(1.0), &Device::cpu(), |options| {
+            (options.training.accumulation_factor, options.training.accumulation_type) = (2, data_type);
+        })
+    };
+    for (from, to) in [(None, Some(DataType::F16)), (Some(DataType::BF16), None)] {
+        let (mut first, mut resumed) = (new(from)?, new(to)?);
+        first.step(array![1_f32, 2.])?;
+        first.save_checkpoint(&path)?;
+        // The second time, the session has its variables already.
+        for _ in 0..2 {
+            resumed.load_checkpoint(&path)?;
+            resumed.step(array![3_f32, 4.])?;
+            assert_eq!(resumed.read_weights()?["w"], array![-2_f32, -3.].into());
+        }
+    }
+    let mut large = new(None)?;
+    large.step(array![1_f32, 70_000.])?;
+    large.save_checkpoint(&path)?;
+    assert_fails(
+        new(Some(DataType::F16))?.load_checkpoint(&path),
+        &["accumulated/w' holds 70000", "too large for f16"],
+    );
+    Ok(())
+}
