@@ -36,8 +36,9 @@ graph! {
         let x = tower(x, 5, Vec::new());
         #[ipu(1)]
         #[memory_proportion(0.2)]
-        let y = block(x) as "last";
-        y
+        {
+            block(x) as "last"
+        }
     }
 
     fn headed(x: f32[64, WIDTH], head_is_marked: bool) -> f32[] {

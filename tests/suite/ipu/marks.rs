@@ -122,7 +122,7 @@ fn two_chips(tiles: usize) -> Device {
 fn a_gradient_has_its_products_partials() -> Result<()> {
     for (data_type, sum) in [(DataType::F16, ROUNDED), (DataType::F32, EXACT)] {
         let mut session = TrainingSession::new(weighted::model(data_type), Sgd::new(1.0), &two_chips(1))?;
-        session.step(&terms())?;
+        session.step(terms())?;
         assert_eq!(session.read_weights()?["w"], Array2::from_elem([16, 32], f16::from_f32(-sum)).into());
     }
     Ok(())

@@ -67,11 +67,10 @@ impl<'a> Search<'a> {
                 }
             }
         }
+        // Whatever the model says, a plan without remedies is tried, and one with all of them before giving up.
+        self.attempt(self.solved_with(f64::NEG_INFINITY))?;
         if !self.fits() && !self.place(LEAST_PROPORTION)? {
-            // Whatever the model says, every remedy is taken before giving up.
-            let overheads = vec![self.layout.capacity(); self.layout.overheads.len()];
-            let (plan, _) = Layout { overheads, ..self.layout.clone() }.solve();
-            self.attempt(self.with_proportion(plan, LEAST_PROPORTION))?;
+            self.attempt(self.with_proportion(self.solved_with(self.layout.capacity()), LEAST_PROPORTION))?;
         }
         if self.fits() {
             self.widen()?;
@@ -128,6 +127,11 @@ impl<'a> Search<'a> {
         let worst = chips.iter().flatten().copied().max_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or_default();
         (self.layout.overheads, self.exchanged) = chips.into_iter().map(|chip| chip.unwrap_or(worst)).unzip();
         Ok(true)
+    }
+
+    /// The best plan if every chip had this overhead.
+    fn solved_with(&self, overhead: f64) -> Plan {
+        Layout { overheads: vec![overhead; self.layout.overheads.len()], ..self.layout.clone() }.solve().0
     }
 
     fn with_proportion(&self, plan: Plan, percent: u8) -> Plan {
