@@ -3,12 +3,8 @@
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::Profile;
+use super::{ESTIMATED, MEASURED, Profile};
 use crate::types::{Error, Result, ensure};
-
-/// The versions of the JSON. The second added measurements, so estimates are still written in the first.
-pub(crate) const ESTIMATED: u32 = 1;
-pub(super) const MEASURED: u32 = 2;
 
 /// The fields, at any depth, that only the IPU model's estimates fill. The JSON of a measurement has none of them.
 const OF_TILES: &str = "machine cycles tile_average guesses_control_flow codelets stages max_tile_bytes fullest_tile tiles \

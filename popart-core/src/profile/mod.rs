@@ -16,14 +16,16 @@ mod trace;
 
 pub use choice::Choice;
 pub use cycles::Cycles;
-pub(crate) use json::ESTIMATED;
-use json::MEASURED;
 pub use layers::{Layer, ModelSummary, Variable};
 use serde::{Deserialize, Serialize};
 
 use crate::tiles::machine::chip::Chip;
 use crate::trace::{Model, TensorSpec};
 use crate::types::{Origin, TensorInfo};
+
+/// The versions of the JSON. The second added measurements, so estimates are still written in the first.
+pub(crate) const ESTIMATED: u32 = 1;
+const MEASURED: u32 = 2;
 
 /// The time and the memory that one run of a program takes: measured on the CPU, or estimated by the IPU model.
 ///
