@@ -67,13 +67,24 @@ fn scales_are_applied_before_the_sums_can_overflow() {
             let [a, b] = [0, 1].map(|side| cast(cast(x[side] * 64.0, F8E4M3FNUZ), data_type));
             vec![cast(matmul(a * scale, b / 64.0), F32)]
         });
-        let mut session = session(&scaled, &ipu(Chip::C600, 4), SessionOptions::default());
+        let mut session = session(&scaled, &ipu(Chip::C600, 4), product_options(&[("partialsType", "half")]));
         assert_eq!(session.call::<Array2<f32>>((&a, &b)).unwrap(), a.dot(&b) * (scale * 64.) as f32);
         // The unit scales by powers of two alone.
         let found = session.profile().unwrap();
         assert!(multiplies_bytes(&found));
         assert_eq!(found.steps.iter().filter(|step| step.name == "Mul<f16>").count(), passes);
     }
+}
+
+#[test]
+fn operands_that_are_widened_to_f32_are_summed_in_it() {
+    let widened = model(F32, &[&[4, 4]], |x| {
+        let x = cast(cast(x[0], F8E4M3FNUZ), F32);
+        vec![matmul(x, x)]
+    });
+    let mut session = session(&widened, &ipu(Chip::C600, 4), SessionOptions::default());
+    let found: Array2<f32> = session.call(Array2::from_elem((4, 4), 240f32)).unwrap();
+    assert_eq!(found, Array2::from_elem((4, 4), 4. * 240. * 240.));
 }
 
 #[test]

@@ -81,6 +81,7 @@ impl<'a> IpuTarget<'a> {
             maps: switches.has(BuiltIn::FuseElementwise),
             views: switches.has(BuiltIn::StridedViews),
             quarters: model.chip.multiplies_quarters() && switches.has(BuiltIn::QuantizedWeights),
+            partials: [options.matmul.partials, options.convolution.partials],
             is_stochastic: options.engine.stochastic_rounding,
         };
         let (implementations, chosen, copies) = Default::default();

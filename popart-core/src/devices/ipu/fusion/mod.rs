@@ -15,6 +15,8 @@ pub(super) use dataflow::{Dataflow, Op};
 pub(super) use formulas::ComputeSet;
 pub(super) use groups::groups;
 
+use crate::types::DataType;
+
 /// What may be fused.
 #[derive(Clone, Copy)]
 pub(super) struct Fusion {
@@ -24,6 +26,8 @@ pub(super) struct Fusion {
     pub views: bool,
     /// Whether the chip multiplies 8-bit floats.
     pub quarters: bool,
+    /// The session's partials for matrix products, and for convolutions.
+    pub partials: [DataType; 2],
     /// Whether an `f16` result may be rounded another way each time that it is computed.
     pub is_stochastic: bool,
 }

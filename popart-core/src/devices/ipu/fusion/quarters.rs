@@ -40,9 +40,14 @@ impl<'a> Dataflow<'a> {
             return None;
         };
         let (origin, info) = (&node.origin, block.graph.info(node.outputs[0]));
-        // The unit has only `f16` partials for them, so an op that is marked otherwise is left as it is.
-        let is_half = origin.marks.partials.is_none_or(|partials| partials == DataType::F16);
-        if !(self.fusion.quarters && is_half && matches!(info.data_type(), DataType::F16 | DataType::F32)) {
+        // The unit has only `f16` partials for them. Those could overflow in a product of `f32`s, so there they must be asked for.
+        let asked = self.fusion.partials[usize::from(*primitive != MatMul)];
+        let partials = match info.data_type() {
+            DataType::F16 => origin.marks.partials.unwrap_or(DataType::F16),
+            DataType::F32 => origin.marks.partials.unwrap_or(asked),
+            _ => return None,
+        };
+        if !(self.fusion.quarters && partials == DataType::F16) {
             return None;
         }
         let sides = [self.decoded(&operands[0])?, self.decoded(&operands[1])?];
