@@ -60,6 +60,14 @@ graph! {
         mean(square(h[h > 0.0] * 2.0)) + mean(h @ shared)
     }
 
+    /// A buffer that is read two layers before its next value is known, and running statistics.
+    fn remembering(x: f32[rows, WIDTH]) -> f32[] {
+        buffer average: f32[WIDTH] = init::zeros();
+        let h = tower(x - average, 2, Vec::new());
+        average = mean(h, axis = 0);
+        mean(square(nn::batch_norm(block(h) as "last") as "norm"))
+    }
+
     fn unchanged(x: f32[rows, WIDTH]) -> f32[rows, WIDTH] {
         x
     }
@@ -226,6 +234,8 @@ fn any_model_can_be_fitted() -> Result<()> {
     (options.replicas, options.synthetic_data_mode) =
         (popart::Replicas::new(2), popart::SyntheticDataMode::RandomNormal);
     assert!(training(loss::model(4, Vec::new()), 16, &chips(3), options)?.profile()?.fits());
+    let device = Device::ipu(IpuModel::new(Chip::Gc200).with_tiles(16).with_ipus(8));
+    assert!(training(remembering::model(), 16, &device, fitting(&pipelined()))?.profile()?.fits());
     let lone = training(loss::model(1, Vec::new()), 16, &chips(1), fitting(&pipelined()))?.profile();
     assert_fails(lone.map(drop), &["at least two IPUs", "auto_fit"]);
     Ok(())

@@ -5,6 +5,8 @@
 
 use std::ops::Range;
 
+use rustc_hash::FxHashMap;
+
 use crate::ir::{Graph, Kind, Node};
 use crate::types::Origin;
 
@@ -40,9 +42,10 @@ pub(super) struct Blocks {
 }
 
 impl Blocks {
-    pub fn new(graph: &Graph, chips: usize) -> Self {
+    pub fn new(graph: &Graph, chips: usize, is_pipelined: bool) -> Self {
         let ops = Ops::of(graph);
-        let ranges = ops.split(ops.bytes[ops.nodes.len()] / (BLOCKS_PER_CHIP * chips.max(4)));
+        let is_joined = if is_pipelined { ops.within_updates(graph) } else { vec![false; ops.nodes.len()] };
+        let ranges = ops.split(ops.bytes[ops.nodes.len()] / (BLOCKS_PER_CHIP * chips.max(4)), &is_joined);
         let mut of_node = vec![None; graph.nodes.len()];
         for (block, range) in ranges.iter().enumerate() {
             ops.positions[range.clone()].iter().for_each(|&position| of_node[position] = Some(block));
@@ -119,8 +122,33 @@ impl<'a> Ops<'a> {
         Self { nodes, positions, bytes, live, depths, layer_depth }
     }
 
-    /// Ranges of the ops, each of about `limit` bytes at most. The user's marks don't change within one.
-    fn split(&self, limit: usize) -> Vec<Range<usize>> {
+    /// Whether each op comes after the first that reads a variable, and no later than its next value. A pipeline must have
+    /// those in one stage.
+    fn within_updates(&self, graph: &Graph) -> Vec<bool> {
+        let index_of = |position: usize| self.positions.binary_search(&position).ok();
+        let mut first_read = vec![usize::MAX; graph.tensor_count()];
+        for (position, node) in graph.nodes.iter().enumerate().rev() {
+            let first = index_of(position).or(node.outputs.iter().map(|it| first_read[it.index()]).min());
+            for input in &node.inputs {
+                first_read[input.index()] = first.unwrap_or(usize::MAX).min(first_read[input.index()]);
+            }
+        }
+        let reads: FxHashMap<_, _> =
+            graph.variables().map(|(it, tensor)| (&it.name, first_read[tensor.index()])).collect();
+        let mut is_within = vec![false; self.nodes.len()];
+        for node in &graph.nodes {
+            if let Kind::Assign(variable) = &node.kind
+                && let Some(made) = graph.position(node.inputs[0]).and_then(index_of)
+            {
+                is_within[reads[&variable.name].min(made) + 1..made + 1].fill(true);
+            }
+        }
+        is_within
+    }
+
+    /// Ranges of the ops, each of about `limit` bytes at most. The user's marks don't change within one, and no other starts
+    /// at an op that `is_joined` to the one before.
+    fn split(&self, limit: usize, is_joined: &[bool]) -> Vec<Range<usize>> {
         let marks = |index: usize| (self.nodes[index].origin.marks.ipu, self.nodes[index].origin.marks.recompute);
         let count = self.nodes.len();
         let starts: Vec<_> = (0..=count).filter(|&at| at == 0 || at == count || marks(at - 1) != marks(at)).collect();
@@ -133,7 +161,7 @@ impl<'a> Ops<'a> {
             let cuts = (start + 1..end).filter(|&at| {
                 let reasons =
                     [is_large, self.depths[at] <= self.layer_depth, halves(at).iter().all(|&it| it > limit / FINER)];
-                reasons.into_iter().filter(|&holds| holds).count() >= 2
+                !is_joined[at] && reasons.into_iter().filter(|&holds| holds).count() >= 2
             });
             // The live bytes count for more, the further a cut is from the middle.
             let width = |at: usize| (self.live[at] as u128 + 1) * halves(at)[0].max(halves(at)[1]) as u128;

@@ -35,8 +35,8 @@ pub(super) struct Fit {
 impl Fit {
     /// Searches among the programs that `passes` make of a model's graph.
     pub fn search(passes: Passes<'_>, model: &Graph, machine: Machine) -> Result<Self> {
-        let (subject, options) = (Subject::new(model, machine.ipus), passes.options());
         let (is_training, is_pipelined) = (passes.entry.training, passes.variant.micro_batches > 1);
+        let (subject, options) = (Subject::new(model, machine.ipus, is_pipelined), passes.options());
         let workload = Workload {
             machine,
             is_training,
@@ -73,7 +73,7 @@ impl Fit {
 
 /// A model in two stages, so that a device without chips can run the pipeline that `auto_fit` would place.
 pub(super) fn halved(model: &Graph) -> Graph {
-    let subject = Subject::new(model, 2);
+    let subject = Subject::new(model, 2, true);
     let count = subject.blocks.list.len();
     let blocks = (0..count).map(|block| Placement { chip: u16::from(2 * block >= count), ..Placement::default() });
     subject.marked(&Plan { blocks: blocks.collect(), ..Plan::default() })

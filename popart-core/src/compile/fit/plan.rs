@@ -39,7 +39,7 @@ pub(super) struct Subject<'a> {
 }
 
 impl<'a> Subject<'a> {
-    pub fn new(graph: &'a Graph, chips: usize) -> Self {
+    pub fn new(graph: &'a Graph, chips: usize, is_pipelined: bool) -> Self {
         let mut numbers = FxHashMap::default();
         let line = |node: &Node| {
             let key = match node.origin.source {
@@ -49,7 +49,12 @@ impl<'a> Subject<'a> {
             let next = numbers.len();
             *numbers.entry(key).or_insert(next)
         };
-        Self { graph, blocks: Blocks::new(graph, chips), chips, lines: graph.nodes.iter().map(line).collect() }
+        Self {
+            graph,
+            blocks: Blocks::new(graph, chips, is_pipelined),
+            chips,
+            lines: graph.nodes.iter().map(line).collect(),
+        }
     }
 
     /// The graph with a plan's marks, wherever it has none of its own.
