@@ -111,8 +111,11 @@ fn the_c600_multiplies_the_eight_bit_floats_of_a_file() -> Result<()> {
         let model =
             onnx::from_bytes(file(stored.into_iter().fold(graph(&["x"], nodes, &["y"]), Message::holding)).as_ref())?;
         let c600 = Device::ipu(popart::IpuModel::new(popart::Chip::C600));
+        // The first file multiplies `f32`s, whose sums are halves only on request.
+        let mut options = popart::SessionOptions::default();
+        options.matmul_options.insert("partialsType".into(), "half".into());
         for (index, device) in [c600].into_iter().chain(devices()).enumerate() {
-            let mut session = InferenceSession::new(&model, &device)?;
+            let mut session = InferenceSession::builder(&model, &device).options(options.clone()).build()?;
             assert_eq!(
                 session.call::<Array2<f32>>(array![[1f32, 2., 3.]])?,
                 Array2::from_shape_fn([1, 40], |(_, at)| [-2., 2.5][at % 2])
